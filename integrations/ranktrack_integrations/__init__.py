@@ -1,0 +1,1 @@
+"""Hooks, a reference DDP trainer and adapters for training frameworks."""

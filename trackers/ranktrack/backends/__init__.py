@@ -1,0 +1,1 @@
+"""One module per vendor. Each imports its SDK only when a run is opened."""
