@@ -1,0 +1,324 @@
+"""Loopback stand-ins for the Comet and W&B servers, and a proxy that can fail in front of any server.
+
+They answer what the real SDKs ask, and keep what those send. They say nothing about the limits of
+the hosted services.
+"""
+
+import email
+import gzip
+import http.client
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
+from urllib.parse import parse_qsl, quote, unquote
+
+from tests.support.readback import Found, comet_status, wandb_status
+
+
+class Request(NamedTuple):
+    method: str
+    target: str
+    headers: dict
+    body: bytes
+
+    @property
+    def path(self):
+        return self.target.partition("?")[0]
+
+    @property
+    def json(self):
+        return json.loads(gzip.decompress(self.body) if self.body[:2] == b"\x1f\x8b" else self.body)
+
+
+class StandIn:
+    """Use it in a `with` block. `fail(request)` may return a status to answer instead.
+
+    While it is stopped, connections are refused. `start` keeps the port and the data.
+    """
+
+    def __init__(self):
+        self.port, self.seen, self.fail = 0, [], lambda request: None
+        self._server, self._lock = None, threading.Lock()
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *exception):
+        self.stop()
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    def start(self):
+        self._server = ThreadingHTTPServer(("127.0.0.1", self.port), _Handler)
+        self._server.standin, self.port = self, self._server.server_port
+        threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+        return self
+
+    def stop(self):
+        if self._server:
+            self._server.shutdown()
+            self._server.server_close()
+            self._server = None
+
+    def fail_next(self, *statuses, path=""):
+        """Answer the next requests whose path contains `path` with `statuses`; None lets one pass."""
+        left = list(statuses)
+        self.fail = lambda request: left.pop(0) if left and path in request.path else None
+
+    def handle(self, request):
+        with self._lock:
+            self.seen.append(request)
+            if status := self.fail(request):
+                return status, {}
+            return self.answer(request)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        request = Request(self.command, self.path, dict(self.headers), body)
+        status, answer = self.server.standin.handle(request)
+        data = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
+
+    def log_message(self, *args):
+        pass
+
+
+class Proxy(StandIn):
+    """Passes requests on to another port. `lose(request)` may replace the answer with a status."""
+
+    def __init__(self, port):
+        super().__init__()
+        self._upstream, self.lose = port, lambda request: None
+
+    def answer(self, request):
+        connection = http.client.HTTPConnection("127.0.0.1", self._upstream, timeout=60)
+        try:
+            connection.request(request.method, request.target, request.body, request.headers)
+            response = connection.getresponse()
+            answer = response.status, response.read()
+        finally:
+            connection.close()
+        return (status, {}) if (status := self.lose(request)) else answer
+
+
+class Comet(StandIn):
+    """`env` points the SDK here, and `runs()` gives what has arrived."""
+
+    def __init__(self):
+        super().__init__()
+        self._runs = {}
+
+    @property
+    def env(self):
+        return {"COMET_URL_OVERRIDE": f"{self.url}/clientlib/", "COMET_API_KEY": "comet-key-for-tests"}
+
+    def runs(self):
+        return list(self._runs.values())
+
+    def answer(self, request):
+        path = request.path
+        if path.endswith("/upload-asset"):
+            self._upload(request)
+            return 200, {}
+        body = request.json if request.method == "POST" and request.body[:1] in (b"{", b"\x1f") else {}
+        key = body.get("experimentKey") or body.get("previousExperiment")
+        run = self._runs.get(key)
+        if path.endswith(("/add/run", "/get/run")):
+            if run and path.endswith("/add/run") and not body.get("getOrCreateEnabled"):
+                return 400, {"sdk_error_code": 90999, "msg": "The experiment exists."}
+            self._runs.setdefault(key, Found(id=key, project=body.get("projectName"))).status = "running"
+            return 200, {"runId": "r1", "project_id": "p1", "focusUrl": f"{self.url}/team/project/"}
+        if path.endswith("/isAlive/ver"):
+            return 200, {"version": "4.99.0"}
+        if path.endswith("/status-report/update"):
+            return 200, {"is_alive_beat_duration_millis": 10000, "gpu_monitor_interval_millis": 60000}
+        if run:
+            self._store(run, path, body)
+        return 200, {}
+
+    def _store(self, run, path, body):
+        for item in body.get("values", ()):
+            if "metricName" in item:
+                run.add_point(item["metricName"], item["step"], item["metricValue"], item["timestamp"] / 1e3)
+            else:
+                run.params[item.get("paramName") or item["parameterName"]] = next(
+                    item[name] for name in ("paramValue", "parameterValue") if name in item
+                )
+        run.console += "".join(line["output"] for line in body.get("outputLines", ()))
+        run.tags = sorted({*run.tags, *body.get("addedTags", ())})
+        if path.endswith("/log-other"):
+            run.add_comet_other(body["key"], body["value"])
+        elif path.endswith("/update-status"):
+            run.status = "running" if body["isAlive"] else comet_status(body["hasCrashed"] and body["error"])
+
+    def _upload(self, request):
+        query = dict(parse_qsl(request.target.partition("?")[2]))
+        header = f"Content-Type: {request.headers['Content-Type']}\r\n\r\n".encode()
+        parts = email.message_from_bytes(header + request.body).get_payload()
+        (content,) = (part.get_payload(decode=True) for part in parts if part.get_filename())
+        run, name = self._runs[query["experimentKey"]], query["fileName"]
+        if query.get("type") == "image":
+            run.add_image(name, query["step"], content)
+        elif query.get("type") == "text-sample":
+            run.texts[name] = content.decode()
+        else:
+            run.artifacts[name] = content
+
+
+class _WandbRun:
+    def __init__(self, id, project):
+        self.found = Found(id=id, project=project)
+        self.config, self.preempting = "{}", False
+        self.streams = {"wandb-history.jsonl": [], "output.log": [], "wandb-summary.json": []}
+
+    @property
+    def summary(self):
+        return self.streams["wandb-summary.json"][-1] if self.streams["wandb-summary.json"] else "{}"
+
+    def describe(self):
+        """The fields that resuming and the public API ask for."""
+        history = self.streams["wandb-history.jsonl"]
+        return {
+            "id": self.found.id,
+            "name": self.found.id,
+            "displayName": self.found.name,
+            "state": self.found.status,
+            "tags": self.found.tags,
+            "config": self.config,
+            "wandbConfig": '{"t": {}}',
+            "summaryMetrics": self.summary,
+            "historyLineCount": len(history),
+            "logLineCount": len(self.streams["output.log"]),
+            "eventsLineCount": 0,
+            "historyTail": json.dumps(history[-1:]),
+            "eventsTail": "[]",
+            "historyKeys": {"lastStep": json.loads(history[-1])["_step"] if history else -1},
+            "project": {"name": self.found.project, "entity": {"name": "team"}},
+        }
+
+
+class Wandb(StandIn):
+    """`env` points the SDK here, and `runs()` gives what has arrived."""
+
+    def __init__(self):
+        super().__init__()
+        self._runs, self._files, self._artifacts = {}, {}, []
+
+    @property
+    def env(self):
+        return {"WANDB_BASE_URL": self.url, "WANDB_API_KEY": "0123456789" * 4}
+
+    def runs(self):
+        with self._lock:
+            return [self._found(run) for run in self._runs.values()]
+
+    def _found(self, run):
+        about = {name: run.found[name] for name in ("id", "name", "project", "tags", "status")}
+        found = Found(**about)
+        found.params = {key: item["value"] for key, item in json.loads(run.config).items() if key != "_wandb"}
+        found.add_wandb_summary(json.loads(run.summary))
+        for line in run.streams["wandb-history.jsonl"]:
+            found.add_wandb_row(json.loads(line), lambda path: self._files.get(f"{found.id}/{path}"))
+        found.console = "".join(_wandb_line(line) + "\n" for line in run.streams["output.log"])
+        for index, artifact in enumerate(self._artifacts):
+            if artifact["run"] == found.id and artifact["committed"]:
+                for path in artifact["files"]:
+                    found.add_wandb_file(artifact["name"], path, self._files[f"artifact/{index}/{path}"])
+        return found
+
+    def answer(self, request):
+        if request.method == "PUT":
+            self._files[unquote(request.path.removeprefix("/upload/"))] = request.body
+        elif request.path.endswith("/file_stream"):
+            self._stream(self._runs[unquote(request.path.split("/")[-2])], request.json)
+        elif request.path == "/graphql":
+            return 200, {"data": self._graphql(request.json["query"], request.json.get("variables") or {})}
+        return 200, {}
+
+    def _stream(self, run, body):
+        for name, chunk in body.get("files", {}).items():
+            lines = run.streams.setdefault(name, [])
+            lines[chunk["offset"] : chunk["offset"] + len(chunk["content"])] = chunk["content"]
+        run.preempting |= body.get("preempting", False)
+        if body.get("complete"):
+            run.found.status = wandb_status(body["exitcode"], run.preempting)
+
+    def _upload_url(self, path):
+        return f"{self.url}/upload/{quote(path)}"
+
+    def _graphql(self, query, variables):
+        given = variables.get("input", variables)
+        if "upsertBucket" in query:
+            id = given.get("name") or given["id"]
+            run = self._runs.setdefault(id, _WandbRun(id, given.get("project")))
+            if not given.get("id") or run.found.status is None:
+                run.found.status, run.preempting = "running", False
+            run.found.name = given.get("displayName") or run.found.name
+            run.found.tags = given.get("tags") or run.found.tags
+            run.config = given.get("config") or run.config
+            return {"upsertBucket": {"bucket": run.describe()}}
+        if "createRunFiles" in query:
+            files = [{"name": f, "uploadUrl": self._upload_url(f"{given['run']}/{f}")} for f in given["files"]]
+            return {"createRunFiles": {"runID": given["run"], "uploadHeaders": [], "files": files}}
+        if re.search(r"\b(bucket|run)\(name", query):
+            run = self._runs.get(given["name"])
+            if "RunResumeStatus" in query:
+                run and vars(run).update(preempting=False)
+                return {"model": {"bucket": run and run.describe()}}
+            return {"project": {"run": run and run.describe()}}
+        if re.search(r"\bviewer\b", query):
+            return {"viewer": {"id": "u1", "entity": "team", "username": "user", "flags": "{}"}}
+        return self._artifact_graphql(query, given)
+
+    def _artifact_graphql(self, query, given):
+        if "createArtifact(" in query:
+            name = json.loads(given["metadata"])["name"]
+            self._artifacts.append({"name": name, "run": given["runName"], "files": [], "committed": False})
+            artifact = {"id": str(len(self._artifacts) - 1), "state": "PENDING", "artifactSequence": {}}
+            return {"createArtifact": {"artifact": artifact}}
+        if kind := re.search(r"(create|update)ArtifactManifest", query):
+            file = {"id": "f1", "uploadUrl": self._upload_url("manifest"), "uploadHeaders": []}
+            return {kind[0]: {"artifactManifest": {"id": "m1", "file": file}}}
+        if "createArtifactFiles" in query:
+            edges = []
+            for file in given["artifactFiles"]:
+                self._artifacts[int(file["artifactID"])]["files"].append(file["name"])
+                url = self._upload_url(f"artifact/{file['artifactID']}/{file['name']}")
+                edges.append({"node": {"uploadUrl": url, "uploadHeaders": [], "artifact": {"id": "0"}}})
+            return {"createArtifactFiles": {"files": {"edges": edges}}}
+        if "commitArtifact" in query:
+            self._artifacts[int(given["artifactID"])]["committed"] = True
+            return {"commitArtifact": {"artifact": {"id": given["artifactID"], "digest": "d"}}}
+        if "query ArtifactByID" in query:
+            return {"artifact": {"id": given["id"], **_COMMITTED}}
+        return {}
+
+
+def _wandb_line(line):
+    return json.loads(line)["content"] if line.startswith("{") else line.rstrip("\n").split(" ", 1)[1]
+
+
+_PROJECT = {"name": "project", "entity": {"name": "team"}}
+_COMMITTED = {
+    "artifactSequence": {"name": "name", "project": _PROJECT},
+    "artifactType": {"name": "artifact"},
+    "state": "COMMITTED",
+    "createdAt": "2020-01-01T00:00:00",
+    "digest": "d",
+    "ttlIsInherited": False,
+    "tags": [],
+    **dict.fromkeys(("versionIndex", "ttlDurationSeconds", "size", "fileCount"), 0),
+    **dict.fromkeys(("description", "metadata", "historyStep", "commitHash", "updatedAt")),
+}

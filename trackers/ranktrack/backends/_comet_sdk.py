@@ -1,0 +1,152 @@
+"""Comet's private API, and all of it that we use.
+
+Online, the SDK's background sender drops a batch that is answered with 500 and still reports a
+successful flush. So data goes through the synchronous calls beneath that sender, which raise.
+"""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ranktrack._records import Console, Point, Status
+
+
+def resolve(options: Mapping[str, Any]) -> tuple[Any, str]:
+    """What `comet_ml.start` would make of its arguments, variables and files; and the server."""
+    from comet_ml.comet_start.init_parameters import InitParameters
+    from comet_ml.config import get_backend_address
+
+    return InitParameters(**options), get_backend_address()
+
+
+def end(experiment: Any) -> bool:
+    """`experiment.end()`, without its "process duration" metric, which would time the uploader."""
+    experiment._log_metric = lambda *args, **kwargs: None
+    return bool(experiment._on_end(wait=True))
+
+
+def _metrics(points: Sequence[Point], keys: Mapping[str, str]) -> list[Any]:
+    from comet_ml.messages import MetricMessage
+
+    messages = [MetricMessage(timestamp=int(point.time * 1000)) for point in points]
+    for message, point in zip(messages, points, strict=True):
+        message.set_metric(keys[point.key], point.value, point.step)
+    return messages
+
+
+def _params(values: Mapping[str, Any], time: float) -> list[Any]:
+    from comet_ml.messages import ParameterMessage
+
+    messages = [ParameterMessage(timestamp=int(time * 1000)) for _ in values]
+    for message, (key, value) in zip(messages, values.items(), strict=True):
+        put = message.set_params if isinstance(value, list) else message.set_param
+        put(key, value, source="manual")
+    return messages
+
+
+def _lines(records: Sequence[Console]) -> list[Any]:
+    from comet_ml.messages import StandardOutputMessage
+
+    return [StandardOutputMessage(r.text, r.stream == "stderr", timestamp=int(r.time * 1000)) for r in records]
+
+
+def _batch(messages: list[Any]) -> list[Any]:
+    from comet_ml.batch_utils import MessageBatchItem
+
+    return [MessageBatchItem(message) for message in messages]
+
+
+class Server:
+    """Each call returns when the server has answered that it has the data."""
+
+    def __init__(self, experiment: Any) -> None:
+        self._experiment, self._key = experiment, experiment.get_key()
+        self._connection, self._rest = experiment.connection, experiment.rest_api_client
+
+    def points(self, points: Sequence[Point], keys: Mapping[str, str]) -> None:
+        self._connection.log_metrics_batch(_batch(_metrics(points, keys)))
+
+    def params(self, values: Mapping[str, Any], time: float) -> None:
+        self._connection.log_parameters_batch(_batch(_params(values, time)))
+
+    def console(self, records: Sequence[Console]) -> None:
+        self._rest.send_stdout_batch(_batch(_lines(records)), self._key, timestamp=records[0].time)
+
+    def other(self, key: str, value: str) -> None:
+        self._rest.log_experiment_other(self._key, key, value)
+
+    def tags(self, tags: list[str]) -> None:
+        self._rest.add_experiment_tags(self._key, tags)
+
+    def file(self, path: Path, name: str) -> None:
+        self._rest.log_experiment_asset(self._key, str(path), overwrite=True, file_name=name)
+
+    def image(self, path: Path, name: str, step: int) -> None:
+        self._rest.log_experiment_image(self._key, str(path), name, step)
+
+    def text(self, text: str, name: str) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            (file := Path(scratch, "text")).write_text(text, "utf-8")
+            self._rest.log_experiment_asset(
+                self._key, str(file), ftype="text-sample", metadata={"name": name}, file_name=name
+            )
+
+    def close(self, status: Status) -> None:
+        end(self._experiment)
+        error = f"The run was {status}." if status == "killed" else "The run failed."
+        crashed = status in ("failed", "killed")
+        self._rest.update_experiment_error_status(
+            self._key, status == "running", error if crashed else None, has_crashed=crashed
+        )
+
+
+class Archive:
+    """Fills one offline zip, which is whole only after `close`."""
+
+    def __init__(self, experiment: Any) -> None:
+        self._experiment = experiment
+
+    def points(self, points: Sequence[Point], keys: Mapping[str, str]) -> None:
+        self._store(_metrics(points, keys))
+
+    def params(self, values: Mapping[str, Any], time: float) -> None:
+        self._store(_params(values, time))
+
+    def console(self, records: Sequence[Console]) -> None:
+        self._store(_lines(records))
+
+    def other(self, key: str, value: str) -> None:
+        self._experiment.log_other(key, value)
+
+    def tags(self, tags: list[str]) -> None:
+        self._experiment.add_tags(tags)
+
+    def file(self, path: Path, name: str) -> None:
+        if self._experiment.log_asset(str(path), name, overwrite=True) is None:
+            raise ValueError(f"Comet refused the file {name!r}; it may be too large")
+
+    def image(self, path: Path, name: str, step: int) -> None:
+        if self._experiment.log_image(str(path), name, step=step) is None:
+            raise ValueError(f"Comet refused the image {name!r}; it may be too large")
+
+    def text(self, text: str, name: str) -> None:
+        self._experiment.log_text(text, metadata={"name": name})
+
+    def close(self, status: Status) -> None:
+        experiment = self._experiment
+        # So far this flag can only mean that the SDK's own thread failed to write something.
+        problem = experiment.customer_error_message if experiment.customer_error_reported else None
+        if status in ("failed", "killed"):
+            experiment._report_experiment_error("The run was killed." if status == "killed" else "The run failed.")
+        if not end(experiment) or problem:
+            raise BrokenPipeError(f"Comet could not write its offline archive. {problem or 'Is the disk full?'}")
+
+    def _store(self, messages: list[Any]) -> None:
+        """Past the SDK's queue, which has no bound and gives up on what it holds after two minutes."""
+        streamer = self._experiment.streamer
+        context = streamer._current_handler_context()
+        for message in messages:
+            streamer.message_handler.handle(message, context)

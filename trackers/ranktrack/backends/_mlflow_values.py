@@ -1,0 +1,62 @@
+"""Fits params that change, and points that repeat, into a store that allows neither."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timezone
+
+from ranktrack._records import Point
+
+CHANGED = r" from \d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d+$"
+
+
+class ParamHistory:
+    """A param keeps its first value; a later one goes under `<key> from <UTC time>`."""
+
+    def __init__(self, stored: Mapping[str, str]) -> None:
+        self._versions: dict[str, dict[str, str]] = {}
+        self.add(stored)
+
+    def add(self, stored: Mapping[str, str]) -> None:
+        for name, value in stored.items():
+            self._versions.setdefault(re.sub(CHANGED, "", name), {})[name] = value
+
+    def entries(self, values: Mapping[str, str], time: float) -> dict[str, str]:
+        """What to store so that `values` hold from `time` on. A repeat of old values adds nothing."""
+        since = f"{datetime.fromtimestamp(time, timezone.utc):%Y-%m-%d %H:%M:%S.%f}"
+        entries = {}
+        for key, value in values.items():
+            versions, name = self._versions.get(key, {}), f"{key} from {since}"
+            if key not in versions:
+                entries[key] = value
+            elif versions[max(version for version in versions if version <= name)] != value:
+                while versions.get(name, value) != value:  # two changes in one tick of the clock
+                    name += "0"
+                entries[name] = value
+        return entries
+
+
+class Timestamps:
+    """MLflow stores equal points of one millisecond once, which is right only for a repeated write.
+
+    A point that is really a second one has another exact time, or comes twice in one batch. It gets
+    the next free millisecond.
+    """
+
+    def __init__(self) -> None:
+        self._taken: dict[tuple[str, int, float | None, int], float] = {}
+
+    def of(self, points: Sequence[Point]) -> list[int]:
+        before, taken, stamps = self._taken, {}, []
+        for point in points:
+            value = point.value if point.value == point.value else None
+            slot = (point.key, point.step, value, int(point.time * 1000))
+            while slot in taken or before.get(slot, point.time) != point.time:
+                slot = (*slot[:3], slot[3] + 1)
+            taken[slot] = point.time
+            stamps.append(slot[3])
+        if stamps:
+            recent = min(stamps)
+            self._taken = {slot: time for slot, time in before.items() if slot[3] >= recent} | taken
+        return stamps

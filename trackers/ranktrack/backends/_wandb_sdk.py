@@ -1,0 +1,61 @@
+"""W&B's private API, and all of it that we use."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ranktrack.backends._points import Row
+
+
+def user_settings() -> Any:
+    """What W&B's files and variables say. Unlike `wandb.setup()`, this starts no helper process."""
+    import wandb
+
+    settings = wandb.Settings()
+    settings.update_from_system_settings()
+    settings.update_from_env_vars(dict(os.environ))
+    return settings
+
+
+def has_credentials(server: str) -> bool:
+    """Without any, `wandb.init` would prompt. The public `wandb.login` rewrites the user's settings file."""
+    from wandb.sdk.lib.wbauth import authenticate_session
+
+    return authenticate_session(host=server, source="ranktrack", prompt=False) is not None
+
+
+def log_rows(run: Any, rows: Sequence[Row], step_key: str) -> None:
+    """`run.log` for each row, without its type checks and its wait for the SDK's thread per row."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    for count, row in enumerate(rows, 1):
+        record = Record()
+        history = record.request.partial_history
+        history.action.flush = True
+        add = history.item.add
+        for key, value in row.values.items():
+            add(key=key, value_json=repr(value) if math.isfinite(value) else json.dumps(value))
+        add(key=step_key, value_json=repr(row.step))
+        add(key="_timestamp", value_json=repr(row.time))
+        # Waiting now and then bounds the queue, and raises if the helper process has died.
+        run._interface._publish(record, nowait=count % 100 > 0 and count < len(rows))
+
+
+def busy(run: Any) -> bool:
+    """Whether the helper process has a request or a file upload under way."""
+    result = run._interface.deliver_poll_exit().wait_or(timeout=30)
+    return bool(result.response.poll_exit_response.operation_stats.total_operations)
+
+
+def gave_up(run: Any) -> bool:
+    """After an answer such as 403 the helper process stops uploading, and `finish` still succeeds."""
+    log = Path(run.settings.log_internal)
+    if not log.exists():
+        return False
+    with log.open("rb") as lines:
+        return any(b"filestream: fatal error" in line for line in lines)

@@ -1,0 +1,208 @@
+"""Comet, online or as offline archives."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ranktrack._records import (
+    Artifact,
+    Console,
+    Image,
+    Params,
+    Point,
+    Provenance,
+    Record,
+    RunInfo,
+    Status,
+    Text,
+    TrackerError,
+)
+from ranktrack.backends._comet_sdk import Archive, Server, end, resolve
+from ranktrack.backends._names import NOT_A_PATH, Names, Rule, digest, shorten
+
+KEY = Rule("key", 100, reserved=r"^~")
+NAME = Rule("name", 100)
+FILE = Rule("artifact", 250, reserved=f"{NOT_A_PATH}|^~", file=True)
+
+_BATCH = 1000
+ARCHIVE_POINTS = 15_000
+"""Per key. `comet upload` keeps only a sample of what one archive holds beyond that."""
+ARCHIVE_SECONDS, ARCHIVE_ARTIFACTS = 1800, 20
+"""When an offline archive is closed. Until then nothing in it is safe, and superseded artifacts stay."""
+
+_VARIABLES = {
+    "COMET_DISABLE_AUTO_LOGGING": "1",
+    # The uploader tries again by itself, and tells the user.
+    "COMET_HTTP_SESSION_RETRY_TOTAL": "0",
+    "COMET_GET_OR_ADD_EXPERIMENT_RETRY_TOTAL": "0",
+}
+_START_OPTIONS = ("api_key", "workspace", "project_name", "experiment_key", "mode", "online")
+_OFF = ("log_code", "log_graph", "log_env_details", "log_git_metadata", "log_git_patch", "parse_args")
+_OFF_TOO = ("auto_output_logging", "auto_param_logging", "auto_metric_logging", "auto_log_co2")
+
+
+class CometBackend:
+    """After `open`, `experiment` is the SDK's object. Offline, each archive has a new one."""
+
+    url: str | None = None
+
+    def destination(self, info: RunInfo) -> str:
+        start, config, place = _settings(info)
+        return "disabled" if config.disabled else f"{place} {start['experiment_key']}"
+
+    def open(self, info: RunInfo) -> None:
+        self._start, self._config, self._place = _settings(info)
+        self._info, self._online = info, self._start["online"]
+        self._keys, self._files = Names(KEY, info.warn), Names(FILE, info.warn)
+        self._sink: Server | Archive | None = None
+        self._sent: dict[int, Record] = {}
+        self._counts: Counter[str] = Counter()
+        self._deadline, self._artifacts = float("inf"), 0
+        if self._config.disabled:
+            info.warn("Comet is disabled by its own settings, so nothing is sent")
+            return
+        if self._online and not self._start["api_key"]:
+            raise TrackerError("Comet has no API key: set COMET_API_KEY, or run `comet login`")
+        if not self._online:
+            Path(self._place).mkdir(parents=True, exist_ok=True)
+        with self._explained():
+            self._connect()
+        self.url = self.experiment.url if self._online else f"comet upload {self._place}/{self._key}-*.zip"
+
+    def write(self, records: Sequence[Record]) -> None:
+        if self._config.disabled:
+            return
+        # Comet would show twice what a failed call had already sent.
+        unsent = [record for record in records if id(record) not in self._sent]
+        with self._explained():
+            for _, group in itertools.groupby(unsent, lambda r: (type(r), getattr(r, "stream", None))):
+                while batch := list(itertools.islice(group, _BATCH)):
+                    self._send(batch)
+                    self._sent.update((id(record), record) for record in batch)
+        for record in records:
+            del self._sent[id(record)]
+
+    def flush(self) -> bool:
+        nearly_full = max(self._counts.values(), default=0) > ARCHIVE_POINTS * 2 / 3
+        if self._online or not self._sink:
+            return True
+        if nearly_full or self._artifacts >= ARCHIVE_ARTIFACTS or time.monotonic() > self._deadline:
+            self._end_archive()
+        return not self._sink
+
+    def close(self, status: Status) -> None:
+        if not self._config.disabled:
+            with self._explained():
+                (self._sink or self._connect()).close(status)
+
+    @property
+    def _key(self) -> str:
+        return str(self._start["experiment_key"])
+
+    def _connect(self) -> Server | Archive:
+        import comet_ml
+
+        self.experiment: Any = comet_ml.start(**self._start, experiment_config=self._config)
+        try:
+            if not self.experiment.alive:
+                raise ConnectionError("the experiment could not be started")
+            sink = Server(self.experiment) if self._online else Archive(self.experiment)
+            if name := self._config.name:
+                sink.other("Name", name)
+            if tags := self._config.tags:
+                sink.tags(tags)
+        except Exception:
+            end(self.experiment)
+            raise
+        self._sink, self._deadline = sink, time.monotonic() + ARCHIVE_SECONDS
+        return sink
+
+    def _send(self, batch: list[Any]) -> None:
+        if not self._online and isinstance(batch[0], Point):
+            self._make_room(Counter(point.key for point in batch))
+        sink = self._sink or self._connect()
+        if isinstance(batch[0], Point):
+            sink.points(batch, self._keys)
+        elif isinstance(batch[0], Console):
+            sink.console(batch)
+        else:
+            for record in batch:
+                self._send_one(sink, record)
+
+    def _send_one(self, sink: Server | Archive, record: Record) -> None:
+        match record:
+            case Params():
+                sink.params({self._keys[key]: value for key, value in record.values.items()}, record.time)
+            case Provenance():
+                for key, value in record.values.items():
+                    sink.other(KEY.adapt(f"ranktrack.{key}"), shorten(value, 1000))
+            case Artifact():
+                self._artifacts += 1
+                for file in filter(Path.is_file, [record.path, *sorted(record.path.rglob("*"))]):
+                    sink.file(file, self._files[str(record.name / file.relative_to(record.path))])
+            case Image():
+                sink.image(record.path, self._keys[record.key], record.step)
+            case Text():
+                sink.text(record.text, self._keys[record.name])
+
+    def _make_room(self, counts: Counter[str]) -> None:
+        if any(self._counts[key] + count > ARCHIVE_POINTS for key, count in counts.items()):
+            self._end_archive()
+            self._connect()
+            self._deadline = 0  # the saved position lags behind that archive until this one ends too
+        self._counts.update(counts)
+
+    def _end_archive(self) -> None:
+        if self._sink:
+            self._sink.close("running")
+        self._sink, self._counts, self._artifacts = None, Counter(), 0
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        """Only a refusal of the data itself may leave as an error that makes the uploader skip it."""
+        try:
+            yield
+        except Exception as error:
+            if not self._online:
+                if isinstance(error, OSError):  # the archive may end in half a line
+                    raise BrokenPipeError(f"Comet could not write its offline archive: {error}") from error
+                raise
+            text = shorten(str(error) or type(error).__name__, 400)
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            if status in (400, 413, 422) and "api key" not in text.lower():
+                raise TrackerError(f"Comet refused it: {text}") from error
+            cure = "Check the network, COMET_API_KEY and COMET_WORKSPACE"
+            raise ConnectionError(f"Comet at {self._place} failed: {text}. {cure}.") from error
+
+
+def _settings(info: RunInfo) -> tuple[dict[str, Any], Any, str]:
+    """The arguments of `comet_ml.start`, its `ExperimentConfig`, and the server or offline folder."""
+    for variable, value in _VARIABLES.items():
+        os.environ.setdefault(variable, value)
+    import comet_ml
+
+    given = {key: value for key, value in info.options.items() if key in _START_OPTIONS}
+    if info.project:
+        given["project_name"] = Names(NAME, info.warn)[info.project]
+    chosen, server = resolve(given)
+    # Keys are unique across all of Comet, where a run id such as "baseline" is not.
+    key = chosen.experiment_key or digest(repr((chosen.workspace, chosen.project, info.id)), 32)
+    start = given | {"api_key": chosen.api_key, "online": chosen.online, "experiment_key": key}
+    start["mode"] = "get" if chosen.mode == "get" else "get_or_create"  # "create" could not be continued
+
+    options: dict[str, Any] = dict.fromkeys(_OFF + _OFF_TOO, False) | {"display_summary_level": 0}
+    options |= {key: value for key, value in info.options.items() if key not in _START_OPTIONS}
+    config = comet_ml.ExperimentConfig(**options)
+    config.name = shorten(info.name, 1000) if info.name else config.name
+    config.tags = [*(config.tags or []), *(Names(NAME, info.warn)[tag] for tag in info.tags)]
+    if chosen.online:
+        return start, config, server
+    config.offline_directory = str(Path(config.offline_directory or ".cometml-runs").expanduser().absolute())
+    return start, config, config.offline_directory

@@ -1,0 +1,222 @@
+"""MLflow, through `MlflowClient`. Every write is synchronous, and repeating one changes nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shlex
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import quote, unquote
+
+from ranktrack._records import (
+    Artifact,
+    Console,
+    Image,
+    Params,
+    Point,
+    Provenance,
+    Record,
+    RunInfo,
+    Status,
+    Text,
+    TrackerError,
+)
+from ranktrack.backends._mlflow_files import Files
+from ranktrack.backends._mlflow_values import CHANGED, ParamHistory, Timestamps
+from ranktrack.backends._names import NOT_A_PATH, Names, Rule, digest, shorten
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run
+
+_REFUSED = r"[^\w./: -]"
+KEY = Rule("key", 250, _REFUSED, NOT_A_PATH)
+PARAM = Rule("param", 210, _REFUSED, f"{NOT_A_PATH}|{CHANGED}")
+TAG = Rule("tag", 250, _REFUSED, rf"{NOT_A_PATH}|^(mlflow|ranktrack)\.")
+NAME = Rule("name", 250)
+ID = Rule("run id", 250, r"[^\w.-]")
+
+# The SDK would try each call for four minutes; the uploader tries again by itself, and tells the user.
+_PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
+_OUR_OPTIONS = ("tracking_uri", "run_id", "experiment_id", "artifact_location")
+
+
+class MlflowBackend:
+    """After `open`, `client` is the `MlflowClient` and `run_id` is MLflow's id of the run."""
+
+    url: str | None = None
+
+    def destination(self, info: RunInfo) -> str:
+        return f"{_tracking_uri(info)} {_given_run(info) or _experiment(info)}"
+
+    def open(self, info: RunInfo) -> None:
+        from mlflow import MlflowClient
+
+        for variable, value in _PATIENCE.items():
+            os.environ.setdefault(variable, value)
+        uri = self._uri = _tracking_uri(info)
+        options = {key: value for key, value in info.options.items() if key not in _OUR_OPTIONS}
+        with self._explained():
+            _create_database(uri)
+            self.client = MlflowClient(uri, **options)
+            run = _find_or_create_run(self.client, info)
+            self.run_id = run.info.run_id
+            self.client.update_run(self.run_id, "RUNNING", info.name and Names(NAME, info.warn)[info.name])
+            # Console offsets count within one journal, and several journals may continue one MLflow run.
+            journal = digest(f"{info.id} {info.time}")
+            first = {
+                "ranktrack.id": run.data.tags.get("ranktrack.id", ID.adapt(info.id)),
+                "ranktrack.journal": run.data.tags.get("ranktrack.journal", journal),
+            }
+            self._set_tags(first | {Names(TAG, info.warn)[tag]: "" for tag in info.tags})
+        console = "console" if first["ranktrack.journal"] == journal else f"console-{journal}"
+        self._files = Files(self.client, run, console, info.warn)
+        self._keys, self._param_keys = Names(KEY, info.warn), Names(PARAM, info.warn)
+        self._params, self._timestamps = ParamHistory(run.data.params), Timestamps()
+        self._warn, self._end = info.warn, 0
+        if uri.startswith("http"):
+            self.url = f"{uri.rstrip('/')}/#/experiments/{run.info.experiment_id}/runs/{self.run_id}"
+        else:
+            self.url = f"mlflow ui --backend-store-uri {shlex.quote(uri)}"
+
+    def write(self, records: Sequence[Record]) -> None:
+        from mlflow.entities import Metric
+
+        points = [record for record in records if isinstance(record, Point)]
+        times = self._timestamps.of(points)
+        metrics = [Metric(self._keys[p.key], p.value, t, p.step) for p, t in zip(points, times, strict=True)]
+        with self._explained():
+            self.client.log_batch(self.run_id, metrics, synchronous=True)
+            for record in records:
+                match record:
+                    case Point():
+                        pass
+                    case Params():
+                        self._log_params(record)
+                    case Provenance():
+                        self._set_tags({KEY.adapt(f"ranktrack.{k}"): v for k, v in record.values.items()})
+                    case Console():
+                        self._files.add_console(record)
+                    case Artifact():
+                        self._files.add_artifact(record)
+                    case Image():
+                        self._files.add_image(record)
+                    case Text():
+                        self._files.add_text(record)
+        for record in records[-1:]:
+            self._end = max(self._end, int(getattr(record, "time", 0) * 1000))
+
+    def flush(self) -> None:
+        with self._explained():
+            self._files.flush()
+
+    def close(self, status: Status) -> None:
+        self.flush()
+        if status != "running":
+            with self._explained():
+                self.client.set_terminated(self.run_id, status.upper(), self._end or None)
+
+    def _set_tags(self, tags: dict[str, str]) -> None:
+        from mlflow.entities import RunTag
+
+        entities = [RunTag(key, shorten(value, 5000)) for key, value in tags.items()]
+        self.client.log_batch(self.run_id, tags=entities, synchronous=True)
+
+    def _log_params(self, record: Params) -> None:
+        from mlflow.entities import Param
+
+        values = {self._param_keys[key]: str(value) for key, value in record.values.items()}
+        params = [Param(*item) for item in self._params.entries(values, record.time).items()]
+        if changed := [param.key for param in params if param.key not in values]:
+            self._warn(f"MLflow cannot change a param, so a new value gets a key such as {changed[0]!r}")
+        try:
+            with self._explained():
+                self.client.log_batch(self.run_id, params=params, synchronous=True)
+        except TrackerError:  # one bad param rejects its whole batch
+            for param in params:
+                try:
+                    with self._explained():
+                        self.client.log_param(self.run_id, param.key, param.value, synchronous=True)
+                except TrackerError as error:
+                    self._warn(f"skipped the param {param.key!r}: {error}")
+        self._params.add({param.key: param.value for param in params})
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        """Only a refusal of the data itself may leave as an error that makes the uploader skip it."""
+        try:
+            yield
+        except TrackerError:
+            raise
+        except Exception as error:
+            text = shorten(str(error), 400)
+            if "must be in the 'active' state" in text:
+                raise RuntimeError(f"{text} Restore it in MLflow, or use another project.") from error
+            if getattr(error, "error_code", "") == "INVALID_PARAMETER_VALUE" or _too_large(text):
+                raise TrackerError(f"MLflow refused it: {text}") from error
+            cure = "Check MLFLOW_TRACKING_URI, the credentials, and that the server is running"
+            raise ConnectionError(f"MLflow at {self._uri} failed: {text}. {cure}.") from error
+
+
+def _too_large(error: str) -> bool:
+    return bool(re.search(r"error code 413|413 Client Error", error))
+
+
+def _tracking_uri(info: RunInfo) -> str:
+    from mlflow import get_tracking_uri
+
+    uri = str(info.options.get("tracking_uri") or get_tracking_uri())
+    return f"sqlite:///{Path.cwd() / uri[10:]}" if uri.startswith("sqlite:///") else uri
+
+
+def _given_run(info: RunInfo) -> str | None:
+    return info.options.get("run_id") or os.environ.get("MLFLOW_RUN_ID")
+
+
+def _experiment(info: RunInfo) -> tuple[str | None, str]:
+    """A name, or else an id. `MlflowClient` leaves reading the variables to its caller."""
+    chosen_id = info.options.get("experiment_id")
+    name = info.project or (None if chosen_id is not None else os.environ.get("MLFLOW_EXPERIMENT_NAME"))
+    return (name, "") if name else (None, str(chosen_id or os.environ.get("MLFLOW_EXPERIMENT_ID") or 0))
+
+
+def _create_database(uri: str) -> None:
+    """MLflow's migrations survive neither a second job nor a kill, so they run on a file of their own."""
+    from filelock import FileLock
+    from mlflow import MlflowClient
+
+    path = Path(unquote(uri.removeprefix("sqlite:///").partition("?")[0]))
+    if not uri.startswith("sqlite:///") or path.exists():
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock"), tempfile.TemporaryDirectory(prefix=path.name, dir=path.parent) as folder:
+        if not path.exists():
+            MlflowClient(f"sqlite:///{quote(folder)}/new.db").search_experiments(max_results=1)
+            Path(folder, "new.db").rename(path)
+
+
+def _find_or_create_run(client: MlflowClient, info: RunInfo) -> Run:
+    from mlflow.exceptions import MlflowException
+
+    if run_id := _given_run(info):
+        return client.get_run(run_id)
+    name, experiment_id = _experiment(info)
+    if name:
+        name = Names(NAME, info.warn)[name]
+        if not (experiment := client.get_experiment_by_name(name)):
+            try:
+                client.create_experiment(name, info.options.get("artifact_location"))
+            except MlflowException:
+                if not client.get_experiment_by_name(name):  # else another job was faster
+                    raise
+            experiment = client.get_experiment_by_name(name)
+        assert experiment
+        experiment_id = experiment.experiment_id
+    tag = ID.adapt(info.id)
+    if found := client.search_runs([experiment_id], f"tags.`ranktrack.id` = '{tag}'", max_results=1):
+        return client.get_run(found[0].info.run_id)
+    return client.create_run(experiment_id, int(info.time * 1000), {"ranktrack.id": tag})

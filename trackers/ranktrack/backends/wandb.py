@@ -1,0 +1,245 @@
+"""Weights & Biases, online or as offline run folders."""
+
+from __future__ import annotations
+
+import contextlib
+import html
+import json
+import math
+import os
+import re
+import shlex
+import sys
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ranktrack._records import (
+    Artifact,
+    Console,
+    Image,
+    Params,
+    Point,
+    Provenance,
+    Record,
+    RunInfo,
+    Status,
+    Text,
+    TrackerError,
+)
+from ranktrack.backends._names import NOT_A_PATH, Names, Rule, shorten
+from ranktrack.backends._points import rows
+from ranktrack.backends._wandb_sdk import busy, gave_up, has_credentials, log_rows, user_settings
+
+STEP = "step"
+"""W&B drops a row whose own step goes back, so ours is a value in the row, and the x-axis."""
+_OURS = rf"^_|^{STEP}$|^ranktrack/"
+KEY = Rule("key", 1024, reserved=_OURS)
+MEDIA = Rule("media key", 150, r'[\\<>:"|?*]', f"{NOT_A_PATH}|{_OURS}", file=True)
+PARAM = Rule("param", 1024, reserved=r"^-|-$|^_wandb|^wandb_version$")
+ARTIFACT = Rule("artifact", 128, r"[^A-Za-z0-9_.-]", file=True)
+PROJECT = Rule("project", 128, r"[/\\#?%:]", NOT_A_PATH)
+NAME, TAG = Rule("name", 128), Rule("tag", 64)
+ID = Rule("run id", 64, r"[^A-Za-z0-9_.-]", NOT_A_PATH)
+
+CONFIRM_EVERY, CONFIRM_WAIT = 60.0, 10.0
+"""Seconds. Online, confirming means waiting for the SDK's next upload and then asking the server."""
+
+_SETTINGS: dict[str, Any] = {
+    # These would describe the uploader, not the training.
+    **dict.fromkeys(("x_disable_meta", "x_disable_stats", "x_disable_machine_info"), True),
+    **dict.fromkeys(("disable_git", "disable_code", "label_disable", "silent"), True),
+    **dict.fromkeys(("save_code", "x_save_requirements"), False),
+    "program": "ranktrack",
+    "console": "off",
+    "stop_fn": lambda: None,  # the stop button would interrupt this process, which is not the training
+    "x_file_stream_transmit_interval": 5.0,
+    "x_transaction_log_flush_interval": 0.1,
+}
+
+
+class WandbBackend:
+    """After `open`, `run` is the SDK's object."""
+
+    url: str | None = None
+
+    def destination(self, info: RunInfo) -> str:
+        init, settings = _arguments(info)
+        place = Path(init["dir"]).absolute() if init["mode"] in ("offline", "dryrun") else settings.base_url
+        return f"{init['mode']} {place} {init['entity']} {init['project']} {init['id']}"
+
+    def open(self, info: RunInfo) -> None:
+        init, settings = _arguments(info)
+        import wandb
+
+        self._online = init["mode"] in ("online", "run", "shared")
+        self._server, self._api_key, self._warn = settings.base_url, settings.api_key, info.warn
+        with self._explained():
+            if self._online and not (settings.api_key or has_credentials(self._server)):
+                raise TrackerError("W&B has no API key: set WANDB_API_KEY, or run `wandb login`")
+            self.run: Any = wandb.init(**init)
+            self.run.define_metric("*", step_metric=STEP, step_sync=False)
+        self._keys, self._media, self._params = (Names(rule, info.warn) for rule in (KEY, MEDIA, PARAM))
+        self._config: dict[str, Any] = {}
+        self._unconfirmed, self._next_check = False, time.monotonic() + CONFIRM_EVERY
+        if self.run.disabled:
+            info.warn("W&B is disabled by its own settings, so nothing is sent")
+        else:
+            folder = shlex.quote(self.run.settings.sync_dir)
+            self.url = self.run.url if self._online else f"wandb sync {folder}"
+
+    def write(self, records: Sequence[Record]) -> None:
+        if self.run.disabled:
+            return
+        self._unconfirmed = True
+        with self._explained():
+            log_rows(self.run, rows((r for r in records if isinstance(r, Point)), self._keys), STEP)
+            for record in records:
+                if not isinstance(record, Point):
+                    self._write_one(record)
+
+    def flush(self) -> bool:
+        """The SDK confirms nothing before `finish`, so send a mark and look for it where the data goes."""
+        if self._unconfirmed and not (self._online and time.monotonic() < self._next_check):
+            with self._explained():
+                self._check_uploading()
+                mark = self.run.summary["_ranktrack"] = uuid.uuid4().hex
+                arrived = self._on_server if self._online else self._on_disk
+                deadline = time.monotonic() + CONFIRM_WAIT
+                while not (confirmed := arrived(mark)) and time.monotonic() < deadline:
+                    time.sleep(2 if self._online else 0.05)
+            self._unconfirmed, self._next_check = not confirmed, time.monotonic() + CONFIRM_EVERY
+        return not self._unconfirmed
+
+    def close(self, status: Status) -> None:
+        try:
+            with self._explained():
+                if status == "running":
+                    self.run.mark_preempting()
+                self.run.finish({"finished": 0, "killed": 255}.get(status, 1))
+        except Exception as error:  # a second `finish` would succeed without doing anything
+            raise BrokenPipeError(str(error)) from error
+        self._check_uploading()
+
+    def _write_one(self, record: Record) -> None:
+        import wandb
+
+        match record:
+            case Params():
+                values = {self._params[key]: _storable(value) for key, value in record.values.items()}
+                self.run.config.update(values, allow_val_change=True)
+                self._config.update(values)
+            case Provenance():
+                self.run.summary.update({f"ranktrack/{key}": value for key, value in record.values.items()})
+            case Console():
+                self.run.write_logs(record.text)
+            case Artifact():
+                self._log_artifact(record)
+            case Image():
+                image = wandb.Image(str(record.path))
+                self.run.log({self._media[record.key]: image, STEP: record.step, "_timestamp": record.time})
+            case Text():
+                page = wandb.Html(f"<pre>{html.escape(record.text)}</pre>", inject=False)
+                self.run.log({self._media[record.name]: page, "_timestamp": record.time})
+
+    def _log_artifact(self, record: Artifact) -> None:
+        import wandb
+
+        # W&B shares artifact names across a project. The prefix is the one that it uses itself.
+        name = Names(ARTIFACT, self._warn)[f"run-{self.run.id}-{record.name}"]
+        artifact = wandb.Artifact(name, "artifact", metadata={"name": record.name})
+        # Online it is uploaded before this returns, so the SDK needs no copy of its own.
+        how: dict[str, Any] = {"policy": "immutable", "skip_cache": True} if self._online else {}
+        if record.path.is_dir():
+            artifact.add_dir(str(record.path), **how)
+        else:
+            artifact.add_file(str(record.path), Path(record.name).name, **how)
+        self.run.log_artifact(artifact)
+        if self._online:
+            artifact.wait()
+
+    def _on_disk(self, mark: str) -> bool:
+        with Path(self.run.settings.sync_file).open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 65536))
+            tail = file.read()
+        return mark[:16].encode() in tail or mark[16:].encode() in tail  # a block's header may split it
+
+    def _on_server(self, mark: str) -> bool:
+        import wandb
+
+        stored = wandb.Api({"base_url": self._server}, timeout=10, api_key=self._api_key).run(self.run.path)
+        return (
+            stored.summary_metrics.get("_ranktrack") == mark
+            and stored.lastHistoryStep >= self.run.step - 1
+            and all(stored.config.get(key) == value for key, value in self._config.items())
+            and not busy(self.run)
+        )
+
+    def _check_uploading(self) -> None:
+        if self._online and gave_up(self.run):
+            self.run.finish(1)
+            raise BrokenPipeError(f"W&B at {self._server} refused the run's data. Check WANDB_API_KEY.")
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        """Only a refusal of the data itself may leave as an error that makes the uploader skip it."""
+        import wandb
+
+        try:
+            yield
+        except (TrackerError, TypeError):
+            raise
+        except Exception as error:
+            text = shorten(str(error) or type(error).__name__, 400)
+            if _helper_died(error):
+                with contextlib.suppress(Exception):
+                    wandb.teardown(1)  # or the next `init` would use the dead one
+                raise BrokenPipeError(f"W&B's helper process stopped: {text}") from error
+            if not self._online:
+                raise
+            if isinstance(error, ValueError) and re.search(r"\b(400|413|422)\b", text):
+                raise TrackerError(f"W&B refused it: {text}") from error
+            cure = "Check the network, WANDB_API_KEY and WANDB_ENTITY"
+            raise ConnectionError(f"W&B at {self._server} failed: {text}. {cure}.") from error
+
+
+def _helper_died(error: Exception) -> bool:
+    names = ("MailboxClosedError", "HandleAbandonedError", "BrokenPipeError", "ConnectionResetError")
+    return type(error).__name__ in names
+
+
+def _storable(value: Any) -> Any:
+    """W&B stores NaN as null, and would download what a "wandb-artifact://" string names."""
+    if isinstance(value, list):
+        return [_storable(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return json.dumps(value) if isinstance(value, str) and value.startswith("wandb-artifact://") else value
+
+
+def _arguments(info: RunInfo) -> tuple[dict[str, Any], Any]:
+    """The arguments of `wandb.init`, and the settings that W&B's variables, files and options come to."""
+    if "wandb" not in sys.modules:  # an inherited helper process would end with the training process
+        os.environ.pop("WANDB_SERVICE", None)
+    init, user = dict(info.options), user_settings()
+    given = init.pop("settings", {})
+    given = given if isinstance(given, dict) else given.model_dump(exclude_unset=True)
+    user.update_from_dict(given)
+    patience = {} if "init_timeout" in user.model_fields_set else {"init_timeout": 20}
+    if info.project:
+        init["project"] = Names(PROJECT, info.warn)[info.project]
+    if info.name:
+        init["name"] = Names(NAME, info.warn)[info.name]
+    tags = [*(init.get("tags") or user.run_tags or ()), *(Names(TAG, info.warn)[tag] for tag in info.tags)]
+    defaults = {
+        "id": user.run_id or ID.adapt(info.id),
+        "project": user.project or "uncategorized",  # W&B's own guess depends on the working directory
+        "entity": user.entity,
+        "mode": user.mode,
+        "dir": user.root_dir,
+        "resume": "allow",
+        "reinit": "create_new",
+    }
+    return defaults | init | {"tags": tags or None, "settings": _SETTINGS | patience | given}, user
