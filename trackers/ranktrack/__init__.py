@@ -1,5 +1,8 @@
 """Rank-aware experiment tracking for distributed PyTorch."""
 
+from ranktrack._api.factory import make_tracker
+from ranktrack._api.tracker import Tracker
+from ranktrack._journal.run import Run, list_runs, read_run
 from ranktrack._records import (
     Artifact,
     Backend,
@@ -24,8 +27,13 @@ __all__ = [
     "Point",
     "Provenance",
     "Record",
+    "Run",
     "RunInfo",
     "Status",
     "Text",
+    "Tracker",
     "TrackerError",
+    "list_runs",
+    "make_tracker",
+    "read_run",
 ]

@@ -1,0 +1,1 @@
+"""`make_tracker`, which wires the stages together."""

@@ -1,0 +1,308 @@
+"""A tracker that stores: the pump's thread, from the first call to the end of the run."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ranktrack._api import process
+from ranktrack._api.link import Link, introduction
+from ranktrack._api.placement import Placement
+from ranktrack._api.session import WAIT_FOR_GROUP, Session
+from ranktrack._api.settings import Settings
+from ranktrack._api.writer import Writer
+from ranktrack._buffer.outbox import Outbox
+from ranktrack._capture import signals
+from ranktrack._capture.console import Listener
+from ranktrack._capture.hardware import Sampler
+from ranktrack._collector.roll import SILENCE
+from ranktrack._mailbox.mail import EAGER
+from ranktrack._mailbox.slots import Phase
+from ranktrack._records import Status
+from ranktrack._rules.endings import Cause
+from ranktrack._rules.secrets import Masker
+from ranktrack._rules.tables import Event
+from ranktrack._rules.text import cut
+from ranktrack._runtime import Deadline, start_thread, wait_until
+
+TICK = 0.2
+AFTER_A_SIGNAL = 20.0
+_FLUSH_WAIT = 2.0
+_GPU_WAIT = 3.0
+_OVERTIME = 3.0  # past the limit, for the journal's last entries
+
+
+class RecordingSession(Session):
+    _rank_zero_tracks = False
+    """Once one tracker of this process has been answered, later ones wait longer for rank 0."""
+
+    def __init__(self, settings: Settings, place: Placement, prefix: str, masker: Masker) -> None:
+        super().__init__(place, prefix, settings.run_id, threaded=True)
+        self.settings, self.masker = settings, masker
+        self.signal: Cause | None = None
+        """The last one that the program handled."""
+        self._deadline = Deadline()
+        self._endings: list[Cause | None] = []
+        self._outbox = self.pump.outbox = Outbox(self.warn)
+        self._hello: dict[str, Any] | None = None
+        self._sampler = Sampler(lambda values: self._post({"kind": "system", "values": values}))
+        self._writer: Writer | None = None
+        if not place.rank:
+            self._writer = Writer(settings, prefix, place, self._outbox, self._deadline, masker, self.warn)
+        self.warn.keep = self._keep_warning
+        self._link = Link(prefix, place, self._outbox, self._on_hello, self._on_phase)
+        self._console = None if settings.console == "off" else Listener(settings.console)
+        self.pump.thread = self._thread = start_thread("pump", self._run)
+
+    # Called by the user's threads and the signal watcher.
+
+    def identify(self) -> None:
+        self.locate()
+        if (writer := self._writer) and self.place.rank == 0 and not self.is_inert:
+            wait_until(lambda: writer.recorder or not writer.thread.is_alive(), 30)
+            if writer.recorder:
+                self.run_id, self.run_dir = writer.recorder.summary.id, writer.recorder.folder
+
+    def wants_files(self) -> bool:
+        if self.is_inert or self.place.rank:
+            return super().wants_files()
+        if self._endings:
+            self.warn(self._FINISHED)
+        return not self._endings
+
+    _FINISHED = "this tracker has finished, so what is logged now is not stored"
+
+    def keep(self, entry: Event, write: Callable[[Path], object] | None = None, name: str = "") -> None:
+        self.identify()
+        if self._writer and not self.place.rank:
+            self._writer.keep(entry, write, name)
+
+    def flush(self) -> None:
+        self.place.settle()
+        self._hand_on()
+
+    def note_signal(self, cause: Cause) -> None:
+        self.signal = cause
+        self._post({"kind": "cause", **dataclasses.asdict(cause)})
+        self._hand_on(mark=False)  # the program may go on with the points that it has begun
+
+    def finish(self, status: Status | None, error: BaseException | None) -> None:
+        if not self._endings:
+            self.begin_finish(process.ending(self, status, error))
+        self.wait()
+        process.leave(self)
+
+    def begin_finish(self, cause: Cause | None) -> None:
+        limit = self.settings.finish_timeout
+        self._deadline.within(min(limit, AFTER_A_SIGNAL) if cause and cause.status == "killed" else limit)
+        self._endings.append(cause)
+        self.pump.bell.ring()
+
+    def wait(self) -> None:
+        try:
+            wait_until(lambda: not self._thread.is_alive() or self._deadline.left < -_OVERTIME - 1)
+        except KeyboardInterrupt:
+            self._deadline.within(0)
+            raise
+
+    def _hand_on(self, *, mark: bool = True) -> None:
+        outbox = self._outbox
+
+        def is_coming() -> bool:
+            return self._thread.is_alive() and not self._endings
+
+        def is_heard() -> bool:
+            return self.place.rank == 0 or (self._link.is_wanted and self._link.thread.is_alive())
+
+        def put() -> int:
+            self._connect()
+            if mark:
+                outbox.put_mark({"kind": "flush"})
+            self._link.outbound.eager_until = outbox.put_bytes
+            return outbox.put_bytes
+
+        if is_coming():
+            end = time.monotonic() + _FLUSH_WAIT
+            self.pump.call(self._connect)
+            if self.place.rank == 0 or (self.place.group and not self._link.was_waited_for):
+                self._link.was_waited_for = True
+                wait_until(
+                    lambda: self.pump.call(self._connect) or not (is_coming() and is_heard()), _FLUSH_WAIT
+                )
+            target = self.pump.call(put)
+            if self._hello is not None:
+                wait_until(
+                    lambda: outbox.confirmed_bytes >= target or not (is_coming() and is_heard()),
+                    end - time.monotonic(),
+                )
+
+    def _post(self, event: Event) -> None:
+        self.pump.post(lambda: self._outbox.put_events([event]))
+
+    def _keep_warning(self, line: str) -> None:
+        if self._writer and not self.place.rank:
+            self._writer.collector.notes.append(line)
+        else:
+            self._post({"kind": "console", "stream": "stderr", "text": cut(line, 10_000) + "\n"})
+
+    # Called by the mail thread.
+
+    def _on_hello(self, hello: dict[str, Any]) -> None:
+        RecordingSession._rank_zero_tracks = True
+        self.run_id, self._hello = hello["run_id"], hello
+        if hello["leads_node"]:
+            self._start_sampler()
+        self.pump.bell.ring()
+
+    def _on_phase(self, phase: Phase) -> None:
+        if phase in (Phase.CLOSING, Phase.KILLED):
+            wanted = phase == Phase.KILLED and not (self._endings or self.signal)
+            stack = f"was here when the run was killed:\n{signals.main_stack()}" if wanted else ""
+            self._post({"kind": "present", "phase": int(phase), "text": stack})
+            self._link.outbound.eager_until = self._outbox.put_bytes + 1
+
+    # The pump's thread.
+
+    def _run(self) -> None:
+        try:
+            while not self._endings:
+                self._turn()
+                self.pump.bell.sleep(TICK if self._outbox.is_started and self.place.world_size else 2 * EAGER)
+            self._close()
+        finally:
+            self._link.close()
+            self.pump.outbox = None
+            self.pump.complain(self._FINISHED)
+            self._link.thread.join(max(min(2, self._deadline.left), 0.2))
+            self.place.release()
+            self._exchange.close()
+
+    def _turn(self, *, skip_stuck: bool = False) -> None:
+        before = self._outbox.put_bytes
+        self.locate()
+        self._connect()
+        self.pump.turn(self._take_console, skip_stuck=skip_stuck)
+        if self._outbox.put_bytes != before:
+            (
+                self._writer.collector if self._writer and not self.place.rank else self._link.outbound
+            ).bell.ring()
+        first = self.pump.first_logged
+        if first and (time.time() - first > WAIT_FOR_GROUP or self._is_abandoned()):
+            self._warn_if_alone()
+
+    def _take_console(self) -> None:
+        if self._console:
+            self._outbox.put_events(self._console.take())
+
+    def _connect(self) -> bool:
+        """Take whichever steps have become possible. Returns whether values now flow."""
+        place, link, writer = self.place, self._link, self._writer
+        if place.rank == 0 and writer and writer.recorder and writer.next_steps is not None:
+            if self._hello is None:
+                self._hello = {"run_id": writer.recorder.summary.id, "next_steps": writer.next_steps}
+                self._outbox.put_events([introduction()])
+                self._start_sampler()
+            if not link.is_started and link.find_store():
+                link.receive(writer.collector.inbound, self._hello)
+        elif place.rank and not link.is_started and link.find_store():
+            link.send()
+        # Without a group nothing is reduced, under any launcher, though torchrun's store could carry it.
+        if self._hello and not self._outbox.is_started and (place.rank == 0 or place.group):
+            self._outbox.start(self._hello["next_steps"])
+        return self._outbox.is_started
+
+    def _start_sampler(self) -> None:
+        if self.settings.system_metrics and not self._endings:
+            self._sampler.start()
+
+    def _is_abandoned(self) -> bool:
+        return self._link.is_started and not self._link.thread.is_alive()
+
+    def _warn_if_alone(self) -> None:
+        place, link = self.place, self._link
+        if place.group and place.is_assumed and place.group.rank != place.rank:
+            self.warn(
+                f"this process is rank {place.group.rank}, but nothing said so when its tracker was made, "
+                "and it has a run of its own: pass rank=, or call make_tracker after init_process_group"
+            )
+        elif place.rank == 0:
+            if place.expects_others and not place.group:
+                self.warn("there are several ranks but no process group: rank 0's values are not reduced")
+            elif link.error:
+                self.warn(f"lost the other ranks, so values are not reduced from here on: {link.error}")
+        elif (self._hello is None or not place.group or self._is_abandoned()) and self._outbox.has_values:
+            why = link.error or (
+                "there is no process group"
+                if not place.group
+                else "rank 0 has no such tracker, or has finished it"
+            )
+            self.warn(f"nobody collects the values of rank {place.rank}: {why}", "alone")
+
+    def _until(self, condition: Callable[[], object], timeout: float, overtime: float = 0) -> None:
+        end = time.monotonic() + timeout
+        while not condition() and time.monotonic() < end and self._deadline.left > -overtime:
+            self.pump.bell.sleep(EAGER / 2)
+            self._turn()
+
+    def _close(self) -> None:
+        self.place.settle()
+        self._sampler.stop()
+        if console := self._console:
+            console.close()
+            self._outbox.put_events(console.take(everything=True))
+            self._console = None
+        self._turn()
+        asked, cause = time.time(), self._endings[0]
+        self._until(lambda: (self.pump.buffer.oldest_time() or asked) >= asked, _GPU_WAIT if cause else 1e9)
+        self._turn(skip_stuck=True)
+        self.pump.outbox = None
+        if self._outbox.dropped:
+            self.warn(f"rank {self.place.rank} dropped {self._outbox.dropped} values in all")
+        if cause:
+            self._outbox.put_events([{"kind": "cause", **dataclasses.asdict(cause)}])
+        if self.place.rank == 0:
+            self._close_run()
+        else:
+            self._leave_run()
+
+    def _close_run(self) -> None:
+        writer = self._writer
+        assert writer
+        self._until(lambda: self._outbox.is_started or not writer.thread.is_alive(), 1e9, _OVERTIME)
+        if writer.recorder:
+            self.run_id, self.run_dir = writer.recorder.summary.id, writer.recorder.folder
+            writer.wait_for_checkout()
+        self._warn_if_alone()
+        self._outbox.put_mark({"kind": "done"})
+        writer.collector.bell.ring()
+        self._until(lambda: not writer.thread.is_alive(), 1e9, _OVERTIME)
+
+    def _leave_run(self) -> None:
+        link, outbox = self._link, self._outbox
+        link.outbound.eager_until = 1 << 62
+
+        def is_gone() -> bool:
+            return not (link.is_started and link.thread.is_alive())
+
+        self._until(lambda: self._hello or is_gone(), SILENCE)
+        if self._rank_zero_tracks and not self._endings[0]:  # it may be uploading the run before this one
+            self._until(lambda: self._hello or is_gone() or link.outbound.last_phase == Phase.CLOSED, 1e9)
+        self._turn()
+        if self._hello:
+            if not outbox.is_started:
+                self._warn_if_alone()
+                outbox.abandon_values()
+                self._turn()
+            outbox.put_mark({"kind": "done"})
+            link.outbound.bell.ring()
+            self._until(lambda: outbox.confirmed_bytes == outbox.put_bytes or is_gone(), 1e9)
+        if outbox.has_values and not is_gone():
+            link.error = "rank 0 did not answer in time" if self._hello else None
+            link.close()
+            link.thread.join(0.2)
+        self._warn_if_alone()
+        if self._writer:
+            self._writer.thread.join(1)

@@ -1,0 +1,1 @@
+"""From a `log_metrics` call to tables of float64, on every rank."""

@@ -1,0 +1,1 @@
+"""What is recorded without being logged: console, endings, hardware and provenance."""

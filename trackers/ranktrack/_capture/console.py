@@ -1,0 +1,116 @@
+"""Copies what the process prints, for each tracker that listens."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ranktrack._capture.lines import Allowance, Screen
+from ranktrack._capture.native import NativeTap
+from ranktrack._rules.tables import Event
+
+_EVENT_CHARACTERS = 64_000
+
+
+class PythonTap:
+    """Replaces `write` on the stream objects themselves.
+
+    So `logging` handlers that already hold a stream are caught, and `input` and pdb keep line editing.
+    """
+
+    def __init__(self, publish: Callable[[str, str], None]) -> None:
+        self._publish: Callable[[str, str], None] | None = publish
+        self._patched: list[tuple[Any, Any, Any]] = []
+        self._patch("stdout", sys.stdout)
+        if sys.stderr is not sys.stdout:
+            self._patch("stderr", sys.stderr)
+
+    def _patch(self, name: str, stream: Any) -> None:
+        def write(text: str) -> Any:
+            if (publish := self._publish) and isinstance(text, str):
+                publish(name, text)
+            return original(text)
+
+        with contextlib.suppress(AttributeError, TypeError):  # no stream, or one that takes no attributes
+            original, own = stream.write, vars(stream).get("write")
+            write.uncaptured = original  # type: ignore[attr-defined]
+            stream.write = write
+            self._patched.append((stream, write, own))
+
+    def close(self) -> None:
+        self._publish = None
+        for stream, write, own in self._patched:
+            if vars(stream).get("write") is write:  # else someone has patched on top, and still calls it
+                del stream.write
+                if own:
+                    stream.write = own
+
+    forget = close
+
+
+_TAPS: dict[str, type[PythonTap | NativeTap]] = {"python": PythonTap, "native": NativeTap}
+_taps: dict[str, PythonTap | NativeTap] = {}
+_listeners: dict[str, list[Listener]] = {mode: [] for mode in _TAPS}
+_lock = threading.RLock()
+
+
+class Listener:
+    def __init__(self, mode: str) -> None:
+        self._mode = mode
+        self._written: deque[tuple[str, str]] = deque()
+        self._screens = {"stdout": Screen(), "stderr": Screen()}
+        self._allowance = Allowance()
+        listeners = _listeners[mode]
+
+        def publish(stream: str, text: str) -> None:
+            for listener in listeners:
+                listener._written.append((stream, text))
+
+        with _lock:
+            if mode not in _taps:
+                _taps[mode] = _TAPS[mode](publish)
+            listeners.append(self)
+
+    def close(self) -> None:
+        """The last listener restores the streams."""
+        if _lock.acquire(timeout=2):
+            try:
+                if _listeners[self._mode] == [self]:
+                    _taps.pop(self._mode).close()
+                _listeners[self._mode].remove(self)
+            finally:
+                _lock.release()
+
+    def take(self, *, everything: bool = False) -> Iterator[Event]:
+        now = time.monotonic()
+        written = [self._written.popleft() for _ in range(len(self._written))]
+        for stream, pieces in itertools.groupby(written, operator.itemgetter(0)):
+            self._screens[stream].write("".join(map(operator.itemgetter(1), pieces)), now)
+            yield from self._events(stream, now, everything=False)
+        for stream in self._screens:
+            yield from self._events(stream, now, everything=everything)
+
+    def _events(self, stream: str, now: float, *, everything: bool) -> Iterator[Event]:
+        lines = self._screens[stream].take(now, everything=everything)
+        text = "".join(f"{line}\n" for line in self._allowance.filter(lines, now)) if lines else ""
+        start = 0
+        while start < len(text):
+            end = text.find("\n", start + _EVENT_CHARACTERS) + 1 or len(text)
+            yield {"kind": "console", "stream": stream, "text": text[start:end]}
+            start = end
+
+
+def forget_in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+    while _taps:
+        _taps.popitem()[1].forget()
+    for listeners in _listeners.values():
+        listeners.clear()

@@ -1,0 +1,188 @@
+"""Notices SIGTERM and Ctrl-C, also while the main thread is stuck in C, and leaves their effect as it was.
+
+Python's handlers run only when the main thread gets back to the interpreter. Its wakeup descriptor is
+written at once, and for any handler, even one that the user sets later; a thread waits on that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any, NoReturn
+
+from ranktrack._rules.endings import Cause
+from ranktrack._runtime import avoid_stream_locks, start_thread, wait_until
+
+_WATCHED = (signal.SIGTERM, signal.SIGINT)
+_PING, _QUIT = 0, 255
+_LONGEST_ENDING = 28.0  # launchers send SIGKILL after 30 s
+
+_watcher: Watcher | None = None
+_survived = 0.0
+_masks = threading.local()
+
+
+class Watcher:
+    """`on_signal(cause)` runs on its thread. Unless the cause is `handled`, the process then dies."""
+
+    def __init__(self, on_signal: Callable[[Cause], None]) -> None:
+        self._on_signal = on_signal
+        self._pings = 0
+        self._read, self._write = os.pipe()
+        os.set_blocking(self._write, False)
+        self._previous_fd = signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
+        self._replaced: dict[signal.Signals, tuple[Any, Any]] = {}
+        for number in _WATCHED:
+            theirs = signal.getsignal(number)
+            if theirs == signal.SIG_DFL:
+                self._replaced[number] = theirs, _stand_in
+            elif callable(theirs) and number == signal.SIGTERM:
+                self._replaced[number] = theirs, functools.partial(_hand_on_first, theirs)
+        for number, (_, ours) in self._replaced.items():
+            signal.signal(number, ours)
+        self._thread = start_thread("signals", self._watch)
+
+    def tell(self, byte: int) -> None:
+        with contextlib.suppress(OSError):
+            os.write(self._write, bytes([byte]))
+
+    def catch_up(self) -> None:
+        if threading.current_thread() is not self._thread:
+            pings = self._pings
+            self.tell(_PING)
+            wait_until(lambda: self._pings > pings, 3)
+
+    def restore(self) -> None:
+        for number, (theirs, ours) in self._replaced.items():
+            if signal.getsignal(number) is ours:
+                signal.signal(number, theirs)
+        with contextlib.suppress(OSError, ValueError):
+            current = signal.set_wakeup_fd(-1)
+            signal.set_wakeup_fd(self._previous_fd if current == self._write else current)
+
+    def stop(self) -> None:
+        self.tell(_QUIT)
+        self._thread.join(3)
+        if not self._thread.is_alive():
+            os.close(self._read)
+            os.close(self._write)
+
+    def _watch(self) -> None:
+        while (byte := os.read(self._read, 1)[0]) != _QUIT:
+            if byte == _PING:
+                self._pings += 1
+                continue
+            if self._previous_fd >= 0:  # an event loop was listening
+                with contextlib.suppress(OSError):
+                    os.write(self._previous_fd, bytes([byte]))
+            if byte in _WATCHED:
+                fatal = signal.getsignal(byte) is _stand_in
+                text = f"{signal.Signals(byte).name} received at:\n{main_stack()}"
+                if fatal:
+                    avoid_stream_locks()
+                try:
+                    self._on_signal(Cause("killed", text, time.time(), handled=not fatal))
+                finally:
+                    if fatal:
+                        _die(byte)
+
+
+def _stand_in(number: int, frame: FrameType | None) -> None:
+    """Takes the place of the default action, and holds the main thread still until the watcher takes it."""
+    if signal.getsignal(number) is not _stand_in:
+        return  # a later handler calls the one that it replaced, which was no handler
+    if _watcher:
+        _watcher.tell(number)  # in case someone has taken the wakeup descriptor
+        time.sleep(_LONGEST_ENDING)
+    _die(number)
+
+
+def _hand_on_first(theirs: Callable[..., Any], number: int, frame: FrameType | None) -> None:
+    """The user's handler may end the process on the spot."""
+    global _survived
+    catch_up()
+    theirs(number, frame)
+    _survived = time.time()
+
+
+def last_survived() -> float:
+    """When a SIGTERM handler that was there before the tracker last returned."""
+    return _survived
+
+
+def _die(number: int) -> NoReturn:
+    ctypes.CDLL(None).signal(number, None)  # SIG_DFL; `signal.signal` works on the main thread only
+    os.kill(os.getpid(), number)
+    time.sleep(1)
+    os._exit(128 + number)  # process 1 of a container gets no default action
+
+
+def main_stack() -> str:
+    frames = traceback.extract_stack(sys._current_frames().get(threading.main_thread().ident or 0))
+    ours = next((index for index, frame in enumerate(frames) if frame.filename == __file__), len(frames))
+    return "".join(traceback.format_list(frames[:ours]))
+
+
+def is_in_handler() -> bool:
+    """Whether this thread is running a handler of SIGTERM or SIGINT."""
+    codes = {_hand_on_first.__code__, *(_code_of(signal.getsignal(number)) for number in _WATCHED)}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+def _code_of(handler: Any) -> CodeType | None:
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    function = handler if hasattr(handler, "__code__") or not callable(handler) else type(handler).__call__
+    return getattr(function, "__code__", None)
+
+
+def watch(on_signal: Callable[[Cause], None]) -> None:
+    """Python allows this on the main thread only; elsewhere signals keep their plain effect."""
+    global _watcher
+    if _watcher is None and threading.current_thread() is threading.main_thread():
+        _watcher = Watcher(on_signal)
+
+
+def unwatch() -> None:
+    global _watcher
+    if _watcher and threading.current_thread() is threading.main_thread():
+        watcher = _watcher
+        watcher.restore()
+        _watcher = None
+        watcher.stop()
+
+
+def catch_up() -> None:
+    """Return once the signals so far have been passed to `on_signal`."""
+    if _watcher:
+        _watcher.catch_up()
+
+
+def _before_fork() -> None:
+    # Until the child has dropped the shared pipe, a signal to it would end the parent.
+    _masks.previous = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED) if _watcher else None
+
+
+def _after_fork() -> None:
+    if getattr(_masks, "previous", None) is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, _masks.previous)
+
+
+def _in_child() -> None:
+    global _watcher
+    if _watcher:
+        _watcher.restore()
+        _watcher = None
+    _after_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

@@ -1,0 +1,1 @@
+"""Rank 0: reduces what all ranks send, and journals it."""

@@ -1,0 +1,178 @@
+"""Rank 0's loop: takes batches from all ranks, and journals what they come to."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ranktrack._buffer.outbox import Outbox
+from ranktrack._collector.console import ConsoleMerger
+from ranktrack._collector.recorder import Recorder
+from ranktrack._collector.reducer import Block, Reducer
+from ranktrack._collector.roll import Roll
+from ranktrack._collector.system import SystemSeries, lag
+from ranktrack._collector.uploads import Uploads
+from ranktrack._mailbox.mail import EAGER, Inbound
+from ranktrack._mailbox.slots import Phase, batch_bytes
+from ranktrack._rules.endings import Cause
+from ranktrack._rules.tables import Batch, Event
+from ranktrack._rules.text import rank_ranges
+from ranktrack._runtime import Bell, Deadline, wait_until
+
+_HOLD = 0.15  # most points are whole one tick later, and so are written only once
+_IDLE = 0.25
+_URGENT = ("flush", "cause", "done")
+_VANISHED_WITHIN = 10.0
+_SHARE_FOR_RANKS = 0.75  # of the time limit; the rest is for uploads
+
+
+class Collector:
+    def __init__(
+        self,
+        outbox: Outbox,
+        world_size: Callable[[], int | None],
+        deadline: Deadline,
+        warn: Callable[..., None],
+    ) -> None:
+        self.bell = Bell()
+        self.inbound = Inbound(self.bell.ring)
+        self.logged: deque[Event] = deque()
+        """Params, artifacts, media and provenance, from any thread of rank 0."""
+        self.keeps_copies = False
+        """Whether superseded artifacts wait for backends that only a later `sync` reaches."""
+        self._outbox, self._world_size, self._deadline, self._warn = outbox, world_size, deadline, warn
+        self._reducer, self._roll = Reducer(warn), Roll()
+        self._console, self._system = ConsoleMerger(), SystemSeries()
+        self._hosts_recorded: tuple[int, int] | None = None
+        self.notes: deque[str] = deque()
+        """Rank 0's own warnings, for the log."""
+
+    def run(self, recorder: Recorder, uploads: Uploads) -> None:
+        """Until rank 0's outbox says "done"; then it closes the run."""
+        self._recorder, self._uploads = recorder, uploads
+        try:
+            while 0 not in self._roll.done:
+                self._turn(_IDLE)
+            self._wait_for_ranks()
+            self._end()
+            uploads.hurry()
+            wait_until(lambda: uploads.poll() or self._deadline.left <= 0)
+            self._commit()
+        finally:
+            self.inbound.phase = Phase.CLOSED
+            uploads.close()
+            recorder.journal.close()
+
+    def _turn(self, sleep: float, *, final: bool = False) -> None:
+        outbox, rounds = self._outbox, self.inbound.rounds
+        if not rounds and outbox.taken_bytes == outbox.put_bytes:
+            self.bell.sleep(sleep)
+        own = Batch(0, *outbox.take(batch_bytes(1)))
+        batches, now = [own, *(rounds.popleft() if rounds else ())], time.monotonic()
+        for _ in range(len(self.logged)):
+            self._recorder.logged(self.logged.popleft())
+        self._reducer.world_size = self._world_size()
+        self._reducer.add(batches, now)
+        urgent = self._events(batches, now)
+        self._system_metrics(now, final)
+        for block in self._reducer.collect(now, hold=0 if urgent else _HOLD, final=final):
+            self._recorder.points(block)
+        self._record_hosts(final)
+        self._uploads.poll()
+        for _ in range(len(self.notes)):
+            self._recorder.console("stderr", self.notes.popleft() + "\n")
+        self._commit()
+        outbox.confirmed_bytes = outbox.taken_bytes
+
+    def _commit(self) -> None:
+        self._recorder.commit(0 if self.keeps_copies else self._uploads.saved)
+
+    def _events(self, batches: Sequence[Batch], now: float) -> bool:
+        """Returns whether anything asks to be on disk at once."""
+        texts, last_words, urgent = [], [], False
+        for batch in batches:
+            self._roll.note(batch, now)
+            for event in batch.events:
+                kind = event.pop("kind")
+                urgent |= kind in _URGENT
+                if kind == "console":
+                    texts.append((batch.rank, event["stream"], event["text"]))
+                elif kind == "system":
+                    self._system.add(batch.rank, event["values"], now)
+                elif kind == "cause":
+                    self._recorder.cause(Cause(**{**event, "rank": batch.rank}))
+                if kind in ("cause", "present") and event["text"]:
+                    last_words.append((batch.rank, event["text"]))
+        for stream, text in self._console.merge(texts, now):
+            self._recorder.console(stream, text)
+        self._say_for(last_words)
+        return urgent
+
+    def _say_for(self, last_words: Sequence[tuple[int, str]]) -> None:
+        """Tracebacks and stacks are never capped, and equal ones are folded whole."""
+        ranks_of: dict[str, list[int]] = {}
+        for rank, text in last_words:
+            ranks_of.setdefault(text, []).append(rank)
+        for text, ranks in ranks_of.items():
+            marks = [rank_ranges([rank]) for rank in ranks] if len(ranks) < 4 else [rank_ranges(ranks)]
+            lines = (f"[{mark}] {line}\n" for mark in marks for line in text.splitlines())
+            self._recorder.console("stderr", "".join(lines))
+
+    def _system_metrics(self, now: float, final: bool) -> None:
+        if values := self._system.take(len(self._roll.nodes), now, final=final):
+            values |= lag(self._reducer, time.time())
+            steps = self._recorder.history.next_steps
+            step = steps.get("system/nodes", 0)
+            steps["system/nodes"] = step + 1
+            keys, row = tuple(f"system/{name}" for name in values), np.array([list(values.values())])
+            block = Block((0, 0, 0), keys, np.array([step], float), np.array([time.time()]), row, True)
+            self._recorder.points(block, of_training=False)
+
+    def _record_hosts(self, final: bool) -> None:
+        size, hosts = self._world_size() or 1, self._roll.hosts
+        self._recorder.summary.world_size = size
+        if self._hosts_recorded != (len(hosts), size) and (
+            len(hosts) >= size or not self._hosts_recorded or final
+        ):
+            self._hosts_recorded = len(hosts), size
+            names = ", ".join(dict.fromkeys(hosts[rank] for rank in sorted(hosts)))
+            self._recorder.add({"kind": "provenance", "values": {"hosts": names, "world_size": str(size)}})
+
+    def _wait_for_ranks(self) -> None:
+        inbound, roll, verdict = self.inbound, self._roll, self._recorder.verdict
+        called, kept_back = time.monotonic(), self._deadline.left * (1 - _SHARE_FOR_RANKS)
+        roll.call(called)
+        while self._deadline.left > min(kept_back, 5) and not inbound.is_silent:
+            inbound.phase = Phase.KILLED if verdict.status == "killed" else Phase.CLOSING
+            inbound.bell.ring()
+            if roll.is_over(inbound.world_size, verdict.status, inbound.phase, time.monotonic()):
+                break
+            self._turn(EAGER)
+        was_cut_off, inbound.phase = inbound.is_silent, Phase.CLOSED
+        inbound.bell.ring()
+        wait_until(lambda: inbound.is_silent or inbound.world_size == 1, 1)
+        while inbound.rounds:
+            self._turn(0)
+        now = time.monotonic()
+        vanished = [] if was_cut_off else roll.vanished(now)
+        causes = [
+            verdict.vanished(rank, time.time() - now + max(roll.heard[rank], called - _VANISHED_WITHIN))
+            for rank in vanished
+        ]
+        for cause in causes:
+            self._recorder.cause(cause)
+        self._say_for([(cause.rank, cause.text) for cause in causes])
+        late = set(range(inbound.world_size)) - roll.done - set(vanished)
+        if late and verdict.status == "finished":
+            self._warn(
+                f"the run is closed, but {rank_ranges(late)} did not finish: later values are not in it"
+            )
+
+    def _end(self) -> None:
+        if self._reducer.dropped:
+            self._warn(f"{self._reducer.dropped} late values were dropped in all")
+        self._turn(0, final=True)
+        self._recorder.end()

@@ -1,0 +1,52 @@
+"""The journal's "points" entry: a table of steps by keys. A later one replaces the same points."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ranktrack._journal.lines import Entry
+from ranktrack._records import Point
+from ranktrack._rules.tables import Rows
+
+VALUES_PER_LINE = 10_000
+
+Place = tuple[int, int, int, int]
+"""Epoch, lap, step and visit: with the key it names a point within an attempt, and it sorts in order."""
+
+
+def entries(
+    keys: Sequence[str], where: tuple[int, int, int], steps: Rows, times: Rows, values: Rows, *, whole: bool
+) -> Iterator[Entry]:
+    """`where` is epoch, lap and visit; `values` has a row for each step and a column for each key."""
+    rows = max(1, VALUES_PER_LINE // len(keys))
+    for start in range(0, len(steps), rows):
+        part = slice(start, start + rows)
+        columns = values[part].T.tolist()
+        for row, column in np.argwhere(~np.isfinite(values[part])).tolist():
+            columns[column][row] = str(columns[column][row])  # JSON has no NaN or inf
+        yield {
+            "kind": "points",
+            "whole": whole,
+            "pass": where,
+            "keys": keys,
+            "steps": steps[part].astype(np.int64).tolist(),
+            "us": np.rint(times[part] * 1e6).astype(np.int64).tolist(),
+            "values": columns,
+        }
+
+
+def places(entry: Entry) -> list[Place]:
+    epoch, lap, visit = entry["pass"]
+    return [(epoch, lap, step, visit) for step in entry["steps"]]
+
+
+def records(entry: Entry) -> list[Point]:
+    """Step by step, and within a step key by key."""
+    keys = entry["keys"]
+    return [
+        Point(key=key, step=step, value=float(value), time=microseconds / 1e6)
+        for step, microseconds, *row in zip(entry["steps"], entry["us"], *entry["values"], strict=True)
+        for key, value in zip(keys, row, strict=True)
+    ]

@@ -1,0 +1,77 @@
+"""Finding the run that a restarted job should continue, and where that run left off."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ranktrack._journal import lines, points, summary
+from ranktrack._journal.files import Superseded
+from ranktrack._rules import launchers
+from ranktrack._rules.params import is_long
+
+
+def launch_marks(environ: Mapping[str, str], command: Sequence[str], tracker: str) -> dict[str, Any]:
+    """What stays the same when torchrun restarts its workers, or Slurm requeues the job."""
+
+    def digest(*parts: object) -> str:
+        return hashlib.sha256(repr((tracker, parts)).encode()).hexdigest()[:16]
+
+    agent, (job, requeues) = launchers.agent_folder(environ), launchers.slurm_job(environ)
+    return {
+        "agent": agent and digest(agent, *command),
+        "job": job and digest(job, *command[:1]),
+        "command": digest(*command),
+        "requeues": requeues,
+    }
+
+
+def restarted_run(root: Path, marks: Mapping[str, Any]) -> str | None:
+    """The folder name of the run that an earlier attempt of this launch left, if there is one."""
+    if not (marks["agent"] or marks["requeues"]):
+        return None
+    same_command, same_script = [], []
+    for folder, run in summary.load_all(root, skipped=lambda message: None):
+        if marks["agent"] and run.launch.get("agent") == marks["agent"]:
+            return folder.name
+        if (
+            marks["job"]
+            and run.launch.get("job") == marks["job"]
+            and run.launch["requeues"] < marks["requeues"]
+        ):
+            if run.launch["command"] == marks["command"]:
+                same_command.append(folder.name)
+            elif run.outcome != "finished":  # a requeued script may add a flag such as --resume
+                same_script.append(folder.name)
+    return next(iter(same_command + same_script), None)
+
+
+class History:
+    """What a writer must know of earlier attempts."""
+
+    def __init__(self, folder: Path) -> None:
+        self.next_steps: dict[str, int] = {}
+        self.next_image_steps: dict[str, int] = {}
+        self.long_params: dict[str, Any] = {}
+        self.superseded = Superseded(folder)
+        self._folder = folder
+
+    def read(self) -> None:
+        attempt = 0
+        last: dict[str, tuple[int, points.Place]] = {}
+        for entry, begin, end in lines.read(self._folder):
+            match entry["kind"]:
+                case "start":
+                    attempt = begin
+                case "points":
+                    place = attempt, points.places(entry)[-1]
+                    last.update((key, max(place, last.get(key, place))) for key in entry["keys"])
+                case "image":
+                    self.next_image_steps[entry["key"]] = entry["step"] + 1
+                case "artifact":
+                    self.superseded.add(entry, end)
+                case "params":
+                    self.long_params.update(item for item in entry["values"].items() if is_long(item[1]))
+        self.next_steps = {key: place[2] + 1 for key, (_, place) in last.items()}

@@ -1,0 +1,126 @@
+"""Reading a run back."""
+
+from __future__ import annotations
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ranktrack._journal import files, lines, points, summary
+from ranktrack._journal.attempts import Outcome
+from ranktrack._records import Status
+from ranktrack._runtime import say
+
+
+class Run:
+    """A run as it was when its folder was read. Get one from `read_run` or `list_runs`."""
+
+    def __init__(self, folder: Path, about: summary.Summary) -> None:
+        self.dir = folder
+        self.id = about.id
+        self.name = about.name or about.id
+        self.project = about.project
+        self.tags = tuple(about.tags)
+        self._about = about
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id!r} in {str(self.dir.parent)!r}>"
+
+    @property
+    def status(self) -> Status:
+        """A run whose writer died is never "running"."""
+        return self._contents.status
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self._contents.params
+
+    @property
+    def metrics(self) -> dict[str, list[tuple[int, float]]]:
+        """Each key's (step, value) pairs in order, with those that still wait for a rank."""
+        return self._contents.metrics
+
+    @property
+    def console(self) -> str:
+        return self._contents.console
+
+    @property
+    def artifacts(self) -> dict[str, Path]:
+        """The latest copy under each name."""
+        return self._contents.artifacts
+
+    @property
+    def images(self) -> dict[str, list[tuple[int, Path]]]:
+        return self._contents.images
+
+    @property
+    def texts(self) -> dict[str, str]:
+        return self._contents.texts
+
+    @property
+    def provenance(self) -> dict[str, str]:
+        return self._contents.provenance
+
+    @cached_property
+    def _contents(self) -> _Contents:
+        return _Contents(self.dir, self._about)
+
+
+class _Contents:
+    def __init__(self, folder: Path, about: summary.Summary) -> None:
+        self.params: dict[str, Any] = {}
+        self.provenance: dict[str, str] = {}
+        self.artifacts: dict[str, Path] = {}
+        self.images: dict[str, list[tuple[int, Path]]] = {}
+        self.texts: dict[str, str] = {}
+        self.metrics: dict[str, list[tuple[int, float]]] = {}
+        self._attempt: dict[str, dict[points.Place, float]] = {}
+        self._console: list[str] = []
+        alive = about.writer_is_alive(folder)  # first: a writer found dead has written all that it will
+        outcome = Outcome()
+        for entry, _, _ in lines.read(folder, skipped=say):
+            outcome.add(entry)
+            self._add(folder, entry)
+        self._end_attempt()
+        self.console = "".join(self._console)
+        self.status = outcome.status(alive)
+
+    def _add(self, folder: Path, entry: lines.Entry) -> None:
+        match entry["kind"]:
+            case "start":
+                self._end_attempt()
+            case "points":
+                places = points.places(entry)
+                for key, values in zip(entry["keys"], entry["values"], strict=True):
+                    self._attempt.setdefault(key, {}).update(zip(places, map(float, values), strict=True))
+            case "params":
+                self.params.update(entry["values"])
+            case "provenance":
+                self.provenance.update(entry["values"])
+            case "console":
+                self._console.append(entry["text"])
+            case "text":
+                self.texts[entry["name"]] = entry["text"]
+            case "artifact" if path := files.locate(folder, entry):
+                self.artifacts[entry["name"]] = path
+            case "image" if path := files.locate(folder, entry):
+                self.images.setdefault(entry["key"], []).append((entry["step"], path))
+
+    def _end_attempt(self) -> None:
+        for key, values in self._attempt.items():
+            self.metrics.setdefault(key, []).extend((place[2], values[place]) for place in sorted(values))
+        self._attempt.clear()
+
+
+def read_run(folder: str | os.PathLike[str]) -> Run:
+    """Read a run folder, also while it is being written. Damaged lines are skipped and named on stderr."""
+    path = Path(folder).expanduser().absolute()
+    run = Run(path, summary.load(path))
+    _ = run.status  # reads the journal now
+    return run
+
+
+def list_runs(dir: str | os.PathLike[str] | None = None) -> list[Run]:
+    """The runs in `dir` (default: RANKTRACK_DIR or ./runs), oldest first. Each is read on first use."""
+    return [Run(folder, about) for folder, about in summary.load_all(summary.runs_folder(dir), skipped=say)]

@@ -1,0 +1,1 @@
+"""Rules without I/O that several stages share."""

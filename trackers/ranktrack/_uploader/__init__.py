@@ -1,0 +1,1 @@
+"""Follows a journal and delivers it to one backend."""

@@ -1,0 +1,256 @@
+"""Reads a journal from the saved position and feeds one backend, until the run has ended."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ranktrack._journal import attempts, lines, summary
+from ranktrack._journal.locks import Lock
+from ranktrack._records import Artifact, Backend, Console, Point, Record, RunInfo, TrackerError
+from ranktrack._rules.secrets import Masker
+from ranktrack._rules.text import cut
+from ranktrack._runtime import Bell
+from ranktrack._uploader import positions
+from ranktrack._uploader.translate import describe, records_of
+
+BATCH = 10_000
+POLL = 1.0
+FLUSH_EVERY = 5.0
+SYNC_TRIES = 4
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Task:
+    folder: Path
+    backend: str
+    options: Mapping[str, Any]
+    attempt: int | None
+    """Where the live attempt to follow begins. None delivers what is there now, for `sync`."""
+    patience: float
+    """How long to go on without progress once the process that asked is gone."""
+
+
+class GaveUp(Exception):
+    pass
+
+
+class Follower:
+    """`report(kind, value)` gets a "url", "warning", "trouble", "read" or "saved" as they happen."""
+
+    def __init__(self, task: Task, report: Callable[[str, Any], None], *, replaceable: bool) -> None:
+        self._task, self._report, self._replaceable = task, report, replaceable
+        self._masker = Masker()
+        self._masker.learn({**os.environ, "options": task.options})
+        self._bell = Bell()
+        self._hurried = task.attempt is None
+        self._stopping = self._orphaned = self._opened = self._unflushed = False
+        self._flushed = time.monotonic()
+
+    def hurry(self) -> None:
+        """The run has ended: look now, and retry sooner."""
+        self._hurried = True
+        self._bell.ring()
+
+    def stop(self) -> None:
+        """Save the position and leave, even if there is more."""
+        self._stopping = True
+        self.hurry()
+
+    def orphan(self) -> None:
+        """The process that asked for this has died."""
+        self._orphaned = True
+        (self.stop if self._task.attempt is None else self.hurry)()
+
+    def run(self, create: Callable[[], Backend]) -> bool:
+        """Returns whether all was delivered. Only an error that a new process may cure is raised."""
+        try:
+            self._info = self._run_info()
+            self._backend = self._retry(create, setting_up=True)
+            name = getattr(self._backend, "destination", lambda info: "")
+            destination = self._retry(lambda: name(self._info), setting_up=True)
+            self._path = positions.path_for(self._task.folder, self._task.backend, destination)
+            self._retry(lambda: self._path.parent.mkdir(parents=True, exist_ok=True))
+            with contextlib.closing(self._retry(lambda: Lock(self._path.with_suffix(".lock")))) as lock:
+                self._wait_for(lock)
+                return self._follow()
+        except GaveUp:
+            return False
+
+    def _wait_for(self, lock: Lock) -> None:
+        while not lock.acquire():
+            if self._task.attempt is None and self._writer_is_alive():
+                self._tell("trouble", "the run is live, and its own uploader is delivering it")
+                raise GaveUp
+            if self._stopping:
+                raise GaveUp
+            self._bell.sleep(0.1)
+
+    def _follow(self) -> bool:
+        at = self._at = positions.load(self._path)
+        if at.attempt > self._last_attempt:
+            return True  # a later attempt's uploader came first
+        if self._task.attempt is not None and at.offset <= self._task.attempt:
+            self._open()  # at once, so that the link is printed
+        while True:
+            alive = self._writer_is_alive()  # first: a writer found dead has written all that it will
+            self._write_all(self._read())
+            if at.status == "running" and not alive and not self._stopping:
+                self._write_all(self._salvage())
+            is_mine = at.offset > self._last_attempt or not alive
+            if self._stopping or self._task.attempt is None or (is_mine and at.status != "running"):
+                break
+            if self._unflushed and time.monotonic() - self._flushed > FLUSH_EVERY:
+                self._flush()
+            self._bell.sleep(0.05 if self._hurried else POLL)
+        if self._opened or not (at.closed or self._stopping or at.status == "running"):
+            self._open()
+            status = "running" if self._stopping else at.status or "failed"
+            self._retry(lambda: self._backend.close(status))
+            at.closed = status != "running"
+            self._save()
+        return not self._stopping
+
+    @property
+    def _last_attempt(self) -> float:
+        return math.inf if self._task.attempt is None else self._task.attempt
+
+    def _writer_is_alive(self) -> bool:
+        if self._task.attempt is None:
+            return summary.load(self._task.folder).writer_is_alive(self._task.folder)
+        return not self._orphaned
+
+    def _read(self) -> Iterator[list[Record]]:
+        """Each entry's records. The position moves past an entry once they have been taken."""
+        at = self._at
+        for entry, begin, end in lines.read(self._task.folder, at.offset, self._warn):
+            if self._stopping:
+                return
+            if entry["kind"] == "start":
+                if at.status == "running":
+                    yield from self._salvage()
+                if begin > self._last_attempt:
+                    return
+            yield records_of(entry, self._task.folder, at.console)
+            if entry["kind"] == "start":
+                at.attempt, at.status = begin, "running"
+            elif entry["kind"] == "console":
+                at.console += len(entry["text"].encode())
+            at.status = entry["status"] if entry["kind"] == "end" else at.status or "running"
+            at.offset, at.closed = end, False
+
+    def _salvage(self) -> Iterator[list[Record]]:
+        waiting, status = attempts.salvage(self._task.folder, self._at.attempt)
+        yield [*waiting]
+        self._at.status = status
+
+    def _write_all(self, groups: Iterator[list[Record]]) -> None:
+        """Gathers points and console lines into large writes, and flushes only with none held back."""
+        points: list[Record] = []
+        console: list[Record] = []
+        is_due = False
+        for records in itertools.chain(groups, [None]):
+            is_other = bool(records) and not isinstance(records and records[0], Point | Console)
+            is_full = len(points) + len(records or ()) > BATCH or len(console) >= 100
+            if records is None or is_other or is_full or is_due:
+                for held in (points, console):
+                    for start in range(0, len(held), BATCH):
+                        self._write(held[start : start + BATCH])
+                    held.clear()
+                self._report("read", self._at.offset)
+                if is_due or (self._unflushed and time.monotonic() - self._flushed > FLUSH_EVERY):
+                    self._flush()
+            is_due = False
+            if records and is_other:
+                self._write(records)
+                is_due = isinstance(records[0], Artifact)
+            elif records:
+                (points if isinstance(records[0], Point) else console).extend(records)
+
+    def _write(self, records: Sequence[Record]) -> None:
+        self._open()
+        self._unflushed = True
+        refusal = self._retry(lambda: _refusal(self._backend, records))
+        if refusal and len(records) > 1:
+            self._write(records[: len(records) // 2])
+            self._write(records[len(records) // 2 :])
+        elif refusal:
+            self._warn(f"skipped {describe(records[0])}, which it refuses: {refusal}")
+
+    def _open(self) -> None:
+        if not self._opened:
+            self._retry(lambda: self._backend.open(self._info), setting_up=True)
+            self._opened = True
+            if url := getattr(self._backend, "url", None):
+                self._at.url = self._masker.text(str(url))
+                self._report("url", self._at.url)
+
+    def _flush(self) -> None:
+        if self._retry(self._backend.flush) is not False:
+            self._unflushed = False
+            self._save()
+        self._flushed = time.monotonic()
+
+    def _save(self) -> None:
+        with contextlib.suppress(OSError):  # on a full disk, delivery matters more than its record
+            self._at.save(self._path)
+        self._report("saved", self._at.offset)
+
+    def _retry(self, call: Callable[[], T], *, setting_up: bool = False) -> T:
+        tries = 0
+        while True:
+            was_hurried = self._hurried
+            try:
+                return call()
+            except Exception as error:
+                if isinstance(error, BrokenPipeError) and self._replaceable:
+                    raise
+                tries += 1
+                self._tell("trouble", str(error) if isinstance(error, TrackerError) else repr(error))
+                # A missing key or package does not turn up while `finish` waits.
+                hopeless = setting_up and was_hurried and isinstance(error, TrackerError | ImportError)
+                if hopeless or self._stopping or (self._task.attempt is None and tries >= SYNC_TRIES):
+                    raise GaveUp from error
+            self._bell.sleep(min(0.25 * 2 ** min(tries, 10), 2 if self._hurried else 30))
+
+    def _run_info(self) -> RunInfo:
+        run = summary.load(self._task.folder)
+        fields = dataclasses.asdict(run)
+        return RunInfo(
+            **{name: fields[name] for name in ("id", "name", "project")},
+            tags=tuple(run.tags),
+            time=run.started,
+            dir=self._task.folder,
+            options=self._task.options,
+            warn=self._warn,
+        )
+
+    def _warn(self, text: str) -> None:
+        self._tell("warning", text)
+
+    def _tell(self, kind: str, text: str) -> None:
+        self._report(kind, cut(self._masker.text(text), 2000))
+
+
+def _refusal(backend: Backend, records: Sequence[Record]) -> str | None:
+    """Write, and say why if the backend will never accept one of the records."""
+    try:
+        backend.write(records)
+    except (
+        OSError,
+        json.JSONDecodeError,
+    ):  # also ValueErrors, some of them, but they come from the way there
+        raise
+    except (TrackerError, ValueError, TypeError) as error:
+        return str(error) or repr(error)
+    return None
