@@ -1,0 +1,82 @@
+"""A small real plugin, "ledger": it appends what it gets to ./ledger/, and files there switch on faults."""
+
+import dataclasses
+import json
+import os
+import time
+from pathlib import Path
+
+from ranktrack import Artifact, Point, TrackerError
+
+
+class LedgerBackend:
+    def destination(self, info):
+        self._folder = Path(info.options.get("folder", "ledger")).absolute()
+        return str(self._folder)
+
+    def open(self, info):
+        self._folder.mkdir(exist_ok=True)
+        (self._folder / "pid").write_text(str(os.getpid()))
+        if (self._folder / "no-key").exists():
+            raise TrackerError("there is no API key")
+        self._held = [{"kind": "open", "id": info.id}]
+        self.url = f"ledger://{info.id}"
+
+    def write(self, records):
+        self._faults()
+        if any(isinstance(record, Point) and record.key == "refused" for record in records):
+            raise ValueError("bad key")
+        for record in records:
+            entry = {"kind": type(record).__name__, **dataclasses.asdict(record)}
+            if isinstance(record, Artifact) and record.path.is_file():
+                entry["content"] = record.path.read_text()
+            self._held.append(entry)
+
+    def flush(self):
+        self._faults()
+        with (self._folder / "records.jsonl").open("a") as file:
+            file.write("".join(json.dumps(entry, default=str) + "\n" for entry in self._held))
+        self._held = []
+
+    def close(self, status):
+        self._faults()
+        self._held.append({"kind": "close", "status": status})
+        self.flush()
+
+    def _faults(self):
+        while (self._folder / "hang").exists():
+            time.sleep(0.05)
+        if (self._folder / "down").exists():
+            raise ConnectionError("https://user:hunter2hunter2@server refused")
+
+
+class Ledger:
+    """The test's view of it."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        folder.mkdir(exist_ok=True)
+
+    def switch(self, fault, on=True):
+        (self.folder / fault).touch() if on else (self.folder / fault).unlink()
+
+    def records(self, kind):
+        path = self.folder / "records.jsonl"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [entry for entry in map(json.loads, lines) if entry["kind"] == kind]
+
+    def points(self, key):
+        return [(point["step"], point["value"]) for point in self.records("Point") if point["key"] == key]
+
+    @property
+    def statuses(self):
+        return [entry["status"] for entry in self.records("close")]
+
+    @property
+    def console(self):
+        return "".join(entry["text"] for entry in self.records("Console"))
+
+    @property
+    def pid(self):
+        path = self.folder / "pid"
+        return int(path.read_text() or 0) if path.exists() else 0
