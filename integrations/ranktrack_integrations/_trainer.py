@@ -1,0 +1,172 @@
+"""A small DDP trainer. It knows nothing about tracking: all of that is in hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+
+@dataclass(kw_only=True)
+class State:
+    """Where training stands. The loop and all hooks share one."""
+
+    model: nn.Module
+    """Without its DDP wrapper."""
+    optimizer: Optimizer
+    scheduler: LRScheduler | None = None
+    epochs: int
+    steps_per_epoch: int | None = None
+    params: dict[str, Any] = field(default_factory=dict)
+    """The loop's own settings, such as the batch size."""
+    epoch: int = 0
+    """Epochs completed. In `on_epoch_end` it includes the one that has just ended."""
+    step: int = 0
+    """Optimizer steps completed."""
+    scores: dict[str, float] = field(default_factory=dict)
+    """The last epoch's metrics over all ranks. `LogMetrics` fills it in."""
+
+
+@dataclass(kw_only=True, slots=True)
+class Batch:
+    """This rank's share of one step, on the training device."""
+
+    inputs: Tensor
+    targets: Tensor
+    outputs: Tensor
+    loss: Tensor
+    """The mean over the batch."""
+
+
+@runtime_checkable
+class Hook(Protocol):
+    """Called on every rank, in the order given. Subclass it to write only the methods that you need."""
+
+    def on_start(self, state: State) -> None:
+        """Before the first epoch. Changing `state.epoch` skips epochs."""
+        return
+
+    def on_epoch_start(self, state: State) -> None:
+        """Before an epoch's first batch."""
+        return
+
+    def on_train_batch(self, state: State, batch: Batch) -> None:
+        """After each optimizer step."""
+        return
+
+    def on_val_batch(self, state: State, batch: Batch) -> None:
+        """After each validation batch. Ranks may have different numbers of them: use no collective."""
+        return
+
+    def on_epoch_end(self, state: State) -> None:
+        """After validation."""
+        return
+
+    def on_end(self, state: State) -> None:
+        """For cleaning up. It also runs after an error on this rank alone: use no collective."""
+        return
+
+
+def rank_and_size() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def fit(
+    model: nn.Module,
+    optimizer: Optimizer,
+    train_data: Dataset[Any],
+    val_data: Dataset[Any],
+    *,
+    epochs: int,
+    batch_size: int,
+    hooks: Iterable[Hook] = (),
+    scheduler: LRScheduler | None = None,
+    loss_fn: Callable[[Tensor, Tensor], Tensor] = nn.functional.cross_entropy,
+    seed: int = 0,
+    workers: int = 0,
+) -> State:
+    """Train on the model's device, over the default process group if there is one.
+
+    The datasets hold (input, target) pairs, `batch_size` is per rank, and `scheduler` steps once an epoch.
+    """
+    hooks = list(hooks)
+    for hook in hooks:
+        if isinstance(hook, type) or not isinstance(hook, Hook):
+            raise TypeError(f"{hook!r} is not a hook: pass an instance of a subclass of Hook.")
+    if epochs < 0 or batch_size < 1 or seed < 0:
+        raise ValueError(f"Need epochs >= 0, batch_size >= 1, seed >= 0; got {epochs}, {batch_size}, {seed}.")
+
+    rank, size = rank_and_size()
+    device = next(model.parameters()).device
+    loading: dict[str, Any] = {"num_workers": workers, "pin_memory": device.type == "cuda"}
+    sampler: DistributedSampler[Any] = DistributedSampler(train_data, size, rank, seed=seed)
+    train_loader = DataLoader(train_data, batch_size, sampler=sampler, **loading)
+    # A DistributedSampler would repeat samples to make the shards equal.
+    shard = range(rank, len(val_data), size)  # type: ignore[arg-type]
+    val_loader = DataLoader(val_data, batch_size, sampler=shard, **loading)
+    parallel = DistributedDataParallel(model) if size > 1 else model
+    state = State(
+        model=model,
+        optimizer=optimizer,
+        scheduler=scheduler,
+        epochs=epochs,
+        steps_per_epoch=len(train_loader),
+        params={"batch_size": batch_size, "seed": seed},
+    )
+
+    def forward(module: nn.Module, pair: Iterable[Tensor]) -> Batch:
+        inputs, targets = (tensor.to(device, non_blocking=True) for tensor in pair)
+        outputs = module(inputs)
+        return Batch(inputs=inputs, targets=targets, outputs=outputs, loss=loss_fn(outputs, targets))
+
+    def train() -> None:
+        parallel.train()
+        for pair in train_loader:
+            optimizer.zero_grad()
+            batch = forward(parallel, pair)
+            batch.loss.backward()
+            optimizer.step()
+            state.step += 1
+            for hook in hooks:
+                hook.on_train_batch(state, batch)
+
+    @torch.no_grad()
+    def validate() -> None:
+        # Batch-norm statistics differ between ranks, and it is rank 0's that get saved.
+        for buffer in model.buffers() if size > 1 else ():
+            dist.broadcast(buffer, 0)
+        parallel.eval()
+        for pair in val_loader:
+            batch = forward(model, pair)  # DDP's forward can be a collective, and shards are uneven
+            for hook in hooks:
+                hook.on_val_batch(state, batch)
+
+    try:
+        for hook in hooks:
+            hook.on_start(state)
+        while state.epoch < state.epochs:
+            # Seeding each epoch afresh lets a resumed run repeat an unbroken one exactly.
+            torch.manual_seed(np.random.SeedSequence([seed, state.epoch, rank]).generate_state(1)[0])
+            sampler.set_epoch(state.epoch)
+            for hook in hooks:
+                hook.on_epoch_start(state)
+            train()
+            validate()
+            if scheduler is not None:
+                scheduler.step()
+            state.epoch += 1
+            for hook in hooks:
+                hook.on_epoch_end(state)
+    finally:
+        for hook in hooks:
+            hook.on_end(state)
+    return state

@@ -1,0 +1,105 @@
+"""The MNIST command, and the data and model that the examples share with it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+import click
+import torch
+from torch import nn
+
+from ranktrack import TrackerError, make_tracker
+from ranktrack_integrations import default_hooks, fit, process_group
+from ranktrack_integrations._data import DATASETS, load_data
+from ranktrack_integrations._launch import find_place
+from ranktrack_integrations._mistakes import LogMistakes
+
+__all__ = ["load_data", "main", "make_model"]
+
+_COUNT = click.IntRange(min=1)
+
+
+def make_model() -> nn.Module:
+    """A small convolutional network from 1x28x28 images to ten scores."""
+    return nn.Sequential(
+        *(nn.Conv2d(1, 16, 5, stride=2), nn.BatchNorm2d(16), nn.ReLU()),
+        *(nn.Conv2d(16, 32, 3, stride=2), nn.BatchNorm2d(32), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(800, 64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 10)),
+    )
+
+
+@click.command(context_settings={"show_default": True, "help_option_names": ["-h", "--help"]})
+@click.option(
+    "--nproc", type=_COUNT, help="Start this many ranks here. Leave out under torchrun, mpirun, srun."
+)
+@click.option("--epochs", type=_COUNT, default=3)
+@click.option("--batch-size", type=_COUNT, default=32, help="Per rank.")
+@click.option("--lr", type=click.FloatRange(min=0, min_open=True), default=0.003, help="The first epoch's.")
+@click.option("--seed", type=click.IntRange(0, 2**63 - 1), default=0, metavar="INTEGER")
+@click.option("--data", type=click.Choice(DATASETS), default="sample", help="`sample` needs no download.")
+@click.option(
+    "--data-dir", type=click.Path(file_okay=False), default="data", help="Where downloads are kept."
+)
+@click.option("--mirror", metavar="URL", help="Download the data's four .gz files from here.")
+def main(nproc: int | None, **options: Any) -> None:
+    """Train on MNIST with DistributedDataParallel, and track the run.
+
+    RANKTRACK_BACKEND chooses where it goes: comet, wandb, mlflow or tensorboard. It is always kept
+    in ./runs too. RANKTRACK_RUN_ID continues an earlier run from its last checkpoint.
+    """
+    try:
+        if nproc and find_place(os.environ).size > 1:
+            raise click.UsageError("A launcher has already started several ranks: leave out --nproc.")
+        if nproc and nproc > 1:
+            _start_ranks(nproc, options)
+        else:
+            _train(**options)
+    except (TrackerError, ModuleNotFoundError) as error:
+        raise click.ClickException(str(error)) from error
+
+
+def _train(
+    epochs: int, batch_size: int, lr: float, seed: int, data: str, data_dir: str, mirror: str | None
+) -> None:
+    train_data, val_data = load_data(data, data_dir, mirror=mirror)
+    project = None if "RANKTRACK_PROJECT" in os.environ else "mnist"
+    with process_group() as device, make_tracker(project=project, params={"data": data}) as tracker:
+        torch.manual_seed(seed)
+        model = make_model().to(device)
+        optimizer = torch.optim.Adam(model.parameters(), lr)
+        fit(
+            model,
+            optimizer,
+            train_data,
+            val_data,
+            epochs=epochs,
+            batch_size=batch_size,
+            hooks=[LogMistakes(tracker), *default_hooks(tracker)],
+            scheduler=torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8),
+            seed=seed,
+        )
+
+
+def _start_ranks(nproc: int, options: dict[str, Any]) -> None:
+    """Run this command under torchrun, on loopback and on a free port."""
+    from torch.distributed.elastic.multiprocessing import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.run import parse_args, run
+
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // nproc)))
+    launch = (
+        f"--nproc-per-node {nproc} --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+    )
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items() if value is not None]
+    try:
+        run(parse_args([*launch.split(), "--module", "--", "ranktrack_integrations.mnist", *flags]))
+    except ChildFailedError:
+        sys.exit(1)  # the rank has printed its own error
+    except SignalException as error:
+        sys.exit(128 + error.sigval)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+import pytest
+
+from ranktrack import TrackerError
+from ranktrack_integrations._launch import Place, find_gpu, find_master, find_place
+
+SRUN = {
+    "SLURM_PROCID": "5",
+    "SLURM_STEP_NUM_TASKS": "11",
+    "SLURM_LOCALID": "1",
+    "SLURM_STEP_TASKS_PER_NODE": "4(x2),3",
+}
+TORCHRUN = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}
+HYDRA = {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
+
+
+@pytest.mark.parametrize(
+    ("environ", "place"),
+    [
+        pytest.param({}, (0, 1, 0, 1), id="nothing"),
+        pytest.param({"SLURM_PROCID": "0", "SLURM_NTASKS": "2"}, (0, 1, 0, 1), id="sbatch without srun"),
+        pytest.param(SRUN, (5, 11, 1, 4), id="srun"),
+        pytest.param({**SRUN, "PMI_RANK": "5", "PMI_SIZE": "11"}, (5, 11, 1, 4), id="srun with pmi2"),
+        pytest.param({**SRUN, **TORCHRUN}, (3, 4, 1, 2), id="torchrun inside srun"),
+        pytest.param({**SRUN, **HYDRA}, (3, 4, 1, 2), id="mpich inside srun"),
+    ],
+)
+def test_the_innermost_launcher_gives_the_rank(environ, place):
+    assert find_place(environ) == place
+
+
+def test_a_rank_that_is_no_number_is_named():
+    with pytest.raises(TrackerError, match=r"RANK.*'first'"):
+        find_place({**TORCHRUN, "RANK": "first"})
+
+
+def test_two_jobs_on_one_node_meet_on_different_ports():
+    first, second = (find_master({"SLURM_JOB_ID": job}, Place(0, 2, 0, 2)) for job in "12")
+    assert first[0] == second[0] == "127.0.0.1"
+    assert first[1] != second[1]
+
+
+def test_mpi_on_several_nodes_needs_to_be_told_the_host():
+    with pytest.raises(TrackerError, match="MASTER_ADDR"):
+        find_master({}, Place(0, 4, 0, 2))
+    assert find_master({"MASTER_ADDR": "a", "MASTER_PORT": "7"}, Place(0, 4, 0, 2)) == ("a", "7")
+
+
+@pytest.mark.parametrize(
+    ("environ", "gpus", "chosen"),
+    [
+        ({}, 0, [None, None]),
+        ({}, 1, [None, None]),
+        ({}, 8, [0, 1]),
+        ({"SLURM_GPUS_PER_TASK": "1"}, 1, [0, 0]),
+    ],
+)
+def test_either_every_rank_has_its_own_gpu_or_none_has(environ, gpus, chosen):
+    assert [find_gpu(environ, Place(rank, 2, rank, 2), gpus) for rank in (0, 1)] == chosen

@@ -1,0 +1,109 @@
+"""The MNIST command, under every launcher."""
+
+import io
+import sys
+
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+
+from ranktrack_integrations.mnist import load_data, main, make_model
+from tests.integrations.common import assert_loss_falls, only_run, values
+from tests.support.jobs import require_program, torchrun
+from tests.support.readback import read_comet, read_mlflow, read_wandb
+
+MNIST = ["-m", "ranktrack_integrations.mnist"]
+METRICS = {f"{part}/{name}" for part in ("train", "val") for name in ("loss", "accuracy")}
+METRICS |= {"train/lr", "train/samples_per_second"}
+
+
+def predict(checkpoint):
+    """The labels and predictions for the whole validation set, in this one process."""
+    model = make_model().eval()
+    model.load_state_dict(torch.load(checkpoint)["model"])
+    images, labels = load_data()[1].tensors
+    return labels, model(images).argmax(1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "command",
+    [[sys.executable, *MNIST, "--nproc", 2], [*torchrun(2), *MNIST]],
+    ids=["nproc", "torchrun"],
+)
+def test_two_ranks_leave_one_whole_run_in_each_backend(jobs, tmp_path, command):
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    env = {
+        "RANKTRACK_BACKEND": "comet,wandb,mlflow",
+        "RANKTRACK_FINISH_TIMEOUT": 200,
+        "COMET_START_ONLINE": 0,
+        "COMET_OFFLINE_DIRECTORY": tmp_path / "comet",
+        "WANDB_MODE": "offline",
+        "MLFLOW_TRACKING_URI": uri,
+    }
+    jobs.run(*command, "--epochs", 3, env=env)
+
+    run = only_run()
+    assert values(run, "val/accuracy")[-1] >= 0.92
+    assert [step for step, _ in run.metrics["train/loss"]] == list(range(1, 3 * 63 + 1))
+    assert [len(run.images[key]) for key in ("val/confusion_matrix", "val/misclassified")] == [3, 3]
+    for (stored,) in (read_comet(tmp_path / "comet"), read_wandb(tmp_path), read_mlflow(uri)):
+        assert stored.status == "finished"
+        params = {
+            key: float(stored.params[key]) for key in ("epochs", "batch_size", "lr", "seed", "world_size")
+        }
+        assert params == {"epochs": 3, "batch_size": 32, "lr": 0.003, "seed": 0, "world_size": 2}
+        assert {key: stored.metrics[key] for key in METRICS} == run.metrics
+        assert stored.console.count("val/accuracy") == 1
+        labels, guesses = predict(io.BytesIO(stored.artifacts["model.pt"]))
+        assert (labels == guesses).double().mean() == pytest.approx(
+            max(values(run, "val/accuracy")), abs=1e-12
+        )
+
+
+def assert_trained_one_epoch(ranks):
+    run = only_run()
+    assert run.params["world_size"] == ranks
+    assert_loss_falls(run, "train/loss")
+    labels, guesses = predict(run.artifacts["model.pt"])
+    matrix = np.loadtxt(io.StringIO(run.texts["confusion_matrix.csv"]), delimiter=",")
+    assert matrix.tolist() == (labels * 10 + guesses).bincount(minlength=100).view(10, 10).tolist()
+    assert values(run, "val/accuracy") == pytest.approx([matrix.trace() / 1000], abs=1e-12)
+
+
+@pytest.mark.slow
+def test_without_a_launcher_it_trains_alone_and_the_same_run_id_goes_on(jobs):
+    env = {"RANKTRACK_RUN_ID": "again"}
+    jobs.run("ranktrack-mnist", "--epochs", 1, env=env)
+    assert_trained_one_epoch(ranks=1)
+    jobs.run("ranktrack-mnist", "--epochs", 2, env=env)
+    assert [step for step, _ in only_run().metrics["train/loss"]] == list(range(1, 251))
+
+
+@pytest.mark.slow
+def test_it_joins_mpirun_and_counts_mistakes_over_uneven_shards(jobs):
+    require_program("mpirun", "openmpi-bin")
+    jobs.run("mpirun", "--oversubscribe", "-n", 3, "ranktrack-mnist", "--epochs", 1)
+    assert_trained_one_epoch(ranks=3)
+
+
+@pytest.mark.slow
+def test_a_misspelt_backend_is_explained_without_a_traceback(jobs):
+    job = jobs.run("ranktrack-mnist", "--nproc", 2, env={"RANKTRACK_BACKEND": "mlfow"}, check=False)
+    assert job.returncode == 1
+    assert "mlflow" in job.output
+    assert "Traceback" not in job.output
+
+
+@pytest.mark.parametrize("flag", ["--nproc=0", "--epochs=0", "--batch-size=0", "--lr=0", "--data=cifar"])
+def test_a_bad_option_is_named(flag):
+    result = CliRunner().invoke(main, [flag])
+    assert result.exit_code == 2
+    assert flag.partition("=")[0] in result.output
+
+
+def test_nproc_under_a_launcher_is_refused():
+    result = CliRunner().invoke(main, ["--nproc=2"], env={"RANK": "0", "WORLD_SIZE": "2"})
+    assert result.exit_code == 2
+    assert "leave out --nproc" in result.output
