@@ -1,0 +1,134 @@
+"""`ranktrack doctor`. It reads variables and files, and imports no SDK."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import netrc
+import os
+import platform
+import re
+import tempfile
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from rich.table import Column, Table
+from rich.text import Text
+
+from ranktrack._api import settings
+from ranktrack._api.placement import Placement
+from ranktrack._cli import terminal
+from ranktrack._records import TrackerError
+from ranktrack._uploader import registry
+
+_Finding = tuple[str, str, bool]
+"""Its subject, what was found, and whether that would keep a run from being tracked."""
+
+_MLFLOW_CREDENTIALS = ("MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD")
+
+
+def doctor(root: Path) -> int:
+    """Returns the exit status."""
+    versions = ", ".join(f"{name} {_version(name) or 'missing'}" for name in ("ranktrack", "torch"))
+    findings = [
+        ("versions", f"{versions}, Python {platform.python_version()}", False),
+        _rank(),
+        _folder(root),
+    ]
+    needed: list[str] = []
+    try:
+        chosen = settings.resolve(**dict.fromkeys(inspect.signature(settings.resolve).parameters))
+        needed = list(chosen.backends) if chosen.mode == "online" else []
+        findings.append(
+            ("settings", f"backend {','.join(chosen.backends) or 'local'}, mode {chosen.mode}", False)
+        )
+    except TrackerError as error:
+        findings.append(("settings", str(error), True))
+    findings += [(name, text, lacks and name in needed) for name, text, lacks in _backends()]
+
+    table = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+    for subject, text, is_problem in findings:
+        found = Text.assemble(("PROBLEM: " * is_problem, "red"), terminal.line(text))
+        table.add_row(terminal.line(subject, "bold"), found)
+    terminal.console().print(table)
+    return int(any(is_problem for *_, is_problem in findings))
+
+
+def _version(distribution: str) -> str | None:
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        return metadata.version(distribution)
+    return None
+
+
+def _rank() -> _Finding:
+    try:
+        place = Placement(None)
+    except TrackerError as error:
+        return "rank", str(error), True
+    if place.rank is None:
+        return "rank", f"not known yet: {place.reason}", False
+    role = "sends its values to rank 0" if place.rank else "writes the run"
+    return (
+        "rank",
+        f"{place.rank} of {place.world_size or 'an unknown number'} ({place.reason}): {role}",
+        False,
+    )
+
+
+def _folder(root: Path) -> _Finding:
+    try:
+        tempfile.TemporaryFile(dir=next(path for path in (root, *root.parents) if path.exists())).close()
+    except OSError as error:
+        return "runs", f"cannot write to {root}: {error.strerror}. Set RANKTRACK_DIR to another folder", True
+    return "runs", f"{root} {'is writable' if root.exists() else 'can be created'}", False
+
+
+def _backends() -> Iterator[_Finding]:
+    for name, (_, distribution) in registry.SDKS.items():
+        try:
+            registry.require_sdk(name)
+            sdk = f"{distribution} {_version(distribution) or 'installed'}"
+        except TrackerError:
+            sdk = f"not installed (pip install {distribution})"
+        access, lacks = {"comet": _comet, "wandb": _wandb, "mlflow": _mlflow}.get(name, _no_account)()
+        yield name, f"{sdk}; {access}", lacks
+    for name, point in registry.installed().items():
+        if name not in registry.SDKS:
+            yield name, f"a plugin, {point.value}", False
+
+
+def _comet() -> tuple[str, bool]:
+    if os.environ.get("COMET_START_ONLINE", "").lower() in ("0", "false"):
+        return "offline by COMET_START_ONLINE", False
+    if os.environ.get("COMET_API_KEY"):
+        return "key in COMET_API_KEY", False
+    for name in (os.environ.get("COMET_CONFIG") or "~/.comet.config", ".comet.config", ".env"):
+        with contextlib.suppress(OSError, ValueError):
+            if re.search(r"(?im)^(export +)?(comet_)?api_key *[=:] *\S", Path(name).expanduser().read_text()):
+                return f"key in {name}", False
+    return "no key (set COMET_API_KEY, or run `comet login`)", True
+
+
+def _wandb() -> tuple[str, bool]:
+    if os.environ.get("WANDB_MODE", "").lower() in ("offline", "dryrun", "disabled"):
+        return "offline by WANDB_MODE", False
+    for variable in ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"):
+        if os.environ.get(variable):
+            return f"key in {variable}", False
+    name = os.environ.get("NETRC") or "~/.netrc"
+    with contextlib.suppress(OSError, ValueError, netrc.NetrcParseError):
+        server = urlsplit(os.environ.get("WANDB_BASE_URL") or "https://api.wandb.ai")
+        if {server.netloc, server.hostname} & netrc.netrc(Path(name).expanduser()).hosts.keys():
+            return f"key in {name}", False
+    return "no key (set WANDB_API_KEY, or run `wandb login`)", True
+
+
+def _mlflow() -> tuple[str, bool]:
+    names = [name for name in ("MLFLOW_TRACKING_URI", *_MLFLOW_CREDENTIALS) if os.environ.get(name)]
+    return f"set: {', '.join(names)}" if names else "no MLFLOW_TRACKING_URI, so a local database", False
+
+
+def _no_account() -> tuple[str, bool]:
+    return "needs no key", False

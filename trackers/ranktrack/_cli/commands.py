@@ -1,0 +1,182 @@
+"""Arguments, help and exit codes. Each command imports its own work, so that none waits for another's."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ranktrack._cli.finding import find
+from ranktrack._journal.summary import runs_folder
+from ranktrack._records import TrackerError
+from ranktrack._runtime import say
+from ranktrack._uploader import registry
+
+_RUN = "RUN is a run's folder, its id, a unique prefix of the id, or `latest`."
+
+
+class _Group(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (TrackerError, OSError) as error:
+            say(str(error))
+            sys.exit(1)
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+def _remember_dir(context: click.Context, _: click.Parameter, value: str | None) -> None:
+    if value:
+        context.meta["ranktrack.dir"] = value  # shared by the group and its command
+
+
+def _root() -> Path:
+    return runs_folder(click.get_current_context().meta.get("ranktrack.dir"))
+
+
+def _picture(_context: click.Context, _: click.Parameter, path: Path | None) -> Path | None:
+    if path and path.suffix.lower() not in (".png", ".svg"):
+        raise click.BadParameter("the name must end in .png or .svg")
+    return path
+
+
+def _backends(_context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    try:
+        names = [registry.canonical(name) for value in values for name in value.split(",") if name.strip()]
+    except TrackerError as error:
+        raise click.BadParameter(str(error)) from error
+    if {"local", "disabled"}.intersection(names) or (values and not names):
+        raise click.BadParameter(f"choose from {', '.join(sorted(registry.installed()))}")
+    return list(dict.fromkeys(names))
+
+
+_dir = click.option(
+    "--dir",
+    metavar="FOLDER",
+    expose_value=False,
+    callback=_remember_dir,
+    help="Where the runs are. Default: RANKTRACK_DIR, or ./runs.",
+)
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_metric = click.option(
+    "-m",
+    "--metric",
+    "patterns",
+    metavar="PATTERN",
+    multiple=True,
+    help="Only these metrics, such as val/loss or 'system/*'. Repeatable.",
+)
+_plot = click.option(
+    "--plot",
+    type=click.Path(dir_okay=False, path_type=Path),
+    callback=_picture,
+    help="Also save the curves as a .png or .svg file.",
+)
+
+
+@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]}, epilog=_RUN)
+@_dir
+@click.version_option(package_name="ranktrack")
+def ranktrack() -> None:
+    """Look at runs, and deliver them to a backend."""
+
+
+@ranktrack.command()
+@_json
+@_dir
+def ls(as_json: bool) -> None:
+    """List the runs, oldest first.
+
+    UNSENT names the backends that do not have the whole run yet.
+    """
+    from ranktrack._cli import listing
+
+    listing.ls(_root(), as_json)
+
+
+@ranktrack.command(epilog=_RUN)
+@click.argument("run")
+@_metric
+@click.option("-f", "--follow", is_flag=True, help="Keep it live until the run ends.")
+@click.option("--console", is_flag=True, help="Print the log of all ranks instead.")
+@_plot
+@_json
+@_dir
+def show(
+    run: str, patterns: tuple[str, ...], follow: bool, console: bool, plot: Path | None, as_json: bool
+) -> None:
+    """Show a run's params, metrics, curves, files and ending."""
+    from ranktrack._cli import showing
+
+    if console and (patterns or plot or as_json):
+        raise click.UsageError("--console prints only the log: leave out --metric, --plot and --json.")
+    if console:
+        showing.log(find(run, _root()), follow)
+    else:
+        showing.show(find(run, _root()), patterns, follow=follow, as_json=as_json, plot=plot)
+
+
+@ranktrack.command(epilog=_RUN)
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True)
+@_metric
+@_plot
+@_dir
+def compare(runs: tuple[str, ...], patterns: tuple[str, ...], plot: Path | None) -> None:
+    """Show the params that differ, and the curves overlaid."""
+    from ranktrack._cli import comparing
+
+    comparing.compare([find(run, _root()) for run in runs], patterns, plot)
+
+
+@ranktrack.command(epilog=_RUN)
+@click.argument("run")
+@_metric
+@_json
+@_dir
+def export(run: str, patterns: tuple[str, ...], as_json: bool) -> None:
+    """Print every point as CSV: key,step,value,time."""
+    from ranktrack._cli import exporting
+
+    exporting.export(find(run, _root()), patterns, as_json)
+
+
+@ranktrack.command(epilog=_RUN)
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True)
+@click.option(
+    "--to",
+    metavar="BACKEND",
+    multiple=True,
+    callback=_backends,
+    help="comet, wandb, mlflow, tensorboard or a plugin; repeat it or use commas. "
+    "Default: the backends that the run named.",
+)
+@_dir
+def sync(runs: tuple[str, ...], to: list[str]) -> None:
+    """Deliver offline or unfinished runs to their backends.
+
+    It can be interrupted, and goes on from where it was. Servers and keys
+    come from the vendors' own variables, such as MLFLOW_TRACKING_URI.
+    """
+    from ranktrack._cli import syncing
+
+    sys.exit(syncing.sync(runs, _root(), to))
+
+
+@ranktrack.command()
+@_dir
+def doctor() -> None:
+    """Check the rank, settings, SDKs, keys and run folder.
+
+    Start it as you start training, such as `srun ranktrack doctor`. It
+    contacts no server, and never prints a key.
+    """
+    from ranktrack._cli import checking
+
+    sys.exit(checking.doctor(_root()))

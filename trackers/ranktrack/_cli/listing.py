@@ -1,0 +1,67 @@
+"""`ranktrack ls`."""
+
+from __future__ import annotations
+
+import json
+import time
+from pathlib import Path
+
+from rich.text import Text
+
+from ranktrack._cli import terminal
+from ranktrack._cli.finding import no_runs
+from ranktrack._cli.report import Overview
+from ranktrack._journal import summary
+from ranktrack._runtime import say
+
+_OPTIONAL = ("PROJECT", "NAME", "UNSENT")
+_NUMBERS = ("AGE", "TIME", "RANKS", "STEP")
+_NARROWEST = 8
+
+
+def ls(root: Path, as_json: bool) -> None:
+    runs = [Overview(folder, run, run.status(folder)) for folder, run in summary.load_all(root, skipped=say)]
+    if as_json:
+        print(json.dumps([run.as_json() for run in runs], indent=2))
+    elif runs:
+        _print([_cells(run) for run in runs])
+    else:
+        say(no_runs(root))
+
+
+def _cells(overview: Overview) -> dict[str, Text]:
+    run, is_live = overview.run, overview.status == "running"
+    return {
+        "RUN": terminal.line(overview.folder.name),
+        "PROJECT": terminal.line(run.project or "-"),
+        "NAME": terminal.line(run.name or "-"),
+        "STATUS": terminal.status(overview.status),
+        "AGE": Text(terminal.span(time.time() - run.started, units=1)),
+        "TIME": Text(terminal.span(overview.duration)),
+        "RANKS": terminal.line(run.world_size),
+        "STEP": terminal.line("-" if run.last_step is None else run.last_step),
+        "UNSENT": terminal.line(",".join(overview.unsent) or "-", "dim" if is_live else ""),
+    }
+
+
+def _print(rows: list[dict[str, Text]]) -> None:
+    """One line for each run, and an id is never cut. rich's Table needs seconds for a thousand."""
+    console = terminal.console()
+    names = [
+        name for name in rows[0] if name not in _OPTIONAL[:2] or any(row[name].plain != "-" for row in rows)
+    ]
+    rows = [{name: Text(name, "bold") for name in names}, *rows]
+    widths = {name: max(row[name].cell_len for row in rows) for name in names}
+    for name in _OPTIONAL if console.is_terminal else ():
+        excess = sum(widths.values()) + 2 * (len(widths) - 1) - console.width
+        if name == "PROJECT" and widths.get(name, 0) - excess < _NARROWEST and excess > 0:
+            widths.pop(name, None)
+        elif name in widths and excess > 0:
+            widths[name] = max(widths[name] - excess, min(widths[name], _NARROWEST))
+    for row in rows:
+        for name, width in widths.items():
+            row[name].truncate(width, overflow="ellipsis")
+            row[name].align("right" if name in _NUMBERS else "left", width)
+        text = Text("  ").join(row[name] for name in widths)
+        text.rstrip()
+        console.print(text, soft_wrap=True)

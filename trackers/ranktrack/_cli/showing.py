@@ -1,0 +1,182 @@
+"""`ranktrack show`."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.columns import Columns
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from ranktrack._cli import curves, pictures, terminal
+from ranktrack._cli.charts import Charts, Plots
+from ranktrack._cli.report import Overview, Report
+from ranktrack._journal import lines, summary
+from ranktrack._rules.text import printable
+from ranktrack._runtime import Warnings
+
+MOST_ROWS = 50
+_REFRESH = 1.0
+
+
+def show(folder: Path, patterns: Sequence[str], *, follow: bool, as_json: bool, plot: Path | None) -> None:
+    report, console = Report(folder), terminal.console()
+    if follow:
+        _follow(report, patterns, Console(quiet=True) if as_json else console)
+    curves.require_matches(report.points.steps, patterns)
+    if as_json:
+        print(json.dumps(_as_json(report, patterns), indent=2))
+    else:
+        head, params = _head(report.overview), _params(report)
+        console.print(terminal.stacked([head, params, _metrics(report, patterns), _charts(report, patterns)]))
+        for index, text in enumerate(_tail(report)):
+            console.print(Text("\n" * (not index)) + text, soft_wrap=True)  # a path or link must stay whole
+    if plot:
+        pictures.save(plot, _plots(report, patterns), [label(report.overview)])
+
+
+def log(folder: Path, follow: bool) -> None:
+    offset, warn = 0, Warnings()
+    while True:
+        goes_on = follow and summary.load(folder).status(folder) == "running"  # first, or the end is missed
+        for entry, _, end in lines.read(folder, offset, warn):
+            offset = end
+            if entry["kind"] == "console":
+                sys.stdout.write(printable(entry["text"]))
+        sys.stdout.flush()
+        if not goes_on:
+            return
+        time.sleep(_REFRESH / 4)
+
+
+def label(overview: Overview) -> str:
+    return "  ".join(filter(None, (overview.run.id, overview.run.name)))
+
+
+def more(keys: Sequence[str]) -> list[Text]:
+    left = len(keys) - MOST_ROWS
+    return [Text(f"and {left} more: choose with --metric", "dim")] if left > 0 else []
+
+
+def _follow(report: Report, patterns: Sequence[str], console: Console) -> None:
+    if report.overview.status != "running":
+        return
+    with Live(console=console, screen=True, auto_refresh=False, redirect_stdout=False) as live:
+        while report.overview.status == "running":
+            began = time.monotonic()
+            if console.is_terminal and not console.quiet:
+                parts = _head(report.overview), _charts(report, patterns), _metrics(report, patterns)
+                live.update(terminal.stacked(parts), refresh=True)
+            time.sleep(max(_REFRESH, 3 * (time.monotonic() - began)))  # a login node is shared
+            report.update()
+
+
+def _head(overview: Overview) -> RenderableType:
+    run = overview.run
+    facts = [
+        f"started {time.strftime('%Y-%m-%d %H:%M', time.localtime(run.started))}",
+        f"ran {terminal.span(overview.duration)}",
+        f"{run.world_size} rank{'s' * (run.world_size != 1)}",
+        run.project and f"project {run.project}",
+        run.tags and f"tags {' '.join(run.tags)}",
+    ]
+    first = Text.assemble(terminal.line(label(overview), "bold"), "  ", terminal.status(overview.status))
+    return Group(first, terminal.line(", ".join(fact for fact in facts if fact), "dim"))
+
+
+def _params(report: Report) -> RenderableType | None:
+    cells = [
+        Text.assemble(terminal.line(f"{name}=", "dim"), terminal.line(value, limit=60))
+        for name, value in sorted(report.params.items())
+    ]
+    return Group(Text("PARAMS", "bold"), Columns(cells, padding=(0, 2))) if cells else None
+
+
+def _metrics(report: Report, patterns: Sequence[str]) -> RenderableType:
+    keys = curves.shown(report.points.steps, patterns)
+    if not keys:
+        return Text("no metrics yet" if report.overview.status == "running" else "no metrics", "dim")
+    table = terminal.table("METRIC", "LAST", "STEP", "MIN", "MAX", "BEST", "STEP")
+    for key in keys[:MOST_ROWS]:
+        curve = report.curve(key)
+        last, low, high, best = (
+            terminal.number(found.value) if found else "-"
+            for found in (curve.last, curve.min, curve.max, curve.best)
+        )
+        at_last, at_best = (
+            Text(str(found.step) if found else "-", "dim") for found in (curve.last, curve.best)
+        )
+        table.add_row(terminal.line(key), last, at_last, low, high, best, at_best)
+    return Group(table, *more(keys))
+
+
+def _plots(report: Report, patterns: Sequence[str]) -> Plots:
+    keys = curves.plotted(curves.shown(report.points.steps, patterns), patterns)
+    return {key: {0: report.curve(key)} for key in keys}
+
+
+def _charts(report: Report, patterns: Sequence[str]) -> Charts | None:
+    plots = {key: of_runs for key, of_runs in _plots(report, patterns).items() if of_runs[0].count > 1}
+    return Charts(plots) if plots else None
+
+
+def _tail(report: Report) -> Iterator[Text]:
+    """The ending comes last, where a terminal leaves it in sight."""
+    overview = report.overview
+    kinds = {"artifact": report.artifacts, "image": report.images}
+    width = min(30, max(map(len, (*report.artifacts, *report.images)), default=0))
+    rows = [
+        (kind, f"{name:{width}}  {path.relative_to(report.folder)}")
+        for kind, paths in kinds.items()
+        for name, path in paths.items()
+    ]
+    if len(rows) > MOST_ROWS:
+        rows[:-MOST_ROWS] = [("files", f"{len(rows) - MOST_ROWS} earlier ones are listed by --json")]
+    rows = [("folder", _short(report.folder)), *rows, *overview.links.items()]
+    if overview.unsent and overview.status != "running":
+        rows.append(
+            (
+                "unsent",
+                f"ranktrack sync {shlex.quote(_short(report.folder))} --to {','.join(overview.unsent)}",
+            )
+        )
+    for kind, text in rows:
+        yield Text.assemble(
+            terminal.line(kind.ljust(max(len(row[0]) for row in rows)), "bold"), "  ", terminal.line(text)
+        )
+    if cause := report.cause:
+        yield Text.assemble("\n", terminal.status(cause.status), terminal.line(f" on rank {cause.rank}"))
+        if cause.text:
+            yield Text(printable(cause.text).rstrip())
+
+
+def _short(path: Path) -> str:
+    return min(str(path), os.path.relpath(path), key=len)
+
+
+def _as_json(report: Report, patterns: Sequence[str]) -> dict[str, Any]:
+    metrics = {}
+    for key in curves.matching(report.points.steps, patterns):
+        curve = report.curve(key)
+        found = {"last": curve.last, "min": curve.min, "max": curve.max, "best": curve.best}
+        metrics[key] = {"count": curve.count} | {
+            name: at and {"step": at.step, "value": terminal.json_number(at.value)}
+            for name, at in found.items()
+        }
+    return report.overview.as_json() | {
+        "params": report.params,
+        "provenance": report.provenance,
+        "metrics": metrics,
+        "artifacts": {name: str(path) for name, path in report.artifacts.items()},
+        "images": {key: str(path) for key, path in report.images.items()},
+        "links": report.overview.links,
+        "cause": report.cause and {"rank": report.cause.rank, "text": report.cause.text},
+    }

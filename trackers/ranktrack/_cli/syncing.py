@@ -1,0 +1,138 @@
+"""`ranktrack sync`: one run after another, each to all of its backends at once."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rich import progress
+from rich.text import Text
+
+from ranktrack._api.settings import finish_timeout
+from ranktrack._cli import terminal
+from ranktrack._cli.finding import find
+from ranktrack._journal import summary
+from ranktrack._journal.files import FILES
+from ranktrack._journal.lines import JOURNAL
+from ranktrack._journal.resume import History
+from ranktrack._records import TrackerError
+from ranktrack._runtime import Deadline, Warnings, say
+from ranktrack._uploader import positions, registry
+from ranktrack._uploader.delivery import ProcessDelivery
+from ranktrack._uploader.follower import Task
+
+_GRACE = 20.0
+_LOG_EVERY = 10.0
+
+
+def sync(runs: Sequence[str], root: Path, to: Sequence[str]) -> int:
+    """Returns the exit status."""
+    patience, complete = finish_timeout(), True
+    with _signals() as signals:
+        for run in runs:
+            try:
+                complete &= _sync(find(run, root), to, patience, signals)
+            except (TrackerError, OSError) as error:
+                complete = False
+                say(str(error))
+            if signals:
+                return 128 + signals[0]
+    return 0 if complete else 1
+
+
+@contextlib.contextmanager
+def _signals() -> Iterator[list[int]]:
+    """Collects them, so that an uploader can first save its position."""
+    seen: list[int] = []
+    before = {n: signal.signal(n, lambda n, _: seen.append(n)) for n in (signal.SIGINT, signal.SIGTERM)}
+    before[signal.SIGPIPE] = signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # an uploader may die
+    try:
+        yield seen
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+class _Upload:
+    def __init__(self, task: Task) -> None:
+        self.title = f"{task.folder.name} to {task.backend}"
+        self._url = ""
+        self._warn = Warnings()
+        self.delivery = ProcessDelivery(task, self._tell)
+
+    def _tell(self, kind: str, text: str) -> None:
+        if kind == "url":
+            self._url = text
+        else:  # each try fails with the same words, but for an address or a time
+            self._warn(f"{self.title}: {text}", text[:60] if kind == "trouble" else None)
+
+    def result(self, is_live: bool, stopped: bool) -> Text:
+        if self.delivery.delivered:
+            word = "delivered" if self.delivery.saved else "already delivered"
+            word += " so far, and still running" * is_live
+            outcome = Text.assemble((word, "green"), terminal.line(self._url and f". See: {self._url}"))
+        elif stopped:
+            outcome = terminal.line("stopped. The same command goes on from here", "yellow")
+        else:
+            outcome = terminal.line("not delivered", "red")
+        return Text.assemble(terminal.line(self.title), ": ", outcome)
+
+
+def _sync(folder: Path, to: Sequence[str], patience: float, signals: list[int]) -> bool:
+    run = summary.load(folder)
+    backends = to or run.backends
+    if not backends:
+        raise TrackerError(f"the run {folder.name} names no backend: choose one with --to, as in --to mlflow")
+    uploads = []
+    with contextlib.ExitStack() as stack:
+        for backend in backends:
+            try:
+                registry.require_sdk(backend)
+            except TrackerError as error:
+                say(f"{folder.name} to {backend}: {error}")
+                continue
+            uploads.append(_Upload(Task(folder, backend, options={}, attempt=None, patience=patience)))
+            stack.callback(uploads[-1].delivery.close)
+        _wait(uploads, (folder / JOURNAL).stat().st_size, signals)
+    is_live = summary.load(folder).writer_is_alive(folder)
+    for upload in uploads:
+        terminal.console().print(upload.result(is_live, bool(signals)), soft_wrap=True)
+    if not is_live and not signals and (folder / FILES).exists():
+        history = History(folder)
+        history.read()
+        history.superseded.delete(
+            min(positions.furthest(folder, b).offset for b in (*run.backends, *backends))
+        )
+    return sum(bool(upload.delivery.delivered) for upload in uploads) == len(backends)
+
+
+def _wait(uploads: Sequence[_Upload], size: int, signals: list[int]) -> None:
+    console, deadline, stopping, logged = terminal.console(stderr=True), Deadline(), False, time.monotonic()
+    name = progress.TextColumn("{task.description}", markup=False)
+    columns = name, progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeElapsedColumn()
+    with progress.Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bars:
+        under_way = {bars.add_task(terminal.line(up.title).plain, total=size): up for up in uploads}
+        while under_way and len(signals) < 2 and deadline.left > 0:
+            if signals and not stopping:
+                stopping = True
+                say("saving the position; press Ctrl-C again to leave at once")
+                deadline.within(_GRACE)
+                for upload in under_way.values():
+                    upload.delivery.stop()
+            time.sleep(0.05)
+            if is_due := not console.is_terminal and time.monotonic() - logged > _LOG_EVERY:
+                logged = time.monotonic()
+            for bar, upload in list(under_way.items()):
+                upload.delivery.poll()
+                done = min(upload.delivery.read, size * 0.99)  # what it was handed may still be on its way
+                bars.update(bar, completed=done)
+                if upload.delivery.delivered is not None:
+                    bars.remove_task(bar)
+                    del under_way[bar]
+                elif is_due:
+                    say(f"{upload.title}: {done / max(size, 1):.0%}")

@@ -1,0 +1,65 @@
+"""How values are written for people and for programs. Users' text reaches the terminal only through here."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable
+
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from ranktrack._records import Status
+from ranktrack._rules.text import printable
+
+_COLOURS = {"running": "cyan", "finished": "green", "failed": "red", "killed": "yellow"}
+_UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
+
+
+def console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def line(value: object, style: str = "", limit: int = 2000) -> Text:
+    """Any value as one line of inert text."""
+    words = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = Text(printable(words).replace("\n", "\\n").replace("\t", "\\t"), style)
+    text.truncate(limit, overflow="ellipsis")
+    return text
+
+
+def status(word: Status) -> Text:
+    return line(word, _COLOURS.get(word, ""))
+
+
+def number(value: float) -> str:
+    return f"{value:.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+def json_number(value: float) -> float | str:
+    """JSON has no NaN or infinity. Python, pandas and JavaScript all make numbers of these strings."""
+    return value if math.isfinite(value) else json.dumps(value)
+
+
+def span(seconds: float, units: int = 2) -> str:
+    """As in "45s", "3m07s" or "2d11h"."""
+    left, parts = max(0, int(seconds)), list[str]()
+    for letter, size in _UNITS:
+        count, left = divmod(left, size)
+        if count or parts:
+            parts.append(f"{count:0{2 if parts else 1}}{letter}")
+    return "".join(parts[:units]) or "0s"
+
+
+def table(*headers: str, left: int = 1) -> Table:
+    """The first `left` columns are for text, the others for numbers."""
+    made = Table(box=None, pad_edge=False, header_style="bold")
+    for index, header in enumerate(headers):
+        made.add_column(header, justify="left" if index < left else "right", overflow="fold")
+    return made
+
+
+def stacked(parts: Iterable[RenderableType | None]) -> Group:
+    """With an empty line between them."""
+    return Group(*[item for part in parts if part for item in (Text(), part)][1:])
