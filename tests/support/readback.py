@@ -88,7 +88,9 @@ def read_comet(offline_dir):
 def _add_comet_message(run, archive, type, payload):
     if type == "metric_msg":
         point = payload["metric"]
-        run.add_point(point["metricName"], point["step"], point["metricValue"], payload["local_timestamp"] / 1e3)
+        run.add_point(
+            point["metricName"], point["step"], point["metricValue"], payload["local_timestamp"] / 1e3
+        )
     elif type == "parameter_msg":
         param = payload.get("param") or payload["params"]
         run.params[param["paramName"]] = param["paramValue"]
@@ -232,7 +234,9 @@ def read_tensorboard(log_dir):
                 run.add_image(tag.removesuffix("/image_summary"), image.step, image.encoded_image_string)
         for tag in tags["tensors"]:
             for event in events.Tensors(tag):
-                _add_tensorboard_text(run, tag.removesuffix("/text_summary"), event.tensor_proto.string_val[0])
+                _add_tensorboard_text(
+                    run, tag.removesuffix("/text_summary"), event.tensor_proto.string_val[0]
+                )
         if (folder / "console.log").exists():
             run.console = (folder / "console.log").read_text()
         run.artifacts = _files(folder / "artifacts")

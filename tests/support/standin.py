@@ -80,6 +80,11 @@ class StandIn:
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        while "Transfer-Encoding" in self.headers:
+            chunk = self.rfile.read(int(self.rfile.readline(), 16) + 2)[:-2]
+            body += chunk
+            if not chunk:
+                del self.headers["Transfer-Encoding"]
         request = Request(self.command, self.path, dict(self.headers), body)
         status, answer = self.server.standin.handle(request)
         data = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
@@ -270,12 +275,13 @@ class Wandb(StandIn):
             run.config = given.get("config") or run.config
             return {"upsertBucket": {"bucket": run.describe()}}
         if "createRunFiles" in query:
-            files = [{"name": f, "uploadUrl": self._upload_url(f"{given['run']}/{f}")} for f in given["files"]]
+            files = [
+                {"name": f, "uploadUrl": self._upload_url(f"{given['run']}/{f}")} for f in given["files"]
+            ]
             return {"createRunFiles": {"runID": given["run"], "uploadHeaders": [], "files": files}}
         if re.search(r"\b(bucket|run)\(name", query):
             run = self._runs.get(given["name"])
             if "RunResumeStatus" in query:
-                run and vars(run).update(preempting=False)
                 return {"model": {"bucket": run and run.describe()}}
             return {"project": {"run": run and run.describe()}}
         if re.search(r"\bviewer\b", query):
@@ -303,6 +309,8 @@ class Wandb(StandIn):
             return {"commitArtifact": {"artifact": {"id": given["artifactID"], "digest": "d"}}}
         if "query ArtifactByID" in query:
             return {"artifact": {"id": given["id"], **_COMMITTED}}
+        if "query ArtifactType" in query:
+            return {"project": None}
         return {}
 
 
@@ -310,7 +318,7 @@ def _wandb_line(line):
     return json.loads(line)["content"] if line.startswith("{") else line.rstrip("\n").split(" ", 1)[1]
 
 
-_PROJECT = {"name": "project", "entity": {"name": "team"}}
+_PROJECT = {"id": "p1", "internalId": "p1", "name": "project", "entity": {"name": "team"}}
 _COMMITTED = {
     "artifactSequence": {"name": "name", "project": _PROJECT},
     "artifactType": {"name": "artifact"},

@@ -13,6 +13,8 @@ from typing import Any
 
 from ranktrack._records import Console, Point, Status
 
+_ERRORS = {"failed": "The run failed.", "killed": "The run was killed."}  # Comet has one state for both
+
 
 def resolve(options: Mapping[str, Any]) -> tuple[Any, str]:
     """What `comet_ml.start` would make of its arguments, variables and files; and the server."""
@@ -50,7 +52,9 @@ def _params(values: Mapping[str, Any], time: float) -> list[Any]:
 def _lines(records: Sequence[Console]) -> list[Any]:
     from comet_ml.messages import StandardOutputMessage
 
-    return [StandardOutputMessage(r.text, r.stream == "stderr", timestamp=int(r.time * 1000)) for r in records]
+    return [
+        StandardOutputMessage(r.text, r.stream == "stderr", timestamp=int(r.time * 1000)) for r in records
+    ]
 
 
 def _batch(messages: list[Any]) -> list[Any]:
@@ -96,11 +100,8 @@ class Server:
 
     def close(self, status: Status) -> None:
         end(self._experiment)
-        error = f"The run was {status}." if status == "killed" else "The run failed."
-        crashed = status in ("failed", "killed")
-        self._rest.update_experiment_error_status(
-            self._key, status == "running", error if crashed else None, has_crashed=crashed
-        )
+        error = _ERRORS.get(status)
+        self._rest.update_experiment_error_status(self._key, status == "running", error, bool(error))
 
 
 class Archive:
@@ -129,7 +130,9 @@ class Archive:
             raise ValueError(f"Comet refused the file {name!r}; it may be too large")
 
     def image(self, path: Path, name: str, step: int) -> None:
-        if self._experiment.log_image(str(path), name, step=step) is None:
+        self._experiment.curr_step = step  # or the SDK adds a param of that name
+        if self._experiment.log_image(str(path), name) is None:
+            self._experiment.customer_error_reported, self._experiment.customer_error_message = False, None
             raise ValueError(f"Comet refused the image {name!r}; it may be too large")
 
     def text(self, text: str, name: str) -> None:
@@ -137,12 +140,14 @@ class Archive:
 
     def close(self, status: Status) -> None:
         experiment = self._experiment
-        # So far this flag can only mean that the SDK's own thread failed to write something.
-        problem = experiment.customer_error_message if experiment.customer_error_reported else None
-        if status in ("failed", "killed"):
-            experiment._report_experiment_error("The run was killed." if status == "killed" else "The run failed.")
+        # So far this can only mean that the SDK's own thread failed to write something.
+        problem = experiment.customer_error_message
+        if status in _ERRORS:
+            experiment._report_experiment_error(_ERRORS[status])
         if not end(experiment) or problem:
-            raise BrokenPipeError(f"Comet could not write its offline archive. {problem or 'Is the disk full?'}")
+            raise BrokenPipeError(
+                f"Comet could not write its offline archive. {problem or 'Is the disk full?'}"
+            )
 
     def _store(self, messages: list[Any]) -> None:
         """Past the SDK's queue, which has no bound and gives up on what it holds after two minutes."""

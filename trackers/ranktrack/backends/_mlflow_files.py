@@ -14,7 +14,6 @@ from ranktrack.backends._names import NOT_A_PATH, Names, Rule
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
-    from mlflow.entities import Run
 
 _REFUSED = r"[^\w./ ,=+@()\[\]-]"
 _OURS = r"^(images|texts|console(-[0-9a-f]{8})?(\.\d+)?\.log)(/|$)"
@@ -27,8 +26,8 @@ PART = 4_000_000
 
 
 class Files:
-    def __init__(self, client: MlflowClient, run: Run, console: str, warn: Callable[[str], None]) -> None:
-        self._client, self._run, self._id, self._console = client, run, run.info.run_id, console
+    def __init__(self, client: MlflowClient, run_id: str, console: str, warn: Callable[[str], None]) -> None:
+        self._client, self._id, self._console = client, run_id, console
         self._files, self._texts, self._images = (Names(rule, warn) for rule in (FILE, TEXT, IMAGE))
         self._warn = warn
         self._part, self._content, self._changed = "", bytearray(), False
@@ -93,12 +92,12 @@ class Files:
 
     def _delete(self, name: str) -> None:
         try:
-            delete_artifact(self._client, self._run, name)
+            delete_artifact(self._client, self._id, name)
         except Exception as error:
             self._client.list_artifacts(self._id)  # raises if the cause is an outage
             self._warn(f"files of an older {name!r} remain, since MLflow could not delete them: {error}")
 
 
-def delete_artifact(client: MlflowClient, run: Run, name: str) -> None:
+def delete_artifact(client: MlflowClient, run_id: str, name: str) -> None:
     """Private API: the client has no call for this."""
-    client._tracking_client._get_artifact_repo(run.info.run_id).delete_artifacts(name)
+    client._tracking_client._get_artifact_repo(run_id).delete_artifacts(name)

@@ -57,6 +57,6 @@ class Timestamps:
             taken[slot] = point.time
             stamps.append(slot[3])
         if stamps:
-            recent = min(stamps)
+            recent = int(min(point.time for point in points) * 1000)
             self._taken = {slot: time for slot, time in before.items() if slot[3] >= recent} | taken
         return stamps

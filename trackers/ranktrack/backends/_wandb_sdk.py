@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
@@ -27,6 +28,19 @@ def has_credentials(server: str) -> bool:
     from wandb.sdk.lib.wbauth import authenticate_session
 
     return authenticate_session(host=server, source="ranktrack", prompt=False) is not None
+
+
+def start(arguments: dict[str, Any]) -> Any:
+    """`wandb.init`, which after a failure would refuse every new try, saying that the id is in use."""
+    import wandb
+    from wandb.sdk.wandb_setup import singleton
+
+    try:
+        return wandb.init(**arguments)
+    except wandb.Error:
+        with contextlib.suppress(AssertionError):  # it failed before it had a helper process
+            singleton().assert_service().inform_finish(arguments["id"])
+        raise
 
 
 def log_rows(run: Any, rows: Sequence[Row], step_key: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import shlex
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -74,7 +75,8 @@ class CometBackend:
             Path(self._place).mkdir(parents=True, exist_ok=True)
         with self._explained():
             self._connect()
-        self.url = self.experiment.url if self._online else f"comet upload {self._place}/{self._key}-*.zip"
+        archives = shlex.quote(f"{self._place}/{self._start['experiment_key']}")
+        self.url = self.experiment.url if self._online else f"comet upload {archives}-*.zip"
 
     def write(self, records: Sequence[Record]) -> None:
         if self._config.disabled:
@@ -87,7 +89,7 @@ class CometBackend:
                     self._send(batch)
                     self._sent.update((id(record), record) for record in batch)
         for record in records:
-            del self._sent[id(record)]
+            self._sent.pop(id(record), None)
 
     def flush(self) -> bool:
         nearly_full = max(self._counts.values(), default=0) > ARCHIVE_POINTS * 2 / 3
@@ -101,10 +103,6 @@ class CometBackend:
         if not self._config.disabled:
             with self._explained():
                 (self._sink or self._connect()).close(status)
-
-    @property
-    def _key(self) -> str:
-        return str(self._start["experiment_key"])
 
     def _connect(self) -> Server | Archive:
         import comet_ml

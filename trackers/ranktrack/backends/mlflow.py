@@ -74,7 +74,7 @@ class MlflowBackend:
             }
             self._set_tags(first | {Names(TAG, info.warn)[tag]: "" for tag in info.tags})
         console = "console" if first["ranktrack.journal"] == journal else f"console-{journal}"
-        self._files = Files(self.client, run, console, info.warn)
+        self._files = Files(self.client, self.run_id, console, info.warn)
         self._keys, self._param_keys = Names(KEY, info.warn), Names(PARAM, info.warn)
         self._params, self._timestamps = ParamHistory(run.data.params), Timestamps()
         self._warn, self._end = info.warn, 0
@@ -156,14 +156,11 @@ class MlflowBackend:
             text = shorten(str(error), 400)
             if "must be in the 'active' state" in text:
                 raise RuntimeError(f"{text} Restore it in MLflow, or use another project.") from error
-            if getattr(error, "error_code", "") == "INVALID_PARAMETER_VALUE" or _too_large(text):
+            too_large = re.search(r"error code 413|413 Client Error", text)
+            if too_large or getattr(error, "error_code", "") == "INVALID_PARAMETER_VALUE":
                 raise TrackerError(f"MLflow refused it: {text}") from error
             cure = "Check MLFLOW_TRACKING_URI, the credentials, and that the server is running"
             raise ConnectionError(f"MLflow at {self._uri} failed: {text}. {cure}.") from error
-
-
-def _too_large(error: str) -> bool:
-    return bool(re.search(r"error code 413|413 Client Error", error))
 
 
 def _tracking_uri(info: RunInfo) -> str:

@@ -12,6 +12,7 @@ import shlex
 import sys
 import time
 import uuid
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ from ranktrack._records import (
 )
 from ranktrack.backends._names import NOT_A_PATH, Names, Rule, shorten
 from ranktrack.backends._points import rows
-from ranktrack.backends._wandb_sdk import busy, gave_up, has_credentials, log_rows, user_settings
+from ranktrack.backends._wandb_sdk import busy, gave_up, has_credentials, log_rows, start, user_settings
 
 STEP = "step"
 """W&B drops a row whose own step goes back, so ours is a value in the row, and the x-axis."""
@@ -47,6 +48,7 @@ ID = Rule("run id", 64, r"[^A-Za-z0-9_.-]", NOT_A_PATH)
 CONFIRM_EVERY, CONFIRM_WAIT = 60.0, 10.0
 """Seconds. Online, confirming means waiting for the SDK's next upload and then asking the server."""
 
+_OUTAGE = r"\b(401|408|429|5\d\d)\b|giving up|connection|timed? ?out|deadline|no such host|EOF"
 _SETTINGS: dict[str, Any] = {
     # These would describe the uploader, not the training.
     **dict.fromkeys(("x_disable_meta", "x_disable_stats", "x_disable_machine_info"), True),
@@ -55,9 +57,8 @@ _SETTINGS: dict[str, Any] = {
     "program": "ranktrack",
     "console": "off",
     "stop_fn": lambda: None,  # the stop button would interrupt this process, which is not the training
-    "x_file_stream_transmit_interval": 5.0,
-    "x_transaction_log_flush_interval": 0.1,
 }
+_TIMING = {"init_timeout": 20, "x_file_stream_transmit_interval": 5, "x_transaction_log_flush_interval": 0.1}
 
 
 class WandbBackend:
@@ -72,17 +73,16 @@ class WandbBackend:
 
     def open(self, info: RunInfo) -> None:
         init, settings = _arguments(info)
-        import wandb
-
         self._online = init["mode"] in ("online", "run", "shared")
         self._server, self._api_key, self._warn = settings.base_url, settings.api_key, info.warn
         with self._explained():
             if self._online and not (settings.api_key or has_credentials(self._server)):
                 raise TrackerError("W&B has no API key: set WANDB_API_KEY, or run `wandb login`")
-            self.run: Any = wandb.init(**init)
+            self.run: Any = start(init)
             self.run.define_metric("*", step_metric=STEP, step_sync=False)
         self._keys, self._media, self._params = (Names(rule, info.warn) for rule in (KEY, MEDIA, PARAM))
         self._config: dict[str, Any] = {}
+        self._refusals: Counter[Artifact] = Counter()
         self._unconfirmed, self._next_check = False, time.monotonic() + CONFIRM_EVERY
         if self.run.disabled:
             info.warn("W&B is disabled by its own settings, so nothing is sent")
@@ -156,9 +156,17 @@ class WandbBackend:
             artifact.add_dir(str(record.path), **how)
         else:
             artifact.add_file(str(record.path), Path(record.name).name, **how)
-        self.run.log_artifact(artifact)
-        if self._online:
-            artifact.wait()
+        try:
+            self.run.log_artifact(artifact)
+            if self._online:
+                artifact.wait()
+        except Exception as error:
+            # The SDK gives only a text. What does not read like an outage gets three tries.
+            if not (_helper_died(error) or re.search(_OUTAGE, str(error), re.IGNORECASE)):
+                self._refusals[record] += 1
+                if self._refusals[record] >= 3:
+                    raise TrackerError(f"W&B refused it: {shorten(str(error), 400)}") from error
+            raise
 
     def _on_disk(self, mark: str) -> bool:
         with Path(self.run.settings.sync_file).open("rb") as file:
@@ -169,13 +177,17 @@ class WandbBackend:
     def _on_server(self, mark: str) -> bool:
         import wandb
 
-        stored = wandb.Api({"base_url": self._server}, timeout=10, api_key=self._api_key).run(self.run.path)
-        return (
-            stored.summary_metrics.get("_ranktrack") == mark
-            and stored.lastHistoryStep >= self.run.step - 1
-            and all(stored.config.get(key) == value for key, value in self._config.items())
-            and not busy(self.run)
-        )
+        try:
+            stored = wandb.Api({"base_url": self._server}, 5, self._api_key).run(self.run.path)
+            return (
+                stored.summary_metrics.get("_ranktrack") == mark
+                and stored.lastHistoryStep >= self.run.step - 1
+                and all(stored.config.get(key) == value for key, value in self._config.items())
+                and not busy(self.run)
+            )
+        except Exception:  # uploads may well work, and the SDK queues them on disk if they do not
+            self._warn(f"W&B at {self._server} does not confirm what it has received; still trying")
+            return False
 
     def _check_uploading(self) -> None:
         if self._online and gave_up(self.run):
@@ -194,13 +206,11 @@ class WandbBackend:
         except Exception as error:
             text = shorten(str(error) or type(error).__name__, 400)
             if _helper_died(error):
-                with contextlib.suppress(Exception):
+                with contextlib.suppress(Exception, SystemExit):
                     wandb.teardown(1)  # or the next `init` would use the dead one
                 raise BrokenPipeError(f"W&B's helper process stopped: {text}") from error
             if not self._online:
                 raise
-            if isinstance(error, ValueError) and re.search(r"\b(400|413|422)\b", text):
-                raise TrackerError(f"W&B refused it: {text}") from error
             cure = "Check the network, WANDB_API_KEY and WANDB_ENTITY"
             raise ConnectionError(f"W&B at {self._server} failed: {text}. {cure}.") from error
 
@@ -227,7 +237,7 @@ def _arguments(info: RunInfo) -> tuple[dict[str, Any], Any]:
     given = init.pop("settings", {})
     given = given if isinstance(given, dict) else given.model_dump(exclude_unset=True)
     user.update_from_dict(given)
-    patience = {} if "init_timeout" in user.model_fields_set else {"init_timeout": 20}
+    timing = {key: value for key, value in _TIMING.items() if key not in user.model_fields_set}
     if info.project:
         init["project"] = Names(PROJECT, info.warn)[info.project]
     if info.name:
@@ -242,4 +252,4 @@ def _arguments(info: RunInfo) -> tuple[dict[str, Any], Any]:
         "resume": "allow",
         "reinit": "create_new",
     }
-    return defaults | init | {"tags": tags or None, "settings": _SETTINGS | patience | given}, user
+    return defaults | init | {"tags": tags or None, "settings": _SETTINGS | timing | given}, user

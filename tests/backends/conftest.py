@@ -1,0 +1,146 @@
+"""Every place that our backends deliver to, each with the reader of what arrived there."""
+
+import contextlib
+import os
+import sys
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import psutil
+import pytest
+
+from ranktrack._records import Console, Point, RunInfo
+from ranktrack.backends.comet import CometBackend
+from ranktrack.backends.mlflow import MlflowBackend
+from ranktrack.backends.tensorboard import TensorBoardBackend
+from ranktrack.backends.wandb import WandbBackend
+from tests.support import readback, standin
+from tests.support.servers import MlflowServer
+
+BACKENDS = {
+    "comet": CometBackend,
+    "mlflow": MlflowBackend,
+    "tensorboard": TensorBoardBackend,
+    "wandb": WandbBackend,
+}
+ONLINE = ["comet-online", "mlflow-online", "wandb-online"]
+LOCAL = ["comet-offline", "mlflow-sqlite", "tensorboard", "wandb-offline"]
+NOW = float(int(time.time()))
+
+
+def at(*places):
+    return pytest.mark.parametrize("place", places, indirect=True)
+
+
+def points(key, steps, time=NOW):
+    return [Point(key=key, step=step, value=float(step), time=time + step / 1000) for step in steps]
+
+
+def line(text, offset=0):
+    return Console(text=text, stream="stdout", offset=offset, time=NOW)
+
+
+def wandb_helpers():
+    children = psutil.Process().children()
+    return [child for child in children if child.name() == "wandb-core" and child.status() != "zombie"]
+
+
+@dataclass
+class Place:
+    name: str
+    read: Callable
+    folder: object
+    server: object = None
+    id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+    warnings: list = field(default_factory=list)
+
+    def make(self):
+        return BACKENDS[self.name]()
+
+    def info(self, **fields):
+        usual = {"id": self.id, "name": None, "project": "project", "tags": (), "time": NOW, "options": {}}
+        return RunInfo(**usual | fields, dir=self.folder, warn=self.warnings.append)
+
+    def open(self, **fields):
+        backend = self.make()
+        backend.open(self.info(**fields))
+        return backend
+
+    def deliver(self, *batches, status="finished", **fields):
+        backend = self.open(**fields)
+        for batch in batches:
+            backend.write(batch)
+        backend.close(status)
+        return backend
+
+    @property
+    def run(self):
+        (run,) = self.read()
+        return run
+
+
+@pytest.fixture(autouse=True)
+def _no_sdk_state_is_left():
+    """The SDKs run in the test's own process here, and they export variables and start a helper."""
+    before, hooks = dict(os.environ), (sys.excepthook, sys.exit)
+    yield
+    for helper in wandb_helpers():
+        helper.kill()  # after a failed test it could wait for ever for its server
+    if "wandb" in sys.modules:
+        with contextlib.suppress(Exception, SystemExit):
+            sys.modules["wandb"].teardown()
+    for name in set(os.environ) - set(before):
+        del os.environ[name]
+    sys.excepthook, sys.exit = hooks
+
+
+@pytest.fixture(scope="package")
+def mlflow_server(tmp_path_factory):
+    with MlflowServer(tmp_path_factory.mktemp("mlflow")) as server:
+        yield server
+
+
+def _new_mlflow_runs(url):
+    from mlflow import MlflowClient
+
+    client = MlflowClient(url)
+    for run in client.search_runs([experiment.experiment_id for experiment in client.search_experiments()]):
+        client.delete_run(run.info.run_id)
+    return lambda: readback.read_mlflow(url)
+
+
+@pytest.fixture
+def places(request, tmp_path, monkeypatch):
+    """`places(name)` sets the vendor's own variables for that place, as a user would."""
+    with contextlib.ExitStack() as stack:
+
+        def prepare(name):
+            server, env = None, {}
+            if name == "tensorboard":
+                read = lambda: readback.read_tensorboard(tmp_path)  # noqa: E731
+            elif name == "mlflow-sqlite":
+                read = lambda: readback.read_mlflow(f"sqlite:///{tmp_path}/mlflow.db")  # noqa: E731
+            elif name == "comet-offline":
+                env = {"COMET_START_ONLINE": "0"}
+                read = lambda: readback.read_comet(tmp_path / ".cometml-runs")  # noqa: E731
+            elif name == "wandb-offline":
+                env, read = {"WANDB_MODE": "offline"}, lambda: readback.read_wandb(tmp_path)
+            elif name == "mlflow-online":
+                real = request.getfixturevalue("mlflow_server")
+                server = stack.enter_context(standin.Proxy(real.port))
+                env, read = {"MLFLOW_TRACKING_URI": server.url}, _new_mlflow_runs(real.url)
+            else:
+                server = stack.enter_context(standin.Comet() if name == "comet-online" else standin.Wandb())
+                env, read = server.env, server.runs
+            for variable, value in env.items():
+                monkeypatch.setenv(variable, value)
+            return Place(name.partition("-")[0], read, tmp_path, server)
+
+        yield prepare
+
+
+@pytest.fixture
+def place(request, places):
+    return places(request.param)

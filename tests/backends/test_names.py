@@ -1,0 +1,75 @@
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ranktrack._records import Point
+from ranktrack.backends import _mlflow_files, comet, mlflow, tensorboard, wandb
+from ranktrack.backends._names import Names, Rule
+from ranktrack.backends._points import SAME_MOMENT, rows
+
+RULES = {
+    f"{module.__name__.rpartition('.')[2]}.{name}": rule
+    for module in (_mlflow_files, comet, mlflow, tensorboard, wandb)
+    for name, rule in vars(module).items()
+    if isinstance(rule, Rule)
+}
+PIECES = [*"/._-@ ~é\n\ud800", "..", "step", "_wandb", "mlflow.", "ranktrack", "images", "console", ".log"]
+names = st.one_of(st.text(), st.lists(st.sampled_from([*PIECES, "a" * 60, "損" * 60])).map("".join))
+
+
+@given(names, names)
+def test_every_rule_gives_distinct_names_that_it_accepts(one, other):
+    for label, rule in RULES.items():
+        adapted = rule.adapt(one)
+        assert rule.accepts(adapted), label
+        assert (adapted == rule.adapt(other)) == (one == other), label
+        assert adapted == one or rule.adapt(adapted) != adapted, label
+
+
+@given(names)
+def test_no_file_name_leaves_its_folder(name):
+    for rule in (comet.FILE, tensorboard.FILE, tensorboard.FOLDER, wandb.MEDIA, _mlflow_files.FILE):
+        assert not {"", ".", ".."} & set(rule.adapt(name).split("/"))
+
+
+@pytest.mark.slow
+@given(names)
+def test_the_sdks_own_checks_accept_the_adapted_names(name):
+    from mlflow.utils import validation
+    from wandb import Artifact, Settings
+
+    validation._validate_metric(mlflow.KEY.adapt(name), 0.0, 0, 0)
+    validation._validate_param(f"{mlflow.PARAM.adapt(name)} from 2020-01-01 00:00:00.000000", "")
+    validation._validate_tag(mlflow.TAG.adapt(name), "")
+    Artifact(wandb.ARTIFACT.adapt(name), "artifact")
+    Settings(project=wandb.PROJECT.adapt(name), run_id=wandb.ID.adapt(name), run_tags=[wandb.TAG.adapt(name)])
+
+
+def test_renames_never_change_since_resumed_runs_depend_on_them():
+    assert mlflow.KEY.adapt("train/loss") == "train/loss"
+    assert mlflow.KEY.adapt("recall@5") == "recall_5--80191039"
+    assert re.fullmatch(r"console--[0-9a-f]{8}\.log", _mlflow_files.FILE.adapt("console.log"))
+
+
+def test_a_rename_is_reported_once():
+    warnings = []
+    keys = Names(wandb.KEY, warnings.append)
+    assert keys["step"] == keys["step"] != "step" and keys["loss"] == "loss"
+    assert warnings == [f"the key 'step' is stored as {keys['step']!r}"]
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 3), st.floats(0, 0.5))))
+def test_rows_keep_every_point_in_order_with_its_step_and_time(logged):
+    points = [Point(key=key, step=step, value=time, time=time) for key, step, time in logged]
+    found = rows(points, {key: key for key in "abc"})
+    for key in "abc":
+        series = [(row.step, row.values[key]) for row in found if key in row.values]
+        assert series == [(point.step, point.value) for point in points if point.key == key]
+    assert all(abs(time - row.time) <= SAME_MOMENT for row in found for time in row.values.values())
+
+
+def test_points_that_come_key_by_key_still_share_one_row_per_step():
+    points = [Point(key=key, step=step, value=0, time=0) for key in "ab" for step in range(3)]
+    assert len(rows(points, {"a": "a", "b": "b"})) == 3

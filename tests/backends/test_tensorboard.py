@@ -1,0 +1,39 @@
+import pytest
+
+from ranktrack._records import Params, TrackerError
+from tests.backends.conftest import NOW, at, line, points
+
+pytestmark = at("tensorboard")
+
+
+def test_what_was_not_flushed_before_a_crash_is_not_shown_twice(place):
+    crashed = place.open()
+    crashed.write(points("a", [0]))
+    crashed.flush()
+    unconfirmed = [points("a", [1]), [line("hello\n")]]
+    for batch in unconfirmed:
+        crashed.write(batch)
+    place.deliver(*unconfirmed)
+    assert (place.run.metrics, place.run.console) == ({"a": [(0, 0), (1, 1)]}, "hello\n")
+
+
+def test_params_reach_the_hparams_tab(place, tmp_path):
+    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+    from tensorboard.plugins.hparams import metadata
+
+    place.deliver([Params(values={"lr": 0.5}, time=NOW)], [Params(values={"net": "cnn"}, time=NOW)])
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    content = events.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
+    hparams = metadata.parse_session_start_info_plugin_data(content).hparams
+    assert (hparams["lr"].number_value, hparams["net"].string_value) == (0.5, "cnn")
+
+
+def test_log_dir_gets_a_folder_per_run(place, tmp_path):
+    backend = place.deliver(id="run-1", options={"log_dir": "boards"})
+    assert backend.url == f"tensorboard --logdir {tmp_path}/boards/run-1"
+
+
+@pytest.mark.parametrize("options", [{"logdir": "a"}, {"log_dir": "s3://bucket"}])
+def test_a_wrong_option_is_explained(place, options):
+    with pytest.raises(TrackerError, match="log_dir"):
+        place.open(options=options)

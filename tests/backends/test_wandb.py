@@ -1,0 +1,115 @@
+import json
+
+import pytest
+
+from ranktrack._records import Artifact, Params, TrackerError
+from ranktrack.backends import wandb
+from tests.backends.conftest import NOW, at, line, points, wandb_helpers
+from tests.support.jobs import until
+from tests.support.readback import wandb_records
+
+pytestmark = pytest.mark.slow
+QUICK = {"settings": {"x_file_stream_transmit_interval": 0.1, "x_file_stream_retry_wait_min_seconds": 0.1}}
+
+
+@at("wandb-offline")
+def test_what_flush_confirms_offline_survives_the_helpers_death(place):
+    backend = place.open()
+    backend.write(points("a", range(3)))
+    backend.write([line("hello\n")])
+    until(backend.flush)
+    (helper,) = wandb_helpers()
+    helper.kill()
+    assert (len(place.run.metrics["a"]), place.run.console) == (3, "hello\n")
+
+    with pytest.raises(BrokenPipeError):
+        until(lambda: backend.write(points("a", [3])))
+    place.deliver(points("a", [3]))
+    assert place.run.metrics == {"a": [(step, step) for step in range(4)]}
+
+
+@at("wandb-online")
+def test_flush_confirms_online_only_what_the_server_has(place, monkeypatch):
+    monkeypatch.setattr(wandb, "CONFIRM_EVERY", 0)
+    monkeypatch.setattr(wandb, "CONFIRM_WAIT", 0.5)
+    backend = place.open(options=QUICK)
+    place.server.fail = lambda request: 429 if "file_stream" in request.path else None
+    backend.write([Params(values={"lr": 0.1}, time=NOW)])
+    backend.write(points("a", range(3)))
+    backend.write([line("hello\n")])
+    assert backend.flush() is False
+    place.server.fail_next(500, path="file_stream")
+    until(backend.flush)
+    run = place.run
+    assert (run.params, len(run.metrics["a"]), run.console) == ({"lr": 0.1}, 3, "hello\n")
+    backend.close("finished")
+
+
+@at("wandb-online")
+def test_data_that_the_sdk_gave_up_on_is_not_confirmed(place):
+    backend = place.open(options=QUICK)
+    place.server.fail = lambda request: 403 if "file_stream" in request.path else None
+    backend.write(points("a", [0]))
+    with pytest.raises(BrokenPipeError, match="refused"):
+        backend.close("finished")
+
+
+@at("wandb-online")
+def test_an_artifact_that_is_always_refused_is_given_up(place, tmp_path):
+    (tmp_path / "big").touch()
+    backend, records = place.open(), [Artifact(name="big", path=tmp_path / "big", time=NOW)]
+    place.server.fail = lambda request: 400 if b"createArtifact(" in request.body else None
+    for error in (ConnectionError, ConnectionError, TrackerError):
+        with pytest.raises(error):
+            backend.write(records)
+    backend.close("finished")
+
+
+@at("wandb-online")
+def test_opening_fails_aloud_without_a_server_and_can_be_repeated(place):
+    place.server.stop()
+    backend = place.make()
+    with pytest.raises(ConnectionError, match="Check the network"):
+        backend.open(place.info(options={"settings": {"init_timeout": 1}}))
+    place.server.start()
+    backend.open(place.info())
+    backend.write(points("a", [0]))
+    backend.close("finished")
+    assert (place.run.status, place.run.metrics) == ("finished", {"a": [(0, 0)]})
+
+
+@at("wandb-offline")
+def test_wandbs_variables_apply_unless_an_argument_is_given(place, monkeypatch):
+    for variable, value in {"PROJECT": "from-variable", "NAME": "variable", "TAGS": "x"}.items():
+        monkeypatch.setenv(f"WANDB_{variable}", value)
+    place.deliver(id="ours", project="given", name="given", tags=("y",))
+    monkeypatch.setenv("WANDB_RUN_ID", "theirs")
+    place.deliver(project=None)
+    assert [(run.id, run.project, run.name, run.tags) for run in place.read()] == [
+        ("ours", "given", "given", ["x", "y"]),
+        ("theirs", "from-variable", "variable", ["x"]),
+    ]
+
+
+@at("wandb-offline")
+def test_wandbs_own_off_switch_stores_nothing(place, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    place.deliver(points("a", [0]))
+    assert place.read() == [] and "disabled" in place.warnings[0]
+
+
+@at("wandb-offline")
+def test_our_rows_are_stored_as_those_of_the_public_call_are(place, tmp_path):
+    backend = place.open(options={"group": "sweep-1"})
+    backend.write(points("a", [7]))
+    backend.run.log({"a": 7.0, "step": 7, "_timestamp": NOW + 0.007})
+    backend.close("finished")
+    records = list(wandb_records(next(tmp_path.rglob("run-*.wandb"))))
+    ours, theirs = (
+        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in record.history.item}
+        for record in records
+        if record.HasField("history")
+    )
+    assert ours | {"_step": 1, "_runtime": theirs["_runtime"]} == theirs
+    assert [record.run.run_group for record in records if record.HasField("run")] == ["sweep-1"]
+    assert not {"environment", "stats", "files"} & {record.WhichOneof("record_type") for record in records}
