@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ranktrack._capture.exits import ipython_shell
 from ranktrack._capture.lines import Allowance, Screen
 from ranktrack._capture.native import NativeTap
 from ranktrack._rules.tables import Event
@@ -27,26 +28,44 @@ class PythonTap:
 
     def __init__(self, publish: Callable[[str, str], None]) -> None:
         self._publish: Callable[[str, str], None] | None = publish
-        self._patched: list[tuple[Any, Any, Any]] = []
-        self._patch("stdout", sys.stdout)
-        if sys.stderr is not sys.stdout:
-            self._patch("stderr", sys.stderr)
+        self._streams = {"stderr": sys.stderr, "stdout": sys.stdout}
+        self._patches: dict[str, tuple[Any, Any]] = {}
+        self._writing: set[int] = set()
+        self._patch_all()
+        # IPython sets `write` for the length of each cell, and then puts back what it found.
+        self._shell = ipython_shell()
+        if self._shell:
+            self._shell.events.register("pre_run_cell", self._patch_all)
 
-    def _patch(self, name: str, stream: Any) -> None:
+    def _patch_all(self, *_: object) -> None:
+        for name, stream in self._streams.items():
+            with contextlib.suppress(AttributeError, TypeError):  # no stream, or one that takes no attributes
+                if name not in self._patches or stream.write is not self._patches[name][0]:
+                    self._patch(name, stream, stream.write, vars(stream).get("write"))
+
+    def _patch(self, name: str, stream: Any, original: Any, own: Any) -> None:
         def write(text: str) -> Any:
-            if (publish := self._publish) and isinstance(text, str):
+            publish, thread = self._publish, threading.get_ident()
+            if not publish or thread in self._writing:  # one stream may write to the other
+                return original(text)
+            if isinstance(text, str):
                 publish(name, text)
-            return original(text)
+            try:
+                self._writing.add(thread)
+                return original(text)
+            finally:
+                self._writing.discard(thread)
 
-        with contextlib.suppress(AttributeError, TypeError):  # no stream, or one that takes no attributes
-            original, own = stream.write, vars(stream).get("write")
-            write.uncaptured = original  # type: ignore[attr-defined]
-            stream.write = write
-            self._patched.append((stream, write, own))
+        write.uncaptured = getattr(original, "uncaptured", original)  # type: ignore[attr-defined]
+        stream.write = write
+        self._patches[name] = write, own
 
     def close(self) -> None:
         self._publish = None
-        for stream, write, own in self._patched:
+        if self._shell:
+            self._shell.events.unregister("pre_run_cell", self._patch_all)
+        for name, (write, own) in reversed(self._patches.items()):
+            stream = self._streams[name]
             if vars(stream).get("write") is write:  # else someone has patched on top, and still calls it
                 del stream.write
                 if own:

@@ -20,8 +20,12 @@ from ranktrack._rules.text import cut
 _MAX_TRACEBACK = 200_000
 
 
+def ipython_shell() -> Any:
+    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+
+
 def is_interactive() -> bool:
-    return hasattr(sys, "ps1") or "ipykernel" in sys.modules
+    return hasattr(sys, "ps1") or ipython_shell() is not None
 
 
 def is_child() -> bool:

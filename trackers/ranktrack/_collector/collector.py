@@ -25,7 +25,6 @@ from ranktrack._runtime import Bell, Deadline, wait_until
 _HOLD = 0.15  # most points are whole one tick later, and so are written only once
 _IDLE = 0.25
 _URGENT = ("flush", "cause", "done")
-_VANISHED_WITHIN = 10.0
 _SHARE_FOR_RANKS = 0.75  # of the time limit; the rest is for uploads
 
 
@@ -46,7 +45,7 @@ class Collector:
         self._outbox, self._world_size, self._deadline, self._warn = outbox, world_size, deadline, warn
         self._reducer, self._roll = Reducer(warn), Roll()
         self._console, self._system = ConsoleMerger(), SystemSeries()
-        self._hosts_recorded: tuple[int, int] | None = None
+        self._hosts_counted = 0, 0
         self.notes: deque[str] = deque()
         """Rank 0's own warnings, for the log."""
 
@@ -134,17 +133,16 @@ class Collector:
     def _record_hosts(self, final: bool) -> None:
         size, hosts = self._world_size() or 1, self._roll.hosts
         self._recorder.summary.world_size = size
-        if self._hosts_recorded != (len(hosts), size) and (
-            len(hosts) >= size or not self._hosts_recorded or final
-        ):
-            self._hosts_recorded = len(hosts), size
+        # Once for rank 0 alone, and again when all have joined: not for each of thousands.
+        if self._hosts_counted != (len(hosts), size) and (len(hosts) in (1, size) or final):
+            self._hosts_counted = len(hosts), size
             names = ", ".join(dict.fromkeys(hosts[rank] for rank in sorted(hosts)))
             self._recorder.add({"kind": "provenance", "values": {"hosts": names, "world_size": str(size)}})
 
     def _wait_for_ranks(self) -> None:
         inbound, roll, verdict = self.inbound, self._roll, self._recorder.verdict
-        called, kept_back = time.monotonic(), self._deadline.left * (1 - _SHARE_FOR_RANKS)
-        roll.call(called)
+        kept_back = self._deadline.left * (1 - _SHARE_FOR_RANKS)
+        roll.call(time.monotonic())
         while self._deadline.left > min(kept_back, 5) and not inbound.is_silent:
             inbound.phase = Phase.KILLED if verdict.status == "killed" else Phase.CLOSING
             inbound.bell.ring()
@@ -158,10 +156,7 @@ class Collector:
             self._turn(0)
         now = time.monotonic()
         vanished = [] if was_cut_off else roll.vanished(now)
-        causes = [
-            verdict.vanished(rank, time.time() - now + max(roll.heard[rank], called - _VANISHED_WITHIN))
-            for rank in vanished
-        ]
+        causes = [verdict.vanished(rank, time.time() - now + roll.last_seen(rank)) for rank in vanished]
         for cause in causes:
             self._recorder.cause(cause)
         self._say_for([(cause.rank, cause.text) for cause in causes])

@@ -50,6 +50,10 @@ class Roll:
             return now - max(self._called, *(self.heard[rank] for rank in unanswered)) > SILENCE
         return waited > SILENCE or (len(self.heard) >= world_size and quiet > _AFTER_A_CAUSE)
 
+    def last_seen(self, rank: int) -> float:
+        """The earliest that a vanished rank can have died: a launcher reacts within seconds."""
+        return max(self.heard[rank] - _NO_ANSWER, self._called - 2 * SILENCE)
+
     def vanished(self, now: float) -> list[int]:
         """The ranks that joined, and then neither finished nor answered."""
         missing = self.heard.keys() - self.done - self._answers.keys() - {0}

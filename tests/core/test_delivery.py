@@ -1,0 +1,108 @@
+"""Outages, refusals and dying uploaders."""
+
+import os
+import signal
+import sys
+import threading
+
+import psutil
+import pytest
+
+from ranktrack import Point, list_runs, make_tracker, read_run
+from tests.core.runs import the_run
+from tests.support.jobs import until
+
+POINTS = [(step, step) for step in range(50)]
+
+
+def log(tracker, steps=range(50)):
+    for step in steps:
+        tracker.log_metrics({"a": step}, step)
+    tracker.flush()
+
+
+def test_an_outage_gives_one_warning_and_then_every_point_once(ledger):
+    ledger.switch("down")
+    with make_tracker("ledger") as tracker:
+        log(tracker)
+        until(lambda: "refused" in read_run(tracker.run_dir).console)
+        ledger.switch("down", on=False)
+    assert (ledger.points("a"), ledger.statuses) == (POINTS, ["finished"])
+    assert ledger.console.count("delivery is retried") == 1
+    assert "hunter2" not in ledger.console
+
+
+@pytest.mark.parametrize("fault", ["hang", "down", "no-key"])
+def test_finish_gives_up_leaves_no_process_and_gives_the_sync_command(ledger, monkeypatch, capsys, fault):
+    monkeypatch.setenv("RANKTRACK_FINISH_TIMEOUT", "9999" if fault == "no-key" else "0.5")
+    ledger.switch(fault)
+    with make_tracker("ledger") as tracker:
+        log(tracker)
+        uploader = until(lambda: ledger.pid)
+    assert not psutil.pid_exists(uploader)
+    assert (the_run().status, the_run().metrics["a"]) == ("finished", POINTS)
+    assert f"ranktrack sync {tracker.run_dir} --to ledger" in capsys.readouterr().err
+
+
+class Collecting:
+    def __init__(self):
+        self.points, self.status, self.threads = [], None, set()
+
+    def open(self, info):
+        self.threads.add(threading.current_thread())
+
+    def write(self, records):
+        self.points += [(record.step, record.value) for record in records if isinstance(record, Point)]
+
+    def flush(self):
+        pass
+
+    def close(self, status):
+        self.status = status
+
+
+def test_one_backends_failure_does_not_touch_the_others(ledger):
+    ledger.switch("no-key")
+    first, second = Collecting(), Collecting()
+    with make_tracker([first, "ledger", second]) as tracker:
+        log(tracker)
+    assert (first.points, first.status) == (second.points, second.status) == (POINTS, "finished")
+    assert threading.current_thread() not in first.threads
+
+
+def test_a_dead_uploader_is_restarted(ledger):
+    with make_tracker("ledger") as tracker:
+        log(tracker, range(25))
+        os.kill(until(lambda: ledger.pid), signal.SIGKILL)
+        log(tracker, range(25, 50))
+    assert (ledger.points("a"), ledger.statuses) == (POINTS, ["finished"])
+
+
+def test_a_record_that_is_never_accepted_is_reported_and_skipped(ledger, capsys):
+    with make_tracker("ledger") as tracker:
+        for step in range(50):
+            tracker.log_metrics({"a": step, "refused": 1}, step)
+    assert (ledger.points("a"), ledger.statuses) == (POINTS, ["finished"])
+    assert capsys.readouterr().err.count("skipped a point of 'refused', which it refuses: bad key") == 1
+
+
+def test_an_orphaned_uploader_leaves_when_its_backend_never_answers(jobs, ledger):
+    ledger.switch("hang")
+    script = jobs.script("import ranktrack, time; ranktrack.make_tracker('ledger'); time.sleep(999)")
+    job = jobs.start(sys.executable, script, env={"RANKTRACK_FINISH_TIMEOUT": "0.5"})
+    until(lambda: ledger.pid)
+    job.process.kill()
+    until(lambda: not jobs.alive())
+    assert (list_runs()[0].status, ledger.statuses) == ("failed", [])
+
+
+def test_what_was_never_confirmed_is_delivered_by_the_next_attempt(ledger, monkeypatch):
+    monkeypatch.setenv("RANKTRACK_FINISH_TIMEOUT", "0.5")
+    ledger.switch("down")
+    with make_tracker("ledger", run_id="r") as tracker:
+        log(tracker, range(25))
+    ledger.switch("down", on=False)
+    monkeypatch.delenv("RANKTRACK_FINISH_TIMEOUT")
+    with make_tracker("ledger", run_id="r") as tracker:
+        log(tracker, range(25, 50))
+    assert (ledger.points("a"), ledger.statuses) == (POINTS, ["finished"])

@@ -1,0 +1,108 @@
+"""Artifacts, images and text."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from matplotlib.figure import Figure
+from PIL import Image
+
+from ranktrack import TrackerError, make_tracker
+from tests.core.runs import the_run
+
+
+def copies():
+    return [file.read_text() for file in Path("runs").rglob("model.pt")]
+
+
+def test_each_upload_has_the_bytes_of_its_call_and_only_the_last_copy_stays(ledger):
+    ledger.switch("hang")
+    model = Path("model.pt")
+    with make_tracker("ledger") as tracker:
+        for version in range(30):
+            model.write_text(str(version))
+            tracker.log_artifact(model)
+        model.unlink()
+        tracker.flush()
+        ledger.switch("hang", on=False)
+    assert [record["content"] for record in ledger.records("Artifact")] == list(map(str, range(30)))
+    assert copies() == ["29"]
+
+
+def test_without_a_backend_copies_do_not_pile_up():
+    with make_tracker() as tracker:
+        for version in range(300):
+            Path("model.pt").write_text(str(version))
+            tracker.log_artifact("model.pt")
+        tracker.flush()
+        assert copies() == ["299"]
+
+
+def test_an_offline_run_keeps_the_copies_that_its_backend_has_yet_to_get(ledger):
+    Path("model.pt").write_text("x")
+    with make_tracker("ledger", mode="offline") as tracker:
+        tracker.log_artifact("model.pt")
+        tracker.log_artifact("model.pt")
+    assert len(copies()) == 2
+
+
+def test_a_folder_is_copied_whole_even_if_it_holds_the_run_or_a_loop():
+    Path("out/sub").mkdir(parents=True)
+    Path("out/sub/a.txt").write_text("a")
+    Path("out/link").symlink_to("sub/a.txt")
+    Path("out/sub/loop").symlink_to("..")
+    with make_tracker(dir="out/runs") as tracker:
+        tracker.log_artifact("out", name="best/all")
+    folder = the_run("out/runs").artifacts["best/all"]
+    assert (folder / "sub/a.txt").read_text() == (folder / "link").read_text() == "a"
+    assert not (folder / "link").is_symlink()
+
+
+@pytest.mark.parametrize("name", ["../x", "/tmp/x", "a/../../x", "..\\x", ".", "", "a\nb", "x" * 300])
+def test_a_name_that_could_leave_the_run_is_refused(name):
+    Path("a").write_text("a")
+    with make_tracker() as tracker:
+        for log in (lambda: tracker.log_artifact("a", name), lambda: tracker.log_text(name, "text")):
+            with pytest.raises(TrackerError, match="name"):
+                log()
+    assert (the_run().artifacts, the_run().texts) == ({}, {})
+
+
+def test_a_missing_file_raises_and_the_run_goes_on():
+    with make_tracker() as tracker:
+        with pytest.raises(TrackerError, match=r"nothing\.pt is not a readable file"):
+            tracker.log_artifact("nothing.pt")
+        tracker.log_text("notes", "<b>kept</b>")
+    assert (the_run().status, the_run().texts) == ("finished", {"notes": "<b>kept</b>"})
+
+
+def test_every_kind_of_image_keeps_its_pixels():
+    pixels = np.arange(5 * 6 * 3, dtype=np.uint8).reshape(5, 6, 3)
+    Image.fromarray(pixels).save("picture.bmp")
+    chw = torch.from_numpy(pixels).permute(2, 0, 1)
+    with make_tracker() as tracker:
+        for image in (
+            pixels,
+            pixels / 255,
+            chw,
+            (chw / 255).requires_grad_(),
+            Image.fromarray(pixels),
+            "picture.bmp",
+        ):
+            tracker.log_image("../same", image)
+        tracker.log_image("black", torch.zeros(1, 2, 2, dtype=torch.bfloat16), step=7)
+        tracker.log_image("stretched", np.array([[-1.0, 3.0]]))
+        tracker.log_image("figure", Figure(figsize=(1, 1), dpi=10))
+    found = {
+        key: [(s, np.asarray(Image.open(p)).tolist()) for s, p in v] for key, v in the_run().images.items()
+    }
+    assert found["../same"] == [(step, pixels.tolist()) for step in range(6)]
+    assert (found["black"], found["stretched"]) == ([(7, [[0, 0], [0, 0]])], [(0, [[0, 255]])])
+    assert len(found["figure"][0][1]) == 10
+
+
+@pytest.mark.parametrize("image", [np.zeros(3), np.zeros((7, 7, 7)), "missing.png", {"a": 1}])
+def test_what_is_no_image_raises_with_its_key(image):
+    with make_tracker() as tracker, pytest.raises(TrackerError, match="the image 'digits' cannot be used"):
+        tracker.log_image("digits", image)

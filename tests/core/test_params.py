@@ -1,0 +1,180 @@
+import argparse
+import dataclasses
+import enum
+import functools
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pydantic
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from omegaconf import OmegaConf
+
+from ranktrack import make_tracker
+from ranktrack._rules import params as rules
+from ranktrack._rules.secrets import Masker
+from tests.core.runs import the_run
+
+
+def flat(params):
+    return rules.flatten(params, Masker())
+
+
+@dataclasses.dataclass
+class Config:
+    model: object
+
+
+class Model(pydantic.BaseModel):
+    head: dict
+
+
+TREE = {"model": {"head": {"size": 8}}}
+
+
+@pytest.mark.parametrize(
+    "params",
+    [TREE, Config(Model(head={"size": 8})), argparse.Namespace(**TREE), OmegaConf.create(TREE)],
+    ids=type,
+)
+def test_every_kind_of_config_flattens_alike(params):
+    assert flat(params) == {"model.head.size": 8}
+
+
+def test_an_unresolvable_value_costs_only_itself():
+    config = OmegaConf.create(
+        {"a": {"b": {"c": "${x}", "d": "${nowhere}", "e": "???"}}, "x": [1, "${y}"], "y": 2}
+    )
+    assert flat(config) == {
+        "a.b.c": [1, 2],
+        "a.b.d": "<unresolved: InterpolationKeyError>",
+        "a.b.e": "<unresolved: MissingMandatoryValue>",
+        "x": [1, 2],
+        "y": 2,
+    }
+
+
+def test_odd_values_become_text_that_is_the_same_on_every_launch():
+    loop = {}
+    loop["again"] = loop
+    expected = [
+        (Path("/data"), "/data"),
+        (torch.bfloat16, "torch.bfloat16"),
+        (json.dumps, "json.dumps"),
+        (functools.partial(len), "partial(len)"),
+        (enum.Enum("Colour", "RED").RED, "Colour.RED"),
+        (np.float32(0.5), 0.5),
+        (torch.tensor([1, 2]), [1, 2]),
+        (np.zeros((100, 100)), "ndarray(shape=(100, 100), dtype=float64)"),
+        (object(), "<object object>"),
+        ({"b", "a"}, ["a", "b"]),
+        (float("inf"), "inf"),
+        ({}, "{}"),
+        ("\udc80", "\\udc80"),
+    ]
+    assert [flat({"x": value})["x"] for value, _ in expected] == [text for _, text in expected]
+    assert flat({"loop": loop}) == {"loop.again": "<contains itself>"}
+    assert flat({"layers": [{"n": 1}, 2]}) == {"layers.0.n": 1, "layers.1": 2}
+
+
+def test_names_that_flatten_alike_are_not_merged():
+    assert flat({"a.b": 1, "a": {"b": 2}, 1: 3, "1": 4}) == {"a.b": 1, "a.b#2": 2, "1": 3, "1#2": 4}
+
+
+def test_depth_and_size_are_cut_visibly():
+    deep = wide = {"leaf": 1}
+    for _ in range(100):
+        deep, wide = {"d": deep}, {"l": wide, "r": wide}
+    assert list(flat(deep).values()) == ["<cut: nested over 32 deep>"]
+    assert "<cut: over 100000 values>" in flat(wide).values()
+
+
+scalars = st.one_of(st.none(), st.booleans(), st.integers(), st.floats(), st.text(), st.binary())
+trees = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(scalars, inner), max_leaves=15)
+
+
+@given(st.dictionaries(st.text(), trees))
+def test_any_tree_flattens_to_strict_json_and_stays_so(tree):
+    once = flat(tree)
+    assert json.loads(json.dumps(once, allow_nan=False)) == once == flat(once)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["hub_token", "token", "api-key", "wandb.apiKey", "DB_PASSWORD", "aws_secret_access_key", "secrets.db"],
+)
+def test_secrets_are_masked(name):
+    assert flat({name: "abc"}) == {name: "***"}
+
+
+def test_what_only_sounds_like_a_secret_is_kept():
+    kept = {
+        "max_tokens": 5,
+        "tokenizer": "gpt2",
+        "eos_token": "END",
+        "my_token": "<x>",
+        "use_auth_token": True,
+    }
+    kept |= {
+        "key": "loss",
+        "metric_key": "acc",
+        "author": "me",
+        "url": "https://host:80/a?b=c",
+        "hub_token": None,
+    }
+    assert flat(kept) == kept
+
+
+def test_no_secret_reaches_the_run_folder_or_a_backend(ledger, monkeypatch):
+    monkeypatch.setattr(
+        sys, "argv", ["t.py", "--api-key", "SECRET-1", "--max_tokens", "5", "db.password=SECRET-2"]
+    )
+    monkeypatch.setenv("SOME_API_KEY", "SECRET-3")
+    monkeypatch.setenv("ORDINARY", "SECRET-4")
+    params = {
+        "note": "uses SECRET-5",
+        "hub_token": "SECRET-5",
+        "db": "pg://me:SECRET-6@host/x?token=SECRET-7",
+    }
+    options = {"ledger": {"api_key": "SECRET-8"}}
+    with pytest.raises(KeyError), make_tracker("ledger", params=params, options=options):
+        print(params, sys.argv, "SECRET-3", options)
+        raise KeyError(params["hub_token"])
+    run = the_run()
+    assert run.params == {"note": "uses ***", "hub_token": "***", "db": "pg://me:***@host/x?token=***"}
+    assert run.provenance["command"].endswith("--api-key '***' --max_tokens 5 'db.password=***'")
+    assert not [file for file in Path().rglob("*") if file.is_file() and b"SECRET" in file.read_bytes()]
+
+
+def test_a_long_value_is_cut_for_backends_and_whole_in_an_artifact(ledger):
+    params = {f"p{index}": index for index in range(299)} | {"long": "x" * 20_000}
+    make_tracker("ledger", params=params).finish()
+    (sent,) = [record["values"] for record in ledger.records("Params")]
+    assert (len(sent), len(sent["long"])) == (300, 1000)
+    assert sent["long"].endswith("[cut from 20000 characters, whole in long-params.json]")
+    assert json.loads(ledger.records("Artifact")[0]["content"]) == {"long": params["long"]}
+    assert the_run().params == params
+
+
+def test_provenance_names_the_commit_and_the_versions(jobs):
+    git = ["git", "-c", "user.name=t", "-c", "user.email=t@example.com", "-c", "commit.gpgsign=false"]
+    script = jobs.script("import ranktrack; ranktrack.make_tracker().finish()")
+    for command in (["init", "-q"], ["add", script], ["commit", "-qm", "first"]):
+        jobs.run(*git, *command)
+    script.write_text(script.read_text() + " # edited")
+    jobs.run(sys.executable, "script.py", "--lr", "1")
+    found = the_run().provenance
+    assert (found["git_commit"], found["git_dirty"]) == (
+        jobs.run(*git, "rev-parse", "HEAD").output.strip(),
+        "true",
+    )
+    assert (found["command"], found["world_size"]) == ("python script.py --lr 1", "1")
+    make_tracker(dir="here").finish()
+    found = the_run("here").provenance
+    assert (found["torch"], found["cuda"]) == (torch.__version__, torch.version.cuda or "none")
+    assert found["hosts"]
+    assert sys.version.startswith(found["python"])
