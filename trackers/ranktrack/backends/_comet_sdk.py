@@ -19,7 +19,7 @@ _ERRORS = {"failed": "The run failed.", "killed": "The run was killed."}  # Come
 def resolve(options: Mapping[str, Any]) -> tuple[Any, str]:
     """What `comet_ml.start` would make of its arguments, variables and files; and the server."""
     from comet_ml.comet_start.init_parameters import InitParameters
-    from comet_ml.config import get_backend_address
+    from comet_ml.config.config_api import get_backend_address
 
     return InitParameters(**options), get_backend_address()
 
@@ -33,7 +33,7 @@ def end(experiment: Any) -> bool:
 def _metrics(points: Sequence[Point], keys: Mapping[str, str]) -> list[Any]:
     from comet_ml.messages import MetricMessage
 
-    messages = [MetricMessage(timestamp=int(point.time * 1000)) for point in points]
+    messages: list[Any] = [MetricMessage(timestamp=int(point.time * 1000)) for point in points]
     for message, point in zip(messages, points, strict=True):
         message.set_metric(keys[point.key], point.value, point.step)
     return messages

@@ -45,7 +45,7 @@ def start(arguments: dict[str, Any]) -> Any:
 
 def log_rows(run: Any, rows: Sequence[Row], step_key: str) -> None:
     """`run.log` for each row, without its type checks and its wait for the SDK's thread per row."""
-    from wandb.proto.wandb_internal_pb2 import Record
+    from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
 
     for count, row in enumerate(rows, 1):
         record = Record()

@@ -160,7 +160,7 @@ def _verbatim(text: str) -> str:
 
 def _write_at(path: Path, offset: int, data: bytes) -> None:
     """Unlike an append, this can be repeated after a crash or a full disk."""
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
         file.seek(offset)
         file.write(data)
 
