@@ -24,7 +24,23 @@ def assert_loss_falls(run, key):
     assert mean(losses[-part:]) < 0.8 * mean(losses[:part]), losses
 
 
-def assert_rank_1_crashed():
-    run = only_run("failed")
-    assert "rank 1 gave up" in run.console
+def whole_then_crashed(job):
+    """The first of a job's two runs. In the second, rank 1 has raised "rank 1 gave up".
+
+    One job does both because starting a framework takes far longer than these trainings.
+    """
+    runs = list_runs("runs")
+    assert [run.status for run in runs] == ["finished", "failed"], job.output
+    whole, crashed = runs
+    assert "RuntimeError: rank 1 gave up" in crashed.console
+    assert "ranktrack skips" not in whole.console
+    return whole
+
+
+def assert_example_learned(key, artifact, printed):
+    run = only_run()
+    assert_loss_falls(run, key)
+    assert run.params["data"] == "sample"
+    assert artifact in run.artifacts
+    assert printed in run.console
     return run

@@ -5,4 +5,3 @@ import pytest
 def _on_the_cpu(monkeypatch):
     """The expected numbers are a CPU's, and two ranks cannot share one GPU."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setenv("DS_ACCELERATOR", "cpu")

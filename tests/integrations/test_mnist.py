@@ -12,6 +12,7 @@ from ranktrack_integrations.mnist import load_data, main, make_model
 from tests.integrations.common import assert_loss_falls, only_run, values
 from tests.support.jobs import require_program, torchrun
 from tests.support.readback import read_comet, read_mlflow, read_wandb
+from tests.support.slurm import in_slurm
 
 MNIST = ["-m", "ranktrack_integrations.mnist"]
 METRICS = {f"{part}/{name}" for part in ("train", "val") for name in ("loss", "accuracy")}
@@ -86,6 +87,12 @@ def test_it_joins_mpirun_and_counts_mistakes_over_uneven_shards(jobs):
     require_program("mpirun", "openmpi-bin")
     jobs.run("mpirun", "--oversubscribe", "-n", 3, "ranktrack-mnist", "--epochs", 1)
     assert_trained_one_epoch(ranks=3)
+
+
+@pytest.mark.slow
+def test_it_joins_srun(jobs):
+    in_slurm(jobs, "srun -n 2 ranktrack-mnist --epochs 1")
+    assert_trained_one_epoch(ranks=2)
 
 
 @pytest.mark.slow

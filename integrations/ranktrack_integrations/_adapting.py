@@ -1,0 +1,52 @@
+"""Picks what a tracker can take out of what a framework reports or saves."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from ranktrack import Tracker
+
+
+def scalars(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The numbers in `values`. Frameworks let users report anything, so the rest is no error here."""
+    found: dict[str, Any] = {}
+    for key, value in values.items():
+        name = f"{prefix}{key}"
+        if isinstance(value, Mapping):
+            found.update(scalars(value, f"{name}/"))
+        elif isinstance(value, Real) or all(size == 1 for size in getattr(value, "shape", [0])):
+            found[name] = value
+        elif value is not None:
+            warnings.warn(f"ranktrack skips {name!r}: it is not a single number.", stacklevel=1)
+    return found
+
+
+class SavedFiles:
+    """Logs the files that appear or change in a folder, for frameworks that do not announce them."""
+
+    def __init__(self, tracker: Tracker, folder: str | Path, patterns: str | Sequence[str]) -> None:
+        self._tracker, self._folder = tracker, Path(folder)
+        self._patterns = [patterns] if isinstance(patterns, str) else patterns
+        self._seen = dict(self._scan())  # what is there already belongs to an earlier run
+
+    def log_new(self) -> None:
+        for path, version in self._scan():
+            if self._seen.get(path) != version:
+                self._seen[path] = version
+                self._tracker.log_artifact(path, path.relative_to(self._folder).as_posix())
+
+    def _scan(self) -> Iterator[tuple[Path, tuple[int, int]]]:
+        if self._tracker.run_dir is None:  # off rank 0, or disabled
+            return
+        for pattern in self._patterns:
+            for match in self._folder.rglob(pattern):
+                for path in (match, *match.rglob("*")):
+                    with suppress(FileNotFoundError):  # another rank may be rotating its files
+                        if path.is_file():
+                            stat = path.stat()
+                            yield path, (stat.st_mtime_ns, stat.st_size)

@@ -1,0 +1,63 @@
+"""Tracks a dmlcloud pipeline."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ranktrack import Tracker
+from ranktrack_integrations._adapting import SavedFiles, scalars
+from ranktrack_integrations._optional import needs
+
+with needs("dmlcloud"):
+    from dmlcloud import Callback, Pipeline, Stage
+
+__all__ = ["RanktrackCallback"]
+
+
+class RanktrackCallback(Callback):  # type: ignore[misc]
+    """Add it on every rank with `pipe.add_callback`, in place of `pipe.enable_wandb()`.
+
+    `checkpoints` are glob patterns within `pipe.run_dir`. The whole folder is not taken, because
+    dmlcloud writes every environment variable into it.
+    """
+
+    def __init__(
+        self, tracker: Tracker, *, checkpoints: Sequence[str] = ("*.pt", "*.pth", "*.ckpt", "*.safetensors")
+    ) -> None:
+        self._tracker, self._patterns = tracker, checkpoints
+        self._files: SavedFiles | None = None
+        self._rows = 0
+
+    def pre_run(self, pipe: Pipeline) -> None:
+        self._tracker.log_params(pipe.config)
+        if pipe.run_dir is not None:
+            self._files = SavedFiles(self._tracker, pipe.run_dir, self._patterns)
+
+    def pre_stage(self, stage: Stage) -> None:
+        self._rows = stage.step_history.num_steps
+
+    def post_step(self, stage: Stage) -> None:
+        if stage.step_history.num_steps > self._rows:  # it gains a row only every 50 steps
+            self._rows = stage.step_history.num_steps
+            # Counts run on across stages, which often share keys.
+            step = sum(each.global_step for each in stage.pipe.stages)
+            self._tracker.log_metrics(scalars(stage.step_history.last(), "step/"), step)
+
+    def post_epoch(self, stage: Stage) -> None:
+        epoch = sum(each.current_epoch for each in stage.pipe.stages)
+        self._tracker.log_metrics(scalars(stage.history.last()), epoch)
+        self._hand_on()
+
+    def post_stage(self, stage: Stage) -> None:
+        self.post_step(stage)  # the steps since the last row have just been reduced
+
+    def cleanup(self, pipe: Pipeline, exc_type: Any, exc_value: Any, traceback: Any) -> None:
+        self._hand_on()
+        if exc_type is KeyboardInterrupt:  # the pipeline swallows it, so nobody else will see it
+            self._tracker.finish("killed")
+
+    def _hand_on(self) -> None:
+        if self._files:
+            self._files.log_new()
+        self._tracker.flush()

@@ -1,0 +1,118 @@
+"""Tracks a Lightning `Trainer` or Fabric."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import secrets
+import sys
+import time
+from collections import Counter
+from collections.abc import Mapping
+from multiprocessing.context import get_spawning_popen
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from ranktrack import Tracker, make_tracker
+from ranktrack_integrations._adapting import scalars
+from ranktrack_integrations._optional import needs
+
+with needs("lightning"):
+    from lightning.pytorch.loggers import Logger
+    from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+__all__ = ["RanktrackLogger"]
+
+
+class RanktrackLogger(Logger):
+    """Takes `make_tracker`'s arguments, and makes the tracker once Lightning has started the ranks."""
+
+    def __init__(self, *args: Any, checkpoints: bool = True, **kwargs: Any) -> None:
+        self._settings = dict(inspect.signature(make_tracker).bind(*args, **kwargs).arguments)
+        self._checkpoints = checkpoints
+        self._tracker: Tracker | None = None
+        self._early_params: list[Any] = []
+        self._saved: dict[str, tuple[str, int]] = {}
+        self._last_row: object = None
+        self._stage_ends: Counter[object] = Counter()
+        # ddp_spawn starts new workers for each of fit and test. They continue one run by this id.
+        self._spawn_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+        self._parent = os.getpid()
+        self._has_spawned = False
+
+    @property
+    def experiment(self) -> Tracker:
+        """This rank's tracker. `Trainer` asks for it as soon as the process group is up."""
+        if self._tracker is None:
+            settings = self._settings
+            if not (settings.get("run_id") or os.environ.get("RANKTRACK_RUN_ID")):
+                if os.getpid() != self._parent:
+                    # Not as an argument, which would have to be equal on all nodes.
+                    os.environ["RANKTRACK_RUN_ID"] = self._spawn_id
+                elif self._has_spawned:
+                    settings = {**settings, "run_id": self._spawn_id}
+            self._tracker = make_tracker(**settings)
+            while self._early_params:
+                self._tracker.log_params(self._early_params.pop(0))
+        return self._tracker
+
+    @property
+    def name(self) -> str:
+        return self._settings.get("project") or "ranktrack"
+
+    @property
+    def version(self) -> str:
+        """With `name`, the default folder for checkpoints."""
+        return (self._tracker and self._tracker.run_id) or self._spawn_id
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        if self._tracker or dist.is_initialized():
+            self.experiment.log_params(params)
+        else:
+            self._early_params.append(params)
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        # Testing twice, say with two checkpoints, repeats a step. The results must not be averaged.
+        self._last_row = (step, *metrics)
+        if step is not None:
+            step += self._stage_ends[self._last_row]
+        self.experiment.log_metrics(scalars(metrics), step)
+
+    def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
+        if not self._checkpoints:
+            return
+        monitor = checkpoint_callback.monitor
+        # Fixed names, so that each supersedes the one before. Without a monitor, "best" is the latest.
+        best = f"best-{monitor.replace('/', '-')}.ckpt" if monitor else "last.ckpt"
+        paths = {"last.ckpt": checkpoint_callback.last_model_path}
+        paths[best] = checkpoint_callback.best_model_path or paths.get(best)
+        for name, path in paths.items():
+            if path and Path(path).is_file():  # not so on remote storage
+                version = (path, Path(path).stat().st_mtime_ns)
+                if self._saved.get(name) != version:
+                    self._saved[name] = version
+                    self.experiment.log_artifact(path, name)
+
+    def finalize(self, status: str) -> None:
+        """Called after each of fit, validate and test. Unless one fails, the run ends with the process."""
+        self._stage_ends[self._last_row] += 1
+        self._last_row = None
+        if status != "failed":
+            if self._tracker or self._early_params:
+                self.experiment.flush()
+        elif self._tracker:
+            # Lightning turns both of these into an ordinary exit.
+            stopped = isinstance(sys.exc_info()[1], KeyboardInterrupt | SIGTERMException)
+            self._tracker.finish("killed" if stopped else None if sys.exc_info()[1] else "failed")
+            self._tracker = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        if get_spawning_popen():
+            self._has_spawned = True
+            if self._tracker:  # a run has one writer at a time
+                self._spawn_id = self.version
+                self._tracker.finish()
+                self._tracker = None
+        return {**vars(self), "_tracker": None}

@@ -1,0 +1,38 @@
+import pytest
+
+from tests.integrations.common import EXAMPLES, assert_example_learned, whole_then_crashed
+from tests.support.jobs import torchrun
+
+pytestmark = pytest.mark.slow
+
+SCRIPT = """
+from accelerate import Accelerator
+from ranktrack import make_tracker
+from ranktrack_integrations.accelerate import RanktrackTracker
+
+for crash in (False, True):
+    tracker = make_tracker()
+    adapter = RanktrackTracker(tracker)
+    accelerator = Accelerator(cpu=True, log_with=adapter)
+    accelerator.init_trackers("ignored", config={"lr": 0.1})
+    rank = accelerator.process_index
+    accelerator.log({"rank 0 alone": 1.0 + rank, "note": "hello"}, step=3)
+    tracker.log_metrics({"loss": [1.0, 5.0][rank]}, 3, weight=[30, 10][rank])
+    accelerator.wait_for_everyone()
+    if crash and rank == 1:
+        raise RuntimeError("rank 1 gave up")
+    accelerator.wait_for_everyone()
+    adapter.finish()  # as `end_training` would, but keeping the process group for the second run
+"""
+
+
+def test_both_ways_to_log_give_what_they_promise_and_a_crash_on_rank_1_fails_the_run(jobs):
+    run = whole_then_crashed(jobs.run(*torchrun(2), jobs.script(SCRIPT), check=False))
+    assert run.metrics == {"rank 0 alone": [(3, 1.0)], "loss": [(3, 2.0)]}
+    assert (run.params, run.texts) == ({"lr": 0.1}, {"note": "hello"})
+
+
+def test_the_example_learns(jobs):
+    jobs.run(*torchrun(2), EXAMPLES / "accelerate_mnist.py", "--epochs", 1)
+    run = assert_example_learned("train/loss", "checkpoint", "epoch 1")
+    assert len(list(run.artifacts["checkpoint"].glob("random_states_*"))) == 2

@@ -1,0 +1,116 @@
+import sys
+
+import pytest
+import torch
+
+from ranktrack import list_runs
+from tests.integrations.common import EXAMPLES, assert_example_learned, only_run, whole_then_crashed
+
+pytestmark = pytest.mark.slow
+
+MODULE = """
+import os, signal, sys, lightning as L, torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from ranktrack_integrations.lightning import RanktrackLogger
+
+class Echo(L.LightningModule):
+    def __init__(self, error=None, lr=0.1):
+        super().__init__()
+        self.save_hyperparameters()
+        self.layer = torch.nn.Linear(1, 1)
+
+    def training_step(self, batch):
+        if self.global_step == 1 and self.global_rank == self.trainer.world_size - 1:
+            if self.hparams.error == "crash":
+                raise RuntimeError("rank 1 gave up")
+            if self.hparams.error:
+                os.kill(os.getpid(), getattr(signal, self.hparams.error))
+        self.log("loss", self.global_step + 10.0 * self.global_rank)
+        self.log("count", 1.0 + self.global_rank, sync_dist=True, reduce_fx="sum")
+        return self.layer(batch).sum()
+
+    def test_step(self, batch):
+        self.log("test", batch.mean() + self.global_rank)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.hparams.lr)
+
+def data(value):
+    return torch.utils.data.DataLoader(torch.full((4, 1), value))
+
+def make_trainer(**how):
+    logger = RanktrackLogger(project="echo")
+    logger.log_hyperparams({"early": True})
+    return L.Trainer(
+        accelerator="cpu", max_epochs=2, log_every_n_steps=1, enable_progress_bar=False, logger=logger,
+        callbacks=[ModelCheckpoint(monitor="loss"), ModelCheckpoint()], **how,
+    )
+"""
+TWO_RANKS = """
+if __name__ == "__main__":
+    trainer, model = make_trainer(devices=2, strategy=sys.argv[1]), Echo()
+    trainer.fit(model, data(0.0))
+    for value in sys.argv[2:]:
+        trainer.test(model, data(float(value)))
+    trainer.logger.experiment.log_text("after", "in the first process")
+    trainer.logger.experiment.finish()
+    make_trainer(devices=2, strategy=sys.argv[1]).fit(Echo("crash"), data(0.0))
+"""
+
+
+@pytest.mark.parametrize(
+    ("strategy", "tests", "points"),
+    [("ddp", [1, 7], [(4, 1.5), (5, 7.5)]), ("ddp_spawn", [1], [(0, 1.5)])],
+    ids=["ddp", "ddp_spawn"],
+)
+def test_fit_and_test_share_one_run_and_a_crash_on_rank_1_fails_the_run(jobs, strategy, tests, points):
+    job = jobs.run(sys.executable, jobs.script(MODULE + TWO_RANKS), strategy, *tests, check=False)
+    run = whole_then_crashed(job)
+    assert run.metrics["loss"] == [(0, 5), (1, 6), (2, 7), (3, 8)]
+    assert run.metrics["count"] == [(0, 3), (1, 3), (2, 3), (3, 3)]
+    assert run.metrics["test"] == points
+    assert (run.project, run.params["lr"], run.params["early"]) == ("echo", 0.1, True)
+    assert list(run.texts) == ["after"]
+    epochs = {name: torch.load(path)["epoch"] for name, path in run.artifacts.items()}
+    assert epochs == {"best-loss.ckpt": 0, "last.ckpt": 1}
+
+
+def test_signals_kill_the_run_although_lightning_turns_them_into_exits(jobs):
+    script = """
+for name in ("SIGTERM", "SIGINT"):
+    try:
+        make_trainer().fit(Echo(name), data(0.0))
+    except SystemExit:
+        pass
+"""
+    jobs.python(MODULE + script)
+    assert [run.status for run in list_runs("runs")] == ["killed", "killed"]
+
+
+def test_fabric_gets_the_mean_and_a_crash_on_rank_1_fails_the_run(jobs):
+    script = """
+import lightning as L
+from ranktrack_integrations.lightning import RanktrackLogger
+
+logger = RanktrackLogger()
+fabric = L.Fabric(accelerator="cpu", devices=2, loggers=logger)
+logger.experiment.log_text("early", "before there are ranks")
+fabric.launch()
+logger.log_hyperparams({"lr": 0.1})
+fabric.log("loss", 1.0 + 4 * fabric.global_rank, step=7)
+logger.experiment.log_metrics({"weighed": 1.0 + 4 * fabric.global_rank}, 7, weight=[3, 1][fabric.global_rank])
+fabric.barrier()
+if fabric.global_rank == 1:
+    raise RuntimeError("rank 1 gave up")
+fabric.barrier()
+"""
+    jobs.python(script, check=False)
+    run = only_run("failed")
+    assert "RuntimeError: rank 1 gave up" in run.console
+    assert list(run.texts) == ["early"]
+    assert (run.params, run.metrics) == ({"lr": 0.1}, {"loss": [(7, 3)], "weighed": [(7, 2)]})
+
+
+def test_the_example_learns(jobs):
+    jobs.run(sys.executable, EXAMPLES / "lightning_mnist.py", "--devices", 2, "--epochs", 1)
+    assert_example_learned("train/loss", "last.ckpt", "test/accuracy")

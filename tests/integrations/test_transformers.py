@@ -1,0 +1,58 @@
+import json
+
+import pytest
+
+from tests.integrations.common import EXAMPLES, assert_example_learned, whole_then_crashed
+from tests.support.jobs import torchrun
+
+pytestmark = pytest.mark.slow
+
+SCRIPT = """
+import torch
+from transformers import Trainer, TrainingArguments
+from ranktrack import make_tracker
+from ranktrack_integrations.transformers import RanktrackCallback
+
+class Echo(torch.nn.Linear):
+    "Its loss is its input."
+    def forward(self, x, labels):
+        if crash and args.process_index == 1 and trainer.state.global_step == 1:
+            raise RuntimeError("rank 1 gave up")
+        return {"loss": x.mean() + 0 * self.weight.sum(), "logits": x}
+
+def rows(*values):
+    return [{"x": torch.tensor([value]), "labels": 0} for value in values]
+
+for crash in (False, True):
+    args = TrainingArguments(
+        "out", use_cpu=True, report_to="none", hub_token="hf_not_for_your_eyes", disable_tqdm=True,
+        num_train_epochs=2, per_device_train_batch_size=1, per_device_eval_batch_size=1, logging_steps=1,
+        eval_strategy="epoch", save_strategy="epoch", metric_for_best_model="loss",
+    )
+    with make_tracker() as tracker:
+        trainer = Trainer(
+            Echo(1, 1, bias=False), args, train_dataset=rows(1.0, 5.0), eval_dataset=rows(1.0, 2.0, 6.0),
+            callbacks=[RanktrackCallback(tracker)],
+        )
+        trainer.train()
+        trainer.evaluate(rows(10.0, 20.0))
+        trainer.predict(rows(7.0, 9.0))
+"""
+
+
+def test_losses_are_global_and_a_crash_on_rank_1_fails_the_run(jobs):
+    run = whole_then_crashed(jobs.run(*torchrun(2), jobs.script(SCRIPT), check=False))
+    assert run.metrics["train/loss"] == [(1, 3), (2, 3)]
+    assert run.metrics["eval/loss"] == [(1, 3), (2, 3), (2, 15)]
+    assert run.metrics["test/loss"] == [(2, 8)]
+    assert run.params["num_train_epochs"] == 2
+    assert "not_for_your_eyes" not in str(run.params)
+    for name, step in (("checkpoint", 2), ("best-checkpoint", 1)):
+        assert json.loads((run.artifacts[name] / "trainer_state.json").read_text())["global_step"] == step
+        assert len(list(run.artifacts[name].glob("rng_state_*"))) == 2
+
+
+def test_the_example_learns(jobs):
+    jobs.run(*torchrun(2), EXAMPLES / "transformers_mnist.py", "--epochs", 1)
+    run = assert_example_learned("train/loss", "checkpoint", "eval_accuracy")
+    assert run.params["model.model_type"] == "resnet"
