@@ -46,9 +46,11 @@ def test_flush_confirms_online_only_what_the_server_has(place, monkeypatch):
 
 
 @at("wandb-online")
-def test_data_that_the_sdk_gave_up_on_is_not_confirmed(place):
+@pytest.mark.parametrize("refused", [b"file_stream", b"upsertBucket", b"createRunFiles"])
+def test_data_that_the_sdk_gave_up_on_is_not_confirmed(place, refused):
     backend = place.open(options=QUICK)
-    place.server.fail = lambda request: 403 if "file_stream" in request.path else None
+    place.server.fail = lambda request: 403 if refused in request.path.encode() + request.body else None
+    backend.write([Params(values={"lr": 0.1}, time=NOW)])
     backend.write(points("a", [0]))
     with pytest.raises(BrokenPipeError, match="refused"):
         backend.close("finished")

@@ -184,7 +184,7 @@ class Comet(StandIn):
 
 class _WandbRun:
     def __init__(self, id, project):
-        self.found = Found(id=id, project=project)
+        self.found = Found(id=id, project=project, status="running")
         self.config, self.preempting = "{}", False
         self.streams = {"wandb-history.jsonl": [], "output.log": [], "wandb-summary.json": []}
 
@@ -268,8 +268,6 @@ class Wandb(StandIn):
         if "upsertBucket" in query:
             id = given.get("name") or given["id"]
             run = self._runs.setdefault(id, _WandbRun(id, given.get("project")))
-            if not given.get("id") or run.found.status is None:
-                run.found.status, run.preempting = "running", False
             run.found.name = given.get("displayName") or run.found.name
             run.found.tags = given.get("tags") or run.found.tags
             run.config = given.get("config") or run.config
@@ -282,6 +280,8 @@ class Wandb(StandIn):
         if re.search(r"\b(bucket|run)\(name", query):
             run = self._runs.get(given["name"])
             if "RunResumeStatus" in query:
+                if run:
+                    run.found.status, run.preempting = "running", False
                 return {"model": {"bucket": run and run.describe()}}
             return {"project": {"run": run and run.describe()}}
         if re.search(r"\bviewer\b", query):

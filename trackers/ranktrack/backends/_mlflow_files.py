@@ -7,7 +7,7 @@ import tempfile
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ranktrack._records import Artifact, Console, Image, Text
 from ranktrack.backends._names import NOT_A_PATH, Names, Rule
@@ -98,6 +98,6 @@ class Files:
             self._warn(f"files of an older {name!r} remain, since MLflow could not delete them: {error}")
 
 
-def delete_artifact(client: MlflowClient, run_id: str, name: str) -> None:
+def delete_artifact(client: Any, run_id: str, name: str) -> None:
     """Private API: the client has no call for this."""
     client._tracking_client._get_artifact_repo(run_id).delete_artifacts(name)

@@ -6,6 +6,7 @@ import contextlib
 import json
 import math
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -66,10 +67,16 @@ def busy(run: Any) -> bool:
     return bool(result.response.poll_exit_response.operation_stats.total_operations)
 
 
-def gave_up(run: Any) -> bool:
-    """After an answer such as 403 the helper process stops uploading, and `finish` still succeeds."""
+def gave_up(run: Any, *, ended: bool) -> bool:
+    """After an answer such as 403 the helper process stops uploading, and `finish` still succeeds.
+
+    A lost config or media upload counts only at the end, so that it cannot hold up the metrics.
+    """
+    signs = b"filestream: fatal error"
+    if ended:
+        signs += b"|runupserter: failed to upload changes|runfiles: CreateRunFiles returned error"
     log = Path(run.settings.log_internal)
     if not log.exists():
         return False
     with log.open("rb") as lines:
-        return any(b"filestream: fatal error" in line for line in lines)
+        return any(map(re.compile(signs).search, lines))

@@ -104,7 +104,7 @@ class WandbBackend:
         """The SDK confirms nothing before `finish`, so send a mark and look for it where the data goes."""
         if self._unconfirmed and not (self._online and time.monotonic() < self._next_check):
             with self._explained():
-                self._check_uploading()
+                self._check_uploading(ended=False)
                 mark = self.run.summary["_ranktrack"] = uuid.uuid4().hex
                 arrived = self._on_server if self._online else self._on_disk
                 deadline = time.monotonic() + CONFIRM_WAIT
@@ -121,7 +121,7 @@ class WandbBackend:
                 self.run.finish({"finished": 0, "killed": 255}.get(status, 1))
         except Exception as error:  # a second `finish` would succeed without doing anything
             raise BrokenPipeError(str(error)) from error
-        self._check_uploading()
+        self._check_uploading(ended=True)
 
     def _write_one(self, record: Record) -> None:
         import wandb
@@ -189,8 +189,8 @@ class WandbBackend:
             self._warn(f"W&B at {self._server} does not confirm what it has received; still trying")
             return False
 
-    def _check_uploading(self) -> None:
-        if self._online and gave_up(self.run):
+    def _check_uploading(self, *, ended: bool) -> None:
+        if self._online and gave_up(self.run, ended=ended):
             self.run.finish(1)
             raise BrokenPipeError(f"W&B at {self._server} refused the run's data. Check WANDB_API_KEY.")
 
