@@ -70,6 +70,24 @@ def test_one_backends_failure_does_not_touch_the_others(ledger):
     assert threading.current_thread() not in first.threads
 
 
+def test_an_instance_that_lost_its_helper_gets_the_unconfirmed_points_again():
+    class Fragile(Collecting):
+        broke = False
+
+        def close(self, status):
+            if not self.broke:
+                self.broke, self.points = True, []
+                raise BrokenPipeError
+            super().close(status)
+
+        def flush(self):
+            return False
+
+    with make_tracker(backend := Fragile()) as tracker:
+        log(tracker)
+    assert (backend.points, backend.status) == (POINTS, "finished")
+
+
 def test_a_dead_uploader_is_restarted(ledger):
     with make_tracker("ledger") as tracker:
         log(tracker, range(25))

@@ -125,6 +125,7 @@ def test_what_only_sounds_like_a_secret_is_kept():
         "author": "me",
         "url": "https://host:80/a?b=c",
         "hub_token": None,
+        "PWD": "/home/me/project",
     }
     assert flat(kept) == kept
 

@@ -118,7 +118,7 @@ class Backend(Protocol):
 
         `TrackerError`, `ValueError` or `TypeError` means that one of them will never be accepted:
         they come again in smaller batches until it is found and skipped. `BrokenPipeError` means
-        that this object is beyond repair: a new one continues from the saved position.
+        that all since the last confirmation is lost: it comes again, after another `open`.
         """
 
     def flush(self) -> bool | None:

@@ -85,7 +85,9 @@ def make_tracker(
 
     disabled = settings.mode == "disabled"
     session = (
-        Session(place, prefix, settings.run_id) if disabled else _record(settings, place, prefix, masker)
+        Session(place, prefix, settings.run_id, masker)
+        if disabled
+        else _record(settings, place, prefix, masker)
     )
     _sessions.add(session)
     if flat and session.wants_files():

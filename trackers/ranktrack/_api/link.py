@@ -16,11 +16,17 @@ from ranktrack._mailbox.mail import Inbound, Outbound
 from ranktrack._mailbox.slots import Phase, Receiver, Sender
 from ranktrack._rules import launchers
 from ranktrack._rules.tables import Event
-from ranktrack._runtime import Bell, start_thread
+from ranktrack._runtime import Bell, start_thread, wait_until
 
 
 def introduction() -> Event:
     return {"kind": "join", "host": socket.gethostname(), "node": node_name()}
+
+
+def _own_agent() -> tuple[str, int] | None:
+    """A program that a tracked worker starts inherits its rank, and must not take over its mailbox."""
+    agent, me = launchers.agent_address(os.environ), str(os.getpid())
+    return agent if agent and os.environ.setdefault("_RANKTRACK_WORKER", me) == me else None
 
 
 class Link:
@@ -33,66 +39,87 @@ class Link:
         on_phase: Callable[[Phase], None],
     ) -> None:
         self.outbound = Outbound(outbox, on_hello, on_phase)
-        self.is_wanted = False
-        """Whether there is a store, and there are other ranks."""
-        self.was_waited_for = False
-        self.error: str | None = None
-        self._inbound: Inbound | None = None
         self._prefix, self._place, self._outbox = prefix, place, outbox
-        self._agent = launchers.agent_address(os.environ)
+        self._agent = _own_agent()
         self._source: Store | tuple[str, int] | None = None
         self._work: Callable[[Store], None] | None = None
+        self._inbound: Inbound | None = None
+        self._error: str | None = None
         self._bell = Bell()
-        self._closed = False
-        self.thread = start_thread("mail", self._run)
-
-    def find_store(self) -> bool:
-        """torchrun's store if there is one, so that a crash before `init_process_group` is heard of too."""
-        place = self._place
-        is_stranger = place.is_assumed and place.group and place.group.rank != place.rank
-        if not self.is_wanted and place.rank is not None and (place.world_size or 1) > 1 and not is_stranger:
-            if self._agent and "torch" in sys.modules:
-                self._source = self._agent
-            elif place.group:
-                self._source = place.group.store
-            self.is_wanted = self._source is not None
-        return self.is_wanted
-
-    def receive(self, inbound: Inbound, hello: dict[str, Any]) -> None:
-        size = inbound.world_size = self._place.world_size or 1
-        self._inbound = inbound
-        self._start(lambda store: inbound.run(Receiver(store, size, hello, node_name())))
-
-    def send(self) -> None:
-        rank, size = self._place.rank or 0, self._place.world_size or 1
-        self._start(
-            lambda store: self.outbound.run(
-                Sender(store, rank, self._outbox, introduction()), size, node_name()
-            )
-        )
+        self._thread = start_thread("mail", self._run)
 
     @property
     def is_started(self) -> bool:
         return self._work is not None
 
-    def close(self) -> None:
-        self._closed = self.outbound.leaving = True
+    @property
+    def is_up(self) -> bool:
+        return self.is_started and self._thread.is_alive() and not self.outbound.leaving
+
+    def receive(self, inbound: Inbound, hello: dict[str, Any]) -> None:
+        """Start rank 0's end, if there is now a store and it has not been started. `send` does likewise."""
+        if size := self._find_store():
+            self._inbound, inbound.world_size = inbound, size
+            self._start(lambda store: inbound.run(Receiver(store, size, hello, node_name())))
+
+    def send(self) -> None:
+        if (size := self._find_store()) and (rank := self._place.rank):
+            join = introduction()
+            self._start(
+                lambda store: self.outbound.run(Sender(store, rank, self._outbox, join), size, join["node"])
+            )
+
+    def close(self, timeout: float) -> None:
+        self.outbound.leaving = True
         self._bell.ring()
         self.outbound.bell.ring()
+        wait_until(lambda: not self._thread.is_alive(), timeout)
+
+    def problem(self, *, was_answered: bool) -> str | None:
+        """Why this rank's values are not reduced with the others', if they are not."""
+        place = self._place
+        if place.group and place.is_mistaken:
+            return (
+                f"this process is rank {place.group.rank}, but nothing said so when its tracker was made, "
+                "and it has a run of its own: pass rank=, or call make_tracker after init_process_group"
+            )
+        if place.rank == 0 and place.expects_others and not place.group:
+            return "there are several ranks but no process group: rank 0's values are not reduced"
+        if place.rank == 0 and self._error:
+            return f"lost the other ranks, so values are not reduced from here on: {self._error}"
+        if place.rank and not (was_answered and place.group and self.is_up) and self._outbox.has_values:
+            why = (
+                "rank 0 has finished or does not answer"
+                if was_answered
+                else "rank 0 has no such tracker open"
+            )
+            why = self._error or (why if place.group else "there is no process group")
+            return f"nobody collects the values of rank {place.rank}: {why}"
+        return None
+
+    def _find_store(self) -> int:
+        """Returns the world size if it is time to start. torchrun's store is there before any group is."""
+        place, size = self._place, self._place.world_size or 1
+        if self.is_started or size == 1 or place.is_mistaken:
+            return 0
+        self._source = (
+            self._agent if self._agent and "torch" in sys.modules else place.group and place.group.store
+        )
+        return 0 if self._source is None else size
 
     def _start(self, work: Callable[[Store], None]) -> None:
         self._work = work
         self._bell.ring()
 
     def _run(self) -> None:
-        while not (self._work or self._closed):
+        while not (self._work or self.outbound.leaving):
             self._bell.sleep(60)
         try:
             if self._work:
                 self._work(own_client(self._source, self._prefix))
         except RuntimeError as error:
-            self.error = str(error).splitlines()[0]
+            self._error = str(error).partition("\n")[0]
         finally:
-            if self._inbound:
-                self._inbound.fall_silent()
             self._source = None
+            if self._inbound:
+                self._inbound.is_silent = True

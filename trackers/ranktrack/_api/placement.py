@@ -20,7 +20,7 @@ class Placement:
         """The first default group that was seen, even if it has been destroyed since."""
         self._variables = None if self.group else launchers.detect(os.environ)
         self.rank, self.world_size, self.reason = self._decide(rank)
-        self.is_assumed = self.reason == "no launcher"
+        self._is_assumed = self.reason == "no launcher"
 
     @classmethod
     def fixed(cls, rank: int, world_size: int | None) -> Placement:
@@ -49,6 +49,11 @@ class Placement:
     def expects_others(self) -> bool:
         return bool(self.rank) or (self.world_size or 1) > 1
 
+    @property
+    def is_mistaken(self) -> bool:
+        """Whether it took itself for a world of one, and a later group says that it is not rank 0."""
+        return bool(self.group and self.group.rank and self._is_assumed)
+
     def look(self) -> None:
         """Adopt the process group, if one has appeared."""
         if self.group is None and (group := live_group()):
@@ -65,7 +70,7 @@ class Placement:
         self.look()
         if self.rank is None:
             found = self._variables
-            self.is_assumed = found is None
+            self._is_assumed = found is None
             self.world_size = found.world_size if found else 1
             self.rank = found.rank if found else 0
 

@@ -1,8 +1,9 @@
-"""A tracker that stores: the pump's thread, from the first call to the end of the run."""
+"""A tracker that stores: its pump's thread, from the first call to the end of the run."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -33,6 +34,7 @@ AFTER_A_SIGNAL = 20.0
 _FLUSH_WAIT = 2.0
 _GPU_WAIT = 3.0
 _OVERTIME = 3.0  # past the limit, for the journal's last entries
+_FINISHED = "this tracker has finished, so what is logged now is not stored"
 
 
 class RecordingSession(Session):
@@ -40,54 +42,62 @@ class RecordingSession(Session):
     """Once one tracker of this process has been answered, later ones wait longer for rank 0."""
 
     def __init__(self, settings: Settings, place: Placement, prefix: str, masker: Masker) -> None:
-        super().__init__(place, prefix, settings.run_id, threaded=True)
-        self.settings, self.masker = settings, masker
+        super().__init__(place, prefix, settings.run_id, masker, threaded=True)
+        self.settings = settings
         self.signal: Cause | None = None
         """The last one that the program handled."""
         self._deadline = Deadline()
         self._endings: list[Cause | None] = []
         self._outbox = self.pump.outbox = Outbox(self.warn)
         self._hello: dict[str, Any] | None = None
+        """What rank 0 tells every rank at the start."""
+        self._unanswered: int | None = None
+        """What the last flush waited for in vain."""
         self._sampler = Sampler(lambda values: self._post({"kind": "system", "values": values}))
-        self._writer: Writer | None = None
-        if not place.rank:
-            self._writer = Writer(settings, prefix, place, self._outbox, self._deadline, masker, self.warn)
+        self._standby = (
+            None
+            if place.rank
+            else Writer(settings, prefix, place, self._outbox, self._deadline, masker, self.warn)
+        )
         self.warn.keep = self._keep_warning
         self._link = Link(prefix, place, self._outbox, self._on_hello, self._on_phase)
         self._console = None if settings.console == "off" else Listener(settings.console)
         self.pump.thread = self._thread = start_thread("pump", self._run)
 
+    @property
+    def _writer(self) -> Writer | None:
+        """None once this is known not to be rank 0."""
+        return None if self.place.rank or self.is_inert else self._standby
+
     # Called by the user's threads and the signal watcher.
 
     def identify(self) -> None:
         self.locate()
-        if (writer := self._writer) and self.place.rank == 0 and not self.is_inert:
+        if (writer := self._writer) and self.place.rank == 0:
             wait_until(lambda: writer.recorder or not writer.thread.is_alive(), 30)
             if writer.recorder:
                 self.run_id, self.run_dir = writer.recorder.summary.id, writer.recorder.folder
 
     def wants_files(self) -> bool:
-        if self.is_inert or self.place.rank:
+        if not self._writer:
             return super().wants_files()
         if self._endings:
-            self.warn(self._FINISHED)
+            self.warn(_FINISHED)
         return not self._endings
-
-    _FINISHED = "this tracker has finished, so what is logged now is not stored"
 
     def keep(self, entry: Event, write: Callable[[Path], object] | None = None, name: str = "") -> None:
         self.identify()
-        if self._writer and not self.place.rank:
-            self._writer.keep(entry, write, name)
+        if writer := self._writer:
+            writer.keep(entry, write, name)
 
     def flush(self) -> None:
         self.place.settle()
-        self._hand_on()
+        self._hand_on({"kind": "flush"})
 
     def note_signal(self, cause: Cause) -> None:
         self.signal = cause
         self._post({"kind": "cause", **dataclasses.asdict(cause)})
-        self._hand_on(mark=False)  # the program may go on with the points that it has begun
+        self._hand_on({"kind": "hurry"})  # no flush: the program may go on with the points that it has begun
 
     def finish(self, status: Status | None, error: BaseException | None) -> None:
         if not self._endings:
@@ -108,42 +118,34 @@ class RecordingSession(Session):
             self._deadline.within(0)
             raise
 
-    def _hand_on(self, *, mark: bool = True) -> None:
+    def _hand_on(self, mark: Event) -> None:
+        """Wait for rank 0 to have all so far, unless it has yet to answer the last time."""
         outbox = self._outbox
 
-        def is_coming() -> bool:
-            return self._thread.is_alive() and not self._endings
-
-        def is_heard() -> bool:
-            return self.place.rank == 0 or (self._link.is_wanted and self._link.thread.is_alive())
-
         def put() -> int:
-            self._connect()
-            if mark:
-                outbox.put_mark({"kind": "flush"})
+            outbox.put_mark(mark)
             self._link.outbound.eager_until = outbox.put_bytes
             return outbox.put_bytes
 
-        if is_coming():
-            end = time.monotonic() + _FLUSH_WAIT
+        def has(target: int) -> bool:
+            return outbox.is_started and outbox.confirmed_bytes >= target
+
+        def is_pointless() -> bool:
+            return bool(self._endings) or not (self.place.rank == 0 or self._link.is_up)
+
+        if not self._endings:
+            end = time.monotonic() + _FLUSH_WAIT * (self._unanswered is None or has(self._unanswered))
             self.pump.call(self._connect)
-            if self.place.rank == 0 or (self.place.group and not self._link.was_waited_for):
-                self._link.was_waited_for = True
-                wait_until(
-                    lambda: self.pump.call(self._connect) or not (is_coming() and is_heard()), _FLUSH_WAIT
-                )
+            wait_until(lambda: outbox.is_started or is_pointless(), end - time.monotonic())
             target = self.pump.call(put)
-            if self._hello is not None:
-                wait_until(
-                    lambda: outbox.confirmed_bytes >= target or not (is_coming() and is_heard()),
-                    end - time.monotonic(),
-                )
+            in_time = wait_until(lambda: has(target) or is_pointless(), end - time.monotonic())
+            self._unanswered = None if in_time else target
 
     def _post(self, event: Event) -> None:
         self.pump.post(lambda: self._outbox.put_events([event]))
 
     def _keep_warning(self, line: str) -> None:
-        if self._writer and not self.place.rank:
+        if self._writer and self.place.rank == 0:
             self._writer.collector.notes.append(line)
         else:
             self._post({"kind": "console", "stream": "stderr", "text": cut(line, 10_000) + "\n"})
@@ -162,7 +164,6 @@ class RecordingSession(Session):
             wanted = phase == Phase.KILLED and not (self._endings or self.signal)
             stack = f"was here when the run was killed:\n{signals.main_stack()}" if wanted else ""
             self._post({"kind": "present", "phase": int(phase), "text": stack})
-            self._link.outbound.eager_until = self._outbox.put_bytes + 1
 
     # The pump's thread.
 
@@ -170,15 +171,14 @@ class RecordingSession(Session):
         try:
             while not self._endings:
                 self._turn()
-                self.pump.bell.sleep(TICK if self._outbox.is_started and self.place.world_size else 2 * EAGER)
+                is_settled = self._outbox.is_started and self.place.world_size
+                self.pump.bell.sleep(TICK if is_settled else 2 * EAGER)
             self._close()
         finally:
-            self._link.close()
+            self._link.close(min(2, max(self._deadline.left, 0.2)))
             self.pump.outbox = None
-            self.pump.complain(self._FINISHED)
-            self._link.thread.join(max(min(2, self._deadline.left), 0.2))
-            self.place.release()
-            self._exchange.close()
+            self.pump.complain(_FINISHED)
+            super().finish(None, None)
 
     def _turn(self, *, skip_stuck: bool = False) -> None:
         before = self._outbox.put_bytes
@@ -186,62 +186,41 @@ class RecordingSession(Session):
         self._connect()
         self.pump.turn(self._take_console, skip_stuck=skip_stuck)
         if self._outbox.put_bytes != before:
-            (
-                self._writer.collector if self._writer and not self.place.rank else self._link.outbound
-            ).bell.ring()
+            (self._writer.collector if self._writer else self._link.outbound).bell.ring()
         first = self.pump.first_logged
-        if first and (time.time() - first > WAIT_FOR_GROUP or self._is_abandoned()):
+        if first and (
+            time.time() - first > WAIT_FOR_GROUP or (self._link.is_started and not self._link.is_up)
+        ):
             self._warn_if_alone()
 
     def _take_console(self) -> None:
         if self._console:
             self._outbox.put_events(self._console.take())
 
-    def _connect(self) -> bool:
-        """Take whichever steps have become possible. Returns whether values now flow."""
+    def _connect(self) -> None:
+        """Take whichever steps have become possible."""
         place, link, writer = self.place, self._link, self._writer
-        if place.rank == 0 and writer and writer.recorder and writer.next_steps is not None:
+        if writer and writer.recorder and writer.next_steps is not None:
             if self._hello is None:
                 self._hello = {"run_id": writer.recorder.summary.id, "next_steps": writer.next_steps}
                 self._outbox.put_events([introduction()])
                 self._start_sampler()
-            if not link.is_started and link.find_store():
-                link.receive(writer.collector.inbound, self._hello)
-        elif place.rank and not link.is_started and link.find_store():
+            link.receive(writer.collector.inbound, self._hello)
+        elif place.rank:
             link.send()
         # Without a group nothing is reduced, under any launcher, though torchrun's store could carry it.
         if self._hello and not self._outbox.is_started and (place.rank == 0 or place.group):
             self._outbox.start(self._hello["next_steps"])
-        return self._outbox.is_started
 
     def _start_sampler(self) -> None:
         if self.settings.system_metrics and not self._endings:
             self._sampler.start()
 
-    def _is_abandoned(self) -> bool:
-        return self._link.is_started and not self._link.thread.is_alive()
-
     def _warn_if_alone(self) -> None:
-        place, link = self.place, self._link
-        if place.group and place.is_assumed and place.group.rank != place.rank:
-            self.warn(
-                f"this process is rank {place.group.rank}, but nothing said so when its tracker was made, "
-                "and it has a run of its own: pass rank=, or call make_tracker after init_process_group"
-            )
-        elif place.rank == 0:
-            if place.expects_others and not place.group:
-                self.warn("there are several ranks but no process group: rank 0's values are not reduced")
-            elif link.error:
-                self.warn(f"lost the other ranks, so values are not reduced from here on: {link.error}")
-        elif (self._hello is None or not place.group or self._is_abandoned()) and self._outbox.has_values:
-            why = link.error or (
-                "there is no process group"
-                if not place.group
-                else "rank 0 has no such tracker, or has finished it"
-            )
-            self.warn(f"nobody collects the values of rank {place.rank}: {why}", "alone")
+        if problem := self._link.problem(was_answered=self._hello is not None):
+            self.warn(problem, "alone")
 
-    def _until(self, condition: Callable[[], object], timeout: float, overtime: float = 0) -> None:
+    def _until(self, condition: Callable[[], object], timeout: float = math.inf, overtime: float = 0) -> None:
         end = time.monotonic() + timeout
         while not condition() and time.monotonic() < end and self._deadline.left > -overtime:
             self.pump.bell.sleep(EAGER / 2)
@@ -254,42 +233,34 @@ class RecordingSession(Session):
             console.close()
             self._outbox.put_events(console.take(everything=True))
             self._console = None
-        self._turn()
         asked, cause = time.time(), self._endings[0]
-        self._until(lambda: (self.pump.buffer.oldest_time() or asked) >= asked, _GPU_WAIT if cause else 1e9)
+        self._turn()
+        self._until(lambda: self.pump.buffer.has_given_all_before(asked), _GPU_WAIT if cause else math.inf)
         self._turn(skip_stuck=True)
         self.pump.outbox = None
         if self._outbox.dropped:
             self.warn(f"rank {self.place.rank} dropped {self._outbox.dropped} values in all")
         if cause:
             self._outbox.put_events([{"kind": "cause", **dataclasses.asdict(cause)}])
-        if self.place.rank == 0:
-            self._close_run()
+        if self._writer:
+            self._close_run(self._writer)
         else:
             self._leave_run()
 
-    def _close_run(self) -> None:
-        writer = self._writer
-        assert writer
-        self._until(lambda: self._outbox.is_started or not writer.thread.is_alive(), 1e9, _OVERTIME)
-        if writer.recorder:
-            self.run_id, self.run_dir = writer.recorder.summary.id, writer.recorder.folder
-            writer.wait_for_checkout()
+    def _close_run(self, writer: Writer) -> None:
+        self._until(lambda: self._outbox.is_started or not writer.thread.is_alive(), overtime=_OVERTIME)
+        writer.wait_for_checkout()
         self._warn_if_alone()
         self._outbox.put_mark({"kind": "done"})
         writer.collector.bell.ring()
-        self._until(lambda: not writer.thread.is_alive(), 1e9, _OVERTIME)
+        self._until(lambda: not writer.thread.is_alive(), overtime=_OVERTIME)
 
     def _leave_run(self) -> None:
         link, outbox = self._link, self._outbox
-        link.outbound.eager_until = 1 << 62
-
-        def is_gone() -> bool:
-            return not (link.is_started and link.thread.is_alive())
-
-        self._until(lambda: self._hello or is_gone(), SILENCE)
+        link.outbound.eager_until = math.inf
+        self._until(lambda: self._hello or not link.is_up, SILENCE)
         if self._rank_zero_tracks and not self._endings[0]:  # it may be uploading the run before this one
-            self._until(lambda: self._hello or is_gone() or link.outbound.last_phase == Phase.CLOSED, 1e9)
+            self._until(lambda: self._hello or not link.is_up or link.outbound.last_phase == Phase.CLOSED)
         self._turn()
         if self._hello:
             if not outbox.is_started:
@@ -298,11 +269,8 @@ class RecordingSession(Session):
                 self._turn()
             outbox.put_mark({"kind": "done"})
             link.outbound.bell.ring()
-            self._until(lambda: outbox.confirmed_bytes == outbox.put_bytes or is_gone(), 1e9)
-        if outbox.has_values and not is_gone():
-            link.error = "rank 0 did not answer in time" if self._hello else None
-            link.close()
-            link.thread.join(0.2)
+            self._until(lambda: outbox.confirmed_bytes == outbox.put_bytes or not link.is_up)
+        link.close(0)
         self._warn_if_alone()
-        if self._writer:
-            self._writer.thread.join(1)
+        if self._standby:
+            self._standby.thread.join(1)

@@ -21,6 +21,7 @@ from ranktrack._runtime import Warnings, wait_until
 
 WAIT_FOR_GROUP = 30.0
 """Seconds after the first metric."""
+_INERT = "this tracker is a forked or unpickled copy, and logs nothing: call make_tracker in this process"
 
 
 def new_run_id() -> str:
@@ -28,11 +29,13 @@ def new_run_id() -> str:
 
 
 class Session:
-    def __init__(self, place: Placement, prefix: str, run_id: str | None, *, threaded: bool = False) -> None:
+    def __init__(
+        self, place: Placement, prefix: str, run_id: str | None, masker: Masker, *, threaded: bool = False
+    ) -> None:
         self.place, self.run_id = place, run_id
         self.run_dir: Path | None = None
         self.is_inert = False
-        self.masker = Masker()
+        self.masker = masker
         self.warn = Warnings()
         self.pump = Pump(self.warn)
         self._exchange = Exchange(prefix, threaded=threaded)
@@ -43,9 +46,7 @@ class Session:
         self.is_inert = True
         self.warn.forget()
         self.pump.forget()
-        self.pump.complain(self._INERT)
-
-    _INERT = "this tracker is a forked or unpickled copy, and logs nothing: call make_tracker in this process"
+        self.pump.complain(_INERT)
 
     def locate(self) -> None:
         """Bring `place` up to date."""
@@ -64,7 +65,7 @@ class Session:
     def wants_files(self) -> bool:
         """Whether this rank keeps params, artifacts and media, or may turn out to."""
         if self.is_inert:
-            self.warn(self._INERT)
+            self.warn(_INERT)
         return False
 
     def keep(self, entry: Event, write: Callable[[Path], object] | None = None, name: str = "") -> None:
@@ -80,16 +81,14 @@ class Session:
 
     def all_reduce(self, timeout: float) -> dict[str, float]:
         if self.is_inert:
-            self.warn(self._INERT)
+            self.warn(_INERT)
             return {}
         self.place.settle()
         self.identify()
         pump = self.pump
         with self._reducing:
             asked = time.time()
-            if not wait_until(
-                lambda: pump.call(lambda: (pump.buffer.oldest_time() or asked) >= asked), timeout
-            ):
+            if not wait_until(lambda: pump.call(lambda: pump.buffer.has_given_all_before(asked)), timeout):
                 raise TrackerError(f"all_reduce waited {timeout} s for the GPU to compute the logged values")
             mine = pump.call(pump.totals.take)
             try:

@@ -17,6 +17,7 @@ from ranktrack._capture.images import to_png
 from ranktrack._journal import files
 from ranktrack._records import TrackerError
 from ranktrack._rules import params as param_rules
+from ranktrack._rules.secrets import Masker
 from ranktrack._rules.text import checked_key, checked_path, cut, encodable
 
 MAX_TEXT_LENGTH = 10_000_000
@@ -196,7 +197,7 @@ class RankTracker:
 
 
 def inert_copy(rank: int | None, world_size: int | None, run_id: str | None, run_dir: Path | None) -> Tracker:
-    session = Session(Placement.fixed(rank or 0, world_size), "", run_id)
+    session = Session(Placement.fixed(rank or 0, world_size), "", run_id, Masker())
     session.run_dir = run_dir
     session.make_inert()
     return RankTracker(session)

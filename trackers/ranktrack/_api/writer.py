@@ -66,7 +66,7 @@ class Writer:
         self.collector.logged.append(entry)
 
     def wait_for_checkout(self) -> None:
-        wait_until(lambda: not self._checkout.is_alive(), 2)
+        wait_until(lambda: not (self.recorder and self._checkout.is_alive()), 2)
 
     def _open(self) -> None:
         settings = self._settings

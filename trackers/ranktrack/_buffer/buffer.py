@@ -60,6 +60,9 @@ class Buffer:
     def clear(self) -> None:
         self._rows.clear()
 
+    def has_given_all_before(self, moment: float) -> bool:
+        return (self.oldest_time() or moment) >= moment
+
     def oldest_time(self) -> float | None:
         """When the first row that has not been taken was logged."""
         try:

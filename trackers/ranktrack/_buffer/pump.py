@@ -54,7 +54,14 @@ class Pump:
 
     def call(self, work: Callable[[], T]) -> T:
         answer: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self.post(lambda: answer.put(work()))
+
+        def reply() -> None:
+            try:
+                answer.put(work())
+            except Exception as error:  # or the caller would wait for ever
+                answer.put(error)
+
+        self.post(reply)
         while True:
             if not (self.thread and self.thread.is_alive()):
                 with self._inline:
@@ -63,6 +70,8 @@ class Pump:
                 result: T = answer.get(timeout=0.05)
             except queue.Empty:
                 continue
+            if isinstance(result, Exception):
+                raise result
             return result
 
     def turn(self, between: Callable[[], None] = lambda: None, *, skip_stuck: bool = False) -> None:

@@ -65,7 +65,7 @@ class PythonTap:
         if self._shell:
             self._shell.events.unregister("pre_run_cell", self._patch_all)
         for name, (write, own) in reversed(self._patches.items()):
-            stream = self._streams[name]
+            stream: Any = self._streams[name]
             if vars(stream).get("write") is write:  # else someone has patched on top, and still calls it
                 del stream.write
                 if own:

@@ -24,7 +24,7 @@ from ranktrack._runtime import Bell, Deadline, wait_until
 
 _HOLD = 0.15  # most points are whole one tick later, and so are written only once
 _IDLE = 0.25
-_URGENT = ("flush", "cause", "done")
+_URGENT = ("flush", "hurry", "cause", "done")
 _SHARE_FOR_RANKS = 0.75  # of the time limit; the rest is for uploads
 
 

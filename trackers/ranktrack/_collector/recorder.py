@@ -42,7 +42,7 @@ class Recorder:
             ) from error
         self.attempt = self.journal.size
         self.summary = dataclasses.replace(run, host=socket.gethostname())
-        self._saved = self._synced = -math.inf
+        self._saved = -math.inf
         self.add({"kind": "start", **dataclasses.asdict(self.summary)})
         self.journal.write()
         self._save_summary()
@@ -100,9 +100,6 @@ class Recorder:
         if not self.journal.is_behind:  # or the journal on disk might name only a deleted copy
             self.history.superseded.delete(delivered)
         if not self.summary.ended and time.monotonic() - self._saved > summary.HEARTBEAT:
-            if self._synced < self.journal.size:
-                self._synced = self.journal.size
-                self.journal.sync()
             self._save_summary()
 
     def end(self) -> None:

@@ -11,9 +11,10 @@ from ranktrack._journal import lines
 from ranktrack._journal.locks import Lock
 from ranktrack._journal.summary import WRITER_LOCK
 from ranktrack._records import TrackerError
-from ranktrack._runtime import wait_until
+from ranktrack._runtime import Bell, start_thread, wait_until
 
 MAX_UNWRITTEN_BYTES = 64 << 20
+_SYNC_EVERY = 1.0
 _RESERVE = ".reserve"
 
 
@@ -34,6 +35,8 @@ class JournalWriter:
         self.size = self._cut_torn_line()
         """Where the next entry begins, counting what is not on disk yet."""
         self.dropped = 0
+        self._bell = Bell()
+        self._syncer = start_thread("fsync", self._sync_until_closed)
         with contextlib.suppress(OSError):
             (folder / _RESERVE).write_bytes(os.urandom(1 << 15))  # room for the last entry on a full disk
 
@@ -60,10 +63,18 @@ class JournalWriter:
                 "disk",
             )
 
-    def sync(self) -> None:
-        """Make what is written survive the node."""
-        with contextlib.suppress(OSError):
-            os.fsync(self._file.fileno())
+    def _sync_until_closed(self) -> None:
+        """Makes what is written survive the node. A large checkpoint can hold fsync up for seconds."""
+        synced = 0
+        with contextlib.suppress(OSError), (self._folder / lines.JOURNAL).open("rb") as file:
+            while True:
+                is_last, size = self._file.closed, os.fstat(file.fileno()).st_size
+                if size != synced:
+                    os.fsync(file.fileno())
+                    synced = size
+                if is_last:
+                    return
+                self._bell.sleep(_SYNC_EVERY)
 
     def end(self, entry: lines.Entry) -> None:
         """Write the last entry, giving up what the disk has still not taken to make room for it."""
@@ -75,11 +86,12 @@ class JournalWriter:
             (self._folder / _RESERVE).unlink()
         self.append({**entry, "dropped": self.dropped})
         self.write()
-        self.sync()
 
     def close(self) -> None:
         self._file.close()
         self._lock.close()
+        self._bell.ring()
+        wait_until(lambda: not self._syncer.is_alive(), 1)
 
     def _cut_torn_line(self) -> int:
         size = end = self._file.seek(0, os.SEEK_END)

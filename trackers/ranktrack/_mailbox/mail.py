@@ -30,9 +30,6 @@ class Inbound:
         self.bell = Bell()
         self._on_mail = on_mail
 
-    def fall_silent(self) -> None:
-        self.is_silent = True
-
     def run(self, receiver: Receiver) -> None:
         world_size, started = self.world_size, time.monotonic()
         try:
@@ -48,7 +45,7 @@ class Inbound:
                 backlog = any(sum(len(t.data) for t in batch.tables) > full for batch in batches[:8])
                 self.bell.sleep(EAGER if joining or backlog or self.phase else tick(world_size))
         finally:
-            self.fall_silent()
+            self.is_silent = True
         receiver.post(Phase.CLOSED)
         wait_until(lambda: (receiver.fetch(), not receiver.present)[1], _LINGER)
 
@@ -59,7 +56,7 @@ class Outbound:
     def __init__(
         self, outbox: Outbox, on_hello: Callable[[dict[str, Any]], None], on_phase: Callable[[Phase], None]
     ) -> None:
-        self.eager_until = 0
+        self.eager_until: float = 0
         """Poll quickly until this many bytes of the outbox are confirmed."""
         self.leaving = False
         self.last_phase: Phase | None = None
@@ -79,8 +76,9 @@ class Outbound:
                 phase = sender.phase
                 self._on_phase(phase or Phase.OPEN)
             joining = phase is None and time.monotonic() - started < _EAGER_START
+            called = bool(phase) and outbox.confirmed_bytes < outbox.put_bytes
             backlog = phase is not None and outbox.put_bytes - outbox.taken_bytes > limit
             behind = backlog or outbox.confirmed_bytes < self.eager_until
-            self.bell.sleep(EAGER if joining or behind else tick(world_size))
+            self.bell.sleep(EAGER if joining or called or behind else tick(world_size))
         if sender.hello is not None:
             sender.leave()

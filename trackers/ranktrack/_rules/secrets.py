@@ -33,6 +33,8 @@ def is_secret(name: str, value: object) -> bool:
     if value is None or value == "" or isinstance(value, bool):
         return False
     parts = ["_".join(_WORD.findall(part)).lower() for part in name.split(".")]
+    if parts[-1] == "pwd" and str(value).startswith("/"):  # the working directory
+        return False
     if _ALWAYS.search(parts[-1]) or {"secrets", "credentials"}.intersection(parts):
         return True
     is_token = parts[-1].endswith("token") and not _VOCABULARY.search(parts[-1])

@@ -31,7 +31,7 @@ class _Child:
             data += more  # unbuffered, so as not to swallow the commands that follow
         self._parent, task = pickle.loads(data)
         self._task: Task = task
-        self._follower = Follower(task, self._report, replaceable=True)
+        self._follower = Follower(task, self._report)
         self._progress = time.monotonic(), 0
 
     def run(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import json
 import os
@@ -18,7 +19,7 @@ from typing import Any
 from ranktrack._records import Backend
 from ranktrack._runtime import start_thread
 from ranktrack._uploader.child import HURRY, STOP
-from ranktrack._uploader.follower import Follower, Task
+from ranktrack._uploader.follower import Broken, Follower, Task
 
 # Schedulers signal every process of a job, and this one has to see the run's end.
 _BOOT = """\
@@ -30,7 +31,7 @@ from ranktrack._uploader.child import main; main()
 _SYNC_RESTARTS = 2
 
 
-class Delivery:
+class Delivery(abc.ABC):
     """The state of one delivery as of the last `poll`. `tell(kind, text)` gets urls, warnings and trouble."""
 
     def __init__(self, task: Task, tell: Callable[[str, str], None]) -> None:
@@ -52,16 +53,16 @@ class Delivery:
             else:
                 self._tell(kind, value)
 
+    @abc.abstractmethod
     def hurry(self) -> None:
         """The run has ended."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def close(self) -> None:
         """End it now, finished or not."""
-        raise NotImplementedError
 
-    def _reports(self) -> Iterator[tuple[str, Any]]:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _reports(self) -> Iterator[tuple[str, Any]]: ...
 
 
 class ThreadDelivery(Delivery):
@@ -70,10 +71,15 @@ class ThreadDelivery(Delivery):
     def __init__(self, task: Task, tell: Callable[[str, str], None], backend: Backend) -> None:
         super().__init__(task, tell)
         self._queue: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
-        self._follower = Follower(task, lambda *report: self._queue.put(report), replaceable=False)
-        self._thread = start_thread(
-            "uploader", lambda: self._queue.put(("done", self._follower.run(lambda: backend)))
-        )
+        self._follower = Follower(task, lambda *report: self._queue.put(report))
+        self._thread = start_thread("uploader", lambda: self._run(backend))
+
+    def _run(self, backend: Backend) -> None:
+        while True:
+            with contextlib.suppress(Broken):
+                self._queue.put(("done", self._follower.run(lambda: backend)))
+                return
+            time.sleep(1)
 
     def hurry(self) -> None:
         self._follower.hurry()
@@ -148,7 +154,7 @@ class ProcessDelivery(Delivery):
 
     def _died(self, why: str) -> None:
         self.close()
-        self._deaths += 1
+        self._deaths = min(self._deaths + 1, 10)
         self._restart_at = time.monotonic() + min(2.0**self._deaths / 8, 2 if self._commands else 30)
         self._tell("trouble", why)
         if STOP in self._commands or (self.task.attempt is None and self._deaths > _SYNC_RESTARTS):
@@ -168,5 +174,4 @@ class ProcessDelivery(Delivery):
         if self.delivered is not None:
             self.close()
         elif not alive:
-            self._deaths = min(self._deaths, 10)
             self._died("its uploader died")

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import itertools
 import json
 import math
 import os
@@ -45,11 +43,15 @@ class GaveUp(Exception):
     pass
 
 
+class Broken(Exception):
+    """The backend has lost what it had not confirmed."""
+
+
 class Follower:
     """`report(kind, value)` gets a "url", "warning", "trouble", "read" or "saved" as they happen."""
 
-    def __init__(self, task: Task, report: Callable[[str, Any], None], *, replaceable: bool) -> None:
-        self._task, self._report, self._replaceable = task, report, replaceable
+    def __init__(self, task: Task, report: Callable[[str, Any], None]) -> None:
+        self._task, self._report = task, report
         self._masker = Masker()
         self._masker.learn({**os.environ, "options": task.options})
         self._bell = Bell()
@@ -73,7 +75,8 @@ class Follower:
         (self.stop if self._task.attempt is None else self.hurry)()
 
     def run(self, create: Callable[[], Backend]) -> bool:
-        """Returns whether all was delivered. Only an error that a new process may cure is raised."""
+        """Returns whether all was delivered. After `Broken`, another call goes on from the saved position."""
+        self._opened = self._unflushed = False
         try:
             self._info = self._run_info()
             self._backend = self._retry(create, setting_up=True)
@@ -110,8 +113,6 @@ class Follower:
             is_mine = at.offset > self._last_attempt or not alive
             if self._stopping or self._task.attempt is None or (is_mine and at.status != "running"):
                 break
-            if self._unflushed and time.monotonic() - self._flushed > FLUSH_EVERY:
-                self._flush()
             self._bell.sleep(0.05 if self._hurried else POLL)
         if self._opened or not (at.closed or self._stopping or at.status == "running"):
             self._open()
@@ -155,27 +156,32 @@ class Follower:
         self._at.status = status
 
     def _write_all(self, groups: Iterator[list[Record]]) -> None:
-        """Gathers points and console lines into large writes, and flushes only with none held back."""
+        """Gathers points and console lines into large writes."""
         points: list[Record] = []
         console: list[Record] = []
-        is_due = False
-        for records in itertools.chain(groups, [None]):
-            is_other = bool(records) and not isinstance(records and records[0], Point | Console)
-            is_full = len(points) + len(records or ()) > BATCH or len(console) >= 100
-            if records is None or is_other or is_full or is_due:
-                for held in (points, console):
-                    for start in range(0, len(held), BATCH):
-                        self._write(held[start : start + BATCH])
-                    held.clear()
-                self._report("read", self._at.offset)
-                if is_due or (self._unflushed and time.monotonic() - self._flushed > FLUSH_EVERY):
-                    self._flush()
-            is_due = False
-            if records and is_other:
+
+        def write_gathered(*, confirm: bool) -> None:
+            # Here the position covers exactly the groups before the current one.
+            for gathered in (points, console):
+                for start in range(0, len(gathered), BATCH):
+                    self._write(gathered[start : start + BATCH])
+                gathered.clear()
+            self._report("read", self._at.offset)
+            if confirm or (self._unflushed and time.monotonic() - self._flushed > FLUSH_EVERY):
+                self._flush()
+
+        after_artifact = False  # its local copy may be waiting to be deleted
+        for records in groups:
+            first = records[0] if records else None
+            alone = not isinstance(first, Point | Console | None)
+            if alone or after_artifact or len(points) + len(records) > BATCH or len(console) >= 100:
+                write_gathered(confirm=after_artifact)
+            if alone:
                 self._write(records)
-                is_due = isinstance(records[0], Artifact)
-            elif records:
-                (points if isinstance(records[0], Point) else console).extend(records)
+            else:
+                (points if isinstance(first, Point) else console).extend(records)
+            after_artifact = isinstance(first, Artifact)
+        write_gathered(confirm=after_artifact)
 
     def _write(self, records: Sequence[Record]) -> None:
         self._open()
@@ -213,10 +219,11 @@ class Follower:
             try:
                 return call()
             except Exception as error:
-                if isinstance(error, BrokenPipeError) and self._replaceable:
-                    raise
                 tries += 1
-                self._tell("trouble", str(error) if isinstance(error, TrackerError) else repr(error))
+                speaks = isinstance(error, TrackerError | OSError) and str(error)
+                self._tell("trouble", (speaks or f"{type(error).__name__}: {error}").rstrip(". "))
+                if isinstance(error, BrokenPipeError) and not self._stopping:
+                    raise Broken from error
                 # A missing key or package does not turn up while `finish` waits.
                 hopeless = setting_up and was_hurried and isinstance(error, TrackerError | ImportError)
                 if hopeless or self._stopping or (self._task.attempt is None and tries >= SYNC_TRIES):
@@ -225,9 +232,10 @@ class Follower:
 
     def _run_info(self) -> RunInfo:
         run = summary.load(self._task.folder)
-        fields = dataclasses.asdict(run)
         return RunInfo(
-            **{name: fields[name] for name in ("id", "name", "project")},
+            id=run.id,
+            name=run.name,
+            project=run.project,
             tags=tuple(run.tags),
             time=run.started,
             dir=self._task.folder,
