@@ -1,0 +1,1 @@
+"""Measurements, kept out of the tests because they depend on the machine."""

@@ -1,0 +1,237 @@
+"""The fault campaign: seeded two-rank jobs against a real MLflow server, each with one fault.
+
+python -m benchmarks.faults [--jobs 100] [--first-seed 0]
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import logging
+import multiprocessing
+import os
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+
+from ranktrack import make_tracker, read_run
+from tests.support.isolation import isolate
+from tests.support.jobs import free_port, until
+from tests.support.servers import MlflowServer
+
+STATUS_AFTER = {
+    **{f"exception on rank {rank}": "failed" for rank in (0, 1)},
+    **{f"{name} on rank {rank}": "killed" for name in ("SIGTERM", "SIGINT") for rank in (0, 1)},
+    **{f"SIGKILL on rank {rank}": "failed" for rank in (0, 1)},
+    "SIGKILL on every process": "failed",
+    "killed uploader": "finished",
+    "frozen server": "finished",
+    "killed server": "finished",
+}
+LATEST_FAULT = 6.0
+LOSS_BOUND = 1.0
+HANG = 120.0
+
+
+def value(step: int, rank: int) -> float:
+    return step + 0.25 + rank * 1000
+
+
+def train(rank: int, folder: Path, port: int, first_step: int, environ: dict[str, str]) -> None:
+    os.chdir(folder)
+    os.environ.update(environ)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    output = os.open("output", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+    with (
+        make_tracker("mlflow", project=folder.name, run_id=folder.name) as tracker,
+        Path(f"logged{rank}").open("a", buffering=1) as witness,
+    ):
+        for step in range(first_step, 10**9):
+            witness.write(f"{step} inf\n")  # the call may or may not get through
+            tracker.log_metrics({"loss": value(step, rank)}, step)
+            witness.write(f"{step} {time.time()}\n")
+            if Path(f"exception on rank {rank}").exists():
+                raise RuntimeError("injected")
+            stop = torch.tensor(float(Path("stop").exists()))
+            dist.all_reduce(stop)
+            if stop:
+                break
+            time.sleep(0.01)
+    dist.destroy_process_group()
+
+
+class Job:
+    def __init__(self, seed: int, root: Path, server: MlflowServer) -> None:
+        self.random = random.Random(seed)
+        self.fault = list(STATUS_AFTER)[seed % len(STATUS_AFTER)]
+        self.folder, self.server = root / f"job{seed}", server
+        self.run_dir = self.folder / "runs" / self.folder.name
+        self.oldest_loss = 0.0
+        self.points = 0
+        self.folder.mkdir()
+
+    def run(self) -> None:
+        ranks = self._launch(0, finish_timeout=4 if self.fault == "killed server" else 60)
+        until(lambda: self._logged(0) and self._logged(1))
+        time.sleep(self.random.uniform(0, LATEST_FAULT))
+        self._inject(ranks.pids())
+        self._join(ranks)
+        status, first = STATUS_AFTER[self.fault], {rank: self._logged(rank) for rank in (0, 1)}
+        assert read_run(self.run_dir).status == status, f"status {read_run(self.run_dir).status}"
+        if self.fault == "killed server":
+            self.server.start()
+        elif self.fault != "SIGKILL on every process":
+            assert self._stored()[0] == status, f"status on the server {self._stored()[0]}"
+        if self.random.random() < 0.5:
+            command = [sys.executable, "-m", "ranktrack", "sync", str(self.run_dir)]
+            subprocess.run(command, check=True, capture_output=True, cwd=self.folder, timeout=HANG)
+            until(lambda: not self._processes(), HANG)
+        else:
+            (self.folder / self.fault).unlink(missing_ok=True)
+            (self.folder / "stop").touch()
+            self._join(self._launch(max(*first[0], *first[1]) + 1, finish_timeout=60))
+            status = "finished"
+        self._check(status, first)
+
+    def _launch(self, first_step: int, finish_timeout: float) -> Any:
+        environ = {"RANKTRACK_FINISH_TIMEOUT": str(finish_timeout)}
+        arguments = self.folder, free_port(), first_step, environ
+        return mp.start_processes(train, arguments, nprocs=2, join=False, start_method="forkserver")
+
+    def _join(self, ranks: Any) -> None:
+        """As mp.spawn does: when one rank fails, it terminates the other."""
+        with contextlib.suppress(mp.ProcessRaisedException, mp.ProcessExitedException):
+            until(lambda: ranks.join(0.1), HANG)
+        assert all(p.exitcode != -signal.SIGKILL or "SIGKILL" in self.fault for p in ranks.processes), "hang"
+        until(lambda: not self._processes(), HANG)
+
+    def _inject(self, pids: list[int]) -> None:
+        if self.fault.startswith("exception"):
+            (self.folder / self.fault).touch()
+        elif "on rank" in self.fault:
+            os.kill(pids[int(self.fault[-1])], signal.Signals[self.fault.split()[0]])
+        elif self.fault == "SIGKILL on every process":
+            _send(self._processes(), signal.SIGKILL)
+        elif self.fault == "killed uploader":
+            _send(psutil.Process(pids[0]).children(), signal.SIGKILL)
+        elif self.fault == "killed server":
+            self.server.stop()
+        else:
+            with _frozen(self.server):
+                time.sleep(self.random.uniform(1, 5))
+        self.faulted = time.time()
+        if STATUS_AFTER[self.fault] == "finished":
+            time.sleep(self.random.uniform(0, 1))
+            (self.folder / "stop").touch()
+
+    def _check(self, status: str, first: dict[int, dict[int, float]]) -> None:
+        stored_status, points = self._stored()
+        run, stored = read_run(self.run_dir), dict(points)
+        assert (stored_status, run.status) == (status, status), f"final status {stored_status}, {run.status}"
+        assert len(stored) == len(points), "a point was delivered twice"
+        assert stored == dict(run.metrics.get("loss", ())), "the server and the journal differ"
+        logged = {rank: self._logged(rank) for rank in (0, 1)}
+        for step in logged[0].keys() | logged[1].keys() | stored.keys():
+            readings = {None: (), value(step, 0): (0,), value(step, 1): (1,)}
+            readings[statistics.mean([value(step, 0), value(step, 1)])] = (0, 1)
+            assert stored.get(step) in readings, f"a wrong value at step {step}"
+            for rank in (0, 1):
+                if rank in readings[stored.get(step)]:
+                    assert step in logged[rank], f"a value that was never logged at step {step}"
+                elif logged[rank].get(step, float("inf")) < float("inf"):
+                    age = self.faulted - logged[rank][step]
+                    may_lose = "SIGKILL" in self.fault and step in first[rank] and age <= LOSS_BOUND
+                    assert may_lose, (
+                        f"rank {rank}'s value at step {step}, {age:.2f} s before the fault, is lost"
+                    )
+                    self.oldest_loss = max(self.oldest_loss, age)
+        self.points = len(points)
+
+    def _stored(self) -> tuple[str, list[tuple[int, float]]]:
+        from mlflow import MlflowClient
+
+        client = MlflowClient(self.server.url)
+        experiment = client.get_experiment_by_name(self.folder.name)
+        assert experiment, "no run on the server"
+        (run,) = client.search_runs([experiment.experiment_id])
+        history = client.get_metric_history(run.info.run_id, "loss")
+        return run.info.status.lower(), [(point.step, point.value) for point in history]
+
+    def _logged(self, rank: int) -> dict[int, float]:
+        path = self.folder / f"logged{rank}"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return {int(step): float(moment) for step, moment in map(str.split, lines)}
+
+    def _processes(self) -> list[psutil.Process]:
+        return [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == str(self.folder)]
+
+    def clean_up(self) -> None:
+        _send(self._processes(), signal.SIGKILL)
+
+
+def _send(processes: list[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+@contextlib.contextmanager
+def _frozen(server: MlflowServer) -> Iterator[None]:
+    mine = psutil.Process().children(recursive=True)
+    processes = [p for p in mine if p.status() != psutil.STATUS_ZOMBIE and p.cwd() == str(server.folder)]
+    _send(processes, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        _send(processes, signal.SIGCONT)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=100)
+    parser.add_argument("--first-seed", type=int, default=0)
+    arguments = parser.parse_args()
+    isolate(os.environ)
+    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
+    multiprocessing.set_forkserver_preload(["torch", "ranktrack", "pytest", "psutil"])
+    root, passed, failed = Path(tempfile.mkdtemp(prefix="ranktrack-faults-")), Counter[str](), 0
+    points, oldest_loss = 0, 0.0
+    with MlflowServer(root / "server") as server:
+        os.environ["MLFLOW_TRACKING_URI"] = server.url
+        for seed in range(arguments.first_seed, arguments.first_seed + arguments.jobs):
+            job = Job(seed, root, server)
+            try:
+                job.run()
+            except (AssertionError, subprocess.SubprocessError) as error:
+                failed += 1
+                print(f"seed {seed}, {job.fault}: FAILED: {error}; see {job.folder}", flush=True)
+            else:
+                passed[job.fault] += 1
+                points, oldest_loss = points + job.points, max(oldest_loss, job.oldest_loss)
+                print(f"seed {seed}, {job.fault}: {job.points} points", flush=True)
+            finally:
+                job.clean_up()
+    print(*(f"{count:4} {fault}" for fault, count in passed.items()), sep="\n")
+    print(f"{passed.total()} passed, {failed} failed; {points} points checked")
+    print(f"The oldest value lost to a SIGKILL was logged {oldest_loss:.2f} s before it.")
+    sys.exit(bool(failed))
+
+
+if __name__ == "__main__":
+    main()

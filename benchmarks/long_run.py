@@ -1,0 +1,76 @@
+"""Ten million points against one million: peak memory and time, with the backend up and down.
+
+The backend is TensorBoard, the one that takes ten million points in minutes; "down" is an MLflow server
+that refuses connections.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch.distributed as dist
+
+from benchmarks.measure import KEYS, in_processes, metrics, show, sync, target
+from ranktrack import make_tracker
+from ranktrack._journal import lines
+from ranktrack._uploader import positions
+
+STEPS = (100_000, 1_000_000)
+
+
+def peak(pid: int) -> int:
+    """The most resident memory so far, in MiB."""
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) >> 10
+
+
+def work(rank: int, backend: str, steps: int) -> tuple[Path, float, list[int]]:
+    os.environ["MLFLOW_TRACKING_URI"] = "http://127.0.0.1:9"
+    os.environ["RANKTRACK_FINISH_TIMEOUT"] = "1000" if backend == "tensorboard" else "5"
+    began = time.perf_counter()
+    with make_tracker(backend, system_metrics=False) as tracker:
+        for step in range(steps):
+            tracker.log_metrics(metrics(step, rank), step)
+            if step % 200 == 0:  # about 25,000 steps a second, in step as training is
+                dist.barrier()
+                time.sleep(0.005)
+        tracker.flush()
+        uploader = max((peak(child.pid) for child in psutil.Process().children()), default=0)
+    peaks = [0, 0]
+    dist.all_gather_object(peaks, peak(os.getpid()))
+    return tracker.run_dir or Path(), time.perf_counter() - began, [*peaks, uploader]
+
+
+def check(folder: Path, steps: int) -> None:
+    """Streams the journal: `read_run` would hold all of it."""
+    seen = np.zeros(steps, int)
+    for entry, _, _ in lines.read(folder):
+        if entry["kind"] == "points" and entry["whole"]:
+            at = np.array(entry["steps"])
+            expected = (at + 1) / 7 + np.arange(len(KEYS))[:, None] + 0.5
+            np.testing.assert_allclose(entry["values"], expected, rtol=1e-15)
+            seen[at] += 1
+    assert (seen == 1).all()
+    assert positions.is_complete(folder, positions.furthest(folder, "tensorboard"))
+
+
+def main() -> None:
+    for state, backend in (("up", "tensorboard"), ("down", "mlflow")):
+        found = []
+        for steps in STEPS:
+            folder, seconds, peaks = in_processes(work, backend, steps, ranks=2)
+            text = f"{seconds:.1f} s; MiB in rank 0, rank 1, the uploader: {peaks}"
+            if state == "down":
+                began = time.perf_counter()
+                sync(folder, "tensorboard")
+                seconds = time.perf_counter() - began
+                text += f"; sync {seconds:.1f} s"
+            check(folder, steps)
+            show(f"backend {state}, {steps * len(KEYS):,} points", text)
+            found.append([seconds, *peaks])
+        growth = np.divide(found[1], found[0])
+        target("  growth of the peak memory, at worst", growth[1:].max(), at_most=1.1)
+        target(f"  growth of the time{' of sync' * (state == 'down')}", growth[0], at_most=11)
