@@ -81,7 +81,9 @@ def _chart(curves: Mapping[int, Curve], width: int, *, marked: bool, framed: boo
     figure.plot_size(width, 10 if width < 60 else 16).theme("colorless").axes(framed)
     for run, curve in curves.items():
         pixel = plotext.pixel(_COLOURS[run % len(_COLOURS)])
-        symbol = mark(run) if marked else "braille" if len(curve.steps) > 1 else "o"
+        symbol = "braille" if len(curve.steps) > 1 else "o"
+        if marked:
+            symbol = mark(run) if run or len(curves) > 1 else "*"
         xs, ys = list(map(x, curve.steps.tolist())), list(map(y, curve.values.tolist()))
         figure.draw(figure.signal(xs, ys, marker=plotext.marker(symbol, pixel)).lines())
     across, up = (

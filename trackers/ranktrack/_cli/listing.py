@@ -14,7 +14,6 @@ from ranktrack._cli.report import Overview
 from ranktrack._journal import summary
 from ranktrack._runtime import say
 
-_OPTIONAL = ("PROJECT", "NAME", "UNSENT")
 _NUMBERS = ("AGE", "TIME", "RANKS", "STEP")
 _NARROWEST = 8
 
@@ -45,23 +44,31 @@ def _cells(overview: Overview) -> dict[str, Text]:
 
 
 def _print(rows: list[dict[str, Text]]) -> None:
-    """One line for each run, and an id is never cut. rich's Table needs seconds for a thousand."""
+    """One line for each run. rich's Table would cut the ids too, and needs seconds for a thousand."""
     console = terminal.console()
-    names = [
-        name for name in rows[0] if name not in _OPTIONAL[:2] or any(row[name].plain != "-" for row in rows)
-    ]
-    rows = [{name: Text(name, "bold") for name in names}, *rows]
-    widths = {name: max(row[name].cell_len for row in rows) for name in names}
-    for name in _OPTIONAL if console.is_terminal else ():
-        excess = sum(widths.values()) + 2 * (len(widths) - 1) - console.width
-        if name == "PROJECT" and widths.get(name, 0) - excess < _NARROWEST and excess > 0:
-            widths.pop(name, None)
-        elif name in widths and excess > 0:
-            widths[name] = max(widths[name] - excess, min(widths[name], _NARROWEST))
+    unused = [name for name in ("PROJECT", "NAME") if all(row[name].plain == "-" for row in rows)]
+    rows = [{name: Text(name, "bold") for name in rows[0] if name not in unused}, *rows]
+    widths = {name: max(row[name].cell_len for row in rows) for name in rows[0]}
+    gap = _squeeze(widths, console.width) if console.is_terminal else 2
     for row in rows:
         for name, width in widths.items():
             row[name].truncate(width, overflow="ellipsis")
             row[name].align("right" if name in _NUMBERS else "left", width)
-        text = Text("  ").join(row[name] for name in widths)
+        text = Text(" " * gap).join(row[name] for name in widths)
         text.rstrip()
         console.print(text, soft_wrap=True)
+
+
+def _squeeze(widths: dict[str, int], room: int) -> int:
+    """Narrows the columns, and returns the gap between them. Names go last: they tell runs apart."""
+
+    def excess(gap: int) -> int:
+        return max(0, sum(widths.values()) + gap * (len(widths) - 1) - room)
+
+    if excess(2):
+        widths.pop("PROJECT", None)
+    gap = 1 if excess(2) else 2
+    for name in ("UNSENT", "NAME"):
+        if name in widths:
+            widths[name] = max(widths[name] - excess(gap), min(widths[name], _NARROWEST))
+    return gap

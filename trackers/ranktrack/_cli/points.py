@@ -21,6 +21,7 @@ from ranktrack._journal.lines import Entry
 from ranktrack._records import TrackerError
 
 BATCH = 100_000
+IN_MEMORY = 8 << 20
 _PLACE = np.dtype([("attempt", "i4"), ("epoch", "i4"), ("lap", "i4"), ("step", "i8"), ("visit", "i4")])
 ROW = np.dtype([*_PLACE.descr, ("us", "i8"), ("value", "f8")])
 Rows = NDArray[Any]
@@ -33,7 +34,7 @@ class Points:
         self._attempt = self._waiting_count = 0
         self._waiting: dict[str, list[Any]] = defaultdict(list)
         self._pieces: dict[str, array[int]] = defaultdict(lambda: array("q"))  # offset, size, offset, ...
-        self._file = tempfile.SpooledTemporaryFile(8 << 20)  # noqa: SIM115
+        self._file = tempfile.SpooledTemporaryFile(IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
     def add(self, entry: Entry) -> None:

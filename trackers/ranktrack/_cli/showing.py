@@ -73,7 +73,7 @@ def _follow(report: Report, patterns: Sequence[str], console: Console) -> None:
         while report.overview.status == "running":
             began = time.monotonic()
             if console.is_terminal and not console.quiet:
-                parts = _head(report.overview), _charts(report, patterns), _metrics(report, patterns)
+                parts = _head(report.overview), _metrics(report, patterns), _charts(report, patterns)
                 live.update(terminal.stacked(parts), refresh=True)
             time.sleep(max(_REFRESH, 3 * (time.monotonic() - began)))  # a login node is shared
             report.update()
@@ -142,16 +142,11 @@ def _tail(report: Report) -> Iterator[Text]:
         rows[:-MOST_ROWS] = [("files", f"{len(rows) - MOST_ROWS} earlier ones are listed by --json")]
     rows = [("folder", _short(report.folder)), *rows, *overview.links.items()]
     if overview.unsent and overview.status != "running":
-        rows.append(
-            (
-                "unsent",
-                f"ranktrack sync {shlex.quote(_short(report.folder))} --to {','.join(overview.unsent)}",
-            )
-        )
+        command = ["ranktrack", "sync", _short(report.folder), "--to", ",".join(overview.unsent)]
+        rows.append(("unsent", shlex.join(command)))
+    indent = 2 + max(len(kind) for kind, _ in rows)
     for kind, text in rows:
-        yield Text.assemble(
-            terminal.line(kind.ljust(max(len(row[0]) for row in rows)), "bold"), "  ", terminal.line(text)
-        )
+        yield Text.assemble(terminal.line(kind.ljust(indent), "bold"), terminal.line(text))
     if cause := report.cause:
         yield Text.assemble("\n", terminal.status(cause.status), terminal.line(f" on rank {cause.rank}"))
         if cause.text:

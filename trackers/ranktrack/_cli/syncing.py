@@ -120,10 +120,10 @@ def _wait(uploads: Sequence[_Upload], size: int, signals: list[int]) -> None:
         while under_way and len(signals) < 2 and deadline.left > 0:
             if signals and not stopping:
                 stopping = True
-                say("saving the position; press Ctrl-C again to leave at once")
                 deadline.within(_GRACE)
                 for upload in under_way.values():
                     upload.delivery.stop()
+                say("saving the position; press Ctrl-C again to leave at once")
             time.sleep(0.05)
             if is_due := not console.is_terminal and time.monotonic() - logged > _LOG_EVERY:
                 logged = time.monotonic()

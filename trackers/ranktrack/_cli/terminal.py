@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable
 
 from rich.console import Console, Group, RenderableType
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from ranktrack._records import Status
@@ -52,12 +52,10 @@ def span(seconds: float, units: int = 2) -> str:
     return "".join(parts[:units]) or "0s"
 
 
-def table(*headers: str, left: int = 1) -> Table:
-    """The first `left` columns are for text, the others for numbers."""
-    made = Table(box=None, pad_edge=False, header_style="bold")
-    for index, header in enumerate(headers):
-        made.add_column(header, justify="left" if index < left else "right", overflow="fold")
-    return made
+def table(names: str, *numbers: str) -> Table:
+    """A column of names, which fold, and columns of numbers."""
+    columns = (Column(header, justify="right", no_wrap=True) for header in numbers)
+    return Table(Column(names, overflow="fold"), *columns, box=None, pad_edge=False, header_style="bold")
 
 
 def stacked(parts: Iterable[RenderableType | None]) -> Group:

@@ -1,0 +1,92 @@
+"""The demo's run, as a user sees it in MLflow's own web pages."""
+
+import contextlib
+import re
+import shlex
+import shutil
+import sys
+import urllib.request
+
+import pytest
+
+from ranktrack import list_runs
+from tests.support.jobs import free_port, require_program, until
+
+OFFLINE = [
+    "--disable-background-networking",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+
+
+def answers(url):
+    with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}/health", timeout=5):
+        return True
+    return False
+
+
+@contextlib.contextmanager
+def browsing(url):
+    from playwright.sync_api import expect, sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
+        page = browser.new_page(viewport={"width": 1600, "height": 2200})  # charts load only when in view
+        page.set_default_timeout(60_000)
+        expect.set_options(timeout=60_000)
+        # The assistant's panel would have the server look for other programs on this machine.
+        page.route(
+            lambda asked: not asked.startswith(f"{url}/") or "/assistant/" in asked, lambda r: r.abort()
+        )
+        try:
+            yield page, expect
+        finally:
+            page.screenshot(path="last-page.png")
+            browser.close()
+
+
+@pytest.mark.slow
+def test_the_demos_params_curves_images_and_log_are_in_the_mlflow_ui(jobs):
+    require_program("chromium", "chromium")
+    demo = sys.executable, "-m", "ranktrack_integrations.mnist", "--nproc", 2, "--epochs", 2
+    trained = jobs.run(*demo, env={"RANKTRACK_BACKEND": "mlflow", "PWD": jobs.folder})
+    (run,) = list_runs()
+    printed = shlex.split(re.search("see the run on mlflow: (.*)", trained.output)[1])
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    lean = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    server = jobs.start(*printed, "--port", port, "--workers", 1, env=lean)
+    until(lambda: answers(url) or server.process.poll() is not None, timeout=180)
+    assert answers(url), server.output
+
+    with browsing(url) as (page, expect):
+        page.goto(f"{url}/#/experiments/1/runs")
+        page.locator(".ag-row a[href*='/runs/']").first.click()
+        expect(page.get_by_text("Finished", exact=True)).to_be_visible()
+        for name, value in run.params.items():
+            cells = re.compile(f"^{re.escape(name)}{re.escape(str(value))}$")
+            expect(page.get_by_role("row").filter(has_text=cells)).to_be_visible()
+
+        page.get_by_role("tab", name="Model metrics").click()
+        cards = page.get_by_test_id("experiment-view-compare-runs-card")
+        for key, points in run.metrics.items():
+            chart = cards.filter(has_text=f"({key})").locator(".js-plotly-plot")
+            expect(chart.locator("path.js-line").first).to_be_attached()
+            drawn = chart.evaluate("plot => plot.data[0].x.map((step, i) => [step, plot.data[0].y[i]])")
+            assert list(map(tuple, drawn)) == points, key
+        assert run.images.keys() == {"val/confusion_matrix", "val/misclassified"}
+        for key, images in run.images.items():
+            card = cards.filter(has_text=key)
+            step = card.get_by_role("spinbutton")  # it starts at 0, where there is no image
+            step.fill(str(images[-1][0]))
+            step.blur()
+            image = card.locator("img").first
+            expect(image).to_have_js_property("complete", True)
+            expect(image).not_to_have_js_property("naturalWidth", 0)
+        page.screenshot(path="charts.png")
+
+        page.get_by_role("tab", name="Artifacts").click()
+        expect(page.get_by_text("model.pt", exact=True)).to_be_visible()
+        page.get_by_text("console.log", exact=True).first.click()
+        assert "val/accuracy" in run.console
+        expect(page.locator("pre").first).to_have_text(run.console)
