@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+export TEST_DDPW6 := $(abspath $(VENV))/ddpw6
 
 .PHONY: demo test quick lint bench faults
 
@@ -36,4 +37,6 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e ".[dev]"
+	@# A second ddpw, beside the first. It asks for Python 3.12, but runs on 3.11.
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --ignore-requires-python --target $(TEST_DDPW6) "ddpw==6.2.*"
 	touch $@

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import statistics
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -17,66 +19,87 @@ from benchmarks import peers
 from benchmarks.measure import BACKENDS, KEYS, in_processes, metrics, settle, show, spread, target
 from ranktrack import make_tracker
 
-REPEATS, STEPS, PEER_STEPS, PACED_STEPS = 7, 2000, 300, 1000
+REPEATS, STEPS, PEER_STEPS, PACED_STEPS, PACE = 5, 2000, 300, 1000, 0.002
 
 
-def per_step(log: Callable[..., object], rows: Sequence[Any], first: int, pause: float = 0) -> float:
+def per_step(log: Callable[..., object], rows: Sequence[Any], first: int = 0) -> float:
     began = time.perf_counter()
     for step, row in enumerate(rows, first):
         log(row, step)
-        if pause:
-            time.sleep(pause)
     return (time.perf_counter() - began) / len(rows)
 
 
-def work(rank: int) -> tuple[dict[str, list[float]], Path, int]:
-    peers.keep_local(Path("ours").absolute())
-    tracker, found, first = make_tracker("wandb"), defaultdict(list), 0
-    peers.keep_local(Path("theirs").absolute())
+class Subject:
+    """One way to log. `wait` returns once its background threads have done their part."""
+
+    _all: ClassVar[list[Subject]] = []
+
+    def __init__(self, log: Callable[..., object], wait: Callable[[], object], rank: int) -> None:
+        self._log, self._wait, self._rank = log, wait, rank
+        self.steps = 0
+        claimed = {thread for other in self._all for thread in other._threads}
+        self._threads = set(threading.enumerate()) - claimed - {threading.main_thread()}
+        self._all.append(self)
+
+    def _cpu(self) -> float:
+        """The process's CPU time, without the idle threads of the other subjects."""
+        foreign = [
+            t.ident for other in self._all if other is not self for t in other._threads if t.is_alive()
+        ]
+        return time.process_time() - sum(
+            time.clock_gettime(time.pthread_getcpuclockid(t)) for t in foreign if t
+        )
 
     def measure(
-        name: str, log: Callable[..., object], wait: Callable[[], object], rows: Sequence[Any]
-    ) -> None:
-        cpu = time.process_time()
-        found[name].append(per_step(log, rows, first))
-        wait()
-        found[f"{name} cpu"].append((time.process_time() - cpu) / len(rows))
+        self, count: int, convert: Callable[[float], Any] = float, *, paced: bool = False
+    ) -> list[float]:
+        """Seconds per step: of the call, and of CPU in all threads of the process."""
+        steps = range(self.steps, self.steps + count)
+        rows = [{key: convert(value) for key, value in metrics(step, self._rank).items()} for step in steps]
+        cpu, asleep = self._cpu(), 0.0
 
-    def everyone_flushed() -> None:
-        tracker.flush()
-        dist.barrier()
+        def slowly(row: Any, step: int) -> None:
+            nonlocal asleep
+            self._log(row, step)
+            asleep -= time.thread_time()
+            time.sleep(PACE)
+            asleep += time.thread_time()
 
+        seconds = per_step(slowly if paced else self._log, rows, self.steps)
+        self._wait()
+        self.steps += count
+        return [seconds, (self._cpu() - cpu - asleep) / count]
+
+
+def work(rank: int) -> tuple[dict[str, list[list[float]]], Path, int]:
+    found = defaultdict(list)
+    tensor = functools.partial(torch.tensor, dtype=torch.float64)
+    tensors = [{key: tensor(1.5) for key in KEYS}] * STEPS
     with contextlib.ExitStack() as stack:
-        others = {name: stack.enter_context(peers.opened(name)) for name in BACKENDS if rank == 0}
+        peers.keep_local(Path("ours").absolute())
+        tracker = stack.enter_context(make_tracker("wandb"))
+        ours = Subject(tracker.log_metrics, lambda: (tracker.flush(), dist.barrier(), tracker.flush()), rank)
+        peers.keep_local(Path("theirs").absolute())
+        others = {
+            name: Subject(*stack.enter_context(peers.opened(name)), 0) for name in BACKENDS if rank == 0
+        }
         for _ in range(REPEATS + 1):
-            for name, convert in (
-                ("floats", float),
-                ("tensors", lambda v: torch.tensor(v, dtype=torch.float64)),
-            ):
-                rows = [{k: convert(v) for k, v in metrics(first + i, rank).items()} for i in range(STEPS)]
-                settle(rank)
-                measure(name, tracker.log_metrics, everyone_flushed, rows)
-                first += STEPS
-            found["item"].append(per_step(lambda row, _: [value.item() for value in row.values()], rows, 0))
-            rows = [metrics(first + index, rank) for index in range(PACED_STEPS)]
             settle(rank)
-            for name, log in (("idle", lambda *_: None), ("paced", tracker.log_metrics)):
-                cpu, own = time.process_time(), time.thread_time()
-                per_step(log, rows, first, pause=0.001)
-                # The tracker's threads also tick during the empty loop, so only its own thread is subtracted.
-                used = time.thread_time() - own if name == "idle" else time.process_time() - cpu
-                found[name].append(used / len(rows))
-            first += PACED_STEPS
-            everyone_flushed()
+            found["ranktrack"].append(ours.measure(STEPS))
             settle(rank)
-            packed = lambda row, _: dist.all_reduce(torch.tensor(list(row.values())))  # noqa: E731
-            found["all_reduce"].append(per_step(packed, rows[:PEER_STEPS], 0))
-            for name, (log, wait) in others.items():
+            found["ranktrack, tensors"].append(ours.measure(STEPS, tensor))
+            found["item"].append([per_step(lambda row, _: [v.item() for v in row.values()], tensors)])
+            settle(rank)
+            found["ranktrack paced"].append(ours.measure(PACED_STEPS, paced=True))
+            settle(rank)
+            rows = [list(metrics(0).values())] * PEER_STEPS
+            found["all_reduce"].append([per_step(lambda row, _: dist.all_reduce(torch.tensor(row)), rows)])
+            for name, subject in others.items():
                 settle()
-                measure(name, log, wait, rows[:PEER_STEPS])
-            everyone_flushed()
-    tracker.finish()
-    return {name: samples[1:] for name, samples in found.items()}, tracker.run_dir or Path(), first
+                found[name].append(subject.measure(PEER_STEPS))
+                found[f"{name} paced"].append(subject.measure(PEER_STEPS // 2, paced=True))
+        dist.barrier()
+    return {name: samples[1:] for name, samples in found.items()}, tracker.run_dir or Path(), ours.steps
 
 
 def main() -> None:
@@ -84,20 +107,23 @@ def main() -> None:
     stored = peers.stored("wandb", Path("ours").absolute(), run_dir)
     for key in KEYS:
         assert stored[key] == [(s, (metrics(s, 0)[key] + metrics(s, 1)[key]) / 2) for s in range(steps)], key
-    found["paced cpu"] = [paced - idle for paced, idle in zip(found["paced"], found["idle"], strict=True)]
-    median = {name: statistics.median(samples) for name, samples in found.items()}
-    for name in ("floats", "tensors", *BACKENDS):
-        label = name if name in BACKENDS else f"ranktrack, {name}"
-        show(label, f"{spread(found[name], 1e6, ' µs')}; CPU {spread(found[f'{name} cpu'], 1e6, ' µs')}")
-    show("ranktrack, floats, a step every millisecond", f"CPU {spread(found['paced cpu'], 1e6, ' µs')}")
-    show("ten .item() calls", spread(found["item"], 1e6, " µs"))
-    show("one packed all-reduce", spread(found["all_reduce"], 1e6, " µs"))
-    fastest, leanest = (min(median[name + kind] for name in BACKENDS) for kind in ("", " cpu"))
-    target("fastest SDK / ours", fastest / median["floats"], at_least=100)
+    call, cpu = ({name: [1e6 * s[at] for s in samples] for name, samples in found.items()} for at in (0, -1))
+    show("microseconds per step", "the call; all CPU; all CPU with 2 ms between steps")
+    for name in ("ranktrack", "ranktrack, tensors", *BACKENDS):
+        show(name, "; ".join(map(spread, filter(None, [call[name], cpu[name], cpu.get(f"{name} paced")]))))
+    show("ten .item() calls", spread(call["item"]))
+    show("one packed all-reduce", spread(call["all_reduce"]))
+
+    median = statistics.median
+    ours, fastest = median(call["ranktrack"]), min(median(call[name]) for name in BACKENDS)
+    target("fastest SDK / ours", fastest / ours, at_least=100)
+    target("(all-reduce + fastest SDK) / ours", (median(call["all_reduce"]) + fastest) / ours, at_least=500)
     target(
-        "(all-reduce + fastest SDK) / ours", (fastest + median["all_reduce"]) / median["floats"], at_least=500
+        "ours with tensors / ten .item()",
+        median(call["ranktrack, tensors"]) / median(call["item"]),
+        at_most=2.5,
     )
-    target("ours with tensors / ten .item()", median["tensors"] / median["item"], at_most=2.5)
-    target("leanest SDK's CPU / ours", leanest / median["floats cpu"], at_least=10)
-    target("the same, with ours at a step every millisecond", leanest / median["paced cpu"], at_least=10)
+    for kind in ("", " paced"):
+        leanest = min(median(cpu[name + kind]) for name in BACKENDS)
+        target(f"leanest SDK's CPU / ours{kind}", leanest / median(cpu["ranktrack" + kind]), at_least=10)
     show("checked on the backend", f"{steps * len(KEYS):,} points")

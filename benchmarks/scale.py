@@ -46,7 +46,7 @@ def put_steps(outbox: Outbox, rank: int, second: int) -> None:
 def other_ranks(port: int, size: int, pipe: Any) -> None:
     store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
     outboxes = {rank: Outbox(Warnings()) for rank in range(1, size)}
-    join = {"kind": "join", "host": "host", "node": "node"}
+    join = {"kind": "join", "host": "host", "node": "node", "process": (None, 0)}
     senders = [Sender(store, rank, outbox, join) for rank, outbox in outboxes.items()]
     pipe.send("up")
     while not all(sender.hello for sender in senders):

@@ -88,6 +88,18 @@ def test_an_instance_that_lost_its_helper_gets_the_unconfirmed_points_again():
     assert (backend.points, backend.status) == (POINTS, "finished")
 
 
+def test_what_a_backend_instance_prints_is_not_fed_back_to_it():
+    class Printing(Collecting):
+        def write(self, records):
+            super().write(records)
+            print(records)
+
+    with make_tracker(backend := Printing()) as tracker:
+        log(tracker)
+        until(lambda: backend.points)
+    assert the_run().console == ""
+
+
 def test_a_dead_uploader_is_restarted(ledger):
     with make_tracker("ledger") as tracker:
         log(tracker, range(25))

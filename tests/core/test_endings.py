@@ -1,5 +1,6 @@
 """Exceptions, signals and sudden deaths, with real processes."""
 
+import ctypes
 import os
 import signal
 import sys
@@ -11,6 +12,7 @@ import pytest
 import torch.distributed as dist
 
 from ranktrack import list_runs, make_tracker
+from ranktrack._capture import liveness
 from ranktrack._capture.exits import caller_variable
 from tests.core.runs import the_run
 from tests.support.jobs import free_port, torchrun, until
@@ -48,6 +50,7 @@ def ended(jobs, ledger):
         ("with begin(): raise KeyError('boom')", "failed", 1),
         ("begin(); raise KeyError('boom')", "failed", 1),
         ("t = begin()\ntry: raise KeyError('boom')\nfinally: t.finish()", "failed", 1),
+        ("import atexit; atexit.register(begin().finish); raise KeyError('boom')", "failed", 1),
         ("with begin(): sys.exit(3)", "failed", 3),
         ("with begin(): sys.exit(0)", "finished", 0),
         ("begin().finish('killed')", "killed", 0),
@@ -158,8 +161,11 @@ def test_a_signal_during_a_collective_gives_killed_and_every_ranks_stack(ranks, 
 
 
 @pytest.mark.slow
-def test_a_rank_that_vanishes_fails_the_run_though_the_launcher_then_terminates_rank_zero(ranks, ended):
+@pytest.mark.parametrize("is_far", [False, True])
+def test_a_rank_that_vanishes_fails_the_run_though_rank_zero_is_then_terminated(ranks, ended, is_far):
     def work(rank):
+        if is_far:
+            liveness._space = lambda: f"node {rank}"
         with make_tracker("ledger") as tracker:
             for step in range(3):
                 tracker.log_metrics({"a": step}, step)
@@ -170,8 +176,23 @@ def test_a_rank_that_vanishes_fails_the_run_though_the_launcher_then_terminates_
     first, second = ranks.start(work).processes
     until(lambda: Path("ready0").exists() and Path("ready1").exists())
     second.kill()
+    second.join()
     first.terminate()
     assert "[rank 1] vanished" in ended("failed")
+
+
+@pytest.mark.slow
+def test_a_rank_that_is_too_busy_to_answer_has_not_vanished(ranks):
+    def work(rank):
+        with make_tracker() as tracker:
+            tracker.flush()
+            until(lambda: tracker.run_id)
+            dist.barrier()
+            if rank:
+                ctypes.PyDLL(None).sleep(7)  # holds the GIL
+
+    ranks(work)
+    assert the_run().status == "finished"
 
 
 CRASH = (

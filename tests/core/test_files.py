@@ -57,6 +57,7 @@ def test_a_folder_is_copied_whole_even_if_it_holds_the_run_or_a_loop():
     folder = the_run("out/runs").artifacts["best/all"]
     assert (folder / "sub/a.txt").read_text() == (folder / "link").read_text() == "a"
     assert not (folder / "link").is_symlink()
+    assert not list(folder.glob("runs/*/files"))
 
 
 @pytest.mark.parametrize("name", ["../x", "/tmp/x", "a/../../x", "..\\x", ".", "", "a\nb", "x" * 300])

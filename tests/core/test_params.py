@@ -69,7 +69,7 @@ def test_odd_values_become_text_that_is_the_same_on_every_launch():
         (enum.Enum("Colour", "RED").RED, "Colour.RED"),
         (np.float32(0.5), 0.5),
         (torch.tensor([1, 2]), [1, 2]),
-        (np.zeros((100, 100)), "ndarray(shape=(100, 100), dtype=float64)"),
+        (np.zeros((200, 100)), "ndarray(shape=(200, 100), dtype=float64)"),
         (object(), "<object object>"),
         ({"b", "a"}, ["a", "b"]),
         (float("inf"), "inf"),
@@ -91,6 +91,36 @@ def test_depth_and_size_are_cut_visibly():
         deep, wide = {"d": deep}, {"l": wide, "r": wide}
     assert list(flat(deep).values()) == ["<cut: nested over 32 deep>"]
     assert "<cut: over 100000 values>" in flat(wide).values()
+
+
+def test_a_long_list_costs_no_other_param():
+    found = flat({"files": ["name"] * 120_000, "lr": 0.1})
+    assert (found["files"][-1], found["lr"]) == ("<cut from 120000 items>", 0.1)
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"api_key": {"prod": "s3cr3t-value"}},
+        {"command": "run --api-key s3cr3t-value --fast"},
+        {"command": "HF_TOKEN=s3cr3t-value run"},
+        {"json": '{"api_key": "s3cr3t-value"}'},
+        {"client": "Client(api_key='s3cr3t-value')"},
+        {"notes": [["s3cr3t-value"]], "hf_key": "s3cr3t-value"},
+        {"header": ("Authorization", "Basic s3cr3t-value-abcdef=")},
+    ],
+)
+def test_a_secret_inside_another_value_is_masked(params):
+    assert "s3cr3t" not in str(flat(params))
+
+
+def test_ordinary_words_are_not_masked_for_standing_near_a_token():
+    masker = Masker()
+    masker.learn({"pool_token": "learnable"})
+    text = (
+        "learnable; next token: elephant; the key question; Basic hyperparameterization; sort_key=created_at"
+    )
+    assert masker.text(text) == text
 
 
 scalars = st.one_of(st.none(), st.booleans(), st.integers(), st.floats(), st.text(), st.binary())

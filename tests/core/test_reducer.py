@@ -46,7 +46,7 @@ class World:
             self.pumps[rank].turn()
             batches.append(wire.decode(rank, wire.encode(1, *self.pumps[rank].outbox.take(limit))))
         self.reducer.add(batches, self.now)
-        for block in self.reducer.collect(self.now, final=final):
+        for block in self.reducer.collect(self.now, hold=0.1, final=final):
             for step, row in zip(block.steps, block.values, strict=True):
                 for key, value in zip(block.keys, row, strict=True):
                     self.points[(key, *block.where, step)] = value

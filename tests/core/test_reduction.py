@@ -266,6 +266,29 @@ def test_more_than_one_batch_of_wide_rows_arrives(ranks):
     assert all(points == [(step, step + 0.5) for step in range(600)] for points in metrics.values())
 
 
+@pytest.mark.slow
+def test_a_dtensor_counts_as_its_local_value_unless_that_is_partial(reduced):
+    def log(tracker, rank):
+        from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+
+        total = distribute_tensor(
+            torch.tensor([3.0, 0, 0, 4]), init_device_mesh("cpu", (2,)), [Shard(0)]
+        ).sum()
+        with pytest.raises(TrackerError, match=r"'a' is a partial DTensor: call \.full_tensor"):
+            tracker.log_metrics({"a": total}, 0)
+        tracker.log_metrics({"a": total.full_tensor(), "b": total.redistribute(placements=[Replicate()])}, 0)
+
+    assert reduced(log) == {"a": 7, "b": 7}
+
+
+def test_the_time_limit_does_not_cut_what_rank_zero_already_has(monkeypatch):
+    monkeypatch.setenv("RANKTRACK_FINISH_TIMEOUT", "0")
+    with make_tracker() as tracker:
+        for step in range(5000):
+            tracker.log_metrics({"a": 1}, -step)
+    assert (the_run().status, len(the_run().metrics["a"])) == ("finished", 5000)
+
+
 def test_the_value_is_taken_at_the_call():
     tensor, values = torch.tensor(1.0), {}
     with make_tracker() as tracker:

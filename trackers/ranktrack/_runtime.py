@@ -56,13 +56,16 @@ class Warnings:
 
 
 class Deadline:
-    """A moment, shared between threads, that can only move closer."""
+    """A moment that is shared between threads."""
 
     def __init__(self) -> None:
         self._at = math.inf
 
     def within(self, seconds: float) -> None:
         self._at = min(self._at, time.monotonic() + seconds)
+
+    def not_before_now(self) -> None:
+        self._at = max(self._at, time.monotonic())
 
     @property
     def left(self) -> float:

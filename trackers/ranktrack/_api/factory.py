@@ -73,7 +73,8 @@ def make_tracker(
         system_metrics=system_metrics,
         options=options,
     )
-    place, masker = Placement(rank), Masker()
+    disabled = settings.mode == "disabled"
+    place, masker = Placement(rank, keeps_store=not disabled), Masker()
     masker.learn({**os.environ, "options": settings.options})
     flat = flatten({} if params is None else params, masker)
 
@@ -83,7 +84,6 @@ def make_tracker(
     if settings.run_id and not run_id and (count := next(_made[settings.root, settings.run_id])) > 1:
         settings = dataclasses.replace(settings, run_id=f"{settings.run_id}-{count}")
 
-    disabled = settings.mode == "disabled"
     session = (
         Session(place, prefix, settings.run_id, masker)
         if disabled

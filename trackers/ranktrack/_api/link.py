@@ -11,6 +11,7 @@ from typing import Any
 from ranktrack._api.placement import Placement
 from ranktrack._buffer.outbox import Outbox
 from ranktrack._capture.hardware import node_name
+from ranktrack._capture.liveness import own_process
 from ranktrack._mailbox.group import Store, own_client
 from ranktrack._mailbox.mail import Inbound, Outbound
 from ranktrack._mailbox.slots import Phase, Receiver, Sender
@@ -20,7 +21,7 @@ from ranktrack._runtime import Bell, start_thread, wait_until
 
 
 def introduction() -> Event:
-    return {"kind": "join", "host": socket.gethostname(), "node": node_name()}
+    return {"kind": "join", "host": socket.gethostname(), "node": node_name(), "process": own_process()}
 
 
 def _own_agent() -> tuple[str, int] | None:

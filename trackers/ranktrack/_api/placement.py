@@ -13,10 +13,11 @@ from ranktrack._rules import launchers
 
 
 class Placement:
-    def __init__(self, rank: int | None) -> None:
+    def __init__(self, rank: int | None, *, keeps_store: bool = False) -> None:
         if rank is not None and (isinstance(rank, bool) or not isinstance(rank, int) or rank < 0):
             raise TrackerError(f"rank={rank!r} must be a whole number from 0 up")
-        self.group: Group | None = live_group()
+        self._keeps_store = keeps_store
+        self.group = self._live_group()
         """The first default group that was seen, even if it has been destroyed since."""
         self._variables = None if self.group else launchers.detect(os.environ)
         self.rank, self.world_size, self.reason = self._decide(rank)
@@ -56,14 +57,19 @@ class Placement:
 
     def look(self) -> None:
         """Adopt the process group, if one has appeared."""
-        if self.group is None and (group := live_group()):
+        if self.group is None and (group := self._live_group()):
             self.group, self.world_size = group, group.size
         if self.rank is None and self.group:
             self.rank = self.group.rank
 
     def release(self) -> None:
         """Let go of the store, so that its server can end with the group."""
-        self.group = dataclasses.replace(self.group, store=None) if self.group else None
+        self._keeps_store = False
+        self.group = self.group and dataclasses.replace(self.group, store=None)
+
+    def _live_group(self) -> Group | None:
+        group = live_group()
+        return group if self._keeps_store or not group else dataclasses.replace(group, store=None)
 
     def settle(self) -> None:
         """Stop waiting for a group."""

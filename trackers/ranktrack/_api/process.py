@@ -91,4 +91,4 @@ def _on_exit(error: BaseException | None) -> None:
         member.begin_finish(ending(member, None, error, at_exit=True))
     for member in present:
         member.wait()
-        members.remove(member)
+    members.clear()

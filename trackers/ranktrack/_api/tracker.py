@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from types import TracebackType
@@ -13,6 +12,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 from ranktrack._api.placement import Placement
 from ranktrack._api.session import Session
 from ranktrack._buffer.values import checked_step
+from ranktrack._capture.exits import current_error
 from ranktrack._capture.images import to_png
 from ranktrack._journal import files
 from ranktrack._records import TrackerError
@@ -152,8 +152,7 @@ class RankTracker:
             raise TrackerError(
                 f"the artifact {source} is not a readable file or folder: save it first, on rank 0"
             )
-        leave_out = frozenset(folder.resolve() / files.FILES for folder in [self.run_dir] if folder)
-        session.keep({"kind": "artifact", "name": name}, lambda to: files.copy(source, to, leave_out), name)
+        session.keep({"kind": "artifact", "name": name}, lambda to: files.copy(source, to), name)
 
     def log_image(self, key: str, image: Any, step: int | None = None) -> None:
         key = checked_key(key, "image key")
@@ -180,7 +179,7 @@ class RankTracker:
         if status not in (None, "finished", "failed", "killed"):
             raise TrackerError(f"status={status!r} is not known: choose from finished, failed, killed")
         if not self._session.is_inert:
-            self._session.finish(status, sys.exc_info()[1])
+            self._session.finish(status, current_error())
 
     def __enter__(self) -> Tracker:
         return self

@@ -40,7 +40,7 @@ def number(value: Any, what: str) -> Any:
                     f"{what} is a tensor of shape {tuple(value.shape)}: reduce it first, as with .mean()"
                 )
             if type(value).__name__ == "DTensor":
-                value = value.to_local()  # .item() would start a collective
+                value = _local_part(value, what)
             if value.is_cuda and not value.is_complex():
                 return value
         if not isinstance(value, numbers.Real) and hasattr(value, "item"):
@@ -51,6 +51,13 @@ def number(value: Any, what: str) -> Any:
         pass
     cure = "use log_text or log_params for text" if isinstance(value, str) else "pass one real number"
     raise TrackerError(f"{what} is the {type(value).__name__} {reprlib.repr(value)}: {cure}")
+
+
+def _local_part(value: Any, what: str) -> Any:
+    """Gathering a DTensor would be a collective, which only this rank might reach."""
+    if any(placement.is_partial() and placement.reduce_op != "avg" for placement in value.placements):
+        raise TrackerError(f"{what} is a partial DTensor: call .full_tensor() on it first, on every rank")
+    return value.to_local()
 
 
 def is_valid_weight(weight: float) -> bool:

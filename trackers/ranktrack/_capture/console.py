@@ -48,7 +48,8 @@ class PythonTap:
             publish, thread = self._publish, threading.get_ident()
             if not publish or thread in self._writing:  # one stream may write to the other
                 return original(text)
-            if isinstance(text, str):
+            # A backend instance that prints its records would be fed its own output.
+            if isinstance(text, str) and threading.current_thread().name != "ranktrack-uploader":
                 publish(name, text)
             try:
                 self._writing.add(thread)

@@ -8,6 +8,7 @@ import multiprocessing
 import multiprocessing.util
 import pickle
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -46,31 +47,40 @@ def cause_of(error: BaseException | None) -> Cause | None:
     return Cause("killed" if isinstance(error, KeyboardInterrupt) else "failed", text, time.time())
 
 
+def current_error() -> BaseException | None:
+    """The exception being handled or, in an exit hook, the one that ended the program."""
+    has_ended = not threading.main_thread().is_alive() and not is_interactive()
+    return sys.exc_info()[1] or (getattr(sys, "last_value", None) if has_ended else None)
+
+
 class ExitHook:
     def __init__(self, callback: Callable[[BaseException | None], None]) -> None:
-        self._callback = callback
-        self._earlier_error = getattr(sys, "last_value", None)
+        self._callback: Callable[[BaseException | None], None] | None = callback
         self._error_file = caller_variable("torch.multiprocessing.spawn", "_wrap", "error_file")
         atexit.register(self._run)
-        # In a multiprocessing child, sys.excepthook never runs, nor atexit after a fork.
-        self._finalizer = (
-            multiprocessing.util.Finalize(None, self._run, exitpriority=100) if is_child() else None
-        )
+        if is_child():  # there sys.excepthook never runs, nor atexit after a fork
+            multiprocessing.util.Finalize(None, self._run, exitpriority=100)
+            _before_threads_are_joined(self._run)
 
     def cancel(self) -> None:
         atexit.unregister(self._run)
-        if self._finalizer:
-            self._finalizer.cancel()
+        self._callback = None
 
     def _run(self) -> None:
-        uncaught = None if is_interactive() else getattr(sys, "last_value", None)
-        error = sys.exc_info()[1] or (None if uncaught is self._earlier_error else uncaught)
+        error = current_error()
         # Newer Pythons get here after the child's exception is gone.
         if error is None and (code := caller_variable("multiprocessing.process", "_bootstrap", "exitcode")):
             error = SystemExit(code)
             with contextlib.suppress(OSError, TypeError, EOFError):
                 error.__cause__ = ChildProcessError(pickle.loads(Path(self._error_file).read_bytes()))
-        self._callback(error)
+        if self._callback:
+            self._callback(error)
+
+
+def _before_threads_are_joined(hook: Callable[[], None]) -> None:
+    """From Python 3.13 on, only this private hook runs while a child's exit code can still be seen."""
+    with contextlib.suppress(AttributeError, RuntimeError):
+        threading._register_atexit(hook)  # type: ignore[attr-defined]
 
 
 def caller_variable(module: str, function: str, name: str) -> Any:

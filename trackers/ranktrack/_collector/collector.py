@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ranktrack._buffer.outbox import Outbox
+from ranktrack._capture.liveness import is_alive
 from ranktrack._collector.console import ConsoleMerger
 from ranktrack._collector.recorder import Recorder
 from ranktrack._collector.reducer import Block, Reducer
@@ -43,7 +44,7 @@ class Collector:
         self.keeps_copies = False
         """Whether superseded artifacts wait for backends that only a later `sync` reaches."""
         self._outbox, self._world_size, self._deadline, self._warn = outbox, world_size, deadline, warn
-        self._reducer, self._roll = Reducer(warn), Roll()
+        self._reducer, self._roll = Reducer(warn), Roll(is_alive)
         self._console, self._system = ConsoleMerger(), SystemSeries()
         self._hosts_counted = 0, 0
         self.notes: deque[str] = deque()
@@ -54,7 +55,10 @@ class Collector:
         self._recorder, self._uploads = recorder, uploads
         try:
             while 0 not in self._roll.done:
+                taken = self._outbox.taken_bytes
                 self._turn(_IDLE)
+                if self._outbox.taken_bytes > taken:  # the limit is for waiting, not for writing what is here
+                    self._deadline.not_before_now()
             self._wait_for_ranks()
             self._end()
             uploads.hurry()

@@ -60,6 +60,8 @@ class Group:
     series: dict[tuple[int, int], Series] = field(default_factory=dict)
     """By epoch and visit."""
     positions: dict[int, Position] = field(default_factory=dict)
+    review_at: float = -math.inf
+    """Until then nothing about its points can change, unless a rank sends news."""
 
     def part(self, columns: list[int]) -> Group:
         series = {name: series.part(columns) for name, series in self.series.items()}
@@ -77,6 +79,7 @@ class Reducer:
         self._flushes: Counter[int] = Counter()
         self._now = self._oldest_epoch = 0.0
         self._settled_cells = 0  # an upper bound
+        self._has_news = False
 
     def add(self, batches: Sequence[Batch], now: float) -> None:
         """At most one batch per rank. Equal headers from many ranks are reduced in one go."""
@@ -90,6 +93,7 @@ class Reducer:
                 self._add(header, alike[index, header])
         for rank, _, events in batches:
             for event in events:
+                self._has_news |= event["kind"] in ("flush", "epoch", "done")
                 if event["kind"] == "flush":
                     self._flushes[rank] += 1
                 elif event["kind"] == "epoch":
@@ -125,6 +129,7 @@ class Reducer:
                 )
             series.reached.update(zip(ranks, map(max, reached, (row[STEP] for row in latest)), strict=True))
             group.positions.update(positions)
+            group.review_at = -math.inf
 
     def has_finished(self, rank: int) -> bool:
         return self._epochs.get(rank) == math.inf
@@ -136,32 +141,32 @@ class Reducer:
 
     def collect(self, now: float, *, hold: float = 0.0, final: bool = False) -> list[Block]:
         """The points that have become whole, and the others that changed at least `hold` seconds ago."""
-        waiting = [(k, g, n, s) for k, g in self.groups for n, s in g.series.items() if len(s.open)]
-        crowded = sum(series.open.size for *_, series in waiting) > MAX_OPEN_CELLS
+        crowded = sum(s.open.size for _, group in self.groups for s in group.series.values()) > MAX_OPEN_CELLS
+        review_all, self._has_news = self._has_news or crowded or final or not hold, False
         blocks: list[Block] = []
-        for keys, group, name, series in waiting:
-            steps = series.open[:, STEP]
-            passed, held = (math.inf, set()) if final else self._progress(group, name, now)
-            if crowded:
-                passed = max(passed, steps[len(steps) // 2])
-            whole = steps <= passed
-            if held:
-                whole &= ~np.isin(steps, list(held))
-            whole |= series.open[:, TOUCHED] <= now - PATIENCE
-            if whole.any():
-                rows = series.settle(whole)
-                self._settled_cells += rows.size + _SERIES_CELLS
-                blocks += _blocks(keys, name, series, rows, whole=True)
-            due = series.open[:, UNWRITTEN] <= now - hold
-            if due.any():
-                blocks += _blocks(keys, name, series, series.open[due], whole=False)
-                series.open[due, UNWRITTEN] = np.inf
+        for keys, group in self.groups:
+            if not review_all and now < group.review_at:
+                continue
+            group.review_at = math.inf if now >= group.born + NEW_KEY_GRACE else group.born + NEW_KEY_GRACE
+            for name, series in group.series.items():
+                if not len(series.open):
+                    continue
+                passed, held = (math.inf, set()) if final else self._progress(group, name, now)
+                if crowded:
+                    passed = max(passed, series.open[len(series.open) // 2, STEP])
+                if len(rows := series.settle(passed, held, now - PATIENCE)):
+                    self._settled_cells += rows.size + _SERIES_CELLS
+                    blocks += _blocks(keys, name, series, rows, whole=True)
+                if len(rows := series.take_unwritten(now - hold)):
+                    blocks += _blocks(keys, name, series, rows, whole=False)
+                touched, unwritten = series.open[:, TOUCHED : UNWRITTEN + 1].min(0, initial=math.inf)
+                group.review_at = min(group.review_at, touched + PATIENCE, unwritten + hold)
         self._forget()
         return sorted(blocks, key=lambda block: (block.where[:2], block.steps[0]))
 
     def _progress(self, group: Group, name: tuple[int, int], now: float) -> tuple[float, set[float]]:
         """The step that every rank with these keys has reached, and the steps at which ranks still are."""
-        epoch, reached = name[0], group.series[name].reached
+        epoch, reached, lowest = name[0], group.series[name].reached, group.series[name].open[0, STEP]
         passed, held = math.inf, set[float]()
         if now - group.born < NEW_KEY_GRACE:
             beyond = {rank for rank, its_epoch in self._epochs.items() if its_epoch > epoch}
@@ -169,7 +174,10 @@ class Reducer:
                 return -math.inf, held
         for rank, (series, step, _, flushes) in group.positions.items():
             if self._epochs.get(rank, 0) <= epoch and series[0] <= epoch:
-                passed = min(passed, reached.get(rank, -math.inf))
+                if (its := reached.get(rank, -math.inf)) < passed:
+                    passed = its
+                    if passed < lowest:
+                        break
                 if series == name and flushes == self._flushes[rank]:
                     held.add(step)
         return passed, held

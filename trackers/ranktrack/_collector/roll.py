@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from ranktrack._records import Status
 from ranktrack._rules.tables import Batch
@@ -10,10 +11,13 @@ from ranktrack._rules.tables import Batch
 SILENCE = 5.0
 _NO_ANSWER = 3.0  # a live rank answers within two ticks
 _AFTER_A_CAUSE = 0.5
+_MAY_BE_BUSY = 20.0  # a rank that holds the GIL, as in a large pickle, cannot answer
 
 
 class Roll:
-    def __init__(self) -> None:
+    def __init__(self, is_alive: Callable[[str | None, int], bool | None]) -> None:
+        self._is_alive = is_alive
+        self._processes: dict[int, tuple[str | None, int]] = {}
         self.hosts: dict[int, str] = {}
         self.nodes: set[str] = set()
         self.heard: dict[int, float] = {}
@@ -29,6 +33,7 @@ class Roll:
             if event["kind"] == "join":
                 self.hosts[batch.rank] = event["host"]
                 self.nodes.add(event["node"])
+                self._processes[batch.rank] = event["process"]
             elif event["kind"] == "present":
                 self._answers[batch.rank] = event["phase"]
             elif event["kind"] == "done":
@@ -42,11 +47,11 @@ class Roll:
         if len(self.done) >= world_size:
             return True
         quiet, waited = now - max(self._last_values, self._called), now - self._called
-        if status == "finished":
-            return quiet > SILENCE
-        # The launcher is about to end the job: wait only for what the ranks have logged by now.
         unanswered = [r for r in self.heard if r not in self.done and self._answers.get(r, 0) < phase]
-        if unanswered:
+        if status == "finished":
+            return quiet > SILENCE and (quiet > _MAY_BE_BUSY or None not in map(self._alive, unanswered))
+        # The launcher is about to end the job: wait only for what the ranks have logged by now.
+        if any(self._alive(rank) is not False for rank in unanswered):
             return now - max(self._called, *(self.heard[rank] for rank in unanswered)) > SILENCE
         return waited > SILENCE or (len(self.heard) >= world_size and quiet > _AFTER_A_CAUSE)
 
@@ -57,4 +62,10 @@ class Roll:
     def vanished(self, now: float) -> list[int]:
         """The ranks that joined, and then neither finished nor answered."""
         missing = self.heard.keys() - self.done - self._answers.keys() - {0}
-        return [rank for rank in sorted(missing) if now - max(self._called, self.heard[rank]) > _NO_ANSWER]
+        overdue = {rank for rank in missing if now - max(self._called, self.heard[rank]) > _NO_ANSWER}
+        return [
+            r for r in sorted(missing) if (r in overdue if (alive := self._alive(r)) is None else not alive)
+        ]
+
+    def _alive(self, rank: int) -> bool | None:
+        return self._is_alive(*self._processes.get(rank, (None, 0)))

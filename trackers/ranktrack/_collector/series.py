@@ -50,10 +50,10 @@ class Series:
 
         first, weights = np.full(len(steps), np.inf), np.ascontiguousarray(rows[:, WEIGHT])
         np.minimum.at(first, index, np.ascontiguousarray(rows[:, TIME]))
-        values = rows[:, VALUES:] * weights[:, None] if self.reduce == "mean" else rows[:, VALUES:]
-        width = values.shape[1]
-        totals = np.full(len(steps) * width, start)
-        combine.at(totals, (index[:, None] * width + np.arange(width)).ravel(), values.ravel())
+        totals = np.full((rows.shape[1] - VALUES, len(steps)), start)
+        # Key by key: with a thousand ranks, temporaries of the whole table cost more in page faults.
+        for total, values in zip(totals, rows.T[VALUES:], strict=True):
+            combine.at(total, index, values * weights if self.reduce == "mean" else values)
 
         at = merged.searchsorted(steps)
         changed = points[at]
@@ -61,11 +61,25 @@ class Series:
         changed[:, WEIGHT] += np.bincount(index, weights)
         changed[:, TOUCHED] = now
         changed[:, UNWRITTEN] = np.minimum(changed[:, UNWRITTEN], now)
-        changed[:, TOTALS:] = combine(changed[:, TOTALS:], totals.reshape(-1, width))
+        changed[:, TOTALS:] = combine(changed[:, TOTALS:], totals.T)
         points[at] = changed
         self.open = points
 
-    def settle(self, whole: NDArray[np.bool_]) -> Rows:
+    def take_unwritten(self, since: float) -> Rows:
+        due = self.open[:, UNWRITTEN] <= since
+        self.open[due, UNWRITTEN] = np.inf
+        return self.open[due]
+
+    def settle(self, passed: float, held: set[float], idle_since: float) -> Rows:
+        """Take out the points that all ranks have passed and none is still at, and the idle ones."""
+        steps = self.open[:, STEP]
+        whole = steps <= passed
+        for step in held:
+            if step <= passed:
+                whole &= steps != step
+        whole |= self.open[:, TOUCHED] <= idle_since
+        if not whole.any():
+            return self.open[:0]
         rows, self.open = self.open[whole], self.open[~whole]
         self._highest_settled = max(self._highest_settled, rows[-1, STEP])
         if self.settled and len(self.settled[-1]) < _CHUNK_ROWS:

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
-from ranktrack._journal.lines import Entry
+from ranktrack._journal.lines import JOURNAL, Entry
 from ranktrack._records import TrackerError
 from ranktrack._rules.text import checked_path
 
@@ -33,13 +33,14 @@ def store(root: Path, name: str, write: Callable[[Path], object]) -> str:
     return relative
 
 
-def copy(source: Path, target: Path, leave_out: frozenset[Path]) -> None:
-    """Copy a file or folder, following links. `leave_out` has resolved folders that are not entered."""
+def copy(source: Path, target: Path, leave_out: frozenset[Path] = frozenset()) -> None:
+    """Copy a file or folder, following links."""
     if source.is_dir():
         target.mkdir()
         leave_out |= {source.resolve(), target.resolve()}  # a link may lead back to either
         for child in source.iterdir():
-            if child.resolve() not in leave_out:
+            is_copies = child.name == FILES and (source / JOURNAL).exists()  # they would double with each run
+            if not is_copies and child.resolve() not in leave_out:
                 copy(child, target / child.name, leave_out)
     elif source.is_file() and not _clone(source, target):
         shutil.copyfile(source, target)

@@ -7,6 +7,7 @@ import os
 import queue
 import secrets
 import time
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,7 +24,7 @@ class Exchange:
     def __init__(self, prefix: str, *, threaded: bool) -> None:
         self._prefix, self._threaded = f"{prefix}/exchange", threaded
         self._round = 0
-        self._client: tuple[int, Store] | None = None
+        self._client: tuple[weakref.ref[Any], Store] | None = None
         self._member = f"{launchers.agent_restarts(os.environ)} {secrets.token_hex(6)}"
         self._generation = None if launchers.agent_address(os.environ) else 0
 
@@ -69,8 +70,8 @@ class Exchange:
     def _verdict(self, group: Group, number: int, size: int, end: list[float]) -> str:
         import torch.distributed as dist
 
-        if not self._client or self._client[0] != id(dist.group.WORLD):
-            self._client = id(dist.group.WORLD), own_client(group.store, self._prefix)
+        if not self._client or self._client[0]() is not dist.group.WORLD:
+            self._client = weakref.ref(dist.group.WORLD), own_client(group.store, self._prefix)
         store, generation = self._client[1], None
         # A plain check-in would let a late rank see everyone present, and enter alone.
         while generation != (latest := self._find_generation(store, group.rank)):

@@ -6,6 +6,7 @@ Both ends block on the store, so each is driven by a daemon thread that nobody w
 from __future__ import annotations
 
 import enum
+import itertools
 import json
 import secrets
 import struct
@@ -67,7 +68,9 @@ class Receiver:
 
     def fetch(self) -> list[Batch]:
         batches = []
-        for rank, message in enumerate(self._store.multi_get(self._slots), 1):
+        # In slices: one reply of many megabytes costs three times the CPU, in page faults.
+        slices = (self._slots[start : start + 128] for start in range(0, len(self._slots), 128))
+        for rank, message in enumerate(itertools.chain.from_iterable(map(self._store.multi_get, slices)), 1):
             if message == _GOODBYE:
                 self.present.discard(rank)
             elif message and (serial := wire.serial_of(message)) != self._last[rank]:

@@ -20,7 +20,7 @@ from ranktrack._rules.text import MAX_KEY_LENGTH, cut, encodable
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 MAX_VALUE_LENGTH = 1_000_000
-MAX_ARRAY_SIZE = 1000
+MAX_LIST_LENGTH = 10_000
 BACKEND_VALUE_LENGTH = 1000
 LONG_PARAMS_ARTIFACT = "long-params.json"
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -42,9 +42,8 @@ def flatten(params: object, masker: Masker) -> dict[str, Any]:
             unique = f"{name}#{count}"
         flat[unique] = masker.value(name, value)
     # Again, for a secret that stood in another value before it stood under its own name.
-    return {
-        name: cut(masker.text(v), MAX_VALUE_LENGTH) if isinstance(v, str) else v for name, v in flat.items()
-    }
+    flat = {name: masker.value("", value) for name, value in flat.items()}
+    return {name: cut(v, MAX_VALUE_LENGTH) if isinstance(v, str) else v for name, v in flat.items()}
 
 
 def is_long(value: object) -> bool:
@@ -77,9 +76,11 @@ class _Converter:
         if isinstance(value, set | frozenset):
             value = sorted(value, key=_describe)
         if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray | range):
-            return [item for _, item in self._each(range(len(value)), value.__getitem__, inside)]
+            kept = range(min(len(value), MAX_LIST_LENGTH))
+            items = [item for _, item in self._each(kept, value.__getitem__, inside)]
+            return items + [f"<cut from {len(value)} items>"] * (len(value) > MAX_LIST_LENGTH)
         if hasattr(value, "tolist") and hasattr(value, "shape") and not isinstance(value, type):
-            if math.prod(value.shape) > MAX_ARRAY_SIZE:
+            if math.prod(value.shape) > MAX_LIST_LENGTH:
                 return f"{type(value).__name__}(shape={tuple(value.shape)}, dtype={value.dtype})"
             return self.convert(value.tolist(), inside)
         return _scalar(value)

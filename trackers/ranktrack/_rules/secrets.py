@@ -10,8 +10,9 @@ _SHORTEST = 8  # a shorter secret is masked under its own name only: it would ma
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _ALWAYS = re.compile(
-    r"(password|passwd|passphrase|secrets?|credentials?|authorization|cookie|apikeys?|(^|_)(pwd|auth))$"
-    r"|(api|access|secret|private|auth|account|license|signing|encryption|wandb|comet|openai)_?keys?(_id)?$"
+    r"(password|passwd|passphrase|secrets?|credentials?|authorization|cookie|apikeys?|(^|_)pwd|api_tokens)$"
+    r"|(api|access|secret|private|auth|account|license|signing|encryption)_?keys?(_id)?$"
+    r"|(wandb|comet|openai|anthropic|hf|aws)_?key$"
     r"|(^|_)(db|smtp|user)_pass$"
 )
 _VOCABULARY = re.compile(
@@ -23,9 +24,11 @@ _SHAPES = re.compile(
     r"(?<=://)(?P<user>[^\s/:@]{0,256}:)[^\s/]{1,512}(?=@)"
     r"|(?<=://)[\w-]{20,512}(?=@)"
     r"|(?P<query>[?&][\w-]{0,40}(?i:token|key|secret|password|signature|sig|credential)=)[^\s&#'\"]+"
-    r"|(?P<scheme>\bBearer )[\w.~+/=-]{16,}"
+    r"|(?P<scheme>\b(?:Bearer|Basic) )(?=[\w.~+/-]{0,99}[\d=])[\w.~+/=-]{16,}"
     r"|\b(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|sk-[\w-]{32,}|AKIA[A-Z0-9]{16}|wandb_v1_\w{20,})"
 )
+_ASSIGNED = re.compile(r"""(?i:token|key|secret|passw(?:or)?d)(["']? ?[=:] ?["']?| )([^\s"',;&)}]{8,})""")
+_NAME = re.compile(r"[\w.-]*\Z")
 
 
 def is_secret(name: str, value: object) -> bool:
@@ -35,7 +38,7 @@ def is_secret(name: str, value: object) -> bool:
     parts = ["_".join(_WORD.findall(part)).lower() for part in name.split(".")]
     if parts[-1] == "pwd" and str(value).startswith("/"):  # the working directory
         return False
-    if _ALWAYS.search(parts[-1]) or {"secrets", "credentials"}.intersection(parts):
+    if any(map(_ALWAYS.search, parts)) or parts[-1] in ("auth", "basic_auth"):
         return True
     is_token = parts[-1].endswith("token") and not _VOCABULARY.search(parts[-1])
     return is_token and isinstance(value, str) and not _SPECIAL_TOKEN.fullmatch(value)
@@ -60,14 +63,16 @@ class Masker:
                 words = all(isinstance(item, str) for item in value)
                 return self.command(value) if words else [self.value(name, item) for item in value]
             return self.text(value) if isinstance(value, str) else value
-        if isinstance(value, str) and len(value) >= _SHORTEST and value not in self._known:
+        is_word = name.lower().endswith("token") and str(value).isalpha() and len(str(value)) < 20
+        if isinstance(value, str) and len(value) >= _SHORTEST and not is_word and value not in self._known:
             self._known = tuple(sorted((*self._known, value), key=len, reverse=True))
         return MASK
 
     def text(self, text: str) -> str:
         for secret in self._known:
             text = text.replace(secret, MASK)
-        return _SHAPES.sub(lambda found: "".join(filter(None, found.groups())) + MASK, text)
+        text = _SHAPES.sub(lambda found: "".join(filter(None, found.groups())) + MASK, text)
+        return _ASSIGNED.sub(_mask_assigned, text)
 
     def command(self, words: Sequence[str]) -> list[str]:
         """Masks `--name value`, `--name=value` and `name=value`."""
@@ -82,3 +87,13 @@ class Masker:
                 masked.append(self.text(word))
             flag = word if word.startswith("-") and not equals else ""
         return masked
+
+
+def _mask_assigned(found: re.Match[str]) -> str:
+    """`api_key='value'` or `--api-key value` in a longer text; not "next token: elephant"."""
+    before = found.string[max(0, found.start() - 40) : found.start(1)]
+    name, value = _NAME.findall(before)[0], found[2]
+    is_pair = found[1] != " " or name.startswith("--")
+    if is_pair and is_secret(name, value) and (name.lower() != "token" or len(value) >= 20):
+        return found[0].removesuffix(value) + MASK
+    return found[0]

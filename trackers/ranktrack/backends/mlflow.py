@@ -42,6 +42,7 @@ ID = Rule("run id", 250, r"[^\w.-]")
 
 # The SDK would try each call for four minutes; the uploader tries again by itself, and tells the user.
 _PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
+_TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on GenAI
 _OUR_OPTIONS = ("tracking_uri", "run_id", "experiment_id", "artifact_location")
 
 
@@ -206,7 +207,7 @@ def _find_or_create_run(client: MlflowClient, info: RunInfo) -> Run:
         name = Names(NAME, info.warn)[name]
         if not (experiment := client.get_experiment_by_name(name)):
             try:
-                client.create_experiment(name, info.options.get("artifact_location"))
+                client.create_experiment(name, info.options.get("artifact_location"), _TRAINING_VIEW)
             except MlflowException:
                 if not client.get_experiment_by_name(name):  # else another job was faster
                     raise
@@ -216,4 +217,4 @@ def _find_or_create_run(client: MlflowClient, info: RunInfo) -> Run:
     tag = ID.adapt(info.id)
     if found := client.search_runs([experiment_id], f"tags.`ranktrack.id` = '{tag}'", max_results=1):
         return client.get_run(found[0].info.run_id)
-    return client.create_run(experiment_id, int(info.time * 1000), {"ranktrack.id": tag})
+    return client.create_run(experiment_id, int(info.time * 1000), {"ranktrack.id": tag}, run_name=tag)

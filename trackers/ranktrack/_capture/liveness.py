@@ -1,0 +1,32 @@
+"""Tells for certain whether another rank's process is alive, if it runs beside this one."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+
+def _space() -> str | None:
+    """Within which a process id means one process. Host names do not tell: containers can share one."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text() + str(Path("/proc/self/ns/pid").readlink())
+    except OSError:
+        return None
+
+
+def own_process() -> tuple[str | None, int]:
+    return _space(), os.getpid()
+
+
+def is_alive(space: str | None, pid: int) -> bool | None:
+    """None if it runs elsewhere."""
+    import psutil
+
+    if space is None or space != _space():
+        return None
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.Error:
+        return None
