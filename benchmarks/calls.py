@@ -74,7 +74,6 @@ class Subject:
 def work(rank: int) -> tuple[dict[str, list[list[float]]], Path, int]:
     found = defaultdict(list)
     tensor = functools.partial(torch.tensor, dtype=torch.float64)
-    tensors = [{key: tensor(1.5) for key in KEYS}] * STEPS
     with contextlib.ExitStack() as stack:
         peers.keep_local(Path("ours").absolute())
         tracker = stack.enter_context(make_tracker("wandb"))
@@ -88,6 +87,8 @@ def work(rank: int) -> tuple[dict[str, list[list[float]]], Path, int]:
             found["ranktrack"].append(ours.measure(STEPS))
             settle(rank)
             found["ranktrack, tensors"].append(ours.measure(STEPS, tensor))
+            settle(rank)
+            tensors = [{key: tensor(1.5) for key in KEYS} for _ in range(STEPS)]
             found["item"].append([per_step(lambda row, _: [v.item() for v in row.values()], tensors)])
             settle(rank)
             found["ranktrack paced"].append(ours.measure(PACED_STEPS, paced=True))

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from benchmarks.measure import KEYS, in_processes, metrics, show, sync, target
 from ranktrack import make_tracker
-from ranktrack._journal import lines
+from ranktrack._journal import lines, points
 from ranktrack._uploader import positions
 
 STEPS = (100_000, 1_000_000)
@@ -51,7 +51,7 @@ def check(folder: Path, steps: int) -> None:
         if entry["kind"] == "points" and entry["whole"]:
             at = np.array(entry["steps"])
             expected = (at + 1) / 7 + np.arange(len(KEYS))[:, None] + 0.5
-            np.testing.assert_allclose(entry["values"], expected, rtol=1e-15)
+            np.testing.assert_allclose(points.columns(entry), expected, rtol=1e-15)
             seen[at] += 1
     assert (seen == 1).all()
     assert positions.is_complete(folder, positions.furthest(folder, "tensorboard"))

@@ -6,6 +6,8 @@ import contextlib
 import dataclasses
 import os
 
+import psutil
+
 from ranktrack._capture.exits import is_child
 from ranktrack._mailbox.group import Group, live_group
 from ranktrack._records import TrackerError
@@ -83,8 +85,6 @@ class Placement:
 
 def _was_set_here(variable: str) -> bool:
     """A child inherits its parent's rank, as with mp.spawn under srun. One that it set is its own."""
-    import psutil
-
     with contextlib.suppress(psutil.Error):
         return psutil.Process().environ().get(variable) != os.environ.get(variable)
     return False

@@ -6,7 +6,7 @@ import math
 import struct
 import sys
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from time import time
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ AUTO = math.nan
 """Stands for a step that was not given."""
 
 _MAX_LAYOUTS = 4096
-_MAX_STEP = checks.MAX_STEP
+_MIN_STEP, _MAX_STEP = -checks.MAX_STEP, checks.MAX_STEP
 _INF = math.inf
 _PLAIN = frozenset((float, int, bool))
 _all_plain = _PLAIN.issuperset
@@ -32,6 +32,8 @@ class Layout:
 
     def __init__(self, keys: tuple[str, ...], reduce: str) -> None:
         self.keys, self.reduce = keys, reduce
+        self.is_plain = True
+        """Whether its values have only ever been Python numbers."""
         self.pack = struct.Struct(f"<{3 + len(keys)}d").pack
 
 
@@ -53,7 +55,7 @@ class Buffer:
         self.device: Any = None
         """The GPU that the last logged tensor was on."""
         self._rows: deque[tuple[Layout, bytes | Snapshot]] = deque()
-        self._layouts: dict[tuple[Any, ...], Layout] = {}
+        self._layouts: dict[str, dict[tuple[str, ...], Layout]] = {reduce: {} for reduce in REDUCTIONS}
         self._keys: set[str] = set()
         self._warn, self._on_full = warn, on_full
 
@@ -74,28 +76,30 @@ class Buffer:
     def log(
         self, values: Mapping[str, Any], step: Any = None, *, weight: Any = 1, reduce: str = "mean"
     ) -> None:
+        rows = self._rows
         try:
-            layout = self._layouts[(reduce, *values)]
-            row = (*values.values(),)
-            if not _all_plain(map(type, row)):
+            layout = self._layouts[reduce][tuple(values)]
+            row: Any = values.values()
+            # The sum is the cheapest test that all are plain numbers. It touches a tensor at most once.
+            if not (layout.is_plain and type(sum(row, 0.0)) is float):
+                layout.is_plain = False
                 row = _cpu_numbers(row)
-            if type(weight) not in _PLAIN:
+            if type(weight) is not int and type(weight) is not float:
                 (weight,) = _cpu_numbers((weight,))
-            if not 0 <= weight < _INF:
-                raise ValueError
             if step is None:
-                packed = layout.pack(AUTO, time(), weight, *row)
-            elif type(step) is int and -_MAX_STEP < step < _MAX_STEP:
-                packed = layout.pack(step, time(), weight, *row)
+                step_or_auto = AUTO
+            elif type(step) is int and _MIN_STEP < step < _MAX_STEP:
+                step_or_auto = step
             else:
                 raise ValueError
+            packed = layout.pack(step_or_auto, time(), weight, *row) if 0 <= weight < _INF else None
         except Exception:
             packed = None  # not handled here, so that an error for the user has no confusing context
         if packed is None:
             self._log_carefully(values, step, weight, reduce)
         else:
-            self._rows.append((layout, packed))
-        if len(self._rows) >= self.limit:
+            rows.append((layout, packed))
+        if len(rows) >= self.limit:
             self._on_full()
 
     def _log_carefully(self, values: object, step: object, weight: Any, reduce: str) -> None:
@@ -112,6 +116,7 @@ class Buffer:
         for part, part_weight in ((given, weight), (absent, 0.0)):
             if keys := self._admit(part):
                 layout = self._layout(keys, reduce)
+                layout.is_plain &= _all_plain(type(flat[key]) for key in keys) or part is absent
                 row = [at, time(), part_weight, *(part[key] for key in keys)]
                 if _all_plain(map(type, row)):
                     self._rows.append((layout, layout.pack(*row)))
@@ -131,11 +136,10 @@ class Buffer:
         return tuple(key for key in values if key in self._keys)
 
     def _layout(self, keys: tuple[str, ...], reduce: str) -> Layout:
-        if len(self._layouts) >= _MAX_LAYOUTS:
-            self._layouts.clear()
-        return self._layouts.get((reduce, *keys)) or self._layouts.setdefault(
-            (reduce, *keys), Layout(keys, reduce)
-        )
+        known = self._layouts[reduce]
+        if len(known) >= _MAX_LAYOUTS:
+            known.clear()
+        return known.get(keys) or known.setdefault(keys, Layout(keys, reduce))
 
     def take(self, *, skip_stuck: bool = False) -> list[Chunk]:
         """The rows so far, up to the first that a GPU has not reached, unless those are to be skipped."""
@@ -178,12 +182,12 @@ class Buffer:
         return b""
 
 
-def _cpu_numbers(row: tuple[Any, ...]) -> tuple[Any, ...]:
+def _cpu_numbers(row: Iterable[Any]) -> list[Any]:
     """The quick way for floats and plain CPU tensors. Raises for what needs the careful one."""
     tensor = getattr(sys.modules.get("torch"), "Tensor", None)
-    return (
-        *[v.item() if type(v) is tensor and v.is_cpu else v if type(v) in _PLAIN else _numpy(v) for v in row],
-    )
+    return [
+        v.item() if type(v) is tensor and v.is_cpu else v if type(v) in _PLAIN else _numpy(v) for v in row
+    ]
 
 
 def _numpy(value: Any) -> float:

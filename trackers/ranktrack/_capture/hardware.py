@@ -8,6 +8,8 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
+import psutil
+
 from ranktrack._runtime import Bell, start_thread
 
 FIRST_SAMPLE = 1.0
@@ -36,8 +38,6 @@ class Sampler:
         self._bell.ring()
 
     def _run(self) -> None:
-        import psutil
-
         psutil.cpu_percent()  # the next call gives the load since this one
         self._bell.sleep(FIRST_SAMPLE)
         nvml = None if self._stopped else _open_nvml()

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+import psutil
+
 
 def _space() -> str | None:
     """Within which a process id means one process. Host names do not tell: containers can share one."""
@@ -20,8 +22,6 @@ def own_process() -> tuple[str | None, int]:
 
 def is_alive(space: str | None, pid: int) -> bool | None:
     """None if it runs elsewhere."""
-    import psutil
-
     if space is None or space != _space():
         return None
     try:

@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ranktrack._journal.lines import Entry
+from ranktrack._journal.points import columns
 from ranktrack._records import TrackerError
 
 BATCH = 100_000
@@ -42,7 +43,7 @@ class Points:
             self._attempt += 1
         elif entry["kind"] == "points":
             where = self._attempt, *entry["pass"]
-            for key, values in zip(entry["keys"], entry["values"], strict=True):
+            for key, values in zip(entry["keys"], columns(entry), strict=True):
                 self._waiting[key].append((where, entry["steps"], entry["us"], values))
                 self._waiting_count += len(values) + 4  # a short list costs more than its values
             if self._waiting_count > BATCH:

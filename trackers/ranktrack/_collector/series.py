@@ -42,11 +42,12 @@ class Series:
         if steps[0] <= self._highest_settled:
             self._reopen(steps)
         combine, start = REDUCTIONS[self.reduce]
-        merged = np.union1d(self.open[:, STEP], steps)
+        merged, places = _distinct(np.concatenate([steps, self.open[:, STEP]]))
+        at = places[: len(steps)]
         points = np.empty((len(merged), self.open.shape[1]))
         points[:] = [0, np.inf, 0, lap, now, np.inf, *[start] * (points.shape[1] - TOTALS)]
         points[:, STEP] = merged
-        points[merged.searchsorted(self.open[:, STEP])] = self.open
+        points[places[len(steps) :]] = self.open
 
         first, weights = np.full(len(steps), np.inf), np.ascontiguousarray(rows[:, WEIGHT])
         np.minimum.at(first, index, np.ascontiguousarray(rows[:, TIME]))
@@ -55,7 +56,6 @@ class Series:
         for total, values in zip(totals, rows.T[VALUES:], strict=True):
             combine.at(total, index, values * weights if self.reduce == "mean" else values)
 
-        at = merged.searchsorted(steps)
         changed = points[at]
         changed[:, TIME] = np.minimum(changed[:, TIME], first)
         changed[:, WEIGHT] += np.bincount(index, weights)
@@ -113,7 +113,9 @@ def _distinct(steps: Rows) -> tuple[Rows, NDArray[np.intp]]:
     """The distinct steps in order, and each row's place among them; without sorting if they are dense."""
     low = steps.min()
     if steps.max() - low > 4 * len(steps):
-        return np.unique(steps, return_inverse=True)
+        ordered = np.sort(steps)  # np.unique would first spend 0.1 s importing numpy.ma
+        distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
+        return distinct, distinct.searchsorted(steps)
     offsets = (steps - low).astype(np.intp)
     present = np.bincount(offsets) > 0
     return low + np.flatnonzero(present), (present.cumsum() - 1)[offsets]

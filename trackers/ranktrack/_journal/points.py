@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -23,9 +24,6 @@ def entries(
     rows = max(1, VALUES_PER_LINE // len(keys))
     for start in range(0, len(steps), rows):
         part = slice(start, start + rows)
-        columns = values[part].T.tolist()
-        for row, column in np.argwhere(~np.isfinite(values[part])).tolist():
-            columns[column][row] = str(columns[column][row])  # JSON has no NaN or inf
         yield {
             "kind": "points",
             "whole": whole,
@@ -33,8 +31,16 @@ def entries(
             "keys": keys,
             "steps": steps[part].astype(np.int64).tolist(),
             "us": np.rint(times[part] * 1e6).astype(np.int64).tolist(),
-            "values": columns,
+            # Bytes, because writing floats as text would be most of what logging costs.
+            "values": base64.b64encode(values[part].T.astype("<f8").tobytes()).decode(),
         }
+
+
+def columns(entry: Entry) -> list[list[float]]:
+    """For each key, its value at each step."""
+    values = np.frombuffer(base64.b64decode(entry["values"]), "<f8")
+    found: list[list[float]] = values.reshape(len(entry["keys"]), -1).tolist()
+    return found
 
 
 def places(entry: Entry) -> list[Place]:
@@ -46,7 +52,7 @@ def records(entry: Entry) -> list[Point]:
     """Step by step, and within a step key by key."""
     keys = entry["keys"]
     return [
-        Point(key=key, step=step, value=float(value), time=microseconds / 1e6)
-        for step, microseconds, *row in zip(entry["steps"], entry["us"], *entry["values"], strict=True)
+        Point(key=key, step=step, value=value, time=microseconds / 1e6)
+        for step, microseconds, *row in zip(entry["steps"], entry["us"], *columns(entry), strict=True)
         for key, value in zip(keys, row, strict=True)
     ]

@@ -92,8 +92,8 @@ class _Contents:
                 self._end_attempt()
             case "points":
                 places = points.places(entry)
-                for key, values in zip(entry["keys"], entry["values"], strict=True):
-                    self._attempt.setdefault(key, {}).update(zip(places, map(float, values), strict=True))
+                for key, values in zip(entry["keys"], points.columns(entry), strict=True):
+                    self._attempt.setdefault(key, {}).update(zip(places, values, strict=True))
             case "params":
                 self.params.update(entry["values"])
             case "provenance":
