@@ -9,7 +9,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from ranktrack import Tracker
+from ranktrack import Tracker, TrackerError
 
 
 def scalars(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -38,7 +38,10 @@ class SavedFiles:
         for path, version in self._scan():
             if self._seen.get(path) != version:
                 self._seen[path] = version
-                self._tracker.log_artifact(path, path.relative_to(self._folder).as_posix())
+                try:
+                    self._tracker.log_artifact(path, path.relative_to(self._folder).as_posix())
+                except TrackerError as error:  # the user never asked for this file, and it may be gone
+                    warnings.warn(f"ranktrack skips a checkpoint: {error}", stacklevel=1)
 
     def _scan(self) -> Iterator[tuple[Path, tuple[int, int]]]:
         if self._tracker.run_dir is None:  # off rank 0, or disabled

@@ -19,6 +19,10 @@ from ranktrack_integrations._mistakes import LogMistakes
 __all__ = ["load_data", "main", "make_model"]
 
 _COUNT = click.IntRange(min=1)
+_PROJECT_VARIABLES = (
+    *("RANKTRACK_PROJECT", "COMET_PROJECT_NAME", "WANDB_PROJECT"),
+    *("MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID"),
+)
 
 
 def make_model() -> nn.Module:
@@ -64,7 +68,7 @@ def _train(
     epochs: int, batch_size: int, lr: float, seed: int, data: str, data_dir: str, mirror: str | None
 ) -> None:
     train_data, val_data = load_data(data, data_dir, mirror=mirror)
-    project = None if "RANKTRACK_PROJECT" in os.environ else "mnist"
+    project = None if any(map(os.environ.get, _PROJECT_VARIABLES)) else "mnist"
     with process_group() as device, make_tracker(project=project, params={"data": data}) as tracker:
         torch.manual_seed(seed)
         model = make_model().to(device)

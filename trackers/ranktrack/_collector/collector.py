@@ -17,7 +17,7 @@ from ranktrack._collector.roll import Roll
 from ranktrack._collector.system import SystemSeries, lag
 from ranktrack._collector.uploads import Uploads
 from ranktrack._mailbox.mail import EAGER, Inbound
-from ranktrack._mailbox.slots import Phase, batch_bytes
+from ranktrack._mailbox.slots import Phase
 from ranktrack._rules.endings import Cause
 from ranktrack._rules.tables import Batch, Event
 from ranktrack._rules.text import rank_ranges
@@ -25,6 +25,7 @@ from ranktrack._runtime import Bell, Deadline, wait_until
 
 _HOLD = 0.15  # most points are whole one tick later, and so are written only once
 _IDLE = 0.25
+_OWN_BATCH = 256 << 10  # keeps a turn short, even if each row is a table of its own
 _URGENT = ("flush", "hurry", "cause", "done")
 _SHARE_FOR_RANKS = 0.75  # of the time limit; the rest is for uploads
 
@@ -73,7 +74,7 @@ class Collector:
         outbox, rounds = self._outbox, self.inbound.rounds
         if not rounds and outbox.taken_bytes == outbox.put_bytes:
             self.bell.sleep(sleep)
-        own = Batch(0, *outbox.take(batch_bytes(1)))
+        own = Batch(0, *outbox.take(_OWN_BATCH))
         batches, now = [own, *(rounds.popleft() if rounds else ())], time.monotonic()
         for _ in range(len(self.logged)):
             self._recorder.logged(self.logged.popleft())

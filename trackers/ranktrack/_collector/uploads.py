@@ -49,7 +49,8 @@ class Uploads:
                 name = delivery.task.backend
                 to = name if isinstance(delivery, ProcessDelivery) else "BACKEND"
                 command = f"{sync_command(self._folder)} --to {to}"
-                say(f"{name} does not have the whole run. To deliver it: {command}")
+                how = ", with its options as the vendor's variables" if delivery.task.options else ""
+                say(f"{name} does not have the whole run. To deliver it{how}: {command}")
 
     def _tell(self, name: str, kind: str, text: str) -> None:
         if kind == "trouble":
