@@ -6,7 +6,9 @@ that refuses connections.
 
 from __future__ import annotations
 
+import contextlib
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -30,18 +32,24 @@ def peak(pid: int) -> int:
 def work(rank: int, backend: str, steps: int) -> tuple[Path, float, list[int]]:
     os.environ["MLFLOW_TRACKING_URI"] = "http://127.0.0.1:9"
     os.environ["RANKTRACK_FINISH_TIMEOUT"] = "1000" if backend == "tensorboard" else "5"
-    began = time.perf_counter()
+    began, uploader = time.perf_counter(), [0]
+
+    def watch() -> None:
+        while True:
+            with contextlib.suppress(OSError, IndexError):  # it has just ended
+                uploader[0] = max([uploader[0], *(peak(child.pid) for child in psutil.Process().children())])
+            time.sleep(0.5)
+
+    threading.Thread(target=watch, daemon=True).start()
     with make_tracker(backend, system_metrics=False) as tracker:
         for step in range(steps):
             tracker.log_metrics(metrics(step, rank), step)
             if step % 200 == 0:  # about 25,000 steps a second, in step as training is
                 dist.barrier()
                 time.sleep(0.005)
-        tracker.flush()
-        uploader = max((peak(child.pid) for child in psutil.Process().children()), default=0)
     peaks = [0, 0]
     dist.all_gather_object(peaks, peak(os.getpid()))
-    return tracker.run_dir or Path(), time.perf_counter() - began, [*peaks, uploader]
+    return tracker.run_dir or Path(), time.perf_counter() - began, peaks + uploader
 
 
 def check(folder: Path, steps: int) -> None:

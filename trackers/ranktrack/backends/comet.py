@@ -28,6 +28,8 @@ from ranktrack._records import (
 from ranktrack.backends._comet_sdk import Archive, Server, end, resolve
 from ranktrack.backends._names import NOT_A_PATH, Names, Rule, digest, shorten
 
+__all__ = ["CometBackend"]
+
 KEY = Rule("key", 100, reserved=r"^~")
 NAME = Rule("name", 100)
 FILE = Rule("artifact", 250, reserved=f"{NOT_A_PATH}|^~", file=True)

@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
 
+__all__ = ["MlflowBackend"]
+
 _REFUSED = r"[^\w./: -]"
 KEY = Rule("key", 250, _REFUSED, NOT_A_PATH)
 PARAM = Rule("param", 210, _REFUSED, f"{NOT_A_PATH}|{CHANGED}")

@@ -30,6 +30,8 @@ from ranktrack._records import (
 from ranktrack.backends._names import NOT_A_PATH, Names, Rule
 from ranktrack.backends._points import rows
 
+__all__ = ["TensorBoardBackend"]
+
 KEY = Rule("key", 1024, reserved=r"/(text|image)_summary$|^_hparams_/")
 TEXT = Rule("text name", 1024, reserved=r"^ranktrack/")
 FILE = Rule("artifact", 250, reserved=NOT_A_PATH, file=True)

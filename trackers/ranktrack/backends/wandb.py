@@ -34,6 +34,8 @@ from ranktrack.backends._names import NOT_A_PATH, Names, Rule, shorten
 from ranktrack.backends._points import rows
 from ranktrack.backends._wandb_sdk import busy, gave_up, has_credentials, log_rows, start, user_settings
 
+__all__ = ["WandbBackend"]
+
 STEP = "step"
 """W&B drops a row whose own step goes back, so ours is a value in the row, and the x-axis."""
 _OURS = rf"^_|^{STEP}$|^ranktrack/"
