@@ -18,6 +18,8 @@ from tests.core.runs import the_run
 from tests.support.jobs import free_port, torchrun, until
 from tests.support.slurm import in_slurm
 
+pytestmark = pytest.mark.slow
+
 POINTS = [(step, step) for step in range(3)]
 START = """\
 import os, signal, sys, time, ranktrack
@@ -160,7 +162,6 @@ def test_a_signal_during_a_collective_gives_killed_and_every_ranks_stack(ranks, 
         assert ranks.processes[targets[0]].exitcode == -signal.SIGTERM
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("is_far", [False, True])
 def test_a_rank_that_vanishes_fails_the_run_though_rank_zero_is_then_terminated(ranks, ended, is_far):
     def work(rank):
@@ -181,7 +182,6 @@ def test_a_rank_that_vanishes_fails_the_run_though_rank_zero_is_then_terminated(
     assert "[rank 1] vanished" in ended("failed")
 
 
-@pytest.mark.slow
 def test_a_rank_that_is_too_busy_to_answer_has_not_vanished(ranks):
     def work(rank):
         with make_tracker() as tracker:
@@ -217,7 +217,6 @@ if __name__ == "__main__":
 )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["torchrun", "torchrun before the group", "spawn", "fork"])
 def test_a_crash_of_rank_one_fails_the_run_with_its_traceback(jobs, ended, launcher):
     script = jobs.script(CRASH)
@@ -241,7 +240,6 @@ def test_rank_zeros_crash_keeps_the_other_ranks_values(ranks, ended):
     assert "[rank 0] AssertionError: boom" in ended("failed", [(0, 0.5)])
 
 
-@pytest.mark.slow
 def test_scancel_signals_the_uploader_too_and_the_run_arrives_killed(jobs, ended):
     jobs.script(START + "begin(); Path('ready').touch(); time.sleep(999)")
     script = """
@@ -254,7 +252,6 @@ def test_scancel_signals_the_uploader_too_and_the_run_arrives_killed(jobs, ended
     ended("killed")
 
 
-@pytest.mark.slow
 def test_the_private_frames_of_mp_spawn_are_where_they_are_looked_for(ranks):
     def child(_):
         found = caller_variable("torch.multiprocessing.spawn", "_wrap", "error_file")

@@ -145,6 +145,7 @@ def test_a_backend_gets_a_slowly_logged_point_once_and_whole(ranks, ledger, monk
     assert ledger.points("loss") == [(0, 4)]
 
 
+@pytest.mark.slow
 def test_a_straggler_corrects_its_point(ranks, ledger):
     def work(rank):
         reducer.NEW_KEY_GRACE = 0

@@ -82,6 +82,7 @@ def test_a_torchrun_restart_continues_the_run_and_a_fresh_launch_does_not(jobs, 
         ([("1", "0", "a"), ("1", "0", "b"), ("1", "1", "b"), ("1", "1", "c")], 3),
     ],
 )
+@pytest.mark.slow
 def test_only_a_requeue_of_the_same_job_continues_a_run(jobs, launches, runs):
     script = jobs.script("import ranktrack; ranktrack.make_tracker().finish()")
     for job, requeues, argument in launches:
