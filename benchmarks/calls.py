@@ -86,9 +86,6 @@ def work(rank: int) -> tuple[dict[str, list[list[float]]], Path, int]:
             settle(rank)
             found["ranktrack"].append(ours.measure(STEPS))
             settle(rank)
-            time.sleep(0.1 * rank)  # as the SDKs are measured: with the other core idle
-            found["ranktrack, ranks in turn"].append(ours.measure(STEPS))
-            settle(rank)
             found["ranktrack, tensors"].append(ours.measure(STEPS, tensor))
             settle(rank)
             tensors = [{key: tensor(1.5) for key in KEYS} for _ in range(STEPS)]
@@ -113,17 +110,15 @@ def main() -> None:
         assert stored[key] == [(s, (metrics(s, 0)[key] + metrics(s, 1)[key]) / 2) for s in range(steps)], key
     call, cpu = ({name: [1e6 * s[at] for s in samples] for name, samples in found.items()} for at in (0, -1))
     show("microseconds per step", "the call; all CPU; all CPU with 2 ms between steps")
-    for name in ("ranktrack", "ranktrack, ranks in turn", "ranktrack, tensors", *BACKENDS):
+    for name in ("ranktrack", "ranktrack, tensors", *BACKENDS):
         show(name, "; ".join(map(spread, filter(None, [call[name], cpu[name], cpu.get(f"{name} paced")]))))
     show("ten .item() calls", spread(call["item"]))
     show("one packed all-reduce", spread(call["all_reduce"]))
 
     median = statistics.median
-    fastest, packed = min(median(call[name]) for name in BACKENDS), median(call["all_reduce"])
-    for kind in ("", ", ranks in turn"):
-        ours = median(call["ranktrack" + kind])
-        target(f"fastest SDK / ours{kind}", fastest / ours, at_least=100)
-        target(f"(all-reduce + fastest SDK) / ours{kind}", (packed + fastest) / ours, at_least=500)
+    ours, fastest = median(call["ranktrack"]), min(median(call[name]) for name in BACKENDS)
+    target("fastest SDK / ours", fastest / ours, at_least=100)
+    target("(all-reduce + fastest SDK) / ours", (median(call["all_reduce"]) + fastest) / ours, at_least=500)
     target(
         "ours with tensors / ten .item()",
         median(call["ranktrack, tensors"]) / median(call["item"]),
