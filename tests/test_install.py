@@ -7,7 +7,7 @@ import sysconfig
 import pytest
 
 from ranktrack import list_runs
-from tests.support.jobs import ROOT
+from tests.support.jobs import GIT, ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -23,9 +23,8 @@ def test_the_trainer_runs_from_an_install(jobs, tmp_path, source):
         jobs.run(sys.executable, "-m", "build", "--no-isolation", "--outdir", "dist", project)
         (requirement,) = tmp_path.glob("dist/*.whl")
     else:
-        git = ["git", "-c", "user.name=t", "-c", "user.email=t@example.com", "-c", "commit.gpgsign=false"]
         for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "all"]):
-            jobs.run(*git, *command, cwd=project)
+            jobs.run(*GIT, *command, cwd=project)
         requirement = f"ranktrack[mnist] @ git+file://localhost{project}"
 
     # A new environment that borrows this one's torch, but not its editable install of the checkout.

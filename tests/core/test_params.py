@@ -18,6 +18,7 @@ from ranktrack import make_tracker
 from ranktrack._rules import params as rules
 from ranktrack._rules.secrets import Masker
 from tests.core.runs import the_run
+from tests.support.jobs import GIT
 
 
 def flat(params):
@@ -192,15 +193,14 @@ def test_a_long_value_is_cut_for_backends_and_whole_in_an_artifact(ledger):
 
 
 def test_provenance_names_the_commit_and_the_versions(jobs):
-    git = ["git", "-c", "user.name=t", "-c", "user.email=t@example.com", "-c", "commit.gpgsign=false"]
     script = jobs.script("import ranktrack; ranktrack.make_tracker().finish()")
     for command in (["init", "-q"], ["add", script], ["commit", "-qm", "first"]):
-        jobs.run(*git, *command)
+        jobs.run(*GIT, *command)
     script.write_text(script.read_text() + " # edited")
     jobs.run(sys.executable, "script.py", "--lr", "1")
     found = the_run().provenance
     assert (found["git_commit"], found["git_dirty"]) == (
-        jobs.run(*git, "rev-parse", "HEAD").output.strip(),
+        jobs.run(*GIT, "rev-parse", "HEAD").output.strip(),
         "true",
     )
     assert (found["command"], found["world_size"]) == ("python script.py --lr 1", "1")

@@ -33,19 +33,20 @@ def join(member: Member) -> None:
 
 
 def leave(member: Member) -> None:
-    global _exit_hook
     if member in members:
         members.remove(member)
     if not members:
         signals.unwatch()
-        hook, _exit_hook = _exit_hook, None
-        if hook:
-            hook.cancel()
+        _cancel_exit_hook()
 
 
 def forget_in_child() -> None:
-    global _exit_hook
     members.clear()
+    _cancel_exit_hook()
+
+
+def _cancel_exit_hook() -> None:
+    global _exit_hook
     hook, _exit_hook = _exit_hook, None
     if hook:
         hook.cancel()
