@@ -32,8 +32,6 @@ class Layout:
 
     def __init__(self, keys: tuple[str, ...], reduce: str) -> None:
         self.keys, self.reduce = keys, reduce
-        self.is_plain = True
-        """Whether its values have only ever been Python numbers."""
         self.pack = struct.Struct(f"<{3 + len(keys)}d").pack
 
 
@@ -80,9 +78,7 @@ class Buffer:
         try:
             layout = self._layouts[reduce][tuple(values)]
             row: Any = values.values()
-            # The sum is the cheapest test that all are plain numbers. It touches a tensor at most once.
-            if not (layout.is_plain and type(sum(row, 0.0)) is float):
-                layout.is_plain = False
+            if not _all_plain(map(type, row)):  # packing a GPU tensor would wait for it
                 row = _cpu_numbers(row)
             if type(weight) is not int and type(weight) is not float:
                 (weight,) = _cpu_numbers((weight,))
@@ -116,7 +112,6 @@ class Buffer:
         for part, part_weight in ((given, weight), (absent, 0.0)):
             if keys := self._admit(part):
                 layout = self._layout(keys, reduce)
-                layout.is_plain &= _all_plain(type(flat[key]) for key in keys) or part is absent
                 row = [at, time(), part_weight, *(part[key] for key in keys)]
                 if _all_plain(map(type, row)):
                     self._rows.append((layout, layout.pack(*row)))
