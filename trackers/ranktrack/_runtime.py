@@ -82,9 +82,13 @@ class Bell:
         if self._rings.empty():
             self._rings.put(None)
 
-    def sleep(self, seconds: float) -> None:
-        with contextlib.suppress(queue.Empty):
+    def sleep(self, seconds: float) -> bool:
+        """Returns whether it was rung."""
+        try:
             self._rings.get(timeout=seconds)
+        except queue.Empty:
+            return False
+        return True
 
 
 def wait_until(condition: Callable[[], object], timeout: float = math.inf) -> bool:

@@ -53,6 +53,7 @@ class RecordingSession(Session):
         """What rank 0 tells every rank at the start."""
         self._unanswered: int | None = None
         """What the last flush waited for in vain."""
+        self._announced = 0
         self._sampler = Sampler(lambda values: self._post({"kind": "system", "values": values}))
         self._standby = (
             None
@@ -169,10 +170,11 @@ class RecordingSession(Session):
 
     def _run(self) -> None:
         try:
+            was_rung = True
             while not self._endings:
-                self._turn()
+                self._turn(urgent=was_rung)
                 is_settled = self._outbox.is_started and self.place.world_size
-                self.pump.bell.sleep(TICK if is_settled else 2 * EAGER)
+                was_rung = self.pump.bell.sleep(TICK if is_settled else 2 * EAGER)
             self._close()
         finally:
             self._link.close(min(2, max(self._deadline.left, 0.2)))
@@ -180,13 +182,15 @@ class RecordingSession(Session):
             self.pump.complain(_FINISHED)
             super().finish(None, None)
 
-    def _turn(self, *, skip_stuck: bool = False) -> None:
-        before = self._outbox.put_bytes
+    def _turn(self, *, urgent: bool = True, skip_stuck: bool = False) -> None:
         self.locate()
         self._connect()
         self.pump.turn(self._take_console, skip_stuck=skip_stuck)
-        if self._outbox.put_bytes != before:
-            (self._writer.collector if self._writer else self._link.outbound).bell.ring()
+        # Waking a thread costs more than a tick's values do, so routine news waits for its next turn.
+        taker = self._writer.collector if self._writer else self._link.outbound
+        if self._outbox.put_bytes != self._announced and (urgent or taker.is_due()):
+            self._announced = self._outbox.put_bytes
+            taker.bell.ring()
         first = self.pump.first_logged
         if first and (
             time.time() - first > WAIT_FOR_GROUP or (self._link.is_started and not self._link.is_up)

@@ -51,6 +51,10 @@ class Collector:
         self.notes: deque[str] = deque()
         """Rank 0's own warnings, for the log."""
 
+    def is_due(self) -> bool:
+        """Whether rank 0's own values should start a turn. With other ranks, their mail does."""
+        return self.inbound.world_size == 1
+
     def run(self, recorder: Recorder, uploads: Uploads) -> None:
         """Until rank 0's outbox says "done"; then it closes the run."""
         self._recorder, self._uploads = recorder, uploads

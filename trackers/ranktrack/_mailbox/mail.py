@@ -15,6 +15,7 @@ from ranktrack._runtime import Bell, wait_until
 EAGER = 0.01
 _EAGER_START = 2.0  # a rank that is killed before it has joined is never missed
 _LINGER = 1.5
+_LEEWAY = 0.05  # around a sender's tick, in which news starts its turn instead of just missing it
 
 
 class Inbound:
@@ -63,6 +64,10 @@ class Outbound:
         """As last read, which before rank 0 has answered may be an earlier attempt's."""
         self.bell = Bell()
         self._outbox, self._on_hello, self._on_phase = outbox, on_hello, on_phase
+        self._next_turn = 0.0
+
+    def is_due(self) -> bool:
+        return time.monotonic() > self._next_turn - _LEEWAY
 
     def run(self, sender: Sender, world_size: int, node: str) -> None:
         outbox, limit, started = self._outbox, batch_bytes(world_size), time.monotonic()
@@ -79,6 +84,7 @@ class Outbound:
             called = bool(phase) and outbox.confirmed_bytes < outbox.put_bytes
             backlog = phase is not None and outbox.put_bytes - outbox.taken_bytes > limit
             behind = backlog or outbox.confirmed_bytes < self.eager_until
-            self.bell.sleep(EAGER if joining or called or behind else tick(world_size))
+            self._next_turn = time.monotonic() + tick(world_size)
+            self.bell.sleep(EAGER if joining or called or behind else tick(world_size) + _LEEWAY)
         if sender.hello is not None:
             sender.leave()
