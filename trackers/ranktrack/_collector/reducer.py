@@ -20,7 +20,7 @@ from ranktrack._rules.tables import (
     Partition,
     Reductions,
     Rows,
-    as_rows,
+    stacked,
     with_columns,
 )
 
@@ -84,10 +84,10 @@ class Reducer:
     def add(self, batches: Sequence[Batch], now: float) -> None:
         """At most one batch per rank. Equal headers from many ranks are reduced in one go."""
         self._now = now
-        alike: dict[tuple[int, Header], list[tuple[int, bytes | memoryview]]] = defaultdict(list)
+        alike: dict[tuple[int, Header], dict[int, bytes | memoryview]] = defaultdict(dict)
         for rank, tables, _ in batches:
             for index, (header, data) in enumerate(tables):
-                alike[index, header].append((rank, data))
+                alike[index, header][rank] = data
         with np.errstate(all="ignore"):
             for index, header in sorted(alike, key=lambda name: name[0]):  # keeps each rank's order
                 self._add(header, alike[index, header])
@@ -101,15 +101,14 @@ class Reducer:
                 elif event["kind"] == "done":
                     self._epochs[rank] = math.inf
 
-    def _add(self, header: Header, parts: list[tuple[int, bytes | memoryview]]) -> None:
-        rows = as_rows(b"".join([data for _, data in parts]), header.keys)
-        ranks = [rank for rank, _ in parts]
-        counts = np.array([len(data) for _, data in parts]) // (8 * rows.shape[1])
-        latest = rows[counts.cumsum() - 1, :WEIGHT].tolist()
+    def _add(self, header: Header, parts: dict[int, bytes | memoryview]) -> None:
+        ranks, rows = list(parts), stacked(list(parts.values()), header.keys)
+        counts = np.array(list(map(len, parts.values()))) // (8 * rows.shape[1])
+        last_steps, last_times = rows[counts.cumsum() - 1, :WEIGHT].T.tolist()
         name = header.epoch, header.visit
         positions = {
             rank: Position(name, step, time, self._flushes[rank])
-            for rank, (step, time) in zip(ranks, latest, strict=True)
+            for rank, step, time in zip(ranks, last_steps, last_times, strict=True)
         }
         keys = [self._names.key(key, header.reduce) for key in header.keys]
         for own_keys, group, columns in self.groups.cover(keys):
@@ -127,7 +126,7 @@ class Reducer:
                 series.add(
                     with_columns(rows if usable.all() else rows[usable], columns), header.lap, self._now
                 )
-            series.reached.update(zip(ranks, map(max, reached, (row[STEP] for row in latest)), strict=True))
+            series.reached.update(zip(ranks, map(max, reached, last_steps), strict=True))
             group.positions.update(positions)
             group.review_at = -math.inf
 

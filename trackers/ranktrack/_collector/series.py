@@ -49,8 +49,8 @@ class Series:
         points[:, STEP] = merged
         points[places[len(steps) :]] = self.open
 
-        first, weights = np.full(len(steps), np.inf), np.ascontiguousarray(rows[:, WEIGHT])
-        np.minimum.at(first, index, np.ascontiguousarray(rows[:, TIME]))
+        first, weights = np.full(len(steps), np.inf), rows[:, WEIGHT]
+        np.minimum.at(first, index, rows[:, TIME])
         totals = np.full((rows.shape[1] - VALUES, len(steps)), start)
         # Key by key: with a thousand ranks, temporaries of the whole table cost more in page faults.
         for total, values in zip(totals, rows.T[VALUES:], strict=True):

@@ -28,16 +28,16 @@ def serial_of(message: bytes) -> int:
 
 
 def decode(rank: int, message: bytes) -> Batch:
-    """The tables' data is not copied."""
+    """Makes few containers, and no memoryviews: thousands of them set off full garbage collections."""
     at = _START.size + _START.unpack_from(message)[1]
-    events = json.loads(message[_START.size : at]) if at > _START.size else []
-    tables, view = [], memoryview(message)
+    events = json.loads(message[_START.size : at]) if at > _START.size else ()
+    tables = []
     while at < len(message):
         head_size, data_size = _TABLE.unpack_from(message, at)
         head_end = at + _TABLE.size + head_size
         header = _header(message[at + _TABLE.size : head_end])
         at = head_end + data_size
-        tables.append(Table(header, view[head_end:at]))
+        tables.append(Table(header, message[head_end:at]))
     return Batch(rank, tables, events)
 
 

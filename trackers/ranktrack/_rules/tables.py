@@ -16,6 +16,7 @@ STEP, TIME, WEIGHT, VALUES = range(4)
 """The columns of a row; there is one from VALUES on for each key."""
 
 MAX_GROUP_SIZE = 256  # keeps a table's header below what the store takes in one value
+_TABLES_IN_CACHE = 16
 
 # How each reduction combines two partial results, and what it starts from. A mean is a weighted sum.
 REDUCTIONS: dict[str, tuple[np.ufunc, float]] = {
@@ -54,6 +55,17 @@ class Batch(NamedTuple):
 
 def as_rows(data: bytes | memoryview, keys: Sequence[str]) -> Rows:
     return np.frombuffer(data, "<f8").reshape(-1, VALUES + len(keys))
+
+
+def stacked(tables: Sequence[bytes | memoryview], keys: Sequence[str]) -> Rows:
+    """All their rows, stored column by column: each pass over a column would otherwise read the whole."""
+    width = VALUES + len(keys)
+    rows, at = np.empty((sum(map(len, tables)) // (8 * width), width), order="F"), 0
+    for start in range(0, len(tables), _TABLES_IN_CACHE):
+        some = as_rows(b"".join(tables[start : start + _TABLES_IN_CACHE]), keys)
+        rows[at : at + len(some)] = some
+        at += len(some)
+    return rows
 
 
 def with_columns(rows: Rows, columns: Sequence[int], first: int = VALUES) -> Rows:
