@@ -20,13 +20,13 @@ from ranktrack import read_run
 from ranktrack._buffer.outbox import Outbox
 from ranktrack._collector.collector import Collector
 from ranktrack._collector.recorder import Recorder
-from ranktrack._collector.uploads import Uploads
 from ranktrack._journal.summary import Summary
 from ranktrack._mailbox.mail import Inbound
 from ranktrack._mailbox.slots import Receiver, Sender, batch_bytes
 from ranktrack._rules.secrets import Masker
 from ranktrack._rules.tables import Header, Table
 from ranktrack._runtime import Deadline, Warnings, start_thread
+from ranktrack._uploader.uploads import Uploads
 from tests.support.jobs import free_port
 
 SECONDS, WARM_UP, RATE, WINDOW = 25, 5, 100, 4

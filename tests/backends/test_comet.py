@@ -75,7 +75,7 @@ def test_comets_own_off_switch_stores_nothing(place, monkeypatch, tmp_path):
 
 @at("comet-offline")
 def test_offline_data_is_confirmed_only_once_its_archive_is_whole(place, monkeypatch, tmp_path):
-    monkeypatch.setattr(comet, "ARCHIVE_ARTIFACTS", 1)
+    monkeypatch.setattr(comet, "_ARCHIVE_ARTIFACTS", 1)
     (tmp_path / "model").write_text("weights")
     backend = place.open()
     backend.write([line("hello\n")])

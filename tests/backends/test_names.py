@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ranktrack._records import Point
-from ranktrack.backends import _mlflow_files, comet, mlflow, tensorboard, wandb
+from ranktrack.backends import _mlflow_files, _wandb_settings, comet, mlflow, tensorboard, wandb
 from ranktrack.backends._names import Names, Rule
 from ranktrack.backends._points import SAME_MOMENT, rows
 
@@ -30,7 +30,7 @@ def test_every_rule_gives_distinct_names_that_it_accepts(one, other):
 
 @given(names)
 def test_no_file_name_leaves_its_folder(name):
-    for rule in (comet.FILE, tensorboard.FILE, tensorboard.FOLDER, wandb.MEDIA, _mlflow_files.FILE):
+    for rule in (comet._FILE, tensorboard._FILE, tensorboard._FOLDER, wandb._MEDIA, _mlflow_files.FILE):
         assert not {"", ".", ".."} & set(rule.adapt(name).split("/"))
 
 
@@ -40,22 +40,26 @@ def test_the_sdks_own_checks_accept_the_adapted_names(name):
     from mlflow.utils import validation
     from wandb import Artifact, Settings
 
-    validation._validate_metric(mlflow.KEY.adapt(name), 0.0, 0, 0)
-    validation._validate_param(f"{mlflow.PARAM.adapt(name)} from 2020-01-01 00:00:00.000000", "")
-    validation._validate_tag(mlflow.TAG.adapt(name), "")
-    Artifact(wandb.ARTIFACT.adapt(name), "artifact")
-    Settings(project=wandb.PROJECT.adapt(name), run_id=wandb.ID.adapt(name), run_tags=[wandb.TAG.adapt(name)])
+    validation._validate_metric(mlflow._KEY.adapt(name), 0.0, 0, 0)
+    validation._validate_param(f"{mlflow._PARAM.adapt(name)} from 2020-01-01 00:00:00.000000", "")
+    validation._validate_tag(mlflow._TAG.adapt(name), "")
+    Artifact(wandb._ARTIFACT.adapt(name), "artifact")
+    Settings(
+        project=_wandb_settings.PROJECT.adapt(name),
+        run_id=_wandb_settings.ID.adapt(name),
+        run_tags=[_wandb_settings.TAG.adapt(name)],
+    )
 
 
 def test_renames_never_change_since_resumed_runs_depend_on_them():
-    assert mlflow.KEY.adapt("train/loss") == "train/loss"
-    assert mlflow.KEY.adapt("recall@5") == "recall_5--80191039"
+    assert mlflow._KEY.adapt("train/loss") == "train/loss"
+    assert mlflow._KEY.adapt("recall@5") == "recall_5--80191039"
     assert re.fullmatch(r"console--[0-9a-f]{8}\.log", _mlflow_files.FILE.adapt("console.log"))
 
 
 def test_a_rename_is_reported_once():
     warnings = []
-    keys = Names(wandb.KEY, warnings.append)
+    keys = Names(wandb._KEY, warnings.append)
     assert keys["step"] == keys["step"] != "step" and keys["loss"] == "loss"
     assert warnings == [f"the key 'step' is stored as {keys['step']!r}"]
 

@@ -17,11 +17,14 @@ def test_what_was_not_flushed_before_a_crash_is_not_shown_twice(place):
     assert (place.run.metrics, place.run.console) == ({"a": [(0, 0), (1, 1)]}, "hello\n")
 
 
-def test_params_reach_the_hparams_tab(place, tmp_path):
+def test_params_reach_the_hparams_tab_even_across_a_restart(place, tmp_path):
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
     from tensorboard.plugins.hparams import metadata
 
-    place.deliver([Params(values={"lr": 0.5}, time=NOW)], [Params(values={"net": "cnn"}, time=NOW)])
+    crashed = place.open()
+    crashed.write([Params(values={"lr": 0.5}, time=NOW)])
+    crashed.flush()
+    place.deliver([Params(values={"net": "cnn"}, time=NOW)])
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     content = events.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
     hparams = metadata.parse_session_start_info_plugin_data(content).hparams

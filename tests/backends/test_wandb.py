@@ -30,8 +30,8 @@ def test_what_flush_confirms_offline_survives_the_helpers_death(place):
 
 @at("wandb-online")
 def test_flush_confirms_online_only_what_the_server_has(place, monkeypatch):
-    monkeypatch.setattr(wandb, "CONFIRM_EVERY", 0)
-    monkeypatch.setattr(wandb, "CONFIRM_WAIT", 0.5)
+    monkeypatch.setattr(wandb, "_CONFIRM_EVERY", 0)
+    monkeypatch.setattr(wandb, "_CONFIRM_WAIT", 0.5)
     backend = place.open(options=QUICK)
     place.server.fail = lambda request: 429 if "file_stream" in request.path else None
     backend.write([Params(values={"lr": 0.1}, time=NOW)])

@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ranktrack import read_run
-from ranktrack._cli import curves, points
+from ranktrack._cli import curves
 from ranktrack._cli.report import Report
-from ranktrack._journal import lines
+from ranktrack._journal import lines, sorting
 from ranktrack._journal.points import entries
 
 START = {"kind": "start", "format": 1, "id": "a", "started": 0.0, "time": 0.0}
@@ -47,7 +47,7 @@ def tables(draw):
 @given(st.lists(tables() | tables() | tables() | st.just([START]), max_size=15), st.integers(1, 20))
 def test_any_journal_gives_what_read_run_gives(groups, batch):
     with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(points, "BATCH", batch)
+        patch.setattr(sorting, "BATCH", batch)
         patch.setattr(curves, "COLUMNS", 2)
         folder = write(Path(scratch), *groups)
         report, expected = Report(folder), read_run(folder).metrics
@@ -62,7 +62,7 @@ def test_any_journal_gives_what_read_run_gives(groups, batch):
 
 
 def test_a_much_later_correction_takes_back_the_best_value(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(points, "BATCH", 1000)
+    monkeypatch.setattr(sorting, "BATCH", 1000)
     values = np.full(30_000, 2.0)
     values[[5, 20_000]] = 0.1, 0.5
     write(
@@ -86,8 +86,8 @@ def test_thinning_keeps_every_spike(tmp_path):
 
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_points(tmp_path, monkeypatch):
-    monkeypatch.setattr(points, "BATCH", 5000)
-    monkeypatch.setattr(points, "IN_MEMORY", 1)
+    monkeypatch.setattr(sorting, "BATCH", 5000)
+    monkeypatch.setattr(sorting, "IN_MEMORY", 1)
 
     def peak(count):
         folder = write(tmp_path / str(count), table(["loss"], range(count), np.arange(count)))

@@ -79,10 +79,11 @@ def test_all_ranks_enter_or_none_when_one_arrives_at_the_last_moment(ranks):
                 except TrackerError:
                     outcomes.append(None)
                 assert gradient(rank) == [3, 3, 3]
-        return outcomes
+            tracker.log_metrics({"a": rank})
+            return outcomes, tracker.all_reduce()
 
     first, second = ranks(work)
-    assert first == second
+    assert first == second and first[1] == {"a": 0.5}
 
 
 @pytest.mark.slow

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from ranktrack import make_tracker
-from ranktrack._capture import lines
-from ranktrack._capture.lines import Allowance, Screen
 from ranktrack._collector.console import ConsoleMerger
+from ranktrack._rules import screen
+from ranktrack._rules.screen import Allowance, Screen
 from tests.core.runs import the_run
 from tests.support.jobs import until
 
@@ -57,7 +57,7 @@ def test_redrawn_output_becomes_what_the_terminal_would_show(written, left):
 
 
 def test_a_flood_is_cut_and_counted(monkeypatch):
-    monkeypatch.setattr(lines, "BURST_CHARACTERS", 100)
+    monkeypatch.setattr(screen, "BURST_CHARACTERS", 100)
     allowance = Allowance()
     assert allowance.filter(["x" * 30] * 10, 0)[2:] == ["ranktrack: 8 lines dropped: too much output"]
     assert allowance.filter(["later"], 1) == ["later"]

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from ranktrack import Point, list_runs, make_tracker, read_run
+from ranktrack._uploader import follower
 from tests.core.runs import the_run
 from tests.support.jobs import until
 
@@ -136,3 +137,30 @@ def test_what_was_never_confirmed_is_delivered_by_the_next_attempt(ledger, monke
     with make_tracker("ledger", run_id="r") as tracker:
         log(tracker, range(25, 50))
     assert (ledger.points("a"), ledger.statuses) == (POINTS, ["finished"])
+
+
+def test_an_instance_is_kept_beside_a_backend_of_the_same_name(ledger):
+    instance = type("LedgerBackend", (Collecting,), {})()
+    with make_tracker([instance, "ledger"]) as tracker:
+        log(tracker)
+    assert instance.points == ledger.points("a") == POINTS
+
+
+def test_the_last_word_on_a_failed_delivery_gives_its_cause(ledger, capsys):
+    ledger.switch("no-key")
+    make_tracker("ledger").finish()
+    assert "does not have the whole run (there is no API key)" in capsys.readouterr().err
+
+
+def test_a_long_backlog_is_flushed_in_parts(monkeypatch):
+    class Counting(Collecting):
+        def flush(self):
+            flushed.append(len(self.points))
+
+    monkeypatch.setattr(follower, "BATCH", 10)
+    monkeypatch.setattr(follower, "FLUSH_AFTER", 10)
+    flushed = []
+    with make_tracker(Counting()) as tracker:
+        for start in range(0, 50, 10):
+            log(tracker, range(start, start + 10))
+    assert len(set(flushed)) >= 3

@@ -1,10 +1,12 @@
 """Exceptions, signals and sudden deaths, with real processes."""
 
 import ctypes
+import multiprocessing
 import os
 import signal
 import sys
 import textwrap
+import threading
 import time
 from pathlib import Path
 
@@ -265,3 +267,5 @@ def test_the_private_frames_of_mp_spawn_are_where_they_are_looked_for(ranks):
 
     ranks(work, 1, None)
     assert Path("found").read_text() == "str True"
+    assert "exitcode" in multiprocessing.process.BaseProcess._bootstrap.__code__.co_varnames
+    assert callable(threading._register_atexit)

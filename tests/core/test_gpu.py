@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 
-from ranktrack import make_tracker
+from ranktrack import TrackerError, make_tracker
 from ranktrack._buffer.buffer import Buffer, Layout
 from ranktrack._buffer.device import Snapshot
 from ranktrack._capture import hardware
@@ -70,6 +70,20 @@ def test_a_bad_deferred_weight_is_reported_later():
     pending.ready = True
     assert taken(buffer.take()) == [1, 3]
     assert warnings == ["skipped a value of 'a' with the weight -1.0"]
+
+
+def test_all_reduce_works_again_after_one_ranks_device_was_too_slow(ranks):
+    def work(rank):
+        with make_tracker() as tracker:
+            pending = Pending([0, 0.0, 1, torch.tensor(rank + 1.0)])
+            pending.ready = rank == 0
+            tracker._session.pump.buffer._rows.append((Layout(("a",), "mean"), pending))
+            with pytest.raises(TrackerError, match="for the GPU" if rank else "waiting for rank 1"):
+                tracker.all_reduce(timeout=0.2)
+            pending.ready = True
+            return tracker.all_reduce()
+
+    assert ranks(work) == [{"a": 1.5}] * 2
 
 
 @needs_gpus(1)

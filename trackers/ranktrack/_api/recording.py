@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import time
 from collections.abc import Callable
@@ -97,7 +96,7 @@ class RecordingSession(Session):
 
     def note_signal(self, cause: Cause) -> None:
         self.signal = cause
-        self._post({"kind": "cause", **dataclasses.asdict(cause)})
+        self._post(cause.as_entry())
         self._hand_on({"kind": "hurry"})  # no flush: the program may go on with the points that it has begun
 
     def finish(self, status: Status | None, error: BaseException | None) -> None:
@@ -245,7 +244,7 @@ class RecordingSession(Session):
         if self._outbox.dropped:
             self.warn(f"rank {self.place.rank} dropped {self._outbox.dropped} values in all")
         if cause:
-            self._outbox.put_events([{"kind": "cause", **dataclasses.asdict(cause)}])
+            self._outbox.put_events([cause.as_entry()])
         if self._writer:
             self._close_run(self._writer)
         else:

@@ -89,7 +89,11 @@ class Session:
         with self._reducing:
             asked = time.time()
             if not wait_until(lambda: pump.call(lambda: pump.buffer.has_given_all_before(asked)), timeout):
-                raise TrackerError(f"all_reduce waited {timeout} s for the GPU to compute the logged values")
+                self._exchange.skip()
+                raise TrackerError(
+                    f"all_reduce waited {timeout} s for the GPU to compute the logged values: "
+                    "pass a longer timeout. The values are kept for the next call"
+                )
             mine = pump.call(pump.totals.take)
             try:
                 everyone = self._gather(mine, timeout)

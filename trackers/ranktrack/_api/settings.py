@@ -66,7 +66,7 @@ def resolve(
     modes = [_choice(*_given(source, "MODE"), MODES) or "online" for source in (mode, None)]
     if "disabled" in backends or _variable_disables():
         modes.append("disabled")
-    backends = {key: value for key, value in backends.items() if key not in ("local", "disabled")}
+    backends = {key: value for key, value in backends.items() if key not in registry.NOT_BACKENDS}
     settings = Settings(
         backends=backends,
         mode=max(modes, key=MODES.index),
@@ -134,14 +134,15 @@ def _run_id(value: object, source: str) -> str | None:
 
 
 def _backends(given: object) -> dict[str, Backend | None]:
-    found: dict[str, Backend | None] = {}
-    for item in given if isinstance(given, list | tuple) else [given]:
-        if isinstance(item, str):
-            found |= {registry.canonical(name): None for name in item.split(",") if name.strip()}
-        elif isinstance(item, Backend) and not isinstance(item, type):
+    items = given if isinstance(given, list | tuple) else [given]
+    # Names first, so that an instance of the same backend gets another name.
+    names = registry.names(",".join(item for item in items if isinstance(item, str)))
+    found: dict[str, Backend | None] = dict.fromkeys(names)
+    for item in items:
+        if isinstance(item, Backend) and not isinstance(item, type):
             name = type(item).__name__.lower().removesuffix("backend") or "backend"
-            found[f"{name}-{len(found) + 1}" if name in (*found, "local", "disabled") else name] = item
-        elif item is not None:
+            found[f"{name}-{len(found) + 1}" if name in (*found, *registry.NOT_BACKENDS) else name] = item
+        elif not isinstance(item, str | None):
             raise TrackerError(
                 f"the backend {item!r} must be a name, or an instance with open, write, flush and close"
             )

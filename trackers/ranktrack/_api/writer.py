@@ -16,13 +16,13 @@ from ranktrack._buffer.outbox import Outbox
 from ranktrack._capture import provenance
 from ranktrack._collector.collector import Collector
 from ranktrack._collector.recorder import Recorder
-from ranktrack._collector.uploads import Uploads, sync_command
 from ranktrack._journal import files, resume
 from ranktrack._journal.summary import Summary
 from ranktrack._records import TrackerError
 from ranktrack._rules.secrets import Masker
 from ranktrack._rules.tables import Event
 from ranktrack._runtime import Deadline, say, start_thread, wait_until
+from ranktrack._uploader.uploads import Uploads, sync_command
 
 
 class Writer:
@@ -115,5 +115,5 @@ class Writer:
         self._note(provenance.of_process(self._masker))
         self.collector.run(self.recorder, self._uploads)
         if self._settings.mode == "offline":
-            to = "" if self.recorder.summary.backends else " --to BACKEND"
-            say(f"the run is offline. To deliver it: {sync_command(self.recorder.folder)}{to}")
+            to = "" if self.recorder.summary.backends else "BACKEND"
+            say(f"the run is offline. To deliver it: {sync_command(self.recorder.folder, to)}")

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ranktrack._capture.exits import ipython_shell
-from ranktrack._capture.lines import Allowance, Screen
 from ranktrack._capture.native import NativeTap
+from ranktrack._rules.screen import Allowance, Screen
 from ranktrack._rules.tables import Event
 
 _EVENT_CHARACTERS = 64_000

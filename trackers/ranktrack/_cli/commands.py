@@ -49,10 +49,10 @@ def _picture(_context: click.Context, _: click.Parameter, path: Path | None) -> 
 
 def _backends(_context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> list[str]:
     try:
-        names = [registry.canonical(name) for value in values for name in value.split(",") if name.strip()]
+        names = registry.names(",".join(values))
     except TrackerError as error:
         raise click.BadParameter(str(error)) from error
-    if {"local", "disabled"}.intersection(names) or (values and not names):
+    if set(registry.NOT_BACKENDS).intersection(names) or (values and not names):
         raise click.BadParameter(f"choose from {', '.join(sorted(registry.installed()))}")
     return list(dict.fromkeys(names))
 

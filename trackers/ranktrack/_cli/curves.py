@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ranktrack._cli.points import ROW, Points, Rows
+from ranktrack._journal.sorting import ROW, Points, Rows
 from ranktrack._records import TrackerError
 
 COLUMNS = 1000

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ranktrack._cli import curves
-from ranktrack._cli.points import Points
 from ranktrack._cli.report import Report
 from ranktrack._cli.terminal import json_number
+from ranktrack._journal.sorting import Points
 from ranktrack._rules.text import printable
 
 

@@ -8,12 +8,12 @@ from typing import Any
 from urllib.parse import unquote
 
 from ranktrack._cli.curves import Curve
-from ranktrack._cli.points import Points
-from ranktrack._journal import files, lines, summary
-from ranktrack._journal.attempts import Outcome
+from ranktrack._journal import lines, summary
+from ranktrack._journal.contents import Contents
+from ranktrack._journal.sorting import Points
 from ranktrack._records import Status
 from ranktrack._runtime import Warnings
-from ranktrack._uploader import positions
+from ranktrack._uploader import positions, registry
 
 
 class Overview:
@@ -24,7 +24,9 @@ class Overview:
         begun = sorted(unquote(path.parent.name) for path in folder.glob(f"{positions.DELIVERY}/*/*.json"))
         reached = {name: positions.furthest(folder, name) for name in (*run.backends, *begun)}
         self.links = {name: position.url for name, position in reached.items() if position.url}
-        self.unsent = [name for name, at in reached.items() if not positions.is_complete(folder, at)]
+        behind = [name for name, at in reached.items() if not positions.is_complete(folder, at)]
+        # A `Backend` instance also leaves a position, but `sync` cannot reach it.
+        self.unsent = [name for name in behind if name in run.backends or name in registry.installed()]
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -39,16 +41,12 @@ class Overview:
         }
 
 
-class Report:
+class Report(Contents):
     """Unlike a `Run`, it holds neither the points nor the log, and can be brought up to date."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.points = folder, Points()
-        self.params: dict[str, Any] = {}
-        self.provenance: dict[str, str] = {}
-        self.artifacts: dict[str, Path] = {}
-        self.images: dict[str, Path] = {}
-        self._outcome, self._offset, self._warn = Outcome(), 0, Warnings()
+        super().__init__(folder)
+        self.points, self._offset, self._warn = Points(), 0, Warnings()
         self._curves: dict[str, Curve] = {}
         self.update()
 
@@ -56,29 +54,24 @@ class Report:
         run = summary.load(self.folder)
         alive = run.writer_is_alive(self.folder)  # first: a writer found dead has written all that it will
         for entry, _, end in lines.read(self.folder, self._offset, self._warn):
-            self._add(entry)
+            self.add(entry)
             self._offset = end
         self.points.store()
-        self.overview = Overview(self.folder, summary.load(self.folder), self._outcome.status(alive))
-        self.cause = self._outcome.cause(alive)
+        self.overview = Overview(self.folder, summary.load(self.folder), self.outcome.status(alive))
+        self.cause = self.outcome.cause(alive)
 
     def curve(self, key: str) -> Curve:
         if key not in self._curves:
             self._curves[key] = Curve(self.points, key)
         return self._curves[key]
 
-    def _add(self, entry: lines.Entry) -> None:
-        self._outcome.add(entry)
+    def add(self, entry: lines.Entry) -> None:
+        super().add(entry)
         self.points.add(entry)
-        match entry["kind"]:
-            case "points" if self._curves:
-                for key in entry["keys"]:
-                    self._curves.pop(key, None)
-            case "params":
-                self.params.update(entry["values"])
-            case "provenance":
-                self.provenance.update(entry["values"])
-            case "artifact" if path := files.locate(self.folder, entry):
-                self.artifacts[entry["name"]] = path
-            case "image" if path := files.locate(self.folder, entry):
-                self.images[entry["key"]] = path
+        if entry["kind"] == "points" and self._curves:
+            for key in entry["keys"]:
+                self._curves.pop(key, None)
+
+    @property
+    def last_images(self) -> dict[str, Path]:
+        return {key: images[-1][1] for key, images in self.images.items()}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shlex
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -22,6 +21,7 @@ from ranktrack._cli.report import Overview, Report
 from ranktrack._journal import lines, summary
 from ranktrack._rules.text import printable
 from ranktrack._runtime import Warnings
+from ranktrack._uploader.uploads import sync_command
 
 MOST_ROWS = 50
 _REFRESH = 1.0
@@ -131,7 +131,7 @@ def _charts(report: Report, patterns: Sequence[str]) -> Charts | None:
 def _tail(report: Report) -> Iterator[Text]:
     """The ending comes last, where a terminal leaves it in sight."""
     overview = report.overview
-    kinds = {"artifact": report.artifacts, "image": report.images}
+    kinds = {"artifact": report.artifacts, "image": report.last_images}
     width = min(30, max(map(len, (*report.artifacts, *report.images)), default=0))
     rows = [
         (kind, f"{name:{width}}  {path.relative_to(report.folder)}")
@@ -142,8 +142,7 @@ def _tail(report: Report) -> Iterator[Text]:
         rows[:-MOST_ROWS] = [("files", f"{len(rows) - MOST_ROWS} earlier ones are listed by --json")]
     rows = [("folder", _short(report.folder)), *rows, *overview.links.items()]
     if overview.unsent and overview.status != "running":
-        command = ["ranktrack", "sync", _short(report.folder), "--to", ",".join(overview.unsent)]
-        rows.append(("unsent", shlex.join(command)))
+        rows.append(("unsent", sync_command(_short(report.folder), ",".join(overview.unsent))))
     indent = 2 + max(len(kind) for kind, _ in rows)
     for kind, text in rows:
         yield Text.assemble(terminal.line(kind.ljust(indent), "bold"), terminal.line(text))
@@ -171,7 +170,7 @@ def _as_json(report: Report, patterns: Sequence[str]) -> dict[str, Any]:
         "provenance": report.provenance,
         "metrics": metrics,
         "artifacts": {name: str(path) for name, path in report.artifacts.items()},
-        "images": {key: str(path) for key, path in report.images.items()},
+        "images": {key: str(path) for key, path in report.last_images.items()},
         "links": report.overview.links,
         "cause": report.cause and {"rank": report.cause.rank, "text": report.cause.text},
     }

@@ -16,8 +16,8 @@ from ranktrack._cli import terminal
 from ranktrack._cli.finding import find
 from ranktrack._journal import summary
 from ranktrack._journal.files import FILES
+from ranktrack._journal.history import History
 from ranktrack._journal.lines import JOURNAL
-from ranktrack._journal.resume import History
 from ranktrack._records import TrackerError
 from ranktrack._runtime import Deadline, Warnings, say
 from ranktrack._uploader import positions, registry

@@ -10,18 +10,18 @@ import numpy as np
 
 from ranktrack._buffer.outbox import Outbox
 from ranktrack._capture.liveness import is_alive
-from ranktrack._collector.console import ConsoleMerger
+from ranktrack._collector.console import ConsoleMerger, folded_whole
 from ranktrack._collector.recorder import Recorder
 from ranktrack._collector.reducer import Block, Reducer
 from ranktrack._collector.roll import Roll
 from ranktrack._collector.system import SystemSeries, lag
-from ranktrack._collector.uploads import Uploads
 from ranktrack._mailbox.mail import EAGER, Inbound
 from ranktrack._mailbox.slots import Phase
 from ranktrack._rules.endings import Cause
 from ranktrack._rules.tables import Batch, Event
 from ranktrack._rules.text import rank_ranges
 from ranktrack._runtime import Bell, Deadline, wait_until
+from ranktrack._uploader.uploads import Uploads
 
 _HOLD = 0.15  # most points are whole one tick later, and so are written only once
 _IDLE = 0.25
@@ -111,7 +111,7 @@ class Collector:
                 elif kind == "system":
                     self._system.add(batch.rank, event["values"], now)
                 elif kind == "cause":
-                    self._recorder.cause(Cause(**{**event, "rank": batch.rank}))
+                    self._recorder.cause(Cause.from_entry({**event, "rank": batch.rank}))
                 if kind in ("cause", "present") and event["text"]:
                     last_words.append((batch.rank, event["text"]))
         for stream, text in self._console.merge(texts, now):
@@ -120,14 +120,8 @@ class Collector:
         return urgent
 
     def _say_for(self, last_words: Sequence[tuple[int, str]]) -> None:
-        """Tracebacks and stacks are never capped, and equal ones are folded whole."""
-        ranks_of: dict[str, list[int]] = {}
-        for rank, text in last_words:
-            ranks_of.setdefault(text, []).append(rank)
-        for text, ranks in ranks_of.items():
-            marks = [rank_ranges([rank]) for rank in ranks] if len(ranks) < 4 else [rank_ranges(ranks)]
-            lines = (f"[{mark}] {line}\n" for mark in marks for line in text.splitlines())
-            self._recorder.console("stderr", "".join(lines))
+        for text in folded_whole(last_words):
+            self._recorder.console("stderr", text)
 
     def _system_metrics(self, now: float, final: bool) -> None:
         if values := self._system.take(len(self._roll.nodes), now, final=final):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from ranktrack._capture.lines import Allowance
+from ranktrack._rules.screen import Allowance
 from ranktrack._rules.text import rank_ranges
 
 FOLD_FROM = 4
@@ -37,3 +37,13 @@ class ConsoleMerger:
         for stream, some in marked.items():
             if allowed := self._allowance.filter(some, now):
                 yield stream, "\n".join(allowed) + "\n"
+
+
+def folded_whole(texts: Sequence[tuple[int, str]]) -> Iterator[str]:
+    """Tracebacks and stacks by rank. They are never capped, and folded only if equal throughout."""
+    ranks_of: dict[str, list[int]] = defaultdict(list)
+    for rank, text in texts:
+        ranks_of[text].append(rank)
+    for text, ranks in ranks_of.items():
+        groups = [ranks] if len(ranks) >= FOLD_FROM else [[rank] for rank in ranks]
+        yield "".join(f"[{mark}] {line}\n" for mark in map(rank_ranges, groups) for line in text.splitlines())

@@ -16,7 +16,7 @@ from typing import Any
 
 from ranktrack._collector.reducer import Block
 from ranktrack._journal import files, lines, points, summary
-from ranktrack._journal.resume import History
+from ranktrack._journal.history import History
 from ranktrack._journal.writer import JournalWriter
 from ranktrack._records import TrackerError
 from ranktrack._rules.endings import Cause, Verdict
@@ -67,7 +67,7 @@ class Recorder:
     def cause(self, cause: Cause) -> None:
         cause = dataclasses.replace(cause, text=printable(self._masker.text(cause.text)))
         self.verdict.add(cause)
-        self.add({"kind": "cause", **dataclasses.asdict(cause)})
+        self.add(cause.as_entry())
         self._saved = -math.inf
 
     def logged(self, entry: Event) -> None:

@@ -26,8 +26,7 @@ class Outcome:
         elif kind == "end":
             self.ended = entry["status"]
         elif kind == "cause":
-            fields = ("status", "text", "time", "rank", "handled")
-            self._verdict.add(Cause(*(entry[name] for name in fields)))
+            self._verdict.add(Cause.from_entry(entry))
 
     def cause(self, writer_is_alive: bool) -> Cause | None:
         if self.ended or writer_is_alive:

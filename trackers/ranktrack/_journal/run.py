@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ranktrack._journal import files, lines, points, summary
-from ranktrack._journal.attempts import Outcome
+from ranktrack._journal import lines, points, summary
+from ranktrack._journal.contents import Contents
 from ranktrack._records import Status
 from ranktrack._runtime import say
 
@@ -63,30 +63,26 @@ class Run:
         return self._contents.provenance
 
     @cached_property
-    def _contents(self) -> _Contents:
-        return _Contents(self.dir, self._about)
+    def _contents(self) -> _Whole:
+        return _Whole(self.dir, self._about)
 
 
-class _Contents:
+class _Whole(Contents):
     def __init__(self, folder: Path, about: summary.Summary) -> None:
-        self.params: dict[str, Any] = {}
-        self.provenance: dict[str, str] = {}
-        self.artifacts: dict[str, Path] = {}
-        self.images: dict[str, list[tuple[int, Path]]] = {}
+        super().__init__(folder)
         self.texts: dict[str, str] = {}
         self.metrics: dict[str, list[tuple[int, float]]] = {}
         self._attempt: dict[str, dict[points.Place, float]] = {}
         self._console: list[str] = []
         alive = about.writer_is_alive(folder)  # first: a writer found dead has written all that it will
-        outcome = Outcome()
         for entry, _, _ in lines.read(folder, skipped=say):
-            outcome.add(entry)
-            self._add(folder, entry)
+            self.add(entry)
         self._end_attempt()
         self.console = "".join(self._console)
-        self.status = outcome.status(alive)
+        self.status = self.outcome.status(alive)
 
-    def _add(self, folder: Path, entry: lines.Entry) -> None:
+    def add(self, entry: lines.Entry) -> None:
+        super().add(entry)
         match entry["kind"]:
             case "start":
                 self._end_attempt()
@@ -94,18 +90,10 @@ class _Contents:
                 places = points.places(entry)
                 for key, values in zip(entry["keys"], points.columns(entry), strict=True):
                     self._attempt.setdefault(key, {}).update(zip(places, values, strict=True))
-            case "params":
-                self.params.update(entry["values"])
-            case "provenance":
-                self.provenance.update(entry["values"])
             case "console":
                 self._console.append(entry["text"])
             case "text":
                 self.texts[entry["name"]] = entry["text"]
-            case "artifact" if path := files.locate(folder, entry):
-                self.artifacts[entry["name"]] = path
-            case "image" if path := files.locate(folder, entry):
-                self.images.setdefault(entry["key"], []).append((entry["step"], path))
 
     def _end_attempt(self) -> None:
         for key, values in self._attempt.items():

@@ -43,6 +43,10 @@ class Exchange:
             )
         return _all_gather(payload, int(detail), group.size, device)
 
+    def skip(self) -> None:
+        """Count a call that this rank gave up before `gather`, as the other ranks will."""
+        self._round += 1
+
     def close(self) -> None:
         self._client = None
 

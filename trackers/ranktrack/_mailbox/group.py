@@ -29,7 +29,7 @@ def live_group() -> Group | None:
 
 
 def default_store(dist: Any) -> Store:
-    """The one private torch API that ranktrack uses."""
+    """Private to torch, which has no public way to the store."""
     return dist.distributed_c10d._get_default_store()
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any
 
 from ranktrack._records import Status
 
@@ -19,6 +21,14 @@ class Cause:
     time: float
     rank: int = 0
     handled: bool = False
+
+    def as_entry(self) -> dict[str, Any]:
+        """For the mailbox and the journal."""
+        return {"kind": "cause", **asdict(self)}
+
+    @classmethod
+    def from_entry(cls, entry: Mapping[str, Any]) -> Cause:
+        return cls(*(entry[field.name] for field in fields(cls)))
 
 
 class Verdict:

@@ -40,10 +40,9 @@ def detect(environ: Mapping[str, str]) -> Detected | None:
         if rank is None:
             continue
         size = _number(environ, size_name) if size_name else None
-        if size is None and _in_slurm_step(environ) and environ.get("SLURM_PROCID") == environ[rank_name]:
-            size = (
-                _number(environ, "SLURM_STEP_NUM_TASKS") if rank_name != "RANK" else None
-            )  # srun --mpi=pmix
+        is_task = _in_slurm_step(environ) and environ.get("SLURM_PROCID") == environ[rank_name]
+        if size is None and is_task and rank_name != "RANK":  # srun --mpi=pmix
+            size = _number(environ, "SLURM_STEP_NUM_TASKS")
         if size is not None and rank >= size:
             raise TrackerError(f"{rank_name}={rank} must be below {size_name}={size}: correct or unset them")
         return Detected(launcher, rank_name, rank, size)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import json
 import os
 import pickle
@@ -67,6 +68,7 @@ def _leave() -> NoReturn:
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # by default, collecting takes a fifth of the time that MLflow needs
     try:
         _Child().run()
     finally:

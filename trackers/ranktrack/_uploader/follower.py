@@ -23,7 +23,8 @@ from ranktrack._uploader.translate import describe, records_of
 
 BATCH = 10_000
 POLL = 1.0
-FLUSH_EVERY = 5.0
+FLUSH_EVERY, FLUSH_AFTER = 5.0, 100_000
+"""Seconds and records. A backend may hold in memory all that it has not flushed."""
 SYNC_TRIES = 4
 T = TypeVar("T")
 
@@ -57,6 +58,7 @@ class Follower:
         self._bell = Bell()
         self._hurried = task.attempt is None
         self._stopping = self._orphaned = self._opened = self._unflushed = False
+        self._written = 0
         self._flushed = time.monotonic()
 
     def hurry(self) -> None:
@@ -89,6 +91,11 @@ class Follower:
                 return self._follow()
         except GaveUp:
             return False
+        except Broken:
+            raise
+        except Exception as error:
+            self._complain(error)  # an uploader process has no stderr
+            raise
 
     def _wait_for(self, lock: Lock) -> None:
         while not lock.acquire():
@@ -167,7 +174,8 @@ class Follower:
                     self._write(gathered[start : start + BATCH])
                 gathered.clear()
             self._report("read", self._at.offset)
-            if confirm or (self._unflushed and time.monotonic() - self._flushed > FLUSH_EVERY):
+            is_due = self._written >= FLUSH_AFTER or time.monotonic() - self._flushed > FLUSH_EVERY
+            if confirm or (self._unflushed and is_due):
                 self._flush()
 
         after_artifact = False  # its local copy may be waiting to be deleted
@@ -186,6 +194,7 @@ class Follower:
     def _write(self, records: Sequence[Record]) -> None:
         self._open()
         self._unflushed = True
+        self._written += len(records)
         refusal = self._retry(lambda: _refusal(self._backend, records))
         if refusal and len(records) > 1:
             self._write(records[: len(records) // 2])
@@ -205,7 +214,7 @@ class Follower:
         if self._retry(self._backend.flush) is not False:
             self._unflushed = False
             self._save()
-        self._flushed = time.monotonic()
+        self._flushed, self._written = time.monotonic(), 0
 
     def _save(self) -> None:
         with contextlib.suppress(OSError):  # on a full disk, delivery matters more than its record
@@ -220,8 +229,7 @@ class Follower:
                 return call()
             except Exception as error:
                 tries += 1
-                speaks = isinstance(error, TrackerError | OSError) and str(error)
-                self._tell("trouble", (speaks or f"{type(error).__name__}: {error}").rstrip(". "))
+                self._complain(error)
                 if isinstance(error, BrokenPipeError) and not self._stopping:
                     raise Broken from error
                 # A missing key or package does not turn up while `finish` waits.
@@ -243,6 +251,10 @@ class Follower:
             warn=self._warn,
         )
 
+    def _complain(self, error: Exception) -> None:
+        speaks = isinstance(error, TrackerError | OSError) and str(error)
+        self._tell("trouble", (speaks or f"{type(error).__name__}: {error}").rstrip(". "))
+
     def _warn(self, text: str) -> None:
         self._tell("warning", text)
 
@@ -254,11 +266,8 @@ def _refusal(backend: Backend, records: Sequence[Record]) -> str | None:
     """Write, and say why if the backend will never accept one of the records."""
     try:
         backend.write(records)
-    except (
-        OSError,
-        json.JSONDecodeError,
-    ):  # also ValueErrors, some of them, but they come from the way there
-        raise
+    except (OSError, json.JSONDecodeError):
+        raise  # some of these are ValueErrors too, but they come from the way there
     except (TrackerError, ValueError, TypeError) as error:
         return str(error) or repr(error)
     return None

@@ -18,13 +18,16 @@ SDKS = {
 }
 """The module and the distribution that each of our own backends needs."""
 
+NOT_BACKENDS = ("local", "disabled")
+"""Accepted as names of backends, but there is nothing to deliver to."""
+
 _ALIASES = {"cometml": "comet", "w&b": "wandb", "none": "disabled", "off": "disabled"}
 
 
 def canonical(name: str) -> str:
     """The backend that `name` means: "local", "disabled", one of ours or a plugin."""
     wanted = spelling(name)
-    if wanted in ("local", "disabled", *SDKS):
+    if wanted in (*NOT_BACKENDS, *SDKS):
         return wanted  # without the cost of reading every installed package's entry points
     for plugin in installed():
         if spelling(plugin) == wanted:
@@ -32,6 +35,10 @@ def canonical(name: str) -> str:
     choices = ", ".join(dict.fromkeys(["local", *SDKS, *installed(), "disabled"]))
     hint = ' ("offline" is a mode: use mode= or RANKTRACK_MODE)' if wanted == "offline" else ""
     raise TrackerError(f"there is no backend {name!r}{hint}: choose from {choices}")
+
+
+def names(text: str) -> list[str]:
+    return [canonical(name) for name in text.split(",") if name.strip()]
 
 
 def require_sdk(name: str) -> None:
@@ -53,10 +60,9 @@ def installed() -> dict[str, EntryPoint]:
 
 
 def create(name: str) -> Backend:
-    try:
-        backend: Backend = installed()[name].load()()
-    except KeyError:
-        raise TrackerError(f"no installed package registers the backend {name!r}: reinstall it") from None
+    if (point := installed().get(name)) is None:
+        raise TrackerError(f"no installed package registers the backend {name!r}: reinstall it")
+    backend: Backend = point.load()()
     return backend
 
 

@@ -13,6 +13,17 @@ from typing import Any
 
 from ranktrack.backends._points import Row
 
+QUIET: dict[str, Any] = {
+    # These would describe the uploader, not the training.
+    **dict.fromkeys(("x_disable_meta", "x_disable_stats", "x_disable_machine_info"), True),
+    **dict.fromkeys(("disable_git", "disable_code", "label_disable", "silent"), True),
+    **dict.fromkeys(("save_code", "x_save_requirements"), False),
+    "program": "ranktrack",
+    "console": "off",
+    "stop_fn": lambda: None,  # the stop button would interrupt this process, which is not the training
+}
+TIMING = {"init_timeout": 20, "x_file_stream_transmit_interval": 5, "x_transaction_log_flush_interval": 0.1}
+
 
 def user_settings() -> Any:
     """What W&B's files and variables say. Unlike `wandb.setup()`, this starts no helper process."""
@@ -59,6 +70,22 @@ def log_rows(run: Any, rows: Sequence[Row], step_key: str) -> None:
         add(key="_timestamp", value_json=repr(row.time))
         # Waiting now and then bounds the queue, and raises if the helper process has died.
         run._interface._publish(record, nowait=count % 100 > 0 and count < len(rows))
+
+
+def on_disk(run: Any, mark: str) -> bool:
+    """Whether the end of an offline run's file holds these 32 characters."""
+    with Path(run.settings.sync_file).open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 65536))
+        tail = file.read()
+    return mark[:16].encode() in tail or mark[16:].encode() in tail  # a block's header may split it
+
+
+def helper_died(error: Exception) -> bool:
+    from wandb.sdk.mailbox import HandleAbandonedError, MailboxClosedError
+
+    return isinstance(
+        error, MailboxClosedError | HandleAbandonedError | BrokenPipeError | ConnectionResetError
+    )
 
 
 def busy(run: Any) -> bool:

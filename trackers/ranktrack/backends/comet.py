@@ -27,17 +27,18 @@ from ranktrack._records import (
 )
 from ranktrack.backends._comet_sdk import Archive, Server, end, resolve
 from ranktrack.backends._names import NOT_A_PATH, Names, Rule, digest, shorten
+from ranktrack.backends._versions import version_blamed
 
 __all__ = ["CometBackend"]
 
-KEY = Rule("key", 100, reserved=r"^~")
-NAME = Rule("name", 100)
-FILE = Rule("artifact", 250, reserved=f"{NOT_A_PATH}|^~", file=True)
+_KEY = Rule("key", 100, reserved=r"^~")
+_NAME = Rule("name", 100)
+_FILE = Rule("artifact", 250, reserved=f"{NOT_A_PATH}|^~", file=True)
 
 _BATCH = 1000
-ARCHIVE_POINTS = 15_000
+_ARCHIVE_POINTS = 15_000
 """Per key. `comet upload` keeps only a sample of what one archive holds beyond that."""
-ARCHIVE_SECONDS, ARCHIVE_ARTIFACTS = 1800, 20
+_ARCHIVE_SECONDS, _ARCHIVE_ARTIFACTS = 1800, 20
 """When an offline archive is closed. Until then nothing in it is safe, and superseded artifacts stay."""
 
 _VARIABLES = {
@@ -63,7 +64,7 @@ class CometBackend:
     def open(self, info: RunInfo) -> None:
         self._start, self._config, self._place = _settings(info)
         self._info, self._online = info, self._start["online"]
-        self._keys, self._files = Names(KEY, info.warn), Names(FILE, info.warn)
+        self._keys, self._files = Names(_KEY, info.warn), Names(_FILE, info.warn)
         self._sink: Server | Archive | None = None
         self._sent: dict[int, Record] = {}
         self._counts: Counter[str] = Counter()
@@ -85,7 +86,7 @@ class CometBackend:
             return
         # Comet would show twice what a failed call had already sent.
         unsent = [record for record in records if id(record) not in self._sent]
-        with self._explained():
+        with self._explained(), version_blamed("comet-ml==3.59.*"):
             for _, group in itertools.groupby(unsent, lambda r: (type(r), getattr(r, "stream", None))):
                 while batch := list(itertools.islice(group, _BATCH)):
                     self._send(batch)
@@ -94,10 +95,10 @@ class CometBackend:
             self._sent.pop(id(record), None)
 
     def flush(self) -> bool:
-        nearly_full = max(self._counts.values(), default=0) > ARCHIVE_POINTS * 2 / 3
+        nearly_full = max(self._counts.values(), default=0) > _ARCHIVE_POINTS * 2 / 3
         if self._online or not self._sink:
             return True
-        if nearly_full or self._artifacts >= ARCHIVE_ARTIFACTS or time.monotonic() > self._deadline:
+        if nearly_full or self._artifacts >= _ARCHIVE_ARTIFACTS or time.monotonic() > self._deadline:
             self._end_archive()
         return not self._sink
 
@@ -121,7 +122,7 @@ class CometBackend:
         except Exception:
             end(self.experiment)
             raise
-        self._sink, self._deadline = sink, time.monotonic() + ARCHIVE_SECONDS
+        self._sink, self._deadline = sink, time.monotonic() + _ARCHIVE_SECONDS
         return sink
 
     def _send(self, batch: list[Any]) -> None:
@@ -142,7 +143,7 @@ class CometBackend:
                 sink.params({self._keys[key]: value for key, value in record.values.items()}, record.time)
             case Provenance():
                 for key, value in record.values.items():
-                    sink.other(KEY.adapt(f"ranktrack.{key}"), shorten(value, 1000))
+                    sink.other(_KEY.adapt(f"ranktrack.{key}"), shorten(value, 1000))
             case Artifact():
                 self._artifacts += 1
                 for file in filter(Path.is_file, [record.path, *sorted(record.path.rglob("*"))]):
@@ -153,7 +154,7 @@ class CometBackend:
                 sink.text(record.text, self._keys[record.name])
 
     def _make_room(self, counts: Counter[str]) -> None:
-        if any(self._counts[key] + count > ARCHIVE_POINTS for key, count in counts.items()):
+        if any(self._counts[key] + count > _ARCHIVE_POINTS for key, count in counts.items()):
             self._end_archive()
             self._connect()
             self._deadline = 0  # the saved position lags behind that archive until this one ends too
@@ -190,7 +191,7 @@ def _settings(info: RunInfo) -> tuple[dict[str, Any], Any, str]:
 
     given = {key: value for key, value in info.options.items() if key in _START_OPTIONS}
     if info.project:
-        given["project_name"] = Names(NAME, info.warn)[info.project]
+        given["project_name"] = Names(_NAME, info.warn)[info.project]
     chosen, server = resolve(given)
     # Keys are unique across all of Comet, where a run id such as "baseline" is not.
     key = chosen.experiment_key or digest(repr((chosen.workspace, chosen.project, info.id)), 32)
@@ -201,7 +202,7 @@ def _settings(info: RunInfo) -> tuple[dict[str, Any], Any, str]:
     options |= {key: value for key, value in info.options.items() if key not in _START_OPTIONS}
     config = comet_ml.ExperimentConfig(**options)
     config.name = shorten(info.name, 1000) if info.name else config.name
-    config.tags = [*(config.tags or []), *(Names(NAME, info.warn)[tag] for tag in info.tags)]
+    config.tags = [*(config.tags or []), *(Names(_NAME, info.warn)[tag] for tag in info.tags)]
     if chosen.online:
         return start, config, server
     config.offline_directory = str(Path(config.offline_directory or ".cometml-runs").expanduser().absolute())

@@ -36,11 +36,11 @@ if TYPE_CHECKING:
 __all__ = ["MlflowBackend"]
 
 _REFUSED = r"[^\w./: -]"
-KEY = Rule("key", 250, _REFUSED, NOT_A_PATH)
-PARAM = Rule("param", 210, _REFUSED, f"{NOT_A_PATH}|{CHANGED}")
-TAG = Rule("tag", 250, _REFUSED, rf"{NOT_A_PATH}|^(mlflow|ranktrack)\.")
-NAME = Rule("name", 250)
-ID = Rule("run id", 250, r"[^\w.-]")
+_KEY = Rule("key", 250, _REFUSED, NOT_A_PATH)
+_PARAM = Rule("param", 210, _REFUSED, f"{NOT_A_PATH}|{CHANGED}")
+_TAG = Rule("tag", 250, _REFUSED, rf"{NOT_A_PATH}|^(mlflow|ranktrack)\.")
+_NAME = Rule("name", 250)
+_ID = Rule("run id", 250, r"[^\w.-]")
 
 # The SDK would try each call for four minutes; the uploader tries again by itself, and tells the user.
 _PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
@@ -68,17 +68,17 @@ class MlflowBackend:
             self.client = MlflowClient(uri, **options)
             run = _find_or_create_run(self.client, info)
             self.run_id = run.info.run_id
-            self.client.update_run(self.run_id, "RUNNING", info.name and Names(NAME, info.warn)[info.name])
+            self.client.update_run(self.run_id, "RUNNING", info.name and Names(_NAME, info.warn)[info.name])
             # Console offsets count within one journal, and several journals may continue one MLflow run.
             journal = digest(f"{info.id} {info.time}")
             first = {
-                "ranktrack.id": run.data.tags.get("ranktrack.id", ID.adapt(info.id)),
+                "ranktrack.id": run.data.tags.get("ranktrack.id", _ID.adapt(info.id)),
                 "ranktrack.journal": run.data.tags.get("ranktrack.journal", journal),
             }
-            self._set_tags(first | {Names(TAG, info.warn)[tag]: "" for tag in info.tags})
+            self._set_tags(first | {Names(_TAG, info.warn)[tag]: "" for tag in info.tags})
         console = "console" if first["ranktrack.journal"] == journal else f"console-{journal}"
         self._files = Files(self.client, self.run_id, console, info.warn)
-        self._keys, self._param_keys = Names(KEY, info.warn), Names(PARAM, info.warn)
+        self._keys, self._param_keys = Names(_KEY, info.warn), Names(_PARAM, info.warn)
         self._params, self._timestamps = ParamHistory(run.data.params), Timestamps()
         self._warn, self._end = info.warn, 0
         if uri.startswith("http"):
@@ -96,12 +96,12 @@ class MlflowBackend:
             self.client.log_batch(self.run_id, metrics, synchronous=True)
             for record in records:
                 match record:
-                    case Point():
+                    case Point():  # spares most records the other cases
                         pass
                     case Params():
                         self._log_params(record)
                     case Provenance():
-                        self._set_tags({KEY.adapt(f"ranktrack.{k}"): v for k, v in record.values.items()})
+                        self._set_tags({_KEY.adapt(f"ranktrack.{k}"): v for k, v in record.values.items()})
                     case Console():
                         self._files.add_console(record)
                     case Artifact():
@@ -206,7 +206,7 @@ def _find_or_create_run(client: MlflowClient, info: RunInfo) -> Run:
         return client.get_run(run_id)
     name, experiment_id = _experiment(info)
     if name:
-        name = Names(NAME, info.warn)[name]
+        name = Names(_NAME, info.warn)[name]
         if not (experiment := client.get_experiment_by_name(name)):
             try:
                 client.create_experiment(name, info.options.get("artifact_location"), _TRAINING_VIEW)
@@ -216,7 +216,7 @@ def _find_or_create_run(client: MlflowClient, info: RunInfo) -> Run:
             experiment = client.get_experiment_by_name(name)
         assert experiment
         experiment_id = experiment.experiment_id
-    tag = ID.adapt(info.id)
+    tag = _ID.adapt(info.id)
     if found := client.search_runs([experiment_id], f"tags.`ranktrack.id` = '{tag}'", max_results=1):
         return client.get_run(found[0].info.run_id)
     return client.create_run(experiment_id, int(info.time * 1000), {"ranktrack.id": tag}, run_name=tag)

@@ -1,8 +1,8 @@
-"""TensorBoard event files, written with the `tensorboard` package alone."""
+"""TensorBoard event files, written without TensorFlow or torch."""
 
 from __future__ import annotations
 
-import io
+import contextlib
 import json
 import os
 import shlex
@@ -13,6 +13,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+import google_crc32c
 
 from ranktrack._records import (
     Artifact,
@@ -32,10 +34,11 @@ from ranktrack.backends._points import rows
 
 __all__ = ["TensorBoardBackend"]
 
-KEY = Rule("key", 1024, reserved=r"/(text|image)_summary$|^_hparams_/")
-TEXT = Rule("text name", 1024, reserved=r"^ranktrack/")
-FILE = Rule("artifact", 250, reserved=NOT_A_PATH, file=True)
-FOLDER = Rule("run id", 200, refused="/", reserved=NOT_A_PATH, file=True)
+_KEY = Rule("key", 1024, reserved=r"/(text|image)_summary$|^_hparams_/")
+_TEXT = Rule("text name", 1024, reserved=r"^ranktrack/")
+_FILE = Rule("artifact", 250, reserved=NOT_A_PATH, file=True)
+_FOLDER = Rule("run id", 200, refused="/", reserved=NOT_A_PATH, file=True)
+_CRC_MASK = 0xA282EAD8
 
 
 class TensorBoardBackend:
@@ -49,17 +52,20 @@ class TensorBoardBackend:
 
     def open(self, info: RunInfo) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.summary.writer.record_writer import RecordWriter
 
         self._folder = _folder(info)
         self._folder.mkdir(parents=True, exist_ok=True)
         self._file = self._folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
         # Events wait here for `flush`, so those that a crash makes us repeat never reached the file.
-        self._buffer, self._size = io.BytesIO(), 0
-        self._event, self._writer = Event, RecordWriter(self._buffer)
-        self._keys, self._texts, self._files = (Names(rule, info.warn) for rule in (KEY, TEXT, FILE))
+        self._buffer, self._size = bytearray(), 0
+        self._event = Event
+        self._keys, self._texts, self._files = (Names(rule, info.warn) for rule in (_KEY, _TEXT, _FILE))
         self._start, self._text_step = info.time, -1
+        # An uploader that is restarted begins past the params, and needs them at the end.
+        self._params_file = self._folder / "params.json"
         self._params: dict[str, Any] = {}
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            self._params = json.loads(self._params_file.read_bytes())
         self._add(Event(wall_time=info.time, file_version="brain.Event:2"))
         self._about = {"id": info.id, "name": info.name, "project": info.project, "tags": info.tags}
         self._add_json("run", {**self._about, "status": "running"}, time.time())
@@ -74,10 +80,13 @@ class TensorBoardBackend:
             self._add(event)
         for record in records:
             match record:
-                case Point():
+                case Point():  # spares most records the other cases
                     pass
                 case Params():
                     self._params.update(record.values)
+                    draft = self._params_file.with_suffix(".new")
+                    draft.write_text(json.dumps(self._params))
+                    draft.replace(self._params_file)
                     self._add_json("params", dict(record.values), record.time)
                 case Provenance():
                     self._add_json("provenance", dict(record.values), record.time)
@@ -93,11 +102,9 @@ class TensorBoardBackend:
             self._add_text("ranktrack/console", _verbatim("".join(r.text for r in lines)), lines[0].time)
 
     def flush(self) -> None:
-        data = self._buffer.getvalue()
-        _write_at(self._file, self._size, data)
-        self._size += len(data)
-        self._buffer.seek(0)
-        self._buffer.truncate()
+        _write_at(self._file, self._size, self._buffer)
+        self._size += len(self._buffer)
+        self._buffer.clear()
 
     def close(self, status: Status) -> None:
         self._add_json("run", {**self._about, "status": status}, time.time())
@@ -106,7 +113,11 @@ class TensorBoardBackend:
         self.flush()
 
     def _add(self, event: Any) -> None:
-        self._writer.write(event.SerializeToString())
+        """As a TFRecord. TensorBoard's own writer spends most of its time on checksums, in pure Python."""
+        data = event.SerializeToString()
+        for part in (len(data).to_bytes(8, "little"), data):
+            crc = google_crc32c.value(part)
+            self._buffer += part + struct.pack("<I", ((crc >> 15 | crc << 17) + _CRC_MASK) & 0xFFFFFFFF)
 
     def _add_json(self, name: str, values: dict[str, Any], when: float) -> None:
         self._add_text(f"ranktrack/{name}", _verbatim(json.dumps(values, indent=1, ensure_ascii=False)), when)
@@ -151,7 +162,7 @@ def _folder(info: RunInfo) -> Path:
         raise TrackerError(f"TensorBoard has no option {unknown[0]!r}; its only option is 'log_dir'")
     if "://" in str(log_dir):
         raise TrackerError("TensorBoard's log_dir must be a folder on a mounted file system, not a URL")
-    folder = Path(log_dir).expanduser() / FOLDER.adapt(info.id) if log_dir else info.dir / "tensorboard"
+    folder = Path(log_dir).expanduser() / _FOLDER.adapt(info.id) if log_dir else info.dir / "tensorboard"
     return folder.absolute()
 
 
@@ -160,7 +171,7 @@ def _verbatim(text: str) -> str:
     return textwrap.indent(text, "    ", lambda line: True)
 
 
-def _write_at(path: Path, offset: int, data: bytes) -> None:
+def _write_at(path: Path, offset: int, data: bytes | bytearray) -> None:
     """Unlike an append, this can be repeated after a crash or a full disk."""
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
         file.seek(offset)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import html
 import json
 import math
-import os
 import re
 import shlex
-import sys
 import time
 import uuid
 from collections import Counter
@@ -32,35 +31,32 @@ from ranktrack._records import (
 )
 from ranktrack.backends._names import NOT_A_PATH, Names, Rule, shorten
 from ranktrack.backends._points import rows
-from ranktrack.backends._wandb_sdk import busy, gave_up, has_credentials, log_rows, start, user_settings
+from ranktrack.backends._versions import version_blamed
+from ranktrack.backends._wandb_sdk import (
+    busy,
+    gave_up,
+    has_credentials,
+    helper_died,
+    log_rows,
+    on_disk,
+    start,
+)
+from ranktrack.backends._wandb_settings import arguments
 
 __all__ = ["WandbBackend"]
 
-STEP = "step"
+_STEP = "step"
 """W&B drops a row whose own step goes back, so ours is a value in the row, and the x-axis."""
-_OURS = rf"^_|^{STEP}$|^ranktrack/"
-KEY = Rule("key", 1024, reserved=_OURS)
-MEDIA = Rule("media key", 150, r'[\\<>:"|?*]', f"{NOT_A_PATH}|{_OURS}", file=True)
-PARAM = Rule("param", 1024, reserved=r"^-|-$|^_wandb|^wandb_version$")
-ARTIFACT = Rule("artifact", 128, r"[^A-Za-z0-9_.-]", file=True)
-PROJECT = Rule("project", 128, r"[/\\#?%:]", NOT_A_PATH)
-NAME, TAG = Rule("name", 128), Rule("tag", 64)
-ID = Rule("run id", 64, r"[^A-Za-z0-9_.-]", NOT_A_PATH)
+_OURS = rf"^_|^{_STEP}$|^ranktrack/"
+_KEY = Rule("key", 1024, reserved=_OURS)
+_MEDIA = Rule("media key", 150, r'[\\<>:"|?*]', f"{NOT_A_PATH}|{_OURS}", file=True)
+_PARAM = Rule("param", 1024, reserved=r"^-|-$|^_wandb|^wandb_version$")
+_ARTIFACT = Rule("artifact", 128, r"[^A-Za-z0-9_.-]", file=True)
 
-CONFIRM_EVERY, CONFIRM_WAIT = 60.0, 10.0
+_CONFIRM_EVERY, _CONFIRM_WAIT = 60.0, 10.0
 """Seconds. Online, confirming means waiting for the SDK's next upload and then asking the server."""
 
 _OUTAGE = r"\b(401|408|429|5\d\d)\b|giving up|connection|timed? ?out|deadline|no such host|EOF"
-_SETTINGS: dict[str, Any] = {
-    # These would describe the uploader, not the training.
-    **dict.fromkeys(("x_disable_meta", "x_disable_stats", "x_disable_machine_info"), True),
-    **dict.fromkeys(("disable_git", "disable_code", "label_disable", "silent"), True),
-    **dict.fromkeys(("save_code", "x_save_requirements"), False),
-    "program": "ranktrack",
-    "console": "off",
-    "stop_fn": lambda: None,  # the stop button would interrupt this process, which is not the training
-}
-_TIMING = {"init_timeout": 20, "x_file_stream_transmit_interval": 5, "x_transaction_log_flush_interval": 0.1}
 
 
 class WandbBackend:
@@ -69,23 +65,23 @@ class WandbBackend:
     url: str | None = None
 
     def destination(self, info: RunInfo) -> str:
-        init, settings = _arguments(info)
+        init, settings = arguments(info)
         place = Path(init["dir"]).absolute() if init["mode"] in ("offline", "dryrun") else settings.base_url
         return f"{init['mode']} {place} {init['entity']} {init['project']} {init['id']}"
 
     def open(self, info: RunInfo) -> None:
-        init, settings = _arguments(info)
+        init, settings = arguments(info)
         self._online = init["mode"] in ("online", "run", "shared")
         self._server, self._api_key, self._warn = settings.base_url, settings.api_key, info.warn
         with self._explained():
             if self._online and not (settings.api_key or has_credentials(self._server)):
                 raise TrackerError("W&B has no API key: set WANDB_API_KEY, or run `wandb login`")
             self.run: Any = start(init)
-            self.run.define_metric("*", step_metric=STEP, step_sync=False)
-        self._keys, self._media, self._params = (Names(rule, info.warn) for rule in (KEY, MEDIA, PARAM))
+            self.run.define_metric("*", step_metric=_STEP, step_sync=False)
+        self._keys, self._media, self._params = (Names(rule, info.warn) for rule in (_KEY, _MEDIA, _PARAM))
         self._config: dict[str, Any] = {}
         self._refusals: Counter[Artifact] = Counter()
-        self._unconfirmed, self._next_check = False, time.monotonic() + CONFIRM_EVERY
+        self._unconfirmed, self._next_check = False, time.monotonic() + _CONFIRM_EVERY
         if self.run.disabled:
             info.warn("W&B is disabled by its own settings, so nothing is sent")
         else:
@@ -96,8 +92,8 @@ class WandbBackend:
         if self.run.disabled:
             return
         self._unconfirmed = True
-        with self._explained():
-            log_rows(self.run, rows((r for r in records if isinstance(r, Point)), self._keys), STEP)
+        with self._explained(), version_blamed("wandb==0.32.*"):
+            log_rows(self.run, rows((r for r in records if isinstance(r, Point)), self._keys), _STEP)
             for record in records:
                 if not isinstance(record, Point):
                     self._write_one(record)
@@ -105,14 +101,14 @@ class WandbBackend:
     def flush(self) -> bool:
         """The SDK confirms nothing before `finish`, so send a mark and look for it where the data goes."""
         if self._unconfirmed and not (self._online and time.monotonic() < self._next_check):
+            self._check_uploading(ended=False)
             with self._explained():
-                self._check_uploading(ended=False)
                 mark = self.run.summary["_ranktrack"] = uuid.uuid4().hex
-                arrived = self._on_server if self._online else self._on_disk
-                deadline = time.monotonic() + CONFIRM_WAIT
+                arrived = self._on_server if self._online else functools.partial(on_disk, self.run)
+                deadline = time.monotonic() + _CONFIRM_WAIT
                 while not (confirmed := arrived(mark)) and time.monotonic() < deadline:
                     time.sleep(2 if self._online else 0.05)
-            self._unconfirmed, self._next_check = not confirmed, time.monotonic() + CONFIRM_EVERY
+            self._unconfirmed, self._next_check = not confirmed, time.monotonic() + _CONFIRM_EVERY
         return not self._unconfirmed
 
     def close(self, status: Status) -> None:
@@ -141,7 +137,7 @@ class WandbBackend:
                 self._log_artifact(record)
             case Image():
                 image = wandb.Image(str(record.path))
-                self.run.log({self._media[record.key]: image, STEP: record.step, "_timestamp": record.time})
+                self.run.log({self._media[record.key]: image, _STEP: record.step, "_timestamp": record.time})
             case Text():
                 page = wandb.Html(f"<pre>{html.escape(record.text)}</pre>", inject=False)
                 self.run.log({self._media[record.name]: page, "_timestamp": record.time})
@@ -150,7 +146,7 @@ class WandbBackend:
         import wandb
 
         # W&B shares artifact names across a project. The prefix is the one that it uses itself.
-        name = Names(ARTIFACT, self._warn)[f"run-{self.run.id}-{record.name}"]
+        name = Names(_ARTIFACT, self._warn)[f"run-{self.run.id}-{record.name}"]
         artifact = wandb.Artifact(name, "artifact", metadata={"name": record.name})
         # Online it is uploaded before this returns, so the SDK needs no copy of its own.
         how: dict[str, Any] = {"policy": "immutable", "skip_cache": True} if self._online else {}
@@ -164,17 +160,11 @@ class WandbBackend:
                 artifact.wait()
         except Exception as error:
             # The SDK gives only a text. What does not read like an outage gets three tries.
-            if not (_helper_died(error) or re.search(_OUTAGE, str(error), re.IGNORECASE)):
+            if not (helper_died(error) or re.search(_OUTAGE, str(error), re.IGNORECASE)):
                 self._refusals[record] += 1
                 if self._refusals[record] >= 3:
                     raise TrackerError(f"W&B refused it: {shorten(str(error), 400)}") from error
             raise
-
-    def _on_disk(self, mark: str) -> bool:
-        with Path(self.run.settings.sync_file).open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 65536))
-            tail = file.read()
-        return mark[:16].encode() in tail or mark[16:].encode() in tail  # a block's header may split it
 
     def _on_server(self, mark: str) -> bool:
         import wandb
@@ -207,7 +197,7 @@ class WandbBackend:
             raise
         except Exception as error:
             text = shorten(str(error) or type(error).__name__, 400)
-            if _helper_died(error):
+            if helper_died(error):
                 with contextlib.suppress(Exception, SystemExit):
                     wandb.teardown(1)  # or the next `init` would use the dead one
                 raise BrokenPipeError(f"W&B's helper process stopped: {text}") from error
@@ -217,11 +207,6 @@ class WandbBackend:
             raise ConnectionError(f"W&B at {self._server} failed: {text}. {cure}.") from error
 
 
-def _helper_died(error: Exception) -> bool:
-    names = ("MailboxClosedError", "HandleAbandonedError", "BrokenPipeError", "ConnectionResetError")
-    return type(error).__name__ in names
-
-
 def _storable(value: Any) -> Any:
     """W&B stores NaN as null, and would download what a "wandb-artifact://" string names."""
     if isinstance(value, list):
@@ -229,29 +214,3 @@ def _storable(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     return json.dumps(value) if isinstance(value, str) and value.startswith("wandb-artifact://") else value
-
-
-def _arguments(info: RunInfo) -> tuple[dict[str, Any], Any]:
-    """The arguments of `wandb.init`, and the settings that W&B's variables, files and options come to."""
-    if "wandb" not in sys.modules:  # an inherited helper process would end with the training process
-        os.environ.pop("WANDB_SERVICE", None)
-    init, user = dict(info.options), user_settings()
-    given = init.pop("settings", {})
-    given = given if isinstance(given, dict) else given.model_dump(exclude_unset=True)
-    user.update_from_dict(given)
-    timing = {key: value for key, value in _TIMING.items() if key not in user.model_fields_set}
-    if info.project:
-        init["project"] = Names(PROJECT, info.warn)[info.project]
-    if info.name:
-        init["name"] = Names(NAME, info.warn)[info.name]
-    tags = [*(init.get("tags") or user.run_tags or ()), *(Names(TAG, info.warn)[tag] for tag in info.tags)]
-    defaults = {
-        "id": user.run_id or ID.adapt(info.id),
-        "project": user.project or "uncategorized",  # W&B's own guess depends on the working directory
-        "entity": user.entity,
-        "mode": user.mode,
-        "dir": user.root_dir,
-        "resume": "allow",
-        "reinit": "create_new",
-    }
-    return defaults | init | {"tags": tags or None, "settings": _SETTINGS | timing | given}, user

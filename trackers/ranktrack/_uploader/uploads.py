@@ -20,6 +20,7 @@ class Uploads:
         self._folder, self._attempt, self._warn = folder, attempt, warn
         self._deliveries: list[Delivery] = []
         self._announced: set[tuple[str, str]] = set()
+        self._troubles: dict[str, str] = {}
 
     def start(self, name: str, instance: Backend | None, options: Mapping[str, Any], patience: float) -> None:
         task = Task(self._folder, name, options, self._attempt, patience)
@@ -48,12 +49,14 @@ class Uploads:
             if not delivery.delivered:
                 name = delivery.task.backend
                 to = name if isinstance(delivery, ProcessDelivery) else "BACKEND"
-                command = f"{sync_command(self._folder)} --to {to}"
+                command = sync_command(self._folder, to)
+                why = f" ({self._troubles[name]})" if name in self._troubles else ""
                 how = ", with its options as the vendor's variables" if delivery.task.options else ""
-                say(f"{name} does not have the whole run. To deliver it{how}: {command}")
+                say(f"{name} does not have the whole run{why}. To deliver it{how}: {command}")
 
     def _tell(self, name: str, kind: str, text: str) -> None:
         if kind == "trouble":
+            self._troubles[name] = text
             self._warn(f"{name}: {text}. The run is safe on disk, and delivery is retried", f"trouble {name}")
         elif kind == "warning":
             self._warn(f"{name}: {text}")
@@ -62,5 +65,5 @@ class Uploads:
             say(f"see the run on {name}: {text}")
 
 
-def sync_command(folder: Path) -> str:
-    return f"ranktrack sync {shlex.quote(str(folder))}"
+def sync_command(folder: Path | str, to: str = "") -> str:
+    return shlex.join(["ranktrack", "sync", str(folder), *(["--to", to] if to else [])])
