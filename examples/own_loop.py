@@ -44,7 +44,8 @@ with process_group() as device, make_tracker(project="mnist", params=args) as tr
         model.eval()
         with torch.no_grad():
             for x, y in DataLoader(val_data, 256, sampler=shard):
-                right = model(x.to(device)).argmax(1) == y.to(device)
+                # Past the wrapper, whose forward can be a collective: the shards are uneven.
+                right = model.module(x.to(device)).argmax(1) == y.to(device)
                 tracker.log_metrics({"val/accuracy": right.double().mean()}, step, weight=len(y))
 
         scores = tracker.all_reduce()  # the same numbers on every rank

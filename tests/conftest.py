@@ -1,6 +1,7 @@
 """Keeps every test, and every process that it starts, on this machine and in its own folder."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -8,11 +9,15 @@ import pytest
 from hypothesis import settings
 
 from tests.support.isolation import isolate
-from tests.support.jobs import Jobs
+from tests.support.jobs import ROOT, Jobs
+from tests.support.ledger import Ledger
+from tests.support.ranks import Ranks
 
 isolate(os.environ)
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 os.environ["RANKTRACK_SYSTEM_METRICS"] = "0"  # so that tests can compare `metrics` whole
+# A shell starts background jobs with SIGINT ignored, and the processes under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -31,3 +36,25 @@ def jobs(tmp_path):
     started = Jobs(tmp_path)
     yield started
     started.clean_up()
+
+
+@pytest.fixture
+def ranks(tmp_path):
+    started = Ranks(tmp_path)
+    yield started
+    started.clean_up()
+
+
+@pytest.fixture
+def ledger(tmp_path, monkeypatch):
+    """Installs the "ledger" backend for this test and the processes that it starts."""
+    site = tmp_path / ".site"
+    (about := site / "ledger-1.dist-info").mkdir(parents=True)
+    (about / "METADATA").write_text("Metadata-Version: 2.1\nName: ledger\nVersion: 1\n")
+    (about / "entry_points.txt").write_text(
+        "[ranktrack.backends]\nledger = tests.support.ledger:LedgerBackend\n"
+    )
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.syspath_prepend(ROOT)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(site), str(ROOT)]))
+    return Ledger(tmp_path / "ledger")

@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -37,7 +38,8 @@ class SaveBest(Hook):
         if self._key not in state.scores:
             raise TrackerError(
                 f"SaveBest needs {self._key!r}, but the epoch's scores are {sorted(state.scores)}. "
-                "Put LogMetrics before it, and choose a key that is logged."
+                "Put LogMetrics before it, and choose a key that is logged, "
+                "as in SaveBest(tracker, 'val/loss', 'min')."
             )
         score = self._sign * state.scores[self._key]
         path = _path(self._tracker, "model.pt")
@@ -96,8 +98,11 @@ def _snapshot(state: State) -> dict[str, Any]:
 
 
 def _load(path: Path) -> Any:
+    # Learning rates are often NumPy scalars, which torch's safe loader does not know.
+    scalars: list[Any] = [np.float64().__reduce__()[0], np.dtype, *(type(np.dtype(code)) for code in "fdil?")]
     try:
-        return torch.load(path, map_location="cpu")
+        with torch.serialization.safe_globals(scalars):
+            return torch.load(path, map_location="cpu")
     except Exception as error:  # a damaged archive raises almost anything
         raise TrackerError(f"Cannot read {path}; delete it to go on without it. {error}") from error
 

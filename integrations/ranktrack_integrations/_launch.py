@@ -21,9 +21,12 @@ _LAUNCHERS = (
     ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
     tuple(f"MV2_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
+    tuple(f"JSM_NAMESPACE_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
 )
+_WITHOUT_A_SIZE = ("PMI_ID", "PALS_RANKID", "PMIX_RANK")
+_BATCH_STEPS = 0xFFFFFFF0  # Slurm's ids from here on are pseudo-steps, with one process
 
 
 class Place(NamedTuple):
@@ -38,7 +41,10 @@ def find_place(environ: Mapping[str, str]) -> Place:
         # `srun --mpi=pmi2` sets PMI_RANK without the local variables; Slurm's own row has them.
         if rank == "PMI_RANK" and local_rank not in environ and "SLURM_STEP_NUM_TASKS" in environ:
             continue
-        if rank in environ and size in environ:
+        step = environ.get("SLURM_STEP_ID", "")
+        if rank == "SLURM_PROCID" and step.isdecimal() and int(step) >= _BATCH_STEPS:
+            continue
+        if environ.get(rank, "").strip() not in ("", "-1") and size in environ:
             try:
                 counts = environ.get(local_size, "1").split(",")  # Slurm writes "4(x2),3"
                 most = max(int(count.partition("(")[0]) for count in counts)
@@ -46,6 +52,12 @@ def find_place(environ: Mapping[str, str]) -> Place:
             except ValueError as error:
                 names = ", ".join((rank, size, local_rank, local_size))
                 raise TrackerError(f"{names} must be whole numbers: {error}") from None
+    for rank in _WITHOUT_A_SIZE:
+        if environ.get(rank, "").strip() not in ("", "0"):  # or each process would train alone
+            raise TrackerError(
+                f"{rank} is set, but process_group cannot join that launcher: "
+                "set RANK, WORLD_SIZE, LOCAL_RANK and LOCAL_WORLD_SIZE from its variables."
+            )
     return Place()
 
 
@@ -73,6 +85,11 @@ def find_gpu(environ: Mapping[str, str], place: Place, gpus: int) -> int | None:
         return place.local_rank
     if gpus and "SLURM_GPUS_PER_TASK" in environ and "TORCHELASTIC_RUN_ID" not in environ:
         return 0  # Slurm shows each task only its own
+    if gpus and place.local_rank >= place.local_size:  # lower ranks could not tell, and have taken a GPU
+        raise TrackerError(
+            f"Local rank {place.local_rank} has none of the {gpus} GPUs: start fewer ranks, "
+            "or set LOCAL_WORLD_SIZE so that all use the CPU."
+        )
     return None
 
 

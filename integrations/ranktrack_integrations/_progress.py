@@ -16,7 +16,7 @@ class ShowProgress(Hook):
     """On rank 0, prints a row of `state.scores` after each epoch, and on a terminal a bar during it."""
 
     def __init__(self, keys: Sequence[str] = _COLUMNS) -> None:
-        self._keys = keys
+        self._keys = [keys] if isinstance(keys, str) else keys
         self._header: list[str] = []
         self._bar: Progress | None = None
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 
@@ -102,6 +102,10 @@ def fit(
     for hook in hooks:
         if isinstance(hook, type) or not isinstance(hook, Hook):
             raise TypeError(f"{hook!r} is not a hook: pass an instance of a subclass of Hook.")
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise TypeError(
+            "ReduceLROnPlateau needs a score: step it in a hook's on_epoch_end, from state.scores."
+        )
     if epochs < 0 or batch_size < 1 or seed < 0:
         raise ValueError(f"Need epochs >= 0, batch_size >= 1, seed >= 0; got {epochs}, {batch_size}, {seed}.")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ranktrack import Tracker
-from ranktrack_integrations._adapting import scalars
 from ranktrack_integrations._optional import needs
+from ranktrack_integrations._scalars import scalars
 
 with needs("accelerate"):
     from accelerate.tracking import GeneralTracker  # type: ignore[import-untyped]

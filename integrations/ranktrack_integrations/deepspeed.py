@@ -10,6 +10,7 @@ from typing import Any
 
 from ranktrack import Tracker
 from ranktrack_integrations._optional import needs
+from ranktrack_integrations._scalars import scalars
 
 with needs("deepspeed"):
     from deepspeed import DeepSpeedEngine
@@ -73,6 +74,6 @@ class _Monitor:
         for name, value, step in events:
             # The event has rank 0's loss alone, except from a pipeline engine, which bypasses `backward`.
             if name != _LOSS or not self.has_loss:
-                self._tracker.log_metrics({name: value}, step)
+                self._tracker.log_metrics(scalars({name: value}), step)
         if self._original.enabled:
             self._original.write_events(events)

@@ -6,26 +6,28 @@ from collections.abc import Sequence
 from typing import Any
 
 from ranktrack import Tracker
-from ranktrack_integrations._adapting import SavedFiles, scalars
 from ranktrack_integrations._optional import needs
+from ranktrack_integrations._saved_files import SavedFiles
+from ranktrack_integrations._scalars import scalars
 
 with needs("dmlcloud"):
     from dmlcloud import Callback, Pipeline, Stage
 
 __all__ = ["RanktrackCallback"]
 
+_CHECKPOINTS = ("*.pt", "*.pth", "*.ckpt", "*.safetensors")
+
 
 class RanktrackCallback(Callback):  # type: ignore[misc]
     """Add it on every rank with `pipe.add_callback`, in place of `pipe.enable_wandb()`.
 
-    `checkpoints` are glob patterns within `pipe.run_dir`. The whole folder is not taken, because
-    dmlcloud writes every environment variable into it.
+    `checkpoints` is a switch, or glob patterns within `pipe.run_dir`. The whole folder is not taken,
+    because dmlcloud writes every environment variable into it.
     """
 
-    def __init__(
-        self, tracker: Tracker, *, checkpoints: Sequence[str] = ("*.pt", "*.pth", "*.ckpt", "*.safetensors")
-    ) -> None:
-        self._tracker, self._patterns = tracker, checkpoints
+    def __init__(self, tracker: Tracker, *, checkpoints: bool | Sequence[str] = True) -> None:
+        self._tracker = tracker
+        self._patterns = _CHECKPOINTS if checkpoints is True else checkpoints or ()
         self._files: SavedFiles | None = None
         self._rows = 0
 

@@ -16,8 +16,8 @@ from typing import Any
 import torch.distributed as dist
 
 from ranktrack import Tracker, make_tracker
-from ranktrack_integrations._adapting import scalars
 from ranktrack_integrations._optional import needs
+from ranktrack_integrations._scalars import scalars
 
 with needs("lightning"):
     from lightning.pytorch.loggers import Logger

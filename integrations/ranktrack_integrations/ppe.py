@@ -7,8 +7,9 @@ from types import TracebackType
 from typing import Any
 
 from ranktrack import Tracker
-from ranktrack_integrations._adapting import SavedFiles, scalars
 from ranktrack_integrations._optional import needs
+from ranktrack_integrations._saved_files import SavedFiles
+from ranktrack_integrations._scalars import scalars
 
 with needs("pytorch_pfn_extras", "pytorch-pfn-extras"):
     from pytorch_pfn_extras.training.extension import Extension

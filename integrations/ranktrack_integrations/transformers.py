@@ -8,8 +8,8 @@ from typing import Any
 import torch.distributed as dist
 
 from ranktrack import Tracker
-from ranktrack_integrations._adapting import scalars
 from ranktrack_integrations._optional import needs
+from ranktrack_integrations._scalars import scalars
 
 with needs("transformers", "'transformers[torch]'"):
     from transformers import TrainerCallback

@@ -4,7 +4,7 @@ import pytest
 
 from ranktrack._records import Artifact, TrackerError
 from ranktrack.backends import comet
-from tests.backends.conftest import NOW, at, line, points
+from tests.backends.places import NOW, at, line, points
 from tests.support import standin
 
 pytestmark = pytest.mark.slow

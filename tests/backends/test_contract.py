@@ -8,7 +8,7 @@ import pytest
 
 from ranktrack._records import Artifact, Image, Params, Point, Text
 from ranktrack.testing import MemoryBackend, check_backend
-from tests.backends.conftest import LOCAL, NOW, ONLINE, at, points
+from tests.backends.places import LOCAL, NOW, ONLINE, at, points
 
 
 def test_the_memory_backend_passes_the_contract():

@@ -9,7 +9,7 @@ import pytest
 
 from ranktrack import make_tracker
 from ranktrack.testing import MemoryBackend
-from tests.backends.conftest import LOCAL, ONLINE
+from tests.backends.places import LOCAL, ONLINE
 from tests.support.jobs import until
 
 PATIENT = {"RANKTRACK_FINISH_TIMEOUT": 200}
@@ -68,7 +68,7 @@ def test_a_failed_run_is_resumed_as_one_run_on_all_backends_at_once(names, place
 
 
 @pytest.mark.slow
-def test_servers_that_refuse_and_then_fail_get_every_point_once_they_recover(places, jobs, tmp_path):
+def test_servers_that_refuse_and_then_fail_get_every_point_once_they_recover(places, jobs):
     everywhere = [places(name) for name in ONLINE]
     for place in everywhere:
         place.server.stop()

@@ -8,7 +8,7 @@ import pytest
 from ranktrack._records import Image, Params, Point, TrackerError
 from ranktrack.backends import _mlflow_files
 from ranktrack.backends._mlflow_values import ParamHistory, Timestamps
-from tests.backends.conftest import NOW, at, line, points
+from tests.backends.places import NOW, at, line, points
 from tests.support.readback import read_mlflow
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from ranktrack._records import Params, TrackerError
-from tests.backends.conftest import NOW, at, line, points
+from tests.backends.places import NOW, at, line, points
 
 pytestmark = at("tensorboard")
 

@@ -4,7 +4,7 @@ import pytest
 
 from ranktrack._records import Artifact, Params, TrackerError
 from ranktrack.backends import wandb
-from tests.backends.conftest import NOW, at, line, points, wandb_helpers
+from tests.backends.places import NOW, at, line, points, wandb_helpers
 from tests.support.jobs import until
 from tests.support.readback import wandb_records
 

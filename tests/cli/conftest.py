@@ -2,7 +2,6 @@ import pytest
 from click.testing import CliRunner
 
 from ranktrack._cli.commands import ranktrack
-from tests.core.conftest import ledger, ranks  # noqa: F401
 
 
 @pytest.fixture

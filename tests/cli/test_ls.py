@@ -5,7 +5,15 @@ import pytest
 from rich.text import Text
 
 from ranktrack._cli.terminal import span
+from ranktrack.testing import MemoryBackend
 from tests.cli.runs import record, row, start_live
+
+
+def test_a_backend_instance_is_never_offered_for_sync(cli):
+    folder = record("a", backend=MemoryBackend())
+    (position,) = folder.glob("delivery/memory/*.json")
+    position.write_text("{}")  # as if it had got nothing
+    assert json.loads(cli("ls", "--json").stdout)[0]["unsent"] == []
 
 
 def test_it_lists_status_ranks_last_step_and_what_is_unsent(cli):

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from ranktrack import TrackerError, make_tracker
 from ranktrack._mailbox.exchange import last_generation
 from ranktrack._mailbox.group import default_store
-from tests.core.runs import the_run
 from tests.support.jobs import until
+from tests.support.runs import the_run
 
 modes = pytest.mark.parametrize("mode", ["online", "disabled"])
 

@@ -10,8 +10,8 @@ from ranktrack import make_tracker
 from ranktrack._collector.console import ConsoleMerger
 from ranktrack._rules import screen
 from ranktrack._rules.screen import Allowance, Screen
-from tests.core.runs import the_run
 from tests.support.jobs import until
+from tests.support.runs import the_run
 
 
 def test_both_streams_and_earlier_logging_handlers_are_captured_and_then_restored(capsys):

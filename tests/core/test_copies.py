@@ -8,7 +8,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from ranktrack import make_tracker, read_run
-from tests.core.runs import the_run
+from tests.support.runs import the_run
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda t: pickle.loads(pickle.dumps(t))])

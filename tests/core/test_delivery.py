@@ -10,8 +10,8 @@ import pytest
 
 from ranktrack import Point, list_runs, make_tracker, read_run
 from ranktrack._uploader import follower
-from tests.core.runs import the_run
 from tests.support.jobs import until
+from tests.support.runs import the_run
 
 POINTS = [(step, step) for step in range(50)]
 

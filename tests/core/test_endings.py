@@ -16,8 +16,8 @@ import torch.distributed as dist
 from ranktrack import list_runs, make_tracker
 from ranktrack._capture import liveness
 from ranktrack._capture.exits import caller_variable
-from tests.core.runs import the_run
 from tests.support.jobs import free_port, torchrun, until
+from tests.support.runs import the_run
 from tests.support.slurm import in_slurm
 
 pytestmark = pytest.mark.slow

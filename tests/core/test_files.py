@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from ranktrack import TrackerError, make_tracker
-from tests.core.runs import the_run
+from tests.support.runs import the_run
 
 
 def copies():

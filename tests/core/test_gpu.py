@@ -1,5 +1,6 @@
 """The deferred path for GPU tensors: on the CPU everywhere, and for real where there is a GPU."""
 
+import time
 import weakref
 
 import pytest
@@ -10,7 +11,7 @@ from ranktrack._buffer.buffer import Buffer, Layout
 from ranktrack._buffer.device import Snapshot
 from ranktrack._capture import hardware
 from ranktrack._rules.tables import VALUES, WEIGHT
-from tests.core.runs import the_run
+from tests.support.runs import the_run
 
 
 def needs_gpus(count):
@@ -75,7 +76,7 @@ def test_a_bad_deferred_weight_is_reported_later():
 def test_all_reduce_works_again_after_one_ranks_device_was_too_slow(ranks):
     def work(rank):
         with make_tracker() as tracker:
-            pending = Pending([0, 0.0, 1, torch.tensor(rank + 1.0)])
+            pending = Pending([0, time.time(), 1, torch.tensor(rank + 1.0)])
             pending.ready = rank == 0
             tracker._session.pump.buffer._rows.append((Layout(("a",), "mean"), pending))
             with pytest.raises(TrackerError, match="for the GPU" if rank else "waiting for rank 1"):

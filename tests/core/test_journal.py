@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 from ranktrack import TrackerError, list_runs, make_tracker, read_run
 from ranktrack._journal import lines
-from tests.core.runs import the_run
-from tests.support.jobs import require
-from tests.support.slurm import require_namespaces
+from tests.support.jobs import require, require_namespaces
+from tests.support.runs import the_run
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "format-1"
 

@@ -7,16 +7,16 @@ import uuid
 import pytest
 
 from ranktrack import list_runs
-from tests.core.runs import the_run
-from tests.support.jobs import free_port, require_program, torchrun, until
-from tests.support.slurm import in_slurm, require_namespaces
+from tests.support.jobs import free_port, require_namespaces, require_program, torchrun, until
+from tests.support.runs import the_run
+from tests.support.slurm import in_slurm
 
 pytestmark = pytest.mark.slow
 
 SCRIPT = """
     import os, time
     import torch.distributed as dist
-    from ranktrack import make_tracker
+    from ranktrack import make_tracker, read_run
 
     with make_tracker(params={"lr": 0.1}) as tracker:
         rank, size = tracker.rank, tracker.world_size
@@ -24,7 +24,11 @@ SCRIPT = """
             dist.init_process_group("gloo", init_method=os.environ.get("INIT"), rank=rank, world_size=size)
         tracker.log_metrics({"a": 1 + 4 * rank}, 0, weight=30 - 20 * rank)
         print("reduced", tracker.all_reduce()["a"])
-        time.sleep(float(os.environ.get("LINGER", 0)))
+        if os.environ["RANKTRACK_SYSTEM_METRICS"] == "1":  # wait for both nodes' samples
+            samples = lambda: read_run(tracker.run_dir).metrics.get("system/nodes", [])
+            while rank == 0 and sum(count for _, count in samples()) < 2:
+                time.sleep(0.1)
+            dist.barrier()
         if size > 1:
             dist.destroy_process_group()
 """
@@ -68,7 +72,7 @@ def two_nodes(jobs):
 
 def test_two_nodes_that_share_no_folder_and_both_have_local_rank_zero(jobs, two_nodes, tmp_path):
     script, started = jobs.script(SCRIPT), []
-    env = {"GLOO_SOCKET_IFNAME": "eth0", "RANKTRACK_SYSTEM_METRICS": "1", "LINGER": "4"}
+    env = {"GLOO_SOCKET_IFNAME": "eth0", "RANKTRACK_SYSTEM_METRICS": "1"}
     for node, prefix in enumerate(two_nodes):
         (tmp_path / f"node{node}").mkdir()
         flags = (

@@ -17,8 +17,8 @@ from omegaconf import OmegaConf
 from ranktrack import make_tracker
 from ranktrack._rules import params as rules
 from ranktrack._rules.secrets import Masker
-from tests.core.runs import the_run
 from tests.support.jobs import GIT
+from tests.support.runs import the_run
 
 
 def flat(params):

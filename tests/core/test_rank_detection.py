@@ -4,8 +4,8 @@ import pytest
 
 from ranktrack import TrackerError, make_tracker
 from ranktrack._api import session
-from tests.core.runs import the_run
 from tests.support.jobs import until
+from tests.support.runs import the_run
 
 STEP = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_ID": "0"}
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from ranktrack import make_tracker
-from tests.core.runs import the_run
 from tests.support.jobs import ROOT
+from tests.support.runs import the_run
 
 
 @pytest.fixture

@@ -218,5 +218,5 @@ def test_the_mailbox_encoding_keeps_every_bit(calls, events, serial):
     tables, _ = pump.outbox.take(1 << 30)
     message = wire.encode(serial, tables, events)
     batch = wire.decode(7, message)
-    assert (wire.serial_of(message), batch.rank, batch.events) == (serial, 7, events)
+    assert (wire.serial_of(message), batch.rank, list(batch.events)) == (serial, 7, events)
     assert [(header, bytes(data)) for header, data in batch.tables] == tables

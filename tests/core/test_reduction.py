@@ -13,8 +13,8 @@ import torch.distributed as dist
 from ranktrack import TrackerError, list_runs, make_tracker, read_run
 from ranktrack._buffer import outbox
 from ranktrack._collector import reducer
-from tests.core.runs import the_run
 from tests.support.jobs import until
+from tests.support.runs import the_run
 
 
 @pytest.fixture
@@ -131,7 +131,7 @@ def test_repeated_and_backward_steps_are_all_stored(ranks, ledger):
     assert sorted(ledger.points("d")) == sorted(back)
 
 
-def test_a_backend_gets_a_slowly_logged_point_once_and_whole(ranks, ledger, monkeypatch):
+def test_a_backend_gets_a_slowly_logged_point_once_and_whole(ranks, ledger):
     def work(rank):
         reducer.NEW_KEY_GRACE = 0.5
         with make_tracker("ledger") as tracker:

@@ -3,8 +3,8 @@ import sys
 import pytest
 
 from ranktrack import TrackerError, list_runs, make_tracker
-from tests.core.runs import the_run
 from tests.support.jobs import torchrun, until
+from tests.support.runs import the_run
 from tests.support.slurm import in_slurm
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from ranktrack import Tracker, TrackerError, list_runs, make_tracker
 from ranktrack._uploader import registry
-from tests.core.runs import the_run
+from tests.support.runs import the_run
 
 
 def test_variables_configure_the_run_and_arguments_beat_them(monkeypatch):

@@ -4,14 +4,13 @@ from statistics import mean
 
 from ranktrack import list_runs
 from tests.support.jobs import ROOT
+from tests.support.runs import the_run
 
 EXAMPLES = ROOT / "examples"
 
 
 def only_run(status="finished", folder="runs"):
-    (run,) = list_runs(folder)
-    assert run.status == status, run.console
-    return run
+    return the_run(folder, status)
 
 
 def values(run, key):

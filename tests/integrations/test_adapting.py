@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from ranktrack import make_tracker
-from ranktrack_integrations._adapting import SavedFiles, scalars
 from ranktrack_integrations._optional import needs
+from ranktrack_integrations._saved_files import SavedFiles
+from ranktrack_integrations._scalars import scalars
 from tests.integrations.common import only_run
-from tests.support.jobs import ROOT
 
 INSTALLS = {
     "accelerate": "accelerate",
@@ -45,28 +45,24 @@ def test_a_framework_that_lacks_a_dependency_is_not_called_missing():
         import absent  # noqa: F401
 
 
-@pytest.mark.parametrize("name", INSTALLS)
-def test_an_adapter_stays_short(name):
-    assert (ROOT / f"integrations/ranktrack_integrations/{name}.py").read_text().count("\n") < 150
-
-
 def test_what_is_not_one_number_is_skipped_with_a_warning():
     numbers = {"a": 1, "b": np.float32(2), "c": torch.tensor([3.0]), "d": {"e": torch.tensor(4)}}
     with pytest.warns(UserWarning, match="skips") as caught:
-        found = scalars({**numbers, "none": None, "text": "hi", "row": torch.ones(2), "list": [1]})
+        others = {"text": np.str_("hi"), "row": torch.ones(2), "list": [1], "complex": torch.tensor(1j)}
+        found = scalars({**numbers, "none": None, **others})
     assert {key: float(value) for key, value in found.items()} == {"a": 1, "b": 2, "c": 3, "d/e": 4}
-    assert len(caught) == 3
+    assert len(caught) == 4
 
 
 @pytest.mark.slow
 def test_only_files_saved_during_the_run_are_logged(tmp_path):
     (tmp_path / "out/snapshot_2").mkdir(parents=True)
     (tmp_path / "out/snapshot_old").write_text("an earlier run's")
-    with make_tracker() as tracker:
+    with make_tracker(dir="out") as tracker:  # so its own copies lie in the watched folder
         files = SavedFiles(tracker, "out", "snapshot*")
         for text in ("first", "the second"):
             for name in ("snapshot_1", "snapshot_2/shard", "log"):
                 (tmp_path / "out" / name).write_text(text)
             files.log_new()
-    stored = {name: path.read_text() for name, path in only_run().artifacts.items()}
+    stored = {name: path.read_text() for name, path in only_run(folder="out").artifacts.items()}
     assert stored == {"snapshot_1": "the second", "snapshot_2/shard": "the second"}

@@ -19,7 +19,7 @@ class Count(dml.Stage):
             self.log("loss", float(self.global_step + 10 * dml.rank()))
             self.log("count", 1 + dml.rank(), reduction="sum")
             self.finish_step()
-        if self.config.error and dml.rank() == dml.world_size() - 1:
+        if self.config.error in ("stop", "crash") and dml.rank() == dml.world_size() - 1:
             raise KeyboardInterrupt if self.config.error == "stop" else RuntimeError("rank 1 gave up")
         if self.current_epoch == 1:
             self.log("late", float(dml.rank()), reduction="max", log_step=False)
@@ -32,7 +32,7 @@ def train(error):
     pipe.append(Count("second", epochs=1))
     pipe.enable_checkpointing("checkpoints")
     with make_tracker() as tracker:
-        pipe.add_callback(RanktrackCallback(tracker))
+        pipe.add_callback(RanktrackCallback(tracker, checkpoints=error != "quiet"))
         pipe.run()
 """
 
@@ -54,6 +54,12 @@ def test_reduced_values_arrive_unchanged_and_a_crash_on_rank_1_fails_the_run(job
 def test_ctrl_c_kills_the_run_although_the_pipeline_swallows_it(jobs):
     jobs.python(SCRIPT + "train('stop')")
     only_run("killed")
+
+
+def test_checkpoints_can_be_turned_off(jobs):
+    jobs.python(SCRIPT + "train('quiet')")
+    run = only_run()
+    assert (len(run.metrics["loss"]), run.artifacts) == (3, {})
 
 
 def test_the_example_learns(jobs):

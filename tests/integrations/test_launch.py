@@ -18,6 +18,9 @@ HYDRA = {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1", "MPI_LOCALNRA
     [
         pytest.param({}, (0, 1, 0, 1), id="nothing"),
         pytest.param({"SLURM_PROCID": "0", "SLURM_NTASKS": "2"}, (0, 1, 0, 1), id="sbatch without srun"),
+        pytest.param({"RANK": "-1", "WORLD_SIZE": "1"}, (0, 1, 0, 1), id="not distributed"),
+        pytest.param({**SRUN, "SLURM_STEP_ID": "4294967290"}, (0, 1, 0, 1), id="salloc's shell"),
+        pytest.param({"JSM_NAMESPACE_RANK": "1", "JSM_NAMESPACE_SIZE": "6"}, (1, 6, 0, 1), id="jsrun"),
         pytest.param(SRUN, (5, 11, 1, 4), id="srun"),
         pytest.param({**SRUN, "PMI_RANK": "5", "PMI_SIZE": "11"}, (5, 11, 1, 4), id="srun with pmi2"),
         pytest.param({**SRUN, **TORCHRUN}, (3, 4, 1, 2), id="torchrun inside srun"),
@@ -56,3 +59,10 @@ def test_mpi_on_several_nodes_needs_to_be_told_the_host():
 )
 def test_either_every_rank_has_its_own_gpu_or_none_has(environ, gpus, chosen):
     assert [find_gpu(environ, Place(rank, 2, rank, 2), gpus) for rank in (0, 1)] == chosen
+
+
+def test_ranks_that_could_not_agree_are_stopped():
+    with pytest.raises(TrackerError, match="PALS_RANKID is set"):
+        find_place({"PALS_RANKID": "1"})
+    with pytest.raises(TrackerError, match="LOCAL_WORLD_SIZE"):
+        find_gpu({}, find_place({"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "1"}), 1)

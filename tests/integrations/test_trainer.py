@@ -5,12 +5,23 @@ import math
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from ranktrack import TrackerError, list_runs, make_tracker
-from ranktrack_integrations import Batch, Hook, LogMetrics, Resume, SaveBest, State, default_hooks, fit
+from ranktrack_integrations import (
+    Batch,
+    Hook,
+    LogMetrics,
+    Resume,
+    SaveBest,
+    ShowProgress,
+    State,
+    default_hooks,
+    fit,
+)
 from tests.integrations.common import EXAMPLES, assert_loss_falls, only_run, values
 from tests.support.jobs import torchrun
 
@@ -166,6 +177,18 @@ def test_hooks_work_in_a_loop_of_ones_own_and_without_classes():
     assert only_run().metrics == {"val/loss": [(7, 2.0)]}
 
 
+def test_a_regression_with_a_numpy_learning_rate_resumes(capsys):
+    data = torch.utils.data.TensorDataset(torch.ones(8, 2), torch.ones(8, 1))
+    for epochs in (1, 2):
+        model = nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), np.logspace(-1, 0)[0])
+        with make_tracker(run_id="r") as tracker:
+            hooks = [LogMetrics(tracker), ShowProgress("val/loss"), Resume(tracker)]
+            fit(model, optimizer, data, data, epochs=epochs, batch_size=4, hooks=hooks, loss_fn=nn.MSELoss())
+    assert [step for step, _ in only_run().metrics["val/loss"]] == [2, 4]
+    assert capsys.readouterr().out.count("val/loss") == 2
+
+
 def test_disabled_mode_gives_the_same_scores_and_no_file(toy, tmp_path):
     scores = []
     for mode in ("disabled", "offline"):
@@ -183,6 +206,9 @@ def test_hooks_in_the_wrong_order_or_of_the_wrong_kind_are_explained(toy):
             toy["train"]([wrong])
     with pytest.raises(ValueError, match="batch_size"):
         fit(None, None, [], [], epochs=1, batch_size=0)
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(small_state().optimizer)
+    with pytest.raises(TypeError, match="step it in a hook"):
+        fit(None, None, [], [], epochs=1, batch_size=1, scheduler=plateau)
 
 
 def test_a_terminal_gets_a_bar_and_the_run_gets_the_table(jobs):

@@ -124,3 +124,9 @@ class Jobs:
         for job in self._jobs:
             job.process.kill()
             job.process.wait()
+
+
+def require_namespaces():
+    require_program("ip", "iproute2")
+    allowed = subprocess.run(["unshare", "-n", "true"], capture_output=True, timeout=30).returncode == 0
+    require(allowed, "network namespaces need root and CAP_SYS_ADMIN")

@@ -11,7 +11,7 @@ from ranktrack import Artifact, Point, TrackerError
 
 class LedgerBackend:
     def destination(self, info):
-        self._folder = Path(info.options.get("folder", "ledger")).absolute()
+        self._folder = Path("ledger").absolute()
         return str(self._folder)
 
     def open(self, info):

@@ -10,6 +10,14 @@ import psutil
 
 from tests.support.jobs import free_port, until
 
+LEAN = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}  # several more processes, which tracking does not need
+
+
+def answers(url):
+    with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}/health", timeout=5):
+        return True
+    return False
+
 
 class MlflowServer:
     """Use it in a `with` block. `stop` and `start` keep its port and its data."""
@@ -33,8 +41,7 @@ class MlflowServer:
         self.folder.mkdir(parents=True, exist_ok=True)
         command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(self.port)]
         command += ["--workers", "1", "--backend-store-uri", f"sqlite:///{self.folder}/server.db"]
-        # Its job runner is several more processes, which tracking does not need.
-        env = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        env = {**os.environ, **LEAN}
         with (self.folder / "server.log").open("ab") as log:
             self._process = subprocess.Popen(
                 command, cwd=self.folder, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
@@ -51,13 +58,8 @@ class MlflowServer:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     worker.kill()
             self._process.wait()
-            until(lambda: not self._healthy())
+            until(lambda: not answers(self.url))
 
     def _answers(self):
         assert self._process.poll() is None, (self.folder / "server.log").read_text()
-        return self._healthy()
-
-    def _healthy(self):
-        with contextlib.suppress(OSError), urllib.request.urlopen(f"{self.url}/health", timeout=5):
-            return True
-        return False
+        return answers(self.url)

@@ -1,11 +1,10 @@
 """A real one-node Slurm in a network namespace of its own, for the length of one shell script."""
 
-import os
 import socket
 import tempfile
 from pathlib import Path
 
-from tests.support.jobs import require, require_program
+from tests.support.jobs import require_namespaces, require_program
 
 _CONFIG = """\
 ClusterName=test
@@ -43,11 +42,6 @@ trap 'kill -9 $(jobs -p)' EXIT
 until [ "$(timeout 2 sinfo -h -o %t 2>/dev/null)" = idle ]; do sleep 0.2; done
 bash -ec "$3"
 """
-
-
-def require_namespaces():
-    require_program("ip", "iproute2")
-    require(os.geteuid() == 0, "network namespaces need root")
 
 
 def in_slurm(jobs, script, **run):

@@ -1,29 +1,13 @@
-"""Picks what a tracker can take out of what a framework reports or saves."""
+"""Finds the checkpoints that a framework saves."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from numbers import Real
 from pathlib import Path
-from typing import Any
 
 from ranktrack import Tracker, TrackerError
-
-
-def scalars(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The numbers in `values`. Frameworks let users report anything, so the rest is no error here."""
-    found: dict[str, Any] = {}
-    for key, value in values.items():
-        name = f"{prefix}{key}"
-        if isinstance(value, Mapping):
-            found.update(scalars(value, f"{name}/"))
-        elif isinstance(value, Real) or all(size == 1 for size in getattr(value, "shape", [0])):
-            found[name] = value
-        elif value is not None:
-            warnings.warn(f"ranktrack skips {name!r}: it is not a single number.", stacklevel=1)
-    return found
 
 
 class SavedFiles:
@@ -46,10 +30,11 @@ class SavedFiles:
     def _scan(self) -> Iterator[tuple[Path, tuple[int, int]]]:
         if self._tracker.run_dir is None:  # off rank 0, or disabled
             return
+        own = self._tracker.run_dir.resolve()  # its copies may lie within the folder, under the same names
         for pattern in self._patterns:
             for match in self._folder.rglob(pattern):
                 for path in (match, *match.rglob("*")):
                     with suppress(FileNotFoundError):  # another rank may be rotating its files
-                        if path.is_file():
+                        if path.is_file() and not path.resolve().is_relative_to(own):
                             stat = path.stat()
                             yield path, (stat.st_mtime_ns, stat.st_size)

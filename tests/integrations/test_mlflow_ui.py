@@ -5,24 +5,18 @@ import re
 import shlex
 import shutil
 import sys
-import urllib.request
 
 import pytest
 
 from ranktrack import list_runs
 from tests.support.jobs import free_port, require_program, until
+from tests.support.servers import LEAN, answers
 
 OFFLINE = [
     "--disable-background-networking",
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
-
-
-def answers(url):
-    with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}/health", timeout=5):
-        return True
-    return False
 
 
 @contextlib.contextmanager
@@ -54,8 +48,7 @@ def test_the_demos_params_curves_images_and_log_are_in_the_mlflow_ui(jobs):
     printed = shlex.split(re.search("see the run on mlflow: (.*)", trained.output)[1])
     port = free_port()
     url = f"http://127.0.0.1:{port}"
-    lean = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    server = jobs.start(*printed, "--port", port, "--workers", 1, env=lean)
+    server = jobs.start(*printed, "--port", port, "--workers", 1, env=LEAN)
     until(lambda: answers(url) or server.process.poll() is not None, timeout=180)
     assert answers(url), server.output
 

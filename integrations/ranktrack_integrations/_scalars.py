@@ -1,0 +1,28 @@
+"""Picks what a tracker can take out of what a framework reports."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+
+def scalars(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The numbers in `values`. Frameworks let users report anything, so the rest is no error here."""
+    found: dict[str, Any] = {}
+    for key, value in values.items():
+        name = f"{prefix}{key}"
+        if isinstance(value, Mapping):
+            found.update(scalars(value, f"{name}/"))
+        elif isinstance(value, Real) or _holds_one_number(value):
+            found[name] = value
+        elif value is not None:
+            warnings.warn(f"ranktrack skips {name!r}: it is not a single number.", stacklevel=1)
+    return found
+
+
+def _holds_one_number(value: Any) -> bool:
+    is_real = re.match(r"(torch\.)?(b?float|u?int|bool)", str(getattr(value, "dtype", "")))
+    return bool(is_real) and all(size == 1 for size in getattr(value, "shape", [0]))

@@ -1,6 +1,0 @@
-from ranktrack import list_runs
-
-
-def the_run(folder="runs"):
-    (run,) = list_runs(folder)
-    return run
