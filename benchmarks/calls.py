@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import peers
-from benchmarks.measure import BACKENDS, KEYS, in_processes, metrics, settle, show, spread, target
+from benchmarks.measure import BACKENDS, KEYS, in_processes, metrics, own_cpu, settle, show, spread, target
 from ranktrack import make_tracker
 
 REPEATS, STEPS, PEER_STEPS, PACED_STEPS, PACE = 5, 2000, 300, 1000, 0.002
@@ -46,9 +46,7 @@ class Subject:
         foreign = [
             t.ident for other in self._all if other is not self for t in other._threads if t.is_alive()
         ]
-        return time.process_time() - sum(
-            time.clock_gettime(time.pthread_getcpuclockid(t)) for t in foreign if t
-        )
+        return own_cpu() - sum(time.clock_gettime(time.pthread_getcpuclockid(t)) for t in foreign if t)
 
     def measure(
         self, count: int, convert: Callable[[float], Any] = float, *, paced: bool = False

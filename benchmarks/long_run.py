@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import threading
 import time
 from pathlib import Path
@@ -16,12 +17,12 @@ import numpy as np
 import psutil
 import torch.distributed as dist
 
-from benchmarks.measure import KEYS, in_processes, metrics, show, sync, target
+from benchmarks.measure import KEYS, in_processes, metrics, show, spread, sync, target
 from ranktrack import make_tracker
 from ranktrack._journal import lines, points
 from ranktrack._uploader import positions
 
-STEPS = (100_000, 1_000_000)
+STEPS, REPEATS = (100_000, 1_000_000), 3
 
 
 def peak(pid: int) -> int:
@@ -65,20 +66,29 @@ def check(folder: Path, steps: int) -> None:
     assert positions.is_complete(folder, positions.furthest(folder, "tensorboard"))
 
 
+def run(backend: str, steps: int) -> list[float]:
+    """Seconds to log and to sync, and the three peaks."""
+    folder, seconds, peaks = in_processes(work, backend, steps, ranks=2)
+    began = time.perf_counter()
+    if backend != "tensorboard":
+        sync(folder, "tensorboard")
+    found = [seconds, time.perf_counter() - began, *peaks]
+    check(folder, steps)
+    shutil.rmtree(folder)
+    return found
+
+
 def main() -> None:
     for state, backend in (("up", "tensorboard"), ("down", "mlflow")):
-        found = []
-        for steps in STEPS:
-            folder, seconds, peaks = in_processes(work, backend, steps, ranks=2)
-            text = f"{seconds:.1f} s; MiB in rank 0, rank 1, the uploader: {peaks}"
+        found = np.array([[run(backend, steps) for steps in STEPS] for _ in range(REPEATS)])
+        for steps, (logging, syncing, *peaks) in zip(STEPS, found.transpose(1, 2, 0), strict=True):
+            show(f"backend {state}, {steps * len(KEYS):,} points", spread(logging, 1, " s"))
+            show("  MiB in rank 0; rank 1; the uploader", "; ".join(map(spread, peaks)))
             if state == "down":
-                began = time.perf_counter()
-                sync(folder, "tensorboard")
-                seconds = time.perf_counter() - began
-                text += f"; sync {seconds:.1f} s"
-            check(folder, steps)
-            show(f"backend {state}, {steps * len(KEYS):,} points", text)
-            found.append([seconds, *peaks])
-        growth = np.divide(found[1], found[0])
-        target("  growth of the peak memory, at worst", growth[1:].max(), at_most=1.1)
-        target(f"  growth of the time{' of sync' * (state == 'down')}", growth[0], at_most=11)
+                show("  sync", spread(syncing, 1, " s"))
+        short, long = np.median(found, axis=0)
+        logging, syncing, *peaks = long / short
+        target("  growth of the peak memory, at worst", max(peaks), at_most=1.1)
+        target("  growth of the time", logging, at_most=11)
+        if state == "down":
+            target("  growth of the time of sync", syncing, at_most=11)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import os
 import pickle
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -78,6 +80,16 @@ def settle(rank: int | None = None) -> None:
             break
     if rank is not None:
         sys.modules["torch.distributed"].barrier()
+
+
+def own_cpu() -> float:
+    """CPU seconds so far of this process, less gloo's threads, which poll even when idle."""
+    gloo = 0
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # it has just ended
+            if "gloo" in (task / "comm").read_text():
+                gloo += int((task / "schedstat").read_text().split()[0])
+    return time.process_time() - gloo / 1e9
 
 
 def helpers_cpu() -> float:
