@@ -19,7 +19,8 @@ from benchmarks import peers
 from benchmarks.measure import BACKENDS, KEYS, in_processes, metrics, own_cpu, settle, show, spread, target
 from ranktrack import make_tracker
 
-REPEATS, STEPS, PEER_STEPS, PACED_STEPS, PACE = 5, 2000, 300, 1000, 0.002
+REPEATS, STEPS, PEER_STEPS, PACED_STEPS, PACE = 11, 2000, 300, 1000, 0.002
+EMPTY = "an empty function"
 
 
 def per_step(log: Callable[..., object], rows: Sequence[Any], first: int = 0) -> float:
@@ -80,6 +81,8 @@ def work(rank: int) -> tuple[dict[str, list[list[float]]], Path, int]:
         others = {
             name: Subject(*stack.enter_context(peers.opened(name)), 0) for name in BACKENDS if rank == 0
         }
+        if rank == 0:
+            others[EMPTY] = Subject(lambda values, step: None, lambda: None, 0)
         for _ in range(REPEATS + 1):
             settle(rank)
             found["ranktrack"].append(ours.measure(STEPS))
@@ -108,7 +111,7 @@ def main() -> None:
         assert stored[key] == [(s, (metrics(s, 0)[key] + metrics(s, 1)[key]) / 2) for s in range(steps)], key
     call, cpu = ({name: [1e6 * s[at] for s in samples] for name, samples in found.items()} for at in (0, -1))
     show("microseconds per step", "the call; all CPU; all CPU with 2 ms between steps")
-    for name in ("ranktrack", "ranktrack, tensors", *BACKENDS):
+    for name in ("ranktrack", "ranktrack, tensors", *BACKENDS, EMPTY):
         show(name, "; ".join(map(spread, filter(None, [call[name], cpu[name], cpu.get(f"{name} paced")]))))
     show("ten .item() calls", spread(call["item"]))
     show("one packed all-reduce", spread(call["all_reduce"]))

@@ -24,7 +24,6 @@ _MAX_LAYOUTS = 4096
 _MIN_STEP, _MAX_STEP = -checks.MAX_STEP, checks.MAX_STEP
 _INF = math.inf
 _PLAIN = frozenset((float, int, bool))
-_all_plain = _PLAIN.issuperset
 
 
 class Layout:
@@ -78,8 +77,10 @@ class Buffer:
         try:
             layout = self._layouts[reduce][tuple(values)]
             row: Any = values.values()
-            if not _all_plain(map(type, row)):  # packing a GPU tensor would wait for it
-                row = _cpu_numbers(row)
+            for value in row:  # packing a GPU tensor would wait for it
+                if type(value) is not float and type(value) is not int:
+                    row = _cpu_numbers(row)
+                    break
             if type(weight) is not int and type(weight) is not float:
                 (weight,) = _cpu_numbers((weight,))
             if step is None:
@@ -113,7 +114,7 @@ class Buffer:
             if keys := self._admit(part):
                 layout = self._layout(keys, reduce)
                 row = [at, time(), part_weight, *(part[key] for key in keys)]
-                if _all_plain(map(type, row)):
+                if _PLAIN.issuperset(map(type, row)):
                     self._rows.append((layout, layout.pack(*row)))
                 else:
                     snapshot = Snapshot(row)
