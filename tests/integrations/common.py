@@ -10,7 +10,9 @@ EXAMPLES = ROOT / "examples"
 
 
 def only_run(status="finished", folder="runs"):
-    return the_run(folder, status)
+    run = the_run(folder)
+    assert run.status == status, run.console
+    return run
 
 
 def values(run, key):

@@ -3,7 +3,6 @@
 from ranktrack import list_runs
 
 
-def the_run(folder="runs", status=None):
+def the_run(folder="runs"):
     (run,) = list_runs(folder)
-    assert status in (None, run.status), run.console
     return run
