@@ -95,17 +95,19 @@ def work(rank: int, backend: str) -> tuple[list[str], np.ndarray, Path | None, i
 def report(name: str, order: list[str], turns: np.ndarray) -> float:
     """Returns the median slowdown, in percent."""
     at = np.flatnonzero(np.array(order) == name)
-    around = (turns[at - 1] + turns[at + 1]) / 2
-    percents = 100 * (turns[at, 0] / around[:, 0] - 1)
+    seconds = turns[:, 0]
+    around = (seconds[at - 1] + seconds[at + 1]) / 2
+    percents = 100 * (seconds[at] / around - 1)
     medians = np.median(np.random.default_rng(0).choice(percents, (10_000, len(at))), axis=1)
     low, high = np.percentile(medians, [2.5, 97.5])
     show(f"  slowdown with {name}", f"{spread(percents, 1, '%')}; 95% interval {low:.1f} to {high:.1f}")
-    show("    µs a step: the call; threads; helper processes", costs(turns[at]))
+    show_costs(turns[at])
     return float(np.median(percents))
 
 
-def costs(turns: np.ndarray) -> str:
-    return "; ".join(spread(column, 1e6) for column in turns.T[1:])
+def show_costs(turns: np.ndarray) -> None:
+    costs = "; ".join(spread(column, 1e6) for column in turns.T[1:])
+    show("    µs a step: the call; threads; helper processes", costs)
 
 
 def main() -> None:
@@ -117,7 +119,7 @@ def main() -> None:
         assert stored["count"] == [(step, step) for step in range(steps)]
         torch.testing.assert_close(stored["loss"], journal["loss"], rtol=1e-6, atol=0)
         show(f"{backend}: a step in disabled mode", spread(turns[::2, 0], 1e3, " ms"))
-        show("    µs a step: the call; threads; helper processes", costs(turns[::2]))
+        show_costs(turns[::2])
         ours = report("ranktrack", order, turns)
         limit = 3 if backend == "local" else round(report("the SDK", order, turns), 2)
         target("  percent", ours, at_most=limit)
