@@ -19,8 +19,8 @@ import torch.distributed as dist
 
 from benchmarks.measure import KEYS, in_processes, metrics, show, spread, sync, target
 from ranktrack import make_tracker
+from ranktrack._delivery import positions
 from ranktrack._journal import lines, points
-from ranktrack._uploader import positions
 
 STEPS, REPEATS = (100_000, 1_000_000), 3
 

@@ -17,16 +17,16 @@ import torch.distributed as dist
 
 from benchmarks.measure import KEYS, show, spread, target
 from ranktrack import read_run
-from ranktrack._buffer.outbox import Outbox
-from ranktrack._collector.collector import Collector
-from ranktrack._collector.recorder import Recorder
+from ranktrack._coordinator.collector import Collector
+from ranktrack._coordinator.recorder import Recorder
+from ranktrack._delivery.uploads import Uploads
 from ranktrack._journal.summary import Summary
-from ranktrack._mailbox.mail import Inbound
-from ranktrack._mailbox.slots import Receiver, Sender, batch_bytes
-from ranktrack._rules.secrets import Masker
-from ranktrack._rules.tables import Header, Table
+from ranktrack._model.secrets import Masker
+from ranktrack._model.tables import Header, Table
 from ranktrack._runtime import Deadline, Warnings, start_thread
-from ranktrack._uploader.uploads import Uploads
+from ranktrack._transport.mail import Inbound
+from ranktrack._transport.slots import Receiver, Sender, batch_bytes
+from ranktrack._worker.outbox import Outbox
 from tests.support.jobs import free_port
 
 SECONDS, WARM_UP, RATE, WINDOW = 25, 5, 100, 4

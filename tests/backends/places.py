@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import psutil
 import pytest
 
-from ranktrack._records import Console, Point, RunInfo
+from ranktrack._model.records import Console, Point, RunInfo
 from ranktrack.backends.comet import CometBackend
 from ranktrack.backends.mlflow import MlflowBackend
 from ranktrack.backends.tensorboard import TensorBoardBackend

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from ranktrack._records import Artifact, TrackerError
+from ranktrack._model.records import Artifact, TrackerError
 from ranktrack.backends import comet
 from tests.backends.places import NOW, at, line, points
 from tests.support import standin

@@ -6,7 +6,7 @@ import sys
 import PIL.Image
 import pytest
 
-from ranktrack._records import Artifact, Image, Params, Point, Text
+from ranktrack._model.records import Artifact, Image, Params, Point, Text
 from ranktrack.testing import MemoryBackend, check_backend
 from tests.backends.places import LOCAL, NOW, ONLINE, at, points
 
@@ -123,7 +123,7 @@ def test_no_sdk_is_imported_before_it_is_needed_and_torch_never(jobs):
         import sys
         from importlib.metadata import entry_points
         from pathlib import Path
-        from ranktrack._records import RunInfo
+        from ranktrack._model.records import RunInfo
 
         backends = [point.load()() for point in entry_points(group="ranktrack.backends")]
         assert not {"comet_ml", "mlflow", "tensorboard", "wandb"} & set(sys.modules)

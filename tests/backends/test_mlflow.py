@@ -5,7 +5,7 @@ from dataclasses import replace
 import PIL.Image
 import pytest
 
-from ranktrack._records import Image, Params, Point, TrackerError
+from ranktrack._model.records import Image, Params, Point, TrackerError
 from ranktrack.backends import _mlflow_files
 from ranktrack.backends._mlflow_values import ParamHistory, Timestamps
 from tests.backends.places import NOW, at, line, points
@@ -126,7 +126,7 @@ def test_two_jobs_can_create_the_database_at_the_same_moment(jobs, tmp_path):
         import sys, time
         from pathlib import Path
         import mlflow
-        from ranktrack._records import RunInfo
+        from ranktrack._model.records import RunInfo
         from ranktrack.backends.mlflow import MlflowBackend
 
         Path(f"ready-{sys.argv[1]}").touch()

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ranktrack._records import Point
+from ranktrack._model.records import Point
 from ranktrack.backends import _mlflow_files, _wandb_settings, comet, mlflow, tensorboard, wandb
 from ranktrack.backends._names import Names, Rule
 from ranktrack.backends._points import SAME_MOMENT, rows

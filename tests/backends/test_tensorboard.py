@@ -1,6 +1,6 @@
 import pytest
 
-from ranktrack._records import Params, TrackerError
+from ranktrack._model.records import Params, TrackerError
 from tests.backends.places import NOW, at, line, points
 
 pytestmark = at("tensorboard")

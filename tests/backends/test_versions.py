@@ -1,6 +1,6 @@
 import pytest
 
-from ranktrack._uploader.follower import _refusal
+from ranktrack._delivery.follower import _refusal
 from ranktrack.backends._versions import version_blamed
 
 

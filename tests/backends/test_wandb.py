@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from ranktrack._records import Artifact, Params, TrackerError
+from ranktrack._model.records import Artifact, Params, TrackerError
 from ranktrack.backends import wandb
 from tests.backends.places import NOW, at, line, points, wandb_helpers
 from tests.support.jobs import until

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from ranktrack import TrackerError, make_tracker
-from ranktrack._mailbox.exchange import last_generation
-from ranktrack._mailbox.group import default_store
+from ranktrack._transport.exchange import last_generation
+from ranktrack._transport.group import default_store
 from tests.support.jobs import until
 from tests.support.runs import the_run
 

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from ranktrack import make_tracker
-from ranktrack._collector.console import ConsoleMerger
-from ranktrack._rules import screen
-from ranktrack._rules.screen import Allowance, Screen
+from ranktrack._coordinator.console import ConsoleMerger
+from ranktrack._model import screen
+from ranktrack._model.screen import Allowance, Screen
 from tests.support.jobs import until
 from tests.support.runs import the_run
 

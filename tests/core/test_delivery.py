@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from ranktrack import Point, list_runs, make_tracker, read_run
-from ranktrack._uploader import follower
+from ranktrack._delivery import follower
 from tests.support.jobs import until
 from tests.support.runs import the_run
 

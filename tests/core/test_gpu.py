@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from ranktrack import TrackerError, make_tracker
-from ranktrack._buffer.buffer import Buffer, Layout
-from ranktrack._buffer.device import Snapshot
 from ranktrack._capture import hardware
-from ranktrack._rules.tables import VALUES, WEIGHT
+from ranktrack._model.tables import VALUES, WEIGHT
+from ranktrack._worker.buffer import Buffer, Layout
+from ranktrack._worker.device import Snapshot
 from tests.support.runs import the_run
 
 

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from ranktrack import make_tracker
-from ranktrack._rules import params as rules
-from ranktrack._rules.secrets import Masker
+from ranktrack._model import params as rules
+from ranktrack._model.secrets import Masker
 from tests.support.jobs import GIT
 from tests.support.runs import the_run
 

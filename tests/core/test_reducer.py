@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ranktrack._buffer import buffer
-from ranktrack._buffer.outbox import Outbox
-from ranktrack._buffer.pump import Pump
-from ranktrack._buffer.steps import Cursor
-from ranktrack._collector import reducer as module
-from ranktrack._collector.reducer import Reducer
-from ranktrack._collector.system import lag
-from ranktrack._mailbox import wire
+from ranktrack._coordinator import reducer as module
+from ranktrack._coordinator.reducer import Reducer
+from ranktrack._coordinator.system import lag
+from ranktrack._transport import wire
+from ranktrack._worker import buffer
+from ranktrack._worker.outbox import Outbox
+from ranktrack._worker.pump import Pump
+from ranktrack._worker.steps import Cursor
 
 REDUCE_OF = {"a": "mean", "b": "mean", "c": "mean", "s": "sum", "lo": "min", "hi": "max"}
 

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from ranktrack import TrackerError, list_runs, make_tracker, read_run
-from ranktrack._buffer import outbox
-from ranktrack._collector import reducer
+from ranktrack._coordinator import reducer
+from ranktrack._worker import outbox
 from tests.support.jobs import until
 from tests.support.runs import the_run
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ranktrack import Tracker, TrackerError, list_runs, make_tracker
-from ranktrack._uploader import registry
+from ranktrack._delivery import registry
 from tests.support.runs import the_run
 
 

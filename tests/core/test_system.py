@@ -1,6 +1,6 @@
 from ranktrack import make_tracker, read_run
 from ranktrack._capture import hardware
-from ranktrack._collector.system import SystemSeries
+from ranktrack._coordinator.system import SystemSeries
 from tests.support.jobs import until
 
 

@@ -3,7 +3,7 @@
 from ranktrack._api.factory import make_tracker
 from ranktrack._api.tracker import Tracker
 from ranktrack._journal.run import Run, list_runs, read_run
-from ranktrack._records import (
+from ranktrack._model.records import (
     Artifact,
     Backend,
     Console,

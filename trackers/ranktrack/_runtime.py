@@ -7,17 +7,19 @@ A handler can interrupt the main thread while it holds any lock, even the one in
 from __future__ import annotations
 
 import contextlib
+import errno
 import math
 import os
 import queue
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from ranktrack._rules.text import printable
+from ranktrack._model.text import printable
 
 MAX_WARNINGS = 1000
+_PAUSE_AFTER_ERROR = 0.05
 _unbuffered = False
 
 
@@ -39,20 +41,52 @@ def avoid_stream_locks() -> None:
 
 
 class Warnings:
-    """Says each thing once, and hands it to `keep`, so that the run's log has it too."""
+    """Says each thing once, from any thread. `copy_to` lets the run's log have it too."""
 
     def __init__(self) -> None:
-        self.forget()
+        self.reset()
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self._topics: set[str] = set()
-        self.keep: Callable[[str], None] = lambda line: None
+        self._copy: Callable[[str], None] = lambda line: None
+
+    def copy_to(self, copy: Callable[[str], None]) -> None:
+        self._copy = copy
 
     def __call__(self, message: str, topic: str | None = None) -> None:
+        """Of the messages with the same `topic`, only the first is said."""
         if (topic or message) not in self._topics and len(self._topics) < MAX_WARNINGS:
             self._topics.add(topic or message)
-            self.keep(f"ranktrack: {message}")
             say(message)
+            with contextlib.suppress(Exception):
+                self._copy(f"ranktrack: {message}")
+
+    @contextlib.contextmanager
+    def on_error(self, doing: str) -> Iterator[None]:
+        """Turns an error of ours into a warning, so that the work after the block still gets done."""
+        try:
+            yield
+        except Exception as error:
+            if is_shortage(error):
+                self.of_shortage(error)
+            else:
+                self(
+                    f"internal error while {doing}: {error!r}. Training goes on, but the run may lack data",
+                    "internal error",
+                )
+
+    def of_shortage(self, error: BaseException) -> None:
+        self(
+            f"this process is short of threads, file descriptors or memory ({error!r}): raise its limits. "
+            "Training goes on, but the run may be stored late or in part",
+            "shortage",
+        )
+
+
+def is_shortage(error: BaseException) -> bool:
+    """Whether the process has run out of something that may be there again later."""
+    shortages = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN
+    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in shortages)
 
 
 class Deadline:
@@ -72,20 +106,20 @@ class Deadline:
         return self._at - time.monotonic()
 
 
-class Bell:
+class Wakeup:
     """Cuts one thread's sleep short."""
 
     def __init__(self) -> None:
-        self._rings: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
 
-    def ring(self) -> None:
-        if self._rings.empty():
-            self._rings.put(None)
+    def wake(self) -> None:
+        if self._wakeups.empty():
+            self._wakeups.put(None)
 
     def sleep(self, seconds: float) -> bool:
-        """Returns whether it was rung."""
+        """Returns whether it was woken."""
         try:
-            self._rings.get(timeout=seconds)
+            self._wakeups.get(timeout=seconds)
         except queue.Empty:
             return False
         return True
@@ -102,16 +136,77 @@ def wait_until(condition: Callable[[], object], timeout: float = math.inf) -> bo
     return True
 
 
-def start_thread(name: str, work: Callable[[], object]) -> threading.Thread:
-    """Run `work` in a daemon thread; an error in it is reported and ends only that thread."""
+def start_thread(name: str, work: Callable[[], object], warn: Warnings | None = None) -> threading.Thread:
+    """Run `work` in a daemon thread. If none can be started, that is said, and the result has no `ident`."""
+    warn = warn or _process_warnings
 
     def guarded() -> None:
-        try:
+        with warn.on_error(f"running the {name} thread"):
             work()
-        except Exception as error:
-            say(f"the {name} thread stopped on {error!r}; training goes on")
 
     thread = threading.Thread(target=guarded, name=f"ranktrack-{name}", daemon=True)
-    with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread at exit
+    try:
         thread.start()
+    except RuntimeError as error:
+        if threading.main_thread().is_alive():  # else it is no shortage: Python 3.12 starts no thread at exit
+            warn.of_shortage(error)
     return thread
+
+
+class Loop:
+    """Calls `turn` again and again on a thread of its own, whatever it raises.
+
+    `turn` returns the seconds until the next one, or None after the last. If there is no thread,
+    those who wait for the loop take its turns, by `assist`. Two turns never overlap.
+    """
+
+    def __init__(self, name: str, turn: Callable[[], float | None], warn: Warnings) -> None:
+        self._name, self._turn, self._warn = name, turn, warn
+        self._wakeup = Wakeup()
+        self._thread: threading.Thread | None = None
+        self._assisting = threading.RLock()
+        self._is_in_turn = self._has_ended = False
+
+    @property
+    def has_thread(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._has_ended and not self.has_thread
+
+    def start(self) -> None:
+        self._thread = start_thread(self._name, self._run, self._warn)
+
+    def wake(self) -> None:
+        self._wakeup.wake()
+
+    def assist(self) -> None:
+        """Take one turn on this thread, unless the loop has its own or is in a turn."""
+        if not self.has_thread and self._assisting.acquire(blocking=False):
+            try:
+                if not (self._is_in_turn or self._has_ended):  # a signal handler may have interrupted one
+                    self._take_turn()
+            finally:
+                self._assisting.release()
+
+    def _run(self) -> None:
+        with self._assisting:
+            while not self._has_ended:
+                with self._warn.on_error(f"running the {self._name} thread"):
+                    if pause := self._take_turn():
+                        self._wakeup.sleep(pause)
+
+    def _take_turn(self) -> float | None:
+        pause: float | None = _PAUSE_AFTER_ERROR
+        with self._warn.on_error(f"running the {self._name} thread"):
+            try:
+                self._is_in_turn = True
+                pause = self._turn()
+            finally:
+                self._is_in_turn = False
+        self._has_ended = pause is None
+        return pause
+
+
+_process_warnings = Warnings()

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ranktrack._records import (
+from ranktrack._model.records import (
     Artifact,
     Backend,
     Console,

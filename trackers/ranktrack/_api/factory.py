@@ -19,9 +19,9 @@ from ranktrack._api.settings import Settings, resolve
 from ranktrack._api.tracker import RankTracker, Tracker
 from ranktrack._capture import console as console_capture
 from ranktrack._capture.exits import is_interactive
-from ranktrack._records import Backend
-from ranktrack._rules.params import flatten
-from ranktrack._rules.secrets import Masker
+from ranktrack._model.params import flatten
+from ranktrack._model.records import Backend
+from ranktrack._model.secrets import Masker
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 _made: dict[object, Iterator[int]] = defaultdict(lambda: itertools.count(1))

@@ -9,15 +9,15 @@ from collections.abc import Callable
 from typing import Any
 
 from ranktrack._api.placement import Placement
-from ranktrack._buffer.outbox import Outbox
 from ranktrack._capture.hardware import node_name
 from ranktrack._capture.liveness import own_process
-from ranktrack._mailbox.group import Store, own_client
-from ranktrack._mailbox.mail import Inbound, Outbound
-from ranktrack._mailbox.slots import Phase, Receiver, Sender
-from ranktrack._rules import launchers
-from ranktrack._rules.tables import Event
-from ranktrack._runtime import Bell, start_thread, wait_until
+from ranktrack._model import launchers
+from ranktrack._model.tables import Event
+from ranktrack._runtime import Wakeup, start_thread, wait_until
+from ranktrack._transport.group import Store, own_client
+from ranktrack._transport.mail import Inbound, Outbound
+from ranktrack._transport.slots import Phase, Receiver, Sender
+from ranktrack._worker.outbox import Outbox
 
 
 def introduction() -> Event:
@@ -46,7 +46,7 @@ class Link:
         self._work: Callable[[Store], None] | None = None
         self._inbound: Inbound | None = None
         self._error: str | None = None
-        self._bell = Bell()
+        self._wakeup = Wakeup()
         self._thread = start_thread("mail", self._run)
 
     @property
@@ -72,8 +72,8 @@ class Link:
 
     def close(self, timeout: float) -> None:
         self.outbound.leaving = True
-        self._bell.ring()
-        self.outbound.bell.ring()
+        self._wakeup.wake()
+        self.outbound.wakeup.wake()
         wait_until(lambda: not self._thread.is_alive(), timeout)
 
     def problem(self, *, was_answered: bool) -> str | None:
@@ -110,11 +110,11 @@ class Link:
 
     def _start(self, work: Callable[[Store], None]) -> None:
         self._work = work
-        self._bell.ring()
+        self._wakeup.wake()
 
     def _run(self) -> None:
         while not (self._work or self.outbound.leaving):
-            self._bell.sleep(60)
+            self._wakeup.sleep(60)
         try:
             if self._work:
                 self._work(own_client(self._source, self._prefix))

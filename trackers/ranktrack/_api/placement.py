@@ -9,9 +9,9 @@ import os
 import psutil
 
 from ranktrack._capture.exits import is_child
-from ranktrack._mailbox.group import Group, live_group
-from ranktrack._records import TrackerError
-from ranktrack._rules import launchers
+from ranktrack._model import launchers
+from ranktrack._model.records import TrackerError
+from ranktrack._transport.group import Group, live_group
 
 
 class Placement:

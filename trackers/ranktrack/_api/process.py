@@ -6,10 +6,10 @@ import dataclasses
 import time
 from typing import Protocol
 
-from ranktrack._buffer.pump import Pump
 from ranktrack._capture import exits, signals
-from ranktrack._records import Status
-from ranktrack._rules.endings import SIGNAL_WINDOW, Cause
+from ranktrack._model.endings import SIGNAL_WINDOW, Cause
+from ranktrack._model.records import Status
+from ranktrack._worker.pump import Pump
 
 
 class Member(Protocol):

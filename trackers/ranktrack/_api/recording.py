@@ -14,19 +14,19 @@ from ranktrack._api.placement import Placement
 from ranktrack._api.session import WAIT_FOR_GROUP, Session
 from ranktrack._api.settings import Settings
 from ranktrack._api.writer import Writer
-from ranktrack._buffer.outbox import Outbox
 from ranktrack._capture import signals
 from ranktrack._capture.console import Listener
 from ranktrack._capture.hardware import Sampler
-from ranktrack._collector.roll import SILENCE
-from ranktrack._mailbox.mail import EAGER
-from ranktrack._mailbox.slots import Phase
-from ranktrack._records import Status
-from ranktrack._rules.endings import Cause
-from ranktrack._rules.secrets import Masker
-from ranktrack._rules.tables import Event
-from ranktrack._rules.text import cut
+from ranktrack._coordinator.roll import SILENCE
+from ranktrack._model.endings import Cause
+from ranktrack._model.records import Status
+from ranktrack._model.secrets import Masker
+from ranktrack._model.tables import Event
+from ranktrack._model.text import cut
 from ranktrack._runtime import Deadline, start_thread, wait_until
+from ranktrack._transport.mail import EAGER
+from ranktrack._transport.slots import Phase
+from ranktrack._worker.outbox import Outbox
 
 TICK = 0.2
 AFTER_A_SIGNAL = 20.0
@@ -59,7 +59,7 @@ class RecordingSession(Session):
             if place.rank
             else Writer(settings, prefix, place, self._outbox, self._deadline, masker, self.warn)
         )
-        self.warn.keep = self._keep_warning
+        self.warn.copy_to(self._keep_warning)
         self._link = Link(prefix, place, self._outbox, self._on_hello, self._on_phase)
         self._console = None if settings.console == "off" else Listener(settings.console)
         self.pump.thread = self._thread = start_thread("pump", self._run)
@@ -109,7 +109,7 @@ class RecordingSession(Session):
         limit = self.settings.finish_timeout
         self._deadline.within(min(limit, AFTER_A_SIGNAL) if cause and cause.status == "killed" else limit)
         self._endings.append(cause)
-        self.pump.bell.ring()
+        self.pump.wakeup.wake()
 
     def wait(self) -> None:
         try:
@@ -157,7 +157,7 @@ class RecordingSession(Session):
         self.run_id, self._hello = hello["run_id"], hello
         if hello["leads_node"]:
             self._start_sampler()
-        self.pump.bell.ring()
+        self.pump.wakeup.wake()
 
     def _on_phase(self, phase: Phase) -> None:
         if phase in (Phase.CLOSING, Phase.KILLED):
@@ -173,7 +173,7 @@ class RecordingSession(Session):
             while not self._endings:
                 self._turn(urgent=was_rung)
                 is_settled = self._outbox.is_started and self.place.world_size
-                was_rung = self.pump.bell.sleep(TICK if is_settled else 2 * EAGER)
+                was_rung = self.pump.wakeup.sleep(TICK if is_settled else 2 * EAGER)
             self._close()
         finally:
             self._link.close(min(2, max(self._deadline.left, 0.2)))
@@ -189,7 +189,7 @@ class RecordingSession(Session):
         taker = self._writer.collector if self._writer else self._link.outbound
         if self._outbox.put_bytes != self._announced and (urgent or taker.is_due()):
             self._announced = self._outbox.put_bytes
-            taker.bell.ring()
+            taker.wakeup.wake()
         first = self.pump.first_logged
         if first and (
             time.time() - first > WAIT_FOR_GROUP or (self._link.is_started and not self._link.is_up)
@@ -226,7 +226,7 @@ class RecordingSession(Session):
     def _until(self, condition: Callable[[], object], timeout: float = math.inf, overtime: float = 0) -> None:
         end = time.monotonic() + timeout
         while not condition() and time.monotonic() < end and self._deadline.left > -overtime:
-            self.pump.bell.sleep(EAGER / 2)
+            self.pump.wakeup.sleep(EAGER / 2)
             self._turn()
 
     def _close(self) -> None:
@@ -255,7 +255,7 @@ class RecordingSession(Session):
         writer.wait_for_checkout()
         self._warn_if_alone()
         self._outbox.put_mark({"kind": "done"})
-        writer.collector.bell.ring()
+        writer.collector.wakeup.wake()
         self._until(lambda: not writer.thread.is_alive(), overtime=_OVERTIME)
 
     def _leave_run(self) -> None:
@@ -271,7 +271,7 @@ class RecordingSession(Session):
                 outbox.abandon_values()
                 self._turn()
             outbox.put_mark({"kind": "done"})
-            link.outbound.bell.ring()
+            link.outbound.wakeup.wake()
             self._until(lambda: outbox.confirmed_bytes == outbox.put_bytes or not link.is_up)
         link.close(0)
         self._warn_if_alone()

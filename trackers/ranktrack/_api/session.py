@@ -10,14 +10,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ranktrack._api.placement import Placement
-from ranktrack._buffer.pump import Pump
-from ranktrack._buffer.totals import Total, Totals
-from ranktrack._mailbox.exchange import Exchange
-from ranktrack._mailbox.group import live_group
-from ranktrack._records import Status, TrackerError
-from ranktrack._rules.secrets import Masker
-from ranktrack._rules.tables import Event
+from ranktrack._model.records import Status, TrackerError
+from ranktrack._model.secrets import Masker
+from ranktrack._model.tables import Event
 from ranktrack._runtime import Warnings, wait_until
+from ranktrack._transport.exchange import Exchange
+from ranktrack._transport.group import live_group
+from ranktrack._worker.pump import Pump
+from ranktrack._worker.totals import Total, Totals
 
 WAIT_FOR_GROUP = 30.0
 """Seconds after the first metric."""
@@ -44,7 +44,7 @@ class Session:
     def make_inert(self) -> None:
         """For a forked or unpickled copy."""
         self.is_inert = True
-        self.warn.forget()
+        self.warn.reset()
         self.pump.forget()
         self.pump.complain(_INERT)
 

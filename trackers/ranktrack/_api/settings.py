@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ranktrack._delivery import registry
 from ranktrack._journal.summary import runs_folder
-from ranktrack._records import Backend, TrackerError
-from ranktrack._rules.text import checked_key
+from ranktrack._model.records import Backend, TrackerError
+from ranktrack._model.text import checked_key
 from ranktrack._runtime import say
-from ranktrack._uploader import registry
 
 MODES = ("online", "offline", "disabled")  # from the least strict
 _CONSOLES = ("python", "native", "off")

@@ -11,14 +11,14 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 from ranktrack._api.placement import Placement
 from ranktrack._api.session import Session
-from ranktrack._buffer.values import checked_step
 from ranktrack._capture.exits import current_error
 from ranktrack._capture.images import to_png
 from ranktrack._journal import files
-from ranktrack._records import TrackerError
-from ranktrack._rules import params as param_rules
-from ranktrack._rules.secrets import Masker
-from ranktrack._rules.text import checked_key, checked_path, cut, encodable
+from ranktrack._model import params as param_rules
+from ranktrack._model.records import TrackerError
+from ranktrack._model.secrets import Masker
+from ranktrack._model.text import checked_key, checked_path, cut, encodable
+from ranktrack._worker.values import checked_step
 
 MAX_TEXT_LENGTH = 10_000_000
 Reduce = Literal["mean", "sum", "min", "max"]

@@ -12,17 +12,17 @@ from pathlib import Path
 from ranktrack._api.placement import Placement
 from ranktrack._api.session import new_run_id
 from ranktrack._api.settings import Settings
-from ranktrack._buffer.outbox import Outbox
 from ranktrack._capture import provenance
-from ranktrack._collector.collector import Collector
-from ranktrack._collector.recorder import Recorder
+from ranktrack._coordinator.collector import Collector
+from ranktrack._coordinator.recorder import Recorder
+from ranktrack._delivery.uploads import Uploads, sync_command
 from ranktrack._journal import files, resume
 from ranktrack._journal.summary import Summary
-from ranktrack._records import TrackerError
-from ranktrack._rules.secrets import Masker
-from ranktrack._rules.tables import Event
+from ranktrack._model.records import TrackerError
+from ranktrack._model.secrets import Masker
+from ranktrack._model.tables import Event
 from ranktrack._runtime import Deadline, say, start_thread, wait_until
-from ranktrack._uploader.uploads import Uploads, sync_command
+from ranktrack._worker.outbox import Outbox
 
 
 class Writer:

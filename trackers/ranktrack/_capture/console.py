@@ -14,8 +14,8 @@ from typing import Any
 
 from ranktrack._capture.exits import ipython_shell
 from ranktrack._capture.native import NativeTap
-from ranktrack._rules.screen import Allowance, Screen
-from ranktrack._rules.tables import Event
+from ranktrack._model.screen import Allowance, Screen
+from ranktrack._model.tables import Event
 
 _EVENT_CHARACTERS = 64_000
 

@@ -15,8 +15,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ranktrack._rules.endings import Cause
-from ranktrack._rules.text import cut
+from ranktrack._model.endings import Cause
+from ranktrack._model.text import cut
 
 _MAX_TRACEBACK = 200_000
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from ranktrack._runtime import Bell, start_thread
+from ranktrack._runtime import Wakeup, start_thread
 
 FIRST_SAMPLE = 1.0
 INTERVAL = 10.0
@@ -27,7 +27,7 @@ class Sampler:
 
     def __init__(self, report: Callable[[dict[str, float]], None]) -> None:
         self._report = report
-        self._bell = Bell()
+        self._wakeup = Wakeup()
         self._stopped = False
 
     def start(self) -> None:
@@ -35,16 +35,16 @@ class Sampler:
 
     def stop(self) -> None:
         self._stopped = True
-        self._bell.ring()
+        self._wakeup.wake()
 
     def _run(self) -> None:
         psutil.cpu_percent()  # the next call gives the load since this one
-        self._bell.sleep(FIRST_SAMPLE)
+        self._wakeup.sleep(FIRST_SAMPLE)
         nvml = None if self._stopped else _open_nvml()
         while not self._stopped:
             sample = {"cpu_percent": psutil.cpu_percent(), "memory_percent": psutil.virtual_memory().percent}
             self._report(sample | (_gpus(nvml) if nvml else {}))
-            self._bell.sleep(INTERVAL)
+            self._wakeup.sleep(INTERVAL)
 
 
 def _open_nvml() -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ranktrack._records import TrackerError
+from ranktrack._model.records import TrackerError
 
 
 def to_png(image: Any, key: str) -> bytes:

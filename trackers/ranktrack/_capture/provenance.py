@@ -8,8 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ranktrack._rules.secrets import Masker
-from ranktrack._rules.text import encodable
+from ranktrack._model.secrets import Masker
+from ranktrack._model.text import encodable
 
 
 def command() -> list[str]:

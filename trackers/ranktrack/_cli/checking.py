@@ -20,8 +20,8 @@ from rich.text import Text
 from ranktrack._api import settings
 from ranktrack._api.placement import Placement
 from ranktrack._cli import terminal
-from ranktrack._records import TrackerError
-from ranktrack._uploader import registry
+from ranktrack._delivery import registry
+from ranktrack._model.records import TrackerError
 
 _Finding = tuple[str, str, bool]
 """Its subject, what was found, and whether that would keep a run from being tracked."""

@@ -10,10 +10,10 @@ from typing import Any
 import click
 
 from ranktrack._cli.finding import find
+from ranktrack._delivery import registry
 from ranktrack._journal.summary import runs_folder
-from ranktrack._records import TrackerError
+from ranktrack._model.records import TrackerError
 from ranktrack._runtime import say
-from ranktrack._uploader import registry
 
 _RUN = "RUN is a run's folder, its id, a unique prefix of the id, or `latest`."
 

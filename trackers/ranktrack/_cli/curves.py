@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ranktrack._journal.sorting import ROW, Points, Rows
-from ranktrack._records import TrackerError
+from ranktrack._model.records import TrackerError
 
 COLUMNS = 1000
 _USUAL_PLOTS, _MOST_PLOTS = 4, 24

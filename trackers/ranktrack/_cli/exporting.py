@@ -12,7 +12,7 @@ from ranktrack._cli import curves
 from ranktrack._cli.report import Report
 from ranktrack._cli.terminal import json_number
 from ranktrack._journal.sorting import Points
-from ranktrack._rules.text import printable
+from ranktrack._model.text import printable
 
 
 def export(folder: Path, patterns: Sequence[str], as_json: bool) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ranktrack._journal import summary
 from ranktrack._journal.lines import JOURNAL
-from ranktrack._records import TrackerError
+from ranktrack._model.records import TrackerError
 from ranktrack._runtime import say
 
 

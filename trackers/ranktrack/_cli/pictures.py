@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ranktrack._cli import terminal
 from ranktrack._cli.charts import Plots, title
-from ranktrack._records import TrackerError
+from ranktrack._model.records import TrackerError
 
 
 def save(path: Path, plots: Plots, runs: Sequence[str]) -> None:

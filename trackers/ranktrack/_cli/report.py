@@ -8,12 +8,12 @@ from typing import Any
 from urllib.parse import unquote
 
 from ranktrack._cli.curves import Curve
+from ranktrack._delivery import positions, registry
 from ranktrack._journal import lines, summary
 from ranktrack._journal.contents import Contents
 from ranktrack._journal.sorting import Points
-from ranktrack._records import Status
+from ranktrack._model.records import Status
 from ranktrack._runtime import Warnings
-from ranktrack._uploader import positions, registry
 
 
 class Overview:

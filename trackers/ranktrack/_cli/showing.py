@@ -18,10 +18,10 @@ from rich.text import Text
 from ranktrack._cli import curves, pictures, terminal
 from ranktrack._cli.charts import Charts, Plots
 from ranktrack._cli.report import Overview, Report
+from ranktrack._delivery.uploads import sync_command
 from ranktrack._journal import lines, summary
-from ranktrack._rules.text import printable
+from ranktrack._model.text import printable
 from ranktrack._runtime import Warnings
-from ranktrack._uploader.uploads import sync_command
 
 MOST_ROWS = 50
 _REFRESH = 1.0

@@ -14,15 +14,15 @@ from rich.text import Text
 from ranktrack._api.settings import finish_timeout
 from ranktrack._cli import terminal
 from ranktrack._cli.finding import find
+from ranktrack._delivery import positions, registry
+from ranktrack._delivery.delivery import ProcessDelivery
+from ranktrack._delivery.follower import Task
 from ranktrack._journal import summary
 from ranktrack._journal.files import FILES
 from ranktrack._journal.history import History
 from ranktrack._journal.lines import JOURNAL
-from ranktrack._records import TrackerError
+from ranktrack._model.records import TrackerError
 from ranktrack._runtime import Deadline, Warnings, say
-from ranktrack._uploader import positions, registry
-from ranktrack._uploader.delivery import ProcessDelivery
-from ranktrack._uploader.follower import Task
 
 _GRACE = 20.0
 _LOG_EVERY = 10.0

@@ -10,8 +10,8 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from ranktrack._records import Status
-from ranktrack._rules.text import printable
+from ranktrack._model.records import Status
+from ranktrack._model.text import printable
 
 _COLOURS = {"running": "cyan", "finished": "green", "failed": "red", "killed": "yellow"}
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))

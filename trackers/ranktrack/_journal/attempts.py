@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ranktrack._journal import lines, points
 from ranktrack._journal.lines import Entry
-from ranktrack._records import Point, Status
-from ranktrack._rules.endings import Cause, Verdict
+from ranktrack._model.endings import Cause, Verdict
+from ranktrack._model.records import Point, Status
 
 
 class Outcome:

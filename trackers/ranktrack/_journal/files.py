@@ -13,8 +13,8 @@ from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from ranktrack._journal.lines import JOURNAL, Entry
-from ranktrack._records import TrackerError
-from ranktrack._rules.text import checked_path
+from ranktrack._model.records import TrackerError
+from ranktrack._model.text import checked_path
 
 FILES = "files"
 _FICLONE = 0x40049409

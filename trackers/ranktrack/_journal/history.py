@@ -7,7 +7,7 @@ from typing import Any
 
 from ranktrack._journal import lines, points
 from ranktrack._journal.files import Superseded
-from ranktrack._rules.params import is_long
+from ranktrack._model.params import is_long
 
 
 class History:

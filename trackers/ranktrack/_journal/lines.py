@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ranktrack._records import TrackerError
+from ranktrack._model.records import TrackerError
 
 FORMAT = 1
 JOURNAL = "journal.jsonl"

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ranktrack._journal.lines import Entry
-from ranktrack._records import Point
-from ranktrack._rules.tables import Rows
+from ranktrack._model.records import Point
+from ranktrack._model.tables import Rows
 
 VALUES_PER_LINE = 10_000
 

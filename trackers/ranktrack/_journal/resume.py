@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ranktrack._journal import summary
-from ranktrack._rules import launchers
+from ranktrack._model import launchers
 
 
 def launch_marks(environ: Mapping[str, str], command: Sequence[str], tracker: str) -> dict[str, Any]:

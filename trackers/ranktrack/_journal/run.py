@@ -9,7 +9,7 @@ from typing import Any
 
 from ranktrack._journal import lines, points, summary
 from ranktrack._journal.contents import Contents
-from ranktrack._records import Status
+from ranktrack._model.records import Status
 from ranktrack._runtime import say
 
 

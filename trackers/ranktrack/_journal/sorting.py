@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from ranktrack._journal.lines import Entry
 from ranktrack._journal.points import columns
-from ranktrack._records import TrackerError
+from ranktrack._model.records import TrackerError
 
 BATCH = 100_000
 IN_MEMORY = 8 << 20

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ranktrack._journal import lines, locks
-from ranktrack._records import Status, TrackerError
+from ranktrack._model.records import Status, TrackerError
 
 SUMMARY = "run.json"
 WRITER_LOCK = "writer.lock"

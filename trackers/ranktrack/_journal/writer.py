@@ -10,8 +10,8 @@ from pathlib import Path
 from ranktrack._journal import lines
 from ranktrack._journal.locks import Lock
 from ranktrack._journal.summary import WRITER_LOCK
-from ranktrack._records import TrackerError
-from ranktrack._runtime import Bell, start_thread, wait_until
+from ranktrack._model.records import TrackerError
+from ranktrack._runtime import Wakeup, start_thread, wait_until
 
 MAX_UNWRITTEN_BYTES = 64 << 20
 _SYNC_EVERY = 1.0
@@ -35,7 +35,7 @@ class JournalWriter:
         self.size = self._cut_torn_line()
         """Where the next entry begins, counting what is not on disk yet."""
         self.dropped = 0
-        self._bell = Bell()
+        self._wakeup = Wakeup()
         self._syncer = start_thread("fsync", self._sync_until_closed)
         with contextlib.suppress(OSError):
             (folder / _RESERVE).write_bytes(os.urandom(1 << 15))  # room for the last entry on a full disk
@@ -74,7 +74,7 @@ class JournalWriter:
                     synced = size
                 if is_last:
                     return
-                self._bell.sleep(_SYNC_EVERY)
+                self._wakeup.sleep(_SYNC_EVERY)
 
     def end(self, entry: lines.Entry) -> None:
         """Write the last entry, giving up what the disk has still not taken to make room for it."""
@@ -90,7 +90,7 @@ class JournalWriter:
     def close(self) -> None:
         self._file.close()
         self._lock.close()
-        self._bell.ring()
+        self._wakeup.wake()
         wait_until(lambda: not self._syncer.is_alive(), 1)
 
     def _cut_torn_line(self) -> int:

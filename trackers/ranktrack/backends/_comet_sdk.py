@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ranktrack._records import Console, Point, Status
+from ranktrack._model.records import Console, Point, Status
 
 _ERRORS = {"failed": "The run failed.", "killed": "The run was killed."}  # Comet has one state for both
 

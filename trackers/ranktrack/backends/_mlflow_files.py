@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ranktrack._records import Artifact, Console, Image, Text
+from ranktrack._model.records import Artifact, Console, Image, Text
 from ranktrack.backends._names import NOT_A_PATH, Names, Rule
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
 
-from ranktrack._records import Point
+from ranktrack._model.records import Point
 
 CHANGED = r" from \d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d+$"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from ranktrack._records import Point
+from ranktrack._model.records import Point
 
 SAME_MOMENT = 0.1
 """Seconds by which a point's time may differ from that of its row."""

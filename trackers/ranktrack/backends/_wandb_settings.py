@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any
 
-from ranktrack._records import RunInfo
+from ranktrack._model.records import RunInfo
 from ranktrack.backends._names import NOT_A_PATH, Names, Rule
 from ranktrack.backends._wandb_sdk import QUIET, TIMING, user_settings
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
-from ranktrack._records import (
+from ranktrack._model.records import (
     Artifact,
     Console,
     Image,

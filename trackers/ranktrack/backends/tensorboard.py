@@ -16,7 +16,7 @@ from typing import Any
 
 import google_crc32c
 
-from ranktrack._records import (
+from ranktrack._model.records import (
     Artifact,
     Console,
     Image,

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ranktrack._records import (
+from ranktrack._model.records import (
     Artifact,
     Console,
     Image,

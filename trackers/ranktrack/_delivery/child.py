@@ -1,0 +1,75 @@
+"""The uploader process. It reads its task and then commands on stdin, and reports on stdout."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import json
+import os
+import pickle
+import select
+import signal
+import sys
+import time
+from typing import Any, NoReturn
+
+from ranktrack._delivery import registry
+from ranktrack._delivery.follower import Follower, Task
+from ranktrack._runtime import start_thread
+
+HURRY, STOP = b"h", b"s"
+
+
+class _Child:
+    def __init__(self) -> None:
+        # The SDKs get neither pipe: they would print into one and prompt on the other.
+        self._commands, self._reports = os.dup(0), os.dup(1)
+        nowhere = os.open(os.devnull, os.O_RDWR)
+        os.dup2(nowhere, 0)
+        os.dup2(nowhere, 1)
+        size, data = int.from_bytes(os.read(self._commands, 8), "little"), b""
+        while len(data) < size and (more := os.read(self._commands, size - len(data))):
+            data += more  # unbuffered, so as not to swallow the commands that follow
+        self._parent, task = pickle.loads(data)
+        self._task: Task = task
+        self._follower = Follower(task, self._report)
+        self._progress = time.monotonic(), 0
+
+    def run(self) -> None:
+        start_thread("parent", self._watch_parent)
+        self._report("done", self._follower.run(lambda: registry.create(self._task.backend)))
+
+    def _report(self, kind: str, value: Any) -> None:
+        if kind == "read" and value > self._progress[1]:
+            self._progress = time.monotonic(), value
+        # A dead parent's forked workers can keep the pipe open, and never read it.
+        if os.getppid() == self._parent:
+            with contextlib.suppress(OSError):
+                os.write(self._reports, json.dumps([kind, value]).encode() + b"\n")
+
+    def _watch_parent(self) -> None:
+        while os.getppid() == self._parent:
+            if select.select([self._commands], [], [], 0.2)[0]:
+                command = os.read(self._commands, 1)
+                if not command:
+                    break
+                (self._follower.stop if command == STOP else self._follower.hurry)()
+        self._follower.orphan()
+        since = time.monotonic()
+        while time.monotonic() - max(since, self._progress[0]) < self._task.patience:
+            time.sleep(0.2)
+        _leave()
+
+
+def _leave() -> NoReturn:
+    """End the SDK's helpers too, and skip its exit hooks, which may wait for a server."""
+    os.killpg(0, signal.SIGKILL)
+    sys.exit()
+
+
+def main() -> None:
+    gc.set_threshold(20_000)  # by default, collecting takes a fifth of the time that MLflow needs
+    try:
+        _Child().run()
+    finally:
+        _leave()

@@ -1,0 +1,72 @@
+"""Backends by name."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import TYPE_CHECKING
+
+from ranktrack._model.records import Backend, TrackerError
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+SDKS = {
+    "comet": ("comet_ml", "comet-ml"),
+    "wandb": ("wandb", "wandb"),
+    "mlflow": ("mlflow", "mlflow"),
+    "tensorboard": ("tensorboard", "tensorboard"),
+}
+"""The module and the distribution that each of our own backends needs."""
+
+NOT_BACKENDS = ("local", "disabled")
+"""Accepted as names of backends, but there is nothing to deliver to."""
+
+_ALIASES = {"cometml": "comet", "w&b": "wandb", "none": "disabled", "off": "disabled"}
+
+
+def canonical(name: str) -> str:
+    """The backend that `name` means: "local", "disabled", one of ours or a plugin."""
+    wanted = spelling(name)
+    if wanted in (*NOT_BACKENDS, *SDKS):
+        return wanted  # without the cost of reading every installed package's entry points
+    for plugin in installed():
+        if spelling(plugin) == wanted:
+            return plugin
+    choices = ", ".join(dict.fromkeys(["local", *SDKS, *installed(), "disabled"]))
+    hint = ' ("offline" is a mode: use mode= or RANKTRACK_MODE)' if wanted == "offline" else ""
+    raise TrackerError(f"there is no backend {name!r}{hint}: choose from {choices}")
+
+
+def names(text: str) -> list[str]:
+    return [canonical(name) for name in text.split(",") if name.strip()]
+
+
+def require_sdk(name: str) -> None:
+    """Raise if the backend's SDK is missing, without importing it."""
+    if name in SDKS:
+        module, distribution = SDKS[name]
+        try:
+            spec = importlib.util.find_spec(module)
+        except (ImportError, ValueError):
+            spec = None
+        if spec is None or spec.origin is None:  # no origin: a mere folder, such as ./wandb
+            raise TrackerError(f"the {name} backend needs its SDK: pip install {distribution}")
+
+
+def installed() -> dict[str, EntryPoint]:
+    from importlib.metadata import entry_points  # slow to import
+
+    return {point.name: point for point in entry_points(group="ranktrack.backends")}
+
+
+def create(name: str) -> Backend:
+    if (point := installed().get(name)) is None:
+        raise TrackerError(f"no installed package registers the backend {name!r}: reinstall it")
+    backend: Backend = point.load()()
+    return backend
+
+
+def spelling(name: str) -> str:
+    """One form for all the ways to write a name."""
+    bare = "".join(character for character in name.lower() if character not in " \t\n_-")
+    return _ALIASES.get(bare, bare)

@@ -1,0 +1,59 @@
+"""Which status a run gets: the first cause wins."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from ranktrack._model.records import Status
+
+SIGNAL_WINDOW = 120.0
+"""An end this soon after a signal that the program handled is put down to that signal."""
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Why a rank ended, or, if `handled`, a signal that it may yet survive."""
+
+    status: Status
+    text: str
+    time: float
+    rank: int = 0
+    handled: bool = False
+
+    def as_entry(self) -> dict[str, Any]:
+        """For the mailbox and the journal."""
+        return {"kind": "cause", **asdict(self)}
+
+    @classmethod
+    def from_entry(cls, entry: Mapping[str, Any]) -> Cause:
+        return cls(*(entry[field.name] for field in fields(cls)))
+
+
+class Verdict:
+    """Weighs the causes of one attempt."""
+
+    def __init__(self) -> None:
+        self.first: Cause | None = None
+        self._signals: dict[int, Cause] = {}
+
+    def add(self, cause: Cause) -> None:
+        if cause.handled:
+            self._signals[cause.rank] = cause
+        elif self.first is None or cause.time < self.first.time:
+            self.first = cause
+
+    @property
+    def status(self) -> Status:
+        return self.first.status if self.first else "finished"
+
+    def vanished(self, rank: int, time: float) -> Cause:
+        """The cause for a rank that was last seen at `time` and left no word."""
+        recent = [signal for signal in self._signals.values() if time - signal.time < SIGNAL_WINDOW]
+        if recent:
+            return Cause("killed", "ended without a word after a signal", time, rank)
+        return Cause("failed", "vanished without a word: SIGKILL, a segfault or a lost node", time, rank)
+
+    def if_writer_died(self, time: float) -> Cause:
+        return self.first or self.vanished(0, time)

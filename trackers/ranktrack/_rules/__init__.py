@@ -1,1 +1,0 @@
-"""Rules without I/O that several stages share."""

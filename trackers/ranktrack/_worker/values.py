@@ -1,0 +1,78 @@
+"""Checks what `log_metrics` was given, and turns it into plain numbers."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import reprlib
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from ranktrack._model.records import TrackerError
+
+MAX_DEPTH = 32
+MAX_STEP = 2**53  # steps travel as float64
+
+
+def flatten(values: object, prefix: str = "", depth: int = 0) -> dict[Any, Any]:
+    if not isinstance(values, Mapping):
+        raise TrackerError(f"metrics must be a mapping such as {{'loss': 0.5}}, not {type(values).__name__}")
+    if depth > MAX_DEPTH:
+        raise TrackerError(f"the metric {prefix[:60]!r}... is nested over {MAX_DEPTH} deep: flatten it")
+    flat: dict[Any, Any] = {}
+    for key, value in values.items():
+        name = f"{prefix}{key}" if isinstance(key, str | int) else key
+        found = flatten(value, f"{name}/", depth + 1) if isinstance(value, Mapping) else {name: value}
+        for leaf in found.keys() & flat.keys():
+            raise TrackerError(f"the metric {leaf!r} is given twice in one call: rename one of them")
+        flat.update(found)
+    return flat
+
+
+def number(value: Any, what: str) -> Any:
+    """A float; or, so as not to wait for the GPU, the CUDA tensor itself."""
+    torch = sys.modules.get("torch")
+    try:
+        if torch and isinstance(value, torch.Tensor):
+            if value.numel() != 1:
+                raise TrackerError(
+                    f"{what} is a tensor of shape {tuple(value.shape)}: reduce it first, as with .mean()"
+                )
+            if type(value).__name__ == "DTensor":
+                value = _local_part(value, what)
+            if value.is_cuda and not value.is_complex():
+                return value
+        if not isinstance(value, numbers.Real) and hasattr(value, "item"):
+            value = value.item()
+        if isinstance(value, numbers.Number):
+            return float(value)  # type: ignore[arg-type]  # a complex number raises
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        pass
+    cure = "use log_text or log_params for text" if isinstance(value, str) else "pass one real number"
+    raise TrackerError(f"{what} is the {type(value).__name__} {reprlib.repr(value)}: {cure}")
+
+
+def _local_part(value: Any, what: str) -> Any:
+    """Gathering a DTensor would be a collective, which only this rank might reach."""
+    if any(placement.is_partial() and placement.reduce_op != "avg" for placement in value.placements):
+        raise TrackerError(f"{what} is a partial DTensor: call .full_tensor() on it first, on every rank")
+    return value.to_local()
+
+
+def is_valid_weight(weight: float) -> bool:
+    return 0 <= weight < math.inf
+
+
+def checked_weight(weight: object, keys: str) -> Any:
+    checked = number(weight, f"the weight of {keys}")
+    if isinstance(checked, float) and not is_valid_weight(checked):
+        raise TrackerError(f"the weight of {keys} is {checked}: it must be finite and not negative")
+    return checked
+
+
+def checked_step(step: object, keys: str) -> int:
+    checked = float(number(step, f"the step of {keys}"))
+    if not (checked.is_integer() and abs(checked) < MAX_STEP):
+        raise TrackerError(f"the step of {keys} is {step!r}: it must be a whole number below 2**53")
+    return int(checked)
