@@ -21,6 +21,7 @@ from benchmarks.measure import KEYS, in_processes, metrics, show, spread, sync, 
 from ranktrack import make_tracker
 from ranktrack._delivery import positions
 from ranktrack._journal import lines, points
+from ranktrack._model.entries import PointsEntry
 
 STEPS, REPEATS = (100_000, 1_000_000), 3
 
@@ -57,8 +58,8 @@ def check(folder: Path, steps: int) -> None:
     """Streams the journal: `read_run` would hold all of it."""
     seen = np.zeros(steps, int)
     for entry, _, _ in lines.read(folder):
-        if entry["kind"] == "points" and entry["whole"]:
-            at = np.array(entry["steps"])
+        if isinstance(entry, PointsEntry) and entry.whole:
+            at = np.array(entry.steps)
             expected = (at + 1) / 7 + np.arange(len(KEYS))[:, None] + 0.5
             np.testing.assert_allclose(points.columns(entry), expected, rtol=1e-15)
             seen[at] += 1

@@ -18,9 +18,7 @@ import torch.distributed as dist
 from benchmarks.measure import KEYS, show, spread, target
 from ranktrack import read_run
 from ranktrack._coordinator.collector import Collector
-from ranktrack._coordinator.recorder import Recorder
-from ranktrack._delivery.uploads import Uploads
-from ranktrack._journal.summary import Summary
+from ranktrack._coordinator.storage import RunPlan, Storage
 from ranktrack._model.secrets import Masker
 from ranktrack._model.tables import Header, Table
 from ranktrack._runtime import Deadline, Warnings, start_thread
@@ -78,13 +76,21 @@ def simulate(size: int) -> float:
     others.start()
     pipe.recv()
     warn, folder = Warnings(), Path(f"run{size}").absolute()
-    outbox, recorder = Outbox(warn), Recorder(folder, Summary(id="run", started=time.time()), Masker(), warn)
+    outbox, recorder = (
+        Outbox(warn),
+        Storage(
+            RunPlan(folder.parent, folder.name, None, None, (), {}, {}, "online", 60, {}),
+            size,
+            Masker(),
+            warn,
+        ),
+    )
     collector = Collector(outbox, lambda: size, Deadline(), warn)
     inbound: Inbound = collector.inbound
     inbound.world_size = size
     receiver = Receiver(dist.TCPStore("127.0.0.1", port), size, {"run_id": "run"}, "node")
     mail = start_thread("mail", lambda: inbound.run(receiver))
-    thread = start_thread("collector", lambda: collector.run(recorder, Uploads(folder, 0, warn)))
+    thread = start_thread("collector", lambda: collector.run(recorder))
     pipe.recv()
     began, marks = time.monotonic(), []
     for second in range(SECONDS + 2):

@@ -16,14 +16,18 @@ from ranktrack._cli import curves
 from ranktrack._cli.report import Report
 from ranktrack._journal import lines, sorting
 from ranktrack._journal.points import entries
+from ranktrack._model.blocks import Block
+from ranktrack._model.entries import StartEntry
 
-START = {"kind": "start", "format": 1, "id": "a", "started": 0.0, "time": 0.0}
+START = StartEntry(format=1, id="a", started=0.0, time=0.0)
 
 
 def table(keys, steps, values, where=(0, 0, 0), whole=True):
     steps = np.array(steps, float)
     return list(
-        entries(keys, where, steps, steps, np.array(values, float).reshape(len(steps), -1), whole=whole)
+        entries(
+            Block(*where, tuple(keys), steps, steps, np.array(values, float).reshape(len(steps), -1), whole)
+        )
     )
 
 

@@ -7,7 +7,8 @@ import time
 from typing import Protocol
 
 from ranktrack._capture import exits, signals
-from ranktrack._model.endings import SIGNAL_WINDOW, Cause
+from ranktrack._model.endings import SIGNAL_WINDOW
+from ranktrack._model.entries import Cause
 from ranktrack._model.records import Status
 from ranktrack._worker.pump import Pump
 

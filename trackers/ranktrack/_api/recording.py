@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from ranktrack._api import process
 from ranktrack._api.link import Link, introduction
 from ranktrack._api.placement import Placement
@@ -18,7 +20,7 @@ from ranktrack._capture import signals
 from ranktrack._capture.console import Listener
 from ranktrack._capture.hardware import Sampler
 from ranktrack._coordinator.roll import SILENCE
-from ranktrack._model.endings import Cause
+from ranktrack._model.entries import Cause
 from ranktrack._model.records import Status
 from ranktrack._model.secrets import Masker
 from ranktrack._model.tables import Event
@@ -76,7 +78,7 @@ class RecordingSession(Session):
         if (writer := self._writer) and self.place.rank == 0:
             wait_until(lambda: writer.recorder or not writer.thread.is_alive(), 30)
             if writer.recorder:
-                self.run_id, self.run_dir = writer.recorder.summary.id, writer.recorder.folder
+                self.run_id, self.run_dir = writer.recorder.run_id, writer.recorder.folder
 
     def wants_files(self) -> bool:
         if not self._writer:
@@ -96,7 +98,7 @@ class RecordingSession(Session):
 
     def note_signal(self, cause: Cause) -> None:
         self.signal = cause
-        self._post(cause.as_entry())
+        self._post(msgspec.to_builtins(cause))
         self._hand_on({"kind": "hurry"})  # no flush: the program may go on with the points that it has begun
 
     def finish(self, status: Status | None, error: BaseException | None) -> None:
@@ -205,7 +207,7 @@ class RecordingSession(Session):
         place, link, writer = self.place, self._link, self._writer
         if writer and writer.recorder and writer.next_steps is not None:
             if self._hello is None:
-                self._hello = {"run_id": writer.recorder.summary.id, "next_steps": writer.next_steps}
+                self._hello = {"run_id": writer.recorder.run_id, "next_steps": writer.next_steps}
                 self._outbox.put_events([introduction()])
                 self._start_sampler()
             link.receive(writer.collector.inbound, self._hello)
@@ -244,7 +246,7 @@ class RecordingSession(Session):
         if self._outbox.dropped:
             self.warn(f"rank {self.place.rank} dropped {self._outbox.dropped} values in all")
         if cause:
-            self._outbox.put_events([cause.as_entry()])
+            self._outbox.put_events([msgspec.to_builtins(cause)])
         if self._writer:
             self._close_run(self._writer)
         else:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,14 +12,12 @@ from ranktrack._api.session import new_run_id
 from ranktrack._api.settings import Settings
 from ranktrack._capture import provenance
 from ranktrack._coordinator.collector import Collector
-from ranktrack._coordinator.recorder import Recorder
-from ranktrack._delivery.uploads import Uploads, sync_command
+from ranktrack._coordinator.storage import RunPlan, Storage
 from ranktrack._journal import files, resume
-from ranktrack._journal.summary import Summary
 from ranktrack._model.records import TrackerError
 from ranktrack._model.secrets import Masker
 from ranktrack._model.tables import Event
-from ranktrack._runtime import Deadline, say, start_thread, wait_until
+from ranktrack._runtime import Deadline, Warnings, start_thread, wait_until
 from ranktrack._worker.outbox import Outbox
 
 
@@ -36,15 +32,15 @@ class Writer:
         outbox: Outbox,
         deadline: Deadline,
         masker: Masker,
-        warn: Callable[..., None],
+        warn: Warnings,
     ) -> None:
         self.collector = Collector(outbox, lambda: place.world_size, deadline, warn)
-        self.recorder: Recorder | None = None
+        self.recorder: Storage | None = None
         self.next_steps: dict[str, int] | None = None
         """Set once earlier attempts have been read."""
         self._settings, self._place, self._masker, self._warn = settings, place, masker, warn
         self._marks = resume.launch_marks(os.environ, masker.command(provenance.command()), identity)
-        self._staging: Path | None = None
+        self._staging = files.Staging()
         self._cwd = Path.cwd()
         if place.rank == 0:
             self._open()
@@ -54,12 +50,7 @@ class Writer:
         entry = {**entry, "time": time.time()}
         if write:
             try:
-                if self.recorder is None:
-                    self._staging = self._staging or Path(tempfile.mkdtemp(prefix="ranktrack-"))
-                    entry["staged"] = root = self._staging
-                else:
-                    root = self.recorder.folder
-                entry["path"] = files.store(root, name, write)
+                entry["path"] = (self.recorder or self._staging).store_file(name, write)
             except OSError as error:
                 self._warn(f"could not keep {name!r}: {error}. Training goes on", f"keep {name}")
                 return
@@ -71,22 +62,20 @@ class Writer:
     def _open(self) -> None:
         settings = self._settings
         run_id = settings.run_id or resume.restarted_run(settings.root, self._marks) or new_run_id()
-        run = Summary(
-            id=run_id,
-            name=settings.name,
-            project=settings.project,
-            tags=list(settings.tags),
-            backends=[name for name, instance in settings.backends.items() if instance is None],
-            started=time.time(),
-            world_size=self._place.world_size or 1,
-            launch=self._marks,
+        s = settings
+        plan = RunPlan(
+            s.root,
+            run_id,
+            s.name,
+            s.project,
+            s.tags,
+            s.backends,
+            s.options,
+            s.mode,
+            s.finish_timeout,
+            self._marks,
         )
-        recorder = Recorder(settings.root / run_id, run, self._masker, self._warn)
-        self._uploads = Uploads(recorder.folder, recorder.attempt, self._warn)
-        online = settings.backends if settings.mode == "online" else {}
-        self.collector.keeps_copies = not online.keys() >= set(recorder.summary.backends)
-        for name, instance in online.items():
-            self._uploads.start(name, instance, settings.options.get(name, {}), settings.finish_timeout)
+        recorder = Storage(plan, self._place.world_size or 1, self._masker, self._warn)
         self._checkout = start_thread("git", lambda: self._note(provenance.of_checkout(self._cwd)))
         self.recorder = recorder
 
@@ -102,18 +91,12 @@ class Writer:
         except TrackerError as error:
             self._warn(f"{error}. Training goes on, but nothing is stored")
         finally:
-            if self._staging:
-                shutil.rmtree(self._staging, ignore_errors=True)
+            self._staging.close()
 
     def _collect(self) -> None:
         if self.recorder is None:
             self._open()
         assert self.recorder
-        if self.recorder.attempt:
-            self.recorder.history.read()
-        self.next_steps = dict(self.recorder.history.next_steps)
+        self.next_steps = self.recorder.read_history()
         self._note(provenance.of_process(self._masker))
-        self.collector.run(self.recorder, self._uploads)
-        if self._settings.mode == "offline":
-            to = "" if self.recorder.summary.backends else "BACKEND"
-            say(f"the run is offline. To deliver it: {sync_command(self.recorder.folder, to)}")
+        self.collector.run(self.recorder)

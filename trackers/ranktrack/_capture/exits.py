@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ranktrack._model.endings import Cause
+from ranktrack._model.entries import Cause
 from ranktrack._model.text import cut
 
 _MAX_TRACEBACK = 200_000

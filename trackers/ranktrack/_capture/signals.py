@@ -19,7 +19,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 
-from ranktrack._model.endings import Cause
+from ranktrack._model.entries import Cause
 from ranktrack._runtime import avoid_stream_locks, start_thread, wait_until
 
 _WATCHED = (signal.SIGTERM, signal.SIGINT)

@@ -19,7 +19,10 @@ _NARROWEST = 8
 
 
 def ls(root: Path, as_json: bool) -> None:
-    runs = [Overview(folder, run, run.status(folder)) for folder, run in summary.load_all(root, skipped=say)]
+    runs = [
+        Overview(folder, run, summary.status(run, folder))
+        for folder, run in summary.load_all(root, skipped=say)
+    ]
     if as_json:
         print(json.dumps([run.as_json() for run in runs], indent=2))
     elif runs:

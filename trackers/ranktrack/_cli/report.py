@@ -9,15 +9,15 @@ from urllib.parse import unquote
 
 from ranktrack._cli.curves import Curve
 from ranktrack._delivery import positions, registry
-from ranktrack._journal import lines, summary
-from ranktrack._journal.contents import Contents
-from ranktrack._journal.sorting import Points
+from ranktrack._journal import summary
+from ranktrack._journal.replay import Replay
+from ranktrack._model.entries import Summary
 from ranktrack._model.records import Status
 from ranktrack._runtime import Warnings
 
 
 class Overview:
-    def __init__(self, folder: Path, run: summary.Summary, status: Status) -> None:
+    def __init__(self, folder: Path, run: Summary, status: Status) -> None:
         self.folder, self.run, self.status = folder, run, status
         self.duration = max(0.0, (time.time() if status == "running" else run.updated) - run.started)
         # `sync --to` may have begun with a backend that the run never named.
@@ -41,37 +41,25 @@ class Overview:
         }
 
 
-class Report(Contents):
-    """Unlike a `Run`, it holds neither the points nor the log, and can be brought up to date."""
+class Report:
+    """A run as the commands show it. Unlike a `Run`, it can be brought up to date."""
 
     def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
-        self.points, self._offset, self._warn = Points(), 0, Warnings()
-        self._curves: dict[str, Curve] = {}
+        self.folder, self._replay = folder, Replay(folder, skipped=Warnings())
         self.update()
 
     def update(self) -> None:
-        run = summary.load(self.folder)
-        alive = run.writer_is_alive(self.folder)  # first: a writer found dead has written all that it will
-        for entry, _, end in lines.read(self.folder, self._offset, self._warn):
-            self.add(entry)
-            self._offset = end
-        self.points.store()
-        self.overview = Overview(self.folder, summary.load(self.folder), self.outcome.status(alive))
-        self.cause = self.outcome.cause(alive)
+        # First: a writer that is found dead has written all that it will.
+        alive = summary.writer_is_alive(summary.load(self.folder), self.folder)
+        replay = self._replay.advance()
+        self.overview = Overview(self.folder, summary.load(self.folder), replay.status(alive))
+        self.points, self.params, self.provenance = replay.points, replay.params, replay.provenance
+        self.cause, self.artifacts = replay.cause(alive), replay.artifact_paths()
+        latest = {key: next(replay.image_paths(key), None) for key in replay.images}
+        self.last_images = {key: image[1] for key, image in latest.items() if image}
+        self._curves: dict[str, Curve] = {}
 
     def curve(self, key: str) -> Curve:
         if key not in self._curves:
             self._curves[key] = Curve(self.points, key)
         return self._curves[key]
-
-    def add(self, entry: lines.Entry) -> None:
-        super().add(entry)
-        self.points.add(entry)
-        if entry["kind"] == "points" and self._curves:
-            for key in entry["keys"]:
-                self._curves.pop(key, None)
-
-    @property
-    def last_images(self) -> dict[str, Path]:
-        return {key: images[-1][1] for key, images in self.images.items()}

@@ -20,6 +20,7 @@ from ranktrack._cli.charts import Charts, Plots
 from ranktrack._cli.report import Overview, Report
 from ranktrack._delivery.uploads import sync_command
 from ranktrack._journal import lines, summary
+from ranktrack._model.entries import ConsoleEntry
 from ranktrack._model.text import printable
 from ranktrack._runtime import Warnings
 
@@ -46,11 +47,12 @@ def show(folder: Path, patterns: Sequence[str], *, follow: bool, as_json: bool, 
 def log(folder: Path, follow: bool) -> None:
     offset, warn = 0, Warnings()
     while True:
-        goes_on = follow and summary.load(folder).status(folder) == "running"  # first, or the end is missed
+        # First, or the end is missed.
+        goes_on = follow and summary.status(summary.load(folder), folder) == "running"
         for entry, _, end in lines.read(folder, offset, warn):
             offset = end
-            if entry["kind"] == "console":
-                sys.stdout.write(printable(entry["text"]))
+            if isinstance(entry, ConsoleEntry):
+                sys.stdout.write(printable(entry.text))
         sys.stdout.flush()
         if not goes_on:
             return
@@ -132,7 +134,7 @@ def _tail(report: Report) -> Iterator[Text]:
     """The ending comes last, where a terminal leaves it in sight."""
     overview = report.overview
     kinds = {"artifact": report.artifacts, "image": report.last_images}
-    width = min(30, max(map(len, (*report.artifacts, *report.images)), default=0))
+    width = min(30, max(map(len, (*report.artifacts, *report.last_images)), default=0))
     rows = [
         (kind, f"{name:{width}}  {path.relative_to(report.folder)}")
         for kind, paths in kinds.items()

@@ -17,10 +17,11 @@ from ranktrack._cli.finding import find
 from ranktrack._delivery import positions, registry
 from ranktrack._delivery.delivery import ProcessDelivery
 from ranktrack._delivery.follower import Task
+from ranktrack._delivery.reports import News, Opened, Trouble
 from ranktrack._journal import summary
-from ranktrack._journal.files import FILES
-from ranktrack._journal.history import History
+from ranktrack._journal.files import FILES, Copies
 from ranktrack._journal.lines import JOURNAL
+from ranktrack._journal.replay import Replay
 from ranktrack._model.records import TrackerError
 from ranktrack._runtime import Deadline, Warnings, say
 
@@ -63,15 +64,15 @@ class _Upload:
         self._warn = Warnings()
         self.delivery = ProcessDelivery(task, self._tell)
 
-    def _tell(self, kind: str, text: str) -> None:
-        if kind == "url":
-            self._url = text
+    def _tell(self, news: News) -> None:
+        if isinstance(news, Opened):
+            self._url = news.url
         else:  # each try fails with the same words, but for an address or a time
-            self._warn(f"{self.title}: {text}", text[:60] if kind == "trouble" else None)
+            self._warn(f"{self.title}: {news.text}", news.text[:60] if isinstance(news, Trouble) else None)
 
     def result(self, is_live: bool, stopped: bool) -> Text:
         if self.delivery.delivered:
-            word = "delivered" if self.delivery.saved else "already delivered"
+            word = "delivered" if self.delivery.confirmed else "already delivered"
             word += " so far, and still running" * is_live
             outcome = Text.assemble((word, "green"), terminal.line(self._url and f". See: {self._url}"))
         elif stopped:
@@ -97,15 +98,12 @@ def _sync(folder: Path, to: Sequence[str], patience: float, signals: list[int]) 
             uploads.append(_Upload(Task(folder, backend, options={}, attempt=None, patience=patience)))
             stack.callback(uploads[-1].delivery.close)
         _wait(uploads, (folder / JOURNAL).stat().st_size, signals)
-    is_live = summary.load(folder).writer_is_alive(folder)
+    is_live = summary.writer_is_alive(summary.load(folder), folder)
     for upload in uploads:
         terminal.console().print(upload.result(is_live, bool(signals)), soft_wrap=True)
     if not is_live and not signals and (folder / FILES).exists():
-        history = History(folder)
-        history.read()
-        history.superseded.delete(
-            min(positions.furthest(folder, b).offset for b in (*run.backends, *backends))
-        )
+        delivered = min(positions.furthest(folder, b).offset for b in (*run.backends, *backends))
+        Copies(Replay(folder).advance().artifacts).delete_superseded(folder, delivered)
     return sum(bool(upload.delivery.delivered) for upload in uploads) == len(backends)
 
 

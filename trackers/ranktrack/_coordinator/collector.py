@@ -6,16 +6,16 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-import numpy as np
+import msgspec
 
 from ranktrack._capture.liveness import is_alive
 from ranktrack._coordinator.console import ConsoleMerger, folded_whole
-from ranktrack._coordinator.recorder import Recorder
-from ranktrack._coordinator.reducer import Block, Reducer
+from ranktrack._coordinator.reducer import Reducer
 from ranktrack._coordinator.roll import Roll
+from ranktrack._coordinator.storage import Storage
 from ranktrack._coordinator.system import SystemSeries, lag
-from ranktrack._delivery.uploads import Uploads
-from ranktrack._model.endings import Cause
+from ranktrack._model.blocks import Block
+from ranktrack._model.entries import Cause, ConsoleEntry, Logged, ProvenanceEntry
 from ranktrack._model.tables import Batch, Event
 from ranktrack._model.text import rank_ranges
 from ranktrack._runtime import Deadline, Wakeup, wait_until
@@ -55,9 +55,9 @@ class Collector:
         """Whether rank 0's own values should start a turn. With other ranks, their mail does."""
         return self.inbound.world_size == 1
 
-    def run(self, recorder: Recorder, uploads: Uploads) -> None:
+    def run(self, recorder: Storage) -> None:
         """Until rank 0's outbox says "done"; then it closes the run."""
-        self._recorder, self._uploads = recorder, uploads
+        self._recorder = recorder
         try:
             while 0 not in self._roll.done:
                 taken = self._outbox.taken_bytes
@@ -66,13 +66,10 @@ class Collector:
                     self._deadline.not_before_now()
             self._wait_for_ranks()
             self._end()
-            uploads.hurry()
-            wait_until(lambda: uploads.poll() or self._deadline.left <= 0)
-            self._commit()
+            wait_until(lambda: recorder.poll_end(self._deadline.left))
         finally:
             self.inbound.phase = Phase.CLOSED
-            uploads.close()
-            recorder.journal.close()
+            recorder.close()
 
     def _turn(self, sleep: float, *, final: bool = False) -> None:
         outbox, rounds = self._outbox, self.inbound.rounds
@@ -81,22 +78,28 @@ class Collector:
         own = Batch(0, *outbox.take(_OWN_BATCH))
         batches, now = [own, *(rounds.popleft() if rounds else ())], time.monotonic()
         for _ in range(len(self.logged)):
-            self._recorder.logged(self.logged.popleft())
+            entry = self.logged.popleft()
+            if entry["kind"] == "warning":
+                self._warn(entry["text"])
+            else:
+                self._recorder.add(msgspec.convert(entry, Logged))
         self._reducer.world_size = self._world_size()
         self._reducer.add(batches, now)
         urgent = self._events(batches, now)
         self._system_metrics(now, final)
         for block in self._reducer.collect(now, hold=0 if urgent else _HOLD, final=final):
-            self._recorder.points(block)
+            self._recorder.add_points(
+                Block(*block.where, block.keys, block.steps, block.times, block.values, block.whole)
+            )
         self._record_hosts(final)
-        self._uploads.poll()
         for _ in range(len(self.notes)):
-            self._recorder.console("stderr", self.notes.popleft() + "\n")
+            self._recorder.add(ConsoleEntry("stderr", self.notes.popleft() + "\n", time.time()))
         self._commit()
         outbox.confirmed_bytes = outbox.taken_bytes
 
     def _commit(self) -> None:
-        self._recorder.commit(0 if self.keeps_copies else self._uploads.saved)
+        self._recorder.commit()
+        wait_until(lambda: self._recorder.is_written)
 
     def _events(self, batches: Sequence[Batch], now: float) -> bool:
         """Returns whether anything asks to be on disk at once."""
@@ -111,36 +114,31 @@ class Collector:
                 elif kind == "system":
                     self._system.add(batch.rank, event["values"], now)
                 elif kind == "cause":
-                    self._recorder.cause(Cause.from_entry({**event, "rank": batch.rank}))
+                    self._recorder.add(msgspec.convert({**event, "rank": batch.rank}, Cause))
                 if kind in ("cause", "present") and event["text"]:
                     last_words.append((batch.rank, event["text"]))
         for stream, text in self._console.merge(texts, now):
-            self._recorder.console(stream, text)
+            self._recorder.add(ConsoleEntry("stdout" if stream == "stdout" else "stderr", text, time.time()))
         self._say_for(last_words)
         return urgent
 
     def _say_for(self, last_words: Sequence[tuple[int, str]]) -> None:
         for text in folded_whole(last_words):
-            self._recorder.console("stderr", text)
+            self._recorder.add(ConsoleEntry("stderr", text, time.time()))
 
     def _system_metrics(self, now: float, final: bool) -> None:
         if values := self._system.take(len(self._roll.nodes), now, final=final):
             values |= lag(self._reducer, time.time())
-            steps = self._recorder.history.next_steps
-            step = steps.get("system/nodes", 0)
-            steps["system/nodes"] = step + 1
-            keys, row = tuple(f"system/{name}" for name in values), np.array([list(values.values())])
-            block = Block((0, 0, 0), keys, np.array([step], float), np.array([time.time()]), row, True)
-            self._recorder.points(block, of_training=False)
+            self._recorder.add_system(values)
 
     def _record_hosts(self, final: bool) -> None:
         size, hosts = self._world_size() or 1, self._roll.hosts
-        self._recorder.summary.world_size = size
+        self._recorder.set_world_size(size)
         # Once for rank 0 alone, and again when all have joined: not for each of thousands.
         if self._hosts_counted != (len(hosts), size) and (len(hosts) in (1, size) or final):
             self._hosts_counted = len(hosts), size
             names = ", ".join(dict.fromkeys(hosts[rank] for rank in sorted(hosts)))
-            self._recorder.add({"kind": "provenance", "values": {"hosts": names, "world_size": str(size)}})
+            self._recorder.add(ProvenanceEntry({"hosts": names, "world_size": str(size)}, time.time()))
 
     def _wait_for_ranks(self) -> None:
         inbound, roll, verdict = self.inbound, self._roll, self._recorder.verdict
@@ -161,7 +159,7 @@ class Collector:
         vanished = [] if was_cut_off else roll.vanished(now)
         causes = [verdict.vanished(rank, time.time() - now + roll.last_seen(rank)) for rank in vanished]
         for cause in causes:
-            self._recorder.cause(cause)
+            self._recorder.add(cause)
         self._say_for([(cause.rank, cause.text) for cause in causes])
         late = set(range(inbound.world_size)) - roll.done - set(vanished)
         if late and verdict.status == "finished":

@@ -1,141 +1,132 @@
-"""Keeps one attempt's run folder: the journal, the summary and the logged files."""
+"""Turns what the ranks logged into journal entries, and keeps the run's summary up to date."""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-import functools
 import json
 import math
-import shutil
-import socket
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
-from ranktrack._coordinator.reducer import Block
-from ranktrack._journal import files, lines, points, summary
-from ranktrack._journal.history import History
+import numpy as np
+from msgspec.structs import asdict, replace
+from typing_extensions import assert_never
+
+from ranktrack._journal import points
+from ranktrack._journal.replay import Replay
+from ranktrack._journal.summary import HEARTBEAT
 from ranktrack._journal.writer import JournalWriter
-from ranktrack._model.endings import Cause, Verdict
+from ranktrack._model.blocks import Block
+from ranktrack._model.endings import Verdict
+from ranktrack._model.entries import (
+    ArtifactEntry,
+    Cause,
+    ConsoleEntry,
+    EndEntry,
+    FileEntry,
+    ImageEntry,
+    Logged,
+    ParamsEntry,
+    ProvenanceEntry,
+    StartEntry,
+    Summary,
+    TextEntry,
+)
 from ranktrack._model.params import LONG_PARAMS_ARTIFACT, is_long
-from ranktrack._model.records import TrackerError
 from ranktrack._model.secrets import Masker
-from ranktrack._model.tables import Event
 from ranktrack._model.text import printable
 
 
 class Recorder:
-    def __init__(self, folder: Path, run: summary.Summary, masker: Masker, warn: Callable[..., None]) -> None:
-        self.folder, self.verdict = folder, Verdict()
-        self._masker, self._warn = masker, warn
-        try:
-            if (folder / lines.JOURNAL).exists():
-                run = _continued(summary.load(folder), run)
-            self.history = History(folder)
-            self.journal = JournalWriter(folder, warn)
-        except OSError as error:
-            raise TrackerError(
-                f"cannot create the run folder {folder}: {error.strerror}. "
-                "Choose another place with dir= or RANKTRACK_DIR"
-            ) from error
-        self.attempt = self.journal.size
-        self.summary = dataclasses.replace(run, host=socket.gethostname())
-        self._saved = -math.inf
-        self.add({"kind": "start", **dataclasses.asdict(self.summary)})
-        self.journal.write()
-        self._save_summary()
+    """Owns one attempt's verdict, summary and automatic steps. The coordinator's thread calls it."""
 
-    def add(self, entry: lines.Entry) -> None:
-        self.journal.append({"time": time.time(), **entry})
+    def __init__(self, writer: JournalWriter, run: Summary, masker: Masker, *, keeps_staged: bool) -> None:
+        self.verdict = Verdict()
+        self._writer, self._run, self._masker, self._keeps_staged = writer, run, masker, keeps_staged
+        self._last_step, self._world_size = run.last_step, run.world_size
+        self._next_system_step = 0
+        self._next_image_steps: dict[str, int] = {}
+        self._long_params: dict[str, Any] = {}
+        self._summary_due = time.monotonic() + HEARTBEAT
+        writer.add(StartEntry(**asdict(run), time=time.time()))
 
-    def points(self, block: Block, *, of_training: bool = True) -> None:
-        for entry in points.entries(
-            block.keys, block.where, block.steps, block.times, block.values, whole=block.whole
-        ):
-            self.journal.append(entry)
-        if of_training:
-            last = int(block.steps[-1])
-            self.summary.last_step = max(
-                last, last if self.summary.last_step is None else self.summary.last_step
-            )
+    def resume(self, history: Replay) -> dict[str, int]:
+        """Goes on from earlier attempts. Returns each key's next step."""
+        next_steps = {key: step + 1 for key, (step, _) in history.points.last().items()}
+        system_steps = (step for key, step in next_steps.items() if key.startswith("system/"))
+        self._next_system_step = next_steps.get("system/nodes") or max(system_steps, default=0)
+        self._next_image_steps = {key: (images[-1].step or 0) + 1 for key, images in history.images.items()}
+        self._long_params = {name: value for name, value in history.params.items() if is_long(value)}
+        self._writer.take_over(history.artifacts)
+        return next_steps
 
-    def console(self, stream: str, text: str) -> None:
-        self.add({"kind": "console", "stream": stream, "text": printable(self._masker.text(text))})
+    def add(self, entry: Logged) -> None:
+        match entry:
+            case ConsoleEntry():
+                self._writer.add(replace(entry, text=printable(self._masker.text(entry.text))))
+            case Cause():
+                entry = replace(entry, text=printable(self._masker.text(entry.text)))
+                self.verdict.add(entry)
+                self._writer.add(entry)
+                self._summary_due = -math.inf
+            case ParamsEntry():
+                self._writer.add(entry)
+                self._keep_long_params(entry)
+            case ImageEntry():
+                step = self._next_image_steps.get(entry.key, 0) if entry.step is None else entry.step
+                self._next_image_steps[entry.key] = step + 1
+                self._add_file(replace(entry, step=step))
+            case ArtifactEntry():
+                self._add_file(entry)
+            case ProvenanceEntry() | TextEntry():
+                self._writer.add(entry)
+            case _:
+                assert_never(entry)
 
-    def cause(self, cause: Cause) -> None:
-        cause = dataclasses.replace(cause, text=printable(self._masker.text(cause.text)))
-        self.verdict.add(cause)
-        self.add(cause.as_entry())
-        self._saved = -math.inf
+    def add_points(self, block: Block) -> None:
+        self._add_block(block)
+        step = int(block.steps[-1])
+        if self._last_step is None or step > self._last_step:
+            self._last_step = step
 
-    def logged(self, entry: Event) -> None:
-        """Params, an artifact, an image or a text."""
-        if entry["kind"] == "warning":
-            self._warn(entry["text"])
-            return
-        if staged := entry.pop("staged", None):  # logged before the folder existed
-            try:
-                name = Path(entry["path"]).name
-                entry["path"] = files.store(
-                    self.folder, name, functools.partial(shutil.move, staged / entry["path"])
-                )
-            except OSError as error:
-                self._warn(f"could not keep {entry.get('name', 'an image')!r}: {error}")
-                return
-        if entry["kind"] == "image":
-            steps = self.history.next_image_steps
-            entry["step"] = steps.get(entry["key"], 0) if entry["step"] is None else entry["step"]
-            steps[entry["key"]] = entry["step"] + 1
-        self.add(entry)
-        if entry["kind"] == "artifact":
-            self.history.superseded.add(entry, self.journal.size)
-        elif entry["kind"] == "params":
-            self._keep_long({name: value for name, value in entry["values"].items() if is_long(value)})
+    def add_system(self, values: Mapping[str, float]) -> None:
+        keys, row = tuple(f"system/{name}" for name in values), np.array([list(values.values())], float)
+        steps, times = np.array([self._next_system_step], float), np.array([time.time()])
+        self._add_block(Block(0, 0, 0, keys, steps, times, row, whole=True))
+        self._next_system_step += 1
 
-    def commit(self, delivered: float) -> None:
-        """Write what was added. `delivered` is how far all of the run's backends have confirmed."""
-        self.journal.write()
-        if not self.journal.is_behind:  # or the journal on disk might name only a deleted copy
-            self.history.superseded.delete(delivered)
-        if not self.summary.ended and time.monotonic() - self._saved > summary.HEARTBEAT:
-            self._save_summary()
+    def set_world_size(self, size: int) -> None:
+        if size != self._world_size:
+            self._world_size, self._summary_due = size, -math.inf
+
+    def commit(self) -> None:
+        if time.monotonic() >= self._summary_due:
+            self._summary_due = time.monotonic() + HEARTBEAT
+            outcome = self.verdict.if_writer_died(time.time()).status
+            self._writer.save_summary(replace(self._summary(), outcome=outcome))
 
     def end(self) -> None:
-        self.journal.end({"kind": "end", "time": time.time(), "status": self.verdict.status})
-        if self.journal.dropped:
-            self._warn(f"{self.journal.dropped} journal entries found no room on the disk, and are lost")
-        self.summary.ended = True
-        self._save_summary()
+        status = self.verdict.status
+        self._writer.end(EndEntry(status, time.time()), replace(self._summary(), ended=True, outcome=status))
 
-    def _save_summary(self) -> None:
-        ended = self.summary.ended
-        self.summary.outcome = (
-            self.verdict.status if ended else self.verdict.if_writer_died(time.time()).status
-        )
-        self._saved = time.monotonic()
-        with contextlib.suppress(OSError):  # the journal reports a full disk
-            self.summary.save(self.folder)
+    def _summary(self) -> Summary:
+        return replace(self._run, last_step=self._last_step, world_size=self._world_size)
 
-    def _keep_long(self, params: dict[str, Any]) -> None:
-        known = self.history.long_params
-        if not params.items() <= known.items():
-            known.update(params)
-            with contextlib.suppress(OSError):
-                text = json.dumps(known, indent=1, ensure_ascii=False)
-                path = files.store(self.folder, LONG_PARAMS_ARTIFACT, lambda to: to.write_text(text, "utf-8"))
-                self.logged({"kind": "artifact", "name": LONG_PARAMS_ARTIFACT, "path": path})
+    def _add_block(self, block: Block) -> None:
+        for entry in points.entries(block):
+            self._writer.add(entry)
 
+    def _add_file(self, entry: FileEntry) -> None:
+        if entry.path.startswith("/"):
+            self._writer.add_staged(entry, keep=self._keeps_staged)
+        else:
+            self._writer.add_file(entry)
 
-def _continued(old: summary.Summary, new: summary.Summary) -> summary.Summary:
-    return dataclasses.replace(
-        new,
-        id=old.id,
-        name=new.name or old.name,
-        project=old.project or new.project,  # on a backend, another project would be another run
-        tags=list(dict.fromkeys(old.tags + new.tags)),
-        backends=list(dict.fromkeys(old.backends + new.backends)),
-        started=old.started,
-        last_step=old.last_step,
-    )
+    def _keep_long_params(self, entry: ParamsEntry) -> None:
+        """Backends get long values cut short, and whole in an artifact."""
+        long = {name: value for name, value in entry.values.items() if is_long(value)}
+        if not long.items() <= self._long_params.items():
+            self._long_params.update(long)
+            text = json.dumps(self._long_params, indent=1, ensure_ascii=False)
+            artifact = ArtifactEntry(LONG_PARAMS_ARTIFACT, LONG_PARAMS_ARTIFACT, entry.time)
+            self._writer.add_file(artifact, lambda to: to.write_text(text, "utf-8"))

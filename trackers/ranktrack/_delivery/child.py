@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import json
 import os
 import pickle
 import select
 import signal
 import sys
 import time
-from typing import Any, NoReturn
+from typing import NoReturn
+
+import msgspec
 
 from ranktrack._delivery import registry
 from ranktrack._delivery.follower import Follower, Task
+from ranktrack._delivery.reports import Done, Read, Report
 from ranktrack._runtime import start_thread
 
 HURRY, STOP = b"h", b"s"
@@ -37,15 +39,15 @@ class _Child:
 
     def run(self) -> None:
         start_thread("parent", self._watch_parent)
-        self._report("done", self._follower.run(lambda: registry.create(self._task.backend)))
+        self._report(Done(self._follower.run(lambda: registry.create(self._task.backend))))
 
-    def _report(self, kind: str, value: Any) -> None:
-        if kind == "read" and value > self._progress[1]:
-            self._progress = time.monotonic(), value
+    def _report(self, report: Report) -> None:
+        if isinstance(report, Read) and report.offset > self._progress[1]:
+            self._progress = time.monotonic(), report.offset
         # A dead parent's forked workers can keep the pipe open, and never read it.
         if os.getppid() == self._parent:
             with contextlib.suppress(OSError):
-                os.write(self._reports, json.dumps([kind, value]).encode() + b"\n")
+                os.write(self._reports, msgspec.json.encode(report) + b"\n")
 
     def _watch_parent(self) -> None:
         while os.getppid() == self._parent:

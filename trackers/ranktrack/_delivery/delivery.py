@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import json
+import dataclasses
 import os
 import pickle
 import queue
@@ -14,12 +14,14 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from ranktrack._delivery.child import HURRY, STOP
 from ranktrack._delivery.follower import Broken, Follower, Task
+from ranktrack._delivery.reports import Confirmed, Done, News, Read, Report, Trouble
 from ranktrack._model.records import Backend
-from ranktrack._runtime import start_thread
+from ranktrack._runtime import Warnings, is_shortage, start_thread
 
 # Schedulers signal every process of a job, and this one has to see the run's end.
 _BOOT = """\
@@ -29,29 +31,39 @@ for name in "TERM INT HUP USR1 USR2".split(): signal.signal(signal.Signals["SIG"
 from ranktrack._delivery.child import main; main()
 """
 _SYNC_RESTARTS = 2
+_decoder: msgspec.json.Decoder[Report] = msgspec.json.Decoder(Report)
 
 
 class Delivery(abc.ABC):
-    """The state of one delivery as of the last `poll`. `tell(kind, text)` gets urls, warnings and trouble."""
+    """The state of one delivery as of the last `poll`. One thread calls it, and `tell` on that thread."""
 
-    def __init__(self, task: Task, tell: Callable[[str, str], None]) -> None:
+    def __init__(self, task: Task, tell: Callable[[News], None]) -> None:
         self.task = task
-        self.read = self.saved = 0
+        self.next_task = task
+        """With which another uploader would go on from here, even without the saved position."""
+        self.read = self.confirmed = 0
         """Journal offsets: handed to the backend, and confirmed by it."""
         self.delivered: bool | None = None
         """None while it is under way."""
         self._tell = tell
 
     def poll(self) -> None:
-        for kind, value in self._reports():
-            if kind == "done":
-                self.delivered = value
-            elif kind == "read":
-                self.read = value
-            elif kind == "saved":
-                self.saved = value
-            else:
-                self._tell(kind, value)
+        for report in self._reports():
+            match report:
+                case Done():
+                    self.delivered = report.delivered
+                case Read():
+                    self.read = report.offset
+                case Confirmed():
+                    self.confirmed = report.position.offset
+                    if not report.is_in_folder:
+                        self.next_task = dataclasses.replace(self.task, position=report.position)
+                case _:
+                    self._tell(report)
+
+    @abc.abstractmethod
+    def stop(self) -> None:
+        """Have it save its position and leave."""
 
     @abc.abstractmethod
     def hurry(self) -> None:
@@ -62,43 +74,55 @@ class Delivery(abc.ABC):
         """End it now, finished or not."""
 
     @abc.abstractmethod
-    def _reports(self) -> Iterator[tuple[str, Any]]: ...
+    def _reports(self) -> Iterator[Report]: ...
 
 
 class ThreadDelivery(Delivery):
     """For a `Backend` instance, which lives in the user's process."""
 
-    def __init__(self, task: Task, tell: Callable[[str, str], None], backend: Backend) -> None:
+    def __init__(self, task: Task, tell: Callable[[News], None], backend: Backend, warn: Warnings) -> None:
         super().__init__(task, tell)
-        self._queue: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
-        self._follower = Follower(task, lambda *report: self._queue.put(report))
-        self._thread = start_thread("uploader", lambda: self._run(backend))
+        self._backend, self._warn, self._is_ending = backend, warn, False
+        self._queue: queue.SimpleQueue[Report] = queue.SimpleQueue()
+        self._follower = Follower(task, self._queue.put, warn)
+        self._thread = start_thread("uploader", self._run, warn)
 
-    def _run(self, backend: Backend) -> None:
+    def _run(self) -> None:
         while True:
             with contextlib.suppress(Broken):
-                self._queue.put(("done", self._follower.run(lambda: backend)))
+                self._queue.put(Done(self._follower.run(lambda: self._backend)))
                 return
             time.sleep(1)
 
     def hurry(self) -> None:
         self._follower.hurry()
+        self._start_unless_started()
+        self._is_ending = True
+
+    def stop(self) -> None:
+        self._follower.stop()
+        self._is_ending = True
 
     def close(self) -> None:
-        self._follower.stop()
+        self.stop()
 
-    def _reports(self) -> Iterator[tuple[str, Any]]:
-        alive = self._thread.is_alive()
+    def _start_unless_started(self) -> None:
+        if self._thread.ident is None and not self._is_ending:
+            self._thread = start_thread("uploader", self._run, self._warn)
+
+    def _reports(self) -> Iterator[Report]:
+        self._start_unless_started()
+        is_over = not self._thread.is_alive() and (self._thread.ident or self._is_ending)
         while not self._queue.empty():
             yield self._queue.get()
-        if not alive and self.delivered is None:
-            yield "done", False
+        if is_over and self.delivered is None:
+            yield Done(False)
 
 
 class ProcessDelivery(Delivery):
     """For a backend given by name: its SDK runs in a process of its own, which is restarted if it dies."""
 
-    def __init__(self, task: Task, tell: Callable[[str, str], None]) -> None:
+    def __init__(self, task: Task, tell: Callable[[News], None]) -> None:
         super().__init__(task, tell)
         self._environ, self._cwd, self._path = dict(os.environ), Path.cwd(), list(map(str, sys.path))
         self._process: subprocess.Popen[bytes] | None = None
@@ -111,16 +135,19 @@ class ProcessDelivery(Delivery):
         self._command(HURRY)
 
     def stop(self) -> None:
-        """Have it save its position and leave."""
         self._command(STOP)
+        if self._process is None and self.delivered is None:
+            self.delivered = False
 
     def close(self) -> None:
         process, self._process = self._process, None
         if process:
             with contextlib.suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
-            with contextlib.suppress(OSError), process:  # closes the pipes and reaps it
-                pass
+            for pipe in filter(None, (process.stdin, process.stdout)):
+                pipe.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):  # it is stuck in a frozen file system
+                process.wait(0.5)
 
     def _start(self) -> None:
         try:
@@ -135,12 +162,14 @@ class ProcessDelivery(Delivery):
                 start_new_session=True,
             )
         except (OSError, RuntimeError) as error:
-            self._died(f"its uploader could not start: {error}")
+            self._died(Trouble(f"its uploader could not start: {error}", is_shortage(error)))
+            if HURRY in self._commands:
+                self.delivered = False
             return
         assert self._process.stdout
         os.set_blocking(self._process.stdout.fileno(), False)
         self._unread = b""
-        task = pickle.dumps((os.getpid(), self.task))
+        task = pickle.dumps((os.getpid(), self.next_task))
         self._send(len(task).to_bytes(8, "little") + task + self._commands)
 
     def _command(self, command: bytes) -> None:
@@ -152,15 +181,15 @@ class ProcessDelivery(Delivery):
             with contextlib.suppress(OSError):
                 self._process.stdin.write(data)
 
-    def _died(self, why: str) -> None:
+    def _died(self, why: Trouble) -> None:
         self.close()
         self._deaths = min(self._deaths + 1, 10)
         self._restart_at = time.monotonic() + min(2.0**self._deaths / 8, 2 if self._commands else 30)
-        self._tell("trouble", why)
+        self._tell(why)
         if STOP in self._commands or (self.task.attempt is None and self._deaths > _SYNC_RESTARTS):
             self.delivered = False
 
-    def _reports(self) -> Iterator[tuple[str, Any]]:
+    def _reports(self) -> Iterator[Report]:
         if not (self._process and self._process.stdout):
             if self.delivered is None and time.monotonic() >= self._restart_at:
                 self._start()
@@ -168,10 +197,9 @@ class ProcessDelivery(Delivery):
         alive = self._process.poll() is None
         *whole, self._unread = (self._unread + (self._process.stdout.read() or b"")).split(b"\n")
         for line in whole:
-            with contextlib.suppress(ValueError, TypeError):  # sitecustomize may have printed
-                kind, value = json.loads(line)
-                yield kind, value
+            with contextlib.suppress(ValueError, msgspec.DecodeError):  # sitecustomize may have printed
+                yield _decoder.decode(line)
         if self.delivered is not None:
             self.close()
         elif not alive:
-            self._died("its uploader died")
+            self._died(Trouble("its uploader died"))

@@ -3,29 +3,37 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import json
 import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ranktrack._delivery import positions
+from ranktrack._delivery.reports import Confirmed, Notice, Opened, Read, Report, Trouble
 from ranktrack._delivery.translate import describe, records_of
-from ranktrack._journal import attempts, lines, summary
+from ranktrack._journal import summary
+from ranktrack._journal.lines import JournalReader
 from ranktrack._journal.locks import Lock
+from ranktrack._journal.replay import Replay
+from ranktrack._journal.stalls import call_unless_stuck
+from ranktrack._model.entries import ConsoleEntry, EndEntry, FileEntry, StartEntry
 from ranktrack._model.records import Artifact, Backend, Console, Point, Record, RunInfo, TrackerError
 from ranktrack._model.secrets import Masker
-from ranktrack._model.text import cut
-from ranktrack._runtime import Wakeup
+from ranktrack._model.text import cut, encodable
+from ranktrack._runtime import Wakeup, Warnings, is_shortage
 
 BATCH = 10_000
 POLL = 1.0
 FLUSH_EVERY, FLUSH_AFTER = 5.0, 100_000
 """Seconds and records. A backend may hold in memory all that it has not flushed."""
 SYNC_TRIES = 4
+_SAVE_WAIT = 2.0
 T = TypeVar("T")
 
 
@@ -38,6 +46,8 @@ class Task:
     """Where the live attempt to follow begins. None delivers what is there now, for `sync`."""
     patience: float
     """How long to go on without progress once the process that asked is gone."""
+    position: positions.Position | None = None
+    """What an earlier uploader of this attempt had confirmed, in case it could not be saved."""
 
 
 class GaveUp(Exception):
@@ -49,10 +59,15 @@ class Broken(Exception):
 
 
 class Follower:
-    """`report(kind, value)` gets a "url", "warning", "trouble", "read" or "saved" as they happen."""
+    """Owns one backend and its position. `run` has a thread or a process to itself, and calls `report`.
 
-    def __init__(self, task: Task, report: Callable[[str, Any], None]) -> None:
-        self._task, self._report = task, report
+    Any thread may call `hurry`, `stop` and `orphan`.
+    """
+
+    def __init__(self, task: Task, report: Callable[[Report], None], warn: Warnings | None = None) -> None:
+        """`warn` is the tracker's, if this runs in the training process."""
+        self._task, self._report, self._tracker_warn = task, report, warn
+        self._saving: Future[None] | None = None
         self._masker = Masker()
         self._masker.learn({**os.environ, "options": task.options})
         self._wakeup = Wakeup()
@@ -80,13 +95,19 @@ class Follower:
         """Returns whether all was delivered. After `Broken`, another call goes on from the saved position."""
         self._opened = self._unflushed = False
         try:
-            self._info = self._run_info()
-            self._backend = self._retry(create, setting_up=True)
-            name = getattr(self._backend, "destination", lambda info: "")
-            destination = self._retry(lambda: name(self._info), setting_up=True)
-            self._path = positions.path_for(self._task.folder, self._task.backend, destination)
-            self._retry(lambda: self._path.parent.mkdir(parents=True, exist_ok=True))
-            with contextlib.closing(self._retry(lambda: Lock(self._path.with_suffix(".lock")))) as lock:
+            with contextlib.ExitStack() as stack:
+                self._journal = self._retry(lambda: JournalReader(self._task.folder, self._warn))
+                stack.callback(self._journal.close)
+                self._info = self._retry(self._run_info)
+                self._backend = self._retry(create, setting_up=True)
+                name = getattr(self._backend, "destination", lambda info: "")
+                destination = self._retry(lambda: name(self._info), setting_up=True)
+                self._is_in_folder = (
+                    destination == "the run folder" or f"{self._task.folder}/" in f"{destination}/"
+                )
+                self._path = positions.path_for(self._task.folder, self._task.backend, destination)
+                lock = self._retry(self._make_lock)
+                stack.callback(lock.close)
                 self._wait_for(lock)
                 return self._follow()
         except GaveUp:
@@ -97,17 +118,27 @@ class Follower:
             self._complain(error)  # an uploader process has no stderr
             raise
 
+    def _make_lock(self) -> Lock:
+        for folder in (self._path.parent.parent, self._path.parent):  # never a run folder that was moved
+            folder.mkdir(exist_ok=True)
+        return Lock(self._path.with_suffix(".lock"))
+
     def _wait_for(self, lock: Lock) -> None:
         while not lock.acquire():
             if self._task.attempt is None and self._writer_is_alive():
-                self._tell("trouble", "the run is live, and its own uploader is delivering it")
+                self._report(Trouble("the run is live, and its own uploader is delivering it"))
                 raise GaveUp
             if self._stopping:
                 raise GaveUp
             self._wakeup.sleep(0.1)
 
     def _follow(self) -> bool:
-        at = self._at = positions.load(self._path)
+        saved = self._retry(lambda: positions.load(self._path))
+        at = self._at = max(
+            saved, copy.copy(self._task.position) or saved, key=lambda at: (at.offset, at.closed)
+        )
+        if at is not saved:
+            self._save()
         if at.attempt > self._last_attempt:
             return True  # a later attempt's uploader came first
         if self._task.attempt is not None and at.offset <= self._task.attempt:
@@ -116,7 +147,7 @@ class Follower:
             alive = self._writer_is_alive()  # first: a writer found dead has written all that it will
             self._write_all(self._read())
             if at.status == "running" and not alive and not self._stopping:
-                self._write_all(self._salvage())
+                self._write_all(self._salvage(at.offset))
             is_mine = at.offset > self._last_attempt or not alive
             if self._stopping or self._task.attempt is None or (is_mine and at.status != "running"):
                 break
@@ -135,32 +166,38 @@ class Follower:
 
     def _writer_is_alive(self) -> bool:
         if self._task.attempt is None:
-            return summary.load(self._task.folder).writer_is_alive(self._task.folder)
+            return summary.writer_is_alive(summary.load(self._task.folder), self._task.folder)
         return not self._orphaned
 
     def _read(self) -> Iterator[list[Record]]:
         """Each entry's records. The position moves past an entry once they have been taken."""
         at = self._at
-        for entry, begin, end in lines.read(self._task.folder, at.offset, self._warn):
+        for entry, begin, end in self._journal.read(at.offset):
             if self._stopping:
                 return
-            if entry["kind"] == "start":
+            if isinstance(entry, StartEntry):
                 if at.status == "running":
-                    yield from self._salvage()
+                    yield from self._salvage(begin)
                 if begin > self._last_attempt:
                     return
-            yield records_of(entry, self._task.folder, at.console)
-            if entry["kind"] == "start":
+            records = records_of(entry, self._task.folder, at.console)
+            if not records and isinstance(entry, FileEntry) and not self._journal.is_in_place:
+                # The file may have moved with the folder. The writer starts a new uploader there.
+                self._stopping = self._stopping or self._orphaned or self._task.attempt is None
+                return
+            yield records
+            if isinstance(entry, StartEntry):
                 at.attempt, at.status = begin, "running"
-            elif entry["kind"] == "console":
-                at.console += len(entry["text"].encode())
-            at.status = entry["status"] if entry["kind"] == "end" else at.status or "running"
+            elif isinstance(entry, ConsoleEntry):
+                at.console += len(entry.text.encode())
+            at.status = entry.status if isinstance(entry, EndEntry) else at.status or "running"
             at.offset, at.closed = end, False
 
-    def _salvage(self) -> Iterator[list[Record]]:
-        waiting, status = attempts.salvage(self._task.folder, self._at.attempt)
-        yield [*waiting]
-        self._at.status = status
+    def _salvage(self, stop: float) -> Iterator[list[Record]]:
+        """For an attempt whose writer died, and which ends at `stop`: the points that never became whole."""
+        replay = Replay(self._task.folder).advance(stop)
+        yield [*replay.points.provisional()]
+        self._at.status = replay.status(writer_is_alive=False)
 
     def _write_all(self, groups: Iterator[list[Record]]) -> None:
         """Gathers points and console lines into large writes."""
@@ -173,7 +210,7 @@ class Follower:
                 for start in range(0, len(gathered), BATCH):
                     self._write(gathered[start : start + BATCH])
                 gathered.clear()
-            self._report("read", self._at.offset)
+            self._report(Read(self._at.offset))
             is_due = self._written >= FLUSH_AFTER or time.monotonic() - self._flushed > FLUSH_EVERY
             if confirm or (self._unflushed and is_due):
                 self._flush()
@@ -207,8 +244,8 @@ class Follower:
             self._retry(lambda: self._backend.open(self._info), setting_up=True)
             self._opened = True
             if url := getattr(self._backend, "url", None):
-                self._at.url = self._masker.text(str(url))
-                self._report("url", self._at.url)
+                self._at.url = encodable(self._masker.text(str(url)))
+                self._report(Opened(self._at.url))
 
     def _flush(self) -> None:
         if self._retry(self._backend.flush) is not False:
@@ -217,9 +254,15 @@ class Follower:
         self._flushed, self._written = time.monotonic(), 0
 
     def _save(self) -> None:
-        with contextlib.suppress(OSError):  # on a full disk, delivery matters more than its record
-            self._at.save(self._path)
-        self._report("saved", self._at.offset)
+        """On a full or frozen disk, delivery matters more than its record."""
+        position, give_up_at = copy.copy(self._at), time.monotonic() + _SAVE_WAIT
+        if (self._saving is None or self._saving.done()) and self._journal.is_in_place:
+            self._saving = call_unless_stuck(
+                lambda: position.save(self._path),
+                lambda: time.monotonic() > give_up_at,
+                self._tracker_warn or Warnings(),
+            )
+        self._report(Confirmed(position, self._is_in_folder))
 
     def _retry(self, call: Callable[[], T], *, setting_up: bool = False) -> T:
         tries = 0
@@ -253,13 +296,14 @@ class Follower:
 
     def _complain(self, error: Exception) -> None:
         speaks = isinstance(error, TrackerError | OSError) and str(error)
-        self._tell("trouble", (speaks or f"{type(error).__name__}: {error}").rstrip(". "))
+        text = self._masked((speaks or f"{type(error).__name__}: {error}").rstrip(". "))
+        self._report(Trouble(text, self._tracker_warn is not None and is_shortage(error)))
 
     def _warn(self, text: str) -> None:
-        self._tell("warning", text)
+        self._report(Notice(self._masked(text)))
 
-    def _tell(self, kind: str, text: str) -> None:
-        self._report(kind, cut(self._masker.text(text), 2000))
+    def _masked(self, text: str) -> str:
+        return encodable(cut(self._masker.text(text), 2000))
 
 
 def _refusal(backend: Backend, records: Sequence[Record]) -> str | None:

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
-import json
-from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
+
+import msgspec
 
 from ranktrack._journal.lines import JOURNAL
 from ranktrack._journal.summary import replace_file
 from ranktrack._model.records import Status
+from ranktrack._runtime import is_shortage
 
 DELIVERY = "delivery"
 
 
-@dataclass
-class Position:
+class Position(msgspec.Struct):
     offset: int = 0
     """The backend has the journal up to this byte."""
     console: int = 0
@@ -30,7 +29,7 @@ class Position:
     url: str | None = None
 
     def save(self, path: Path) -> None:
-        replace_file(path, json.dumps(dataclasses.asdict(self)))
+        replace_file(path, msgspec.json.encode(self))
 
 
 def path_for(folder: Path, backend: str, destination: str) -> Path:
@@ -40,8 +39,10 @@ def path_for(folder: Path, backend: str, destination: str) -> Path:
 
 def load(path: Path) -> Position:
     try:
-        return Position(**json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError):
+        return msgspec.json.decode(path.read_bytes(), type=Position)
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        if is_shortage(error):  # starting over would deliver everything twice
+            raise
         return Position()
 
 

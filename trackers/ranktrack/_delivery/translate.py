@@ -4,31 +4,37 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from typing_extensions import assert_never
+
 from ranktrack._journal import files, points
-from ranktrack._journal.lines import Entry
+from ranktrack._model import entries
 from ranktrack._model.params import shortened
 from ranktrack._model.records import Artifact, Console, Image, Params, Point, Provenance, Record, Text
 
 
-def records_of(entry: Entry, folder: Path, console_offset: int) -> list[Record]:
+def records_of(entry: entries.Entry, folder: Path, console_offset: int) -> list[Record]:
     """Records of one kind; none for points that are not whole, or a superseded copy that is gone."""
-    time = entry.get("time", 0.0)
-    match entry["kind"]:
-        case "points" if entry["whole"]:
-            return [*points.records(entry)]
-        case "params":
-            return [Params(values=shortened(entry["values"]), time=time)]
-        case "provenance":
-            return [Provenance(values=entry["values"], time=time)]
-        case "console":
-            return [Console(text=entry["text"], stream=entry["stream"], offset=console_offset, time=time)]
-        case "text":
-            return [Text(name=entry["name"], text=entry["text"], time=time)]
-        case "artifact" if path := files.locate(folder, entry):
-            return [Artifact(name=entry["name"], path=path, time=time)]
-        case "image" if path := files.locate(folder, entry):
-            return [Image(key=entry["key"], step=entry["step"], path=path, time=time)]
-    return []
+    match entry:
+        case entries.PointsEntry():
+            return [*points.records(entry)] if entry.whole else []
+        case entries.ParamsEntry():
+            return [Params(values=shortened(entry.values), time=entry.time)]
+        case entries.ProvenanceEntry():
+            return [Provenance(values=entry.values, time=entry.time)]
+        case entries.ConsoleEntry():
+            return [Console(text=entry.text, stream=entry.stream, offset=console_offset, time=entry.time)]
+        case entries.TextEntry():
+            return [Text(name=entry.name, text=entry.text, time=entry.time)]
+        case entries.ArtifactEntry():
+            path = files.locate(folder, entry)
+            return [Artifact(name=entry.name, path=path, time=entry.time)] if path else []
+        case entries.ImageEntry():
+            path = files.locate(folder, entry)
+            return [Image(key=entry.key, step=entry.step or 0, path=path, time=entry.time)] if path else []
+        case entries.StartEntry() | entries.Cause() | entries.EndEntry():
+            return []
+        case _:
+            assert_never(entry)
 
 
 def describe(record: Record) -> str:

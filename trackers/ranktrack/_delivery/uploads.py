@@ -2,67 +2,116 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import shlex
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import assert_never
+
 from ranktrack._delivery.delivery import Delivery, ProcessDelivery, ThreadDelivery
 from ranktrack._delivery.follower import Task
+from ranktrack._delivery.reports import News, Notice, Opened, Trouble
 from ranktrack._model.records import Backend
-from ranktrack._runtime import say
+from ranktrack._runtime import Warnings, say
+
+_STOP_WAIT = 3.0
+"""An uploader process that takes longer to leave a frozen folder is taken to be stuck in it."""
 
 
 class Uploads:
-    def __init__(self, folder: Path, attempt: int, warn: Callable[..., None]) -> None:
+    """Owns one `Delivery` for each backend. Only the coordinator's thread calls it."""
+
+    def __init__(self, folder: Path, attempt: int, warn: Warnings) -> None:
         self._folder, self._attempt, self._warn = folder, attempt, warn
-        self._deliveries: list[Delivery] = []
+        self._deliveries: dict[str, Delivery] = {}
+        self._instances: dict[str, Backend | None] = {}
+        self._moving: dict[str, float] = {}
+        """The deliveries that are leaving the folder's old place, and until when they may take."""
         self._announced: set[tuple[str, str]] = set()
         self._troubles: dict[str, str] = {}
+        self._is_hurried = False
 
     def start(self, name: str, instance: Backend | None, options: Mapping[str, Any], patience: float) -> None:
-        task = Task(self._folder, name, options, self._attempt, patience)
-        tell = functools.partial(self._tell, name)
-        self._deliveries.append(
-            ProcessDelivery(task, tell) if instance is None else ThreadDelivery(task, tell, instance)
-        )
+        self._instances[name] = instance
+        self._start(Task(self._folder, name, options, self._attempt, patience))
 
     @property
-    def saved(self) -> float:
-        return min((delivery.saved for delivery in self._deliveries), default=math.inf)
+    def confirmed(self) -> float:
+        """How far all backends have the journal."""
+        return min((delivery.confirmed for delivery in self._deliveries.values()), default=math.inf)
 
-    def poll(self) -> bool:
-        """Returns whether all have ended."""
-        for delivery in self._deliveries:
+    @property
+    def have_ended(self) -> bool:
+        return not self._moving and all(d.delivered is not None for d in self._deliveries.values())
+
+    def poll(self) -> None:
+        for name, delivery in list(self._deliveries.items()):
             delivery.poll()
-        return all(delivery.delivered is not None for delivery in self._deliveries)
+            if name in self._moving and (
+                delivery.delivered is not None or time.monotonic() > self._moving[name]
+            ):
+                del self._moving[name]
+                delivery.close()
+                self._start(dataclasses.replace(delivery.next_task, folder=self._folder))
+
+    def move_to(self, folder: Path, *, is_old_frozen: bool) -> None:
+        """The run folder has been moved or rebuilt. Each uploader stops, and a new one goes on from there."""
+        self._folder = folder
+        for name, delivery in self._deliveries.items():
+            # A thread cannot be ended, and a backend must never be called by two.
+            can_be_killed = is_old_frozen and self._instances[name] is None
+            self._moving[name] = time.monotonic() + (_STOP_WAIT if can_be_killed else math.inf)
+            delivery.stop()
 
     def hurry(self) -> None:
-        for delivery in self._deliveries:
+        self._is_hurried = True
+        for delivery in self._deliveries.values():
             delivery.hurry()
 
     def close(self) -> None:
-        for delivery in self._deliveries:
+        for name, delivery in self._deliveries.items():
             delivery.close()
             if not delivery.delivered:
-                name = delivery.task.backend
-                to = name if isinstance(delivery, ProcessDelivery) else "BACKEND"
-                command = sync_command(self._folder, to)
+                command = sync_command(self._folder, name if self._instances[name] is None else "BACKEND")
                 why = f" ({self._troubles[name]})" if name in self._troubles else ""
                 how = ", with its options as the vendor's variables" if delivery.task.options else ""
                 say(f"{name} does not have the whole run{why}. To deliver it{how}: {command}")
 
-    def _tell(self, name: str, kind: str, text: str) -> None:
-        if kind == "trouble":
-            self._troubles[name] = text
-            self._warn(f"{name}: {text}. The run is safe on disk, and delivery is retried", f"trouble {name}")
-        elif kind == "warning":
-            self._warn(f"{name}: {text}")
-        elif (name, text) not in self._announced:
-            self._announced.add((name, text))
-            say(f"see the run on {name}: {text}")
+    def _start(self, task: Task) -> None:
+        instance, tell = self._instances[task.backend], functools.partial(self._tell, task.backend)
+        delivery = self._deliveries[task.backend] = (
+            ProcessDelivery(task, tell)
+            if instance is None
+            else ThreadDelivery(task, tell, instance, self._warn)
+        )
+        if self._is_hurried:
+            delivery.hurry()
+
+    def _tell(self, name: str, news: News) -> None:
+        match news:
+            case Trouble():
+                if name in self._moving:  # it misses the folder, which has been said
+                    return
+                self._troubles[name] = news.text
+                if news.is_shortage:
+                    self._warn.of_shortage(OSError(news.text))
+                else:
+                    self._warn(
+                        f"{name}: {news.text}. Training goes on, and delivery is retried", f"trouble {name}"
+                    )
+            case Notice():
+                self._warn(f"{name}: {news.text}")
+            case Opened():
+                if (name, news.url) not in self._announced:
+                    self._announced.add((name, news.url))
+                    say(f"see the run on {name}: {news.url}")
+            case _:
+                assert_never(news)
 
 
 def sync_command(folder: Path | str, to: str = "") -> str:

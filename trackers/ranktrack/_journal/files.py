@@ -8,11 +8,13 @@ import os
 import secrets
 import shutil
 import sys
+import tempfile
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
 
-from ranktrack._journal.lines import JOURNAL, Entry
+from ranktrack._journal.lines import JOURNAL
+from ranktrack._model.entries import ArtifactEntry, FileEntry
 from ranktrack._model.records import TrackerError
 from ranktrack._model.text import checked_path
 
@@ -25,12 +27,51 @@ def store(root: Path, name: str, write: Callable[[Path], object]) -> str:
     relative = f"{FILES}/{secrets.token_hex(6)}/{PurePosixPath(name).name}"
     target = root / relative
     try:
-        target.parent.mkdir(parents=True)
+        (root / FILES).mkdir(exist_ok=True)  # but not `root`: if that has been moved, it must not come back
+        target.parent.mkdir()
         write(target)
     except BaseException:
-        shutil.rmtree(target.parent, ignore_errors=True)
+        delete(target)
         raise
     return relative
+
+
+def delete(stored: Path) -> None:
+    shutil.rmtree(stored.parent, ignore_errors=True)
+
+
+class Staging:
+    """A temporary folder for files that the run folder cannot take yet. Any thread may store in it."""
+
+    def __init__(self) -> None:
+        self._roots: list[Path] = []  # two threads may each make one; a lock is not safe in a signal handler
+
+    def store_file(self, name: str, write: Callable[[Path], object]) -> str:
+        """As `store`, but the path is absolute."""
+        if not self._roots:
+            self._roots.append(Path(tempfile.mkdtemp(prefix="ranktrack-")).absolute())
+        root = self._roots[0]
+        return str(root / store(root, name, write))
+
+    def close(self) -> None:
+        while self._roots:
+            shutil.rmtree(self._roots.pop(), ignore_errors=True)
+
+
+def link(source: Path, target: Path, progress: Callable[[], object]) -> None:
+    """Gives a staged file or folder a second name; on another file system, a copy."""
+    if source.is_dir():
+        target.mkdir()
+        for child in source.iterdir():
+            link(child, target / child.name, progress)
+        return
+    try:
+        os.link(source, target)
+    except OSError:
+        with source.open("rb") as old, target.open("wb") as new:
+            while new.write(old.read(1 << 22)):
+                progress()
+    progress()
 
 
 def copy(source: Path, target: Path, leave_out: frozenset[Path] = frozenset()) -> None:
@@ -57,35 +98,50 @@ def _clone(source: Path, target: Path) -> bool:
     return False
 
 
-def locate(folder: Path, entry: Entry) -> Path | None:
+def locate(folder: Path, entry: FileEntry) -> Path | None:
     """The entry's file, unless it is gone or, in a folder from elsewhere, lies outside the run."""
     try:
-        path = folder / checked_path(entry["path"], "path")
-        checked_path(entry.get("name", "image"), "name")
+        path = folder / checked_path(entry.path, "path")
+        if isinstance(entry, ArtifactEntry):
+            checked_path(entry.name, "name")
     except TrackerError:
         return None
     inside = Path(os.path.realpath(path)).is_relative_to((folder / FILES).resolve())
     return path if inside and path.exists() else None
 
 
-class Superseded:
-    """Older copies of artifacts, which wait to be deleted until the backends have them."""
+def label(entry: FileEntry) -> str:
+    return entry.name if isinstance(entry, ArtifactEntry) else entry.key
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._latest: dict[str, tuple[int, Entry]] = {}
-        self._old: deque[tuple[int, Entry]] = deque()
 
-    def add(self, entry: Entry, end: int) -> None:
-        """`end` is where the artifact's entry ends in the journal."""
-        if previous := self._latest.get(entry["name"]):
-            self._old.append(previous)
-        self._latest[entry["name"]] = end, entry
+class Copies:
+    """The logged files that a run folder should hold. Older copies of an artifact wait here to be deleted."""
 
-    def delete(self, delivered: float) -> None:
-        for _ in range(len(self._old)):
-            end, entry = self._old.popleft()
+    def __init__(self, artifacts: Iterable[tuple[ArtifactEntry, int]] = ()) -> None:
+        self._latest: dict[tuple[type, str], tuple[FileEntry, int]] = {}
+        self._superseded: deque[tuple[FileEntry, int]] = deque()
+        for entry, end in artifacts:
+            self.add(entry, end)
+
+    def add(self, entry: FileEntry, end: int) -> None:
+        """`end` is where the entry ends in the journal."""
+        name = type(entry), label(entry)
+        if isinstance(entry, ArtifactEntry) and name in self._latest:
+            self._superseded.append(self._latest[name])
+        self._latest[name] = entry, end
+
+    def delete_superseded(self, folder: Path, delivered: float) -> None:
+        """Those that all backends have."""
+        for _ in range(len(self._superseded)):
+            entry, end = self._superseded.popleft()
             if end > delivered:
-                self._old.append((end, entry))
-            elif path := locate(self._folder, entry):
-                shutil.rmtree(path.parent, ignore_errors=True)
+                self._superseded.append((entry, end))
+            elif path := locate(folder, entry):
+                delete(path)
+
+    def forget_lost(self, folder: Path, *, thorough: bool) -> list[str]:
+        """The names whose latest file is gone. Unless `thorough`, only the loss of all files is noticed."""
+        if not self._latest or (not thorough and (folder / FILES).exists()):
+            return []
+        lost = [name for name, (entry, _) in self._latest.items() if not locate(folder, entry)]
+        return [label(self._latest.pop(name)[0]) for name in lost]

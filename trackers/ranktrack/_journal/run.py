@@ -7,8 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ranktrack._journal import lines, points, summary
-from ranktrack._journal.contents import Contents
+from ranktrack._journal import summary
+from ranktrack._journal.replay import Replay
+from ranktrack._model.entries import Summary
 from ranktrack._model.records import Status
 from ranktrack._runtime import say
 
@@ -16,7 +17,7 @@ from ranktrack._runtime import say
 class Run:
     """A run as it was when its folder was read. Get one from `read_run` or `list_runs`."""
 
-    def __init__(self, folder: Path, about: summary.Summary) -> None:
+    def __init__(self, folder: Path, about: Summary) -> None:
         self.dir = folder
         self.id = about.id
         self.name = about.name or about.id
@@ -30,82 +31,55 @@ class Run:
     @property
     def status(self) -> Status:
         """A run whose writer died is never "running"."""
-        return self._contents.status
+        return self._replay.status(self._writer_is_alive)
 
     @property
     def params(self) -> dict[str, Any]:
-        return self._contents.params
+        return self._replay.params
 
-    @property
+    @cached_property
     def metrics(self) -> dict[str, list[tuple[int, float]]]:
         """Each key's (step, value) pairs in order, with those that still wait for a rank."""
-        return self._contents.metrics
+        points = self._replay.points
+        return {
+            key: [pair for rows in points.of(key) for pair in rows[["step", "value"]].tolist()]
+            for key in points.steps
+        }
 
-    @property
+    @cached_property
     def console(self) -> str:
-        return self._contents.console
+        return "".join(self._replay.console())
 
-    @property
+    @cached_property
     def artifacts(self) -> dict[str, Path]:
         """The latest copy under each name."""
-        return self._contents.artifacts
+        return self._replay.artifact_paths()
 
-    @property
+    @cached_property
     def images(self) -> dict[str, list[tuple[int, Path]]]:
-        return self._contents.images
+        found = {key: list(self._replay.image_paths(key))[::-1] for key in self._replay.images}
+        return {key: images for key, images in found.items() if images}
 
     @property
     def texts(self) -> dict[str, str]:
-        return self._contents.texts
+        return self._replay.texts
 
     @property
     def provenance(self) -> dict[str, str]:
-        return self._contents.provenance
+        return self._replay.provenance
 
     @cached_property
-    def _contents(self) -> _Whole:
-        return _Whole(self.dir, self._about)
-
-
-class _Whole(Contents):
-    def __init__(self, folder: Path, about: summary.Summary) -> None:
-        super().__init__(folder)
-        self.texts: dict[str, str] = {}
-        self.metrics: dict[str, list[tuple[int, float]]] = {}
-        self._attempt: dict[str, dict[points.Place, float]] = {}
-        self._console: list[str] = []
-        alive = about.writer_is_alive(folder)  # first: a writer found dead has written all that it will
-        for entry, _, _ in lines.read(folder, skipped=say):
-            self.add(entry)
-        self._end_attempt()
-        self.console = "".join(self._console)
-        self.status = self.outcome.status(alive)
-
-    def add(self, entry: lines.Entry) -> None:
-        super().add(entry)
-        match entry["kind"]:
-            case "start":
-                self._end_attempt()
-            case "points":
-                places = points.places(entry)
-                for key, values in zip(entry["keys"], points.columns(entry), strict=True):
-                    self._attempt.setdefault(key, {}).update(zip(places, values, strict=True))
-            case "console":
-                self._console.append(entry["text"])
-            case "text":
-                self.texts[entry["name"]] = entry["text"]
-
-    def _end_attempt(self) -> None:
-        for key, values in self._attempt.items():
-            self.metrics.setdefault(key, []).extend((place[2], values[place]) for place in sorted(values))
-        self._attempt.clear()
+    def _replay(self) -> Replay:
+        # First: a writer that is found dead has written all that it will.
+        self._writer_is_alive = summary.writer_is_alive(self._about, self.dir)
+        return Replay(self.dir, skipped=say).advance()
 
 
 def read_run(folder: str | os.PathLike[str]) -> Run:
     """Read a run folder, also while it is being written. Damaged lines are skipped and named on stderr."""
     path = Path(folder).expanduser().absolute()
     run = Run(path, summary.load(path))
-    _ = run.status  # reads the journal now
+    _ = run.artifacts, run.images, run.console  # reads the journal now
     return run
 
 

@@ -17,14 +17,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ranktrack._journal.lines import Entry
 from ranktrack._journal.points import columns
-from ranktrack._model.records import TrackerError
+from ranktrack._model.entries import PointsEntry
+from ranktrack._model.records import Point, TrackerError
 
 BATCH = 100_000
 IN_MEMORY = 8 << 20
-_PLACE = np.dtype([("attempt", "i4"), ("epoch", "i4"), ("lap", "i4"), ("step", "i8"), ("visit", "i4")])
-ROW = np.dtype([*_PLACE.descr, ("us", "i8"), ("value", "f8")])
+_PLACE = np.dtype([("attempt", "i4"), ("round", "i4"), ("lap", "i4"), ("step", "i8"), ("visit", "i4")])
+ROW = np.dtype([*_PLACE.descr, ("us", "i8"), ("value", "f8"), ("whole", "?")])
 Rows = NDArray[Any]
 
 
@@ -38,16 +38,32 @@ class Points:
         self._file = tempfile.SpooledTemporaryFile(IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
-    def add(self, entry: Entry) -> None:
-        if entry["kind"] == "start":
-            self._attempt += 1
-        elif entry["kind"] == "points":
-            where = self._attempt, *entry["pass"]
-            for key, values in zip(entry["keys"], columns(entry), strict=True):
-                self._waiting[key].append((where, entry["steps"], entry["us"], values))
-                self._waiting_count += len(values) + 4  # a short list costs more than its values
-            if self._waiting_count > BATCH:
-                self.store()
+    def begin_attempt(self) -> None:
+        self._attempt += 1
+
+    def add(self, entry: PointsEntry) -> None:
+        where = self._attempt, *entry.position, entry.whole
+        for key, values in zip(entry.keys, columns(entry).tolist(), strict=True):
+            self._waiting[key].append((where, entry.steps, entry.us, values))
+            self._waiting_count += len(values) + 4  # a short list costs more than its values
+        if self._waiting_count > BATCH:
+            self.store()
+
+    def last(self) -> dict[str, tuple[int, float]]:
+        """Each key's last step and value."""
+        return {key: rows[["step", "value"]][-1].item() for key in self.steps for rows in self.of(key)}
+
+    def provisional(self) -> list[Point]:
+        """The last attempt's points that never became whole, in order."""
+        found = [
+            (row[:5], key, row[5], row[6])
+            for key in self.steps
+            for rows in self.of(key)
+            for row in rows[~rows["whole"] & (rows["attempt"] == self._attempt)].tolist()
+        ]
+        return [
+            Point(key=key, step=at[3], value=value, time=us / 1e6) for at, key, us, value in sorted(found)
+        ]
 
     def store(self) -> None:
         """Call it after the last `add`."""
@@ -55,7 +71,7 @@ class Points:
             wheres, steps, times, values = zip(*parts, strict=True)
             where = np.repeat(wheres, list(map(len, steps)), axis=0)
             rows = np.empty(len(where), ROW)
-            rows["attempt"], rows["epoch"], rows["lap"], rows["visit"] = where.T
+            rows["attempt"], rows["round"], rows["lap"], rows["visit"], rows["whole"] = where.T
             for name, lists in (("step", steps), ("us", times), ("value", values)):
                 rows[name] = np.fromiter(itertools.chain.from_iterable(lists), ROW[name], len(rows))
             ends = int(rows["step"].min()), int(rows["step"].max()), *self.steps.get(key, ())

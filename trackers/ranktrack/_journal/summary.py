@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from ranktrack._journal import lines, locks
+from ranktrack._journal.replay import Replay
+from ranktrack._model.entries import Summary
 from ranktrack._model.records import Status, TrackerError
+from ranktrack._runtime import is_shortage
 
 SUMMARY = "run.json"
 WRITER_LOCK = "writer.lock"
@@ -21,51 +23,33 @@ HEARTBEAT = 5.0
 _PRESUMED_DEAD = 60.0
 
 
-@dataclass(kw_only=True)
-class Summary:
-    format: int = lines.FORMAT
-    id: str
-    name: str | None = None
-    project: str | None = None
-    tags: list[str] = field(default_factory=list)
-    backends: list[str] = field(default_factory=list)
-    started: float
-    updated: float = 0.0
-    host: str = ""
-    world_size: int = 1
-    last_step: int | None = None
-    ended: bool = False
-    outcome: Status = "failed"
-    """The status once the run has ended, or if its writer dies now."""
-    launch: dict[str, Any] = field(default_factory=dict)
-    """Hashes by which a restarted or requeued job finds this run again."""
-
-    def save(self, folder: Path) -> None:
-        self.updated = time.time()
-        replace_file(folder / SUMMARY, json.dumps(dataclasses.asdict(self), indent=1))
-
-    def writer_is_alive(self, folder: Path) -> bool:
-        held = locks.is_held(folder / WRITER_LOCK)
-        # Some cluster file systems have no locks, or keep them to one host.
-        unsure = held is None or self.host != socket.gethostname()
-        return bool(held) or (unsure and not self.ended and time.time() - self.updated < _PRESUMED_DEAD)
-
-    def status(self, folder: Path) -> Status:
-        if self.ended:
-            return self.outcome
-        # Read again if the writer is gone: it may have ended well since this summary was loaded.
-        return "running" if self.writer_is_alive(folder) else load(folder).outcome
+def encode(run: Summary) -> bytes:
+    return json.dumps(msgspec.structs.asdict(run) | {"updated": time.time()}, indent=1).encode()
 
 
-def replace_file(path: Path, text: str) -> None:
-    """A reader sees the old text or the new one, never a part."""
+def save(run: Summary, folder: Path) -> None:
+    replace_file(folder / SUMMARY, encode(run))
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """A reader sees the old contents or the new ones, never a part."""
     draft = path.with_name(f".{path.name}.new")
-    draft.write_text(text, encoding="utf-8")
+    draft.write_bytes(data)
     draft.replace(path)
 
 
-def _from(fields: dict[str, Any]) -> Summary:
-    return Summary(**{f.name: fields[f.name] for f in dataclasses.fields(Summary) if f.name in fields})
+def writer_is_alive(run: Summary, folder: Path) -> bool:
+    held = locks.is_held(folder / WRITER_LOCK)
+    # Some cluster file systems have no locks, or keep them to one host.
+    unsure = held is None or run.host != socket.gethostname()
+    return bool(held) or (unsure and not run.ended and time.time() - run.updated < _PRESUMED_DEAD)
+
+
+def status(run: Summary, folder: Path) -> Status:
+    if run.ended:
+        return run.outcome
+    # Read again if the writer is gone: it may have ended well since this summary was loaded.
+    return "running" if writer_is_alive(run, folder) else load(folder).outcome
 
 
 def load(folder: Path) -> Summary:
@@ -75,17 +59,15 @@ def load(folder: Path) -> Summary:
     try:
         fields = json.loads((folder / SUMMARY).read_bytes())
         lines.check_format(fields["format"], folder)
-        return _from(fields)
-    except (OSError, ValueError, KeyError, TypeError):
-        changed = (folder / lines.JOURNAL).stat().st_mtime
-        summary = Summary(id=folder.name, started=changed)
-        for entry, _, _ in lines.read(folder):
-            if entry["kind"] == "start":
-                summary = _from(entry)
-            elif entry["kind"] == "end":
-                summary.ended, summary.outcome = True, entry["status"]
-        summary.updated = changed
-        return summary
+        return msgspec.convert(fields, Summary)
+    except (OSError, ValueError, KeyError, TypeError, msgspec.ValidationError) as error:
+        if is_shortage(error):
+            raise
+    replay, changed = Replay(folder).advance(), (folder / lines.JOURNAL).stat().st_mtime
+    fields = {"format": lines.FORMAT, "id": folder.name, "started": changed}
+    fields |= msgspec.structs.asdict(replay.start) if replay.start else {}
+    fields |= {"updated": changed, "ended": bool(replay.end), "outcome": replay.status(writer_is_alive=False)}
+    return msgspec.convert(fields, Summary)
 
 
 def load_all(root: Path, skipped: Callable[[str], None]) -> list[tuple[Path, Summary]]:

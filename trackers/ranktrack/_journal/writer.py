@@ -1,106 +1,327 @@
-"""Appends to a run's journal, as its only writer."""
+"""The disk thread: it takes entries without ever making the caller wait, and keeps the run folder sound."""
 
 from __future__ import annotations
 
 import contextlib
-import os
-from collections.abc import Callable
+import math
+import shutil
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
-from ranktrack._journal import lines
-from ranktrack._journal.locks import Lock
-from ranktrack._journal.summary import WRITER_LOCK
-from ranktrack._model.records import TrackerError
-from ranktrack._runtime import Wakeup, start_thread, wait_until
+from msgspec.structs import replace
 
-MAX_UNWRITTEN_BYTES = 64 << 20
-_SYNC_EVERY = 1.0
-_RESERVE = ".reserve"
+from ranktrack._journal import files, lines, summary
+from ranktrack._journal.folder import RunFolder
+from ranktrack._model.entries import ArtifactEntry, EndEntry, Entry, FileEntry, Summary
+from ranktrack._runtime import Loop, Warnings, is_shortage, wait_until
+
+MAX_WAITING_BYTES = 64 << 20
+FROZEN_AFTER = 5.0
+_CHECK_EVERY = 0.5
+_FSYNC_EVERY = 1.0
+_LINES_PER_WRITE = 256
+
+
+class Place(NamedTuple):
+    path: Path
+    moves: int
+    """How often the folder has been moved or rebuilt."""
+
+
+class _File(NamedTuple):
+    """An entry that names a file. With `write`, the file has yet to be made in the run folder."""
+
+    entry: FileEntry
+    write: Callable[[Path], object] | None = None
+    staged: Path | None = None
+    """Deleted once the run has its own copy."""
 
 
 class JournalWriter:
-    """While the disk refuses, lines wait in memory, and the file ends in at most one torn line."""
+    """Owns the run folder, and the entries that wait for it.
 
-    def __init__(self, folder: Path, warn: Callable[[str, str], None]) -> None:
-        self._folder, self._warn = folder, warn
-        folder.mkdir(parents=True, exist_ok=True)
-        self._lock = Lock(folder / WRITER_LOCK)
-        if not wait_until(self._lock.acquire, 2):  # a reader holds it for an instant to test it
-            self._lock.close()
-            raise TrackerError(
-                f"another live tracker is writing the run {folder}: finish or stop it, or use another run_id"
-            )
-        self._file = (folder / lines.JOURNAL).open("a+b", buffering=0)
-        self._unwritten = bytearray()
-        self.size = self._cut_torn_line()
-        """Where the next entry begins, counting what is not on disk yet."""
-        self.dropped = 0
-        self._wakeup = Wakeup()
-        self._syncer = start_thread("fsync", self._sync_until_closed)
-        with contextlib.suppress(OSError):
-            (folder / _RESERVE).write_bytes(os.urandom(1 << 15))  # room for the last entry on a full disk
+    One thread adds entries, and any may read the properties. All work on the folder is done by the
+    disk thread, or in `commit` if no thread can be started. While the disk refuses or does not
+    answer, entries wait in memory.
+    """
+
+    def __init__(self, folder: RunFolder, run: Summary, warn: Warnings) -> None:
+        self._folder, self._summary, self._warn = folder, run, warn
+        self.place = Place(folder.path, 0)
+        self.has_ended = False
+        """Whether the disk thread is done with the end entry."""
+        self._queue: deque[bytes | _File] = deque()
+        self._size = folder.size  # where the queue's first item goes
+        self._dequeuing = threading.RLock()  # keeps those two in step for `rescue`
+        self._added = self._handled = self._added_bytes = self._written_bytes = self._dropped = 0
+        self._saved: Summary | None = None
+        self._end: EndEntry | None = None
+        self._copies, self._delivered = files.Copies(), 0.0
+        self._busy_since, self._checked, self._synced = math.inf, time.monotonic(), 0
+        self._is_refused = self._is_closing = self._is_discarding = self._is_abandoned = False
+        self._disk, self._fsync = Loop("disk", self._turn, warn), Loop("fsync", self._fsync_turn, warn)
+
+    def start(self) -> None:
+        """Writes what has been added on this thread, and leaves the rest to the disk thread."""
+        self._disk.assist()
+        self._disk.start()
+        self._fsync.start()
 
     @property
-    def is_behind(self) -> bool:
-        return bool(self._unwritten)
+    def stalled_for(self) -> float:
+        """Seconds for which the file system has not answered."""
+        return max(0.0, time.monotonic() - self._busy_since)
 
-    def append(self, entry: lines.Entry) -> None:
-        if len(self._unwritten) > MAX_UNWRITTEN_BYTES:
-            self.dropped += 1
+    @property
+    def is_frozen(self) -> bool:
+        return self.stalled_for > FROZEN_AFTER
+
+    @property
+    def is_written(self) -> bool:
+        return self._handled == self._added or self._is_refused or self.is_frozen
+
+    def add(self, entry: Entry) -> None:
+        if self._added_bytes - self._written_bytes > MAX_WAITING_BYTES:
+            self._dropped += 1
+            self._warn(
+                f"{self.place.path} is too far behind: what is logged is lost until it catches up", "lost"
+            )
             return
         line = lines.encode(entry)
-        self._unwritten += line
-        self.size += len(line)
+        self._added_bytes += len(line)
+        self._put(line)
 
-    def write(self) -> None:
-        try:
-            while self._unwritten:
-                del self._unwritten[: os.write(self._file.fileno(), self._unwritten)]
-        except OSError as error:
+    def add_file(self, entry: FileEntry, write: Callable[[Path], object] | None = None) -> None:
+        """With `write`, the file is first made in the run folder, under the name that ends `entry.path`."""
+        self._put(_File(entry, write))
+
+    def add_staged(self, entry: FileEntry, *, keep: bool) -> None:
+        """For an entry whose path is absolute. Unless `keep`, the file is moved."""
+        source = Path(entry.path)
+        self._put(_File(entry, lambda to: files.link(source, to, self._progress), None if keep else source))
+
+    def take_over(self, artifacts: Iterable[tuple[ArtifactEntry, int]]) -> None:
+        """Earlier attempts' artifacts, to be deleted when superseded. Call it before any `add_file`."""
+        self._copies = files.Copies(artifacts)
+
+    def save_summary(self, run: Summary) -> None:
+        self._summary = run
+        self._added += 1
+
+    def end(self, entry: EndEntry, run: Summary) -> None:
+        self._end = entry
+        self.save_summary(run)
+
+    def commit(self, delivered: float) -> None:
+        """`delivered` is how far all of the run's backends have confirmed the journal."""
+        self._delivered = delivered
+        if self._handled != self._added:
+            self._disk.wake()
+        self._disk.assist()
+        if self.is_frozen:
             self._warn(
-                f"cannot write to {self._folder}: {error.strerror}. Training goes on, "
-                f"and up to {MAX_UNWRITTEN_BYTES >> 20} MiB wait in memory for room",
-                "disk",
+                f"{self.place.path} has not answered for {FROZEN_AFTER:.0f} s: its file system is frozen or "
+                f"overloaded. Training goes on, and up to {MAX_WAITING_BYTES >> 20} MiB wait in memory, "
+                "neither stored nor delivered",
+                "frozen",
             )
 
-    def _sync_until_closed(self) -> None:
-        """Makes what is written survive the node. A large checkpoint can hold fsync up for seconds."""
-        synced = 0
-        with contextlib.suppress(OSError), (self._folder / lines.JOURNAL).open("rb") as file:
-            while True:
-                is_last, size = self._file.closed, os.fstat(file.fileno()).st_size
-                if size != synced:
-                    os.fsync(file.fileno())
-                    synced = size
-                if is_last:
+    def close(self, timeout: float, *, discard: bool = False) -> bool:
+        """Returns whether the folder was closed in time. If not, it is closed when the disk answers."""
+        self._is_discarding, self._is_closing = discard, True
+        self._disk.wake()
+        self._disk.assist()
+        wait_until(lambda: self._disk.has_ended or self.is_frozen, timeout)
+        return self._disk.has_ended
+
+    def rescue(self, subfolders: Iterable[str]) -> JournalWriter:
+        """Gives up on a frozen folder. Returns the writer of a temporary copy, which has all that waited."""
+        with self._dequeuing:
+            self._is_abandoned = True
+            size, waiting = self._size, list(self._queue)
+        old = self._folder
+        path = Path(tempfile.mkdtemp(prefix="ranktrack-")) / old.path.name
+        writer = JournalWriter(old.copy(path, size), self._summary, self._warn)
+        writer._inherit(self, waiting)
+        writer.start()  # before the files, which may take longer than there is time
+        for name in subfolders:
+            with contextlib.suppress(OSError):
+                shutil.copytree(old.path / name, path / name, dirs_exist_ok=True)
+        return writer
+
+    def _inherit(self, old: JournalWriter, waiting: Iterable[bytes | _File]) -> None:
+        self._queue.extend(waiting)
+        self._end, self._dropped, self.place = (
+            old._end,
+            old._dropped,
+            Place(self.place.path, old.place.moves + 1),
+        )
+
+    def _put(self, item: bytes | _File) -> None:
+        self._queue.append(item)
+        self._added += 1
+
+    # The disk thread.
+
+    def _turn(self) -> float | None:
+        added, end, run, is_last = self._added, self._end, self._summary, self._is_closing
+        self._progress()
+        try:
+            if not (self._is_discarding or self._is_abandoned):
+                with self._warn.on_error("writing the run folder"):
+                    self._work(end, run, check=is_last or added != self._handled)
+            if is_last or self._is_abandoned:
+                with self._warn.on_error("closing the run folder"):
+                    self._close_folder()
+                return None
+        finally:
+            self._busy_since, self._handled = math.inf, added
+        return _CHECK_EVERY
+
+    def _progress(self) -> None:
+        self._busy_since = time.monotonic()
+
+    def _work(self, end: EndEntry | None, run: Summary, *, check: bool) -> None:
+        is_due = time.monotonic() - self._checked >= _CHECK_EVERY
+        if is_due:
+            self._checked = time.monotonic()
+        if is_due and not self.has_ended:
+            with contextlib.suppress(OSError):
+                self._folder.touch()
+        if is_due or check:
+            with contextlib.suppress(OSError):  # the next turn tries again
+                self._check_folder()
+        self._is_refused = not self._try(self._write_queue)
+        if self._is_abandoned:
+            return
+        if end and not self.has_ended:
+            self._write_end(end)
+        if not self._queue:  # or the journal on disk might name only a deleted copy
+            self._copies.delete_superseded(self._folder.path, self._delivered)
+        if run is not self._saved and not (run.ended and not self.has_ended):
+            with contextlib.suppress(OSError):  # the journal reports a full disk
+                summary.save(run, self._folder.path)
+                self._saved = run
+
+    def _try(self, write: Callable[[], object]) -> bool:
+        try:
+            write()
+        except OSError as error:
+            if is_shortage(error):
+                self._warn.of_shortage(error)
+            else:
+                self._warn(
+                    f"cannot write to {self._folder.path}: {error.strerror}. Training goes on, "
+                    f"and up to {MAX_WAITING_BYTES >> 20} MiB wait in memory for room",
+                    "disk",
+                )
+            return False
+        return True
+
+    def _write_queue(self) -> None:
+        for _ in range(len(self._queue)):
+            if self._is_abandoned or not self._queue:
+                return
+            self._progress()
+            if isinstance(first := self._queue[0], _File):
+                self._write_file(first)
+                continue
+            batch = []
+            for index in range(min(len(self._queue), _LINES_PER_WRITE)):
+                if not isinstance(line := self._queue[index], bytes):
+                    break
+                batch.append(line)
+            data = b"".join(batch)
+            written = self._folder.append(data)
+            self._written_bytes += written
+            self._dequeue(len(batch) if written == len(data) else data.count(b"\n", 0, written))
+
+    def _write_file(self, file: _File) -> None:
+        entry = file.entry
+        if file.write:
+            try:
+                entry = replace(entry, path=files.store(self._folder.path, entry.path, file.write))
+            except OSError as error:
+                self._warn(f"could not keep {files.label(entry)!r}: {error}. Training goes on")
+                self._dequeue(1)
+                return
+            with self._dequeuing:
+                self._queue[0] = _File(entry)
+                if self._is_abandoned:
                     return
-                self._wakeup.sleep(_SYNC_EVERY)
+            if file.staged:
+                files.delete(file.staged)
+        self._folder.append(lines.encode(entry))
+        self._dequeue(1)
+        self._copies.add(entry, self._size)
 
-    def end(self, entry: lines.Entry) -> None:
-        """Write the last entry, giving up what the disk has still not taken to make room for it."""
-        self.write()
-        with contextlib.suppress(OSError):
-            self.dropped += self._unwritten.count(b"\n")
-            self._unwritten.clear()
-            self.size = self._cut_torn_line()
-            (self._folder / _RESERVE).unlink()
-        self.append({**entry, "dropped": self.dropped})
-        self.write()
+    def _dequeue(self, count: int) -> None:
+        with self._dequeuing:
+            self._size = self._folder.size
+            for _ in range(count):
+                self._queue.popleft()
 
-    def close(self) -> None:
-        self._file.close()
-        self._lock.close()
-        self._wakeup.wake()
-        wait_until(lambda: not self._syncer.is_alive(), 1)
+    def _write_end(self, end: EndEntry) -> None:
+        """What the disk has still not taken is given up, to make room for the last entry."""
+        run, dropped = self._summary, self._dropped + len(self._queue)
+        if dropped:
+            self._warn(f"{dropped} journal entries found no room on the disk, and are lost")
+        self._dequeue(len(self._queue))
+        is_drafted = self._try(lambda: self._folder.release_reserve(run))
+        self._try(lambda: self._folder.append(lines.encode(replace(end, dropped=dropped))))
+        if is_drafted:
+            with contextlib.suppress(OSError):
+                self._folder.publish_last_summary()
+                self._saved = run
+        self.has_ended = True
+        self._fsync.wake()
 
-    def _cut_torn_line(self) -> int:
-        size = end = self._file.seek(0, os.SEEK_END)
-        while end:
-            start = max(0, end - (1 << 16))
-            newline = os.pread(self._file.fileno(), end - start, start).rfind(b"\n")
-            end = start + newline + 1
-            if newline >= 0:
-                break
-        if end < size:
-            self._file.truncate(end)
-        return end
+    def _check_folder(self) -> None:
+        folder, was_at = self._folder, self._folder.path
+        if folder.mend_if_cut():
+            self._warn(f"the journal in {was_at} was cut short while the run was live: that part is lost")
+        if not folder.is_in_place:
+            if folder.follow_move():
+                self._warn(f"the run folder {was_at} was moved. The run goes on in {folder.path}")
+            else:
+                self._rebuild()
+            self.place = Place(self._folder.path, self.place.moves + 1)
+        if lost := self._copies.forget_lost(self._folder.path, thorough=folder is not self._folder):
+            some = ", ".join(map(repr, lost[:10])) + f" and {len(lost) - 10} more" * (len(lost) > 10)
+            self._warn(f"logged files were deleted from {was_at}, and are lost: {some}")
+
+    def _rebuild(self) -> None:
+        old = self._folder
+        gone = f"the run folder {old.path}, or a part of it, was deleted or replaced while the run was live"
+        try:
+            self._folder = old.rebuilt(self._progress)
+        except OSError as error:
+            self._warn(f"{gone}, and cannot be made again ({error.strerror}): the run is not on disk")
+            raise
+        old.close()
+        self._saved, self._synced = None, 0
+        if self.has_ended:
+            self._folder.drop_reserve()
+        self._warn(f"{gone}. Its journal is restored whole, and the run goes on in {self._folder.path}")
+
+    def _close_folder(self) -> None:
+        if self._is_discarding:
+            self._folder.remove()
+            return
+        self._fsync.wake()
+        wait_until(lambda: not self._fsync.has_thread, 1)
+        self._folder.close()
+
+    def _fsync_turn(self) -> float | None:
+        """Makes what is written survive the node. A large checkpoint can hold fsync up for seconds."""
+        is_last, size = self.has_ended or self._is_closing or self._is_abandoned, self._folder.size
+        if size != self._synced and not self._is_discarding:
+            with contextlib.suppress(OSError):
+                self._folder.fsync()
+                self._synced = size
+        return None if is_last else _FSYNC_EVERY

@@ -2,33 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
-from typing import Any
-
+from ranktrack._model.entries import Cause
 from ranktrack._model.records import Status
 
 SIGNAL_WINDOW = 120.0
 """An end this soon after a signal that the program handled is put down to that signal."""
-
-
-@dataclass(frozen=True)
-class Cause:
-    """Why a rank ended, or, if `handled`, a signal that it may yet survive."""
-
-    status: Status
-    text: str
-    time: float
-    rank: int = 0
-    handled: bool = False
-
-    def as_entry(self) -> dict[str, Any]:
-        """For the mailbox and the journal."""
-        return {"kind": "cause", **asdict(self)}
-
-    @classmethod
-    def from_entry(cls, entry: Mapping[str, Any]) -> Cause:
-        return cls(*(entry[field.name] for field in fields(cls)))
 
 
 class Verdict:

@@ -69,3 +69,55 @@ class Cause(Tagged, tag="cause", frozen=True):
 
 
 Logged = ParamsEntry | ProvenanceEntry | ConsoleEntry | TextEntry | ArtifactEntry | ImageEntry | Cause
+
+
+class Summary(msgspec.Struct, frozen=True, kw_only=True):
+    """What a list of runs needs to know of one: the fields of run.json."""
+
+    format: int
+    id: str
+    name: str | None = None
+    project: str | None = None
+    tags: list[str] = []
+    backends: list[str] = []
+    started: float
+    updated: float = 0.0
+    host: str = ""
+    world_size: int = 1
+    last_step: int | None = None
+    ended: bool = False
+    outcome: Status = "failed"
+    """The status once the run has ended, or if its writer dies now."""
+    launch: dict[str, Any] = {}
+    """Hashes by which a restarted or requeued job finds this run again."""
+
+
+class StartEntry(Summary, tag_field="kind", tag="start", frozen=True, kw_only=True):
+    """Begins an attempt. A resumed run has several."""
+
+    time: float
+
+
+class PointsEntry(Tagged, tag="points", frozen=True):
+    """A table of keys by steps."""
+
+    whole: bool
+    position: tuple[int, int, int] = msgspec.field(name="pass")
+    """Round, lap and visit, as in a `Block`."""
+    keys: tuple[str, ...]
+    steps: list[int]
+    us: list[int]
+    """When each step's first value was logged, in microseconds."""
+    values: bytes
+    """Little-endian float64: all steps of the first key, then of the second, and so on."""
+
+
+class EndEntry(Tagged, tag="end", frozen=True):
+    status: Status
+    time: float
+    dropped: int = 0
+    """How many entries found no room, on the disk or in memory."""
+
+
+FileEntry = ArtifactEntry | ImageEntry
+Entry = StartEntry | PointsEntry | EndEntry | Logged

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from ranktrack import TrackerError, list_runs, make_tracker, read_run
 from ranktrack._journal import lines
+from ranktrack._model.entries import ArtifactEntry
 from tests.support.jobs import require, require_namespaces
 from tests.support.runs import the_run
 
@@ -108,7 +109,7 @@ def test_a_journal_from_elsewhere_cannot_point_outside_its_folder(folder):
     (folder / "files" / "link").symlink_to(Path("private").absolute())
     with (folder / lines.JOURNAL).open("ab") as journal:
         for path in ("../../private", str(Path("private").absolute()), "files/link"):
-            journal.write(lines.encode({"kind": "artifact", "name": "stolen", "path": path, "time": 0}))
+            journal.write(lines.encode(ArtifactEntry("stolen", path, 0)))
     assert list(the_run().artifacts) == ["model.pt"]
 
 

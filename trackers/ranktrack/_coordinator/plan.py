@@ -1,0 +1,84 @@
+"""Which run is wanted, and opening its folder."""
+
+from __future__ import annotations
+
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from ranktrack._journal import lines, summary
+from ranktrack._journal.folder import RunFolder, lock_new, wait_for_lock
+from ranktrack._model.entries import Summary
+from ranktrack._model.records import Backend, TrackerError
+from ranktrack._runtime import is_shortage
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    root: Path
+    run_id: str
+    name: str | None
+    project: str | None
+    tags: Sequence[str]
+    backends: Mapping[str, Backend | None]
+    """None for a backend that is given by its name."""
+    options: Mapping[str, Mapping[str, Any]]
+    mode: str
+    finish_timeout: float
+    launch: Mapping[str, Any]
+    """From `resume.launch_marks`."""
+
+
+def open_run(plan: RunPlan, world_size: int, *, tentative: bool) -> tuple[RunFolder, Summary]:
+    """Makes the run, or continues the one with its id. After an error nothing is left open."""
+    path = plan.root / plan.run_id
+    try:
+        path, lock = lock_new(path) if tentative else (path, wait_for_lock(path))
+        try:
+            run = _new_summary(plan, path.name, world_size)
+            if (path / lines.JOURNAL).exists():  # only now: a tentative run may have been there until now
+                run = _continued(summary.load(path), run)
+        except BaseException:
+            lock.close()
+            raise
+        return RunFolder(path, lock), run
+    except OSError as error:
+        if is_shortage(error):
+            raise
+        raise TrackerError(
+            f"cannot create the run folder {path}: {error.strerror}. "
+            "Choose another place with dir= or RANKTRACK_DIR"
+        ) from error
+
+
+def _new_summary(plan: RunPlan, run_id: str, world_size: int) -> Summary:
+    return Summary(
+        format=lines.FORMAT,
+        id=run_id,
+        name=plan.name,
+        project=plan.project,
+        tags=list(plan.tags),
+        backends=[name for name, instance in plan.backends.items() if instance is None],
+        started=time.time(),
+        host=socket.gethostname(),
+        world_size=world_size,
+        launch=dict(plan.launch),
+    )
+
+
+def _continued(old: Summary, new: Summary) -> Summary:
+    return replace(
+        new,
+        id=old.id,
+        name=new.name or old.name,
+        project=old.project or new.project,  # on a backend, another project would be another run
+        tags=list(dict.fromkeys(old.tags + new.tags)),
+        backends=list(dict.fromkeys(old.backends + new.backends)),
+        started=old.started,
+        last_step=old.last_step,
+    )

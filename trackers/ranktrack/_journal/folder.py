@@ -1,0 +1,209 @@
+"""A run folder as its only writer holds it. Any call here may block on the disk."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ranktrack._journal import summary
+from ranktrack._journal.lines import JOURNAL, is_at
+from ranktrack._journal.locks import Lock
+from ranktrack._journal.summary import SUMMARY, WRITER_LOCK
+from ranktrack._model.entries import Summary
+from ranktrack._model.records import TrackerError
+
+_RESERVE = ".reserve"
+_TENTATIVE = b"tentative"
+_WAIT_FOR_READER, _WAIT_FOR_TENTATIVE = 2.0, 30.0
+_CHUNK = 1 << 20
+
+
+class RunFolder:
+    """Owns the writer's lock and the open journal. Once it is made, only the disk thread changes it."""
+
+    def __init__(self, path: Path, lock: Lock) -> None:
+        self.path, self._lock = path, lock
+        with contextlib.ExitStack() as stack:
+            stack.callback(lock.close)
+            self._reserve = _open(path / _RESERVE, stack)
+            self._journal = _open(path / JOURNAL, stack)
+            self.size = self._cut_torn_line()
+            """Where the journal's last whole line ends."""
+            self._opened = stack.pop_all()
+        with contextlib.suppress(OSError):
+            os.write(self._reserve, os.urandom(1 << 15))  # random, or the file system might compress it
+
+    @classmethod
+    def claim(cls, path: Path) -> RunFolder:
+        """Make the folder, or take over the one that is there."""
+        return cls(path, wait_for_lock(path))
+
+    def append(self, lines: bytes) -> int:
+        """Returns how many bytes of whole lines the disk took. The next call overwrites a torn rest."""
+        written = 0
+        try:
+            while written < len(lines):
+                written += os.pwrite(self._journal, memoryview(lines)[written:], self.size + written)
+        except OSError:
+            if not (written := lines.rfind(b"\n", 0, written) + 1):
+                raise
+        self.size += written
+        return written
+
+    def fsync(self) -> None:
+        """For any thread."""
+        os.fsync(self._journal)
+
+    def touch(self) -> None:
+        """The smallest write, by which a frozen file system shows even while nothing is logged."""
+        os.utime(self._reserve)
+
+    def release_reserve(self, run: Summary) -> None:
+        """Frees room for the last entry, and drafts the last summary without a new block or descriptor."""
+        os.ftruncate(self._journal, self.size)
+        os.ftruncate(self._reserve, os.pwrite(self._reserve, summary.encode(run), 0))
+
+    def publish_last_summary(self) -> None:
+        (self.path / _RESERVE).replace(self.path / SUMMARY)
+
+    def drop_reserve(self) -> None:
+        (self.path / _RESERVE).unlink()
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def remove(self) -> None:
+        """All at once, so that a process that waits for the lock finds no remains."""
+        trash = self.path.with_name(f".discarded-{secrets.token_hex(6)}")
+        trash.mkdir()
+        self.path.rename(trash / "run")  # one level down, where no listing looks
+        self.close()
+        shutil.rmtree(trash, ignore_errors=True)
+
+    @property
+    def is_in_place(self) -> bool:
+        return is_at(self._journal, self.path / JOURNAL) and self._lock.is_at(self.path / WRITER_LOCK)
+
+    def mend_if_cut(self) -> bool:
+        """If someone has shortened the journal, the gap becomes one damaged line, and offsets stay valid."""
+        is_cut = os.fstat(self._journal).st_size < self.size
+        if is_cut:
+            os.pwrite(self._journal, b"\n", self.size - 1)
+        return is_cut
+
+    def follow_move(self) -> bool:
+        """If the whole folder has been renamed, takes its new path."""
+        import psutil  # slow to import
+
+        for file in psutil.Process().open_files():
+            path = Path(file.path).parent
+            if is_at(self._journal, path / JOURNAL) and self._lock.is_at(path / WRITER_LOCK):
+                self.path = path
+                return True
+        return False
+
+    def rebuilt(self, progress: Callable[[], object]) -> RunFolder:
+        """The folder made again from the open journal: in its place, unless something else is there now."""
+        if self._lock.is_at(self.path / WRITER_LOCK):
+            self._lock.close()
+        with contextlib.suppress(FileExistsError):  # a file has taken its name
+            if lock := _try_lock(self.path):
+                with contextlib.ExitStack() as stack:
+                    stack.callback(lock.close)
+                    if self._begins_with(self.path / JOURNAL):
+                        self._copy_journal(self.path, self.size, progress)
+                        stack.pop_all()
+                        return RunFolder(self.path, lock)
+        return self.copy(_beside(self.path), self.size, progress)
+
+    def copy(self, path: Path, size: int, progress: Callable[[], object] = lambda: None) -> RunFolder:
+        """A new folder with the journal's first `size` bytes. For any thread."""
+        path.mkdir(parents=True)
+        self._copy_journal(path, size, progress)
+        return RunFolder.claim(path)
+
+    def _copy_journal(self, folder: Path, size: int, progress: Callable[[], object]) -> None:
+        draft = folder / f".{JOURNAL}.new"
+        with draft.open("wb") as file:
+            for start in range(0, size, _CHUNK):
+                file.write(os.pread(self._journal, min(_CHUNK, size - start), start))
+                progress()
+        draft.replace(folder / JOURNAL)
+
+    def _begins_with(self, other: Path) -> bool:
+        """Whether `other` holds nothing that the journal lacks, as when a backup was put in its place."""
+        with contextlib.suppress(FileNotFoundError), other.open("rb") as file:
+            while chunk := file.read(_CHUNK):
+                if chunk != os.pread(self._journal, len(chunk), file.tell() - len(chunk)):
+                    return False
+        return True
+
+    def _cut_torn_line(self) -> int:
+        size = end = os.fstat(self._journal).st_size
+        while end:
+            start = max(0, end - (1 << 16))
+            newline = os.pread(self._journal, end - start, start).rfind(b"\n")
+            end = start + newline + 1
+            if newline >= 0:
+                break
+        if end < size:
+            os.ftruncate(self._journal, end)
+        return end
+
+
+def wait_for_lock(path: Path) -> Lock:
+    """A reader holds the lock for an instant to test it, and a tentative run until it knows its rank."""
+    began = time.monotonic()
+    while not (lock := _try_lock(path)):
+        with contextlib.suppress(FileNotFoundError):
+            is_tentative = (path / WRITER_LOCK).read_bytes() == _TENTATIVE
+            if time.monotonic() - began > (_WAIT_FOR_TENTATIVE if is_tentative else _WAIT_FOR_READER):
+                raise TrackerError(
+                    f"another live tracker is writing the run {path}: "
+                    "finish or stop it, or use another run_id"
+                )
+        time.sleep(0.01)
+    lock.write(b"")
+    return lock
+
+
+def lock_new(path: Path) -> tuple[Path, Lock]:
+    """For a tentative run: `path` if nobody has it, or else a new folder beside it."""
+    free = path
+    while True:
+        if not free.exists() and (lock := _try_lock(free)):
+            if not (free / JOURNAL).exists():
+                lock.write(_TENTATIVE)
+                return free, lock
+            lock.close()
+        free = _beside(path)
+
+
+def _try_lock(folder: Path) -> Lock | None:
+    for is_last_try in (False, False, True):
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = Lock(folder / WRITER_LOCK)
+            break
+        except (FileNotFoundError, FileExistsError):  # a tentative run, or its root, is just being removed
+            if is_last_try:
+                raise
+    if lock.acquire() and lock.is_at(folder / WRITER_LOCK):
+        return lock
+    lock.close()
+    return None
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f"{path.name}-{secrets.token_hex(3)}")
+
+
+def _open(path: Path, stack: contextlib.ExitStack) -> int:
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    stack.callback(os.close, descriptor)
+    return descriptor
