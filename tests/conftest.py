@@ -11,6 +11,7 @@ from hypothesis import settings
 from tests.support.isolation import isolate
 from tests.support.jobs import ROOT, Jobs
 from tests.support.ledger import Ledger
+from tests.support.nodes import joined_nodes
 from tests.support.ranks import Ranks
 
 isolate(os.environ)
@@ -43,6 +44,12 @@ def ranks(tmp_path):
     started = Ranks(tmp_path)
     yield started
     started.clean_up()
+
+
+@pytest.fixture
+def two_nodes(jobs):
+    with joined_nodes(jobs) as prefixes:
+        yield prefixes
 
 
 @pytest.fixture

@@ -14,19 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ranktrack import TrackerError
-
-# The variables for rank, world size, local rank and ranks per node. Inner launchers come first,
-# because torchrun and mpirun inherit the variables of an srun around them.
-_LAUNCHERS = (
-    ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
-    tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
-    tuple(f"MV2_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
-    tuple(f"JSM_NAMESPACE_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
-    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
-)
-_WITHOUT_A_SIZE = ("PMI_ID", "PALS_RANKID", "PMIX_RANK")
-_BATCH_STEPS = 0xFFFFFFF0  # Slurm's ids from here on are pseudo-steps, with one process
+from ranktrack._model import launchers
 
 
 class Place(NamedTuple):
@@ -37,25 +25,26 @@ class Place(NamedTuple):
 
 
 def find_place(environ: Mapping[str, str]) -> Place:
-    for rank, size, local_rank, local_size in _LAUNCHERS:
+    found = list(launchers.present(environ))
+    for launcher in found:
+        rank, size = launcher.rank, launcher.size
+        local_rank, local_size = launcher.local_rank, launcher.ranks_per_node
+        if not (size and local_rank and local_size and size in environ):
+            continue
         # `srun --mpi=pmi2` sets PMI_RANK without the local variables; Slurm's own row has them.
         if rank == "PMI_RANK" and local_rank not in environ and "SLURM_STEP_NUM_TASKS" in environ:
             continue
-        step = environ.get("SLURM_STEP_ID", "")
-        if rank == "SLURM_PROCID" and step.isdecimal() and int(step) >= _BATCH_STEPS:
-            continue
-        if environ.get(rank, "").strip() not in ("", "-1") and size in environ:
-            try:
-                counts = environ.get(local_size, "1").split(",")  # Slurm writes "4(x2),3"
-                most = max(int(count.partition("(")[0]) for count in counts)
-                return Place(int(environ[rank]), int(environ[size]), int(environ.get(local_rank, 0)), most)
-            except ValueError as error:
-                names = ", ".join((rank, size, local_rank, local_size))
-                raise TrackerError(f"{names} must be whole numbers: {error}") from None
-    for rank in _WITHOUT_A_SIZE:
-        if environ.get(rank, "").strip() not in ("", "0"):  # or each process would train alone
+        try:
+            counts = environ.get(local_size, "1").split(",")  # Slurm writes "4(x2),3"
+            most = max(int(count.partition("(")[0]) for count in counts)
+            return Place(int(environ[rank]), int(environ[size]), int(environ.get(local_rank, 0)), most)
+        except ValueError as error:
+            names = ", ".join((rank, size, local_rank, local_size))
+            raise TrackerError(f"{names} must be whole numbers: {error}") from None
+    for launcher in found:
+        if not launcher.local_rank and environ[launcher.rank].strip() != "0":  # or each would train alone
             raise TrackerError(
-                f"{rank} is set, but process_group cannot join that launcher: "
+                f"{launcher.rank} is set, but process_group cannot join that launcher: "
                 "set RANK, WORLD_SIZE, LOCAL_RANK and LOCAL_WORLD_SIZE from its variables."
             )
     return Place()

@@ -2,12 +2,11 @@
 
 import os
 import sys
-import uuid
 
 import pytest
 
 from ranktrack import list_runs
-from tests.support.jobs import free_port, require_namespaces, require_program, torchrun, until
+from tests.support.jobs import free_port, require_program, torchrun, until
 from tests.support.runs import the_run
 from tests.support.slurm import in_slurm
 
@@ -50,24 +49,6 @@ def test_no_launcher(jobs):
 def test_torchrun(jobs):
     assert "ranktrack:" not in jobs.run(*torchrun(), jobs.script(SCRIPT)).output
     check(the_run())
-
-
-@pytest.fixture
-def two_nodes(jobs):
-    """Two network namespaces joined by a cable, as the command prefix of each."""
-    require_namespaces()
-    names = [f"rt{uuid.uuid4().hex[:8]}" for _ in range(2)]
-    try:
-        for name in names:
-            jobs.run("ip", "netns", "add", name)
-        jobs.run(*f"ip -n {names[0]} link add eth0 type veth peer name eth0 netns {names[1]}".split())
-        for index, name in enumerate(names, 1):
-            for command in (f"addr add 10.77.0.{index}/24 dev eth0", "link set eth0 up", "link set lo up"):
-                jobs.run("ip", "-n", name, *command.split())
-        yield [["ip", "netns", "exec", name] for name in names]
-    finally:
-        for name in names:
-            jobs.run("ip", "netns", "delete", name, check=False)
 
 
 def test_two_nodes_that_share_no_folder_and_both_have_local_rank_zero(jobs, two_nodes, tmp_path):
@@ -141,6 +122,31 @@ def test_srun_and_srun_torchrun_and_sbatch_without_srun(jobs):
     in_slurm(jobs, script, env=INIT)
     for run, ranks in zip(list_runs(), [2, 2, 1], strict=True):
         check(run, ranks)
+
+
+FABRIC = """
+    import lightning as L
+    from ranktrack import make_tracker
+
+    with make_tracker(params={"lr": 0.1}) as tracker:
+        fabric = L.Fabric(accelerator="cpu", devices=2)
+        fabric.launch()
+        rank = fabric.global_rank
+        assert (tracker.rank, tracker.world_size) == (rank, 2)
+        tracker.log_metrics({"a": 1 + 4 * rank}, 0, weight=30 - 20 * rank)
+        print("reduced", tracker.all_reduce()["a"])
+"""
+
+
+def test_fabric_launches_two_ranks_after_the_tracker_inside_sruns_shell(jobs):
+    jobs.script(FABRIC)
+    in_slurm(jobs, "srun -n 1 -c 2 bash -c 'python script.py'")  # Lightning knows a shell by the job's name
+    check(the_run())
+
+
+def test_fabric_launches_two_ranks_after_the_tracker_where_rank_is_the_node(jobs):
+    jobs.python(FABRIC, env={"RANK": 0, "WORLD_SIZE": 1})
+    check(the_run())
 
 
 @pytest.mark.parametrize("run_id", [None, "same"])

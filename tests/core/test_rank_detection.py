@@ -8,6 +8,11 @@ from tests.support.jobs import until
 from tests.support.runs import the_run
 
 STEP = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_ID": "0"}
+SHELL = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1", "SLURM_STEP_ID": "0", "SLURM_LOCALID": "0"}
+
+
+def lightning(local_rank, node, world_size):
+    return {"LOCAL_RANK": str(local_rank), "NODE_RANK": str(node), "WORLD_SIZE": str(world_size)}
 
 
 @pytest.fixture
@@ -35,12 +40,44 @@ def variables(monkeypatch):
         ({**STEP, "OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "4"}, 0, 4),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "2"}, 0, 1),
         ({**STEP, "SLURM_PROCID": "0", "SLURM_STEP_ID": "4294967290"}, 0, 1),
+        ({**STEP, "SLURM_LOCALID": "1", "LOCAL_RANK": "0"}, 1, 2),
+        ({**STEP, "SLURM_LOCALID": "1", "LOCAL_RANK": "1"}, 1, 2),
+        ({**STEP, "SLURM_LOCALID": "1", **lightning(0, 0, 2)}, 1, 2),
+        ({**STEP, "SLURM_LOCALID": "1", **lightning(1, 0, 2)}, 1, 2),
+        ({**STEP, "SLURM_LOCALID": "0", **lightning(0, 1, 2)}, 1, 2),
+        ({**STEP, "LOCAL_RANK": "first"}, 1, 2),
+        ({**SHELL, "LOCAL_RANK": "0"}, 0, 1),
+        ({**SHELL, "WORLD_SIZE": "2"}, 0, 1),
+        ({"RANK": "3", **lightning(1, 1, 4)}, 3, 4),
+        ({"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "3"}, 0, 1),
+        ({"RANK": "1", **lightning(1, 1, 4), "TORCHELASTIC_RUN_ID": "none"}, 1, 4),
     ],
 )
 def test_each_launchers_variables_give_the_global_rank(variables, given, rank, world_size):
     variables(given)
     tracker = make_tracker("disabled")
     assert (tracker.rank, tracker.world_size, tracker.is_writer) == (rank, world_size, rank == 0)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        pytest.param({**SHELL, **lightning(1, 0, 2)}, id="srun's shell"),
+        pytest.param({**SHELL, **lightning(0, 0, 2)}, id="srun's shell, the parent"),
+        pytest.param({**SHELL, "LOCAL_RANK": "1"}, id="srun's shell, only a local rank"),
+        pytest.param({**STEP, "SLURM_PROCID": "0", **lightning(1, 0, 2)}, id="srun's shell with two tasks"),
+        pytest.param({**STEP, **lightning(0, 1, 4)}, id="a task per node"),
+        pytest.param({**STEP, "PMIX_RANK": "1", **lightning(1, 1, 4)}, id="a task per node, with PMIx"),
+        pytest.param({"OMPI_COMM_WORLD_RANK": "0", **lightning(1, 0, 2)}, id="mpirun"),
+        pytest.param({"PALS_RANKID": "2", **lightning(1, 2, 6)}, id="a launcher without a size"),
+        pytest.param({"RANK": "0", **lightning(1, 0, 4)}, id="RANK is the first node"),
+        pytest.param({"RANK": "1", **lightning(1, 1, 4)}, id="RANK is the second node"),
+    ],
+)
+def test_a_rank_that_was_inherited_through_an_inner_launcher_is_not_believed(variables, given):
+    variables(given)
+    with pytest.raises(TrackerError, match="pass rank="):
+        _ = make_tracker("disabled").rank
 
 
 @pytest.mark.parametrize(

@@ -2,23 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
 
 from ranktrack._model.records import TrackerError
 
-# Launcher, rank, world size. The first whose rank is set wins: torchrun may itself run under the others.
-_FAMILIES = (
-    ("torchrun or compatible", "RANK", "WORLD_SIZE"),
-    ("Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("MVAPICH2", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
-    ("jsrun", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"),
-    ("MPICH or Intel MPI", "PMI_RANK", "PMI_SIZE"),
-    ("MPICH or Intel MPI", "PMI_ID", "PMI_SIZE"),
-    ("Cray PALS", "PALS_RANKID", None),
-    ("PMIx", "PMIX_RANK", None),
-    ("Slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+
+@dataclass(frozen=True)
+class Launcher:
+    """A launcher's name, and the names of the variables that it sets."""
+
+    name: str
+    rank: str
+    size: str | None = None
+    local_rank: str | None = None
+    ranks_per_node: str | None = None
+
+
+def _prefixed(name: str, prefix: str) -> Launcher:
+    return Launcher(name, *(f"{prefix}_{part}" for part in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")))
+
+
+_TORCHRUN = Launcher("torchrun or compatible", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+_SLURM = Launcher(
+    "Slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"
+)
+# Inner launchers come first, because torchrun and mpirun inherit the variables of an srun around them.
+_LAUNCHERS = (
+    _TORCHRUN,
+    _prefixed("Open MPI", "OMPI_COMM_WORLD"),
+    _prefixed("MVAPICH2", "MV2_COMM_WORLD"),
+    _prefixed("jsrun", "JSM_NAMESPACE"),
+    Launcher("MPICH or Intel MPI", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    Launcher("MPICH or Intel MPI", "PMI_ID", "PMI_SIZE"),
+    Launcher("Cray PALS", "PALS_RANKID"),
+    Launcher("PMIx", "PMIX_RANK"),
+    _SLURM,
 )
 _BATCH_STEPS = 0xFFFFFFF0  # Slurm's ids from here on are the batch, extern and interactive pseudo-steps
 
@@ -31,22 +51,49 @@ class Detected:
     world_size: int | None
 
 
+def present(environ: Mapping[str, str]) -> Iterator[Launcher]:
+    """The launchers that have set a rank, innermost first."""
+    for launcher in _LAUNCHERS:
+        if _is_set(environ, launcher.rank) and (launcher is not _SLURM or _in_slurm_step(environ)):
+            yield launcher
+
+
 def detect(environ: Mapping[str, str]) -> Detected | None:
-    """The global rank that the variables give, if any. A local rank is never taken for one."""
-    for launcher, rank_name, size_name in _FAMILIES:
-        if launcher == "Slurm" and not _in_slurm_step(environ):
-            continue
-        rank = _number(environ, rank_name)
-        if rank is None:
-            continue
-        size = _number(environ, size_name) if size_name else None
-        is_task = _in_slurm_step(environ) and environ.get("SLURM_PROCID") == environ[rank_name]
-        if size is None and is_task and rank_name != "RANK":  # srun --mpi=pmix
-            size = _number(environ, "SLURM_STEP_NUM_TASKS")
-        if size is not None and rank >= size:
-            raise TrackerError(f"{rank_name}={rank} must be below {size_name}={size}: correct or unset them")
-        return Detected(launcher, rank_name, rank, size)
-    return None
+    """The global rank that the variables give, if any. A local or inherited rank is never taken for one."""
+    launcher = next(present(environ), None)
+    if launcher is None:
+        return None
+    rank = _number(environ, launcher.rank) or 0
+    size = _number(environ, launcher.size) if launcher.size else None
+    is_task = _in_slurm_step(environ) and environ.get(_SLURM.rank) == environ[launcher.rank]
+    if size is None and is_task and launcher is not _TORCHRUN:  # srun --mpi=pmix
+        size = _number(environ, "SLURM_STEP_NUM_TASKS")
+    if _is_inherited(environ, rank, size):
+        return None
+    if size is not None and rank >= size:
+        raise TrackerError(
+            f"{launcher.rank}={rank} must be below {launcher.size}={size}: correct or unset them"
+        )
+    return Detected(launcher.name, launcher.rank, rank, size)
+
+
+def _is_inherited(environ: Mapping[str, str], rank: int, size: int | None) -> bool:
+    """Whether `rank` is the parent's, and an inner launcher that sets no global rank started this process.
+
+    Lightning is such a launcher. Scripts also set its variables themselves, from their real rank,
+    so only values that contradict `rank` and `size` count.
+    """
+    local_rank, node, world_size = (
+        int(text) if (text := environ.get(name, "").strip()).isdecimal() else None
+        for name in ("LOCAL_RANK", "NODE_RANK", "WORLD_SIZE")
+    )
+    # torchrun gives each worker its own rank, and numbers the nodes without regard to NODE_RANK.
+    if local_rank is None or world_size == 1 or "TORCHELASTIC_RUN_ID" in environ:
+        return False
+    if size and world_size and world_size > size:
+        return True
+    # Each earlier node, and each earlier process on this node, accounts for at least one lower rank.
+    return local_rank > 0 and rank < (node or 0) + local_rank
 
 
 def has_local_rank(environ: Mapping[str, str]) -> bool:
@@ -84,10 +131,15 @@ def _in_slurm_step(environ: Mapping[str, str]) -> bool:
     return bool(environ.get("SLURM_STEP_NUM_TASKS")) and not (step.isdecimal() and int(step) >= _BATCH_STEPS)
 
 
-def _number(environ: Mapping[str, str], name: str) -> int | None:
+def _is_set(environ: Mapping[str, str], name: str) -> bool:
     text = environ.get(name, "").strip()
-    if not text or (text == "-1" and name.endswith("RANK")):  # -1 is how many scripts say "not distributed"
+    return bool(text) and not (text == "-1" and name.endswith("RANK"))  # how scripts say "not distributed"
+
+
+def _number(environ: Mapping[str, str], name: str) -> int | None:
+    if not _is_set(environ, name):
         return None
+    text = environ[name].strip()
     if not text.isdecimal():
         raise TrackerError(f"{name}={text!r} must be a whole number from 0 up: correct or unset it")
     return int(text)
