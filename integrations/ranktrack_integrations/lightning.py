@@ -7,7 +7,6 @@ import os
 import secrets
 import sys
 import time
-from collections import Counter
 from collections.abc import Mapping
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
@@ -35,8 +34,6 @@ class RanktrackLogger(Logger):
         self._tracker: Tracker | None = None
         self._early_params: list[Any] = []
         self._saved: dict[str, tuple[str, int]] = {}
-        self._last_row: object = None
-        self._stage_ends: Counter[object] = Counter()
         # ddp_spawn starts new workers for each of fit and test. They continue one run by this id.
         self._spawn_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
         self._parent = os.getpid()
@@ -74,10 +71,6 @@ class RanktrackLogger(Logger):
             self._early_params.append(params)
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        # Testing twice, say with two checkpoints, repeats a step. The results must not be averaged.
-        self._last_row = (step, *metrics)
-        if step is not None:
-            step += self._stage_ends[self._last_row]
         self.experiment.log_metrics(scalars(metrics), step)
 
     def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
@@ -97,10 +90,10 @@ class RanktrackLogger(Logger):
 
     def finalize(self, status: str) -> None:
         """Called after each of fit, validate and test. Unless one fails, the run ends with the process."""
-        self._stage_ends[self._last_row] += 1
-        self._last_row = None
         if status != "failed":
             if self._tracker or self._early_params:
+                # Testing twice, say with two checkpoints, repeats a step. The results must not be averaged.
+                self.experiment.end_points()
                 self.experiment.flush()
         elif self._tracker:
             # Lightning turns both of these into an ordinary exit.

@@ -5,8 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
 from ranktrack import Tracker
 from ranktrack_integrations._optional import needs
 from ranktrack_integrations._scalars import scalars
@@ -38,9 +36,8 @@ class RanktrackCallback(TrainerCallback):
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # Evaluating again at this step, say with the best weights, must give a point of its own and
-        # not an average of the two. Evaluation is collective, so every rank gets here.
-        if self._tracker.world_size == 1 or dist.is_initialized():
-            self._tracker.all_reduce()
+        # not an average of the two.
+        self._tracker.end_points()
 
     def on_predict(self, args: Any, state: Any, control: Any, metrics: Any, **kwargs: Any) -> None:
         self.on_log(args, state, control, metrics)

@@ -60,7 +60,7 @@ if __name__ == "__main__":
 
 @pytest.mark.parametrize(
     ("strategy", "tests", "points"),
-    [("ddp", [1, 7], [(4, 1.5), (5, 7.5)]), ("ddp_spawn", [1], [(0, 1.5)])],
+    [("ddp", [1, 7], [(4, 1.5), (4, 7.5)]), ("ddp_spawn", [1], [(0, 1.5)])],
     ids=["ddp", "ddp_spawn"],
 )
 def test_fit_and_test_share_one_run_and_a_crash_on_rank_1_fails_the_run(jobs, strategy, tests, points):
@@ -73,6 +73,19 @@ def test_fit_and_test_share_one_run_and_a_crash_on_rank_1_fails_the_run(jobs, st
     assert list(run.texts) == ["after"]
     epochs = {name: torch.load(path)["epoch"] for name, path in run.artifacts.items()}
     assert epochs == {"best-loss.ckpt": 0, "last.ckpt": 1}
+
+
+def test_validating_keeps_the_users_totals_and_each_result_at_its_step(jobs):
+    script = """
+Echo.validation_step = Echo.test_step
+trainer, model = make_trainer(), Echo()
+trainer.logger.experiment.log_metrics({"own": 2}, 0, reduce="sum")
+for value in (1.0, 7.0, 3.0):
+    trainer.validate(model, data(value))
+assert trainer.logger.experiment.all_reduce()["own"] == 2
+"""
+    jobs.python(MODULE + script)
+    assert only_run().metrics["test"] == [(0, 1), (0, 7), (0, 3)]
 
 
 def test_signals_kill_the_run_although_lightning_turns_them_into_exits(jobs):

@@ -34,9 +34,11 @@ for crash in (False, True):
             Echo(1, 1, bias=False), args, train_dataset=rows(1.0, 5.0), eval_dataset=rows(1.0, 2.0, 6.0),
             callbacks=[RanktrackCallback(tracker)],
         )
+        tracker.log_metrics({"own": 1 + tracker.rank}, 0, reduce="sum")
         trainer.train()
         trainer.evaluate(rows(10.0, 20.0))
         trainer.predict(rows(7.0, 9.0))
+        print("own total", tracker.all_reduce().get("own"))
 """
 
 
@@ -45,6 +47,7 @@ def test_losses_are_global_and_a_crash_on_rank_1_fails_the_run(jobs):
     assert run.metrics["train/loss"] == [(1, 3), (2, 3)]
     assert run.metrics["eval/loss"] == [(1, 3), (2, 3), (2, 15)]
     assert run.metrics["test/loss"] == [(2, 8)]
+    assert "[rank 1] own total 3.0\n" in run.console, "evaluations leave the totals of all_reduce alone"
     assert run.params["num_train_epochs"] == 2
     assert "not_for_your_eyes" not in str(run.params)
     for name, step in (("checkpoint", 2), ("best-checkpoint", 1)):
