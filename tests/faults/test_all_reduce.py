@@ -1,0 +1,83 @@
+"""What `all_reduce` must keep up over many calls: the journal's names, and flat memory."""
+
+import gc
+import time
+import tracemalloc
+
+import pytest
+import torch.distributed as dist
+
+from ranktrack import make_tracker
+from tests.support.runs import the_run
+
+VALUES = (1, 4)
+ROUNDS = {  # before each all_reduce, the reduction that each rank uses, if it logs
+    "changes": [("mean", "mean"), ("sum", "sum"), ("mean", "mean"), ("max", "max")],
+    "differs": [("mean", "sum"), ("mean", "sum")],
+    "differs the other way": [("sum", "mean"), ("mean", "sum")],
+    "changes on one rank": [("mean", "mean"), ("sum", "mean"), (None, "sum")],
+    "changes with the rank": [(None, "sum"), ("mean", None), ("mean", "sum")],
+}
+
+
+@pytest.mark.parametrize("ahead", [0, 1])
+@pytest.mark.parametrize("rounds", ROUNDS.values(), ids=ROUNDS)
+def test_a_key_with_several_reductions_has_the_same_names_as_in_the_journal(ranks, rounds, ahead):
+    def work(rank):
+        results = []
+        with make_tracker() as tracker:
+            for step, reductions in enumerate(rounds):
+                if rank != ahead:
+                    dist.barrier()
+                if reductions[rank]:
+                    tracker.log_metrics({"a": VALUES[rank]}, step, reduce=reductions[rank])
+                if rank == ahead:
+                    tracker.flush()
+                    time.sleep(0.5 * (step == 0))  # for rank 0 to journal it
+                    dist.barrier()
+                results.append(tracker.all_reduce())
+        return results
+
+    first, second = ranks(work)
+    stored = [{} for _ in rounds]
+    for key, points in the_run().metrics.items():
+        for step, value in points:
+            stored[step][key] = value
+    assert first == second == stored
+    for reductions, result in zip(rounds, stored, strict=True):
+        if reductions[0] == reductions[1]:
+            expected = [{"mean": 2.5, "sum": 5, "max": 4}[reductions[0]]]
+        else:
+            expected = [value for value, reduce in zip(VALUES, reductions, strict=True) if reduce]
+        assert sorted(result.values()) == expected
+
+
+def test_a_changed_reduction_gets_its_suffix_in_a_world_of_one():
+    with make_tracker() as tracker:
+        tracker.log_metrics({"a": 1}, 0)
+        assert tracker.all_reduce() == {"a": 1}
+        tracker.log_metrics({"a": 2}, 1, reduce="sum")
+        assert tracker.all_reduce() == {"a:sum": 2}
+    assert the_run().metrics == {"a": [(0, 1)], "a:sum": [(1, 2)]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arguments", [{"rank": 0}, {}, {"rank": 0, "mode": "disabled"}], ids=str)
+def test_memory_stays_flat_over_many_calls_without_a_group(ranks, arguments):
+    def work(rank):
+        def memory_after(steps):
+            for step in steps:
+                tracker.log_metrics({"a": 1}, step)
+                assert tracker.all_reduce() == {"a": 1}
+            tracker.flush()
+            time.sleep(0.5)
+            gc.collect()
+            return tracemalloc.get_traced_memory()[0]
+
+        with make_tracker(**arguments) as tracker:
+            tracemalloc.start()
+            before = memory_after(range(500))
+            return memory_after(range(500, 2500)) - before
+
+    (growth,) = ranks(work, 1, None)
+    assert growth < 2000 * 100, "bytes, for 2,000 calls"

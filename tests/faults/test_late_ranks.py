@@ -1,0 +1,103 @@
+"""Whom rank 0's `finish` waits for."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from ranktrack import make_tracker
+from tests.support.jobs import until
+from tests.support.runs import the_run
+from tests.support.threads import warnings_in
+
+pytestmark = pytest.mark.slow
+
+LATENESS = 7
+BOTH = [(step, 0.5) for step in range(10)]
+RANK_ZERO_ALONE = BOTH[:5] + [(step, 0) for step in range(5, 10)]
+
+
+def held_up_by(delay):
+    """Rank 1 calls `delay` halfway, from when rank 0 has logged everything."""
+
+    def work(rank):
+        with make_tracker() as tracker:
+            for step in range(10):
+                if (rank, step) == (1, 5):
+                    until(Path("finishing").exists)
+                    delay()
+                tracker.log_metrics({"a": rank}, step)
+            Path("finishing").touch()
+        Path(f"finished{rank}").touch()
+
+    return work
+
+
+def compute():
+    end = time.monotonic() + LATENESS
+    while time.monotonic() < end:
+        torch.ones(100, 100) @ torch.ones(100, 100)
+
+
+@pytest.mark.parametrize("delay", [lambda: time.sleep(LATENESS), compute], ids=["asleep", "computing"])
+def test_a_rank_that_is_alive_and_behind_is_waited_for(ranks, delay):
+    ranks(held_up_by(delay))
+    assert (the_run().status, the_run().metrics) == ("finished", {"a": BOTH})
+    assert warnings_in(ranks.output()) == []
+
+
+def crash():
+    raise KeyError("boom")
+
+
+@pytest.mark.parametrize(
+    ("end", "code", "logged"),
+    [
+        (crash, 1, "[rank 1] KeyError: 'boom'"),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), -signal.SIGKILL, "[rank 1] vanished"),
+    ],
+    ids=["raises", "is killed"],
+)
+def test_a_rank_that_dies_during_the_wait_fails_the_run(ranks, monkeypatch, end, code, logged):
+    monkeypatch.setenv("RANKTRACK_FINISH_TIMEOUT", "600")  # longer than the test waits
+    assert ranks.start(held_up_by(lambda: (time.sleep(LATENESS), end()))).exit_codes() == [0, code]
+    assert (the_run().status, the_run().metrics) == ("failed", {"a": RANK_ZERO_ALONE})
+    assert logged in the_run().console
+
+
+def test_a_rank_that_is_later_than_the_limit_is_named(ranks, monkeypatch):
+    monkeypatch.setenv("RANKTRACK_FINISH_TIMEOUT", "3")
+    ranks(held_up_by(lambda: until(Path("finished0").exists)))
+    assert (the_run().status, the_run().metrics) == ("finished", {"a": RANK_ZERO_ALONE})
+    (warning,) = warnings_in(ranks.output(0))
+    assert "rank 1" in warning
+
+
+WAITS = {
+    "a barrier": lambda rank, model: dist.barrier(),
+    "an async collective": lambda rank, model: dist.all_reduce(torch.ones(1), async_op=True).wait(),
+    "DDP's backward": lambda rank, model: model(torch.ones(1)).sum().backward(),
+    "a recv": lambda rank, model: dist.recv(torch.ones(1), 0) if rank else dist.send(torch.ones(1), 1),
+}
+
+
+@pytest.mark.parametrize("wait", WAITS.values(), ids=WAITS)
+def test_a_rank_that_waits_for_rank_zero_is_not_waited_for(ranks, monkeypatch, wait):
+    monkeypatch.setenv("RANKTRACK_FINISH_TIMEOUT", "600")  # longer than the test waits
+    needs_model = wait is WAITS["DDP's backward"]
+
+    def work(rank):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1)) if needs_model else None
+        tracker = make_tracker()
+        for step in range(10):
+            tracker.log_metrics({"a": rank}, step)
+        if rank == 0:
+            tracker.finish()
+        wait(rank, model)
+
+    ranks(work)
+    assert (the_run().status, the_run().metrics) == ("finished", {"a": BOTH})
