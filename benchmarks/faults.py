@@ -1,6 +1,6 @@
 """The fault campaign: seeded two-rank jobs against a real MLflow server, each with one fault.
 
-python -m benchmarks.faults [--jobs 100] [--first-seed 0]
+python -m benchmarks.faults [--jobs 100] [--first-seed 0] [--parallel 1]
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import logging
+import math
 import multiprocessing
 import os
 import random
@@ -19,8 +20,10 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -28,9 +31,11 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 from ranktrack import make_tracker, read_run
+from tests.support.connections import reset_connections
 from tests.support.isolation import isolate
 from tests.support.jobs import free_port, until
 from tests.support.servers import MlflowServer
+from tests.support.threads import internal_threads, raise_in, warnings_in
 
 STATUS_AFTER = {
     **{f"exception on rank {rank}": "failed" for rank in (0, 1)},
@@ -40,6 +45,11 @@ STATUS_AFTER = {
     "killed uploader": "finished",
     "frozen server": "finished",
     "killed server": "finished",
+    **{
+        f"{name} on rank {rank}": "finished"
+        for name in ("broken connection", "many broken connections", "failing thread")
+        for rank in (0, 1)
+    },
 }
 LATEST_FAULT = 6.0
 LOSS_BOUND = 1.0
@@ -50,7 +60,24 @@ def value(step: int, rank: int) -> float:
     return step + 0.25 + rank * 1000
 
 
+def inject_from_within(rank: int, port: int, chance: random.Random) -> None:
+    """Cause the fault that a file named after it asks of this rank, if there is one."""
+    if Path(f"exception on rank {rank}").exists():
+        raise RuntimeError("injected")
+    if (request := Path(f"broken connection on rank {rank}")).exists():
+        request.unlink()
+        assert reset_connections(port), "there was no connection to break"
+    if Path(f"many broken connections on rank {rank}").exists() and chance.random() < 0.1:
+        print(f"reset {reset_connections(port)} connections", flush=True)
+    if (request := Path(f"failing thread on rank {rank}")).exists():
+        request.unlink()
+        thread = chance.choice(internal_threads())
+        print(f"raising in {thread.name}", flush=True)
+        raise_in(thread, "raised")
+
+
 def train(rank: int, folder: Path, port: int, first_step: int, environ: dict[str, str]) -> None:
+    chance = random.Random(folder.name)
     os.chdir(folder)
     os.environ.update(environ)
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -66,8 +93,7 @@ def train(rank: int, folder: Path, port: int, first_step: int, environ: dict[str
             witness.write(f"{step} inf\n")  # the call may or may not get through
             tracker.log_metrics({"loss": value(step, rank)}, step)
             witness.write(f"{step} {time.time()}\n")
-            if Path(f"exception on rank {rank}").exists():
-                raise RuntimeError("injected")
+            inject_from_within(rank, port, chance)
             stop = torch.tensor(float(Path("stop").exists()))
             dist.all_reduce(stop)
             if stop:
@@ -94,6 +120,8 @@ class Job:
         self._join(ranks)
         status, first = STATUS_AFTER[self.fault], {rank: self._logged(rank) for rank in (0, 1)}
         assert read_run(self.run_dir).status == status, f"status {read_run(self.run_dir).status}"
+        if self.fault.startswith("failing thread"):
+            self._check_warning()
         if self.fault == "killed server":
             self.server.start()
         elif self.fault != "SIGKILL on every process":
@@ -122,10 +150,10 @@ class Job:
         until(lambda: not self._processes(), HANG)
 
     def _inject(self, pids: list[int]) -> None:
-        if self.fault.startswith("exception"):
-            (self.folder / self.fault).touch()
-        elif "on rank" in self.fault:
+        if self.fault.startswith("SIG") and "on rank" in self.fault:
             os.kill(pids[int(self.fault[-1])], signal.Signals[self.fault.split()[0]])
+        elif "on rank" in self.fault:
+            (self.folder / self.fault).touch()
         elif self.fault == "SIGKILL on every process":
             _send(self._processes(), signal.SIGKILL)
         elif self.fault == "killed uploader":
@@ -137,8 +165,16 @@ class Job:
                 time.sleep(self.random.uniform(1, 5))
         self.faulted = time.time()
         if STATUS_AFTER[self.fault] == "finished":
-            time.sleep(self.random.uniform(0, 1))
+            # After a fault within a rank, often go on beyond LOSS_BOUND, so that later values are checked.
+            shortest = 1 if self.fault.startswith("many") else 0
+            time.sleep(self.random.uniform(shortest, 3 if "on rank" in self.fault else 1))
             (self.folder / "stop").touch()
+
+    def _check_warning(self) -> None:
+        """A thread raises only when it next runs, so that is the moment of the fault, if it comes at all."""
+        raised, said = self.folder / "raised", warnings_in((self.folder / "output").read_text())
+        assert len(said) == raised.exists(), f"the warnings are {said}"
+        self.faulted = float(raised.read_text()) if raised.exists() else 0.0
 
     def _check(self, status: str, first: dict[int, dict[int, float]]) -> None:
         stored_status, points = self._stored()
@@ -156,12 +192,16 @@ class Job:
                     assert step in logged[rank], f"a value that was never logged at step {step}"
                 elif logged[rank].get(step, float("inf")) < float("inf"):
                     age = self.faulted - logged[rank][step]
-                    may_lose = "SIGKILL" in self.fault and step in first[rank] and age <= LOSS_BOUND
-                    assert may_lose, (
+                    assert step in first[rank] and self._may_lose(age), (
                         f"rank {rank}'s value at step {step}, {age:.2f} s before the fault, is lost"
                     )
-                    self.oldest_loss = max(self.oldest_loss, age)
+                    self.oldest_loss = max(self.oldest_loss, age if "SIGKILL" in self.fault else 0)
         self.points = len(points)
+
+    def _may_lose(self, age: float) -> bool:
+        if self.fault.startswith("failing thread"):
+            return abs(age) <= LOSS_BOUND
+        return "SIGKILL" in self.fault and age <= LOSS_BOUND
 
     def _stored(self) -> tuple[str, list[tuple[int, float]]]:
         from mlflow import MlflowClient
@@ -202,31 +242,51 @@ def _frozen(server: MlflowServer) -> Iterator[None]:
         _send(processes, signal.SIGCONT)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", type=int, default=100)
-    parser.add_argument("--first-seed", type=int, default=0)
-    arguments = parser.parse_args()
-    isolate(os.environ)
-    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
-    multiprocessing.set_forkserver_preload(["torch", "ranktrack", "pytest", "psutil"])
-    root, passed, failed = Path(tempfile.mkdtemp(prefix="ranktrack-faults-")), Counter[str](), 0
-    points, oldest_loss = 0, 0.0
-    with MlflowServer(root / "server") as server:
+class Pass(NamedTuple):
+    fault: str
+    points: int
+    oldest_loss: float
+
+
+def run_jobs(root: Path, seeds: range) -> list[Pass]:
+    """One job after another. They get a server of their own, since some faults freeze or kill it."""
+    passes = []
+    with MlflowServer(root / f"server{seeds.start}") as server:
         os.environ["MLFLOW_TRACKING_URI"] = server.url
-        for seed in range(arguments.first_seed, arguments.first_seed + arguments.jobs):
+        for seed in seeds:
             job = Job(seed, root, server)
             try:
                 job.run()
             except (AssertionError, subprocess.SubprocessError) as error:
-                failed += 1
                 print(f"seed {seed}, {job.fault}: FAILED: {error}; see {job.folder}", flush=True)
             else:
-                passed[job.fault] += 1
-                points, oldest_loss = points + job.points, max(oldest_loss, job.oldest_loss)
+                passes.append(Pass(job.fault, job.points, job.oldest_loss))
                 print(f"seed {seed}, {job.fault}: {job.points} points", flush=True)
             finally:
                 job.clean_up()
+    return passes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=100)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--parallel", type=int, default=1, help="how many jobs run at a time")
+    arguments = parser.parse_args()
+    if min(arguments.jobs, arguments.parallel) < 1:
+        parser.error("--jobs and --parallel must be at least 1")
+    isolate(os.environ)
+    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)
+    multiprocessing.set_forkserver_preload(["torch", "ranktrack", "pytest", "psutil"])
+    root = Path(tempfile.mkdtemp(prefix="ranktrack-faults-"))
+    seeds = range(arguments.first_seed, arguments.first_seed + arguments.jobs)
+    size = math.ceil(len(seeds) / arguments.parallel)
+    shares = [seeds[start : start + size] for start in range(0, len(seeds), size)]
+    with ProcessPoolExecutor(len(shares), multiprocessing.get_context("fork")) as pool:
+        passes = [each for share in pool.map(partial(run_jobs, root), shares) for each in share]
+    passed, failed = Counter(each.fault for each in passes), len(seeds) - len(passes)
+    points = sum(each.points for each in passes)
+    oldest_loss = max((each.oldest_loss for each in passes), default=0.0)
     print(*(f"{count:4} {fault}" for fault, count in passed.items()), sep="\n")
     print(f"{passed.total()} passed, {failed} failed; {points} points checked")
     print(f"The oldest value lost to a SIGKILL was logged {oldest_loss:.2f} s before it.")
