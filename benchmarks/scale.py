@@ -14,17 +14,17 @@ from typing import Any
 
 import numpy as np
 import torch.distributed as dist
-
-from benchmarks.measure import KEYS, show, spread, target
-from ranktrack import read_run
 from ranktrack._coordinator.collector import Collector
-from ranktrack._coordinator.storage import RunPlan, Storage
-from ranktrack._model.secrets import Masker
 from ranktrack._model.tables import Header, Table
-from ranktrack._runtime import Deadline, Warnings, start_thread
 from ranktrack._transport.mail import Inbound
 from ranktrack._transport.slots import Receiver, Sender, batch_bytes
 from ranktrack._worker.outbox import Outbox
+
+from benchmarks.measure import KEYS, show, spread, target
+from ranktrack import read_run
+from ranktrack._coordinator.storage import RunPlan, Storage
+from ranktrack._model.secrets import Masker
+from ranktrack._runtime import Deadline, Warnings, start_thread
 from tests.support.jobs import free_port
 
 SECONDS, WARM_UP, RATE, WINDOW = 25, 5, 100, 4

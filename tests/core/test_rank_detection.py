@@ -3,7 +3,7 @@ import os
 import pytest
 
 from ranktrack import TrackerError, make_tracker
-from ranktrack._api import session
+from ranktrack._api import placement
 from tests.support.jobs import until
 from tests.support.runs import the_run
 
@@ -122,7 +122,7 @@ def test_a_local_rank_is_never_taken_for_a_global_one(variables, tmp_path):
 
 def test_without_a_group_the_choice_is_made_some_time_after_the_first_metric(variables, monkeypatch):
     variables({"LOCAL_RANK": "0"})
-    monkeypatch.setattr(session, "WAIT_FOR_GROUP", 0.1)
+    monkeypatch.setattr(placement, "WAIT_FOR_GROUP", 0.1)
     with make_tracker() as tracker:
         tracker.log_metrics({"a": 1})
         assert until(lambda: tracker.run_dir).is_dir()

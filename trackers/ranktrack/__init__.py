@@ -1,7 +1,7 @@
 """Rank-aware experiment tracking for distributed PyTorch."""
 
 from ranktrack._api.factory import make_tracker
-from ranktrack._api.tracker import Tracker
+from ranktrack._api.protocol import Tracker
 from ranktrack._journal.run import Run, list_runs, read_run
 from ranktrack._model.records import (
     Artifact,

@@ -190,6 +190,15 @@ class Loop:
             finally:
                 self._assisting.release()
 
+    def wait_until(self, condition: Callable[[], object], timeout: float = math.inf) -> bool:
+        """Wait for the loop to bring about `condition`, and `assist` meanwhile."""
+
+        def check() -> object:
+            self.assist()
+            return condition()
+
+        return wait_until(check, timeout)
+
     def _run(self) -> None:
         with self._assisting:
             while not self._has_ended:

@@ -6,6 +6,7 @@ import dataclasses
 import hashlib
 import itertools
 import os
+import time
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,17 +14,20 @@ from typing import Any
 
 from ranktrack._api import process
 from ranktrack._api.placement import Placement
-from ranktrack._api.recording import RecordingSession
+from ranktrack._api.protocol import Tracker
+from ranktrack._api.recording import Recording
 from ranktrack._api.session import Session
 from ranktrack._api.settings import Settings, resolve
-from ranktrack._api.tracker import RankTracker, Tracker
+from ranktrack._api.tracker import RankTracker
 from ranktrack._capture import console as console_capture
 from ranktrack._capture.exits import is_interactive
+from ranktrack._model.entries import ParamsEntry
 from ranktrack._model.params import flatten
 from ranktrack._model.records import Backend
 from ranktrack._model.secrets import Masker
 
-_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+_trackers: weakref.WeakSet[RankTracker] = weakref.WeakSet()
+_recordings: weakref.WeakSet[Recording] = weakref.WeakSet()
 _made: dict[object, Iterator[int]] = defaultdict(lambda: itertools.count(1))
 
 
@@ -84,35 +88,36 @@ def make_tracker(
     if settings.run_id and not run_id and (count := next(_made[settings.root, settings.run_id])) > 1:
         settings = dataclasses.replace(settings, run_id=f"{settings.run_id}-{count}")
 
-    session = (
-        Session(place, prefix, settings.run_id, masker)
-        if disabled
-        else _record(settings, place, prefix, masker)
-    )
-    _sessions.add(session)
-    if flat and session.wants_files():
-        session.keep({"kind": "params", "values": flat})
-    tracker = RankTracker(session)
-    if is_interactive() and isinstance(session, RecordingSession):
-        # A cell that is run again drops its earlier tracker.
-        weakref.finalize(tracker, session.begin_finish, None).atexit = False
+    session = Session(place, prefix, masker, may_start_threads=not disabled)
+    recording = None if disabled else _record(settings, session)
+    if flat and recording and recording.accepts_records():
+        recording.log(ParamsEntry(flat, time.time()))
+    tracker = RankTracker(session, recording, settings.run_id)
+    _trackers.add(tracker)
+    if recording and is_interactive():  # a cell that is run again drops its earlier tracker
+        weakref.finalize(tracker, _finish_dropped, recording, os.getpid()).atexit = False
     return tracker
 
 
-def _record(settings: Settings, place: Placement, prefix: str, masker: Masker) -> RecordingSession:
+def _record(settings: Settings, session: Session) -> Recording:
     if is_interactive() and settings.run_id:
-        for earlier in list(_sessions):
-            same = isinstance(earlier, RecordingSession) and earlier.settings.root == settings.root
-            if same and earlier.run_id == settings.run_id and not earlier.is_inert:
+        for earlier in list(_recordings):
+            if earlier.settings.root == settings.root and earlier.known_run()[0] == settings.run_id:
                 earlier.finish("finished", None)
-    session = RecordingSession(settings, place, prefix, masker)
-    process.join(session)
-    return session
+    recording = Recording(settings, session)
+    _recordings.add(recording)
+    return recording
+
+
+def _finish_dropped(recording: Recording, process_id: int) -> None:
+    if os.getpid() == process_id:
+        recording.begin_finish(None)
 
 
 def _in_forked_child() -> None:
-    for session in list(_sessions):
-        session.make_inert()
+    for tracker in list(_trackers):
+        tracker.make_inert()
+    _recordings.clear()
     _made.clear()
     process.forget_in_child()
     console_capture.forget_in_child()

@@ -1,48 +1,91 @@
-"""What all recording trackers of one process share: how the process ends."""
+"""Finishes the recording trackers when the process exits or is signalled, and tells why each ended."""
 
 from __future__ import annotations
 
-import dataclasses
 import time
 from typing import Protocol
+
+import msgspec
 
 from ranktrack._capture import exits, signals
 from ranktrack._model.endings import SIGNAL_WINDOW
 from ranktrack._model.entries import Cause
 from ranktrack._model.records import Status
-from ranktrack._worker.pump import Pump
+from ranktrack._runtime import Warnings
+from ranktrack._worker.intake import Intake
 
 
-class Member(Protocol):
-    signal: Cause | None
-    pump: Pump
-
-    def note_signal(self, cause: Cause) -> None: ...
+class Finishable(Protocol):
+    def report_signal(self, cause: Cause) -> None: ...
     def begin_finish(self, cause: Cause | None) -> None: ...
-    def wait(self) -> None: ...
+    def wait_until_closed(self) -> None: ...
 
 
-members: list[Member] = []
+_watches: list[ProcessWatch] = []
 _exit_hook: exits.ExitHook | None = None
 
 
-def join(member: Member) -> None:
-    global _exit_hook
-    members.append(member)
-    _exit_hook = _exit_hook or exits.ExitHook(_on_exit)
-    signals.watch(_on_signal)
+class ProcessWatch:
+    """Watches the process for one tracker. The user's threads and the signal watcher call it."""
 
+    def __init__(self, tracker: Finishable, intake: Intake, warn: Warnings) -> None:
+        global _exit_hook
+        self.tracker, self._intake = tracker, intake
+        self._signal: Cause | None = None  # the last one that the program handled
+        self._began = exits.mark_present_errors()
+        _watches.append(self)
+        _exit_hook = _exit_hook or exits.ExitHook(_on_exit)
+        with warn.on_error("watching for signals"):
+            signals.watch(_on_signal, warn)
 
-def leave(member: Member) -> None:
-    if member in members:
-        members.remove(member)
-    if not members:
-        signals.unwatch()
-        _cancel_exit_hook()
+    def stop(self) -> None:
+        if self in _watches:
+            _watches.remove(self)
+        if not _watches:
+            signals.unwatch()
+            _cancel_exit_hook()
+
+    def note_signal(self, cause: Cause) -> None:
+        self._signal = cause
+        self.tracker.report_signal(cause)
+
+    def cause(
+        self,
+        status: Status | None,
+        error: BaseException | None,
+        *,
+        may_be_old: bool = False,
+        at_exit: bool = False,
+    ) -> Cause | None:
+        """Why this rank's part ends; None if all is well.
+
+        With `may_be_old`, `error` is merely being handled, and counts only if it is newer than the tracker.
+        """
+        error = None if may_be_old and exits.is_older(error, self._began) else error
+        cause = exits.cause_of(error)
+        if status == "finished":
+            return None
+        if status:
+            return Cause(
+                status, cause.text if cause else f"the program called finish({status!r})", time.time()
+            )
+        signals.catch_up()
+        signal = self._signal
+        if signals.is_in_handler():
+            return Cause("killed", "finished by its signal handler", signal.time if signal else time.time())
+        if signal:
+            went_on = self._intake.last_logged > signal.time
+            asked_to_exit = isinstance(error, SystemExit) and time.time() - signal.time < SIGNAL_WINDOW
+            # At exit, neither a handler's sys.exit can be seen nor a Ctrl-C that mp.spawn has swallowed.
+            unexplained = at_exit and not exits.is_interactive() and signals.last_survived() < signal.time
+            if asked_to_exit or (not went_on and (cause or unexplained)):
+                text = cause.text if cause else f"ended after {signal.text.split()[0]}"
+                return msgspec.structs.replace(signal, text=text, handled=False)
+        return cause
 
 
 def forget_in_child() -> None:
-    members.clear()
+    _watches.clear()
     _cancel_exit_hook()
 
 
@@ -53,44 +96,19 @@ def _cancel_exit_hook() -> None:
         hook.cancel()
 
 
-def ending(
-    member: Member, status: Status | None, error: BaseException | None, *, at_exit: bool = False
-) -> Cause | None:
-    """Why this rank's part ends; None if all is well."""
-    cause = exits.cause_of(error)
-    if status == "finished":
-        return None
-    if status:
-        text = cause.text if cause else f"the program called finish({status!r})"
-        return Cause(status, text, time.time())
-    signals.catch_up()
-    signal = member.signal
-    if signals.is_in_handler():
-        return Cause("killed", "finished by its signal handler", signal.time if signal else time.time())
-    if signal:
-        went_on = member.pump.call(lambda: member.pump.last_logged) > signal.time
-        asked_to_exit = isinstance(error, SystemExit) and time.time() - signal.time < SIGNAL_WINDOW
-        # At exit a handler's sys.exit cannot be seen, nor a KeyboardInterrupt that mp.spawn has swallowed.
-        unexplained = at_exit and not exits.is_interactive() and signals.last_survived() < signal.time
-        if asked_to_exit or (not went_on and (cause or unexplained)):
-            text = cause.text if cause else f"ended after {signal.text.split()[0]}"
-            return dataclasses.replace(signal, text=text, handled=False)
-    return cause
-
-
 def _on_signal(cause: Cause) -> None:
-    present = list(members)
-    for member in present:
-        (member.note_signal if cause.handled else member.begin_finish)(cause)
+    watches = list(_watches)
+    for watch in watches:
+        (watch.note_signal if cause.handled else watch.tracker.begin_finish)(cause)
     if not cause.handled:
-        for member in present:
-            member.wait()
+        for watch in watches:
+            watch.tracker.wait_until_closed()
 
 
 def _on_exit(error: BaseException | None) -> None:
-    present = list(members)
-    for member in present:
-        member.begin_finish(ending(member, None, error, at_exit=True))
-    for member in present:
-        member.wait()
-    members.clear()
+    watches = list(_watches)
+    for watch in watches:
+        watch.tracker.begin_finish(watch.cause(None, error, at_exit=True))
+    for watch in watches:
+        watch.tracker.wait_until_closed()
+    _watches.clear()

@@ -7,6 +7,8 @@ import math
 import os
 import pickle
 import re
+import secrets
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -85,6 +87,10 @@ def resolve(
             if instance is None:
                 registry.require_sdk(key)
     return settings
+
+
+def new_run_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
 
 
 def finish_timeout() -> float:

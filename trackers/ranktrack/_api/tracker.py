@@ -1,107 +1,59 @@
-"""The `Tracker` protocol, and the one class behind it."""
+"""The one class behind the `Tracker` protocol. It checks what it is given, in every mode."""
 
 from __future__ import annotations
 
 import math
 import os
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any
 
 from ranktrack._api.placement import Placement
+from ranktrack._api.protocol import FinalStatus, Tracker
+from ranktrack._api.recording import Recording
 from ranktrack._api.session import Session
+from ranktrack._api.settings import new_run_id
 from ranktrack._capture.exits import current_error
 from ranktrack._capture.images import to_png
 from ranktrack._journal import files
 from ranktrack._model import params as param_rules
+from ranktrack._model.aggregations import Reduce
+from ranktrack._model.entries import ArtifactEntry, ImageEntry, ParamsEntry, TextEntry
 from ranktrack._model.records import TrackerError
 from ranktrack._model.secrets import Masker
 from ranktrack._model.text import checked_key, checked_path, cut, encodable
-from ranktrack._worker.values import checked_step
+from ranktrack._worker.checks import checked_step
 
 MAX_TEXT_LENGTH = 10_000_000
-Reduce = Literal["mean", "sum", "min", "max"]
-FinalStatus = Literal["finished", "failed", "killed"]
-
-
-@runtime_checkable
-class Tracker(Protocol):
-    """What `make_tracker` returns, on every rank and in every mode. It may gain members."""
-
-    @property
-    def rank(self) -> int:
-        """The global rank. Raises, like the next two, while only a future process group can tell."""
-
-    @property
-    def world_size(self) -> int: ...
-
-    @property
-    def is_writer(self) -> bool:
-        """Whether this is global rank 0, which has the run and the backends."""
-
-    @property
-    def run_id(self) -> str | None:
-        """Off rank 0 it may be None until the first `all_reduce`."""
-
-    @property
-    def run_dir(self) -> Path | None:
-        """The run folder; None off rank 0 and in disabled mode."""
-
-    def log_params(self, params: object) -> None:
-        """A mapping, dataclass, Namespace, OmegaConf or pydantic object: flattened, with secrets masked."""
-
-    def log_metrics(
-        self, values: Mapping[str, Any], step: int | None = None, *, weight: Any = 1, reduce: Reduce = "mean"
-    ) -> None:
-        """Add to the points (key, step), which reduce all that any rank logs for them. Never waits."""
-
-    def all_reduce(self, *, timeout: float = 600) -> dict[str, float]:
-        """Each key over all ranks since the last call, the same everywhere. Every rank must call it."""
-
-    def log_artifact(self, path: str | os.PathLike[str], name: str | None = None) -> None:
-        """A file or folder as it is now. The same name again supersedes it."""
-
-    def log_image(self, key: str, image: Any, step: int | None = None) -> None:
-        """A tensor, array, PIL image, matplotlib figure or path."""
-
-    def log_text(self, name: str, text: str) -> None: ...
-
-    def flush(self) -> None:
-        """Hand on what this rank has logged; waits up to two seconds for rank 0 to have it."""
-
-    def finish(self, status: FinalStatus | None = None) -> None:
-        """End this rank's part, in bounded time. By default an exception being handled sets the status."""
-
-    def __enter__(self) -> Tracker: ...
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None: ...
+_INERT = "this tracker is a forked or unpickled copy, and logs nothing: call make_tracker in this process"
 
 
 class RankTracker:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        if session.place.group or session.place.world_size == 1:
-            self._go_direct()
+    """There is no `recording` in disabled mode, nor in a copy. Any of the user's threads may call it."""
 
-    def _go_direct(self) -> None:
-        vars(self)["log_metrics"] = self._session.pump.buffer.log
-
-    def log_metrics(
-        self, values: Mapping[str, Any], step: int | None = None, *, weight: Any = 1, reduce: Reduce = "mean"
+    def __init__(
+        self, session: Session, recording: Recording | None, run_id: str | None, run_dir: Path | None = None
     ) -> None:
-        # Only until there is a group: one may come and go between two looks of the background thread.
-        self._session.place.look()
-        if self._session.place.group:
-            self._go_direct()
-        self._session.pump.buffer.log(values, step, weight=weight, reduce=reduce)
+        self._session, self._recording = session, recording
+        self._run_id, self._run_dir = run_id, run_dir
+        self._is_inert = False
+        if session.place.group or session.place.world_size == 1:
+            self._log_directly()
+
+    def make_inert(self) -> None:
+        """For a forked or unpickled copy."""
+        if self._recording:
+            self._run_id, self._run_dir = self._recording.known_run()
+        self._is_inert, self._recording = True, None
+        self._session.warn.reset()
+        self._session.intake.clear()
+        self._session.intake.detach(_INERT)
 
     @property
     def rank(self) -> int:
-        self._session.locate()
-        if (rank := self._session.place.rank) is None:
+        if (rank := self._session.find_rank()) is None:
             raise TrackerError(
                 "the rank is not known before init_process_group: ask later, or pass rank= to make_tracker"
             )
@@ -113,73 +65,98 @@ class RankTracker:
 
     @property
     def is_writer(self) -> bool:
-        return not self._session.is_inert and self.rank == 0
+        return not self._is_inert and self.rank == 0
 
     @property
     def run_id(self) -> str | None:
-        self._session.identify()
-        return self._session.run_id
+        if self._recording:
+            self._recording.wait_for_run()
+            self._run_id, _ = self._recording.known_run()
+        elif self._run_id is None and self._session.find_rank() == 0:
+            self._run_id = new_run_id()
+        return self._session.all_reduce.run_id or self._run_id
 
     @property
     def run_dir(self) -> Path | None:
-        self._session.identify()
-        return self._session.run_dir
+        if self._recording:
+            self._recording.wait_for_run()
+            _, self._run_dir = self._recording.known_run()
+        return self._run_dir
 
-    def log_params(self, params: object) -> None:
-        values = param_rules.flatten(params, self._session.masker)
-        if self._session.wants_files() and values:
-            self._session.keep({"kind": "params", "values": values})
+    def log_metrics(
+        self, values: Mapping[str, Any], step: int | None = None, *, weight: Any = 1, reduce: Reduce = "mean"
+    ) -> None:
+        # Only until there is a group: one may come and go between two turns of the worker.
+        self._session.place.update()
+        if self._session.place.group:
+            self._log_directly()
+        self._session.intake.buffer.log(values, step, weight=weight, reduce=reduce)
+
+    def end_points(self) -> None:
+        if self._recording:
+            self._recording.worker.end_points()
 
     def all_reduce(self, *, timeout: float = 600) -> dict[str, float]:
         if not isinstance(timeout, int | float) or math.isnan(timeout) or timeout < 0:
             raise TrackerError(f"timeout={timeout!r} must be a number of seconds")
-        return self._session.all_reduce(timeout)
+        if self._is_inert:
+            self._session.warn(_INERT)
+            return {}
+        self._session.place.settle()
+        on_new_round = self._recording.worker.start_round if self._recording else lambda: None
+        return self._session.all_reduce(timeout, self.run_id, on_new_round)
+
+    def log_params(self, params: object) -> None:
+        values = param_rules.flatten(params, self._session.masker)
+        if (recording := self._accepting()) and values:
+            recording.log(ParamsEntry(values, time.time()))
 
     def log_artifact(self, path: str | os.PathLike[str], name: str | None = None) -> None:
         if not isinstance(path, str | os.PathLike) or path == "":
             raise TrackerError(f"log_artifact needs the path of a file or folder, not {cut(repr(path), 80)}")
         source = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100 - a link keeps its own name
-        name = checked_path(source.name if name is None else name, "artifact name")
-        session = self._session
-        if not session.wants_files():
+        stored = checked_path(source.name if name is None else name, "artifact name")
+        if not (recording := self._accepting()):
             return
-        if not (os.access(source, os.R_OK) and (source.is_file() or source.is_dir())):
-            if session.place.rank is None:  # it may be that only rank 0 has the file
-                session.keep(
-                    {"kind": "warning", "text": f"the artifact {source} did not exist, and is not stored"}
-                )
-                return
+        if os.access(source, os.R_OK) and (source.is_file() or source.is_dir()):
+            now = time.time()
+            recording.log_file(
+                stored, lambda to: files.copy(source, to), lambda at: ArtifactEntry(stored, at, now)
+            )
+        elif self._session.place.rank is None:  # it may be that only rank 0 has the file
+            recording.warn_if_rank_zero(f"the artifact {source} did not exist, and is not stored")
+        else:
             raise TrackerError(
                 f"the artifact {source} is not a readable file or folder: save it first, on rank 0"
             )
-        session.keep({"kind": "artifact", "name": name}, lambda to: files.copy(source, to), name)
 
     def log_image(self, key: str, image: Any, step: int | None = None) -> None:
         key = checked_key(key, "image key")
         step = None if step is None else checked_step(step, repr(key))
-        if self._session.wants_files():
-            png = to_png(image, key)
-            self._session.keep(
-                {"kind": "image", "key": key, "step": step}, lambda to: to.write_bytes(png), "image.png"
+        if recording := self._accepting():
+            png, now = to_png(image, key), time.time()
+            recording.log_file(
+                "image.png", lambda to: to.write_bytes(png), lambda at: ImageEntry(key, step, at, now)
             )
 
     def log_text(self, name: str, text: str) -> None:
         name = checked_path(name, "text name")
         if not isinstance(text, str):
             raise TrackerError(f"the text {name!r} must be a string, not {type(text).__name__}")
-        if self._session.wants_files():
+        if recording := self._accepting():
             text = encodable(self._session.masker.text(cut(text, MAX_TEXT_LENGTH)))
-            self._session.keep({"kind": "text", "name": name, "text": text})
+            recording.log(TextEntry(name, text, time.time()))
 
     def flush(self) -> None:
-        if not self._session.is_inert:
-            self._session.flush()
+        if not self._is_inert:
+            self._session.place.settle()
+        if self._recording:
+            self._recording.worker.flush()
 
     def finish(self, status: FinalStatus | None = None) -> None:
         if status not in (None, "finished", "failed", "killed"):
             raise TrackerError(f"status={status!r} is not known: choose from finished, failed, killed")
-        if not self._session.is_inert:
-            self._session.finish(status, current_error())
+        self._finish(status, current_error(), may_be_old=True)
 
     def __enter__(self) -> Tracker:
         return self
@@ -187,16 +164,31 @@ class RankTracker:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if not self._session.is_inert:
-            self._session.finish(None, error)
+        self._finish(None, error, may_be_old=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        session = self._session
-        return inert_copy, (session.place.rank, session.place.world_size, self.run_id, self.run_dir)
+        place = self._session.place
+        return inert_copy, (place.rank, place.world_size, self.run_id, self.run_dir)
+
+    def _log_directly(self) -> None:
+        vars(self)["log_metrics"] = self._session.intake.buffer.log
+
+    def _accepting(self) -> Recording | None:
+        """The recording, if this rank's params, artifacts and media go into it."""
+        if self._is_inert:
+            self._session.warn(_INERT)
+        return self._recording if self._recording and self._recording.accepts_records() else None
+
+    def _finish(self, status: FinalStatus | None, error: BaseException | None, *, may_be_old: bool) -> None:
+        if self._recording:
+            self._recording.finish(status, error, may_be_old=may_be_old)
+        elif not self._is_inert:
+            self._session.release()
 
 
 def inert_copy(rank: int | None, world_size: int | None, run_id: str | None, run_dir: Path | None) -> Tracker:
-    session = Session(Placement.fixed(rank or 0, world_size), "", run_id, Masker())
-    session.run_dir = run_dir
-    session.make_inert()
-    return RankTracker(session)
+    """Pickles name this function and its module, so both must stay."""
+    session = Session(Placement.fixed(rank or 0, world_size), "", Masker(), may_start_threads=False)
+    tracker = RankTracker(session, None, run_id, run_dir)
+    tracker.make_inert()
+    return tracker

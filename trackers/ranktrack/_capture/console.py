@@ -14,10 +14,11 @@ from typing import Any
 
 from ranktrack._capture.exits import ipython_shell
 from ranktrack._capture.native import NativeTap
+from ranktrack._model.entries import ConsoleEntry, Stream
 from ranktrack._model.screen import Allowance, Screen
-from ranktrack._model.tables import Event
+from ranktrack._model.text import encodable
 
-_EVENT_CHARACTERS = 64_000
+_ENTRY_CHARACTERS = 64_000
 
 
 class PythonTap:
@@ -26,10 +27,10 @@ class PythonTap:
     So `logging` handlers that already hold a stream are caught, and `input` and pdb keep line editing.
     """
 
-    def __init__(self, publish: Callable[[str, str], None]) -> None:
-        self._publish: Callable[[str, str], None] | None = publish
-        self._streams = {"stderr": sys.stderr, "stdout": sys.stdout}
-        self._patches: dict[str, tuple[Any, Any]] = {}
+    def __init__(self, publish: Callable[[Stream, str], None]) -> None:
+        self._publish: Callable[[Stream, str], None] | None = publish
+        self._streams: dict[Stream, Any] = {"stderr": sys.stderr, "stdout": sys.stdout}
+        self._patches: dict[Stream, tuple[Any, Any]] = {}
         self._writing: set[int] = set()
         self._patch_all()
         # IPython sets `write` for the length of each cell, and then puts back what it found.
@@ -43,7 +44,7 @@ class PythonTap:
                 if name not in self._patches or stream.write is not self._patches[name][0]:
                     self._patch(name, stream, stream.write, vars(stream).get("write"))
 
-    def _patch(self, name: str, stream: Any, original: Any, own: Any) -> None:
+    def _patch(self, name: Stream, stream: Any, original: Any, own: Any) -> None:
         def write(text: str) -> Any:
             publish, thread = self._publish, threading.get_ident()
             if not publish or thread in self._writing:  # one stream may write to the other
@@ -84,12 +85,12 @@ _lock = threading.RLock()
 class Listener:
     def __init__(self, mode: str) -> None:
         self._mode = mode
-        self._written: deque[tuple[str, str]] = deque()
-        self._screens = {"stdout": Screen(), "stderr": Screen()}
+        self._written: deque[tuple[Stream, str]] = deque()
+        self._screens: dict[Stream, Screen] = {"stdout": Screen(), "stderr": Screen()}
         self._allowance = Allowance()
         listeners = _listeners[mode]
 
-        def publish(stream: str, text: str) -> None:
+        def publish(stream: Stream, text: str) -> None:
             for listener in listeners:
                 listener._written.append((stream, text))
 
@@ -108,22 +109,22 @@ class Listener:
             finally:
                 _lock.release()
 
-    def take(self, *, everything: bool = False) -> Iterator[Event]:
+    def take(self, *, everything: bool = False) -> Iterator[ConsoleEntry]:
         now = time.monotonic()
         written = [self._written.popleft() for _ in range(len(self._written))]
         for stream, pieces in itertools.groupby(written, operator.itemgetter(0)):
             self._screens[stream].write("".join(map(operator.itemgetter(1), pieces)), now)
-            yield from self._events(stream, now, everything=False)
+            yield from self._entries(stream, now, everything=False)
         for stream in self._screens:
-            yield from self._events(stream, now, everything=everything)
+            yield from self._entries(stream, now, everything=everything)
 
-    def _events(self, stream: str, now: float, *, everything: bool) -> Iterator[Event]:
+    def _entries(self, stream: Stream, now: float, *, everything: bool) -> Iterator[ConsoleEntry]:
         lines = self._screens[stream].take(now, everything=everything)
         text = "".join(f"{line}\n" for line in self._allowance.filter(lines, now)) if lines else ""
         start = 0
         while start < len(text):
-            end = text.find("\n", start + _EVENT_CHARACTERS) + 1 or len(text)
-            yield {"kind": "console", "stream": stream, "text": text[start:end]}
+            end = text.find("\n", start + _ENTRY_CHARACTERS) + 1 or len(text)
+            yield ConsoleEntry(stream, encodable(text[start:end]), time.time())
             start = end
 
 

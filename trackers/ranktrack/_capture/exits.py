@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import math
 import multiprocessing
 import multiprocessing.util
 import pickle
@@ -16,9 +17,10 @@ from pathlib import Path
 from typing import Any
 
 from ranktrack._model.entries import Cause
-from ranktrack._model.text import cut
+from ranktrack._model.text import cut, encodable
 
 _MAX_TRACEBACK = 200_000
+_SEEN = "_ranktrack_seen"
 
 
 def ipython_shell() -> Any:
@@ -41,7 +43,7 @@ def cause_of(error: BaseException | None) -> Cause | None:
         or (isinstance(error, SystemExit) and not error.code)
     ):
         return None
-    text = "".join(traceback.format_exception(error))
+    text = encodable("".join(traceback.format_exception(error)))
     if len(text) > _MAX_TRACEBACK:
         text = cut(text, _MAX_TRACEBACK // 2) + "\n" + text[-_MAX_TRACEBACK // 2 :]
     return Cause("killed" if isinstance(error, KeyboardInterrupt) else "failed", text, time.time())
@@ -51,6 +53,23 @@ def current_error() -> BaseException | None:
     """The exception being handled or, in an exit hook, the one that ended the program."""
     has_ended = not threading.main_thread().is_alive() and not is_interactive()
     return sys.exc_info()[1] or (getattr(sys, "last_value", None) if has_ended else None)
+
+
+def mark_present_errors() -> float:
+    """Returns a time by which `is_older` knows the exceptions that exist now from later ones.
+
+    They are marked, not kept, since a traceback holds on to every local variable, such as a batch on a GPU.
+    """
+    now = time.monotonic()
+    for error in (sys.exc_info()[1], getattr(sys, "last_value", None)):
+        while error is not None and _SEEN not in vars(error):
+            vars(error)[_SEEN] = now
+            error = error.__context__
+    return now
+
+
+def is_older(error: BaseException | None, moment: float) -> bool:
+    return error is not None and bool(vars(error).get(_SEEN, math.inf) <= moment)
 
 
 class ExitHook:

@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from ranktrack._runtime import Wakeup, start_thread
+from ranktrack._runtime import Wakeup, Warnings, start_thread
 
 FIRST_SAMPLE = 1.0
 INTERVAL = 10.0
@@ -25,13 +25,16 @@ def node_name() -> str:
 class Sampler:
     """It has a thread of its own, since a GPU driver can block."""
 
-    def __init__(self, report: Callable[[dict[str, float]], None]) -> None:
-        self._report = report
+    def __init__(self, report: Callable[[dict[str, float]], None], warn: Warnings) -> None:
+        self._report, self._warn = report, warn
         self._wakeup = Wakeup()
-        self._stopped = False
+        self._started = self._stopped = False
 
     def start(self) -> None:
-        start_thread("hardware", self._run)
+        """Once only, and not after `stop`."""
+        if not (self._started or self._stopped):
+            self._started = True
+            start_thread("hardware", self._run, self._warn)
 
     def stop(self) -> None:
         self._stopped = True
@@ -42,8 +45,9 @@ class Sampler:
         self._wakeup.sleep(FIRST_SAMPLE)
         nvml = None if self._stopped else _open_nvml()
         while not self._stopped:
-            sample = {"cpu_percent": psutil.cpu_percent(), "memory_percent": psutil.virtual_memory().percent}
-            self._report(sample | (_gpus(nvml) if nvml else {}))
+            with self._warn.on_error("sampling the hardware"):
+                cpu, memory = psutil.cpu_percent(), psutil.virtual_memory().percent
+                self._report({"cpu_percent": cpu, "memory_percent": memory} | (_gpus(nvml) if nvml else {}))
             self._wakeup.sleep(INTERVAL)
 
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from pathlib import Path
 
 import psutil
 
+from ranktrack._model.messages import ProcessId
 
+
+@functools.cache
 def _space() -> str | None:
     """Within which a process id means one process. Host names do not tell: containers can share one."""
     try:
@@ -16,17 +20,18 @@ def _space() -> str | None:
         return None
 
 
-def own_process() -> tuple[str | None, int]:
+def own_process() -> ProcessId:
     return _space(), os.getpid()
 
 
-def is_alive(space: str | None, pid: int) -> bool | None:
+def is_alive(process: ProcessId) -> bool | None:
     """None if it runs elsewhere."""
+    space, pid = process
     if space is None or space != _space():
         return None
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
-    except psutil.Error:
+    except (psutil.Error, OSError):
         return None

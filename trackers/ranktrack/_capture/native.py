@@ -13,13 +13,14 @@ import tty
 from collections.abc import Callable
 
 from ranktrack._capture import tee
+from ranktrack._model.entries import Stream
 from ranktrack._runtime import start_thread, wait_until
 
-_STREAMS = {1: "stdout", 2: "stderr"}
+_STREAMS: dict[int, Stream] = {1: "stdout", 2: "stderr"}
 
 
 class NativeTap:
-    def __init__(self, publish: Callable[[str, str], None]) -> None:
+    def __init__(self, publish: Callable[[Stream, str], None]) -> None:
         _flush()
         self._saved = {number: os.dup(number) for number in _STREAMS}
         # One channel for both if they lead to one place, or their order would be lost.
@@ -44,7 +45,7 @@ class NativeTap:
                 os.close(end)
         self._reader = start_thread("console", lambda: self._read(publish))
 
-    def _read(self, publish: Callable[[str, str], None]) -> None:
+    def _read(self, publish: Callable[[Stream, str], None]) -> None:
         decoders = {number: codecs.getincrementaldecoder("utf-8")("replace") for number in _STREAMS}
         data = bytearray()
         while more := self._copy.recv(1 << 20):

@@ -1,4 +1,4 @@
-"""Notices SIGTERM and Ctrl-C, also while the main thread is stuck in C, and leaves their effect as it was.
+"""Notices the signals that end a job, even while the main thread is stuck in C. Their effect stays.
 
 Python's handlers run only when the main thread gets back to the interpreter. Its wakeup descriptor is
 written at once, and for any handler, even one that the user sets later; a thread waits on that.
@@ -19,10 +19,15 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 
+from ranktrack._capture.stacks import main_stack
 from ranktrack._model.entries import Cause
-from ranktrack._runtime import avoid_stream_locks, start_thread, wait_until
+from ranktrack._runtime import Warnings, avoid_stream_locks, start_thread, wait_until
 
-_WATCHED = (signal.SIGTERM, signal.SIGINT)
+_ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+# Schedulers announce the end with these. Their default action is left in place, since Lightning and others
+# install a handler only where they find it.
+_WARNING = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGQUIT)
+_WATCHED = _ENDING + _WARNING
 _PING, _QUIT = 0, 255
 _LONGEST_ENDING = 28.0  # launchers send SIGKILL after 30 s
 
@@ -34,22 +39,30 @@ _masks = threading.local()
 class Watcher:
     """`on_signal(cause)` runs on its thread. Unless the cause is `handled`, the process then dies."""
 
-    def __init__(self, on_signal: Callable[[Cause], None]) -> None:
-        self._on_signal = on_signal
+    def __init__(self, on_signal: Callable[[Cause], None], warn: Warnings) -> None:
+        self._on_signal, self._warn = on_signal, warn
         self._pings = 0
         self._read, self._write = os.pipe()
         os.set_blocking(self._write, False)
-        self._previous_fd = signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
+        self._previous_fd = -1
         self._replaced: dict[signal.Signals, tuple[Any, Any]] = {}
+        self._thread = start_thread("signals", self._watch, warn)
+
+    def install(self) -> bool:
+        """Returns whether it has a thread. Without one, signals must keep their plain effect."""
+        if not self._thread.ident:
+            self._close_pipe()
+            return False
+        self._previous_fd = signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
         for number in _WATCHED:
             theirs = signal.getsignal(number)
-            if theirs == signal.SIG_DFL:
+            if theirs == signal.SIG_DFL and number in _ENDING:
                 self._replaced[number] = theirs, _stand_in
-            elif callable(theirs) and number == signal.SIGTERM:
-                self._replaced[number] = theirs, functools.partial(_hand_on_first, theirs)
+            elif callable(theirs) and number != signal.SIGINT:
+                self._replaced[number] = theirs, functools.partial(_report_before, theirs)
         for number, (_, ours) in self._replaced.items():
             signal.signal(number, ours)
-        self._thread = start_thread("signals", self._watch)
+        return True
 
     def tell(self, byte: int) -> None:
         with contextlib.suppress(OSError):
@@ -59,7 +72,7 @@ class Watcher:
         if threading.current_thread() is not self._thread:
             pings = self._pings
             self.tell(_PING)
-            wait_until(lambda: self._pings > pings, 3)
+            wait_until(lambda: self._pings > pings or not self._thread.is_alive(), 3)
 
     def restore(self) -> None:
         for number, (theirs, ours) in self._replaced.items():
@@ -73,27 +86,39 @@ class Watcher:
         self.tell(_QUIT)
         self._thread.join(3)
         if not self._thread.is_alive():
-            os.close(self._read)
-            os.close(self._write)
+            self._close_pipe()
+
+    def _close_pipe(self) -> None:
+        os.close(self._read)
+        os.close(self._write)
 
     def _watch(self) -> None:
-        while (byte := os.read(self._read, 1)[0]) != _QUIT:
-            if byte == _PING:
-                self._pings += 1
-                continue
-            if self._previous_fd >= 0:  # an event loop was listening
-                with contextlib.suppress(OSError):
-                    os.write(self._previous_fd, bytes([byte]))
-            if byte in _WATCHED:
-                fatal = signal.getsignal(byte) is _stand_in
-                text = f"{signal.Signals(byte).name} received at:\n{main_stack()}"
-                if fatal:
-                    avoid_stream_locks()
+        byte = _PING
+        while byte != _QUIT:
+            with self._warn.on_error("watching for signals"):
                 try:
-                    self._on_signal(Cause("killed", text, time.time(), handled=not fatal))
-                finally:
-                    if fatal:
-                        _die(byte)
+                    byte = os.read(self._read, 1)[0]
+                except (OSError, IndexError):  # the program has closed the pipe
+                    return
+                if byte == _PING:
+                    self._pings += 1
+                elif byte != _QUIT:
+                    self._notice(byte)
+
+    def _notice(self, number: int) -> None:
+        if self._previous_fd >= 0:  # an event loop was listening
+            with contextlib.suppress(OSError):
+                os.write(self._previous_fd, bytes([number]))
+        if number in _WATCHED:
+            is_fatal = signal.getsignal(number) is _stand_in
+            try:
+                if is_fatal:
+                    avoid_stream_locks()
+                text = f"{signal.Signals(number).name} received at:\n{main_stack()}"
+                self._on_signal(Cause("killed", text, time.time(), handled=not is_fatal))
+            finally:
+                if is_fatal:
+                    _die(number)
 
 
 def _stand_in(number: int, frame: FrameType | None) -> None:
@@ -106,7 +131,7 @@ def _stand_in(number: int, frame: FrameType | None) -> None:
     _die(number)
 
 
-def _hand_on_first(theirs: Callable[..., Any], number: int, frame: FrameType | None) -> None:
+def _report_before(theirs: Callable[..., Any], number: int, frame: FrameType | None) -> None:
     """The user's handler may end the process on the spot."""
     global _survived
     catch_up()
@@ -115,7 +140,7 @@ def _hand_on_first(theirs: Callable[..., Any], number: int, frame: FrameType | N
 
 
 def last_survived() -> float:
-    """When a SIGTERM handler that was there before the tracker last returned."""
+    """When a handler that was there before the tracker last returned."""
     return _survived
 
 
@@ -126,15 +151,9 @@ def _die(number: int) -> NoReturn:
     os._exit(128 + number)  # process 1 of a container gets no default action
 
 
-def main_stack() -> str:
-    frames = traceback.extract_stack(sys._current_frames().get(threading.main_thread().ident or 0))
-    ours = next((index for index, frame in enumerate(frames) if frame.filename == __file__), len(frames))
-    return "".join(traceback.format_list(frames[:ours]))
-
-
 def is_in_handler() -> bool:
-    """Whether this thread is running a handler of SIGTERM or SIGINT."""
-    codes = {_hand_on_first.__code__, *(_code_of(signal.getsignal(number)) for number in _WATCHED)}
+    """Whether this thread is running the handler of a signal that is watched."""
+    codes = {_report_before.__code__, *(_code_of(signal.getsignal(number)) for number in _WATCHED)}
     return any(frame.f_code in codes for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
@@ -145,11 +164,12 @@ def _code_of(handler: Any) -> CodeType | None:
     return getattr(function, "__code__", None)
 
 
-def watch(on_signal: Callable[[Cause], None]) -> None:
+def watch(on_signal: Callable[[Cause], None], warn: Warnings) -> None:
     """Python allows this on the main thread only; elsewhere signals keep their plain effect."""
     global _watcher
     if _watcher is None and threading.current_thread() is threading.main_thread():
-        _watcher = Watcher(on_signal)
+        watcher = Watcher(on_signal, warn)
+        _watcher = watcher if watcher.install() else None
 
 
 def unwatch() -> None:

@@ -1,1 +1,1 @@
-"""Rank 0: reduces what all ranks send, and journals it."""
+"""Rank 0's part: reduces what all ranks send, stores it, and decides how the run ended."""

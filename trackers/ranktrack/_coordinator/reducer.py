@@ -1,219 +1,129 @@
-"""Reduces all ranks' tables to points, and decides when a point is whole. No I/O, and no clock of its own."""
+"""Reduces all ranks' values to points. No I/O, and no clock of its own."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from typing_extensions import assert_never
 
-from ranktrack._coordinator.series import LAP, TOUCHED, UNWRITTEN, Series
-from ranktrack._model.tables import (
-    STEP,
-    TIME,
-    WEIGHT,
-    Batch,
-    Header,
-    Partition,
-    Reductions,
-    Rows,
-    stacked,
-    with_columns,
-)
-
-PATIENCE = 30.0
-"""A point with no new value for this long is whole."""
-NEW_KEY_GRACE = 5.0
-"""For this long after a key's first value, any rank may still turn out to log it."""
-MAX_OPEN_CELLS = 8_000_000
-MAX_SETTLED_CELLS = 2_000_000
-_SERIES_CELLS = 200  # what an empty series costs
-
-
-class Block(NamedTuple):
-    """Points for the journal."""
-
-    where: tuple[int, int, int]
-    """Epoch, lap and visit."""
-    keys: tuple[str, ...]
-    steps: Rows
-    times: Rows
-    values: Rows
-    whole: bool
-
-
-class Position(NamedTuple):
-    """A rank's latest row for a group of keys."""
-
-    series: tuple[int, int]
-    step: float
-    time: float
-    flushes: int
-
-
-@dataclass
-class Group:
-    born: float
-    series: dict[tuple[int, int], Series] = field(default_factory=dict)
-    """By epoch and visit."""
-    positions: dict[int, Position] = field(default_factory=dict)
-    review_at: float = -math.inf
-    """Until then nothing about its points can change, unless a rank sends news."""
-
-    def part(self, columns: list[int]) -> Group:
-        series = {name: series.part(columns) for name, series in self.series.items()}
-        return Group(self.born, series, dict(self.positions))
+from ranktrack._coordinator import cells
+from ranktrack._coordinator.lag import Lag
+from ranktrack._coordinator.piles import Pile
+from ranktrack._coordinator.points import Points
+from ranktrack._coordinator.progress import Progress
+from ranktrack._model.aggregations import AGGREGATIONS, MetricNames, Reduce
+from ranktrack._model.arrays import Floats, Indexes
+from ranktrack._model.blocks import Block
+from ranktrack._model.messages import POSITION_SIZE, Metrics, Moves, NewKeys, NewRound, Values, key_id
 
 
 class Reducer:
-    def __init__(self, warn: Callable[..., None]) -> None:
-        self.world_size: int | None = None
+    """`add` only sorts messages into piles, and `collect` works through each pile with NumPy.
+
+    So the work follows the values that arrive, and not the number of ranks or of keys that ever existed.
+    """
+
+    def __init__(self, names: MetricNames, warn: Callable[[str, str], None]) -> None:
+        self.lag = Lag()
         self.dropped = 0
-        self.groups = Partition(lambda: Group(self._now), Group.part)
-        self._warn = warn
-        self._names = Reductions(warn)
-        self._epochs: dict[int, float] = {}  # inf once a rank has finished
-        self._flushes: Counter[int] = Counter()
-        self._now = self._oldest_epoch = 0.0
-        self._settled_cells = 0  # an upper bound
-        self._has_news = False
+        """Points whose late values could not be added."""
+        self.points = {reduce: Points(aggregation) for reduce, aggregation in AGGREGATIONS.items()}
+        self._metric_names, self._warn = names, warn
+        self._progress = Progress()
+        self._names: list[str] = []  # by key number
+        self._number_of_name: dict[str, int] = {}
+        self._number_of_id: dict[int, int] = {}
+        self._known: set[tuple[str, Reduce]] = set()
+        self._values: dict[tuple[int, bool, bytes], Pile] = defaultdict(Pile)
+        self._moves: Counter[Moves] = Counter()
+        self._oldest_round = 0.0
 
-    def add(self, batches: Sequence[Batch], now: float) -> None:
-        """At most one batch per rank. Equal headers from many ranks are reduced in one go."""
-        self._now = now
-        alike: dict[tuple[int, Header], dict[int, bytes | memoryview]] = defaultdict(dict)
-        for rank, tables, _ in batches:
-            for index, (header, data) in enumerate(tables):
-                alike[index, header][rank] = data
-        with np.errstate(all="ignore"):
-            for index, header in sorted(alike, key=lambda name: name[0]):  # keeps each rank's order
-                self._add(header, alike[index, header])
-        for rank, _, events in batches:
-            for event in events:
-                self._has_news |= event["kind"] in ("flush", "epoch", "done")
-                if event["kind"] == "flush":
-                    self._flushes[rank] += 1
-                elif event["kind"] == "epoch":
-                    self._epochs[rank] = event["epoch"]
-                elif event["kind"] == "done":
-                    self._epochs[rank] = math.inf
+    def add(self, rank: int, message: Metrics, now: float) -> None:
+        match message:
+            case Values():
+                self._values[message.round, message.is_table, message.key_ids].add(rank, message)
+            case Moves():
+                self._moves[message] += 1
+            case NewKeys():
+                self._add_keys(message.keys, now)
+            case NewRound():
+                self._progress.enter_round(rank, message.round)
+            case _:
+                assert_never(message)
 
-    def _add(self, header: Header, parts: dict[int, bytes | memoryview]) -> None:
-        ranks, rows = list(parts), stacked(list(parts.values()), header.keys)
-        counts = np.array(list(map(len, parts.values()))) // (8 * rows.shape[1])
-        last_steps, last_times = rows[counts.cumsum() - 1, :WEIGHT].T.tolist()
-        name = header.epoch, header.visit
-        positions = {
-            rank: Position(name, step, time, self._flushes[rank])
-            for rank, step, time in zip(ranks, last_steps, last_times, strict=True)
-        }
-        keys = [self._names.key(key, header.reduce) for key in header.keys]
-        for own_keys, group, columns in self.groups.cover(keys):
-            series = group.series.get(name) or group.series.setdefault(
-                name, Series(header.reduce, len(columns))
-            )
-            reached = [series.reached.get(rank, -math.inf) for rank in ranks]
-            usable = rows[:, WEIGHT] > 0
-            if min(reached) <= series.forgotten > -math.inf:
-                steps = rows[:, STEP]
-                late = usable & (steps <= series.forgotten) & (steps >= np.repeat(reached, counts))
-                self._drop(int(late.sum()) * len(columns), own_keys[0])
-                usable &= ~late
-            if usable.any():
-                series.add(
-                    with_columns(rows if usable.all() else rows[usable], columns), header.lap, self._now
-                )
-            series.reached.update(zip(ranks, map(max, reached, last_steps), strict=True))
-            group.positions.update(positions)
-            group.review_at = -math.inf
+    def finish(self, rank: int) -> None:
+        self._progress.enter_round(rank, math.inf)
+        self.lag.forget(rank)
 
-    def has_finished(self, rank: int) -> bool:
-        return self._epochs.get(rank) == math.inf
-
-    def _drop(self, count: int, key: str) -> None:
-        if count:
-            self.dropped += count
-            self._warn(f"values of {key!r} came too late to correct their points, and are dropped", "late")
-
-    def collect(self, now: float, *, hold: float = 0.0, final: bool = False) -> list[Block]:
+    def collect(
+        self, world_size: int | None, now: float, *, hold: float = 0, final: bool = False
+    ) -> list[Block]:
         """The points that have become whole, and the others that changed at least `hold` seconds ago."""
-        crowded = sum(s.open.size for _, group in self.groups for s in group.series.values()) > MAX_OPEN_CELLS
-        review_all, self._has_news = self._has_news or crowded or final or not hold, False
+        self._merge_values(now)
+        self._merge_moves()
         blocks: list[Block] = []
-        for keys, group in self.groups:
-            if not review_all and now < group.review_at:
-                continue
-            group.review_at = math.inf if now >= group.born + NEW_KEY_GRACE else group.born + NEW_KEY_GRACE
-            for name, series in group.series.items():
-                if not len(series.open):
-                    continue
-                passed, held = (math.inf, set()) if final else self._progress(group, name, now)
-                if crowded:
-                    passed = max(passed, series.open[len(series.open) // 2, STEP])
-                if len(rows := series.settle(passed, held, now - PATIENCE)):
-                    self._settled_cells += rows.size + _SERIES_CELLS
-                    blocks += _blocks(keys, name, series, rows, whole=True)
-                if len(rows := series.take_unwritten(now - hold)):
-                    blocks += _blocks(keys, name, series, rows, whole=False)
-                touched, unwritten = series.open[:, TOUCHED : UNWRITTEN + 1].min(0, initial=math.inf)
-                group.review_at = min(group.review_at, touched + PATIENCE, unwritten + hold)
-        self._forget()
-        return sorted(blocks, key=lambda block: (block.where[:2], block.steps[0]))
+        for points in self.points.values():
+            if points.open.size:
+                whole = points.take_whole(lambda c: self._progress.is_whole(c, world_size, now) | final, now)
+                blocks += (self._block(points, grid, whole=True) for grid in whole)
+                blocks += (
+                    self._block(points, grid, whole=False) for grid in points.take_unwritten(now - hold)
+                )
+        if (oldest := self._progress.oldest_round(world_size)) != self._oldest_round:
+            self._oldest_round = oldest
+            for points in self.points.values():
+                points.archive.drop_rounds_before(oldest)
+        return sorted(blocks, key=lambda block: (block.round, block.lap, block.steps[0], block.visit))
 
-    def _progress(self, group: Group, name: tuple[int, int], now: float) -> tuple[float, set[float]]:
-        """The step that every rank with these keys has reached, and the steps at which ranks still are."""
-        epoch, reached, lowest = name[0], group.series[name].reached, group.series[name].open[0, STEP]
-        passed, held = math.inf, set[float]()
-        if now - group.born < NEW_KEY_GRACE:
-            beyond = {rank for rank, its_epoch in self._epochs.items() if its_epoch > epoch}
-            if len(beyond | group.positions.keys()) < (self.world_size or math.inf):
-                return -math.inf, held
-        for rank, (series, step, _, flushes) in group.positions.items():
-            if self._epochs.get(rank, 0) <= epoch and series[0] <= epoch:
-                if (its := reached.get(rank, -math.inf)) < passed:
-                    passed = its
-                    if passed < lowest:
-                        break
-                if series == name and flushes == self._flushes[rank]:
-                    held.add(step)
-        return passed, held
+    def _block(self, points: Points, grid: cells.Grid, *, whole: bool) -> Block:
+        keys = tuple(map(self._names.__getitem__, grid.keys.tolist()))
+        values = points.aggregation.finish(grid.total, grid.weight)
+        return Block(grid.round, grid.lap, grid.visit, keys, grid.steps, grid.times, values, whole)
 
-    def _forget(self) -> None:
-        """Drop the epochs that all ranks have left and, over the bound, the oldest whole points."""
-        everyone = len(self._epochs) >= (self.world_size or math.inf)
-        oldest = min(self._epochs.values()) if everyone else 0
-        if oldest == self._oldest_epoch and self._settled_cells <= MAX_SETTLED_CELLS:
+    def _add_keys(self, keys: Sequence[tuple[str, Reduce]], now: float) -> None:
+        if self._known.issuperset(keys):
             return
-        self._oldest_epoch = oldest
-        for _, group in self.groups:
-            group.series = {name: series for name, series in group.series.items() if name[0] >= oldest}
-        kept = [(group, *item) for _, group in self.groups for item in group.series.items()]
-        self._settled_cells = sum(
-            c.size for *_, series in kept for c in series.settled
-        ) + _SERIES_CELLS * len(kept)
-        if self._settled_cells <= MAX_SETTLED_CELLS:
-            return
-        chunks = [(c[-1, TOUCHED], i) for i, (*_, series) in enumerate(kept) for c in series.settled]
-        for _, index in sorted(chunks):
-            group, name, series = kept[index]
-            self._settled_cells -= series.forget_oldest()
-            # Ranks that go back over their steps again and again leave a series each time.
-            is_past = all(abs(at.series[1]) > abs(name[1]) > 0 for at in group.positions.values())
-            if is_past and not series.settled and not len(series.open):
-                del group.series[name]
-            if self._settled_cells < 0.75 * MAX_SETTLED_CELLS:
-                break
+        for key in itertools.filterfalse(self._known.__contains__, keys):
+            name = self._metric_names.name(*key)
+            if name not in self._number_of_name:
+                self._number_of_name[name] = len(self._names)
+                self._names.append(name)
+            self._number_of_id[int.from_bytes(key_id(*key), "little")] = self._number_of_name[name]
+        self._known.update(keys)
+        self._progress.add_keys(len(self._names), now)
 
+    def _numbers(self, key_ids: bytes) -> Indexes:
+        ids = np.frombuffer(key_ids, "<u8").tolist()
+        return np.fromiter(map(self._number_of_id.__getitem__, ids), np.intp, len(ids))
 
-def _blocks(
-    keys: tuple[str, ...], name: tuple[int, int], series: Series, rows: Rows, *, whole: bool
-) -> Iterator[Block]:
-    laps = set(rows[:, LAP].tolist())
-    for lap in laps:
-        part = rows if len(laps) == 1 else rows[rows[:, LAP] == lap]
-        with np.errstate(all="ignore"):
-            values = series.values(part)
-        yield Block((name[0], int(lap), name[1]), keys, part[:, STEP], part[:, TIME], values, whole)
+    def _merge_moves(self) -> None:
+        piles, self._moves = self._moves, Counter()
+        if piles:
+            numbers = {key_ids: self._numbers(key_ids) for key_ids in {message.key_ids for message in piles}}
+            keys = [numbers[message.key_ids] for message in piles]
+            runs = np.frombuffer(b"".join(message.moves for message in piles)).reshape(
+                -1, 1 + 2 * POSITION_SIZE
+            )
+            old, new = np.split(runs[:, 1:].T.repeat(runs[:, 0].astype(np.intp), axis=1), 2)
+            ranks = np.array(list(piles.values()), float).repeat(list(map(len, keys)))
+            self._progress.move(np.concatenate(keys), old, new, ranks)
+
+    def _merge_values(self, now: float) -> None:
+        piles, self._values = self._values, defaultdict(Pile)
+        arrived: dict[Reduce, list[Floats]] = defaultdict(list)
+        for (*_, key_ids), pile in piles.items():
+            arrived[pile.reduce].append(pile.cells(self._numbers(key_ids), now, self.lag))
+        for reduce, parts in arrived.items():
+            too_late = self.points[reduce].add(np.concatenate(parts, axis=1) if parts[1:] else parts[0])
+            if too_late.size:
+                self.dropped += too_late.shape[1]
+                key, rank = too_late[[cells.KEY, cells.RANK], 0].astype(int)
+                self._warn(
+                    f"values of {self._names[key]!r} from rank {rank} came too late to correct their points, "
+                    "and are dropped",
+                    "late",
+                )

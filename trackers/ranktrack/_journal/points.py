@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ranktrack._model.blocks import Block, Floats
+from ranktrack._model.arrays import Floats
+from ranktrack._model.blocks import Block
 from ranktrack._model.entries import PointsEntry
 from ranktrack._model.records import Point
 

@@ -14,8 +14,8 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 
 
 def encodable(text: str) -> str:
-    """Spell out lone surrogates, which no file or server takes."""
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+    """A plain `str`, with lone surrogates spelled out, since no file or server takes them."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def printable(text: str) -> str:

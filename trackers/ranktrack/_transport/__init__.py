@@ -1,1 +1,1 @@
-"""Talk between ranks, through the key-value store of torch.distributed."""
+"""Carries messages between ranks, through the key-value store of torch.distributed."""

@@ -1,47 +1,68 @@
-"""A batch as bytes: a serial number, the events as JSON, then each table's header and float64 rows."""
+"""The keys in the store, which both ends must agree on.
+
+Each rank has a slot for one frame. Rank 0 acknowledges the frames on a board, which also says how many
+requests it has made. A frame stays in its slot until then, so it survives a broken connection, and its
+serial number keeps it from being taken twice.
+"""
 
 from __future__ import annotations
 
-import functools
-import json
 import struct
-from collections.abc import Sequence
+from typing import NamedTuple
 
-from ranktrack._model.tables import Batch, Event, Header, Table
+from ranktrack._transport.groups import Store
 
-_START = struct.Struct("<qI")
-_TABLE = struct.Struct("<II")
+FRAME = struct.Struct("<qq")
+"""The serial number, and how many bytes of the batch are left for later frames. Its own part follows."""
+GOODBYE = b"!"
+"""In place of a frame: the rank needs the store no more."""
 
+RANKS_PER_BOARD = 256  # so that what a rank reads does not grow with the world
+BOARD = struct.Struct("<qqq")
+SERIAL = struct.Struct("<q")
 
-def encode(serial: int, tables: Sequence[Table], events: Sequence[Event]) -> bytes:
-    text = json.dumps(events).encode() if events else b""
-    parts: list[bytes | memoryview] = [_START.pack(serial, len(text)), text]
-    for header, data in tables:
-        head = json.dumps(header).encode()
-        parts += [_TABLE.pack(len(head), len(data)), head, data]
-    return b"".join(parts)
-
-
-def serial_of(message: bytes) -> int:
-    serial: int = _START.unpack_from(message)[0]
-    return serial
+JOINING_TIME = 2.0
+"""For this long both ends hurry, since a rank that is killed before it has joined is never missed."""
+RESEND_AFTER = 1.0
+"""Once a connection has broken, what is not answered in this time is written again."""
 
 
-def decode(rank: int, message: bytes) -> Batch:
-    """Makes few containers, and no memoryviews: thousands of them set off full garbage collections."""
-    at = _START.size + _START.unpack_from(message)[1]
-    events = json.loads(message[_START.size : at]) if at > _START.size else ()
-    tables = []
-    while at < len(message):
-        head_size, data_size = _TABLE.unpack_from(message, at)
-        head_end = at + _TABLE.size + head_size
-        header = _header(message[at + _TABLE.size : head_end])
-        at = head_end + data_size
-        tables.append(Table(header, message[head_end:at]))
-    return Batch(rank, tables, events)
+class Board(NamedTuple):
+    """Each rank's last serial number follows it."""
+
+    attempt: int
+    """A random number. torchrun's store outlives a restart, and keeps the boards of the attempt before."""
+    requests: int
+    is_closed: bool
 
 
-@functools.lru_cache(maxsize=256)  # most ranks send the same header
-def _header(text: bytes) -> Header:
-    keys, *rest = json.loads(text)
-    return Header(tuple(keys), *rest)
+def slot_key(rank: int) -> str:
+    return f"slot/{rank}"
+
+
+def board_key(rank: int) -> str:
+    return f"board/{rank // RANKS_PER_BOARD}"
+
+
+def request_key(attempt: int, number: int) -> str:
+    return f"request/{attempt}/{number}"
+
+
+def claim_node(store: Store, attempt: int, node: str, rank: int) -> bool:
+    """Whether this rank is the first of its node to ask."""
+    return int(store.compare_set(f"node/{attempt}/{node}", "", str(rank))) == rank
+
+
+def tick(world_size: int) -> float:
+    """Seconds between two visits to the store. Larger worlds send fewer, larger batches."""
+    return min(max(world_size / 512, 0.2), 1.0)
+
+
+def hurried(tick: float) -> float:
+    """The seconds between two visits while somebody waits."""
+    return tick * tick / 4
+
+
+def frame_bytes(world_size: int) -> int:
+    """Far below 8 MiB, at which a `set` kills the connection, and bounded over all ranks."""
+    return min(max((256 << 20) // world_size, 64 << 10), 2 << 20)

@@ -1,1 +1,1 @@
-"""From a `log_metrics` call to tables of float64, on every rank."""
+"""Every rank's part: from a `log_metrics` call to messages for rank 0."""

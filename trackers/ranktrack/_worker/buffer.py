@@ -8,53 +8,41 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from time import time
-from typing import Any, NamedTuple
+from typing import Any
 
+from ranktrack._model.aggregations import AGGREGATIONS, Reduce
+from ranktrack._model.messages import TIME, WEIGHT
 from ranktrack._model.records import TrackerError
-from ranktrack._model.tables import REDUCTIONS, TIME, WEIGHT, Rows, as_rows
 from ranktrack._model.text import checked_key
-from ranktrack._worker import values as checks
+from ranktrack._worker import checks
+from ranktrack._worker.calls import Calls, unpack
 from ranktrack._worker.device import Snapshot
+from ranktrack._worker.keys import Keys, Layout
 
-MAX_KEYS = 100_000
 AUTO = math.nan
 """Stands for a step that was not given."""
+FULL = 4096
+"""`on_full` is called while this many rows wait."""
 
-_MAX_LAYOUTS = 4096
 _MIN_STEP, _MAX_STEP = -checks.MAX_STEP, checks.MAX_STEP
 _INF = math.inf
 _PLAIN = frozenset((float, int, bool))
 
 
-class Layout:
-    """One combination of keys and reduction, checked once."""
-
-    def __init__(self, keys: tuple[str, ...], reduce: str) -> None:
-        self.keys, self.reduce = keys, reduce
-        self.pack = struct.Struct(f"<{3 + len(keys)}d").pack
-
-
-class Chunk(NamedTuple):
-    """The rows of one layout, and each row's place among all that were taken with it."""
-
-    layout: Layout
-    order: list[int]
-    rows: Rows
-
-
 class Buffer:
-    """Any thread may `log`; one at a time may `take`."""
-
-    limit = 4096
-    """`on_full` is called while this many rows wait."""
+    """The calls that have not been processed yet. Any thread may `log`; one at a time may `take`."""
 
     def __init__(self, warn: Callable[[str, str], None], on_full: Callable[[], None]) -> None:
+        self.keys = Keys(warn)
         self.device: Any = None
         """The GPU that the last logged tensor was on."""
         self._rows: deque[tuple[Layout, bytes | Snapshot]] = deque()
-        self._layouts: dict[str, dict[tuple[str, ...], Layout]] = {reduce: {} for reduce in REDUCTIONS}
-        self._keys: set[str] = set()
+        self._layouts = self.keys.layouts
+        self._limit = FULL
         self._warn, self._on_full = warn, on_full
+
+    def set_limit(self, rows: int) -> None:
+        self._limit = rows
 
     def clear(self) -> None:
         self._rows.clear()
@@ -64,14 +52,20 @@ class Buffer:
 
     def oldest_time(self) -> float | None:
         """When the first row that has not been taken was logged."""
+        return self._time_of(0)
+
+    def newest_time(self) -> float | None:
+        return self._time_of(-1)
+
+    def _time_of(self, index: int) -> float | None:
         try:
-            _, row = self._rows[0]
+            _, row = self._rows[index]
         except IndexError:
             return None
         return float(struct.unpack_from("<2d", row)[TIME]) if isinstance(row, bytes) else row.plain[TIME]
 
     def log(
-        self, values: Mapping[str, Any], step: Any = None, *, weight: Any = 1, reduce: str = "mean"
+        self, values: Mapping[str, Any], step: Any = None, *, weight: Any = 1, reduce: Reduce = "mean"
     ) -> None:
         rows = self._rows
         try:
@@ -96,24 +90,23 @@ class Buffer:
             self._log_carefully(values, step, weight, reduce)
         else:
             rows.append((layout, packed))
-        if len(rows) >= self.limit:
+        if len(rows) >= self._limit:
             self._on_full()
 
-    def _log_carefully(self, values: object, step: object, weight: Any, reduce: str) -> None:
+    def _log_carefully(self, values: object, step: object, weight: Any, reduce: Reduce) -> None:
         """New keys, nested mappings, None, GPU tensors, and all that is wrong."""
         flat = {checked_key(key, "metric key"): value for key, value in checks.flatten(values).items()}
         named = repr(next(iter(flat), "no metric")) + (" and others" if len(flat) > 1 else "")
-        if not isinstance(reduce, str) or reduce not in REDUCTIONS:
-            raise TrackerError(f"reduce={reduce!r} for {named}: choose from {', '.join(REDUCTIONS)}")
+        if not isinstance(reduce, str) or reduce not in AGGREGATIONS:
+            raise TrackerError(f"reduce={reduce!r} for {named}: choose from {', '.join(AGGREGATIONS)}")
         weight = checks.checked_weight(weight, named)
         at = AUTO if step is None else checks.checked_step(step, named)
         given = {k: checks.number(v, f"the metric {k!r}") for k, v in flat.items() if v is not None}
-        # None travels with weight 0: the step is counted, and nobody waits for this rank's value.
+        # None becomes a weight of 0: the step is counted, and nobody waits for this rank's value.
         absent = {key: 0.0 for key in flat if key not in given}
         for part, part_weight in ((given, weight), (absent, 0.0)):
-            if keys := self._admit(part):
-                layout = self._layout(keys, reduce)
-                row = [at, time(), part_weight, *(part[key] for key in keys)]
+            if layout := self.keys.layout(part, reduce):
+                row = [at, time(), part_weight, *(part[key] for key in layout.keys)]
                 if _PLAIN.issuperset(map(type, row)):
                     self._rows.append((layout, layout.pack(*row)))
                 else:
@@ -121,44 +114,21 @@ class Buffer:
                     self.device = snapshot.devices[0]
                     self._rows.append((layout, snapshot))
 
-    def _admit(self, values: Mapping[str, object]) -> tuple[str, ...]:
-        for key in values:
-            if len(self._keys) < MAX_KEYS:
-                self._keys.add(key)
-            elif key not in self._keys:
-                self._warn(
-                    f"over {MAX_KEYS} metric keys: {key!r} and all further new keys are dropped", "keys"
-                )
-        return tuple(key for key in values if key in self._keys)
-
-    def _layout(self, keys: tuple[str, ...], reduce: str) -> Layout:
-        known = self._layouts[reduce]
-        if len(known) >= _MAX_LAYOUTS:
-            known.clear()
-        return known.get(keys) or known.setdefault(keys, Layout(keys, reduce))
-
-    def take(self, *, skip_stuck: bool = False) -> list[Chunk]:
-        """The rows so far, up to the first that a GPU has not reached, unless those are to be skipped."""
-        found: dict[Layout, tuple[list[int], list[bytes]]] = {}
-        rows, last = self._rows, None
-        for index in range(len(rows)):
+    def take(self, *, skip_stuck: bool = False) -> Calls | None:
+        """The calls so far, up to the first that a GPU has not reached, unless those are to be skipped."""
+        rows, layouts, packed = self._rows, [], []
+        for _ in range(len(rows)):
             layout, row = rows.popleft()
             if not isinstance(row, bytes):
-                packed = self._resolve(layout, row, skip_stuck)
-                if packed is None:
+                resolved = self._resolve(layout, row, skip_stuck)
+                if resolved is None:
                     rows.appendleft((layout, row))
                     break
-                row = packed
-            if layout is not last:
-                order, data = found.setdefault(last := layout, ([], []))
+                row = resolved
             if row:
-                order.append(index)
-                data.append(row)
-        return [
-            Chunk(layout, order, as_rows(b"".join(data), layout.keys))
-            for layout, (order, data) in found.items()
-            if data
-        ]
+                layouts.append(layout.codes)
+                packed.append(row)
+        return unpack(b"".join(layouts), b"".join(packed)) if packed else None
 
     def _resolve(self, layout: Layout, snapshot: Snapshot, skip_stuck: bool) -> bytes | None:
         """None if it must wait, and empty if it is lost."""

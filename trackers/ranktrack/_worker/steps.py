@@ -1,108 +1,122 @@
-"""Gives each row its step, and tells a rank's first visit to a step from later ones."""
+"""Gives each value its step, lap and visit."""
 
 from __future__ import annotations
 
-import copy
-import math
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from ranktrack._model.tables import REDUCTIONS, STEP, Header, Partition, Rows, Table, with_columns
-from ranktrack._worker.buffer import Chunk
+from ranktrack._model.arrays import Floats, Indexes, Mask, changes, sort_order, widened
+from ranktrack._worker.visits import RECENT, Stretch, Visits
 
-_REMEMBERED_RUNS = 256
+# What is kept for each key. LAST outlives a round; FIRST and LENGTH are those of the current `Stretch`.
+_ROUND, _LAST, _LAP, _VISIT, _FIRST, _LENGTH, _IS_ENDED, _IS_IRREGULAR = _FIELDS = range(8)
 
 
-class Cursor:
-    """Where one rank is with some keys. Past steps are kept as ranges, so regular ones cost nothing."""
-
-    def __init__(self) -> None:
-        self.next = 0
-        self.start_epoch()
-
-    def start_epoch(self) -> None:
-        self._lap = self._visit = self._start = self._stride = 0
-        self._last: int | None = None
-        self._highest = self._forgotten = -math.inf
-        self._runs: Counter[range] = Counter()
-
-    def stamp(self, steps: list[float]) -> list[tuple[int, int, int]]:
-        """Fill in missing steps. Returns (index, lap, visit) for each place where the two change."""
-        changes: list[tuple[int, int, int]] = []
-        lap, visit = -1, 0
-        for index, given in enumerate(steps):
-            step = steps[index] = self.next if given != given else int(given)
-            self.next = step + 1
-            if step != self._last:
-                self._move(step)
-            if self._lap != lap or self._visit != visit:
-                lap, visit = self._lap, self._visit
-                changes.append((index, lap, visit))
-        return changes
-
-    def _move(self, step: int) -> None:
-        last, self._last = self._last, step
-        if last is None:
-            self._start = step
-        elif step > last and self._stride in (0, step - last):
-            self._stride = step - last
-        else:
-            self._runs[range(self._start, last + 1, self._stride or 1)] += 1
-            self._start, self._stride = step, 0
-            self._lap += step < last
-            if len(self._runs) > _REMEMBERED_RUNS:
-                oldest = next(iter(self._runs))
-                self._forgotten = max(self._forgotten, oldest[-1])
-                del self._runs[oldest]
-        if step > self._highest:
-            self._highest, self._visit = step, 0
-        elif step <= self._forgotten:
-            self._visit = -self._lap  # no longer countable, but no other visit to this step has this lap
-        else:
-            self._visit = sum(count for run, count in self._runs.items() if step in run)
+class Stamps(NamedTuple):
+    step: Floats
+    """One for each value, as are the next two."""
+    lap: Floats
+    visit: Floats
+    keys: Indexes
+    """The distinct keys, ascending."""
+    last: Indexes
+    """Which value was each one's last."""
 
 
 class Stamper:
-    """Turns the buffer's chunks into tables. `next_steps` says where a resumed run's keys go on."""
+    """Knows where this rank is with each key.
 
-    def __init__(self, next_steps: Mapping[str, int]) -> None:
-        self._next_steps = next_steps
-        self._cursors: dict[str, Partition[Cursor]] = {
-            reduce: Partition(Cursor, lambda cursor, _: copy.deepcopy(cursor)) for reduce in REDUCTIONS
-        }
-        self._epochs: dict[tuple[str, str], int] = {}
+    Keys whose steps ascend are handled together, in arrays. One that goes back gets a `Visits`,
+    which takes it value by value until its steps are plain again.
+    """
 
-    def tables(self, chunks: Sequence[Chunk], epoch: int) -> Iterator[Table]:
-        for layout, _, _ in chunks:  # first all the splitting, so that the groups below are final
-            self._start(layout.keys, layout.reduce, epoch)
-            self._cursors[layout.reduce].cover(layout.keys)
-        parts: dict[tuple[tuple[str, ...], str, Cursor], list[tuple[list[int], Rows]]] = defaultdict(list)
-        for layout, order, rows in chunks:
-            for keys, cursor, columns in self._cursors[layout.reduce].cover(layout.keys):
-                parts[keys, layout.reduce, cursor].append((order, with_columns(rows, columns)))
-        for (keys, reduce, cursor), found in parts.items():
-            rows = np.concatenate([rows for _, rows in found])
-            if len(found) > 1:
-                rows = rows[np.argsort([index for order, _ in found for index in order])]
-            steps = rows[:, STEP].tolist()
-            changes = cursor.stamp(steps)
-            rows[:, STEP] = steps
-            ends = [start for start, _, _ in changes[1:]] + [len(rows)]
-            for (start, lap, visit), end in zip(changes, ends, strict=True):
-                yield Table(Header(keys, reduce, epoch, lap, visit), rows[start:end].tobytes())
+    def __init__(self, first_step: Callable[[int], int]) -> None:
+        self._first_step = first_step
+        self._state = np.empty((len(_FIELDS), 0))
+        self._recent = np.empty((RECENT, 0))  # a ring of each key's last steps
+        self._visits: dict[int, Visits] = {}
+        self._round = 0
 
-    def _start(self, keys: Sequence[str], reduce: str, epoch: int) -> None:
-        """Prepare the cursors of keys that are new to the run, or to the epoch."""
-        stale: dict[int | None, list[str]] = defaultdict(list)
-        for key in keys:
-            seen = self._epochs.get((key, reduce))
-            if seen != epoch:
-                self._epochs[key, reduce] = epoch
-                stale[self._next_steps.get(key, 0) if seen is None else None].append(key)
-        for next_step, some in stale.items():
-            for _, cursor, _ in self._cursors[reduce].cover(some):
-                cursor.start_epoch()
-                if next_step is not None:
-                    cursor.next = next_step
+    def end_points(self) -> None:
+        """From now on, the step that a key is at counts as one that it comes back to."""
+        self._state[_IS_ENDED] = 1
+
+    def stamp(self, keys: Indexes, steps: Floats, round: int) -> Stamps:
+        """`keys` and `steps` are in the order of logging. A step that was not given is NaN."""
+        order = sort_order([keys])
+        keys, steps = keys[order], steps[order]
+        starts = np.flatnonzero(changes([keys]))
+        ends, distinct = np.append(starts[1:], len(keys)), keys[starts]
+        state = self._prepare(distinct, round)
+        if np.isnan(steps).any():
+            self._fill_in(keys, steps, starts)
+        previous = np.concatenate([steps[:1], steps[:-1]])
+        previous[starts] = np.where(state[_LENGTH, distinct] > 0, state[_LAST, distinct], -np.inf)
+        goes_back = steps < previous
+        goes_back[starts] |= (state[_IS_ENDED, distinct] == 1) & (steps[starts] == previous[starts])
+        irregular = np.logical_or.reduceat(goes_back, starts) | (state[_IS_IRREGULAR, distinct] == 1)
+
+        laps, visits, advances = state[_LAP][keys], state[_VISIT][keys], steps > previous
+        for start, end in zip(starts[irregular].tolist(), ends[irregular].tolist(), strict=True):
+            laps[start:end], visits[start:end] = self._follow(int(keys[start]), steps[start:end].tolist())
+            advances[start:end] = False
+        self._extend_stretches(keys, steps, advances)
+        state[_LAST, distinct], state[_IS_ENDED, distinct] = steps[ends - 1], 0
+        in_order = np.empty_like(order)
+        in_order[order] = np.arange(len(order))
+        return Stamps(steps[in_order], laps[in_order], visits[in_order], distinct, order[ends - 1])
+
+    def _prepare(self, keys: Indexes, round: int) -> Floats:
+        """Make room for new keys, and reset those that are new to the round."""
+        state = self._state = widened(self._state, keys[-1] + 1, np.nan)
+        self._recent = widened(self._recent, keys[-1] + 1, 0)
+        if round != self._round:
+            self._round = round
+            self._visits.clear()
+        stale = keys[state[_ROUND, keys] != round]
+        state[_ROUND, stale], state[_LAP:, stale] = round, 0
+        return state
+
+    def _fill_in(self, keys: Indexes, steps: Floats, starts: Indexes) -> None:
+        """Each missing step is the key's step before it, plus one."""
+        missing = starts[np.isnan(steps[starts])]
+        steps[missing] = self._state[_LAST, keys[missing]] + 1
+        new = missing[np.isnan(steps[missing])]
+        steps[new] = [self._first_step(key) for key in keys[new].tolist()]
+        places = np.arange(len(steps))
+        given = np.maximum.accumulate(np.where(np.isnan(steps), 0, places))
+        steps[:] = steps[given] + (places - given)
+
+    def _extend_stretches(self, keys: Indexes, steps: Floats, advances: Mask) -> None:
+        keys, steps, state = keys[advances], steps[advances], self._state
+        starts = np.flatnonzero(changes([keys]))
+        distinct, counts = keys[starts], np.append(starts[1:], len(keys)) - starts
+        lengths = state[_LENGTH, distinct].astype(np.intp)
+        state[_FIRST, distinct] = np.where(lengths, state[_FIRST, distinct], steps[starts])
+        state[_LENGTH, distinct] = lengths + counts
+        places = np.arange(len(keys)) + (lengths - starts).repeat(counts)
+        self._recent[places % RECENT, keys] = steps  # of two for one place, NumPy keeps the later
+
+    def _follow(self, key: int, steps: list[float]) -> tuple[list[int], list[int]]:
+        """The lap and the visit of each step."""
+        _, last, _, visit, first, length, is_ended, is_irregular = self._state[:, key].tolist()
+        if not is_irregular:
+            ring = self._recent[:, key].tolist()
+            recent = [ring[place % RECENT] for place in range(max(0, int(length) - RECENT), int(length))]
+            if not length:
+                first, length, recent, last, is_ended = steps[0], 1, steps[:1], steps[0], False
+            stretch = Stretch(int(visit), first, length, recent)
+            self._visits.setdefault(key, Visits(stretch)).continue_from(stretch)
+        history, laps, visits = self._visits[key], [], []
+        for step in steps:
+            if step != last or is_ended:
+                history.move(step)
+                last, is_ended = step, False
+            laps.append(history.lap)
+            visits.append(history.stretch.visit)
+        now = history.stretch
+        self._state[_LAP:, key] = history.lap, now.visit, now.first, now.length, 0, not history.is_plain
+        self._recent[np.arange(int(now.length) - len(now.recent), int(now.length)) % RECENT, key] = now.recent
+        return laps, visits

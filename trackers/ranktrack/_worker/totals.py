@@ -1,52 +1,61 @@
-"""What `all_reduce` returns: each key reduced over everything since the last call."""
+"""This rank's share of what `all_reduce` returns: each key reduced over all since the last call."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable
-
+import msgspec
 import numpy as np
 
-from ranktrack._model.tables import REDUCTIONS, VALUES, WEIGHT, Reductions
-from ranktrack._worker.buffer import Chunk
+from ranktrack._model.aggregations import AGGREGATIONS, Partials, Reduce
+from ranktrack._model.arrays import Indexes
+from ranktrack._worker.calls import REDUCTIONS, Calls
+from ranktrack._worker.keys import Keys
 
-Total = tuple[str, str, float, float]
-"""Key, reduction, combined value and weight."""
+
+class Share(msgspec.Struct, frozen=True):
+    """One rank's partial results for the keys of one reduction, as float64."""
+
+    reduce: Reduce
+    keys: list[str]
+    total: bytes
+    weight: bytes
 
 
 class Totals:
-    def __init__(self) -> None:
-        self._totals: dict[tuple[str, str], tuple[float, float]] = {}
+    """Only the intake's turns touch it."""
 
-    def add(self, chunk: Chunk) -> None:
-        rows, reduce = chunk.rows, chunk.layout.reduce
-        if not rows[:, WEIGHT].all():
-            rows = rows[rows[:, WEIGHT] > 0]
-        if len(rows):
-            with np.errstate(all="ignore"):
-                values = rows[:, VALUES:] * rows[:, [WEIGHT]] if reduce == "mean" else rows[:, VALUES:]
-                combined, weight = REDUCTIONS[reduce][0].reduce(values).tolist(), float(rows[:, WEIGHT].sum())
-            self.merge((k, reduce, v, weight) for k, v in zip(chunk.layout.keys, combined, strict=True))
+    def __init__(self, keys: Keys) -> None:
+        self._keys = keys
+        self._partials: dict[Reduce, Partials] = {}  # a row for each key number
 
-    def merge(self, totals: Iterable[Total]) -> None:
-        for key, reduce, value, weight in totals:
-            if old := self._totals.get((key, reduce)):
-                value, weight = _combine(reduce, old[0], value), old[1] + weight
-            self._totals[key, reduce] = value, weight
+    def add(self, calls: Calls) -> None:
+        for reduction in np.flatnonzero(np.bincount(calls.reduction)).tolist():
+            reduce, chosen = REDUCTIONS[reduction], (calls.reduction == reduction) & (calls.weight > 0)
+            some = slice(None) if chosen.all() else chosen[calls.call]
+            weights = calls.weight[calls.call[some]]
+            parts = AGGREGATIONS[reduce].start(calls.value[some], weights, np.zeros(len(weights)))
+            self._merge(reduce, calls.key[some], parts)
 
-    def take(self) -> list[Total]:
-        totals, self._totals = self._totals, {}
-        return [(*name, *total) for name, total in totals.items()]
+    def restore(self, taken: Totals) -> None:
+        for reduce, parts in taken._partials.items():
+            self._merge(reduce, np.arange(len(parts.total)), parts)
 
-    def results(self, warn: Callable[[str], None]) -> dict[str, float]:
-        names = Reductions(warn)
-        return {
-            names.key(key, reduce): value / weight if reduce == "mean" else value
-            for (key, reduce), (value, weight) in self._totals.items()
-        }
+    def take(self) -> Totals:
+        taken = Totals(self._keys)
+        taken._partials, self._partials = self._partials, {}
+        return taken
 
+    def shares(self) -> list[Share]:
+        found = []
+        for reduce, (total, weight, _) in self._partials.items():
+            numbers = np.flatnonzero(weight)
+            keys = [self._keys.by_number[number][0] for number in numbers.tolist()]
+            found.append(Share(reduce, keys, total[numbers].tobytes(), weight[numbers].tobytes()))
+        return found
 
-def _combine(reduce: str, a: float, b: float) -> float:
-    if reduce in ("mean", "sum") or math.isnan(a) or math.isnan(b):
-        return a + b
-    return min(a, b) if reduce == "min" else max(a, b)
+    def _merge(self, reduce: Reduce, keys: Indexes, parts: Partials) -> None:
+        aggregation, old, size = AGGREGATIONS[reduce], self._partials.get(reduce), keys.max(initial=0) + 1
+        if old is None or len(old.total) < size:
+            self._partials[reduce] = aggregation.empty(2 * size)
+            if old:
+                aggregation.merge(self._partials[reduce], np.arange(len(old.total)), old)
+        aggregation.merge(self._partials[reduce], keys, parts)

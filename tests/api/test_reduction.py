@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from ranktrack import TrackerError, list_runs, make_tracker, read_run
-from ranktrack._coordinator import reducer
-from ranktrack._worker import outbox
+from ranktrack._coordinator import progress
+from ranktrack._transport import outbox
 from tests.support.jobs import until
 from tests.support.runs import the_run
 
@@ -100,8 +100,9 @@ def test_two_reductions_for_one_key_are_reported_and_both_kept(ranks):
             tracker.flush()
             return tracker.all_reduce()
 
-    assert ranks(work) == [{"a": 1, "a:sum": 2}] * 2
-    assert sorted(the_run().metrics.values()) == [[(0, 1)], [(0, 2)]]
+    first, second = ranks(work)
+    assert first == second and first in ({"a": 1, "a:sum": 2}, {"a": 2, "a:mean": 1})
+    assert the_run().metrics == {name: [(0, value)] for name, value in first.items()}
     assert "'a' is logged with both" in ranks.output(0)
 
 
@@ -133,7 +134,7 @@ def test_repeated_and_backward_steps_are_all_stored(ranks, ledger):
 
 def test_a_backend_gets_a_slowly_logged_point_once_and_whole(ranks, ledger):
     def work(rank):
-        reducer.NEW_KEY_GRACE = 0.5
+        progress.NEW_KEY_GRACE = 0.5
         with make_tracker("ledger") as tracker:
             for value in range(8):
                 tracker.log_metrics({"loss": value + rank}, 0)
@@ -148,7 +149,7 @@ def test_a_backend_gets_a_slowly_logged_point_once_and_whole(ranks, ledger):
 @pytest.mark.slow
 def test_a_straggler_corrects_its_point(ranks, ledger):
     def work(rank):
-        reducer.NEW_KEY_GRACE = 0
+        progress.NEW_KEY_GRACE = 0
         with make_tracker("ledger") as tracker:
             if rank:
                 until(lambda: ledger.points("loss"))

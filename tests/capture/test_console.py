@@ -64,9 +64,11 @@ def test_a_flood_is_cut_and_counted(monkeypatch):
 
 
 def test_what_many_ranks_repeat_is_folded():
-    texts = [(rank, "stdout", f"same\nown {rank}\n") for rank in range(6)]
+    merger = ConsoleMerger()
+    for rank in range(6):
+        merger.add(rank, "stdout", f"same\nown {rank}\n")
     own = "".join(f"[rank {rank}] own {rank}\n" for rank in range(1, 6))
-    assert [text for _, text in ConsoleMerger().merge(texts, 0)] == [
+    assert [text for _, text in merger.take(0)] == [
         "same\nown 0\n",
         f"[ranks 1-5] same\n{own}",
     ]

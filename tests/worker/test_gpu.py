@@ -8,8 +8,7 @@ import torch
 
 from ranktrack import TrackerError, make_tracker
 from ranktrack._capture import hardware
-from ranktrack._model.tables import VALUES, WEIGHT
-from ranktrack._worker.buffer import Buffer, Layout
+from ranktrack._worker.buffer import Buffer
 from ranktrack._worker.device import Snapshot
 from tests.support.runs import the_run
 
@@ -43,14 +42,13 @@ def deferred(weight=1.0):
     buffer = Buffer(lambda text, _: warnings.append(text), lambda: None)
     pending = Pending([1, 0.0, torch.tensor(weight), torch.tensor(2.0)])
     buffer.log({"a": 1}, 0)
-    buffer._rows.append((Layout(("a",), "mean"), pending))
+    buffer._rows.append((buffer.keys.layout(["a"], "mean"), pending))
     buffer.log({"a": 3}, 2)
     return buffer, pending, warnings
 
 
-def taken(chunks):
-    rows = sorted((i, row) for c in chunks for i, row in zip(c.order, c.rows.tolist(), strict=True))
-    return [row[VALUES] for _, row in rows if row[WEIGHT]]
+def taken(calls):
+    return calls.value[calls.weight[calls.call] > 0].tolist() if calls else []
 
 
 def test_rows_keep_their_order_behind_one_that_is_not_ready():
@@ -78,7 +76,8 @@ def test_all_reduce_works_again_after_one_ranks_device_was_too_slow(ranks):
         with make_tracker() as tracker:
             pending = Pending([0, time.time(), 1, torch.tensor(rank + 1.0)])
             pending.ready = rank == 0
-            tracker._session.pump.buffer._rows.append((Layout(("a",), "mean"), pending))
+            buffer = tracker._session.intake.buffer
+            buffer._rows.append((buffer.keys.layout(["a"], "mean"), pending))
             with pytest.raises(TrackerError, match="for the GPU" if rank else "waiting for rank 1"):
                 tracker.all_reduce(timeout=0.2)
             pending.ready = True

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from ranktrack import TrackerError, make_tracker
-from ranktrack._transport.exchange import last_generation
-from ranktrack._transport.group import default_store
+from ranktrack._transport.groups import default_store
+from ranktrack._transport.verdict import last_attempt
 from tests.support.jobs import until
 from tests.support.runs import the_run
 
@@ -130,4 +130,4 @@ def test_torchs_private_default_store_is_still_there(ranks):
     ],
 )
 def test_a_restart_is_told_by_a_repeated_rank_or_a_higher_count(log, expected):
-    assert last_generation(log) == expected
+    assert last_attempt(log) == expected

@@ -1,0 +1,211 @@
+"""The path from a call to a point, without processes or a clock."""
+
+import random
+from collections import Counter, defaultdict
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ranktrack._coordinator import archive, points
+from ranktrack._worker import buffer, encoder, keys
+from ranktrack._worker.visits import Stretch, Visits
+from tests.support.world import World
+
+REDUCE_OF = {"a": "mean", "b": "mean", "c": "mean", "s": "sum", "lo": "min", "hi": "max"}
+
+
+def reference(calls):
+    """The definition, value by value: {(key, round, visit, step): value}. Visits have their own tests."""
+    found, last, histories, round, ended = defaultdict(list), {}, {}, 0, set()
+    for call in calls:
+        if call[0] == "all_reduce":
+            round += 1
+        elif call[0] == "end_points":
+            ended |= {name for name in last if name[0] == call[1]}
+        elif call[0] == "log":
+            _, rank, values, given_step, weight = call
+            for key, value in values.items():
+                before = last.get((rank, key), -1)
+                step = last[rank, key] = before + 1 if given_step is None else given_step
+                if (history := histories.get((rank, key, round))) is None:
+                    history = histories[rank, key, round] = Visits(Stretch(0, step, 1, [step]))
+                elif step != before or (rank, key) in ended:
+                    history.move(step)
+                ended.discard((rank, key))
+                if value is not None and weight:
+                    found[key, round, history.stretch.visit, step].append((value, weight))
+    plain = {"sum": sum, "min": min, "max": max}
+    return {
+        name: sum(v * w for v, w in pairs) / sum(w for _, w in pairs)
+        if REDUCE_OF[name[0]] == "mean"
+        else plain[REDUCE_OF[name[0]]](v for v, _ in pairs)
+        for name, pairs in found.items()
+    }
+
+
+ranks = st.integers(0, 2)
+values = st.one_of(st.integers(-50, 50), st.floats(-1e3, 1e3), st.none())
+logs = st.tuples(
+    st.just("log"),
+    ranks,
+    st.dictionaries(st.sampled_from(list(REDUCE_OF)), values, min_size=1),
+    st.one_of(st.none(), st.integers(0, 4), st.just(10**12)),
+    st.sampled_from([1, 1, 0, 0.5, 64]),
+)
+arrivals = st.tuples(
+    st.just("tick"), st.sets(ranks), st.sampled_from([0, 6, 31]), st.sampled_from([1, 1 << 20])
+)
+others = st.one_of(
+    st.tuples(st.just("all_reduce")), st.tuples(st.sampled_from(["flush", "end_points"]), ranks)
+)
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.one_of(logs, logs, logs, arrivals, others), min_size=5, max_size=50),
+    st.sampled_from([0, 1, 16]),
+)
+def test_any_schedule_gives_the_points_of_the_definition(calls, max_tables):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(encoder, "_MAX_TABLES", max_tables)
+        check_schedule(calls)
+
+
+def test_long_random_schedules_give_the_points_of_the_definition():
+    for seed in range(10):
+        draw, steps, calls = random.Random(seed), [0, 0, 0], []
+        for _ in range(1500):
+            rank = draw.randrange(3)
+            steps[rank] = draw.choices([steps[rank] + 1, steps[rank], 0, steps[rank] - 7], [90, 8, 1, 1])[0]
+            values = {key: draw.random() for key in draw.sample(list(REDUCE_OF), draw.randint(1, 6))}
+            calls.append(("log", rank, values, steps[rank], draw.choice([1, 2])))
+            calls += draw.choices([[], [("tick", {rank}, 1, 1 << 20)], [("all_reduce",)]], [900, 99, 1])[0]
+        check_schedule(calls)
+
+
+def check_schedule(calls):
+    world = World(3)
+    for kind, *rest in calls:
+        if kind == "log":
+            rank, logged, step, weight = rest
+            for reduce in set(map(REDUCE_OF.get, logged)):
+                part = {key: value for key, value in logged.items() if REDUCE_OF[key] == reduce}
+                world.log(rank, part, step, weight=weight, reduce=reduce)
+        elif kind == "tick":
+            world.tick(*rest)
+        elif kind == "all_reduce":
+            world.all_reduce()
+        else:
+            world.flush(*rest, end_points=kind == "end_points")
+    world.drain()
+    stored = {
+        (key, round, visit, step): value for (key, round, _, visit, step), value in world.points.items()
+    }
+    assert len(stored) == len(world.points)
+    assert stored == pytest.approx(reference(calls), abs=1e-9)
+    assert {(key, step, value) for (key, *_, step), value in world.points.items()} <= set(world.delivered)
+    assert not world.warnings
+
+
+def test_an_epochs_loss_logged_for_two_minutes_is_one_point():
+    world = World(2)
+    for second in range(120):
+        world.log(0, {"loss": second}, 3)
+        world.log(1, {"loss": second + 1}, 3)
+        world.tick(seconds=1)
+    assert world.delivered == []
+    world.tick(seconds=30)
+    assert world.delivered == [("loss", 3, 60)]
+
+
+def test_a_point_waits_for_the_ranks_that_log_its_key_and_delays_no_other():
+    world = World(2)
+    world.log(1, {"shared": 3}, 0)
+    for step in range(3):
+        world.log(0, {"shared": 1, "own": 7}, step)
+    world.tick()
+    assert world.delivered == []  # rank 1 may yet log "own"
+    world.tick(seconds=6)
+    assert world.delivered == [("own", 0, 7), ("own", 1, 7)]
+    world.flush(1)
+    world.tick()
+    assert world.delivered[2:] == [("shared", 0, 2)]
+    world.finish(1)
+    world.tick()
+    assert world.delivered[3:] == [("shared", 1, 1)]
+
+
+def test_memory_is_bounded_while_a_rank_is_silent_and_what_comes_too_late_is_counted(monkeypatch):
+    monkeypatch.setattr(points, "MAX_OPEN_POINTS", 2000)
+    monkeypatch.setattr(archive, "MAX_BYTES", 100_000)
+    world = World(2)
+    world.log(1, {"a": 3}, 0)
+    for step in range(50_000):
+        world.log(0, {"a": 1}, step)
+        if step % 500 == 0:
+            world.tick()
+    means = world.reducer.points["mean"]
+    assert means.open.shape[1] <= 2000 and means.archive.nbytes <= 100_000
+    world.log(1, {"a": 3}, 1)
+    world.log(1, {"a": 3}, 49_000)
+    world.drain()
+    assert (world.points["a", 0, 0, 0, 1], world.points["a", 0, 0, 0, 49_000]) == (1, 2)
+    assert (len(world.points), world.reducer.dropped) == (50_000, 1)
+    assert "'a' from rank 1 came too late" in world.warnings[0]
+
+
+def test_keys_past_the_limit_are_dropped_with_a_warning(monkeypatch):
+    monkeypatch.setattr(keys, "MAX_KEYS", 2)
+    world = World(1)
+    world.log(0, {"a": 1, "b": 2, "c": 3}, 0)
+    world.drain()
+    assert world.delivered == [("a", 0, 1), ("b", 0, 2)]
+    assert "'c' and all further new keys are dropped" in world.warnings[0]
+
+
+def test_the_slowest_rank_is_the_one_that_logs_a_step_last_or_not_at_all(monkeypatch):
+    world = World(3)
+    for rank, step, moment in [(0, 0, 100), (1, 0, 100.25), (2, 0, 100.5)]:
+        monkeypatch.setattr(buffer, "time", lambda moment=moment: moment)
+        world.log(rank, {"a": 1}, step)
+    world.tick()
+    assert world.reducer.lag.metrics(101) == {"lag_seconds": 0.5, "slowest_rank": 2}
+    world.log(0, {"a": 1}, 1)
+    world.log(2, {"a": 1}, 1)
+    world.tick()
+    assert world.reducer.lag.metrics(160.5) == {"lag_seconds": 60, "slowest_rank": 1}
+
+
+def test_steps_that_go_back_past_forgotten_points_are_not_taken_for_late(monkeypatch):
+    monkeypatch.setattr(archive, "MAX_BYTES", 10_000)
+    world, steps = World(1), [*range(0, 4000, 2), *range(1, 4000, 2), *range(-1, -100, -1)]
+    for index, step in enumerate(steps):
+        world.log(0, {"a": index}, step)
+        if index % 50 == 0:
+            world.tick()
+    world.drain()
+    assert sorted(world.delivered, key=lambda point: point[2]) == [("a", s, i) for i, s in enumerate(steps)]
+
+
+def test_hundreds_of_ranks_that_arrive_in_any_order_give_each_point_once():
+    world, draw = World(300), random.Random(0)
+    for step in range(6):
+        for rank in range(300):
+            world.log(rank, {"a": rank + step, f"own{rank % 3}": step}, step, weight=1 + rank % 2)
+        world.tick(draw.sample(range(300), 200))
+    world.drain()
+    mean = sum(rank * (1 + rank % 2) for rank in range(300)) / 450
+    assert [(s, v) for key, s, v in world.delivered if key == "a"] == [
+        (s, pytest.approx(mean + s)) for s in range(6)
+    ]
+    assert Counter(key for key, *_ in world.delivered) == {"a": 6, "own0": 6, "own1": 6, "own2": 6}
+
+
+def test_keys_that_are_no_longer_logged_are_no_longer_open():
+    world = World(1)
+    world.log(0, {f"once{index}": 1 for index in range(3000)}, 0)
+    world.tick()
+    world.log(0, {"loss": 1}, 1)
+    world.tick(seconds=31)
+    assert (len(world.delivered), world.reducer.points["mean"].open.shape[1]) == (3000, 1)

@@ -1,0 +1,71 @@
+"""The `Tracker` protocol."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Literal, Protocol, runtime_checkable
+
+from ranktrack._model.aggregations import Reduce
+
+FinalStatus = Literal["finished", "failed", "killed"]
+
+
+@runtime_checkable
+class Tracker(Protocol):
+    """What `make_tracker` returns, on every rank and in every mode. It may gain members."""
+
+    @property
+    def rank(self) -> int:
+        """The global rank. Raises, like the next two, while only a future process group can tell."""
+
+    @property
+    def world_size(self) -> int: ...
+
+    @property
+    def is_writer(self) -> bool:
+        """Whether this is global rank 0, which has the run and the backends."""
+
+    @property
+    def run_id(self) -> str | None:
+        """Off rank 0 it may be None until the first `all_reduce`."""
+
+    @property
+    def run_dir(self) -> Path | None:
+        """The run folder; None off rank 0 and in disabled mode."""
+
+    def log_params(self, params: object) -> None:
+        """A mapping, dataclass, Namespace, OmegaConf or pydantic object: flattened, with secrets masked."""
+
+    def log_metrics(
+        self, values: Mapping[str, Any], step: int | None = None, *, weight: Any = 1, reduce: Reduce = "mean"
+    ) -> None:
+        """Add to the points (key, step), which reduce all that any rank logs for them. Never waits."""
+
+    def end_points(self) -> None:
+        """What this rank logs next for a key and the step that it is at starts a second point there."""
+
+    def all_reduce(self, *, timeout: float = 600) -> dict[str, float]:
+        """Each key over all ranks since the last call, the same everywhere. Every rank must call it."""
+
+    def log_artifact(self, path: str | os.PathLike[str], name: str | None = None) -> None:
+        """A file or folder as it is now. The same name again supersedes it."""
+
+    def log_image(self, key: str, image: Any, step: int | None = None) -> None:
+        """A tensor, array, PIL image, matplotlib figure or path."""
+
+    def log_text(self, name: str, text: str) -> None: ...
+
+    def flush(self) -> None:
+        """Hand on what this rank has logged; waits up to two seconds for rank 0 to have it."""
+
+    def finish(self, status: FinalStatus | None = None) -> None:
+        """End this rank's part, in bounded time. By default an exception being handled sets the status."""
+
+    def __enter__(self) -> Tracker: ...
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None: ...

@@ -1,0 +1,244 @@
+"""Rank 0's life cycle, from opening the run to closing it."""
+
+from __future__ import annotations
+
+import enum
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+
+from ranktrack._capture.hardware import node_name
+from ranktrack._capture.liveness import is_alive
+from ranktrack._coordinator.dispatcher import Dispatcher
+from ranktrack._coordinator.membership import Membership
+from ranktrack._coordinator.storage import Storage
+from ranktrack._model.aggregations import MetricNames
+from ranktrack._model.entries import ConsoleEntry
+from ranktrack._model.messages import NextSteps, Poll, Request, Welcome
+from ranktrack._model.records import Status, TrackerError
+from ranktrack._model.text import rank_ranges
+from ranktrack._runtime import Deadline, Loop, Warnings, is_shortage
+from ranktrack._transport import wire
+from ranktrack._transport.connection import Source, StoreLoop
+from ranktrack._transport.downlink import Downlink
+from ranktrack._transport.outbox import Outbox
+from ranktrack._transport.receiver import Receiver
+
+_IDLE = 0.25
+_BRIEFLY = 0.002
+_OWN_BATCH = 1 << 20  # keeps a turn short
+_POLL_EVERY = 1.0
+_SHARE_FOR_UPLOADS, _MOST_FOR_UPLOADS = 0.25, 5.0  # of the time limit, and in seconds
+
+
+class Stage(enum.Enum):
+    OPENING = enum.auto()
+    """The run is opened, and its earlier attempts are read."""
+    RUNNING = enum.auto()
+    """Until rank 0's own worker has finished."""
+    GATHERING = enum.auto()
+    """It polls the other ranks, and waits for them as long as `Membership` says."""
+    DELIVERING = enum.auto()
+    """The journal has ended. It waits for the backends."""
+    CLOSED = enum.auto()
+
+
+class Coordinator:
+    """Owns the storage, and takes the batches of rank 0's `outbox` and of the other ranks on one thread.
+
+    The worker calls the public methods. It reads `requests` too, as the other ranks do through the store.
+    """
+
+    def __init__(
+        self,
+        open_storage: Callable[[], Storage],
+        outbox: Outbox,
+        world_size: Callable[[], int | None],
+        names: MetricNames,
+        deadline: Deadline,
+        warn: Warnings,
+        wake_worker: Callable[[], None],
+    ) -> None:
+        self.stage = Stage.OPENING
+        self.storage: Storage | None = None
+        self.has_tried_to_open = False
+        self.requests: list[Request] = []
+        self._open_storage, self._outbox, self._world_size = open_storage, outbox, world_size
+        self._names, self._deadline, self._warn, self._wake_worker = names, deadline, warn, wake_worker
+        self._membership = Membership(is_alive)
+        self._downlink: Downlink | None = None
+        self._warnings: deque[str] = deque()
+        self._is_discarded = self._is_awaited = False
+        self._polled: tuple[Status | None, float] = None, -math.inf
+        self._kept_for_uploads = 0.0
+        self._loop = Loop("coordinator", self._turn, warn)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._loop.has_ended
+
+    @property
+    def is_connected(self) -> bool:
+        return self._downlink is not None
+
+    def open(self) -> None:
+        """Raises `TrackerError` if the run cannot be written. If nobody calls it, the first turn does."""
+        try:
+            self.storage = self._open_storage()
+        except OSError as error:
+            if not is_shortage(error):
+                raise
+            self._warn.of_shortage(error)
+        else:
+            self._request(Welcome(self.storage.run_id))
+        finally:
+            self.has_tried_to_open = True
+
+    def start(self) -> None:
+        self._loop.start()
+
+    def connect(self, loop: StoreLoop, source: Source, world_size: int) -> None:
+        self._downlink = Downlink(
+            loop, source, Receiver(world_size, node_name(), self.requests), self._loop.wake
+        )
+
+    def notify(self, *, hurry: bool) -> None:
+        """There may be news in the outbox. With other ranks, routine news waits until theirs arrives."""
+        self._is_awaited |= hurry
+        if hurry or (self._outbox.taken < self._outbox.end and not self._downlink):
+            self._loop.wake()
+        self._loop.assist()
+
+    def add_warning(self, line: str) -> None:
+        """For the run's log. Unlike a message, it gets there even if the last turn gives rise to it."""
+        self._warnings.append(line)
+
+    def discard(self) -> None:
+        """Remove the run, which was only tentative, and wait for that."""
+        self._is_discarded = True
+        self._loop.wake()
+        self._loop.wait_until(lambda: self.has_ended, 5)
+
+    def _turn(self) -> float | None:
+        storage = self.storage
+        if storage is None:
+            return self._try_to_open()
+        if self._is_discarded and self.stage is not Stage.CLOSED:
+            self.stage = Stage.CLOSED
+            storage.discard()
+        match self.stage:
+            case Stage.OPENING:
+                self._read_history(storage)
+            case Stage.RUNNING:
+                self._receive(storage)
+                if 0 in self._membership.finished:
+                    self._begin_gathering()
+            case Stage.GATHERING:
+                self._receive(storage)
+                if not self._gather(storage):
+                    self._end_journal(storage)
+            case Stage.DELIVERING:
+                if self._deadline.left <= 0 or self._is_delivered(storage):
+                    self.stage = Stage.CLOSED
+                    storage.close()
+            case Stage.CLOSED:
+                self._wake_worker()
+                return None
+        return self._pause()
+
+    def _pause(self) -> float:
+        has_batches = self._downlink and self._downlink.receiver.has_batches
+        if self.stage in (Stage.RUNNING, Stage.GATHERING) and (
+            has_batches or self._outbox.taken < self._outbox.end
+        ):
+            return 0
+        if self.stage is Stage.RUNNING:
+            return _BRIEFLY if self._is_awaited else _IDLE
+        return 0 if self.stage is Stage.CLOSED else wire.hurried(wire.tick(self._world_size() or 1))
+
+    def _try_to_open(self) -> float | None:
+        try:
+            if not self._is_discarded and self._deadline.left > -1:
+                self.open()
+                return 0 if self.storage else _IDLE
+        except TrackerError as error:
+            self._warn(f"{error}. Training goes on, but nothing is stored")
+        self.stage = Stage.CLOSED
+        return None
+
+    def _read_history(self, storage: Storage) -> None:
+        self._dispatcher = Dispatcher(storage, self._membership, self._names, self._warn)
+        self.stage, next_steps = Stage.RUNNING, {}
+        with self._warn.on_error("reading the run's earlier attempts"):
+            next_steps = storage.read_history()
+        self._request(NextSteps(next_steps))
+
+    def _request(self, request: Request) -> None:
+        self.requests.append(request)
+        self._wake_worker()
+        if self._downlink:
+            self._downlink.hurry(_POLL_EVERY)
+
+    def _receive(self, storage: Storage, *, final: bool = False) -> None:
+        if storage.is_written:
+            self._outbox.confirm()
+            self._is_awaited &= self._outbox.confirmed < self._outbox.end
+        now, own = time.monotonic(), self._outbox.take(_OWN_BATCH)
+        if own and self.stage is Stage.RUNNING:
+            self._deadline.not_before_now()  # the limit is for waiting, not for writing what is here
+        batches = [(0, own)] if own else []
+        batches += self._downlink.receiver.take() if self._downlink else []
+        with self._warn.on_error("receiving messages"):
+            for rank, batch in batches:
+                self._dispatcher.receive(rank, batch, now)
+        with self._warn.on_error("storing the results"):
+            self._dispatcher.store_results(self._world_size(), now, final=final)
+            for _ in range(len(self._warnings)):
+                storage.add(ConsoleEntry("stderr", self._warnings.popleft() + "\n", time.time()))
+        with self._warn.on_error("writing the journal"):
+            storage.commit()
+
+    def _begin_gathering(self) -> None:
+        self.stage = Stage.GATHERING
+        self._kept_for_uploads = min(self._deadline.left * _SHARE_FOR_UPLOADS, _MOST_FOR_UPLOADS)
+        self._membership.begin_waiting(time.monotonic())
+
+    def _gather(self, storage: Storage) -> bool:
+        """Returns whether to go on waiting."""
+        downlink, status, now = self._downlink, storage.verdict.status, time.monotonic()
+        if not (downlink and downlink.is_up and self._deadline.left > self._kept_for_uploads):
+            return False
+        polled_status, polled_at = self._polled
+        if status != polled_status or now - polled_at > _POLL_EVERY:
+            self._polled = status, now
+            self._request(Poll(wants_stack=status == "killed"))
+            if status not in ("finished", polled_status):
+                self._membership.note_fault(len(self.requests), now)
+        return self._membership.should_wait(downlink.receiver.world_size, now)
+
+    def _end_journal(self, storage: Storage) -> None:
+        self.stage = Stage.DELIVERING
+        if self._downlink:
+            with self._warn.on_error("letting the other ranks go"):
+                self._account_for_ranks(storage, self._downlink)
+        self._receive(storage, final=True)
+        storage.end()
+
+    def _account_for_ranks(self, storage: Storage, downlink: Downlink) -> None:
+        could_hear = downlink.is_healthy
+        downlink.close()
+        self._receive(storage)
+        vanished = self._membership.vanished(time.monotonic()) if could_hear else {}
+        for rank, moment in vanished.items():
+            self._dispatcher.add_cause(
+                storage.verdict.vanished(rank, moment + time.time() - time.monotonic())
+            )
+        late = set(range(downlink.receiver.world_size)) - self._membership.finished - vanished.keys()
+        if late and storage.verdict.status == "finished":
+            self._warn(
+                f"the run is closed, but {rank_ranges(late)} did not finish: later values are not in it"
+            )
+
+    def _is_delivered(self, storage: Storage) -> bool:
+        return storage.poll_end(self._deadline.left) and (self._downlink is None or self._downlink.has_ended)

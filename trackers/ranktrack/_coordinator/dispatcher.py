@@ -1,0 +1,93 @@
+"""Turns the messages of all ranks into what the run stores."""
+
+from __future__ import annotations
+
+import time
+
+import msgspec
+
+from ranktrack._coordinator.console import ConsoleMerger
+from ranktrack._coordinator.membership import Membership
+from ranktrack._coordinator.reducer import Reducer
+from ranktrack._coordinator.storage import Storage
+from ranktrack._coordinator.system import SystemSeries
+from ranktrack._model import messages
+from ranktrack._model.aggregations import MetricNames
+from ranktrack._model.entries import Cause, ConsoleEntry, Logged, ProvenanceEntry
+from ranktrack._runtime import Warnings
+
+_HOLD = 0.15  # most points are whole one tick later, and so are written only once
+
+
+class Dispatcher:
+    """Hands each message to what deals with its kind, and the results to the storage.
+
+    A `Logged` kind that needs nothing from other ranks goes to the storage as it is, with no code here.
+    Only the coordinator's thread calls it.
+    """
+
+    def __init__(self, storage: Storage, membership: Membership, names: MetricNames, warn: Warnings) -> None:
+        self._storage, self._membership, self._warn = storage, membership, warn
+        self._reducer, self._console, self._system = Reducer(names, warn), ConsoleMerger(), SystemSeries()
+        self._is_urgent = False
+        self._hosts_written = 0, 0
+
+    def receive(self, rank: int, batch: bytes, now: float) -> None:
+        has_values = False
+        for message in messages.decode_messages(batch):
+            if isinstance(message, messages.Metrics):
+                self._reducer.add(rank, message, now)
+                has_values |= isinstance(message, messages.Values | messages.Moves)
+            else:
+                with self._warn.on_error("storing a record"):
+                    self._receive_other(rank, message, now)
+        self._membership.hear(rank, now, has_values=has_values)
+
+    def add_cause(self, cause: Cause) -> None:
+        self._storage.add(cause)
+        self._console.add_report(cause.rank, cause.text)
+        self._is_urgent = True
+
+    def store_results(self, world_size: int | None, now: float, *, final: bool = False) -> None:
+        hold, self._is_urgent = 0 if self._is_urgent else _HOLD, False
+        with self._warn.on_error("reducing metrics"):
+            for block in self._reducer.collect(world_size, now, hold=hold, final=final):
+                self._storage.add_points(block)
+        for stream, text in self._console.take(now):
+            self._storage.add(ConsoleEntry(stream, text, time.time()))
+        if values := self._system.take(len(self._membership.nodes), now, final=final):
+            self._storage.add_system(values | self._reducer.lag.metrics(time.time()))
+        self._store_hosts(world_size or 1, final)
+        if final and self._reducer.dropped:
+            self._warn(f"late values of {self._reducer.dropped} points were dropped in all")
+
+    def _receive_other(self, rank: int, message: messages.Control | Logged, now: float) -> None:
+        match message:
+            case messages.Join():
+                self._membership.join(rank, message, now)
+            case messages.Answer():
+                self._membership.answer(rank, message, now)
+                self._console.add_report(rank, message.stack)
+            case messages.Finished():
+                self._membership.finish(rank)
+                self._reducer.finish(rank)
+                self._is_urgent = True
+            case messages.WriteNow():
+                self._is_urgent = True
+            case messages.SystemSample():
+                self._system.add(rank, message.values, now)
+            case ConsoleEntry():
+                self._console.add(rank, message.stream, message.text)
+            case Cause():
+                self.add_cause(msgspec.structs.replace(message, rank=rank))
+            case _:
+                self._storage.add(message)
+
+    def _store_hosts(self, world_size: int, final: bool) -> None:
+        """Once for rank 0 alone, and again when all have joined: not for each of thousands."""
+        joined = self._membership.joined
+        self._storage.set_world_size(world_size)
+        if self._hosts_written != (joined, world_size) and (joined in (1, world_size) or final):
+            self._hosts_written = joined, world_size
+            values = {"hosts": ", ".join(self._membership.hosts()), "world_size": str(world_size)}
+            self._storage.add(ProvenanceEntry(values, time.time()))

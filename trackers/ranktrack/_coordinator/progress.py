@@ -1,0 +1,73 @@
+"""How far the ranks have got with each key, and so which points are whole."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+import numpy as np
+
+from ranktrack._coordinator.cells import KEY, ROUND, STEP, VISIT
+from ranktrack._model.arrays import Floats, Indexes, Mask, changes, groups, precedes, widened
+from ranktrack._model.messages import POSITION_SIZE
+
+NEW_KEY_GRACE = 5.0
+"""For this long after a key's first value, any rank may still turn out to log it."""
+
+
+class Progress:
+    """Counts the ranks at each position of each key, so its size does not grow with the world."""
+
+    def __init__(self) -> None:
+        self._counts = np.empty((POSITION_SIZE + 2, 0))  # rows: the key, the position, how many ranks
+        self._slowest = np.empty((POSITION_SIZE, 0))  # each key's lowest position
+        self._ranks_with = np.empty(0)
+        self._first_seen = np.empty(0)
+        self._rounds: dict[int, float] = {}  # inf once a rank has finished
+        self._ranks_in: Counter[float] = Counter()
+
+    def add_keys(self, count: int, now: float) -> None:
+        """The keys numbered below `count` exist from now on."""
+        self._slowest = widened(self._slowest, count, np.inf)
+        self._ranks_with = widened(self._ranks_with, count, 0)
+        self._first_seen = widened(self._first_seen, count, np.inf)
+        self._first_seen[:count] = np.minimum(self._first_seen[:count], now)
+
+    def move(self, keys: Indexes, old: Floats, new: Floats, ranks: Floats) -> None:
+        """For each key in turn, so many ranks have gone from the old position to the new one."""
+        is_moved = np.zeros(len(self._ranks_with), bool)
+        is_moved[keys] = True
+        is_affected = is_moved[self._counts[0].astype(np.intp)]
+        parts = self._counts[:, is_affected], np.vstack([keys, old, -ranks]), np.vstack([keys, new, ranks])
+        counts = np.concatenate(parts, axis=1)
+        counts = counts.compress(counts[1] > -np.inf, axis=1)
+        firsts, numbers = groups(counts[:-1])
+        sums = np.bincount(numbers, counts[-1], len(firsts))
+        counts = counts.take(firsts[sums > 0], axis=1)
+        counts[-1] = sums[sums > 0]
+        self._counts = np.concatenate([self._counts[:, ~is_affected], counts], axis=1)
+
+        left, lowest = counts[0].astype(np.intp), changes(counts[:1])
+        self._slowest[:, keys], self._ranks_with[keys] = np.inf, 0
+        self._slowest[:, left[lowest]] = counts[1:-1, lowest]
+        np.add.at(self._ranks_with, left, counts[-1])
+
+    def enter_round(self, rank: int, round: float) -> None:
+        if rank in self._rounds:
+            self._ranks_in -= Counter([self._rounds[rank]])
+        self._rounds[rank] = round
+        self._ranks_in[round] += 1
+
+    def oldest_round(self, world_size: int | None) -> float:
+        """No rank can add to a round before it. Where the size is unknown, `all_reduce` has run alone."""
+        return min(self._ranks_in) if len(self._rounds) >= (world_size or 1) else 0
+
+    def is_whole(self, cells: Floats, world_size: int | None, now: float) -> Mask:
+        """Whether every rank that logs a cell's key has moved on from it."""
+        keys = cells[KEY].astype(np.intp)
+        unflushed = np.zeros(len(keys))
+        is_passed = precedes([cells[ROUND], cells[VISIT], cells[STEP], unflushed], self._slowest[:, keys])
+        has_all = self._ranks_with[keys] >= (world_size or math.inf) - self._ranks_in[math.inf]
+        is_known = has_all | (self._first_seen[keys] <= now - NEW_KEY_GRACE)
+        whole: Mask = (is_passed & is_known) | (cells[ROUND] < self.oldest_round(world_size))
+        return whole

@@ -1,0 +1,68 @@
+"""Sorting and grouping for tables that are kept as one NumPy array per column."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Indexes = NDArray[np.intp]
+Mask = NDArray[np.bool_]
+Columns = Sequence[NDArray[Any]] | NDArray[Any]
+
+
+def changes(columns: Columns) -> Mask:
+    """True for the first row, and for each that differs from the row before it."""
+    differs = np.ones(len(columns[0]), bool)
+    np.not_equal(columns[0][1:], columns[0][:-1], out=differs[1:])
+    for column in columns[1:]:
+        differs[1:] |= column[1:] != column[:-1]
+    return differs
+
+
+def sort_order(columns: Columns) -> Indexes:
+    """A stable order of rows of whole numbers, by the first column and then by each next one."""
+    varying = [_narrowed(column) for column in columns if (column != column[:1]).any()]
+    return np.lexsort(varying[::-1]) if varying else np.arange(len(columns[0]))
+
+
+def groups(columns: Columns) -> tuple[Indexes, Indexes]:
+    """Numbers the distinct rows in sorted order. Gives each one's first row, and each row's number."""
+    order = sort_order(columns)
+    is_first = changes([column[order] for column in columns])
+    numbers = np.empty_like(order)
+    numbers[order] = is_first.cumsum() - 1
+    return order[is_first], numbers
+
+
+def precedes(left: Columns, right: Columns) -> Mask:
+    """Compares row with row, as Python compares tuples."""
+    result = np.zeros(len(left[0]), bool)
+    for ours, theirs in zip(left[::-1], right[::-1], strict=True):
+        result = (ours < theirs) | ((ours == theirs) & result)
+    return result
+
+
+def is_among(values: Floats, ascending: Floats) -> Mask:
+    """As `np.isin`, which would first spend 0.1 s importing `numpy.ma`."""
+    found: Mask = ascending.take(ascending.searchsorted(values), mode="clip") == values
+    return found
+
+
+def widened(table: NDArray[Any], size: int, fill: Any) -> NDArray[Any]:
+    """`table` with at least `size` places along its last axis. New ones hold `fill`."""
+    have = table.shape[-1]
+    if have >= size:
+        return table
+    wider = np.full((*table.shape[:-1], max(size, 2 * have)), fill, table.dtype)
+    wider[..., :have] = table
+    return wider
+
+
+def _narrowed(column: NDArray[Any]) -> NDArray[Any]:
+    """Whole numbers as 16 bits if they fit, which NumPy sorts in linear time."""
+    low = column.min()
+    return (column - low).astype(np.uint16) if column.max() - low < 1 << 16 else column

@@ -1,0 +1,119 @@
+"""What a rank tells rank 0, and what rank 0 asks of all ranks.
+
+Each rank's messages arrive once and in order. All ranks run one release, so this encoding may change freely.
+"""
+
+from __future__ import annotations
+
+import hashlib
+
+import msgspec
+
+from ranktrack._model.aggregations import Reduce
+from ranktrack._model.entries import Logged, Tagged
+
+ProcessId = tuple[str | None, int]
+"""A name for the space in which process ids are unique, if it is known, and the id."""
+
+STEP, TIME, WEIGHT, LAP, VISIT = VALUE_COLUMNS = range(5)
+"""The columns of `Values.rows`. `Block` says what laps and visits are."""
+
+POSITION_SIZE = 4
+"""Where a rank is with a key: the round, the visit, the step, and 1 if it has flushed there or else 0."""
+
+
+def key_id(key: str, reduce: Reduce) -> bytes:
+    """Eight bytes that stand for a key on every rank, so that its name travels only once."""
+    return hashlib.blake2b(f"{reduce} {key}".encode(), digest_size=8).digest()
+
+
+class Join(Tagged, frozen=True):
+    """A rank's first message."""
+
+    host: str
+    node: str
+    process: ProcessId
+
+
+class NewKeys(Tagged, frozen=True):
+    """Comes before the first use of these keys' ids."""
+
+    keys: tuple[tuple[str, Reduce], ...]
+
+
+class Values(Tagged, frozen=True):
+    """Logged values of positive weight, as float64."""
+
+    reduce: Reduce
+    round: int
+    is_table: bool
+    """If so, every row has a value for each of the keys. If not, each value has its own row and key."""
+    key_ids: bytes
+    rows: bytes
+    values: bytes
+
+
+class Moves(Tagged, frozen=True):
+    """The rank has left one position with each of these keys and is at another, after the values so far.
+
+    `moves` is rows of float64: for how many keys in turn it holds, the old position and the new one.
+    A position of -inf is none.
+    """
+
+    key_ids: bytes
+    moves: bytes
+
+
+class NewRound(Tagged, frozen=True):
+    """The rank has returned from this many `all_reduce` calls, and sent all that it logged before."""
+
+    round: int
+
+
+class WriteNow(Tagged, frozen=True):
+    """Asks for what came before to be put on disk at once."""
+
+
+class SystemSample(Tagged, frozen=True):
+    values: dict[str, float]
+
+
+class Answer(Tagged, frozen=True):
+    """To the `Poll` with the number `request`, after all that the rank had logged by then."""
+
+    request: int
+    waits_for_others: bool
+    """Whether the rank is inside a collective."""
+    stack: str
+
+
+class Finished(Tagged, frozen=True):
+    """The rank has sent all of its values."""
+
+
+Metrics = NewKeys | Values | Moves | NewRound
+Control = Join | WriteNow | SystemSample | Answer | Finished
+Message = Metrics | Control | Logged
+
+
+class Welcome(Tagged, frozen=True):
+    run_id: str
+
+
+class NextSteps(Tagged, frozen=True):
+    """Where each key's automatic steps go on, after the run's earlier attempts."""
+
+    steps: dict[str, int]
+
+
+class Poll(Tagged, frozen=True):
+    """Asks each rank for an `Answer`."""
+
+    wants_stack: bool
+
+
+Request = Welcome | NextSteps | Poll
+
+encode = msgspec.msgpack.encode
+decode_messages = msgspec.msgpack.Decoder(list[Message]).decode
+decode_request = msgspec.msgpack.Decoder(Request).decode

@@ -1,0 +1,183 @@
+"""A connection to the store that is replaced when it breaks or goes silent."""
+
+from __future__ import annotations
+
+import socket
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from ranktrack._runtime import Loop, Warnings, wait_until
+from ranktrack._transport.groups import Store
+
+Address = tuple[str, int]
+Source = Store | Address
+"""A store to clone, or where its server listens."""
+
+SILENCE = 10.0
+"""A call that takes this long is given up. It doubles while that keeps happening."""
+_PART_BYTES = 2 << 20  # a `set` of 8 MiB kills the connection
+_FIRST_RETRY, _LAST_RETRY = 0.02, 1.0
+
+
+class _Abandoned(Exception):
+    """Ends a thread whose call came back after another thread had taken its place."""
+
+
+class _Client:
+    """A store for one thread. It is our own, since a blocking call holds up all who share one."""
+
+    def __init__(self, source: Source, prefix: str, *, probe: bool) -> None:
+        self._source, self._prefix, self._probe = source, prefix, probe
+        self._store: Store = None
+        self._calls: dict[str, float] = {}  # when the call in progress began
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            self._calls["began"] = time.monotonic()
+            try:
+                self._store = self._store or _connect(self._source, self._prefix, probe=self._probe)
+                return getattr(self._store, method)(*arguments)
+            except (RuntimeError, OSError):
+                self._store, self._probe = None, True
+                raise
+            finally:
+                if self._calls.pop("began", None) is None:
+                    raise _Abandoned
+
+        return call
+
+    def abandon_after(self, seconds: float) -> bool:
+        """Returns whether a call had taken that long. Only one of the two threads can pop its entry."""
+        is_overdue = time.monotonic() - self._calls.get("began", float("inf")) > seconds
+        return is_overdue and self._calls.pop("began", None) is not None
+
+
+class StoreLoop:
+    """A `Loop` whose turns get a store. A turn that is cut short by a broken connection must be repeatable.
+
+    Nothing bounds a call to a frozen server, or over a link that has lost the reply. So whoever waits
+    for the loop calls `supervise`, which leaves such a thread behind and starts another.
+    """
+
+    def __init__(self, name: str, prefix: str, warn: Warnings) -> None:
+        self.breaks = 0
+        """How many connections were lost. A write just before that may never have arrived."""
+        self.error: str | None = None
+        """Why the last turn failed, if it did."""
+        self.is_refused = False
+        """Whether nobody listens any more, as opposed to a link that is down."""
+        self._name, self._prefix, self._warn = name, prefix, warn
+        self._work: tuple[Source, Callable[[Store], float | None]] | None = None
+        self._finished: object = None
+        self._client: _Client | None = None
+        self._retry_after, self._silence = _FIRST_RETRY, SILENCE
+        self._is_stopped = False
+        self._supervising = threading.Lock()
+        self._started = time.monotonic()
+        self._loop = Loop(name, self._turn, warn)
+
+    @property
+    def is_running(self) -> bool:
+        """Whether the last `run` may still succeed. A broken link may come back, an ended server not."""
+        return (
+            self._work is not None
+            and self._work is not self._finished
+            and self.has_thread
+            and not self.is_refused
+        )
+
+    @property
+    def has_thread(self) -> bool:
+        return self._loop.has_thread
+
+    def start_thread(self) -> None:
+        """It waits for `run`. Starting it early matters because Python 3.12 starts none at exit."""
+        self._started = time.monotonic()
+        self._loop.start()
+
+    def run(self, source: Source, turn: Callable[[Store], float | None]) -> None:
+        """`turn` returns the seconds until the next one, or None after the last."""
+        self._work, self.is_refused = (source, turn), False
+        self._loop.wake()
+
+    def wake(self) -> None:
+        self._loop.wake()
+
+    def assist(self) -> None:
+        self._loop.assist()
+
+    def stop(self, *, wait: float) -> None:
+        """End the thread and the connection, and let go of the source."""
+        self._is_stopped, self._work, self._finished = True, None, None
+        self._loop.wake()
+        wait_until(lambda: not self.has_thread, wait)
+
+    def supervise(self) -> None:
+        if self._is_stopped or not self._supervising.acquire(blocking=False):
+            return
+        try:
+            if self._client and self._client.abandon_after(self._silence):
+                self._note_break("the store does not answer")
+                self._client, self._silence = None, 2 * self._silence
+                self._loop = Loop(self._name, self._turn, self._warn)
+                self.start_thread()
+            elif not self.has_thread and time.monotonic() - self._started > _LAST_RETRY:
+                self.start_thread()
+        finally:
+            self._supervising.release()
+
+    def _turn(self) -> float | None:
+        work = self._work
+        if self._is_stopped:
+            self._client = None
+            return None
+        if work is None or work is self._finished:
+            return 60
+        source, turn = work
+        self._client = self._client or _Client(source, self._prefix, probe=self.breaks > 0)
+        try:
+            pause = turn(self._client)
+        except _Abandoned:
+            return None
+        except (RuntimeError, OSError) as error:
+            self._note_break(str(error).partition("\n")[0])
+            self.is_refused = isinstance(error, ConnectionRefusedError) and self._retry_after >= _LAST_RETRY
+            self._retry_after = min(3 * self._retry_after, _LAST_RETRY)
+            return self._retry_after
+        self.error, self.is_refused, self._retry_after, self._silence = None, False, _FIRST_RETRY, SILENCE
+        if pause is None:
+            self._finished = work
+        return pause or 0
+
+    def _note_break(self, error: str) -> None:
+        self.breaks += 1
+        self.error = error
+
+
+def set_large(store: Store, key: str, value: bytes) -> None:
+    starts = range(0, len(value), _PART_BYTES)
+    for index, start in enumerate(starts):
+        store.set(f"{key}/{index}", value[start : start + _PART_BYTES])
+    store.set(key, str(len(starts)))
+
+
+def get_large(store: Store, key: str) -> bytes:
+    return b"".join(store.get(f"{key}/{index}") for index in range(int(store.get(key))))
+
+
+def _connect(source: Source, prefix: str, *, probe: bool) -> Store:
+    import torch  # first: this waits if the main thread is still importing it
+
+    dist: Any = torch.distributed
+    server = source
+    while isinstance(server, dist.PrefixStore):
+        server = server.underlying_store
+    address = (server.host, server.port) if isinstance(server, dist.TCPStore) else server
+    if probe and isinstance(address, tuple):  # torch would try for minutes, and print each failure
+        socket.create_connection(address, timeout=2).close()
+    if isinstance(source, tuple):
+        return dist.PrefixStore(prefix, dist.TCPStore(*source, is_master=False, timeout=timedelta(minutes=5)))
+    return dist.PrefixStore(prefix, source.clone())

@@ -1,0 +1,119 @@
+"""Rank 0's end of the transport."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+
+from ranktrack._model.messages import Request, encode
+from ranktrack._transport import wire
+from ranktrack._transport.connection import set_large
+from ranktrack._transport.groups import Store
+
+MAX_WAITING_BYTES = 64 << 20
+"""For batches that the coordinator has not taken, and again for those that are still arriving.
+
+Frames that there is no room for stay in their slots. One batch may always arrive, however large.
+"""
+_SLOTS_PER_CALL = 128  # one reply of many megabytes costs three times the CPU, in page faults
+
+Batch = tuple[int, bytes]
+"""A rank, and its encoded messages."""
+
+
+class Receiver:
+    """Fetches every rank's frames and publishes `requests`, a list that the coordinator appends to.
+
+    The transport's thread calls `exchange`, and the coordinator `take`.
+    """
+
+    def __init__(self, world_size: int, node: str, requests: Sequence[Request]) -> None:
+        self.world_size = world_size
+        self.present: set[int] = set()
+        """The ranks that have joined and not said goodbye."""
+        self.has_backlog = False
+        self._node, self._requests = node, requests
+        self._slots = [wire.slot_key(rank) for rank in range(world_size)]
+        self._serials = [0] * world_size
+        self._arriving: dict[int, bytearray] = {}
+        self._arriving_bytes = 0
+        self._batches: deque[Batch] = deque()
+        self._fetched_bytes = self._taken_bytes = 0
+        self._attempt = secrets.randbits(62)
+        self._is_announced = False
+        self._requests_published = 0
+        self._boards: list[bytes] = []
+        self._posted_at = 0.0
+
+    @property
+    def has_batches(self) -> bool:
+        return bool(self._batches)
+
+    def take(self) -> list[Batch]:
+        batches = [self._batches.popleft() for _ in range(len(self._batches))]
+        self._taken_bytes += sum(len(batch) for _, batch in batches)
+        return batches
+
+    def exchange(self, store: Store, *, is_closed: bool = False, may_have_lost_writes: bool = False) -> None:
+        if not self._is_announced:
+            store.multi_set(self._slots, [b""] * len(self._slots))  # an earlier attempt may have left frames
+            wire.claim_node(store, self._attempt, self._node, 0)
+            self._is_announced = True
+        self._fetch(store, is_closed)
+        for number in range(self._requests_published + 1, len(self._requests) + 1):
+            key = wire.request_key(self._attempt, number)
+            set_large(store, key, encode(self._requests[number - 1]))
+            store.check([key])  # a `set` is not answered, so only this shows that it has arrived
+            self._requests_published = number
+        self._post(store, is_closed, may_have_lost_writes)
+
+    def _fetch(self, store: Store, is_closed: bool) -> None:
+        self.has_backlog, serials = False, self._serials
+        half_full = wire.frame_bytes(self.world_size) // 2
+        for start in range(1, self.world_size, _SLOTS_PER_CALL):
+            for rank, frame in enumerate(
+                store.multi_get(self._slots[start : start + _SLOTS_PER_CALL]), start
+            ):
+                if frame == wire.GOODBYE:
+                    self.present.discard(rank)
+                elif frame and not is_closed:
+                    serial, left = wire.FRAME.unpack_from(frame)
+                    is_next = serial == serials[rank] + 1 or not serials[rank]
+                    if is_next and self._accept(rank, frame[wire.FRAME.size :], left):
+                        serials[rank] = serial
+                        self.present.add(rank)
+                        self.has_backlog |= len(frame) > half_full
+
+    def _accept(self, rank: int, part: bytes, left: int) -> bool:
+        """Returns whether there was room."""
+        if self._fetched_bytes - self._taken_bytes >= MAX_WAITING_BYTES:
+            return False
+        if left and rank not in self._arriving:
+            if self._arriving_bytes >= MAX_WAITING_BYTES:
+                return False
+            self._arriving[rank] = bytearray()
+            self._arriving_bytes += len(part) + left
+        if rank in self._arriving:
+            self._arriving[rank] += part
+            if left:
+                return True
+            part = bytes(self._arriving.pop(rank))
+            self._arriving_bytes -= len(part)
+        if part:
+            self._fetched_bytes += len(part)
+            self._batches.append((rank, part))
+        return True
+
+    def _post(self, store: Store, is_closed: bool, may_have_lost_writes: bool) -> None:
+        """Only news is written, since a file store never shrinks."""
+        head = wire.BOARD.pack(*wire.Board(self._attempt, self._requests_published, is_closed))
+        serials, ranks = np.array(self._serials, "<i8"), range(0, self.world_size, wire.RANKS_PER_BOARD)
+        boards = [head + serials[rank : rank + wire.RANKS_PER_BOARD].tobytes() for rank in ranks]
+        is_due = may_have_lost_writes and time.monotonic() - self._posted_at > wire.RESEND_AFTER
+        if boards != self._boards or is_due:
+            store.multi_set(list(map(wire.board_key, ranks)), boards)
+            self._boards, self._posted_at = boards, time.monotonic()

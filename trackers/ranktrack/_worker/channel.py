@@ -1,0 +1,123 @@
+"""Everything that a rank sends to one coordinator, in order."""
+
+from __future__ import annotations
+
+import socket
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ranktrack._capture.hardware import node_name
+from ranktrack._capture.liveness import own_process
+from ranktrack._model.messages import Finished, Join, Message, NewRound, WriteNow
+from ranktrack._transport import outbox as outboxes
+from ranktrack._transport.outbox import Outbox
+from ranktrack._worker.calls import Calls
+from ranktrack._worker.encoder import Encoder
+from ranktrack._worker.keys import Keys
+
+
+class _Held(NamedTuple):
+    send: Callable[[], None]
+    calls: Calls | None = None
+
+    @property
+    def size(self) -> int:
+        return self.calls.nbytes if self.calls else 512
+
+    @property
+    def needs_next_steps(self) -> bool:
+        return self.calls is not None and bool(np.isnan(self.calls.step).any())
+
+
+class Channel:
+    """Fills an outbox, on the worker's thread.
+
+    Metrics are held until `open`, and automatic steps until it is known where a resumed run goes on.
+    Other messages overtake them, so that a traceback gets out in any case.
+    """
+
+    def __init__(self, keys: Keys, warn: Callable[[str, str], None]) -> None:
+        self.outbox = Outbox(warn)
+        self.dropped_values = 0
+        self._encoder = Encoder(keys)
+        self._held: deque[_Held] = deque()
+        self._held_bytes = self._values_end = 0
+        self._is_open = self._has_next_steps = self._has_given_up = False
+        self._warn = warn
+        self.outbox.put(Join(socket.gethostname(), node_name(), own_process()))
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
+
+    @property
+    def waits_for_next_steps(self) -> bool:
+        return self._is_open and self.is_holding
+
+    @property
+    def has_unconfirmed_values(self) -> bool:
+        is_held = any(held.calls for held in self._held)
+        return is_held or self._has_given_up or self.outbox.confirmed < self._values_end
+
+    def open(self) -> None:
+        self._is_open = True
+        self._release()
+
+    def continue_from(self, next_steps: Mapping[str, int]) -> None:
+        self._encoder.continue_from(next_steps)
+        self._has_next_steps = True
+        self._release()
+
+    def add_calls(self, calls: Calls, round: int) -> None:
+        if not self._hold(_Held(lambda: self._send_calls(calls, round), calls)):
+            self._count_dropped(calls)
+
+    def start_round(self, round: int) -> None:
+        self._hold(_Held(lambda: self.outbox.put(NewRound(round))))
+
+    def flush(self, *, end_points: bool = False) -> None:
+        self._hold(_Held(lambda: self._put_all(self._encoder.flush(end_points=end_points))))
+
+    def write_now(self) -> None:
+        self._hold(_Held(lambda: self.outbox.put(WriteNow())))
+
+    def finish(self) -> None:
+        """What is still held is given up."""
+        self._has_given_up = any(held.calls for held in self._held)
+        self._held.clear()
+        self._put_all([*self._encoder.leave(), Finished()])
+
+    def _hold(self, held: _Held) -> bool:
+        if self._held_bytes >= outboxes.MAX_BYTES:
+            return False
+        self._held.append(held)
+        self._held_bytes += held.size
+        self._release()
+        return True
+
+    def _release(self) -> None:
+        while self._held and self._is_open and (self._has_next_steps or not self._held[0].needs_next_steps):
+            held = self._held.popleft()
+            self._held_bytes -= held.size
+            held.send()
+
+    def _send_calls(self, calls: Calls, round: int) -> None:
+        if self.outbox.is_full:
+            self._encoder.skip(calls, round)
+            self._count_dropped(calls)
+        else:
+            self._put_all(self._encoder.encode(calls, round))
+            self._values_end = self.outbox.end
+
+    def _put_all(self, messages: Iterable[Message]) -> None:
+        for message in messages:
+            self.outbox.put(message)
+
+    def _count_dropped(self, calls: Calls) -> None:
+        self.dropped_values += len(calls.value)
+        self._warn(
+            f"over {outboxes.MAX_BYTES >> 20} MiB of values wait for rank 0; newer ones are dropped", "outbox"
+        )

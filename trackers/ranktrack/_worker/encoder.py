@@ -1,0 +1,107 @@
+"""Turns a rank's calls into messages: its values, and how far it has got with each key."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from ranktrack._model.arrays import Floats, Indexes, Mask, changes, groups, widened
+from ranktrack._model.messages import POSITION_SIZE, Moves, NewKeys, Values, key_id
+from ranktrack._worker.calls import REDUCTIONS, Calls
+from ranktrack._worker.keys import Keys
+from ranktrack._worker.steps import Stamper, Stamps
+
+_MAX_TABLES = 16  # the values of further layouts go one to a row, since each table costs NumPy calls
+_FLUSHED = POSITION_SIZE - 1
+
+
+class Encoder:
+    """Remembers what rank 0 has been told: which keys, and the rank's position with each."""
+
+    def __init__(self, keys: Keys) -> None:
+        self._keys = keys
+        self._next_steps: Mapping[str, int] = {}
+        self._stamper = Stamper(lambda key: self._next_steps.get(keys.by_number[key][0], 0))
+        self._ids = np.empty(0, "<i8")  # 0 until the key has been announced
+        self._positions = np.empty((POSITION_SIZE, 0))
+
+    def continue_from(self, next_steps: Mapping[str, int]) -> None:
+        self._next_steps = next_steps
+
+    def encode(self, calls: Calls, round: int) -> Iterator[NewKeys | Values | Moves]:
+        stamps = self._stamp(calls, round)
+        self._ids = widened(self._ids, stamps.keys[-1] + 1, 0)
+        self._positions = widened(self._positions, stamps.keys[-1] + 1, -np.inf)
+        if len(new := stamps.keys[self._ids[stamps.keys] == 0]):
+            named = tuple(map(self._keys.by_number.__getitem__, new.tolist()))
+            self._ids[new] = np.frombuffer(b"".join(key_id(*key) for key in named), "<i8")
+            yield NewKeys(named)
+        yield from self._values(calls, stamps, round)
+        positions = np.zeros((POSITION_SIZE, len(stamps.keys)))
+        positions[0], positions[1], positions[2] = round, stamps.visit[stamps.last], stamps.step[stamps.last]
+        yield from self._move(stamps.keys, positions)
+
+    def skip(self, calls: Calls, round: int) -> None:
+        """Count the steps of calls whose values are dropped."""
+        self._stamp(calls, round)
+
+    def flush(self, *, end_points: bool) -> Iterator[Moves]:
+        """The points in progress need not wait for this rank any more."""
+        if end_points:
+            self._stamper.end_points()
+        keys = np.flatnonzero(self._positions[_FLUSHED] == 0)
+        positions = self._positions[:, keys]
+        positions[_FLUSHED] = 1
+        return self._move(keys, positions)
+
+    def leave(self) -> Iterator[Moves]:
+        """No point need wait for this rank any more."""
+        keys = np.flatnonzero(self._ids)
+        return self._move(keys, np.full((POSITION_SIZE, len(keys)), -np.inf))
+
+    def _stamp(self, calls: Calls, round: int) -> Stamps:
+        return self._stamper.stamp(calls.key, calls.step[calls.call], round)
+
+    def _move(self, keys: Indexes, positions: Floats) -> Iterator[Moves]:
+        if len(keys):
+            moves = np.concatenate([self._positions[:, keys], positions])
+            self._positions[:, keys] = positions
+            starts = np.flatnonzero(changes(moves))
+            counts = np.append(starts[1:], len(keys)) - starts
+            yield Moves(self._ids[keys].tobytes(), np.vstack([counts, moves[:, starts]]).T.tobytes())
+
+    def _values(self, calls: Calls, stamps: Stamps, round: int) -> Iterator[Values]:
+        """The calls with the commonest layouts become tables, unless their keys differ in step or visit."""
+
+        def message(reduction: int, keys: Indexes, rows: Indexes, values: Floats) -> Values:
+            call = calls.call[rows]
+            table = (
+                stamps.step[rows],
+                calls.time[call],
+                calls.weight[call],
+                stamps.lap[rows],
+                stamps.visit[rows],
+            )
+            ids, packed = self._ids[keys].tobytes(), np.array(table).T.tobytes()
+            return Values(REDUCTIONS[reduction], round, values.ndim == 2, ids, packed, values.tobytes())
+
+        starts = np.flatnonzero(changes([calls.call]))  # each call's first value
+        differs = changes([stamps.step, stamps.lap, stamps.visit])
+        differs[starts] = False
+        is_even: Mask = ~np.logical_or.reduceat(differs, starts)
+        is_left = calls.weight > 0
+        widths = np.append(starts[1:], len(calls.call)) - starts
+        first_calls, layouts = groups([calls.layout])
+        sizes = np.bincount(layouts, widths * (is_left & is_even))
+        for layout in np.argsort(-sizes, kind="stable")[:_MAX_TABLES].tolist():
+            if sizes[layout]:
+                call, chosen = first_calls[layout], is_left & is_even & (layouts == layout)
+                places = starts[chosen, None] + np.arange(widths[call])
+                yield message(
+                    calls.reduction[call], calls.key[places[0]], starts[chosen], calls.value[places]
+                )
+                is_left &= ~chosen
+        for reduction in np.flatnonzero(np.bincount(calls.reduction[is_left])).tolist():
+            places = np.flatnonzero((is_left & (calls.reduction == reduction))[calls.call])
+            yield message(reduction, calls.key[places], places, calls.value[places])

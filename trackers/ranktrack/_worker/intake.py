@@ -1,0 +1,117 @@
+"""Takes what `log_metrics` has buffered, for the totals and for whoever records."""
+
+from __future__ import annotations
+
+import queue
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ranktrack._runtime import Loop, Warnings
+from ranktrack._worker.buffer import FULL, Buffer
+from ranktrack._worker.calls import Calls
+from ranktrack._worker.totals import Totals
+
+T = TypeVar("T")
+
+
+class Intake:
+    """Owns the buffer, the totals and the round, in every mode.
+
+    Only `turn` touches the totals, and others ask it with `call`, so a signal handler or a KeyboardInterrupt
+    can never find them half changed. A worker takes the turns on its thread; without one, the callers do.
+    """
+
+    def __init__(self, warn: Warnings) -> None:
+        self.buffer = Buffer(warn, self._on_full)
+        self.totals = Totals(self.buffer.keys)
+        self.round = 0
+        """How many `all_reduce` calls have returned."""
+        self._first_logged: float | None = None
+        self._last_logged = 0.0
+        self._tasks: deque[Callable[[], object]] = deque()
+        self._complaint: str | None = None
+        self._warn = warn
+        self._loop = Loop("intake", self._turn_alone, warn)
+
+    @property
+    def first_logged(self) -> float | None:
+        return self._first_logged or self.buffer.oldest_time()
+
+    @property
+    def last_logged(self) -> float:
+        return self.buffer.newest_time() or self._last_logged
+
+    def attach(self, loop: Loop) -> None:
+        """From now on, `loop` calls `turn`."""
+        self._loop = loop
+
+    def detach(self, complaint: str) -> None:
+        """Nobody records any more, and the next `log_metrics` says `complaint`."""
+        self._complaint = complaint
+        self.buffer.set_limit(0)
+        self._loop = Loop("intake", self._turn_alone, self._warn)
+
+    def clear(self) -> None:
+        """For a forked child, where what was logged is the parent's."""
+        self._tasks.clear()
+        self.buffer.clear()
+
+    def start_round(self, announce: Callable[[], None]) -> None:
+        self.round += 1
+        announce()
+
+    def post(self, task: Callable[[], object]) -> None:
+        """Have `task` done in a turn, after all that has been logged so far."""
+        self._tasks.append(task)
+        self.wake()
+
+    def wake(self) -> None:
+        self._loop.wake()
+
+    def call(self, task: Callable[[], T]) -> T:
+        """As `post`, but waits for the result."""
+        answer: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+        def reply() -> None:
+            try:
+                answer.put(task())
+            except Exception as error:  # or the caller would wait for ever
+                answer.put(error)
+
+        self.post(reply)
+        while True:
+            self._loop.assist()
+            try:
+                result: T = answer.get(timeout=0.05)
+            except queue.Empty:
+                continue
+            if isinstance(result, Exception):
+                raise result
+            return result
+
+    def turn(self, record: Callable[[Calls], None] | None = None, *, skip_stuck: bool = False) -> None:
+        waiting = len(self._tasks)
+        with self._warn.on_error("taking in metrics"):
+            if calls := self.buffer.take(skip_stuck=skip_stuck):
+                self._first_logged = self._first_logged or float(calls.time[0])
+                self._last_logged = float(calls.time[-1])
+                self.totals.add(calls)
+                if record:
+                    record(calls)
+        for _ in range(waiting):
+            with self._warn.on_error("passing on what was logged"):
+                self._tasks.popleft()()
+
+    def _turn_alone(self) -> float:
+        self.turn()
+        return 0
+
+    def _on_full(self) -> None:
+        if complaint := self._complaint:
+            self._complaint = None
+            self.buffer.set_limit(FULL)
+            self._warn(complaint)
+        else:
+            self._loop.wake()
+            self._loop.assist()
