@@ -34,7 +34,7 @@ from ranktrack import make_tracker, read_run
 from tests.support.connections import reset_connections
 from tests.support.isolation import isolate
 from tests.support.jobs import free_port, until
-from tests.support.servers import MlflowServer
+from tests.support.servers import MlflowServer, answers
 from tests.support.threads import internal_threads, raise_in, warnings_in
 
 STATUS_AFTER = {
@@ -254,6 +254,9 @@ def run_jobs(root: Path, seeds: range) -> list[Pass]:
     with MlflowServer(root / f"server{seeds.start}") as server:
         os.environ["MLFLOW_TRACKING_URI"] = server.url
         for seed in seeds:
+            if not answers(server.url):  # a job that failed may have left it killed
+                server.stop()
+                server.start()
             job = Job(seed, root, server)
             try:
                 job.run()
