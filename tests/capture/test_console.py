@@ -91,7 +91,7 @@ def test_native_mode_catches_c_and_subprocesses_and_waits_for_no_child(jobs):
         with ranktrack.make_tracker(console="native"):
             print("python", flush=True)
             text = b"c" * 1000 + b"\\n"
-            ctypes.PyDLL(None).write(1, text * 500, len(text) * 500)  # more than a pipe holds, with the GIL
+            ctypes.PyDLL(None).dprintf(1, b"%s", text * 500)  # more than a pipe holds, with the GIL
             subprocess.run("echo shell >&2", shell=True)
             child = subprocess.Popen(["sleep", "1000"])
             print("buffered")
