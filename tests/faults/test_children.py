@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 import torch.multiprocessing
 
-from ranktrack import make_tracker
+from ranktrack import list_runs, make_tracker
 from tests.support.jobs import free_port
 from tests.support.runs import the_run
 
@@ -55,17 +55,21 @@ def test_a_killed_child_leaves_a_failed_run_that_can_be_delivered(jobs, ledger, 
     assert (ledger.points("a"), ledger.statuses) == (POINTS, ["failed"])
 
 
-@pytest.mark.parametrize("earlier", [[], [(-1, 5)]], ids=["a new run", "a run that it resumed"])
-def test_the_run_of_a_killed_child_is_resumed_by_its_id(jobs, ledger, earlier):
-    for step, value in earlier:
-        with make_tracker("ledger", run_id="r") as tracker:
-            tracker.log_metrics({"a": value}, step)
+def test_the_run_of_a_killed_child_is_resumed_by_its_id(jobs, ledger):
     kill_a_child(jobs, "fork", RANKTRACK_RUN_ID="r")
-    assert (the_run().id, the_run().status, the_run().metrics["a"]) == ("r", "failed", earlier + POINTS)
+    assert (the_run().id, the_run().status, the_run().metrics["a"]) == ("r", "failed", POINTS)
     with make_tracker("ledger", run_id="r") as tracker:
         tracker.log_metrics({"a": 20})
     assert the_run().status == "finished"
-    assert the_run().metrics["a"] == ledger.points("a") == [*earlier, *POINTS, (20, 20)]
+    assert the_run().metrics["a"] == ledger.points("a") == [*POINTS, (20, 20)]
+
+
+def test_a_killed_child_that_was_to_resume_a_run_leaves_its_values_beside_it(jobs, ledger):
+    with make_tracker("ledger", run_id="r") as tracker:
+        tracker.log_metrics({"a": 5}, -1)
+    kill_a_child(jobs, "fork", RANKTRACK_RUN_ID="r")
+    found = [(run.id[:2], run.status, run.metrics["a"]) for run in list_runs()]
+    assert found == [("r", "finished", [(-1, 5)]), ("r-", "failed", POINTS)]
 
 
 @pytest.mark.parametrize("run_id", [None, "new", "resumed"])

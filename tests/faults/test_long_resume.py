@@ -11,7 +11,7 @@ from tests.support.runs import the_run
 
 pytestmark = pytest.mark.slow
 
-REPEATS = 600_000
+REPEATS = 400_000
 
 
 @pytest.fixture

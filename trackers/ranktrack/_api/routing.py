@@ -15,7 +15,7 @@ from ranktrack._transport.sender import Sender
 from ranktrack._transport.uplink import Uplink
 from ranktrack._worker.channel import Channel
 
-_WAIT_FOR_RANK_ZERO = 5.0
+_WAIT_FOR_RANK_ZERO = 5.0  # at the end, while nothing says that it has a tracker at all
 
 
 class Router:
@@ -30,12 +30,13 @@ class Router:
     def __init__(
         self, session: Session, channel: Channel, host: Host, sampler: Sampler, deadline: Deadline
     ) -> None:
+        self._session = session
         self._place, self._intake, self._warn = session.place, session.intake, session.warn
         self._channel, self._host, self._sampler, self._deadline = channel, host, sampler, deadline
         self._store_loop = StoreLoop("transport", session.prefix, session.warn)
         self._uplink: Uplink | None = None
         self._give_up_joining = Deadline()
-        self._is_patient = False
+        self._is_failing = False
         self._store_loop.start_thread()
 
     @property
@@ -73,7 +74,7 @@ class Router:
         self._sampler.stop()
         self._place.settle()
         self._give_up_joining.within(_WAIT_FOR_RANK_ZERO)
-        self._is_patient = Router._rank_zero_has_answered and not is_failing
+        self._is_failing = is_failing
         self._host.update()
         if self._place.rank == 0:
             self._warn_if_alone()
@@ -85,8 +86,11 @@ class Router:
         if not (self._uplink and self._store_loop.is_running):
             return False
         sender = self._uplink.sender
-        may_join = self._give_up_joining.left > 0 or (self._is_patient and not sender.board_is_closed)
-        return sender.has_joined or may_join
+        if sender.has_joined or self._give_up_joining.left > 0:
+            return True
+        has_met = Router._rank_zero_has_answered or self._session.all_reduce.run_id is not None
+        is_expected = sender.has_seen_open_board or (has_met and not sender.board_is_closed)
+        return not self._is_failing and (is_expected or not self._store_loop.is_healthy)
 
     def is_done(self) -> bool:
         if self._place.rank == 0:

@@ -215,6 +215,8 @@ class Coordinator:
             self._request(Poll(wants_stack=status == "killed"))
             if status not in ("finished", polled_status):
                 self._membership.note_fault(len(self.requests), now)
+        if status == "finished" and not downlink.is_healthy:  # the silence is not the other ranks'
+            self._membership.begin_waiting(now)
         return self._membership.should_wait(downlink.receiver.world_size, now)
 
     def _end_journal(self, storage: Storage) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import socket
 import threading
 import time
@@ -18,6 +19,7 @@ Source = Store | Address
 
 SILENCE = 10.0
 """A call that takes this long is given up. It doubles while that keeps happening."""
+_SLOW_CALL = 2.0
 _PART_BYTES = 2 << 20  # a `set` of 8 MiB kills the connection
 _FIRST_RETRY, _LAST_RETRY = 0.02, 1.0
 
@@ -49,10 +51,14 @@ class _Client:
 
         return call
 
+    @property
+    def waited(self) -> float:
+        """How long the call in progress has taken so far."""
+        return time.monotonic() - self._calls.get("began", math.inf)
+
     def abandon_after(self, seconds: float) -> bool:
         """Returns whether a call had taken that long. Only one of the two threads can pop its entry."""
-        is_overdue = time.monotonic() - self._calls.get("began", float("inf")) > seconds
-        return is_overdue and self._calls.pop("began", None) is not None
+        return self.waited > seconds and self._calls.pop("began", None) is not None
 
 
 class StoreLoop:
@@ -88,6 +94,12 @@ class StoreLoop:
             and self.has_thread
             and not self.is_refused
         )
+
+    @property
+    def is_healthy(self) -> bool:
+        """Whether the store answers, so that silence means that the other end has nothing to say."""
+        client = self._client
+        return self.is_running and not self.error and not (client and client.waited > _SLOW_CALL)
 
     @property
     def has_thread(self) -> bool:

@@ -35,8 +35,7 @@ class Downlink:
 
     @property
     def is_healthy(self) -> bool:
-        """Whether a rank that is silent now is so for reasons of its own."""
-        return self.is_up and not self._loop.error
+        return self._loop.is_healthy
 
     @property
     def has_ended(self) -> bool:

@@ -36,6 +36,10 @@ class Sender:
         self._requests_fetched = 0
 
     @property
+    def has_seen_open_board(self) -> bool:
+        return self._attempt is not None and not self.board_is_closed
+
+    @property
     def has_backlog(self) -> bool:
         waiting = len(self._unsent) + self._outbox.end - self._outbox.taken
         return self.has_joined and waiting > self._frame_bytes
