@@ -2,6 +2,7 @@ import json
 import math
 import os
 import shutil
+import zlib
 from pathlib import Path
 
 import pytest
@@ -149,3 +150,15 @@ def test_a_full_disk_gives_one_warning_and_a_readable_journal(jobs, later):
     assert output.count("cannot write to") == 1
     assert f"result finished {later == 'freed'} (0, 0.1)" in output
     assert ("are lost" in output, "damaged" in output) == (later == "full", False)
+
+
+def test_an_entry_of_an_unknown_kind_is_skipped_and_a_start_in_a_newer_format_is_refused(folder, capsys):
+    def append(body):
+        with (folder / lines.JOURNAL).open("ab") as journal:
+            journal.write(b'{"crc":"%08x",%b\n' % (zlib.crc32(body), body))
+
+    append(b'"kind":"hologram","depth":3}')
+    assert (the_run().status, capsys.readouterr().err) == ("finished", "")
+    append(b'"kind":"start","format":99,"id":{"other":"fields"}}')
+    with pytest.raises(TrackerError, match=r"has run format 99, .* upgrade ranktrack"):
+        read_run(folder)

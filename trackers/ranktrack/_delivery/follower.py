@@ -106,9 +106,9 @@ class Follower:
                     destination == "the run folder" or f"{self._task.folder}/" in f"{destination}/"
                 )
                 self._path = positions.path_for(self._task.folder, self._task.backend, destination)
-                lock = self._retry(self._make_lock)
-                stack.callback(lock.close)
-                self._wait_for(lock)
+                self._lock = self._retry(self._make_lock)
+                stack.callback(self._lock.close)
+                self._wait_for_lock()
                 return self._follow()
         except GaveUp:
             return False
@@ -123,8 +123,8 @@ class Follower:
             folder.mkdir(exist_ok=True)
         return Lock(self._path.with_suffix(".lock"))
 
-    def _wait_for(self, lock: Lock) -> None:
-        while not lock.acquire():
+    def _wait_for_lock(self) -> None:
+        while not self._lock.acquire():
             if self._task.attempt is None and self._writer_is_alive():
                 self._report(Trouble("the run is live, and its own uploader is delivering it"))
                 raise GaveUp
@@ -256,7 +256,8 @@ class Follower:
     def _save(self) -> None:
         """On a full or frozen disk, delivery matters more than its record."""
         position, give_up_at = copy.copy(self._at), time.monotonic() + _SAVE_WAIT
-        if (self._saving is None or self._saving.done()) and self._journal.is_in_place:
+        is_same_folder = self._lock.is_at(self._path.with_suffix(".lock"))
+        if is_same_folder and (self._saving is None or self._saving.done()):
             self._saving = call_unless_stuck(
                 lambda: position.save(self._path),
                 lambda: time.monotonic() > give_up_at,

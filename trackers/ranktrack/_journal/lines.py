@@ -41,7 +41,7 @@ def is_at(descriptor: int, path: Path) -> bool:
     """Whether `path` still names the open file."""
     try:
         return os.path.samestat(os.fstat(descriptor), path.stat())
-    except (FileNotFoundError, NotADirectoryError):
+    except OSError:
         return False
 
 

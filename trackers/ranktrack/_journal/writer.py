@@ -147,6 +147,7 @@ class JournalWriter:
         old = self._folder
         path = Path(tempfile.mkdtemp(prefix="ranktrack-")) / old.path.name
         writer = JournalWriter(old.copy(path, size), self._summary, self._warn)
+        (path / files.FILES).mkdir()
         writer._inherit(self, waiting)
         writer.start()  # before the files, which may take longer than there is time
         for name in subfolders:
