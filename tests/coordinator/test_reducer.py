@@ -137,7 +137,7 @@ def test_a_point_waits_for_the_ranks_that_log_its_key_and_delays_no_other():
 
 
 def test_memory_is_bounded_while_a_rank_is_silent_and_what_comes_too_late_is_counted(monkeypatch):
-    monkeypatch.setattr(points, "MAX_OPEN_POINTS", 2000)
+    monkeypatch.setattr(points, "MAX_OPEN_BYTES", 200_000)
     monkeypatch.setattr(archive, "MAX_BYTES", 100_000)
     world = World(2)
     world.log(1, {"a": 3}, 0)
@@ -146,7 +146,7 @@ def test_memory_is_bounded_while_a_rank_is_silent_and_what_comes_too_late_is_cou
         if step % 500 == 0:
             world.tick()
     means = world.reducer.points["mean"]
-    assert means.open.shape[1] <= 2000 and means.archive.nbytes <= 100_000
+    assert means.open_bytes <= 200_000 and means.archive.nbytes <= 100_000
     world.log(1, {"a": 3}, 1)
     world.log(1, {"a": 3}, 49_000)
     world.drain()
@@ -208,4 +208,4 @@ def test_keys_that_are_no_longer_logged_are_no_longer_open():
     world.tick()
     world.log(0, {"loss": 1}, 1)
     world.tick(seconds=31)
-    assert (len(world.delivered), world.reducer.points["mean"].open.shape[1]) == (3000, 1)
+    assert len(world.delivered) == 3000 and world.reducer.points["mean"].open_bytes < 100

@@ -43,7 +43,7 @@ class World:
                 if isinstance(message, Finished):
                     self.reducer.finish(rank)
                 elif isinstance(message, Metrics):
-                    self.reducer.add(rank, message, self._now)
+                    self.reducer.add(rank, message)
         for block in self.reducer.collect(len(self._channels), self._now, hold=0.1, final=final):
             for step, row in zip(block.steps, block.values, strict=True):
                 for key, value in zip(block.keys, row, strict=True):

@@ -1,13 +1,15 @@
-"""Points in the making, as a table with one column for each: a cell. Its rows are named here."""
+"""Points in the making, as an array with a column for each: a cell. Its fields are named here."""
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from ranktrack._model import messages
 from ranktrack._model.aggregations import Partials
 from ranktrack._model.arrays import Floats, Indexes, Mask, changes, sort_order
 
@@ -16,16 +18,37 @@ KEY, ROUND, VISIT, STEP, LAP, TIME, TOUCHED, UNWRITTEN, TOTAL, WEIGHT, RANK = FI
 first one arrived that the journal lacks, or inf."""
 NAME = slice(KEY, STEP + 1)
 """These tell one point from another."""
+POSITION = slice(ROUND, STEP + 1)
+"""These put a key's points in the order in which ranks pass them."""
 
 _SAME_TIME = 0.1  # keys whose values at a step were logged within one such span share a time in the journal
+
+
+def of_rows(ranks: Sequence[int], sent: Sequence[messages.Values], now: float) -> Floats:
+    """A cell for each row of these messages, with no key and no total yet."""
+    packed, width = [message.rows for message in sent], len(messages.VALUE_COLUMNS)
+    counts = np.fromiter(map(len, packed), np.intp, len(packed)) // (8 * width)
+    rows = np.frombuffer(b"".join(packed)).reshape(-1, width).T
+    cells = np.empty((len(FIELDS), rows.shape[1]))
+    cells[STEP], cells[TIME], cells[WEIGHT], cells[LAP], cells[VISIT] = rows
+    cells[ROUND] = np.array([message.round for message in sent], float).repeat(counts)
+    cells[RANK] = np.array(ranks, float).repeat(counts)
+    cells[TOUCHED] = cells[UNWRITTEN] = now
+    return cells
 
 
 def partials(cells: Floats) -> Partials:
     return Partials(cells[TOTAL], cells[WEIGHT], cells[RANK])
 
 
+def merge_times(into: Floats, places: Indexes, cells: Floats) -> None:
+    np.minimum.at(into[TIME], places, cells[TIME])
+    np.maximum.at(into[TOUCHED], places, cells[TOUCHED])
+    np.minimum.at(into[UNWRITTEN], places, cells[UNWRITTEN])
+
+
 class Grid(NamedTuple):
-    """Cells of keys that have the same steps, in a tenth of the memory."""
+    """Points of keys that have the same steps, in a tenth of the memory of their cells."""
 
     round: int
     visit: int
@@ -40,12 +63,10 @@ class Grid(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return 1000 + self.keys.nbytes + 2 * self.steps.nbytes + self.total.nbytes + self.weight.nbytes
+        return 1000 + 8 * (self.keys.size + 2 * self.steps.size + self.total.size + self.weight.size)
 
     def at(self, rows: Mask) -> Grid:
-        return self._replace(
-            steps=self.steps[rows], times=self.times[rows], total=self.total[rows], weight=self.weight[rows]
-        )
+        return Grid(*self[:4], self.steps[rows], self.times[rows], self.total[rows], self.weight[rows])
 
     def cells(self) -> Floats:
         """As if they had been written and never touched."""
@@ -58,28 +79,33 @@ class Grid(NamedTuple):
 
 
 def grids(cells: Floats) -> Iterator[Grid]:
-    """Each key is in one grid for each round, lap and visit, so that its steps stay in order."""
+    """Few grids that hold the cells. Sorted by their first steps, they keep each key's steps in order."""
     if not cells.size:
         return
-    cells = cells.take(sort_order(cells[[ROUND, LAP, VISIT, KEY, STEP]]), axis=1)
-    starts = np.flatnonzero(changes([cells[ROUND], cells[LAP], cells[VISIT], cells[KEY]])).tolist()
-    moments = np.array(
-        [cells[ROUND], cells[LAP], cells[VISIT], cells[STEP], np.floor(cells[TIME] / _SAME_TIME)]
-    )
-    packed, size = moments.T.tobytes(), 8 * len(moments)
+    spans = np.floor(cells[TIME] / _SAME_TIME)
+    moments = [cells[ROUND], cells[LAP], cells[VISIT], cells[STEP], spans]
+    order = sort_order(moments)
+    starts = np.flatnonzero(changes([column[order] for column in moments])).tolist()
+    if len(starts) <= np.count_nonzero(np.bincount(cells[KEY].astype(np.intp))):
+        layouts: Iterator[Indexes] = (order[None, a:b] for a, b in itertools.pairwise([*starts, len(order)]))
+    else:
+        layouts = _by_equal_steps(cells[KEY], moments)
+    for places in layouts:
+        round, visit, _, lap = cells[ROUND : LAP + 1, places[0, 0]].tolist()
+        keys, weight = cells[KEY][places[0]].astype(np.intp), cells[WEIGHT][places]
+        weight = weight[:, :1].copy() if (weight == weight[:, :1]).all() else weight
+        steps, times = cells[STEP][places[:, 0]], cells[TIME][places].min(1)
+        yield Grid(int(round), int(visit), int(lap), keys, steps, times, cells[TOTAL][places], weight)
+
+
+def _by_equal_steps(keys: Floats, moments: list[Floats]) -> Iterator[Indexes]:
+    """For each set of keys with the same moments, where their cells are: a row for each step."""
+    series = [*moments[:3], keys]
+    order = sort_order([*series, moments[3]])
+    starts = np.flatnonzero(changes([column[order] for column in series])).tolist()
+    packed, size = np.array(moments).T[order].tobytes(), 8 * len(moments)
     alike: dict[bytes, list[int]] = defaultdict(list)
-    for start, end in zip(starts, [*starts[1:], cells.shape[1]], strict=True):
+    for start, end in itertools.pairwise([*starts, len(order)]):
         alike[packed[start * size : end * size]].append(start)
     for their_moments, their_starts in alike.items():
-        places = np.arange(len(their_moments) // size)[:, None] + their_starts
-        first, weight = cells[:, their_starts[0]].tolist(), cells[WEIGHT][places]
-        yield Grid(
-            round=int(first[ROUND]),
-            visit=int(first[VISIT]),
-            lap=int(first[LAP]),
-            keys=cells[KEY][places[0]].astype(np.intp),
-            steps=cells[STEP][places[:, 0]],
-            times=cells[TIME][places].min(1),
-            total=cells[TOTAL][places],
-            weight=weight[:, :1].copy() if (weight == weight[:, :1]).all() else weight,
-        )
+        yield order[np.arange(len(their_moments) // size)[:, None] + their_starts]

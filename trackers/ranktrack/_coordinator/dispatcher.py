@@ -36,7 +36,7 @@ class Dispatcher:
         has_values = False
         for message in messages.decode_messages(batch):
             if isinstance(message, messages.Metrics):
-                self._reducer.add(rank, message, now)
+                self._reducer.add(rank, message)
                 has_values |= isinstance(message, messages.Values | messages.Moves)
             else:
                 with self._warn.on_error("storing a record"):
@@ -48,10 +48,10 @@ class Dispatcher:
         self._console.add_report(cause.rank, cause.text)
         self._is_urgent = True
 
-    def store_results(self, world_size: int | None, now: float, *, final: bool = False) -> None:
+    def store_results(self, world_size: int | None, now: float, *, final: bool, is_behind: bool) -> None:
         hold, self._is_urgent = 0 if self._is_urgent else _HOLD, False
         with self._warn.on_error("reducing metrics"):
-            for block in self._reducer.collect(world_size, now, hold=hold, final=final):
+            for block in self._reducer.collect(world_size, now, hold=hold, final=final, is_behind=is_behind):
                 self._storage.add_points(block)
         for stream, text in self._console.take(now):
             self._storage.add(ConsoleEntry(stream, text, time.time()))

@@ -2,77 +2,141 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from ranktrack._coordinator import cells
 from ranktrack._coordinator.archive import Archive
-from ranktrack._coordinator.cells import (
-    FIELDS,
-    NAME,
-    STEP,
-    TIME,
-    TOUCHED,
-    UNWRITTEN,
-    Grid,
-    grids,
-    partials,
-)
+from ranktrack._coordinator.cells import KEY, POSITION, RANK, TOTAL, TOUCHED, UNWRITTEN, WEIGHT, Grid
+from ranktrack._coordinator.lag import Lag
+from ranktrack._coordinator.loose import LoosePoints
+from ranktrack._coordinator.tables import Table
 from ranktrack._model.aggregations import Aggregation
-from ranktrack._model.arrays import Floats, Mask, groups, is_among
+from ranktrack._model.arrays import Floats, Indexes, Mask, changes, highest, precedes, sort_order, widened
+from ranktrack._model.messages import Values
 
 PATIENCE = 30.0
 """A point with no new value for this long is whole."""
-MAX_OPEN_POINTS = 1_000_000
+MAX_OPEN_BYTES = 64 << 20
+_MAX_TABLES = 32
+
+Pile = tuple[list[int], list[Values]]
+"""Messages, and the rank of each."""
 
 
 class Points:
-    """Owns the open points, as cells, and the archive of whole ones."""
+    """Keeps each open point in a `Table` or among the `LoosePoints`, and the whole ones in an `Archive`.
 
-    def __init__(self, aggregation: Aggregation) -> None:
+    A point is in a table only while no other table or cell can be for the same point: its keys are in
+    that table alone, and it lies beyond their frontier, the furthest point that they have had elsewhere.
+    """
+
+    def __init__(self, aggregation: Aggregation, numbers_of: Callable[[bytes], Indexes], lag: Lag) -> None:
         self.aggregation, self.archive = aggregation, Archive()
-        self.open: Floats = np.empty((len(FIELDS), 0))
+        self._numbers_of, self._lag = numbers_of, lag
+        self._piles: dict[bytes | None, Pile] = defaultdict(lambda: ([], []))  # by the keys of a table
+        self._tables: dict[bytes, Table] = {}
+        self._loose = LoosePoints(aggregation, self.archive)
+        self._frontier = np.empty((3, 0))
 
-    def add(self, arrived: Floats) -> Floats:
-        """Merge cells into their points. Returns those that came too late: their points are forgotten."""
-        reopened, is_forgotten = self.archive.take_back(arrived)
-        is_near = is_among(self.open[STEP], np.sort(arrived[STEP]))
-        cells = np.concatenate([self.open.compress(is_near, axis=1), *reopened, arrived], axis=1)
-        firsts, numbers = groups(cells[NAME])
-        merged = cells.take(firsts, axis=1)  # a point keeps its first lap, which is part of its name on disk
-        is_later = np.ones(len(numbers), bool)
-        is_later[firsts] = False
-        later, into = cells.compress(is_later, axis=1), numbers[is_later]
-        self.aggregation.merge(partials(merged), into, partials(later))
-        for row, pick in ((TIME, np.minimum), (TOUCHED, np.maximum), (UNWRITTEN, np.minimum)):
-            pick.at(merged[row], into, later[row])
+    @property
+    def open_bytes(self) -> int:
+        return self._loose.rows.nbytes + sum(t.rows.nbytes + t.total.nbytes for t in self._tables.values())
 
-        too_late = merged[:, :0]
-        if reopened or is_forgotten.any():
-            is_too_late = np.append(np.zeros(len(numbers) - len(is_forgotten), bool), is_forgotten)[firsts]
-            is_unchanged = merged[TOUCHED] == -np.inf
-            for grid in grids(merged[:, is_unchanged]):
-                self.archive.add(grid)
-            too_late, merged = merged[:, is_too_late], merged[:, ~(is_too_late | is_unchanged)]
-        self.open = merged if is_near.all() else np.concatenate([self.open[:, ~is_near], merged], axis=1)
-        return too_late
+    def add(self, rank: int, message: Values) -> None:
+        ranks, messages = self._piles[message.key_ids if message.is_table else None]
+        ranks.append(rank)
+        messages.append(message)
 
-    def take_whole(self, is_whole: Callable[[Floats], Mask], now: float) -> list[Grid]:
-        """Also the points that have waited too long and, if too many wait, the older half."""
-        whole = is_whole(self.open) | (self.open[TOUCHED] <= now - PATIENCE)
-        if len(whole) - whole.sum() > MAX_OPEN_POINTS:
-            whole[np.lexsort([self.open[STEP], self.open[TOUCHED]])[: len(whole) // 2]] = True
-        if not whole.any():
-            return []
-        found = list(grids(self.open.compress(whole, axis=1)))
-        self.open = self.open.compress(~whole, axis=1)
+    def merge(self, key_count: int, now: float) -> Floats | None:
+        """Work through what was added. Returns the cells that came too late, if any."""
+        if not self._piles:
+            return None
+        piles, self._piles = self._piles, defaultdict(lambda: ([], []))
+        self._frontier = widened(self._frontier, key_count, -np.inf)
+        loose = [self._scattered_cells(piles.pop(None), now)] if None in piles else []
+        for key_ids, (ranks, messages) in piles.items():
+            assert key_ids is not None
+            if key_ids not in self._tables:
+                self._tables[key_ids] = Table(self.aggregation, self._numbers_of(key_ids))
+            table, arrived = self._tables[key_ids], cells.of_rows(ranks, messages, now)
+            table.merge(arrived, messages)
+            self._lag.add(key_ids, arrived, table.rows)
+        if not (loose := [*loose, *self._break_up_tables(loose)]):
+            return None
+        arrived = np.concatenate(loose, axis=1) if loose[1:] else loose[0]
+        too_late = self._loose.merge(arrived)
+        order = sort_order(arrived[cells.NAME])
+        last = order[np.roll(changes([arrived[KEY][order]]), -1)]
+        self._advance_frontier(arrived[KEY][last].astype(np.intp), arrived[POSITION, last])
+        return too_late if too_late.size else None
+
+    def take_whole(
+        self, is_passed: Callable[[Floats, Indexes | None], Mask], idle_since: float
+    ) -> list[Grid]:
+        """`is_passed` gets cells, and the keys if they are a table's."""
+        return self._take(lambda rows, keys: is_passed(rows, keys) | (rows[TOUCHED] <= idle_since))
+
+    def take_surplus(self) -> list[Grid]:
+        """If too many points are open, the older half of them."""
+
+        def older_half(rows: Floats, keys: Indexes | None) -> Mask:
+            chosen = np.zeros(rows.shape[1], bool)
+            chosen[np.lexsort([rows[cells.STEP], rows[TOUCHED]])[: len(chosen) // 2]] = True
+            return chosen
+
+        return self._take(older_half) if self.open_bytes > MAX_OPEN_BYTES else []
+
+    def take_unwritten(self, since: float) -> list[Grid]:
+        """The open points that have had a value since then which the journal lacks."""
+        found: list[Grid] = []
+        for holder, _ in self._holders():
+            if (due := holder.rows[UNWRITTEN] <= since).any():
+                holder.rows[UNWRITTEN][due] = np.inf
+                found += holder.grids(due)
+        return found
+
+    def _holders(self) -> Iterator[tuple[Table | LoosePoints, Indexes | None]]:
+        if self._loose.rows.size:
+            yield self._loose, None
+        self._tables = {key_ids: table for key_ids, table in self._tables.items() if table.rows.size}
+        yield from ((table, table.keys) for table in self._tables.values())
+
+    def _take(self, choose: Callable[[Floats, Indexes | None], Mask]) -> list[Grid]:
+        found: list[Grid] = []
+        for holder, keys in self._holders():
+            if (chosen := choose(holder.rows, keys)).any():
+                found += holder.grids(chosen)
+                if keys is not None:
+                    self._advance_frontier(keys, holder.rows[POSITION, np.flatnonzero(chosen)[-1:]])
+                holder.remove(chosen)
         for grid in found:
             self.archive.add(grid)
         self.archive.trim()
         return found
 
-    def take_unwritten(self, since: float) -> list[Grid]:
-        """The open points that have had a value since then which the journal lacks."""
-        due = self.open[UNWRITTEN] <= since
-        self.open[UNWRITTEN][due] = np.inf
-        return list(grids(self.open.compress(due, axis=1)))
+    def _scattered_cells(self, pile: Pile, now: float) -> Floats:
+        found = cells.of_rows(*pile, now)
+        found[KEY] = self._numbers_of(b"".join([message.key_ids for message in pile[1]]))
+        values = np.frombuffer(b"".join([message.values for message in pile[1]]))
+        found[TOTAL] = self.aggregation.start(values, found[WEIGHT], found[RANK]).total
+        return found
+
+    def _break_up_tables(self, scattered: list[Floats]) -> Iterator[Floats]:
+        """Gives the cells of the rows that may not stay in their tables."""
+        tables = sorted(self._tables.values(), key=lambda table: -table.total.size)
+        claims = np.bincount(
+            np.concatenate([*(t.keys for t in tables), *(c[KEY].astype(np.intp) for c in scattered)])
+        )
+        for place, table in enumerate(tables):
+            is_loose = np.ones(len(table.total), bool)
+            if place < _MAX_TABLES and claims[table.keys].max() == 1:
+                is_loose = ~precedes(highest(self._frontier.take(table.keys, axis=1)), table.rows[POSITION])
+            if is_loose.any():
+                yield table.take_cells(is_loose)
+
+    def _advance_frontier(self, keys: Indexes, positions: Floats) -> None:
+        old = self._frontier.take(keys, axis=1)
+        self._frontier[:, keys] = np.where(precedes(old, positions), positions, old)

@@ -7,8 +7,8 @@ from collections import Counter
 
 import numpy as np
 
-from ranktrack._coordinator.cells import KEY, ROUND, STEP, VISIT
-from ranktrack._model.arrays import Floats, Indexes, Mask, changes, groups, precedes, widened
+from ranktrack._coordinator.cells import KEY, POSITION, ROUND
+from ranktrack._model.arrays import Floats, Indexes, Mask, changes, groups, lowest, precedes, widened
 from ranktrack._model.messages import POSITION_SIZE
 
 NEW_KEY_GRACE = 5.0
@@ -23,38 +23,48 @@ class Progress:
         self._slowest = np.empty((POSITION_SIZE, 0))  # each key's lowest position
         self._ranks_with = np.empty(0)
         self._first_seen = np.empty(0)
+        self._key_count = 0
         self._rounds: dict[int, float] = {}  # inf once a rank has finished
         self._ranks_in: Counter[float] = Counter()
 
     def add_keys(self, count: int, now: float) -> None:
         """The keys numbered below `count` exist from now on."""
+        if count == self._key_count:
+            return
         self._slowest = widened(self._slowest, count, np.inf)
         self._ranks_with = widened(self._ranks_with, count, 0)
         self._first_seen = widened(self._first_seen, count, np.inf)
-        self._first_seen[:count] = np.minimum(self._first_seen[:count], now)
+        self._first_seen[self._key_count : count], self._key_count = now, count
 
     def move(self, keys: Indexes, old: Floats, new: Floats, ranks: Floats) -> None:
         """For each key in turn, so many ranks have gone from the old position to the new one."""
         is_moved = np.zeros(len(self._ranks_with), bool)
         is_moved[keys] = True
         is_affected = is_moved[self._counts[0].astype(np.intp)]
-        parts = self._counts[:, is_affected], np.vstack([keys, old, -ranks]), np.vstack([keys, new, ranks])
+        parts = (
+            self._counts.compress(is_affected, axis=1),
+            np.vstack([keys, old, -ranks]),
+            np.vstack([keys, new, ranks]),
+        )
         counts = np.concatenate(parts, axis=1)
         counts = counts.compress(counts[1] > -np.inf, axis=1)
         firsts, numbers = groups(counts[:-1])
         sums = np.bincount(numbers, counts[-1], len(firsts))
         counts = counts.take(firsts[sums > 0], axis=1)
         counts[-1] = sums[sums > 0]
-        self._counts = np.concatenate([self._counts[:, ~is_affected], counts], axis=1)
+        self._counts = np.concatenate([self._counts.compress(~is_affected, axis=1), counts], axis=1)
 
-        left, lowest = counts[0].astype(np.intp), changes(counts[:1])
+        left, is_first = counts[0].astype(np.intp), changes(counts[:1])
         self._slowest[:, keys], self._ranks_with[keys] = np.inf, 0
-        self._slowest[:, left[lowest]] = counts[1:-1, lowest]
+        self._slowest[:, left[is_first]] = counts[1:-1, is_first]
         np.add.at(self._ranks_with, left, counts[-1])
 
     def enter_round(self, rank: int, round: float) -> None:
         if rank in self._rounds:
-            self._ranks_in -= Counter([self._rounds[rank]])
+            left = self._rounds[rank]
+            self._ranks_in[left] -= 1
+            if not self._ranks_in[left]:
+                del self._ranks_in[left]
         self._rounds[rank] = round
         self._ranks_in[round] += 1
 
@@ -62,12 +72,15 @@ class Progress:
         """No rank can add to a round before it. Where the size is unknown, `all_reduce` has run alone."""
         return min(self._ranks_in) if len(self._rounds) >= (world_size or 1) else 0
 
-    def is_whole(self, cells: Floats, world_size: int | None, now: float) -> Mask:
-        """Whether every rank that logs a cell's key has moved on from it."""
-        keys = cells[KEY].astype(np.intp)
-        unflushed = np.zeros(len(keys))
-        is_passed = precedes([cells[ROUND], cells[VISIT], cells[STEP], unflushed], self._slowest[:, keys])
+    def is_passed(self, cells: Floats, keys: Indexes | None, world_size: int | None, now: float) -> Mask:
+        """Whether every rank that logs a cell's key has moved on. With `keys`, each cell is for them all."""
+        is_table, keys = keys is not None, cells[KEY].astype(np.intp) if keys is None else keys
         has_all = self._ranks_with[keys] >= (world_size or math.inf) - self._ranks_in[math.inf]
         is_known = has_all | (self._first_seen[keys] <= now - NEW_KEY_GRACE)
-        whole: Mask = (is_passed & is_known) | (cells[ROUND] < self.oldest_round(world_size))
-        return whole
+        slowest = self._slowest.take(keys, axis=1)
+        if is_table:
+            slowest, is_known = lowest(slowest), is_known.all()
+        unflushed = np.zeros(1)
+        is_passed = is_known & precedes([*cells[POSITION], unflushed], slowest)
+        passed: Mask = is_passed | (cells[ROUND] < self.oldest_round(world_size))
+        return passed

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from typing_extensions import assert_never
 
-from ranktrack._coordinator import cells
+from ranktrack._coordinator.cells import KEY, RANK, Grid
+from ranktrack._coordinator.gaps import Gaps
+from ranktrack._coordinator.key_numbers import KeyNumbers
 from ranktrack._coordinator.lag import Lag
-from ranktrack._coordinator.piles import Pile
-from ranktrack._coordinator.points import Points
+from ranktrack._coordinator.points import PATIENCE, Points
 from ranktrack._coordinator.progress import Progress
-from ranktrack._model.aggregations import AGGREGATIONS, MetricNames, Reduce
-from ranktrack._model.arrays import Floats, Indexes
+from ranktrack._model.aggregations import AGGREGATIONS, MetricNames
+from ranktrack._model.arrays import Floats, Indexes, Mask
 from ranktrack._model.blocks import Block
-from ranktrack._model.messages import POSITION_SIZE, Metrics, Moves, NewKeys, NewRound, Values, key_id
+from ranktrack._model.messages import POSITION_SIZE, Dropped, Metrics, Moves, NewKeys, NewRound, Values
 
 
 class Reducer:
@@ -31,27 +31,27 @@ class Reducer:
         self.lag = Lag()
         self.dropped = 0
         """Points whose late values could not be added."""
-        self.points = {reduce: Points(aggregation) for reduce, aggregation in AGGREGATIONS.items()}
-        self._metric_names, self._warn = names, warn
-        self._progress = Progress()
-        self._names: list[str] = []  # by key number
-        self._number_of_name: dict[str, int] = {}
-        self._number_of_id: dict[int, int] = {}
-        self._known: set[tuple[str, Reduce]] = set()
-        self._values: dict[tuple[int, bool, bytes], Pile] = defaultdict(Pile)
-        self._moves: Counter[Moves] = Counter()
+        self._keys, self._progress, self._gaps = KeyNumbers(names), Progress(), Gaps()
+        self.points = {
+            name: Points(kind, self._keys.numbers_of, self.lag) for name, kind in AGGREGATIONS.items()
+        }
+        self._moves: list[tuple[bytes, bytes]] = []
         self._oldest_round = 0.0
+        self._warn = warn
 
-    def add(self, rank: int, message: Metrics, now: float) -> None:
+    def add(self, rank: int, message: Metrics) -> None:
         match message:
             case Values():
-                self._values[message.round, message.is_table, message.key_ids].add(rank, message)
+                self.points[message.reduce].add(rank, message)
             case Moves():
-                self._moves[message] += 1
+                self._moves.append((message.key_ids, message.moves))
             case NewKeys():
-                self._add_keys(message.keys, now)
+                self._keys.add(message.keys)
             case NewRound():
                 self._progress.enter_round(rank, message.round)
+            case Dropped():
+                first, last = np.frombuffer(message.spans).reshape(2, 3, -1)
+                self._gaps.add(self._keys.numbers_of(message.key_ids), first, last)
             case _:
                 assert_never(message)
 
@@ -60,70 +60,71 @@ class Reducer:
         self.lag.forget(rank)
 
     def collect(
-        self, world_size: int | None, now: float, *, hold: float = 0, final: bool = False
+        self,
+        world_size: int | None,
+        now: float,
+        *,
+        hold: float = 0,
+        final: bool = False,
+        is_behind: bool = False,
     ) -> list[Block]:
-        """The points that have become whole, and the others that changed at least `hold` seconds ago."""
-        self._merge_values(now)
+        """The points that have become whole, and the others that changed at least `hold` seconds ago.
+
+        `is_behind` says that values are on their way, so no point is whole merely for having waited.
+        """
+
+        def is_passed(rows: Floats, keys: Indexes | None) -> Mask:
+            return self._progress.is_passed(rows, keys, world_size, now)
+
+        self._progress.add_keys(len(self._keys.names), now)
         self._merge_moves()
+        idle_since = math.inf if final else -math.inf if is_behind else now - PATIENCE
         blocks: list[Block] = []
         for points in self.points.values():
-            if points.open.size:
-                whole = points.take_whole(lambda c: self._progress.is_whole(c, world_size, now) | final, now)
-                blocks += (self._block(points, grid, whole=True) for grid in whole)
-                blocks += (
-                    self._block(points, grid, whole=False) for grid in points.take_unwritten(now - hold)
-                )
+            if (too_late := points.merge(len(self._keys.names), now)) is not None:
+                self._count_dropped(too_late)
+            if points.open_bytes:
+                blocks += self._blocks(points, points.take_whole(is_passed, idle_since), whole=True)
+                blocks += self._blocks(points, points.take_surplus(), whole=not is_behind)
+                blocks += self._blocks(points, points.take_unwritten(now - hold), whole=False)
         if (oldest := self._progress.oldest_round(world_size)) != self._oldest_round:
             self._oldest_round = oldest
             for points in self.points.values():
                 points.archive.drop_rounds_before(oldest)
         return sorted(blocks, key=lambda block: (block.round, block.lap, block.steps[0], block.visit))
 
-    def _block(self, points: Points, grid: cells.Grid, *, whole: bool) -> Block:
-        keys = tuple(map(self._names.__getitem__, grid.keys.tolist()))
-        values = points.aggregation.finish(grid.total, grid.weight)
-        return Block(grid.round, grid.lap, grid.visit, keys, grid.steps, grid.times, values, whole)
-
-    def _add_keys(self, keys: Sequence[tuple[str, Reduce]], now: float) -> None:
-        if self._known.issuperset(keys):
-            return
-        for key in itertools.filterfalse(self._known.__contains__, keys):
-            name = self._metric_names.name(*key)
-            if name not in self._number_of_name:
-                self._number_of_name[name] = len(self._names)
-                self._names.append(name)
-            self._number_of_id[int.from_bytes(key_id(*key), "little")] = self._number_of_name[name]
-        self._known.update(keys)
-        self._progress.add_keys(len(self._names), now)
-
-    def _numbers(self, key_ids: bytes) -> Indexes:
-        ids = np.frombuffer(key_ids, "<u8").tolist()
-        return np.fromiter(map(self._number_of_id.__getitem__, ids), np.intp, len(ids))
+    def _blocks(self, points: Points, grids: list[Grid], *, whole: bool) -> Iterator[Block]:
+        for grid in grids:
+            parts = [(grid, whole)]
+            if whole and (lacking := self._gaps.lacking(grid)) is not None:
+                parts = [(grid.at(~lacking), True), (grid.at(lacking), False)]
+            for part, is_whole in parts:
+                if len(part.steps):
+                    keys, values = (
+                        self._keys.names_of(part.keys),
+                        points.aggregation.finish(part.total, part.weight),
+                    )
+                    yield Block(
+                        part.round, part.lap, part.visit, keys, part.steps, part.times, values, is_whole
+                    )
 
     def _merge_moves(self) -> None:
-        piles, self._moves = self._moves, Counter()
-        if piles:
-            numbers = {key_ids: self._numbers(key_ids) for key_ids in {message.key_ids for message in piles}}
-            keys = [numbers[message.key_ids] for message in piles]
-            runs = np.frombuffer(b"".join(message.moves for message in piles)).reshape(
-                -1, 1 + 2 * POSITION_SIZE
+        """Ranks that are in step send equal moves, which are then made once, for all of them."""
+        alike, self._moves = Counter(self._moves), []
+        if alike:
+            keys = [self._keys.numbers_of(key_ids) for key_ids, _ in alike]
+            runs = np.frombuffer(b"".join(moves for _, moves in alike)).reshape(-1, 1 + 2 * POSITION_SIZE)
+            positions = runs[:, 1:].T.repeat(runs[:, 0].astype(np.intp), axis=1)
+            ranks = np.array(list(alike.values()), float).repeat(list(map(len, keys)))
+            self._progress.move(
+                np.concatenate(keys), positions[:POSITION_SIZE], positions[POSITION_SIZE:], ranks
             )
-            old, new = np.split(runs[:, 1:].T.repeat(runs[:, 0].astype(np.intp), axis=1), 2)
-            ranks = np.array(list(piles.values()), float).repeat(list(map(len, keys)))
-            self._progress.move(np.concatenate(keys), old, new, ranks)
 
-    def _merge_values(self, now: float) -> None:
-        piles, self._values = self._values, defaultdict(Pile)
-        arrived: dict[Reduce, list[Floats]] = defaultdict(list)
-        for (*_, key_ids), pile in piles.items():
-            arrived[pile.reduce].append(pile.cells(self._numbers(key_ids), now, self.lag))
-        for reduce, parts in arrived.items():
-            too_late = self.points[reduce].add(np.concatenate(parts, axis=1) if parts[1:] else parts[0])
-            if too_late.size:
-                self.dropped += too_late.shape[1]
-                key, rank = too_late[[cells.KEY, cells.RANK], 0].astype(int)
-                self._warn(
-                    f"values of {self._names[key]!r} from rank {rank} came too late to correct their points, "
-                    "and are dropped",
-                    "late",
-                )
+    def _count_dropped(self, too_late: Floats) -> None:
+        self.dropped += too_late.shape[1]
+        key, rank = too_late[[KEY, RANK], 0].astype(int)
+        self._warn(
+            f"values of {self._keys.names[key]!r} from rank {rank} came too late to correct their points, "
+            "and are dropped",
+            "late",
+        )

@@ -17,6 +17,9 @@ Columns = Sequence[NDArray[Any]] | NDArray[Any]
 def changes(columns: Columns) -> Mask:
     """True for the first row, and for each that differs from the row before it."""
     differs = np.ones(len(columns[0]), bool)
+    if isinstance(columns, np.ndarray):
+        differs[1:] = (columns[:, 1:] != columns[:, :-1]).any(0)
+        return differs
     np.not_equal(columns[0][1:], columns[0][:-1], out=differs[1:])
     for column in columns[1:]:
         differs[1:] |= column[1:] != column[:-1]
@@ -25,8 +28,12 @@ def changes(columns: Columns) -> Mask:
 
 def sort_order(columns: Columns) -> Indexes:
     """A stable order of rows of whole numbers, by the first column and then by each next one."""
-    varying = [_narrowed(column) for column in columns if (column != column[:1]).any()]
-    return np.lexsort(varying[::-1]) if varying else np.arange(len(columns[0]))
+    varying = []
+    for column in columns[::-1] if len(columns[0]) else ():
+        low, high = column.min(), column.max()
+        if low != high:  # as 16 bits if they fit, which NumPy sorts in linear time
+            varying.append((column - low).astype(np.uint16) if high - low < 1 << 16 else column)
+    return np.lexsort(varying) if varying else np.arange(len(columns[0]))
 
 
 def groups(columns: Columns) -> tuple[Indexes, Indexes]:
@@ -40,10 +47,23 @@ def groups(columns: Columns) -> tuple[Indexes, Indexes]:
 
 def precedes(left: Columns, right: Columns) -> Mask:
     """Compares row with row, as Python compares tuples."""
-    result = np.zeros(len(left[0]), bool)
-    for ours, theirs in zip(left[::-1], right[::-1], strict=True):
-        result = (ours < theirs) | ((ours == theirs) & result)
+    result: Mask = left[-1] < right[-1]
+    for ours, theirs in zip(left[-2::-1], right[-2::-1], strict=True):
+        result = np.where(ours == theirs, result, ours < theirs)
     return result
+
+
+def lowest(columns: Floats) -> Floats:
+    """The row that precedes all others, as a table of one row."""
+    if (columns == columns[:, :1]).all():
+        return columns[:, :1]
+    for index in range(len(columns)):
+        columns = columns.compress(columns[index] == columns[index].min(), axis=1)
+    return columns[:, :1]
+
+
+def highest(columns: Floats) -> Floats:
+    return -lowest(-columns)
 
 
 def is_among(values: Floats, ascending: Floats) -> Mask:
@@ -60,9 +80,3 @@ def widened(table: NDArray[Any], size: int, fill: Any) -> NDArray[Any]:
     wider = np.full((*table.shape[:-1], max(size, 2 * have)), fill, table.dtype)
     wider[..., :have] = table
     return wider
-
-
-def _narrowed(column: NDArray[Any]) -> NDArray[Any]:
-    """Whole numbers as 16 bits if they fit, which NumPy sorts in linear time."""
-    low = column.min()
-    return (column - low).astype(np.uint16) if column.max() - low < 1 << 16 else column

@@ -64,6 +64,16 @@ class Moves(Tagged, frozen=True):
     moves: bytes
 
 
+class Dropped(Tagged, frozen=True):
+    """The rank's outbox was full, and it has dropped values of these keys.
+
+    `spans` is float64: the round, the visit and the step of each key's first one, and then of its last.
+    """
+
+    key_ids: bytes
+    spans: bytes
+
+
 class NewRound(Tagged, frozen=True):
     """The rank has returned from this many `all_reduce` calls, and sent all that it logged before."""
 
@@ -91,7 +101,7 @@ class Finished(Tagged, frozen=True):
     """The rank has sent all of its values."""
 
 
-Metrics = NewKeys | Values | Moves | NewRound
+Metrics = NewKeys | Values | Moves | Dropped | NewRound
 Control = Join | WriteNow | SystemSample | Answer | Finished
 Message = Metrics | Control | Logged
 

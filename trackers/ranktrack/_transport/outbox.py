@@ -17,7 +17,7 @@ _OVERHEAD = 100  # what a message costs in memory beside its bytes
 _EXPENDABLE = ConsoleEntry, messages.SystemSample, messages.WriteNow, messages.NewRound
 # The encoder bounds its own messages, and a rank sends only a few of the others.
 _ESSENTIAL = (
-    *(messages.NewKeys, messages.Values, messages.Moves),
+    *(messages.NewKeys, messages.Values, messages.Moves, messages.Dropped),
     *(messages.Join, messages.Answer, messages.Finished, Cause),
 )
 
@@ -34,8 +34,9 @@ class Outbox:
         self._warn = warn
 
     @property
-    def is_full(self) -> bool:
-        return self.end - self.taken >= MAX_BYTES
+    def fullness(self) -> float:
+        """1 at `MAX_BYTES`."""
+        return (self.end - self.taken) / MAX_BYTES
 
     def put(self, message: messages.Message) -> None:
         room = MAX_BYTES if isinstance(message, _EXPENDABLE) else 2 * MAX_BYTES

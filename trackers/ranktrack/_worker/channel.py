@@ -11,7 +11,7 @@ import numpy as np
 
 from ranktrack._capture.hardware import node_name
 from ranktrack._capture.liveness import own_process
-from ranktrack._model.messages import Finished, Join, Message, NewRound, WriteNow
+from ranktrack._model.messages import Finished, Join, Message, WriteNow
 from ranktrack._transport import outbox as outboxes
 from ranktrack._transport.outbox import Outbox
 from ranktrack._worker.calls import Calls
@@ -76,7 +76,7 @@ class Channel:
             self._count_dropped(calls)
 
     def start_round(self, round: int) -> None:
-        self._hold(_Held(lambda: self.outbox.put(NewRound(round))))
+        self._hold(_Held(lambda: self._put_all(self._encoder.start_round(round))))
 
     def flush(self, *, end_points: bool = False) -> None:
         self._hold(_Held(lambda: self._put_all(self._encoder.flush(end_points=end_points))))
@@ -105,8 +105,8 @@ class Channel:
             held.send()
 
     def _send_calls(self, calls: Calls, round: int) -> None:
-        if self.outbox.is_full:
-            self._encoder.skip(calls, round)
+        if self.outbox.fullness >= (0.5 if self._encoder.is_dropping else 1):  # few long gaps, not many short
+            self._put_all(self._encoder.drop(calls, round))
             self._count_dropped(calls)
         else:
             self._put_all(self._encoder.encode(calls, round))

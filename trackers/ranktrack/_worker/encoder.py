@@ -7,7 +7,16 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from ranktrack._model.arrays import Floats, Indexes, Mask, changes, groups, widened
-from ranktrack._model.messages import POSITION_SIZE, Moves, NewKeys, Values, key_id
+from ranktrack._model.messages import (
+    POSITION_SIZE,
+    Dropped,
+    Metrics,
+    Moves,
+    NewKeys,
+    NewRound,
+    Values,
+    key_id,
+)
 from ranktrack._worker.calls import REDUCTIONS, Calls
 from ranktrack._worker.keys import Keys
 from ranktrack._worker.steps import Stamper, Stamps
@@ -25,43 +34,67 @@ class Encoder:
         self._stamper = Stamper(lambda key: self._next_steps.get(keys.by_number[key][0], 0))
         self._ids = np.empty(0, "<i8")  # 0 until the key has been announced
         self._positions = np.empty((POSITION_SIZE, 0))
+        self._gap = np.empty((2, _FLUSHED, 0))  # each key's first and last position that was dropped
+
+    @property
+    def is_dropping(self) -> bool:
+        return self._gap.size > 0
+
+    def start_round(self, round: int) -> Iterator[Metrics]:
+        yield from self._end_gap()
+        yield NewRound(round)
 
     def continue_from(self, next_steps: Mapping[str, int]) -> None:
         self._next_steps = next_steps
 
-    def encode(self, calls: Calls, round: int) -> Iterator[NewKeys | Values | Moves]:
+    def encode(self, calls: Calls, round: int) -> Iterator[Metrics]:
+        yield from self._end_gap()
         stamps = self._stamp(calls, round)
-        self._ids = widened(self._ids, stamps.keys[-1] + 1, 0)
-        self._positions = widened(self._positions, stamps.keys[-1] + 1, -np.inf)
-        if len(new := stamps.keys[self._ids[stamps.keys] == 0]):
-            named = tuple(map(self._keys.by_number.__getitem__, new.tolist()))
-            self._ids[new] = np.frombuffer(b"".join(key_id(*key) for key in named), "<i8")
-            yield NewKeys(named)
+        yield from self._announce(stamps.keys)
         yield from self._values(calls, stamps, round)
-        positions = np.zeros((POSITION_SIZE, len(stamps.keys)))
-        positions[0], positions[1], positions[2] = round, stamps.visit[stamps.last], stamps.step[stamps.last]
-        yield from self._move(stamps.keys, positions)
+        yield from self._move(stamps.keys, _positions(stamps, stamps.last, round))
 
-    def skip(self, calls: Calls, round: int) -> None:
-        """Count the steps of calls whose values are dropped."""
-        self._stamp(calls, round)
+    def drop(self, calls: Calls, round: int) -> Iterator[NewKeys]:
+        """Count the calls' steps, and note for rank 0 that their points lack this rank's values."""
+        stamps = self._stamp(calls, round)
+        yield from self._announce(stamps.keys)
+        self._gap = widened(self._gap, len(self._ids), np.nan)
+        is_new = np.isnan(self._gap[0, 0, stamps.keys])
+        self._gap[0][:, stamps.keys[is_new]] = _positions(stamps, stamps.first[is_new], round)[:_FLUSHED]
+        self._gap[1][:, stamps.keys] = _positions(stamps, stamps.last, round)[:_FLUSHED]
 
-    def flush(self, *, end_points: bool) -> Iterator[Moves]:
+    def flush(self, *, end_points: bool) -> Iterator[Metrics]:
         """The points in progress need not wait for this rank any more."""
         if end_points:
             self._stamper.end_points()
         keys = np.flatnonzero(self._positions[_FLUSHED] == 0)
         positions = self._positions[:, keys]
         positions[_FLUSHED] = 1
-        return self._move(keys, positions)
+        yield from self._end_gap()
+        yield from self._move(keys, positions)
 
-    def leave(self) -> Iterator[Moves]:
+    def leave(self) -> Iterator[Metrics]:
         """No point need wait for this rank any more."""
         keys = np.flatnonzero(self._ids)
-        return self._move(keys, np.full((POSITION_SIZE, len(keys)), -np.inf))
+        yield from self._end_gap()
+        yield from self._move(keys, np.full((POSITION_SIZE, len(keys)), -np.inf))
 
     def _stamp(self, calls: Calls, round: int) -> Stamps:
         return self._stamper.stamp(calls.key, calls.step[calls.call], round)
+
+    def _announce(self, keys: Indexes) -> Iterator[NewKeys]:
+        self._ids = widened(self._ids, keys[-1] + 1, 0)
+        self._positions = widened(self._positions, keys[-1] + 1, -np.inf)
+        if len(new := keys[self._ids[keys] == 0]):
+            named = tuple(map(self._keys.by_number.__getitem__, new.tolist()))
+            self._ids[new] = np.frombuffer(b"".join(key_id(*key) for key in named), "<i8")
+            yield NewKeys(named)
+
+    def _end_gap(self) -> Iterator[Dropped]:
+        if self.is_dropping:
+            gap, self._gap = self._gap, self._gap[..., :0]
+            keys = np.flatnonzero(~np.isnan(gap[0, 0]))
+            yield Dropped(self._ids[keys].tobytes(), gap[..., keys].tobytes())
 
     def _move(self, keys: Indexes, positions: Floats) -> Iterator[Moves]:
         if len(keys):
@@ -105,3 +138,9 @@ class Encoder:
         for reduction in np.flatnonzero(np.bincount(calls.reduction[is_left])).tolist():
             places = np.flatnonzero((is_left & (calls.reduction == reduction))[calls.call])
             yield message(reduction, calls.key[places], places, calls.value[places])
+
+
+def _positions(stamps: Stamps, values: Indexes, round: int) -> Floats:
+    positions = np.zeros((POSITION_SIZE, len(values)))
+    positions[0], positions[1], positions[2] = round, stamps.visit[values], stamps.step[values]
+    return positions

@@ -21,8 +21,9 @@ class Stamps(NamedTuple):
     visit: Floats
     keys: Indexes
     """The distinct keys, ascending."""
+    first: Indexes
+    """Which value was each one's first."""
     last: Indexes
-    """Which value was each one's last."""
 
 
 class Stamper:
@@ -66,7 +67,9 @@ class Stamper:
         state[_LAST, distinct], state[_IS_ENDED, distinct] = steps[ends - 1], 0
         in_order = np.empty_like(order)
         in_order[order] = np.arange(len(order))
-        return Stamps(steps[in_order], laps[in_order], visits[in_order], distinct, order[ends - 1])
+        return Stamps(
+            steps[in_order], laps[in_order], visits[in_order], distinct, order[starts], order[ends - 1]
+        )
 
     def _prepare(self, keys: Indexes, round: int) -> Floats:
         """Make room for new keys, and reset those that are new to the round."""
