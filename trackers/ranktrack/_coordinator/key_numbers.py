@@ -24,7 +24,7 @@ class KeyNumbers:
         self._ids, self._numbers = np.empty(0, "<i8"), np.empty(0, np.intp)  # sorted by id
         self._unsorted: list[tuple[bytes, int]] = []
         self._recent_numbers: dict[bytes, Indexes] = {}
-        self._recent_names: tuple[Indexes | None, tuple[str, ...]] = None, ()
+        self._names_array = np.empty(0, object)
 
     def add(self, keys: Sequence[tuple[str, Reduce]]) -> None:
         for key in itertools.filterfalse(self._known.__contains__, keys):
@@ -45,14 +45,13 @@ class KeyNumbers:
         return numbers
 
     def names_of(self, numbers: Indexes) -> tuple[str, ...]:
-        if self._recent_names[0] is not numbers:
-            self._recent_names = numbers, tuple(map(self.names.__getitem__, numbers.tolist()))
-        return self._recent_names[1]
+        return tuple(self._names_array[numbers].tolist())
 
     def _sort(self) -> None:
         if self._unsorted:
             new_ids, new_numbers = zip(*self._unsorted, strict=True)
             ids = np.append(self._ids, np.frombuffer(b"".join(new_ids), "<i8"))
+            self._names_array = np.array(self.names, object)
             order = ids.argsort(kind="stable")
             self._ids, self._numbers, self._unsorted = (
                 ids[order],

@@ -9,6 +9,7 @@ import numpy as np
 from ranktrack._model.arrays import Floats, Indexes, Mask, changes, groups, widened
 from ranktrack._model.messages import (
     POSITION_SIZE,
+    VALUE_COLUMNS,
     Dropped,
     Metrics,
     Moves,
@@ -22,6 +23,7 @@ from ranktrack._worker.keys import Keys
 from ranktrack._worker.steps import Stamper, Stamps
 
 _MAX_TABLES = 16  # the values of further layouts go one to a row, since each table costs NumPy calls
+_MAX_SHORTCUTS = 4
 _FLUSHED = POSITION_SIZE - 1
 
 
@@ -49,10 +51,8 @@ class Encoder:
 
     def encode(self, calls: Calls, round: int) -> Iterator[Metrics]:
         yield from self._end_gap()
-        stamps = self._stamp(calls, round)
-        yield from self._announce(stamps.keys)
-        yield from self._values(calls, stamps, round)
-        yield from self._move(stamps.keys, _positions(stamps, stamps.last, round))
+        for some in _split_by_layout(calls, _MAX_SHORTCUTS):
+            yield from self._encode_together(some, round) or self._encode_each(some, round)
 
     def drop(self, calls: Calls, round: int) -> Iterator[NewKeys]:
         """Count the calls' steps, and note for rank 0 that their points lack this rank's values."""
@@ -79,12 +79,32 @@ class Encoder:
         yield from self._end_gap()
         yield from self._move(keys, np.full((POSITION_SIZE, len(keys)), -np.inf))
 
+    def _encode_together(self, calls: Calls, round: int) -> list[Metrics] | None:
+        """The usual case, with no work for each value: the same keys in every call, at ascending steps."""
+        keys = calls.key[: len(calls.key) // len(calls.step)]
+        is_uniform = (calls.layout == calls.layout[0]).all() and calls.weight.all()
+        if not (is_uniform and (stamped := self._stamper.stamp_together(keys, calls.step, round))):
+            return None
+        steps, lap, visit = stamped
+        rows = np.empty((len(steps), len(VALUE_COLUMNS)))
+        rows.T[:] = np.broadcast_arrays(steps, calls.time, calls.weight, lap, visit)
+        announced, reduce = list(self._announce(keys)), REDUCTIONS[calls.reduction[0]]
+        values = Values(reduce, round, True, self._ids[keys].tobytes(), rows.tobytes(), calls.value.tobytes())
+        position = np.array([[round], [visit], [steps[-1]], [0]]).repeat(len(keys), axis=1)
+        return [*announced, values, *self._move(keys, position)]
+
+    def _encode_each(self, calls: Calls, round: int) -> Iterator[Metrics]:
+        stamps = self._stamp(calls, round)
+        yield from self._announce(stamps.keys)
+        yield from self._values(calls, stamps, round)
+        yield from self._move(stamps.keys, _positions(stamps, stamps.last, round))
+
     def _stamp(self, calls: Calls, round: int) -> Stamps:
         return self._stamper.stamp(calls.key, calls.step[calls.call], round)
 
     def _announce(self, keys: Indexes) -> Iterator[NewKeys]:
-        self._ids = widened(self._ids, keys[-1] + 1, 0)
-        self._positions = widened(self._positions, keys[-1] + 1, -np.inf)
+        self._ids = widened(self._ids, keys.max() + 1, 0)
+        self._positions = widened(self._positions, len(self._ids), -np.inf)
         if len(new := keys[self._ids[keys] == 0]):
             named = tuple(map(self._keys.by_number.__getitem__, new.tolist()))
             self._ids[new] = np.frombuffer(b"".join(key_id(*key) for key in named), "<i8")
@@ -98,7 +118,7 @@ class Encoder:
 
     def _move(self, keys: Indexes, positions: Floats) -> Iterator[Moves]:
         if len(keys):
-            moves = np.concatenate([self._positions[:, keys], positions])
+            moves = np.concatenate([self._positions.take(keys, axis=1), positions])
             self._positions[:, keys] = positions
             starts = np.flatnonzero(changes(moves))
             counts = np.append(starts[1:], len(keys)) - starts
@@ -144,3 +164,32 @@ def _positions(stamps: Stamps, values: Indexes, round: int) -> Floats:
     positions = np.zeros((POSITION_SIZE, len(values)))
     positions[0], positions[1], positions[2] = round, stamps.visit[values], stamps.step[values]
     return positions
+
+
+def _split_by_layout(calls: Calls, most: int) -> list[Calls]:
+    """One part for each layout, if there are few and they share no key, so that their order is no matter."""
+    if (calls.layout == calls.layout[0]).all():
+        return [calls]
+    firsts, numbers = groups([calls.layout])
+    if len(firsts) > most:
+        return [calls]
+    is_first = np.zeros(len(numbers), bool)
+    is_first[firsts] = True
+    if np.bincount(calls.key[is_first[calls.call]]).max() > 1:
+        return [calls]
+    parts = []
+    for chosen in (numbers == number for number in range(len(firsts))):
+        values, count = chosen[calls.call], int(chosen.sum())
+        keys = calls.key[values]
+        of_calls = {
+            name: getattr(calls, name)[chosen] for name in ("step", "time", "weight", "layout", "reduction")
+        }
+        parts.append(
+            Calls(
+                **of_calls,
+                call=np.arange(count).repeat(len(keys) // count),
+                key=keys,
+                value=calls.value[values],
+            )
+        )
+    return parts

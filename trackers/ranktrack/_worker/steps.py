@@ -71,15 +71,37 @@ class Stamper:
             steps[in_order], laps[in_order], visits[in_order], distinct, order[starts], order[ends - 1]
         )
 
+    def stamp_together(self, keys: Indexes, steps: Floats, round: int) -> tuple[Floats, float, float] | None:
+        """A shortcut for keys that were logged at each of `steps`, and at no other.
+
+        Returns their steps, lap and visit; or None, having done nothing, unless they are alike and ascend.
+        """
+        state = self._prepare(keys, round)
+        theirs = state.take(keys, axis=1)
+        _, last, lap, visit, _, length, is_ended, is_irregular = theirs[:, 0].tolist()
+        if np.isnan(steps).all():
+            steps = last + np.arange(1, len(steps) + 1)
+        moves = np.diff(steps, prepend=last if length else -np.inf)
+        is_plain = not is_irregular and (moves >= 0).all() and (moves[0] > 0 or not is_ended)
+        if not (is_plain and np.array_equal(theirs[_LAST:, 1:], theirs[_LAST:, :-1], equal_nan=True)):
+            return None
+        new = steps[moves > 0]
+        if not length:
+            state[_FIRST, keys] = new[0]
+        state[_LAST, keys], state[_LENGTH, keys], state[_IS_ENDED, keys] = steps[-1], length + len(new), 0
+        places = np.arange(int(length), int(length) + len(new))[-RECENT:, None] % RECENT
+        self._recent[places, keys] = new[-RECENT:, None]
+        return steps, lap, visit
+
     def _prepare(self, keys: Indexes, round: int) -> Floats:
         """Make room for new keys, and reset those that are new to the round."""
-        state = self._state = widened(self._state, keys[-1] + 1, np.nan)
-        self._recent = widened(self._recent, keys[-1] + 1, 0)
+        state = self._state = widened(self._state, keys.max() + 1, np.nan)
+        self._recent = widened(self._recent, state.shape[1], 0)
         if round != self._round:
             self._round = round
             self._visits.clear()
-        stale = keys[state[_ROUND, keys] != round]
-        state[_ROUND, stale], state[_LAP:, stale] = round, 0
+        if len(stale := keys[state[_ROUND][keys] != round]):
+            state[_ROUND, stale], state[_LAP:, stale] = round, 0
         return state
 
     def _fill_in(self, keys: Indexes, steps: Floats, starts: Indexes) -> None:
@@ -93,7 +115,9 @@ class Stamper:
         steps[:] = steps[given] + (places - given)
 
     def _extend_stretches(self, keys: Indexes, steps: Floats, advances: Mask) -> None:
-        keys, steps, state = keys[advances], steps[advances], self._state
+        state = self._state
+        if not advances.all():
+            keys, steps = keys[advances], steps[advances]
         starts = np.flatnonzero(changes([keys]))
         distinct, counts = keys[starts], np.append(starts[1:], len(keys)) - starts
         lengths = state[_LENGTH, distinct].astype(np.intp)
