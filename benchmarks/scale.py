@@ -1,6 +1,6 @@
-"""Rank 0's CPU for many simulated ranks, each with 100 steps of ten keys a second.
+"""Rank 0's CPU for many simulated ranks.
 
-Rank 0 is the real receiver and collector. The other ranks are real `Sender`s in one second process, which
+Rank 0 is the real receiver and coordinator. The other ranks are real `Sender`s in one second process, which
 also hosts the TCPStore as torchrun's agent would; its server thread is measured apart.
 """
 
@@ -10,111 +10,179 @@ import multiprocessing
 import statistics
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import torch.distributed as dist
-from ranktrack._coordinator.collector import Collector
-from ranktrack._model.tables import Header, Table
-from ranktrack._transport.mail import Inbound
-from ranktrack._transport.slots import Receiver, Sender, batch_bytes
-from ranktrack._worker.outbox import Outbox
 
-from benchmarks.measure import KEYS, show, spread, target
+from benchmarks.measure import show, spread, target
 from ranktrack import read_run
+from ranktrack._coordinator.coordinator import Coordinator
 from ranktrack._coordinator.storage import RunPlan, Storage
+from ranktrack._model import messages
+from ranktrack._model.aggregations import MetricNames
 from ranktrack._model.secrets import Masker
-from ranktrack._runtime import Deadline, Warnings, start_thread
+from ranktrack._runtime import Deadline, Warnings, wait_until
+from ranktrack._transport import wire
+from ranktrack._transport.connection import StoreLoop
+from ranktrack._transport.outbox import Outbox
+from ranktrack._transport.sender import Sender
 from tests.support.jobs import free_port
 
-SECONDS, WARM_UP, RATE, WINDOW = 25, 5, 100, 4
-HEADER = Header(tuple(KEYS), "mean", 0, 0, 0)
+SECONDS, WARM_UP, WINDOW = 28, 8, 4
+NOWHERE = [-np.inf] * messages.POSITION_SIZE
 
 
-def put_steps(outbox: Outbox, rank: int, second: int) -> None:
-    """Each rank cuts its batches at other steps, as real ones do."""
-    start, stop = (min(max(s * RATE + rank % 50, 0), SECONDS * RATE) for s in (second - 1, second))
-    rows = np.ones((stop - start, 3 + len(KEYS)))
-    rows[:, 0], rows[:, 1] = np.arange(start, stop), time.time()
-    rows[:, 3:] = rows[:, :1] / 7 + np.arange(len(KEYS)) + rank
-    if len(rows):
-        outbox._put(Table(HEADER, rows.tobytes()), rows.nbytes)
+class Load(NamedTuple):
+    ranks: int
+    keys: int
+    steps_a_second: int
+    is_busy: bool = False
+    """Whether rank 0's main thread trains meanwhile."""
+
+    @property
+    def names(self) -> list[str]:
+        return [f"train/metric{index}" for index in range(self.keys)]
 
 
-def other_ranks(port: int, size: int, pipe: Any) -> None:
-    store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
-    outboxes = {rank: Outbox(Warnings()) for rank in range(1, size)}
-    join = {"kind": "join", "host": "host", "node": "node", "process": (None, 0)}
-    senders = [Sender(store, rank, outbox, join) for rank, outbox in outboxes.items()]
+class Rank:
+    """Fills an outbox as a worker would. The real encoder would take more than the one core that all share."""
+
+    def __init__(self, load: Load, rank: int, key_ids: bytes) -> None:
+        self.outbox = Outbox(Warnings())
+        self._load, self._rank, self._key_ids = load, rank, key_ids
+        self._next_step, self._position = 0, NOWHERE
+        self.outbox.put(messages.Join("host", "node", (None, 0)))
+        self.outbox.put(messages.NewKeys(tuple((name, "mean") for name in load.names)))
+
+    def log_until(self, seconds: float) -> None:
+        """Each rank cuts its batches at other steps, as real ones do."""
+        load = self._load
+        end = min(int((seconds + self._rank % 50 / 100) * load.steps_a_second), SECONDS * load.steps_a_second)
+        if end > self._next_step:
+            rows = np.zeros((end - self._next_step, len(messages.VALUE_COLUMNS)))
+            rows[:, :3] = 0, time.time(), 1
+            rows[:, messages.STEP] = np.arange(self._next_step, end)
+            values = rows[:, :1] / 7 + np.arange(self._rank, self._rank + load.keys)
+            self.outbox.put(messages.Values("mean", 0, True, self._key_ids, rows.tobytes(), values.tobytes()))
+            self._next_step = end
+            self._move([0, 0, end - 1, 0])
+
+    def finish(self) -> None:
+        self._move(NOWHERE)
+        self.outbox.put(messages.Finished())
+
+    def _move(self, to: list[float]) -> None:
+        moves = np.array([self._load.keys, *self._position, *to], float)
+        self.outbox.put(messages.Moves(self._key_ids, moves.tobytes()))
+        self._position = to
+
+
+def key_ids(load: Load) -> bytes:
+    return b"".join(messages.key_id(name, "mean") for name in load.names)
+
+
+def other_ranks(port: int, load: Load, pipe: Any) -> None:
+    store = dist.PrefixStore("run", dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False))
+    ids, tick = key_ids(load), wire.tick(load.ranks)
+    ranks = [Rank(load, rank, ids) for rank in range(1, load.ranks)]
+    senders = [Sender(number, load.ranks, "node", rank.outbox) for number, rank in enumerate(ranks, 1)]
+
+    def exchange_until_confirmed() -> None:
+        pairs = list(zip(ranks, senders, strict=True))
+        while pairs := [(rank, sender) for rank, sender in pairs if rank.outbox.confirmed < rank.outbox.end]:
+            for _, sender in pairs:
+                sender.exchange(store)
+            time.sleep(0.05)
+
     pipe.send("up")
-    while not all(sender.hello for sender in senders):
-        for sender in senders:
-            sender.turn(0)
+    exchange_until_confirmed()
     pipe.send("joined")
-    began, server_cpu = time.monotonic(), time.process_time() - time.thread_time()
-    for second in range(10**6):
-        for (rank, outbox), sender in zip(outboxes.items(), senders, strict=True):
-            put_steps(outbox, rank, second)
-            if second == SECONDS + 1:
-                outbox.put_events([{"kind": "done"}])
-            sender.turn(batch_bytes(size))
-        if second == SECONDS:
-            share = (time.process_time() - time.thread_time() - server_cpu) / (time.monotonic() - began)
-        if second > SECONDS and all(o.confirmed_bytes == o.put_bytes for o in outboxes.values()):
-            break
-        time.sleep(max(0, began + second + 1 - time.monotonic()))
-    for sender in senders:
-        sender.leave()
-    pipe.send((share, time.monotonic() - began - SECONDS))
+    began, server_cpu, turns = time.monotonic(), time.process_time() - time.thread_time(), 0
+    while (seconds := time.monotonic() - began) < SECONDS:
+        for rank, sender in zip(ranks, senders, strict=True):
+            rank.log_until(seconds)
+            sender.exchange(store)
+        turns += 1
+        time.sleep(max(0, began + turns * tick - time.monotonic()))
+    server = (time.process_time() - time.thread_time() - server_cpu) / (time.monotonic() - began)
+    for rank in ranks:
+        rank.log_until(SECONDS)
+        rank.finish()
+    exchange_until_confirmed()
+    pipe.send((server, turns * tick / SECONDS, time.monotonic() - began - SECONDS))
     pipe.recv()
 
 
-def simulate(size: int) -> float:
+def start_coordinator(load: Load, outbox: Outbox, port: int) -> Coordinator:
+    warn = Warnings()
+    plan = RunPlan(Path.cwd(), str(load.ranks), None, None, (), {}, {}, "online", 60, {})
+    coordinator = Coordinator(
+        lambda: Storage(plan, load.ranks, Masker(), warn),
+        outbox,
+        lambda: load.ranks,
+        MetricNames(warn),
+        Deadline(),
+        warn,
+        lambda: None,
+    )
+    coordinator.open()
+    coordinator.start()
+    loop = StoreLoop("transport", "run", warn)
+    loop.start_thread()
+    coordinator.connect(loop, ("127.0.0.1", port), load.ranks)
+    return coordinator
+
+
+def pass_time(until: float, *, is_busy: bool) -> None:
+    """If busy, in small torch operations, between which the thread holds the GIL."""
+    matrix = torch.rand(64, 64)
+    while is_busy and time.monotonic() < until:
+        (matrix @ matrix).relu().sum().item()
+    time.sleep(max(0, until - time.monotonic()))
+
+
+def simulate(load: Load) -> tuple[float, float]:
+    """The shares of a core that rank 0's background threads and the store's server take."""
     context, port = multiprocessing.get_context("spawn"), free_port()
     pipe, theirs = context.Pipe()
-    others = context.Process(target=other_ranks, args=(port, size, theirs), daemon=True)
+    others = context.Process(target=other_ranks, args=(port, load, theirs), daemon=True)
     others.start()
     pipe.recv()
-    warn, folder = Warnings(), Path(f"run{size}").absolute()
-    outbox, recorder = (
-        Outbox(warn),
-        Storage(
-            RunPlan(folder.parent, folder.name, None, None, (), {}, {}, "online", 60, {}),
-            size,
-            Masker(),
-            warn,
-        ),
-    )
-    collector = Collector(outbox, lambda: size, Deadline(), warn)
-    inbound: Inbound = collector.inbound
-    inbound.world_size = size
-    receiver = Receiver(dist.TCPStore("127.0.0.1", port), size, {"run_id": "run"}, "node")
-    mail = start_thread("mail", lambda: inbound.run(receiver))
-    thread = start_thread("collector", lambda: collector.run(recorder))
+    own = Rank(load, 0, key_ids(load))
+    coordinator = start_coordinator(load, own.outbox, port)
     pipe.recv()
     began, marks = time.monotonic(), []
-    for second in range(SECONDS + 2):
-        put_steps(outbox, 0, second)
-        if WARM_UP <= second <= SECONDS and (second - WARM_UP) % WINDOW == 0:
-            marks.append(time.process_time())
-        time.sleep(max(0, began + second + 1 - time.monotonic()))
-    server, behind = pipe.recv()
-    outbox.put_events([{"kind": "done"}])
-    thread.join()
-    mail.join()
+    for second in range(SECONDS + 1):
+        pass_time(began + second, is_busy=load.is_busy)
+        own.log_until(second)
+        if second >= WARM_UP and (second - WARM_UP) % WINDOW == 0:
+            marks.append(time.process_time() - time.thread_time())
+    server, pace, behind = pipe.recv()
+    own.finish()
+    wait_until(lambda: coordinator.has_ended)
     pipe.send("bye")
     others.join()
-    stored = read_run(folder).metrics
-    steps = np.arange(SECONDS * RATE)
-    for index, key in enumerate(KEYS):
-        np.testing.assert_allclose(stored[key], np.c_[steps, steps / 7 + index + (size - 1) / 2], rtol=1e-12)
+    stored, steps = read_run(str(load.ranks)).metrics, np.arange(SECONDS * load.steps_a_second)
+    for index, key in enumerate(load.names):
+        np.testing.assert_allclose(
+            stored[key], np.c_[steps, steps / 7 + index + (load.ranks - 1) / 2], rtol=1e-12
+        )
     shares = list(np.diff(marks) / WINDOW)
-    show(f"{size:,} ranks: rank 0, of a core", spread(shares, 100, "%"))
+    show(
+        f"{load.ranks:,} ranks, {load.steps_a_second} x {load.keys} values a second: rank 0",
+        spread(shares, 100, "%"),
+    )
     show("  the store's server; all acknowledged after", f"{server:.1%}; {behind:.1f} s")
-    return statistics.median(shares)
+    show("  visits to the store, of those that were due", f"{min(pace, 1):.0%}")
+    return statistics.median(shares), server
 
 
 def main() -> None:
-    small, large = simulate(1024), simulate(4096)
-    target("percent of a core at 1,024 ranks", 100 * small, at_most=5)
-    show("16,384 ranks, extrapolated", f"{large + (large - small) * 4:.0%} of a core")
+    share, _ = simulate(Load(1024, keys=10, steps_a_second=100))
+    target("percent of a core at 1,024 ranks", 100 * share, at_most=5)
+    simulate(Load(4096, keys=10, steps_a_second=100))
+    share, server = simulate(Load(16_384, keys=100, steps_a_second=2, is_busy=True))
+    target("percent of a core at 16,384 ranks, beside training", 100 * share, at_most=15)
+    target("  and of the store's server", 100 * server, at_most=50)

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ranktrack._coordinator import archive, points
+from ranktrack._transport import outbox
 from ranktrack._worker import buffer, encoder, keys
 from ranktrack._worker.visits import Stretch, Visits
 from tests.support.world import World
@@ -209,3 +210,20 @@ def test_keys_that_are_no_longer_logged_are_no_longer_open():
     world.log(0, {"loss": 1}, 1)
     world.tick(seconds=31)
     assert len(world.delivered) == 3000 and world.reducer.points["mean"].open_bytes < 100
+
+
+def test_points_whose_values_a_rank_had_to_drop_are_kept_but_never_delivered(monkeypatch):
+    monkeypatch.setattr(outbox, "MAX_BYTES", 2000)
+    world = World(2)
+    for step in range(40):
+        for rank in (0, 1):
+            world.log(rank, {"a": 1}, step, reduce="sum")
+        world.log(0, {"own": 1}, step)
+        world.tick([0, 1] if step < 5 or step > 20 else [0])
+        world.flush(1)
+    world.drain()
+    lacking = {step for (key, *_, step), value in world.points.items() if (key, value) == ("a", 1)}
+    assert 0 < len(lacking) < 20 and len(world.points) == 80
+    assert sorted(world.delivered) == [("a", s, 2) for s in range(40) if s not in lacking] + [
+        ("own", step, 1) for step in range(40)
+    ]

@@ -29,7 +29,6 @@ _IDLE = 0.25
 _BRIEFLY = 0.002
 _OWN_BATCH = 1 << 20  # keeps a turn short
 _POLL_EVERY = 1.0
-_BEHIND_FOR_LONG = 5.0
 _SHARE_FOR_UPLOADS, _MOST_FOR_UPLOADS = 0.25, 5.0  # of the time limit, and in seconds
 
 
@@ -72,8 +71,7 @@ class Coordinator:
         self._warnings: deque[str] = deque()
         self._is_discarded = self._is_awaited = False
         self._polled: tuple[Status | None, float] = None, -math.inf
-        self._kept_for_uploads = self._backlog_seen = 0.0
-        self._backlog_since = math.inf
+        self._kept_for_uploads = 0.0
         self._loop = Loop("coordinator", self._turn, warn)
 
     @property
@@ -195,32 +193,17 @@ class Coordinator:
             for rank, batch in batches:
                 self._dispatcher.receive(rank, batch, now)
         with self._warn.on_error("storing the results"):
-            self._dispatcher.store_results(
-                self._world_size(), now, final=final, is_behind=self._is_behind(now)
-            )
+            delay = max(self._outbox.delay, self._downlink.receiver.delay if self._downlink else 0)
+            self._dispatcher.store_results(self._world_size(), now, delay, final=final)
             for _ in range(len(self._warnings)):
                 storage.add(ConsoleEntry("stderr", self._warnings.popleft() + "\n", time.time()))
         with self._warn.on_error("writing the journal"):
             storage.commit()
 
-    def _is_behind(self, now: float) -> bool:
-        """Whether ranks have more to send than one turn takes. If that lasts, it says so."""
-        has_backlog = self._downlink and self._downlink.receiver.has_backlog
-        if has_backlog or self._outbox.end - self._outbox.taken > _OWN_BATCH:
-            self._backlog_since, self._backlog_seen = min(self._backlog_since, now), now
-        elif now - self._backlog_seen > 1:  # a sender may just be between two frames
-            self._backlog_since = math.inf
-        if self._backlog_seen - self._backlog_since > _BEHIND_FOR_LONG:
-            self._warn(
-                "more is logged than rank 0 can keep up with. It is stored late, and a kill would lose "
-                "what waits: log fewer keys, or less often"
-            )
-        return self._backlog_since <= now
-
     def _begin_gathering(self) -> None:
         self.stage = Stage.GATHERING
         self._kept_for_uploads = min(self._deadline.left * _SHARE_FOR_UPLOADS, _MOST_FOR_UPLOADS)
-        self._membership.begin_waiting(time.monotonic())
+        self._membership.begin_waiting(time.monotonic(), wire.tick(self._world_size() or 1))
 
     def _gather(self, storage: Storage) -> bool:
         """Returns whether to go on waiting."""
@@ -234,7 +217,7 @@ class Coordinator:
             if status not in ("finished", polled_status):
                 self._membership.note_fault(len(self.requests), now)
         if status == "finished" and not downlink.is_healthy:  # the silence is not the other ranks'
-            self._membership.begin_waiting(now)
+            self._membership.begin_waiting(now, wire.tick(downlink.receiver.world_size))
         return self._membership.should_wait(downlink.receiver.world_size, now)
 
     def _end_journal(self, storage: Storage) -> None:

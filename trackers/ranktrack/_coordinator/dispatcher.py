@@ -6,6 +6,7 @@ import time
 
 import msgspec
 
+from ranktrack._coordinator.backlog import Backlog
 from ranktrack._coordinator.console import ConsoleMerger
 from ranktrack._coordinator.membership import Membership
 from ranktrack._coordinator.reducer import Reducer
@@ -29,6 +30,7 @@ class Dispatcher:
     def __init__(self, storage: Storage, membership: Membership, names: MetricNames, warn: Warnings) -> None:
         self._storage, self._membership, self._warn = storage, membership, warn
         self._reducer, self._console, self._system = Reducer(names, warn), ConsoleMerger(), SystemSeries()
+        self._backlog = Backlog(warn)
         self._is_urgent = False
         self._hosts_written = 0, 0
 
@@ -48,7 +50,9 @@ class Dispatcher:
         self._console.add_report(cause.rank, cause.text)
         self._is_urgent = True
 
-    def store_results(self, world_size: int | None, now: float, *, final: bool, is_behind: bool) -> None:
+    def store_results(self, world_size: int | None, now: float, delay: float, *, final: bool) -> None:
+        """`delay` is the longest that the latest batches had waited on their ranks."""
+        is_behind = self._backlog.note(delay, now)
         hold, self._is_urgent = 0 if self._is_urgent else _HOLD, False
         with self._warn.on_error("reducing metrics"):
             for block in self._reducer.collect(world_size, now, hold=hold, final=final, is_behind=is_behind):

@@ -10,7 +10,7 @@ from ranktrack._model.messages import Answer, Join, ProcessId
 
 QUIET = 5.0
 """The wait ends once no rank has logged, or been busy on its own, for this long."""
-_NO_ANSWER = 3.0  # a live rank answers a poll sooner
+_ANSWER_TIME = 3.0  # a live rank answers a poll sooner
 _QUIET_AFTER_A_FAULT = 0.5
 _MAY_HOLD_THE_GIL = 20.0  # a rank cannot answer while it does, as in a large pickle
 
@@ -32,6 +32,7 @@ class Membership:
         self._is_alive = is_alive
         self._members: dict[int, _Member] = {}
         self._last_active = self._waiting_since = -math.inf
+        self._answer_time = _ANSWER_TIME
         self._fault_poll: int | None = None
 
     @property
@@ -61,8 +62,9 @@ class Membership:
     def finish(self, rank: int) -> None:
         self.finished.add(rank)
 
-    def begin_waiting(self, now: float) -> None:
-        self._waiting_since = now
+    def begin_waiting(self, now: float, tick: float = 0) -> None:
+        """`tick` is how often the ranks visit the store."""
+        self._waiting_since, self._answer_time = now, max(_ANSWER_TIME, 2.5 * tick)
 
     def note_fault(self, poll: int, now: float) -> None:
         """The launcher is about to end the job: wait only for what the ranks have when they get `poll`."""
@@ -89,7 +91,7 @@ class Membership:
             is_alive = self._is_alive(member.join.process)
             if is_alive is False or (is_alive is None and rank in silent):
                 # A launcher reacts to a death within seconds.
-                found[rank] = max(member.last_heard - _NO_ANSWER, self._waiting_since - 2 * QUIET)
+                found[rank] = max(member.last_heard - self._answer_time, self._waiting_since - 2 * QUIET)
         return found
 
     def _may_yet_answer(self, member: _Member, quiet: float) -> bool:
@@ -102,6 +104,6 @@ class Membership:
         return {r: m for r, m in self._members.items() if r not in self.finished and m.last_answered < poll}
 
     def _silent(self, now: float) -> dict[int, _Member]:
-        if now - self._waiting_since <= _NO_ANSWER:
+        if now - self._waiting_since <= self._answer_time:
             return {}
-        return {rank: m for rank, m in self._unanswered().items() if now - m.last_heard > _NO_ANSWER}
+        return {rank: m for rank, m in self._unanswered().items() if now - m.last_heard > self._answer_time}

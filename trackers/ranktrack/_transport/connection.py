@@ -134,8 +134,9 @@ class StoreLoop:
             if self._client and self._client.abandon_after(self._silence):
                 self._note_break("the store does not answer")
                 self._client, self._silence = None, 2 * self._silence
-                self._loop = Loop(self._name, self._turn, self._warn)
-                self.start_thread()
+                successor = Loop(self._name, self._turn, self._warn)
+                successor.start()  # first, or another thread could find none running and give up
+                self._loop = successor
             elif not self.has_thread and time.monotonic() - self._started > _LAST_RETRY:
                 self.start_thread()
         finally:

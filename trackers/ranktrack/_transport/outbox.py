@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -30,7 +31,10 @@ class Outbox:
 
     def __init__(self, warn: Callable[[str, str], None]) -> None:
         self.end = self.taken = self.confirmed = 0
+        self.delay = 0.0
+        """How long the oldest message of the last batch had waited."""
         self._encoded: deque[bytes] = deque()
+        self._times: deque[float] = deque()
         self._warn = warn
 
     @property
@@ -44,14 +48,17 @@ class Outbox:
             self._warn(f"over {room >> 20} MiB wait for rank 0; newer records are dropped", f"outbox {room}")
             return
         encoded = messages.encode(message)
+        self._times.append(time.monotonic())
         self._encoded.append(encoded)
         self.end += len(encoded) + _OVERHEAD
 
     def take(self, limit: int) -> bytes | None:
         """A batch for `decode_messages`: the oldest message, and those after it that fit in `limit` bytes."""
         batch, size = list[msgspec.Raw](), 0
+        self.delay = time.monotonic() - self._times[0] if self._encoded else 0
         while self._encoded and (not batch or size + len(self._encoded[0]) + _OVERHEAD <= limit):
             batch.append(msgspec.Raw(self._encoded.popleft()))
+            self._times.popleft()
             size += len(batch[-1]) + _OVERHEAD
         self.taken += size
         return messages.encode(batch) if batch else None

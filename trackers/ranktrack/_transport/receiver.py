@@ -35,7 +35,8 @@ class Receiver:
         self.world_size = world_size
         self.present: set[int] = set()
         """The ranks that have joined and not said goodbye."""
-        self.has_backlog = False
+        self.has_backlog, self.delay = False, 0.0
+        """Of the last fetch: whether a frame was large, and the longest that one had waited on its rank."""
         self._node, self._requests = node, requests
         self._slots = [wire.slot_key(rank) for rank in range(world_size)]
         self._serials = [0] * world_size
@@ -72,7 +73,7 @@ class Receiver:
         self._post(store, is_closed, may_have_lost_writes)
 
     def _fetch(self, store: Store, is_closed: bool) -> None:
-        self.has_backlog, serials = False, self._serials
+        has_backlog, longest, serials = False, 0.0, self._serials
         half_full = wire.frame_bytes(self.world_size) // 2
         for start in range(1, self.world_size, _SLOTS_PER_CALL):
             for rank, frame in enumerate(
@@ -81,12 +82,15 @@ class Receiver:
                 if frame == wire.GOODBYE:
                     self.present.discard(rank)
                 elif frame and not is_closed:
-                    serial, left = wire.FRAME.unpack_from(frame)
+                    serial, left, delay = wire.FRAME.unpack_from(frame)
                     is_next = serial == serials[rank] + 1 or not serials[rank]
                     if is_next and self._accept(rank, frame[wire.FRAME.size :], left):
                         serials[rank] = serial
                         self.present.add(rank)
-                        self.has_backlog |= len(frame) > half_full
+                        has_backlog |= len(frame) > half_full
+                    if is_next and delay > longest:
+                        longest = delay
+        self.has_backlog, self.delay = has_backlog, longest
 
     def _accept(self, rank: int, part: bytes, left: int) -> bool:
         """Returns whether there was room."""

@@ -29,7 +29,7 @@ class Sender:
         self._rank, self._node, self._outbox = rank, node, outbox
         self._frame_bytes = wire.frame_bytes(world_size)
         self._serial = secrets.randbits(62) + 1
-        self._frame = wire.FRAME.pack(self._serial, 0)
+        self._frame = wire.FRAME.pack(self._serial, 0, 0)
         self._unsent = memoryview(b"")  # the rest of the batch that the frame is from
         self._written_at: float | None = None
         self._attempt: int | None = None
@@ -45,9 +45,8 @@ class Sender:
         return self.has_joined and waiting > self._frame_bytes
 
     def exchange(self, store: Store, *, may_have_lost_writes: bool = False) -> None:
-        if not self.has_joined and not store.check([wire.board_key(self._rank)]):
+        if (data := wire.peek(store, wire.board_key(self._rank))) is None:
             return
-        data = store.get(wire.board_key(self._rank))
         board = wire.Board(*wire.BOARD.unpack_from(data))
         place = wire.BOARD.size + wire.SERIAL.size * (self._rank % wire.RANKS_PER_BOARD)
         is_taken = data[place : place + wire.SERIAL.size] == wire.SERIAL.pack(self._serial)
@@ -84,5 +83,7 @@ class Sender:
             self._unsent = memoryview(self._outbox.take(self._frame_bytes) or b"")
         part, self._unsent = self._unsent[: self._frame_bytes], self._unsent[self._frame_bytes :]
         self._serial += bool(part)
-        self._frame = wire.FRAME.pack(self._serial, len(self._unsent)) + part if part else b""
+        self._frame = (
+            wire.FRAME.pack(self._serial, len(self._unsent), self._outbox.delay) + part if part else b""
+        )
         self._written_at = None

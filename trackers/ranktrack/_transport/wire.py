@@ -12,12 +12,14 @@ from typing import NamedTuple
 
 from ranktrack._transport.groups import Store
 
-FRAME = struct.Struct("<qq")
-"""The serial number, and how many bytes of the batch are left for later frames. Its own part follows."""
+FRAME = struct.Struct("<qqf")
+"""The serial number, how many bytes of the batch are left for later frames, and for how many seconds the
+batch waited in the outbox. The frame's part of the batch follows."""
 GOODBYE = b"!"
 """In place of a frame: the rank needs the store no more."""
+_NEVER_STORED = b"?"
 
-RANKS_PER_BOARD = 256  # so that what a rank reads does not grow with the world
+RANKS_PER_BOARD = 64  # so that what a rank reads does not grow with the world
 BOARD = struct.Struct("<qqq")
 SERIAL = struct.Struct("<q")
 
@@ -48,6 +50,12 @@ def request_key(attempt: int, number: int) -> str:
     return f"request/{attempt}/{number}"
 
 
+def peek(store: Store, key: str) -> bytes | None:
+    """The key's value, in one request where `check` and `get` make three."""
+    value: bytes = store.compare_set(key, _NEVER_STORED, b"")
+    return None if value == _NEVER_STORED else value
+
+
 def claim_node(store: Store, attempt: int, node: str, rank: int) -> bool:
     """Whether this rank is the first of its node to ask."""
     return int(store.compare_set(f"node/{attempt}/{node}", "", str(rank))) == rank
@@ -55,12 +63,12 @@ def claim_node(store: Store, attempt: int, node: str, rank: int) -> bool:
 
 def tick(world_size: int) -> float:
     """Seconds between two visits to the store. Larger worlds send fewer, larger batches."""
-    return min(max(world_size / 512, 0.2), 1.0)
+    return max(min(max(world_size / 512, 0.2), 1.0), world_size / 8192)
 
 
 def hurried(tick: float) -> float:
     """The seconds between two visits while somebody waits."""
-    return tick * tick / 4
+    return tick * min(tick, 1) / 4
 
 
 def frame_bytes(world_size: int) -> int:
