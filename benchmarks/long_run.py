@@ -18,10 +18,8 @@ import psutil
 import torch.distributed as dist
 
 from benchmarks.measure import KEYS, in_processes, metrics, show, spread, sync, target
-from ranktrack import make_tracker
+from ranktrack import make_tracker, read_run
 from ranktrack._delivery import positions
-from ranktrack._journal import lines, points
-from ranktrack._model.entries import PointsEntry
 
 STEPS, REPEATS = (100_000, 1_000_000), 3
 
@@ -55,15 +53,11 @@ def work(rank: int, backend: str, steps: int) -> tuple[Path, float, list[int]]:
 
 
 def check(folder: Path, steps: int) -> None:
-    """Streams the journal: `read_run` would hold all of it."""
-    seen = np.zeros(steps, int)
-    for entry, _, _ in lines.read(folder):
-        if isinstance(entry, PointsEntry) and entry.whole:
-            at = np.array(entry.steps)
-            expected = (at + 1) / 7 + np.arange(len(KEYS))[:, None] + 0.5
-            np.testing.assert_allclose(points.columns(entry), expected, rtol=1e-15)
-            seen[at] += 1
-    assert (seen == 1).all()
+    run = read_run(folder)
+    for index, key in enumerate(KEYS):
+        series = run.series(key)
+        np.testing.assert_array_equal(series.steps, np.arange(steps))
+        np.testing.assert_allclose(series.values, (series.steps + 1) / 7 + index + 0.5, rtol=1e-15)
     assert positions.is_complete(folder, positions.furthest(folder, "tensorboard"))
 
 

@@ -5,7 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from ranktrack._coordinator.storage import RunPlan, Storage
+from ranktrack._journal import lines, packing
 from ranktrack._model.blocks import Block
+from ranktrack._model.entries import StartEntry
 from ranktrack._model.secrets import Masker
 from ranktrack._runtime import Warnings
 
@@ -20,3 +22,25 @@ def block(columns, steps=None, position=(0, 0, 0), whole=True):
     values = np.array(list(columns.values()), float).T
     steps = np.array(range(len(values)) if steps is None else steps, float)
     return Block(*position, tuple(columns), steps, steps, values, whole)
+
+
+class Journal:
+    """Appends to a journal directly, so that a test decides what each line holds."""
+
+    def __init__(self, folder):
+        self.folder, self.path = folder, folder / lines.JOURNAL
+        folder.mkdir(exist_ok=True)
+        self.start()
+
+    def start(self):
+        self._packer = packing.Packer()
+        self.add(StartEntry(format=lines.FORMAT, id="a", started=0.0, time=0.0))
+
+    def add(self, entry):
+        with self.path.open("ab") as file:
+            file.write(lines.encode(entry))
+
+    def commit(self, *blocks):
+        for some in packing.lines_of(blocks):
+            self.add(self._packer.pack(some, self.path.stat().st_size))
+        return self.folder

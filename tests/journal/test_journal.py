@@ -91,12 +91,12 @@ def test_any_key_and_any_float_come_back_exactly(key, values):
 
 
 def test_a_newer_format_is_refused_by_name_and_left_untouched(folder, capsys):
-    (folder / "run.json").write_text('{"format": 2}')
+    (folder / "run.json").write_text('{"format": 3}')
     for attempt in (lambda: read_run(folder), lambda: make_tracker(run_id="format-1")):
-        with pytest.raises(TrackerError, match=r"has run format 2, .* upgrade ranktrack"):
+        with pytest.raises(TrackerError, match=r"has run format 3, .* upgrade ranktrack"):
             attempt()
     assert list_runs() == []
-    assert "has run format 2" in capsys.readouterr().err
+    assert "has run format 3" in capsys.readouterr().err
     assert (folder / lines.JOURNAL).read_bytes() == (FORMAT_1 / lines.JOURNAL).read_bytes()
 
 

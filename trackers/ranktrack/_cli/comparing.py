@@ -18,11 +18,11 @@ _CELL = 12
 
 def compare(folders: Sequence[Path], patterns: Sequence[str], plot: Path | None) -> None:
     reports, console = [Report(folder) for folder in folders], terminal.console()
-    logged = {key for report in reports for key in report.points.steps}
+    logged = {key for report in reports for key in report.keys}
     curves.require_matches(logged, patterns)
     keys = curves.shown(logged, patterns)
     plots = {
-        key: {run: report.curve(key) for run, report in enumerate(reports) if key in report.points.steps}
+        key: {run: report.curves([key])[key] for run, report in enumerate(reports) if key in report.keys}
         for key in curves.plotted(keys, patterns)
     }
     params = _differing(reports)
@@ -53,7 +53,7 @@ def _differing(reports: Sequence[Report]) -> dict[str, list[Text]]:
 
 
 def _last(report: Report, key: str) -> Text:
-    return Text(terminal.number(report.curve(key).last.value) if key in report.points.steps else "-")
+    return Text(terminal.number(report.last[key][1]) if key in report.keys else "-")
 
 
 def _table(header: str, rows: dict[str, list[Text]], runs: range) -> Table | None:

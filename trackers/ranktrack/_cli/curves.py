@@ -5,11 +5,17 @@ from __future__ import annotations
 import fnmatch
 import re
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from ranktrack._journal.sorting import ROW, Points, Rows
+from ranktrack._journal import series
+from ranktrack._journal.points import Ints
+from ranktrack._journal.replay import Replay
+from ranktrack._journal.segments import PAGE_POINTS
+from ranktrack._model.arrays import Floats
 from ranktrack._model.records import TrackerError
 
 COLUMNS = 1000
@@ -27,25 +33,43 @@ class Value(NamedTuple):
     value: float
 
 
+@dataclass
 class Curve:
     """Exact figures, and an outline to draw."""
 
-    def __init__(self, points: Points, key: str) -> None:
-        self.count = self.not_finite = 0
-        kept = np.empty(0, ROW)
-        for rows in points.of(key):
-            self.count += len(rows)
-            self.not_finite += int((~np.isfinite(rows["value"])).sum())
-            self.last = _value(rows, -1)
-            kept = _thinned(
-                np.concatenate([kept, rows.compress(~np.isnan(rows["value"]))]), *points.steps[key]
-            )
-        self.min = _value(kept, int(kept["value"].argmin())) if len(kept) else None
-        self.max = _value(kept, int(kept["value"].argmax())) if len(kept) else None
-        self.best = {-1: self.min, 0: None, 1: self.max}[direction(key)]
-        kept = kept[np.isfinite(kept["value"])]
-        # The span of an axis must not overflow.
-        self.steps, self.values = kept["step"].copy(), kept["value"].clip(-1e300, 1e300)
+    replay: Replay
+    key: str
+    count: int
+    not_finite: int
+    last: Value
+    min: Value | None
+    max: Value | None
+
+    @property
+    def best(self) -> Value | None:
+        return {-1: self.min, 0: None, 1: self.max}[direction(self.key)]
+
+    @property
+    def steps(self) -> Ints:
+        return self._outline[0]
+
+    @property
+    def values(self) -> Floats:
+        return self._outline[1]
+
+    @cached_property
+    def _outline(self) -> tuple[Ints, Floats]:
+        if self.count <= PAGE_POINTS * COLUMNS // 2:
+            steps, values, _ = series.of_key(self.replay, self.key)
+        else:  # pages are then about as narrow as columns, so their extremes draw the same picture
+            pages = self.replay.pages([self.key])
+            pairs = np.column_stack([pages["min_step"], pages["max_step"]])
+            order = pairs.argsort(axis=1)
+            steps = np.take_along_axis(pairs, order, axis=1).ravel()
+            values = np.take_along_axis(np.column_stack([pages["min"], pages["max"]]), order, axis=1).ravel()
+        is_finite = np.isfinite(values)
+        steps, values = _thinned(steps[is_finite], values[is_finite])
+        return steps, values.clip(-1e300, 1e300)  # the span of an axis must not overflow
 
 
 def direction(key: str) -> int:
@@ -78,19 +102,16 @@ def plotted(keys: Sequence[str], patterns: Sequence[str]) -> list[str]:
     return ordered[: _MOST_PLOTS if patterns else _USUAL_PLOTS]
 
 
-def _value(rows: Rows, index: int) -> Value:
-    return Value(int(rows["step"][index]), float(rows["value"][index]))
-
-
-def _thinned(rows: Rows, first: int, last: int) -> Rows:
+def _thinned(steps: Ints, values: Floats) -> tuple[Ints, Floats]:
     """Each column's lowest and highest point, so that no spike is lost."""
-    if len(rows) <= 2 * COLUMNS:
-        return rows
-    columns = ((rows["step"] - first) / max(last - first, 1) * (COLUMNS - 1)).astype(np.intp)
-    values, chosen = rows["value"].copy(), []
+    if len(steps) <= 2 * COLUMNS:
+        return steps, values
+    columns = ((steps - steps.min()) / max(np.ptp(steps), 1) * (COLUMNS - 1)).astype(np.intp)
+    chosen = []
     for pick, start in ((np.minimum, np.inf), (np.maximum, -np.inf)):
         extremes = np.full(COLUMNS, start)
         pick.at(extremes, columns, values)
         hits = np.flatnonzero(values == extremes[columns])
         chosen.append(hits[np.unique(columns[hits], return_index=True)[1]])
-    return rows[np.union1d(*chosen)]
+    kept = np.union1d(*chosen)
+    return steps[kept], values[kept]

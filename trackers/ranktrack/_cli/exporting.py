@@ -9,32 +9,31 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ranktrack._cli import curves
-from ranktrack._cli.report import Report
 from ranktrack._cli.terminal import json_number
-from ranktrack._journal.sorting import Points
+from ranktrack._journal import series, summary
+from ranktrack._journal.replay import Replay
 from ranktrack._model.text import printable
+from ranktrack._runtime import say
 
 
 def export(folder: Path, patterns: Sequence[str], as_json: bool) -> None:
-    points = Report(folder).points
-    curves.require_matches(points.steps, patterns)
-    (_json if as_json else _csv)(points, curves.matching(points.steps, patterns))
+    summary.load(folder)  # refuses a newer format
+    replay = Replay(folder, skipped=say).advance()
+    curves.require_matches(replay.metrics.keys, patterns)
+    (_json if as_json else _csv)(series.parts(replay, curves.matching(replay.metrics.keys, patterns)))
     sys.stdout.flush()
 
 
-def _rows(points: Points, key: str) -> Iterator[tuple[int, float, float]]:
-    for rows in points.of(key):
-        yield from zip(
-            rows["step"].tolist(), rows["value"].tolist(), (rows["us"] / 1e6).tolist(), strict=True
-        )
+def _rows(part: series.Series) -> Iterator[tuple[int, float, float]]:
+    return zip(part.steps.tolist(), part.values.tolist(), part.times.tolist(), strict=True)
 
 
-def _csv(points: Points, keys: Sequence[str]) -> None:
+def _csv(parts: Iterator[tuple[str, series.Series]]) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(("key", "step", "value", "time"))
-    for key in keys:
+    for key, part in parts:
         cell = _inert(key)
-        writer.writerows((cell, *row) for row in _rows(points, key))
+        writer.writerows((cell, *row) for row in _rows(part))
 
 
 def _inert(key: str) -> str:
@@ -42,12 +41,12 @@ def _inert(key: str) -> str:
     return "'" * key.lstrip().startswith(("=", "+", "-", "@", "'")) + printable(key)
 
 
-def _json(points: Points, keys: Sequence[str]) -> None:
+def _json(parts: Iterator[tuple[str, series.Series]]) -> None:
     sys.stdout.write("[")
     comma = ""
-    for key in keys:
+    for key, part in parts:
         name = json.dumps(key)
-        for step, value, time in _rows(points, key):
+        for step, value, time in _rows(part):
             number = repr(json_number(value)).replace("'", '"')  # several times faster than json.dumps
             sys.stdout.write(f'{comma}\n{{"key": {name}, "step": {step}, "value": {number}, "time": {time}}}')
             comma = ","

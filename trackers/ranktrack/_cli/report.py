@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from ranktrack._cli.curves import Curve
+from ranktrack._cli.curves import Curve, Value
 from ranktrack._delivery import positions, registry
-from ranktrack._journal import summary
+from ranktrack._journal import segments, summary
 from ranktrack._journal.replay import Replay
 from ranktrack._model.entries import Summary
 from ranktrack._model.records import Status
@@ -53,13 +55,22 @@ class Report:
         alive = summary.writer_is_alive(summary.load(self.folder), self.folder)
         replay = self._replay.advance()
         self.overview = Overview(self.folder, summary.load(self.folder), replay.status(alive))
-        self.points, self.params, self.provenance = replay.points, replay.params, replay.provenance
+        self.params, self.provenance = replay.contents.params, replay.contents.provenance
+        self.last = replay.metrics.last()
+        self.keys = self.last.keys()
         self.cause, self.artifacts = replay.cause(alive), replay.artifact_paths()
-        latest = {key: next(replay.image_paths(key), None) for key in replay.images}
+        latest = {key: next(replay.image_paths(key), None) for key in replay.contents.images}
         self.last_images = {key: image[1] for key, image in latest.items() if image}
         self._curves: dict[str, Curve] = {}
 
-    def curve(self, key: str) -> Curve:
-        if key not in self._curves:
-            self._curves[key] = Curve(self.points, key)
-        return self._curves[key]
+    def curves(self, keys: Sequence[str]) -> dict[str, Curve]:
+        """Ask for many at once: each call goes through the index."""
+        if new := [key for key in keys if key not in self._curves]:
+            totals = segments.totals(self._replay.pages(new))
+            figures = totals[["count", "not_finite", "min_step", "min", "max_step", "max"]].tolist()
+            for key, (count, not_finite, low_step, low, high_step, high) in zip(new, figures, strict=True):
+                extremes = (None, None) if math.isnan(low) else (Value(low_step, low), Value(high_step, high))
+                self._curves[key] = Curve(
+                    self._replay, key, count, not_finite, Value(*self.last[key]), *extremes
+                )
+        return {key: self._curves[key] for key in keys}

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from rich.columns import Columns
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -32,9 +33,10 @@ def show(folder: Path, patterns: Sequence[str], *, follow: bool, as_json: bool, 
     report, console = Report(folder), terminal.console()
     if follow:
         _follow(report, patterns, Console(quiet=True) if as_json else console)
-    curves.require_matches(report.points.steps, patterns)
+    curves.require_matches(report.keys, patterns)
     if as_json:
-        print(json.dumps(_as_json(report, patterns), indent=2))
+        # With `indent`, json.dumps takes seconds for thousands of keys.
+        print(msgspec.json.format(json.dumps(_as_json(report, patterns)), indent=2))
     else:
         head, params = _head(report.overview), _params(report)
         console.print(terminal.stacked([head, params, _metrics(report, patterns), _charts(report, patterns)]))
@@ -49,7 +51,7 @@ def log(folder: Path, follow: bool) -> None:
     while True:
         # First, or the end is missed.
         goes_on = follow and summary.status(summary.load(folder), folder) == "running"
-        for entry, _, end in lines.read(folder, offset, warn):
+        for entry, _, end in lines.read(folder, offset, warn, with_points=False):
             offset = end
             if isinstance(entry, ConsoleEntry):
                 sys.stdout.write(printable(entry.text))
@@ -103,12 +105,11 @@ def _params(report: Report) -> RenderableType | None:
 
 
 def _metrics(report: Report, patterns: Sequence[str]) -> RenderableType:
-    keys = curves.shown(report.points.steps, patterns)
+    keys = curves.shown(report.keys, patterns)
     if not keys:
         return Text("no metrics yet" if report.overview.status == "running" else "no metrics", "dim")
     table = terminal.table("METRIC", "LAST", "STEP", "MIN", "MAX", "BEST", "STEP")
-    for key in keys[:MOST_ROWS]:
-        curve = report.curve(key)
+    for key, curve in report.curves(keys[:MOST_ROWS]).items():
         last, low, high, best = (
             terminal.number(found.value) if found else "-"
             for found in (curve.last, curve.min, curve.max, curve.best)
@@ -121,8 +122,8 @@ def _metrics(report: Report, patterns: Sequence[str]) -> RenderableType:
 
 
 def _plots(report: Report, patterns: Sequence[str]) -> Plots:
-    keys = curves.plotted(curves.shown(report.points.steps, patterns), patterns)
-    return {key: {0: report.curve(key)} for key in keys}
+    keys = curves.plotted(curves.shown(report.keys, patterns), patterns)
+    return {key: {0: curve} for key, curve in report.curves(keys).items()}
 
 
 def _charts(report: Report, patterns: Sequence[str]) -> Charts | None:
@@ -160,8 +161,7 @@ def _short(path: Path) -> str:
 
 def _as_json(report: Report, patterns: Sequence[str]) -> dict[str, Any]:
     metrics = {}
-    for key in curves.matching(report.points.steps, patterns):
-        curve = report.curve(key)
+    for key, curve in report.curves(curves.matching(report.keys, patterns)).items():
         found = {"last": curve.last, "min": curve.min, "max": curve.max, "best": curve.best}
         metrics[key] = {"count": curve.count} | {
             name: at and {"step": at.step, "value": terminal.json_number(at.value)}

@@ -103,7 +103,7 @@ def _sync(folder: Path, to: Sequence[str], patience: float, signals: list[int]) 
         terminal.console().print(upload.result(is_live, bool(signals)), soft_wrap=True)
     if not is_live and not signals and (folder / FILES).exists():
         delivered = min(positions.furthest(folder, b).offset for b in (*run.backends, *backends))
-        Copies(Replay(folder).advance().artifacts).delete_superseded(folder, delivered)
+        Copies(Replay(folder).advance().contents.artifacts).delete_superseded(folder, delivered)
     return sum(bool(upload.delivery.delivered) for upload in uploads) == len(backends)
 
 

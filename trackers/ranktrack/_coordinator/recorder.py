@@ -12,7 +12,6 @@ import numpy as np
 from msgspec.structs import asdict, replace
 from typing_extensions import assert_never
 
-from ranktrack._journal import points
 from ranktrack._journal.replay import Replay
 from ranktrack._journal.summary import HEARTBEAT
 from ranktrack._journal.writer import JournalWriter
@@ -44,20 +43,29 @@ class Recorder:
         self.verdict = Verdict()
         self._writer, self._run, self._masker, self._keeps_staged = writer, run, masker, keeps_staged
         self._last_step, self._world_size = run.last_step, run.world_size
+        self._blocks: list[Block] = []
+        """They wait for `commit`, which writes many in one line."""
         self._next_system_step = 0
         self._next_image_steps: dict[str, int] = {}
         self._long_params: dict[str, Any] = {}
         self._summary_due = time.monotonic() + HEARTBEAT
         writer.add(StartEntry(**asdict(run), time=time.time()))
 
+    @property
+    def has_points(self) -> bool:
+        """Whether any wait for `commit`."""
+        return bool(self._blocks)
+
     def resume(self, history: Replay) -> dict[str, int]:
         """Goes on from earlier attempts. Returns each key's next step."""
-        next_steps = {key: step + 1 for key, (step, _) in history.points.last().items()}
+        next_steps = {key: step + 1 for key, (step, _) in history.metrics.last().items()}
         system_steps = (step for key, step in next_steps.items() if key.startswith("system/"))
         self._next_system_step = next_steps.get("system/nodes") or max(system_steps, default=0)
-        self._next_image_steps = {key: (images[-1].step or 0) + 1 for key, images in history.images.items()}
-        self._long_params = {name: value for name, value in history.params.items() if is_long(value)}
-        self._writer.take_over(history.artifacts)
+        self._next_image_steps = {
+            key: (images[-1].step or 0) + 1 for key, images in history.contents.images.items()
+        }
+        self._long_params = {name: value for name, value in history.contents.params.items() if is_long(value)}
+        self._writer.take_over(history.contents.artifacts)
         return next_steps
 
     def add(self, entry: Logged) -> None:
@@ -84,7 +92,9 @@ class Recorder:
                 assert_never(entry)
 
     def add_points(self, block: Block) -> None:
-        self._add_block(block)
+        if not block.values.size:
+            return
+        self._blocks.append(block)
         step = int(block.steps[-1])
         if self._last_step is None or step > self._last_step:
             self._last_step = step
@@ -92,7 +102,7 @@ class Recorder:
     def add_system(self, values: Mapping[str, float]) -> None:
         keys, row = tuple(f"system/{name}" for name in values), np.array([list(values.values())], float)
         steps, times = np.array([self._next_system_step], float), np.array([time.time()])
-        self._add_block(Block(0, 0, 0, keys, steps, times, row, whole=True))
+        self._blocks.append(Block(0, 0, 0, keys, steps, times, row, whole=True))
         self._next_system_step += 1
 
     def set_world_size(self, size: int) -> None:
@@ -100,6 +110,8 @@ class Recorder:
             self._world_size, self._summary_due = size, -math.inf
 
     def commit(self) -> None:
+        if self._blocks:
+            self._write_points()
         if time.monotonic() >= self._summary_due:
             self._summary_due = time.monotonic() + HEARTBEAT
             outcome = self.verdict.if_writer_died(time.time()).status
@@ -107,14 +119,19 @@ class Recorder:
 
     def end(self) -> None:
         status = self.verdict.status
-        self._writer.end(EndEntry(status, time.time()), replace(self._summary(), ended=True, outcome=status))
+        try:
+            self._write_points()
+        finally:
+            self._writer.end(
+                EndEntry(status, time.time()), replace(self._summary(), ended=True, outcome=status)
+            )
 
     def _summary(self) -> Summary:
         return replace(self._run, last_step=self._last_step, world_size=self._world_size)
 
-    def _add_block(self, block: Block) -> None:
-        for entry in points.entries(block):
-            self._writer.add(entry)
+    def _write_points(self) -> None:
+        blocks, self._blocks = self._blocks, []
+        self._writer.add_points(blocks)
 
     def _add_file(self, entry: FileEntry) -> None:
         if entry.path.startswith("/"):

@@ -73,7 +73,7 @@ class Storage:
     @property
     def is_written(self) -> bool:
         """Whether all that was added is in the journal, or cannot be while the disk is full or frozen."""
-        return self._writer.is_written
+        return not self._recorder.has_points and self._writer.is_written
 
     def read_history(self) -> dict[str, int]:
         """Each key's next step after earlier attempts. Call it once, before anything is added."""
@@ -84,7 +84,7 @@ class Storage:
         writer, folder = self._writer, self.folder
         if not writer.is_frozen:
             path = call_unless_stuck(
-                lambda: files.store(folder, name, write), lambda: writer.is_frozen, self._warn
+                lambda: files.store(folder, files.new_path(name), write), lambda: writer.is_frozen, self._warn
             )
             if not path.done():
                 path.add_done_callback(

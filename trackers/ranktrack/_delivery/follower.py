@@ -18,7 +18,7 @@ from ranktrack._delivery import positions
 from ranktrack._delivery.reports import Confirmed, Notice, Opened, Read, Report, Trouble
 from ranktrack._delivery.translate import describe, records_of
 from ranktrack._journal import summary
-from ranktrack._journal.lines import JournalReader
+from ranktrack._journal.lines import JournalReader, damage_note
 from ranktrack._journal.locks import Lock
 from ranktrack._journal.replay import Replay
 from ranktrack._journal.stalls import call_unless_stuck
@@ -96,7 +96,7 @@ class Follower:
         self._opened = self._unflushed = False
         try:
             with contextlib.ExitStack() as stack:
-                self._journal = self._retry(lambda: JournalReader(self._task.folder, self._warn))
+                self._journal = self._retry(lambda: JournalReader(self._task.folder, self._note_damage))
                 stack.callback(self._journal.close)
                 self._info = self._retry(self._run_info)
                 self._backend = self._retry(create, setting_up=True)
@@ -195,8 +195,8 @@ class Follower:
 
     def _salvage(self, stop: float) -> Iterator[list[Record]]:
         """For an attempt whose writer died, and which ends at `stop`: the points that never became whole."""
-        replay = Replay(self._task.folder).advance(stop)
-        yield [*replay.points.provisional()]
+        replay = Replay(self._task.folder).advance(stop, attempt=self._at.attempt)
+        yield [*replay.metrics.provisional()]
         self._at.status = replay.status(writer_is_alive=False)
 
     def _write_all(self, groups: Iterator[list[Record]]) -> None:
@@ -299,6 +299,9 @@ class Follower:
         speaks = isinstance(error, TrackerError | OSError) and str(error)
         text = self._masked((speaks or f"{type(error).__name__}: {error}").rstrip(". "))
         self._report(Trouble(text, self._tracker_warn is not None and is_shortage(error)))
+
+    def _note_damage(self, begin: int, end: int) -> None:
+        self._warn(damage_note(self._task.folder, begin, end))
 
     def _warn(self, text: str) -> None:
         self._report(Notice(self._masked(text)))

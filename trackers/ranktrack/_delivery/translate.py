@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from pathlib import Path
 
+import numpy as np
 from typing_extensions import assert_never
 
-from ranktrack._journal import files, points
+from ranktrack._journal import files
 from ranktrack._model import entries
 from ranktrack._model.params import shortened
 from ranktrack._model.records import Artifact, Console, Image, Params, Point, Provenance, Record, Text
@@ -15,8 +17,8 @@ from ranktrack._model.records import Artifact, Console, Image, Params, Point, Pr
 def records_of(entry: entries.Entry, folder: Path, console_offset: int) -> list[Record]:
     """Records of one kind; none for points that are not whole, or a superseded copy that is gone."""
     match entry:
-        case entries.PointsEntry():
-            return [*points.records(entry)] if entry.whole else []
+        case entries.Tables():
+            return _points(entry) if entry.whole else []
         case entries.ParamsEntry():
             return [Params(values=shortened(entry.values), time=entry.time)]
         case entries.ProvenanceEntry():
@@ -35,6 +37,24 @@ def records_of(entry: entries.Entry, folder: Path, console_offset: int) -> list[
             return []
         case _:
             assert_never(entry)
+
+
+def _points(tables: entries.Tables) -> list[Record]:
+    """Table by table, then step by step, then key by key."""
+    rows, values = (
+        zip(tables.steps, tables.us, strict=True),
+        iter(np.frombuffer(tables.values, "<f8").tolist()),
+    )
+    found: list[Record] = []
+    first = 0
+    for *_, width, height in tables.shapes:
+        keys, first = tables.keys[first : first + width], first + width
+        found += [
+            Point(key=key, step=step, value=value, time=us / 1e6)
+            for step, us in itertools.islice(rows, height)
+            for key, value in zip(keys, values, strict=False)
+        ]
+    return found
 
 
 def describe(record: Record) -> str:

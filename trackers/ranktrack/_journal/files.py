@@ -22,9 +22,12 @@ FILES = "files"
 _FICLONE = 0x40049409
 
 
-def store(root: Path, name: str, write: Callable[[Path], object]) -> str:
-    """Have `write` fill a new place under `root`, and return its relative path. No half copy stays."""
-    relative = f"{FILES}/{secrets.token_hex(6)}/{PurePosixPath(name).name}"
+def new_path(name: str) -> str:
+    return f"{FILES}/{secrets.token_hex(6)}/{PurePosixPath(name).name}"
+
+
+def store(root: Path, relative: str, write: Callable[[Path], object]) -> str:
+    """Have `write` fill a `new_path` under `root`, and return that path. No half copy stays."""
     target = root / relative
     try:
         (root / FILES).mkdir(exist_ok=True)  # but not `root`: if that has been moved, it must not come back
@@ -47,11 +50,11 @@ class Staging:
         self._roots: list[Path] = []  # two threads may each make one; a lock is not safe in a signal handler
 
     def store_file(self, name: str, write: Callable[[Path], object]) -> str:
-        """As `store`, but the path is absolute."""
+        """Has `write` make a file or folder, and returns its absolute path."""
         if not self._roots:
             self._roots.append(Path(tempfile.mkdtemp(prefix="ranktrack-")).absolute())
         root = self._roots[0]
-        return str(root / store(root, name, write))
+        return str(root / store(root, new_path(name), write))
 
     def close(self) -> None:
         while self._roots:
@@ -136,8 +139,13 @@ class Copies:
             entry, end = self._superseded.popleft()
             if end > delivered:
                 self._superseded.append((entry, end))
-            elif path := locate(folder, entry):
+            elif (path := locate(folder, entry)) and self._has_successor(folder, entry):
                 delete(path)
+
+    def _has_successor(self, folder: Path, entry: FileEntry) -> bool:
+        """A newer entry may name a file that could not be kept."""
+        latest = self._latest.get((type(entry), label(entry)))
+        return latest is not None and locate(folder, latest[0]) is not None
 
     def forget_lost(self, folder: Path, *, thorough: bool) -> list[str]:
         """The names whose latest file is gone. Unless `thorough`, only the loss of all files is noticed."""

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import json
+import math
 import os
 import zlib
 from collections.abc import Callable, Iterator
@@ -10,31 +13,45 @@ from pathlib import Path
 from typing import get_args
 
 import msgspec
+import numpy as np
 
-from ranktrack._model.entries import Entry, StartEntry
+from ranktrack._journal.packing import UnknownKey, Unpacker
+from ranktrack._model.entries import Entry, Line, PackEntry, PointsEntry, StartEntry, Tables, WholeEntry
 from ranktrack._model.records import TrackerError
+from ranktrack._runtime import is_shortage
 
-FORMAT = 1
+FORMAT = 2
 JOURNAL = "journal.jsonl"
 
 _PREFIX = b'{"crc":"%08x",'
 _BODY = len(_PREFIX % 0)
-_KINDS = {kind.__struct_config__.tag for kind in get_args(Entry)}
-_decoder: msgspec.json.Decoder[Entry] = msgspec.json.Decoder(Entry)
+_KINDS = [kind.__struct_config__.tag for kind in get_args(Line)]
+_POINTS = b'"kind":"pack"', b'"kind":"whole"', b'"kind":"points"'
+_NAMES = b'"kind":"pack","names"'
+_DAMAGE = ValueError, zlib.error, msgspec.DecodeError
+_CHUNK = 1 << 20
+_decoder: msgspec.json.Decoder[Line] = msgspec.json.Decoder(Line)
 # Unlike msgspec's encoder, it writes only ASCII, and takes lone surrogates.
 _dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
-def encode(entry: Entry) -> bytes:
-    body = _dumps(msgspec.to_builtins(entry))[1:].encode()
-    return b"%b%b\n" % (_PREFIX % zlib.crc32(body), body)
+def encode(entry: Line) -> bytes:
+    is_pack = isinstance(entry, PackEntry)  # it holds no text, and speed matters
+    whole = msgspec.json.encode(entry) if is_pack else _dumps(msgspec.to_builtins(entry)).encode()
+    body = memoryview(whole)[1:]
+    return b"".join([_PREFIX % zlib.crc32(body), body, b"\n"])
 
 
 def check_format(found: object, folder: Path) -> None:
-    if found != FORMAT:
+    if found not in range(1, FORMAT + 1):
         raise TrackerError(
-            f"{folder} has run format {found!r}, and this ranktrack reads format {FORMAT}: upgrade ranktrack"
+            f"{folder} has run format {found!r}, and this ranktrack reads formats 1 to {FORMAT}: "
+            "upgrade ranktrack"
         )
+
+
+def damage_note(folder: Path, begin: int, end: int) -> str:
+    return f"skipped a damaged line of {folder / JOURNAL}, bytes {begin} to {end}"
 
 
 def is_at(descriptor: int, path: Path) -> bool:
@@ -46,63 +63,139 @@ def is_at(descriptor: int, path: Path) -> bool:
 
 
 class JournalReader:
-    """Holds a journal open, so that it reads the same file whatever happens to the folder."""
+    """Holds a journal open, so that it reads the same file whatever happens to the folder.
 
-    def __init__(self, folder: Path, skipped: Callable[[str], None] = lambda message: None) -> None:
-        self._path, self._skipped = folder / JOURNAL, skipped
+    It gives the points of every format as `Tables`. `damaged` gets the offsets of each skipped line.
+    """
+
+    def __init__(self, folder: Path, damaged: Callable[[int, int], None]) -> None:
+        self._path, self._damaged = folder / JOURNAL, damaged
         try:
             self._file = self._path.open("rb", buffering=0)
-        except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
+        except OSError as error:
+            if is_shortage(error):
+                raise
             raise TrackerError(f"cannot read {self._path}: {error.strerror}") from error
+        self._unpacker, self._searched = Unpacker(), 0
+        self._provisional: dict[int, Tables] = {}
+        """The latest such entry by its offset, since a "whole" entry most often means that one."""
 
     @property
     def is_in_place(self) -> bool:
         return is_at(self._file.fileno(), self._path)
 
-    def read(self, start: int = 0) -> Iterator[tuple[Entry, int, int]]:
-        """Each entry from byte `start` on, with where it begins and ends. A torn last line is left alone."""
-        # A new buffer each time: a torn line in the old one may have been replaced since.
-        with open(self._file.fileno(), "rb", closefd=False) as file:
-            file.seek(start)
-            for line in file:
-                if not line.endswith(b"\n"):
-                    return
-                end = start + len(line)
+    def stat(self) -> os.stat_result:
+        return os.fstat(self._file.fileno())
+
+    def crc(self, begin: int, end: int, crc: int = 0) -> int:
+        for start in range(begin, end, _CHUNK):
+            crc = zlib.crc32(os.pread(self._file.fileno(), min(_CHUNK, end - start), start), crc)
+        return crc
+
+    def read(
+        self, start: int = 0, stop: float = math.inf, *, with_points: bool = True
+    ) -> Iterator[tuple[Entry, int, int]]:
+        """Each entry between two offsets, with where it begins and ends. A torn last line is left alone."""
+        for line, begin in self._lines(start, stop):
+            if with_points or not line.startswith(_POINTS, _BODY):
                 try:
-                    entry = self._decode(line.rstrip(b"\r\n"))
-                except (ValueError, msgspec.DecodeError):
-                    self._skipped(f"skipped a damaged line of {self._path}, bytes {start} to {end}")
+                    entry = self._entry(line, begin)
+                except _DAMAGE:
+                    self._damaged(begin, begin + len(line))
                 else:
                     if entry is not None:
-                        yield entry, start, end
-                start = end
+                        yield entry, begin, begin + len(line)
 
     def close(self) -> None:
         self._file.close()
 
-    def _decode(self, line: bytes) -> Entry | None:
+    def _lines(self, begin: int, stop: float) -> Iterator[tuple[bytes, int]]:
+        """A line is always taken from one read: the torn end of an earlier one may have been replaced."""
+        size = 1 << 13
+        while begin < stop:
+            chunk = os.pread(self._file.fileno(), int(min(size, stop - begin)), begin)
+            whole = chunk.rfind(b"\n") + 1
+            for line in io.BytesIO(chunk[:whole]):
+                yield line, begin
+                begin += len(line)
+            if not whole and len(chunk) < size:
+                return
+            size = min(4 * size, _CHUNK) if whole else 4 * size
+
+    def _entry(self, line: bytes, begin: int) -> Entry | None:
+        match found := self._decode(line):
+            case PackEntry():
+                tables = _checked(self._unpack(found, begin))
+                if not tables.whole:
+                    self._provisional = {begin: tables}
+                return tables
+            case WholeEntry():
+                return self._provisional_at(begin - found.back, begin)._replace(whole=True)
+            case PointsEntry():
+                height, width = len(found.steps), len(found.keys)
+                values = np.frombuffer(found.values, "<f8").reshape(width, height).T.tobytes()
+                shape = *found.position, width, height
+                return _checked(Tables(found.whole, [shape], found.keys, found.steps, found.us, values))
+            case StartEntry():
+                check_format(found.format, self._path.parent)
+        return found
+
+    def _decode(self, line: bytes) -> Line | None:
         """None for a kind that a later release has added."""
-        if line[:_BODY] != _PREFIX % zlib.crc32(line[_BODY:]):
+        if line[:_BODY] != _PREFIX % zlib.crc32(line[_BODY:].rstrip(b"\r\n")):
             raise ValueError("wrong checksum")
         try:
-            entry = _decoder.decode(line)
+            return _decoder.decode(line)
         except msgspec.DecodeError:  # an unknown kind, a newer format or a lone surrogate
             fields = json.loads(line)
             if fields.get("kind") not in _KINDS:
                 return None
             check_format(fields.get("format", FORMAT), self._path.parent)
-            entry = msgspec.convert(fields, Entry)
-        if isinstance(entry, StartEntry):
-            check_format(entry.format, self._path.parent)
-        return entry
+            entry: Line = msgspec.convert(fields, Line)
+            return entry
+
+    def _unpack(self, entry: PackEntry, begin: int) -> Tables:
+        since = self._unpacker.since
+        try:
+            return self._unpacker.unpack(entry, begin)
+        except UnknownKey:  # reading began after the lines with the names
+            start = max(since, self._searched) if since == self._unpacker.since else self._unpacker.since
+        for line, _ in self._lines(max(start, 0), begin):
+            with contextlib.suppress(*_DAMAGE):
+                if line.startswith(_NAMES, _BODY) and isinstance(named := self._decode(line), PackEntry):
+                    self._unpacker.learn(named)
+        self._searched = begin
+        return self._unpacker.unpack(entry, begin)
+
+    def _provisional_at(self, begin: int, stop: int) -> Tables:
+        if tables := self._provisional.get(begin):
+            return tables
+        line, _ = next(self._lines(max(begin, 0), stop), (b"", 0))
+        if not isinstance(entry := self._decode(line), PackEntry):
+            raise ValueError("no points are there")
+        return _checked(self._unpack(entry, begin))
+
+
+def _checked(tables: Tables) -> Tables:
+    keys = steps = values = 0
+    for *_, width, height in tables.shapes:
+        if width < 1 or height < 1:
+            raise ValueError("an empty table")
+        keys, steps, values = keys + width, steps + height, values + width * height
+    found = len(tables.keys), len(tables.steps), len(tables.us), len(tables.values)
+    if not values or found != (keys, steps, steps, 8 * values):
+        raise ValueError("the sizes do not match")
+    return tables
 
 
 def read(
-    folder: Path, start: int = 0, skipped: Callable[[str], None] = lambda message: None
+    folder: Path,
+    start: int = 0,
+    skipped: Callable[[str], None] = lambda message: None,
+    *,
+    with_points: bool = True,
 ) -> Iterator[tuple[Entry, int, int]]:
     """As `JournalReader.read`, for one pass."""
-    reader = JournalReader(folder, skipped)
-    try:
-        yield from reader.read(start)
-    finally:
-        reader.close()
+    reader = JournalReader(folder, lambda begin, end: skipped(damage_note(folder, begin, end)))
+    with contextlib.closing(reader):
+        yield from reader.read(start, with_points=with_points)

@@ -1,43 +1,120 @@
-"""From blocks to the journal's "points" entries, and from those to values."""
+"""Points in bulk. The rule that the later point wins is `PointArrays.resolved`, and nowhere else."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ranktrack._model.arrays import Floats
-from ranktrack._model.blocks import Block
-from ranktrack._model.entries import PointsEntry
-from ranktrack._model.records import Point
+from ranktrack._model.entries import Tables
 
-VALUES_PER_LINE = 10_000
+Ints = NDArray[np.int64]
+
+ATTEMPT, ROUND, LAP, STEP, VISIT, US, WHOLE = range(7)
+"""The columns of `rows`. The first five are a place: with a key it names a point, and it orders points."""
+PLACE = slice(ATTEMPT, US)
+WIDTH = WHOLE + 1
 
 
-def entries(block: Block) -> Iterator[PointsEntry]:
-    rows = max(1, VALUES_PER_LINE // len(block.keys))
-    for start in range(0, len(block.steps), rows):
-        part = slice(start, start + rows)
-        yield PointsEntry(
-            whole=block.whole,
-            position=(block.round, block.lap, block.visit),
-            keys=block.keys,
-            steps=block.steps[part].astype(np.int64).tolist(),
-            us=np.rint(block.times[part] * 1e6).astype(np.int64).tolist(),
-            # Bytes, because writing floats as text would be most of what logging costs.
-            values=block.values[part].T.astype("<f8").tobytes(),
+class PointArrays(NamedTuple):
+    """Each point has a key's number, a value and the index of a row, which it may share with others."""
+
+    keys: Ints
+    values: Floats
+    at: Ints
+    rows: Ints
+
+    @classmethod
+    def none(cls) -> PointArrays:
+        return cls(np.empty(0, np.int64), np.empty(0), np.empty(0, np.int64), np.empty((0, WIDTH), np.int64))
+
+    @classmethod
+    def of(cls, entries: Sequence[Tables], attempt: int, numbers: Mapping[str, int]) -> PointArrays:
+        """In the order of the journal."""
+        chain = itertools.chain.from_iterable
+        shapes = np.fromiter(chain(chain(entry.shapes for entry in entries)), np.int64).reshape(-1, 5)
+        widths, heights = shapes[:, 3], shapes[:, 4]
+        rows = np.empty((heights.sum(), WIDTH), np.int64)
+        rows[:, ATTEMPT] = attempt
+        rows[:, [ROUND, LAP, VISIT]] = shapes[:, :3].repeat(heights, axis=0)
+        rows[:, STEP] = np.fromiter(chain(entry.steps for entry in entries), np.int64)
+        rows[:, US] = np.fromiter(chain(entry.us for entry in entries), np.int64)
+        rows[:, WHOLE] = np.repeat([e.whole for e in entries], [len(e.steps) for e in entries])
+        keys = np.fromiter(map(numbers.__getitem__, chain(entry.keys for entry in entries)), np.int64)
+        row_widths = widths.repeat(heights)
+        columns = stretches((widths.cumsum() - widths).repeat(heights), row_widths)
+        values = np.frombuffer(b"".join([entry.values for entry in entries]), "<f8")
+        return cls(keys[columns], values, np.arange(len(rows)).repeat(row_widths), rows)
+
+    @classmethod
+    def joined(cls, parts: Sequence[PointArrays]) -> PointArrays:
+        parts = [part for part in parts if len(part.keys)] or [cls.none()]
+        if len(parts) == 1:
+            return parts[0]
+        firsts = itertools.accumulate((len(part.rows) for part in parts), initial=0)
+        return cls(
+            np.concatenate([part.keys for part in parts]),
+            np.concatenate([part.values for part in parts]),
+            np.concatenate([part.at + first for part, first in zip(parts, firsts, strict=False)]),
+            np.concatenate([part.rows for part in parts]),
         )
 
+    def column(self, column: int) -> Ints:
+        return self.rows[:, column][self.at]
 
-def columns(entry: PointsEntry) -> Floats:
-    """For each key, its value at each step."""
-    return np.frombuffer(entry.values, "<f8").reshape(len(entry.keys), -1)
+    def take(self, chosen: Ints | NDArray[np.bool_] | slice) -> PointArrays:
+        return PointArrays(self.keys[chosen], self.values[chosen], self.at[chosen], self.rows)
+
+    def trimmed(self) -> PointArrays:
+        """Without the rows that no point uses."""
+        is_used = np.zeros(len(self.rows), bool)
+        is_used[self.at] = True
+        return self._replace(at=(is_used.cumsum() - 1)[self.at], rows=self.rows[is_used])
+
+    def resolved(self) -> PointArrays:
+        """Sorted by key and place. Of the points that have both in common, the last one stays."""
+        names = self.keys << 32 | ranks(self.rows[:, PLACE])[self.at]
+        if (names[1:] > names[:-1]).all():
+            return self
+        # NumPy sorts 16 bits in linear time, and that leaves little to do for the full sort.
+        order = self.keys.astype(np.uint16).argsort(kind="stable")
+        order = order[names[order].argsort(kind="stable")]
+        return self.take(order[is_last(names[order])])
+
+    def last_of_each_key(self) -> PointArrays:
+        """For resolved points."""
+        return self.take(is_last(self.keys)).trimmed()
 
 
-def records(entry: PointsEntry) -> list[Point]:
-    """Step by step, and within a step key by key."""
-    return [
-        Point(key=key, step=step, value=value, time=microseconds / 1e6)
-        for step, microseconds, row in zip(entry.steps, entry.us, columns(entry).T.tolist(), strict=True)
-        for key, value in zip(entry.keys, row, strict=True)
-    ]
+def ranks(table: Ints) -> Ints:
+    """Each row's index among the distinct rows, in their order."""
+    columns = [column for column in table.T if (column != column[:1]).any()]
+    found = np.zeros(len(table), np.int64)
+    if columns:
+        order = np.lexsort(columns[::-1])
+        differs = np.any([ordered[1:] != ordered[:-1] for ordered in (c[order] for c in columns)], axis=0)
+        found[order[1:]] = differs.cumsum()
+    return found
+
+
+def is_last(numbers: Ints) -> NDArray[np.bool_]:
+    """Whether each number is the last of a stretch of equal ones."""
+    found = np.ones(len(numbers), bool)
+    found[:-1] = numbers[1:] != numbers[:-1]
+    return found
+
+
+def starts_of(numbers: Ints) -> Ints:
+    """Where each stretch of equal numbers begins."""
+    return np.flatnonzero(np.roll(is_last(numbers), 1))
+
+
+def stretches(firsts: Ints, counts: Ints) -> Ints:
+    """`range(first, first + count)` for each pair, in one array."""
+    found: Ints = (firsts - (counts.cumsum() - counts)).repeat(counts)
+    found += np.arange(len(found))
+    return found

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from typing_extensions import assert_never
 
 from ranktrack._journal import files, lines
-from ranktrack._journal.sorting import Points
+from ranktrack._journal.index import Index
+from ranktrack._journal.lines import JournalReader
+from ranktrack._journal.metrics import Metrics, SavedMetrics
+from ranktrack._journal.points import PointArrays
+from ranktrack._journal.segments import Damaged, Pages
 from ranktrack._model.endings import Verdict
 from ranktrack._model.entries import (
     ArtifactEntry,
@@ -20,95 +26,183 @@ from ranktrack._model.entries import (
     Entry,
     ImageEntry,
     ParamsEntry,
-    PointsEntry,
     ProvenanceEntry,
     StartEntry,
+    Tables,
     TextEntry,
 )
 from ranktrack._model.records import Status
 
 
+class Contents(msgspec.Struct):
+    """What the journal's entries add up to, as far as `offset`. The index saves it as it is."""
+
+    offset: int = 0
+    params: dict[str, Any] = {}
+    provenance: dict[str, str] = {}
+    texts: dict[str, str] = {}
+    artifacts: list[tuple[ArtifactEntry, int]] = []
+    """Each with where it ends in the journal."""
+    images: dict[str, list[ImageEntry]] = {}
+    start: StartEntry | None = None
+    """Of the last attempt, as are `causes` and `end`."""
+    causes: list[Cause] = []
+    end: EndEntry | None = None
+    time: float = 0.0
+    """The latest of any entry."""
+    damaged: list[tuple[int, int]] = []
+    """Where each line that was skipped begins and ends."""
+    metrics: SavedMetrics = msgspec.field(default_factory=SavedMetrics)
+    """As of the index. The present state is `Replay.metrics`."""
+
+
 class Replay:
-    """What a journal's entries add up to, as far as `advance` has read. For one thread at a time."""
+    """Owns a run's contents and metrics, as far as `advance` has read. For one thread at a time.
 
-    def __init__(self, folder: Path, skipped: Callable[[str], None] = lambda message: None) -> None:
-        self.folder, self._skipped = folder, skipped
-        self.offset = 0
-        self.points = Points()
-        self.params: dict[str, Any] = {}
-        self.provenance: dict[str, str] = {}
-        self.texts: dict[str, str] = {}
-        self.artifacts: list[tuple[ArtifactEntry, int]] = []
-        """Each with where it ends in the journal."""
-        self.images: dict[str, list[ImageEntry]] = {}
-        self.start: StartEntry | None = None
-        """Of the last attempt, as is `end`."""
-        self.end: EndEntry | None = None
-        self._verdict, self._time = Verdict(), 0.0
+    It begins where the index ends, and brings the index up to date when that pays.
+    """
 
-    def advance(self, stop: float = math.inf) -> Replay:
-        """Take in what has been written since, up to byte `stop`."""
-        for entry, _, end in lines.read(self.folder, self.offset, self._skipped):
-            if end > stop:
-                break
-            self._add(entry, end)
-            self.offset = end
-        self.points.store()
+    def __init__(self, folder: Path, skipped: Callable[[str], None] | None = None) -> None:
+        self.folder, self._skipped, self._index = folder, skipped, Index(folder)
+        self._said = 0
+        self._begin(Contents())
+
+    def advance(self, stop: float = math.inf, *, attempt: int = 0) -> Replay:
+        """Takes in what has been written since the last call, up to byte `stop`.
+
+        With `attempt`, the offset of the last attempt before `stop`, earlier ones may be left out.
+        """
+        with contextlib.closing(JournalReader(self.folder, self._note_damage)) as journal:
+            if not self.contents.offset:
+                self._begin(self._index.load(journal, Contents, stop) or Contents(offset=attempt))
+            size = journal.stat().st_size
+            may_save = self.metrics.is_in_index and not attempt and stop >= size
+            if not (may_save and self._index.is_due(size) and self._read_into_index(journal, stop)):
+                self._read(journal, stop)
+        if self._skipped:
+            for begin, end in self.contents.damaged[self._said :]:
+                self._skipped(lines.damage_note(self.folder, begin, end))
+        self._said = len(self.contents.damaged)
         return self
 
-    def _add(self, entry: Entry, end: int) -> None:
-        self._time = max(self._time, entry.us[-1] / 1e6 if isinstance(entry, PointsEntry) else entry.time)
-        match entry:
-            case PointsEntry():
-                self.points.add(entry)
-            case StartEntry():
-                self.start, self.end, self._verdict = entry, None, Verdict()
-                self.points.begin_attempt()
-            case EndEntry():
-                self.end = entry
-            case Cause():
-                self._verdict.add(entry)
-            case ParamsEntry():
-                self.params.update(entry.values)
-            case ProvenanceEntry():
-                self.provenance.update(entry.values)
-            case TextEntry():
-                self.texts[entry.name] = entry.text
-            case ArtifactEntry():
-                self.artifacts.append((entry, end))
-            case ImageEntry():
-                self.images.setdefault(entry.key, []).append(entry)
-            case ConsoleEntry():
-                pass  # too much to hold: `console` reads it on demand
-            case _:
-                assert_never(entry)
+    def update_index(self) -> None:
+        """For the writer, in place of `advance`: it reads nothing unless the index takes the result."""
+        with contextlib.closing(JournalReader(self.folder, self._note_damage)) as journal:
+            self._begin(self._index.load(journal, Contents, math.inf) or Contents())
+            if self._index.is_due(journal.stat().st_size, eagerly=True):
+                self._read_into_index(journal, math.inf)
+
+    def batches(self, keys: Sequence[str], size: int) -> Iterator[PointArrays]:
+        """As `Metrics.batches`."""
+        given = 0
+        try:
+            for points in self.metrics.batches(keys, size):
+                given += len(points.keys)
+                yield points
+        except Damaged:
+            self._rebuild()
+            for points in self.metrics.batches(keys, size):
+                yield points.take(slice(given, None))
+                given = max(0, given - len(points.keys))
+
+    def pages(self, keys: Sequence[str]) -> Pages:
+        """As `Metrics.pages`."""
+        try:
+            return self.metrics.pages(keys)
+        except Damaged:
+            self._rebuild()
+            return self.metrics.pages(keys)
 
     def console(self) -> Iterator[str]:
-        for entry, _, end in lines.read(self.folder):
-            if end > self.offset:
+        for entry, _, end in lines.read(self.folder, with_points=False):
+            if end > self.contents.offset:
                 return
             if isinstance(entry, ConsoleEntry):
                 yield entry.text
 
     def artifact_paths(self) -> dict[str, Path]:
         """The latest copy that exists under each name."""
-        found: dict[str, Path | None] = dict.fromkeys(entry.name for entry, _ in self.artifacts)
-        for entry, _ in reversed(self.artifacts):
+        found: dict[str, Path | None] = dict.fromkeys(entry.name for entry, _ in self.contents.artifacts)
+        for entry, _ in reversed(self.contents.artifacts):
             found[entry.name] = found[entry.name] or files.locate(self.folder, entry)
         return {name: path for name, path in found.items() if path}
 
     def image_paths(self, key: str) -> Iterator[tuple[int, Path]]:
         """The key's images that exist, the latest first."""
-        for entry in reversed(self.images[key]):
+        for entry in reversed(self.contents.images[key]):
             if path := files.locate(self.folder, entry):
                 yield entry.step or 0, path
 
     def cause(self, writer_is_alive: bool) -> Cause | None:
-        if self.end or writer_is_alive:
-            return self._verdict.first
-        return self._verdict.if_writer_died(self._time)
+        verdict = Verdict()
+        for cause in self.contents.causes:
+            verdict.add(cause)
+        has_died = not (self.contents.end or writer_is_alive)
+        return verdict.if_writer_died(self.contents.time) if has_died else verdict.first
 
     def status(self, writer_is_alive: bool) -> Status:
-        if self.end:
-            return self.end.status
-        return "running" if writer_is_alive else self._verdict.if_writer_died(self._time).status
+        if self.contents.end:
+            return self.contents.end.status
+        cause = None if writer_is_alive else self.cause(writer_is_alive)
+        return cause.status if cause else "running"
+
+    def _begin(self, contents: Contents) -> None:
+        self.contents = contents
+        self.metrics = Metrics(contents.metrics, self._index.read, self._index.write)
+
+    def _rebuild(self) -> None:
+        stop = self.contents.offset
+        self._index.forget()
+        self._begin(Contents())
+        with contextlib.closing(JournalReader(self.folder, self._note_damage)) as journal:
+            if not self._read_into_index(journal, stop):
+                self._read(journal, stop)
+
+    def _read_into_index(self, journal: JournalReader, stop: float) -> bool:
+        """Returns False, having read nothing, if the index cannot be updated."""
+        before = journal.stat()
+        with self._index.updating(before.st_size) as is_allowed:
+            if is_allowed:
+                self._read(journal, stop)
+                if self.metrics.is_in_index:
+                    state = msgspec.structs.replace(self.contents, metrics=self.metrics.saved())
+                    self._index.save(journal, before, state.offset, state)
+        return is_allowed
+
+    def _read(self, journal: JournalReader, stop: float) -> None:
+        for entry, _, end in journal.read(self.contents.offset, stop):
+            self._add(entry, end)
+            self.contents.offset = end
+        self.metrics.store()
+
+    def _note_damage(self, begin: int, end: int) -> None:
+        self.contents.damaged.append((begin, end))
+        self.contents.offset = end
+
+    def _add(self, entry: Entry, end: int) -> None:
+        contents = self.contents
+        contents.time = max(contents.time, entry.us[-1] / 1e6 if isinstance(entry, Tables) else entry.time)
+        match entry:
+            case Tables():
+                self.metrics.add(entry)
+            case StartEntry():
+                contents.start, contents.causes, contents.end = entry, [], None
+                self.metrics.begin_attempt()
+            case EndEntry():
+                contents.end = entry
+            case Cause():
+                contents.causes.append(entry)
+            case ParamsEntry():
+                contents.params.update(entry.values)
+            case ProvenanceEntry():
+                contents.provenance.update(entry.values)
+            case TextEntry():
+                contents.texts[entry.name] = entry.text
+            case ArtifactEntry():
+                contents.artifacts.append((entry, end))
+            case ImageEntry():
+                contents.images.setdefault(entry.key, []).append(entry)
+            case ConsoleEntry():
+                pass  # too much to hold: `console` reads it on demand
+            case _:
+                assert_never(entry)

@@ -7,10 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ranktrack._journal import summary
+from ranktrack._journal import index, series, summary
+from ranktrack._journal.lines import JOURNAL
 from ranktrack._journal.replay import Replay
+from ranktrack._journal.series import Series
 from ranktrack._model.entries import Summary
-from ranktrack._model.records import Status
+from ranktrack._model.records import Status, TrackerError
 from ranktrack._runtime import say
 
 
@@ -35,16 +37,26 @@ class Run:
 
     @property
     def params(self) -> dict[str, Any]:
-        return self._replay.params
+        return self._replay.contents.params
 
     @cached_property
     def metrics(self) -> dict[str, list[tuple[int, float]]]:
         """Each key's (step, value) pairs in order, with those that still wait for a rank."""
-        points = self._replay.points
-        return {
-            key: [pair for rows in points.of(key) for pair in rows[["step", "value"]].tolist()]
-            for key in points.steps
-        }
+        found: dict[str, list[tuple[int, float]]] = {key: [] for key in self._replay.metrics.keys}
+        for key, part in series.parts(self._replay, list(found)):
+            found[key] += zip(part.steps.tolist(), part.values.tolist(), strict=True)
+        return found
+
+    @cached_property
+    def summary(self) -> dict[str, float]:
+        """Each key's last value. It is quick however long the run is."""
+        return {key: value for key, (_, value) in self._replay.metrics.last().items()}
+
+    def series(self, key: str) -> Series:
+        """One key's points as the NumPy arrays `steps`, `values` and `times`. No other key is read."""
+        if key not in self._replay.metrics.keys:
+            raise TrackerError(f"the run {self.id} has no metric {key!r}: its `summary` has all keys")
+        return series.of_key(self._replay, key)
 
     @cached_property
     def console(self) -> str:
@@ -57,16 +69,16 @@ class Run:
 
     @cached_property
     def images(self) -> dict[str, list[tuple[int, Path]]]:
-        found = {key: list(self._replay.image_paths(key))[::-1] for key in self._replay.images}
+        found = {key: list(self._replay.image_paths(key))[::-1] for key in self._replay.contents.images}
         return {key: images for key, images in found.items() if images}
 
     @property
     def texts(self) -> dict[str, str]:
-        return self._replay.texts
+        return self._replay.contents.texts
 
     @property
     def provenance(self) -> dict[str, str]:
-        return self._replay.provenance
+        return self._replay.contents.provenance
 
     @cached_property
     def _replay(self) -> Replay:
@@ -79,7 +91,9 @@ def read_run(folder: str | os.PathLike[str]) -> Run:
     """Read a run folder, also while it is being written. Damaged lines are skipped and named on stderr."""
     path = Path(folder).expanduser().absolute()
     run = Run(path, summary.load(path))
-    _ = run.artifacts, run.images, run.console  # reads the journal now
+    _ = run.artifacts  # reads the journal now
+    if (path / JOURNAL).stat().st_size < index.SMALLEST_JOURNAL:
+        _ = run.console, run.images  # a long run's are read on first use, as are its points
     return run
 
 

@@ -65,8 +65,12 @@ def load(folder: Path) -> Summary:
             raise
     replay, changed = Replay(folder).advance(), (folder / lines.JOURNAL).stat().st_mtime
     fields = {"format": lines.FORMAT, "id": folder.name, "started": changed}
-    fields |= msgspec.structs.asdict(replay.start) if replay.start else {}
-    fields |= {"updated": changed, "ended": bool(replay.end), "outcome": replay.status(writer_is_alive=False)}
+    fields |= msgspec.structs.asdict(start) if (start := replay.contents.start) else {}
+    fields |= {
+        "updated": changed,
+        "ended": bool(replay.contents.end),
+        "outcome": replay.status(writer_is_alive=False),
+    }
     return msgspec.convert(fields, Summary)
 
 

@@ -15,9 +15,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ranktrack._journal import files, lines, summary
+from ranktrack._journal import files, lines, packing, summary
 from ranktrack._journal.folder import RunFolder
-from ranktrack._model.entries import ArtifactEntry, EndEntry, Entry, FileEntry, Summary
+from ranktrack._journal.replay import Replay
+from ranktrack._model.blocks import Block
+from ranktrack._model.entries import ArtifactEntry, EndEntry, FileEntry, Line, Summary
+from ranktrack._model.records import TrackerError
 from ranktrack._runtime import Loop, Warnings, is_shortage, wait_until
 
 MAX_WAITING_BYTES = 64 << 20
@@ -25,6 +28,9 @@ FROZEN_AFTER = 5.0
 _CHECK_EVERY = 0.5
 _FSYNC_EVERY = 1.0
 _LINES_PER_WRITE = 256
+_INDEX_BYTES_PER_KEY = 2048
+_INDEX_EVERY = 1 << 20, 8 << 20
+"""The least and the most journal bytes between updates of the index. Each has a cost for every key."""
 
 
 class Place(NamedTuple):
@@ -37,6 +43,7 @@ class _File(NamedTuple):
     """An entry that names a file. With `write`, the file has yet to be made in the run folder."""
 
     entry: FileEntry
+    line: bytes
     write: Callable[[Path], object] | None = None
     staged: Path | None = None
     """Deleted once the run has its own copy."""
@@ -57,20 +64,25 @@ class JournalWriter:
         """Whether the disk thread is done with the end entry."""
         self._queue: deque[bytes | _File] = deque()
         self._size = folder.size  # where the queue's first item goes
+        self._offset = folder.size  # where the next item goes: packed points refer to earlier lines
+        self._packer = packing.Packer()
         self._dequeuing = threading.RLock()  # keeps those two in step for `rescue`
-        self._added = self._handled = self._added_bytes = self._written_bytes = self._dropped = 0
+        self._added = self._handled = self._dropped = 0
+        self._indexed, self._index_every = folder.size, _INDEX_EVERY[0]
         self._saved: Summary | None = None
         self._end: EndEntry | None = None
         self._copies, self._delivered = files.Copies(), 0.0
         self._busy_since, self._checked, self._synced = math.inf, time.monotonic(), 0
         self._is_refused = self._is_closing = self._is_discarding = self._is_abandoned = False
         self._disk, self._fsync = Loop("disk", self._turn, warn), Loop("fsync", self._fsync_turn, warn)
+        self._indexer = Loop("index", self._index_turn, warn)
 
     def start(self) -> None:
         """Writes what has been added on this thread, and leaves the rest to the disk thread."""
         self._disk.assist()
         self._disk.start()
         self._fsync.start()
+        self._indexer.start()
 
     @property
     def stalled_for(self) -> float:
@@ -85,25 +97,30 @@ class JournalWriter:
     def is_written(self) -> bool:
         return self._handled == self._added or self._is_refused or self.is_frozen
 
-    def add(self, entry: Entry) -> None:
-        if self._added_bytes - self._written_bytes > MAX_WAITING_BYTES:
-            self._dropped += 1
-            self._warn(
-                f"{self.place.path} is too far behind: what is logged is lost until it catches up", "lost"
-            )
-            return
-        line = lines.encode(entry)
-        self._added_bytes += len(line)
-        self._put(line)
+    def add(self, entry: Line) -> None:
+        if self._has_room():
+            self._put(lines.encode(entry))
 
-    def add_file(self, entry: FileEntry, write: Callable[[Path], object] | None = None) -> None:
+    def add_points(self, blocks: Iterable[Block]) -> None:
+        for some in packing.lines_of(blocks):
+            if self._has_room():
+                try:
+                    self._put(lines.encode(self._packer.pack(some, self._offset)))
+                except BaseException:  # later lines must not count on the names in this one
+                    self._packer = packing.Packer()
+                    raise
+
+    def add_file(
+        self, entry: FileEntry, write: Callable[[Path], object] | None = None, staged: Path | None = None
+    ) -> None:
         """With `write`, the file is first made in the run folder, under the name that ends `entry.path`."""
-        self._put(_File(entry, write))
+        entry = replace(entry, path=files.new_path(entry.path)) if write else entry
+        self._put(_File(entry, lines.encode(entry), write, staged))
 
     def add_staged(self, entry: FileEntry, *, keep: bool) -> None:
         """For an entry whose path is absolute. Unless `keep`, the file is moved."""
         source = Path(entry.path)
-        self._put(_File(entry, lambda to: files.link(source, to, self._progress), None if keep else source))
+        self.add_file(entry, lambda to: files.link(source, to, self._progress), None if keep else source)
 
     def take_over(self, artifacts: Iterable[tuple[ArtifactEntry, int]]) -> None:
         """Earlier attempts' artifacts, to be deleted when superseded. Call it before any `add_file`."""
@@ -156,14 +173,23 @@ class JournalWriter:
         return writer
 
     def _inherit(self, old: JournalWriter, waiting: Iterable[bytes | _File]) -> None:
-        self._queue.extend(waiting)
+        for item in waiting:
+            self._put(item)
         self._end, self._dropped, self.place = (
             old._end,
             old._dropped,
             Place(self.place.path, old.place.moves + 1),
         )
 
+    def _has_room(self) -> bool:
+        if self._offset - self._size <= MAX_WAITING_BYTES:
+            return True
+        self._dropped += 1
+        self._warn(f"{self.place.path} is too far behind: what is logged is lost until it catches up", "lost")
+        return False
+
     def _put(self, item: bytes | _File) -> None:
+        self._offset += len(item.line if isinstance(item, _File) else item)
         self._queue.append(item)
         self._added += 1
 
@@ -225,9 +251,8 @@ class JournalWriter:
         return True
 
     def _write_queue(self) -> None:
-        for _ in range(len(self._queue)):
-            if self._is_abandoned or not self._queue:
-                return
+        stop = self._offset  # what is added meanwhile waits for the next turn
+        while self._queue and self._size < stop and not self._is_abandoned:
             self._progress()
             if isinstance(first := self._queue[0], _File):
                 self._write_file(first)
@@ -239,27 +264,26 @@ class JournalWriter:
                 batch.append(line)
             data = b"".join(batch)
             written = self._folder.append(data)
-            self._written_bytes += written
             self._dequeue(len(batch) if written == len(data) else data.count(b"\n", 0, written))
 
     def _write_file(self, file: _File) -> None:
-        entry = file.entry
         if file.write:
             try:
-                entry = replace(entry, path=files.store(self._folder.path, entry.path, file.write))
+                files.store(self._folder.path, file.entry.path, file.write)
             except OSError as error:
-                self._warn(f"could not keep {files.label(entry)!r}: {error}. Training goes on")
-                self._dequeue(1)
+                self._warn(f"could not keep {files.label(file.entry)!r}: {error}. Training goes on")
+                # Its line is written all the same, since the offsets of later ones count on it.
+                self._queue[0] = file.line
                 return
             with self._dequeuing:
-                self._queue[0] = _File(entry)
+                self._queue[0] = _File(file.entry, file.line)
                 if self._is_abandoned:
                     return
             if file.staged:
                 files.delete(file.staged)
-        self._folder.append(lines.encode(entry))
+        self._folder.append(file.line)
         self._dequeue(1)
-        self._copies.add(entry, self._size)
+        self._copies.add(file.entry, self._size)
 
     def _dequeue(self, count: int) -> None:
         with self._dequeuing:
@@ -280,7 +304,7 @@ class JournalWriter:
                 self._folder.publish_last_summary()
                 self._saved = run
         self.has_ended = True
-        self._fsync.wake()
+        self._wake_helpers()
 
     def _check_folder(self) -> None:
         folder, was_at = self._folder, self._folder.path
@@ -311,12 +335,28 @@ class JournalWriter:
         self._warn(f"{gone}. Its journal is restored whole, and the run goes on in {self._folder.path}")
 
     def _close_folder(self) -> None:
+        self._wake_helpers()
+        wait_until(lambda: not (self._fsync.has_thread or self._indexer.has_thread), 1)
         if self._is_discarding:
             self._folder.remove()
-            return
+        else:
+            self._folder.close()
+
+    def _wake_helpers(self) -> None:
         self._fsync.wake()
-        wait_until(lambda: not self._fsync.has_thread, 1)
-        self._folder.close()
+        self._indexer.wake()
+
+    # The two helper threads. The run is sound without them.
+
+    def _index_turn(self) -> float | None:
+        is_last, size = self.has_ended or self._is_closing or self._is_abandoned, self._folder.size
+        if (self.has_ended or size - self._indexed >= self._index_every) and not self._is_abandoned:
+            self._indexed, replay = size, Replay(self._folder.path)
+            with contextlib.suppress(OSError, TrackerError):  # a reader will do it
+                replay.update_index()
+            least, most = _INDEX_EVERY
+            self._index_every = min(max(least, _INDEX_BYTES_PER_KEY * len(replay.metrics.keys)), most)
+        return None if is_last else _CHECK_EVERY
 
     def _fsync_turn(self) -> float | None:
         """Makes what is written survive the node. A large checkpoint can hold fsync up for seconds."""

@@ -6,7 +6,8 @@ Times are seconds since the Unix epoch.
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -99,7 +100,7 @@ class StartEntry(Summary, tag_field="kind", tag="start", frozen=True, kw_only=Tr
 
 
 class PointsEntry(Tagged, tag="points", frozen=True):
-    """A table of keys by steps."""
+    """One table of keys by steps, as format 1 wrote points."""
 
     whole: bool
     position: tuple[int, int, int] = msgspec.field(name="pass")
@@ -112,6 +113,32 @@ class PointsEntry(Tagged, tag="points", frozen=True):
     """Little-endian float64: all steps of the first key, then of the second, and so on."""
 
 
+class PackEntry(Tagged, tag="pack", frozen=True, kw_only=True, omit_defaults=True):
+    """Tables of points, as `_journal/packing.py` writes them."""
+
+    names: bytes = b""
+    data: bytes
+
+
+class WholeEntry(Tagged, tag="whole", frozen=True):
+    """The provisional points in the line that begins `back` bytes before this one have become whole."""
+
+    back: int
+
+
+class Tables(NamedTuple):
+    """The points of one line, whichever way it was written. Each field has all tables' parts, in turn."""
+
+    whole: bool
+    shapes: Sequence[tuple[int, int, int, int, int]]
+    """For each table: round, lap and visit, and how many keys and steps it has."""
+    keys: Sequence[str]
+    steps: Sequence[int]
+    us: Sequence[int]
+    values: bytes
+    """Little-endian float64: all keys at the first step, then at the second, and so on."""
+
+
 class EndEntry(Tagged, tag="end", frozen=True):
     status: Status
     time: float
@@ -120,4 +147,7 @@ class EndEntry(Tagged, tag="end", frozen=True):
 
 
 FileEntry = ArtifactEntry | ImageEntry
-Entry = StartEntry | PointsEntry | EndEntry | Logged
+Line = StartEntry | PackEntry | WholeEntry | PointsEntry | EndEntry | Logged
+"""What a line of the journal can hold."""
+Entry = StartEntry | Tables | EndEntry | Logged
+"""What a reader gets."""

@@ -1,0 +1,163 @@
+"""All of a run's points: taken in as the journal has them, and given out key by key."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import msgspec
+import numpy as np
+
+from ranktrack._journal import segments
+from ranktrack._journal.index import Scratch
+from ranktrack._journal.points import PLACE, STEP, US, WHOLE, WIDTH, Ints, PointArrays, ranks
+from ranktrack._journal.segments import Pages, Read, Segment
+from ranktrack._model.entries import Tables
+from ranktrack._model.records import Point
+
+SEGMENT_POINTS = 1 << 20
+_ENTRY_COST = 40  # an entry that waits takes the memory of this many points
+
+
+class SavedMetrics(msgspec.Struct):
+    """What the index keeps of `Metrics`."""
+
+    keys: list[str] = []
+    attempt: int = 0
+    segments: list[Segment] = []
+    last: tuple[bytes, ...] = (b"",) * 4
+    provisional: tuple[bytes, ...] = (b"",) * 4
+
+
+class Metrics:
+    """Owns the segments, and keeps two things in memory: each key's last point, and the provisional points.
+
+    The provisional ones stay out of the segments until their attempt ends, since nearly all are replaced.
+    So pages overlap only where a whole point was corrected. Reading may raise `Damaged`.
+    """
+
+    def __init__(self, saved: SavedMetrics, read: Read, write: Callable[[bytes], int | None]) -> None:
+        """`read` and `write` reach the index. `write` returns the offset, or None if it takes nothing."""
+        self.keys = dict(zip(saved.keys, itertools.count()))
+        """Each key's number, in the order of their first points."""
+        self._read, self._write, self._scratch = read, write, Scratch()
+        self._segments = [(segment, read) for segment in saved.segments]
+        self._attempt = saved.attempt
+        self._last, self._provisional = _loaded(saved.last), _loaded(saved.provisional)
+        self._waiting: list[Tables] = []
+        self._waiting_count = 0
+
+    @property
+    def is_in_index(self) -> bool:
+        """Whether the index has all segments."""
+        return not self._scratch.size
+
+    def saved(self) -> SavedMetrics:
+        stored = [segment for segment, _ in self._segments]
+        last, provisional = (tuple(a.tobytes() for a in p) for p in (self._last, self._provisional))
+        return SavedMetrics(list(self.keys), self._attempt, stored, last, provisional)
+
+    def add(self, entry: Tables) -> None:
+        self._waiting.append(entry)
+        self._waiting_count += len(entry.values) // 8 + len(entry.steps) * 4 + _ENTRY_COST
+        if self._waiting_count > SEGMENT_POINTS:
+            self.store()
+
+    def begin_attempt(self) -> None:
+        self.store()
+        self._add_segment(self._provisional)
+        self._attempt, self._provisional = self._attempt + 1, PointArrays.none()
+
+    def store(self) -> None:
+        """Makes a segment of what was added. Call it before reading."""
+        if not self._waiting:
+            return
+        named = dict.fromkeys(itertools.chain.from_iterable(entry.keys for entry in self._waiting))
+        self.keys.update(zip([key for key in named if key not in self.keys], itertools.count(len(self.keys))))
+        added = PointArrays.of(self._waiting, self._attempt, self.keys)
+        self._waiting, self._waiting_count = [], 0
+        points = PointArrays.joined([self._provisional, added]).resolved()
+        self._last = PointArrays.joined([self._last, points.last_of_each_key()]).resolved().last_of_each_key()
+        is_whole = points.column(WHOLE) == 1
+        self._provisional = points.take(~is_whole).trimmed()
+        self._add_segment(points.take(is_whole))
+
+    def last(self) -> dict[str, tuple[int, float]]:
+        """Each key's last step and value."""
+        pairs = zip(self._last.column(STEP).tolist(), self._last.values.tolist(), strict=True)
+        return dict(zip(self.keys, pairs, strict=True))
+
+    def provisional(self) -> list[Point]:
+        """The last attempt's points that have not become whole, by place and then by key."""
+        points, names = self._provisional, list(self.keys)
+        keys = [names[number] for number in points.keys.tolist()]
+        found = zip(points.rows[points.at].tolist(), keys, points.values.tolist(), strict=True)
+        return [
+            Point(key=key, step=row[STEP], value=value, time=row[US] / 1e6)
+            for row, key, value in sorted(found, key=lambda point: (point[0][PLACE], point[1]))
+        ]
+
+    def batches(self, keys: Sequence[str], size: int) -> Iterator[PointArrays]:
+        """The points in order, about `size` at a time. Their key numbers are indexes into `keys`."""
+        sources = self._sources()
+        pages, groups = self._pages(keys, sources)
+        before = pages["count"].cumsum() - pages["count"]
+        batch_of_page = before[groups.searchsorted(groups)] // size  # pages that overlap stay together
+        for some in np.split(pages, np.flatnonzero(np.diff(batch_of_page)) + 1):
+            yield _points(some, sources)
+
+    def pages(self, keys: Sequence[str]) -> Pages:
+        """In order, and without overlaps. Their key numbers are indexes into `keys`."""
+        sources = self._sources()
+        pages, groups = self._pages(keys, sources)
+        overlaps = np.bincount(groups)[groups] > 1
+        if not overlaps.any():
+            return pages
+        pages = np.concatenate([pages[~overlaps], segments.pages_of(_points(pages[overlaps], sources))])
+        return pages[ranks(np.column_stack([pages["key"], pages["first"]])).argsort()]
+
+    def _add_segment(self, points: PointArrays) -> None:
+        if len(points.keys):
+            segment, data = segments.encode(points)
+            offset, read = self._write(data) if self.is_in_index else None, self._read
+            if offset is None:
+                offset, read = self._scratch.write(data), self._scratch.read
+            self._segments.append((segment._replace(offset=offset), read))
+
+    def _sources(self) -> list[tuple[Segment, Read]]:
+        """Oldest first. The provisional points count as the newest segment."""
+        if not len(self._provisional.keys):
+            return self._segments
+        segment, data = segments.encode(self._provisional)
+        return [*self._segments, (segment, lambda offset, size: data[offset : offset + size])]
+
+    def _pages(self, keys: Sequence[str], sources: Sequence[tuple[Segment, Read]]) -> tuple[Pages, Ints]:
+        """The keys' pages by their first place, and a number for each, which those that overlap share."""
+        wanted = np.full(len(self.keys), -1)
+        wanted[[self.keys[key] for key in keys]] = range(len(keys))
+        found = [np.empty(0, segments.PAGE)]
+        for index, (segment, read) in enumerate(sources):
+            pages = segment.pages(read)
+            found.append(pages.compress(wanted[pages["key"]] >= 0))
+            found[-1]["key"], found[-1]["segment"] = wanted[found[-1]["key"]], index
+        pages = np.frombuffer(b"".join(map(np.ndarray.tobytes, found)), segments.PAGE)  # concatenate is slow
+        ends = np.concatenate([np.column_stack([pages["key"], pages[end]]) for end in ("first", "last")])
+        firsts, lasts = ranks(ends).reshape(2, -1)
+        order = firsts.argsort(kind="stable")
+        groups = np.zeros(len(pages), np.int64)
+        groups[1:] = (firsts[order][1:] > np.maximum.accumulate(lasts[order])[:-1]).cumsum()
+        return pages.take(order), groups
+
+
+def _points(pages: Pages, sources: Sequence[tuple[Segment, Read]]) -> PointArrays:
+    pages = pages.take(pages["segment"].argsort(kind="stable"))
+    parts = []
+    for some in np.split(pages, np.flatnonzero(np.diff(pages["segment"])) + 1) if len(pages) else ():
+        segment, read = sources[some["segment"][0]]
+        parts.append(segment.points(read, some))
+    return PointArrays.joined(parts).resolved()
+
+
+def _loaded(arrays: Sequence[bytes]) -> PointArrays:
+    keys, at, rows = (np.frombuffer(arrays[index], np.int64) for index in (0, 2, 3))
+    return PointArrays(keys, np.frombuffer(arrays[1], np.float64), at, rows.reshape(-1, WIDTH))

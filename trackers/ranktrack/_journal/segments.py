@@ -1,0 +1,133 @@
+"""The points of a stretch of the journal, stored key by key.
+
+A segment has three parts: its rows, its points, and a table of pages. A page is a few hundred
+neighbouring points of one key, with their figures, so that most questions need no points at all.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ranktrack._journal.points import PLACE, STEP, WIDTH, Ints, PointArrays, starts_of, stretches
+from ranktrack._model.arrays import Floats
+
+PAGE_POINTS = 512
+_POINT = np.dtype([("value", "<f8"), ("at", "<u4")])
+PAGE = np.dtype(
+    [
+        *(
+            (name, "<i8")
+            for name in ("key", "segment", "start", "count", "not_finite", "min_step", "max_step")
+        ),
+        *((name, "<f8") for name in ("min", "max")),
+        *((name, "<i8", 5) for name in ("first", "last")),
+        ("checksum", "<u8"),
+    ]
+)
+"""`start` counts points within the segment. `first` and `last` are places. `min` and `max` skip NaN."""
+Pages = NDArray[Any]
+Read = Callable[[int, int], bytes]
+"""Given an offset and a size."""
+
+
+class Damaged(Exception):
+    """The index does not hold what was written to it."""
+
+
+class Segment(NamedTuple):
+    """Where the three parts are, and checksums for the two that are read whole."""
+
+    offset: int
+    row_bytes: int
+    point_bytes: int
+    page_bytes: int
+    row_crc: int
+    page_crc: int
+
+    def pages(self, read: Read) -> Pages:
+        data = read(self.offset + self.row_bytes + self.point_bytes, self.page_bytes)
+        return np.frombuffer(_checked(data, self.page_crc), PAGE)
+
+    def points(self, read: Read, pages: Pages) -> PointArrays:
+        """Those of some of its pages."""
+        rows = np.frombuffer(_checked(read(self.offset, self.row_bytes), self.row_crc), "<i8")
+        starts, counts = pages["start"], pages["count"]
+        first, size = int(starts.min()), int((starts + counts).max() - starts.min()) * _POINT.itemsize
+        data = read(self.offset + self.row_bytes + first * _POINT.itemsize, size)
+        if len(data) != size:
+            raise Damaged
+        stored = np.frombuffer(data, _POINT).take(stretches(starts - first, counts))
+        values, at = stored["value"].copy(), stored["at"].astype(np.int64)
+        points = PointArrays(pages["key"].repeat(counts), values, at, rows.reshape(-1, WIDTH))
+        if (_checksums(points, counts.cumsum() - counts) != pages["checksum"]).any():
+            raise Damaged
+        return points.trimmed()
+
+
+def encode(points: PointArrays) -> tuple[Segment, bytes]:
+    """For resolved points. The segment's offset is 0."""
+    points = points.trimmed()
+    stored = np.empty(len(points.keys), _POINT)
+    stored["value"], stored["at"] = points.values, points.at
+    rows, pages = points.rows.astype("<i8").tobytes(), pages_of(points).tobytes()
+    segment = Segment(0, len(rows), stored.nbytes, len(pages), zlib.crc32(rows), zlib.crc32(pages))
+    return segment, b"".join([rows, stored.tobytes(), pages])
+
+
+def pages_of(points: PointArrays) -> Pages:
+    """For resolved points."""
+    size, key_starts = len(points.keys), starts_of(points.keys)
+    page_counts = -(-np.diff(key_starts, append=size) // PAGE_POINTS)
+    starts = key_starts.repeat(page_counts) + stretches(0 * page_counts, page_counts) * PAGE_POINTS
+    pages = np.zeros(len(starts), PAGE)
+    pages["key"], pages["start"], pages["count"] = points.keys[starts], starts, np.diff(starts, append=size)
+    pages["not_finite"] = np.add.reduceat(~np.isfinite(points.values), starts, dtype=np.int64)
+    for name, pick in (("min", np.fmin), ("max", np.fmax)):
+        index = _first_extremes(points.values, starts, pick)
+        pages[name], pages[f"{name}_step"] = points.values[index], points.rows[points.at[index], STEP]
+    pages["first"] = points.rows[points.at[starts], PLACE]
+    pages["last"] = points.rows[points.at[starts + pages["count"] - 1], PLACE]
+    pages["checksum"] = _checksums(points, starts)
+    return pages
+
+
+def totals(pages: Pages) -> Pages:
+    """One page for each key, with the figures of all its pages. They must be in order, and not overlap."""
+    starts = starts_of(pages["key"])
+    found = pages[starts]
+    for name in ("count", "not_finite"):
+        found[name] = np.add.reduceat(pages[name], starts)
+    for name, pick in (("min", np.fmin), ("max", np.fmax)):
+        index = _first_extremes(pages[name], starts, pick)
+        found[name], found[f"{name}_step"] = pages[name][index], pages[f"{name}_step"][index]
+    return found
+
+
+def _first_extremes(values: Floats, starts: Ints, pick: np.ufunc) -> Ints:
+    """The index of each stretch's first lowest or highest value; of its last one if all are NaN."""
+    counts = np.diff(starts, append=len(values))
+    quiet = np.where(np.isnan(values), np.nan, values)  # a signalling NaN would upset fmin
+    is_hit = values == pick.reduceat(quiet, starts).repeat(counts)
+    is_hit[starts + counts - 1] = True
+    hits = np.flatnonzero(is_hit)
+    found: Ints = hits[hits.searchsorted(starts)]
+    return found
+
+
+def _checksums(points: PointArrays, starts: Ints) -> NDArray[np.uint64]:
+    """One for each page. A CRC would take a Python call for each of them."""
+    mixed = (points.at + 1).view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + points.values.view(np.uint64)
+    mixed ^= mixed >> np.uint64(29)
+    mixed *= np.uint64(0xBF58476D1CE4E5B9)
+    return np.add.reduceat(mixed, starts)
+
+
+def _checked(data: bytes, crc: int) -> bytes:
+    if zlib.crc32(data) != crc:
+        raise Damaged
+    return data
