@@ -16,6 +16,7 @@ from tests.support.jobs import require, require_namespaces
 from tests.support.runs import the_run
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "format-1"
+FORMAT_2 = FORMAT_1.with_name("format-2")
 
 
 @pytest.fixture
@@ -36,15 +37,28 @@ def test_a_run_of_format_1_opens_whole():
     assert run.provenance["world_size"] == "2"
 
 
+def test_a_run_of_format_2_opens_whole():
+    run = read_run(FORMAT_2)
+    assert (run.id, run.status, run.params, run.console) == ("format-2", "finished", {"lr": 0.1}, "hello\n")
+    assert run.metrics["loss"] == [(0, 1.5), (1, 2.5), (2, 3.25), (0, 4.5), (3, 5.5)]
+    assert repr(run.metrics["odd"]) == "[(0, nan), (1, inf)]"
+    assert (run.metrics["late"], run.summary["loss"]) == ([(2, 7.0)], 5.5)
+    assert run.series("loss").times.tolist() == [0, 1, 2, 0, 3]
+    assert (run.artifacts["model.pt"].read_text(), run.texts) == ("weights", {"notes": "text"})
+
+
 def test_a_run_of_format_1_can_be_continued_and_delivered(folder, ledger):
     with make_tracker("ledger", run_id="format-1") as tracker:
         tracker.log_metrics({"loss": 5.5})
+    assert json.loads((folder / "run.json").read_text())["format"] == 2  # so that release 0.1 refuses it
     assert (
         ledger.points("loss") == the_run().metrics["loss"] == [*read_run(FORMAT_1).metrics["loss"], (2, 5.5)]
     )
 
 
-def test_a_cut_at_any_byte_leaves_the_entries_before_it(folder):
+@pytest.mark.parametrize("source", [FORMAT_1, FORMAT_2], ids=["1", "2"])
+def test_a_cut_at_any_byte_leaves_the_entries_before_it(source):
+    folder = shutil.copytree(source, Path("run"))
     journal = folder / lines.JOURNAL
     whole, entries = journal.read_bytes(), list(lines.read(folder))
     for size in reversed(range(len(whole))):

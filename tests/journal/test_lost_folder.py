@@ -125,12 +125,13 @@ def test_another_run_in_the_folders_place_is_left_alone(capsys):
 
 def test_an_emptied_journal_is_reported_and_what_follows_is_kept(capsys):
     with make_tracker(run_id="r") as tracker:
-        tracker.log_metrics({"a": 0}, 0)
-        tracker.flush()
+        for step in range(3):
+            tracker.log_metrics({"a": step}, step)
+            tracker.flush()
         Path("runs/r/journal.jsonl").write_text("")
-        tracker.log_metrics({"a": 1}, 1)
-    assert "was cut short" in capsys.readouterr().err
-    assert (read_run("runs/r").status, read_run("runs/r").metrics["a"]) == ("finished", [(1, 1)])
+        until(lambda: "was cut short" in capsys.readouterr().err)
+        tracker.log_metrics({"a": 3}, 3)
+    assert (read_run("runs/r").status, read_run("runs/r").metrics["a"]) == ("finished", [(3, 3)])
 
 
 class Disk:

@@ -160,12 +160,14 @@ class JournalReader:
             return self._unpacker.unpack(entry, begin)
         except UnknownKey:  # reading began after the lines with the names
             start = max(since, self._searched) if since == self._unpacker.since else self._unpacker.since
-        for line, _ in self._lines(max(start, 0), begin):
-            with contextlib.suppress(*_DAMAGE):
-                if line.startswith(_NAMES, _BODY) and isinstance(named := self._decode(line), PackEntry):
-                    self._unpacker.learn(named)
-        self._searched = begin
-        return self._unpacker.unpack(entry, begin)
+        for line, at in self._lines(max(start, 0), begin):
+            self._searched = at + len(line)
+            if line.startswith(_NAMES, _BODY):
+                with contextlib.suppress(*_DAMAGE):  # or a name is in a later line still
+                    if isinstance(named := self._decode(line), PackEntry):
+                        self._unpacker.learn(named)
+                        return self._unpacker.unpack(entry, begin)
+        raise UnknownKey
 
     def _provisional_at(self, begin: int, stop: int) -> Tables:
         if tables := self._provisional.get(begin):
@@ -178,7 +180,7 @@ class JournalReader:
 
 def _checked(tables: Tables) -> Tables:
     keys = steps = values = 0
-    for *_, width, height in tables.shapes:
+    for _, _, _, width, height in tables.shapes:
         if width < 1 or height < 1:
             raise ValueError("an empty table")
         keys, steps, values = keys + width, steps + height, values + width * height

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
@@ -10,7 +9,17 @@ import numpy as np
 
 from ranktrack._journal import segments
 from ranktrack._journal.index import Scratch
-from ranktrack._journal.points import PLACE, STEP, US, WHOLE, WIDTH, Ints, PointArrays, ranks
+from ranktrack._journal.points import (
+    PLACE,
+    STEP,
+    US,
+    WHOLE,
+    WIDTH,
+    Ints,
+    KeyNumbers,
+    PointArrays,
+    row_numbers,
+)
 from ranktrack._journal.segments import Pages, Read, Segment
 from ranktrack._model.entries import Tables
 from ranktrack._model.records import Point
@@ -38,7 +47,7 @@ class Metrics:
 
     def __init__(self, saved: SavedMetrics, read: Read, write: Callable[[bytes], int | None]) -> None:
         """`read` and `write` reach the index. `write` returns the offset, or None if it takes nothing."""
-        self.keys = dict(zip(saved.keys, itertools.count()))
+        self.keys = KeyNumbers(saved.keys)
         """Each key's number, in the order of their first points."""
         self._read, self._write, self._scratch = read, write, Scratch()
         self._segments = [(segment, read) for segment in saved.segments]
@@ -72,15 +81,13 @@ class Metrics:
         """Makes a segment of what was added. Call it before reading."""
         if not self._waiting:
             return
-        named = dict.fromkeys(itertools.chain.from_iterable(entry.keys for entry in self._waiting))
-        self.keys.update(zip([key for key in named if key not in self.keys], itertools.count(len(self.keys))))
         added = PointArrays.of(self._waiting, self._attempt, self.keys)
         self._waiting, self._waiting_count = [], 0
         points = PointArrays.joined([self._provisional, added]).resolved()
         self._last = PointArrays.joined([self._last, points.last_of_each_key()]).resolved().last_of_each_key()
-        is_whole = points.column(WHOLE) == 1
+        is_whole = (points.rows[:, WHOLE] == 1)[points.at]
         self._provisional = points.take(~is_whole).trimmed()
-        self._add_segment(points.take(is_whole))
+        self._add_segment(points if is_whole.all() else points.take(is_whole))
 
     def last(self) -> dict[str, tuple[int, float]]:
         """Each key's last step and value."""
@@ -114,7 +121,7 @@ class Metrics:
         if not overlaps.any():
             return pages
         pages = np.concatenate([pages[~overlaps], segments.pages_of(_points(pages[overlaps], sources))])
-        return pages[ranks(np.column_stack([pages["key"], pages["first"]])).argsort()]
+        return pages[row_numbers(np.column_stack([pages["key"], pages["first"]])).argsort()]
 
     def _add_segment(self, points: PointArrays) -> None:
         if len(points.keys):
@@ -142,7 +149,7 @@ class Metrics:
             found[-1]["key"], found[-1]["segment"] = wanted[found[-1]["key"]], index
         pages = np.frombuffer(b"".join(map(np.ndarray.tobytes, found)), segments.PAGE)  # concatenate is slow
         ends = np.concatenate([np.column_stack([pages["key"], pages[end]]) for end in ("first", "last")])
-        firsts, lasts = ranks(ends).reshape(2, -1)
+        firsts, lasts = row_numbers(ends).reshape(2, -1)
         order = firsts.argsort(kind="stable")
         groups = np.zeros(len(pages), np.int64)
         groups[1:] = (firsts[order][1:] > np.maximum.accumulate(lasts[order])[:-1]).cumsum()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import json
 import zlib
@@ -13,12 +12,13 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from ranktrack._journal.points import KeyNumbers
 from ranktrack._model.blocks import Block
 from ranktrack._model.entries import PackEntry, Tables, WholeEntry
 
 VALUES_PER_LINE = 10_000
 _RENUMBER_AFTER = 200
-"""Keys are numbered afresh when the journal has grown by this many times the bytes of their names. That
+"""Keys are numbered afresh when the journal has grown by this many times the cost of their names. That
 bounds how far back a reader looks for names, and what is lost if both lines with a name are damaged."""
 _RECENT = 8
 
@@ -38,12 +38,6 @@ class Pack(msgspec.Struct, array_like=True, frozen=True, gc=False):
 _encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Pack).decode
 
 
-class _Numbers(dict[str, int]):
-    def __missing__(self, key: str) -> int:
-        self[key] = number = len(self)
-        return number
-
-
 class Packer:
     """Owns the numbers of the keys. Each entry that it returns must be written at the given offset."""
 
@@ -51,24 +45,21 @@ class Packer:
         self._renumber(0)
 
     def _renumber(self, offset: int) -> None:
-        numbers = self._numbers = _Numbers()
-        self._numbers_of = functools.lru_cache(16)(
-            lambda keys: np.fromiter(map(numbers.__getitem__, keys), np.int64, len(keys))
-        )
-        self._since, self._name_bytes = offset, 0
+        self._numbers = KeyNumbers()
+        self._since, self._name_cost = offset, 0
         self._named_once = self._named_twice = 0
         self._provisional: deque[tuple[Pack, int]] = deque(maxlen=_RECENT)
 
     def pack(self, blocks: Sequence[Block], offset: int) -> PackEntry | WholeEntry:
         """For one of the lists that `lines_of` gives."""
-        if offset - self._since > _RENUMBER_AFTER * self._name_bytes:
+        if offset - self._since > _RENUMBER_AFTER * self._name_cost:
             self._renumber(offset)
         shapes = ((b.round, b.lap, b.visit, len(b.keys), len(b.steps)) for b in blocks)
         pack = Pack(
             whole=False,
             since=0,
             shapes=[(len(list(alike)), *shape) for shape, alike in itertools.groupby(shapes)],
-            keys=_ranges(np.concatenate([self._numbers_of(block.keys) for block in blocks])),
+            keys=_ranges(np.concatenate([self._numbers.of(block.keys) for block in blocks])),
             steps=_differences(np.concatenate([block.steps for block in blocks])),
             us=_differences(np.rint(np.concatenate([block.times for block in blocks]) * 1e6)),
             # Bytes, because writing floats as text would be most of what logging costs.
@@ -89,7 +80,9 @@ class Packer:
             return b""
         names = list(itertools.islice(reversed(self._numbers), count - first))[::-1]
         packed = zlib.compress(json.dumps([first, names], separators=(",", ":")).encode(), 1)
-        self._name_bytes += len(packed) + 100
+        self._name_cost += (
+            len(packed) + 10 * len(names) + 100
+        )  # their bytes, and something for the time they take
         return packed
 
 
@@ -159,6 +152,9 @@ class Unpacker:
         self.since = -1
         """The journal offset at which the present numbering began."""
         self._names: list[str] = []
+        self._ranges: list[int] = []
+        self._keys: tuple[str, ...] = ()
+        """The names for `_ranges`, which are the previous line's and most often the next one's."""
 
     def learn(self, entry: PackEntry) -> None:
         first, names = json.loads(zlib.decompress(entry.names))
@@ -168,16 +164,18 @@ class Unpacker:
     def unpack(self, entry: PackEntry, offset: int) -> Tables:
         pack = _decode(entry.data)
         if offset - pack.since != self.since:
-            self.since, self._names = offset - pack.since, []
+            self.since, self._names, self._ranges = offset - pack.since, [], []
         if entry.names:
             self.learn(entry)
-        keys: list[str] = []
-        for first, count in zip(pack.keys[::2], pack.keys[1::2], strict=True):
-            keys += self._names[first : first + count]
-        if len(keys) != sum(pack.keys[1::2]) or not all(keys):
-            raise UnknownKey
+        if pack.keys != self._ranges:
+            keys: list[str] = []
+            for first, count in zip(pack.keys[::2], pack.keys[1::2], strict=True):
+                keys += self._names[first : first + count]
+            if len(keys) != sum(pack.keys[1::2]) or not all(keys):
+                raise UnknownKey
+            self._ranges, self._keys = pack.keys, tuple(keys)
         shapes = []
         for shape in pack.shapes:
             shapes += [shape[1:]] * shape[0]
         steps, us = list(itertools.accumulate(pack.steps)), list(itertools.accumulate(pack.us))
-        return Tables(pack.whole, shapes, keys, steps, us, pack.values)
+        return Tables(pack.whole, shapes, self._keys, steps, us, pack.values)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ranktrack._model.arrays import Floats
+from ranktrack._model.arrays import Floats, Indexes, Mask, changes, groups
 from ranktrack._model.entries import Tables
 
 Ints = NDArray[np.int64]
@@ -18,6 +18,30 @@ ATTEMPT, ROUND, LAP, STEP, VISIT, US, WHOLE = range(7)
 """The columns of `rows`. The first five are a place: with a key it names a point, and it orders points."""
 PLACE = slice(ATTEMPT, US)
 WIDTH = WHOLE + 1
+
+
+class KeyNumbers(dict[str, int]):
+    """Numbers keys in the order in which they are first looked up."""
+
+    def __init__(self, keys: Sequence[str] = ()) -> None:
+        super().__init__(zip(keys, itertools.count()))
+        self._recent: dict[tuple[str, ...], Ints] = {}
+        self._last: tuple[tuple[str, ...], Ints] = (), np.empty(0, np.int64)
+
+    def __missing__(self, key: str) -> int:
+        self[key] = number = len(self)
+        return number
+
+    def of(self, keys: tuple[str, ...]) -> Ints:
+        """Most runs log the same few sets of keys again and again, so those are remembered."""
+        if keys is self._last[0]:  # even hashing thousands of keys takes time
+            return self._last[1]
+        if (numbers := self._recent.get(keys)) is None:
+            if len(self._recent) >= 32:
+                self._recent.clear()
+            numbers = self._recent[keys] = np.fromiter(map(self.__getitem__, keys), np.int64, len(keys))
+        self._last = keys, numbers
+        return numbers
 
 
 class PointArrays(NamedTuple):
@@ -33,7 +57,7 @@ class PointArrays(NamedTuple):
         return cls(np.empty(0, np.int64), np.empty(0), np.empty(0, np.int64), np.empty((0, WIDTH), np.int64))
 
     @classmethod
-    def of(cls, entries: Sequence[Tables], attempt: int, numbers: Mapping[str, int]) -> PointArrays:
+    def of(cls, entries: Sequence[Tables], attempt: int, numbers: KeyNumbers) -> PointArrays:
         """In the order of the journal."""
         chain = itertools.chain.from_iterable
         shapes = np.fromiter(chain(chain(entry.shapes for entry in entries)), np.int64).reshape(-1, 5)
@@ -44,7 +68,7 @@ class PointArrays(NamedTuple):
         rows[:, STEP] = np.fromiter(chain(entry.steps for entry in entries), np.int64)
         rows[:, US] = np.fromiter(chain(entry.us for entry in entries), np.int64)
         rows[:, WHOLE] = np.repeat([e.whole for e in entries], [len(e.steps) for e in entries])
-        keys = np.fromiter(map(numbers.__getitem__, chain(entry.keys for entry in entries)), np.int64)
+        keys = np.concatenate([numbers.of(entry.keys) for entry in entries])
         row_widths = widths.repeat(heights)
         columns = stretches((widths.cumsum() - widths).repeat(heights), row_widths)
         values = np.frombuffer(b"".join([entry.values for entry in entries]), "<f8")
@@ -66,18 +90,20 @@ class PointArrays(NamedTuple):
     def column(self, column: int) -> Ints:
         return self.rows[:, column][self.at]
 
-    def take(self, chosen: Ints | NDArray[np.bool_] | slice) -> PointArrays:
+    def take(self, chosen: Ints | Mask | slice) -> PointArrays:
         return PointArrays(self.keys[chosen], self.values[chosen], self.at[chosen], self.rows)
 
     def trimmed(self) -> PointArrays:
         """Without the rows that no point uses."""
         is_used = np.zeros(len(self.rows), bool)
         is_used[self.at] = True
+        if is_used.all():
+            return self
         return self._replace(at=(is_used.cumsum() - 1)[self.at], rows=self.rows[is_used])
 
     def resolved(self) -> PointArrays:
         """Sorted by key and place. Of the points that have both in common, the last one stays."""
-        names = self.keys << 32 | ranks(self.rows[:, PLACE])[self.at]
+        names = self.keys << 32 | row_numbers(self.rows[:, PLACE])[self.at]
         if (names[1:] > names[:-1]).all():
             return self
         # NumPy sorts 16 bits in linear time, and that leaves little to do for the full sort.
@@ -90,27 +116,19 @@ class PointArrays(NamedTuple):
         return self.take(is_last(self.keys)).trimmed()
 
 
-def ranks(table: Ints) -> Ints:
+def row_numbers(table: Ints) -> Indexes:
     """Each row's index among the distinct rows, in their order."""
-    columns = [column for column in table.T if (column != column[:1]).any()]
-    found = np.zeros(len(table), np.int64)
-    if columns:
-        order = np.lexsort(columns[::-1])
-        differs = np.any([ordered[1:] != ordered[:-1] for ordered in (c[order] for c in columns)], axis=0)
-        found[order[1:]] = differs.cumsum()
-    return found
+    return groups(table.T)[1]
 
 
-def is_last(numbers: Ints) -> NDArray[np.bool_]:
+def is_last(numbers: Ints) -> Mask:
     """Whether each number is the last of a stretch of equal ones."""
-    found = np.ones(len(numbers), bool)
-    found[:-1] = numbers[1:] != numbers[:-1]
-    return found
+    return np.roll(changes([numbers]), -1)
 
 
 def starts_of(numbers: Ints) -> Ints:
     """Where each stretch of equal numbers begins."""
-    return np.flatnonzero(np.roll(is_last(numbers), 1))
+    return np.flatnonzero(changes([numbers]))
 
 
 def stretches(firsts: Ints, counts: Ints) -> Ints:

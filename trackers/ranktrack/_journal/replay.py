@@ -31,7 +31,7 @@ from ranktrack._model.entries import (
     Tables,
     TextEntry,
 )
-from ranktrack._model.records import Status
+from ranktrack._model.records import Status, TrackerError
 
 
 class Contents(msgspec.Struct):
@@ -64,7 +64,7 @@ class Replay:
 
     def __init__(self, folder: Path, skipped: Callable[[str], None] | None = None) -> None:
         self.folder, self._skipped, self._index = folder, skipped, Index(folder)
-        self._said = 0
+        self._said = self._rebuilds = 0
         self._begin(Contents())
 
     def advance(self, stop: float = math.inf, *, attempt: int = 0) -> Replay:
@@ -95,23 +95,24 @@ class Replay:
     def batches(self, keys: Sequence[str], size: int) -> Iterator[PointArrays]:
         """As `Metrics.batches`."""
         given = 0
-        try:
-            for points in self.metrics.batches(keys, size):
-                given += len(points.keys)
-                yield points
-        except Damaged:
-            self._rebuild()
-            for points in self.metrics.batches(keys, size):
-                yield points.take(slice(given, None))
-                given = max(0, given - len(points.keys))
+        while True:
+            try:
+                seen = 0
+                for points in self.metrics.batches(keys, size):
+                    new, seen = points.take(slice(max(0, given - seen), None)), seen + len(points.keys)
+                    given += len(new.keys)
+                    yield new
+                return
+            except Damaged:
+                self._rebuild()
 
     def pages(self, keys: Sequence[str]) -> Pages:
         """As `Metrics.pages`."""
-        try:
-            return self.metrics.pages(keys)
-        except Damaged:
-            self._rebuild()
-            return self.metrics.pages(keys)
+        while True:
+            try:
+                return self.metrics.pages(keys)
+            except Damaged:
+                self._rebuild()
 
     def console(self) -> Iterator[str]:
         for entry, _, end in lines.read(self.folder, with_points=False):
@@ -151,11 +152,17 @@ class Replay:
         self.metrics = Metrics(contents.metrics, self._index.read, self._index.write)
 
     def _rebuild(self) -> None:
+        """The second time it does without the index, which another process may keep replacing."""
+        self._rebuilds += 1
+        if self._rebuilds > 2:
+            raise TrackerError(
+                "a temporary file does not hold what was written to it: set TMPDIR to another folder"
+            )
         stop = self.contents.offset
         self._index.forget()
         self._begin(Contents())
         with contextlib.closing(JournalReader(self.folder, self._note_damage)) as journal:
-            if not self._read_into_index(journal, stop):
+            if self._rebuilds > 1 or not self._read_into_index(journal, stop):
                 self._read(journal, stop)
 
     def _read_into_index(self, journal: JournalReader, stop: float) -> bool:

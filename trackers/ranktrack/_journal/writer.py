@@ -65,7 +65,7 @@ class JournalWriter:
         self._queue: deque[bytes | _File] = deque()
         self._size = folder.size  # where the queue's first item goes
         self._offset = folder.size  # where the next item goes: packed points refer to earlier lines
-        self._packer = packing.Packer()
+        self._packer, self._was_cut = packing.Packer(), False
         self._dequeuing = threading.RLock()  # keeps those two in step for `rescue`
         self._added = self._handled = self._dropped = 0
         self._indexed, self._index_every = folder.size, _INDEX_EVERY[0]
@@ -102,6 +102,8 @@ class JournalWriter:
             self._put(lines.encode(entry))
 
     def add_points(self, blocks: Iterable[Block]) -> None:
+        if self._was_cut:  # the lines that name the keys may be gone
+            self._was_cut, self._packer = False, packing.Packer()
         for some in packing.lines_of(blocks):
             if self._has_room():
                 try:
@@ -309,6 +311,7 @@ class JournalWriter:
     def _check_folder(self) -> None:
         folder, was_at = self._folder, self._folder.path
         if folder.mend_if_cut():
+            self._was_cut = True
             self._warn(f"the journal in {was_at} was cut short while the run was live: that part is lost")
         if not folder.is_in_place:
             if folder.follow_move():

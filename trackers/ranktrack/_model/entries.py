@@ -132,7 +132,7 @@ class Tables(NamedTuple):
     whole: bool
     shapes: Sequence[tuple[int, int, int, int, int]]
     """For each table: round, lap and visit, and how many keys and steps it has."""
-    keys: Sequence[str]
+    keys: tuple[str, ...]
     steps: Sequence[int]
     us: Sequence[int]
     values: bytes
