@@ -47,7 +47,7 @@ class Load(NamedTuple):
 
 
 class Rank:
-    """Fills an outbox as a worker would. The real encoder would take more than the one core that all share."""
+    """Fills an outbox as a worker would. Real encoders would need more than the core that they share."""
 
     def __init__(self, load: Load, rank: int, key_ids: bytes) -> None:
         self.outbox = Outbox(Warnings())

@@ -45,7 +45,7 @@ def test_thousands_of_calls_a_step_reach_the_disk_with_no_flush(ranks):
     process.kill()
     process.join()
     assert (the_run().status, ranks.output()) == ("failed", "")
-    assert the_run().metrics == dict.fromkeys(NAMES[:3000], [(step, step) for step in range(30)])
+    assert the_run().metrics == {name: [(step, step) for step in range(30)] for name in NAMES[:3000]}
 
 
 def test_sigterm_leaves_every_point_of_thousands_of_keys_exact(ranks):
@@ -55,10 +55,10 @@ def test_sigterm_leaves_every_point_of_thousands_of_keys_exact(ranks):
         os.kill(process.pid, signal.SIGTERM)
     ranks.exit_codes()
     assert the_run().status == "killed"
-    assert the_run().metrics == dict.fromkeys(NAMES[:3000], [(step, step + 0.5) for step in range(30)])
+    assert the_run().metrics == {name: [(step, step + 0.5) for step in range(30)] for name in NAMES[:3000]}
 
 
-def test_each_rank_may_log_its_own_random_tenth_of_the_keys(ranks, ledger):
+def test_each_rank_may_log_its_own_random_tenth_of_the_keys(ranks):
     def chosen(rank, step):
         return random.Random(2 * step + rank).sample(NAMES[:10_000], 1000)
 
