@@ -67,7 +67,7 @@ class Rank:
             values = rows[:, :1] / 7 + np.arange(self._rank, self._rank + load.keys)
             self.outbox.put(messages.Values("mean", 0, True, self._key_ids, rows.tobytes(), values.tobytes()))
             self._next_step = end
-            self._move([0, 0, end - 1, 0])
+            self._move([0, 0, end - 1, 0, 0])
 
     def finish(self) -> None:
         self._move(NOWHERE)

@@ -1,5 +1,6 @@
 """The path from a call to a point, without processes or a clock."""
 
+import itertools
 import random
 from collections import Counter, defaultdict
 
@@ -7,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ranktrack._coordinator import archive, points
+from ranktrack._coordinator.reducing import archive, points
 from ranktrack._transport import outbox
 from ranktrack._worker import buffer, encoder, keys
 from ranktrack._worker.visits import Stretch, Visits
@@ -171,11 +172,11 @@ def test_the_slowest_rank_is_the_one_that_logs_a_step_last_or_not_at_all(monkeyp
         monkeypatch.setattr(buffer, "time", lambda moment=moment: moment)
         world.log(rank, {"a": 1}, step)
     world.tick()
-    assert world.reducer.lag.metrics(101) == {"lag_seconds": 0.5, "slowest_rank": 2}
+    assert world.reducer.lag.slowest_rank_metrics(101) == {"lag_seconds": 0.5, "slowest_rank": 2}
     world.log(0, {"a": 1}, 1)
     world.log(2, {"a": 1}, 1)
     world.tick()
-    assert world.reducer.lag.metrics(160.5) == {"lag_seconds": 60, "slowest_rank": 1}
+    assert world.reducer.lag.slowest_rank_metrics(160.5) == {"lag_seconds": 60, "slowest_rank": 1}
 
 
 def test_steps_that_go_back_past_forgotten_points_are_not_taken_for_late(monkeypatch):
@@ -227,3 +228,16 @@ def test_points_whose_values_a_rank_had_to_drop_are_kept_but_never_delivered(mon
     assert sorted(world.delivered) == [("a", s, 2) for s in range(40) if s not in lacking] + [
         ("own", step, 1) for step in range(40)
     ]
+
+
+@pytest.mark.parametrize("before", [[*range(100), *range(90, 100)], [10, "end", 10]], ids=["rollback", "end"])
+def test_after_a_detour_points_wait_for_a_slower_rank_and_no_longer(before):
+    world = World(2)
+    for rank, step in itertools.product((0, 1), before):
+        world.flush(rank, end_points=True) if step == "end" else world.log(rank, {"a": rank}, step)
+    for rank in (1, 0):
+        for step in range(100, 104):
+            world.log(rank, {"a": rank}, step)
+        world.tick()
+    steps = [step for step in before if step != "end"] + [100, 101, 102]
+    assert sorted(world.delivered) == [("a", step, 0.5) for step in sorted(steps)]

@@ -64,6 +64,29 @@ def test_a_handler_that_returns_leaves_the_run_to_finish(jobs, name, setup):
     assert send(jobs, name, *setup) == (0, "finished", 4)
 
 
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("with tracker: tracker.log_metrics({'a': 1}); sys.exit(0)", "finished"),
+        ("pass", "finished"),
+        ("raise ValueError", "failed"),
+        ("with tracker: sys.exit(144)", "killed"),
+    ],
+)
+def test_after_a_handler_that_returned_the_run_ends_as_the_program_does(jobs, ending, status):
+    source = f"""
+        import os, signal, sys, ranktrack
+        tracker = ranktrack.make_tracker()
+        signal.signal(signal.SIGUSR1, lambda *_: None)
+        os.kill(os.getpid(), signal.SIGUSR1)
+        while "SIGUSR1" not in ranktrack.read_run(tracker.run_dir).console:
+            pass
+        {ending}
+    """
+    jobs.python(source, check=False)
+    assert the_run().status == status
+
+
 def test_a_hangup_without_a_handler_gives_killed(jobs):
     ending = send(jobs, "SIGHUP", "before", "tracker", handler="signal.SIG_DFL", pause=99)
     assert ending == (-signal.SIGHUP, "killed", 1)

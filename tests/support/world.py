@@ -1,6 +1,6 @@
 """Simulated ranks in one process: real buffers, channels, encoding and reducer, and no clock."""
 
-from ranktrack._coordinator.reducer import Reducer
+from ranktrack._coordinator.reducing.reducer import Reducer
 from ranktrack._model.aggregations import MetricNames
 from ranktrack._model.messages import Finished, Metrics, decode_messages
 from ranktrack._worker.buffer import Buffer
@@ -24,7 +24,7 @@ class World:
         self._buffers[rank].log(*args, **kwargs)
 
     def flush(self, rank, end_points=False):
-        self._channel(rank).flush(end_points=end_points)
+        self._channel(rank).release_points(for_good=end_points)
 
     def finish(self, rank):
         self._channel(rank).finish()

@@ -26,8 +26,8 @@ def visits(*passes):
         pytest.param([[0, 1, 2, 4, 5], range(6), range(6)], id="without a middle step"),
         pytest.param([range(1, 6), range(6), range(1, 6)], id="without the first step"),
         pytest.param([range(3), range(9), range(2), range(12)], id="of uneven lengths"),
-        pytest.param([[1, 5, 9], [3, 7, 11], [0, 8]], id="only some steps"),
-        pytest.param([range(0, 1000, 10), range(5, 2000, 10), range(500)], id="long"),
+        pytest.param([[1, 5, 9, 13], [3, 7, 11], [0, 8]], id="only some steps"),
+        pytest.param([range(0, 1000, 10), range(5, 1500, 10), range(500)], id="long"),
         pytest.param([range(2)] * 600, id="many"),
     ],
 )
@@ -69,3 +69,20 @@ def test_coming_back_to_a_step_always_starts_a_new_point(passes):
 
 def test_points_stay_apart_after_early_steps_are_no_longer_known_exactly():
     assert is_each_a_new_point(random.Random(0).choices(range(400), k=3000))
+
+
+def test_shuffled_steps_are_first_visits():
+    for seed in range(200):
+        assert visits(random.Random(seed).sample(range(40), 40)) == [[0] * 40]
+    assert visits([1, 2, 3, 0]) == [[0] * 4]
+
+
+@pytest.mark.parametrize("stride", [1, 5])
+@pytest.mark.parametrize("back_to", [25, 50, 90])
+def test_after_rollbacks_new_steps_are_first_visits_however_often_a_rank_logs(back_to, stride):
+    *_, last = visits(range(1, 101, stride), range(back_to, 111, stride), range(100, 300, stride))
+    assert last[11 // stride + 1 :] == [0] * len(last[11 // stride + 1 :])
+
+
+def test_steps_far_beyond_a_restart_are_first_visits_in_case_other_ranks_saw_none():
+    assert visits(range(50), range(300), range(300))[1:] == [[1] * 99 + [0] * 201, [2] * 300]

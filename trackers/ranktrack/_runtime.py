@@ -90,15 +90,15 @@ def is_shortage(error: BaseException) -> bool:
 
 
 class Deadline:
-    """A moment that is shared between threads."""
+    """When a wait must end. Any thread may move it."""
 
     def __init__(self) -> None:
         self._at = math.inf
 
-    def within(self, seconds: float) -> None:
+    def shorten_to(self, seconds: float) -> None:
         self._at = min(self._at, time.monotonic() + seconds)
 
-    def not_before_now(self) -> None:
+    def extend_to_now(self) -> None:
         self._at = max(self._at, time.monotonic())
 
     @property

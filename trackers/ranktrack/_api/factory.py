@@ -28,7 +28,7 @@ from ranktrack._model.secrets import Masker
 
 _trackers: weakref.WeakSet[RankTracker] = weakref.WeakSet()
 _recordings: weakref.WeakSet[Recording] = weakref.WeakSet()
-_made: dict[object, Iterator[int]] = defaultdict(lambda: itertools.count(1))
+_counters: dict[object, Iterator[int]] = defaultdict(lambda: itertools.count(1))  # of trackers made so far
 
 
 def make_tracker(
@@ -83,14 +83,14 @@ def make_tracker(
     flat = flatten({} if params is None else params, masker)
 
     # Ranks pair their trackers by this, without talking.
-    kind = settings.project, str(run_id) if run_id else None
-    prefix = f"ranktrack/{hashlib.sha256(repr(kind).encode()).hexdigest()[:16]}/{next(_made[kind])}"
-    if settings.run_id and not run_id and (count := next(_made[settings.root, settings.run_id])) > 1:
+    pairing = settings.project, str(run_id) if run_id else None
+    prefix = f"ranktrack/{hashlib.sha256(repr(pairing).encode()).hexdigest()[:16]}/{next(_counters[pairing])}"
+    if settings.run_id and not run_id and (count := next(_counters[settings.root, settings.run_id])) > 1:
         settings = dataclasses.replace(settings, run_id=f"{settings.run_id}-{count}")
 
     session = Session(place, prefix, masker, may_start_threads=not disabled)
     recording = None if disabled else _record(settings, session)
-    if flat and recording and recording.accepts_records():
+    if flat and recording and recording.accepts():
         recording.log(ParamsEntry(flat, time.time()))
     tracker = RankTracker(session, recording, settings.run_id)
     _trackers.add(tracker)
@@ -111,14 +111,14 @@ def _record(settings: Settings, session: Session) -> Recording:
 
 def _finish_dropped(recording: Recording, process_id: int) -> None:
     if os.getpid() == process_id:
-        recording.begin_finish(None)
+        recording.worker.begin_finish(None)
 
 
 def _in_forked_child() -> None:
     for tracker in list(_trackers):
         tracker.make_inert()
     _recordings.clear()
-    _made.clear()
+    _counters.clear()
     process.forget_in_child()
     console_capture.forget_in_child()
 

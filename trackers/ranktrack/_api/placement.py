@@ -66,7 +66,7 @@ class Placement:
         return bool(self.rank) or (self.world_size or 1) > 1
 
     @property
-    def is_mistaken(self) -> bool:
+    def wrongly_assumed_rank_zero(self) -> bool:
         """Whether it took itself for rank 0, and a later group says that it is not."""
         return bool(self.rank == 0 and self.group and self.group.rank and self._is_guessed)
 
@@ -84,11 +84,11 @@ class Placement:
                 group,
             )
         if self.rank is None and first_logged and time.time() - first_logged > WAIT_FOR_GROUP:
-            self.settle()
+            self.stop_waiting_for_group()
 
     def store_source(self) -> Source | None:
         """Where the other ranks can be reached, if at all yet. torchrun's store is there before a group."""
-        if (self.world_size or 1) == 1 or self.is_mistaken:
+        if (self.world_size or 1) == 1 or self.wrongly_assumed_rank_zero:
             return None
         return self._agent if self._agent and "torch" in sys.modules else self.group and self.group.store
 
@@ -101,7 +101,7 @@ class Placement:
         group = default_group()
         return group if self._keeps_store or not group else dataclasses.replace(group, store=None)
 
-    def settle(self) -> None:
+    def stop_waiting_for_group(self) -> None:
         """Stop waiting for a group."""
         self.update()
         if self.rank is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Protocol
+from collections.abc import Callable
 
 import msgspec
 
@@ -13,13 +13,7 @@ from ranktrack._model.entries import Cause
 from ranktrack._model.records import Status
 from ranktrack._runtime import Warnings
 from ranktrack._worker.intake import Intake
-
-
-class Finishable(Protocol):
-    def report_signal(self, cause: Cause) -> None: ...
-    def begin_finish(self, cause: Cause | None) -> None: ...
-    def wait_until_closed(self) -> None: ...
-
+from ranktrack._worker.worker import Worker
 
 _watches: list[ProcessWatch] = []
 _exit_hook: exits.ExitHook | None = None
@@ -28,15 +22,19 @@ _exit_hook: exits.ExitHook | None = None
 class ProcessWatch:
     """Watches the process for one tracker. The user's threads and the signal watcher call it."""
 
-    def __init__(self, tracker: Finishable, intake: Intake, warn: Warnings) -> None:
+    def __init__(self, worker: Worker, intake: Intake, on_closed: Callable[[], None], warn: Warnings) -> None:
         global _exit_hook
-        self.tracker, self._intake = tracker, intake
+        self.worker, self._intake, self._on_closed = worker, intake, on_closed
         self._signal: Cause | None = None  # the last one that the program handled
         self._began = exits.mark_present_errors()
         _watches.append(self)
         _exit_hook = _exit_hook or exits.ExitHook(_on_exit)
         with warn.on_error("watching for signals"):
             signals.watch(_on_signal, warn)
+
+    def wait_until_closed(self) -> None:
+        self.worker.wait_until_closed()
+        self._on_closed()
 
     def stop(self) -> None:
         if self in _watches:
@@ -47,7 +45,7 @@ class ProcessWatch:
 
     def note_signal(self, cause: Cause) -> None:
         self._signal = cause
-        self.tracker.report_signal(cause)
+        self.worker.report_signal(cause)
 
     def cause(
         self,
@@ -73,15 +71,25 @@ class ProcessWatch:
         signal = self._signal
         if signals.is_in_handler():
             return Cause("killed", "finished by its signal handler", signal.time if signal else time.time())
-        if signal:
-            went_on = self._intake.last_logged > signal.time
-            asked_to_exit = isinstance(error, SystemExit) and time.time() - signal.time < SIGNAL_WINDOW
-            # At exit, neither a handler's sys.exit can be seen nor a Ctrl-C that mp.spawn has swallowed.
-            unexplained = at_exit and not exits.is_interactive() and signals.last_survived() < signal.time
-            if asked_to_exit or (not went_on and (cause or unexplained)):
-                text = cause.text if cause else f"ended after {signal.text.split()[0]}"
-                return msgspec.structs.replace(signal, text=text, handled=False)
+        if signal and self._was_ended_by(signal, error, at_exit=at_exit):
+            text = cause.text if cause else f"ended after {signal.text.split()[0]}"
+            return msgspec.structs.replace(signal, text=text, handled=False)
         return cause
+
+    def _was_ended_by(self, signal: Cause, error: BaseException | None, *, at_exit: bool) -> bool:
+        """`signal` is one that the program handled."""
+        went_on, is_recent = self._intake.last_logged > signal.time, time.time() - signal.time < SIGNAL_WINDOW
+        # At exit, neither a handler's sys.exit can be seen nor a Ctrl-C that mp.spawn has swallowed.
+        is_unexplained = at_exit and not exits.is_interactive() and signals.last_survived() < signal.time
+        if signal.text.startswith(signals.WARNINGS):  # programs also use these for harmless requests
+            exits_badly = isinstance(error, SystemExit) and bool(error.code) and is_recent
+            is_unexplained = (
+                is_unexplained and error is None and not (went_on or signals.has_run_to_its_end())
+            )
+            return exits_badly or is_unexplained or signals.came_from_handler(error)
+        if isinstance(error, SystemExit) and is_recent:
+            return True
+        return not went_on and (exits.cause_of(error) is not None or is_unexplained)
 
 
 def forget_in_child() -> None:
@@ -99,16 +107,16 @@ def _cancel_exit_hook() -> None:
 def _on_signal(cause: Cause) -> None:
     watches = list(_watches)
     for watch in watches:
-        (watch.note_signal if cause.handled else watch.tracker.begin_finish)(cause)
+        (watch.note_signal if cause.handled else watch.worker.begin_finish)(cause)
     if not cause.handled:
         for watch in watches:
-            watch.tracker.wait_until_closed()
+            watch.wait_until_closed()
 
 
 def _on_exit(error: BaseException | None) -> None:
     watches = list(_watches)
     for watch in watches:
-        watch.tracker.begin_finish(watch.cause(None, error, at_exit=True))
+        watch.worker.begin_finish(watch.cause(None, error, at_exit=True))
     for watch in watches:
-        watch.tracker.wait_until_closed()
+        watch.wait_until_closed()
     _watches.clear()

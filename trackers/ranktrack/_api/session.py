@@ -12,10 +12,13 @@ from ranktrack._worker.intake import Intake
 
 
 class Session:
-    """Holds the parts that need no run and start no thread. `prefix` is what pairs it with other ranks'."""
+    """Owns the rank, the buffer and the totals, which need no run and no thread. Any thread may use it.
+
+    `prefix` pairs it with the other ranks' in the store.
+    """
 
     def __init__(self, place: Placement, prefix: str, masker: Masker, *, may_start_threads: bool) -> None:
-        self.place, self.prefix, self.masker = place, prefix, masker
+        self.place, self.store_prefix, self.masker = place, prefix, masker
         self.warn = Warnings()
         self.intake, self.names = Intake(self.warn), MetricNames(self.warn)
         self._collective = Collective(prefix, self.warn, threaded=may_start_threads)
@@ -25,8 +28,14 @@ class Session:
         self.place.update(self.intake.first_logged)
         return self.place.rank
 
+    def make_inert(self, complaint: str) -> None:
+        """For a copy. What was logged is the original's, and the next `log_metrics` says `complaint`."""
+        self.warn.reset()
+        self.intake.clear()
+        self.intake.detach(complaint)
+
     def release(self) -> None:
         """Let go of the store, so that its server can end with the group."""
-        self.place.settle()
+        self.place.stop_waiting_for_group()
         self.place.release()
         self._collective.close()

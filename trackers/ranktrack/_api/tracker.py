@@ -47,9 +47,7 @@ class RankTracker:
         if self._recording:
             self._run_id, self._run_dir = self._recording.known_run()
         self._is_inert, self._recording = True, None
-        self._session.warn.reset()
-        self._session.intake.clear()
-        self._session.intake.detach(_INERT)
+        self._session.make_inert(_INERT)
 
     @property
     def rank(self) -> int:
@@ -102,7 +100,7 @@ class RankTracker:
         if self._is_inert:
             self._session.warn(_INERT)
             return {}
-        self._session.place.settle()
+        self._session.place.stop_waiting_for_group()
         on_new_round = self._recording.worker.start_round if self._recording else lambda: None
         return self._session.all_reduce(timeout, self.run_id, on_new_round)
 
@@ -149,7 +147,7 @@ class RankTracker:
 
     def flush(self) -> None:
         if not self._is_inert:
-            self._session.place.settle()
+            self._session.place.stop_waiting_for_group()
         if self._recording:
             self._recording.worker.flush()
 
@@ -171,13 +169,14 @@ class RankTracker:
         return inert_copy, (place.rank, place.world_size, self.run_id, self.run_dir)
 
     def _log_directly(self) -> None:
+        """Shadows the method with the buffer's, which saves a call on the hot path."""
         vars(self)["log_metrics"] = self._session.intake.buffer.log
 
     def _accepting(self) -> Recording | None:
         """The recording, if this rank's params, artifacts and media go into it."""
         if self._is_inert:
             self._session.warn(_INERT)
-        return self._recording if self._recording and self._recording.accepts_records() else None
+        return self._recording if self._recording and self._recording.accepts() else None
 
     def _finish(self, status: FinalStatus | None, error: BaseException | None, *, may_be_old: bool) -> None:
         if self._recording:

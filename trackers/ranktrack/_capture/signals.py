@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import dis
 import functools
 import os
 import signal
@@ -15,11 +16,11 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 
-from ranktrack._capture.stacks import main_stack
+from ranktrack._capture.stacks import main_stack, outermost_main_frame
 from ranktrack._model.entries import Cause
 from ranktrack._runtime import Warnings, avoid_stream_locks, start_thread, wait_until
 
@@ -28,11 +29,13 @@ _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 # install a handler only where they find it.
 _WARNING = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGQUIT)
 _WATCHED = _ENDING + _WARNING
+WARNINGS = tuple(number.name for number in _WARNING)
 _PING, _QUIT = 0, 255
 _LONGEST_ENDING = 28.0  # launchers send SIGKILL after 30 s
 
 _watcher: Watcher | None = None
 _survived = 0.0
+_program: FrameType | None = None  # the main thread's outermost frame, from the first signal on
 _masks = threading.local()
 
 
@@ -106,6 +109,7 @@ class Watcher:
                     self._notice(byte)
 
     def _notice(self, number: int) -> None:
+        global _program
         if self._previous_fd >= 0:  # an event loop was listening
             with contextlib.suppress(OSError):
                 os.write(self._previous_fd, bytes([number]))
@@ -114,6 +118,7 @@ class Watcher:
             try:
                 if is_fatal:
                     avoid_stream_locks()
+                _program = _program or outermost_main_frame()
                 text = f"{signal.Signals(number).name} received at:\n{main_stack()}"
                 self._on_signal(Cause("killed", text, time.time(), handled=not is_fatal))
             finally:
@@ -153,8 +158,21 @@ def _die(number: int) -> NoReturn:
 
 def is_in_handler() -> bool:
     """Whether this thread is running the handler of a signal that is watched."""
+    return _has_handler(traceback.walk_stack(sys._getframe()))
+
+
+def came_from_handler(error: BaseException | None) -> bool:
+    return error is not None and _has_handler(traceback.walk_tb(error.__traceback__))
+
+
+def has_run_to_its_end() -> bool:
+    """At exit, after a signal: whether the program has returned, as opposed to having called `sys.exit`."""
+    return _program is not None and dis.opname[_program.f_code.co_code[_program.f_lasti]].startswith("RETURN")
+
+
+def _has_handler(frames: Iterable[tuple[FrameType, int]]) -> bool:
     codes = {_report_before.__code__, *(_code_of(signal.getsignal(number)) for number in _WATCHED)}
-    return any(frame.f_code in codes for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(frame.f_code in codes for frame, _ in frames)
 
 
 def _code_of(handler: Any) -> CodeType | None:

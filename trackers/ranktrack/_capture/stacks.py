@@ -6,6 +6,7 @@ import sys
 import threading
 import traceback
 from pathlib import Path
+from types import FrameType
 
 from ranktrack._model.text import encodable
 
@@ -19,6 +20,13 @@ def main_stack() -> str:
     frames = traceback.extract_stack(sys._current_frames().get(threading.main_thread().ident or 0))
     ours = next((index for index, frame in enumerate(frames) if frame.filename == _SIGNALS), len(frames))
     return encodable("".join(traceback.format_list(frames[:ours])))
+
+
+def outermost_main_frame() -> FrameType | None:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame and frame.f_back:
+        frame = frame.f_back
+    return frame
 
 
 def is_calling_other_ranks() -> bool:

@@ -118,7 +118,7 @@ def _wait(uploads: Sequence[_Upload], size: int, signals: list[int]) -> None:
         while under_way and len(signals) < 2 and deadline.left > 0:
             if signals and not stopping:
                 stopping = True
-                deadline.within(_GRACE)
+                deadline.shorten_to(_GRACE)
                 for upload in under_way.values():
                     upload.delivery.stop()
                 say("saving the position; press Ctrl-C again to leave at once")

@@ -12,11 +12,13 @@ _BETWEEN_BATCHES = 2.0
 
 
 class Backlog:
+    """Only the coordinator's thread calls it."""
+
     def __init__(self, warn: Callable[[str, str], None]) -> None:
         self._warn = warn
         self._began, self._last_seen = math.inf, -math.inf
 
-    def note(self, delay: float, now: float) -> bool:
+    def update(self, delay: float, now: float) -> bool:
         """`delay` is how long the latest batches had waited. Returns whether there is a backlog."""
         if delay > BEHIND:
             self._began, self._last_seen = min(self._began, now), now

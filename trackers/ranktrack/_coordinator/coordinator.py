@@ -21,9 +21,9 @@ from ranktrack._model.text import rank_ranges
 from ranktrack._runtime import Deadline, Loop, Warnings, is_shortage
 from ranktrack._transport import wire
 from ranktrack._transport.connection import Source, StoreLoop
-from ranktrack._transport.downlink import Downlink
 from ranktrack._transport.outbox import Outbox
 from ranktrack._transport.receiver import Receiver
+from ranktrack._transport.receiver_loop import ReceiverLoop
 
 _IDLE = 0.25
 _BRIEFLY = 0.002
@@ -50,6 +50,8 @@ class Coordinator:
     The worker calls the public methods. It reads `requests` too, as the other ranks do through the store.
     """
 
+    _dispatcher: Dispatcher  # from RUNNING on
+
     def __init__(
         self,
         open_storage: Callable[[], Storage],
@@ -60,16 +62,16 @@ class Coordinator:
         warn: Warnings,
         wake_worker: Callable[[], None],
     ) -> None:
-        self.stage = Stage.OPENING
+        self._stage = Stage.OPENING
         self.storage: Storage | None = None
         self.has_tried_to_open = False
         self.requests: list[Request] = []
         self._open_storage, self._outbox, self._world_size = open_storage, outbox, world_size
         self._names, self._deadline, self._warn, self._wake_worker = names, deadline, warn, wake_worker
         self._membership = Membership(is_alive)
-        self._downlink: Downlink | None = None
+        self._receiver_loop: ReceiverLoop | None = None
         self._warnings: deque[str] = deque()
-        self._is_discarded = self._is_awaited = False
+        self._is_discarded = self._should_hurry = False
         self._polled: tuple[Status | None, float] = None, -math.inf
         self._kept_for_uploads = 0.0
         self._loop = Loop("coordinator", self._turn, warn)
@@ -77,10 +79,6 @@ class Coordinator:
     @property
     def has_ended(self) -> bool:
         return self._loop.has_ended
-
-    @property
-    def is_connected(self) -> bool:
-        return self._downlink is not None
 
     def open(self) -> None:
         """Raises `TrackerError` if the run cannot be written. If nobody calls it, the first turn does."""
@@ -99,14 +97,14 @@ class Coordinator:
         self._loop.start()
 
     def connect(self, loop: StoreLoop, source: Source, world_size: int) -> None:
-        self._downlink = Downlink(
+        self._receiver_loop = ReceiverLoop(
             loop, source, Receiver(world_size, node_name(), self.requests), self._loop.wake
         )
 
     def notify(self, *, hurry: bool) -> None:
         """There may be news in the outbox. With other ranks, routine news waits until theirs arrives."""
-        self._is_awaited |= hurry
-        if hurry or (self._outbox.taken < self._outbox.end and not self._downlink):
+        self._should_hurry |= hurry
+        if hurry or (self._outbox.taken < self._outbox.end and not self._receiver_loop):
             self._loop.wake()
         self._loop.assist()
 
@@ -124,10 +122,10 @@ class Coordinator:
         storage = self.storage
         if storage is None:
             return self._try_to_open()
-        if self._is_discarded and self.stage is not Stage.CLOSED:
-            self.stage = Stage.CLOSED
+        if self._is_discarded and self._stage is not Stage.CLOSED:
+            self._stage = Stage.CLOSED
             storage.discard()
-        match self.stage:
+        match self._stage:
             case Stage.OPENING:
                 self._read_history(storage)
             case Stage.RUNNING:
@@ -136,11 +134,11 @@ class Coordinator:
                     self._begin_gathering()
             case Stage.GATHERING:
                 self._receive(storage)
-                if not self._gather(storage):
+                if not self._poll_and_should_wait(storage):
                     self._end_journal(storage)
             case Stage.DELIVERING:
                 if self._deadline.left <= 0 or self._is_delivered(storage):
-                    self.stage = Stage.CLOSED
+                    self._stage = Stage.CLOSED
                     storage.close()
             case Stage.CLOSED:
                 self._wake_worker()
@@ -148,14 +146,14 @@ class Coordinator:
         return self._pause()
 
     def _pause(self) -> float:
-        has_batches = self._downlink and self._downlink.receiver.has_batches
-        if self.stage in (Stage.RUNNING, Stage.GATHERING) and (
+        has_batches = self._receiver_loop and self._receiver_loop.receiver.has_batches
+        if self._stage in (Stage.RUNNING, Stage.GATHERING) and (
             has_batches or self._outbox.taken < self._outbox.end
         ):
             return 0
-        if self.stage is Stage.RUNNING:
-            return _BRIEFLY if self._is_awaited else _IDLE
-        return 0 if self.stage is Stage.CLOSED else wire.hurried(wire.tick(self._world_size() or 1))
+        if self._stage is Stage.RUNNING:
+            return _BRIEFLY if self._should_hurry else _IDLE
+        return 0 if self._stage is Stage.CLOSED else wire.hurried(wire.tick(self._world_size() or 1))
 
     def _try_to_open(self) -> float | None:
         try:
@@ -164,12 +162,12 @@ class Coordinator:
                 return 0 if self.storage else _IDLE
         except TrackerError as error:
             self._warn(f"{error}. Training goes on, but nothing is stored")
-        self.stage = Stage.CLOSED
+        self._stage = Stage.CLOSED
         return None
 
     def _read_history(self, storage: Storage) -> None:
         self._dispatcher = Dispatcher(storage, self._membership, self._names, self._warn)
-        self.stage, next_steps = Stage.RUNNING, {}
+        self._stage, next_steps = Stage.RUNNING, {}
         with self._warn.on_error("reading the run's earlier attempts"):
             next_steps = storage.read_history()
         self._request(NextSteps(next_steps))
@@ -177,23 +175,23 @@ class Coordinator:
     def _request(self, request: Request) -> None:
         self.requests.append(request)
         self._wake_worker()
-        if self._downlink:
-            self._downlink.hurry(_POLL_EVERY)
+        if self._receiver_loop:
+            self._receiver_loop.hurry(_POLL_EVERY)
 
     def _receive(self, storage: Storage, *, final: bool = False) -> None:
         if storage.is_written:
             self._outbox.confirm()
-            self._is_awaited &= self._outbox.confirmed < self._outbox.end
+            self._should_hurry &= self._outbox.confirmed < self._outbox.end
         now, own = time.monotonic(), self._outbox.take(_OWN_BATCH)
-        if own and self.stage is Stage.RUNNING:
-            self._deadline.not_before_now()  # the limit is for waiting, not for writing what is here
+        if own and self._stage is Stage.RUNNING:
+            self._deadline.extend_to_now()  # the limit is for waiting, not for writing what is here
         batches = [(0, own)] if own else []
-        batches += self._downlink.receiver.take() if self._downlink else []
+        batches += self._receiver_loop.receiver.take() if self._receiver_loop else []
         with self._warn.on_error("receiving messages"):
             for rank, batch in batches:
                 self._dispatcher.receive(rank, batch, now)
         with self._warn.on_error("storing the results"):
-            delay = max(self._outbox.delay, self._downlink.receiver.delay if self._downlink else 0)
+            delay = max(self._outbox.delay, self._receiver_loop.receiver.delay if self._receiver_loop else 0)
             self._dispatcher.store_results(self._world_size(), now, delay, final=final)
             for _ in range(len(self._warnings)):
                 storage.add(ConsoleEntry("stderr", self._warnings.popleft() + "\n", time.time()))
@@ -201,14 +199,13 @@ class Coordinator:
             storage.commit()
 
     def _begin_gathering(self) -> None:
-        self.stage = Stage.GATHERING
+        self._stage = Stage.GATHERING
         self._kept_for_uploads = min(self._deadline.left * _SHARE_FOR_UPLOADS, _MOST_FOR_UPLOADS)
         self._membership.begin_waiting(time.monotonic(), wire.tick(self._world_size() or 1))
 
-    def _gather(self, storage: Storage) -> bool:
-        """Returns whether to go on waiting."""
-        downlink, status, now = self._downlink, storage.verdict.status, time.monotonic()
-        if not (downlink and downlink.is_up and self._deadline.left > self._kept_for_uploads):
+    def _poll_and_should_wait(self, storage: Storage) -> bool:
+        receiver_loop, status, now = self._receiver_loop, storage.verdict.status, time.monotonic()
+        if not (receiver_loop and receiver_loop.is_up and self._deadline.left > self._kept_for_uploads):
             return False
         polled_status, polled_at = self._polled
         if status != polled_status or now - polled_at > _POLL_EVERY:
@@ -216,32 +213,34 @@ class Coordinator:
             self._request(Poll(wants_stack=status == "killed"))
             if status not in ("finished", polled_status):
                 self._membership.note_fault(len(self.requests), now)
-        if status == "finished" and not downlink.is_healthy:  # the silence is not the other ranks'
-            self._membership.begin_waiting(now, wire.tick(downlink.receiver.world_size))
-        return self._membership.should_wait(downlink.receiver.world_size, now)
+        if status == "finished" and not receiver_loop.is_healthy:  # the silence is not the other ranks'
+            self._membership.begin_waiting(now, wire.tick(receiver_loop.receiver.world_size))
+        return self._membership.should_wait(receiver_loop.receiver.world_size, now)
 
     def _end_journal(self, storage: Storage) -> None:
-        self.stage = Stage.DELIVERING
-        if self._downlink:
+        self._stage = Stage.DELIVERING
+        if self._receiver_loop:
             with self._warn.on_error("letting the other ranks go"):
-                self._account_for_ranks(storage, self._downlink)
+                self._account_for_ranks(storage, self._receiver_loop)
         self._receive(storage, final=True)
         storage.end()
 
-    def _account_for_ranks(self, storage: Storage, downlink: Downlink) -> None:
-        could_hear = downlink.is_healthy
-        downlink.close()
+    def _account_for_ranks(self, storage: Storage, receiver_loop: ReceiverLoop) -> None:
+        could_hear = receiver_loop.is_healthy
+        receiver_loop.close()
         self._receive(storage)
         vanished = self._membership.vanished(time.monotonic()) if could_hear else {}
         for rank, moment in vanished.items():
             self._dispatcher.add_cause(
                 storage.verdict.vanished(rank, moment + time.time() - time.monotonic())
             )
-        late = set(range(downlink.receiver.world_size)) - self._membership.finished - vanished.keys()
+        late = set(range(receiver_loop.receiver.world_size)) - self._membership.finished - vanished.keys()
         if late and storage.verdict.status == "finished":
             self._warn(
                 f"the run is closed, but {rank_ranges(late)} did not finish: later values are not in it"
             )
 
     def _is_delivered(self, storage: Storage) -> bool:
-        return storage.poll_end(self._deadline.left) and (self._downlink is None or self._downlink.has_ended)
+        return storage.poll_end(self._deadline.left) and (
+            self._receiver_loop is None or self._receiver_loop.has_ended
+        )

@@ -9,7 +9,7 @@ import msgspec
 from ranktrack._coordinator.backlog import Backlog
 from ranktrack._coordinator.console import ConsoleMerger
 from ranktrack._coordinator.membership import Membership
-from ranktrack._coordinator.reducer import Reducer
+from ranktrack._coordinator.reducing.reducer import Reducer
 from ranktrack._coordinator.storage import Storage
 from ranktrack._coordinator.system import SystemSeries
 from ranktrack._model import messages
@@ -31,7 +31,7 @@ class Dispatcher:
         self._storage, self._membership, self._warn = storage, membership, warn
         self._reducer, self._console, self._system = Reducer(names, warn), ConsoleMerger(), SystemSeries()
         self._backlog = Backlog(warn)
-        self._is_urgent = False
+        self._should_hurry = False
         self._hosts_written = 0, 0
 
     def receive(self, rank: int, batch: bytes, now: float) -> None:
@@ -48,24 +48,26 @@ class Dispatcher:
     def add_cause(self, cause: Cause) -> None:
         self._storage.add(cause)
         self._console.add_report(cause.rank, cause.text)
-        self._is_urgent = True
+        self._should_hurry = True
 
     def store_results(self, world_size: int | None, now: float, delay: float, *, final: bool) -> None:
         """`delay` is the longest that the latest batches had waited on their ranks."""
-        is_behind = self._backlog.note(delay, now)
-        hold, self._is_urgent = 0 if self._is_urgent else _HOLD, False
+        is_behind = self._backlog.update(delay, now)
+        hold, self._should_hurry = 0 if self._should_hurry else _HOLD, False
         with self._warn.on_error("reducing metrics"):
             for block in self._reducer.collect(world_size, now, hold=hold, final=final, is_behind=is_behind):
                 self._storage.add_points(block)
         for stream, text in self._console.take(now):
             self._storage.add(ConsoleEntry(stream, text, time.time()))
         if values := self._system.take(len(self._membership.nodes), now, final=final):
-            self._storage.add_system(values | self._reducer.lag.metrics(time.time()))
+            self._storage.add_system(values | self._reducer.lag.slowest_rank_metrics(time.time()))
         self._store_hosts(world_size or 1, final)
         if final and self._reducer.dropped:
             self._warn(f"late values of {self._reducer.dropped} points were dropped in all")
 
     def _receive_other(self, rank: int, message: messages.Control | Logged, now: float) -> None:
+        if "rank" in message.__struct_fields__:  # its sender may not have known it yet
+            message = msgspec.structs.replace(message, rank=rank)
         match message:
             case messages.Join():
                 self._membership.join(rank, message, now)
@@ -75,15 +77,15 @@ class Dispatcher:
             case messages.Finished():
                 self._membership.finish(rank)
                 self._reducer.finish(rank)
-                self._is_urgent = True
+                self._should_hurry = True
             case messages.WriteNow():
-                self._is_urgent = True
+                self._should_hurry = True
             case messages.SystemSample():
                 self._system.add(rank, message.values, now)
             case ConsoleEntry():
                 self._console.add(rank, message.stream, message.text)
             case Cause():
-                self.add_cause(msgspec.structs.replace(message, rank=rank))
+                self.add_cause(message)
             case _:
                 self._storage.add(message)
 

@@ -24,7 +24,10 @@ class _Member:
 
 
 class Membership:
-    """`is_alive` gives None for a process on another node."""
+    """Owns each rank's join, last message and last answer. Only the coordinator's thread calls it.
+
+    `is_alive` gives None for a process on another node.
+    """
 
     def __init__(self, is_alive: Callable[[ProcessId], bool | None]) -> None:
         self.finished: set[int] = set()

@@ -20,7 +20,7 @@ class Partials(NamedTuple):
     """It has a column for each key if several keys share the row's weight and rank."""
     weight: Floats
     rank: Floats
-    """The lowest rank that gave a value."""
+    """The lowest rank that gave a value, by which a late one is named."""
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ ProcessId = tuple[str | None, int]
 STEP, TIME, WEIGHT, LAP, VISIT = VALUE_COLUMNS = range(5)
 """The columns of `Values.rows`. `Block` says what laps and visits are."""
 
-POSITION_SIZE = 4
-"""Where a rank is with a key: the round, the visit, the step, and 1 if it has flushed there or else 0."""
+POSITION_SIZE = 5
+"""Where a rank is with a key: the round, visit and step, 1 if it has flushed there or else 0, and the lap."""
 
 
 def key_id(key: str, reduce: Reduce) -> bytes:

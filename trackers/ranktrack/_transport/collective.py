@@ -67,7 +67,7 @@ class Collective:
 
         loop.run(group.store, reach)
         try:
-            while not loop.is_refused and time.monotonic() < end + _STORE_GRACE:
+            while not loop.server_has_ended and time.monotonic() < end + _STORE_GRACE:
                 if self._threaded:
                     loop.supervise()
                 loop.assist()

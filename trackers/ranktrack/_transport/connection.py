@@ -34,7 +34,7 @@ class _Client:
     def __init__(self, source: Source, prefix: str, *, probe: bool) -> None:
         self._source, self._prefix, self._probe = source, prefix, probe
         self._store: Store = None
-        self._calls: dict[str, float] = {}  # when the call in progress began
+        self._calls: dict[str, float] = {}  # when the call in progress began; a dict, since `pop` is atomic
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
@@ -73,7 +73,7 @@ class StoreLoop:
         """How many connections were lost. A write just before that may never have arrived."""
         self.error: str | None = None
         """Why the last turn failed, if it did."""
-        self.is_refused = False
+        self.server_has_ended = False
         """Whether nobody listens any more, as opposed to a link that is down."""
         self._name, self._prefix, self._warn = name, prefix, warn
         self._work: tuple[Source, Callable[[Store], float | None]] | None = None
@@ -92,7 +92,7 @@ class StoreLoop:
             self._work is not None
             and self._work is not self._finished
             and self.has_thread
-            and not self.is_refused
+            and not self.server_has_ended
         )
 
     @property
@@ -112,7 +112,7 @@ class StoreLoop:
 
     def run(self, source: Source, turn: Callable[[Store], float | None]) -> None:
         """`turn` returns the seconds until the next one, or None after the last."""
-        self._work, self.is_refused = (source, turn), False
+        self._work, self.server_has_ended = (source, turn), False
         self._loop.wake()
 
     def wake(self) -> None:
@@ -157,10 +157,17 @@ class StoreLoop:
             return None
         except (RuntimeError, OSError) as error:
             self._note_break(str(error).partition("\n")[0])
-            self.is_refused = isinstance(error, ConnectionRefusedError) and self._retry_after >= _LAST_RETRY
+            self.server_has_ended = (
+                isinstance(error, ConnectionRefusedError) and self._retry_after >= _LAST_RETRY
+            )
             self._retry_after = min(3 * self._retry_after, _LAST_RETRY)
             return self._retry_after
-        self.error, self.is_refused, self._retry_after, self._silence = None, False, _FIRST_RETRY, SILENCE
+        self.error, self.server_has_ended, self._retry_after, self._silence = (
+            None,
+            False,
+            _FIRST_RETRY,
+            SILENCE,
+        )
         if pause is None:
             self._finished = work
         return pause or 0

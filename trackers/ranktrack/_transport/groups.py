@@ -37,9 +37,6 @@ def has_pending_collective() -> bool:
     """Whether this rank has begun a collective that has not ended, by torch's private flight recorder."""
     c10d = sys.modules.get("torch._C._distributed_c10d")
     dumps = (getattr(c10d, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"))
-    traces = (json.loads(dump(includeCollectives=False)) for dump in dumps if dump)
-    return any(
-        int(group["last_enqueued_collective"]) > max(0, int(group["last_completed_collective"]))
-        for trace in traces
-        for group in trace.get("pg_status", {}).values()
-    )
+    # A group's last completed number will not do: gloo may complete collectives out of order.
+    traces = (json.loads(dump(includeCollectives=True, onlyActive=True)) for dump in dumps if dump)
+    return any(not entry["retired"] for trace in traces for entry in trace.get("entries", ()))

@@ -21,7 +21,6 @@ class Sender:
 
     def __init__(self, rank: int, world_size: int, node: str, outbox: Outbox) -> None:
         self.requests: deque[tuple[int, Request]] = deque()
-        """With their numbers, for the worker to take."""
         self.has_joined = self.leads_node = False
         self.board_is_closed = False
         """Before `has_joined`, that may be the board of an earlier attempt."""
@@ -43,6 +42,10 @@ class Sender:
     def has_backlog(self) -> bool:
         waiting = len(self._unsent) + self._outbox.end - self._outbox.taken
         return self.has_joined and waiting > self._frame_bytes
+
+    def take_requests(self) -> list[tuple[int, Request]]:
+        """With their numbers. This alone is for the worker's thread."""
+        return [self.requests.popleft() for _ in range(len(self.requests))]
 
     def exchange(self, store: Store, *, may_have_lost_writes: bool = False) -> None:
         if (data := wire.peek(store, wire.board_key(self._rank))) is None:

@@ -78,15 +78,21 @@ class Channel:
     def start_round(self, round: int) -> None:
         self._hold(_Held(lambda: self._put_all(self._encoder.start_round(round))))
 
-    def flush(self, *, end_points: bool = False) -> None:
-        self._hold(_Held(lambda: self._put_all(self._encoder.flush(end_points=end_points))))
+    def release_points(self, *, for_good: bool = False) -> None:
+        self._hold(_Held(lambda: self._put_all(self._encoder.release_points(for_good=for_good))))
 
     def write_now(self) -> None:
         self._hold(_Held(lambda: self.outbox.put(WriteNow())))
 
-    def finish(self) -> None:
-        """What is still held is given up."""
+    def finish(self, *, is_awaited: bool = False) -> None:
+        """What is still held is given up. `is_awaited` says that there is a coordinator to miss it."""
         self._has_given_up = any(held.calls for held in self._held)
+        if self._has_given_up and self._is_open and not self._has_next_steps and is_awaited:
+            self._warn(
+                "rank 0 is still reading the run's earlier attempts, and what this rank logged is dropped: "
+                "raise RANKTRACK_FINISH_TIMEOUT",
+                "not reduced",
+            )
         self._held.clear()
         self._put_all([*self._encoder.leave(), Finished()])
 

@@ -24,11 +24,14 @@ from ranktrack._worker.steps import Stamper, Stamps
 
 _MAX_TABLES = 16  # the values of further layouts go one to a row, since each table costs NumPy calls
 _MAX_SHORTCUTS = 4
-_FLUSHED = POSITION_SIZE - 1
+_FLUSHED = 3  # in a position, after the three that name a point
 
 
 class Encoder:
-    """Remembers what rank 0 has been told: which keys, and the rank's position with each."""
+    """Remembers what rank 0 has been told: which keys, and the rank's position with each.
+
+    Only the worker's thread calls it.
+    """
 
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
@@ -60,12 +63,12 @@ class Encoder:
         yield from self._announce(stamps.keys)
         self._gap = widened(self._gap, len(self._ids), np.nan)
         is_new = np.isnan(self._gap[0, 0, stamps.keys])
-        self._gap[0][:, stamps.keys[is_new]] = _positions(stamps, stamps.first[is_new], round)[:_FLUSHED]
-        self._gap[1][:, stamps.keys] = _positions(stamps, stamps.last, round)[:_FLUSHED]
+        self._gap[0][:, stamps.keys[is_new]] = _points(stamps, stamps.first[is_new], round)
+        self._gap[1][:, stamps.keys] = _points(stamps, stamps.last, round)
 
-    def flush(self, *, end_points: bool) -> Iterator[Metrics]:
-        """The points in progress need not wait for this rank any more."""
-        if end_points:
+    def release_points(self, *, for_good: bool) -> Iterator[Metrics]:
+        """The points in progress need not wait for this rank. With `for_good`, it will not add to them."""
+        if for_good:
             self._stamper.end_points()
         keys = np.flatnonzero(self._positions[_FLUSHED] == 0)
         positions = self._positions[:, keys]
@@ -90,14 +93,15 @@ class Encoder:
         rows.T[:] = np.broadcast_arrays(steps, calls.time, calls.weight, lap, visit)
         announced, reduce = list(self._announce(keys)), REDUCTIONS[calls.reduction[0]]
         values = Values(reduce, round, True, self._ids[keys].tobytes(), rows.tobytes(), calls.value.tobytes())
-        position = np.array([[round], [visit], [steps[-1]], [0]]).repeat(len(keys), axis=1)
+        position = np.array([[round], [visit], [steps[-1]], [0], [lap]]).repeat(len(keys), axis=1)
         return [*announced, values, *self._move(keys, position)]
 
     def _encode_each(self, calls: Calls, round: int) -> Iterator[Metrics]:
         stamps = self._stamp(calls, round)
         yield from self._announce(stamps.keys)
         yield from self._values(calls, stamps, round)
-        yield from self._move(stamps.keys, _positions(stamps, stamps.last, round))
+        (lap, visit, step), zeros = stamps.reached, np.zeros(len(stamps.keys))
+        yield from self._move(stamps.keys, np.array([zeros + round, visit, step, zeros, lap]))
 
     def _stamp(self, calls: Calls, round: int) -> Stamps:
         return self._stamper.stamp(calls.key, calls.step[calls.call], round)
@@ -160,10 +164,8 @@ class Encoder:
             yield message(reduction, calls.key[places], places, calls.value[places])
 
 
-def _positions(stamps: Stamps, values: Indexes, round: int) -> Floats:
-    positions = np.zeros((POSITION_SIZE, len(values)))
-    positions[0], positions[1], positions[2] = round, stamps.visit[values], stamps.step[values]
-    return positions
+def _points(stamps: Stamps, values: Indexes, round: int) -> Floats:
+    return np.array([np.full(len(values), round), stamps.visit[values], stamps.step[values]])
 
 
 def _split_by_layout(calls: Calls, most: int) -> list[Calls]:

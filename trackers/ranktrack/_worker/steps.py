@@ -11,7 +11,7 @@ from ranktrack._model.arrays import Floats, Indexes, Mask, changes, sort_order, 
 from ranktrack._worker.visits import RECENT, Stretch, Visits
 
 # What is kept for each key. LAST outlives a round; FIRST and LENGTH are those of the current `Stretch`.
-_ROUND, _LAST, _LAP, _VISIT, _FIRST, _LENGTH, _IS_ENDED, _IS_IRREGULAR = _FIELDS = range(8)
+_ROUND, _LAST, _LAP, _VISIT, _FIRST, _LENGTH, _IS_ENDED, _PLAIN_UNTIL = _FIELDS = range(8)
 
 
 class Stamps(NamedTuple):
@@ -24,6 +24,8 @@ class Stamps(NamedTuple):
     first: Indexes
     """Which value was each one's first."""
     last: Indexes
+    reached: Floats
+    """The lap, the visit and the step that each has got to."""
 
 
 class Stamper:
@@ -57,7 +59,9 @@ class Stamper:
         previous[starts] = np.where(state[_LENGTH, distinct] > 0, state[_LAST, distinct], -np.inf)
         goes_back = steps < previous
         goes_back[starts] |= (state[_IS_ENDED, distinct] == 1) & (steps[starts] == previous[starts])
-        irregular = np.logical_or.reduceat(goes_back, starts) | (state[_IS_IRREGULAR, distinct] == 1)
+        irregular = np.logical_or.reduceat(goes_back, starts) | (
+            steps[ends - 1] > state[_PLAIN_UNTIL, distinct]
+        )
 
         laps, visits, advances = state[_LAP][keys], state[_VISIT][keys], steps > previous
         for start, end in zip(starts[irregular].tolist(), ends[irregular].tolist(), strict=True):
@@ -65,11 +69,13 @@ class Stamper:
             advances[start:end] = False
         self._extend_stretches(keys, steps, advances)
         state[_LAST, distinct], state[_IS_ENDED, distinct] = steps[ends - 1], 0
+        reached = np.array([laps[ends - 1], visits[ends - 1], steps[ends - 1]])
+        for index in np.flatnonzero(irregular).tolist():
+            reached[:, index] = self._visits[distinct[index]].position
         in_order = np.empty_like(order)
         in_order[order] = np.arange(len(order))
-        return Stamps(
-            steps[in_order], laps[in_order], visits[in_order], distinct, order[starts], order[ends - 1]
-        )
+        first, last = order[starts], order[ends - 1]
+        return Stamps(steps[in_order], laps[in_order], visits[in_order], distinct, first, last, reached)
 
     def stamp_together(self, keys: Indexes, steps: Floats, round: int) -> tuple[Floats, float, float] | None:
         """A shortcut for keys that were logged at each of `steps`, and at no other.
@@ -78,11 +84,11 @@ class Stamper:
         """
         state = self._prepare(keys, round)
         theirs = state.take(keys, axis=1)
-        _, last, lap, visit, _, length, is_ended, is_irregular = theirs[:, 0].tolist()
+        _, last, lap, visit, _, length, is_ended, plain_until = theirs[:, 0].tolist()
         if np.isnan(steps).all():
             steps = last + np.arange(1, len(steps) + 1)
         moves = np.diff(steps, prepend=last if length else -np.inf)
-        is_plain = not is_irregular and (moves >= 0).all() and (moves[0] > 0 or not is_ended)
+        is_plain = steps[-1] <= plain_until and (moves >= 0).all() and (moves[0] > 0 or not is_ended)
         if not (is_plain and np.array_equal(theirs[_LAST:, 1:], theirs[_LAST:, :-1], equal_nan=True)):
             return None
         new = steps[moves > 0]
@@ -101,7 +107,7 @@ class Stamper:
             self._round = round
             self._visits.clear()
         if len(stale := keys[state[_ROUND][keys] != round]):
-            state[_ROUND, stale], state[_LAP:, stale] = round, 0
+            state[_ROUND, stale], state[_LAP:, stale], state[_PLAIN_UNTIL, stale] = round, 0, np.inf
         return state
 
     def _fill_in(self, keys: Indexes, steps: Floats, starts: Indexes) -> None:
@@ -128,8 +134,8 @@ class Stamper:
 
     def _follow(self, key: int, steps: list[float]) -> tuple[list[int], list[int]]:
         """The lap and the visit of each step."""
-        _, last, _, visit, first, length, is_ended, is_irregular = self._state[:, key].tolist()
-        if not is_irregular:
+        _, last, _, visit, first, length, is_ended, plain_until = self._state[:, key].tolist()
+        if plain_until > -np.inf:
             ring = self._recent[:, key].tolist()
             recent = [ring[place % RECENT] for place in range(max(0, int(length) - RECENT), int(length))]
             if not length:
@@ -144,6 +150,6 @@ class Stamper:
             laps.append(history.lap)
             visits.append(history.stretch.visit)
         now = history.stretch
-        self._state[_LAP:, key] = history.lap, now.visit, now.first, now.length, 0, not history.is_plain
+        self._state[_LAP:, key] = history.lap, now.visit, now.first, now.length, 0, history.plain_until
         self._recent[np.arange(int(now.length) - len(now.recent), int(now.length)) % RECENT, key] = now.recent
         return laps, visits

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -10,10 +11,9 @@ from typing import Protocol
 from typing_extensions import assert_never
 
 from ranktrack._capture import stacks
-from ranktrack._capture.console import Listener
 from ranktrack._model.entries import Cause
 from ranktrack._model.messages import Answer, Message, NextSteps, Poll, Request, Welcome
-from ranktrack._runtime import Deadline, Loop, Warnings
+from ranktrack._runtime import Deadline, Loop, Warnings, wait_until
 from ranktrack._transport.groups import has_pending_collective
 from ranktrack._worker.calls import Calls
 from ranktrack._worker.channel import Channel
@@ -23,8 +23,29 @@ TICK = 0.2
 FINISHED = "this tracker has finished, so what is logged now is not stored"
 _BRIEFLY = 0.01
 _FLUSH_WAIT = 2.0
-_GPU_WAIT = 3.0
-_OVERTIME = 3.0  # past the limit, for the journal's last entries
+_GPU_WAIT = 10.0
+
+# The waits of `finish`, in seconds. All lie within its time limit, except the two kinds of overtime.
+_LIMIT_AFTER_A_SIGNAL = 20.0
+_GPU_WAIT_AFTER_A_FAULT = 3.0
+_WAIT_FOR_UNSEEN_RANK_ZERO = 5.0
+_GOODBYE_WAIT = 2.0
+_OVERTIME_FOR_JOURNAL = 3.0
+_OVERTIME_FOR_WORKER = 5.0
+
+
+class RankZero(enum.Enum):
+    """What a worker knows of the coordinator."""
+
+    LOCAL = enum.auto()
+    """It is in this process."""
+    CONNECTED = enum.auto()
+    EXPECTED = enum.auto()
+    """It has not answered yet, but something shows that it is there, or the store is out of reach."""
+    UNSEEN = enum.auto()
+    """Rank 0 may have no tracker at all."""
+    GONE = enum.auto()
+    """It has closed the run, or there is no store through which to reach it."""
 
 
 class Route(Protocol):
@@ -35,24 +56,28 @@ class Route(Protocol):
         """Each gets every message. The first leads to the run."""
 
     @property
+    def rank_zero(self) -> RankZero: ...
+
+    @property
     def is_settled(self) -> bool:
         """Whether it has stopped looking for its rank or its process group."""
 
-    def update(self) -> list[tuple[int, Request]]:
-        """Take whichever steps have become possible. Returns rank 0's new requests, with their numbers."""
+    def update(self, *, is_last_chance: bool) -> list[tuple[int, Request]]:
+        """Take whichever steps have become possible. Returns rank 0's new requests, with their numbers.
+
+        With `is_last_chance`, it stops waiting for a process group.
+        """
 
     def notify(self, *, hurry: bool) -> None:
         """The outboxes may have news. With `hurry`, somebody waits for it to arrive."""
 
-    def prepare_to_leave(self, *, is_failing: bool) -> None: ...
+    def warn_if_not_reduced(self) -> None: ...
 
-    def may_deliver(self) -> bool:
-        """Whether waiting for rank 0 has a point."""
+    def close(self, timeout: float) -> None: ...
 
-    def is_done(self) -> bool:
-        """After `Finished`: whether the rank may go."""
 
-    def close(self) -> None: ...
+class Captured(Protocol):
+    def take(self, *, is_last: bool) -> Sequence[Message]: ...
 
 
 class Stage(enum.Enum):
@@ -72,21 +97,27 @@ class Worker:
     """
 
     def __init__(
-        self, intake: Intake, route: Route, console: Listener | None, deadline: Deadline, warn: Warnings
+        self,
+        intake: Intake,
+        route: Route,
+        captured: Captured,
+        time_limit: float,
+        deadline: Deadline,
+        warn: Warnings,
     ) -> None:
-        self.stage = Stage.RUNNING
         self.run_id: str | None = None
-        self._intake, self._route, self._console = intake, route, console
-        self._deadline, self._warn = deadline, warn
-        self._endings: list[Cause | None] = []
-        self._finish_began = 0.0
-        self._is_awaited = self._has_sent_stack = False
-        self._awaited_in_vain = 0  # where the outbox ended when a flush last timed out
+        self._intake, self._route, self._captured = intake, route, captured
+        self._time_limit, self._deadline, self._warn = time_limit, deadline, warn
+        self._stage = Stage.RUNNING
+        self._finish_causes: list[Cause | None] = []
+        self._finish_began = math.inf
+        self._should_hurry = self._has_sent_stack = False
+        self._timed_out_at = 0  # where the outbox ended when a flush last timed out
         self._loop = Loop("worker", self._turn, warn)
 
     @property
     def is_finishing(self) -> bool:
-        return bool(self._endings)
+        return bool(self._finish_causes)
 
     def start(self) -> None:
         self._intake.attach(self._loop)
@@ -96,14 +127,17 @@ class Worker:
         self._intake.post(lambda: self._put(message))
 
     def end_points(self) -> None:
-        self._intake.call(lambda: self._each(lambda channel: channel.flush(end_points=True)))
+        """Values that a GPU still owes were logged before, so it waits for them."""
+        buffer, asked = self._intake.buffer, time.time()
+        wait_until(lambda: self._intake.call(lambda: buffer.has_given_all_before(asked)), _GPU_WAIT)
+        self._intake.call(lambda: self._each(lambda channel: channel.release_points(for_good=True)))
 
     def start_round(self) -> None:
         """In a turn of the intake."""
         self._each(lambda channel: channel.start_round(self._intake.round))
 
     def flush(self) -> None:
-        self._intake.post(lambda: self._each(Channel.flush))
+        self._intake.post(lambda: self._each(Channel.release_points))
         self._wait_for_rank_zero()
 
     def report_signal(self, cause: Cause) -> None:
@@ -114,79 +148,77 @@ class Worker:
 
     def begin_finish(self, cause: Cause | None) -> None:
         """`cause` is None if all is well. A later one counts too, until the run has ended."""
+        is_killed = cause is not None and cause.status == "killed"
+        self._deadline.shorten_to(min(self._time_limit, _LIMIT_AFTER_A_SIGNAL if is_killed else math.inf))
         self._has_sent_stack = True
-        if cause and self._endings:
+        if cause and self.is_finishing:
             self.send(cause)
-        self._endings.append(cause)
+        self._finish_causes.append(cause)
         self._loop.wake()
 
     def wait_until_closed(self) -> None:
         try:
-            self.wait_until(lambda: self._loop.has_ended or self._deadline.left < -_OVERTIME - 2)
+            self.wait_until(lambda: self._loop.has_ended or self._deadline.left < -_OVERTIME_FOR_WORKER)
         except KeyboardInterrupt:
-            self._deadline.within(0)
+            self._deadline.shorten_to(0)
             raise
 
-    def wait_until(self, condition: Callable[[], object], timeout: float = float("inf")) -> bool:
+    def wait_until(self, condition: Callable[[], object], timeout: float = math.inf) -> bool:
         return self._loop.wait_until(condition, timeout)
 
     def _wait_for_rank_zero(self) -> None:
         """Until it has all so far. There is no wait while it has yet to answer the last one."""
-        channel = self._route.channels[0]
-        end = time.monotonic() + _FLUSH_WAIT * (channel.outbox.confirmed >= self._awaited_in_vain)
+        channel, outbox = self._route.channels[0], self._route.channels[0].outbox
+        end = time.monotonic() + (_FLUSH_WAIT if outbox.confirmed >= self._timed_out_at else 0)
 
         def wait_for(condition: Callable[[], bool]) -> bool:
             left = end - time.monotonic()
             return self.wait_until(
-                lambda: condition() or self.is_finishing or not self._route.may_deliver(), left
+                lambda: condition() or self.is_finishing or not self._is_worth_waiting(), left
             )
 
         def hurry() -> int:
-            self._is_awaited = True
+            self._should_hurry = True
             self._each(Channel.write_now)
-            return channel.outbox.end
+            return outbox.end
 
         if not self.is_finishing:
             target = self._intake.call(hurry)
             if channel.is_holding:
                 wait_for(lambda: not channel.is_holding)
                 target = self._intake.call(hurry)
-            in_time = wait_for(lambda: channel.outbox.confirmed >= target and not channel.is_holding)
-            self._awaited_in_vain = 0 if in_time else channel.outbox.end + channel.is_holding
+            in_time = wait_for(lambda: outbox.confirmed >= target and not channel.is_holding)
+            self._timed_out_at = 0 if in_time else target
 
     def _turn(self) -> float | None:
-        stage, was_asked_to_finish, requests = self.stage, self.is_finishing, []
+        stage, requests = self._stage, []
+        begins_to_finish = stage is Stage.RUNNING and self.is_finishing
+        if begins_to_finish:
+            self._stage, self._finish_began = Stage.DRAINING, time.time()
         with self._warn.on_error("connecting to rank 0"):
-            if was_asked_to_finish and stage is Stage.RUNNING:
-                self._route.prepare_to_leave(is_failing=self._endings[0] is not None)
-            requests = self._route.update()
+            requests = self._route.update(is_last_chance=begins_to_finish)
         with self._warn.on_error("capturing the console"):
-            self._send_console(is_last=was_asked_to_finish)
+            for message in self._captured.take(is_last=begins_to_finish) if stage is Stage.RUNNING else ():
+                self._put(message)
         self._intake.turn(self._record)
         for number, request in requests:
             with self._warn.on_error("answering rank 0"):
                 self._answer(number, request)
-        match stage:
-            case Stage.RUNNING:
-                if was_asked_to_finish:
-                    self.stage, self._finish_began = Stage.DRAINING, time.time()
-            case Stage.DRAINING:
-                if self._is_drained():
-                    self._leave()
-            case Stage.LEAVING:
-                if self._deadline.left <= -_OVERTIME or self._route.is_done():
-                    self._close()
-            case Stage.CLOSED:
-                self._intake.detach(FINISHED)
-                return None
-        is_awaited, self._is_awaited = self._is_awaited, False
-        self._route.notify(hurry=is_awaited or self.stage is not stage)
-        if self.stage is not stage:
+        if stage is Stage.DRAINING and self._is_drained():
+            self._leave()
+        elif stage is Stage.LEAVING and self._may_go():
+            self._close()
+        elif stage is Stage.CLOSED:
+            self._intake.detach(FINISHED)
+            return None
+        should_hurry, self._should_hurry = self._should_hurry, False
+        self._route.notify(hurry=should_hurry or self._stage is not stage)
+        if self._stage is not stage:
             return 0
         return TICK if stage is Stage.RUNNING and self._route.is_settled else _BRIEFLY
 
     def _each(self, action: Callable[[Channel], None]) -> None:
-        if self.stage in (Stage.RUNNING, Stage.DRAINING):
+        if self._stage in (Stage.RUNNING, Stage.DRAINING):
             for channel in self._route.channels:
                 action(channel)
 
@@ -197,14 +229,6 @@ class Worker:
     def _record(self, calls: Calls) -> None:
         self._each(lambda channel: channel.add_calls(calls, self._intake.round))
 
-    def _send_console(self, *, is_last: bool) -> None:
-        if console := self._console:
-            if is_last:
-                self._console = None
-                console.close()
-            for entry in console.take(everything=is_last):
-                self._put(entry)
-
     def _answer(self, number: int, request: Request) -> None:
         match request:
             case Welcome():
@@ -212,11 +236,11 @@ class Worker:
             case NextSteps():
                 self._route.channels[0].continue_from(request.steps)
             case Poll():
-                if self.stage is not Stage.LEAVING:
+                if self._stage is not Stage.LEAVING:
                     self._put(
                         Answer(number, _waits_for_others(), self._stack() if request.wants_stack else "")
                     )
-                    self._is_awaited = True
+                    self._should_hurry = True
             case _:
                 assert_never(request)
 
@@ -224,27 +248,48 @@ class Worker:
         was_sent, self._has_sent_stack = self._has_sent_stack, True
         return "" if was_sent else f"was here when the run was killed:\n{stacks.main_stack()}"
 
+    def _is_worth_waiting(self) -> bool:
+        rank_zero = self._route.rank_zero
+        if rank_zero is RankZero.UNSEEN or (rank_zero is RankZero.EXPECTED and any(self._finish_causes)):
+            return time.time() - self._finish_began < _WAIT_FOR_UNSEEN_RANK_ZERO
+        return rank_zero is not RankZero.GONE
+
     def _is_drained(self) -> bool:
-        is_failing, waited = self._endings[0] is not None, time.time() - self._finish_began
-        has_all = self._intake.buffer.has_given_all_before(self._finish_began)
-        if not (has_all or self._deadline.left <= 0 or (is_failing and waited > _GPU_WAIT)):
-            return False
-        is_waiting = self._route.channels[0].waits_for_next_steps and self._route.may_deliver()
-        return not is_waiting or self._deadline.left <= -_OVERTIME / 2
+        is_reading_history = self._route.rank_zero is RankZero.LOCAL and self._route.channels[0].is_holding
+        if is_reading_history and time.time() - self._finish_began < _LIMIT_AFTER_A_SIGNAL:
+            self._deadline.extend_to_now()  # the limit is for waiting, not for storing what is here
+        if self._deadline.left <= -_OVERTIME_FOR_JOURNAL / 2:
+            return True
+        gives_up_gpu = any(self._finish_causes) and time.time() - self._finish_began > _GPU_WAIT_AFTER_A_FAULT
+        waits_for_gpu = not (gives_up_gpu or self._intake.buffer.has_given_all_before(self._finish_began))
+        return not (
+            waits_for_gpu or (self._route.channels[0].waits_for_next_steps and self._is_worth_waiting())
+        )
 
     def _leave(self) -> None:
         with self._warn.on_error("finishing"):
             self._intake.turn(self._record, skip_stuck=True)
             if dropped := self._route.channels[0].dropped_values:
                 self._warn(f"this rank dropped {dropped} values in all")
-        self.stage = Stage.LEAVING
-        if cause := self._endings[0]:
+            if self._route.rank_zero is RankZero.LOCAL:  # now, so that the run's log has it
+                self._route.warn_if_not_reduced()
+        self._stage = Stage.LEAVING
+        if cause := self._finish_causes[0]:
             self._put(cause)
-        self._route.channels[0].finish()
+        self._route.channels[0].finish(
+            is_awaited=self._route.rank_zero in (RankZero.LOCAL, RankZero.CONNECTED)
+        )
+
+    def _may_go(self) -> bool:
+        if self._route.rank_zero is RankZero.LOCAL:
+            return self._deadline.left <= -_OVERTIME_FOR_JOURNAL
+        outbox = self._route.channels[0].outbox
+        return outbox.confirmed == outbox.end or self._deadline.left <= 0 or not self._is_worth_waiting()
 
     def _close(self) -> None:
-        self.stage = Stage.CLOSED
-        self._route.close()
+        self._stage = Stage.CLOSED
+        self._route.close(min(_GOODBYE_WAIT, max(self._deadline.left, 0.2)))
+        self._route.warn_if_not_reduced()
 
 
 def _waits_for_others() -> bool:

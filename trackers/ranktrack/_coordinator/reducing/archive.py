@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ranktrack._coordinator.cells import KEY, LAP, ROUND, STEP, VISIT, Grid
+from ranktrack._coordinator.reducing.cells import KEY, LAP, ROUND, STEP, VISIT, Grid
 from ranktrack._model.arrays import Floats, Mask, groups, is_among, widened
 
 MAX_BYTES = 32 << 20
-_MAX_EMPTY_SHELVES = 16
+_MAX_EMPTY_VISITS = 16
 
 
 @dataclass
-class _Shelf:
+class _VisitGrids:
     """The grids of one round and visit."""
 
     grids: dict[int, tuple[float, float, Grid]] = field(default_factory=dict)
@@ -31,7 +31,7 @@ class Archive:
 
     def __init__(self) -> None:
         self.nbytes = 0
-        self._shelves: dict[tuple[int, int], _Shelf] = {}
+        self._visits: dict[tuple[int, int], _VisitGrids] = {}
         self._oldest_first: OrderedDict[int, tuple[int, int]] = OrderedDict()
         self._emptied: deque[tuple[int, int]] = deque()
         self._highest_step = np.empty(0)  # of each key, so that most values need no search
@@ -39,8 +39,8 @@ class Archive:
 
     def add(self, grid: Grid) -> None:
         name, serial = (grid.round, grid.visit), next(self._serials)
-        shelf = self._shelves.get(name) or self._shelves.setdefault(name, _Shelf())
-        shelf.grids[serial] = float(grid.steps[0]), float(grid.steps[-1]), grid
+        visit = self._visits.get(name) or self._visits.setdefault(name, _VisitGrids())
+        visit.grids[serial] = float(grid.steps[0]), float(grid.steps[-1]), grid
         self._oldest_first[serial] = name
         self.nbytes += grid.nbytes
         self._highest_step = widened(self._highest_step, grid.keys.max() + 1, -np.inf)
@@ -56,51 +56,51 @@ class Archive:
             return found, is_forgotten
         firsts, numbers = groups([cells[ROUND][suspects], cells[VISIT][suspects]])
         for number, name in enumerate(cells[ROUND : VISIT + 1, suspects[firsts]].T.astype(int).tolist()):
-            if shelf := self._shelves.get(tuple(name)):
+            if visit := self._visits.get(tuple(name)):
                 some = suspects[numbers == number]
                 steps = cells[STEP][some]
-                found += self._take(shelf, np.sort(cells[KEY][some]), np.sort(steps))
-                shelf.forgotten = widened(shelf.forgotten, keys[some].max() + 1, -np.inf)
+                found += self._take(visit, np.sort(cells[KEY][some]), np.sort(steps))
+                visit.forgotten = widened(visit.forgotten, keys[some].max() + 1, -np.inf)
                 is_forgotten[some] = (
-                    shelf.forgotten[:, keys[some]] >= [steps, -steps, cells[LAP][some]]
+                    visit.forgotten[:, keys[some]] >= [steps, -steps, cells[LAP][some]]
                 ).all(0)
         return found, is_forgotten
 
     def drop_rounds_before(self, round: float) -> None:
-        for name in [name for name in self._shelves if name[0] < round]:
-            shelf = self._shelves.pop(name)
-            for serial in list(shelf.grids):
-                self._remove(shelf, serial)
+        for name in [name for name in self._visits if name[0] < round]:
+            visit = self._visits.pop(name)
+            for serial in list(visit.grids):
+                self._remove(visit, serial)
 
     def trim(self) -> None:
         while self.nbytes > MAX_BYTES:
             serial, name = next(iter(self._oldest_first.items()))
-            shelf = self._shelves[name]
-            grid = self._remove(shelf, serial)
-            shelf.forgotten = widened(shelf.forgotten, grid.keys.max() + 1, -math.inf)
+            visit = self._visits[name]
+            grid = self._remove(visit, serial)
+            visit.forgotten = widened(visit.forgotten, grid.keys.max() + 1, -math.inf)
             spanned = [[grid.steps[-1]], [-grid.steps[0]], [grid.lap]]
-            shelf.forgotten[:, grid.keys] = np.maximum(shelf.forgotten[:, grid.keys], spanned)
-            if not shelf.grids:
+            visit.forgotten[:, grid.keys] = np.maximum(visit.forgotten[:, grid.keys], spanned)
+            if not visit.grids:
                 self._emptied.append(name)
-            if len(self._emptied) > _MAX_EMPTY_SHELVES:
+            if len(self._emptied) > _MAX_EMPTY_VISITS:
                 old = self._emptied.popleft()
-                if old in self._shelves and not self._shelves[old].grids:
-                    del self._shelves[old]
+                if old in self._visits and not self._visits[old].grids:
+                    del self._visits[old]
 
-    def _take(self, shelf: _Shelf, keys: Floats, steps: Floats) -> list[Floats]:
+    def _take(self, visit: _VisitGrids, keys: Floats, steps: Floats) -> list[Floats]:
         low, high, found = float(steps[0]), float(steps[-1]), []
-        for serial in [s for s, (first, last, _) in shelf.grids.items() if first <= high and last >= low]:
-            grid = shelf.grids[serial][-1]
+        for serial in [s for s, (first, last, _) in visit.grids.items() if first <= high and last >= low]:
+            grid = visit.grids[serial][-1]
             rows = is_among(grid.steps, steps)
             if rows.any() and is_among(grid.keys.astype(float), keys).any():
-                self._remove(shelf, serial)
+                self._remove(visit, serial)
                 found.append(grid.at(rows).cells())
                 if not rows.all():
                     self.add(grid.at(~rows))
         return found
 
-    def _remove(self, shelf: _Shelf, serial: int) -> Grid:
-        grid = shelf.grids.pop(serial)[-1]
+    def _remove(self, visit: _VisitGrids, serial: int) -> Grid:
+        grid = visit.grids.pop(serial)[-1]
         del self._oldest_first[serial]
         self.nbytes -= grid.nbytes
         return grid

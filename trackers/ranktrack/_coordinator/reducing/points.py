@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ranktrack._coordinator import cells
-from ranktrack._coordinator.archive import Archive
-from ranktrack._coordinator.cells import KEY, POSITION, RANK, TOTAL, TOUCHED, UNWRITTEN, WEIGHT, Grid
-from ranktrack._coordinator.lag import Lag
-from ranktrack._coordinator.loose import LoosePoints
-from ranktrack._coordinator.tables import Table
+from ranktrack._coordinator.reducing import cells
+from ranktrack._coordinator.reducing.archive import Archive
+from ranktrack._coordinator.reducing.cells import KEY, POSITION, RANK, TOTAL, TOUCHED, UNWRITTEN, WEIGHT, Grid
+from ranktrack._coordinator.reducing.lag import Lag
+from ranktrack._coordinator.reducing.loose import LoosePoints
+from ranktrack._coordinator.reducing.tables import Table
 from ranktrack._model.aggregations import Aggregation
 from ranktrack._model.arrays import Floats, Indexes, Mask, changes, highest, precedes, sort_order, widened
 from ranktrack._model.messages import Values
@@ -43,7 +43,7 @@ class Points:
 
     @property
     def open_bytes(self) -> int:
-        return self._loose.rows.nbytes + sum(t.rows.nbytes + t.total.nbytes for t in self._tables.values())
+        return self._loose.cells.nbytes + sum(t.cells.nbytes + t.total.nbytes for t in self._tables.values())
 
     def add(self, rank: int, message: Values) -> None:
         ranks, messages = self._piles[message.key_ids if message.is_table else None]
@@ -63,7 +63,7 @@ class Points:
                 self._tables[key_ids] = Table(self.aggregation, self._numbers_of(key_ids))
             table, arrived = self._tables[key_ids], cells.of_rows(ranks, messages, now)
             table.merge(arrived, messages)
-            self._lag.add(key_ids, arrived, table.rows)
+            self._lag.add(key_ids, arrived, table.cells)
         if not (loose := [*loose, *self._break_up_tables(loose)]):
             return None
         arrived = np.concatenate(loose, axis=1) if loose[1:] else loose[0]
@@ -79,38 +79,41 @@ class Points:
         """`is_passed` gets cells, and the keys if they are a table's."""
         return self._take(lambda rows, keys: is_passed(rows, keys) | (rows[TOUCHED] <= idle_since))
 
-    def take_surplus(self) -> list[Grid]:
-        """If too many points are open, the older half of them."""
+    def take_surplus(self, allowance: int) -> list[Grid]:
+        """If over `allowance` times the usual limit is open, the older half of the points."""
 
         def older_half(rows: Floats, keys: Indexes | None) -> Mask:
             chosen = np.zeros(rows.shape[1], bool)
             chosen[np.lexsort([rows[cells.STEP], rows[TOUCHED]])[: len(chosen) // 2]] = True
             return chosen
 
-        return self._take(older_half) if self.open_bytes > MAX_OPEN_BYTES else []
+        return self._take(older_half) if self.open_bytes > allowance * MAX_OPEN_BYTES else []
 
-    def take_unwritten(self, since: float) -> list[Grid]:
-        """The open points that have had a value since then which the journal lacks."""
+    def take_unwritten(self, before: float) -> list[Grid]:
+        """The open points with a value that arrived `before` and that the journal lacks."""
         found: list[Grid] = []
         for holder, _ in self._holders():
-            if (due := holder.rows[UNWRITTEN] <= since).any():
-                holder.rows[UNWRITTEN][due] = np.inf
+            if (due := holder.cells[UNWRITTEN] <= before).any():
+                holder.mark_written(due)
                 found += holder.grids(due)
         return found
 
+    def drop_rounds_before(self, round: float) -> None:
+        self.archive.drop_rounds_before(round)
+
     def _holders(self) -> Iterator[tuple[Table | LoosePoints, Indexes | None]]:
-        if self._loose.rows.size:
+        if self._loose.cells.size:
             yield self._loose, None
-        self._tables = {key_ids: table for key_ids, table in self._tables.items() if table.rows.size}
+        self._tables = {key_ids: table for key_ids, table in self._tables.items() if table.cells.size}
         yield from ((table, table.keys) for table in self._tables.values())
 
     def _take(self, choose: Callable[[Floats, Indexes | None], Mask]) -> list[Grid]:
         found: list[Grid] = []
         for holder, keys in self._holders():
-            if (chosen := choose(holder.rows, keys)).any():
+            if (chosen := choose(holder.cells, keys)).any():
                 found += holder.grids(chosen)
                 if keys is not None:
-                    self._advance_frontier(keys, holder.rows[POSITION, np.flatnonzero(chosen)[-1:]])
+                    self._advance_frontier(keys, holder.cells[POSITION, np.flatnonzero(chosen)[-1:]])
                 holder.remove(chosen)
         for grid in found:
             self.archive.add(grid)
@@ -133,7 +136,7 @@ class Points:
         for place, table in enumerate(tables):
             is_loose = np.ones(len(table.total), bool)
             if place < _MAX_TABLES and claims[table.keys].max() == 1:
-                is_loose = ~precedes(highest(self._frontier.take(table.keys, axis=1)), table.rows[POSITION])
+                is_loose = ~precedes(highest(self._frontier.take(table.keys, axis=1)), table.cells[POSITION])
             if is_loose.any():
                 yield table.take_cells(is_loose)
 

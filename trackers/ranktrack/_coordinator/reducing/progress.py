@@ -7,7 +7,7 @@ from collections import Counter
 
 import numpy as np
 
-from ranktrack._coordinator.cells import KEY, POSITION, ROUND
+from ranktrack._coordinator.reducing.cells import KEY, LAP, POSITION, ROUND, STEP
 from ranktrack._model.arrays import Floats, Indexes, Mask, changes, groups, lowest, precedes, widened
 from ranktrack._model.messages import POSITION_SIZE
 
@@ -16,11 +16,11 @@ NEW_KEY_GRACE = 5.0
 
 
 class Progress:
-    """Counts the ranks at each position of each key, so its size does not grow with the world."""
+    """Counts the ranks at each position of each key, and does not keep which rank is where."""
 
     def __init__(self) -> None:
         self._counts = np.empty((POSITION_SIZE + 2, 0))  # rows: the key, the position, how many ranks
-        self._slowest = np.empty((POSITION_SIZE, 0))  # each key's lowest position
+        self._slowest = np.empty((POSITION_SIZE, 0))  # each key's lowest position, and its lowest lap
         self._ranks_with = np.empty(0)
         self._first_seen = np.empty(0)
         self._key_count = 0
@@ -57,6 +57,7 @@ class Progress:
         left, is_first = counts[0].astype(np.intp), changes(counts[:1])
         self._slowest[:, keys], self._ranks_with[keys] = np.inf, 0
         self._slowest[:, left[is_first]] = counts[1:-1, is_first]
+        np.minimum.at(self._slowest[-1], left, counts[-2])
         np.add.at(self._ranks_with, left, counts[-1])
 
     def enter_round(self, rank: int, round: float) -> None:
@@ -77,10 +78,11 @@ class Progress:
         is_table, keys = keys is not None, cells[KEY].astype(np.intp) if keys is None else keys
         has_all = self._ranks_with[keys] >= (world_size or math.inf) - self._ranks_in[math.inf]
         is_known = has_all | (self._first_seen[keys] <= now - NEW_KEY_GRACE)
-        slowest = self._slowest.take(keys, axis=1)
+        slowest, lap = self._slowest[:-1].take(keys, axis=1), self._slowest[-1][keys]
         if is_table:
-            slowest, is_known = lowest(slowest), is_known.all()
-        unflushed = np.zeros(1)
-        is_passed = is_known & precedes([*cells[POSITION], unflushed], slowest)
-        passed: Mask = is_passed | (cells[ROUND] < self.oldest_round(world_size))
+            slowest, lap, is_known = lowest(slowest), lap.min(), is_known.all()
+        is_beyond = precedes([*cells[POSITION], np.zeros(1)], slowest)
+        # A detour's points have a higher visit than the steps after it, which alone show that it is over.
+        is_beyond |= (cells[ROUND] == slowest[0]) & (cells[LAP] <= lap) & (cells[STEP] < slowest[2])
+        passed: Mask = (is_known & is_beyond) | (cells[ROUND] < self.oldest_round(world_size))
         return passed

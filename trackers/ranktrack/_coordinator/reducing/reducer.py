@@ -9,16 +9,22 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from typing_extensions import assert_never
 
-from ranktrack._coordinator.cells import KEY, RANK, Grid
-from ranktrack._coordinator.gaps import Gaps
-from ranktrack._coordinator.key_numbers import KeyNumbers
-from ranktrack._coordinator.lag import Lag
-from ranktrack._coordinator.points import PATIENCE, Points
-from ranktrack._coordinator.progress import Progress
+from ranktrack._coordinator.reducing.cells import KEY, RANK, Grid
+from ranktrack._coordinator.reducing.gaps import Gaps
+from ranktrack._coordinator.reducing.lag import Lag
+from ranktrack._coordinator.reducing.metric_ids import MetricIds
+from ranktrack._coordinator.reducing.points import PATIENCE, Points
+from ranktrack._coordinator.reducing.progress import Progress
 from ranktrack._model.aggregations import AGGREGATIONS, MetricNames
 from ranktrack._model.arrays import Floats, Indexes, Mask
 from ranktrack._model.blocks import Block
 from ranktrack._model.messages import POSITION_SIZE, Dropped, Metrics, Moves, NewKeys, NewRound, Values
+
+_ALLOWANCE_WHEN_BEHIND = 4
+_TOO_FAR_APART = (
+    "too many points wait for ranks that are behind. The oldest are stored as they are, and reach "
+    "the backends only if those ranks still add to them"
+)
 
 
 class Reducer:
@@ -31,7 +37,7 @@ class Reducer:
         self.lag = Lag()
         self.dropped = 0
         """Points whose late values could not be added."""
-        self._keys, self._progress, self._gaps = KeyNumbers(names), Progress(), Gaps()
+        self._keys, self._progress, self._gaps = MetricIds(names), Progress(), Gaps()
         self.points = {
             name: Points(kind, self._keys.numbers_of, self.lag) for name, kind in AGGREGATIONS.items()
         }
@@ -85,12 +91,15 @@ class Reducer:
                 self._count_dropped(too_late)
             if points.open_bytes:
                 blocks += self._blocks(points, points.take_whole(is_passed, idle_since), whole=True)
-                blocks += self._blocks(points, points.take_surplus(), whole=not is_behind)
+                surplus = points.take_surplus(_ALLOWANCE_WHEN_BEHIND if is_behind else 1)
+                blocks += self._blocks(points, surplus, whole=not is_behind)
+                if surplus and is_behind:
+                    self._warn(_TOO_FAR_APART, "surplus")
                 blocks += self._blocks(points, points.take_unwritten(now - hold), whole=False)
         if (oldest := self._progress.oldest_round(world_size)) != self._oldest_round:
             self._oldest_round = oldest
             for points in self.points.values():
-                points.archive.drop_rounds_before(oldest)
+                points.drop_rounds_before(oldest)
         return sorted(blocks, key=lambda block: (block.round, block.lap, block.steps[0], block.visit))
 
     def _blocks(self, points: Points, grids: list[Grid], *, whole: bool) -> Iterator[Block]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ranktrack._coordinator.cells import RANK, STEP, TIME
+from ranktrack._coordinator.reducing.cells import RANK, STEP, TIME
 from ranktrack._model.arrays import Floats, Indexes, widened
 
 _IN_TRANSIT = 3.0  # a value may be this old without its rank being behind
@@ -46,7 +46,7 @@ class Lag:
         for key_set in self._key_sets.values():
             key_set.latest[:, rank : rank + 1] = np.nan
 
-    def metrics(self, now: float) -> dict[str, float]:
+    def slowest_rank_metrics(self, now: float) -> dict[str, float]:
         """How much later than the first rank the slowest one logged its last step, or is overdue."""
         shared = max(
             reversed(self._key_sets.values()), key=lambda key_set: len(key_set.ranks()), default=None

@@ -1,4 +1,4 @@
-"""Remembers where a rank had to drop values, so that those points are never passed off as whole."""
+"""Remembers where a rank had to drop values, so that those points are not passed off as whole."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ from collections import deque
 
 import numpy as np
 
-from ranktrack._coordinator.cells import Grid
+from ranktrack._coordinator.reducing.cells import Grid
 from ranktrack._model.arrays import Floats, Indexes, Mask, highest, lowest, precedes
 
 _MAX_GAPS = 256
 
 
 class Gaps:
+    """The latest `_MAX_GAPS`. A rank has few, since each lasts until its outbox is half empty."""
+
     def __init__(self) -> None:
         self._gaps: deque[tuple[Indexes, Floats, Floats]] = deque(maxlen=_MAX_GAPS)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from ranktrack._model.messages import Request
 from ranktrack._runtime import wait_until
 from ranktrack._transport import wire
 from ranktrack._transport.connection import Source, StoreLoop
@@ -16,21 +15,18 @@ from ranktrack._transport.sender import Sender
 _LEEWAY = 0.05  # around a tick, in which news starts the turn instead of just missing it
 
 
-class Uplink:
+class SenderLoop:
     """Drives a `Sender` on the transport's thread. The worker calls the public methods."""
 
     def __init__(
         self, loop: StoreLoop, source: Source, sender: Sender, outbox: Outbox, on_request: Callable[[], None]
     ) -> None:
-        self.sender = sender
+        self._sender = sender
         self._loop, self._outbox, self._on_request = loop, outbox, on_request
         self._started = self._next_turn = time.monotonic()
         self._hurry_until = self._announced = 0
         self._is_leaving = False
         loop.run(source, self._turn)
-
-    def take_requests(self) -> list[tuple[int, Request]]:
-        return [self.sender.requests.popleft() for _ in range(len(self.sender.requests))]
 
     def notify(self, *, hurry: bool) -> None:
         """There may be news in the outbox. With `hurry`, somebody waits for it to be confirmed."""
@@ -38,7 +34,7 @@ class Uplink:
         if hurry:
             self._hurry_until = end
         # Waking a thread costs more than a tick's values do, so routine news waits for its turn.
-        is_due = time.monotonic() > self._next_turn - _LEEWAY or self.sender.has_backlog
+        is_due = time.monotonic() > self._next_turn - _LEEWAY or self._sender.has_backlog
         if hurry or (is_due and end != self._announced):
             self._announced = end
             self._loop.wake()
@@ -49,7 +45,7 @@ class Uplink:
         wait_until(lambda: not self._loop.is_running or self._loop.error, timeout)
 
     def _turn(self, store: Store) -> float | None:
-        sender, now = self.sender, time.monotonic()
+        sender, now = self._sender, time.monotonic()
         if self._is_leaving or (sender.has_joined and sender.board_is_closed):
             if sender.has_joined:
                 sender.say_goodbye(store)
@@ -60,7 +56,7 @@ class Uplink:
         tick = wire.tick(sender.world_size)
         self._next_turn = now + tick
         is_joining = not sender.has_joined and now - self._started < wire.JOINING_TIME
-        is_awaited = self._outbox.confirmed < self._hurry_until or (
-            sender.has_joined and sender.board_is_closed
-        )
+        if sender.has_joined and sender.board_is_closed:
+            return 0
+        is_awaited = self._outbox.confirmed < self._hurry_until
         return wire.hurried(tick) if is_joining or is_awaited or sender.has_backlog else tick + _LEEWAY

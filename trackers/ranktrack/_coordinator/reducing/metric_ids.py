@@ -14,7 +14,9 @@ from ranktrack._model.messages import key_id
 _REMEMBERED = 16
 
 
-class KeyNumbers:
+class MetricIds:
+    """Turns the key ids in messages into small numbers, and those into names."""
+
     def __init__(self, metric_names: MetricNames) -> None:
         self.names: list[str] = []
         """By number."""

@@ -6,24 +6,34 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ranktrack._coordinator.archive import Archive
-from ranktrack._coordinator.cells import FIELDS, NAME, STEP, TOUCHED, Grid, grids, merge_times, partials
+from ranktrack._coordinator.reducing.archive import Archive
+from ranktrack._coordinator.reducing.cells import (
+    FIELDS,
+    NAME,
+    STEP,
+    TOUCHED,
+    UNWRITTEN,
+    Grid,
+    grids,
+    merge_times,
+    partials,
+)
 from ranktrack._model.aggregations import Aggregation
 from ranktrack._model.arrays import Floats, Mask, groups, is_among
 
 
 class LoosePoints:
-    """Each of `rows` is one point's cell."""
+    """`cells` has one for each point."""
 
     def __init__(self, aggregation: Aggregation, archive: Archive) -> None:
-        self.rows: Floats = np.empty((len(FIELDS), 0))
+        self.cells: Floats = np.empty((len(FIELDS), 0))
         self._aggregation, self._archive = aggregation, archive
 
     def merge(self, arrived: Floats) -> Floats:
         """Add cells to their points. Returns those that came too late: their points are forgotten."""
         reopened, is_forgotten = self._archive.take_back(arrived)
-        is_near = is_among(self.rows[STEP], np.sort(arrived[STEP]))
-        cells = np.concatenate([self.rows.compress(is_near, axis=1), *reopened, arrived], axis=1)
+        is_near = is_among(self.cells[STEP], np.sort(arrived[STEP]))
+        cells = np.concatenate([self.cells.compress(is_near, axis=1), *reopened, arrived], axis=1)
         firsts, numbers = groups(cells[NAME])
         merged = cells.take(firsts, axis=1)  # a point keeps its first lap, which is part of its name on disk
         is_later = np.ones(len(numbers), bool)
@@ -39,11 +49,14 @@ class LoosePoints:
             for grid in grids(merged[:, is_unchanged]):
                 self._archive.add(grid)
             too_late, merged = merged[:, is_too_late], merged.compress(~(is_too_late | is_unchanged), axis=1)
-        self.rows = np.concatenate([self.rows.compress(~is_near, axis=1), merged], axis=1)
+        self.cells = np.concatenate([self.cells.compress(~is_near, axis=1), merged], axis=1)
         return too_late
 
     def grids(self, chosen: Mask) -> Iterator[Grid]:
-        return grids(self.rows.compress(chosen, axis=1))
+        return grids(self.cells.compress(chosen, axis=1))
+
+    def mark_written(self, chosen: Mask) -> None:
+        self.cells[UNWRITTEN][chosen] = np.inf
 
     def remove(self, chosen: Mask) -> None:
-        self.rows = self.rows.compress(~chosen, axis=1)
+        self.cells = self.cells.compress(~chosen, axis=1)

@@ -14,7 +14,7 @@ from ranktrack._transport.receiver import Receiver
 _GOODBYE_TIME = 1.5
 
 
-class Downlink:
+class ReceiverLoop:
     """Drives a `Receiver` on the transport's thread. The coordinator calls the public methods."""
 
     def __init__(

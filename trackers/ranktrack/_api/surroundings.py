@@ -1,0 +1,60 @@
+"""What a tracker records without being told to: the console, the hardware, and where the run came from."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+from ranktrack._api.routes.router import Router
+from ranktrack._api.session import Session
+from ranktrack._api.settings import Settings
+from ranktrack._capture import provenance
+from ranktrack._capture.console import Listener
+from ranktrack._capture.hardware import Sampler
+from ranktrack._model.entries import ProvenanceEntry
+from ranktrack._model.messages import Message, SystemSample
+from ranktrack._runtime import start_thread, wait_until
+
+_GIT_TIME = 2.0
+
+
+class Surroundings:
+    """Collects messages from the threads that capture. The worker's thread takes them."""
+
+    def __init__(self, settings: Settings, session: Session, router: Router) -> None:
+        self._router, self._warn, self._cwd = router, session.warn, Path.cwd()
+        self._messages: deque[Message] = deque()
+        self._is_git_running: Callable[[], bool] = lambda: False
+        self._sampler: Sampler | None = None
+        self._console: Listener | None = None
+        if settings.system_metrics:
+            self._sampler = Sampler(lambda values: self._messages.append(SystemSample(values)), session.warn)
+        with session.warn.on_error("capturing the console"):
+            self._console = None if settings.console == "off" else Listener(settings.console)
+        router.put_if_rank_zero(ProvenanceEntry(provenance.of_process(session.masker), time.time()))
+        router.if_rank_zero(self._start_git)
+
+    def take(self, *, is_last: bool) -> list[Message]:
+        """With `is_last`, all capturing ends first."""
+        if self._sampler and self._router.leads_node and not is_last:
+            self._sampler.start()
+        if is_last:
+            self._stop()
+        lines = self._console.take(everything=is_last) if self._console else ()
+        return [*lines, *(self._messages.popleft() for _ in range(len(self._messages)))]
+
+    def _stop(self) -> None:
+        if self._sampler:
+            self._sampler.stop()
+        wait_until(lambda: not self._is_git_running(), _GIT_TIME)
+        if self._console:
+            self._console.close()
+
+    def _start_git(self) -> None:
+        def read_checkout() -> None:
+            if values := provenance.of_checkout(self._cwd):
+                self._messages.append(ProvenanceEntry(values, time.time()))
+
+        self._is_git_running = start_thread("git", read_checkout, self._warn).is_alive
