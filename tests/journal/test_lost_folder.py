@@ -4,10 +4,12 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from ranktrack import list_runs, make_tracker, read_run
+from ranktrack._journal import stalls
 from tests.support.jobs import require, require_program, until
 
 JOB = """
@@ -194,3 +196,15 @@ def test_a_disk_that_is_still_frozen_at_the_end_gives_a_whole_copy_elsewhere(job
     disk.thaw()
     job.wait()
     assert read_run(disk.path / "r").metrics["a"][:25] == POINTS[:25]
+
+
+def test_a_stopped_process_does_not_take_its_disk_for_frozen(monkeypatch):
+    clock, now = stalls.StallClock(), 100.0
+    monkeypatch.setattr(stalls, "time", SimpleNamespace(monotonic=lambda: now))
+    clock.restart()
+    now += 3600
+    assert clock.seconds() == 1
+    now += 0.5
+    assert clock.seconds() == 1.5
+    clock.stop()
+    assert clock.seconds() == 0

@@ -160,9 +160,9 @@ class Storage:
     def discard(self) -> None:
         """Removes a tentative run, in place of `close`."""
         self._has_ended = True
-        self._writer.close(_CLOSE_WAIT, discard=True)
+        is_gone = self._writer.close(_CLOSE_WAIT, discard=True)
         self._staging.close()
-        if self._made_root and not self._writer.stalled_for:
+        if is_gone and self._made_root:
             with contextlib.suppress(OSError):  # other runs are in it
                 self._plan.root.rmdir()
 

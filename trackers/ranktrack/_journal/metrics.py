@@ -16,7 +16,7 @@ from ranktrack._journal.points import (
     WHOLE,
     WIDTH,
     Ints,
-    KeyNumbers,
+    Numbering,
     PointArrays,
     row_numbers,
 )
@@ -47,7 +47,7 @@ class Metrics:
 
     def __init__(self, saved: SavedMetrics, read: Read, write: Callable[[bytes], int | None]) -> None:
         """`read` and `write` reach the index. `write` returns the offset, or None if it takes nothing."""
-        self.keys = KeyNumbers(saved.keys)
+        self.keys = Numbering(saved.keys)
         """Each key's number, in the order of their first points."""
         self._read, self._write, self._scratch = read, write, Scratch()
         self._segments = [(segment, read) for segment in saved.segments]

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ranktrack._journal.points import KeyNumbers
+from ranktrack._journal.points import Numbering
 from ranktrack._model.blocks import Block
 from ranktrack._model.entries import PackEntry, Tables, WholeEntry
 
@@ -45,7 +45,7 @@ class Packer:
         self._renumber(0)
 
     def _renumber(self, offset: int) -> None:
-        self._numbers = KeyNumbers()
+        self._numbers = Numbering()
         self._since, self._name_cost = offset, 0
         self._named_once = self._named_twice = 0
         self._provisional: deque[tuple[Pack, int]] = deque(maxlen=_RECENT)

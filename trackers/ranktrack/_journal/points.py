@@ -20,7 +20,7 @@ PLACE = slice(ATTEMPT, US)
 WIDTH = WHOLE + 1
 
 
-class KeyNumbers(dict[str, int]):
+class Numbering(dict[str, int]):
     """Numbers keys in the order in which they are first looked up."""
 
     def __init__(self, keys: Sequence[str] = ()) -> None:
@@ -57,7 +57,7 @@ class PointArrays(NamedTuple):
         return cls(np.empty(0, np.int64), np.empty(0), np.empty(0, np.int64), np.empty((0, WIDTH), np.int64))
 
     @classmethod
-    def of(cls, entries: Sequence[Tables], attempt: int, numbers: KeyNumbers) -> PointArrays:
+    def of(cls, entries: Sequence[Tables], attempt: int, numbers: Numbering) -> PointArrays:
         """In the order of the journal."""
         chain = itertools.chain.from_iterable
         shapes = np.fromiter(chain(chain(entry.shapes for entry in entries)), np.int64).reshape(-1, 5)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
@@ -9,6 +10,33 @@ from typing import TypeVar
 from ranktrack._runtime import Warnings, start_thread
 
 T = TypeVar("T")
+
+
+class StallClock:
+    """Times one thread's current call to the file system, for other threads that look often.
+
+    A long gap between two looks counts as one second. The whole process was then stopped, or some
+    thread held the GIL, and the file system is not to blame.
+    """
+
+    def __init__(self) -> None:
+        self._began: float | None = None
+        self._look = 0.0, 0.0
+        """When the last one was, and the seconds that it found."""
+
+    def restart(self) -> None:
+        self._began = time.monotonic()
+
+    def stop(self) -> None:
+        self._began = None
+
+    def seconds(self) -> float:
+        began, (looked, seconds), now = self._began, self._look, time.monotonic()
+        if began is None:
+            return 0.0
+        seconds = (seconds if looked > began else 0.0) + min(now - max(looked, began), 1.0)
+        self._look = now, seconds
+        return seconds
 
 
 def call_unless_stuck(work: Callable[[], T], is_stuck: Callable[[], bool], warn: Warnings) -> Future[T]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import shutil
 import tempfile
 import threading
@@ -17,20 +16,16 @@ from msgspec.structs import replace
 
 from ranktrack._journal import files, lines, packing, summary
 from ranktrack._journal.folder import RunFolder
-from ranktrack._journal.replay import Replay
+from ranktrack._journal.stalls import StallClock
+from ranktrack._journal.upkeep import Upkeep
 from ranktrack._model.blocks import Block
 from ranktrack._model.entries import ArtifactEntry, EndEntry, FileEntry, Line, Summary
-from ranktrack._model.records import TrackerError
 from ranktrack._runtime import Loop, Warnings, is_shortage, wait_until
 
 MAX_WAITING_BYTES = 64 << 20
 FROZEN_AFTER = 5.0
 _CHECK_EVERY = 0.5
-_FSYNC_EVERY = 1.0
 _LINES_PER_WRITE = 256
-_INDEX_BYTES_PER_KEY = 2048
-_INDEX_EVERY = 1 << 20, 8 << 20
-"""The least and the most journal bytes between updates of the index. Each has a cost for every key."""
 
 
 class Place(NamedTuple):
@@ -64,30 +59,27 @@ class JournalWriter:
         """Whether the disk thread is done with the end entry."""
         self._queue: deque[bytes | _File] = deque()
         self._size = folder.size  # where the queue's first item goes
+        self._dequeuing = threading.RLock()  # keeps those two in step for `rescue`
         self._offset = folder.size  # where the next item goes: packed points refer to earlier lines
         self._packer, self._was_cut = packing.Packer(), False
-        self._dequeuing = threading.RLock()  # keeps those two in step for `rescue`
         self._added = self._handled = self._dropped = 0
-        self._indexed, self._index_every = folder.size, _INDEX_EVERY[0]
         self._saved: Summary | None = None
         self._end: EndEntry | None = None
         self._copies, self._delivered = files.Copies(), 0.0
-        self._busy_since, self._checked, self._synced = math.inf, time.monotonic(), 0
+        self._stall, self._checked = StallClock(), time.monotonic()
         self._is_refused = self._is_closing = self._is_discarding = self._is_abandoned = False
-        self._disk, self._fsync = Loop("disk", self._turn, warn), Loop("fsync", self._fsync_turn, warn)
-        self._indexer = Loop("index", self._index_turn, warn)
+        self._disk, self._upkeep = Loop("disk", self._turn, warn), Upkeep(lambda: self._folder, warn)
 
     def start(self) -> None:
         """Writes what has been added on this thread, and leaves the rest to the disk thread."""
         self._disk.assist()
         self._disk.start()
-        self._fsync.start()
-        self._indexer.start()
+        self._upkeep.start()
 
     @property
     def stalled_for(self) -> float:
         """Seconds for which the file system has not answered."""
-        return max(0.0, time.monotonic() - self._busy_since)
+        return self._stall.seconds()
 
     @property
     def is_frozen(self) -> bool:
@@ -122,7 +114,7 @@ class JournalWriter:
     def add_staged(self, entry: FileEntry, *, keep: bool) -> None:
         """For an entry whose path is absolute. Unless `keep`, the file is moved."""
         source = Path(entry.path)
-        self.add_file(entry, lambda to: files.link(source, to, self._progress), None if keep else source)
+        self.add_file(entry, lambda to: files.link(source, to, self._stall.restart), None if keep else source)
 
     def take_over(self, artifacts: Iterable[tuple[ArtifactEntry, int]]) -> None:
         """Earlier attempts' artifacts, to be deleted when superseded. Call it before any `add_file`."""
@@ -133,8 +125,8 @@ class JournalWriter:
         self._added += 1
 
     def end(self, entry: EndEntry, run: Summary) -> None:
-        self._end = entry
-        self.save_summary(run)
+        self._summary, self._end = run, entry
+        self._added += 1
 
     def commit(self, delivered: float) -> None:
         """`delivered` is how far all of the run's backends have confirmed the journal."""
@@ -177,11 +169,8 @@ class JournalWriter:
     def _inherit(self, old: JournalWriter, waiting: Iterable[bytes | _File]) -> None:
         for item in waiting:
             self._put(item)
-        self._end, self._dropped, self.place = (
-            old._end,
-            old._dropped,
-            Place(self.place.path, old.place.moves + 1),
-        )
+        self._end, self._dropped = old._end, old._dropped
+        self.place = Place(self.place.path, old.place.moves + 1)
 
     def _has_room(self) -> bool:
         if self._offset - self._size <= MAX_WAITING_BYTES:
@@ -199,7 +188,7 @@ class JournalWriter:
 
     def _turn(self) -> float | None:
         added, end, run, is_last = self._added, self._end, self._summary, self._is_closing
-        self._progress()
+        self._stall.restart()
         try:
             if not (self._is_discarding or self._is_abandoned):
                 with self._warn.on_error("writing the run folder"):
@@ -209,11 +198,9 @@ class JournalWriter:
                     self._close_folder()
                 return None
         finally:
-            self._busy_since, self._handled = math.inf, added
+            self._stall.stop()
+            self._handled = added
         return _CHECK_EVERY
-
-    def _progress(self) -> None:
-        self._busy_since = time.monotonic()
 
     def _work(self, end: EndEntry | None, run: Summary, *, check: bool) -> None:
         is_due = time.monotonic() - self._checked >= _CHECK_EVERY
@@ -255,7 +242,7 @@ class JournalWriter:
     def _write_queue(self) -> None:
         stop = self._offset  # what is added meanwhile waits for the next turn
         while self._queue and self._size < stop and not self._is_abandoned:
-            self._progress()
+            self._stall.restart()
             if isinstance(first := self._queue[0], _File):
                 self._write_file(first)
                 continue
@@ -306,7 +293,7 @@ class JournalWriter:
                 self._folder.publish_last_summary()
                 self._saved = run
         self.has_ended = True
-        self._wake_helpers()
+        self._upkeep.finish()
 
     def _check_folder(self) -> None:
         folder, was_at = self._folder, self._folder.path
@@ -327,45 +314,20 @@ class JournalWriter:
         old = self._folder
         gone = f"the run folder {old.path}, or a part of it, was deleted or replaced while the run was live"
         try:
-            self._folder = old.rebuilt(self._progress)
+            self._folder = old.rebuilt(self._stall.restart)
         except OSError as error:
             self._warn(f"{gone}, and cannot be made again ({error.strerror}): the run is not on disk")
             raise
         old.close()
-        self._saved, self._synced = None, 0
+        self._saved = None
         if self.has_ended:
             self._folder.drop_reserve()
         self._warn(f"{gone}. Its journal is restored whole, and the run goes on in {self._folder.path}")
 
     def _close_folder(self) -> None:
-        self._wake_helpers()
-        wait_until(lambda: not (self._fsync.has_thread or self._indexer.has_thread), 1)
+        self._upkeep.finish(cancel=self._is_discarding or self._is_abandoned)
+        self._upkeep.wait(1)
         if self._is_discarding:
             self._folder.remove()
         else:
             self._folder.close()
-
-    def _wake_helpers(self) -> None:
-        self._fsync.wake()
-        self._indexer.wake()
-
-    # The two helper threads. The run is sound without them.
-
-    def _index_turn(self) -> float | None:
-        is_last, size = self.has_ended or self._is_closing or self._is_abandoned, self._folder.size
-        if (self.has_ended or size - self._indexed >= self._index_every) and not self._is_abandoned:
-            self._indexed, replay = size, Replay(self._folder.path)
-            with contextlib.suppress(OSError, TrackerError):  # a reader will do it
-                replay.update_index()
-            least, most = _INDEX_EVERY
-            self._index_every = min(max(least, _INDEX_BYTES_PER_KEY * len(replay.metrics.keys)), most)
-        return None if is_last else _CHECK_EVERY
-
-    def _fsync_turn(self) -> float | None:
-        """Makes what is written survive the node. A large checkpoint can hold fsync up for seconds."""
-        is_last, size = self.has_ended or self._is_closing or self._is_abandoned, self._folder.size
-        if size != self._synced and not self._is_discarding:
-            with contextlib.suppress(OSError):
-                self._folder.fsync()
-                self._synced = size
-        return None if is_last else _FSYNC_EVERY

@@ -1,0 +1,60 @@
+"""Slow work on a live run's folder, which must not hold up its journal. The run is sound without it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+
+from ranktrack._journal.folder import RunFolder
+from ranktrack._journal.replay import Replay
+from ranktrack._model.records import TrackerError
+from ranktrack._runtime import Loop, Warnings, wait_until
+
+_PAUSE = 1.0
+_INDEX_BYTES_PER_KEY = 2048
+_INDEX_EVERY = 1 << 20, 8 << 20
+"""The least and the most journal bytes between updates of the index. Each has a cost for every key."""
+
+
+class Upkeep:
+    """Owns two threads: one calls fsync, and one updates the index. The journal's writer calls it."""
+
+    def __init__(self, folder: Callable[[], RunFolder], warn: Warnings) -> None:
+        """`folder` gives the present one, since it may be rebuilt."""
+        self._folder = folder
+        self._loops = Loop("fsync", self._fsync, warn), Loop("index", self._index, warn)
+        self._synced: tuple[RunFolder, int] | None = None
+        self._indexed, self._index_every = folder().size, _INDEX_EVERY[0]
+        self._is_finishing = self._is_cancelled = False
+
+    def start(self) -> None:
+        for loop in self._loops:
+            loop.start()
+
+    def finish(self, *, cancel: bool = False) -> None:
+        """Each thread ends after one more turn, or with `cancel` before it."""
+        self._is_cancelled, self._is_finishing = cancel, True
+        for loop in self._loops:
+            loop.wake()
+
+    def wait(self, timeout: float) -> None:
+        wait_until(lambda: not any(loop.has_thread for loop in self._loops), timeout)
+
+    def _fsync(self) -> float | None:
+        """Makes what is written survive the node. A large checkpoint can hold fsync up for seconds."""
+        is_last, folder = self._is_finishing, self._folder()
+        if (written := (folder, folder.size)) != self._synced and not self._is_cancelled:
+            with contextlib.suppress(OSError):
+                folder.fsync()
+                self._synced = written
+        return None if is_last else _PAUSE
+
+    def _index(self) -> float | None:
+        is_last, folder = self._is_finishing, self._folder()
+        if (is_last or folder.size - self._indexed >= self._index_every) and not self._is_cancelled:
+            self._indexed, replay = folder.size, Replay(folder.path)
+            with contextlib.suppress(OSError, TrackerError):  # a reader will do it
+                replay.update_index()
+            least, most = _INDEX_EVERY
+            self._index_every = min(max(least, _INDEX_BYTES_PER_KEY * len(replay.metrics.keys)), most)
+        return None if is_last else _PAUSE
