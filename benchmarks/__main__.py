@@ -12,17 +12,8 @@ from pathlib import Path
 from tests.support.isolation import isolate
 
 NAMES = (
-    "uneven",
-    "calls",
-    "shapes",
-    "trainer",
-    "startup",
-    "scale",
-    "long_run",
-    "reading",
-    "sync",
-    "artifact",
-    "cuda",
+    *("uneven", "calls", "shapes", "trainer", "startup", "scale"),
+    *("long_run", "reading", "sync", "artifact", "cuda"),
 )
 
 
