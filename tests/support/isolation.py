@@ -18,6 +18,8 @@ SETTINGS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMP_NUM_THREADS": "1",
+    "TRACKIO_LOGBOOK_AUTONOTE": "0",
+    "TRACKIO_RECORD_PROVENANCE": "0",
     "WANDB_BASE_URL": NOWHERE,
     "WANDB_ERROR_REPORTING": "false",
     "WANDB_X_DISABLE_META": "true",
@@ -28,7 +30,7 @@ SETTINGS = {
 
 def isolate(environ):
     for name in list(environ):
-        ours = name.startswith(("RANKTRACK_", "COMET_", "WANDB_", "MLFLOW_", "SLURM_"))
+        ours = name.startswith(("RANKTRACK_", "COMET_", "WANDB_", "MLFLOW_", "SLURM_", "TRACKIO_"))
         if ours or name.lower() in ("http_proxy", "https_proxy", "all_proxy"):
             del environ[name]
     environ.update(SETTINGS)

@@ -56,7 +56,7 @@ class World:
 
     def _channel(self, rank):
         """With all that the rank has logged."""
-        if calls := self._buffers[rank].take():
+        while calls := self._buffers[rank].take():
             self._channels[rank].add_calls(calls, self._round)
         return self._channels[rank]
 

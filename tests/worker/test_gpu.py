@@ -1,119 +1,265 @@
-"""The deferred path for GPU tensors: on the CPU everywhere, and for real where there is a GPU."""
+"""The path of GPU tensors, with CPU tensors and a stream that runs when the test says so.
 
-import time
+Only the four functions that ask CUDA something are replaced. `test_cuda.py` runs the real ones.
+"""
+
+import gc
+import os
+import threading
 import weakref
+from collections import Counter, deque
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ranktrack import TrackerError, make_tracker
-from ranktrack._capture import hardware
+from ranktrack._worker import buffer as buffers
+from ranktrack._worker import device, intake
 from ranktrack._worker.buffer import Buffer
-from ranktrack._worker.device import Snapshot
 from tests.support.runs import the_run
 
 
-def needs_gpus(count):
-    return pytest.mark.skipif(torch.cuda.device_count() < count, reason=f"needs {count} CUDA device(s)")
+class Stream:
+    def __init__(self):
+        self.queued, self.error = deque(), None
+
+    def run(self, copies=None):
+        for _ in range(len(self.queued) if copies is None else copies):
+            pinned, source = self.queued.popleft()
+            pinned.copy_(source)
+
+    def query(self):
+        if self.error:
+            raise self.error
 
 
-def test_a_snapshot_is_exact_and_keeps_neither_the_tensor_nor_its_graph():
-    loss = torch.ones(1, requires_grad=True) * 3
-    count, alive = torch.tensor(16777217), weakref.ref(loss)
-    snapshot = Snapshot([0.5, loss, count, torch.tensor(True), torch.tensor(1.5, dtype=torch.bfloat16)])
-    count += 1
-    del loss
-    assert alive() is None
-    assert snapshot.is_ready()
-    assert snapshot.values() == [0.5, 3, 16777217, 1, 1.5]
+class Gpu:
+    def __init__(self, patch):
+        self.stream, self.is_capturing, self.is_instant = Stream(), False, False
+        self.threads, self.pinned = set(), []
+        patch(device, "is_on_device", lambda tensor: True)
+        patch(device, "_current_stream", self._current_stream)
+        patch(device, "_pinned", self._pin)
+        patch(device, "_send", self._send)
+        patch(device, "_rings", {})
+
+    def _current_stream(self, _):
+        self.threads.add(threading.current_thread())
+        if self.is_capturing:
+            raise device.Capturing
+        return self.stream
+
+    def _pin(self, shape, dtype, _):
+        self.threads.add(threading.current_thread())
+        self.pinned.append(weakref.ref(pinned := torch.zeros(shape, dtype=dtype)))
+        return pinned
+
+    def _send(self, pinned, source):
+        self.threads.add(threading.current_thread())
+        self.stream.queued.append((pinned, source))
+        if self.is_instant:
+            self.stream.run()
 
 
-class Pending(Snapshot):
-    """CPU tensors whose copy ends when the test says so."""
-
-    ready = False
-
-    def is_ready(self):
-        return self.ready
+@pytest.fixture
+def gpu(monkeypatch):
+    return Gpu(monkeypatch.setattr)
 
 
-def deferred(weight=1.0):
-    warnings = []
-    buffer = Buffer(lambda text, _: warnings.append(text), lambda: None)
-    pending = Pending([1, 0.0, torch.tensor(weight), torch.tensor(2.0)])
-    buffer.log({"a": 1}, 0)
-    buffer._rows.append((buffer.keys.layout(["a"], "mean"), pending))
-    buffer.log({"a": 3}, 2)
-    return buffer, pending, warnings
+@pytest.fixture
+def warnings():
+    return []
 
 
-def taken(calls):
+@pytest.fixture
+def buffer(warnings):
+    return Buffer(lambda text, _: warnings.append(text), lambda: None)
+
+
+def taken(buffer, **options):
+    calls = buffer.take(**options)
     return calls.value[calls.weight[calls.call] > 0].tolist() if calls else []
 
 
-def test_rows_keep_their_order_behind_one_that_is_not_ready():
-    buffer, pending, _ = deferred()
-    assert (taken(buffer.take()), taken(buffer.take())) == ([1], [])
-    pending.ready = True
-    assert taken(buffer.take()) == [2, 3]
+def test_values_are_exact_and_as_they_were_at_the_call(gpu):
+    count = torch.tensor(2**53 - 1)
+    values = {
+        "count": count,
+        "double": torch.tensor([[0.1]], dtype=torch.float64),
+        "small": {"half": torch.tensor(1.5, dtype=torch.bfloat16), "flag": torch.tensor(True), "none": None},
+        "lr": 0.25,
+    }
+    with make_tracker() as tracker:
+        for step in range(3):  # the first call takes the careful path
+            tracker.log_metrics(values, step, weight=torch.tensor(2))
+            count -= 1
+        gpu.stream.run()
+    assert the_run().metrics == {
+        "count": [(step, 2**53 - 1 - step) for step in range(3)],
+        **{
+            key: [(step, value) for step in range(3)]
+            for key, value in {"double": 0.1, "small/half": 1.5, "small/flag": 1, "lr": 0.25}.items()
+        },
+    }
+    assert gpu.threads == {threading.current_thread()}
 
 
-def test_a_stuck_device_costs_only_its_own_values():
-    buffer, _, warnings = deferred()
-    assert taken(buffer.take(skip_stuck=True)) == [1, 3]
+def test_neither_the_tensor_nor_its_graph_is_kept(gpu, buffer):
+    loss = torch.ones(1, requires_grad=True) * 3
+    alive = weakref.ref(loss)
+    buffer.log({"loss": loss})
+    del loss
+    assert alive() is None
+    gpu.stream.run()
+    assert taken(buffer) == [3]
+
+
+def test_rows_keep_their_order_and_wait_for_the_sequence_number(gpu, buffer):
+    for step, value in enumerate([1, torch.tensor(2.0), 3]):
+        buffer.log({"a": value}, step)
+    assert taken(buffer) == [1]
+    gpu.stream.run(1)
+    assert taken(buffer) == []
+    gpu.stream.run(1)
+    assert (taken(buffer), buffer.size) == ([2, 3], 0)
+
+
+def test_each_stream_is_waited_for(gpu, buffer):
+    buffer.log({"a": torch.tensor(1.0)})
+    first, gpu.stream = gpu.stream, Stream()
+    buffer.log({"a": torch.tensor(2.0)})
+    gpu.stream.run()
+    assert taken(buffer) == []
+    first.run()
+    assert taken(buffer) == [1, 2]
+
+
+def test_a_reused_slot_never_gives_its_old_values(gpu, buffer, monkeypatch):
+    monkeypatch.setattr(device, "_BLOCK_SLOTS", 1)
+    for step in range(40):
+        values = [step, -step, 0.5, 7][: 3 + step % 2]
+        buffer.log({str(place): torch.tensor(float(value)) for place, value in enumerate(values)})
+        assert taken(buffer) == []
+        gpu.stream.run()
+        assert taken(buffer) == values
+    assert len(gpu.pinned) == 2
+
+
+def test_a_full_ring_grows_and_loses_nothing(gpu, buffer):
+    for step in range(600):
+        buffer.log({"a": torch.tensor(step)})
+    gpu.stream.run()
+    assert taken(buffer) == list(range(600))
+
+
+@pytest.mark.parametrize("width", [1, 10, 200])
+def test_a_call_is_one_stack_and_two_copies_and_allocates_nothing(gpu, buffer, width):
+    operations = Counter()
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            operations[str(operation)] += not operation.is_view
+            return operation(*args, **kwargs or {})
+
+    gpu.is_instant = True
+    values = {f"key{index}": torch.ones((), requires_grad=True) for index in range(width)}
+    buffer.log(values)
+    with Counting():
+        buffer.log(values)
+    assert +operations == {"aten.stack.out": 1, "aten.copy_.default": 2}
+    assert taken(buffer) == [1] * 2 * width
+
+
+def test_slots_made_in_inference_mode_serve_outside_it(gpu, buffer, monkeypatch):
+    monkeypatch.setattr(device, "_BLOCK_SLOTS", 1)
+    gpu.is_instant = True
+    with torch.inference_mode():
+        buffer.log(values := dict(zip("abc", torch.arange(3.0), strict=True)))
+    assert taken(buffer) == [0, 1, 2]
+    buffer.log(values)
+    assert taken(buffer) == [0, 1, 2]
+
+
+def test_a_tensor_that_is_no_real_number_is_refused(gpu, buffer):
+    buffer.log({"a": 1})
+    for value, cause in [(torch.ones(2), "'a' is a tensor of shape"), (torch.tensor(1j), "pass one real")]:
+        with pytest.raises(TrackerError, match=cause):
+            buffer.log({"a": value})
+
+
+def test_a_call_during_graph_capture_is_skipped_with_a_warning(gpu, buffer, warnings):
+    gpu.is_capturing = True
+    buffer.log({"a": torch.tensor(1.0)})
+    buffer.log({"a": 2})
+    assert (taken(buffer), gpu.pinned, len(gpu.stream.queued)) == ([2], [], 0)
+    assert "log them after each replay" in warnings[0]
+
+
+def test_a_stuck_device_costs_only_its_own_values(gpu, buffer, warnings):
+    for value in [1, torch.tensor(2.0), 3]:
+        buffer.log({"a": value})
+    assert taken(buffer, skip_stuck=True) == [1, 3]
     assert "never finished, first of 'a'" in warnings[0]
 
 
-def test_a_bad_deferred_weight_is_reported_later():
-    buffer, pending, warnings = deferred(weight=-1.0)
-    pending.ready = True
-    assert taken(buffer.take()) == [1, 3]
+def test_all_reduce_does_not_wait_for_a_device_that_has_failed(gpu, capsys):
+    gpu.stream.error = RuntimeError("CUDA error")
+    with make_tracker(mode="disabled") as tracker:
+        tracker.log_metrics({"a": torch.tensor(1.0)})
+        tracker.log_metrics({"b": 2})
+        assert tracker.all_reduce(timeout=30) == {"b": 2}
+    assert "never finished, first of 'a'" in capsys.readouterr().err
+
+
+def test_behind_a_stuck_device_the_buffer_is_bounded_and_recovers(gpu, monkeypatch, capsys):
+    monkeypatch.setattr(buffers, "FULL", 4000)
+    monkeypatch.setattr(buffers, "MAX_BYTES", 20_000)
+    monkeypatch.setattr(intake, "BEHIND", 10_000)
+    monkeypatch.setattr(intake, "PATIENCE", 0.01)
+    with make_tracker(mode="disabled") as tracker:
+        for step in range(100):
+            tracker.log_metrics({"a": torch.tensor(1)}, step, reduce="sum")
+        kept = len(gpu.stream.queued) // 2
+        gpu.stream.run()
+        assert tracker.all_reduce() == {"a": kept}
+        assert tracker._session.intake.buffer.dropped == {0: (100 - kept, 0, kept, 99)}
+    assert kept < 20
+    assert capsys.readouterr().err.count("newer ones are dropped, first of 'a'") == 1
+
+
+def test_a_bad_weight_is_reported_later(gpu, buffer, warnings):
+    for weight in [1, torch.tensor(-1.0), torch.tensor(1.0)]:
+        buffer.log({"a": 5}, weight=weight)
+    gpu.stream.run()
+    assert taken(buffer) == [5, 5]
     assert warnings == ["skipped a value of 'a' with the weight -1.0"]
+
+
+def test_a_forked_child_frees_nothing(ranks):
+    def work(rank):
+        gpu = Gpu(setattr)
+        with make_tracker(mode="disabled") as tracker:
+            tracker.log_metrics({"a": torch.tensor(1.0)})
+            if not (child := os.fork()):
+                gpu.stream.queued.clear()
+                gc.collect()
+                os._exit(sum(pinned() is not None for pinned in gpu.pinned))
+            gpu.stream.run()
+            return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), tracker.all_reduce()
+
+    assert ranks(work, 1, None) == [(2, {"a": 1})]
 
 
 def test_all_reduce_works_again_after_one_ranks_device_was_too_slow(ranks):
     def work(rank):
+        gpu = Gpu(setattr)
+        gpu.is_instant = rank == 0
         with make_tracker() as tracker:
-            pending = Pending([0, time.time(), 1, torch.tensor(rank + 1.0)])
-            pending.ready = rank == 0
-            buffer = tracker._session.intake.buffer
-            buffer._rows.append((buffer.keys.layout(["a"], "mean"), pending))
+            tracker.log_metrics({"a": torch.tensor(rank + 1.0)}, 0)
             with pytest.raises(TrackerError, match="for the GPU" if rank else "waiting for rank 1"):
                 tracker.all_reduce(timeout=0.2)
-            pending.ready = True
+            gpu.stream.run()
             return tracker.all_reduce()
 
     assert ranks(work) == [{"a": 1.5}] * 2
-
-
-@needs_gpus(1)
-def test_cuda_tensors_are_logged_without_a_sync(ranks):
-    def work(rank):
-        value, weight = torch.zeros((), device="cuda"), torch.ones((), device="cuda", dtype=torch.int64)
-        with make_tracker() as tracker:
-            torch.cuda.set_sync_debug_mode("error")
-            for step in range(100):
-                tracker.log_metrics({"a": value, "half": value.half(), "lr": 0.5}, step, weight=weight)
-                value += 1
-            torch.cuda.set_sync_debug_mode("default")
-            return tracker.all_reduce()
-
-    assert ranks(work, 1, None) == [{"a": 49.5, "half": 49.5, "lr": 0.5}]
-    assert the_run().metrics["a"] == [(step, step) for step in range(100)]
-
-
-@needs_gpus(2)
-@pytest.mark.parametrize("mode", ["online", "disabled"])
-def test_nccl_alone_reduces_and_no_rank_touches_anothers_gpu(ranks, mode):
-    def work(rank):
-        torch.cuda.set_device(rank)
-        with make_tracker(mode=mode) as tracker:
-            tracker.log_metrics({"a": torch.full((), rank + 1.0, device="cuda")}, 0)
-            return tracker.all_reduce(), torch._C._cuda_hasPrimaryContext(1 - rank)
-
-    assert ranks(work, 2, "nccl") == [({"a": 1.5}, False)] * 2
-
-
-@needs_gpus(1)
-def test_nvml_reports_each_gpu():
-    assert 0 <= hardware._gpus(hardware._open_nvml())["gpu/0/memory_percent"] <= 100

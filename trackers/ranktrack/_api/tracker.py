@@ -25,6 +25,7 @@ from ranktrack._model.records import TrackerError
 from ranktrack._model.secrets import Masker
 from ranktrack._model.text import checked_key, checked_path, cut, encodable
 from ranktrack._worker.checks import checked_step
+from ranktrack._worker.compiling import never_traced, skip_frames
 
 MAX_TEXT_LENGTH = 10_000_000
 _INERT = "this tracker is a forked or unpickled copy, and logs nothing: call make_tracker in this process"
@@ -39,6 +40,7 @@ class RankTracker:
         self._session, self._recording = session, recording
         self._run_id, self._run_dir = run_id, run_dir
         self._is_inert = False
+        skip_frames()
         if session.place.group or session.place.world_size == 1:
             self._log_directly()
 
@@ -83,6 +85,7 @@ class RankTracker:
             _, self._run_dir = self._recording.known_run()
         return self._run_dir
 
+    @never_traced
     def log_metrics(
         self, values: Mapping[str, Any], step: int | None = None, *, weight: Any = 1, reduce: Reduce = "mean"
     ) -> None:

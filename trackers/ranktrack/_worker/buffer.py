@@ -2,99 +2,190 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import math
 import struct
-import sys
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from time import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from ranktrack._model.aggregations import AGGREGATIONS, Reduce
-from ranktrack._model.messages import TIME, WEIGHT
 from ranktrack._model.records import TrackerError
 from ranktrack._model.text import checked_key
 from ranktrack._worker import checks
-from ranktrack._worker.calls import Calls, unpack
-from ranktrack._worker.device import Snapshot
+from ranktrack._worker.calls import (
+    ROW_OVERHEAD,
+    STEP,
+    TIME,
+    WEIGHT,
+    Calls,
+    key_numbers,
+    pack_floats,
+    packer,
+    unpack,
+)
+from ranktrack._worker.checks import NUMBERS
+from ranktrack._worker.compiling import never_traced
+from ranktrack._worker.device import Capturing, Snapshot
 from ranktrack._worker.keys import Keys, Layout
+from ranktrack._worker.shapes import take_apart
 
 AUTO = math.nan
 """Stands for a step that was not given."""
-FULL = 4096
-"""`on_full` is called while this many rows wait."""
+FULL = 1 << 20
+"""`on_full` is called when this many bytes wait, and again for each further quarter of it."""
+PIECE = 2 << 20
+"""`take` hands over about this many bytes at most, or one call."""
+MAX_BYTES = 128 << 20
+"""While this many bytes wait, further calls are dropped."""
 
+_WIDE = 100  # from this many values on, `pack_floats` is faster than a loop
 _MIN_STEP, _MAX_STEP = -checks.MAX_STEP, checks.MAX_STEP
 _INF = math.inf
-_PLAIN = frozenset((float, int, bool))
+_ONE = 1
+_pack_head = packer(0)
+# What a quick path raises for a call that is not for it. A signal handler's own error must get through.
+_NOT_QUICK = (
+    ArithmeticError,
+    AttributeError,
+    KeyError,
+    RuntimeError,
+    TrackerError,
+    TypeError,
+    ValueError,
+    struct.error,
+)
+
+
+class Dropped(NamedTuple):
+    """The values of one key that found the buffer at `MAX_BYTES`."""
+
+    values: int = 0
+    without_step: int = 0
+    lowest_step: float = math.inf
+    highest_step: float = -math.inf
 
 
 class Buffer:
-    """The calls that have not been processed yet. Any thread may `log`; one at a time may `take`."""
+    """Owns the calls that have not been processed yet. Any thread may `log`; one at a time may `take`.
+
+    A call takes the first of three paths that fits: `log` itself for a flat mapping of numbers, `_log_mixed`
+    for other forms, and `_log_carefully` for new keys and for mistakes.
+    """
 
     def __init__(self, warn: Callable[[str, str], None], on_full: Callable[[], None]) -> None:
         self.keys = Keys(warn)
         self.device: Any = None
         """The GPU that the last logged tensor was on."""
-        self._rows: deque[tuple[Layout, bytes | Snapshot]] = deque()
-        self._layouts = self.keys.layouts
-        self._limit = FULL
+        self.size = 0
+        """The bytes that wait."""
+        self.taken = 0
+        """How many rows `take` has handed over."""
+        self.dropped: dict[int, Dropped] = {}
+        """By key number."""
+        # Each row's codes and then its numbers. `+=`, slicing and `del` are atomic, and need no loop.
+        self._rows: list[Any] = []
+        self._layouts, self._shapes = self.keys.layouts, self.keys.shapes
+        self._full = self._next_full = FULL
         self._warn, self._on_full = warn, on_full
 
-    def set_limit(self, rows: int) -> None:
-        self._limit = rows
+    @property
+    def waiting(self) -> int:
+        """How many rows have not been taken."""
+        return len(self._rows) // 2
+
+    def set_limit(self, size: int) -> None:
+        self._full = self._next_full = size
 
     def clear(self) -> None:
         self._rows.clear()
+        self.size = 0
 
     def has_given_all_before(self, moment: float) -> bool:
         return (self.oldest_time() or moment) >= moment
 
     def oldest_time(self) -> float | None:
         """When the first row that has not been taken was logged."""
-        return self._time_of(0)
+        return _head(first[0])[TIME] if (first := self._rows[1:2]) else None
 
     def newest_time(self) -> float | None:
-        return self._time_of(-1)
+        return _head(last[0])[TIME] if (last := self._rows[-1:]) else None
 
-    def _time_of(self, index: int) -> float | None:
-        try:
-            _, row = self._rows[index]
-        except IndexError:
-            return None
-        return float(struct.unpack_from("<2d", row)[TIME]) if isinstance(row, bytes) else row.plain[TIME]
+    def check_device(self) -> None:
+        """If the oldest row has waited a second for its GPU, find out whether that has failed."""
+        for row in self._rows[1:2]:
+            if isinstance(row, Snapshot) and row.numbers[TIME] < time() - 1:
+                row.check()
 
+    @never_traced
     def log(
-        self, values: Mapping[str, Any], step: Any = None, *, weight: Any = 1, reduce: Reduce = "mean"
+        self, values: Mapping[str, Any], step: Any = None, *, weight: Any = _ONE, reduce: Reduce = "mean"
     ) -> None:
-        rows = self._rows
         try:
-            layout = self._layouts[reduce][tuple(values)]
-            row: Any = values.values()
-            for value in row:  # packing a GPU tensor would wait for it
-                if type(value) is not float and type(value) is not int:
-                    row = _cpu_numbers(row)
-                    break
-            if type(weight) is not int and type(weight) is not float:
-                (weight,) = _cpu_numbers((weight,))
-            if step is None:
-                step_or_auto = AUTO
-            elif type(step) is int and _MIN_STEP < step < _MAX_STEP:
-                step_or_auto = step
+            if type(step) is int and _MIN_STEP < step < _MAX_STEP:
+                at: float = step
             else:
-                raise ValueError
-            packed = layout.pack(step_or_auto, time(), weight, *row) if 0 <= weight < _INF else None
-        except Exception:
-            packed = None  # not handled here, so that an error for the user has no confusing context
-        if packed is None:
-            self._log_carefully(values, step, weight, reduce)
+                at = AUTO if step is None else checks.checked_step(step, "")
+            packed = None
+            if weight is _ONE or (type(weight) in NUMBERS and 0 <= weight < _INF):
+                row = values.values()
+                if len(row) < _WIDE or (floats := pack_floats(list(row))) is None:
+                    for value in row:  # packing a GPU tensor would wait for it
+                        if type(value) is not float and type(value) not in NUMBERS:
+                            break
+                    else:
+                        keys = tuple(values)
+                        codes, pack, size = self._layouts[reduce].get(keys) or self.keys.layout(keys, reduce)
+                        packed = pack(at, time(), weight, *row)
+                else:
+                    keys = tuple(values)
+                    codes, _, size = self._layouts[reduce].get(keys) or self.keys.layout(keys, reduce)
+                    packed = _pack_head(at, time(), weight) + floats
+                    if len(packed) != 2 * len(codes):  # another thread has changed the mapping
+                        raise ValueError
+        except _NOT_QUICK:
+            pass  # not handled here, so that an error for the user has no confusing context
         else:
-            rows.append((layout, packed))
-        if len(rows) >= self._limit:
-            self._on_full()
+            if packed is None:
+                self._log_mixed(values, step, weight, reduce, at)
+            elif (total := self.size + size) < self._next_full:
+                self.size = total
+                self._rows += codes, packed
+            else:
+                self._append(codes, packed, size)
+            return
+        self._log_carefully(values, step, weight, reduce)
+
+    def _log_mixed(self, values: Any, step: object, weight: Any, reduce: Reduce, at: float) -> None:
+        """Nested mappings, None and tensors. `at` is the checked step."""
+        parts: list[Any] = []
+        numbers: list[Any] = []
+        packed: bytes | Snapshot | None = None
+        try:
+            on_gpu = take_apart(values, parts, numbers, 0)
+            shape = tuple(parts)
+            given, absent = self._shapes[reduce].get(shape) or self.keys.layouts_of_shape(shape, reduce)
+            if weight is not _ONE:
+                weight = checks.checked_weight(weight, "")
+                on_gpu |= type(weight) is not float
+            now = time()
+            if given and not on_gpu:
+                packed = given[1](at, now, weight, *numbers)
+            elif given:
+                packed = self._snapshot(given[0], [at, now, weight, *numbers])
+        except _NOT_QUICK:
+            pass
+        else:
+            if given and packed:
+                self._append(given[0], packed, given[2])
+            if absent:
+                self._append_absent(absent, at, now)
+            return
+        self._log_carefully(values, step, weight, reduce)
 
     def _log_carefully(self, values: object, step: object, weight: Any, reduce: Reduce) -> None:
-        """New keys, nested mappings, None, GPU tensors, and all that is wrong."""
+        """Takes any call: it numbers new keys, and names what is wrong."""
         flat = {checked_key(key, "metric key"): value for key, value in checks.flatten(values).items()}
         named = repr(next(iter(flat), "no metric")) + (" and others" if len(flat) > 1 else "")
         if not isinstance(reduce, str) or reduce not in AGGREGATIONS:
@@ -102,61 +193,117 @@ class Buffer:
         weight = checks.checked_weight(weight, named)
         at = AUTO if step is None else checks.checked_step(step, named)
         given = {k: checks.number(v, f"the metric {k!r}") for k, v in flat.items() if v is not None}
-        # None becomes a weight of 0: the step is counted, and nobody waits for this rank's value.
-        absent = {key: 0.0 for key in flat if key not in given}
-        for part, part_weight in ((given, weight), (absent, 0.0)):
-            if layout := self.keys.layout(part, reduce):
-                row = [at, time(), part_weight, *(part[key] for key in layout.keys)]
-                if _PLAIN.issuperset(map(type, row)):
-                    self._rows.append((layout, layout.pack(*row)))
-                else:
-                    snapshot = Snapshot(row)
-                    self.device = snapshot.devices[0]
-                    self._rows.append((layout, snapshot))
+        if keys := tuple(key for key in given if self.keys.add(key, reduce)):
+            codes, pack, size = self.keys.layout(keys, reduce)
+            numbers = [at, time(), weight, *map(given.get, keys)]
+            on_gpu = not NUMBERS.issuperset(map(type, numbers))
+            if packed := self._snapshot(codes, numbers) if on_gpu else pack(*numbers):
+                self._append(codes, packed, size)
+        if keys := tuple(key for key in flat if key not in given and self.keys.add(key, reduce)):
+            self._append_absent(self.keys.layout(keys, reduce), at, time())
+
+    def _snapshot(self, codes: bytes, numbers: list[Any]) -> Snapshot | None:
+        if 4 * len(numbers) != len(codes):  # another thread has changed the mapping
+            raise ValueError
+        if self.size >= MAX_BYTES:  # here, since a snapshot that is dropped would hold its slots for ever
+            self._drop(codes, numbers[STEP])
+            return None
+        try:
+            snapshot = Snapshot(numbers)
+        except Capturing:
+            self._warn(
+                f"skipped {self._first_key(codes)!r} and the rest of its call, since a CUDA graph is being "
+                "captured and its tensors have no values yet: log them after each replay",
+                "capture",
+            )
+            return None
+        self.device = snapshot.device
+        return snapshot
+
+    def _append_absent(self, layout: Layout, at: float, now: float) -> None:
+        """None becomes a weight of 0: the step is counted, and nobody waits for this rank's value."""
+        codes, _, size = layout
+        self._append(codes, _pack_head(at, now, 0.0).ljust(2 * len(codes), b"\0"), size)
+
+    def _append(self, codes: bytes, packed: bytes | Snapshot, size: int) -> None:
+        if isinstance(packed, Snapshot):
+            size += packed.size
+        elif self.size >= MAX_BYTES:
+            self._drop(codes, _head(packed)[STEP])
+            return
+        self.size += size
+        self._rows += codes, packed
+        if self.size >= self._next_full:
+            self._next_full = min(self.size + FULL // 4, MAX_BYTES)
+            self._on_full()
+
+    def _drop(self, codes: bytes, step: float) -> None:
+        for key in key_numbers(codes):
+            values, without_step, lowest, highest = self.dropped.get(key) or Dropped()
+            without_step += math.isnan(step)  # `min` and `max` pass over a NaN that comes second
+            self.dropped[key] = Dropped(values + 1, without_step, min(lowest, step), max(highest, step))
+        self._warn(
+            f"over {MAX_BYTES >> 20} MiB of logged values wait, behind a GPU or a thread that is stuck; "
+            f"newer ones are dropped, first of {self._first_key(codes)!r}",
+            "buffer",
+        )
+        self._on_full()
 
     def take(self, *, skip_stuck: bool = False) -> Calls | None:
-        """The calls so far, up to the first that a GPU has not reached, unless those are to be skipped."""
-        rows, layouts, packed = self._rows, [], []
-        for _ in range(len(rows)):
-            layout, row = rows.popleft()
-            if not isinstance(row, bytes):
-                resolved = self._resolve(layout, row, skip_stuck)
-                if resolved is None:
-                    rows.appendleft((layout, row))
-                    break
-                row = resolved
-            if row:
-                layouts.append(layout.codes)
-                packed.append(row)
-        return unpack(b"".join(layouts), b"".join(packed)) if packed else None
+        """The oldest calls, up to `PIECE` bytes and up to the first that a GPU has not reached.
 
-    def _resolve(self, layout: Layout, snapshot: Snapshot, skip_stuck: bool) -> bytes | None:
-        """None if it must wait, and empty if it is lost."""
+        With `skip_stuck`, such a call is handed over with a weight of 0.
+        """
+        rows = self._rows
+        piece = rows[: 2 * (PIECE // ROW_OVERHEAD)]
+        codes, packed = piece[::2], piece[1::2]
+        if self.size > PIECE:
+            sizes = itertools.accumulate(3 * len(its_codes) + ROW_OVERHEAD for its_codes in codes)
+            del packed[max(1, bisect.bisect(list(sizes), PIECE)) :]
         try:
-            if snapshot.is_ready():
-                row = snapshot.values()
-                if not checks.is_valid_weight(row[WEIGHT]):
-                    key = layout.keys[0]
-                    self._warn(f"skipped a value of {key!r} with the weight {row[WEIGHT]}", f"weight {key}")
-                    row[WEIGHT] = 0
-                return layout.pack(*row)
-            if not skip_stuck:
-                return None
-        except RuntimeError:
-            pass  # after a CUDA error the training thread gets the news itself
-        self._warn(f"dropped values that the GPU never finished, first of {layout.keys[0]!r}", "gpu")
-        return b""
+            numbers, size = b"".join(packed), 0
+        except TypeError:  # there are snapshots among them
+            size = self._read_snapshots(codes, packed, skip_stuck)
+            numbers = b"".join(packed)
+        if not (count := len(packed)):
+            return None
+        joined_codes = b"".join(codes[:count])
+        del rows[: 2 * count]
+        self.taken += count
+        size += len(joined_codes) + len(numbers) + count * ROW_OVERHEAD
+        # The sum takes no lock, so it starts anew whenever it can.
+        self.size = self.size - size if rows else 0
+        self._next_full = self._full
+        return unpack(joined_codes, numbers)
+
+    def _read_snapshots(self, codes: list[bytes], packed: list[Any], skip_stuck: bool) -> int:
+        """Pack them in place, and cut `packed` at the first that must wait. Returns the bytes they held."""
+        size = 0
+        for place, row in enumerate(packed):
+            if not isinstance(row, Snapshot):
+                continue
+            numbers = row.numbers
+            if row.read():
+                if not checks.is_valid_weight(numbers[WEIGHT]):
+                    key = self._first_key(codes[place])
+                    self._warn(
+                        f"skipped a value of {key!r} with the weight {numbers[WEIGHT]}", f"weight {key}"
+                    )
+                    numbers[WEIGHT] = 0
+            elif skip_stuck or row.has_failed:
+                key = self._first_key(codes[place])
+                self._warn(f"dropped values that the GPU never finished, first of {key!r}", "gpu")
+                numbers[WEIGHT] = 0
+            else:
+                del packed[place:]
+                break
+            packed[place] = struct.pack(f"{len(numbers)}d", *numbers)
+            size += row.size
+        return size
+
+    def _first_key(self, codes: bytes) -> str:
+        return self.keys.by_number[key_numbers(codes)[0]][0]
 
 
-def _cpu_numbers(row: Iterable[Any]) -> list[Any]:
-    """The quick way for floats and plain CPU tensors. Raises for what needs the careful one."""
-    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
-    return [
-        v.item() if type(v) is tensor and v.is_cpu else v if type(v) in _PLAIN else _numpy(v) for v in row
-    ]
-
-
-def _numpy(value: Any) -> float:
-    if type(value).__module__ != "numpy" or value.dtype.kind not in "biuf":
-        raise TypeError
-    return float(value.item())
+def _head(row: bytes | Snapshot) -> list[float]:
+    return row.numbers if isinstance(row, Snapshot) else list(struct.unpack_from("3d", row))

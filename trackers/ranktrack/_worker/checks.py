@@ -9,10 +9,15 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from ranktrack._model.records import TrackerError
+from ranktrack._worker import device
 
 MAX_DEPTH = 32
 MAX_STEP = 2**53  # steps travel as float64
+NUMBERS = frozenset((float, int, bool, *(np.dtype(code).type for code in "?bBhHiIlLqQefd")))
+"""The types that can be packed as they are."""
 
 
 def flatten(values: object, prefix: str = "", depth: int = 0) -> dict[Any, Any]:
@@ -23,10 +28,11 @@ def flatten(values: object, prefix: str = "", depth: int = 0) -> dict[Any, Any]:
     flat: dict[Any, Any] = {}
     for key, value in values.items():
         name = f"{prefix}{key}" if isinstance(key, str | int) else key
-        found = flatten(value, f"{name}/", depth + 1) if isinstance(value, Mapping) else {name: value}
-        for leaf in found.keys() & flat.keys():
-            raise TrackerError(f"the metric {leaf!r} is given twice in one call: rename one of them")
-        flat.update(found)
+        is_nested = type(value) not in NUMBERS and isinstance(value, Mapping)
+        for leaf, found in flatten(value, f"{name}/", depth + 1).items() if is_nested else [(name, value)]:
+            if leaf in flat:
+                raise TrackerError(f"the metric {leaf!r} is given twice in one call: rename one of them")
+            flat[leaf] = found
     return flat
 
 
@@ -34,6 +40,8 @@ def number(value: Any, what: str) -> Any:
     """A float; or, so as not to wait for the GPU, the CUDA tensor itself."""
     torch = sys.modules.get("torch")
     try:
+        if type(value) in NUMBERS:
+            return float(value)
         if torch and isinstance(value, torch.Tensor):
             if value.numel() != 1:
                 raise TrackerError(
@@ -41,7 +49,7 @@ def number(value: Any, what: str) -> Any:
                 )
             if type(value).__name__ == "DTensor":
                 value = _local_part(value, what)
-            if value.is_cuda and not value.is_complex():
+            if device.is_on_device(value) and not value.is_complex():
                 return value
         if not isinstance(value, numbers.Real) and hasattr(value, "item"):
             value = value.item()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import queue
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,6 +14,11 @@ from ranktrack._worker.calls import Calls
 from ranktrack._worker.totals import Totals
 
 T = TypeVar("T")
+
+BEHIND = 8 << 20
+"""While more bytes than this wait in the buffer, whoever logs waits for the worker."""
+PATIENCE = 1.0
+"""The longest such wait in seconds, and how much of it in all goes without a warning."""
 
 
 class Intake:
@@ -31,6 +37,8 @@ class Intake:
         self._last_logged = 0.0
         self._tasks: deque[Callable[[], object]] = deque()
         self._complaint: str | None = None
+        self._waited = 0.0
+        self._stuck_at: int | None = None  # `buffer.taken` when a wait for the worker last ran out
         self._warn = warn
         self._loop = Loop("intake", self._turn_alone, warn)
 
@@ -79,6 +87,7 @@ class Intake:
             except Exception as error:  # or the caller would wait for ever
                 answer.put(error)
 
+        self.buffer.check_device()
         self.post(reply)
         while True:
             self._loop.assist()
@@ -91,9 +100,11 @@ class Intake:
             return result
 
     def turn(self, record: Callable[[Calls], None] | None = None, *, skip_stuck: bool = False) -> None:
-        waiting = len(self._tasks)
+        """Take in what has been logged so far, piece by piece, and then do the tasks."""
+        buffer, waiting = self.buffer, len(self._tasks)
+        end = buffer.taken + buffer.waiting
         with self._warn.on_error("taking in metrics"):
-            if calls := self.buffer.take(skip_stuck=skip_stuck):
+            while buffer.taken < end and (calls := buffer.take(skip_stuck=skip_stuck)):
                 self._first_logged = self._first_logged or float(calls.time[0])
                 self._last_logged = float(calls.time[-1])
                 self.totals.add(calls)
@@ -115,3 +126,22 @@ class Intake:
         else:
             self._loop.wake()
             self._loop.assist()
+            if self.buffer.size > BEHIND and self._stuck_at != self.buffer.taken:
+                self._wait_for_worker()
+
+    def _wait_for_worker(self) -> None:
+        """Slow the caller down rather than drop its values.
+
+        It takes no lock and has a time limit, since the worker may depend on a GPU, or on the very thread
+        that a signal handler has interrupted. After a wait in vain there is none until the worker moves.
+        """
+        buffer, began = self.buffer, time.monotonic()
+        if not self._loop.wait_until(lambda: buffer.size <= BEHIND, PATIENCE):
+            self._stuck_at = buffer.taken
+        self._waited += time.monotonic() - began
+        if self._waited >= PATIENCE:
+            self._warn(
+                "metrics are logged faster than they can be processed, so log_metrics waits at times: "
+                "log fewer values, or less often",
+                "behind",
+            )

@@ -3,56 +3,90 @@
 from __future__ import annotations
 
 import itertools
-import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 
 from ranktrack._model.aggregations import AGGREGATIONS, Reduce
-from ranktrack._worker.calls import HEAD, row_codes
+from ranktrack._worker.calls import REDUCTIONS, ROW_OVERHEAD, ROW_START, key_code, pack_head_codes, packer
+from ranktrack._worker.shapes import Shape, names
 
 MAX_KEYS = 100_000
-_MAX_KEYS_IN_LAYOUTS = 500_000
-_LAYOUT_COST = 30  # in keys
+MAX_LAYOUT_BYTES = 16 << 20
+"""When the remembered layouts take more, all are forgotten."""
+_ENTRY_BYTES, _KEY_BYTES = 300, 64  # what Python needs beside the codes, and beside a key's characters
 
-
-class Layout:
-    """One combination of keys and reduction, checked once."""
-
-    def __init__(self, keys: tuple[str, ...], codes: bytes) -> None:
-        self.keys, self.codes = keys, codes
-        self.pack = struct.Struct(f"<{HEAD + len(keys)}d").pack
+Layout = tuple[bytes, Callable[..., bytes], int]
+"""One combination of keys and reduction: a row's codes, the function that packs it, and its size."""
+Layouts = tuple[Layout | None, Layout | None]
+"""Those of a shape's numbers and of its Nones."""
 
 
 class Keys:
-    """Any thread that logs may call `layout`. Each step is atomic, since a signal handler may log too."""
+    """Owns the keys' numbers and the layouts.
+
+    Any thread that logs may call it. Each step is atomic, since a signal handler may log too.
+    """
 
     def __init__(self, warn: Callable[[str, str], None]) -> None:
         self.by_number: dict[int, tuple[str, Reduce]] = {}
         """A key that is logged with two reductions has two numbers."""
         self.layouts: dict[Reduce, dict[tuple[str, ...], Layout]] = {reduce: {} for reduce in AGGREGATIONS}
-        self._numbers: dict[Reduce, dict[str, int]] = {reduce: {} for reduce in AGGREGATIONS}
+        """Those that were needed twice. Keeping the keys of one that never comes again would be wasted."""
+        self.shapes: dict[Reduce, dict[Shape, Layouts]] = {reduce: {} for reduce in AGGREGATIONS}
+        self._layouts_by_codes: dict[bytes, Layout] = {}
+        self._layout_bytes = 0
+        self._codes: dict[Reduce, dict[str, bytes]] = {reduce: {} for reduce in AGGREGATIONS}
         self._key_counter, self._layout_counter = itertools.count(), itertools.count()
-        self._keys_in_layouts = 0
         self._warn = warn
 
-    def layout(self, wanted: Iterable[str], reduce: Reduce) -> Layout | None:
-        """For those of the keys that there is room for; None if that leaves none."""
-        numbers, layouts = self._numbers[reduce], self.layouts[reduce]
-        keys = tuple(key for key in wanted if key in numbers or self._add(key, reduce))
-        if not keys or (layout := layouts.get(keys)):
-            return layout if keys else None
-        self._keys_in_layouts += len(keys) + _LAYOUT_COST
-        if self._keys_in_layouts > _MAX_KEYS_IN_LAYOUTS:
-            self._keys_in_layouts = len(keys)
-            for known in self.layouts.values():
-                known.clear()
-        codes = row_codes(next(self._layout_counter) % 2**31, reduce, [numbers[key] for key in keys])
-        return layouts.setdefault(keys, Layout(keys, codes))
-
-    def _add(self, key: str, reduce: Reduce) -> bool:
+    def add(self, key: str, reduce: Reduce) -> bool:
+        """Number a checked key if it is new. Returns whether there is room for it."""
+        codes = self._codes[reduce]
+        if key in codes:
+            return True
         if len(self.by_number) >= MAX_KEYS:
             self._warn(f"over {MAX_KEYS} metric keys: {key!r} and all further new keys are dropped", "keys")
             return False
         number = next(self._key_counter)
         self.by_number[number] = key, reduce
-        self._numbers[reduce].setdefault(key, number)
+        codes.setdefault(key, key_code(number))
         return True
+
+    def layout(self, keys: tuple[str, ...], reduce: Reduce) -> Layout:
+        """For a combination that is not in `layouts`. Raises KeyError for a key that has not been added."""
+        if self._layout_bytes > MAX_LAYOUT_BYTES:
+            self._forget_layouts()
+        width, found = len(keys), itemgetter(*keys)(self._codes[reduce])
+        key_codes = b"".join(found) if width > 1 else found
+        if layout := self._layouts_by_codes.get(key_codes):
+            self.layouts[reduce][keys] = layout
+            self._layout_bytes += _bytes_of(keys)
+        else:
+            number = next(self._layout_counter) & 0x7FFFFFFF
+            codes = pack_head_codes(ROW_START, number, REDUCTIONS.index(reduce)) + key_codes
+            layout = self._layouts_by_codes[key_codes] = codes, packer(width), 3 * len(codes) + ROW_OVERHEAD
+            self._layout_bytes += _ENTRY_BYTES + 8 * width
+        return layout
+
+    def layouts_of_shape(self, shape: Shape, reduce: Reduce) -> Layouts:
+        """For a shape that is not in `shapes`. Raises KeyError as `layout` does."""
+        if self._layout_bytes > MAX_LAYOUT_BYTES:
+            self._forget_layouts()
+        given, absent = (self.layout(keys, reduce) if keys else None for keys in names(shape))
+        keys = [key for part in shape if type(part) is tuple for key in part]
+        if {str}.issuperset(map(type, keys)):  # 1, 1.0 and True would find each other's layouts
+            self.shapes[reduce][shape] = given, absent
+            self._layout_bytes += _bytes_of(keys) + _KEY_BYTES * len(shape)
+        return given, absent
+
+    def _forget_layouts(self) -> None:
+        self._layout_bytes = 0
+        self._layouts_by_codes.clear()
+        for reduce in AGGREGATIONS:
+            self.layouts[reduce].clear()
+            self.shapes[reduce].clear()
+
+
+def _bytes_of(keys: Sequence[str]) -> int:
+    """A caller may make its keys anew for each call, so that a remembered layout alone holds these."""
+    return _ENTRY_BYTES + _KEY_BYTES * len(keys) + sum(map(len, keys))
