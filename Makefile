@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export TEST_DDPW6 := $(abspath $(VENV))/ddpw6
 
-.PHONY: demo test quick lint bench faults
+.PHONY: demo test quick lint bench faults gpu
 
 demo: $(VENV)/.demo
 	RANKTRACK_BACKEND=mlflow $(BIN)/python -m ranktrack_integrations.mnist --nproc 2 --epochs 3
@@ -27,6 +27,13 @@ bench: $(VENV)/.dev
 
 faults: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.faults
+
+# Installs nothing, so that it checks the torch that $(PYTHON) has. That needs pytest and our dependencies too.
+gpu: export PYTHONPATH := $(CURDIR)/trackers$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu:
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTHON) -m pytest --noconftest -v \
+		-W ignore::pytest.PytestConfigWarning tests/worker/test_cuda.py
+	$(PYTHON) -m benchmarks cuda
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,4 @@
-"""What one `log_metrics` call with ten values costs, on two ranks with W&B on, beside each SDK's own call."""
+"""What `log_metrics` costs on two ranks, beside each SDK's own call and trackio's."""
 
 from __future__ import annotations
 
@@ -15,12 +15,13 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
-from benchmarks import peers
+from benchmarks import forms, peers
 from benchmarks.measure import BACKENDS, KEYS, in_processes, metrics, own_cpu, settle, show, spread, target
 from ranktrack import make_tracker
 
 REPEATS, STEPS, PEER_STEPS, PACED_STEPS, PACE = 11, 2000, 300, 1000, 0.002
 EMPTY = "an empty function"
+PEERS = (*BACKENDS, "trackio")
 
 
 def per_step(log: Callable[..., object], rows: Sequence[Any], first: int = 0) -> float:
@@ -78,9 +79,7 @@ def work(rank: int) -> tuple[dict[str, list[list[float]]], Path, int]:
         tracker = stack.enter_context(make_tracker("wandb"))
         ours = Subject(tracker.log_metrics, lambda: (tracker.flush(), dist.barrier(), tracker.flush()), rank)
         peers.keep_local(Path("theirs").absolute())
-        others = {
-            name: Subject(*stack.enter_context(peers.opened(name)), 0) for name in BACKENDS if rank == 0
-        }
+        others = {name: Subject(*stack.enter_context(peers.opened(name)), 0) for name in PEERS if rank == 0}
         if rank == 0:
             others[EMPTY] = Subject(lambda values, step: None, lambda: None, 0)
         for _ in range(REPEATS + 1):
@@ -110,14 +109,15 @@ def main() -> None:
     for key in KEYS:
         assert stored[key] == [(s, (metrics(s, 0)[key] + metrics(s, 1)[key]) / 2) for s in range(steps)], key
     call, cpu = ({name: [1e6 * s[at] for s in samples] for name, samples in found.items()} for at in (0, -1))
-    show("microseconds per step", "the call; all CPU; all CPU with 2 ms between steps")
-    for name in ("ranktrack", "ranktrack, tensors", *BACKENDS, EMPTY):
+    show("ten values, W&B on: microseconds per step", "the call; all CPU; all CPU with 2 ms between steps")
+    for name in ("ranktrack", "ranktrack, tensors", *PEERS, EMPTY):
         show(name, "; ".join(map(spread, filter(None, [call[name], cpu[name], cpu.get(f"{name} paced")]))))
     show("ten .item() calls", spread(call["item"]))
     show("one packed all-reduce", spread(call["all_reduce"]))
 
     median = statistics.median
     ours, fastest = median(call["ranktrack"]), min(median(call[name]) for name in BACKENDS)
+    # The SDKs are those of the backends. trackio has targets of its own, in `forms`.
     target("fastest SDK / ours", fastest / ours, at_least=100)
     target("(all-reduce + fastest SDK) / ours", (median(call["all_reduce"]) + fastest) / ours, at_least=500)
     target(
@@ -129,3 +129,4 @@ def main() -> None:
         leanest = min(median(cpu[name + kind]) for name in BACKENDS)
         target(f"leanest SDK's CPU / ours{kind}", leanest / median(cpu["ranktrack" + kind]), at_least=10)
     show("checked on the backend", f"{steps * len(KEYS):,} points")
+    forms.main()

@@ -1,7 +1,9 @@
-"""The time of a GPU step that logs ten CUDA tensors, beside `.item()` plus W&B."""
+"""The time of a GPU step that logs ten CUDA tensors, beside `.item()` alone, and with W&B if it is there."""
 
 from __future__ import annotations
 
+import contextlib
+import importlib.util
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -17,27 +19,38 @@ REPEATS, STEPS = 5, 500
 
 def main() -> None:
     if not torch.cuda.is_available():
-        show("skipped", "there is no GPU")
+        show("skipped", "there is no GPU, so nothing was checked on one")
         return
     peers.keep_local(Path("store").absolute())
+    has_wandb = importlib.util.find_spec("wandb") is not None
     matrix, found = torch.randn(2048, 2048, device="cuda"), defaultdict(list)
-    with make_tracker("wandb") as tracker, peers.opened("wandb") as (log, _):
+    with contextlib.ExitStack() as stack:
+        tracker = stack.enter_context(make_tracker(rank=0))
         ways = {
             "no logging": lambda values, step: None,
             "ranktrack": tracker.log_metrics,
-            ".item() and W&B": lambda values, step: log({k: v.item() for k, v in values.items()}, step),
+            ".item()": lambda values, step: [value.item() for value in values.values()],
         }
+        if has_wandb:
+            log, _ = stack.enter_context(peers.opened("wandb"))
+            ways[".item() and W&B"] = lambda values, step: log({k: v.item() for k, v in values.items()}, step)
         for repeat in range(REPEATS):
             for name, way in ways.items():
                 torch.cuda.synchronize()
-                began = time.perf_counter()
+                began, in_call = time.perf_counter(), 0.0
                 torch.cuda.set_sync_debug_mode("error" if name == "ranktrack" else "default")
                 for step in range(repeat * STEPS, (repeat + 1) * STEPS):
-                    way(dict(zip(KEYS, (matrix @ matrix)[0, :10] * 0 + step, strict=True)), step)
+                    values = dict(zip(KEYS, (matrix @ matrix)[0, :10] * 0 + step, strict=True))
+                    in_call -= time.perf_counter()
+                    way(values, step)
+                    in_call += time.perf_counter()
                 torch.cuda.set_sync_debug_mode("default")
                 torch.cuda.synchronize()
-                found[name].append((time.perf_counter() - began) / STEPS)
+                found[name].append(((time.perf_counter() - began) / STEPS, in_call / STEPS))
     assert tracker.run_dir
-    assert read_run(tracker.run_dir).metrics[KEYS[0]] == [(step, step) for step in range(REPEATS * STEPS)]
+    stored = read_run(tracker.run_dir).metrics
+    for key in KEYS:
+        assert stored[key] == [(step, step) for step in range(REPEATS * STEPS)], key
+    show(f"{torch.cuda.get_device_name()}, microseconds", "the step; the call")
     for name, samples in found.items():
-        show(name, spread(samples, 1e6, " µs"))
+        show(name, "; ".join(spread(column, 1e6) for column in zip(*samples, strict=True)))

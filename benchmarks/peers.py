@@ -25,6 +25,7 @@ def keep_local(folder: Path) -> None:
         COMET_OFFLINE_DIRECTORY=str(folder / "comet"),
         COMET_DISABLE_AUTO_LOGGING="1",
         MLFLOW_TRACKING_URI=f"sqlite:///{folder}/mlflow.db",
+        TRACKIO_DIR=str(folder / "trackio"),
     )
 
 
@@ -60,6 +61,18 @@ def opened(name: str) -> Iterator[tuple[Log, Callable[[], object]]]:
                 (lambda values, step: mlflow.log_metrics(dict(values), step, synchronous=False)),
                 mlflow.flush_async_logging,
             )
+    elif name == "trackio":
+        import trackio
+
+        quiet = dict.fromkeys(("embed", "auto_log_gpu", "auto_log_cpu", "capture_console"), False)
+        run = trackio.init("peer", **quiet)
+
+        def write_queued() -> None:  # it has no public flush
+            with run._client_lock:
+                run._flush_queues_inline()
+
+        yield run.log, write_queued
+        run.finish()
     else:
         from torch.utils.tensorboard import SummaryWriter
 

@@ -69,23 +69,20 @@ CALLS = st.tuples(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(st.lists(CALLS, max_size=5))
 def test_the_quick_paths_give_what_the_careful_one_gives(calls):
-    def outcome(buffer, log):
+    def outcome(log, values, step, weight, reduce):
         try:
-            log()
+            log(values, step, weight=weight, reduce=reduce)
         except TrackerError as error:
-            assert not buffer.waiting
-            return str(error)
-        return points(buffer)
+            return str(error), points(log.__self__)
+        return points(log.__self__)
 
-    quick, careful = new_buffer(), new_buffer()
-    for values, step, weight, reduce in calls * 3:  # new keys, then a new layout, then a known one
-        assert outcome(quick, lambda: quick.log(values, step, weight=weight, reduce=reduce)) == outcome(  # noqa: B023
-            careful,
-            lambda: careful._log_carefully(values, step, weight, reduce),  # noqa: B023
-        )
+    quick, careful = new_buffer().log, new_buffer()._log_carefully
+    for call in calls * 3:  # new keys, then a new layout, then a known one
+        assert outcome(quick, *call) == outcome(careful, *call)
 
 
 def test_keys_that_are_equal_but_read_differently_stay_apart():
@@ -103,10 +100,8 @@ def test_keys_that_are_equal_but_read_differently_stay_apart():
         OrderedDict(c=defaultdict(int, {0: torch.ones(1, requires_grad=True)})),
     ],
 )
-def test_common_forms_of_known_keys_need_no_careful_path(values, monkeypatch):
+def test_common_forms_need_no_careful_path(values, monkeypatch):
     buffer = new_buffer()
-    buffer.log({"a": 1, "b": 1, "c/0": 1})
-    buffer.take()
     monkeypatch.delattr(Buffer, "_log_carefully")
     buffer.log(values, np.int64(3), weight=torch.tensor(2))
     calls = buffer.take()
@@ -160,6 +155,7 @@ def test_disabled_mode_is_bounded_with_50_000_keys_a_call():
     assert peak < 20 << 20  # the rows alone are 24 MB
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_none", [False, True])
 def test_disabled_mode_is_bounded_when_three_of_2000_keys_are_missing_at_random(as_none, monkeypatch):
     monkeypatch.setattr(keys, "MAX_LAYOUT_BYTES", 1 << 18)

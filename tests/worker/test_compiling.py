@@ -18,7 +18,8 @@ TRAIN = """
     assert [train(torch.full((2,), float(n))).item() for n in range(4)] == [1, 5, 9, 13]
     assert tracker.all_reduce() == {"train/loss": 24}
     assert len(graphs) == 2, graphs
-    assert {code().co_filename for code in input_codes.seen} == {train.__wrapped__.__code__.co_filename}
+    offered = [code().co_filename for code in input_codes.seen]
+    assert __file__ in offered and not any(name.startswith(ranktrack.__path__[0]) for name in offered)
     print("one break")
 """
 

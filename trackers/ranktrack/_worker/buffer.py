@@ -71,7 +71,7 @@ class Buffer:
     """Owns the calls that have not been processed yet. Any thread may `log`; one at a time may `take`.
 
     A call takes the first of three paths that fits: `log` itself for a flat mapping of numbers, `_log_mixed`
-    for other forms, and `_log_carefully` for new keys and for mistakes.
+    for other forms, and `_log_carefully` for odd keys and for mistakes.
     """
 
     def __init__(self, warn: Callable[[str, str], None], on_full: Callable[[], None]) -> None:
@@ -185,7 +185,7 @@ class Buffer:
         self._log_carefully(values, step, weight, reduce)
 
     def _log_carefully(self, values: object, step: object, weight: Any, reduce: Reduce) -> None:
-        """Takes any call: it numbers new keys, and names what is wrong."""
+        """Takes any call, slowly, and names what is wrong with it."""
         flat = {checked_key(key, "metric key"): value for key, value in checks.flatten(values).items()}
         named = repr(next(iter(flat), "no metric")) + (" and others" if len(flat) > 1 else "")
         if not isinstance(reduce, str) or reduce not in AGGREGATIONS:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 
 from ranktrack._model.aggregations import AGGREGATIONS, Reduce
+from ranktrack._model.text import checked_key
 from ranktrack._worker.calls import REDUCTIONS, ROW_OVERHEAD, ROW_START, key_code, pack_head_codes, packer
 from ranktrack._worker.shapes import Shape, names
 
@@ -53,10 +54,19 @@ class Keys:
         return True
 
     def layout(self, keys: tuple[str, ...], reduce: Reduce) -> Layout:
-        """For a combination that is not in `layouts`. Raises KeyError for a key that has not been added."""
+        """For a combination that is not in `layouts`. It raises for a new key that cannot be added as it is."""
         if self._layout_bytes > MAX_LAYOUT_BYTES:
             self._forget_layouts()
-        width, found = len(keys), itemgetter(*keys)(self._codes[reduce])
+        width, known = len(keys), self._codes[reduce]
+        try:
+            found = itemgetter(*keys)(known)
+        except KeyError:
+            new = [key for key in keys if key not in known]
+            if not all(type(key) is str and checked_key(key, "") == key for key in new):
+                raise
+            for key in new:
+                self.add(key, reduce)
+            found = itemgetter(*keys)(known)
         key_codes = b"".join(found) if width > 1 else found
         if layout := self._layouts_by_codes.get(key_codes):
             self.layouts[reduce][keys] = layout
@@ -69,7 +79,7 @@ class Keys:
         return layout
 
     def layouts_of_shape(self, shape: Shape, reduce: Reduce) -> Layouts:
-        """For a shape that is not in `shapes`. Raises KeyError as `layout` does."""
+        """For a shape that is not in `shapes`. It raises as `layout` does."""
         if self._layout_bytes > MAX_LAYOUT_BYTES:
             self._forget_layouts()
         given, absent = (self.layout(keys, reduce) if keys else None for keys in names(shape))
