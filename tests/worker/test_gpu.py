@@ -91,7 +91,7 @@ def test_values_are_exact_and_as_they_were_at_the_call(gpu):
         "lr": 0.25,
     }
     with make_tracker() as tracker:
-        for step in range(3):  # the first call takes the careful path
+        for step in range(3):
             tracker.log_metrics(values, step, weight=torch.tensor(2))
             count -= 1
         gpu.stream.run()
@@ -103,6 +103,13 @@ def test_values_are_exact_and_as_they_were_at_the_call(gpu):
         },
     }
     assert gpu.threads == {threading.current_thread()}
+
+
+def test_the_careful_path_does_not_wait_either(gpu, buffer):
+    buffer.log({"needs escaping \ud800": torch.tensor(2.0), "none": None})
+    assert taken(buffer) == []
+    gpu.stream.run()
+    assert taken(buffer) == [2]
 
 
 def test_neither_the_tensor_nor_its_graph_is_kept(gpu, buffer):

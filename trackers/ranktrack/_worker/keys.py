@@ -54,7 +54,7 @@ class Keys:
         return True
 
     def layout(self, keys: tuple[str, ...], reduce: Reduce) -> Layout:
-        """For a combination that is not in `layouts`. It raises for a new key that cannot be added as it is."""
+        """For a combination that is not in `layouts`. Raises for a new key that cannot be added as it is."""
         if self._layout_bytes > MAX_LAYOUT_BYTES:
             self._forget_layouts()
         width, known = len(keys), self._codes[reduce]
