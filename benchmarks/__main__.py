@@ -11,7 +11,18 @@ from pathlib import Path
 
 from tests.support.isolation import isolate
 
-NAMES = ("uneven", "calls", "trainer", "startup", "scale", "long_run", "sync", "artifact", "cuda")
+NAMES = (
+    "uneven",
+    "calls",
+    "all_reduce",
+    "trainer",
+    "startup",
+    "scale",
+    "long_run",
+    "sync",
+    "artifact",
+    "cuda",
+)
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ranktrack._model.arrays import Floats, Indexes
+from ranktrack._model.arrays import Floats, Indexes, Mask
 
 Reduce = Literal["mean", "sum", "min", "max"]
 
@@ -21,6 +21,9 @@ class Partials(NamedTuple):
     weight: Floats
     rank: Floats
     """The lowest rank that gave a value."""
+
+    def select(self, rows: Indexes | Mask) -> Partials:
+        return Partials(self.total[rows], self.weight[rows], self.rank[rows])
 
 
 @dataclass(frozen=True)

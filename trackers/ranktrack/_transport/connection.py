@@ -127,11 +127,12 @@ class StoreLoop:
         self._loop.wake()
         wait_until(lambda: not self.has_thread, wait)
 
-    def supervise(self) -> None:
+    def supervise(self, *, at_once: bool = False) -> None:
+        """With `at_once`, the call in progress is given up however short it has been."""
         if self._is_stopped or not self._supervising.acquire(blocking=False):
             return
         try:
-            if self._client and self._client.abandon_after(self._silence):
+            if self._client and self._client.abandon_after(0 if at_once else self._silence):
                 self._note_break("the store does not answer")
                 self._client, self._silence = None, 2 * self._silence
                 self._loop = Loop(self._name, self._turn, self._warn)

@@ -30,6 +30,7 @@ class Intake:
         self._first_logged: float | None = None
         self._last_logged = 0.0
         self._tasks: deque[Callable[[], object]] = deque()
+        self._new_rounds: deque[Callable[[], None]] = deque()
         self._complaint: str | None = None
         self._warn = warn
         self._loop = Loop("intake", self._turn_alone, warn)
@@ -58,8 +59,8 @@ class Intake:
         self.buffer.clear()
 
     def start_round(self, announce: Callable[[], None]) -> None:
-        self.round += 1
-        announce()
+        """Without waiting: the next turn starts it, before it records what is logged from now on."""
+        self._new_rounds.append(announce)
 
     def post(self, task: Callable[[], object]) -> None:
         """Have `task` done in a turn, after all that has been logged so far."""
@@ -93,7 +94,9 @@ class Intake:
     def turn(self, record: Callable[[Calls], None] | None = None, *, skip_stuck: bool = False) -> None:
         waiting = len(self._tasks)
         with self._warn.on_error("taking in metrics"):
-            if calls := self.buffer.take(skip_stuck=skip_stuck):
+            calls = self.buffer.take(skip_stuck=skip_stuck)
+            self._start_new_rounds()  # after the take, which may hold calls of the new round
+            if calls:
                 self._first_logged = self._first_logged or float(calls.time[0])
                 self._last_logged = float(calls.time[-1])
                 self.totals.add(calls)
@@ -102,6 +105,12 @@ class Intake:
         for _ in range(waiting):
             with self._warn.on_error("passing on what was logged"):
                 self._tasks.popleft()()
+
+    def _start_new_rounds(self) -> None:
+        while self._new_rounds:
+            self.totals.drop_taken()
+            self.round += 1
+            self._new_rounds.popleft()()
 
     def _turn_alone(self) -> float:
         self.turn()

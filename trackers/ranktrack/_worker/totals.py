@@ -2,60 +2,62 @@
 
 from __future__ import annotations
 
-import msgspec
+from typing import NamedTuple
+
 import numpy as np
 
 from ranktrack._model.aggregations import AGGREGATIONS, Partials, Reduce
-from ranktrack._model.arrays import Indexes
+from ranktrack._model.arrays import Indexes, widened
 from ranktrack._worker.calls import REDUCTIONS, Calls
 from ranktrack._worker.keys import Keys
 
 
-class Share(msgspec.Struct, frozen=True):
-    """One rank's partial results for the keys of one reduction, as float64."""
+class Share(NamedTuple):
+    """One rank's partial results, with a row for each key that it has logged."""
 
-    reduce: Reduce
-    keys: list[str]
-    total: bytes
-    weight: bytes
+    keys: Indexes
+    """Their numbers, which ascend in the order of first logging."""
+    partials: Partials
 
 
 class Totals:
-    """Only the intake's turns touch it."""
+    """Owns a row for each key number, and the share that was last taken. Only the intake's turns touch it."""
 
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
-        self._partials: dict[Reduce, Partials] = {}  # a row for each key number
+        self._partials = Partials(np.empty(0), np.empty(0), np.empty(0))
+        self._is_used = np.empty(0, bool)  # the other rows hold leftovers
+        self._taken: Share | None = None
 
     def add(self, calls: Calls) -> None:
-        for reduction in np.flatnonzero(np.bincount(calls.reduction)).tolist():
+        for reduction in np.bincount(calls.reduction).nonzero()[0].tolist():
             reduce, chosen = REDUCTIONS[reduction], (calls.reduction == reduction) & (calls.weight > 0)
             some = slice(None) if chosen.all() else chosen[calls.call]
             weights = calls.weight[calls.call[some]]
             parts = AGGREGATIONS[reduce].start(calls.value[some], weights, np.zeros(len(weights)))
             self._merge(reduce, calls.key[some], parts)
 
-    def restore(self, taken: Totals) -> None:
-        for reduce, parts in taken._partials.items():
-            self._merge(reduce, np.arange(len(parts.total)), parts)
+    def take(self) -> Share:
+        """All since `drop_taken`. So whatever interrupts an `all_reduce`, the next one has its values."""
+        if taken := self._taken:
+            reductions = np.array([self._keys.by_number[key][1] for key in taken.keys.tolist()], str)
+            for reduce in REDUCTIONS:
+                chosen = reductions == reduce
+                self._merge(reduce, taken.keys[chosen], taken.partials.select(chosen))
+        keys = self._is_used.nonzero()[0]
+        self._taken = Share(keys, self._partials.select(keys))
+        self._is_used[keys] = False
+        return self._taken
 
-    def take(self) -> Totals:
-        taken = Totals(self._keys)
-        taken._partials, self._partials = self._partials, {}
-        return taken
-
-    def shares(self) -> list[Share]:
-        found = []
-        for reduce, (total, weight, _) in self._partials.items():
-            numbers = np.flatnonzero(weight)
-            keys = [self._keys.by_number[number][0] for number in numbers.tolist()]
-            found.append(Share(reduce, keys, total[numbers].tobytes(), weight[numbers].tobytes()))
-        return found
+    def drop_taken(self) -> None:
+        self._taken = None
 
     def _merge(self, reduce: Reduce, keys: Indexes, parts: Partials) -> None:
-        aggregation, old, size = AGGREGATIONS[reduce], self._partials.get(reduce), keys.max(initial=0) + 1
-        if old is None or len(old.total) < size:
-            self._partials[reduce] = aggregation.empty(2 * size)
-            if old:
-                aggregation.merge(self._partials[reduce], np.arange(len(old.total)), old)
-        aggregation.merge(self._partials[reduce], keys, parts)
+        aggregation, size = AGGREGATIONS[reduce], keys.max(initial=0) + 1
+        if len(self._is_used) < size:
+            self._partials = Partials(*(widened(column, size, 0) for column in self._partials))
+            self._is_used = widened(self._is_used, size, False)
+        new = keys[~self._is_used[keys]]
+        self._partials.total[new], self._partials.weight[new] = aggregation.identity, 0
+        self._is_used[new] = True
+        aggregation.merge(self._partials, keys, parts)
