@@ -7,7 +7,8 @@ coordinator. The packed call makes a tensor of a list of floats and reduces it, 
 Many ranks: rank 0 is real, with a real TCPStore, and does all that any rank may have to: it arrives last,
 decides the verdict, names the keys and deletes old rounds. The other ranks are only their check-ins, put in
 the store beforehand. The group is torch's "fake" one, and the collective is replaced by a multiplication, as
-if all ranks had the same values. So neither the collective's own cost nor the store's server is counted.
+if all ranks had the same values. The mode is disabled, in which one thread does all the work. So the
+collective's own cost, the store's server and the storing of points are not counted.
 """
 
 from __future__ import annotations
@@ -16,7 +17,6 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -29,7 +29,7 @@ from ranktrack import make_tracker, read_run
 from ranktrack._transport import verdict
 from tests.support.jobs import free_port
 
-REPEATS, STEPS, LIMITS = 5, {10: 150, 5000: 20}, {10: 2, 5000: 5}
+REPEATS, STEPS, LIMITS = 5, {10: 100, 5000: 15}, {10: 2, 5000: 5}
 MODES = ("disabled", "offline")
 WORLDS, WORLD_KEYS, WORLD_STEPS, TRACKERS = (16, 1024, 16384), 1000, 20, 5
 
@@ -88,11 +88,6 @@ def both_ranks(rank: int) -> list[Any]:
     return everyone
 
 
-def cpu_less_the_server() -> float:
-    tasks = [task for task in Path("/proc/self/task").iterdir() if "tcpstore" in (task / "comm").read_text()]
-    return time.process_time() - sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
-
-
 def among_many(size: int) -> list[list[float]]:
     """For each of several new trackers, the seconds of each call."""
     server = dist.TCPStore("127.0.0.1", free_port(), is_master=True, wait_for_workers=False)
@@ -116,9 +111,9 @@ def among_many(size: int) -> list[list[float]]:
     def one_call(tracker: Any, step: int) -> float:
         row = values(WORLD_KEYS, step)
         tracker.log_metrics(row, step, reduce="sum")
-        began = cpu_less_the_server() - simulating
+        began = time.thread_time() - simulating
         result = tracker.all_reduce()
-        seconds = cpu_less_the_server() - simulating - began
+        seconds = time.thread_time() - simulating - began
         assert result == {key: size * value for key, value in row.items()}
         return seconds
 

@@ -64,8 +64,9 @@ class AllReduce:
                 if go.senders:
                     self._learn_packing(group, go, message, own.keys)
                 packing = self._packings[go.digest]
+                packed = packing.pack(share.partials)
                 try:
-                    combined = combine(group, packing.pack(share.partials), self._intake.buffer.device)
+                    combined = combine(group, packed, self._intake.buffer.device)
                 except KeyboardInterrupt:  # it comes once the collective is over, so the others have gone on
                     self._intake.start_round(on_new_round)
                     raise

@@ -9,7 +9,7 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ Enter = Callable[[Go], dict[str, float]]
 
 _STORE_GRACE = 5.0
 _GRACE_WHEN_LEAVING = 2.0
+_SIGNS: dict[np.ufunc, float] = {np.minimum: -1.0, np.maximum: 1.0}
 
 
 class Collective:
@@ -72,9 +73,8 @@ class Collective:
             verdict = self._agree(group, round, _STORE_GRACE)
         except TrackerError:
             raise
-        except (
-            BaseException
-        ):  # Ctrl-C: if it is too late to withdraw, the others are waiting in the collective
+        except BaseException:
+            # Ctrl-C. If it is too late to withdraw, the others are waiting in the collective.
             if isinstance(last_word := self._leave(group, round), Go):
                 enter(last_word)
             raise
@@ -131,9 +131,11 @@ def exchange(
 ) -> list[bytes]:
     """The messages of the `senders`, each a rank and a size. Unlike in a gather, others take no room."""
     own = group.rank if group else 0
-    joined = bytearray().join(message if rank == own else bytes(size) for rank, size in senders)
-    (summed,) = _all_reduce(group, [("SUM", np.frombuffer(joined, np.uint8))], device)
-    return [part.tobytes() for part in _split(summed, [size for _, size in senders])]
+    joined = np.frombuffer(
+        bytearray().join(message if r == own else bytes(size) for r, size in senders), np.uint8
+    )
+    _all_reduce(group, {"SUM": joined}, device)
+    return [part.tobytes() for part in _split(joined, [size for _, size in senders])]
 
 
 def combine(
@@ -143,50 +145,58 @@ def combine(
 
     The sums share one collective, and the extremes another.
     """
-    sums = [array for function, array in arrays if function is np.add]
-    extremes = [_SIGNS[function] * array for function, array in arrays if function is not np.add]
-    joined = [("SUM", np.concatenate(sums))] if sums else []
-    if extremes:  # what a backend's MAX does with NaN is undefined, so it travels as a flag
-        is_nan = np.isnan(values := np.concatenate(extremes))
-        joined.append(("MAX", np.concatenate([np.where(is_nan, 0, values), is_nan])))
-    results = _all_reduce(group, joined, device)
-    summed = _split(results[0], map(len, sums)) if sums else iter(())
-    largest: Iterator[Floats] = iter(())
-    if extremes:
-        values, flags = results[-1].reshape(2, -1)
-        largest = _split(np.where(flags, np.nan, values), map(len, extremes))
-    # Adding 0 turns -0.0 into 0.0, between which ranks might choose differently.
-    return [next(summed) if f is np.add else _SIGNS[f] * next(largest) + 0.0 for f, _ in arrays]
+    operands: dict[str, list[Floats]] = {}
+    for function, array in arrays:
+        if function is np.add:
+            operands.setdefault("SUM", []).append(array)
+        else:  # what a backend's MAX does with NaN is undefined, so NaN travels as a flag
+            is_nan = np.isnan(array)
+            operands.setdefault("MAX", []).extend(
+                [np.where(is_nan, 0, _SIGNS[function] * array), 1.0 * is_nan]
+            )
+    joined = {operation: np.concatenate(parts) for operation, parts in operands.items()}
+    # There is a collective even with no keys, or rank 0 might end the store before all have read the verdict.
+    _all_reduce(group, joined or {"SUM": np.zeros(1)}, device)
+    parts = {operation: _split(joined[operation], map(len, operands[operation])) for operation in joined}
+
+    def result(function: np.ufunc) -> Floats:
+        if function is np.add:
+            return next(parts["SUM"])
+        largest, is_nan = next(parts["MAX"]), next(parts["MAX"])
+        # Adding 0 turns -0.0 into 0.0, since ranks may choose differently between the two.
+        return np.where(is_nan, np.nan, _SIGNS[function] * largest + 0.0)
+
+    return [result(function) for function, _ in arrays]
 
 
-_SIGNS: dict[np.ufunc, float] = {np.minimum: -1.0, np.maximum: 1.0}
-
-
-def _split(array: NDArray[Any], sizes: Any) -> Iterator[NDArray[Any]]:
+def _split(array: NDArray[Any], sizes: Iterable[int]) -> Iterator[NDArray[Any]]:
     return (array[start:end] for start, end in itertools.pairwise(itertools.accumulate(sizes, initial=0)))
 
 
-def _all_reduce(
-    group: ProcessGroup | None, arrays: Sequence[tuple[str, NDArray[Any]]], device: Any
-) -> list[NDArray[Any]]:
-    """Each array by its operation. They may be overwritten."""
-    if group is None or group.size == 1 or not any(len(array) for _, array in arrays):
-        return [array for _, array in arrays]
+def _all_reduce(group: ProcessGroup | None, arrays: Mapping[str, NDArray[Any]], device: Any) -> None:
+    """In place, each by the `ReduceOp` that its key names."""
+    if group is None or group.size == 1 or not any(map(len, arrays.values())):
+        return
     import torch
     import torch.distributed as dist
 
-    on_device: Any = contextlib.nullcontext()
-    if "cpu" in (backends := dist.get_backend_config()):
-        device = "cpu"
-    else:
+    def reduce(tensors: Sequence[Any]) -> None:
+        # All are begun before any is waited for, so that a Ctrl-C in the wait does not come between them.
+        pairs = zip(tensors, arrays, strict=True)
+        for work in [dist.all_reduce(t, getattr(dist.ReduceOp, name), async_op=True) for t, name in pairs]:
+            work.wait()
+
+    # gloo's threads are not in inference mode, and could not write to a tensor that was made in it.
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
+        on_host = [torch.from_numpy(array) for array in arrays.values()]
+        if "cpu" in (backends := dist.get_backend_config()):
+            reduce(on_host)
+            return
         kind = backends.partition(":")[0]
         module = torch.get_device_module(kind)
         bound = getattr(dist.group.WORLD, "bound_device_id", None)
         device = bound or device or torch.device(kind, module.current_device())
-        on_device = module.device(device)
-    with on_device, torch.inference_mode(False):
-        tensors = [(getattr(dist.ReduceOp, op), torch.from_numpy(array).to(device)) for op, array in arrays]
-        # All are begun before any is waited for, so that a Ctrl-C in the wait does not come between them.
-        for work in [dist.all_reduce(tensor, op, async_op=True) for op, tensor in tensors]:
-            work.wait()
-        return [tensor.cpu().numpy() for _, tensor in tensors]
+        with module.device(device):
+            reduce(on_device := [tensor.to(device) for tensor in on_host])
+            for tensor, result in zip(on_host, on_device, strict=True):
+                tensor.copy_(result)

@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ranktrack._model import launchers
+from ranktrack._model.arrays import groups
 from ranktrack._model.entries import Tagged
 from ranktrack._runtime import wait_until
 from ranktrack._transport.groups import ProcessGroup, Store
@@ -98,13 +99,12 @@ class Agreement:
             if round.check_in and round.checked_in_to != attempt:
                 verdict = _check_in(store, key, group, round.check_in)
                 round.checked_in_to = attempt
-            # Until its first verdict, a rank has to look out for a newer attempt.
-            has_verdict = verdict or _wait(
-                store, key, round, may_block=may_block and self._attempt is not None
-            )
+            is_settled = self._attempt is not None  # until then, it has to look out for a newer attempt
+            has_verdict = verdict or _wait(store, key, round, may_block=may_block and is_settled)
             if (has_verdict or round.is_over()) and self._find_attempt(store, group.rank) == attempt:
                 break
         if verdict is None:
+            has_verdict = has_verdict or store.check([f"{key}/verdict"])
             absent = [] if has_verdict else _absent(_arrivals(store, key, group.size))
             verdict = _propose(store, key, Missing(absent or [group.rank]))
         if isinstance(verdict, Go):
@@ -145,7 +145,7 @@ def last_attempt(log: Iterable[str]) -> tuple[int, list[str]]:
 
 
 def digest_of(data: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
+    return int.from_bytes(hashlib.sha256(data).digest()[:8], "little")
 
 
 def record(rank: int, check_in: CheckIn) -> bytes:
@@ -159,17 +159,12 @@ def go_alone(check_in: CheckIn) -> Go:
 
 
 def _go(arrivals: NDArray[np.uint64], known: tuple[int, ...]) -> Go:
-    digests = arrivals[:, _DIGEST]
-    digest, know_the_same = (
-        digest_of(digests.tobytes()),
-        not (arrivals[:, _KNOWN] != arrivals[0, _KNOWN]).any(),
-    )
+    digest = digest_of(arrivals[:, _DIGEST].tobytes())
+    know_the_same = bool((arrivals[:, _KNOWN] == arrivals[0, _KNOWN]).all())
     if know_the_same and digest in known:
         return Go(digest, [], know_the_same)
-    firsts = np.sort(np.unique(digests, return_index=True)[1])
-    return Go(
-        digest, list(zip(firsts.tolist(), arrivals[firsts, _SIZE].tolist(), strict=True)), know_the_same
-    )
+    senders = sorted(groups([arrivals[:, _DIGEST]])[0].tolist())
+    return Go(digest, list(zip(senders, arrivals[senders, _SIZE].tolist(), strict=True)), know_the_same)
 
 
 def _check_in(store: Store, key: str, group: ProcessGroup, check_in: CheckIn) -> Verdict | None:
@@ -183,7 +178,7 @@ def _check_in(store: Store, key: str, group: ProcessGroup, check_in: CheckIn) ->
 
 
 def _wait(store: Store, key: str, round: Round, *, may_block: bool) -> bool:
-    """Returns whether there is a verdict. When it polls, it returns after a second at the latest."""
+    """Returns whether a verdict came in time. When it polls, it returns after a second at the latest."""
     keys = [f"{key}/verdict"]
     round.is_blocked = may_block  # before `is_over` is asked, so that whoever ends the round sees it
     if may_block and not round.is_over():
@@ -191,9 +186,7 @@ def _wait(store: Store, key: str, round: Round, *, may_block: bool) -> bool:
         round.is_blocked = False
         return True
     round.is_blocked = False
-    return wait_until(lambda: store.check(keys) or round.is_over(), 1) and (
-        not round.is_over() or store.check(keys)
-    )
+    return wait_until(lambda: store.check(keys) or round.is_over(), 1) and not round.is_over()
 
 
 def _propose(store: Store, key: str, verdict: Verdict) -> Verdict:
@@ -214,5 +207,6 @@ def _arrivals(store: Store, key: str, size: int) -> NDArray[np.uint64]:
 
 
 def _absent(arrivals: NDArray[np.uint64]) -> list[int]:
+    """A message is never empty, so a size of 0 means no record."""
     ranks: list[int] = (arrivals[:, _SIZE] == 0).nonzero()[0].tolist()
     return ranks
