@@ -15,6 +15,7 @@ NAMES = (
     "uneven",
     "calls",
     "all_reduce",
+    "shapes",
     "trainer",
     "startup",
     "scale",
