@@ -104,9 +104,8 @@ def among_many(size: int) -> list[list[float]]:
         simulating += time.thread_time()
         return real_check_in(store, key, group, check_in)
 
-    def collective(tensor: torch.Tensor, op: Any, async_op: bool) -> Any:
+    def collective(tensor: torch.Tensor, op: Any) -> None:
         tensor *= size if tensor.is_floating_point() else 1  # the bytes are keys, which only rank 0 sends
-        return torch.futures.collect_all([])
 
     def one_call(tracker: Any, step: int) -> float:
         row = values(WORLD_KEYS, step)

@@ -186,6 +186,34 @@ def test_a_ctrl_c_that_comes_too_late_to_withdraw_leaves_no_rank_alone_in_the_co
     assert ranks(work) == [([3, 3, 3], {})] * 2
 
 
+def test_a_ctrl_c_between_the_collectives_is_raised_after_the_last(ranks):
+    def work(rank):
+        def interrupt_first(*arguments, all_reduce=dist.all_reduce):
+            signal.raise_signal(signal.SIGINT)
+            all_reduce(*arguments)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with make_tracker(mode="disabled") as tracker:
+            tracker.log_metrics({"a": rank}, 0)
+            if rank:
+                assert tracker.all_reduce(timeout=60) == {"a": 0.5}
+            else:
+                with mock.patch.object(dist, "all_reduce", interrupt_first), pytest.raises(KeyboardInterrupt):
+                    tracker.all_reduce(timeout=60)
+            assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            return gradient(rank), tracker.all_reduce(timeout=60)
+
+    assert ranks(work) == [([3, 3, 3], {})] * 2
+
+
+def test_what_is_logged_right_after_a_call_starts_a_new_point():
+    with make_tracker() as tracker:
+        for value in range(200):
+            tracker.log_metrics({"a": value}, 0)
+            assert tracker.all_reduce() == {"a": value}
+    assert the_run().metrics == {"a": [(0, value) for value in range(200)]}
+
+
 @modes
 def test_a_timeout_names_the_missing_rank_and_spares_the_gradient(ranks, mode):
     def work(rank):

@@ -64,12 +64,7 @@ class AllReduce:
                 if go.senders:
                     self._learn_packing(group, go, message, own.keys)
                 packing = self._packings[go.digest]
-                packed = packing.pack(share.partials)
-                try:
-                    combined = combine(group, packed, self._intake.buffer.device)
-                except KeyboardInterrupt:  # it comes once the collective is over, so the others have gone on
-                    self._intake.start_round(on_new_round)
-                    raise
+                combined = combine(group, packing.pack(share.partials), self._intake.buffer.device)
                 self._intake.start_round(on_new_round)
                 return packing.unpack(combined)
 
@@ -79,15 +74,12 @@ class AllReduce:
         intake, asked = self._intake, time.time()
         share: Share | None = None
 
-        def take() -> Share | None:
-            return intake.totals.take() if intake.buffer.has_given_all_before(asked) else None
-
-        def has_share() -> bool:
+        def take() -> bool:
             nonlocal share
-            share = intake.call(take)
+            share = intake.totals.take() if intake.buffer.has_given_all_before(asked) else None
             return share is not None
 
-        wait_until(has_share, timeout)
+        wait_until(lambda: intake.call(take), timeout)
         if share is None:
             raise TrackerError(
                 f"all_reduce waited {timeout} s for the GPU to compute the logged values: "

@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 
@@ -185,6 +185,23 @@ def catch_up() -> None:
     """Return once the signals so far have been passed to `on_signal`."""
     if _watcher:
         _watcher.catch_up()
+
+
+@contextlib.contextmanager
+def ctrl_c_postponed() -> Iterator[None]:
+    """A KeyboardInterrupt comes after the block, not inside it. A handler of the user's is left alone."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    received: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, frame: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if received:
+            raise KeyboardInterrupt
 
 
 def _before_fork() -> None:

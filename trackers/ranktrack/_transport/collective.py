@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ranktrack._capture.signals import ctrl_c_postponed
 from ranktrack._model.arrays import Floats
 from ranktrack._model.records import TrackerError
 from ranktrack._model.text import rank_ranges
@@ -68,22 +69,25 @@ class Collective:
     def _take_part(
         self, group: ProcessGroup, round: Round, check_in: CheckIn, timeout: float, enter: Enter
     ) -> dict[str, float]:
+        has_entered = False
         try:
             round.end, round.check_in = time.monotonic() + timeout, check_in
             verdict = self._agree(group, round, _STORE_GRACE)
+            if isinstance(verdict, Missing):
+                raise TrackerError(
+                    f"all_reduce gave up waiting for {rank_ranges(verdict.ranks)}: every rank must call it, "
+                    "equally often. The values are kept for the next call"
+                )
+            with ctrl_c_postponed():
+                has_entered = True
+                return enter(verdict)
         except TrackerError:
             raise
         except BaseException:
             # Ctrl-C. If it is too late to withdraw, the others are waiting in the collective.
-            if isinstance(last_word := self._leave(group, round), Go):
+            if not has_entered and isinstance(last_word := self._leave(group, round), Go):
                 enter(last_word)
             raise
-        if isinstance(verdict, Missing):
-            raise TrackerError(
-                f"all_reduce gave up waiting for {rank_ranges(verdict.ranks)}: every rank must call it, "
-                "equally often. The values are kept for the next call"
-            )
-        return enter(verdict)
 
     def _leave(self, group: ProcessGroup, round: Round) -> Verdict | None:
         round.end = time.monotonic()
@@ -180,23 +184,17 @@ def _all_reduce(group: ProcessGroup | None, arrays: Mapping[str, NDArray[Any]], 
     import torch
     import torch.distributed as dist
 
-    def reduce(tensors: Sequence[Any]) -> None:
-        # All are begun before any is waited for, so that a Ctrl-C in the wait does not come between them.
-        pairs = zip(tensors, arrays, strict=True)
-        for work in [dist.all_reduce(t, getattr(dist.ReduceOp, name), async_op=True) for t, name in pairs]:
-            work.wait()
-
     # gloo's threads are not in inference mode, and could not write to a tensor that was made in it.
     with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
-        on_host = [torch.from_numpy(array) for array in arrays.values()]
-        if "cpu" in (backends := dist.get_backend_config()):
-            reduce(on_host)
-            return
-        kind = backends.partition(":")[0]
-        module = torch.get_device_module(kind)
-        bound = getattr(dist.group.WORLD, "bound_device_id", None)
-        device = bound or device or torch.device(kind, module.current_device())
-        with module.device(device):
-            reduce(on_device := [tensor.to(device) for tensor in on_host])
-            for tensor, result in zip(on_host, on_device, strict=True):
-                tensor.copy_(result)
+        for operation, array in arrays.items():
+            tensor, op = torch.from_numpy(array), getattr(dist.ReduceOp, operation)
+            if "cpu" in (backends := dist.get_backend_config()):
+                dist.all_reduce(tensor, op)
+                continue
+            kind = backends.partition(":")[0]
+            module = torch.get_device_module(kind)
+            bound = getattr(dist.group.WORLD, "bound_device_id", None)
+            device = bound or device or torch.device(kind, module.current_device())
+            with module.device(device):
+                dist.all_reduce(on_device := tensor.to(device), op)
+                tensor.copy_(on_device)

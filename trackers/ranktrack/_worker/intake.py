@@ -55,6 +55,7 @@ class Intake:
 
     def clear(self) -> None:
         """For a forked child, where what was logged is the parent's."""
+        self._new_rounds.clear()
         self._tasks.clear()
         self.buffer.clear()
 
@@ -94,14 +95,14 @@ class Intake:
     def turn(self, record: Callable[[Calls], None] | None = None, *, skip_stuck: bool = False) -> None:
         waiting = len(self._tasks)
         with self._warn.on_error("taking in metrics"):
-            calls = self.buffer.take(skip_stuck=skip_stuck)
-            self._start_new_rounds()  # after the take, which may hold calls of the new round
-            if calls:
+            if calls := self.buffer.take(skip_stuck=skip_stuck):
                 self._first_logged = self._first_logged or float(calls.time[0])
                 self._last_logged = float(calls.time[-1])
+                self._start_new_rounds()  # only now, since one may have begun just before these calls
                 self.totals.add(calls)
                 if record:
                     record(calls)
+        self._start_new_rounds()
         for _ in range(waiting):
             with self._warn.on_error("passing on what was logged"):
                 self._tasks.popleft()()
@@ -110,7 +111,8 @@ class Intake:
         while self._new_rounds:
             self.totals.drop_taken()
             self.round += 1
-            self._new_rounds.popleft()()
+            with self._warn.on_error("starting a round"):
+                self._new_rounds.popleft()()
 
     def _turn_alone(self) -> float:
         self.turn()
