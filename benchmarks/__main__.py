@@ -12,17 +12,8 @@ from pathlib import Path
 from tests.support.isolation import isolate
 
 NAMES = (
-    "uneven",
-    "calls",
-    "all_reduce",
-    "shapes",
-    "trainer",
-    "startup",
-    "scale",
-    "long_run",
-    "sync",
-    "artifact",
-    "cuda",
+    *("uneven", "calls", "all_reduce", "shapes", "trainer", "startup", "scale"),
+    *("long_run", "reading", "sync", "artifact", "cuda"),
 )
 
 
