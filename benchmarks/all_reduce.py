@@ -13,6 +13,7 @@ collective's own cost, the store's server and the storing of points are not coun
 
 from __future__ import annotations
 
+import importlib
 import statistics
 import time
 from collections import defaultdict
@@ -22,7 +23,6 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch.testing._internal.distributed import fake_pg  # noqa: F401 - registers the backend
 
 from benchmarks.measure import in_processes, show, spread, target
 from ranktrack import make_tracker, read_run
@@ -90,6 +90,7 @@ def both_ranks(rank: int) -> list[Any]:
 
 def among_many(size: int) -> list[list[float]]:
     """For each of several new trackers, the seconds of each call."""
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")  # which registers the backend
     server = dist.TCPStore("127.0.0.1", free_port(), is_master=True, wait_for_workers=False)
     dist.init_process_group("fake", rank=0, world_size=size, store=server)
     real_check_in, simulating = verdict._check_in, 0.0
