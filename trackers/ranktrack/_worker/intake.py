@@ -36,6 +36,7 @@ class Intake:
         self._first_logged: float | None = None
         self._last_logged = 0.0
         self._tasks: deque[Callable[[], object]] = deque()
+        self._new_rounds: deque[Callable[[], None]] = deque()
         self._complaint: str | None = None
         self._waited = 0.0
         self._stuck_at: int | None = None  # `buffer.taken` when a wait for the worker last ran out
@@ -62,12 +63,13 @@ class Intake:
 
     def clear(self) -> None:
         """For a forked child, where what was logged is the parent's."""
+        self._new_rounds.clear()
         self._tasks.clear()
         self.buffer.clear()
 
     def start_round(self, announce: Callable[[], None]) -> None:
-        self.round += 1
-        announce()
+        """Without waiting: the next turn starts it, before it records what is logged from now on."""
+        self._new_rounds.append(announce)
 
     def post(self, task: Callable[[], object]) -> None:
         """Have `task` done in a turn, after all that has been logged so far."""
@@ -107,12 +109,21 @@ class Intake:
             while buffer.taken < end and (calls := buffer.take(skip_stuck=skip_stuck)):
                 self._first_logged = self._first_logged or float(calls.time[0])
                 self._last_logged = float(calls.time[-1])
+                self._start_new_rounds()  # only now, since one may have begun just before these calls
                 self.totals.add(calls)
                 if record:
                     record(calls)
+        self._start_new_rounds()
         for _ in range(waiting):
             with self._warn.on_error("passing on what was logged"):
                 self._tasks.popleft()()
+
+    def _start_new_rounds(self) -> None:
+        while self._new_rounds:
+            self.totals.drop_taken()
+            self.round += 1
+            with self._warn.on_error("starting a round"):
+                self._new_rounds.popleft()()
 
     def _turn_alone(self) -> float:
         self.turn()
