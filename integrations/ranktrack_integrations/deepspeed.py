@@ -8,12 +8,14 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ranktrack import Tracker
 from ranktrack_integrations._optional import needs
 from ranktrack_integrations._scalars import scalars
 
 with needs("deepspeed"):
-    from deepspeed import DeepSpeedEngine
+    from deepspeed import DeepSpeedEngine, PipelineEngine
 
 __all__ = ["track"]
 
@@ -25,7 +27,12 @@ def track(engine: DeepSpeedEngine, tracker: Tracker, *, checkpoints: bool = True
     if not isinstance(engine, DeepSpeedEngine):
         raise TypeError(f"Pass the engine, the first result of deepspeed.initialize, not a {type(engine)}.")
     tracker.log_params(_config(engine))
-    engine.monitor = monitor = _Monitor(tracker, engine.monitor)
+    monitor = _Monitor(tracker, engine.monitor)
+    # With a monitor, DeepSpeed waits for the device at each step. So ours is used only where it waits anyway.
+    if engine.monitor.enabled or engine.wall_clock_breakdown() or engine.flops_profiler_enabled():
+        engine.monitor = monitor
+    else:
+        _log_without_monitor(engine, tracker)
     backward, save_checkpoint = engine.backward, engine.save_checkpoint
 
     @wraps(backward)
@@ -49,6 +56,39 @@ def track(engine: DeepSpeedEngine, tracker: Tracker, *, checkpoints: bool = True
     engine.backward = backward_and_log
     if checkpoints:
         engine.save_checkpoint = save_and_log
+
+
+def _log_without_monitor(engine: DeepSpeedEngine, tracker: Tracker) -> None:
+    """Logs what a monitor would be told, under the same names and steps, but leaves tensors unread."""
+
+    def log_after(method: str, loss_name: str | None, *, trains: bool) -> None:
+        original = getattr(engine, method)
+
+        @wraps(original)
+        def call_and_log(*args: Any, **kwargs: Any) -> Any:
+            samples = engine.global_samples
+            result = original(*args, **kwargs)
+            values = _optimizer_state(engine) if trains and engine.global_samples != samples else {}
+            loss = result[0] if isinstance(result, tuple) else result  # it may come with the logits
+            if loss_name and kwargs.get("compute_loss", True) and isinstance(loss, torch.Tensor):
+                values[loss_name] = loss.detach().mean()
+            if values and engine.global_rank == 0:
+                tracker.log_metrics(scalars(values), engine.global_samples)
+            return result
+
+        setattr(engine, method, call_and_log)
+
+    if isinstance(engine, PipelineEngine):
+        log_after("train_batch", _LOSS, trains=True)
+        log_after("eval_batch", "Train/Samples/eval_loss", trains=False)
+    else:
+        log_after("step", None, trains=True)
+
+
+def _optimizer_state(engine: DeepSpeedEngine) -> dict[str, Any]:
+    """The loss scale has no public name that holds for all of DeepSpeed's optimizers."""
+    scale = engine._get_optimizer_loss_scale() if engine.fp16_enabled() else None
+    return {"Train/Samples/lr": engine.get_lr()[0], "Train/Samples/loss_scale": scale}
 
 
 def _config(engine: DeepSpeedEngine) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import os
 import secrets
 import sys
 import time
+import warnings
 from collections.abc import Mapping
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
@@ -24,9 +25,16 @@ with needs("lightning"):
 
 __all__ = ["RanktrackLogger"]
 
+_idle: list[RanktrackLogger] = []
+"""Loggers with an open run whose last fit, validate or test has ended well."""
+
 
 class RanktrackLogger(Logger):
-    """Takes `make_tracker`'s arguments, and makes the tracker once Lightning has started the ranks."""
+    """Takes `make_tracker`'s arguments, and makes the tracker once Lightning has started the ranks.
+
+    Lightning never says that it is done with a logger. So a run stays open until the process ends or
+    another logger takes over, as with one for each fold. If the first is used again, its run continues.
+    """
 
     def __init__(self, *args: Any, checkpoints: bool = True, **kwargs: Any) -> None:
         self._settings = dict(inspect.signature(make_tracker).bind(*args, **kwargs).arguments)
@@ -38,13 +46,18 @@ class RanktrackLogger(Logger):
         self._spawn_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
         self._parent = os.getpid()
         self._has_spawned = False
+        self._closed_id: str | None = None
+        _close_idle_runs()
 
     @property
     def experiment(self) -> Tracker:
         """This rank's tracker. `Trainer` asks for it as soon as the process group is up."""
         if self._tracker is None:
+            _close_idle_runs()
             settings = self._settings
-            if not (settings.get("run_id") or os.environ.get("RANKTRACK_RUN_ID")):
+            if self._closed_id:
+                settings = {**settings, "run_id": self._closed_id}
+            elif not (settings.get("run_id") or os.environ.get("RANKTRACK_RUN_ID")):
                 if os.getpid() != self._parent:
                     # Not as an argument, which would have to be equal on all nodes.
                     os.environ["RANKTRACK_RUN_ID"] = self._spawn_id
@@ -53,6 +66,8 @@ class RanktrackLogger(Logger):
             self._tracker = make_tracker(**settings)
             while self._early_params:
                 self._tracker.log_params(self._early_params.pop(0))
+            if self._is_spawn_parent:  # only the workers hear that a stage has ended
+                _idle.append(self)
         return self._tracker
 
     @property
@@ -62,7 +77,7 @@ class RanktrackLogger(Logger):
     @property
     def version(self) -> str:
         """With `name`, the default folder for checkpoints."""
-        return (self._tracker and self._tracker.run_id) or self._spawn_id
+        return (self._tracker and self._tracker.run_id) or self._closed_id or self._spawn_id
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         if self._tracker or dist.is_initialized():
@@ -71,6 +86,8 @@ class RanktrackLogger(Logger):
             self._early_params.append(params)
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        if self in _idle and not self._is_spawn_parent:
+            _idle.remove(self)
         self.experiment.log_metrics(scalars(metrics), step)
 
     def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
@@ -82,24 +99,46 @@ class RanktrackLogger(Logger):
         paths = {"last.ckpt": checkpoint_callback.last_model_path}
         paths[best] = checkpoint_callback.best_model_path or paths.get(best)
         for name, path in paths.items():
-            if path and Path(path).is_file():  # not so on remote storage
-                version = (path, Path(path).stat().st_mtime_ns)
-                if self._saved.get(name) != version:
-                    self._saved[name] = version
-                    self.experiment.log_artifact(path, name)
+            if not path:
+                continue
+            if not Path(path).exists():
+                message = (
+                    "ranktrack skips checkpoints that are on remote storage or written in the background."
+                )
+                warnings.warn(message, stacklevel=1)
+                continue
+            # FSDP and DeepSpeed write a folder, whose own time stands still when its shards are overwritten.
+            version = (path, max(part.stat().st_mtime_ns for part in (Path(path), *Path(path).rglob("*"))))
+            if self._saved.get(name) != version:
+                self._saved[name] = version
+                self.experiment.log_artifact(path, name)
 
     def finalize(self, status: str) -> None:
-        """Called after each of fit, validate and test. Unless one fails, the run ends with the process."""
+        """Called after each of fit, validate and test. Unless one fails, the run stays open."""
         if status != "failed":
             if self._tracker or self._early_params:
                 # Testing twice, say with two checkpoints, repeats a step. The results must not be averaged.
                 self.experiment.end_points()
                 self.experiment.flush()
+                if self not in _idle:
+                    _idle.append(self)
         elif self._tracker:
             # Lightning turns both of these into an ordinary exit.
             stopped = isinstance(sys.exc_info()[1], KeyboardInterrupt | SIGTERMException)
             self._tracker.finish("killed" if stopped else None if sys.exc_info()[1] else "failed")
-            self._tracker = None
+            self._tracker = self._closed_id = None
+            if self in _idle:
+                _idle.remove(self)
+
+    @property
+    def _is_spawn_parent(self) -> bool:
+        return self._has_spawned and os.getpid() == self._parent
+
+    def _close_run(self) -> None:
+        tracker, self._tracker = self._tracker, None
+        if tracker:
+            tracker.finish("finished")
+            self._closed_id = None if self._is_spawn_parent else tracker.run_id
 
     def __getstate__(self) -> dict[str, Any]:
         if get_spawning_popen():
@@ -109,3 +148,8 @@ class RanktrackLogger(Logger):
                 self._tracker.finish()
                 self._tracker = None
         return {**vars(self), "_tracker": None}
+
+
+def _close_idle_runs() -> None:
+    while _idle:
+        _idle.pop(0)._close_run()

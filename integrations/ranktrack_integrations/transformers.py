@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import glob
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +20,42 @@ __all__ = ["RanktrackCallback"]
 
 
 class RanktrackCallback(TrainerCallback):
-    """For `Trainer(callbacks=[...])`, on every rank. The run stays open after `train`, for `evaluate`."""
+    """For `Trainer(callbacks=[...])`, on every rank. The run stays open after `train`, for `evaluate`.
 
-    def __init__(self, tracker: Tracker, *, checkpoints: bool = True) -> None:
-        self._tracker, self._checkpoints = tracker, checkpoints
+    Given a function that makes a tracker, it starts a run for each trial of `hyperparameter_search`.
+    """
+
+    def __init__(self, tracker: Tracker | Callable[[], Tracker], *, checkpoints: bool = True) -> None:
+        self._make, self._current = (tracker, None) if callable(tracker) else (None, tracker)
+        self._checkpoints = checkpoints
         self._saved: Path | None = None
+        self._is_trial = self._is_training = False
+
+    @property
+    def _tracker(self) -> Tracker:
+        if self._current is None:
+            assert self._make
+            self._current = self._make()
+        return self._current
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        if self._make and self._current and (self._is_trial or state.is_hyper_param_search):
+            # A search that catches a trial's error goes on without `on_train_end`.
+            self._current.finish("failed" if self._is_training else "finished")
+            self._current = self._saved = None
+        elif state.is_hyper_param_search and not self._make:
+            warnings.warn(
+                "ranktrack stores all trials of this search in one run. For a run per trial, pass a function "
+                "that makes the tracker: RanktrackCallback(lambda: make_tracker(...)).",
+                stacklevel=1,
+            )
+        self._is_trial, self._is_training = state.is_hyper_param_search, True
         config = getattr(model, "config", None)
         params = args.to_dict()
         if config is not None:
             params["model"] = config.to_dict() if hasattr(config, "to_dict") else config
+        if state.trial_params:
+            params["trial"] = state.trial_params
         self._tracker.log_params(params)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
@@ -45,7 +73,12 @@ class RanktrackCallback(TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # Other ranks may still be writing their part. They are done once they have joined another step.
-        self._saved = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        name = f"checkpoint-{state.global_step}"
+        if state.is_hyper_param_search:  # callbacks are not told the name of the trial's folder
+            found = Path(args.output_dir).glob(f"{glob.escape(state.trial_name or '') or 'run-*'}/{name}")
+            self._saved = max(found, key=lambda folder: folder.stat().st_mtime_ns, default=None)
+        else:
+            self._saved = Path(args.output_dir, name)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._saved:
@@ -53,6 +86,7 @@ class RanktrackCallback(TrainerCallback):
             self._saved = None
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._is_training = False
         self.on_step_end(args, state, control)
         if state.best_model_checkpoint:
             self._log_folder(Path(state.best_model_checkpoint), "best-checkpoint")

@@ -6,6 +6,9 @@ import json
 import sys
 from pathlib import Path
 
+import attrs
+import ml_collections
+import msgspec
 import numpy as np
 import pydantic
 import pytest
@@ -37,13 +40,81 @@ class Model(pydantic.BaseModel):
 TREE = {"model": {"head": {"size": 8}}}
 
 
+@attrs.define
+class Attrs:
+    model: object
+
+
+class Struct(msgspec.Struct):
+    model: object
+
+
+class Sections:
+    class model:
+        head = TREE["model"]["head"]
+
+
+class HeadConfig:
+    __slots__ = ("size", "unset")
+
+    def __init__(self):
+        self.size = 8
+
+
 @pytest.mark.parametrize(
     "params",
-    [TREE, Config(Model(head={"size": 8})), argparse.Namespace(**TREE), OmegaConf.create(TREE)],
+    [
+        TREE,
+        Config(Model(head={"size": 8})),
+        argparse.Namespace(**TREE),
+        OmegaConf.create(TREE),
+        ml_collections.ConfigDict(TREE),
+        ml_collections.FrozenConfigDict(TREE),
+        Attrs({"head": HeadConfig()}),
+        Struct(ml_collections.ConfigDict(TREE["model"])),
+        Sections,
+        Sections(),
+    ],
     ids=type,
 )
 def test_every_kind_of_config_flattens_alike(params):
     assert flat(params) == {"model.head.size": 8}
+
+
+def test_what_is_set_beside_the_declared_fields_is_kept():
+    @dataclasses.dataclass
+    class Data:
+        _target_: str = "a"
+        unannotated = 1
+
+        @property
+        def derived(self):
+            raise AssertionError
+
+    class Open(pydantic.BaseModel, extra="allow"):
+        @pydantic.computed_field
+        def double(self) -> int:
+            return 2 * self.extra
+
+    data = Data()
+    data.late, data._cache = 2, 3
+    assert flat(data) == {"_target_": "a", "late": 2, "unannotated": 1}
+    assert flat(Open(extra=2)) == {"extra": 2, "double": 4}
+
+
+@pytest.mark.slow
+def test_a_transformers_config_is_kept_whole():
+    from transformers import BertConfig
+
+    config = BertConfig(my_dropout=0.3)
+    found = flat(config)
+    assert (found["my_dropout"], found["model_type"], found["hidden_size"]) == (0.3, "bert", 768)
+    assert found.keys() == flat(config.to_dict()).keys()
+
+
+def test_models_and_loaders_are_not_opened():
+    found = flat({"layers": torch.nn.ModuleDict(), "loader": torch.utils.data.DataLoader([1])})
+    assert found == {"layers": "ModuleDict()", "loader": "<torch.utils.data.dataloader.DataLoader object>"}
 
 
 def test_an_unresolvable_value_costs_only_itself():
@@ -67,6 +138,7 @@ def test_odd_values_become_text_that_is_the_same_on_every_launch():
         (torch.bfloat16, "torch.bfloat16"),
         (json.dumps, "json.dumps"),
         (functools.partial(len), "partial(len)"),
+        (functools.partial(print, "a", end=len), "partial(print, 'a', end=len)"),
         (enum.Enum("Colour", "RED").RED, "Colour.RED"),
         (np.float32(0.5), 0.5),
         (torch.tensor([1, 2]), [1, 2]),

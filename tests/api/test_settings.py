@@ -1,11 +1,16 @@
 """`make_tracker`'s arguments and variables, and the modes."""
 
+import enum
 import sys
 from pathlib import Path
 
+import ml_collections
+import numpy as np
 import pytest
+from omegaconf import OmegaConf
 
 from ranktrack import Tracker, TrackerError, list_runs, make_tracker
+from ranktrack._api.settings import resolve
 from ranktrack._delivery import registry
 from tests.support.runs import the_run
 
@@ -54,6 +59,35 @@ def test_the_variable_chooses_the_backend_and_offline_mode_opens_none(ledger, mo
     assert "see the run on ledger: ledger://" in capsys.readouterr().err
 
 
+def resolved(backend=None, **given):
+    unset = dict.fromkeys(
+        ["project", "name", "tags", "run_id", "dir", "console", "system_metrics", "options"]
+    )
+    return resolve(backend, **unset | {"mode": "offline"} | given)
+
+
+@pytest.mark.parametrize(
+    "kind", [OmegaConf.create, tuple, set, iter, np.array, lambda x: dict.fromkeys(x).keys()]
+)
+def test_backends_and_tags_may_be_any_collection(kind):
+    settings = resolved(kind(["comet", "wandb"]), tags=kind(["a", "b"]))
+    assert (list(settings.backends), settings.tags) == (["comet", "wandb"], ["a", "b"])
+
+
+@pytest.mark.parametrize("kind", [OmegaConf.create, ml_collections.ConfigDict])
+def test_options_from_a_config_reach_the_sdk_as_dicts_and_lists(kind):
+    options = resolved(options=kind({"wandb": {"settings": {"globs": ["a"]}}, "comet": None})).options
+    assert repr(sorted(options.items())) == "[('comet', {}), ('wandb', {'settings': {'globs': ['a']}})]"
+
+
+def test_settings_are_understood_as_yaml_reads_them():
+    config = OmegaConf.create("{backend: off, name: 0.001, project: 2024, console: on, tags: [1, null, a]}")
+    settings = resolved(**config)
+    assert (settings.mode, settings.name, settings.project) == ("disabled", "0.001", "2024")
+    assert (settings.console, settings.tags) == ("python", ["1", "a"])
+    assert resolved(mode=enum.Enum("Mode", "OFFLINE").OFFLINE).mode == "offline"
+
+
 @pytest.mark.parametrize("spelling", ["comet", " Comet ", "comet_ml", "COMET-ML"])
 def test_a_backends_name_is_understood_however_it_is_spelt(spelling):
     assert registry.canonical(spelling) == "comet"
@@ -76,6 +110,9 @@ def test_a_backends_name_is_understood_however_it_is_spelt(spelling):
         ({"run_id": "../up"}, {}, "cannot name a folder"),
         ({"rank": -1}, {}, "rank=-1"),
         ({"params": "lr=1"}, {}, "params must be a mapping"),
+        ({"tags": OmegaConf.create(["${nowhere}"])}, {}, "tags cannot be read: .*nowhere"),
+        ({"options": OmegaConf.create({"wandb": {"entity": "???"}})}, {}, "options cannot be read: .*entity"),
+        ({"dir": 5}, {}, "must be the path of a folder"),
         ({"options": {"entity": "lab"}}, {}, "per backend"),
         ({"backend": "wandb", "options": {"wandb": {"f": lambda: 0}}}, {}, "cannot be sent"),
         ({"dir": "/dev/null/runs"}, {}, "cannot create the run folder .* RANKTRACK_DIR"),

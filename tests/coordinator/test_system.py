@@ -34,3 +34,12 @@ def test_the_series_do_not_grow_with_the_nodes():
     assert many.keys() == combined(1).keys()
     assert (many["nodes"], many["cpu_percent"], many["cpu_percent_max"]) == (41, 20, 40)
     assert (many["gpu/1/load_percent"], many["gpu/load_percent_min"]) == (69, 49)
+
+
+def test_a_rank_with_a_gpu_of_its_own_adds_it_to_its_nodes_sample():
+    series = SystemSeries()
+    series.add(1, {"gpu/5/load_percent": 10.0}, 0)
+    assert series.take(1, 9, final=False) == {}
+    series.add(0, {"cpu_percent": 1.0, "memory_percent": 2.0, "gpu/4/load_percent": 90.0}, 9)
+    found = series.take(1, 9, final=False)
+    assert (found["nodes"], found["gpu/4/load_percent"], found["gpu/load_percent_min"]) == (1, 90, 10)

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from ranktrack import read_run
 from tests.integrations.common import EXAMPLES, assert_example_learned, whole_then_crashed
 from tests.support.jobs import free_port, torchrun
 
@@ -53,6 +54,66 @@ def test_the_loss_is_global_under_its_own_launcher_and_a_crash_on_rank_1_fails_t
     assert (run.params["optimizer.params.lr"], run.params["train_batch_size"]) == (0.5, 4)
     assert len(list(run.artifacts["checkpoint"].glob("*zero_pp_rank_*"))) == 2
     assert list(Path("csv").rglob("*lr.csv")), "the engine's own monitor still gets its events"
+
+
+WITHOUT_MONITOR = """
+import itertools, json, sys, deepspeed, torch
+from ranktrack import make_tracker
+from ranktrack_integrations.deepspeed import track
+
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+deepspeed.init_distributed()
+config = {**json.load(open("config.json")), "csv_monitor": {}}
+batches = itertools.repeat((torch.ones(1, 1), torch.ones(1, 1)))
+
+def loss(output, label):
+    return output.sum() * 0 + 3
+
+def plain(engine):
+    for _ in range(4):
+        engine.backward(loss(engine(torch.ones(1, 1)), None))
+        engine.step()
+
+def pipeline(engine):
+    engine.train_batch(batches)
+    engine.train_batch(batches)
+    engine.eval_batch(batches)
+
+def count_reads(frame, event, function):
+    global reads
+    reads += event == "c_call" and function.__name__ == "item" and frame.f_globals["__name__"][:9] == "deepspeed"
+
+for train in (plain, pipeline):
+    counts = []
+    for mode in ("untracked", "tracked"):
+        model = torch.nn.Linear(1, 1)
+        if train is pipeline:
+            model = deepspeed.PipelineModule([model], num_stages=1, loss_fn=loss)
+        engine, *_ = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)
+        if mode == "tracked":
+            track(engine, make_tracker(run_id=train.__name__))
+        reads = 0
+        sys.setprofile(count_reads)
+        train(engine)
+        sys.setprofile(None)
+        counts.append(reads)
+    assert counts[0] == counts[1], (train, counts)
+"""
+
+
+def test_tracking_makes_deepspeed_read_no_more_tensors(jobs):
+    Path("config.json").write_text(json.dumps(CONFIG))
+    jobs.run(*torchrun(1), jobs.script(WITHOUT_MONITOR))
+    rates = [(2, 0.5), (4, 0.5)]
+    assert read_run("runs/plain").metrics == {
+        "Train/Samples/train_loss": [(0, 3), (2, 3)],
+        "Train/Samples/lr": rates,
+    }
+    assert read_run("runs/pipeline").metrics == {
+        "Train/Samples/train_loss": [(2, 3), (4, 3)],
+        "Train/Samples/eval_loss": [(4, 3)],
+        "Train/Samples/lr": rates,
+    }
 
 
 def test_the_example_learns(jobs):

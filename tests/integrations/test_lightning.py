@@ -88,6 +88,31 @@ assert trainer.logger.experiment.all_reduce()["own"] == 2
     assert only_run().metrics["test"] == [(0, 1), (0, 7), (0, 3)]
 
 
+def test_each_fold_has_its_own_run_and_a_sharded_checkpoint_is_stored(jobs):
+    script = """
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+
+class Shards(TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        super().save_checkpoint(checkpoint, f"{path}/shard-{torch.distributed.get_rank()}.pt")
+
+trainers = []
+for fold in range(3):
+    trainers.append(make_trainer(devices=2, strategy="ddp", plugins=[Shards()]))
+    trainers[-1].fit(Echo("crash" if fold == 2 else None), data(0.0))
+    if fold == 1:
+        trainers[0].test(Echo(), data(1.0))
+"""
+    job = jobs.python(MODULE + script, check=False)
+    runs = sorted(list_runs("runs"), key=lambda run: (run.status == "failed", "test" not in run.metrics))
+    assert [run.status for run in runs] == ["finished", "finished", "failed"], job.output
+    assert [run.console.count("`Trainer.fit` stopped") for run in runs] == [1, 1, 0]
+    assert ["gave up" in run.console for run in runs] == [False, False, True]
+    assert runs[0].metrics["test"] == [(4, 1.5)], "an earlier logger continues its run"
+    shards = runs[1].artifacts["last.ckpt"].iterdir()
+    assert [torch.load(shard)["epoch"] for shard in shards] == [1, 1]
+
+
 def test_signals_kill_the_run_although_lightning_turns_them_into_exits(jobs):
     script = """
 for name in ("SIGTERM", "SIGINT"):

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from ranktrack import list_runs
 from tests.integrations.common import EXAMPLES, assert_example_learned, whole_then_crashed
 from tests.support.jobs import torchrun
 
@@ -53,6 +54,53 @@ def test_losses_are_global_and_a_crash_on_rank_1_fails_the_run(jobs):
     for name, step in (("checkpoint", 2), ("best-checkpoint", 1)):
         assert json.loads((run.artifacts[name] / "trainer_state.json").read_text())["global_step"] == step
         assert len(list(run.artifacts[name].glob("rng_state_*"))) == 2
+
+
+SEARCH = """
+import optuna, torch
+from transformers import Trainer, TrainingArguments
+from ranktrack import make_tracker
+from ranktrack_integrations.transformers import RanktrackCallback
+
+class Model(torch.nn.Linear):
+    def forward(self, x, labels):
+        if trainer.args.learning_rate == 0.25:
+            raise ArithmeticError
+        return {"loss": trainer.args.learning_rate + 0 * self.weight.sum(), "logits": x}
+
+class PruneThird(optuna.pruners.BasePruner):
+    def prune(self, study, trial):
+        return trial.number == 2
+
+rates = iter([0.5, 0.25, 0.125, 0.75, 0.5])
+rows = [{"x": torch.ones(1), "labels": 0}]
+for tracker, trials in ((lambda: make_tracker(), 4), (make_tracker(dir="one", console="off"), 1)):
+    args = TrainingArguments(
+        "out", use_cpu=True, report_to="none", disable_tqdm=True, max_steps=1, eval_strategy="epoch"
+    )
+    trainer = Trainer(
+        None, args, model_init=lambda: Model(1, 1), train_dataset=rows, eval_dataset=rows,
+        callbacks=[RanktrackCallback(tracker)],
+    )
+    trainer.hyperparameter_search(
+        lambda trial: {"learning_rate": trial.suggest_float("learning_rate", *[next(rates)] * 2)},
+        n_trials=trials, backend="optuna", catch=ArithmeticError, pruner=PruneThird(),
+    )
+"""
+
+
+def test_a_search_gets_a_run_per_trial_or_is_told_how(jobs):
+    output = jobs.python(SEARCH).output
+    runs = {run.params["trial.learning_rate"]: run for run in list_runs("runs")}
+    assert {rate: (run.status, run.metrics.get("eval/loss")) for rate, run in runs.items()} == {
+        0.5: ("finished", [(1, 0.5)]),
+        0.25: ("failed", None),
+        0.125: ("finished", [(1, 0.125)]),
+        0.75: ("finished", [(1, 0.75)]),
+    }
+    state = json.loads((runs[0.75].artifacts["checkpoint"] / "trainer_state.json").read_text())
+    assert state["trial_params"] == {"learning_rate": 0.75}
+    assert output.count("ranktrack stores all trials of this search in one run") == 1
 
 
 def test_the_example_learns(jobs):

@@ -21,17 +21,32 @@ from ranktrack._model.text import printable
 MAX_WARNINGS = 1000
 _PAUSE_AFTER_ERROR = 0.05
 _unbuffered = False
+_thread = threading.local()
 
 
 def say(message: str) -> None:
     """Print to stderr, past console capture. A closed or full stream is not the training's problem."""
     line = f"ranktrack: {printable(message)}\n"
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(Exception), uncaptured():
         if _unbuffered:
             os.write(2, line.encode())
         else:
-            getattr(sys.stderr.write, "uncaptured", sys.stderr.write)(line)
+            sys.stderr.write(line)
             sys.stderr.flush()
+
+
+@contextlib.contextmanager
+def uncaptured() -> Iterator[None]:
+    """What this thread writes meanwhile reaches the terminal only, through however many wrappers."""
+    before, _thread.is_uncaptured = is_uncaptured(), True
+    try:
+        yield
+    finally:
+        _thread.is_uncaptured = before
+
+
+def is_uncaptured() -> bool:
+    return getattr(_thread, "is_uncaptured", False)
 
 
 def avoid_stream_locks() -> None:

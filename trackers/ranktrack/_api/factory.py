@@ -6,6 +6,7 @@ import dataclasses
 import hashlib
 import itertools
 import os
+import sys
 import time
 import weakref
 from collections import defaultdict
@@ -79,7 +80,7 @@ def make_tracker(
     )
     disabled = settings.mode == "disabled"
     place, masker = Placement(rank, keeps_store=not disabled), Masker()
-    masker.learn({**os.environ, "options": settings.options})
+    masker.learn({**os.environ, "options": settings.options, "command": sys.argv})
     flat = flatten({} if params is None else params, masker)
 
     # Ranks pair their trackers by this, without talking.

@@ -107,7 +107,7 @@ class Router:
             self._warn_if_alone()
 
     def _connect_coordinator(self) -> None:
-        self._sampler.start()
+        self._sampler.start(leads_node=True)
         if not self._host.is_connected and (source := self._place.store_source()) is not None:
             self._host.connect(self._store_loop, source)
 
@@ -118,8 +118,7 @@ class Router:
             self._uplink = Uplink(self._store_loop, source, sender, outbox, self._intake.wake)
         if self._uplink and self._uplink.sender.has_joined:
             Router._rank_zero_has_answered = True
-            if self._uplink.sender.leads_node:
-                self._sampler.start()
+            self._sampler.start(leads_node=self._uplink.sender.leads_node)
 
     def _has_lost_rank_zero(self) -> bool:
         return self._uplink is not None and not self._store_loop.is_running

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import math
+import numbers
+import operator
 import os
 import pickle
 import re
 import secrets
 import time
-from collections.abc import Iterable, Mapping, Sequence
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ranktrack._delivery import registry
 from ranktrack._journal.summary import runs_folder
+from ranktrack._model.fields import fields, is_mapping
 from ranktrack._model.records import Backend, TrackerError
 from ranktrack._model.text import checked_key
 from ranktrack._runtime import say
@@ -64,7 +69,12 @@ def resolve(
     system_metrics: object,
     options: object,
 ) -> Settings:
-    backends = _backends(_given(backend, "BACKEND")[0])
+    # YAML reads a bare `off` as False, and `on` as True.
+    backends = _backends(_given("disabled" if backend is False else backend, "BACKEND")[0])
+    if isinstance(console, bool):
+        console = "python" if console else "off"
+    if not isinstance(dir, str | os.PathLike | None):
+        raise TrackerError(f"dir={dir!r} must be the path of a folder")
     modes = [_choice(*_given(source, "MODE"), MODES) or "online" for source in (mode, None)]
     if "disabled" in backends or _variable_disables():
         modes.append("disabled")
@@ -77,7 +87,7 @@ def resolve(
         tags=_tags(*_given(tags, "TAGS")),
         run_id=_run_id(*_given(run_id, "RUN_ID")),
         root=runs_folder(dir),
-        console=_choice(*_given("off" if console is False else console, "CONSOLE"), _CONSOLES) or "python",
+        console=_choice(*_given(console, "CONSOLE"), _CONSOLES) or "python",
         system_metrics=_SWITCH[_choice(*_given(system_metrics, "SYSTEM_METRICS"), list(_SWITCH)) or "on"],
         options=_options(options, backends),
         finish_timeout=finish_timeout(),
@@ -105,8 +115,28 @@ def finish_timeout() -> float:
 def _given(argument: object, variable: str) -> tuple[Any, str]:
     """The value, and what to call it in an error. An empty variable is an unset one."""
     if argument is not None:
-        return argument, variable.lower()
+        return _plain(argument, variable.lower()), variable.lower()
     return os.environ.get(f"RANKTRACK_{variable}", "").strip() or None, f"RANKTRACK_{variable}"
+
+
+def _plain(value: Any, source: str) -> Any:
+    """A config library's list as a list, and a member of an enum as its text."""
+    if isinstance(value, enum.Enum):
+        return value.value if isinstance(value.value, str) else value.name
+    if not isinstance(value, Iterable) or isinstance(value, str | bytes | Backend) or is_mapping(value):
+        return value
+    with _reading(source):
+        items = sorted(value, key=str) if isinstance(value, Set) else list(value)
+    return [_plain(item, source) for item in items]
+
+
+@contextlib.contextmanager
+def _reading(source: str) -> Iterator[None]:
+    """A config's interpolations are resolved only when they are read."""
+    try:
+        yield
+    except Exception as error:
+        raise TrackerError(f"{source} cannot be read: {error}") from error
 
 
 def _choice(value: object, source: str, choices: Sequence[str]) -> str | None:
@@ -117,21 +147,25 @@ def _choice(value: object, source: str, choices: Sequence[str]) -> str | None:
 
 
 def _text(value: object, source: str) -> str | None:
+    if isinstance(value, numbers.Real | os.PathLike | uuid.UUID) and not isinstance(value, bool):
+        value = str(value)  # YAML reads `name: 2024` as a number
     return None if value in (None, "") else checked_key(value, source)
 
 
 def _tags(value: object, source: str) -> list[str]:
-    tags = value.split(",") if isinstance(value, str) else value or ()
-    if not isinstance(tags, Iterable) or isinstance(tags, Mapping):
+    tags = value.split(",") if isinstance(value, str) else value or []
+    if not isinstance(tags, list):
         raise TrackerError(f"{source}={value!r} must be a list of strings")
-    return list(dict.fromkeys(checked_key(text, "tag") for tag in tags if (text := str(tag).strip())))
+    texts = (str(tag).strip() for tag in tags if tag is not None)
+    return list(dict.fromkeys(checked_key(text, "tag") for text in texts if text))
 
 
 def _run_id(value: object, source: str) -> str | None:
     if value in (None, ""):
         return None
     text = str(value)
-    if not isinstance(value, str | int) or not _RUN_ID.fullmatch(text) or len(text.encode()) > 200:
+    is_simple = isinstance(value, str | numbers.Integral | uuid.UUID)
+    if not is_simple or not _RUN_ID.fullmatch(text) or len(text.encode()) > 200:
         raise TrackerError(
             f"{source}={value!r} cannot name a folder: use up to 200 letters, digits, spaces and _.+=@:,- "
             "and begin with a letter or digit"
@@ -140,7 +174,7 @@ def _run_id(value: object, source: str) -> str | None:
 
 
 def _backends(given: object) -> dict[str, Backend | None]:
-    items = given if isinstance(given, list | tuple) else [given]
+    items = given if isinstance(given, list) else [given]
     # Names first, so that an instance of the same backend gets another name.
     names = registry.names(",".join(item for item in items if isinstance(item, str)))
     found: dict[str, Backend | None] = dict.fromkeys(names)
@@ -161,16 +195,18 @@ def _variable_disables() -> bool:
 
 
 def _options(given: object, backends: Mapping[str, Backend | None]) -> dict[str, dict[str, Any]]:
-    given = {} if given is None else given
-    if not isinstance(given, Mapping) or not all(isinstance(value, Mapping) for value in given.values()):
+    with _reading("options"):
+        sections = {} if given is None else _section(given)
+        per_backend = {name: {} if v is None else _section(v) for name, v in (sections or {}).items()}
+    if sections is None or None in per_backend.values():
         raise TrackerError('options must be given per backend, as in {"wandb": {"entity": "lab"}}')
     options = {}
-    for name, values in given.items():
+    for name, values in per_backend.items():
         try:
             name = name if name in backends else registry.canonical(str(name))
         except TrackerError as error:
             say(f"some options are not used: {error}")
-        options[name] = dict(values)
+        options[name] = values or {}
         try:
             pickle.dumps(options[name] if name in backends and backends[name] is None else None)
         except Exception as error:
@@ -179,3 +215,21 @@ def _options(given: object, backends: Mapping[str, Backend | None]) -> dict[str,
                 "use plain values, or pass a Backend instance"
             ) from error
     return options
+
+
+def _section(value: object) -> dict[str, Any] | None:
+    if (found := fields(value)) is None:
+        return None
+    names, get = found
+    return {name: _builtin(get(name)) for name in names}
+
+
+def _builtin(value: Any) -> Any:
+    """SDKs take dicts and lists, not a config library's own. Anything else stays the object that it is."""
+    if is_mapping(value):
+        copy = {key: _builtin(value[key]) for key in list(value.keys())}
+        return value if type(value) is dict and all(copy[key] is value[key] for key in copy) else copy
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray | tuple):
+        items = list(map(_builtin, value))
+        return value if type(value) is list and all(map(operator.is_, items, value)) else items
+    return value

@@ -144,7 +144,7 @@ class RankTracker:
         if not isinstance(text, str):
             raise TrackerError(f"the text {name!r} must be a string, not {type(text).__name__}")
         if recording := self._accepting():
-            text = encodable(self._session.masker.text(cut(text, MAX_TEXT_LENGTH)))
+            text = encodable(self._session.masker.text(text, MAX_TEXT_LENGTH))
             recording.log(TextEntry(name, text, time.time()))
 
     def flush(self) -> None:

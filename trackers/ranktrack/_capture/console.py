@@ -2,78 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import operator
-import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
-from ranktrack._capture.exits import ipython_shell
 from ranktrack._capture.native import NativeTap
+from ranktrack._capture.streams import PythonTap
 from ranktrack._model.entries import ConsoleEntry, Stream
 from ranktrack._model.screen import Allowance, Screen
 from ranktrack._model.text import encodable
 
 _ENTRY_CHARACTERS = 64_000
-
-
-class PythonTap:
-    """Replaces `write` on the stream objects themselves.
-
-    So `logging` handlers that already hold a stream are caught, and `input` and pdb keep line editing.
-    """
-
-    def __init__(self, publish: Callable[[Stream, str], None]) -> None:
-        self._publish: Callable[[Stream, str], None] | None = publish
-        self._streams: dict[Stream, Any] = {"stderr": sys.stderr, "stdout": sys.stdout}
-        self._patches: dict[Stream, tuple[Any, Any]] = {}
-        self._writing: set[int] = set()
-        self._patch_all()
-        # IPython sets `write` for the length of each cell, and then puts back what it found.
-        self._shell = ipython_shell()
-        if self._shell:
-            self._shell.events.register("pre_run_cell", self._patch_all)
-
-    def _patch_all(self, *_: object) -> None:
-        for name, stream in self._streams.items():
-            with contextlib.suppress(AttributeError, TypeError):  # no stream, or one that takes no attributes
-                if name not in self._patches or stream.write is not self._patches[name][0]:
-                    self._patch(name, stream, stream.write, vars(stream).get("write"))
-
-    def _patch(self, name: Stream, stream: Any, original: Any, own: Any) -> None:
-        def write(text: str) -> Any:
-            publish, thread = self._publish, threading.get_ident()
-            if not publish or thread in self._writing:  # one stream may write to the other
-                return original(text)
-            # A backend instance that prints its records would be fed its own output.
-            if isinstance(text, str) and threading.current_thread().name != "ranktrack-uploader":
-                publish(name, text)
-            try:
-                self._writing.add(thread)
-                return original(text)
-            finally:
-                self._writing.discard(thread)
-
-        write.uncaptured = getattr(original, "uncaptured", original)  # type: ignore[attr-defined]
-        stream.write = write
-        self._patches[name] = write, own
-
-    def close(self) -> None:
-        self._publish = None
-        if self._shell:
-            self._shell.events.unregister("pre_run_cell", self._patch_all)
-        for name, (write, own) in reversed(self._patches.items()):
-            stream: Any = self._streams[name]
-            if vars(stream).get("write") is write:  # else someone has patched on top, and still calls it
-                del stream.write
-                if own:
-                    stream.write = own
-
-    forget = close
 
 
 _TAPS: dict[str, type[PythonTap | NativeTap]] = {"python": PythonTap, "native": NativeTap}
@@ -110,6 +52,8 @@ class Listener:
                 _lock.release()
 
     def take(self, *, everything: bool = False) -> Iterator[ConsoleEntry]:
+        if isinstance(tap := _taps.get(self._mode), PythonTap):
+            tap.follow_reopened_streams()
         now = time.monotonic()
         written = [self._written.popleft() for _ in range(len(self._written))]
         for stream, pieces in itertools.groupby(written, operator.itemgetter(0)):

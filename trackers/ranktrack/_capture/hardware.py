@@ -1,19 +1,19 @@
-"""One node's CPU, memory and GPUs."""
+"""Samples the job's share of one node: its CPUs, memory and GPUs."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import psutil
-
+from ranktrack._capture.cgroups import Usage
 from ranktrack._runtime import Wakeup, Warnings, start_thread
 
 FIRST_SAMPLE = 1.0
 INTERVAL = 10.0
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def node_name() -> str:
@@ -28,11 +28,17 @@ class Sampler:
     def __init__(self, report: Callable[[dict[str, float]], None], warn: Warnings) -> None:
         self._report, self._warn = report, warn
         self._wakeup = Wakeup()
-        self._started = self._stopped = False
+        self._started = self._stopped = self._leads_node = False
 
-    def start(self) -> None:
-        """Once only, and not after `stop`."""
-        if not (self._started or self._stopped):
+    def start(self, *, leads_node: bool) -> None:
+        """Once only, and not after `stop`.
+
+        One rank samples the node. Another takes part only if it was given a single GPU, which the
+        first then cannot see.
+        """
+        self._leads_node = leads_node
+        visible = os.environ.get(_VISIBLE, "")
+        if (leads_node or (visible and "," not in visible)) and not (self._started or self._stopped):
             self._started = True
             start_thread("hardware", self._run, self._warn)
 
@@ -41,14 +47,36 @@ class Sampler:
         self._wakeup.wake()
 
     def _run(self) -> None:
-        psutil.cpu_percent()  # the next call gives the load since this one
+        usage = Usage()
         self._wakeup.sleep(FIRST_SAMPLE)
         nvml = None if self._stopped else _open_nvml()
         while not self._stopped:
             with self._warn.on_error("sampling the hardware"):
-                cpu, memory = psutil.cpu_percent(), psutil.virtual_memory().percent
-                self._report({"cpu_percent": cpu, "memory_percent": memory} | (_gpus(nvml) if nvml else {}))
+                sample = (usage.sample() if self._leads_node else {}) | (_gpus(nvml) if nvml else {})
+                if sample:
+                    self._report(sample)
             self._wakeup.sleep(INTERVAL)
+
+
+def visible_gpus(variable: str | None, uuids: Sequence[str]) -> list[int]:
+    """The numbers of the node's GPUs that CUDA_VISIBLE_DEVICES names, by number or by the start of a UUID.
+
+    As in CUDA, the list ends at the first entry that names none. A MIG instance names none, because its
+    card's figures include other people's instances.
+    """
+    if variable is None:
+        return list(range(len(uuids)))
+    visible: list[int] = []
+    for entry in map(str.strip, variable.split(",")):
+        named = [
+            index
+            for index, uuid in enumerate(uuids)
+            if entry == str(index) or (entry.startswith("GPU-") and uuid.startswith(entry))
+        ]
+        if len(named) != 1:
+            break
+        visible += named
+    return visible
 
 
 def _open_nvml() -> Any:
@@ -72,9 +100,16 @@ def _gpus(nvml: Any) -> dict[str, float]:
         "memory_percent": memory,
         "power_watts": lambda gpu: nvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
     }
+
+    def uuid(index: int) -> str:
+        with contextlib.suppress(nvml.NVMLError):  # one broken GPU must not hide the others
+            return str(nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetHandleByIndex(index)))
+        return ""
+
     sample = {}
     with contextlib.suppress(nvml.NVMLError):
-        for index in range(nvml.nvmlDeviceGetCount()):
+        uuids = [uuid(index) for index in range(nvml.nvmlDeviceGetCount())]
+        for index in visible_gpus(os.environ.get(_VISIBLE), uuids):
             for name, read in readers.items():
                 with contextlib.suppress(nvml.NVMLError):  # MIG devices, for one, report no load
                     sample[f"gpu/{index}/{name}"] = read(nvml.nvmlDeviceGetHandleByIndex(index))

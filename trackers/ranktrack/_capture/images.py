@@ -22,15 +22,25 @@ def to_png(image: Any, key: str) -> bytes:
             with Image.open(image) as opened:
                 return to_png(opened, key)
         else:
-            picture = image if isinstance(image, Image.Image) else Image.fromarray(_pixels(image))
-            plain = picture.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
-            (picture if plain else picture.convert("RGB")).save(png, format="png")
+            _picture(image).save(png, format="png")
     except (OSError, ValueError, TypeError) as error:
         raise TrackerError(
             f"the image {key!r} cannot be used: {error}. Pass a tensor or array of shape HW, CHW or HWC, "
             "a PIL image, a matplotlib figure or the path of a picture"
         ) from error
     return png.getvalue()
+
+
+def _picture(image: Any) -> Any:
+    """A PIL image in a mode that PNG has."""
+    from PIL import Image
+
+    # The modes I and F hold numbers of any range, which PIL's own conversion would clip to 0 to 255.
+    if not isinstance(image, Image.Image) or image.mode[0] in "IF":
+        return Image.fromarray(_pixels(image))
+    if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA"):
+        return image
+    return image.convert({"La": "LA", "PA": "RGBA", "RGBa": "RGBA"}.get(image.mode, "RGB"))
 
 
 def _pixels(image: Any) -> Any:

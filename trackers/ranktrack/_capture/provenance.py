@@ -8,8 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ranktrack._model.secrets import Masker
-from ranktrack._model.text import encodable
+from ranktrack._model.secrets import MAX_VALUE_LENGTH, Masker
+from ranktrack._model.text import cut, encodable
 
 
 def command() -> list[str]:
@@ -18,7 +18,7 @@ def command() -> list[str]:
 
 
 def of_process(masker: Masker) -> dict[str, str]:
-    found = {"command": encodable(shlex.join(["python", *masker.command(command())]))}
+    found = {"command": encodable(cut(shlex.join(["python", *masker.command(command())]), MAX_VALUE_LENGTH))}
     found["python"] = platform.python_version()
     if version := getattr(sys.modules.get("torch"), "version", None):
         return found | {"torch": str(version.__version__), "cuda": version.cuda or "none"}

@@ -2,48 +2,52 @@
 
 from __future__ import annotations
 
-import argparse
-import dataclasses
 import enum
 import functools
 import math
 import os
 import re
-import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from ranktrack._model.fields import fields
 from ranktrack._model.records import TrackerError
-from ranktrack._model.secrets import Masker
+from ranktrack._model.secrets import MAX_VALUE_LENGTH, Masker
 from ranktrack._model.text import MAX_KEY_LENGTH, cut, encodable
 
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
-MAX_VALUE_LENGTH = 1_000_000
 MAX_LIST_LENGTH = 10_000
 BACKEND_VALUE_LENGTH = 1000
 LONG_PARAMS_ARTIFACT = "long-params.json"
+_NAME_LENGTH = MAX_KEY_LENGTH - 8  # room for the number that tells equal names apart
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_LABELS = ("name", "Name", "key", "Key")
+_Leaf = tuple[tuple[str, ...], Any]
 
 
 def flatten(params: object, masker: Masker) -> dict[str, Any]:
-    if _fields(params) is None:
+    if fields(params, is_root=True) is None:
         raise TrackerError(
-            f"params must be a mapping, dataclass, Namespace, OmegaConf or pydantic object, "
+            f"params must be a mapping or an object with attributes, such as a dataclass or a Namespace, "
             f"not {type(params).__name__}: pass something like {{'name': value}}"
         )
-    flat: dict[str, Any] = {}
     tree = _Converter().convert(params, ())
-    for name, value in _leaves("", tree) if tree else ():
-        name = unique = cut(name or "(empty)", MAX_KEY_LENGTH - 8)
+    leaves = list(_leaves((), tree)) if tree else []
+    meanings = _meanings(leaves)
+    # Secrets are learnt first, since one may stand in another value before it stands under its own name.
+    for meaning, (_, value) in zip(meanings, leaves, strict=True):
+        masker.value(meaning, value)
+    masked_part = functools.cache(lambda part: masker.text(part, _NAME_LENGTH))
+    flat: dict[str, Any] = {}
+    for meaning, (path, value) in zip(meanings, leaves, strict=True):
+        name = unique = cut(".".join(map(masked_part, path)) or "(empty)", _NAME_LENGTH)
         count = 1
         while unique in flat:  # {"a.b": 1, "a": {"b": 2}} has two values
             count += 1
             unique = f"{name}#{count}"
-        flat[unique] = masker.value(name, value)
-    # Again, for a secret that stood in another value before it stood under its own name.
-    flat = {name: masker.value("", value) for name, value in flat.items()}
-    return {name: cut(v, MAX_VALUE_LENGTH) if isinstance(v, str) else v for name, v in flat.items()}
+        flat[unique] = masker.value(meaning, value)
+    return flat
 
 
 def is_long(value: object) -> bool:
@@ -63,6 +67,7 @@ class _Fields(list[tuple[str, Any]]):
 class _Converter:
     def __init__(self) -> None:
         self._room = MAX_VALUES
+        self._characters = 0
 
     def convert(self, value: Any, parents: tuple[int, ...]) -> Any:
         if id(value) in parents:
@@ -70,20 +75,28 @@ class _Converter:
         if len(parents) > MAX_DEPTH:
             return f"<cut: nested over {MAX_DEPTH} deep>"
         inside = (*parents, id(value))
-        if (fields := _fields(value)) is not None:
-            names, get = fields
+        if (found := fields(value, is_root=not parents)) is not None:
+            names, get = found
             return _Fields((_name(name), item) for name, item in self._each(names, get, inside))
         if isinstance(value, set | frozenset):
             value = sorted(value, key=_describe)
         if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray | range):
-            kept = range(min(len(value), MAX_LIST_LENGTH))
-            items = [item for _, item in self._each(kept, value.__getitem__, inside)]
-            return items + [f"<cut from {len(value)} items>"] * (len(value) > MAX_LIST_LENGTH)
+            return self._list(value, inside)
         if hasattr(value, "tolist") and hasattr(value, "shape") and not isinstance(value, type):
             if math.prod(value.shape) > MAX_LIST_LENGTH:
                 return f"{type(value).__name__}(shape={tuple(value.shape)}, dtype={value.dtype})"
             return self.convert(value.tolist(), inside)
-        return _scalar(value)
+        scalar = _scalar(value)
+        self._characters += len(scalar) if isinstance(scalar, str) else 0
+        return scalar
+
+    def _list(self, values: Sequence[Any], parents: tuple[int, ...]) -> list[Any]:
+        items, start = [], self._characters
+        for _, item in self._each(range(min(len(values), MAX_LIST_LENGTH)), values.__getitem__, parents):
+            items.append(item)
+            if self._characters - start > MAX_VALUE_LENGTH and not _has_fields(item):
+                break
+        return items + [f"<cut from {len(values)} items>"] * (len(items) < len(values))
 
     def _each(
         self, names: Sequence[Any], get: Callable[[Any], Any], parents: tuple[int, ...]
@@ -98,23 +111,6 @@ class _Converter:
             except Exception as error:  # an interpolation or property that fails costs only its own value
                 item = f"<unresolved: {type(error).__name__}>"
             yield name, item
-
-
-def _fields(value: Any) -> tuple[Sequence[Any], Callable[[Any], Any]] | None:
-    """The names in a mapping-like object, and how to get each one's value."""
-    if isinstance(value, Mapping):
-        return list(value), value.__getitem__
-    if isinstance(value, type):
-        return None
-    if dataclasses.is_dataclass(value):
-        return [field.name for field in dataclasses.fields(value)], functools.partial(getattr, value)
-    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
-        return _fields(vars(value))
-    if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        return _fields(value._asdict())
-    if any(kind.__name__ == "BaseModel" and "pydantic" in kind.__module__ for kind in type(value).__mro__):
-        return _fields(dict(iter(value)))
-    return None
 
 
 def _name(key: object) -> str:
@@ -137,7 +133,8 @@ def _describe(value: Any) -> str:
     if isinstance(value, str | os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, functools.partial):
-        return f"partial({_describe(value.func)})"
+        keywords = (f"{name}={_argument(item)}" for name, item in value.keywords.items())
+        return f"partial({', '.join([_describe(value.func), *map(_argument, value.args), *keywords])})"
     if callable(value) and hasattr(value, "__qualname__"):
         module = getattr(value, "__module__", None)
         # A script is `__main__` under one launcher and `__mp_main__` under another.
@@ -146,15 +143,34 @@ def _describe(value: Any) -> str:
     return _ADDRESS.sub("", str(value)).replace("__mp_main__.", "__main__.")
 
 
+def _argument(value: object) -> str:
+    return repr(value) if isinstance(value, str) else _describe(value)
+
+
 def _has_fields(value: object) -> bool:
     return isinstance(value, _Fields) or (isinstance(value, list) and any(map(_has_fields, value)))
 
 
-def _leaves(prefix: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _leaves(path: tuple[str, ...], value: Any) -> Iterator[_Leaf]:
     if not _has_fields(value):
-        yield prefix[:-1], value
+        yield path, value
     elif not value:
-        yield prefix[:-1], "{}"
+        yield path, "{}"
     else:
         for name, item in value if isinstance(value, _Fields) else enumerate(value):
-            yield from _leaves(f"{prefix}{name}.", item)
+            yield from _leaves((*path, str(name)), item)
+
+
+def _meanings(leaves: Sequence[_Leaf]) -> list[str]:
+    """The name by which each value is judged. In {"name": "HF_TOKEN", "value": ...} a neighbour has it."""
+    texts = {path: value for path, value in leaves if isinstance(value, str)}
+    meanings = []
+    for path, _ in leaves:
+        parent, last = path[:-1], path[-1]
+        if last in ("value", "Value"):
+            last = next(filter(None, (texts.get((*parent, key)) for key in _LABELS)), last)
+        elif last.isdecimal() and len(last) < 9:  # in a list that also holds mappings
+            before = texts.get((*parent, str(int(last) - 1)), "")
+            last = before if before.startswith("--") else last
+        meanings.append(".".join(part[-200:] for part in (*parent, last)))
+    return meanings

@@ -1,99 +1,145 @@
-"""Recognises secrets by their name or shape, and masks them wherever they turn up again."""
+"""Masks secrets in values, commands and text, and wherever they turn up again."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ranktrack._model.secret_names import is_secret, looks_generated
 
 MASK = "***"
+MAX_VALUE_LENGTH = 1_000_000
 _SHORTEST = 8  # a shorter secret is masked under its own name only: it would match ordinary text
+_LONGEST = 10_000
 
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_ALWAYS = re.compile(
-    r"(password|passwd|passphrase|secrets?|credentials?|authorization|cookie|apikeys?|(^|_)pwd|api_tokens)$"
-    r"|(api|access|secret|private|auth|account|license|signing|encryption)_?keys?(_id)?$"
-    r"|(wandb|comet|openai|anthropic|hf|aws)_?key$"
-    r"|(^|_)(db|smtp|user)_pass$"
-)
-_VOCABULARY = re.compile(
-    r"(^|_)(bos|eos|eod|eot|pad|padding|unk|sep|cls|class|mask|start|end|stop|special|image|video|audio"
-    r"|blank|placeholder|initializer|prefix|suffix|delimiter|first|last|next|per)_token$"
-)
-_SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]")
+# Each alternative has one group, the secret, and ends with it.
 _SHAPES = re.compile(
-    r"(?<=://)(?P<user>[^\s/:@]{0,256}:)[^\s/]{1,512}(?=@)"
-    r"|(?<=://)[\w-]{20,512}(?=@)"
-    r"|(?P<query>[?&][\w-]{0,40}(?i:token|key|secret|password|signature|sig|credential)=)[^\s&#'\"]+"
-    r"|(?P<scheme>\b(?:Bearer|Basic) )(?=[\w.~+/-]{0,99}[\d=])[\w.~+/=-]{16,}"
-    r"|\b(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|sk-[\w-]{32,}|AKIA[A-Z0-9]{16}|wandb_v1_\w{20,})"
+    r"://(?:[^\s/:@]{0,256}:([^\s/]{1,512})(?=@)|([\w-]{20,512})(?=@)"
+    r"|(?:hooks\.(?:slack|zapier)\.com|(?:\w+\.)?discord(?:app)?\.com/api(?:/v\d+)?/webhooks"
+    r"|[\w-]{1,64}\.webhook\.office\.com|outlook\.office\.com/webhook|hc-ping\.com)/([\w/@.-]{8,512})"
+    r"|api\.telegram\.org/bot([\w:-]{8,512}))"
+    r"|[?&][\w-]{0,40}(?i:token|key|secret|password|signature|sig|credential)=([^\s&#'\"]+)"
+    r"|\b(?:(?:Bearer|Basic) (?=[\w.~+/-]{0,99}[\d=])([\w.~+/=-]{16,})"
+    r"|(hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|sk-[\w-]{32,}"
+    r"|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{35}|xox[abeprs]-[\w-]{20,}|wandb_v1_\w{20,}"
+    r"|eyJ[\w-]{8,512}\.eyJ[\w-]{8,8000}\.[\w-]{8,}))"
+    r"|PRIVATE KEY-----((?:\s|\\n)[\w\s\\+/=]{32,})"
 )
-_ASSIGNED = re.compile(r"""(?i:token|key|secret|passw(?:or)?d)(["']? ?[=:] ?["']?| )([^\s"',;&)}]{8,})""")
-_NAME = re.compile(r"[\w.-]*\Z")
-
-
-def is_secret(name: str, value: object) -> bool:
-    """Whether `value` is a secret, going by its dotted name. `eos_token` and `max_tokens` are not."""
-    if value is None or value == "" or isinstance(value, bool):
-        return False
-    parts = ["_".join(_WORD.findall(part)).lower() for part in name.split(".")]
-    if parts[-1] == "pwd" and str(value).startswith("/"):  # the working directory
-        return False
-    if any(map(_ALWAYS.search, parts)) or parts[-1] in ("auth", "basic_auth"):
-        return True
-    is_token = parts[-1].endswith("token") and not _VOCABULARY.search(parts[-1])
-    return is_token and isinstance(value, str) and not _SPECIAL_TOKEN.fullmatch(value)
+_AFTER_A_HINT = re.compile(
+    r"(?:/(?:web)?hooks?/|/with/key/|\blogin )([\w/-]{20,512})(?![\w.]\w)"  # a secret if it looks generated
+)
+_ASSIGNED = re.compile(
+    r"(?i:token|key|secret|pass(?:w(?:or)?d|phrase)?|hook(?:[_-]url)?)"
+    r"""(?P<link>["']? ?[=:] ?| (?!-))"""
+    r"""(?:(?P<quote>["'])([^"'\n=]{1,4096})(?=(?P=quote))|["']?([^\s"',;&(){}]+))"""
+)
+_NAME_AT_THE_END = re.compile(r"[\w.-]*\Z")
+_NAME = re.compile(r"[\w.+~@/-]{1,200}")
+_PLAIN_NAME = re.compile(r"[A-Za-z_.]{1,19}|[A-Z_]{1,200}")
 
 
 class Masker:
-    """Masks secrets, and remembers them so that a later print or traceback does not leak them."""
+    """Masks secrets, and remembers them so that a later print or traceback does not leak them.
+
+    Any thread may call it.
+    """
 
     def __init__(self) -> None:
         self._known: tuple[str, ...] = ()
 
-    def learn(self, values: Mapping[str, object]) -> None:
+    def learn(self, values: Mapping[str, object], prefix: str = "") -> None:
         for name, value in values.items():
             if isinstance(value, Mapping):
-                self.learn(value)
-            elif isinstance(value, str):
-                self.value(str(name), value)
+                self.learn(value, f"{prefix}{name}.")
+            else:
+                self.value(f"{prefix}{name}", value)
 
     def value(self, name: str, value: object) -> object:
-        if not is_secret(name, value):
-            if isinstance(value, list):
-                words = all(isinstance(item, str) for item in value)
-                return self.command(value) if words else [self.value(name, item) for item in value]
-            return self.text(value) if isinstance(value, str) else value
-        is_word = name.lower().endswith("token") and str(value).isalpha() and len(str(value)) < 20
-        if isinstance(value, str) and len(value) >= _SHORTEST and not is_word and value not in self._known:
-            self._known = tuple(sorted((*self._known, value), key=len, reverse=True))
-        return MASK
+        """`name` is the whole dotted name. A string is also cut to `MAX_VALUE_LENGTH`."""
+        if is_secret(name, value):
+            for secret in value if isinstance(value, list) else [value]:
+                is_word = name.lower().endswith("token") and str(secret).isalpha() and len(str(secret)) < 20
+                if isinstance(secret, str) and not is_word:
+                    self._remember(secret)
+            return MASK
+        if isinstance(value, list):
+            return self._items(name, value)
+        return self._cut(value, MAX_VALUE_LENGTH, self._learn_part) if isinstance(value, str) else value
 
-    def text(self, text: str) -> str:
-        for secret in self._known:
-            text = text.replace(secret, MASK)
-        text = _SHAPES.sub(lambda found: "".join(filter(None, found.groups())) + MASK, text)
-        return _ASSIGNED.sub(_mask_assigned, text)
+    def text(self, text: str, limit: int | None = None) -> str:
+        """With a `limit`, it is cut as well, and what is left out is not searched."""
+        return self._cut(text, len(text) if limit is None else limit, lambda secret: None)
 
     def command(self, words: Sequence[str]) -> list[str]:
-        """Masks `--name value`, `--name=value` and `name=value`."""
-        masked, flag = [], ""
-        for word in words:
-            name, equals, value = word.partition("=")
-            if flag and not word.startswith("--") and is_secret(flag, word):
-                masked.append(str(self.value(flag, word)))
-            elif equals and is_secret(name, value):
-                masked.append(f"{name}={self.value(name, value)}")
+        return self._items("", words)
+
+    def _items(self, path: str, items: Sequence[Any]) -> list[Any]:
+        """Masks `--name value`, `name value`, `--name=value` and `name=value`."""
+        masked: list[Any] = []
+        for before, item in zip([None, *items], items, strict=False):
+            name, equals, value = item.partition("=") if isinstance(item, str) else ("", "", "")
+            if _is_pair(path, before, item):
+                masked.append(self.value(f"{path}.{before}", item))
+            elif equals and _NAME.fullmatch(name):
+                inner = self.value(f"{path}.{name}", value)
+                masked.append(f"{name}={inner}" if inner != value else self.value("", item))
             else:
-                masked.append(self.text(word))
-            flag = word if word.startswith("-") and not equals else ""
+                masked.append(self._items(path, item) if isinstance(item, list) else self.value("", item))
         return masked
 
+    def _cut(self, text: str, limit: int, found: Callable[[str], None]) -> str:
+        if len(text) <= limit:
+            return self._search(text, found)
+        # Half a secret cannot be recognised, so more is searched than is kept.
+        searched = self._search(text[: limit + _LONGEST], found)
+        if len(text) > limit + _LONGEST:
+            searched = searched[:-_LONGEST]
+        notice = f"... [cut from {len(text)} characters]"
+        return searched[: limit - len(notice)] + notice
 
-def _mask_assigned(found: re.Match[str]) -> str:
+    def _search(self, text: str, found: Callable[[str], None]) -> str:
+        def mask(match: re.Match[str], is_one: bool = True) -> str:
+            secret = match[match.lastindex or 0]
+            if not is_one:
+                return match[0]
+            found(secret)
+            return match[0].removesuffix(secret) + MASK
+
+        for secret in self._known:
+            text = text.replace(secret, MASK)
+        text = _SHAPES.sub(mask, text)
+        text = _AFTER_A_HINT.sub(lambda match: mask(match, looks_generated(match[1])), text)
+        return _ASSIGNED.sub(lambda match: mask(match, _assigns_a_secret(match)), text)
+
+    def _learn_part(self, secret: str) -> None:
+        """Of a longer value. The password in postgres://postgres:postgres@host must not hide that word."""
+        if not _PLAIN_NAME.fullmatch(secret):
+            self._remember(secret)
+
+    def _remember(self, secret: str) -> None:
+        if _SHORTEST <= len(secret) <= _LONGEST and secret not in self._known:
+            self._known = tuple(sorted((*self._known, secret), key=len, reverse=True))
+
+
+def _is_pair(path: str, name: object, value: object) -> bool:
+    """Whether two neighbours in a list are a secret's name and value; ["token", "label"] are two names."""
+    if not isinstance(name, str) or not _NAME.fullmatch(name) or not is_secret(f"{path}.{name}", value):
+        return False
+    if name.startswith("-"):
+        return not str(value).startswith("--")
+    if not isinstance(value, str) or value.startswith("-") or _PLAIN_NAME.fullmatch(value):
+        return False
+    return len(value) >= (20 if name.lower() == "token" else _SHORTEST) or "pass" in name.lower()
+
+
+def _assigns_a_secret(match: re.Match[str]) -> bool:
     """`api_key='value'` or `--api-key value` in a longer text; not "next token: elephant"."""
-    before = found.string[max(0, found.start() - 40) : found.start(1)]
-    name, value = _NAME.findall(before)[0], found[2]
-    is_pair = found[1] != " " or name.startswith("--")
-    if is_pair and is_secret(name, value) and (name.lower() != "token" or len(value) >= 20):
-        return found[0].removesuffix(value) + MASK
-    return found[0]
+    before = match.string[max(0, match.start() - 60) : match.start("link")]
+    name, value = _NAME_AT_THE_END.findall(before)[0], match[match.lastindex or 0]
+    if name.startswith("--"):
+        return is_secret(name, value)
+    if match["link"] == " ":
+        return False
+    shortest = 20 if name.lower() == "token" else 1 if match["quote"] else _SHORTEST
+    return len(value) >= shortest and is_secret(name, value)

@@ -1,0 +1,78 @@
+"""Judges by its whole dotted name whether a value is a secret. In doubt, the value decides."""
+
+from __future__ import annotations
+
+import functools
+import re
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_SERVICES = (
+    "wandb|comet|comet_ml|mlflow|neptune|clearml|swanlab|hf|hub|huggingface|hugging_face|kaggle|openai|open_ai"
+    "|anthropic|gemini|cohere|aws|azure|gcp|databricks|github|gitlab|git|gh|slack|discord|telegram"
+)
+_ACCESS = "api|access|secret|private|auth|oauth|account|license|signing|encryption|subscription|login"
+
+# The patterns for names see lower-case words, with "_" between words and "." between levels.
+_ALWAYS = re.compile(
+    r"(password|passwd|passphrase|secrets?|credentials?|authorization|cookie|(^|[._])(pwd|creds))(\.|$)"
+    r"|(api|access|secret|private|auth|account|license|signing|encryption)[._]?keys?(_id)?(\.|$)"
+    r"|(wandb|comet|openai|anthropic|hf|aws)_?key(\.|$)"
+    r"|(^|[._])(db|database|smtp|mail|email|ftp|ssh|proxy|redis|user|auth|login)[._](pass|pw)(\.|$)"
+    r"|api_tokens(\.|$)|(^|\.)(basic_)?auth$"
+)
+_IF_TEXT = re.compile(
+    rf"(^|[._])({_SERVICES}|{_ACCESS})[._]?(keys?|tokens?|pat)(\.value)?$"
+    rf"|(^|[._])(keys?|tokens?)[._]({_SERVICES})$"
+    r"|(^|[._])(bearer|refresh|session|bot|jwt|sas)[._]?token$"
+)
+_VOCABULARY = re.compile(
+    r"(^|[._])(bos|eos|eod|eot|pad|padding|unk|sep|cls|class|mask|start|end|stop|special|image|video|audio"
+    r"|blank|placeholder|initializer|prefix|suffix|delimiter|first|last|next|per|instance|pool|pooling|trigger"
+    r"|concept|modifier|subject|style|prompt|task|lang|language|sentinel|think|answer|added_tokens)[._]token$"
+)
+_MAYBE = re.compile(r"(^|[._])(keys?|tokens?|apikey|secret|password|pass|auth|pat|jwt)([._][a-z]+){0,2}$")
+_IDENTIFIER = re.compile(
+    r"(^|[._])(experiment|run|cache|public|object|s|sample|dataset)[._]keys?$"
+    r"|[._](ids?|name|path|file|dir|hash|sha|md|checksum|commit|revision)$"
+)
+_WEBHOOK = re.compile(r"web_?hook|(^|[._])(slack|discord|teams)([._]hook)?([._]ur[li])?$")
+
+_SWITCHES = ("", "true", "false", "none", "null")
+_SPECIAL_TOKEN = re.compile(r"<.{0,200}>|\[.{0,200}\]")
+_WORD_OF_A_TEXT = re.compile(r".{1,7}|[a-z]{1,10}", re.DOTALL)
+_KEY_CHARACTERS = re.compile(r"[\w+=:-][\w+/=.:-]{19,4096}", re.ASCII)
+_RANDOM_PART = re.compile(
+    r"(?=[A-Za-z]{0,64}\d)(?=\d{0,64}[A-Za-z])[A-Za-z\d]{16}|[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}"
+)
+
+
+def is_secret(name: str, value: object) -> bool:
+    """`wandb.key` and `hub_token` are secrets. `sort.key`, `eos_token` and `max_tokens` are not."""
+    if value is None or isinstance(value, bool):
+        return False
+    path, text = _path(name), value if isinstance(value, str) else None
+    if text is not None and text[:6].lower() in _SWITCHES:
+        return False
+    if path.endswith("pwd") and text and text.startswith("/"):  # the working directory
+        return False
+    if _ALWAYS.search(path) or (isinstance(value, str | list) and _IF_TEXT.search(path)):
+        return True
+    if text is None or _SPECIAL_TOKEN.fullmatch(text):
+        return False
+    if _WEBHOOK.search(path) and text.startswith(("http://", "https://")):
+        return True
+    if path.endswith("token") and not _VOCABULARY.search(path):
+        # Nothing says which kind `my_token` is, and no service issues a short word.
+        return path.rpartition(".")[2] == "token" or not _WORD_OF_A_TEXT.fullmatch(text)
+    return bool(_MAYBE.search(path)) and not _IDENTIFIER.search(path) and looks_generated(text)
+
+
+def looks_generated(text: str) -> bool:
+    """Whether it reads like what a service issues, rather than like words or a file's path."""
+    return bool(_KEY_CHARACTERS.fullmatch(text) and _RANDOM_PART.search(text))
+
+
+@functools.lru_cache(maxsize=1024)
+def _path(name: str) -> str:
+    """`--logger.0.wandbKey` becomes `logger.wandb_key`."""
+    return ".".join(filter(None, ("_".join(_WORD.findall(part)).lower() for part in name.split("."))))
