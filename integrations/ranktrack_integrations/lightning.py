@@ -36,6 +36,9 @@ class RanktrackLogger(Logger):
     another logger takes over, as with one for each fold. If the first is used again, its run continues.
     """
 
+    _closed_id: str | None = None
+    """The run to continue, after another logger has taken over."""
+
     def __init__(self, *args: Any, checkpoints: bool = True, **kwargs: Any) -> None:
         self._settings = dict(inspect.signature(make_tracker).bind(*args, **kwargs).arguments)
         self._checkpoints = checkpoints
@@ -46,7 +49,6 @@ class RanktrackLogger(Logger):
         self._spawn_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
         self._parent = os.getpid()
         self._has_spawned = False
-        self._closed_id: str | None = None
         _close_idle_runs()
 
     @property

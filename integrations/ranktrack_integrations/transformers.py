@@ -26,7 +26,8 @@ class RanktrackCallback(TrainerCallback):
     """
 
     def __init__(self, tracker: Tracker | Callable[[], Tracker], *, checkpoints: bool = True) -> None:
-        self._make, self._current = (tracker, None) if callable(tracker) else (None, tracker)
+        self._make: Callable[[], Tracker] | None = tracker if callable(tracker) else None
+        self._current: Tracker | None = None if callable(tracker) else tracker
         self._checkpoints = checkpoints
         self._saved: Path | None = None
         self._is_trial = self._is_training = False

@@ -3,6 +3,7 @@ import dataclasses
 import enum
 import functools
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -97,8 +98,8 @@ def test_what_is_set_beside_the_declared_fields_is_kept():
             return 2 * self.extra
 
     data = Data()
-    data.late, data._cache = 2, 3
-    assert flat(data) == {"_target_": "a", "late": 2, "unannotated": 1}
+    data.late, data._cache, data.env = 2, 3, os.environ
+    assert flat(data) == {"_target_": "a", "late": 2, "env": "<the environment>", "unannotated": 1}
     assert flat(Open(extra=2)) == {"extra": 2, "double": 4}
 
 
@@ -193,6 +194,7 @@ def test_ordinary_words_are_not_masked_for_standing_near_a_token():
     text = (
         "learnable; next token: elephant; the key question; Basic hyperparameterization; sort_key=created_at"
     )
+    text += "; usage: [--api-key KEY]; set --hub_token to log in"
     assert masker.text(text) == text
 
 

@@ -73,6 +73,8 @@ LAYOUTS = {
         "pooling_token": "cls",
         "pooling": {"token": "cls"},
         "register_token": "learnable",
+        "response_token": "### Response:",
+        "wandb": {"keys": ["loss", "acc"]},
         "first_pass": "greedy",
         "cache_key": COMMIT,
         "s3": {"key": "data/2024/shard-000001.tar", "access": {"key": K}},

@@ -103,7 +103,7 @@ def test_each_line_is_once_in_the_terminal_and_once_in_the_log(jobs):
     expected = ["<others restored>", "<others step 0>", "<others step 1>", "<others reopened>"]
     assert re.findall("<others.*?>", others) == re.findall("<others.*?>", output) == expected
     assert re.findall(r"\d/2", others) == ["2/2"]
-    assert others.count("ranktrack: ") == output.count("ranktrack: the") == 1, "its own warning"
+    assert others.count("with both reduce=") == output.count("with both reduce=") == 1, "its own warning"
 
 
 class Notebook(io.TextIOBase):

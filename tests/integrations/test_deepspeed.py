@@ -81,7 +81,8 @@ def pipeline(engine):
 
 def count_reads(frame, event, function):
     global reads
-    reads += event == "c_call" and function.__name__ == "item" and frame.f_globals["__name__"][:9] == "deepspeed"
+    if event == "c_call" and function.__name__ == "item":
+        reads += frame.f_globals["__name__"].startswith("deepspeed")
 
 for train in (plain, pipeline):
     counts = []

@@ -94,7 +94,8 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 class Shards(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint, path, storage_options=None):
-        super().save_checkpoint(checkpoint, f"{path}/shard-{torch.distributed.get_rank()}.pt")
+        for shard in range(2):
+            super().save_checkpoint(checkpoint, f"{path}/{shard}.pt")
 
 trainers = []
 for fold in range(3):

@@ -21,32 +21,30 @@ from ranktrack._model.text import printable
 MAX_WARNINGS = 1000
 _PAUSE_AFTER_ERROR = 0.05
 _unbuffered = False
-_thread = threading.local()
+
+
+class _Output(threading.local):
+    is_uncaptured = False
+    """Whether what this thread writes now is for the terminal only, through however many wrappers."""
+
+
+output = _Output()
 
 
 def say(message: str) -> None:
     """Print to stderr, past console capture. A closed or full stream is not the training's problem."""
     line = f"ranktrack: {printable(message)}\n"
-    with contextlib.suppress(Exception), uncaptured():
-        if _unbuffered:
-            os.write(2, line.encode())
-        else:
-            sys.stderr.write(line)
-            sys.stderr.flush()
-
-
-@contextlib.contextmanager
-def uncaptured() -> Iterator[None]:
-    """What this thread writes meanwhile reaches the terminal only, through however many wrappers."""
-    before, _thread.is_uncaptured = is_uncaptured(), True
-    try:
-        yield
-    finally:
-        _thread.is_uncaptured = before
-
-
-def is_uncaptured() -> bool:
-    return getattr(_thread, "is_uncaptured", False)
+    before = output.is_uncaptured
+    with contextlib.suppress(Exception):
+        try:
+            output.is_uncaptured = True
+            if _unbuffered:
+                os.write(2, line.encode())
+            else:
+                sys.stderr.write(line)
+                sys.stderr.flush()
+        finally:
+            output.is_uncaptured = before
 
 
 def avoid_stream_locks() -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from ranktrack._capture.exits import ipython_shell
 from ranktrack._model.entries import Stream
-from ranktrack._runtime import is_uncaptured, uncaptured
+from ranktrack._runtime import output
 
 _Publish = Callable[[Stream, str], None]
 _NAMES: tuple[Stream, Stream] = "stdout", "stderr"
@@ -124,14 +124,21 @@ class _Patch:
     def _call(self, original: Callable[[], Any], text: str | None) -> Any:
         """`text` is None for a flush."""
         # A backend instance that prints its records would be fed its own output.
-        if self._is_removed or is_uncaptured() or threading.current_thread().name == "ranktrack-uploader":
+        if (
+            self._is_removed
+            or output.is_uncaptured
+            or threading.current_thread().name == "ranktrack-uploader"
+        ):
             return original()
         _thread.writes += bool(text)
         if self._is_innermost:
             if text:
                 self._publish(text)
-            with uncaptured():  # a wrapper that buffers passes on later what is published already
+            try:
+                output.is_uncaptured = True  # a wrapper that buffers passes on what is published already
                 return original()
+            finally:
+                output.is_uncaptured = False
         writes = _thread.writes
         result = original()
         if _thread.writes > writes:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import enum
-import functools
 import inspect
+import os
 import re
+import sys
 import types
 from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any
@@ -46,12 +47,14 @@ def fields(value: Any, *, is_root: bool = False) -> Fields | None:
         names = [*stored, *getattr(kind, "model_computed_fields", ())]
         return names, lambda name: stored[name] if name in stored else getattr(value, name)
     if isinstance(value, type):
-        return fields(_class_attributes(value) or None) if is_root else None
+        is_config = is_root and not dataclasses.is_dataclass(value)  # whose class holds only the defaults
+        return fields(_class_attributes(value) or None) if is_config else None
     if (declared := _declared(value)) is not None:
         return _attributes(value, declared)
     if callable(value) or isinstance(value, Sized | enum.Enum | types.ModuleType):
         return None
-    if (is_root and kind.__module__ not in ("builtins", "pathlib")) or _CONFIG_CLASS.search(kind.__name__):
+    is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    if (is_root and not is_standard) or _CONFIG_CLASS.search(kind.__name__):
         found = _attributes(value, [])
         return found if found[0] else None
     return None
@@ -72,15 +75,19 @@ def _attributes(value: Any, declared: list[str]) -> Fields:
     """What is declared, and the public attributes that were set beside it."""
     kind = type(value)
     slots = [name for name, _ in inspect.getmembers(kind, inspect.ismemberdescriptor) if hasattr(value, name)]
-    own = [*declared, *filter(_is_public, [*getattr(value, "__dict__", ()), *slots])]
-    getters: dict[Any, Callable[[], Any]] = {name: functools.partial(getattr, value, name) for name in own}
+    own = dict.fromkeys([*declared, *filter(_is_public, [*getattr(value, "__dict__", ()), *slots])])
     try:
         # A class with `to_dict`, as in Transformers, knows which of its other attributes are settings.
         exports = hasattr(kind, "to_dict") and not isinstance(value, Sized)
         rest = dict(value.to_dict()) if exports else _class_attributes(kind)
-    except Exception:
+    except Exception:  # its own attributes are still worth having
         rest = _class_attributes(kind)
-    return list(getters | rest), lambda name: getters[name]() if name in getters else rest[name]
+
+    def get(name: Any) -> Any:
+        item = getattr(value, name) if name in own else rest[name]
+        return "<the environment>" if item is os.environ else item
+
+    return list(own | rest), get
 
 
 def _class_attributes(kind: type) -> dict[str, Any]:

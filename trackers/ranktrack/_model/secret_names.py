@@ -21,14 +21,14 @@ _ALWAYS = re.compile(
     r"|api_tokens(\.|$)|(^|\.)(basic_)?auth$"
 )
 _IF_TEXT = re.compile(
-    rf"(^|[._])({_SERVICES}|{_ACCESS})[._]?(keys?|tokens?|pat)(\.value)?$"
+    rf"(^|[._])({_SERVICES}|{_ACCESS})[._]?(key|tokens?|pat)(\.value)?$"
     rf"|(^|[._])(keys?|tokens?)[._]({_SERVICES})$"
     r"|(^|[._])(bearer|refresh|session|bot|jwt|sas)[._]?token$"
 )
 _VOCABULARY = re.compile(
     r"(^|[._])(bos|eos|eod|eot|pad|padding|unk|sep|cls|class|mask|start|end|stop|special|image|video|audio"
     r"|blank|placeholder|initializer|prefix|suffix|delimiter|first|last|next|per|instance|pool|pooling|trigger"
-    r"|concept|modifier|subject|style|prompt|task|lang|language|sentinel|think|answer|added_tokens)[._]token$"
+    r"|concept|modifier|subject|style|prompt|task|lang|language|sentinel|think|answer|response|added_tokens)[._]token$"
 )
 _MAYBE = re.compile(r"(^|[._])(keys?|tokens?|apikey|secret|password|pass|auth|pat|jwt)([._][a-z]+){0,2}$")
 _IDENTIFIER = re.compile(
@@ -39,7 +39,7 @@ _WEBHOOK = re.compile(r"web_?hook|(^|[._])(slack|discord|teams)([._]hook)?([._]u
 
 _SWITCHES = ("", "true", "false", "none", "null")
 _SPECIAL_TOKEN = re.compile(r"<.{0,200}>|\[.{0,200}\]")
-_WORD_OF_A_TEXT = re.compile(r".{1,7}|[a-z]{1,10}", re.DOTALL)
+_WORD_OF_A_TEXT = re.compile(r".{1,7}|[A-Za-z][a-z]{1,9}|[A-Z]{1,10}|(?=.{0,18}\s).{1,19}", re.DOTALL)
 _KEY_CHARACTERS = re.compile(r"[\w+=:-][\w+/=.:-]{19,4096}", re.ASCII)
 _RANDOM_PART = re.compile(
     r"(?=[A-Za-z]{0,64}\d)(?=\d{0,64}[A-Za-z])[A-Za-z\d]{16}|[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}"
@@ -57,9 +57,13 @@ def is_secret(name: str, value: object) -> bool:
         return False
     if _ALWAYS.search(path) or (isinstance(value, str | list) and _IF_TEXT.search(path)):
         return True
+    if isinstance(value, list) and value and _MAYBE.search(path):
+        return all(
+            isinstance(item, str) and looks_generated(item) and is_secret(name, item) for item in value
+        )
     if text is None or _SPECIAL_TOKEN.fullmatch(text):
         return False
-    if _WEBHOOK.search(path) and text.startswith(("http://", "https://")):
+    if _WEBHOOK.search(path) and (text.startswith(("http://", "https://")) or looks_generated(text)):
         return True
     if path.endswith("token") and not _VOCABULARY.search(path):
         # Nothing says which kind `my_token` is, and no service issues a short word.

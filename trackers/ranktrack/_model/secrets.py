@@ -138,7 +138,8 @@ def _assigns_a_secret(match: re.Match[str]) -> bool:
     before = match.string[max(0, match.start() - 60) : match.start("link")]
     name, value = _NAME_AT_THE_END.findall(before)[0], match[match.lastindex or 0]
     if name.startswith("--"):
-        return is_secret(name, value)
+        is_prose = _PLAIN_NAME.fullmatch(value.rstrip("]")) and (len(value) < _SHORTEST or value.isupper())
+        return not is_prose and is_secret(name, value)  # "[--api-key KEY]" is a line of help
     if match["link"] == " ":
         return False
     shortest = 20 if name.lower() == "token" else 1 if match["quote"] else _SHORTEST
