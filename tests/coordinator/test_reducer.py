@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ranktrack._coordinator import archive, points
+from ranktrack._transport import outbox
 from ranktrack._worker import buffer, encoder, keys
 from ranktrack._worker.visits import Stretch, Visits
 from tests.support.world import World
@@ -137,7 +138,7 @@ def test_a_point_waits_for_the_ranks_that_log_its_key_and_delays_no_other():
 
 
 def test_memory_is_bounded_while_a_rank_is_silent_and_what_comes_too_late_is_counted(monkeypatch):
-    monkeypatch.setattr(points, "MAX_OPEN_POINTS", 2000)
+    monkeypatch.setattr(points, "MAX_OPEN_BYTES", 200_000)
     monkeypatch.setattr(archive, "MAX_BYTES", 100_000)
     world = World(2)
     world.log(1, {"a": 3}, 0)
@@ -146,7 +147,7 @@ def test_memory_is_bounded_while_a_rank_is_silent_and_what_comes_too_late_is_cou
         if step % 500 == 0:
             world.tick()
     means = world.reducer.points["mean"]
-    assert means.open.shape[1] <= 2000 and means.archive.nbytes <= 100_000
+    assert means.open_bytes <= 200_000 and means.archive.nbytes <= 100_000
     world.log(1, {"a": 3}, 1)
     world.log(1, {"a": 3}, 49_000)
     world.drain()
@@ -208,4 +209,21 @@ def test_keys_that_are_no_longer_logged_are_no_longer_open():
     world.tick()
     world.log(0, {"loss": 1}, 1)
     world.tick(seconds=31)
-    assert (len(world.delivered), world.reducer.points["mean"].open.shape[1]) == (3000, 1)
+    assert len(world.delivered) == 3000 and world.reducer.points["mean"].open_bytes < 100
+
+
+def test_points_whose_values_a_rank_had_to_drop_are_kept_but_never_delivered(monkeypatch):
+    monkeypatch.setattr(outbox, "MAX_BYTES", 2000)
+    world = World(2)
+    for step in range(40):
+        for rank in (0, 1):
+            world.log(rank, {"a": 1}, step, reduce="sum")
+        world.log(0, {"own": 1}, step)
+        world.tick([0, 1] if step < 5 or step > 20 else [0])
+        world.flush(1)
+    world.drain()
+    lacking = {step for (key, *_, step), value in world.points.items() if (key, value) == ("a", 1)}
+    assert 0 < len(lacking) < 20 and len(world.points) == 80
+    assert sorted(world.delivered) == [("a", s, 2) for s in range(40) if s not in lacking] + [
+        ("own", step, 1) for step in range(40)
+    ]

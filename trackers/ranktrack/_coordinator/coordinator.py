@@ -193,7 +193,8 @@ class Coordinator:
             for rank, batch in batches:
                 self._dispatcher.receive(rank, batch, now)
         with self._warn.on_error("storing the results"):
-            self._dispatcher.store_results(self._world_size(), now, final=final)
+            delay = max(self._outbox.delay, self._downlink.receiver.delay if self._downlink else 0)
+            self._dispatcher.store_results(self._world_size(), now, delay, final=final)
             for _ in range(len(self._warnings)):
                 storage.add(ConsoleEntry("stderr", self._warnings.popleft() + "\n", time.time()))
         with self._warn.on_error("writing the journal"):
@@ -202,7 +203,7 @@ class Coordinator:
     def _begin_gathering(self) -> None:
         self.stage = Stage.GATHERING
         self._kept_for_uploads = min(self._deadline.left * _SHARE_FOR_UPLOADS, _MOST_FOR_UPLOADS)
-        self._membership.begin_waiting(time.monotonic())
+        self._membership.begin_waiting(time.monotonic(), wire.tick(self._world_size() or 1))
 
     def _gather(self, storage: Storage) -> bool:
         """Returns whether to go on waiting."""
@@ -216,7 +217,7 @@ class Coordinator:
             if status not in ("finished", polled_status):
                 self._membership.note_fault(len(self.requests), now)
         if status == "finished" and not downlink.is_healthy:  # the silence is not the other ranks'
-            self._membership.begin_waiting(now)
+            self._membership.begin_waiting(now, wire.tick(downlink.receiver.world_size))
         return self._membership.should_wait(downlink.receiver.world_size, now)
 
     def _end_journal(self, storage: Storage) -> None:
