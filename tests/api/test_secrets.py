@@ -1,6 +1,7 @@
 """Secrets in the layouts that configs and commands really have, and the names that must stay readable."""
 
 import json
+import re
 import shlex
 import sys
 
@@ -182,6 +183,13 @@ def test_a_long_console_line_is_not_cut_within_a_secret():
     with make_tracker(params={"password": K}):
         print("x" * (screen.MAX_LINE_LENGTH - 10), K)
     assert the_run().console.endswith("x ... [cut]\n")
+
+
+def test_a_long_traceback_is_not_cut_within_a_secret():
+    with pytest.raises(ValueError, match=K), make_tracker(params={"password": K}):
+        raise ValueError(f"{K} " * 20_000)
+    start, end = re.split(r"\.\.\. \[cut from \d+ characters\]", the_run().console)
+    assert (start.split()[-1], end.split()[:3]) == ("***", ["[rank", "0]", "***"])
 
 
 def test_only_the_start_of_huge_input_is_searched(monkeypatch):

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ranktrack._model.entries import Cause
-from ranktrack._model.text import cut, encodable
+from ranktrack._model.text import encodable, head
 
 _MAX_TRACEBACK = 200_000
 _SEEN = "_ranktrack_seen"
@@ -45,7 +45,8 @@ def cause_of(error: BaseException | None) -> Cause | None:
         return None
     text = encodable("".join(traceback.format_exception(error)))
     if len(text) > _MAX_TRACEBACK:
-        text = cut(text, _MAX_TRACEBACK // 2) + "\n" + text[-_MAX_TRACEBACK // 2 :]
+        start, end = head(text, _MAX_TRACEBACK // 2), head(text[::-1], _MAX_TRACEBACK // 2)[::-1]
+        text = f"{start}... [cut from {len(text)} characters]\n{end}"
     return Cause("killed" if isinstance(error, KeyboardInterrupt) else "failed", text, time.time())
 
 

@@ -60,11 +60,13 @@ class PythonTap:
 
     forget = close
 
-    def _patch_current(self, *_: object) -> None:
+    def _patch_current(self, cell: object = None) -> None:
         for name in _NAMES:
             self._patch(name, getattr(sys, f"__{name}__"))
         for name in _NAMES:
             current = getattr(sys, name)
+            if cell and isinstance(current, io.StringIO):  # %%capture keeps this cell's output from view
+                continue
             # Under a wrapper in a notebook lies the notebook's stream, which earlier handlers hold.
             for held in list(getattr(current, "__dict__", {}).values()):
                 if isinstance(held, io.TextIOBase) and not isinstance(held, io.TextIOWrapper | io.StringIO):

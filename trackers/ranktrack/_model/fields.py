@@ -47,7 +47,8 @@ def fields(value: Any, *, is_root: bool = False) -> Fields | None:
         names = [*stored, *getattr(kind, "model_computed_fields", ())]
         return names, lambda name: stored[name] if name in stored else getattr(value, name)
     if isinstance(value, type):
-        is_config = is_root and not dataclasses.is_dataclass(value)  # whose class holds only the defaults
+        # The class of a dataclass or of a library's model is a mistake: it lacks the required fields.
+        is_config = is_root and type(value) is type and not dataclasses.is_dataclass(value)
         return fields(_class_attributes(value) or None) if is_config else None
     if (declared := _declared(value)) is not None:
         return _attributes(value, declared)

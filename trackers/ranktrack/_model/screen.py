@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 
+from ranktrack._model.text import head
+
 MAX_LINE_LENGTH = 32_000
 BURST_CHARACTERS = 16_000_000
 CHARACTERS_PER_SECOND = 200_000
-_LONGEST_WORD = 4096
 _LINE_COST = 20
 _MAX_HEIGHT = 100
 _REDRAWING = 2.0
@@ -60,14 +61,10 @@ class Screen:
             count = max([self._row, *(i + 1 for i, row in enumerate(self._rows) if row.strip())])
         lines, self._rows = self._rows[:count], self._rows[count:] or [""]
         self._row = max(0, self._row - count)
-        return [line if len(line) <= MAX_LINE_LENGTH else _cut(line) for line in lines]
-
-
-def _cut(line: str) -> str:
-    """Not within a word: secrets are masked later, and half of one would not be recognised."""
-    kept = line[:MAX_LINE_LENGTH]
-    end = max(map(kept.rfind, " \t,'\"")) + 1
-    return f"{kept[:end] if end > MAX_LINE_LENGTH - _LONGEST_WORD else kept}... [cut]"
+        return [
+            line if len(line) <= MAX_LINE_LENGTH else f"{head(line, MAX_LINE_LENGTH)}... [cut]"
+            for line in lines
+        ]
 
 
 class Allowance:

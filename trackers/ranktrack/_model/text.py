@@ -10,6 +10,7 @@ from pathlib import PurePosixPath
 from ranktrack._model.records import TrackerError
 
 MAX_KEY_LENGTH = 1024
+_LONGEST_WORD = 4096
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -29,6 +30,13 @@ def cut(text: str, limit: int, note: str = "") -> str:
         return text
     notice = f"... [cut from {len(text)} characters{note}]"
     return text[: limit - len(notice)] + notice
+
+
+def head(text: str, limit: int) -> str:
+    """The start of a text that is masked later. Half a secret would be missed, so words stay whole."""
+    kept = text[:limit]
+    end = max(map(kept.rfind, " \t\n,'\"")) + 1
+    return kept[:end] if len(text) > limit and end > limit - _LONGEST_WORD else kept
 
 
 def checked_key(key: object, what: str) -> str:
