@@ -11,7 +11,10 @@ from pathlib import Path
 
 from tests.support.isolation import isolate
 
-NAMES = ("uneven", "calls", "shapes", "trainer", "startup", "scale", "long_run", "sync", "artifact", "cuda")
+NAMES = (
+    *("uneven", "calls", "shapes", "trainer", "startup", "scale"),
+    *("long_run", "reading", "sync", "artifact", "cuda"),
+)
 
 
 def main() -> None:
