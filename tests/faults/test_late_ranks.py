@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ranktrack import make_tracker
+from ranktrack._transport.groups import has_pending_collective
 from tests.support.jobs import until
 from tests.support.runs import the_run
 from tests.support.threads import warnings_in
@@ -48,6 +49,26 @@ def test_a_rank_that_is_alive_and_behind_is_waited_for(ranks, delay):
     ranks(held_up_by(delay))
     assert (the_run().status, the_run().metrics) == ("finished", {"a": BOTH})
     assert warnings_in(ranks.output()) == []
+
+
+def test_a_rank_whose_collectives_completed_out_of_order_is_not_taken_for_waiting(ranks):
+    def work(rank):
+        pending = []
+        for _ in range(20):  # gloo runs two at a time, as with DDP's buckets
+            for started in [dist.all_reduce(torch.ones(size), async_op=True) for size in (2_000_000, 1)]:
+                started.wait()
+            until(lambda: not has_pending_collective(), 10)
+        if rank == 0:
+            started = dist.barrier(async_op=True)
+            pending.append(has_pending_collective())
+            Path("asked").touch()
+            started.wait()
+        else:
+            until(Path("asked").exists)
+            dist.barrier()
+        return pending
+
+    assert ranks(work) == [[True], []]
 
 
 def crash():

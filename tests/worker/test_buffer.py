@@ -189,7 +189,7 @@ class SlowWorker:
         monkeypatch.setattr(intakes, "BEHIND", 5000)
         monkeypatch.setattr(intakes, "PATIENCE", 0.1)
         self.intake, self.steps, self.pause = Intake(Warnings()), [], threading.Event()
-        self.seconds_per_piece, self._is_over = 0.0, False
+        self.seconds_per_piece, self._is_over, self.dropped_steps = 0.0, False, []
         self._loop = Loop("test", self._turn, Warnings())
         self.intake.attach(self._loop)
         self._loop.start()
@@ -198,9 +198,9 @@ class SlowWorker:
         self.intake.turn(self._record)
         return None if self._is_over else 60
 
-    def _record(self, calls):
+    def _record(self, calls, is_dropped):
         self.pause.wait(self.seconds_per_piece)
-        self.steps += calls.step.tolist()
+        (self.dropped_steps if is_dropped else self.steps).extend(calls.step.tolist())
 
     def finish(self):
         self.pause.set()
@@ -230,5 +230,5 @@ def test_a_stuck_worker_hangs_neither_training_nor_a_signal_handler(monkeypatch,
     assert buffer.size < buffers.MAX_BYTES + 200
     kept = len(worker.finish())
     assert worker.steps == list(range(kept))
-    assert buffer.dropped == {0: (500 - kept, 0, kept, 499), 1: (1, 1, np.inf, -np.inf)}
+    assert repr(worker.dropped_steps) == repr([float(kept)] * (499 - kept) + [499.0, float("nan")])
     assert capsys.readouterr().err.count("newer ones are dropped") == 1

@@ -230,7 +230,8 @@ def test_behind_a_stuck_device_the_buffer_is_bounded_and_recovers(gpu, monkeypat
         kept = len(gpu.stream.queued) // 2
         gpu.stream.run()
         assert tracker.all_reduce() == {"a": kept}
-        assert tracker._session.intake.buffer.dropped == {0: (100 - kept, 0, kept, 99)}
+        tracker.log_metrics({"a": 7}, 100, reduce="sum")
+        assert tracker.all_reduce() == {"a": 7}
     assert kept < 20
     assert capsys.readouterr().err.count("newer ones are dropped, first of 'a'") == 1
 

@@ -23,15 +23,28 @@ _PAUSE_AFTER_ERROR = 0.05
 _unbuffered = False
 
 
+class _Output(threading.local):
+    is_uncaptured = False
+    """Whether what this thread writes now is for the terminal only, through however many wrappers."""
+
+
+output = _Output()
+
+
 def say(message: str) -> None:
     """Print to stderr, past console capture. A closed or full stream is not the training's problem."""
     line = f"ranktrack: {printable(message)}\n"
+    before = output.is_uncaptured
     with contextlib.suppress(Exception):
-        if _unbuffered:
-            os.write(2, line.encode())
-        else:
-            getattr(sys.stderr.write, "uncaptured", sys.stderr.write)(line)
-            sys.stderr.flush()
+        try:
+            output.is_uncaptured = True
+            if _unbuffered:
+                os.write(2, line.encode())
+            else:
+                sys.stderr.write(line)
+                sys.stderr.flush()
+        finally:
+            output.is_uncaptured = before
 
 
 def avoid_stream_locks() -> None:

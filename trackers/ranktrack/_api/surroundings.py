@@ -16,6 +16,7 @@ from ranktrack._capture.hardware import Sampler
 from ranktrack._model.entries import ProvenanceEntry
 from ranktrack._model.messages import Message, SystemSample
 from ranktrack._runtime import start_thread, wait_until
+from ranktrack._worker.worker import RankZero
 
 _GIT_TIME = 2.0
 
@@ -38,8 +39,8 @@ class Surroundings:
 
     def take(self, *, is_last: bool) -> list[Message]:
         """With `is_last`, all capturing ends first."""
-        if self._sampler and self._router.leads_node and not is_last:
-            self._sampler.start()
+        if self._sampler and self._router.rank_zero in (RankZero.LOCAL, RankZero.CONNECTED) and not is_last:
+            self._sampler.start(leads_node=self._router.leads_node)
         if is_last:
             self._stop()
         lines = self._console.take(everything=is_last) if self._console else ()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from ranktrack._model.text import head
+
 MAX_LINE_LENGTH = 32_000
 BURST_CHARACTERS = 16_000_000
 CHARACTERS_PER_SECOND = 200_000
@@ -60,7 +62,8 @@ class Screen:
         lines, self._rows = self._rows[:count], self._rows[count:] or [""]
         self._row = max(0, self._row - count)
         return [
-            line if len(line) <= MAX_LINE_LENGTH else f"{line[:MAX_LINE_LENGTH]}... [cut]" for line in lines
+            line if len(line) <= MAX_LINE_LENGTH else f"{head(line, MAX_LINE_LENGTH)}... [cut]"
+            for line in lines
         ]
 
 

@@ -8,7 +8,7 @@ import math
 import struct
 from collections.abc import Callable, Mapping
 from time import time
-from typing import Any, NamedTuple
+from typing import Any
 
 from ranktrack._model.aggregations import AGGREGATIONS, Reduce
 from ranktrack._model.records import TrackerError
@@ -28,6 +28,7 @@ from ranktrack._worker.calls import (
 from ranktrack._worker.checks import NUMBERS
 from ranktrack._worker.compiling import never_traced
 from ranktrack._worker.device import Capturing, Snapshot
+from ranktrack._worker.dropped import DroppedCalls
 from ranktrack._worker.keys import Keys, Layout
 from ranktrack._worker.shapes import take_apart
 
@@ -38,7 +39,7 @@ FULL = 1 << 20
 PIECE = 2 << 20
 """`take` hands over about this many bytes at most, or one call."""
 MAX_BYTES = 128 << 20
-"""While this many bytes wait, further calls are dropped."""
+"""While this many bytes wait, further calls are dropped, until all those have been taken."""
 
 _WIDE = 100  # from this many values on, `pack_floats` is faster than a loop
 _MIN_STEP, _MAX_STEP = -checks.MAX_STEP, checks.MAX_STEP
@@ -58,15 +59,6 @@ _NOT_QUICK = (
 )
 
 
-class Dropped(NamedTuple):
-    """The values of one key that found the buffer at `MAX_BYTES`."""
-
-    values: int = 0
-    without_step: int = 0
-    lowest_step: float = math.inf
-    highest_step: float = -math.inf
-
-
 class Buffer:
     """Owns the calls that have not been processed yet. Any thread may `log`; one at a time may `take`.
 
@@ -82,8 +74,7 @@ class Buffer:
         """The bytes that wait."""
         self.taken = 0
         """How many rows `take` has handed over."""
-        self.dropped: dict[int, Dropped] = {}
-        """By key number."""
+        self._dropped = DroppedCalls()
         # Each row's codes and then its numbers. `+=`, slicing and `del` are atomic, and need no loop.
         self._rows: list[Any] = []
         self._layouts, self._shapes = self.keys.layouts, self.keys.shapes
@@ -205,7 +196,7 @@ class Buffer:
     def _snapshot(self, codes: bytes, numbers: list[Any]) -> Snapshot | None:
         if 4 * len(numbers) != len(codes):  # another thread has changed the mapping
             raise ValueError
-        if self.size >= MAX_BYTES:  # here, since a snapshot that is dropped would hold its slots for ever
+        if self._must_drop():  # here, since a snapshot that is dropped would hold its slots for ever
             self._drop(codes, numbers[STEP])
             return None
         try:
@@ -228,7 +219,7 @@ class Buffer:
     def _append(self, codes: bytes, packed: bytes | Snapshot, size: int) -> None:
         if isinstance(packed, Snapshot):
             size += packed.size
-        elif self.size >= MAX_BYTES:
+        elif self._must_drop():
             self._drop(codes, _head(packed)[STEP])
             return
         self.size += size
@@ -237,11 +228,11 @@ class Buffer:
             self._next_full = min(self.size + FULL // 4, MAX_BYTES)
             self._on_full()
 
+    def _must_drop(self) -> bool:
+        return self.size >= MAX_BYTES or bool(self._dropped)
+
     def _drop(self, codes: bytes, step: float) -> None:
-        for key in key_numbers(codes):
-            values, without_step, lowest, highest = self.dropped.get(key) or Dropped()
-            without_step += math.isnan(step)  # `min` and `max` pass over a NaN that comes second
-            self.dropped[key] = Dropped(values + 1, without_step, min(lowest, step), max(highest, step))
+        self._dropped.add(key_numbers(codes), step)
         self._warn(
             f"over {MAX_BYTES >> 20} MiB of logged values wait, behind a GPU or a thread that is stuck; "
             f"newer ones are dropped, first of {self._first_key(codes)!r}",
@@ -273,8 +264,15 @@ class Buffer:
         size += len(joined_codes) + len(numbers) + count * ROW_OVERHEAD
         # The sum takes no lock, so it starts anew whenever it can.
         self.size = self.size - size if rows else 0
-        self._next_full = self._full
+        self._next_full = 0 if self._dropped else self._full  # so that the quickest path drops too
         return unpack(joined_codes, numbers)
+
+    def take_dropped(self) -> Calls | None:
+        """The keys and steps of the calls that were dropped, once all before them have been taken."""
+        if self._rows or not self._dropped:
+            return None
+        dropped, self._dropped, self._next_full = self._dropped, DroppedCalls(), self._full
+        return dropped.as_calls()
 
     def _read_snapshots(self, codes: list[bytes], packed: list[Any], skip_stuck: bool) -> int:
         """Pack them in place, and cut `packed` at the first that must wait. Returns the bytes they held."""

@@ -71,9 +71,11 @@ class Channel:
         self._has_next_steps = True
         self._release()
 
-    def add_calls(self, calls: Calls, round: int) -> None:
-        if not self._hold(_Held(lambda: self._send_calls(calls, round), calls)):
-            self._count_dropped(calls)
+    def add_calls(self, calls: Calls, round: int, *, is_dropped: bool = False) -> None:
+        send = self._drop_calls if is_dropped else self._send_calls
+        if not self._hold(_Held(lambda: send(calls, round), calls)):
+            self.dropped_values += len(calls.value)
+            self._warn_of_dropping()
 
     def start_round(self, round: int) -> None:
         self._hold(_Held(lambda: self._put_all(self._encoder.start_round(round))))
@@ -112,8 +114,8 @@ class Channel:
 
     def _send_calls(self, calls: Calls, round: int) -> None:
         if self.outbox.fullness >= (0.5 if self._encoder.is_dropping else 1):  # few long gaps, not many short
-            self._put_all(self._encoder.drop(calls, round))
-            self._count_dropped(calls)
+            self._drop_calls(calls, round)
+            self._warn_of_dropping()
         else:
             self._put_all(self._encoder.encode(calls, round))
             self._values_end = self.outbox.end
@@ -122,8 +124,11 @@ class Channel:
         for message in messages:
             self.outbox.put(message)
 
-    def _count_dropped(self, calls: Calls) -> None:
+    def _drop_calls(self, calls: Calls, round: int) -> None:
         self.dropped_values += len(calls.value)
+        self._put_all(self._encoder.drop(calls, round))
+
+    def _warn_of_dropping(self) -> None:
         self._warn(
             f"over {outboxes.MAX_BYTES >> 20} MiB of values wait for rank 0; newer ones are dropped", "outbox"
         )

@@ -101,8 +101,11 @@ class Intake:
                 raise result
             return result
 
-    def turn(self, record: Callable[[Calls], None] | None = None, *, skip_stuck: bool = False) -> None:
-        """Take in what has been logged so far, piece by piece, and then do the tasks."""
+    def turn(self, record: Callable[[Calls, bool], None] | None = None, *, skip_stuck: bool = False) -> None:
+        """Take in what has been logged so far, piece by piece, and then do the tasks.
+
+        `record` gets the calls, and whether they were dropped.
+        """
         buffer, waiting = self.buffer, len(self._tasks)
         end = buffer.taken + buffer.waiting
         with self._warn.on_error("taking in metrics"):
@@ -112,7 +115,9 @@ class Intake:
                 self._start_new_rounds()  # only now, since one may have begun just before these calls
                 self.totals.add(calls)
                 if record:
-                    record(calls)
+                    record(calls, False)
+            if (dropped := buffer.take_dropped()) and record:
+                record(dropped, True)
         self._start_new_rounds()
         for _ in range(waiting):
             with self._warn.on_error("passing on what was logged"):

@@ -157,8 +157,12 @@ class Worker:
         self._loop.wake()
 
     def wait_until_closed(self) -> None:
+        def is_over() -> bool:
+            self._intake.buffer.check_device()  # only the thread that logged may ask the GPU
+            return self._loop.has_ended or self._deadline.left < -_OVERTIME_FOR_WORKER
+
         try:
-            self.wait_until(lambda: self._loop.has_ended or self._deadline.left < -_OVERTIME_FOR_WORKER)
+            self.wait_until(is_over)
         except KeyboardInterrupt:
             self._deadline.shorten_to(0)
             raise
@@ -226,8 +230,8 @@ class Worker:
         for channel in self._route.channels:
             channel.outbox.put(message)
 
-    def _record(self, calls: Calls) -> None:
-        self._each(lambda channel: channel.add_calls(calls, self._intake.round))
+    def _record(self, calls: Calls, is_dropped: bool) -> None:
+        self._each(lambda channel: channel.add_calls(calls, self._intake.round, is_dropped=is_dropped))
 
     def _answer(self, number: int, request: Request) -> None:
         match request:
