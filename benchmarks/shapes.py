@@ -1,4 +1,8 @@
-"""A 16 ms training step on two ranks with many keys, in four shapes, against the step with no logging."""
+"""A 16 ms training step on two ranks with many keys, in four shapes, against the step with no logging.
+
+The target is held against CPU time: that of the calls and of all other threads of rank 0, as if each
+microsecond of it held up training. Wall time is shown too, but a shared machine's drift swamps a few percent.
+"""
 
 from __future__ import annotations
 
@@ -9,14 +13,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 from benchmarks.measure import in_processes, own_cpu, show, spread, target
 from ranktrack import make_tracker, read_run
 
-STEP, STEPS, TURNS = 0.016, 60, 7
+STEP, STEPS, TURNS = 0.016, 100, 5
 NAMES = [f"model/layer{index}/grad_norm" for index in range(30_000)]
 Rows = list[dict[str, float]]
 
@@ -35,8 +38,8 @@ SHAPES: dict[str, tuple[Callable[[int, float], Rows], float]] = {
 }
 
 
-def training_step() -> Callable[[], None]:
-    """Small matrix products, which let go of the GIL as training does. Both ranks do as many."""
+def training_step() -> Callable[[], float]:
+    """Small matrix products, which let go of the GIL as training does. It returns its CPU time."""
     matrix = torch.rand(192, 192)
 
     def multiply(count: int) -> float:
@@ -45,35 +48,34 @@ def training_step() -> Callable[[], None]:
             matrix @ matrix
         return time.thread_time() - began
 
-    count = torch.tensor(STEP * 200 / min(multiply(200) for _ in range(10)))
+    count = torch.tensor(STEP * 200 / statistics.median(multiply(200) for _ in range(20)))
     dist.broadcast(count, 0)
-    return lambda: multiply(int(count)) and None
+    return functools.partial(multiply, int(count))
 
 
-def work(rank: int, shape: str) -> tuple[list[tuple[float, float]], Path]:
-    train, rows_at, seconds = training_step(), SHAPES[shape][0], []
+def work(rank: int, shape: str) -> tuple[list[tuple[float, float, float]], Path]:
+    """For each turn: the ratios of wall time and of CPU time, and the milliseconds of a step."""
+    train, rows_at, turns = training_step(), SHAPES[shape][0], []
     with make_tracker(system_metrics=False) as tracker:
 
-        def turn(steps: range, *, logs: bool) -> np.ndarray:
-            """Wall and CPU seconds, until rank 0 has stored all."""
-            prepared = [rows_at(step, step / 7 + rank) for step in steps]
+        def turn(steps: range, *, logs: bool) -> tuple[float, float, float]:
+            """Seconds of wall time, of all CPU and of training's own, until rank 0 has stored all."""
+            prepared = [rows_at(step, step / 7 + rank) if logs else [] for step in steps]
             dist.barrier()
-            began = time.perf_counter(), own_cpu()
+            wall, cpu, training = time.perf_counter(), own_cpu(), 0.0
             for step, rows in zip(steps, prepared, strict=True):
-                train()
-                for row in rows if logs else ():
+                training += train()
+                for row in rows:
                     tracker.log_metrics(row, step)
             for _ in range(2):
                 tracker.flush()
                 dist.barrier()
-            return np.array([time.perf_counter(), own_cpu()]) - began
+            return time.perf_counter() - wall, own_cpu() - cpu, training
 
         for steps in (range(first, first + STEPS) for first in range(0, (TURNS + 1) * STEPS, STEPS)):
-            seconds += [turn(steps, logs=False), turn(steps, logs=True)]
-        seconds.append(turn(steps, logs=False))
-    # The first turn, in which the keys are new, is left out.
-    ratios = [seconds[at] * 2 / (seconds[at - 1] + seconds[at + 1]) for at in range(3, len(seconds), 2)]
-    return [tuple(ratio) for ratio in ratios], tracker.run_dir or Path()
+            (wall, cpu, training), (wall_without, *_) = turn(steps, logs=True), turn(steps, logs=False)
+            turns.append((wall / wall_without, cpu / training, 1e3 * training / STEPS))
+    return turns[1:], tracker.run_dir or Path()  # in the first turn, the keys are new
 
 
 def check(folder: Path, shape: str) -> None:
@@ -87,8 +89,8 @@ def check(folder: Path, shape: str) -> None:
 
 def main() -> None:
     for shape, (_, most) in SHAPES.items():
-        ratios, folder = in_processes(work, shape, ranks=2)
+        turns, folder = in_processes(work, shape, ranks=2)
         check(folder, shape)
-        wall, cpu = zip(*ratios, strict=True)
-        show(f"{shape}: time; rank 0's CPU", f"{spread(wall)}; {spread(cpu)}")
-        target("  times as long as without", statistics.median(wall), at_most=most)
+        wall, cpu, step = zip(*turns, strict=True)
+        show(f"{shape}: CPU; wall time", f"{spread(cpu)}; {spread(wall)}; a step is {spread(step, 1, ' ms')}")
+        target("  times the CPU of the step alone", statistics.median(cpu), at_most=most)
