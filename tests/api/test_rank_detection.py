@@ -1,10 +1,11 @@
 import os
 
 import pytest
+import torch.distributed as dist
 
 from ranktrack import TrackerError, make_tracker
 from ranktrack._api import placement
-from tests.support.jobs import until
+from tests.support.jobs import free_port, until
 from tests.support.runs import the_run
 
 STEP = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_ID": "0"}
@@ -98,6 +99,20 @@ def test_a_malformed_variable_is_named(variables, given, message):
 def test_the_argument_beats_the_variables(variables):
     variables({"RANK": "1", "WORLD_SIZE": "2"})
     assert make_tracker("disabled", rank=0).is_writer
+
+
+def test_the_group_corrects_a_rank_that_was_only_the_nodes_number(ranks):
+    port = free_port()
+
+    def work(rank):
+        os.environ.update(RANK=str(min(rank, 1)), WORLD_SIZE="2")
+        with make_tracker() as tracker:
+            dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=3)
+            tracker.log_metrics({"a": rank}, 0)
+            return tracker.rank, tracker.world_size
+
+    assert ranks(work, 3, None) == [(0, 3), (1, 3), (2, 3)]
+    assert (the_run().status, the_run().metrics) == ("finished", {"a": [(0, 1)]})
 
 
 def test_a_local_rank_is_never_taken_for_a_global_one(variables, tmp_path):

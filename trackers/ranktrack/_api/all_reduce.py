@@ -33,10 +33,12 @@ class _OwnKeys:
 class AllReduce:
     """Owns the packings of the last few combinations of keys. The user's threads call it, and take turns."""
 
-    def __init__(self, place: Placement, intake: Intake, names: MetricNames, collective: Collective) -> None:
+    def __init__(
+        self, placement: Placement, intake: Intake, names: MetricNames, collective: Collective
+    ) -> None:
         self.run_id: str | None = None
         """Rank 0's, as of the last call."""
-        self._place, self._intake, self._names, self._collective = place, intake, names, collective
+        self._placement, self._intake, self._names, self._collective = placement, intake, names, collective
         self._packings: dict[int, Packing] = {}  # by the verdict's digest
         self._rank = 0
         self._own_keys = functools.lru_cache(MAX_PACKINGS)(self._look_up)
@@ -47,7 +49,7 @@ class AllReduce:
     ) -> dict[str, float]:
         """`on_new_round` is called in a turn of the intake."""
         group = default_group()
-        if group is None and self._place.expects_others:
+        if group is None and self._placement.expects_others:
             raise TrackerError(
                 "all_reduce needs a process group, since there are several ranks: "
                 "call it between init_process_group and destroy_process_group. The values are kept"

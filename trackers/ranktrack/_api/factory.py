@@ -79,7 +79,7 @@ def make_tracker(
         options=options,
     )
     disabled = settings.mode == "disabled"
-    place, masker = Placement(rank, keeps_store=not disabled), Masker()
+    placement, masker = Placement(rank, keeps_store=not disabled), Masker()
     masker.learn({**os.environ, "options": settings.options, "command": sys.argv})
     flat = flatten({} if params is None else params, masker)
 
@@ -89,7 +89,7 @@ def make_tracker(
     if settings.run_id and not run_id and (count := next(_counters[settings.root, settings.run_id])) > 1:
         settings = dataclasses.replace(settings, run_id=f"{settings.run_id}-{count}")
 
-    session = Session(place, prefix, masker, may_start_threads=not disabled)
+    session = Session(placement, prefix, masker, may_start_threads=not disabled)
     recording = None if disabled else _record(settings, session)
     if flat and recording and recording.accepts():
         recording.log(ParamsEntry(flat, time.time()))

@@ -34,7 +34,7 @@ class Packing:
     def __init__(self, names: Mapping[Key, str], own: Sequence[Key]) -> None:
         # Two keys can have one name: "a" renamed to "a:sum", and "a:sum" itself.
         reductions = {name: reduce for (_, reduce), name in names.items()}
-        place_of = {name: place for place, name in enumerate(reductions)}
+        place_of = {name: placement for placement, name in enumerate(reductions)}
         own_places = np.array([place_of[names[key]] for key in own], np.intp)
         reduction_at = np.array(list(reductions.values()), str)
         self._names = list(reductions)

@@ -23,26 +23,18 @@ WAIT_FOR_GROUP = 30.0
 class Placement:
     """Any thread may ask and update it. `keeps_store` is for a tracker that will send or receive."""
 
-    def __init__(self, rank: int | None, *, keeps_store: bool = False) -> None:
+    def __init__(
+        self, rank: int | None, *, keeps_store: bool = False, group: ProcessGroup | None = None
+    ) -> None:
         if rank is not None and (isinstance(rank, bool) or not isinstance(rank, int) or rank < 0):
             raise TrackerError(f"rank={rank!r} must be a whole number from 0 up")
         self._keeps_store = keeps_store
-        self.group = self._default_group()
+        self.group = group or self._default_group()
         """The first default group that was seen, even if it has been destroyed since."""
         self._variables = None if self.group else launchers.detect(os.environ)
         self.rank, self.world_size, self.reason = self._decide(rank)
         self._is_guessed = rank is None and self.group is None
         self._agent = _own_agent() if keeps_store else None
-
-    @classmethod
-    def fixed(cls, rank: int, world_size: int | None) -> Placement:
-        place = cls.__new__(cls)
-        place.rank, place.world_size, place.group = (
-            rank,
-            world_size,
-            ProcessGroup(rank, world_size or 1, None),
-        )
-        return place
 
     def _decide(self, rank: int | None) -> tuple[int | None, int | None, str]:
         group, found = self.group, self._variables

@@ -56,7 +56,7 @@ class Recording:
 
     def accepts(self, *, any_rank: bool = False) -> bool:
         """Whether what is logged now counts, or may turn out to. Without `any_rank`, only rank 0's does."""
-        counts = any_rank or not self._session.place.rank
+        counts = any_rank or not self._session.placement.rank
         if counts and self.worker.is_finishing:
             self._session.warn(FINISHED)
         return counts and not self.worker.is_finishing

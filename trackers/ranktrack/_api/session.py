@@ -17,16 +17,16 @@ class Session:
     `prefix` pairs it with the other ranks' in the store.
     """
 
-    def __init__(self, place: Placement, prefix: str, masker: Masker, *, may_start_threads: bool) -> None:
-        self.place, self.store_prefix, self.masker = place, prefix, masker
+    def __init__(self, placement: Placement, prefix: str, masker: Masker, *, may_start_threads: bool) -> None:
+        self.placement, self.store_prefix, self.masker = placement, prefix, masker
         self.warn = Warnings()
         self.intake, self.names = Intake(self.warn), MetricNames(self.warn)
         self._collective = Collective(prefix, self.warn, threaded=may_start_threads)
-        self.all_reduce = AllReduce(place, self.intake, self.names, self._collective)
+        self.all_reduce = AllReduce(placement, self.intake, self.names, self._collective)
 
     def find_rank(self) -> int | None:
-        self.place.update(self.intake.first_logged)
-        return self.place.rank
+        self.placement.update(self.intake.first_logged)
+        return self.placement.rank
 
     def make_inert(self, complaint: str) -> None:
         """For a copy. What was logged is the original's, and the next `log_metrics` says `complaint`."""
@@ -36,6 +36,6 @@ class Session:
 
     def release(self) -> None:
         """Let go of the store, so that its server can end with the group."""
-        self.place.stop_waiting_for_group()
-        self.place.release()
+        self.placement.stop_waiting_for_group()
+        self.placement.release()
         self._collective.close()

@@ -24,6 +24,7 @@ from ranktrack._model.entries import ArtifactEntry, ImageEntry, ParamsEntry, Tex
 from ranktrack._model.records import TrackerError
 from ranktrack._model.secrets import Masker
 from ranktrack._model.text import checked_key, checked_path, cut, encodable
+from ranktrack._transport.groups import ProcessGroup
 from ranktrack._worker.checks import checked_step
 from ranktrack._worker.compiling import never_traced, skip_frames
 
@@ -41,7 +42,7 @@ class RankTracker:
         self._run_id, self._run_dir = run_id, run_dir
         self._is_inert = False
         skip_frames()
-        if session.place.group or session.place.world_size == 1:
+        if session.placement.group or session.placement.world_size == 1:
             self._log_directly()
 
     def make_inert(self) -> None:
@@ -61,7 +62,7 @@ class RankTracker:
 
     @property
     def world_size(self) -> int:
-        return max(self.rank + 1, self._session.place.world_size or 1)
+        return max(self.rank + 1, self._session.placement.world_size or 1)
 
     @property
     def is_writer(self) -> bool:
@@ -88,8 +89,8 @@ class RankTracker:
         self, values: Mapping[str, Any], step: int | None = None, *, weight: Any = 1, reduce: Reduce = "mean"
     ) -> None:
         # Only until there is a group: one may come and go between two turns of the worker.
-        self._session.place.update()
-        if self._session.place.group:
+        self._session.placement.update()
+        if self._session.placement.group:
             self._log_directly()
         self._session.intake.buffer.log(values, step, weight=weight, reduce=reduce)
 
@@ -103,7 +104,7 @@ class RankTracker:
         if self._is_inert:
             self._session.warn(_INERT)
             return {}
-        self._session.place.stop_waiting_for_group()
+        self._session.placement.stop_waiting_for_group()
         on_new_round = self._recording.worker.start_round if self._recording else lambda: None
         return self._session.all_reduce(timeout, self.run_id, on_new_round)
 
@@ -124,7 +125,7 @@ class RankTracker:
             recording.log_file(
                 stored, lambda to: files.copy(source, to), lambda at: ArtifactEntry(stored, at, now)
             )
-        elif self._session.place.rank is None:  # it may be that only rank 0 has the file
+        elif self._session.placement.rank is None:  # it may be that only rank 0 has the file
             recording.warn_if_rank_zero(f"the artifact {source} did not exist, and is not stored")
         else:
             raise TrackerError(
@@ -150,7 +151,7 @@ class RankTracker:
 
     def flush(self) -> None:
         if not self._is_inert:
-            self._session.place.stop_waiting_for_group()
+            self._session.placement.stop_waiting_for_group()
         if self._recording:
             self._recording.worker.flush()
 
@@ -168,8 +169,8 @@ class RankTracker:
         self._finish(None, error, may_be_old=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        place = self._session.place
-        return inert_copy, (place.rank, place.world_size, self.run_id, self.run_dir)
+        placement = self._session.placement
+        return inert_copy, (placement.rank, placement.world_size, self.run_id, self.run_dir)
 
     def _log_directly(self) -> None:
         """Shadows the method with the buffer's, which saves a call on the hot path."""
@@ -190,7 +191,12 @@ class RankTracker:
 
 def inert_copy(rank: int | None, world_size: int | None, run_id: str | None, run_dir: Path | None) -> Tracker:
     """Pickles name this function and its module, so both must stay."""
-    session = Session(Placement.fixed(rank or 0, world_size), "", Masker(), may_start_threads=False)
+    session = Session(
+        Placement(None, group=ProcessGroup(rank or 0, world_size or 1, None)),
+        "",
+        Masker(),
+        may_start_threads=False,
+    )
     tracker = RankTracker(session, None, run_id, run_dir)
     tracker.make_inert()
     return tracker

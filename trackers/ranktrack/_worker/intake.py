@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import queue
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ranktrack._runtime import Loop, Warnings
 from ranktrack._worker.buffer import FULL, Buffer
 from ranktrack._worker.calls import Calls
+from ranktrack._worker.tasks import Tasks
 from ranktrack._worker.totals import Totals
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class Intake:
         """How many `all_reduce` calls have returned."""
         self._first_logged: float | None = None
         self._last_logged = 0.0
-        self._tasks: deque[Callable[[], object]] = deque()
+        self._tasks = Tasks(warn)
         self._new_rounds: deque[Callable[[], None]] = deque()
         self._complaint: str | None = None
         self._waited = 0.0
@@ -73,33 +73,15 @@ class Intake:
 
     def post(self, task: Callable[[], object]) -> None:
         """Have `task` done in a turn, after all that has been logged so far."""
-        self._tasks.append(task)
-        self.wake()
+        self._tasks.post(task, self._loop)
 
     def wake(self) -> None:
         self._loop.wake()
 
     def call(self, task: Callable[[], T]) -> T:
         """As `post`, but waits for the result."""
-        answer: queue.SimpleQueue[Any] = queue.SimpleQueue()
-
-        def reply() -> None:
-            try:
-                answer.put(task())
-            except Exception as error:  # or the caller would wait for ever
-                answer.put(error)
-
         self.buffer.check_device()
-        self.post(reply)
-        while True:
-            self._loop.assist()
-            try:
-                result: T = answer.get(timeout=0.05)
-            except queue.Empty:
-                continue
-            if isinstance(result, Exception):
-                raise result
-            return result
+        return self._tasks.call(task, lambda: self._loop)
 
     def turn(self, record: Callable[[Calls, bool], None] | None = None, *, skip_stuck: bool = False) -> None:
         """Take in what has been logged so far, piece by piece, and then do the tasks.
@@ -119,9 +101,7 @@ class Intake:
             if (dropped := buffer.take_dropped()) and record:
                 record(dropped, True)
         self._start_new_rounds()
-        for _ in range(waiting):
-            with self._warn.on_error("passing on what was logged"):
-                self._tasks.popleft()()
+        self._tasks.run(waiting)
 
     def _start_new_rounds(self) -> None:
         while self._new_rounds:

@@ -25,11 +25,11 @@ class Coordinators:
         self._launch = resume.launch_marks(os.environ, command, session.store_prefix)
 
     def make(self, outbox: Outbox, *, tentative: bool) -> Coordinator:
-        session, place, warn = self._session, self._session.place, self._session.warn
+        session, placement, warn = self._session, self._session.placement, self._session.warn
         return Coordinator(
-            lambda: Storage(self._plan, place.world_size or 1, session.masker, warn, tentative=tentative),
+            lambda: Storage(self._plan, placement.world_size or 1, session.masker, warn, tentative=tentative),
             outbox,
-            lambda: 1 if tentative else place.world_size,
+            lambda: 1 if tentative else placement.world_size,
             MetricNames(lambda text: None) if tentative else session.names,
             self._deadline,
             warn,

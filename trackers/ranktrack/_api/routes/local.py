@@ -14,9 +14,9 @@ class LocalRoute:
 
     leads_node = True
 
-    def __init__(self, place: Placement, coordinator: Coordinator, store_loop: StoreLoop) -> None:
+    def __init__(self, placement: Placement, coordinator: Coordinator, store_loop: StoreLoop) -> None:
         self.coordinator = coordinator
-        self._place, self._store_loop = place, store_loop
+        self._placement, self._store_loop = placement, store_loop
         self._is_connected = False
         self._requests_taken = 0
 
@@ -27,9 +27,9 @@ class LocalRoute:
     def update(self) -> list[tuple[int, Request]]:
         if self._is_connected:
             self._store_loop.supervise()
-        elif self.coordinator.storage and (source := self._place.store_source()) is not None:
+        elif self.coordinator.storage and (source := self._placement.store_source()) is not None:
             self._is_connected = True
-            self.coordinator.connect(self._store_loop, source, self._place.world_size or 1)
+            self.coordinator.connect(self._store_loop, source, self._placement.world_size or 1)
         new = list(enumerate(self.coordinator.requests[self._requests_taken :], self._requests_taken + 1))
         self._requests_taken += len(new)
         return new
@@ -41,13 +41,13 @@ class LocalRoute:
         self._store_loop.stop(wait=0.2)
 
     def why_not_reduced(self) -> str | None:
-        place = self._place
-        if place.group and place.wrongly_assumed_rank_zero:
+        placement = self._placement
+        if placement.group and placement.wrongly_assumed_rank_zero:
             return (
-                f"this process is rank {place.group.rank}, but nothing said so when its tracker was made, "
-                "and it has a run of its own: pass rank=, or call make_tracker after init_process_group"
+                f"this process is rank {placement.group.rank}, but nothing said so when its tracker was "
+                "made, and it has a run of its own: pass rank=, or call make_tracker after init_process_group"
             )
-        if place.expects_others and not place.group:
+        if placement.expects_others and not placement.group:
             return "there are several ranks but no process group: rank 0's values are not reduced"
         if self._store_loop.server_has_ended:
             return f"lost the other ranks, so values are not reduced for now: {self._store_loop.error}"

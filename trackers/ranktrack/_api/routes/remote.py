@@ -40,11 +40,11 @@ class RemoteRoute:
 
     def update(self) -> list[tuple[int, Request]]:
         global _rank_zero_has_answered
-        place, outbox = self._session.place, self._channel.outbox
+        placement, outbox = self._session.placement, self._channel.outbox
         if self._sender is None:
-            if (source := place.store_source()) is None:
+            if (source := placement.store_source()) is None:
                 return []
-            self._sender = Sender(place.rank or 0, place.world_size or 1, node_name(), outbox)
+            self._sender = Sender(placement.rank or 0, placement.world_size or 1, node_name(), outbox)
             wake = self._session.intake.wake
             self._sender_loop = SenderLoop(self._store_loop, source, self._sender, outbox, wake)
         self._store_loop.supervise()
@@ -61,10 +61,12 @@ class RemoteRoute:
         self._store_loop.stop(wait=0.2)
 
     def why_not_reduced(self) -> str | None:
-        place = self._session.place
-        if not self._channel.has_unconfirmed_values or (place.group and self.rank_zero is RankZero.CONNECTED):
+        placement = self._session.placement
+        if not self._channel.has_unconfirmed_values or (
+            placement.group and self.rank_zero is RankZero.CONNECTED
+        ):
             return None
         has_joined = self._sender is not None and self._sender.has_joined
         why = "rank 0 has finished or does not answer" if has_joined else "rank 0 has no such tracker open"
-        why = (self._store_loop.error or why) if place.group else "there is no process group"
-        return f"nobody collects the values of rank {place.rank}: {why}"
+        why = (self._store_loop.error or why) if placement.group else "there is no process group"
+        return f"nobody collects the values of rank {placement.rank}: {why}"

@@ -29,7 +29,7 @@ class Router:
         self._route: LocalRoute | RemoteRoute | None = None
         self._if_rank_zero: list[Callable[[], object]] = []
         self._tentative: TentativeRun | None = None
-        if session.place.rank is None:
+        if session.placement.rank is None:
             self._tentative = TentativeRun(coordinators, session.intake)
         else:
             self._choose_route(may_raise=True)
@@ -54,8 +54,8 @@ class Router:
 
     @property
     def is_settled(self) -> bool:
-        place = self._session.place
-        return place.rank is not None and bool(place.group or not place.expects_others)
+        placement = self._session.placement
+        return placement.rank is not None and bool(placement.group or not placement.expects_others)
 
     def put_if_rank_zero(self, entry: Logged) -> None:
         if self._tentative:
@@ -70,19 +70,19 @@ class Router:
             self._if_rank_zero.append(task)
 
     def update(self, *, is_last_chance: bool) -> list[tuple[int, Request]]:
-        place, first_logged = self._session.place, self._session.intake.first_logged
-        place.update(first_logged)
+        placement, first_logged = self._session.placement, self._session.intake.first_logged
+        placement.update(first_logged)
         if is_last_chance:
-            place.stop_waiting_for_group()
-        if self._route is None and place.rank is not None:
+            placement.stop_waiting_for_group()
+        if self._route is None and placement.rank is not None:
             self._choose_route(may_raise=False)
         if self._route is None:
             return []
         # Without a group nothing is reduced, under any launcher, though torchrun's store could carry it.
-        if place.rank == 0 or place.group:
+        if placement.rank == 0 or placement.group:
             self._channel.open()
         requests = self._route.update()
-        has_lost_rank_zero = place.group and self.rank_zero is RankZero.GONE
+        has_lost_rank_zero = placement.group and self.rank_zero is RankZero.GONE
         if first_logged and (has_lost_rank_zero or time.time() - first_logged > WAIT_FOR_GROUP):
             self.warn_if_not_reduced()
         return requests
@@ -105,13 +105,13 @@ class Router:
         if tentative:
             tentative.discard()
         tasks, self._if_rank_zero = self._if_rank_zero, []
-        if self._session.place.rank:
+        if self._session.placement.rank:
             self._route = RemoteRoute(self._session, self._channel, self._store_loop)
             return
         coordinator = self._coordinators.make(self._channel.outbox, tentative=False)
         if may_raise:
             coordinator.open()
-        self._route = LocalRoute(self._session.place, coordinator, self._store_loop)
+        self._route = LocalRoute(self._session.placement, coordinator, self._store_loop)
         coordinator.start()
         for task in tasks:
             task()
