@@ -9,7 +9,9 @@ from __future__ import annotations
 import functools
 import random
 import statistics
+import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -53,28 +55,36 @@ def training_step() -> Callable[[], float]:
     return functools.partial(multiply, int(count))
 
 
-def work(rank: int, shape: str) -> tuple[list[tuple[float, float, float]], Path]:
-    """For each turn: the ratios of wall time and of CPU time, and the milliseconds of a step."""
+def cpu_by_thread() -> Counter[str]:
+    """With torch's own threads, such as the store's server, as "other"."""
+    clocks = {thread.name: time.pthread_getcpuclockid(thread.ident or 0) for thread in threading.enumerate()}
+    found = {name.removeprefix("ranktrack-"): time.clock_gettime(clock) for name, clock in clocks.items()}
+    return Counter({**found, "other": own_cpu() - sum(found.values())})
+
+
+def work(rank: int, shape: str) -> tuple[list[tuple[float, float, Counter[str]]], Path]:
+    """For each turn: the ratio of wall times, training's CPU seconds, and all other CPU seconds by thread."""
     train, rows_at, turns = training_step(), SHAPES[shape][0], []
     with make_tracker(system_metrics=False) as tracker:
 
-        def turn(steps: range, *, logs: bool) -> tuple[float, float, float]:
-            """Seconds of wall time, of all CPU and of training's own, until rank 0 has stored all."""
+        def turn(steps: range, *, logs: bool) -> tuple[float, float, Counter[str]]:
+            """The CPU time is counted until rank 0 has stored all."""
             prepared = [rows_at(step, step / 7 + rank) if logs else [] for step in steps]
             dist.barrier()
-            wall, cpu, training = time.perf_counter(), own_cpu(), 0.0
+            began, before, training = time.perf_counter(), cpu_by_thread(), 0.0
             for step, rows in zip(steps, prepared, strict=True):
                 training += train()
                 for row in rows:
                     tracker.log_metrics(row, step)
+            wall = time.perf_counter() - began
             for _ in range(2):
                 tracker.flush()
                 dist.barrier()
-            return time.perf_counter() - wall, own_cpu() - cpu, training
+            return wall, training, cpu_by_thread() - before - Counter({"MainThread": training})
 
         for steps in (range(first, first + STEPS) for first in range(0, (TURNS + 1) * STEPS, STEPS)):
-            (wall, cpu, training), (wall_without, *_) = turn(steps, logs=True), turn(steps, logs=False)
-            turns.append((wall / wall_without, cpu / training, 1e3 * training / STEPS))
+            (wall, training, cpu), (wall_without, *_) = turn(steps, logs=True), turn(steps, logs=False)
+            turns.append((wall / wall_without, training, cpu))
     return turns[1:], tracker.run_dir or Path()  # in the first turn, the keys are new
 
 
@@ -91,6 +101,14 @@ def main() -> None:
     for shape, (_, most) in SHAPES.items():
         turns, folder = in_processes(work, shape, ranks=2)
         check(folder, shape)
-        wall, cpu, step = zip(*turns, strict=True)
-        show(f"{shape}: CPU; wall time", f"{spread(cpu)}; {spread(wall)}; a step is {spread(step, 1, ' ms')}")
+        wall, cpu = (
+            [turn[0] for turn in turns],
+            [1 + others.total() / training for _, training, others in turns],
+        )
+        show(f"{shape}: CPU; wall time", f"{spread(cpu)}; {spread(wall)}")
+        threads = sum((others for *_, others in turns), Counter[str]()).most_common(6)
+        show(
+            "  ms a step",
+            ", ".join(f"{name} {1e3 * seconds / TURNS / STEPS:.2f}" for name, seconds in threads),
+        )
         target("  times the CPU of the step alone", statistics.median(cpu), at_most=most)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable
 
 from ranktrack._journal.folder import RunFolder
@@ -11,6 +12,7 @@ from ranktrack._model.records import TrackerError
 from ranktrack._runtime import Loop, Warnings, wait_until
 
 _PAUSE = 1.0
+_INDEX_SHARE = 0.01  # of a core, since it shares the GIL with training. Readers index what is left
 _INDEX_BYTES_PER_KEY = 2048
 _INDEX_EVERY = 1 << 20, 8 << 20
 """The least and the most journal bytes between updates of the index. Each has a cost for every key."""
@@ -52,9 +54,10 @@ class Upkeep:
     def _index(self) -> float | None:
         is_last, folder = self._is_finishing, self._folder()
         if (is_last or folder.size - self._indexed >= self._index_every) and not self._is_cancelled:
-            self._indexed, replay = folder.size, Replay(folder.path)
+            began, self._indexed, replay = time.thread_time(), folder.size, Replay(folder.path)
             with contextlib.suppress(OSError, TrackerError):  # a reader will do it
                 replay.update_index()
             least, most = _INDEX_EVERY
             self._index_every = min(max(least, _INDEX_BYTES_PER_KEY * len(replay.metrics.keys)), most)
+            return None if is_last else max(_PAUSE, (time.thread_time() - began) / _INDEX_SHARE)
         return None if is_last else _PAUSE
