@@ -241,3 +241,14 @@ def test_after_a_detour_points_wait_for_a_slower_rank_and_no_longer(before):
         world.tick()
     steps = [step for step in before if step != "end"] + [100, 101, 102]
     assert sorted(world.delivered) == [("a", step, 0.5) for step in sorted(steps)]
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_long_messages_of_many_ranks_give_the_points_of_the_definition(stride):
+    draw, calls = random.Random(0), []
+    for rank, step in itertools.product(range(3), range(4000)):
+        if rank < 2 or step % stride == 0:
+            values = {key: draw.random() for key in REDUCE_OF}
+            calls.append(("log", rank, values, 3 * step, draw.choice([1, 2.5])))
+        calls += [("tick", {0, 1, 2}, 1, 1 << 30)] * (rank == 0 and step == 500)
+    check_schedule(calls)

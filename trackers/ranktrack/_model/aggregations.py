@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -54,6 +54,20 @@ class Aggregation:
             self.combine.at(into.total.reshape(-1), cells, parts.total.ravel())
             np.add.at(into.weight, rows, parts.weight)
         np.minimum.at(into.rank, rows, parts.rank)
+
+    def merge_spans(
+        self, into: Partials, rows: Indexes, spans: Iterable[Floats], weights: Floats, ranks: Floats
+    ) -> None:
+        """As `start` and `merge`, several times faster, for spans of values that each go to adjacent rows."""
+        is_weighted, start = self.is_weighted and (weights != 1).any(), 0
+        with np.errstate(all="ignore"):
+            for values in spans:
+                first, end = rows.item(start), start + len(values)
+                total = into.total[first : first + len(values)]
+                self.combine(total, values * weights[start:end, None] if is_weighted else values, total)
+                start = end
+            np.add.at(into.weight, rows, weights)
+        np.minimum.at(into.rank, rows, ranks)
 
     def finish(self, total: Floats, weight: Floats) -> Floats:
         with np.errstate(all="ignore"):

@@ -13,6 +13,8 @@ Indexes = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 Columns = Sequence[NDArray[Any]] | NDArray[Any]
 
+_MANY_ROWS = 5000
+
 
 def changes(columns: Columns) -> Mask:
     """True for the first row, and for each that differs from the row before it."""
@@ -38,6 +40,8 @@ def sort_order(columns: Columns) -> Indexes:
 
 def groups(columns: Columns) -> tuple[Indexes, Indexes]:
     """Numbers the distinct rows in sorted order. Gives each one's first row, and each row's number."""
+    if len(columns[0]) > _MANY_ROWS and (found := _groups_without_sorting(columns)):
+        return found
     order = sort_order(columns)
     is_first = changes([column[order] for column in columns])
     numbers = np.empty_like(order)
@@ -80,3 +84,14 @@ def widened(table: NDArray[Any], size: int, fill: Any) -> NDArray[Any]:
     wider = np.full((*table.shape[:-1], max(size, 2 * have)), fill, table.dtype)
     wider[..., :have] = table
     return wider
+
+
+def _groups_without_sorting(columns: Columns) -> tuple[Indexes, Indexes] | None:
+    """If only the last column varies, and within a narrow range, as the steps of many ranks do."""
+    last, low = columns[-1], columns[-1].min()
+    if last.max() - low > len(last) or any(column.min() != column.max() for column in columns[:-1]):
+        return None
+    offsets, firsts = (last - low).astype(np.intp), np.full(int(last.max() - low) + 1, len(last))
+    np.minimum.at(firsts, offsets, np.arange(len(last)))
+    is_present = firsts < len(last)
+    return firsts[is_present], (is_present.cumsum() - 1)[offsets]

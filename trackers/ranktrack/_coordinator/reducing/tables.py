@@ -11,6 +11,7 @@ from ranktrack._coordinator.reducing.cells import (
     FIELDS,
     KEY,
     LAP,
+    POSITION,
     RANK,
     ROUND,
     STEP,
@@ -22,10 +23,11 @@ from ranktrack._coordinator.reducing.cells import (
     Grid,
     merge_times,
 )
-from ranktrack._model.aggregations import Aggregation
+from ranktrack._model.aggregations import Aggregation, Partials
 from ranktrack._model.arrays import Floats, Indexes, Mask, changes, groups
 from ranktrack._model.messages import Values
 
+_LONG_MESSAGE = 150  # values: from here on, a NumPy call for each message costs less than joining them
 _MERGED_AT_ONCE = 128 << 10  # bytes of values: larger temporaries cost more in page faults than they save
 
 
@@ -43,23 +45,36 @@ class Table:
 
     def merge(self, arrived: Floats, messages: Sequence[Values]) -> None:
         """`arrived` is the cells of the messages' rows. However many ranks sent a step, it is one row."""
-        aggregation, width, known = self._aggregation, len(self.keys), len(self.total)
-        rows = np.concatenate([self.cells, arrived], axis=1) if known else arrived
-        firsts, numbers = groups([rows[ROUND], rows[VISIT], rows[STEP]])
-        merged, start = aggregation.empty(len(firsts), width), known
-        merged.total[numbers[:known]] = self.total
-        merged.weight[numbers[:known]], merged.rank[numbers[:known]] = self.cells[WEIGHT], self.cells[RANK]
-        at_once = max(1, _MERGED_AT_ONCE * len(messages) // (8 * width * arrived.shape[1]))
+        known = len(self.total)
+        firsts, numbers = groups(np.concatenate([self.cells[POSITION], arrived[POSITION]], axis=1))
+        old, new = numbers[:known], numbers[known:]
+        cells = arrived.take(np.maximum(firsts - known, 0), axis=1)
+        cells[:, old] = self.cells
+        merged = self._aggregation.empty(len(firsts), len(self.keys))
+        merged.total[old], merged.weight[old], merged.rank[old] = self.total, *self.cells[[WEIGHT, RANK]]
+        self._merge_values(merged, new, arrived, messages)
+        cells[WEIGHT], cells[RANK] = merged.weight, merged.rank
+        merge_times(cells, new, arrived)
+        self.cells, self.total = cells, merged.total
+
+    def _merge_values(
+        self, into: Partials, rows: Indexes, arrived: Floats, messages: Sequence[Values]
+    ) -> None:
+        aggregation, width, weights, ranks = self._aggregation, len(self.keys), arrived[WEIGHT], arrived[RANK]
+        counts = np.array([len(message.values) for message in messages]) // (8 * width)
+        is_adjacent = rows[1:] - rows[:-1] == 1
+        is_adjacent[counts.cumsum()[:-1] - 1] = True  # from one message to the next
+        if len(rows) * width >= _LONG_MESSAGE * len(messages) and is_adjacent.all():
+            shaped = zip(messages, counts.tolist(), strict=True)
+            spans = (np.ndarray((count, width), float, message.values) for message, count in shaped)
+            aggregation.merge_spans(into, rows, spans, weights, ranks)
+            return
+        at_once, start = max(1, _MERGED_AT_ONCE * len(messages) // (8 * width * len(rows))), 0
         for index in range(0, len(messages), at_once):
             packed = b"".join([message.values for message in messages[index : index + at_once]])
             values = np.frombuffer(packed).reshape(-1, width)
             some = slice(start, start := start + len(values))
-            aggregation.merge(
-                merged, numbers[some], aggregation.start(values, rows[WEIGHT, some], rows[RANK, some])
-            )
-        self.cells, self.total = rows.take(firsts, axis=1), merged.total
-        self.cells[WEIGHT], self.cells[RANK] = merged.weight, merged.rank
-        merge_times(self.cells, numbers, rows)
+            aggregation.merge(into, rows[some], aggregation.start(values, weights[some], ranks[some]))
 
     def take_cells(self, chosen: Mask) -> Floats:
         """Removes these rows, and gives a cell for each of their points."""
