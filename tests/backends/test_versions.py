@@ -1,6 +1,6 @@
 import pytest
 
-from ranktrack._delivery.follower import _refusal
+from ranktrack._delivery.retrying import refusal
 from ranktrack.backends._versions import version_blamed
 
 
@@ -11,4 +11,4 @@ def test_a_changed_signature_is_not_taken_for_a_refusal():
                 len(records, nowait=True)
 
     with pytest.raises(RuntimeError, match=r"TypeError.*pip install 'sdk==1\.2'"):
-        _refusal(Outdated(), [])
+        refusal(Outdated(), [])

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from ranktrack import Point, list_runs, make_tracker, read_run
-from ranktrack._delivery import follower
+from ranktrack._delivery import sender, transfer
 from tests.support.jobs import until
 from tests.support.runs import the_run
 
@@ -157,8 +157,8 @@ def test_a_long_backlog_is_flushed_in_parts(monkeypatch):
         def flush(self):
             flushed.append(len(self.points))
 
-    monkeypatch.setattr(follower, "BATCH", 10)
-    monkeypatch.setattr(follower, "FLUSH_AFTER", 10)
+    monkeypatch.setattr(sender, "BATCH", 10)
+    monkeypatch.setattr(transfer, "FLUSH_AFTER", 10)
     flushed = []
     with make_tracker(Counting()) as tracker:
         for start in range(0, 50, 10):

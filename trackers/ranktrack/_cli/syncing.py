@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import signal
 import time
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,8 @@ from ranktrack._cli.finding import find
 from ranktrack._delivery import positions, registry
 from ranktrack._delivery.delivery import ProcessDelivery
 from ranktrack._delivery.follower import Task
-from ranktrack._delivery.reports import News, Opened, Trouble
+from ranktrack._delivery.reports import News, Notice, Opened, Waiting
+from ranktrack._delivery.translate import ARTIFACT
 from ranktrack._journal import summary
 from ranktrack._journal.files import FILES, Copies
 from ranktrack._journal.lines import JOURNAL
@@ -60,15 +62,21 @@ def _signals() -> Iterator[list[int]]:
 class _Upload:
     def __init__(self, task: Task) -> None:
         self.title = f"{task.folder.name} to {task.backend}"
-        self._url = ""
+        self._url, self._said_waiting = "", -math.inf
         self._warn = Warnings()
         self.delivery = ProcessDelivery(task, self._tell)
 
     def _tell(self, news: News) -> None:
         if isinstance(news, Opened):
             self._url = news.url
+        elif isinstance(news, Notice):
+            self._warn(f"{self.title}: {news.text}", news.topic)
+        elif isinstance(news, Waiting):
+            if time.monotonic() - self._said_waiting > _LOG_EVERY:
+                self._said_waiting = time.monotonic()
+                say(f"{self.title}: {news.text}")
         else:  # each try fails with the same words, but for an address or a time
-            self._warn(f"{self.title}: {news.text}", news.text[:60] if isinstance(news, Trouble) else None)
+            self._warn(f"{self.title}: {news.text}", news.text[:60])
 
     def result(self, is_live: bool, stopped: bool) -> Text:
         if self.delivery.delivered:
@@ -102,7 +110,8 @@ def _sync(folder: Path, to: Sequence[str], patience: float, signals: list[int]) 
     for upload in uploads:
         terminal.console().print(upload.result(is_live, bool(signals)), soft_wrap=True)
     if not is_live and not signals and (folder / FILES).exists():
-        delivered = min(positions.furthest(folder, b).offset for b in (*run.backends, *backends))
+        reached = (positions.furthest(folder, backend) for backend in (*run.backends, *backends))
+        delivered = min(position.complete_to(ARTIFACT) for position in reached)
         Copies(Replay(folder).advance().contents.artifacts).delete_superseded(folder, delivered)
     return sum(bool(upload.delivery.delivered) for upload in uploads) == len(backends)
 

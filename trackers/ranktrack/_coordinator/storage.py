@@ -116,7 +116,7 @@ class Storage:
         if not self._has_ended:
             self._recorder.commit()
         # Superseded artifacts are kept for the backends that only a later `sync` reaches.
-        self._writer.commit(0 if self._awaits_sync else self._uploads.confirmed)
+        self._writer.commit(0 if self._awaits_sync else self._uploads.have_artifacts_to)
         if self._place != (place := self._writer.place):
             self._place = place
             self._uploads.move_to(place.path, is_old_frozen=self._rescue is not None)
@@ -135,6 +135,7 @@ class Storage:
         self._rescue_if_stalled(min(_RESCUE_AFTER, seconds_left))
         writer = self._writer
         is_stored = writer.has_ended and not self._is_rescuing  # first: `commit` must see the final place
+        self._uploads.watch_time(seconds_left)
         self.commit()
         return seconds_left <= 0 or (is_stored and self._uploads.have_ended)
 

@@ -9,17 +9,18 @@ import pickle
 import select
 import signal
 import sys
+import threading
 import time
 from typing import NoReturn
 
 import msgspec
 
 from ranktrack._delivery import registry
-from ranktrack._delivery.follower import Follower, Task
-from ranktrack._delivery.reports import Done, Read, Report
+from ranktrack._delivery.follower import Follower, Task, wrap_up_time
+from ranktrack._delivery.reports import Confirmed, Done, Read, Report
 from ranktrack._runtime import start_thread
 
-HURRY, STOP = b"h", b"s"
+HURRY, WRAP_UP, STOP = b"h", b"w", b"s"
 
 
 class _Child:
@@ -34,6 +35,7 @@ class _Child:
             data += more  # unbuffered, so as not to swallow the commands that follow
         self._parent, task = pickle.loads(data)
         self._task: Task = task
+        self._reporting = threading.Lock()  # two threads' long lines would mix in the pipe
         self._follower = Follower(task, self._report)
         self._progress = time.monotonic(), 0
 
@@ -44,21 +46,26 @@ class _Child:
     def _report(self, report: Report) -> None:
         if isinstance(report, Read) and report.offset > self._progress[1]:
             self._progress = time.monotonic(), report.offset
+        elif isinstance(report, Confirmed):
+            self._progress = time.monotonic(), self._progress[1]
         # A dead parent's forked workers can keep the pipe open, and never read it.
         if os.getppid() == self._parent:
-            with contextlib.suppress(OSError):
+            with self._reporting, contextlib.suppress(OSError):
                 os.write(self._reports, msgspec.json.encode(report) + b"\n")
 
     def _watch_parent(self) -> None:
+        urgency, patience = self._follower.urgency, self._task.patience
         while os.getppid() == self._parent:
             if select.select([self._commands], [], [], 0.2)[0]:
                 command = os.read(self._commands, 1)
                 if not command:
                     break
-                (self._follower.stop if command == STOP else self._follower.hurry)()
-        self._follower.orphan()
+                {HURRY: urgency.hurry, WRAP_UP: urgency.wrap_up, STOP: urgency.stop}[command]()
+        urgency.orphan()
         since = time.monotonic()
-        while time.monotonic() - max(since, self._progress[0]) < self._task.patience:
+        while (left := max(since, self._progress[0]) + patience - time.monotonic()) > 0:
+            if left < wrap_up_time(patience):
+                urgency.wrap_up()
             time.sleep(0.2)
         _leave()
 

@@ -17,9 +17,11 @@ from pathlib import Path
 
 import msgspec
 
-from ranktrack._delivery.child import HURRY, STOP
-from ranktrack._delivery.follower import Broken, Follower, Task
+from ranktrack._delivery.child import HURRY, STOP, WRAP_UP
+from ranktrack._delivery.follower import Follower, Task
 from ranktrack._delivery.reports import Confirmed, Done, News, Read, Report, Trouble
+from ranktrack._delivery.retrying import Broken
+from ranktrack._delivery.translate import ARTIFACT
 from ranktrack._model.records import Backend
 from ranktrack._runtime import Warnings, is_shortage, start_thread
 
@@ -43,6 +45,8 @@ class Delivery(abc.ABC):
         """With which another uploader would go on from here, even without the saved position."""
         self.read = self.confirmed = 0
         """Journal offsets: handed to the backend, and confirmed by it."""
+        self.has_artifacts_to = 0
+        """The offset before which the backend needs no copy of an artifact any more."""
         self.delivered: bool | None = None
         """None while it is under way."""
         self._tell = tell
@@ -56,6 +60,7 @@ class Delivery(abc.ABC):
                     self.read = report.offset
                 case Confirmed():
                     self.confirmed = report.position.offset
+                    self.has_artifacts_to = report.position.complete_to(ARTIFACT)
                     if not report.is_in_folder:
                         self.next_task = dataclasses.replace(self.task, position=report.position)
                 case _:
@@ -68,6 +73,10 @@ class Delivery(abc.ABC):
     @abc.abstractmethod
     def hurry(self) -> None:
         """The run has ended."""
+
+    @abc.abstractmethod
+    def wrap_up(self) -> None:
+        """Time is nearly up: have it close the run, without what it would have to wait for."""
 
     @abc.abstractmethod
     def close(self) -> None:
@@ -95,12 +104,15 @@ class ThreadDelivery(Delivery):
             time.sleep(1)
 
     def hurry(self) -> None:
-        self._follower.hurry()
+        self._follower.urgency.hurry()
         self._start_unless_started()
         self._is_ending = True
 
+    def wrap_up(self) -> None:
+        self._follower.urgency.wrap_up()
+
     def stop(self) -> None:
-        self._follower.stop()
+        self._follower.urgency.stop()
         self._is_ending = True
 
     def close(self) -> None:
@@ -133,6 +145,10 @@ class ProcessDelivery(Delivery):
     def hurry(self) -> None:
         self._restart_at = 0.0
         self._command(HURRY)
+
+    def wrap_up(self) -> None:
+        if WRAP_UP not in self._commands:
+            self._command(WRAP_UP)
 
     def stop(self) -> None:
         self._command(STOP)

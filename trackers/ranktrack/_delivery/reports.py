@@ -2,8 +2,18 @@
 
 from __future__ import annotations
 
+import math
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
 from ranktrack._delivery.positions import Position
 from ranktrack._model.entries import Tagged
+from ranktrack._model.records import TrackerError
+from ranktrack._model.refusals import Incompatible, KindRefused
+from ranktrack._model.secrets import Masker
+from ranktrack._model.text import cut, encodable
+from ranktrack._runtime import is_shortage
 
 
 class Opened(Tagged, tag="opened", frozen=True):
@@ -14,6 +24,13 @@ class Notice(Tagged, tag="notice", frozen=True):
     """Something that the user should know, and that does not hold delivery up."""
 
     text: str
+    topic: str | None = None
+
+
+class Waiting(Tagged, tag="waiting", frozen=True):
+    """Delivery pauses because of the service's limits. It is no failure."""
+
+    text: str
 
 
 class Trouble(Tagged, tag="trouble", frozen=True):
@@ -22,6 +39,8 @@ class Trouble(Tagged, tag="trouble", frozen=True):
     text: str
     is_shortage: bool = False
     """Whether the cause is that the training process lacks threads, descriptors or memory."""
+    is_final: bool = False
+    """Whether the uploader has stopped trying."""
 
 
 class Read(Tagged, tag="read", frozen=True):
@@ -40,6 +59,39 @@ class Done(Tagged, tag="done", frozen=True):
     delivered: bool
 
 
-News = Opened | Notice | Trouble
+News = Opened | Notice | Waiting | Trouble
 """The reports that are for the user."""
 Report = News | Read | Confirmed | Done
+
+
+class Reporter:
+    """Words an uploader's reports, with secrets masked. Any thread may call it."""
+
+    def __init__(
+        self, send: Callable[[Report], None], options: Mapping[str, Any], *, in_trainer: bool
+    ) -> None:
+        self.send, self._in_trainer = send, in_trainer
+        self._masker = Masker()
+        self._masker.learn({**os.environ, "options": options})
+
+    def notice(self, text: str, topic: str | None = None) -> None:
+        self.send(Notice(self.masked(text), topic and self.masked(topic)))
+
+    def waiting(self, why: str, seconds: float) -> None:
+        self.send(Waiting(self.masked(f"waiting {math.ceil(seconds)} s: {why.rstrip('. ')}")))
+
+    def trouble(self, why: Exception | str, *, is_final: bool = False) -> None:
+        if isinstance(why, str):
+            self.send(Trouble(self.masked(why), is_final=is_final))
+        else:
+            self.send(
+                Trouble(self.masked(self.explain(why)), self._in_trainer and is_shortage(why), is_final)
+            )
+
+    @staticmethod
+    def explain(error: Exception) -> str:
+        speaks = isinstance(error, TrackerError | OSError | Incompatible | KindRefused) and str(error)
+        return (speaks or f"{type(error).__name__}: {error}").rstrip(". ")
+
+    def masked(self, text: str) -> str:
+        return encodable(cut(self._masker.text(text), 2000))

@@ -8,10 +8,17 @@ from pathlib import Path
 import numpy as np
 from typing_extensions import assert_never
 
+from ranktrack._delivery.positions import Address
 from ranktrack._journal import files
 from ranktrack._model import entries
 from ranktrack._model.params import shortened
 from ranktrack._model.records import Artifact, Console, Image, Params, Point, Provenance, Record, Text
+
+Item = tuple[Address, Record]
+POINT, CONSOLE, ARTIFACT = "Point", "Console", "Artifact"
+FILES = ARTIFACT, "Image"
+KINDS = POINT, CONSOLE, "Params", "Provenance", "Text", *FILES
+"""The names of the record classes, which positions are saved with."""
 
 
 def records_of(entry: entries.Entry, folder: Path, console_offset: int) -> list[Record]:
@@ -57,9 +64,25 @@ def _points(tables: entries.Tables) -> list[Record]:
     return found
 
 
+def kind_of(record: Record) -> str:
+    return type(record).__name__
+
+
+def name_of(record: Record) -> str:
+    if isinstance(record, Point | Image):
+        return record.key
+    return record.name if isinstance(record, Artifact | Text) else ""
+
+
+def plural(kind: str) -> str:
+    return {CONSOLE: "console output", "Params": "params", "Provenance": "provenance"}.get(
+        kind, f"{kind.lower()}s"
+    )
+
+
 def describe(record: Record) -> str:
     """Without the step, so that one bad key is one warning."""
-    kind = type(record).__name__.lower()
+    kind = kind_of(record).lower()
     if isinstance(record, Point | Image):
         return f"a {kind} of {record.key!r}"
     return f"the {kind} {record.name!r}" if isinstance(record, Artifact | Text) else f"a {kind} record"

@@ -14,8 +14,8 @@ from typing import Any
 from typing_extensions import assert_never
 
 from ranktrack._delivery.delivery import Delivery, ProcessDelivery, ThreadDelivery
-from ranktrack._delivery.follower import Task
-from ranktrack._delivery.reports import News, Notice, Opened, Trouble
+from ranktrack._delivery.follower import Task, wrap_up_time
+from ranktrack._delivery.reports import News, Notice, Opened, Trouble, Waiting
 from ranktrack._model.records import Backend
 from ranktrack._runtime import Warnings, say
 
@@ -35,15 +35,16 @@ class Uploads:
         self._announced: set[tuple[str, str]] = set()
         self._troubles: dict[str, str] = {}
         self._is_hurried = False
+        self._wrap_up_time: float | None = None
 
     def start(self, name: str, instance: Backend | None, options: Mapping[str, Any], patience: float) -> None:
         self._instances[name] = instance
         self._start(Task(self._folder, name, options, self._attempt, patience))
 
     @property
-    def confirmed(self) -> float:
-        """How far all backends have the journal."""
-        return min((delivery.confirmed for delivery in self._deliveries.values()), default=math.inf)
+    def have_artifacts_to(self) -> float:
+        """The offset before which all backends have the journal's artifacts."""
+        return min((d.has_artifacts_to for d in self._deliveries.values()), default=math.inf)
 
     @property
     def have_ended(self) -> bool:
@@ -73,6 +74,14 @@ class Uploads:
         for delivery in self._deliveries.values():
             delivery.hurry()
 
+    def watch_time(self, seconds_left: float) -> None:
+        """After `hurry`. Shortly before the time is up, the runs are closed with what they have."""
+        if self._wrap_up_time is None:
+            self._wrap_up_time = wrap_up_time(seconds_left)
+        if seconds_left <= self._wrap_up_time:
+            for delivery in self._deliveries.values():
+                delivery.wrap_up()
+
     def close(self) -> None:
         for name, delivery in self._deliveries.items():
             delivery.close()
@@ -100,12 +109,18 @@ class Uploads:
                 self._troubles[name] = news.text
                 if news.is_shortage:
                     self._warn.of_shortage(OSError(news.text))
+                elif news.is_final:
+                    if not self._is_hurried:  # or `close` is about to say it
+                        self._warn(f"{name}: {news.text}. Training goes on without it", f"final {name}")
                 else:
                     self._warn(
                         f"{name}: {news.text}. Training goes on, and delivery is retried", f"trouble {name}"
                     )
             case Notice():
-                self._warn(f"{name}: {news.text}")
+                self._warn(f"{name}: {news.text}", news.topic and f"{news.topic} on {name}")
+            case Waiting():
+                self._troubles[name] = news.text
+                self._warn(f"{name}: {news.text}. Delivery goes on at that pace", f"waiting {name}")
             case Opened():
                 if (name, news.url) not in self._announced:
                     self._announced.add((name, news.url))

@@ -12,7 +12,11 @@ class Throttled(Exception):
 
 
 class KindRefused(Exception):
-    """Records of this call's kind cannot be stored for now, as with a quota. Other kinds still can."""
+    """Records of this call's kind cannot be stored for now, as with a quota. Other kinds still can.
+
+    From `flush` or `close` it means that the console text since the last confirmation is not stored,
+    and that the rest of the call has been done.
+    """
 
 
 class Incompatible(Exception):

@@ -1,0 +1,150 @@
+"""Reads a journal as records with addresses."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ranktrack._delivery import positions
+from ranktrack._delivery.averaging import Windows
+from ranktrack._delivery.positions import Position
+from ranktrack._delivery.translate import CONSOLE, POINT, Item, kind_of, records_of
+from ranktrack._journal.lines import JournalReader
+from ranktrack._journal.replay import Replay
+from ranktrack._model.entries import ConsoleEntry, EndEntry, Entry, FileEntry, StartEntry, Tables
+from ranktrack._model.records import Params, Point, Provenance, Record
+
+
+class FolderMoved(Exception):
+    """A file is missing, but may have moved with the folder. The writer starts a new uploader there."""
+
+
+class Feed:
+    """Owns how far the journal has been read, and the open windows of means. For the follower's thread.
+
+    It yields the records of one line at a time. By then `position` is past that line.
+    """
+
+    def __init__(self, folder: Path, journal: JournalReader, position: Position, window: int) -> None:
+        self._folder, self._journal, self._window = folder, journal, window
+        self._at = position
+        self._windows = Windows(window)
+        if window > 1 and position.status == "running":
+            for entry, begin, _ in journal.read(position.attempt, position.offset):
+                if isinstance(entry, Tables):
+                    self._items(entry, begin)  # fills the windows that were open there
+
+    @property
+    def position(self) -> Position:
+        return self._at
+
+    def read(
+        self,
+        *,
+        stop: float = math.inf,
+        last_attempt: float = math.inf,
+        wants_points: Callable[[], bool] = lambda: True,
+    ) -> Iterator[list[Item]]:
+        """Up to the offset `stop`, and not into an attempt that begins after `last_attempt`."""
+        for entry, begin, end in self._journal.read(self._at.offset, stop):
+            if isinstance(entry, StartEntry):
+                if self._at.status == "running":
+                    yield self.salvage(begin)
+                if begin > last_attempt:
+                    break
+                self._at = replace(self._at, attempt=begin, attempt_time=entry.time, status="running")
+            is_wanted = not isinstance(entry, Tables) or self._window > 1 or wants_points()
+            items = self._items(entry, begin) if is_wanted else []
+            self._at = replace(
+                self._at,
+                offset=end,
+                console=self._at.console + _console_bytes(entry),
+                status=entry.status if isinstance(entry, EndEntry) else self._at.status or "running",
+                checksum=None,
+            )
+            yield items
+
+    def salvage(self, stop: int) -> list[Item]:
+        """For an attempt whose writer died, and which ends at `stop`: the points that never became whole."""
+        replay = Replay(self._folder).advance(stop, attempt=self._at.attempt)
+        self._at = replace(self._at, status=replay.status(writer_is_alive=False))
+        return self._addressed([*replay.metrics.provisional()], stop, is_last=True)
+
+    def checksum(self) -> int:
+        if (crc := self._at.checksum) is None:
+            crc = positions.checksum(self._journal, self._at.offset)
+            self._at = replace(self._at, checksum=crc)
+        return crc
+
+    def read_again(self, kind: str, start: int, lacks: Callable[[Item], bool]) -> Iterator[list[Item]]:
+        """The records of one kind that the backend `lacks`, from the offset `start` up to `position`."""
+        if kind == POINT:
+            for items in self._points_again(start):
+                yield list(filter(lacks, items))
+        elif kind in ("Params", "Provenance"):
+            yield from _without_outdated_values(list(self._others_again(kind, start)), lacks)
+        else:
+            yield from ([item] for item in self._others_again(kind, start) if lacks(item))
+
+    def _points_again(self, start: int) -> Iterator[list[Item]]:
+        entries = self._journal.read(0, start, with_points=False)
+        attempt = max((begin for entry, begin, _ in entries if isinstance(entry, StartEntry)), default=0)
+        earlier = Position(offset=start, attempt=attempt, status="running")
+        feed = Feed(self._folder, self._journal, earlier, self._window)
+        for items in feed.read(stop=self._at.offset):
+            if items and isinstance(items[0][1], Point):
+                yield items
+        if feed.position.status == "running" and self._at.status not in ("running", None):
+            yield feed.salvage(self._at.offset)
+
+    def _others_again(self, kind: str, start: int) -> Iterator[Item]:
+        def entries() -> Iterator[tuple[Entry, int, int]]:
+            return self._journal.read(start, self._at.offset, with_points=False)
+
+        console = self._at.console
+        if kind == CONSOLE:
+            console -= sum(_console_bytes(entry) for entry, _, _ in entries())
+        for entry, begin, _ in entries():
+            yield from (((begin, 0), r) for r in self._records(entry, console) if kind_of(r) == kind)
+            console += _console_bytes(entry)
+
+    def _items(self, entry: Entry, begin: int) -> list[Item]:
+        records = self._records(entry, self._at.console)
+        return self._addressed(records, begin, is_last=isinstance(entry, EndEntry))
+
+    def _records(self, entry: Entry, console: int) -> list[Record]:
+        records = records_of(entry, self._folder, console)
+        if not records and isinstance(entry, FileEntry) and not self._journal.is_in_place:
+            raise FolderMoved
+        return records
+
+    def _addressed(self, records: Sequence[Record], line: int, *, is_last: bool) -> list[Item]:
+        """A mean has the address of the point that closed its window, so the setting may change later."""
+        addresses = zip(itertools.repeat(line), itertools.count())
+        if self._window == 1:
+            return list(zip(addresses, records, strict=False))
+        means = [self._windows.add(r) if isinstance(r, Point) else r for r in records]
+        means += self._windows.close() if is_last else []
+        return [(address, mean) for address, mean in zip(addresses, means, strict=False) if mean]
+
+
+def _console_bytes(entry: Entry) -> int:
+    return len(entry.text.encode()) if isinstance(entry, ConsoleEntry) else 0
+
+
+def _without_outdated_values(items: list[Item], lacks: Callable[[Item], bool]) -> list[list[Item]]:
+    """A value that is offered late must not replace a newer one that the backend has."""
+    newer: set[str] = set()
+    found: list[list[Item]] = []
+    for address, record in reversed(items):
+        assert isinstance(record, Params | Provenance)
+        if not lacks((address, record)):
+            newer.update(record.values)
+        elif values := {key: value for key, value in record.values.items() if key not in newer}:
+            found.append([(address, dataclasses.replace(record, values=values))])
+    return found[::-1]

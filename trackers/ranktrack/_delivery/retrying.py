@@ -1,0 +1,149 @@
+"""Calling a backend until it answers: what each error means, and how long to go on."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from ranktrack._delivery.reports import Reporter
+from ranktrack._model.records import Backend, Record, TrackerError
+from ranktrack._model.refusals import Incompatible, KindRefused, Throttled
+from ranktrack._runtime import Wakeup
+
+SYNC_TRIES = 4
+T = TypeVar("T")
+
+
+class GaveUp(Exception):
+    pass
+
+
+class OutOfTime(GaveUp):
+    """This call may take no longer, but others can still be made."""
+
+
+class Broken(Exception):
+    """The backend has lost what it had not confirmed."""
+
+
+class Urgency:
+    """What an uploader has been asked to do. Any thread may ask, and each request stays in force."""
+
+    def __init__(self, *, is_sync: bool) -> None:
+        self.is_sync = self.is_hurried = is_sync
+        self.is_wrapping_up = self.is_stopping = self.is_orphaned = False
+        self._wakeup = Wakeup()
+
+    def hurry(self) -> None:
+        """The run has ended: look now, and retry sooner."""
+        self.is_hurried = True
+        self._wakeup.wake()
+
+    def wrap_up(self) -> None:
+        """Time is nearly up: leave out what would have to be waited for, and close the run."""
+        self.is_wrapping_up = True
+        self.hurry()
+
+    def stop(self) -> None:
+        """Save the position and leave, even if there is more."""
+        self.is_stopping = True
+        self.hurry()
+
+    def orphan(self) -> None:
+        """The process that asked for this has died."""
+        self.is_orphaned = True
+        (self.stop if self.is_sync else self.hurry)()
+
+    def sleep(self, seconds: float) -> None:
+        """For the follower's thread. A request cuts it short."""
+        self._wakeup.sleep(seconds)
+
+
+class Retrier:
+    """Holds no state of its own, so the follower's thread and the file thread share it."""
+
+    def __init__(self, urgency: Urgency, reporter: Reporter) -> None:
+        self._urgency, self._reporter = urgency, reporter
+
+    def call(
+        self,
+        call: Callable[[], T],
+        *,
+        setting_up: bool = False,
+        can_skip: bool = False,
+        before_pause: Callable[[], object] = lambda: None,
+    ) -> T:
+        """Waits out pauses and outages. `KindRefused` and `Incompatible` are left to the caller."""
+        urgency, failures = self._urgency, 0
+        while True:
+            was_hurried = urgency.is_hurried
+            try:
+                return call()
+            except Throttled as asked:
+                pause = asked
+            except Exception as error:
+                if isinstance(error, Incompatible) or (isinstance(error, KindRefused) and not setting_up):
+                    raise
+                if why := encoding_trouble(error):
+                    raise Incompatible(why) from error
+                failures += 1
+                self._reporter.trouble(error)
+                if isinstance(error, BrokenPipeError) and not urgency.is_stopping:
+                    raise Broken from error
+                # A missing key or package does not turn up while `finish` waits.
+                hopeless = setting_up and was_hurried and isinstance(error, TrackerError | ImportError)
+                if hopeless or urgency.is_stopping:
+                    raise GaveUp from error
+                if (urgency.is_sync and failures >= SYNC_TRIES) or (can_skip and urgency.is_wrapping_up):
+                    raise OutOfTime(self._reporter.explain(error)) from error
+                self._back_off(failures)
+                continue
+            before_pause()
+            self.pause(max(pause.seconds, 0.05), str(pause), can_skip=can_skip)
+
+    def pause(self, seconds: float, why: str, *, can_skip: bool) -> None:
+        """A wait that is no failure, and that the end of the run does not shorten."""
+        self._reporter.waiting(why, seconds)
+        end = time.monotonic() + seconds
+        while (left := end - time.monotonic()) > 0:
+            if self._urgency.is_stopping:
+                raise GaveUp
+            if can_skip and self._urgency.is_wrapping_up:
+                raise OutOfTime(why)
+            time.sleep(min(left, 0.05))
+
+    def _back_off(self, failures: int) -> None:
+        def requests() -> tuple[bool, ...]:
+            return self._urgency.is_hurried, self._urgency.is_wrapping_up, self._urgency.is_stopping
+
+        before = requests()
+        end = time.monotonic() + min(0.25 * 2 ** min(failures, 10), 2 if self._urgency.is_hurried else 30)
+        while time.monotonic() < end and requests() == before:
+            time.sleep(0.05)
+
+
+def refusal(backend: Backend, records: Sequence[Record]) -> str | None:
+    """Write, and say why if the backend does not accept one of the records."""
+    try:
+        backend.write(records)
+    except (Throttled, KindRefused, Incompatible, BrokenPipeError):
+        raise
+    except Exception as error:
+        if why := encoding_trouble(error):
+            return why
+        # Some of the first two are ValueErrors too, but they come from the way there.
+        is_outage = isinstance(error, OSError | json.JSONDecodeError)
+        if is_outage or not isinstance(error, TrackerError | ValueError | TypeError):
+            raise
+        return str(error) or repr(error)
+    return None
+
+
+def encoding_trouble(error: BaseException) -> str | None:
+    """An SDK may wrap this error in one that reads like an outage, but it would come on every try."""
+    for each in (error, error.__cause__):
+        if isinstance(each, UnicodeEncodeError):
+            return f"UnicodeEncodeError: {each}. If the locale is not UTF-8, set PYTHONUTF8=1"
+    return None

@@ -1,0 +1,170 @@
+"""Writes records to an open backend, and deals with what it does not take."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+
+from ranktrack._delivery.backlog import Backlog
+from ranktrack._delivery.file_thread import FileThread
+from ranktrack._delivery.pacing import Pace
+from ranktrack._delivery.positions import Address
+from ranktrack._delivery.reports import Reporter
+from ranktrack._delivery.retrying import OutOfTime, Retrier, refusal
+from ranktrack._delivery.translate import CONSOLE, FILES, KINDS, POINT, Item, describe, kind_of, plural
+from ranktrack._model.records import Artifact, Backend, Record
+from ranktrack._model.refusals import Incompatible, KindRefused
+
+BATCH = 10_000
+CONSOLE_BATCH = 100
+RETRY_KIND_AFTER = 60.0
+
+
+class Sender:
+    """Owns the records between the journal and the backend, and the kinds that are set aside.
+
+    The follower's thread calls it; the file thread runs only `_send`. `checkpoint` is called on the
+    follower's thread between writes, with whether the position should be saved at once.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        backlog: Backlog,
+        retrier: Retrier,
+        reporter: Reporter,
+        checkpoint: Callable[[bool], None],
+        is_gone: Callable[[Artifact], bool],
+    ) -> None:
+        self._backend, self._backlog, self._retrier, self._reporter = backend, backlog, retrier, reporter
+        self._checkpoint, self._is_gone = checkpoint, is_gone
+        limit: int | None = getattr(backend, "points_per_minute", None)
+        self._pace = Pace(limit) if limit else None
+        self._batch = min(getattr(backend, "points_per_write", BATCH), limit or BATCH, BATCH)
+        self._gathered: dict[str, list[Item]] = {kind: [] for kind in KINDS}
+        """Each record stays here until it has been answered, unless it is for the file thread."""
+        self._aside: dict[str, float] = {}
+        """The kinds of which nothing is written for now, and when each is tried again."""
+        self._files: FileThread | None = None
+        if getattr(backend, "files_in_parallel", False):
+            files = FileThread(lambda item: self._send([item], lambda now: None))
+            self._files = files if files.has_started else None
+        self.answered = self.artifacts = 0
+        """How many records the backend has taken or refused, and how many of them were artifacts."""
+        self.why_lacking: dict[str, str] = {}
+        self.first_console: Address | None = None
+        """Of the console records that were written since `forget_console`."""
+
+    def add(self, items: list[Item]) -> None:
+        """Takes records of one kind. Points and console lines are gathered into large writes."""
+        kind = kind_of(items[0][1])
+        if kind in self._aside:
+            return
+        if kind in FILES and self._files:
+            self._files.put(items[0])
+            return
+        self._gathered[kind] += items
+        is_full = len(self._gathered[POINT]) >= BATCH or len(self._gathered[CONSOLE]) >= CONSOLE_BATCH
+        if is_full or kind not in (POINT, CONSOLE):
+            self.write_gathered()
+
+    def write_gathered(self) -> None:
+        for kind, items in self._gathered.items():
+            while items:
+                self._send(items[: self._batch if kind == POINT else CONSOLE_BATCH], self._checkpoint)
+
+    def has_files_under_way(self) -> bool:
+        return self._files is not None and not self._files.is_idle()
+
+    def finished_kinds(self) -> list[str]:
+        """Those of which every record that was added has been answered."""
+        busy = FILES if self.has_files_under_way() else ()  # first: the file thread may set a kind aside
+        return [k for k in KINDS if not (k in busy or k in self._aside or self._gathered[k])]
+
+    def is_aside(self, kind: str) -> bool:
+        return kind in self._aside
+
+    def set_aside(self, kind: str, why: Exception) -> None:
+        is_for_now = isinstance(why, KindRefused)
+        self._aside[kind] = time.monotonic() + RETRY_KIND_AFTER if is_for_now else math.inf
+        self._gathered[kind].clear()
+        text = self.why_lacking[kind] = str(why).rstrip(". ")
+        if not isinstance(why, OutOfTime):
+            self._reporter.notice(
+                f"it does not take {plural(kind)}{' for now' * is_for_now}: {text}. "
+                "They are kept, and the rest is delivered",
+                f"aside {kind}",
+            )
+
+    def take_back(self, *, early: bool) -> list[str]:
+        """Ends the wait of the kinds that are due, or `early` of all that have hope, and returns them."""
+        now = time.monotonic() + RETRY_KIND_AFTER * early
+        busy = FILES if self.has_files_under_way() else ()
+        due = [kind for kind, at in list(self._aside.items()) if at <= now and kind not in busy]
+        for kind in due:
+            del self._aside[kind]
+        return due
+
+    def forget_console(self) -> None:
+        self.first_console = None
+
+    def close(self) -> None:
+        if self._files:
+            self._files.close()
+
+    def _send(self, items: Sequence[Item], checkpoint: Callable[[bool], None]) -> None:
+        kind = kind_of(items[0][1])
+        if kind in self._aside:
+            return
+        records = [record for _, record in items]
+        try:
+            if kind == POINT:
+                self._keep_pace(len(records))
+            why = self._retrier.call(
+                lambda: self._write(records),
+                can_skip=kind == POINT or kind in FILES,
+                before_pause=lambda: checkpoint(True),
+            )
+        except (KindRefused, Incompatible, OutOfTime) as error:
+            # An outage on anything but a file would be one for the later records too.
+            if isinstance(error, OutOfTime) and error.__cause__ and kind not in FILES:
+                raise
+            self.set_aside(kind, error)
+            return
+        if why and len(items) > 1:
+            self._send(items[: len(items) // 2], checkpoint)
+            self._send(items[len(items) // 2 :], checkpoint)
+            return
+        if why:
+            self.why_lacking[kind] = why
+            what = describe(records[0])
+            self._reporter.notice(f"skipped {what}, which it refuses: {why}", f"refused {what}")
+        elif self._pace and kind == POINT:
+            self._pace.add(len(records), time.monotonic())
+        if kind not in self._aside:  # the flush before a pause may have done that
+            self._backlog.answer(items, is_refused=bool(why))
+            del self._gathered[kind][: len(items)]
+        if kind == CONSOLE:
+            self.first_console = self.first_console or items[0][0]
+        self.answered += len(items)
+        self.artifacts += isinstance(records[0], Artifact)
+        checkpoint(False)
+
+    def _write(self, records: Sequence[Record]) -> str | None:
+        def is_gone() -> bool:
+            """A superseded copy may be deleted at any moment, to keep room on the disk."""
+            return isinstance(records[0], Artifact) and self._is_gone(records[0])
+
+        try:
+            return None if is_gone() else refusal(self._backend, records)
+        except Exception as error:
+            if is_gone() and not isinstance(error, BrokenPipeError):
+                return None
+            raise
+
+    def _keep_pace(self, count: int) -> None:
+        if self._pace and self._pace.delay(count, time.monotonic()):
+            self._checkpoint(True)
+            why = f"it takes at most {self._pace.limit:,} points a minute"
+            self._retrier.pause(self._pace.delay(count, time.monotonic()), why, can_skip=True)

@@ -1,0 +1,149 @@
+"""Moves records from a journal to an open backend, and the position along with what it confirms."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable
+
+from msgspec.structs import replace
+
+from ranktrack._delivery.backlog import Backlog
+from ranktrack._delivery.feed import Feed
+from ranktrack._delivery.positions import Position
+from ranktrack._delivery.reports import Read, Reporter
+from ranktrack._delivery.retrying import GaveUp, Retrier, Urgency
+from ranktrack._delivery.sender import Sender
+from ranktrack._delivery.translate import CONSOLE, POINT, Item, kind_of, plural
+from ranktrack._model.records import Artifact, Backend, Status
+from ranktrack._model.refusals import Incompatible, KindRefused
+
+FLUSH_EVERY, FLUSH_AFTER = 5.0, 100_000
+"""Seconds and records. A backend may hold in memory all that it has not flushed."""
+
+
+class Transfer:
+    """Owns the backlog and the sender of one open backend. The follower's thread calls it."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        feed: Feed,
+        urgency: Urgency,
+        reporter: Reporter,
+        save: Callable[[Position], None],
+        is_gone: Callable[[Artifact], bool],
+    ) -> None:
+        self._backend, self._feed, self._urgency = backend, feed, urgency
+        self._reporter, self._save = reporter, save
+        self._retrier, self._backlog = Retrier(urgency, reporter), Backlog(feed.position)
+        self._sender = Sender(backend, self._backlog, self._retrier, reporter, self._checkpoint, is_gone)
+        self._flushed_at, self._answered, self._artifacts = time.monotonic(), 0, 0
+        """As of the last flush, confirmed or not."""
+        self._is_unconfirmed = False
+        self._to_read_again = feed.position.lacking
+
+    def wants_points(self) -> bool:
+        return not self._sender.is_aside(POINT)
+
+    def has_files_under_way(self) -> bool:
+        return self._sender.has_files_under_way()
+
+    def send(self, lines: Iterable[list[Item]]) -> None:
+        """Sends records that are read for the first time."""
+        for items in lines:
+            if items:
+                self._backlog.expect(kind_of(items[0][1]), items[0][0])
+                self._sender.add(items)
+            if self._urgency.is_stopping:
+                return
+        self._sender.write_gathered()
+        self._checkpoint(False)
+
+    def catch_up(self, *, early: bool = False) -> None:
+        """Offers again what an earlier uploader left, and the kinds that were set aside and are due."""
+        self._to_read_again += self._sender.take_back(early=early)
+        for kind in list(self._to_read_again):
+            start = self._position().complete_to(kind)
+            self._backlog.rewind(kind)
+            for items in self._feed.read_again(kind, start, self._backlog.lacks):
+                if self._urgency.is_stopping:
+                    raise GaveUp
+                if self._sender.is_aside(kind):
+                    break
+                if items:
+                    self._sender.add(items)
+            self._sender.write_gathered()
+            self._to_read_again.remove(kind)
+
+    def close(self, status: Status) -> bool:
+        """Ends the backend's run. Returns whether it has all that was read."""
+        self._settle()
+        self._sender.close()
+        position = self._position()
+        try:
+            self._retrier.call(lambda: self._backend.close(status))
+        except KindRefused as error:
+            position = self._without_console(position, error)
+        self._save(replace(position, closed=status != "running"))
+        if position.lacking and not self._urgency.is_stopping:
+            why = self._sender.why_lacking
+            parts = (
+                f"{plural(kind)}: {why.get(kind, 'the upload takes longer')}" for kind in position.lacking
+            )
+            self._reporter.trouble("it lacks " + "; and ".join(parts), is_final=True)
+        return not position.lacking
+
+    def abandon(self) -> None:
+        """Keeps what progress one last flush can confirm."""
+        if self._is_unconfirmed or self._sender.answered > self._answered:
+            with contextlib.suppress(Exception):
+                position = self._position()
+                if self._backend.flush() is not False:
+                    self._save(position)
+
+    def release(self) -> None:
+        self._sender.close()
+
+    def _checkpoint(self, now: bool) -> None:
+        self._reporter.send(Read(self._feed.position.offset))
+        new = self._sender.answered - self._answered
+        # The local copy of an artifact may be waiting to be deleted.
+        now = now or new >= FLUSH_AFTER or self._sender.artifacts > self._artifacts
+        if (new or self._is_unconfirmed) and (now or time.monotonic() - self._flushed_at > FLUSH_EVERY):
+            self._flush()
+
+    def _flush(self) -> None:
+        # Taken first, since a file that is uploaded during the flush is not confirmed by it.
+        self._answered, self._artifacts = self._sender.answered, self._sender.artifacts
+        self._settle()
+        position = self._position()
+        try:
+            self._is_unconfirmed = self._retrier.call(self._backend.flush) is False
+        except KindRefused as error:
+            position, self._is_unconfirmed = self._without_console(position, error), False
+        except Incompatible as error:  # `close` may still confirm
+            self._reporter.notice(str(error), "incompatible")
+            self._is_unconfirmed = True
+        if not self._is_unconfirmed:
+            self._sender.forget_console()
+            self._save(position)
+        self._flushed_at = time.monotonic()
+
+    def _without_console(self, position: Position, error: KindRefused) -> Position:
+        """Console text is the one kind that a backend holds back until a flush, so it is what was refused."""
+        if not (first := self._sender.first_console):
+            return position
+        self._backlog.expect(CONSOLE, first)
+        self._sender.set_aside(CONSOLE, error)
+        return replace(position, behind=position.behind | {CONSOLE: first})
+
+    def _settle(self) -> None:
+        for kind in self._sender.finished_kinds():
+            if kind not in self._to_read_again:
+                self._backlog.settle(kind)
+
+    def _position(self) -> Position:
+        behind, refused = self._backlog.snapshot()
+        crc = self._feed.checksum()
+        return replace(self._feed.position, closed=False, checksum=crc, behind=behind, refused=refused)
