@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from ranktrack import TrackerError, make_tracker
+from ranktrack._journal import files
 from tests.support.runs import the_run
 
 
@@ -107,3 +108,35 @@ def test_every_kind_of_image_keeps_its_pixels():
 def test_what_is_no_image_raises_with_its_key(image):
     with make_tracker() as tracker, pytest.raises(TrackerError, match="the image 'digits' cannot be used"):
         tracker.log_image("digits", image)
+
+
+def test_waiting_copies_are_bounded_and_the_oldest_go_first(ledger, monkeypatch, capsys):
+    monkeypatch.setattr(files, "MAX_WAITING_BYTES", 2)
+    with make_tracker("ledger", mode="offline") as tracker:
+        for version in range(10):
+            Path("model.pt").write_text(str(version))
+            tracker.log_artifact("model.pt")
+    assert sorted(copies()) == ["7", "8", "9"]
+    assert capsys.readouterr().err.count("the oldest are deleted unsent") == 1
+
+
+@pytest.mark.slow
+def test_large_texts_that_come_at_once_are_all_stored():
+    texts = {f"text{number}": str(number) * 10_000_000 for number in range(8)}
+    with make_tracker() as tracker:
+        for name, text in texts.items():
+            tracker.log_text(name, text)
+    assert sorted(name for name, text in the_run().texts.items() if text == texts[name]) == sorted(texts)
+
+
+def test_a_folder_is_copied_without_stores_or_loops_and_no_more_readable():
+    for name in ("mlruns/0/a", "mlflow.db", "wandb/run-1/a", ".cometml-runs/a.zip", "own/wandb/a.yaml"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).touch(0o600)
+    Path("own").chmod(0o700)
+    Path("self").symlink_to("self")
+    with make_tracker() as tracker:
+        tracker.log_artifact(".", "all")
+    folder = the_run().artifacts["all"]
+    assert [path for path in folder.rglob("*") if not path.is_dir()] == [folder / "own/wandb/a.yaml"]
+    assert [(folder / name).stat().st_mode & 0o777 for name in ("own", "own/wandb/a.yaml")] == [0o700, 0o600]

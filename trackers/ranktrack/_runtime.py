@@ -11,6 +11,7 @@ import errno
 import math
 import os
 import queue
+import re
 import sys
 import threading
 import time
@@ -18,7 +19,8 @@ from collections.abc import Callable, Iterator
 
 from ranktrack._model.text import printable
 
-MAX_WARNINGS = 1000
+MAX_ALIKE, MAX_FORMS = 20, 1000
+_PARTICULARS = re.compile(r"'[^']*'|\"[^\"]*\"|\S*[\d/_]\S*")
 _PAUSE_AFTER_ERROR = 0.05
 _unbuffered = False
 
@@ -60,16 +62,26 @@ class Warnings:
         self.reset()
 
     def reset(self) -> None:
-        self._topics: set[str] = set()
+        self._said: dict[bool, dict[str, set[str]]] = {False: {}, True: {}}
+        """The topics of each form. Messages that name no topic have their own room, and crowd none out."""
         self._copy: Callable[[str], None] = lambda line: None
 
     def copy_to(self, copy: Callable[[str], None]) -> None:
         self._copy = copy
 
     def __call__(self, message: str, topic: str | None = None) -> None:
-        """Of the messages with the same `topic`, only the first is said."""
-        if (topic or message) not in self._topics and len(self._topics) < MAX_WARNINGS:
-            self._topics.add(topic or message)
+        """Of the messages with the same `topic`, only the first is said.
+
+        So are only the first few that differ in nothing but names and numbers.
+        """
+        forms, topic = self._said[topic is not None], topic or message
+        form = _PARTICULARS.sub("", topic[:200])
+        if form not in forms and len(forms) >= MAX_FORMS:
+            return
+        alike = forms.setdefault(form, set())
+        if topic not in alike and len(alike) < MAX_ALIKE:
+            alike.add(topic)
+            message += " (more warnings like this one are not shown)" * (len(alike) == MAX_ALIKE)
             say(message)
             with contextlib.suppress(Exception):
                 self._copy(f"ranktrack: {message}")

@@ -73,7 +73,7 @@ class Recording:
         try:
             self.log(entry((self._storage or self._staging).store_file(name, write)))
         except OSError as error:
-            self._session.warn(f"could not keep {name!r}: {error}. Training goes on", f"keep {name}")
+            self._session.warn(f"could not keep {name!r}: {error}. Training goes on", f"keep {name!r}")
 
     def warn_if_rank_zero(self, text: str) -> None:
         self._session.intake.post(lambda: self._router.if_rank_zero(lambda: self._session.warn(text)))

@@ -90,8 +90,8 @@ def _backends() -> Iterator[_Finding]:
         try:
             registry.require_sdk(name)
             sdk = f"{distribution} {_version(distribution) or 'installed'}"
-        except TrackerError:
-            sdk = f"not installed (pip install {distribution})"
+        except TrackerError as error:
+            sdk = f"not installed (pip install {distribution})" if "pip install" in str(error) else str(error)
         access, lacks = {"comet": _comet, "wandb": _wandb, "mlflow": _mlflow}.get(name, _no_account)()
         yield name, f"{sdk}; {access}", lacks
     for name, point in registry.installed().items():

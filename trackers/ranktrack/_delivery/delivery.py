@@ -17,6 +17,7 @@ from pathlib import Path
 
 import msgspec
 
+from ranktrack._delivery import imports, registry
 from ranktrack._delivery.child import HURRY, STOP, WRAP_UP
 from ranktrack._delivery.follower import Follower, Task
 from ranktrack._delivery.reports import Confirmed, Done, News, Read, Report, Trouble
@@ -136,7 +137,9 @@ class ProcessDelivery(Delivery):
 
     def __init__(self, task: Task, tell: Callable[[News], None]) -> None:
         super().__init__(task, tell)
-        self._environ, self._cwd, self._path = dict(os.environ), Path.cwd(), list(map(str, sys.path))
+        self._environ, self._cwd = dict(os.environ), Path.cwd()
+        self._path = imports.search_path(for_plugin=task.backend not in registry.SDKS)
+        self._script = imports.main_script()
         self._process: subprocess.Popen[bytes] | None = None
         self._commands = self._unread = b""
         self._deaths, self._restart_at = 0, 0.0
@@ -185,7 +188,7 @@ class ProcessDelivery(Delivery):
         assert self._process.stdout
         os.set_blocking(self._process.stdout.fileno(), False)
         self._unread = b""
-        task = pickle.dumps((os.getpid(), self.next_task))
+        task = pickle.dumps((os.getpid(), self._script, self.next_task))
         self._send(len(task).to_bytes(8, "little") + task + self._commands)
 
     def _command(self, command: bytes) -> None:

@@ -51,6 +51,8 @@ def require_sdk(name: str) -> None:
             spec = None
         if spec is None or spec.origin is None:  # no origin: a mere folder, such as ./wandb
             raise TrackerError(f"the {name} backend needs its SDK: pip install {distribution}")
+        if spec.submodule_search_locations is None:  # each SDK is a package
+            raise TrackerError(f"{spec.origin} hides the SDK that the {name} backend needs: rename that file")
 
 
 def installed() -> dict[str, EntryPoint]:

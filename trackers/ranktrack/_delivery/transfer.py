@@ -12,8 +12,8 @@ from ranktrack._delivery.backlog import Backlog
 from ranktrack._delivery.feed import Feed
 from ranktrack._delivery.positions import Position
 from ranktrack._delivery.reports import Read, Reporter
-from ranktrack._delivery.retrying import GaveUp, Retrier, Urgency
-from ranktrack._delivery.sender import Sender
+from ranktrack._delivery.retrying import GaveUp, OutOfTime, Retrier, Urgency
+from ranktrack._delivery.sender import BATCH, Sender
 from ranktrack._delivery.translate import CONSOLE, POINT, Item, kind_of, plural
 from ranktrack._model.records import Artifact, Backend, Status
 from ranktrack._model.refusals import Incompatible, KindRefused
@@ -51,9 +51,13 @@ class Transfer:
 
     def send(self, lines: Iterable[list[Item]]) -> None:
         """Sends records that are read for the first time."""
+        late_points = 0
         for items in lines:
             if items:
-                self._backlog.expect(kind_of(items[0][1]), items[0][0])
+                self._backlog.expect(kind := kind_of(items[0][1]), items[0][0])
+                late_points += len(items) if kind == POINT and self._urgency.is_wrapping_up else 0
+                if late_points > BATCH and self.wants_points():  # the status matters more than a backlog
+                    self._sender.set_aside(POINT, OutOfTime("there was no time to send them all"))
                 self._sender.add(items)
             if self._urgency.is_stopping:
                 return

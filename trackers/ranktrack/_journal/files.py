@@ -19,6 +19,9 @@ from ranktrack._model.records import TrackerError
 from ranktrack._model.text import checked_path
 
 FILES = "files"
+MAX_WAITING_BYTES, MAX_WAITING_SHARE = 10 << 30, 0.25
+"""For superseded copies. The share is of the room that the disk would have without them."""
+_STORES = "mlruns", "mlflow.db", "mlflow.db.lock", "mlflow.db-*", ".cometml-runs"
 _FICLONE = 0x40049409
 
 
@@ -28,15 +31,22 @@ def new_path(name: str) -> str:
 
 def store(root: Path, relative: str, write: Callable[[Path], object]) -> str:
     """Have `write` fill a `new_path` under `root`, and return that path. No half copy stays."""
-    target = root / relative
+    target = _on_disk(root, relative)
     try:
         (root / FILES).mkdir(exist_ok=True)  # but not `root`: if that has been moved, it must not come back
-        target.parent.mkdir()
+        target.parent.mkdir(0o700)  # private until the copy has its own permissions
         write(target)
+        with contextlib.suppress(OSError):  # some file systems have no permissions
+            shutil.copymode(root / FILES, target.parent)
     except BaseException:
         delete(target)
         raise
     return relative
+
+
+def _on_disk(root: Path, relative: str) -> Path:
+    """Names are UTF-8 whatever the locale, which may not be able to encode them."""
+    return root / os.fsdecode(relative.encode(errors="surrogateescape"))
 
 
 def delete(stored: Path) -> None:
@@ -67,27 +77,48 @@ def link(source: Path, target: Path, progress: Callable[[], object]) -> None:
         target.mkdir()
         for child in source.iterdir():
             link(child, target / child.name, progress)
-        return
-    try:
-        os.link(source, target)
-    except OSError:
-        with source.open("rb") as old, target.open("wb") as new:
-            while new.write(old.read(1 << 22)):
-                progress()
+    else:
+        try:
+            os.link(source, target)
+        except OSError:
+            with source.open("rb") as old, target.open("wb") as new:
+                while new.write(old.read(1 << 22)):
+                    progress()
+    _restrict(target, source)
     progress()
 
 
 def copy(source: Path, target: Path, leave_out: frozenset[Path] = frozenset()) -> None:
-    """Copy a file or folder, following links."""
+    """Copy a file or folder, following links. Stores of runs inside a folder are left out."""
     if source.is_dir():
         target.mkdir()
         leave_out |= {source.resolve(), target.resolve()}  # a link may lead back to either
         for child in source.iterdir():
             is_copies = child.name == FILES and (source / JOURNAL).exists()  # they would double with each run
-            if not is_copies and child.resolve() not in leave_out:
+            if child.exists() and not (is_copies or _is_store(child) or child.resolve() in leave_out):
                 copy(child, target / child.name, leave_out)
-    elif source.is_file() and not _clone(source, target):
+    elif not source.is_file():
+        return
+    elif not _clone(source, target):
         shutil.copyfile(source, target)
+    _restrict(target, source)
+
+
+def _is_store(path: Path) -> bool:
+    """Whether it is a run folder, or where an SDK keeps runs by default."""
+    if path.name == "wandb":  # also a common name for a folder of configs
+        return any(path.glob("*run-*"))
+    return any(map(path.match, _STORES)) or ((path / JOURNAL).exists() and (path / "run.json").exists())
+
+
+def _restrict(target: Path, source: Path) -> None:
+    """Others may do no more with the copy than with its source. Its owner must be able to delete it."""
+    with contextlib.suppress(OSError):  # some file systems have no permissions
+        target.chmod(target.stat().st_mode & (source.stat().st_mode | 0o700) & 0o7777)
+
+
+def _size(path: Path | None) -> int:
+    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file()) if path else 0
 
 
 def _clone(source: Path, target: Path) -> bool:
@@ -104,7 +135,7 @@ def _clone(source: Path, target: Path) -> bool:
 def locate(folder: Path, entry: FileEntry) -> Path | None:
     """The entry's file, unless it is gone or, in a folder from elsewhere, lies outside the run."""
     try:
-        path = folder / checked_path(entry.path, "path")
+        path = _on_disk(folder, checked_path(entry.path, "path"))
         if isinstance(entry, ArtifactEntry):
             checked_path(entry.name, "name")
     except TrackerError:
@@ -123,6 +154,7 @@ class Copies:
     def __init__(self, artifacts: Iterable[tuple[ArtifactEntry, int]] = ()) -> None:
         self._latest: dict[tuple[type, str], tuple[FileEntry, int]] = {}
         self._superseded: deque[tuple[FileEntry, int]] = deque()
+        self._sizes: dict[str, int] = {}
         for entry, end in artifacts:
             self.add(entry, end)
 
@@ -141,6 +173,23 @@ class Copies:
                 self._superseded.append((entry, end))
             elif (path := locate(folder, entry)) and self._has_successor(folder, entry):
                 delete(path)
+
+    def give_up_excess(self, folder: Path) -> set[str]:
+        """Deletes the oldest superseded copies while they take too much room, and returns their names."""
+        self._sizes = {
+            entry.path: self._sizes[entry.path] if entry.path in self._sizes else _size(locate(folder, entry))
+            for entry, _ in self._superseded
+        }
+        names: set[str] = set()
+        if waiting := sum(self._sizes.values()):
+            limit = min(MAX_WAITING_BYTES, (shutil.disk_usage(folder).free + waiting) * MAX_WAITING_SHARE)
+            for entry, end in list(self._superseded):
+                if waiting > limit and (path := locate(folder, entry)) and self._has_successor(folder, entry):
+                    delete(path)
+                    self._superseded.remove((entry, end))
+                    waiting -= self._sizes[entry.path]
+                    names.add(label(entry))
+        return names
 
     def _has_successor(self, folder: Path, entry: FileEntry) -> bool:
         """A newer entry may name a file that could not be kept."""

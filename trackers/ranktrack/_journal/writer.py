@@ -23,6 +23,8 @@ from ranktrack._model.entries import ArtifactEntry, EndEntry, FileEntry, Line, S
 from ranktrack._runtime import Loop, Warnings, is_shortage, wait_until
 
 MAX_WAITING_BYTES = 64 << 20
+MAX_BURST_BYTES = 1 << 30
+"""While the disk takes what it is given, this much may wait: a few long texts can come at once."""
 FROZEN_AFTER = 5.0
 _CHECK_EVERY = 0.5
 _LINES_PER_WRITE = 256
@@ -173,7 +175,10 @@ class JournalWriter:
         self.place = Place(self.place.path, old.place.moves + 1)
 
     def _has_room(self) -> bool:
-        if self._offset - self._size <= MAX_WAITING_BYTES:
+        waiting = self._offset - self._size
+        if waiting <= MAX_WAITING_BYTES or (
+            waiting <= MAX_BURST_BYTES and not (self._is_refused or self.is_frozen)
+        ):
             return True
         self._dropped += 1
         self._warn(f"{self.place.path} is too far behind: what is logged is lost until it catches up", "lost")
@@ -219,10 +224,19 @@ class JournalWriter:
             self._write_end(end)
         if not self._queue:  # or the journal on disk might name only a deleted copy
             self._copies.delete_superseded(self._folder.path, self._delivered)
+        self._bound_copies()
         if run is not self._saved and not (run.ended and not self.has_ended):
             with contextlib.suppress(OSError):  # the journal reports a full disk
                 summary.save(run, self._folder.path)
                 self._saved = run
+
+    def _bound_copies(self) -> None:
+        with contextlib.suppress(OSError):  # the folder is gone, which `_check_folder` deals with
+            for name in self._copies.give_up_excess(self._folder.path):
+                self._warn(
+                    f"older copies of the artifact {name!r} take too much of the disk while they wait to be "
+                    "delivered, so the oldest are deleted unsent. The latest is always kept"
+                )
 
     def _try(self, write: Callable[[], object]) -> bool:
         try:

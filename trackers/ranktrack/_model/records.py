@@ -117,8 +117,9 @@ class Backend(Protocol):
         """Take records in order, and ignore kinds that are unknown.
 
         `TrackerError`, `ValueError` or `TypeError` means that one of them will never be accepted:
-        they come again in smaller batches until it is found and skipped. `BrokenPipeError` means
-        that all since the last confirmation is lost: it comes again, after another `open`.
+        they come again in smaller batches until it is found and skipped. A later `sync` or resume
+        offers it again. `BrokenPipeError` means that all since the last confirmation is lost: it
+        comes again, after another `open`.
         """
 
     def flush(self) -> bool | None:
