@@ -3,7 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export TEST_DDPW6 := $(abspath $(VENV))/ddpw6
 
-.PHONY: demo test quick lint bench faults gpu
+OLD_SDKS := $(abspath $(VENV))/oldest-sdks
+OLD_TORCH := $(abspath $(VENV))/oldest-torch
+
+.PHONY: demo test quick oldest oldest-sdks oldest-torch install-oldest-sdks lint bench faults gpu
 
 demo: $(VENV)/.demo
 	RANKTRACK_BACKEND=mlflow $(BIN)/python -m ranktrack_integrations.mnist --nproc 2 --epochs 3
@@ -15,6 +18,18 @@ test: $(VENV)/.dev
 
 quick: $(VENV)/.dev
 	$(BIN)/pytest -n 2 -m "not slow"
+
+# The oldest supported versions go into folders of their own, which come first on the path.
+oldest: oldest-sdks oldest-torch
+
+oldest-sdks: install-oldest-sdks
+	PYTHONPATH=$(OLD_SDKS) $(BIN)/pytest -n 2 tests/backends/test_contract.py -k "each_backend and not tensorboard"
+
+oldest-torch: $(VENV)/.oldest-torch
+	PYTHONPATH=$(OLD_TORCH) $(BIN)/pytest -n 2 --dist worksteal \
+		tests/api tests/coordinator tests/faults tests/transport tests/worker
+
+install-oldest-sdks: $(VENV)/.oldest-sdks
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -46,4 +61,15 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e ".[dev]"
 	@# A second ddpw, beside the first. It asks for Python 3.12, but runs on 3.11.
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --ignore-requires-python --target $(TEST_DDPW6) "ddpw==6.2.*"
+	touch $@
+
+$(VENV)/.oldest-sdks: Makefile $(VENV)/.dev
+	@# They share the other dependencies with the newest SDKs, except for two that are too new for mlflow 2.
+	rm -rf $(OLD_SDKS)
+	$(BIN)/python -m pip install --quiet --no-deps --target $(OLD_SDKS) \
+		comet-ml==3.49.0 mlflow==2.22.0 mlflow-skinny==2.22.0 wandb==0.28.2 "sqlalchemy==2.0.*" "protobuf==6.*"
+	touch $@
+
+$(VENV)/.oldest-torch: | $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --upgrade --target $(OLD_TORCH) torch==2.6.0
 	touch $@

@@ -293,4 +293,4 @@ def test_several_ranks_without_a_group_raise(monkeypatch, mode):
 
 
 def test_torchs_private_default_store_is_still_there(ranks):
-    assert ranks(lambda rank: isinstance(default_store(dist).clone(), dist.Store), 1) == [True]
+    assert ranks(lambda rank: isinstance(default_store(dist), dist.Store), 1) == [True]

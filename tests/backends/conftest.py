@@ -57,12 +57,14 @@ def places(request, tmp_path, monkeypatch):
                 read = lambda: readback.read_comet(tmp_path / ".cometml-runs")  # noqa: E731
             elif name == "wandb-offline":
                 env, read = {"WANDB_MODE": "offline"}, lambda: readback.read_wandb(tmp_path)
-            elif name == "mlflow-online":
+            elif name in ("mlflow-online", "mlflow-hosted"):
                 real = request.getfixturevalue("mlflow_server")
-                server = stack.enter_context(standin.Proxy(real.port))
+                server = stack.enter_context(standin.Mlflow(real.port))
+                server.overwrites = name == "mlflow-online"
                 env, read = {"MLFLOW_TRACKING_URI": server.url}, _new_mlflow_runs(real.url)
             else:
                 server = stack.enter_context(standin.Comet() if name == "comet-online" else standin.Wandb())
+                server.minute = 2
                 env, read = server.env, server.runs
             for variable, value in env.items():
                 monkeypatch.setenv(variable, value)

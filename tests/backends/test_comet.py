@@ -1,8 +1,10 @@
 import sys
+import time
 
 import pytest
 
-from ranktrack._model.records import Artifact, TrackerError
+from ranktrack._model.records import Artifact, Text, TrackerError
+from ranktrack._model.refusals import KindRefused, Throttled
 from ranktrack.backends import comet
 from tests.backends.places import NOW, at, line, points
 from tests.support import standin
@@ -13,7 +15,7 @@ pytestmark = pytest.mark.slow
 @at("comet-online")
 def test_an_outage_raises_and_the_repeat_sends_only_what_is_missing(place):
     backend, records = place.open(), points("a", range(2500))
-    place.server.fail_next(None, 500, 429, 401, path="metric")
+    place.server.fail_next(None, 500, 503, 401, path="metric")
     for _ in range(3):
         with pytest.raises(ConnectionError, match="COMET_API_KEY"):
             backend.write(records)
@@ -25,6 +27,45 @@ def test_an_outage_raises_and_the_repeat_sends_only_what_is_missing(place):
     assert backend.flush()
     assert [step for step, _ in place.run.metrics["a"]] == list(range(2500))
     backend.close("finished")
+
+
+@at("comet-online")
+def test_the_rate_limit_says_how_long_to_wait_and_each_point_is_stored_once(place):
+    backend, records = place.open(), points("a", range(13_000))
+    assert (backend.points_per_minute, backend.points_per_write) == (12_000, 1000)
+    place.server.minute = 3600
+    with pytest.raises(Throttled, match="rate limit") as told:
+        backend.write(records)
+    assert 3000 < told.value.seconds <= 3600
+    place.server.minute = 0.01
+    time.sleep(0.02)
+    backend.write(records)
+    backend.close("finished")
+    assert [step for step, _ in place.run.metrics["a"]] == list(range(13_000))
+
+
+@at("comet-online")
+def test_texts_beyond_the_limit_become_assets_also_after_a_resume(place):
+    texts = [Text(name=f"n{number}", text=str(number), time=NOW) for number in range(501)]
+    place.deliver(texts[:499])
+    place.deliver(texts[499:])
+    assert (len(place.run.texts), place.run.artifacts) == (500, {"ranktrack-texts/n500.txt": b"500"})
+
+
+@at("comet-online")
+def test_a_folder_goes_on_where_a_refusal_stopped_it(place, tmp_path):
+    (tmp_path / "set").mkdir()
+    for name in "abc":
+        (tmp_path / "set" / name).write_text(name)
+    backend, records = place.open(), [Artifact(name="set", path=tmp_path / "set", time=NOW)]
+    place.server.fail_next(None, 429, None, 402, path="upload-asset")
+    for refusal in (Throttled, KindRefused):
+        with pytest.raises(refusal):
+            backend.write(records)
+    backend.write(records)
+    backend.close("finished")
+    assert sum("upload-asset" in request.path for request in place.server.seen) == 5
+    assert place.run.artifacts == {"set/a": b"a", "set/b": b"b", "set/c": b"c"}
 
 
 @at("comet-online")
@@ -92,6 +133,7 @@ def test_comet_upload_samples_no_point_away(place, jobs, tmp_path):
     place.deliver(points("a", range(8000)), points("a", range(8000, 16_000)))
     archives = sorted(tmp_path.glob(".cometml-runs/*.zip"))
     with standin.Comet() as server:
+        server.minute = 1
         jobs.run(sys.executable, "-m", "comet_ml.scripts.comet", "upload", *archives, env=server.env)
         (run,) = server.runs()
     assert sorted(step for step, _ in run.metrics["a"]) == list(range(16_000))

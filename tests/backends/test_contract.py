@@ -1,6 +1,7 @@
 """What every backend does alike."""
 
 import math
+import shutil
 import sys
 
 import PIL.Image
@@ -30,7 +31,7 @@ def test_the_contract_names_what_a_backend_loses():
 
 
 @pytest.mark.slow
-@at(*LOCAL, *ONLINE)
+@at(*LOCAL, *ONLINE, "mlflow-hosted")
 def test_each_backend_passes_the_contract(place):
     options = {"log_dir": place.folder} if place.name == "tensorboard" else {}
     check_backend(place.make, lambda info: place.run, options=options)
@@ -88,6 +89,22 @@ def test_a_run_that_was_let_go_is_not_finished_and_can_be_continued(place):
     assert place.run.status == "running"
     place.deliver(points("a", [1]))
     assert (place.run.status, place.run.metrics) == ("finished", {"a": [(0, 0), (1, 1)]})
+
+
+@pytest.mark.slow
+@at("tensorboard", *ONLINE)
+def test_a_run_is_new_at_first_and_after_it_was_deleted(place, tmp_path):
+    first = place.deliver(points("a", [0]))
+    assert first.is_new_run and not place.deliver().is_new_run
+    if place.name == "mlflow":
+        first.client.delete_run(first.run_id)
+    elif place.name == "tensorboard":
+        shutil.rmtree(tmp_path / "tensorboard")
+    else:
+        place.server.delete_runs()
+    assert place.deliver(points("a", [0, 1])).is_new_run
+    assert not place.deliver().is_new_run
+    assert place.run.metrics == {"a": [(0, 0), (1, 1)]}
 
 
 @pytest.mark.slow

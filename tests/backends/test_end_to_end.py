@@ -114,3 +114,42 @@ def test_without_keys_the_job_ends_and_a_copy_of_its_run_is_synced_once(places, 
         jobs.run(sys.executable, "-m", "ranktrack", "sync", copy, cwd=copy.parent)
     for place in everywhere:
         assert (place.run.status, place.run.metrics) == ("finished", {"loss": [(0, 1.0)]})
+
+
+@pytest.mark.slow
+def test_sync_waits_as_long_as_comet_says_and_stores_each_point_once(places, jobs):
+    place = places("comet-online")
+    with make_tracker(mode="offline", run_id="long") as tracker:
+        for step in range(30):
+            tracker.log_metrics({f"k{number}": step for number in range(100)}, step)
+    refusals = [None, (429, {}, {"Retry-After-Custom": "1"})] * 2
+    answer = place.server.answer
+    place.server.answer = lambda r: ("metric" in r.path and refusals and refusals.pop(0)) or answer(r)
+    job = jobs.run(sys.executable, "-m", "ranktrack", "sync", "runs/long", "--to", "comet")
+    assert "rate limit" in job.output and not refusals
+    assert list(place.run.metrics.values()) == [[(step, step) for step in range(30)]] * 100
+
+
+@pytest.mark.slow
+def test_mlflow_gets_all_else_while_files_fail_and_sync_brings_those_that_the_locale_allows(places, jobs):
+    place = places("mlflow-online")
+    place.server.fail = lambda request: 403 if request.method == "PUT" else None
+    script = """
+        from ranktrack import make_tracker
+
+        with make_tracker("mlflow", run_id="job") as tracker:
+            print("hello")
+            tracker.log_text(chr(233), "accent")
+            tracker.log_text("plain", chr(233))
+            tracker.flush()
+            tracker.log_metrics({"loss": 1.0}, 0)
+    """
+    output = jobs.python(script, env=PATIENT).output
+    assert "artifact store" in output and "ranktrack sync" in output
+    assert (place.run.status, place.run.metrics) == ("finished", {"loss": [(0, 1.0)]})
+    place.server.fail = lambda request: None
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}
+    job = jobs.run(sys.executable, "-m", "ranktrack", "sync", "runs/job", env=ascii_only, check=False)
+    assert "PYTHONUTF8=1" in job.output
+    run = place.run
+    assert (run.status, run.texts, run.console.count("hello\n")) == ("finished", {"plain": "é"}, 1)

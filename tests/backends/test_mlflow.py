@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 import math
 import sys
 from dataclasses import replace
@@ -5,8 +7,9 @@ from dataclasses import replace
 import PIL.Image
 import pytest
 
-from ranktrack._model.records import Image, Params, Point, TrackerError
-from ranktrack.backends import _mlflow_files
+from ranktrack._model.records import Artifact, Image, Params, Point, Text, TrackerError
+from ranktrack._model.refusals import KindRefused, Throttled
+from ranktrack.backends import _mlflow_console
 from ranktrack.backends._mlflow_values import ParamHistory, Timestamps
 from tests.backends.places import NOW, at, line, points
 from tests.support.readback import read_mlflow
@@ -36,7 +39,7 @@ def test_equal_points_of_one_millisecond_get_timestamps_that_a_repeat_gets_too(v
 @pytest.mark.slow
 @at("mlflow-online")
 def test_delivering_everything_again_shows_nothing_twice(place, tmp_path, monkeypatch):
-    monkeypatch.setattr(_mlflow_files, "PART", 10)
+    monkeypatch.setattr(_mlflow_console, "LARGE", 10)
     PIL.Image.new("RGB", (2, 2)).save(tmp_path / "a.png")
     batches = [
         points("a", [0, 1, 1]),
@@ -49,6 +52,100 @@ def test_delivering_everything_again_shows_nothing_twice(place, tmp_path, monkey
     assert run.metrics == {"a": [(0, 0), (1, 1), (1, 1)]}
     assert run.console == "é" * 7 + "\nsecond\nthird\n"
     assert len(run.images["a"]) == 1
+
+
+@pytest.mark.slow
+@at("mlflow-online", "mlflow-hosted")
+@pytest.mark.parametrize("wait", [0, 3600], ids=["slow", "fast"])
+def test_console_traffic_is_in_proportion_to_the_text(place, monkeypatch, wait):
+    monkeypatch.setattr(_mlflow_console, "LONGEST_WAIT", wait)
+    monkeypatch.setattr(_mlflow_console, "SMALL", 300)
+    lines = [line(f"{number:99}\n", 100 * number) for number in range(60)]
+    backend = place.open()
+    for record in lines:
+        backend.write([record])
+        is_stored = backend.flush()
+    assert is_stored == (place.run.console == "".join(record.text for record in lines))
+    assert is_stored or wait
+    backend.close("finished")
+    assert place.run.console == "".join(record.text for record in lines)
+    assert place.server.uploaded_bytes <= 6 * 6000
+
+
+@pytest.mark.slow
+@at("mlflow-online")
+def test_a_console_that_was_cut_within_a_line_goes_on_and_new_text_is_never_taken_for_a_repeat(place):
+    earlier = place.deliver()
+    for name, text in {"console.log": "one\ntw", "console.2.log": "o\n"}.items():  # as releases to 0.2 cut it
+        earlier.client.log_text(earlier.run_id, text, name)
+    place.deliver([line("two\n", 4), line("three\n", 8)])
+    place.deliver([line("after a power loss\n", 4)])
+    assert place.run.console == "one\ntwo\nthree\nafter a power loss\n"
+
+
+@pytest.mark.slow
+@at("mlflow-online")
+def test_records_of_many_requests_get_through_a_rate_limit_with_nothing_stored_twice(place, tmp_path):
+    def patiently(call, *arguments):
+        for _ in range(10):
+            with contextlib.suppress(Throttled):
+                return call(*arguments)
+        pytest.fail("it makes no progress")
+
+    (tmp_path / "set").mkdir()
+    for number in range(12):
+        (tmp_path / "set" / str(number)).write_text(str(number))
+    answers, passed = itertools.cycle([None] * 5 + [429] * 2), []
+    place.server.fail, place.server.lose = lambda request: next(answers), passed.append
+    backend = place.make()
+    patiently(backend.open, place.info())
+    assert backend.is_new_run
+    patiently(backend.write, [Params(values={f"p{n}": n for n in range(700)}, time=NOW)])
+    patiently(backend.write, [Artifact(name="set", path=tmp_path / "set", time=NOW)])
+    patiently(backend.close, "finished")
+    run = place.run
+    assert (run.status, len(run.params), len(run.artifacts)) == ("finished", 700, 12)
+    writes = [(request.target, request.body) for request in passed if request.method != "GET"]
+    writes = [write for write in writes if "search" not in write[0]]
+    assert len(writes) == len(set(writes))
+
+
+@pytest.mark.slow
+@at("mlflow-online")
+def test_a_failing_artifact_store_refuses_only_files_and_an_outage_is_still_one(place, tmp_path):
+    (tmp_path / "model").touch()
+    files = [
+        line("hello\n"),
+        Text(name="a", text="b", time=NOW),
+        Artifact(name="m", path=tmp_path / "model", time=NOW),
+    ]
+    backend = place.open()
+    place.server.fail = lambda request: 500 if request.method == "PUT" else None
+    for record in files:
+        with pytest.raises(KindRefused, match="artifact store"):
+            backend.write([record])
+    backend.write(points("a", [0]))
+    assert backend.flush()
+    place.server.stop()
+    with pytest.raises(ConnectionError):
+        backend.write(files[1:2])
+    place.server.start()
+    backend.close("finished")
+    assert (place.run.status, place.run.metrics) == ("finished", {"a": [(0, 0)]})
+
+
+@pytest.mark.slow
+@at("mlflow-online")
+def test_a_quota_refuses_only_its_own_kind(place):
+    place.server.quotas = {"metrics": 1, "tags": 0}
+    backend = place.open(tags=("a",))
+    backend.write(points("a", [0]))
+    with pytest.raises(KindRefused, match="too many metrics"):
+        backend.write(points("a", [1]))
+    backend.write([Params(values={"lr": 1}, time=NOW)])
+    backend.close("finished")
+    assert (place.run.status, place.run.params) == ("finished", {"lr": "1"})
+    assert "too many tags" in place.warnings[0]
 
 
 @pytest.mark.slow

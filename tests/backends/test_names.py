@@ -57,11 +57,12 @@ def test_renames_never_change_since_resumed_runs_depend_on_them():
     assert re.fullmatch(r"console--[0-9a-f]{8}\.log", _mlflow_files.FILE.adapt("console.log"))
 
 
-def test_a_rename_is_reported_once():
+def test_many_renames_are_one_message():
     warnings = []
-    keys = Names(wandb._KEY, warnings.append)
-    assert keys["step"] == keys["step"] != "step" and keys["loss"] == "loss"
-    assert warnings == [f"the key 'step' is stored as {keys['step']!r}"]
+    keys = Names(mlflow._KEY, warnings.append)
+    assert keys["loss"] == "loss" and len({keys[f"recall@{n}"] for n in range(5, 1105)}) == 1100
+    (warning,) = warnings
+    assert warning.startswith("the key 'recall@5' is stored as 'recall_5--80191039'; any other")
 
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 3), st.floats(0, 0.5))))

@@ -1,6 +1,9 @@
+import html
+
 import pytest
 
-from ranktrack._model.records import Params, TrackerError
+from ranktrack._model.records import Artifact, Params, Text, TrackerError
+from ranktrack._model.refusals import KindRefused
 from tests.backends.places import NOW, at, line, points
 
 pytestmark = at("tensorboard")
@@ -29,6 +32,26 @@ def test_params_reach_the_hparams_tab_even_across_a_restart(place, tmp_path):
     content = events.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
     hparams = metadata.parse_session_start_info_plugin_data(content).hparams
     assert (hparams["lr"].number_value, hparams["net"].string_value) == (0.5, "cnn")
+
+
+def test_text_is_shown_as_it_is_and_not_as_markdown(place, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from tensorboard.plugin_util import markdown_to_safe_html
+
+    text = "__init__\n\n![x](a.png)\n```\n<b>bold</b>\n```\n# title"
+    place.deliver([Text(name="notes", text=text, time=NOW)])
+    (event,) = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tensors("notes/text_summary")
+    shown = markdown_to_safe_html(event.tensor_proto.string_val[0])
+    assert shown == f"<pre><code>{html.escape(text)}\n</code></pre>"
+
+
+def test_an_artifact_that_cannot_be_copied_does_not_stop_the_events(place, tmp_path):
+    backend = place.open()
+    with pytest.raises(KindRefused, match="could not be copied"):
+        backend.write([Artifact(name="model", path=tmp_path / "missing", time=NOW)])
+    backend.write(points("a", [0]))
+    backend.close("finished")
+    assert place.run.metrics == {"a": [(0, 0)]}
 
 
 def test_log_dir_gets_a_folder_per_run(place, tmp_path):

@@ -1,15 +1,73 @@
+import itertools
 import json
 
 import pytest
 
 from ranktrack._model.records import Artifact, Params, TrackerError
-from ranktrack.backends import wandb
+from ranktrack.backends import _wandb_confirm
 from tests.backends.places import NOW, at, line, points, wandb_helpers
 from tests.support.jobs import until
 from tests.support.readback import wandb_records
 
 pytestmark = pytest.mark.slow
-QUICK = {"settings": {"x_file_stream_transmit_interval": 0.1, "x_file_stream_retry_wait_min_seconds": 0.1}}
+QUICK = {"settings": {"x_file_stream_transmit_interval": 1, "x_file_stream_retry_wait_min_seconds": 0.1}}
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    for name, seconds in {"EVERY": 0, "ASK_EVERY": 0.2, "FIRST_WAIT": 0.5}.items():
+        monkeypatch.setattr(_wandb_confirm, name, seconds)
+
+
+@at("wandb-online")
+def test_a_server_that_lags_confirms_a_run_that_keeps_logging_with_one_request_a_look(place, eager):
+    place.server.behind = 1.5
+    backend, steps = place.open(options=QUICK), itertools.count()
+    until(lambda: backend.write(points("a", [next(steps)])) or backend.flush())
+    assert len(place.run.metrics["a"]) == next(steps)
+    place.server.behind = 0
+    place.server.seen.clear()
+    backend.write(points("b", [0]))
+    until(backend.flush)
+    assert {
+        request.json["query"].split("(")[0].strip()
+        for request in place.server.seen
+        if request.path == "/graphql" and b"mutation" not in request.body
+    } == {"query Confirm"}
+    backend.close("finished")
+
+
+@at("wandb-online")
+def test_a_sweeps_locked_config_is_confirmed_and_the_logged_value_is_kept(
+    place, eager, monkeypatch, tmp_path
+):
+    (tmp_path / "sweep.yaml").write_text("lr: {value: 0.5}\ndepth: {value: 2}")
+    for variable, value in {"SWEEP_ID": "s", "RUN_ID": "trial", "SWEEP_PARAM_PATH": "sweep.yaml"}.items():
+        monkeypatch.setenv(f"WANDB_{variable}", value)
+    backend = place.open(options=QUICK)
+    backend.write([Params(values={"lr": 0.1, "depth": 2}, time=NOW)])
+    until(backend.flush)
+    backend.close("finished")
+    assert place.run.params == {"lr": 0.5, "depth": 2, "lr (logged)": 0.1}
+    assert "the sweep locks 'lr'" in place.warnings[0]
+
+
+@at("wandb-online")
+def test_on_sagemaker_a_resumed_run_is_one_run_that_shows_its_system_metrics(place, monkeypatch):
+    monkeypatch.setenv("SM_TRAINING_ENV", '{"password": "secret"}')
+    monkeypatch.setenv("TRAINING_JOB_NAME", "job")
+    for step in range(2):
+        place.deliver(points("system/cpu", [step]))
+    run = place.run
+    assert (run.id, run.params, place.warnings) == (place.id, {}, [])
+    assert run.metrics == {"ranktrack/system/cpu": [(0, 0), (1, 1)]}
+
+
+@at("wandb-offline")
+def test_a_setting_that_the_sdk_lacks_is_named_and_the_run_is_delivered(place):
+    place.deliver(points("a", [0]), options={"settings": {"x_from_the_future": 1}})
+    assert place.run.metrics == {"a": [(0, 0)]}
+    assert "no setting 'x_from_the_future'" in place.warnings[0] and "pip install" in place.warnings[0]
 
 
 @at("wandb-offline")
@@ -29,9 +87,7 @@ def test_what_flush_confirms_offline_survives_the_helpers_death(place):
 
 
 @at("wandb-online")
-def test_flush_confirms_online_only_what_the_server_has(place, monkeypatch):
-    monkeypatch.setattr(wandb, "_CONFIRM_EVERY", 0)
-    monkeypatch.setattr(wandb, "_CONFIRM_WAIT", 0.5)
+def test_flush_confirms_online_only_what_the_server_has(place, eager):
     backend = place.open(options=QUICK)
     place.server.fail = lambda request: 429 if "file_stream" in request.path else None
     backend.write([Params(values={"lr": 0.1}, time=NOW)])

@@ -48,7 +48,7 @@ class Found(Stored):
 
     def add_wandb_summary(self, summary):
         for key, value in summary.items():
-            if key.startswith("ranktrack/"):
+            if key.startswith("ranktrack/") and not key.startswith("ranktrack/system/"):
                 self.provenance[key.removeprefix("ranktrack/")] = value
 
     def add_wandb_file(self, name, path, content):
@@ -198,8 +198,9 @@ def read_mlflow(tracking_uri):
 
 
 def _add_mlflow_files(run, files):
-    console = {}
-    for name, content in files.items():
+    console, date = {}, r"-\d{8}T\d{6}\.\d{6}Z"
+    for dated in sorted(files, key=lambda name: re.findall(date, name)):  # the latest version comes last
+        name, content = re.sub(date, "", dated), files[dated]
         if part := re.fullmatch(r"console(-[0-9a-f]{8})?(?:\.(\d+))?\.log", name):
             console[part[1] or "", int(part[2] or 1)] = content
         elif image := re.fullmatch(r"images/(.*)\+step\+(-?\d+)\+timestamp\+\d+\+[0-9a-f-]{36}\.png", name):
@@ -250,4 +251,4 @@ def _add_tensorboard_text(run, name, text):
     elif name in ("ranktrack/params", "ranktrack/provenance"):
         run[name.removeprefix("ranktrack/")].update(json.loads(text))
     elif name != "ranktrack/console":
-        run.texts[name] = text.decode()
+        run.texts[name] = "".join(line[4:] for line in text.decode().splitlines(keepends=True))

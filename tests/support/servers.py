@@ -41,7 +41,7 @@ class MlflowServer:
         self.folder.mkdir(parents=True, exist_ok=True)
         command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(self.port)]
         command += ["--workers", "1", "--backend-store-uri", f"sqlite:///{self.folder}/server.db"]
-        env = {**os.environ, **LEAN}
+        env = {**os.environ, **LEAN, "PYTHONPATH": ""}  # today's server, also for the oldest client
         with (self.folder / "server.log").open("ab") as log:
             self._process = subprocess.Popen(
                 command, cwd=self.folder, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log

@@ -1,15 +1,17 @@
 """Loopback stand-ins for the Comet and W&B servers, and a proxy that can fail in front of any server.
 
-They answer what the real SDKs ask, and keep what those send. They say nothing about the limits of
-the hosted services.
+They answer what the real SDKs ask, keep what those send, and enforce the limits that the vendors document.
 """
 
 import email
 import gzip
 import http.client
 import json
+import math
 import re
 import threading
+import time
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import parse_qsl, quote, unquote
@@ -36,11 +38,13 @@ class StandIn:
     """Use it in a `with` block. `fail(request)` may return a status to answer instead.
 
     While it is stopped, connections are refused. `start` keeps the port and the data.
+    `minute` is the seconds over which a rate limit counts, and `throttled` how often it was hit.
     """
 
     def __init__(self):
         self.port, self.seen, self.fail = 0, [], lambda request: None
         self._server, self._lock = None, threading.Lock()
+        self.minute, self.throttled, self._used = 60.0, 0, []
 
     def __enter__(self):
         return self.start()
@@ -76,6 +80,15 @@ class StandIn:
                 return status, {}
             return self.answer(request)
 
+    def _over_limit(self, amount, limit, header):
+        """The answer to a request that would exceed `limit` a minute; else None, and it is counted."""
+        now = time.monotonic()
+        self._used = [(when, used) for when, used in self._used if when > now - self.minute]
+        if sum(used for _, used in self._used) + amount <= limit:
+            return self._used.append((now, amount))
+        self.throttled += 1
+        return 429, {}, {header: f"{self._used[-1][0] + self.minute - now:.3f}"}
+
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
@@ -86,11 +99,13 @@ class _Handler(BaseHTTPRequestHandler):
             if not chunk:
                 del self.headers["Transfer-Encoding"]
         request = Request(self.command, self.path, dict(self.headers), body)
-        status, answer = self.server.standin.handle(request)
+        status, answer, *headers = self.server.standin.handle(request)
         data = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(data)))
+        for header in dict(*headers).items():
+            self.send_header(*header)
         self.end_headers()
         self.wfile.write(data)
 
@@ -118,12 +133,38 @@ class Proxy(StandIn):
         return (status, {}) if (status := self.lose(request)) else answer
 
 
+class Mlflow(Proxy):
+    """In front of a real server, with the limits of hosted ones once a test sets them."""
+
+    def __init__(self, port):
+        super().__init__(port)
+        self.overwrites, self.quotas, self._files = True, {}, set()
+
+    @property
+    def uploaded_bytes(self):
+        return sum(len(request.body) for request in self.seen if request.method == "PUT")
+
+    def answer(self, request):
+        if not self.overwrites and request.method == "DELETE":
+            return 403, {"error_code": "PERMISSION_DENIED", "message": "Artifacts cannot be deleted."}
+        if not self.overwrites and request.method == "PUT":
+            if request.path in self._files:
+                return 400, {"error_code": "RESOURCE_ALREADY_EXISTS", "message": "The file already exists."}
+            self._files.add(request.path)
+        for kind, left in self.quotas.items():  # how many more "metrics", "params" or "tags" it takes
+            count = len(request.json.get(kind, ())) if request.path.endswith("/log-batch") else 0
+            if count > left:
+                return 400, {"error_code": "BAD_REQUEST", "message": f"The run has too many {kind}."}
+            self.quotas[kind] -= count
+        return super().answer(request)
+
+
 class Comet(StandIn):
     """`env` points the SDK here, and `runs()` gives what has arrived."""
 
     def __init__(self):
         super().__init__()
-        self._runs = {}
+        self._runs, self._texts = {}, Counter()
 
     @property
     def env(self):
@@ -132,10 +173,24 @@ class Comet(StandIn):
     def runs(self):
         return list(self._runs.values())
 
+    def delete_runs(self):
+        self._runs.clear()
+        self._texts.clear()
+
     def answer(self, request):
-        path = request.path
+        path, query = request.path, dict(parse_qsl(request.target.partition("?")[2]))
+        if path.endswith("/asset/list"):
+            return 200, {"assets": [{}] * self._texts[query["experimentKey"]]}
+        if path.endswith("/experiment/metadata"):  # how older SDKs ask whether it exists
+            about = {"experimentKey": query["experimentKey"], "experimentName": None}
+            about |= {"workspaceName": "team", "projectName": "project"}
+            return (200, about) if query["experimentKey"] in self._runs else (404, {})
         if path.endswith("/upload-asset"):
-            self._upload(request)
+            if query.get("type") == "text-sample":
+                if self._texts[query["experimentKey"]] >= 500:
+                    return 400, {"msg": "Too many text samples."}
+                self._texts[query["experimentKey"]] += 1
+            self._upload(request, query)
             return 200, {}
         body = request.json if request.method == "POST" and request.body[:1] in (b"{", b"\x1f") else {}
         key = body.get("experimentKey") or body.get("previousExperiment")
@@ -149,6 +204,9 @@ class Comet(StandIn):
             return 200, {"version": "4.99.0"}
         if path.endswith("/status-report/update"):
             return 200, {"is_alive_beat_duration_millis": 10000, "gpu_monitor_interval_millis": 60000}
+        count = sum("metricName" in item for item in body.get("values", ()))
+        if count and (refusal := self._over_limit(count, 12_000, "Retry-After-Custom")):
+            return refusal
         if run:
             self._store(run, path, body)
         return 200, {}
@@ -168,8 +226,7 @@ class Comet(StandIn):
         elif path.endswith("/update-status"):
             run.status = "running" if body["isAlive"] else comet_status(body["hasCrashed"] and body["error"])
 
-    def _upload(self, request):
-        query = dict(parse_qsl(request.target.partition("?")[2]))
+    def _upload(self, request, query):
         header = f"Content-Type: {request.headers['Content-Type']}\r\n\r\n".encode()
         parts = email.message_from_bytes(header + request.body).get_payload()
         (content,) = (part.get_payload(decode=True) for part in parts if part.get_filename())
@@ -187,6 +244,7 @@ class _WandbRun:
         self.found = Found(id=id, project=project, status="running")
         self.config, self.preempting = "{}", False
         self.streams = {"wandb-history.jsonl": [], "output.log": [], "wandb-summary.json": []}
+        self.past = [(-math.inf, self.describe())]
 
     @property
     def summary(self):
@@ -219,7 +277,8 @@ class Wandb(StandIn):
 
     def __init__(self):
         super().__init__()
-        self._runs, self._files, self._artifacts = {}, {}, []
+        self._runs, self._files, self._artifacts, self._deleted = {}, {}, [], set()
+        self.behind = 0  # seconds until a query shows what was streamed
 
     @property
     def env(self):
@@ -229,13 +288,18 @@ class Wandb(StandIn):
         with self._lock:
             return [self._found(run) for run in self._runs.values()]
 
+    def delete_runs(self):
+        self._deleted |= self._runs.keys()
+        self._runs.clear()
+
     def _found(self, run):
         about = {name: run.found[name] for name in ("id", "name", "project", "tags", "status")}
         found = Found(**about)
         found.params = {key: item["value"] for key, item in json.loads(run.config).items() if key != "_wandb"}
         found.add_wandb_summary(json.loads(run.summary))
         for line in run.streams["wandb-history.jsonl"]:
-            found.add_wandb_row(json.loads(line), lambda path: self._files.get(f"{found.id}/{path}"))
+            shown = {key: value for key, value in json.loads(line).items() if not key.startswith("system/")}
+            found.add_wandb_row(shown, lambda path: self._files.get(f"{found.id}/{path}"))
         found.console = "".join(_wandb_line(line) + "\n" for line in run.streams["output.log"])
         for index, artifact in enumerate(self._artifacts):
             if artifact["run"] == found.id and artifact["committed"]:
@@ -244,6 +308,11 @@ class Wandb(StandIn):
         return found
 
     def answer(self, request):
+        if request.method == "POST" and (refusal := self._over_limit(1, 200, "RateLimit-Reset")):
+            return refusal
+        if b"upsertBucket" in request.body and (id := request.json["variables"].get("name")) in self._deleted:
+            message = f"run {id} was previously created and deleted; try a new run id"
+            return 410, {"errors": [{"message": message}]}
         if request.method == "PUT":
             self._files[unquote(request.path.removeprefix("/upload/"))] = request.body
         elif request.path.endswith("/file_stream"):
@@ -256,6 +325,7 @@ class Wandb(StandIn):
         for name, chunk in body.get("files", {}).items():
             lines = run.streams.setdefault(name, [])
             lines[chunk["offset"] : chunk["offset"] + len(chunk["content"])] = chunk["content"]
+        run.past.append((time.monotonic(), run.describe()))
         run.preempting |= body.get("preempting", False)
         if body.get("complete"):
             run.found.status = wandb_status(body["exitcode"], run.preempting)
@@ -283,6 +353,9 @@ class Wandb(StandIn):
                 if run:
                     run.found.status, run.preempting = "running", False
                 return {"model": {"bucket": run and run.describe()}}
+            if run and self.behind:
+                shown = [state for when, state in run.past if when < time.monotonic() - self.behind]
+                return {"project": {"run": shown[-1]}}
             return {"project": {"run": run and run.describe()}}
         if re.search(r"\bviewer\b", query):
             return {"viewer": {"id": "u1", "entity": "team", "username": "user", "flags": "{}"}}

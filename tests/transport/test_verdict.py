@@ -19,6 +19,10 @@ def store():
     return dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
 
 
+def another_client(store):
+    return dist.TCPStore(store.host, store.port)
+
+
 def reach(store, rank, size, round, agreement=None):
     return (agreement or Agreement()).reach(store, ProcessGroup(rank, size, None), round, may_block=False)
 
@@ -29,7 +33,7 @@ def verdict_of(store, check_ins, number=1):
 
     def take_part(rank):
         group = ProcessGroup(rank, len(rounds), None)
-        return Agreement().reach(store.clone(), group, rounds[rank], may_block=True)
+        return Agreement().reach(another_client(store), group, rounds[rank], may_block=True)
 
     with ThreadPoolExecutor(len(rounds)) as pool:
         first, *others = pool.map(take_part, range(len(rounds)), timeout=60)
@@ -61,7 +65,7 @@ def test_a_rank_that_gives_up_before_its_check_in_releases_the_others(store):
 def test_a_repeated_check_in_does_not_stand_in_for_a_missing_rank(store):
     with ThreadPoolExecutor(2) as pool:
         rounds = [Round(1, PLAIN, time.monotonic() + 60) for _ in range(2)]
-        waiting = [pool.submit(reach, store.clone(), 0, 2, round) for round in rounds]
+        waiting = [pool.submit(reach, another_client(store), 0, 2, round) for round in rounds]
         until(lambda: all(round.checked_in_to == 0 for round in rounds))
         rounds[0].end = 0
         assert [each.result(60) for each in waiting] == [Missing([1])] * 2

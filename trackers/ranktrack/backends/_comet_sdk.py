@@ -19,7 +19,7 @@ _ERRORS = {"failed": "The run failed.", "killed": "The run was killed."}  # Come
 def resolve(options: Mapping[str, Any]) -> tuple[Any, str]:
     """What `comet_ml.start` would make of its arguments, variables and files; and the server."""
     from comet_ml.comet_start.init_parameters import InitParameters
-    from comet_ml.config.config_api import get_backend_address
+    from comet_ml.config import get_backend_address
 
     return InitParameters(**options), get_backend_address()
 
@@ -91,6 +91,9 @@ class Server:
     def image(self, path: Path, name: str, step: int) -> None:
         self._rest.log_experiment_image(self._key, str(path), name, step)
 
+    def count_texts(self) -> int:
+        return len(self._rest.get_experiment_asset_list(self._key, asset_type="text-sample") or ())
+
     def text(self, text: str, name: str) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             (file := Path(scratch, "text")).write_text(text, "utf-8")
@@ -135,6 +138,9 @@ class Archive:
             self._experiment.customer_error_reported, self._experiment.customer_error_message = False, None
             raise ValueError(f"Comet refused the image {name!r}; it may be too large")
 
+    def count_texts(self) -> int:
+        return 0  # those of earlier attempts are out of reach
+
     def text(self, text: str, name: str) -> None:
         self._experiment.log_text(text, metadata={"name": name})
 
@@ -152,6 +158,8 @@ class Archive:
     def _store(self, messages: list[Any]) -> None:
         """Past the SDK's queue, which has no bound and gives up on what it holds after two minutes."""
         streamer = self._experiment.streamer
-        context = streamer._current_handler_context()
         for message in messages:
-            streamer.message_handler.handle(message, context)
+            if hasattr(streamer, "message_handler"):
+                streamer.message_handler.handle(message, streamer._current_handler_context())
+            else:  # comet-ml 3.49
+                streamer._process_message(message)

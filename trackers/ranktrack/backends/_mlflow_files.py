@@ -1,4 +1,4 @@
-"""All that MLflow keeps as a run's files: artifacts, images, text and the console log."""
+"""What MLflow keeps as a run's files: artifacts, images and text."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ import posixpath
 import tempfile
 import uuid
 from collections.abc import Callable
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ranktrack._model.records import Artifact, Console, Image, Text
+from ranktrack._model.records import Artifact, Image, Text
+from ranktrack.backends._mlflow_errors import is_overwrite_refused, is_throttled
 from ranktrack.backends._names import NOT_A_PATH, Names, Rule
+from ranktrack.backends._progress import Progress, files_in
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -21,32 +24,28 @@ FILE = Rule("artifact", 200, _REFUSED, f"{NOT_A_PATH}|{_OURS}", file=True)
 TEXT = Rule("text name", 200, _REFUSED, rf"{NOT_A_PATH}|\.txt/", file=True)
 IMAGE = Rule("image key", 100, r"[^A-Za-z0-9_./ -]", NOT_A_PATH)
 
-PART = 4_000_000
-"""Bytes per console file. MLflow cannot append, so each flush uploads the whole of the last one."""
-
 
 class Files:
-    def __init__(self, client: MlflowClient, run_id: str, console: str, warn: Callable[[str], None]) -> None:
-        self._client, self._id, self._console = client, run_id, console
+    """One thread may add artifacts and images while another adds text."""
+
+    def __init__(self, client: MlflowClient, run_id: str, warn: Callable[[str], None]) -> None:
+        self._client, self._id, self._warn = client, run_id, warn
         self._files, self._texts, self._images = (Names(rule, warn) for rule in (FILE, TEXT, IMAGE))
-        self._warn = warn
-        self._part, self._content, self._changed = "", bytearray(), False
+        self._progress, self._has_warned, self._has_images = Progress(), False, False
 
     def add_artifact(self, artifact: Artifact) -> None:
         name = self._files[artifact.name]
-        folder, base = posixpath.split(name)
-        old = [file for file in self._client.list_artifacts(self._id, folder or None) if file.path == name]
-        if old and (old[0].is_dir or artifact.path.is_dir()):
-            self._delete(name)
-        if artifact.path.is_dir():
-            self._client.log_artifacts(self._id, str(artifact.path), name)
-            return
-        with tempfile.TemporaryDirectory() as scratch:  # MLflow names an artifact after its file
-            (link := Path(scratch, base)).symlink_to(artifact.path.absolute())
-            self._client.log_artifact(self._id, str(link), folder or None)
+        if not self._progress.has_begun((name, artifact.time)):
+            folder = posixpath.dirname(name) or None
+            old = [file for file in self._client.list_artifacts(self._id, folder) if file.path == name]
+            if old and (old[0].is_dir or artifact.path.is_dir()):
+                self._delete(name)
+        self._replace(name, artifact.path, artifact.time)
 
     def add_text(self, text: Text) -> None:
-        self._client.log_text(self._id, text.text, f"texts/{self._texts[text.name]}.txt")
+        with tempfile.TemporaryDirectory() as scratch:
+            (file := Path(scratch, "text")).write_text(text.text, "utf-8")
+            self._replace(f"texts/{self._texts[text.name]}.txt", file, text.time)
 
     def add_image(self, image: Image) -> None:
         """As `log_image(key=, step=)` does, but without a random name, which would show a repeat twice."""
@@ -55,47 +54,57 @@ class Files:
         key = self._images[image.key].replace("/", "~")
         unique = uuid.uuid5(uuid.NAMESPACE_OID, f"{key} {image.step} {image.time}")
         name = f"images/{key}+step+{image.step}+timestamp+{int(image.time * 1000)}+{unique}"
-        with PIL.Image.open(image.path) as picture:
-            self._client.log_image(self._id, picture, f"{name}.png")
+        with PIL.Image.open(image.path) as picture, tempfile.TemporaryDirectory() as scratch:
             picture.thumbnail((256, 256))
-            self._client.log_image(self._id, picture, f"{name}+compressed.webp")
-        self._client.set_tag(self._id, "mlflow.loggedImages", True, synchronous=True)
+            picture.save(small := Path(scratch, "small.webp"))
+            self._add_once(f"{name}.png", image.path, image.time)
+            self._add_once(f"{name}+compressed.webp", small, image.time)
+        if not self._has_images:
+            self._client.set_tag(self._id, "mlflow.loggedImages", True, synchronous=True)
+            self._has_images = True
 
-    def add_console(self, console: Console) -> None:
-        """Puts the text at its offset, so a repeat overwrites itself."""
-        data, offset = console.text.encode(), console.offset
-        while data:
-            index, start = divmod(offset, PART)
-            self._turn_to(f"{self._console}.{index + 1}.log" if index else f"{self._console}.log")
-            piece, data = data[: PART - start], data[PART - start :]
-            self._content += b" " * (start - len(self._content))
-            self._content[start : start + len(piece)] = piece
-            self._changed = True
-            offset += len(piece)
+    def _replace(self, name: str, path: Path, time: float) -> None:
+        dated = _dated(name, time)
+        if not self._progress.has_begun((dated, time)):
+            try:
+                for file in self._progress.remaining((name, time), files_in(path)):
+                    self._upload(file, name / file.relative_to(path))
+                return
+            except Exception as error:
+                if not is_overwrite_refused(error):
+                    raise
+        if not self._has_warned:
+            self._has_warned = True
+            self._warn(f"MLflow's store cannot overwrite, so a new version gets a name such as {dated!r}")
+        self._add_once(dated, path, time)
 
-    def flush(self) -> None:
-        if self._changed:
-            with tempfile.TemporaryDirectory() as scratch:
-                (file := Path(scratch, self._part)).write_bytes(self._content)
-                self._client.log_artifact(self._id, str(file))
-            self._changed = False
+    def _add_once(self, name: str, path: Path, time: float) -> None:
+        """For a name that only this content can have, so that a file which exists is a repeat."""
+        for file in self._progress.remaining((name, time), files_in(path)):
+            try:
+                self._upload(file, name / file.relative_to(path))
+            except Exception as error:
+                if not is_overwrite_refused(error):
+                    raise
 
-    def _turn_to(self, part: str) -> None:
-        if part == self._part:
-            return
-        self.flush()
-        content = b""
-        if any(file.path == part for file in self._client.list_artifacts(self._id)):
-            with tempfile.TemporaryDirectory() as scratch:
-                content = Path(self._client.download_artifacts(self._id, part, scratch)).read_bytes()
-        self._part, self._content = part, bytearray(content)
+    def _upload(self, file: Path, name: Path) -> None:
+        with tempfile.TemporaryDirectory() as scratch:  # MLflow names an artifact after its file
+            (link := Path(scratch, name.name)).symlink_to(file.absolute())
+            self._client.log_artifact(self._id, str(link), posixpath.dirname(name) or None)
 
     def _delete(self, name: str) -> None:
         try:
             delete_artifact(self._client, self._id, name)
         except Exception as error:
+            if is_throttled(error):
+                raise
             self._client.list_artifacts(self._id)  # raises if the cause is an outage
             self._warn(f"files of an older {name!r} remain, since MLflow could not delete them: {error}")
+
+
+def _dated(name: str, time: float) -> str:
+    stem, extension = posixpath.splitext(name)
+    return f"{stem}-{datetime.fromtimestamp(time, timezone.utc):%Y%m%dT%H%M%S.%fZ}{extension}"
 
 
 def delete_artifact(client: Any, run_id: str, name: str) -> None:

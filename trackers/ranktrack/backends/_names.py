@@ -56,13 +56,15 @@ class Rule:
 
 
 class Names(dict[str, str]):
-    """`names[key]` is the adapted key. Each change is reported once."""
+    """`names[key]` is the adapted key. Only the first change is reported, since there may be thousands."""
 
     def __init__(self, rule: Rule, warn: Callable[[str], None]) -> None:
-        self._rule, self._warn = rule, warn
+        self._rule, self._warn, self._has_warned = rule, warn, False
 
     def __missing__(self, name: str) -> str:
         adapted = self[name] = self._rule.adapt(name)
-        if adapted != name:
-            self._warn(f"the {self._rule.what} {shorten(name, 120)!r} is stored as {adapted!r}")
+        if adapted != name and not self._has_warned:
+            self._has_warned = True
+            change = f"the {self._rule.what} {shorten(name, 120)!r} is stored as {adapted!r}"
+            self._warn(f"{change}; any other that does not fit is renamed in the same way")
         return adapted

@@ -18,11 +18,12 @@ QUIET: dict[str, Any] = {
     **dict.fromkeys(("x_disable_meta", "x_disable_stats", "x_disable_machine_info"), True),
     **dict.fromkeys(("disable_git", "disable_code", "label_disable", "silent"), True),
     **dict.fromkeys(("save_code", "x_save_requirements"), False),
+    "sagemaker_disable": True,  # or each attempt gets a random id, and the job's unmasked settings
     "program": "ranktrack",
     "console": "off",
     "stop_fn": lambda: None,  # the stop button would interrupt this process, which is not the training
 }
-TIMING = {"init_timeout": 20, "x_file_stream_transmit_interval": 5, "x_transaction_log_flush_interval": 0.1}
+TIMING = {"init_timeout": 20, "x_transaction_log_flush_interval": 0.1}
 
 
 def user_settings() -> Any:
@@ -70,6 +71,20 @@ def log_rows(run: Any, rows: Sequence[Row], step_key: str) -> None:
         add(key="_timestamp", value_json=repr(row.time))
         # Waiting now and then bounds the queue, and raises if the helper process has died.
         run._interface._publish(record, nowait=count % 100 > 0 and count < len(rows))
+
+
+def stored_run(api: Any, run: Any) -> tuple[dict[str, Any], dict[str, Any], int]:
+    """The server's summary, config and last row number. The public `api.run` takes several requests."""
+    query = """query Confirm($entity: String!, $project: String!, $name: String!) {
+        project(name: $project, entityName: $entity) {
+            run(name: $name) { summaryMetrics config historyKeys }
+        }
+    }"""
+    where = {"entity": run.entity, "project": run.project, "name": run.id}
+    found = api._service_api.execute_graphql(query, where)["project"]["run"]
+    config = {key: item["value"] for key, item in json.loads(found["config"] or "{}").items()}
+    last_row = (found["historyKeys"] or {}).get("lastStep", -1)
+    return json.loads(found["summaryMetrics"] or "{}"), config, last_row
 
 
 def on_disk(run: Any, mark: str) -> bool:

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import os
 import shlex
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -25,9 +26,11 @@ from ranktrack._model.records import (
     Text,
     TrackerError,
 )
+from ranktrack._model.refusals import KindRefused, Throttled
 from ranktrack.backends._comet_sdk import Archive, Server, end, resolve
 from ranktrack.backends._names import NOT_A_PATH, Names, Rule, digest, shorten
-from ranktrack.backends._versions import version_blamed
+from ranktrack.backends._progress import Progress, files_in
+from ranktrack.backends._sdk import COMET, EXPLAINED
 
 __all__ = ["CometBackend"]
 
@@ -36,6 +39,8 @@ _NAME = Rule("name", 100)
 _FILE = Rule("artifact", 250, reserved=f"{NOT_A_PATH}|^~", file=True)
 
 _BATCH = 1000
+_POINTS_PER_MINUTE, _TEXT_SAMPLES = 12_000, 500
+"""The limits that Comet documents, per experiment."""
 _ARCHIVE_POINTS = 15_000
 """Per key. `comet upload` keeps only a sample of what one archive holds beyond that."""
 _ARCHIVE_SECONDS, _ARCHIVE_ARTIFACTS = 1800, 20
@@ -56,6 +61,9 @@ class CometBackend:
     """After `open`, `experiment` is the SDK's object. Offline, each archive has a new one."""
 
     url: str | None = None
+    is_new_run = files_in_parallel = _has_created = False
+    points_per_write = _BATCH
+    points_per_minute: int | None = None
 
     def destination(self, info: RunInfo) -> str:
         start, config, place = _settings(info)
@@ -67,6 +75,8 @@ class CometBackend:
         self._keys, self._files = Names(_KEY, info.warn), Names(_FILE, info.warn)
         self._sink: Server | Archive | None = None
         self._sent: dict[int, Record] = {}
+        self._progress = Progress()
+        self._texts: int | None = None
         self._counts: Counter[str] = Counter()
         self._deadline, self._artifacts = float("inf"), 0
         if self._config.disabled:
@@ -78,6 +88,10 @@ class CometBackend:
             Path(self._place).mkdir(parents=True, exist_ok=True)
         with self._explained():
             self._connect()
+        # An earlier try may have created the experiment and then failed.
+        self.is_new_run, self._has_created = self._has_created, False
+        self.files_in_parallel = self._online
+        self.points_per_minute = _POINTS_PER_MINUTE if self._online else None
         archives = shlex.quote(f"{self._place}/{self._start['experiment_key']}")
         self.url = self.experiment.url if self._online else f"comet upload {archives}-*.zip"
 
@@ -86,7 +100,7 @@ class CometBackend:
             return
         # Comet would show twice what a failed call had already sent.
         unsent = [record for record in records if id(record) not in self._sent]
-        with self._explained(), version_blamed("comet-ml==3.59.*"):
+        with self._explained():
             for _, group in itertools.groupby(unsent, lambda r: (type(r), getattr(r, "stream", None))):
                 while batch := list(itertools.islice(group, _BATCH)):
                     self._send(batch)
@@ -111,6 +125,7 @@ class CometBackend:
         import comet_ml
 
         self.experiment: Any = comet_ml.start(**self._start, experiment_config=self._config)
+        self._has_created |= self._online and not isinstance(self.experiment, comet_ml.ExistingExperiment)
         try:
             if not self.experiment.alive:
                 raise ConnectionError("the experiment could not be started")
@@ -142,16 +157,28 @@ class CometBackend:
             case Params():
                 sink.params({self._keys[key]: value for key, value in record.values.items()}, record.time)
             case Provenance():
-                for key, value in record.values.items():
+                for key, value in self._progress.remaining(record.time, list(record.values.items())):
                     sink.other(_KEY.adapt(f"ranktrack.{key}"), shorten(value, 1000))
             case Artifact():
                 self._artifacts += 1
-                for file in filter(Path.is_file, [record.path, *sorted(record.path.rglob("*"))]):
+                for file in self._progress.remaining(record, files_in(record.path)):
                     sink.file(file, self._files[str(record.name / file.relative_to(record.path))])
             case Image():
                 sink.image(record.path, self._keys[record.key], record.step)
             case Text():
-                sink.text(record.text, self._keys[record.name])
+                self._send_text(sink, record)
+
+    def _send_text(self, sink: Server | Archive, record: Text) -> None:
+        if self._texts is None:
+            self._texts = sink.count_texts()
+        if self._texts < _TEXT_SAMPLES:
+            sink.text(record.text, self._keys[record.name])
+            self._texts += 1
+            return
+        self._info.warn(f"Comet keeps {_TEXT_SAMPLES} texts, so later ones are assets in ranktrack-texts/")
+        with tempfile.TemporaryDirectory() as scratch:
+            (file := Path(scratch, "text")).write_text(record.text, "utf-8")
+            sink.file(file, self._files[f"ranktrack-texts/{record.name}.txt"])
 
     def _make_room(self, counts: Counter[str]) -> None:
         if any(self._counts[key] + count > _ARCHIVE_POINTS for key, count in counts.items()):
@@ -169,14 +196,23 @@ class CometBackend:
     def _explained(self) -> Iterator[None]:
         """Only a refusal of the data itself may leave as an error that makes the uploader skip it."""
         try:
-            yield
+            with COMET.blamed():
+                yield
+        except EXPLAINED:
+            raise
         except Exception as error:
             if not self._online:
                 if isinstance(error, OSError):  # the archive may end in half a line
                     raise BrokenPipeError(f"Comet could not write its offline archive: {error}") from error
                 raise
             text = shorten(str(error) or type(error).__name__, 400)
-            status = getattr(getattr(error, "response", None), "status_code", None)
+            response: Any = getattr(error, "response", None)
+            status = getattr(response, "status_code", None)
+            if status == 429:
+                seconds = float(response.headers.get("Retry-After-Custom") or 60)  # the SDK's own default
+                raise Throttled("Comet's rate limit is reached", seconds) from error
+            if status in (402, 507) or (status in (400, 403) and "quota" in text.lower()):
+                raise KindRefused(f"Comet takes no more of them: {text}") from error
             if status in (400, 413, 422) and "api key" not in text.lower():
                 raise TrackerError(f"Comet refused it: {text}") from error
             cure = "Check the network, COMET_API_KEY and COMET_WORKSPACE"
@@ -187,12 +223,14 @@ def _settings(info: RunInfo) -> tuple[dict[str, Any], Any, str]:
     """The arguments of `comet_ml.start`, its `ExperimentConfig`, and the server or offline folder."""
     for variable, value in _VARIABLES.items():
         os.environ.setdefault(variable, value)
+    COMET.require()
     import comet_ml
 
     given = {key: value for key, value in info.options.items() if key in _START_OPTIONS}
     if info.project:
         given["project_name"] = Names(_NAME, info.warn)[info.project]
-    chosen, server = resolve(given)
+    with COMET.blamed():
+        chosen, server = resolve(given)
     # Keys are unique across all of Comet, where a run id such as "baseline" is not.
     key = chosen.experiment_key or digest(repr((chosen.workspace, chosen.project, info.id)), 32)
     start = given | {"api_key": chosen.api_key, "online": chosen.online, "experiment_key": key}
@@ -200,9 +238,11 @@ def _settings(info: RunInfo) -> tuple[dict[str, Any], Any, str]:
 
     options: dict[str, Any] = dict.fromkeys(_OFF + _OFF_TOO, False) | {"display_summary_level": 0}
     options |= {key: value for key, value in info.options.items() if key not in _START_OPTIONS}
-    config = comet_ml.ExperimentConfig(**options)
+    with COMET.blamed():
+        config = comet_ml.ExperimentConfig(**options)
     config.name = shorten(info.name, 1000) if info.name else config.name
-    config.tags = [*(config.tags or []), *(Names(_NAME, info.warn)[tag] for tag in info.tags)]
+    tags = Names(_NAME, info.warn)
+    config.tags = [*(config.tags or []), *(tags[tag] for tag in info.tags)]
     if chosen.online:
         return start, config, server
     config.offline_directory = str(Path(config.offline_directory or ".cometml-runs").expanduser().absolute())

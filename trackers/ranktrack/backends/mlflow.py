@@ -1,13 +1,12 @@
-"""MLflow, through `MlflowClient`. Every write is synchronous, and repeating one changes nothing."""
+"""MLflow, through `MlflowClient`. Repeating a write changes nothing."""
 
 from __future__ import annotations
 
-import contextlib
 import os
-import re
 import shlex
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
@@ -25,9 +24,13 @@ from ranktrack._model.records import (
     Text,
     TrackerError,
 )
+from ranktrack._model.refusals import KindRefused
+from ranktrack.backends._mlflow_console import ConsoleLog
+from ranktrack.backends._mlflow_errors import explained
 from ranktrack.backends._mlflow_files import Files
 from ranktrack.backends._mlflow_values import CHANGED, ParamHistory, Timestamps
 from ranktrack.backends._names import NOT_A_PATH, Names, Rule, digest, shorten
+from ranktrack.backends._sdk import MLFLOW
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -45,6 +48,7 @@ _ID = Rule("run id", 250, r"[^\w.-]")
 # The SDK would try each call for four minutes; the uploader tries again by itself, and tells the user.
 _PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
 _TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on GenAI
+_PARAMS_PER_REQUEST = 100
 _OUR_OPTIONS = ("tracking_uri", "run_id", "experiment_id", "artifact_location")
 
 
@@ -52,32 +56,44 @@ class MlflowBackend:
     """After `open`, `client` is the `MlflowClient` and `run_id` is MLflow's id of the run."""
 
     url: str | None = None
+    is_new_run = False
+    points_per_write = 1000
+    files_in_parallel = True
 
     def destination(self, info: RunInfo) -> str:
+        MLFLOW.require()
         return f"{_tracking_uri(info)} {_given_run(info) or _experiment(info)}"
 
     def open(self, info: RunInfo) -> None:
+        MLFLOW.require()
         from mlflow import MlflowClient
 
         for variable, value in _PATIENCE.items():
             os.environ.setdefault(variable, value)
         uri = self._uri = _tracking_uri(info)
         options = {key: value for key, value in info.options.items() if key not in _OUR_OPTIONS}
-        with self._explained():
+        with explained(uri):
             _create_database(uri)
             self.client = MlflowClient(uri, **options)
             run = _find_or_create_run(self.client, info)
             self.run_id = run.info.run_id
-            self.client.update_run(self.run_id, "RUNNING", info.name and Names(_NAME, info.warn)[info.name])
-            # Console offsets count within one journal, and several journals may continue one MLflow run.
-            journal = digest(f"{info.id} {info.time}")
-            first = {
-                "ranktrack.id": run.data.tags.get("ranktrack.id", _ID.adapt(info.id)),
-                "ranktrack.journal": run.data.tags.get("ranktrack.journal", journal),
-            }
-            self._set_tags(first | {Names(_TAG, info.warn)[tag]: "" for tag in info.tags})
-        console = "console" if first["ranktrack.journal"] == journal else f"console-{journal}"
-        self._files = Files(self.client, self.run_id, console, info.warn)
+            name = info.name and Names(_NAME, info.warn)[info.name]
+            if run.info.status != "RUNNING" or (name and name != run.info.run_name):
+                self.client.update_run(self.run_id, "RUNNING", name)
+        # Console offsets count within one journal, and several journals may continue one MLflow run.
+        journal, tag_names = digest(f"{info.id} {info.time}"), Names(_TAG, info.warn)
+        tags = {"ranktrack.id": _ID.adapt(info.id), "ranktrack.journal": journal}
+        tags |= {tag_names[tag]: "" for tag in info.tags}
+        try:
+            self._set_tags({key: value for key, value in tags.items() if key not in run.data.tags})
+        except KindRefused as error:
+            info.warn(f"skipped the tags: {error}")
+        # Judged by its content, since an earlier try may have created the run and then failed.
+        has_provenance = any(key.startswith("ranktrack.") and key not in tags for key in run.data.tags)
+        self.is_new_run = not (run.data.metrics or run.data.params or has_provenance)
+        is_first = run.data.tags.get("ranktrack.journal", journal) == journal
+        self._console = ConsoleLog(self.client, self.run_id, "console" if is_first else f"console-{journal}")
+        self._files = Files(self.client, self.run_id, info.warn)
         self._keys, self._param_keys = Names(_KEY, info.warn), Names(_PARAM, info.warn)
         self._params, self._timestamps = ParamHistory(run.data.params), Timestamps()
         self._warn, self._end = info.warn, 0
@@ -92,84 +108,82 @@ class MlflowBackend:
         points = [record for record in records if isinstance(record, Point)]
         times = self._timestamps.of(points)
         metrics = [Metric(self._keys[p.key], p.value, t, p.step) for p, t in zip(points, times, strict=True)]
-        with self._explained():
+        with explained(self._uri):
             self.client.log_batch(self.run_id, metrics, synchronous=True)
-            for record in records:
-                match record:
-                    case Point():  # spares most records the other cases
-                        pass
-                    case Params():
-                        self._log_params(record)
-                    case Provenance():
-                        self._set_tags({_KEY.adapt(f"ranktrack.{k}"): v for k, v in record.values.items()})
-                    case Console():
-                        self._files.add_console(record)
-                    case Artifact():
-                        self._files.add_artifact(record)
-                    case Image():
-                        self._files.add_image(record)
-                    case Text():
-                        self._files.add_text(record)
+        for record in records:
+            if not isinstance(record, Point):
+                self._write_one(record)
+        if lines := [record for record in records if isinstance(record, Console)]:
+            with self._artifact_store():
+                self._console.add(lines)
         for record in records[-1:]:
             self._end = max(self._end, int(getattr(record, "time", 0) * 1000))
 
-    def flush(self) -> None:
-        with self._explained():
-            self._files.flush()
+    def flush(self) -> bool:
+        with self._artifact_store():
+            return self._console.flush()
 
     def close(self, status: Status) -> None:
-        self.flush()
-        if status != "running":
-            with self._explained():
+        if status != "running":  # first, so that a failing artifact store cannot leave the run open
+            with explained(self._uri):
                 self.client.set_terminated(self.run_id, status.upper(), self._end or None)
+        with self._artifact_store():
+            self._console.flush(now=True)
+
+    def _write_one(self, record: Record) -> None:
+        if isinstance(record, Params):
+            self._log_params(record)
+        elif isinstance(record, Provenance):
+            self._set_tags({_KEY.adapt(f"ranktrack.{key}"): value for key, value in record.values.items()})
+        with self._artifact_store():
+            match record:
+                case Artifact():
+                    self._files.add_artifact(record)
+                case Image():
+                    self._files.add_image(record)
+                case Text():
+                    self._files.add_text(record)
+
+    def _artifact_store(self) -> AbstractContextManager[None]:
+        return explained(self._uri, ask_server=lambda: self.client.get_run(self.run_id))
 
     def _set_tags(self, tags: dict[str, str]) -> None:
         from mlflow.entities import RunTag
 
         entities = [RunTag(key, shorten(value, 5000)) for key, value in tags.items()]
-        self.client.log_batch(self.run_id, tags=entities, synchronous=True)
+        with explained(self._uri):
+            self.client.log_batch(self.run_id, tags=entities, synchronous=True)
 
     def _log_params(self, record: Params) -> None:
+        values = {self._param_keys[key]: str(value) for key, value in record.values.items()}
+        entries = list(self._params.entries(values, record.time).items())
+        if changed := [key for key, _ in entries if key not in values]:
+            self._warn(f"MLflow cannot change a param, so a new value gets a key such as {changed[0]!r}")
+        for start in range(0, len(entries), _PARAMS_PER_REQUEST):
+            self._send_params(dict(entries[start : start + _PARAMS_PER_REQUEST]))
+
+    def _send_params(self, entries: dict[str, str]) -> None:
         from mlflow.entities import Param
 
-        values = {self._param_keys[key]: str(value) for key, value in record.values.items()}
-        params = [Param(*item) for item in self._params.entries(values, record.time).items()]
-        if changed := [param.key for param in params if param.key not in values]:
-            self._warn(f"MLflow cannot change a param, so a new value gets a key such as {changed[0]!r}")
         try:
-            with self._explained():
+            with explained(self._uri):
+                params = [Param(*entry) for entry in entries.items()]
                 self.client.log_batch(self.run_id, params=params, synchronous=True)
-        except TrackerError:  # one bad param rejects its whole batch
-            for param in params:
-                try:
-                    with self._explained():
-                        self.client.log_param(self.run_id, param.key, param.value, synchronous=True)
-                except TrackerError as error:
-                    self._warn(f"skipped the param {param.key!r}: {error}")
-        self._params.add({param.key: param.value for param in params})
-
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        """Only a refusal of the data itself may leave as an error that makes the uploader skip it."""
-        try:
-            yield
-        except TrackerError:
-            raise
-        except Exception as error:
-            text = shorten(str(error), 400)
-            if "must be in the 'active' state" in text:
-                raise RuntimeError(f"{text} Restore it in MLflow, or use another project.") from error
-            too_large = re.search(r"error code 413|413 Client Error", text)
-            if too_large or getattr(error, "error_code", "") == "INVALID_PARAMETER_VALUE":
-                raise TrackerError(f"MLflow refused it: {text}") from error
-            cure = "Check MLFLOW_TRACKING_URI, the credentials, and that the server is running"
-            raise ConnectionError(f"MLflow at {self._uri} failed: {text}. {cure}.") from error
+        except TrackerError as error:  # one bad param rejects its whole batch
+            if len(entries) == 1:
+                self._warn(f"skipped the param {next(iter(entries))!r}: {error}")
+            else:
+                for key, value in entries.items():
+                    self._send_params({key: value})
+        self._params.add(entries)
 
 
 def _tracking_uri(info: RunInfo) -> str:
-    from mlflow import get_tracking_uri
+    from mlflow import get_tracking_uri, is_tracking_uri_set
 
     uri = str(info.options.get("tracking_uri") or get_tracking_uri())
+    if uri.startswith("file:") and not (info.options.get("tracking_uri") or is_tracking_uri_set()):
+        uri = "sqlite:///mlflow.db"  # MLflow 2 defaults to a file store, which MLflow 3 no longer opens
     return f"sqlite:///{Path.cwd() / uri[10:]}" if uri.startswith("sqlite:///") else uri
 
 

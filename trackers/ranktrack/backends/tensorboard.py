@@ -29,8 +29,10 @@ from ranktrack._model.records import (
     Text,
     TrackerError,
 )
+from ranktrack._model.refusals import KindRefused
 from ranktrack.backends._names import NOT_A_PATH, Names, Rule
 from ranktrack.backends._points import rows
+from ranktrack.backends._sdk import TENSORBOARD
 
 __all__ = ["TensorBoardBackend"]
 
@@ -45,16 +47,19 @@ class TensorBoardBackend:
     """Writes to `tensorboard/` in the run folder, or with the option `log_dir` to `<log_dir>/<run id>`."""
 
     url: str | None = None
+    is_new_run = False
 
     def destination(self, info: RunInfo) -> str:
         # The default folder moves with the run, so a copy of the run must not fill it again.
         return str(_folder(info)) if info.options.get("log_dir") else "the run folder"
 
     def open(self, info: RunInfo) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
+        with TENSORBOARD.blamed():
+            from tensorboard.compat.proto.event_pb2 import Event
 
         self._folder = _folder(info)
         self._folder.mkdir(parents=True, exist_ok=True)
+        self.is_new_run = not any(self._folder.glob("events.out.tfevents.*"))
         self._file = self._folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
         # Events wait here for `flush`, so those that a crash makes us repeat never reached the file.
         self._buffer, self._size = bytearray(), 0
@@ -93,13 +98,13 @@ class TensorBoardBackend:
                 case Console():
                     _write_at(self._folder / "console.log", record.offset, record.text.encode())
                 case Artifact():
-                    _replace(self._folder / "artifacts" / self._files[record.name], record.path)
+                    self._add_artifact(record)
                 case Image():
                     self._add_image(record)
                 case Text():
                     self._add_text(self._texts[record.name], record.text, record.time)
         if lines := [record for record in records if isinstance(record, Console)]:
-            self._add_text("ranktrack/console", _verbatim("".join(r.text for r in lines)), lines[0].time)
+            self._add_text("ranktrack/console", "".join(r.text for r in lines), lines[0].time)
 
     def flush(self) -> None:
         _write_at(self._file, self._size, self._buffer)
@@ -120,16 +125,22 @@ class TensorBoardBackend:
             self._buffer += part + struct.pack("<I", ((crc >> 15 | crc << 17) + _CRC_MASK) & 0xFFFFFFFF)
 
     def _add_json(self, name: str, values: dict[str, Any], when: float) -> None:
-        self._add_text(f"ranktrack/{name}", _verbatim(json.dumps(values, indent=1, ensure_ascii=False)), when)
+        self._add_text(f"ranktrack/{name}", json.dumps(values, indent=1, ensure_ascii=False), when)
 
     def _add_text(self, name: str, text: str, when: float) -> None:
         # TensorBoard hides all but the last text of a step, so the step is the run's age in milliseconds.
         self._text_step = max(self._text_step + 1, int((when - self._start) * 1000))
         event = self._event(wall_time=when, step=self._text_step)
-        tensor = {"dtype": "DT_STRING", "string_val": [text.encode()]}
+        tensor = {"dtype": "DT_STRING", "string_val": [_verbatim(text).encode()]}
         metadata = {"plugin_data": {"plugin_name": "text"}}
         event.summary.value.add(tag=f"{name}/text_summary", tensor=tensor, metadata=metadata)
         self._add(event)
+
+    def _add_artifact(self, artifact: Artifact) -> None:
+        try:
+            _replace(self._folder / "artifacts" / self._files[artifact.name], artifact.path)
+        except OSError as error:  # a disk with no room for a checkpoint may still take events
+            raise KindRefused(f"an artifact could not be copied to {self._folder}: {error}") from error
 
     def _add_image(self, image: Image) -> None:
         png = image.path.read_bytes()

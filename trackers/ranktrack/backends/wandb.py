@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import html
 import json
 import math
 import re
 import shlex
-import time
-import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -31,16 +28,9 @@ from ranktrack._model.records import (
 )
 from ranktrack.backends._names import NOT_A_PATH, Names, Rule, shorten
 from ranktrack.backends._points import rows
-from ranktrack.backends._versions import version_blamed
-from ranktrack.backends._wandb_sdk import (
-    busy,
-    gave_up,
-    has_credentials,
-    helper_died,
-    log_rows,
-    on_disk,
-    start,
-)
+from ranktrack.backends._sdk import EXPLAINED, WANDB
+from ranktrack.backends._wandb_confirm import Confirmation
+from ranktrack.backends._wandb_sdk import gave_up, has_credentials, helper_died, log_rows, start
 from ranktrack.backends._wandb_settings import arguments
 
 __all__ = ["WandbBackend"]
@@ -53,16 +43,23 @@ _MEDIA = Rule("media key", 150, r'[\\<>:"|?*]', f"{NOT_A_PATH}|{_OURS}", file=Tr
 _PARAM = Rule("param", 1024, reserved=r"^-|-$|^_wandb|^wandb_version$")
 _ARTIFACT = Rule("artifact", 128, r"[^A-Za-z0-9_.-]", file=True)
 
-_CONFIRM_EVERY, _CONFIRM_WAIT = 60.0, 10.0
-"""Seconds. Online, confirming means waiting for the SDK's next upload and then asking the server."""
-
 _OUTAGE = r"\b(401|408|429|5\d\d)\b|giving up|connection|timed? ?out|deadline|no such host|EOF"
+
+
+class _HistoryKeys(Names):
+    """W&B does not show keys under `system/`, so they move below a prefix that no other key can have."""
+
+    def __missing__(self, name: str) -> str:
+        adapted = super().__missing__(name)
+        self[name] = f"ranktrack/{adapted}" if adapted.startswith("system/") else adapted
+        return self[name]
 
 
 class WandbBackend:
     """After `open`, `run` is the SDK's object."""
 
     url: str | None = None
+    is_new_run = files_in_parallel = False
 
     def destination(self, info: RunInfo) -> str:
         init, settings = arguments(info)
@@ -72,16 +69,17 @@ class WandbBackend:
     def open(self, info: RunInfo) -> None:
         init, settings = arguments(info)
         self._online = init["mode"] in ("online", "run", "shared")
-        self._server, self._api_key, self._warn = settings.base_url, settings.api_key, info.warn
+        self._server, self._warn = settings.base_url, info.warn
         with self._explained():
             if self._online and not (settings.api_key or has_credentials(self._server)):
                 raise TrackerError("W&B has no API key: set WANDB_API_KEY, or run `wandb login`")
-            self.run: Any = start(init)
+            self.run: Any = _start_undeleted(init)
             self.run.define_metric("*", step_metric=_STEP, step_sync=False)
-        self._keys, self._media, self._params = (Names(rule, info.warn) for rule in (_KEY, _MEDIA, _PARAM))
-        self._config: dict[str, Any] = {}
+        self.is_new_run, self.files_in_parallel = self._online and not self.run.resumed, self._online
+        self._keys, self._media = _HistoryKeys(_KEY, info.warn), _HistoryKeys(_MEDIA, info.warn)
+        self._params, self._artifacts = Names(_PARAM, info.warn), Names(_ARTIFACT, info.warn)
         self._refusals: Counter[Artifact] = Counter()
-        self._unconfirmed, self._next_check = False, time.monotonic() + _CONFIRM_EVERY
+        self._confirmation = Confirmation(self.run, settings if self._online else None, info.warn)
         if self.run.disabled:
             info.warn("W&B is disabled by its own settings, so nothing is sent")
         else:
@@ -91,29 +89,22 @@ class WandbBackend:
     def write(self, records: Sequence[Record]) -> None:
         if self.run.disabled:
             return
-        self._unconfirmed = True
-        with self._explained(), version_blamed("wandb==0.32.*"):
+        with self._explained(), self._confirmation.writing():
             log_rows(self.run, rows((r for r in records if isinstance(r, Point)), self._keys), _STEP)
             for record in records:
                 if not isinstance(record, Point):
                     self._write_one(record)
 
     def flush(self) -> bool:
-        """The SDK confirms nothing before `finish`, so send a mark and look for it where the data goes."""
-        if self._unconfirmed and not (self._online and time.monotonic() < self._next_check):
+        if self._confirmation.is_due:
             self._check_uploading(ended=False)
             with self._explained():
-                mark = self.run.summary["_ranktrack"] = uuid.uuid4().hex
-                arrived = self._on_server if self._online else functools.partial(on_disk, self.run)
-                deadline = time.monotonic() + _CONFIRM_WAIT
-                while not (confirmed := arrived(mark)) and time.monotonic() < deadline:
-                    time.sleep(2 if self._online else 0.05)
-            self._unconfirmed, self._next_check = not confirmed, time.monotonic() + _CONFIRM_EVERY
-        return not self._unconfirmed
+                self._confirmation.wait()
+        return self._confirmation.is_complete
 
     def close(self, status: Status) -> None:
         try:
-            with self._explained():
+            with self._explained(), self._confirmation.finishing():
                 if status == "running":
                     self.run.mark_preempting()
                 self.run.finish({"finished": 0, "killed": 255}.get(status, 1))
@@ -126,9 +117,7 @@ class WandbBackend:
 
         match record:
             case Params():
-                values = {self._params[key]: _storable(value) for key, value in record.values.items()}
-                self.run.config.update(values, allow_val_change=True)
-                self._config.update(values)
+                self._log_params(record)
             case Provenance():
                 self.run.summary.update({f"ranktrack/{key}": value for key, value in record.values.items()})
             case Console():
@@ -142,11 +131,21 @@ class WandbBackend:
                 page = wandb.Html(f"<pre>{html.escape(record.text)}</pre>", inject=False)
                 self.run.log({self._media[record.name]: page, "_timestamp": record.time})
 
+    def _log_params(self, record: Params) -> None:
+        config = self.run.config
+        values = {self._params[key]: _storable(value) for key, value in record.values.items()}
+        config.update(values, allow_val_change=True)
+        if locked := [key for key, value in values.items() if config[key] != value]:
+            self._warn(f"the sweep locks {locked[0]!r}, so the logged value is in '{locked[0]} (logged)'")
+            values |= {f"{key} (logged)": values.pop(key) for key in locked}
+            config.update(values, allow_val_change=True)
+        self._confirmation.expect_config(values)
+
     def _log_artifact(self, record: Artifact) -> None:
         import wandb
 
         # W&B shares artifact names across a project. The prefix is the one that it uses itself.
-        name = Names(_ARTIFACT, self._warn)[f"run-{self.run.id}-{record.name}"]
+        name = self._artifacts[f"run-{self.run.id}-{record.name}"]
         artifact = wandb.Artifact(name, "artifact", metadata={"name": record.name})
         # Online it is uploaded before this returns, so the SDK needs no copy of its own.
         how: dict[str, Any] = {"policy": "immutable", "skip_cache": True} if self._online else {}
@@ -166,21 +165,6 @@ class WandbBackend:
                     raise TrackerError(f"W&B refused it: {shorten(str(error), 400)}") from error
             raise
 
-    def _on_server(self, mark: str) -> bool:
-        import wandb
-
-        try:
-            stored = wandb.Api({"base_url": self._server}, 5, self._api_key).run(self.run.path)
-            return (
-                stored.summary_metrics.get("_ranktrack") == mark
-                and stored.lastHistoryStep >= self.run.step - 1
-                and all(stored.config.get(key) == value for key, value in self._config.items())
-                and not busy(self.run)
-            )
-        except Exception:  # uploads may well work, and the SDK queues them on disk if they do not
-            self._warn(f"W&B at {self._server} does not confirm what it has received; still trying")
-            return False
-
     def _check_uploading(self, *, ended: bool) -> None:
         if self._online and gave_up(self.run, ended=ended):
             self.run.finish(1)
@@ -192,8 +176,9 @@ class WandbBackend:
         import wandb
 
         try:
-            yield
-        except (TrackerError, TypeError):
+            with WANDB.blamed():
+                yield
+        except EXPLAINED:
             raise
         except Exception as error:
             text = shorten(str(error) or type(error).__name__, 400)
@@ -205,6 +190,19 @@ class WandbBackend:
                 raise
             cure = "Check the network, WANDB_API_KEY and WANDB_ENTITY"
             raise ConnectionError(f"W&B at {self._server} failed: {text}. {cure}.") from error
+
+
+def _start_undeleted(init: dict[str, Any]) -> Any:
+    """W&B never gives out the id of a deleted run again, so its successors are `<id>-2`, `<id>-3`, ..."""
+    import wandb
+
+    for run_id in (init["id"], *(f"{init['id']}-{number}" for number in range(2, 20))):
+        try:
+            return start(init | {"id": run_id})
+        except wandb.Error as error:
+            if "previously created and deleted" not in str(error):
+                raise
+    raise TrackerError(f"W&B's run {init['id']!r} was deleted too often: give another `id` in `options`")
 
 
 def _storable(value: Any) -> Any:

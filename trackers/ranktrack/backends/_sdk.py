@@ -1,0 +1,61 @@
+"""Keeps an SDK of the wrong version from passing for an outage, or for a refusal of the data."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ranktrack._model.records import TrackerError
+from ranktrack._model.refusals import Incompatible, KindRefused, Throttled
+
+EXPLAINED = (TrackerError, Throttled, KindRefused, Incompatible, UnicodeEncodeError)
+"""Errors that already tell the uploader what to do."""
+
+
+@dataclass(frozen=True)
+class Sdk:
+    """A vendor's package, with the oldest and the newest release that the tests run on."""
+
+    module: str
+    oldest: str
+    newest: str
+
+    @property
+    def cure(self) -> str:
+        return f"pip install '{self.module.replace('_', '-')}=={self.newest}.*'"
+
+    @property
+    def installed(self) -> str:
+        return f"{self.module} {getattr(sys.modules.get(self.module), '__version__', 'as installed')}"
+
+    def require(self) -> None:
+        """A release newer than the tested ones is let through, since most of them work."""
+        with self.blamed():
+            version = importlib.import_module(self.module).__version__
+        if _release(version) < _release(self.oldest):
+            raise Incompatible(f"{self.installed} is older than {self.oldest}: {self.cure}")
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Around calls into the SDK, where these errors mean that its interface is not the one we know."""
+        try:
+            yield
+        except (TypeError, AttributeError, ImportError) as error:
+            if isinstance(error, ModuleNotFoundError) and not str(error.name).startswith(self.module):
+                raise  # a driver that only some stores need, such as boto3
+            cure = f"check `options`, or {self.cure}"
+            raise Incompatible(f"{self.installed} raised {error!r}: {cure}") from error
+
+
+COMET = Sdk("comet_ml", "3.49", "3.59")
+MLFLOW = Sdk("mlflow", "2.22", "3.18")
+TENSORBOARD = Sdk("tensorboard", "2.16", "2.22")
+WANDB = Sdk("wandb", "0.28", "0.32")
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
