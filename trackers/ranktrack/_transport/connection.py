@@ -6,8 +6,6 @@ import math
 import socket
 import threading
 import time
-import uuid
-import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -24,7 +22,6 @@ SILENCE = 10.0
 _SLOW_CALL = 2.0
 _PART_BYTES = 2 << 20  # a `set` of 8 MiB kills the connection
 _FIRST_RETRY, _LAST_RETRY = 0.02, 1.0
-_namespaces: weakref.WeakKeyDictionary[Store, str] = weakref.WeakKeyDictionary()
 
 
 class _Abandoned(Exception):
@@ -204,12 +201,7 @@ def _connect(source: Source, prefix: str, *, probe: bool) -> Store:
         socket.create_connection(address, timeout=2).close()
     if clone := getattr(source, "clone", None):
         return dist.PrefixStore(prefix, clone())
-    if not isinstance(address, tuple):  # a file store without `clone`, which has no connection to hold up
-        return dist.PrefixStore(prefix, source)
-    if not isinstance(source, tuple):
-        # Without `clone` (torch 2.6) the group's prefix cannot be copied, so the ranks agree on a name in
-        # its place. It is remembered, since the group's own connection may be broken by the next time.
-        if source not in _namespaces:
-            _namespaces[source] = source.compare_set("ranktrack/namespace", "", uuid.uuid4().hex).decode()
-        prefix = f"{_namespaces[source]}/{prefix}"
-    return dist.PrefixStore(prefix, dist.TCPStore(*address, is_master=False, timeout=timedelta(minutes=5)))
+    # torch 2.6 cannot clone. A new connection lacks the group's prefix, which is the same on every rank.
+    if isinstance(address, tuple):
+        source = dist.TCPStore(*address, is_master=False, timeout=timedelta(minutes=5))
+    return dist.PrefixStore(prefix, source)
