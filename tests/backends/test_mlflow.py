@@ -76,7 +76,7 @@ def test_console_traffic_is_in_proportion_to_the_text(place, monkeypatch, wait):
 @at("mlflow-online")
 def test_a_console_that_was_cut_within_a_line_goes_on_and_new_text_is_never_taken_for_a_repeat(place):
     earlier = place.deliver()
-    for name, text in {"console.log": "one\ntw", "console.2.log": "o\n"}.items():  # as releases to 0.2 cut it
+    for name, text in {"console.log": "one\ntw", "console.2.log": "o\n"}.items():  # as older releases cut it
         earlier.client.log_text(earlier.run_id, text, name)
     place.deliver([line("two\n", 4), line("three\n", 8)])
     place.deliver([line("after a power loss\n", 4)])
@@ -108,6 +108,16 @@ def test_records_of_many_requests_get_through_a_rate_limit_with_nothing_stored_t
     writes = [(request.target, request.body) for request in passed if request.method != "GET"]
     writes = [write for write in writes if "search" not in write[0]]
     assert len(writes) == len(set(writes))
+
+
+@pytest.mark.slow
+@at("mlflow-online")
+def test_a_429_gives_the_pause_that_the_server_names(place):
+    backend = place.open()
+    place.server.answer = lambda request: (429, {}, {"Retry-After": "1"})
+    with pytest.raises(Throttled) as told:
+        backend.write(points("a", [0]))
+    assert told.value.seconds == 1
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ranktrack.backends._wandb_sdk import busy, on_disk, stored_run
+from ranktrack.backends._wandb_sdk import busy, disk_size, on_disk, stored_run
 
 EVERY, ASK_EVERY = 120.0, 4.0
 """Seconds between confirmations online, and between the requests of one."""
@@ -27,6 +27,7 @@ class Confirmation:
         self._config: dict[str, Any] = {}
         self._writes: set[object] = set()  # those under way
         self._latest = self._marked = self._confirmed = ""  # each write has a mark of its own
+        self._size_before_mark = 0
         self._wait, self._next_try = FIRST_WAIT, time.monotonic() + EVERY
 
     @property
@@ -69,12 +70,13 @@ class Confirmation:
     def _send_mark(self) -> str:
         mark = self._latest
         if mark != self._marked:  # else the mark of the last try may have arrived by now
+            self._size_before_mark = disk_size(self._run) if self._server is None else 0
             self._run.summary["_ranktrack"] = self._marked = mark
         return mark
 
     def _wait_for_disk(self, mark: str, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
-        while not (found := on_disk(self._run, mark)) and time.monotonic() < deadline:
+        while not (found := on_disk(self._run, mark, self._size_before_mark)) and time.monotonic() < deadline:
             time.sleep(0.05)
         return found
 

@@ -87,10 +87,14 @@ def stored_run(api: Any, run: Any) -> tuple[dict[str, Any], dict[str, Any], int]
     return json.loads(found["summaryMetrics"] or "{}"), config, last_row
 
 
-def on_disk(run: Any, mark: str) -> bool:
-    """Whether the end of an offline run's file holds these 32 characters."""
+def disk_size(run: Any) -> int:
+    return Path(run.settings.sync_file).stat().st_size
+
+
+def on_disk(run: Any, mark: str, start: int) -> bool:
+    """Whether an offline run's file holds these 32 characters after the offset `start`."""
     with Path(run.settings.sync_file).open("rb") as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - 65536))
+        file.seek(start)
         tail = file.read()
     return mark[:16].encode() in tail or mark[16:].encode() in tail  # a block's header may split it
 
