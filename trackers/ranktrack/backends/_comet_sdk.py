@@ -19,7 +19,7 @@ _ERRORS = {"failed": "The run failed.", "killed": "The run was killed."}  # Come
 def resolve(options: Mapping[str, Any]) -> tuple[Any, str]:
     """What `comet_ml.start` would make of its arguments, variables and files; and the server."""
     from comet_ml.comet_start.init_parameters import InitParameters
-    from comet_ml.config import get_backend_address
+    from comet_ml.config import get_backend_address  # type: ignore[attr-defined]
 
     return InitParameters(**options), get_backend_address()
 

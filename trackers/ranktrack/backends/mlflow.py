@@ -181,8 +181,9 @@ class MlflowBackend:
 def _tracking_uri(info: RunInfo) -> str:
     from mlflow import get_tracking_uri, is_tracking_uri_set
 
-    uri = str(info.options.get("tracking_uri") or get_tracking_uri())
-    if uri.startswith("file:") and not (info.options.get("tracking_uri") or is_tracking_uri_set()):
+    given = info.options.get("tracking_uri")
+    uri = str(given or get_tracking_uri())
+    if uri.startswith("file:") and not (given or is_tracking_uri_set()):  # type: ignore[no-untyped-call]
         uri = "sqlite:///mlflow.db"  # MLflow 2 defaults to a file store, which MLflow 3 no longer opens
     return f"sqlite:///{Path.cwd() / uri[10:]}" if uri.startswith("sqlite:///") else uri
 
