@@ -20,6 +20,8 @@ pytestmark = pytest.mark.slow
 LATENESS = 7
 BOTH = [(step, 0.5) for step in range(10)]
 RANK_ZERO_ALONE = BOTH[:5] + [(step, 0) for step in range(5, 10)]
+GLOO_IS_RECORDED = hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json")
+NO_RECORDER = "this torch's flight recorder covers only NCCL"
 
 
 def held_up_by(delay):
@@ -51,6 +53,7 @@ def test_a_rank_that_is_alive_and_behind_is_waited_for(ranks, delay):
     assert warnings_in(ranks.output()) == []
 
 
+@pytest.mark.skipif(not GLOO_IS_RECORDED, reason=NO_RECORDER)
 def test_a_rank_whose_collectives_completed_out_of_order_is_not_taken_for_waiting(ranks):
     def work(rank):
         pending = []
@@ -110,6 +113,8 @@ WAITS = {
 def test_a_rank_that_waits_for_rank_zero_is_not_waited_for(ranks, monkeypatch, wait):
     monkeypatch.setenv("RANKTRACK_FINISH_TIMEOUT", "600")  # longer than the test waits
     needs_model = wait is WAITS["DDP's backward"]
+    if not GLOO_IS_RECORDED and (needs_model or wait is WAITS["an async collective"]):
+        pytest.skip(NO_RECORDER)
 
     def work(rank):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1)) if needs_model else None
