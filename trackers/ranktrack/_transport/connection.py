@@ -199,6 +199,9 @@ def _connect(source: Source, prefix: str, *, probe: bool) -> Store:
     address = (server.host, server.port) if isinstance(server, dist.TCPStore) else server
     if probe and isinstance(address, tuple):  # torch would try for minutes, and print each failure
         socket.create_connection(address, timeout=2).close()
-    if isinstance(source, tuple):
-        return dist.PrefixStore(prefix, dist.TCPStore(*source, is_master=False, timeout=timedelta(minutes=5)))
-    return dist.PrefixStore(prefix, source.clone())
+    if clone := getattr(source, "clone", None):
+        return dist.PrefixStore(prefix, clone())
+    # torch 2.6 cannot clone. A new connection lacks the group's prefix, which is the same on every rank.
+    if isinstance(address, tuple):
+        source = dist.TCPStore(*address, is_master=False, timeout=timedelta(minutes=5))
+    return dist.PrefixStore(prefix, source)
