@@ -9,6 +9,7 @@ import queue
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -30,6 +31,8 @@ Enter = Callable[[Go], dict[str, float]]
 _STORE_GRACE = 5.0
 _GRACE_WHEN_LEAVING = 2.0
 _SIGNS: dict[np.ufunc, float] = {np.minimum: -1.0, np.maximum: 1.0}
+_recent_tensors: deque[Any] = deque(maxlen=4)
+"""If a gloo thread frees a tensor while its group is being destroyed, torch 2.6 deadlocks on the GIL."""
 
 
 class Collective:
@@ -189,6 +192,7 @@ def _all_reduce(group: ProcessGroup | None, arrays: Mapping[str, NDArray[Any]], 
         for operation, array in arrays.items():
             tensor, op = torch.from_numpy(array), getattr(dist.ReduceOp, operation)
             if "cpu" in (backends := dist.get_backend_config()):
+                _recent_tensors.append(tensor)
                 dist.all_reduce(tensor, op)
                 continue
             kind = backends.partition(":")[0]
