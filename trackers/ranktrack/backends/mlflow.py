@@ -45,8 +45,13 @@ _TAG = Rule("tag", 250, _REFUSED, rf"{NOT_A_PATH}|^(mlflow|ranktrack)\.")
 _NAME = Rule("name", 250)
 _ID = Rule("run id", 250, r"[^\w.-]")
 
-# The SDK would try each call for four minutes; the uploader tries again by itself, and tells the user.
-_PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
+_VARIABLES = {
+    # The SDK would try each call for four minutes; the uploader tries again by itself, and tells the user.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+    # Ending a run would print an emoji first, which raises unless the locale is UTF-8.
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
 _TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on GenAI
 _PARAMS_PER_REQUEST = 100
 _OUR_OPTIONS = ("tracking_uri", "run_id", "experiment_id", "artifact_location")
@@ -68,7 +73,7 @@ class MlflowBackend:
         MLFLOW.require()
         from mlflow import MlflowClient
 
-        for variable, value in _PATIENCE.items():
+        for variable, value in _VARIABLES.items():
             os.environ.setdefault(variable, value)
         uri = self._uri = _tracking_uri(info)
         options = {key: value for key, value in info.options.items() if key not in _OUR_OPTIONS}
