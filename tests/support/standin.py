@@ -77,7 +77,7 @@ class StandIn:
         with self._lock:
             self.seen.append(request)
             if status := self.fail(request):
-                return status, {}
+                return status, {}, {"Retry-After-Custom": "1"}  # or a 429 from Comet costs a minute
             return self.answer(request)
 
     def _over_limit(self, amount, limit, header):
