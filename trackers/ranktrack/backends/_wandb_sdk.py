@@ -18,11 +18,12 @@ QUIET: dict[str, Any] = {
     **dict.fromkeys(("x_disable_meta", "x_disable_stats", "x_disable_machine_info"), True),
     **dict.fromkeys(("disable_git", "disable_code", "label_disable", "silent"), True),
     **dict.fromkeys(("save_code", "x_save_requirements"), False),
+    "sagemaker_disable": True,  # or each attempt gets a random id, and the job's unmasked settings
     "program": "ranktrack",
     "console": "off",
     "stop_fn": lambda: None,  # the stop button would interrupt this process, which is not the training
 }
-TIMING = {"init_timeout": 20, "x_file_stream_transmit_interval": 5, "x_transaction_log_flush_interval": 0.1}
+TIMING = {"init_timeout": 20, "x_transaction_log_flush_interval": 0.1}
 
 
 def user_settings() -> Any:
@@ -72,10 +73,28 @@ def log_rows(run: Any, rows: Sequence[Row], step_key: str) -> None:
         run._interface._publish(record, nowait=count % 100 > 0 and count < len(rows))
 
 
-def on_disk(run: Any, mark: str) -> bool:
-    """Whether the end of an offline run's file holds these 32 characters."""
+def stored_run(api: Any, run: Any) -> tuple[dict[str, Any], dict[str, Any], int]:
+    """The server's summary, config and last row number. The public `api.run` takes several requests."""
+    query = """query Confirm($entity: String!, $project: String!, $name: String!) {
+        project(name: $project, entityName: $entity) {
+            run(name: $name) { summaryMetrics config historyKeys }
+        }
+    }"""
+    where = {"entity": run.entity, "project": run.project, "name": run.id}
+    found = api._service_api.execute_graphql(query, where)["project"]["run"]
+    config = {key: item["value"] for key, item in json.loads(found["config"] or "{}").items()}
+    last_row = (found["historyKeys"] or {}).get("lastStep", -1)
+    return json.loads(found["summaryMetrics"] or "{}"), config, last_row
+
+
+def disk_size(run: Any) -> int:
+    return Path(run.settings.sync_file).stat().st_size
+
+
+def on_disk(run: Any, mark: str, start: int) -> bool:
+    """Whether an offline run's file holds these 32 characters after the offset `start`."""
     with Path(run.settings.sync_file).open("rb") as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - 65536))
+        file.seek(start)
         tail = file.read()
     return mark[:16].encode() in tail or mark[16:].encode() in tail  # a block's header may split it
 
