@@ -106,7 +106,7 @@ def test_a_live_offline_run_is_delivered_so_far_and_later_completed(cli, jobs, l
 
 @pytest.mark.slow
 def test_an_interrupted_sync_goes_on_and_repeats_nothing(cli, jobs, monkeypatch):
-    losses = [(step, step / 2) for step in range(25_000)]
+    losses = [(step, step / 2) for step in range(11_000)]  # within Comet's limit for a minute
     record("a", {"loss": losses}, backend="comet", mode="offline")
     sending, released = threading.Event(), threading.Event()
 
