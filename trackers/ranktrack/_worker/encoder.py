@@ -22,7 +22,7 @@ from ranktrack._worker.calls import REDUCTIONS, Calls
 from ranktrack._worker.keys import Keys
 from ranktrack._worker.steps import Stamper, Stamps
 
-_MAX_TABLES = 16  # the values of further layouts go one to a row, since each table costs NumPy calls
+_MAX_TABLES = 16  # the values of further or rarer layouts go one to a row, since each table costs NumPy calls
 _MAX_SHORTCUTS = 4
 _FLUSHED = 3  # in a position, after the three that name a point
 
@@ -151,8 +151,8 @@ class Encoder:
         widths = np.append(starts[1:], len(calls.call)) - starts
         first_calls, layouts = groups([calls.layout])
         sizes = np.bincount(layouts, widths * (is_left & is_even))
-        for layout in np.argsort(-sizes, kind="stable")[:_MAX_TABLES].tolist():
-            if sizes[layout]:
+        for place, layout in enumerate(np.argsort(-sizes, kind="stable")[:_MAX_TABLES].tolist()):
+            if sizes[layout] > (sizes.sum() / (2 * _MAX_TABLES) if place else 0):
                 call, chosen = first_calls[layout], is_left & is_even & (layouts == layout)
                 places = starts[chosen, None] + np.arange(widths[call])
                 yield message(

@@ -34,7 +34,7 @@ _MERGED_AT_ONCE = 128 << 10  # bytes of values: larger temporaries cost more in 
 class Table:
     """Each of `cells` stands for all of the keys at one step. Its totals are a row of `total`.
 
-    `LoosePoints` could do the same job, at five times the cost for each value.
+    `LoosePoints` could do the same job, at over ten times the cost for each value.
     """
 
     def __init__(self, aggregation: Aggregation, keys: Indexes) -> None:
