@@ -99,14 +99,16 @@ def test_a_rank_that_is_late_with_eleven_thousand_keys_still_counts(ranks):
 def test_more_than_rank_zero_can_take_is_said_and_no_point_is_passed_off_as_whole(ranks, ledger):
     def work(rank):
         backlog.BEHIND = backlog.WARN_AFTER = 0.1
-        outbox.MAX_BYTES = 300_000
+        if rank == 0:
+            outbox.MAX_BYTES = 300_000
         receive = dispatcher.Dispatcher.receive
         dispatcher.Dispatcher.receive = lambda *arguments: (time.sleep(0.7), receive(*arguments))
         with make_tracker("ledger") as tracker:
             tracker.flush()
             for step in itertools.count():
                 if step % 200 == 0:
-                    is_said = [rank == 0 and "keep up" in read_run(tracker.run_dir).console]
+                    said = "" if rank else read_run(tracker.run_dir).console
+                    is_said = ["keep up" in said and "newer ones are dropped" in said]
                     dist.broadcast_object_list(is_said)
                     if is_said[0]:
                         break
@@ -115,6 +117,5 @@ def test_more_than_rank_zero_can_take_is_said_and_no_point_is_passed_off_as_whol
             dispatcher.Dispatcher.receive = receive
 
     ranks(work)
-    assert "newer ones are dropped" in the_run().console
     assert {value for _, value in the_run().metrics["a"]} == {1, 2}
     assert {value for _, value in ledger.points("a")} == {2}

@@ -64,7 +64,7 @@ class Aggregation:
             for values in spans:
                 first, end = rows.item(start), start + len(values)
                 total = into.total[first : first + len(values)]
-                self.combine(total, values * weights[start:end, None] if is_weighted else values, total)
+                self.combine(total, values * weights[start:end, None] if is_weighted else values, out=total)
                 start = end
             np.add.at(into.weight, rows, weights)
         np.minimum.at(into.rank, rows, ranks)
