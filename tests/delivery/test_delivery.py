@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from ranktrack import Point, list_runs, make_tracker, read_run
-from ranktrack._delivery import sender, transfer
+from ranktrack._delivery import record_writer, transfer
 from tests.support.jobs import until
 from tests.support.runs import the_run
 
@@ -157,7 +157,7 @@ def test_a_long_backlog_is_flushed_in_parts(monkeypatch):
         def flush(self):
             flushed.append(len(self.points))
 
-    monkeypatch.setattr(sender, "BATCH", 10)
+    monkeypatch.setattr(record_writer, "BATCH", 10)
     monkeypatch.setattr(transfer, "FLUSH_AFTER", 10)
     flushed = []
     with make_tracker(Counting()) as tracker:

@@ -182,7 +182,7 @@ class Loop:
     """Calls `turn` again and again on a thread of its own, whatever it raises.
 
     `turn` returns the seconds until the next one, or None after the last. If there is no thread,
-    those who wait for the loop take its turns, by `assist`. Two turns never overlap.
+    those who wait for the loop take its turns, by `run_turn_if_no_thread`. Two turns never overlap.
     """
 
     def __init__(self, name: str, turn: Callable[[], float | None], warn: Warnings) -> None:
@@ -206,7 +206,7 @@ class Loop:
     def wake(self) -> None:
         self._wakeup.wake()
 
-    def assist(self) -> None:
+    def run_turn_if_no_thread(self) -> None:
         """Take one turn on this thread, unless the loop has its own or is in a turn."""
         if not self.has_thread and self._assisting.acquire(blocking=False):
             try:
@@ -216,10 +216,10 @@ class Loop:
                 self._assisting.release()
 
     def wait_until(self, condition: Callable[[], object], timeout: float = math.inf) -> bool:
-        """Wait for the loop to bring about `condition`, and `assist` meanwhile."""
+        """Wait for the loop to bring about `condition`, and take its turns if it has no thread."""
 
         def check() -> object:
-            self.assist()
+            self.run_turn_if_no_thread()
             return condition()
 
         return wait_until(check, timeout)

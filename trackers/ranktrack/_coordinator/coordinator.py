@@ -106,7 +106,7 @@ class Coordinator:
         self._should_hurry |= hurry
         if hurry or (self._outbox.taken < self._outbox.end and not self._receiver_loop):
             self._loop.wake()
-        self._loop.assist()
+        self._loop.run_turn_if_no_thread()
 
     def add_warning(self, line: str) -> None:
         """For the run's log. Unlike a message, it gets there even if the last turn gives rise to it."""

@@ -21,7 +21,7 @@ from ranktrack._delivery import imports, registry
 from ranktrack._delivery.child import HURRY, STOP, WRAP_UP
 from ranktrack._delivery.follower import Follower, Task
 from ranktrack._delivery.reports import Confirmed, Done, News, Read, Report, Trouble
-from ranktrack._delivery.retrying import Broken
+from ranktrack._delivery.retrying import BackendLostData
 from ranktrack._delivery.translate import ARTIFACT
 from ranktrack._model.records import Backend
 from ranktrack._runtime import Warnings, is_shortage, start_thread
@@ -99,7 +99,7 @@ class ThreadDelivery(Delivery):
 
     def _run(self) -> None:
         while True:
-            with contextlib.suppress(Broken):
+            with contextlib.suppress(BackendLostData):
                 self._queue.put(Done(self._follower.run(lambda: self._backend)))
                 return
             time.sleep(1)

@@ -17,7 +17,7 @@ from ranktrack._delivery.pacing import LoggingRate
 from ranktrack._delivery.position_file import PositionFile
 from ranktrack._delivery.positions import Position
 from ranktrack._delivery.reports import Confirmed, Opened, Report, Reporter
-from ranktrack._delivery.retrying import Broken, GaveUp, Retrier, Urgency
+from ranktrack._delivery.retrying import BackendLostData, GaveUp, Retrier, Urgency
 from ranktrack._delivery.transfer import Transfer
 from ranktrack._delivery.translate import Item
 from ranktrack._journal import summary
@@ -62,7 +62,7 @@ class Follower:
         self._retry = Retrier(self.urgency, self._reporter).call
 
     def run(self, create: Callable[[], Backend]) -> bool:
-        """Returns whether all was delivered. After `Broken`, another call goes on from the saved position."""
+        """Returns whether all was delivered. After `BackendLostData`, call it again to go on."""
         try:
             with contextlib.ExitStack() as stack:
                 self._set_up(create, stack)
@@ -84,7 +84,7 @@ class Follower:
         except (Incompatible, TrackerError) as error:
             self._reporter.trouble(error, is_final=True)
             return False
-        except Broken:
+        except BackendLostData:
             raise
         except Exception as error:
             self._reporter.trouble(error)  # an uploader process has no stderr

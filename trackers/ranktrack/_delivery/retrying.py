@@ -24,7 +24,7 @@ class OutOfTime(GaveUp):
     """This call may take no longer, but others can still be made."""
 
 
-class Broken(Exception):
+class BackendLostData(Exception):
     """The backend has lost what it had not confirmed."""
 
 
@@ -91,7 +91,7 @@ class Retrier:
                 failures += 1
                 self._reporter.trouble(error)
                 if isinstance(error, BrokenPipeError) and not urgency.is_stopping:
-                    raise Broken from error
+                    raise BackendLostData from error
                 # A missing key or package does not turn up while `finish` waits.
                 hopeless = setting_up and was_hurried and isinstance(error, TrackerError | ImportError)
                 if hopeless or urgency.is_stopping:

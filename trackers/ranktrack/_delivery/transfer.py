@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from ranktrack._delivery.backlog import Backlog
 from ranktrack._delivery.feed import Feed
 from ranktrack._delivery.positions import Position
+from ranktrack._delivery.record_writer import BATCH, RecordWriter
 from ranktrack._delivery.reports import Read, Reporter
 from ranktrack._delivery.retrying import GaveUp, OutOfTime, Retrier, Urgency
-from ranktrack._delivery.sender import BATCH, Sender
 from ranktrack._delivery.translate import CONSOLE, POINT, Item, kind_of, plural
+from ranktrack._delivery.undelivered import Undelivered
 from ranktrack._model.records import Artifact, Backend, Status
 from ranktrack._model.refusals import Incompatible, KindRefused
 
@@ -23,7 +23,7 @@ FLUSH_EVERY, FLUSH_AFTER = 5.0, 100_000
 
 
 class Transfer:
-    """Owns the backlog and the sender of one open backend. The follower's thread calls it."""
+    """Owns the `Undelivered` and the `RecordWriter` of one open backend. The follower's thread calls it."""
 
     def __init__(
         self,
@@ -36,54 +36,56 @@ class Transfer:
     ) -> None:
         self._backend, self._feed, self._urgency = backend, feed, urgency
         self._reporter, self._save = reporter, save
-        self._retrier, self._backlog = Retrier(urgency, reporter), Backlog(feed.position)
-        self._sender = Sender(backend, self._backlog, self._retrier, reporter, self._checkpoint, is_gone)
+        self._retrier, self._undelivered = Retrier(urgency, reporter), Undelivered(feed.position)
+        self._writer = RecordWriter(
+            backend, self._undelivered, self._retrier, reporter, self._checkpoint, is_gone
+        )
         self._flushed_at, self._answered, self._artifacts = time.monotonic(), 0, 0
         """As of the last flush, confirmed or not."""
         self._is_unconfirmed = False
         self._to_read_again = feed.position.lacking
 
     def wants_points(self) -> bool:
-        return not self._sender.is_aside(POINT)
+        return not self._writer.is_aside(POINT)
 
     def has_files_under_way(self) -> bool:
-        return self._sender.has_files_under_way()
+        return self._writer.has_files_under_way()
 
     def send(self, lines: Iterable[list[Item]]) -> None:
         """Sends records that are read for the first time."""
         late_points = 0
         for items in lines:
             if items:
-                self._backlog.expect(kind := kind_of(items[0][1]), items[0][0])
+                self._undelivered.expect(kind := kind_of(items[0][1]), items[0][0])
                 late_points += len(items) if kind == POINT and self._urgency.is_wrapping_up else 0
                 if late_points > BATCH and self.wants_points():  # the status matters more than a backlog
-                    self._sender.set_aside(POINT, OutOfTime("there was no time to send them all"))
-                self._sender.add(items)
+                    self._writer.set_aside(POINT, OutOfTime("there was no time to send them all"))
+                self._writer.add(items)
             if self._urgency.is_stopping:
                 return
-        self._sender.write_gathered()
+        self._writer.write_gathered()
         self._checkpoint(False)
 
     def catch_up(self, *, early: bool = False) -> None:
         """Offers again what an earlier uploader left, and the kinds that were set aside and are due."""
-        self._to_read_again += self._sender.take_back(early=early)
+        self._to_read_again += self._writer.take_back(early=early)
         for kind in list(self._to_read_again):
             start = self._position().complete_to(kind)
-            self._backlog.rewind(kind)
-            for items in self._feed.read_again(kind, start, self._backlog.lacks):
+            self._undelivered.rewind(kind)
+            for items in self._feed.read_again(kind, start, self._undelivered.lacks):
                 if self._urgency.is_stopping:
                     raise GaveUp
-                if self._sender.is_aside(kind):
+                if self._writer.is_aside(kind):
                     break
                 if items:
-                    self._sender.add(items)
-            self._sender.write_gathered()
+                    self._writer.add(items)
+            self._writer.write_gathered()
             self._to_read_again.remove(kind)
 
     def close(self, status: Status) -> bool:
         """Ends the backend's run. Returns whether it has all that was read."""
         self._settle()
-        self._sender.close()
+        self._writer.close()
         position = self._position()
         try:
             self._retrier.call(lambda: self._backend.close(status))
@@ -91,7 +93,7 @@ class Transfer:
             position = self._without_console(position, error)
         self._save(replace(position, closed=status != "running"))
         if position.lacking and not self._urgency.is_stopping:
-            why = self._sender.why_lacking
+            why = self._writer.why_lacking
             parts = (
                 f"{plural(kind)}: {why.get(kind, 'the upload takes longer')}" for kind in position.lacking
             )
@@ -100,26 +102,26 @@ class Transfer:
 
     def abandon(self) -> None:
         """Keeps what progress one last flush can confirm."""
-        if self._is_unconfirmed or self._sender.answered > self._answered:
+        if self._is_unconfirmed or self._writer.answered > self._answered:
             with contextlib.suppress(Exception):
                 position = self._position()
                 if self._backend.flush() is not False:
                     self._save(position)
 
     def release(self) -> None:
-        self._sender.close()
+        self._writer.close()
 
     def _checkpoint(self, now: bool) -> None:
         self._reporter.send(Read(self._feed.position.offset))
-        new = self._sender.answered - self._answered
+        new = self._writer.answered - self._answered
         # The local copy of an artifact may be waiting to be deleted.
-        now = now or new >= FLUSH_AFTER or self._sender.artifacts > self._artifacts
+        now = now or new >= FLUSH_AFTER or self._writer.artifacts > self._artifacts
         if (new or self._is_unconfirmed) and (now or time.monotonic() - self._flushed_at > FLUSH_EVERY):
             self._flush()
 
     def _flush(self) -> None:
         # Taken first, since a file that is uploaded during the flush is not confirmed by it.
-        self._answered, self._artifacts = self._sender.answered, self._sender.artifacts
+        self._answered, self._artifacts = self._writer.answered, self._writer.artifacts
         self._settle()
         position = self._position()
         try:
@@ -130,24 +132,24 @@ class Transfer:
             self._reporter.notice(str(error), "incompatible")
             self._is_unconfirmed = True
         if not self._is_unconfirmed:
-            self._sender.forget_console()
+            self._writer.forget_console()
             self._save(position)
         self._flushed_at = time.monotonic()
 
     def _without_console(self, position: Position, error: KindRefused) -> Position:
         """Console text is the one kind that a backend holds back until a flush, so it is what was refused."""
-        if not (first := self._sender.first_console):
+        if not (first := self._writer.first_console):
             return position
-        self._backlog.expect(CONSOLE, first)
-        self._sender.set_aside(CONSOLE, error)
+        self._undelivered.expect(CONSOLE, first)
+        self._writer.set_aside(CONSOLE, error)
         return replace(position, behind=position.behind | {CONSOLE: first})
 
     def _settle(self) -> None:
-        for kind in self._sender.finished_kinds():
+        for kind in self._writer.finished_kinds():
             if kind not in self._to_read_again:
-                self._backlog.settle(kind)
+                self._undelivered.settle(kind)
 
     def _position(self) -> Position:
-        behind, refused = self._backlog.snapshot()
+        behind, refused = self._undelivered.snapshot()
         crc = self._feed.checksum()
         return replace(self._feed.position, closed=False, checksum=crc, behind=behind, refused=refused)

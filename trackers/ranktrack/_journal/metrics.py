@@ -28,8 +28,8 @@ SEGMENT_POINTS = 1 << 20
 _ENTRY_COST = 40  # an entry that waits takes the memory of this many points
 
 
-class SavedMetrics(msgspec.Struct):
-    """What the index keeps of `Metrics`."""
+class SavedPoints(msgspec.Struct):
+    """What the index keeps of `PointStore`."""
 
     keys: list[str] = []
     attempt: int = 0
@@ -38,14 +38,14 @@ class SavedMetrics(msgspec.Struct):
     provisional: tuple[bytes, ...] = (b"",) * 4
 
 
-class Metrics:
+class PointStore:
     """Owns the segments, and keeps two things in memory: each key's last point, and the provisional points.
 
     The provisional ones stay out of the segments until their attempt ends, since nearly all are replaced.
     So pages overlap only where a whole point was corrected. Reading may raise `Damaged`.
     """
 
-    def __init__(self, saved: SavedMetrics, read: Read, write: Callable[[bytes], int | None]) -> None:
+    def __init__(self, saved: SavedPoints, read: Read, write: Callable[[bytes], int | None]) -> None:
         """`read` and `write` reach the index. `write` returns the offset, or None if it takes nothing."""
         self.keys = Numbering(saved.keys)
         """Each key's number, in the order of their first points."""
@@ -61,10 +61,10 @@ class Metrics:
         """Whether the index has all segments."""
         return not self._scratch.size
 
-    def saved(self) -> SavedMetrics:
+    def saved(self) -> SavedPoints:
         stored = [segment for segment, _ in self._segments]
         last, provisional = (tuple(a.tobytes() for a in p) for p in (self._last, self._provisional))
-        return SavedMetrics(list(self.keys), self._attempt, stored, last, provisional)
+        return SavedPoints(list(self.keys), self._attempt, stored, last, provisional)
 
     def add(self, entry: Tables) -> None:
         self._waiting.append(entry)

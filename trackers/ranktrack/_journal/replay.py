@@ -14,7 +14,7 @@ from typing_extensions import assert_never
 from ranktrack._journal import files, lines
 from ranktrack._journal.index import Index
 from ranktrack._journal.lines import JournalReader
-from ranktrack._journal.metrics import Metrics, SavedMetrics
+from ranktrack._journal.metrics import PointStore, SavedPoints
 from ranktrack._journal.points import PointArrays
 from ranktrack._journal.segments import Damaged, Pages
 from ranktrack._model.endings import Verdict
@@ -52,7 +52,7 @@ class Contents(msgspec.Struct):
     """The latest of any entry."""
     damaged: list[tuple[int, int]] = []
     """Where each line that was skipped begins and ends."""
-    metrics: SavedMetrics = msgspec.field(default_factory=SavedMetrics)
+    metrics: SavedPoints = msgspec.field(default_factory=SavedPoints)
     """As of the index. The present state is `Replay.metrics`."""
 
 
@@ -93,7 +93,7 @@ class Replay:
                 self._read_into_index(journal, math.inf)
 
     def batches(self, keys: Sequence[str], size: int) -> Iterator[PointArrays]:
-        """As `Metrics.batches`."""
+        """As `PointStore.batches`."""
         given = 0
         while True:
             try:
@@ -107,7 +107,7 @@ class Replay:
                 self._rebuild()
 
     def pages(self, keys: Sequence[str]) -> Pages:
-        """As `Metrics.pages`."""
+        """As `PointStore.pages`."""
         while True:
             try:
                 return self.metrics.pages(keys)
@@ -149,7 +149,7 @@ class Replay:
 
     def _begin(self, contents: Contents) -> None:
         self.contents = contents
-        self.metrics = Metrics(contents.metrics, self._index.read, self._index.write)
+        self.metrics = PointStore(contents.metrics, self._index.read, self._index.write)
 
     def _rebuild(self) -> None:
         """The second time it does without the index, which another process may keep replacing."""

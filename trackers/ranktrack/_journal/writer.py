@@ -74,7 +74,7 @@ class JournalWriter:
 
     def start(self) -> None:
         """Writes what has been added on this thread, and leaves the rest to the disk thread."""
-        self._disk.assist()
+        self._disk.run_turn_if_no_thread()
         self._disk.start()
         self._upkeep.start()
 
@@ -135,7 +135,7 @@ class JournalWriter:
         self._delivered = delivered
         if self._handled != self._added:
             self._disk.wake()
-        self._disk.assist()
+        self._disk.run_turn_if_no_thread()
         if self.is_frozen:
             self._warn(
                 f"{self.place.path} has not answered for {FROZEN_AFTER:.0f} s: its file system is frozen or "
@@ -148,7 +148,7 @@ class JournalWriter:
         """Returns whether the folder was closed in time. If not, it is closed when the disk answers."""
         self._is_discarding, self._is_closing = discard, True
         self._disk.wake()
-        self._disk.assist()
+        self._disk.run_turn_if_no_thread()
         wait_until(lambda: self._disk.has_ended or self.is_frozen, timeout)
         return self._disk.has_ended
 

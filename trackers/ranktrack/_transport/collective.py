@@ -113,7 +113,7 @@ class Collective:
         while not loop.server_has_ended and (left := round.end - time.monotonic()) > -grace:
             if self._threaded:
                 loop.supervise(at_once=left <= 0 and round.is_blocked)
-            loop.assist()
+            loop.run_turn_if_no_thread()
             with contextlib.suppress(queue.Empty):
                 return answers.get(timeout=min(left, 0.2) if left > 0 else 0.05)
         why = loop.error or "no answer"

@@ -118,8 +118,8 @@ class StoreLoop:
     def wake(self) -> None:
         self._loop.wake()
 
-    def assist(self) -> None:
-        self._loop.assist()
+    def run_turn_if_no_thread(self) -> None:
+        self._loop.run_turn_if_no_thread()
 
     def stop(self, *, wait: float) -> None:
         """End the thread and the connection, and let go of the source."""

@@ -121,7 +121,7 @@ class Intake:
             self._warn(complaint)
         else:
             self._loop.wake()
-            self._loop.assist()
+            self._loop.run_turn_if_no_thread()
             if self.buffer.size > BEHIND and self._stuck_at != self.buffer.taken:
                 self._wait_for_worker()
 

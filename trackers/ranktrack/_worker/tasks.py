@@ -41,7 +41,7 @@ class Tasks:
 
         self.post(reply, loop())
         while True:
-            loop().assist()
+            loop().run_turn_if_no_thread()
             try:
                 result: T = answer.get(timeout=0.05)
             except queue.Empty:

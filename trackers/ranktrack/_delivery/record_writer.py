@@ -6,13 +6,13 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
-from ranktrack._delivery.backlog import Backlog
 from ranktrack._delivery.file_thread import FileThread
 from ranktrack._delivery.pacing import Pace
 from ranktrack._delivery.positions import Address
 from ranktrack._delivery.reports import Reporter
 from ranktrack._delivery.retrying import OutOfTime, Retrier, refusal
 from ranktrack._delivery.translate import CONSOLE, FILES, KINDS, POINT, Item, describe, kind_of, plural
+from ranktrack._delivery.undelivered import Undelivered
 from ranktrack._model.records import Artifact, Backend, Record
 from ranktrack._model.refusals import Incompatible, KindRefused
 
@@ -21,7 +21,7 @@ CONSOLE_BATCH = 100
 RETRY_KIND_AFTER = 60.0
 
 
-class Sender:
+class RecordWriter:
     """Owns the records between the journal and the backend, and the kinds that are set aside.
 
     The follower's thread calls it; the file thread runs only `_send`. `checkpoint` is called on the
@@ -31,13 +31,18 @@ class Sender:
     def __init__(
         self,
         backend: Backend,
-        backlog: Backlog,
+        undelivered: Undelivered,
         retrier: Retrier,
         reporter: Reporter,
         checkpoint: Callable[[bool], None],
         is_gone: Callable[[Artifact], bool],
     ) -> None:
-        self._backend, self._backlog, self._retrier, self._reporter = backend, backlog, retrier, reporter
+        self._backend, self._undelivered, self._retrier, self._reporter = (
+            backend,
+            undelivered,
+            retrier,
+            reporter,
+        )
         self._checkpoint, self._is_gone = checkpoint, is_gone
         limit: int | None = getattr(backend, "points_per_minute", None)
         self._pace = Pace(limit) if limit else None
@@ -143,7 +148,7 @@ class Sender:
         elif self._pace and kind == POINT:
             self._pace.add(len(records), time.monotonic())
         if kind not in self._aside:  # the flush before a pause may have done that
-            self._backlog.answer(items, is_refused=bool(why))
+            self._undelivered.answer(items, is_refused=bool(why))
             del self._gathered[kind][: len(items)]
         if kind == CONSOLE:
             self.first_console = self.first_console or items[0][0]

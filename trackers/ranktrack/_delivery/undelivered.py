@@ -11,7 +11,7 @@ from ranktrack._delivery.translate import Item, kind_of, name_of
 from ranktrack._model.records import Artifact, Text
 
 
-class Backlog:
+class Undelivered:
     """Owns a position's `behind` and `refused`. The follower's thread and the file thread call it.
 
     The records of one kind are answered in the journal's order, from `rewind` on.
