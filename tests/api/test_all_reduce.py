@@ -28,6 +28,7 @@ def gradient(rank):
 
 
 @modes
+@pytest.mark.slow
 def test_results_are_bit_identical_and_cover_only_what_is_new(ranks, mode):
     def work(rank):
         numbers = torch.rand(5000, generator=torch.Generator().manual_seed(rank), dtype=torch.float64)

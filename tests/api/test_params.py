@@ -159,6 +159,7 @@ def test_names_that_flatten_alike_are_not_merged():
     assert flat({"a.b": 1, "a": {"b": 2}, 1: 3, "1": 4}) == {"a.b": 1, "a.b#2": 2, "1": 3, "1#2": 4}
 
 
+@pytest.mark.slow
 def test_depth_and_size_are_cut_visibly():
     deep = wide = {"leaf": 1}
     for _ in range(100):
@@ -203,6 +204,7 @@ trees = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(sc
 
 
 @given(st.dictionaries(st.text(), trees))
+@pytest.mark.slow
 def test_any_tree_flattens_to_strict_json_and_stays_so(tree):
     once = flat(tree)
     assert json.loads(json.dumps(once, allow_nan=False)) == once == flat(once)

@@ -101,6 +101,7 @@ def test_the_argument_beats_the_variables(variables):
     assert make_tracker("disabled", rank=0).is_writer
 
 
+@pytest.mark.slow
 def test_the_group_corrects_a_rank_that_was_only_the_nodes_number(ranks):
     port = free_port()
 

@@ -132,6 +132,7 @@ def test_repeated_and_backward_steps_are_all_stored(ranks, ledger):
     assert sorted(ledger.points("d")) == sorted(back)
 
 
+@pytest.mark.slow
 def test_a_backend_gets_a_slowly_logged_point_once_and_whole(ranks, ledger):
     def work(rank):
         progress.NEW_KEY_GRACE = 0.5
@@ -177,6 +178,7 @@ def test_a_rank_may_finish_early(ranks):
     assert "this tracker has finished" in ranks.output(1)
 
 
+@pytest.mark.slow
 def test_rank_zero_waits_for_a_rank_that_is_still_logging(ranks):
     def work(rank):
         with make_tracker() as tracker:
@@ -256,6 +258,7 @@ def test_threads_lose_no_value(ranks):
     assert sum(value for _, value in the_run().metrics["all"]) == 40_000
 
 
+@pytest.mark.slow
 def test_more_than_one_batch_of_wide_rows_arrives(ranks):
     def work(rank):
         with make_tracker() as tracker:

@@ -8,6 +8,7 @@ from tests.support.runs import the_run
 from tests.support.slurm import in_slurm
 
 
+@pytest.mark.slow
 def test_the_same_run_id_continues_one_run_on_every_rank(ranks, ledger):
     def attempt(lr):
         def work(rank):
@@ -26,6 +27,7 @@ def test_the_same_run_id_continues_one_run_on_every_rank(ranks, ledger):
     assert [record["id"] for record in ledger.records("open")] == ["r", "r"]
 
 
+@pytest.mark.slow
 def test_a_second_live_writer_is_refused():
     with make_tracker(run_id="r") as first:
         with pytest.raises(TrackerError, match="another live tracker is writing the run"):
@@ -34,6 +36,7 @@ def test_a_second_live_writer_is_refused():
     assert (the_run().status, the_run().metrics) == ("finished", {"a": [(0, 1)]})
 
 
+@pytest.mark.slow
 def test_an_offline_attempt_that_was_killed_loses_no_point_when_the_run_goes_on(jobs, ledger):
     script = (
         "import ranktrack, time; ranktrack.make_tracker(run_id='r').log_metrics({'a': 1}); time.sleep(999)"

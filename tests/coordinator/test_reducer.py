@@ -74,6 +74,7 @@ def test_any_schedule_gives_the_points_of_the_definition(calls, max_tables):
         check_schedule(calls)
 
 
+@pytest.mark.slow
 def test_long_random_schedules_give_the_points_of_the_definition():
     for seed in range(10):
         draw, steps, calls = random.Random(seed), [0, 0, 0], []

@@ -117,6 +117,7 @@ def test_a_record_that_is_never_accepted_is_reported_and_skipped(ledger, capsys)
     assert capsys.readouterr().err.count("skipped a point of 'refused', which it refuses: bad key") == 1
 
 
+@pytest.mark.slow
 def test_an_orphaned_uploader_leaves_when_its_backend_never_answers(jobs, ledger):
     ledger.switch("hang")
     script = jobs.script("import ranktrack, time; ranktrack.make_tracker('ledger'); time.sleep(999)")

@@ -112,6 +112,7 @@ def test_a_run_with_a_refused_record_is_unsent(ledger):
     assert Overview(FOLDER, summary.load(FOLDER), "finished").unsent == ["ledger"]
 
 
+@pytest.mark.slow
 def test_progress_within_one_line_survives_a_sync_that_gives_up():
     def fault(records):
         if isinstance(records[0], Point) and records[0].step > 8:
@@ -125,6 +126,7 @@ def test_progress_within_one_line_survives_a_sync_that_gives_up():
     assert_whole(service)
 
 
+@pytest.mark.slow
 def test_a_file_that_hangs_holds_up_neither_points_nor_the_status(monkeypatch, capsys):
     monkeypatch.setenv("RANKTRACK_FINISH_TIMEOUT", "9")
     released = threading.Event()
@@ -160,6 +162,7 @@ def test_means_over_steps_are_exact_across_a_refusal():
     assert service.metrics == {"a": [(7, 3.5), (15, 11.5), (19, 17.5)]}
 
 
+@pytest.mark.slow
 def test_a_run_that_outpaces_the_limit_is_told_and_closed(monkeypatch, capsys):
     monkeypatch.setenv("RANKTRACK_FINISH_TIMEOUT", "9")
     service = Service()

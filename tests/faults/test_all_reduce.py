@@ -22,6 +22,7 @@ ROUNDS = {  # before each all_reduce, the reduction that each rank uses, if it l
 
 @pytest.mark.parametrize("ahead", [0, 1])
 @pytest.mark.parametrize("rounds", ROUNDS.values(), ids=ROUNDS)
+@pytest.mark.slow
 def test_a_key_with_several_reductions_has_the_same_names_as_in_the_journal(ranks, rounds, ahead):
     def work(rank):
         results = []

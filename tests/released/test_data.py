@@ -39,6 +39,7 @@ def test_a_run_opens_with_all_its_points(status):
     assert (run.status, run.params, run.metrics) == (status, {"lr": 0.1}, {"slow": [(0, 7)], "loss": LOSS})
 
 
+@pytest.mark.slow
 def test_sync_delivers_the_rest_once(status, jobs, ledger):
     sync(jobs)
     sync(jobs)
@@ -47,6 +48,7 @@ def test_sync_delivers_the_rest_once(status, jobs, ledger):
 
 
 @pytest.mark.parametrize("first", ["sync", "resume", "resume offline"])
+@pytest.mark.slow
 def test_a_resume_goes_on_and_every_point_is_delivered_once(status, jobs, ledger, first):
     if first == "sync":
         sync(jobs)

@@ -85,6 +85,7 @@ def text(content):
 
 
 @pytest.mark.parametrize(("size", "failure_rate"), [(600, 0), (300, 0.02), (5, 0.3)])
+@pytest.mark.slow
 def test_every_message_and_request_arrives_once_and_in_order(store, monkeypatch, size, failure_rate):
     monkeypatch.setattr(wire, "frame_bytes", lambda world_size: 300)
     job, sent = Job(store, size, failure_rate), defaultdict(list)
@@ -110,6 +111,7 @@ def test_a_message_and_a_request_may_be_larger_than_the_store_takes(store):
     assert (job.received[1], list(job.senders[1].requests)) == ([text(large)], [(1, NextSteps({large: 1}))])
 
 
+@pytest.mark.slow
 def test_rank_zero_holds_a_bounded_amount_while_it_is_busy_and_gets_the_rest_later(store, monkeypatch):
     monkeypatch.setattr(receiver, "MAX_WAITING_BYTES", 50_000)
     monkeypatch.setattr(wire, "frame_bytes", lambda world_size: 4000)

@@ -161,6 +161,7 @@ def test_a_full_ring_grows_and_loses_nothing(gpu, buffer):
 
 
 @pytest.mark.parametrize("width", [1, 10, 200])
+@pytest.mark.slow
 def test_a_call_is_one_stack_and_two_copies_and_allocates_nothing(gpu, buffer, width):
     operations = Counter()
 
