@@ -46,6 +46,7 @@ def make_tracker(
     console: str | None = None,
     system_metrics: bool | None = None,
     options: Mapping[str, Mapping[str, Any]] | None = None,
+    diagnose: bool | None = None,
 ) -> Tracker:
     """Start tracking. Call it alike on every rank; only global rank 0 opens a run and its backends.
 
@@ -62,6 +63,7 @@ def make_tracker(
         rank: The global rank, for launchers that tell nobody else.
         console: "python", "native" (also C output and subprocesses) or "off".
         options: Passed to each SDK, as in {"wandb": {"entity": "lab"}}.
+        diagnose: Whether to look for ranks that hang, lag or diverge. It is on by default.
 
     Raises:
         TrackerError: for a bad argument or variable, a missing SDK, or a run that cannot be written.
@@ -76,6 +78,7 @@ def make_tracker(
         dir=dir,
         console=console,
         system_metrics=system_metrics,
+        diagnose=diagnose,
         options=options,
     )
     disabled = settings.mode == "disabled"
@@ -91,6 +94,7 @@ def make_tracker(
 
     session = Session(placement, prefix, masker, may_start_threads=not disabled)
     recording = None if disabled else _record(settings, session)
+    session.claims.add_params(flat)
     if flat and recording and recording.accepts():
         recording.log(ParamsEntry(flat, time.time()))
     tracker = RankTracker(session, recording, settings.run_id)

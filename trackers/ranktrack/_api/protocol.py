@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Protocol, runtime_checkable
@@ -49,6 +50,12 @@ class Tracker(Protocol):
 
     def all_reduce(self, *, timeout: float = 600) -> dict[str, float]:
         """Each key over all ranks since the last call, the same everywhere. Every rank must call it."""
+
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        """Times a part of the step as `time/NAME`, in seconds. On a GPU it is the device's time."""
+
+    def check_same(self, key: str, value: Any, step: int) -> None:
+        """A number, tensor or module that must be equal on all ranks. A difference becomes a finding."""
 
     def log_artifact(self, path: str | os.PathLike[str], name: str | None = None) -> None:
         """A file or folder as it is now. The same name again supersedes it."""

@@ -36,6 +36,8 @@ class Recording:
         )
         session.warn.copy_to(self._log_warning)
         self.worker.start()
+        if settings.diagnose:
+            session.claims.attach(self.worker.send_later)
         self._watch = ProcessWatch(self.worker, session.intake, self._release, session.warn)
 
     def known_run(self) -> tuple[str | None, Path | None]:
@@ -80,6 +82,7 @@ class Recording:
 
     def finish(self, status: Status | None, error: BaseException | None, *, may_be_old: bool = False) -> None:
         if not self.worker.is_finishing:
+            self._session.phases.collect()
             self.worker.begin_finish(self._watch.cause(status, error, may_be_old=may_be_old))
         self._watch.wait_until_closed()
         self._watch.stop()

@@ -8,7 +8,9 @@ from ranktrack._model.aggregations import MetricNames
 from ranktrack._model.secrets import Masker
 from ranktrack._runtime import Warnings
 from ranktrack._transport.collective import Collective
+from ranktrack._worker.claims import Claims
 from ranktrack._worker.intake import Intake
+from ranktrack._worker.phases import Phases
 
 
 class Session:
@@ -21,6 +23,7 @@ class Session:
         self.placement, self.store_prefix, self.masker = placement, prefix, masker
         self.warn = Warnings()
         self.intake, self.names = Intake(self.warn), MetricNames(self.warn)
+        self.phases, self.claims = Phases(), Claims()
         self._collective = Collective(prefix, self.warn, threaded=may_start_threads)
         self.all_reduce = AllReduce(placement, self.intake, self.names, self._collective)
 

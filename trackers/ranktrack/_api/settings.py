@@ -52,6 +52,7 @@ class Settings:
     root: Path
     console: str
     system_metrics: bool
+    diagnose: bool
     options: Mapping[str, Mapping[str, Any]]
     finish_timeout: float
 
@@ -67,6 +68,7 @@ def resolve(
     dir: str | os.PathLike[str] | None,
     console: object,
     system_metrics: object,
+    diagnose: object,
     options: object,
 ) -> Settings:
     # YAML reads a bare `off` as False, and `on` as True.
@@ -88,7 +90,8 @@ def resolve(
         run_id=_run_id(*_given(run_id, "RUN_ID")),
         root=runs_folder(dir),
         console=_choice(*_given(console, "CONSOLE"), _CONSOLES) or "python",
-        system_metrics=_SWITCH[_choice(*_given(system_metrics, "SYSTEM_METRICS"), list(_SWITCH)) or "on"],
+        system_metrics=_is_on(*_given(system_metrics, "SYSTEM_METRICS")),
+        diagnose=_is_on(*_given(diagnose, "DIAGNOSE")),
         options=_options(options, backends),
         finish_timeout=finish_timeout(),
     )
@@ -144,6 +147,10 @@ def _choice(value: object, source: str, choices: Sequence[str]) -> str | None:
     if value is not None and word not in choices:
         raise TrackerError(f"{source}={value!r} is not known: choose from {', '.join(choices)}")
     return None if value is None else word
+
+
+def _is_on(value: object, source: str) -> bool:
+    return _SWITCH[_choice(value, source, list(_SWITCH)) or "on"]
 
 
 def _text(value: object, source: str) -> str | None:

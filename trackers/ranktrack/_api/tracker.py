@@ -6,6 +6,7 @@ import math
 import os
 import time
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -108,8 +109,15 @@ class RankTracker:
         on_new_round = self._recording.worker.start_round if self._recording else lambda: None
         return self._session.all_reduce(timeout, self.run_id, on_new_round)
 
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        return self._session.phases.time(name)
+
+    def check_same(self, key: str, value: Any, step: int) -> None:
+        self._session.claims.check_same(key, value, step)
+
     def log_params(self, params: object) -> None:
         values = param_rules.flatten(params, self._session.masker)
+        self._session.claims.add_params(values)
         if (recording := self._accepting()) and values:
             recording.log(ParamsEntry(values, time.time()))
 
@@ -153,6 +161,7 @@ class RankTracker:
         if not self._is_inert:
             self._session.placement.stop_waiting_for_group()
         if self._recording:
+            self._session.phases.collect()
             self._recording.worker.flush()
 
     def finish(self, status: FinalStatus | None = None) -> None:

@@ -61,8 +61,10 @@ class Coordinator:
         deadline: Deadline,
         warn: Warnings,
         wake_worker: Callable[[], None],
+        *,
+        diagnose: bool,
     ) -> None:
-        self._stage = Stage.OPENING
+        self._stage, self._diagnose = Stage.OPENING, diagnose
         self.storage: Storage | None = None
         self.has_tried_to_open = False
         self.requests: list[Request] = []
@@ -166,7 +168,9 @@ class Coordinator:
         return None
 
     def _read_history(self, storage: Storage) -> None:
-        self._dispatcher = Dispatcher(storage, self._membership, self._names, self._warn)
+        self._dispatcher = Dispatcher(
+            storage, self._membership, self._names, self._warn, diagnose=self._diagnose
+        )
         self._stage, next_steps = Stage.RUNNING, {}
         with self._warn.on_error("reading the run's earlier attempts"):
             next_steps = storage.read_history()

@@ -8,12 +8,14 @@ import msgspec
 
 from ranktrack._coordinator.backlog import Backlog
 from ranktrack._coordinator.console import ConsoleMerger
+from ranktrack._coordinator.diagnosis import Diagnosis
 from ranktrack._coordinator.membership import Membership
 from ranktrack._coordinator.reducing.reducer import Reducer
 from ranktrack._coordinator.storage import Storage
 from ranktrack._coordinator.system import SystemSeries
 from ranktrack._model import messages
 from ranktrack._model.aggregations import MetricNames
+from ranktrack._model.claims import Claim
 from ranktrack._model.entries import Cause, ConsoleEntry, Logged, ProvenanceEntry
 from ranktrack._runtime import Warnings
 
@@ -27,9 +29,13 @@ class Dispatcher:
     Only the coordinator's thread calls it.
     """
 
-    def __init__(self, storage: Storage, membership: Membership, names: MetricNames, warn: Warnings) -> None:
+    def __init__(
+        self, storage: Storage, membership: Membership, names: MetricNames, warn: Warnings, *, diagnose: bool
+    ) -> None:
         self._storage, self._membership, self._warn = storage, membership, warn
-        self._reducer, self._console, self._system = Reducer(names, warn), ConsoleMerger(), SystemSeries()
+        self._reducer = Reducer(names, warn, diagnose=diagnose)
+        self._console, self._system = ConsoleMerger(), SystemSeries()
+        self._diagnosis = Diagnosis(storage, membership, self._reducer.values) if diagnose else None
         self._backlog = Backlog(warn)
         self._should_hurry = False
         self._hosts_written = 0, 0
@@ -40,6 +46,9 @@ class Dispatcher:
             if isinstance(message, messages.Metrics):
                 self._reducer.add(rank, message)
                 has_values |= isinstance(message, messages.Values | messages.Moves)
+            elif isinstance(message, Claim):
+                if self._diagnosis:
+                    self._diagnosis.add(rank, message, now)
             else:
                 with self._warn.on_error("storing a record"):
                     self._receive_other(rank, message, now)
@@ -57,6 +66,9 @@ class Dispatcher:
         with self._warn.on_error("reducing metrics"):
             for block in self._reducer.collect(world_size, now, hold=hold, final=final, is_behind=is_behind):
                 self._storage.add_points(block)
+        if self._diagnosis:
+            with self._warn.on_error("diagnosing the job"):
+                self._diagnosis.update(world_size or 1, now, final=final)
         for stream, text in self._console.take(now):
             self._storage.add(ConsoleEntry(stream, text, time.time()))
         if values := self._system.take(len(self._membership.nodes), now, final=final):

@@ -32,6 +32,7 @@ class Membership:
     def __init__(self, is_alive: Callable[[ProcessId], bool | None]) -> None:
         self.finished: set[int] = set()
         self.nodes: set[str] = set()
+        self.host_of: dict[int, str] = {}
         self._is_alive = is_alive
         self._members: dict[int, _Member] = {}
         self._last_active = self._waiting_since = -math.inf
@@ -43,11 +44,12 @@ class Membership:
         return len(self._members)
 
     def hosts(self) -> list[str]:
-        return list(dict.fromkeys(self._members[rank].join.host for rank in sorted(self._members)))
+        return list(dict.fromkeys(self.host_of[rank] for rank in sorted(self.host_of)))
 
     def join(self, rank: int, message: Join, now: float) -> None:
         self._members[rank] = _Member(message, now)
         self.nodes.add(message.node)
+        self.host_of[rank] = message.host
 
     def hear(self, rank: int, now: float, *, has_values: bool) -> None:
         member = self._members[rank]

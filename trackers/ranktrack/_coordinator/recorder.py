@@ -23,6 +23,7 @@ from ranktrack._model.entries import (
     ConsoleEntry,
     EndEntry,
     FileEntry,
+    FindingEntry,
     ImageEntry,
     Logged,
     ParamsEntry,
@@ -77,6 +78,11 @@ class Recorder:
                 self.verdict.add(entry)
                 self._writer.add(entry)
                 self._summary_due = -math.inf
+            case FindingEntry():
+                self._writer.add(replace(entry, text=printable(self._masker.text(entry.text))))
+                if entry.what == "stall":
+                    self._run = replace(self._run, stalled_since=None if entry.resolved else entry.began)
+                    self._summary_due = -math.inf
             case ParamsEntry():
                 self._writer.add(entry)
                 self._keep_long_params(entry)
@@ -96,7 +102,8 @@ class Recorder:
             return
         self._blocks.append(block)
         step = int(block.steps[-1])
-        if self._last_step is None or step > self._last_step:
+        is_timing = all(key.startswith("time/") for key in block.keys)  # phases count their own steps
+        if not is_timing and (self._last_step is None or step > self._last_step):
             self._last_step = step
 
     def add_system(self, values: Mapping[str, float]) -> None:

@@ -12,12 +12,12 @@ from ranktrack._delivery.positions import Address
 from ranktrack._journal import files
 from ranktrack._model import entries
 from ranktrack._model.params import shortened
-from ranktrack._model.records import Artifact, Console, Image, Params, Point, Provenance, Record, Text
+from ranktrack._model.records import Artifact, Console, Image, Notice, Params, Point, Provenance, Record, Text
 
 Item = tuple[Address, Record]
 POINT, CONSOLE, ARTIFACT = "Point", "Console", "Artifact"
 FILES = ARTIFACT, "Image"
-KINDS = POINT, CONSOLE, "Params", "Provenance", "Text", *FILES
+KINDS = POINT, CONSOLE, "Params", "Provenance", "Text", "Notice", *FILES
 """The names of the record classes, which positions are saved with."""
 
 
@@ -40,6 +40,8 @@ def records_of(entry: entries.Entry, folder: Path, console_offset: int) -> list[
         case entries.ImageEntry():
             path = files.locate(folder, entry)
             return [Image(key=entry.key, step=entry.step or 0, path=path, time=entry.time)] if path else []
+        case entries.FindingEntry():
+            return [Notice(id=entry.id, finding=entry.finding, alerts=entry.alerts, time=entry.time)]
         case entries.StartEntry() | entries.Cause() | entries.EndEntry():
             return []
         case _:

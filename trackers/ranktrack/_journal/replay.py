@@ -24,6 +24,7 @@ from ranktrack._model.entries import (
     ConsoleEntry,
     EndEntry,
     Entry,
+    FindingEntry,
     ImageEntry,
     ParamsEntry,
     ProvenanceEntry,
@@ -44,6 +45,7 @@ class Contents(msgspec.Struct):
     artifacts: list[tuple[ArtifactEntry, int]] = []
     """Each with where it ends in the journal."""
     images: dict[str, list[ImageEntry]] = {}
+    findings: dict[str, FindingEntry] = {}
     start: StartEntry | None = None
     """Of the last attempt, as are `causes` and `end`."""
     causes: list[Cause] = []
@@ -199,6 +201,8 @@ class Replay:
                 contents.end = entry
             case Cause():
                 contents.causes.append(entry)
+            case FindingEntry():
+                contents.findings[entry.id] = entry
             case ParamsEntry():
                 contents.params.update(entry.values)
             case ProvenanceEntry():

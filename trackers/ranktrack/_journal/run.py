@@ -7,12 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ranktrack._journal import index, series, summary
+from ranktrack._journal import findings, index, series, summary
 from ranktrack._journal.lines import JOURNAL
 from ranktrack._journal.replay import Replay
 from ranktrack._journal.series import Series
 from ranktrack._model.entries import Summary
-from ranktrack._model.records import Status, TrackerError
+from ranktrack._model.records import Finding, Status, TrackerError
 from ranktrack._runtime import say
 
 
@@ -72,6 +72,11 @@ class Run:
         found = {key: list(self._replay.image_paths(key))[::-1] for key in self._replay.contents.images}
         return {key: images for key, images in found.items() if images}
 
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """What was found wrong with the job, over all of its attempts, in order."""
+        return [entry.finding for entry in findings.entries(self._replay)]
+
     @property
     def texts(self) -> dict[str, str]:
         return self._replay.contents.texts
@@ -91,7 +96,7 @@ def read_run(folder: str | os.PathLike[str]) -> Run:
     """Read a run folder, also while it is being written. Damaged lines are skipped and named on stderr."""
     path = Path(folder).expanduser().absolute()
     run = Run(path, summary.load(path))
-    _ = run.artifacts  # reads the journal now
+    _ = run.artifacts, run.findings  # reads the journal now
     if (path / JOURNAL).stat().st_size < index.SMALLEST_JOURNAL:
         _ = run.console, run.images  # a long run's are read on first use, as are its points
     return run

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from ranktrack._model.records import Status
+from ranktrack._model.records import Finding, FindingKind, Status
 
 Stream = Literal["stdout", "stderr"]
 
@@ -69,7 +69,52 @@ class Cause(Tagged, tag="cause", frozen=True):
     handled: bool = False
 
 
-Logged = ParamsEntry | ProvenanceEntry | ConsoleEntry | TextEntry | ArtifactEntry | ImageEntry | Cause
+class FindingEntry(Tagged, tag="finding", frozen=True, kw_only=True):
+    """A `Finding`. A later entry with the same `id` replaces it."""
+
+    id: str
+    what: FindingKind
+    ranks: tuple[int, ...]
+    step: int | None
+    key: str | None
+    where: str | None
+    text: str
+    resolved: bool
+    alerts: bool
+    began: float
+    """When the trouble began, which may be well before it was `found`."""
+    found: float
+    time: float
+
+    @classmethod
+    def of(
+        cls, finding: Finding, id: str, time: float, *, alerts: bool, began: float | None = None
+    ) -> FindingEntry:
+        shared = {name: getattr(finding, name) for name in _FINDING_FIELDS}
+        began = finding.time if began is None else began
+        return cls(
+            id=id, what=finding.kind, alerts=alerts, began=began, found=finding.time, time=time, **shared
+        )
+
+    @property
+    def finding(self) -> Finding:
+        return Finding(
+            kind=self.what, time=self.found, **{name: getattr(self, name) for name in _FINDING_FIELDS}
+        )
+
+
+_FINDING_FIELDS = "ranks", "step", "key", "where", "text", "resolved"
+
+Logged = (
+    ParamsEntry
+    | ProvenanceEntry
+    | ConsoleEntry
+    | TextEntry
+    | ArtifactEntry
+    | ImageEntry
+    | Cause
+    | FindingEntry
+)
 
 
 class Summary(msgspec.Struct, frozen=True, kw_only=True):
@@ -91,6 +136,7 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     """The status once the run has ended, or if its writer dies now."""
     launch: dict[str, Any] = {}
     """Hashes by which a restarted or requeued job finds this run again."""
+    stalled_since: float | None = None
 
 
 class StartEntry(Summary, tag_field="kind", tag="start", frozen=True, kw_only=True):
@@ -118,6 +164,7 @@ class PackEntry(Tagged, tag="pack", frozen=True, kw_only=True, omit_defaults=Tru
 
     names: bytes = b""
     data: bytes
+    ranks: bytes = b""
 
 
 class WholeEntry(Tagged, tag="whole", frozen=True):
@@ -137,6 +184,8 @@ class Tables(NamedTuple):
     us: Sequence[int]
     values: bytes
     """Little-endian float64: all keys at the first step, then at the second, and so on."""
+    ranks: bytes = b""
+    """Which ranks had each point's lowest and highest value, as `_journal/extremes.py` writes them."""
 
 
 class EndEntry(Tagged, tag="end", frozen=True):

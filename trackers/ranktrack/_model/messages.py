@@ -10,6 +10,7 @@ import hashlib
 import msgspec
 
 from ranktrack._model.aggregations import Reduce
+from ranktrack._model.claims import Claim
 from ranktrack._model.entries import Logged, Tagged
 
 ProcessId = tuple[str | None, int]
@@ -103,7 +104,7 @@ class Finished(Tagged, frozen=True):
 
 Metrics = NewKeys | Values | Moves | Dropped | NewRound
 Control = Join | WriteNow | SystemSample | Answer | Finished
-Message = Metrics | Control | Logged
+Message = Metrics | Control | Claim | Logged
 
 
 class Welcome(Tagged, frozen=True):

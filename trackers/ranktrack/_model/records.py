@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, runtime_checkable
 
+from ranktrack._model.histogram import Histogram as Histogram
+
 Status = Literal["running", "finished", "failed", "killed"]
+FindingKind = Literal["stall", "straggler", "nonfinite", "outlier", "mismatch"]
 
 
 class TrackerError(Exception):
@@ -31,6 +34,8 @@ class RunInfo:
     """The user's `options` for this backend. They may hold secrets."""
     warn: Callable[[str], None] = field(repr=False)
     """Tells the user something, once per distinct text."""
+    group: str | None = None
+    notes: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -81,11 +86,113 @@ class Artifact:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Image:
-    """A picture; `path` is a PNG file."""
+    """A picture; `path` is a PNG file. Those of one batch follow each other, with one key and step."""
 
     key: str
     step: int
     path: Path
+    time: float
+    caption: str | None = None
+    index: int = 0
+    """Its place among the key's pictures at this step, over all calls and ranks."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Media:
+    """A video, GIF, sound or HTML file, whose suffix says which."""
+
+    key: str
+    step: int
+    path: Path
+    time: float
+    kind: Literal["video", "audio", "html"]
+    """A GIF is a video."""
+    caption: str | None = None
+    index: int = 0
+    """As for an `Image`."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Reference:
+    """An artifact that stays where it is. The same name again supersedes it."""
+
+    name: str
+    uri: str
+    """A local path is a `file:` URI."""
+    time: float
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Rows:
+    """New rows of a table. Each has `step` and `rank`; other columns may come and go."""
+
+    key: str
+    rows: Sequence[Mapping[str, Any]]
+    """Cells are JSON scalars or lists. A number may be NaN or inf."""
+    offset: int
+    """How many rows the table had before these, by which a repeat can be recognised."""
+    time: float
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Distribution:
+    """The histogram of all ranks' values. If a rank was very late, the step comes again with more."""
+
+    key: str
+    step: int
+    histogram: Histogram
+    time: float
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class MetricDefinition:
+    """For the keys that match a shell pattern. A later definition wins where it sets a field."""
+
+    pattern: str
+    x: str | None
+    """The key whose value at the same step, or else its latest one, is their x axis."""
+    best: Literal["min", "max"] | None
+    """The best values so far come in `Annotation.summary`, as "KEY.best"."""
+    time: float
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Annotation:
+    """Tags to add, notes that replace the earlier ones, and values for the run's row in a list of runs."""
+
+    tags: tuple[str, ...]
+    notes: str | None
+    summary: Mapping[str, Any]
+    """JSON scalars or lists. A number may be NaN or inf, and a key may come again."""
+    time: float
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Finding:
+    """Something that is wrong with a job, and who is behind it."""
+
+    kind: FindingKind
+    ranks: tuple[int, ...]
+    """The suspects, never those who wait for them. Empty if the evidence singles out nobody."""
+    step: int | None = None
+    key: str | None = None
+    where: str | None = None
+    """As in "data.py:41 in read_shard", or a phase."""
+    text: str
+    """For a person: a headline, and then indented lines with the evidence and what to try."""
+    resolved: bool = False
+    time: float
+    """When it was first found."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Notice:
+    """A new finding, or with an earlier `id`, its new state."""
+
+    id: str
+    finding: Finding
+    alerts: bool
+    """Whether to call a person now. It is true for at most one notice of a finding."""
     time: float
 
 
@@ -98,7 +205,22 @@ class Text:
     time: float
 
 
-Record = Params | Provenance | Point | Console | Artifact | Image | Text
+Record = (
+    Params
+    | Provenance
+    | Point
+    | Console
+    | Artifact
+    | Image
+    | Text
+    | Media
+    | Reference
+    | Rows
+    | Distribution
+    | MetricDefinition
+    | Annotation
+    | Notice
+)
 
 
 @runtime_checkable

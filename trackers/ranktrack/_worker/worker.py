@@ -17,6 +17,7 @@ from ranktrack._runtime import Deadline, Loop, Warnings, wait_until
 from ranktrack._transport.groups import has_pending_collective
 from ranktrack._worker.calls import Calls
 from ranktrack._worker.channel import Channel
+from ranktrack._worker.deferred import Deferred, Later
 from ranktrack._worker.intake import Intake
 
 TICK = 0.2
@@ -108,7 +109,7 @@ class Worker:
         self.run_id: str | None = None
         self._intake, self._route, self._captured = intake, route, captured
         self._time_limit, self._deadline, self._warn = time_limit, deadline, warn
-        self._stage = Stage.RUNNING
+        self._stage, self._deferred = Stage.RUNNING, Deferred(warn)
         self._finish_causes: list[Cause | None] = []
         self._finish_began = math.inf
         self._should_hurry = self._has_sent_stack = False
@@ -125,6 +126,11 @@ class Worker:
 
     def send(self, message: Message) -> None:
         self._intake.post(lambda: self._put(message))
+
+    def send_later(self, later: Later) -> None:
+        """It wakes no thread: the next turn asks `later`, and so does each one until it answers."""
+        if not self.is_finishing:
+            self._deferred.add(later)
 
     def end_points(self) -> None:
         """Values that a GPU still owes were logged before, so it waits for them."""
@@ -183,6 +189,7 @@ class Worker:
 
         def hurry() -> int:
             self._should_hurry = True
+            self._send_deferred()
             self._each(Channel.write_now)
             return outbox.end
 
@@ -205,6 +212,7 @@ class Worker:
             for message in self._captured.take(is_last=begins_to_finish) if stage is Stage.RUNNING else ():
                 self._put(message)
         self._intake.turn(self._record)
+        self._send_deferred()
         for number, request in requests:
             with self._warn.on_error("answering rank 0"):
                 self._answer(number, request)
@@ -229,6 +237,10 @@ class Worker:
     def _put(self, message: Message) -> None:
         for channel in self._route.channels:
             channel.outbox.put(message)
+
+    def _send_deferred(self, *, skip_stuck: bool = False) -> None:
+        for message in self._deferred.take(skip_stuck=skip_stuck):
+            self._put(message)
 
     def _record(self, calls: Calls, is_dropped: bool) -> None:
         self._each(lambda channel: channel.add_calls(calls, self._intake.round, is_dropped=is_dropped))
@@ -265,7 +277,8 @@ class Worker:
         if self._deadline.left <= -_OVERTIME_FOR_JOURNAL / 2:
             return True
         gives_up_gpu = any(self._finish_causes) and time.time() - self._finish_began > _GPU_WAIT_AFTER_A_FAULT
-        waits_for_gpu = not (gives_up_gpu or self._intake.buffer.has_given_all_before(self._finish_began))
+        has_all = self._intake.buffer.has_given_all_before(self._finish_began) and not self._deferred
+        waits_for_gpu = not (gives_up_gpu or has_all)
         return not (
             waits_for_gpu or (self._route.channels[0].waits_for_next_steps and self._is_worth_waiting())
         )
@@ -273,6 +286,7 @@ class Worker:
     def _leave(self) -> None:
         with self._warn.on_error("finishing"):
             self._intake.turn(self._record, skip_stuck=True)
+            self._send_deferred(skip_stuck=True)
             if dropped := self._route.channels[0].dropped_values:
                 self._warn(f"this rank dropped {dropped} values in all")
             if self._route.rank_zero is RankZero.LOCAL:  # now, so that the run's log has it

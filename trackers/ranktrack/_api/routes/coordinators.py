@@ -34,6 +34,7 @@ class Coordinators:
             self._deadline,
             warn,
             session.intake.wake,
+            diagnose=self._settings.diagnose and not tentative,
         )
 
     @functools.cached_property

@@ -15,6 +15,7 @@ from ranktrack._coordinator.reducing.lag import Lag
 from ranktrack._coordinator.reducing.metric_ids import MetricIds
 from ranktrack._coordinator.reducing.points import PATIENCE, Points
 from ranktrack._coordinator.reducing.progress import Progress
+from ranktrack._diagnosis.values import ValueWatch
 from ranktrack._model.aggregations import AGGREGATIONS, MetricNames
 from ranktrack._model.arrays import Floats, Indexes, Mask
 from ranktrack._model.blocks import Block
@@ -33,8 +34,10 @@ class Reducer:
     So the work follows the values that arrive, and not the number of ranks or of keys that ever existed.
     """
 
-    def __init__(self, names: MetricNames, warn: Callable[[str, str], None]) -> None:
-        self.lag = Lag()
+    def __init__(
+        self, names: MetricNames, warn: Callable[[str, str], None], *, diagnose: bool = True
+    ) -> None:
+        self.lag, self.values = Lag(), ValueWatch()
         self.dropped = 0
         """Points whose late values could not be added."""
         self._keys, self._progress, self._gaps = MetricIds(names), Progress(), Gaps()
