@@ -1,4 +1,4 @@
-"""What a tracker records without being told to: the console, the hardware, and where the run came from."""
+"""What a tracker records without being told to: the console, the hardware, its origin and its state."""
 
 from __future__ import annotations
 
@@ -14,8 +14,11 @@ from ranktrack._capture import provenance
 from ranktrack._capture.console import Listener
 from ranktrack._capture.hardware import Sampler
 from ranktrack._model.entries import ProvenanceEntry
+from ranktrack._model.evidence import Inquiry, Pulse
 from ranktrack._model.messages import Message, SystemSample
 from ranktrack._runtime import start_thread, wait_until
+from ranktrack._worker.calls import Calls
+from ranktrack._worker.observer import Observer
 from ranktrack._worker.worker import RankZero
 
 _GIT_TIME = 2.0
@@ -30,10 +33,16 @@ class Surroundings:
         self._is_git_running: Callable[[], bool] = lambda: False
         self._sampler: Sampler | None = None
         self._console: Listener | None = None
+        self._observer: Observer | None = None
         if settings.system_metrics:
             self._sampler = Sampler(lambda values: self._messages.append(SystemSample(values)), session.warn)
         with session.warn.on_error("capturing the console"):
             self._console = None if settings.console == "off" else Listener(settings.console)
+        if settings.diagnose:
+            placement, outbox = session.placement, router.channels[0].outbox
+            self._observer = Observer(
+                lambda: (placement.rank, placement.world_size), session.phases.totals, outbox, session.warn
+            )
         router.put_if_rank_zero(ProvenanceEntry(provenance.of_process(session.masker), time.time()))
         router.if_rank_zero(self._start_git)
 
@@ -44,9 +53,22 @@ class Surroundings:
         if is_last:
             self._stop()
         lines = self._console.take(everything=is_last) if self._console else ()
-        return [*lines, *(self._messages.popleft() for _ in range(len(self._messages)))]
+        evidence = self._observer.take() if self._observer else []
+        if self._router.rank_zero not in (RankZero.LOCAL, RankZero.CONNECTED):  # they would only pile up
+            evidence = [message for message in evidence if not isinstance(message, Pulse)]
+        return [*lines, *evidence, *(self._messages.popleft() for _ in range(len(self._messages)))]
+
+    def note_calls(self, calls: Calls) -> None:
+        if self._observer:
+            self._observer.add_calls(calls, self._router.channels[0].last_step)
+
+    def ask(self, inquiry: Inquiry) -> None:
+        if self._observer:
+            self._observer.ask(inquiry)
 
     def _stop(self) -> None:
+        if self._observer:
+            self._observer.stop()
         if self._sampler:
             self._sampler.stop()
         wait_until(lambda: not self._is_git_running(), _GIT_TIME)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from ranktrack._runtime import Wakeup, Warnings, start_thread
 FIRST_SAMPLE = 1.0
 INTERVAL = 10.0
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
+_THROTTLES = {0x04: "its power limit", 0x60: "heat", 0x88: "a hardware slowdown"}  # NVML's flags
 
 
 def node_name() -> str:
@@ -79,6 +81,34 @@ def visible_gpus(variable: str | None, uuids: Sequence[str]) -> list[int]:
     return visible
 
 
+def why_throttled() -> str | None:
+    """What slows down the one GPU on which this process has memory. It makes no CUDA call."""
+    torch: Any = sys.modules.get("torch")
+    if not (torch and torch.cuda.is_initialized() and (nvml := _open_nvml())):
+        return None
+    used = [index for index in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(index)]
+    with contextlib.suppress(nvml.NVMLError, IndexError):
+        index = visible_gpus(os.environ.get(_VISIBLE), _uuids(nvml))[used[0]]
+        gpu = nvml.nvmlDeviceGetHandleByIndex(index)
+        flags = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu)
+        clock, most = (
+            read(gpu, nvml.NVML_CLOCK_SM)
+            for read in (nvml.nvmlDeviceGetClockInfo, nvml.nvmlDeviceGetMaxClockInfo)
+        )
+        if reasons := [reason for mask, reason in _THROTTLES.items() if flags & mask]:
+            return f"{' and '.join(reasons)}, at {clock} of {most} MHz"
+    return None
+
+
+def _uuids(nvml: Any) -> list[str]:
+    def uuid(index: int) -> str:
+        with contextlib.suppress(nvml.NVMLError):  # one broken GPU must not hide the others
+            return str(nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetHandleByIndex(index)))
+        return ""
+
+    return [uuid(index) for index in range(nvml.nvmlDeviceGetCount())]
+
+
 def _open_nvml() -> Any:
     """NVML creates no CUDA context."""
     import pynvml
@@ -101,15 +131,9 @@ def _gpus(nvml: Any) -> dict[str, float]:
         "power_watts": lambda gpu: nvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
     }
 
-    def uuid(index: int) -> str:
-        with contextlib.suppress(nvml.NVMLError):  # one broken GPU must not hide the others
-            return str(nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetHandleByIndex(index)))
-        return ""
-
     sample = {}
     with contextlib.suppress(nvml.NVMLError):
-        uuids = [uuid(index) for index in range(nvml.nvmlDeviceGetCount())]
-        for index in visible_gpus(os.environ.get(_VISIBLE), uuids):
+        for index in visible_gpus(os.environ.get(_VISIBLE), _uuids(nvml)):
             for name, read in readers.items():
                 with contextlib.suppress(nvml.NVMLError):  # MIG devices, for one, report no load
                     sample[f"gpu/{index}/{name}"] = read(nvml.nvmlDeviceGetHandleByIndex(index))

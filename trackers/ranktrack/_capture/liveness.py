@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from ranktrack._model.messages import ProcessId
+from ranktrack._model.evidence import ProcessId
 
 
 @functools.cache

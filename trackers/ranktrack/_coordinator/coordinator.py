@@ -15,6 +15,7 @@ from ranktrack._coordinator.membership import Membership
 from ranktrack._coordinator.storage import Storage
 from ranktrack._model.aggregations import MetricNames
 from ranktrack._model.entries import ConsoleEntry
+from ranktrack._model.evidence import Inquiry
 from ranktrack._model.messages import NextSteps, Poll, Request, Welcome
 from ranktrack._model.records import Status, TrackerError
 from ranktrack._model.text import rank_ranges
@@ -168,9 +169,8 @@ class Coordinator:
         return None
 
     def _read_history(self, storage: Storage) -> None:
-        self._dispatcher = Dispatcher(
-            storage, self._membership, self._names, self._warn, diagnose=self._diagnose
-        )
+        ask = self._request if self._diagnose else None
+        self._dispatcher = Dispatcher(storage, self._membership, self._names, ask, self._warn)
         self._stage, next_steps = Stage.RUNNING, {}
         with self._warn.on_error("reading the run's earlier attempts"):
             next_steps = storage.read_history()
@@ -179,7 +179,7 @@ class Coordinator:
     def _request(self, request: Request) -> None:
         self.requests.append(request)
         self._wake_worker()
-        if self._receiver_loop:
+        if self._receiver_loop and not isinstance(request, Inquiry):
             self._receiver_loop.hurry(_POLL_EVERY)
 
     def _receive(self, storage: Storage, *, final: bool = False) -> None:
@@ -214,7 +214,7 @@ class Coordinator:
         polled_status, polled_at = self._polled
         if status != polled_status or now - polled_at > _POLL_EVERY:
             self._polled = status, now
-            self._request(Poll(wants_stack=status == "killed"))
+            self._request(Poll(wants_stack=status != "finished"))
             if status not in ("finished", polled_status):
                 self._membership.note_fault(len(self.requests), now)
         if status == "finished" and not receiver_loop.is_healthy:  # the silence is not the other ranks'

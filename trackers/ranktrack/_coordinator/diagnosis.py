@@ -2,30 +2,153 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Callable
+
+from ranktrack._capture.exits import is_interactive
 from ranktrack._coordinator.membership import Membership
+from ranktrack._coordinator.roster import Roster
 from ranktrack._coordinator.storage import Storage
+from ranktrack._coordinator.timeline import Timeline
 from ranktrack._diagnosis.agreement import Agreement
+from ranktrack._diagnosis.book import Book, Report
+from ranktrack._diagnosis.stalls import Stalls
+from ranktrack._diagnosis.stragglers import Stragglers
 from ranktrack._diagnosis.values import ValueWatch
+from ranktrack._journal.ranks import Ranks, RanksFile
 from ranktrack._model.claims import Claim
-from ranktrack._model.entries import FindingEntry
+from ranktrack._model.entries import Cause, ImageEntry
+from ranktrack._model.evidence import Beacon, CloseLook, Evidence, Inquiry, RankState, StandBy
 from ranktrack._model.records import Finding
+from ranktrack._runtime import Warnings
+from ranktrack._transport import wire
+
+PICTURE = "findings/ranks"
+_SAVE_EVERY, _RANKS_PER_SAVE_SECOND = 5.0, 500
 
 
 class Diagnosis:
-    def __init__(self, storage: Storage, membership: Membership, values: ValueWatch) -> None:
-        self._storage, self._membership, self._values = storage, membership, values
-        self._agreement, self._due = Agreement(), 0.0
+    """Owns the evidence and the findings of one attempt. Only the coordinator's thread calls it."""
 
-    def add(self, rank: int, message: Claim, now: float) -> None:
-        self._agreement.add(rank, message, now)
+    def __init__(
+        self,
+        storage: Storage,
+        membership: Membership,
+        values: ValueWatch,
+        ask: Callable[[Inquiry], None],
+        warn: Warnings,
+    ) -> None:
+        self._storage, self._membership, self._ask, self._warn = storage, membership, ask, warn
+        self._roster, self._book, self._timeline = Roster(membership), Book(), Timeline()
+        self._stalls, self._stragglers = Stalls(), Stragglers()
+        self._values, self._agreement, self._ranks_file = values, Agreement(), RanksFile(warn)
+        self._called = time.monotonic()
+        self._due = self._trusts_silence_from = 0.0
+        self._save_due = self._called + 1
+        self._step_seconds: float | None = None
+        self._has_deputy = self._has_finding = self._has_picture = False
+
+    def add(self, rank: int, message: Evidence | Claim | Cause, now: float) -> None:
+        if isinstance(message, CloseLook):
+            self._stragglers.add(rank, message)
+        elif isinstance(message, Claim):
+            self._agreement.add(rank, message, now)
+        else:
+            self._roster.add(rank, message)
+            if isinstance(message, Cause):  # the launcher is about to end the job
+                self._due = self._save_due = 0
+
+    def lag(self) -> dict[str, float] | None:
+        """The system metrics that name the rank which holds up the job. None if there is no such finding."""
+        if stall := self._stalls.current:
+            suspects, seconds = stall.finding.ranks, time.time() - stall.began
+        elif straggler := self._stragglers.current:
+            suspects, seconds = straggler.finding.ranks, self._stragglers.share * (self._step_seconds or 0)
+        else:
+            return None
+        found = {"slowest_rank": float(suspects[0])} if suspects and self._membership.joined > 1 else {}
+        return found | ({"lag_seconds": seconds} if found and seconds else {})
 
     def update(self, world_size: int, now: float, *, final: bool) -> None:
+        called, self._called = self._called, now
+        if (
+            now - called > wire.pulse_interval(world_size) + 1
+        ):  # rank 0 was frozen, so all that it knows is old
+            self._trusts_silence_from = now + wire.silent_after(world_size)
         if now < self._due and not final:
             return
-        self._due, hosts = now + 1, self._membership.host_of
+        self._due = now + wire.pulse_interval(world_size)
+        states = self._roster.states(now, wire.silent_after(world_size))
+        self._appoint_deputy(world_size)
+        reports = self._judge_values(world_size, now, final=final)
+        if final and self._storage.verdict.status == "finished":
+            reports += self._stalls.resolve(time.time())
+        elif now >= self._trusts_silence_from:
+            reports += self._judge_progress(states, world_size)
+        self._timeline.add(states, time.time())
+        for report in reports:
+            self._enter(report)
+        if self._has_finding and not self._has_picture and (final or any(r.alerts for r in reports)):
+            self._draw()
+        if reports or final or now >= self._save_due:
+            self._save_due = now + max(_SAVE_EVERY, world_size / _RANKS_PER_SAVE_SECOND)
+            self._save(states, world_size, final=final)
+
+    def _appoint_deputy(self, world_size: int) -> None:
+        beacon: Beacon | None = self._roster.beacons.get(0)
+        if beacon and world_size > 1 and not self._has_deputy:
+            self._has_deputy = True
+            self._ask(StandBy(os.fsencode(self._storage.folder), socket.gethostname(), beacon))
+
+    def _judge_values(self, world_size: int, now: float, *, final: bool) -> list[Report]:
+        hosts, reports = self._membership.host_of, []
         found = self._agreement.take_findings(world_size, hosts, now, final=final)
         for item in [*found, *self._values.take(hosts, now, final=final)]:
             if isinstance(item, Finding):
-                self._storage.add(FindingEntry.of(item, f"{item.kind} {item.key}", item.time, alerts=True))
+                reports.append(self._book.report_of(item))
             else:
                 self._storage.add(item)
+        return reports
+
+    def _judge_progress(self, states: list[RankState], world_size: int) -> list[Report]:
+        has_failed = self._storage.verdict.status != "finished"
+        if has_failed and self._stalls.current:  # the ranks are leaving, and no longer show what happened
+            return []
+        if (not has_failed and 0 in self._membership.finished) or (world_size == 1 and is_interactive()):
+            return []
+        for inspection in self._roster.inspections(states):
+            self._ask(inspection)
+        reports = self._stalls.update(states, world_size, time.time())
+        self._step_seconds = next(
+            (s.pulse.step_seconds for s in states if s.pulse and s.pulse.step_seconds), None
+        )
+        delay = wire.silent_after(world_size) / 2
+        for item in [] if has_failed else self._stragglers.update(states, time.time(), delay):
+            if isinstance(item, Report):
+                reports.append(item)
+            else:
+                self._ask(item)
+        return reports
+
+    def _enter(self, report: Report) -> None:
+        entry, is_to_print = self._book.enter(report, time.time())
+        self._storage.add(entry)
+        self._has_finding = True
+        self._timeline.mark(report.finding)
+        if is_to_print:
+            self._warn(entry.text, f"finding {entry.what} {entry.id} {entry.time}")
+
+    def _draw(self) -> None:
+        self._has_picture = True
+        with contextlib.suppress(OSError):  # the journal reports a full disk
+            path = self._storage.store_file("ranks.png", self._timeline.draw)
+            self._storage.add(ImageEntry(PICTURE, None, path, time.time()))
+
+    def _save(self, states: list[RankState], world_size: int, *, final: bool) -> None:
+        distances = self._values.distances()
+        for state in states:
+            state.distance = distances.get(state.rank)
+        self._ranks_file.save(self._storage.folder, Ranks(time.time(), world_size, states), wait=final)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 
 import msgspec
 
@@ -17,8 +18,10 @@ from ranktrack._model import messages
 from ranktrack._model.aggregations import MetricNames
 from ranktrack._model.claims import Claim
 from ranktrack._model.entries import Cause, ConsoleEntry, Logged, ProvenanceEntry
+from ranktrack._model.evidence import Evidence, Inquiry
 from ranktrack._runtime import Warnings
 
+_ForDiagnosis = Evidence | Claim
 _HOLD = 0.15  # most points are whole one tick later, and so are written only once
 
 
@@ -30,25 +33,31 @@ class Dispatcher:
     """
 
     def __init__(
-        self, storage: Storage, membership: Membership, names: MetricNames, warn: Warnings, *, diagnose: bool
+        self,
+        storage: Storage,
+        membership: Membership,
+        names: MetricNames,
+        ask: Callable[[Inquiry], None] | None,
+        warn: Warnings,
     ) -> None:
+        """Without `ask`, by which the ranks are reached, there is no diagnosis."""
         self._storage, self._membership, self._warn = storage, membership, warn
-        self._reducer = Reducer(names, warn, diagnose=diagnose)
+        self._reducer = Reducer(names, warn, diagnose=ask is not None)
         self._console, self._system = ConsoleMerger(), SystemSeries()
-        self._diagnosis = Diagnosis(storage, membership, self._reducer.values) if diagnose else None
+        self._diagnosis = Diagnosis(storage, membership, self._reducer.values, ask, warn) if ask else None
         self._backlog = Backlog(warn)
         self._should_hurry = False
         self._hosts_written = 0, 0
 
     def receive(self, rank: int, batch: bytes, now: float) -> None:
-        has_values = False
+        has_values, diagnosis = False, self._diagnosis
         for message in messages.decode_messages(batch):
             if isinstance(message, messages.Metrics):
                 self._reducer.add(rank, message)
                 has_values |= isinstance(message, messages.Values | messages.Moves)
-            elif isinstance(message, Claim):
-                if self._diagnosis:
-                    self._diagnosis.add(rank, message, now)
+            elif isinstance(message, _ForDiagnosis):
+                if diagnosis:
+                    diagnosis.add(rank, message, now)
             else:
                 with self._warn.on_error("storing a record"):
                     self._receive_other(rank, message, now)
@@ -56,6 +65,8 @@ class Dispatcher:
 
     def add_cause(self, cause: Cause) -> None:
         self._storage.add(cause)
+        if self._diagnosis:
+            self._diagnosis.add(cause.rank, cause, time.monotonic())
         self._console.add_report(cause.rank, cause.text)
         self._should_hurry = True
 
@@ -72,7 +83,9 @@ class Dispatcher:
         for stream, text in self._console.take(now):
             self._storage.add(ConsoleEntry(stream, text, time.time()))
         if values := self._system.take(len(self._membership.nodes), now, final=final):
-            self._storage.add_system(values | self._reducer.lag.slowest_rank_metrics(time.time()))
+            lag = self._diagnosis.lag() if self._diagnosis else None
+            lag = self._reducer.lag.slowest_rank_metrics(time.time()) if lag is None else lag
+            self._storage.add_system(values | lag)
         self._store_hosts(world_size or 1, final)
         if final and self._reducer.dropped:
             self._warn(f"late values of {self._reducer.dropped} points were dropped in all")

@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ranktrack._model.messages import Answer, Join, ProcessId
+from ranktrack._model.evidence import ProcessId
+from ranktrack._model.messages import Answer, Join
 
 QUIET = 5.0
 """The wait ends once no rank has logged, or been busy on its own, for this long."""
@@ -45,6 +46,9 @@ class Membership:
 
     def hosts(self) -> list[str]:
         return list(dict.fromkeys(self.host_of[rank] for rank in sorted(self.host_of)))
+
+    def last_heard(self) -> dict[int, float]:
+        return {rank: member.last_heard for rank, member in self._members.items()}
 
     def join(self, rank: int, message: Join, now: float) -> None:
         self._members[rank] = _Member(message, now)

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from ranktrack._journal import stand_in
 from ranktrack._journal.replay import Replay
-from ranktrack._model.entries import FindingEntry
+from ranktrack._model.entries import FindingEntry, Summary
 
 
 def entries(replay: Replay) -> list[FindingEntry]:
     """The latest version of each, in the order in which they were found."""
-    found = replay.contents.findings
-    if (extra := stand_in.read(replay.folder)) and extra.id not in found:
-        return sorted([*found.values(), extra], key=lambda entry: entry.found)
-    return list(found.values())
+    versions = [*replay.contents.findings.values(), *stand_in.read_all(replay.folder)]
+    latest = {entry.id: entry for entry in versions}
+    latest |= {entry.id: entry for entry in versions if entry.time > latest[entry.id].time}
+    return sorted(latest.values(), key=lambda entry: entry.found)
+
+
+def stalled_since(run: Summary, folder: Path) -> float | None:
+    """For a live run. It reads no journal."""
+    entry = stand_in.read(folder)
+    return entry.began if entry and not entry.resolved and entry.time > run.updated else run.stalled_since

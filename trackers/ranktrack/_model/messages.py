@@ -12,9 +12,7 @@ import msgspec
 from ranktrack._model.aggregations import Reduce
 from ranktrack._model.claims import Claim
 from ranktrack._model.entries import Logged, Tagged
-
-ProcessId = tuple[str | None, int]
-"""A name for the space in which process ids are unique, if it is known, and the id."""
+from ranktrack._model.evidence import Evidence, Inquiry, ProcessId
 
 STEP, TIME, WEIGHT, LAP, VISIT = VALUE_COLUMNS = range(5)
 """The columns of `Values.rows`. `Block` says what laps and visits are."""
@@ -104,7 +102,7 @@ class Finished(Tagged, frozen=True):
 
 Metrics = NewKeys | Values | Moves | Dropped | NewRound
 Control = Join | WriteNow | SystemSample | Answer | Finished
-Message = Metrics | Control | Claim | Logged
+Message = Metrics | Control | Evidence | Claim | Logged
 
 
 class Welcome(Tagged, frozen=True):
@@ -123,7 +121,7 @@ class Poll(Tagged, frozen=True):
     wants_stack: bool
 
 
-Request = Welcome | NextSteps | Poll
+Request = Welcome | NextSteps | Poll | Inquiry
 
 encode = msgspec.msgpack.encode
 decode_messages = msgspec.msgpack.Decoder(list[Message]).decode

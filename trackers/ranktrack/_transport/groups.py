@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -31,12 +30,3 @@ def default_group() -> ProcessGroup | None:
 def default_store(dist: Any) -> Store:
     """Private to torch, which has no public way to the store."""
     return dist.distributed_c10d._get_default_store()
-
-
-def has_pending_collective() -> bool:
-    """Whether this rank has begun a collective that has not ended, by torch's private flight recorder."""
-    c10d = sys.modules.get("torch._C._distributed_c10d")
-    dumps = (getattr(c10d, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"))
-    # A group's last completed number will not do: gloo may complete collectives out of order.
-    traces = (json.loads(dump(includeCollectives=True, onlyActive=True)) for dump in dumps if dump)
-    return any(not entry["retired"] for trace in traces for entry in trace.get("entries", ()))

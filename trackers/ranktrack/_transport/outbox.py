@@ -10,12 +10,13 @@ import msgspec
 
 from ranktrack._model import messages
 from ranktrack._model.entries import Cause, ConsoleEntry
+from ranktrack._model.evidence import Pulse
 
 MAX_BYTES = 128 << 20
 """Past this, console text and values are dropped. Past twice this, other records are too."""
 _OVERHEAD = 100  # what a message costs in memory beside its bytes
 
-_EXPENDABLE = ConsoleEntry, messages.SystemSample, messages.WriteNow, messages.NewRound
+_EXPENDABLE = ConsoleEntry, messages.SystemSample, messages.WriteNow, messages.NewRound, Pulse
 # The encoder bounds its own messages, and a rank sends only a few of the others.
 _ESSENTIAL = (
     *(messages.NewKeys, messages.Values, messages.Moves, messages.Dropped),

@@ -71,6 +71,15 @@ def hurried(tick: float) -> float:
     return tick * min(tick, 1) / 4
 
 
+def pulse_interval(world_size: int) -> float:
+    return max(1.0, 2 * tick(world_size))
+
+
+def silent_after(world_size: int) -> float:
+    """A rank from which nothing has come for this long has missed several pulses."""
+    return 4 * pulse_interval(world_size)
+
+
 def frame_bytes(world_size: int) -> int:
     """Far below 8 MiB, at which a `set` kills the connection, and bounded over all ranks."""
     return min(max((256 << 20) // world_size, 64 << 10), 2 << 20)

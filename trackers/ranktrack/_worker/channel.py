@@ -54,6 +54,10 @@ class Channel:
         return bool(self._held)
 
     @property
+    def last_step(self) -> int | None:
+        return self._encoder.last_step
+
+    @property
     def waits_for_next_steps(self) -> bool:
         return self._is_open and self.is_holding
 

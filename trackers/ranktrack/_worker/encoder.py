@@ -34,6 +34,8 @@ class Encoder:
     """
 
     def __init__(self, keys: Keys) -> None:
+        self.last_step: int | None = None
+        """Of one of the keys in the latest calls."""
         self._keys = keys
         self._next_steps: Mapping[str, int] = {}
         self._stamper = Stamper(lambda key: self._next_steps.get(keys.by_number[key][0], 0))
@@ -89,6 +91,7 @@ class Encoder:
         if not (is_uniform and (stamped := self._stamper.stamp_together(keys, calls.step, round))):
             return None
         steps, lap, visit = stamped
+        self.last_step = int(steps[-1])
         rows = np.empty((len(steps), len(VALUE_COLUMNS)))
         rows.T[:] = np.broadcast_arrays(steps, calls.time, calls.weight, lap, visit)
         announced, reduce = list(self._announce(keys)), REDUCTIONS[calls.reduction[0]]
@@ -101,6 +104,7 @@ class Encoder:
         yield from self._announce(stamps.keys)
         yield from self._values(calls, stamps, round)
         (lap, visit, step), zeros = stamps.reached, np.zeros(len(stamps.keys))
+        self.last_step = int(step[0])
         yield from self._move(stamps.keys, np.array([zeros + round, visit, step, zeros, lap]))
 
     def _stamp(self, calls: Calls, round: int) -> Stamps:

@@ -12,9 +12,10 @@ from typing_extensions import assert_never
 
 from ranktrack._capture import stacks
 from ranktrack._model.entries import Cause
+from ranktrack._model.evidence import Inquiry, Inspect, LookCloser, StandBy
 from ranktrack._model.messages import Answer, Message, NextSteps, Poll, Request, Welcome
 from ranktrack._runtime import Deadline, Loop, Warnings, wait_until
-from ranktrack._transport.groups import has_pending_collective
+from ranktrack._transport.flight_recorder import may_have_pending_collective, pending_collective
 from ranktrack._worker.calls import Calls
 from ranktrack._worker.channel import Channel
 from ranktrack._worker.deferred import Deferred, Later
@@ -78,7 +79,13 @@ class Route(Protocol):
 
 
 class Captured(Protocol):
+    """What is recorded beside the calls, and what rank 0's diagnosis asks about."""
+
     def take(self, *, is_last: bool) -> Sequence[Message]: ...
+
+    def note_calls(self, calls: Calls) -> None: ...
+
+    def ask(self, inquiry: Inquiry) -> None: ...
 
 
 class Stage(enum.Enum):
@@ -244,6 +251,7 @@ class Worker:
 
     def _record(self, calls: Calls, is_dropped: bool) -> None:
         self._each(lambda channel: channel.add_calls(calls, self._intake.round, is_dropped=is_dropped))
+        self._captured.note_calls(calls)
 
     def _answer(self, number: int, request: Request) -> None:
         match request:
@@ -257,12 +265,14 @@ class Worker:
                         Answer(number, _waits_for_others(), self._stack() if request.wants_stack else "")
                     )
                     self._should_hurry = True
+            case LookCloser() | Inspect() | StandBy():
+                self._captured.ask(request)
             case _:
                 assert_never(request)
 
     def _stack(self) -> str:
         was_sent, self._has_sent_stack = self._has_sent_stack, True
-        return "" if was_sent else f"was here when the run was killed:\n{stacks.main_stack()}"
+        return "" if was_sent else f"was here when the run ended:\n{stacks.main_stack()}"
 
     def _is_worth_waiting(self) -> bool:
         rank_zero = self._route.rank_zero
@@ -311,4 +321,4 @@ class Worker:
 
 
 def _waits_for_others() -> bool:
-    return stacks.is_calling_other_ranks() or has_pending_collective()
+    return stacks.is_calling_other_ranks() or bool(may_have_pending_collective() and pending_collective())

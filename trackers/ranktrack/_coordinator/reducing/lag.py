@@ -1,4 +1,4 @@
-"""Finds the rank that logs its steps last."""
+"""Finds a rank that logs its steps well after the others, as one may if no collective holds them together."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from ranktrack._coordinator.reducing.cells import RANK, STEP, TIME
 from ranktrack._model.arrays import Floats, Indexes, widened
 
 _IN_TRANSIT = 3.0  # a value may be this old without its rank being behind
+_SMALLEST_LAG = 0.5  # less is chance, since a collective has often just aligned the ranks
 _MAX_KEY_SETS, _MAX_ARRIVALS, _MAX_STEPS = 16, 300, 200
 
 
@@ -60,4 +61,6 @@ class Lag:
         lags = np.where(here < beyond, when - times.take(here, mode="clip"), 0)
         overdue = np.where(beyond < len(steps), now - times.take(beyond, mode="clip"), 0)
         lags = np.maximum(lags, np.where(overdue > _IN_TRANSIT, overdue, 0))
+        if lags.max() < _SMALLEST_LAG:
+            return {}
         return {"lag_seconds": float(lags.max()), "slowest_rank": float(ranks[lags.argmax()])}

@@ -1,0 +1,111 @@
+"""Tells from a thread's frames where it is in the user's code, and whether it waits for other ranks."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import linecache
+import os
+import re
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Literal
+
+from ranktrack._model.evidence import Location
+from ranktrack._model.text import cut, printable
+
+Frame = tuple[str, int, str]
+"""A file, a line and a function."""
+Origin = Literal["user", "library", "plumbing"]
+
+_MOST_LINES, _DEEPEST = 10, 200
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep  # noqa: PTH120 - as the frames spell it
+_PYTHON = os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep  # noqa: PTH120
+_PACKAGE = re.compile(r".*/(?:site|dist)-packages/([^/]+)")
+_NEVER_OWN = "torch", "ranktrack"
+_PLUMBING = re.compile(r"/torch/(_ops|_tensor|overrides|utils/_contextlib)\.py$")
+_GENERATED = re.compile(r"^<(?!stdin|string|ipython|console|python-input)|/torchinductor")
+_COMMUNICATING = re.compile(
+    r"/torch/distributed/(?!checkpoint/)|/torch/nn/parallel/distributed\.py$|/deepspeed/comm/"
+    rf"|^{re.escape(_OURS)}_transport/(collective|verdict)\.py$"
+)
+_SYNCHRONIZING = re.compile(r"/torch/(autograd/(graph|__init__)|cuda/(__init__|streams))\.py$")
+_PIPELINE = re.compile(r"/torch/distributed/pipelining/|/deepspeed/runtime/pipe/|/pipeline_parallel/")
+_POINT_TO_POINT = frozenset(["send", "recv", "isend", "irecv", "batch_isend_irecv"])
+# These are written in C, so they have no frame, and only the line that calls them shows them.
+_WAITS = re.compile(r"\.wait\(")
+_WAITS_FOR_GPU = re.compile(r"\.(item|cpu|tolist|numpy|to|cuda)\(")
+# Before 3.11.9, a garbage collection while another thread's frames are read can deadlock.
+_MUST_PAUSE_GC = (3, 11) <= sys.version_info < (3, 12)
+
+
+def frames_of(thread: int) -> list[Frame] | None:
+    """The innermost first. None if the thread has ended."""
+    pauses_gc = _MUST_PAUSE_GC and gc.isenabled()
+    try:
+        if pauses_gc:
+            gc.disable()
+        return list(_walk(sys._current_frames().get(thread))) or None
+    finally:
+        if pauses_gc:
+            gc.enable()
+
+
+def _walk(frame: FrameType | None) -> Iterator[Frame]:
+    for _ in range(_DEEPEST):
+        if frame is None:
+            return
+        code = frame.f_code
+        yield code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name
+        frame = frame.f_back
+
+
+class Locator:
+    """Make it on the training thread: an installed package that is on the stack then counts as the user's."""
+
+    def __init__(self) -> None:
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+        self._own_packages = {match[1] for match in map(_PACKAGE.match, files) if match} - {*_NEVER_OWN}
+        self._origin = functools.lru_cache(4096)(self._find_origin)
+        self._locate = functools.lru_cache(1024)(self._find_location)
+        self.has_seen_pipeline = False
+
+    def locate(self, frames: Sequence[Frame]) -> Location:
+        is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)
+        return self._locate(tuple(frames), is_initialized())
+
+    def _find_location(self, frames: Sequence[Frame], has_gpu: bool) -> Location:
+        own = [index for index, frame in enumerate(frames) if self._origin(frame[0]) == "user"]
+        first = own[0] if own else 0
+        inner = next((frame for frame in frames if self._origin(frame[0]) != "plumbing"), frames[0])
+        self.has_seen_pipeline |= any(_is_in_pipeline(frame) for frame in frames)
+        shown = sorted({0, max(first - 1, 0), *own})[:_MOST_LINES]
+        stack = "\n".join(_describe(frames[index]) for index in shown)
+        line = linecache.getline(*inner[:2]) if inner is frames[0] else ""
+        if _COMMUNICATING.search(inner[0]) or _WAITS.search(line):
+            return Location(_describe(frames[first]), stack, "communicating")
+        may_wait = _SYNCHRONIZING.search(inner[0]) or (has_gpu and _WAITS_FOR_GPU.search(line))
+        return Location(_describe(frames[first]), stack, "synchronizing" if may_wait else "working")
+
+    def _find_origin(self, file: str) -> Origin:
+        if _PLUMBING.search(file) or file == f"{_OURS}_runtime.py":
+            return "plumbing"
+        if package := _PACKAGE.match(file):
+            return "user" if package[1] in self._own_packages else "library"
+        if file.startswith(_PYTHON) or file.startswith("<frozen "):
+            return "plumbing"
+        torch = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", None) or _OURS)  # noqa: PTH120
+        return "library" if file.startswith((_OURS, torch + os.sep)) or _GENERATED.search(file) else "user"
+
+
+def _is_in_pipeline(frame: Frame) -> bool:
+    file, _, function = frame
+    return bool(_PIPELINE.search(file) or (function in _POINT_TO_POINT and _COMMUNICATING.search(file)))
+
+
+def _describe(frame: Frame) -> str:
+    file, line, function = frame
+    return printable(cut(f"{file.rpartition(os.sep)[2]}:{line} in {function}", 200)).replace("\n", " ")

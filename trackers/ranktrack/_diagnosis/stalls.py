@@ -1,0 +1,144 @@
+"""Decides when a job has stalled, when to call a person, and when it is over."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+from ranktrack._diagnosis.book import Report
+from ranktrack._diagnosis.suspects import Blame, blame, blame_alone, is_waiting
+from ranktrack._diagnosis.wording import duration
+from ranktrack._model.evidence import RankState
+from ranktrack._model.records import Finding
+
+SHORTEST, USUAL_GAPS = 10.0, 10
+_SHORTEST_TIMEOUT = 2.0
+"""A rank that fails after it has waited this long has timed out, and the cause lies elsewhere."""
+_ORDINARY_ALERTS_AFTER = 60.0
+_ALERT_FACTOR = 3
+_ROUTINE_AFTER, _ROUTINE_FACTOR = 3, 1.5  # a pause that keeps coming back is noted only if it gets longer
+
+
+@dataclass
+class _Stall:
+    began: float
+    blame: Blame
+    report: Report | None = None
+    has_alerted: bool = False
+
+
+class Stalls:
+    """Owns the stall that is going on, and the lengths of the earlier ones. Times are wall times."""
+
+    def __init__(self) -> None:
+        self._open: _Stall | None = None
+        self._longest = 0.0
+        self._repeats: Counter[Hashable] = Counter()
+        self._longest_of: dict[Hashable, float] = {}
+
+    @property
+    def current(self) -> Report | None:
+        return self._open.report if self._open else None
+
+    def update(self, states: Sequence[RankState], world_size: int, now: float) -> list[Report]:
+        live = [state for state in states if state.pulse and (not state.ending or _has_timed_out(state))]
+        gaps = [state.pulse.usual_gap for state in live if state.pulse and state.pulse.usual_gap]
+        limit = max(SHORTEST, USUAL_GAPS * statistics.median(gaps) if gaps else 0)
+        if any(map(_has_timed_out, live)):
+            limit = _SHORTEST_TIMEOUT
+        found = _find(states, live, world_size, limit, has_made_progress=bool(gaps))
+        if found is None:
+            return self.resolve(now)
+        seconds, who = found
+        is_another = self._open is not None and now - seconds > self._open.began + limit
+        reports = self.resolve(now - seconds) if is_another else []
+        self._open = self._open or _Stall(now - seconds, who)
+        return [*reports, *self._report(self._open, who, _headline(live, seconds), now)]
+
+    def resolve(self, now: float) -> list[Report]:
+        stall, self._open = self._open, None
+        if stall is None:
+            return []
+        seconds, scene = now - stall.began, stall.blame.scene
+        self._longest = max(self._longest, seconds)
+        self._longest_of[scene] = max(self._longest_of.get(scene, 0), seconds)
+        self._repeats[scene] += 1
+        if not (report := stall.report):
+            return []
+        text = f"{report.finding.text}\n  it was over after {duration(seconds)}"
+        return [report._replace(finding=replace(report.finding, text=text, resolved=True), alerts=False)]
+
+    def _report(
+        self, stall: _Stall, who: Blame, headline: tuple[str, int | None], now: float
+    ) -> list[Report]:
+        seconds, old = now - stall.began, stall.report
+        is_routine = self._repeats[who.scene] >= _ROUTINE_AFTER
+        if not old and is_routine and seconds < _ROUTINE_FACTOR * self._longest_of[who.scene]:
+            return []
+        patience = max(_ALERT_FACTOR * self._longest, _ORDINARY_ALERTS_AFTER * who.may_be_ordinary)
+        alerts = seconds >= patience and not stall.has_alerted
+        is_news = not old or who.ranks != old.finding.ranks or (who.where and not old.finding.where)
+        if not (alerts or is_news):
+            return []
+        text, found = "\n  ".join([headline[0], *who.lines]), old.finding.time if old else now
+        finding = Finding(
+            kind="stall", ranks=who.ranks, step=headline[1], where=who.where, text=text, time=found
+        )
+        stall.blame, stall.has_alerted = who, stall.has_alerted or alerts
+        stall.report = Report(finding, ("stall", stall.began), who.scene, alerts, stall.began)
+        return [stall.report]
+
+
+def idle_seconds(state: RankState) -> float:
+    return state.pulse.idle + state.silence * state.is_silent if state.pulse else 0
+
+
+def _has_timed_out(state: RankState) -> bool:
+    return state.ending == "failed" and is_waiting(state) and idle_seconds(state) >= _SHORTEST_TIMEOUT
+
+
+def _find(
+    states: Sequence[RankState],
+    live: Sequence[RankState],
+    world_size: int,
+    limit: float,
+    *,
+    has_made_progress: bool,
+) -> tuple[float, Blame] | None:
+    """For how long the job, or a part of it, has stood still."""
+    idle = list(map(idle_seconds, live))
+    if max(idle, default=0) < limit:
+        return None
+    # A silent rank cannot tell of its progress, so only those that answer show whether the job goes on.
+    answering = [seconds for state, seconds in zip(live, idle, strict=True) if not state.is_silent]
+    if min(answering, default=limit) < limit / 2:
+        left_behind = [state for state in live if idle_seconds(state) >= limit and _should_go_on(state)]
+        return (max(map(idle_seconds, left_behind)), blame_alone(left_behind)) if left_behind else None
+    seconds = statistics.median_high(answering or idle)
+    if seconds < limit or not (has_made_progress or any(map(is_waiting, live))):
+        return None
+    ended = [state for state in states if state.ending and not _has_timed_out(state)]
+    absent = sorted(set(range(world_size)) - {state.rank for state in states})
+    # It has timed out, but it is no less a rank that waited.
+    stopped = [RankState(s.rank, s.host, s.pulse) if s.ending else s for s in live]
+    return seconds, blame(stopped, ended, absent)
+
+
+def _should_go_on(state: RankState) -> bool:
+    """Of a rank that has stopped while others go on. One that waits for them is merely early."""
+    if state.is_silent:
+        return state.inspection is not None and state.inspection.state != "well"
+    return state.pulse is not None and state.pulse.step_seconds is not None and not is_waiting(state)
+
+
+def _headline(live: Sequence[RankState], seconds: float) -> tuple[str, int | None]:
+    pulses = [state.pulse for state in live if state.pulse]
+    logging = [pulse for pulse in pulses if pulse.step is not None]
+    stuck = [pulse for pulse in logging if pulse.idle >= seconds / 2]
+    step = max((pulse.step or 0 for pulse in stuck or logging), default=None)
+    times = [pulse.step_seconds for pulse in pulses if pulse.step_seconds]
+    usual = f" (the usual step takes {duration(statistics.median(times))})" if times else ""
+    when = "before the first logged step" if step is None else f"at step {step}"
+    return f"no step for {duration(seconds)}{usual}, {when}", step

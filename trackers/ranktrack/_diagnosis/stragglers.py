@@ -1,0 +1,244 @@
+"""Finds the ranks that the others keep waiting for.
+
+Five samples a second are enough to suspect a rank, but not to name it. So a suspicion makes all ranks sample
+faster for a while, and only those fresh samples decide.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from ranktrack._diagnosis import leads
+from ranktrack._diagnosis.book import Report
+from ranktrack._diagnosis.leads import Lead, Profiles
+from ranktrack._diagnosis.wording import duration, ranks_on_hosts
+from ranktrack._model.evidence import CloseLook, LookCloser, Profile, RankState
+from ranktrack._model.records import Finding
+
+SMALLEST_SHARE = 0.1
+_GONE_BELOW = 0.05
+_LOOK_SECONDS, _LOOK_GAPS = 10.0, 5
+# In standard errors, beyond the largest that chance is expected to give among so many ranks.
+_TO_SUSPECT, _TO_NAME = 0.9, 2.2
+_NEAR_THE_WORST = 0.6
+_EXPLAINS = 0.4  # a function is named if it has this much of the lead
+_FIRST_REST, _LONGEST_REST = 15.0, 600.0
+_SHORTEST_PHASE_WINDOW = 20.0
+
+
+@dataclass
+class _Look:
+    request: LookCloser
+    overdue_at: float
+    suspects: frozenset[int]
+    answers: dict[int, CloseLook] = field(default_factory=dict)
+
+
+class Stragglers:
+    """Owns the look that is under way, and the finding that is open. Times are wall times."""
+
+    def __init__(self) -> None:
+        self.current: Report | None = None
+        self.share = 0.0
+        """Of each step, that the ranks of `current` cost."""
+        self._look: _Look | None = None
+        self._looks = 0
+        self._rests: dict[int, tuple[float, float]] = {}
+        """Until when, and for how long, a rank that was cleared is not suspected again."""
+        self._baseline: dict[int, CloseLook] | None = None
+        self._reported: dict[tuple[int, ...], Report] = {}
+
+    def add(self, rank: int, answer: CloseLook) -> None:
+        if self._look and self._look.request.look == answer.look:
+            self._look.answers[rank] = answer
+
+    def update(self, states: Sequence[RankState], now: float, delay: float) -> list[Report | LookCloser]:
+        """`delay` is how long a request and its answer may take."""
+        pulses = {s.rank: s.pulse for s in states if s.pulse and not (s.ending or s.is_silent)}
+        gaps = [pulse.usual_gap for pulse in pulses.values() if pulse.usual_gap]
+        if len(gaps) < 2:
+            return []
+        profiles = {rank: pulse.profile for rank, pulse in pulses.items() if pulse.profile}
+        is_pipelined = any(pulse.is_pipelined for pulse in pulses.values())
+        if look := self._look:
+            if len(look.answers) < len(pulses) and now < look.overdue_at:
+                return []
+            self._look = None
+            return [*self._judge(look, states, now, is_pipelined=is_pipelined)]
+        if reports := self._judge_phases(profiles, states, now, is_pipelined=is_pipelined):
+            return [*reports]
+        suspects = self._suspects(profiles, now, is_pipelined=is_pipelined)
+        if not (suspects or (is_pipelined and self._baseline is None)):
+            return []
+        self._looks += 1
+        seconds = max(_LOOK_SECONDS, _LOOK_GAPS * statistics.median(gaps), 2 * delay)
+        request = LookCloser(self._looks, seconds, wants_group=is_pipelined and self._baseline is None)
+        self._look = _Look(request, now + seconds + 2 * delay, suspects)
+        return [self._look.request]
+
+    def _suspects(self, profiles: Profiles, now: float, *, is_pipelined: bool) -> frozenset[int]:
+        """Those that may have become stragglers, or may have ceased to be."""
+        found = self._leads(profiles, _GONE_BELOW, is_pipelined=is_pipelined)
+        named = set(self._named)
+        changed = (_significant(found, len(profiles), _TO_SUSPECT).keys() - named) | {
+            rank
+            for rank in named & profiles.keys()
+            if rank not in found or found[rank].share < self.share / 2
+        }
+        if self._phase_leads(profiles, _GONE_BELOW, is_pipelined=is_pipelined).keys() & named:
+            changed -= named
+        return frozenset(rank for rank in changed if now >= self._rests.get(rank, (0, 0))[0])
+
+    def _judge(
+        self, look: _Look, states: Sequence[RankState], now: float, *, is_pipelined: bool
+    ) -> list[Report]:
+        profiles = {rank: answer.profile for rank, answer in look.answers.items()}
+        if not any(profile.steady.samples * 2 > profile.busy.samples > 50 for profile in profiles.values()):
+            return []  # the job was pausing meanwhile
+        if look.request.wants_group:
+            self._baseline = look.answers
+        found = self._leads(profiles, _GONE_BELOW, is_pipelined=is_pipelined)
+        named = _significant(found, len(profiles), _TO_NAME)
+        worst = max((lead.share for lead in named.values()), default=0)
+        named = {rank: lead for rank, lead in named.items() if lead.share >= _NEAR_THE_WORST * worst}
+        for rank in look.suspects:
+            rest = 0 if rank in found and not named and rank not in self._rests else _FIRST_REST
+            rest = min(max(rest, 2 * self._rests.get(rank, (0, 0))[1]), _LONGEST_REST)
+            self._rests[rank] = now + rest, rest
+        if named:
+            rank = max(named, key=lambda rank: named[rank].share)
+            where, lines = _explain(profiles, rank, named[rank])
+            lines += [f"its GPU is slowed down: {why}"] if (why := look.answers[rank].throttled) else []
+            return self._name(sorted(named), worst, where, lines, states, now)
+        is_gone = self.current and not found.keys() & set(self.current.finding.ranks)
+        return self._resolve() if is_gone and set(look.suspects) >= set(self._named) else []
+
+    def _judge_phases(
+        self, profiles: Profiles, states: Sequence[RankState], now: float, *, is_pipelined: bool
+    ) -> list[Report]:
+        found = self._phase_leads(profiles, SMALLEST_SHARE, is_pipelined=is_pipelined)
+        if not found or found.keys() & set(self._named):
+            return []
+        phase, worst = max(found.values(), key=lambda lead: lead[1])
+        ranks = sorted(rank for rank, (_, share) in found.items() if share >= _NEAR_THE_WORST * worst)
+        lines = [f"the time goes in the phase {phase!r}, on its GPU: check that GPU's clocks and temperature"]
+        return self._name(ranks, worst, phase, lines, states, now)
+
+    @property
+    def _named(self) -> tuple[int, ...]:
+        return self.current.finding.ranks if self.current else ()
+
+    def _peer_groups(self, profiles: Profiles, *, is_pipelined: bool) -> list[Profiles]:
+        """The ranks that run the same code. In a pipeline, those are the ones that share their gradients."""
+        if not is_pipelined:
+            return [profiles]
+        groups: dict[str | int, dict[int, Profile]] = defaultdict(dict)
+        for rank, answer in (self._baseline or {}).items():
+            if rank in profiles:
+                groups[answer.gradient_group or rank][rank] = profiles[rank]
+        return list(groups.values())
+
+    def _leads(self, profiles: Profiles, at_least: float, *, is_pipelined: bool) -> dict[int, Lead]:
+        found: dict[int, Lead] = {}
+        alone: dict[int, Profile] = {}
+        for group in self._peer_groups(profiles, is_pipelined=is_pipelined):
+            found |= leads.over_peers(group, at_least)
+            alone |= group if len(group) == 1 else {}
+        baseline = {rank: self._baseline[rank].profile for rank in alone if self._baseline}
+        return found | leads.over_baseline(alone, baseline, at_least)
+
+    def _phase_leads(
+        self, profiles: Profiles, at_least: float, *, is_pipelined: bool
+    ) -> dict[int, tuple[str, float]]:
+        timed = {rank: p for rank, p in profiles.items() if p.phases and p.seconds >= _SHORTEST_PHASE_WINDOW}
+        groups = self._peer_groups(timed, is_pipelined=is_pipelined)
+        return {r: lead for group in groups for r, lead in leads.in_device_phases(group, at_least).items()}
+
+    def _name(
+        self,
+        ranks: Sequence[int],
+        share: float,
+        where: str | None,
+        lines: Sequence[str],
+        states: Sequence[RankState],
+        now: float,
+    ) -> list[Report]:
+        self.share = share
+        if tuple(ranks) == self._named:
+            return []
+        reports, pulses = self._resolve(), [state.pulse for state in states if state.pulse]
+        times = [pulse.step_seconds for pulse in pulses if pulse.step_seconds]
+        step = max((pulse.step for pulse in pulses if pulse.step is not None), default=None)
+        cost = f"{share:.0%} of each step"
+        cost += (
+            f" ({duration(share * (usual := statistics.median(times)))} of {duration(usual)})"
+            if times
+            else ""
+        )
+        who = ranks_on_hosts(ranks, {state.rank: state.host for state in states})
+        headline = f"the other ranks keep waiting for {who}, which costs {cost}"
+        earlier = self._reported.get(tuple(ranks))
+        finding = Finding(
+            kind="straggler",
+            ranks=tuple(ranks),
+            step=step,
+            where=where,
+            text="\n  ".join([headline, *lines]),
+            time=earlier.finding.time if earlier else now,
+        )
+        identity = "straggler", tuple(ranks)
+        self.current = self._reported[tuple(ranks)] = Report(finding, identity, identity, not earlier, now)
+        for rank in ranks:
+            self._rests.pop(rank, None)
+        return [*reports, self.current]
+
+    def _resolve(self) -> list[Report]:
+        report, self.current = self.current, None
+        if report is None:
+            return []
+        finding = replace(
+            report.finding, text=f"{report.finding.text}\n  it has caught up since", resolved=True
+        )
+        return [report._replace(finding=finding, alerts=False)]
+
+
+def _significant(found: Mapping[int, Lead], ranks: int, margin: float) -> dict[int, Lead]:
+    errors = math.sqrt(2 * math.log(max(ranks, 2))) + margin
+    return {
+        rank: lead for rank, lead in found.items() if lead.share >= max(SMALLEST_SHARE, errors * lead.error)
+    }
+
+
+def _explain(profiles: Profiles, rank: int, lead: Lead) -> tuple[str | None, list[str]]:
+    """The line in which the rank loses the time, and the evidence."""
+    own = profiles[rank]
+    excess = {
+        place: own.places.get(place, 0) - lead.usual.get(place, 0) for place in {*own.places, *lead.usual}
+    }
+    by_function: dict[str, float] = defaultdict(float)
+    for place, share in excess.items():
+        by_function[_function(place)] += share
+    function = max(by_function, key=by_function.__getitem__, default=None)
+    where = None
+    if function is None or by_function[function] < _EXPLAINS * lead.share:
+        lines = ["it is slower everywhere: look for other work on its node, or for larger batches"]
+    else:
+        where = max((place for place in excess if _function(place) == function), key=excess.__getitem__)
+        usual = lead.usual.get(where, 0)
+        lines = [f"it spends {own.places[where]:.0%} of its time in {where}, where {usual:.0%} is usual"]
+    peer = min(profiles.values(), key=lambda profile: abs(profile.busy.share - (own.busy.share - lead.share)))
+    longer = {n: t.seconds - peer.phases[n].seconds for n, t in own.phases.items() if n in peer.phases}
+    phase = max(longer, key=longer.__getitem__, default=None)
+    if phase is not None and longer[phase] >= _EXPLAINS * lead.share * own.seconds:
+        lines[0] += f" (phase {phase!r})"
+        where = where or phase
+    return where, lines + [f"the others wait for it in {peer.waits_in}"] * bool(peer.waits_in)
+
+
+def _function(place: str) -> str:
+    """Without the line."""
+    return f"{place.partition(':')[0]} {place.rpartition(' in ')[2]}"

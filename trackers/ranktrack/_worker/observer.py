@@ -1,0 +1,132 @@
+"""The thread that tells rank 0 where this rank is, also while the training hangs."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from typing_extensions import assert_never
+
+from ranktrack._capture import beacon, hardware
+from ranktrack._diagnosis.profiles import Sample
+from ranktrack._model.evidence import Beacon, CloseLook, Inquiry, Inspect, LookCloser, PhaseTotal, StandBy
+from ranktrack._model.messages import Message
+from ranktrack._runtime import Loop, Warnings
+from ranktrack._transport import flight_recorder, wire
+from ranktrack._transport.outbox import Outbox
+from ranktrack._worker.calls import Calls
+from ranktrack._worker.deputy import Deputy
+from ranktrack._worker.sampling import Sampling
+
+_BETWEEN_SAMPLES = 0.2
+_SAMPLES_PER_LOOK = 500
+_BETWEEN_BEATS = 0.8
+
+
+@dataclass
+class _Look:
+    request: LookCloser
+    end: float
+    totals: Mapping[str, PhaseTotal]
+    samples: list[Sample] = field(default_factory=list)
+
+
+class Observer:
+    """Make it on the training thread. The worker's thread calls the public methods.
+
+    `place` gives the rank and the world size, as far as they are known.
+    """
+
+    def __init__(
+        self,
+        place: Callable[[], tuple[int | None, int | None]],
+        phase_totals: Callable[[], Mapping[str, PhaseTotal]],
+        outbox: Outbox,
+        warn: Warnings,
+    ) -> None:
+        self._place, self._phase_totals, self._outbox, self._warn = place, phase_totals, outbox, warn
+        self._sampling = Sampling(phase_totals)
+        self._inquiries: deque[Inquiry] = deque()
+        self._messages: deque[Message] = deque()
+        self._beacon: Beacon | None = None
+        self._deputy: Deputy | None = None
+        self._look: _Look | None = None
+        self._random = random.Random()  # the module's own belongs to the training
+        self._beat_at = self._pulse_at = 0.0
+        self._is_stopped = False
+        self._loop = Loop("observer", self._turn, warn)
+        self._loop.start()
+
+    def add_calls(self, calls: Calls, automatic_step: int | None) -> None:
+        self._sampling.add_calls(calls, automatic_step)
+
+    def ask(self, inquiry: Inquiry) -> None:
+        self._inquiries.append(inquiry)
+
+    def take(self) -> list[Message]:
+        return [self._messages.popleft() for _ in range(len(self._messages))]
+
+    def stop(self) -> None:
+        """It says once more where the rank last was."""
+        self._is_stopped = True
+        self._loop.wake()
+        self._loop.wait_until(lambda: self._loop.has_ended, 0.5)
+
+    def _turn(self) -> float | None:
+        if self._is_stopped:
+            with self._warn.on_error("observing the training"):
+                self._send_pulse(is_last=True)
+            return None
+        now = time.monotonic()
+        with self._warn.on_error("observing the training"):
+            self._observe(now)
+        for _ in range(len(self._inquiries)):
+            self._answer(self._inquiries.popleft(), now)
+        pause = self._look.request.seconds / _SAMPLES_PER_LOOK if self._look else _BETWEEN_SAMPLES
+        return min(pause, _BETWEEN_SAMPLES) * self._random.uniform(0.5, 1.5)  # out of step with the training
+
+    def _observe(self, now: float) -> None:
+        sample = self._sampling.sample(now)
+        if self._beacon is None:
+            self._beacon = beacon.make_beacon(self._sampling.thread)
+            self._messages.append(self._beacon)
+        if now >= self._beat_at:
+            self._beat_at = now + _BETWEEN_BEATS
+            beacon.beat(self._beacon)
+        if (look := self._look) and sample:
+            look.samples.append(sample)
+            if now >= look.end:
+                self._look = None
+                self._send_look(look)
+        if now >= self._pulse_at:
+            self._pulse_at = now + wire.pulse_interval(self._place()[1] or 1) - _BETWEEN_SAMPLES / 2
+            self._send_pulse(is_last=False)
+
+    def _send_pulse(self, *, is_last: bool) -> None:
+        if pulse := self._sampling.pulse(is_last=is_last):
+            self._messages.append(pulse)
+            if self._deputy and not is_last:
+                self._messages.extend(self._deputy.update(pulse))
+
+    def _send_look(self, look: _Look) -> None:
+        if profile := self._sampling.profile(look.samples[1:], look.totals):
+            group = flight_recorder.gradient_group() if look.request.wants_group else None
+            self._messages.append(CloseLook(look.request.look, profile, group, hardware.why_throttled()))
+
+    def _answer(self, inquiry: Inquiry, now: float) -> None:
+        rank, world_size = self._place()
+        locate = self._sampling.locator.locate
+        match inquiry:
+            case LookCloser():
+                self._look = _Look(inquiry, now + inquiry.seconds, self._phase_totals())
+            case Inspect():
+                if inquiry.by == rank and (inspection := beacon.inspect(inquiry.of, inquiry.beacon, locate)):
+                    self._messages.append(inspection)
+            case StandBy():
+                if rank == 1:
+                    self._deputy = Deputy(inquiry, world_size or 2, self._outbox, locate)
+            case _:
+                assert_never(inquiry)

@@ -1,0 +1,121 @@
+"""Samples where one rank's training thread is, and notes its progress."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from ranktrack._capture.frames import Locator, frames_of
+from ranktrack._diagnosis.pace import Pace
+from ranktrack._diagnosis.profiles import Sample, profile
+from ranktrack._model.evidence import Collective, PhaseTotal, Profile, Pulse
+from ranktrack._transport import flight_recorder
+from ranktrack._transport.sequence import collective_count
+from ranktrack._worker.calls import Calls
+
+_WINDOW = 30.0
+_MOST_MOMENTS = 20  # of each batch of calls
+_ASK_RECORDER_AFTER = 1.5
+
+
+class _Logged(NamedTuple):
+    times: np.ndarray
+    steps: np.ndarray
+    automatic_step: int | None
+
+
+class Sampling:
+    """Make it on the training thread. The worker's thread calls `add_calls`, and the observer's the rest."""
+
+    def __init__(self, phase_totals: Callable[[], Mapping[str, PhaseTotal]]) -> None:
+        self.locator, self.thread = Locator(), threading.get_ident()
+        self._phase_totals, self._pace = phase_totals, Pace(time.monotonic())
+        self._logged: deque[_Logged] = deque(maxlen=256)
+        self._samples: deque[Sample] = deque()
+        self._totals: deque[tuple[float, Mapping[str, PhaseTotal]]] = deque()
+        self._progress: list[float] = []
+        self._count, self._has_explicit_steps = collective_count(), False
+        self._recorded: tuple[float, bool | None, Collective | None] = 0, None, None
+        """What the flight recorder said, and after which progress."""
+
+    def add_calls(self, calls: Calls, automatic_step: int | None) -> None:
+        self._logged.append(_Logged(calls.time, calls.step, automatic_step))
+
+    def sample(self, now: float) -> Sample | None:
+        frames = frames_of(self.thread) or frames_of(threading.main_thread().ident or 0)
+        if (count := collective_count()) != self._count:
+            self._count = count
+            self._progress.append(now)
+        if frames is None:
+            return None
+        seconds = now - self._samples[-1].time if self._samples else 0
+        self._samples.append(Sample(now, seconds, self.locator.locate(frames)))
+        return self._samples[-1]
+
+    def pulse(self, *, is_last: bool = False) -> Pulse | None:
+        """As of the latest sample. With `is_last`, the rank may have left that place since."""
+        if not self._samples:
+            return None
+        pace, (now, _, location) = self._pace, self._samples[-1]
+        self._catch_up()
+        while self._samples[0].time < now - _WINDOW:
+            self._samples.popleft()
+        self._totals.append((now, self._phase_totals()))
+        while self._totals[0][0] < self._samples[0].time:
+            self._totals.popleft()
+        idle, usual = max(now - pace.last, 0), pace.usual_gap
+        is_pending, collective = None, None
+        if idle > max(_ASK_RECORDER_AFTER, 2 * (usual or 0)):
+            is_pending, collective = self._ask_recorder(may_ask=not is_last)
+        is_waiting = is_pending or location.activity == "communicating"
+        return Pulse(
+            location=location,
+            idle=idle,
+            usual_gap=usual,
+            step=pace.step,
+            step_seconds=pace.step_seconds,
+            is_waiting=is_waiting or (is_pending is None and location.activity == "synchronizing"),
+            collective=collective,
+            profile=self.profile(list(self._samples), self._totals[0][1]) if usual else None,
+            is_pipelined=self.locator.has_seen_pipeline,
+        )
+
+    def profile(self, samples: list[Sample], earlier: Mapping[str, PhaseTotal]) -> Profile | None:
+        """`earlier` is the phases' totals at the first sample."""
+        self._catch_up()
+        return profile(samples, self._pace, self._phase_totals(), earlier)
+
+    def _ask_recorder(self, *, may_ask: bool) -> tuple[bool | None, Collective | None]:
+        """The long answer is asked for once in a pause, since it holds up the training."""
+        since, is_pending, collective = self._recorded
+        is_known = since == self._pace.last
+        if may_ask and not (may_be := flight_recorder.may_have_pending_collective()):
+            is_pending, collective = may_be, None
+        elif may_ask and not is_known:
+            collective = flight_recorder.pending_collective()
+            is_pending = collective is not None
+        elif not is_known:
+            return None, None
+        self._recorded = self._pace.last, is_pending, collective
+        return is_pending, collective
+
+    def _catch_up(self) -> None:
+        moments, self._progress, offset = self._progress, [], time.monotonic() - time.time()
+        for _ in range(len(self._logged)):
+            times, steps, automatic_step = self._logged.popleft()
+            stride = -max(1, len(times) // _MOST_MOMENTS)
+            some = [moment + offset for moment in times[::stride].tolist()]
+            moments += some
+            explicit = [(s, t) for s, t in zip(steps[::stride].tolist(), some, strict=True) if s == s]
+            self._has_explicit_steps |= bool(explicit)
+            if explicit:
+                self._pace.add_step(int(explicit[0][0]), explicit[0][1])
+            elif automatic_step is not None and not self._has_explicit_steps:
+                self._pace.add_step(automatic_step, some[0])
+        if moments:
+            self._pace.add_progress(moments)
