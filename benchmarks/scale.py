@@ -2,12 +2,16 @@
 
 Rank 0 is the real receiver and coordinator. The other ranks are real `Sender`s in one second process, which
 also hosts the TCPStore as torchrun's agent would; its server thread is measured apart.
+All send pulses, and in the largest job one rank then hangs.
 """
 
 from __future__ import annotations
 
 import multiprocessing
+import random
 import statistics
+import subprocess
+import sys
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +26,7 @@ from ranktrack._coordinator.coordinator import Coordinator
 from ranktrack._coordinator.storage import RunPlan, Storage
 from ranktrack._model import messages
 from ranktrack._model.aggregations import MetricNames
+from ranktrack._model.evidence import Busy, Collective, Location, Profile, Pulse
 from ranktrack._model.secrets import Masker
 from ranktrack._runtime import Deadline, Warnings, wait_until
 from ranktrack._transport import wire
@@ -32,6 +37,13 @@ from tests.support.jobs import free_port
 
 SECONDS, WARM_UP, WINDOW = 28, 8, 4
 NOWHERE = [-np.inf] * messages.POSITION_SIZE
+HANGS_FOR = 32
+CALLERS = "\ntrain.py:120 in train_epoch\ntrain.py:160 in main\ntrain.py:171 in <module>"
+LOADER = Location("data.py:41 in read_shard", "data.py:41 in read_shard" + CALLERS, "working")
+BACKWARD = Location(
+    "train.py:88 in step", "graph.py:9 in backward\ntrain.py:88 in step" + CALLERS, "synchronizing"
+)
+PLACES = {f"model.py:{line} in forward": 0.08 for line in range(50, 56)}
 
 
 class Load(NamedTuple):
@@ -40,6 +52,7 @@ class Load(NamedTuple):
     steps_a_second: int
     is_busy: bool = False
     """Whether rank 0's main thread trains meanwhile."""
+    faulty: int | None = None
 
     @property
     def names(self) -> list[str]:
@@ -53,7 +66,8 @@ class Rank:
         self.outbox = Outbox(Warnings())
         self._load, self._rank, self._key_ids = load, rank, key_ids
         self._next_step, self._position = 0, NOWHERE
-        self.outbox.put(messages.Join("host", "node", (None, 0)))
+        self._pulse_due, self._random = rank % 4 / 4 * wire.pulse_interval(load.ranks), random.Random(rank)
+        self.outbox.put(messages.Join(f"node{rank // 8}", "node", (None, 0)))
         self.outbox.put(messages.NewKeys(tuple((name, "mean") for name in load.names)))
 
     def log_until(self, seconds: float) -> None:
@@ -68,6 +82,23 @@ class Rank:
             self.outbox.put(messages.Values("mean", 0, True, self._key_ids, rows.tobytes(), values.tobytes()))
             self._next_step = end
             self._move([0, 0, end - 1, 0, 0])
+        if seconds >= self._pulse_due:
+            self._pulse_due += wire.pulse_interval(load.ranks)
+            self.outbox.put(self._pulse(max(seconds - SECONDS, 0)))
+
+    def _pulse(self, idle: float) -> Pulse:
+        is_waiting, gap = self._rank != self._load.faulty, 1 / self._load.steps_a_second
+        busy = Busy(self._random.gauss(0.5, 0.04), 150)
+        return Pulse(
+            location=BACKWARD if is_waiting else LOADER,
+            idle=idle,
+            usual_gap=gap,
+            step=self._next_step - 1,
+            step_seconds=gap,
+            is_waiting=is_waiting,
+            collective=Collective("all_reduce", 9120, "0", "[[6553600]]") if idle and is_waiting else None,
+            profile=Profile(30, busy, busy, 0, PLACES, BACKWARD.place, {}),
+        )
 
     def finish(self) -> None:
         self._move(NOWHERE)
@@ -107,11 +138,17 @@ def other_ranks(port: int, load: Load, pipe: Any) -> None:
         turns += 1
         time.sleep(max(0, began + turns * tick - time.monotonic()))
     server = (time.process_time() - time.thread_time() - server_cpu) / (time.monotonic() - began)
+    while load.faulty and (seconds := time.monotonic() - began) < SECONDS + HANGS_FOR:
+        for rank, sender in zip(ranks, senders, strict=True):
+            rank.log_until(seconds)
+            sender.exchange(store)
+        time.sleep(max(0, began + seconds + tick - time.monotonic()))
+    stopped = time.monotonic()
     for rank in ranks:
         rank.log_until(SECONDS)
         rank.finish()
     exchange_until_confirmed()
-    pipe.send((server, turns * tick / SECONDS, time.monotonic() - began - SECONDS))
+    pipe.send((server, turns * tick / SECONDS, time.monotonic() - stopped))
     pipe.recv()
 
 
@@ -126,6 +163,7 @@ def start_coordinator(load: Load, outbox: Outbox, port: int) -> Coordinator:
         Deadline(),
         warn,
         lambda: None,
+        diagnose=True,
     )
     coordinator.open()
     coordinator.start()
@@ -141,6 +179,22 @@ def pass_time(until: float, *, is_busy: bool) -> None:
     while is_busy and time.monotonic() < until:
         (matrix @ matrix).relu().sum().item()
     time.sleep(max(0, until - time.monotonic()))
+
+
+def report_hang(load: Load, own: Rank, began: float) -> None:
+    cpu, hung_at = time.process_time() - time.thread_time(), time.time()
+    for second in range(SECONDS + 1, SECONDS + HANGS_FOR):
+        pass_time(began + second, is_busy=False)
+        own.log_until(second)
+    share = (time.process_time() - time.thread_time() - cpu) / (time.time() - hung_at)
+    [finding] = read_run(str(load.ranks)).findings
+    assert (finding.ranks, finding.where) == ((load.faulty,), LOADER.place), finding
+    command = [sys.executable, "-m", "ranktrack", "why", str(Path(str(load.ranks)).absolute())]
+    report = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    show(
+        "the rank that hangs is named after; rank 0 meanwhile", f"{finding.time - hung_at:.0f} s; {share:.1%}"
+    )
+    target("  lines of `ranktrack why`", len(report.splitlines()), at_most=40)
 
 
 def simulate(load: Load) -> tuple[float, float]:
@@ -159,6 +213,8 @@ def simulate(load: Load) -> tuple[float, float]:
         own.log_until(second)
         if second >= WARM_UP and (second - WARM_UP) % WINDOW == 0:
             marks.append(time.process_time() - time.thread_time())
+    if load.faulty:
+        report_hang(load, own, began)
     server, pace, behind = pipe.recv()
     own.finish()
     wait_until(lambda: coordinator.has_ended)
@@ -183,6 +239,6 @@ def main() -> None:
     share, _ = simulate(Load(1024, keys=10, steps_a_second=100))
     target("percent of a core at 1,024 ranks", 100 * share, at_most=5)
     simulate(Load(4096, keys=10, steps_a_second=100))
-    share, server = simulate(Load(16_384, keys=100, steps_a_second=2, is_busy=True))
-    target("percent of a core at 16,384 ranks, beside training", 100 * share, at_most=15)
+    share, server = simulate(Load(16_384, keys=100, steps_a_second=2, is_busy=True, faulty=9037))
+    target("percent of a core at 16,384 ranks, beside training", 100 * share, at_most=20)
     target("  and of the store's server", 100 * server, at_most=50)

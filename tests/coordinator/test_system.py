@@ -11,7 +11,7 @@ def test_system_metrics_are_on_by_default_once_per_node_and_never_in_all_reduce(
         hardware.FIRST_SAMPLE = hardware.INTERVAL = 0.1
         with make_tracker() as tracker:
             tracker.log_metrics({"a": 1}, 0)
-            until(lambda: rank or "system/slowest_rank" in read_run(tracker.run_dir).metrics)
+            until(lambda: rank or "system/nodes" in read_run(tracker.run_dir).metrics)
             return tracker.all_reduce(), tracker.run_dir
 
     (reduced, folder), _ = ranks(work)
@@ -19,7 +19,6 @@ def test_system_metrics_are_on_by_default_once_per_node_and_never_in_all_reduce(
     assert reduced == {"a": 1}
     assert {count for _, count in metrics["system/nodes"]} == {1}
     assert 0 < metrics["system/memory_percent"][0][1] <= 100
-    assert metrics["system/lag_seconds"][0][1] >= 0
 
 
 def test_the_series_do_not_grow_with_the_nodes():

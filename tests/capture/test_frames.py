@@ -1,0 +1,53 @@
+import gc
+import os
+import threading
+
+import pytest
+import torch
+
+from ranktrack._capture.frames import Locator, frames_of
+
+TORCH, PYTHON = os.path.dirname(torch.__file__), os.path.dirname(os.__file__)  # noqa: PTH120
+USER = [("/home/me/data.py", 41, "read_shard"), ("/home/me/train.py", 88, "main")]
+
+
+@pytest.mark.parametrize(
+    ("inner", "activity"),
+    [
+        ([], "working"),
+        ([f"{PYTHON}/threading.py", f"{TORCH}/utils/data/dataloader.py"], "working"),
+        (["/env/site-packages/datasets/table.py"], "working"),
+        (["/tmp/torchinductor_me/ab/cab.py"], "working"),
+        ([f"{TORCH}/nn/modules/linear.py", f"{TORCH}/distributed/pipelining/stage.py"], "working"),
+        ([f"{TORCH}/distributed/checkpoint/filesystem.py"], "working"),
+        ([f"{TORCH}/autograd/graph.py", f"{TORCH}/_tensor.py"], "synchronizing"),
+        ([f"{TORCH}/distributed/distributed_c10d.py"], "communicating"),
+        ([f"{TORCH}/_ops.py", f"{TORCH}/distributed/_functional_collectives.py"], "communicating"),
+    ],
+)
+def test_the_place_is_the_users_innermost_line_and_the_activity_is_the_librarys(inner, activity):
+    location = Locator().locate([*((file, 1, "call") for file in inner), *USER])
+    assert (location.place, location.activity) == ("data.py:41 in read_shard", activity)
+    assert location.stack.endswith("data.py:41 in read_shard\ntrain.py:88 in main")
+
+
+def test_a_line_that_waits_in_c_is_told_by_its_text(tmp_path):
+    (script := tmp_path / "loop\x1b.py").write_text("work.wait()\n")
+    location = Locator().locate([(str(script), 1, "main")])
+    assert (location.place, location.activity) == (r"loop\x1b.py:1 in main", "communicating")
+
+
+def test_an_installed_program_counts_as_the_users_own_code():
+    file, names = "/env/site-packages/trainer/loop.py", {"Locator": Locator}
+    exec(compile("locator = Locator()", file, "exec"), names)
+    assert names["locator"].locate([(file, 5, "fit"), *USER]).place == "loop.py:5 in fit"
+
+
+@pytest.mark.parametrize("switch", [gc.disable, gc.enable])
+def test_reading_frames_leaves_the_garbage_collector_as_it_was(switch):
+    switch()
+    try:
+        assert frames_of(threading.get_ident())[1][0] == __file__
+        assert gc.isenabled() == (switch is gc.enable)
+    finally:
+        gc.enable()

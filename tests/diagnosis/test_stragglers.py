@@ -1,0 +1,158 @@
+"""The straggler rules, on simulated ranks: real paces and profiles, and no processes."""
+
+import random
+
+import pytest
+
+from ranktrack._diagnosis.book import Report
+from ranktrack._diagnosis.pace import Pace
+from ranktrack._diagnosis.profiles import Sample, profile
+from ranktrack._diagnosis.stragglers import Stragglers
+from ranktrack._model.evidence import CloseLook, Location, PhaseTotal, Pulse, RankState
+
+WAITING = Location("train.py:88 in main", "", "synchronizing")
+FORWARD, LOADER = "model.py:7 in forward", "data.py:41 in read_shard"
+
+
+class Job:
+    """`work(rank, step, now)` gives the seconds in each place. Then all wait for the last, and 0.1 s more."""
+
+    def __init__(self, size, work, *, groups=None, phases=lambda rank, now: {}, seed=0):
+        self.size, self.work, self.groups, self.phases = size, work, groups, phases
+        self.random, self.rules = random.Random(seed), Stragglers()
+        self.paces, self.samples = [Pace(0) for _ in range(size)], [[] for _ in range(size)]
+        self.now, self.step, self.look, self.looks, self.findings = 0.0, 0, None, 0, []
+
+    def run(self, seconds):
+        end = self.now + seconds
+        while self.now < end:
+            second = int(self.now)
+            self._step()
+            if int(self.now) != second:
+                self._judge()
+        return self
+
+    @property
+    def open(self):
+        latest = {finding.ranks: finding for finding in self.findings}
+        return [finding for finding in latest.values() if not finding.resolved]
+
+    def _step(self):
+        works = [self.work(rank, self.step, self.now) for rank in range(self.size)]
+        end = self.now + max(sum(work.values()) for work in works) + 0.1
+        for work, samples, pace in zip(works, self.samples, self.paces, strict=True):
+            moment = samples[-1].time if samples else 0
+            while moment < end:
+                gap = (0.02 if self.look else 0.2) * self.random.uniform(0.5, 1.5)
+                samples.append(Sample(moment := moment + gap, gap, WAITING))
+            for index in range(len(samples) - 1, -1, -1):
+                if (into := samples[index].time - self.now) < 0:
+                    break
+                place = next((p for p, seconds in work.items() if (into := into - seconds) < 0), None)
+                samples[index] = samples[index]._replace(
+                    location=Location(place, "", "working") if place else WAITING
+                )
+            pace.add_progress([end])
+            pace.add_step(self.step, end)
+        self.now, self.step = end, self.step + 1
+
+    def _profile(self, rank, since):
+        samples = [sample for sample in self.samples[rank][-2000:] if since < sample.time <= self.now]
+        return profile(
+            samples, self.paces[rank], self.phases(rank, self.now), self.phases(rank, max(since, 0))
+        )
+
+    def _judge(self):
+        if self.look and self.now >= self.look[1] + self.look[0].seconds:
+            (request, since), self.look = self.look, None
+            for rank in range(self.size):
+                group = self.groups[rank] if self.groups else None
+                self.rules.add(rank, CloseLook(request.look, self._profile(rank, since), group, None))
+        pulses = (
+            Pulse(
+                location=WAITING,
+                idle=0,
+                usual_gap=pace.usual_gap,
+                step=pace.step,
+                step_seconds=pace.step_seconds,
+                profile=self._profile(rank, self.now - 30),
+                is_pipelined=self.groups is not None,
+            )
+            for rank, pace in enumerate(self.paces)
+        )
+        for item in self.rules.update([RankState(r, "node", p) for r, p in enumerate(pulses)], self.now, 2):
+            if isinstance(item, Report):
+                self.findings.append(item.finding)
+            else:
+                self.look, self.looks = (item, self.now), self.looks + 1
+
+
+def slow(ranks, start=0, end=1e9, forward=lambda rank: 0.14):
+    """A fifth of the step."""
+    return lambda rank, step, now: {
+        FORWARD: forward(rank),
+        LOADER: 0.06 * (rank in ranks and start <= now < end),
+    }
+
+
+@pytest.mark.parametrize(("size", "ranks"), [(2, (0,)), (2, (1,)), (8, (5,)), (8, (4, 5, 6, 7))])
+def test_a_straggler_is_named_within_a_minute_with_its_line_and_cost(size, ranks):
+    job = Job(size, slow(ranks, start=30)).run(90)
+    [finding] = job.open
+    assert (finding.kind, finding.ranks, finding.where) == ("straggler", ranks, LOADER)
+    assert job.rules.share == pytest.approx(0.2, abs=0.08)
+    assert "the others wait for it in train.py:88" in finding.text
+
+
+def test_it_stays_open_while_it_lasts_and_is_then_resolved():
+    job = Job(4, slow([2], end=150)).run(150)
+    assert [finding.resolved for finding in job.findings] == [False]
+    assert not job.run(90).open
+
+
+def test_a_rank_that_hiccups_now_and_then_is_a_straggler():
+    job = Job(4, lambda rank, step, now: {FORWARD: 0.1, LOADER: 0.8 * (rank == 2 and step % 8 == 0)}).run(60)
+    assert [(finding.ranks, finding.where) for finding in job.open] == [((2,), LOADER)]
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        slow([]),
+        lambda rank, step, now: {
+            FORWARD: 0.1,
+            "train.py:9 in evaluate": 1.5 * (rank == 0 and step % 10 == 0),
+        },
+        lambda rank, step, now: {FORWARD: 0.02 if rank == 3 else 0.2},  # one rank is early
+        lambda rank, step, now: {FORWARD: 0.1, LOADER: 0.1 * (rank == step % 4)},
+        lambda rank, step, now: {FORWARD: 0.1, LOADER: 4 * (rank == 1 and step == 100)},
+    ],
+)
+def test_a_healthy_job_has_no_straggler_and_few_close_looks(work):
+    job = Job(4, work).run(200)
+    assert job.findings == []
+    assert job.looks <= 4
+
+
+def test_in_a_pipeline_a_rank_is_compared_with_its_own_stage_or_its_own_past():
+    def stages(rank):
+        return [0.14, 0.06][rank % 2]
+
+    for groups in (["a", "b", "a", "b"], [None] * 4):
+        assert Job(4, slow([], forward=stages), groups=groups).run(120).findings == []
+        job = Job(4, slow([2], start=20, forward=stages), groups=groups).run(90)
+        assert [(finding.ranks, finding.where) for finding in job.open] == [((2,), LOADER)]
+
+
+def test_a_slow_gpu_is_named_by_its_phase_and_not_those_that_wait_in_theirs():
+    def phases(rank, now):
+        forward = 0.5 if rank == 1 else 0.3
+        return {
+            "forward": PhaseTotal(forward * now, int(4 * now), True, False),
+            "backward": PhaseTotal((1 - forward) * now, int(4 * now), True, True),
+        }
+
+    job = Job(2, slow([]), phases=phases).run(120)
+    assert [(finding.ranks, finding.where, finding.resolved) for finding in job.findings] == [
+        ((1,), "forward", False)
+    ]
