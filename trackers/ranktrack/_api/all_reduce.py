@@ -19,9 +19,11 @@ from ranktrack._transport.collective import Collective, combine, exchange
 from ranktrack._transport.groups import ProcessGroup, default_group
 from ranktrack._transport.verdict import CheckIn, Go, digest_of
 from ranktrack._worker.intake import Intake
+from ranktrack._worker.phases import Phases
 from ranktrack._worker.totals import Share
 
 MAX_PACKINGS = 8
+_WAIT_FOR_PHASES = 10.0
 
 
 class _OwnKeys:
@@ -34,13 +36,13 @@ class AllReduce:
     """Owns the packings of the last few combinations of keys. The user's threads call it, and take turns."""
 
     def __init__(
-        self, placement: Placement, intake: Intake, names: MetricNames, collective: Collective
+        self, placement: Placement, intake: Intake, phases: Phases, names: MetricNames, collective: Collective
     ) -> None:
         self.run_id: str | None = None
         """Rank 0's, as of the last call."""
         self._placement, self._intake, self._names, self._collective = placement, intake, names, collective
         self._packings: dict[int, Packing] = {}  # by the verdict's digest
-        self._rank = 0
+        self._phases, self._rank = phases, 0
         self._own_keys = functools.lru_cache(MAX_PACKINGS)(self._look_up)
         self._lock = threading.Lock()
 
@@ -73,6 +75,8 @@ class AllReduce:
             return agree(CheckIn(own.digest, len(message), tuple(self._packings)), timeout, enter)
 
     def _take_share(self, timeout: float) -> Share:
+        # A time that one rank logged in the next round would not meet the others' in one point.
+        self._phases.collect(wait=min(timeout, _WAIT_FOR_PHASES))
         intake, asked = self._intake, time.time()
         share: Share | None = None
 

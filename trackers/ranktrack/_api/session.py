@@ -23,9 +23,10 @@ class Session:
         self.placement, self.store_prefix, self.masker = placement, prefix, masker
         self.warn = Warnings()
         self.intake, self.names = Intake(self.warn), MetricNames(self.warn)
-        self.phases, self.claims = Phases(), Claims()
+        self.phases = Phases(self.intake.buffer, uses_gpu=may_start_threads)
+        self.claims = Claims(placement, self.warn)
         self._collective = Collective(prefix, self.warn, threaded=may_start_threads)
-        self.all_reduce = AllReduce(placement, self.intake, self.names, self._collective)
+        self.all_reduce = AllReduce(placement, self.intake, self.phases, self.names, self._collective)
 
     def find_rank(self) -> int | None:
         self.placement.update(self.intake.first_logged)
@@ -34,11 +35,14 @@ class Session:
     def make_inert(self, complaint: str) -> None:
         """For a copy. What was logged is the original's, and the next `log_metrics` says `complaint`."""
         self.warn.reset()
+        self.phases.leave_gpu()
+        self.claims.detach()
         self.intake.clear()
         self.intake.detach(complaint)
 
     def release(self) -> None:
         """Let go of the store, so that its server can end with the group."""
+        self.claims.detach()
         self.placement.stop_waiting_for_group()
         self.placement.release()
         self._collective.close()

@@ -148,6 +148,13 @@ class Buffer:
             return
         self._log_carefully(values, step, weight, reduce)
 
+    def log_phase(self, layout: Layout, seconds: float | None) -> None:
+        """At the key's next step. None only counts the step."""
+        if seconds is None:
+            self._append_absent(layout, AUTO, time())
+        else:
+            self._append(layout[0], layout[1](AUTO, time(), 1.0, seconds), layout[2])
+
     def _log_mixed(self, values: Any, step: object, weight: Any, reduce: Reduce, at: float) -> None:
         """Nested mappings, None and tensors. `at` is the checked step."""
         parts: list[Any] = []

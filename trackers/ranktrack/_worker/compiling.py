@@ -1,4 +1,4 @@
-"""Keeps `torch.compile` out of `log_metrics`.
+"""Keeps `torch.compile` out of `log_metrics`, `phase` and `check_same`.
 
 `torch.compiler.disable` would do that, but it imports the compiler, which takes seconds, and it wraps each
 call. This uses two private parts of torch instead, and nothing else touches them.

@@ -14,6 +14,8 @@ from ranktrack._worker.shapes import Shape, names
 MAX_KEYS = 100_000
 MAX_LAYOUT_BYTES = 16 << 20
 """When the remembered layouts take more, all are forgotten."""
+PHASE_LAYOUTS = 1 << 30
+"""Layouts with a number from here on are those of phases, which `all_reduce` leaves out."""
 _ENTRY_BYTES, _KEY_BYTES = 300, 64  # what Python needs beside the codes, and beside a key's characters
 
 Layout = tuple[bytes, Callable[..., bytes], int]
@@ -72,11 +74,20 @@ class Keys:
             self.layouts[reduce][keys] = layout
             self._layout_bytes += _bytes_of(keys)
         else:
-            number = next(self._layout_counter) & 0x7FFFFFFF
+            number = next(self._layout_counter) % PHASE_LAYOUTS
             codes = pack_head_codes(ROW_START, number, REDUCTIONS.index(reduce)) + key_codes
             layout = self._layouts_by_codes[key_codes] = codes, packer(width), 3 * len(codes) + ROW_OVERHEAD
             self._layout_bytes += _ENTRY_BYTES + 8 * width
         return layout
+
+    def layout_of_phase(self, key: str) -> Layout | None:
+        """For a checked key. None if there is no room for it."""
+        if not self.add(key, "mean"):
+            return None
+        code = self._codes["mean"][key]
+        number = PHASE_LAYOUTS + memoryview(code).cast("i")[0]
+        codes = pack_head_codes(ROW_START, number, REDUCTIONS.index("mean")) + code
+        return codes, packer(1), 3 * len(codes) + ROW_OVERHEAD
 
     def layouts_of_shape(self, shape: Shape, reduce: Reduce) -> Layouts:
         """For a shape that is not in `shapes`. It raises as `layout` does."""

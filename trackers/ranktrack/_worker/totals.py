@@ -9,7 +9,7 @@ import numpy as np
 from ranktrack._model.aggregations import AGGREGATIONS, Partials, Reduce
 from ranktrack._model.arrays import Indexes, widened
 from ranktrack._worker.calls import REDUCTIONS, Calls
-from ranktrack._worker.keys import Keys
+from ranktrack._worker.keys import PHASE_LAYOUTS, Keys
 
 
 class Share(NamedTuple):
@@ -30,8 +30,9 @@ class Totals:
         self._taken: Share | None = None
 
     def add(self, calls: Calls) -> None:
+        counts = (calls.weight > 0) & (calls.layout < PHASE_LAYOUTS)
         for reduction in np.bincount(calls.reduction).nonzero()[0].tolist():
-            reduce, chosen = REDUCTIONS[reduction], (calls.reduction == reduction) & (calls.weight > 0)
+            reduce, chosen = REDUCTIONS[reduction], (calls.reduction == reduction) & counts
             some = slice(None) if chosen.all() else chosen[calls.call]
             weights = calls.weight[calls.call[some]]
             parts = AGGREGATIONS[reduce].start(calls.value[some], weights, np.zeros(len(weights)))

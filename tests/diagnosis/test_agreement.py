@@ -1,0 +1,214 @@
+"""The rules for `mismatch`, fed by the ranks' real `Claims` with no process between them."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from ranktrack._diagnosis import sameness, setups
+from ranktrack._diagnosis.agreement import Agreement
+from ranktrack._model import messages
+from ranktrack._model.claims import Fingerprint, ParamValues, Versions
+from ranktrack._runtime import Warnings
+from ranktrack._worker.claims import Claims
+
+
+class Job:
+    def __init__(self, size, per_node=8):
+        self.size, self.now, self.agreement, self._claims = size, 0.0, Agreement(), {}
+        self.hosts = {rank: f"node{rank // per_node}" for rank in range(size)}
+
+    def __getitem__(self, rank):
+        if rank not in self._claims:
+            place = SimpleNamespace(rank=rank, world_size=1)  # so that it sends no versions
+            self._claims[rank] = Claims(place, Warnings())
+            self._claims[rank].attach(lambda later: self.send(rank, *later()))
+            place.world_size = self.size
+        return self._claims[rank]
+
+    def send(self, rank, *claims):
+        for claim in messages.decode_messages(messages.encode(claims)):
+            self.agreement.add(rank, claim, self.now)
+
+    def check(self, step, values, key="w"):
+        for rank, value in enumerate(values):
+            if value is not None:
+                self[rank].check_same(key, value, step)
+
+    def params(self, of_rank):
+        for rank in range(self.size):
+            self[rank].add_params(of_rank(rank))
+
+    def take(self, after=1, final=False):
+        self.now += after
+        found = self.agreement.take_findings(self.size, self.hosts, self.now, final=final)
+        assert all(each.kind == "mismatch" and each.text.count("\n") <= 3 for each in found)
+        assert all(len(each.text) < 600 for each in found)
+        return found
+
+
+def test_the_minority_and_the_first_step_are_named_once_and_resolved_when_they_agree_again():
+    job = Job(4)
+    job.check(0, [1, 1.0, True, torch.tensor([1])])
+    job.check(1, [0.5, 0.5, 0.25, 0.5])
+    job.check(2, [1, 2, 3, 4])
+    (found,) = job.take()
+    assert (found.ranks, found.step, found.key, found.resolved) == ((2,), 1, "w", False)
+    assert found.text.startswith(
+        "'w' differs on rank 2 (node0) at step 1\n  0.5 on ranks 0, 1, 3; 0.25 on rank 2"
+    )
+    job.check(3, [1, 2, 3, 4])
+    job.check(4, [1, 1, None, 1])
+    assert job.take(60) == []
+    job.check(5, [float("nan")] * 4)
+    (over,) = job.take()
+    assert (over.ranks, over.step, over.resolved, over.time) == ((2,), 1, True, found.time)
+    job.check(6, [7, 1, 1, 1])
+    (again,) = job.take()
+    assert (again.ranks, again.step, again.resolved) == ((0,), 6, False)
+
+
+@pytest.mark.parametrize("values", [[1, 2], [1, 1, 2, 2], [1, 2, 3], [2**60, 2**60 + 1]])
+def test_without_a_majority_nobody_is_named(values):
+    job = Job(len(values))
+    job.check(0, values)
+    assert [each.ranks for each in job.take()] == [()]
+
+
+def test_nobody_is_named_because_the_others_are_late():
+    job = Job(7)
+    job.check(0, [9, 9, 1])
+    assert job.take() == []
+    (early,) = job.take(sameness.PATIENCE)
+    assert early.ranks == () and "nothing from 4 of 7 ranks" in early.text
+    job.check(0, [None] * 3 + [1] * 4)
+    assert [each.ranks for each in job.take()] == [(0, 1)]
+
+
+def test_a_call_that_one_rank_skipped_is_judged_at_the_end_and_knows_what_came_after():
+    job = Job(5)
+    job.check(0, [1, 1, 1, 2, None])
+    job.check(1, [1] * 5)
+    assert job.take() == []
+    assert [(each.ranks, each.resolved) for each in job.take(final=True)] == [((3,), True)]
+
+
+def test_steps_that_repeat_or_come_round_again_are_not_mixed_up():
+    job = Job(3)
+    for rank in range(3):
+        for value, step in enumerate([0, 0, 1, 2, 0, 1, 2]):
+            if (rank, value) != (1, 2):
+                job[rank].check_same("w", value, step)
+    assert job.take(final=True) == []
+
+
+def test_a_rank_that_never_calls_costs_bounded_memory_and_hides_nothing(monkeypatch):
+    monkeypatch.setattr(sameness, "MAX_BYTES", 20_000)
+    rule = sameness.Sameness()
+    for step in range(500):
+        for rank in range(4):
+            rule.add(rank, Fingerprint("w", (0, step, 0), str(step >= 7 and rank == 2)), 0)
+    assert [(each.ranks, each.step) for each in rule.take(5, {}, 0, final=False)] == [((2,), 7)]
+    assert rule.size <= 20_000
+
+
+def test_a_module_names_its_first_parameter_that_differs_and_ignores_its_buffers():
+    def model(rank):
+        torch.manual_seed(0)
+        made = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 1))
+        made(torch.rand(4, 2) + rank)
+        return made
+
+    job, models = Job(3), [model(rank) for rank in range(3)]
+    job.check(0, models)
+    assert job.take() == []
+    models[1][1].bias.data[0] = models[1][2].bias.data[0] = 1e-30
+    job.check(1, models)
+    (found,) = job.take()
+    assert found.ranks == (1,) and "the first parameter that differs is 1.bias (2 of 6 do)" in found.text
+
+
+def test_versions_and_commits_are_compared_once_all_have_come():
+    job = Job(6, per_node=2)
+    for rank in range(6):
+        assert job.take() == []
+        values = {"python": "3.11.7", "torch": "2.6" if rank < 2 else "2.7", "cuda": str(rank < 2)}
+        job.send(rank, Versions(values | ({} if rank % 2 else {"git_commit": "b" if rank == 4 else "a"})))
+    versions, commit = job.take()
+    assert (versions.key, versions.ranks, commit.key, commit.ranks) == (
+        "versions",
+        (0, 1),
+        "git_commit",
+        (4,),
+    )
+    assert "2.7 on ranks 2-5; 2.6 on ranks 0, 1\n  also different: cuda" in versions.text
+    assert job.take(final=True) == []
+
+
+def test_versions_of_half_the_ranks_name_nobody():
+    job = Job(6)
+    for rank, version in enumerate(["1", "1", "2"]):
+        job.send(rank, Versions({"torch": version}))
+    assert [each.ranks for each in job.take(setups.PATIENCE)] == [()]
+
+
+@pytest.mark.parametrize("odd", range(4))
+def test_params_in_which_one_rank_differs_are_one_finding_until_all_change_them(odd):
+    job = Job(4)
+    job.params(lambda rank: {"rank": rank, "opt.lr": 1 + (rank == odd), "batchSize": 8 << (rank == odd)})
+    (found,) = job.take()
+    assert (found.key, found.ranks) == ("opt.lr", (odd,))
+    assert f"; 2 on rank {odd}\n  also different: batchSize" in found.text
+    job.params(lambda rank: {"opt.lr": 5})
+    assert job.take() == []
+    job.params(lambda rank: {"batchSize": 5})
+    assert [(each.key, each.resolved) for each in job.take()] == [("opt.lr", True)]
+
+
+@pytest.mark.parametrize(("size", "per_node"), [(2, 2), (3, 2), (4, 4), (10, 8), (32, 8)])
+def test_params_that_differ_by_design_are_no_finding(size, per_node):
+    def of_rank(rank):
+        node, local = divmod(rank, per_node)
+        return {
+            "rank": rank,
+            "local_rank": local,
+            "device": f"cuda:{local}",
+            "gpu": local,
+            "nodeRank": node,
+            "seed": 42 + rank,
+            "out": f"out/{rank}",
+            "is_main": rank == 0,
+            "is_last": rank == size - 1,
+            "quiet": local > 0,
+            "log_level": 30 if rank else 20,
+            "eval_batch_size": 0 if rank else 8,
+            "folder": f"runs/2026-01-02_10-11-1{int(rank == 1)}",
+            "lr": 1.0 if rank == 1 else 1,
+            "url": "https://a:pw@b" if rank == 1 else "https://a:***@b",
+            **({"only_some": rank == 1} if rank else {}),
+        }
+
+    job = Job(size, per_node)
+    job.params(of_rank)
+    for rank in range(size):
+        job[rank].add_params({"lr": 0.1})
+        assert job.take(60) == []
+    assert job.take(final=True) == []
+
+
+def test_a_param_is_compared_among_other_names_at_any_length_and_keeps_its_own_finding():
+    job = Job(4)
+    job.params(lambda rank: {f"of{rank}": 1, "w": "\n\x1b" + "a" * 500 + str(rank == 2) + "a" * 500})
+    job.check(0, [1, 2, 1, 1])
+    found = job.take()
+    assert [(each.key, each.ranks) for each in found] == [("w", (2,)), ("w (check_same)", (1,))]
+    assert "\x1b" not in found[0].text
+
+
+def test_findings_stay_short_with_16384_ranks():
+    job = Job(16_384)
+    usual, odd = (ParamValues.of({("data", 0): value}) for value in "ab")
+    for rank in range(job.size):
+        job.agreement.add(rank, odd if rank % 100 == 7 else usual, 0)
+        job.agreement.add(rank, Fingerprint("w", (0, 0, 0), str(rank)), 0)
+    assert [len(each.ranks) for each in job.take()] == [164, 0]
