@@ -88,7 +88,7 @@ def fingerprints_equal_the_cpus_with_no_synchronisation_and_little_memory(rank):
     torch.cuda.set_sync_debug_mode("default")
     assert not torch.cuda.current_stream().query()
     assert [until(finish) for finish in begun] == expected
-    assert torch.cuda.max_memory_allocated() - before <= 40 * fingerprints.PIECE
+    assert torch.cuda.max_memory_allocated() - before <= 50 * fingerprints.PIECE
     assert provenance.versions()["nccl"][0].isdecimal()
 
 

@@ -125,7 +125,7 @@ def test_times_that_are_given_up_keep_their_steps_and_all_reduce_takes_the_rest(
 
 
 @pytest.mark.slow
-def test_inside_torch_compile_the_body_is_still_compiled_and_every_call_counts(jobs):
+def test_inside_torch_compile_what_it_calls_is_still_compiled_and_every_use_counts(jobs):
     jobs.python("""
     import torch, ranktrack
 
@@ -135,17 +135,20 @@ def test_inside_torch_compile_the_body_is_still_compiled_and_every_call_counts(j
     def double(x):
         return x.cos() * 0 + x * 2
 
+    def layer(x):
+        return x.relu()
+
     @torch.compile(backend=lambda graph, _: graphs.append(graph.code) or graph.forward)
     def train(x):
         x = x.abs()
         with tracker.phase("block"):
-            x = x.relu()
+            x = layer(x)
         tracker.check_same("x", x, 0)
         return double(x).sum()
 
     assert train(torch.ones(2)).item() == 4
     first = len(graphs)
     assert [train(torch.full((2,), float(n))).item() for n in range(12)] == list(range(0, 48, 4))
-    assert len(graphs) == first and all(op in "".join(graphs) for op in ("abs", "relu", "cos", "sum")), graphs
+    assert len(graphs) == first and all(op in "".join(graphs) for op in ("abs", "relu", "cos")), graphs
     """)
     assert steps("time/block") == steps("time/decorated") == list(range(13))

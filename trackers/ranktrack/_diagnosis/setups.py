@@ -195,19 +195,18 @@ def _unintended(name: str, poll: _Poll, world_size: int, hosts: Hosts) -> _Diffe
     suspects = minority(sides, world_size)
     if not 0 < len(suspects) <= max(1, world_size // 4):
         return None
-    if _are_leaders(suspects, hosts) and (not _OF_TRAINING.search(words) or _OF_A_CHORE.search(words)):
+    is_of_training = _OF_TRAINING.search(words) and not _OF_A_CHORE.search(words)
+    if not is_of_training and _sets_leaders_apart(suspects, hosts):
         return None
     return _Difference(name, sides, suspects)
 
 
-def _are_leaders(ranks: tuple[int, ...], hosts: Hosts) -> bool:
-    """Whether they are rank 0 alone, or the first rank of each node, which programs set up differently."""
-    if ranks[:1] != (0,):
-        return False
-    firsts = {host: rank for rank, host in sorted(hosts.items(), reverse=True)}
+def _sets_leaders_apart(ranks: tuple[int, ...], hosts: Hosts) -> bool:
+    """Whether one side is rank 0 alone, or the first rank of each node, which programs set up differently."""
+    firsts = set({host: rank for rank, host in sorted(hosts.items(), reverse=True)}.values())
     # Nodes can share a host name, as containers do. Their first ranks are still evenly spaced.
-    is_regular = len(ranks) == 1 or ranks == tuple(range(0, len(hosts), ranks[1]))
-    return is_regular or set(ranks) == set(firsts.values())
+    is_regular = ranks == (0,) or (len(ranks) > 1 and ranks == tuple(range(0, len(hosts), ranks[1])))
+    return is_regular or set(ranks) in (firsts, hosts.keys() - firsts)
 
 
 def _describe(key: str, what: str, alike: list[_Difference], cure: str, hosts: Hosts) -> Finding:

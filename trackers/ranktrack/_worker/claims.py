@@ -24,7 +24,7 @@ from ranktrack._worker.deferred import Later
 from ranktrack._worker.device import Capturing
 
 MAX_KEYS = 10_000
-_GIT_TIME = 2.0
+_GIT_TIME = 10.0
 _HALF_A_VALUE = 50  # of a longer param, this many characters of each end travel
 
 

@@ -22,7 +22,7 @@ from ranktrack._model.records import TrackerError
 from ranktrack._worker import device
 
 PIECE = 1 << 21
-"""The elements that are worked on at once. Each needs up to 40 bytes meanwhile."""
+"""The elements that are worked on at once. Each needs about 50 bytes at most meanwhile."""
 _EXACT = (1 << 53) - 1  # a snapshot's numbers are float64
 _MULTIPLIERS = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
 _MARKS_OF_SHARDS = "_fsdp_flattened", "_is_flat_param", "ds_id", "tensor_model_parallel"
@@ -154,15 +154,15 @@ def _sums(parts: list[Any]) -> list[list[Any]]:
     size = min(PIECE, max(math.prod(part.shape) for part in parts))
     weights: dict[Any, Any] = {}
 
-    def weighted_sum(piece: Any) -> Any:
+    def weighted_sums(piece: Any) -> list[Any]:
         if isinstance(piece, np.ndarray):  # copied, since torch takes no read-only or reversed array
             piece = torch.from_numpy(np.array(piece, piece.dtype.newbyteorder("="), order="C"))
         if piece.device not in weights:
             weights[piece.device] = _weights(size, piece.device)
-        flat = piece.reshape(-1)
-        return (_bits(flat) * weights[piece.device][: len(flat)]).sum() & _EXACT
+        its_weights = weights[piece.device][: piece.numel()]
+        return [(words * its_weights).sum() & _EXACT for words in _words(piece)]
 
-    return [[weighted_sum(real) for piece in _pieces(part) for real in _real_parts(piece)] for part in parts]
+    return [[one for piece in _pieces(part) for one in weighted_sums(piece)] for part in parts]
 
 
 def _pieces(part: Any) -> Iterator[Any]:
@@ -177,18 +177,16 @@ def _pieces(part: Any) -> Iterator[Any]:
             yield from _pieces(row)
 
 
-def _real_parts(piece: Any) -> list[Any]:
-    return [piece.real, piece.imag] if "complex" in _dtype_name(piece) else [piece]
-
-
-def _bits(flat: Any) -> Any:
+def _words(piece: Any) -> Iterator[Any]:
+    """The elements' bits, at most 32 at a time, so that none is cut off the sum."""
     import torch
 
-    width = flat.element_size()
-    bits = flat.resolve_neg().view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[width])
-    if flat.is_floating_point():
-        bits = bits.masked_fill(flat.isnan(), -1)  # NaNs come with many patterns of bits
-    return bits + (bits >> 32) if width == 8 else bits  # or the highest bits would be cut off the sum
+    for real in (piece.real, piece.imag) if piece.is_complex() else (piece,):
+        flat, width = real.resolve_neg().reshape(-1), real.element_size()
+        bits = flat.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[width])
+        if flat.is_floating_point():
+            bits = bits.masked_fill(flat.isnan(), -1)  # NaNs come with many patterns of bits
+        yield from (bits.int(), (bits >> 32).int()) if width == 8 else (bits,)
 
 
 def _weights(size: int, where: Any) -> Any:
