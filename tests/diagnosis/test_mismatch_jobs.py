@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,8 +25,6 @@ def test_a_ddp_job_names_the_ranks_whose_weights_param_and_commit_differ(ranks, 
         )
 
     def work(rank):
-        import sys
-
         sys.argv, os.environ["LOCAL_RANK"] = [""], str(int(rank == 1))
         os.chdir("odd" if rank == 3 else "usual")
         params = {"lr": 0.2 if rank == 1 else 0.1, "rank": rank, "api_key": f"secret-{rank == 2}-0123456789"}
@@ -48,6 +47,7 @@ def test_a_ddp_job_names_the_ranks_whose_weights_param_and_commit_differ(ranks, 
                 tracker.log_metrics({"loss": rank})
                 assert tracker.all_reduce() == {"loss": 1.5}
             totals = tracker._session.phases.totals()
+        os.chdir(tmp_path)
         before = collective_count()
         dist.barrier(dist.new_group())
         assert collective_count() > before
