@@ -6,7 +6,7 @@ export TEST_DDPW6 := $(abspath $(VENV))/ddpw6
 OLD_SDKS := $(abspath $(VENV))/oldest-sdks
 OLD_TORCH := $(abspath $(VENV))/oldest-torch
 
-.PHONY: demo test quick oldest oldest-sdks oldest-torch install-oldest-sdks lint bench faults gpu
+.PHONY: demo test quick oldest oldest-sdks oldest-torch install-oldest-sdks lint bench faults incidents gpu
 
 demo: $(VENV)/.demo
 	RANKTRACK_BACKEND=mlflow $(BIN)/python -m ranktrack_integrations.mnist --nproc 2 --epochs 3
@@ -42,6 +42,9 @@ bench: $(VENV)/.dev
 
 faults: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.faults
+
+incidents: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.incidents $(ARGS)
 
 # Installs nothing, so that it checks the torch that $(PYTHON) has. That needs pytest and our dependencies too.
 gpu: export PYTHONPATH := $(CURDIR)/trackers$(if $(PYTHONPATH),:$(PYTHONPATH))

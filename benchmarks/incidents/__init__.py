@@ -1,0 +1,1 @@
+"""The incident campaign: seeded jobs, with one fault or none, scored by what ranktrack says about them."""
