@@ -106,6 +106,8 @@ def main() -> None:
             jobs = [pool.submit(examine, plan, arguments.keep or Path(scratch)) for plan in chosen]
             for done, job in enumerate(as_completed(jobs), 1):
                 print(f"{done:3}/{len(jobs)} {job.result().line()}", flush=True)
+        except KeyboardInterrupt:
+            sys.exit("interrupted")
         finally:
             interrupted.set()
             pool.shutdown(cancel_futures=True)

@@ -111,7 +111,7 @@ def _rank(plan: Plan, rank: int, folder: Path, environment: dict[str, str]) -> N
 
     from .training import Trainer
 
-    os.setpgid(0, 0)
+    os.setsid()  # as under torchrun; Linux shares the cores out by session
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
@@ -123,6 +123,6 @@ def _rank(plan: Plan, rank: int, folder: Path, environment: dict[str, str]) -> N
 
 
 def _load_a_core() -> None:
-    os.setpgid(0, 0)
+    os.setsid()
     while multiprocessing.parent_process().is_alive():
         sum(range(10**6))

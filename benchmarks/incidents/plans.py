@@ -45,6 +45,8 @@ WAYS = {
     "weights": ("nudge", "skipped_update"),
     "param": ("make_tracker", "log_params"),
 }
+# The shortest step grows with the CPU time that a step takes, so that eight jobs fit on two cores.
+SECONDS_PER_RANK = {"ddp": 0.025, "fsdp": 0.06, "pipeline": 0.04}
 DATA_PLACES = ("read_shard", "augment", "collate")
 STEP_PLACES = ("forward", "update_average", "housekeeping")
 
@@ -117,8 +119,7 @@ def _job(seed: int, rng: random.Random) -> Plan:
     layout, ranks, stages = rng.choice(("ddp", "fsdp", "pipeline")), rng.randint(2, 8), 1
     if layout == "pipeline":
         stages = rng.choice([count for count in range(2, ranks + 1) if ranks % count == 0])
-    # The larger jobs get the longer steps, so that several of them fit on two cores.
-    step_seconds = round(rng.uniform(0.1 if layout == "ddp" else 0.1 + 0.03 * ranks, 0.5), 2)
+    step_seconds = round(rng.uniform(max(0.1, ranks * SECONDS_PER_RANK[layout]), 0.5), 2)
     uneven = rng.random() < 0.4
     plan = Plan(
         seed,
@@ -156,7 +157,7 @@ def _with_pause(plan: Plan, rng: random.Random, every: int, seconds: float) -> P
 
 def healthy(seed: int) -> Plan:
     rng = random.Random(f"healthy {seed}")
-    plan = replace(_job(seed, rng), seconds=rng.randint(40, 45), loaded=seed % 5 == 4)
+    plan = replace(_job(seed, rng), seconds=rng.randint(40, 45), loaded=seed % 7 == 4)
     long = round(rng.uniform(11, 15), 1)
     match seed % 10:
         case 0 | 5:

@@ -140,7 +140,7 @@ class Trainer:
                 self.model = DistributedDataParallel(self.model)
             else:
                 mesh = init_device_mesh("cpu", (plan.ranks,))
-                fully_shard(block, mesh=mesh)
+                fully_shard(block, mesh=mesh, reshard_after_forward=False)
                 fully_shard(self.model, mesh=mesh)
             return
         self.mesh = init_device_mesh("cpu", (plan.stages, plan.replicas), mesh_dim_names=("pp", "dp"))
