@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import random
+import statistics
 import time
 
 import torch
@@ -144,7 +145,7 @@ class Trainer:
                 fully_shard(self.model, mesh=mesh)
             return
         self.mesh = init_device_mesh("cpu", (plan.stages, plan.replicas), mesh_dim_names=("pp", "dp"))
-        seconds *= plan.stage_costs[self.stage] if plan.stage_costs else 1
+        seconds *= plan.stage_costs[self.stage] / statistics.mean(plan.stage_costs) if plan.stage_costs else 1
         seconds /= plan.stages + MICROBATCHES - 1
         self.model = Block(seconds, MICROBATCHES, plan.jitter / 3, self.injector)
         group = self.mesh.get_group("pp")
