@@ -1,5 +1,6 @@
 """Pauses, refusals, and positions that no longer fit."""
 
+import contextlib
 import sys
 import threading
 from pathlib import Path
@@ -8,9 +9,12 @@ import pytest
 
 from ranktrack import Artifact, Console, Point, Text, make_tracker
 from ranktrack._cli.report import Overview
+from ranktrack._delivery import positions
 from ranktrack._delivery.follower import Follower, Task
 from ranktrack._delivery.pacing import Pace
+from ranktrack._delivery.reports import Handed, Remark, Waiting
 from ranktrack._journal import summary
+from ranktrack._journal.lines import JournalReader
 from ranktrack._model.refusals import Incompatible, KindRefused, Throttled
 from ranktrack.testing import MemoryBackend
 
@@ -52,10 +56,16 @@ def train(backend=None, steps=range(20), **settings):
             tracker.log_metrics({"a": step}, step)
 
 
-def sync(backend, name="service", **options):
-    return Follower(Task(FOLDER.absolute(), name, options, None, 60), lambda report: None).run(
-        lambda: backend
-    )
+def sync(backend, name="service", report=lambda report: None, **options):
+    return Follower(Task(FOLDER.absolute(), name, options, None, 60), report).run(lambda: backend)
+
+
+def refusing_from(step):
+    def fault(records):
+        if isinstance(records[0], Point) and records[0].step >= step:
+            raise KindRefused("quota")
+
+    return fault
 
 
 def assert_whole(service):
@@ -106,6 +116,73 @@ def test_points_that_are_refused_here_and_there_each_arrive_once():
     assert sorted(service.metrics["a"]) == POINTS
 
 
+def test_new_points_are_kept_when_a_quota_strikes_while_refused_ones_are_offered_again():
+    train(steps=range(10))
+    service = Service(refusing(Point, ValueError("no")))
+    assert not sync(service)
+    train(steps=range(10, 20))
+    service.fault = refusing(Point, KindRefused("quota"))
+    assert not sync(service)
+    service.fault = None
+    assert sync(service)
+    assert service.metrics == {"a": POINTS}
+
+
+@pytest.mark.parametrize("method", ["flush", "close"])
+def test_console_text_that_is_refused_only_later_is_kept_and_the_rest_is_not_repeated(method):
+    class Holding(Service):
+        held, is_full = (), True
+
+        def write(self, records):
+            if isinstance(records[0], Console):
+                self.held += tuple(records)
+            else:
+                super().write(records)
+
+        def flush(self):
+            return self.store() if method == "flush" else False
+
+        def close(self, status):
+            super().close(status)
+            self.store()
+
+        def store(self):
+            held, self.held = self.held, ()
+            if held and self.is_full:
+                raise KindRefused("the store is full")
+            super().write(held)
+
+    train()
+    with make_tracker(run_id="r") as tracker:
+        tracker.log_artifact("model.pt")  # a flush follows each artifact
+    service, reports = Holding(), []
+    assert not sync(service, report=reports.append)
+    assert (service.status, service.console) == ("finished", "")
+    assert "it lacks console output: the store is full" in str(reports)
+    service.is_full = False
+    assert sync(service)
+    assert_whole(service)
+
+
+def test_progress_stays_at_the_points_that_wait_during_a_pause():
+    with make_tracker(run_id="r") as tracker:
+        for step in range(20):
+            tracker.log_metrics({"a": step}, step)
+            tracker.flush()
+    pauses, reports = [Throttled("slow down", 0)], []
+
+    def fault(records):
+        if isinstance(records[0], Point) and records[0].step > 5 and pauses:
+            raise pauses.pop()
+
+    assert sync(Service(fault), report=reports.append)
+    pause = [type(report) for report in reports].index(Waiting)
+    before, whole = ([r.offset for r in some if isinstance(r, Handed)] for some in (reports[:pause], reports))
+    with contextlib.closing(JournalReader(FOLDER, print)) as journal:
+        lines = [begin for entry, begin, _ in journal.read() if 6 in getattr(entry, "steps", ())]
+    assert 0 < max(before) <= max(lines) < max(whole)
+
+
 def test_a_run_with_a_refused_record_is_unsent(ledger):
     with make_tracker("ledger", run_id="r") as tracker:
         tracker.log_metrics({"refused": 1})
@@ -146,6 +223,47 @@ def test_a_resume_of_a_shortened_journal_delivers_all_new_points():
     assert service.metrics == {"a": POINTS}
 
 
+def test_a_position_is_moved_back_even_before_the_new_attempt_is_on_disk():
+    train(Service())
+    journal = FOLDER / "journal.jsonl"
+    journal.write_bytes(start := journal.read_bytes().splitlines(keepends=True)[0])
+    with contextlib.closing(JournalReader(FOLDER, print)) as reader:
+        position = positions.checked(positions.furthest(FOLDER, "service"), reader, live_attempt=len(start))
+    assert (position.offset, position.closed) == (len(start), False)
+
+
+@pytest.mark.slow
+def test_a_position_that_cannot_be_read_is_not_taken_for_none():
+    train()
+    service = Service()
+    assert sync(service)
+    (path,) = FOLDER.glob("delivery/service/*.json")
+    path.unlink()
+    path.symlink_to(path.name)
+    assert not sync(service)
+    assert_whole(service)
+
+
+def test_sync_alone_sends_a_deleted_run_again_and_opens_no_other():
+    class Asked(Service):
+        def has_run(self, info):
+            if self.fault:
+                raise ConnectionError("down")
+            return not self.is_new_run
+
+    train()
+    service, reports = Asked(), []
+    assert sync(service)
+    service.metrics, service.console, service.status, service.is_new_run = {}, "", "untouched", False
+    assert sync(service) and service.status == "untouched"
+    service.is_new_run, service.fault = True, print
+    assert sync(service, report=reports.append) and service.status == "untouched"
+    assert reports == [Remark("could not ask whether it still has the run: down")]
+    service.fault = None
+    assert sync(service)
+    assert_whole(service)
+
+
 def test_a_run_that_the_vendor_has_lost_is_sent_whole():
     train(service := Service(), range(10))
     service.metrics, service.is_new_run = {}, True
@@ -160,6 +278,56 @@ def test_means_over_steps_are_exact_across_a_refusal():
     service.fault = None
     assert sync(service, mean_over_steps=8)
     assert service.metrics == {"a": [(7, 3.5), (15, 11.5), (19, 17.5)]}
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        (4, 1, [(3, 1.5), (7, 5.5), (11, 9.5), *POINTS[12:]]),
+        (4, 2, [(3, 1.5), (7, 5.5), (11, 9.5), (12, 12), (13, 13), (15, 14.5), (17, 16.5), (19, 18.5)]),
+        (1, 8, [*POINTS[:12], (15, 13.5), (19, 17.5)]),
+    ],
+)
+def test_each_point_counts_once_when_the_window_changes_within_a_line(before, after, expected):
+    train()
+    service = Service(refusing_from(12))
+    assert not sync(service, mean_over_steps=before)
+    assert not sync(service, mean_over_steps=3)
+    service.fault = None
+    assert sync(service, mean_over_steps=after)
+    assert service.metrics == {"a": expected}
+
+
+def test_a_window_that_is_open_when_the_variable_changes_is_sent_as_it_is(monkeypatch):
+    service = Service()
+    with make_tracker(run_id="r", mode="offline") as tracker:
+        for steps, window in ((range(11), "8"), (range(11, 14), " "), (range(14, 20), "4")):
+            monkeypatch.setenv("RANKTRACK_MY_SERVICE_MEAN_OVER_STEPS", window)
+            for step in steps:
+                tracker.log_metrics({"a": step}, step)
+            tracker.end_points()
+            tracker.flush()
+            assert sync(service, "my-service")
+    assert sync(service, "my-service")
+    assert service.metrics == {"a": [(7, 3.5), (10, 9), *POINTS[11:14], (15, 14.5), (19, 17.5)]}
+
+
+def test_a_refused_mean_is_offered_again_as_it_was_whatever_the_window_is_now():
+    train()
+    service = Service(refusing(Point, ValueError("no")))
+    assert not sync(service, mean_over_steps=8)
+    service.fault = None
+    assert sync(service)
+    assert service.metrics == {"a": [(7, 3.5), (15, 11.5), (19, 17.5)]}
+
+
+def test_the_variable_reaches_an_uploader_process_and_a_bad_value_is_named(ledger, monkeypatch, capsys):
+    monkeypatch.setenv("RANKTRACK_LEDGER_MEAN_OVER_STEPS", "ten")
+    train("ledger", range(10))
+    assert "RANKTRACK_LEDGER_MEAN_OVER_STEPS must be a whole number" in capsys.readouterr().err
+    monkeypatch.setenv("RANKTRACK_LEDGER_MEAN_OVER_STEPS", "10")
+    train("ledger", range(10, 20))
+    assert ledger.points("a") == [(9, 4.5), (19, 14.5)]
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from ranktrack._cli.finding import find
 from ranktrack._delivery import positions, registry
 from ranktrack._delivery.delivery import ProcessDelivery
 from ranktrack._delivery.follower import Task
-from ranktrack._delivery.reports import News, Notice, Opened, Waiting
+from ranktrack._delivery.reports import News, Opened, Remark, Waiting
 from ranktrack._delivery.translate import ARTIFACT
 from ranktrack._journal import summary
 from ranktrack._journal.files import FILES, Copies
@@ -69,7 +69,7 @@ class _Upload:
     def _tell(self, news: News) -> None:
         if isinstance(news, Opened):
             self._url = news.url
-        elif isinstance(news, Notice):
+        elif isinstance(news, Remark):
             self._warn(f"{self.title}: {news.text}", news.topic)
         elif isinstance(news, Waiting):
             if time.monotonic() - self._said_waiting > _LOG_EVERY:
@@ -136,7 +136,7 @@ def _wait(uploads: Sequence[_Upload], size: int, signals: list[int]) -> None:
                 logged = time.monotonic()
             for bar, upload in list(under_way.items()):
                 upload.delivery.poll()
-                done = min(upload.delivery.read, size * 0.99)  # what it was handed may still be on its way
+                done = min(upload.delivery.handed, size * 0.99)  # some may still be on its way
                 bars.update(bar, completed=done)
                 if upload.delivery.delivered is not None:
                     bars.remove_task(bar)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ranktrack._delivery.positions import Sizes
 from ranktrack._model.records import Point, TrackerError
 
 OPTION = "mean_over_steps"
@@ -29,11 +31,21 @@ def mean_over_steps(backend: str, options: Mapping[str, Any]) -> int:
 class Windows:
     """Each key's open window. A mean has the step and the time of the last point in it."""
 
-    def __init__(self, steps: int) -> None:
-        self._steps = steps
+    def __init__(self, sizes: Sizes) -> None:
+        self._steps, self._changes = 1, deque(sizes)
         self._open: dict[str, tuple[Point, float, int]] = {}
 
-    def add(self, point: Point) -> Point | None:
+    def means(self, points: Iterable[Point], line: int, *, is_last: bool) -> list[Point | None]:
+        """What is sent for one line. The index in the list is that of its address, hence the Nones."""
+        found: list[Point | None] = []
+        for point in points:
+            while self._changes and self._changes[0][0] <= (line, len(found)):
+                found += self._close()
+                self._steps = self._changes.popleft()[1]
+            found.append(self._add(point) if self._steps > 1 else point)
+        return found + self._close() if is_last else found
+
+    def _add(self, point: Point) -> Point | None:
         """Returns the mean of the window that the key has left with this point, if it has."""
         last, total, count = self._open.get(point.key, (point, 0.0, 0))
         if point.step // self._steps == last.step // self._steps and point.step >= last.step:
@@ -42,7 +54,7 @@ class Windows:
         self._open[point.key] = point, point.value, 1
         return _mean(last, total, count)
 
-    def close(self) -> list[Point]:
+    def _close(self) -> list[Point]:
         windows, self._open = self._open, {}
         return [_mean(*window) for window in windows.values()]
 

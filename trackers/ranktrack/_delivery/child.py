@@ -17,7 +17,7 @@ import msgspec
 
 from ranktrack._delivery import imports, registry
 from ranktrack._delivery.follower import Follower, Task, wrap_up_time
-from ranktrack._delivery.reports import Confirmed, Done, Read, Report
+from ranktrack._delivery.reports import Confirmed, Done, Handed, Report
 from ranktrack._runtime import start_thread
 
 HURRY, WRAP_UP, STOP = b"h", b"w", b"s"
@@ -30,6 +30,8 @@ class _Child:
         nowhere = os.open(os.devnull, os.O_RDWR)
         os.dup2(nowhere, 0)
         os.dup2(nowhere, 1)
+        # MLflow 2 prints an emoji before it ends a run, which an ASCII locale cannot encode.
+        sys.stdout = open(1, "w", encoding="utf-8", errors="replace", closefd=False)  # noqa: SIM115
         size, data = int.from_bytes(os.read(self._commands, 8), "little"), b""
         while len(data) < size and (more := os.read(self._commands, size - len(data))):
             data += more  # unbuffered, so as not to swallow the commands that follow
@@ -46,7 +48,7 @@ class _Child:
         self._report(Done(self._follower.run(lambda: registry.create(self._task.backend))))
 
     def _report(self, report: Report) -> None:
-        if isinstance(report, Read) and report.offset > self._progress[1]:
+        if isinstance(report, Handed) and report.offset > self._progress[1]:
             self._progress = time.monotonic(), report.offset
         elif isinstance(report, Confirmed):
             self._progress = time.monotonic(), self._progress[1]

@@ -20,7 +20,7 @@ import msgspec
 from ranktrack._delivery import imports, registry
 from ranktrack._delivery.child import HURRY, STOP, WRAP_UP
 from ranktrack._delivery.follower import Follower, Task
-from ranktrack._delivery.reports import Confirmed, Done, News, Read, Report, Trouble
+from ranktrack._delivery.reports import Confirmed, Done, Handed, News, Report, Trouble
 from ranktrack._delivery.retrying import BackendLostData
 from ranktrack._delivery.translate import ARTIFACT
 from ranktrack._model.records import Backend
@@ -44,7 +44,7 @@ class Delivery(abc.ABC):
         self.task = task
         self.next_task = task
         """With which another uploader would go on from here, even without the saved position."""
-        self.read = self.confirmed = 0
+        self.handed = self.confirmed = 0
         """Journal offsets: handed to the backend, and confirmed by it."""
         self.has_artifacts_to = 0
         """The offset before which the backend needs no copy of an artifact any more."""
@@ -57,8 +57,8 @@ class Delivery(abc.ABC):
             match report:
                 case Done():
                     self.delivered = report.delivered
-                case Read():
-                    self.read = report.offset
+                case Handed():
+                    self.handed = report.offset
                 case Confirmed():
                     self.confirmed = report.position.offset
                     self.has_artifacts_to = report.position.complete_to(ARTIFACT)

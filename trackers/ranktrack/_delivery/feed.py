@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import cast
 
 from msgspec.structs import replace
 
@@ -30,11 +31,10 @@ class Feed:
     It yields the records of one line at a time. By then `position` is past that line.
     """
 
-    def __init__(self, folder: Path, journal: JournalReader, position: Position, window: int) -> None:
-        self._folder, self._journal, self._window = folder, journal, window
-        self._at = position
-        self._windows = Windows(window)
-        if window > 1 and position.status == "running":
+    def __init__(self, folder: Path, journal: JournalReader, position: Position) -> None:
+        self._folder, self._journal, self._at = folder, journal, position
+        self._windows = Windows(position.window_sizes) if position.window_sizes else None
+        if position.status == "running" and any(at < (position.offset, 0) for at, _ in position.window_sizes):
             for entry, begin, _ in journal.read(position.attempt, position.offset):
                 if isinstance(entry, Tables):
                     self._items(entry, begin)  # fills the windows that were open there
@@ -48,7 +48,7 @@ class Feed:
         *,
         stop: float = math.inf,
         last_attempt: float = math.inf,
-        wants_points: Callable[[], bool] = lambda: True,
+        postpones_points: Callable[[int], bool] = lambda line: False,
     ) -> Iterator[list[Item]]:
         """Up to the offset `stop`, and not into an attempt that begins after `last_attempt`."""
         for entry, begin, end in self._journal.read(self._at.offset, stop):
@@ -58,8 +58,8 @@ class Feed:
                 if begin > last_attempt:
                     break
                 self._at = replace(self._at, attempt=begin, attempt_time=entry.time, status="running")
-            is_wanted = not isinstance(entry, Tables) or self._window > 1 or wants_points()
-            items = self._items(entry, begin) if is_wanted else []
+            is_skipped = isinstance(entry, Tables) and not self._windows and postpones_points(begin)
+            items = [] if is_skipped else self._items(entry, begin)
             self._at = replace(
                 self._at,
                 offset=end,
@@ -94,8 +94,10 @@ class Feed:
     def _points_again(self, start: int) -> Iterator[list[Item]]:
         entries = self._journal.read(0, start, with_points=False)
         attempt = max((begin for entry, begin, _ in entries if isinstance(entry, StartEntry)), default=0)
-        earlier = Position(offset=start, attempt=attempt, status="running")
-        feed = Feed(self._folder, self._journal, earlier, self._window)
+        earlier = Position(
+            offset=start, attempt=attempt, status="running", window_sizes=self._at.window_sizes
+        )
+        feed = Feed(self._folder, self._journal, earlier)
         for items in feed.read(stop=self._at.offset):
             if items and isinstance(items[0][1], Point):
                 yield items
@@ -110,7 +112,8 @@ class Feed:
         if kind == CONSOLE:
             console -= sum(_console_bytes(entry) for entry, _, _ in entries())
         for entry, begin, _ in entries():
-            yield from (((begin, 0), r) for r in self._records(entry, console) if kind_of(r) == kind)
+            records = enumerate(self._records(entry, console))
+            yield from (((begin, index), record) for index, record in records if kind_of(record) == kind)
             console += _console_bytes(entry)
 
     def _items(self, entry: Entry, begin: int) -> list[Item]:
@@ -124,12 +127,10 @@ class Feed:
         return records
 
     def _addressed(self, records: Sequence[Record], line: int, *, is_last: bool) -> list[Item]:
-        """A mean has the address of the point that closed its window, so the setting may change later."""
         addresses = zip(itertools.repeat(line), itertools.count())
-        if self._window == 1:
+        if not self._windows or (records and not isinstance(records[0], Point)):
             return list(zip(addresses, records, strict=False))
-        means = [self._windows.add(r) if isinstance(r, Point) else r for r in records]
-        means += self._windows.close() if is_last else []
+        means = self._windows.means(cast("Sequence[Point]", records), line, is_last=is_last)
         return [(address, mean) for address, mean in zip(addresses, means, strict=False) if mean]
 
 

@@ -19,7 +19,7 @@ from ranktrack._delivery.positions import Position
 from ranktrack._delivery.reports import Confirmed, Opened, Report, Reporter
 from ranktrack._delivery.retrying import BackendLostData, GaveUp, Retrier, Urgency
 from ranktrack._delivery.transfer import Transfer
-from ranktrack._delivery.translate import Item
+from ranktrack._delivery.translate import POINT, Item
 from ranktrack._journal import summary
 from ranktrack._journal.lines import JournalReader, damage_note
 from ranktrack._model.records import Artifact, Backend, Point, RunInfo, TrackerError
@@ -59,7 +59,8 @@ class Follower:
         self._task, self._warn = task, warn or Warnings()
         self._last_attempt = math.inf if task.attempt is None else task.attempt
         self._reporter = Reporter(report, task.options, in_trainer=warn is not None)
-        self._retry = Retrier(self.urgency, self._reporter).call
+        self._retrier = Retrier(self.urgency, self._reporter)
+        self._retry = self._retrier.call
 
     def run(self, create: Callable[[], Backend]) -> bool:
         """Returns whether all was delivered. After `BackendLostData`, call it again to go on."""
@@ -67,11 +68,13 @@ class Follower:
             with contextlib.ExitStack() as stack:
                 self._set_up(create, stack)
                 position = self._load_position()
-                if not self._has_work(position):
+                if not (self._has_work(position) or self._may_be_deleted()):
                     return True
-                feed = Feed(self._task.folder, self._journal, self._open(position), self._window)
+                position = self._open(position)
+                position = position.with_window(self._window, position.first_unsent(POINT))
+                feed = Feed(self._task.folder, self._journal, position)
                 transfer = Transfer(
-                    self._backend, feed, self.urgency, self._reporter, self._save, self._is_gone
+                    self._backend, feed, self._retrier, self._reporter, self._save, self._is_gone
                 )
                 stack.callback(transfer.release)
                 try:
@@ -109,6 +112,8 @@ class Follower:
                 raise GaveUp
             if self.urgency.is_stopping:
                 raise GaveUp
+            if self.urgency.is_sync:
+                self._reporter.remark("waiting for another process that is delivering this run")
             self.urgency.sleep(0.1)
 
     def _load_position(self) -> Position:
@@ -116,7 +121,7 @@ class Follower:
         found = max(self._task.position or saved, saved, key=positions.progress)
         position = positions.checked(found, self._journal, self._task.attempt)
         if position != found:
-            self._reporter.notice(
+            self._reporter.remark(
                 "the journal has lost a part that was already delivered. What was logged since is sent",
                 "shortened",
             )
@@ -133,13 +138,24 @@ class Follower:
         has_more = next(self._journal.read(position.offset), None) is not None
         return has_more or not (position.closed or is_waiting)
 
+    def _may_be_deleted(self) -> bool:
+        """For a run that was delivered whole. Opening it would tell too, but would mark it as running."""
+        has_run = getattr(self._backend, "has_run", None)
+        try:
+            return bool(self.urgency.is_sync and has_run and not has_run(self._info))
+        except Exception as error:
+            self._reporter.remark(
+                f"could not ask whether it still has the run: {self._reporter.explain(error)}"
+            )
+            return False
+
     def _open(self, position: Position) -> Position:
         """Returns the position to go on from."""
         if self.urgency.is_stopping:
             raise GaveUp
         self._retry(lambda: self._backend.open(self._info), setting_up=True)
         if position.offset and getattr(self._backend, "is_new_run", False):
-            self._reporter.notice("it no longer has this run, so the whole run is sent again", "vanished")
+            self._reporter.remark("it no longer has this run, so the whole run is sent again", "vanished")
             self._save(position := Position())
         if url := getattr(self._backend, "url", None):
             self._reporter.send(Opened(url := self._reporter.masked(str(url))))
@@ -153,7 +169,7 @@ class Follower:
             alive = self._writer_is_alive()  # first: a writer found dead has written all that it will
             try:
                 transfer.catch_up()
-                lines = feed.read(last_attempt=self._last_attempt, wants_points=transfer.wants_points)
+                lines = feed.read(last_attempt=self._last_attempt, postpones_points=transfer.postpones_points)
                 transfer.send(self._watch_rate(lines, rate) if rate else lines)
                 if feed.position.status == "running" and not alive and not urgency.is_stopping:
                     transfer.send([feed.salvage(feed.position.offset)])
@@ -168,10 +184,10 @@ class Follower:
                 if error.__cause__ or not urgency.is_stopping:  # else it was stopped in a pause
                     raise
             urgency.sleep(0.05 if urgency.is_hurried else POLL)
-        is_stopped = urgency.is_stopping
-        return (
-            transfer.close("running" if is_stopped else feed.position.status or "failed") and not is_stopped
-        )
+        if urgency.is_stopping:
+            transfer.close("running")
+            return False
+        return transfer.close(feed.position.status or "failed")
 
     def _deliver_the_rest(self, transfer: Transfer) -> None:
         """Waits for the files, and gives the kinds that were set aside a last try."""
@@ -188,7 +204,7 @@ class Follower:
             if items and isinstance(first := items[0][1], Point):
                 factor = rate.excess(len(items), first.time, items[-1][1].time)
                 if factor:
-                    self._reporter.notice(rate.advice(factor, self._task.backend, self._window), "outpaced")
+                    self._reporter.remark(rate.advice(factor, self._task.backend, self._window), "outpaced")
             yield items
 
     def _writer_is_alive(self) -> bool:
@@ -213,8 +229,8 @@ class Follower:
             time=run.started,
             dir=self._task.folder,
             options={key: value for key, value in self._task.options.items() if key != averaging.OPTION},
-            warn=self._reporter.notice,
+            warn=self._reporter.remark,
         )
 
     def _note_damage(self, begin: int, end: int) -> None:
-        self._reporter.notice(damage_note(self._task.folder, begin, end))
+        self._reporter.remark(damage_note(self._task.folder, begin, end))

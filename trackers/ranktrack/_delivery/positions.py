@@ -14,7 +14,6 @@ from ranktrack._journal.lines import JournalReader
 from ranktrack._journal.summary import replace_file
 from ranktrack._model.entries import StartEntry
 from ranktrack._model.records import Status
-from ranktrack._runtime import is_shortage
 
 DELIVERY = "delivery"
 _CHECKED_BYTES = 256
@@ -23,6 +22,8 @@ Address = tuple[int, int]
 """Of a record: where its line begins in the journal, and its index in that line."""
 Spans = dict[str, list[tuple[Address, Address]]]
 """For each key or name, the first and last address of each unbroken series of its records."""
+Sizes = list[tuple[Address, int]]
+"""Each value that `mean_over_steps` has had, after the address from which it applies."""
 
 
 class Position(msgspec.Struct, frozen=True):
@@ -43,6 +44,8 @@ class Position(msgspec.Struct, frozen=True):
     """For a kind of record, the address from which the backend lacks all of that kind."""
     refused: dict[str, Spans] = {}
     """By kind, the records before `behind` that the backend has refused."""
+    window_sizes: Sizes = []
+    """Kept so that reading a line again gives the same means at the same addresses."""
 
     @property
     def lacking(self) -> list[str]:
@@ -54,6 +57,16 @@ class Position(msgspec.Struct, frozen=True):
         firsts = [spans[0][0] for spans in self.refused.get(kind, {}).values()]
         return min([self.behind.get(kind, (self.offset, 0)), *firsts])[0]
 
+    def first_unsent(self, kind: str) -> Address:
+        """An attempt that is over may have had records at `offset` itself: those that were salvaged."""
+        return self.behind.get(kind, (self.offset + (self.status != "running"), 0))
+
+    def with_window(self, steps: int, first: Address) -> Position:
+        """With means over `steps` from the address `first` on."""
+        sizes = [(address, size) for address, size in self.window_sizes if address < first]
+        is_same = steps == (sizes[-1][1] if sizes else 1)
+        return replace(self, window_sizes=sizes if is_same else [*sizes, (first, steps)])
+
     def save(self, path: Path) -> None:
         replace_file(path, msgspec.json.encode(self))
 
@@ -64,17 +77,20 @@ def path_for(folder: Path, backend: str, destination: str) -> Path:
 
 
 def load(path: Path) -> Position:
+    """Raises OSError if the file is there but cannot be read: starting over would deliver all twice."""
     try:
         return msgspec.json.decode(path.read_bytes(), type=Position)
-    except (OSError, ValueError, msgspec.DecodeError) as error:
-        if is_shortage(error):  # starting over would deliver everything twice
-            raise
+    except (FileNotFoundError, ValueError, msgspec.DecodeError):
         return Position()
 
 
 def furthest(folder: Path, backend: str) -> Position:
     """The position of the backend's most advanced destination."""
-    return max(map(load, _folder_for(folder, backend).glob("*.json")), key=progress, default=Position())
+    found = [Position()]
+    for path in _folder_for(folder, backend).glob("*.json"):
+        with contextlib.suppress(OSError):
+            found.append(load(path))
+    return max(found, key=progress)
 
 
 def progress(position: Position) -> tuple[int, bool, int]:
@@ -90,6 +106,13 @@ def checked(position: Position, journal: JournalReader, live_attempt: int | None
     """The position, moved back if the journal lost its end and new attempts were written in its place."""
     if position.checksum == checksum(journal, position.offset):
         return position
+    if (
+        live_attempt is not None
+        and position.offset > live_attempt
+        and not next(journal.read(live_attempt), None)
+    ):
+        # The uploader has started before the attempt's first line reached the disk.
+        return _moved_back(position, live_attempt, checksum(journal, live_attempt))
     for entry, begin, _ in journal.read(0, with_points=False):
         if begin >= position.offset:
             break

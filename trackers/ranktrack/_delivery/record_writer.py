@@ -37,16 +37,13 @@ class RecordWriter:
         checkpoint: Callable[[bool], None],
         is_gone: Callable[[Artifact], bool],
     ) -> None:
-        self._backend, self._undelivered, self._retrier, self._reporter = (
-            backend,
-            undelivered,
-            retrier,
-            reporter,
-        )
+        self._backend, self._undelivered = backend, undelivered
+        self._retrier, self._reporter = retrier, reporter
         self._checkpoint, self._is_gone = checkpoint, is_gone
         limit: int | None = getattr(backend, "points_per_minute", None)
         self._pace = Pace(limit) if limit else None
-        self._batch = min(getattr(backend, "points_per_write", BATCH), limit or BATCH, BATCH)
+        points = min(getattr(backend, "points_per_write", BATCH), limit or BATCH, BATCH)
+        self._per_write = {POINT: points, CONSOLE: CONSOLE_BATCH}
         self._gathered: dict[str, list[Item]] = {kind: [] for kind in KINDS}
         """Each record stays here until it has been answered, unless it is for the file thread."""
         self._aside: dict[str, float] = {}
@@ -67,17 +64,18 @@ class RecordWriter:
         if kind in self._aside:
             return
         if kind in FILES and self._files:
-            self._files.put(items[0])
+            for item in items:
+                self._files.put(item)
             return
         self._gathered[kind] += items
         is_full = len(self._gathered[POINT]) >= BATCH or len(self._gathered[CONSOLE]) >= CONSOLE_BATCH
-        if is_full or kind not in (POINT, CONSOLE):
+        if is_full or kind not in self._per_write:
             self.write_gathered()
 
     def write_gathered(self) -> None:
         for kind, items in self._gathered.items():
             while items:
-                self._send(items[: self._batch if kind == POINT else CONSOLE_BATCH], self._checkpoint)
+                self._send(items[: self._per_write.get(kind, 1)], self._checkpoint)
 
     def has_files_under_way(self) -> bool:
         return self._files is not None and not self._files.is_idle()
@@ -96,7 +94,7 @@ class RecordWriter:
         self._gathered[kind].clear()
         text = self.why_lacking[kind] = str(why).rstrip(". ")
         if not isinstance(why, OutOfTime):
-            self._reporter.notice(
+            self._reporter.remark(
                 f"it does not take {plural(kind)}{' for now' * is_for_now}: {text}. "
                 "They are kept, and the rest is delivered",
                 f"aside {kind}",
@@ -144,7 +142,7 @@ class RecordWriter:
         if why:
             self.why_lacking[kind] = why
             what = describe(records[0])
-            self._reporter.notice(f"skipped {what}, which it refuses: {why}", f"refused {what}")
+            self._reporter.remark(f"skipped {what}, which it refuses: {why}", f"refused {what}")
         elif self._pace and kind == POINT:
             self._pace.add(len(records), time.monotonic())
         if kind not in self._aside:  # the flush before a pause may have done that

@@ -20,7 +20,7 @@ class Opened(Tagged, tag="opened", frozen=True):
     url: str
 
 
-class Notice(Tagged, tag="notice", frozen=True):
+class Remark(Tagged, tag="remark", frozen=True):
     """Something that the user should know, and that does not hold delivery up."""
 
     text: str
@@ -43,7 +43,7 @@ class Trouble(Tagged, tag="trouble", frozen=True):
     """Whether the uploader has stopped trying."""
 
 
-class Read(Tagged, tag="read", frozen=True):
+class Handed(Tagged, tag="handed", frozen=True):
     """The backend has been handed the journal up to `offset`."""
 
     offset: int
@@ -59,9 +59,9 @@ class Done(Tagged, tag="done", frozen=True):
     delivered: bool
 
 
-News = Opened | Notice | Waiting | Trouble
+News = Opened | Remark | Waiting | Trouble
 """The reports that are for the user."""
-Report = News | Read | Confirmed | Done
+Report = News | Handed | Confirmed | Done
 
 
 class Reporter:
@@ -71,11 +71,13 @@ class Reporter:
         self, send: Callable[[Report], None], options: Mapping[str, Any], *, in_trainer: bool
     ) -> None:
         self.send, self._in_trainer = send, in_trainer
-        self._masker = Masker()
+        self._masker, self._last_remark = Masker(), ""
         self._masker.learn({**os.environ, "options": options})
 
-    def notice(self, text: str, topic: str | None = None) -> None:
-        self.send(Notice(self.masked(text), topic and self.masked(topic)))
+    def remark(self, text: str, topic: str | None = None) -> None:
+        if text != self._last_remark:  # a refused key comes with every step
+            self._last_remark = text
+            self.send(Remark(self.masked(text), topic and self.masked(topic)))
 
     def waiting(self, why: str, seconds: float) -> None:
         self.send(Waiting(self.masked(f"waiting {math.ceil(seconds)} s: {why.rstrip('. ')}")))

@@ -65,7 +65,7 @@ class Retrier:
     """Holds no state of its own, so the follower's thread and the file thread share it."""
 
     def __init__(self, urgency: Urgency, reporter: Reporter) -> None:
-        self._urgency, self._reporter = urgency, reporter
+        self.urgency, self._reporter = urgency, reporter
 
     def call(
         self,
@@ -76,7 +76,7 @@ class Retrier:
         before_pause: Callable[[], object] = lambda: None,
     ) -> T:
         """Waits out pauses and outages. `KindRefused` and `Incompatible` are left to the caller."""
-        urgency, failures = self._urgency, 0
+        urgency, failures = self.urgency, 0
         while True:
             was_hurried = urgency.is_hurried
             try:
@@ -108,18 +108,18 @@ class Retrier:
         self._reporter.waiting(why, seconds)
         end = time.monotonic() + seconds
         while (left := end - time.monotonic()) > 0:
-            if self._urgency.is_stopping:
+            if self.urgency.is_stopping:
                 raise GaveUp
-            if can_skip and self._urgency.is_wrapping_up:
+            if can_skip and self.urgency.is_wrapping_up:
                 raise OutOfTime(why)
             time.sleep(min(left, 0.05))
 
     def _back_off(self, failures: int) -> None:
         def requests() -> tuple[bool, ...]:
-            return self._urgency.is_hurried, self._urgency.is_wrapping_up, self._urgency.is_stopping
+            return self.urgency.is_hurried, self.urgency.is_wrapping_up, self.urgency.is_stopping
 
         before = requests()
-        end = time.monotonic() + min(0.25 * 2 ** min(failures, 10), 2 if self._urgency.is_hurried else 30)
+        end = time.monotonic() + min(0.25 * 2 ** min(failures, 10), 2 if self.urgency.is_hurried else 30)
         while time.monotonic() < end and requests() == before:
             time.sleep(0.05)
 

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from ranktrack._delivery.feed import Feed
 from ranktrack._delivery.positions import Position
 from ranktrack._delivery.record_writer import BATCH, RecordWriter
-from ranktrack._delivery.reports import Read, Reporter
-from ranktrack._delivery.retrying import GaveUp, OutOfTime, Retrier, Urgency
+from ranktrack._delivery.reports import Handed, Reporter
+from ranktrack._delivery.retrying import GaveUp, OutOfTime, Retrier
 from ranktrack._delivery.translate import CONSOLE, POINT, Item, kind_of, plural
 from ranktrack._delivery.undelivered import Undelivered
 from ranktrack._model.records import Artifact, Backend, Status
@@ -29,24 +29,27 @@ class Transfer:
         self,
         backend: Backend,
         feed: Feed,
-        urgency: Urgency,
+        retrier: Retrier,
         reporter: Reporter,
         save: Callable[[Position], None],
         is_gone: Callable[[Artifact], bool],
     ) -> None:
-        self._backend, self._feed, self._urgency = backend, feed, urgency
+        self._backend, self._feed, self._urgency = backend, feed, retrier.urgency
         self._reporter, self._save = reporter, save
-        self._retrier, self._undelivered = Retrier(urgency, reporter), Undelivered(feed.position)
+        self._retrier, self._undelivered = retrier, Undelivered(feed.position)
         self._writer = RecordWriter(
             backend, self._undelivered, self._retrier, reporter, self._checkpoint, is_gone
         )
         self._flushed_at, self._answered, self._artifacts = time.monotonic(), 0, 0
         """As of the last flush, confirmed or not."""
-        self._is_unconfirmed = False
+        self._is_unconfirmed, self._reported = False, 0
         self._to_read_again = feed.position.lacking
 
-    def wants_points(self) -> bool:
-        return not self._writer.is_aside(POINT)
+    def postpones_points(self, line: int) -> bool:
+        """Whether a line of points need not be unpacked now. If so, it is noted as lacking."""
+        if is_aside := self._writer.is_aside(POINT):
+            self._undelivered.expect(POINT, (line, 0))
+        return is_aside
 
     def has_files_under_way(self) -> bool:
         return self._writer.has_files_under_way()
@@ -58,7 +61,8 @@ class Transfer:
             if items:
                 self._undelivered.expect(kind := kind_of(items[0][1]), items[0][0])
                 late_points += len(items) if kind == POINT and self._urgency.is_wrapping_up else 0
-                if late_points > BATCH and self.wants_points():  # the status matters more than a backlog
+                # The status matters more than a backlog.
+                if late_points > BATCH and not self._writer.is_aside(POINT):
                     self._writer.set_aside(POINT, OutOfTime("there was no time to send them all"))
                 self._writer.add(items)
             if self._urgency.is_stopping:
@@ -112,12 +116,20 @@ class Transfer:
         self._writer.close()
 
     def _checkpoint(self, now: bool) -> None:
-        self._reporter.send(Read(self._feed.position.offset))
+        self._report_progress()
         new = self._writer.answered - self._answered
         # The local copy of an artifact may be waiting to be deleted.
         now = now or new >= FLUSH_AFTER or self._writer.artifacts > self._artifacts
         if (new or self._is_unconfirmed) and (now or time.monotonic() - self._flushed_at > FLUSH_EVERY):
             self._flush()
+
+    def _report_progress(self) -> None:
+        """Reading runs ahead of writing, by minutes where the points are paced."""
+        unsent = None if self._writer.is_aside(POINT) else self._undelivered.behind(POINT)
+        offset = unsent[0] if unsent else self._feed.position.offset
+        if offset != self._reported:
+            self._reported = offset
+            self._reporter.send(Handed(offset))
 
     def _flush(self) -> None:
         # Taken first, since a file that is uploaded during the flush is not confirmed by it.
@@ -129,7 +141,7 @@ class Transfer:
         except KindRefused as error:
             position, self._is_unconfirmed = self._without_console(position, error), False
         except Incompatible as error:  # `close` may still confirm
-            self._reporter.notice(str(error), "incompatible")
+            self._reporter.remark(str(error), "incompatible")
             self._is_unconfirmed = True
         if not self._is_unconfirmed:
             self._writer.forget_console()

@@ -33,6 +33,9 @@ class Undelivered:
         with self._lock:
             self._behind[kind] = min(first, self._behind.get(kind, first))
 
+    def behind(self, kind: str) -> Address | None:
+        return self._behind.get(kind)
+
     def lacks(self, item: Item) -> bool:
         """For the records that are read again after `rewind`."""
         address, record = item

@@ -15,7 +15,7 @@ from typing_extensions import assert_never
 
 from ranktrack._delivery.delivery import Delivery, ProcessDelivery, ThreadDelivery
 from ranktrack._delivery.follower import Task, wrap_up_time
-from ranktrack._delivery.reports import News, Notice, Opened, Trouble, Waiting
+from ranktrack._delivery.reports import News, Opened, Remark, Trouble, Waiting
 from ranktrack._model.records import Backend
 from ranktrack._runtime import Warnings, say
 
@@ -116,7 +116,7 @@ class Uploads:
                     self._warn(
                         f"{name}: {news.text}. Training goes on, and delivery is retried", f"trouble {name}"
                     )
-            case Notice():
+            case Remark():
                 self._warn(f"{name}: {news.text}", news.topic and f"{news.topic} on {name}")
             case Waiting():
                 self._troubles[name] = news.text
