@@ -18,6 +18,7 @@ from ranktrack._delivery.position_file import PositionFile
 from ranktrack._delivery.positions import Position
 from ranktrack._delivery.reports import Confirmed, Opened, Report, Reporter
 from ranktrack._delivery.retrying import BackendLostData, GaveUp, Retrier, Urgency
+from ranktrack._delivery.stand_in_watch import StandInWatch
 from ranktrack._delivery.transfer import Transfer
 from ranktrack._delivery.translate import POINT, Item
 from ranktrack._journal import summary
@@ -73,8 +74,9 @@ class Follower:
                 position = self._open(position)
                 position = position.with_window(self._window, position.first_unsent(POINT))
                 feed = Feed(self._task.folder, self._journal, position)
+                stand_in = StandInWatch(self._task.folder, self._journal, self._task.attempt)
                 transfer = Transfer(
-                    self._backend, feed, self._retrier, self._reporter, self._save, self._is_gone
+                    self._backend, feed, stand_in, self._retrier, self._reporter, self._save, self._is_gone
                 )
                 stack.callback(transfer.release)
                 try:

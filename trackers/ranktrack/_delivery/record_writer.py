@@ -13,12 +13,14 @@ from ranktrack._delivery.reports import Reporter
 from ranktrack._delivery.retrying import OutOfTime, Retrier, refusal
 from ranktrack._delivery.translate import CONSOLE, FILES, KINDS, POINT, Item, describe, kind_of, plural
 from ranktrack._delivery.undelivered import Undelivered
-from ranktrack._model.records import Artifact, Backend, Record
+from ranktrack._model.records import Artifact, Backend, Notice, Record
 from ranktrack._model.refusals import Incompatible, KindRefused
 
 BATCH = 10_000
 CONSOLE_BATCH = 100
 RETRY_KIND_AFTER = 60.0
+_URGENT = Artifact, Notice
+"""A flush follows these at once: an artifact's copy waits to be deleted, and a person waits for a notice."""
 
 
 class RecordWriter:
@@ -52,8 +54,8 @@ class RecordWriter:
         if getattr(backend, "files_in_parallel", False):
             files = FileThread(lambda item: self._send([item], lambda now: None))
             self._files = files if files.has_started else None
-        self.answered = self.artifacts = 0
-        """How many records the backend has taken or refused, and how many of them were artifacts."""
+        self.answered = self.urgent = 0
+        """How many records the backend has taken or refused, and how many of them were urgent."""
         self.why_lacking: dict[str, str] = {}
         self.first_console: Address | None = None
         """Of the console records that were written since `forget_console`."""
@@ -68,14 +70,25 @@ class RecordWriter:
                 self._files.put(item)
             return
         self._gathered[kind] += items
+        if isinstance(items[0][1], Notice):  # ahead of the points, which may have to keep a pace
+            self._write_gathered(kind)
+            return
         is_full = len(self._gathered[POINT]) >= BATCH or len(self._gathered[CONSOLE]) >= CONSOLE_BATCH
         if is_full or kind not in self._per_write:
             self.write_gathered()
 
     def write_gathered(self) -> None:
-        for kind, items in self._gathered.items():
-            while items:
-                self._send(items[: self._per_write.get(kind, 1)], self._checkpoint)
+        for kind in self._gathered:
+            self._write_gathered(kind)
+
+    def write_unaddressed(self, record: Record) -> None:
+        """For a record from outside the journal. If it is refused, nothing will offer it again."""
+        try:
+            why = self._retrier.call(lambda: self._write([record]))
+        except (KindRefused, Incompatible) as error:
+            why = str(error)
+        if why:
+            self._say_skipped(record, why)
 
     def has_files_under_way(self) -> bool:
         return self._files is not None and not self._files.is_idle()
@@ -116,6 +129,14 @@ class RecordWriter:
         if self._files:
             self._files.close()
 
+    def _write_gathered(self, kind: str) -> None:
+        while items := self._gathered[kind]:
+            self._send(items[: self._per_write.get(kind, 1)], self._checkpoint)
+
+    def _say_skipped(self, record: Record, why: str) -> None:
+        what = describe(record)
+        self._reporter.remark(f"skipped {what}, which it refuses: {why}", f"refused {what}")
+
     def _send(self, items: Sequence[Item], checkpoint: Callable[[bool], None]) -> None:
         kind = kind_of(items[0][1])
         if kind in self._aside:
@@ -141,8 +162,7 @@ class RecordWriter:
             return
         if why:
             self.why_lacking[kind] = why
-            what = describe(records[0])
-            self._reporter.remark(f"skipped {what}, which it refuses: {why}", f"refused {what}")
+            self._say_skipped(records[0], why)
         elif self._pace and kind == POINT:
             self._pace.add(len(records), time.monotonic())
         if kind not in self._aside:  # the flush before a pause may have done that
@@ -151,7 +171,7 @@ class RecordWriter:
         if kind == CONSOLE:
             self.first_console = self.first_console or items[0][0]
         self.answered += len(items)
-        self.artifacts += isinstance(records[0], Artifact)
+        self.urgent += isinstance(records[0], _URGENT)
         checkpoint(False)
 
     def _write(self, records: Sequence[Record]) -> str | None:

@@ -13,6 +13,7 @@ from ranktrack._delivery.positions import Position
 from ranktrack._delivery.record_writer import BATCH, RecordWriter
 from ranktrack._delivery.reports import Handed, Reporter
 from ranktrack._delivery.retrying import GaveUp, OutOfTime, Retrier
+from ranktrack._delivery.stand_in_watch import StandInWatch
 from ranktrack._delivery.translate import CONSOLE, POINT, Item, kind_of, plural
 from ranktrack._delivery.undelivered import Undelivered
 from ranktrack._model.records import Artifact, Backend, Status
@@ -29,18 +30,19 @@ class Transfer:
         self,
         backend: Backend,
         feed: Feed,
+        stand_in: StandInWatch,
         retrier: Retrier,
         reporter: Reporter,
         save: Callable[[Position], None],
         is_gone: Callable[[Artifact], bool],
     ) -> None:
         self._backend, self._feed, self._urgency = backend, feed, retrier.urgency
-        self._reporter, self._save = reporter, save
+        self._stand_in, self._reporter, self._save = stand_in, reporter, save
         self._retrier, self._undelivered = retrier, Undelivered(feed.position)
         self._writer = RecordWriter(
             backend, self._undelivered, self._retrier, reporter, self._checkpoint, is_gone
         )
-        self._flushed_at, self._answered, self._artifacts = time.monotonic(), 0, 0
+        self._flushed_at, self._answered, self._urgent = time.monotonic(), 0, 0
         """As of the last flush, confirmed or not."""
         self._is_unconfirmed, self._reported = False, 0
         self._to_read_again = feed.position.lacking
@@ -117,9 +119,12 @@ class Transfer:
 
     def _checkpoint(self, now: bool) -> None:
         self._report_progress()
+        if not now:  # else a write is about to be repeated, and no other may come between
+            for record in self._stand_in.news(self._feed.position):
+                self._writer.write_unaddressed(record)
+                self._flush()
         new = self._writer.answered - self._answered
-        # The local copy of an artifact may be waiting to be deleted.
-        now = now or new >= FLUSH_AFTER or self._writer.artifacts > self._artifacts
+        now = now or new >= FLUSH_AFTER or self._writer.urgent > self._urgent
         if (new or self._is_unconfirmed) and (now or time.monotonic() - self._flushed_at > FLUSH_EVERY):
             self._flush()
 
@@ -133,7 +138,7 @@ class Transfer:
 
     def _flush(self) -> None:
         # Taken first, since a file that is uploaded during the flush is not confirmed by it.
-        self._answered, self._artifacts = self._writer.answered, self._writer.artifacts
+        self._answered, self._urgent = self._writer.answered, self._writer.urgent
         self._settle()
         position = self._position()
         try:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ranktrack._delivery.positions import Address, Position, Spans
 from ranktrack._delivery.translate import Item, kind_of, name_of
-from ranktrack._model.records import Artifact, Text
+from ranktrack._model.records import Artifact, Reference, Text
 
 
 class Undelivered:
@@ -57,7 +57,7 @@ class Undelivered:
             if is_refused or self._growing[kind] or self._to_offer[kind]:
                 for address, each in items:
                     self._note(kind, name_of(each), address, is_refused)
-            if isinstance(record, Artifact | Text) and not is_refused:
+            if isinstance(record, Artifact | Reference | Text) and not is_refused:
                 self._refused[kind].pop(record.name, None)  # offered later, it would replace this newer one
 
     def rewind(self, kind: str) -> None:

@@ -1,0 +1,93 @@
+"""Findings reach a backend at once, also while rank 0 is frozen."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from ranktrack import make_tracker
+from ranktrack._delivery import transfer
+from ranktrack._delivery.follower import Follower, Task
+from ranktrack._journal import lines
+from ranktrack._journal.stand_in import STAND_IN
+from ranktrack._model.entries import FindingEntry
+from ranktrack._model.records import Finding, Notice
+from tests.support.jobs import until
+
+FOLDER = Path("runs/r")
+
+
+def stall(text, id="stall"):
+    return FindingEntry.of(
+        Finding(kind="stall", ranks=(0,), text=text, time=0), id, time.time(), alerts=False
+    )
+
+
+def leave_stand_in(entry):
+    (FOLDER / STAND_IN).write_bytes(msgspec.json.encode(entry))
+
+
+class Diary:
+    def __init__(self):
+        self.calls = []
+
+    def open(self, info):
+        pass
+
+    def write(self, records):
+        self.calls += [r.finding.text if isinstance(r, Notice) else type(r).__name__ for r in records]
+
+    def flush(self):
+        self.calls.append("flush")
+
+    def close(self, status):
+        pass
+
+
+def sync(name):
+    diary = Diary()
+    assert Follower(Task(FOLDER.absolute(), name, {}, None, 60), lambda report: None).run(lambda: diary)
+    return diary.calls
+
+
+def test_a_notice_is_flushed_at_once_and_outdates_the_stand_in_with_its_id(monkeypatch):
+    monkeypatch.setattr(transfer, "FLUSH_EVERY", 9999)
+    with make_tracker(run_id="r") as tracker:
+        tracker.log_metrics({"a": 1})
+    with (FOLDER / lines.JOURNAL).open("ab") as journal:
+        journal.write(lines.encode(stall("resolved")))
+    leave_stand_in(stall("frozen"))
+    calls = sync("first")
+    assert (calls[calls.index("resolved") + 1], "frozen" in calls) == ("flush", False)
+    leave_stand_in(stall("frozen", id="another"))
+    assert sync("second").count("frozen") == 1
+
+
+@pytest.mark.slow
+def test_each_version_of_a_stand_in_arrives_once_while_rank_0_is_stopped(jobs, ledger):
+    def texts():
+        return [notice["finding"]["text"] for notice in ledger.records("Notice")]
+
+    script = jobs.script("""
+        import os, signal, sys
+        from ranktrack import make_tracker
+
+        with make_tracker("ledger", run_id="r") as tracker:
+            tracker.log_metrics({"a": 1})
+            tracker.flush()
+            if sys.argv[1:]:
+                os.kill(os.getpid(), signal.SIGSTOP)
+    """)
+    job = jobs.start(sys.executable, script, "freeze")
+    until(lambda: os.waitpid(job.process.pid, os.WUNTRACED | os.WNOHANG)[0])
+    for text in ("for 10 s", "for 60 s"):
+        leave_stand_in(stall(text))
+        until(lambda text=text: text in texts())
+    job.process.send_signal(signal.SIGCONT)
+    job.wait()
+    jobs.run(sys.executable, script)
+    assert (texts(), ledger.statuses) == (["for 10 s", "for 60 s"], ["finished"] * 2)
