@@ -354,9 +354,15 @@ def test_a_flood_of_warnings_hides_no_other(capsys):
                 info.warn(f"the key 'k@{number}' is renamed")
             info.warn("another matter")
 
+        def close(self, status):
+            if outages:
+                raise outages.pop()
+
+    outages = [ConnectionError("the server is down")]
     train(Renaming(refusing(Text, KindRefused("quota"))))
     said = capsys.readouterr().err
     assert (said.count("is renamed"), "another matter" in said, "texts for now" in said) == (20, True, True)
+    assert "the server is down" in said
 
 
 @pytest.mark.slow
