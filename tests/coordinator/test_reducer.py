@@ -211,7 +211,7 @@ def test_keys_that_are_no_longer_logged_are_no_longer_open():
     world.tick()
     world.log(0, {"loss": 1}, 1)
     world.tick(seconds=31)
-    assert len(world.delivered) == 3000 and world.reducer.points["mean"].open_bytes < 100
+    assert len(world.delivered) == 3000 and world.reducer.points["mean"].open_bytes < 200
 
 
 def test_points_whose_values_a_rank_had_to_drop_are_kept_but_never_delivered(monkeypatch):

@@ -2,6 +2,7 @@
 
 from ranktrack._coordinator.reducing.reducer import Reducer
 from ranktrack._model.aggregations import MetricNames
+from ranktrack._model.entries import TextEntry
 from ranktrack._model.messages import Finished, Metrics, decode_messages
 from ranktrack._worker.buffer import Buffer
 from ranktrack._worker.channel import Channel
@@ -10,15 +11,21 @@ from ranktrack._worker.channel import Channel
 class World:
     """The test decides what arrives when."""
 
-    def __init__(self, size):
+    def __init__(self, size, diagnose=True):
         self.warnings, self.delivered, self.points = [], [], {}
-        self.reducer = Reducer(MetricNames(self._warn), self._warn)
+        self.blocks, self.reports, self.texts = [], [], {}
+        self.reducer = Reducer(MetricNames(self._warn), self._warn, diagnose=diagnose)
         self._now, self._round = 0.0, 0
         self._buffers = [Buffer(self._warn, lambda: None) for _ in range(size)]
         self._channels = [Channel(buffer.keys, self._warn) for buffer in self._buffers]
         for channel in self._channels:
             channel.open()
             channel.continue_from({})
+
+    @property
+    def findings(self):
+        """The latest version of each."""
+        return list({(finding.kind, finding.key): finding for finding in self.reports}.values())
 
     def log(self, rank, *args, **kwargs):
         self._buffers[rank].log(*args, **kwargs)
@@ -45,11 +52,18 @@ class World:
                 elif isinstance(message, Metrics):
                     self.reducer.add(rank, message)
         for block in self.reducer.collect(len(self._channels), self._now, hold=0.1, final=final):
+            self.blocks.append(block)
             for step, row in zip(block.steps, block.values, strict=True):
                 for key, value in zip(block.keys, row, strict=True):
                     self.points[key, block.round, block.lap, block.visit, step] = value
                     if block.whole:
                         self.delivered.append((key, step, value))
+        hosts = {rank: f"node{rank // 8}" for rank in range(len(self._channels))}
+        for item in self.reducer.values.take(hosts, self._now, final=final):
+            if isinstance(item, TextEntry):
+                self.texts[item.name] = item.text
+            else:
+                self.reports.append(item)
 
     def drain(self):
         self.tick(final=True)

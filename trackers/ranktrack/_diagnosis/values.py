@@ -2,16 +2,50 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ranktrack._diagnosis.batches import Batch
+from ranktrack._diagnosis.nonfinite import NonfiniteWatch
+from ranktrack._diagnosis.outliers import OutlierWatch
 from ranktrack._diagnosis.wording import Hosts
+from ranktrack._model.aggregations import Reduce
 from ranktrack._model.entries import TextEntry
 from ranktrack._model.records import Finding
 
 
 class ValueWatch:
+    """Only collects what the reducer adds, and does all the work in `take`, since NumPy calls are what costs.
+
+    Only the coordinator's thread calls it. A finding's `time` is that of the latest value behind it.
+    """
+
+    def __init__(self, names: Sequence[str] = (), reductions: Sequence[Reduce] = ()) -> None:
+        """Both are by the keys' numbers, and grow as keys are added."""
+        self._nonfinite, self._outliers = NonfiniteWatch(names), OutlierWatch(names, reductions)
+        self._added: dict[bytes, list[Batch]] = defaultdict(list)
+        self._world_size, self._finished = 1, set[int]()
+
+    def add(self, batch: Batch) -> None:
+        self._added[batch.layout].append(batch)
+
+    def set_world_size(self, size: int) -> None:
+        self._world_size = size
+
+    def finish(self, rank: int) -> None:
+        """The rank has sent all of its values."""
+        self._finished.add(rank)
+
     def take(self, hosts: Hosts, now: float, *, final: bool) -> list[Finding | TextEntry]:
         """New findings, changes to earlier ones with the same kind and key, and the values behind them."""
-        return []
+        batches, size = list(map(Batch.joined, self._added.values())), self._world_size
+        self._added.clear()
+        found = self._nonfinite.take(batches, size, self._finished, hosts, now, final=final)
+        return [*found, *self._outliers.take(batches, size, hosts, now, final=final)] if size > 1 else found
 
     def distances(self) -> dict[int, tuple[str, float]]:
-        """For each rank, the key in which it is furthest from the median, and by what share of the median."""
-        return {}
+        """For each rank, the key in which it is furthest from the median, and by what share of the median.
+
+        The share is negative below the median. Only keys that should be alike on all ranks count.
+        """
+        return self._outliers.distances()

@@ -187,6 +187,8 @@ def _checked(tables: Tables) -> Tables:
     found = len(tables.keys), len(tables.steps), len(tables.us), len(tables.values)
     if not values or found != (keys, steps, steps, 8 * values):
         raise ValueError("the sizes do not match")
+    if len(tables.ranks) / values not in (0, 1, 2, 4, 8):
+        raise ValueError("the ranks do not match the values")
     return tables
 
 

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ranktrack._journal.points import Numbering
+from ranktrack._journal.points import Ints, Numbering
 from ranktrack._model.blocks import Block
 from ranktrack._model.entries import PackEntry, Tables, WholeEntry
 
@@ -48,7 +48,7 @@ class Packer:
         self._numbers = Numbering()
         self._since, self._name_cost = offset, 0
         self._named_once = self._named_twice = 0
-        self._provisional: deque[tuple[Pack, int]] = deque(maxlen=_RECENT)
+        self._provisional: deque[tuple[Pack, bytes, int]] = deque(maxlen=_RECENT)
 
     def pack(self, blocks: Sequence[Block], offset: int) -> PackEntry | WholeEntry:
         """For one of the lists that `lines_of` gives."""
@@ -65,12 +65,13 @@ class Packer:
             # Bytes, because writing floats as text would be most of what logging costs.
             values=b"".join([np.asarray(block.values, "<f8").tobytes() for block in blocks]),
         )
+        ranks = _pack_ranks(blocks)
         if not blocks[0].whole:
-            self._provisional.append((pack, offset))
-        elif same := [at for earlier, at in self._provisional if earlier == pack]:
+            self._provisional.append((pack, ranks, offset))
+        elif same := [at for *earlier, at in self._provisional if earlier == [pack, ranks]]:
             return WholeEntry(back=offset - same[-1])
         pack = msgspec.structs.replace(pack, whole=blocks[0].whole, since=offset - self._since)
-        return PackEntry(names=self._new_names(), data=_encode(pack))
+        return PackEntry(names=self._new_names(), data=_encode(pack), ranks=ranks)
 
     def _new_names(self) -> bytes:
         """Each name is in two lines, so that one damaged line costs no other."""
@@ -122,7 +123,31 @@ def _split(block: Block) -> Iterator[Block]:
     rows = max(1, VALUES_PER_LINE // len(block.keys))
     for start in range(0, len(block.steps), rows):
         part = slice(start, start + rows)
-        yield block._replace(steps=block.steps[part], times=block.times[part], values=block.values[part])
+        ranks = None if block.ranks is None else block.ranks[:, part]
+        yield block._replace(
+            steps=block.steps[part], times=block.times[part], values=block.values[part], ranks=ranks
+        )
+
+
+def _pack_ranks(blocks: Sequence[Block]) -> bytes:
+    """For each point, its two ranks plus one, as the halves of the smallest integer that will do."""
+    if all(block.ranks is None for block in blocks):
+        return b""
+    parts = [np.full((2, b.values.size), -1) if b.ranks is None else b.ranks.reshape(2, -1) for b in blocks]
+    codes = np.concatenate(parts, axis=1) + 1
+    bits = int(codes.max()).bit_length()
+    size = next(size for size in (1, 2, 4, 8) if bits <= 4 * size)
+    packed: Ints = codes[0] | codes[1] << 4 * size
+    return packed.astype(f"<u{size}").tobytes()
+
+
+def unpack_ranks(tables: Tables) -> Ints:
+    """The lowest rank of each of `tables.values`, and the highest, as two rows; -1 if unknown."""
+    count = len(tables.values) // 8
+    if not (size := len(tables.ranks) // count):
+        return np.full((2, count), -1)
+    codes = np.frombuffer(tables.ranks, f"<u{size}").astype(np.int64)
+    return np.array(np.divmod(codes, 1 << 4 * size)[::-1]) - 1
 
 
 def _differences(numbers: NDArray[np.float64]) -> list[int]:
@@ -178,4 +203,4 @@ class Unpacker:
         for shape in pack.shapes:
             shapes += [shape[1:]] * shape[0]
         steps, us = list(itertools.accumulate(pack.steps)), list(itertools.accumulate(pack.us))
-        return Tables(pack.whole, shapes, self._keys, steps, us, pack.values)
+        return Tables(pack.whole, shapes, self._keys, steps, us, pack.values, entry.ranks)

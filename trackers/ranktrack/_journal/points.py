@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ranktrack._model.arrays import Floats, Indexes, Mask, changes, groups
+from ranktrack._model.arrays import Floats, Indexes, Mask, groups, is_last
 from ranktrack._model.entries import Tables
 
 Ints = NDArray[np.int64]
@@ -119,16 +119,6 @@ class PointArrays(NamedTuple):
 def row_numbers(table: Ints) -> Indexes:
     """Each row's index among the distinct rows, in their order."""
     return groups(table.T)[1]
-
-
-def is_last(numbers: Ints) -> Mask:
-    """Whether each number is the last of a stretch of equal ones."""
-    return np.roll(changes([numbers]), -1)
-
-
-def starts_of(numbers: Ints) -> Ints:
-    """Where each stretch of equal numbers begins."""
-    return np.flatnonzero(changes([numbers]))
 
 
 def stretches(firsts: Ints, counts: Ints) -> Ints:

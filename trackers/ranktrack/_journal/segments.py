@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ranktrack._journal.points import PLACE, STEP, WIDTH, Ints, PointArrays, starts_of, stretches
-from ranktrack._model.arrays import Floats
+from ranktrack._journal.points import PLACE, STEP, WIDTH, Ints, PointArrays, stretches
+from ranktrack._model.arrays import Floats, starts_of
 
 PAGE_POINTS = 512
 _POINT = np.dtype([("value", "<f8"), ("at", "<u4")])

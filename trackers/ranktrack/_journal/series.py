@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ranktrack._journal.points import STEP, US, Ints, starts_of
+from ranktrack._journal.points import STEP, US, Ints
 from ranktrack._journal.replay import Replay
-from ranktrack._model.arrays import Floats
+from ranktrack._model.arrays import Floats, starts_of
 
 BATCH = 1 << 17
 

@@ -28,6 +28,16 @@ def changes(columns: Columns) -> Mask:
     return differs
 
 
+def starts_of(*columns: NDArray[Any]) -> Indexes:
+    """Where each stretch of equal rows begins."""
+    return changes(columns).nonzero()[0]
+
+
+def is_last(*columns: NDArray[Any]) -> Mask:
+    """Whether each row is the last of a stretch of equal ones."""
+    return np.roll(changes(columns), -1)
+
+
 def sort_order(columns: Columns) -> Indexes:
     """A stable order of rows of whole numbers, by the first column and then by each next one."""
     varying = []

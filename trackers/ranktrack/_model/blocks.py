@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ranktrack._model.arrays import Floats
+from ranktrack._model.arrays import Floats, Indexes
 
 
 class Block(NamedTuple):
@@ -24,3 +24,5 @@ class Block(NamedTuple):
     """A row for each step, and a column for each key."""
     whole: bool
     """If not, some rank may still add to these points."""
+    ranks: Indexes | None = None
+    """Two arrays like `values`: which rank logged the lowest value, and which the highest; -1 if unknown."""

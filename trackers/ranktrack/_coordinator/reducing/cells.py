@@ -11,15 +11,17 @@ import numpy as np
 
 from ranktrack._model import messages
 from ranktrack._model.aggregations import Partials
-from ranktrack._model.arrays import Floats, Indexes, Mask, changes, sort_order
+from ranktrack._model.arrays import Floats, Indexes, Mask, sort_order, starts_of
 
-KEY, ROUND, VISIT, STEP, LAP, TIME, TOUCHED, UNWRITTEN, TOTAL, WEIGHT, RANK = FIELDS = range(11)
+KEY, ROUND, VISIT, STEP, LAP, TIME, TOUCHED, UNWRITTEN, TOTAL, WEIGHT, RANK, LOW, HIGH = FIELDS = range(13)
 """TIME is when the first value was logged. TOUCHED is when the last one arrived, and UNWRITTEN when the
 first one arrived that the journal lacks, or inf."""
 NAME = slice(KEY, STEP + 1)
 """These tell one point from another."""
 POSITION = slice(ROUND, STEP + 1)
 """These put a key's points in the order in which ranks pass them."""
+EXTREMES = slice(LOW, HIGH + 1)
+"""As `extremes.py` describes them."""
 
 _SAME_TIME = 0.1  # keys whose values at a step were logged within one such span share a time in the journal
 
@@ -34,6 +36,7 @@ def of_rows(ranks: Sequence[int], sent: Sequence[messages.Values], now: float) -
     cells[ROUND] = np.array([message.round for message in sent], float).repeat(counts)
     cells[RANK] = np.array(ranks, float).repeat(counts)
     cells[TOUCHED] = cells[UNWRITTEN] = now
+    cells[EXTREMES] = np.nan
     return cells
 
 
@@ -60,13 +63,18 @@ class Grid(NamedTuple):
     """A row for each step, and a column for each key."""
     weight: Floats
     """Likewise, or a single column if all would be equal."""
+    extremes: Floats | None
+    """Two arrays like `total`."""
 
     @property
     def nbytes(self) -> int:
+        """Without the extremes, which must not shorten the time in which a point can be corrected."""
         return 1000 + 8 * (self.keys.size + 2 * self.steps.size + self.total.size + self.weight.size)
 
     def at(self, rows: Mask) -> Grid:
-        return Grid(*self[:4], self.steps[rows], self.times[rows], self.total[rows], self.weight[rows])
+        steps, times, total, weight = (array[rows] for array in self[4:8])
+        extremes = None if self.extremes is None else self.extremes[:, rows]
+        return Grid(*self[:4], steps, times, total, weight, extremes)
 
     def cells(self) -> Floats:
         """As if they had been written and never touched."""
@@ -75,6 +83,7 @@ class Grid(NamedTuple):
         cells[STEP], cells[TIME] = self.steps[:, None], self.times[:, None]
         cells[TOUCHED], cells[UNWRITTEN], cells[RANK] = -np.inf, np.inf, np.inf
         cells[TOTAL], cells[WEIGHT] = self.total, self.weight
+        cells[EXTREMES] = np.nan if self.extremes is None else self.extremes
         return cells.reshape(len(FIELDS), -1)
 
 
@@ -85,24 +94,26 @@ def grids(cells: Floats) -> Iterator[Grid]:
     spans = np.floor(cells[TIME] / _SAME_TIME)
     moments = [cells[ROUND], cells[LAP], cells[VISIT], cells[STEP], spans]
     order = sort_order(moments)
-    starts = np.flatnonzero(changes([column[order] for column in moments])).tolist()
+    starts = starts_of(*(column[order] for column in moments)).tolist()
     if len(starts) <= np.count_nonzero(np.bincount(cells[KEY].astype(np.intp))):
         layouts: Iterator[Indexes] = (order[None, a:b] for a, b in itertools.pairwise([*starts, len(order)]))
     else:
         layouts = _by_equal_steps(cells[KEY], moments)
+    has_extremes = not np.isnan(cells[LOW]).all()
     for places in layouts:
         round, visit, _, lap = cells[ROUND : LAP + 1, places[0, 0]].tolist()
         keys, weight = cells[KEY][places[0]].astype(np.intp), cells[WEIGHT][places]
         weight = weight[:, :1].copy() if (weight == weight[:, :1]).all() else weight
         steps, times = cells[STEP][places[:, 0]], cells[TIME][places].min(1)
-        yield Grid(int(round), int(visit), int(lap), keys, steps, times, cells[TOTAL][places], weight)
+        total, extremes = cells[TOTAL][places], cells[EXTREMES].take(places, 1) if has_extremes else None
+        yield Grid(int(round), int(visit), int(lap), keys, steps, times, total, weight, extremes)
 
 
 def _by_equal_steps(keys: Floats, moments: list[Floats]) -> Iterator[Indexes]:
     """For each set of keys with the same moments, where their cells are: a row for each step."""
     series = [*moments[:3], keys]
     order = sort_order([*series, moments[3]])
-    starts = np.flatnonzero(changes([column[order] for column in series])).tolist()
+    starts = starts_of(*(column[order] for column in series)).tolist()
     packed, size = np.array(moments).T[order].tobytes(), 8 * len(moments)
     alike: dict[bytes, list[int]] = defaultdict(list)
     for start, end in itertools.pairwise([*starts, len(order)]):

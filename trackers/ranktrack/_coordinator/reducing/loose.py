@@ -9,6 +9,8 @@ import numpy as np
 from ranktrack._coordinator.reducing.archive import Archive
 from ranktrack._coordinator.reducing.cells import (
     FIELDS,
+    HIGH,
+    LOW,
     NAME,
     STEP,
     TOUCHED,
@@ -29,7 +31,7 @@ class LoosePoints:
         self.cells: Floats = np.empty((len(FIELDS), 0))
         self._aggregation, self._archive = aggregation, archive
 
-    def merge(self, arrived: Floats) -> Floats:
+    def merge(self, arrived: Floats, *, with_extremes: bool) -> Floats:
         """Add cells to their points. Returns those that came too late: their points are forgotten."""
         reopened, is_forgotten = self._archive.take_back(arrived)
         is_near = is_among(self.cells[STEP], np.sort(arrived[STEP]))
@@ -41,6 +43,10 @@ class LoosePoints:
         later, places = cells.compress(is_later, axis=1), numbers[is_later]
         self._aggregation.merge(partials(merged), places, partials(later))
         merge_times(merged, places, later)
+        if with_extremes:
+            with np.errstate(invalid="ignore"):
+                np.minimum.at(merged[LOW], places, later[LOW])
+                np.maximum.at(merged[HIGH], places, later[HIGH])
 
         too_late = merged[:, :0]
         if reopened or is_forgotten.any():

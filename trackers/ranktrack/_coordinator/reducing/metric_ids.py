@@ -19,7 +19,8 @@ class MetricIds:
 
     def __init__(self, metric_names: MetricNames) -> None:
         self.names: list[str] = []
-        """By number."""
+        self.reductions: list[Reduce] = []
+        """Both by number."""
         self._metric_names = metric_names
         self._known: set[tuple[str, Reduce]] = set()
         self._by_name: dict[str, int] = {}
@@ -35,6 +36,7 @@ class MetricIds:
             if name not in self._by_name:
                 self._by_name[name] = len(self.names)
                 self.names.append(name)
+                self.reductions.append(key[1])
             self._unsorted.append((key_id(*key), self._by_name[name]))
 
     def numbers_of(self, key_ids: bytes) -> Indexes:

@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ranktrack._coordinator.reducing import cells
+from ranktrack._coordinator.reducing import cells, extremes
 from ranktrack._coordinator.reducing.archive import Archive
 from ranktrack._coordinator.reducing.cells import KEY, POSITION, RANK, TOTAL, TOUCHED, UNWRITTEN, WEIGHT, Grid
 from ranktrack._coordinator.reducing.lag import Lag
 from ranktrack._coordinator.reducing.loose import LoosePoints
 from ranktrack._coordinator.reducing.tables import Table
+from ranktrack._diagnosis.batches import Batch
 from ranktrack._model.aggregations import Aggregation
-from ranktrack._model.arrays import Floats, Indexes, Mask, changes, highest, precedes, sort_order, widened
+from ranktrack._model.arrays import Floats, Indexes, Mask, highest, is_last, precedes, sort_order, widened
 from ranktrack._model.messages import Values
 
 PATIENCE = 30.0
@@ -33,9 +34,15 @@ class Points:
     that table alone, and it lies beyond their frontier, the furthest point that they have had elsewhere.
     """
 
-    def __init__(self, aggregation: Aggregation, numbers_of: Callable[[bytes], Indexes], lag: Lag) -> None:
+    def __init__(
+        self,
+        aggregation: Aggregation,
+        numbers_of: Callable[[bytes], Indexes],
+        lag: Lag,
+        watch: Callable[[Batch], None] | None,
+    ) -> None:
         self.aggregation, self.archive = aggregation, Archive()
-        self._numbers_of, self._lag = numbers_of, lag
+        self._numbers_of, self._lag, self._watch = numbers_of, lag, watch
         self._piles: dict[bytes | None, Pile] = defaultdict(lambda: ([], []))  # by the keys of a table
         self._tables: dict[bytes, Table] = {}
         self._loose = LoosePoints(aggregation, self.archive)
@@ -50,26 +57,28 @@ class Points:
         ranks.append(rank)
         messages.append(message)
 
-    def merge(self, key_count: int, now: float) -> Floats | None:
+    def merge(self, key_count: int, now: float, *, with_extremes: bool) -> Floats | None:
         """Work through what was added. Returns the cells that came too late, if any."""
         if not self._piles:
             return None
         piles, self._piles = self._piles, defaultdict(lambda: ([], []))
         self._frontier = widened(self._frontier, key_count, -np.inf)
-        loose = [self._scattered_cells(piles.pop(None), now)] if None in piles else []
+        loose = [self._scattered_cells(piles.pop(None), now, with_extremes)] if None in piles else []
         for key_ids, (ranks, messages) in piles.items():
             assert key_ids is not None
             if key_ids not in self._tables:
                 self._tables[key_ids] = Table(self.aggregation, self._numbers_of(key_ids))
             table, arrived = self._tables[key_ids], cells.of_rows(ranks, messages, now)
-            table.merge(arrived, messages)
+            table.merge(arrived, messages, with_extremes=with_extremes)
+            if self._watch:
+                self._watch(Batch(table.keys, ranks, messages))
             self._lag.add(key_ids, arrived, table.cells)
         if not (loose := [*loose, *self._break_up_tables(loose)]):
             return None
         arrived = np.concatenate(loose, axis=1) if loose[1:] else loose[0]
-        too_late = self._loose.merge(arrived)
+        too_late = self._loose.merge(arrived, with_extremes=with_extremes)
         order = sort_order(arrived[cells.NAME])
-        last = order[np.roll(changes([arrived[KEY][order]]), -1)]
+        last = order[is_last(arrived[KEY][order])]
         self._advance_frontier(arrived[KEY][last].astype(np.intp), arrived[POSITION, last])
         return too_late if too_late.size else None
 
@@ -120,11 +129,15 @@ class Points:
         self.archive.trim()
         return found
 
-    def _scattered_cells(self, pile: Pile, now: float) -> Floats:
+    def _scattered_cells(self, pile: Pile, now: float, with_extremes: bool) -> Floats:
         found = cells.of_rows(*pile, now)
-        found[KEY] = self._numbers_of(b"".join([message.key_ids for message in pile[1]]))
+        found[KEY] = keys = self._numbers_of(b"".join([message.key_ids for message in pile[1]]))
         values = np.frombuffer(b"".join([message.values for message in pile[1]]))
         found[TOTAL] = self.aggregation.start(values, found[WEIGHT], found[RANK]).total
+        if with_extremes:
+            found[cells.LOW], found[cells.HIGH] = extremes.start(values, found[RANK].astype(np.intp))
+        if self._watch:
+            self._watch(Batch(keys, *pile))
         return found
 
     def _break_up_tables(self, scattered: list[Floats]) -> Iterator[Floats]:

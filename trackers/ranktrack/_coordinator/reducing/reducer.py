@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from typing_extensions import assert_never
 
+from ranktrack._coordinator.reducing import extremes
 from ranktrack._coordinator.reducing.cells import KEY, RANK, Grid
 from ranktrack._coordinator.reducing.gaps import Gaps
 from ranktrack._coordinator.reducing.lag import Lag
@@ -37,12 +38,15 @@ class Reducer:
     def __init__(
         self, names: MetricNames, warn: Callable[[str, str], None], *, diagnose: bool = True
     ) -> None:
-        self.lag, self.values = Lag(), ValueWatch()
+        self.lag = Lag()
         self.dropped = 0
         """Points whose late values could not be added."""
         self._keys, self._progress, self._gaps = MetricIds(names), Progress(), Gaps()
+        self.values = ValueWatch(self._keys.names, self._keys.reductions)
+        self._diagnose, self._with_extremes = diagnose, False
+        watch = self.values.add if diagnose else None
         self.points = {
-            name: Points(kind, self._keys.numbers_of, self.lag) for name, kind in AGGREGATIONS.items()
+            name: Points(kind, self._keys.numbers_of, self.lag, watch) for name, kind in AGGREGATIONS.items()
         }
         self._moves: list[tuple[bytes, bytes]] = []
         self._oldest_round = 0.0
@@ -66,6 +70,7 @@ class Reducer:
 
     def finish(self, rank: int) -> None:
         self._progress.enter_round(rank, math.inf)
+        self.values.finish(rank)
         self.lag.forget(rank)
 
     def collect(
@@ -87,10 +92,14 @@ class Reducer:
 
         self._progress.add_keys(len(self._keys.names), now)
         self._merge_moves()
+        if self._diagnose and world_size and world_size > 1:
+            self._with_extremes = True
+            self.values.set_world_size(world_size)
         idle_since = math.inf if final else -math.inf if is_behind else now - PATIENCE
         blocks: list[Block] = []
         for points in self.points.values():
-            if (too_late := points.merge(len(self._keys.names), now)) is not None:
+            too_late = points.merge(len(self._keys.names), now, with_extremes=self._with_extremes)
+            if too_late is not None:
                 self._count_dropped(too_late)
             if points.open_bytes:
                 blocks += self._blocks(points, points.take_whole(is_passed, idle_since), whole=True)
@@ -116,8 +125,17 @@ class Reducer:
                         self._keys.names_of(part.keys),
                         points.aggregation.finish(part.total, part.weight),
                     )
+                    ranks = None if part.extremes is None else extremes.ranks_of(part.extremes)
                     yield Block(
-                        part.round, part.lap, part.visit, keys, part.steps, part.times, values, is_whole
+                        part.round,
+                        part.lap,
+                        part.visit,
+                        keys,
+                        part.steps,
+                        part.times,
+                        values,
+                        is_whole,
+                        ranks,
                     )
 
     def _merge_moves(self) -> None:

@@ -7,7 +7,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ranktrack._coordinator.reducing import extremes
 from ranktrack._coordinator.reducing.cells import (
+    EXTREMES,
     FIELDS,
     KEY,
     LAP,
@@ -24,7 +26,7 @@ from ranktrack._coordinator.reducing.cells import (
     merge_times,
 )
 from ranktrack._model.aggregations import Aggregation, Partials
-from ranktrack._model.arrays import Floats, Indexes, Mask, changes, groups
+from ranktrack._model.arrays import Floats, Indexes, Mask, groups, starts_of
 from ranktrack._model.messages import Values
 
 _LONG_MESSAGE = 150  # values: from here on, a NumPy call for each message costs less than joining them
@@ -41,9 +43,10 @@ class Table:
         self.keys = keys
         self.cells: Floats = np.empty((len(FIELDS), 0))
         self.total: Floats = np.empty((0, len(keys)))
+        self._extremes: Floats | None = None
         self._aggregation = aggregation
 
-    def merge(self, arrived: Floats, messages: Sequence[Values]) -> None:
+    def merge(self, arrived: Floats, messages: Sequence[Values], *, with_extremes: bool) -> None:
         """`arrived` is the cells of the messages' rows. However many ranks sent a step, it is one row."""
         known = len(self.total)
         firsts, numbers = groups(np.concatenate([self.cells[POSITION], arrived[POSITION]], axis=1))
@@ -56,6 +59,12 @@ class Table:
         cells[WEIGHT], cells[RANK] = merged.weight, merged.rank
         merge_times(cells, new, arrived)
         self.cells, self.total = cells, merged.total
+        if with_extremes:
+            found = extremes.empty(merged.total.shape)
+            if known:
+                found[:, old] = np.nan if self._extremes is None else self._extremes
+            extremes.merge_rows(found, new, arrived[RANK], messages)
+            self._extremes = found
 
     def _merge_values(
         self, into: Partials, rows: Indexes, arrived: Floats, messages: Sequence[Values]
@@ -81,21 +90,26 @@ class Table:
         found = np.empty((len(FIELDS), int(chosen.sum()), len(self.keys)))
         found[:] = self.cells[:, chosen, None]
         found[KEY], found[TOTAL] = self.keys, self.total[chosen]
+        if self._extremes is not None:
+            found[EXTREMES] = self._extremes[:, chosen]
         self.remove(chosen)
         return found.reshape(len(FIELDS), -1)
 
     def grids(self, chosen: Mask) -> Iterator[Grid]:
         rows, places = self.cells[:, chosen], np.flatnonzero(chosen)
-        starts = np.flatnonzero(changes([rows[ROUND], rows[VISIT], rows[LAP]])).tolist()
+        starts = starts_of(rows[ROUND], rows[VISIT], rows[LAP]).tolist()
         for start, end in itertools.pairwise([*starts, len(places)]):
             round, visit, lap = rows[[ROUND, VISIT, LAP], start].astype(int).tolist()
             steps, times, weight = rows[[STEP, TIME, WEIGHT], start:end]
-            yield Grid(
-                round, visit, lap, self.keys, steps, times, self.total[places[start:end]], weight[:, None]
-            )
+            some = places[start:end]
+            found = None if self._extremes is None else self._extremes.take(some, 1)
+            yield Grid(round, visit, lap, self.keys, steps, times, self.total[some], weight[:, None], found)
 
     def mark_written(self, chosen: Mask) -> None:
         self.cells[UNWRITTEN][chosen] = np.inf
 
     def remove(self, chosen: Mask) -> None:
-        self.cells, self.total = self.cells[:, ~chosen], self.total[~chosen]
+        kept = ~chosen
+        self.cells, self.total = self.cells[:, kept], self.total[kept]
+        if self._extremes is not None:
+            self._extremes = self._extremes.compress(kept, 1)

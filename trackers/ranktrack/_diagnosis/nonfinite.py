@@ -1,0 +1,105 @@
+"""Notices keys that turn NaN or infinite, and decides which of them to report, and when."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence, Set
+
+import numpy as np
+
+from ranktrack._diagnosis.batches import KEY, PLACE, Batch, History, samples_of
+from ranktrack._diagnosis.key_names import is_quality
+from ranktrack._diagnosis.onset import Onset
+from ranktrack._diagnosis.wording import Hosts
+from ranktrack._model.arrays import Mask, groups, widened
+from ranktrack._model.entries import TextEntry
+from ranktrack._model.records import Finding
+
+MAX_AT_ONCE, MAX_KEYS = 20, 200
+_MAX_RANKS_TIMES_KEYS = 1 << 16
+_BURST = 10.0
+
+
+class NonfiniteWatch:
+    """Of keys that turn within `_BURST` seconds, the earliest `MAX_AT_ONCE` get a finding, the rest none."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names, self._history = names, History()
+        self._onsets: dict[int, Onset] = {}  # by key, until they are resolved
+        self._earlier: dict[int, int] = {}  # for keys that were resolved, the step of their first onset
+        self._is_ignored: Mask = np.empty(0, bool)
+        self._passed_over: set[int] = set()
+
+    def take(
+        self,
+        batches: Sequence[Batch],
+        size: int,
+        finished: Set[int],
+        hosts: Hosts,
+        now: float,
+        *,
+        final: bool,
+    ) -> list[Finding | TextEntry]:
+        spoiled = [(batch, keys) for batch in batches if len(keys := batch.nonfinite_keys())]
+        if spoiled or self._onsets:
+            is_bad = np.zeros(len(self._names), bool)
+            for _, keys in spoiled:
+                is_bad[keys] = True
+            for key, onset in self._onsets.items():
+                if is_bad[key] and not (onset.is_gathering or final):
+                    onset.relapse(now)
+                else:
+                    onset.add(samples_of(batches, key, len(is_bad)), now)
+            self._open([batch for batch, _ in spoiled], is_bad, [*self._history, *batches], size, now)
+        for batch in batches:
+            self._history.add(batch)
+        return self._report(finished, hosts, now, final) if self._onsets else []
+
+    def _open(self, spoiled: list[Batch], is_bad: Mask, known: list[Batch], size: int, now: float) -> None:
+        self._is_ignored = widened(self._is_ignored, len(is_bad), False)
+        is_new = is_bad & ~self._is_ignored[: len(is_bad)]
+        is_new[list(self._onsets)] = False
+        if not is_new.any():
+            return
+        firsts = np.concatenate([batch.first_nonfinite(is_new) for batch in spoiled], axis=1)
+        firsts = firsts[:, np.lexsort(firsts[PLACE][::-1])]
+        firsts = firsts[:, groups([firsts[KEY]])[0]]
+        places = dict(zip(firsts[KEY].astype(int).tolist(), firsts[PLACE].T.tolist(), strict=True))
+        # Until it is reported, a key gives way to one that turned earlier on a rank that was heard later.
+        waiting = {key: onset.place for key, onset in self._onsets.items() if onset.is_awaited}
+        places |= waiting
+        recent = sum(now - onset.seen < _BURST for onset in self._onsets.values()) - len(waiting)
+        in_burst = min(MAX_AT_ONCE, max(2, _MAX_RANKS_TIMES_KEYS // size)) - recent
+        room = min(in_burst, MAX_KEYS - len(self._onsets.keys() | self._earlier) + len(waiting))
+        earliest = min(places.values())
+        for key in sorted(places, key=lambda k: (places[k], not is_quality(self._names[k]), k)):
+            is_first_loss = places[key] == earliest and is_quality(self._names[key]) and room == 0
+            if room > 0 or key in self._earlier or (is_first_loss and len(self._onsets) < MAX_KEYS):
+                room -= 1
+                self._passed_over.discard(key)
+                if key not in self._onsets:
+                    past = samples_of(known, key, len(is_bad))
+                    self._onsets[key] = Onset(self._names[key], size, past, now, self._earlier.get(key))
+            else:
+                self._onsets.pop(key, None)
+                self._passed_over.add(key)
+
+    def _report(self, finished: Set[int], hosts: Hosts, now: float, final: bool) -> list[Finding | TextEntry]:
+        found: list[Finding | TextEntry] = []
+        is_held = False  # an earlier one is not ready, and the first of a burst is the one that people see
+        for key, onset in sorted(self._onsets.items(), key=lambda item: item[1].order):
+            if onset.is_awaited:
+                is_overdue = final or onset.is_overdue(now)
+                if not is_overdue and (is_held := is_held or not onset.has_heard_all(finished)):
+                    continue
+            also = len(self._passed_over) if onset.is_awaited else 0
+            found += onset.report(finished, hosts, now, also, final=final)
+            if also:
+                self._is_ignored[list(self._passed_over)] = True
+                self._passed_over.clear()
+            if onset.is_resolved:
+                self._earlier.setdefault(key, onset.step)
+                del self._onsets[key]
+        if not any(onset.is_awaited for onset in self._onsets.values()):
+            self._is_ignored[list(self._passed_over)] = True
+            self._passed_over.clear()
+        return found

@@ -1,0 +1,203 @@
+"""One key's turn to NaN or infinity: who had it first, the values around it, and whether it has passed."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import zlib
+from collections.abc import Set
+
+import numpy as np
+
+from ranktrack._diagnosis.batches import PLACE, RANK, ROUND, STEP, TIME, VALUE, VISIT, is_placeholder
+from ranktrack._diagnosis.key_names import quoted
+from ranktrack._diagnosis.wording import Hosts, ranks_on_hosts, some_ranks
+from ranktrack._model.arrays import Floats, Indexes, Mask, groups, lowest, precedes, widened
+from ranktrack._model.entries import TextEntry
+from ranktrack._model.records import Finding
+
+STEPS_AROUND = 10
+CLEAN_VALUES, CLEAN_SECONDS = 10, 10.0
+"""It has passed when each rank that had it has logged so many finite values, and so long has gone by."""
+_WAIT, _WAIT_PER_RANK = 1.9, 1 / 4000  # for ranks that have not been heard; in a larger world they send less
+_GATHER_AT_MOST = 120.0
+_LASTING = 3  # values in a row
+_MAX_SAMPLES, _MAX_SHOWN = 1 << 18, 1 << 16
+
+
+class Onset:
+    """Gathers every rank's samples until all are well past the first bad one, and then only counts.
+
+    A rank is named only if the others could have had it at that step too, and did not.
+    """
+
+    def __init__(self, key: str, size: int, samples: Floats, now: float, earlier: int | None) -> None:
+        """`samples` hold a bad value. `earlier` is the step of the key's first onset, if that has passed."""
+        self.seen, self.is_gathering, self.is_resolved = now, True, False
+        self._key, self._size, self._earlier = key, size, earlier
+        self._samples = samples[:, :0]
+        self._clean: Floats = np.full(size, np.inf)  # each rank's finite values since its last bad one
+        self._bad_at, self._lasts = now, False
+        self._finding: Finding | None = None
+        self._also = self._saved = 0
+        self.add(samples, now)
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether it has yet to be reported. One that comes again, as overflows do, counts if it lasts."""
+        return self._finding is None and (self._earlier is None or self._lasts)
+
+    @property
+    def step(self) -> int:
+        return int(self.place[STEP - PLACE.start])
+
+    @property
+    def order(self) -> tuple[list[float], int]:
+        """At one step, the key that the fewest ranks had is the nearest to the cause."""
+        return self.place, len(self._first_ranks) if self._has_witness else self._size
+
+    def add(self, samples: Floats, now: float) -> None:
+        if not samples.size:
+            return
+        self._count(samples[:, np.lexsort(samples[PLACE][::-1])], now)
+        if self.is_gathering:
+            self._samples = np.concatenate([self._samples, samples], axis=1)
+            self._examine()
+
+    def relapse(self, now: float) -> None:
+        """In place of `add`, and cheaper, for samples that are known to hold a bad value."""
+        self._clean[self._clean < np.inf], self._bad_at = 0, now
+
+    def has_heard_all(self, finished: Set[int]) -> bool:
+        return len(finished | self._heard) >= self._size
+
+    def is_overdue(self, now: float) -> bool:
+        return now - self.seen >= _WAIT + _WAIT_PER_RANK * self._size
+
+    def report(
+        self, finished: Set[int], hosts: Hosts, now: float, also: int, *, final: bool
+    ) -> list[Finding | TextEntry]:
+        """What has changed. `also` counts further keys that get no finding of their own."""
+        is_clean = self._clean.min() >= CLEAN_VALUES
+        self.is_resolved = bool(is_clean and (final or now - self._bad_at >= CLEAN_SECONDS))
+        if not (self._finding or self.is_awaited or (final and not self._clean.min())):
+            return []
+        self._also += also
+        found: list[Finding | TextEntry] = []
+        finding = self._finding
+        if self.is_gathering:
+            is_complete = self._logging <= finished | self._well_past
+            is_old = now - self.seen > _GATHER_AT_MOST
+            ends = final or is_old or self.is_resolved or (is_complete and self.has_heard_all(finished))
+            finding = self._describe(finished, hosts)
+            before = self._finding
+            is_news = not before or (finding.step, finding.ranks) != (before.step, before.ranks)
+            if is_news or (ends and self._saved != self._shown.sum()):
+                self._saved = int(self._shown.sum())
+                found.append(TextEntry(self._text_name, self._csv(), self._time))
+            elif not ends:
+                finding = before
+            if ends:
+                self.is_gathering, self._samples = False, self._samples[:, :0].copy()
+        assert finding
+        finding = dataclasses.replace(finding, resolved=self.is_resolved)
+        if finding != self._finding:
+            self._finding = finding
+            found.append(finding)
+        return found
+
+    def _count(self, samples: Floats, now: float) -> None:
+        ranks, is_bad = samples[RANK].astype(np.intp), ~np.isfinite(samples[VALUE])
+        self._clean = widened(self._clean, ranks.max() + 1, np.inf)
+        last_bad = np.full(len(self._clean), -1)
+        np.maximum.at(last_bad, ranks[is_bad], is_bad.nonzero()[0])
+        self._clean[last_bad >= 0] = 0
+        self._clean += np.bincount(ranks[np.arange(len(ranks)) > last_bad[ranks]], minlength=len(last_bad))
+        if is_bad.any():
+            self._bad_at = now
+
+    def _examine(self) -> None:
+        samples = self._samples
+        ranks, is_bad = samples[RANK].astype(np.intp), ~np.isfinite(samples[VALUE])
+        first = lowest(samples[PLACE][:, is_bad])
+        self.place: list[float] = first[:, 0].tolist()
+        # Laps only order values: a rank that skipped an epoch has another lap at the same point.
+        same = [ROUND, STEP, VISIT]
+        is_at = (samples[same] == first[np.subtract(same, PLACE.start)]).all(0)
+        is_reached = is_at | precedes(first, samples[PLACE])
+        numbers = groups(samples[PLACE])[1]
+        here = numbers[is_at & is_bad].min()
+        self._first_ranks, self._heard = _set(ranks[is_at & is_bad]), _set(ranks[is_reached])
+        self._logging, self._well_past = _set(ranks), _set(ranks[numbers >= here + STEPS_AROUND])
+        self._is_nan = bool(np.isnan(samples[VALUE][is_at & is_bad]).any())
+        self._lasts = np.bincount(ranks[is_bad]).max() >= _LASTING
+
+        turned = np.full(ranks.max() + 1, len(numbers))  # where each rank had its own first one
+        np.minimum.at(turned, ranks[is_bad], numbers[is_bad])
+        is_witness = is_reached & (numbers < turned[ranks])
+        # A placeholder shows nothing about a rank that has not been heard.
+        self._has_witness = bool(is_witness.any())
+        self._has_true_witness = bool((~is_placeholder(samples[VALUE][is_witness])).any())
+        is_later = is_bad & ~is_at & (numbers == turned[ranks])
+        self._later_ranks = _set(ranks[is_later]) - self._first_ranks
+        self._later_step = int(samples[STEP][is_later][numbers[is_later].argmax()]) if is_later.any() else 0
+        self._time = float(samples[TIME].max())
+
+        around = min(STEPS_AROUND, max(1, _MAX_SHOWN // (2 * len(self._logging))))
+        self._shown: Mask = is_at | (abs(numbers - here) <= around)
+        if len(numbers) > _MAX_SAMPLES:
+            is_kept = self._shown | (numbers == turned[ranks])
+            is_kept[::-1][groups([ranks[::-1]])[0]] = True  # each rank's latest
+            self._samples, self._shown = samples[:, is_kept], self._shown[is_kept]
+
+    def _describe(self, finished: Set[int], hosts: Hosts) -> Finding:
+        first, others = self._first_ranks, self._logging - self._first_ranks
+        unheard = others - self._heard - finished
+        have_stopped = bool(others) and not unheard and others.isdisjoint(self._heard)
+        is_named = self._has_true_witness or (self._has_witness and not unheard) or have_stopped
+        what = f"{quoted(self._key)} is {'NaN' if self._is_nan else 'infinite'} at step {self.step}"
+        advice = "Look at that batch, and at that GPU if it happens there again."
+        if self._size == 1:
+            is_named, head, evidence = True, what, ""
+            advice = "Look at that batch, the learning rate and the loss scale."
+        elif is_named:
+            head, evidence = f"{what}, first on {ranks_on_hosts(first, hosts)}", "No other rank had it then."
+            if self._later_ranks:
+                evidence = f"It reached {some_ranks(self._later_ranks)} by step {self._later_step}."
+        else:
+            head = f"{what} on {'all ranks at once' if len(first) >= self._size else some_ranks(first)}"
+            evidence = "" if len(first) >= self._size else "No other rank has logged it at that step."
+            advice = "Nothing singles out a rank: look at the learning rate, the loss scale and shared data."
+        if self._earlier is not None:
+            evidence += f" It had happened at step {self._earlier} too, and passed."
+        if self._also:
+            evidence += f" {self._also:,} more keys turned with it, and get no finding of their own."
+        lines = [evidence.strip(), f"The values around it are in the text {self._text_name}.", advice]
+        return Finding(
+            kind="nonfinite",
+            ranks=tuple(sorted(first)) if is_named else (),
+            step=self.step,
+            key=self._key,
+            text="\n  ".join([head, *filter(None, lines)]),
+            time=self._finding.time if self._finding else self._time,
+        )
+
+    @property
+    def _text_name(self) -> str:
+        """Backends make a file of it. A checksum keeps apart the keys that had to be changed for that."""
+        plain = re.sub(r"[^A-Za-z0-9_-]", "_", self._key)[:60]
+        mark = "" if plain == self._key else f"-{zlib.crc32(self._key.encode(errors='replace')):08x}"
+        return f"nonfinite/{plain}{mark}.csv"
+
+    def _csv(self) -> str:
+        shown = self._samples[:, self._shown]
+        shown = shown[:, np.lexsort([shown[RANK], *shown[PLACE][::-1]])]
+        if shown.shape[1] > 2 * _MAX_SHOWN:  # many values at each step: those around the first bad one
+            middle = int(np.isfinite(shown[VALUE]).argmin())
+            shown = shown[:, max(0, middle - _MAX_SHOWN) : middle + _MAX_SHOWN]
+        rows = shown[[STEP, RANK, VALUE]].T.tolist()
+        return "step,rank,value\n" + "".join(f"{step:.0f},{rank:.0f},{value}\n" for step, rank, value in rows)
+
+
+def _set(ranks: Indexes) -> set[int]:
+    return set(np.bincount(ranks).nonzero()[0].tolist())
