@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from ranktrack import read_run
 from ranktrack._coordinator.reducing import extremes as reducing
+from ranktrack._coordinator.reducing import tables
 from ranktrack._journal import extremes, lines, packing
 from ranktrack._model.entries import Tables
 from ranktrack._worker import encoder
@@ -57,21 +58,23 @@ def check(size, calls, folder):
                 assert rank in ([r for r, v in pairs if math.isnan(v)] or [r for r, v in pairs if v == best])
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(st.lists(st.one_of(logs, logs, ticks), max_size=30), st.sampled_from([0, 16]), st.booleans())
 def test_any_schedule_gives_the_ranks_of_the_definition(calls, max_tables, in_layers):
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
         patch.setattr(encoder, "_MAX_TABLES", max_tables)
-        patch.setattr(reducing, "_FEW", 0 if in_layers else 2000)
+        patch.setattr(tables, "_LONG_MESSAGE", 0 if in_layers else 1000)
         check(3, calls, Path(folder))
 
 
-def test_long_messages_of_many_ranks_and_split_lines(monkeypatch):
+@pytest.mark.parametrize("stride", [1, 2])
+def test_long_messages_of_many_ranks_and_split_lines(monkeypatch, stride):
     monkeypatch.setattr(packing, "VALUES_PER_LINE", 50)
     monkeypatch.setattr(reducing, "_AT_ONCE", 1000)
     draw = random.Random(0)
     calls = [
-        (rank, {"a": draw.gauss(0, 1), "b": draw.gauss(0, 1)}, 1 + (rank == 7), 1)
+        (rank, {"a": draw.gauss(0, 1), "b": draw.gauss(0, 1)}, stride if rank == 7 else 1, 1)
         for rank in range(20)
         for _ in range(100 + rank % 2)
     ]
@@ -82,8 +85,8 @@ def test_long_messages_of_many_ranks_and_split_lines(monkeypatch):
 def test_the_bytes_of_a_point_grow_with_the_highest_rank(rank, size):
     some = block({"a": [1, 2]})._replace(ranks=np.array([[[0], [rank]], [[rank], [3]]]))
     folder = Journal(Path("run")).commit(some, block({"system/cpu": [5]}))
-    (tables,) = [entry for entry, *_ in lines.read(folder) if isinstance(entry, Tables)]
-    assert len(tables.ranks) == 3 * size
+    (stored,) = [entry for entry, *_ in lines.read(folder) if isinstance(entry, Tables)]
+    assert len(stored.ranks) == 3 * size
     assert np.array(extremes.read(folder, "a")).tolist() == [[0, 1], [1, 2], [0, rank], [rank, 3]]
     assert np.array(extremes.read(folder, "system/cpu")).tolist() == [[0], [5], [-1], [-1]]
 

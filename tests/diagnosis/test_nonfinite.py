@@ -108,6 +108,15 @@ def test_who_is_singled_out(size, values, named):
     assert set(said(world)) == {("loss", 3, named, False)}
 
 
+def test_ranks_that_ended_long_before_the_step_clear_nobody():
+    world = World(4)
+    train(world, range(15), lambda step, rank: {"x": 1} if rank and step % 10 else NAN if step > 12 else 1)
+    for rank in range(4):
+        world.finish(rank)
+    world.drain()
+    assert set(said(world)) == {("loss", 13, (), False)}
+
+
 def test_steps_that_start_again_are_later():
     world = World(4)
     train(world, range(21), spreading, every=100)

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from ranktrack._diagnosis import outliers
 from ranktrack._worker import encoder
 from tests.support.world import World
 
@@ -59,6 +60,16 @@ def test_scattered_values_of_a_few_ranks_and_their_return(monkeypatch):
     assert said(run(8, values)) == [("outlier", "score", (2, 5), resolved) for resolved in (False, True)]
 
 
+def test_a_large_world_that_is_thinned_and_rests_still_finds_it(monkeypatch):
+    monkeypatch.setattr(outliers, "_LARGE", 2)
+    monkeypatch.setattr(outliers, "_ROWS_AT_ONCE", 20)
+
+    def values(step, rank, noise):
+        return {"loss": loss(step, noise) * (1 + (rank == 3 and step > 150))}
+
+    assert said(run(4, values, 500)) == [("outlier", "loss", (3,), False)]
+
+
 def test_a_loss_is_watched_after_any_number_of_other_keys():
     def values(step, rank, noise):
         others = {f"layer{index}": 0.5 for index in range(100)}
@@ -86,7 +97,7 @@ def test_one_of_two_ranks_is_named_only_if_it_left_their_common_past(of_rank_one
     assert [finding.ranks for finding in world.reports] == expected
 
 
-@pytest.mark.parametrize("size", [2, 3, 4, 8])
+@pytest.mark.parametrize("size", [2, 3, 4, pytest.param(8, marks=pytest.mark.slow)])
 def test_healthy_ranks_that_differ_by_design_give_no_finding(size):
     walks = [0.0] * size
 

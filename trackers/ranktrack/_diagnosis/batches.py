@@ -30,12 +30,18 @@ class Batch(NamedTuple):
     keys: Indexes
     ranks: list[int]
     sent: list[messages.Values]
+    is_finite: bool
+    """True if all values are known to be finite."""
 
     @classmethod
     def joined(cls, batches: Sequence[Batch]) -> Batch:
         """For batches of one layout."""
         keys = batches[0].keys if batches[0].layout else np.concatenate([batch.keys for batch in batches])
-        return cls(keys, [r for b in batches for r in b.ranks], [m for b in batches for m in b.sent])
+        ranks, sent = list[int](), list[messages.Values]()
+        for batch in batches:
+            ranks += batch.ranks
+            sent += batch.sent
+        return cls(keys, ranks, sent, all(batch.is_finite for batch in batches))
 
     @property
     def layout(self) -> bytes:
@@ -86,7 +92,7 @@ class Batch(NamedTuple):
             found[KEY], found[VALUE] = self.keys[places], np.concatenate(list(self._values()))[places, 0]
             return found
         values, chosen = np.concatenate([values.take(places, 1) for values in self._values()]), None
-        if most_steps and (halvings := (len(values) // (most_steps * len(self.sent))).bit_length()):
+        if most_steps and (halvings := ((len(values) - 1) // (most_steps * len(self.sent))).bit_length()):
             # Multiples of the golden ratio spread evenly, whatever the stride of the steps.
             chosen = (self._sent_rows()[:, messages.STEP] * 0.6180339887 % 1 < 0.5**halvings).nonzero()[0]
             values = values[chosen]

@@ -13,7 +13,9 @@ def _any_of(words: str) -> re.Pattern[str]:
     return re.compile(f"(?:{'|'.join(words.split())})s?")
 
 
-_QUALITY = _any_of(r"\w*loss losses nll ppl perplexity entropy mse rmse mae bpb bpc acc accuracy")
+_QUALITY_WORDS = "loss losses nll ppl perplexity entropy mse rmse mae bpb bpc acc accuracy"
+_QUALITY = _any_of(rf"\w*loss {_QUALITY_WORDS}")
+_MAYBE_QUALITY = re.compile(_QUALITY_WORDS.replace(" ", "|"))  # quick, for runs with many thousands of keys
 _PER_RANK = _any_of(
     r"\w*time timer timing duration elapsed latency wait eta sec second ms us speed throughput per fps sps "
     r"tps wps mfu \w*flop perf system sys cpu gpu cuda \w*mem memory ram vram rss alloc allocated reserved "
@@ -25,7 +27,7 @@ _NOT_QUALITY = _any_of(r"\w*time timer timing duration sec second ms \w*mem memo
 
 def is_quality(key: str) -> bool:
     """Whether it measures the model, as a loss does, and so should be alike from the first step on."""
-    return _has(_QUALITY, key) and not _has(_NOT_QUALITY, key)
+    return bool(_MAYBE_QUALITY.search(key.lower())) and _has(_QUALITY, key) and not _has(_NOT_QUALITY, key)
 
 
 def may_be_alike(key: str) -> bool:

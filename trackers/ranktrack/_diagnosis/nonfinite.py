@@ -39,7 +39,7 @@ class NonfiniteWatch:
         *,
         final: bool,
     ) -> list[Finding | TextEntry]:
-        spoiled = [(batch, keys) for batch in batches if len(keys := batch.nonfinite_keys())]
+        spoiled = [(b, keys) for b in batches if not b.is_finite and len(keys := b.nonfinite_keys())]
         if spoiled or self._onsets:
             is_bad = np.zeros(len(self._names), bool)
             for _, keys in spoiled:

@@ -21,7 +21,7 @@ CLEAN_VALUES, CLEAN_SECONDS = 10, 10.0
 """It has passed when each rank that had it has logged so many finite values, and so long has gone by."""
 _WAIT, _WAIT_PER_RANK = 1.9, 1 / 4000  # for ranks that have not been heard; in a larger world they send less
 _GATHER_AT_MOST = 120.0
-_LASTING = 3  # values in a row
+_LASTING = 3  # bad values on one rank
 _MAX_SAMPLES, _MAX_SHOWN = 1 << 18, 1 << 16
 
 
@@ -129,6 +129,7 @@ class Onset:
         here = numbers[is_at & is_bad].min()
         self._first_ranks, self._heard = _set(ranks[is_at & is_bad]), _set(ranks[is_reached])
         self._logging, self._well_past = _set(ranks), _set(ranks[numbers >= here + STEPS_AROUND])
+        self._near = _set(ranks[numbers == here - 1])
         self._is_nan = bool(np.isnan(samples[VALUE][is_at & is_bad]).any())
         self._lasts = np.bincount(ranks[is_bad]).max() >= _LASTING
 
@@ -153,7 +154,8 @@ class Onset:
     def _describe(self, finished: Set[int], hosts: Hosts) -> Finding:
         first, others = self._first_ranks, self._logging - self._first_ranks
         unheard = others - self._heard - finished
-        have_stopped = bool(others) and not unheard and others.isdisjoint(self._heard)
+        # The others ended just before that step, as when the first rank raises an error on seeing it.
+        have_stopped = not unheard and others.isdisjoint(self._heard) and not others.isdisjoint(self._near)
         is_named = self._has_true_witness or (self._has_witness and not unheard) or have_stopped
         what = f"{quoted(self._key)} is {'NaN' if self._is_nan else 'infinite'} at step {self.step}"
         advice = "Look at that batch, and at that GPU if it happens there again."

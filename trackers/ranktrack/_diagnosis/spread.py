@@ -21,7 +21,7 @@ FAR, NEAR = 0.2, 0.1
 _TIMES_NOISE, _TIMES_SCATTER = 2, 8  # of a rank from step to step, and of the ranks about their median
 _ONE_SIDED = 0.9
 _UNEVEN_WEIGHT = 3
-_MAX_WINDOWS = 16
+_USUAL_WINDOWS, _MAX_WINDOWS = 3, 16
 _COMMON_STEPS = 20
 
 
@@ -57,7 +57,8 @@ class Spread:
         self._apart_for: Floats = np.zeros(size)  # steps in a row
         self._apart_since: Floats = np.zeros(size)
         self._has_common_past, self._signs = False, set[float]()
-        self._alike_for = self._windows_since_alike = self._back_for = self._judged = 0
+        self._alike_for = self._windows_since_alike = self._back_for = 0
+        self._is_new = True
         self._leaver: int | None = None
         self._finding: Finding | None = None
 
@@ -65,25 +66,34 @@ class Spread:
     def is_reported(self) -> bool:
         return self._finding is not None
 
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether more steps may soon bring a finding, or resolve one."""
+        return bool(((self._apart_for > 0) & (self._apart_for < LASTING_STEPS)).any()) or (
+            0 < self._back_for < LASTING_STEPS
+        )
+
+    @property
+    def has_window(self) -> bool:
+        return sum(len(rows.steps) for rows in self._waiting) >= WINDOW
+
     def add(self, rows: Rows) -> None:
         self._waiting.append(rows)
 
-    def judge(self, hosts: Hosts) -> Finding | None:
-        """The finding, if it is new or has changed."""
+    def judge(self, hosts: Hosts, *, final: bool) -> Finding | None:
+        """If it `has_window`. Gives the finding, if that is new or has changed."""
         waiting, before = self._waiting, self._finding
-        if (count := sum(len(rows.steps) for rows in waiting)) < WINDOW:
-            return None
         rows = Rows(*map(np.concatenate, zip(*waiting, strict=True))) if waiting[1:] else waiting[0]
-        self._waiting = []
+        self._waiting, count = [], len(rows.steps)
         with np.errstate(all="ignore"):
-            if not self._is_plainly_alike(rows):
-                # A key that has always differed needs no close look until it is alike.
-                is_close = self.is_quality or self._has_common_past or not self._judged
-                windows = min(count // WINDOW, _MAX_WINDOWS) if is_close else 1
+            if not self._is_plainly_alike(rows) and np.count_nonzero(rows.weights.any(0)) > 1:
+                # A key that has always differed needs no close look, and a short job has only these.
+                most = _USUAL_WINDOWS if self.is_quality or self._has_common_past else 1
+                windows = min(count // WINDOW, _MAX_WINDOWS if final or self._is_new else most)
                 for window in range(windows):
                     part = slice(window * count // windows, (window + 1) * count // windows)
                     self._judge_window(rows.part(part), hosts)
-        self._judged += count
+        self._is_new = False
         return self._finding if self._finding != before else None
 
     def _is_plainly_alike(self, rows: Rows) -> bool:

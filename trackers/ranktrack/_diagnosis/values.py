@@ -22,7 +22,8 @@ class ValueWatch:
 
     def __init__(self, names: Sequence[str] = (), reductions: Sequence[Reduce] = ()) -> None:
         """Both are by the keys' numbers, and grow as keys are added."""
-        self._nonfinite, self._outliers = NonfiniteWatch(names), OutlierWatch(names, reductions)
+        self._nonfinite, self._outliers = NonfiniteWatch(names), OutlierWatch(names, reductions, 1)
+        self._names, self._reductions = names, reductions
         self._added: dict[bytes, list[Batch]] = defaultdict(list)
         self._world_size, self._finished = 1, set[int]()
 
@@ -30,7 +31,8 @@ class ValueWatch:
         self._added[batch.layout].append(batch)
 
     def set_world_size(self, size: int) -> None:
-        self._world_size = size
+        if size != self._world_size:
+            self._world_size, self._outliers = size, OutlierWatch(self._names, self._reductions, size)
 
     def finish(self, rank: int) -> None:
         """The rank has sent all of its values."""
@@ -41,7 +43,7 @@ class ValueWatch:
         batches, size = list(map(Batch.joined, self._added.values())), self._world_size
         self._added.clear()
         found = self._nonfinite.take(batches, size, self._finished, hosts, now, final=final)
-        return [*found, *self._outliers.take(batches, size, hosts, now, final=final)] if size > 1 else found
+        return [*found, *self._outliers.take(batches, hosts, now, final=final)] if size > 1 else found
 
     def distances(self) -> dict[int, tuple[str, float]]:
         """For each rank, the key in which it is furthest from the median, and by what share of the median.

@@ -134,11 +134,12 @@ def _pack_ranks(blocks: Sequence[Block]) -> bytes:
     if all(block.ranks is None for block in blocks):
         return b""
     parts = [np.full((2, b.values.size), -1) if b.ranks is None else b.ranks.reshape(2, -1) for b in blocks]
-    codes = np.concatenate(parts, axis=1) + 1
-    bits = int(codes.max()).bit_length()
+    ranks = np.concatenate(parts, axis=1) if parts[1:] else parts[0]
+    bits = (int(ranks.max()) + 1).bit_length()
     size = next(size for size in (1, 2, 4, 8) if bits <= 4 * size)
-    packed: Ints = codes[0] | codes[1] << 4 * size
-    return packed.astype(f"<u{size}").tobytes()
+    low, high = (ranks + 1).astype(f"u{size}")
+    packed: bytes = (low + high * (1 << 4 * size)).astype(f"<u{size}", copy=False).tobytes()
+    return packed
 
 
 def unpack_ranks(tables: Tables) -> Ints:
@@ -147,7 +148,8 @@ def unpack_ranks(tables: Tables) -> Ints:
     if not (size := len(tables.ranks) // count):
         return np.full((2, count), -1)
     codes = np.frombuffer(tables.ranks, f"<u{size}").astype(np.int64)
-    return np.array(np.divmod(codes, 1 << 4 * size)[::-1]) - 1
+    ranks: Ints = np.array(np.divmod(codes, 1 << 4 * size)[::-1]) - 1
+    return ranks
 
 
 def _differences(numbers: NDArray[np.float64]) -> list[int]:

@@ -4,7 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ranktrack._model.arrays import Floats, Indexes
+import numpy as np
+from numpy.typing import NDArray
+
+from ranktrack._model.arrays import Floats
+
+Ranks = NDArray[np.int32]
 
 
 class Block(NamedTuple):
@@ -24,5 +29,5 @@ class Block(NamedTuple):
     """A row for each step, and a column for each key."""
     whole: bool
     """If not, some rank may still add to these points."""
-    ranks: Indexes | None = None
+    ranks: Ranks | None = None
     """Two arrays like `values`: which rank logged the lowest value, and which the highest; -1 if unknown."""

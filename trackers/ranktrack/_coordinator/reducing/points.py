@@ -69,9 +69,9 @@ class Points:
             if key_ids not in self._tables:
                 self._tables[key_ids] = Table(self.aggregation, self._numbers_of(key_ids))
             table, arrived = self._tables[key_ids], cells.of_rows(ranks, messages, now)
-            table.merge(arrived, messages, with_extremes=with_extremes)
+            is_finite = table.merge(arrived, messages, with_extremes=with_extremes)
             if self._watch:
-                self._watch(Batch(table.keys, ranks, messages))
+                self._watch(Batch(table.keys, ranks, messages, is_finite))
             self._lag.add(key_ids, arrived, table.cells)
         if not (loose := [*loose, *self._break_up_tables(loose)]):
             return None
@@ -134,10 +134,11 @@ class Points:
         found[KEY] = keys = self._numbers_of(b"".join([message.key_ids for message in pile[1]]))
         values = np.frombuffer(b"".join([message.values for message in pile[1]]))
         found[TOTAL] = self.aggregation.start(values, found[WEIGHT], found[RANK]).total
+        is_finite = False
         if with_extremes:
-            found[cells.LOW], found[cells.HIGH] = extremes.start(values, found[RANK].astype(np.intp))
+            found[cells.LOW], found[cells.HIGH], is_finite = extremes.start(values, found[RANK])
         if self._watch:
-            self._watch(Batch(keys, *pile))
+            self._watch(Batch(keys, *pile, is_finite))
         return found
 
     def _break_up_tables(self, scattered: list[Floats]) -> Iterator[Floats]:

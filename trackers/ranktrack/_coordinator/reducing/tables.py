@@ -46,8 +46,11 @@ class Table:
         self._extremes: Floats | None = None
         self._aggregation = aggregation
 
-    def merge(self, arrived: Floats, messages: Sequence[Values], *, with_extremes: bool) -> None:
-        """`arrived` is the cells of the messages' rows. However many ranks sent a step, it is one row."""
+    def merge(self, arrived: Floats, messages: Sequence[Values], *, with_extremes: bool) -> bool:
+        """`arrived` is the cells of the messages' rows. However many ranks sent a step, it is one row.
+
+        Returns True if the work on the extremes has shown that all values are finite.
+        """
         known = len(self.total)
         firsts, numbers = groups(np.concatenate([self.cells[POSITION], arrived[POSITION]], axis=1))
         old, new = numbers[:known], numbers[known:]
@@ -55,35 +58,37 @@ class Table:
         cells[:, old] = self.cells
         merged = self._aggregation.empty(len(firsts), len(self.keys))
         merged.total[old], merged.weight[old], merged.rank[old] = self.total, *self.cells[[WEIGHT, RANK]]
-        self._merge_values(merged, new, arrived, messages)
+        if with_extremes:
+            earlier, self._extremes = self._extremes, extremes.empty(merged.total.shape)
+            self._extremes[:, old] = np.nan if earlier is None else earlier
+        is_finite = self._merge_values(merged, new, arrived, messages)
         cells[WEIGHT], cells[RANK] = merged.weight, merged.rank
         merge_times(cells, new, arrived)
         self.cells, self.total = cells, merged.total
-        if with_extremes:
-            found = extremes.empty(merged.total.shape)
-            if known:
-                found[:, old] = np.nan if self._extremes is None else self._extremes
-            extremes.merge_rows(found, new, arrived[RANK], messages)
-            self._extremes = found
+        return is_finite
 
     def _merge_values(
         self, into: Partials, rows: Indexes, arrived: Floats, messages: Sequence[Values]
-    ) -> None:
+    ) -> bool:
         aggregation, width, weights, ranks = self._aggregation, len(self.keys), arrived[WEIGHT], arrived[RANK]
-        counts = np.array([len(message.values) for message in messages]) // (8 * width)
+        packed, found = [message.values for message in messages], self._extremes
+        counts = np.fromiter(map(len, packed), np.intp, len(packed)) // (8 * width)
         is_adjacent = rows[1:] - rows[:-1] == 1
         is_adjacent[counts.cumsum()[:-1] - 1] = True  # from one message to the next
         if len(rows) * width >= _LONG_MESSAGE * len(messages) and is_adjacent.all():
-            shaped = zip(messages, counts.tolist(), strict=True)
-            spans = (np.ndarray((count, width), float, message.values) for message, count in shaped)
+            shaped = zip(packed, counts.tolist(), strict=True)
+            spans = (np.ndarray((count, width), float, values) for values, count in shaped)
             aggregation.merge_spans(into, rows, spans, weights, ranks)
-            return
+            return found is not None and extremes.merge_spans(found, rows, packed, counts, ranks)
+        is_finite = found is not None
         at_once, start = max(1, _MERGED_AT_ONCE * len(messages) // (8 * width * len(rows))), 0
         for index in range(0, len(messages), at_once):
-            packed = b"".join([message.values for message in messages[index : index + at_once]])
-            values = np.frombuffer(packed).reshape(-1, width)
+            values = np.frombuffer(b"".join(packed[index : index + at_once])).reshape(-1, width)
             some = slice(start, start := start + len(values))
             aggregation.merge(into, rows[some], aggregation.start(values, weights[some], ranks[some]))
+            if found is not None:
+                is_finite &= extremes.merge(found, rows[some], values, ranks[some])
+        return is_finite
 
     def take_cells(self, chosen: Mask) -> Floats:
         """Removes these rows, and gives a cell for each of their points."""
