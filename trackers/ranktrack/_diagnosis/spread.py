@@ -18,8 +18,8 @@ WINDOW = 10
 LASTING_STEPS = 30
 FAR, NEAR = 0.2, 0.1
 """Shares of the median."""
-_TIMES_NOISE, _TIMES_SCATTER = 2, 8  # of a rank from step to step, and of the ranks about their median
-_ONE_SIDED = 0.9
+_TIMES_NOISE, _TIMES_SCATTER = 2, 7  # of a rank from step to step, and of the ranks about their median
+_MOST_CROSSINGS = 0.1  # the share of steps at which an outlier may be on the other side
 _UNEVEN_WEIGHT = 3
 _USUAL_WINDOWS, _MAX_WINDOWS = 3, 16
 _COMMON_STEPS = 20
@@ -58,7 +58,7 @@ class Spread:
         self._apart_since: Floats = np.zeros(size)
         self._has_common_past, self._signs = False, set[float]()
         self._alike_for = self._windows_since_alike = self._back_for = 0
-        self._is_new = True
+        self._is_new, self._usual_scatter = True, 0.0
         self._leaver: int | None = None
         self._finding: Finding | None = None
 
@@ -129,8 +129,9 @@ class Spread:
         if len(ranks) < 2 or len(values) < WINDOW // 2 or is_count:
             return
         medians = _median(values)
-        offsets, level = values - medians[:, None], float(medians.mean())
-        means, scale = _mean(offsets), float(abs(medians).mean())
+        offsets = values - medians[:, None]
+        offsets -= (pull := float(_median(_mean(offsets))))  # an outlier pulls each step's median its way
+        means, level, scale = _mean(offsets), float(medians.mean()) + pull, float(abs(medians + pull).mean())
         if is_placeholder(level) or not np.isfinite(means).all():
             return
         gaps = means * 2 if len(ranks) == 2 else means  # the median of two lies halfway between them
@@ -147,16 +148,10 @@ class Spread:
         self.distances[ranks] = means / scale
 
         noise = float(_median(np.sqrt(_mean((offsets - means) ** 2))))
-        scatter = float(_median(abs(means))) if len(ranks) > 2 else 0
-        is_far = abs(gaps) > max(FAR * scale, _TIMES_NOISE * noise, _TIMES_SCATTER * scatter)
-        is_far &= (offsets * means <= 0).mean(0) <= 1.001 - _ONE_SIDED
-        if len(ranks) == 2:
-            is_far &= self._has_common_past
-            if is_far.all() and not self._apart_for.any():
-                leaver = self._who_left(level + means)
-                self._leaver = None if leaver is None else int(ranks[leaver])
-        elif is_far.sum() > max(1, len(ranks) // 4):
-            is_far[:] = False
+        is_far = self._far(offsets / scale, means / scale, noise / scale)
+        if len(ranks) == 2 and is_far.all() and not self._apart_for.any():
+            leaver = self._who_left(level + means)
+            self._leaver = None if leaver is None else int(ranks[leaver])
         self._apart_since[ranks[is_far & (self._apart_for[ranks] == 0)]] = rows.steps[0]
         self._apart_for[ranks] = (self._apart_for[ranks] + len(rows.steps)) * is_far
 
@@ -172,6 +167,21 @@ class Spread:
             if self._back_for >= LASTING_STEPS:
                 self._finding = dataclasses.replace(self._finding, resolved=True)
 
+    def _far(self, offsets: Floats, means: Floats, noise: float) -> Mask:
+        """For each rank, whether it is one of a few that stand out in this window. All are shares."""
+        scatter, is_pair = float(_median(abs(means))), len(means) == 2
+        # A smoothed loss has little noise in one window, and drifts apart and back over many.
+        usual = max(self._usual_scatter, 0 if is_pair else scatter)
+        least = max(FAR / 2 if is_pair else FAR, _TIMES_NOISE * noise, _TIMES_SCATTER * usual)
+        is_far: Mask = (abs(means) > least) & ((offsets * means <= 0).mean(0) <= _MOST_CROSSINGS)
+        if is_pair:
+            is_far &= self._has_common_past
+        elif is_far.sum() > max(1, len(means) // 4):
+            is_far[:] = False
+        if not (is_pair and scatter > FAR / 2):
+            self._usual_scatter += (scatter - self._usual_scatter) / 10
+        return is_far
+
     def _who_left(self, levels: Floats) -> int | None:
         """Of two ranks, the one that has just jumped from their common level while the other stayed.
 
@@ -182,7 +192,7 @@ class Spread:
         before, last = self._common
         moves = levels - last
         leaver = int(abs(moves).argmax())
-        follows_trend = moves[leaver] * (last - before) > 0 and abs(moves[leaver]) < 20 * abs(last - before)
+        follows_trend = moves[leaver] * (last - before) > 0 and abs(moves[leaver]) < 8 * abs(last - before)
         return leaver if abs(moves[leaver]) > 3 * abs(moves[1 - leaver]) and not follows_trend else None
 
     def _report(self, ranks: list[int], is_apart: Mask, levels: Floats, rows: Rows, hosts: Hosts) -> None:
