@@ -165,6 +165,12 @@ def test_a_flood_is_cut_and_led_by_its_earliest_key_and_a_later_key_still_counts
     assert said(world)[-1] == ("late", 90, (1,), False)
 
 
+def test_a_loss_that_follows_a_flood_has_its_finding():
+    world = World(1)
+    train(world, range(3), lambda s, rank: {**{f"k{i}": NAN for i in range(50)}, "loss": NAN if s else 1}, 1)
+    assert said(world)[nonfinite.MAX_AT_ONCE] == ("loss", 1, (0,), False)
+
+
 def test_keys_that_turn_one_after_another_are_bounded_too(monkeypatch):
     monkeypatch.setattr(nonfinite, "MAX_KEYS", 5)
     world = World(1)

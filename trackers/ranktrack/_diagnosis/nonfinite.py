@@ -16,6 +16,7 @@ from ranktrack._model.records import Finding
 
 MAX_AT_ONCE, MAX_KEYS = 20, 200
 _MAX_RANKS_TIMES_KEYS = 1 << 16
+_MORE_FOR_LOSSES = 2
 _BURST = 10.0
 
 
@@ -70,10 +71,8 @@ class NonfiniteWatch:
         recent = sum(now - onset.seen < _BURST for onset in self._onsets.values()) - len(waiting)
         in_burst = min(MAX_AT_ONCE, max(2, _MAX_RANKS_TIMES_KEYS // size)) - recent
         room = min(in_burst, MAX_KEYS - len(self._onsets.keys() | self._earlier) + len(waiting))
-        earliest = min(places.values())
         for key in sorted(places, key=lambda k: (places[k], not is_quality(self._names[k]), k)):
-            is_first_loss = places[key] == earliest and is_quality(self._names[key]) and room == 0
-            if room > 0 or key in self._earlier or (is_first_loss and len(self._onsets) < MAX_KEYS):
+            if room + _MORE_FOR_LOSSES * is_quality(self._names[key]) > 0 or key in self._earlier:
                 room -= 1
                 self._passed_over.discard(key)
                 if key not in self._onsets:

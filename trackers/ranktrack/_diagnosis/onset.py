@@ -163,7 +163,10 @@ class Onset:
             is_named, head, evidence = True, what, ""
             advice = "Look at that batch, the learning rate and the loss scale."
         elif is_named:
-            head, evidence = f"{what}, first on {ranks_on_hosts(first, hosts)}", "No other rank had it then."
+            head, evidence = (
+                f"{what}, first on {ranks_on_hosts(first, hosts)}",
+                "No other rank has reported it.",
+            )
             if self._later_ranks:
                 evidence = f"It reached {some_ranks(self._later_ranks)} by step {self._later_step}."
         else:
