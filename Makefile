@@ -50,7 +50,7 @@ incidents: $(VENV)/.dev
 gpu: export PYTHONPATH := $(CURDIR)/trackers$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu:
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTHON) -m pytest --noconftest -v \
-		-W ignore::pytest.PytestConfigWarning tests/worker/test_cuda.py
+		-W ignore::pytest.PytestConfigWarning tests/worker/test_cuda*.py
 	$(PYTHON) -m benchmarks cuda
 
 $(BIN)/python:

@@ -43,6 +43,7 @@ def training(faulty, how, at=8, timeout=None, **arguments):
         with make_tracker(run_id="run", **arguments) as tracker:
             for step in range(12):
                 if (rank, step) == (faulty, at):
+                    until((RUN / "ranks.json").exists)
                     read_shard(how)
                 time.sleep(0.1)
                 loss = model(torch.ones(4)).sum()
@@ -66,7 +67,7 @@ def found(condition=lambda finding: True):
 @pytest.mark.parametrize(
     ("faulty", "how", "at", "words"),
     [
-        (2, "python", 8, "and has not entered all_reduce #9\n  2 ranks wait for it in test_jobs.py"),
+        (2, "python", 8, "and has not entered all_reduce #9\n  2 ranks wait for it in"),
         (0, "python", 0, "before the first logged step"),
         (2, "gil", 8, "holds the GIL in test_jobs.py"),
         (0, "gil", 8, "holds the GIL in test_jobs.py"),

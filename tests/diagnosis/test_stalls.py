@@ -77,6 +77,16 @@ def test_a_silent_rank_is_named_but_its_last_known_place_is_not(seen, place, wor
     assert words in finding.text
 
 
+def test_a_rank_that_froze_before_its_first_pulse_is_named():
+    assert found(job(4, RankState(2, "node1", silence=12, is_silent=True))).ranks == (2,)
+
+
+def test_a_stray_barrier_in_a_pipeline_is_told_from_the_reductions_of_a_stage():
+    its_copy = state(5, collective=Collective("all_reduce", 7, "3", "[[8]]"), pipe=True)
+    states = job(6, state(4, collective=BARRIER, pipe=True), its_copy, collective=None, waits=True, pipe=True)
+    assert found(states).ranks == (4,)
+
+
 def test_when_most_are_silent_the_store_is_the_likelier_cause():
     assert found(job(4, *map(silent, (1, 2, 3)))).ranks == ()
     assert found([state(0, idle=0), *map(silent, (1, 2, 3))]) is None

@@ -7,12 +7,11 @@ from collections.abc import Callable
 
 import msgspec
 
+from ranktrack._api.session import Session
 from ranktrack._capture import exits, signals
 from ranktrack._model.endings import SIGNAL_WINDOW
 from ranktrack._model.entries import Cause
 from ranktrack._model.records import Status
-from ranktrack._runtime import Warnings
-from ranktrack._worker.intake import Intake
 from ranktrack._worker.worker import Worker
 
 _watches: list[ProcessWatch] = []
@@ -22,15 +21,20 @@ _exit_hook: exits.ExitHook | None = None
 class ProcessWatch:
     """Watches the process for one tracker. The user's threads and the signal watcher call it."""
 
-    def __init__(self, worker: Worker, intake: Intake, on_closed: Callable[[], None], warn: Warnings) -> None:
+    def __init__(self, worker: Worker, session: Session, on_closed: Callable[[], None]) -> None:
         global _exit_hook
-        self.worker, self._intake, self._on_closed = worker, intake, on_closed
+        self.worker, self._session, self._on_closed, warn = worker, session, on_closed, session.warn
         self._signal: Cause | None = None  # the last one that the program handled
         self._began = exits.mark_present_errors()
         _watches.append(self)
         _exit_hook = _exit_hook or exits.ExitHook(_on_exit)
         with warn.on_error("watching for signals"):
             signals.watch(_on_signal, warn)
+
+    def begin_finish(self, cause: Cause | None) -> None:
+        """On a thread of the user's, which alone can read the times that a GPU still owes."""
+        self._session.phases.collect()
+        self.worker.begin_finish(cause)
 
     def wait_until_closed(self) -> None:
         self.worker.wait_until_closed()
@@ -78,7 +82,10 @@ class ProcessWatch:
 
     def _was_ended_by(self, signal: Cause, error: BaseException | None, *, at_exit: bool) -> bool:
         """`signal` is one that the program handled."""
-        went_on, is_recent = self._intake.last_logged > signal.time, time.time() - signal.time < SIGNAL_WINDOW
+        went_on, is_recent = (
+            self._session.intake.last_logged > signal.time,
+            time.time() - signal.time < SIGNAL_WINDOW,
+        )
         # At exit, neither a handler's sys.exit can be seen nor a Ctrl-C that mp.spawn has swallowed.
         is_unexplained = at_exit and not exits.is_interactive() and signals.last_survived() < signal.time
         if signal.text.startswith(signals.WARNINGS):  # programs also use these for harmless requests
@@ -116,7 +123,7 @@ def _on_signal(cause: Cause) -> None:
 def _on_exit(error: BaseException | None) -> None:
     watches = list(_watches)
     for watch in watches:
-        watch.worker.begin_finish(watch.cause(None, error, at_exit=True))
+        watch.begin_finish(watch.cause(None, error, at_exit=True))
     for watch in watches:
         watch.wait_until_closed()
     _watches.clear()

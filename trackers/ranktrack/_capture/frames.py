@@ -27,7 +27,7 @@ _PYTHON = os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("stdlib") + 
 _PACKAGE = re.compile(r".*/(?:site|dist)-packages/([^/]+)")
 _NEVER_OWN = "torch", "ranktrack"
 _PLUMBING = re.compile(r"/torch/(_ops|_tensor|overrides|utils/_contextlib)\.py$")
-_GENERATED = re.compile(r"^<(?!stdin|string|ipython|console|python-input)|/torchinductor")
+_GENERATED = re.compile(r"^<eval_with_key>|/torchinductor")
 _COMMUNICATING = re.compile(
     r"/torch/distributed/(?!checkpoint/)|/torch/nn/parallel/distributed\.py$|/deepspeed/comm/"
     rf"|^{re.escape(_OURS)}_transport/(collective|verdict)\.py$"

@@ -78,11 +78,11 @@ class Diagnosis:
             now - called > wire.pulse_interval(world_size) + 1
         ):  # rank 0 was frozen, so all that it knows is old
             self._trusts_silence_from = now + wire.silent_after(world_size)
+        self._appoint_deputy(world_size)
         if now < self._due and not final:
             return
         self._due = now + wire.pulse_interval(world_size)
         states = self._roster.states(now, wire.silent_after(world_size))
-        self._appoint_deputy(world_size)
         reports = self._judge_values(world_size, now, final=final)
         if final and self._storage.verdict.status == "finished":
             reports += self._stalls.resolve(time.time())

@@ -43,7 +43,7 @@ class Stalls:
         return self._open.report if self._open else None
 
     def update(self, states: Sequence[RankState], world_size: int, now: float) -> list[Report]:
-        live = [state for state in states if state.pulse and (not state.ending or _has_timed_out(state))]
+        live = [state for state in states if _has_timed_out(state) or _is_live(state)]
         gaps = [state.pulse.usual_gap for state in live if state.pulse and state.pulse.usual_gap]
         limit = max(SHORTEST, USUAL_GAPS * statistics.median(gaps) if gaps else 0)
         if any(map(_has_timed_out, live)):
@@ -92,7 +92,12 @@ class Stalls:
 
 
 def idle_seconds(state: RankState) -> float:
-    return state.pulse.idle + state.silence * state.is_silent if state.pulse else 0
+    return (state.pulse.idle if state.pulse else 0) + state.silence * state.is_silent
+
+
+def _is_live(state: RankState) -> bool:
+    """A rank may freeze before its first pulse."""
+    return not state.ending and (state.pulse is not None or state.is_silent)
 
 
 def _has_timed_out(state: RankState) -> bool:

@@ -12,6 +12,7 @@ from ranktrack._model.evidence import RankState
 K = TypeVar("K", bound=Hashable)
 
 _MOST_GROUPS = 3
+_WORLD = "0"  # torch's name for the default group
 _SILENCES = {
     None: "does not answer: it may hold the GIL, be stopped, or have lost its node",
     "well": "runs, but is cut off from rank 0",
@@ -45,7 +46,7 @@ def blame(stopped: Sequence[RankState], ended: Sequence[RankState], absent: Sequ
         silent = confirmed if len(confirmed) == 1 else []
     if not waiting:
         suspects = working if len(stopped) == 1 else confirmed if working else []
-        return blame_alone(suspects, [state for state in stopped if state not in suspects])
+        return blame_alone(suspects, [state for state in stopped if state.rank not in _ranks(suspects)])
     if suspects := confirmed or [*silent, *working] or list(ended):
         return _blame_awaited(suspects, waiting)
     if len(absent) == 1 or 0 < len(absent) <= len(waiting):
@@ -74,20 +75,18 @@ def _blame_awaited(suspects: Sequence[RankState], waiting: Sequence[RankState]) 
 
 def _blame_odd_collective(waiting: Sequence[RankState], *, has_heard_all: bool) -> Blame:
     """All wait, so the few that wait for something else than the rest have gone astray."""
-    is_pipelined = any(state.pulse and state.pulse.is_pipelined for state in waiting)
-    odd: list[RankState] = []
-    # Stages of a pipeline wait in different places by design.
-    for key in [_operation] if is_pipelined else [_operation, _place, _sizes]:
-        usual, *rest = _grouped(waiting, key).values()
-        if rest:
-            odd = rest[0] if has_heard_all and len(rest) == 1 and len(rest[0]) < len(usual) else []
-            break
+    odd = _odd_ones(waiting) if has_heard_all else []
+    suspects = set(_ranks(odd))
+    groups = [
+        states
+        for part in (odd, [state for state in waiting if state.rank not in suspects])
+        for states in reversed(_grouped(part, lambda state: (_place(state), _operation(state))).values())
+    ]
     lines = [
         f"{_subject(states)} {'waits' if len(states) == 1 else 'wait'} in {_place(states[0])}"
         + (f", in {name}" if (name := _operation(states[0], numbered=True)) else "")
-        for part in (odd, [state for state in waiting if state not in odd])
-        for states in _grouped(part, lambda state: (_place(state), _operation(state))).values()
-    ][:_MOST_GROUPS]
+        for states in [*groups[:-1][:_MOST_GROUPS], groups[-1]]
+    ]
     if len(lines) > 1:
         lines.append("every rank waits for another: check that all make the same collectives, in one order")
     else:
@@ -96,6 +95,20 @@ def _blame_odd_collective(waiting: Sequence[RankState], *, has_heard_all: bool) 
         )
     where = _commonest_place(odd or waiting)
     return Blame(_ranks(odd), where, lines, len(lines) == 2, (_ranks(odd), where))
+
+
+def _odd_ones(waiting: Sequence[RankState]) -> list[RankState]:
+    if any(state.pulse and state.pulse.is_pipelined for state in waiting):
+        # Stages wait in different places by design, but only for their neighbours and their own copies.
+        of_all = [s for s in waiting if s.pulse and s.pulse.collective and s.pulse.collective.group == _WORLD]
+        groups = [states for name, states in _grouped(of_all, _operation).items() if name]
+        is_clear = groups and (len(groups) == 1 or len(groups[-1]) < len(groups[-2]))
+        return groups[-1] if is_clear and 2 * len(groups[-1]) < len(waiting) else []
+    for key in (_operation, _place, _sizes):
+        usual, *rest = _grouped(waiting, key).values()
+        if rest:
+            return rest[0] if len(rest) == 1 and len(rest[0]) < len(usual) else []
+    return []
 
 
 def _whereabouts(states: Sequence[RankState]) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from ranktrack._model.arrays import Floats, Indexes, Mask, changes, groups, widened
+from ranktrack._model.arrays import Floats, Indexes, Mask, changes, groups, starts_of, widened
 from ranktrack._model.messages import (
     POSITION_SIZE,
     VALUE_COLUMNS,
@@ -128,7 +128,7 @@ class Encoder:
         if len(keys):
             moves = np.concatenate([self._positions.take(keys, axis=1), positions])
             self._positions[:, keys] = positions
-            starts = np.flatnonzero(changes(moves))
+            starts = starts_of(*moves)
             counts = np.append(starts[1:], len(keys)) - starts
             yield Moves(self._ids[keys].tobytes(), np.vstack([counts, moves[:, starts]]).T.tobytes())
 
@@ -147,7 +147,7 @@ class Encoder:
             ids, packed = self._ids[keys].tobytes(), np.array(table).T.tobytes()
             return Values(REDUCTIONS[reduction], round, values.ndim == 2, ids, packed, values.tobytes())
 
-        starts = np.flatnonzero(changes([calls.call]))  # each call's first value
+        starts = starts_of(calls.call)  # each call's first value
         differs = changes([stamps.step, stamps.lap, stamps.visit])
         differs[starts] = False
         is_even: Mask = ~np.logical_or.reduceat(differs, starts)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ranktrack._model.arrays import Floats, Indexes, Mask, changes, sort_order, widened
+from ranktrack._model.arrays import Floats, Indexes, Mask, sort_order, starts_of, widened
 from ranktrack._worker.visits import RECENT, Stretch, Visits
 
 # What is kept for each key. LAST outlives a round; FIRST and LENGTH are those of the current `Stretch`.
@@ -50,7 +50,7 @@ class Stamper:
         """`keys` and `steps` are in the order of logging. A step that was not given is NaN."""
         order = sort_order([keys])
         keys, steps = keys[order], steps[order]
-        starts = np.flatnonzero(changes([keys]))
+        starts = starts_of(keys)
         ends, distinct = np.append(starts[1:], len(keys)), keys[starts]
         state = self._prepare(distinct, round)
         if np.isnan(steps).any():
@@ -124,7 +124,7 @@ class Stamper:
         state = self._state
         if not advances.all():
             keys, steps = keys[advances], steps[advances]
-        starts = np.flatnonzero(changes([keys]))
+        starts = starts_of(keys)
         distinct, counts = keys[starts], np.append(starts[1:], len(keys)) - starts
         lengths = state[_LENGTH, distinct].astype(np.intp)
         state[_FIRST, distinct] = np.where(lengths, state[_FIRST, distinct], steps[starts])
