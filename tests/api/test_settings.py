@@ -61,7 +61,19 @@ def test_the_variable_chooses_the_backend_and_offline_mode_opens_none(ledger, mo
 
 def resolved(backend=None, **given):
     unset = dict.fromkeys(
-        ["project", "name", "tags", "run_id", "dir", "console", "system_metrics", "diagnose", "options"]
+        [
+            "project",
+            "name",
+            "tags",
+            "run_id",
+            "dir",
+            "console",
+            "system_metrics",
+            "diagnose",
+            "options",
+            "group",
+            "notes",
+        ]
     )
     return resolve(backend, **unset | {"mode": "offline"} | given)
 

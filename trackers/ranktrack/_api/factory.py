@@ -46,6 +46,8 @@ def make_tracker(
     console: str | None = None,
     system_metrics: bool | None = None,
     options: Mapping[str, Mapping[str, Any]] | None = None,
+    group: str | None = None,
+    notes: str | None = None,
     diagnose: bool | None = None,
 ) -> Tracker:
     """Start tracking. Call it alike on every rank; only global rank 0 opens a run and its backends.
@@ -63,6 +65,8 @@ def make_tracker(
         rank: The global rank, for launchers that tell nobody else.
         console: "python", "native" (also C output and subprocesses) or "off".
         options: Passed to each SDK, as in {"wandb": {"entity": "lab"}}.
+        group: Shared by runs that belong together, such as the seeds of one experiment.
+        notes: Free text about the run.
         diagnose: Whether to look for ranks that hang, lag or diverge. It is on by default.
 
     Raises:
@@ -73,6 +77,8 @@ def make_tracker(
         project=project,
         name=name,
         tags=tags,
+        group=group,
+        notes=notes,
         run_id=run_id,
         mode=mode,
         dir=dir,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import TracebackType
@@ -37,8 +37,15 @@ class Tracker(Protocol):
     def run_dir(self) -> Path | None:
         """The run folder; None off rank 0 and in disabled mode."""
 
-    def log_params(self, params: object) -> None:
-        """A mapping, dataclass, Namespace, OmegaConf or pydantic object: flattened, with secrets masked."""
+    @property
+    def urls(self) -> dict[str, str]:
+        """Where the run can be seen, by backend: on rank 0, for those that have opened so far."""
+
+    def log_params(self, params: object, *, any_rank: bool = False) -> None:
+        """A mapping, dataclass, Namespace, OmegaConf or pydantic object: flattened, with secrets masked.
+
+        Here and below, rank 0's call alone counts, unless it has `any_rank`.
+        """
 
     def log_metrics(
         self, values: Mapping[str, Any], step: int | None = None, *, weight: Any = 1, reduce: Reduce = "mean"
@@ -57,13 +64,51 @@ class Tracker(Protocol):
     def check_same(self, key: str, value: Any, step: int) -> None:
         """A number, tensor or module that must be equal on all ranks. A difference becomes a finding."""
 
-    def log_artifact(self, path: str | os.PathLike[str], name: str | None = None) -> None:
-        """A file or folder as it is now. The same name again supersedes it."""
+    def log_table(self, key: str, rows: Any, step: int | None = None) -> None:
+        """Append this rank's rows: a list of mappings, a mapping of columns or a DataFrame. Never waits."""
 
-    def log_image(self, key: str, image: Any, step: int | None = None) -> None:
-        """A tensor, array, PIL image, matplotlib figure or path."""
+    def log_histogram(self, key: str, values: Any, step: int | None = None) -> None:
+        """Add to the histogram (key, step), which has all that any rank logs for it. Never waits."""
 
-    def log_text(self, name: str, text: str) -> None: ...
+    def define_metric(
+        self, pattern: str, *, x: str | None = None, best: Literal["min", "max"] | None = None
+    ) -> None:
+        """For the keys that match a shell pattern: the key that is their x axis, and which value is best."""
+
+    def annotate(
+        self,
+        *,
+        tags: str | Iterable[str] = (),
+        notes: str | None = None,
+        summary: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Add tags, replace the notes, and set values for the run's row in a list of runs."""
+
+    def log_artifact(
+        self, path: str | os.PathLike[str], name: str | None = None, *, copy: bool = True
+    ) -> None:
+        """A file or folder as it is now. The same name again supersedes it.
+
+        Without `copy`, it records only where a path or URI is, and does so on any rank.
+        """
+
+    def log_image(
+        self, key: str, image: Any, step: int | None = None, *, caption: Any = None, any_rank: bool = False
+    ) -> None:
+        """A tensor, array, PIL image, matplotlib figure or path; or a list or batch, with a caption each."""
+
+    def log_media(
+        self,
+        key: str,
+        path: str | os.PathLike[str],
+        step: int | None = None,
+        *,
+        caption: str | None = None,
+        any_rank: bool = False,
+    ) -> None:
+        """A video, GIF, sound or HTML file, by its suffix."""
+
+    def log_text(self, name: str, text: str, *, any_rank: bool = False) -> None: ...
 
     def flush(self) -> None:
         """Hand on what this rank has logged; waits up to two seconds for rank 0 to have it."""

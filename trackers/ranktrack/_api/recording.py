@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Protocol
 
+from ranktrack._api.backlog import Backlog, Waiting
 from ranktrack._api.process import ProcessWatch
 from ranktrack._api.routes.coordinators import Coordinators
 from ranktrack._api.routes.router import Router
@@ -18,9 +21,15 @@ from ranktrack._model.entries import ConsoleEntry, Logged
 from ranktrack._model.records import Status
 from ranktrack._model.text import cut, encodable
 from ranktrack._runtime import Deadline
+from ranktrack._worker.device import Capturing
 from ranktrack._worker.worker import FINISHED, Worker
 
 _OPENING_TIME = 30.0
+
+
+class Accepting(Protocol):
+    def __call__(self, *, any_rank: bool) -> Recording | None:
+        """The recording, if what this rank logs now goes into it."""
 
 
 class Recording:
@@ -34,6 +43,8 @@ class Recording:
         self.worker = Worker(
             session.intake, router, surroundings, settings.finish_timeout, deadline, session.warn
         )
+        outbox = router.channels[0].outbox
+        self.backlog = Backlog(lambda: outbox.end - outbox.taken, session.warn)
         session.warn.copy_to(self._log_warning)
         self.worker.start()
         if settings.diagnose:
@@ -45,6 +56,9 @@ class Recording:
         if storage := self._storage:
             return storage.run_id, storage.folder
         return self.worker.run_id or self.settings.run_id, None
+
+    def urls(self) -> dict[str, str]:
+        return dict(storage.urls) if (storage := self._storage) else {}
 
     def wait_for_run(self) -> None:
         """On rank 0, the run may still be opening, if the rank has only just become known."""
@@ -69,13 +83,46 @@ class Recording:
         else:
             self._session.intake.post(lambda: self._router.put_if_rank_zero(entry))
 
-    def log_file(self, name: str, write: Callable[[Path], object], entry: Callable[[str], Logged]) -> None:
-        """For rank 0, since only the path travels. `write` makes the file, and `entry` gets its path."""
+    def log_later(
+        self, make: Callable[[], Logged | None], waiting: Waiting, size: int, *, any_rank: bool
+    ) -> None:
+        """The worker's thread calls `make` until it gives the entry. So long, `size` bytes are `waiting`."""
+
+        def later() -> list[Logged] | None:
+            try:
+                if (entry := make()) is None:
+                    return None
+            except Exception:
+                waiting.remove(size)
+                raise
+            waiting.remove(size)
+            if any_rank:
+                return [entry]
+            self._router.put_if_rank_zero(entry)
+            return []
+
+        waiting.add(size)
+        self.worker.send_later(later)
+
+    @contextlib.contextmanager
+    def unless_capturing(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except Capturing:
+            self._session.warn(
+                f"skipped {key!r}, since a CUDA graph is being captured and its tensors have no values yet: "
+                "log them after each replay",
+                "capture",
+            )
+
+    def store_file(self, name: str, write: Callable[[Path], object]) -> str | None:
+        """For rank 0, since only the path travels. `write` makes the file. Returns its entry's path."""
         self.wait_for_run()
         try:
-            self.log(entry((self._storage or self._staging).store_file(name, write)))
+            return (self._storage or self._staging).store_file(name, write)
         except OSError as error:
             self._session.warn(f"could not keep {name!r}: {error}. Training goes on", f"keep {name!r}")
+            return None
 
     def warn_if_rank_zero(self, text: str) -> None:
         self._session.intake.post(lambda: self._router.if_rank_zero(lambda: self._session.warn(text)))
@@ -83,6 +130,7 @@ class Recording:
     def finish(self, status: Status | None, error: BaseException | None, *, may_be_old: bool = False) -> None:
         if not self.worker.is_finishing:
             self._session.phases.collect()
+            self.backlog.report()
             self.worker.begin_finish(self._watch.cause(status, error, may_be_old=may_be_old))
         self._watch.wait_until_closed()
         self._watch.stop()

@@ -22,10 +22,12 @@ from ranktrack._delivery import registry
 from ranktrack._journal.summary import runs_folder
 from ranktrack._model.fields import fields, is_mapping
 from ranktrack._model.records import Backend, TrackerError
-from ranktrack._model.text import checked_key
+from ranktrack._model.secrets import Masker
+from ranktrack._model.text import checked_key, encodable
 from ranktrack._runtime import say
 
 MODES = ("online", "offline", "disabled")  # from the least strict
+MAX_NOTES_LENGTH = 10_000
 _CONSOLES = ("python", "native", "off")
 _SWITCH = {
     "1": True,
@@ -48,6 +50,8 @@ class Settings:
     project: str | None
     name: str | None
     tags: Sequence[str]
+    group: str | None
+    notes: str | None
     run_id: str | None
     root: Path
     console: str
@@ -63,6 +67,8 @@ def resolve(
     project: object,
     name: object,
     tags: object,
+    group: object,
+    notes: object,
     run_id: object,
     mode: object,
     dir: str | os.PathLike[str] | None,
@@ -86,7 +92,9 @@ def resolve(
         mode=max(modes, key=MODES.index),
         project=_text(*_given(project, "PROJECT")),
         name=_text(*_given(name, "NAME")),
-        tags=_tags(*_given(tags, "TAGS")),
+        tags=checked_tags(*_given(tags, "TAGS")),
+        group=_text(*_given(group, "GROUP")),
+        notes=checked_notes(*_given(notes, "NOTES")),
         run_id=_run_id(*_given(run_id, "RUN_ID")),
         root=runs_folder(dir),
         console=_choice(*_given(console, "CONSOLE"), _CONSOLES) or "python",
@@ -159,7 +167,18 @@ def _text(value: object, source: str) -> str | None:
     return None if value in (None, "") else checked_key(value, source)
 
 
-def _tags(value: object, source: str) -> list[str]:
+def checked_notes(value: object, source: str) -> str | None:
+    if not isinstance(value, str | None):
+        raise TrackerError(f"{source} must be a string, not {type(value).__name__}")
+    return value
+
+
+def masked_notes(notes: str | None, masker: Masker) -> str | None:
+    return notes and encodable(masker.text(notes, MAX_NOTES_LENGTH))
+
+
+def checked_tags(value: object, source: str) -> list[str]:
+    value = _plain(value, source)
     tags = value.split(",") if isinstance(value, str) else value or []
     if not isinstance(tags, list):
         raise TrackerError(f"{source}={value!r} must be a list of strings")

@@ -5,28 +5,26 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
+from ranktrack._api import files, results
 from ranktrack._api.placement import Placement
 from ranktrack._api.protocol import FinalStatus, Tracker
 from ranktrack._api.recording import Recording
 from ranktrack._api.session import Session
 from ranktrack._api.settings import new_run_id
 from ranktrack._capture.exits import current_error
-from ranktrack._capture.images import to_png
-from ranktrack._journal import files
 from ranktrack._model import params as param_rules
 from ranktrack._model.aggregations import Reduce
-from ranktrack._model.entries import ArtifactEntry, ImageEntry, ParamsEntry, TextEntry
+from ranktrack._model.entries import Best, ParamsEntry, TextEntry
 from ranktrack._model.records import TrackerError
 from ranktrack._model.secrets import Masker
-from ranktrack._model.text import checked_key, checked_path, cut, encodable
+from ranktrack._model.text import checked_path, encodable
 from ranktrack._transport.groups import ProcessGroup
-from ranktrack._worker.checks import checked_step
 from ranktrack._worker.compiling import never_traced, skip_frames
 
 MAX_TEXT_LENGTH = 10_000_000
@@ -85,6 +83,10 @@ class RankTracker:
             _, self._run_dir = self._recording.known_run()
         return self._run_dir
 
+    @property
+    def urls(self) -> dict[str, str]:
+        return self._recording.urls() if self._recording else {}
+
     @never_traced
     def log_metrics(
         self, values: Mapping[str, Any], step: int | None = None, *, weight: Any = 1, reduce: Reduce = "mean"
@@ -115,47 +117,63 @@ class RankTracker:
     def check_same(self, key: str, value: Any, step: int) -> None:
         self._session.claims.check_same(key, value, step)
 
-    def log_params(self, params: object) -> None:
+    def log_params(self, params: object, *, any_rank: bool = False) -> None:
         values = param_rules.flatten(params, self._session.masker)
         self._session.claims.add_params(values)
-        if (recording := self._accepting()) and values:
-            recording.log(ParamsEntry(values, time.time()))
+        if (recording := self._accepting(any_rank=any_rank)) and values:
+            recording.log(ParamsEntry(values, time.time()), any_rank=any_rank)
 
-    def log_artifact(self, path: str | os.PathLike[str], name: str | None = None) -> None:
-        if not isinstance(path, str | os.PathLike) or path == "":
-            raise TrackerError(f"log_artifact needs the path of a file or folder, not {cut(repr(path), 80)}")
-        source = Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100 - a link keeps its own name
-        stored = checked_path(source.name if name is None else name, "artifact name")
-        if not (recording := self._accepting()):
-            return
-        if os.access(source, os.R_OK) and (source.is_file() or source.is_dir()):
-            now = time.time()
-            recording.log_file(
-                stored, lambda to: files.copy(source, to), lambda at: ArtifactEntry(stored, at, now)
-            )
-        elif self._session.placement.rank is None:  # it may be that only rank 0 has the file
-            recording.warn_if_rank_zero(f"the artifact {source} did not exist, and is not stored")
+    @never_traced
+    def log_table(self, key: str, rows: Any, step: int | None = None) -> None:
+        results.log_table(self._accepting, self._session.masker, key, rows, step)
+
+    @never_traced
+    def log_histogram(self, key: str, values: Any, step: int | None = None) -> None:
+        results.log_histogram(self._accepting, key, values, step)
+
+    def define_metric(self, pattern: str, *, x: str | None = None, best: Best | None = None) -> None:
+        results.define_metric(self._accepting, pattern, x, best)
+
+    def annotate(
+        self,
+        *,
+        tags: str | Iterable[str] = (),
+        notes: str | None = None,
+        summary: Mapping[str, Any] | None = None,
+    ) -> None:
+        results.annotate(self._accepting, self._session.masker, tags, notes, summary)
+
+    def log_artifact(
+        self, path: str | os.PathLike[str], name: str | None = None, *, copy: bool = True
+    ) -> None:
+        if copy:
+            files.log_artifact(self._accepting, self._session, path, name)
         else:
-            raise TrackerError(
-                f"the artifact {source} is not a readable file or folder: save it first, on rank 0"
-            )
+            files.log_reference(self._accepting, self._session.masker, path, name)
 
-    def log_image(self, key: str, image: Any, step: int | None = None) -> None:
-        key = checked_key(key, "image key")
-        step = None if step is None else checked_step(step, repr(key))
-        if recording := self._accepting():
-            png, now = to_png(image, key), time.time()
-            recording.log_file(
-                "image.png", lambda to: to.write_bytes(png), lambda at: ImageEntry(key, step, at, now)
-            )
+    def log_image(
+        self, key: str, image: Any, step: int | None = None, *, caption: Any = None, any_rank: bool = False
+    ) -> None:
+        files.log_image(self._accepting, self._session, key, image, step, caption, any_rank)
 
-    def log_text(self, name: str, text: str) -> None:
+    def log_media(
+        self,
+        key: str,
+        path: str | os.PathLike[str],
+        step: int | None = None,
+        *,
+        caption: str | None = None,
+        any_rank: bool = False,
+    ) -> None:
+        files.log_media(self._accepting, self._session, key, path, step, caption, any_rank)
+
+    def log_text(self, name: str, text: str, *, any_rank: bool = False) -> None:
         name = checked_path(name, "text name")
         if not isinstance(text, str):
             raise TrackerError(f"the text {name!r} must be a string, not {type(text).__name__}")
-        if recording := self._accepting():
+        if recording := self._accepting(any_rank=any_rank):
             text = encodable(self._session.masker.text(text, MAX_TEXT_LENGTH))
-            recording.log(TextEntry(name, text, time.time()))
+            recording.log(TextEntry(name, text, time.time()), any_rank=any_rank)
 
     def flush(self) -> None:
         if not self._is_inert:
@@ -185,11 +203,11 @@ class RankTracker:
         """Shadows the method with the buffer's, which saves a call on the hot path."""
         vars(self)["log_metrics"] = self._session.intake.buffer.log
 
-    def _accepting(self) -> Recording | None:
-        """The recording, if this rank's params, artifacts and media go into it."""
+    def _accepting(self, *, any_rank: bool) -> Recording | None:
+        """The recording, if what this rank logs now goes into it."""
         if self._is_inert:
             self._session.warn(_INERT)
-        return self._recording if self._recording and self._recording.accepts() else None
+        return self._recording if self._recording and self._recording.accepts(any_rank=any_rank) else None
 
     def _finish(self, status: FinalStatus | None, error: BaseException | None, *, may_be_old: bool) -> None:
         if self._recording:

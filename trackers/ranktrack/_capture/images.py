@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,24 +13,47 @@ import numpy as np
 from ranktrack._model.records import TrackerError
 
 
+def batch_of(images: Any) -> list[Any]:
+    """The pictures of a list or of a batch with four dimensions. Nested lists of numbers are one picture."""
+    if isinstance(images, list | tuple):
+        first = images[0] if images else None
+        is_row = isinstance(first, list | tuple | int | float) or len(getattr(first, "shape", "HW")) < 2
+        return [images] if is_row else list(images)
+    return list(images) if len(getattr(images, "shape", ())) == 4 else [images]
+
+
+def checked(tensor: Any, key: str) -> Any:
+    """A tensor that `to_png` will take. Its values are not read."""
+    with _explaining(key):
+        kind = np.complex64 if tensor.is_complex() else np.float32
+        _channels_last(np.broadcast_to(kind(0), tuple(tensor.shape)), is_tensor=True)
+    return tensor
+
+
 def to_png(image: Any, key: str) -> bytes:
     from PIL import Image
 
     png = io.BytesIO()
-    try:
+    with _explaining(key):
         if hasattr(image, "savefig"):
             image.savefig(png, format="png")
         elif isinstance(image, str | os.PathLike):
             with Image.open(image) as opened:
-                return to_png(opened, key)
+                _picture(opened).save(png, format="png")
         else:
             _picture(image).save(png, format="png")
+    return png.getvalue()
+
+
+@contextlib.contextmanager
+def _explaining(key: str) -> Iterator[None]:
+    try:
+        yield
     except (OSError, ValueError, TypeError) as error:
         raise TrackerError(
             f"the image {key!r} cannot be used: {error}. Pass a tensor or array of shape HW, CHW or HWC, "
-            "a PIL image, a matplotlib figure or the path of a picture"
+            "a PIL image, a matplotlib figure or the path of a picture; or a list or a batch of them"
         ) from error
-    return png.getvalue()
 
 
 def _picture(image: Any) -> Any:
@@ -49,7 +74,17 @@ def _pixels(image: Any) -> Any:
     if is_tensor:
         image = image.detach().cpu()
         image = image.float() if image.is_floating_point() else image
-    array = np.asarray(image)
+    array = _channels_last(np.asarray(image), is_tensor=is_tensor)
+    top = 255 if array.dtype.kind in "iu" else 1
+    values = np.nan_to_num(array.astype(np.float64), posinf=top, neginf=0)
+    low, high = values.min(), values.max()
+    if low < 0 or high > top * 1.001:
+        values, top = values - low, (high - low) or 1
+    return np.rint(values / top * 255).clip(0, 255).astype(np.uint8)
+
+
+def _channels_last(array: Any, *, is_tensor: bool) -> Any:
+    shape = array.shape
     if array.ndim == 4 and len(array) == 1:
         array = array[0]
     if array.ndim == 3:
@@ -62,10 +97,5 @@ def _pixels(image: Any) -> Any:
         or array.ndim < 2
         or array.shape[2:] not in ((), (3,), (4,))
     ):
-        raise ValueError(f"it has shape {np.shape(image)} and type {array.dtype}")
-    top = 255 if array.dtype.kind in "iu" else 1
-    values = np.nan_to_num(array.astype(np.float64), posinf=top, neginf=0)
-    low, high = values.min(), values.max()
-    if low < 0 or high > top * 1.001:
-        values, top = values - low, (high - low) or 1
-    return np.rint(values / top * 255).clip(0, 255).astype(np.uint8)
+        raise ValueError(f"it has shape {shape} and type {array.dtype}")
+    return array

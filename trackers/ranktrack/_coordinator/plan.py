@@ -32,6 +32,8 @@ class RunPlan:
     finish_timeout: float
     launch: Mapping[str, Any]
     """From `resume.launch_marks`."""
+    group: str | None = None
+    notes: str | None = None
 
 
 def open_run(plan: RunPlan, world_size: int, *, tentative: bool) -> tuple[RunFolder, Summary]:
@@ -63,6 +65,8 @@ def _new_summary(plan: RunPlan, run_id: str, world_size: int) -> Summary:
         name=plan.name,
         project=plan.project,
         tags=list(plan.tags),
+        group=plan.group,
+        notes=plan.notes,
         backends=[name for name, instance in plan.backends.items() if instance is None],
         started=time.time(),
         host=socket.gethostname(),
@@ -78,6 +82,8 @@ def _continued(old: Summary, new: Summary) -> Summary:
         name=new.name or old.name,
         project=old.project or new.project,  # on a backend, another project would be another run
         tags=list(dict.fromkeys(old.tags + new.tags)),
+        group=new.group or old.group,
+        notes=new.notes or old.notes,
         backends=list(dict.fromkeys(old.backends + new.backends)),
         started=old.started,
         last_step=old.last_step,

@@ -5,36 +5,55 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from msgspec.structs import asdict, replace
 from typing_extensions import assert_never
 
+from ranktrack._coordinator.best import BestValues
+from ranktrack._coordinator.counters import Counters
+from ranktrack._coordinator.histograms import Histograms
+from ranktrack._coordinator.statements import Statements
+from ranktrack._journal import segments
 from ranktrack._journal.replay import Replay
 from ranktrack._journal.summary import HEARTBEAT
 from ranktrack._journal.writer import JournalWriter
+from ranktrack._model import cells
 from ranktrack._model.blocks import Block
+from ranktrack._model.definitions import best_name
 from ranktrack._model.endings import Verdict
 from ranktrack._model.entries import (
+    AnnotationEntry,
     ArtifactEntry,
+    BestEntry,
     Cause,
     ConsoleEntry,
+    DefinitionEntry,
     EndEntry,
     FileEntry,
     FindingEntry,
+    HistogramEntry,
     ImageEntry,
     Logged,
+    MediaEntry,
+    NewMedia,
     ParamsEntry,
     ProvenanceEntry,
+    ReferenceEntry,
+    RowsEntry,
     StartEntry,
     Summary,
     TextEntry,
+    annotated,
 )
 from ranktrack._model.params import LONG_PARAMS_ARTIFACT, is_long
 from ranktrack._model.secrets import Masker
 from ranktrack._model.text import printable
+
+BEST_EVERY = 5.0
+_LINE_BYTES = 1 << 20  # of rows, so that no reader or backend gets a huge piece
 
 
 class Recorder:
@@ -47,26 +66,29 @@ class Recorder:
         self._blocks: list[Block] = []
         """They wait for `commit`, which writes many in one line."""
         self._next_system_step = 0
-        self._next_image_steps: dict[str, int] = {}
+        self._counters, self._statements = Counters(), Statements(run.tags)
+        self._histograms, self._best = Histograms(), BestValues()
+        self._annotated: set[str] = set()
+        self._best_due = -math.inf
         self._long_params: dict[str, Any] = {}
         self._summary_due = time.monotonic() + HEARTBEAT
         writer.add(StartEntry(**asdict(run), time=time.time()))
 
     @property
-    def has_points(self) -> bool:
-        """Whether any wait for `commit`."""
-        return bool(self._blocks)
+    def has_unwritten(self) -> bool:
+        """Whether any points or histograms wait for `commit`."""
+        return bool(self._blocks) or self._histograms.has_changes
 
     def resume(self, history: Replay) -> dict[str, int]:
         """Goes on from earlier attempts. Returns each key's next step."""
         next_steps = {key: step + 1 for key, (step, _) in history.metrics.last().items()}
         system_steps = (step for key, step in next_steps.items() if key.startswith("system/"))
         self._next_system_step = next_steps.get("system/nodes") or max(system_steps, default=0)
-        self._next_image_steps = {
-            key: (images[-1].step or 0) + 1 for key, images in history.contents.images.items()
-        }
+        self._counters, self._annotated = Counters(history.contents), set(history.contents.annotated)
         self._long_params = {name: value for name, value in history.contents.params.items() if is_long(value)}
         self._writer.take_over(history.contents.artifacts)
+        keys = list(history.metrics.keys)
+        self._best.resume(history.contents.definitions, keys, segments.totals(history.pages(keys)))
         return next_steps
 
     def add(self, entry: Logged) -> None:
@@ -86,10 +108,24 @@ class Recorder:
             case ParamsEntry():
                 self._writer.add(entry)
                 self._keep_long_params(entry)
-            case ImageEntry():
-                step = self._next_image_steps.get(entry.key, 0) if entry.step is None else entry.step
-                self._next_image_steps[entry.key] = step + 1
-                self._add_file(replace(entry, step=step))
+            case NewMedia():
+                self._add_media(entry)
+            case RowsEntry():
+                self._add_rows(entry)
+            case HistogramEntry():
+                step = self._counters.step(HistogramEntry, entry.key, entry.rank, entry.step)
+                self._histograms.add(entry, step, time.monotonic())
+            case DefinitionEntry():
+                if self._statements.is_new_definition(entry):
+                    self._writer.add(entry)
+                    self._best.define(entry)
+                    self._best_due = -math.inf
+            case AnnotationEntry():
+                if news := self._statements.news_in(entry):
+                    self._annotate(news)
+            case ReferenceEntry():
+                if self._statements.is_new_reference(entry):
+                    self._writer.add(entry)
             case ArtifactEntry():
                 self._add_file(entry)
             case ProvenanceEntry() | TextEntry():
@@ -101,6 +137,8 @@ class Recorder:
         if not block.values.size:
             return
         self._blocks.append(block)
+        if block.whole:
+            self._best.add(block)
         step = int(block.steps[-1])
         is_timing = all(key.startswith("time/") for key in block.keys)  # phases count their own steps
         if not is_timing and (self._last_step is None or step > self._last_step):
@@ -110,6 +148,7 @@ class Recorder:
         keys, row = tuple(f"system/{name}" for name in values), np.array([list(values.values())], float)
         steps, times = np.array([self._next_system_step], float), np.array([time.time()])
         self._blocks.append(Block(0, 0, 0, keys, steps, times, row, whole=True))
+        self._best.add(self._blocks[-1])
         self._next_system_step += 1
 
     def set_world_size(self, size: int) -> None:
@@ -119,6 +158,9 @@ class Recorder:
     def commit(self) -> None:
         if self._blocks:
             self._write_points()
+        self._write_histograms(time.monotonic())
+        if time.monotonic() >= self._best_due:
+            self._write_best()
         if time.monotonic() >= self._summary_due:
             self._summary_due = time.monotonic() + HEARTBEAT
             outcome = self.verdict.if_writer_died(time.time()).status
@@ -128,6 +170,8 @@ class Recorder:
         status = self.verdict.status
         try:
             self._write_points()
+            self._write_histograms(math.inf)
+            self._write_best()
         finally:
             self._writer.end(
                 EndEntry(status, time.time()), replace(self._summary(), ended=True, outcome=status)
@@ -139,6 +183,42 @@ class Recorder:
     def _write_points(self) -> None:
         blocks, self._blocks = self._blocks, []
         self._writer.add_points(blocks)
+
+    def _write_histograms(self, now: float) -> None:
+        for entry in self._histograms.take(self._world_size, now):
+            self._writer.add(entry)
+
+    def _write_best(self) -> None:
+        """An annotated value of the same name is left standing."""
+        changes = self._best.take_changes()
+        keys = [key for key in changes if best_name(key) not in self._annotated]
+        if keys:
+            values = {key: cells.stored("", changes[key][1], self._masker) for key in keys}
+            self._writer.add(BestEntry(values, {key: changes[key][0] for key in keys}, time.time()))
+        self._best_due = time.monotonic() + (BEST_EVERY if keys else BEST_EVERY / 5)
+
+    def _add_rows(self, entry: RowsEntry) -> None:
+        step, counts = self._counters.step(RowsEntry, entry.key, entry.rank, entry.step), self._counters.rows
+        for rows in _lines_of(entry.rows):
+            if self._writer.add(replace(entry, step=step, rows=rows, offset=counts[entry.key])):
+                counts[entry.key] += len(rows)
+
+    def _add_media(self, media: NewMedia) -> None:
+        kind = ImageEntry if media.what == "image" else MediaEntry
+        step = self._counters.step(kind, media.key, media.rank, media.step)
+        for path, data, caption in media.files:
+            index = self._counters.index(kind, media.key, step)
+            entry = kind(media.key, step, path, media.time, caption, index)
+            if data is None:
+                self._add_file(entry)
+            else:
+                self._writer.add_contents(entry, data)
+
+    def _annotate(self, entry: AnnotationEntry) -> None:
+        self._writer.add(entry)
+        self._annotated.update(entry.summary)
+        if entry.tags or entry.notes is not None:
+            self._run, self._summary_due = annotated(self._run, entry), -math.inf
 
     def _add_file(self, entry: FileEntry) -> None:
         if entry.path.startswith("/"):
@@ -154,3 +234,12 @@ class Recorder:
             text = json.dumps(self._long_params, indent=1, ensure_ascii=False)
             artifact = ArtifactEntry(LONG_PARAMS_ARTIFACT, LONG_PARAMS_ARTIFACT, entry.time)
             self._writer.add_file(artifact, lambda to: to.write_text(text, "utf-8"))
+
+
+def _lines_of(rows: list[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    first = size = 0
+    for end, row in enumerate(rows, 1):
+        size += cells.size(row)
+        if size >= _LINE_BYTES or end == len(rows):
+            yield rows[first:end]
+            first, size = end, 0

@@ -67,13 +67,17 @@ class Storage:
         return self._writer.place.path
 
     @property
+    def urls(self) -> Mapping[str, str]:
+        return self._uploads.urls
+
+    @property
     def verdict(self) -> Verdict:
         return self._recorder.verdict
 
     @property
     def is_written(self) -> bool:
         """Whether all that was added is in the journal, or cannot be while the disk is full or frozen."""
-        return not self._recorder.has_points and self._writer.is_written
+        return not self._recorder.has_unwritten and self._writer.is_written
 
     def read_history(self) -> dict[str, int]:
         """Each key's next step after earlier attempts. Call it once, before anything is added."""

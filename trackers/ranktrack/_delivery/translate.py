@@ -4,25 +4,51 @@ from __future__ import annotations
 
 import itertools
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from typing_extensions import assert_never
 
 from ranktrack._delivery.positions import Address
-from ranktrack._journal import files
-from ranktrack._model import entries
+from ranktrack._journal import bulk, files, lines
+from ranktrack._journal.replay import Replay
+from ranktrack._model import buckets, cells, entries, media
+from ranktrack._model.definitions import best_name
 from ranktrack._model.params import shortened
-from ranktrack._model.records import Artifact, Console, Image, Notice, Params, Point, Provenance, Record, Text
+from ranktrack._model.records import (
+    Annotation,
+    Artifact,
+    Console,
+    Distribution,
+    Image,
+    Media,
+    MetricDefinition,
+    Notice,
+    Params,
+    Point,
+    Provenance,
+    Record,
+    Reference,
+    Rows,
+    Text,
+)
 
 Item = tuple[Address, Record]
 POINT, CONSOLE, ARTIFACT = "Point", "Console", "Artifact"
-FILES = ARTIFACT, "Image"
-KINDS = POINT, CONSOLE, "Params", "Provenance", "Text", "Notice", *FILES
+FILES = ARTIFACT, "Image", "Media"
+_RESULTS = "MetricDefinition", "Annotation", "Rows", "Distribution", "Reference"
+KINDS = POINT, CONSOLE, "Params", "Provenance", "Text", "Notice", *_RESULTS, *FILES
 """The names of the record classes, which positions are saved with."""
+_PLURALS = {
+    CONSOLE: "console output",
+    "Distribution": "histograms",
+    "MetricDefinition": "definitions",
+    **{kind: kind.lower() for kind in ("Params", "Provenance", "Media", "Rows")},
+}
 
 
 def records_of(entry: entries.Entry, folder: Path, console_offset: int) -> list[Record]:
-    """Records of one kind; none for points that are not whole, or a superseded copy that is gone."""
+    """Records of one kind; none for what is not whole, or a superseded copy that is gone."""
     match entry:
         case entries.Tables():
             return _points(entry) if entry.whole else []
@@ -37,15 +63,54 @@ def records_of(entry: entries.Entry, folder: Path, console_offset: int) -> list[
         case entries.ArtifactEntry():
             path = files.locate(folder, entry)
             return [Artifact(name=entry.name, path=path, time=entry.time)] if path else []
-        case entries.ImageEntry():
+        case entries.ReferenceEntry():
+            return [Reference(name=entry.name, uri=entry.uri, time=entry.time)]
+        case entries.ImageEntry() | entries.MediaEntry():
             path = files.locate(folder, entry)
-            return [Image(key=entry.key, step=entry.step or 0, path=path, time=entry.time)] if path else []
+            return _media(entry, path) if path else []
+        case entries.RowsEntry():
+            return [Rows(key=entry.key, rows=bulk.rows_of(entry), offset=entry.offset, time=entry.time)]
+        case entries.HistogramEntry():
+            return [_distribution(entry)] if entry.whole else []
+        case entries.DefinitionEntry():
+            return [MetricDefinition(pattern=entry.pattern, x=entry.x, best=entry.best, time=entry.time)]
+        case entries.AnnotationEntry():
+            summary = cells.restored(entry.summary)
+            return [Annotation(tags=entry.tags, notes=entry.notes, summary=summary, time=entry.time)]
+        case entries.BestEntry():
+            summary = {best_name(key): value for key, value in cells.restored(entry.values).items()}
+            return [Annotation(tags=(), notes=None, summary=summary, time=entry.time)]
         case entries.FindingEntry():
             return [Notice(id=entry.id, finding=entry.finding, alerts=entry.alerts, time=entry.time)]
         case entries.StartEntry() | entries.Cause() | entries.EndEntry():
             return []
         case _:
             assert_never(entry)
+
+
+def salvaged(folder: Path, attempt: int, stop: int) -> list[list[Record]]:
+    """For an attempt whose writer died: the histograms that were not whole, and the last best values."""
+    written = itertools.takewhile(lambda line: line[1] < stop, lines.read(folder, attempt, with_points=False))
+    histograms = bulk.provisional_histograms(entry for entry, _, _ in written)
+    replay = Replay(folder).advance(stop)
+    found: list[list[Record]] = [list(map(_distribution, histograms))]
+    if best := replay.best_values():
+        found.append([Annotation(tags=(), notes=None, summary=best, time=replay.contents.time)])
+    return found
+
+
+def _media(entry: entries.ImageEntry | entries.MediaEntry, path: Path) -> list[Record]:
+    shared: dict[str, Any] = {
+        name: getattr(entry, name) for name in ("key", "step", "time", "caption", "index")
+    }
+    if isinstance(entry, entries.ImageEntry):
+        return [Image(path=path, **shared)]
+    return [Media(path=path, kind=media.KINDS[path.suffix], **shared)] if path.suffix in media.KINDS else []
+
+
+def _distribution(entry: entries.HistogramEntry) -> Distribution:
+    histogram = buckets.decoded(entry.buckets).histogram()
+    return Distribution(key=entry.key, step=entry.step or 0, histogram=histogram, time=entry.time)
 
 
 def _points(tables: entries.Tables) -> list[Record]:
@@ -71,20 +136,22 @@ def kind_of(record: Record) -> str:
 
 
 def name_of(record: Record) -> str:
-    if isinstance(record, Point | Image):
+    if isinstance(record, Point | Image | Media | Rows | Distribution):
         return record.key
-    return record.name if isinstance(record, Artifact | Text) else ""
+    if isinstance(record, MetricDefinition):
+        return record.pattern
+    return record.name if isinstance(record, Artifact | Text | Reference) else ""
 
 
 def plural(kind: str) -> str:
-    return {CONSOLE: "console output", "Params": "params", "Provenance": "provenance"}.get(
-        kind, f"{kind.lower()}s"
-    )
+    return _PLURALS.get(kind, f"{kind.lower()}s")
 
 
 def describe(record: Record) -> str:
     """Without the step, so that one bad key is one warning."""
-    kind = kind_of(record).lower()
+    kind = kind_of(record)
+    if isinstance(record, Artifact | Text | Reference):
+        return f"the {kind.lower()} {record.name!r}"
     if isinstance(record, Point | Image):
-        return f"a {kind} of {record.key!r}"
-    return f"the {kind} {record.name!r}" if isinstance(record, Artifact | Text) else f"a {kind} record"
+        return f"a {kind.lower()} of {record.key!r}"
+    return f"{plural(kind)} of {name!r}" if (name := name_of(record)) else f"a {kind.lower()} record"

@@ -11,26 +11,36 @@ from typing import Any
 import msgspec
 from typing_extensions import assert_never
 
-from ranktrack._journal import files, lines
+from ranktrack._journal import files, lines, segments
 from ranktrack._journal.index import Index
 from ranktrack._journal.lines import JournalReader
 from ranktrack._journal.metrics import PointStore, SavedPoints
 from ranktrack._journal.points import PointArrays
 from ranktrack._journal.segments import Damaged, Pages
+from ranktrack._model import cells
+from ranktrack._model.definitions import best_name, best_of
 from ranktrack._model.endings import Verdict
 from ranktrack._model.entries import (
+    AnnotationEntry,
     ArtifactEntry,
+    BestEntry,
     Cause,
     ConsoleEntry,
+    DefinitionEntry,
     EndEntry,
     Entry,
     FindingEntry,
+    HistogramEntry,
     ImageEntry,
+    MediaEntry,
     ParamsEntry,
     ProvenanceEntry,
+    ReferenceEntry,
+    RowsEntry,
     StartEntry,
     Tables,
     TextEntry,
+    annotated,
 )
 from ranktrack._model.records import Status, TrackerError
 
@@ -45,6 +55,15 @@ class Contents(msgspec.Struct):
     artifacts: list[tuple[ArtifactEntry, int]] = []
     """Each with where it ends in the journal."""
     images: dict[str, list[ImageEntry]] = {}
+    media: dict[str, list[MediaEntry]] = {}
+    references: dict[str, str] = {}
+    definitions: list[DefinitionEntry] = []
+    annotated: dict[str, Any] = {}
+    """Values are as `cells.stored` makes them."""
+    row_counts: dict[str, int] = {}
+    table_steps: dict[str, int] = {}
+    """Each table's last step, as `histogram_steps` has each histogram's."""
+    histogram_steps: dict[str, int] = {}
     findings: dict[str, FindingEntry] = {}
     start: StartEntry | None = None
     """Of the last attempt, as are `causes` and `end`."""
@@ -116,12 +135,29 @@ class Replay:
             except Damaged:
                 self._rebuild()
 
-    def console(self) -> Iterator[str]:
+    def entries(self) -> Iterator[Entry]:
+        """All but the points, read anew. The console, rows and histograms are too much to hold."""
         for entry, _, end in lines.read(self.folder, with_points=False):
             if end > self.contents.offset:
                 return
-            if isinstance(entry, ConsoleEntry):
-                yield entry.text
+            yield entry
+
+    def console(self) -> Iterator[str]:
+        return (entry.text for entry in self.entries() if isinstance(entry, ConsoleEntry))
+
+    def best_values(self) -> dict[str, float]:
+        """As "KEY.best", where a definition says which is best and nothing of that name is annotated."""
+        defined = {
+            key: side for key in self.metrics.keys if (side := best_of(key, self.contents.definitions))
+        }
+        keys = [key for key in defined if best_name(key) not in self.contents.annotated]
+        totals = segments.totals(self.pages(keys)) if keys else ()
+        found = {best_name(key): float(total[defined[key]]) for key, total in zip(keys, totals, strict=True)}
+        return {name: value for name, value in found.items() if not math.isnan(value)}
+
+    def summary(self) -> dict[str, Any]:
+        last = {key: value for key, (_, value) in self.metrics.last().items()}
+        return last | self.best_values() | cells.restored(self.contents.annotated)
 
     def artifact_paths(self) -> dict[str, Path]:
         """The latest copy that exists under each name."""
@@ -134,7 +170,13 @@ class Replay:
         """The key's images that exist, the latest first."""
         for entry in reversed(self.contents.images[key]):
             if path := files.locate(self.folder, entry):
-                yield entry.step or 0, path
+                yield entry.step, path
+
+    def media_paths(self, key: str) -> Iterator[tuple[int, Path]]:
+        """The key's media files that exist, in order."""
+        for entry in self.contents.media[key]:
+            if path := files.locate(self.folder, entry):
+                yield entry.step, path
 
     def cause(self, writer_is_alive: bool) -> Cause | None:
         verdict = Verdict()
@@ -213,7 +255,23 @@ class Replay:
                 contents.artifacts.append((entry, end))
             case ImageEntry():
                 contents.images.setdefault(entry.key, []).append(entry)
-            case ConsoleEntry():
-                pass  # too much to hold: `console` reads it on demand
+            case MediaEntry():
+                contents.media.setdefault(entry.key, []).append(entry)
+            case ReferenceEntry():
+                contents.references[entry.name] = entry.uri
+            case DefinitionEntry():
+                contents.definitions.append(entry)
+            case AnnotationEntry():
+                contents.annotated.update(entry.summary)
+                contents.start = contents.start and annotated(contents.start, entry)
+            case RowsEntry():
+                contents.row_counts[entry.key] = entry.offset + len(entry.rows)
+                contents.table_steps[entry.key] = entry.step or 0
+            case HistogramEntry():
+                # They are not written in the order of their steps.
+                step = entry.step or 0
+                contents.histogram_steps[entry.key] = max(step, contents.histogram_steps.get(entry.key, step))
+            case ConsoleEntry() | BestEntry():
+                pass  # `console` and `best_values` find them on demand
             case _:
                 assert_never(entry)

@@ -7,11 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ranktrack._journal import findings, index, series, summary
+from ranktrack._journal import bulk, findings, index, series, summary
 from ranktrack._journal.lines import JOURNAL
 from ranktrack._journal.replay import Replay
 from ranktrack._journal.series import Series
 from ranktrack._model.entries import Summary
+from ranktrack._model.histogram import Histogram
 from ranktrack._model.records import Finding, Status, TrackerError
 from ranktrack._runtime import say
 
@@ -25,6 +26,7 @@ class Run:
         self.name = about.name or about.id
         self.project = about.project
         self.tags = tuple(about.tags)
+        self.group, self.notes = about.group, about.notes
         self._about = about
 
     def __repr__(self) -> str:
@@ -48,9 +50,12 @@ class Run:
         return found
 
     @cached_property
-    def summary(self) -> dict[str, float]:
-        """Each key's last value. It is quick however long the run is."""
-        return {key: value for key, (_, value) in self._replay.metrics.last().items()}
+    def summary(self) -> dict[str, Any]:
+        """Each key's last value, "KEY.best" where that is defined, and the annotated values.
+
+        It is quick however long the run is.
+        """
+        return self._replay.summary()
 
     def series(self, key: str) -> Series:
         """One key's points as the NumPy arrays `steps`, `values` and `times`. No other key is read."""
@@ -71,6 +76,26 @@ class Run:
     def images(self) -> dict[str, list[tuple[int, Path]]]:
         found = {key: list(self._replay.image_paths(key))[::-1] for key in self._replay.contents.images}
         return {key: images for key, images in found.items() if images}
+
+    @cached_property
+    def media(self) -> dict[str, list[tuple[int, Path]]]:
+        found = {key: list(self._replay.media_paths(key)) for key in self._replay.contents.media}
+        return {key: files for key, files in found.items() if files}
+
+    @property
+    def references(self) -> dict[str, str]:
+        """The latest URI under each name."""
+        return self._replay.contents.references
+
+    @cached_property
+    def tables(self) -> dict[str, list[dict[str, Any]]]:
+        """Each table's rows, ordered by their `step` and `rank`."""
+        return bulk.tables(self._replay.entries()) if self._replay.contents.row_counts else {}
+
+    @cached_property
+    def histograms(self) -> dict[str, list[tuple[int, Histogram]]]:
+        """Each key's (step, histogram) pairs in order, with those that still wait for a rank."""
+        return bulk.histograms(self._replay.entries()) if self._replay.contents.histogram_steps else {}
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -98,7 +123,8 @@ def read_run(folder: str | os.PathLike[str]) -> Run:
     run = Run(path, summary.load(path))
     _ = run.artifacts, run.findings  # reads the journal now
     if (path / JOURNAL).stat().st_size < index.SMALLEST_JOURNAL:
-        _ = run.console, run.images  # a long run's are read on first use, as are its points
+        # A long run's are read on first use, as are its points.
+        _ = run.console, run.images, run.media, run.tables, run.histograms
     return run
 
 

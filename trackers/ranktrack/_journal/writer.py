@@ -44,6 +44,8 @@ class _File(NamedTuple):
     write: Callable[[Path], object] | None = None
     staged: Path | None = None
     """Deleted once the run has its own copy."""
+    size: int = 0
+    """Of the contents, if they wait in memory."""
 
 
 class JournalWriter:
@@ -65,6 +67,7 @@ class JournalWriter:
         self._offset = folder.size  # where the next item goes: packed points refer to earlier lines
         self._packer, self._was_cut = packing.Packer(), False
         self._added = self._handled = self._dropped = 0
+        self._contents_added = self._contents_written = 0  # bytes of the files that wait in memory
         self._saved: Summary | None = None
         self._end: EndEntry | None = None
         self._copies, self._delivered = files.Copies(), 0.0
@@ -91,9 +94,11 @@ class JournalWriter:
     def is_written(self) -> bool:
         return self._handled == self._added or self._is_refused or self.is_frozen
 
-    def add(self, entry: Line) -> None:
-        if self._has_room():
+    def add(self, entry: Line) -> bool:
+        """Returns whether there was room for it."""
+        if has_room := self._has_room():
             self._put(lines.encode(entry))
+        return has_room
 
     def add_points(self, blocks: Iterable[Block]) -> None:
         if self._was_cut:  # the lines that name the keys may be gone
@@ -112,6 +117,12 @@ class JournalWriter:
         """With `write`, the file is first made in the run folder, under the name that ends `entry.path`."""
         entry = replace(entry, path=files.new_path(entry.path)) if write else entry
         self._put(_File(entry, lines.encode(entry), write, staged))
+
+    def add_contents(self, entry: FileEntry, data: bytes) -> None:
+        """Makes the file too, under the name that ends `entry.path`."""
+        if self._has_room():
+            entry = replace(entry, path=files.new_path(entry.path))
+            self._put(_File(entry, lines.encode(entry), lambda to: to.write_bytes(data), size=len(data)))
 
     def add_staged(self, entry: FileEntry, *, keep: bool) -> None:
         """For an entry whose path is absolute. Unless `keep`, the file is moved."""
@@ -175,7 +186,7 @@ class JournalWriter:
         self.place = Place(self.place.path, old.place.moves + 1)
 
     def _has_room(self) -> bool:
-        waiting = self._offset - self._size
+        waiting = self._offset - self._size + self._contents_added - self._contents_written
         if waiting <= MAX_WAITING_BYTES or (
             waiting <= MAX_BURST_BYTES and not (self._is_refused or self.is_frozen)
         ):
@@ -186,6 +197,7 @@ class JournalWriter:
 
     def _put(self, item: bytes | _File) -> None:
         self._offset += len(item.line if isinstance(item, _File) else item)
+        self._contents_added += item.size if isinstance(item, _File) else 0
         self._queue.append(item)
         self._added += 1
 
@@ -271,6 +283,7 @@ class JournalWriter:
 
     def _write_file(self, file: _File) -> None:
         if file.write:
+            self._contents_written += file.size
             try:
                 files.store(self._folder.path, file.entry.path, file.write)
             except OSError as error:

@@ -1,4 +1,4 @@
-"""What the journal holds. A rank sends the `Logged` kinds to rank 0 as they are.
+"""What the journal holds. A rank sends the `Logged` kinds to rank 0, which fills in what only it knows.
 
 The tag is the entry's "kind" in the journal, so tags and field names belong to the run folder's format.
 Times are seconds since the Unix epoch.
@@ -7,13 +7,14 @@ Times are seconds since the Unix epoch.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
 from ranktrack._model.records import Finding, FindingKind, Status
 
 Stream = Literal["stdout", "stderr"]
+Best = Literal["min", "max"]
 
 
 class Tagged(msgspec.Struct, tag_field="kind", frozen=True, gc=False):
@@ -50,12 +51,103 @@ class ArtifactEntry(Tagged, tag="artifact", frozen=True):
     time: float
 
 
+class ReferenceEntry(Tagged, tag="reference", frozen=True):
+    name: str
+    uri: str
+    time: float
+    rank: int = 0
+
+
 class ImageEntry(Tagged, tag="image", frozen=True):
     key: str
-    step: int | None
-    """None only on its way to the journal, which then gives it the key's next step."""
+    step: int
     path: str
     """As for an artifact."""
+    time: float
+    caption: str | None = None
+    index: int = 0
+    """Its place among the key's files at this step."""
+
+
+class MediaEntry(Tagged, tag="media", frozen=True):
+    """As an `ImageEntry`. The suffix of `path` says what it is."""
+
+    key: str
+    step: int
+    path: str
+    time: float
+    caption: str | None = None
+    index: int = 0
+
+
+class NewFile(NamedTuple):
+    path: str
+    """As for an artifact; or, with `data`, only the name of the file to make."""
+    data: bytes | None = None
+    caption: str | None = None
+
+
+class NewMedia(Tagged, frozen=True):
+    """The files of one call, on their way to rank 0. Each becomes an `ImageEntry` or a `MediaEntry`."""
+
+    key: str
+    step: int | None
+    what: Literal["image", "media"]
+    files: list[NewFile]
+    time: float
+    rank: int = 0
+
+
+class RowsEntry(Tagged, tag="rows", frozen=True):
+    key: str
+    step: int | None
+    """None only on its way to the journal, which then gives it the rank's next step for the key."""
+    rows: list[dict[str, Any]]
+    """Cells are as `cells.stored` makes them."""
+    time: float
+    rank: int = 0
+    offset: int = 0
+    """How many rows the table had before."""
+
+
+class HistogramEntry(Tagged, tag="histogram", frozen=True, omit_defaults=True):
+    """On its way to rank 0, the values of one call. In the journal, those of all ranks so far."""
+
+    key: str
+    step: int | None
+    """As for rows."""
+    buckets: bytes
+    """From `Buckets.encoded`. A call that had no values sends none."""
+    time: float
+    rank: int = 0
+    id: int = 0
+    """Within an attempt, a later entry with the same `id` replaces this one."""
+    whole: bool = False
+
+
+class DefinitionEntry(Tagged, tag="definition", frozen=True):
+    pattern: str
+    x: str | None
+    best: Best | None
+    time: float
+    rank: int = 0
+
+
+class AnnotationEntry(Tagged, tag="annotation", frozen=True):
+    tags: tuple[str, ...]
+    notes: str | None
+    summary: dict[str, Any]
+    """Values are as `cells.stored` makes them."""
+    time: float
+    rank: int = 0
+
+
+class BestEntry(Tagged, tag="best", frozen=True):
+    """The best values that have changed, for the backends. A reader finds them in the points."""
+
+    values: dict[str, Any]
+    """By key, as `cells.stored` makes them."""
+    steps: dict[str, int]
     time: float
 
 
@@ -105,16 +197,21 @@ class FindingEntry(Tagged, tag="finding", frozen=True, kw_only=True):
 
 _FINDING_FIELDS = "ranks", "step", "key", "where", "text", "resolved"
 
-Logged = (
+_SentAndStored = (
     ParamsEntry
     | ProvenanceEntry
     | ConsoleEntry
     | TextEntry
     | ArtifactEntry
-    | ImageEntry
+    | ReferenceEntry
+    | RowsEntry
+    | HistogramEntry
+    | DefinitionEntry
+    | AnnotationEntry
     | Cause
     | FindingEntry
 )
+Logged = _SentAndStored | NewMedia
 
 
 class Summary(msgspec.Struct, frozen=True, kw_only=True):
@@ -125,6 +222,8 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     name: str | None = None
     project: str | None = None
     tags: list[str] = []
+    group: str | None = None
+    notes: str | None = None
     backends: list[str] = []
     started: float
     updated: float = 0.0
@@ -195,8 +294,15 @@ class EndEntry(Tagged, tag="end", frozen=True):
     """How many entries found no room, on the disk or in memory."""
 
 
-FileEntry = ArtifactEntry | ImageEntry
-Line = StartEntry | PackEntry | WholeEntry | PointsEntry | EndEntry | Logged
+_AnySummary = TypeVar("_AnySummary", bound=Summary)
+FileEntry = ArtifactEntry | ImageEntry | MediaEntry
+_Stored = _SentAndStored | ImageEntry | MediaEntry | BestEntry | StartEntry | EndEntry
+Line = _Stored | PackEntry | WholeEntry | PointsEntry
 """What a line of the journal can hold."""
-Entry = StartEntry | Tables | EndEntry | Logged
+Entry = _Stored | Tables
 """What a reader gets."""
+
+
+def annotated(run: _AnySummary, annotation: AnnotationEntry) -> _AnySummary:
+    notes = run.notes if annotation.notes is None else annotation.notes or None
+    return msgspec.structs.replace(run, tags=list(dict.fromkeys([*run.tags, *annotation.tags])), notes=notes)

@@ -47,8 +47,8 @@ def number(value: Any, what: str) -> Any:
                 raise TrackerError(
                     f"{what} is a tensor of shape {tuple(value.shape)}: reduce it first, as with .mean()"
                 )
-            if type(value).__name__ == "DTensor":
-                value = _local_part(value, what)
+            if is_dtensor(value):
+                value = local_part(value, what)
             if device.is_on_device(value) and not value.is_complex():
                 return value
         if not isinstance(value, numbers.Real) and hasattr(value, "item"):
@@ -61,7 +61,12 @@ def number(value: Any, what: str) -> Any:
     raise TrackerError(f"{what} is the {type(value).__name__} {reprlib.repr(value)}: {cure}")
 
 
-def _local_part(value: Any, what: str) -> Any:
+def is_dtensor(value: object) -> bool:
+    """Without importing its module, which takes a second."""
+    return type(value).__name__ == "DTensor"
+
+
+def local_part(value: Any, what: str) -> Any:
     """Gathering a DTensor would be a collective, which only this rank might reach."""
     if any(placement.is_partial() and placement.reduce_op != "avg" for placement in value.placements):
         raise TrackerError(f"{what} is a partial DTensor: call .full_tensor() on it first, on every rank")
@@ -77,6 +82,10 @@ def checked_weight(weight: object, keys: str) -> Any:
     if isinstance(checked, float) and not is_valid_weight(checked):
         raise TrackerError(f"the weight of {keys} is {checked}: it must be finite and not negative")
     return checked
+
+
+def optional_step(step: object, key: str) -> int | None:
+    return None if step is None else checked_step(step, repr(key))
 
 
 def checked_step(step: object, keys: str) -> int:

@@ -10,12 +10,14 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 import threading
 from collections import deque
 from operator import attrgetter
 from typing import Any
 
 _BLOCK_SLOTS, _BLOCK_VALUES = 256, 16_384  # a ring grows by the smaller of the two
+_ARRAY_BLOCK_VALUES = 1 << 18
 _SLOT_BYTES = 2048  # what the objects of a slot take on the host
 _SEQUENCE = 16  # a slot's numbers come round after this many uses
 
@@ -24,6 +26,20 @@ is_on_device = attrgetter("is_cuda")
 
 class Capturing(Exception):
     """The stream is being captured into a graph, so nothing that is queued on it runs."""
+
+
+def is_device_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return bool(torch and isinstance(value, torch.Tensor) and is_on_device(value))
+
+
+def for_numpy(tensor: Any) -> Any:
+    """NumPy lacks bfloat16 and the 8-bit floats, and float32 holds them all exactly."""
+    return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
+
+
+def check_not_capturing(tensor: Any) -> None:
+    _current_stream(tensor.device)
 
 
 def _current_stream(device: Any) -> Any:
@@ -70,6 +86,24 @@ class _Slot:
         return self._pinned.tolist() if self._arrived_array[0] == self._sequence else None
 
 
+class _ArraySlot:
+    """Room for one flat tensor. It needs none on the device, since the tensor is a copy already."""
+
+    def __init__(self, ring: _ArrayRing, pinned: Any, arrived: Any) -> None:
+        self.ring = ring
+        self._pinned, self._pinned_array = pinned, pinned.numpy()
+        self._arrived, self._arrived_array = arrived, arrived.numpy()
+        self._count = self._sequence = 0
+
+    def fill(self, flat: Any) -> None:
+        self._count, self._sequence = len(flat), (self._sequence + 1) % _SEQUENCE
+        _send(self._pinned[: self._count], flat)
+        _send(self._arrived, self.ring.sequence_numbers[self._sequence])
+
+    def read(self) -> Any:
+        return self._pinned_array[: self._count].copy() if self._arrived_array[0] == self._sequence else None
+
+
 class _Ring:
     """Owns the slots of one stream, dtype and width. Threads that log take them; the reader gives them back.
 
@@ -80,13 +114,13 @@ class _Ring:
     def __init__(self, device: Any, stream: Any, dtype: Any, width: int) -> None:
         import torch
 
-        self.free: deque[_Slot] = deque()
+        self.free: deque[Any] = deque()
         self.has_failed = False
         self.sequence_numbers = torch.arange(_SEQUENCE, dtype=torch.int32, device=device).split(1)
         self._device, self._stream, self._dtype, self._width = device, stream, dtype, width
         self._blocks: list[tuple[Any, ...]] = []
 
-    def take(self) -> _Slot:
+    def take(self) -> Any:
         while True:
             try:
                 return self.free.popleft()
@@ -114,6 +148,20 @@ class _Ring:
             )
             self._blocks.append(block)
             self.free.extend([_Slot(self, *parts) for parts in zip(*block, strict=True)])
+
+
+class _ArrayRing(_Ring):
+    def _grow(self) -> None:
+        import torch
+
+        count = max(1, min(_BLOCK_SLOTS, _ARRAY_BLOCK_VALUES // self._width))
+        with torch.inference_mode(False):
+            block = (
+                _pinned((count, self._width), self._dtype, self._device),
+                _pinned((count, 1), torch.int32, self._device),
+            )
+            self._blocks.append(block)
+            self.free.extend([_ArraySlot(self, *parts) for parts in zip(*block, strict=True)])
 
 
 _rings: dict[tuple[Any, ...], _Ring] = {}
@@ -173,6 +221,35 @@ class Snapshot:
             self._unread.pop()
             slot.ring.free.append(slot)
         return True
+
+
+class ArraySnapshot:
+    """Tensors of one device and dtype as they are now, joined into one flat array. It holds none of them.
+
+    The thread that logs makes it, and one reader at a time may `read`.
+    """
+
+    def __init__(self, tensors: list[Any]) -> None:
+        import torch
+
+        stream = _current_stream(tensors[0].device)
+        flat = for_numpy(torch.cat([tensor.detach().reshape(-1) for tensor in tensors]))
+        unit = 1 << max(len(flat).bit_length() - 3, 6)  # few widths, so that slots are used again
+        kind = flat.device, stream, flat.dtype, (len(flat) // unit + 1) * unit
+        name = *kind, _ArrayRing
+        self._slot: _ArraySlot = (_rings.get(name) or _rings.setdefault(name, _ArrayRing(*kind))).take()
+        self._slot.fill(flat)
+        self._values: Any = None
+        self.size: int = _SLOT_BYTES + kind[-1] * flat.element_size()
+        """The bytes that it holds on the host."""
+
+    def read(self) -> Any:
+        """A NumPy array, or None until it has arrived. It makes no CUDA call."""
+        if self._values is None:
+            self._values = self._slot.read()
+            if self._values is not None:
+                self._slot.ring.free.append(self._slot)
+        return self._values
 
 
 def _abandon_rings() -> None:

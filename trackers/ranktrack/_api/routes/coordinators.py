@@ -6,7 +6,7 @@ import functools
 import os
 
 from ranktrack._api.session import Session
-from ranktrack._api.settings import Settings, new_run_id
+from ranktrack._api.settings import Settings, masked_notes, new_run_id
 from ranktrack._capture import provenance
 from ranktrack._coordinator.coordinator import Coordinator
 from ranktrack._coordinator.storage import RunPlan, Storage
@@ -51,4 +51,6 @@ class Coordinators:
             mode=settings.mode,
             finish_timeout=settings.finish_timeout,
             launch=self._launch,
+            group=settings.group,
+            notes=masked_notes(settings.notes, self._session.masker),
         )

@@ -1,0 +1,104 @@
+"""Tables, histograms, definitions and annotations, which count on any rank and are checked in every mode."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from ranktrack._api.recording import Accepting
+from ranktrack._api.settings import checked_notes, checked_tags, masked_notes
+from ranktrack._model import cells as cell_rules
+from ranktrack._model.entries import AnnotationEntry, DefinitionEntry, HistogramEntry, Logged, RowsEntry
+from ranktrack._model.records import TrackerError
+from ranktrack._model.secrets import Masker
+from ranktrack._model.text import checked_key
+from ranktrack._worker import checks
+from ranktrack._worker.bucketing import Counting, checked_parts
+from ranktrack._worker.cells import Cells
+from ranktrack._worker.rows import column_names, copied_rows
+
+_ROW_BYTES = 200  # what a row takes in memory beside its cells
+
+
+def log_table(accepting: Accepting, masker: Masker, key: str, table: Any, step: int | None) -> None:
+    key = checked_key(key, "table key")
+    step, cells = checks.optional_step(step, key), Cells(f"the table {key!r}")
+    rows = copied_rows(table, key, cells)
+    names = column_names(rows, key)
+    if not (recording := accepting(any_rank=True)):
+        return
+    now, backlog = time.time(), recording.backlog
+    each = _ROW_BYTES + cells.device_bytes // max(len(rows), 1)
+    sizes = [0, *itertools.accumulate(each + sum(map(cell_rules.size, row.values())) for row in rows)]
+    if (fitting := max(bisect.bisect_right(sizes, backlog.room) - 1, 0)) < len(rows):
+        backlog.drop(len(rows) - fitting, f"rows of {key!r}")
+        del rows[fitting:]
+
+    def make() -> Logged | None:
+        if not cells.read():
+            return None
+        shown = {column: masker.text(name) for column, name in names.items()}
+        stored = [
+            {shown[c]: cell_rules.stored(names[c], cells.filled(cell), masker) for c, cell in row.items()}
+            for row in rows
+        ]
+        return RowsEntry(key, step, stored, now)
+
+    with recording.unless_capturing(key):
+        if rows:
+            cells.start()
+        recording.log_later(make, backlog.records, sizes[fitting], any_rank=True)
+
+
+def log_histogram(accepting: Accepting, key: str, values: Any, step: int | None) -> None:
+    key = checked_key(key, "histogram key")
+    step, parts = checks.optional_step(step, key), checked_parts(values, key)
+    if not (recording := accepting(any_rank=True)):
+        return
+    now, backlog = time.time(), recording.backlog
+    if not backlog.has_room_for_histogram:
+        backlog.drop(1, f"histograms of {key!r}")
+        parts = []  # its step still counts
+
+    def make() -> Logged | None:
+        if (found := counting.read()) is None:
+            return None
+        return HistogramEntry(key, step, b"" if found.is_empty else found.encoded(), now)
+
+    with recording.unless_capturing(key):
+        counting = Counting(parts)
+        recording.log_later(make, backlog.histograms, counting.size, any_rank=True)
+
+
+def define_metric(accepting: Accepting, pattern: str, x: str | None, best: Any) -> None:
+    pattern = checked_key(pattern, "metric pattern")
+    x = None if x is None else checked_key(x, f"key for the x axis of {pattern!r}")
+    if best not in (None, "min", "max"):
+        raise TrackerError(f"best={best!r} for {pattern!r} is not known: choose from min, max")
+    if (recording := accepting(any_rank=True)) and (x or best):
+        recording.log(DefinitionEntry(pattern, x, best, time.time()), any_rank=True)
+
+
+def annotate(accepting: Accepting, masker: Masker, tags: object, notes: object, summary: object) -> None:
+    new_tags, new_notes = tuple(checked_tags(tags, "tags")), checked_notes(notes, "notes")
+    if not isinstance(summary, Mapping | None):
+        raise TrackerError(f"summary must be a mapping such as {{'score': 1}}, not {type(summary).__name__}")
+    cells, now = Cells("the summary"), time.time()
+    values = {
+        checked_key(name, "summary key"): cells.copy(value, name)
+        for name, value in checks.flatten(summary or {}).items()
+    }
+
+    def make() -> Logged | None:
+        if not cells.read():
+            return None
+        stored = {name: cell_rules.stored(name, cells.filled(v), masker) for name, v in values.items()}
+        return AnnotationEntry(new_tags, masked_notes(new_notes, masker), stored, now)
+
+    if recording := accepting(any_rank=True):
+        with recording.unless_capturing("the summary"):
+            cells.start()
+            recording.log_later(make, recording.backlog.records, cell_rules.size(values), any_rank=True)

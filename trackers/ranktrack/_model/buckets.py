@@ -1,0 +1,131 @@
+"""The one scheme of buckets, which lets histograms from any ranks and devices merge exactly.
+
+Each power of two is cut into 64 equal buckets, so a bucket's middle is within 0.8% of all that is in it. Its
+number is then simply the float64's exponent and first six bits, with the value's sign: no logarithm is taken,
+which two devices might round differently. Bucket 0 has the zeros, and what is below 2.3e-308.
+"""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from ranktrack._model.arrays import Floats
+from ranktrack._model.histogram import Histogram
+
+Ints = NDArray[np.int64]
+
+PER_OCTAVE = 64
+SHIFT = 46
+"""A float64's bits, shifted right by this many, are its code: the sign and the bucket."""
+SIGN = 1 << 17
+"""What the sign adds to a code."""
+_CHUNK = 1 << 16  # stays in the processor's cache
+_NONE: Ints = np.empty(0, np.int64)
+
+
+class Buckets(NamedTuple):
+    """The buckets that hold anything, ascending, and the exact figures of their values."""
+
+    numbers: Ints = _NONE
+    counts: Ints = _NONE
+    sum: float = 0.0
+    min: float = math.inf
+    max: float = -math.inf
+    nans: int = 0
+    infinities: int = 0
+
+    @property
+    def is_empty(self) -> bool:
+        return not (len(self.numbers) or self.nans or self.infinities)
+
+    def encoded(self) -> bytes:
+        gaps = np.diff(self.numbers, prepend=0)
+        return zlib.compress(msgspec.msgpack.encode([gaps.tolist(), self.counts.tolist(), *self[2:]]), 1)
+
+    def histogram(self) -> Histogram:
+        edges, counts = np.empty(0), _NONE
+        if len(self.numbers):
+            inner = np.abs(self.numbers)
+            outer = inner + (inner > 0)
+            sides = np.copysign((np.array([inner, outer]) << SHIFT).view(np.float64), self.numbers) + 0.0
+            edges = np.sort(sides, axis=0).T.ravel()
+            counts = np.column_stack([self.counts, 0 * self.counts]).ravel()[:-1]
+            # What lies between two buckets is an empty one, unless they touch.
+            is_kept = (counts > 0) | (edges[1:] > edges[:-1])
+            edges, counts = edges[np.append(True, is_kept)].clip(self.min, self.max), counts[is_kept]
+            edges[[0, -1]] = self.min, self.max
+        return Histogram(
+            count=int(counts.sum()),
+            sum=self.sum,
+            min=self.min if len(counts) else math.nan,
+            max=self.max if len(counts) else math.nan,
+            edges=tuple(edges.tolist()) or (math.nan,),
+            counts=tuple(counts.tolist()),
+            nans=self.nans,
+            infinities=self.infinities,
+        )
+
+
+def decoded(data: bytes) -> Buckets:
+    gaps, counts, *figures = msgspec.msgpack.decode(zlib.decompress(data))
+    return Buckets(np.array(gaps, np.int64).cumsum(), np.array(counts, np.int64), *figures)
+
+
+def merged(parts: Sequence[Buckets]) -> Buckets:
+    if len(parts) == 1:
+        return parts[0]
+    return Buckets(
+        *_added(np.concatenate([p.numbers for p in parts]), np.concatenate([p.counts for p in parts])),
+        sum(part.sum for part in parts),
+        min(part.min for part in parts),
+        max(part.max for part in parts),
+        sum(part.nans for part in parts),
+        sum(part.infinities for part in parts),
+    )
+
+
+def of_codes(codes: Ints, counts: Ints) -> tuple[Ints, Ints]:
+    """The `numbers` and `counts` of `Buckets`."""
+    numbers = codes % SIGN
+    numbers[numbers < PER_OCTAVE] = 0
+    return _added(np.where(codes < SIGN, numbers, -numbers), counts)
+
+
+def of_values(values: NDArray[Any]) -> Buckets:
+    """For a flat array of real numbers of any type."""
+    table = np.zeros(2 * SIGN, np.int64) if len(values) > _CHUNK else None
+    codes = counts = _NONE
+    total, low, high, nans, infinities = 0.0, math.inf, -math.inf, 0, 0
+    with np.errstate(all="ignore"):
+        for start in range(0, len(values), _CHUNK):
+            chunk: Floats = values[start : start + _CHUNK].astype(np.float64, copy=False)
+            if not math.isfinite(subtotal := chunk.sum()):
+                nans += int(np.isnan(chunk).sum())
+                infinities += int(np.isinf(chunk).sum())
+                chunk = chunk[np.isfinite(chunk)]
+                subtotal = chunk.sum()
+            total += float(subtotal)
+            low, high = float(chunk.min(initial=low)), float(chunk.max(initial=high))
+            codes = (chunk.view(np.uint64) >> np.uint64(SHIFT)).view(np.int64)
+            if table is None:
+                codes, counts = np.unique(codes, return_counts=True)
+            else:
+                np.add.at(table, codes, 1)
+    if table is not None:
+        codes = np.flatnonzero(table > 0)
+        counts = table[codes]
+    return Buckets(*of_codes(codes, counts), total, low, high, nans, infinities)
+
+
+def _added(numbers: Ints, counts: Ints) -> tuple[Ints, Ints]:
+    distinct, places = np.unique(numbers, return_inverse=True)
+    totals = np.zeros(len(distinct), np.int64)
+    np.add.at(totals, places, counts)
+    return distinct, totals
