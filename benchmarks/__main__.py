@@ -13,7 +13,7 @@ from tests.support.isolation import isolate
 
 NAMES = (
     *("uneven", "calls", "all_reduce", "shapes", "trainer", "startup", "scale"),
-    *("long_run", "reading", "sync", "artifact", "cuda"),
+    *("long_run", "reading", "sync", "artifact", "tables", "histograms", "cuda"),
 )
 
 
