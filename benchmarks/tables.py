@@ -15,7 +15,7 @@ from benchmarks.measure import in_processes, own_cpu, settle, show, spread, targ
 from benchmarks.peers import keep_local
 from ranktrack import make_tracker, read_run
 
-STEPS, ROWS_A_SECOND = 40, 640
+STEPS, ROWS_A_SECOND = 20, 1280
 WORDS = (
     "the",
     "answer",

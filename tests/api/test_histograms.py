@@ -171,3 +171,21 @@ def test_all_ranks_make_one_histogram_and_a_dtensor_counts_once(ranks):
     for record in records:
         assert_describes(record.histogram, values)
         assert the_run().histograms[record.key][record.step] == (record.step, record.histogram)
+
+
+@pytest.mark.slow
+def test_a_compiled_function_may_log_histograms_and_rows(ranks):
+    def work(rank):
+        with make_tracker() as tracker:
+
+            @torch.compile(backend="eager")
+            def step(values):
+                tracker.log_histogram("h", values * 2)
+                tracker.log_table("t", {"value": values})
+                return values + 1
+
+            step(step(torch.ones(3)))
+
+    ranks(work, 1)
+    assert [histogram.sum for _, histogram in the_run().histograms["h"]] == [6, 12]
+    assert [row["value"] for row in the_run().tables["t"]] == [1, 1, 1, 2, 2, 2]

@@ -72,7 +72,7 @@ class Cells:
         return self._scalar(value, name)
 
     def copy_column(self, values: Any, name: str) -> list[Any]:
-        if hasattr(values, "tolist"):
+        if hasattr(values, "tolist") and hasattr(values, "shape"):
             values = self._local(values, name)
             if device.is_device_tensor(values):
                 self._check_length(math.prod(values.shape[1:]), name)
