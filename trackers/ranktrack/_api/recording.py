@@ -49,7 +49,7 @@ class Recording:
         self.worker.start()
         if settings.diagnose:
             session.claims.attach(self.worker.send_later)
-        self._watch = ProcessWatch(self.worker, session.intake, self._release, session.warn)
+        self._watch = ProcessWatch(self.worker, session, self._release)
 
     def known_run(self) -> tuple[str | None, Path | None]:
         """The run's id and, on rank 0, its folder, as far as they are known yet."""
