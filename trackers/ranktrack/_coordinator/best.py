@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -18,7 +18,6 @@ _KEPT = 3  # a late rank may correct the best point, and then another takes its 
 _SIGNS = np.array([1.0, -1.0])[:, None, None]
 _SIDES = {"min": 0, "max": 1}
 _VALUE, _STEP, _PASS = range(3)
-_EARLIER_ATTEMPT = -1
 
 
 class BestValues:
@@ -31,18 +30,16 @@ class BestValues:
         """Value, step and pass; by side, candidate and key. The highest are negated, so the least is best."""
         self._bounds = np.empty((3, 0))
         """For each key, its worst candidate on either side, and the highest step among them."""
+        self._earlier = np.empty((3, len(_SIDES), 1, 0))  # one more candidate, from earlier attempts
+        self._read_totals: Callable[[], Pages] | None = None
         self._sides: list[int] = []  # of each key, or -1
         self._given: dict[str, tuple[int, float]] = {}
 
-    def resume(self, definitions: Sequence[DefinitionEntry], keys: Sequence[str], totals: Pages) -> None:
-        """`totals` has a page for each of the keys."""
-        self._definitions = list(definitions)
-        self._numbers = Numbering(keys)
-        self._kept = widened(self._kept, len(keys), np.nan)
-        for name, side in _SIDES.items():
-            first = self._kept[:, side, 0]
-            first[_VALUE, totals["key"]] = totals[name] * _SIGNS[side, 0]
-            first[_STEP, totals["key"]], first[_PASS] = totals[f"{name}_step"], _EARLIER_ATTEMPT
+    def resume(
+        self, definitions: Sequence[DefinitionEntry], keys: Sequence[str], totals: Callable[[], Pages]
+    ) -> None:
+        """`totals` reads a page for each of the keys. That takes time, so only a `best` has it called."""
+        self._definitions, self._numbers, self._read_totals = list(definitions), Numbering(keys), totals
 
     def define(self, definition: DefinitionEntry) -> None:
         self._definitions.append(definition)
@@ -59,8 +56,9 @@ class BestValues:
 
     def take_changes(self) -> dict[str, tuple[int, float]]:
         """The step and the value, for each defined key whose best value is not the one last given."""
-        if not self._definitions:
+        if not any(definition.best for definition in self._definitions):
             return {}
+        self._read_earlier_attempts()
         names = list(self._numbers)
         self._sides += [
             _SIDES.get(best_of(key, self._definitions) or "", -1) for key in names[len(self._sides) :]
@@ -68,8 +66,10 @@ class BestValues:
         all_sides = np.array(self._sides, np.intp)
         keys = np.flatnonzero(all_sides >= 0)
         sides = all_sides[keys]
-        first = self._kept[_VALUE, sides, :, keys].argsort(axis=1)[:, 0]
-        values, steps, _ = self._kept[:, sides, first, keys]
+        parts = (widened(part, len(names), np.nan)[..., : len(names)] for part in (self._earlier, self._kept))
+        candidates = np.concatenate(list(parts), axis=2)
+        first = candidates[_VALUE, sides, :, keys].argsort(axis=1)[:, 0]
+        values, steps, _ = candidates[:, sides, first, keys]
         found = zip(keys.tolist(), steps.tolist(), (values * _SIGNS[sides, 0, 0]).tolist(), strict=True)
         changes = {
             names[key]: (int(step), value)
@@ -78,6 +78,15 @@ class BestValues:
         }
         self._given.update(changes)
         return changes
+
+    def _read_earlier_attempts(self) -> None:
+        read, self._read_totals = self._read_totals, None
+        if read:
+            totals = read()
+            self._earlier = widened(self._earlier, len(totals), np.nan)
+            for name, side in _SIDES.items():
+                self._earlier[_VALUE, side, 0] = totals[name] * _SIGNS[side, 0]
+                self._earlier[_STEP, side, 0] = totals[f"{name}_step"]
 
     def _choose(self, keys: Ints, block: Block) -> None:
         kept, this_pass = self._kept[..., keys], hash((block.round, block.lap, block.visit)) % 2**53

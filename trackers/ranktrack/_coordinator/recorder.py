@@ -88,7 +88,7 @@ class Recorder:
         self._long_params = {name: value for name, value in history.contents.params.items() if is_long(value)}
         self._writer.take_over(history.contents.artifacts)
         keys = list(history.metrics.keys)
-        self._best.resume(history.contents.definitions, keys, segments.totals(history.pages(keys)))
+        self._best.resume(history.contents.definitions, keys, lambda: segments.totals(history.pages(keys)))
         return next_steps
 
     def add(self, entry: Logged) -> None:
