@@ -9,7 +9,7 @@ import pytest
 
 from ranktrack import list_runs, read_run
 from ranktrack._journal.files import Staging
-from ranktrack._model.entries import ArtifactEntry, ImageEntry, TextEntry
+from ranktrack._model.entries import ArtifactEntry, NewFile, NewMedia, TextEntry
 from tests.journal.storages import block, open_storage
 from tests.support.jobs import ROOT, until
 
@@ -76,7 +76,9 @@ def test_images_and_system_points_are_numbered_on_across_attempts():
     for _ in range(2):
         storage = open_storage()
         storage.read_history()
-        storage.add(ImageEntry("digit", None, storage.store_file("image.png", Path.touch), 0))
+        storage.add(
+            NewMedia("digit", None, "image", [NewFile(storage.store_file("image.png", Path.touch))], 0)
+        )
         storage.add_system({"nodes": 1})
         storage.close()
     run = read_run("runs/r")

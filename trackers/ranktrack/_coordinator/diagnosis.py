@@ -20,7 +20,7 @@ from ranktrack._diagnosis.stragglers import Stragglers
 from ranktrack._diagnosis.values import ValueWatch
 from ranktrack._journal.ranks import Ranks, RanksFile
 from ranktrack._model.claims import Claim
-from ranktrack._model.entries import Cause, ImageEntry
+from ranktrack._model.entries import Cause, NewFile, NewMedia
 from ranktrack._model.evidence import Beacon, CloseLook, Evidence, Inquiry, RankState, StandBy
 from ranktrack._model.records import Finding
 from ranktrack._runtime import Warnings
@@ -145,7 +145,7 @@ class Diagnosis:
         self._has_picture = True
         with contextlib.suppress(OSError):  # the journal reports a full disk
             path = self._storage.store_file("ranks.png", self._timeline.draw)
-            self._storage.add(ImageEntry(PICTURE, None, path, time.time()))
+            self._storage.add(NewMedia(PICTURE, None, "image", [NewFile(path)], time.time()))
 
     def _save(self, states: list[RankState], world_size: int, *, final: bool) -> None:
         distances = self._values.distances()

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from ranktrack._delivery import positions
 from ranktrack._delivery.averaging import Windows
 from ranktrack._delivery.positions import Position
-from ranktrack._delivery.translate import CONSOLE, POINT, Item, kind_of, records_of
+from ranktrack._delivery.translate import CONSOLE, POINT, Item, kind_of, records_of, salvaged
 from ranktrack._journal.lines import JournalReader
 from ranktrack._journal.replay import Replay
 from ranktrack._model.entries import ConsoleEntry, EndEntry, Entry, FileEntry, StartEntry, Tables
@@ -54,6 +54,7 @@ class Feed:
         for entry, begin, end in self._journal.read(self._at.offset, stop):
             if isinstance(entry, StartEntry):
                 if self._at.status == "running":
+                    yield from self.salvage_results(begin)
                     yield self.salvage(begin)
                 if begin > last_attempt:
                     break
@@ -74,6 +75,11 @@ class Feed:
         replay = Replay(self._folder).advance(stop, attempt=self._at.attempt)
         self._at = replace(self._at, status=replay.status(writer_is_alive=False))
         return self._addressed([*replay.metrics.provisional()], stop, is_last=True)
+
+    def salvage_results(self, stop: int) -> list[list[Item]]:
+        """To be sent before `salvage`, which ends the attempt: its open histograms and its best values."""
+        kinds = salvaged(self._folder, self._at.attempt, stop)
+        return [[((stop, index), record) for index, record in enumerate(records)] for records in kinds]
 
     def checksum(self) -> int:
         if (crc := self._at.checksum) is None:

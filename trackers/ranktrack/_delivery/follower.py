@@ -156,6 +156,7 @@ class Follower:
                 lines = feed.read(last_attempt=self._last_attempt, wants_points=transfer.wants_points)
                 transfer.send(self._watch_rate(lines, rate) if rate else lines)
                 if feed.position.status == "running" and not alive and not urgency.is_stopping:
+                    transfer.send(feed.salvage_results(feed.position.offset))
                     transfer.send([feed.salvage(feed.position.offset)])
                 is_mine = feed.position.offset > self._last_attempt or not alive
                 if urgency.is_sync or (is_mine and feed.position.status != "running"):
@@ -210,6 +211,8 @@ class Follower:
             name=run.name,
             project=run.project,
             tags=tuple(run.tags),
+            group=run.group,
+            notes=run.notes,
             time=run.started,
             dir=self._task.folder,
             options={key: value for key, value in self._task.options.items() if key != averaging.OPTION},

@@ -28,6 +28,8 @@ class Uploads:
 
     def __init__(self, folder: Path, attempt: int, warn: Warnings) -> None:
         self._folder, self._attempt, self._warn = folder, attempt, warn
+        self.urls: dict[str, str] = {}
+        """Of the backends that have opened. Any thread may read it."""
         self._deliveries: dict[str, Delivery] = {}
         self._instances: dict[str, Backend | None] = {}
         self._moving: dict[str, float] = {}
@@ -122,6 +124,7 @@ class Uploads:
                 self._troubles[name] = news.text
                 self._warn(f"{name}: {news.text}. Delivery goes on at that pace", f"waiting {name}")
             case Opened():
+                self.urls[name] = news.url
                 if (name, news.url) not in self._announced:
                     self._announced.add((name, news.url))
                     say(f"see the run on {name}: {news.url}")

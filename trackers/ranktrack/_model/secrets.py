@@ -34,6 +34,14 @@ _ASSIGNED = re.compile(
     r"""(?P<link>["']? ?[=:] ?| (?!-))"""
     r"""(?:(?P<quote>["'])([^"'\n=]{1,4096})(?=(?P=quote))|["']?([^\s"',;&(){}]+))"""
 )
+# A match of each pattern holds one of its clues. Looking for those is far quicker than a search.
+_SHAPE_CLUES = (
+    *("://", "Bearer ", "Basic ", "hf_", "github_pat_", "glpat-", "sk-", "AKIA", "ASIA", "AIza", "xox"),
+    *("wandb_v1_", "eyJ", "PRIVATE KEY", *(f"gh{kind}_" for kind in "pousr")),
+)
+_QUERY_CLUES = "token=", "key=", "secret=", "password=", "signature=", "sig=", "credential="  # in any case
+_HINT_CLUES = "hook", "/with/key/", "login "
+_ASSIGNED_CLUES = "token", "key", "secret", "pass", "hook"  # in any case
 _NAME_AT_THE_END = re.compile(r"[\w.-]*\Z")
 _NAME = re.compile(r"[\w.+~@/-]{1,200}")
 _PLAIN_NAME = re.compile(r"[A-Za-z_.]{1,19}|[A-Z_]{1,200}")
@@ -108,9 +116,14 @@ class Masker:
 
         for secret in self._known:
             text = text.replace(secret, MASK)
-        text = _SHAPES.sub(mask, text)
-        text = _AFTER_A_HINT.sub(lambda match: mask(match, looks_generated(match[1])), text)
-        return _ASSIGNED.sub(lambda match: mask(match, _assigns_a_secret(match)), text)
+        folded = text.casefold()
+        if _has_any(text, _SHAPE_CLUES) or _has_any(folded, _QUERY_CLUES):
+            text = _SHAPES.sub(mask, text)
+        if _has_any(text, _HINT_CLUES):
+            text = _AFTER_A_HINT.sub(lambda match: mask(match, looks_generated(match[1])), text)
+        if _has_any(folded, _ASSIGNED_CLUES):
+            text = _ASSIGNED.sub(lambda match: mask(match, _assigns_a_secret(match)), text)
+        return text
 
     def _learn_part(self, secret: str) -> None:
         """Of a longer value. The password in postgres://postgres:postgres@host must not hide that word."""
@@ -120,6 +133,10 @@ class Masker:
     def _remember(self, secret: str) -> None:
         if _SHORTEST <= len(secret) <= _LONGEST and secret not in self._known:
             self._known = tuple(sorted((*self._known, secret), key=len, reverse=True))
+
+
+def _has_any(text: str, clues: Sequence[str]) -> bool:
+    return any(map(text.__contains__, clues))
 
 
 def _is_pair(path: str, name: object, value: object) -> bool:

@@ -286,6 +286,8 @@ class Worker:
             self._deadline.extend_to_now()  # the limit is for waiting, not for storing what is here
         if self._deadline.left <= -_OVERTIME_FOR_JOURNAL / 2:
             return True
+        if self._route.rank_zero is RankZero.LOCAL and self.run_id is None:
+            return False  # the run is still opening, and only then can the other ranks reach it
         gives_up_gpu = any(self._finish_causes) and time.time() - self._finish_began > _GPU_WAIT_AFTER_A_FAULT
         has_all = self._intake.buffer.has_given_all_before(self._finish_began) and not self._deferred
         waits_for_gpu = not (gives_up_gpu or has_all)

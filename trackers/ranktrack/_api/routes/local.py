@@ -25,12 +25,13 @@ class LocalRoute:
         return RankZero.GONE if self.coordinator.has_ended else RankZero.LOCAL
 
     def update(self) -> list[tuple[int, Request]]:
+        # First, so that the coordinator is connected by the time that the worker gets its `Welcome`.
+        new = list(enumerate(self.coordinator.requests[self._requests_taken :], self._requests_taken + 1))
         if self._is_connected:
             self._store_loop.supervise()
         elif self.coordinator.storage and (source := self._placement.store_source()) is not None:
             self._is_connected = True
             self.coordinator.connect(self._store_loop, source, self._placement.world_size or 1)
-        new = list(enumerate(self.coordinator.requests[self._requests_taken :], self._requests_taken + 1))
         self._requests_taken += len(new)
         return new
 
