@@ -12,7 +12,7 @@ from pathlib import Path
 from tests.support.isolation import isolate
 
 NAMES = (
-    *("uneven", "calls", "all_reduce", "shapes", "trainer", "startup", "scale"),
+    *("uneven", "calls", "all_reduce", "shapes", "trainer", "startup", "scale", "diagnosis"),
     *("long_run", "reading", "sync", "artifact", "tables", "histograms", "cuda"),
 )
 

@@ -129,9 +129,8 @@ class Recording:
 
     def finish(self, status: Status | None, error: BaseException | None, *, may_be_old: bool = False) -> None:
         if not self.worker.is_finishing:
-            self._session.phases.collect()
             self.backlog.report()
-            self.worker.begin_finish(self._watch.cause(status, error, may_be_old=may_be_old))
+            self._watch.begin_finish(self._watch.cause(status, error, may_be_old=may_be_old))
         self._watch.wait_until_closed()
         self._watch.stop()
 

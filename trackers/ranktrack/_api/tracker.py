@@ -179,7 +179,7 @@ class RankTracker:
         if not self._is_inert:
             self._session.placement.stop_waiting_for_group()
         if self._recording:
-            self._session.phases.collect()
+            self._session.phases.collect(wait=0)
             self._recording.worker.flush()
 
     def finish(self, status: FinalStatus | None = None) -> None:
