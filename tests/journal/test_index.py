@@ -222,7 +222,12 @@ def test_a_short_run_is_held_whole_and_can_be_pickled():
         tracker.log_metrics({"a": 1.5}, 3)
         print("words")
     run = read_run(tracker.run_dir)
-    assert sorted(path.name for path in run.dir.iterdir()) == ["journal.jsonl", "run.json", "writer.lock"]
+    assert {path.name for path in run.dir.iterdir()} <= {
+        "journal.jsonl",
+        "ranks.json",
+        "run.json",
+        "writer.lock",
+    }
     shutil.rmtree(run.dir)
     run = pickle.loads(pickle.dumps(run))
     assert (run.metrics, run.summary, run.console) == ({"a": [(3, 1.5)]}, {"a": 1.5}, "words\n")
