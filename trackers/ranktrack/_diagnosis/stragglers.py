@@ -46,7 +46,7 @@ class Stragglers:
         self.share = 0.0
         """Of each step, that the ranks of `current` cost."""
         self._look: _Look | None = None
-        self._looks = 0
+        self._looks, self._is_pipelined = 0, False
         self._rests: dict[int, tuple[float, float]] = {}
         """Until when, and for how long, a rank that was cleared is not suspected again."""
         self._baseline: dict[int, CloseLook] | None = None
@@ -63,45 +63,44 @@ class Stragglers:
         if len(gaps) < 2:
             return []
         profiles = {rank: pulse.profile for rank, pulse in pulses.items() if pulse.profile}
-        is_pipelined = any(pulse.is_pipelined for pulse in pulses.values())
+        self._is_pipelined = any(pulse.is_pipelined for pulse in pulses.values())
         if look := self._look:
             if len(look.answers) < len(pulses) and now < look.overdue_at:
                 return []
             self._look = None
-            return [*self._judge(look, states, now, is_pipelined=is_pipelined)]
-        if reports := self._judge_phases(profiles, states, now, is_pipelined=is_pipelined):
+            return [*self._judge(look, states, now)]
+        if reports := self._judge_phases(profiles, states, now):
             return [*reports]
-        suspects = self._suspects(profiles, now, is_pipelined=is_pipelined)
-        if not (suspects or (is_pipelined and self._baseline is None)):
+        suspects = self._suspects(profiles, now)
+        lacks_baseline = self._is_pipelined and self._baseline is None
+        if not (suspects or lacks_baseline):
             return []
         self._looks += 1
         seconds = max(_LOOK_SECONDS, _LOOK_GAPS * statistics.median(gaps), 2 * delay)
-        request = LookCloser(self._looks, seconds, wants_group=is_pipelined and self._baseline is None)
+        request = LookCloser(self._looks, seconds, wants_group=lacks_baseline)
         self._look = _Look(request, now + seconds + 2 * delay, suspects)
         return [self._look.request]
 
-    def _suspects(self, profiles: Profiles, now: float, *, is_pipelined: bool) -> frozenset[int]:
+    def _suspects(self, profiles: Profiles, now: float) -> frozenset[int]:
         """Those that may have become stragglers, or may have ceased to be."""
-        found = self._leads(profiles, _GONE_BELOW, is_pipelined=is_pipelined)
+        found = self._leads(profiles, _GONE_BELOW)
         named = set(self._named)
         changed = (_significant(found, len(profiles), _TO_SUSPECT).keys() - named) | {
             rank
             for rank in named & profiles.keys()
             if rank not in found or found[rank].share < self.share / 2
         }
-        if self._phase_leads(profiles, _GONE_BELOW, is_pipelined=is_pipelined).keys() & named:
+        if self._phase_leads(profiles, _GONE_BELOW).keys() & named:
             changed -= named
         return frozenset(rank for rank in changed if now >= self._rests.get(rank, (0, 0))[0])
 
-    def _judge(
-        self, look: _Look, states: Sequence[RankState], now: float, *, is_pipelined: bool
-    ) -> list[Report]:
+    def _judge(self, look: _Look, states: Sequence[RankState], now: float) -> list[Report]:
         profiles = {rank: answer.profile for rank, answer in look.answers.items()}
         if not any(profile.steady.samples * 2 > profile.busy.samples > 50 for profile in profiles.values()):
             return []  # the job was pausing meanwhile
         if look.request.wants_group:
             self._baseline = look.answers
-        found = self._leads(profiles, _GONE_BELOW, is_pipelined=is_pipelined)
+        found = self._leads(profiles, _GONE_BELOW)
         named = _significant(found, len(profiles), _TO_NAME)
         worst = max((lead.share for lead in named.values()), default=0)
         named = {rank: lead for rank, lead in named.items() if lead.share >= _NEAR_THE_WORST * worst}
@@ -117,10 +116,8 @@ class Stragglers:
         is_gone = self.current and not found.keys() & set(self.current.finding.ranks)
         return self._resolve() if is_gone and set(look.suspects) >= set(self._named) else []
 
-    def _judge_phases(
-        self, profiles: Profiles, states: Sequence[RankState], now: float, *, is_pipelined: bool
-    ) -> list[Report]:
-        found = self._phase_leads(profiles, SMALLEST_SHARE, is_pipelined=is_pipelined)
+    def _judge_phases(self, profiles: Profiles, states: Sequence[RankState], now: float) -> list[Report]:
+        found = self._phase_leads(profiles, SMALLEST_SHARE)
         if not found or found.keys() & set(self._named):
             return []
         phase, worst = max(found.values(), key=lambda lead: lead[1])
@@ -132,9 +129,9 @@ class Stragglers:
     def _named(self) -> tuple[int, ...]:
         return self.current.finding.ranks if self.current else ()
 
-    def _peer_groups(self, profiles: Profiles, *, is_pipelined: bool) -> list[Profiles]:
+    def _peer_groups(self, profiles: Profiles) -> list[Profiles]:
         """The ranks that run the same code. In a pipeline, those are the ones that share their gradients."""
-        if not is_pipelined:
+        if not self._is_pipelined:
             return [profiles]
         groups: dict[str | int, dict[int, Profile]] = defaultdict(dict)
         for rank, answer in (self._baseline or {}).items():
@@ -142,20 +139,18 @@ class Stragglers:
                 groups[answer.gradient_group or rank][rank] = profiles[rank]
         return list(groups.values())
 
-    def _leads(self, profiles: Profiles, at_least: float, *, is_pipelined: bool) -> dict[int, Lead]:
+    def _leads(self, profiles: Profiles, at_least: float) -> dict[int, Lead]:
         found: dict[int, Lead] = {}
         alone: dict[int, Profile] = {}
-        for group in self._peer_groups(profiles, is_pipelined=is_pipelined):
+        for group in self._peer_groups(profiles):
             found |= leads.over_peers(group, at_least)
             alone |= group if len(group) == 1 else {}
         baseline = {rank: self._baseline[rank].profile for rank in alone if self._baseline}
         return found | leads.over_baseline(alone, baseline, at_least)
 
-    def _phase_leads(
-        self, profiles: Profiles, at_least: float, *, is_pipelined: bool
-    ) -> dict[int, tuple[str, float]]:
+    def _phase_leads(self, profiles: Profiles, at_least: float) -> dict[int, tuple[str, float]]:
         timed = {rank: p for rank, p in profiles.items() if p.phases and p.seconds >= _SHORTEST_PHASE_WINDOW}
-        groups = self._peer_groups(timed, is_pipelined=is_pipelined)
+        groups = self._peer_groups(timed)
         return {r: lead for group in groups for r, lead in leads.in_device_phases(group, at_least).items()}
 
     def _name(
