@@ -55,6 +55,12 @@ class Tracker(Protocol):
     def end_points(self) -> None:
         """What this rank logs next for a key and the step that it is at starts a second point there."""
 
+    def rewind(self, step: int) -> None:
+        """After loading an older checkpoint: what earlier attempts logged beyond `step` is abandoned.
+
+        Nothing is deleted. The call counts whichever rank makes it.
+        """
+
     def all_reduce(self, *, timeout: float = 600) -> dict[str, float]:
         """Each key over all ranks since the last call, the same everywhere. Every rank must call it."""
 

@@ -25,6 +25,7 @@ from ranktrack._model.records import TrackerError
 from ranktrack._model.secrets import Masker
 from ranktrack._model.text import checked_path, encodable
 from ranktrack._transport.groups import ProcessGroup
+from ranktrack._worker import checks
 from ranktrack._worker.compiling import never_traced, skip_frames
 
 MAX_TEXT_LENGTH = 10_000_000
@@ -100,6 +101,11 @@ class RankTracker:
     def end_points(self) -> None:
         if self._recording:
             self._recording.worker.end_points()
+
+    def rewind(self, step: int) -> None:
+        step = checks.checked_step(step, "rewind")
+        if recording := self._accepting(any_rank=True):
+            recording.worker.rewind(step)
 
     def all_reduce(self, *, timeout: float = 600) -> dict[str, float]:
         if not isinstance(timeout, int | float) or math.isnan(timeout) or timeout < 0:

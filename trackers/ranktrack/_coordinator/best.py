@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -34,12 +34,17 @@ class BestValues:
         self._read_totals: Callable[[], Pages] | None = None
         self._sides: list[int] = []  # of each key, or -1
         self._given: dict[str, tuple[int, float]] = {}
+        self._rewound: set[str] = set()
 
     def resume(
         self, definitions: Sequence[DefinitionEntry], keys: Sequence[str], totals: Callable[[], Pages]
     ) -> None:
-        """`totals` reads a page for each of the keys. That takes time, so only a `best` has it called."""
+        """`totals` reads a page for each key that has points. That takes time, so only a `best` calls it."""
         self._definitions, self._numbers, self._read_totals = list(definitions), Numbering(keys), totals
+
+    def rewind(self, keys: Iterable[str], totals: Callable[[], Pages]) -> None:
+        """These keys have lost points. If nothing is left of one, its best value becomes NaN."""
+        self._rewound, self._read_totals = set(keys), totals
 
     def define(self, definition: DefinitionEntry) -> None:
         self._definitions.append(definition)
@@ -72,10 +77,12 @@ class BestValues:
         values, steps, _ = candidates[:, sides, first, keys]
         found = zip(keys.tolist(), steps.tolist(), (values * _SIGNS[sides, 0, 0]).tolist(), strict=True)
         changes = {
-            names[key]: (int(step), value)
+            names[key]: (0 if math.isnan(value) else int(step), value)
             for key, step, value in found
-            if not math.isnan(value) and value != self._given.get(names[key], (0, math.nan))[1]
+            if names[key] in self._rewound
+            or (not math.isnan(value) and value != self._given.get(names[key], (0, math.nan))[1])
         }
+        self._rewound.clear()
         self._given.update(changes)
         return changes
 
@@ -83,10 +90,10 @@ class BestValues:
         read, self._read_totals = self._read_totals, None
         if read:
             totals = read()
-            self._earlier = widened(self._earlier, len(totals), np.nan)
+            self._earlier = np.full((3, len(_SIDES), 1, len(self._numbers)), np.nan)
             for name, side in _SIDES.items():
-                self._earlier[_VALUE, side, 0] = totals[name] * _SIGNS[side, 0]
-                self._earlier[_STEP, side, 0] = totals[f"{name}_step"]
+                self._earlier[_VALUE, side, 0, totals["key"]] = totals[name] * _SIGNS[side, 0]
+                self._earlier[_STEP, side, 0, totals["key"]] = totals[f"{name}_step"]
 
     def _choose(self, keys: Ints, block: Block) -> None:
         kept, this_pass = self._kept[..., keys], hash((block.round, block.lap, block.visit)) % 2**53

@@ -14,9 +14,9 @@ from ranktrack._coordinator.dispatcher import Dispatcher
 from ranktrack._coordinator.membership import Membership
 from ranktrack._coordinator.storage import Storage
 from ranktrack._model.aggregations import MetricNames
-from ranktrack._model.entries import ConsoleEntry
+from ranktrack._model.entries import ConsoleEntry, StepsWanted
 from ranktrack._model.evidence import Inquiry
-from ranktrack._model.messages import NextSteps, Poll, Request, Welcome
+from ranktrack._model.messages import Poll, Request, Welcome
 from ranktrack._model.records import Status, TrackerError
 from ranktrack._model.text import rank_ranges
 from ranktrack._runtime import Deadline, Loop, Warnings, is_shortage
@@ -134,6 +134,7 @@ class Coordinator:
             case Stage.RUNNING:
                 self._receive(storage)
                 if 0 in self._membership.finished:
+                    storage.add(StepsWanted())  # there may be no time left to ask
                     self._begin_gathering()
             case Stage.GATHERING:
                 self._receive(storage)
@@ -174,7 +175,13 @@ class Coordinator:
         self._stage, next_steps = Stage.RUNNING, {}
         with self._warn.on_error("reading the run's earlier attempts"):
             next_steps = storage.read_history()
-        self._request(NextSteps(next_steps))
+        if not next_steps:  # or else the ranks ask when they need them, so that a rewind can come first
+            storage.add(StepsWanted())
+        self._answer(storage)
+
+    def _answer(self, storage: Storage) -> None:
+        for answer in storage.take_answers():
+            self._request(answer)
 
     def _request(self, request: Request) -> None:
         self.requests.append(request)
@@ -194,6 +201,7 @@ class Coordinator:
         with self._warn.on_error("receiving messages"):
             for rank, batch in batches:
                 self._dispatcher.receive(rank, batch, now)
+        self._answer(storage)
         with self._warn.on_error("storing the results"):
             delay = max(self._outbox.delay, self._receiver_loop.receiver.delay if self._receiver_loop else 0)
             self._dispatcher.store_results(self._world_size(), now, delay, final=final)

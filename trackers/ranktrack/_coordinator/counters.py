@@ -1,31 +1,34 @@
-"""Automatic steps, and the places of rows and pictures, over all attempts of a run. No I/O."""
+"""Automatic steps, and the places of rows and pictures, over all attempts of a run."""
 
 from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from ranktrack._journal.replay import Contents
+from ranktrack._journal.replay import Replay
 from ranktrack._model.entries import HistogramEntry, ImageEntry, MediaEntry, RowsEntry
 
 
 class Counters:
     """Each kind of entry has keys of its own."""
 
-    def __init__(self, history: Contents | None = None) -> None:
-        history = history or Contents()
-        self.rows = Counter(history.row_counts)
-        """How many each table has."""
+    def __init__(self, row_counts: Mapping[str, int] | None = None) -> None:
+        self.rows = Counter(row_counts)
+        """How many each table has, with the abandoned ones."""
         self._first_steps: dict[tuple[type, str], int] = {}
         self._next_steps: dict[tuple[type, str, int], int] = {}
-        self._files: Counter[tuple[type, str, int]] = Counter()
-        for kind, steps in ((RowsEntry, history.table_steps), (HistogramEntry, history.histogram_steps)):
-            self._first_steps |= {(kind, key): step + 1 for key, step in steps.items()}
-        files: list[Sequence[ImageEntry | MediaEntry]] = [*history.images.values(), *history.media.values()]
+        self._earlier_files: Counter[tuple[type, str, int]] = Counter()
+        self._files: dict[tuple[type, str, int], int] = {}
+
+    def continue_from(self, history: Replay) -> None:
+        """For the keys that this attempt has yet to log: they go on from what survives."""
+        contents, self._earlier_files = history.contents, Counter()
+        self._first_steps = {name: step + 1 for name, step in _last_steps(history).items()}
+        files: list[Sequence[ImageEntry | MediaEntry]] = [*contents.images.values(), *contents.media.values()]
         for entry in itertools.chain.from_iterable(files):
             self._first_steps[type(entry), entry.key] = entry.step + 1
-            self.index(type(entry), entry.key, entry.step)
+            self._earlier_files[type(entry), entry.key, entry.step] += 1
 
     def step(self, kind: type, key: str, rank: int, given: int | None) -> int:
         """As with metrics, each rank counts for itself, so that ranks that call alike share their steps."""
@@ -35,5 +38,19 @@ class Counters:
         return given
 
     def index(self, kind: type[ImageEntry | MediaEntry], key: str, step: int) -> int:
-        self._files[kind, key, step] += 1
-        return self._files[kind, key, step] - 1
+        index = self._files.get((kind, key, step), self._earlier_files[kind, key, step])
+        self._files[kind, key, step] = index + 1
+        return index
+
+
+def _last_steps(history: Replay) -> dict[tuple[type, str], int]:
+    """Of tables and histograms. Only after a rewind must they be looked for in the journal."""
+    known = (RowsEntry, history.contents.table_steps), (HistogramEntry, history.contents.histogram_steps)
+    found: dict[tuple[type, str], int] = {(kind, key): at for kind, last in known for key, at in last.items()}
+    if found and history.metrics.is_rewound:
+        found = {}
+        for entry in history.entries():
+            if isinstance(entry, RowsEntry | HistogramEntry):
+                name, step = (type(entry), entry.key), entry.step or 0
+                found[name] = step if isinstance(entry, RowsEntry) else max(step, found.get(name, step))
+    return found

@@ -15,8 +15,9 @@ from typing_extensions import assert_never
 from ranktrack._coordinator.best import BestValues
 from ranktrack._coordinator.counters import Counters
 from ranktrack._coordinator.histograms import Histograms
+from ranktrack._coordinator.last import LastValues
 from ranktrack._coordinator.statements import Statements
-from ranktrack._journal import segments
+from ranktrack._journal import segments, series
 from ranktrack._journal.replay import Replay
 from ranktrack._journal.summary import HEARTBEAT
 from ranktrack._journal.writer import JournalWriter
@@ -36,23 +37,28 @@ from ranktrack._model.entries import (
     FindingEntry,
     HistogramEntry,
     ImageEntry,
+    LastEntry,
     Logged,
     MediaEntry,
     NewMedia,
     ParamsEntry,
     ProvenanceEntry,
     ReferenceEntry,
+    RewindEntry,
     RowsEntry,
     StartEntry,
+    StepsWanted,
     Summary,
     TextEntry,
     annotated,
 )
+from ranktrack._model.history import counts_own_steps, last_name
+from ranktrack._model.messages import NextSteps
 from ranktrack._model.params import LONG_PARAMS_ARTIFACT, is_long
 from ranktrack._model.secrets import Masker
 from ranktrack._model.text import printable
 
-BEST_EVERY = 5.0
+BEST_EVERY, LAST_EVERY = 5.0, 30.0
 _LINE_BYTES = 1 << 20  # of rows, so that no reader or backend gets a huge piece
 
 
@@ -62,7 +68,12 @@ class Recorder:
     def __init__(self, writer: JournalWriter, run: Summary, masker: Masker, *, keeps_staged: bool) -> None:
         self.verdict = Verdict()
         self._writer, self._run, self._masker, self._keeps_staged = writer, run, masker, keeps_staged
-        self._last_step, self._world_size = run.last_step, run.world_size
+        self._earlier_last_step, self._world_size = run.last_step, run.world_size
+        self._last_step: int | None = None
+        self._history: Replay | None = None
+        self._next_steps, self._has_answered = NextSteps({}), False
+        self._answers: list[NextSteps] = []
+        self._last, self._last_due = LastValues(), -math.inf
         self._blocks: list[Block] = []
         """They wait for `commit`, which writes many in one line."""
         self._next_system_step = 0
@@ -81,15 +92,22 @@ class Recorder:
 
     def resume(self, history: Replay) -> dict[str, int]:
         """Goes on from earlier attempts. Returns each key's next step."""
-        next_steps = {key: step + 1 for key, (step, _) in history.metrics.last().items()}
+        self._history, self._counters = history, Counters(history.contents.row_counts)
+        self._continue_from(history, math.inf)
+        next_steps = self._next_steps.steps
         system_steps = (step for key, step in next_steps.items() if key.startswith("system/"))
         self._next_system_step = next_steps.get("system/nodes") or max(system_steps, default=0)
-        self._counters, self._annotated = Counters(history.contents), set(history.contents.annotated)
+        self._annotated = set(history.contents.annotated)
         self._long_params = {name: value for name, value in history.contents.params.items() if is_long(value)}
         self._writer.take_over(history.contents.artifacts)
         keys = list(history.metrics.keys)
         self._best.resume(history.contents.definitions, keys, lambda: segments.totals(history.pages(keys)))
         return next_steps
+
+    def take_answers(self) -> list[NextSteps]:
+        """For the ranks: one when the first of them asks, and one for each rewind that changes anything."""
+        answers, self._answers = self._answers, []
+        return answers
 
     def add(self, entry: Logged) -> None:
         match entry:
@@ -128,6 +146,11 @@ class Recorder:
                     self._writer.add(entry)
             case ArtifactEntry():
                 self._add_file(entry)
+            case RewindEntry():
+                self._rewind(entry)
+            case StepsWanted():
+                if not self._has_answered:
+                    self._answer()
             case ProvenanceEntry() | TextEntry():
                 self._writer.add(entry)
             case _:
@@ -139,9 +162,10 @@ class Recorder:
         self._blocks.append(block)
         if block.whole:
             self._best.add(block)
+        if self._history:
+            self._last.add(block)
         step = int(block.steps[-1])
-        is_timing = all(key.startswith("time/") for key in block.keys)  # phases count their own steps
-        if not is_timing and (self._last_step is None or step > self._last_step):
+        if (self._last_step is None or step > self._last_step) and not all(map(counts_own_steps, block.keys)):
             self._last_step = step
 
     def add_system(self, values: Mapping[str, float]) -> None:
@@ -161,6 +185,8 @@ class Recorder:
         self._write_histograms(time.monotonic())
         if time.monotonic() >= self._best_due:
             self._write_best()
+        if time.monotonic() >= self._last_due:
+            self._write_last()
         if time.monotonic() >= self._summary_due:
             self._summary_due = time.monotonic() + HEARTBEAT
             outcome = self.verdict.if_writer_died(time.time()).status
@@ -172,13 +198,55 @@ class Recorder:
             self._write_points()
             self._write_histograms(math.inf)
             self._write_best()
+            self._write_last()
         finally:
             self._writer.end(
                 EndEntry(status, time.time()), replace(self._summary(), ended=True, outcome=status)
             )
 
     def _summary(self) -> Summary:
-        return replace(self._run, last_step=self._last_step, world_size=self._world_size)
+        steps = [step for step in (self._earlier_last_step, self._last_step) if step is not None]
+        return replace(self._run, last_step=max(steps, default=None), world_size=self._world_size)
+
+    def _answer(self) -> None:
+        self._answers.append(self._next_steps)
+        self._has_answered = True
+
+    def _rewind(self, entry: RewindEntry) -> None:
+        if (history := self._history) is None or entry.step >= self._next_steps.rewound_to:
+            return
+        self._writer.add(entry)
+        self._summary_due = self._best_due = self._last_due = -math.inf
+        self._next_steps = replace(self._next_steps, rewound_to=entry.step)
+        try:
+            history.rewind(entry.step)
+            keys = list(history.metrics.keys)
+            self._best.rewind(
+                self._continue_from(history, entry.step), lambda: segments.totals(history.pages(keys))
+            )
+        finally:  # the ranks hold their values until then
+            self._answer()
+
+    def _continue_from(self, history: Replay, rewound_to: float) -> list[str]:
+        """Goes on from what survives. Returns the keys that have abandoned points."""
+        last = history.metrics.last()
+        self._next_steps = NextSteps({key: step + 1 for key, (step, _) in last.items()}, rewound_to)
+        self._counters.continue_from(history)
+        if not history.metrics.is_rewound:
+            steps = [step for key, (step, _) in last.items() if not counts_own_steps(key)]
+            steps += [] if self._run.last_step is None else [self._run.last_step]  # stale after a kill
+            self._earlier_last_step = max(steps, default=None)
+            return []
+        self._earlier_last_step, rewound = series.after_rewinds(history)
+        self._last.follow(rewound, last)
+        return rewound
+
+    def _write_last(self) -> None:
+        self._last_due = time.monotonic() + LAST_EVERY
+        changes = self._last.take_changes()
+        if keys := [key for key in changes if last_name(key) not in self._annotated]:
+            values = {key: cells.stored("", changes[key], self._masker) for key in keys}
+            self._writer.add(LastEntry(values, time.time()))
 
     def _write_points(self) -> None:
         blocks, self._blocks = self._blocks, []

@@ -18,6 +18,7 @@ from ranktrack._journal.writer import JournalWriter
 from ranktrack._model.blocks import Block
 from ranktrack._model.endings import Verdict
 from ranktrack._model.entries import Logged
+from ranktrack._model.messages import NextSteps
 from ranktrack._model.secrets import Masker
 from ranktrack._runtime import Warnings, say, start_thread, wait_until
 
@@ -32,7 +33,7 @@ class Storage:
     """Owns one attempt's recorder, journal writer and uploads, from `__init__` to `close` or `discard`.
 
     Any thread may call `store_file` and read the properties. The rest is for the coordinator's
-    thread, and waits for the disk only in `__init__` and `read_history`.
+    thread, and waits for the disk only in `__init__`, and to read earlier attempts.
 
     A `tentative` run is the safety copy of a process that does not know its rank yet. It is always
     a new run, delivers nothing, and leaves staged files where they are.
@@ -82,6 +83,9 @@ class Storage:
     def read_history(self) -> dict[str, int]:
         """Each key's next step after earlier attempts. Call it once, before anything is added."""
         return self._recorder.resume(Replay(self.folder).advance()) if self._attempt else {}
+
+    def take_answers(self) -> list[NextSteps]:
+        return self._recorder.take_answers()
 
     def store_file(self, name: str, write: Callable[[Path], object]) -> str:
         """Has `write` make a file or folder, and returns the `path` for its entry. May raise OSError."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ import numpy as np
 from typing_extensions import assert_never
 
 from ranktrack._delivery.positions import Address
-from ranktrack._journal import bulk, files, lines
+from ranktrack._journal import bulk, files, lines, series
 from ranktrack._journal.replay import Replay
 from ranktrack._model import buckets, cells, entries, media
 from ranktrack._model.definitions import best_name
+from ranktrack._model.history import last_name
 from ranktrack._model.params import shortened
 from ranktrack._model.records import (
     Annotation,
@@ -80,22 +82,29 @@ def records_of(entry: entries.Entry, folder: Path, console_offset: int) -> list[
         case entries.BestEntry():
             summary = {best_name(key): value for key, value in cells.restored(entry.values).items()}
             return [Annotation(tags=(), notes=None, summary=summary, time=entry.time)]
+        case entries.LastEntry():
+            summary = {last_name(key): value for key, value in cells.restored(entry.values).items()}
+            return [Annotation(tags=(), notes=None, summary=summary, time=entry.time)]
         case entries.FindingEntry():
             return [Notice(id=entry.id, finding=entry.finding, alerts=entry.alerts, time=entry.time)]
-        case entries.StartEntry() | entries.Cause() | entries.EndEntry():
+        case entries.StartEntry() | entries.Cause() | entries.EndEntry() | entries.RewindEntry():
             return []
         case _:
             assert_never(entry)
 
 
 def salvaged(folder: Path, attempt: int, stop: int) -> list[list[Record]]:
-    """For an attempt whose writer died: the histograms that were not whole, and the last best values."""
+    """For an attempt whose writer died: the histograms that were not whole, and the best and last values."""
     written = itertools.takewhile(lambda line: line[1] < stop, lines.read(folder, attempt, with_points=False))
     histograms = bulk.provisional_histograms(entry for entry, _, _ in written)
     replay = Replay(folder).advance(stop)
     found: list[list[Record]] = [list(map(_distribution, histograms))]
-    if best := replay.best_values():
-        found.append([Annotation(tags=(), notes=None, summary=best, time=replay.contents.time)])
+    summary, last = replay.best_values(), replay.metrics.last()
+    for key in series.after_rewinds(replay)[1] if replay.metrics.is_rewound else ():
+        if last_name(key) not in replay.contents.annotated:
+            summary[last_name(key)] = last[key][1] if key in last else math.nan
+    if summary:
+        found.append([Annotation(tags=(), notes=None, summary=summary, time=replay.contents.time)])
     return found
 
 

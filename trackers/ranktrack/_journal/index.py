@@ -28,7 +28,7 @@ SMALLEST_JOURNAL = 1 << 20
 """A shorter journal gets no index: it is read in a few hundredths of a second."""
 SMALLEST_UPDATE = 1 << 16
 IN_MEMORY = 32 << 20
-_VERSION = 1
+_VERSION = 2
 _EDGE = 4096
 _ROOM_TO_LEAVE = 256 << 20
 State = TypeVar("State", bound=msgspec.Struct)
@@ -53,8 +53,8 @@ class _Header(msgspec.Struct):
 class Index:
     """One replay's view of the index. Any process may update it, while it holds the lock."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder / INDEX
+    def __init__(self, folder: Path, *, read_only: bool = False) -> None:
+        self._folder, self._is_read_only = folder / INDEX, read_only
         self._is_updating = False
         self.forget()
 
@@ -99,7 +99,8 @@ class Index:
         """Gives False if the folder is read-only or short of room, or another process is at it."""
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
-                if shutil.disk_usage(self._folder.parent).free > _ROOM_TO_LEAVE + 2 * (size - self._offset):
+                needed = _ROOM_TO_LEAVE + 2 * (size - self._offset)
+                if not self._is_read_only and shutil.disk_usage(self._folder.parent).free > needed:
                     self._folder.mkdir(exist_ok=True)
                     self._is_updating = stack.enter_context(
                         contextlib.closing(Lock(self._folder / "lock"))

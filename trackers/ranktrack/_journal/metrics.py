@@ -10,6 +10,7 @@ import numpy as np
 from ranktrack._journal import segments
 from ranktrack._journal.index import Scratch
 from ranktrack._journal.points import (
+    ATTEMPT,
     PLACE,
     STEP,
     US,
@@ -21,10 +22,13 @@ from ranktrack._journal.points import (
     row_numbers,
 )
 from ranktrack._journal.segments import Pages, Read, Segment
+from ranktrack._model.arrays import Mask, is_last
 from ranktrack._model.entries import Tables
+from ranktrack._model.history import Attempt, counts_own_steps
 from ranktrack._model.records import Point
 
 SEGMENT_POINTS = 1 << 20
+_NO_LIMIT = np.iinfo(np.int64).max
 _ENTRY_COST = 40  # an entry that waits takes the memory of this many points
 
 
@@ -32,7 +36,6 @@ class SavedPoints(msgspec.Struct):
     """What the index keeps of `PointStore`."""
 
     keys: list[str] = []
-    attempt: int = 0
     segments: list[Segment] = []
     last: tuple[bytes, ...] = (b"",) * 4
     provisional: tuple[bytes, ...] = (b"",) * 4
@@ -45,13 +48,22 @@ class PointStore:
     So pages overlap only where a whole point was corrected. Reading may raise `Damaged`.
     """
 
-    def __init__(self, saved: SavedPoints, read: Read, write: Callable[[bytes], int | None]) -> None:
-        """`read` and `write` reach the index. `write` returns the offset, or None if it takes nothing."""
+    def __init__(
+        self,
+        saved: SavedPoints,
+        attempts: Sequence[Attempt],
+        read: Read,
+        write: Callable[[bytes], int | None],
+    ) -> None:
+        """`attempts` is the replay's own list, and points number them from 1.
+
+        `read` and `write` reach the index. `write` returns the offset, or None if it takes nothing.
+        """
         self.keys = Numbering(saved.keys)
         """Each key's number, in the order of their first points."""
         self._read, self._write, self._scratch = read, write, Scratch()
         self._segments = [(segment, read) for segment in saved.segments]
-        self._attempt = saved.attempt
+        self._attempts = attempts
         self._last, self._provisional = _loaded(saved.last), _loaded(saved.provisional)
         self._waiting: list[Tables] = []
         self._waiting_count = 0
@@ -64,7 +76,7 @@ class PointStore:
     def saved(self) -> SavedPoints:
         stored = [segment for segment, _ in self._segments]
         last, provisional = (tuple(a.tobytes() for a in p) for p in (self._last, self._provisional))
-        return SavedPoints(list(self.keys), self._attempt, stored, last, provisional)
+        return SavedPoints(list(self.keys), stored, last, provisional)
 
     def add(self, entry: Tables) -> None:
         self._waiting.append(entry)
@@ -72,16 +84,16 @@ class PointStore:
         if self._waiting_count > SEGMENT_POINTS:
             self.store()
 
-    def begin_attempt(self) -> None:
+    def end_attempt(self) -> None:
         self.store()
         self._add_segment(self._provisional)
-        self._attempt, self._provisional = self._attempt + 1, PointArrays.none()
+        self._provisional = PointArrays.none()
 
     def store(self) -> None:
         """Makes a segment of what was added. Call it before reading."""
         if not self._waiting:
             return
-        added = PointArrays.of(self._waiting, self._attempt, self.keys)
+        added = PointArrays.of(self._waiting, len(self._attempts), self.keys)
         self._waiting, self._waiting_count = [], 0
         points = PointArrays.joined([self._provisional, added]).resolved()
         self._last = PointArrays.joined([self._last, points.last_of_each_key()]).resolved().last_of_each_key()
@@ -90,9 +102,30 @@ class PointStore:
         self._add_segment(points if is_whole.all() else points.take(is_whole))
 
     def last(self) -> dict[str, tuple[int, float]]:
-        """Each key's last step and value."""
+        """Each key's last step and value that survive. A key of which nothing does is left out."""
         pairs = zip(self._last.column(STEP).tolist(), self._last.values.tolist(), strict=True)
-        return dict(zip(self.keys, pairs, strict=True))
+        return dict(zip(map(list(self.keys).__getitem__, self._last.keys.tolist()), pairs, strict=True))
+
+    def replace_abandoned_last(self) -> None:
+        """Call it after `store`, if there may have been a rewind."""
+        names, last = list(self.keys), self._last
+        if (is_gone := self.is_abandoned(last, names)).any():
+            numbers = last.keys[is_gone]
+            pages = self.pages([names[number] for number in numbers.tolist()])
+            pages = pages[is_last(pages["key"])] if len(pages) else pages
+            rows = np.column_stack([pages["last"], pages["last_us"], np.ones(len(pages), np.int64)])
+            found = PointArrays(numbers[pages["key"]], pages["last_value"].copy(), np.arange(len(rows)), rows)
+            self._last = PointArrays.joined([last.take(~is_gone), found]).resolved().trimmed()
+
+    @property
+    def is_rewound(self) -> bool:
+        return any(attempt.kept_to is not None for attempt in self._attempts)
+
+    def is_abandoned(self, points: PointArrays, keys: Sequence[str]) -> Mask:
+        """For points whose key numbers are indexes into `keys`."""
+        if not self.is_rewound:
+            return np.zeros(len(points.keys), bool)
+        return points.column(STEP) > self._kept_to(points.column(ATTEMPT), points.keys, keys)
 
     def provisional(self) -> list[Point]:
         """The last attempt's points that have not become whole, by place and then by key."""
@@ -105,7 +138,7 @@ class PointStore:
         ]
 
     def batches(self, keys: Sequence[str], size: int) -> Iterator[PointArrays]:
-        """The points in order, about `size` at a time. Their key numbers are indexes into `keys`."""
+        """All points in order, about `size` at a time. Their key numbers are indexes into `keys`."""
         sources = self._sources()
         pages, groups = self._pages(keys, sources)
         before = pages["count"].cumsum() - pages["count"]
@@ -113,15 +146,30 @@ class PointStore:
         for some in np.split(pages, np.flatnonzero(np.diff(batch_of_page)) + 1):
             yield _points(some, sources)
 
-    def pages(self, keys: Sequence[str]) -> Pages:
-        """In order, and without overlaps. Their key numbers are indexes into `keys`."""
+    def pages(self, keys: Sequence[str], *, with_abandoned: bool = False) -> Pages:
+        """In order, and without overlaps. Their key numbers are indexes into `keys`.
+
+        A page's points are of one attempt, and all survive or all are abandoned.
+        """
         sources = self._sources()
         pages, groups = self._pages(keys, sources)
-        overlaps = np.bincount(groups)[groups] > 1
-        if not overlaps.any():
-            return pages
-        pages = np.concatenate([pages[~overlaps], segments.pages_of(_points(pages[overlaps], sources))])
-        return pages[row_numbers(np.column_stack([pages["key"], pages["first"]])).argsort()]
+        is_mixed = np.bincount(groups)[groups] > 1
+        if self.is_rewound:
+            kept_to = self._kept_to(pages["first"][:, ATTEMPT], pages["key"], keys)
+            pages["abandoned"] = pages["low_step"] > kept_to
+            is_mixed |= (pages["low_step"] <= kept_to) & (kept_to < pages["high_step"])
+        if is_mixed.any():
+            points = _points(pages[is_mixed], sources)
+            remade = segments.pages_of(points, self.is_abandoned(points, keys))
+            pages = np.concatenate([pages[~is_mixed], remade])
+            pages = pages[row_numbers(np.column_stack([pages["key"], pages["first"]])).argsort()]
+        return pages if with_abandoned or not self.is_rewound else pages[pages["abandoned"] == 0]
+
+    def _kept_to(self, attempts: Ints, numbers: Ints, keys: Sequence[str]) -> Ints:
+        """The highest step that survives, for each pair of an attempt and a key's number."""
+        limits = [_NO_LIMIT if attempt.kept_to is None else attempt.kept_to for attempt in self._attempts]
+        is_exempt = np.fromiter(map(counts_own_steps, keys), bool, len(keys))
+        return np.where(is_exempt[numbers], _NO_LIMIT, np.array([_NO_LIMIT, *limits])[attempts])
 
     def _add_segment(self, points: PointArrays) -> None:
         if len(points.keys):

@@ -6,7 +6,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from typing_extensions import assert_never
@@ -23,6 +23,7 @@ from ranktrack._model.endings import Verdict
 from ranktrack._model.entries import (
     AnnotationEntry,
     ArtifactEntry,
+    AtStep,
     BestEntry,
     Cause,
     ConsoleEntry,
@@ -32,17 +33,22 @@ from ranktrack._model.entries import (
     FindingEntry,
     HistogramEntry,
     ImageEntry,
+    LastEntry,
     MediaEntry,
     ParamsEntry,
     ProvenanceEntry,
     ReferenceEntry,
+    RewindEntry,
     RowsEntry,
     StartEntry,
     Tables,
     TextEntry,
     annotated,
 )
+from ranktrack._model.history import Attempt
 from ranktrack._model.records import Status, TrackerError
+
+T = TypeVar("T")
 
 
 class Contents(msgspec.Struct):
@@ -55,16 +61,21 @@ class Contents(msgspec.Struct):
     artifacts: list[tuple[ArtifactEntry, int]] = []
     """Each with where it ends in the journal."""
     images: dict[str, list[ImageEntry]] = {}
+    """Those that survive, as for `media`."""
     media: dict[str, list[MediaEntry]] = {}
+    new_files: set[str] = set()
+    """The paths of the last attempt's images and media, which its own rewinds leave alone."""
     references: dict[str, str] = {}
     definitions: list[DefinitionEntry] = []
     annotated: dict[str, Any] = {}
     """Values are as `cells.stored` makes them."""
     row_counts: dict[str, int] = {}
     table_steps: dict[str, int] = {}
-    """Each table's last step, as `histogram_steps` has each histogram's."""
+    """Each table's last step, as `histogram_steps` has each histogram's. They may be abandoned."""
     histogram_steps: dict[str, int] = {}
     findings: dict[str, FindingEntry] = {}
+    attempts: list[Attempt] = []
+    """In order, with when each began and ended, and how far it survives."""
     start: StartEntry | None = None
     """Of the last attempt, as are `causes` and `end`."""
     causes: list[Cause] = []
@@ -83,8 +94,11 @@ class Replay:
     It begins where the index ends, and brings the index up to date when that pays.
     """
 
-    def __init__(self, folder: Path, skipped: Callable[[str], None] | None = None) -> None:
-        self.folder, self._skipped, self._index = folder, skipped, Index(folder)
+    def __init__(
+        self, folder: Path, skipped: Callable[[str], None] | None = None, *, read_only: bool = False
+    ) -> None:
+        self.folder, self._skipped, self._index = folder, skipped, Index(folder, read_only=read_only)
+        self._unwritten_rewind: int | None = None
         self._said = self._rebuilds = 0
         self._begin(Contents())
 
@@ -98,8 +112,10 @@ class Replay:
                 self._begin(self._index.load(journal, Contents, stop) or Contents(offset=attempt))
             size = journal.stat().st_size
             may_save = self.metrics.is_in_index and not attempt and stop >= size
-            if not (may_save and self._index.is_due(size) and self._read_into_index(journal, stop)):
-                self._read(journal, stop)
+            with contextlib.suppress(Damaged):  # met again below
+                if not (may_save and self._index.is_due(size) and self._read_into_index(journal, stop)):
+                    self._read(journal, stop)
+        self._soundly(lambda: self.metrics.replace_abandoned_last())
         if self._skipped:
             for begin, end in self.contents.damaged[self._said :]:
                 self._skipped(lines.damage_note(self.folder, begin, end))
@@ -111,7 +127,16 @@ class Replay:
         with contextlib.closing(JournalReader(self.folder, self._note_damage)) as journal:
             self._begin(self._index.load(journal, Contents, math.inf) or Contents())
             if self._index.is_due(journal.stat().st_size, eagerly=True):
-                self._read_into_index(journal, math.inf)
+                try:
+                    self._read_into_index(journal, math.inf)
+                except Damaged:
+                    self._rebuild()
+
+    def rewind(self, step: int) -> None:
+        """For the writer, in place of reading its own rewind back. Do not `advance` afterwards."""
+        self._unwritten_rewind = step
+        self._rewind(step)
+        self._soundly(lambda: self.metrics.replace_abandoned_last())
 
     def batches(self, keys: Sequence[str], size: int) -> Iterator[PointArrays]:
         """As `PointStore.batches`."""
@@ -127,29 +152,28 @@ class Replay:
             except Damaged:
                 self._rebuild()
 
-    def pages(self, keys: Sequence[str]) -> Pages:
+    def pages(self, keys: Sequence[str], *, with_abandoned: bool = False) -> Pages:
         """As `PointStore.pages`."""
-        while True:
-            try:
-                return self.metrics.pages(keys)
-            except Damaged:
-                self._rebuild()
+        return self._soundly(lambda: self.metrics.pages(keys, with_abandoned=with_abandoned))
 
     def entries(self) -> Iterator[Entry]:
-        """All but the points, read anew. The console, rows and histograms are too much to hold."""
+        """All that survives but the points, read anew: the console, rows and histograms are too much."""
+        attempts, attempt = iter(self.contents.attempts), None
         for entry, _, end in lines.read(self.folder, with_points=False):
             if end > self.contents.offset:
                 return
-            yield entry
+            if isinstance(entry, StartEntry):
+                attempt = next(attempts, None)
+            if not (attempt and isinstance(entry, AtStep) and attempt.abandons(entry.step)):
+                yield entry
 
     def console(self) -> Iterator[str]:
         return (entry.text for entry in self.entries() if isinstance(entry, ConsoleEntry))
 
     def best_values(self) -> dict[str, float]:
         """As "KEY.best", where a definition says which is best and nothing of that name is annotated."""
-        defined = {
-            key: side for key in self.metrics.keys if (side := best_of(key, self.contents.definitions))
-        }
+        definitions = self.contents.definitions
+        defined = {key: side for key in self.metrics.last() if (side := best_of(key, definitions))}
         keys = [key for key in defined if best_name(key) not in self.contents.annotated]
         totals = segments.totals(self.pages(keys)) if keys else ()
         found = {best_name(key): float(total[defined[key]]) for key, total in zip(keys, totals, strict=True)}
@@ -193,7 +217,14 @@ class Replay:
 
     def _begin(self, contents: Contents) -> None:
         self.contents = contents
-        self.metrics = PointStore(contents.metrics, self._index.read, self._index.write)
+        self.metrics = PointStore(contents.metrics, contents.attempts, self._index.read, self._index.write)
+
+    def _soundly(self, read: Callable[[], T]) -> T:
+        while True:
+            try:
+                return read()
+            except Damaged:
+                self._rebuild()
 
     def _rebuild(self) -> None:
         """The second time it does without the index, which another process may keep replacing."""
@@ -205,9 +236,14 @@ class Replay:
         stop = self.contents.offset
         self._index.forget()
         self._begin(Contents())
-        with contextlib.closing(JournalReader(self.folder, self._note_damage)) as journal:
-            if self._rebuilds > 1 or not self._read_into_index(journal, stop):
-                self._read(journal, stop)
+        try:
+            with contextlib.closing(JournalReader(self.folder, self._note_damage)) as journal:
+                if self._rebuilds > 1 or not self._read_into_index(journal, stop):
+                    self._read(journal, stop)
+        except Damaged:
+            self._rebuild()
+        if self._unwritten_rewind is not None:
+            self.rewind(self._unwritten_rewind)
 
     def _read_into_index(self, journal: JournalReader, stop: float) -> bool:
         """Returns False, having read nothing, if the index cannot be updated."""
@@ -225,6 +261,17 @@ class Replay:
             self._add(entry, end)
             self.contents.offset = end
         self.metrics.store()
+        self.metrics.replace_abandoned_last()
+
+    def _rewind(self, step: int) -> None:
+        contents = self.contents
+        for attempt in contents.attempts[:-1]:
+            attempt.kept_to = step if attempt.kept_to is None else min(attempt.kept_to, step)
+        by_key: list[list[Any]] = [*contents.images.values(), *contents.media.values()]
+        for entries in by_key:
+            entries[:] = [
+                entry for entry in entries if entry.step <= step or entry.path in contents.new_files
+            ]
 
     def _note_damage(self, begin: int, end: int) -> None:
         self.contents.damaged.append((begin, end))
@@ -232,15 +279,22 @@ class Replay:
 
     def _add(self, entry: Entry, end: int) -> None:
         contents = self.contents
-        contents.time = max(contents.time, entry.us[-1] / 1e6 if isinstance(entry, Tables) else entry.time)
+        time = entry.us[-1] / 1e6 if isinstance(entry, Tables) else entry.time
+        contents.time = max(contents.time, time)
         match entry:
             case Tables():
                 self.metrics.add(entry)
             case StartEntry():
                 contents.start, contents.causes, contents.end = entry, [], None
-                self.metrics.begin_attempt()
+                contents.new_files = set()
+                self.metrics.end_attempt()
+                contents.attempts.append(Attempt(time, time, entry.inherited))
             case EndEntry():
                 contents.end = entry
+                for attempt in contents.attempts[-1:]:
+                    attempt.status = entry.status
+            case RewindEntry():
+                self._rewind(entry.step)
             case Cause():
                 contents.causes.append(entry)
             case FindingEntry():
@@ -255,8 +309,10 @@ class Replay:
                 contents.artifacts.append((entry, end))
             case ImageEntry():
                 contents.images.setdefault(entry.key, []).append(entry)
+                contents.new_files.add(entry.path)
             case MediaEntry():
                 contents.media.setdefault(entry.key, []).append(entry)
+                contents.new_files.add(entry.path)
             case ReferenceEntry():
                 contents.references[entry.name] = entry.uri
             case DefinitionEntry():
@@ -271,7 +327,9 @@ class Replay:
                 # They are not written in the order of their steps.
                 step = entry.step or 0
                 contents.histogram_steps[entry.key] = max(step, contents.histogram_steps.get(entry.key, step))
-            case ConsoleEntry() | BestEntry():
-                pass  # `console` and `best_values` find them on demand
+            case ConsoleEntry() | BestEntry() | LastEntry():
+                pass  # `console` and `summary` find them on demand
             case _:
                 assert_never(entry)
+        if contents.attempts and time > contents.attempts[-1].ended:
+            contents.attempts[-1].ended = time

@@ -27,6 +27,8 @@ class Run:
         self.project = about.project
         self.tags = tuple(about.tags)
         self.group, self.notes = about.group, about.notes
+        self.parent = about.parent
+        """For a fork, the id of the run that it came from, and the step."""
         self._about = about
 
     def __repr__(self) -> str:
@@ -43,7 +45,7 @@ class Run:
 
     @cached_property
     def metrics(self) -> dict[str, list[tuple[int, float]]]:
-        """Each key's (step, value) pairs in order, with those that still wait for a rank."""
+        """Each key's (step, value) pairs in order, also those that are abandoned or wait for a rank."""
         found: dict[str, list[tuple[int, float]]] = {key: [] for key in self._replay.metrics.keys}
         for key, part in series.parts(self._replay, list(found)):
             found[key] += zip(part.steps.tolist(), part.values.tolist(), strict=True)
@@ -53,12 +55,12 @@ class Run:
     def summary(self) -> dict[str, Any]:
         """Each key's last value, "KEY.best" where that is defined, and the annotated values.
 
-        It is quick however long the run is.
+        Abandoned points do not count. It is quick however long the run is.
         """
         return self._replay.summary()
 
     def series(self, key: str) -> Series:
-        """One key's points as the NumPy arrays `steps`, `values` and `times`. No other key is read."""
+        """One key's surviving points as the NumPy arrays `steps`, `values` and `times`. It reads no other."""
         if key not in self._replay.metrics.keys:
             raise TrackerError(f"the run {self.id} has no metric {key!r}: its `summary` has all keys")
         return series.of_key(self._replay, key)

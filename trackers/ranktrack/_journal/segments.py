@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ranktrack._journal.points import PLACE, STEP, WIDTH, Ints, PointArrays, stretches
-from ranktrack._model.arrays import Floats, starts_of
+from ranktrack._journal.points import ATTEMPT, PLACE, STEP, US, WIDTH, Ints, PointArrays, stretches
+from ranktrack._model.arrays import Floats, Mask, starts_of
 
 PAGE_POINTS = 512
 _POINT = np.dtype([("value", "<f8"), ("at", "<u4")])
@@ -24,12 +24,15 @@ PAGE = np.dtype(
             (name, "<i8")
             for name in ("key", "segment", "start", "count", "not_finite", "min_step", "max_step")
         ),
-        *((name, "<f8") for name in ("min", "max")),
+        *((name, "<i8") for name in ("low_step", "high_step", "first_us", "last_us", "abandoned")),
+        *((name, "<f8") for name in ("min", "max", "last_value")),
         *((name, "<i8", 5) for name in ("first", "last")),
         ("checksum", "<u8"),
     ]
 )
-"""`start` counts points within the segment. `first` and `last` are places. `min` and `max` skip NaN."""
+"""`start` counts points within the segment. `first` and `last` are places, in one attempt. `min` and `max`
+skip NaN, and are at `min_step` and `max_step`. All steps lie between `low_step` and `high_step`.
+`abandoned` is 0 or 1, and is set only by `PointStore.pages`."""
 Pages = NDArray[Any]
 Read = Callable[[int, int], bytes]
 """Given an offset and a size."""
@@ -79,9 +82,10 @@ def encode(points: PointArrays) -> tuple[Segment, bytes]:
     return segment, b"".join([rows, stored.tobytes(), pages])
 
 
-def pages_of(points: PointArrays) -> Pages:
-    """For resolved points."""
-    size, key_starts = len(points.keys), starts_of(points.keys)
+def pages_of(points: PointArrays, is_abandoned: Mask | None = None) -> Pages:
+    """For resolved points: those of one attempt, or else with a mark for each, which no page then mixes."""
+    apart = () if is_abandoned is None else (points.column(ATTEMPT), is_abandoned)
+    size, key_starts, steps = len(points.keys), starts_of(points.keys, *apart), points.column(STEP)
     page_counts = -(-np.diff(key_starts, append=size) // PAGE_POINTS)
     starts = key_starts.repeat(page_counts) + stretches(0 * page_counts, page_counts) * PAGE_POINTS
     pages = np.zeros(len(starts), PAGE)
@@ -90,14 +94,22 @@ def pages_of(points: PointArrays) -> Pages:
     for name, pick in (("min", np.fmin), ("max", np.fmax)):
         index = _first_extremes(points.values, starts, pick)
         pages[name], pages[f"{name}_step"] = points.values[index], points.rows[points.at[index], STEP]
-    pages["first"] = points.rows[points.at[starts], PLACE]
-    pages["last"] = points.rows[points.at[starts + pages["count"] - 1], PLACE]
+    lasts = starts + pages["count"] - 1
+    for name, index in (("first", starts), ("last", lasts)):
+        rows = points.rows[points.at[index]]
+        pages[name], pages[f"{name}_us"] = rows[:, PLACE], rows[:, US]
+    pages["low_step"] = np.minimum.reduceat(steps, starts)
+    pages["high_step"] = np.maximum.reduceat(steps, starts)
+    pages["last_value"] = points.values[lasts]
+    pages["abandoned"] = 0 if is_abandoned is None else is_abandoned[starts]
     pages["checksum"] = _checksums(points, starts)
     return pages
 
 
 def totals(pages: Pages) -> Pages:
     """One page for each key, with the figures of all its pages. They must be in order, and not overlap."""
+    if not len(pages):
+        return pages
     starts = starts_of(pages["key"])
     found = pages[starts]
     for name in ("count", "not_finite"):

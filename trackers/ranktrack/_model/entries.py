@@ -151,6 +151,24 @@ class BestEntry(Tagged, tag="best", frozen=True):
     time: float
 
 
+class LastEntry(Tagged, tag="last", frozen=True):
+    """As a `BestEntry`: the last values that have changed, of the keys that have abandoned points."""
+
+    values: dict[str, Any]
+    time: float
+
+
+class RewindEntry(Tagged, tag="rewind", frozen=True):
+    """What the attempts before this one logged beyond `step` is abandoned."""
+
+    step: int
+    time: float
+
+
+class StepsWanted(Tagged, frozen=True):
+    """A rank has its first automatic step, and asks where a resumed run goes on. It is not stored."""
+
+
 class Cause(Tagged, tag="cause", frozen=True):
     """Why a rank ended, or, if `handled`, a signal that it may yet survive."""
 
@@ -210,8 +228,9 @@ _SentAndStored = (
     | AnnotationEntry
     | Cause
     | FindingEntry
+    | RewindEntry
 )
-Logged = _SentAndStored | NewMedia
+Logged = _SentAndStored | NewMedia | StepsWanted
 
 
 class Summary(msgspec.Struct, frozen=True, kw_only=True):
@@ -224,6 +243,8 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     tags: list[str] = []
     group: str | None = None
     notes: str | None = None
+    parent: tuple[str, int] | None = None
+    """For a fork, the id of the run that it came from, and the step."""
     backends: list[str] = []
     started: float
     updated: float = 0.0
@@ -242,6 +263,8 @@ class StartEntry(Summary, tag_field="kind", tag="start", frozen=True, kw_only=Tr
     """Begins an attempt. A resumed run has several."""
 
     time: float
+    inherited: bool = False
+    """Whether a fork has this attempt from its parent."""
 
 
 class PointsEntry(Tagged, tag="points", frozen=True):
@@ -296,7 +319,9 @@ class EndEntry(Tagged, tag="end", frozen=True):
 
 _AnySummary = TypeVar("_AnySummary", bound=Summary)
 FileEntry = ArtifactEntry | ImageEntry | MediaEntry
-_Stored = _SentAndStored | ImageEntry | MediaEntry | BestEntry | StartEntry | EndEntry
+AtStep = RowsEntry | HistogramEntry | ImageEntry | MediaEntry
+"""Beside points, what a rewind can abandon."""
+_Stored = _SentAndStored | ImageEntry | MediaEntry | BestEntry | LastEntry | StartEntry | EndEntry
 Line = _Stored | PackEntry | WholeEntry | PointsEntry
 """What a line of the journal can hold."""
 Entry = _Stored | Tables

@@ -6,6 +6,7 @@ Each rank's messages arrive once and in order. All ranks run one release, so thi
 from __future__ import annotations
 
 import hashlib
+import math
 
 import msgspec
 
@@ -113,6 +114,8 @@ class NextSteps(Tagged, frozen=True):
     """Where each key's automatic steps go on, after the run's earlier attempts."""
 
     steps: dict[str, int]
+    rewound_to: float = -math.inf
+    """They allow for every rewind to this step or a higher one."""
 
 
 class Poll(Tagged, frozen=True):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import socket
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
@@ -11,6 +13,7 @@ import numpy as np
 
 from ranktrack._capture.hardware import node_name
 from ranktrack._capture.liveness import own_process
+from ranktrack._model.entries import RewindEntry, StepsWanted
 from ranktrack._model.messages import Finished, Join, Message, WriteNow
 from ranktrack._transport import outbox as outboxes
 from ranktrack._transport.outbox import Outbox
@@ -45,7 +48,9 @@ class Channel:
         self._encoder = Encoder(keys)
         self._held: deque[_Held] = deque()
         self._held_bytes = self._values_end = 0
-        self._is_open = self._has_next_steps = self._has_given_up = False
+        self._is_open = self._has_asked = self._has_given_up = False
+        self._rewound_to = math.inf
+        self._answered_to: float | None = None  # as in `NextSteps`
         self._warn = warn
         self.outbox.put(Join(socket.gethostname(), node_name(), own_process()))
 
@@ -70,10 +75,19 @@ class Channel:
         self._is_open = True
         self._release()
 
-    def continue_from(self, next_steps: Mapping[str, int]) -> None:
+    def continue_from(self, next_steps: Mapping[str, int], rewound_to: float = -math.inf) -> None:
         self._encoder.continue_from(next_steps)
-        self._has_next_steps = True
+        self._answered_to, self._has_asked = rewound_to, True
         self._release()
+
+    def rewind(self, step: int) -> None:
+        """The automatic steps that are logged from now on wait for rank 0 to say what survives."""
+
+        def wait_for_answer() -> None:
+            self._rewound_to = min(self._rewound_to, step)
+
+        self.outbox.put(RewindEntry(step, time.time()))
+        self._hold(_Held(wait_for_answer))
 
     def add_calls(self, calls: Calls, round: int, *, is_dropped: bool = False) -> None:
         send = self._drop_calls if is_dropped else self._send_calls
@@ -102,7 +116,14 @@ class Channel:
         self._held.clear()
         self._put_all([*self._encoder.leave(), Finished()])
 
+    @property
+    def _has_next_steps(self) -> bool:
+        return self._answered_to is not None and self._answered_to <= self._rewound_to
+
     def _hold(self, held: _Held) -> bool:
+        if not self._has_asked and held.needs_next_steps:
+            self._has_asked = True
+            self.outbox.put(StepsWanted())
         if self._held_bytes >= outboxes.MAX_BYTES:
             return False
         self._held.append(held)

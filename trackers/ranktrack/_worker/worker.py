@@ -145,6 +145,15 @@ class Worker:
         wait_until(lambda: self._intake.call(lambda: buffer.has_given_all_before(asked)), _GPU_WAIT)
         self._intake.call(lambda: self._each(lambda channel: channel.release_points(for_good=True)))
 
+    def rewind(self, step: int) -> None:
+        """It waits for a turn, which would otherwise take later calls before this one."""
+
+        def rewind() -> None:
+            self._route.channels[0].rewind(step)  # a tentative run has no earlier attempts
+            self._should_hurry = True
+
+        self._intake.call(rewind)
+
     def start_round(self) -> None:
         """In a turn of the intake."""
         self._each(lambda channel: channel.start_round(self._intake.round))
@@ -258,7 +267,7 @@ class Worker:
             case Welcome():
                 self.run_id = request.run_id
             case NextSteps():
-                self._route.channels[0].continue_from(request.steps)
+                self._route.channels[0].continue_from(request.steps, request.rewound_to)
             case Poll():
                 if self._stage is not Stage.LEAVING:
                     self._put(
