@@ -6,7 +6,7 @@ import pytest
 
 from tests.cli.runs import record
 
-COMMANDS = ["ls", "show", "compare", "export", "sync", "doctor"]
+COMMANDS = ["ls", "show", "why", "ranks", "compare", "export", "sync", "doctor"]
 
 
 def shown_id(cli, *words):
@@ -22,7 +22,7 @@ def test_a_run_is_a_folder_an_id_a_prefix_or_the_latest(cli):
     assert found == ["alpha"] * 3 + ["alpha-2"] + ["beta"] * 4
 
 
-@pytest.mark.parametrize("command", ["show", "compare", "export", "sync"])
+@pytest.mark.parametrize("command", ["show", "why", "ranks", "compare", "export", "sync"])
 @pytest.mark.parametrize(
     ("run", "words"),
     [
@@ -82,6 +82,7 @@ def test_no_command_imports_torch_or_an_sdk(jobs):
 
         assert not loaded_after("--help") & {"rich", "plotext", "matplotlib"}
         assert not loaded_after("ls", "doctor", "export a", "sync a --to tensorboard") & {"plotext"}
+        assert not loaded_after("why a", "ranks a") & {"plotext"}
         heavy = {"torch", "comet_ml", "wandb", "mlflow", "tensorboard", "matplotlib"}
         assert not loaded_after("show a", "compare a a") & heavy
         """

@@ -43,6 +43,11 @@ def test_what_would_stop_tracking_is_a_problem(doctor, variables, words):
     assert words in problem
 
 
+def test_it_says_whether_diagnosis_is_on(doctor):
+    assert "diagnose on: `ranktrack why`" in " ".join(doctor().split())
+    assert "off by RANKTRACK_DIAGNOSE" in doctor(RANKTRACK_DIAGNOSE="0")
+
+
 def test_an_offline_run_needs_no_key(doctor):
     doctor(RANKTRACK_BACKEND="wandb,comet", WANDB_MODE="offline", COMET_START_ONLINE="0")
 

@@ -37,6 +37,7 @@ def test_its_json_has_the_documented_fields(cli):
         "tags": ["t"],
         "dir": str(folder),
         "status": "finished",
+        "stalled_for": None,
         "world_size": 1,
         "last_step": 2,
         "unsent": ["comet"],

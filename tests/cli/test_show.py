@@ -45,7 +45,17 @@ def test_its_json_is_strict_and_has_the_documented_fields(cli):
     record("a", {"loss": [(0, 1.0), (1, math.inf), (2, math.nan)]}, params={"lr": 1})
     shown = json.loads(cli("show", "a", "--json").stdout, parse_constant=pytest.fail)
     (listed,) = json.loads(cli("ls", "--json").stdout)
-    extra = {"params", "provenance", "metrics", "artifacts", "images", "links", "cause"}
+    extra = {
+        "params",
+        "provenance",
+        "metrics",
+        "artifacts",
+        "images",
+        "links",
+        "cause",
+        "suspect",
+        "findings",
+    }
     assert shown.keys() == listed.keys() | extra
     assert shown["params"] == {"lr": 1}
     assert shown["metrics"]["loss"] == {
@@ -80,6 +90,15 @@ def test_system_series_appear_only_when_asked_for(cli):
     assert (
         "no metric matches 'los'. Among those logged: loss" in cli("show", "a", "-m", "los", status=1).stderr
     )
+
+
+def test_phases_do_not_crowd_out_the_users_metrics(cli):
+    record("a", {"val/x": LOSSES, **{f"time/loss{index}": LOSSES for index in range(60)}})
+    table, _, charts = cli("show", "a").stdout.partition("and 11 more")
+    assert table.index("val/x") < table.index("time/loss0")
+    assert "val/x" in charts
+    assert "time/" not in charts
+    assert has_curve(cli("show", "a", "-m", "time/loss1").stdout)
 
 
 def test_a_long_list_of_metrics_is_cut_visibly(cli):

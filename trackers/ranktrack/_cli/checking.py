@@ -23,16 +23,20 @@ from ranktrack._cli import terminal
 from ranktrack._delivery import registry
 from ranktrack._model.records import TrackerError
 
-_Finding = tuple[str, str, bool]
+_Check = tuple[str, str, bool]
 """Its subject, what was found, and whether that would keep a run from being tracked."""
 
+_DIAGNOSE = {
+    True: "on: `ranktrack why` and `ranktrack ranks` will name a rank that hangs, lags or diverges",
+    False: "off by RANKTRACK_DIAGNOSE: `ranktrack why` and `ranktrack ranks` will have nothing to show",
+}
 _MLFLOW_CREDENTIALS = ("MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD")
 
 
 def doctor(root: Path) -> int:
     """Returns the exit status."""
     versions = ", ".join(f"{name} {_version(name) or 'missing'}" for name in ("ranktrack", "torch"))
-    findings = [
+    checks = [
         ("versions", f"{versions}, Python {platform.python_version()}", False),
         _rank(),
         _folder(root),
@@ -41,19 +45,20 @@ def doctor(root: Path) -> int:
     try:
         chosen = settings.resolve(**dict.fromkeys(inspect.signature(settings.resolve).parameters))
         needed = list(chosen.backends) if chosen.mode == "online" else []
-        findings.append(
+        checks.append(
             ("settings", f"backend {','.join(chosen.backends) or 'local'}, mode {chosen.mode}", False)
         )
+        checks.append(("diagnose", _DIAGNOSE[chosen.diagnose], False))
     except TrackerError as error:
-        findings.append(("settings", str(error), True))
-    findings += [(name, text, lacks and name in needed) for name, text, lacks in _backends()]
+        checks.append(("settings", str(error), True))
+    checks += [(name, text, lacks and name in needed) for name, text, lacks in _backends()]
 
     table = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 2))
-    for subject, text, is_problem in findings:
+    for subject, text, is_problem in checks:
         found = Text.assemble(("PROBLEM: " * is_problem, "red"), terminal.line(text))
         table.add_row(terminal.line(subject, "bold"), found)
     terminal.console().print(table)
-    return int(any(is_problem for *_, is_problem in findings))
+    return int(any(is_problem for *_, is_problem in checks))
 
 
 def _version(distribution: str) -> str | None:
@@ -62,7 +67,7 @@ def _version(distribution: str) -> str | None:
     return None
 
 
-def _rank() -> _Finding:
+def _rank() -> _Check:
     try:
         place = Placement(None)
     except TrackerError as error:
@@ -77,7 +82,7 @@ def _rank() -> _Finding:
     )
 
 
-def _folder(root: Path) -> _Finding:
+def _folder(root: Path) -> _Check:
     try:
         tempfile.TemporaryFile(dir=next(path for path in (root, *root.parents) if path.exists())).close()
     except OSError as error:
@@ -85,7 +90,7 @@ def _folder(root: Path) -> _Finding:
     return "runs", f"{root} {'is writable' if root.exists() else 'can be created'}", False
 
 
-def _backends() -> Iterator[_Finding]:
+def _backends() -> Iterator[_Check]:
     for name, (_, distribution) in registry.SDKS.items():
         try:
             registry.require_sdk(name)

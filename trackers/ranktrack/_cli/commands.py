@@ -85,7 +85,7 @@ _plot = click.option(
 @_dir
 @click.version_option(package_name="ranktrack")
 def ranktrack() -> None:
-    """Look at runs, and deliver them to a backend."""
+    """Look at runs, find the rank at fault, and deliver runs to a backend."""
 
 
 @ranktrack.command()
@@ -94,6 +94,7 @@ def ranktrack() -> None:
 def ls(as_json: bool) -> None:
     """List the runs, oldest first.
 
+    STATUS is "stalled" for a live run that has stopped making progress.
     UNSENT names the backends that do not have the whole run yet.
     """
     from ranktrack._cli import listing
@@ -112,7 +113,7 @@ def ls(as_json: bool) -> None:
 def show(
     run: str, patterns: tuple[str, ...], follow: bool, console: bool, plot: Path | None, as_json: bool
 ) -> None:
-    """Show a run's params, metrics, curves, files and ending."""
+    """Show a run's params, metrics, curves, findings and ending."""
     from ranktrack._cli import showing
 
     if console and (patterns or plot or as_json):
@@ -121,6 +122,49 @@ def show(
         showing.log(find(run, _root()), follow)
     else:
         showing.show(find(run, _root()), patterns, follow=follow, as_json=as_json, plot=plot)
+
+
+@ranktrack.command(epilog=_RUN)
+@click.argument("run")
+@_json
+@_dir
+def why(run: str, as_json: bool) -> None:
+    """Say which rank hangs, lags or diverges, and where.
+
+    It prints the findings, the likeliest cause first, and the stacks of a
+    live, failed or killed run. It needs only the run's folder. A run with
+    diagnose=False or RANKTRACK_DIAGNOSE=0 has neither.
+    """
+    from ranktrack._cli import explaining
+
+    explaining.why(find(run, _root()), as_json)
+
+
+@ranktrack.command(epilog=_RUN)
+@click.argument("run")
+@click.option(
+    "--key", metavar="KEY", help="Instead, which ranks had this metric's lowest and highest values."
+)
+@click.option("--step", type=int, metavar="N", help="With --key: only this step.")
+@_json
+@_dir
+def ranks(run: str, key: str | None, step: int | None, as_json: bool) -> None:
+    """Show each rank's step, and where its time goes.
+
+    IDLE is the time since a rank made progress, SILENT since rank 0 heard from
+    it, and WAITS its share of time in collectives and backward passes. A large
+    job has a row per host, after the ranks that stand out.
+    """
+    if key is not None:
+        from ranktrack._cli import rank_extremes
+
+        rank_extremes.look_up(find(run, _root()), key, step, as_json)
+    elif step is not None:
+        raise click.UsageError("--step needs --key, to say which metric.")
+    else:
+        from ranktrack._cli import rank_table
+
+        rank_table.ranks(find(run, _root()), as_json)
 
 
 @ranktrack.command(epilog=_RUN)

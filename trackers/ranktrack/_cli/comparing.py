@@ -11,7 +11,7 @@ from rich.text import Text
 
 from ranktrack._cli import charts, curves, pictures, terminal
 from ranktrack._cli.report import Report
-from ranktrack._cli.showing import MOST_ROWS, label, more
+from ranktrack._cli.showing import MOST_ROWS, more
 
 _CELL = 12
 
@@ -35,12 +35,12 @@ def compare(folders: Sequence[Path], patterns: Sequence[str], plot: Path | None)
     parts += [*more(keys), None if params else Text("no params differ", "dim")]
     console.print(terminal.stacked([*parts, charts.Charts(plots) if plots else None]))
     if plot:
-        pictures.save(plot, plots, [label(report.overview) for report in reports])
+        pictures.save(plot, plots, [report.overview.label for report in reports])
 
 
 def _name(run: int, report: Report) -> Text:
-    name = terminal.line(f"#{charts.mark(run)}  {label(report.overview)}", charts.colour(run))
-    return Text.assemble(name, "  ", terminal.status(report.overview.status))
+    name = terminal.line(f"#{charts.mark(run)}  {report.overview.label}", charts.colour(run))
+    return Text.assemble(name, "  ", report.overview.status_text())
 
 
 def _differing(reports: Sequence[Report]) -> dict[str, list[Text]]:

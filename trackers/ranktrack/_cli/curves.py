@@ -20,7 +20,7 @@ from ranktrack._model.records import TrackerError
 
 COLUMNS = 1000
 _USUAL_PLOTS, _MOST_PLOTS = 4, 24
-_NEITHER = re.compile(r"^system/|(?<![a-z])(scale|weight|coef|std|norm)$")
+_NEITHER = re.compile(r"^(system|time)/|(?<![a-z])(scale|weight|coef|std|norm)$")
 _LOWER = re.compile(r"loss|error|perplexity|(?<![a-z])(err|ppl|nll|r?mse|mae|wer|cer|fid|bp[bc])(?![a-z])")
 _HIGHER = re.compile(
     r"accuracy|precision|recall|reward|score|bleu|rouge"
@@ -86,7 +86,9 @@ def matching(keys: Iterable[str], patterns: Sequence[str]) -> list[str]:
 
 
 def shown(keys: Iterable[str], patterns: Sequence[str]) -> list[str]:
-    return [key for key in matching(keys, patterns) if patterns or not key.startswith("system/")]
+    """The times of phases come last, and the system's series only when asked for."""
+    found = [key for key in matching(keys, patterns) if patterns or not key.startswith("system/")]
+    return sorted(found, key=_is_phase)
 
 
 def require_matches(keys: Collection[str], patterns: Sequence[str]) -> None:
@@ -97,9 +99,14 @@ def require_matches(keys: Collection[str], patterns: Sequence[str]) -> None:
 
 
 def plotted(keys: Sequence[str], patterns: Sequence[str]) -> list[str]:
-    """Losses first, then scores."""
+    """Losses first, then scores. Phases only when asked for, or if there is nothing else."""
+    keys = [key for key in keys if patterns or not _is_phase(key)] or keys
     ordered = sorted(keys, key=lambda key: (-1, 1, 0).index(direction(key)))
     return ordered[: _MOST_PLOTS if patterns else _USUAL_PLOTS]
+
+
+def _is_phase(key: str) -> bool:
+    return key.startswith("time/")
 
 
 def _thinned(steps: Ints, values: Floats) -> tuple[Ints, Floats]:

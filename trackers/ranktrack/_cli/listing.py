@@ -37,7 +37,7 @@ def _cells(overview: Overview) -> dict[str, Text]:
         "RUN": terminal.line(overview.folder.name),
         "PROJECT": terminal.line(run.project or "-"),
         "NAME": terminal.line(run.name or "-"),
-        "STATUS": terminal.status(overview.status),
+        "STATUS": overview.status_text(),
         "AGE": Text(terminal.span(time.time() - run.started, units=1)),
         "TIME": Text(terminal.span(overview.duration)),
         "RANKS": terminal.line(run.world_size),
@@ -47,18 +47,12 @@ def _cells(overview: Overview) -> dict[str, Text]:
 
 
 def _print(rows: list[dict[str, Text]]) -> None:
-    """One line for each run. rich's Table would cut the ids too, and needs seconds for a thousand."""
     console = terminal.console()
     unused = [name for name in ("PROJECT", "NAME") if all(row[name].plain == "-" for row in rows)]
     rows = [{name: Text(name, "bold") for name in rows[0] if name not in unused}, *rows]
     widths = {name: max(row[name].cell_len for row in rows) for name in rows[0]}
     gap = _squeeze(widths, console.width) if console.is_terminal else 2
-    for row in rows:
-        for name, width in widths.items():
-            row[name].truncate(width, overflow="ellipsis")
-            row[name].align("right" if name in _NUMBERS else "left", width)
-        text = Text(" " * gap).join(row[name] for name in widths)
-        text.rstrip()
+    for text in terminal.aligned(rows, widths, gap, _NUMBERS):
         console.print(text, soft_wrap=True)
 
 

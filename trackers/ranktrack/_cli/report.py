@@ -5,13 +5,20 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from rich.text import Text
+
+from ranktrack._cli import terminal
 from ranktrack._cli.curves import Curve, Value
 from ranktrack._delivery import positions, registry
-from ranktrack._journal import segments, summary
+from ranktrack._diagnosis import causes
+from ranktrack._journal import findings, segments, summary
+from ranktrack._journal.ranks import Ranks
+from ranktrack._journal.ranks import read as read_ranks
 from ranktrack._journal.replay import Replay
 from ranktrack._model.entries import Summary
 from ranktrack._model.records import Status
@@ -22,6 +29,8 @@ class Overview:
     def __init__(self, folder: Path, run: Summary, status: Status) -> None:
         self.folder, self.run, self.status = folder, run, status
         self.duration = max(0.0, (time.time() if status == "running" else run.updated) - run.started)
+        since = findings.stalled_since(run, folder) if status == "running" else None
+        self.stalled_for = None if since is None else max(0.0, time.time() - since)
         # `sync --to` may have begun with a backend that the run never named.
         begun = sorted(unquote(path.parent.name) for path in folder.glob(f"{positions.DELIVERY}/*/*.json"))
         reached = {name: positions.furthest(folder, name) for name in (*run.backends, *begun)}
@@ -30,11 +39,35 @@ class Overview:
         # A `Backend` instance also leaves a position, but `sync` cannot reach it.
         self.unsent = [name for name in behind if name in run.backends or name in registry.installed()]
 
+    @property
+    def label(self) -> str:
+        return "  ".join(filter(None, (self.run.id, self.run.name)))
+
+    def status_text(self) -> Text:
+        if self.stalled_for is None:
+            return terminal.status(self.status)
+        return Text(f"stalled {terminal.span(self.stalled_for)}", "bold red")
+
+    def heading(self, width: int = 2000) -> list[Text]:
+        """Two lines, cut to `width`."""
+        run, status = self.run, self.status_text()
+        facts = [
+            f"started {time.strftime('%Y-%m-%d %H:%M', time.localtime(run.started))}",
+            f"ran {terminal.span(self.duration)}",
+            f"{run.world_size} rank{'s' * (run.world_size != 1)}",
+            run.project and f"project {run.project}",
+            run.tags and f"tags {' '.join(run.tags)}",
+        ]
+        name = terminal.line(self.label, "bold", max(1, width - status.cell_len - 2))
+        about = terminal.line(", ".join(fact for fact in facts if fact), "dim", width)
+        return [Text.assemble(name, "  ", status), about]
+
     def as_json(self) -> dict[str, Any]:
         return {
             **{name: getattr(self.run, name) for name in ("id", "name", "project", "tags")},
             "dir": str(self.folder),
             "status": self.status,
+            "stalled_for": self.stalled_for,
             "started": self.run.started,
             "duration": self.duration,
             "world_size": self.run.world_size,
@@ -62,6 +95,26 @@ class Report:
         latest = {key: next(replay.image_paths(key), None) for key in replay.contents.images}
         self.last_images = {key: image[1] for key, image in latest.items() if image}
         self._curves: dict[str, Curve] = {}
+        self.attempt_began = replay.contents.start.time if replay.contents.start else 0.0
+        self.findings = causes.likeliest_first(findings.entries(replay), self.attempt_began)
+        self.current = causes.current(self.findings, self.attempt_began)
+        self.suspect = causes.behind_ending(self.findings, self.attempt_began) if self.cause else None
+
+    @property
+    def suspect_ranks(self) -> list[int]:
+        """Of all current findings. A stall's come first, since their stacks tell most."""
+        entries = sorted(self.current, key=lambda entry: entry.what != "stall")
+        return list(dict.fromkeys(rank for entry in entries for rank in entry.ranks))
+
+    @property
+    def hosts(self) -> dict[int, str]:
+        return {state.rank: state.host for state in self.ranks.states} if self.ranks else {}
+
+    @cached_property
+    def ranks(self) -> Ranks | None:
+        """Read on first use. None unless the last attempt wrote them."""
+        found = read_ranks(self.folder)
+        return found if found and found.time >= self.attempt_began else None
 
     def curves(self, keys: Sequence[str]) -> dict[str, Curve]:
         """Ask for many at once: each call goes through the index."""

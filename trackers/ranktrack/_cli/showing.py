@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 import time
@@ -10,15 +9,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from rich.columns import Columns
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from ranktrack._cli import curves, pictures, terminal
+from ranktrack._cli import curves, pictures, terminal, verdicts
 from ranktrack._cli.charts import Charts, Plots
-from ranktrack._cli.report import Overview, Report
+from ranktrack._cli.report import Report
 from ranktrack._delivery.uploads import sync_command
 from ranktrack._journal import lines, summary
 from ranktrack._model.entries import ConsoleEntry
@@ -26,6 +24,7 @@ from ranktrack._model.text import printable
 from ranktrack._runtime import Warnings
 
 MOST_ROWS = 50
+_FINDING_LINES = 8
 _REFRESH = 1.0
 
 
@@ -35,15 +34,14 @@ def show(folder: Path, patterns: Sequence[str], *, follow: bool, as_json: bool, 
         _follow(report, patterns, Console(quiet=True) if as_json else console)
     curves.require_matches(report.keys, patterns)
     if as_json:
-        # With `indent`, json.dumps takes seconds for thousands of keys.
-        print(msgspec.json.format(json.dumps(_as_json(report, patterns)), indent=2))
+        terminal.print_json(_as_json(report, patterns))
     else:
-        head, params = _head(report.overview), _params(report)
+        head, params = Group(*report.overview.heading()), _params(report)
         console.print(terminal.stacked([head, params, _metrics(report, patterns), _charts(report, patterns)]))
-        for index, text in enumerate(_tail(report)):
+        for index, text in enumerate(_tail(report, console.width)):
             console.print(Text("\n" * (not index)) + text, soft_wrap=True)  # a path or link must stay whole
     if plot:
-        pictures.save(plot, _plots(report, patterns), [label(report.overview)])
+        pictures.save(plot, _plots(report, patterns), [report.overview.label])
 
 
 def log(folder: Path, follow: bool) -> None:
@@ -61,10 +59,6 @@ def log(folder: Path, follow: bool) -> None:
         time.sleep(_REFRESH / 4)
 
 
-def label(overview: Overview) -> str:
-    return "  ".join(filter(None, (overview.run.id, overview.run.name)))
-
-
 def more(keys: Sequence[str]) -> list[Text]:
     left = len(keys) - MOST_ROWS
     return [Text(f"and {left} more: choose with --metric", "dim")] if left > 0 else []
@@ -77,23 +71,19 @@ def _follow(report: Report, patterns: Sequence[str], console: Console) -> None:
         while report.overview.status == "running":
             began = time.monotonic()
             if console.is_terminal and not console.quiet:
-                parts = _head(report.overview), _metrics(report, patterns), _charts(report, patterns)
+                found = _findings(report, console.width)
+                head = Group(*report.overview.heading()), Group(*found) if found else None
+                parts = *head, _metrics(report, patterns), _charts(report, patterns)
                 live.update(terminal.stacked(parts), refresh=True)
             time.sleep(max(_REFRESH, 3 * (time.monotonic() - began)))  # a login node is shared
             report.update()
 
 
-def _head(overview: Overview) -> RenderableType:
-    run = overview.run
-    facts = [
-        f"started {time.strftime('%Y-%m-%d %H:%M', time.localtime(run.started))}",
-        f"ran {terminal.span(overview.duration)}",
-        f"{run.world_size} rank{'s' * (run.world_size != 1)}",
-        run.project and f"project {run.project}",
-        run.tags and f"tags {' '.join(run.tags)}",
-    ]
-    first = Text.assemble(terminal.line(label(overview), "bold"), "  ", terminal.status(overview.status))
-    return Group(first, terminal.line(", ".join(fact for fact in facts if fact), "dim"))
+def _findings(report: Report, width: int) -> list[Text]:
+    if not report.findings:
+        return []
+    title = Text.assemble(("FINDINGS", "bold"), ("  `ranktrack why` has the evidence", "dim"))
+    return [title, *verdicts.listed(report, width, _FINDING_LINES, in_full=False)]
 
 
 def _params(report: Report) -> RenderableType | None:
@@ -131,7 +121,7 @@ def _charts(report: Report, patterns: Sequence[str]) -> Charts | None:
     return Charts(plots) if plots else None
 
 
-def _tail(report: Report) -> Iterator[Text]:
+def _tail(report: Report, columns: int) -> Iterator[Text]:
     """The ending comes last, where a terminal leaves it in sight."""
     overview = report.overview
     kinds = {"artifact": report.artifacts, "image": report.last_images}
@@ -149,6 +139,11 @@ def _tail(report: Report) -> Iterator[Text]:
     indent = 2 + max(len(kind) for kind, _ in rows)
     for kind, text in rows:
         yield Text.assemble(terminal.line(kind.ljust(indent), "bold"), terminal.line(text))
+    if found := _findings(report, columns):
+        yield from [Text(), *found]
+    if suspect := report.suspect:
+        yield Text("\n") + terminal.line(verdicts.suspect(report, suspect), "bold red")
+        yield from terminal.wrapped(suspect.text, columns, indent=2)
     if cause := report.cause:
         yield Text.assemble("\n", terminal.status(cause.status), terminal.line(f" on rank {cause.rank}"))
         if cause.text:
@@ -174,5 +169,5 @@ def _as_json(report: Report, patterns: Sequence[str]) -> dict[str, Any]:
         "artifacts": {name: str(path) for name, path in report.artifacts.items()},
         "images": {key: str(path) for key, path in report.last_images.items()},
         "links": report.overview.links,
-        "cause": report.cause and {"rank": report.cause.rank, "text": report.cause.text},
+        **verdicts.as_json(report),
     }

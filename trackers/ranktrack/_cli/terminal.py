@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 
+import msgspec
 from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
@@ -13,6 +14,7 @@ from rich.text import Text
 from ranktrack._model.records import Status
 from ranktrack._model.text import printable
 
+SCREEN_LINES = 39  # and one for the prompt
 _COLOURS = {"running": "cyan", "finished": "green", "failed": "red", "killed": "yellow"}
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 
@@ -27,6 +29,41 @@ def line(value: object, style: str = "", limit: int = 2000) -> Text:
     text = Text(printable(words).replace("\n", "\\n").replace("\t", "\\t"), style)
     text.truncate(limit, overflow="ellipsis")
     return text
+
+
+def wrapped(text: str, width: int, style: str = "", indent: int = 0) -> list[Text]:
+    """Inert lines that fit `width`. What does not fit is indented further than the line it belongs to."""
+    lines, measure = [], console()
+    for whole in text.split("\n"):
+        words = whole.lstrip(" ")
+        margin = min(indent + len(whole) - len(words), width // 4)
+        inert = line(words, style)
+        first, *others = inert.wrap(measure, max(1, width - margin), overflow="fold")
+        rest = Text(inert.plain[len(first) :].lstrip(" "), style)
+        more = list(rest.wrap(measure, max(1, width - margin - 4), overflow="fold")) if others else []
+        lines += [Text(" " * margin) + first, *(Text(" " * (margin + 4)) + part for part in more)]
+    for found in lines:
+        found.rstrip()
+    return lines
+
+
+def aligned(
+    rows: Iterable[Mapping[str, Text]], widths: Mapping[str, int], gap: int, numbers: Collection[str]
+) -> list[Text]:
+    """One line for each row. rich's Table would cut every column, and needs seconds for a thousand rows."""
+    lines = []
+    for row in rows:
+        for name, width in widths.items():
+            row[name].truncate(width, overflow="ellipsis")
+            row[name].align("right" if name in numbers else "left", width)
+        lines.append(Text(" " * gap).join(row[name] for name in widths))
+        lines[-1].rstrip()
+    return lines
+
+
+def print_json(value: object) -> None:
+    # With `indent`, json.dumps takes seconds for thousands of keys.
+    print(msgspec.json.format(json.dumps(value), indent=2))
 
 
 def status(word: Status) -> Text:

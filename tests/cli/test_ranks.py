@@ -1,0 +1,85 @@
+import json
+import random
+
+import pytest
+
+from ranktrack._diagnosis.odd_ranks import odd_ranks
+from tests.cli.incidents import READING, build, finding, stalled, state
+from tests.cli.runs import row
+from tests.cli.test_why import assert_one_screen
+
+
+@pytest.mark.parametrize("columns", [80, 160])
+def test_a_small_job_has_a_row_per_rank(cli, monkeypatch, columns):
+    states = [state(rank) for rank in range(16)]
+    states[2] = state(2, READING, busy=0.9, places={READING[0]: 0.7}, distance=("loss", -0.25), silence=3)
+    build("a", [finding("straggler", (2,))], states, world_size=17)
+    assert_one_screen(cli("ranks", "a").stdout)
+    monkeypatch.setenv("COLUMNS", str(columns))
+    words = " ".join(cli("ranks", "a").stdout.split())
+    assert (
+        "2! node0 working 4812 0s 3s 10% -25% loss 70% data.py:41 in read_shard, 20% phase forward" in words
+    )
+    assert "15 node1 waiting 4812 0s 0s 40% - 60% model.py:12 in forward, 20% phase forward" in words
+    assert "rank 16 never made a tracker" in words
+
+
+def test_a_large_job_has_the_odd_ranks_and_then_a_row_per_host(cli):
+    states = stalled(256)
+    states[200] = state(200, is_silent=True, silence=30)
+    states[240:248] = [state(rank, busy=0.7, idle=12) for rank in range(240, 248)]
+    build("a", [finding()], states)
+    output = cli("ranks", "a").stdout
+    assert_one_screen(output)
+    firsts = [line.split()[0] for line in output.splitlines()[5:-1:2]]
+    assert firsts[:6] == ["37!", "200*", "32-36,38,39", "201-207", "240-247", "0-7"]
+    assert row(output, "200*")[1:3] == ["node25", "silent"]
+    assert "19 hosts" in output
+
+
+def test_many_suspects_and_long_names_still_take_one_screen(cli):
+    states = [state(rank, host=f"{'节点' * 30}{rank // 8}", distance=("k" * 99, 1e30)) for rank in range(256)]
+    build("a", [finding("mismatch", tuple(range(0, 200, 2)))], states)
+    output = cli("ranks", "a").stdout
+    assert_one_screen(output)
+    assert "94 ranks!" in output
+
+
+def test_its_json_has_every_rank(cli):
+    states = stalled(64)
+    states[37].distance = "loss", 0.5
+    build("a", [finding()], states[:-1], world_size=64)
+    ranks = json.loads(cli("ranks", "a", "--json").stdout)["ranks"]
+    assert [rank["rank"] for rank in ranks] == list(range(64))
+    assert (ranks[0]["collective"], ranks[63]["state"]) == ("all_reduce #9120", "absent")
+    assert ranks[37] == {
+        "rank": 37,
+        "host": "node4",
+        "state": "working",
+        "suspect": True,
+        "step": 4812,
+        "silence": 0,
+        "idle": 12,
+        "where": READING[0],
+        "stack": list(READING),
+        "collective": None,
+        "waiting": 0.4,
+        "places": {"model.py:12 in forward": 0.6},
+        "phases": {"forward": 0.2},
+        "distance": {"key": "loss", "share": 0.5},
+    }
+
+
+def test_noise_makes_no_rank_odd():
+    noise = random.Random(0).gauss
+    states = [state(rank, busy=noise(0.6, 0.04), distance=("loss", noise(0, 0.1))) for rank in range(1000)]
+    assert odd_ranks(states) == []
+    states[1:6] = [
+        state(1, distance=("loss", -3.0)),
+        state(2, busy=0.95),
+        state(3, idle=40),
+        state(4, ending="failed"),
+        state(5, is_silent=True),
+    ]
+    assert odd_ranks(states) == [5, 4, 3, 2, 1]
+    assert odd_ranks([state(rank, ending="killed") for rank in range(4)]) == []

@@ -1,0 +1,172 @@
+import dataclasses
+import json
+import re
+import time
+
+import pytest
+from rich.text import Text
+
+from ranktrack import Finding, read_run
+from ranktrack._diagnosis.causes import behind_ending, likeliest_first
+from ranktrack._journal import stand_in
+from ranktrack._model.evidence import Inspection, Location, Pulse
+from tests.cli.incidents import READING, STALL, build, finding, stalled, state
+from tests.cli.runs import record, row
+from tests.cli.test_show import HOSTILE, SPELT
+
+
+def assert_one_screen(output):
+    assert len(output.splitlines()) < 40
+    assert max(Text(line).cell_len for line in output.splitlines()) <= 80
+
+
+def test_causes_come_before_effects_and_what_is_over_comes_last():
+    ordered = [
+        finding("mismatch", ago=5, step=None),
+        finding("outlier", ago=50),
+        finding("nonfinite", ago=40),
+        finding("mismatch", ago=35),
+        finding("stall", ago=38),
+        finding("straggler", ago=90),
+        finding("nonfinite", ago=200),
+        finding("stall", ago=60, resolved=True),
+        finding("stall", ago=300, resolved=True),
+    ]
+    assert likeliest_first(ordered[::-1], time.time() - 100) == ordered
+
+
+def test_only_a_current_finding_that_can_end_a_job_is_blamed_for_its_ending():
+    began, nan, stall, nameless = time.time() - 100, finding("nonfinite"), finding(), finding(ranks=())
+    harmless = [finding("straggler"), finding(resolved=True), finding(ago=200), finding("nonfinite", ())]
+    assert behind_ending(harmless, began) is None
+    assert behind_ending([*harmless, nameless], began) is nameless
+    assert behind_ending([nameless, nan], began) is nan
+    assert behind_ending([nan, stall], began) is stall
+
+
+def test_a_live_stall_shows_the_suspect_first_and_folds_those_that_wait(cli):
+    folder = build("a", [finding(text=STALL, where=READING[0])], stalled(64))
+    before = {path: path.stat().st_mtime_ns for path in (folder, *folder.rglob("*"))}
+    output = cli("why", "a").stdout
+    assert re.match(r"a  stalled \d+", output)
+    assert "stall: rank 37, step 4812, data.py:41 in read_shard\n  no step for 12 s" in output
+    assert re.search(r"WHERE THE RANKS ARE  \w+ ago\n", output)
+    assert output.endswith(
+        "\n  ".join(["rank 37 (node4): working, step 4812, idle 12s, suspect", *READING])
+        + "\nranks 0-36, 38-63 (8 hosts): waiting in all_reduce #9120, step 4812, idle 12s\n"
+        "  graph.py:1072 in _engine_run_backward\n  train.py:88 in step\n  train.py:9 in main\n"
+    )
+    assert {path: path.stat().st_mtime_ns for path in (folder, *folder.rglob("*"))} == before
+
+
+@pytest.mark.parametrize("world_size", [64, pytest.param(16_384, marks=pytest.mark.slow)])
+def test_the_worst_run_takes_one_screen_and_keeps_the_suspects_stack(cli, world_size):
+    states = [state(rank, (f"layer.py:{rank % 500} in f", *READING[1:] * 9)) for rank in range(world_size)]
+    states[37] = state(37, READING)
+    findings = [
+        *(finding("nonfinite", (5,), ago=90, key=f"key{n}", text="word " * 90) for n in range(50)),
+        *(finding(ranks=(0,), ago=99 + n, resolved=True, where="train.py:3 in save") for n in range(200)),
+        finding(text=STALL),
+    ]
+    build("a", findings, states, "failed", tags=["tag"] * 50, name="name" * 50)
+    output = cli("why", "a").stdout
+    assert_one_screen(output)
+    assert "\n  ".join(["suspect", *READING]) in output
+    assert "200 pauses, all over: the longest took 12 s, on rank 0 in train.py:3 in save" in output
+    assert "more elsewhere" in output
+    assert_one_screen(cli("ranks", "a").stdout)
+
+
+@pytest.mark.parametrize("status", ["failed", "killed"])
+def test_an_ending_leads_with_the_suspect_and_not_with_the_rank_that_timed_out(cli, status):
+    build("a", [finding(text=STALL, where=READING[0])], stalled(64), status)
+    for command in ("why", "show"):
+        output = cli(command, "a").stdout
+        suspect = output.index("suspect: rank 37 (node4), stall, data.py:41 in read_shard")
+        assert suspect < output.index(f"{status} on rank 0") < output.index("RuntimeError: Timed out")
+        shown = json.loads(cli(command, "a", "--json").stdout)
+        assert (shown["suspect"]["ranks"], shown["cause"]["rank"], shown["stalled_for"]) == ([37], 0, None)
+    assert "WHERE THE RANKS LAST WERE" in cli("why", "a").stdout
+
+
+def test_its_json_has_the_fields_of_a_finding_with_the_cause_first(cli):
+    folder = build("a", [finding(ago=50), finding("mismatch", (3,), key="weights")], stalled(4))
+    found = json.loads(cli("why", "a", "--json").stdout)["findings"]
+    assert list(found[0]) == [field.name for field in dataclasses.fields(Finding)]
+    assert [Finding(**f | {"ranks": tuple(f["ranks"])}) for f in found] == read_run(folder).findings[::-1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"status": "finished"}, "Nothing is wrong: no stall"),
+        ({}, "Nothing is wrong: no stall"),
+        ({"findings": [finding(resolved=True)], "began": 80_000}, "Nothing is wrong: all that was found"),
+        ({"findings": [finding("nonfinite", ago=90_000)]}, "Nothing is wrong in the last attempt"),
+        ({"status": "failed"}, "No finding explains this ending"),
+        ({"age": 100}, "rank 0 has stopped reporting"),
+        ({"states": None}, "has not been diagnosed: it has diagnose=False"),
+        ({"began": 10, "age": 20}, "has not been diagnosed"),
+    ],
+)
+def test_it_calls_a_run_healthy_only_if_it_knows_that(cli, settings, words):
+    build("a", **{"states": [state(0)]} | settings)
+    output = " ".join(cli("why", "a").stdout.split())
+    assert words in output
+    assert ("Nothing is wrong" in output) == ("Nothing is wrong" in words)
+    assert "suspect" not in output
+
+
+def test_a_real_run_is_healthy_or_not_diagnosed(cli):
+    record("on")
+    record("off", diagnose=False)
+    assert "Nothing is wrong" in cli("why", "on").stdout
+    assert row(cli("ranks", "on").stdout, "0")[2] == "finished"
+    assert json.loads(cli("why", "off", "--json").stdout)["findings"] == []
+    assert "diagnose=False" in cli("ranks", "off", status=1).stderr
+
+
+def test_a_frozen_rank_0_shows_through_its_stand_in(cli):
+    folder = build("a", states=stalled(4), age=1)
+    stand_in.write(folder, finding(ranks=(0,), ago=-1, lasted=200))
+    assert re.search(r"a +stalled 3m\d\ds ", cli("ls").stdout)
+    assert "ago; rank 0 has stopped updating this" in cli("why", "a").stdout
+    about = json.loads((folder / "run.json").read_text())
+    (folder / "run.json").write_text(json.dumps(about | {"updated": time.time() - 100}))
+    assert "rank 0 may only be frozen" in cli("why", "a").stdout
+
+
+def test_silent_ended_and_absent_ranks_are_told_apart(cli):
+    ends = [Location(READING[0], f"exit.py:{rank} in report\n{READING[0]}", "working") for rank in range(2)]
+    states = [state(rank, pulse=Pulse(location=ends[rank], idle=0), ending="failed") for rank in range(2)]
+    seen = Inspection(3, "blocked", state(3, READING).location)
+    states += [state(2, is_silent=True, silence=20), state(3, is_silent=True, inspection=seen)]
+    build("a", states=states, status="failed", world_size=6)
+    output = cli("why", "a").stdout
+    assert "ranks 0, 1 (node0): failed\n  data.py:41" in output
+    assert "rank 2 (node0): silent, step 4812, last seen 20s earlier\n  graph.py" in output
+    assert "rank 3 (node0): holds GIL, step 4812\n  data.py:41" in output
+    assert "ranks 4, 5: never made a tracker" in output
+
+
+def test_ls_says_for_how_long_a_live_run_has_stalled(cli):
+    build("live", [finding(ago=7200)])
+    build("going", [finding(resolved=True)])
+    build("dead", [finding()], status="failed")
+    output = cli("ls").stdout
+    assert [row(output, id)[1] for id in ("going", "dead")] == ["running", "failed"]
+    assert row(output, "live")[1:3] == ["stalled", "2h00m"]
+    runs = {run["id"]: run for run in json.loads(cli("ls", "--json").stdout)}
+    assert runs["live"]["status"] == "running"
+    assert runs["live"]["stalled_for"] >= 7212
+    assert runs["going"]["stalled_for"] is runs["dead"]["stalled_for"] is None
+
+
+@pytest.mark.parametrize("command", ["why", "ranks", "show"])
+def test_users_text_stays_text(cli, monkeypatch, command):
+    monkeypatch.setenv("COLUMNS", "400")
+    states = [state(0, (HOSTILE,), places={HOSTILE: 0.5}, host=HOSTILE, distance=(HOSTILE, 2.0))]
+    build("a", [finding(ranks=(0,), key=HOSTILE, where=HOSTILE, text=HOSTILE)], states, "failed")
+    output = cli(command, "a").stdout
+    assert SPELT in output
+    assert not set(output) & set("\x1b\x07\x9b\r\u202e")

@@ -1,0 +1,207 @@
+"""`ranktrack ranks`."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rich.text import Text
+
+from ranktrack._cli import states as rank_states
+from ranktrack._cli import terminal
+from ranktrack._cli.report import Report
+from ranktrack._cli.states import condition
+from ranktrack._diagnosis.odd_ranks import odd_ranks
+from ranktrack._diagnosis.stalls import idle_seconds
+from ranktrack._diagnosis.wording import some_ranks
+from ranktrack._model.evidence import Profile, RankState
+from ranktrack._model.records import TrackerError
+from ranktrack._model.text import rank_ranges
+
+_MOST_ROWS, _MOST_ODD = 16, 6  # a row may take two lines
+_WORDS = ("RANK", "HOST", "STATE", "FROM MEDIAN")
+_ROOM_FOR_TIME = 60
+
+
+class _Row(NamedTuple):
+    states: Sequence[RankState]
+    host: str
+    mark: str = ""
+
+
+def ranks(folder: Path, wants_json: bool) -> None:
+    report = Report(folder)
+    if not (known := report.ranks):
+        raise TrackerError(f"the run has no record of its ranks: {rank_states.why_unknown(report)}")
+    if wants_json:
+        terminal.print_json(report.overview.as_json() | as_json(report))
+        return
+    console, rows = terminal.console(), _rows(known.states, report.suspect_ranks)
+    lines = report.overview.heading(console.width)
+    lines += [Text.assemble(("as of ", "dim"), rank_states.freshness(report, known)), Text()]
+    lines += _table(rows, console.width)
+    marks = {"!": "a suspect: see `ranktrack why`", "*": "unlike the rest"}
+    notes = [f"{mark} {text}" for mark, text in marks.items() if any(row.mark == mark for row in rows)]
+    if missing := rank_states.absent(known):
+        notes.append(f"{some_ranks(missing)} never made a tracker")
+    lines += terminal.wrapped("; ".join(notes), console.width, "dim") if notes else []
+    console.print(Text("\n").join(lines))
+
+
+def as_json(report: Report) -> dict[str, Any]:
+    if not (known := report.ranks):
+        return {"ranks_time": None, "ranks_stale": False, "ranks": []}
+    suspects, missing = set(report.suspect_ranks), rank_states.absent(known)
+    found = [_rank_as_json(state, state.rank in suspects) for state in known.states]
+    blank = {"host": None, "state": "absent", "silence": None}
+    found += [_rank_as_json(RankState(rank, ""), rank in suspects) | blank for rank in missing]
+    return {
+        "ranks_time": known.time,
+        "ranks_stale": rank_states.is_stale(report, known),
+        "ranks": sorted(found, key=lambda rank: rank["rank"]),
+    }
+
+
+def _rank_as_json(state: RankState, is_suspect: bool) -> dict[str, Any]:
+    pulse, location = state.pulse, rank_states.last_location(state)
+    profile, collective = (pulse.profile, pulse.collective) if pulse else (None, None)
+    key, share = state.distance or (None, 0.0)
+    return {
+        "rank": state.rank,
+        "host": state.host,
+        "state": condition(state),
+        "suspect": is_suspect,
+        "step": pulse and pulse.step,
+        "silence": state.silence,
+        "idle": idle_seconds(state) if pulse else None,
+        "where": location and location.place,
+        "stack": location.stack.splitlines() if location else [],
+        "collective": collective and f"{collective.operation} #{collective.number}",
+        "waiting": profile and 1 - profile.busy.share,
+        "places": profile.places if profile else {},
+        "phases": _phases(profile) if profile else {},
+        "distance": key and {"key": key, "share": terminal.json_number(share)},
+    }
+
+
+def _rows(states: Sequence[RankState], suspects: Sequence[int]) -> list[_Row]:
+    """A row per rank if they fit. Else the odd ranks, then the hosts; those that wait most share a row."""
+    marks = dict.fromkeys(suspects, "!")
+    marks |= {rank: "*" for rank in odd_ranks(states) if rank not in marks}
+    if len(states) <= _MOST_ROWS:
+        return [_Row([state], state.host, marks.get(state.rank, "")) for state in states]
+    by_rank = {state.rank: state for state in states}
+    odd = [by_rank[rank] for rank in marks if rank in by_rank]
+    rows = [_Row([state], state.host, marks[state.rank]) for state in odd[:_MOST_ODD]]
+    for mark in "!*":
+        if more := [state for state in odd[_MOST_ODD:] if marks[state.rank] == mark]:
+            rows.append(_Row(more, _hosts(more), mark))
+    hosts: dict[str, list[RankState]] = defaultdict(list)
+    for state in states:
+        if state.rank not in marks:
+            hosts[state.host].append(state)
+    nodes, room = list(hosts.values()), _MOST_ROWS - len(rows)
+    if len(nodes) > room:
+        near_odd = {state.host for state in odd[:_MOST_ODD]}
+        nodes.sort(key=lambda node: (node[0].host not in near_odd, _waits(node) or 0))
+        nodes[room - 1 :] = [list(itertools.chain(*nodes[room - 1 :]))]
+    return rows + [_Row(node, _hosts(node)) for node in nodes]
+
+
+def _hosts(states: Sequence[RankState]) -> str:
+    hosts = {state.host for state in states}
+    return states[0].host if len(hosts) == 1 else f"{len(hosts):,} hosts"
+
+
+def _table(rows: Sequence[_Row], width: int) -> list[Text]:
+    cells = [_cells(row) for row in rows]
+    names = [name for name in _cells(_Row([RankState(0, "")], "")) if any(c[name] != "-" for c in cells)]
+    texts = [{name: Text(name, "bold") for name in names}]
+    for row, its in zip(rows, cells, strict=True):
+        style = {"!": "bold red", "*": "yellow"}.get(row.mark, "")
+        texts.append({name: terminal.line(its[name], style) for name in names})
+    widths = {name: max(text[name].cell_len for text in texts) for name in names}
+    gap = 2 if sum(widths.values()) + 2 * (len(names) - 1) <= width else 1
+    while sum(widths.values()) + gap * (len(names) - 1) > width:
+        widest = max(widths, key=lambda name: widths[name] * (name in ("HOST", "FROM MEDIAN")))
+        if widths[widest] <= len(widest):
+            break
+        widths[widest] -= 1
+    first, *lines = terminal.aligned(texts, widths, gap, [name for name in names if name not in _WORDS])
+    if not any(_profiles(row.states) for row in rows):
+        return [first, *lines]
+    used = sum(widths.values()) + gap * len(names)
+    if width - used < _ROOM_FOR_TIME:
+        below = [Text("  ") + _time(row.states, width - 2) for row in rows]
+        return [
+            first,
+            *(line for pair in zip(lines, below, strict=True) for line in pair if line.plain.strip()),
+        ]
+    beside = [Text("TIME GOES TO", "bold"), *(_time(row.states, width - used) for row in rows)]
+    pairs = zip([first, *lines], beside, strict=True)
+    return [Text.assemble(line, " " * (used - line.cell_len), time) for line, time in pairs]
+
+
+def _cells(row: _Row) -> dict[str, str]:
+    """Of several ranks: the commonest state, the median of the waits, and otherwise the worst."""
+    states, waits = row.states, _waits(row.states)
+    numbers = rank_ranges(state.rank for state in states).partition(" ")[2].replace(" ", "")
+    steps = [state.pulse.step for state in states if state.pulse and state.pulse.step is not None]
+    live = [state for state in states if state.ending != "finished"]
+    distances = [state.distance for state in states if state.distance]
+    key, share = max(distances, key=lambda distance: abs(distance[1]), default=("", 0.0))
+    return {
+        "RANK": (numbers if len(numbers) <= 11 else f"{len(states):,} ranks") + row.mark,
+        "HOST": row.host or "-",
+        "STATE": Counter(map(condition, states)).most_common(1)[0][0],
+        "STEP": str(min(steps, default="-")),
+        "IDLE": terminal.span(max(map(idle_seconds, live))) if live else "-",
+        "SILENT": terminal.span(max(state.silence for state in live)) if live else "-",
+        "WAITS": "-" if waits is None else f"{waits:.0%}",
+        "FROM MEDIAN": f"{'+' * (share > 0)}{terminal.number(round(100 * share, 0))}% {key}" if key else "-",
+    }
+
+
+def _time(states: Sequence[RankState], width: int) -> Text:
+    """The largest places and phases, as many as fit."""
+    profiles = _profiles(states)
+    places = [f"{share:.0%} {place}" for place, share in _means([p.places for p in profiles])]
+    phases = [f"{share:.0%} phase {name}" for name, share in _means([_phases(p) for p in profiles])]
+    text = Text()
+    for count in range(1, len(places) + len(phases) + 1):
+        of_phases = min(len(phases), max(count // 2, count - len(places)))
+        longer = terminal.line(", ".join([*places[: count - of_phases], *phases[:of_phases]]), "dim")
+        if count > 2 and longer.cell_len > width:
+            break
+        text = longer
+    text.truncate(max(1, width), overflow="ellipsis")
+    return text
+
+
+def _profiles(states: Iterable[RankState]) -> list[Profile]:
+    return [state.pulse.profile for state in states if state.pulse and state.pulse.profile]
+
+
+def _waits(states: Iterable[RankState]) -> float | None:
+    busy = [profile.busy.share for profile in _profiles(states)]
+    return 1 - statistics.median(busy) if busy else None
+
+
+def _phases(profile: Profile) -> dict[str, float]:
+    """Each one's share of the time."""
+    return {
+        name: total.seconds / profile.seconds for name, total in profile.phases.items() if profile.seconds
+    }
+
+
+def _means(shares: Sequence[Mapping[str, float]]) -> list[tuple[str, float]]:
+    """The largest first, without those that round to nothing."""
+    means: dict[str, float] = defaultdict(float)
+    for of_rank in shares:
+        for name, share in of_rank.items():
+            means[name] += share / len(shares)
+    return sorted((item for item in means.items() if item[1] > 0.005), key=lambda item: -item[1])
