@@ -1,12 +1,15 @@
 import json
 import random
+from pathlib import Path
 
 import pytest
 
 from ranktrack._diagnosis.odd_ranks import odd_ranks
 from tests.cli.incidents import READING, build, finding, stalled, state
-from tests.cli.runs import row
+from tests.cli.runs import record, row
 from tests.cli.test_why import assert_one_screen
+from tests.journal.storages import Journal
+from tests.support.world import World
 
 
 @pytest.mark.parametrize("columns", [80, 160])
@@ -68,6 +71,33 @@ def test_its_json_has_every_rank(cli):
         "phases": {"forward": 0.2},
         "distance": {"key": "loss", "share": 0.5},
     }
+
+
+def test_it_looks_up_which_ranks_had_the_lowest_and_highest_values(cli):
+    world = World(40)
+    for rank in range(40):
+        for step in range(30):
+            world.log(rank, {"loss": 9.0 if rank == 35 else 0.0 if rank == step else 1.0}, step)
+    world.drain()
+    folder = Journal(Path("run")).commit(*world.blocks)
+    output = cli("ranks", folder, "--key", "loss").stdout
+    assert_one_screen(output)
+    assert row(output, "35") == ["35", "0", "(0%)", "30", "(100%)"]
+    assert row(output, "29") == ["29", "1.175", "29", "35"]
+    assert "and 15 more" in output
+    assert json.loads(cli("ranks", folder, "--key", "loss", "--step", 7, "--json").stdout) == {
+        "key": "loss",
+        "ranks": [{"rank": 7, "lowest": 1, "highest": 0}, {"rank": 35, "lowest": 0, "highest": 1}],
+        "points": [{"step": 7, "value": 1.175, "lowest": 7, "highest": 35}],
+    }
+    assert "nearest is at step 29" in cli("ranks", folder, "--key", "loss", "--step", 99, status=1).stderr
+
+
+def test_a_look_up_that_cannot_work_is_explained(cli):
+    record("a")
+    assert "Among those logged: loss" in cli("ranks", "a", "--key", "los", status=1).stderr
+    assert "needs several ranks" in cli("ranks", "a", "--key", "loss", status=1).stderr
+    assert "--step needs --key" in cli("ranks", "a", "--step", 1, status=2).stderr
 
 
 def test_noise_makes_no_rank_odd():

@@ -52,7 +52,7 @@ def test_a_live_stall_shows_the_suspect_first_and_folds_those_that_wait(cli):
     assert "stall: rank 37, step 4812, data.py:41 in read_shard\n  no step for 12 s" in output
     assert re.search(r"WHERE THE RANKS ARE  \w+ ago\n", output)
     assert output.endswith(
-        "\n  ".join(["rank 37 (node4): working, step 4812, idle 12s, suspect", *READING])
+        "\n  ".join(["rank 37 (node4): working, step 4812, idle 12s, stall suspect", *READING])
         + "\nranks 0-36, 38-63 (8 hosts): waiting in all_reduce #9120, step 4812, idle 12s\n"
         "  graph.py:1072 in _engine_run_backward\n  train.py:88 in step\n  train.py:9 in main\n"
     )
@@ -62,10 +62,11 @@ def test_a_live_stall_shows_the_suspect_first_and_folds_those_that_wait(cli):
 @pytest.mark.parametrize("world_size", [64, pytest.param(16_384, marks=pytest.mark.slow)])
 def test_the_worst_run_takes_one_screen_and_keeps_the_suspects_stack(cli, world_size):
     states = [state(rank, (f"layer.py:{rank % 500} in f", *READING[1:] * 9)) for rank in range(world_size)]
-    states[37] = state(37, READING)
+    states[37] = state(37, READING * 9)
     findings = [
         *(finding("nonfinite", (5,), ago=90, key=f"key{n}", text="word " * 90) for n in range(50)),
         *(finding(ranks=(0,), ago=99 + n, resolved=True, where="train.py:3 in save") for n in range(200)),
+        *(finding("straggler", (n,)) for n in range(30)),
         finding(text=STALL),
     ]
     build("a", findings, states, "failed", tags=["tag"] * 50, name="name" * 50)
@@ -73,6 +74,8 @@ def test_the_worst_run_takes_one_screen_and_keeps_the_suspects_stack(cli, world_
     assert_one_screen(output)
     assert "\n  ".join(["suspect", *READING]) in output
     assert "200 pauses, all over: the longest took 12 s, on rank 0 in train.py:3 in save" in output
+    assert "nonfinite: rank 5, step 4812, key0 and 49 more keys" in output
+    assert "stall: rank 37" in output
     assert "more elsewhere" in output
     assert_one_screen(cli("ranks", "a").stdout)
 

@@ -11,7 +11,7 @@ from rich.text import Text
 from ranktrack._cli import rank_table, stacks, states, terminal, verdicts
 from ranktrack._cli.report import Report
 
-_FINDING_LINES, _ERROR_LINES = 14, 3
+_ERROR_LINES = 3
 
 
 def why(folder: Path, as_json: bool) -> None:
@@ -22,9 +22,11 @@ def why(folder: Path, as_json: bool) -> None:
     console = terminal.console()
     width = console.width
     lines = [*report.overview.heading(width), *_summary(report, width)]
+    ranks = None if report.overview.status == "finished" else report.ranks
     if report.findings:
-        lines += [Text(), *verdicts.listed(report, width, _FINDING_LINES, in_full=True)]
-    if (ranks := report.ranks) and report.overview.status != "finished":
+        room = terminal.SCREEN_LINES - len(lines) - 1 - (2 + stacks.LEAST_LINES if ranks else 0)
+        lines += [Text(), *verdicts.listed(report, width, room, in_full=True)]
+    if ranks:
         title = "WHERE THE RANKS ARE" if report.overview.status == "running" else "WHERE THE RANKS LAST WERE"
         lines += [Text(), Text.assemble((title, "bold"), "  ", states.freshness(report, ranks))]
         lines += stacks.folded(ranks, report.suspect_ranks, width, terminal.SCREEN_LINES - len(lines))
@@ -42,7 +44,7 @@ def _summary(report: Report, width: int) -> list[Text]:
         hint = "  (`ranktrack show` has the whole text)" * is_cut
         lines.append(Text.assemble(terminal.status(cause.status), f" on rank {cause.rank}", (hint, "dim")))
         lines += error[:_ERROR_LINES]
-        if not run.ended and run.host != socket.gethostname() and report.suspect_ranks[:1] == [0]:
+        if not run.ended and run.host != socket.gethostname() and report.suspect_ranks.get(0) == "stall":
             note = f"rank 0 may only be frozen: run this on {run.host} to tell"
             lines += terminal.wrapped(note, width, "yellow")
     if not report.current:

@@ -88,7 +88,7 @@ def _rank_as_json(state: RankState, is_suspect: bool) -> dict[str, Any]:
     }
 
 
-def _rows(states: Sequence[RankState], suspects: Sequence[int]) -> list[_Row]:
+def _rows(states: Sequence[RankState], suspects: Iterable[int]) -> list[_Row]:
     """A row per rank if they fit. Else the odd ranks, then the hosts; those that wait most share a row."""
     marks = dict.fromkeys(suspects, "!")
     marks |= {rank: "*" for rank in odd_ranks(states) if rank not in marks}
@@ -162,8 +162,13 @@ def _cells(row: _Row) -> dict[str, str]:
         "IDLE": terminal.span(max(map(idle_seconds, live))) if live else "-",
         "SILENT": terminal.span(max(state.silence for state in live)) if live else "-",
         "WAITS": "-" if waits is None else f"{waits:.0%}",
-        "FROM MEDIAN": f"{'+' * (share > 0)}{terminal.number(round(100 * share, 0))}% {key}" if key else "-",
+        "FROM MEDIAN": f"{_percent(share)} {key}" if key else "-",
     }
+
+
+def _percent(share: float) -> str:
+    whole = round(100 * share, 0)
+    return f"{'+' * (whole > 0)}{terminal.number(whole or 0)}%"
 
 
 def _time(states: Sequence[RankState], width: int) -> Text:

@@ -21,7 +21,7 @@ from ranktrack._journal.ranks import Ranks
 from ranktrack._journal.ranks import read as read_ranks
 from ranktrack._journal.replay import Replay
 from ranktrack._model.entries import Summary
-from ranktrack._model.records import Status
+from ranktrack._model.records import FindingKind, Status
 from ranktrack._runtime import Warnings
 
 
@@ -101,10 +101,12 @@ class Report:
         self.suspect = causes.behind_ending(self.findings, self.attempt_began) if self.cause else None
 
     @property
-    def suspect_ranks(self) -> list[int]:
+    def suspect_ranks(self) -> dict[int, FindingKind]:
         """Of all current findings. A stall's come first, since their stacks tell most."""
-        entries = sorted(self.current, key=lambda entry: entry.what != "stall")
-        return list(dict.fromkeys(rank for entry in entries for rank in entry.ranks))
+        found: dict[int, FindingKind] = {}
+        for entry in sorted(self.current, key=lambda entry: entry.what != "stall"):
+            found |= {rank: entry.what for rank in entry.ranks if rank not in found}
+        return found
 
     @property
     def hosts(self) -> dict[int, str]:

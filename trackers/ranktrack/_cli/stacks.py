@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rich.text import Text
 
@@ -15,17 +15,19 @@ from ranktrack._journal.ranks import Ranks
 from ranktrack._model.evidence import Collective, RankState
 
 _SUSPECT_FRAMES, _USUAL_FRAMES = 10, 4
+LEAST_LINES = _SUSPECT_FRAMES + 4
+"""For the first suspect, with a heading of two lines, and for the notes on absent and other ranks."""
 _ORDINARY = ("working", "waiting", "finished")
 
 
-def folded(ranks: Ranks, suspects: Sequence[int], width: int, height: int) -> list[Text]:
+def folded(ranks: Ranks, suspects: Mapping[int, str], width: int, height: int) -> list[Text]:
     """The first suspect's stack is shown even if there is no room."""
     place_in_line = {rank: index for index, rank in enumerate(suspects)}
     groups: dict[object, list[RankState]] = defaultdict(list)
     for state in ranks.states:
         collective = _collective(state)
         key = (
-            state.rank in place_in_line,
+            suspects.get(state.rank),
             condition(state),
             _stack(state),
             collective and collective.operation,
@@ -45,7 +47,8 @@ def folded(ranks: Ranks, suspects: Sequence[int], width: int, height: int) -> li
     for index, states in enumerate(ordered):
         is_suspect, is_last = states[0].rank in place_in_line, index == len(ordered) - 1
         style = "bold red" if is_suspect else "bold"
-        heading = terminal.wrapped(_heading(states) + ", suspect" * is_suspect, width, style)
+        note = f", {suspects[states[0].rank]} suspect" if is_suspect else ""
+        heading = terminal.wrapped(_heading(states) + note, width, style)
         room = height - len(lines) - len(heading) - (not is_last)
         if index and room < 1:
             left = sum(map(len, ordered[index:]))

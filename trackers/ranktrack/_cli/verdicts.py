@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,20 +34,25 @@ def suspect(report: Report, entry: FindingEntry) -> str:
 def listed(report: Report, width: int, height: int, *, in_full: bool) -> list[Text]:
     """As many as fit, and the first in any case. With `in_full`, unresolved ones have their evidence."""
     pauses = [entry for entry in report.findings if entry.what == "stall" and entry.resolved]
-    entries = [entry for entry in report.findings if not (entry.what == "stall" and entry.resolved)]
+    groups: dict[object, list[FindingEntry]] = defaultdict(list)
+    for entry in report.findings:
+        if entry.key:  # one fault often shows in many keys
+            groups[entry.what, entry.ranks, entry.resolved, entry.found < report.attempt_began].append(entry)
+        elif not (entry.what == "stall" and entry.resolved):
+            groups[entry.id].append(entry)
     last = terminal.wrapped(_pauses(pauses), width, "dim")[:2] if pauses else []
     lines: list[Text] = []
-    for index, entry in enumerate(entries):
-        later = len(entries) - index - 1
+    for index, (entry, *alike) in enumerate(groups.values()):
+        later = len(groups) - index - 1
         room = height - len(last) - len(lines)
         if index and room < 2 and later:
             lines.append(Text(f"and {later + 1:,} more: --json has all", "dim"))
             break
         style = "" if entry in report.current else "dim"
-        lines.append(terminal.line(_title(report, entry), style or "bold", width))
+        lines.append(terminal.line(_title(report, entry, len(alike)), style or "bold", width))
         if in_full and not entry.resolved:
             text = terminal.wrapped(entry.text, width, style, indent=2)
-            room -= 1 + min(later, 3)  # one NaN is often a finding in each of many keys
+            room -= 1 + min(later, 3)  # the next ones get at least their titles
             if len(text) <= room:
                 lines += text
             elif not index:
@@ -55,12 +60,12 @@ def listed(report: Report, width: int, height: int, *, in_full: bool) -> list[Te
     return [*lines, *last]
 
 
-def _title(report: Report, entry: FindingEntry) -> str:
+def _title(report: Report, entry: FindingEntry, other_keys: int) -> str:
     notes = ["earlier attempt"] * (entry.found < report.attempt_began) + ["resolved"] * entry.resolved
     facts = [
         some_ranks(entry.ranks) if entry.ranks else "no single rank",
         entry.step is not None and f"step {entry.step}",
-        entry.key,
+        f"{entry.key} and {other_keys:,} more key{'s' * (other_keys > 1)}" if other_keys else entry.key,
         entry.where,
     ]
     note = f" ({', '.join(notes)})" if notes else ""
