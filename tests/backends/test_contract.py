@@ -8,13 +8,14 @@ import PIL.Image
 import pytest
 
 from ranktrack._model.records import Artifact, Image, Params, Point, Text
-from ranktrack.testing import MemoryBackend, check_backend
+from ranktrack.testing import MemoryBackend, Stored, check_backend
 from tests.backends.places import LOCAL, NOW, ONLINE, at, points
 
 
 def test_the_memory_backend_passes_the_contract():
     memory = MemoryBackend()
-    check_backend(lambda: memory, lambda info: memory)
+    check_backend(lambda: memory, lambda info: memory, version=2)
+    assert all(vars(memory)[field] for field in vars(Stored()))
 
 
 def test_the_contract_names_what_a_backend_loses():
@@ -34,7 +35,9 @@ def test_the_contract_names_what_a_backend_loses():
 @at(*LOCAL, *ONLINE, "mlflow-hosted")
 def test_each_backend_passes_the_contract(place):
     options = {"log_dir": place.folder} if place.name == "tensorboard" else {}
-    check_backend(place.make, lambda info: place.run, options=options)
+    check_backend(place.make, lambda info: place.run, options=options, version=2)
+    assert place.run.finding_tags == ["finding:nonfinite"]
+    assert place.run.alerts == (["NaN\n  on rank 1"] if place.name == "wandb" else [])
 
 
 @pytest.mark.slow
@@ -142,9 +145,10 @@ def test_no_sdk_is_imported_before_it_is_needed_and_torch_never(jobs):
         from pathlib import Path
         from ranktrack._model.records import RunInfo
 
-        backends = [point.load()() for point in entry_points(group="ranktrack.backends")]
+        backends = {point.name: point.load()() for point in entry_points(group="ranktrack.backends")}
         assert not {"comet_ml", "mlflow", "tensorboard", "wandb"} & set(sys.modules)
-        for backend in backends:
+        del backends["webhook"]  # it has no SDK
+        for backend in backends.values():
             about = dict(id="a", name=None, project=None, tags=(), time=0, options={})
             backend.open(RunInfo(**about, dir=Path("."), warn=print))
             backend.close("finished")

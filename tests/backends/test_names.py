@@ -5,13 +5,31 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ranktrack._model.records import Point
-from ranktrack.backends import _mlflow_files, _wandb_settings, comet, mlflow, tensorboard, wandb
+from ranktrack.backends import (
+    _comet_assets,
+    _comet_settings,
+    _mlflow_files,
+    _mlflow_runs,
+    _tensorboard_files,
+    _wandb_files,
+    _wandb_names,
+    _wandb_settings,
+    comet,
+    mlflow,
+    tensorboard,
+    wandb,
+)
 from ranktrack.backends._names import Names, Rule
 from ranktrack.backends._points import SAME_MOMENT, rows
 
 RULES = {
     f"{module.__name__.rpartition('.')[2]}.{name}": rule
-    for module in (_mlflow_files, comet, mlflow, tensorboard, wandb)
+    for module in (
+        *(comet, _comet_assets, _comet_settings),
+        *(mlflow, _mlflow_files, _mlflow_runs),
+        *(tensorboard, _tensorboard_files),
+        *(wandb, _wandb_files, _wandb_names),
+    )
     for name, rule in vars(module).items()
     if isinstance(rule, Rule)
 }
@@ -30,7 +48,9 @@ def test_every_rule_gives_distinct_names_that_it_accepts(one, other):
 
 @given(names)
 def test_no_file_name_leaves_its_folder(name):
-    for rule in (comet._FILE, tensorboard._FILE, tensorboard._FOLDER, wandb._MEDIA, _mlflow_files.FILE):
+    files = [rule for label, rule in RULES.items() if label.endswith(("FILE", "FOLDER", "MEDIA"))]
+    assert len(files) >= 8
+    for rule in files:
         assert not {"", ".", ".."} & set(rule.adapt(name).split("/"))
 
 
@@ -43,7 +63,7 @@ def test_the_sdks_own_checks_accept_the_adapted_names(name):
     validation._validate_metric(mlflow._KEY.adapt(name), 0.0, 0, 0)
     validation._validate_param(f"{mlflow._PARAM.adapt(name)} from 2020-01-01 00:00:00.000000", "")
     validation._validate_tag(mlflow._TAG.adapt(name), "")
-    Artifact(wandb._ARTIFACT.adapt(name), "artifact")
+    Artifact(_wandb_files.ARTIFACT.adapt(name), "artifact")
     Settings(
         project=_wandb_settings.PROJECT.adapt(name),
         run_id=_wandb_settings.ID.adapt(name),

@@ -43,6 +43,7 @@ class StandIn:
 
     def __init__(self):
         self.port, self.seen, self.fail = 0, [], lambda request: None
+        self.refusal_headers = {"Retry-After-Custom": "1"}  # or a 429 from Comet costs a minute
         self._server, self._lock = None, threading.Lock()
         self.minute, self.throttled, self._used = 60.0, 0, []
 
@@ -77,7 +78,7 @@ class StandIn:
         with self._lock:
             self.seen.append(request)
             if status := self.fail(request):
-                return status, {}, {"Retry-After-Custom": "1"}  # or a 429 from Comet costs a minute
+                return status, {}, self.refusal_headers
             return self.answer(request)
 
     def _over_limit(self, amount, limit, header):
@@ -159,12 +160,34 @@ class Mlflow(Proxy):
         return super().answer(request)
 
 
+class Webhook(StandIn):
+    """`texts` has the messages that it accepted. `address` is its URL, with a secret path."""
+
+    SECRET = "T0123/B0456/s3cr3tS3cr3t"
+
+    def __init__(self):
+        super().__init__()
+        self.texts = []
+
+    @property
+    def address(self):
+        return f"{self.url}/services/{self.SECRET}"
+
+    def answer(self, request):
+        if (request.method, request.path) != ("POST", f"/services/{self.SECRET}"):
+            return 404, b"no_service"
+        if request.headers["Content-Type"] != "application/json" or not request.json.get("text"):
+            return 400, b"invalid_payload"
+        self.texts.append(request.json["text"])
+        return 200, b"ok"
+
+
 class Comet(StandIn):
     """`env` points the SDK here, and `runs()` gives what has arrived."""
 
     def __init__(self):
         super().__init__()
-        self._runs, self._texts = {}, Counter()
+        self._runs, self._texts, self._assets = {}, Counter(), {}
 
     @property
     def env(self):
@@ -176,11 +199,16 @@ class Comet(StandIn):
     def delete_runs(self):
         self._runs.clear()
         self._texts.clear()
+        self._assets.clear()
 
     def answer(self, request):
         path, query = request.path, dict(parse_qsl(request.target.partition("?")[2]))
         if path.endswith("/asset/list"):
-            return 200, {"assets": [{}] * self._texts[query["experimentKey"]]}
+            if query.get("type") == "text-sample":
+                return 200, {"assets": [{}] * self._texts[query["experimentKey"]]}
+            return 200, {
+                "assets": [{"fileName": name} for name in self._assets.get(query["experimentKey"], ())]
+            }
         if path.endswith("/experiment/metadata"):  # how older SDKs ask whether it exists
             about = {"experimentKey": query["experimentKey"], "experimentName": None}
             about |= {"workspaceName": "team", "projectName": "project"}
@@ -214,13 +242,15 @@ class Comet(StandIn):
     def _store(self, run, path, body):
         for item in body.get("values", ()):
             if "metricName" in item:
-                run.add_point(item["metricName"], item["step"], item["metricValue"], item["timestamp"] / 1e3)
+                run.add_metric(item["metricName"], item["step"], item["metricValue"], item["timestamp"] / 1e3)
             else:
                 run.params[item.get("paramName") or item["parameterName"]] = next(
                     item[name] for name in ("paramValue", "parameterValue") if name in item
                 )
         run.console += "".join(line["output"] for line in body.get("outputLines", ()))
-        run.tags = sorted({*run.tags, *body.get("addedTags", ())})
+        deleted = body["tags"] if path.endswith("/tags/delete") else ()
+        run.set_tags(sorted({*run.tags, *run.finding_tags, *body.get("addedTags", ())} - {*deleted}))
+        run.html += body.get("html", "")
         if path.endswith("/log-other"):
             run.add_comet_other(body["key"], body["value"])
         elif path.endswith("/update-status"):
@@ -229,14 +259,17 @@ class Comet(StandIn):
     def _upload(self, request, query):
         header = f"Content-Type: {request.headers['Content-Type']}\r\n\r\n".encode()
         parts = email.message_from_bytes(header + request.body).get_payload()
-        (content,) = (part.get_payload(decode=True) for part in parts if part.get_filename())
+        form = {
+            part.get_param("name", header="Content-Disposition"): part.get_payload(decode=True)
+            for part in parts
+        }
         run, name = self._runs[query["experimentKey"]], query["fileName"]
-        if query.get("type") == "image":
-            run.add_image(name, query["step"], content)
-        elif query.get("type") == "text-sample":
-            run.texts[name] = content.decode()
+        self._assets.setdefault(run.id, []).append(name)
+        if query.get("isRemote"):
+            run.references[name] = form["link"].decode()
         else:
-            run.artifacts[name] = content
+            metadata = json.loads(form.get("metadata", "{}"))
+            run.add_comet_asset(name, query.get("type"), query.get("step"), metadata, form["file"])
 
 
 class _WandbRun:
@@ -259,6 +292,7 @@ class _WandbRun:
             "displayName": self.found.name,
             "state": self.found.status,
             "tags": self.found.tags,
+            "notes": self.found.notes,
             "config": self.config,
             "wandbConfig": '{"t": {}}',
             "summaryMetrics": self.summary,
@@ -293,18 +327,29 @@ class Wandb(StandIn):
         self._runs.clear()
 
     def _found(self, run):
-        about = {name: run.found[name] for name in ("id", "name", "project", "tags", "status")}
-        found = Found(**about)
-        found.params = {key: item["value"] for key, item in json.loads(run.config).items() if key != "_wandb"}
-        found.add_wandb_summary(json.loads(run.summary))
+        about = {
+            name: run.found[name] for name in ("id", "name", "project", "status", "group", "notes", "alerts")
+        }
+        found, config = Found(**about), json.loads(run.config)
+        found.set_tags(run.found.tags)
+        found.params = {key: item["value"] for key, item in config.items() if key != "_wandb"}
+        metrics = config.get("_wandb", {}).get("value", {}).get("m", [])  # keyed by their protobuf fields
+        for metric in metrics:
+            if "1" in metric and "5" in metric:
+                found.add_wandb_axis(metric["1"], metrics[metric["5"] - 1]["1"])
+        artifacts = [(n, a) for n, a in enumerate(self._artifacts) if a["run"] == found.id and a["committed"]]
+        files = {path: self._files[f"artifact/{n}/{path}"] for n, a in artifacts for path in a["files"]}
         for line in run.streams["wandb-history.jsonl"]:
             shown = {key: value for key, value in json.loads(line).items() if not key.startswith("system/")}
-            found.add_wandb_row(shown, lambda path: self._files.get(f"{found.id}/{path}"))
+            found.add_wandb_row(shown, lambda path: self._files.get(f"{found.id}/{path}"), files.get)
+        found.add_wandb_summary(json.loads(run.summary))
         found.console = "".join(_wandb_line(line) + "\n" for line in run.streams["output.log"])
-        for index, artifact in enumerate(self._artifacts):
-            if artifact["run"] == found.id and artifact["committed"]:
+        for index, artifact in artifacts:
+            if name := artifact["name"]:  # an increment of a table has none
                 for path in artifact["files"]:
-                    found.add_wandb_file(artifact["name"], path, self._files[f"artifact/{index}/{path}"])
+                    found.add_wandb_file(name, path, self._files[f"artifact/{index}/{path}"])
+                manifest = json.loads(self._files[f"manifest/{index}"])["contents"]
+                found.references.update((name, e["ref"]) for e in manifest.values() if e.get("ref"))
         return found
 
     def answer(self, request):
@@ -339,9 +384,14 @@ class Wandb(StandIn):
             id = given.get("name") or given["id"]
             run = self._runs.setdefault(id, _WandbRun(id, given.get("project")))
             run.found.name = given.get("displayName") or run.found.name
-            run.found.tags = given.get("tags") or run.found.tags
+            for field, variable in {"tags": "tags", "group": "groupName", "notes": "notes"}.items():
+                if given.get(variable) is not None:
+                    setattr(run.found, field, given[variable])
             run.config = given.get("config") or run.config
             return {"upsertBucket": {"bucket": run.describe()}}
+        if "notifyScriptableRunAlert" in query:
+            self._runs[given["runName"]].found.alerts.append(given["text"])
+            return {"notifyScriptableRunAlert": {"success": True}}
         if "createRunFiles" in query:
             files = [
                 {"name": f, "uploadUrl": self._upload_url(f"{given['run']}/{f}")} for f in given["files"]
@@ -363,13 +413,14 @@ class Wandb(StandIn):
 
     def _artifact_graphql(self, query, given):
         if "createArtifact(" in query:
-            name = json.loads(given["metadata"])["name"]
+            name = json.loads(given.get("metadata") or "{}").get("name")
             self._artifacts.append({"name": name, "run": given["runName"], "files": [], "committed": False})
             artifact = {"id": str(len(self._artifacts) - 1), "state": "PENDING", "artifactSequence": {}}
             return {"createArtifact": {"artifact": artifact}}
         if kind := re.search(r"(create|update)ArtifactManifest", query):
-            file = {"id": "f1", "uploadUrl": self._upload_url("manifest"), "uploadHeaders": []}
-            return {kind[0]: {"artifactManifest": {"id": "m1", "file": file}}}
+            id = given.get("artifactID") or given["artifactManifestID"]
+            file = {"id": "f1", "uploadUrl": self._upload_url(f"manifest/{id}"), "uploadHeaders": []}
+            return {kind[0]: {"artifactManifest": {"id": id, "file": file}}}
         if "createArtifactFiles" in query:
             edges = []
             for file in given["artifactFiles"]:

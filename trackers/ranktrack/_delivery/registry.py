@@ -16,7 +16,9 @@ SDKS = {
     "mlflow": ("mlflow", "mlflow"),
     "tensorboard": ("tensorboard", "tensorboard"),
 }
-"""The module and the distribution that each of our own backends needs."""
+"""The module and the distribution that each of our own backends needs, if it needs any."""
+
+OURS = (*SDKS, "webhook")
 
 NOT_BACKENDS = ("local", "disabled")
 """Accepted as names of backends, but there is nothing to deliver to."""
@@ -27,12 +29,12 @@ _ALIASES = {"cometml": "comet", "w&b": "wandb", "none": "disabled", "off": "disa
 def canonical(name: str) -> str:
     """The backend that `name` means: "local", "disabled", one of ours or a plugin."""
     wanted = spelling(name)
-    if wanted in (*NOT_BACKENDS, *SDKS):
+    if wanted in (*NOT_BACKENDS, *OURS):
         return wanted  # without the cost of reading every installed package's entry points
     for plugin in installed():
         if spelling(plugin) == wanted:
             return plugin
-    choices = ", ".join(dict.fromkeys(["local", *SDKS, *installed(), "disabled"]))
+    choices = ", ".join(dict.fromkeys(["local", *OURS, *installed(), "disabled"]))
     hint = ' ("offline" is a mode: use mode= or RANKTRACK_MODE)' if wanted == "offline" else ""
     raise TrackerError(f"there is no backend {name!r}{hint}: choose from {choices}")
 

@@ -36,6 +36,7 @@ class RunInfo:
     """Tells the user something, once per distinct text."""
     group: str | None = None
     notes: str | None = None
+    """They replace the notes that the destination has. None leaves those as they are."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

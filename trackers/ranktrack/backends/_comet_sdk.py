@@ -6,13 +6,15 @@ successful flush. So data goes through the synchronous calls beneath that sender
 
 from __future__ import annotations
 
+import contextlib
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ranktrack._model.records import Console, Point, Status
 
+Metadata = dict[str, Any] | None
 _ERRORS = {"failed": "The run failed.", "killed": "The run was killed."}  # Comet has one state for both
 
 
@@ -85,11 +87,38 @@ class Server:
     def tags(self, tags: list[str]) -> None:
         self._rest.add_experiment_tags(self._key, tags)
 
-    def file(self, path: Path, name: str) -> None:
-        self._rest.log_experiment_asset(self._key, str(path), overwrite=True, file_name=name)
+    def untag(self, tag: str) -> None:
+        self._rest.delete_experiment_tags(self._key, [tag])
 
-    def image(self, path: Path, name: str, step: int) -> None:
-        self._rest.log_experiment_image(self._key, str(path), name, step)
+    def file(
+        self,
+        path: Path,
+        name: str,
+        kind: str | None = None,
+        step: int | None = None,
+        metadata: Metadata = None,
+        *,
+        overwrite: bool = True,
+    ) -> None:
+        self._rest.log_experiment_asset(
+            self._key, str(path), step, overwrite, ftype=kind, metadata=metadata, file_name=name
+        )
+
+    def image(self, path: Path, name: str, step: int, metadata: Metadata) -> None:
+        self._rest.log_experiment_asset(
+            self._key, str(path), step, ftype="image", metadata=metadata, extension=".png", file_name=name
+        )
+
+    def link(self, uri: str, name: str) -> None:
+        params = {"experimentKey": self._key, "fileName": name, "isRemote": True, "overwrite": True}
+        endpoint = "write/experiment/upload-asset"
+        self._rest.post_from_endpoint(endpoint, {}, params=params, files={"link": ("link", uri)})
+
+    def html(self, page: str) -> None:
+        self._rest.log_experiment_html(self._key, page)
+
+    def file_names(self) -> list[str]:
+        return [asset["fileName"] for asset in self._rest.get_experiment_asset_list(self._key) or ()]
 
     def count_texts(self) -> int:
         return len(self._rest.get_experiment_asset_list(self._key, asset_type="text-sample") or ())
@@ -128,15 +157,36 @@ class Archive:
     def tags(self, tags: list[str]) -> None:
         self._experiment.add_tags(tags)
 
-    def file(self, path: Path, name: str) -> None:
-        if self._experiment.log_asset(str(path), name, overwrite=True) is None:
-            raise ValueError(f"Comet refused the file {name!r}; it may be too large")
+    def file(
+        self,
+        path: Path,
+        name: str,
+        kind: str | None = None,
+        step: int | None = None,
+        metadata: Metadata = None,
+        *,
+        overwrite: bool = True,
+    ) -> None:
+        with self._at(step):
+            how = {"asset_type": kind or "asset", "metadata": metadata}
+            if self._experiment._log_asset(str(path), name, overwrite, **how) is None:
+                raise ValueError(f"Comet refused the file {name!r}; it may be too large")
 
-    def image(self, path: Path, name: str, step: int) -> None:
-        self._experiment.curr_step = step  # or the SDK adds a param of that name
-        if self._experiment.log_image(str(path), name) is None:
+    def image(self, path: Path, name: str, step: int, metadata: Metadata) -> None:
+        with self._at(step):
+            stored = self._experiment.log_image(str(path), name, metadata=metadata)
+        if stored is None:
             self._experiment.customer_error_reported, self._experiment.customer_error_message = False, None
             raise ValueError(f"Comet refused the image {name!r}; it may be too large")
+
+    def link(self, uri: str, name: str) -> None:
+        self._experiment.log_remote_asset(uri, name, overwrite=True)
+
+    def html(self, page: str) -> None:
+        self._experiment.log_html(page)
+
+    def file_names(self) -> list[str]:
+        return []  # those of earlier archives are out of reach
 
     def count_texts(self) -> int:
         return 0  # those of earlier attempts are out of reach
@@ -154,6 +204,17 @@ class Archive:
             raise BrokenPipeError(
                 f"Comet could not write its offline archive. {problem or 'Is the disk full?'}"
             )
+
+    @contextlib.contextmanager
+    def _at(self, step: int | None) -> Iterator[None]:
+        """Given a step, the SDK would add a param `curr_step`, and keep the step for all later assets."""
+        experiment, before = self._experiment, self._experiment.curr_step
+        experiment.curr_step, experiment._set_step = step, lambda *args, **kwargs: None
+        try:
+            yield
+        finally:
+            experiment.curr_step = before
+            del experiment._set_step
 
     def _store(self, messages: list[Any]) -> None:
         """Past the SDK's queue, which has no bound and gives up on what it holds after two minutes."""

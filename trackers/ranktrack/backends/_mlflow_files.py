@@ -1,4 +1,4 @@
-"""What MLflow keeps as a run's files: artifacts, images and text."""
+"""What MLflow keeps as a run's files: artifacts, references, images, media and text."""
 
 from __future__ import annotations
 
@@ -10,18 +10,21 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ranktrack._model.records import Artifact, Image, Text
+from ranktrack._model.records import Artifact, Image, Media, Reference, Text
 from ranktrack.backends._mlflow_errors import is_overwrite_refused, is_throttled
-from ranktrack.backends._names import NOT_A_PATH, Names, Rule
+from ranktrack.backends._names import NOT_A_PATH, Names, Rule, media_file
 from ranktrack.backends._progress import Progress, files_in
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 _REFUSED = r"[^\w./ ,=+@()\[\]-]"
-_OURS = r"^(images|texts|console(-[0-9a-f]{8})?(\.\d+)?\.log)(/|$)"
+_OURS = (
+    r"^(images|texts|ranktrack-(tables|captions|media|references)|console(-[0-9a-f]{8})?(\.\d+)?\.log)(/|$)"
+)
 FILE = Rule("artifact", 200, _REFUSED, f"{NOT_A_PATH}|{_OURS}", file=True)
 TEXT = Rule("text name", 200, _REFUSED, rf"{NOT_A_PATH}|\.txt/", file=True)
+FOLDER = Rule("key", 150, _REFUSED, NOT_A_PATH, file=True)
 IMAGE = Rule("image key", 100, r"[^A-Za-z0-9_./ -]", NOT_A_PATH)
 
 
@@ -31,6 +34,7 @@ class Files:
     def __init__(self, client: MlflowClient, run_id: str, warn: Callable[[str], None]) -> None:
         self._client, self._id, self._warn = client, run_id, warn
         self._files, self._texts, self._images = (Names(rule, warn) for rule in (FILE, TEXT, IMAGE))
+        self._folders = Names(FOLDER, warn)
         self._progress, self._has_warned, self._has_images = Progress(), False, False
 
     def add_artifact(self, artifact: Artifact) -> None:
@@ -43,17 +47,35 @@ class Files:
         self._replace(name, artifact.path, artifact.time)
 
     def add_text(self, text: Text) -> None:
-        with tempfile.TemporaryDirectory() as scratch:
-            (file := Path(scratch, "text")).write_text(text.text, "utf-8")
-            self._replace(f"texts/{self._texts[text.name]}.txt", file, text.time)
+        self._replace_text(f"texts/{self._texts[text.name]}.txt", text.text, text.time)
 
-    def add_image(self, image: Image) -> None:
-        """As `log_image(key=, step=)` does, but without a random name, which would show a repeat twice."""
+    def add_reference(self, reference: Reference) -> None:
+        name = f"ranktrack-references/{self._texts[reference.name]}.txt"
+        self._replace_text(name, reference.uri, reference.time)
+
+    def add_media(self, media: Media) -> None:
+        name = f"ranktrack-media/{media_file(self._folders[media.key], media)}"
+        self._replace(name, media.path, media.time)
+        if media.caption:
+            self._replace_text(f"{name}.txt", media.caption, media.time)
+
+    def add_bytes(self, name: str, content: bytes) -> None:
+        """For a name that only this content can have."""
+        with tempfile.TemporaryDirectory() as scratch:
+            (file := Path(scratch, "content")).write_bytes(content)
+            self._add_once(name, file, 0)
+
+    def add_image(self, image: Image) -> str:
+        """As `log_image(key=, step=)` does, but without a random name, which would show a repeat twice.
+
+        Returns its name, without a suffix.
+        """
         import PIL.Image
 
         key = self._images[image.key].replace("/", "~")
         unique = uuid.uuid5(uuid.NAMESPACE_OID, f"{key} {image.step} {image.time}")
-        name = f"images/{key}+step+{image.step}+timestamp+{int(image.time * 1000)}+{unique}"
+        stamp = int(image.time * 1000) + image.index  # keeps a batch apart, and in order
+        name = f"images/{key}+step+{image.step}+timestamp+{stamp}+{unique}"
         with PIL.Image.open(image.path) as picture, tempfile.TemporaryDirectory() as scratch:
             picture.thumbnail((256, 256))
             picture.save(small := Path(scratch, "small.webp"))
@@ -62,6 +84,12 @@ class Files:
         if not self._has_images:
             self._client.set_tag(self._id, "mlflow.loggedImages", True, synchronous=True)
             self._has_images = True
+        return name
+
+    def _replace_text(self, name: str, text: str, time: float) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            (file := Path(scratch, "text")).write_text(text, "utf-8")
+            self._replace(name, file, time)
 
     def _replace(self, name: str, path: Path, time: float) -> None:
         dated = _dated(name, time)

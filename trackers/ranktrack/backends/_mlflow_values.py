@@ -1,10 +1,11 @@
-"""Fits params that change, and points that repeat, into a store that allows neither."""
+"""Fits params and summaries that change, and points that repeat, into a store that allows neither."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timezone
+from typing import Any
 
 from ranktrack._model.records import Point
 
@@ -60,3 +61,27 @@ class Timestamps:
             recent = int(min(point.time for point in points) * 1000)
             self._taken = {slot: time for slot, time in before.items() if slot[3] >= recent} | taken
         return stamps
+
+
+class SummaryStamps:
+    """The list of runs shows the value with the latest timestamp, and of two in one millisecond the higher.
+
+    So each value of a summary gets a later timestamp than all before it, whatever the clocks say.
+    """
+
+    def __init__(self, history: Callable[[str], Iterable[Any]]) -> None:
+        self._history = history
+        self._stored: dict[str, set[tuple[int, str]]] = {}
+        self._latest: dict[str, tuple[int, str]] = {}
+
+    def of(self, key: str, point: Point) -> int:
+        """A repeat gets the timestamp that it had, and so is stored once."""
+        if key not in self._stored:
+            self._stored[key] = {(metric.timestamp, repr(metric.value)) for metric in self._history(key)}
+            self._latest[key] = max(self._stored[key], default=(-1, ""))
+        stamp, value = int(point.time * 1000), repr(point.value)
+        latest, latest_value = self._latest[key]
+        if (stamp, value) in self._stored[key]:
+            return stamp
+        self._latest[key] = max(stamp, latest + (value != latest_value)), value
+        return self._latest[key][0]

@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ranktrack._model.records import Media
+
 NOT_A_PATH = r"(^|/)\.*(/|$)|^\.\."
 """Matches what is absolute, climbs out of its folder, or is not the only spelling of its path."""
 
@@ -68,3 +70,9 @@ class Names(dict[str, str]):
             change = f"the {self._rule.what} {shorten(name, 120)!r} is stored as {adapted!r}"
             self._warn(f"{change}; any other that does not fit is renamed in the same way")
         return adapted
+
+
+def media_file(key: str, media: Media) -> str:
+    """Its path where it is kept as a file. `key` is the adapted one."""
+    suffix = re.sub(r"[^a-z0-9.]", "_", media.path.suffix.lower())
+    return f"{key}/step-{media.step}-{media.index}{suffix}"

@@ -126,3 +126,27 @@ def gave_up(run: Any, *, ended: bool) -> bool:
         return False
     with log.open("rb") as lines:
         return any(map(re.compile(signs).search, lines))
+
+
+def add_reference(artifact: Any, name: str, uri: str, version: str) -> None:
+    """`artifact.add_reference` needs the file or its cloud's SDK and credentials, even with no checksum."""
+    from wandb.sdk.artifacts.artifact_manifest_entry import ArtifactManifestEntry
+
+    entry: Any = ArtifactManifestEntry
+    artifact.manifest.add_entry(entry(path=name, ref=uri, digest=version, size=0))
+
+
+def log_increment(run: Any, key: str, table: Any, earlier: list[str], *, wait: bool) -> str:
+    """Uploads `table` as the increment after those at the paths `earlier`, and returns its own path.
+
+    The public way keeps all rows in one object, and does not tell if an upload fails.
+    """
+    from wandb.sdk.data_types.utils import _log_table_artifact
+
+    table._increment_num, table._previous_increments_paths = len(earlier), list(earlier)
+    _log_table_artifact(table, key, run)
+    path: str = table._get_artifact_entry_ref_url()
+    if wait:
+        table._artifact_target.artifact.wait()
+    table.bind_to_run(run, key, run.step)
+    return path

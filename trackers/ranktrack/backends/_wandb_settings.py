@@ -12,7 +12,7 @@ from ranktrack.backends._sdk import WANDB
 from ranktrack.backends._wandb_sdk import QUIET, TIMING, user_settings
 
 PROJECT = Rule("project", 128, r"[/\\#?%:]", NOT_A_PATH)
-NAME, TAG = Rule("name", 128), Rule("tag", 64)
+NAME, GROUP, TAG = Rule("name", 128), Rule("group", 128), Rule("tag", 64)
 ID = Rule("run id", 64, r"[^A-Za-z0-9_.-]", NOT_A_PATH)
 
 
@@ -34,6 +34,10 @@ def arguments(info: RunInfo) -> tuple[dict[str, Any], Any]:
         init["project"] = Names(PROJECT, info.warn)[info.project]
     if info.name:
         init["name"] = Names(NAME, info.warn)[info.name]
+    if info.group:
+        init["group"] = Names(GROUP, info.warn)[info.group]
+    if info.notes is not None:
+        init["notes"] = info.notes
     tag_names = Names(TAG, info.warn)
     tags = [*(init.get("tags") or user.run_tags or ()), *(tag_names[tag] for tag in info.tags)]
     defaults = {

@@ -4,60 +4,61 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
 import shlex
-import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ranktrack._model.records import (
+    Annotation,
     Artifact,
     Console,
+    Distribution,
     Image,
+    Media,
+    MetricDefinition,
+    Notice,
     Params,
     Point,
     Provenance,
     Record,
+    Reference,
+    Rows,
     RunInfo,
     Status,
     Text,
     TrackerError,
 )
 from ranktrack._model.refusals import KindRefused, Throttled
-from ranktrack.backends._comet_sdk import Archive, Server, end, resolve
-from ranktrack.backends._names import NOT_A_PATH, Names, Rule, digest, shorten
-from ranktrack.backends._progress import Progress, files_in
+from ranktrack.backends._annotations import axis_texts, summary_points, summary_texts
+from ranktrack.backends._comet_assets import Assets
+from ranktrack.backends._comet_sdk import Archive, Server, end
+from ranktrack.backends._comet_settings import NAME, settings
+from ranktrack.backends._findings import Findings, retagged
+from ranktrack.backends._histograms import scalars
+from ranktrack.backends._names import Names, Rule, shorten
+from ranktrack.backends._opening import Opening
+from ranktrack.backends._progress import Progress
 from ranktrack.backends._sdk import COMET, EXPLAINED
+from ranktrack.backends._tables import Tables
 
 __all__ = ["CometBackend"]
 
 _KEY = Rule("key", 100, reserved=r"^~")
-_NAME = Rule("name", 100)
-_FILE = Rule("artifact", 250, reserved=f"{NOT_A_PATH}|^~", file=True)
 
 _BATCH = 1000
-_POINTS_PER_MINUTE, _TEXT_SAMPLES = 12_000, 500
-"""The limits that Comet documents, per experiment."""
+_POINTS_PER_MINUTE = 12_000
+"""The limit that Comet documents, per experiment."""
 _ARCHIVE_POINTS = 15_000
 """Per key. `comet upload` keeps only a sample of what one archive holds beyond that."""
 _ARCHIVE_SECONDS, _ARCHIVE_ARTIFACTS = 1800, 20
 """When an offline archive is closed. Until then nothing in it is safe, and superseded artifacts stay."""
 
-_VARIABLES = {
-    "COMET_DISABLE_AUTO_LOGGING": "1",
-    # The uploader tries again by itself, and tells the user.
-    "COMET_HTTP_SESSION_RETRY_TOTAL": "0",
-    "COMET_GET_OR_ADD_EXPERIMENT_RETRY_TOTAL": "0",
-}
-_START_OPTIONS = ("api_key", "workspace", "project_name", "experiment_key", "mode", "online")
-_OFF = ("log_code", "log_graph", "log_env_details", "log_git_metadata", "log_git_patch", "parse_args")
-_OFF_TOO = ("auto_output_logging", "auto_param_logging", "auto_metric_logging", "auto_log_co2")
 
-
-class CometBackend:
+class CometBackend(Opening):
     """After `open`, `experiment` is the SDK's object. Offline, each archive has a new one."""
 
     url: str | None = None
@@ -66,17 +67,20 @@ class CometBackend:
     points_per_minute: int | None = None
 
     def destination(self, info: RunInfo) -> str:
-        start, config, place = _settings(info)
+        start, config, place = settings(info)
         return "disabled" if config.disabled else f"{place} {start['experiment_key']}"
 
     def open(self, info: RunInfo) -> None:
-        self._start, self._config, self._place = _settings(info)
+        self._start, self._config, self._place = settings(info)
         self._info, self._online = info, self._start["online"]
-        self._keys, self._files = Names(_KEY, info.warn), Names(_FILE, info.warn)
+        self._keys, self._tags = Names(_KEY, info.warn), Names(NAME, info.warn)
+        self._assets = Assets(self._open_sink, self._keys, info.warn)
+        self._tables, self._findings = Tables(self._assets, info.warn), Findings()
+        self._finding_tags: list[str] = []
+        self._summary_time = 0.0
         self._sink: Server | Archive | None = None
         self._sent: dict[int, Record] = {}
         self._progress = Progress()
-        self._texts: int | None = None
         self._counts: Counter[str] = Counter()
         self._deadline, self._artifacts = float("inf"), 0
         if self._config.disabled:
@@ -87,13 +91,17 @@ class CometBackend:
         if not self._online:
             Path(self._place).mkdir(parents=True, exist_ok=True)
         with self._explained():
-            self._connect()
+            sink = self._connect()
+            for key, value in {"Group": info.group, "Notes": info.notes}.items():
+                if value is not None:
+                    sink.other(key, shorten(value, 1000))
         # An earlier try may have created the experiment and then failed.
         self.is_new_run, self._has_created = self._has_created, False
         self.files_in_parallel = self._online
         self.points_per_minute = _POINTS_PER_MINUTE if self._online else None
         archives = shlex.quote(f"{self._place}/{self._start['experiment_key']}")
         self.url = self.experiment.url if self._online else f"comet upload {archives}-*.zip"
+        self._has_opened = True
 
     def write(self, records: Sequence[Record]) -> None:
         if self._config.disabled:
@@ -110,16 +118,30 @@ class CometBackend:
 
     def flush(self) -> bool:
         nearly_full = max(self._counts.values(), default=0) > _ARCHIVE_POINTS * 2 / 3
-        if self._online or not self._sink:
-            return True
-        if nearly_full or self._artifacts >= _ARCHIVE_ARTIFACTS or time.monotonic() > self._deadline:
+        is_archive_due = not self._online and (
+            nearly_full or self._artifacts >= _ARCHIVE_ARTIFACTS or time.monotonic() > self._deadline
+        )
+        if self._tables.is_due or is_archive_due:
+            self._flush_tables()
+        if is_archive_due:
             self._end_archive()
-        return not self._sink
+        return self._tables.is_empty and (self._online or not self._sink)
 
     def close(self, status: Status) -> None:
         if not self._config.disabled:
+            self._flush_tables()
             with self._explained():
-                (self._sink or self._connect()).close(status)
+                if self._finding_tags and status != "running":
+                    self._open_sink().tags(self._finding_tags)
+                self._open_sink().close(status)
+            self._tables.require_stored()
+
+    def _flush_tables(self) -> None:
+        with self._tables.kept_if_refused(), self._explained():
+            self._tables.flush()
+
+    def _open_sink(self) -> Server | Archive:
+        return self._sink or self._connect()
 
     def _connect(self) -> Server | Archive:
         import comet_ml
@@ -143,7 +165,7 @@ class CometBackend:
     def _send(self, batch: list[Any]) -> None:
         if not self._online and isinstance(batch[0], Point):
             self._make_room(Counter(point.key for point in batch))
-        sink = self._sink or self._connect()
+        sink = self._open_sink()
         if isinstance(batch[0], Point):
             sink.points(batch, self._keys)
         elif isinstance(batch[0], Console):
@@ -157,28 +179,53 @@ class CometBackend:
             case Params():
                 sink.params({self._keys[key]: value for key, value in record.values.items()}, record.time)
             case Provenance():
-                for key, value in self._progress.remaining(record.time, list(record.values.items())):
-                    sink.other(_KEY.adapt(f"ranktrack.{key}"), shorten(value, 1000))
+                self._send_others(sink, record.values, record.time)
             case Artifact():
                 self._artifacts += 1
-                for file in self._progress.remaining(record, files_in(record.path)):
-                    sink.file(file, self._files[str(record.name / file.relative_to(record.path))])
+                self._assets.add_artifact(record)
+            case Reference():
+                self._assets.add_reference(record)
             case Image():
-                sink.image(record.path, self._keys[record.key], record.step)
+                self._assets.add_image(record)
+            case Media():
+                self._assets.add_media(record)
             case Text():
-                self._send_text(sink, record)
+                self._assets.add_text(record)
+            case Rows():
+                self._tables.add(record)
+            case Distribution():
+                if points := scalars(record, is_drawn=True):
+                    sink.points(points, self._keys)
+                self._assets.add_histogram(record)
+            case MetricDefinition():
+                self._send_others(sink, axis_texts(record), record.time)
+            case Annotation():
+                self._annotate(sink, record)
+            case Notice():
+                self._set_finding_tag(sink, *self._findings.tag(record))
+                self._assets.add_text(self._findings.text(record))
 
-    def _send_text(self, sink: Server | Archive, record: Text) -> None:
-        if self._texts is None:
-            self._texts = sink.count_texts()
-        if self._texts < _TEXT_SAMPLES:
-            sink.text(record.text, self._keys[record.name])
-            self._texts += 1
-            return
-        self._info.warn(f"Comet keeps {_TEXT_SAMPLES} texts, so later ones are assets in ranktrack-texts/")
-        with tempfile.TemporaryDirectory() as scratch:
-            (file := Path(scratch, "text")).write_text(record.text, "utf-8")
-            sink.file(file, self._files[f"ranktrack-texts/{record.name}.txt"])
+    def _send_others(self, sink: Server | Archive, values: Mapping[str, str], when: float) -> None:
+        for key, value in self._progress.remaining((when, *values), list(values.items())):
+            sink.other(_KEY.adapt(f"ranktrack.{key}"), shorten(value, 1000))
+
+    def _annotate(self, sink: Server | Archive, record: Annotation) -> None:
+        if record.tags:
+            sink.tags([self._tags[tag] for tag in record.tags])
+        if record.notes is not None:
+            sink.other("Notes", shorten(record.notes, 1000))
+        self._send_others(sink, summary_texts(record), record.time)
+        self._summary_time = max(record.time, self._summary_time + 0.002)  # the latest must be the last
+        if points := summary_points(replace(record, time=self._summary_time)):
+            sink.points(points, self._keys)
+
+    def _set_finding_tag(self, sink: Server | Archive, tag: str, is_wanted: bool) -> None:
+        if isinstance(sink, Archive):  # a later archive cannot take a tag back, so it waits for the last
+            self._finding_tags = retagged(self._finding_tags, tag, is_wanted)
+        elif is_wanted:
+            sink.tags([tag])
+        else:
+            sink.untag(tag)
 
     def _make_room(self, counts: Counter[str]) -> None:
         if any(self._counts[key] + count > _ARCHIVE_POINTS for key, count in counts.items()):
@@ -190,7 +237,7 @@ class CometBackend:
     def _end_archive(self) -> None:
         if self._sink:
             self._sink.close("running")
-        self._sink, self._counts, self._artifacts = None, Counter(), 0
+        self._sink, self._counts, self._artifacts, self._deadline = None, Counter(), 0, float("inf")
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -217,33 +264,3 @@ class CometBackend:
                 raise TrackerError(f"Comet refused it: {text}") from error
             cure = "Check the network, COMET_API_KEY and COMET_WORKSPACE"
             raise ConnectionError(f"Comet at {self._place} failed: {text}. {cure}.") from error
-
-
-def _settings(info: RunInfo) -> tuple[dict[str, Any], Any, str]:
-    """The arguments of `comet_ml.start`, its `ExperimentConfig`, and the server or offline folder."""
-    for variable, value in _VARIABLES.items():
-        os.environ.setdefault(variable, value)
-    COMET.require()
-    import comet_ml
-
-    given = {key: value for key, value in info.options.items() if key in _START_OPTIONS}
-    if info.project:
-        given["project_name"] = Names(_NAME, info.warn)[info.project]
-    with COMET.blamed():
-        chosen, server = resolve(given)
-    # Keys are unique across all of Comet, where a run id such as "baseline" is not.
-    key = chosen.experiment_key or digest(repr((chosen.workspace, chosen.project, info.id)), 32)
-    start = given | {"api_key": chosen.api_key, "online": chosen.online, "experiment_key": key}
-    start["mode"] = "get" if chosen.mode == "get" else "get_or_create"  # "create" could not be continued
-
-    options: dict[str, Any] = dict.fromkeys(_OFF + _OFF_TOO, False) | {"display_summary_level": 0}
-    options |= {key: value for key, value in info.options.items() if key not in _START_OPTIONS}
-    with COMET.blamed():
-        config = comet_ml.ExperimentConfig(**options)
-    config.name = shorten(info.name, 1000) if info.name else config.name
-    tags = Names(_NAME, info.warn)
-    config.tags = [*(config.tags or []), *(tags[tag] for tag in info.tags)]
-    if chosen.online:
-        return start, config, server
-    config.offline_directory = str(Path(config.offline_directory or ".cometml-runs").expanduser().absolute())
-    return start, config, config.offline_directory

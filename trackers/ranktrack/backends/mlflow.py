@@ -4,37 +4,52 @@ from __future__ import annotations
 
 import os
 import shlex
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
-from typing import TYPE_CHECKING
-from urllib.parse import quote, unquote
 
 from ranktrack._model.records import (
+    Annotation,
     Artifact,
     Console,
+    Distribution,
     Image,
+    Media,
+    MetricDefinition,
+    Notice,
     Params,
     Point,
     Provenance,
     Record,
+    Reference,
+    Rows,
     RunInfo,
     Status,
     Text,
     TrackerError,
 )
 from ranktrack._model.refusals import KindRefused
+from ranktrack.backends._annotations import axis_texts, summary_points, summary_texts
+from ranktrack.backends._findings import Findings
+from ranktrack.backends._histograms import scalars
 from ranktrack.backends._mlflow_console import ConsoleLog
 from ranktrack.backends._mlflow_errors import explained
 from ranktrack.backends._mlflow_files import Files
-from ranktrack.backends._mlflow_values import CHANGED, ParamHistory, Timestamps
+from ranktrack.backends._mlflow_runs import (
+    ID,
+    NAME,
+    chosen_experiment,
+    create_database,
+    find_or_create_run,
+    given_run,
+    tracking_uri,
+)
+from ranktrack.backends._mlflow_tables import TableFiles
+from ranktrack.backends._mlflow_values import CHANGED, ParamHistory, SummaryStamps, Timestamps
 from ranktrack.backends._names import NOT_A_PATH, Names, Rule, digest, shorten
+from ranktrack.backends._opening import Opening
 from ranktrack.backends._sdk import MLFLOW
-
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
-    from mlflow.entities import Run
+from ranktrack.backends._tables import Tables
+from ranktrack.backends._text import verbatim
 
 __all__ = ["MlflowBackend"]
 
@@ -42,8 +57,7 @@ _REFUSED = r"[^\w./: -]"
 _KEY = Rule("key", 250, _REFUSED, NOT_A_PATH)
 _PARAM = Rule("param", 210, _REFUSED, f"{NOT_A_PATH}|{CHANGED}")
 _TAG = Rule("tag", 250, _REFUSED, rf"{NOT_A_PATH}|^(mlflow|ranktrack)\.")
-_NAME = Rule("name", 250)
-_ID = Rule("run id", 250, r"[^\w.-]")
+_NOTES = "mlflow.note.content"
 
 _VARIABLES = {
     # The SDK would try each call for four minutes; the uploader tries again by itself, and tells the user.
@@ -52,12 +66,11 @@ _VARIABLES = {
     # Ending a run would print an emoji first, which raises unless the locale is UTF-8.
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
-_TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on GenAI
 _PARAMS_PER_REQUEST = 100
 _OUR_OPTIONS = ("tracking_uri", "run_id", "experiment_id", "artifact_location")
 
 
-class MlflowBackend:
+class MlflowBackend(Opening):
     """After `open`, `client` is the `MlflowClient` and `run_id` is MLflow's id of the run."""
 
     url: str | None = None
@@ -67,7 +80,7 @@ class MlflowBackend:
 
     def destination(self, info: RunInfo) -> str:
         MLFLOW.require()
-        return f"{_tracking_uri(info)} {_given_run(info) or _experiment(info)}"
+        return f"{tracking_uri(info)} {given_run(info) or chosen_experiment(info)}"
 
     def open(self, info: RunInfo) -> None:
         MLFLOW.require()
@@ -75,30 +88,36 @@ class MlflowBackend:
 
         for variable, value in _VARIABLES.items():
             os.environ.setdefault(variable, value)
-        uri = self._uri = _tracking_uri(info)
+        uri = self._uri = tracking_uri(info)
         options = {key: value for key, value in info.options.items() if key not in _OUR_OPTIONS}
         with explained(uri):
-            _create_database(uri)
+            create_database(uri)
             self.client = MlflowClient(uri, **options)
-            run = _find_or_create_run(self.client, info)
+            run = find_or_create_run(self.client, info)
             self.run_id = run.info.run_id
-            name = info.name and Names(_NAME, info.warn)[info.name]
+            name = info.name and Names(NAME, info.warn)[info.name]
             if run.info.status != "RUNNING" or (name and name != run.info.run_name):
                 self.client.update_run(self.run_id, "RUNNING", name)
         # Console offsets count within one journal, and several journals may continue one MLflow run.
-        journal, tag_names = digest(f"{info.id} {info.time}"), Names(_TAG, info.warn)
-        tags = {"ranktrack.id": _ID.adapt(info.id), "ranktrack.journal": journal}
-        tags |= {tag_names[tag]: "" for tag in info.tags}
+        journal, self._tags = digest(f"{info.id} {info.time}"), Names(_TAG, info.warn)
+        tags = {"ranktrack.id": ID.adapt(info.id), "ranktrack.journal": journal}
+        tags |= {self._tags[tag]: "" for tag in info.tags}
+        labels = _notes(info.notes) | ({"ranktrack.group": info.group} if info.group else {})
         try:
-            self._set_tags({key: value for key, value in tags.items() if key not in run.data.tags})
+            self._set_tags({key: value for key, value in tags.items() if key not in run.data.tags} | labels)
         except KindRefused as error:
             info.warn(f"skipped the tags: {error}")
         # Judged by its content, since an earlier try may have created the run and then failed.
-        has_provenance = any(key.startswith("ranktrack.") and key not in tags for key in run.data.tags)
+        has_provenance = any(
+            key.startswith("ranktrack.") and key not in tags | labels for key in run.data.tags
+        )
         self.is_new_run = not (run.data.metrics or run.data.params or has_provenance)
         is_first = run.data.tags.get("ranktrack.journal", journal) == journal
         self._console = ConsoleLog(self.client, self.run_id, "console" if is_first else f"console-{journal}")
         self._files = Files(self.client, self.run_id, info.warn)
+        self._table_files = TableFiles(self.client, self.run_id, self._files, run.data.tags, info.warn)
+        self._tables, self._findings = Tables(self._table_files, info.warn), Findings()
+        self._summary_stamps = SummaryStamps(lambda key: self.client.get_metric_history(self.run_id, key))
         self._keys, self._param_keys = Names(_KEY, info.warn), Names(_PARAM, info.warn)
         self._params, self._timestamps = ParamHistory(run.data.params), Timestamps()
         self._warn, self._end = info.warn, 0
@@ -106,15 +125,11 @@ class MlflowBackend:
             self.url = f"{uri.rstrip('/')}/#/experiments/{run.info.experiment_id}/runs/{self.run_id}"
         else:
             self.url = f"mlflow ui --backend-store-uri {shlex.quote(uri)}"
+        self._has_opened = True
 
     def write(self, records: Sequence[Record]) -> None:
-        from mlflow.entities import Metric
-
         points = [record for record in records if isinstance(record, Point)]
-        times = self._timestamps.of(points)
-        metrics = [Metric(self._keys[p.key], p.value, t, p.step) for p, t in zip(points, times, strict=True)]
-        with explained(self._uri):
-            self.client.log_batch(self.run_id, metrics, synchronous=True)
+        self._log_points(points, self._timestamps.of(points))
         for record in records:
             if not isinstance(record, Point):
                 self._write_one(record)
@@ -125,29 +140,86 @@ class MlflowBackend:
             self._end = max(self._end, int(getattr(record, "time", 0) * 1000))
 
     def flush(self) -> bool:
+        if now := self._tables.is_due:  # the console too, or the two might never be confirmed together
+            self._flush_tables()
         with self._artifact_store():
-            return self._console.flush()
+            return self._console.flush(now=now) and self._tables.is_empty
 
     def close(self, status: Status) -> None:
         if status != "running":  # first, so that a failing artifact store cannot leave the run open
             with explained(self._uri):
                 self.client.set_terminated(self.run_id, status.upper(), self._end or None)
-        with self._artifact_store():
-            self._console.flush(now=True)
+        self._flush_tables()
+        try:
+            with self._artifact_store():
+                self._console.flush(now=True)
+        finally:  # a refusal of the console alone would confirm the rows
+            self._tables.require_stored()
 
     def _write_one(self, record: Record) -> None:
-        if isinstance(record, Params):
-            self._log_params(record)
-        elif isinstance(record, Provenance):
-            self._set_tags({_KEY.adapt(f"ranktrack.{key}"): value for key, value in record.values.items()})
-        with self._artifact_store():
-            match record:
-                case Artifact():
-                    self._files.add_artifact(record)
-                case Image():
-                    self._files.add_image(record)
-                case Text():
-                    self._files.add_text(record)
+        match record:
+            case Params():
+                self._log_params(record)
+            case Provenance():
+                self._set_our_tags(record.values)
+            case Distribution():
+                points = scalars(record, is_drawn=False)
+                self._log_points(points, [int(record.time * 1000)] * len(points))
+            case MetricDefinition():
+                self._set_our_tags(axis_texts(record))
+            case Annotation():
+                self._annotate(record)
+            case Notice():
+                self._set_finding_tag(*self._findings.tag(record))
+                self._write_one(self._findings.text(record))
+            case _:
+                with self._artifact_store():
+                    self._write_file(record)
+
+    def _write_file(self, record: Record) -> None:
+        match record:
+            case Artifact():
+                self._files.add_artifact(record)
+            case Reference():
+                self._files.add_reference(record)
+            case Image():
+                name = self._files.add_image(record)
+                if record.caption:
+                    self._tables.add(self._table_files.captioned(record, name))
+            case Media():
+                self._files.add_media(record)
+            case Text():
+                self._files.add_text(record)
+            case Rows():
+                self._tables.add(self._table_files.in_folder(record))
+
+    def _flush_tables(self) -> None:
+        with self._tables.kept_if_refused(), self._artifact_store():
+            self._tables.flush()
+
+    def _log_points(self, points: list[Point], stamps: list[int]) -> None:
+        from mlflow.entities import Metric
+
+        metrics = [Metric(self._keys[p.key], p.value, t, p.step) for p, t in zip(points, stamps, strict=True)]
+        with explained(self._uri):
+            self.client.log_batch(self.run_id, metrics, synchronous=True)
+
+    def _annotate(self, record: Annotation) -> None:
+        points = summary_points(record)
+        with explained(self._uri):
+            stamps = [self._summary_stamps.of(self._keys[point.key], point) for point in points]
+        self._log_points(points, stamps)
+        self._set_our_tags(summary_texts(record))
+        self._set_tags({self._tags[tag]: "" for tag in record.tags} | _notes(record.notes))
+
+    def _set_finding_tag(self, tag: str, is_wanted: bool) -> None:
+        self._set_tags({tag: ""})  # also before deleting it, which fails for a tag that is not there
+        if not is_wanted:
+            with explained(self._uri):
+                self.client.delete_tag(self.run_id, tag)
+
+    def _set_our_tags(self, values: Mapping[str, str]) -> None:
+        self._set_tags({_KEY.adapt(f"ranktrack.{key}"): value for key, value in values.items()})
 
     def _artifact_store(self) -> AbstractContextManager[None]:
         return explained(self._uri, ask_server=lambda: self.client.get_run(self.run_id))
@@ -183,60 +255,6 @@ class MlflowBackend:
         self._params.add(entries)
 
 
-def _tracking_uri(info: RunInfo) -> str:
-    from mlflow import get_tracking_uri, is_tracking_uri_set
-
-    given = info.options.get("tracking_uri")
-    uri = str(given or get_tracking_uri())
-    if uri.startswith("file:") and not (given or is_tracking_uri_set()):  # type: ignore[no-untyped-call]
-        uri = "sqlite:///mlflow.db"  # MLflow 2 defaults to a file store, which MLflow 3 no longer opens
-    return f"sqlite:///{Path.cwd() / uri[10:]}" if uri.startswith("sqlite:///") else uri
-
-
-def _given_run(info: RunInfo) -> str | None:
-    return info.options.get("run_id") or os.environ.get("MLFLOW_RUN_ID")
-
-
-def _experiment(info: RunInfo) -> tuple[str | None, str]:
-    """A name, or else an id. `MlflowClient` leaves reading the variables to its caller."""
-    chosen_id = info.options.get("experiment_id")
-    name = info.project or (None if chosen_id is not None else os.environ.get("MLFLOW_EXPERIMENT_NAME"))
-    return (name, "") if name else (None, str(chosen_id or os.environ.get("MLFLOW_EXPERIMENT_ID") or 0))
-
-
-def _create_database(uri: str) -> None:
-    """MLflow's migrations survive neither a second job nor a kill, so they run on a file of their own."""
-    from filelock import FileLock
-    from mlflow import MlflowClient
-
-    path = Path(unquote(uri.removeprefix("sqlite:///").partition("?")[0]))
-    if not uri.startswith("sqlite:///") or path.exists():
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{path}.lock"), tempfile.TemporaryDirectory(prefix=path.name, dir=path.parent) as folder:
-        if not path.exists():
-            MlflowClient(f"sqlite:///{quote(folder)}/new.db").search_experiments(max_results=1)
-            Path(folder, "new.db").rename(path)
-
-
-def _find_or_create_run(client: MlflowClient, info: RunInfo) -> Run:
-    from mlflow.exceptions import MlflowException
-
-    if run_id := _given_run(info):
-        return client.get_run(run_id)
-    name, experiment_id = _experiment(info)
-    if name:
-        name = Names(_NAME, info.warn)[name]
-        if not (experiment := client.get_experiment_by_name(name)):
-            try:
-                client.create_experiment(name, info.options.get("artifact_location"), _TRAINING_VIEW)
-            except MlflowException:
-                if not client.get_experiment_by_name(name):  # else another job was faster
-                    raise
-            experiment = client.get_experiment_by_name(name)
-        assert experiment
-        experiment_id = experiment.experiment_id
-    tag = _ID.adapt(info.id)
-    if found := client.search_runs([experiment_id], f"tags.`ranktrack.id` = '{tag}'", max_results=1):
-        return client.get_run(found[0].info.run_id)
-    return client.create_run(experiment_id, int(info.time * 1000), {"ranktrack.id": tag}, run_name=tag)
+def _notes(notes: str | None) -> dict[str, str]:
+    """The run's description, which the UI reads as Markdown."""
+    return {} if notes is None else {_NOTES: verbatim(notes)}

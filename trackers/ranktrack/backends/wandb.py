@@ -3,59 +3,54 @@
 from __future__ import annotations
 
 import contextlib
-import html
 import json
 import math
-import re
 import shlex
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ranktrack._model.records import (
+    Annotation,
     Artifact,
     Console,
+    Distribution,
     Image,
+    Media,
+    MetricDefinition,
+    Notice,
     Params,
     Point,
     Provenance,
     Record,
+    Reference,
+    Rows,
     RunInfo,
     Status,
     Text,
     TrackerError,
 )
-from ranktrack.backends._names import NOT_A_PATH, Names, Rule, shorten
-from ranktrack.backends._points import rows
+from ranktrack.backends._findings import Findings
+from ranktrack.backends._histograms import scalars
+from ranktrack.backends._names import Names, Rule, shorten
+from ranktrack.backends._opening import Opening
 from ranktrack.backends._sdk import EXPLAINED, WANDB
+from ranktrack.backends._tables import Tables
 from ranktrack.backends._wandb_confirm import Confirmation
+from ranktrack.backends._wandb_files import Files
+from ranktrack.backends._wandb_labels import Axes, Labels, State
+from ranktrack.backends._wandb_media import Gallery
+from ranktrack.backends._wandb_names import KEY, STEP, HistoryKeys
 from ranktrack.backends._wandb_sdk import gave_up, has_credentials, helper_died, log_rows, start
 from ranktrack.backends._wandb_settings import arguments
+from ranktrack.backends._wandb_tables import Increments
 
 __all__ = ["WandbBackend"]
 
-_STEP = "step"
-"""W&B drops a row whose own step goes back, so ours is a value in the row, and the x-axis."""
-_OURS = rf"^_|^{_STEP}$|^ranktrack/"
-_KEY = Rule("key", 1024, reserved=_OURS)
-_MEDIA = Rule("media key", 150, r'[\\<>:"|?*]', f"{NOT_A_PATH}|{_OURS}", file=True)
 _PARAM = Rule("param", 1024, reserved=r"^-|-$|^_wandb|^wandb_version$")
-_ARTIFACT = Rule("artifact", 128, r"[^A-Za-z0-9_.-]", file=True)
-
-_OUTAGE = r"\b(401|408|429|5\d\d)\b|giving up|connection|timed? ?out|deadline|no such host|EOF"
 
 
-class _HistoryKeys(Names):
-    """W&B does not show keys under `system/`, so they move below a prefix that no other key can have."""
-
-    def __missing__(self, name: str) -> str:
-        adapted = super().__missing__(name)
-        self[name] = f"ranktrack/{adapted}" if adapted.startswith("system/") else adapted
-        return self[name]
-
-
-class WandbBackend:
+class WandbBackend(Opening):
     """After `open`, `run` is the SDK's object."""
 
     url: str | None = None
@@ -74,35 +69,50 @@ class WandbBackend:
             if self._online and not (settings.api_key or has_credentials(self._server)):
                 raise TrackerError("W&B has no API key: set WANDB_API_KEY, or run `wandb login`")
             self.run: Any = _start_undeleted(init)
-            self.run.define_metric("*", step_metric=_STEP, step_sync=False)
+            self.run.define_metric("*", step_metric=STEP, step_sync=False)
         self.is_new_run, self.files_in_parallel = self._online and not self.run.resumed, self._online
-        self._keys, self._media = _HistoryKeys(_KEY, info.warn), _HistoryKeys(_MEDIA, info.warn)
-        self._params, self._artifacts = Names(_PARAM, info.warn), Names(_ARTIFACT, info.warn)
-        self._refusals: Counter[Artifact] = Counter()
+        self._keys, self._params = HistoryKeys(KEY, info.warn), Names(_PARAM, info.warn)
+        self._files, self._findings = Files(self.run, info.warn, online=self._online), Findings()
+        self._gallery = Gallery(self.run, self._files, info.warn)
+        self._tables = Tables(Increments(self.run, self._files, info.warn, online=self._online), info.warn)
         self._confirmation = Confirmation(self.run, settings if self._online else None, info.warn)
         if self.run.disabled:
             info.warn("W&B is disabled by its own settings, so nothing is sent")
         else:
+            with self._explained():
+                state = State(self.run, online=self._online)
+                self._labels, self._axes = (
+                    Labels(self.run, state, info.warn),
+                    Axes(self.run, state, self._keys),
+                )
             folder = shlex.quote(self.run.settings.sync_dir)
             self.url = self.run.url if self._online else f"wandb sync {folder}"
+        self._has_opened = True
 
     def write(self, records: Sequence[Record]) -> None:
         if self.run.disabled:
             return
         with self._explained(), self._confirmation.writing():
-            log_rows(self.run, rows((r for r in records if isinstance(r, Point)), self._keys), _STEP)
+            self._log_points([record for record in records if isinstance(record, Point)])
             for record in records:
                 if not isinstance(record, Point):
                     self._write_one(record)
 
     def flush(self) -> bool:
+        # Each increment counts against a table's limit, so rows wait. All is sent before the server is asked.
+        if self._tables.is_due or (self._online and self._confirmation.is_due):
+            self._send_waiting()
+        elif self._gallery.is_due:
+            with self._explained(), self._confirmation.writing():
+                self._gallery.flush()
         if self._confirmation.is_due:
             self._check_uploading(ended=False)
             with self._explained():
                 self._confirmation.wait()
-        return self._confirmation.is_complete
+        return self._confirmation.is_complete and self._tables.is_empty and self._gallery.is_empty
 
     def close(self, status: Status) -> None:
+        self._send_waiting()
         try:
             with self._explained(), self._confirmation.finishing():
                 if status == "running":
@@ -111,10 +121,19 @@ class WandbBackend:
         except Exception as error:  # a second `finish` would succeed without doing anything
             raise BrokenPipeError(str(error)) from error
         self._check_uploading(ended=True)
+        self._tables.require_stored()
+
+    def _send_waiting(self) -> None:
+        if not (self._tables.is_empty and self._gallery.is_empty):
+            with self._tables.kept_if_refused(), self._explained(), self._confirmation.writing():
+                self._gallery.flush()
+                self._tables.flush()
+
+    def _log_points(self, points: list[Point]) -> None:
+        if points:
+            log_rows(self.run, self._axes.rows(points), STEP)
 
     def _write_one(self, record: Record) -> None:
-        import wandb
-
         match record:
             case Params():
                 self._log_params(record)
@@ -122,14 +141,26 @@ class WandbBackend:
                 self.run.summary.update({f"ranktrack/{key}": value for key, value in record.values.items()})
             case Console():
                 self.run.write_logs(record.text)
-            case Artifact():
-                self._log_artifact(record)
-            case Image():
-                image = wandb.Image(str(record.path))
-                self.run.log({self._media[record.key]: image, _STEP: record.step, "_timestamp": record.time})
+            case Artifact() | Reference():
+                self._files.add(record)
+            case Image() | Media():
+                self._gallery.add(record)
             case Text():
-                page = wandb.Html(f"<pre>{html.escape(record.text)}</pre>", inject=False)
-                self.run.log({self._media[record.name]: page, "_timestamp": record.time})
+                self._gallery.add_text(record)
+            case Rows():
+                self._tables.add(record)
+            case Distribution():
+                self._gallery.add_histogram(record, self._keys[record.key])
+                self._log_points(scalars(record, is_drawn=True))
+            case MetricDefinition():
+                self._axes.define(record)
+            case Annotation():
+                self._labels.annotate(record)
+                self.run.summary.update({self._keys[key]: _storable(x) for key, x in record.summary.items()})
+            case Notice():
+                self._labels.alert(record)
+                self._labels.set_tag(*self._findings.tag(record))
+                self._gallery.add_text(self._findings.text(record))
 
     def _log_params(self, record: Params) -> None:
         config = self.run.config
@@ -140,30 +171,6 @@ class WandbBackend:
             values |= {f"{key} (logged)": values.pop(key) for key in locked}
             config.update(values, allow_val_change=True)
         self._confirmation.expect_config(values)
-
-    def _log_artifact(self, record: Artifact) -> None:
-        import wandb
-
-        # W&B shares artifact names across a project. The prefix is the one that it uses itself.
-        name = self._artifacts[f"run-{self.run.id}-{record.name}"]
-        artifact = wandb.Artifact(name, "artifact", metadata={"name": record.name})
-        # Online it is uploaded before this returns, so the SDK needs no copy of its own.
-        how: dict[str, Any] = {"policy": "immutable", "skip_cache": True} if self._online else {}
-        if record.path.is_dir():
-            artifact.add_dir(str(record.path), **how)
-        else:
-            artifact.add_file(str(record.path), Path(record.name).name, **how)
-        try:
-            self.run.log_artifact(artifact)
-            if self._online:
-                artifact.wait()
-        except Exception as error:
-            # The SDK gives only a text. What does not read like an outage gets three tries.
-            if not (helper_died(error) or re.search(_OUTAGE, str(error), re.IGNORECASE)):
-                self._refusals[record] += 1
-                if self._refusals[record] >= 3:
-                    raise TrackerError(f"W&B refused it: {shorten(str(error), 400)}") from error
-            raise
 
     def _check_uploading(self, *, ended: bool) -> None:
         if self._online and gave_up(self.run, ended=ended):

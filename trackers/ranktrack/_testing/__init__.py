@@ -1,0 +1,1 @@
+"""What `ranktrack.testing` offers."""

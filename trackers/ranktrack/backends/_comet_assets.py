@@ -1,0 +1,106 @@
+"""What Comet keeps as an experiment's assets: files, media, texts, histograms and tables."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import html
+import itertools
+import json
+import posixpath
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ranktrack._model.records import Artifact, Distribution, Histogram, Image, Media, Reference, Text
+from ranktrack.backends._comet_sdk import Archive, Server
+from ranktrack.backends._names import NOT_A_PATH, Names, Rule, media_file
+from ranktrack.backends._progress import Progress, files_in
+from ranktrack.backends._tables import Part, Span, spans_in
+
+FILE = Rule("artifact", 250, reserved=f"{NOT_A_PATH}|^~", file=True)
+FOLDER = Rule("key", 150, reserved=NOT_A_PATH, file=True)
+_TEXT_SAMPLES = 500
+"""The limit that Comet documents, per experiment."""
+_VIDEOS = (".mp4", ".mov", ".wmv", ".gif")
+
+
+class Assets:
+    """Also the `Store` of the tables. `sink` gives the server, or the archive that is open now."""
+
+    def __init__(
+        self, sink: Callable[[], Server | Archive], keys: Names, warn: Callable[[str], None]
+    ) -> None:
+        self._sink, self._keys, self._warn = sink, keys, warn
+        self._files, self._folders = Names(FILE, warn), Names(FOLDER, warn)
+        self._progress = Progress()
+        self._texts: int | None = None
+
+    def add_artifact(self, record: Artifact) -> None:
+        for file in self._progress.remaining(record, files_in(record.path)):
+            self._sink().file(file, self._files[str(record.name / file.relative_to(record.path))])
+
+    def add_reference(self, record: Reference) -> None:
+        self._sink().link(record.uri, self._files[record.name])
+
+    def add_image(self, record: Image) -> None:
+        self._sink().image(record.path, self._keys[record.key], record.step, _metadata(record))
+
+    def add_media(self, record: Media) -> None:
+        name = f"ranktrack-media/{media_file(self._folders[record.key], record)}"
+        is_played = record.kind == "audio" or record.path.suffix.lower() in _VIDEOS
+        self._sink().file(
+            record.path, name, record.kind if is_played else None, record.step, _metadata(record)
+        )
+        if record.kind == "html":  # the tab is one page, so each gets a frame that it cannot reach out of
+            title = html.escape(f"{record.key}, step {record.step}. {record.caption or ''}")
+            page = html.escape(record.path.read_text("utf-8", "replace"))
+            frame = f'<iframe sandbox="allow-scripts" width="100%" height="500" srcdoc="{page}"></iframe>'
+            self._sink().html(f"<h3>{title}</h3>{frame}")
+
+    def add_histogram(self, record: Distribution) -> None:
+        if record.histogram.count:
+            with _file_of(_in_comets_buckets(record.histogram)) as file:
+                self._sink().file(file, self._keys[record.key], "histogram3d", record.step, overwrite=False)
+
+    def add_text(self, record: Text) -> None:
+        sink = self._sink()
+        if self._texts is None:
+            self._texts = sink.count_texts()
+        if self._texts < _TEXT_SAMPLES:
+            sink.text(record.text, self._keys[record.name])
+            self._texts += 1
+            return
+        self._warn(f"Comet keeps {_TEXT_SAMPLES} texts, so later ones are assets in ranktrack-texts/")
+        with _file_of(record.text.encode()) as file:
+            sink.file(file, self._files[f"ranktrack-texts/{record.name}.txt"])
+
+    def spans(self, key: str) -> list[Span]:
+        folder = f"ranktrack-tables/{self._folders[key]}"
+        return spans_in(name for name in self._sink().file_names() if posixpath.dirname(name) == folder)
+
+    def put(self, part: Part) -> None:
+        """Comet's own `log_table` makes a CSV asset too."""
+        with _file_of(part.csv()) as file:
+            self._sink().file(file, f"ranktrack-tables/{self._folders[part.key]}/{part.span.name}.csv")
+
+
+def _metadata(record: Image | Media) -> dict[str, object]:
+    return {"index": record.index} | ({"caption": record.caption} if record.caption else {})
+
+
+def _in_comets_buckets(histogram: Histogram) -> bytes:
+    """They are a tenth wide. The SDK's `add` misplaces values below 1e-12 and drops those above 1e20."""
+    import comet_ml
+
+    theirs = comet_ml.Histogram()  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
+    for (low, high), count in zip(itertools.pairwise(histogram.edges), histogram.counts, strict=True):
+        theirs.counts[bisect.bisect_right(theirs.values, low / 2 + high / 2) - 1] += count
+    return json.dumps(theirs.to_json()).encode()  # type: ignore[no-untyped-call,unused-ignore]
+
+
+@contextlib.contextmanager
+def _file_of(content: bytes) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as scratch:
+        (file := Path(scratch, "content")).write_bytes(content)
+        yield file

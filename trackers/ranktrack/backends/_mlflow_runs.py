@@ -1,0 +1,79 @@
+"""Finds the MLflow store, experiment and run that a run belongs in, or creates them."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import quote, unquote
+
+from ranktrack._model.records import RunInfo
+from ranktrack.backends._names import Names, Rule
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run
+
+NAME = Rule("name", 250)
+ID = Rule("run id", 250, r"[^\w.-]")
+_TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on GenAI
+
+
+def tracking_uri(info: RunInfo) -> str:
+    from mlflow import get_tracking_uri, is_tracking_uri_set
+
+    given = info.options.get("tracking_uri")
+    uri = str(given or get_tracking_uri())
+    if uri.startswith("file:") and not (given or is_tracking_uri_set()):  # type: ignore[no-untyped-call]
+        uri = "sqlite:///mlflow.db"  # MLflow 2 defaults to a file store, which MLflow 3 no longer opens
+    return f"sqlite:///{Path.cwd() / uri[10:]}" if uri.startswith("sqlite:///") else uri
+
+
+def given_run(info: RunInfo) -> str | None:
+    return info.options.get("run_id") or os.environ.get("MLFLOW_RUN_ID")
+
+
+def chosen_experiment(info: RunInfo) -> tuple[str | None, str]:
+    """A name, or else an id. `MlflowClient` leaves reading the variables to its caller."""
+    chosen_id = info.options.get("experiment_id")
+    name = info.project or (None if chosen_id is not None else os.environ.get("MLFLOW_EXPERIMENT_NAME"))
+    return (name, "") if name else (None, str(chosen_id or os.environ.get("MLFLOW_EXPERIMENT_ID") or 0))
+
+
+def create_database(uri: str) -> None:
+    """MLflow's migrations survive neither a second job nor a kill, so they run on a file of their own."""
+    from filelock import FileLock
+    from mlflow import MlflowClient
+
+    path = Path(unquote(uri.removeprefix("sqlite:///").partition("?")[0]))
+    if not uri.startswith("sqlite:///") or path.exists():
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock"), tempfile.TemporaryDirectory(prefix=path.name, dir=path.parent) as folder:
+        if not path.exists():
+            MlflowClient(f"sqlite:///{quote(folder)}/new.db").search_experiments(max_results=1)
+            Path(folder, "new.db").rename(path)
+
+
+def find_or_create_run(client: MlflowClient, info: RunInfo) -> Run:
+    from mlflow.exceptions import MlflowException
+
+    if run_id := given_run(info):
+        return client.get_run(run_id)
+    name, experiment_id = chosen_experiment(info)
+    if name:
+        name = Names(NAME, info.warn)[name]
+        if not (experiment := client.get_experiment_by_name(name)):
+            try:
+                client.create_experiment(name, info.options.get("artifact_location"), _TRAINING_VIEW)
+            except MlflowException:
+                if not client.get_experiment_by_name(name):  # else another job was faster
+                    raise
+            experiment = client.get_experiment_by_name(name)
+        assert experiment
+        experiment_id = experiment.experiment_id
+    tag = ID.adapt(info.id)
+    if found := client.search_runs([experiment_id], f"tags.`ranktrack.id` = '{tag}'", max_results=1):
+        return client.get_run(found[0].info.run_id)
+    return client.create_run(experiment_id, int(info.time * 1000), {"ranktrack.id": tag}, run_name=tag)

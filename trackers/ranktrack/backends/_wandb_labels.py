@@ -1,0 +1,113 @@
+"""What describes a W&B run: its tags, notes, alerts and x axes."""
+
+from __future__ import annotations
+
+import fnmatch
+import json
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ranktrack._model.records import Annotation, MetricDefinition, Notice, Point
+from ranktrack.backends import _json_file
+from ranktrack.backends._findings import describe, retagged
+from ranktrack.backends._names import Names, shorten
+from ranktrack.backends._points import Row, rows
+from ranktrack.backends._text import for_slack
+from ranktrack.backends._wandb_settings import TAG
+
+_STATE = "_ranktrack_state"
+
+
+class State:
+    """What a resume must know and W&B does not give back. It is in the summary, or offline in a file."""
+
+    def __init__(self, run: Any, *, online: bool) -> None:
+        self._run = run
+        self._file = None if online else Path(run.settings.sync_dir).with_name(f"ranktrack-{run.id}.json")
+        if self._file:
+            self.values = _json_file.load(self._file)
+        else:
+            self.values = json.loads((run.resumed and run.summary.get(_STATE)) or "{}")
+
+    def update(self, **values: object) -> None:
+        self.values |= values
+        if self._file:
+            _json_file.save(self._file, self.values)
+        else:
+            self._run.summary[_STATE] = json.dumps(self.values)
+
+
+class Labels:
+    def __init__(self, run: Any, state: State, warn: Callable[[str], None]) -> None:
+        self._run, self._state, self._tags = run, state, Names(TAG, warn)
+        self._retag([*run.tags, *state.values.get("tags", ())])  # `init` replaces a resumed run's tags
+
+    def annotate(self, record: Annotation) -> None:
+        for tag in record.tags:
+            self.set_tag(self._tags[tag], True)
+        if record.notes is not None:
+            self._run.notes = record.notes
+
+    def set_tag(self, tag: str, is_wanted: bool) -> None:
+        self._state.update(tags=retagged(self._state.values.get("tags", ()), tag, is_wanted))
+        self._retag(retagged(self._run.tags, tag, is_wanted))
+
+    def alert(self, notice: Notice) -> None:
+        finding, alerted = f"{notice.id} {notice.finding.time}", self._state.values.get("alerts", [])
+        if notice.alerts and finding not in alerted:
+            text = for_slack(describe(notice.finding))  # W&B passes it on to Slack
+            self._run.alert(shorten(text.partition("\n")[0], 64), shorten(text, 4000), "WARN")
+            self._state.update(alerts=[*alerted[-99:], finding])
+
+    def _retag(self, tags: list[str]) -> None:
+        if set(tags) != set(self._run.tags):
+            self._run.tags = list(dict.fromkeys(tags))
+
+
+class Axes:
+    """W&B's own patterns can only end in `*`, so each key is defined by its name when it is first seen."""
+
+    def __init__(self, run: Any, state: State, keys: Mapping[str, str]) -> None:
+        self._run, self._state, self._keys = run, state, keys
+        self._patterns: dict[str, str] = dict(state.values.get("axes", ()))
+        self._axis_of: dict[str, str | None] = {}
+        """By the key's name at W&B, as are the axes here and in `_latest`."""
+        self._seen: set[str] = set()
+        self._latest: dict[str, float] = {}
+        summary = dict(run.summary.items()) if self._patterns and run.resumed else {}
+        for axis in (keys[x] for x in self._patterns.values()):
+            if isinstance(summary.get(axis), int | float):
+                self._latest[axis] = summary[axis]
+
+    def define(self, record: MetricDefinition) -> None:
+        if record.x:
+            self._patterns.pop(record.pattern, None)  # the later definition comes last
+            self._patterns[record.pattern] = record.x
+            self._state.update(axes=list(self._patterns.items()))
+            for key in self._seen:
+                self._define_key(key)
+
+    def rows(self, points: Sequence[Point]) -> list[Row]:
+        """W&B draws a value only if its row has the axis too."""
+        for key in {point.key for point in points} - self._seen:
+            self._seen.add(key)
+            self._define_key(key)
+        found = rows(points, self._keys)
+        axes = {self._keys[x] for x in self._patterns.values()}
+        at_step = {(x, row.step): row.values[x] for x in axes for row in found if x in row.values}
+        for row in found:
+            self._latest |= row.values
+            for axis in {self._axis_of.get(key) for key in row.values} if axes else ():
+                if axis and (value := at_step.get((axis, row.step), self._latest.get(axis))) is not None:
+                    row.values.setdefault(axis, value)
+        return found
+
+    def _define_key(self, key: str) -> None:
+        matches = [x for pattern, x in self._patterns.items() if fnmatch.fnmatchcase(key, pattern)]
+        name = self._keys[key]
+        if matches and matches[-1] != key and "*" not in name:  # W&B would take that for a pattern
+            axis = self._keys[matches[-1]]
+            if axis != self._axis_of.get(name):
+                self._run.define_metric(name, step_metric=axis, step_sync=False, overwrite=True)
+                self._axis_of[name] = axis
