@@ -82,9 +82,7 @@ def test_awkward_names_and_values_of_each_kind_arrive(place, tmp_path):
     assert (len(run.images["pair"]), run.captions["pair"]) == (2, [(0, "only the second")])
     assert list(run.references.values()) == ["store://bucket/a b"]
     assert len(run.tags) == 2 and run.group.startswith("ggg")
-    assert len(run.summary) + sum("system" in key for key in run.provenance) >= len(keys) - (
-        place.name == "wandb"
-    )
+    assert len(run.summary) == len(keys)
     assert not list(tmp_path.parent.glob("up*"))
 
 

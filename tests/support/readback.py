@@ -75,7 +75,7 @@ class Found(Stored):
 
     def add_metric(self, key, step, value, time):
         """For the vendors that keep a summary's numbers as metrics. The latest comes last."""
-        if key.endswith(".best") or key.startswith("summary/"):
+        if key.endswith(".best") or key.startswith("summary"):
             self.summary[key.removeprefix("summary/")] = float(value)
         else:
             self.add_point(key, step, value, time)

@@ -24,7 +24,7 @@ _OURS = (
 )
 FILE = Rule("artifact", 200, _REFUSED, f"{NOT_A_PATH}|{_OURS}", file=True)
 TEXT = Rule("text name", 200, _REFUSED, rf"{NOT_A_PATH}|\.txt/", file=True)
-FOLDER = Rule("key", 150, _REFUSED, NOT_A_PATH, file=True)
+FOLDER = Rule("key", 150, _REFUSED, rf"{NOT_A_PATH}|^README\.txt", file=True)
 IMAGE = Rule("image key", 100, r"[^A-Za-z0-9_./ -]", NOT_A_PATH)
 
 

@@ -6,6 +6,7 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
 from ranktrack._model.records import (
     Annotation,
@@ -55,6 +56,8 @@ __all__ = ["MlflowBackend"]
 
 _REFUSED = r"[^\w./: -]"
 _KEY = Rule("key", 250, _REFUSED, NOT_A_PATH)
+_HISTOGRAM = Rule("key", 230, _REFUSED, NOT_A_PATH)
+"""Adapted before the names of its scalars are added, so that those stay together."""
 _PARAM = Rule("param", 210, _REFUSED, f"{NOT_A_PATH}|{CHANGED}")
 _TAG = Rule("tag", 250, _REFUSED, rf"{NOT_A_PATH}|^(mlflow|ranktrack)\.")
 _NOTES = "mlflow.note.content"
@@ -119,6 +122,7 @@ class MlflowBackend(Opening):
         self._tables, self._findings = Tables(self._table_files, info.warn), Findings()
         self._summary_stamps = SummaryStamps(lambda key: self.client.get_metric_history(self.run_id, key))
         self._keys, self._param_keys = Names(_KEY, info.warn), Names(_PARAM, info.warn)
+        self._histogram_keys = Names(_HISTOGRAM, info.warn)
         self._params, self._timestamps = ParamHistory(run.data.params), Timestamps()
         self._warn, self._end = info.warn, 0
         if uri.startswith("http"):
@@ -163,7 +167,7 @@ class MlflowBackend(Opening):
             case Provenance():
                 self._set_our_tags(record.values)
             case Distribution():
-                points = scalars(record, is_drawn=False)
+                points = scalars(replace(record, key=self._histogram_keys[record.key]), is_drawn=False)
                 self._log_points(points, [int(record.time * 1000)] * len(points))
             case MetricDefinition():
                 self._set_our_tags(axis_texts(record))
