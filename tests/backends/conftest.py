@@ -20,7 +20,8 @@ def _no_sdk_state_is_left():
         helper.kill()  # after a failed test it could wait for ever for its server
     if "wandb" in sys.modules:
         with contextlib.suppress(Exception, SystemExit):
-            sys.modules["wandb"].teardown()
+            (wandb := sys.modules["wandb"]).teardown()
+            wandb.api = wandb.InternalApi()  # in wandb 0.28 it would go on using the ended helper
     for name in set(os.environ) - set(before):
         del os.environ[name]
     sys.excepthook, sys.exit = hooks

@@ -21,7 +21,7 @@ from ranktrack import (
     Rows,
     make_tracker,
 )
-from ranktrack._model.refusals import KindRefused
+from ranktrack._model.refusals import Incompatible, KindRefused
 from ranktrack.backends import _tables, _wandb_tables
 from tests.backends.places import LOCAL, NOW, ONLINE, at
 from tests.support.jobs import until
@@ -59,7 +59,7 @@ def test_awkward_names_and_values_of_each_kind_arrive(place, tmp_path):
             Media(key=key, step=-1, path=page, kind="html", caption="<i>", time=NOW),
             MetricDefinition(pattern=key, x=key, best=None, time=NOW),
         ]
-    odd = {key: [math.nan, None, True, 2**70, [1, "a"], ""][n] for n, key in enumerate(keys)}
+    odd = {key: [math.nan, False, True, 2**70, [1, "a"], ""][n] for n, key in enumerate(keys)}
     records += [
         Distribution(key="flat", step=1, histogram=flat, time=NOW),
         Media(key="film", step=0, path=film, kind="video", time=NOW),
@@ -162,13 +162,18 @@ def test_wandbs_axes_follow_shell_patterns_and_outlast_the_uploader(place):
 
 
 @at("mlflow-online")
-def test_mlflow_loads_a_part_as_its_own_table_and_a_broken_store_refuses_rows_at_once(place):
+def test_mlflow_loads_a_part_as_its_own_table_and_rows_that_its_store_refuses_are_not_confirmed(place):
     backend = place.open(project=place.id)
     place.server.fail = lambda request: 403 if request.method == "PUT" else None
     with pytest.raises(KindRefused):
         backend.write([rows(0)])
-    place.server.fail = lambda request: None
+    refuse, place.server.fail = place.server.fail, lambda request: None
     backend.write([rows(0)])
+    place.server.fail = refuse
+    with pytest.raises(Incompatible, match="last rows"):
+        backend.close("finished")
+    assert place.run.status == "finished"
+    place.server.fail = lambda request: None
     backend.close("finished")
     run = backend.client.get_run(backend.run_id)
     (listed,) = json.loads(run.data.tags["mlflow.loggedArtifacts"])

@@ -408,7 +408,9 @@ class Wandb(StandIn):
                 return {"project": {"run": shown[-1]}}
             return {"project": {"run": run and run.describe()}}
         if re.search(r"\bviewer\b", query):
-            return {"viewer": {"id": "u1", "entity": "team", "username": "user", "flags": "{}"}}
+            viewer = {"id": "u1", "entity": "team", "username": "user", "flags": "{}"}
+            about = {"serverInfo": {"cliVersionInfo": {"max_cli_version": "0.32.0"}}}
+            return {"viewer": viewer} | (about if "cliVersionInfo" in query else {})
         return self._artifact_graphql(query, given)
 
     def _artifact_graphql(self, query, given):

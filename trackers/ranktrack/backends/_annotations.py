@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 
 from ranktrack._model.records import Annotation, MetricDefinition, Point
-from ranktrack.backends._names import shorten
+from ranktrack.backends._names import digest, shorten
 from ranktrack.backends._text import as_text
 
 
@@ -28,11 +28,11 @@ def summary_texts(record: Annotation) -> dict[str, str]:
 
 
 def axis_texts(record: MetricDefinition) -> dict[str, str]:
-    """The value repeats the pattern, since a name cannot hold every character."""
+    """The pattern is in the value, since a name cannot hold a `*`."""
     if not record.x:
         return {}
     axis = {shorten(record.pattern, 400): shorten(record.x, 400)}
-    return {f"x_axis.{record.pattern}": json.dumps(axis, ensure_ascii=False)}
+    return {f"x_axis.{digest(record.pattern)}": json.dumps(axis, ensure_ascii=False)}
 
 
 def _is_number(value: object) -> bool:

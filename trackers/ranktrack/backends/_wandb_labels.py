@@ -75,10 +75,9 @@ class Axes:
         """By the key's name at W&B, as are the axes here and in `_latest`."""
         self._seen: set[str] = set()
         self._latest: dict[str, float] = {}
-        summary = dict(run.summary.items()) if self._patterns and run.resumed else {}
-        for axis in (keys[x] for x in self._patterns.values()):
-            if isinstance(summary.get(axis), int | float):
-                self._latest[axis] = summary[axis]
+        for axis in (keys[x] for x in self._patterns.values() if run.resumed):
+            if isinstance(value := run.summary.get(axis), int | float):
+                self._latest[axis] = value
 
     def define(self, record: MetricDefinition) -> None:
         if record.x:
