@@ -108,6 +108,20 @@ def test_after_a_crash_rows_and_alerts_are_stored_once_and_the_last_best_value_s
         assert run.alerts == ["&lt;!channel&gt; hangs"]
 
 
+@at("comet-offline", "comet-online", "wandb-offline", "wandb-online")
+def test_a_resolved_pause_leaves_no_alarm_also_on_a_run_without_other_tags(place):
+    pause = Finding(kind="stall", ranks=(0,), text="no step", time=NOW)
+    found = Notice(id="1", finding=pause, alerts=False, time=NOW)
+    backend = place.open()
+    backend.write([found])
+    if place.server:
+        until(lambda: place.run.finding_tags == ["finding:stall"])
+    backend.write([replace(found, finding=replace(pause, resolved=True, text="over"))])
+    backend.close("finished")
+    run = place.run
+    assert (run.finding_tags, run.alerts, run.findings) == ([], [], {"over": True})
+
+
 @at("comet-online", "mlflow-online", "wandb-offline")
 def test_rows_that_wait_are_not_confirmed_and_each_is_sent_once(place, monkeypatch):
     backend = place.open()

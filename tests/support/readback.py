@@ -25,6 +25,7 @@ class Found(Stored):
     parts: dict = field(default_factory=dict)
     """For each table, the name and the number of rows of each file or increment."""
     html: str = ""
+    _findings: dict = field(default_factory=dict)
     _increments: dict = field(default_factory=dict)
 
     def __getitem__(self, field):
@@ -58,7 +59,8 @@ class Found(Stored):
         if not name.startswith("findings/"):
             self.texts[name] = text
         else:
-            self.findings[text.removeprefix("Resolved: ")] = text.startswith("Resolved: ")
+            self._findings[name] = text.removeprefix("Resolved: "), text.startswith("Resolved: ")
+            self.findings = dict(self._findings.values())
 
     def add_part(self, key, name, columns, cells):
         self.parts.setdefault(key, []).append((name, len(cells)))

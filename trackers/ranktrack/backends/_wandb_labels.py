@@ -17,6 +17,8 @@ from ranktrack.backends._text import for_slack
 from ranktrack.backends._wandb_settings import TAG
 
 _STATE = "_ranktrack_state"
+_NO_TAGS = "findings-resolved"
+"""The SDK does not send an empty list, so a finding's tag that was the only one is replaced by this."""
 
 
 class State:
@@ -62,7 +64,7 @@ class Labels:
 
     def _retag(self, tags: list[str]) -> None:
         if set(tags) != set(self._run.tags):
-            self._run.tags = list(dict.fromkeys(tags))
+            self._run.tags = retagged(dict.fromkeys(tags), _NO_TAGS, False) or [_NO_TAGS]
 
 
 class Axes:
