@@ -13,12 +13,14 @@ from ranktrack._delivery.reports import Reporter
 from ranktrack._delivery.retrying import OutOfTime, Retrier, refusal
 from ranktrack._delivery.translate import CONSOLE, FILES, KINDS, POINT, Item, describe, kind_of, plural
 from ranktrack._delivery.undelivered import Undelivered
-from ranktrack._model.records import Artifact, Backend, Record
+from ranktrack._model.records import Artifact, Backend, Notice, Record
 from ranktrack._model.refusals import Incompatible, KindRefused
 
 BATCH = 10_000
 CONSOLE_BATCH = 100
 RETRY_KIND_AFTER = 60.0
+_URGENT = Artifact, Notice
+"""A flush follows these at once: an artifact's copy waits to be deleted, and a person waits for a notice."""
 
 
 class RecordWriter:
@@ -37,16 +39,13 @@ class RecordWriter:
         checkpoint: Callable[[bool], None],
         is_gone: Callable[[Artifact], bool],
     ) -> None:
-        self._backend, self._undelivered, self._retrier, self._reporter = (
-            backend,
-            undelivered,
-            retrier,
-            reporter,
-        )
+        self._backend, self._undelivered = backend, undelivered
+        self._retrier, self._reporter = retrier, reporter
         self._checkpoint, self._is_gone = checkpoint, is_gone
         limit: int | None = getattr(backend, "points_per_minute", None)
         self._pace = Pace(limit) if limit else None
-        self._batch = min(getattr(backend, "points_per_write", BATCH), limit or BATCH, BATCH)
+        points = min(getattr(backend, "points_per_write", BATCH), limit or BATCH, BATCH)
+        self._per_write = {POINT: points, CONSOLE: CONSOLE_BATCH}
         self._gathered: dict[str, list[Item]] = {kind: [] for kind in KINDS}
         """Each record stays here until it has been answered, unless it is for the file thread."""
         self._aside: dict[str, float] = {}
@@ -55,8 +54,8 @@ class RecordWriter:
         if getattr(backend, "files_in_parallel", False):
             files = FileThread(lambda item: self._send([item], lambda now: None))
             self._files = files if files.has_started else None
-        self.answered = self.artifacts = 0
-        """How many records the backend has taken or refused, and how many of them were artifacts."""
+        self.answered = self.urgent = 0
+        """How many records the backend has taken or refused, and how many of them were urgent."""
         self.why_lacking: dict[str, str] = {}
         self.first_console: Address | None = None
         """Of the console records that were written since `forget_console`."""
@@ -67,17 +66,29 @@ class RecordWriter:
         if kind in self._aside:
             return
         if kind in FILES and self._files:
-            self._files.put(items[0])
+            for item in items:
+                self._files.put(item)
             return
         self._gathered[kind] += items
+        if isinstance(items[0][1], Notice):  # ahead of the points, which may have to keep a pace
+            self._write_gathered(kind)
+            return
         is_full = len(self._gathered[POINT]) >= BATCH or len(self._gathered[CONSOLE]) >= CONSOLE_BATCH
-        if is_full or kind not in (POINT, CONSOLE):
+        if is_full or kind not in self._per_write:
             self.write_gathered()
 
     def write_gathered(self) -> None:
-        for kind, items in self._gathered.items():
-            while items:
-                self._send(items[: self._batch if kind == POINT else CONSOLE_BATCH], self._checkpoint)
+        for kind in self._gathered:
+            self._write_gathered(kind)
+
+    def write_unaddressed(self, record: Record) -> None:
+        """For a record from outside the journal. If it is refused, nothing will offer it again."""
+        try:
+            why = self._retrier.call(lambda: self._write([record]))
+        except (KindRefused, Incompatible) as error:
+            why = str(error)
+        if why:
+            self._say_skipped(record, why)
 
     def has_files_under_way(self) -> bool:
         return self._files is not None and not self._files.is_idle()
@@ -96,7 +107,7 @@ class RecordWriter:
         self._gathered[kind].clear()
         text = self.why_lacking[kind] = str(why).rstrip(". ")
         if not isinstance(why, OutOfTime):
-            self._reporter.notice(
+            self._reporter.remark(
                 f"it does not take {plural(kind)}{' for now' * is_for_now}: {text}. "
                 "They are kept, and the rest is delivered",
                 f"aside {kind}",
@@ -117,6 +128,14 @@ class RecordWriter:
     def close(self) -> None:
         if self._files:
             self._files.close()
+
+    def _write_gathered(self, kind: str) -> None:
+        while items := self._gathered[kind]:
+            self._send(items[: self._per_write.get(kind, 1)], self._checkpoint)
+
+    def _say_skipped(self, record: Record, why: str) -> None:
+        what = describe(record)
+        self._reporter.remark(f"skipped {what}, which it refuses: {why}", f"refused {what}")
 
     def _send(self, items: Sequence[Item], checkpoint: Callable[[bool], None]) -> None:
         kind = kind_of(items[0][1])
@@ -143,8 +162,7 @@ class RecordWriter:
             return
         if why:
             self.why_lacking[kind] = why
-            what = describe(records[0])
-            self._reporter.notice(f"skipped {what}, which it refuses: {why}", f"refused {what}")
+            self._say_skipped(records[0], why)
         elif self._pace and kind == POINT:
             self._pace.add(len(records), time.monotonic())
         if kind not in self._aside:  # the flush before a pause may have done that
@@ -153,7 +171,7 @@ class RecordWriter:
         if kind == CONSOLE:
             self.first_console = self.first_console or items[0][0]
         self.answered += len(items)
-        self.artifacts += isinstance(records[0], Artifact)
+        self.urgent += isinstance(records[0], _URGENT)
         checkpoint(False)
 
     def _write(self, records: Sequence[Record]) -> str | None:

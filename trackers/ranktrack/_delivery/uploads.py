@@ -15,7 +15,7 @@ from typing_extensions import assert_never
 
 from ranktrack._delivery.delivery import Delivery, ProcessDelivery, ThreadDelivery
 from ranktrack._delivery.follower import Task, wrap_up_time
-from ranktrack._delivery.reports import News, Notice, Opened, Trouble, Waiting
+from ranktrack._delivery.reports import News, Opened, Remark, Trouble, Waiting
 from ranktrack._model.records import Backend
 from ranktrack._runtime import Warnings, say
 
@@ -28,6 +28,8 @@ class Uploads:
 
     def __init__(self, folder: Path, attempt: int, warn: Warnings) -> None:
         self._folder, self._attempt, self._warn = folder, attempt, warn
+        self.urls: dict[str, str] = {}
+        """Of the backends that have opened. Any thread may read it."""
         self._deliveries: dict[str, Delivery] = {}
         self._instances: dict[str, Backend | None] = {}
         self._moving: dict[str, float] = {}
@@ -116,12 +118,13 @@ class Uploads:
                     self._warn(
                         f"{name}: {news.text}. Training goes on, and delivery is retried", f"trouble {name}"
                     )
-            case Notice():
+            case Remark():
                 self._warn(f"{name}: {news.text}", news.topic and f"{news.topic} on {name}")
             case Waiting():
                 self._troubles[name] = news.text
                 self._warn(f"{name}: {news.text}. Delivery goes on at that pace", f"waiting {name}")
             case Opened():
+                self.urls[name] = news.url
                 if (name, news.url) not in self._announced:
                     self._announced.add((name, news.url))
                     say(f"see the run on {name}: {news.url}")
