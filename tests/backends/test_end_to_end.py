@@ -153,3 +153,36 @@ def test_mlflow_gets_all_else_while_files_fail_and_sync_brings_those_that_the_lo
     assert "PYTHONUTF8=1" in job.output
     run = place.run
     assert (run.status, run.texts, run.console.count("hello\n")) == ("finished", {"plain": "é"}, 1)
+
+
+@pytest.mark.slow
+def test_tables_media_and_best_values_reach_every_backend_by_a_later_sync(places, jobs, tmp_path):
+    everywhere = [places(name) for name in ("tensorboard", *ONLINE)]
+    (tmp_path / "page.html").write_text("<p>page</p>")
+    script = """
+        import numpy
+        from ranktrack import make_tracker
+
+        with make_tracker(run_id="a", project="kinds", group="trials", mode="offline") as tracker:
+            tracker.define_metric("val/*", x="epoch", best="min")
+            for step, loss in enumerate([3.0, 1.0, 2.0]):
+                tracker.log_metrics({"val/loss": loss, "epoch": step}, step)
+                tracker.log_table("answers", [{"text": f"=answer {step}"}], step)
+            tracker.log_histogram("returns", numpy.linspace(-5, 5, 10_000), 2)
+            tracker.log_image("pair", [numpy.zeros((2, 2))] * 2, 2, caption=["one", "two"])
+            tracker.log_media("page", "page.html", 2)
+            tracker.log_artifact("page.html", "kept", copy=False)
+            tracker.annotate(tags=["good"], notes="*done*")
+    """
+    jobs.python(script)
+    to = ",".join(place.name for place in everywhere)
+    jobs.run(sys.executable, "-m", "ranktrack", "sync", "a", "--to", to, env=PATIENT, timeout=300)
+    for place in everywhere:
+        run = place.run
+        assert (run.group, run.notes, run.tags) == ("trials", "*done*", ["good"]), place.name
+        assert run.summary == {"val/loss.best": 1.0} and list(run.axes.values()) == ["epoch"], place.name
+        assert [row["text"] for row in run.tables["answers"]] == [f"=answer {n}" for n in range(3)]
+        assert run.histograms["returns"][2].count == 10_000
+        assert run.captions == {"pair": [(2, "one"), (2, "two")]}
+        assert run.media == {"page": [(2, b"<p>page</p>")]}
+        assert run.references == {"kept": (tmp_path / "page.html").as_uri()}
