@@ -99,12 +99,14 @@ def test_a_run_that_was_let_go_is_not_finished_and_can_be_continued(place):
 def test_a_run_is_new_at_first_and_after_it_was_deleted(place, tmp_path):
     first = place.deliver(points("a", [0]))
     assert first.is_new_run and not place.deliver().is_new_run
+    assert place.make().has_run(place.info())
     if place.name == "mlflow":
         first.client.delete_run(first.run_id)
     elif place.name == "tensorboard":
         shutil.rmtree(tmp_path / "tensorboard")
     else:
         place.server.delete_runs()
+    assert not place.make().has_run(place.info())
     assert place.deliver(points("a", [0, 1])).is_new_run
     assert not place.deliver().is_new_run
     assert place.run.metrics == {"a": [(0, 0), (1, 1)]}

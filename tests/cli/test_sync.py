@@ -45,7 +45,13 @@ def test_three_offline_jobs_become_one_run_on_backends_that_they_never_named(cli
             monkeypatch.setenv(name, value)
         command = "sync", folder, "--to", "Comet_ML, w&b", "--to", "mlflow,tensorboard"
         assert cli(*command).stdout.count(": delivered. See: ") == 4
-        assert cli(*command).stdout.count(": already delivered") == 4
+        comet.delete_runs()
+        wandb.delete_runs()
+        (tmp_path / "mlflow.db").unlink()
+        shutil.rmtree("copy/tensorboard")
+        assert cli(*command).stderr.count("no longer has this run") == 4
+        again = cli(*command)
+        assert (again.stdout.count(": already delivered"), again.stderr) == (4, "")
         mlflow = readback.read_mlflow(f"sqlite:///{tmp_path}/mlflow.db")
         for (found,) in (comet.runs(), wandb.runs(), mlflow, readback.read_tensorboard(folder)):
             assert (found.status, found.metrics, str(found.params["lr"])) == (

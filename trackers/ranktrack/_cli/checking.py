@@ -99,8 +99,14 @@ def _backends() -> Iterator[_Check]:
             sdk = f"not installed (pip install {distribution})" if "pip install" in str(error) else str(error)
         access, lacks = {"comet": _comet, "wandb": _wandb, "mlflow": _mlflow}.get(name, _no_account)()
         yield name, f"{sdk}; {access}", lacks
+    has_url = bool(os.environ.get("RANKTRACK_WEBHOOK_URL"))
+    yield (
+        "webhook",
+        "URL in RANKTRACK_WEBHOOK_URL" if has_url else "no URL (set RANKTRACK_WEBHOOK_URL)",
+        not has_url,
+    )
     for name, point in registry.installed().items():
-        if name not in registry.SDKS:
+        if name not in registry.OURS:
             yield name, f"a plugin, {point.value}", False
 
 

@@ -138,7 +138,7 @@ class ProcessDelivery(Delivery):
     def __init__(self, task: Task, tell: Callable[[News], None]) -> None:
         super().__init__(task, tell)
         self._environ, self._cwd = dict(os.environ), Path.cwd()
-        self._path = imports.search_path(for_plugin=task.backend not in registry.SDKS)
+        self._path = imports.search_path(for_plugin=task.backend not in registry.OURS)
         self._script = imports.main_script()
         self._process: subprocess.Popen[bytes] | None = None
         self._commands = self._unread = b""

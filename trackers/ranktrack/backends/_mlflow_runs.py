@@ -73,7 +73,19 @@ def find_or_create_run(client: MlflowClient, info: RunInfo) -> Run:
             experiment = client.get_experiment_by_name(name)
         assert experiment
         experiment_id = experiment.experiment_id
-    tag = ID.adapt(info.id)
-    if found := client.search_runs([experiment_id], f"tags.`ranktrack.id` = '{tag}'", max_results=1):
+    if found := _search(client, experiment_id, info):
         return client.get_run(found[0].info.run_id)
+    tag = ID.adapt(info.id)
     return client.create_run(experiment_id, int(info.time * 1000), {"ranktrack.id": tag}, run_name=tag)
+
+
+def run_exists(client: MlflowClient, info: RunInfo) -> bool:
+    name, experiment_id = chosen_experiment(info)
+    if name:
+        experiment = client.get_experiment_by_name(NAME.adapt(name))
+        experiment_id = experiment.experiment_id if experiment else ""
+    return bool(given_run(info) or (experiment_id and _search(client, experiment_id, info)))
+
+
+def _search(client: MlflowClient, experiment_id: str, info: RunInfo) -> list[Run]:
+    return client.search_runs([experiment_id], f"tags.`ranktrack.id` = '{ID.adapt(info.id)}'", max_results=1)

@@ -87,6 +87,19 @@ def stored_run(api: Any, run: Any) -> tuple[dict[str, Any], dict[str, Any], int]
     return json.loads(found["summaryMetrics"] or "{}"), config, last_row
 
 
+def has_any_run(server: Any, entity: str | None, project: str, ids: Sequence[str]) -> bool:
+    """The public `api.run` raises the same error for a missing run as for an outage."""
+    import wandb
+
+    query = """query Exists($entity: String!, $project: String!, $name: String!) {
+        project(name: $project, entityName: $entity) { run(name: $name) { name } }
+    }"""
+    api: Any = wandb.Api({"base_url": server.base_url}, 5, server.api_key)
+    where = {"entity": entity or api.default_entity, "project": project}
+    projects = (api._service_api.execute_graphql(query, where | {"name": id})["project"] for id in ids)
+    return any(found and found["run"] for found in projects)
+
+
 def disk_size(run: Any) -> int:
     return Path(run.settings.sync_file).stat().st_size
 

@@ -70,6 +70,15 @@ class CometBackend(Opening):
         start, config, place = settings(info)
         return "disabled" if config.disabled else f"{place} {start['experiment_key']}"
 
+    def has_run(self, info: RunInfo) -> bool:
+        start, config, _ = _settings(info)
+        if config.disabled or not start["online"]:
+            return True
+        import comet_ml
+
+        api: Any = comet_ml.API
+        return api(start["api_key"], cache=False).get_experiment_by_key(start["experiment_key"]) is not None
+
     def open(self, info: RunInfo) -> None:
         self._start, self._config, self._place = settings(info)
         self._info, self._online = info, self._start["online"]

@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from ranktrack._model.records import (
     Annotation,
@@ -42,6 +43,7 @@ from ranktrack.backends._mlflow_runs import (
     create_database,
     find_or_create_run,
     given_run,
+    run_exists,
     tracking_uri,
 )
 from ranktrack.backends._mlflow_tables import TableFiles
@@ -51,6 +53,9 @@ from ranktrack.backends._opening import Opening
 from ranktrack.backends._sdk import MLFLOW
 from ranktrack.backends._tables import Tables
 from ranktrack.backends._text import verbatim
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
 
 __all__ = ["MlflowBackend"]
 
@@ -85,17 +90,15 @@ class MlflowBackend(Opening):
         MLFLOW.require()
         return f"{tracking_uri(info)} {given_run(info) or chosen_experiment(info)}"
 
+    def has_run(self, info: RunInfo) -> bool:
+        with explained(tracking_uri(info)):
+            return run_exists(_client(info), info)
+
     def open(self, info: RunInfo) -> None:
         MLFLOW.require()
-        from mlflow import MlflowClient
-
-        for variable, value in _VARIABLES.items():
-            os.environ.setdefault(variable, value)
         uri = self._uri = tracking_uri(info)
-        options = {key: value for key, value in info.options.items() if key not in _OUR_OPTIONS}
         with explained(uri):
-            create_database(uri)
-            self.client = MlflowClient(uri, **options)
+            self.client = _client(info)
             run = find_or_create_run(self.client, info)
             self.run_id = run.info.run_id
             name = info.name and Names(NAME, info.warn)[info.name]
@@ -257,6 +260,15 @@ class MlflowBackend(Opening):
                 for key, value in entries.items():
                     self._send_params({key: value})
         self._params.add(entries)
+
+
+def _client(info: RunInfo) -> MlflowClient:
+    from mlflow import MlflowClient
+
+    for variable, value in _VARIABLES.items():
+        os.environ.setdefault(variable, value)
+    create_database(uri := tracking_uri(info))
+    return MlflowClient(uri, **{key: value for key, value in info.options.items() if key not in _OUR_OPTIONS})
 
 
 def _notes(notes: str | None) -> dict[str, str]:

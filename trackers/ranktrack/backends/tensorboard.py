@@ -56,11 +56,14 @@ class TensorBoardBackend:
         # The default folder moves with the run, so a copy of the run must not fill it again.
         return str(_folder(info)) if info.options.get("log_dir") else "the run folder"
 
+    def has_run(self, info: RunInfo) -> bool:
+        return any(_folder(info).glob("events.out.tfevents.*"))
+
     def open(self, info: RunInfo) -> None:
         self._folder = _folder(info)
         self._events = Events(self._folder, info.time)
         self._folder.mkdir(parents=True, exist_ok=True)
-        self.is_new_run = not any(self._folder.glob("events.out.tfevents.*"))
+        self.is_new_run = not self.has_run(info)
         self._keys, self._texts = Names(_KEY, info.warn), Names(_TEXT, info.warn)
         self._files, self._findings = Files(self._folder, self._events, info.warn), Findings()
         self._tables = Tables(self._files, info.warn)

@@ -41,13 +41,14 @@ from ranktrack.backends._wandb_files import Files
 from ranktrack.backends._wandb_labels import Axes, Labels, State
 from ranktrack.backends._wandb_media import Gallery
 from ranktrack.backends._wandb_names import KEY, STEP, HistoryKeys
-from ranktrack.backends._wandb_sdk import gave_up, has_credentials, helper_died, log_rows, start
+from ranktrack.backends._wandb_sdk import gave_up, has_any_run, has_credentials, helper_died, log_rows, start
 from ranktrack.backends._wandb_settings import arguments
 from ranktrack.backends._wandb_tables import Increments
 
 __all__ = ["WandbBackend"]
 
 _PARAM = Rule("param", 1024, reserved=r"^-|-$|^_wandb|^wandb_version$")
+_ONLINE = "online", "run", "shared"
 
 
 class WandbBackend(Opening):
@@ -61,13 +62,20 @@ class WandbBackend(Opening):
         place = Path(init["dir"]).absolute() if init["mode"] in ("offline", "dryrun") else settings.base_url
         return f"{init['mode']} {place} {init['entity']} {init['project']} {init['id']}"
 
+    def has_run(self, info: RunInfo) -> bool:
+        init, settings = arguments(info)
+        if init["mode"] not in _ONLINE:
+            return True
+        _require_key(settings)
+        return has_any_run(settings, init["entity"], init["project"], _ids(init["id"]))
+
     def open(self, info: RunInfo) -> None:
         init, settings = arguments(info)
-        self._online = init["mode"] in ("online", "run", "shared")
+        self._online = init["mode"] in _ONLINE
         self._server, self._warn = settings.base_url, info.warn
         with self._explained():
-            if self._online and not (settings.api_key or has_credentials(self._server)):
-                raise TrackerError("W&B has no API key: set WANDB_API_KEY, or run `wandb login`")
+            if self._online:
+                _require_key(settings)
             self.run: Any = _start_undeleted(init)
             self.run.define_metric("*", step_metric=STEP, step_sync=False)
         self.is_new_run, self.files_in_parallel = self._online and not self.run.resumed, self._online
@@ -199,11 +207,20 @@ class WandbBackend(Opening):
             raise ConnectionError(f"W&B at {self._server} failed: {text}. {cure}.") from error
 
 
-def _start_undeleted(init: dict[str, Any]) -> Any:
+def _require_key(settings: Any) -> None:
+    if not (settings.api_key or has_credentials(settings.base_url)):
+        raise TrackerError("W&B has no API key: set WANDB_API_KEY, or run `wandb login`")
+
+
+def _ids(first: str) -> list[str]:
     """W&B never gives out the id of a deleted run again, so its successors are `<id>-2`, `<id>-3`, ..."""
+    return [first, *(f"{first}-{number}" for number in range(2, 20))]
+
+
+def _start_undeleted(init: dict[str, Any]) -> Any:
     import wandb
 
-    for run_id in (init["id"], *(f"{init['id']}-{number}" for number in range(2, 20))):
+    for run_id in _ids(init["id"]):
         try:
             return start(init | {"id": run_id})
         except wandb.Error as error:
