@@ -10,7 +10,7 @@ import sys
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ranktrack._api import process
@@ -48,6 +48,7 @@ def make_tracker(
     options: Mapping[str, Mapping[str, Any]] | None = None,
     group: str | None = None,
     notes: str | None = None,
+    fork: str | None = None,
     diagnose: bool | None = None,
 ) -> Tracker:
     """Start tracking. Call it alike on every rank; only global rank 0 opens a run and its backends.
@@ -67,10 +68,13 @@ def make_tracker(
         options: Passed to each SDK, as in {"wandb": {"entity": "lab"}}.
         group: Shared by runs that belong together, such as the seeds of one experiment.
         notes: Free text about the run.
+        fork: "RUN@STEP" starts a new run with that run's params, and its history up to that step.
+            RUN is an id, the beginning of one, a name or a folder.
         diagnose: Whether to look for ranks that hang, lag or diverge. It is on by default.
 
     Raises:
-        TrackerError: for a bad argument or variable, a missing SDK, or a run that cannot be written.
+        TrackerError: for a bad argument or variable, a missing SDK, or a run that cannot be written
+            or forked.
     """
     settings = resolve(
         backend,
@@ -80,6 +84,7 @@ def make_tracker(
         group=group,
         notes=notes,
         run_id=run_id,
+        fork=fork,
         mode=mode,
         dir=dir,
         console=console,
@@ -99,7 +104,7 @@ def make_tracker(
         settings = dataclasses.replace(settings, run_id=f"{settings.run_id}-{count}")
 
     session = Session(placement, prefix, masker, may_start_threads=not disabled)
-    recording = None if disabled else _record(settings, session)
+    recording = None if disabled else _record(settings, session, flat)
     session.claims.add_params(flat)
     if flat and recording and recording.accepts():
         recording.log(ParamsEntry(flat, time.time()))
@@ -110,12 +115,12 @@ def make_tracker(
     return tracker
 
 
-def _record(settings: Settings, session: Session) -> Recording:
+def _record(settings: Settings, session: Session, param_names: Collection[str]) -> Recording:
     if is_interactive() and settings.run_id:
         for earlier in list(_recordings):
             if earlier.settings.root == settings.root and earlier.known_run()[0] == settings.run_id:
                 earlier.finish("finished", None)
-    recording = Recording(settings, session)
+    recording = Recording(settings, session, param_names)
     _recordings.add(recording)
     return recording
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Protocol
 
@@ -35,10 +35,10 @@ class Accepting(Protocol):
 class Recording:
     """Wires a `Worker` to its route, and hands it what the user's threads log."""
 
-    def __init__(self, settings: Settings, session: Session) -> None:
+    def __init__(self, settings: Settings, session: Session, param_names: Collection[str]) -> None:
         self.settings, self._session = settings, session
         deadline, self._staging = Deadline(), Staging()
-        self._router = router = Router(session, Coordinators(settings, session, deadline))
+        self._router = router = Router(session, Coordinators(settings, session, deadline, param_names))
         surroundings = Surroundings(settings, session, router)
         self.worker = Worker(
             session.intake, router, surroundings, settings.finish_timeout, deadline, session.warn

@@ -21,6 +21,7 @@ from typing import Any
 from ranktrack._delivery import registry
 from ranktrack._journal.summary import runs_folder
 from ranktrack._model.fields import fields, is_mapping
+from ranktrack._model.history import Fork
 from ranktrack._model.records import Backend, TrackerError
 from ranktrack._model.secrets import Masker
 from ranktrack._model.text import checked_key, encodable
@@ -53,6 +54,7 @@ class Settings:
     group: str | None
     notes: str | None
     run_id: str | None
+    fork: Fork | None
     root: Path
     console: str
     system_metrics: bool
@@ -70,6 +72,7 @@ def resolve(
     group: object,
     notes: object,
     run_id: object,
+    fork: object,
     mode: object,
     dir: str | os.PathLike[str] | None,
     console: object,
@@ -96,6 +99,7 @@ def resolve(
         group=_text(*_given(group, "GROUP")),
         notes=checked_notes(*_given(notes, "NOTES")),
         run_id=_run_id(*_given(run_id, "RUN_ID")),
+        fork=_fork(*_given(fork, "FORK")),
         root=runs_folder(dir),
         console=_choice(*_given(console, "CONSOLE"), _CONSOLES) or "python",
         system_metrics=_is_on(*_given(system_metrics, "SYSTEM_METRICS")),
@@ -197,6 +201,10 @@ def _run_id(value: object, source: str) -> str | None:
             "and begin with a letter or digit"
         )
     return text
+
+
+def _fork(value: object, source: str) -> Fork | None:
+    return None if value in (None, "") else Fork.parse(value, source)
 
 
 def _backends(given: object) -> dict[str, Backend | None]:

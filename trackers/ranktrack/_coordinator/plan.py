@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from ranktrack._journal import lines, summary
+from ranktrack._journal import lines, lookup, summary
 from ranktrack._journal.folder import RunFolder, lock_new, wait_for_lock
+from ranktrack._journal.forking import Parent
 from ranktrack._model.entries import Summary
+from ranktrack._model.history import Fork
 from ranktrack._model.records import Backend, TrackerError
 from ranktrack._runtime import is_shortage
 
@@ -34,6 +37,30 @@ class RunPlan:
     """From `resume.launch_marks`."""
     group: str | None = None
     notes: str | None = None
+    parent: Parent | None = None
+    """For a fork that has yet to be made."""
+    param_names: Collection[str] = ()
+    """Those that `make_tracker` was given."""
+
+
+def check_id(folder: Path) -> None:
+    """A copy that went on under its original's id would write into that one's runs on the backends."""
+    if (folder / lines.JOURNAL).is_file() and (run := summary.load(folder)).id != folder.name:
+        fork = Fork(folder.name, run.last_step or 0)
+        raise TrackerError(
+            f"{folder} holds the run {run.id}, so it is a copy or was renamed. To branch from it, pass "
+            f"fork={str(fork)!r} with another run_id or none. To continue the run {run.id}, give its "
+            "folder that name again"
+        )
+
+
+def is_fork(run: Summary, fork: Fork, root: Path) -> bool:
+    """Whether a run is what `fork` asks for. By now its parent may be gone, or no longer the latest."""
+    if run.parent is None or run.parent[1] != fork.step:
+        return False
+    with contextlib.suppress(TrackerError):
+        return fork.run == "latest" or summary.load(lookup.find(fork.run, root)).id in (run.parent[0], run.id)
+    return True
 
 
 def open_run(plan: RunPlan, world_size: int, *, tentative: bool) -> tuple[RunFolder, Summary]:
@@ -45,6 +72,10 @@ def open_run(plan: RunPlan, world_size: int, *, tentative: bool) -> tuple[RunFol
             run = _new_summary(plan, path.name, world_size)
             if (path / lines.JOURNAL).exists():  # only now: a tentative run may have been there until now
                 run = _continued(summary.load(path), run)
+            elif parent := plan.parent:
+                project = run.project or parent.run.project
+                run = replace(run, parent=(parent.run.id, parent.step), project=project)
+                parent.copy_to(path, run, plan.param_names)
         except BaseException:
             lock.close()
             raise
@@ -85,6 +116,7 @@ def _continued(old: Summary, new: Summary) -> Summary:
         group=new.group or old.group,
         notes=new.notes or old.notes,
         backends=list(dict.fromkeys(old.backends + new.backends)),
+        parent=old.parent,
         started=old.started,
         last_step=old.last_step,
     )

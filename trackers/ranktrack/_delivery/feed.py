@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from ranktrack._delivery import positions
 from ranktrack._delivery.averaging import Windows
 from ranktrack._delivery.positions import Position
+from ranktrack._delivery.rewinds import Rewinds
 from ranktrack._delivery.translate import CONSOLE, POINT, Item, kind_of, records_of, salvaged
 from ranktrack._journal.lines import JournalReader
 from ranktrack._journal.replay import Replay
@@ -31,7 +32,10 @@ class Feed:
     It yields the records of one line at a time. By then `position` is past that line.
     """
 
-    def __init__(self, folder: Path, journal: JournalReader, position: Position) -> None:
+    def __init__(
+        self, folder: Path, journal: JournalReader, position: Position, rewinds: Rewinds | None = None
+    ) -> None:
+        self._rewinds = rewinds or Rewinds(journal, position.offset, position.attempt)
         self._folder, self._journal, self._at = folder, journal, position
         self._windows = Windows(position.window_sizes) if position.window_sizes else None
         if position.status == "running" and any(at < (position.offset, 0) for at, _ in position.window_sizes):
@@ -79,7 +83,7 @@ class Feed:
     def salvage_results(self, stop: int) -> list[list[Item]]:
         """To be sent before `salvage`, which ends the attempt: its open histograms and its best values."""
         kinds = salvaged(self._folder, self._at.attempt, stop)
-        return [[((stop, index), record) for index, record in enumerate(records)] for records in kinds]
+        return [self._rewinds.surviving([((stop, i), each) for i, each in enumerate(some)]) for some in kinds]
 
     def checksum(self) -> int:
         if (crc := self._at.checksum) is None:
@@ -103,7 +107,7 @@ class Feed:
         earlier = Position(
             offset=start, attempt=attempt, status="running", window_sizes=self._at.window_sizes
         )
-        feed = Feed(self._folder, self._journal, earlier)
+        feed = Feed(self._folder, self._journal, earlier, self._rewinds)
         for items in feed.read(stop=self._at.offset):
             if items and isinstance(items[0][1], Point):
                 yield items
@@ -119,7 +123,7 @@ class Feed:
             console -= sum(_console_bytes(entry) for entry, _, _ in entries())
         for entry, begin, _ in entries():
             records = enumerate(self._records(entry, console))
-            yield from (((begin, index), record) for index, record in records if kind_of(record) == kind)
+            yield from self._rewinds.surviving([((begin, i), r) for i, r in records if kind_of(r) == kind])
             console += _console_bytes(entry)
 
     def _items(self, entry: Entry, begin: int) -> list[Item]:
@@ -135,9 +139,11 @@ class Feed:
     def _addressed(self, records: Sequence[Record], line: int, *, is_last: bool) -> list[Item]:
         addresses = zip(itertools.repeat(line), itertools.count())
         if not self._windows or (records and not isinstance(records[0], Point)):
-            return list(zip(addresses, records, strict=False))
+            return self._rewinds.surviving(list(zip(addresses, records, strict=False)))
         means = self._windows.means(cast("Sequence[Point]", records), line, is_last=is_last)
-        return [(address, mean) for address, mean in zip(addresses, means, strict=False) if mean]
+        return self._rewinds.surviving(
+            [(at, mean) for at, mean in zip(addresses, means, strict=False) if mean]
+        )
 
 
 def _console_bytes(entry: Entry) -> int:

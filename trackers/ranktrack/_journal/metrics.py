@@ -28,7 +28,7 @@ from ranktrack._model.history import Attempt, counts_own_steps
 from ranktrack._model.records import Point
 
 SEGMENT_POINTS = 1 << 20
-_NO_LIMIT = np.iinfo(np.int64).max
+NO_LIMIT = 2**63 - 1
 _ENTRY_COST = 40  # an entry that waits takes the memory of this many points
 
 
@@ -109,7 +109,7 @@ class PointStore:
     def replace_abandoned_last(self) -> None:
         """Call it after `store`, if there may have been a rewind."""
         names, last = list(self.keys), self._last
-        if (is_gone := self.is_abandoned(last, names)).any():
+        if self.is_rewound and (is_gone := self.is_abandoned(last, names)).any():
             numbers = last.keys[is_gone]
             pages = self.pages([names[number] for number in numbers.tolist()])
             pages = pages[is_last(pages["key"])] if len(pages) else pages
@@ -121,11 +121,9 @@ class PointStore:
     def is_rewound(self) -> bool:
         return any(attempt.kept_to is not None for attempt in self._attempts)
 
-    def is_abandoned(self, points: PointArrays, keys: Sequence[str]) -> Mask:
+    def is_abandoned(self, points: PointArrays, keys: Sequence[str], kept_to: int = NO_LIMIT) -> Mask:
         """For points whose key numbers are indexes into `keys`."""
-        if not self.is_rewound:
-            return np.zeros(len(points.keys), bool)
-        return points.column(STEP) > self._kept_to(points.column(ATTEMPT), points.keys, keys)
+        return points.column(STEP) > self._limits(points.column(ATTEMPT), points.keys, keys, kept_to)
 
     def provisional(self) -> list[Point]:
         """The last attempt's points that have not become whole, by place and then by key."""
@@ -146,30 +144,30 @@ class PointStore:
         for some in np.split(pages, np.flatnonzero(np.diff(batch_of_page)) + 1):
             yield _points(some, sources)
 
-    def pages(self, keys: Sequence[str], *, with_abandoned: bool = False) -> Pages:
+    def pages(self, keys: Sequence[str], *, with_abandoned: bool = False, kept_to: int = NO_LIMIT) -> Pages:
         """In order, and without overlaps. Their key numbers are indexes into `keys`.
 
-        A page's points are of one attempt, and all survive or all are abandoned.
+        A page's points are of one attempt, and all survive or all are abandoned. So is all beyond the
+        step `kept_to`, in any attempt.
         """
         sources = self._sources()
         pages, groups = self._pages(keys, sources)
         is_mixed = np.bincount(groups)[groups] > 1
-        if self.is_rewound:
-            kept_to = self._kept_to(pages["first"][:, ATTEMPT], pages["key"], keys)
-            pages["abandoned"] = pages["low_step"] > kept_to
-            is_mixed |= (pages["low_step"] <= kept_to) & (kept_to < pages["high_step"])
+        limits = self._limits(pages["first"][:, ATTEMPT], pages["key"], keys, kept_to)
+        pages["abandoned"] = pages["low_step"] > limits
+        is_mixed |= (pages["low_step"] <= limits) & (limits < pages["high_step"])
         if is_mixed.any():
             points = _points(pages[is_mixed], sources)
-            remade = segments.pages_of(points, self.is_abandoned(points, keys))
+            remade = segments.pages_of(points, self.is_abandoned(points, keys, kept_to))
             pages = np.concatenate([pages[~is_mixed], remade])
             pages = pages[row_numbers(np.column_stack([pages["key"], pages["first"]])).argsort()]
-        return pages if with_abandoned or not self.is_rewound else pages[pages["abandoned"] == 0]
+        return pages if with_abandoned or not pages["abandoned"].any() else pages[pages["abandoned"] == 0]
 
-    def _kept_to(self, attempts: Ints, numbers: Ints, keys: Sequence[str]) -> Ints:
+    def _limits(self, attempts: Ints, numbers: Ints, keys: Sequence[str], kept_to: int) -> Ints:
         """The highest step that survives, for each pair of an attempt and a key's number."""
-        limits = [_NO_LIMIT if attempt.kept_to is None else attempt.kept_to for attempt in self._attempts]
+        limits = [kept_to if each.kept_to is None else min(each.kept_to, kept_to) for each in self._attempts]
         is_exempt = np.fromiter(map(counts_own_steps, keys), bool, len(keys))
-        return np.where(is_exempt[numbers], _NO_LIMIT, np.array([_NO_LIMIT, *limits])[attempts])
+        return np.where(is_exempt[numbers], NO_LIMIT, np.array([kept_to, *limits])[attempts])
 
     def _add_segment(self, points: PointArrays) -> None:
         if len(points.keys):

@@ -52,25 +52,38 @@ class Packer:
 
     def pack(self, blocks: Sequence[Block], offset: int) -> PackEntry | WholeEntry:
         """For one of the lists that `lines_of` gives."""
-        if offset - self._since > _RENUMBER_AFTER * self._name_cost:
-            self._renumber(offset)
+        self._renumber_if_due(offset)
         shapes = ((b.round, b.lap, b.visit, len(b.keys), len(b.steps)) for b in blocks)
         pack = Pack(
             whole=False,
             since=0,
-            shapes=[(len(list(alike)), *shape) for shape, alike in itertools.groupby(shapes)],
+            shapes=_counted(shapes),
             keys=_ranges(np.concatenate([self._numbers.of(block.keys) for block in blocks])),
             steps=_differences(np.concatenate([block.steps for block in blocks])),
             us=_differences(np.rint(np.concatenate([block.times for block in blocks]) * 1e6)),
             # Bytes, because writing floats as text would be most of what logging costs.
             values=b"".join([np.asarray(block.values, "<f8").tobytes() for block in blocks]),
         )
-        ranks = _pack_ranks(blocks)
-        if not blocks[0].whole:
+        return self._entry(pack, _pack_ranks(blocks), blocks[0].whole, offset)
+
+    def repack(self, tables: Tables, offset: int) -> PackEntry | WholeEntry:
+        """For points that were read from another journal."""
+        self._renumber_if_due(offset)
+        keys = _ranges(self._numbers.of(tables.keys))
+        steps, us = _differences(np.array(tables.steps)), _differences(np.array(tables.us))
+        pack = Pack(False, 0, _counted(tables.shapes), keys, steps, us, tables.values)
+        return self._entry(pack, tables.ranks, tables.whole, offset)
+
+    def _renumber_if_due(self, offset: int) -> None:
+        if offset - self._since > _RENUMBER_AFTER * self._name_cost:
+            self._renumber(offset)
+
+    def _entry(self, pack: Pack, ranks: bytes, whole: bool, offset: int) -> PackEntry | WholeEntry:
+        if not whole:
             self._provisional.append((pack, ranks, offset))
         elif same := [at for *earlier, at in self._provisional if earlier == [pack, ranks]]:
             return WholeEntry(back=offset - same[-1])
-        pack = msgspec.structs.replace(pack, whole=blocks[0].whole, since=offset - self._since)
+        pack = msgspec.structs.replace(pack, whole=whole, since=offset - self._since)
         return PackEntry(names=self._new_names(), data=_encode(pack), ranks=ranks)
 
     def _new_names(self) -> bytes:
@@ -150,6 +163,10 @@ def unpack_ranks(tables: Tables) -> Ints:
     codes = np.frombuffer(tables.ranks, f"<u{size}").astype(np.int64)
     ranks: Ints = np.array(np.divmod(codes, 1 << 4 * size)[::-1]) - 1
     return ranks
+
+
+def _counted(shapes: Iterable[tuple[int, int, int, int, int]]) -> list[tuple[int, int, int, int, int, int]]:
+    return [(len(list(alike)), *shape) for shape, alike in itertools.groupby(shapes)]
 
 
 def _differences(numbers: NDArray[np.float64]) -> list[int]:

@@ -14,7 +14,7 @@ from typing_extensions import assert_never
 from ranktrack._journal import files, lines, segments
 from ranktrack._journal.index import Index
 from ranktrack._journal.lines import JournalReader
-from ranktrack._journal.metrics import PointStore, SavedPoints
+from ranktrack._journal.metrics import NO_LIMIT, PointStore, SavedPoints
 from ranktrack._journal.points import PointArrays
 from ranktrack._journal.segments import Damaged, Pages
 from ranktrack._model import cells
@@ -152,9 +152,9 @@ class Replay:
             except Damaged:
                 self._rebuild()
 
-    def pages(self, keys: Sequence[str], *, with_abandoned: bool = False) -> Pages:
+    def pages(self, keys: Sequence[str], *, with_abandoned: bool = False, kept_to: int = NO_LIMIT) -> Pages:
         """As `PointStore.pages`."""
-        return self._soundly(lambda: self.metrics.pages(keys, with_abandoned=with_abandoned))
+        return self._soundly(lambda: self.metrics.pages(keys, with_abandoned=with_abandoned, kept_to=kept_to))
 
     def entries(self) -> Iterator[Entry]:
         """All that survives but the points, read anew: the console, rows and histograms are too much."""

@@ -31,7 +31,11 @@ def restarted_run(root: Path, marks: Mapping[str, Any]) -> str | None:
     if not (marks["agent"] or marks["requeues"]):
         return None
     same_command, same_script = [], []
-    for folder, run in summary.load_all(root, skipped=lambda message: None):
+    runs = summary.load_all(root, skipped=lambda message: None)
+    originals = {run.id for folder, run in runs if folder.name == run.id}
+    for folder, run in runs:
+        if folder.name != run.id and run.id in originals:
+            continue  # a copy
         if marks["agent"] and run.launch.get("agent") == marks["agent"]:
             return folder.name
         if (

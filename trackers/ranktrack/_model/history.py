@@ -1,10 +1,13 @@
-"""The rules of a run's history: what a rewind abandons."""
+"""The rules of a run's history: what a rewind abandons, and how a fork is asked for."""
 
 from __future__ import annotations
 
+import re
+from typing import NamedTuple
+
 import msgspec
 
-from ranktrack._model.records import Status
+from ranktrack._model.records import Status, TrackerError
 
 
 class Attempt(msgspec.Struct):
@@ -22,6 +25,24 @@ class Attempt(msgspec.Struct):
 
     def abandons(self, step: int | None) -> bool:
         return self.kept_to is not None and (step or 0) > self.kept_to
+
+
+class Fork(NamedTuple):
+    run: str
+    """As on the command line."""
+    step: int
+
+    @classmethod
+    def parse(cls, given: object, source: str) -> Fork:
+        if not (match := isinstance(given, str) and re.fullmatch(r"(.+)@\s*(-?\d{1,16})", given.strip())):
+            raise TrackerError(
+                f"{source}={given!r} must be RUN@STEP, as in 'baseline@1000', where RUN is an id, "
+                "a name or a folder"
+            )
+        return cls(match[1].strip(), int(match[2]))
+
+    def __str__(self) -> str:
+        return f"{self.run}@{self.step}"
 
 
 def counts_own_steps(key: str) -> bool:

@@ -16,7 +16,10 @@ def summary_points(record: Annotation) -> list[Point]:
     """
     return [
         Point(
-            key=key if key.endswith(".best") else f"summary/{key}", step=0, value=float(x), time=record.time
+            key=key if key.endswith((".best", ".last")) else f"summary/{key}",
+            step=0,
+            value=float(x),
+            time=record.time,
         )
         for key, x in record.summary.items()
         if _is_number(x)

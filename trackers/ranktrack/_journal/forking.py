@@ -1,0 +1,150 @@
+"""Begins a new run's folder with the history of another, which is only read."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import asdict, replace
+
+from ranktrack._journal import files, lines, series, summary
+from ranktrack._journal.packing import Packer
+from ranktrack._journal.points import ATTEMPT
+from ranktrack._journal.replay import Replay
+from ranktrack._model.entries import (
+    ArtifactEntry,
+    AtStep,
+    ConsoleEntry,
+    EndEntry,
+    Entry,
+    FileEntry,
+    Line,
+    ParamsEntry,
+    ProvenanceEntry,
+    ReferenceEntry,
+    RowsEntry,
+    StartEntry,
+    Summary,
+    Tables,
+    TextEntry,
+)
+from ranktrack._model.history import counts_own_steps
+from ranktrack._model.records import TrackerError
+from ranktrack._runtime import say
+
+_Stepless = ConsoleEntry | TextEntry | ArtifactEntry | ReferenceEntry
+
+
+class Parent:
+    """A run up to a step, as it is now. Raises `TrackerError` if it has no such step."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        self.run, self.step, self._folder = summary.load(folder), step, folder
+        replay = Replay(folder, skipped=say, read_only=True).advance()
+        keys = series.training_keys(replay)
+        pages = replay.pages(keys)
+        if not len(pages):
+            raise TrackerError(f"the run {self.run.id} has no step to fork from: it has logged no metric")
+        low, high = pages["low_step"].min(), pages["high_step"].max()
+        if not low <= step <= high:
+            raise TrackerError(
+                f"the run {self.run.id} has no step {step} to fork from: choose one from {low} to {high}"
+                + " (a rewind has abandoned the others)" * replay.metrics.is_rewound
+            )
+        self._contents = replay.contents
+        self._kept_to = [
+            step if attempt.kept_to is None else min(step, attempt.kept_to)
+            for attempt in replay.contents.attempts
+        ]
+        pages = replay.pages(keys, kept_to=step, with_abandoned=True)
+        attempts, is_left_out = pages["first"][:, ATTEMPT] - 1, pages["abandoned"] == 1
+        self._last_attempt = int(attempts[~is_left_out].max())
+        self._until = [
+            pages["first_us"][is_left_out & (attempts == number)].astype(float).min(initial=math.inf) / 1e6
+            for number in range(self._last_attempt + 1)
+        ]
+        """When each attempt went beyond what is kept. That decides for all that has no step."""
+
+    def copy_to(self, folder: Path, fork: Summary, overridden: Collection[str]) -> None:
+        """The journal appears whole or not at all. The params named in `overridden` are left out."""
+        draft, packer = folder / f".{lines.JOURNAL}.new", Packer()
+        with draft.open("wb") as file:
+            for entry in self._history(folder, fork, overridden):
+                line = packer.repack(entry, file.tell()) if isinstance(entry, Tables) else entry
+                file.write(lines.encode(line))
+        draft.replace(folder / lines.JOURNAL)
+
+    def _history(self, folder: Path, fork: Summary, overridden: Collection[str]) -> Iterator[Line | Tables]:
+        contents, attempt = self._contents, -1
+        row_counts: dict[str, int] = {}
+        for entry, _, end in lines.read(self._folder):
+            attempt += isinstance(entry, StartEntry)
+            if end > contents.offset or attempt > self._last_attempt:
+                return
+            if isinstance(entry, StartEntry):
+                yield StartEntry(**asdict(fork), time=entry.time, inherited=True)
+                if attempt == 0:
+                    yield ProvenanceEntry({"parent": f"{self.run.id}@{self.step}"}, entry.time)
+                    # All at once, and none that is about to change: MLflow keeps a param's first value.
+                    if params := {k: v for k, v in contents.params.items() if k not in overridden}:
+                        yield ParamsEntry(params, entry.time)
+                    yield from (replace(each, time=entry.time) for each in contents.definitions)
+            elif attempt >= 0 and (kept := self._kept(entry, self._kept_to[attempt], self._until[attempt])):
+                if isinstance(kept, RowsEntry):
+                    kept = replace(kept, offset=row_counts.get(kept.key, 0))
+                    row_counts[kept.key] = kept.offset + len(kept.rows)
+                if not isinstance(kept, FileEntry) or self._copy_file(kept, folder):
+                    yield kept
+
+    def _kept(self, entry: Entry, step: int, until: float) -> Entry | None:
+        """Findings, causes and final values are about the parent's job, and stay with it."""
+        if isinstance(entry, Tables):
+            return _points_up_to(entry, step, until)
+        if isinstance(entry, AtStep):
+            return entry if (entry.step or 0) <= step else None
+        if isinstance(entry, EndEntry):
+            return replace(entry, time=min(entry.time, until))
+        return entry if isinstance(entry, _Stepless) and entry.time < until else None
+
+    def _copy_file(self, entry: FileEntry, folder: Path) -> bool:
+        """False if it is gone, as the older copies of an artifact are: a live parent may just delete one."""
+        with contextlib.suppress(FileNotFoundError):
+            if source := files.locate(self._folder, entry):
+                files.delete(folder / entry.path)  # a try that was killed may have left it
+                files.store(folder, entry.path, functools.partial(files.copy, source))
+                return True
+        return False
+
+
+def _points_up_to(tables: Tables, step: int, until: float) -> Tables | None:
+    """Keys that count their own steps are kept up to the time `until`."""
+    by_step, by_time = np.array(tables.steps) <= step, np.array(tables.us) / 1e6 < until
+    if by_step.all() and by_time.all():
+        return tables
+    if not (by_step.any() or by_time.any()):
+        return None
+    shapes, keys, rows, cells = [], list[str](), list[int](), list[int]()
+    key = row = cell = 0
+    for round, lap, visit, width, height in tables.shapes:
+        for is_own, is_kept in ((False, by_step), (True, by_time)):
+            columns = [c for c in range(width) if counts_own_steps(tables.keys[key + c]) == is_own]
+            some = [r for r in range(height) if is_kept[row + r]]
+            if columns and some:
+                shapes.append((round, lap, visit, len(columns), len(some)))
+                keys += [tables.keys[key + c] for c in columns]
+                rows += [row + r for r in some]
+                cells += [cell + r * width + c for r, c in itertools.product(some, columns)]
+        key, row, cell = key + width, row + height, cell + width * height
+    if not shapes:
+        return None
+    values, ranks = (
+        np.frombuffer(data, np.uint8).reshape(cell, -1)[cells].tobytes() if data else b""
+        for data in (tables.values, tables.ranks)
+    )
+    steps, us = [tables.steps[r] for r in rows], [tables.us[r] for r in rows]
+    return Tables(tables.whole, shapes, tuple(keys), steps, us, values, ranks)
