@@ -119,6 +119,8 @@ def test_a_rank_that_hiccups_now_and_then_is_a_straggler():
     "work",
     [
         slow([]),
+        lambda rank, step, now: {FORWARD: 0.3, "train.py:5 in save": 0.4 * (rank == 0 and step % 6 == 0)},
+        lambda rank, step, now: {FORWARD: 0.2 * (rank == 1 or step % 80 < 74)},  # its shard is longer
         lambda rank, step, now: {
             FORWARD: 0.1,
             "train.py:9 in evaluate": 1.5 * (rank == 0 and step % 10 == 0),
@@ -131,7 +133,7 @@ def test_a_rank_that_hiccups_now_and_then_is_a_straggler():
 def test_a_healthy_job_has_no_straggler_and_few_close_looks(work):
     job = Job(4, work).run(200)
     assert job.findings == []
-    assert job.looks <= 4
+    assert job.looks <= 6
 
 
 def test_in_a_pipeline_a_rank_is_compared_with_its_own_stage_or_its_own_past():

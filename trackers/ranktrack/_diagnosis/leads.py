@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from ranktrack._diagnosis.profiles import RECURRING
 from ranktrack._model.evidence import Busy, Profile
 
 Profiles = Mapping[int, Profile]
 
 _FEWEST_SAMPLES = 25
-_FEWEST_PAUSES = 3
 _MOST_PEERS = 16  # enough to tell what is usual
 _FEWEST_USES = 10
 
@@ -33,7 +33,7 @@ def over_peers(profiles: Profiles, at_least: float) -> dict[int, Lead]:
     Pauses count only if they keep coming back, and not on rank 0: there they are evaluations and checkpoints.
     """
     leads = _over_median(profiles, lambda profile: profile.steady, at_least)
-    if any(profile.pauses >= _FEWEST_PAUSES for profile in profiles.values()):
+    if any(profile.pauses >= RECURRING for profile in profiles.values()):
         with_pauses = _over_median(profiles, lambda profile: profile.busy, at_least)
         if with_pauses.keys() - {0} and 0 not in with_pauses:
             return leads | with_pauses

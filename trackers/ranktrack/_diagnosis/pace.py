@@ -8,8 +8,7 @@ from collections.abc import Iterable
 
 _SAME_MOMENT = 0.001
 _FEWEST_GAPS = 3
-_PAUSE_FACTOR = 1.7
-_SHORTEST_PAUSE, _LONGEST_STEP = 0.3, 1.0  # for when steps are unknown, and for when they may be epochs
+_PAUSE_FACTOR, _SHORTEST_PAUSE = 1.6, 0.1
 
 
 class Pace:
@@ -22,7 +21,7 @@ class Pace:
         self.pauses: deque[tuple[float, float]] = deque(maxlen=256)
         """The beginning and end of the latest ones."""
         self._has_begun = False
-        self._gaps: deque[float] = deque(maxlen=64)
+        self._gaps: deque[float] = deque(maxlen=128)
         self._step_times: deque[float] = deque(maxlen=32)
         self._stepped_at = start
 
@@ -37,9 +36,11 @@ class Pace:
 
     @property
     def longest_without_pause(self) -> float:
-        step = self.step_seconds
-        by_step = _SHORTEST_PAUSE if step is None else min(_PAUSE_FACTOR * step, _LONGEST_STEP)
-        return max(_PAUSE_FACTOR * (self.usual_gap or 0), by_step)
+        """Well over the longest gap that most steps have."""
+        gaps, step = sorted(self._gaps, reverse=True), self.step_seconds
+        steps = sum(gaps) / step if step else 0  # few, if what is logged as a step is an epoch
+        place = int(min(steps / 2, len(gaps) / 4) if steps >= _FEWEST_GAPS else len(gaps) / 4)
+        return max(_PAUSE_FACTOR * gaps[place], _SHORTEST_PAUSE) if gaps else _SHORTEST_PAUSE
 
     def add_progress(self, moments: Iterable[float]) -> None:
         longest = self.longest_without_pause

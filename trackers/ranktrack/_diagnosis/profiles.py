@@ -13,6 +13,8 @@ from msgspec.structs import replace
 from ranktrack._diagnosis.pace import Pace
 from ranktrack._model.evidence import Busy, Location, PhaseTotal, Profile
 
+RECURRING = 3
+"""So many pauses in one profile are no chance."""
 _MOST_PLACES, _MOST_PHASES = 6, 16
 _LONG_PAUSE = 5.0  # from here on it is a matter for the stall rules, and in no profile
 
@@ -40,10 +42,13 @@ def profile(
         kept += samples[start : last if end - begin < _LONG_PAUSE else first]
         start = last
     kept, steady = [*kept, *samples[start:]], [*steady, *samples[start:]]
-    if not (total := sum(sample.seconds for sample in kept)):
+    if not any(sample.seconds for sample in steady):
         return None
     working, waiting = defaultdict[str, float](float), defaultdict[str, float](float)
-    for _, seconds, location in kept:
+    # Places in a pause that happens only now and then would explain nothing.
+    shown = kept if len(pauses) >= RECURRING else steady
+    total = sum(sample.seconds for sample in shown)
+    for _, seconds, location in shown:
         (working if location.activity == "working" else waiting)[location.place] += seconds
     busy = _busy(kept)
     return Profile(

@@ -33,7 +33,10 @@ _MOMENT = re.compile(r"\d\d:\d\d:\d\d|20\d\d[-_.]?\d\d[-_.]?\d\d[ _T/-]?\d\d|\b1
 _OF_TRAINING = re.compile(
     r"\b(lr|learning|batch|decay|momentum|dropout|warmup|clip|accum\w*|hidden|layers)\b"
 )
-_OF_A_CHORE = re.compile(r"\b(log\w*|print|eval\w*|val\w*|test|save|sample)\b")
+_OF_A_CHORE = re.compile(
+    r"\b(log\w*|print|eval\w*|val\w*|test|save|sample|out\w*|work\w*|run|id|mode|level|wandb|report|tags?|seed)\b"
+)
+_BLANKS = frozenset(["null", "true", "false", "0", '""', "[]"])
 
 Sides = Mapping[str, Sequence[int]]
 """The ranks that have each value."""
@@ -195,8 +198,10 @@ def _unintended(name: str, poll: _Poll, world_size: int, hosts: Hosts) -> _Diffe
     suspects = minority(sides, world_size)
     if not 0 < len(suspects) <= max(1, world_size // 4):
         return None
-    is_of_training = _OF_TRAINING.search(words) and not _OF_A_CHORE.search(words)
-    if not is_of_training and _sets_leaders_apart(suspects, hosts):
+    is_switch = not _BLANKS.isdisjoint(values) and not _OF_TRAINING.search(words)
+    if (is_switch or _OF_A_CHORE.search(" ".join(_WORD.findall(name)).lower())) and _sets_leaders_apart(
+        suspects, hosts
+    ):
         return None
     return _Difference(name, sides, suspects)
 

@@ -1,7 +1,8 @@
 """Finds the ranks that the others keep waiting for.
 
 Five samples a second are enough to suspect a rank, but not to name it. So a suspicion makes all ranks sample
-faster for a while, and only those fresh samples decide.
+faster for a while, and only those fresh samples decide. Two such looks in a row must agree, since one may
+fall on the end of an epoch.
 """
 
 from __future__ import annotations
@@ -15,17 +16,18 @@ from dataclasses import dataclass, field, replace
 from ranktrack._diagnosis import leads
 from ranktrack._diagnosis.book import Report
 from ranktrack._diagnosis.leads import Lead, Profiles
+from ranktrack._diagnosis.slow_places import explain, slow_function
 from ranktrack._diagnosis.wording import duration, ranks_on_hosts
 from ranktrack._model.evidence import CloseLook, LookCloser, Profile, RankState
 from ranktrack._model.records import Finding
 
 SMALLEST_SHARE = 0.1
 _GONE_BELOW = 0.05
-_LOOK_SECONDS, _LOOK_GAPS = 10.0, 5
+_LOOK_SECONDS, _LOOK_GAPS = 8.0, 5
 # In standard errors, beyond the largest that chance is expected to give among so many ranks.
-_TO_SUSPECT, _TO_NAME = 0.9, 2.2
-_NEAR_THE_WORST = 0.6
-_EXPLAINS = 0.4  # a function is named if it has this much of the lead
+_TO_SUSPECT, _TO_NAME = 0.9, 1.4
+_NEAR_THE_WORST = 0.5
+_FEWEST_SAMPLES = 150
 _FIRST_REST, _LONGEST_REST = 15.0, 600.0
 _SHORTEST_PHASE_WINDOW = 20.0
 
@@ -35,6 +37,7 @@ class _Look:
     request: LookCloser
     overdue_at: float
     suspects: frozenset[int]
+    is_second: bool
     answers: dict[int, CloseLook] = field(default_factory=dict)
 
 
@@ -64,22 +67,28 @@ class Stragglers:
             return []
         profiles = {rank: pulse.profile for rank, pulse in pulses.items() if pulse.profile}
         self._is_pipelined = any(pulse.is_pipelined for pulse in pulses.values())
+        seconds = max(_LOOK_SECONDS, _LOOK_GAPS * statistics.median(gaps), 2 * delay)
+
+        def look_at(suspects: frozenset[int], *, is_second: bool) -> list[Report | LookCloser]:
+            self._looks += 1
+            request = LookCloser(self._looks, seconds, wants_group=self._lacks_baseline)
+            self._look = _Look(request, now + seconds + 2 * delay, suspects, is_second)
+            return [request]
+
         if look := self._look:
             if len(look.answers) < len(pulses) and now < look.overdue_at:
                 return []
             self._look = None
-            return [*self._judge(look, states, now)]
+            reports, again = self._judge(look, states, now)
+            return look_at(again, is_second=True) if again else [*reports]
         if reports := self._judge_phases(profiles, states, now):
             return [*reports]
         suspects = self._suspects(profiles, now)
-        lacks_baseline = self._is_pipelined and self._baseline is None
-        if not (suspects or lacks_baseline):
-            return []
-        self._looks += 1
-        seconds = max(_LOOK_SECONDS, _LOOK_GAPS * statistics.median(gaps), 2 * delay)
-        request = LookCloser(self._looks, seconds, wants_group=lacks_baseline)
-        self._look = _Look(request, now + seconds + 2 * delay, suspects)
-        return [self._look.request]
+        return look_at(suspects, is_second=False) if suspects or self._lacks_baseline else []
+
+    @property
+    def _lacks_baseline(self) -> bool:
+        return self._is_pipelined and self._baseline is None
 
     def _suspects(self, profiles: Profiles, now: float) -> frozenset[int]:
         """Those that may have become stragglers, or may have ceased to be."""
@@ -94,27 +103,38 @@ class Stragglers:
             changed -= named
         return frozenset(rank for rank in changed if now >= self._rests.get(rank, (0, 0))[0])
 
-    def _judge(self, look: _Look, states: Sequence[RankState], now: float) -> list[Report]:
+    def _judge(
+        self, look: _Look, states: Sequence[RankState], now: float
+    ) -> tuple[list[Report], frozenset[int]]:
+        """Also returns the ranks that call for a second look."""
         profiles = {rank: answer.profile for rank, answer in look.answers.items()}
-        if not any(profile.steady.samples * 2 > profile.busy.samples > 50 for profile in profiles.values()):
-            return []  # the job was pausing meanwhile
+        if not any(profile.steady.samples > _FEWEST_SAMPLES for profile in profiles.values()):
+            return [], look.suspects if look.is_second else frozenset()  # the job was pausing meanwhile
         if look.request.wants_group:
             self._baseline = look.answers
         found = self._leads(profiles, _GONE_BELOW)
-        named = _significant(found, len(profiles), _TO_NAME)
-        worst = max((lead.share for lead in named.values()), default=0)
-        named = {rank: lead for rank, lead in named.items() if lead.share >= _NEAR_THE_WORST * worst}
+        clear = _significant(found, len(profiles), _TO_NAME)
+        if not look.is_second and clear.keys() - set(self._named):
+            return [], frozenset(clear)
         for rank in look.suspects:
-            rest = 0 if rank in found and not named and rank not in self._rests else _FIRST_REST
+            # One that is only just short of being named gets one more chance at once.
+            rest = 0.1 if rank in found and rank not in self._rests else _FIRST_REST
             rest = min(max(rest, 2 * self._rests.get(rank, (0, 0))[1]), _LONGEST_REST)
             self._rests[rank] = now + rest, rest
-        if named:
-            rank = max(named, key=lambda rank: named[rank].share)
-            where, lines = _explain(profiles, rank, named[rank])
-            lines += [f"its GPU is slowed down: {why}"] if (why := look.answers[rank].throttled) else []
-            return self._name(sorted(named), worst, where, lines, states, now)
-        is_gone = self.current and not found.keys() & set(self.current.finding.ranks)
-        return self._resolve() if is_gone and set(look.suspects) >= set(self._named) else []
+        if named := {rank: lead for rank, lead in clear.items() if rank in look.suspects}:
+            worst = max(named, key=lambda rank: named[rank].share)
+            share, function = named[worst].share, slow_function(profiles[worst], named[worst])
+            # Others that lose time in the same function need less proof, as on one slow node.
+            ranks = [
+                rank
+                for rank, lead in sorted((found if function else named).items())
+                if lead.share >= _NEAR_THE_WORST * share and slow_function(profiles[rank], lead) == function
+            ]
+            where, lines = explain(profiles, worst, named[worst])
+            lines += [f"its GPU is slowed down: {why}"] if (why := look.answers[worst].throttled) else []
+            return self._name(ranks, share, where, lines, states, now), frozenset()
+        is_gone = look.suspects >= set(self._named) and not found.keys() & set(self._named)
+        return self._resolve() if is_gone else [], frozenset()
 
     def _judge_phases(self, profiles: Profiles, states: Sequence[RankState], now: float) -> list[Report]:
         found = self._phase_leads(profiles, SMALLEST_SHARE)
@@ -206,34 +226,3 @@ def _significant(found: Mapping[int, Lead], ranks: int, margin: float) -> dict[i
     return {
         rank: lead for rank, lead in found.items() if lead.share >= max(SMALLEST_SHARE, errors * lead.error)
     }
-
-
-def _explain(profiles: Profiles, rank: int, lead: Lead) -> tuple[str | None, list[str]]:
-    """The line in which the rank loses the time, and the evidence."""
-    own = profiles[rank]
-    excess = {
-        place: own.places.get(place, 0) - lead.usual.get(place, 0) for place in {*own.places, *lead.usual}
-    }
-    by_function: dict[str, float] = defaultdict(float)
-    for place, share in excess.items():
-        by_function[_function(place)] += share
-    function = max(by_function, key=by_function.__getitem__, default=None)
-    where = None
-    if function is None or by_function[function] < _EXPLAINS * lead.share:
-        lines = ["it is slower everywhere: look for other work on its node, or for larger batches"]
-    else:
-        where = max((place for place in excess if _function(place) == function), key=excess.__getitem__)
-        usual = lead.usual.get(where, 0)
-        lines = [f"it spends {own.places[where]:.0%} of its time in {where}, where {usual:.0%} is usual"]
-    peer = min(profiles.values(), key=lambda profile: abs(profile.busy.share - (own.busy.share - lead.share)))
-    longer = {n: t.seconds - peer.phases[n].seconds for n, t in own.phases.items() if n in peer.phases}
-    phase = max(longer, key=longer.__getitem__, default=None)
-    if phase is not None and longer[phase] >= _EXPLAINS * lead.share * own.seconds:
-        lines[0] += f" (phase {phase!r})"
-        where = where or phase
-    return where, lines + [f"the others wait for it in {peer.waits_in}"] * bool(peer.waits_in)
-
-
-def _function(place: str) -> str:
-    """Without the line."""
-    return f"{place.partition(':')[0]} {place.rpartition(' in ')[2]}"

@@ -8,24 +8,30 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-import numpy as np
-
 from ranktrack._capture.frames import Locator, frames_of
 from ranktrack._diagnosis.pace import Pace
 from ranktrack._diagnosis.profiles import Sample, profile
-from ranktrack._model.evidence import Collective, PhaseTotal, Profile, Pulse
+from ranktrack._model.arrays import Floats
+from ranktrack._model.evidence import Collective, Location, PhaseTotal, Profile, Pulse
 from ranktrack._transport import flight_recorder
 from ranktrack._transport.sequence import collective_count
 from ranktrack._worker.calls import Calls
 
 _WINDOW = 30.0
 _MOST_MOMENTS = 20  # of each batch of calls
-_ASK_RECORDER_AFTER = 1.5
+_SHORTEST_PAUSE, _AFTER_A_WAIT = 1.5, 5.0
+
+
+class _Wait(NamedTuple):
+    since: float
+    until: float
+    location: Location
+    collective: Collective | None
 
 
 class _Logged(NamedTuple):
-    times: np.ndarray
-    steps: np.ndarray
+    times: Floats
+    steps: Floats
     automatic_step: int | None
 
 
@@ -40,8 +46,8 @@ class Sampling:
         self._totals: deque[tuple[float, Mapping[str, PhaseTotal]]] = deque()
         self._progress: list[float] = []
         self._count, self._has_explicit_steps = collective_count(), False
-        self._recorded: tuple[float, bool | None, Collective | None] = 0, None, None
-        """What the flight recorder said, and after which progress."""
+        self._wait: _Wait | None = None
+        self._pending: tuple[float, Collective | None] = 0, None  # and after which progress
 
     def add_calls(self, calls: Calls, automatic_step: int | None) -> None:
         self._logged.append(_Logged(calls.time, calls.step, automatic_step))
@@ -68,20 +74,16 @@ class Sampling:
         self._totals.append((now, self._phase_totals()))
         while self._totals[0][0] < self._samples[0].time:
             self._totals.popleft()
-        idle, usual = max(now - pace.last, 0), pace.usual_gap
-        is_pending, collective = None, None
-        if idle > max(_ASK_RECORDER_AFTER, 2 * (usual or 0)):
-            is_pending, collective = self._ask_recorder(may_ask=not is_last)
-        is_waiting = is_pending or location.activity == "communicating"
+        wait = self._long_wait(now, location, may_ask=not is_last)
         return Pulse(
-            location=location,
-            idle=idle,
-            usual_gap=usual,
+            location=wait.location if wait else location,
+            idle=max(now - pace.last, 0),
+            usual_gap=pace.usual_gap,
             step=pace.step,
             step_seconds=pace.step_seconds,
-            is_waiting=is_waiting or (is_pending is None and location.activity == "synchronizing"),
-            collective=collective,
-            profile=self.profile(list(self._samples), self._totals[0][1]) if usual else None,
+            is_waiting=wait is not None if self._is_paused(now) else location.activity != "working",
+            collective=wait.collective if wait else None,
+            profile=self.profile(list(self._samples), self._totals[0][1]) if pace.usual_gap else None,
             is_pipelined=self.locator.has_seen_pipeline,
         )
 
@@ -90,19 +92,29 @@ class Sampling:
         self._catch_up()
         return profile(samples, self._pace, self._phase_totals(), earlier)
 
-    def _ask_recorder(self, *, may_ask: bool) -> tuple[bool | None, Collective | None]:
-        """The long answer is asked for once in a pause, since it holds up the training."""
-        since, is_pending, collective = self._recorded
-        is_known = since == self._pace.last
-        if may_ask and not (may_be := flight_recorder.may_have_pending_collective()):
-            is_pending, collective = may_be, None
-        elif may_ask and not is_known:
-            collective = flight_recorder.pending_collective()
-            is_pending = collective is not None
-        elif not is_known:
-            return None, None
-        self._recorded = self._pace.last, is_pending, collective
-        return is_pending, collective
+    def _is_paused(self, now: float) -> bool:
+        return now - self._pace.last > max(_SHORTEST_PAUSE, 2 * (self._pace.usual_gap or 0))
+
+    def _long_wait(self, now: float, location: Location, *, may_ask: bool) -> _Wait | None:
+        """It counts a little longer than it lasts: the rank is then on its way to progress, or failing."""
+        wait = self._wait if self._wait and self._wait.since == self._pace.last else None
+        if may_ask and self._is_paused(now):
+            is_pending = flight_recorder.may_have_pending_collective()
+            collective = self._pending_collective() if is_pending else None
+            may_wait = location.activity == "synchronizing" and is_pending is None
+            if collective or may_wait or location.activity == "communicating":
+                wait = _Wait(self._pace.last, now, location, collective)
+        if wait and now - wait.until > _AFTER_A_WAIT:
+            self._pace.add_progress([wait.until])
+            wait = None
+        self._wait = wait
+        return wait
+
+    def _pending_collective(self) -> Collective | None:
+        """Asked for once in a pause, since that holds up the training."""
+        if self._pending[0] != self._pace.last:
+            self._pending = self._pace.last, flight_recorder.pending_collective()
+        return self._pending[1]
 
     def _catch_up(self) -> None:
         moments, self._progress, offset = self._progress, [], time.monotonic() - time.time()

@@ -71,7 +71,7 @@ class CometBackend(Opening):
         return "disabled" if config.disabled else f"{place} {start['experiment_key']}"
 
     def has_run(self, info: RunInfo) -> bool:
-        start, config, _ = _settings(info)
+        start, config, _ = settings(info)
         if config.disabled or not start["online"]:
             return True
         import comet_ml
