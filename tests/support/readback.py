@@ -77,7 +77,7 @@ class Found(Stored):
 
     def add_metric(self, key, step, value, time):
         """For the vendors that keep a summary's numbers as metrics. The latest comes last."""
-        if key.endswith(".best") or key.startswith("summary"):
+        if key.endswith((".best", ".last")) or key.startswith("summary"):
             self.summary[key.removeprefix("summary/")] = float(value)
         else:
             self.add_point(key, step, value, time)
@@ -90,6 +90,8 @@ class Found(Stored):
             self.axes |= json.loads(value)
         elif key == "group":
             self.group = value
+        elif key.startswith("current."):
+            assert self.params[key.removeprefix("current.")][:900] == value[:900]
         else:
             self.provenance[key] = value
 

@@ -63,10 +63,12 @@ class Parent:
         ]
         pages = replay.pages(keys, kept_to=step, with_abandoned=True)
         attempts, is_left_out = pages["first"][:, ATTEMPT] - 1, pages["abandoned"] == 1
-        self._last_attempt = int(attempts[~is_left_out].max())
+        last = attempts[~is_left_out].max()
         self._until = [
             pages["first_us"][is_left_out & (attempts == number)].astype(float).min(initial=math.inf) / 1e6
-            for number in range(self._last_attempt + 1)
+            if number <= last
+            else -math.inf
+            for number in range(len(self._kept_to))
         ]
         """When each attempt went beyond what is kept. That decides for all that has no step."""
 
@@ -80,36 +82,34 @@ class Parent:
         draft.replace(folder / lines.JOURNAL)
 
     def _history(self, folder: Path, fork: Summary, overridden: Collection[str]) -> Iterator[Line | Tables]:
-        contents, attempt = self._contents, -1
+        attempt, opening, first = -1, list[Line](), list(self._settings(overridden))
         row_counts: dict[str, int] = {}
         for entry, _, end in lines.read(self._folder):
-            attempt += isinstance(entry, StartEntry)
-            if end > contents.offset or attempt > self._last_attempt:
+            if end > self._contents.offset:
                 return
             if isinstance(entry, StartEntry):
-                yield StartEntry(**asdict(fork), time=entry.time, inherited=True)
-                if attempt == 0:
-                    yield ProvenanceEntry({"parent": f"{self.run.id}@{self.step}"}, entry.time)
-                    # All at once, and none that is about to change: MLflow keeps a param's first value.
-                    if params := {k: v for k, v in contents.params.items() if k not in overridden}:
-                        yield ParamsEntry(params, entry.time)
-                    yield from (replace(each, time=entry.time) for each in contents.definitions)
-            elif attempt >= 0 and (kept := self._kept(entry, self._kept_to[attempt], self._until[attempt])):
+                attempt += 1
+                opening = [StartEntry(**asdict(fork), time=entry.time, inherited=True), *first]
+            elif isinstance(entry, EndEntry):
+                if not opening and attempt >= 0:
+                    began = self._contents.attempts[attempt].began
+                    yield replace(entry, time=max(began, min(entry.time, self._until[attempt])))
+            elif attempt >= 0 and (kept := _kept(entry, self._kept_to[attempt], self._until[attempt])):
+                yield from opening  # only now: an attempt of which nothing is kept is left out
+                opening, first = [], []
                 if isinstance(kept, RowsEntry):
                     kept = replace(kept, offset=row_counts.get(kept.key, 0))
                     row_counts[kept.key] = kept.offset + len(kept.rows)
                 if not isinstance(kept, FileEntry) or self._copy_file(kept, folder):
                     yield kept
 
-    def _kept(self, entry: Entry, step: int, until: float) -> Entry | None:
-        """Findings, causes and final values are about the parent's job, and stay with it."""
-        if isinstance(entry, Tables):
-            return _points_up_to(entry, step, until)
-        if isinstance(entry, AtStep):
-            return entry if (entry.step or 0) <= step else None
-        if isinstance(entry, EndEntry):
-            return replace(entry, time=min(entry.time, until))
-        return entry if isinstance(entry, _Stepless) and entry.time < until else None
+    def _settings(self, overridden: Collection[str]) -> Iterator[Line]:
+        time = self._contents.attempts[0].began
+        yield ProvenanceEntry({"parent": f"{self.run.id}@{self.step}"}, time)
+        # All at once, and none that is about to change: MLflow keeps a param's first value.
+        if params := {name: value for name, value in self._contents.params.items() if name not in overridden}:
+            yield ParamsEntry(params, time)
+        yield from (replace(definition, time=time) for definition in self._contents.definitions)
 
     def _copy_file(self, entry: FileEntry, folder: Path) -> bool:
         """False if it is gone, as the older copies of an artifact are: a live parent may just delete one."""
@@ -119,6 +119,15 @@ class Parent:
                 files.store(folder, entry.path, functools.partial(files.copy, source))
                 return True
         return False
+
+
+def _kept(entry: Entry, step: int, until: float) -> Entry | None:
+    """Findings, causes and final values are about the parent's job, and stay with it."""
+    if isinstance(entry, Tables):
+        return _points_up_to(entry, step, until)
+    if isinstance(entry, AtStep):
+        return entry if (entry.step or 0) <= step else None
+    return entry if isinstance(entry, _Stepless) and entry.time < until else None
 
 
 def _points_up_to(tables: Tables, step: int, until: float) -> Tables | None:

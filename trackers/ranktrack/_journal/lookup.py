@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 
 from ranktrack._journal import summary
@@ -13,7 +12,10 @@ from ranktrack._runtime import say
 
 def find(given: str, root: Path) -> Path:
     """`given` is a folder, "latest", an id, a name, or the beginning of an id; in that order."""
-    for folder in (Path(os.path.expanduser(given)).absolute(), root / given):
+    for folder in (
+        (Path(given).expanduser() if given.startswith("~/") else Path(given)).absolute(),
+        root / given,
+    ):
         if (folder / JOURNAL).is_file():
             return folder
     runs = summary.load_all(root, skipped=say)

@@ -23,6 +23,11 @@ class ParamHistory:
         for name, value in stored.items():
             self._versions.setdefault(re.sub(CHANGED, "", name), {})[name] = value
 
+    def current(self, keys: Iterable[str]) -> dict[str, str]:
+        """The latest value of each of these params that has changed."""
+        changed = {key: versions for key in keys if len(versions := self._versions.get(key, {})) > 1}
+        return {key: versions[max(versions)] for key, versions in changed.items()}
+
     def entries(self, values: Mapping[str, str], time: float) -> dict[str, str]:
         """What to store so that `values` hold from `time` on. A repeat of old values adds nothing."""
         since = f"{datetime.fromtimestamp(time, timezone.utc):%Y-%m-%d %H:%M:%S.%f}"

@@ -242,9 +242,14 @@ class MlflowBackend(Opening):
         values = {self._param_keys[key]: str(value) for key, value in record.values.items()}
         entries = list(self._params.entries(values, record.time).items())
         if changed := [key for key, _ in entries if key not in values]:
-            self._warn(f"MLflow cannot change a param, so a new value gets a key such as {changed[0]!r}")
+            self._warn(
+                f"MLflow cannot change a param, so a new value gets a key such as {changed[0]!r}, "
+                "and the latest one is in a tag under 'ranktrack.current.'"
+            )
         for start in range(0, len(entries), _PARAMS_PER_REQUEST):
             self._send_params(dict(entries[start : start + _PARAMS_PER_REQUEST]))
+        if current := self._params.current(values):
+            self._set_our_tags({f"current.{key}": value for key, value in current.items()})
 
     def _send_params(self, entries: dict[str, str]) -> None:
         from mlflow.entities import Param
