@@ -73,6 +73,7 @@ def resolved(backend=None, **given):
             "options",
             "group",
             "notes",
+            "fork",
         ]
     )
     return resolve(backend, **unset | {"mode": "offline"} | given)

@@ -119,21 +119,21 @@ def run_attempt(plan, model, attempt, events):
     try:
         storage.read_history()
         storage.add(DefinitionEntry("*", None, "min", 0.0))
-        for round, (what, *given) in enumerate(events):
+        for round, (what, *args) in enumerate(events):
             if what == "log":
-                keys, steps, values = sorted(given[0]), sorted(given[1]), given[2][: len(given[1])]
+                keys, steps, values = sorted(args[0]), sorted(args[1]), args[2][: len(args[1])]
                 storage.add_points(block(dict.fromkeys(keys, values), steps, (round, 0, 0)))
                 model.items += [Item(k, *pair, attempt) for k in keys for pair in zip(steps, values)]  # noqa: B905
             elif what != "rewind":
-                step, number = model.next_step(what) if given[0] is None else given[0], len(model.items)
+                step, number = model.next_step(what) if args[0] is None else args[0], len(model.items)
                 model.items.append(Item(what, step, number, attempt))
-                rows = RowsEntry(what, given[0], [{"n": number}], 0.0)
-                image = NewMedia(what, given[0], "image", [NewFile("a.png", b"%d" % number)], 0.0)
+                rows = RowsEntry(what, args[0], [{"n": number}], 0.0)
+                image = NewMedia(what, args[0], "image", [NewFile("a.png", b"%d" % number)], 0.0)
                 storage.add(rows if what == "rows" else image)
-            elif given[0] is not None:
-                storage.add(RewindEntry(given[0], 0.0))
+            elif args[0] is not None:
+                storage.add(RewindEntry(args[0], 0.0))
                 for item in model.items:
-                    item.is_abandoned |= item.attempt < attempt and item.step > given[0]
+                    item.is_abandoned |= item.attempt < attempt and item.step > args[0]
             storage.commit()
         storage.add(StepsWanted())
         earlier = Model([item for item in model.items if item.attempt < attempt])
@@ -187,4 +187,4 @@ def test_keys_with_steps_of_their_own_are_cut_by_time_in_a_fork_and_not_at_all_b
         Path.cwd(), "f", None, None, (), {}, {}, "online", 60, {}, parent=Parent(journal.folder, 3)
     )
     Storage(plan, 1, Masker(), Warnings()).close()
-    assert read_run("f").metrics == dict.fromkeys(["a", "time/x", "system/y"], [(n, n) for n in range(4)])
+    assert read_run("f").metrics == {key: [(n, n) for n in range(4)] for key in ["a", "time/x", "system/y"]}
