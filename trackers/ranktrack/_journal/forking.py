@@ -56,7 +56,7 @@ class Parent:
                 f"the run {self.run.id} has no step {step} to fork from: choose one from {low} to {high}"
                 + " (a rewind has abandoned the others)" * replay.metrics.is_rewound
             )
-        self._contents = replay.contents
+        self._contents, self._copied = replay.contents, list[str]()
         self._kept_to = [
             step if attempt.kept_to is None else min(step, attempt.kept_to)
             for attempt in replay.contents.attempts
@@ -64,8 +64,9 @@ class Parent:
         pages = replay.pages(keys, kept_to=step, with_abandoned=True)
         attempts, is_left_out = pages["first"][:, ATTEMPT] - 1, pages["abandoned"] == 1
         last = attempts[~is_left_out].max()
+        times = pages["first_us"] / 1e6
         self._until = [
-            pages["first_us"][is_left_out & (attempts == number)].astype(float).min(initial=math.inf) / 1e6
+            float(times[is_left_out & (attempts == number)].min(initial=math.inf))
             if number <= last
             else -math.inf
             for number in range(len(self._kept_to))
@@ -75,10 +76,16 @@ class Parent:
     def copy_to(self, folder: Path, fork: Summary, overridden: Collection[str]) -> None:
         """The journal appears whole or not at all. The params named in `overridden` are left out."""
         draft, packer = folder / f".{lines.JOURNAL}.new", Packer()
-        with draft.open("wb") as file:
-            for entry in self._history(folder, fork, overridden):
-                line = packer.repack(entry, file.tell()) if isinstance(entry, Tables) else entry
-                file.write(lines.encode(line))
+        try:
+            with draft.open("wb") as file:
+                for entry in self._history(folder, fork, overridden):
+                    line = packer.repack(entry, file.tell()) if isinstance(entry, Tables) else entry
+                    file.write(lines.encode(line))
+        except BaseException:  # it may have filled the disk
+            draft.unlink(missing_ok=True)
+            for path in self._copied:
+                files.delete(folder / path)
+            raise
         draft.replace(folder / lines.JOURNAL)
 
     def _history(self, folder: Path, fork: Summary, overridden: Collection[str]) -> Iterator[Line | Tables]:
@@ -100,8 +107,7 @@ class Parent:
                 if isinstance(kept, RowsEntry):
                     kept = replace(kept, offset=row_counts.get(kept.key, 0))
                     row_counts[kept.key] = kept.offset + len(kept.rows)
-                if not isinstance(kept, FileEntry) or self._copy_file(kept, folder):
-                    yield kept
+                yield from self._with_own_file(kept, folder) if isinstance(kept, FileEntry) else [kept]
 
     def _settings(self, overridden: Collection[str]) -> Iterator[Line]:
         time = self._contents.attempts[0].began
@@ -111,14 +117,13 @@ class Parent:
             yield ParamsEntry(params, time)
         yield from (replace(definition, time=time) for definition in self._contents.definitions)
 
-    def _copy_file(self, entry: FileEntry, folder: Path) -> bool:
-        """False if it is gone, as the older copies of an artifact are: a live parent may just delete one."""
+    def _with_own_file(self, entry: FileEntry, folder: Path) -> Iterator[FileEntry]:
+        """Nothing if the file is gone, as an artifact's older copies are, perhaps only just now."""
         with contextlib.suppress(FileNotFoundError):
             if source := files.locate(self._folder, entry):
-                files.delete(folder / entry.path)  # a try that was killed may have left it
-                files.store(folder, entry.path, functools.partial(files.copy, source))
-                return True
-        return False
+                path = files.store(folder, files.new_path(entry.path), functools.partial(files.copy, source))
+                self._copied.append(path)
+                yield replace(entry, path=path)
 
 
 def _kept(entry: Entry, step: int, until: float) -> Entry | None:
