@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from ranktrack._capture.frames import Locator, frames_of
+from ranktrack._capture.frames import Locator, frames_of, has_run_out_of_data
 
 TORCH, PYTHON = os.path.dirname(torch.__file__), os.path.dirname(os.__file__)  # noqa: PTH120
 USER = [("/home/me/data.py", 41, "read_shard"), ("/home/me/train.py", 88, "main")]
@@ -29,6 +29,13 @@ def test_the_place_is_the_users_innermost_line_and_the_activity_is_the_librarys(
     location = Locator().locate([*((file, 1, "call") for file in inner), *USER])
     assert (location.place, location.activity) == ("data.py:41 in read_shard", activity)
     assert location.stack.endswith("data.py:41 in read_shard\ntrain.py:88 in main")
+
+
+def test_a_rank_that_has_joined_is_told_from_one_that_waits():
+    waiting = (f"{TORCH}/distributed/distributed_c10d.py", 1, "all_reduce")
+    joining = (torch.distributed.algorithms.Join.__exit__.__code__.co_filename, 9, "__exit__")
+    assert has_run_out_of_data(Locator().locate([waiting, joining, *USER]))
+    assert not has_run_out_of_data(Locator().locate([waiting, *USER]))
 
 
 def test_a_line_that_waits_in_c_is_told_by_its_text(tmp_path):

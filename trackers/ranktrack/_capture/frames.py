@@ -34,6 +34,7 @@ _COMMUNICATING = re.compile(
 )
 _SYNCHRONIZING = re.compile(r"/torch/(autograd/(graph|__init__)|cuda/(__init__|streams))\.py$")
 _PIPELINE = re.compile(r"/torch/distributed/pipelining/|/deepspeed/runtime/pipe/|/pipeline_parallel/")
+_JOINED = re.compile(r"^join\.py:\d+ in __exit__$", re.MULTILINE)
 _POINT_TO_POINT = frozenset(["send", "recv", "isend", "irecv", "batch_isend_irecv"])
 # These are written in C, so they have no frame, and only the line that calls them shows them.
 _WAITS = re.compile(r"\.wait\(")
@@ -99,6 +100,11 @@ class Locator:
             return "plumbing"
         torch = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", None) or _OURS)  # noqa: PTH120
         return "library" if file.startswith((_OURS, torch + os.sep)) or _GENERATED.search(file) else "user"
+
+
+def has_run_out_of_data(location: Location) -> bool:
+    """Under torch's `Join`, such a rank only answers the others' collectives until the epoch ends."""
+    return location.activity == "communicating" and _JOINED.search(location.stack) is not None
 
 
 def _is_in_pipeline(frame: Frame) -> bool:

@@ -29,6 +29,7 @@ def explain(profiles: Profiles, rank: int, lead: Lead) -> tuple[str | None, list
     own, where = profiles[rank], None
     if (function := slow_function(own, lead)) is None:
         lines = ["it is slower everywhere: look for other work on its node, or for larger batches"]
+        lines += ["rank 0 also stores all that is logged, which takes long with very many keys"] * (rank == 0)
     else:
         excess = _excess(own, lead)
         where = max((place for place in excess if _function(place) == function), key=excess.__getitem__)

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from ranktrack._capture.frames import Locator, frames_of
+from ranktrack._capture.frames import Locator, frames_of, has_run_out_of_data
 from ranktrack._diagnosis.pace import Pace
 from ranktrack._diagnosis.profiles import Sample, profile
 from ranktrack._model.arrays import Floats
@@ -59,8 +59,9 @@ class Sampling:
             self._progress.append(now)
         if frames is None:
             return None
-        seconds = now - self._samples[-1].time if self._samples else 0
-        self._samples.append(Sample(now, seconds, self.locator.locate(frames)))
+        location = self.locator.locate(frames)
+        counts = self._samples and not has_run_out_of_data(location)  # or uneven shards would make stragglers
+        self._samples.append(Sample(now, now - self._samples[-1].time if counts else 0, location))
         return self._samples[-1]
 
     def pulse(self, *, is_last: bool = False) -> Pulse | None:
