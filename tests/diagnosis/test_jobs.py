@@ -143,6 +143,21 @@ def test_a_straggler_is_named_in_a_ddp_loop_and_in_the_system_metrics(ranks, mon
     assert read_run(RUN).summary["system/lag_seconds"] > 0.03
 
 
+def test_a_rank_0_that_has_finished_is_not_taken_for_frozen(ranks):
+    def work(rank):
+        stalls.SHORTEST = 5
+        tracker = make_tracker(run_id="run")
+        until((RUN / "ranks.json").exists)
+        if rank == 0:
+            tracker.finish()
+            time.sleep(9)
+        dist.barrier()
+        tracker.finish()
+
+    ranks(work)
+    assert all(finding.resolved for finding in read_run(RUN).findings) and "GIL" not in ranks.output()
+
+
 def test_without_diagnosis_nothing_is_observed(ranks):
     ranks(training(None, None, diagnose=False))
     assert ranks_file.read(RUN) is None and read_run(RUN).findings == []

@@ -154,5 +154,28 @@ def test_a_pause_on_rank_0_is_printed_once_and_alerts_only_when_far_longer_than_
     assert pauses([30, 30, 31, 30, 100], rank=0) == [(True, 1, 0), noted, noted, routine, (True, 1, 1)]
 
 
+def test_the_end_of_a_pause_of_all_blames_nobody_for_an_older_pulse():
+    stalls = Stalls()
+    reports = stalls.update([state(rank, idle=20) for rank in range(4)], 4, 100)
+    reports += stalls.update([state(rank, idle=21 * (rank > 1)) for rank in range(4)], 4, 101)
+    reports += stalls.update([state(rank, idle=0) for rank in range(4)], 4, 102)
+    assert [(r.finding.ranks, r.finding.resolved, r.alerts) for r in reports] == [
+        ((), False, False),
+        ((), True, False),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("states", "alerts"),
+    [
+        (job(4, state(2, gap=None), gap=None), False),  # it compiles
+        (job(4, state(2, idle=40)), False),  # its share of an evaluation is longer
+        (job(4, silent(0, "stopped")), True),
+    ],
+)
+def test_a_rank_that_is_merely_last_does_not_alert_at_once(states, alerts):
+    assert [report.alerts for report in Stalls().update(states, 4, 1000)] == [alerts]
+
+
 def test_a_first_stall_of_another_rank_alerts_at_once():
     assert pauses([15, 15], rank=2) == [(True, 1, 1), (True, 0, 0)]

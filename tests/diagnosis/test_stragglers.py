@@ -110,6 +110,15 @@ def test_it_stays_open_while_it_lasts_and_is_then_resolved():
     assert not job.run(90).open
 
 
+def test_ranks_that_catch_up_one_after_the_other_are_resolved():
+    def work(rank, step, now):
+        return {FORWARD: 0.1, LOADER: 0.1 * (now < {2: 50, 3: 65}.get(rank, 0))}
+
+    job = Job(6, work).run(50)
+    assert [finding.ranks for finding in job.open] == [(2, 3)]
+    assert not job.run(120).open
+
+
 def test_a_rank_that_hiccups_now_and_then_is_a_straggler():
     job = Job(4, lambda rank, step, now: {FORWARD: 0.1, LOADER: 0.8 * (rank == 2 and step % 8 == 0)}).run(60)
     assert [(finding.ranks, finding.where) for finding in job.open] == [((2,), LOADER)]

@@ -14,7 +14,7 @@ from ranktrack._capture import provenance
 from ranktrack._capture.console import Listener
 from ranktrack._capture.hardware import Sampler
 from ranktrack._model.entries import ProvenanceEntry
-from ranktrack._model.evidence import Inquiry, Pulse
+from ranktrack._model.evidence import Inquiry
 from ranktrack._model.messages import Message, SystemSample
 from ranktrack._runtime import start_thread, wait_until
 from ranktrack._worker.calls import Calls
@@ -48,14 +48,13 @@ class Surroundings:
 
     def take(self, *, is_last: bool) -> list[Message]:
         """With `is_last`, all capturing ends first."""
-        if self._sampler and self._router.rank_zero in (RankZero.LOCAL, RankZero.CONNECTED) and not is_last:
+        has_coordinator = self._router.rank_zero in (RankZero.LOCAL, RankZero.CONNECTED)
+        if self._sampler and has_coordinator and not is_last:
             self._sampler.start(leads_node=self._router.leads_node)
         if is_last:
             self._stop()
         lines = self._console.take(everything=is_last) if self._console else ()
-        evidence = self._observer.take() if self._observer else []
-        if self._router.rank_zero not in (RankZero.LOCAL, RankZero.CONNECTED):  # they would only pile up
-            evidence = [message for message in evidence if not isinstance(message, Pulse)]
+        evidence = self._observer.take(has_coordinator=has_coordinator) if self._observer else []
         return [*lines, *evidence, *(self._messages.popleft() for _ in range(len(self._messages)))]
 
     def note_calls(self, calls: Calls) -> None:

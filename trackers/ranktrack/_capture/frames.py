@@ -38,7 +38,10 @@ _JOINED = re.compile(r"^join\.py:\d+ in __exit__$", re.MULTILINE)
 _POINT_TO_POINT = frozenset(["send", "recv", "isend", "irecv", "batch_isend_irecv"])
 # These are written in C, so they have no frame, and only the line that calls them shows them.
 _WAITS = re.compile(r"\.wait\(")
-_WAITS_FOR_GPU = re.compile(r"\.(item|cpu|tolist|numpy|to|cuda)\(")
+_WAITS_FOR_GPU = re.compile(
+    r"\.(item|cpu|tolist|numpy|to|cuda|any|all)\(|\b(float|int|bool|isnan|isinf|isfinite)\("
+)
+_READS_A_TENSOR = re.compile(r"/torch/_tensor(_str)?\.py$")  # to print it, for one
 # Before 3.11.9, a garbage collection while another thread's frames are read can deadlock.
 _MUST_PAUSE_GC = (3, 11) <= sys.version_info < (3, 12)
 
@@ -88,7 +91,8 @@ class Locator:
         line = linecache.getline(*inner[:2]) if inner is frames[0] else ""
         if _COMMUNICATING.search(inner[0]) or _WAITS.search(line):
             return Location(_describe(frames[first]), stack, "communicating")
-        may_wait = _SYNCHRONIZING.search(inner[0]) or (has_gpu and _WAITS_FOR_GPU.search(line))
+        reads_gpu = has_gpu and (_WAITS_FOR_GPU.search(line) or _READS_A_TENSOR.search(frames[0][0]))
+        may_wait = reads_gpu or _SYNCHRONIZING.search(inner[0])
         return Location(_describe(frames[first]), stack, "synchronizing" if may_wait else "working")
 
     def _find_origin(self, file: str) -> Origin:

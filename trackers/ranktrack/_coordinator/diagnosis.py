@@ -20,10 +20,10 @@ from ranktrack._diagnosis.stragglers import Stragglers
 from ranktrack._diagnosis.values import ValueWatch
 from ranktrack._journal.ranks import Ranks, RanksFile
 from ranktrack._model.claims import Claim
-from ranktrack._model.entries import Cause, NewFile, NewMedia
+from ranktrack._model.entries import Cause, ConsoleEntry, NewFile, NewMedia
 from ranktrack._model.evidence import Beacon, CloseLook, Evidence, Inquiry, RankState, StandBy
 from ranktrack._model.records import Finding
-from ranktrack._runtime import Warnings
+from ranktrack._runtime import Warnings, say
 from ranktrack._transport import wire
 
 PICTURE = "findings/ranks"
@@ -41,7 +41,7 @@ class Diagnosis:
         ask: Callable[[Inquiry], None],
         warn: Warnings,
     ) -> None:
-        self._storage, self._membership, self._ask, self._warn = storage, membership, ask, warn
+        self._storage, self._membership, self._ask = storage, membership, ask
         self._roster, self._book, self._timeline = Roster(membership), Book(), Timeline()
         self._stalls, self._stragglers = Stalls(), Stragglers()
         self._values, self._agreement, self._ranks_file = values, Agreement(), RanksFile(warn)
@@ -138,8 +138,9 @@ class Diagnosis:
         self._storage.add(entry)
         self._has_finding = True
         self._timeline.mark(report.finding)
-        if is_to_print:
-            self._warn(entry.text, f"finding {entry.what} {entry.id} {entry.time}")
+        if is_to_print:  # not as a warning, since only so many of a kind are shown
+            say(entry.text)
+            self._storage.add(ConsoleEntry("stderr", f"ranktrack: {entry.text}\n", entry.time))
 
     def _draw(self) -> None:
         self._has_picture = True

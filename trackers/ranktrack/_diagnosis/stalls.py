@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -35,6 +36,7 @@ class Stalls:
     def __init__(self) -> None:
         self._open: _Stall | None = None
         self._longest = 0.0
+        self._all_paused_at = -math.inf
         self._repeats: Counter[Hashable] = Counter()
         self._longest_of: dict[Hashable, float] = {}
 
@@ -48,10 +50,20 @@ class Stalls:
         limit = max(SHORTEST, USUAL_GAPS * statistics.median(gaps) if gaps else 0)
         if any(map(_has_timed_out, live)):
             limit = _SHORTEST_TIMEOUT
-        found = _find(states, live, world_size, limit, has_made_progress=bool(gaps))
-        if found is None:
-            return self.resolve(now)
-        seconds, who = found
+        # A silent rank cannot tell of its progress, so only those that answer show whether the job goes on.
+        idle = [idle_seconds(state) for state in live if not state.is_silent]
+        if min(idle, default=0) < limit / 2:
+            left_behind = [state for state in live if idle_seconds(state) >= limit and _should_go_on(state)]
+            if not left_behind:
+                return self.resolve(now)
+            if now - self._all_paused_at < limit / 2:  # their pulses may be older than the end of that pause
+                return []
+            seconds, who = max(map(idle_seconds, left_behind)), blame_alone(left_behind)
+        else:
+            self._all_paused_at, seconds = now, statistics.median_high(idle)
+            if seconds < limit or not (gaps or any(map(is_waiting, live))):
+                return []
+            who = _blame_all(states, live, world_size)
         is_another = self._open is not None and now - seconds > self._open.began + limit
         reports = self.resolve(now - seconds) if is_another else []
         self._open = self._open or _Stall(now - seconds, who)
@@ -77,8 +89,8 @@ class Stalls:
         is_routine = self._repeats[who.scene] >= _ROUTINE_AFTER
         if not old and is_routine and seconds < _ROUTINE_FACTOR * self._longest_of[who.scene]:
             return []
-        patience = max(_ALERT_FACTOR * self._longest, _ORDINARY_ALERTS_AFTER * who.may_be_ordinary)
-        alerts = seconds >= patience and not stall.has_alerted
+        patience = max(_ALERT_FACTOR * self._longest, _ORDINARY_ALERTS_AFTER * (who.outlook == "ordinary"))
+        alerts = (seconds >= patience or who.outlook == "hopeless") and not stall.has_alerted
         is_news = not old or who.ranks != old.finding.ranks or (who.where and not old.finding.where)
         if not (alerts or is_news):
             return []
@@ -104,31 +116,12 @@ def _has_timed_out(state: RankState) -> bool:
     return state.ending == "failed" and is_waiting(state) and idle_seconds(state) >= _SHORTEST_TIMEOUT
 
 
-def _find(
-    states: Sequence[RankState],
-    live: Sequence[RankState],
-    world_size: int,
-    limit: float,
-    *,
-    has_made_progress: bool,
-) -> tuple[float, Blame] | None:
-    """For how long the job, or a part of it, has stood still."""
-    idle = list(map(idle_seconds, live))
-    if max(idle, default=0) < limit:
-        return None
-    # A silent rank cannot tell of its progress, so only those that answer show whether the job goes on.
-    answering = [seconds for state, seconds in zip(live, idle, strict=True) if not state.is_silent]
-    if min(answering, default=limit) < limit / 2:
-        left_behind = [state for state in live if idle_seconds(state) >= limit and _should_go_on(state)]
-        return (max(map(idle_seconds, left_behind)), blame_alone(left_behind)) if left_behind else None
-    seconds = statistics.median_high(answering or idle)
-    if seconds < limit or not (has_made_progress or any(map(is_waiting, live))):
-        return None
+def _blame_all(states: Sequence[RankState], live: Sequence[RankState], world_size: int) -> Blame:
     ended = [state for state in states if state.ending and not _has_timed_out(state)]
     absent = sorted(set(range(world_size)) - {state.rank for state in states})
     # It has timed out, but it is no less a rank that waited.
     stopped = [RankState(s.rank, s.host, s.pulse) if s.ending else s for s in live]
-    return seconds, blame(stopped, ended, absent)
+    return blame(stopped, ended, absent)
 
 
 def _should_go_on(state: RankState) -> bool:

@@ -51,7 +51,8 @@ class Stragglers:
         self._look: _Look | None = None
         self._looks, self._is_pipelined = 0, False
         self._rests: dict[int, tuple[float, float]] = {}
-        """Until when, and for how long, a rank that was cleared is not suspected again."""
+        """Until when, and for how long, a rank that was cleared is not suspected again. It is forgotten in as
+        long again."""
         self._baseline: dict[int, CloseLook] | None = None
         self._reported: dict[tuple[int, ...], Report] = {}
 
@@ -101,7 +102,9 @@ class Stragglers:
         }
         if self._phase_leads(profiles, _GONE_BELOW).keys() & named:
             changed -= named
-        return frozenset(rank for rank in changed if now >= self._rests.get(rank, (0, 0))[0])
+        self._rests = {rank: rest for rank, rest in self._rests.items() if now < sum(rest) + _FIRST_REST}
+        due = frozenset(rank for rank in changed if now >= self._rests.get(rank, (0, 0))[0])
+        return due | named if due & named else due
 
     def _judge(
         self, look: _Look, states: Sequence[RankState], now: float

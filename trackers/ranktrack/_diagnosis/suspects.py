@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from ranktrack._diagnosis.wording import ranks_on_hosts, some_ranks
 from ranktrack._model.evidence import RankState
 
 K = TypeVar("K", bound=Hashable)
+Outlook = Literal["ordinary", "suspicious", "hopeless"]
+"""An ordinary stall looks like an evaluation, a checkpoint or compilation."""
 
+_HEAD_START = 5.0
 _MOST_GROUPS = 3
 _WORLD = "0"  # torch's name for the default group
 _SILENCES = {
@@ -26,8 +30,7 @@ class Blame(NamedTuple):
     ranks: tuple[int, ...]
     where: str | None
     lines: list[str]
-    may_be_ordinary: bool
-    """Whether it looks like an evaluation, a checkpoint or compilation."""
+    outlook: Outlook
     scene: Hashable
     """Equal for the stalls that one cause brings about again and again."""
 
@@ -51,7 +54,7 @@ def blame(stopped: Sequence[RankState], ended: Sequence[RankState], absent: Sequ
         return _blame_awaited(suspects, waiting)
     if len(absent) == 1 or 0 < len(absent) <= len(waiting):
         line = f"{some_ranks(absent)} never made a tracker, and may be stuck before that"
-        return Blame(tuple(absent), None, [line, *_waits(waiting, len(absent))], False, tuple(absent))
+        return Blame(tuple(absent), None, [line, *_waits(waiting, len(absent))], "ordinary", tuple(absent))
     return _blame_odd_collective(waiting, has_heard_all=not absent and len(waiting) == len(stopped))
 
 
@@ -60,7 +63,7 @@ def blame_alone(suspects: Sequence[RankState], others: Sequence[RankState] = ())
     lines = [*_whereabouts(suspects), *_whereabouts(others)][: _MOST_GROUPS + 1]
     function = (_commonest_place([*suspects, *others]) or "").partition(" in ")[2]
     where = _commonest_place(suspects or others)
-    return Blame(_ranks(suspects), where, lines, _may_be_ordinary(suspects), (_ranks(suspects), function))
+    return Blame(_ranks(suspects), where, lines, _outlook(suspects, others), (_ranks(suspects), function))
 
 
 def _blame_awaited(suspects: Sequence[RankState], waiting: Sequence[RankState]) -> Blame:
@@ -70,7 +73,7 @@ def _blame_awaited(suspects: Sequence[RankState], waiting: Sequence[RankState]) 
         lines[0] += f", and {'has' if len(suspects) == 1 else 'have'} not entered {name}"
     lines += _waits(waiting, len(suspects))
     scene = _ranks(suspects), _commonest_place(waiting)
-    return Blame(_ranks(suspects), _commonest_place(suspects), lines, _may_be_ordinary(suspects), scene)
+    return Blame(_ranks(suspects), _commonest_place(suspects), lines, _outlook(suspects, waiting), scene)
 
 
 def _blame_odd_collective(waiting: Sequence[RankState], *, has_heard_all: bool) -> Blame:
@@ -94,7 +97,9 @@ def _blame_odd_collective(waiting: Sequence[RankState], *, has_heard_all: bool) 
             "no rank that answers is late: the collective may be slow, or a GPU or the network stuck"
         )
     where = _commonest_place(odd or waiting)
-    return Blame(_ranks(odd), where, lines, len(lines) == 2, (_ranks(odd), where))
+    return Blame(
+        _ranks(odd), where, lines, "ordinary" if len(groups) == 1 else "suspicious", (_ranks(odd), where)
+    )
 
 
 def _odd_ones(waiting: Sequence[RankState]) -> list[RankState]:
@@ -135,12 +140,16 @@ def _waits(waiting: Sequence[RankState], awaited: int) -> Iterator[str]:
         yield f"{who} for {'it' if awaited == 1 else 'them'} in {place}"
 
 
-def _may_be_ordinary(suspects: Sequence[RankState]) -> bool:
-    """Work for one rank goes to rank 0, or to the first of each node."""
-    is_hopeless = any(
-        state.inspection and state.inspection.state in ("dead", "stopped") for state in suspects
-    )
-    return not is_hopeless and (not suspects or any(state.rank == 0 for state in suspects))
+def _outlook(suspects: Sequence[RankState], others: Sequence[RankState]) -> Outlook:
+    if any(state.inspection and state.inspection.state in ("dead", "stopped") for state in suspects):
+        return "hopeless"
+    pulses = [state.pulse for state in suspects if state.pulse]
+    is_starting = not any(pulse.usual_gap for pulse in pulses)
+    # All have paused, and these are merely the last to come back.
+    longest_wait = max((state.pulse.idle for state in others if state.pulse), default=math.inf)
+    is_last = any(pulse.idle > longest_wait + _HEAD_START for pulse in pulses)
+    # Work for one rank goes to rank 0, and to the first of every node.
+    return "ordinary" if is_starting or is_last or 0 in _ranks(suspects) else "suspicious"
 
 
 def _operation(state: RankState, *, numbered: bool = False) -> str | None:

@@ -12,7 +12,16 @@ from typing_extensions import assert_never
 
 from ranktrack._capture import beacon, hardware
 from ranktrack._diagnosis.profiles import Sample
-from ranktrack._model.evidence import Beacon, CloseLook, Inquiry, Inspect, LookCloser, PhaseTotal, StandBy
+from ranktrack._model.evidence import (
+    Beacon,
+    CloseLook,
+    Inquiry,
+    Inspect,
+    LookCloser,
+    PhaseTotal,
+    Pulse,
+    StandBy,
+)
 from ranktrack._model.messages import Message
 from ranktrack._runtime import Loop, Warnings
 from ranktrack._transport import flight_recorder, wire
@@ -66,8 +75,12 @@ class Observer:
     def ask(self, inquiry: Inquiry) -> None:
         self._inquiries.append(inquiry)
 
-    def take(self) -> list[Message]:
-        return [self._messages.popleft() for _ in range(len(self._messages))]
+    def take(self, *, has_coordinator: bool) -> list[Message]:
+        self._beat()  # also here, so that a stale heartbeat never means only that the observer is stuck
+        if not has_coordinator:
+            self._deputy = None
+        messages = (self._messages.popleft() for _ in range(len(self._messages)))
+        return [message for message in messages if has_coordinator or not isinstance(message, Pulse)]
 
     def stop(self) -> None:
         """It says once more where the rank last was."""
@@ -93,9 +106,7 @@ class Observer:
         if self._beacon is None:
             self._beacon = beacon.make_beacon(self._sampling.thread)
             self._messages.append(self._beacon)
-        if now >= self._beat_at:
-            self._beat_at = now + _BETWEEN_BEATS
-            beacon.beat(self._beacon)
+        self._beat()
         if (look := self._look) and sample:
             look.samples.append(sample)
             if now >= look.end:
@@ -105,11 +116,16 @@ class Observer:
             self._pulse_at = now + wire.pulse_interval(self._place()[1] or 1) - _BETWEEN_SAMPLES / 2
             self._send_pulse(is_last=False)
 
+    def _beat(self) -> None:
+        if self._beacon and time.monotonic() >= self._beat_at:
+            self._beat_at = time.monotonic() + _BETWEEN_BEATS
+            beacon.beat(self._beacon)
+
     def _send_pulse(self, *, is_last: bool) -> None:
         if pulse := self._sampling.pulse(is_last=is_last):
             self._messages.append(pulse)
-            if self._deputy and not is_last:
-                self._messages.extend(self._deputy.update(pulse))
+            if (deputy := self._deputy) and not is_last:
+                self._messages.extend(deputy.update(pulse))
 
     def _send_look(self, look: _Look) -> None:
         if profile := self._sampling.profile(look.samples[1:], look.totals):

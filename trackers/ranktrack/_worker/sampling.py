@@ -17,7 +17,7 @@ from ranktrack._transport import flight_recorder
 from ranktrack._transport.sequence import collective_count
 from ranktrack._worker.calls import Calls
 
-_WINDOW = 30.0
+_WINDOW, _FROZEN = 30.0, 5.0
 _MOST_MOMENTS = 20  # of each batch of calls
 _SHORTEST_PAUSE, _AFTER_A_WAIT = 1.5, 5.0
 
@@ -54,7 +54,9 @@ class Sampling:
 
     def sample(self, now: float) -> Sample | None:
         frames = frames_of(self.thread) or frames_of(threading.main_thread().ident or 0)
-        if (count := collective_count()) != self._count:
+        # After the process was suspended, the time that has gone by says nothing about the training.
+        has_thawed = bool(self._samples) and now - self._samples[-1].time > _FROZEN
+        if (count := collective_count()) != self._count or has_thawed:
             self._count = count
             self._progress.append(now)
         if frames is None:
