@@ -8,6 +8,8 @@ import socket
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from ranktrack._capture.exits import is_interactive
 from ranktrack._coordinator.membership import Membership
 from ranktrack._coordinator.roster import Roster
@@ -20,7 +22,7 @@ from ranktrack._diagnosis.stragglers import Stragglers
 from ranktrack._diagnosis.values import ValueWatch
 from ranktrack._journal.ranks import Ranks, RanksFile
 from ranktrack._model.claims import Claim
-from ranktrack._model.entries import Cause, ConsoleEntry, NewFile, NewMedia
+from ranktrack._model.entries import Cause, ConsoleEntry, FindingEntry, NewFile, NewMedia
 from ranktrack._model.evidence import Beacon, CloseLook, Evidence, Inquiry, RankState, StandBy
 from ranktrack._model.records import Finding
 from ranktrack._runtime import Warnings, say
@@ -45,15 +47,19 @@ class Diagnosis:
         self._roster, self._book, self._timeline = Roster(membership), Book(), Timeline()
         self._stalls, self._stragglers = Stalls(), Stragglers()
         self._values, self._agreement, self._ranks_file = values, Agreement(), RanksFile(warn)
+        self._own_stalls: dict[str, FindingEntry] = {}
+        """What rank 1 found while rank 0 was frozen."""
         self._called = time.monotonic()
         self._due = self._trusts_silence_from = 0.0
         self._save_due = self._called + 1
         self._step_seconds: float | None = None
         self._has_deputy = self._has_finding = self._has_picture = False
 
-    def add(self, rank: int, message: Evidence | Claim | Cause, now: float) -> None:
+    def add(self, rank: int, message: Evidence | Claim | FindingEntry | Cause, now: float) -> None:
         if isinstance(message, CloseLook):
             self._stragglers.add(rank, message)
+        elif isinstance(message, FindingEntry):
+            self._own_stalls[message.id] = replace(message, alerts=False)
         elif isinstance(message, Claim):
             self._agreement.add(rank, message, now)
         else:
@@ -88,6 +94,8 @@ class Diagnosis:
             reports += self._stalls.resolve(time.time())
         elif now >= self._trusts_silence_from:
             reports += self._judge_progress(states, world_size)
+        if final or now >= self._trusts_silence_from:
+            self._store_own_stalls()
         self._timeline.add(states, time.time())
         for report in reports:
             self._enter(report)
@@ -132,6 +140,14 @@ class Diagnosis:
             else:
                 self._ask(item)
         return reports
+
+    def _store_own_stalls(self) -> None:
+        """They are over, unless the job has failed meanwhile."""
+        while self._own_stalls:
+            entry, self._has_finding = self._own_stalls.popitem()[1], True
+            if self._storage.verdict.status == "finished":
+                entry = replace(entry, text=f"{entry.text}\n  it has gone on since", resolved=True)
+            self._storage.add(replace(entry, time=time.time()))
 
     def _enter(self, report: Report) -> None:
         entry, is_to_print = self._book.enter(report, time.time())

@@ -17,11 +17,11 @@ from ranktrack._coordinator.system import SystemSeries
 from ranktrack._model import messages
 from ranktrack._model.aggregations import MetricNames
 from ranktrack._model.claims import Claim
-from ranktrack._model.entries import Cause, ConsoleEntry, Logged, ProvenanceEntry
+from ranktrack._model.entries import Cause, ConsoleEntry, FindingEntry, Logged, ProvenanceEntry
 from ranktrack._model.evidence import Evidence, Inquiry
 from ranktrack._runtime import Warnings
 
-_ForDiagnosis = Evidence | Claim
+_ForDiagnosis = Evidence | Claim | FindingEntry
 _HOLD = 0.15  # most points are whole one tick later, and so are written only once
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from pathlib import Path
 
 import msgspec
@@ -15,6 +16,19 @@ STAND_IN = "stalls.jsonl"
 def write(folder: Path, entry: FindingEntry) -> None:
     with (folder / STAND_IN).open("ab") as file:
         file.write(b"\n" + msgspec.json.encode(entry))  # a torn line before it then spoils nothing
+
+
+def vouch(folder: Path) -> None:
+    """Tells readers on other hosts that the run is live, though its writer's heartbeat has stopped."""
+    with contextlib.suppress(OSError):
+        os.utime(folder / STAND_IN)
+
+
+def vouched_at(folder: Path) -> float:
+    try:
+        return (folder / STAND_IN).stat().st_mtime
+    except OSError:
+        return 0
 
 
 def read_all(folder: Path) -> list[FindingEntry]:

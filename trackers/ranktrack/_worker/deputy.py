@@ -37,27 +37,29 @@ class Deputy:
         self._inspection: Inspection | None = None
 
     def update(self, pulse: Pulse) -> list[FindingEntry]:
-        """Returns what rank 0 should put in the journal once it is back."""
+        """Returns what to send rank 0, which resolves it if it ever comes back."""
         now, before = time.monotonic(), self._updated
         self._updated = now
         if self._outbox.confirmed != self._confirmed or now - before > self._silent_after:
             self._confirmed, self._heard, self._inspection = self._outbox.confirmed, now, None
-        if self._is_frozen(now - self._heard):
-            idle = replace(pulse, idle=0, is_waiting=False)
-            frozen = RankState(0, self._order.host, idle, now - self._heard, True, self._inspection)
-            states = [frozen, RankState(1, socket.gethostname(), pulse)]
-            reports = self._stalls.update(states, 2, time.time())
-        else:
-            reports = self._stalls.resolve(time.time())
+        if not self._is_frozen(now - self._heard):
+            self._stalls.resolve(time.time())
+            return []
+        last = replace(pulse, idle=0, is_waiting=False)
+        frozen = RankState(0, self._order.host, last, now - self._heard, True, self._inspection)
         entries = []
-        for report in reports:
-            if report.finding.ranks == (0,):
+        for report in self._stalls.update(
+            [frozen, RankState(1, socket.gethostname(), pulse)], 2, time.time()
+        ):
+            if report.finding.ranks == (0,) and not report.finding.resolved:
                 entry, is_to_print = self._book.enter(report, time.time())
                 if is_to_print:
                     say(entry.text)
                 with contextlib.suppress(OSError):  # the folder may be on another node's disk
                     stand_in.write(self._folder, entry)
-                entries.append(replace(entry, alerts=False))
+                entries.append(entry)
+        if self._stalls.current and not (self._inspection and self._inspection.state == "dead"):
+            stand_in.vouch(self._folder)
         return entries
 
     def _is_frozen(self, silence: float) -> bool:
