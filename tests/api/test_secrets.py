@@ -163,6 +163,21 @@ def test_a_command_loses_its_secrets_and_nothing_else(command):
     assert Masker().command(shlex.split(command)) == shlex.split(command.replace(K, "***"))
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"s3://me:{K}/a+b/{K}@bucket/a@b",
+        f"The key api_key={K} is mine",
+        f"Run it with --Hub-Token {K} now",
+        f"A task-specific key: sk-{K}{K}, or Bearer {K}",
+        "http://localhost:8000/users/@me hf://datasets/a/b@main file://C:/a/b@c http://[::1]:80/a@b",
+        "The key idea is to pass the token count on, see https://a.b/c. Next token: elephant",
+    ],
+)
+def test_a_text_loses_its_secrets_and_nothing_else(text):
+    assert Masker().text(text) == re.sub(f"(sk-)?{K}(.{{0,5}}{K})?", "***", text)
+
+
 def test_a_secret_from_the_command_or_the_options_is_known_everywhere(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["train.py", f"wandb.key={K}"])
     with make_tracker(params={"copy": K}, options={"wandb": {"key": "from-options"}}):

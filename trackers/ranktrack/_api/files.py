@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from ranktrack._api.recording import Accepting, Recording
 from ranktrack._api.session import Session
@@ -17,7 +17,7 @@ from ranktrack._journal import files
 from ranktrack._model.entries import ArtifactEntry, Logged, NewFile, NewMedia, ReferenceEntry
 from ranktrack._model.media import KINDS
 from ranktrack._model.records import TrackerError
-from ranktrack._model.secrets import Masker
+from ranktrack._model.secrets import MASK, Masker
 from ranktrack._model.text import checked_key, checked_path, cut, encodable
 from ranktrack._worker import checks, device
 from ranktrack._worker.cells import Cells
@@ -51,8 +51,9 @@ def log_reference(accepting: Accepting, masker: Masker, path: Any, name: str | N
         uri = encodable(masker.text(path, MAX_CAPTION_LENGTH))
         last = unquote(PurePosixPath(re.split("[?#]", uri)[0]).name)
     else:
-        uri, last = source.as_uri(), source.name
-    stored = checked_path(last if name is None else name, "artifact name")
+        source = Path(masker.text(str(source)))  # first, since quoting would disguise a secret
+        uri, last = source.as_uri().replace(quote(MASK), MASK), source.name
+    stored = masker.text(checked_path(last if name is None else name, "artifact name"))
     if recording := accepting(any_rank=True):
         recording.log(ReferenceEntry(stored, uri, time.time()), any_rank=True)
 

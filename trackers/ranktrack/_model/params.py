@@ -10,9 +10,10 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from ranktrack._model.cells import integer_text
 from ranktrack._model.fields import fields
 from ranktrack._model.records import TrackerError
-from ranktrack._model.secrets import MAX_VALUE_LENGTH, Masker
+from ranktrack._model.secrets import LABELS, MAX_VALUE_LENGTH, Masker
 from ranktrack._model.text import MAX_KEY_LENGTH, cut, encodable
 
 MAX_DEPTH = 32
@@ -22,7 +23,6 @@ BACKEND_VALUE_LENGTH = 1000
 LONG_PARAMS_ARTIFACT = "long-params.json"
 _NAME_LENGTH = MAX_KEY_LENGTH - 8  # room for the number that tells equal names apart
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
-_LABELS = ("name", "Name", "key", "Key")
 _Leaf = tuple[tuple[str, ...], Any]
 
 
@@ -123,7 +123,7 @@ def _scalar(value: object) -> object:
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, int):
-        return int(value) if value.bit_length() < 64 else str(value)
+        return int(value) if value.bit_length() < 64 else integer_text(value)
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else str(value)
     return encodable(_describe(value))
@@ -168,7 +168,7 @@ def _meanings(leaves: Sequence[_Leaf]) -> list[str]:
     for path, _ in leaves:
         parent, last = path[:-1], path[-1]
         if last in ("value", "Value"):
-            last = next(filter(None, (texts.get((*parent, key)) for key in _LABELS)), last)
+            last = next(filter(None, (texts.get((*parent, key)) for key in LABELS)), last)
         elif last.isdecimal() and len(last) < 9:  # in a list that also holds mappings
             before = texts.get((*parent, str(int(last) - 1)), "")
             last = before if before.startswith("--") else last

@@ -40,6 +40,11 @@ _WEBHOOK = re.compile(r"web_?hook|(^|[._])(slack|discord|teams)([._]hook)?([._]u
 _SWITCHES = ("", "true", "false", "none", "null")
 _SPECIAL_TOKEN = re.compile(r"<.{0,200}>|\[.{0,200}\]")
 _WORD_OF_A_TEXT = re.compile(r".{1,7}|[A-Za-z][a-z]{1,9}|[A-Z]{1,10}|(?=.{0,18}\s).{1,19}", re.DOTALL)
+_PIECE_OF_A_TEXT = re.compile(
+    r"[\W_]*(([A-Za-z]{1,19}|[A-Za-z][a-z]{1,30}|\d{1,4})[\W_]*)?"
+    r"|(?=.*[^\x00-\x7f]).{1,32}",  # what tokenizers mark, as in "Ġthe", and other scripts: no key has them
+    re.DOTALL,
+)
 _KEY_CHARACTERS = re.compile(r"[\w+=:-][\w+/=.:-]{19,4096}", re.ASCII)
 _RANDOM_PART = re.compile(
     r"(?=[A-Za-z]{0,64}\d)(?=\d{0,64}[A-Za-z])[A-Za-z\d]{16}|[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}"
@@ -49,6 +54,8 @@ _RANDOM_PART = re.compile(
 def is_secret(name: str, value: object) -> bool:
     """`wandb.key` and `hub_token` are secrets. `sort.key`, `eos_token` and `max_tokens` are not."""
     if value is None or isinstance(value, bool):
+        return False
+    if not _may_be_secret(name, isinstance(value, str | list)):
         return False
     path, text = _path(name), value if isinstance(value, str) else None
     if text is not None and text[:6].lower() in _SWITCHES:
@@ -71,9 +78,29 @@ def is_secret(name: str, value: object) -> bool:
     return bool(_MAYBE.search(path)) and not _IDENTIFIER.search(path) and looks_generated(text)
 
 
+def is_piece_of_text(value: object) -> bool:
+    """Whether it reads like what a tokenizer gives."""
+    return isinstance(value, str) and len(value) <= 256 and bool(_PIECE_OF_A_TEXT.fullmatch(value))
+
+
+@functools.lru_cache(maxsize=1024)
+def may_name_a_piece_of_text(name: str) -> bool:
+    """`pred_token` and `logprobs.token` may. `hf_token` and `api_token` do not."""
+    path = _path(name)
+    return path.endswith("token") and not (_ALWAYS.search(path) or _IF_TEXT.search(path))
+
+
 def looks_generated(text: str) -> bool:
     """Whether it reads like what a service issues, rather than like words or a file's path."""
     return bool(_KEY_CHARACTERS.fullmatch(text) and _RANDOM_PART.search(text))
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_be_secret(name: str, is_text: bool) -> bool:
+    """Most names settle it alone, and a table asks about the same ones in every row."""
+    path = _path(name)
+    rules = (_ALWAYS, _IF_TEXT, _MAYBE, _WEBHOOK) if is_text else (_ALWAYS,)
+    return path.endswith("token") or any(rule.search(path) for rule in rules)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -12,36 +12,49 @@ MASK = "***"
 MAX_VALUE_LENGTH = 1_000_000
 _SHORTEST = 8  # a shorter secret is masked under its own name only: it would match ordinary text
 _LONGEST = 10_000
+LABELS = ("name", "Name", "key", "Key")
+"""In {"name": "HF_TOKEN", "value": ...}, these say what the value is."""
 
-# Each alternative has one group, the secret, and ends with it.
-_SHAPES = re.compile(
+# Each alternative has one group, the secret, and ends with it. A pattern that begins with fixed text is
+# quick to search for. The others are tried only if the text has one of their clues.
+_PRIVATE_KEY = re.compile(r"PRIVATE KEY-----((?:\s|\\n)[\w\s\\+/=]{32,})")
+_IN_A_URL = re.compile(
     r"://(?:[^\s/:@]{0,256}:([^\s/]{1,512})(?=@)|([\w-]{20,512})(?=@)"
+    # A password with slashes, as AWS issues them; not a port or a drive before a path with an "@".
+    r"|(?:A[KS]IA\w{1,64}:|[\w.%+-]{2,256}:(?!\d+/))([\w/+=%.~!*-]{1,512})(?=@)"
     r"|(?:hooks\.(?:slack|zapier)\.com|(?:\w+\.)?discord(?:app)?\.com/api(?:/v\d+)?/webhooks"
     r"|[\w-]{1,64}\.webhook\.office\.com|outlook\.office\.com/webhook|hc-ping\.com)/([\w/@.-]{8,512})"
     r"|api\.telegram\.org/bot([\w:-]{8,512}))"
-    r"|[?&][\w-]{0,40}(?i:token|key|secret|password|signature|sig|credential)=([^\s&#'\"]+)"
-    r"|\b(?:(?:Bearer|Basic) (?=[\w.~+/-]{0,99}[\d=])([\w.~+/=-]{16,})"
-    r"|(hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|sk-[\w-]{32,}"
+)
+_IN_A_QUERY = re.compile(
+    r"[?&][\w-]{0,40}(?i:token|key|secret|password|signature|sig|credential)=([^\s&#'\"]+)"
+)
+_IN_A_HEADER = re.compile(r"B(?<!\wB)(?:earer|asic) (?=[\w.~+/-]{0,99}[\d=])([\w.~+/=-]{16,})")
+_SK_KEY = re.compile(r"(sk-(?<!\wsk-)[\w-]{32,})")  # its clue would be in "task-specific"
+_OTHER_KEYS = re.compile(
+    r"\b(hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
     r"|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{35}|xox[abeprs]-[\w-]{20,}|wandb_v1_\w{20,}"
-    r"|eyJ[\w-]{8,512}\.eyJ[\w-]{8,8000}\.[\w-]{8,}))"
-    r"|PRIVATE KEY-----((?:\s|\\n)[\w\s\\+/=]{32,})"
+    r"|eyJ[\w-]{8,512}\.eyJ[\w-]{8,8000}\.[\w-]{8,})"
 )
 _AFTER_A_HINT = re.compile(
     r"(?:/(?:web)?hooks?/|/with/key/|\blogin )([\w/-]{20,512})(?![\w.]\w)"  # a secret if it looks generated
 )
+_ENDINGS = "token", "key", "secret", "pass(?:w(?:or)?d|phrase)?", "hook(?:[_-]url)?"
 _ASSIGNED = re.compile(
-    r"(?i:token|key|secret|pass(?:w(?:or)?d|phrase)?|hook(?:[_-]url)?)"
+    rf"(?i:{'|'.join(_ENDINGS)})"
     r"""(?P<link>["']? ?[=:] ?| (?!-))"""
     r"""(?:(?P<quote>["'])([^"'\n=]{1,4096})(?=(?P=quote))|["']?([^\s"',;&(){}]+))"""
 )
-# A match of each pattern holds one of its clues. Looking for those is far quicker than a search.
-_SHAPE_CLUES = (
-    *("://", "Bearer ", "Basic ", "hf_", "github_pat_", "glpat-", "sk-", "AKIA", "ASIA", "AIza", "xox"),
-    *("wandb_v1_", "eyJ", "PRIVATE KEY", *(f"gh{kind}_" for kind in "pousr")),
+_KEY_CLUES = (
+    *("hf_", "github_pat_", "glpat-", "AKIA", "ASIA", "AIza", "xox", "wandb_v1_", "eyJ"),
+    *(f"gh{kind}_" for kind in "pousr"),
 )
-_QUERY_CLUES = "token=", "key=", "secret=", "password=", "signature=", "sig=", "credential="  # in any case
-_HINT_CLUES = "hook", "/with/key/", "login "
-_ASSIGNED_CLUES = "token", "key", "secret", "pass", "hook"  # in any case
+_HINT_CLUES = "/hook", "/webhook", "/with/key/", "login "
+_ASSIGNED_CLUES = (  # in lower case. The words alone are common in prose
+    *(re.compile(rf"""{ending}["']? ?[=:]""") for ending in _ENDINGS),
+    re.compile(rf"--(?!-)[\w.-]{{0,60}}(?:{'|'.join(_ENDINGS)}) "),
+)
+_TOO_SHORT_FOR_A_SHAPE = re.compile(r"[^=:-]{0,19}")
 _NAME_AT_THE_END = re.compile(r"[\w.-]*\Z")
 _NAME = re.compile(r"[\w.+~@/-]{1,200}")
 _PLAIN_NAME = re.compile(r"[A-Za-z_.]{1,19}|[A-Z_]{1,200}")
@@ -86,10 +99,10 @@ class Masker:
         """Masks `--name value`, `name value`, `--name=value` and `name=value`."""
         masked: list[Any] = []
         for before, item in zip([None, *items], items, strict=False):
-            name, equals, value = item.partition("=") if isinstance(item, str) else ("", "", "")
-            if _is_pair(path, before, item):
+            if is_pair(path, before, item):
                 masked.append(self.value(f"{path}.{before}", item))
-            elif equals and _NAME.fullmatch(name):
+            elif assigned := assignment(item):
+                name, value = assigned
                 inner = self.value(f"{path}.{name}", value)
                 masked.append(f"{name}={inner}" if inner != value else self.value("", item))
             else:
@@ -114,15 +127,29 @@ class Masker:
             found(secret)
             return match[0].removesuffix(secret) + MASK
 
+        def mask_assigned(match: re.Match[str]) -> str:
+            if _assigns_a_secret(match):
+                return mask(match)
+            if match["link"] != " ":
+                return match[0]
+            # In "the key api_key=...", the word that follows may assign one itself.
+            word, _, rest = match[0].partition(" ")
+            return f"{word} {_ASSIGNED.sub(lambda inner: mask(inner, _assigns_a_secret(inner)), rest)}"
+
         for secret in self._known:
             text = text.replace(secret, MASK)
-        folded = text.casefold()
-        if _has_any(text, _SHAPE_CLUES) or _has_any(folded, _QUERY_CLUES):
-            text = _SHAPES.sub(mask, text)
+        if _TOO_SHORT_FOR_A_SHAPE.fullmatch(text):
+            return text
+        for shape in _PRIVATE_KEY, _IN_A_URL, _IN_A_QUERY, _IN_A_HEADER, _SK_KEY:
+            if shape is not _IN_A_QUERY or "=" in text:
+                text = shape.sub(mask, text)
+        if _has_any(text, _KEY_CLUES):
+            text = _OTHER_KEYS.sub(mask, text)
         if _has_any(text, _HINT_CLUES):
             text = _AFTER_A_HINT.sub(lambda match: mask(match, looks_generated(match[1])), text)
-        if _has_any(folded, _ASSIGNED_CLUES):
-            text = _ASSIGNED.sub(lambda match: mask(match, _assigns_a_secret(match)), text)
+        folded = text.casefold()
+        if any(clue.search(folded) for clue in _ASSIGNED_CLUES):
+            text = _ASSIGNED.sub(mask_assigned, text)
         return text
 
     def _learn_part(self, secret: str) -> None:
@@ -139,15 +166,25 @@ def _has_any(text: str, clues: Sequence[str]) -> bool:
     return any(map(text.__contains__, clues))
 
 
-def _is_pair(path: str, name: object, value: object) -> bool:
+def assignment(item: object) -> tuple[str, str] | None:
+    """The two sides of an item of a list such as `--name=value`."""
+    name, equals, value = item.partition("=") if isinstance(item, str) else ("", "", "")
+    return (name, value) if equals and _NAME.fullmatch(name) else None
+
+
+def is_pair(path: str, name: object, value: object) -> bool:
     """Whether two neighbours in a list are a secret's name and value; ["token", "label"] are two names."""
-    if not isinstance(name, str) or not _NAME.fullmatch(name) or not is_secret(f"{path}.{name}", value):
+    if not isinstance(name, str):
         return False
     if name.startswith("-"):
-        return not str(value).startswith("--")
-    if not isinstance(value, str) or value.startswith("-") or _PLAIN_NAME.fullmatch(value):
-        return False
-    return len(value) >= (20 if name.lower() == "token" else _SHORTEST) or "pass" in name.lower()
+        may_be = not (isinstance(value, str) and value.startswith("--"))
+    else:
+        may_be = (
+            isinstance(value, str)
+            and (len(value) >= (20 if name.lower() == "token" else _SHORTEST) or "pass" in name.lower())
+            and not (value.startswith("-") or _PLAIN_NAME.fullmatch(value))
+        )
+    return may_be and bool(_NAME.fullmatch(name)) and is_secret(f"{path}.{name}", value)
 
 
 def _assigns_a_secret(match: re.Match[str]) -> bool:

@@ -61,14 +61,14 @@ class Cells:
             if PLAIN.issuperset(map(type, value)):
                 return list(value)
             return [self.copy(item, name, depth + 1) for item in value]
-        if isinstance(value, np.datetime64):
+        if isinstance(value, np.datetime64 | np.timedelta64):
             return None if np.isnat(value) else str(value)
         if hasattr(value, "tolist") and hasattr(value, "shape"):
             self._check_length(count := math.prod(value.shape), name)
             value = self._local(value, name)
             if device.is_device_tensor(value):
                 return self._owe(value, name)
-            return self.copy(value.item() if count == 1 else value.tolist(), name, depth + 1)
+            return self.copy(_only_item(value) if count == 1 else _listed(value), name, depth + 1)
         return self._scalar(value, name)
 
     def copy_column(self, values: Any, name: str) -> list[Any]:
@@ -79,7 +79,7 @@ class Cells:
                 owed = self._owe(values, name)
                 return [owed._replace(row=row) for row in range(len(values))]
             is_narrow = math.prod(values.shape[1:]) == 1 and len(values.shape) > 1
-            values = (values.reshape(-1) if is_narrow else values).tolist()
+            values = _listed(values.reshape(-1) if is_narrow else values)
         return [value if type(value) in PLAIN else self.copy(value, name) for value in values]
 
     def start(self) -> None:
@@ -149,3 +149,16 @@ class Cells:
 
     def _what(self, name: str) -> str:
         return f"{name!r} in {self._owner}"
+
+
+def _holds_times(array: Any) -> bool:
+    """NumPy's `tolist` and `item` turn nanoseconds into bare integers."""
+    return isinstance(array, np.ndarray) and array.dtype.kind in "mM"
+
+
+def _listed(array: Any) -> Any:
+    return list(array) if _holds_times(array) else array.tolist()
+
+
+def _only_item(array: Any) -> Any:
+    return array.flat[0] if _holds_times(array) else array.item()

@@ -38,7 +38,7 @@ def copied_rows(rows: Any, key: str, cells: Cells) -> list[Row]:
 
 
 def column_names(rows: Sequence[Row], key: str) -> dict[Any, str]:
-    """What each column is stored as. One that is named like those that are added gets an underscore."""
+    """What each column is stored as. `step` becomes `step_`, and so `step_` becomes `step__`, in any call."""
     given: Row = {}
     for row in rows:
         given.update(row)
@@ -47,9 +47,10 @@ def column_names(rows: Sequence[Row], key: str) -> dict[Any, str]:
             f"the table {key!r} has {len(given):,} columns, and the limit is {MAX_COLUMNS:,}: "
             "put them in a list, or make rows of them"
         )
-    names, taken = {}, set(_ADDED)
-    for column in given:
+    names, taken = {}, set[str]()
+    for column in sorted(given, key=lambda column: not isinstance(column, str)):  # "1" goes before 1
         name = checked_key(str(column), f"column name in the table {key!r}")
+        name += "_" * (name.rstrip("_") in _ADDED)
         while name in taken:
             name += "_"
         names[column] = name
