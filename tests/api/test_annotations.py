@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 from ranktrack import Annotation, MetricDefinition, Reference, TrackerError, make_tracker
 from ranktrack._coordinator import recorder
 from ranktrack._coordinator.best import BestValues
+from ranktrack._coordinator.statements import Statements
 from ranktrack._model.blocks import Block
+from ranktrack._model.definitions import best_of
 from ranktrack._model.entries import DefinitionEntry
 from tests.support.collector import Collector
 from tests.support.jobs import until
@@ -80,6 +82,39 @@ def test_best_values_are_right_for_a_late_definition_after_a_resume_and_at_the_e
         "val/loss": 5,
         "acc": 0,
     }
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(["*", "val/*", "val/acc", "loss"]), st.sampled_from(["min", "max"]))),
+    st.randoms(),
+)
+def test_the_latest_definition_wins_however_the_ranks_interleave(calls, random):
+    made = [[DefinitionEntry(pattern, None, best, 0, rank) for pattern, best in calls] for rank in range(3)]
+    turns, queues, statements = [0, 1, 2] * len(calls), list(map(iter, made)), Statements(())
+    random.shuffle(turns)
+    kept = [entry for rank in turns if statements.is_new_definition(entry := next(queues[rank]))]
+    assert len(kept) <= len(calls)
+    for key in ("val/acc", "val/loss", "loss"):
+        assert best_of(key, kept) == best_of(key, made[0])
+
+
+def test_definitions_that_a_loop_repeats_count_once():
+    entries = [DefinitionEntry("val/loss", None, "min", 0), DefinitionEntry("val/acc*", None, "max", 0)]
+    assert list(filter(Statements(()).is_new_definition, entries * 3)) == entries
+
+
+def test_secrets_are_masked_in_labels_summaries_and_references():
+    secret = "hunter2 hunter2"
+    with make_tracker(
+        params={"password": secret}, name=f"a {secret}", group=secret, tags=[secret]
+    ) as tracker:
+        tracker.annotate(tags=[f"b {secret}"], summary={"cmd": ["--password", "other"]})
+        tracker.log_artifact(f"/data/{secret}/local", copy=False)
+        tracker.log_artifact("s3://AKIAabc:wJalr/K7MDENG/bPxRfiCY@bucket/remote", copy=False)
+    run = the_run()
+    assert (run.name, run.group, run.tags) == ("a ***", "***", ("***", "b ***"))
+    assert run.summary == {"cmd": ["--password", "***"]}
+    assert run.references == {"local": "file:///data/***/local", "remote": "s3://AKIAabc:***@bucket/remote"}
 
 
 def test_annotations_reach_the_run_and_the_backends_and_outlast_a_resume(monkeypatch):

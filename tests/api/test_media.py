@@ -30,7 +30,7 @@ def test_a_batch_has_one_step_and_its_places_go_on_over_calls_and_attempts():
             with pytest.raises(TrackerError, match="'i'"):
                 tracker.log_image("i", **bad)
     with make_tracker(backend, run_id="r") as tracker:
-        tracker.log_image("i", batch[:1], caption=[None])
+        tracker.log_image("i", batch[:1], 1, caption=[None])
     masked = "password='***' <b>"
     assert described(backend) == [
         *[(0, 0, "7", 0), (0, 1, "8", 1), (1, 0, masked, 1), (1, 1, masked, 9)],

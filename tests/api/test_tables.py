@@ -6,6 +6,7 @@ import json
 import math
 import os
 import signal
+import time
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ import torch.distributed as dist
 from ranktrack import Rows, TrackerError, make_tracker
 from ranktrack._api import backlog
 from ranktrack._model import cells
+from ranktrack._worker import deferred
 from tests.support.collector import Collector
 from tests.support.jobs import free_port, until
 from tests.support.runs import the_run
@@ -151,6 +153,100 @@ def test_past_the_limits_text_is_cut_and_rows_are_counted(monkeypatch, capsys):
     assert f"dropped {100 - len(kept)} rows of 't' in all" in capsys.readouterr().err
 
 
+def test_the_tokens_of_a_text_stay_and_those_of_a_service_do_not():
+    logprobs = [{"token": token, "logprob": -0.1} for token in ("Hello", "Ġinternationalization", "=" * 32)]
+    kept = {
+        "pred_token": "▁something",
+        "top_token": "Ġlanguage",
+        "target token": "international",
+        "tokens": ["Ġmy", "Ġsecret", "Ġlanguage", "password", ":", "password", " is", "-token", "123"],
+    }
+    masked = {"hf_token": "international", "api_token": "▁something", "my_token": "abc123def456gh"}
+    assert stored([kept | masked | {"logprobs": logprobs, "hub": {"token": "Hello"}}]) == [
+        kept
+        | dict.fromkeys(masked, "***")
+        | {"logprobs": json.dumps(logprobs, ensure_ascii=False), "hub": '{"token": "***"}'}
+    ]
+
+
+def test_pairs_in_lists_are_masked_as_in_params():
+    def row(secret):
+        return {
+            "args": ["--lr", 0.1, "--api-key", secret, f"wandb.key={secret}"],
+            "headers": [["Authorization", secret], ["Accept", "text/plain"]],
+            "job": {"cmd": ["--password", secret], "env": [{"name": "HF_TOKEN", "value": secret}]},
+        }
+
+    assert stored([row("hunter2hunter2")]) == [row("***") | {"job": json.dumps(row("***")["job"])}]
+
+
+def test_a_column_has_one_name_whatever_comes_with_it():
+    with make_tracker() as tracker:
+        for row in ({"step": 1, "step_": 2}, {"step_": 2, "step": 1}, {"step_": 2}):
+            tracker.log_table("t", [row], 0)
+    found = [(row.get("step_"), row["step__"]) for row in the_run().tables["t"]]
+    assert found == [(1, 2), (1, 2), (None, 2)]
+
+
+def test_nanoseconds_and_huge_integers_become_text():
+    times, text = np.array(["2026-01-01", "NaT"], "datetime64[ns]"), "2026-01-01T00:00:00.000000000"
+    table = {
+        "time": times,
+        "cell": [times, times[:1]],
+        "took": np.array([5, 6], "timedelta64[ns]"),
+        "huge": [10**5000, {"a": 10**5000}],
+    }
+    digits = "1" + "0" * 5000
+    assert stored(table) == [
+        {"time": text, "cell": [text, None], "took": "5 nanoseconds", "huge": digits},
+        {"time": None, "cell": text, "took": "6 nanoseconds", "huge": f'{{"a": "{digits}"}}'},
+    ]
+
+
+def test_a_resumed_key_goes_on_after_its_highest_step():
+    for steps in ([99, 0], [None]):
+        with make_tracker(run_id="r") as tracker:
+            for step in steps:
+                tracker.log_table("t", [{"a": 1}], step)
+                tracker.log_image("i", np.zeros((1, 1)), step)
+    assert [row["step"] for row in the_run().tables["t"]] == [0, 99, 100]
+    assert sorted(step for step, _ in the_run().images["i"]) == [0, 99, 100]
+
+
+def test_a_flush_waits_for_all_slices_of_a_call_which_share_one_step(monkeypatch):
+    monkeypatch.setattr("ranktrack._worker.worker._FLUSH_WAIT", 60)
+    with make_tracker() as tracker:
+        for _ in range(2):
+            tracker.log_table("t", [{"n": n, "text": "x" * 10_000} for n in range(300)])
+        tracker.flush()
+        assert tracker._recording.backlog.records.size == 0
+    found = [(row["step"], row["n"]) for row in the_run().tables["t"]]
+    assert found == [(step, n) for step in range(2) for n in range(300)]
+    assert "has_more" not in (the_run().dir / "journal.jsonl").read_text()
+
+
+@pytest.mark.slow
+def test_nothing_waits_behind_rows_and_those_that_are_given_up_are_counted(monkeypatch, capsys):
+    def slowly(name, cell, masker):
+        time.sleep(0.02 * (name == "slow"))
+        return original(name, cell, masker)
+
+    original = cells.stored
+    monkeypatch.setattr(cells, "stored", slowly)
+    monkeypatch.setattr("ranktrack._api.results._SLICE_BYTES", 1)
+    monkeypatch.setattr("ranktrack._worker.worker._LIMIT_AFTER_A_SIGNAL", 1)
+    monkeypatch.setattr(deferred, "LAST_BUDGET", 0)
+    with make_tracker() as tracker:
+        tracker.log_table("t", [{"slow": 1}] * 50_000)
+        until(lambda: the_run().tables)
+        tracker.log_metrics({"loss": 1})
+        tracker.annotate(summary={"score": 2})
+        until(lambda: the_run().summary == {"loss": 1, "score": 2})
+        tracker.finish("failed")
+    assert the_run().status == "failed"
+    assert f"could store {50_000 - len(the_run().tables['t']):,} rows of 't'" in capsys.readouterr().err
+
+
 def test_steps_and_offsets_go_on_after_a_resume_and_long_tables_come_in_pieces():
     backend = Collector()
     for _ in range(2):
@@ -158,10 +254,7 @@ def test_steps_and_offsets_go_on_after_a_resume_and_long_tables_come_in_pieces()
             tracker.log_table("t", [{"text": "x" * 400_000}] * 4)
             tracker.log_table("t", [])
             tracker.log_table("t", [{"text": "y"}])
-    assert [(rows.offset, len(rows.rows)) for rows in backend.of(Rows)] == [
-        *[(0, 3), (3, 1), (4, 1)],
-        *[(5, 3), (8, 1), (9, 1)],
-    ]
+    assert [(rows.offset, len(rows.rows)) for rows in backend.of(Rows)] == [(n, 1) for n in range(10)]
     assert [row for rows in backend.of(Rows) for row in rows.rows] == the_run().tables["t"]
     assert [row["step"] for row in the_run().tables["t"]] == [0, 0, 0, 0, 2, 3, 3, 3, 3, 5]
     assert (the_run().dir / "index/state").stat().st_size < 10_000

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ranktrack._api.recording import Accepting
@@ -18,9 +19,11 @@ from ranktrack._model.text import checked_key
 from ranktrack._worker import checks
 from ranktrack._worker.bucketing import Counting, checked_parts
 from ranktrack._worker.cells import Cells
-from ranktrack._worker.rows import column_names, copied_rows
+from ranktrack._worker.deferred import Slice
+from ranktrack._worker.rows import Row, column_names, copied_rows
 
 _ROW_BYTES = 200  # what a row takes in memory beside its cells
+_SLICE_BYTES = 256 << 10  # masked in one go, which takes some milliseconds
 
 
 def log_table(accepting: Accepting, masker: Masker, key: str, table: Any, step: int | None) -> None:
@@ -37,20 +40,37 @@ def log_table(accepting: Accepting, masker: Masker, key: str, table: Any, step: 
         backlog.drop(len(rows) - fitting, f"rows of {key!r}")
         del rows[fitting:]
 
-    def make() -> Logged | None:
+    def make(part: list[Row], size: int, has_more: bool) -> list[Logged] | None:
         if not cells.read():
             return None
-        shown = {column: masker.text(name) for column, name in names.items()}
-        stored = [
-            {shown[c]: cell_rules.stored(names[c], cells.filled(cell), masker) for c, cell in row.items()}
-            for row in rows
-        ]
-        return RowsEntry(key, step, stored, now)
+        try:
+            shown = {column: masker.text(name) for column, name in names.items()}
+            stored = [
+                {shown[c]: cell_rules.stored(names[c], cells.filled(cell), masker) for c, cell in row.items()}
+                for row in part
+            ]
+        finally:
+            backlog.records.remove(size)
+        return [RowsEntry(key, step, stored, now, has_more=has_more)]
 
     with recording.unless_capturing(key):
         if rows:
             cells.start()
-        recording.log_later(make, backlog.records, sizes[fitting], any_rank=True)
+        slices = [
+            Slice(functools.partial(make, rows[a:b], sizes[b] - sizes[a], b < fitting), key, b - a)
+            for a, b in _slices(sizes, fitting)
+        ]
+        backlog.records.add(sizes[fitting])
+        recording.worker.send_rows_later(slices)
+
+
+def _slices(sizes: Sequence[int], count: int) -> Iterator[tuple[int, int]]:
+    """`sizes` is the bytes before each row. No rows give one slice too, since their step counts."""
+    first = 0
+    while (end := bisect.bisect_left(sizes, sizes[first] + _SLICE_BYTES)) < count:
+        yield first, end
+        first = end
+    yield first, count
 
 
 def log_histogram(accepting: Accepting, key: str, values: Any, step: int | None) -> None:
@@ -96,7 +116,8 @@ def annotate(accepting: Accepting, masker: Masker, tags: object, notes: object, 
         if not cells.read():
             return None
         stored = {name: cell_rules.stored(name, cells.filled(v), masker) for name, v in values.items()}
-        return AnnotationEntry(new_tags, masked_notes(new_notes, masker), stored, now)
+        masked_tags = tuple(dict.fromkeys(map(masker.text, new_tags)))
+        return AnnotationEntry(masked_tags, masked_notes(new_notes, masker), stored, now)
 
     if recording := accepting(any_rank=True):
         with recording.unless_capturing("the summary"):
