@@ -175,6 +175,13 @@ def test_wandbs_axes_follow_shell_patterns_and_outlast_the_uploader(place):
     assert run.metrics["tokens"] == [(1, 64), (1, 64), (2, 128), (3, 128)]
 
 
+@at("wandb-offline")
+def test_wandb_gives_an_axis_to_a_key_with_brackets(place):
+    definition = MetricDefinition(pattern="recall[cat]", x="epoch", best=None, time=NOW)
+    place.deliver([definition], [Point(key=k, step=0, value=1.0, time=NOW) for k in ("recall[cat]", "epoch")])
+    assert list(place.run.axes.values()) == ["epoch"]
+
+
 @at("mlflow-online")
 def test_mlflow_loads_a_part_as_its_own_table_and_rows_that_its_store_refuses_are_not_confirmed(place):
     backend = place.open(project=place.id)

@@ -96,6 +96,12 @@ def make_tracker(
     placement, masker = Placement(rank, keeps_store=not disabled), Masker()
     masker.learn({**os.environ, "options": settings.options, "command": sys.argv})
     flat = flatten({} if params is None else params, masker)
+    settings = dataclasses.replace(
+        settings,
+        name=settings.name and masker.text(settings.name),
+        group=settings.group and masker.text(settings.group),
+        tags=list(dict.fromkeys(map(masker.text, settings.tags))),
+    )
 
     # Ranks pair their trackers by this, without talking.
     pairing = settings.project, str(run_id) if run_id else None

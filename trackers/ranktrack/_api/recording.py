@@ -140,6 +140,7 @@ class Recording:
         return coordinator.storage if coordinator else None
 
     def _release(self) -> None:
+        self.backlog.report()  # a signal ends the run without `finish`
         self._staging.close()
         self._session.release()
 

@@ -27,14 +27,15 @@ class Counters:
         self._first_steps = {name: step + 1 for name, step in _last_steps(history).items()}
         files: list[Sequence[ImageEntry | MediaEntry]] = [*contents.images.values(), *contents.media.values()]
         for entry in itertools.chain.from_iterable(files):
-            self._first_steps[type(entry), entry.key] = entry.step + 1
+            name = type(entry), entry.key
+            self._first_steps[name] = max(entry.step + 1, self._first_steps.get(name, entry.step))
             self._earlier_files[type(entry), entry.key, entry.step] += 1
 
-    def step(self, kind: type, key: str, rank: int, given: int | None) -> int:
+    def step(self, kind: type, key: str, rank: int, given: int | None, *, has_more: bool = False) -> int:
         """As with metrics, each rank counts for itself, so that ranks that call alike share their steps."""
         if given is None:
             given = self._next_steps.get((kind, key, rank), self._first_steps.get((kind, key), 0))
-        self._next_steps[kind, key, rank] = given + 1
+        self._next_steps[kind, key, rank] = given if has_more else given + 1
         return given
 
     def index(self, kind: type[ImageEntry | MediaEntry], key: str, step: int) -> int:
@@ -52,5 +53,5 @@ def _last_steps(history: Replay) -> dict[tuple[type, str], int]:
         for entry in history.entries():
             if isinstance(entry, RowsEntry | HistogramEntry):
                 name, step = (type(entry), entry.key), entry.step or 0
-                found[name] = step if isinstance(entry, RowsEntry) else max(step, found.get(name, step))
+                found[name] = max(step, found.get(name, step))
     return found

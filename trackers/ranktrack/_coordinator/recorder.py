@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from msgspec import UNSET
 from msgspec.structs import asdict, replace
 from typing_extensions import assert_never
 
@@ -266,7 +267,10 @@ class Recorder:
         self._best_due = time.monotonic() + (BEST_EVERY if keys else BEST_EVERY / 5)
 
     def _add_rows(self, entry: RowsEntry) -> None:
-        step, counts = self._counters.step(RowsEntry, entry.key, entry.rank, entry.step), self._counters.rows
+        step = self._counters.step(
+            RowsEntry, entry.key, entry.rank, entry.step, has_more=bool(entry.has_more)
+        )
+        entry, counts = replace(entry, has_more=UNSET), self._counters.rows
         for rows in _lines_of(entry.rows):
             if self._writer.add(replace(entry, step=step, rows=rows, offset=counts[entry.key])):
                 counts[entry.key] += len(rows)

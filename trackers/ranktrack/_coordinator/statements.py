@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,24 +11,34 @@ from msgspec.structs import replace
 
 from ranktrack._model.entries import AnnotationEntry, DefinitionEntry, ReferenceEntry
 
+_Definition = tuple[str, str | None, str | None]
+
 
 class Statements:
     """Owns what this attempt's ranks have defined, annotated and referred to, and who said it."""
 
     def __init__(self, tags: Iterable[str]) -> None:
         self._tags = set(tags)
-        self._definers: dict[tuple[str, str | None, str | None], int] = {}
-        self._latest: dict[str, tuple[str, str | None, str | None]] = {}
+        self._times_by_rank: Counter[tuple[_Definition, int]] = Counter()
+        self._most_times: Counter[_Definition] = Counter()
+        self._definitions: list[_Definition] = []  # the latest is last
         self._values: dict[str | None, tuple[int, Any]] = {}  # by name; the notes have none
         self._references: dict[tuple[str, str], int] = {}
 
     def is_new_definition(self, entry: DefinitionEntry) -> bool:
-        """Only the rank that was the first to make a definition can go back to it."""
+        """The nth time that a rank makes a definition counts if no other rank has made it n times."""
         definition = entry.pattern, entry.x, entry.best
-        is_first = self._definers.setdefault(definition, entry.rank) == entry.rank
-        if is_new := is_first and self._latest.get(entry.pattern) != definition:
-            self._latest[entry.pattern] = definition
-        return is_new
+        self._times_by_rank[definition, entry.rank] += 1
+        if self._times_by_rank[definition, entry.rank] <= self._most_times[definition]:
+            return False
+        self._most_times[definition] += 1
+        if self._most_times[definition] > 1:
+            place = self._definitions.index(definition)
+            if not any(_may_override(later, definition) for later in self._definitions[place + 1 :]):
+                return False  # as when a loop repeats its definitions at every step
+            del self._definitions[place]
+        self._definitions.append(definition)
+        return True
 
     def is_new_reference(self, entry: ReferenceEntry) -> bool:
         """The same rank may name a place again, since what is there may have changed."""
@@ -48,3 +60,10 @@ class Statements:
             return False
         self._values[name] = rank, value
         return old is None or old[1] != value
+
+
+def _may_override(later: _Definition, earlier: _Definition) -> bool:
+    """Two patterns can match the same key only if they agree up to the first wildcard."""
+    first, second = (re.split(r"[*?\[]", definition[0])[0] for definition in (later, earlier))
+    differs = any(new and old and new != old for new, old in zip(later[1:], earlier[1:], strict=True))
+    return differs and (first.startswith(second) or second.startswith(first))

@@ -71,7 +71,7 @@ class Contents(msgspec.Struct):
     """Values are as `cells.stored` makes them."""
     row_counts: dict[str, int] = {}
     table_steps: dict[str, int] = {}
-    """Each table's last step, as `histogram_steps` has each histogram's. They may be abandoned."""
+    """Each table's highest step, as `histogram_steps` has each histogram's. They may be abandoned."""
     histogram_steps: dict[str, int] = {}
     findings: dict[str, FindingEntry] = {}
     attempts: list[Attempt] = []
@@ -322,7 +322,8 @@ class Replay:
                 contents.start = contents.start and annotated(contents.start, entry)
             case RowsEntry():
                 contents.row_counts[entry.key] = entry.offset + len(entry.rows)
-                contents.table_steps[entry.key] = entry.step or 0
+                step = entry.step or 0
+                contents.table_steps[entry.key] = max(step, contents.table_steps.get(entry.key, step))
             case HistogramEntry():
                 # They are not written in the order of their steps.
                 step = entry.step or 0

@@ -108,6 +108,8 @@ class RowsEntry(Tagged, tag="rows", frozen=True):
     rank: int = 0
     offset: int = 0
     """How many rows the table had before."""
+    has_more: bool | msgspec.UnsetType = msgspec.UNSET
+    """Only on its way to the journal: whether more rows of the same call follow."""
 
 
 class HistogramEntry(Tagged, tag="histogram", frozen=True, omit_defaults=True):

@@ -18,7 +18,7 @@ from ranktrack._runtime import Deadline, Loop, Warnings, wait_until
 from ranktrack._transport.flight_recorder import may_have_pending_collective, pending_collective
 from ranktrack._worker.calls import Calls
 from ranktrack._worker.channel import Channel
-from ranktrack._worker.deferred import Deferred, Later
+from ranktrack._worker.deferred import Deferred, Later, Slice
 from ranktrack._worker.intake import Intake
 
 TICK = 0.2
@@ -26,6 +26,7 @@ FINISHED = "this tracker has finished, so what is logged now is not stored"
 _BRIEFLY = 0.01
 _FLUSH_WAIT = 2.0
 _GPU_WAIT = 10.0
+_ROWS_AHEAD = 2 << 20  # bytes in the outbox, where metrics queue behind them
 
 # The waits of `finish`, in seconds. All lie within its time limit, except the two kinds of overtime.
 _LIMIT_AFTER_A_SIGNAL = 20.0
@@ -116,10 +117,10 @@ class Worker:
         self.run_id: str | None = None
         self._intake, self._route, self._captured = intake, route, captured
         self._time_limit, self._deadline, self._warn = time_limit, deadline, warn
-        self._stage, self._deferred = Stage.RUNNING, Deferred(warn)
+        self._stage, self._deferred = Stage.RUNNING, Deferred(self._put, warn)
         self._finish_causes: list[Cause | None] = []
         self._finish_began = math.inf
-        self._should_hurry = self._has_sent_stack = False
+        self._should_hurry = self._has_sent_stack = self._has_sent_cause = False
         self._timed_out_at = 0  # where the outbox ended when a flush last timed out
         self._loop = Loop("worker", self._turn, warn)
 
@@ -138,6 +139,10 @@ class Worker:
         """It wakes no thread: the next turn asks `later`, and so does each one until it answers."""
         if not self.is_finishing:
             self._deferred.add(later)
+
+    def send_rows_later(self, slices: Sequence[Slice]) -> None:
+        if not self.is_finishing:
+            self._deferred.add_rows(slices)
 
     def end_points(self) -> None:
         """Values that a GPU still owes were logged before, so it waits for them."""
@@ -211,8 +216,8 @@ class Worker:
 
         if not self.is_finishing:
             target = self._intake.call(hurry)
-            if channel.is_holding:
-                wait_for(lambda: not channel.is_holding)
+            if channel.is_holding or self._deferred.is_behind:
+                wait_for(lambda: not (channel.is_holding or self._deferred.is_behind))
                 target = self._intake.call(hurry)
             in_time = wait_for(lambda: outbox.confirmed >= target and not channel.is_holding)
             self._timed_out_at = 0 if in_time else target
@@ -243,7 +248,8 @@ class Worker:
         self._route.notify(hurry=should_hurry or self._stage is not stage)
         if self._stage is not stage:
             return 0
-        return TICK if stage is Stage.RUNNING and self._route.is_settled else _BRIEFLY
+        is_idle = stage is Stage.RUNNING and self._route.is_settled and not self._deferred.is_behind
+        return TICK if is_idle else _BRIEFLY
 
     def _each(self, action: Callable[[Channel], None]) -> None:
         if self._stage in (Stage.RUNNING, Stage.DRAINING):
@@ -254,9 +260,11 @@ class Worker:
         for channel in self._route.channels:
             channel.outbox.put(message)
 
-    def _send_deferred(self, *, skip_stuck: bool = False) -> None:
-        for message in self._deferred.take(skip_stuck=skip_stuck):
-            self._put(message)
+    def _send_deferred(self) -> None:
+        outbox = self._route.channels[0].outbox
+        is_taken = self._route.rank_zero in (RankZero.LOCAL, RankZero.CONNECTED)
+        self._deferred.send(lambda: not is_taken or outbox.end - outbox.taken < _ROWS_AHEAD)
+        self._should_hurry |= self._deferred.is_behind
 
     def _record(self, calls: Calls, is_dropped: bool) -> None:
         self._each(lambda channel: channel.add_calls(calls, self._intake.round, is_dropped=is_dropped))
@@ -298,7 +306,12 @@ class Worker:
         if self._route.rank_zero is RankZero.LOCAL and self.run_id is None:
             return False  # the run is still opening, and only then can the other ranks reach it
         gives_up_gpu = any(self._finish_causes) and time.time() - self._finish_began > _GPU_WAIT_AFTER_A_FAULT
-        has_all = self._intake.buffer.has_given_all_before(self._finish_began) and not self._deferred
+        # Rows get half of the time, and the rest is for the ending.
+        limit = min(self._time_limit, _LIMIT_AFTER_A_SIGNAL if any(self._finish_causes) else math.inf)
+        if self._deferred.is_behind and time.time() - self._finish_began < limit / 2:
+            self._send_cause()
+            return False
+        has_all = self._intake.buffer.has_given_all_before(self._finish_began) and not self._deferred.is_owed
         waits_for_gpu = not (gives_up_gpu or has_all)
         return not (
             waits_for_gpu or (self._route.channels[0].waits_for_next_steps and self._is_worth_waiting())
@@ -307,17 +320,21 @@ class Worker:
     def _leave(self) -> None:
         with self._warn.on_error("finishing"):
             self._intake.turn(self._record, skip_stuck=True)
-            self._send_deferred(skip_stuck=True)
+            self._deferred.send_last()
             if dropped := self._route.channels[0].dropped_values:
                 self._warn(f"this rank dropped {dropped} values in all")
             if self._route.rank_zero is RankZero.LOCAL:  # now, so that the run's log has it
                 self._route.warn_if_not_reduced()
         self._stage = Stage.LEAVING
-        if cause := self._finish_causes[0]:
-            self._put(cause)
+        self._send_cause()
         self._route.channels[0].finish(
             is_awaited=self._route.rank_zero in (RankZero.LOCAL, RankZero.CONNECTED)
         )
+
+    def _send_cause(self) -> None:
+        if (cause := self._finish_causes[0]) and not self._has_sent_cause:
+            self._has_sent_cause = True
+            self._put(cause)
 
     def _may_go(self) -> bool:
         if self._route.rank_zero is RankZero.LOCAL:

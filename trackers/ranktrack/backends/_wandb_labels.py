@@ -105,7 +105,9 @@ class Axes:
         return found
 
     def _define_key(self, key: str) -> None:
-        matches = [x for pattern, x in self._patterns.items() if fnmatch.fnmatchcase(key, pattern)]
+        matches = [
+            x for pattern, x in self._patterns.items() if key == pattern or fnmatch.fnmatchcase(key, pattern)
+        ]
         name = self._keys[key]
         if matches and matches[-1] != key and "*" not in name:  # W&B would take that for a pattern
             axis = self._keys[matches[-1]]
