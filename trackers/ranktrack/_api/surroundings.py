@@ -41,7 +41,11 @@ class Surroundings:
         if settings.diagnose:
             placement, outbox = session.placement, router.channels[0].outbox
             self._observer = Observer(
-                lambda: (placement.rank, placement.world_size), session.phases.totals, outbox, session.warn
+                lambda: (placement.rank, placement.world_size),
+                session.intake,
+                session.phases,
+                outbox,
+                session.warn,
             )
         router.put_if_rank_zero(ProvenanceEntry(provenance.of_process(session.masker), time.time()))
         router.if_rank_zero(self._start_git)

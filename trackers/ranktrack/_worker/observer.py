@@ -28,6 +28,8 @@ from ranktrack._transport import flight_recorder, wire
 from ranktrack._transport.outbox import Outbox
 from ranktrack._worker.calls import Calls
 from ranktrack._worker.deputy import Deputy
+from ranktrack._worker.intake import Intake
+from ranktrack._worker.phases import Phases
 from ranktrack._worker.sampling import Sampling
 
 _BETWEEN_SAMPLES = 0.2
@@ -52,12 +54,13 @@ class Observer:
     def __init__(
         self,
         place: Callable[[], tuple[int | None, int | None]],
-        phase_totals: Callable[[], Mapping[str, PhaseTotal]],
+        intake: Intake,
+        phases: Phases,
         outbox: Outbox,
         warn: Warnings,
     ) -> None:
-        self._place, self._phase_totals, self._outbox, self._warn = place, phase_totals, outbox, warn
-        self._sampling = Sampling(phase_totals)
+        self._place, self._phase_totals, self._outbox, self._warn = place, phases.totals, outbox, warn
+        self._sampling = Sampling(intake, phases)
         self._inquiries: deque[Inquiry] = deque()
         self._messages: deque[Message] = deque()
         self._beacon: Beacon | None = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ranktrack._capture.frames import Locator, frames_of, has_run_out_of_data
@@ -16,6 +16,8 @@ from ranktrack._model.evidence import Collective, Location, PhaseTotal, Profile,
 from ranktrack._transport import flight_recorder
 from ranktrack._transport.sequence import collective_count
 from ranktrack._worker.calls import Calls
+from ranktrack._worker.intake import Intake
+from ranktrack._worker.phases import Phases
 
 _WINDOW, _FROZEN = 30.0, 5.0
 _MOST_MOMENTS = 20  # of each batch of calls
@@ -38,9 +40,9 @@ class _Logged(NamedTuple):
 class Sampling:
     """Make it on the training thread. The worker's thread calls `add_calls`, and the observer's the rest."""
 
-    def __init__(self, phase_totals: Callable[[], Mapping[str, PhaseTotal]]) -> None:
+    def __init__(self, intake: Intake, phases: Phases) -> None:
         self.locator, self.thread = Locator(), threading.get_ident()
-        self._phase_totals, self._pace = phase_totals, Pace(time.monotonic())
+        self._intake, self._phase_totals, self._pace = intake, phases.totals, Pace(time.monotonic())
         self._logged: deque[_Logged] = deque(maxlen=256)
         self._samples: deque[Sample] = deque()
         self._totals: deque[tuple[float, Mapping[str, PhaseTotal]]] = deque()
@@ -134,3 +136,8 @@ class Sampling:
                 self._pace.add_step(automatic_step, some[0])
         if moments:
             self._pace.add_progress(moments)
+        if (
+            self._is_paused(time.monotonic())
+            and (logged := self._intake.last_logged + offset) > self._pace.last + 1
+        ):
+            self._pace.add_progress([logged])  # the training goes on, and it is the worker that is behind
