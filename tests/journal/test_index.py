@@ -5,6 +5,7 @@ import math
 import pickle
 import shutil
 import tempfile
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -131,6 +132,8 @@ def long_run():
     storage = open_storage()
     storage.add_points(block({"a": STEPS / 7, "b": -STEPS}))
     storage.close()
+    # On a busy machine `close` does not wait for the index, which would then take in a test's edit.
+    until(lambda: not any(thread.name.endswith("index") for thread in threading.enumerate()))
     return storage.folder
 
 
