@@ -12,14 +12,16 @@ from rich.table import Table
 from rich.text import Text
 
 from ranktrack._cli import terminal
-from ranktrack._cli.curves import Curve
+from ranktrack._cli.curves import Curve, Drawing, drawing
 
 Plots = Mapping[str, Mapping[int, Curve]]
 """By key, and then by the index of the run."""
 
 _COLOURS = (6, 5, 3, 2, 4, 1, 14, 13, 11, 10, 12, 9)
 _MARKS = "123456789abcdefghijklmnopqrstuvwxyz"
-_NARROWEST, _GAP = 36, 2
+_NARROWEST, _GAP, _GREY = 36, 2, 8
+LOWEST = 8
+"""The lines of the smallest chart, with its title."""
 
 
 def colour(run: int) -> str:
@@ -30,27 +32,40 @@ def mark(run: int) -> str:
     return _MARKS[run % len(_MARKS)]
 
 
-def title(key: str, curves: Mapping[int, Curve]) -> Text:
+def title(key: str, curves: Mapping[int, Curve], x: str | None = None) -> Text:
     missing = sum(curve.not_finite for curve in curves.values())
-    return Text.assemble(terminal.line(key, "bold", 60), (f" ({missing} NaN or inf)" * bool(missing), "red"))
+    return Text.assemble(
+        terminal.line(key, "bold", 60),
+        terminal.line(f" by {x}" if x else "", "dim", 40),
+        (f" ({missing} NaN or inf)" * bool(missing), "red"),
+    )
 
 
 @dataclass
 class Charts:
-    """As many side by side as fit."""
+    """As many side by side as fit. With `height`, those that do not fit into so many lines are left out."""
 
     plots: Plots
+    height: int | None = None
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         across = min(len(self.plots), max(1, (options.max_width + _GAP) // (_NARROWEST + _GAP)))
         width = max(20, (options.max_width + _GAP) // across - _GAP)
+        down, height = -(-len(self.plots) // across), 11 if width < 60 else 17
+        if self.height:
+            down = max(1, min(down, self.height // LOWEST))
+            height = min(self.height // down, width // 2)
         has_colour = console.color_system is not None and not console.no_color
         cells = []
-        for key, curves in self.plots.items():
+        for key, curves in list(self.plots.items())[: across * down]:
             # Without colours, only its mark can tell one run's curve from another's.
             marked = options.ascii_only or (not has_colour and list(curves) != [0])
-            chart = _chart(curves, width, marked=marked, framed=not options.ascii_only)
-            heading = title(key, curves)
+            drawn = drawing(curves)
+            marks = {run: mark(run) if run or len(curves) > 1 else "*" for run in curves} if marked else {}
+            chart = _chart(
+                drawn, (width, height - 1), marks, has_colour=has_colour, framed=not options.ascii_only
+            )
+            heading = title(key, curves, drawn.x)
             heading.truncate(width, overflow="ellipsis")
             cells.append(Group(heading, Text.from_ansi(chart, no_wrap=True, overflow="crop")))
         grid = Table.grid(padding=(0, _GAP, 0, 0))
@@ -59,18 +74,19 @@ class Charts:
         yield grid
 
 
-def _chart(curves: Mapping[int, Curve], width: int, *, marked: bool, framed: bool) -> str:
+def _chart(
+    drawn: Drawing, size: tuple[int, int], marks: Mapping[int, str], *, has_colour: bool, framed: bool
+) -> str:
     import plotext
 
-    curves = {run: curve for run, curve in curves.items() if len(curve.values)}
-    if not curves:
+    if not drawn.lines:
         return "nothing to draw"
-    steps = np.concatenate([curve.steps for curve in curves.values()])
-    values = np.concatenate([curve.values for curve in curves.values()])
-    first, last, low, high = int(steps.min()), int(steps.max()), float(values.min()), float(values.max())
+    xs = np.concatenate([line.xs for _, line in drawn.lines])
+    values = np.concatenate([line.values for _, line in drawn.lines])
+    first, last, low, high = float(xs.min()), float(xs.max()), float(values.min()), float(values.max())
 
-    def x(step: float) -> float:  # plotext draws in a unit square, since its C core fails on extreme ranges
-        return (step - first) / (last - first) if last > first else 0.5
+    def x(at: float) -> float:  # plotext draws in a unit square, since its C core fails on extreme ranges
+        return (at - first) / (last - first) if last > first else 0.5
 
     def y(value: float) -> float:
         return (value - low) / (high - low) if high > low else 0.5
@@ -78,28 +94,46 @@ def _chart(curves: Mapping[int, Curve], width: int, *, marked: bool, framed: boo
     figure = plotext.figure
     figure.clear()
     plotext.terminal.limit(False, False)
-    figure.plot_size(width, 10 if width < 60 else 16).theme("colorless").axes(framed)
-    for run, curve in curves.items():
-        pixel = plotext.pixel(_COLOURS[run % len(_COLOURS)])
-        symbol = "braille" if len(curve.steps) > 1 else "o"
-        if marked:
-            symbol = mark(run) if run or len(curves) > 1 else "*"
-        xs, ys = list(map(x, curve.steps.tolist())), list(map(y, curve.values.tolist()))
-        figure.draw(figure.signal(xs, ys, marker=plotext.marker(symbol, pixel)).lines())
-    across, up = (
-        _round_steps(first, last, (width - 8) // (len(str(last)) + 3)),
-        sorted(set(np.linspace(low, high, 3 if width < 60 else 5))),
-    )
-    figure.ruler("x").lim(0, 1).ticks(list(map(x, across)), list(map(str, across)))
+    figure.plot_size(*size).theme("colorless").axes(framed)
+    for run, line in drawn.lines:
+        pixel = plotext.pixel(_GREY if line.is_abandoned else _COLOURS[run % len(_COLOURS)])
+        symbol = marks.get(run, "braille" if len(line.xs) > 1 else "o")
+        if line.is_abandoned and (marks or not has_colour):
+            symbol = "."
+        points = list(map(x, line.xs.tolist())), list(map(y, line.values.tolist()))
+        figure.draw(figure.signal(*points, marker=plotext.marker(symbol, pixel)).lines())
+    width, height = size
+    across: Sequence[float]
+    if drawn.x:
+        across, labels = _round_values(first, last, width - 8)
+    else:
+        across = _round_steps(int(first), int(last), (width - 8) // (len(str(int(last))) + 3))
+        labels = list(map(str, across))
+    up = sorted(set(np.linspace(low, high, 2 if height < 8 else 3 if height < 14 else 5)))
+    figure.ruler("x").lim(0, 1).ticks(list(map(x, across)), labels)
     figure.ruler("y").lim(0, 1).ticks(list(map(y, up)), _labels(up))
     return str(figure.build().string()).rstrip("\n")
 
 
 def _round_steps(first: int, last: int, most: int) -> Sequence[int]:
-    least = max(1, (last - first) / min(max(most, 1), 8))
-    power = 10 ** int(math.log10(least))
-    gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
+    gap = int(_round_gap(max(1, (last - first) / min(max(most, 1), 8))))
     return range(-(-first // gap) * gap, last + 1, gap) or [first]
+
+
+def _round_values(first: float, last: float, width: int) -> tuple[Sequence[float], list[str]]:
+    """Ticks for an axis such as epochs or tokens, and their labels."""
+    for most in range(8, 0, -1) if last - first > max(1e-300, 1e-12 * abs(last)) else ():
+        gap = _round_gap((last - first) / most)
+        ticks = [index * gap for index in range(math.ceil(first / gap), math.floor(last / gap + 1e-9) + 1)]
+        labels = _labels(ticks)
+        if ticks and len(ticks) * (max(map(len, labels)) + 3) <= width:
+            return [min(tick, last) for tick in ticks], labels
+    return [first], _labels([first])
+
+
+def _round_gap(least: float) -> float:
+    power: float = 10 ** math.floor(math.log10(least))
+    return next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
 
 
 def _labels(values: Sequence[float]) -> list[str]:

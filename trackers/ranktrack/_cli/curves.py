@@ -3,29 +3,19 @@
 from __future__ import annotations
 
 import fnmatch
-import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
-
-from ranktrack._journal import series
-from ranktrack._journal.points import Ints
+from ranktrack._cli import directions, outlines
+from ranktrack._cli.outlines import Line
 from ranktrack._journal.replay import Replay
-from ranktrack._journal.segments import PAGE_POINTS
-from ranktrack._model.arrays import Floats
+from ranktrack._model.definitions import best_of
+from ranktrack._model.entries import Best
 from ranktrack._model.records import TrackerError
 
-COLUMNS = 1000
 _USUAL_PLOTS, _MOST_PLOTS = 4, 24
-_NEITHER = re.compile(r"^(system|time)/|(?<![a-z])(scale|weight|coef|std|norm)$")
-_LOWER = re.compile(r"loss|error|perplexity|(?<![a-z])(err|ppl|nll|r?mse|mae|wer|cer|fid|bp[bc])(?![a-z])")
-_HIGHER = re.compile(
-    r"accuracy|precision|recall|reward|score|bleu|rouge"
-    r"|(?<![a-z])(acc|auc|auroc|f1|m?iou|m?ap|dice|psnr|ssim|r2|top\d+|return)(?![a-z])"
-)
 
 
 class Value(NamedTuple):
@@ -35,7 +25,7 @@ class Value(NamedTuple):
 
 @dataclass
 class Curve:
-    """Exact figures, and an outline to draw."""
+    """Exact figures, and lines to draw."""
 
     replay: Replay
     key: str
@@ -47,42 +37,48 @@ class Curve:
 
     @property
     def best(self) -> Value | None:
-        return {-1: self.min, 0: None, 1: self.max}[direction(self.key)]
+        side = best_of(self.key, self.replay.contents.definitions) or directions.guess(self.key)
+        return {"min": self.min, None: None, "max": self.max}[side]
 
     @property
-    def steps(self) -> Ints:
-        return self._outline[0]
-
-    @property
-    def values(self) -> Floats:
-        return self._outline[1]
+    def x(self) -> str | None:
+        """The key that was defined as its x axis, if that has been logged."""
+        for definition in reversed(self.replay.contents.definitions):
+            if definition.x and _matches(self.key, definition.pattern):
+                return (
+                    definition.x
+                    if definition.x != self.key and definition.x in self.replay.metrics.keys
+                    else None
+                )
+        return None
 
     @cached_property
-    def _outline(self) -> tuple[Ints, Floats]:
-        if self.count <= PAGE_POINTS * COLUMNS // 2:
-            steps, values, _ = series.of_key(self.replay, self.key)
-        else:  # pages are then about as narrow as columns, so their extremes draw the same picture
-            pages = self.replay.pages([self.key])
-            pairs = np.column_stack([pages["min_step"], pages["max_step"]])
-            order = pairs.argsort(axis=1)
-            steps = np.take_along_axis(pairs, order, axis=1).ravel()
-            values = np.take_along_axis(np.column_stack([pages["min"], pages["max"]]), order, axis=1).ravel()
-        is_finite = np.isfinite(values)
-        steps, values = _thinned(steps[is_finite], values[is_finite])
-        return steps, values.clip(-1e300, 1e300)  # the span of an axis must not overflow
+    def by_step(self) -> list[Line]:
+        return outlines.lines(self.replay, self.key)
+
+    @cached_property
+    def by_x(self) -> list[Line]:
+        return outlines.lines(self.replay, self.key, self.x) if self.x else []
 
 
-def direction(key: str) -> int:
-    """-1 if the name says that lower is better, 1 if higher is, else 0."""
-    name = key.lower()
-    return 0 if _NEITHER.search(name) else -1 if _LOWER.search(name) else 1 if _HIGHER.search(name) else 0
+class Drawing(NamedTuple):
+    x: str | None
+    """None for the step."""
+    lines: list[tuple[int, Line]]
+    """Each with the index of its run. Abandoned ones come first, so that they are drawn over."""
+
+
+def drawing(curves: Mapping[int, Curve]) -> Drawing:
+    """Of one key. It is drawn against the step unless all runs have the same x axis, with values."""
+    axes = {curve.x if curve.by_x else None for curve in curves.values()}
+    x = axes.pop() if len(axes) == 1 else None
+    lines = [(run, line) for run, curve in curves.items() for line in (curve.by_x if x else curve.by_step)]
+    return Drawing(x, sorted(lines, key=lambda pair: not pair[1].is_abandoned))
 
 
 def matching(keys: Iterable[str], patterns: Sequence[str]) -> list[str]:
     """Sorted; all of them without patterns. A key with brackets in it also matches itself."""
-    return sorted(
-        k for k in keys if not patterns or any(k == p or fnmatch.fnmatchcase(k, p) for p in patterns)
-    )
+    return sorted(key for key in keys if not patterns or any(_matches(key, p) for p in patterns))
 
 
 def shown(keys: Iterable[str], patterns: Sequence[str]) -> list[str]:
@@ -101,7 +97,8 @@ def require_matches(keys: Collection[str], patterns: Sequence[str]) -> None:
 def plotted(keys: Sequence[str], patterns: Sequence[str]) -> list[str]:
     """Losses first, then scores. Phases only when asked for, or if there is nothing else."""
     keys = [key for key in keys if patterns or not _is_phase(key)] or keys
-    ordered = sorted(keys, key=lambda key: (-1, 1, 0).index(direction(key)))
+    sides: list[Best | None] = ["min", "max", None]
+    ordered = sorted(keys, key=lambda key: sides.index(directions.guess(key)))
     return ordered[: _MOST_PLOTS if patterns else _USUAL_PLOTS]
 
 
@@ -109,16 +106,5 @@ def _is_phase(key: str) -> bool:
     return key.startswith("time/")
 
 
-def _thinned(steps: Ints, values: Floats) -> tuple[Ints, Floats]:
-    """Each column's lowest and highest point, so that no spike is lost."""
-    if len(steps) <= 2 * COLUMNS:
-        return steps, values
-    columns = ((steps - steps.min()) / max(np.ptp(steps), 1) * (COLUMNS - 1)).astype(np.intp)
-    chosen = []
-    for pick, start in ((np.minimum, np.inf), (np.maximum, -np.inf)):
-        extremes = np.full(COLUMNS, start)
-        pick.at(extremes, columns, values)
-        hits = np.flatnonzero(values == extremes[columns])
-        chosen.append(hits[np.unique(columns[hits], return_index=True)[1]])
-    kept = np.union1d(*chosen)
-    return steps[kept], values[kept]
+def _matches(key: str, pattern: str) -> bool:
+    return key == pattern or fnmatch.fnmatchcase(key, pattern)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ranktrack._cli import terminal
 from ranktrack._cli.charts import Plots, title
+from ranktrack._cli.curves import drawing
 from ranktrack._model.records import TrackerError
 
 
@@ -25,11 +26,13 @@ def save(path: Path, plots: Plots, runs: Sequence[str]) -> None:
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(6 * across, 3.5 * down + 0.25 * len(runs)), layout="constrained")
         for index, (key, curves) in enumerate(plots.items(), 1):
-            axes = figure.add_subplot(down, across, index, title=title(key, curves).plain, xlabel="step")
+            drawn = drawing(curves)
+            x = terminal.line(drawn.x or "step", limit=60).plain
+            axes = figure.add_subplot(down, across, index, title=title(key, curves).plain, xlabel=x)
             axes.grid(alpha=0.3)
-            for run, curve in curves.items():
-                dots = "." if len(curve.steps) < 30 else ""
-                axes.plot(curve.steps, curve.values, color=f"C{run}", marker=dots, linewidth=1)
+            for run, line in drawn.lines:
+                dots, alpha = "." if len(line.xs) < 30 else "", 0.25 if line.is_abandoned else 1
+                axes.plot(line.xs, line.values, color=f"C{run}", marker=dots, linewidth=1, alpha=alpha)
         handles = [Line2D([], [], color=f"C{run}") for run in range(len(runs))]
         legend = figure.legend(handles, ["run"] * len(runs), loc="outside lower left", frameon=False)
         for text, label in zip(legend.get_texts(), runs, strict=True):

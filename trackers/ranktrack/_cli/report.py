@@ -16,10 +16,11 @@ from ranktrack._cli import terminal
 from ranktrack._cli.curves import Curve, Value
 from ranktrack._delivery import positions, registry
 from ranktrack._diagnosis import causes
-from ranktrack._journal import findings, segments, summary
+from ranktrack._journal import files, findings, segments, summary
 from ranktrack._journal.ranks import Ranks
 from ranktrack._journal.ranks import read as read_ranks
 from ranktrack._journal.replay import Replay
+from ranktrack._model import cells
 from ranktrack._model.entries import Summary
 from ranktrack._model.records import FindingKind, Status
 from ranktrack._runtime import Warnings
@@ -56,6 +57,7 @@ class Overview:
             f"ran {terminal.span(self.duration)}",
             f"{run.world_size} rank{'s' * (run.world_size != 1)}",
             run.project and f"project {run.project}",
+            run.group and f"group {run.group}",
             run.tags and f"tags {' '.join(run.tags)}",
         ]
         name = terminal.line(self.label, "bold", max(1, width - status.cell_len - 2))
@@ -80,13 +82,13 @@ class Report:
     """A run as the commands show it. Unlike a `Run`, it can be brought up to date."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._replay = folder, Replay(folder, skipped=Warnings())
+        self.folder, self.replay = folder, Replay(folder, skipped=Warnings())
         self.update()
 
     def update(self) -> None:
         # First: a writer that is found dead has written all that it will.
         alive = summary.writer_is_alive(summary.load(self.folder), self.folder)
-        replay = self._replay.advance()
+        replay = self.replay.advance()
         self.overview = Overview(self.folder, summary.load(self.folder), replay.status(alive))
         self.params, self.provenance = replay.contents.params, replay.contents.provenance
         self.last = replay.metrics.last()
@@ -94,11 +96,24 @@ class Report:
         self.cause, self.artifacts = replay.cause(alive), replay.artifact_paths()
         latest = {key: next(replay.image_paths(key), None) for key in replay.contents.images}
         self.last_images = {key: image[1] for key, image in latest.items() if image}
+        contents = replay.contents
+        self.references, self.annotated = contents.references, cells.restored(contents.annotated)
+        self.row_counts, self.table_steps = contents.row_counts, contents.table_steps
+        self.histogram_steps = contents.histogram_steps
+        self.axes = {definition.x for definition in contents.definitions}
         self._curves: dict[str, Curve] = {}
         self.attempt_began = replay.contents.start.time if replay.contents.start else 0.0
         self.findings = causes.likeliest_first(findings.entries(replay), self.attempt_began)
         self.current = causes.current(self.findings, self.attempt_began)
         self.suspect = causes.behind_ending(self.findings, self.attempt_began) if self.cause else None
+
+    @property
+    def last_media(self) -> dict[str, Path]:
+        found = {
+            key: next(filter(None, (files.locate(self.folder, entry) for entry in reversed(entries))), None)
+            for key, entries in self.replay.contents.media.items()
+        }
+        return {key: path for key, path in found.items() if path}
 
     @property
     def suspect_ranks(self) -> dict[int, FindingKind]:
@@ -121,11 +136,11 @@ class Report:
     def curves(self, keys: Sequence[str]) -> dict[str, Curve]:
         """Ask for many at once: each call goes through the index."""
         if new := [key for key in keys if key not in self._curves]:
-            totals = segments.totals(self._replay.pages(new))
+            totals = segments.totals(self.replay.pages(new))
             figures = totals[["count", "not_finite", "min_step", "min", "max_step", "max"]].tolist()
             for key, (count, not_finite, low_step, low, high_step, high) in zip(new, figures, strict=True):
                 extremes = (None, None) if math.isnan(low) else (Value(low_step, low), Value(high_step, high))
                 self._curves[key] = Curve(
-                    self._replay, key, count, not_finite, Value(*self.last[key]), *extremes
+                    self.replay, key, count, not_finite, Value(*self.last[key]), *extremes
                 )
         return {key: self._curves[key] for key in keys}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import msgspec
 from rich.console import Console, Group, RenderableType
@@ -61,6 +61,41 @@ def aligned(
     return lines
 
 
+def columns(
+    headers: Sequence[str], rows: Iterable[Sequence[Text]], width: int, *, fold: bool = True
+) -> list[Text]:
+    """Names, and figures that stay whole. A name with too little room is folded, or else loses its middle."""
+    table = [[Text(header, "bold") for header in headers], *rows]
+    widths = [max(text.cell_len for text in column) for column in zip(*table, strict=True)]
+    widths[0] = min(widths[0], max(len(headers[0]), width - sum(widths[1:]) - 2 * len(widths[1:])))
+    lines, measure = [], console()
+    for name, *figures in table:
+        parts = name.wrap(measure, widths[0], overflow="fold") if fold else [_shortened(name, widths[0])]
+        first, *others = parts
+        first.align("left", widths[0])
+        for figure, room in zip(figures, widths[1:], strict=True):
+            figure.align("right", room)
+        lines += [Text("  ").join([first, *figures]), *others]
+    for found in lines:
+        found.rstrip()
+        found.truncate(width, overflow="ellipsis")
+    return lines
+
+
+def _shortened(name: Text, width: int) -> Text:
+    """Keys that are alike often differ only at their end."""
+    if name.cell_len <= width:
+        return name
+    end = name[-(width // 2) :]
+    name.truncate(max(1, width - end.cell_len), overflow="ellipsis")
+    return name + end
+
+
+def folded(text: str, width: int) -> list[Text]:
+    """One line of text as inert lines that fit `width`."""
+    return list(line(text, limit=1 << 30).wrap(console(), width, overflow="fold"))
+
+
 def print_json(value: object) -> None:
     # With `indent`, json.dumps takes seconds for thousands of keys.
     print(msgspec.json.format(json.dumps(value), indent=2))
@@ -77,6 +112,25 @@ def number(value: float) -> str:
 def json_number(value: float) -> float | str:
     """JSON has no NaN or infinity. Python, pandas and JavaScript all make numbers of these strings."""
     return value if math.isfinite(value) else json.dumps(value)
+
+
+def json_value(value: object) -> object:
+    """With `json_number` for all of its floats."""
+    if isinstance(value, dict):
+        return {name: json_value(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(json_value, value))
+    return json_number(value) if isinstance(value, float) else value
+
+
+def cell(value: object) -> str:
+    """A table's cell or an annotated value, with short numbers. It is not yet inert."""
+    if isinstance(value, list):
+        items = (json.dumps(v, ensure_ascii=False) if isinstance(v, str) else cell(v) for v in value)
+        return f"[{', '.join(items)}]"
+    if isinstance(value, float):
+        return number(value)
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def span(seconds: float, units: int = 2) -> str:

@@ -1,0 +1,75 @@
+"""The latest rows, histograms and steps. The journal is read from its end, so its length does not matter."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from ranktrack._journal import bulk
+from ranktrack._journal.lines import JournalReader
+from ranktrack._journal.replay import Replay
+from ranktrack._model.entries import Entry, HistogramEntry, RowsEntry, StartEntry
+from ranktrack._model.histogram import Histogram
+
+NEARBY = 16 << 20
+"""Ranks send at different moments. What they log at one step is taken to lie within this many bytes."""
+_FIRST_READ, _LARGEST_READ = 1 << 13, 1 << 22
+
+
+def backwards(replay: Replay, reach: float = math.inf, *, with_points: bool) -> Iterator[tuple[Entry, int]]:
+    """Entries with their distance from the end, in bytes, until about `reach`. The latest comes first."""
+    stop, size, damaged = replay.contents.offset, _FIRST_READ, dict[int, int]()
+    with contextlib.closing(JournalReader(replay.folder, damaged.__setitem__)) as journal:
+        while stop and replay.contents.offset - stop < reach:
+            start = max(0, stop - size)
+            for entry, _, end in reversed(list(journal.read(start, stop, with_points=with_points))):
+                yield entry, replay.contents.offset - end
+            # A line that was entered in its middle counts as damaged. The next read has it whole.
+            rest = damaged.pop(start, start) if start else 0
+            size = 2 * size if rest == stop else min(2 * size, _LARGEST_READ)
+            stop = rest
+
+
+def rows(replay: Replay, key: str, count: int) -> list[dict[str, Any]]:
+    """The table's last rows, in the order of `Run.tables`. A later attempt's come later."""
+    found: list[tuple[int, RowsEntry]] = []
+    attempt, missing, enough_at = 0, count, math.inf
+    for entry, distance in backwards(replay, with_points=False):
+        if distance > enough_at:
+            break
+        attempt -= isinstance(entry, StartEntry)
+        if isinstance(entry, RowsEntry) and entry.key == key:
+            found.append((attempt, entry))
+            missing -= len(entry.rows)
+            if missing <= 0:
+                enough_at = min(enough_at, distance + NEARBY)
+            if not entry.offset:
+                break
+    last: list[dict[str, Any]] = []
+    for _, entry in sorted(found, key=lambda f: (f[0], f[1].step, f[1].rank, f[1].offset), reverse=True):
+        if len(last) < count:
+            last += reversed(bulk.rows_of(entry))
+    return last[:count][::-1]
+
+
+def histograms(replay: Replay, keys: Collection[str], reach: float) -> dict[str, tuple[int, Histogram]]:
+    """The last step and histogram of those keys that have one within `reach` bytes of the end."""
+    found: dict[str, list[HistogramEntry]] = {}
+    wanted, enough_at = set(keys), reach
+    for entry, distance in backwards(replay, reach, with_points=False) if keys else ():
+        if distance > enough_at or not wanted:
+            break
+        if isinstance(entry, StartEntry):
+            wanted -= found.keys()
+        elif isinstance(entry, HistogramEntry) and entry.key in wanted:
+            is_new = entry.key not in found
+            found.setdefault(entry.key, []).append(entry)
+            if is_new and len(found) == len(keys):
+                enough_at = min(reach, distance + NEARBY)
+    last = {}
+    for key, entries in found.items():
+        step = max(entry.step or 0 for entry in entries)
+        (last[key],) = bulk.histograms(e for e in reversed(entries) if (e.step or 0) == step)[key]
+    return last
