@@ -36,6 +36,10 @@ def start_live(jobs, backend=None, mode=None):
     return job
 
 
+def has_curve(output):
+    return any("⠁" <= character <= "⣿" for character in output)
+
+
 def row(output, first):
     """The words of the first line that begins with `first`."""
     return next(words for words in map(str.split, output.splitlines()) if words[:1] == [first])

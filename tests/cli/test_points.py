@@ -6,7 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from ranktrack._cli import curves
+from ranktrack._cli import outlines
 from ranktrack._cli.report import Report
 from ranktrack._journal import metrics
 from tests.journal.storages import Journal, block
@@ -29,22 +29,23 @@ def test_thinning_keeps_every_spike(tmp_path, count):
     values, spikes = np.ones(count), {777: 9.0, 20_001: 3.0, 40_404: -2.0, 45_000: 0.5}
     values[list(spikes)] = list(spikes.values())
     curve = Report(Journal(tmp_path).commit(block({"loss": values}))).curves(["loss"])["loss"]
-    assert len(curve.steps) <= 2 * curves.COLUMNS
-    assert (np.diff(curve.steps) >= 0).all()
-    assert dict(zip(curve.steps, curve.values, strict=True)).items() >= spikes.items()
+    (line,) = curve.by_step
+    assert len(line.xs) <= 2 * outlines.COLUMNS
+    assert (np.diff(line.xs) >= 0).all()
+    assert dict(zip(line.xs, line.values, strict=True)).items() >= spikes.items()
 
 
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_points(tmp_path, monkeypatch):
     monkeypatch.setattr(metrics, "SEGMENT_POINTS", 50_000)
-    monkeypatch.setattr(curves, "COLUMNS", 100)
+    monkeypatch.setattr(outlines, "COLUMNS", 100)
 
     def peak(count):
         folder = Journal(tmp_path / str(count)).commit(block({"loss": np.arange(count)}))
         tracemalloc.start()
         try:
             curve = Report(folder).curves(["loss"])["loss"]
-            assert (curve.count, curve.values[-1]) == (count, count - 1)
+            assert (curve.count, curve.by_step[0].values[-1]) == (count, count - 1)
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

@@ -11,16 +11,11 @@ import pytest
 from rich.text import Text
 
 from ranktrack import make_tracker
-from ranktrack._cli.curves import direction
-from tests.cli.runs import LOSSES, record, row, start_live
+from tests.cli.runs import LOSSES, has_curve, record, row, start_live
 from tests.support.jobs import until
 
 HOSTILE = "_[red]:smile:$\\frac{$<b>\x1b]0;x\x07\x9b2J\r\n\u202e"
 SPELT = r"_[red]:smile:$\frac{$<b>\x1b]0;x\x07\x9b2J\r\n\u202e"
-
-
-def has_curve(output):
-    return any("⠁" <= character <= "⣿" for character in output)
 
 
 def test_it_shows_params_last_and_best_values_curves_and_files(cli):
@@ -55,22 +50,18 @@ def test_its_json_is_strict_and_has_the_documented_fields(cli):
         "cause",
         "suspect",
         "findings",
+        *("media", "references", "tables", "histograms", "group", "notes", "annotated"),
     }
     assert shown.keys() == listed.keys() | extra
     assert shown["params"] == {"lr": 1}
     assert shown["metrics"]["loss"] == {
         "count": 3,
+        "x": None,
         "last": {"step": 2, "value": "NaN"},
         "min": {"step": 0, "value": 1.0},
         "max": {"step": 1, "value": "Infinity"},
         "best": {"step": 0, "value": 1.0},
     }
-
-
-def test_the_name_tells_which_way_is_better():
-    assert {direction(key) for key in ("val/Loss", "top1_error", "eval_ppl", "reward_loss")} == {-1}
-    assert {direction(key) for key in ("val_acc", "mAP", "recall@5", "top5")} == {1}
-    assert {direction(key) for key in ("lr", "loss_scale", "grad_accum", "power", "system/loss")} == {0}
 
 
 @pytest.mark.parametrize("columns", [50, 80, 160])
@@ -127,13 +118,27 @@ def test_extreme_values_are_drawn(cli):
 def test_users_text_stays_text_in_terminals_and_pictures(cli, monkeypatch):
     monkeypatch.setenv("COLUMNS", "300")
     with make_tracker(
-        run_id="a", name=HOSTILE, project=HOSTILE, tags=[HOSTILE], params={HOSTILE: HOSTILE}
+        run_id="a",
+        name=HOSTILE,
+        project=HOSTILE,
+        tags=[HOSTILE],
+        params={HOSTILE: HOSTILE},
+        group=HOSTILE,
+        notes=HOSTILE,
     ) as run:
-        run.log_metrics({HOSTILE: 1})
-        run.log_metrics({HOSTILE: 2})
+        run.define_metric("loss", x=HOSTILE)
+        run.log_metrics({HOSTILE: 1, "loss": 1})
+        run.log_metrics({HOSTILE: 2, "loss": 2})
+        run.log_table(HOSTILE, {"a": 1})
+        run.log_table("short", {HOSTILE: [HOSTILE, [HOSTILE]]})
+        run.log_table("long", {HOSTILE: HOSTILE * 20})
+        run.log_histogram(HOSTILE, [1])
+        run.log_artifact(f"s3://{HOSTILE}", "weights", copy=False)
+        run.annotate(summary={HOSTILE: HOSTILE})
         print(HOSTILE.replace("\r\n", ""))
     record("b")
-    for command in ("ls", "show a --plot a.svg", "show a --console", "compare a b", "export a"):
+    shows = (f"show a --{option}" for option in ("plot a.svg", "console", "table short", "table long"))
+    for command in ("ls", *shows, "compare a b", "export a"):
         output = cli(*command.split()).stdout
         assert "[red]:smile:" in output
         assert not set("\x1b\x07\x9b\r\u202e") & set(output)
