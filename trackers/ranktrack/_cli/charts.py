@@ -32,12 +32,13 @@ def mark(run: int) -> str:
     return _MARKS[run % len(_MARKS)]
 
 
-def title(key: str, curves: Mapping[int, Curve], x: str | None = None) -> Text:
+def title(key: str, curves: Mapping[int, Curve], drawn: Drawing) -> Text:
     missing = sum(curve.not_finite for curve in curves.values())
     return Text.assemble(
         terminal.line(key, "bold", 60),
-        terminal.line(f" by {x}" if x else "", "dim", 40),
+        terminal.line(f" by {drawn.x}" if drawn.x else "", "dim", 40),
         (f" ({missing} NaN or inf)" * bool(missing), "red"),
+        (" (faint: abandoned)" * any(line.is_abandoned for _, line in drawn.lines), "dim"),
     )
 
 
@@ -65,7 +66,7 @@ class Charts:
             chart = _chart(
                 drawn, (width, height - 1), marks, has_colour=has_colour, framed=not options.ascii_only
             )
-            heading = title(key, curves, drawn.x)
+            heading = title(key, curves, drawn)
             heading.truncate(width, overflow="ellipsis")
             cells.append(Group(heading, Text.from_ansi(chart, no_wrap=True, overflow="crop")))
         grid = Table.grid(padding=(0, _GAP, 0, 0))

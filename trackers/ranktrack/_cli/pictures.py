@@ -28,7 +28,7 @@ def save(path: Path, plots: Plots, runs: Sequence[str]) -> None:
         for index, (key, curves) in enumerate(plots.items(), 1):
             drawn = drawing(curves)
             x = terminal.line(drawn.x or "step", limit=60).plain
-            axes = figure.add_subplot(down, across, index, title=title(key, curves).plain, xlabel=x)
+            axes = figure.add_subplot(down, across, index, title=title(key, curves, drawn).plain, xlabel=x)
             axes.grid(alpha=0.3)
             for run, line in drawn.lines:
                 dots, alpha = "." if len(line.xs) < 30 else "", 0.25 if line.is_abandoned else 1
