@@ -1,0 +1,164 @@
+"""Begins a new run's folder with the history of another, which is only read."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import asdict, replace
+
+from ranktrack._journal import files, lines, series, summary
+from ranktrack._journal.packing import Packer
+from ranktrack._journal.points import ATTEMPT
+from ranktrack._journal.replay import Replay
+from ranktrack._model.entries import (
+    ArtifactEntry,
+    AtStep,
+    ConsoleEntry,
+    EndEntry,
+    Entry,
+    FileEntry,
+    Line,
+    ParamsEntry,
+    ProvenanceEntry,
+    ReferenceEntry,
+    RowsEntry,
+    StartEntry,
+    Summary,
+    Tables,
+    TextEntry,
+)
+from ranktrack._model.history import counts_own_steps
+from ranktrack._model.records import TrackerError
+from ranktrack._runtime import say
+
+_Stepless = ConsoleEntry | TextEntry | ArtifactEntry | ReferenceEntry
+
+
+class Parent:
+    """A run up to a step, as it is now. Raises `TrackerError` if it has no such step."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        self.run, self.step, self._folder = summary.load(folder), step, folder
+        replay = Replay(folder, skipped=say, read_only=True).advance()
+        keys = series.training_keys(replay)
+        pages = replay.pages(keys)
+        if not len(pages):
+            raise TrackerError(f"the run {self.run.id} has no step to fork from: it has logged no metric")
+        low, high = pages["low_step"].min(), pages["high_step"].max()
+        if not low <= step <= high:
+            raise TrackerError(
+                f"the run {self.run.id} has no step {step} to fork from: choose one from {low} to {high}"
+                + " (a rewind has abandoned the others)" * replay.metrics.is_rewound
+            )
+        self._contents, self._copied = replay.contents, list[str]()
+        self._kept_to = [
+            step if attempt.kept_to is None else min(step, attempt.kept_to)
+            for attempt in replay.contents.attempts
+        ]
+        pages = replay.pages(keys, kept_to=step, with_abandoned=True)
+        attempts, is_left_out = pages["first"][:, ATTEMPT] - 1, pages["abandoned"] == 1
+        last = attempts[~is_left_out].max()
+        times = pages["first_us"] / 1e6
+        self._until = [
+            float(times[is_left_out & (attempts == number)].min(initial=math.inf))
+            if number <= last
+            else -math.inf
+            for number in range(len(self._kept_to))
+        ]
+        """When each attempt went beyond what is kept. That decides for all that has no step."""
+
+    def copy_to(self, folder: Path, fork: Summary, overridden: Collection[str]) -> None:
+        """The journal appears whole or not at all. The params named in `overridden` are left out."""
+        draft, packer = folder / f".{lines.JOURNAL}.new", Packer()
+        try:
+            with draft.open("wb") as file:
+                for entry in self._history(folder, fork, overridden):
+                    line = packer.repack(entry, file.tell()) if isinstance(entry, Tables) else entry
+                    file.write(lines.encode(line))
+        except BaseException:  # it may have filled the disk
+            draft.unlink(missing_ok=True)
+            for path in self._copied:
+                files.delete(folder / path)
+            raise
+        draft.replace(folder / lines.JOURNAL)
+
+    def _history(self, folder: Path, fork: Summary, overridden: Collection[str]) -> Iterator[Line | Tables]:
+        attempt, opening, first = -1, list[Line](), list(self._settings(overridden))
+        row_counts: dict[str, int] = {}
+        for entry, _, end in lines.read(self._folder):
+            if end > self._contents.offset:
+                return
+            if isinstance(entry, StartEntry):
+                attempt += 1
+                opening = [StartEntry(**asdict(fork), time=entry.time, inherited=True), *first]
+            elif isinstance(entry, EndEntry):
+                if not opening and attempt >= 0:
+                    began = self._contents.attempts[attempt].began
+                    yield replace(entry, time=max(began, min(entry.time, self._until[attempt])))
+            elif attempt >= 0 and (kept := _kept(entry, self._kept_to[attempt], self._until[attempt])):
+                yield from opening  # only now: an attempt of which nothing is kept is left out
+                opening, first = [], []
+                if isinstance(kept, RowsEntry):
+                    kept = replace(kept, offset=row_counts.get(kept.key, 0))
+                    row_counts[kept.key] = kept.offset + len(kept.rows)
+                yield from self._with_own_file(kept, folder) if isinstance(kept, FileEntry) else [kept]
+
+    def _settings(self, overridden: Collection[str]) -> Iterator[Line]:
+        time = self._contents.attempts[0].began
+        yield ProvenanceEntry({"parent": f"{self.run.id}@{self.step}"}, time)
+        # All at once, and none that is about to change: MLflow keeps a param's first value.
+        if params := {name: value for name, value in self._contents.params.items() if name not in overridden}:
+            yield ParamsEntry(params, time)
+        yield from (replace(definition, time=time) for definition in self._contents.definitions)
+
+    def _with_own_file(self, entry: FileEntry, folder: Path) -> Iterator[FileEntry]:
+        """Nothing if the file is gone, as an artifact's older copies are, perhaps only just now."""
+        with contextlib.suppress(FileNotFoundError):
+            if source := files.locate(self._folder, entry):
+                path = files.store(folder, files.new_path(entry.path), functools.partial(files.copy, source))
+                self._copied.append(path)
+                yield replace(entry, path=path)
+
+
+def _kept(entry: Entry, step: int, until: float) -> Entry | None:
+    """Findings, causes and final values are about the parent's job, and stay with it."""
+    if isinstance(entry, Tables):
+        return _points_up_to(entry, step, until)
+    if isinstance(entry, AtStep):
+        return entry if (entry.step or 0) <= step else None
+    return entry if isinstance(entry, _Stepless) and entry.time < until else None
+
+
+def _points_up_to(tables: Tables, step: int, until: float) -> Tables | None:
+    """Keys that count their own steps are kept up to the time `until`."""
+    by_step, by_time = np.array(tables.steps) <= step, np.array(tables.us) / 1e6 < until
+    if by_step.all() and by_time.all():
+        return tables
+    if not (by_step.any() or by_time.any()):
+        return None
+    shapes, keys, rows, cells = [], list[str](), list[int](), list[int]()
+    key = row = cell = 0
+    for round, lap, visit, width, height in tables.shapes:
+        for is_own, is_kept in ((False, by_step), (True, by_time)):
+            columns = [c for c in range(width) if counts_own_steps(tables.keys[key + c]) == is_own]
+            some = [r for r in range(height) if is_kept[row + r]]
+            if columns and some:
+                shapes.append((round, lap, visit, len(columns), len(some)))
+                keys += [tables.keys[key + c] for c in columns]
+                rows += [row + r for r in some]
+                cells += [cell + r * width + c for r, c in itertools.product(some, columns)]
+        key, row, cell = key + width, row + height, cell + width * height
+    if not shapes:
+        return None
+    values, ranks = (
+        np.frombuffer(data, np.uint8).reshape(cell, -1)[cells].tobytes() if data else b""
+        for data in (tables.values, tables.ranks)
+    )
+    steps, us = [tables.steps[r] for r in rows], [tables.us[r] for r in rows]
+    return Tables(tables.whole, shapes, tuple(keys), steps, us, values, ranks)
