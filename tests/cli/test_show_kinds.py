@@ -44,8 +44,8 @@ def test_it_shows_every_kind(cli):
     shown = json.loads(cli("show", "a", "--json").stdout, parse_constant=pytest.fail)
     assert (shown["group"], shown["notes"]) == ("seeds", "A first try")
     assert shown["annotated"] == {"test/acc": 0.93123456, "worst": "Infinity"}
-    assert shown["tables"] == {"samples": {"rows": 24, "last_step": 11}}
-    assert shown["histograms"] == {"returns": {"last_step": 11}}
+    assert shown["tables"] == {"samples": {"rows": 24, "last_step": 11, "with_abandoned": False}}
+    assert shown["histograms"] == {"returns": {"last_step": 11, "with_abandoned": False}}
     assert shown["references"] == {"weights": "s3://bucket/step-100"}
     assert Path(shown["media"]["clip"]) == read_run(tracker.run_dir).media["clip"][0][1]
 

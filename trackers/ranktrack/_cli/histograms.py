@@ -8,9 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 from rich.text import Text
 
-from ranktrack._cli import sections, terminal
+from ranktrack._cli import curves, sections, terminal
 from ranktrack._cli.report import Report
 from ranktrack._journal import recent
+from ranktrack._journal.recent import Extents
 from ranktrack._model.histogram import Histogram
 
 _HEADERS = "HISTOGRAM", "STEP", "COUNT", "MIN", "MEDIAN", "MAX", "SHAPE"
@@ -18,17 +19,19 @@ _BARS, _ASCII_BARS = " ▁▂▃▄▅▆▇█", " .:-=+*%#"
 
 
 def latest(
-    report: Report, keys: Sequence[str], width: int, *, asked_for: bool, ascii_only: bool
+    report: Report, extents: Extents, patterns: Sequence[str], width: int, *, ascii_only: bool
 ) -> list[Text]:
-    """Only those that were asked for are sought through the whole of a long journal."""
-    if not keys:
+    """Only those that `patterns` ask for are sought through the whole of a long journal."""
+    if not (keys := curves.matching(extents.histogram_steps, patterns)):
         return []
     some = keys[: sections.MOST_ROWS]
-    found = recent.histograms(report.replay, some, math.inf if asked_for else recent.NEARBY)
+    found = recent.histograms(report.replay, some, math.inf if patterns else recent.NEARBY)
     bars, bins = _ASCII_BARS if ascii_only else _BARS, min(max(8, width // 6), 40)
     rows = []
     for key in some:
-        step, histogram = found.get(key, (report.histogram_steps[key], None))
+        step, histogram = found.get(
+            key, ("-" if extents.with_abandoned else extents.histogram_steps[key], None)
+        )
         name, figures = terminal.line(key), [""] * 5
         if histogram:
             median = float(f"{histogram.quantile(0.5):.3g}")  # it is known to 1%
@@ -38,7 +41,12 @@ def latest(
             if missing := histogram.nans + histogram.infinities:
                 name.append(f" ({missing} NaN or inf)", "red")
         rows.append([name, Text(str(step), "dim"), *map(Text, figures)])
-    older = [Text("older ones have figures when chosen with --metric", "dim")] * (len(found) < len(some))
+    hint = (
+        "those without figures were abandoned"
+        if patterns
+        else "older ones have figures when chosen with --metric"
+    )
+    older = [Text(hint, "dim")] * (len(found) < len(some))
     return [*terminal.columns(_HEADERS, rows, width), *sections.more(keys), *older]
 
 

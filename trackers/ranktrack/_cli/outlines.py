@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ranktrack._journal import series
-from ranktrack._journal.points import ATTEMPT, STEP, Ints
 from ranktrack._journal.replay import Replay
 from ranktrack._journal.segments import PAGE_POINTS
+from ranktrack._journal.series import Stretch
 from ranktrack._model.arrays import Floats, Indexes, Mask
 
 COLUMNS = 1000
@@ -24,75 +25,55 @@ class Line(NamedTuple):
     is_abandoned: bool
 
 
-class _Points(NamedTuple):
-    attempts: Ints
-    steps: Ints
-    values: Floats
-    is_abandoned: Mask
-
-    def take(self, chosen: Indexes | Mask) -> _Points:
-        return _Points(
-            self.attempts[chosen], self.steps[chosen], self.values[chosen], self.is_abandoned[chosen]
-        )
-
-    @property
-    def ends(self) -> Mask:
-        """For each point but the last, whether the next one belongs to another attempt, or fate."""
-        return (self.attempts[1:] != self.attempts[:-1]) | (self.is_abandoned[1:] != self.is_abandoned[:-1])
-
-
 def lines(replay: Replay, key: str, x: str | None = None) -> list[Line]:
     """Against the step, or against the key `x`. Points from before its first value are then left out."""
-    points = _thinned(_points(replay, key))
-    xs = _values_at(points, _points(replay, x)) if x else points.steps.astype(float)
-    points, xs = points.take(~np.isnan(xs)), xs[~np.isnan(xs)]
-    starts = np.flatnonzero(points.ends | (np.diff(points.steps) < 0)) + 1
-    parts = np.split(np.arange(len(xs)), starts) if len(xs) else []
-    return [Line(xs[part], points.values[part], bool(points.is_abandoned[part[0]])) for part in parts]
+    stretches, found = _stretches(replay, key), []
+    axis = [_taken(part, part.steps.argsort(kind="stable")) for part in _stretches(replay, x)] if x else []
+    if sum(len(stretch.steps) for stretch in stretches) > 2 * COLUMNS:
+        first, last = min(s.steps.min() for s in stretches), max(s.steps.max() for s in stretches)
+        stretches = [_thinned(stretch, first, last) for stretch in stretches]
+    for stretch in stretches:
+        xs = _values_at(stretch, axis) if x else stretch.steps.astype(float)
+        known = np.flatnonzero(~np.isnan(xs))
+        laps = np.split(known, np.flatnonzero(np.diff(stretch.steps[known]) < 0) + 1)
+        found += [Line(xs[lap], stretch.values[lap], stretch.is_abandoned) for lap in laps if len(lap)]
+    return found
 
 
-def _points(replay: Replay, key: str) -> _Points:
-    """The finite ones; of a long series, each page's lowest and highest."""
-    pages = replay.pages([key])
-    if pages["count"].sum() <= PAGE_POINTS * COLUMNS // 2:
-        parts = [(p.column(ATTEMPT), p.column(STEP), p.values) for p in replay.batches([key], series.BATCH)]
-        attempts, steps, values = map(np.concatenate, zip(*parts, strict=True))
-    else:  # pages are then about as narrow as columns, so their extremes draw the same picture
-        pairs = np.column_stack([pages["min_step"], pages["max_step"]])
-        order = pairs.argsort(axis=1)
-        attempts = pages["first"][:, ATTEMPT].repeat(2)
-        steps = np.take_along_axis(pairs, order, axis=1).ravel()
-        values = np.take_along_axis(np.column_stack([pages["min"], pages["max"]]), order, axis=1).ravel()
-    points = _Points(attempts, steps, values.clip(-_LARGEST, _LARGEST), np.zeros(len(steps), bool))
-    return points.take(np.isfinite(values))
+def _stretches(replay: Replay, key: str) -> list[Stretch]:
+    """Of its finite points."""
+    # The pages of a longer series are about as narrow as columns, so their extremes draw the same picture.
+    is_long = replay.pages([key], with_abandoned=True)["count"].sum() > PAGE_POINTS * COLUMNS // 2
+    finite = (
+        _taken(part, np.isfinite(part.values)) for part in series.stretches(replay, key, reduced=is_long)
+    )
+    return [part._replace(values=part.values.clip(-_LARGEST, _LARGEST)) for part in finite if len(part.steps)]
 
 
-def _thinned(points: _Points) -> _Points:
-    """Each column's lowest and highest point in each attempt, so that no spike is lost."""
-    steps, values = points.steps, points.values
-    if len(steps) <= 2 * COLUMNS:
-        return points
-    columns = ((steps - steps.min()) / max(np.ptp(steps), 1) * (COLUMNS - 1)).astype(np.intp)
-    columns[1:] += COLUMNS * points.ends.cumsum()
+def _taken(stretch: Stretch, chosen: Indexes | Mask) -> Stretch:
+    return stretch._replace(steps=stretch.steps[chosen], values=stretch.values[chosen])
+
+
+def _thinned(stretch: Stretch, first: int, last: int) -> Stretch:
+    """Each column's lowest and highest point, so that no spike is lost."""
+    columns = ((stretch.steps - first) / max(last - first, 1) * (COLUMNS - 1)).astype(np.intp)
     chosen = []
     for pick, start in ((np.minimum, np.inf), (np.maximum, -np.inf)):
-        extremes = np.full(columns.max() + 1, start)
-        pick.at(extremes, columns, values)
-        hits = np.flatnonzero(values == extremes[columns])
+        extremes = np.full(COLUMNS, start)
+        pick.at(extremes, columns, stretch.values)
+        hits = np.flatnonzero(stretch.values == extremes[columns])
         chosen.append(hits[np.unique(columns[hits], return_index=True)[1]])
-    return points.take(np.union1d(*chosen))
+    return _taken(stretch, np.union1d(*chosen))
 
 
-def _values_at(points: _Points, axis: _Points) -> Floats:
-    """The axis's value at each point's step, or else at the latest step before it; or NaN.
+def _values_at(stretch: Stretch, axis: Sequence[Stretch]) -> Floats:
+    """The axis's value at each step, or else at the latest step before it; or NaN.
 
-    It is the value of the point's own attempt, or else of the latest earlier one that has such a value.
+    The stretch's own attempt goes before earlier ones. A surviving point takes no abandoned value.
     """
-    found = np.full(len(points.steps), np.nan)
-    for attempt in np.unique(axis.attempts):
-        own = axis.take(axis.attempts == attempt)
-        own = own.take(own.steps.argsort(kind="stable"))
-        at = own.steps.searchsorted(points.steps, side="right") - 1
-        is_known = (at >= 0) & (points.attempts >= attempt)
-        found[is_known] = own.values[at[is_known]]
+    found = np.full(len(stretch.steps), np.nan)
+    for part in axis:
+        if part.attempt <= stretch.attempt and (stretch.is_abandoned or not part.is_abandoned):
+            at = part.steps.searchsorted(stretch.steps, side="right") - 1
+            found[at >= 0] = part.values[at[at >= 0]]
     return found

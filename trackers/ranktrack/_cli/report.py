@@ -12,11 +12,11 @@ from urllib.parse import unquote
 
 from rich.text import Text
 
-from ranktrack._cli import terminal
+from ranktrack._cli import terminal, wall_time
 from ranktrack._cli.curves import Curve, Value
 from ranktrack._delivery import positions, registry
 from ranktrack._diagnosis import causes
-from ranktrack._journal import files, findings, segments, summary
+from ranktrack._journal import files, findings, segments, series, summary
 from ranktrack._journal.ranks import Ranks
 from ranktrack._journal.ranks import read as read_ranks
 from ranktrack._journal.replay import Replay
@@ -60,6 +60,8 @@ class Overview:
             run.group and f"group {run.group}",
             run.tags and f"tags {' '.join(run.tags)}",
         ]
+        if run.parent:  # early, so that a narrow terminal does not cut it
+            facts.insert(0, f"forked from {run.parent[0]}@{run.parent[1]}")
         name = terminal.line(self.label, "bold", max(1, width - status.cell_len - 2))
         about = terminal.line(", ".join(fact for fact in facts if fact), "dim", width)
         return [Text.assemble(name, "  ", status), about]
@@ -98,14 +100,18 @@ class Report:
         self.last_images = {key: image[1] for key, image in latest.items() if image}
         contents = replay.contents
         self.references, self.annotated = contents.references, cells.restored(contents.annotated)
-        self.row_counts, self.table_steps = contents.row_counts, contents.table_steps
-        self.histogram_steps = contents.histogram_steps
         self.axes = {definition.x for definition in contents.definitions}
         self._curves: dict[str, Curve] = {}
         self.attempt_began = replay.contents.start.time if replay.contents.start else 0.0
         self.findings = causes.likeliest_first(findings.entries(replay), self.attempt_began)
         self.current = causes.current(self.findings, self.attempt_began)
         self.suspect = causes.behind_ending(self.findings, self.attempt_began) if self.cause else None
+
+    def wall_time(self) -> dict[str, float]:
+        started = self.overview.run.started
+        attempts = [(own.began, own.ended) for own in self.replay.contents.attempts if not own.is_inherited]
+        whole = started, started + self.overview.duration
+        return wall_time.divided(whole, attempts, self.findings, series.abandoned_spans(self.replay))
 
     @property
     def last_media(self) -> dict[str, Path]:

@@ -19,7 +19,8 @@ from ranktrack._cli.report import Report
 from ranktrack._cli.sections import MOST_ROWS as MOST_ROWS
 from ranktrack._cli.sections import more as more
 from ranktrack._delivery.uploads import sync_command
-from ranktrack._journal import lines, summary
+from ranktrack._journal import lines, recent, summary
+from ranktrack._journal.recent import Extents
 from ranktrack._model.entries import ConsoleEntry
 from ranktrack._model.text import printable
 from ranktrack._runtime import Warnings
@@ -31,11 +32,12 @@ def show(folder: Path, patterns: Sequence[str], *, follow: bool, as_json: bool, 
     report, console = Report(folder), terminal.console()
     has_screen = console.is_terminal and not console.is_dumb_terminal and not as_json
     if not follow or live.follow(report, patterns, console if has_screen else None):
-        curves.require_matches([*report.keys, *report.row_counts, *report.histogram_steps], patterns)
+        extents = recent.extents(report.replay)
+        curves.require_matches([*report.keys, *extents.row_counts, *extents.histogram_steps], patterns)
         if as_json:
-            terminal.print_json(_as_json(report, patterns))
+            terminal.print_json(_as_json(report, extents, patterns))
         else:
-            _print(report, patterns, console)
+            _print(report, extents, patterns, console)
     if plot:
         pictures.save(plot, sections.plots(report, patterns), [report.overview.label])
 
@@ -59,17 +61,11 @@ def log(folder: Path, follow: bool) -> None:
         time.sleep(live.REFRESH / 4)
 
 
-def _print(report: Report, patterns: Sequence[str], console: Console) -> None:
+def _print(report: Report, extents: Extents, patterns: Sequence[str], console: Console) -> None:
     width, keys = console.width, curves.shown(report.keys, patterns)
     plots = sections.drawable(sections.plots(report, patterns))
-    of_tables = tables.sizes(report, curves.matching(report.row_counts, patterns), width)
-    of_histograms = histograms.latest(
-        report,
-        curves.matching(report.histogram_steps, patterns),
-        width,
-        asked_for=bool(patterns),
-        ascii_only=console.options.ascii_only,
-    )
+    of_tables = tables.sizes(extents, patterns, width)
+    of_histograms = histograms.latest(report, extents, patterns, width, ascii_only=console.options.ascii_only)
     parts = [
         Group(*report.overview.heading(), *_notes(report, width)),
         _pairs("PARAMS", report.params),
@@ -134,7 +130,7 @@ def _short(path: Path) -> str:
     return min(str(path), os.path.relpath(path), key=len)
 
 
-def _as_json(report: Report, patterns: Sequence[str]) -> dict[str, Any]:
+def _as_json(report: Report, extents: Extents, patterns: Sequence[str]) -> dict[str, Any]:
     metrics = {}
     for key, curve in report.curves(curves.matching(report.keys, patterns)).items():
         found = {"last": curve.last, "min": curve.min, "max": curve.max, "best": curve.best}
@@ -142,6 +138,7 @@ def _as_json(report: Report, patterns: Sequence[str]) -> dict[str, Any]:
             name: at and {"step": at.step, "value": terminal.json_number(at.value)}
             for name, at in found.items()
         }
+    caveat = {"with_abandoned": extents.with_abandoned}
     return report.overview.as_json() | {
         "params": report.params,
         "provenance": report.provenance,
@@ -151,13 +148,15 @@ def _as_json(report: Report, patterns: Sequence[str]) -> dict[str, Any]:
         "media": {key: str(path) for key, path in report.last_media.items()},
         "references": report.references,
         "tables": {
-            key: {"rows": report.row_counts[key], "last_step": report.table_steps[key]}
-            for key in curves.matching(report.row_counts, patterns)
+            key: {"rows": extents.row_counts[key], "last_step": extents.table_steps[key], **caveat}
+            for key in curves.matching(extents.row_counts, patterns)
         },
         "histograms": {
-            key: {"last_step": report.histogram_steps[key]}
-            for key in curves.matching(report.histogram_steps, patterns)
+            key: {"last_step": extents.histogram_steps[key], **caveat}
+            for key in curves.matching(extents.histogram_steps, patterns)
         },
+        "parent": report.overview.run.parent,
+        "wall_time": report.wall_time(),
         "group": report.overview.run.group,
         "notes": report.overview.run.notes,
         "annotated": terminal.json_value(report.annotated),

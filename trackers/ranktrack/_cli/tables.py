@@ -7,37 +7,41 @@ from typing import Any
 
 from rich.text import Text
 
-from ranktrack._cli import sections, terminal
+from ranktrack._cli import curves, sections, terminal
 from ranktrack._cli.report import Report
 from ranktrack._journal import recent
+from ranktrack._journal.recent import Extents
 from ranktrack._model.records import TrackerError
 
 _CELL_LINES, _LONGEST_NAME = 20, 24
 
 
-def sizes(report: Report, keys: Sequence[str], width: int) -> list[Text]:
+def sizes(extents: Extents, patterns: Sequence[str], width: int) -> list[Text]:
+    keys = curves.matching(extents.row_counts, patterns)
     rows = [
-        [terminal.line(key), Text(f"{report.row_counts[key]}"), Text(str(report.table_steps[key]), "dim")]
+        [terminal.line(key), Text(str(extents.row_counts[key])), Text(str(extents.table_steps[key]), "dim")]
         for key in keys[: sections.MOST_ROWS]
     ]
-    hint = Text("--table KEY shows the latest rows", "dim")
-    return (
-        [*terminal.columns(("TABLE", "ROWS", "STEP"), rows, width), *sections.more(keys), hint]
-        if keys
-        else []
+    hint = (
+        "--table KEY shows the latest rows"
+        + "; these figures count abandoned ones too" * extents.with_abandoned
     )
+    lines = terminal.columns(("TABLE", "ROWS", "STEP"), rows, width)
+    return [*lines, *sections.more(keys), Text(hint, "dim")] if keys else []
 
 
 def print_rows(report: Report, key: str, count: int, as_json: bool) -> None:
-    if key not in report.row_counts:
-        some = terminal.line(", ".join(sorted(report.row_counts)[:10]) or "none")
+    if key not in (logged := report.replay.contents.row_counts):
+        some = terminal.line(", ".join(sorted(logged)[:10]) or "none")
         raise TrackerError(f"the run has no table {key!r}. Among those logged: {some}")
     rows = recent.rows(report.replay, key, count)
     if as_json:
         terminal.print_json([terminal.json_value(row) for row in rows])
         return
     console = terminal.console()
-    about = f"  the last {len(rows)} of {report.row_counts[key]} rows"
+    extents = recent.extents(report.replay)
+    about = f"  the last {len(rows)} of {extents.row_counts.get(key, 0)} rows"
+    about += ", counting abandoned ones" * extents.with_abandoned
     title = Text.assemble(terminal.line(key, "bold"), (about, "dim"))
     console.print(Text("\n").join([title, *(_grid(rows, console.width) or _records(rows, console.width))]))
 

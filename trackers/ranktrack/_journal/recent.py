@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ranktrack._journal import bulk
 from ranktrack._journal.lines import JournalReader
 from ranktrack._journal.replay import Replay
-from ranktrack._model.entries import Entry, HistogramEntry, RowsEntry, StartEntry
+from ranktrack._model.entries import AtStep, Entry, HistogramEntry, RowsEntry, StartEntry
 from ranktrack._model.histogram import Histogram
 
 NEARBY = 16 << 20
@@ -18,14 +18,48 @@ NEARBY = 16 << 20
 _FIRST_READ, _LARGEST_READ = 1 << 13, 1 << 22
 
 
+class Extents(NamedTuple):
+    """As in `Contents`."""
+
+    row_counts: dict[str, int]
+    table_steps: dict[str, int]
+    histogram_steps: dict[str, int]
+    with_abandoned: bool
+
+
+def extents(replay: Replay) -> Extents:
+    """Of what survives, unless a long journal would have to be read for that."""
+    contents = replay.contents
+    logged = contents.row_counts, contents.table_steps, contents.histogram_steps
+    may_differ = replay.metrics.is_rewound and any(logged)
+    if not may_differ or contents.offset > NEARBY:
+        return Extents(*logged, may_differ)
+    counts, table_steps, histogram_steps, _ = found = Extents({}, {}, {}, False)
+    for entry in replay.entries():
+        if isinstance(entry, RowsEntry):
+            counts[entry.key] = counts.get(entry.key, 0) + len(entry.rows)
+            table_steps[entry.key] = entry.step or 0
+        elif isinstance(entry, HistogramEntry):
+            step = entry.step or 0
+            histogram_steps[entry.key] = max(step, histogram_steps.get(entry.key, step))
+    return found
+
+
 def backwards(replay: Replay, reach: float = math.inf, *, with_points: bool) -> Iterator[tuple[Entry, int]]:
-    """Entries with their distance from the end, in bytes, until about `reach`. The latest comes first."""
+    """Entries with their distance from the end, in bytes, until about `reach`. The latest comes first.
+
+    Abandoned rows, histograms and files are left out.
+    """
+    attempts = list(replay.contents.attempts)
     stop, size, damaged = replay.contents.offset, _FIRST_READ, dict[int, int]()
     with contextlib.closing(JournalReader(replay.folder, damaged.__setitem__)) as journal:
         while stop and replay.contents.offset - stop < reach:
             start = max(0, stop - size)
             for entry, _, end in reversed(list(journal.read(start, stop, with_points=with_points))):
-                yield entry, replay.contents.offset - end
+                if isinstance(entry, StartEntry):
+                    del attempts[-1:]
+                if not (attempts and isinstance(entry, AtStep) and attempts[-1].abandons(entry.step)):
+                    yield entry, replay.contents.offset - end
             # A line that was entered in its middle counts as damaged. The next read has it whole.
             rest = damaged.pop(start, start) if start else 0
             size = 2 * size if rest == stop else min(2 * size, _LARGEST_READ)
