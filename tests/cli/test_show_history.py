@@ -71,6 +71,12 @@ def test_after_a_rewind_all_follows_the_surviving_line(cli, monkeypatch):
     rows = json.loads(cli("show", "a", "--table", "samples", "--rows", 3, "--json").stdout)
     assert [(found["step"], found["loss"]) for found in rows] == [(10, 30), (11, 35), (12, 36)]
     assert row(cli("show", "a").stdout, "losses")[:4] == ["losses", "12", "1", "36"]
+    with make_tracker(run_id="b", fork="a@11", console="off") as fork:
+        fork.log_table("samples", {"loss": 1}, 12)
+    output = cli("show", "b").stdout
+    assert "forked from a@11" in output
+    assert (row(output, "loss")[1:3], row(output, "samples")) == (["35", "11"], ["samples", "13", "12"])
+    assert json.loads(cli("show", "b", "--json").stdout)["wall_time"]["restarts"] == 0
     monkeypatch.setattr(recent, "NEARBY", 100)
     assert "count abandoned ones too" in cli("show", "a").stdout
 
