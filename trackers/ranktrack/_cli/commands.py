@@ -105,20 +105,37 @@ def ls(as_json: bool) -> None:
 @ranktrack.command(epilog=_RUN)
 @click.argument("run")
 @_metric
-@click.option("-f", "--follow", is_flag=True, help="Keep it live until the run ends.")
+@click.option("-f", "--follow", is_flag=True, help="Keep it live until the run ends. q quits.")
 @click.option("--console", is_flag=True, help="Print the log of all ranks instead.")
+@click.option("--table", metavar="KEY", help="Print this table's latest rows instead.")
+@click.option("--rows", type=click.IntRange(1), metavar="N", help="With --table: how many. Default: 10.")
 @_plot
 @_json
 @_dir
 def show(
-    run: str, patterns: tuple[str, ...], follow: bool, console: bool, plot: Path | None, as_json: bool
+    run: str,
+    patterns: tuple[str, ...],
+    follow: bool,
+    console: bool,
+    table: str | None,
+    rows: int | None,
+    plot: Path | None,
+    as_json: bool,
 ) -> None:
-    """Show a run's params, metrics, curves, findings and ending."""
+    """Show a run's params, metrics, curves, tables, findings and ending."""
     from ranktrack._cli import showing
 
     if console and (patterns or plot or as_json):
         raise click.UsageError("--console prints only the log: leave out --metric, --plot and --json.")
-    if console:
+    if table is not None and (patterns or plot or follow or console):
+        raise click.UsageError(
+            "--table prints only rows: leave out --metric, --plot, --follow and --console."
+        )
+    if table is not None:
+        showing.table(find(run, _root()), table, rows or 10, as_json)
+    elif rows:
+        raise click.UsageError("--rows needs --table, to say which table.")
+    elif console:
         showing.log(find(run, _root()), follow)
     else:
         showing.show(find(run, _root()), patterns, follow=follow, as_json=as_json, plot=plot)
