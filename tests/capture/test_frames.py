@@ -20,6 +20,7 @@ USER = [("/home/me/data.py", 41, "read_shard"), ("/home/me/train.py", 88, "main"
         (["/tmp/torchinductor_me/ab/cab.py"], "working"),
         ([f"{TORCH}/nn/modules/linear.py", f"{TORCH}/distributed/pipelining/stage.py"], "working"),
         ([f"{TORCH}/distributed/checkpoint/filesystem.py"], "working"),
+        ([f"{TORCH}/distributed/fsdp/api.py", "<frozen importlib._bootstrap>"], "working"),
         ([f"{TORCH}/autograd/graph.py", f"{TORCH}/_tensor.py"], "synchronizing"),
         ([f"{TORCH}/distributed/distributed_c10d.py"], "communicating"),
         ([f"{TORCH}/_ops.py", f"{TORCH}/distributed/_functional_collectives.py"], "communicating"),

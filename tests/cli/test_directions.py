@@ -5,7 +5,7 @@ from ranktrack._cli.directions import guess
 NAMES = {
     "min": "loss val/Loss Loss/train valLoss top1_error error_top5 eval_ppl reward_loss accuracy/loss "
     "losses/value_loss val_loss/dataloader_idx_0 train_loss_epoch fid_score word_error_rate "
-    "val/cross_entropy",
+    "val/cross_entropy loss_bbox train/loss_dice",
     "max": "val_acc val/acc1 mAP mIoU metrics/mAP50-95(B) recall@5 recall[cat] top5 val/score f1_macro "
     "losses/explained_variance charts/episodic_return rollout/ep_rew_mean reward/mean rewards/accuracies "
     "eval/rougeL success_rate r2_score",

@@ -89,6 +89,8 @@ class Locator:
         shown = sorted({0, max(first - 1, 0), *own})[:_MOST_LINES]
         stack = "\n".join(_describe(frames[index]) for index in shown)
         line = linecache.getline(*inner[:2]) if inner is frames[0] else ""
+        if any(file.startswith("<frozen importlib") for file, _, _ in frames[:first]):
+            return Location(_describe(frames[first]), stack, "working")
         if _COMMUNICATING.search(inner[0]) or _WAITS.search(line):
             return Location(_describe(frames[first]), stack, "communicating")
         reads_gpu = has_gpu and (_WAITS_FOR_GPU.search(line) or _READS_A_TENSOR.search(frames[0][0]))

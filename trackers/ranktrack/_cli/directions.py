@@ -40,6 +40,8 @@ _VAGUE = _words("score top")
 """Higher is better if nothing else is said, as in `top5`, but not in `error_top5` or `fid_score`."""
 _SETTINGS = _words("std weight scale coef lambda num")
 """As in `lambda_loss`."""
+_A_PART_OF_THE_LOSS = re.compile(r"(^|[/_.])loss_[^/]*$")
+"""As in `loss_dice`."""
 _WORD = re.compile(r"(?<![a-z])(?:f1|r2)(?!\d)|[a-z]+")
 _HUMP = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z]{2})")
 _BRACKETS = re.compile(r"\[.*?\]|\(.*?\)")
@@ -56,4 +58,6 @@ def guess(key: str) -> Best | None:
         return "max" if words else None
     if _SETTINGS.intersection(telling):
         return None
+    if _A_PART_OF_THE_LOSS.search(key.lower()):
+        return "min"
     return _SIDES.get("_".join(telling[-2:])) or _SIDES.get(telling[-1])

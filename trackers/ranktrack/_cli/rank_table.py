@@ -42,7 +42,7 @@ def ranks(folder: Path, wants_json: bool) -> None:
         return
     console, rows = terminal.console(), _rows(known.states, report.suspect_ranks)
     lines = report.overview.heading(console.width)
-    lines += [Text.assemble(("as of ", "dim"), rank_states.freshness(report, known)), Text()]
+    lines += [Text.assemble(("as they were ", "dim"), rank_states.freshness(report, known)), Text()]
     lines += _table(rows, console.width)
     marks = {"!": "a suspect: see `ranktrack why`", "*": "unlike the rest"}
     notes = [f"{mark} {text}" for mark, text in marks.items() if any(row.mark == mark for row in rows)]

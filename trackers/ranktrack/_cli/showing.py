@@ -67,7 +67,7 @@ def _print(report: Report, extents: Extents, patterns: Sequence[str], console: C
     of_tables = tables.sizes(extents, patterns, width)
     of_histograms = histograms.latest(report, extents, patterns, width, ascii_only=console.options.ascii_only)
     parts = [
-        Group(*report.overview.heading(), *_notes(report, width)),
+        Group(*report.overview.heading(), *_suspect(report), *_notes(report, width)),
         _pairs("PARAMS", report.params),
         _pairs("ANNOTATED", {name: terminal.cell(value) for name, value in report.annotated.items()}),
         Group(*sections.metrics(report, keys, width)) if keys or not (of_tables or of_histograms) else None,
@@ -77,6 +77,10 @@ def _print(report: Report, extents: Extents, patterns: Sequence[str], console: C
     console.print(terminal.stacked(parts))
     for index, text in enumerate(_tail(report, width)):
         console.print(Text("\n" * (not index)) + text, soft_wrap=True)  # a path or link must stay whole
+
+
+def _suspect(report: Report) -> list[Text]:
+    return [terminal.line(verdicts.suspect(report, report.suspect), "bold red")] if report.suspect else []
 
 
 def _notes(report: Report, width: int) -> list[Text]:
@@ -118,7 +122,7 @@ def _tail(report: Report, columns: int) -> Iterator[Text]:
     if found := sections.findings(report, columns, _FINDING_LINES):
         yield from [Text(), *found]
     if suspect := report.suspect:
-        yield Text("\n") + terminal.line(verdicts.suspect(report, suspect), "bold red")
+        yield from [Text(), *_suspect(report)]
         yield from terminal.wrapped(suspect.text, columns, indent=2)
     if cause := report.cause:
         yield Text.assemble("\n", terminal.status(cause.status), terminal.line(f" on rank {cause.rank}"))

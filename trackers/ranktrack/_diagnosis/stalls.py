@@ -99,7 +99,10 @@ class Stalls:
             kind="stall", ranks=who.ranks, step=headline[1], where=who.where, text=text, time=found
         )
         stall.blame, stall.has_alerted = who, stall.has_alerted or alerts
-        stall.report = Report(finding, ("stall", stall.began), who.scene, alerts, stall.began)
+        scene = (
+            old.scene if old and (old.finding.ranks or not who.ranks) else who.scene
+        )  # one message is enough
+        stall.report = Report(finding, ("stall", stall.began), scene, alerts, stall.began)
         return [stall.report]
 
 
