@@ -3,6 +3,7 @@
 from ranktrack._api.factory import make_tracker
 from ranktrack._api.protocol import Tracker
 from ranktrack._journal.run import Run, list_runs, read_run
+from ranktrack._journal.search import search_runs
 from ranktrack._model.records import (
     Annotation,
     Artifact,
@@ -54,4 +55,5 @@ __all__ = [
     "list_runs",
     "make_tracker",
     "read_run",
+    "search_runs",
 ]

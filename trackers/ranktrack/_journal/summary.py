@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import socket
@@ -38,6 +39,12 @@ def replace_file(path: Path, data: bytes) -> None:
     draft.replace(path)
 
 
+def read_file(folder: Path, name: str) -> bytes:
+    """Several times quicker than `Path.read_bytes`, which counts in a list of thousands of runs."""
+    with io.FileIO(f"{folder}/{name}") as file:
+        return file.readall()
+
+
 def writer_is_alive(run: Summary, folder: Path) -> bool:
     held = locks.is_held(folder / WRITER_LOCK)
     # Some cluster file systems have no locks, or keep them to one host.
@@ -52,12 +59,20 @@ def status(run: Summary, folder: Path) -> Status:
     return "running" if writer_is_alive(run, folder) else load(folder).outcome
 
 
+def is_run(folder: Path) -> bool:
+    return os.path.isfile(f"{folder}/{lines.JOURNAL}")  # noqa: PTH113 (as for `read_file`)
+
+
 def load(folder: Path) -> Summary:
     """The folder's summary; rebuilt from the journal if a dying node left it empty."""
-    if not (folder / lines.JOURNAL).is_file():
+    if not is_run(folder):
         raise TrackerError(f"{folder} is not a run folder: it has no {lines.JOURNAL}")
+    return _load(folder)
+
+
+def _load(folder: Path) -> Summary:
     try:
-        fields = json.loads((folder / SUMMARY).read_bytes())
+        fields = json.loads(read_file(folder, SUMMARY))
         lines.check_format(fields["format"], folder)
         return msgspec.convert(fields, Summary)
     except (OSError, ValueError, KeyError, TypeError, msgspec.ValidationError) as error:
@@ -77,9 +92,9 @@ def load(folder: Path) -> Summary:
 def load_all(root: Path, skipped: Callable[[str], None]) -> list[tuple[Path, Summary]]:
     """The runs in `root`, oldest first."""
     found = []
-    for journal in root.glob(f"*/{lines.JOURNAL}"):
+    for folder in filter(is_run, root.glob("*")):
         try:
-            found.append((journal.parent, load(journal.parent)))
+            found.append((folder, _load(folder)))
         except TrackerError as error:
             skipped(str(error))
     return sorted(found, key=lambda run: (run[1].started, run[1].id))
