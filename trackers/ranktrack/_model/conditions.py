@@ -77,7 +77,7 @@ def parse(text: str) -> Condition:
         return Condition(name, sign, quoted[2], True)
     if not value:
         raise TrackerError(f'{text!r} has no value: write "" for an empty text, or none for no value')
-    if _JOINED.search(value):
+    if _JOINED.search(value) or (sign in _ORDERS and set(value) & set("<>")):
         raise TrackerError(
             f"{text!r} joins conditions: give each by itself, and a run must meet all. "
             f"If {value!r} is one value, put it in quotes"
