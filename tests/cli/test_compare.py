@@ -43,3 +43,21 @@ def test_the_picture_names_each_run_and_metric(cli):
     cli("compare", "a", "b", "--plot", "both.svg")
     assert {"a", "b", "loss", "acc"} <= set(ElementTree.parse("both.svg").getroot().itertext())
     assert "cannot write no/both.png" in cli("compare", "a", "b", "--plot", "no/both.png", status=1).stderr
+
+
+def test_six_runs_fit_into_80_columns_with_whole_numbers(cli):
+    key = "validation/perplexity_on_held_out_books"
+    for index in range(6):
+        params = {
+            "lr": 10 ** (-4.5 - index),
+            "eps": 0.123456 + index / 1e6,
+            "data": f"/scratch/me/sets/v{index}",
+        }
+        record(f"r{index}", {key: [(0, -1.2345e-5)]}, params=params)
+    output = cli("compare", *(f"r{index}" for index in range(6))).stdout
+    lines = output.splitlines()
+    assert max(map(len, lines)) <= 80
+    assert row(output, "lr")[1:] == [f"3.162e-{5 + index:02}" for index in range(6)]
+    assert len(set(row(output, "eps")[1:])) == 6
+    assert row(output, "data")[1:] == [f"…v{index}" for index in range(6)]
+    assert lines[lines.index(key) + 1].split() == ["-1.234e-05"] * 6

@@ -7,7 +7,7 @@ import time
 import pandas as pd
 import pytest
 
-from ranktrack import read_run
+from ranktrack import make_tracker, read_run
 from tests.cli.runs import LOSSES, record
 
 
@@ -45,3 +45,36 @@ def test_a_run_without_points_gives_an_empty_table(cli):
     record("a", {})
     assert cli("export", "a").stdout == "key,step,value,time\n"
     assert json.loads(cli("export", "a", "--json").stdout) == []
+
+
+def test_several_runs_get_a_column_for_their_ids(cli):
+    record("a")
+    record("b", {"acc": [(4, 0.5)]})
+    for read, flags in ((pd.read_csv, ()), (pd.read_json, ("--json",))):
+        frame = read(io.StringIO(cli("export", "a", "b", *flags).stdout))
+        assert list(frame.columns) == ["run", "key", "step", "value", "time"]
+        assert frame.iloc[:, :4].to_numpy().tolist() == [
+            *(["a", "loss", *p] for p in LOSSES),
+            ["b", "acc", 4, 0.5],
+        ]
+    assert cli("export", "a", "b", "-m", "acc").stdout.count("\n") == 2
+    assert not cli("export", "a", "b", "-m", "nothing", status=1).stdout
+
+
+def test_a_table_has_all_columns_of_its_rows_and_its_text_stays_text(cli):
+    with make_tracker(run_id="a", console="off") as tracker:
+        tracker.log_table("t", [{"text": '=a,"b"\nc', "run": -1}], 0)
+        tracker.log_table("t", [{"=x": [1.0, math.inf]}], 1)
+    record("b")
+    assert list(csv.reader(io.StringIO(cli("export", "a", "--table", "t").stdout))) == [
+        ["step", "rank", "text", "run", "'=x"],
+        ["0", "0", '\'=a,"b"\nc', "-1", ""],
+        ["1", "0", "", "", "[1.0, Infinity]"],
+    ]
+    assert json.loads(
+        cli("export", "b", "a", "--table", "t", "--json").stdout, parse_constant=pytest.fail
+    ) == [
+        {"_run": "a", "step": 0, "rank": 0, "text": '=a,"b"\nc', "run": -1},
+        {"_run": "a", "step": 1, "rank": 0, "=x": [1.0, "Infinity"]},
+    ]
+    assert "Those logged: t" in cli("export", "a", "--table", "u", status=1).stderr

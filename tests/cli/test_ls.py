@@ -1,4 +1,7 @@
+import csv
+import io
 import json
+import math
 
 import psutil
 import pytest
@@ -41,6 +44,9 @@ def test_its_json_has_the_documented_fields(cli):
         "world_size": 1,
         "last_step": 2,
         "unsent": ["comet"],
+        "group": None,
+        "params": {},
+        "summary": {"loss": 2.0},
     }
 
 
@@ -81,3 +87,52 @@ def test_a_run_whose_writer_died_is_not_running(cli, jobs):
 
 def test_spans_have_two_units():
     assert list(map(span, [-3, 0.5, 59, 187, 3600, 90_000])) == ["0s", "0s", "59s", "3m07s", "1h00m", "1d01h"]
+
+
+def sweep():
+    for index, (lr, loss) in enumerate([(0.1, 0.5), (0.001, math.nan), (0.0031622776, 0.25)]):
+        params = {"lr": lr, "note": "=1+1\x1b[2J", "STEP": -1, "path": "/data/" + "x" * 90}
+        metrics = {"val/loss": [(7, loss)]}
+        record(
+            f"20260101-120000-00000{index}", metrics, name=f"trial-{index}", project="sweep", params=params
+        )
+
+
+def test_a_search_shows_what_it_went_by_or_the_chosen_columns(cli):
+    sweep()
+    header, *lines = map(
+        str.split, cli("ls", "--where", "lr<1e-2", "--sort", "-val/loss").stdout.splitlines()
+    )
+    assert header[-3:] == ["UNSENT", "lr", "val/loss"]
+    assert [line[-2:] for line in lines] == [["0.003162", "0.25"], ["0.001", "nan"]]
+    header, line, *_ = map(str.split, cli("ls", "--columns", "STEP,step,note").stdout.splitlines())
+    assert (header, line[2:]) == (["RUN", "NAME", "STEP", "STEP", "note"], ["-1", "7", "=1+1\\x1b[2J"])
+    assert "no run of 3 meets lr>1" in cli("ls", "--where", "lr>1").stderr
+    assert "Did you mean 'val/loss'?" in cli("ls", "--sort", "val_los", status=1).stderr
+    cli("ls", "--csv", "--json", status=2)
+
+
+def test_its_csv_is_inert_and_its_json_strict_and_both_keep_every_digit(cli):
+    sweep()
+    rows = list(csv.DictReader(io.StringIO(cli("ls", "--csv").stdout)))
+    expected = {"params.lr": "0.0031622776", "params.note": "'=1+1\\x1b[2J", "params.STEP": "-1", "group": ""}
+    assert rows[2].items() >= expected.items()
+    assert cli("ls", "--csv", "--where", "lr>1", "--columns", "lr").stdout == "id,lr\n"
+    runs = json.loads(cli("ls", "--json", "--columns", "lr,val/*").stdout, parse_constant=pytest.fail)
+    assert (runs[1]["params"], runs[1]["summary"]) == ({"lr": 0.001}, {"val/loss": "NaN"})
+
+
+def test_in_a_narrow_terminal_the_searched_columns_come_before_the_usual_ones(cli, monkeypatch):
+    sweep()
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    lines = Text.from_ansi(cli("ls", "--sort", "lr,path,val/loss").stdout.rstrip()).split()
+    assert max(line.cell_len for line in lines) <= 80
+    assert lines[2].plain.split()[3::2] == ["0.003162", "0.25"]
+    monkeypatch.setenv("COLUMNS", "50")
+    assert "no room for note, path, val/loss" in cli("ls", "--columns", "STEP,lr,note,path,val/*").stderr
+
+
+def test_the_step_goes_back_with_a_resume(cli):
+    record("a", {"loss": [(300, 1.0)]})
+    record("a", {"loss": [(120, 1.0)]})
+    assert row(cli("ls").stdout, "a")[-2] == "120"

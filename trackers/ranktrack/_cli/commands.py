@@ -15,7 +15,7 @@ from ranktrack._journal.summary import runs_folder
 from ranktrack._model.records import TrackerError
 from ranktrack._runtime import say
 
-_RUN = "RUN is a run's folder, its id, a unique prefix of the id, or `latest`."
+_RUN = "RUN is a run's folder, its id or name, a unique prefix of the id, or `latest`."
 
 
 class _Group(click.Group):
@@ -39,6 +39,10 @@ def _remember_dir(context: click.Context, _: click.Parameter, value: str | None)
 
 def _root() -> Path:
     return runs_folder(click.get_current_context().meta.get("ranktrack.dir"))
+
+
+def _find_all(runs: tuple[str, ...]) -> list[Path]:
+    return [find(run, _root()) for run in runs]
 
 
 def _picture(_context: click.Context, _: click.Parameter, path: Path | None) -> Path | None:
@@ -89,17 +93,36 @@ def ranktrack() -> None:
 
 
 @ranktrack.command()
+@click.option(
+    "--where",
+    metavar="EXPR",
+    multiple=True,
+    help="Only runs that meet NAME OP VALUE, with =, !=, <, <=, > or >=. Repeatable.",
+)
+@click.option("--sort", metavar="NAME,...", multiple=True, help="Sort by these; -NAME descends.")
+@click.option("--columns", metavar="NAME,...", multiple=True, help="Show these, such as 'lr,val/*'.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @_json
 @_dir
-def ls(as_json: bool) -> None:
-    """List the runs, oldest first.
+def ls(
+    where: tuple[str, ...], sort: tuple[str, ...], columns: tuple[str, ...], as_csv: bool, as_json: bool
+) -> None:
+    """List, filter and sort the runs. By default the oldest is first.
+
+    \b
+      ranktrack ls --where 'lr<0.01' --where tag=base --sort=-val/acc
+
+    A NAME is a param, a metric (its last value), KEY.best, or one of id, name,
+    project, group, tag, status, started, duration, ranks and step.
 
     STATUS is "stalled" for a live run that has stopped making progress.
     UNSENT names the backends that do not have the whole run yet.
     """
     from ranktrack._cli import listing
 
-    listing.ls(_root(), as_json)
+    if as_csv and as_json:
+        raise click.UsageError("choose either --csv or --json.")
+    listing.ls(_root(), where, sort, columns, as_json=as_json, as_csv=as_csv)
 
 
 @ranktrack.command(epilog=_RUN)
@@ -176,19 +199,28 @@ def compare(runs: tuple[str, ...], patterns: tuple[str, ...], plot: Path | None)
     """Show the params that differ, and the curves overlaid."""
     from ranktrack._cli import comparing
 
-    comparing.compare([find(run, _root()) for run in runs], patterns, plot)
+    comparing.compare(_find_all(runs), patterns, plot)
 
 
 @ranktrack.command(epilog=_RUN)
-@click.argument("run")
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True)
 @_metric
+@click.option("--table", metavar="KEY", help="Print this table's rows instead.")
 @_json
 @_dir
-def export(run: str, patterns: tuple[str, ...], as_json: bool) -> None:
-    """Print every point as CSV: key,step,value,time."""
+def export(runs: tuple[str, ...], patterns: tuple[str, ...], table: str | None, as_json: bool) -> None:
+    """Print every point as CSV: key,step,value,time.
+
+    With several runs, a first column has each run's id.
+    """
     from ranktrack._cli import exporting
 
-    exporting.export(find(run, _root()), patterns, as_json)
+    if table is None:
+        exporting.points(_find_all(runs), patterns, as_json)
+    elif patterns:
+        raise click.UsageError("--table prints no points: leave out --metric.")
+    else:
+        exporting.table(_find_all(runs), table, as_json)
 
 
 @ranktrack.command(epilog=_RUN)
@@ -211,6 +243,18 @@ def sync(runs: tuple[str, ...], to: list[str]) -> None:
     from ranktrack._cli import syncing
 
     sys.exit(syncing.sync(runs, _root(), to))
+
+
+@ranktrack.command(epilog=_RUN)
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True)
+@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+@click.option("--force", is_flag=True, help="Also delete runs that are live or not delivered.")
+@_dir
+def rm(runs: tuple[str, ...], yes: bool, force: bool) -> None:
+    """Delete run folders, after asking. Backends keep their copies."""
+    from ranktrack._cli import removing
+
+    removing.rm(_find_all(runs), asks=not yes, force=force)
 
 
 @ranktrack.command()

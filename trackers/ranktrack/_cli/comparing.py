@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+import string
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 from pathlib import Path
 
-from rich.console import Group, RenderableType
-from rich.table import Table
+from rich.cells import cell_len
+from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
 from ranktrack._cli import charts, curves, pictures, terminal
 from ranktrack._cli.report import Report
 from ranktrack._cli.showing import MOST_ROWS, more
 
-_CELL = 12
+_CELL, _NARROWEST_NAMES, _GAP = 9, 14, 2
+"""A cell holds a number of four digits, such as 3.162e-05. So six runs fit into 80 columns."""
 
 
 def compare(folders: Sequence[Path], patterns: Sequence[str], plot: Path | None) -> None:
@@ -28,10 +32,10 @@ def compare(folders: Sequence[Path], patterns: Sequence[str], plot: Path | None)
     params = _differing(reports)
     last = {key: [_last(report, key) for report in reports] for key in keys[:MOST_ROWS]}
     parts: list[RenderableType | None] = [Group(*(_name(run, report) for run, report in enumerate(reports)))]
-    across = max(2, console.width // _CELL - 2)
+    across = max(2, (console.width - _NARROWEST_NAMES) // (_CELL + _GAP))
     for start in range(0, len(reports), across):
         runs = range(len(reports))[start : start + across]
-        parts += [_table("PARAM", params, runs), _table("LAST VALUE", last, runs)]
+        parts += _tables({"PARAM": params, "LAST VALUE": last}, runs, console)
     parts += [*more(keys), None if params else Text("no params differ", "dim")]
     console.print(terminal.stacked([*parts, charts.Charts(plots) if plots else None]))
     if plot:
@@ -48,18 +52,63 @@ def _differing(reports: Sequence[Report]) -> dict[str, list[Text]]:
     for name in sorted({name for report in reports for name in report.params}):
         values = [report.params.get(name, ...) for report in reports]
         if len(set(map(repr, values))) > 1:  # by repr, since True == 1
-            rows[name] = [Text("-", "dim") if v is ... else terminal.line(v, limit=200) for v in values]
+            rows[name] = _cells(values)
     return rows
+
+
+def _cells(values: Sequence[object]) -> list[Text]:
+    """As short as they can be and still differ: floats have fewer digits, and long texts no common start."""
+    floats = {value for value in values if isinstance(value, float)}
+    digits = next(n for n in range(4, 18) if len({f"{value:.{n}g}" for value in floats}) >= len(floats))
+    texts = {value for value in values if isinstance(value, str)}
+    common = os.path.commonprefix(list(texts)) if len(texts) > 1 else ""  # noqa: RUF071 (they are no paths)
+    common = common.rstrip(string.ascii_letters + string.digits)  # whole words stay
+
+    def cell(value: object) -> Text:
+        if isinstance(value, float) and len(repr(value)) > _CELL:
+            return Text(f"{value:.{digits}g}")
+        if isinstance(value, str) and len(common) > _CELL:
+            value = "…" + value.removeprefix(common)
+        return Text("-", "dim") if value is ... else terminal.line(value, limit=200)
+
+    return list(map(cell, values))
 
 
 def _last(report: Report, key: str) -> Text:
     return Text(terminal.number(report.last[key][1]) if key in report.keys else "-")
 
 
-def _table(header: str, rows: dict[str, list[Text]], runs: range) -> Table | None:
-    table = terminal.table(header)
-    for run in runs:
-        table.add_column(f"#{charts.mark(run)}", header_style=charts.colour(run), overflow="fold")
-    for name, cells in rows.items():
-        table.add_row(terminal.line(name), *(cells[run] for run in runs))
-    return table if rows else None
+def _tables(tables: Mapping[str, Mapping[str, list[Text]]], runs: range, console: Console) -> list[Group]:
+    """With the same columns. A long value folds, and a long name gets a line of its own."""
+    rows = [row for table in tables.values() for row in table.items()]
+    names = max(map(cell_len, [*tables, *(name for name, _ in rows)]))
+    widths = [max([3, *(cells[run].cell_len for _, cells in rows)]) for run in runs]
+    room = console.width - _GAP * len(runs)
+    # Names give way to numbers, and texts to names.
+    numbers = sum(min(width, _CELL + 1) for width in widths)
+    names = min(names, max(min(room - numbers, room // 3), len("LAST VALUE")))
+    while sum(widths) > max(room - names, len(widths)):
+        widths[widths.index(max(widths))] -= 1
+
+    def lines(name: Text, cells: Sequence[Text]) -> Iterator[Text]:
+        if name.cell_len > names:
+            yield name
+            name = Text()
+        folded = (cell.wrap(console, w, overflow="fold") for cell, w in zip(cells, widths, strict=True))
+        for parts in zip_longest([name], *folded):
+            row = {str(index): part or Text() for index, part in enumerate(parts)}
+            yield from terminal.aligned([row], dict(zip(row, [names, *widths], strict=True)), _GAP, ())
+
+    marks = [Text(f"#{charts.mark(run)}", charts.colour(run)) for run in runs]
+    return [
+        Group(
+            *lines(Text(title, "bold"), marks),
+            *(
+                line
+                for name, cells in table.items()
+                for line in lines(terminal.line(name), [cells[r] for r in runs])
+            ),
+        )
+        for title, table in tables.items()
+        if table
+    ]

@@ -1,0 +1,38 @@
+"""Users' values as cells of CSV and JSON."""
+
+from __future__ import annotations
+
+import csv
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ranktrack._cli.terminal import json_number
+from ranktrack._model.text import printable
+
+
+def inert(text: str) -> str:
+    """An apostrophe makes a cell text. One that begins with it gets another, so that no two merge."""
+    return "'" * text.lstrip().startswith(("=", "+", "-", "@", "'")) + printable(text)
+
+
+def print_csv(headings: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(map(inert, headings))
+    writer.writerows([_csv_cell(row.get(name)) for name in headings] for row in rows)
+
+
+def strict(value: Any) -> Any:
+    """With no NaN or infinity, which JSON lacks."""
+    if isinstance(value, float):
+        return json_number(value)
+    if isinstance(value, dict):
+        return {name: strict(item) for name, item in value.items()}
+    return list(map(strict, value)) if isinstance(value, list) else value
+
+
+def _csv_cell(value: object) -> object:
+    if isinstance(value, list):
+        value = json.dumps(value, ensure_ascii=False)
+    return inert(value) if isinstance(value, str) else value
