@@ -56,12 +56,18 @@ def test_no_runs_is_no_error(cli):
 
 
 def test_a_narrow_terminal_cuts_names_but_never_ids_and_a_pipe_cuts_nothing(cli, monkeypatch):
-    record("20260101-120000-abcdef", name="名" * 60, project="p" * 60, backend="mlflow,wandb", mode="offline")
+    record(
+        "20260101-120000-abcdef",
+        name="名" * 60 + "-7",
+        project="p" * 60,
+        backend="mlflow,wandb",
+        mode="offline",
+    )
     assert "名" * 60 in cli("ls").stdout
     monkeypatch.setenv("FORCE_COLOR", "1")
     header, line = Text.from_ansi(cli("ls").stdout.rstrip()).split()
     assert max(header.cell_len, line.cell_len) <= 80
-    assert "20260101-120000-abcdef" in line.plain
+    assert "20260101-120000-abcdef" in line.plain and "名-7" in line.plain
 
 
 @pytest.mark.skipif(not hasattr(psutil.Process, "io_counters"), reason="needs Linux")
@@ -129,7 +135,10 @@ def test_in_a_narrow_terminal_the_searched_columns_come_before_the_usual_ones(cl
     assert max(line.cell_len for line in lines) <= 80
     assert lines[2].plain.split()[3::2] == ["0.003162", "0.25"]
     monkeypatch.setenv("COLUMNS", "50")
-    assert "no room for note, path, val/loss" in cli("ls", "--columns", "STEP,lr,note,path,val/*").stderr
+    result = cli("ls", "--columns", "params.STEP,val/*,note,path")
+    assert "no room for note, path" in result.stderr
+    above, header, *_ = map(str.split, Text.from_ansi(result.stdout).plain.splitlines())
+    assert (above, header[2:]) == (["params.", "val/"], ["STEP", "loss"])
 
 
 def test_the_step_goes_back_with_a_resume(cli):

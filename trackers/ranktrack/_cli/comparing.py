@@ -85,8 +85,9 @@ def _tables(tables: Mapping[str, Mapping[str, list[Text]]], runs: range, console
     widths = [max([3, *(cells[run].cell_len for _, cells in rows)]) for run in runs]
     room = console.width - _GAP * len(runs)
     # Names give way to numbers, and texts to names.
-    numbers = sum(min(width, _CELL + 1) for width in widths)
-    names = min(names, max(min(room - numbers, room // 3), len("LAST VALUE")))
+    short = (cells[run].cell_len for _, cells in rows for run in runs if cells[run].cell_len <= _CELL + 1)
+    widest = max([_CELL, *short])  # one more for a minus sign
+    names = max(1, min(names, room // 3, room - sum(min(width, widest) for width in widths)))
     while sum(widths) > max(room - names, len(widths)):
         widths[widths.index(max(widths))] -= 1
 

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
-from rich.cells import cell_len, set_cell_size
-from rich.segment import Segment, Segments
-from rich.style import Style
+from rich.segment import Segments
 
-from ranktrack._cli import formats, terminal
+from ranktrack._cli import formats, grid, terminal
 from ranktrack._cli.finding import no_runs
+from ranktrack._cli.grid import Cell, GridColumn
 from ranktrack._cli.report import Overview
 from ranktrack._journal.search import Listed, Search
 from ranktrack._model.columns import Column
@@ -30,14 +29,8 @@ _HEADINGS = {
     "world_size": "RANKS",
     "last_step": "STEP",
 }
-_NARROWEST, _NARROW_TEXT = 8, 16
-_Heading = str | Column
-"""A built-in column goes by its title. A param may have the same."""
-
-
-class _Cell(NamedTuple):
-    text: str
-    style: str = ""
+_NARROWEST = {"PROJECT": 8, "NAME": 8, "UNSENT": 8}
+_NARROW_TEXT = 16
 
 
 def ls(
@@ -75,100 +68,62 @@ def _as_json(listed: Listed, chosen: Mapping[str, Column]) -> dict[str, Any]:
     return found
 
 
-def _usual_cells(overview: Overview) -> dict[_Heading, _Cell]:
+def _usual_cells(overview: Overview) -> dict[str, Cell]:
     run, status = overview.run, overview.status_text()
     return {
         "RUN": _cell(overview.folder.name),
         "PROJECT": _cell(run.project),
         "NAME": _cell(run.name),
-        "STATUS": _Cell(status.plain, str(status.style)),
-        "AGE": _Cell(terminal.span(time.time() - run.started, units=1)),
-        "TIME": _Cell(terminal.span(overview.duration)),
+        "STATUS": Cell(status.plain, str(status.style)),
+        "AGE": Cell(terminal.span(time.time() - run.started, units=1)),
+        "TIME": Cell(terminal.span(overview.duration)),
         "RANKS": _cell(run.world_size),
         "STEP": _cell(run.last_step),
         "UNSENT": _cell(overview.unsent, "dim" if overview.status == "running" else ""),
     }
 
 
-def _cell(value: object, style: str = "") -> _Cell:
+def _cell(value: object, style: str = "") -> Cell:
     if value is None or value == []:
-        return _Cell("-", style)
+        return Cell("-", style)
     if isinstance(value, float):
-        return _Cell(terminal.number(value))
+        return Cell(terminal.number(value))
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         value = ",".join(value)
     is_plain = type(value) is int or (isinstance(value, str) and value.isprintable())
-    return _Cell(str(value) if is_plain else terminal.line(value).plain, style)
+    return Cell(str(value) if is_plain else terminal.line(value).plain, style)
 
 
 def _print(search: Search) -> None:
-    console = terminal.console()
+    console, rows = terminal.console(), [_usual_cells(_overview(listed)) for listed in search.runs]
+    usual = {
+        name: GridColumn(name, [row[name] for row in rows], name in _NUMBERS, _NARROWEST.get(name))
+        for name in rows[0]
+    }
     # What is searched by is shown too, unless the columns were chosen.
-    named = {_heading(column): name for name, column in (search.chosen or search.used).items()}
-    added = [heading for heading in named if isinstance(heading, Column)]
-    rows = [
-        _usual_cells(_overview(listed)) | {column: _cell(column.of(listed.row)) for column in added}
-        for listed in search.runs
-    ]
-    headings = list(dict.fromkeys(["RUN", "NAME", *named])) if search.chosen else list(rows[0])
-    unused = [name for name in ("PROJECT", "NAME", "UNSENT") if all(row[name].text == "-" for row in rows)]
-    spare: list[_Heading] = ["PROJECT", *(["UNSENT"] if added and "UNSENT" in unused else [])]
-    spare += ["RANKS", "TIME", "AGE", "UNSENT", "STEP"] if added else []
-    headings = [each for each in headings if each in named or each == "UNSENT" or each not in unused]
-    rows.insert(0, {each: _cell(each if isinstance(each, str) else named[each], "bold") for each in headings})
-    widths = {each: max(cell_len(row[each].text) for row in rows) for each in headings}
-    numbers = {*_NUMBERS, *(column for column in added if _is_numbers(column, search.runs))}
-    least = {each: max(_NARROW_TEXT, cell_len(rows[0][each].text)) for each in added if each not in numbers}
-    spare = [each for each in spare if each not in named]
-    gap = _squeeze(widths, console.width, spare, least) if console.is_terminal else 2
-    console.print(Segments(part for row in rows for part in _line(row, widths, gap, numbers)), crop=False)
-    if left_out := [name for heading, name in named.items() if heading not in widths]:
+    names = {column: name for name, column in (search.chosen or search.used).items()}
+    named = {name: _column(name, column, search.runs, usual) for column, name in names.items()}
+    empty = [name for name, column in usual.items() if all(cell.text == "-" for cell in column.cells)]
+    unused = {"PROJECT", "NAME"}.intersection(empty)
+    first = [usual[name] for name in (("RUN", "NAME") if search.chosen else usual) if name not in unused]
+    columns = list(dict.fromkeys([*first, *named.values()]))
+    spare = ["PROJECT"]
+    if len(columns) > len(first):
+        spare += ["UNSENT"] * ("UNSENT" in empty) + ["RANKS", "TIME", "AGE", "UNSENT", "STEP"]
+    droppable = [usual[name] for name in dict.fromkeys(spare)]
+    droppable = [column for column in droppable if column in columns and column not in named.values()]
+    gap = grid.fit(columns, console.width, droppable) if console.is_terminal else 2
+    console.print(Segments(grid.segments(columns, gap)), crop=False)
+    if left_out := [name for name, column in named.items() if column not in columns]:
         some = ", ".join(left_out[:3]) + f" and {len(left_out) - 3} more" * (len(left_out) > 3)
-        say(f"no room for {some}: use --csv, or pipe this to `less -S`")
+        say(f"no room for {some}: pipe this to `less -S`")
 
 
-def _heading(column: Column) -> _Heading:
-    return _HEADINGS.get(column.key, column) if column.source == "fields" else column
-
-
-def _is_numbers(column: Column, runs: Sequence[Listed]) -> bool:
-    return all(type(column.of(listed.row)) in (int, float, type(None)) for listed in runs)
-
-
-def _squeeze(
-    widths: dict[_Heading, int], room: int, spare: Sequence[_Heading], least: Mapping[Column, int]
-) -> int:
-    """Drops `spare` columns and narrows texts, and returns the gap. Numbers and ids are never cut."""
-
-    def excess(gap: int) -> int:
-        return max(0, sum(widths.values()) + gap * (len(widths) - 1) - room)
-
-    for heading in spare:
-        if excess(2):
-            widths.pop(heading, None)
-    gap = 1 if excess(2) else 2
-    # Names go last: they tell runs apart.
-    cuts: list[tuple[_Heading, int]] = [("UNSENT", _NARROWEST), *least.items(), ("NAME", _NARROWEST)]
-    for heading, narrowest in cuts:
-        if heading in widths:
-            widths[heading] = max(widths[heading] - excess(gap), min(widths[heading], narrowest))
-    while excess(gap) and isinstance(next(reversed(widths)), Column):
-        widths.popitem()
-    return gap
-
-
-def _line(
-    row: Mapping[_Heading, _Cell], widths: Mapping[_Heading, int], gap: int, numbers: set[_Heading]
-) -> Iterator[Segment]:
-    """Through rich's Text, thousands of rows would take seconds."""
-    plain, margin = "", 0
-    for heading, width in widths.items():
-        text, style = row[heading]
-        if (room := width - cell_len(text)) < 0:
-            text, room = set_cell_size(text, width - 1) + "…", 0
-        plain += " " * (margin + room * (heading in numbers))
-        margin = gap + room * (heading not in numbers)
-        if style:
-            yield from (Segment(plain), Segment(text, Style.parse(style)))
-        plain = "" if style else plain + text
-    yield Segment(plain + "\n")
+def _column(name: str, column: Column, runs: Sequence[Listed], usual: Mapping[str, GridColumn]) -> GridColumn:
+    if column.source == "fields" and column.key in _HEADINGS:
+        return usual[_HEADINGS[column.key]]
+    values = [column.of(listed.row) for listed in runs]
+    is_numbers = all(type(value) in (int, float, type(None)) for value in values)
+    return GridColumn(
+        _cell(name).text, list(map(_cell, values)), is_numbers, None if is_numbers else _NARROW_TEXT
+    )

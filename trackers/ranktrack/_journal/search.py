@@ -83,9 +83,8 @@ def search_runs(
     return Search(summary.runs_folder(dir), *options).table()[1]
 
 
-def _texts(name: str, given: object) -> list[str]:
-    is_several = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
-    texts = list(given) if is_several and isinstance(given, Iterable) else [given]
+def _texts(name: str, given: Any) -> list[str]:
+    texts = [given] if isinstance(given, str | Mapping) or not isinstance(given, Iterable) else list(given)
     if not all(isinstance(text, str) for text in texts):
         raise TrackerError(f"{name} must be a string or a list of strings, not {given!r}")
     return texts

@@ -64,7 +64,7 @@ class Columns:
 
     def chosen(self, texts: Iterable[str]) -> dict[str, Column]:
         """By their headings: a name as it was given, and a shell pattern's matches as briefly as is clear."""
-        found = {}
+        found: dict[str, Column] = {}
         for name in self.split(texts):
             matches = {} if self._meanings(name) else self._matching(name)
             found |= matches or {name: self.find(name)}
