@@ -133,7 +133,7 @@ def test_in_a_narrow_terminal_the_searched_columns_come_before_the_usual_ones(cl
     monkeypatch.setenv("FORCE_COLOR", "1")
     lines = Text.from_ansi(cli("ls", "--sort", "lr,path,val/loss").stdout.rstrip()).split()
     assert max(line.cell_len for line in lines) <= 80
-    assert lines[2].plain.split()[3::2] == ["0.003162", "0.25"]
+    assert lines[-2].plain.split()[3::2] == ["0.003162", "0.25"]
     monkeypatch.setenv("COLUMNS", "50")
     result = cli("ls", "--columns", "params.STEP,val/*,note,path")
     assert "no room for note, path" in result.stderr
