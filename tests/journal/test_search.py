@@ -184,6 +184,18 @@ def test_the_last_step_is_that_of_training_and_follows_a_resume():
     assert search_runs()[0]["last_step"] == 120
 
 
+def test_abandoned_points_do_not_count_and_a_fork_names_its_parent():
+    with make_tracker(run_id="a", console="off") as tracker:
+        tracker.define_metric("loss", best="min")
+        for step in (100, 300):
+            tracker.log_metrics({"loss": 1 / step}, step)
+    with make_tracker(run_id="a", console="off") as tracker:
+        tracker.rewind(100)
+    record("b", {}, fork="a@100")
+    assert ids(None, where=["step=100", "loss=0.01", "loss.best=0.01"]) == "ab"
+    assert ids(None, where="parent=a@*") == "b"
+
+
 def test_a_long_run_may_lag_only_while_its_writer_lives(tmp_path):
     journal = Journal(tmp_path / "a")
     folder = journal.commit(block({"loss": range(10_000)}))

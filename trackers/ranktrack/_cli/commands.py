@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
-from ranktrack._cli.finding import find
 from ranktrack._delivery import registry
+from ranktrack._journal.lookup import find
 from ranktrack._journal.summary import runs_folder
 from ranktrack._model.records import TrackerError
 from ranktrack._runtime import say
@@ -113,7 +113,7 @@ def ls(
       ranktrack ls --where 'lr<0.01' --where tag=base --sort=-val/acc
 
     A NAME is a param, a metric (its last value), KEY.best, or one of id, name,
-    project, group, tag, status, started, duration, ranks and step.
+    project, group, tag, parent, status, started, duration, ranks and step.
 
     STATUS is "stalled" for a live run that has stopped making progress.
     UNSENT names the backends that do not have the whole run yet.

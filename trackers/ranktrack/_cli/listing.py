@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from rich.segment import Segments
 
 from ranktrack._cli import formats, grid, terminal
-from ranktrack._cli.finding import no_runs
 from ranktrack._cli.grid import Cell, GridColumn
 from ranktrack._cli.report import Overview
+from ranktrack._journal.lookup import no_runs
 from ranktrack._journal.search import Listed, Search
 from ranktrack._model.columns import Column
 from ranktrack._runtime import say

@@ -14,7 +14,6 @@ from rich.text import Text
 
 from ranktrack._api.settings import finish_timeout
 from ranktrack._cli import terminal
-from ranktrack._cli.finding import find
 from ranktrack._delivery import positions, registry
 from ranktrack._delivery.delivery import ProcessDelivery
 from ranktrack._delivery.follower import Task
@@ -23,6 +22,7 @@ from ranktrack._delivery.translate import ARTIFACT
 from ranktrack._journal import summary
 from ranktrack._journal.files import FILES, Copies
 from ranktrack._journal.lines import JOURNAL
+from ranktrack._journal.lookup import find
 from ranktrack._journal.replay import Replay
 from ranktrack._model.records import TrackerError
 from ranktrack._runtime import Deadline, Warnings, say

@@ -14,6 +14,7 @@ from ranktrack._model import conditions
 from ranktrack._model.columns import Column, Columns, Row
 from ranktrack._model.conditions import Condition
 from ranktrack._model.entries import Summary
+from ranktrack._model.history import Fork
 from ranktrack._model.records import Status, TrackerError
 from ranktrack._runtime import Warnings, say
 
@@ -105,6 +106,7 @@ def _load(root: Path) -> list[Listed]:
             "project": run.project,
             "group": run.group,
             "tags": run.tags,
+            "parent": run.parent and str(Fork(*run.parent)),
             "status": status,
             "started": run.started,
             "duration": max(0.0, (time.time() if status == "running" else run.updated) - run.started),

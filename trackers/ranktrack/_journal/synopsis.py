@@ -15,6 +15,7 @@ from ranktrack._journal import summary
 from ranktrack._journal.lines import JOURNAL
 from ranktrack._journal.replay import Replay
 from ranktrack._model.entries import Summary
+from ranktrack._model.history import counts_own_steps
 
 SYNOPSIS = "synopsis"
 LONGEST_LAG = 30.0
@@ -22,7 +23,6 @@ LONGEST_LAG = 30.0
 SHORT_JOURNAL = 1 << 16
 """A live run this short is read instead: that is quick, and its params may still be arriving."""
 _VERSION = 1
-_NOT_STEPS = "system/", "time/"
 
 
 class Synopsis(msgspec.Struct, frozen=True, gc=False):
@@ -60,9 +60,9 @@ def renew(replay: Replay) -> Synopsis:
 
 
 def last_step(replay: Replay) -> int | None:
-    """The highest of the keys' last steps. Hardware series and phases count steps of their own."""
+    """The highest of the keys' last steps that survive."""
     last = replay.metrics.last()
-    return max((step for key, (step, _) in last.items() if not key.startswith(_NOT_STEPS)), default=None)
+    return max((step for key, (step, _) in last.items() if not counts_own_steps(key)), default=None)
 
 
 def _is_kept_fresh(saved: Synopsis, journal: os.stat_result, run: Summary, folder: Path) -> bool:

@@ -11,7 +11,7 @@ from ranktrack._model.conditions import number
 from ranktrack._model.records import TrackerError
 
 FIELDS = (
-    *("id", "name", "project", "group", "tags", "status"),
+    *("id", "name", "project", "group", "tags", "parent", "status"),
     *("started", "duration", "world_size", "last_step", "dir"),
 )
 _ALIASES = {"tag": "tags", "step": "last_step", "ranks": "world_size"}
