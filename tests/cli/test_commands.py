@@ -13,28 +13,28 @@ def shown_id(cli, *words):
     return json.loads(cli(*words, "--json").stdout)["id"]
 
 
-def test_a_run_is_a_folder_an_id_a_prefix_or_the_latest(cli):
+def test_a_run_is_a_folder_an_id_a_name_a_prefix_or_the_latest(cli):
     folder = record("alpha")
     record("alpha-2")
-    record("beta").rename("runs/renamed")
-    asked = [folder, "runs/alpha/", "alpha", "alpha-", "b", "beta", "renamed", "latest"]
+    record("beta", name="gpt/small").rename("runs/renamed")
+    asked = [folder, "runs/alpha/", "alpha", "alpha-", "b", "beta", "renamed", "latest", "gpt/small"]
     found = [shown_id(cli, "show", name) for name in asked]
-    assert found == ["alpha"] * 3 + ["alpha-2"] + ["beta"] * 4
+    assert found == ["alpha"] * 3 + ["alpha-2"] + ["beta"] * 5
 
 
-@pytest.mark.parametrize("command", ["show", "why", "ranks", "compare", "export", "sync"])
+@pytest.mark.parametrize("command", ["show", "why", "ranks", "compare", "export", "sync", "rm"])
 @pytest.mark.parametrize(
     ("run", "words"),
     [
         ("nothing", "there is no run 'nothing'"),
         ("a", "choose from a1, a2"),
-        ("nice", "chosen by its id: a2"),
+        ("nice", "2 runs have the name 'nice': choose from a1, a2"),
         ("some/folder", "not a run folder"),
         ("", "not a run folder"),
     ],
 )
 def test_a_run_that_cannot_be_found_is_explained(cli, command, run, words):
-    record("a1", {})
+    record("a1", {}, name="nice")
     record("a2", {}, name="nice")
     result = cli(command, run, status=1)
     assert words in result.stderr
