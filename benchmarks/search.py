@@ -1,11 +1,11 @@
 """Searching 10,000 runs, against the plain `ls` from before it could search.
 
-Each command is a fresh process that prints into a pipe. The old code is taken from git.
+Each command is a fresh process that prints into a pipe, with compiled bytecode as after an install.
+The old code is taken from git.
 """
 
 from __future__ import annotations
 
-import json
 import os
 import resource
 import statistics
@@ -48,9 +48,10 @@ def ls(rows: int, *words: str, source: str = "") -> tuple[float, float]:
     """Seconds on the clock, and of CPU."""
     command = [sys.executable, "-m", "ranktrack", "ls", *words]
     began, cpu = time.perf_counter(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    output = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": source})
+    python = {"PYTHONPATH": source, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": "bytecode"}
+    output = subprocess.check_output(command, env=os.environ | python)
     seconds = time.perf_counter() - began, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - cpu
-    assert (len(json.loads(output)) if "--json" in words else output.count(b"\n") - 1) == rows
+    assert output.count(b"\n") == 1 + rows
     return seconds
 
 
@@ -60,6 +61,7 @@ def main() -> None:
     write_runs()
     show("the first ls, which makes every synopsis; its CPU", "{:.1f} s; {:.1f} s".format(*ls(RUNS)))
     assert len(list(Path("runs").glob(f"*/{SYNOPSIS}"))) == RUNS
+    ls(RUNS, source="trackers")
     cases = {"all runs": (RUNS,), **SEARCHES}
     rounds = [[ls(RUNS, source="trackers"), *(ls(*case) for case in cases.values())] for _ in range(REPEATS)]
     before = statistics.median(found[0][0] for found in rounds)

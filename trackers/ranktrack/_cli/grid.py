@@ -29,7 +29,7 @@ class GridColumn:
     width: int = field(init=False)
 
     def __post_init__(self) -> None:
-        self._widest = max(cell_len(cell.text) for cell in self.cells)
+        self._widest = max(_width(cell.text) for cell in set(self.cells))
         self.width = max(self._widest, cell_len(self.heading))
 
     @property
@@ -79,13 +79,17 @@ def segments(columns: Sequence[GridColumn], gap: int) -> Iterator[Segment]:
 def _line(cells: Sequence[Cell], columns: Sequence[GridColumn], gap: int) -> Iterator[Segment]:
     plain = ""
     for (whole, style), column in zip(cells, columns, strict=True):
-        room = column.width - cell_len(whole)
+        room = column.width - _width(whole)
         text = whole if room >= 0 else _cut(whole, column.width)
         before, after = (" " * room, "") if column.is_numbers else ("", " " * room)
         if style:
             yield from (Segment(plain + before), Segment(text, Style.parse(style)))
         plain = ("" if style else plain + before + text) + after + " " * gap
     yield Segment(plain.rstrip() + "\n")
+
+
+def _width(text: str) -> int:
+    return len(text) if text.isascii() else cell_len(text)
 
 
 def _cut(text: str, width: int) -> str:

@@ -85,7 +85,9 @@ def search_runs(
 
 
 def _texts(name: str, given: Any) -> list[str]:
-    texts = [given] if isinstance(given, str | Mapping) or not isinstance(given, Iterable) else list(given)
+    texts: list[Any] = (
+        [given] if isinstance(given, str | Mapping) or not isinstance(given, Iterable) else list(given)
+    )
     if not all(isinstance(text, str) for text in texts):
         raise TrackerError(f"{name} must be a string or a list of strings, not {given!r}")
     return texts
