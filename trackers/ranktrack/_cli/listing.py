@@ -2,70 +2,128 @@
 
 from __future__ import annotations
 
-import json
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from rich.text import Text
+from msgspec.structs import replace
+from rich.segment import Segments
 
-from ranktrack._cli import terminal
-from ranktrack._cli.finding import no_runs
+from ranktrack._cli import formats, grid, terminal
+from ranktrack._cli.grid import Cell, GridColumn
 from ranktrack._cli.report import Overview
-from ranktrack._journal import summary
+from ranktrack._journal.lookup import no_runs
+from ranktrack._journal.search import Listed, Search
+from ranktrack._model.columns import Column
 from ranktrack._runtime import say
 
 _NUMBERS = ("AGE", "TIME", "RANKS", "STEP")
-_NARROWEST = 8
+_HEADINGS = {
+    "id": "RUN",
+    "project": "PROJECT",
+    "name": "NAME",
+    "status": "STATUS",
+    "started": "AGE",
+    "duration": "TIME",
+    "world_size": "RANKS",
+    "last_step": "STEP",
+}
+_NARROWEST = {"PROJECT": 8, "NAME": 8, "UNSENT": 8}
+_NARROW_TEXT = 16
 
 
-def ls(root: Path, as_json: bool) -> None:
-    runs = [
-        Overview(folder, run, summary.status(run, folder))
-        for folder, run in summary.load_all(root, skipped=say)
-    ]
+def ls(
+    root: Path,
+    where: Sequence[str],
+    sort: Sequence[str],
+    columns: Sequence[str],
+    *,
+    as_json: bool,
+    as_csv: bool,
+) -> None:
+    search = Search(root, where, sort, columns)
     if as_json:
-        print(json.dumps([run.as_json() for run in runs], indent=2))
-    elif runs:
-        _print([_cells(run) for run in runs])
+        terminal.print_json([_as_json(listed, search.chosen) for listed in search.runs])
+    elif as_csv:
+        formats.print_csv(*search.table())
+    elif search.runs:
+        _print(search)
     else:
-        say(no_runs(root))
+        say(f"no run of {search.total} meets {' and '.join(where)}" if search.total else no_runs(root))
 
 
-def _cells(overview: Overview) -> dict[str, Text]:
-    run, is_live = overview.run, overview.status == "running"
+def _overview(listed: Listed) -> Overview:
+    fields = listed.row["fields"]
+    return Overview(listed.folder, replace(listed.run, last_step=fields["last_step"]), fields["status"])
+
+
+def _as_json(listed: Listed, chosen: Mapping[str, Column]) -> dict[str, Any]:
+    found = _overview(listed).as_json() | {"group": listed.run.group}
+    for source in ("params", "summary"):
+        values = dict(listed.row[source])
+        if chosen:
+            values = {key: values[key] for of, key in chosen.values() if of == source and key in values}
+        found[source] = formats.strict(values)
+    return found
+
+
+def _usual_cells(overview: Overview) -> dict[str, Cell]:
+    run, status = overview.run, overview.status_text()
     return {
-        "RUN": terminal.line(overview.folder.name),
-        "PROJECT": terminal.line(run.project or "-"),
-        "NAME": terminal.line(run.name or "-"),
-        "STATUS": overview.status_text(),
-        "AGE": Text(terminal.span(time.time() - run.started, units=1)),
-        "TIME": Text(terminal.span(overview.duration)),
-        "RANKS": terminal.line(run.world_size),
-        "STEP": terminal.line("-" if run.last_step is None else run.last_step),
-        "UNSENT": terminal.line(",".join(overview.unsent) or "-", "dim" if is_live else ""),
+        "RUN": _cell(overview.folder.name),
+        "PROJECT": _cell(run.project),
+        "NAME": _cell(run.name),
+        "STATUS": Cell(status.plain, str(status.style)),
+        "AGE": Cell(terminal.span(time.time() - run.started, units=1)),
+        "TIME": Cell(terminal.span(overview.duration)),
+        "RANKS": _cell(run.world_size),
+        "STEP": _cell(run.last_step),
+        "UNSENT": _cell(overview.unsent, "dim" if overview.status == "running" else ""),
     }
 
 
-def _print(rows: list[dict[str, Text]]) -> None:
-    console = terminal.console()
-    unused = [name for name in ("PROJECT", "NAME") if all(row[name].plain == "-" for row in rows)]
-    rows = [{name: Text(name, "bold") for name in rows[0] if name not in unused}, *rows]
-    widths = {name: max(row[name].cell_len for row in rows) for name in rows[0]}
-    gap = _squeeze(widths, console.width) if console.is_terminal else 2
-    for text in terminal.aligned(rows, widths, gap, _NUMBERS):
-        console.print(text, soft_wrap=True)
+def _cell(value: object, style: str = "") -> Cell:
+    if value is None or value == []:
+        return Cell("-", style)
+    if isinstance(value, float):
+        return Cell(terminal.number(value))
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        value = ",".join(value)
+    is_plain = type(value) is int or (isinstance(value, str) and value.isprintable())
+    return Cell(str(value) if is_plain else terminal.line(value).plain, style)
 
 
-def _squeeze(widths: dict[str, int], room: int) -> int:
-    """Narrows the columns, and returns the gap between them. Names go last: they tell runs apart."""
+def _print(search: Search) -> None:
+    console, rows = terminal.console(), [_usual_cells(_overview(listed)) for listed in search.runs]
+    usual = {
+        name: GridColumn(name, [row[name] for row in rows], name in _NUMBERS, _NARROWEST.get(name))
+        for name in rows[0]
+    }
+    # What is searched by is shown too, unless the columns were chosen.
+    names = {column: name for name, column in (search.chosen or search.used).items()}
+    named = {name: _column(name, column, search.runs, usual) for column, name in names.items()}
+    empty = [name for name, column in usual.items() if all(cell.text == "-" for cell in column.cells)]
+    unused = {"PROJECT", "NAME"}.intersection(empty)
+    first = [usual[name] for name in (("RUN", "NAME") if search.chosen else usual) if name not in unused]
+    columns = list(dict.fromkeys([*first, *named.values()]))
+    spare = ["PROJECT"]
+    if len(columns) > len(first):
+        spare += ["UNSENT"] * ("UNSENT" in empty) + ["RANKS", "TIME", "AGE", "UNSENT", "STEP"]
+    droppable = [usual[name] for name in dict.fromkeys(spare)]
+    droppable = [column for column in droppable if column in columns and column not in named.values()]
+    gap = grid.fit(columns, console.width, droppable) if console.is_terminal else 2
+    console.print(Segments(grid.segments(columns, gap)), crop=False)
+    if left_out := [name for name, column in named.items() if column not in columns]:
+        some = ", ".join(left_out[:3]) + f" and {len(left_out) - 3} more" * (len(left_out) > 3)
+        say(f"no room for {some}: pipe this to `less -S`")
 
-    def excess(gap: int) -> int:
-        return max(0, sum(widths.values()) + gap * (len(widths) - 1) - room)
 
-    if excess(2):
-        widths.pop("PROJECT", None)
-    gap = 1 if excess(2) else 2
-    for name in ("UNSENT", "NAME"):
-        if name in widths:
-            widths[name] = max(widths[name] - excess(gap), min(widths[name], _NARROWEST))
-    return gap
+def _column(name: str, column: Column, runs: Sequence[Listed], usual: Mapping[str, GridColumn]) -> GridColumn:
+    if column.source == "fields" and column.key in _HEADINGS:
+        return usual[_HEADINGS[column.key]]
+    values = [column.of(listed.row) for listed in runs]
+    is_numbers = all(type(value) in (int, float, type(None)) for value in values)
+    return GridColumn(
+        _cell(name).text, list(map(_cell, values)), is_numbers, None if is_numbers else _NARROW_TEXT
+    )
