@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import math
 import os
 import warnings
@@ -22,11 +23,12 @@ class SaveBest(Hook):
     def __init__(self, tracker: Tracker, key: str = "val/accuracy", mode: Literal["max", "min"] = "max"):
         if mode not in ("max", "min"):
             raise TrackerError(f"SaveBest's mode is 'max' or 'min', not {mode!r}.")
-        self._tracker, self._key = tracker, key
+        self._tracker, self._key, self._mode = tracker, key, mode
         self._sign = 1 if mode == "max" else -1
         self._best = -math.inf
 
     def on_start(self, state: State) -> None:
+        self._tracker.define_metric(glob.escape(self._key), best=self._mode)
         path = _path(self._tracker, "model.pt")
         if path and path.exists():
             saved = _load(path)["scores"]

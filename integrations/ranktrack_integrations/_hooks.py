@@ -1,4 +1,4 @@
-"""The hooks that log hyperparameters and metrics, and the usual set of all hooks."""
+"""The hooks that log hyperparameters, metrics and evidence for findings, and the usual set of all hooks."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from ranktrack import Tracker
 from ranktrack_integrations._checkpoints import Resume, SaveBest
 from ranktrack_integrations._progress import ShowProgress
-from ranktrack_integrations._trainer import Batch, Hook, State
+from ranktrack_integrations._trainer import Batch, Hook, State, checked_interval
 
 
 class LogParams(Hook):
@@ -72,7 +72,32 @@ def _accuracy(batch: Batch) -> torch.Tensor | None:
     return batch.outputs.argmax(1).eq(batch.targets).mean(dtype=torch.float64)
 
 
+class Diagnose(Hook):
+    """Times the loop's phases. Every so many steps, and after the last, checks that the weights agree."""
+
+    def __init__(self, tracker: Tracker, every: int = 100) -> None:
+        self._tracker, self._every = tracker, checked_interval(every, "Diagnose")
+
+    def on_start(self, state: State) -> None:
+        state.phase = self._tracker.phase
+
+    def on_train_batch(self, state: State, batch: Batch) -> None:
+        if state.step % self._every == 0:
+            self._tracker.check_same("weights", state.model, state.step)
+
+    def on_epoch_end(self, state: State) -> None:
+        if state.epoch == state.epochs and state.step % self._every:
+            self._tracker.check_same("weights", state.model, state.step)
+
+
 def default_hooks(tracker: Tracker) -> list[Hook]:
-    """All five hooks. An epoch counts as done only once its best model is saved, so `Resume` comes late."""
+    """The usual hooks. An epoch counts as done only once its best model is saved, so `Resume` comes late."""
     # LogParams follows Resume so as to record the learning rate that is really used.
-    return [LogMetrics(tracker), SaveBest(tracker), ShowProgress(), Resume(tracker), LogParams(tracker)]
+    return [
+        LogMetrics(tracker),
+        SaveBest(tracker),
+        ShowProgress(),
+        Resume(tracker),
+        LogParams(tracker),
+        Diagnose(tracker),
+    ]

@@ -2,67 +2,91 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from ranktrack import Tracker
-from ranktrack_integrations._trainer import Batch, Hook, State, rank_and_size
+from ranktrack import Tracker, TrackerError, read_run
+from ranktrack_integrations._trainer import Batch, Hook, State
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_CLASSES, _ROWS, _COLUMNS = 10, 4, 8
-_Mistake = tuple[Tensor, int, int]  # image, label, prediction
+_CLASSES, _IMAGES, _ZOOM = 10, 32, 4
+_TABLE, _COLUMNS = "val/confusion", [f"read as {guess}" for guess in range(_CLASSES)]
+_LAST_WAIT = 10.0
 
 
 class LogMistakes(Hook):
-    """After each epoch, logs the confusion matrix and some misclassified images, from all ranks."""
+    """After each epoch, every rank logs its own counts of the confusion matrix and some misclassified images.
+
+    The tracker joins the counts in one table. Rank 0 draws an epoch's matrix once the table has all of it.
+    """
 
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
         self._counts = torch.zeros(_CLASSES, _CLASSES, dtype=torch.int64)
-        self._mistakes: list[_Mistake] = []
+        self._images: list[Tensor] = []
+        self._captions: list[str] = []
+        self._undrawn: list[int] = []
 
     def on_epoch_start(self, state: State) -> None:
         self._counts.zero_()
-        self._mistakes.clear()
+        self._images, self._captions = [], []
 
     def on_val_batch(self, state: State, batch: Batch) -> None:
-        labels, guesses = batch.targets.cpu(), batch.outputs.argmax(1).cpu()
+        tracker, labels, outputs = self._tracker, batch.targets.cpu(), batch.outputs.cpu()
+        guesses = outputs.argmax(1)
         self._counts.index_put_((labels, guesses), torch.tensor(1), accumulate=True)
-        share = -(-_ROWS * _COLUMNS // rank_and_size()[1])
-        for index in (labels != guesses).nonzero()[: share - len(self._mistakes), 0].tolist():
-            image = batch.inputs[index, 0].to("cpu", copy=True)  # a view would pickle its whole batch
-            self._mistakes.append((image, int(labels[index]), int(guesses[index])))
+        tracker.log_histogram(
+            "val/true_probability", outputs.softmax(1).gather(1, labels[:, None]), state.step
+        )
+        room = len(range(tracker.rank, _IMAGES, tracker.world_size)) - len(self._images)
+        for index in (labels != guesses).nonzero()[:room, 0].tolist():
+            dark_on_white = (1 - batch.inputs[index, 0].cpu()) / 2
+            self._images.append(dark_on_white.kron(torch.ones(_ZOOM, _ZOOM)))
+            self._captions.append(f"{labels[index]} read as {guesses[index]}")
 
     def on_epoch_end(self, state: State) -> None:
-        rank, size = rank_and_size()
-        shares: list[Any] = [(self._counts, self._mistakes)] * size
-        if size > 1:
-            dist.gather_object(shares[0], shares if rank == 0 else None)
-        if self._tracker.run_dir is None:  # off rank 0, or disabled: nobody would see the drawings
-            return
-        counts = torch.stack([counts for counts, _ in shares]).sum(0).tolist()
-        mistakes = [mistake for _, some in shares for mistake in some]
-        self._tracker.log_text(
-            "confusion_matrix.csv", "".join(f"{','.join(map(str, row))}\n" for row in counts)
-        )
-        self._tracker.log_image("val/confusion_matrix", _draw_matrix(counts), state.step)
-        if mistakes:
-            self._tracker.log_image("val/misclassified", _draw_mistakes(mistakes), state.step)
+        counts = dict(zip(_COLUMNS, self._counts.T, strict=True))
+        self._tracker.log_table(_TABLE, {"label": range(_CLASSES), **counts}, state.step)
+        if self._images:
+            self._tracker.log_image(
+                "val/misclassified", self._images, state.step, caption=self._captions, any_rank=True
+            )
+        if self._tracker.run_dir:  # off rank 0, or disabled, nobody would see the drawing
+            self._draw_whole_epochs()
+            self._undrawn.append(state.step)
 
+    def on_end(self, state: State) -> None:
+        deadline = time.monotonic() + _LAST_WAIT  # a rank may have died
+        while self._undrawn and time.monotonic() < deadline:
+            time.sleep(0.2)
+            self._draw_whole_epochs()
 
-def _figure(width: float, height: float) -> Figure:
-    from matplotlib.figure import Figure  # slow to import, and only rank 0 draws
-
-    return Figure(figsize=(width, height))
+    def _draw_whole_epochs(self) -> None:
+        tracker, table = self._tracker, []
+        if self._undrawn and tracker.run_dir:
+            with suppress(OSError, TrackerError):  # a lost run folder is no reason to stop training
+                table = read_run(tracker.run_dir).tables.get(_TABLE, [])
+        for step in list(self._undrawn):
+            rows = [[row[column] for column in _COLUMNS] for row in table if row["step"] == step]
+            if len(rows) == _CLASSES * tracker.world_size:
+                self._undrawn.remove(step)
+                counts = torch.tensor(rows).view(-1, _CLASSES, _CLASSES).sum(0).tolist()
+                tracker.log_text(
+                    "confusion_matrix.csv", "".join(f"{','.join(map(str, r))}\n" for r in counts)
+                )
+                tracker.log_image("val/confusion_matrix", _draw_matrix(counts), step)
 
 
 def _draw_matrix(counts: list[list[int]]) -> Figure:
-    figure = _figure(5.5, 5.5)
+    from matplotlib.figure import Figure  # slow to import, and only rank 0 draws
+
+    figure = Figure(figsize=(5.5, 5.5))
     axes = figure.add_axes((0.1, 0.1, 0.87, 0.87))
     axes.imshow(counts, cmap="Blues")
     axes.set(xlabel="predicted", ylabel="true", xticks=range(_CLASSES), yticks=range(_CLASSES))
@@ -71,16 +95,4 @@ def _draw_matrix(counts: list[list[int]]) -> Figure:
         for x, count in enumerate(row):
             if count:
                 axes.text(x, y, str(count), ha="center", va="center", color="w" if count > dark else "k")
-    return figure
-
-
-def _draw_mistakes(mistakes: list[_Mistake]) -> Figure:
-    figure = _figure(_COLUMNS * 0.8, _ROWS)
-    axes = figure.add_axes((0, 0, 1, 1))  # one for all: a subplot each takes a second to draw
-    for index, (image, label, guess) in enumerate(mistakes[: _ROWS * _COLUMNS]):
-        y, x = divmod(index, _COLUMNS)
-        axes.imshow(image, cmap="gray_r", extent=(x, x + 1, y + 1, y + 0.2), aspect="auto")
-        axes.text(x + 0.5, y + 0.2, f"{label} read as {guess}", ha="center", fontsize=8)
-    axes.set(xlim=(0, _COLUMNS), ylim=(_ROWS, 0))
-    axes.set_axis_off()
     return figure

@@ -1,4 +1,4 @@
-"""Finds the checkpoints that a framework saves."""
+"""Finds and logs the checkpoints that a framework saves."""
 
 from __future__ import annotations
 
@@ -6,15 +6,36 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 from ranktrack import Tracker, TrackerError
+
+Checkpoints = bool | Literal["reference"]
+"""Whether an adapter copies checkpoints into the run, leaves them out, or records only where they are."""
+
+
+def checked_choice(checkpoints: Checkpoints) -> Checkpoints:
+    if isinstance(checkpoints, str) and checkpoints != "reference":
+        raise TrackerError(f"checkpoints={checkpoints!r} is not known: choose from True, False, 'reference'.")
+    return checkpoints
+
+
+def log_checkpoint(tracker: Tracker, path: str | Path, name: str, checkpoints: Checkpoints) -> None:
+    if checkpoints and tracker.is_writer:  # a reference would count from every rank
+        tracker.log_artifact(path, name, copy=checkpoints != "reference")
 
 
 class SavedFiles:
     """Logs the files that appear or change in a folder, for frameworks that do not announce them."""
 
-    def __init__(self, tracker: Tracker, folder: str | Path, patterns: str | Sequence[str]) -> None:
-        self._tracker, self._folder = tracker, Path(folder)
+    def __init__(
+        self,
+        tracker: Tracker,
+        folder: str | Path,
+        patterns: str | Sequence[str],
+        checkpoints: Checkpoints = True,
+    ) -> None:
+        self._tracker, self._folder, self._checkpoints = tracker, Path(folder), checkpoints
         self._patterns = [patterns] if isinstance(patterns, str) else patterns
         self._seen = dict(self._scan())  # what is there already belongs to an earlier run
 
@@ -22,8 +43,9 @@ class SavedFiles:
         for path, version in self._scan():
             if self._seen.get(path) != version:
                 self._seen[path] = version
+                name = path.relative_to(self._folder).as_posix()
                 try:
-                    self._tracker.log_artifact(path, path.relative_to(self._folder).as_posix())
+                    log_checkpoint(self._tracker, path, name, self._checkpoints)
                 except TrackerError as error:  # the user never asked for this file, and it may be gone
                     warnings.warn(f"ranktrack skips a checkpoint: {error}", stacklevel=1)
 

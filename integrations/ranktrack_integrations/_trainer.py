@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -34,6 +35,8 @@ class State:
     """Optimizer steps completed."""
     scores: dict[str, float] = field(default_factory=dict)
     """The last epoch's metrics over all ranks. `LogMetrics` fills it in."""
+    phase: Callable[[str], AbstractContextManager[object]] = field(default=nullcontext, repr=False)
+    """The loop runs each part of a step in `with state.phase(name)`. `Diagnose` makes that time it."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -78,6 +81,12 @@ class Hook(Protocol):
 
 def rank_and_size() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def checked_interval(every: int, hook: str) -> int:
+    if not isinstance(every, int | np.integer) or every < 1:
+        raise ValueError(f"{hook}'s `every` is a number of steps, at least 1, not {every!r:.40}.")
+    return every
 
 
 def fit(
@@ -134,11 +143,17 @@ def fit(
 
     def train() -> None:
         parallel.train()
-        for pair in train_loader:
+        pairs = iter(train_loader)
+        for _ in range(len(train_loader)):
+            with state.phase("data"):
+                pair = next(pairs)
             optimizer.zero_grad()
-            batch = forward(parallel, pair)
-            batch.loss.backward()
-            optimizer.step()
+            with state.phase("forward"):
+                batch = forward(parallel, pair)
+            with state.phase("backward"):
+                batch.loss.backward()
+            with state.phase("optimizer"):
+                optimizer.step()
             state.step += 1
             for hook in hooks:
                 hook.on_train_batch(state, batch)

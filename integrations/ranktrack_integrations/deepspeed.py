@@ -12,6 +12,7 @@ import torch
 
 from ranktrack import Tracker
 from ranktrack_integrations._optional import needs
+from ranktrack_integrations._saved_files import Checkpoints, checked_choice, log_checkpoint
 from ranktrack_integrations._scalars import scalars
 
 with needs("deepspeed"):
@@ -22,10 +23,11 @@ __all__ = ["track"]
 _LOSS = "Train/Samples/train_loss"
 
 
-def track(engine: DeepSpeedEngine, tracker: Tracker, *, checkpoints: bool = True) -> None:
+def track(engine: DeepSpeedEngine, tracker: Tracker, *, checkpoints: Checkpoints = True) -> None:
     """Log the engine's config, monitor events, global loss and checkpoints. Call it on every rank."""
     if not isinstance(engine, DeepSpeedEngine):
         raise TypeError(f"Pass the engine, the first result of deepspeed.initialize, not a {type(engine)}.")
+    checked_choice(checkpoints)
     tracker.log_params(_config(engine))
     monitor = _Monitor(tracker, engine.monitor)
     # With a monitor, DeepSpeed waits for the device at each step. So ours is used only where it waits anyway.
@@ -46,11 +48,12 @@ def track(engine: DeepSpeedEngine, tracker: Tracker, *, checkpoints: bool = True
     @wraps(save_checkpoint)
     def save_and_log(save_dir: str, tag: Any = None, *args: Any, **kwargs: Any) -> Any:
         result = save_checkpoint(save_dir, tag, *args, **kwargs)  # it ends with a barrier
-        if engine.checkpoint_engine.is_decoupled():
-            warnings.warn("ranktrack skips checkpoints that are written in the background.", stacklevel=2)
+        if engine.checkpoint_engine.is_decoupled() and checkpoints != "reference":
+            message = "ranktrack skips checkpoints that are written in the background"
+            warnings.warn(f"{message}: checkpoints='reference' records where they are.", stacklevel=2)
         else:
             folder = f"global_step{engine.global_steps}" if tag is None else str(tag)
-            tracker.log_artifact(Path(save_dir, folder), "checkpoint")
+            log_checkpoint(tracker, Path(save_dir, folder), "checkpoint", checkpoints)
         return result
 
     engine.backward = backward_and_log

@@ -7,7 +7,7 @@ from typing import Any
 
 from ranktrack import Tracker
 from ranktrack_integrations._optional import needs
-from ranktrack_integrations._saved_files import SavedFiles
+from ranktrack_integrations._saved_files import Checkpoints, SavedFiles
 from ranktrack_integrations._scalars import scalars
 
 with needs("dmlcloud"):
@@ -21,20 +21,23 @@ _CHECKPOINTS = ("*.pt", "*.pth", "*.ckpt", "*.safetensors")
 class RanktrackCallback(Callback):  # type: ignore[misc]
     """Add it on every rank with `pipe.add_callback`, in place of `pipe.enable_wandb()`.
 
-    `checkpoints` is a switch, or glob patterns within `pipe.run_dir`. The whole folder is not taken,
-    because dmlcloud writes every environment variable into it.
+    `checkpoints` is a switch, "reference", or glob patterns within `pipe.run_dir`. The whole folder is not
+    taken, because dmlcloud writes every environment variable into it.
     """
 
-    def __init__(self, tracker: Tracker, *, checkpoints: bool | Sequence[str] = True) -> None:
+    def __init__(self, tracker: Tracker, *, checkpoints: Checkpoints | Sequence[str] = True) -> None:
         self._tracker = tracker
-        self._patterns = _CHECKPOINTS if checkpoints is True else checkpoints or ()
+        self._checkpoints: Checkpoints = "reference" if checkpoints == "reference" else True
+        self._patterns = (
+            _CHECKPOINTS if checkpoints is True or checkpoints == "reference" else checkpoints or ()
+        )
         self._files: SavedFiles | None = None
         self._rows = 0
 
     def pre_run(self, pipe: Pipeline) -> None:
         self._tracker.log_params(pipe.config)
         if pipe.run_dir is not None:
-            self._files = SavedFiles(self._tracker, pipe.run_dir, self._patterns)
+            self._files = SavedFiles(self._tracker, pipe.run_dir, self._patterns, self._checkpoints)
 
     def pre_stage(self, stage: Stage) -> None:
         self._rows = stage.step_history.num_steps

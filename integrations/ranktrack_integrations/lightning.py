@@ -8,20 +8,27 @@ import secrets
 import sys
 import time
 import warnings
-from collections.abc import Mapping
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
-from ranktrack import Tracker, make_tracker
+from ranktrack import Tracker, TrackerError, make_tracker
 from ranktrack_integrations._optional import needs
+from ranktrack_integrations._saved_files import Checkpoints, checked_choice, log_checkpoint
 from ranktrack_integrations._scalars import scalars
 
 with needs("lightning"):
+    from lightning.pytorch import Trainer
     from lightning.pytorch.loggers import Logger
+    from lightning.pytorch.utilities import rank_zero_only
     from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+    from ranktrack_integrations._lightning_steps import Resumption, logging_step
 
 __all__ = ["RanktrackLogger"]
 
@@ -39,9 +46,11 @@ class RanktrackLogger(Logger):
     _closed_id: str | None = None
     """The run to continue, after another logger has taken over."""
 
-    def __init__(self, *args: Any, checkpoints: bool = True, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, checkpoints: Checkpoints = True, **kwargs: Any) -> None:
         self._settings = dict(inspect.signature(make_tracker).bind(*args, **kwargs).arguments)
-        self._checkpoints = checkpoints
+        self._checkpoints = checked_choice(checkpoints)
+        self._trainer: weakref.ref[Trainer] | None = None
+        self._resumption = Resumption()
         self._tracker: Tracker | None = None
         self._early_params: list[Any] = []
         self._saved: dict[str, tuple[str, int]] = {}
@@ -92,6 +101,47 @@ class RanktrackLogger(Logger):
             _idle.remove(self)
         self.experiment.log_metrics(scalars(metrics), step)
 
+    def log_graph(self, model: Any, input_array: Any = None) -> None:
+        """Logs no graph. It is the one call by which a logger can reach its `Trainer`."""
+        with suppress(AttributeError, RuntimeError):  # the module may have none
+            if isinstance(trainer := model.trainer, Trainer):
+                self._trainer = weakref.ref(trainer)
+                if self._resumption not in trainer.callbacks:  # type: ignore[attr-defined]
+                    trainer.callbacks.append(self._resumption)  # type: ignore[attr-defined]
+
+    @rank_zero_only
+    def log_image(self, key: str, images: list[Any], step: int | None = None, **kwargs: Any) -> None:
+        """As `WandbLogger`'s, so rank 0's call alone counts. Of the lists in `kwargs`, it keeps `caption`."""
+        caption = kwargs.pop("caption", None)
+        if kwargs:
+            warnings.warn(f"ranktrack logs the images {key!r} without {', '.join(kwargs)}.", stacklevel=3)
+        if not isinstance(images, list) or images:
+            self.experiment.log_image(key, images, self._step if step is None else step, caption=caption)
+
+    @rank_zero_only
+    def log_table(
+        self,
+        key: str,
+        columns: list[str] | None = None,
+        data: list[list[Any]] | None = None,
+        dataframe: Any = None,
+        step: int | None = None,
+    ) -> None:
+        """As `WandbLogger`'s, so rank 0's call alone counts. The rows are added to those of earlier calls."""
+        rows = _rows(key, columns, data) if dataframe is None else dataframe
+        self.experiment.log_table(key, rows, self._step if step is None else step)
+
+    def log_text(
+        self,
+        key: str,
+        columns: list[str] | None = None,
+        data: list[list[str]] | None = None,
+        dataframe: Any = None,
+        step: int | None = None,
+    ) -> None:
+        """A table of texts, as in `WandbLogger`."""
+        self.log_table(key, columns, data, dataframe, step)
+
     def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
         if not self._checkpoints:
             return
@@ -103,17 +153,20 @@ class RanktrackLogger(Logger):
         for name, path in paths.items():
             if not path:
                 continue
-            if not Path(path).exists():
+            if self._checkpoints == "reference":
+                version = path, 0
+            elif Path(path).exists():
+                # FSDP and DeepSpeed write a folder, whose own time stands still when shards are overwritten.
+                version = path, max(part.stat().st_mtime_ns for part in (Path(path), *Path(path).rglob("*")))
+            else:
                 message = (
-                    "ranktrack skips checkpoints that are on remote storage or written in the background."
+                    "ranktrack skips checkpoints that are on remote storage or written in the background"
                 )
-                warnings.warn(message, stacklevel=1)
+                warnings.warn(f"{message}: checkpoints='reference' records where they are.", stacklevel=1)
                 continue
-            # FSDP and DeepSpeed write a folder, whose own time stands still when its shards are overwritten.
-            version = (path, max(part.stat().st_mtime_ns for part in (Path(path), *Path(path).rglob("*"))))
             if self._saved.get(name) != version:
                 self._saved[name] = version
-                self.experiment.log_artifact(path, name)
+                log_checkpoint(self.experiment, path, name, self._checkpoints)
 
     def finalize(self, status: str) -> None:
         """Called after each of fit, validate and test. Unless one fails, the run stays open."""
@@ -133,6 +186,12 @@ class RanktrackLogger(Logger):
                 _idle.remove(self)
 
     @property
+    def _step(self) -> int | None:
+        """The step at which the `Trainer` would log now. Fabric has none."""
+        trainer = self._trainer and self._trainer()
+        return logging_step(trainer) if trainer else None
+
+    @property
     def _is_spawn_parent(self) -> bool:
         return self._has_spawned and os.getpid() == self._parent
 
@@ -149,7 +208,20 @@ class RanktrackLogger(Logger):
                 self._spawn_id = self.version
                 self._tracker.finish()
                 self._tracker = None
-        return {**vars(self), "_tracker": None}
+        return {**vars(self), "_tracker": None, "_trainer": None}
+
+
+def _rows(key: str, columns: Sequence[str] | None, data: Any) -> Any:
+    if hasattr(data, "columns"):  # W&B takes a DataFrame here too
+        return data
+    names = ["Input", "Output", "Expected"] if columns is None else columns  # W&B's default
+    rows = [] if data is None else list(data)
+    if len(set(names)) < len(names) or any(isinstance(row, str) or len(row) != len(names) for row in rows):
+        raise TrackerError(
+            f"The table {key!r} has the columns {list(names)}: give them different names, "
+            "and make each row of `data` a list with one cell for each."
+        )
+    return [dict(zip(names, row, strict=True)) for row in rows]
 
 
 def _close_idle_runs() -> None:

@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from ranktrack import TrackerError, make_tracker
-from ranktrack_integrations import default_hooks, fit, process_group
+from ranktrack_integrations import WatchModel, default_hooks, fit, process_group
 from ranktrack_integrations._data import DATASETS, load_data
+from ranktrack_integrations._faults import FAULTS, FEWEST_RANKS, Fault
 from ranktrack_integrations._launch import find_place
 from ranktrack_integrations._mistakes import LogMistakes
 
@@ -47,6 +48,14 @@ def make_model() -> nn.Module:
     "--data-dir", type=click.Path(file_okay=False), default="data", help="Where downloads are kept."
 )
 @click.option("--mirror", metavar="URL", help="Download the data's four .gz files from here.")
+@click.option(
+    "--watch", type=_COUNT, metavar="STEPS", help="Log each layer's weights and gradients this often."
+)
+@click.option(
+    "--fault",
+    type=click.Choice(list(FAULTS)),
+    help=f"Give the last rank this fault, to see it found. Starts {FEWEST_RANKS} ranks by default.",
+)
 def main(nproc: int | None, **options: Any) -> None:
     """Train on MNIST with DistributedDataParallel, and track the run.
 
@@ -54,8 +63,13 @@ def main(nproc: int | None, **options: Any) -> None:
     in ./runs too. RANKTRACK_RUN_ID continues an earlier run from its last checkpoint.
     """
     try:
-        if nproc and find_place(os.environ).size > 1:
+        launched = find_place(os.environ).size
+        if nproc and launched > 1:
             raise click.UsageError("A launcher has already started several ranks: leave out --nproc.")
+        if options["fault"]:
+            nproc = nproc or (FEWEST_RANKS if launched == 1 else None)
+            if (nproc or launched) < FEWEST_RANKS:
+                raise click.UsageError(f"--fault needs at least {FEWEST_RANKS} ranks, for one to stand out.")
         if nproc and nproc > 1:
             _start_ranks(nproc, options)
         else:
@@ -65,7 +79,15 @@ def main(nproc: int | None, **options: Any) -> None:
 
 
 def _train(
-    epochs: int, batch_size: int, lr: float, seed: int, data: str, data_dir: str, mirror: str | None
+    epochs: int,
+    batch_size: int,
+    lr: float,
+    seed: int,
+    data: str,
+    data_dir: str,
+    mirror: str | None,
+    watch: int | None,
+    fault: str | None,
 ) -> None:
     train_data, val_data = load_data(data, data_dir, mirror=mirror)
     project = None if any(map(os.environ.get, _PROJECT_VARIABLES)) else "mnist"
@@ -73,14 +95,20 @@ def _train(
         torch.manual_seed(seed)
         model = make_model().to(device)
         optimizer = torch.optim.Adam(model.parameters(), lr)
+        hooks = [LogMistakes(tracker), *default_hooks(tracker)]
+        if watch:
+            hooks.append(WatchModel(tracker, watch))
+        if faulty_data := Fault(fault, train_data) if fault else None:
+            tracker.log_params({"fault": fault})
+            hooks.append(faulty_data)
         fit(
             model,
             optimizer,
-            train_data,
+            faulty_data or train_data,
             val_data,
             epochs=epochs,
             batch_size=batch_size,
-            hooks=[LogMistakes(tracker), *default_hooks(tracker)],
+            hooks=hooks,
             scheduler=torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8),
             seed=seed,
         )

@@ -8,7 +8,7 @@ from typing import Any
 
 from ranktrack import Tracker
 from ranktrack_integrations._optional import needs
-from ranktrack_integrations._saved_files import SavedFiles
+from ranktrack_integrations._saved_files import Checkpoints, SavedFiles, checked_choice
 from ranktrack_integrations._scalars import scalars
 
 with needs("pytorch_pfn_extras", "pytorch-pfn-extras"):
@@ -23,7 +23,7 @@ class RanktrackExtension(Extension):
 
     Snapshot triggers see a key in `sync` only at `sync_trigger`, as its mean over all ranks since the
     last one, so a best-value trigger fires on all ranks or on none. `snapshots` are glob patterns
-    within the manager's `out_dir`.
+    within the manager's `out_dir`; with `checkpoints="reference"` their files are not copied.
     """
 
     priority = 99  # after evaluators and reports, before snapshots
@@ -35,8 +35,10 @@ class RanktrackExtension(Extension):
         sync: Sequence[str] = (),
         sync_trigger: tuple[float, str] = (1, "epoch"),
         snapshots: Sequence[str] = ("snapshot*",),
+        checkpoints: Checkpoints = True,
     ) -> None:
         self._tracker, self._patterns = tracker, snapshots
+        self._checkpoints = checked_choice(checkpoints)
         self._sync = [sync] if isinstance(sync, str) else sync
         self._sync_trigger = get_trigger(sync_trigger)
         self._files: SavedFiles | None = None
@@ -47,7 +49,7 @@ class RanktrackExtension(Extension):
             name: {"type": type(o).__name__, **o.defaults} for name, o in manager.optimizers.items()
         }
         self._tracker.log_params({"max_epochs": manager.max_epochs, "optimizers": optimizers})
-        self._files = SavedFiles(self._tracker, manager.out, self._patterns)
+        self._files = SavedFiles(self._tracker, manager.out, self._patterns, self._checkpoints)
 
     def __call__(self, manager: Any) -> None:
         observation = manager.observation

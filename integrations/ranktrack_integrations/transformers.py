@@ -10,6 +10,7 @@ from typing import Any
 
 from ranktrack import Tracker
 from ranktrack_integrations._optional import needs
+from ranktrack_integrations._saved_files import Checkpoints, checked_choice, log_checkpoint
 from ranktrack_integrations._scalars import scalars
 
 with needs("transformers", "'transformers[torch]'"):
@@ -25,10 +26,10 @@ class RanktrackCallback(TrainerCallback):
     Given a function that makes a tracker, it starts a run for each trial of `hyperparameter_search`.
     """
 
-    def __init__(self, tracker: Tracker | Callable[[], Tracker], *, checkpoints: bool = True) -> None:
+    def __init__(self, tracker: Tracker | Callable[[], Tracker], *, checkpoints: Checkpoints = True) -> None:
         self._make: Callable[[], Tracker] | None = tracker if callable(tracker) else None
         self._current: Tracker | None = None if callable(tracker) else tracker
-        self._checkpoints = checkpoints
+        self._checkpoints = checked_choice(checkpoints)
         self._saved: Path | None = None
         self._is_trial = self._is_training = False
 
@@ -94,5 +95,5 @@ class RanktrackCallback(TrainerCallback):
         self._tracker.flush()
 
     def _log_folder(self, folder: Path, name: str) -> None:
-        if self._checkpoints and folder.is_dir():  # `save_total_limit` may have removed it
-            self._tracker.log_artifact(folder, name)
+        if folder.is_dir():  # `save_total_limit` may have removed it
+            log_checkpoint(self._tracker, folder, name, self._checkpoints)

@@ -25,6 +25,11 @@ def assert_loss_falls(run, key):
     assert mean(losses[-part:]) < 0.8 * mean(losses[:part]), losses
 
 
+def assert_healthy(run):
+    """On a crowded machine a rank may really pause or lag, so only findings about values count."""
+    assert [finding for finding in run.findings if finding.kind not in ("stall", "straggler")] == []
+
+
 def whole_then_crashed(job):
     """The first of a job's two runs. In the second, rank 1 has raised "rank 1 gave up".
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from ranktrack import make_tracker
+from ranktrack import TrackerError, make_tracker
 from ranktrack_integrations._optional import needs
-from ranktrack_integrations._saved_files import SavedFiles
+from ranktrack_integrations._saved_files import SavedFiles, checked_choice
 from ranktrack_integrations._scalars import scalars
 from tests.integrations.common import only_run
 
@@ -66,3 +66,8 @@ def test_only_files_saved_during_the_run_are_logged(tmp_path):
             files.log_new()
     stored = {name: path.read_text() for name, path in only_run(folder="out").artifacts.items()}
     assert stored == {"snapshot_1": "the second", "snapshot_2/shard": "the second"}
+
+
+def test_a_misspelt_choice_of_checkpoints_is_refused():
+    with pytest.raises(TrackerError, match="choose from True, False, 'reference'"):
+        checked_choice("references")

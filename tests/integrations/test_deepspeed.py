@@ -92,19 +92,25 @@ for train in (plain, pipeline):
             model = deepspeed.PipelineModule([model], num_stages=1, loss_fn=loss)
         engine, *_ = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)
         if mode == "tracked":
-            track(engine, make_tracker(run_id=train.__name__))
+            track(engine, make_tracker(run_id=train.__name__), checkpoints="reference")
         reads = 0
         sys.setprofile(count_reads)
         train(engine)
         sys.setprofile(None)
         counts.append(reads)
     assert counts[0] == counts[1], (train, counts)
+    if train is plain:
+        engine.save_checkpoint("checkpoints")
 """
 
 
 def test_tracking_makes_deepspeed_read_no_more_tensors(jobs):
     Path("config.json").write_text(json.dumps(CONFIG))
     jobs.run(*torchrun(1), jobs.script(WITHOUT_MONITOR))
+    assert read_run("runs/plain").artifacts == {}
+    assert read_run("runs/plain").references == {
+        "checkpoint": (jobs.folder / "checkpoints/global_step2").as_uri()
+    }
     rates = [(2, 0.5), (4, 0.5)]
     assert read_run("runs/plain").metrics == {
         "Train/Samples/train_loss": [(0, 3), (2, 3)],

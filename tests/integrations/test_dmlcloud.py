@@ -1,5 +1,6 @@
 import pytest
 
+from ranktrack import list_runs
 from tests.integrations.common import EXAMPLES, assert_example_learned, only_run, values, whole_then_crashed
 from tests.support.jobs import torchrun
 
@@ -32,7 +33,8 @@ def train(error):
     pipe.append(Count("second", epochs=1))
     pipe.enable_checkpointing("checkpoints")
     with make_tracker() as tracker:
-        pipe.add_callback(RanktrackCallback(tracker, checkpoints=error != "quiet"))
+        checkpoints = {"quiet": False, "refer": "reference"}.get(error, True)
+        pipe.add_callback(RanktrackCallback(tracker, checkpoints=checkpoints))
         pipe.run()
 """
 
@@ -56,10 +58,11 @@ def test_ctrl_c_kills_the_run_although_the_pipeline_swallows_it(jobs):
     only_run("killed")
 
 
-def test_checkpoints_can_be_turned_off(jobs):
-    jobs.python(SCRIPT + "train('quiet')")
-    run = only_run()
-    assert (len(run.metrics["loss"]), run.artifacts) == (3, {})
+def test_checkpoints_can_be_turned_off_or_referred_to(jobs):
+    jobs.python(SCRIPT + "train('quiet'); train('refer')")
+    runs = {run.params["error"]: run for run in list_runs("runs")}
+    assert [(len(run.metrics["loss"]), run.artifacts) for run in runs.values()] == [(3, {})] * 2
+    assert (runs["quiet"].references, list(runs["refer"].references)) == ({}, ["model.pt"])
 
 
 def test_the_example_learns(jobs):

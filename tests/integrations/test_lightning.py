@@ -150,6 +150,51 @@ fabric.barrier()
     assert (run.params, run.metrics) == ({"lr": 0.1}, {"loss": [(7, 3)], "weighed": [(7, 2)]})
 
 
+def test_the_calls_of_wandblogger_count_once_and_checkpoints_can_be_references(jobs):
+    script = """
+import inspect, pandas, pytest
+from lightning.pytorch.loggers import WandbLogger
+
+LOGGERS = RanktrackLogger, WandbLogger
+for name in ("log_image", "log_table", "log_text"):
+    ours, theirs = (inspect.signature(getattr(c, name)).parameters.values() for c in LOGGERS)
+    assert [(p.name, p.kind, p.default) for p in ours] == [(p.name, p.kind, p.default) for p in theirs]
+
+class Shows(Echo):
+    def validation_step(self, batch, index):
+        if index == 0:
+            self.logger.log_image("seen", [torch.rand(3, 4, 4), torch.rand(4, 4).numpy()], caption=["a", "b"])
+            self.logger.log_image("none", [])
+            self.logger.log_text(key="texts", columns=["in", "out"], data=[["hi", "ho"]])
+
+logger = RanktrackLogger(checkpoints="reference")
+L.Trainer(
+    accelerator="cpu", devices=2, max_epochs=2, num_sanity_val_steps=0, logger=logger,
+    callbacks=[ModelCheckpoint("memory://bucket/saved")],
+).fit(Shows(), data(0.0), data(0.0))
+logger.log_table("frame", dataframe=pandas.DataFrame({"x": [1]}), step=7)
+logger.log_table("default", data=[[1, 2, torch.tensor(3)]], step=7)
+if logger.experiment.is_writer:
+    with pytest.raises(Exception, match="one cell for each"):
+        logger.log_table("short", ["a", "b"], [[1]])
+    with pytest.warns(UserWarning, match="without masks"):
+        logger.log_image("masked", [torch.rand(4, 4)], 7, masks=[{}])
+"""
+    jobs.python(MODULE + script)
+    run = only_run()
+    assert {key: [step for step, _ in images] for key, images in run.images.items()} == {
+        "seen": [1, 1, 3, 3],
+        "masked": [7],
+    }
+    assert run.tables == {
+        "texts": [{"step": step, "rank": 0, "in": "hi", "out": "ho"} for step in (1, 3)],
+        "frame": [{"step": 7, "rank": 0, "x": 1}],
+        "default": [{"step": 7, "rank": 0, "Input": 1, "Output": 2, "Expected": 3}],
+    }
+    assert run.artifacts == {}
+    assert run.references == {"last.ckpt": "memory://bucket/saved/epoch=1-step=4.ckpt"}
+
+
 def test_the_example_learns(jobs):
     jobs.run(sys.executable, EXAMPLES / "lightning_mnist.py", "--devices", 2, "--epochs", 1)
     assert_example_learned("train/loss", "last.ckpt", "test/accuracy")

@@ -9,7 +9,7 @@ import torch
 from click.testing import CliRunner
 
 from ranktrack_integrations.mnist import load_data, main, make_model
-from tests.integrations.common import assert_loss_falls, only_run, values
+from tests.integrations.common import assert_healthy, assert_loss_falls, only_run, values
 from tests.support.jobs import require_program, torchrun
 from tests.support.readback import read_comet, read_mlflow, read_wandb
 from tests.support.slurm import in_slurm
@@ -17,6 +17,7 @@ from tests.support.slurm import in_slurm
 MNIST = ["-m", "ranktrack_integrations.mnist"]
 METRICS = {f"{part}/{name}" for part in ("train", "val") for name in ("loss", "accuracy")}
 METRICS |= {"train/lr", "train/samples_per_second"}
+PHASES = "data", "forward", "backward", "optimizer"
 
 
 def predict(checkpoint):
@@ -48,14 +49,18 @@ def test_two_ranks_leave_one_whole_run_in_each_backend(jobs, tmp_path, command):
     run = only_run()
     assert values(run, "val/accuracy")[-1] >= 0.92
     assert [step for step, _ in run.metrics["train/loss"]] == list(range(1, 3 * 63 + 1))
-    assert [len(run.images[key]) for key in ("val/confusion_matrix", "val/misclassified")] == [3, 3]
+    assert [step for step, _ in run.images["val/confusion_matrix"]] == [63, 126, 189]
+    assert {step for step, _ in run.images["val/misclassified"]} == {63, 126, 189}
+    assert {len(run.metrics[f"time/{phase}"]) for phase in PHASES} == {189}
+    assert run.summary["val/accuracy.best"] == max(values(run, "val/accuracy"))
+    assert_healthy(run)
     for (stored,) in (read_comet(tmp_path / "comet"), read_wandb(tmp_path), read_mlflow(uri)):
         assert stored.status == "finished"
         params = {
             key: float(stored.params[key]) for key in ("epochs", "batch_size", "lr", "seed", "world_size")
         }
         assert params == {"epochs": 3, "batch_size": 32, "lr": 0.003, "seed": 0, "world_size": 2}
-        assert {key: stored.metrics[key] for key in METRICS} == run.metrics
+        assert {key: stored.metrics[key] for key in METRICS} == {key: run.metrics[key] for key in METRICS}
         assert stored.console.count("val/accuracy") == 1
         labels, guesses = predict(io.BytesIO(stored.artifacts["model.pt"]))
         assert (labels == guesses).double().mean() == pytest.approx(
@@ -71,6 +76,32 @@ def assert_trained_one_epoch(ranks):
     matrix = np.loadtxt(io.StringIO(run.texts["confusion_matrix.csv"]), delimiter=",")
     assert matrix.tolist() == (labels * 10 + guesses).bincount(minlength=100).view(10, 10).tolist()
     assert values(run, "val/accuracy") == pytest.approx([matrix.trace() / 1000], abs=1e-12)
+    assert [(row["rank"], row["label"]) for row in run.tables["val/confusion"]] == [
+        (rank, label) for rank in range(ranks) for label in range(10)
+    ]
+    assert run.histograms["val/true_probability"][0][1].count == 1000
+    wrong = [(labels != guesses)[rank::ranks].sum() for rank in range(ranks)]
+    shown = sum(min(count, len(range(rank, 32, ranks))) for rank, count in enumerate(wrong))
+    assert len(run.images["val/misclassified"]) == shown
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["stall", "straggler", "nonfinite", "outlier", "mismatch"])
+def test_a_fault_is_found_on_its_rank_and_the_job_ends(jobs, kind):
+    job = jobs.run("ranktrack-mnist", "--fault", kind)
+    run = only_run()
+    # A crowded machine may stall while the ranks start.
+    found = next(finding for finding in run.findings if finding.kind == kind and finding.step is not None)
+    assert (found.ranks, run.params["fault"]) == ((2,), kind)
+    assert "on rank 2" in job.output or "rank 2 (" in job.output
+    if kind in ("stall", "straggler"):
+        assert found.where.endswith("in __getitem__")
+
+
+@pytest.mark.parametrize(("flags", "env"), [(["--nproc=2"], {}), ([], {"RANK": "0", "WORLD_SIZE": "2"})])
+def test_a_fault_needs_a_majority(flags, env):
+    result = CliRunner().invoke(main, ["--fault=stall", *flags], env=env)
+    assert (result.exit_code, "at least 3 ranks" in result.output) == (2, True)
 
 
 @pytest.mark.slow
@@ -78,7 +109,8 @@ def test_without_a_launcher_it_trains_alone_and_the_same_run_id_goes_on(jobs):
     env = {"RANKTRACK_RUN_ID": "again"}
     jobs.run("ranktrack-mnist", "--epochs", 1, env=env)
     assert_trained_one_epoch(ranks=1)
-    jobs.run("ranktrack-mnist", "--epochs", 2, env=env)
+    jobs.run("ranktrack-mnist", "--epochs", 2, "--watch", 100, env=env)
+    assert [step for step, _ in only_run().metrics["gradients/0.weight/norm"]] == [200]
     assert [step for step, _ in only_run().metrics["train/loss"]] == list(range(1, 251))
 
 
@@ -103,7 +135,9 @@ def test_a_misspelt_backend_is_explained_without_a_traceback(jobs):
     assert "Traceback" not in job.output
 
 
-@pytest.mark.parametrize("flag", ["--nproc=0", "--epochs=0", "--batch-size=0", "--lr=0", "--data=cifar"])
+@pytest.mark.parametrize(
+    "flag", ["--nproc=0", "--epochs=0", "--batch-size=0", "--lr=0", "--data=cifar", "--fault=x", "--watch=0"]
+)
 def test_a_bad_option_is_named(flag):
     result = CliRunner().invoke(main, [flag])
     assert result.exit_code == 2

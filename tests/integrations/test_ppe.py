@@ -3,6 +3,7 @@ import sys
 import pytest
 import torch
 
+from ranktrack import list_runs
 from tests.integrations.common import EXAMPLES, assert_example_learned, whole_then_crashed
 from tests.support.jobs import require_program, torchrun
 
@@ -23,14 +24,15 @@ def train(tracker, crash):
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     manager = ppe.training.ExtensionsManager(model, optimizer, 4, iters_per_epoch=2)
-    manager.extend(RanktrackExtension(tracker, sync=["val/loss", "train/loss"]))
+    checkpoints = "reference" if crash else True
+    manager.extend(RanktrackExtension(tracker, sync=["val/loss", "train/loss"], checkpoints=checkpoints))
     for key in ("val", "train"):
         snapshot = extensions.snapshot(filename=f"snapshot_{key}_{{.epoch}}", saver_rank=0)
         manager.extend(snapshot, trigger=triggers.MinValueTrigger(f"{key}/loss"))
     manager.extend(extensions.snapshot(filename="snapshot_last", saver_rank=0))
     while not manager.stop_trigger:
         with manager.run_iteration(step_optimizers=["main"]):
-            if crash and rank == 1 and manager.iteration == 2:
+            if crash and rank == 1 and manager.iteration == 4:
                 raise RuntimeError("rank 1 gave up")
             model(torch.ones(1)).backward()
             loss = LOSSES[rank][manager.epoch]
@@ -54,6 +56,9 @@ def test_best_value_triggers_fire_alike_on_all_ranks_and_a_crash_on_rank_1_fails
     assert set(run.artifacts) == {*best, "snapshot_last"}
     assert torch.load(run.artifacts["snapshot_last"], weights_only=False)["_start_iteration"] == 8
     assert run.params["optimizers.main.lr"] == 0.1
+    crashed = list_runs("runs")[1]
+    assert crashed.artifacts == {}
+    assert crashed.references["snapshot_val_1"] == (jobs.folder / "result/snapshot_val_1").as_uri()
 
 
 def test_the_example_learns(jobs):

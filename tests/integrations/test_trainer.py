@@ -22,7 +22,7 @@ from ranktrack_integrations import (
     default_hooks,
     fit,
 )
-from tests.integrations.common import EXAMPLES, assert_loss_falls, only_run, values
+from tests.integrations.common import EXAMPLES, assert_healthy, assert_loss_falls, only_run, values
 from tests.support.jobs import torchrun
 
 pytestmark = pytest.mark.slow
@@ -218,6 +218,19 @@ def test_a_terminal_gets_a_bar_and_the_run_gets_the_table(jobs):
     assert "epoch 2/2" in job.output
     run = only_run()
     assert f"{values(run, 'val/loss')[-1]:.4f}" in run.console
+
+
+def test_the_search_trains_each_trial_on_two_ranks_and_loads_the_best_checkpoint(jobs):
+    job = jobs.run(*torchrun(2), EXAMPLES / "optuna_search.py", "--trials", 2, "--epochs", 1)
+    runs = list_runs("runs")
+    assert [(run.name, run.status, run.params["world_size"]) for run in runs] == [
+        (f"trial-{number}", "finished", 2) for number in (0, 1)
+    ]
+    assert (len({run.group for run in runs}), len({run.params["lr"] for run in runs})) == (1, 2)
+    assert_healthy(runs[1])
+    best = max(runs, key=lambda run: run.summary["val/accuracy.best"])
+    assert f"{best.name} is the best" in job.output
+    assert f"its checkpoint scores {best.summary['val/accuracy.best']:.4f}" in job.output
 
 
 @pytest.mark.parametrize(
