@@ -31,7 +31,9 @@ def texts(tokens: torch.Tensor) -> list[str]:
 
 with process_group() as device, make_tracker(project="reverse", params=args) as tracker:
     torch.manual_seed(tracker.rank)  # each rank has its own data; DDP starts all from rank 0's weights
-    config = GPT2Config(len(LETTERS), n_embd=32, n_layer=1, n_head=4, bos_token_id=None, eos_token_id=None)
+    config = GPT2Config(
+        vocab_size=len(LETTERS), n_embd=32, n_layer=1, n_head=4, bos_token_id=None, eos_token_id=None
+    )
     model = GPT2LMHeadModel(config).to(device)
     parallel = DistributedDataParallel(model)
     optimizer = torch.optim.Adam(model.parameters(), 0.003)

@@ -51,10 +51,14 @@ class SaveBest(Hook):
 
 
 class Resume(Hook):
-    """Saves the training state after each epoch, and restores it when the same run starts again."""
+    """Saves the training state after each epoch, and restores it when the same run starts again.
+
+    What the run's earlier attempts logged after that state is abandoned.
+    """
 
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
+        self._starts_afresh = False
 
     def on_start(self, state: State) -> None:
         path = _path(self._tracker, "last.pt")
@@ -63,6 +67,7 @@ class Resume(Hook):
         if size > 1:
             dist.broadcast_object_list(message, 0)  # the other nodes may not see rank 0's folder
         if (saved := message[0]) is None:
+            self._starts_afresh = True
             return
         try:
             state.model.load_state_dict(saved["model"])
@@ -74,8 +79,15 @@ class Resume(Hook):
         if state.scheduler is not None and saved["scheduler"] is not None:
             state.scheduler.load_state_dict(saved["scheduler"])
         state.epoch, state.step, state.scores = saved["epoch"], saved["step"], saved["scores"]
+        self._tracker.rewind(state.step)
         if rank == 0:
             print(f"Resuming after epoch {state.epoch} of {state.epochs}.", flush=True)
+
+    def on_epoch_start(self, state: State) -> None:
+        # Not in `on_start`, after which another hook may still load a checkpoint of its own.
+        if self._starts_afresh:
+            self._starts_afresh = False
+            self._tracker.rewind(state.step)
 
     def on_epoch_end(self, state: State) -> None:
         if path := _path(self._tracker, "last.pt"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
@@ -21,13 +22,28 @@ class Resumption(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._has_loaded, self._last_kept = trainer.ckpt_path is not None, None
+        # Saved between epochs, the count is right as it is: with `max_steps`, Lightning goes on to skip one.
+        if not trainer.fit_loop.restarted_mid_epoch:
+            self._note_step(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
-        # Not sooner: Lightning first corrects its count, by where in the loop the checkpoint was saved.
+        # Saved within an epoch, the count may lack the last batch, which Lightning has added by now.
+        self._note_step(trainer)
+
+    def _note_step(self, trainer: Trainer) -> None:
         if self._has_loaded:
             self._has_loaded, self._last_kept = False, logging_step(trainer) - 1
 
-    def take(self) -> int | None:
-        """The checkpoint's last step, once for each resume."""
-        step, self._last_kept = self._last_kept, None
-        return step
+    def step_to_rewind_to(self, trainer: Trainer, metrics: Mapping[str, Any], step: int | None) -> int | None:
+        """Once for each resume, when what is logged shows that the run's steps are Lightning's own.
+
+        After `self.log("step", ...)` they are in the user's units, which the checkpoint does not tell.
+        """
+        if self._last_kept is None:
+            return None
+        if step == logging_step(trainer) and "epoch" in metrics:  # Lightning adds that key to its own steps
+            last_kept, self._last_kept = self._last_kept, None
+            return last_kept
+        if trainer.training and step not in (None, logging_step(trainer), trainer.global_step):
+            self._last_kept = None
+        return None

@@ -99,6 +99,9 @@ class RanktrackLogger(Logger):
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         if self in _idle and not self._is_spawn_parent:
             _idle.remove(self)
+        trainer = self._trainer and self._trainer()
+        if trainer and (last_kept := self._resumption.step_to_rewind_to(trainer, metrics, step)) is not None:
+            self.experiment.rewind(last_kept)
         self.experiment.log_metrics(scalars(metrics), step)
 
     def log_graph(self, model: Any, input_array: Any = None) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from contextlib import ExitStack
 from typing import Any
 
 import click
@@ -91,10 +92,12 @@ def _train(
 ) -> None:
     train_data, val_data = load_data(data, data_dir, mirror=mirror)
     project = None if any(map(os.environ.get, _PROJECT_VARIABLES)) else "mnist"
-    with process_group() as device, make_tracker(project=project, params={"data": data}) as tracker:
+    with process_group() as device, ExitStack() as stack:
         torch.manual_seed(seed)
         model = make_model().to(device)
+        # Before the tracker: an optimizer imports much of torch, which a busy machine makes look stalled.
         optimizer = torch.optim.Adam(model.parameters(), lr)
+        tracker = stack.enter_context(make_tracker(project=project, params={"data": data}))
         hooks = [LogMistakes(tracker), *default_hooks(tracker)]
         if watch:
             hooks.append(WatchModel(tracker, watch))

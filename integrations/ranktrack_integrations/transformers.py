@@ -59,6 +59,8 @@ class RanktrackCallback(TrainerCallback):
         if state.trial_params:
             params["trial"] = state.trial_params
         self._tracker.log_params(params)
+        if state.global_step:  # from a checkpoint, which is saved after that step's logs and evaluation
+            self._tracker.rewind(state.global_step)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         named = rewrite_logs(logs or {})  # type: ignore[no-untyped-call]

@@ -19,6 +19,11 @@ def values(run, key):
     return [value for _, value in run.metrics[key]]
 
 
+def surviving(run, key):
+    series = run.series(key)
+    return list(zip(series.steps.tolist(), series.values.tolist(), strict=True))
+
+
 def assert_loss_falls(run, key):
     losses = values(run, key)
     part = max(1, len(losses) // 4)

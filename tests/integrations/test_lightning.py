@@ -3,8 +3,14 @@ import sys
 import pytest
 import torch
 
-from ranktrack import list_runs
-from tests.integrations.common import EXAMPLES, assert_example_learned, only_run, whole_then_crashed
+from ranktrack import list_runs, read_run
+from tests.integrations.common import (
+    EXAMPLES,
+    assert_example_learned,
+    only_run,
+    surviving,
+    whole_then_crashed,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -193,6 +199,46 @@ if logger.experiment.is_writer:
     }
     assert run.artifacts == {}
     assert run.references == {"last.ckpt": "memory://bucket/saved/epoch=1-step=4.ckpt"}
+
+
+def test_a_resume_rewinds_to_the_checkpoint_wherever_in_the_loop_it_was_saved(jobs):
+    script = """
+from pathlib import Path
+
+class Attempt(Echo):
+    def training_step(self, batch):
+        self.log("loss", attempt)
+        self.log("per_epoch", attempt, on_step=False, on_epoch=True)
+        if name == "own-steps":
+            self.log("step", 100.0 * (self.global_step + 1))
+        return self.layer(batch).sum()
+
+    def validation_step(self, batch):
+        self.log("val", attempt)
+
+places = {
+    "epoch": {"save_on_train_epoch_end": True},
+    "validation": {"save_on_train_epoch_end": False},
+    "batch": {"every_n_train_steps": 2},
+    "own-steps": {},
+}
+for name, place in places.items():
+    for attempt, steps in ((1.0, 6), (2.0, 3)):
+        logger = RanktrackLogger(run_id=name, checkpoints=False)
+        L.Trainer(
+            accelerator="cpu", max_steps=steps, accumulate_grad_batches=2, log_every_n_steps=1, logger=logger,
+            callbacks=[ModelCheckpoint(name, save_top_k=-1, **place)], enable_progress_bar=False,
+        ).fit(Attempt(), data(0.0), data(0.0), ckpt_path=min(Path(name).glob("*.ckpt"), default=None))
+        logger.experiment.finish()
+"""
+    jobs.python(MODULE + script)
+    for name in ("epoch", "validation", "batch"):
+        run = read_run(f"runs/{name}")
+        assert surviving(run, "loss")[:-1] == [(0, 1), (1, 1)], name
+        assert run.summary["loss"] == 2
+        for key in ("val", "per_epoch"):
+            assert [point for point in surviving(run, key) if point[1] == 1] == [(1, 1)], (name, key)
+    assert surviving(read_run("runs/own-steps"), "loss")[:2] == [(100, 1), (200, 1)]
 
 
 def test_the_example_learns(jobs):

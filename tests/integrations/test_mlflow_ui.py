@@ -25,7 +25,7 @@ def browsing(url):
 
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
-        page = browser.new_page(viewport={"width": 1600, "height": 2200})  # charts load only when in view
+        page = browser.new_page(viewport={"width": 1600, "height": 3600})  # charts load only when in view
         page.set_default_timeout(60_000)
         expect.set_options(timeout=60_000)
         # The assistant's panel would have the server look for other programs on this machine.
@@ -59,10 +59,14 @@ def test_the_demos_params_curves_tables_images_and_log_are_in_the_mlflow_ui(jobs
         for name, value in run.params.items():
             cells = re.compile(f"^{re.escape(name)}{re.escape(str(value))}$")
             expect(page.get_by_role("row").filter(has_text=cells)).to_be_visible()
+        best = page.get_by_role("row").filter(has_text="val/accuracy.best")
+        expect(best).to_contain_text(str(run.summary["val/accuracy.best"]))
+        page.screenshot(path="overview.png")
 
         page.get_by_role("tab", name="Model metrics").click()
         cards = page.get_by_test_id("experiment-view-compare-runs-card")
-        for key, points in run.metrics.items():
+        medians = [(step, found.quantile(0.5)) for step, found in run.histograms["val/true_probability"]]
+        for key, points in {**run.metrics, "val/true_probability/histogram.p50": medians}.items():
             chart = cards.filter(has_text=f"({key})").locator(".js-plotly-plot")
             expect(chart.locator("path.js-line").first).to_be_attached()
             drawn = chart.evaluate("plot => plot.data[0].x.map((step, i) => [step, plot.data[0].y[i]])")
@@ -83,3 +87,22 @@ def test_the_demos_params_curves_tables_images_and_log_are_in_the_mlflow_ui(jobs
         page.get_by_text("console.log", exact=True).first.click()
         assert "val/accuracy" in run.console
         expect(page.locator("pre").first).to_have_text(run.console)
+
+        artifacts = re.sub("/artifacts.*", "/artifacts", page.url)
+        folder = next(jobs.folder.rglob("ranktrack-tables")).parent
+
+        def open_first(pattern):
+            page.goto(f"{artifacts}/{min(folder.glob(pattern)).relative_to(folder)}")
+            page.reload()  # the page reads the file's name only as it loads
+
+        open_first("ranktrack-tables/val/confusion/*.json")
+        expect(page.get_by_role("columnheader", name="read as 0")).to_be_visible()
+        zeros = next(row for row in run.tables["val/confusion"] if row["rank"] == 1)
+        cells = re.compile("^" + "".join(map(str, zeros.values())) + "$")
+        page.screenshot(path="table.png")
+        expect(page.get_by_role("row").filter(has_text=cells).first).to_be_visible()
+
+        open_first("ranktrack-captions/val/misclassified/*/*.json")
+        captioned = page.get_by_role("row").filter(has_text=re.compile(r"\d read as \d")).first
+        expect(captioned.locator("img").first).to_have_js_property("naturalWidth", 112)
+        page.screenshot(path="captions.png")

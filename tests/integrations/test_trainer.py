@@ -131,6 +131,22 @@ with process_group():
     assert not list(Path("node1").iterdir())
     assert "Resuming after epoch 2 of 4" in run.console
     assert [step for step, _ in run.metrics["val/loss"]] == [4, 8, 12, 16]
+    assert run.series("train/loss").steps.tolist() == list(range(1, 17))
+
+
+def test_a_resume_abandons_the_unfinished_epoch_and_keeps_the_checkpoints_own_scores(toy):
+    class Crash(Hook):
+        def on_train_batch(self, state, batch):
+            if state.step == crash_at:
+                raise InterruptedError
+
+    for crash_at in (5, 3, 14, 10):  # an epoch has 8 steps
+        with pytest.raises(InterruptedError), make_tracker(run_id="same") as tracker:
+            toy["train"]([*default_hooks(tracker), Crash()])
+        run = only_run("failed")
+        assert run.series("train/loss").steps.tolist() == list(range(1, crash_at + 1))
+    assert run.series("val/loss").steps.tolist() == [8]
+    assert len(run.metrics["train/loss"]) == 5 + 3 + 14 + 2
 
 
 def test_the_best_score_survives_a_resume_and_nan_never_beats_it():

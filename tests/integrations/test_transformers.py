@@ -3,7 +3,13 @@ import json
 import pytest
 
 from ranktrack import list_runs
-from tests.integrations.common import EXAMPLES, assert_example_learned, whole_then_crashed
+from tests.integrations.common import (
+    EXAMPLES,
+    assert_example_learned,
+    only_run,
+    surviving,
+    whole_then_crashed,
+)
 from tests.support.jobs import torchrun
 
 pytestmark = pytest.mark.slow
@@ -54,6 +60,40 @@ def test_losses_are_global_and_a_crash_on_rank_1_fails_the_run(jobs):
     for name, step in (("checkpoint", 2), ("best-checkpoint", 1)):
         assert json.loads((run.artifacts[name] / "trainer_state.json").read_text())["global_step"] == step
         assert len(list(run.artifacts[name].glob("rng_state_*"))) == 2
+
+
+RESUME = """
+import torch
+from transformers import Trainer, TrainingArguments
+from ranktrack import make_tracker
+from ranktrack_integrations.transformers import RanktrackCallback
+
+class Model(torch.nn.Linear):
+    def forward(self, x, labels):
+        return {"loss": loss + 0 * self.weight.sum(), "logits": x}
+
+rows = [{"x": torch.ones(1), "labels": 0}] * 2
+for loss, steps, checkpoint in ((1.0, 6, None), (2.0, 3, "out/checkpoint-2")):
+    args = TrainingArguments(
+        "out", use_cpu=True, report_to="none", disable_tqdm=True, max_steps=steps, logging_steps=1,
+        per_device_train_batch_size=1, eval_strategy="epoch", save_strategy="epoch",
+    )
+    with make_tracker(run_id="same") as tracker:
+        callbacks = [RanktrackCallback(tracker, checkpoints="reference")]
+        trainer = Trainer(Model(1, 1), args, train_dataset=rows, eval_dataset=rows, callbacks=callbacks)
+        trainer.train(checkpoint)
+"""
+
+
+def test_a_resume_rewinds_to_the_checkpoint_which_can_be_a_reference(jobs):
+    jobs.python(RESUME)
+    run = only_run()
+    assert surviving(run, "train/loss") == [(1, 1), (2, 1), (3, 2)]
+    assert surviving(run, "eval/loss") == [(2, 1), (3, 2)]
+    assert (run.artifacts, run.references) == (
+        {},
+        {"checkpoint": (jobs.folder / "out/checkpoint-3").as_uri()},
+    )
 
 
 SEARCH = """

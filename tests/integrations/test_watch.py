@@ -71,7 +71,7 @@ def test_replicas_and_shards_give_the_bare_models_numbers_with_no_collective(job
         layout, _, name = key.partition("/")
         tensor = bare[name]
         assert (step, histogram.count) == (10, tensor.numel()), key
-        wanted = [tensor.min(), tensor.max(), tensor.sum()]
+        wanted = [tensor.min().item(), tensor.max().item(), tensor.sum().item()]
         assert [histogram.min, histogram.max, histogram.sum] == pytest.approx(wanted, rel=1e-9), key
         assert histogram.quantile(0.5) == pytest.approx(tensor.median().item(), rel=0.01), key
         is_sharded = "sdp" in layout or (layout == "tp" and ("/2." in name or "/4.weight" in name))
