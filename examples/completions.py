@@ -35,6 +35,7 @@ with process_group() as device, make_tracker(project="reverse", params=args) as 
         vocab_size=len(LETTERS), n_embd=32, n_layer=1, n_head=4, bos_token_id=None, eos_token_id=None
     )
     model = GPT2LMHeadModel(config).to(device)
+    model.loss_type = "ForCausalLM"
     parallel = DistributedDataParallel(model)
     optimizer = torch.optim.Adam(model.parameters(), 0.003)
     watch = WatchModel(tracker, every=100)

@@ -93,14 +93,13 @@ def test_the_demos_params_curves_tables_images_and_log_are_in_the_mlflow_ui(jobs
 
         def open_first(pattern):
             page.goto(f"{artifacts}/{min(folder.glob(pattern)).relative_to(folder)}")
-            page.reload()  # the page reads the file's name only as it loads
+            page.reload()
 
         open_first("ranktrack-tables/val/confusion/*.json")
         expect(page.get_by_role("columnheader", name="read as 0")).to_be_visible()
-        zeros = next(row for row in run.tables["val/confusion"] if row["rank"] == 1)
-        cells = re.compile("^" + "".join(map(str, zeros.values())) + "$")
+        rows = "|".join("".join(map(str, row.values())) for row in run.tables["val/confusion"])
+        expect(page.get_by_role("row").filter(has_text=re.compile(f"^({rows})$")).nth(9)).to_be_visible()
         page.screenshot(path="table.png")
-        expect(page.get_by_role("row").filter(has_text=cells).first).to_be_visible()
 
         open_first("ranktrack-captions/val/misclassified/*/*.json")
         captioned = page.get_by_role("row").filter(has_text=re.compile(r"\d read as \d")).first
