@@ -13,24 +13,34 @@ def logging_step(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
-class Resumption(Callback):
-    """Notes where a fit goes on after it has loaded a checkpoint."""
+class Steps(Callback):
+    """Notes the step of a fit's latest batch, and where the fit goes on after it has loaded a checkpoint."""
 
     def __init__(self) -> None:
         self._has_loaded = False
         self._last_kept: int | None = None
+        self._latest: int | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._has_loaded, self._last_kept = trainer.ckpt_path is not None, None
+        self._latest = None
         # Saved between epochs, the count is right as it is: with `max_steps`, Lightning goes on to skip one.
         if not trainer.fit_loop.restarted_mid_epoch:
-            self._note_step(trainer)
+            self._note_checkpoint(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
         # Saved within an epoch, the count may lack the last batch, which Lightning has added by now.
-        self._note_step(trainer)
+        self._note_checkpoint(trainer)
+        self._latest = logging_step(trainer)
 
-    def _note_step(self, trainer: Trainer) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._latest = None
+
+    def current(self, trainer: Trainer) -> int:
+        """Where `self.log` would put a value. In `on_train_epoch_end` the count itself is one ahead."""
+        return logging_step(trainer) if self._latest is None else self._latest
+
+    def _note_checkpoint(self, trainer: Trainer) -> None:
         if self._has_loaded:
             self._has_loaded, self._last_kept = False, logging_step(trainer) - 1
 

@@ -28,7 +28,7 @@ with needs("lightning"):
     from lightning.pytorch.utilities import rank_zero_only
     from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-    from ranktrack_integrations._lightning_steps import Resumption, logging_step
+    from ranktrack_integrations._lightning_steps import Steps
 
 __all__ = ["RanktrackLogger"]
 
@@ -50,7 +50,7 @@ class RanktrackLogger(Logger):
         self._settings = dict(inspect.signature(make_tracker).bind(*args, **kwargs).arguments)
         self._checkpoints = checked_choice(checkpoints)
         self._trainer: weakref.ref[Trainer] | None = None
-        self._resumption = Resumption()
+        self._steps = Steps()
         self._tracker: Tracker | None = None
         self._early_params: list[Any] = []
         self._saved: dict[str, tuple[str, int]] = {}
@@ -100,7 +100,7 @@ class RanktrackLogger(Logger):
         if self in _idle and not self._is_spawn_parent:
             _idle.remove(self)
         trainer = self._trainer and self._trainer()
-        if trainer and (last_kept := self._resumption.step_to_rewind_to(trainer, metrics, step)) is not None:
+        if trainer and (last_kept := self._steps.step_to_rewind_to(trainer, metrics, step)) is not None:
             self.experiment.rewind(last_kept)
         self.experiment.log_metrics(scalars(metrics), step)
 
@@ -109,8 +109,8 @@ class RanktrackLogger(Logger):
         with suppress(AttributeError, RuntimeError):  # the module may have none
             if isinstance(trainer := model.trainer, Trainer):
                 self._trainer = weakref.ref(trainer)
-                if self._resumption not in trainer.callbacks:  # type: ignore[attr-defined]
-                    trainer.callbacks.append(self._resumption)  # type: ignore[attr-defined]
+                if self._steps not in trainer.callbacks:  # type: ignore[attr-defined]
+                    trainer.callbacks.append(self._steps)  # type: ignore[attr-defined]
 
     @rank_zero_only
     def log_image(self, key: str, images: list[Any], step: int | None = None, **kwargs: Any) -> None:
@@ -119,7 +119,9 @@ class RanktrackLogger(Logger):
         if kwargs:
             warnings.warn(f"ranktrack logs the images {key!r} without {', '.join(kwargs)}.", stacklevel=3)
         if not isinstance(images, list) or images:
-            self.experiment.log_image(key, images, self._step if step is None else step, caption=caption)
+            self.experiment.log_image(
+                key, images, self._current_step if step is None else step, caption=caption
+            )
 
     @rank_zero_only
     def log_table(
@@ -132,7 +134,7 @@ class RanktrackLogger(Logger):
     ) -> None:
         """As `WandbLogger`'s, so rank 0's call alone counts. The rows are added to those of earlier calls."""
         rows = _rows(key, columns, data) if dataframe is None else dataframe
-        self.experiment.log_table(key, rows, self._step if step is None else step)
+        self.experiment.log_table(key, rows, self._current_step if step is None else step)
 
     def log_text(
         self,
@@ -189,10 +191,10 @@ class RanktrackLogger(Logger):
                 _idle.remove(self)
 
     @property
-    def _step(self) -> int | None:
+    def _current_step(self) -> int | None:
         """The step at which the `Trainer` would log now. Fabric has none."""
         trainer = self._trainer and self._trainer()
-        return logging_step(trainer) if trainer else None
+        return self._steps.current(trainer) if trainer else None
 
     @property
     def _is_spawn_parent(self) -> bool:

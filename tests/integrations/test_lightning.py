@@ -216,6 +216,9 @@ class Attempt(Echo):
     def validation_step(self, batch):
         self.log("val", attempt)
 
+    def on_train_epoch_end(self):
+        self.logger.log_table("rows", ["attempt"], [[attempt]])
+
 places = {
     "epoch": {"save_on_train_epoch_end": True},
     "validation": {"save_on_train_epoch_end": False},
@@ -236,6 +239,7 @@ for name, place in places.items():
         run = read_run(f"runs/{name}")
         assert surviving(run, "loss")[:-1] == [(0, 1), (1, 1)], name
         assert run.summary["loss"] == 2
+        assert [row["step"] for row in run.tables["rows"] if row["attempt"] == 1] == [1], name
         for key in ("val", "per_epoch"):
             assert [point for point in surviving(run, key) if point[1] == 1] == [(1, 1)], (name, key)
     assert surviving(read_run("runs/own-steps"), "loss")[:2] == [(100, 1), (200, 1)]
