@@ -3,8 +3,14 @@ import sys
 import pytest
 import torch
 
-from ranktrack import list_runs
-from tests.integrations.common import EXAMPLES, assert_example_learned, only_run, whole_then_crashed
+from ranktrack import list_runs, read_run
+from tests.integrations.common import (
+    EXAMPLES,
+    assert_example_learned,
+    only_run,
+    surviving,
+    whole_then_crashed,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -148,6 +154,95 @@ fabric.barrier()
     assert "RuntimeError: rank 1 gave up" in run.console
     assert list(run.texts) == ["early"]
     assert (run.params, run.metrics) == ({"lr": 0.1}, {"loss": [(7, 3)], "weighed": [(7, 2)]})
+
+
+def test_the_calls_of_wandblogger_count_once_and_checkpoints_can_be_references(jobs):
+    script = """
+import inspect, pandas, pytest
+from lightning.pytorch.loggers import WandbLogger
+
+LOGGERS = RanktrackLogger, WandbLogger
+for name in ("log_image", "log_table", "log_text"):
+    ours, theirs = (inspect.signature(getattr(c, name)).parameters.values() for c in LOGGERS)
+    assert [(p.name, p.kind, p.default) for p in ours] == [(p.name, p.kind, p.default) for p in theirs]
+
+class Shows(Echo):
+    def validation_step(self, batch, index):
+        if index == 0:
+            self.logger.log_image("seen", [torch.rand(3, 4, 4), torch.rand(4, 4).numpy()], caption=["a", "b"])
+            self.logger.log_image("none", [])
+            self.logger.log_text(key="texts", columns=["in", "out"], data=[["hi", "ho"]])
+
+logger = RanktrackLogger(checkpoints="reference")
+L.Trainer(
+    accelerator="cpu", devices=2, max_epochs=2, num_sanity_val_steps=0, logger=logger,
+    callbacks=[ModelCheckpoint("memory://bucket/saved")],
+).fit(Shows(), data(0.0), data(0.0))
+logger.log_table("frame", dataframe=pandas.DataFrame({"x": [1]}), step=7)
+logger.log_table("default", data=[[1, 2, torch.tensor(3)]], step=7)
+if logger.experiment.is_writer:
+    with pytest.raises(Exception, match="one cell for each"):
+        logger.log_table("short", ["a", "b"], [[1]])
+    with pytest.warns(UserWarning, match="without masks"):
+        logger.log_image("masked", [torch.rand(4, 4)], 7, masks=[{}])
+"""
+    jobs.python(MODULE + script)
+    run = only_run()
+    assert {key: [step for step, _ in images] for key, images in run.images.items()} == {
+        "seen": [1, 1, 3, 3],
+        "masked": [7],
+    }
+    assert run.tables == {
+        "texts": [{"step": step, "rank": 0, "in": "hi", "out": "ho"} for step in (1, 3)],
+        "frame": [{"step": 7, "rank": 0, "x": 1}],
+        "default": [{"step": 7, "rank": 0, "Input": 1, "Output": 2, "Expected": 3}],
+    }
+    assert run.artifacts == {}
+    assert run.references == {"last.ckpt": "memory://bucket/saved/epoch=1-step=4.ckpt"}
+
+
+def test_a_resume_rewinds_to_the_checkpoint_wherever_in_the_loop_it_was_saved(jobs):
+    script = """
+from pathlib import Path
+
+class Attempt(Echo):
+    def training_step(self, batch):
+        self.log("loss", attempt)
+        self.log("per_epoch", attempt, on_step=False, on_epoch=True)
+        if name == "own-steps":
+            self.log("step", 100.0 * (self.global_step + 1))
+        return self.layer(batch).sum()
+
+    def validation_step(self, batch):
+        self.log("val", attempt)
+
+    def on_train_epoch_end(self):
+        self.logger.log_table("rows", ["attempt"], [[attempt]])
+
+places = {
+    "epoch": {"save_on_train_epoch_end": True},
+    "validation": {"save_on_train_epoch_end": False},
+    "batch": {"every_n_train_steps": 2},
+    "own-steps": {},
+}
+for name, place in places.items():
+    for attempt, steps in ((1.0, 6), (2.0, 3)):
+        logger = RanktrackLogger(run_id=name, checkpoints=False)
+        L.Trainer(
+            accelerator="cpu", max_steps=steps, accumulate_grad_batches=2, log_every_n_steps=1, logger=logger,
+            callbacks=[ModelCheckpoint(name, save_top_k=-1, **place)], enable_progress_bar=False,
+        ).fit(Attempt(), data(0.0), data(0.0), ckpt_path=min(Path(name).glob("*.ckpt"), default=None))
+        logger.experiment.finish()
+"""
+    jobs.python(MODULE + script)
+    for name in ("epoch", "validation", "batch"):
+        run = read_run(f"runs/{name}")
+        assert surviving(run, "loss")[:-1] == [(0, 1), (1, 1)], name
+        assert run.summary["loss"] == 2
+        assert [row["step"] for row in run.tables["rows"] if row["attempt"] == 1] == [1], name
+        for key in ("val", "per_epoch"):
+            assert [point for point in surviving(run, key) if point[1] == 1] == [(1, 1)], (name, key)
+    assert surviving(read_run("runs/own-steps"), "loss")[:2] == [(100, 1), (200, 1)]
 
 
 def test_the_example_learns(jobs):
