@@ -47,7 +47,7 @@ incidents: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.incidents $(ARGS)
 
 # Installs nothing, so that it checks the torch that $(PYTHON) has. That needs pytest and our dependencies too.
-gpu: export PYTHONPATH := $(CURDIR)/trackers$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu: export PYTHONPATH := $(CURDIR)/trackers:$(CURDIR)/integrations$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu:
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTHON) -m pytest --noconftest -v \
 		-W ignore::pytest.PytestConfigWarning tests/worker/test_cuda*.py

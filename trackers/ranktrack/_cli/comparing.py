@@ -14,7 +14,7 @@ from rich.text import Text
 
 from ranktrack._cli import charts, curves, pictures, terminal
 from ranktrack._cli.report import Report
-from ranktrack._cli.showing import MOST_ROWS, more
+from ranktrack._cli.sections import MOST_ROWS, more
 
 _CELL, _NARROWEST_NAMES, _GAP = 9, 14, 2
 """A cell holds a number of four digits, such as 3.162e-05. So six runs fit into 80 columns."""

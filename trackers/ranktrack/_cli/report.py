@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from msgspec.structs import replace
 from rich.text import Text
 
 from ranktrack._cli import terminal, wall_time
 from ranktrack._cli.curves import Curve, Value
 from ranktrack._delivery import positions, registry
 from ranktrack._diagnosis import causes
-from ranktrack._journal import files, findings, segments, series, summary
+from ranktrack._journal import files, findings, segments, series, summary, synopsis
 from ranktrack._journal.ranks import Ranks
 from ranktrack._journal.ranks import read as read_ranks
 from ranktrack._journal.replay import Replay
@@ -91,7 +92,8 @@ class Report:
         # First: a writer that is found dead has written all that it will.
         alive = summary.writer_is_alive(summary.load(self.folder), self.folder)
         replay = self.replay.advance()
-        self.overview = Overview(self.folder, summary.load(self.folder), replay.status(alive))
+        run = replace(summary.load(self.folder), last_step=synopsis.last_step(replay))
+        self.overview = Overview(self.folder, run, replay.status(alive))
         self.params, self.provenance = replay.contents.params, replay.contents.provenance
         self.last = replay.metrics.last()
         self.keys = self.last.keys()

@@ -16,8 +16,7 @@ from rich.text import Text
 from ranktrack._cli import curves, histograms, live, pictures, sections, tables, terminal, verdicts
 from ranktrack._cli.charts import Charts
 from ranktrack._cli.report import Report
-from ranktrack._cli.sections import MOST_ROWS as MOST_ROWS
-from ranktrack._cli.sections import more as more
+from ranktrack._cli.sections import MOST_ROWS
 from ranktrack._delivery.uploads import sync_command
 from ranktrack._journal import lines, recent, summary
 from ranktrack._journal.recent import Extents
@@ -145,6 +144,7 @@ def _as_json(report: Report, extents: Extents, patterns: Sequence[str]) -> dict[
     caveat = {"with_abandoned": extents.with_abandoned}
     return report.overview.as_json() | {
         "params": report.params,
+        "summary": terminal.json_value(report.replay.summary()),
         "provenance": report.provenance,
         "metrics": metrics,
         "artifacts": {name: str(path) for name, path in report.artifacts.items()},

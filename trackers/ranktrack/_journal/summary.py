@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from ranktrack._journal import lines, locks
+from ranktrack._journal import lines, locks, stand_in
 from ranktrack._journal.replay import Replay
 from ranktrack._model.entries import Summary
 from ranktrack._model.records import Status, TrackerError
@@ -49,7 +49,9 @@ def writer_is_alive(run: Summary, folder: Path) -> bool:
     held = locks.is_held(folder / WRITER_LOCK)
     # Some cluster file systems have no locks, or keep them to one host.
     unsure = held is None or run.host != socket.gethostname()
-    return bool(held) or (unsure and not run.ended and time.time() - run.updated < _PRESUMED_DEAD)
+    if held or run.ended or not unsure:
+        return bool(held)
+    return time.time() - max(run.updated, stand_in.vouched_at(folder)) < _PRESUMED_DEAD
 
 
 def status(run: Summary, folder: Path) -> Status:
