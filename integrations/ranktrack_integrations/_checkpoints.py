@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ranktrack import Tracker, TrackerError
+from ranktrack import Tracker, TrackerError, read_run
 from ranktrack_integrations._trainer import Hook, State, rank_and_size
 
 
@@ -59,15 +59,17 @@ class Resume(Hook):
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
         self._starts_afresh = False
+        self._parent: tuple[str, int] | None = None
 
     def on_start(self, state: State) -> None:
         path = _path(self._tracker, "last.pt")
-        message = [_load(path) if path and path.exists() else None]
+        saved = _load(path) if path and path.exists() else None
+        message = [saved, read_run(path.parents[1]).parent if path and saved is None else None]
         rank, size = rank_and_size()
         if size > 1:
             dist.broadcast_object_list(message, 0)  # the other nodes may not see rank 0's folder
         if (saved := message[0]) is None:
-            self._starts_afresh = True
+            self._starts_afresh, self._parent = True, message[1]
             return
         try:
             state.model.load_state_dict(saved["model"])
@@ -87,6 +89,11 @@ class Resume(Hook):
         # Not in `on_start`, after which another hook may still load a checkpoint of its own.
         if self._starts_afresh:
             self._starts_afresh = False
+            if self._parent and state.step == 0 < self._parent[1]:
+                raise TrackerError(
+                    f"This run is a fork of {self._parent[0]}, but has no checkpoint: load one in a hook's "
+                    "on_start, and set state.step and state.epoch."
+                )
             self._tracker.rewind(state.step)
 
     def on_epoch_end(self, state: State) -> None:

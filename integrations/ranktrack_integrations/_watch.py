@@ -62,7 +62,7 @@ class WatchModel(Hook):
             if not parameter.requires_grad or nn.parameter.is_lazy(parameter):
                 continue
             name = _WRAPPERS.sub("", full_name).removeprefix(wrapper)
-            if _is_unlabelled_shard(parameter):
+            if _is_marked_as_shard(parameter):
                 _warn("parameters that are sharded but no DTensors, as under FSDP1 and ZeRO-3")
                 continue
             for kind, tensor in (("weights", parameter), ("gradients", parameter.grad)):
@@ -93,7 +93,7 @@ def _is_dtensor(tensor: Tensor) -> bool:
     return type(tensor).__name__ == "DTensor"
 
 
-def _is_unlabelled_shard(parameter: Tensor) -> bool:
+def _is_marked_as_shard(parameter: Tensor) -> bool:
     """By the private marks of FullyShardedDataParallel, DeepSpeed's ZeRO-3 and Megatron."""
     marks = "_fsdp_flattened", "_is_flat_param", "ds_id", "tensor_model_parallel"
     return any(vars(parameter).get(mark, False) is not False for mark in marks)

@@ -145,3 +145,33 @@ def test_what_cannot_be_forked_or_continued_is_refused_and_leaves_nothing(base):
     with make_tracker(run_id="base-1", dir="moved") as tracker:
         tracker.log_metrics({"loss": 6})
     assert read_run("moved/base-1").metrics["loss"] == [*line("own"), (6, 6)]
+
+
+@pytest.mark.slow
+def test_a_renamed_folder_goes_on_as_a_run_of_its_own_with_its_whole_history():
+    from mlflow import MlflowClient
+
+    with make_tracker("mlflow", run_id="first") as tracker:
+        tracker.log_metrics({"loss": 2}, 0)
+    Path("runs/first").rename("runs/best")
+    with make_tracker("mlflow", run_id="best") as tracker:
+        tracker.log_metrics({"loss": 1}, 1)
+    assert tracker.run_id == read_run("runs/best").id == "best"
+    client = MlflowClient(f"sqlite:///{Path.cwd()}/mlflow.db")
+    stored = {
+        run.data.tags["ranktrack.id"]: [
+            point.value for point in client.get_metric_history(run.info.run_id, "loss")
+        ]
+        for run in client.search_runs(["0"])
+    }
+    assert stored == {"first": [2], "best": [2, 1]}
+
+
+def test_a_fork_restarts_after_its_parent_is_deleted():
+    for run_id in ("base", "base-2"):
+        with make_tracker(run_id=run_id) as tracker:
+            tracker.log_metrics({"loss": 1}, 5)
+    make_tracker(run_id="child", fork="base@5").finish()
+    shutil.rmtree("runs/base")
+    make_tracker(run_id="child", fork="base@5").finish()
+    assert read_run("runs/child").parent == ("base", 5)

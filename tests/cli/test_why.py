@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import os
 import re
 import time
 
@@ -8,7 +9,7 @@ from rich.text import Text
 
 from ranktrack import Finding, read_run
 from ranktrack._diagnosis.causes import behind_ending, likeliest_first
-from ranktrack._journal import stand_in
+from ranktrack._journal import deputy_file
 from ranktrack._model.evidence import Inspection, Location, Pulse
 from tests.cli.incidents import READING, STALL, build, finding, stalled, state
 from tests.cli.runs import record, row
@@ -129,13 +130,15 @@ def test_a_real_run_is_healthy_or_not_diagnosed(cli):
     assert "diagnose=False" in cli("ranks", "off", status=1).stderr
 
 
-def test_a_frozen_rank_0_shows_through_its_stand_in(cli):
+def test_a_frozen_rank_0_shows_through_its_deputy(cli):
     folder = build("a", states=stalled(4), age=1)
-    stand_in.write(folder, finding(ranks=(0,), ago=-1, lasted=200))
+    deputy_file.write(folder, finding(ranks=(0,), ago=-1, lasted=200))
     assert re.search(r"a +stalled 3m\d\ds ", cli("ls").stdout)
     assert "ago; rank 0 has stopped updating this" in cli("why", "a").stdout
     about = json.loads((folder / "run.json").read_text())
     (folder / "run.json").write_text(json.dumps(about | {"updated": time.time() - 100}))
+    assert "stalled" in cli("ls").stdout  # rank 1 vouches for it
+    os.utime(folder / deputy_file.DEPUTY_FILE, (0, 0))
     assert "rank 0 may only be frozen" in cli("why", "a").stdout
 
 

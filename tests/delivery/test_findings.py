@@ -11,7 +11,7 @@ import pytest
 from ranktrack import make_tracker
 from ranktrack._delivery import transfer
 from ranktrack._delivery.follower import Follower, Task
-from ranktrack._journal import lines, stand_in
+from ranktrack._journal import deputy_file, lines
 from ranktrack._model.entries import FindingEntry
 from ranktrack._model.records import Finding, Notice
 from tests.support.jobs import until
@@ -52,13 +52,13 @@ def test_a_notice_is_flushed_at_once_and_outdates_the_stand_in_with_its_id(monke
     monkeypatch.setattr(transfer, "FLUSH_EVERY", 9999)
     with make_tracker(run_id="r") as tracker:
         tracker.log_metrics({"a": 1})
-    stand_in.write(FOLDER, stall("frozen"))
+    deputy_file.write(FOLDER, stall("frozen"))
     with (FOLDER / lines.JOURNAL).open("ab") as journal:
         journal.write(lines.encode(stall("resolved")))
     calls = sync("first")
     assert (calls[calls.index("resolved") + 1], "frozen" in calls) == ("flush", False)
     for text in ("again", "still"):
-        stand_in.write(FOLDER, stall(text))
+        deputy_file.write(FOLDER, stall(text))
     calls = sync("second")
     assert [calls.count(text) for text in ("frozen", "again", "still")] == [0, 1, 1]
 
@@ -81,7 +81,7 @@ def test_each_version_of_a_stand_in_arrives_once_while_rank_0_is_stopped(jobs, l
     job = jobs.start(sys.executable, script, "freeze")
     until(lambda: os.waitpid(job.process.pid, os.WUNTRACED | os.WNOHANG)[0])
     for text in ("for 10 s", "for 60 s"):
-        stand_in.write(FOLDER, stall(text))
+        deputy_file.write(FOLDER, stall(text))
         until(lambda text=text: text in texts())
     job.process.send_signal(signal.SIGCONT)
     job.wait()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ranktrack._diagnosis import sameness, setups
-from ranktrack._diagnosis.agreement import Agreement
+from ranktrack._diagnosis.agreement import ClaimChecks
 from ranktrack._model import messages
 from ranktrack._model.claims import Fingerprint, ParamValues, Versions
 from ranktrack._runtime import Warnings
@@ -15,7 +15,7 @@ from ranktrack._worker.claims import Claims
 
 class Job:
     def __init__(self, size, per_node=8):
-        self.size, self.now, self.agreement, self._claims = size, 0.0, Agreement(), {}
+        self.size, self.now, self.agreement, self._claims = size, 0.0, ClaimChecks(), {}
         self.hosts = {rank: f"node{rank // per_node}" for rank in range(size)}
 
     def __getitem__(self, rank):

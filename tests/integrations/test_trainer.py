@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from ranktrack import TrackerError, list_runs, make_tracker
+from ranktrack import TrackerError, list_runs, make_tracker, read_run
 from ranktrack_integrations import (
     Batch,
     Hook,
@@ -147,6 +147,14 @@ def test_a_resume_abandons_the_unfinished_epoch_and_keeps_the_checkpoints_own_sc
         assert run.series("train/loss").steps.tolist() == list(range(1, crash_at + 1))
     assert run.series("val/loss").steps.tolist() == [8]
     assert len(run.metrics["train/loss"]) == 5 + 3 + 14 + 2
+
+
+def test_a_fork_with_no_checkpoint_is_refused_and_keeps_its_history(toy):
+    with make_tracker(run_id="parent") as tracker:
+        toy["train"](default_hooks(tracker))
+    with pytest.raises(TrackerError, match="fork of parent"), make_tracker(fork="parent@8") as tracker:
+        toy["train"](default_hooks(tracker))
+    assert read_run(tracker.run_dir).series("train/loss").steps[-1] == 8
 
 
 def test_the_best_score_survives_a_resume_and_nan_never_beats_it():

@@ -223,9 +223,12 @@ def compare(runs: tuple[str, ...], patterns: tuple[str, ...], plot: Path | None)
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True)
 @_metric
 @click.option("--table", metavar="KEY", help="Print this table's rows instead.")
+@click.option("--abandoned", is_flag=True, help="Also print the points that a rewind has abandoned.")
 @_json
 @_dir
-def export(runs: tuple[str, ...], patterns: tuple[str, ...], table: str | None, as_json: bool) -> None:
+def export(
+    runs: tuple[str, ...], patterns: tuple[str, ...], table: str | None, abandoned: bool, as_json: bool
+) -> None:
     """Print every point as CSV: key,step,value,time.
 
     With several runs, a first column has each run's id.
@@ -233,7 +236,7 @@ def export(runs: tuple[str, ...], patterns: tuple[str, ...], table: str | None, 
     from ranktrack._cli import exporting
 
     if table is None:
-        exporting.points(_find_all(runs), patterns, as_json)
+        exporting.points(_find_all(runs), patterns, as_json, with_abandoned=abandoned)
     elif patterns:
         raise click.UsageError("--table prints no points: leave out --metric.")
     else:
@@ -268,10 +271,14 @@ def sync(runs: tuple[str, ...], to: list[str]) -> None:
 @click.option("--force", is_flag=True, help="Also delete runs that are live or not delivered.")
 @_dir
 def rm(runs: tuple[str, ...], yes: bool, force: bool) -> None:
-    """Delete run folders, after asking. Backends keep their copies."""
+    """Delete run folders, after asking.
+
+    Backends keep their copies, except for files in the run folder, such as TensorBoard's. With --yes, the
+    beginning of an id is not enough.
+    """
     from ranktrack._cli import removing
 
-    removing.rm(_find_all(runs), asks=not yes, force=force)
+    removing.rm([find(run, _root(), by_beginning=not yes) for run in runs], asks=not yes, force=force)
 
 
 @ranktrack.command()

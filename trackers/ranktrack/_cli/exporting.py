@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ranktrack._cli import curves, formats
-from ranktrack._cli.terminal import json_number, print_json
+from ranktrack._cli.terminal import json_number, json_value, print_json
 from ranktrack._journal import series, summary
 from ranktrack._journal.replay import Replay
 from ranktrack._journal.run import Run
@@ -20,7 +20,7 @@ _Parts = Iterator[tuple[tuple[str, ...], series.Series]]
 """Points, after the texts that their rows begin with."""
 
 
-def points(folders: Sequence[Path], patterns: Sequence[str], as_json: bool) -> None:
+def points(folders: Sequence[Path], patterns: Sequence[str], as_json: bool, *, with_abandoned: bool) -> None:
     ids = {folder: summary.load(folder).id for folder in folders}  # refuses a newer format
     headings = ("run", "key") if len(folders) > 1 else ("key",)
     # One replay at a time, since each may hold many points. The first is kept: most often it is the only one.
@@ -28,7 +28,7 @@ def points(folders: Sequence[Path], patterns: Sequence[str], as_json: bool) -> N
     if not all(curves.matching(first.metrics.keys, [pattern]) for pattern in patterns):
         others = (key for folder in folders[1:] for key in Replay(folder).advance().metrics.keys)
         curves.require_matches({*first.metrics.keys, *others}, patterns)
-    (_json if as_json else _csv)(headings, _parts(ids, first, patterns, len(headings)))
+    (_json if as_json else _csv)(headings, _parts(ids, first, patterns, len(headings), with_abandoned))
     sys.stdout.flush()
 
 
@@ -47,15 +47,18 @@ def table(folders: Sequence[Path], key: str, as_json: bool) -> None:
     is_several = len(folders) > 1
     found = [{label: id, **row} if is_several else row for id, rows in tables for row in rows]
     if as_json:
-        print_json(formats.strict(found))
+        print_json(json_value(found))
     else:
         formats.print_csv([label] * is_several + headings, found)
 
 
-def _parts(ids: Mapping[Path, str], first: Replay, patterns: Sequence[str], texts: int) -> _Parts:
+def _parts(
+    ids: Mapping[Path, str], first: Replay, patterns: Sequence[str], texts: int, with_abandoned: bool
+) -> _Parts:
     for folder, id in ids.items():
         replay = first if folder == first.folder else Replay(folder, skipped=say).advance()
-        for key, part in series.parts(replay, curves.matching(replay.metrics.keys, patterns)):
+        keys = curves.matching(replay.metrics.keys, patterns)
+        for key, part in series.parts(replay, keys, with_abandoned=with_abandoned):
             yield (id, key)[-texts:], part
 
 

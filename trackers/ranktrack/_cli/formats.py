@@ -8,7 +8,6 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ranktrack._cli.terminal import json_number
 from ranktrack._model.text import printable
 
 
@@ -21,15 +20,6 @@ def print_csv(headings: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> Non
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(map(inert, headings))
     writer.writerows([_csv_cell(row.get(name)) for name in headings] for row in rows)
-
-
-def strict(value: Any) -> Any:
-    """With no NaN or infinity, which JSON lacks."""
-    if isinstance(value, float):
-        return json_number(value)
-    if isinstance(value, dict):
-        return {name: strict(item) for name, item in value.items()}
-    return list(map(strict, value)) if isinstance(value, list) else value
 
 
 def _csv_cell(value: object) -> object:

@@ -13,6 +13,7 @@ from rich.segment import Segments
 from ranktrack._cli import formats, grid, terminal
 from ranktrack._cli.grid import Cell, GridColumn
 from ranktrack._cli.report import Overview
+from ranktrack._cli.terminal import json_value
 from ranktrack._journal.lookup import no_runs
 from ranktrack._journal.search import Listed, Search
 from ranktrack._model.columns import Column
@@ -64,7 +65,7 @@ def _as_json(listed: Listed, chosen: Mapping[str, Column]) -> dict[str, Any]:
         values = dict(listed.row[source])
         if chosen:
             values = {key: values[key] for of, key in chosen.values() if of == source and key in values}
-        found[source] = formats.strict(values)
+        found[source] = json_value(values)
     return found
 
 

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from ranktrack._cli import charts, curves, pace, sections, terminal
 from ranktrack._cli.report import Report
-from ranktrack._cli.screen import Screen
+from ranktrack._cli.screen import FullScreen
 
 REFRESH = 1.0
 
@@ -22,7 +22,7 @@ def follow(report: Report, patterns: Sequence[str], console: Console | None) -> 
             time.sleep(REFRESH)
             report.update()
         return True
-    with Screen(console) as screen:
+    with FullScreen(console) as screen:
         began = time.monotonic()
         while report.overview.status == "running":
             screen.draw(view(report, patterns, *console.size, can_quit=screen.has_keyboard))

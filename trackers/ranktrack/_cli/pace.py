@@ -15,7 +15,7 @@ _SECONDS = 30.0
 _BYTES = 4 << 20
 
 
-class Pace(NamedTuple):
+class StepRate(NamedTuple):
     step: int
     time: float
     """When that step was logged."""
@@ -30,7 +30,7 @@ class Pace(NamedTuple):
         return ", ".join([*facts, f"last step {terminal.span(now - self.time)} ago"])
 
 
-def of(replay: Replay) -> Pace | None:
+def of(replay: Replay) -> StepRate | None:
     """Over the last half minute of the last attempt, or its last two steps. None if it has no step yet.
 
     Each key may count its own steps, so the one that has come furthest is taken.
@@ -48,7 +48,7 @@ def of(replay: Replay) -> Pace | None:
     leader = max(times.values(), key=lambda of_key: (max(of_key), len(of_key)))
     (step, time), *earlier = sorted(leader.items(), key=lambda pair: pair[::-1], reverse=True)
     first, began = min((pair for pair in earlier if pair[1] < time), default=(step, time))
-    return Pace(step, time, (step - first) / (time - began) if first < step else None)
+    return StepRate(step, time, (step - first) / (time - began) if first < step else None)
 
 
 def _steps(replay: Replay) -> Iterator[tuple[str, int, float]]:

@@ -30,7 +30,8 @@ def rm(folders: Sequence[Path], *, asks: bool, force: bool) -> None:
         for run in runs:
             name = terminal.line("  ".join(filter(None, (str(run.folder), run.run.name))))
             console.print(Text.assemble(name, "  ", run.status_text()), soft_wrap=True)
-        if not _is_confirmed(f"Delete {_count(runs)}, with all files and checkpoints?"):
+        also = ", TensorBoard logs" * any((run.folder / "tensorboard").is_dir() for run in runs)
+        if not _is_confirmed(f"Delete {_count(runs)}, with all files{also} and checkpoints?"):
             raise TrackerError("nothing was deleted. With --yes, there is no question")
         runs = _allowed(folders, force)  # one may have been resumed meanwhile
     for run in runs:

@@ -21,7 +21,7 @@ _STDIN = 0
 _LOOK = 0.1
 
 
-class Screen:
+class FullScreen:
     """Owns the alternate screen, the keyboard and three signals. For the main thread."""
 
     def __init__(self, console: Console) -> None:
@@ -29,7 +29,7 @@ class Screen:
         self._keyboard: list[int] = []
         self._is_suspending = False
 
-    def __enter__(self) -> Screen:
+    def __enter__(self) -> FullScreen:
         for number in (signal.SIGTERM, signal.SIGQUIT):
             self._handle(number, lambda number, _: sys.exit(128 + number))
         self._handle(signal.SIGTSTP, self._note_suspension)

@@ -63,5 +63,5 @@ def why_unknown(report: Report) -> str:
 
 
 def _predates_stall(report: Report, ranks: Ranks) -> bool:
-    """Rank 0 writes the states as soon as it finds a stall. So a later one was found by its stand-in."""
+    """Rank 0 writes the states as soon as it finds a stall. So a later one was found by its deputy."""
     return any(entry.what == "stall" and entry.found > ranks.time for entry in report.current)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import msgspec
 from rich.console import Console, Group, RenderableType
@@ -114,7 +115,7 @@ def json_number(value: float) -> float | str:
     return value if math.isfinite(value) else json.dumps(value)
 
 
-def json_value(value: object) -> object:
+def json_value(value: object) -> Any:
     """With `json_number` for all of its floats."""
     if isinstance(value, dict):
         return {name: json_value(item) for name, item in value.items()}

@@ -15,8 +15,8 @@ from ranktrack._coordinator.membership import Membership
 from ranktrack._coordinator.roster import Roster
 from ranktrack._coordinator.storage import Storage
 from ranktrack._coordinator.timeline import Timeline
-from ranktrack._diagnosis.agreement import Agreement
-from ranktrack._diagnosis.book import Book, Report
+from ranktrack._diagnosis.agreement import ClaimChecks
+from ranktrack._diagnosis.book import Book, FindingUpdate
 from ranktrack._diagnosis.stalls import Stalls
 from ranktrack._diagnosis.stragglers import Stragglers
 from ranktrack._diagnosis.values import ValueWatch
@@ -46,7 +46,7 @@ class Diagnosis:
         self._storage, self._membership, self._ask = storage, membership, ask
         self._roster, self._book, self._timeline = Roster(membership), Book(), Timeline()
         self._stalls, self._stragglers = Stalls(), Stragglers()
-        self._values, self._agreement, self._ranks_file = values, Agreement(), RanksFile(warn)
+        self._values, self._agreement, self._ranks_file = values, ClaimChecks(), RanksFile(warn)
         self._own_stalls: dict[str, FindingEntry] = {}
         """What rank 1 found while rank 0 was frozen."""
         self._called = time.monotonic()
@@ -111,7 +111,7 @@ class Diagnosis:
             self._has_deputy = True
             self._ask(StandBy(os.fsencode(self._storage.folder), socket.gethostname(), beacon))
 
-    def _judge_values(self, world_size: int, now: float, *, final: bool) -> list[Report]:
+    def _judge_values(self, world_size: int, now: float, *, final: bool) -> list[FindingUpdate]:
         hosts, reports = self._membership.host_of, []
         found = self._agreement.take_findings(world_size, hosts, now, final=final)
         for item in [*found, *self._values.take(hosts, now, final=final)]:
@@ -121,7 +121,7 @@ class Diagnosis:
                 self._storage.add(item)
         return reports
 
-    def _judge_progress(self, states: list[RankState], world_size: int) -> list[Report]:
+    def _judge_progress(self, states: list[RankState], world_size: int) -> list[FindingUpdate]:
         has_failed = self._storage.verdict.status != "finished"
         if has_failed and self._stalls.current:  # the ranks are leaving, and no longer show what happened
             return []
@@ -135,7 +135,7 @@ class Diagnosis:
         )
         delay = wire.silent_after(world_size) / 2
         for item in [] if has_failed else self._stragglers.update(states, time.time(), delay):
-            if isinstance(item, Report):
+            if isinstance(item, FindingUpdate):
                 reports.append(item)
             else:
                 self._ask(item)
@@ -149,7 +149,7 @@ class Diagnosis:
                 entry = replace(entry, text=f"{entry.text}\n  it has gone on since", resolved=True)
             self._storage.add(replace(entry, time=time.time()))
 
-    def _enter(self, report: Report) -> None:
+    def _enter(self, report: FindingUpdate) -> None:
         entry, is_to_print = self._book.enter(report, time.time())
         self._storage.add(entry)
         self._has_finding = True

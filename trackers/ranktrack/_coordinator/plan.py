@@ -18,7 +18,7 @@ from ranktrack._journal.forking import Parent
 from ranktrack._model.entries import Summary
 from ranktrack._model.history import Fork
 from ranktrack._model.records import Backend, TrackerError
-from ranktrack._runtime import is_shortage
+from ranktrack._runtime import is_shortage, say
 
 
 @dataclass(frozen=True)
@@ -41,23 +41,28 @@ class RunPlan:
     """For a fork that has yet to be made."""
     param_names: Collection[str] = ()
     """Those that `make_tracker` was given."""
+    is_id_given: bool = False
 
 
 def check_id(folder: Path) -> None:
-    """A copy that went on under its original's id would write into that one's runs on the backends."""
-    if (folder / lines.JOURNAL).is_file() and (run := summary.load(folder)).id != folder.name:
+    """Refuses a copy beside its original. Any other folder with a new name takes that as its id."""
+    if not (folder / lines.JOURNAL).is_file() or (run := summary.load(folder)).id == folder.name:
+        return
+    if summary.is_run(folder.parent / run.id):
         fork = Fork(folder.name, run.last_step or 0)
         raise TrackerError(
-            f"{folder} holds the run {run.id}, so it is a copy or was renamed. To branch from it, pass "
-            f"fork={str(fork)!r} with another run_id or none. To continue the run {run.id}, give its "
-            "folder that name again"
+            f"{folder} is a copy of the run {run.id}. To branch from it, pass fork={str(fork)!r} with "
+            f"another run_id or none. To continue the original, pass run_id={run.id!r}"
         )
+    say(f"{folder} holds the run {run.id}. It goes on as {folder.name}, which is a new run on the backends")
 
 
 def is_fork(run: Summary, fork: Fork, root: Path) -> bool:
     """Whether a run is what `fork` asks for. By now its parent may be gone, or no longer the latest."""
     if run.parent is None or run.parent[1] != fork.step:
         return False
+    if not summary.is_run(root / run.parent[0]):
+        return True
     with contextlib.suppress(TrackerError):
         return fork.run == "latest" or summary.load(lookup.find(fork.run, root)).id in (run.parent[0], run.id)
     return True
@@ -71,7 +76,9 @@ def open_run(plan: RunPlan, world_size: int, *, tentative: bool) -> tuple[RunFol
         try:
             run = _new_summary(plan, path.name, world_size)
             if (path / lines.JOURNAL).exists():  # only now: a tentative run may have been there until now
-                run = _continued(summary.load(path), run)
+                old = summary.load(path)
+                # Under its old id, a copy would write into its original's runs on the backends.
+                run = _continued(replace(old, id=run.id) if plan.is_id_given else old, run)
             elif parent := plan.parent:
                 project = run.project or parent.run.project
                 run = replace(run, parent=(parent.run.id, parent.step), project=project)

@@ -12,8 +12,8 @@ from ranktrack._coordinator.recorder import Recorder
 from ranktrack._delivery.positions import DELIVERY
 from ranktrack._delivery.uploads import Uploads, sync_command
 from ranktrack._journal import files
+from ranktrack._journal.frozen_disk import call_unless_stuck
 from ranktrack._journal.replay import Replay
-from ranktrack._journal.stalls import call_unless_stuck
 from ranktrack._journal.writer import JournalWriter
 from ranktrack._model.blocks import Block
 from ranktrack._model.endings import Verdict

@@ -12,13 +12,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from ranktrack._delivery import averaging, positions
+from ranktrack._delivery.deputy_watch import DeputyWatch
 from ranktrack._delivery.feed import Feed, FolderMoved
 from ranktrack._delivery.pacing import LoggingRate
 from ranktrack._delivery.position_file import PositionFile
 from ranktrack._delivery.positions import Position
 from ranktrack._delivery.reports import Confirmed, Opened, Report, Reporter
 from ranktrack._delivery.retrying import BackendLostData, GaveUp, Retrier, Urgency
-from ranktrack._delivery.stand_in_watch import StandInWatch
 from ranktrack._delivery.transfer import Transfer
 from ranktrack._delivery.translate import POINT, Item
 from ranktrack._journal import summary
@@ -74,9 +74,9 @@ class Follower:
                 position = self._open(position)
                 position = position.with_window(self._window, position.first_unsent(POINT))
                 feed = Feed(self._task.folder, self._journal, position)
-                stand_in = StandInWatch(self._task.folder, self._journal, self._task.attempt)
+                deputy_file = DeputyWatch(self._task.folder, self._journal, self._task.attempt)
                 transfer = Transfer(
-                    self._backend, feed, stand_in, self._retrier, self._reporter, self._save, self._is_gone
+                    self._backend, feed, deputy_file, self._retrier, self._reporter, self._save, self._is_gone
                 )
                 stack.callback(transfer.release)
                 try:

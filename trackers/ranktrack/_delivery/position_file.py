@@ -7,8 +7,8 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from ranktrack._delivery import positions
+from ranktrack._journal.frozen_disk import call_unless_stuck
 from ranktrack._journal.locks import Lock
-from ranktrack._journal.stalls import call_unless_stuck
 from ranktrack._runtime import Warnings
 
 _SAVE_WAIT = 2.0

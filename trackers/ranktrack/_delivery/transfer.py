@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
+from ranktrack._delivery.deputy_watch import DeputyWatch
 from ranktrack._delivery.feed import Feed
 from ranktrack._delivery.positions import Position
 from ranktrack._delivery.record_writer import BATCH, RecordWriter
 from ranktrack._delivery.reports import Handed, Reporter
 from ranktrack._delivery.retrying import GaveUp, OutOfTime, Retrier
-from ranktrack._delivery.stand_in_watch import StandInWatch
 from ranktrack._delivery.translate import CONSOLE, POINT, Item, kind_of, plural
 from ranktrack._delivery.undelivered import Undelivered
 from ranktrack._model.records import Artifact, Backend, Status
@@ -30,14 +30,14 @@ class Transfer:
         self,
         backend: Backend,
         feed: Feed,
-        stand_in: StandInWatch,
+        deputy_file: DeputyWatch,
         retrier: Retrier,
         reporter: Reporter,
         save: Callable[[Position], None],
         is_gone: Callable[[Artifact], bool],
     ) -> None:
         self._backend, self._feed, self._urgency = backend, feed, retrier.urgency
-        self._stand_in, self._reporter, self._save = stand_in, reporter, save
+        self._deputy, self._reporter, self._save = deputy_file, reporter, save
         self._retrier, self._undelivered = retrier, Undelivered(feed.position)
         self._writer = RecordWriter(
             backend, self._undelivered, self._retrier, reporter, self._checkpoint, is_gone
@@ -120,7 +120,7 @@ class Transfer:
     def _checkpoint(self, now: bool) -> None:
         self._report_progress()
         if not now:  # else a write is about to be repeated, and no other may come between
-            for record in self._stand_in.news(self._feed.position):
+            for record in self._deputy.news(self._feed.position):
                 self._writer.write_unaddressed(record)
                 self._flush()
         new = self._writer.answered - self._answered

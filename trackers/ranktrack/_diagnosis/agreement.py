@@ -13,7 +13,7 @@ from ranktrack._model.claims import Claim, Fingerprint, ParamValues, Versions
 from ranktrack._model.records import Finding
 
 
-class Agreement:
+class ClaimChecks:
     """Hands each claim to the rule for its kind. Only the coordinator's thread calls it."""
 
     def __init__(self) -> None:

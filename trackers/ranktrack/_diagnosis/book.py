@@ -12,7 +12,7 @@ from ranktrack._model.records import Finding
 _BURST = 60.0
 
 
-class Report(NamedTuple):
+class FindingUpdate(NamedTuple):
     """A finding as it is now."""
 
     finding: Finding
@@ -32,16 +32,16 @@ class Book:
         self._printed: set[Hashable] = set()
         self._bursts: dict[str, float] = {}
 
-    def report_of(self, finding: Finding) -> Report:
+    def report_of(self, finding: Finding) -> FindingUpdate:
         """For a finding about a key. One fault often shows in many keys, and only the first is announced."""
         identity = finding.kind, finding.key
         is_first = identity not in self._ids and finding.time >= self._bursts.get(finding.kind, 0) + _BURST
         if is_first:
             self._bursts[finding.kind] = finding.time
         scene = finding.kind, self._bursts.get(finding.kind)
-        return Report(finding, identity, scene, is_first and not finding.resolved, finding.time)
+        return FindingUpdate(finding, identity, scene, is_first and not finding.resolved, finding.time)
 
-    def enter(self, report: Report, now: float) -> tuple[FindingEntry, bool]:
+    def enter(self, report: FindingUpdate, now: float) -> tuple[FindingEntry, bool]:
         """The journal's entry, and whether to print its text."""
         finding_id = self._ids.setdefault(report.identity, secrets.token_hex(6))
         is_to_print = report.alerts or not (report.scene in self._printed or report.finding.resolved)

@@ -6,7 +6,7 @@ import re
 
 from ranktrack._model.text import cut
 
-_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
 def _any_of(words: str) -> re.Pattern[str]:
@@ -41,4 +41,4 @@ def quoted(key: str) -> str:
 
 
 def _has(words: re.Pattern[str], key: str) -> bool:
-    return any(words.fullmatch(word.lower()) for word in _WORDS.findall(key))
+    return any(words.fullmatch(word.lower()) for word in WORD.findall(key))

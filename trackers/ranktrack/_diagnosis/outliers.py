@@ -9,7 +9,7 @@ import numpy as np
 
 from ranktrack._diagnosis.batches import FIELDS, KEY, RANK, ROUND, STEP, TIME, VALUE, VISIT, WEIGHT, Batch
 from ranktrack._diagnosis.key_names import is_quality, may_be_alike
-from ranktrack._diagnosis.spread import Rows, Spread
+from ranktrack._diagnosis.spread import RankValues, Spread
 from ranktrack._diagnosis.wording import Hosts
 from ranktrack._model.aggregations import Reduce
 from ranktrack._model.arrays import Floats, Mask, groups, starts_of
@@ -114,7 +114,7 @@ class OutlierWatch:
         is_ready = weights.all(1) | (firsts < waited) | final
         self._incomplete = samples.compress(~is_ready[points], 1)
         heads = samples.take(firsts[is_ready], 1)
-        rows = Rows.of(heads[STEP], heads[TIME], values[is_ready], weights[is_ready])
+        rows = RankValues.of(heads[STEP], heads[TIME], values[is_ready], weights[is_ready])
         for start, end in itertools.pairwise([*starts_of(heads[KEY]).tolist(), heads.shape[1]]):
             if spread := self._spreads.get(int(heads[KEY, start])):
                 spread.add(rows.part(slice(start, end)))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ranktrack._diagnosis.pace import Pace
+from ranktrack._diagnosis.pace import StepTimes
 from ranktrack._model.evidence import Busy, Location, PhaseTotal, Profile
 
 RECURRING = 3
@@ -27,7 +27,10 @@ class Sample(NamedTuple):
 
 
 def profile(
-    samples: Sequence[Sample], pace: Pace, phases: Mapping[str, PhaseTotal], earlier: Mapping[str, PhaseTotal]
+    samples: Sequence[Sample],
+    pace: StepTimes,
+    phases: Mapping[str, PhaseTotal],
+    earlier: Mapping[str, PhaseTotal],
 ) -> Profile | None:
     """`phases` and `earlier` are the totals at the last sample and at the first."""
     if not samples:

@@ -11,6 +11,7 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ranktrack._diagnosis.key_names import WORD
 from ranktrack._diagnosis.votes import largest_first, minority, one_line, who_has_what
 from ranktrack._diagnosis.wording import Hosts, ranks_on_hosts
 from ranktrack._model.claims import ParamValues, Setting, Versions
@@ -25,7 +26,6 @@ MAX_FINDINGS = 20
 _MOST_VALUES = 16  # a param with more is taken to differ by design
 _MOST_BATCHES = 64
 
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _OF_A_PLACE = re.compile(
     r"\b((?<!lora )rank|device|gpu|cuda|host\w*|node|ip|pid|port|stage|shard|is|main|master|verbos\w+)\b"
 )
@@ -186,7 +186,7 @@ class ParamCheck:
 
 def _unintended(name: str, poll: _Poll, world_size: int, hosts: Hosts) -> _Difference | None:
     """None for what may well differ by design: a wrong name is worse than none."""
-    words = " ".join(_WORD.findall(name.rpartition(".")[2])).lower()
+    words = " ".join(WORD.findall(name.rpartition(".")[2])).lower()
     if len(poll.others) >= _MOST_VALUES or _OF_A_PLACE.search(words):
         return None
     values = [poll.first, *poll.others]
@@ -199,7 +199,7 @@ def _unintended(name: str, poll: _Poll, world_size: int, hosts: Hosts) -> _Diffe
     if not 0 < len(suspects) <= max(1, world_size // 4):
         return None
     is_switch = not _BLANKS.isdisjoint(values) and not _OF_TRAINING.search(words)
-    if (is_switch or _OF_A_CHORE.search(" ".join(_WORD.findall(name)).lower())) and _sets_leaders_apart(
+    if (is_switch or _OF_A_CHORE.search(" ".join(WORD.findall(name)).lower())) and _sets_leaders_apart(
         suspects, hosts
     ):
         return None

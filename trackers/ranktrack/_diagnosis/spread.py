@@ -25,7 +25,7 @@ _USUAL_WINDOWS, _MAX_WINDOWS = 3, 16
 _COMMON_STEPS = 20
 
 
-class Rows(NamedTuple):
+class RankValues(NamedTuple):
     """A row for each step. `values` and `weights` have a column for each rank."""
 
     steps: Floats
@@ -36,12 +36,12 @@ class Rows(NamedTuple):
     weights: Floats
 
     @classmethod
-    def of(cls, steps: Floats, times: Floats, values: Floats, weights: Floats) -> Rows:
+    def of(cls, steps: Floats, times: Floats, values: Floats, weights: Floats) -> RankValues:
         values = np.where(np.isfinite(values), values, np.nan)
         return cls(steps, times, _median(values), values, weights)
 
-    def part(self, rows: slice | Mask) -> Rows:
-        return Rows(*[array[rows] for array in self])
+    def part(self, rows: slice | Mask) -> RankValues:
+        return RankValues(*[array[rows] for array in self])
 
 
 class Spread:
@@ -51,7 +51,7 @@ class Spread:
         self.key, self.is_quality = key, is_quality(key)
         self.distances: Floats | None = None
         """Each rank's from the median, as a share of that, or NaN."""
-        self._waiting: list[Rows] = []
+        self._waiting: list[RankValues] = []
         self._common: list[float] = []  # the last two levels at which the ranks were alike
         self._was_alike: Mask = np.zeros(size, bool)
         self._apart_for: Floats = np.zeros(size)  # steps in a row
@@ -77,13 +77,13 @@ class Spread:
     def has_window(self) -> bool:
         return sum(len(rows.steps) for rows in self._waiting) >= WINDOW
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: RankValues) -> None:
         self._waiting.append(rows)
 
     def judge(self, hosts: Hosts, *, final: bool) -> Finding | None:
         """If it `has_window`. Gives the finding, if that is new or has changed."""
         waiting, before = self._waiting, self._finding
-        rows = Rows(*map(np.concatenate, zip(*waiting, strict=True))) if waiting[1:] else waiting[0]
+        rows = RankValues(*map(np.concatenate, zip(*waiting, strict=True))) if waiting[1:] else waiting[0]
         self._waiting, count = [], len(rows.steps)
         with np.errstate(all="ignore"):
             if not self._is_plainly_alike(rows) and np.count_nonzero(rows.weights.any(0)) > 1:
@@ -96,7 +96,7 @@ class Spread:
         self._is_new = False
         return self._finding if self._finding != before else None
 
-    def _is_plainly_alike(self, rows: Rows) -> bool:
+    def _is_plainly_alike(self, rows: RankValues) -> bool:
         """The usual case, in few NumPy calls."""
         level = float(rows.medians.sum())
         total = rows.values.sum(0) - level
@@ -116,7 +116,7 @@ class Spread:
         self._alike_for += steps
         self._has_common_past |= self._alike_for >= _COMMON_STEPS
 
-    def _judge_window(self, rows: Rows, hosts: Hosts) -> None:
+    def _judge_window(self, rows: RankValues, hosts: Hosts) -> None:
         values = rows.values
         is_absent = np.isnan(values)
         is_real = (~is_absent & ~is_placeholder(values)).any(0) | self._was_alike
@@ -195,7 +195,9 @@ class Spread:
         follows_trend = moves[leaver] * (last - before) > 0 and abs(moves[leaver]) < 8 * abs(last - before)
         return leaver if abs(moves[leaver]) > 3 * abs(moves[1 - leaver]) and not follows_trend else None
 
-    def _report(self, ranks: list[int], is_apart: Mask, levels: Floats, rows: Rows, hosts: Hosts) -> None:
+    def _report(
+        self, ranks: list[int], is_apart: Mask, levels: Floats, rows: RankValues, hosts: Hosts
+    ) -> None:
         is_pair = len(ranks) == 2
         if is_pair:
             is_apart = np.equal(ranks, -1 if self._leaver is None else self._leaver)

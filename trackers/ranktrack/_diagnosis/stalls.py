@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from ranktrack._diagnosis.book import Report
+from ranktrack._diagnosis.book import FindingUpdate
 from ranktrack._diagnosis.suspects import Blame, blame, blame_alone, is_waiting
 from ranktrack._diagnosis.wording import duration
 from ranktrack._model.evidence import RankState
@@ -26,7 +26,7 @@ _ROUTINE_AFTER, _ROUTINE_FACTOR = 3, 1.5  # a pause that keeps coming back is no
 class _Stall:
     began: float
     blame: Blame
-    report: Report | None = None
+    report: FindingUpdate | None = None
     has_alerted: bool = False
 
 
@@ -41,10 +41,10 @@ class Stalls:
         self._longest_of: dict[Hashable, float] = {}
 
     @property
-    def current(self) -> Report | None:
+    def current(self) -> FindingUpdate | None:
         return self._open.report if self._open else None
 
-    def update(self, states: Sequence[RankState], world_size: int, now: float) -> list[Report]:
+    def update(self, states: Sequence[RankState], world_size: int, now: float) -> list[FindingUpdate]:
         live = [state for state in states if _has_timed_out(state) or _is_live(state)]
         gaps = [state.pulse.usual_gap for state in live if state.pulse and state.pulse.usual_gap]
         limit = max(SHORTEST, USUAL_GAPS * statistics.median(gaps) if gaps else 0)
@@ -69,7 +69,7 @@ class Stalls:
         self._open = self._open or _Stall(now - seconds, who)
         return [*reports, *self._report(self._open, who, _headline(live, seconds), now)]
 
-    def resolve(self, now: float) -> list[Report]:
+    def resolve(self, now: float) -> list[FindingUpdate]:
         stall, self._open = self._open, None
         if stall is None:
             return []
@@ -84,7 +84,7 @@ class Stalls:
 
     def _report(
         self, stall: _Stall, who: Blame, headline: tuple[str, int | None], now: float
-    ) -> list[Report]:
+    ) -> list[FindingUpdate]:
         seconds, old = now - stall.began, stall.report
         is_routine = self._repeats[who.scene] >= _ROUTINE_AFTER
         if not old and is_routine and seconds < _ROUTINE_FACTOR * self._longest_of[who.scene]:
@@ -102,7 +102,7 @@ class Stalls:
         scene = (
             old.scene if old and (old.finding.ranks or not who.ranks) else who.scene
         )  # one message is enough
-        stall.report = Report(finding, ("stall", stall.began), scene, alerts, stall.began)
+        stall.report = FindingUpdate(finding, ("stall", stall.began), scene, alerts, stall.began)
         return [stall.report]
 
 

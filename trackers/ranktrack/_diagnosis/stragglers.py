@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ranktrack._diagnosis import leads
-from ranktrack._diagnosis.book import Report
+from ranktrack._diagnosis.book import FindingUpdate
 from ranktrack._diagnosis.leads import Lead, Profiles
 from ranktrack._diagnosis.slow_places import explain, slow_function
 from ranktrack._diagnosis.wording import duration, ranks_on_hosts
@@ -45,7 +45,7 @@ class Stragglers:
     """Owns the look that is under way, and the finding that is open. Times are wall times."""
 
     def __init__(self) -> None:
-        self.current: Report | None = None
+        self.current: FindingUpdate | None = None
         self.share = 0.0
         """Of each step, that the ranks of `current` cost."""
         self._look: _Look | None = None
@@ -54,13 +54,15 @@ class Stragglers:
         """Until when, and for how long, a rank that was cleared is not suspected again. It is forgotten in as
         long again."""
         self._baseline: dict[int, CloseLook] | None = None
-        self._reported: dict[tuple[int, ...], Report] = {}
+        self._reported: dict[tuple[int, ...], FindingUpdate] = {}
 
     def add(self, rank: int, answer: CloseLook) -> None:
         if self._look and self._look.request.look == answer.look:
             self._look.answers[rank] = answer
 
-    def update(self, states: Sequence[RankState], now: float, delay: float) -> list[Report | LookCloser]:
+    def update(
+        self, states: Sequence[RankState], now: float, delay: float
+    ) -> list[FindingUpdate | LookCloser]:
         """`delay` is how long a request and its answer may take."""
         pulses = {s.rank: s.pulse for s in states if s.pulse and not (s.ending or s.is_silent)}
         gaps = [pulse.usual_gap for pulse in pulses.values() if pulse.usual_gap]
@@ -70,7 +72,7 @@ class Stragglers:
         self._is_pipelined = any(pulse.is_pipelined for pulse in pulses.values())
         seconds = max(_LOOK_SECONDS, _LOOK_GAPS * statistics.median(gaps), 2 * delay)
 
-        def look_at(suspects: frozenset[int], *, is_second: bool) -> list[Report | LookCloser]:
+        def look_at(suspects: frozenset[int], *, is_second: bool) -> list[FindingUpdate | LookCloser]:
             self._looks += 1
             request = LookCloser(self._looks, seconds, wants_group=self._lacks_baseline)
             self._look = _Look(request, now + seconds + 2 * delay, suspects, is_second)
@@ -108,7 +110,7 @@ class Stragglers:
 
     def _judge(
         self, look: _Look, states: Sequence[RankState], now: float
-    ) -> tuple[list[Report], frozenset[int]]:
+    ) -> tuple[list[FindingUpdate], frozenset[int]]:
         """Also returns the ranks that call for a second look."""
         profiles = {rank: answer.profile for rank, answer in look.answers.items()}
         if not any(profile.steady.samples > _FEWEST_SAMPLES for profile in profiles.values()):
@@ -139,7 +141,9 @@ class Stragglers:
         is_gone = look.suspects >= set(self._named) and not found.keys() & set(self._named)
         return self._resolve() if is_gone else [], frozenset()
 
-    def _judge_phases(self, profiles: Profiles, states: Sequence[RankState], now: float) -> list[Report]:
+    def _judge_phases(
+        self, profiles: Profiles, states: Sequence[RankState], now: float
+    ) -> list[FindingUpdate]:
         found = self._phase_leads(profiles, SMALLEST_SHARE)
         if not found or found.keys() & set(self._named):
             return []
@@ -184,7 +188,7 @@ class Stragglers:
         lines: Sequence[str],
         states: Sequence[RankState],
         now: float,
-    ) -> list[Report]:
+    ) -> list[FindingUpdate]:
         self.share = share
         if tuple(ranks) == self._named:
             return []
@@ -209,12 +213,14 @@ class Stragglers:
             time=earlier.finding.time if earlier else now,
         )
         identity = "straggler", tuple(ranks)
-        self.current = self._reported[tuple(ranks)] = Report(finding, identity, identity, not earlier, now)
+        self.current = self._reported[tuple(ranks)] = FindingUpdate(
+            finding, identity, identity, not earlier, now
+        )
         for rank in ranks:
             self._rests.pop(rank, None)
         return [*reports, self.current]
 
-    def _resolve(self) -> list[Report]:
+    def _resolve(self) -> list[FindingUpdate]:
         report, self.current = self.current, None
         if report is None:
             return []

@@ -10,7 +10,7 @@ from ranktrack._model.records import TrackerError
 from ranktrack._runtime import say
 
 
-def find(given: str, root: Path) -> Path:
+def find(given: str, root: Path, *, by_beginning: bool = True) -> Path:
     """`given` is a folder, "latest", an id, a name, or the beginning of an id; in that order."""
     for folder in (
         (Path(given).expanduser() if given.startswith("~/") else Path(given)).absolute(),
@@ -24,7 +24,10 @@ def find(given: str, root: Path) -> Path:
     for found, how in (
         ([folder for folder, run in runs if run.id == given], "have the id"),  # a folder may be renamed
         ([folder for folder, run in runs if run.name == given], "have the name"),
-        ([folder for folder, run in runs if given and run.id.startswith(given)], "begin with"),
+        (
+            [folder for folder, run in runs if by_beginning and given and run.id.startswith(given)],
+            "begin with",
+        ),
     ):
         if len(found) == 1:
             return found[0]

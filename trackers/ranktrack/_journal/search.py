@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
@@ -127,6 +128,12 @@ def _field_test(condition: Condition, field: str) -> Callable[[Any], bool]:
         raise TrackerError(
             f"there is no status {condition.value!r}: choose from {', '.join(get_args(Status))}"
         )
+    if field == "parent" and "@" not in condition.value:
+        of_id = condition.test(is_label=True)
+        return lambda parent: of_id(parent and parent.rpartition("@")[0])
+    if field == "started" and re.fullmatch(r"\d{4}-\d\d-\d\d", condition.value):  # the whole day
+        of_day = condition._replace(value=condition.value.replace("-", "")).test(is_label=True)
+        return lambda moment: of_day(int(time.strftime("%Y%m%d", time.localtime(moment))))
     if field == "started" and conditions.number(condition.value) is None:
         try:
             condition = condition._replace(value=str(datetime.fromisoformat(condition.value).timestamp()))

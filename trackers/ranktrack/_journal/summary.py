@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from ranktrack._journal import lines, locks, stand_in
+from ranktrack._journal import deputy_file, lines, locks
 from ranktrack._journal.replay import Replay
 from ranktrack._model.entries import Summary
 from ranktrack._model.records import Status, TrackerError
@@ -51,7 +51,7 @@ def writer_is_alive(run: Summary, folder: Path) -> bool:
     unsure = held is None or run.host != socket.gethostname()
     if held or run.ended or not unsure:
         return bool(held)
-    return time.time() - max(run.updated, stand_in.vouched_at(folder)) < _PRESUMED_DEAD
+    return time.time() - max(run.updated, deputy_file.vouched_at(folder)) < _PRESUMED_DEAD
 
 
 def status(run: Summary, folder: Path) -> Status:

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from ranktrack._journal import files, lines, packing, summary
 from ranktrack._journal.folder import RunFolder
-from ranktrack._journal.stalls import StallClock
+from ranktrack._journal.frozen_disk import StallClock
 from ranktrack._journal.upkeep import Upkeep
 from ranktrack._model.blocks import Block
 from ranktrack._model.entries import ArtifactEntry, EndEntry, FileEntry, Line, Summary

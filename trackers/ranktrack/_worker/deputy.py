@@ -15,7 +15,7 @@ from ranktrack._capture import beacon
 from ranktrack._capture.frames import Frame
 from ranktrack._diagnosis.book import Book
 from ranktrack._diagnosis.stalls import Stalls
-from ranktrack._journal import stand_in, summary
+from ranktrack._journal import deputy_file, summary
 from ranktrack._model.entries import FindingEntry
 from ranktrack._model.evidence import Inspection, Location, Pulse, RankState, StandBy
 from ranktrack._runtime import say
@@ -56,10 +56,10 @@ class Deputy:
                 if is_to_print:
                     say(entry.text)
                 with contextlib.suppress(OSError):  # the folder may be on another node's disk
-                    stand_in.write(self._folder, entry)
+                    deputy_file.write(self._folder, entry)
                 entries.append(entry)
         if self._stalls.current and not (self._inspection and self._inspection.state == "dead"):
-            stand_in.vouch(self._folder)
+            deputy_file.vouch(self._folder)
         return entries
 
     def _is_frozen(self, silence: float) -> bool:

@@ -20,6 +20,7 @@ import numpy as np
 from ranktrack._model.claims import PART_BYTES, Fingerprint, Position
 from ranktrack._model.records import TrackerError
 from ranktrack._worker import device
+from ranktrack._worker.checks import is_dtensor
 
 PIECE = 1 << 21
 """The elements that are worked on at once. Each needs about 50 bytes at most meanwhile."""
@@ -59,7 +60,7 @@ def _whole(tensor: Any) -> Any:
 
     if is_marked_as_shard(tensor) or torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return None
-    if type(tensor).__name__ == "DTensor":
+    if is_dtensor(tensor):
         is_replicated = all(placement.is_replicate() for placement in tensor.placements)
         return tensor.detach().to_local() if is_replicated else None
     return tensor.detach()

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import bisect
-import contextlib
 import html
 import itertools
 import json
 import posixpath
-import tempfile
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 
 from ranktrack._model.records import Artifact, Distribution, Histogram, Image, Media, Reference, Text
 from ranktrack.backends._comet_sdk import Archive, Server
 from ranktrack.backends._names import NOT_A_PATH, Names, Rule, media_file
 from ranktrack.backends._progress import Progress, files_in
+from ranktrack.backends._scratch import file_of
 from ranktrack.backends._tables import Part, Span, spans_in
 
 FILE = Rule("artifact", 250, reserved=f"{NOT_A_PATH}|^~", file=True)
@@ -60,7 +58,7 @@ class Assets:
 
     def add_histogram(self, record: Distribution) -> None:
         if record.histogram.count:
-            with _file_of(_in_comets_buckets(record.histogram)) as file:
+            with file_of(_in_comets_buckets(record.histogram)) as file:
                 self._sink().file(file, self._keys[record.key], "histogram3d", record.step, overwrite=False)
 
     def add_text(self, record: Text) -> None:
@@ -72,7 +70,7 @@ class Assets:
             self._texts += 1
             return
         self._warn(f"Comet keeps {_TEXT_SAMPLES} texts, so later ones are assets in ranktrack-texts/")
-        with _file_of(record.text.encode()) as file:
+        with file_of(record.text.encode()) as file:
             sink.file(file, self._files[f"ranktrack-texts/{record.name}.txt"])
 
     def spans(self, key: str) -> list[Span]:
@@ -81,7 +79,7 @@ class Assets:
 
     def put(self, part: Part) -> None:
         """Comet's own `log_table` makes a CSV asset too."""
-        with _file_of(part.csv()) as file:
+        with file_of(part.csv()) as file:
             self._sink().file(file, f"ranktrack-tables/{self._folders[part.key]}/{part.span.name}.csv")
 
 
@@ -97,10 +95,3 @@ def _in_comets_buckets(histogram: Histogram) -> bytes:
     for (low, high), count in zip(itertools.pairwise(histogram.edges), histogram.counts, strict=True):
         theirs.counts[bisect.bisect_right(theirs.values, low / 2 + high / 2) - 1] += count
     return json.dumps(theirs.to_json()).encode()  # type: ignore[no-untyped-call,unused-ignore]
-
-
-@contextlib.contextmanager
-def _file_of(content: bytes) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as scratch:
-        (file := Path(scratch, "content")).write_bytes(content)
-        yield file

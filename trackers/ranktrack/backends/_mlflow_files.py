@@ -14,6 +14,7 @@ from ranktrack._model.records import Artifact, Image, Media, Reference, Text
 from ranktrack.backends._mlflow_errors import is_overwrite_refused, is_throttled
 from ranktrack.backends._names import NOT_A_PATH, Names, Rule, media_file
 from ranktrack.backends._progress import Progress, files_in
+from ranktrack.backends._scratch import file_of
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -61,8 +62,7 @@ class Files:
 
     def add_bytes(self, name: str, content: bytes) -> None:
         """For a name that only this content can have."""
-        with tempfile.TemporaryDirectory() as scratch:
-            (file := Path(scratch, "content")).write_bytes(content)
+        with file_of(content) as file:
             self._add_once(name, file, 0)
 
     def add_image(self, image: Image) -> str:
@@ -87,8 +87,7 @@ class Files:
         return name
 
     def _replace_text(self, name: str, text: str, time: float) -> None:
-        with tempfile.TemporaryDirectory() as scratch:
-            (file := Path(scratch, "text")).write_text(text, "utf-8")
+        with file_of(text.encode()) as file:
             self._replace(name, file, time)
 
     def _replace(self, name: str, path: Path, time: float) -> None:

@@ -79,6 +79,7 @@ class Coordinators:
             notes=masked_notes(settings.notes, self._session.masker),
             parent=parent,
             param_names=self._param_names,
+            is_id_given=bool(settings.run_id),
         )
 
     def _run_id_and_parent(self) -> tuple[str | None, Parent | None]:

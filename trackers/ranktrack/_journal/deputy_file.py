@@ -10,23 +10,23 @@ import msgspec
 
 from ranktrack._model.entries import FindingEntry
 
-STAND_IN = "stalls.jsonl"
+DEPUTY_FILE = "stalls.jsonl"
 
 
 def write(folder: Path, entry: FindingEntry) -> None:
-    with (folder / STAND_IN).open("ab") as file:
+    with (folder / DEPUTY_FILE).open("ab") as file:
         file.write(b"\n" + msgspec.json.encode(entry))  # a torn line before it then spoils nothing
 
 
 def vouch(folder: Path) -> None:
     """Tells readers on other hosts that the run is live, though its writer's heartbeat has stopped."""
     with contextlib.suppress(OSError):
-        os.utime(folder / STAND_IN)
+        os.utime(folder / DEPUTY_FILE)
 
 
 def vouched_at(folder: Path) -> float:
     try:
-        return (folder / STAND_IN).stat().st_mtime
+        return (folder / DEPUTY_FILE).stat().st_mtime
     except OSError:
         return 0
 
@@ -34,7 +34,7 @@ def vouched_at(folder: Path) -> float:
 def read_all(folder: Path) -> list[FindingEntry]:
     found = []
     with contextlib.suppress(OSError):
-        for line in (folder / STAND_IN).read_bytes().splitlines():
+        for line in (folder / DEPUTY_FILE).read_bytes().splitlines():
             with contextlib.suppress(msgspec.DecodeError):
                 found.append(msgspec.json.decode(line, type=FindingEntry))
     return found

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ranktrack._delivery.positions import Position
 from ranktrack._delivery.translate import records_of
-from ranktrack._journal import stand_in
+from ranktrack._journal import deputy_file
 from ranktrack._journal.lines import JournalReader
 from ranktrack._model.entries import FindingEntry
 from ranktrack._model.records import Record
@@ -17,7 +17,7 @@ LOOK_EVERY = 0.9
 """Seconds. A little less than between two polls of the journal, so that each of those looks."""
 
 
-class StandInWatch:
+class DeputyWatch:
     """Remembers how many versions it has seen, in memory only. The follower's thread calls it."""
 
     def __init__(self, folder: Path, journal: JournalReader, live_attempt: int | None) -> None:
@@ -31,7 +31,7 @@ class StandInWatch:
         if time.monotonic() - self._looked_at < LOOK_EVERY or position.offset <= self._first_attempt:
             return []
         self._looked_at = time.monotonic()
-        versions = stand_in.read_all(self._folder)[self._seen :]
+        versions = deputy_file.read_all(self._folder)[self._seen :]
         self._seen += len(versions)
         return [
             record

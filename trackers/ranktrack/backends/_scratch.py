@@ -1,0 +1,15 @@
+"""A short-lived file, for SDKs that take only paths."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def file_of(content: bytes) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as scratch:
+        (file := Path(scratch, "content")).write_bytes(content)
+        yield file
