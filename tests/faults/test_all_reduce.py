@@ -8,6 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from ranktrack import make_tracker
+from ranktrack._diagnosis import batches
 from tests.support.runs import the_run
 
 VALUES = (1, 4)
@@ -71,10 +72,11 @@ def test_memory_stays_flat_over_many_calls_without_a_group(ranks, arguments):
                 tracker.log_metrics({"a": 1}, step)
                 assert tracker.all_reduce() == {"a": 1}
             tracker.flush()
-            time.sleep(0.5)
+            time.sleep(1.5)  # the diagnosis looks at values once a second
             gc.collect()
             return tracemalloc.get_traced_memory()[0]
 
+        batches.MAX_HISTORY_BYTES = 0  # the values kept for a NaN's sake fill up to a bound of their own
         with make_tracker(**arguments) as tracker:
             tracemalloc.start()
             before = memory_after(range(500))
