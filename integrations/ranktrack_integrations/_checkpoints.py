@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import math
 import os
 import warnings
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ranktrack import Tracker, TrackerError
+from ranktrack import Tracker, TrackerError, read_run
 from ranktrack_integrations._trainer import Hook, State, rank_and_size
 
 
@@ -22,11 +23,12 @@ class SaveBest(Hook):
     def __init__(self, tracker: Tracker, key: str = "val/accuracy", mode: Literal["max", "min"] = "max"):
         if mode not in ("max", "min"):
             raise TrackerError(f"SaveBest's mode is 'max' or 'min', not {mode!r}.")
-        self._tracker, self._key = tracker, key
+        self._tracker, self._key, self._mode = tracker, key, mode
         self._sign = 1 if mode == "max" else -1
         self._best = -math.inf
 
     def on_start(self, state: State) -> None:
+        self._tracker.define_metric(glob.escape(self._key), best=self._mode)
         path = _path(self._tracker, "model.pt")
         if path and path.exists():
             saved = _load(path)["scores"]
@@ -49,18 +51,25 @@ class SaveBest(Hook):
 
 
 class Resume(Hook):
-    """Saves the training state after each epoch, and restores it when the same run starts again."""
+    """Saves the training state after each epoch, and restores it when the same run starts again.
+
+    What the run's earlier attempts logged after that state is abandoned.
+    """
 
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
+        self._starts_afresh = False
+        self._parent: tuple[str, int] | None = None
 
     def on_start(self, state: State) -> None:
         path = _path(self._tracker, "last.pt")
-        message = [_load(path) if path and path.exists() else None]
+        saved = _load(path) if path and path.exists() else None
+        message = [saved, read_run(path.parents[1]).parent if path and saved is None else None]
         rank, size = rank_and_size()
         if size > 1:
             dist.broadcast_object_list(message, 0)  # the other nodes may not see rank 0's folder
         if (saved := message[0]) is None:
+            self._starts_afresh, self._parent = True, message[1]
             return
         try:
             state.model.load_state_dict(saved["model"])
@@ -72,8 +81,20 @@ class Resume(Hook):
         if state.scheduler is not None and saved["scheduler"] is not None:
             state.scheduler.load_state_dict(saved["scheduler"])
         state.epoch, state.step, state.scores = saved["epoch"], saved["step"], saved["scores"]
+        self._tracker.rewind(state.step)
         if rank == 0:
             print(f"Resuming after epoch {state.epoch} of {state.epochs}.", flush=True)
+
+    def on_epoch_start(self, state: State) -> None:
+        # Not in `on_start`, after which another hook may still load a checkpoint of its own.
+        if self._starts_afresh:
+            self._starts_afresh = False
+            if self._parent and state.step == 0 < self._parent[1]:
+                raise TrackerError(
+                    f"This run is a fork of {self._parent[0]}, but has no checkpoint: load one in a hook's "
+                    "on_start, and set state.step and state.epoch."
+                )
+            self._tracker.rewind(state.step)
 
     def on_epoch_end(self, state: State) -> None:
         if path := _path(self._tracker, "last.pt"):

@@ -19,10 +19,20 @@ def values(run, key):
     return [value for _, value in run.metrics[key]]
 
 
+def surviving(run, key):
+    series = run.series(key)
+    return list(zip(series.steps.tolist(), series.values.tolist(), strict=True))
+
+
 def assert_loss_falls(run, key):
     losses = values(run, key)
     part = max(1, len(losses) // 4)
     assert mean(losses[-part:]) < 0.8 * mean(losses[:part]), losses
+
+
+def assert_healthy(run):
+    """On a crowded machine a rank may really pause or lag, so only findings about values count."""
+    assert [finding for finding in run.findings if finding.kind not in ("stall", "straggler")] == []
 
 
 def whole_then_crashed(job):

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from ranktrack import TrackerError, list_runs, make_tracker
+from ranktrack import TrackerError, list_runs, make_tracker, read_run
 from ranktrack_integrations import (
     Batch,
     Hook,
@@ -22,7 +22,7 @@ from ranktrack_integrations import (
     default_hooks,
     fit,
 )
-from tests.integrations.common import EXAMPLES, assert_loss_falls, only_run, values
+from tests.integrations.common import EXAMPLES, assert_healthy, assert_loss_falls, only_run, values
 from tests.support.jobs import torchrun
 
 pytestmark = pytest.mark.slow
@@ -131,6 +131,30 @@ with process_group():
     assert not list(Path("node1").iterdir())
     assert "Resuming after epoch 2 of 4" in run.console
     assert [step for step, _ in run.metrics["val/loss"]] == [4, 8, 12, 16]
+    assert run.series("train/loss").steps.tolist() == list(range(1, 17))
+
+
+def test_a_resume_abandons_the_unfinished_epoch_and_keeps_the_checkpoints_own_scores(toy):
+    class Crash(Hook):
+        def on_train_batch(self, state, batch):
+            if state.step == crash_at:
+                raise InterruptedError
+
+    for crash_at in (5, 3, 14, 10):  # an epoch has 8 steps
+        with pytest.raises(InterruptedError), make_tracker(run_id="same") as tracker:
+            toy["train"]([*default_hooks(tracker), Crash()])
+        run = only_run("failed")
+        assert run.series("train/loss").steps.tolist() == list(range(1, crash_at + 1))
+    assert run.series("val/loss").steps.tolist() == [8]
+    assert len(run.metrics["train/loss"]) == 5 + 3 + 14 + 2
+
+
+def test_a_fork_with_no_checkpoint_is_refused_and_keeps_its_history(toy):
+    with make_tracker(run_id="parent") as tracker:
+        toy["train"](default_hooks(tracker))
+    with pytest.raises(TrackerError, match="fork of parent"), make_tracker(fork="parent@8") as tracker:
+        toy["train"](default_hooks(tracker))
+    assert read_run(tracker.run_dir).series("train/loss").steps[-1] == 8
 
 
 def test_the_best_score_survives_a_resume_and_nan_never_beats_it():
@@ -218,6 +242,19 @@ def test_a_terminal_gets_a_bar_and_the_run_gets_the_table(jobs):
     assert "epoch 2/2" in job.output
     run = only_run()
     assert f"{values(run, 'val/loss')[-1]:.4f}" in run.console
+
+
+def test_the_search_trains_each_trial_on_two_ranks_and_loads_the_best_checkpoint(jobs):
+    job = jobs.run(*torchrun(2), EXAMPLES / "optuna_search.py", "--trials", 2, "--epochs", 1)
+    runs = list_runs("runs")
+    assert [(run.name, run.status, run.params["world_size"]) for run in runs] == [
+        (f"trial-{number}", "finished", 2) for number in (0, 1)
+    ]
+    assert (len({run.group for run in runs}), len({run.params["lr"] for run in runs})) == (1, 2)
+    assert_healthy(runs[1])
+    best = max(runs, key=lambda run: run.summary["val/accuracy.best"])
+    assert f"{best.name} is the best" in job.output
+    assert f"its checkpoint scores {best.summary['val/accuracy.best']:.4f}" in job.output
 
 
 @pytest.mark.parametrize(
