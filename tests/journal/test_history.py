@@ -63,6 +63,11 @@ class Model:
     def next_step(self, key):
         return self.line(key)[-1][0] + 1 if self.line(key) else 0
 
+    def next_record_step(self, key, attempt):
+        """Rows and images go on from this attempt's last step, or else from the highest that survives."""
+        own = [item.step for item in self.items if item.key == key and item.attempt == attempt]
+        return 1 + (own[-1] if own else max((step for step, _ in self.line(key)), default=-1))
+
     def check(self, folder):
         run, replay, summary = read_run(folder), Replay(folder).advance(), {}
         sent, columns = delivered(folder)
@@ -125,7 +130,8 @@ def run_attempt(plan, model, attempt, events):
                 storage.add_points(block(dict.fromkeys(keys, values), steps, (round, 0, 0)))
                 model.items += [Item(k, *pair, attempt) for k in keys for pair in zip(steps, values)]  # noqa: B905
             elif what != "rewind":
-                step, number = model.next_step(what) if args[0] is None else args[0], len(model.items)
+                step = model.next_record_step(what, attempt) if args[0] is None else args[0]
+                number = len(model.items)
                 model.items.append(Item(what, step, number, attempt))
                 rows = RowsEntry(what, args[0], [{"n": number}], 0.0)
                 image = NewMedia(what, args[0], "image", [NewFile("a.png", b"%d" % number)], 0.0)
