@@ -64,7 +64,7 @@ class Resume(Hook):
     def on_start(self, state: State) -> None:
         path = _path(self._tracker, "last.pt")
         saved = _load(path) if path and path.exists() else None
-        message = [saved, read_run(path.parents[1]).parent if path and saved is None else None]
+        message: list[Any] = [saved, read_run(path.parents[1]).parent if path and saved is None else None]
         rank, size = rank_and_size()
         if size > 1:
             dist.broadcast_object_list(message, 0)  # the other nodes may not see rank 0's folder

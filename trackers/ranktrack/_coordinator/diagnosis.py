@@ -23,12 +23,13 @@ from ranktrack._diagnosis.values import ValueWatch
 from ranktrack._journal.ranks import Ranks, RanksFile
 from ranktrack._model.claims import Claim
 from ranktrack._model.entries import Cause, ConsoleEntry, FindingEntry, NewFile, NewMedia
-from ranktrack._model.evidence import Beacon, CloseLook, Evidence, Inquiry, RankState, StandBy
+from ranktrack._model.evidence import Beacon, CloseLook, Evidence, Inquiry, Pulse, RankState, StandBy
 from ranktrack._model.records import Finding
 from ranktrack._runtime import Warnings, say
 from ranktrack._transport import wire
 
 PICTURE = "findings/ranks"
+_CALM_SECONDS = 2.5
 _SAVE_EVERY, _RANKS_PER_SAVE_SECOND = 5.0, 500
 
 
@@ -50,7 +51,8 @@ class Diagnosis:
         self._own_stalls: dict[str, FindingEntry] = {}
         """What rank 1 found while rank 0 was frozen."""
         self._called = time.monotonic()
-        self._due = self._trusts_silence_from = 0.0
+        self._due = self._trusts_silence_from = self._calm_until = 0.0
+        self._is_calm = False
         self._save_due = self._called + 1
         self._step_seconds: float | None = None
         self._has_deputy = self._has_finding = self._has_picture = False
@@ -58,12 +60,14 @@ class Diagnosis:
     def add(self, rank: int, message: Evidence | Claim | FindingEntry | Cause, now: float) -> None:
         if isinstance(message, CloseLook):
             self._stragglers.add(rank, message)
+            self._is_calm = False
         elif isinstance(message, FindingEntry):
             self._own_stalls[message.id] = replace(message, alerts=False)
         elif isinstance(message, Claim):
             self._agreement.add(rank, message, now)
         else:
             self._roster.add(rank, message)
+            self._is_calm &= isinstance(message, Pulse) and message.idle < _CALM_SECONDS
             if isinstance(message, Cause):  # the launcher is about to end the job
                 self._due = self._save_due = 0
 
@@ -88,8 +92,12 @@ class Diagnosis:
         if now < self._due and not final:
             return
         self._due = now + wire.pulse_interval(world_size)
-        states = self._roster.states(now, wire.silent_after(world_size))
         reports = self._judge_values(world_size, now, final=final)
+        # While every rank goes on, the other rules can wait, and waking them is most of their cost.
+        if self._is_calm and now < self._calm_until and not (reports or final):
+            return
+        self._is_calm, self._calm_until = True, now + _CALM_SECONDS
+        states = self._roster.states(now, wire.silent_after(world_size))
         if final and self._storage.verdict.status == "finished":
             reports += self._stalls.resolve(time.time())
         elif now >= self._trusts_silence_from:

@@ -20,7 +20,8 @@ from ranktrack._worker.intake import Intake
 from ranktrack._worker.phases import Phases
 
 _WINDOW, _FROZEN = 30.0, 5.0
-_MOST_MOMENTS = 20  # of each batch of calls
+_BETWEEN_PROFILES = 2.5  # a profile is most of what a pulse costs
+_MOST_MOMENTS = 8  # of each batch of calls
 _SHORTEST_PAUSE, _AFTER_A_WAIT = 1.5, 5.0
 
 
@@ -48,6 +49,8 @@ class Sampling:
         self._totals: deque[tuple[float, Mapping[str, PhaseTotal]]] = deque()
         self._progress: list[float] = []
         self._count, self._has_explicit_steps = collective_count(), False
+        self._profile: Profile | None = None
+        self._profile_due = 0.0
         self._wait: _Wait | None = None
         self._pending: tuple[float, Collective | None] = 0, None  # and after which progress
 
@@ -74,11 +77,9 @@ class Sampling:
             return None
         pace, (now, _, location) = self._pace, self._samples[-1]
         self._catch_up()
-        while self._samples[0].time < now - _WINDOW:
-            self._samples.popleft()
-        self._totals.append((now, self._phase_totals()))
-        while self._totals[0][0] < self._samples[0].time:
-            self._totals.popleft()
+        if now >= self._profile_due or is_last:
+            self._profile_due = now + _BETWEEN_PROFILES
+            self._renew_profile(now)
         wait = self._long_wait(now, location, may_ask=not is_last)
         return Pulse(
             location=wait.location if wait else location,
@@ -88,7 +89,7 @@ class Sampling:
             step_seconds=pace.step_seconds,
             is_waiting=wait is not None if self._is_paused(now) else location.activity != "working",
             collective=wait.collective if wait else None,
-            profile=self.profile(list(self._samples), self._totals[0][1]) if pace.usual_gap else None,
+            profile=self._profile,
             is_pipelined=self.locator.has_seen_pipeline,
         )
 
@@ -96,6 +97,16 @@ class Sampling:
         """`earlier` is the phases' totals at the first sample."""
         self._catch_up()
         return profile(samples, self._pace, self._phase_totals(), earlier)
+
+    def _renew_profile(self, now: float) -> None:
+        while self._samples[0].time < now - _WINDOW:
+            self._samples.popleft()
+        self._totals.append((now, self._phase_totals()))
+        while self._totals[0][0] < self._samples[0].time:
+            self._totals.popleft()
+        self._profile = (
+            self.profile(list(self._samples), self._totals[0][1]) if self._pace.usual_gap else None
+        )
 
     def _is_paused(self, now: float) -> bool:
         return now - self._pace.last > max(_SHORTEST_PAUSE, 2 * (self._pace.usual_gap or 0))
