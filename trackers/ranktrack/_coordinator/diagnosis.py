@@ -84,9 +84,7 @@ class Diagnosis:
 
     def update(self, world_size: int, now: float, *, final: bool) -> None:
         called, self._called = self._called, now
-        if (
-            now - called > wire.pulse_interval(world_size) + 1
-        ):  # rank 0 was frozen, so all that it knows is old
+        if now - called > wire.pulse_interval(world_size) + 1:  # rank 0 was frozen, so its news is old
             self._trusts_silence_from = now + wire.silent_after(world_size)
         self._appoint_deputy(world_size)
         if now < self._due and not final:
