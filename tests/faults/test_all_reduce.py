@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from ranktrack import make_tracker
 from ranktrack._diagnosis import batches
+from ranktrack._journal import upkeep
 from tests.support.runs import the_run
 
 VALUES = (1, 4)
@@ -76,7 +77,8 @@ def test_memory_stays_flat_over_many_calls_without_a_group(ranks, arguments):
             gc.collect()
             return tracemalloc.get_traced_memory()[0]
 
-        batches.MAX_HISTORY_BYTES = 0  # the values kept for a NaN's sake fill up to a bound of their own
+        # These two fill up to bounds of their own: the values before a NaN, and points not yet in the index.
+        batches.MAX_HISTORY_BYTES, upkeep.SYNOPSIS_EVERY = 0, 1e9
         with make_tracker(**arguments) as tracker:
             tracemalloc.start()
             before = memory_after(range(500))
