@@ -13,6 +13,8 @@ from ranktrack._delivery import record_writer, transfer
 from tests.support.jobs import until
 from tests.support.runs import the_run
 
+pytestmark = pytest.mark.slow
+
 POINTS = [(step, step) for step in range(50)]
 
 
@@ -117,7 +119,6 @@ def test_a_record_that_is_never_accepted_is_reported_and_skipped(ledger, capsys)
     assert capsys.readouterr().err.count("skipped a point of 'refused', which it refuses: bad key") == 1
 
 
-@pytest.mark.slow
 def test_an_orphaned_uploader_leaves_when_its_backend_never_answers(jobs, ledger):
     ledger.switch("hang")
     script = jobs.script("import ranktrack, time; ranktrack.make_tracker('ledger'); time.sleep(999)")

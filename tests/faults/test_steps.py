@@ -10,6 +10,8 @@ import torch.distributed as dist
 from ranktrack import list_runs, make_tracker
 from tests.support.runs import the_run
 
+pytestmark = pytest.mark.slow
+
 EPOCHS, STEPS = (100, 10, 1), range(12)
 _pairs = [(epoch, step) for epoch in range(len(EPOCHS)) for step in STEPS]
 _random = random.Random(0)

@@ -12,6 +12,8 @@ from ranktrack import list_runs, make_tracker, read_run
 from ranktrack._journal import frozen_disk
 from tests.support.jobs import require, require_program, until
 
+pytestmark = pytest.mark.slow
+
 JOB = """
     import pathlib, sys, time, ranktrack
 
@@ -77,7 +79,6 @@ MISHAPS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mishap", MISHAPS)
 def test_a_mishap_is_said_at_once_and_the_run_and_its_backends_stay_whole(jobs, ledger, mishap):
     command, words, folder, artifacts = MISHAPS[mishap]
@@ -165,7 +166,6 @@ def disk(tmp_path, jobs, monkeypatch):
     subprocess.run(["umount", "--lazy", path], check=True, timeout=60)
 
 
-@pytest.mark.slow
 def test_training_goes_on_while_the_disk_is_frozen_and_all_is_stored_after_the_thaw(jobs, ledger, disk):
     job = start(jobs, ledger, disk.path)
     disk.freeze()
@@ -181,7 +181,6 @@ def test_training_goes_on_while_the_disk_is_frozen_and_all_is_stored_after_the_t
     assert_delivered_once(ledger)
 
 
-@pytest.mark.slow
 def test_a_disk_that_is_still_frozen_at_the_end_gives_a_whole_copy_elsewhere(jobs, ledger, disk):
     job = start(jobs, ledger, disk.path, "tensorboard")
     disk.freeze()
