@@ -9,7 +9,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from ranktrack._diagnosis.book import FindingUpdate
-from ranktrack._diagnosis.suspects import Blame, blame, blame_alone, is_waiting
+from ranktrack._diagnosis.suspects import Blame, blame, blame_alone, is_seen_unwell, is_waiting
 from ranktrack._diagnosis.wording import duration
 from ranktrack._model.evidence import RankState
 from ranktrack._model.records import Finding
@@ -130,7 +130,7 @@ def _blame_all(states: Sequence[RankState], live: Sequence[RankState], world_siz
 def _should_go_on(state: RankState) -> bool:
     """Of a rank that has stopped while others go on. One that waits for them is merely early."""
     if state.is_silent:
-        return state.inspection is not None and state.inspection.state != "well"
+        return is_seen_unwell(state)
     return state.pulse is not None and state.pulse.step_seconds is not None and not is_waiting(state)
 
 

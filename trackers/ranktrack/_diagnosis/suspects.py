@@ -39,17 +39,22 @@ def is_waiting(state: RankState) -> bool:
     return state.pulse is not None and state.pulse.is_waiting and not state.is_silent
 
 
+def is_seen_unwell(state: RankState) -> bool:
+    """Whether a neighbour has confirmed that more is wrong with it than its connection."""
+    return state.inspection is not None and state.inspection.state != "well"
+
+
 def blame(stopped: Sequence[RankState], ended: Sequence[RankState], absent: Sequence[int]) -> Blame:
     """For a job in which no rank goes on. `ended` ranks have left it, and `absent` ones have no tracker."""
     waiting = [state for state in stopped if is_waiting(state)]
     silent = [state for state in stopped if state.is_silent]
     working = [state for state in stopped if not (state.is_silent or is_waiting(state))]
-    confirmed = [state for state in silent if state.inspection and state.inspection.state != "well"]
+    confirmed = [state for state in silent if is_seen_unwell(state)]
     if len(silent) > max(1, len(stopped) / 2):  # the store or the network is the likelier cause
         silent = confirmed if len(confirmed) == 1 else []
     if not waiting:
         suspects = working if len(stopped) == 1 else confirmed if working else []
-        return blame_alone(suspects, [state for state in stopped if state.rank not in _ranks(suspects)])
+        return blame_alone(suspects, _without(stopped, suspects))
     if suspects := confirmed or [*silent, *working] or list(ended):
         return _blame_awaited(suspects, waiting)
     if len(absent) == 1 or 0 < len(absent) <= len(waiting):
@@ -79,10 +84,9 @@ def _blame_awaited(suspects: Sequence[RankState], waiting: Sequence[RankState]) 
 def _blame_odd_collective(waiting: Sequence[RankState], *, has_heard_all: bool) -> Blame:
     """All wait, so the few that wait for something else than the rest have gone astray."""
     odd = _odd_ones(waiting) if has_heard_all else []
-    suspects = set(_ranks(odd))
     groups = [
         states
-        for part in (odd, [state for state in waiting if state.rank not in suspects])
+        for part in (odd, _without(waiting, odd))
         for states in reversed(_grouped(part, lambda state: (_place(state), _operation(state))).values())
     ]
     lines = [
@@ -182,6 +186,11 @@ def _grouped(states: Iterable[RankState], key: Callable[[RankState], K]) -> dict
 
 def _ranks(states: Iterable[RankState]) -> tuple[int, ...]:
     return tuple(sorted(state.rank for state in states))
+
+
+def _without(states: Iterable[RankState], left_out: Iterable[RankState]) -> list[RankState]:
+    ranks = {state.rank for state in left_out}
+    return [state for state in states if state.rank not in ranks]
 
 
 def _subject(states: Sequence[RankState]) -> str:
