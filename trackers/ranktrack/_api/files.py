@@ -14,7 +14,7 @@ from ranktrack._api.recording import Accepting, Recording
 from ranktrack._api.session import Session
 from ranktrack._capture import images
 from ranktrack._journal import files
-from ranktrack._model.entries import ArtifactEntry, Logged, NewFile, NewMedia, ReferenceEntry
+from ranktrack._model.entries import ArtifactEntry, Logged, NewArtifact, NewFile, NewMedia, ReferenceEntry
 from ranktrack._model.media import KINDS
 from ranktrack._model.records import TrackerError
 from ranktrack._model.secrets import MASK, Masker
@@ -31,17 +31,41 @@ _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _PNG = "image.png"
 
 
-def log_artifact(accepting: Accepting, session: Session, path: Any, name: str | None) -> None:
+def log_artifact(accepting: Accepting, session: Session, path: Any, name: str | None, any_rank: bool) -> None:
     source = _checked_source(path, "log_artifact", "a file or folder")
     if isinstance(path, str) and _URI.match(path):
         raise TrackerError(f"the artifact {session.masker.text(path, 200)} is not local: pass copy=False")
     stored = checked_path(source.name if name is None else name, "artifact name")
-    if not (recording := accepting(any_rank=False)):
+    if not (recording := accepting(any_rank=any_rank)):
         return
     if not (os.access(source, os.R_OK) and (source.is_file() or source.is_dir())):
-        _report_missing(recording, session, f"the artifact {source}", "file or folder", any_rank=False)
+        _report_missing(recording, session, f"the artifact {source}", "file or folder", any_rank=any_rank)
+    elif any_rank and not _is_rank_zero(session):
+        _send_artifact(recording, source, stored)
     elif at := recording.store_file(stored, lambda to: files.copy(source, to)):
         recording.log(ArtifactEntry(stored, at, time.time()))
+
+
+def _send_artifact(recording: Recording, source: Path, name: str) -> None:
+    parts = [source] if source.is_file() else [path for path in source.rglob("*") if path.is_file()]
+    if not _has_room_to_send(recording, sum(part.stat().st_size for part in parts), f"the artifact {name!r}"):
+        return
+    contents = {encodable(str(part.relative_to(source))): part.read_bytes() for part in parts}
+    recording.log(
+        NewArtifact(name, contents["."] if source.is_file() else contents, time.time()), any_rank=True
+    )
+
+
+def _has_room_to_send(recording: Recording, size: int, what: str) -> bool:
+    if size > MAX_SENT_BYTES:
+        raise TrackerError(
+            f"{what} has {size:,} bytes, and only rank 0 can log over {MAX_SENT_BYTES >> 20} MiB: "
+            "log it there, or use log_artifact with copy=False"
+        )
+    if size > recording.backlog.room:
+        recording.backlog.drop(1, f"files of {what}")
+        return False
+    return True
 
 
 def log_reference(accepting: Accepting, masker: Masker, path: Any, name: str | None) -> None:
@@ -122,14 +146,7 @@ def log_media(
         found += (
             [NewFile(at)] if (at := recording.store_file(name, lambda to: files.copy(source, to))) else []
         )
-    elif (size := source.stat().st_size) > MAX_SENT_BYTES:
-        raise TrackerError(
-            f"the media {key!r} has {size:,} bytes, and only rank 0 can log over {MAX_SENT_BYTES >> 20} MiB: "
-            "log it there, or use log_artifact with copy=False"
-        )
-    elif size > recording.backlog.room:
-        recording.backlog.drop(1, f"files of {key!r}")
-    else:
+    elif _has_room_to_send(recording, source.stat().st_size, f"the media {key!r}"):
         found.append(NewFile(name, source.read_bytes()))
 
     def make() -> Logged | None:

@@ -10,6 +10,7 @@ from types import TracebackType
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from ranktrack._model.aggregations import Reduce
+from ranktrack._model.records import AlertLevel
 
 FinalStatus = Literal["finished", "failed", "killed"]
 
@@ -91,7 +92,12 @@ class Tracker(Protocol):
         """Add tags, replace the notes, and set values for the run's row in a list of runs."""
 
     def log_artifact(
-        self, path: str | os.PathLike[str], name: str | None = None, *, copy: bool = True
+        self,
+        path: str | os.PathLike[str],
+        name: str | None = None,
+        *,
+        copy: bool = True,
+        any_rank: bool = False,
     ) -> None:
         """A file or folder as it is now. The same name again supersedes it.
 
@@ -114,7 +120,10 @@ class Tracker(Protocol):
     ) -> None:
         """A video, GIF, sound or HTML file, by its suffix."""
 
-    def log_text(self, name: str, text: str, *, any_rank: bool = False) -> None: ...
+    def log_text(
+        self, name: str, text: str, *, any_rank: bool = False, alert: AlertLevel | None = None
+    ) -> None:
+        """With `alert`, the backends that can call a person do so."""
 
     def flush(self) -> None:
         """Hand on what this rank has logged; waits up to two seconds for rank 0 to have it."""

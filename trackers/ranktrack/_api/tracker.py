@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import Any, get_args
 
 from ranktrack._api import files, results
 from ranktrack._api.placement import Placement
@@ -21,7 +21,7 @@ from ranktrack._capture.exits import current_error
 from ranktrack._model import params as param_rules
 from ranktrack._model.aggregations import Reduce
 from ranktrack._model.entries import Best, ParamsEntry, TextEntry
-from ranktrack._model.records import TrackerError
+from ranktrack._model.records import AlertLevel, TrackerError
 from ranktrack._model.secrets import Masker
 from ranktrack._model.text import checked_path, encodable
 from ranktrack._transport.groups import ProcessGroup
@@ -150,10 +150,15 @@ class RankTracker:
         results.annotate(self._accepting, self._session.masker, tags, notes, summary)
 
     def log_artifact(
-        self, path: str | os.PathLike[str], name: str | None = None, *, copy: bool = True
+        self,
+        path: str | os.PathLike[str],
+        name: str | None = None,
+        *,
+        copy: bool = True,
+        any_rank: bool = False,
     ) -> None:
         if copy:
-            files.log_artifact(self._accepting, self._session, path, name)
+            files.log_artifact(self._accepting, self._session, path, name, any_rank)
         else:
             files.log_reference(self._accepting, self._session.masker, path, name)
 
@@ -173,13 +178,17 @@ class RankTracker:
     ) -> None:
         files.log_media(self._accepting, self._session, key, path, step, caption, any_rank)
 
-    def log_text(self, name: str, text: str, *, any_rank: bool = False) -> None:
+    def log_text(
+        self, name: str, text: str, *, any_rank: bool = False, alert: AlertLevel | None = None
+    ) -> None:
         name = checked_path(name, "text name")
+        if alert not in (None, *get_args(AlertLevel)):
+            raise TrackerError(f"alert={alert!r} is not known: choose from info, warn, error")
         if not isinstance(text, str):
             raise TrackerError(f"the text {name!r} must be a string, not {type(text).__name__}")
         if recording := self._accepting(any_rank=any_rank):
             text = encodable(self._session.masker.text(text, MAX_TEXT_LENGTH))
-            recording.log(TextEntry(name, text, time.time()), any_rank=any_rank)
+            recording.log(TextEntry(name, text, time.time(), alert), any_rank=any_rank)
 
     def flush(self) -> None:
         if not self._is_inert:

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import msgspec
 
-from ranktrack._coordinator.backlog import Backlog
 from ranktrack._coordinator.console import ConsoleMerger
 from ranktrack._coordinator.diagnosis import Diagnosis
 from ranktrack._coordinator.membership import Membership
+from ranktrack._coordinator.overload import Overload
 from ranktrack._coordinator.reducing.reducer import Reducer
 from ranktrack._coordinator.storage import Storage
 from ranktrack._coordinator.system import SystemSeries
@@ -45,7 +45,7 @@ class Dispatcher:
         self._reducer = Reducer(names, warn, diagnose=ask is not None)
         self._console, self._system = ConsoleMerger(), SystemSeries()
         self._diagnosis = Diagnosis(storage, membership, self._reducer.values, ask, warn) if ask else None
-        self._backlog = Backlog(warn)
+        self._overload = Overload(warn)
         self._should_hurry = False
         self._hosts_written = 0, 0
 
@@ -72,7 +72,7 @@ class Dispatcher:
 
     def store_results(self, world_size: int | None, now: float, delay: float, *, final: bool) -> None:
         """`delay` is the longest that the latest batches had waited on their ranks."""
-        is_behind = self._backlog.update(delay, now)
+        is_behind = self._overload.update(delay, now)
         hold, self._should_hurry = 0 if self._should_hurry else _HOLD, False
         with self._warn.on_error("reducing metrics"):
             for block in self._reducer.collect(world_size, now, hold=hold, final=final, is_behind=is_behind):

@@ -41,6 +41,7 @@ from ranktrack._model.entries import (
     LastEntry,
     Logged,
     MediaEntry,
+    NewArtifact,
     NewMedia,
     ParamsEntry,
     ProvenanceEntry,
@@ -125,8 +126,9 @@ class Recorder:
                     self._run = replace(self._run, stalled_since=None if entry.resolved else entry.began)
                     self._summary_due = -math.inf
             case ParamsEntry():
-                self._writer.add(entry)
-                self._keep_long_params(entry)
+                if params := self._statements.params_in(entry):
+                    self._writer.add(params)
+                    self._keep_long_params(params)
             case NewMedia():
                 self._add_media(entry)
             case RowsEntry():
@@ -147,6 +149,8 @@ class Recorder:
                     self._writer.add(entry)
             case ArtifactEntry():
                 self._add_file(entry)
+            case NewArtifact():
+                self._writer.add_contents(ArtifactEntry(entry.name, entry.name, entry.time), entry.contents)
             case RewindEntry():
                 self._rewind(entry)
             case StepsWanted():

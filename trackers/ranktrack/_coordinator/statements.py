@@ -9,13 +9,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ranktrack._model.entries import AnnotationEntry, DefinitionEntry, ReferenceEntry
+from ranktrack._model.entries import AnnotationEntry, DefinitionEntry, ParamsEntry, ReferenceEntry
 
 _Definition = tuple[str, str | None, str | None]
 
 
 class Statements:
-    """Owns what this attempt's ranks have defined, annotated and referred to, and who said it."""
+    """Owns what this attempt's ranks have set, defined, annotated and referred to, and who said it."""
 
     def __init__(self, tags: Iterable[str]) -> None:
         self._tags = set(tags)
@@ -23,6 +23,7 @@ class Statements:
         self._most_times: Counter[_Definition] = Counter()
         self._definitions: list[_Definition] = []  # the latest is last
         self._values: dict[str | None, tuple[int, Any]] = {}  # by name; the notes have none
+        self._params: dict[str, tuple[int, Any]] = {}
         self._references: dict[tuple[str, str], int] = {}
 
     def is_new_definition(self, entry: DefinitionEntry) -> bool:
@@ -44,22 +45,35 @@ class Statements:
         """The same rank may name a place again, since what is there may have changed."""
         return self._references.setdefault((entry.name, entry.uri), entry.rank) == entry.rank
 
+    def params_in(self, entry: ParamsEntry) -> ParamsEntry | None:
+        """All of rank 0's, and what another rank adds or changes that no lower one has set."""
+        values = {
+            name: value
+            for name, value in entry.values.items()
+            if _set(self._params, name, value, entry.rank) or entry.rank == 0
+        }
+        return replace(entry, values=values) if values else None
+
     def news_in(self, entry: AnnotationEntry) -> AnnotationEntry | None:
-        """Where ranks disagree the lowest one wins, whichever comes first."""
-        tags = tuple(tag for tag in entry.tags if tag not in self._tags)
+        tags, values = tuple(tag for tag in entry.tags if tag not in self._tags), self._values
         self._tags.update(tags)
-        notes = entry.notes if entry.notes is not None and self._set(None, entry.notes, entry.rank) else None
-        summary = {name: value for name, value in entry.summary.items() if self._set(name, value, entry.rank)}
+        notes = (
+            entry.notes if entry.notes is not None and _set(values, None, entry.notes, entry.rank) else None
+        )
+        summary = {
+            name: value for name, value in entry.summary.items() if _set(values, name, value, entry.rank)
+        }
         is_news = tags or summary or notes is not None
         return replace(entry, tags=tags, notes=notes, summary=summary) if is_news else None
 
-    def _set(self, name: str | None, value: Any, rank: int) -> bool:
-        """Returns whether that changes it."""
-        old = self._values.get(name)
-        if old and old[0] < rank:
-            return False
-        self._values[name] = rank, value
-        return old is None or old[1] != value
+
+def _set(values: dict[Any, tuple[int, Any]], name: str | None, value: Any, rank: int) -> bool:
+    """Returns whether that changes it. Where ranks disagree the lowest one wins, whichever comes first."""
+    old = values.get(name)
+    if old and old[0] < rank:
+        return False
+    values[name] = rank, value
+    return old is None or old[1] != value
 
 
 def _may_override(later: _Definition, earlier: _Definition) -> bool:

@@ -61,7 +61,7 @@ def records_of(entry: entries.Entry, folder: Path, console_offset: int) -> list[
         case entries.ConsoleEntry():
             return [Console(text=entry.text, stream=entry.stream, offset=console_offset, time=entry.time)]
         case entries.TextEntry():
-            return [Text(name=entry.name, text=entry.text, time=entry.time)]
+            return [Text(name=entry.name, text=entry.text, time=entry.time, alert=entry.alert)]
         case entries.ArtifactEntry():
             path = files.locate(folder, entry)
             return [Artifact(name=entry.name, path=path, time=entry.time)] if path else []

@@ -10,7 +10,7 @@ import shutil
 import sys
 import tempfile
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 
 from ranktrack._journal.lines import JOURNAL
@@ -69,6 +69,16 @@ class Staging:
     def close(self) -> None:
         while self._roots:
             shutil.rmtree(self._roots.pop(), ignore_errors=True)
+
+
+def write(contents: Mapping[str, bytes], target: Path) -> None:
+    """`contents` is by relative path, so that "." makes `target` itself a file."""
+    if "." not in contents:
+        target.mkdir()
+    for relative, data in contents.items():
+        file = _on_disk(target, relative)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(data)
 
 
 def link(source: Path, target: Path, progress: Callable[[], object]) -> None:

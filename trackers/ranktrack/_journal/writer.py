@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -118,11 +118,12 @@ class JournalWriter:
         entry = replace(entry, path=files.new_path(entry.path)) if write else entry
         self._put(_File(entry, lines.encode(entry), write, staged))
 
-    def add_contents(self, entry: FileEntry, data: bytes) -> None:
-        """Makes the file too, under the name that ends `entry.path`."""
+    def add_contents(self, entry: FileEntry, data: bytes | Mapping[str, bytes]) -> None:
+        """Makes the file, or the folder of files, too: under the name that ends `entry.path`."""
+        parts = {".": data} if isinstance(data, bytes) else data
         if self._has_room():
-            entry = replace(entry, path=files.new_path(entry.path))
-            self._put(_File(entry, lines.encode(entry), lambda to: to.write_bytes(data), size=len(data)))
+            entry, size = replace(entry, path=files.new_path(entry.path)), sum(map(len, parts.values()))
+            self._put(_File(entry, lines.encode(entry), lambda to: files.write(parts, to), size=size))
 
     def add_staged(self, entry: FileEntry, *, keep: bool) -> None:
         """For an entry whose path is absolute. Unless `keep`, the file is moved."""

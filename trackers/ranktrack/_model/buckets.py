@@ -124,6 +124,15 @@ def of_values(values: NDArray[Any]) -> Buckets:
     return Buckets(*of_codes(codes, counts), total, low, high, nans, infinities)
 
 
+def of_histogram(histogram: Histogram) -> Buckets:
+    """For values that were counted elsewhere. Those of a bin go into the bucket of its middle."""
+    edges, counts = np.array(histogram.edges, np.float64), np.array(histogram.counts, np.int64)
+    middles = (edges[:-1] / 2 + edges[1:] / 2)[counts > 0].clip(histogram.min, histogram.max)
+    codes = (middles.view(np.uint64) >> np.uint64(SHIFT)).view(np.int64)
+    figures = (histogram.sum, histogram.min, histogram.max) if len(codes) else (0.0, math.inf, -math.inf)
+    return Buckets(*of_codes(codes, counts[counts > 0]), *figures, histogram.nans, histogram.infinities)
+
+
 def _added(numbers: Ints, counts: Ints) -> tuple[Ints, Ints]:
     distinct, places = np.unique(numbers, return_inverse=True)
     totals = np.zeros(len(distinct), np.int64)

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
-from ranktrack._model.records import Finding, FindingKind, Status
+from ranktrack._model.records import AlertLevel, Finding, FindingKind, Status
 
 Stream = Literal["stdout", "stderr"]
 Best = Literal["min", "max"]
@@ -21,9 +21,10 @@ class Tagged(msgspec.Struct, tag_field="kind", frozen=True, gc=False):
     """The base of entries and messages. They hold no cycles, so the garbage collector may skip them."""
 
 
-class ParamsEntry(Tagged, tag="params", frozen=True):
+class ParamsEntry(Tagged, tag="params", frozen=True, omit_defaults=True):
     values: dict[str, Any]
     time: float
+    rank: int = 0
 
 
 class ProvenanceEntry(Tagged, tag="provenance", frozen=True):
@@ -38,16 +39,26 @@ class ConsoleEntry(Tagged, tag="console", frozen=True):
     time: float
 
 
-class TextEntry(Tagged, tag="text", frozen=True):
+class TextEntry(Tagged, tag="text", frozen=True, omit_defaults=True):
     name: str
     text: str
     time: float
+    alert: AlertLevel | None = None
 
 
 class ArtifactEntry(Tagged, tag="artifact", frozen=True):
     name: str
     path: str
     """Relative to the run folder. On its way to the journal it may still be absolute, in a staging folder."""
+    time: float
+
+
+class NewArtifact(Tagged, frozen=True):
+    """A file or folder on its way from another rank to rank 0, where it becomes an `ArtifactEntry`."""
+
+    name: str
+    contents: bytes | dict[str, bytes]
+    """A folder's files are by their relative paths."""
     time: float
 
 
@@ -232,7 +243,7 @@ _SentAndStored = (
     | FindingEntry
     | RewindEntry
 )
-Logged = _SentAndStored | NewMedia | StepsWanted
+Logged = _SentAndStored | NewArtifact | NewMedia | StepsWanted
 
 
 class Summary(msgspec.Struct, frozen=True, kw_only=True):

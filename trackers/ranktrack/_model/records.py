@@ -11,6 +11,7 @@ from ranktrack._model.histogram import Histogram as Histogram
 
 Status = Literal["running", "finished", "failed", "killed"]
 FindingKind = Literal["stall", "straggler", "nonfinite", "outlier", "mismatch"]
+AlertLevel = Literal["info", "warn", "error"]
 
 
 class TrackerError(Exception):
@@ -204,6 +205,8 @@ class Text:
     name: str
     text: str
     time: float
+    alert: AlertLevel | None = None
+    """If set, the program wants a person told, with `name` as the title."""
 
 
 Record = (

@@ -13,7 +13,7 @@ import numpy as np
 
 from ranktrack._model import buckets
 from ranktrack._model.buckets import PER_OCTAVE, SHIFT, SIGN, Buckets
-from ranktrack._model.records import TrackerError
+from ranktrack._model.records import Histogram, TrackerError
 from ranktrack._worker import checks, device
 from ranktrack._worker.device import ArraySnapshot
 
@@ -24,8 +24,10 @@ _FLOAT32_CODES = range((1023 - 149) * PER_OCTAVE, (1023 + 128) * PER_OCTAVE)
 
 
 def checked_parts(values: Any, key: str) -> list[Any]:
-    """The arrays and tensors that `values` is made of. Nothing is copied yet."""
+    """The arrays, tensors and buckets that `values` is made of. Nothing is copied yet."""
     torch, what = sys.modules.get("torch"), f"the histogram {key!r}"
+    if isinstance(values, Histogram):
+        return [_checked_bins(values, what)]
     if torch and isinstance(values, torch.Tensor):
         if values.is_complex() or values.layout != torch.strided or values.is_meta or values.is_nested:
             raise TrackerError(
@@ -45,6 +47,15 @@ def checked_parts(values: Any, key: str) -> list[Any]:
             "pass a tensor, an array or a list of real numbers"
         )
     return [array]
+
+
+def _checked_bins(histogram: Histogram, what: str) -> Buckets:
+    numbers = [*histogram.edges, histogram.min, histogram.max]
+    if len(histogram.edges) != len(histogram.counts) + 1 or min(histogram.counts, default=0) < 0:
+        raise TrackerError(f"{what} needs one more edge than counts, and no count below 0")
+    if any(histogram.counts) and not np.isfinite(numbers).all():
+        raise TrackerError(f"{what} needs finite edges: count the rest in `nans` and `infinities`")
+    return buckets.of_histogram(histogram)
 
 
 def _own_shard(tensor: Any, what: str) -> list[Any]:
@@ -69,7 +80,9 @@ class Counting:
         self._owed: list[ArraySnapshot | _DeviceCounts] = []
         few, few_on_device = [np.empty(0)], defaultdict(list)
         for part in parts:
-            if device.is_device_tensor(part):
+            if isinstance(part, Buckets):
+                self._counted.append(part)
+            elif device.is_device_tensor(part):
                 if part.numel() > _FEW:
                     self._owed.append(_DeviceCounts(part))
                 else:

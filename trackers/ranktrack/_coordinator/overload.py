@@ -11,8 +11,8 @@ WARN_AFTER = 3.0  # the backlog after an outage is usually gone sooner
 _BETWEEN_BATCHES = 2.0
 
 
-class Backlog:
-    """Only the coordinator's thread calls it."""
+class Overload:
+    """Knows whether rank 0 is behind, and warns if it stays so. Only the coordinator's thread calls it."""
 
     def __init__(self, warn: Callable[[str, str], None]) -> None:
         self._warn = warn
