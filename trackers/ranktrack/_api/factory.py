@@ -22,11 +22,12 @@ from ranktrack._api.settings import Settings, resolve
 from ranktrack._api.tracker import RankTracker
 from ranktrack._capture import console as console_capture
 from ranktrack._capture.exits import is_interactive
-from ranktrack._model.entries import ParamsEntry
+from ranktrack._model.entries import ConsoleEntry, ParamsEntry
 from ranktrack._model.params import flatten
 from ranktrack._model.records import Backend
 from ranktrack._model.secrets import Masker
 
+_DEFERRED = "deferred"
 _trackers: weakref.WeakSet[RankTracker] = weakref.WeakSet()
 _recordings: weakref.WeakSet[Recording] = weakref.WeakSet()
 _counters: dict[object, Iterator[int]] = defaultdict(lambda: itertools.count(1))  # of trackers made so far
@@ -50,6 +51,7 @@ def make_tracker(
     notes: str | None = None,
     fork: str | None = None,
     diagnose: bool | None = None,
+    defer: bool = False,
 ) -> Tracker:
     """Start tracking. Call it alike on every rank; only global rank 0 opens a run and its backends.
 
@@ -71,6 +73,8 @@ def make_tracker(
         fork: "RUN@STEP" starts a new run with that run's params, and its history up to that step.
             RUN is an id, the beginning of one, a name or a folder.
         diagnose: Whether to look for ranks that hang, lag or diverge. It is on by default.
+        defer: Record from now on, but let `Tracker.start_run` name the run later, from any rank.
+            The next `make_tracker` in the process takes this tracker's place.
 
     Raises:
         TrackerError: for a bad argument or variable, a missing SDK, or a run that cannot be written
@@ -101,24 +105,49 @@ def make_tracker(
         name=settings.name and masker.text(settings.name),
         group=settings.group and masker.text(settings.group),
         tags=list(dict.fromkeys(map(masker.text, settings.tags))),
+        defer=defer,
     )
+    is_from_variable = settings.run_id and not (run_id or defer)
+    if is_from_variable and (count := next(_counters[settings.root, settings.run_id])) > 1:
+        settings = dataclasses.replace(settings, run_id=f"{settings.run_id}-{count}")
+    settings, printed = _take_over(settings)
 
     # Ranks pair their trackers by this, without talking.
-    pairing = settings.project, str(run_id) if run_id else None
+    pairing = _DEFERRED if defer else (settings.project, str(run_id) if run_id else None)
     prefix = f"ranktrack/{hashlib.sha256(repr(pairing).encode()).hexdigest()[:16]}/{next(_counters[pairing])}"
-    if settings.run_id and not run_id and (count := next(_counters[settings.root, settings.run_id])) > 1:
-        settings = dataclasses.replace(settings, run_id=f"{settings.run_id}-{count}")
 
     session = Session(placement, prefix, masker, may_start_threads=not disabled)
     recording = None if disabled else _record(settings, session, flat)
     session.claims.add_params(flat)
     if flat and recording and recording.accepts():
         recording.log(ParamsEntry(flat, time.time()))
-    tracker = RankTracker(session, recording, settings.run_id)
+    if recording and settings.console != "off":
+        for entry in printed:
+            recording.log(entry, any_rank=True)
+    tracker = RankTracker(session, recording, settings.run_id, defer=defer)
     _trackers.add(tracker)
     if recording and is_interactive():  # a cell that is run again drops its earlier tracker
         weakref.finalize(tracker, _finish_dropped, recording, os.getpid()).atexit = False
     return tracker
+
+
+def _take_over(settings: Settings) -> tuple[Settings, list[ConsoleEntry]]:
+    """Ends the process's deferred tracker. The new one continues its run, or gets what it has captured."""
+    for old in list(_recordings):
+        if old.settings.defer and not old.worker.is_finishing:
+            if old.wrongly_assumed_rank_zero:  # the real rank 0 still has the tracker with that number
+                _counters[_DEFERRED] = itertools.count(next(_counters[_DEFERRED]) - 1)
+            plan, printed = old.hand_over()
+            is_same = plan and plan.root == settings.root and settings.run_id in (None, plan.run_id)
+            if plan and is_same and settings.fork in (None, old.settings.fork):
+                settings = dataclasses.replace(
+                    settings,
+                    run_id=plan.run_id,
+                    backends={**plan.backends, **settings.backends},
+                    options={**plan.options, **settings.options},
+                )
+            return settings, printed
+    return settings, []
 
 
 def _record(settings: Settings, session: Session, param_names: Collection[str]) -> Recording:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import TracebackType
@@ -41,6 +41,26 @@ class Tracker(Protocol):
     @property
     def urls(self) -> dict[str, str]:
         """Where the run can be seen, by backend: on rank 0, for those that have opened so far."""
+
+    def start_run(
+        self,
+        backend: str | Sequence[str] | None = None,
+        *,
+        project: str | None = None,
+        name: str | None = None,
+        tags: str | Iterable[str] | None = None,
+        group: str | None = None,
+        notes: str | None = None,
+        run_id: str | None = None,
+        fork: str | None = None,
+        options: Mapping[str, Mapping[str, Any]] | None = None,
+        previous: FinalStatus = "finished",
+    ) -> None:
+        """For a tracker made with `defer`: the first call names its run, and each later one starts another.
+
+        One rank may call it, or all. The arguments are added to `make_tracker`'s, and `previous` is the
+        status of the run that ends.
+        """
 
     def log_params(self, params: object, *, any_rank: bool = False) -> None:
         """A mapping, dataclass, Namespace, OmegaConf or pydantic object: flattened, with secrets masked.

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import os
 import time
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -15,16 +17,20 @@ from ranktrack._api.routes.router import Router
 from ranktrack._api.session import Session
 from ranktrack._api.settings import Settings
 from ranktrack._api.surroundings import Surroundings
-from ranktrack._coordinator.storage import Storage
+from ranktrack._capture.exits import is_child
+from ranktrack._coordinator.runs import Runs
+from ranktrack._coordinator.storage import RunPlan, Storage
 from ranktrack._journal.files import Staging
 from ranktrack._model.entries import ConsoleEntry, Logged
+from ranktrack._model.messages import NewRun
 from ranktrack._model.records import Status
 from ranktrack._model.text import cut, encodable
 from ranktrack._runtime import Deadline
 from ranktrack._worker.device import Capturing
-from ranktrack._worker.worker import FINISHED, Worker
+from ranktrack._worker.worker import FINISHED, RankZero, Worker
 
 _OPENING_TIME = 30.0
+_MOST_DELIVERING = 4  # runs that are over, each with a process for each backend
 
 
 class Accepting(Protocol):
@@ -38,8 +44,11 @@ class Recording:
     def __init__(self, settings: Settings, session: Session, param_names: Collection[str]) -> None:
         self.settings, self._session = settings, session
         deadline, self._staging = Deadline(), Staging()
-        self._router = router = Router(session, Coordinators(settings, session, deadline, param_names))
-        surroundings = Surroundings(settings, session, router)
+        coordinators = Coordinators(settings, session, deadline, param_names)
+        is_helper = is_child() or os.environ.get("LOCAL_RANK", "0") != "0"
+        self._router = router = Router(session, coordinators, is_optional=settings.defer and is_helper)
+        self._surroundings = surroundings = Surroundings(settings, session, router)
+        self._given_id = settings.run_id
         self.worker = Worker(
             session.intake, router, surroundings, settings.finish_timeout, deadline, session.warn
         )
@@ -51,24 +60,55 @@ class Recording:
             session.claims.attach(self.worker.send_later)
         self._watch = ProcessWatch(self.worker, session, self._release)
 
+    @property
+    def wrongly_assumed_rank_zero(self) -> bool:
+        self._session.placement.update()
+        return self._session.placement.wrongly_assumed_rank_zero
+
     def known_run(self) -> tuple[str | None, Path | None]:
         """The run's id and, on rank 0, its folder, as far as they are known yet."""
         if storage := self._storage:
             return storage.run_id, storage.folder
-        return self.worker.run_id or self.settings.run_id, None
+        return welcome.run_id if (welcome := self.worker.welcome) else self._given_id, None
 
     def urls(self) -> dict[str, str]:
-        return dict(storage.urls) if (storage := self._storage) else {}
+        source = self._storage or self.worker.welcome
+        return dict(source.urls) if source else {}
 
     def wait_for_run(self) -> None:
         """On rank 0, the run may still be opening, if the rank has only just become known."""
 
         def has_tried() -> bool:
-            return self._router.coordinator is not None and self._router.coordinator.has_tried_to_open
+            coordinator = self._router.coordinator
+            if not (coordinator and coordinator.has_tried_to_open):
+                return False
+            return not coordinator.runs or coordinator.has_ended or self._storage is not None
 
-        if self._session.find_rank() == 0 and not has_tried():
+        if self._session.find_rank() == 0 and not (has_tried() or self._router.rank_zero is RankZero.GONE):
             self._session.intake.wake()
             self.worker.wait_until(has_tried, _OPENING_TIME)
+
+    def start_run(self, message: NewRun) -> None:
+        if self._router.channels[0].runs:  # a tentative run cannot follow
+            self._session.placement.stop_waiting_for_group()
+        self.worker.start_run(message)
+        self._given_id = message.run_id or (self._given_id if self._router.channels[0].runs == 1 else None)
+        self.wait_for_run()
+        if runs := self._runs:
+            self.worker.wait_until(lambda: runs.delivering <= _MOST_DELIVERING, self.settings.finish_timeout)
+
+    def hand_over(self) -> tuple[RunPlan | None, list[ConsoleEntry]]:
+        """Finishes a deferred tracker. Gives the run to continue, or else the output that it has not kept."""
+        self._router.is_optional = True
+        if coordinator := self._router.coordinator:
+            coordinator.discard_if_unused()
+        self.worker.leave_if_unconnected()
+        self.finish("finished", None)
+        storage, welcome = self._storage, self.worker.welcome
+        if storage and coordinator and not coordinator.is_discarded:
+            return dataclasses.replace(storage.plan, run_id=storage.folder.name), []
+        is_kept = not coordinator and welcome and not welcome.is_draft
+        return None, [] if is_kept else list(self._surroundings.printed)
 
     def accepts(self, *, any_rank: bool = False) -> bool:
         """Whether what is logged now counts, or may turn out to. Without `any_rank`, only rank 0's does."""
@@ -119,7 +159,9 @@ class Recording:
         """For rank 0, since only the path travels. `write` makes the file. Returns its entry's path."""
         self.wait_for_run()
         try:
-            return (self._storage or self._staging).store_file(name, write)
+            # Before its first `start_run`, rank 0 is in whichever run is the latest when the entry arrives.
+            is_certain = not self.settings.defer or self._router.channels[0].runs
+            return ((is_certain and self._storage) or self._staging).store_file(name, write)
         except OSError as error:
             self._session.warn(f"could not keep {name!r}: {error}. Training goes on", f"keep {name!r}")
             return None
@@ -135,9 +177,12 @@ class Recording:
         self._watch.stop()
 
     @property
+    def _runs(self) -> Runs | None:
+        return coordinator.runs if (coordinator := self._router.coordinator) else None
+
+    @property
     def _storage(self) -> Storage | None:
-        coordinator = self._router.coordinator
-        return coordinator.storage if coordinator else None
+        return runs.of_rank_zero(self._router.channels[0].runs) if (runs := self._runs) else None
 
     def _release(self) -> None:
         self.backlog.report()  # a signal ends the run without `finish`

@@ -61,6 +61,7 @@ class Settings:
     diagnose: bool
     options: Mapping[str, Mapping[str, Any]]
     finish_timeout: float
+    defer: bool = False
 
 
 def resolve(
@@ -81,7 +82,7 @@ def resolve(
     options: object,
 ) -> Settings:
     # YAML reads a bare `off` as False, and `on` as True.
-    backends = _backends(_given("disabled" if backend is False else backend, "BACKEND")[0])
+    backends = checked_backends(_given("disabled" if backend is False else backend, "BACKEND")[0])
     if isinstance(console, bool):
         console = "python" if console else "off"
     if not isinstance(dir, str | os.PathLike | None):
@@ -93,18 +94,18 @@ def resolve(
     settings = Settings(
         backends=backends,
         mode=max(modes, key=MODES.index),
-        project=_text(*_given(project, "PROJECT")),
-        name=_text(*_given(name, "NAME")),
+        project=checked_text(*_given(project, "PROJECT")),
+        name=checked_text(*_given(name, "NAME")),
         tags=checked_tags(*_given(tags, "TAGS")),
-        group=_text(*_given(group, "GROUP")),
+        group=checked_text(*_given(group, "GROUP")),
         notes=checked_notes(*_given(notes, "NOTES")),
-        run_id=_run_id(*_given(run_id, "RUN_ID")),
-        fork=_fork(*_given(fork, "FORK")),
+        run_id=checked_run_id(*_given(run_id, "RUN_ID")),
+        fork=checked_fork(*_given(fork, "FORK")),
         root=runs_folder(dir),
         console=_choice(*_given(console, "CONSOLE"), _CONSOLES) or "python",
         system_metrics=_is_on(*_given(system_metrics, "SYSTEM_METRICS")),
         diagnose=_is_on(*_given(diagnose, "DIAGNOSE")),
-        options=_options(options, backends),
+        options=checked_options(options, backends),
         finish_timeout=finish_timeout(),
     )
     if settings.mode == "online":
@@ -130,11 +131,11 @@ def finish_timeout() -> float:
 def _given(argument: object, variable: str) -> tuple[Any, str]:
     """The value, and what to call it in an error. An empty variable is an unset one."""
     if argument is not None:
-        return _plain(argument, variable.lower()), variable.lower()
+        return plain(argument, variable.lower()), variable.lower()
     return os.environ.get(f"RANKTRACK_{variable}", "").strip() or None, f"RANKTRACK_{variable}"
 
 
-def _plain(value: Any, source: str) -> Any:
+def plain(value: Any, source: str) -> Any:
     """A config library's list as a list, and a member of an enum as its text."""
     if isinstance(value, enum.Enum):
         return value.value if isinstance(value.value, str) else value.name
@@ -142,7 +143,7 @@ def _plain(value: Any, source: str) -> Any:
         return value
     with _reading(source):
         items = sorted(value, key=str) if isinstance(value, Set) else list(value)
-    return [_plain(item, source) for item in items]
+    return [plain(item, source) for item in items]
 
 
 @contextlib.contextmanager
@@ -165,7 +166,7 @@ def _is_on(value: object, source: str) -> bool:
     return _SWITCH[_choice(value, source, list(_SWITCH)) or "on"]
 
 
-def _text(value: object, source: str) -> str | None:
+def checked_text(value: object, source: str) -> str | None:
     if isinstance(value, numbers.Real | os.PathLike | uuid.UUID) and not isinstance(value, bool):
         value = str(value)  # YAML reads `name: 2024` as a number
     return None if value in (None, "") else checked_key(value, source)
@@ -182,7 +183,7 @@ def masked_notes(notes: str | None, masker: Masker) -> str | None:
 
 
 def checked_tags(value: object, source: str) -> list[str]:
-    value = _plain(value, source)
+    value = plain(value, source)
     tags = value.split(",") if isinstance(value, str) else value or []
     if not isinstance(tags, list):
         raise TrackerError(f"{source}={value!r} must be a list of strings")
@@ -190,7 +191,7 @@ def checked_tags(value: object, source: str) -> list[str]:
     return list(dict.fromkeys(checked_key(text, "tag") for text in texts if text))
 
 
-def _run_id(value: object, source: str) -> str | None:
+def checked_run_id(value: object, source: str) -> str | None:
     if value in (None, ""):
         return None
     text = str(value)
@@ -203,11 +204,11 @@ def _run_id(value: object, source: str) -> str | None:
     return text
 
 
-def _fork(value: object, source: str) -> Fork | None:
+def checked_fork(value: object, source: str) -> Fork | None:
     return None if value in (None, "") else Fork.parse(value, source)
 
 
-def _backends(given: object) -> dict[str, Backend | None]:
+def checked_backends(given: object) -> dict[str, Backend | None]:
     items = given if isinstance(given, list) else [given]
     # Names first, so that an instance of the same backend gets another name.
     names = registry.names(",".join(item for item in items if isinstance(item, str)))
@@ -228,7 +229,7 @@ def _variable_disables() -> bool:
     return any(registry.spelling(name) == "disabled" for name in names)
 
 
-def _options(given: object, backends: Mapping[str, Backend | None]) -> dict[str, dict[str, Any]]:
+def checked_options(given: object, backends: Mapping[str, Backend | None]) -> dict[str, dict[str, Any]]:
     with _reading("options"):
         sections = {} if given is None else _section(given)
         per_backend = {name: {} if v is None else _section(v) for name, v in (sections or {}).items()}

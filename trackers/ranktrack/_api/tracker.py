@@ -5,19 +5,20 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import TracebackType
 from typing import Any, get_args
 
-from ranktrack._api import files, results
+from ranktrack._api import files, labels, results
 from ranktrack._api.placement import Placement
 from ranktrack._api.protocol import FinalStatus, Tracker
 from ranktrack._api.recording import Recording
 from ranktrack._api.session import Session
 from ranktrack._api.settings import new_run_id
 from ranktrack._capture.exits import current_error
+from ranktrack._delivery import registry
 from ranktrack._model import params as param_rules
 from ranktrack._model.aggregations import Reduce
 from ranktrack._model.entries import Best, ParamsEntry, TextEntry
@@ -36,9 +37,15 @@ class RankTracker:
     """There is no `recording` in disabled mode, nor in a copy. Any of the user's threads may call it."""
 
     def __init__(
-        self, session: Session, recording: Recording | None, run_id: str | None, run_dir: Path | None = None
+        self,
+        session: Session,
+        recording: Recording | None,
+        run_id: str | None,
+        run_dir: Path | None = None,
+        *,
+        defer: bool = False,
     ) -> None:
-        self._session, self._recording = session, recording
+        self._session, self._recording, self._is_deferred = session, recording, defer
         self._run_id, self._run_dir = run_id, run_dir
         self._is_inert = False
         skip_frames()
@@ -75,7 +82,8 @@ class RankTracker:
             self._run_id, _ = self._recording.known_run()
         elif self._run_id is None and self._session.find_rank() == 0:
             self._run_id = new_run_id()
-        return self._session.all_reduce.run_id or self._run_id
+        shared = self._session.all_reduce.run_id  # for a deferred tracker, it may be an earlier run's
+        return (self._run_id or shared) if self._is_deferred else (shared or self._run_id)
 
     @property
     def run_dir(self) -> Path | None:
@@ -87,6 +95,34 @@ class RankTracker:
     @property
     def urls(self) -> dict[str, str]:
         return self._recording.urls() if self._recording else {}
+
+    def start_run(
+        self,
+        backend: str | Sequence[str] | None = None,
+        *,
+        project: str | None = None,
+        name: str | None = None,
+        tags: str | Iterable[str] | None = None,
+        group: str | None = None,
+        notes: str | None = None,
+        run_id: str | None = None,
+        fork: str | None = None,
+        options: Mapping[str, Mapping[str, Any]] | None = None,
+        previous: FinalStatus = "finished",
+    ) -> None:
+        if not (self._is_deferred or self._is_inert):
+            raise TrackerError("this tracker has its run already: for start_run, make it with defer=True")
+        _check_status(previous, "previous")
+        is_online = self._recording is not None and self._recording.settings.mode == "online"
+        message = labels.checked(
+            self._session.masker, backend, project, name, tags, group, notes, run_id, fork, options, previous
+        )
+        for wanted in (message.backends or []) if is_online else []:
+            registry.require_sdk(wanted)
+        if recording := self._accepting(any_rank=True):
+            recording.start_run(message)
+        elif not (self._recording or self._is_inert):
+            self._run_id = message.run_id
 
     @never_traced
     def log_metrics(
@@ -198,8 +234,8 @@ class RankTracker:
             self._recording.worker.flush()
 
     def finish(self, status: FinalStatus | None = None) -> None:
-        if status not in (None, "finished", "failed", "killed"):
-            raise TrackerError(f"status={status!r} is not known: choose from finished, failed, killed")
+        if status is not None:
+            _check_status(status, "status")
         self._finish(status, current_error(), may_be_old=True)
 
     def __enter__(self) -> Tracker:
@@ -229,6 +265,11 @@ class RankTracker:
             self._recording.finish(status, error, may_be_old=may_be_old)
         elif not self._is_inert:
             self._session.release()
+
+
+def _check_status(status: object, source: str) -> None:
+    if status not in get_args(FinalStatus):
+        raise TrackerError(f"{source}={status!r} is not known: choose from finished, failed, killed")
 
 
 def inert_copy(rank: int | None, world_size: int | None, run_id: str | None, run_dir: Path | None) -> Tracker:

@@ -12,11 +12,12 @@ from ranktrack._capture.hardware import node_name
 from ranktrack._capture.liveness import is_alive
 from ranktrack._coordinator.dispatcher import Dispatcher
 from ranktrack._coordinator.membership import Membership
+from ranktrack._coordinator.runs import OpenRun, Runs
 from ranktrack._coordinator.storage import Storage
 from ranktrack._model.aggregations import MetricNames
 from ranktrack._model.entries import ConsoleEntry, StepsWanted
 from ranktrack._model.evidence import Inquiry
-from ranktrack._model.messages import Poll, Request, Welcome
+from ranktrack._model.messages import Poll, Request
 from ranktrack._model.records import Status, TrackerError
 from ranktrack._model.text import rank_ranges
 from ranktrack._runtime import Deadline, Loop, Warnings, is_shortage
@@ -46,7 +47,7 @@ class Stage(enum.Enum):
 
 
 class Coordinator:
-    """Owns the storage, and takes the batches of rank 0's `outbox` and of the other ranks on one thread.
+    """Owns the runs, and takes the batches of rank 0's `outbox` and of the other ranks on one thread.
 
     The worker calls the public methods. It reads `requests` too, as the other ranks do through the store.
     """
@@ -64,9 +65,12 @@ class Coordinator:
         wake_worker: Callable[[], None],
         *,
         diagnose: bool,
+        open_run: OpenRun | None = None,
     ) -> None:
-        self._stage, self._diagnose = Stage.OPENING, diagnose
-        self.storage: Storage | None = None
+        """`open_run` is for a deferred tracker, whose `open_storage` gives only a draft."""
+        self._stage, self._diagnose, self._open_run = Stage.OPENING, diagnose, open_run
+        self.runs: Runs | None = None
+        self.is_discarded = False
         self.has_tried_to_open = False
         self.requests: list[Request] = []
         self._open_storage, self._outbox, self._world_size = open_storage, outbox, world_size
@@ -74,7 +78,7 @@ class Coordinator:
         self._membership = Membership(is_alive)
         self._receiver_loop: ReceiverLoop | None = None
         self._warnings: deque[str] = deque()
-        self._is_discarded = self._should_hurry = False
+        self._discards_if_unused = self._should_hurry = False
         self._polled: tuple[Status | None, float] = None, -math.inf
         self._kept_for_uploads = 0.0
         self._loop = Loop("coordinator", self._turn, warn)
@@ -86,13 +90,11 @@ class Coordinator:
     def open(self) -> None:
         """Raises `TrackerError` if the run cannot be written. If nobody calls it, the first turn does."""
         try:
-            self.storage = self._open_storage()
+            self.runs = Runs(self._open_storage(), self._open_run, self._request, self._warn)
         except OSError as error:
             if not is_shortage(error):
                 raise
             self._warn.of_shortage(error)
-        else:
-            self._request(Welcome(self.storage.run_id))
         finally:
             self.has_tried_to_open = True
 
@@ -117,33 +119,38 @@ class Coordinator:
 
     def discard(self) -> None:
         """Remove the run, which was only tentative, and wait for that."""
-        self._is_discarded = True
+        self.is_discarded = True
         self._loop.wake()
         self._loop.wait_until(lambda: self.has_ended, 5)
 
+    def discard_if_unused(self) -> None:
+        """When rank 0 finishes, a draft that has no results is removed instead of being settled."""
+        self._discards_if_unused = True
+
     def _turn(self) -> float | None:
-        storage = self.storage
-        if storage is None:
+        runs = self.runs
+        if runs is None:
             return self._try_to_open()
-        if self._is_discarded and self._stage is not Stage.CLOSED:
+        if self.is_discarded and self._stage is not Stage.CLOSED:
             self._stage = Stage.CLOSED
-            storage.discard()
+            if self._receiver_loop:
+                self._receiver_loop.close()
+            runs.latest.discard()
         match self._stage:
             case Stage.OPENING:
-                self._read_history(storage)
+                self._begin_running(runs)
             case Stage.RUNNING:
-                self._receive(storage)
+                self._receive(runs)
                 if 0 in self._membership.finished:
-                    storage.add(StepsWanted())  # there may be no time left to ask
-                    self._begin_gathering()
+                    self._begin_gathering(runs)
             case Stage.GATHERING:
-                self._receive(storage)
-                if not self._poll_and_should_wait(storage):
-                    self._end_journal(storage)
+                self._receive(runs)
+                if not self._poll_and_should_wait(runs.latest.verdict.status):
+                    self._end_journal(runs)
             case Stage.DELIVERING:
-                if self._deadline.left <= 0 or self._is_delivered(storage):
+                if self._deadline.left <= 0 or self._is_delivered(runs):
                     self._stage = Stage.CLOSED
-                    storage.close()
+                    runs.close()
             case Stage.CLOSED:
                 self._wake_worker()
                 return None
@@ -161,27 +168,20 @@ class Coordinator:
 
     def _try_to_open(self) -> float | None:
         try:
-            if not self._is_discarded and self._deadline.left > -1:
+            if not self.is_discarded and self._deadline.left > -1:
                 self.open()
-                return 0 if self.storage else _IDLE
+                return 0 if self.runs else _IDLE
         except TrackerError as error:
             self._warn(f"{error}. Training goes on, but nothing is stored")
         self._stage = Stage.CLOSED
         return None
 
-    def _read_history(self, storage: Storage) -> None:
+    def _begin_running(self, runs: Runs) -> None:
         ask = self._request if self._diagnose else None
-        self._dispatcher = Dispatcher(storage, self._membership, self._names, ask, self._warn)
-        self._stage, next_steps = Stage.RUNNING, {}
-        with self._warn.on_error("reading the run's earlier attempts"):
-            next_steps = storage.read_history()
-        if not next_steps:  # or else the ranks ask when they need them, so that a rewind can come first
-            storage.add(StepsWanted())
-        self._answer(storage)
-
-    def _answer(self, storage: Storage) -> None:
-        for answer in storage.take_answers():
-            self._request(answer)
+        self._dispatcher = Dispatcher(runs, self._membership, self._names, ask, self._warn)
+        self._stage = Stage.RUNNING
+        runs.read_history()
+        runs.answer()
 
     def _request(self, request: Request) -> None:
         self.requests.append(request)
@@ -189,8 +189,8 @@ class Coordinator:
         if self._receiver_loop and not isinstance(request, Inquiry):
             self._receiver_loop.hurry(_POLL_EVERY)
 
-    def _receive(self, storage: Storage, *, final: bool = False) -> None:
-        if storage.is_written:
+    def _receive(self, runs: Runs, *, final: bool = False) -> None:
+        if runs.is_written:
             self._outbox.confirm()
             self._should_hurry &= self._outbox.confirmed < self._outbox.end
         now, own = time.monotonic(), self._outbox.take(_OWN_BATCH)
@@ -201,22 +201,26 @@ class Coordinator:
         with self._warn.on_error("receiving messages"):
             for rank, batch in batches:
                 self._dispatcher.receive(rank, batch, now)
-        self._answer(storage)
+        with self._warn.on_error("opening the run"):
+            runs.settle(math.inf if final else now)
+        runs.answer()
         with self._warn.on_error("storing the results"):
             delay = max(self._outbox.delay, self._receiver_loop.receiver.delay if self._receiver_loop else 0)
             self._dispatcher.store_results(self._world_size(), now, delay, final=final)
             for _ in range(len(self._warnings)):
-                storage.add(ConsoleEntry("stderr", self._warnings.popleft() + "\n", time.time()))
+                runs.latest.add(ConsoleEntry("stderr", self._warnings.popleft() + "\n", time.time()))
         with self._warn.on_error("writing the journal"):
-            storage.commit()
+            runs.commit()
 
-    def _begin_gathering(self) -> None:
+    def _begin_gathering(self, runs: Runs) -> None:
         self._stage = Stage.GATHERING
+        self.is_discarded |= self._discards_if_unused and runs.is_unused
+        runs.latest.add(StepsWanted())  # there may be no time left to ask
         self._kept_for_uploads = min(self._deadline.left * _SHARE_FOR_UPLOADS, _MOST_FOR_UPLOADS)
         self._membership.begin_waiting(time.monotonic(), wire.tick(self._world_size() or 1))
 
-    def _poll_and_should_wait(self, storage: Storage) -> bool:
-        receiver_loop, status, now = self._receiver_loop, storage.verdict.status, time.monotonic()
+    def _poll_and_should_wait(self, status: Status) -> bool:
+        receiver_loop, now = self._receiver_loop, time.monotonic()
         if not (receiver_loop and receiver_loop.is_up and self._deadline.left > self._kept_for_uploads):
             return False
         polled_status, polled_at = self._polled
@@ -229,30 +233,29 @@ class Coordinator:
             self._membership.begin_waiting(now, wire.tick(receiver_loop.receiver.world_size))
         return self._membership.should_wait(receiver_loop.receiver.world_size, now)
 
-    def _end_journal(self, storage: Storage) -> None:
+    def _end_journal(self, runs: Runs) -> None:
         self._stage = Stage.DELIVERING
         if self._receiver_loop:
             with self._warn.on_error("letting the other ranks go"):
-                self._account_for_ranks(storage, self._receiver_loop)
-        self._receive(storage, final=True)
-        storage.end()
+                self._account_for_ranks(runs, self._receiver_loop)
+        self._receive(runs, final=True)
+        runs.end_all()
 
-    def _account_for_ranks(self, storage: Storage, receiver_loop: ReceiverLoop) -> None:
+    def _account_for_ranks(self, runs: Runs, receiver_loop: ReceiverLoop) -> None:
         could_hear = receiver_loop.is_healthy
         receiver_loop.close()
-        self._receive(storage)
+        self._receive(runs)
+        verdict = runs.latest.verdict
         vanished = self._membership.vanished(time.monotonic()) if could_hear else {}
         for rank, moment in vanished.items():
-            self._dispatcher.add_cause(
-                storage.verdict.vanished(rank, moment + time.time() - time.monotonic())
-            )
+            self._dispatcher.add_cause(verdict.vanished(rank, moment + time.time() - time.monotonic()))
         late = set(range(receiver_loop.receiver.world_size)) - self._membership.finished - vanished.keys()
-        if late and storage.verdict.status == "finished":
+        if late and verdict.status == "finished":
             self._warn(
                 f"the run is closed, but {rank_ranges(late)} did not finish: later values are not in it"
             )
 
-    def _is_delivered(self, storage: Storage) -> bool:
-        return storage.poll_end(self._deadline.left) and (
+    def _is_delivered(self, runs: Runs) -> bool:
+        return runs.poll_end(self._deadline.left) and (
             self._receiver_loop is None or self._receiver_loop.has_ended
         )

@@ -22,7 +22,7 @@ from ranktrack._diagnosis.stragglers import Stragglers
 from ranktrack._diagnosis.values import ValueWatch
 from ranktrack._journal.ranks import Ranks, RanksFile
 from ranktrack._model.claims import Claim
-from ranktrack._model.entries import Cause, ConsoleEntry, FindingEntry, NewFile, NewMedia
+from ranktrack._model.entries import Cause, ConsoleEntry, FindingEntry, NewFile, NewMedia, TextEntry
 from ranktrack._model.evidence import Beacon, CloseLook, Evidence, Inquiry, Pulse, RankState, StandBy
 from ranktrack._model.records import Finding
 from ranktrack._runtime import Warnings, say
@@ -71,6 +71,19 @@ class Diagnosis:
             if isinstance(message, Cause):  # the launcher is about to end the job
                 self._due = self._save_due = 0
 
+    def watches(self, values: ValueWatch) -> bool:
+        return values is self._values
+
+    def move_to(self, storage: Storage, values: ValueWatch, now: float) -> None:
+        """Follows a deferred tracker from a draft to its run, and from one run to the next."""
+        if values is not self._values:
+            for report in self._reports_of(self._values.take(self._membership.host_of, now, final=True)):
+                self._enter(report)
+            self._values, self._book = values, Book()
+            self._has_finding = self._has_picture = False
+        if storage is not self._storage:
+            self._storage, self._has_deputy, self._save_due = storage, False, 0
+
     def lag(self) -> dict[str, float] | None:
         """The system metrics that name the rank which holds up the job. None if there is no such finding."""
         if stall := self._stalls.current:
@@ -118,9 +131,14 @@ class Diagnosis:
             self._ask(StandBy(os.fsencode(self._storage.folder), socket.gethostname(), beacon))
 
     def _judge_values(self, world_size: int, now: float, *, final: bool) -> list[FindingUpdate]:
-        hosts, reports = self._membership.host_of, []
+        hosts = self._membership.host_of
         found = self._agreement.take_findings(world_size, hosts, now, final=final)
-        for item in [*found, *self._values.take(hosts, now, final=final)]:
+        return self._reports_of([*found, *self._values.take(hosts, now, final=final)])
+
+    def _reports_of(self, found: list[Finding | TextEntry]) -> list[FindingUpdate]:
+        """Stores the texts that go with them."""
+        reports = []
+        for item in found:
             if isinstance(item, Finding):
                 reports.append(self._book.report_of(item))
             else:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import time
+from collections import defaultdict
 from collections.abc import Callable
 
 import msgspec
@@ -12,9 +14,9 @@ from ranktrack._coordinator.diagnosis import Diagnosis
 from ranktrack._coordinator.membership import Membership
 from ranktrack._coordinator.overload import Overload
 from ranktrack._coordinator.reducing.reducer import Reducer
-from ranktrack._coordinator.storage import Storage
+from ranktrack._coordinator.runs import Runs
 from ranktrack._coordinator.system import SystemSeries
-from ranktrack._model import messages
+from ranktrack._model import entries, messages
 from ranktrack._model.aggregations import MetricNames
 from ranktrack._model.claims import Claim
 from ranktrack._model.entries import Cause, ConsoleEntry, FindingEntry, Logged, ProvenanceEntry
@@ -22,11 +24,22 @@ from ranktrack._model.evidence import Evidence, Inquiry
 from ranktrack._runtime import Warnings
 
 _ForDiagnosis = Evidence | Claim | FindingEntry
+_Result = (
+    messages.Values
+    | messages.WriteNow
+    | entries.StepsWanted
+    | entries.RowsEntry
+    | entries.HistogramEntry
+    | entries.NewMedia
+    | entries.ArtifactEntry
+    | entries.NewArtifact
+)
+"""What shows that the program has begun its work, so that a draft need wait no longer."""
 _HOLD = 0.15  # most points are whole one tick later, and so are written only once
 
 
 class Dispatcher:
-    """Hands each message to what deals with its kind, and the results to the storage.
+    """Hands each message to what deals with its kind, and the results to the rank's run.
 
     A `Logged` kind that needs nothing from other ranks goes to the storage as it is, with no code here.
     Only the coordinator's thread calls it.
@@ -34,26 +47,33 @@ class Dispatcher:
 
     def __init__(
         self,
-        storage: Storage,
+        runs: Runs,
         membership: Membership,
         names: MetricNames,
         ask: Callable[[Inquiry], None] | None,
         warn: Warnings,
     ) -> None:
         """Without `ask`, by which the ranks are reached, there is no diagnosis."""
-        self._storage, self._membership, self._warn = storage, membership, warn
-        self._reducer = Reducer(names, warn, diagnose=ask is not None)
+        self._runs, self._membership, self._warn = runs, membership, warn
+        # By run. The first has also the values of ranks that have not started any.
+        self._reducers = defaultdict[int, Reducer](
+            functools.partial(Reducer, names, warn, diagnose=ask is not None)
+        )
         self._console, self._system = ConsoleMerger(), SystemSeries()
-        self._diagnosis = Diagnosis(storage, membership, self._reducer.values, ask, warn) if ask else None
+        values = self._reducer(0).values
+        self._diagnosis = Diagnosis(runs.latest, membership, values, ask, warn) if ask else None
         self._overload = Overload(warn)
         self._should_hurry = False
         self._hosts_written = 0, 0
+        self._world_size: int | None = None
 
     def receive(self, rank: int, batch: bytes, now: float) -> None:
-        has_values, diagnosis = False, self._diagnosis
+        has_values, diagnosis, runs = False, self._diagnosis, self._runs
         for message in messages.decode_messages(batch):
+            if runs.is_deferred and isinstance(message, _Result):
+                runs.note_use(rank, now)
             if isinstance(message, messages.Metrics):
-                self._reducer.add(rank, message)
+                self._reducer(runs.number_of(rank)).add(rank, message)
                 has_values |= isinstance(message, messages.Values | messages.Moves)
             elif isinstance(message, _ForDiagnosis):
                 if diagnosis:
@@ -64,7 +84,9 @@ class Dispatcher:
         self._membership.hear(rank, now, has_values=has_values)
 
     def add_cause(self, cause: Cause) -> None:
-        self._storage.add(cause)
+        for storage in {self._runs.latest, self._runs.get(self._runs.number_of(cause.rank))}:
+            if storage:
+                storage.add(cause)
         if self._diagnosis:
             self._diagnosis.add(cause.rank, cause, time.monotonic())
         self._console.add_report(cause.rank, cause.text)
@@ -72,23 +94,58 @@ class Dispatcher:
 
     def store_results(self, world_size: int | None, now: float, delay: float, *, final: bool) -> None:
         """`delay` is the longest that the latest batches had waited on their ranks."""
-        is_behind = self._overload.update(delay, now)
+        is_behind, runs = self._overload.update(delay, now), self._runs
         hold, self._should_hurry = 0 if self._should_hurry else _HOLD, False
-        with self._warn.on_error("reducing metrics"):
-            for block in self._reducer.collect(world_size, now, hold=hold, final=final, is_behind=is_behind):
-                self._storage.add_points(block)
+        self._world_size, over = world_size, runs.numbers_over(world_size or 1, now)
+        for number in list(self._reducers):
+            self._store_points(number, now, hold=hold, final=final or number in over, is_behind=is_behind)
         if self._diagnosis:
             with self._warn.on_error("diagnosing the job"):
+                self._diagnosis.move_to(runs.latest, self._reducer(runs.latest_number).values, now)
                 self._diagnosis.update(world_size or 1, now, final=final)
-        for stream, text in self._console.take(now):
-            self._storage.add(ConsoleEntry(stream, text, time.time()))
+        self._store_console(now)
         if values := self._system.take(len(self._membership.nodes), now, final=final):
             lag = self._diagnosis.lag() if self._diagnosis else None
-            lag = self._reducer.lag.slowest_rank_metrics(time.time()) if lag is None else lag
-            self._storage.add_system(values | lag)
+            if lag is None:
+                lag = self._reducer(runs.latest_number).lag.slowest_rank_metrics(time.time())
+            runs.latest.add_system(values | lag)
         self._store_hosts(world_size or 1, final)
-        if final and self._reducer.dropped:
-            self._warn(f"late values of {self._reducer.dropped} points were dropped in all")
+        for number in over:
+            runs.end(number)
+
+    def _reducer(self, run: int) -> Reducer:
+        return self._reducers[max(run, 1)]
+
+    def _store_points(
+        self, run: int, now: float, *, hold: float = 0, final: bool = False, is_behind: bool = False
+    ) -> None:
+        runs, reducer = self._runs, self._reducer(run)
+        storage = runs.get(run) or (runs.latest if run <= 1 else None)
+        with self._warn.on_error("reducing metrics"):
+            for block in reducer.collect(self._world_size, now, hold=hold, final=final, is_behind=is_behind):
+                if storage:
+                    storage.add_points(block)
+        if self._diagnosis and not self._diagnosis.watches(reducer.values) and run < runs.latest_number:
+            reducer.values.take({}, now, final=final)  # or it would keep them all
+        if final and reducer.dropped:
+            self._warn(f"late values of {reducer.dropped} points were dropped in all")
+        if run > 1 and (final or not storage) and run < runs.latest_number and not runs.has_ranks(run):
+            del self._reducers[run]
+
+    def _store_console(self, now: float) -> None:
+        for stream, text in self._console.take(now):
+            self._runs.latest.add(ConsoleEntry(stream, text, time.time()))
+
+    def _start_run(self, rank: int, message: messages.NewRun, now: float) -> None:
+        number = self._runs.number_of(rank)
+        if number:
+            self._reducer(number).finish(rank)
+            if message.failure and (storage := self._runs.get(number)):
+                storage.add(msgspec.structs.replace(message.failure, rank=rank))
+        if number == self._runs.latest_number:  # the first rank to go on
+            self._store_points(number, now)
+            self._store_console(now)
+        self._runs.start(rank, message, now)
 
     def _receive_other(self, rank: int, message: messages.Control | Logged, now: float) -> None:
         if "rank" in message.__struct_fields__:  # its sender may not have known it yet
@@ -101,8 +158,11 @@ class Dispatcher:
                 self._console.add_report(rank, message.stack)
             case messages.Finished():
                 self._membership.finish(rank)
-                self._reducer.finish(rank)
+                self._reducer(self._runs.number_of(rank)).finish(rank)
+                self._runs.leave(rank)
                 self._should_hurry = True
+            case messages.NewRun():
+                self._start_run(rank, message, now)
             case messages.WriteNow():
                 self._should_hurry = True
             case messages.SystemSample():
@@ -111,14 +171,17 @@ class Dispatcher:
                 self._console.add(rank, message.stream, message.text)
             case Cause():
                 self.add_cause(message)
+            case ProvenanceEntry():
+                self._runs.add_provenance(message)
             case _:
-                self._storage.add(message)
+                if storage := self._runs.get(self._runs.number_of(rank)):
+                    storage.add(message)
 
     def _store_hosts(self, world_size: int, final: bool) -> None:
         """Once for rank 0 alone, and again when all have joined: not for each of thousands."""
         joined = self._membership.joined
-        self._storage.set_world_size(world_size)
+        self._runs.set_world_size(world_size)
         if self._hosts_written != (joined, world_size) and (joined in (1, world_size) or final):
             self._hosts_written = joined, world_size
             values = {"hosts": ", ".join(self._membership.hosts()), "world_size": str(world_size)}
-            self._storage.add(ProvenanceEntry(values, time.time()))
+            self._runs.add_provenance(ProvenanceEntry(values, time.time()))

@@ -173,9 +173,9 @@ class Recorder:
         if (self._last_step is None or step > self._last_step) and not all(map(counts_own_steps, block.keys)):
             self._last_step = step
 
-    def add_system(self, values: Mapping[str, float]) -> None:
+    def add_system(self, values: Mapping[str, float], at: float) -> None:
         keys, row = tuple(f"system/{name}" for name in values), np.array([list(values.values())], float)
-        steps, times = np.array([self._next_system_step], float), np.array([time.time()])
+        steps, times = np.array([self._next_system_step], float), np.array([at])
         self._blocks.append(Block(0, 0, 0, keys, steps, times, row, whole=True))
         self._best.add(self._blocks[-1])
         self._next_system_step += 1

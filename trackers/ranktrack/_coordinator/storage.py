@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -42,7 +43,7 @@ class Storage:
     def __init__(
         self, plan: RunPlan, world_size: int, masker: Masker, warn: Warnings, *, tentative: bool = False
     ) -> None:
-        self._plan, self._warn, self._made_root = plan, warn, not plan.root.exists()
+        self.plan, self._warn, self._made_root = plan, warn, not plan.root.exists()
         folder, self._run = open_run(plan, world_size, tentative=tentative)
         self._attempt = folder.size
         self._writer = JournalWriter(folder, self._run, warn)
@@ -111,10 +112,10 @@ class Storage:
         if not self._has_ended:
             self._recorder.add_points(block)
 
-    def add_system(self, values: Mapping[str, float]) -> None:
+    def add_system(self, values: Mapping[str, float], at: float | None = None) -> None:
         """One point for each `system/NAME`, at the next system step."""
         if values and not self._has_ended:
-            self._recorder.add_system(values)
+            self._recorder.add_system(values, at or time.time())
 
     def set_world_size(self, size: int) -> None:
         self._recorder.set_world_size(size)
@@ -162,7 +163,7 @@ class Storage:
             self._staging.close()
         if not self._writer.has_ended:
             self._warn(f"{self.folder} does not answer, so the end of the run is not stored")
-        elif self._plan.mode == "offline":
+        elif self.plan.mode == "offline":
             to = "" if self._run.backends else "BACKEND"
             say(f"the run is offline. To deliver it: {sync_command(self.folder, to)}")
 
@@ -173,7 +174,7 @@ class Storage:
         self._staging.close()
         if is_gone and self._made_root:
             with contextlib.suppress(OSError):  # other runs are in it
-                self._plan.root.rmdir()
+                self.plan.root.rmdir()
 
     @property
     def _is_rescuing(self) -> bool:
@@ -186,7 +187,7 @@ class Storage:
     def _move_to_a_copy(self) -> None:
         frozen = self.folder
         try:
-            self._writer = self._writer.rescue([files.FILES, DELIVERY, *self._plan.backends])
+            self._writer = self._writer.rescue([files.FILES, DELIVERY, *self.plan.backends])
         except OSError as error:
             self._warn(f"{frozen} does not answer, and no copy of the run can be made: {error}")
         else:

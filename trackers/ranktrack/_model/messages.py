@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import hashlib
 import math
+from typing import Any
 
 import msgspec
 
 from ranktrack._model.aggregations import Reduce
 from ranktrack._model.claims import Claim
-from ranktrack._model.entries import Logged, Tagged
+from ranktrack._model.entries import Cause, Logged, Tagged
 from ranktrack._model.evidence import Evidence, Inquiry, ProcessId
 
 STEP, TIME, WEIGHT, LAP, VISIT = VALUE_COLUMNS = range(5)
@@ -97,17 +98,39 @@ class Answer(Tagged, frozen=True):
     stack: str
 
 
+class NewRun(Tagged, frozen=True):
+    """The rank has called `start_run`, and what follows belongs to its next run. None is for "not given"."""
+
+    backends: list[str] | None
+    project: str | None
+    name: str | None
+    tags: list[str]
+    group: str | None
+    notes: str | None
+    run_id: str | None
+    fork: str | None
+    options: dict[str, dict[str, Any]]
+    failure: Cause | None
+    """Why the rank's last run ended, unless it went well."""
+
+
 class Finished(Tagged, frozen=True):
     """The rank has sent all of its values."""
 
 
 Metrics = NewKeys | Values | Moves | Dropped | NewRound
-Control = Join | WriteNow | SystemSample | Answer | Finished
+Control = Join | WriteNow | SystemSample | Answer | NewRun | Finished
 Message = Metrics | Control | Evidence | Claim | Logged
 
 
 class Welcome(Tagged, frozen=True):
+    """Names a run. For a deferred tracker there is another whenever any of this changes."""
+
     run_id: str
+    run: int = 0
+    """After how many `start_run` calls a rank is in it."""
+    is_draft: bool = False
+    urls: dict[str, str] = msgspec.field(default_factory=dict)
 
 
 class NextSteps(Tagged, frozen=True):
@@ -116,6 +139,8 @@ class NextSteps(Tagged, frozen=True):
     steps: dict[str, int]
     rewound_to: float = -math.inf
     """They allow for every rewind to this step or a higher one."""
+    run: int = 1
+    """As in `Welcome`, except that 0 counts as 1."""
 
 
 class Poll(Tagged, frozen=True):

@@ -14,7 +14,7 @@ import numpy as np
 from ranktrack._capture.hardware import node_name
 from ranktrack._capture.liveness import own_process
 from ranktrack._model.entries import RewindEntry, StepsWanted
-from ranktrack._model.messages import Finished, Join, Message, WriteNow
+from ranktrack._model.messages import Finished, Join, Message, NewRun, NextSteps, WriteNow
 from ranktrack._transport import outbox as outboxes
 from ranktrack._transport.outbox import Outbox
 from ranktrack._worker.calls import Calls
@@ -45,7 +45,10 @@ class Channel:
     def __init__(self, keys: Keys, warn: Callable[[str, str], None]) -> None:
         self.outbox = Outbox(warn)
         self.dropped_values = 0
-        self._encoder = Encoder(keys)
+        self.runs = 0
+        """How often this rank has called `start_run`."""
+        self._keys, self._encoder = keys, Encoder(keys)
+        self._later_answers: dict[int, NextSteps] = {}
         self._held: deque[_Held] = deque()
         self._held_bytes = self._values_end = 0
         self._is_open = self._has_asked = self._has_given_up = False
@@ -80,6 +83,24 @@ class Channel:
         self._answered_to, self._has_asked = rewound_to, True
         self._release()
 
+    def take_answer(self, answer: NextSteps) -> None:
+        if answer.run == max(self.runs, 1):
+            self.continue_from(answer.steps, answer.rewound_to)
+        elif answer.run > self.runs:
+            self._later_answers[answer.run] = answer
+
+    def start_run(self, message: NewRun) -> None:
+        """Before the first call, values are in the first run already. Later, what is held is given up."""
+        if self.runs:
+            self._give_up_held()
+            self._put_all(self._encoder.leave())
+            self._encoder, self._rewound_to = Encoder(self._keys), math.inf
+            self._answered_to, self._has_asked = None, False
+        self.outbox.put(message)
+        self.runs += 1
+        if answer := self._later_answers.pop(self.runs, None):
+            self.take_answer(answer)
+
     def rewind(self, step: int) -> None:
         """The automatic steps that are logged from now on wait for rank 0 to say what survives."""
 
@@ -106,19 +127,23 @@ class Channel:
 
     def finish(self, *, is_awaited: bool = False) -> None:
         """What is still held is given up. `is_awaited` says that there is a coordinator to miss it."""
-        self._has_given_up = any(held.calls for held in self._held)
+        self._give_up_held()
         if self._has_given_up and self._is_open and not self._has_next_steps and is_awaited:
             self._warn(
                 "rank 0 is still reading the run's earlier attempts, and what this rank logged is dropped: "
                 "raise RANKTRACK_FINISH_TIMEOUT",
                 "not reduced",
             )
-        self._held.clear()
         self._put_all([*self._encoder.leave(), Finished()])
 
     @property
     def _has_next_steps(self) -> bool:
         return self._answered_to is not None and self._answered_to <= self._rewound_to
+
+    def _give_up_held(self) -> None:
+        self._has_given_up |= any(held.calls for held in self._held)
+        self._held.clear()
+        self._held_bytes = 0
 
     def _hold(self, held: _Held) -> bool:
         if not self._has_asked and held.needs_next_steps:

@@ -13,7 +13,7 @@ from typing_extensions import assert_never
 from ranktrack._capture import stacks
 from ranktrack._model.entries import Cause
 from ranktrack._model.evidence import Inquiry, Inspect, LookCloser, StandBy
-from ranktrack._model.messages import Answer, Message, NextSteps, Poll, Request, Welcome
+from ranktrack._model.messages import Answer, Message, NewRun, NextSteps, Poll, Request, Welcome
 from ranktrack._runtime import Deadline, Loop, Warnings, wait_until
 from ranktrack._transport.flight_recorder import may_have_pending_collective, pending_collective
 from ranktrack._worker.calls import Calls
@@ -114,7 +114,7 @@ class Worker:
         deadline: Deadline,
         warn: Warnings,
     ) -> None:
-        self.run_id: str | None = None
+        self._welcomes: dict[int, Welcome] = {}
         self._intake, self._route, self._captured = intake, route, captured
         self._time_limit, self._deadline, self._warn = time_limit, deadline, warn
         self._stage, self._deferred = Stage.RUNNING, Deferred(self._put, warn)
@@ -127,6 +127,11 @@ class Worker:
     @property
     def is_finishing(self) -> bool:
         return bool(self._finish_causes)
+
+    @property
+    def welcome(self) -> Welcome | None:
+        """What rank 0 has said of the run that this rank is in."""
+        return self._welcomes.get(self._route.channels[0].runs or max(list(self._welcomes), default=0))
 
     def start(self) -> None:
         self._intake.attach(self._loop)
@@ -159,6 +164,24 @@ class Worker:
 
         self._intake.call(rewind)
 
+    def start_run(self, message: NewRun) -> None:
+        """What was logged so far must not get into the new run, so it waits for that to be sent."""
+        channel, deferred = self._route.channels[0], self._deferred
+
+        def has_sent_all() -> bool:
+            self._intake.call(self._send_deferred)
+            is_answered = not (channel.waits_for_next_steps and self._is_worth_waiting())
+            return is_answered and not (deferred.is_behind or deferred.is_owed)
+
+        def start() -> None:
+            channel.start_run(message)
+            self._should_hurry = True
+
+        if channel.runs:
+            self.end_points()
+            wait_until(has_sent_all, _GPU_WAIT)
+        self._intake.call(start)
+
     def start_round(self) -> None:
         """In a turn of the intake."""
         self._each(lambda channel: channel.start_round(self._intake.round))
@@ -182,6 +205,11 @@ class Worker:
             self.send(cause)
         self._finish_causes.append(cause)
         self._loop.wake()
+
+    def leave_if_unconnected(self) -> None:
+        """For a rank whose tracker is replaced: rank 0 may be past this one already."""
+        if self._route.rank_zero not in (RankZero.LOCAL, RankZero.CONNECTED):
+            self._deadline.shorten_to(0)
 
     def wait_until_closed(self) -> None:
         def is_over() -> bool:
@@ -273,9 +301,9 @@ class Worker:
     def _answer(self, number: int, request: Request) -> None:
         match request:
             case Welcome():
-                self.run_id = request.run_id
+                self._welcomes[request.run] = request
             case NextSteps():
-                self._route.channels[0].continue_from(request.steps, request.rewound_to)
+                self._route.channels[0].take_answer(request)
             case Poll():
                 if self._stage is not Stage.LEAVING:
                     self._put(
@@ -303,7 +331,7 @@ class Worker:
             self._deadline.extend_to_now()  # the limit is for waiting, not for storing what is here
         if self._deadline.left <= -_OVERTIME_FOR_JOURNAL / 2:
             return True
-        if self._route.rank_zero is RankZero.LOCAL and self.run_id is None:
+        if self._route.rank_zero is RankZero.LOCAL and not self._welcomes:
             return False  # the run is still opening, and only then can the other ranks reach it
         gives_up_gpu = any(self._finish_causes) and time.time() - self._finish_began > _GPU_WAIT_AFTER_A_FAULT
         # Rows get half of the time, and the rest is for the ending.

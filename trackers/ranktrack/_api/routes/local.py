@@ -29,7 +29,7 @@ class LocalRoute:
         new = list(enumerate(self.coordinator.requests[self._requests_taken :], self._requests_taken + 1))
         if self._is_connected:
             self._store_loop.supervise()
-        elif self.coordinator.storage and (source := self._placement.store_source()) is not None:
+        elif self.coordinator.runs and (source := self._placement.store_source()) is not None:
             self._is_connected = True
             self.coordinator.connect(self._store_loop, source, self._placement.world_size or 1)
         self._requests_taken += len(new)

@@ -22,7 +22,9 @@ from ranktrack._worker.worker import RankZero
 class Router:
     """The worker's `Route`. The worker's thread calls the methods, and any thread reads the properties."""
 
-    def __init__(self, session: Session, coordinators: Coordinators) -> None:
+    def __init__(self, session: Session, coordinators: Coordinators, *, is_optional: bool) -> None:
+        """If it `is_optional`, a process that never learns its rank and logs nothing has no run."""
+        self.is_optional, self._has_no_run = is_optional, False
         self._session, self._coordinators = session, coordinators
         self._channel = Channel(session.intake.buffer.keys, session.warn)
         self._store_loop = StoreLoop("transport", session.store_prefix, session.warn)
@@ -46,7 +48,9 @@ class Router:
 
     @property
     def rank_zero(self) -> RankZero:
-        return self._route.rank_zero if self._route else RankZero.UNSEEN
+        if self._route:
+            return self._route.rank_zero
+        return RankZero.GONE if self._has_no_run else RankZero.UNSEEN
 
     @property
     def leads_node(self) -> bool:
@@ -72,6 +76,10 @@ class Router:
     def update(self, *, is_last_chance: bool) -> list[tuple[int, Request]]:
         placement, first_logged = self._session.placement, self._session.intake.first_logged
         placement.update(first_logged)
+        if is_last_chance and placement.rank is None:
+            self._has_no_run = self.is_optional and not (first_logged or self._channel.runs)
+        if self._has_no_run:
+            return []
         if is_last_chance:
             placement.stop_waiting_for_group()
         if self._route is None and placement.rank is not None:

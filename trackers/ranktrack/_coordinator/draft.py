@@ -1,0 +1,75 @@
+"""A run whose name, id and backends are not settled yet."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from ranktrack._coordinator.storage import RunPlan, Storage
+from ranktrack._model.blocks import Block
+from ranktrack._model.entries import Logged
+from ranktrack._model.messages import NewRun, NextSteps
+from ranktrack._model.secrets import Masker
+from ranktrack._runtime import Warnings
+
+WAIT_AFTER_USE = 2.0
+"""Seconds from the first result until it is settled. Rank 0's `start_run` may be on its way."""
+LONGEST_WAIT = 1800.0
+
+
+class Draft(Storage):
+    """Stores a tentative run, so that a kill loses nothing, and keeps what it is given for the real one."""
+
+    def __init__(self, plan: RunPlan, world_size: int, masker: Masker, warn: Warnings) -> None:
+        # No restart may continue it, since it lacks the labels and a fork's history.
+        unmarked = dataclasses.replace(plan, launch={}, parent=None)
+        super().__init__(unmarked, world_size, masker, warn, tentative=True)
+        self.labels: NewRun | None = None
+        self.settles_at, self.is_used = time.monotonic() + LONGEST_WAIT, False
+        self._given: list[Callable[[Storage], None]] = []
+        self._labelled_by = math.inf
+
+    @property
+    def run_id(self) -> str:
+        """That of the real run. This one's folder may have another name."""
+        return (self.labels and self.labels.run_id) or self.plan.run_id
+
+    def label(self, rank: int, labels: NewRun) -> None:
+        """The lowest rank's labels win."""
+        if rank < self._labelled_by:
+            self.labels, self._labelled_by = labels, rank
+
+    def note_use(self, now: float) -> None:
+        self.settles_at, self.is_used = min(self.settles_at, now + WAIT_AFTER_USE), True
+
+    def add(self, entry: Logged) -> None:
+        self._given.append(lambda storage: storage.add(entry))
+        super().add(entry)
+
+    def add_points(self, block: Block) -> None:
+        self._given.append(lambda storage: storage.add_points(block))
+        super().add_points(block)
+
+    def add_system(self, values: Mapping[str, float], at: float | None = None) -> None:
+        at = at or time.time()
+        self._given.append(lambda storage: storage.add_system(values, at))
+        super().add_system(values, at)
+
+    def take_answers(self) -> list[NextSteps]:
+        """None: only the real run knows its earlier attempts."""
+        return []
+
+    def store_file(self, name: str, write: Callable[[Path], object]) -> str:
+        return self._staging.store_file(name, write)
+
+    def settle(self, open_real: Callable[[], Storage]) -> Storage:
+        """Replaces this run with the real one, which may need its folder."""
+        self._writer.close(2, discard=True)
+        storage = open_real()
+        storage._staging = self._staging
+        for give in self._given:
+            give(storage)
+        return storage
