@@ -1,11 +1,9 @@
-import gc
 import os
-import threading
 
 import pytest
 import torch
 
-from ranktrack._capture.frames import Locator, frames_of, has_run_out_of_data
+from ranktrack._capture.frames import Locator, has_run_out_of_data
 
 TORCH, PYTHON = os.path.dirname(torch.__file__), os.path.dirname(os.__file__)  # noqa: PTH120
 USER = [("/home/me/data.py", 41, "read_shard"), ("/home/me/train.py", 88, "main")]
@@ -49,13 +47,3 @@ def test_an_installed_program_counts_as_the_users_own_code():
     file, names = "/env/site-packages/trainer/loop.py", {"Locator": Locator}
     exec(compile("locator = Locator()", file, "exec"), names)
     assert names["locator"].locate([(file, 5, "fit"), *USER]).place == "loop.py:5 in fit"
-
-
-@pytest.mark.parametrize("switch", [gc.disable, gc.enable])
-def test_reading_frames_leaves_the_garbage_collector_as_it_was(switch):
-    switch()
-    try:
-        assert frames_of(threading.get_ident())[1][0] == __file__
-        assert gc.isenabled() == (switch is gc.enable)
-    finally:
-        gc.enable()

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
-import gc
 import linecache
 import os
 import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator, Sequence
-from types import FrameType
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from ranktrack._model.evidence import Location
@@ -21,11 +19,12 @@ Frame = tuple[str, int, str]
 """A file, a line and a function."""
 Origin = Literal["user", "library", "plumbing"]
 
-_MOST_LINES, _DEEPEST = 10, 200
+_MOST_LINES = 10
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep  # noqa: PTH120 - as the frames spell it
 _PYTHON = os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep  # noqa: PTH120
 _PACKAGE = re.compile(r".*/(?:site|dist)-packages/([^/]+)")
-_NEVER_OWN = "torch", "ranktrack"
+_NEVER_OWN = {"torch", "ranktrack", "click"}
+_LAUNCHER = re.compile(r"/ranktrack_integrations/_run/|/bin/ranktrack$")  # `ranktrack run`
 _PLUMBING = re.compile(r"/torch/(_ops|_tensor|overrides|utils/_contextlib)\.py$")
 _GENERATED = re.compile(r"^<eval_with_key>|/torchinductor")
 _COMMUNICATING = re.compile(
@@ -42,42 +41,27 @@ _WAITS_FOR_GPU = re.compile(
     r"\.(item|cpu|tolist|numpy|to|cuda|any|all)\(|\b(float|int|bool|isnan|isinf|isfinite)\("
 )
 _READS_A_TENSOR = re.compile(r"/torch/_tensor(_str)?\.py$")  # to print it, for one
-# Before 3.11.9, a garbage collection while another thread's frames are read can deadlock.
-_MUST_PAUSE_GC = (3, 11) <= sys.version_info < (3, 12)
-
-
-def frames_of(thread: int) -> list[Frame] | None:
-    """The innermost first. None if the thread has ended."""
-    pauses_gc = _MUST_PAUSE_GC and gc.isenabled()
-    try:
-        if pauses_gc:
-            gc.disable()
-        return list(_walk(sys._current_frames().get(thread))) or None
-    finally:
-        if pauses_gc:
-            gc.enable()
-
-
-def _walk(frame: FrameType | None) -> Iterator[Frame]:
-    for _ in range(_DEEPEST):
-        if frame is None:
-            return
-        code = frame.f_code
-        yield code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name
-        frame = frame.f_back
 
 
 class Locator:
-    """Make it on the training thread: an installed package that is on the stack then counts as the user's."""
+    """Make it on the training thread. After that only the observer's thread calls it.
+
+    An installed package counts as the user's if it was on the stack then, or once it runs as `__main__`.
+    """
 
     def __init__(self) -> None:
         files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
-        self._own_packages = {match[1] for match in map(_PACKAGE.match, files) if match} - {*_NEVER_OWN}
+        self._own_packages = _packages_of(files)
         self._origin = functools.lru_cache(4096)(self._find_origin)
         self._locate = functools.lru_cache(1024)(self._find_location)
         self.has_seen_pipeline = False
 
     def locate(self, frames: Sequence[Frame]) -> Location:
+        main = getattr(sys.modules.get("__main__"), "__file__", None)
+        if new := _packages_of([str(main)]) - self._own_packages:
+            self._own_packages |= new
+            self._origin.cache_clear()
+            self._locate.cache_clear()
         is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)
         return self._locate(tuple(frames), is_initialized())
 
@@ -100,6 +84,8 @@ class Locator:
     def _find_origin(self, file: str) -> Origin:
         if _PLUMBING.search(file) or file == f"{_OURS}_runtime.py":
             return "plumbing"
+        if _LAUNCHER.search(file):
+            return "library"
         if package := _PACKAGE.match(file):
             return "user" if package[1] in self._own_packages else "library"
         if file.startswith(_PYTHON) or file.startswith("<frozen "):
@@ -111,6 +97,12 @@ class Locator:
 def has_run_out_of_data(location: Location) -> bool:
     """Under torch's `Join`, such a rank only answers the others' collectives until the epoch ends."""
     return location.activity == "communicating" and _JOINED.search(location.stack) is not None
+
+
+def _packages_of(files: Iterable[str]) -> set[str]:
+    """The installed packages that hold these files, and that may be the user's."""
+    matches = (_PACKAGE.match(file) for file in files if not _LAUNCHER.search(file))
+    return {match[1] for match in matches if match} - _NEVER_OWN
 
 
 def _is_in_pipeline(frame: Frame) -> bool:

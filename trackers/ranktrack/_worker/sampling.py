@@ -8,7 +8,8 @@ from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ranktrack._capture.frames import Locator, frames_of, has_run_out_of_data
+from ranktrack._capture.frames import Locator, has_run_out_of_data
+from ranktrack._capture.stacks import frames_of
 from ranktrack._diagnosis.pace import StepTimes
 from ranktrack._diagnosis.profiles import Sample, profile
 from ranktrack._model.arrays import Floats
@@ -58,13 +59,13 @@ class Sampling:
         self._logged.append(_Logged(calls.time, calls.step, automatic_step))
 
     def sample(self, now: float) -> Sample | None:
-        frames = frames_of(self.thread) or frames_of(threading.main_thread().ident or 0)
+        frames = frames_of(self.thread) or frames_of(threading.main_thread().ident)
         # After the process was suspended, the time that has gone by says nothing about the training.
         has_thawed = bool(self._samples) and now - self._samples[-1].time > _FROZEN
         if (count := collective_count()) != self._count or has_thawed:
             self._count = count
             self._progress.append(now)
-        if frames is None:
+        if not frames:
             return None
         location = self.locator.locate(frames)
         counts = self._samples and not has_run_out_of_data(location)  # or uneven shards would make stragglers

@@ -1,0 +1,99 @@
+"""The main thread's real frames, read from another thread, with a launcher around the user's program."""
+
+import gc
+import re
+import runpy
+import sys
+import threading
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import click
+import pytest
+
+from ranktrack._capture import stacks
+from ranktrack._capture.frames import Locator
+
+LAUNCHER = "/env/site-packages/ranktrack_integrations/_run/start.py"
+CHECKED_OUT_LAUNCHER = "/src/integrations/ranktrack_integrations/_run/start.py"
+PROGRAM = "def fit():\n    return library(wrapper, look)\nseen = fit()\n"
+
+
+def caller_in(file):
+    """A function whose frame is in `file`, and which calls its first argument with the others."""
+    names = {}
+    exec(compile("def call(function, *args):\n    return function(*args)", file, "exec"), names)
+    return names["call"]
+
+
+def on_another_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def launch(program, look, *, launcher=LAUNCHER, library="/env/site-packages/datasets/table.py"):
+    """Makes a locator and runs `program` as `ranktrack run` does. Returns what `look(locator)` saw inside."""
+    program.parent.mkdir(parents=True, exist_ok=True)
+    program.write_text(PROGRAM)
+    call = caller_in(launcher)
+
+    @click.command()
+    def command():
+        locator = call(Locator)
+        locator.locate([(str(program), 1, "fit")])  # what it concluded before the start must not last
+        names = {"library": caller_in(library), "wrapper": call, "look": lambda: look(locator)}
+        return call(runpy.run_path, str(program), names, "__main__")["seen"]
+
+    return caller_in("/env/bin/ranktrack")(lambda: command([], standalone_mode=False))
+
+
+def location(locator):
+    """Without the frames of this file and of pytest."""
+    frames = on_another_thread(lambda: stacks.frames_of(threading.main_thread().ident))
+    frames = frames[: [file for file, _, _ in frames].index("/env/bin/ranktrack") + 1]
+    return locator.locate([frame for frame in frames if frame[0] not in (__file__, threading.__file__)])
+
+
+@pytest.mark.parametrize("launcher", [LAUNCHER, CHECKED_OUT_LAUNCHER])
+@pytest.mark.parametrize("program", ["train.py", "site-packages/trainer/train.py"])
+def test_of_a_launched_program_only_its_own_lines_count_as_the_users(tmp_path, program, launcher):
+    seen = launch(tmp_path / program, location, launcher=launcher)
+    assert seen.place == "train.py:2 in fit"
+    assert seen.stack.splitlines()[1:] == ["table.py:2 in call", seen.place, "train.py:3 in <module>"]
+
+
+def test_the_launcher_does_not_make_the_other_integrations_the_users(tmp_path):
+    adapter = "/env/site-packages/ranktrack_integrations/lightning.py"
+    assert launch(tmp_path / "train.py", location, library=adapter).place == "train.py:2 in fit"
+
+
+def test_the_main_stack_starts_at_the_launched_program(tmp_path):
+    def look(locator):
+        return on_another_thread(lambda: (stacks.main_stack(), stacks.outermost_main_frame()))
+
+    stack, outermost = launch(program := tmp_path / "train.py", look)
+    files = re.findall(r'File "(.*)", line', stack)
+    assert files[:4] == [str(program), str(program), "/env/site-packages/datasets/table.py", LAUNCHER]
+    assert (outermost.f_code.co_filename, outermost.f_code.co_name) == (str(program), "<module>")
+
+
+def test_the_main_stack_is_whole_if_no_frame_is_the_main_modules(monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", types.ModuleType("__main__"))  # as in a spawned child
+    assert on_another_thread(stacks.outermost_main_frame).f_back is None
+    assert __file__ in on_another_thread(stacks.main_stack)
+
+
+@pytest.mark.parametrize(
+    "read", [stacks.main_stack, stacks.is_calling_other_ranks, lambda: stacks.frames_of(threading.get_ident())]
+)
+@pytest.mark.parametrize("switch", [gc.disable, gc.enable])
+def test_the_garbage_collector_pauses_while_frames_are_read_and_is_left_as_it_was(monkeypatch, switch, read):
+    current_frames, was_enabled = sys._current_frames, []
+    monkeypatch.setattr(stacks, "_MUST_PAUSE_GC", True)
+    monkeypatch.setattr(sys, "_current_frames", lambda: was_enabled.append(gc.isenabled()) or current_frames())
+    switch()
+    try:
+        read()
+        assert was_enabled == [False] and gc.isenabled() == (switch is gc.enable)
+    finally:
+        gc.enable()
