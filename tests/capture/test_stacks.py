@@ -84,13 +84,16 @@ def test_the_main_stack_is_whole_if_no_frame_is_the_main_modules(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "read", [stacks.main_stack, stacks.is_calling_other_ranks, lambda: stacks.frames_of(threading.get_ident())]
+    "read",
+    [stacks.main_stack, stacks.is_calling_other_ranks, lambda: stacks.frames_of(threading.get_ident())],
 )
 @pytest.mark.parametrize("switch", [gc.disable, gc.enable])
 def test_the_garbage_collector_pauses_while_frames_are_read_and_is_left_as_it_was(monkeypatch, switch, read):
     current_frames, was_enabled = sys._current_frames, []
     monkeypatch.setattr(stacks, "_MUST_PAUSE_GC", True)
-    monkeypatch.setattr(sys, "_current_frames", lambda: was_enabled.append(gc.isenabled()) or current_frames())
+    monkeypatch.setattr(
+        sys, "_current_frames", lambda: was_enabled.append(gc.isenabled()) or current_frames()
+    )
     switch()
     try:
         read()

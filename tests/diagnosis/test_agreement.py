@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ranktrack._diagnosis import sameness, setups
+from ranktrack._diagnosis import sameness, versions
 from ranktrack._diagnosis.agreement import ClaimChecks
 from ranktrack._model import messages
 from ranktrack._model.claims import Fingerprint, ParamValues, Versions
@@ -134,14 +134,14 @@ def test_versions_and_commits_are_compared_once_all_have_come():
         assert job.take() == []
         values = {"python": "3.11.7", "torch": "2.6" if rank < 2 else "2.7", "cuda": str(rank < 2)}
         job.send(rank, Versions(values | ({} if rank % 2 else {"git_commit": "b" if rank == 4 else "a"})))
-    versions, commit = job.take()
-    assert (versions.key, versions.ranks, commit.key, commit.ranks) == (
+    version, commit = job.take()
+    assert (version.key, version.ranks, commit.key, commit.ranks) == (
         "versions",
         (0, 1),
         "git_commit",
         (4,),
     )
-    assert "2.7 on ranks 2-5; 2.6 on ranks 0, 1\n  also different: cuda" in versions.text
+    assert "2.7 on ranks 2-5; 2.6 on ranks 0, 1\n  also different: cuda" in version.text
     assert job.take(final=True) == []
 
 
@@ -149,7 +149,7 @@ def test_versions_of_half_the_ranks_name_nobody():
     job = Job(6)
     for rank, version in enumerate(["1", "1", "2"]):
         job.send(rank, Versions({"torch": version}))
-    assert [each.ranks for each in job.take(setups.PATIENCE)] == [()]
+    assert [each.ranks for each in job.take(versions.PATIENCE)] == [()]
 
 
 @pytest.mark.parametrize("odd", range(4))

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from ranktrack._diagnosis.book import FindingUpdate
-from ranktrack._diagnosis.pace import StepTimes
+from ranktrack._diagnosis.pace import Pace
 from ranktrack._diagnosis.profiles import Sample, profile
 from ranktrack._diagnosis.stragglers import Stragglers
 from ranktrack._model.evidence import CloseLook, Location, PhaseTotal, Pulse, RankState
@@ -20,7 +20,7 @@ class Job:
     def __init__(self, size, work, *, groups=None, phases=lambda rank, now: {}, seed=0):
         self.size, self.work, self.groups, self.phases = size, work, groups, phases
         self.random, self.rules = random.Random(seed), Stragglers()
-        self.paces, self.samples = [StepTimes(0) for _ in range(size)], [[] for _ in range(size)]
+        self.paces, self.samples = [Pace(0) for _ in range(size)], [[] for _ in range(size)]
         self.now, self.step, self.look, self.looks, self.findings = 0.0, 0, None, 0, []
 
     def run(self, seconds):

@@ -6,8 +6,9 @@ import dataclasses
 
 from typing_extensions import assert_never
 
+from ranktrack._diagnosis.params import ParamCheck
 from ranktrack._diagnosis.sameness import Sameness
-from ranktrack._diagnosis.setups import ParamCheck, VersionCheck
+from ranktrack._diagnosis.versions import VersionCheck
 from ranktrack._diagnosis.wording import Hosts
 from ranktrack._model.claims import Claim, Fingerprint, ParamValues, Versions
 from ranktrack._model.records import Finding

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import secrets
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -18,10 +19,14 @@ class FindingUpdate(NamedTuple):
     finding: Finding
     identity: Hashable
     """A later report with the same identity replaces it."""
-    scene: Hashable
-    """Only the first report with this is printed, and one that alerts."""
+    signature: Hashable
+    """Of the reports with the same signature, only the first is printed, and those that alert."""
     alerts: bool
     began: float
+
+    def as_resolved(self, last_line: str) -> FindingUpdate:
+        finding = dataclasses.replace(self.finding, text=f"{self.finding.text}\n  {last_line}", resolved=True)
+        return self._replace(finding=finding, alerts=False)
 
 
 class Book:
@@ -30,7 +35,7 @@ class Book:
     def __init__(self) -> None:
         self._ids: dict[Hashable, str] = {}
         self._printed: set[Hashable] = set()
-        self._bursts: dict[str, float] = {}
+        self._bursts: dict[str, float] = {}  # when the latest began, for each kind of finding
 
     def report_of(self, finding: Finding) -> FindingUpdate:
         """For a finding about a key. One fault often shows in many keys, and only the first is announced."""
@@ -38,14 +43,13 @@ class Book:
         is_first = identity not in self._ids and finding.time >= self._bursts.get(finding.kind, 0) + _BURST
         if is_first:
             self._bursts[finding.kind] = finding.time
-        scene = finding.kind, self._bursts.get(finding.kind)
-        return FindingUpdate(finding, identity, scene, is_first and not finding.resolved, finding.time)
+        signature = finding.kind, self._bursts.get(finding.kind)
+        return FindingUpdate(finding, identity, signature, is_first and not finding.resolved, finding.time)
 
     def enter(self, report: FindingUpdate, now: float) -> tuple[FindingEntry, bool]:
         """The journal's entry, and whether to print its text."""
         finding_id = self._ids.setdefault(report.identity, secrets.token_hex(6))
-        is_to_print = report.alerts or not (report.scene in self._printed or report.finding.resolved)
-        self._printed.add(report.scene)
-        return FindingEntry.of(
-            report.finding, finding_id, now, alerts=report.alerts, began=report.began
-        ), is_to_print
+        is_to_print = report.alerts or not (report.signature in self._printed or report.finding.resolved)
+        self._printed.add(report.signature)
+        entry = FindingEntry.of(report.finding, finding_id, now, alerts=report.alerts, began=report.began)
+        return entry, is_to_print

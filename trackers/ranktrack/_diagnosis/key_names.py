@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ranktrack._model.text import cut
-
-WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+from ranktrack._model.text import cut, words_of
 
 
 def _any_of(words: str) -> re.Pattern[str]:
@@ -41,4 +39,4 @@ def quoted(key: str) -> str:
 
 
 def _has(words: re.Pattern[str], key: str) -> bool:
-    return any(words.fullmatch(word.lower()) for word in WORD.findall(key))
+    return any(map(words.fullmatch, words_of(key)))

@@ -28,7 +28,7 @@ class NonfiniteWatch:
         self._onsets: dict[int, Onset] = {}  # by key, until they are resolved
         self._earlier: dict[int, int] = {}  # for keys that were resolved, the step of their first onset
         self._is_ignored: Mask = np.empty(0, bool)
-        self._passed_over: set[int] = set()
+        self._passed_over: set[int] = set()  # keys that turned when there was no room for them
 
     def take(
         self,
@@ -90,15 +90,17 @@ class NonfiniteWatch:
                 is_overdue = final or onset.is_overdue(now)
                 if not is_overdue and (is_held := is_held or not onset.has_heard_all(finished)):
                     continue
-            also = len(self._passed_over) if onset.is_awaited else 0
-            found += onset.report(finished, hosts, now, also, final=final)
-            if also:
-                self._is_ignored[list(self._passed_over)] = True
-                self._passed_over.clear()
+            further_keys = self._ignore_passed_over() if onset.is_awaited else 0
+            found += onset.report(finished, hosts, now, further_keys, final=final)
             if onset.is_resolved:
                 self._earlier.setdefault(key, onset.step)
                 del self._onsets[key]
         if not any(onset.is_awaited for onset in self._onsets.values()):
-            self._is_ignored[list(self._passed_over)] = True
-            self._passed_over.clear()
+            self._ignore_passed_over()
         return found
+
+    def _ignore_passed_over(self) -> int:
+        """For good. Returns how many keys that is."""
+        keys, self._passed_over = list(self._passed_over), set()
+        self._is_ignored[keys] = True
+        return len(keys)

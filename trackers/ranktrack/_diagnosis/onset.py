@@ -6,6 +6,7 @@ import dataclasses
 import re
 import zlib
 from collections.abc import Set
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,28 @@ _LASTING = 3  # bad values on one rank
 _MAX_SAMPLES, _MAX_SHOWN = 1 << 18, 1 << 16
 
 
+class _Facts(NamedTuple):
+    """What one key's samples show. A value is bad if it is NaN or infinite."""
+
+    place: list[float]
+    """Of the first bad value."""
+    is_nan: bool
+    lasts: bool
+    time: float
+    logging: set[int]
+    """The ranks that log the key. Of those, `first` had a bad value at `place`, and `later` only after it."""
+    first: set[int]
+    later: set[int]
+    later_step: int
+    near: set[int]
+    """The ranks that logged just before `place`, those that have got to it, and those that are well past."""
+    heard: set[int]
+    well_past: set[int]
+    has_witness: bool
+    """Whether a rank was still fine at `place` or after it; and whether with more than a placeholder."""
+    has_true_witness: bool
+
+
 class Onset:
     """Gathers every rank's samples until all are well past the first bad one, and then only counts.
 
@@ -37,15 +60,20 @@ class Onset:
         self._key, self._size, self._earlier = key, size, earlier
         self._samples = samples[:, :0]
         self._clean: Floats = np.full(size, np.inf)  # each rank's finite values since its last bad one
-        self._bad_at, self._lasts = now, False
+        self._shown: Mask = np.empty(0, bool)  # which samples go into the text
+        self._bad_at = now
         self._finding: Finding | None = None
-        self._also = self._saved = 0
+        self._further_keys = self._saved = 0  # `_saved` counts the samples in the last text
         self.add(samples, now)
 
     @property
     def is_awaited(self) -> bool:
         """Whether it has yet to be reported. One that comes again, as overflows do, counts if it lasts."""
-        return self._finding is None and (self._earlier is None or self._lasts)
+        return self._finding is None and (self._earlier is None or self._facts.lasts)
+
+    @property
+    def place(self) -> list[float]:
+        return self._facts.place
 
     @property
     def step(self) -> int:
@@ -54,39 +82,38 @@ class Onset:
     @property
     def order(self) -> tuple[list[float], int]:
         """At one step, the key that the fewest ranks had is the nearest to the cause."""
-        return self.place, len(self._first_ranks) if self._has_witness else self._size
+        return self.place, len(self._facts.first) if self._facts.has_witness else self._size
 
     def add(self, samples: Floats, now: float) -> None:
         if not samples.size:
             return
         self._count(samples[:, np.lexsort(samples[PLACE][::-1])], now)
         if self.is_gathering:
-            self._samples = np.concatenate([self._samples, samples], axis=1)
-            self._examine()
+            self._examine(np.concatenate([self._samples, samples], axis=1))
 
     def relapse(self, now: float) -> None:
         """In place of `add`, and cheaper, for samples that are known to hold a bad value."""
         self._clean[self._clean < np.inf], self._bad_at = 0, now
 
     def has_heard_all(self, finished: Set[int]) -> bool:
-        return len(finished | self._heard) >= self._size
+        return len(finished | self._facts.heard) >= self._size
 
     def is_overdue(self, now: float) -> bool:
         return now - self.seen >= _WAIT + _WAIT_PER_RANK * self._size
 
     def report(
-        self, finished: Set[int], hosts: Hosts, now: float, also: int, *, final: bool
+        self, finished: Set[int], hosts: Hosts, now: float, further_keys: int, *, final: bool
     ) -> list[Finding | TextEntry]:
-        """What has changed. `also` counts further keys that get no finding of their own."""
+        """What has changed. `further_keys` turned with this one, and get no finding of their own."""
         is_clean = self._clean.min() >= CLEAN_VALUES
         self.is_resolved = bool(is_clean and (final or now - self._bad_at >= CLEAN_SECONDS))
         if not (self._finding or self.is_awaited or (final and not self._clean.min())):
             return []
-        self._also += also
+        self._further_keys += further_keys
         found: list[Finding | TextEntry] = []
         finding = self._finding
         if self.is_gathering:
-            is_complete = self._logging <= finished | self._well_past
+            is_complete = self._facts.logging <= finished | self._facts.well_past
             is_old = now - self.seen > _GATHER_AT_MOST
             ends = final or is_old or self.is_resolved or (is_complete and self.has_heard_all(finished))
             finding = self._describe(finished, hosts)
@@ -94,7 +121,7 @@ class Onset:
             is_news = not before or (finding.step, finding.ranks) != (before.step, before.ranks)
             if is_news or (ends and self._saved != self._shown.sum()):
                 self._saved = int(self._shown.sum())
-                found.append(TextEntry(self._text_name, self._csv(), self._time))
+                found.append(TextEntry(self._text_name, self._csv(), self._facts.time))
             elif not ends:
                 finding = before
             if ends:
@@ -116,67 +143,67 @@ class Onset:
         if is_bad.any():
             self._bad_at = now
 
-    def _examine(self) -> None:
-        samples = self._samples
+    def _examine(self, samples: Floats) -> None:
         ranks, is_bad = samples[RANK].astype(np.intp), ~np.isfinite(samples[VALUE])
         first = lowest(samples[PLACE][:, is_bad])
-        self.place: list[float] = first[:, 0].tolist()
         # Laps only order values: a rank that skipped an epoch has another lap at the same point.
         same = [ROUND, STEP, VISIT]
         is_at = (samples[same] == first[np.subtract(same, PLACE.start)]).all(0)
-        is_reached = is_at | precedes(first, samples[PLACE])
+        is_first, is_reached = is_at & is_bad, is_at | precedes(first, samples[PLACE])
         numbers = groups(samples[PLACE])[1]
-        here = numbers[is_at & is_bad].min()
-        self._first_ranks, self._heard = _set(ranks[is_at & is_bad]), _set(ranks[is_reached])
-        self._logging, self._well_past = _set(ranks), _set(ranks[numbers >= here + STEPS_AROUND])
-        self._near = _set(ranks[numbers == here - 1])
-        self._is_nan = bool(np.isnan(samples[VALUE][is_at & is_bad]).any())
-        self._lasts = np.bincount(ranks[is_bad]).max() >= _LASTING
-
-        turned = np.full(ranks.max() + 1, len(numbers))  # where each rank had its own first one
+        here = numbers[is_first].min()
+        turned = np.full(ranks.max() + 1, len(numbers))  # where each rank had its own first bad value
         np.minimum.at(turned, ranks[is_bad], numbers[is_bad])
         is_witness = is_reached & (numbers < turned[ranks])
-        # A placeholder shows nothing about a rank that has not been heard.
-        self._has_witness = bool(is_witness.any())
-        self._has_true_witness = bool((~is_placeholder(samples[VALUE][is_witness])).any())
         is_later = is_bad & ~is_at & (numbers == turned[ranks])
-        self._later_ranks = _set(ranks[is_later]) - self._first_ranks
-        self._later_step = int(samples[STEP][is_later][numbers[is_later].argmax()]) if is_later.any() else 0
-        self._time = float(samples[TIME].max())
-
-        around = min(STEPS_AROUND, max(1, _MAX_SHOWN // (2 * len(self._logging))))
-        self._shown: Mask = is_at | (abs(numbers - here) <= around)
+        self._facts = _Facts(
+            place=first[:, 0].tolist(),
+            is_nan=bool(np.isnan(samples[VALUE][is_first]).any()),
+            lasts=np.bincount(ranks[is_bad]).max() >= _LASTING,
+            time=float(samples[TIME].max()),
+            logging=_set(ranks),
+            first=_set(ranks[is_first]),
+            later=_set(ranks[is_later]) - _set(ranks[is_first]),
+            later_step=int(samples[STEP][is_later][numbers[is_later].argmax()]) if is_later.any() else 0,
+            near=_set(ranks[numbers == here - 1]),
+            heard=_set(ranks[is_reached]),
+            well_past=_set(ranks[numbers >= here + STEPS_AROUND]),
+            has_witness=bool(is_witness.any()),
+            has_true_witness=bool((~is_placeholder(samples[VALUE][is_witness])).any()),
+        )
+        around = min(STEPS_AROUND, max(1, _MAX_SHOWN // (2 * len(self._facts.logging))))
+        self._samples, self._shown = samples, is_at | (abs(numbers - here) <= around)
         if len(numbers) > _MAX_SAMPLES:
             is_kept = self._shown | (numbers == turned[ranks])
             is_kept[::-1][groups([ranks[::-1]])[0]] = True  # each rank's latest
             self._samples, self._shown = samples[:, is_kept], self._shown[is_kept]
 
     def _describe(self, finished: Set[int], hosts: Hosts) -> Finding:
-        first, others = self._first_ranks, self._logging - self._first_ranks
-        unheard = others - self._heard - finished
+        facts = self._facts
+        first, others = facts.first, facts.logging - facts.first
+        unheard = others - facts.heard - finished
         # The others ended just before that step, as when the first rank raises an error on seeing it.
-        have_stopped = not unheard and others.isdisjoint(self._heard) and not others.isdisjoint(self._near)
-        is_named = self._has_true_witness or (self._has_witness and not unheard) or have_stopped
-        what = f"{quoted(self._key)} is {'NaN' if self._is_nan else 'infinite'} at step {self.step}"
+        have_stopped = not unheard and others.isdisjoint(facts.heard) and not others.isdisjoint(facts.near)
+        # A placeholder shows nothing about a rank that has not been heard.
+        is_named = facts.has_true_witness or (facts.has_witness and not unheard) or have_stopped
+        what = f"{quoted(self._key)} is {'NaN' if facts.is_nan else 'infinite'} at step {self.step}"
         advice = "Look at that batch, and at that GPU if it happens there again."
         if self._size == 1:
             is_named, head, evidence = True, what, ""
             advice = "Look at that batch, the learning rate and the loss scale."
         elif is_named:
-            head, evidence = (
-                f"{what}, first on {ranks_on_hosts(first, hosts)}",
-                "No other rank has reported it.",
-            )
-            if self._later_ranks:
-                evidence = f"It reached {some_ranks(self._later_ranks)} by step {self._later_step}."
+            head = f"{what}, first on {ranks_on_hosts(first, hosts)}"
+            evidence = "No other rank has reported it."
+            if facts.later:
+                evidence = f"It reached {some_ranks(facts.later)} by step {facts.later_step}."
         else:
             head = f"{what} on {'all ranks at once' if len(first) >= self._size else some_ranks(first)}"
             evidence = "" if len(first) >= self._size else "No other rank has logged it at that step."
             advice = "Nothing singles out a rank: look at the learning rate, the loss scale and shared data."
         if self._earlier is not None:
             evidence += f" It had happened at step {self._earlier} too, and passed."
-        if self._also:
-            evidence += f" {self._also:,} more keys turned with it, and get no finding of their own."
+        if self._further_keys:
+            evidence += f" {self._further_keys:,} more keys turned with it, and get no finding of their own."
         lines = [evidence.strip(), f"The values around it are in the text {self._text_name}.", advice]
         return Finding(
             kind="nonfinite",
@@ -184,7 +211,7 @@ class Onset:
             step=self.step,
             key=self._key,
             text="\n  ".join([head, *filter(None, lines)]),
-            time=self._finding.time if self._finding else self._time,
+            time=self._finding.time if self._finding else facts.time,
         )
 
     @property

@@ -11,7 +11,7 @@ _FEWEST_GAPS = 3
 _PAUSE_FACTOR, _SHORTEST_PAUSE = 1.6, 0.1
 
 
-class StepTimes:
+class Pace:
     """Takes the moments of a rank's progress, and of its steps."""
 
     def __init__(self, start: float) -> None:

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ranktrack._diagnosis.pace import StepTimes
+from ranktrack._diagnosis.pace import Pace
 from ranktrack._model.evidence import Busy, Location, PhaseTotal, Profile
 
 RECURRING = 3
-"""So many pauses in one profile are no chance."""
+"""With this many pauses in one profile, they count as a pattern."""
 _MOST_PLACES, _MOST_PHASES = 6, 16
 _LONG_PAUSE = 5.0  # from here on it is a matter for the stall rules, and in no profile
 
@@ -22,13 +22,13 @@ _LONG_PAUSE = 5.0  # from here on it is a matter for the stall rules, and in no 
 class Sample(NamedTuple):
     time: float
     seconds: float
-    """Since the one before. It is late if the GIL was held, and then stands for all of that time."""
+    """Since the sample before, which is long ago if the GIL was held meanwhile."""
     location: Location
 
 
 def profile(
     samples: Sequence[Sample],
-    pace: StepTimes,
+    pace: Pace,
     phases: Mapping[str, PhaseTotal],
     earlier: Mapping[str, PhaseTotal],
 ) -> Profile | None:

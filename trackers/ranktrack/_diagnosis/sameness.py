@@ -8,8 +8,8 @@ from array import array
 from collections import OrderedDict
 from typing import NamedTuple
 
-from ranktrack._diagnosis.votes import largest_first, minority, one_line, who_has_what
-from ranktrack._diagnosis.wording import Hosts, ranks_on_hosts
+from ranktrack._diagnosis.votes import largest_first, minority, one_line, where_it_differs, who_has_what
+from ranktrack._diagnosis.wording import Hosts
 from ranktrack._model.claims import PART_BYTES, Fingerprint, Position
 from ranktrack._model.records import Finding
 
@@ -40,7 +40,8 @@ class _Outcome(NamedTuple):
     ranks: frozenset[int] | None
     """Those that took part. None stands for all."""
 
-    def makes_good(self, earlier: _Outcome) -> bool:
+    def supersedes(self, earlier: _Outcome) -> bool:
+        """Whether it came later, and had at least the same ranks."""
         has_all = self.ranks is None or (earlier.ranks is not None and self.ranks >= earlier.ranks)
         return has_all and self.position > earlier.position
 
@@ -116,11 +117,11 @@ class Sameness:
         if len(call.sides) == 1:
             if is_whole and not (state.agreed and state.agreed.position > position):
                 state.agreed = outcome
-            if old and state.differed and outcome.makes_good(state.differed):
+            if old and state.differed and outcome.supersedes(state.differed):
                 state.finding = dataclasses.replace(old, resolved=True)
             return
         is_latest = not state.differed or position >= state.differed.position
-        is_over = state.agreed is not None and state.agreed.makes_good(outcome)
+        is_over = state.agreed is not None and state.agreed.supersedes(outcome)
         if is_latest:
             state.differed = outcome
         resolved = is_over if is_latest or not old else old.resolved
@@ -133,13 +134,11 @@ class Sameness:
 
 def _describe(key: str, step: int, call: _Call, names: tuple[str, ...], size: int, hosts: Hosts) -> Finding:
     suspects, order = minority(call.sides, size), largest_first(call.sides)
-    who = f"on {ranks_on_hosts(suspects, hosts)}" if suspects else "between the ranks"
-    lines = [f"'{one_line(key)}' differs {who} at step {step}"]
+    lines = [f"'{one_line(key)}' differs {where_it_differs(suspects, hosts)} at step {step}"]
     if len({side.value for side in order}) == len(order):
-        lines.append(who_has_what([(side.value, call.sides[side]) for side in order]))
+        lines.append(who_has_what(call.sides, lambda side: side.value))
     else:
-        labels = (f"{side.value} with fingerprint {side.digest[:3].hex()}" for side in order)
-        lines.append(who_has_what([*zip(labels, map(call.sides.__getitem__, order), strict=True)]))
+        lines.append(who_has_what(call.sides, lambda s: f"{s.value} with fingerprint {s.digest[:3].hex()}"))
     if call.count < size:
         lines[-1] += f"; nothing from {size - call.count:,} of {size:,} ranks"
     usual, odd = order[0].parts, order[1].parts

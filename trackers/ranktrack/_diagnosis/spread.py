@@ -45,7 +45,10 @@ class RankValues(NamedTuple):
 
 
 class Spread:
-    """A loss may be apart from the start. Any other key must first have been alike on all ranks."""
+    """Owns one key's finding, and how long each rank has been apart. It judges a window of steps at a time.
+
+    A loss may be apart from the start. Any other key must first have been alike on all ranks.
+    """
 
     def __init__(self, key: str, size: int) -> None:
         self.key, self.is_quality = key, is_quality(key)
@@ -59,7 +62,7 @@ class Spread:
         self._has_common_past, self._signs = False, set[float]()
         self._alike_for = self._windows_since_alike = self._back_for = 0
         self._is_new, self._usual_scatter = True, 0.0
-        self._leaver: int | None = None
+        self._leaver: int | None = None  # of only two ranks, the one that moved away
         self._finding: Finding | None = None
 
     @property
@@ -69,9 +72,8 @@ class Spread:
     @property
     def is_in_doubt(self) -> bool:
         """Whether more steps may soon bring a finding, or resolve one."""
-        return bool(((self._apart_for > 0) & (self._apart_for < LASTING_STEPS)).any()) or (
-            0 < self._back_for < LASTING_STEPS
-        )
+        may_be_leaving = (self._apart_for > 0) & (self._apart_for < LASTING_STEPS)
+        return bool(may_be_leaving.any()) or 0 < self._back_for < LASTING_STEPS
 
     @property
     def has_window(self) -> bool:
@@ -160,9 +162,8 @@ class Spread:
             self._report(ranks.tolist(), is_lasting, level + means, rows, hosts)
         elif self._finding and not self._finding.resolved:
             suspects = list(self._finding.ranks) or ranks
-            is_back = (
-                abs(self.distances[suspects]) < max(NEAR, noise / scale) / (1 + (len(ranks) == 2))
-            ).all()
+            limit = max(NEAR, noise / scale) / (2 if len(ranks) == 2 else 1)
+            is_back = (abs(self.distances[suspects]) < limit).all()
             self._back_for = (self._back_for + len(rows.steps)) * bool(is_back)
             if self._back_for >= LASTING_STEPS:
                 self._finding = dataclasses.replace(self._finding, resolved=True)

@@ -6,7 +6,7 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ranktrack._diagnosis.book import FindingUpdate
 from ranktrack._diagnosis.suspects import Blame, blame, blame_alone, is_seen_unwell, is_waiting
@@ -25,7 +25,7 @@ _ROUTINE_AFTER, _ROUTINE_FACTOR = 3, 1.5  # a pause that keeps coming back is no
 @dataclass
 class _Stall:
     began: float
-    blame: Blame
+    signature: Hashable
     report: FindingUpdate | None = None
     has_alerted: bool = False
 
@@ -38,7 +38,7 @@ class Stalls:
         self._longest = 0.0
         self._all_paused_at = -math.inf
         self._repeats: Counter[Hashable] = Counter()
-        self._longest_of: dict[Hashable, float] = {}
+        self._longest_of: dict[Hashable, float] = {}  # both by signature
 
     @property
     def current(self) -> FindingUpdate | None:
@@ -66,48 +66,42 @@ class Stalls:
             who = _blame_all(states, live, world_size)
         is_another = self._open is not None and now - seconds > self._open.began + limit
         reports = self.resolve(now - seconds) if is_another else []
-        self._open = self._open or _Stall(now - seconds, who)
-        return [*reports, *self._report(self._open, who, _headline(live, seconds), now)]
+        self._open = self._open or _Stall(now - seconds, who.signature)
+        return [*reports, *self._report(self._open, who, *_headline(live, seconds), now)]
 
     def resolve(self, now: float) -> list[FindingUpdate]:
         stall, self._open = self._open, None
         if stall is None:
             return []
-        seconds, scene = now - stall.began, stall.blame.scene
+        seconds, signature = now - stall.began, stall.signature
         self._longest = max(self._longest, seconds)
-        self._longest_of[scene] = max(self._longest_of.get(scene, 0), seconds)
-        self._repeats[scene] += 1
-        if not (report := stall.report):
-            return []
-        text = f"{report.finding.text}\n  it was over after {duration(seconds)}"
-        return [report._replace(finding=replace(report.finding, text=text, resolved=True), alerts=False)]
+        self._longest_of[signature] = max(self._longest_of.get(signature, 0), seconds)
+        self._repeats[signature] += 1
+        return [stall.report.as_resolved(f"it was over after {duration(seconds)}")] if stall.report else []
 
     def _report(
-        self, stall: _Stall, who: Blame, headline: tuple[str, int | None], now: float
+        self, stall: _Stall, who: Blame, headline: str, step: int | None, now: float
     ) -> list[FindingUpdate]:
         seconds, old = now - stall.began, stall.report
-        is_routine = self._repeats[who.scene] >= _ROUTINE_AFTER
-        if not old and is_routine and seconds < _ROUTINE_FACTOR * self._longest_of[who.scene]:
+        is_routine = self._repeats[who.signature] >= _ROUTINE_AFTER
+        if not old and is_routine and seconds < _ROUTINE_FACTOR * self._longest_of[who.signature]:
             return []
         patience = max(_ALERT_FACTOR * self._longest, _ORDINARY_ALERTS_AFTER * (who.outlook == "ordinary"))
         alerts = (seconds >= patience or who.outlook == "hopeless") and not stall.has_alerted
         is_news = not old or who.ranks != old.finding.ranks or (who.where and not old.finding.where)
         if not (alerts or is_news):
             return []
-        text, found = "\n  ".join([headline[0], *who.lines]), old.finding.time if old else now
-        finding = Finding(
-            kind="stall", ranks=who.ranks, step=headline[1], where=who.where, text=text, time=found
-        )
-        stall.blame, stall.has_alerted = who, stall.has_alerted or alerts
-        scene = (
-            old.scene if old and (old.finding.ranks or not who.ranks) else who.scene
-        )  # one message is enough
-        stall.report = FindingUpdate(finding, ("stall", stall.began), scene, alerts, stall.began)
+        text, found = "\n  ".join([headline, *who.lines]), old.finding.time if old else now
+        finding = Finding(kind="stall", ranks=who.ranks, step=step, where=who.where, text=text, time=found)
+        stall.signature, stall.has_alerted = who.signature, stall.has_alerted or alerts
+        # A stall that has been printed is printed again only when it first gets a suspect.
+        signature = old.signature if old and (old.finding.ranks or not who.ranks) else who.signature
+        stall.report = FindingUpdate(finding, ("stall", stall.began), signature, alerts, stall.began)
         return [stall.report]
 
 
 def idle_seconds(state: RankState) -> float:
-    return (state.pulse.idle if state.pulse else 0) + state.silence * state.is_silent
+    return (state.pulse.idle if state.pulse else 0) + (state.silence if state.is_silent else 0)
 
 
 def _is_live(state: RankState) -> bool:
@@ -122,7 +116,7 @@ def _has_timed_out(state: RankState) -> bool:
 def _blame_all(states: Sequence[RankState], live: Sequence[RankState], world_size: int) -> Blame:
     ended = [state for state in states if state.ending and not _has_timed_out(state)]
     absent = sorted(set(range(world_size)) - {state.rank for state in states})
-    # It has timed out, but it is no less a rank that waited.
+    # A rank that has timed out counts as one that still waits.
     stopped = [RankState(s.rank, s.host, s.pulse) if s.ending else s for s in live]
     return blame(stopped, ended, absent)
 

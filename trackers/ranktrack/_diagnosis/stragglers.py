@@ -11,7 +11,8 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ranktrack._diagnosis import leads
 from ranktrack._diagnosis.book import FindingUpdate
@@ -41,6 +42,13 @@ class _Look:
     answers: dict[int, CloseLook] = field(default_factory=dict)
 
 
+class _Rest(NamedTuple):
+    """A time after a look, in which its suspect is not suspected again. Each is twice the one before."""
+
+    until: float = 0.0
+    seconds: float = 0.0
+
+
 class Stragglers:
     """Owns the look that is under way, and the finding that is open. Times are wall times."""
 
@@ -50,10 +58,8 @@ class Stragglers:
         """Of each step, that the ranks of `current` cost."""
         self._look: _Look | None = None
         self._looks, self._is_pipelined = 0, False
-        self._rests: dict[int, tuple[float, float]] = {}
-        """Until when, and for how long, a rank that was cleared is not suspected again. It is forgotten in as
-        long again."""
-        self._baseline: dict[int, CloseLook] | None = None
+        self._rests: dict[int, _Rest] = {}
+        self._baseline: dict[int, CloseLook] | None = None  # in a pipeline, the answers to the first look
         self._reported: dict[tuple[int, ...], FindingUpdate] = {}
 
     def add(self, rank: int, answer: CloseLook) -> None:
@@ -104,8 +110,11 @@ class Stragglers:
         }
         if self._phase_leads(profiles, _GONE_BELOW).keys() & named:
             changed -= named
-        self._rests = {rank: rest for rank, rest in self._rests.items() if now < sum(rest) + _FIRST_REST}
-        due = frozenset(rank for rank in changed if now >= self._rests.get(rank, (0, 0))[0])
+        # A rest is forgotten once its rank has gone unsuspected for a little longer than it lasted.
+        self._rests = {
+            r: rest for r, rest in self._rests.items() if now < rest.until + rest.seconds + _FIRST_REST
+        }
+        due = frozenset(rank for rank in changed if now >= self._rests.get(rank, _Rest()).until)
         return due | named if due & named else due
 
     def _judge(
@@ -124,8 +133,8 @@ class Stragglers:
         for rank in look.suspects:
             # One that is only just short of being named gets one more chance at once.
             rest = 0.1 if rank in found and rank not in self._rests else _FIRST_REST
-            rest = min(max(rest, 2 * self._rests.get(rank, (0, 0))[1]), _LONGEST_REST)
-            self._rests[rank] = now + rest, rest
+            rest = min(max(rest, 2 * self._rests.get(rank, _Rest()).seconds), _LONGEST_REST)
+            self._rests[rank] = _Rest(now + rest, rest)
         if named := {rank: lead for rank, lead in clear.items() if rank in look.suspects}:
             worst = max(named, key=lambda rank: named[rank].share)
             share, function = named[worst].share, slow_function(profiles[worst], named[worst])
@@ -137,7 +146,7 @@ class Stragglers:
             ]
             where, lines = explain(profiles, worst, named[worst])
             lines += [f"its GPU is slowed down: {why}"] if (why := look.answers[worst].throttled) else []
-            return self._name(ranks, share, where, lines, states, now), frozenset()
+            return self._report(ranks, share, where, lines, states, now), frozenset()
         is_gone = look.suspects >= set(self._named) and not found.keys() & set(self._named)
         return self._resolve() if is_gone else [], frozenset()
 
@@ -150,7 +159,7 @@ class Stragglers:
         phase, worst = max(found.values(), key=lambda lead: lead[1])
         ranks = sorted(rank for rank, (_, share) in found.items() if share >= _NEAR_THE_WORST * worst)
         lines = [f"the time goes in the phase {phase!r}, on its GPU: check that GPU's clocks and temperature"]
-        return self._name(ranks, worst, phase, lines, states, now)
+        return self._report(ranks, worst, phase, lines, states, now)
 
     @property
     def _named(self) -> tuple[int, ...]:
@@ -180,7 +189,7 @@ class Stragglers:
         groups = self._peer_groups(timed)
         return {r: lead for group in groups for r, lead in leads.in_device_phases(group, at_least).items()}
 
-    def _name(
+    def _report(
         self,
         ranks: Sequence[int],
         share: float,
@@ -196,11 +205,9 @@ class Stragglers:
         times = [pulse.step_seconds for pulse in pulses if pulse.step_seconds]
         step = max((pulse.step for pulse in pulses if pulse.step is not None), default=None)
         cost = f"{share:.0%} of each step"
-        cost += (
-            f" ({duration(share * (usual := statistics.median(times)))} of {duration(usual)})"
-            if times
-            else ""
-        )
+        if times:
+            usual = statistics.median(times)
+            cost += f" ({duration(share * usual)} of {duration(usual)})"
         who = ranks_on_hosts(ranks, {state.rank: state.host for state in states})
         headline = f"the other ranks keep waiting for {who}, which costs {cost}"
         earlier = self._reported.get(tuple(ranks))
@@ -222,12 +229,7 @@ class Stragglers:
 
     def _resolve(self) -> list[FindingUpdate]:
         report, self.current = self.current, None
-        if report is None:
-            return []
-        finding = replace(
-            report.finding, text=f"{report.finding.text}\n  it has caught up since", resolved=True
-        )
-        return [report._replace(finding=finding, alerts=False)]
+        return [report.as_resolved("it has caught up since")] if report else []
 
 
 def _significant(found: Mapping[int, Lead], ranks: int, margin: float) -> dict[int, Lead]:

@@ -24,6 +24,8 @@ _SILENCES = {
     "stopped": "is stopped, by a signal or a debugger",
     "dead": "has died",
 }
+_ENDINGS = {"finished": "has finished its tracker", "failed": "has failed", "killed": "has been killed"}
+_PLURALS = {"is": "are", "has": "have", "does": "do", "holds": "hold", "runs,": "run,"}
 
 
 class Blame(NamedTuple):
@@ -31,7 +33,7 @@ class Blame(NamedTuple):
     where: str | None
     lines: list[str]
     outlook: Outlook
-    scene: Hashable
+    signature: Hashable
     """Equal for the stalls that one cause brings about again and again."""
 
 
@@ -77,8 +79,8 @@ def _blame_awaited(suspects: Sequence[RankState], waiting: Sequence[RankState]) 
     if name := next(iter(collectives)):
         lines[0] += f", and {'has' if len(suspects) == 1 else 'have'} not entered {name}"
     lines += _waits(waiting, len(suspects))
-    scene = _ranks(suspects), _commonest_place(waiting)
-    return Blame(_ranks(suspects), _commonest_place(suspects), lines, _outlook(suspects, waiting), scene)
+    signature = _ranks(suspects), _commonest_place(waiting)
+    return Blame(_ranks(suspects), _commonest_place(suspects), lines, _outlook(suspects, waiting), signature)
 
 
 def _blame_odd_collective(waiting: Sequence[RankState], *, has_heard_all: bool) -> Blame:
@@ -101,9 +103,8 @@ def _blame_odd_collective(waiting: Sequence[RankState], *, has_heard_all: bool) 
             "no rank that answers is late: the collective may be slow, or a GPU or the network stuck"
         )
     where = _commonest_place(odd or waiting)
-    return Blame(
-        _ranks(odd), where, lines, "ordinary" if len(groups) == 1 else "suspicious", (_ranks(odd), where)
-    )
+    outlook: Outlook = "ordinary" if len(groups) == 1 else "suspicious"
+    return Blame(_ranks(odd), where, lines, outlook, (_ranks(odd), where))
 
 
 def _odd_ones(waiting: Sequence[RankState]) -> list[RankState]:
@@ -122,20 +123,19 @@ def _odd_ones(waiting: Sequence[RankState]) -> list[RankState]:
 
 def _whereabouts(states: Sequence[RankState]) -> Iterator[str]:
     groups = _grouped(states, _situation)
-    for (verb, *rest), some in list(groups.items())[:_MOST_GROUPS]:
-        plural = {"is": "are", "has": "have", "does": "do", "holds": "hold", "runs,": "run,"}
-        yield " ".join([_subject(some), verb if len(some) == 1 else plural[verb], *rest])
+    for situation, some in list(groups.items())[:_MOST_GROUPS]:
+        verb, *rest = situation.split(" ")
+        yield " ".join([_subject(some), verb if len(some) == 1 else _PLURALS[verb], *rest])
     if left := [state for some in list(groups.values())[_MOST_GROUPS:] for state in some]:
         yield f"and {some_ranks(_ranks(left))} elsewhere"
 
 
-def _situation(state: RankState) -> tuple[str, ...]:
+def _situation(state: RankState) -> str:
     if state.ending:
-        words = {"finished": "has finished its tracker", "failed": "has failed", "killed": "has been killed"}
-        return tuple(words[state.ending].split())
+        return _ENDINGS[state.ending]
     place = f" in {state.location.place}" if state.location else ""
     text = _SILENCES[state.inspection.state if state.inspection else None] if state.is_silent else "is"
-    return tuple((text + place).split(" "))
+    return text + place
 
 
 def _waits(waiting: Sequence[RankState], awaited: int) -> Iterator[str]:
@@ -152,7 +152,7 @@ def _outlook(suspects: Sequence[RankState], others: Sequence[RankState]) -> Outl
     # All have paused, and these are merely the last to come back.
     longest_wait = max((state.pulse.idle for state in others if state.pulse), default=math.inf)
     is_last = any(pulse.idle > longest_wait + _HEAD_START for pulse in pulses)
-    # Work for one rank goes to rank 0, and to the first of every node.
+    # Work that only one rank does, such as saving a checkpoint, usually falls to rank 0.
     return "ordinary" if is_starting or is_last or 0 in _ranks(suspects) else "suspicious"
 
 

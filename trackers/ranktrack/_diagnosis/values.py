@@ -20,7 +20,7 @@ class ValueWatch:
     Only the coordinator's thread calls it. A finding's `time` is that of the latest value behind it.
     """
 
-    def __init__(self, names: Sequence[str] = (), reductions: Sequence[Reduce] = ()) -> None:
+    def __init__(self, names: Sequence[str], reductions: Sequence[Reduce]) -> None:
         """Both are by the keys' numbers, and grow as keys are added."""
         self._nonfinite, self._outliers = NonfiniteWatch(names), OutlierWatch(names, reductions, 1)
         self._names, self._reductions = names, reductions

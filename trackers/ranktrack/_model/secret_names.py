@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import re
 
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+from ranktrack._model.text import words_of
+
 _SERVICES = (
     "wandb|comet|comet_ml|mlflow|neptune|clearml|swanlab|hf|hub|huggingface|hugging_face|kaggle|openai|open_ai"
     "|anthropic|gemini|cohere|aws|azure|gcp|databricks|github|gitlab|git|gh|slack|discord|telegram"
@@ -106,4 +107,4 @@ def _may_be_secret(name: str, is_text: bool) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _path(name: str) -> str:
     """`--logger.0.wandbKey` becomes `logger.wandb_key`."""
-    return ".".join(filter(None, ("_".join(_WORD.findall(part)).lower() for part in name.split("."))))
+    return ".".join(filter(None, ("_".join(words_of(part)) for part in name.split("."))))

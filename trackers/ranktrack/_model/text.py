@@ -11,6 +11,7 @@ from ranktrack._model.records import TrackerError
 
 MAX_KEY_LENGTH = 1024
 _LONGEST_WORD = 4096
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -37,6 +38,11 @@ def head(text: str, limit: int) -> str:
     kept = text[:limit]
     end = max(map(kept.rfind, " \t\n,'\"")) + 1
     return kept[:end] if len(text) > limit and end > limit - _LONGEST_WORD else kept
+
+
+def words_of(name: str) -> list[str]:
+    """`valGPU_loss2` has val, gpu and loss."""
+    return [word.lower() for word in _WORD.findall(name)]
 
 
 def checked_key(key: object, what: str) -> str:

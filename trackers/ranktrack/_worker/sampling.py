@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ranktrack._capture.frames import Locator, has_run_out_of_data
 from ranktrack._capture.stacks import frames_of
-from ranktrack._diagnosis.pace import StepTimes
+from ranktrack._diagnosis.pace import Pace
 from ranktrack._diagnosis.profiles import Sample, profile
 from ranktrack._model.arrays import Floats
 from ranktrack._model.evidence import Collective, Location, PhaseTotal, Profile, Pulse
@@ -44,7 +44,7 @@ class Sampling:
 
     def __init__(self, intake: Intake, phases: Phases) -> None:
         self.locator, self.thread = Locator(), threading.get_ident()
-        self._intake, self._phase_totals, self._pace = intake, phases.totals, StepTimes(time.monotonic())
+        self._intake, self._phase_totals, self._pace = intake, phases.totals, Pace(time.monotonic())
         self._logged: deque[_Logged] = deque(maxlen=256)
         self._samples: deque[Sample] = deque()
         self._totals: deque[tuple[float, Mapping[str, PhaseTotal]]] = deque()
