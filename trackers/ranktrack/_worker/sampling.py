@@ -102,12 +102,11 @@ class Sampling:
     def _renew_profile(self, now: float) -> None:
         while self._samples[0].time < now - _WINDOW:
             self._samples.popleft()
-        self._totals.append((now, self._phase_totals()))
+        self._totals.append((now, totals := self._phase_totals()))
         while self._totals[0][0] < self._samples[0].time:
             self._totals.popleft()
-        self._profile = (
-            self.profile(list(self._samples), self._totals[0][1]) if self._pace.usual_gap else None
-        )
+        pace, earlier = self._pace, self._totals[0][1]
+        self._profile = profile(list(self._samples), pace, totals, earlier) if pace.usual_gap else None
 
     def _is_paused(self, now: float) -> bool:
         return now - self._pace.last > max(_SHORTEST_PAUSE, 2 * (self._pace.usual_gap or 0))
@@ -148,8 +147,7 @@ class Sampling:
                 self._pace.add_step(automatic_step, some[0])
         if moments:
             self._pace.add_progress(moments)
-        if (
-            self._is_paused(time.monotonic())
-            and (logged := self._intake.last_logged + offset) > self._pace.last + 1
-        ):
+        if not self._is_paused(time.monotonic()):
+            return
+        if (logged := self._intake.last_logged + offset) > self._pace.last + 1:
             self._pace.add_progress([logged])  # the training goes on, and it is the worker that is behind
