@@ -15,9 +15,13 @@ import re
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from ranktrack._model.text import printable
+
+T = TypeVar("T")
 
 MAX_ALIKE, MAX_FORMS = 20, 1000
 _PARTICULARS = re.compile(r"'[^']*'|\"[^\"]*\"|\S*[\d/_]\S*")
@@ -148,6 +152,11 @@ class Wakeup:
         except queue.Empty:
             return False
         return True
+
+
+def drain(waiting: deque[T]) -> list[T]:
+    """Takes out what is there now. Other threads may append meanwhile, but none may take."""
+    return [waiting.popleft() for _ in range(len(waiting))]
 
 
 def wait_until(condition: Callable[[], object], timeout: float = math.inf) -> bool:

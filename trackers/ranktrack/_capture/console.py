@@ -14,10 +14,9 @@ from ranktrack._capture.streams import PythonTap
 from ranktrack._model.entries import ConsoleEntry, Stream
 from ranktrack._model.screen import Allowance, Screen
 from ranktrack._model.text import encodable
+from ranktrack._runtime import drain
 
 _ENTRY_CHARACTERS = 64_000
-
-
 _TAPS: dict[str, type[PythonTap | NativeTap]] = {"python": PythonTap, "native": NativeTap}
 _taps: dict[str, PythonTap | NativeTap] = {}
 _listeners: dict[str, list[Listener]] = {mode: [] for mode in _TAPS}
@@ -25,6 +24,8 @@ _lock = threading.RLock()
 
 
 class Listener:
+    """Owns one tracker's copy of the output. Whoever prints adds to it, and the worker's thread takes."""
+
     def __init__(self, mode: str) -> None:
         self._mode = mode
         self._written: deque[tuple[Stream, str]] = deque()
@@ -55,8 +56,7 @@ class Listener:
         if isinstance(tap := _taps.get(self._mode), PythonTap):
             tap.follow_reopened_streams()
         now = time.monotonic()
-        written = [self._written.popleft() for _ in range(len(self._written))]
-        for stream, pieces in itertools.groupby(written, operator.itemgetter(0)):
+        for stream, pieces in itertools.groupby(drain(self._written), operator.itemgetter(0)):
             self._screens[stream].write("".join(map(operator.itemgetter(1), pieces)), now)
             yield from self._entries(stream, now, everything=False)
         for stream in self._screens:

@@ -163,12 +163,8 @@ class StoreLoop:
             )
             self._retry_after = min(3 * self._retry_after, _LAST_RETRY)
             return self._retry_after
-        self.error, self.server_has_ended, self._retry_after, self._silence = (
-            None,
-            False,
-            _FIRST_RETRY,
-            SILENCE,
-        )
+        self.error, self.server_has_ended = None, False
+        self._retry_after, self._silence = _FIRST_RETRY, SILENCE
         if pause is None:
             self._finished = work
         return pause or 0

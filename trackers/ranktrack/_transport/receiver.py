@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ranktrack._model.messages import Request, encode
+from ranktrack._runtime import drain
 from ranktrack._transport import wire
 from ranktrack._transport.connection import set_large
 from ranktrack._transport.groups import Store
@@ -55,7 +56,7 @@ class Receiver:
         return bool(self._batches)
 
     def take(self) -> list[Batch]:
-        batches = [self._batches.popleft() for _ in range(len(self._batches))]
+        batches = drain(self._batches)
         self._taken_bytes += sum(len(batch) for _, batch in batches)
         return batches
 
@@ -76,9 +77,8 @@ class Receiver:
         has_backlog, longest, serials = False, 0.0, self._serials
         half_full = wire.frame_bytes(self.world_size) // 2
         for start in range(1, self.world_size, _SLOTS_PER_CALL):
-            for rank, frame in enumerate(
-                store.multi_get(self._slots[start : start + _SLOTS_PER_CALL]), start
-            ):
+            frames = store.multi_get(self._slots[start : start + _SLOTS_PER_CALL])
+            for rank, frame in enumerate(frames, start):
                 if frame == wire.GOODBYE:
                     self.present.discard(rank)
                 elif frame and not is_closed:

@@ -7,6 +7,7 @@ import time
 from collections import deque
 
 from ranktrack._model.messages import Request, decode_request
+from ranktrack._runtime import drain
 from ranktrack._transport import wire
 from ranktrack._transport.connection import get_large
 from ranktrack._transport.groups import Store
@@ -45,7 +46,7 @@ class Sender:
 
     def take_requests(self) -> list[tuple[int, Request]]:
         """With their numbers. This alone is for the worker's thread."""
-        return [self.requests.popleft() for _ in range(len(self.requests))]
+        return drain(self.requests)
 
     def exchange(self, store: Store, *, may_have_lost_writes: bool = False) -> None:
         if (data := wire.peek(store, wire.board_key(self._rank))) is None:
@@ -86,7 +87,5 @@ class Sender:
             self._unsent = memoryview(self._outbox.take(self._frame_bytes) or b"")
         part, self._unsent = self._unsent[: self._frame_bytes], self._unsent[self._frame_bytes :]
         self._serial += bool(part)
-        self._frame = (
-            wire.FRAME.pack(self._serial, len(self._unsent), self._outbox.delay) + part if part else b""
-        )
-        self._written_at = None
+        head = wire.FRAME.pack(self._serial, len(self._unsent), self._outbox.delay)
+        self._frame, self._written_at = head + part if part else b"", None

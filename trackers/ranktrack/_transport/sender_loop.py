@@ -55,8 +55,8 @@ class SenderLoop:
             self._on_request()
         tick = wire.tick(sender.world_size)
         self._next_turn = now + tick
-        is_joining = not sender.has_joined and now - self._started < wire.JOINING_TIME
         if sender.has_joined and sender.board_is_closed:
             return 0
+        is_joining = not sender.has_joined and now - self._started < wire.JOINING_TIME
         is_awaited = self._outbox.confirmed < self._hurry_until
         return wire.hurried(tick) if is_joining or is_awaited or sender.has_backlog else tick + _LEEWAY

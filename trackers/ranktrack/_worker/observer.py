@@ -23,7 +23,7 @@ from ranktrack._model.evidence import (
     StandBy,
 )
 from ranktrack._model.messages import Message
-from ranktrack._runtime import Loop, Warnings
+from ranktrack._runtime import Loop, Warnings, drain
 from ranktrack._transport import flight_recorder, wire
 from ranktrack._transport.outbox import Outbox
 from ranktrack._worker.calls import Calls
@@ -82,8 +82,7 @@ class Observer:
         self._beat()  # also here, so that a stale heartbeat never means only that the observer is stuck
         if not has_coordinator:
             self._deputy = None
-        messages = (self._messages.popleft() for _ in range(len(self._messages)))
-        return [message for message in messages if has_coordinator or not isinstance(message, Pulse)]
+        return [each for each in drain(self._messages) if has_coordinator or not isinstance(each, Pulse)]
 
     def stop(self) -> None:
         """It says once more where the rank last was."""
