@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ranktrack._model.arrays import Floats, Indexes, Mask
+from ranktrack._model.arrays import Floats, Indexes, Mask, flat_places
 
 Reduce = Literal["mean", "sum", "min", "max"]
 
@@ -46,10 +46,7 @@ class Aggregation:
 
     def merge(self, into: Partials, rows: Indexes, parts: Partials) -> None:
         """Add each of `parts`, in order, to the row of `into` that `rows` names."""
-        cells = rows
-        if into.total.ndim == 2:  # `ufunc.at` is quick in one dimension only
-            width = into.total.shape[1]
-            cells = (rows[:, None] * width + np.arange(width)).ravel()
+        cells = flat_places(rows, into.total.shape[1]) if into.total.ndim == 2 else rows
         with np.errstate(all="ignore"):
             self.combine.at(into.total.reshape(-1), cells, parts.total.ravel())
             np.add.at(into.weight, rows, parts.weight)

@@ -33,6 +33,16 @@ def starts_of(*columns: NDArray[Any]) -> Indexes:
     return changes(columns).nonzero()[0]
 
 
+def lengths_of(starts: Indexes, end: int) -> Indexes:
+    """Of the stretches that begin at `starts`. The last one goes up to `end`."""
+    return np.append(starts[1:], end) - starts
+
+
+def flat_places(rows: Indexes, width: int) -> Indexes:
+    """Where the cells of these rows are in the flattened table. `ufunc.at` is quick in one dimension only."""
+    return (rows[:, None] * width + np.arange(width)).ravel()
+
+
 def is_last(*columns: NDArray[Any]) -> Mask:
     """Whether each row is the last of a stretch of equal ones."""
     return np.roll(changes(columns), -1)

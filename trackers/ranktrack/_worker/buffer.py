@@ -23,6 +23,7 @@ from ranktrack._worker.calls import (
     key_numbers,
     pack_floats,
     packer,
+    row_bytes,
     unpack,
 )
 from ranktrack._worker.checks import NUMBERS
@@ -256,7 +257,7 @@ class Buffer:
         piece = rows[: 2 * (PIECE // ROW_OVERHEAD)]
         codes, packed = piece[::2], piece[1::2]
         if self.size > PIECE:
-            sizes = itertools.accumulate(3 * len(its_codes) + ROW_OVERHEAD for its_codes in codes)
+            sizes = itertools.accumulate(map(row_bytes, codes))
             del packed[max(1, bisect.bisect(list(sizes), PIECE)) :]
         try:
             numbers, size = b"".join(packed), 0

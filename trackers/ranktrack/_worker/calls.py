@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from ranktrack._model.aggregations import AGGREGATIONS
-from ranktrack._model.arrays import Floats, Indexes
+from ranktrack._model.arrays import Floats, Indexes, lengths_of
 
 REDUCTIONS = tuple(AGGREGATIONS)
 HEAD = 3
@@ -49,6 +49,11 @@ def key_numbers(codes: bytes) -> list[int]:
     return memoryview(codes).cast("i")[HEAD:].tolist()
 
 
+def row_bytes(codes: bytes) -> int:
+    """What a row takes in memory. Its numbers are twice as large as its codes."""
+    return 3 * len(codes) + ROW_OVERHEAD
+
+
 @functools.lru_cache(1024)
 def packer(width: int) -> Callable[..., bytes]:
     """Packs a row with `width` values."""
@@ -76,7 +81,7 @@ def unpack(joined_codes: bytes, joined_rows: bytes) -> Calls:
     is_value = codes != ROW_START
     starts = np.flatnonzero(~is_value)
     is_value[starts + 1] = is_value[starts + 2] = False
-    widths = np.append(starts[1:], len(codes)) - starts - HEAD
+    widths = lengths_of(starts, len(codes)) - HEAD
     return Calls(
         step=numbers[starts + STEP],
         time=numbers[starts + TIME],

@@ -11,6 +11,8 @@ from ranktrack._worker.calls import Calls
 
 
 class DroppedCalls:
+    """The threads that log add to it, until the buffer hands it over to be read."""
+
     def __init__(self) -> None:
         self._by_key: dict[int, tuple[int, float, float]] = {}  # how many, the first step and the last
 

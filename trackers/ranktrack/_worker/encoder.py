@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from ranktrack._model.arrays import Floats, Indexes, Mask, changes, groups, starts_of, widened
+from ranktrack._model.arrays import Floats, Indexes, Mask, changes, groups, lengths_of, starts_of, widened
 from ranktrack._model.messages import (
     POSITION_SIZE,
     VALUE_COLUMNS,
@@ -23,7 +23,7 @@ from ranktrack._worker.keys import Keys
 from ranktrack._worker.steps import Stamper, Stamps
 
 _MAX_TABLES = 16  # the values of further or rarer layouts go one to a row, since each table costs NumPy calls
-_MAX_SHORTCUTS = 4
+_MAX_SHORTCUTS = 4  # up to this many layouts, each is tried with `_encode_together`
 _FLUSHED = 3  # in a position, after the three that name a point
 
 
@@ -56,7 +56,7 @@ class Encoder:
 
     def encode(self, calls: Calls, round: int) -> Iterator[Metrics]:
         yield from self._end_gap()
-        for some in _split_by_layout(calls, _MAX_SHORTCUTS):
+        for some in _split_by_layout(calls):
             yield from self._encode_together(some, round) or self._encode_each(some, round)
 
     def drop(self, calls: Calls, round: int) -> Iterator[NewKeys]:
@@ -129,7 +129,7 @@ class Encoder:
             moves = np.concatenate([self._positions.take(keys, axis=1), positions])
             self._positions[:, keys] = positions
             starts = starts_of(*moves)
-            counts = np.append(starts[1:], len(keys)) - starts
+            counts = lengths_of(starts, len(keys))
             yield Moves(self._ids[keys].tobytes(), np.vstack([counts, moves[:, starts]]).T.tobytes())
 
     def _values(self, calls: Calls, stamps: Stamps, round: int) -> Iterator[Values]:
@@ -137,13 +137,8 @@ class Encoder:
 
         def message(reduction: int, keys: Indexes, rows: Indexes, values: Floats) -> Values:
             call = calls.call[rows]
-            table = (
-                stamps.step[rows],
-                calls.time[call],
-                calls.weight[call],
-                stamps.lap[rows],
-                stamps.visit[rows],
-            )
+            step, lap, visit = stamps.step[rows], stamps.lap[rows], stamps.visit[rows]
+            table = step, calls.time[call], calls.weight[call], lap, visit
             ids, packed = self._ids[keys].tobytes(), np.array(table).T.tobytes()
             return Values(REDUCTIONS[reduction], round, values.ndim == 2, ids, packed, values.tobytes())
 
@@ -152,7 +147,7 @@ class Encoder:
         differs[starts] = False
         is_even: Mask = ~np.logical_or.reduceat(differs, starts)
         is_left = calls.weight > 0
-        widths = np.append(starts[1:], len(calls.call)) - starts
+        widths = lengths_of(starts, len(calls.call))
         first_calls, layouts = groups([calls.layout])
         sizes = np.bincount(layouts, widths * (is_left & is_even))
         for place, layout in enumerate(np.argsort(-sizes, kind="stable")[:_MAX_TABLES].tolist()):
@@ -172,12 +167,12 @@ def _points(stamps: Stamps, values: Indexes, round: int) -> Floats:
     return np.array([np.full(len(values), round), stamps.visit[values], stamps.step[values]])
 
 
-def _split_by_layout(calls: Calls, most: int) -> list[Calls]:
+def _split_by_layout(calls: Calls) -> list[Calls]:
     """One part for each layout, if there are few and they share no key, so that their order is no matter."""
     if (calls.layout == calls.layout[0]).all():
         return [calls]
     firsts, numbers = groups([calls.layout])
-    if len(firsts) > most:
+    if len(firsts) > _MAX_SHORTCUTS:
         return [calls]
     is_first = np.zeros(len(numbers), bool)
     is_first[firsts] = True
@@ -186,16 +181,8 @@ def _split_by_layout(calls: Calls, most: int) -> list[Calls]:
     parts = []
     for chosen in (numbers == number for number in range(len(firsts))):
         values, count = chosen[calls.call], int(chosen.sum())
+        step, time, weight, layout, reduction = (column[chosen] for column in calls[:5])
         keys = calls.key[values]
-        of_calls = {
-            name: getattr(calls, name)[chosen] for name in ("step", "time", "weight", "layout", "reduction")
-        }
-        parts.append(
-            Calls(
-                **of_calls,
-                call=np.arange(count).repeat(len(keys) // count),
-                key=keys,
-                value=calls.value[values],
-            )
-        )
+        call = np.arange(count).repeat(len(keys) // count)
+        parts.append(Calls(step, time, weight, layout, reduction, call, keys, calls.value[values]))
     return parts

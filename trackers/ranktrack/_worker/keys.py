@@ -8,7 +8,7 @@ from operator import itemgetter
 
 from ranktrack._model.aggregations import AGGREGATIONS, Reduce
 from ranktrack._model.text import checked_key
-from ranktrack._worker.calls import REDUCTIONS, ROW_OVERHEAD, ROW_START, key_code, pack_head_codes, packer
+from ranktrack._worker.calls import REDUCTIONS, ROW_START, key_code, pack_head_codes, packer, row_bytes
 from ranktrack._worker.shapes import Shape, names
 
 MAX_KEYS = 100_000
@@ -75,8 +75,7 @@ class Keys:
             self._layout_bytes += _bytes_of(keys)
         else:
             number = next(self._layout_counter) % PHASE_LAYOUTS
-            codes = pack_head_codes(ROW_START, number, REDUCTIONS.index(reduce)) + key_codes
-            layout = self._layouts_by_codes[key_codes] = codes, packer(width), 3 * len(codes) + ROW_OVERHEAD
+            layout = self._layouts_by_codes[key_codes] = _new_layout(number, reduce, key_codes, width)
             self._layout_bytes += _ENTRY_BYTES + 8 * width
         return layout
 
@@ -85,9 +84,7 @@ class Keys:
         if not self.add(key, "mean"):
             return None
         code = self._codes["mean"][key]
-        number = PHASE_LAYOUTS + memoryview(code).cast("i")[0]
-        codes = pack_head_codes(ROW_START, number, REDUCTIONS.index("mean")) + code
-        return codes, packer(1), 3 * len(codes) + ROW_OVERHEAD
+        return _new_layout(PHASE_LAYOUTS + memoryview(code).cast("i")[0], "mean", code, 1)
 
     def layouts_of_shape(self, shape: Shape, reduce: Reduce) -> Layouts:
         """For a shape that is not in `shapes`. It raises as `layout` does."""
@@ -106,6 +103,11 @@ class Keys:
         for reduce in AGGREGATIONS:
             self.layouts[reduce].clear()
             self.shapes[reduce].clear()
+
+
+def _new_layout(number: int, reduce: Reduce, key_codes: bytes, width: int) -> Layout:
+    codes = pack_head_codes(ROW_START, number, REDUCTIONS.index(reduce)) + key_codes
+    return codes, packer(width), row_bytes(codes)
 
 
 def _bytes_of(keys: Sequence[str]) -> int:

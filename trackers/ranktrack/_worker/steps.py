@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ranktrack._model.arrays import Floats, Indexes, Mask, sort_order, starts_of, widened
+from ranktrack._model.arrays import Floats, Indexes, Mask, lengths_of, sort_order, starts_of, widened
 from ranktrack._worker.visits import RECENT, Stretch, Visits
 
 # What is kept for each key. LAST outlives a round; FIRST and LENGTH are those of the current `Stretch`.
@@ -29,7 +29,7 @@ class Stamps(NamedTuple):
 
 
 class Stamper:
-    """Knows where this rank is with each key.
+    """Knows where this rank is with each key. Only the worker's thread calls it.
 
     Keys whose steps ascend are handled together, in arrays. One that goes back gets a `Visits`,
     which takes it value by value until its steps are plain again.
@@ -59,9 +59,8 @@ class Stamper:
         previous[starts] = np.where(state[_LENGTH, distinct] > 0, state[_LAST, distinct], -np.inf)
         goes_back = steps < previous
         goes_back[starts] |= (state[_IS_ENDED, distinct] == 1) & (steps[starts] == previous[starts])
-        irregular = np.logical_or.reduceat(goes_back, starts) | (
-            steps[ends - 1] > state[_PLAIN_UNTIL, distinct]
-        )
+        irregular = np.logical_or.reduceat(goes_back, starts)
+        irregular |= steps[ends - 1] > state[_PLAIN_UNTIL, distinct]
 
         laps, visits, advances = state[_LAP][keys], state[_VISIT][keys], steps > previous
         for start, end in zip(starts[irregular].tolist(), ends[irregular].tolist(), strict=True):
@@ -125,7 +124,7 @@ class Stamper:
         if not advances.all():
             keys, steps = keys[advances], steps[advances]
         starts = starts_of(keys)
-        distinct, counts = keys[starts], np.append(starts[1:], len(keys)) - starts
+        distinct, counts = keys[starts], lengths_of(starts, len(keys))
         lengths = state[_LENGTH, distinct].astype(np.intp)
         state[_FIRST, distinct] = np.where(lengths, state[_FIRST, distinct], steps[starts])
         state[_LENGTH, distinct] = lengths + counts

@@ -12,6 +12,7 @@ a detour, and steps far beyond all earlier ones are first visits in any case.
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -43,9 +44,10 @@ class Stretch:
 
     @property
     def is_orderly(self) -> bool:
-        if self.length >= _ORDERLY_LENGTH or self.length < _ORDERLY_LENGTH_IF_DENSE:
-            return self.length >= _ORDERLY_LENGTH
-        return self.stride < 1.7 * min(b - a for a, b in zip(self.recent, self.recent[1:], strict=False))
+        if self.length >= _ORDERLY_LENGTH:
+            return True
+        gaps = (b - a for a, b in itertools.pairwise(self.recent))
+        return self.length >= _ORDERLY_LENGTH_IF_DENSE and self.stride < 1.7 * min(gaps)
 
     def holds(self, step: float) -> bool:
         """Before the recent steps, it is taken to hold all."""

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ranktrack._model.arrays import Floats, Indexes, sort_order, starts_of
+from ranktrack._model.arrays import Floats, Indexes, flat_places, sort_order, starts_of
 from ranktrack._model.blocks import Ranks
 
 _RANK_BITS = (1 << 20) - 1
@@ -38,9 +38,8 @@ def start(values: Floats, ranks: Floats) -> tuple[Floats, Floats, bool]:
 
 def merge(into: Floats, rows: Indexes, values: Floats, ranks: Floats) -> bool:
     """Each row of `values` has a rank, and a row of `into`. Returns whether all values are finite."""
-    width = into.shape[2]
     low, high, is_finite = start(values, ranks[:, None])
-    cells = (rows[:, None] * width + np.arange(width)).ravel()
+    cells = flat_places(rows, into.shape[2])
     with np.errstate(invalid="ignore"):
         np.minimum.at(into[0].reshape(-1), cells, low.ravel())
         np.maximum.at(into[1].reshape(-1), cells, high.ravel())
