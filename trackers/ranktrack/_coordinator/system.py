@@ -10,6 +10,8 @@ _WAIT_FOR_NODES = 2.0
 
 
 class SystemSeries:
+    """Owns the samples since the last `take`. Only the coordinator's thread calls it."""
+
     def __init__(self) -> None:
         self._fresh: dict[int, Mapping[str, float]] = {}
         self._nodes: set[int] = set()

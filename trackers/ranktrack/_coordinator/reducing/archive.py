@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
@@ -61,9 +60,8 @@ class Archive:
                 steps = cells[STEP][some]
                 found += self._take(visit, np.sort(cells[KEY][some]), np.sort(steps))
                 visit.forgotten = widened(visit.forgotten, keys[some].max() + 1, -np.inf)
-                is_forgotten[some] = (
-                    visit.forgotten[:, keys[some]] >= [steps, -steps, cells[LAP][some]]
-                ).all(0)
+                spanned = visit.forgotten[:, keys[some]]
+                is_forgotten[some] = (spanned >= [steps, -steps, cells[LAP][some]]).all(0)
         return found, is_forgotten
 
     def drop_rounds_before(self, round: float) -> None:
@@ -77,7 +75,7 @@ class Archive:
             serial, name = next(iter(self._oldest_first.items()))
             visit = self._visits[name]
             grid = self._remove(visit, serial)
-            visit.forgotten = widened(visit.forgotten, grid.keys.max() + 1, -math.inf)
+            visit.forgotten = widened(visit.forgotten, grid.keys.max() + 1, -np.inf)
             spanned = [[grid.steps[-1]], [-grid.steps[0]], [grid.lap]]
             visit.forgotten[:, grid.keys] = np.maximum(visit.forgotten[:, grid.keys], spanned)
             if not visit.grids:

@@ -57,8 +57,5 @@ class MetricIds:
             ids = np.append(self._ids, np.frombuffer(b"".join(new_ids), "<i8"))
             self._names_array = np.array(self.names, object)
             order = ids.argsort(kind="stable")
-            self._ids, self._numbers, self._unsorted = (
-                ids[order],
-                np.append(self._numbers, new_numbers)[order],
-                [],
-            )
+            self._ids, self._numbers = ids[order], np.append(self._numbers, new_numbers)[order]
+            self._unsorted = []

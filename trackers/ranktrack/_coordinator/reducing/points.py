@@ -22,6 +22,7 @@ PATIENCE = 30.0
 """A point with no new value for this long is whole."""
 MAX_OPEN_BYTES = 64 << 20
 _MAX_TABLES = 32
+_NO_TABLE = b""
 
 Pile = tuple[list[int], list[Values]]
 """Messages, and the rank of each."""
@@ -43,7 +44,7 @@ class Points:
     ) -> None:
         self.aggregation, self.archive = aggregation, Archive()
         self._numbers_of, self._lag, self._watch = numbers_of, lag, watch
-        self._piles: dict[bytes | None, Pile] = defaultdict(lambda: ([], []))  # by the keys of a table
+        self._piles: dict[bytes, Pile] = defaultdict(lambda: ([], []))  # by the keys of a table
         self._tables: dict[bytes, Table] = {}
         self._loose = LoosePoints(aggregation, self.archive)
         self._frontier = np.empty((3, 0))
@@ -53,7 +54,7 @@ class Points:
         return self._loose.cells.nbytes + sum(t.cells.nbytes + t.total.nbytes for t in self._tables.values())
 
     def add(self, rank: int, message: Values) -> None:
-        ranks, messages = self._piles[message.key_ids if message.is_table else None]
+        ranks, messages = self._piles[message.key_ids if message.is_table else _NO_TABLE]
         ranks.append(rank)
         messages.append(message)
 
@@ -63,9 +64,9 @@ class Points:
             return None
         piles, self._piles = self._piles, defaultdict(lambda: ([], []))
         self._frontier = widened(self._frontier, key_count, -np.inf)
-        loose = [self._scattered_cells(piles.pop(None), now, with_extremes)] if None in piles else []
+        scattered = piles.pop(_NO_TABLE, None)
+        loose = [self._scattered_cells(scattered, now, with_extremes)] if scattered else []
         for key_ids, (ranks, messages) in piles.items():
-            assert key_ids is not None
             if key_ids not in self._tables:
                 self._tables[key_ids] = Table(self.aggregation, self._numbers_of(key_ids))
             table, arrived = self._tables[key_ids], cells.of_rows(ranks, messages, now)
@@ -106,9 +107,6 @@ class Points:
                 holder.mark_written(due)
                 found += holder.grids(due)
         return found
-
-    def drop_rounds_before(self, round: float) -> None:
-        self.archive.drop_rounds_before(round)
 
     def _holders(self) -> Iterator[tuple[Table | LoosePoints, Indexes | None]]:
         if self._loose.cells.size:

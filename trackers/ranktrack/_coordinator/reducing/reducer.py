@@ -111,7 +111,7 @@ class Reducer:
         if (oldest := self._progress.oldest_round(world_size)) != self._oldest_round:
             self._oldest_round = oldest
             for points in self.points.values():
-                points.drop_rounds_before(oldest)
+                points.archive.drop_rounds_before(oldest)
         return sorted(blocks, key=lambda block: (block.round, block.lap, block.steps[0], block.visit))
 
     def _blocks(self, points: Points, grids: list[Grid], *, whole: bool) -> Iterator[Block]:
@@ -121,22 +121,12 @@ class Reducer:
                 parts = [(grid.at(~lacking), True), (grid.at(lacking), False)]
             for part, is_whole in parts:
                 if len(part.steps):
-                    keys, values = (
-                        self._keys.names_of(part.keys),
-                        points.aggregation.finish(part.total, part.weight),
-                    )
-                    ranks = None if part.extremes is None else extremes.ranks_of(part.extremes)
-                    yield Block(
-                        part.round,
-                        part.lap,
-                        part.visit,
-                        keys,
-                        part.steps,
-                        part.times,
-                        values,
-                        is_whole,
-                        ranks,
-                    )
+                    yield self._block(points, part, whole=is_whole)
+
+    def _block(self, points: Points, grid: Grid, *, whole: bool) -> Block:
+        keys, values = self._keys.names_of(grid.keys), points.aggregation.finish(grid.total, grid.weight)
+        ranks = None if grid.extremes is None else extremes.ranks_of(grid.extremes)
+        return Block(grid.round, grid.lap, grid.visit, keys, grid.steps, grid.times, values, whole, ranks)
 
     def _merge_moves(self) -> None:
         """Ranks that are in step send equal moves, which are then made once, for all of them."""
