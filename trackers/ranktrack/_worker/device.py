@@ -168,6 +168,11 @@ _rings: dict[tuple[Any, ...], _Ring] = {}
 """All trackers share them, until the process ends."""
 
 
+def _take_slot(kind: type[_Ring], device: Any, stream: Any, dtype: Any, width: int) -> Any:
+    name = kind, device, stream, dtype, width
+    return (_rings.get(name) or _rings.setdefault(name, kind(device, stream, dtype, width))).take()
+
+
 class Snapshot:
     """Numbers and one-element tensors as they are now, readable once the devices get that far.
 
@@ -193,8 +198,7 @@ class Snapshot:
         self._unread: list[tuple[_Slot, list[int]]] = []
         for (device, dtype), places in alike.items():
             # Each stream has its own rings: new device memory is safe only on the stream that allocated it.
-            kind = device, streams[device], dtype, 1 << (len(places) - 1).bit_length()
-            slot = (_rings.get(kind) or _rings.setdefault(kind, _Ring(*kind))).take()
+            slot = _take_slot(_Ring, device, streams[device], dtype, 1 << (len(places) - 1).bit_length())
             tensors = [row[place].detach() for place in places]
             slot.fill([tensor.reshape(()) if tensor.dim() else tensor for tensor in tensors])
             self._unread.append((slot, places))
@@ -235,12 +239,11 @@ class ArraySnapshot:
         stream = _current_stream(tensors[0].device)
         flat = for_numpy(torch.cat([tensor.detach().reshape(-1) for tensor in tensors]))
         unit = 1 << max(len(flat).bit_length() - 3, 6)  # few widths, so that slots are used again
-        kind = flat.device, stream, flat.dtype, (len(flat) // unit + 1) * unit
-        name = *kind, _ArrayRing
-        self._slot: _ArraySlot = (_rings.get(name) or _rings.setdefault(name, _ArrayRing(*kind))).take()
+        width = (len(flat) // unit + 1) * unit
+        self._slot: _ArraySlot = _take_slot(_ArrayRing, flat.device, stream, flat.dtype, width)
         self._slot.fill(flat)
         self._values: Any = None
-        self.size: int = _SLOT_BYTES + kind[-1] * flat.element_size()
+        self.size: int = _SLOT_BYTES + width * flat.element_size()
         """The bytes that it holds on the host."""
 
     def read(self) -> Any:
@@ -252,11 +255,15 @@ class ArraySnapshot:
         return self._values
 
 
+def never_free(objects: list[Any]) -> None:
+    """Freeing CUDA's memory or events aborts a forked child, so they must outlive even its interpreter."""
+    if objects:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
+
+
 def _abandon_rings() -> None:
-    """Freeing CUDA's memory aborts a forked child, so the rings must outlive even its interpreter."""
-    if _rings:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_rings.values())))
-        _rings.clear()
+    never_free(list(_rings.values()))
+    _rings.clear()
 
 
 os.register_at_fork(after_in_child=_abandon_rings)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import sys
 from collections import defaultdict
 from typing import Any
+
+from ranktrack._worker.device import never_free
 
 _events: list[Any] = []
 """None is ever freed: that is a CUDA call, which any thread's garbage collection might then make."""
@@ -62,11 +63,9 @@ class Span:
 
 
 def _abandon_events() -> None:
-    """Freeing an event aborts a forked child, so they must outlive even its interpreter."""
-    if _events:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_events)))
-        _events.clear()
-        _free.clear()
+    never_free(list(_events))
+    _events.clear()
+    _free.clear()
 
 
 os.register_at_fork(after_in_child=_abandon_events)

@@ -19,7 +19,7 @@ import numpy as np
 
 from ranktrack._model.claims import PART_BYTES, Fingerprint, Position
 from ranktrack._model.records import TrackerError
-from ranktrack._worker import device
+from ranktrack._worker import device, events
 from ranktrack._worker.checks import is_dtensor
 
 PIECE = 1 << 21
@@ -73,11 +73,8 @@ def begin(
 
     Raises `Capturing` while a graph is captured.
     """
-    if any(getattr(part, "is_cuda", False) for part in parts.values()):
-        import torch
-
-        if torch.cuda.is_current_stream_capturing():
-            raise device.Capturing
+    if any(getattr(part, "is_cuda", False) for part in parts.values()) and events.is_capturing():
+        raise device.Capturing
     single = parts.get("")
     if single is not None and _is_one_number(single):
         read_number = _begin_number(single)
@@ -117,12 +114,8 @@ def _is_one_number(value: Any) -> bool:
     )
 
 
-def _is_on_gpu(value: Any) -> bool:
-    return hasattr(value, "is_cuda") and bool(device.is_on_device(value))
-
-
 def _begin_number(value: Any) -> Callable[[], str | None]:
-    if not _is_on_gpu(value):
+    if not device.is_device_tensor(value):
         text = _number_text(value.item() if hasattr(value, "item") else value)
         return lambda: text
     if value.is_floating_point():
@@ -141,8 +134,8 @@ def _number_text(number: Any) -> str:
 
 
 def _reader(scalars: list[Any]) -> Callable[[], list[float] | None]:
-    row = [scalar if _is_on_gpu(scalar) else scalar.item() for scalar in scalars]
-    if not any(map(_is_on_gpu, row)):
+    row = [scalar if device.is_device_tensor(scalar) else scalar.item() for scalar in scalars]
+    if not any(map(device.is_device_tensor, row)):
         return lambda: row
     snapshot = device.Snapshot(row)
     return lambda: snapshot.numbers if snapshot.read() else None
