@@ -6,21 +6,12 @@ import filecmp
 import os
 import shutil
 import statistics
-import time
-from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.measure import show, spread, target
+from benchmarks.measure import show, spread, target, timed
 from ranktrack import make_tracker, read_run
 
 REPEATS = 15
-
-
-def timed(copy: Callable[[], object]) -> float:
-    os.sync()
-    began = time.perf_counter()
-    copy()
-    return time.perf_counter() - began
 
 
 def main() -> None:
@@ -31,9 +22,11 @@ def main() -> None:
     # Each copy is deleted before the next is made: otherwise the second pays for fresh memory.
     for _ in range(REPEATS):
         with make_tracker() as tracker:
-            plain.append(timed(lambda: shutil.copyfile(source, "copy")))
+            os.sync()
+            plain.append(timed(shutil.copyfile, source, "copy"))
             Path("copy").unlink()
-            ours.append(timed(lambda: tracker.log_artifact(source)))
+            os.sync()
+            ours.append(timed(tracker.log_artifact, source))
         assert tracker.run_dir
         assert filecmp.cmp(source, read_run(tracker.run_dir).artifacts["model.pt"], shallow=False)
         shutil.rmtree(tracker.run_dir)

@@ -3,23 +3,14 @@
 from __future__ import annotations
 
 import statistics
-import time
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import wandb
 
-from benchmarks.measure import show, spread, target
+from benchmarks.measure import show, spread, target, timed
 from ranktrack import make_tracker, read_run
 
 REPEATS = 15
-
-
-def timed(call: Callable[..., object], *arguments: Any) -> float:
-    began = time.perf_counter()
-    call(*arguments)
-    return time.perf_counter() - began
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ import numpy as np
 import psutil
 import torch.distributed as dist
 
-from benchmarks.measure import KEYS, in_processes, metrics, show, spread, sync, target
+from benchmarks.measure import KEYS, command, in_processes, metrics, show, spread, target
 from ranktrack import make_tracker, read_run
 from ranktrack._delivery import positions
 
@@ -66,7 +66,7 @@ def run(backend: str, steps: int) -> list[float]:
     folder, seconds, peaks = in_processes(work, backend, steps, ranks=2)
     began = time.perf_counter()
     if backend != "tensorboard":
-        sync(folder, "tensorboard")
+        command("sync", folder, "--to", "tensorboard")
     found = [seconds, time.perf_counter() - began, *peaks]
     check(folder, steps)
     shutil.rmtree(folder)

@@ -27,6 +27,12 @@ def metrics(step: int, rank: int = 0) -> dict[str, float]:
     return {key: (step + 1) / 7 + index + rank for index, key in enumerate(KEYS)}
 
 
+def timed(work: Callable[..., object], *arguments: Any) -> float:
+    began = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - began
+
+
 def spread(samples: Sequence[float], scale: float = 1, unit: str = "") -> str:
     """The median, and the least and the most."""
     middle, low, high = (scale * pick(samples) for pick in (statistics.median, min, max))
@@ -97,6 +103,7 @@ def helpers_cpu() -> float:
     return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
 
 
-def sync(folder: Path, backend: str) -> None:
-    command = [sys.executable, "-m", "ranktrack", "sync", str(folder), "--to", backend]
-    subprocess.run(command, check=True, capture_output=True)
+def command(*words: object) -> bytes:
+    """What `ranktrack` prints, in a fresh process."""
+    ranktrack = [sys.executable, "-m", "ranktrack"]
+    return subprocess.run([*ranktrack, *map(str, words)], check=True, capture_output=True).stdout

@@ -10,8 +10,6 @@ import json
 import random
 import shutil
 import statistics
-import subprocess
-import sys
 import time
 import tracemalloc
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.measure import KEYS, show, spread, target
+from benchmarks.measure import KEYS, command, show, spread, target, timed
 from ranktrack import read_run
 from ranktrack._model.blocks import Block
 from tests.journal.storages import open_storage
@@ -58,18 +56,8 @@ def check(folder: Path, count: int) -> None:
         assert all(value == (step + 1) / 7 + NUMBERS[key] for step, value in pairs)
 
 
-def timed(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
-
-
-def command(*words: object) -> bytes:
-    return subprocess.check_output([sys.executable, "-m", "ranktrack", *map(str, words)])
-
-
 def time_show(folder: Path, steps: int) -> float:
-    return timed(lambda: command("show", folder))
+    return timed(command, "show", folder)
 
 
 def time_summary(folder: Path, steps: int) -> float:
@@ -110,18 +98,16 @@ def long_run() -> None:
     sizes = [sum(path.stat().st_size for path in folder.glob(name)) >> 20 for name in ("*.jsonl", "index/*")]
     show("the journal; the index", "{} MiB; {} MiB".format(*sizes))
     shutil.rmtree(folder / "index")
-    show("rebuilding the index", f"{timed(lambda: read_run(folder)):.1f} s")
+    show("rebuilding the index", f"{timed(read_run, folder):.1f} s")
 
 
 def wide_run() -> None:
     folder, _ = write("wide", ([table(MANY_KEYS, [step])] for step in range(20)))
-    seconds = [timed(lambda: command("show", folder)) for _ in range(REPEATS)]
+    seconds = [timed(command, "show", folder) for _ in range(REPEATS)]
     target("show on a million points in 50,000 keys, seconds", statistics.median(seconds), at_most=2)
-    show(
-        "  with --json", spread([timed(lambda: command("show", folder, "--json")) for _ in range(3)], 1, " s")
-    )
+    show("  with --json", spread([timed(command, "show", folder, "--json") for _ in range(3)], 1, " s"))
     shutil.rmtree(folder / "index")
-    show("  without an index", f"{timed(lambda: command('show', folder)):.2f} s")
+    show("  without an index", f"{timed(command, 'show', folder):.2f} s")
     check(folder, 1_000_000)
 
 

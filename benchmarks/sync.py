@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import peers
-from benchmarks.measure import BACKENDS, KEYS, in_processes, metrics, show, spread, sync, target
+from benchmarks.measure import BACKENDS, KEYS, command, in_processes, metrics, show, spread, target, timed
 from ranktrack import make_tracker
 
 STEPS = int(os.environ.get("BENCH_POINTS", 1_000_000)) // len(KEYS)
@@ -62,18 +62,14 @@ def main() -> None:
         for repeat in range(REPEATS):
             folder, store = Path(shutil.copytree(tracker.run_dir, "copy")), Path("store").absolute()
             peers.keep_local(store)
-            began = time.perf_counter()
-            sync(folder, backend)
-            ours.append(time.perf_counter() - began)
+            ours.append(timed(command, "sync", folder, "--to", backend))
             if repeat == 0:
                 stored = peers.stored(backend, store, folder)
                 for key in KEYS:
                     expected = [(step, metrics(step)[key]) for step in range(STEPS)]
                     np.testing.assert_allclose(stored[key], expected, rtol=1e-7 * (backend == "tensorboard"))
             peers.keep_local(store / "theirs")
-            began = time.perf_counter()
-            in_processes(plain_loop, backend)
-            theirs.append(time.perf_counter() - began)
+            theirs.append(timed(in_processes, plain_loop, backend))
             shutil.rmtree(folder)
             shutil.rmtree(store)
         show(f"{backend}: sync; the plain loop", f"{spread(ours, 1, ' s')}; {spread(theirs, 1, ' s')}")

@@ -17,19 +17,8 @@ from ranktrack import make_tracker, read_run
 
 STEPS, ROWS_A_SECOND = 20, 1280
 WORDS = (
-    "the",
-    "answer",
-    "is",
-    "so",
-    "we",
-    "first",
-    "add",
-    "42,",
-    "then",
-    "divide",
-    "by",
-    "seven.",
-    "x = 3\n",
+    *("the", "answer", "is", "so", "we", "first", "add", "42,"),
+    *("then", "divide", "by", "seven.", "x = 3\n"),
 )
 
 Rows = list[dict[str, Any]]
@@ -42,7 +31,7 @@ def completions(count: int) -> Rows:
     return [{"prompt": text(400), "completion": text(1600), "reward": random.random()} for _ in range(count)]
 
 
-def timed(log: Callable[[Rows, int], object], count: int) -> tuple[list[float], float]:
+def time_steps(log: Callable[[Rows, int], object], count: int) -> tuple[list[float], float]:
     """How long each step held the caller, and the CPU time of this process for a step."""
     held, steps = [], [completions(count) for _ in range(STEPS)]
     cpu = own_cpu()
@@ -58,7 +47,7 @@ def timed(log: Callable[[Rows, int], object], count: int) -> tuple[list[float], 
 def ours(rank: int, count: int) -> tuple[list[float], float]:
     with make_tracker(system_metrics=False) as tracker:
         settle(rank)
-        found = timed(lambda rows, step: tracker.log_table("samples", rows, step), count)
+        found = time_steps(lambda rows, step: tracker.log_table("samples", rows, step), count)
     if tracker.run_dir:
         assert len(read_run(tracker.run_dir).tables["samples"]) == 2 * STEPS * count
     return found
@@ -81,7 +70,7 @@ def gathered(rank: int, count: int) -> tuple[list[float], float]:
             run.log({"samples": table}, step)
 
     settle(rank)
-    found = timed(log, count)
+    found = time_steps(log, count)
     if run:
         run.finish()
     return found

@@ -20,6 +20,8 @@ _STREAMS: dict[int, Stream] = {1: "stdout", 2: "stderr"}
 
 
 class NativeTap:
+    """Owns the helper process that the descriptors lead to, and a thread that publishes its copy."""
+
     def __init__(self, publish: Callable[[Stream, str], None]) -> None:
         _flush()
         self._saved = {number: os.dup(number) for number in _STREAMS}
