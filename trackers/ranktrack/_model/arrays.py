@@ -35,7 +35,8 @@ def starts_of(*columns: NDArray[Any]) -> Indexes:
 
 def lengths_of(starts: Indexes, end: int) -> Indexes:
     """Of the stretches that begin at `starts`. The last one goes up to `end`."""
-    return np.append(starts[1:], end) - starts
+    ends: Indexes = np.append(starts[1:], end)
+    return ends - starts
 
 
 def flat_places(rows: Indexes, width: int) -> Indexes:
