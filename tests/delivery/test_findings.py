@@ -12,7 +12,7 @@ from ranktrack import make_tracker
 from ranktrack._delivery import transfer
 from ranktrack._delivery.follower import Follower, Task
 from ranktrack._journal import deputy_file, lines
-from ranktrack._model.entries import FindingEntry
+from ranktrack._model.entries import FindingEntry, TextEntry
 from ranktrack._model.records import Finding, Notice
 from tests.support.jobs import until
 
@@ -61,6 +61,14 @@ def test_a_notice_is_flushed_at_once_and_outdates_the_stand_in_with_its_id(monke
         deputy_file.write(FOLDER, stall(text))
     calls = sync("second")
     assert [calls.count(text) for text in ("frozen", "again", "still")] == [0, 1, 1]
+
+
+def test_only_a_text_that_alerts_is_flushed_at_once(monkeypatch):
+    monkeypatch.setattr(transfer, "FLUSH_EVERY", 9999)
+    make_tracker(run_id="r").finish()
+    with (FOLDER / lines.JOURNAL).open("ab") as journal:
+        journal.writelines(lines.encode(TextEntry("a", "", 0.0, alert)) for alert in (None, "warn", None))
+    assert sync("diary")[-4:] == ["Text", "Text", "flush", "Text"]
 
 
 @pytest.mark.slow

@@ -13,14 +13,12 @@ from ranktrack._delivery.reports import Reporter
 from ranktrack._delivery.retrying import OutOfTime, Retrier, refusal
 from ranktrack._delivery.translate import CONSOLE, FILES, KINDS, POINT, Item, describe, kind_of, plural
 from ranktrack._delivery.undelivered import Undelivered
-from ranktrack._model.records import Artifact, Backend, Notice, Record
+from ranktrack._model.records import Artifact, Backend, Notice, Record, Text
 from ranktrack._model.refusals import Incompatible, KindRefused
 
 BATCH = 10_000
 CONSOLE_BATCH = 100
 RETRY_KIND_AFTER = 60.0
-_URGENT = Artifact, Notice
-"""A flush follows these at once: an artifact's copy waits to be deleted, and a person waits for a notice."""
 
 
 class RecordWriter:
@@ -54,8 +52,10 @@ class RecordWriter:
         if getattr(backend, "files_in_parallel", False):
             files = FileThread(lambda item: self._send([item], lambda now: None))
             self._files = files if files.has_started else None
-        self.answered = self.urgent = 0
-        """How many records the backend has taken or refused, and how many of them were urgent."""
+        self.answered = 0
+        """How many records the backend has taken or refused."""
+        self.urgent = 0
+        """How many of those ask for a flush at once: a person waits, or an artifact's copy fills the disk."""
         self.why_lacking: dict[str, str] = {}
         self.first_console: Address | None = None
         """Of the console records that were written since `forget_console`."""
@@ -70,7 +70,7 @@ class RecordWriter:
                 self._files.put(item)
             return
         self._gathered[kind] += items
-        if isinstance(items[0][1], Notice):  # ahead of the points, which may have to keep a pace
+        if _is_for_a_person(items[0][1]):  # ahead of the points, which may have to keep a pace
             self._write_gathered(kind)
             return
         is_full = len(self._gathered[POINT]) >= BATCH or len(self._gathered[CONSOLE]) >= CONSOLE_BATCH
@@ -171,7 +171,7 @@ class RecordWriter:
         if kind == CONSOLE:
             self.first_console = self.first_console or items[0][0]
         self.answered += len(items)
-        self.urgent += isinstance(records[0], _URGENT)
+        self.urgent += isinstance(records[0], Artifact) or _is_for_a_person(records[0])
         checkpoint(False)
 
     def _write(self, records: Sequence[Record]) -> str | None:
@@ -191,3 +191,7 @@ class RecordWriter:
             self._checkpoint(True)
             why = f"it takes at most {self._pace.limit:,} points a minute"
             self._retrier.pause(self._pace.delay(count, time.monotonic()), why, can_skip=True)
+
+
+def _is_for_a_person(record: Record) -> bool:
+    return isinstance(record, Notice) or (isinstance(record, Text) and record.alert is not None)

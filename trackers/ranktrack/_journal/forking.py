@@ -127,11 +127,13 @@ class Parent:
 
 
 def _kept(entry: Entry, step: int, until: float) -> Entry | None:
-    """Findings, causes and final values are about the parent's job, and stay with it."""
+    """Findings, alerts, causes and final values are about the parent's job, and stay with it."""
     if isinstance(entry, Tables):
         return _points_up_to(entry, step, until)
     if isinstance(entry, AtStep):
         return entry if (entry.step or 0) <= step else None
+    if isinstance(entry, TextEntry):
+        entry = replace(entry, alert=None)
     return entry if isinstance(entry, _Stepless) and entry.time < until else None
 
 

@@ -6,12 +6,20 @@ import re
 from collections.abc import Iterable
 
 from ranktrack._model.records import Finding, Notice, Text
+from ranktrack.backends._names import digest
 
 TAG_PREFIX = "finding:"
 
 
 def describe(finding: Finding) -> str:
     return "Resolved: " * finding.resolved + finding.text
+
+
+def alert_id(record: Notice | Text) -> str:
+    """The same when a record is delivered again. The time tells apart two with one id or name."""
+    if isinstance(record, Text):
+        return f"text {digest(record.name)} {record.time}"
+    return f"{record.id} {record.finding.time}"
 
 
 class Findings:

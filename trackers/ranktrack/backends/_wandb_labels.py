@@ -8,15 +8,16 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ranktrack._model.records import Annotation, MetricDefinition, Notice, Point
+from ranktrack._model.records import Annotation, MetricDefinition, Notice, Point, Text
 from ranktrack.backends import _json_file
-from ranktrack.backends._findings import describe, retagged
+from ranktrack.backends._findings import alert_id, describe, retagged
 from ranktrack.backends._names import Names, shorten
 from ranktrack.backends._points import Row, rows
 from ranktrack.backends._text import for_slack
 from ranktrack.backends._wandb_settings import TAG
 
 _STATE = "_ranktrack_state"
+_ALERTS_KEPT = 100
 _NO_TAGS = "findings-resolved"
 """The SDK does not send an empty list, so a finding's tag that was the only one is replaced by this."""
 
@@ -55,12 +56,19 @@ class Labels:
         self._state.update(tags=retagged(self._state.values.get("tags", ()), tag, is_wanted))
         self._retag(retagged(self._run.tags, tag, is_wanted))
 
-    def alert(self, notice: Notice) -> None:
-        finding, alerted = f"{notice.id} {notice.finding.time}", self._state.values.get("alerts", [])
-        if notice.alerts and finding not in alerted:
-            text = for_slack(describe(notice.finding))  # W&B passes it on to Slack
-            self._run.alert(shorten(text.partition("\n")[0], 64), shorten(text, 4000), "WARN")
-            self._state.update(alerts=[*alerted[-99:], finding])
+    def alert(self, record: Notice | Text) -> None:
+        """If the record asks for it, and is no repeat of one of the latest that did."""
+        if isinstance(record, Text) and record.alert:
+            self._alert_once(alert_id(record), record.name, record.text, record.alert)
+        elif isinstance(record, Notice) and record.alerts:
+            text = describe(record.finding)
+            self._alert_once(alert_id(record), text.partition("\n")[0], text, "warn")
+
+    def _alert_once(self, id: str, title: str, text: str, level: str) -> None:
+        if id not in (alerted := self._state.values.get("alerts", [])):
+            # W&B passes both on to Slack.
+            self._run.alert(shorten(for_slack(title), 64), shorten(for_slack(text), 4000), level.upper())
+            self._state.update(alerts=[*alerted, id][-_ALERTS_KEPT:])
 
     def _retag(self, tags: list[str]) -> None:
         if set(tags) != set(self._run.tags):

@@ -154,6 +154,7 @@ class WandbBackend(Opening):
             case Image() | Media():
                 self._gallery.add(record)
             case Text():
+                self._labels.alert(record)
                 self._gallery.add_text(record)
             case Rows():
                 self._tables.add(record)

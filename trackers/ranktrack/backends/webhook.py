@@ -11,10 +11,10 @@ import urllib.request
 from collections.abc import Sequence
 from typing import Any
 
-from ranktrack._model.records import Notice, Record, RunInfo, Status, TrackerError
+from ranktrack._model.records import Notice, Record, RunInfo, Status, Text, TrackerError
 from ranktrack._model.refusals import Incompatible, Throttled
 from ranktrack.backends import _json_file
-from ranktrack.backends._findings import describe
+from ranktrack.backends._findings import alert_id, describe
 from ranktrack.backends._names import shorten
 from ranktrack.backends._text import for_slack
 
@@ -52,6 +52,9 @@ class WebhookBackend:
             self._latest = max(self._latest, record.time)
             if isinstance(record, Notice):
                 self._announce(record)
+            elif isinstance(record, Text) and record.alert:
+                text = f"{record.alert.upper()}: {record.name}\n{record.text}"
+                self._post_once("alerts", alert_id(record), text)
 
     def flush(self) -> None:
         """Each `write` has posted already."""
@@ -63,13 +66,14 @@ class WebhookBackend:
             self._remember(status=status, time=self._latest)
 
     def _announce(self, notice: Notice) -> None:
-        finding = f"{notice.id} {notice.finding.time}"  # a later attempt may use the id again
-        has_alerted = finding in self._posted["alerts"]
-        posts = "resolutions" if notice.finding.resolved else "alerts"
-        is_wanted = notice.alerts or (has_alerted and notice.finding.resolved)
-        if is_wanted and finding not in self._posted[posts]:
-            self._post(describe(notice.finding))
-            self._remember(**{posts: [*self._posted[posts], finding]})
+        id, is_resolved = alert_id(notice), notice.finding.resolved
+        if notice.alerts or (is_resolved and id in self._posted["alerts"]):
+            self._post_once("resolutions" if is_resolved else "alerts", id, describe(notice.finding))
+
+    def _post_once(self, kind: str, id: str, text: str) -> None:
+        if id not in self._posted[kind]:
+            self._post(text)
+            self._remember(**{kind: [*self._posted[kind], id]})
 
     def _remember(self, **posted: object) -> None:
         self._posted |= posted
