@@ -1,5 +1,7 @@
 """Artifacts, images and text."""
 
+import contextlib
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from ranktrack import TrackerError, make_tracker
+from ranktrack._api import files as sending
 from ranktrack._journal import files
 from tests.support.runs import the_run
 
@@ -140,3 +143,42 @@ def test_a_folder_is_copied_without_stores_or_loops_and_no_more_readable():
     folder = the_run().artifacts["all"]
     assert [path for path in folder.rglob("*") if not path.is_dir()] == [folder / "own/wandb/a.yaml"]
     assert [(folder / name).stat().st_mode & 0o777 for name in ("own", "own/wandb/a.yaml")] == [0o700, 0o600]
+
+
+@pytest.mark.slow
+def test_any_ranks_artifact_reaches_the_run_and_the_backend_as_it_was_at_the_call(ranks, ledger):
+    def work(rank):
+        (own := Path(f"of{rank}")).mkdir()
+        (own / "nothing").mkdir()
+        (own / "all/sub").mkdir(parents=True)
+        (own / "all/sub/é.txt").write_text(f"folder of {rank}")
+        (own / "all/empty").touch()
+        (own / "shard.pt").write_text(f"file of {rank}")
+        with make_tracker("ledger") as tracker:
+            for name in ("shard.pt", "all", "nothing"):
+                tracker.log_artifact(own / name, f"{rank}/{name}", any_rank=True)
+            tracker.log_artifact(own / "shard.pt", f"{rank}/plain")
+            with pytest.raises(TrackerError, match="is not a readable file"):
+                tracker.log_artifact(own / "missing", any_rank=True)
+            sending.MAX_SENT_BYTES = 5
+            with pytest.raises(TrackerError, match="only rank 0") if rank else contextlib.nullcontext():
+                tracker.log_artifact(own / "all", f"{rank}/large", any_rank=True)
+            shutil.rmtree(own)
+
+    ranks(work)
+    found = the_run().artifacts
+    by_both = {f"{rank}/{name}" for rank in (0, 1) for name in ("shard.pt", "all", "nothing")}
+    assert found.keys() == by_both | {"0/plain", "0/large"}
+    delivered = {record["name"]: record.get("content") for record in ledger.records("Artifact")}
+    assert delivered.keys() == found.keys()
+    for rank in (0, 1):
+        assert found[f"{rank}/shard.pt"].read_text() == delivered[f"{rank}/shard.pt"] == f"file of {rank}"
+        assert (found[f"{rank}/all"] / "sub/é.txt").read_text() == f"folder of {rank}"
+        assert (found[f"{rank}/all"] / "empty").read_text() == ""
+        assert list(found[f"{rank}/nothing"].iterdir()) == []
+
+
+@pytest.mark.parametrize("mode", ["online", "disabled"])
+def test_an_unknown_alert_level_raises_with_the_choices(mode):
+    with make_tracker(mode=mode) as tracker, pytest.raises(TrackerError, match="info, warn, error"):
+        tracker.log_text("name", "text", alert="WARNING")

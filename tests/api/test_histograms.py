@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ranktrack import Distribution, TrackerError, make_tracker
+from ranktrack import Distribution, Histogram, TrackerError, make_tracker
 from ranktrack._coordinator import histograms
 from ranktrack._model import buckets
 from ranktrack._model.entries import HistogramEntry
@@ -23,6 +24,7 @@ NUMBERS = st.one_of(
     st.floats(width=32),
     st.integers(-200, 200).map(float),
 )
+BINS = Histogram(count=5, sum=9.5, min=-3, max=7, edges=(-4, 0, 2, 4, 8), counts=(1, 3, 0, 1), nans=2)
 
 
 def assert_describes(histogram, values):
@@ -92,6 +94,36 @@ def test_every_kind_of_values_counts_as_it_was_at_the_call():
 def test_what_is_no_numbers_raises_with_its_key(mode, values):
     with make_tracker(mode=mode) as tracker, pytest.raises(TrackerError, match="the histogram 'h'"):
         tracker.log_histogram("h", values)
+
+
+@given(st.lists(NUMBERS, max_size=30))
+def test_a_histogram_that_was_read_back_counts_the_same_again(values):
+    histogram = buckets.of_values(np.array(values)).histogram()
+    assert repr(buckets.of_histogram(histogram).histogram()) == repr(histogram)
+
+
+def test_bins_that_were_counted_elsewhere_keep_their_figures_and_merge_with_values():
+    with make_tracker() as tracker:
+        tracker.log_histogram("bins", BINS)
+        tracker.log_histogram("empty", buckets.Buckets().histogram())
+        tracker.log_histogram("both", BINS, 0)
+        tracker.log_histogram("both", [10, math.inf], 0)
+    found = {key: histogram for key, ((_, histogram),) in the_run().histograms.items()}
+    assert {key: (h.count, h.sum, h.min, h.max, h.nans, h.infinities) for key, h in found.items()} == {
+        "bins": (5, 9.5, -3, 7, 2, 0),
+        "both": (6, 19.5, -3, 10, 2, 1),
+    }
+    assert [found["both"].quantile(q) for q in (0.3, 0.7, 0.9)] == pytest.approx([1, 1, 6], rel=0.01)
+
+
+@pytest.mark.parametrize("mode", ["online", "disabled"])
+@pytest.mark.parametrize(
+    "fault",
+    [{"counts": (1, 4)}, {"counts": (1, 5, 0, -1)}, {"edges": (-math.inf, 0, 2, 4, 8)}, {"max": math.nan}],
+)
+def test_bins_that_do_not_fit_together_raise_with_their_key(mode, fault):
+    with make_tracker(mode=mode) as tracker, pytest.raises(TrackerError, match="the histogram 'h' needs"):
+        tracker.log_histogram("h", replace(BINS, **fault))
 
 
 def test_a_step_reaches_a_backend_once_and_a_resume_goes_on_counting():

@@ -18,10 +18,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from ranktrack import make_tracker
+from ranktrack import Params, list_runs, make_tracker
 from ranktrack._model import params as rules
 from ranktrack._model.secrets import Masker
-from tests.support.jobs import GIT
+from tests.support.collector import Collector
+from tests.support.jobs import GIT, until
 from tests.support.runs import the_run
 
 
@@ -285,3 +286,22 @@ def test_provenance_names_the_commit_and_the_versions(jobs):
     assert (found["torch"], found["cuda"]) == (torch.__version__, torch.version.cuda or "none")
     assert found["hosts"]
     assert sys.version.startswith(found["python"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0)])
+def test_of_the_ranks_that_log_a_param_the_lowest_wins_whichever_comes_first(ranks, order):
+    def work(rank):
+        with make_tracker(backend := Collector()) as tracker:
+            for turn in order:
+                if turn == rank:
+                    tracker.log_params({"all": rank, f"own{rank}": "old"}, any_rank=True)
+                    tracker.log_params(
+                        {f"own{rank}": "new"} | ({"some": rank} if rank else {}), any_rank=True
+                    )
+                    until(lambda: list_runs() and the_run().params.get(f"own{rank}") == "new")
+                torch.distributed.barrier()
+        return {name: value for record in backend.of(Params) for name, value in record.values.items()}
+
+    delivered, _, _ = ranks(work, 3)
+    assert the_run().params == delivered == {"all": 0, "some": 1, "own0": "new", "own1": "new", "own2": "new"}
