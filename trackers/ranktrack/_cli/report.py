@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from ranktrack._journal.ranks import Ranks
 from ranktrack._journal.ranks import read as read_ranks
 from ranktrack._journal.replay import Replay
 from ranktrack._model import cells
-from ranktrack._model.entries import Summary
+from ranktrack._model.entries import ImageEntry, MediaEntry, Summary
 from ranktrack._model.records import FindingKind, Status
 from ranktrack._runtime import Warnings
 
@@ -93,18 +93,16 @@ class Report:
         alive = summary.writer_is_alive(summary.load(self.folder), self.folder)
         replay = self.replay.advance()
         run = replace(summary.load(self.folder), last_step=synopsis.last_step(replay))
-        self.overview = Overview(self.folder, run, replay.status(alive))
-        self.params, self.provenance = replay.contents.params, replay.contents.provenance
+        contents = replay.contents
+        self.overview = Overview(self.folder, run, contents.status(alive))
+        self.params, self.provenance = contents.params, contents.provenance
         self.last = replay.metrics.last()
         self.keys = self.last.keys()
-        self.cause, self.artifacts = replay.cause(alive), replay.artifact_paths()
-        latest = {key: next(replay.image_paths(key), None) for key in replay.contents.images}
-        self.last_images = {key: image[1] for key, image in latest.items() if image}
-        contents = replay.contents
+        self.cause, self.artifacts = contents.cause(alive), contents.artifact_paths(self.folder)
         self.references, self.annotated = contents.references, cells.restored(contents.annotated)
         self.axes = {definition.x for definition in contents.definitions}
         self._curves: dict[str, Curve] = {}
-        self.attempt_began = replay.contents.start.time if replay.contents.start else 0.0
+        self.attempt_began = contents.start.time if contents.start else 0.0
         self.findings = causes.likeliest_first(findings.entries(replay), self.attempt_began)
         self.current = causes.current(self.findings, self.attempt_began)
         self.suspect = causes.behind_ending(self.findings, self.attempt_began) if self.cause else None
@@ -116,12 +114,16 @@ class Report:
         return wall_time.divided(whole, attempts, self.findings, series.abandoned_spans(self.replay))
 
     @property
+    def last_images(self) -> dict[str, Path]:
+        return self._last_files(self.replay.contents.images)
+
+    @property
     def last_media(self) -> dict[str, Path]:
-        found = {
-            key: next(filter(None, (files.locate(self.folder, entry) for entry in reversed(entries))), None)
-            for key, entries in self.replay.contents.media.items()
-        }
-        return {key: path for key, path in found.items() if path}
+        return self._last_files(self.replay.contents.media)
+
+    def _last_files(self, by_key: Mapping[str, Sequence[ImageEntry | MediaEntry]]) -> dict[str, Path]:
+        found = {key: next(files.existing(self.folder, reversed(some)), None) for key, some in by_key.items()}
+        return {key: last[1] for key, last in found.items() if last}
 
     @property
     def suspect_ranks(self) -> dict[int, FindingKind]:

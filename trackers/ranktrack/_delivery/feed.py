@@ -77,7 +77,7 @@ class Feed:
     def salvage(self, stop: int) -> list[Item]:
         """For an attempt whose writer died, and which ends at `stop`: the points that never became whole."""
         replay = Replay(self._folder).advance(stop, attempt=self._at.attempt)
-        self._at = replace(self._at, status=replay.status(writer_is_alive=False))
+        self._at = replace(self._at, status=replay.contents.status(writer_is_alive=False))
         return self._addressed([*replay.metrics.provisional()], stop, is_last=True)
 
     def salvage_results(self, stop: int) -> list[list[Item]]:

@@ -10,11 +10,11 @@ import shutil
 import sys
 import tempfile
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from ranktrack._journal.lines import JOURNAL
-from ranktrack._model.entries import ArtifactEntry, FileEntry
+from ranktrack._model.entries import ArtifactEntry, FileEntry, ImageEntry, MediaEntry
 from ranktrack._model.records import TrackerError
 from ranktrack._model.text import checked_path
 
@@ -152,6 +152,11 @@ def locate(folder: Path, entry: FileEntry) -> Path | None:
         return None
     inside = Path(os.path.realpath(path)).is_relative_to((folder / FILES).resolve())
     return path if inside and path.exists() else None
+
+
+def existing(folder: Path, entries: Iterable[ImageEntry | MediaEntry]) -> Iterator[tuple[int, Path]]:
+    """The step and the file of those that have one."""
+    return ((entry.step, path) for entry in entries if (path := locate(folder, entry)))
 
 
 def label(entry: FileEntry) -> str:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ranktrack._journal import bulk, findings, index, series, summary
+from ranktrack._journal import bulk, files, findings, index, series, summary
 from ranktrack._journal.lines import JOURNAL
 from ranktrack._journal.replay import Replay
 from ranktrack._journal.series import Series
-from ranktrack._model.entries import Summary
+from ranktrack._model.entries import ConsoleEntry, ImageEntry, MediaEntry, Summary
 from ranktrack._model.histogram import Histogram
 from ranktrack._model.records import Finding, Status, TrackerError
 from ranktrack._runtime import say
@@ -37,7 +38,7 @@ class Run:
     @property
     def status(self) -> Status:
         """A run whose writer died is never "running"."""
-        return self._replay.status(self._writer_is_alive)
+        return self._replay.contents.status(self._writer_is_alive)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -67,22 +68,20 @@ class Run:
 
     @cached_property
     def console(self) -> str:
-        return "".join(self._replay.console())
+        return "".join(entry.text for entry in self._replay.entries() if isinstance(entry, ConsoleEntry))
 
     @cached_property
     def artifacts(self) -> dict[str, Path]:
         """The latest copy under each name."""
-        return self._replay.artifact_paths()
+        return self._replay.contents.artifact_paths(self.dir)
 
     @cached_property
     def images(self) -> dict[str, list[tuple[int, Path]]]:
-        found = {key: list(self._replay.image_paths(key))[::-1] for key in self._replay.contents.images}
-        return {key: images for key, images in found.items() if images}
+        return self._existing(self._replay.contents.images)
 
     @cached_property
     def media(self) -> dict[str, list[tuple[int, Path]]]:
-        found = {key: list(self._replay.media_paths(key)) for key in self._replay.contents.media}
-        return {key: files for key, files in found.items() if files}
+        return self._existing(self._replay.contents.media)
 
     @property
     def references(self) -> dict[str, str]:
@@ -111,6 +110,12 @@ class Run:
     @property
     def provenance(self) -> dict[str, str]:
         return self._replay.contents.provenance
+
+    def _existing(
+        self, by_key: Mapping[str, Sequence[ImageEntry | MediaEntry]]
+    ) -> dict[str, list[tuple[int, Path]]]:
+        found = {key: list(files.existing(self.dir, entries)) for key, entries in by_key.items()}
+        return {key: some for key, some in found.items() if some}
 
     @cached_property
     def _replay(self) -> Replay:

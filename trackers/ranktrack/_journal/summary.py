@@ -86,7 +86,7 @@ def _load(folder: Path) -> Summary:
     fields |= {
         "updated": changed,
         "ended": bool(replay.contents.end),
-        "outcome": replay.status(writer_is_alive=False),
+        "outcome": replay.contents.status(writer_is_alive=False),
     }
     return msgspec.convert(fields, Summary)
 
