@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ranktrack import Annotation, MetricDefinition, Reference, TrackerError, make_tracker
-from ranktrack._coordinator import recorder
+from ranktrack._coordinator import summary_values
 from ranktrack._coordinator.best import BestValues
 from ranktrack._coordinator.statements import Statements
 from ranktrack._model.blocks import Block
@@ -59,7 +59,7 @@ def test_a_best_point_that_a_late_rank_corrects_gives_way_but_a_second_visit_doe
 
 
 def test_best_values_are_right_for_a_late_definition_after_a_resume_and_at_the_end(monkeypatch):
-    monkeypatch.setattr(recorder, "BEST_EVERY", 3600)
+    monkeypatch.setattr(summary_values, "BEST_EVERY", 3600)
     with make_tracker(backend := Collector(), run_id="r") as tracker:
         for value in (3, math.nan, 1, 2):
             tracker.log_metrics({"val/loss": value, "acc": value, "nan": math.nan})

@@ -13,23 +13,20 @@ from msgspec import UNSET
 from msgspec.structs import asdict, replace
 from typing_extensions import assert_never
 
-from ranktrack._coordinator.best import BestValues
 from ranktrack._coordinator.counters import Counters
 from ranktrack._coordinator.histograms import Histograms
-from ranktrack._coordinator.last import LastValues
 from ranktrack._coordinator.statements import Statements
-from ranktrack._journal import segments, series
+from ranktrack._coordinator.summary_values import SummaryValues
+from ranktrack._journal import series
 from ranktrack._journal.replay import Replay
 from ranktrack._journal.summary import HEARTBEAT
 from ranktrack._journal.writer import JournalWriter
 from ranktrack._model import cells
 from ranktrack._model.blocks import Block
-from ranktrack._model.definitions import best_name
 from ranktrack._model.endings import Verdict
 from ranktrack._model.entries import (
     AnnotationEntry,
     ArtifactEntry,
-    BestEntry,
     Cause,
     ConsoleEntry,
     DefinitionEntry,
@@ -38,7 +35,6 @@ from ranktrack._model.entries import (
     FindingEntry,
     HistogramEntry,
     ImageEntry,
-    LastEntry,
     Logged,
     MediaEntry,
     NewArtifact,
@@ -54,13 +50,12 @@ from ranktrack._model.entries import (
     TextEntry,
     annotated,
 )
-from ranktrack._model.history import counts_own_steps, last_name
+from ranktrack._model.history import counts_own_steps
 from ranktrack._model.messages import NextSteps
 from ranktrack._model.params import LONG_PARAMS_ARTIFACT, is_long
 from ranktrack._model.secrets import Masker
 from ranktrack._model.text import printable
 
-BEST_EVERY, LAST_EVERY = 5.0, 30.0
 _LINE_BYTES = 1 << 20  # of rows, so that no reader or backend gets a huge piece
 
 
@@ -75,14 +70,11 @@ class Recorder:
         self._history: Replay | None = None
         self._next_steps, self._has_answered = NextSteps({}), False
         self._answers: list[NextSteps] = []
-        self._last, self._last_due = LastValues(), -math.inf
         self._blocks: list[Block] = []
         """They wait for `commit`, which writes many in one line."""
         self._next_system_step = 0
         self._counters, self._statements = Counters(), Statements(run.tags)
-        self._histograms, self._best = Histograms(), BestValues()
-        self._annotated: set[str] = set()
-        self._best_due = -math.inf
+        self._histograms, self._values = Histograms(), SummaryValues(writer.add, masker)
         self._long_params: dict[str, Any] = {}
         self._summary_due = time.monotonic() + HEARTBEAT
         writer.add(StartEntry(**asdict(run), time=time.time()))
@@ -95,15 +87,12 @@ class Recorder:
     def resume(self, history: Replay) -> dict[str, int]:
         """Goes on from earlier attempts. Returns each key's next step."""
         self._history, self._counters = history, Counters(history.contents.row_counts)
-        self._continue_from(history, math.inf)
+        self._values.resume(history, self._continue_from(history, math.inf))
         next_steps = self._next_steps.steps
         system_steps = (step for key, step in next_steps.items() if key.startswith("system/"))
         self._next_system_step = next_steps.get("system/nodes") or max(system_steps, default=0)
-        self._annotated = set(history.contents.annotated)
         self._long_params = {name: value for name, value in history.contents.params.items() if is_long(value)}
         self._writer.take_over(history.contents.artifacts)
-        keys = list(history.metrics.keys)
-        self._best.resume(history.contents.definitions, keys, lambda: segments.totals(history.pages(keys)))
         return next_steps
 
     def take_answers(self) -> list[NextSteps]:
@@ -112,16 +101,17 @@ class Recorder:
         return answers
 
     def add(self, entry: Logged) -> None:
+        if isinstance(entry, ConsoleEntry | Cause | FindingEntry):
+            entry = replace(entry, text=printable(self._masker.text(entry.text)))
         match entry:
-            case ConsoleEntry():
-                self._writer.add(replace(entry, text=printable(self._masker.text(entry.text))))
+            case ConsoleEntry() | ProvenanceEntry() | TextEntry():
+                self._writer.add(entry)
             case Cause():
-                entry = replace(entry, text=printable(self._masker.text(entry.text)))
                 self.verdict.add(entry)
                 self._writer.add(entry)
                 self._summary_due = -math.inf
             case FindingEntry():
-                self._writer.add(replace(entry, text=printable(self._masker.text(entry.text))))
+                self._writer.add(entry)
                 if entry.what == "stall":
                     self._run = replace(self._run, stalled_since=None if entry.resolved else entry.began)
                     self._summary_due = -math.inf
@@ -139,8 +129,7 @@ class Recorder:
             case DefinitionEntry():
                 if self._statements.is_new_definition(entry):
                     self._writer.add(entry)
-                    self._best.define(entry)
-                    self._best_due = -math.inf
+                    self._values.define(entry)
             case AnnotationEntry():
                 if news := self._statements.news_in(entry):
                     self._annotate(news)
@@ -156,8 +145,6 @@ class Recorder:
             case StepsWanted():
                 if not self._has_answered:
                     self._answer()
-            case ProvenanceEntry() | TextEntry():
-                self._writer.add(entry)
             case _:
                 assert_never(entry)
 
@@ -165,10 +152,7 @@ class Recorder:
         if not block.values.size:
             return
         self._blocks.append(block)
-        if block.whole:
-            self._best.add(block)
-        if self._history:
-            self._last.add(block)
+        self._values.add(block)
         step = int(block.steps[-1])
         if (self._last_step is None or step > self._last_step) and not all(map(counts_own_steps, block.keys)):
             self._last_step = step
@@ -176,8 +160,7 @@ class Recorder:
     def add_system(self, values: Mapping[str, float], at: float) -> None:
         keys, row = tuple(f"system/{name}" for name in values), np.array([list(values.values())], float)
         steps, times = np.array([self._next_system_step], float), np.array([at])
-        self._blocks.append(Block(0, 0, 0, keys, steps, times, row, whole=True))
-        self._best.add(self._blocks[-1])
+        self.add_points(Block(0, 0, 0, keys, steps, times, row, whole=True))
         self._next_system_step += 1
 
     def set_world_size(self, size: int) -> None:
@@ -185,13 +168,7 @@ class Recorder:
             self._world_size, self._summary_due = size, -math.inf
 
     def commit(self) -> None:
-        if self._blocks:
-            self._write_points()
-        self._write_histograms(time.monotonic())
-        if time.monotonic() >= self._best_due:
-            self._write_best()
-        if time.monotonic() >= self._last_due:
-            self._write_last()
+        self._write_due(time.monotonic())
         if time.monotonic() >= self._summary_due:
             self._summary_due = time.monotonic() + HEARTBEAT
             outcome = self.verdict.if_writer_died(time.time()).status
@@ -200,10 +177,7 @@ class Recorder:
     def end(self) -> None:
         status = self.verdict.status
         try:
-            self._write_points()
-            self._write_histograms(math.inf)
-            self._write_best()
-            self._write_last()
+            self._write_due(math.inf)
         finally:
             self._writer.end(
                 EndEntry(status, time.time()), replace(self._summary(), ended=True, outcome=status)
@@ -221,14 +195,11 @@ class Recorder:
         if (history := self._history) is None or entry.step >= self._next_steps.rewound_to:
             return
         self._writer.add(entry)
-        self._summary_due = self._best_due = self._last_due = -math.inf
+        self._summary_due = -math.inf
         self._next_steps = replace(self._next_steps, rewound_to=entry.step)
         try:
             history.rewind(entry.step)
-            keys = list(history.metrics.keys)
-            self._best.rewind(
-                self._continue_from(history, entry.step), lambda: segments.totals(history.pages(keys))
-            )
+            self._values.rewind(history, self._continue_from(history, entry.step))
         finally:  # the ranks hold their values until then
             self._answer()
 
@@ -243,32 +214,15 @@ class Recorder:
             self._earlier_last_step = max(steps, default=None)
             return []
         self._earlier_last_step, rewound = series.after_rewinds(history)
-        self._last.follow(rewound, last)
         return rewound
 
-    def _write_last(self) -> None:
-        self._last_due = time.monotonic() + LAST_EVERY
-        changes = self._last.take_changes()
-        if keys := [key for key in changes if last_name(key) not in self._annotated]:
-            values = {key: cells.stored("", changes[key], self._masker) for key in keys}
-            self._writer.add(LastEntry(values, time.time()))
-
-    def _write_points(self) -> None:
-        blocks, self._blocks = self._blocks, []
-        self._writer.add_points(blocks)
-
-    def _write_histograms(self, now: float) -> None:
+    def _write_due(self, now: float) -> None:
+        if self._blocks:
+            blocks, self._blocks = self._blocks, []
+            self._writer.add_points(blocks)
         for entry in self._histograms.take(self._world_size, now):
             self._writer.add(entry)
-
-    def _write_best(self) -> None:
-        """An annotated value of the same name is left standing."""
-        changes = self._best.take_changes()
-        keys = [key for key in changes if best_name(key) not in self._annotated]
-        if keys:
-            values = {key: cells.stored("", changes[key][1], self._masker) for key in keys}
-            self._writer.add(BestEntry(values, {key: changes[key][0] for key in keys}, time.time()))
-        self._best_due = time.monotonic() + (BEST_EVERY if keys else BEST_EVERY / 5)
+        self._values.write_due(now)
 
     def _add_rows(self, entry: RowsEntry) -> None:
         step = self._counters.step(
@@ -292,7 +246,7 @@ class Recorder:
 
     def _annotate(self, entry: AnnotationEntry) -> None:
         self._writer.add(entry)
-        self._annotated.update(entry.summary)
+        self._values.leave_annotated(entry.summary)
         if entry.tags or entry.notes is not None:
             self._run, self._summary_due = annotated(self._run, entry), -math.inf
 

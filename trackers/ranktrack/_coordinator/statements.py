@@ -55,14 +55,11 @@ class Statements:
         return replace(entry, values=values) if values else None
 
     def news_in(self, entry: AnnotationEntry) -> AnnotationEntry | None:
-        tags, values = tuple(tag for tag in entry.tags if tag not in self._tags), self._values
+        tags, notes = tuple(tag for tag in entry.tags if tag not in self._tags), entry.notes
         self._tags.update(tags)
-        notes = (
-            entry.notes if entry.notes is not None and _set(values, None, entry.notes, entry.rank) else None
-        )
-        summary = {
-            name: value for name, value in entry.summary.items() if _set(values, name, value, entry.rank)
-        }
+        if notes is not None and not _set(self._values, None, notes, entry.rank):
+            notes = None
+        summary = {name: x for name, x in entry.summary.items() if _set(self._values, name, x, entry.rank)}
         is_news = tags or summary or notes is not None
         return replace(entry, tags=tags, notes=notes, summary=summary) if is_news else None
 
