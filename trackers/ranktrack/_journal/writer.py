@@ -1,4 +1,4 @@
-"""The disk thread: it takes entries without ever making the caller wait, and keeps the run folder sound."""
+"""The disk thread: it takes entries without ever making the caller wait, and writes them."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ranktrack._journal import files, lines, packing, summary
+from ranktrack._journal import files, lines, packing
 from ranktrack._journal.folder import RunFolder
 from ranktrack._journal.frozen_disk import StallClock
+from ranktrack._journal.keeper import Keeper, Place
 from ranktrack._journal.upkeep import Upkeep
 from ranktrack._model.blocks import Block
 from ranktrack._model.entries import ArtifactEntry, EndEntry, FileEntry, Line, Summary
@@ -28,12 +29,6 @@ MAX_BURST_BYTES = 1 << 30
 FROZEN_AFTER = 5.0
 _CHECK_EVERY = 0.5
 _LINES_PER_WRITE = 256
-
-
-class Place(NamedTuple):
-    path: Path
-    moves: int
-    """How often the folder has been moved or rebuilt."""
 
 
 class _File(NamedTuple):
@@ -49,28 +44,26 @@ class _File(NamedTuple):
 
 
 class JournalWriter:
-    """Owns the run folder, and the entries that wait for it.
+    """Owns the entries that wait for the run folder, and the folder's `Keeper`.
 
     One thread adds entries, and any may read the properties. All work on the folder is done by the
     disk thread, or in `commit` if no thread can be started. While the disk refuses or does not
     answer, entries wait in memory.
     """
 
-    def __init__(self, folder: RunFolder, run: Summary, warn: Warnings) -> None:
-        self._folder, self._summary, self._warn = folder, run, warn
-        self.place = Place(folder.path, 0)
+    def __init__(self, folder: RunFolder, run: Summary, warn: Warnings, moves: int = 0) -> None:
+        self._keeper, self._summary, self._warn = Keeper(folder, warn, moves), run, warn
         self.has_ended = False
         """Whether the disk thread is done with the end entry."""
         self._queue: deque[bytes | _File] = deque()
         self._size = folder.size  # where the queue's first item goes
         self._dequeuing = threading.RLock()  # keeps those two in step for `rescue`
         self._offset = folder.size  # where the next item goes: packed points refer to earlier lines
-        self._packer, self._was_cut = packing.Packer(), False
+        self._packer, self._cuts = packing.Packer(), 0
         self._added = self._handled = self._dropped = 0
         self._contents_added = self._contents_written = 0  # bytes of the files that wait in memory
-        self._saved: Summary | None = None
         self._end: EndEntry | None = None
-        self._copies, self._delivered = files.Copies(), 0.0
+        self._delivered = 0.0
         self._stall, self._checked = StallClock(), time.monotonic()
         self._is_refused = self._is_closing = self._is_discarding = self._is_abandoned = False
         self._disk, self._upkeep = Loop("disk", self._turn, warn), Upkeep(lambda: self._folder, warn)
@@ -80,6 +73,14 @@ class JournalWriter:
         self._disk.run_turn_if_no_thread()
         self._disk.start()
         self._upkeep.start()
+
+    @property
+    def place(self) -> Place:
+        return self._keeper.place
+
+    @property
+    def _folder(self) -> RunFolder:
+        return self._keeper.folder
 
     @property
     def stalled_for(self) -> float:
@@ -101,8 +102,8 @@ class JournalWriter:
         return has_room
 
     def add_points(self, blocks: Iterable[Block]) -> None:
-        if self._was_cut:  # the lines that name the keys may be gone
-            self._was_cut, self._packer = False, packing.Packer()
+        if self._cuts != self._keeper.cuts:  # the lines that name the keys may be gone
+            self._cuts, self._packer = self._keeper.cuts, packing.Packer()
         for some in packing.lines_of(blocks):
             if self._has_room():
                 try:
@@ -132,7 +133,8 @@ class JournalWriter:
 
     def take_over(self, artifacts: Iterable[tuple[ArtifactEntry, int]]) -> None:
         """Earlier attempts' artifacts, to be deleted when superseded. Call it before any `add_file`."""
-        self._copies = files.Copies(artifacts)
+        for entry, end in artifacts:
+            self._keeper.copies.add(entry, end)
 
     def save_summary(self, run: Summary) -> None:
         self._summary = run
@@ -171,7 +173,7 @@ class JournalWriter:
             size, waiting = self._size, list(self._queue)
         old = self._folder
         path = Path(tempfile.mkdtemp(prefix="ranktrack-")) / old.path.name
-        writer = JournalWriter(old.copy(path, size), self._summary, self._warn)
+        writer = JournalWriter(old.copy(path, size), self._summary, self._warn, self.place.moves + 1)
         (path / files.FILES).mkdir()
         writer._inherit(self, waiting)
         writer.start()  # before the files, which may take longer than there is time
@@ -184,7 +186,6 @@ class JournalWriter:
         for item in waiting:
             self._put(item)
         self._end, self._dropped = old._end, old._dropped
-        self.place = Place(self.place.path, old.place.moves + 1)
 
     def _has_room(self) -> bool:
         waiting = self._offset - self._size + self._contents_added - self._contents_written
@@ -229,27 +230,17 @@ class JournalWriter:
                 self._folder.touch()
         if is_due or check:
             with contextlib.suppress(OSError):  # the next turn tries again
-                self._check_folder()
+                self._keeper.mend(self._stall.restart, has_ended=self.has_ended)
         self._is_refused = not self._try(self._write_queue)
         if self._is_abandoned:
             return
         if end and not self.has_ended:
             self._write_end(end)
         if not self._queue:  # or the journal on disk might name only a deleted copy
-            self._copies.delete_superseded(self._folder.path, self._delivered)
-        self._bound_copies()
-        if run is not self._saved and not (run.ended and not self.has_ended):
-            with contextlib.suppress(OSError):  # the journal reports a full disk
-                summary.save(run, self._folder.path)
-                self._saved = run
-
-    def _bound_copies(self) -> None:
-        with contextlib.suppress(OSError):  # the folder is gone, which `_check_folder` deals with
-            for name in self._copies.give_up_excess(self._folder.path):
-                self._warn(
-                    f"older copies of the artifact {name!r} take too much of the disk while they wait to be "
-                    "delivered, so the oldest are deleted unsent. The latest is always kept"
-                )
+            self._keeper.copies.delete_superseded(self._folder.path, self._delivered)
+        self._keeper.bound_copies()
+        if self.has_ended or not run.ended:
+            self._keeper.save_summary(run)
 
     def _try(self, write: Callable[[], object]) -> bool:
         try:
@@ -300,7 +291,7 @@ class JournalWriter:
                 files.delete(file.staged)
         self._folder.append(file.line)
         self._dequeue(1)
-        self._copies.add(file.entry, self._size)
+        self._keeper.copies.add(file.entry, self._size)
 
     def _dequeue(self, count: int) -> None:
         with self._dequeuing:
@@ -317,40 +308,9 @@ class JournalWriter:
         is_drafted = self._try(lambda: self._folder.release_reserve(run))
         self._try(lambda: self._folder.append(lines.encode(replace(end, dropped=dropped))))
         if is_drafted:
-            with contextlib.suppress(OSError):
-                self._folder.publish_last_summary()
-                self._saved = run
+            self._keeper.publish_last_summary(run)
         self.has_ended = True
         self._upkeep.finish()
-
-    def _check_folder(self) -> None:
-        folder, was_at = self._folder, self._folder.path
-        if folder.mend_if_cut():
-            self._was_cut = True
-            self._warn(f"the journal in {was_at} was cut short while the run was live: that part is lost")
-        if not folder.is_in_place:
-            if folder.follow_move():
-                self._warn(f"the run folder {was_at} was moved. The run goes on in {folder.path}")
-            else:
-                self._rebuild()
-            self.place = Place(self._folder.path, self.place.moves + 1)
-        if lost := self._copies.forget_lost(self._folder.path, thorough=folder is not self._folder):
-            some = ", ".join(map(repr, lost[:10])) + f" and {len(lost) - 10} more" * (len(lost) > 10)
-            self._warn(f"logged files were deleted from {was_at}, and are lost: {some}")
-
-    def _rebuild(self) -> None:
-        old = self._folder
-        gone = f"the run folder {old.path}, or a part of it, was deleted or replaced while the run was live"
-        try:
-            self._folder = old.rebuilt(self._stall.restart)
-        except OSError as error:
-            self._warn(f"{gone}, and cannot be made again ({error.strerror}): the run is not on disk")
-            raise
-        old.close()
-        self._saved = None
-        if self.has_ended:
-            self._folder.drop_reserve()
-        self._warn(f"{gone}. Its journal is restored whole, and the run goes on in {self._folder.path}")
 
     def _close_folder(self) -> None:
         self._upkeep.finish(cancel=self._is_discarding or self._is_abandoned)
