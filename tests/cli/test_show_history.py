@@ -81,6 +81,15 @@ def test_after_a_rewind_all_follows_the_surviving_line(cli, monkeypatch):
     assert "count abandoned ones too" in cli("show", "a").stdout
 
 
+def test_a_tables_step_is_its_highest_with_or_without_a_rewind(cli):
+    for steps in ([5, 2], []):
+        with make_tracker(run_id="a", console="off") as tracker:
+            tracker.rewind(9)
+            for step in steps:
+                tracker.log_table("samples", {"loss": 1}, step)
+        assert row(cli("show", "a").stdout, "samples") == ["samples", "2", "5"]
+
+
 @pytest.mark.parametrize("count", [3000, 300_000])
 def test_a_long_curve_is_cut_at_the_rewind_and_keeps_its_own_axis(tmp_path, count):
     steps, cut = np.arange(count), count // 3

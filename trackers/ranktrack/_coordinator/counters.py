@@ -6,6 +6,7 @@ import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from ranktrack._journal import recent
 from ranktrack._journal.replay import Replay
 from ranktrack._model.entries import HistogramEntry, ImageEntry, MediaEntry, RowsEntry
 
@@ -24,7 +25,9 @@ class Counters:
     def continue_from(self, history: Replay) -> None:
         """For the keys that this attempt has yet to log: they go on from what survives."""
         contents, self._earlier_files = history.contents, Counter()
-        self._first_steps = {name: step + 1 for name, step in _last_steps(history).items()}
+        extents = recent.extents(history, exact=True)
+        highest = (RowsEntry, extents.table_steps), (HistogramEntry, extents.histogram_steps)
+        self._first_steps = {(kind, key): step + 1 for kind, steps in highest for key, step in steps.items()}
         files: list[Sequence[ImageEntry | MediaEntry]] = [*contents.images.values(), *contents.media.values()]
         for entry in itertools.chain.from_iterable(files):
             name = type(entry), entry.key
@@ -42,16 +45,3 @@ class Counters:
         index = self._files.get((kind, key, step), self._earlier_files[kind, key, step])
         self._files[kind, key, step] = index + 1
         return index
-
-
-def _last_steps(history: Replay) -> dict[tuple[type, str], int]:
-    """Of tables and histograms. Only after a rewind must they be looked for in the journal."""
-    known = (RowsEntry, history.contents.table_steps), (HistogramEntry, history.contents.histogram_steps)
-    found: dict[tuple[type, str], int] = {(kind, key): at for kind, last in known for key, at in last.items()}
-    if found and history.metrics.is_rewound:
-        found = {}
-        for entry in history.entries():
-            if isinstance(entry, RowsEntry | HistogramEntry):
-                name, step = (type(entry), entry.key), entry.step or 0
-                found[name] = max(step, found.get(name, step))
-    return found

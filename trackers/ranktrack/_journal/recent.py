@@ -27,21 +27,20 @@ class Extents(NamedTuple):
     with_abandoned: bool
 
 
-def extents(replay: Replay) -> Extents:
-    """Of what survives, unless a long journal would have to be read for that."""
+def extents(replay: Replay, *, exact: bool = False) -> Extents:
+    """Of what survives. Unless `exact`, not if a long journal would have to be read for that."""
     contents = replay.contents
     logged = contents.row_counts, contents.table_steps, contents.histogram_steps
     may_differ = replay.metrics.is_rewound and any(logged)
-    if not may_differ or contents.offset > NEARBY:
+    if not may_differ or (contents.offset > NEARBY and not exact):
         return Extents(*logged, may_differ)
     counts, table_steps, histogram_steps, _ = found = Extents({}, {}, {}, False)
     for entry in replay.entries():
         if isinstance(entry, RowsEntry):
             counts[entry.key] = counts.get(entry.key, 0) + len(entry.rows)
-            table_steps[entry.key] = entry.step or 0
-        elif isinstance(entry, HistogramEntry):
-            step = entry.step or 0
-            histogram_steps[entry.key] = max(step, histogram_steps.get(entry.key, step))
+        if isinstance(entry, RowsEntry | HistogramEntry):
+            steps, step = table_steps if isinstance(entry, RowsEntry) else histogram_steps, entry.step or 0
+            steps[entry.key] = max(step, steps.get(entry.key, step))
     return found
 
 
