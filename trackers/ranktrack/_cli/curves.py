@@ -45,11 +45,8 @@ class Curve:
         """The key that was defined as its x axis, if that has been logged."""
         for definition in reversed(self.replay.contents.definitions):
             if definition.x and _matches(self.key, definition.pattern):
-                return (
-                    definition.x
-                    if definition.x != self.key and definition.x in self.replay.metrics.keys
-                    else None
-                )
+                is_usable = definition.x != self.key and definition.x in self.replay.metrics.keys
+                return definition.x if is_usable else None
         return None
 
     @cached_property

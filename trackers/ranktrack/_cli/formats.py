@@ -9,11 +9,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ranktrack._model.text import printable
+from ranktrack.backends._text import for_csv
 
 
 def inert(text: str) -> str:
-    """An apostrophe makes a cell text. One that begins with it gets another, so that no two merge."""
-    return "'" * text.lstrip().startswith(("=", "+", "-", "@", "'")) + printable(text)
+    """For a spreadsheet and for a terminal."""
+    return printable(for_csv(text))
 
 
 def print_csv(headings: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:

@@ -30,7 +30,7 @@ from ranktrack._runtime import Warnings
 class Overview:
     def __init__(self, folder: Path, run: Summary, status: Status) -> None:
         self.folder, self.run, self.status = folder, run, status
-        self.duration = max(0.0, (time.time() if status == "running" else run.updated) - run.started)
+        self.duration = summary.duration(run, status)
         since = findings.stalled_since(run, folder) if status == "running" else None
         self.stalled_for = None if since is None else max(0.0, time.time() - since)
         # `sync --to` may have begun with a backend that the run never named.

@@ -74,9 +74,9 @@ class Follower:
                 position = self._open(position)
                 position = position.with_window(self._window, position.first_unsent(POINT))
                 feed = Feed(self._task.folder, self._journal, position)
-                deputy_file = DeputyWatch(self._task.folder, self._journal, self._task.attempt)
+                deputy = DeputyWatch(self._task.folder, self._journal, self._task.attempt)
                 transfer = Transfer(
-                    self._backend, feed, deputy_file, self._retrier, self._reporter, self._save, self._is_gone
+                    self._backend, feed, deputy, self._retrier, self._reporter, self._save, self._is_gone
                 )
                 stack.callback(transfer.release)
                 try:

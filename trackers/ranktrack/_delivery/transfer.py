@@ -30,14 +30,14 @@ class Transfer:
         self,
         backend: Backend,
         feed: Feed,
-        deputy_file: DeputyWatch,
+        deputy: DeputyWatch,
         retrier: Retrier,
         reporter: Reporter,
         save: Callable[[Position], None],
         is_gone: Callable[[Artifact], bool],
     ) -> None:
         self._backend, self._feed, self._urgency = backend, feed, retrier.urgency
-        self._deputy, self._reporter, self._save = deputy_file, reporter, save
+        self._deputy, self._reporter, self._save = deputy, reporter, save
         self._retrier, self._undelivered = retrier, Undelivered(feed.position)
         self._writer = RecordWriter(
             backend, self._undelivered, self._retrier, reporter, self._checkpoint, is_gone

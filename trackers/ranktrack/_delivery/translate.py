@@ -79,11 +79,9 @@ def records_of(entry: entries.Entry, folder: Path, console_offset: int) -> list[
         case entries.AnnotationEntry():
             summary = cells.restored(entry.summary)
             return [Annotation(tags=entry.tags, notes=entry.notes, summary=summary, time=entry.time)]
-        case entries.BestEntry():
-            summary = {best_name(key): value for key, value in cells.restored(entry.values).items()}
-            return [Annotation(tags=(), notes=None, summary=summary, time=entry.time)]
-        case entries.LastEntry():
-            summary = {last_name(key): value for key, value in cells.restored(entry.values).items()}
+        case entries.BestEntry() | entries.LastEntry():
+            name = best_name if isinstance(entry, entries.BestEntry) else last_name
+            summary = {name(key): value for key, value in cells.restored(entry.values).items()}
             return [Annotation(tags=(), notes=None, summary=summary, time=entry.time)]
         case entries.FindingEntry():
             return [Notice(id=entry.id, finding=entry.finding, alerts=entry.alerts, time=entry.time)]
@@ -124,10 +122,8 @@ def _distribution(entry: entries.HistogramEntry) -> Distribution:
 
 def _points(tables: entries.Tables) -> list[Record]:
     """Table by table, then step by step, then key by key."""
-    rows, values = (
-        zip(tables.steps, tables.us, strict=True),
-        iter(np.frombuffer(tables.values, "<f8").tolist()),
-    )
+    rows = zip(tables.steps, tables.us, strict=True)
+    values = iter(np.frombuffer(tables.values, "<f8").tolist())
     found: list[Record] = []
     first = 0
     for *_, width, height in tables.shapes:

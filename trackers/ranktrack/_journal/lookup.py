@@ -16,7 +16,7 @@ def find(given: str, root: Path, *, by_beginning: bool = True) -> Path:
         (Path(given).expanduser() if given.startswith("~/") else Path(given)).absolute(),
         root / given,
     ):
-        if (folder / JOURNAL).is_file():
+        if summary.is_run(folder):
             return folder
     runs = summary.load_all(root, skipped=say)
     if given == "latest" and runs:

@@ -94,9 +94,7 @@ class Packer:
             return b""
         names = list(itertools.islice(reversed(self._numbers), count - first))[::-1]
         packed = zlib.compress(json.dumps([first, names], separators=(",", ":")).encode(), 1)
-        self._name_cost += (
-            len(packed) + 10 * len(names) + 100
-        )  # their bytes, and something for the time they take
+        self._name_cost += len(packed) + 10 * len(names) + 100  # their bytes, and some for their time
         return packed
 
 

@@ -112,7 +112,7 @@ def _load(root: Path) -> list[Listed]:
             "parent": run.parent and str(Fork(*run.parent)),
             "status": status,
             "started": run.started,
-            "duration": max(0.0, (time.time() if status == "running" else run.updated) - run.started),
+            "duration": summary.duration(run, status),
             "world_size": run.world_size,
             "last_step": values.last_step,
             "dir": str(folder),

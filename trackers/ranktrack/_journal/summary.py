@@ -61,6 +61,10 @@ def status(run: Summary, folder: Path) -> Status:
     return "running" if writer_is_alive(run, folder) else load(folder).outcome
 
 
+def duration(run: Summary, status: Status) -> float:
+    return max(0.0, (time.time() if status == "running" else run.updated) - run.started)
+
+
 def is_run(folder: Path) -> bool:
     return os.path.isfile(f"{folder}/{lines.JOURNAL}")  # noqa: PTH113 (as for `read_file`)
 

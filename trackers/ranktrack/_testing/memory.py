@@ -29,6 +29,7 @@ from ranktrack._model.records import (
     Status,
     Text,
 )
+from ranktrack.backends._progress import files_in
 
 
 @dataclass(kw_only=True)
@@ -132,5 +133,5 @@ class MemoryBackend(Stored):
     def _replace(self, name: PurePosixPath, path: Path) -> None:
         for old in [file for file in self.artifacts if PurePosixPath(file).is_relative_to(name)]:
             del self.artifacts[old]
-        for file in filter(Path.is_file, [path, *sorted(path.rglob("*"))]):
+        for file in files_in(path):
             self.artifacts[str(name / file.relative_to(path))] = file.read_bytes()

@@ -7,12 +7,12 @@ successful flush. So data goes through the synchronous calls beneath that sender
 from __future__ import annotations
 
 import contextlib
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ranktrack._model.records import Console, Point, Status
+from ranktrack.backends._scratch import file_of
 
 Metadata = dict[str, Any] | None
 _ERRORS = {"failed": "The run failed.", "killed": "The run was killed."}  # Comet has one state for both
@@ -124,8 +124,7 @@ class Server:
         return len(self._rest.get_experiment_asset_list(self._key, asset_type="text-sample") or ())
 
     def text(self, text: str, name: str) -> None:
-        with tempfile.TemporaryDirectory() as scratch:
-            (file := Path(scratch, "text")).write_text(text, "utf-8")
+        with file_of(text.encode(), "text") as file:
             self._rest.log_experiment_asset(
                 self._key, str(file), ftype="text-sample", metadata={"name": name}, file_name=name
             )

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from ranktrack._model.records import Console
 from ranktrack.backends._mlflow_errors import is_overwrite_refused
+from ranktrack.backends._scratch import file_of
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -67,8 +68,7 @@ class ConsoleLog:
         )
         number, content = (self._number, self._stored + text) if extends else (self._number + 1, text)
         try:
-            with tempfile.TemporaryDirectory() as scratch:
-                (file := Path(scratch, self._name(number))).write_bytes(content)
+            with file_of(content, self._name(number)) as file:
                 self._client.log_artifact(self._id, str(file))
         except Exception as error:
             if not is_overwrite_refused(error):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 @contextlib.contextmanager
-def file_of(content: bytes) -> Iterator[Path]:
+def file_of(content: bytes, name: str = "content") -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as scratch:
-        (file := Path(scratch, "content")).write_bytes(content)
+        (file := Path(scratch, name)).write_bytes(content)
         yield file

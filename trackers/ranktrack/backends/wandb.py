@@ -89,10 +89,8 @@ class WandbBackend(Opening):
         else:
             with self._explained():
                 state = State(self.run, online=self._online)
-                self._labels, self._axes = (
-                    Labels(self.run, state, info.warn),
-                    Axes(self.run, state, self._keys),
-                )
+                self._labels = Labels(self.run, state, info.warn)
+                self._axes = Axes(self.run, state, self._keys)
             folder = shlex.quote(self.run.settings.sync_dir)
             self.url = self.run.url if self._online else f"wandb sync {folder}"
         self._has_opened = True
