@@ -33,6 +33,10 @@ class Keeper:
         self.copies = Copies()
         self._saved: Summary | None = None
 
+    def take_over(self, copies: Copies) -> None:
+        """For any thread: they are replaced whole, since the disk thread may be going through them."""
+        self.copies = copies
+
     def mend(self, progress: Callable[[], object], *, has_ended: bool) -> None:
         """Raises OSError if that cannot be done now."""
         folder, was_at = self.folder, self.folder.path

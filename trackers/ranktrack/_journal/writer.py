@@ -133,8 +133,7 @@ class JournalWriter:
 
     def take_over(self, artifacts: Iterable[tuple[ArtifactEntry, int]]) -> None:
         """Earlier attempts' artifacts, to be deleted when superseded. Call it before any `add_file`."""
-        for entry, end in artifacts:
-            self._keeper.copies.add(entry, end)
+        self._keeper.take_over(files.Copies(artifacts))
 
     def save_summary(self, run: Summary) -> None:
         self._summary = run
