@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import io
+import os
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,13 @@ from ranktrack._model.records import TrackerError
 from ranktrack._runtime import say
 
 _RUN = "RUN is a run's folder, its id or name, a unique prefix of the id, or `latest`."
+
+
+class Launch(Exception):
+    """Leaves click, with a program that is ready to run."""
+
+    def __init__(self, run_program: Callable[[], None]) -> None:
+        self.run_program = run_program
 
 
 class _Group(click.Group):
@@ -89,7 +99,56 @@ _plot = click.option(
 @_dir
 @click.version_option(package_name="ranktrack")
 def ranktrack() -> None:
-    """Look at runs, find the rank at fault, and deliver runs to a backend."""
+    """Track a script with no edit, look at runs, find the rank at fault, and deliver runs to a backend."""
+    if click.get_current_context().invoked_subcommand != "run":
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # under `| head`, end as quietly as `cat` does
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+
+
+@ranktrack.command(context_settings={"allow_interspersed_args": False})
+@click.option("-m", "is_module", is_flag=True, help="SCRIPT is the name of a module, as for `python -m`.")
+@click.option(
+    "--backend",
+    metavar="NAME,...",
+    help="mlflow, wandb, comet, tensorboard or local. Default: wandb if the script calls it, else local.",
+)
+@click.option("--project", metavar="NAME", help="In place of the script's.")
+@click.option("--name", metavar="NAME", help="The run's name, in place of the script's.")
+@click.option("--group", metavar="NAME", help="In place of the script's.")
+@click.option("--tags", metavar="TAG,...", help="Added to the script's.")
+@click.option("--run-id", metavar="ID", help="One that exists continues that run.")
+@click.option("--mode", metavar="MODE", help="online, offline or disabled.")
+@click.option("--rank", type=click.IntRange(0), metavar="N", help="0 gives each of srun's tasks its own run.")
+@click.option("--no-taps", is_flag=True, help="Leave the script's W&B and SummaryWriter calls alone.")
+@_dir
+@click.argument("script")
+@click.argument("arguments", metavar="[ARG]...", nargs=-1, type=click.UNPROCESSED)
+def run(
+    script: str,
+    arguments: tuple[str, ...],
+    is_module: bool,
+    rank: int | None,
+    no_taps: bool,
+    **settings: str | None,
+) -> None:
+    """Run an unchanged script, with a tracker on every rank.
+
+    \b
+      ranktrack run --backend mlflow train.py --its --own --flags
+      torchrun --nproc-per-node 8 -m ranktrack run train.py
+
+    The run gets each rank's output, the crashing rank's traceback, system
+    metrics, findings, and what the script logs to W&B or a SummaryWriter.
+    Options go before SCRIPT. Each from --backend to --mode sets its variable,
+    such as RANKTRACK_BACKEND.
+    """
+    from ranktrack_integrations._run.launcher import prepare
+
+    if not (is_module or Path(script).exists()):
+        raise click.UsageError(f"there is no file {script!r}: give a script's path, or -m and a module.")
+    os.environ.update({f"RANKTRACK_{name.upper()}": value for name, value in settings.items() if value})
+    raise Launch(prepare(script, arguments, is_module=is_module, root=_root(), rank=rank, taps=not no_taps))
 
 
 @ranktrack.command()

@@ -1,0 +1,75 @@
+"""Runs a script or a module as `python` would."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import pkgutil
+import runpy
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import ModuleType, TracebackType
+
+_HERE = str(Path(__file__).parent)
+
+
+class Program:
+    """Making one gives the process the program's `sys.argv` and an empty `__main__`."""
+
+    def __init__(self, target: str, arguments: Sequence[str], *, is_module: bool) -> None:
+        self._target, self._is_module = target, is_module
+        self._path = Path.cwd() / target
+        self._launcher = sys.modules["__main__"]  # its frames are still running
+        self._main = sys.modules["__main__"] = ModuleType("__main__")
+        vars(self._main).update(__builtins__=builtins, __annotations__={})
+        self._main.__spec__ = ModuleSpec(target, None) if is_module else None
+        sys.argv[:] = ["-m" if is_module else target, *arguments]
+        if not getattr(sys.flags, "safe_path", sys.flags.isolated):
+            del sys.path[0]
+
+    def run(self) -> None:
+        is_folder = not self._is_module and pkgutil.get_importer(str(self._path))  # or a zip file
+        if is_folder:
+            _put_first_on_path(str(self._path))
+        elif not getattr(sys.flags, "safe_path", sys.flags.isolated):
+            _put_first_on_path(str(Path.cwd() if self._is_module else self._path.resolve().parent))
+        if self._is_module or is_folder:
+            # What the interpreter itself calls. The public functions undo `__main__` before the exit hooks.
+            name = self._target if self._is_module else "__main__"
+            runpy._run_module_as_main(name, self._is_module)  # type: ignore[attr-defined]
+        else:
+            file = str(self._path)
+            vars(self._main).update(__file__=file, __cached__=None)
+            self._main.__loader__ = SourceFileLoader("__main__", file)
+            exec(compile(self._path.read_bytes(), file, "exec", dont_inherit=True), vars(self._main))
+
+
+def _put_first_on_path(folder: str) -> None:
+    """The program's own `secrets.py`, say, wins over a module of that name that only we have imported."""
+    sys.path.insert(0, folder)
+    for found in pkgutil.iter_modules([folder]):
+        origin = getattr(getattr(sys.modules.get(found.name), "__spec__", None), "origin", None) or ""
+        if os.sep in origin and not Path(origin).is_relative_to(Path(folder, found.name)):
+            for name in [name for name in sys.modules if name.partition(".")[0] == found.name]:
+                del sys.modules[name]
+
+
+def hide_launcher(error: BaseException) -> None:
+    """For an exception that is leaving the program: it is printed and stored with the program's frames only."""
+    trace = error.__traceback__
+    while trace and trace.tb_frame.f_code.co_filename.startswith(_HERE):
+        trace = trace.tb_next
+    if isinstance(error, SystemExit):
+        # Python tells exit hooks only of other exceptions. The copy gains no frames on the way out.
+        sys.last_value = SystemExit(error.code).with_traceback(trace)
+        sys.last_value.__context__ = error.__context__
+        return
+    hook = sys.excepthook
+
+    def print_trimmed(kind: type[BaseException], value: BaseException, _: TracebackType | None) -> None:
+        sys.excepthook = hook
+        hook(kind, value.with_traceback(trace), trace)
+
+    sys.excepthook = print_trimmed

@@ -1,0 +1,245 @@
+"""The one tracker of a launched process, which the script, a child or a new process group may replace."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+from ranktrack import Run, Tracker, TrackerError, make_tracker, read_run
+from ranktrack_integrations._run import parent
+from ranktrack_integrations._run.reports import reporting
+
+Labels = dict[str, Any]
+"""Arguments of `Tracker.start_run`."""
+Ending = Literal["finished", "failed"]
+
+_WAIT_FOR_WANDB = 30.0  # seconds from the first optimizer step; some scripts call `wandb.init` after it
+_JOURNAL_DELAY = 0.3
+
+when_grouped: list[Callable[[], object]] = []
+at_end: list[Callable[[], object]] = []
+"""What a tap does once a process group has formed, and when the script ends."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """What a process learns from the command line, or from its parent."""
+
+    root: str
+    rank: int | None
+    taps: bool
+    wandb_mode: str | None
+    """As at the launch. If the script changes the variable, it means its own calls."""
+    parent: str | None = None
+    """The address for `parent.ask`."""
+    is_helper: bool = False
+    """Whether the job is tracked without this process, which therefore gets a run only by asking for one."""
+
+
+class Tracking:
+    """Owns the tracker. The script's threads call it, as does the one that answers the children."""
+
+    launch: Launch
+
+    def __init__(self) -> None:
+        self.tracker: Tracker | None = None
+        self.is_scripts = False
+        """Whether the script has made the tracker."""
+        self.has_group = False
+        self.holders: list[Callable[[], object]] = []
+        """Each logs what a tap holds back."""
+        self.labels: Labels | None = None
+        """Of the last run that a tap has started in this tracker."""
+        self.ending: Ending | None = None
+        """Of that run, once the tap has ended it. It stays open for the script's last lines."""
+        self._lock = threading.RLock()
+        self._is_used = self._has_claimed = self._has_stepped = False
+        self._output = ""  # of a parent that has stepped aside, until it is logged
+        self._childs_run: Labels | None = None
+
+    def open(self) -> Tracker:
+        """Takes the place of the present tracker, and continues its run if it has one."""
+        with self._lock:
+            self.release_held()
+            self.tracker = make_tracker(dir=self.launch.root, rank=self.launch.rank, defer=True)
+            self.is_scripts = False
+            return self.tracker
+
+    def use(self) -> Tracker:
+        """The tracker, for a tap that has something to log."""
+        if self._is_used and self.tracker:
+            return self.tracker
+        with self._lock:
+            if not self.tracker:
+                self.open().start_run(**self._childs_run or {})
+            return self._begin_use()
+
+    def start_run(self, labels: Labels) -> Tracker:
+        with self._lock:
+            self.release_held()
+            tracker = self.tracker or self.open()
+            tracker.start_run(**labels, previous=self.ending or "finished")
+            self.labels, self.ending = labels, None
+            return self._begin_use()
+
+    def end_run(self, ending: Ending) -> None:
+        with self._lock:
+            self.ending = ending
+            if self.launch.parent and not self.has_group:  # as in a pool, whose workers get killed
+                self._finish()
+
+    def adopt(self, make: Callable[..., Tracker], *args: Any, **kwargs: Any) -> Tracker:
+        """Stands for the script's `make_tracker`."""
+        with self._lock:
+            self.release_held()
+            if self.launch.rank is not None and kwargs.get("rank") is None:
+                kwargs["rank"] = self.launch.rank
+            self.tracker = make(*args, **kwargs)
+            self.is_scripts, self.labels, self.ending = True, None, None
+            return self._begin_use()
+
+    def form_group(self, init: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        """Stands for `init_process_group`."""
+        dist = sys.modules["torch.distributed"]
+        with self._lock, reporting("the run"):
+            # A tracker keeps its group's store alive, and with it the port, unless the store is torchrun's.
+            is_stale = self.has_group and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+            if is_stale and self._is_ours and not dist.is_initialized():
+                self._renew()
+            self.has_group = True
+        result = init(*args, **kwargs)
+        with self._lock, reporting("the run"):
+            if self.tracker and self._is_ours:
+                if self.tracker.rank != dist.get_rank() and self.launch.rank is None:
+                    self._renew()
+                self._claim()
+            elif not (self.is_scripts or self.launch.is_helper) and dist.get_world_size() > 1:
+                self.open()
+                self._claim()
+            for act in when_grouped:
+                act()
+        return result
+
+    def note_step(self) -> None:
+        """Training has begun, so a script that logs nothing gets its backends now and not at its end."""
+        if self._has_stepped:
+            return
+        self._has_stepped = True
+        if self.has_group or not self.launch.parent:
+            timer = threading.Timer(_WAIT_FOR_WANDB * ("wandb" in sys.modules), self._open_backends)
+            timer.daemon = True
+            timer.start()
+
+    def release_held(self) -> None:
+        for release in self.holders:
+            release()
+
+    def drop(self) -> None:
+        """Ends the tracker. If it has not been used, it leaves no run."""
+        with self._lock:
+            self.release_held()
+            if self._is_ours:
+                make_tracker(mode="disabled", rank=0).finish()
+                self._forget()
+
+    def step_aside(self) -> str:
+        """Leaves the run to the children, unless it is in use. The first to ask gets the output so far."""
+        with self._lock:
+            if not self.tracker or self._is_used or self.has_group:
+                return ""
+            time.sleep(_JOURNAL_DELAY)
+            run = self.read(self.tracker.run_dir)
+            output = self._output + (run.console if run else "")
+            self._output = ""
+            self.drop()
+            return output
+
+    def note_childs_run(self, labels: Labels) -> None:
+        self._childs_run = labels
+
+    def end(self, error: BaseException | None) -> None:
+        """The script has ended. The tracker goes on until the process does."""
+        with self._lock, reporting("the end of the script"):
+            for act in at_end:
+                act()
+            self.release_held()
+            if self.tracker and self._is_ours and (self.has_group or self._is_used):
+                self._begin_use()
+                if self.launch.parent and (folder := self.tracker.run_dir):
+                    labels = {**(self.labels or {}), "run_id": folder.name, "fork": None}
+                    with contextlib.suppress(OSError, EOFError):
+                        parent.ask(self.launch.parent, _note_childs_run, labels)
+                if self.ending == "failed" and not error:
+                    self._finish()
+            elif error and not self.tracker and self._childs_run:
+                run = self.read(self._childs_run["run_id"])
+                if run and run.status == "finished":  # or else it has the crashing rank's traceback
+                    self.use().__exit__(type(error), error, error.__traceback__)
+
+    def read(self, run: str | Path | None) -> Run | None:
+        """By its id or folder."""
+        with contextlib.suppress(TrackerError, OSError):
+            return read_run(Path(self.launch.root, run)) if run else None
+        return None
+
+    @property
+    def _is_ours(self) -> bool:
+        return self.tracker is not None and not self.is_scripts
+
+    def _begin_use(self) -> Tracker:
+        assert self.tracker
+        self._claim()
+        output, self._output, self._is_used = self._output, "", True
+        if output:  # not sooner, since a text would open the run before the script has named it
+            self.tracker.log_text("launcher.log", output, any_rank=True)
+        return self.tracker
+
+    def _claim(self) -> None:
+        if self.launch.parent and not self._has_claimed:
+            self._has_claimed = True
+            with contextlib.suppress(OSError, EOFError):
+                self._output += parent.ask(self.launch.parent, _step_aside)
+
+    def _renew(self) -> None:
+        if self.ending:
+            self._finish()
+        tracker = self.open()
+        if self.labels:
+            tracker.start_run(**self.labels)
+
+    def _open_backends(self) -> None:
+        with self._lock, reporting("the run"):
+            if self._is_ours and not self._is_used:
+                self._begin_use().flush()
+
+    def _finish(self) -> None:
+        self.release_held()
+        if self.tracker and self._is_ours:
+            self.tracker.finish(self.ending)
+            self._forget()
+
+    def _forget(self) -> None:
+        self.tracker, self.labels, self.ending, self._is_used = None, None, None, False
+
+
+tracking = Tracking()
+
+
+def reset_in_child(launch: Launch) -> None:
+    """A fork inherits its parent's state, but not its tracker."""
+    vars(tracking).update(vars(Tracking()), launch=launch)
+
+
+def _step_aside() -> str:
+    return tracking.step_aside()
+
+
+def _note_childs_run(labels: Labels) -> None:
+    tracking.note_childs_run(labels)

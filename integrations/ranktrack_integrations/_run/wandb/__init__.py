@@ -1,0 +1,1 @@
+"""Takes the script's W&B calls. It is imported only after the script has imported `wandb`."""

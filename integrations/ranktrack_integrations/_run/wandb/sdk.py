@@ -1,0 +1,77 @@
+"""W&B's private API for objects and globals. `run.py` also fills in the private fields of `wandb.Run`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import wandb
+from wandb.plot import CustomChart
+from wandb.sdk.artifacts.artifact_state import ArtifactState
+from wandb.sdk.artifacts.staging import get_staging_dir
+from wandb.sdk.data_types.base_types.wb_value import WBValue
+from wandb.sdk.lib import module
+from wandb.sdk.wandb_metric import Metric
+from wandb.sdk.wandb_summary import Summary
+
+from ranktrack import TrackerError
+
+__all__ = ["CustomChart", "Metric", "WBValue"]
+
+_GLOBALS = (
+    *("config", "summary", "log", "save", "use_artifact", "log_artifact", "define_metric", "alert"),
+    *("mark_preempting", "log_model", "use_model", "link_model", "watch", "unwatch"),
+)
+
+
+def set_current(run: Any) -> None:
+    """Points `wandb.run`, `wandb.log` and so on to `run`, which may be None."""
+    if run is None:
+        module.unset_globals()  # type: ignore[no-untyped-call]
+    else:
+        vars(wandb).update({name: getattr(run, name) for name in _GLOBALS}, run=run)
+
+
+def new_config(items: dict[str, Any], changed: Callable[[dict[str, Any]], None]) -> Any:
+    def callback(key: str = "", val: Any = None, data: dict[str, Any] | None = None) -> None:
+        changed({key: val} if data is None else data)
+
+    config: Any = wandb.Config()  # type: ignore[no-untyped-call]
+    config.update(items, allow_val_change=True)
+    config._set_callback(callback)
+    config._set_artifact_callback(lambda key, value: getattr(value, "name", value))
+    return config
+
+
+def new_summary(read: Callable[[], dict[str, Any]], changed: Callable[[dict[str, Any]], None]) -> Any:
+    def callback(record: Any) -> None:
+        values = {".".join(item.key): item.value for item in record.update}
+        changed(values | {".".join(item.key): None for item in record.remove})
+
+    summary = Summary(read)
+    summary._set_update_callback(callback)
+    return summary
+
+
+def file_of(media: Any) -> str:
+    if not (path := getattr(media, "_path", None)):
+        raise TrackerError(f"a wandb.{type(media).__name__} has no file")
+    return str(path)
+
+
+def caption_of(media: Any) -> str | None:
+    return getattr(media, "_caption", None)
+
+
+def has_overlays(image: Any) -> bool:
+    return bool(image._masks or image._boxes)
+
+
+def mark_logged(artifact: Any, version: int) -> None:
+    """So that `wait` returns, and `version` is known. W&B's uploader would have deleted the staged copies."""
+    for entry in artifact.manifest.entries.values():
+        if entry.local_path and Path(entry.local_path).is_relative_to(get_staging_dir()):
+            Path(entry.local_path).unlink(missing_ok=True)
+    artifact._state, artifact._digest = ArtifactState.COMMITTED, artifact.digest
+    artifact._id, artifact._version = f"{artifact.name}:v{version}", f"v{version}"

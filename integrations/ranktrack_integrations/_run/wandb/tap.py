@@ -1,0 +1,189 @@
+"""Stands in for `wandb.init`, and turns its arguments into a run's labels."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import wandb
+
+from ranktrack import TrackerError, list_runs
+from ranktrack_integrations._run import tensorboard
+from ranktrack_integrations._run.patching import wrap
+from ranktrack_integrations._run.reports import report, reporting
+from ranktrack_integrations._run.tracking import Labels, at_end, tracking, when_grouped
+from ranktrack_integrations._run.wandb import sdk
+from ranktrack_integrations._run.wandb.link import Link, ask_parent
+from ranktrack_integrations._run.wandb.run import TappedRun, current, shared
+
+
+def install() -> None:
+    wrap(wandb, "init", _init)
+    wrap(wandb, "login", _login)
+    wrap(wandb, "_attach", _attach)
+    wrap(wandb.Artifact, "save", _save_artifact)
+    vars(wandb)["attach"] = vars(wandb)["_attach"]
+    when_grouped.append(_take_over)
+    at_end.append(_store_the_rest)
+
+
+def _store_the_rest() -> None:
+    if run := current():
+        with reporting("the end of the run"):
+            run.store_the_rest()
+
+
+def _take_over() -> None:
+    """Of a run that the parent has started. The other ranks follow rank 0."""
+    if (run := current()) and not run.is_live_here and tracking.tracker and tracking.tracker.is_writer:
+        run.connect()
+
+
+def _chosen() -> str:
+    return os.environ.get("RANKTRACK_BACKEND", "").strip().lower()
+
+
+def _login(login: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+    """Without W&B among the backends, nobody needs an account."""
+    is_needed = not _chosen() or any(name in _chosen() for name in ("wandb", "w&b"))
+    return login(*args, **kwargs) if is_needed and not os.environ.get("RANKTRACK_MODE") else True
+
+
+def _attach(attach: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Lightning calls it in spawned ranks."""
+    try:
+        return ask_parent(shared)
+    except (OSError, wandb.Error):
+        return attach(*args, **kwargs)
+
+
+def _save_artifact(save: Callable[..., None], artifact: Any, *args: Any, **kwargs: Any) -> None:
+    if (run := current()) and artifact.is_draft():
+        run.log_artifact(artifact)
+    else:
+        save(artifact, *args, **kwargs)
+
+
+class _Call:
+    """What `wandb.init` was asked for, by argument, setting or variable."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self.arguments, settings = arguments, arguments.get("settings") or {}
+        self.settings = settings if isinstance(settings, dict) else settings.model_dump(exclude_unset=True)
+
+    def explicit(self, argument: str, setting: str | None = None) -> Any:
+        value = self.arguments.get(argument)
+        return self.settings.get(setting or argument) if value is None else value
+
+    def given(self, argument: str, setting: str, variable: str) -> Any:
+        value = self.explicit(argument, setting)
+        return os.environ.get(variable) or None if value is None else value
+
+    @property
+    def mode(self) -> str | None:
+        """The script's choice. A variable from before the launch concerns only the W&B backend."""
+        variable = os.environ.get("WANDB_MODE")
+        return self.explicit("mode") or (variable if variable != tracking.launch.wandb_mode else None)
+
+
+def _init(init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    call = _Call(inspect.signature(init).bind(*args, **kwargs).arguments)
+    if call.mode == "disabled" or (tracking.is_scripts and not _chosen()):
+        return init(*args, **kwargs)
+    if (previous := current()) and previous.is_live_here:
+        match call.given("reinit", "reinit", "WANDB_REINIT"):
+            case True | "finish_previous" | "true" | "True":
+                previous.finish()
+            case "create_new":
+                report("a second run at the same time, by reinit='create_new', goes to W&B alone")
+                return init(*args, **kwargs)
+            case _:
+                return previous
+
+    # The SDK merges its files, variables and a sweep's config, and raises for what it would refuse.
+    disabled = init(**{**call.arguments, "mode": "disabled", "resume": "allow"})
+    settings, config = disabled.settings, dict(disabled.config)
+    for name, placeholder in [
+        ("project", "dummy"),
+        ("entity", "dummy"),
+        ("run_name", f"dummy-{disabled.id}"),
+    ]:
+        if getattr(settings, name) == placeholder:
+            setattr(settings, name, None)
+    for name in ("monitor_gym", "save_code"):
+        if call.explicit(name):
+            report(f"wandb.init's {name} is not carried over")
+    run = _start(call, settings, config)
+    sdk.set_current(run)
+    return run
+
+
+def _start(call: _Call, settings: Any, config: dict[str, Any]) -> TappedRun:
+    labels, resume = _labels(call, settings), call.given("resume", "resume", "WANDB_RESUME")
+    if resume in (True, "auto", "true") and not labels["run_id"]:
+        labels["run_id"] = _crashed_run(labels["project"])
+    if tracking.launch.parent and not tracking.has_group and not labels["run_id"]:
+        labels["run_id"] = settings.run_id  # the tracker has none until it knows its rank
+    run_id = labels["run_id"] or os.environ.get("RANKTRACK_RUN_ID")
+    rewind = settings.resume_from
+    earlier = tracking.read(run_id) if (resume and resume != "never") or rewind else None
+    root = Path(call.given("dir", "root_dir", "WANDB_DIR") or ".").absolute()
+    folder = root / "wandb" / f"ranktrack-{time.strftime('%Y%m%d_%H%M%S')}-{settings.run_id}" / "files"
+    run = TappedRun(settings, config, link := Link(labels), folder, earlier)
+    if resume == "must" and not earlier:
+        run.resumed = True
+        report(f"the run {run_id!r} is not in {tracking.launch.root}, so its steps count from 0 again")
+    if tracking.labels:
+        tracking.release_held()
+        tensorboard.forget_writers()
+    try:
+        tracker = run.connect()
+    except TrackerError as error:
+        report(f"the labels of wandb.init are not carried over: {error}")
+        link.labels = {"backend": None}
+        tracker = run.connect()
+    with reporting("a label of wandb.init"):
+        if tracking.is_scripts:
+            report("wandb.init joins the script's own tracker, whose project, name and id stay as they are")
+            tracker.annotate(tags=labels["tags"] or (), notes=labels["notes"])
+        if rewind:
+            tracker.rewind(int(rewind.value))
+        if point := rewind or settings.fork_from:
+            run.continue_after(int(point.value))
+    return run
+
+
+def _labels(call: _Call, settings: Any) -> Labels:
+    """A RANKTRACK_ variable wins, since the launch line is all that the user edits."""
+    fork, rewind = settings.fork_from, settings.resume_from
+    scripts = {
+        "backend": None if os.environ.get("WANDB_MODE") == "disabled" and not call.mode else "wandb",
+        "project": settings.project,
+        "name": settings.run_name,
+        "group": settings.run_group,
+        "notes": settings.run_notes,
+        "run_id": call.given("id", "run_id", "WANDB_RUN_ID") or (rewind and rewind.run),
+        "fork": fork and f"{fork.run}@{int(fork.value)}",
+    }
+    labels = {key: None if os.environ.get(f"RANKTRACK_{key.upper()}") else x for key, x in scripts.items()}
+    root = call.explicit("dir", "root_dir")
+    options = {
+        "entity": settings.entity,
+        "job_type": settings.run_job_type,
+        "mode": call.mode,
+        "dir": root and str(Path(root).absolute()),
+        "settings": {key: call.settings[key] for key in ("base_url", "api_key") if call.settings.get(key)},
+    }
+    options = {key: value for key, value in options.items() if value}
+    return labels | {"tags": settings.run_tags, "options": {"wandb": options}}
+
+
+def _crashed_run(project: str | None) -> str | None:
+    """For resume="auto": the project's last run, unless that has finished."""
+    runs = [run for run in list_runs(tracking.launch.root) if run.project == project]
+    last = next((run for run in reversed(runs) if run.status != "running"), None)
+    return last.id if last and last.status != "finished" else None
