@@ -1,6 +1,7 @@
 """Artifacts, images and text."""
 
 import contextlib
+import os
 import shutil
 from pathlib import Path
 
@@ -143,6 +144,37 @@ def test_a_folder_is_copied_without_stores_or_loops_and_no_more_readable():
     folder = the_run().artifacts["all"]
     assert [path for path in folder.rglob("*") if not path.is_dir()] == [folder / "own/wandb/a.yaml"]
     assert [(folder / name).stat().st_mode & 0o777 for name in ("own", "own/wandb/a.yaml")] == [0o700, 0o600]
+
+
+@pytest.mark.slow
+def test_every_ranks_copy_has_the_same_files_and_permissions(ranks):
+    for folder in ("all/mlruns/0", "all/empty", "outside"):
+        Path(folder).mkdir(parents=True)
+    for file in ("all/key.wav", "all/mlruns/0/meta.yaml", "outside/data"):
+        Path(file).write_text(file)
+    for link, target in {"linked": "../outside", "circle": ".", "broken": "nowhere"}.items():
+        Path("all", link).symlink_to(target)
+    for path, mode in {
+        "all/key.wav": 0o600,
+        "all/empty": 0o700,
+        "outside": 0o750,
+        "outside/data": 0o640,
+    }.items():
+        Path(path).chmod(mode)
+
+    def work(rank):
+        os.umask(0o022)
+        with make_tracker() as tracker:
+            tracker.log_artifact("all", str(rank), any_rank=True)
+            tracker.log_media(str(rank), "all/key.wav", any_rank=True)
+
+    ranks(work)
+    run = the_run()
+    for rank in "01":
+        copy = run.artifacts[rank]
+        modes = {str(path.relative_to(copy)): path.lstat().st_mode & 0o777 for path in copy.rglob("*")}
+        assert modes == {"key.wav": 0o600, "empty": 0o700, "linked": 0o750, "linked/data": 0o640}
+        assert run.media[rank][0][1].stat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.slow

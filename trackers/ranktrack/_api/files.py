@@ -41,19 +41,10 @@ def log_artifact(accepting: Accepting, session: Session, path: Any, name: str | 
     if not (os.access(source, os.R_OK) and (source.is_file() or source.is_dir())):
         _report_missing(recording, session, f"the artifact {source}", "file or folder", any_rank=any_rank)
     elif any_rank and not _is_rank_zero(session):
-        _send_artifact(recording, source, stored)
+        if _has_room_to_send(recording, files.size_to_read(source), f"the artifact {stored!r}"):
+            recording.log(NewArtifact(stored, files.read(source), time.time()), any_rank=True)
     elif at := recording.store_file(stored, lambda to: files.copy(source, to)):
         recording.log(ArtifactEntry(stored, at, time.time()))
-
-
-def _send_artifact(recording: Recording, source: Path, name: str) -> None:
-    parts = [source] if source.is_file() else [path for path in source.rglob("*") if path.is_file()]
-    if not _has_room_to_send(recording, sum(part.stat().st_size for part in parts), f"the artifact {name!r}"):
-        return
-    contents = {encodable(str(part.relative_to(source))): part.read_bytes() for part in parts}
-    recording.log(
-        NewArtifact(name, contents["."] if source.is_file() else contents, time.time()), any_rank=True
-    )
 
 
 def _has_room_to_send(recording: Recording, size: int, what: str) -> bool:
@@ -147,7 +138,7 @@ def log_media(
             [NewFile(at)] if (at := recording.store_file(name, lambda to: files.copy(source, to))) else []
         )
     elif _has_room_to_send(recording, source.stat().st_size, f"the media {key!r}"):
-        found.append(NewFile(name, source.read_bytes()))
+        found.append(NewFile(name, source.read_bytes(), mode=source.stat().st_mode))
 
     def make() -> Logged | None:
         if not cells.read():

@@ -32,6 +32,7 @@ from ranktrack._model.entries import (
     DefinitionEntry,
     EndEntry,
     FileEntry,
+    FilePart,
     FindingEntry,
     HistogramEntry,
     ImageEntry,
@@ -236,13 +237,13 @@ class Recorder:
     def _add_media(self, media: NewMedia) -> None:
         kind = ImageEntry if media.what == "image" else MediaEntry
         step = self._counters.step(kind, media.key, media.rank, media.step)
-        for path, data, caption in media.files:
+        for path, data, caption, mode in media.files:
             index = self._counters.index(kind, media.key, step)
             entry = kind(media.key, step, path, media.time, caption, index)
             if data is None:
                 self._add_file(entry)
             else:
-                self._writer.add_contents(entry, data)
+                self._writer.add_contents(entry, [FilePart(b".", mode, data)])
 
     def _annotate(self, entry: AnnotationEntry) -> None:
         self._writer.add(entry)

@@ -10,11 +10,11 @@ import shutil
 import sys
 import tempfile
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from ranktrack._journal.lines import JOURNAL
-from ranktrack._model.entries import ArtifactEntry, FileEntry, ImageEntry, MediaEntry
+from ranktrack._model.entries import ArtifactEntry, FileEntry, FilePart, ImageEntry, MediaEntry
 from ranktrack._model.records import TrackerError
 from ranktrack._model.text import checked_path
 
@@ -71,14 +71,30 @@ class Staging:
             shutil.rmtree(self._roots.pop(), ignore_errors=True)
 
 
-def write(contents: Mapping[str, bytes], target: Path) -> None:
-    """`contents` is by relative path, so that "." makes `target` itself a file."""
-    if "." not in contents:
-        target.mkdir()
-    for relative, data in contents.items():
-        file = _on_disk(target, relative)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(data)
+def read(source: Path) -> list[FilePart]:
+    """What `copy` would copy, for `write` on another rank."""
+    return [
+        FilePart(
+            os.fsencode(path.relative_to(source)),
+            path.stat().st_mode,
+            None if path.is_dir() else path.read_bytes(),
+        )
+        for path in _walk(source)
+    ]
+
+
+def size_to_read(source: Path) -> int:
+    return sum(path.stat().st_size for path in _walk(source) if path.is_file())
+
+
+def write(parts: Iterable[FilePart], target: Path) -> None:
+    for relative, mode, data in parts:
+        path = target / os.fsdecode(relative)
+        if data is None:
+            path.mkdir()
+        else:
+            path.write_bytes(data)
+        _restrict(path, mode)
 
 
 def link(source: Path, target: Path, progress: Callable[[], object]) -> None:
@@ -94,24 +110,31 @@ def link(source: Path, target: Path, progress: Callable[[], object]) -> None:
             with source.open("rb") as old, target.open("wb") as new:
                 while new.write(old.read(1 << 22)):
                     progress()
-    _restrict(target, source)
+    _restrict(target, source.stat().st_mode)
     progress()
 
 
-def copy(source: Path, target: Path, leave_out: frozenset[Path] = frozenset()) -> None:
-    """Copy a file or folder, following links. Stores of runs inside a folder are left out."""
-    if source.is_dir():
-        target.mkdir()
-        leave_out |= {source.resolve(), target.resolve()}  # a link may lead back to either
+def copy(source: Path, target: Path) -> None:
+    for old in _walk(source, frozenset([target.resolve()])):
+        new = target / old.relative_to(source)
+        if old.is_dir():
+            new.mkdir()
+        elif not _clone(old, new):
+            shutil.copyfile(old, new)
+        _restrict(new, old.stat().st_mode)
+
+
+def _walk(source: Path, leave_out: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """A file, or a folder and then all in it, following links. Stores of runs inside it are left out."""
+    if source.is_file():
+        yield source
+    elif source.is_dir():
+        yield source
+        leave_out |= {source.resolve()}  # a link may lead back to it
         for child in source.iterdir():
             is_copies = child.name == FILES and (source / JOURNAL).exists()  # they would double with each run
             if child.exists() and not (is_copies or _is_store(child) or child.resolve() in leave_out):
-                copy(child, target / child.name, leave_out)
-    elif not source.is_file():
-        return
-    elif not _clone(source, target):
-        shutil.copyfile(source, target)
-    _restrict(target, source)
+                yield from _walk(child, leave_out)
 
 
 def _is_store(path: Path) -> bool:
@@ -121,10 +144,10 @@ def _is_store(path: Path) -> bool:
     return any(map(path.match, _STORES)) or ((path / JOURNAL).exists() and (path / "run.json").exists())
 
 
-def _restrict(target: Path, source: Path) -> None:
+def _restrict(target: Path, source_mode: int) -> None:
     """Others may do no more with the copy than with its source. Its owner must be able to delete it."""
     with contextlib.suppress(OSError):  # some file systems have no permissions
-        target.chmod(target.stat().st_mode & (source.stat().st_mode | 0o700) & 0o7777)
+        target.chmod(target.stat().st_mode & (source_mode | 0o700) & 0o7777)
 
 
 def _size(path: Path | None) -> int:

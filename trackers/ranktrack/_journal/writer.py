@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from ranktrack._journal.frozen_disk import StallClock
 from ranktrack._journal.keeper import Keeper, Place
 from ranktrack._journal.upkeep import Upkeep
 from ranktrack._model.blocks import Block
-from ranktrack._model.entries import ArtifactEntry, EndEntry, FileEntry, Line, Summary
+from ranktrack._model.entries import ArtifactEntry, EndEntry, FileEntry, FilePart, Line, Summary
 from ranktrack._runtime import Loop, Warnings, is_shortage, wait_until
 
 MAX_WAITING_BYTES = 64 << 20
@@ -119,11 +119,11 @@ class JournalWriter:
         entry = replace(entry, path=files.new_path(entry.path)) if write else entry
         self._put(_File(entry, lines.encode(entry), write, staged))
 
-    def add_contents(self, entry: FileEntry, data: bytes | Mapping[str, bytes]) -> None:
+    def add_contents(self, entry: FileEntry, parts: Sequence[FilePart]) -> None:
         """Makes the file, or the folder of files, too: under the name that ends `entry.path`."""
-        parts = {".": data} if isinstance(data, bytes) else data
         if self._has_room():
-            entry, size = replace(entry, path=files.new_path(entry.path)), sum(map(len, parts.values()))
+            size = sum(len(part.data or b"") for part in parts)
+            entry = replace(entry, path=files.new_path(entry.path))
             self._put(_File(entry, lines.encode(entry), lambda to: files.write(parts, to), size=size))
 
     def add_staged(self, entry: FileEntry, *, keep: bool) -> None:

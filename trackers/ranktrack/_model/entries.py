@@ -53,12 +53,21 @@ class ArtifactEntry(Tagged, tag="artifact", frozen=True):
     time: float
 
 
+class FilePart(NamedTuple):
+    """One file or folder of what another rank sends. A folder comes before what is in it."""
+
+    path: bytes
+    """Relative, so that b"." is the whole."""
+    mode: int
+    data: bytes | None
+    """None for a folder."""
+
+
 class NewArtifact(Tagged, frozen=True):
     """A file or folder on its way from another rank to rank 0, where it becomes an `ArtifactEntry`."""
 
     name: str
-    contents: bytes | dict[str, bytes]
-    """A folder's files are by their relative paths."""
+    contents: list[FilePart]
     time: float
 
 
@@ -96,6 +105,8 @@ class NewFile(NamedTuple):
     """As for an artifact; or, with `data`, only the name of the file to make."""
     data: bytes | None = None
     caption: str | None = None
+    mode: int = 0o777
+    """With `data`: the copy gets no wider permissions."""
 
 
 class NewMedia(Tagged, frozen=True):
