@@ -143,6 +143,7 @@ def _take_over(settings: Settings) -> tuple[Settings, list[ConsoleEntry]]:
                 settings = dataclasses.replace(
                     settings,
                     run_id=plan.run_id,
+                    launch=plan.launch,
                     backends={**plan.backends, **settings.backends},
                     options={**plan.options, **settings.options},
                 )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 import time
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -17,7 +16,7 @@ from ranktrack._api.routes.router import Router
 from ranktrack._api.session import Session
 from ranktrack._api.settings import Settings
 from ranktrack._api.surroundings import Surroundings
-from ranktrack._capture.exits import is_child
+from ranktrack._coordinator.draft import Draft
 from ranktrack._coordinator.runs import Runs
 from ranktrack._coordinator.storage import RunPlan, Storage
 from ranktrack._journal.files import Staging
@@ -30,6 +29,7 @@ from ranktrack._worker.device import Capturing
 from ranktrack._worker.worker import FINISHED, RankZero, Worker
 
 _OPENING_TIME = 30.0
+_WELCOME_TIME = 3.0
 _MOST_DELIVERING = 4  # runs that are over, each with a process for each backend
 
 
@@ -45,9 +45,8 @@ class Recording:
         self.settings, self._session = settings, session
         deadline, self._staging = Deadline(), Staging()
         coordinators = Coordinators(settings, session, deadline, param_names)
-        is_helper = is_child() or os.environ.get("LOCAL_RANK", "0") != "0"
-        self._router = router = Router(session, coordinators, is_optional=settings.defer and is_helper)
-        self._surroundings = surroundings = Surroundings(settings, session, router)
+        self._router = router = Router(session, coordinators, is_deferred=settings.defer)
+        surroundings = Surroundings(settings, session, router)
         self._given_id = settings.run_id
         self.worker = Worker(
             session.intake, router, surroundings, settings.finish_timeout, deadline, session.warn
@@ -89,32 +88,47 @@ class Recording:
             self.worker.wait_until(has_tried, _OPENING_TIME)
 
     def start_run(self, message: NewRun) -> None:
-        if self._router.channels[0].runs:  # a tentative run cannot follow
-            self._session.placement.stop_waiting_for_group()
-        self.worker.start_run(message)
-        self._given_id = message.run_id or (self._given_id if self._router.channels[0].runs == 1 else None)
+        """Waits briefly for the run's id, and for the ranks that follow to be in the run."""
+        router, worker, placement = self._router, self.worker, self._session.placement
+        if has_started := router.channels[0].starts:  # a tentative run cannot follow
+            placement.stop_waiting_for_group()
+        worker.start_run(message)
+        self._given_id = message.run_id or (None if has_started else self._given_id)
         self.wait_for_run()
+
+        def is_welcome() -> bool:
+            is_out_of_reach = placement.rank is None or router.rank_zero is RankZero.GONE
+            return is_out_of_reach or (worker.welcome is not None and worker.welcome.is_followed)
+
+        def has_caught_up(runs: Runs) -> bool:
+            """A run stays a draft while an earlier one with its id is being closed."""
+            is_open = not isinstance(self._storage, Draft)
+            return (is_open and runs.delivering <= _MOST_DELIVERING) or worker.is_finishing
+
+        worker.wait_until(is_welcome, _WELCOME_TIME)
         if runs := self._runs:
-            self.worker.wait_until(lambda: runs.delivering <= _MOST_DELIVERING, self.settings.finish_timeout)
+            worker.wait_until(lambda: has_caught_up(runs), self.settings.finish_timeout)
 
     def hand_over(self) -> tuple[RunPlan | None, list[ConsoleEntry]]:
-        """Finishes a deferred tracker. Gives the run to continue, or else the output that it has not kept."""
-        self._router.is_optional = True
-        if coordinator := self._router.coordinator:
-            coordinator.discard_if_unused()
-        self.worker.leave_if_unconnected()
+        """Finishes a deferred tracker. Gives the run to continue, and the output that no run has kept."""
+        self._router.note_replacement()
+        if not self._router.is_used:
+            self.worker.hurry_if_unconnected()
         self.finish("finished", None)
-        storage, welcome = self._storage, self.worker.welcome
-        if storage and coordinator and not coordinator.is_discarded:
+        if isinstance(storage := self._storage, Draft):  # it was discarded
+            return None, storage.printed
+        if storage:
             return dataclasses.replace(storage.plan, run_id=storage.folder.name), []
-        is_kept = not coordinator and welcome and not welcome.is_draft
-        return None, [] if is_kept else list(self._surroundings.printed)
+        left = self._router.channels[0].outbox.unconfirmed()
+        return None, [message for message in left if isinstance(message, ConsoleEntry)]
 
     def accepts(self, *, any_rank: bool = False) -> bool:
         """Whether what is logged now counts, or may turn out to. Without `any_rank`, only rank 0's does."""
         counts = any_rank or not self._session.placement.rank
         if counts and self.worker.is_finishing:
             self._session.warn(FINISHED)
+        elif counts:
+            self._router.note_use()
         return counts and not self.worker.is_finishing
 
     def log(self, entry: Logged, *, any_rank: bool = False) -> None:
@@ -160,7 +174,7 @@ class Recording:
         self.wait_for_run()
         try:
             # Before its first `start_run`, rank 0 is in whichever run is the latest when the entry arrives.
-            is_certain = not self.settings.defer or self._router.channels[0].runs
+            is_certain = not self.settings.defer or self._router.channels[0].starts
             return ((is_certain and self._storage) or self._staging).store_file(name, write)
         except OSError as error:
             self._session.warn(f"could not keep {name!r}: {error}. Training goes on", f"keep {name!r}")
@@ -182,7 +196,7 @@ class Recording:
 
     @property
     def _storage(self) -> Storage | None:
-        return runs.of_rank_zero(self._router.channels[0].runs) if (runs := self._runs) else None
+        return runs.of_rank_zero(self._router.channels[0].starts) if (runs := self._runs) else None
 
     def _release(self) -> None:
         self.backlog.report()  # a signal ends the run without `finish`

@@ -62,6 +62,8 @@ class Settings:
     options: Mapping[str, Mapping[str, Any]]
     finish_timeout: float
     defer: bool = False
+    launch: Mapping[str, Any] | None = None
+    """The marks of a deferred tracker's run that this one continues, by which a restart finds it."""
 
 
 def resolve(

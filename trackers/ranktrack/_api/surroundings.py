@@ -13,7 +13,7 @@ from ranktrack._api.settings import Settings
 from ranktrack._capture import provenance
 from ranktrack._capture.console import Listener
 from ranktrack._capture.hardware import Sampler
-from ranktrack._model.entries import ConsoleEntry, ProvenanceEntry
+from ranktrack._model.entries import ProvenanceEntry
 from ranktrack._model.evidence import Inquiry
 from ranktrack._model.messages import Message, SystemSample
 from ranktrack._runtime import start_thread, wait_until
@@ -22,7 +22,6 @@ from ranktrack._worker.observer import Observer
 from ranktrack._worker.worker import RankZero
 
 _GIT_TIME = 2.0
-_KEPT_ENTRIES = 500
 
 
 class Surroundings:
@@ -31,8 +30,6 @@ class Surroundings:
     def __init__(self, settings: Settings, session: Session, router: Router) -> None:
         self._router, self._warn, self._cwd = router, session.warn, Path.cwd()
         self._messages: deque[Message] = deque()
-        self.printed: deque[ConsoleEntry] = deque(maxlen=_KEPT_ENTRIES if settings.defer else 0)
-        """The latest output, for the tracker that may replace a deferred one."""
         self._is_git_running: Callable[[], bool] = lambda: False
         self._sampler: Sampler | None = None
         self._console: Listener | None = None
@@ -61,7 +58,6 @@ class Surroundings:
         if is_last:
             self._stop()
         lines = list(self._console.take(everything=is_last)) if self._console else []
-        self.printed.extend(lines)
         evidence = self._observer.take(has_coordinator=has_coordinator) if self._observer else []
         return [*lines, *evidence, *(self._messages.popleft() for _ in range(len(self._messages)))]
 

@@ -47,7 +47,7 @@ class RankTracker:
     ) -> None:
         self._session, self._recording, self._is_deferred = session, recording, defer
         self._run_id, self._run_dir = run_id, run_dir
-        self._is_inert = False
+        self._is_inert = self._has_started = False
         skip_frames()
         if session.placement.group or session.placement.world_size == 1:
             self._log_directly()
@@ -122,7 +122,8 @@ class RankTracker:
         if recording := self._accepting(any_rank=True):
             recording.start_run(message)
         elif not (self._recording or self._is_inert):
-            self._run_id = message.run_id
+            self._run_id = message.run_id or (None if self._has_started else self._run_id)
+            self._has_started = True
 
     @never_traced
     def log_metrics(

@@ -70,7 +70,6 @@ class Coordinator:
         """`open_run` is for a deferred tracker, whose `open_storage` gives only a draft."""
         self._stage, self._diagnose, self._open_run = Stage.OPENING, diagnose, open_run
         self.runs: Runs | None = None
-        self.is_discarded = False
         self.has_tried_to_open = False
         self.requests: list[Request] = []
         self._open_storage, self._outbox, self._world_size = open_storage, outbox, world_size
@@ -78,7 +77,7 @@ class Coordinator:
         self._membership = Membership(is_alive)
         self._receiver_loop: ReceiverLoop | None = None
         self._warnings: deque[str] = deque()
-        self._discards_if_unused = self._should_hurry = False
+        self._is_discarded = self._discards_if_unused = self._should_hurry = False
         self._polled: tuple[Status | None, float] = None, -math.inf
         self._kept_for_uploads = 0.0
         self._loop = Loop("coordinator", self._turn, warn)
@@ -119,19 +118,19 @@ class Coordinator:
 
     def discard(self) -> None:
         """Remove the run, which was only tentative, and wait for that."""
-        self.is_discarded = True
+        self._is_discarded = True
         self._loop.wake()
         self._loop.wait_until(lambda: self.has_ended, 5)
 
     def discard_if_unused(self) -> None:
-        """When rank 0 finishes, a draft that has no results is removed instead of being settled."""
+        """When rank 0 finishes, a draft in which nothing was logged is removed instead of being settled."""
         self._discards_if_unused = True
 
     def _turn(self) -> float | None:
         runs = self.runs
         if runs is None:
             return self._try_to_open()
-        if self.is_discarded and self._stage is not Stage.CLOSED:
+        if self._is_discarded and self._stage is not Stage.CLOSED:
             self._stage = Stage.CLOSED
             if self._receiver_loop:
                 self._receiver_loop.close()
@@ -168,7 +167,7 @@ class Coordinator:
 
     def _try_to_open(self) -> float | None:
         try:
-            if not self.is_discarded and self._deadline.left > -1:
+            if not self._is_discarded and self._deadline.left > -1:
                 self.open()
                 return 0 if self.runs else _IDLE
         except TrackerError as error:
@@ -214,7 +213,11 @@ class Coordinator:
 
     def _begin_gathering(self, runs: Runs) -> None:
         self._stage = Stage.GATHERING
-        self.is_discarded |= self._discards_if_unused and runs.is_unused
+        if self._discards_if_unused and runs.is_unused:
+            if self._receiver_loop:  # what was acknowledged is the draft's, and the ranks keep the rest
+                self._receiver_loop.close()
+                self._receive(runs)
+            self._is_discarded = runs.is_unused
         runs.latest.add(StepsWanted())  # there may be no time left to ask
         self._kept_for_uploads = min(self._deadline.left * _SHARE_FOR_UPLOADS, _MOST_FOR_UPLOADS)
         self._membership.begin_waiting(time.monotonic(), wire.tick(self._world_size() or 1))
@@ -239,7 +242,7 @@ class Coordinator:
             with self._warn.on_error("letting the other ranks go"):
                 self._account_for_ranks(runs, self._receiver_loop)
         self._receive(runs, final=True)
-        runs.end_all()
+        runs.end_all(self._deadline.left)
 
     def _account_for_ranks(self, runs: Runs, receiver_loop: ReceiverLoop) -> None:
         could_hear = receiver_loop.is_healthy

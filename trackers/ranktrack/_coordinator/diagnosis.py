@@ -77,7 +77,8 @@ class Diagnosis:
     def move_to(self, storage: Storage, values: ValueWatch, now: float) -> None:
         """Follows a deferred tracker from a draft to its run, and from one run to the next."""
         if values is not self._values:
-            for report in self._reports_of(self._values.take(self._membership.host_of, now, final=True)):
+            reports = self._reports_of(self._values.take(self._membership.host_of, now, final=True))
+            for report in [*reports, *self._stalls.resolve(time.time())]:
                 self._enter(report)
             self._values, self._book = values, Book()
             self._has_finding = self._has_picture = False

@@ -11,6 +11,7 @@ import msgspec
 
 from ranktrack._coordinator.console import ConsoleMerger
 from ranktrack._coordinator.diagnosis import Diagnosis
+from ranktrack._coordinator.draft import WAIT_AFTER_USE, Draft
 from ranktrack._coordinator.membership import Membership
 from ranktrack._coordinator.overload import Overload
 from ranktrack._coordinator.reducing.reducer import Reducer
@@ -55,7 +56,7 @@ class Dispatcher:
     ) -> None:
         """Without `ask`, by which the ranks are reached, there is no diagnosis."""
         self._runs, self._membership, self._warn = runs, membership, warn
-        # By run. The first has also the values of ranks that have not started any.
+        # By run. Runs 0 and 1 share one, since a rank cannot tell whether they are the same.
         self._reducers = defaultdict[int, Reducer](
             functools.partial(Reducer, names, warn, diagnose=ask is not None)
         )
@@ -73,7 +74,8 @@ class Dispatcher:
             if runs.is_deferred and isinstance(message, _Result):
                 runs.note_use(rank, now)
             if isinstance(message, messages.Metrics):
-                self._reducer(runs.number_of(rank)).add(rank, message)
+                if reducer := self._reducer_of(rank):
+                    reducer.add(rank, message)
                 has_values |= isinstance(message, messages.Values | messages.Moves)
             elif isinstance(message, _ForDiagnosis):
                 if diagnosis:
@@ -84,6 +86,7 @@ class Dispatcher:
         self._membership.hear(rank, now, has_values=has_values)
 
     def add_cause(self, cause: Cause) -> None:
+        self._runs.settle(time.monotonic() + WAIT_AFTER_USE)  # ranks hold automatic steps until then
         for storage in {self._runs.latest, self._runs.get(self._runs.number_of(cause.rank))}:
             if storage:
                 storage.add(cause)
@@ -111,16 +114,22 @@ class Dispatcher:
             runs.latest.add_system(values | lag)
         self._store_hosts(world_size or 1, final)
         for number in over:
+            self._reducers.pop(number, None)
             runs.end(number)
 
     def _reducer(self, run: int) -> Reducer:
         return self._reducers[max(run, 1)]
 
+    def _reducer_of(self, rank: int) -> Reducer | None:
+        """None if the rank's run has ended."""
+        number = self._runs.number_of(rank)
+        return self._reducer(number) if self._runs.get(number) else None
+
     def _store_points(
         self, run: int, now: float, *, hold: float = 0, final: bool = False, is_behind: bool = False
     ) -> None:
         runs, reducer = self._runs, self._reducer(run)
-        storage = runs.get(run) or (runs.latest if run <= 1 else None)
+        storage = runs.get(run)
         with self._warn.on_error("reducing metrics"):
             for block in reducer.collect(self._world_size, now, hold=hold, final=final, is_behind=is_behind):
                 if storage:
@@ -129,23 +138,21 @@ class Dispatcher:
             reducer.values.take({}, now, final=final)  # or it would keep them all
         if final and reducer.dropped:
             self._warn(f"late values of {reducer.dropped} points were dropped in all")
-        if run > 1 and (final or not storage) and run < runs.latest_number and not runs.has_ranks(run):
-            del self._reducers[run]
 
     def _store_console(self, now: float) -> None:
         for stream, text in self._console.take(now):
             self._runs.latest.add(ConsoleEntry(stream, text, time.time()))
 
     def _start_run(self, rank: int, message: messages.NewRun, now: float) -> None:
-        number = self._runs.number_of(rank)
-        if number:
+        runs, number = self._runs, self._runs.number_of(rank)
+        if runs.has_started(rank) and (storage := runs.get(number)):
             self._reducer(number).finish(rank)
-            if message.failure and (storage := self._runs.get(number)):
+            if message.failure:
                 storage.add(msgspec.structs.replace(message.failure, rank=rank))
-        if number == self._runs.latest_number:  # the first rank to go on
-            self._store_points(number, now)
+        if number == runs.latest_number:  # it may be the first rank to go on
+            self._store_points(number, now, final=number == 0 and not isinstance(runs.latest, Draft))
             self._store_console(now)
-        self._runs.start(rank, message, now)
+        runs.start(rank, message, now)
 
     def _receive_other(self, rank: int, message: messages.Control | Logged, now: float) -> None:
         if "rank" in message.__struct_fields__:  # its sender may not have known it yet
@@ -153,16 +160,20 @@ class Dispatcher:
         match message:
             case messages.Join():
                 self._membership.join(rank, message, now)
+                self._runs.join(rank)
             case messages.Answer():
                 self._membership.answer(rank, message, now)
                 self._console.add_report(rank, message.stack)
             case messages.Finished():
                 self._membership.finish(rank)
-                self._reducer(self._runs.number_of(rank)).finish(rank)
+                if reducer := self._reducer_of(rank):
+                    reducer.finish(rank)
                 self._runs.leave(rank)
                 self._should_hurry = True
             case messages.NewRun():
                 self._start_run(rank, message, now)
+            case messages.Follow():
+                self._runs.follow(rank, message.run)
             case messages.WriteNow():
                 self._should_hurry = True
             case messages.SystemSample():
@@ -174,6 +185,7 @@ class Dispatcher:
             case ProvenanceEntry():
                 self._runs.add_provenance(message)
             case _:
+                self._runs.note_use(rank)
                 if storage := self._runs.get(self._runs.number_of(rank)):
                     storage.add(message)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ranktrack._coordinator.storage import RunPlan, Storage
 from ranktrack._model.blocks import Block
-from ranktrack._model.entries import Logged
+from ranktrack._model.entries import ConsoleEntry, Logged
 from ranktrack._model.messages import NewRun, NextSteps
 from ranktrack._model.secrets import Masker
 from ranktrack._runtime import Warnings
@@ -29,6 +29,8 @@ class Draft(Storage):
         super().__init__(unmarked, world_size, masker, warn, tentative=True)
         self.labels: NewRun | None = None
         self.settles_at, self.is_used = time.monotonic() + LONGEST_WAIT, False
+        self.printed: list[ConsoleEntry] = []
+        """All ranks' output, for the tracker that may replace this one."""
         self._given: list[Callable[[Storage], None]] = []
         self._labelled_by = math.inf
 
@@ -38,14 +40,19 @@ class Draft(Storage):
         return (self.labels and self.labels.run_id) or self.plan.run_id
 
     def label(self, rank: int, labels: NewRun) -> None:
-        """The lowest rank's labels win."""
+        """The lowest rank's labels win, so after rank 0's there is nothing to wait for."""
+        if rank == 0:
+            self.settles_at = -math.inf
         if rank < self._labelled_by:
             self.labels, self._labelled_by = labels, rank
 
-    def note_use(self, now: float) -> None:
+    def note_use(self, now: float = math.inf) -> None:
+        """`now` is given for a result, which shows that the work has begun."""
         self.settles_at, self.is_used = min(self.settles_at, now + WAIT_AFTER_USE), True
 
     def add(self, entry: Logged) -> None:
+        if isinstance(entry, ConsoleEntry):
+            self.printed.append(entry)
         self._given.append(lambda storage: storage.add(entry))
         super().add(entry)
 

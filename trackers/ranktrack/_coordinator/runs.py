@@ -15,7 +15,7 @@ from ranktrack._coordinator.draft import Draft
 from ranktrack._coordinator.storage import Storage
 from ranktrack._model.entries import ProvenanceEntry, StepsWanted
 from ranktrack._model.messages import NewRun, Request, Welcome
-from ranktrack._runtime import Warnings
+from ranktrack._runtime import Warnings, wait_until
 
 _WAIT_FOR_FIRST_CALL = 5.0
 """How long a run that is over stays open for ranks that have never called `start_run`, and may be late."""
@@ -31,12 +31,13 @@ class _Run:
     index: int
     storage: Storage
     welcome: Welcome | None = None
+    labels: NewRun | None = None
 
 
 class Runs:
     """Owns the storages, and knows which one each rank logs into. The coordinator's thread calls it.
 
-    A rank is in run N after its Nth `start_run`, and before its first in whichever is the latest.
+    A rank is in run N after its Nth `start_run`, and until its first it follows the latest run.
     Run 0 is there from the start, and becomes run 1 if it is still a draft then.
     Any thread may read the properties.
     """
@@ -46,9 +47,10 @@ class Runs:
     ) -> None:
         self.latest_number, self.is_deferred = 0, open_run is not None
         self._open, self._latest = {0: (run := _Run(0, first))}, run
-        self._delivering: list[tuple[Storage, float]] = []  # with the time at which each is given up
+        self._delivering: dict[Storage, float] = {}  # with the time at which each is given up
         self._number_of: dict[int, int] = {}
-        self._ranks_in: Counter[int] = Counter()
+        self._starts: Counter[int] = Counter()  # each rank's calls of `start_run`
+        self._present: set[int] = set()
         self._own, self._own_number = run, 0  # rank 0's
         self._provenance: dict[str, str] = {}
         self._first_is_over_at = math.inf
@@ -61,7 +63,7 @@ class Runs:
 
     @property
     def is_unused(self) -> bool:
-        """Whether nobody has started a run, or logged a result."""
+        """Whether nobody has started a run, or logged anything."""
         storage = self.latest
         return isinstance(storage, Draft) and not self.latest_number and not storage.is_used
 
@@ -79,20 +81,20 @@ class Runs:
         return (self._own if number else self._latest).storage if number == self._own_number else None
 
     def number_of(self, rank: int) -> int:
-        return self._number_of.get(rank, 0)
+        return min(self._number_of.get(rank, 1), self.latest_number)
 
-    def has_ranks(self, number: int) -> bool:
-        return number in self._ranks_in
+    def has_started(self, rank: int) -> bool:
+        return rank in self._starts
 
     def get(self, number: int) -> Storage | None:
-        """Where a rank logs after that many `start_run` calls. None if that run has been closed."""
-        run = self._open.get(number) if number else self._latest
+        """None if that run has ended. Until the first `start_run`, 1 stands for run 0."""
+        run = self._open.get(min(number, self.latest_number))
         return run.storage if run else None
 
     def read_history(self) -> None:
         """Of the first run, before anything is added."""
-        if not self._read_history(self.latest):  # or else the ranks ask, so that a rewind can come first
-            self.latest.add(StepsWanted())
+        if not isinstance(self.latest, Draft):
+            self._read_history(self.latest)
 
     def add_provenance(self, entry: ProvenanceEntry) -> None:
         self._provenance.update(entry.values)
@@ -103,49 +105,64 @@ class Runs:
         for run in self._open.values():
             run.storage.set_world_size(size)
 
+    def join(self, rank: int) -> None:
+        self._present.add(rank)
+
+    def follow(self, rank: int, number: int) -> None:
+        self._number_of[rank] = number
+
     def start(self, rank: int, labels: NewRun, now: float) -> None:
-        self.leave(rank)
-        number = self._number_of[rank] = self.number_of(rank) + 1
-        self._ranks_in[number] += 1
-        if number > self.latest_number:
-            self._add_run(now)
-        if run := self._open.get(number):
-            if isinstance(run.storage, Draft):
-                run.storage.label(rank, labels)
-                if rank == 0:
-                    self._settle(run)
-            self._welcome(number, run)
-        else:
-            self._warn(f"rank {rank} started a run too late: it is closed, and lacks what that rank logs")
-        if rank == 0:
-            self._own, self._own_number = run or self._latest, number
+        self._starts[rank] += 1
+        number = self._number_of[rank] = self._starts[rank]
+        try:
+            if number > self.latest_number:
+                self._add_run(now)
+            self._label(number, rank, replace(labels, failure=None))
+            self.settle(now)
+        finally:  # its `start_run` waits for this
+            if rank == 0:
+                self._own, self._own_number = self._open.get(number, self._latest), number
 
     def leave(self, rank: int) -> None:
         """No run waits for this rank any more."""
-        self._ranks_in -= Counter([self.number_of(rank)])
+        self._present.discard(rank)
 
-    def note_use(self, rank: int, now: float) -> None:
+    def note_use(self, rank: int, now: float = math.inf) -> None:
         if isinstance(storage := self.get(self.number_of(rank)), Draft):
             storage.note_use(now)
 
     def settle(self, now: float) -> None:
-        """Opens the real runs in place of the drafts that are due."""
+        """Opens the real runs in place of the drafts that are due, unless an earlier run has the id."""
         for run in self._open.values():
-            if isinstance(run.storage, Draft) and run.storage.settles_at <= now:
-                self._settle(run)
+            if isinstance(draft := run.storage, Draft) and draft.settles_at <= now:
+                others = [*(other.storage for other in self._open.values()), *self._delivering]
+                if not any(other.run_id == draft.run_id for other in others if not isinstance(other, Draft)):
+                    self._settle(run, draft)
 
     def numbers_over(self, world_size: int, now: float) -> list[int]:
         """The open runs that all ranks have left."""
-        may_wait = len(self._number_of) < world_size and now < self._first_is_over_at + _WAIT_FOR_FIRST_CALL
-        earliest = min([*self._ranks_in, 1 if may_wait else math.inf, self.latest_number])
+        if len(self._open) == 1:
+            return []
+        may_wait = len(self._starts) < world_size and now < self._first_is_over_at + _WAIT_FOR_FIRST_CALL
+        earliest = min([*map(self.number_of, self._present), 1 if may_wait else self.latest_number])
         return [number for number in self._open if number < earliest]
 
-    def end(self, number: int) -> None:
-        """Of a run that is over, while the tracker goes on."""
+    def end(self, number: int, seconds_left: float = math.inf) -> None:
         run = self._open.pop(number)
-        self._settle(run)
+        if isinstance(draft := run.storage, Draft):
+
+            def is_id_free() -> bool:
+                self._close_delivered(give_up_at - time.monotonic())
+                return all(other.run_id != draft.run_id for other in self._delivering)
+
+            give_up_at = time.monotonic() + seconds_left
+            wait_until(is_id_free)
+            self._settle(run, draft)
+        self._delivering[run.storage] = time.monotonic() + run.storage.plan.finish_timeout
+        if self.is_deferred:  # a rank that comes too late must not wait for them
+            run.storage.add(StepsWanted())
+            self._answer(number, run)
         run.storage.end()
-        self._delivering.append((run.storage, time.monotonic() + run.storage.plan.finish_timeout))
 
     def commit(self) -> None:
         """Hands what was added to the disk, answers the ranks, and looks after the deliveries."""
@@ -157,22 +174,20 @@ class Runs:
 
     def answer(self) -> None:
         for number, run in self._open.items():
-            for answer in run.storage.take_answers():
-                self._request(replace(answer, run=max(number, 1)))
+            self._answer(number, run)
 
-    def end_all(self) -> None:
-        for run in self._open.values():
-            run.storage.end()
+    def end_all(self, seconds_left: float) -> None:
+        for number in list(self._open):
+            with self._warn.on_error("ending the run"):
+                self.end(number, seconds_left)
 
     def poll_end(self, seconds_left: float) -> bool:
         self._close_delivered(seconds_left)
-        have_ended = [run.storage.poll_end(seconds_left) for run in self._open.values()]
-        return all(have_ended) and not self._delivering
+        return not self._delivering
 
     def close(self) -> None:
-        self._close_delivered(0)
-        for run in self._open.values():
-            run.storage.close()
+        while self._delivering:
+            self._delivering.popitem()[0].close()
 
     def _add_run(self, now: float) -> None:
         assert self._open_run
@@ -187,34 +202,48 @@ class Runs:
         self.latest_number += 1
         self._open[self.latest_number] = self._latest
 
-    def _settle(self, run: _Run) -> None:
-        if not isinstance(draft := run.storage, Draft):
-            return
+    def _label(self, number: int, rank: int, labels: NewRun) -> None:
+        if (run := self._open.get(number)) is None:
+            self._warn(f"rank {rank} started a run too late: it is closed, and lacks what that rank logs")
+        elif isinstance(run.storage, Draft):
+            run.storage.label(rank, labels)
+        elif rank == 0 and labels != run.labels:
+            self._warn(
+                f"rank 0 started the run {run.storage.run_id} after another rank had logged into it, "
+                "so it has that rank's name, id and backends"
+            )
 
+    def _settle(self, run: _Run, draft: Draft) -> None:
         def open_real() -> Storage:
             assert self._open_run
             storage = self._open_run(run.index, draft.labels, is_draft=False)
             self._read_history(storage)
             return storage
 
-        run.storage = draft.settle(open_real)
-        run.storage.add(StepsWanted())
+        run.storage, run.labels = draft.settle(open_real), draft.labels
 
-    def _read_history(self, storage: Storage) -> bool:
-        """Returns whether there are earlier points."""
+    def _read_history(self, storage: Storage) -> None:
+        has_points = False
         with self._warn.on_error("reading the run's earlier attempts"):
-            return bool(storage.read_history())
-        return False
+            has_points = bool(storage.read_history())
+        if not has_points:  # or else the ranks ask, so that a rewind can come first
+            storage.add(StepsWanted())
+
+    def _answer(self, number: int, run: _Run) -> None:
+        for answer in run.storage.take_answers():
+            self._request(replace(answer, run=max(number, 1)))
 
     def _welcome(self, number: int, run: _Run) -> None:
-        storage = run.storage
-        welcome = Welcome(storage.run_id, number, isinstance(storage, Draft), dict(storage.urls))
+        is_followed = (run.welcome is not None and run.welcome.is_followed) or all(
+            self.has_started(rank) or self.number_of(rank) >= number for rank in self._present
+        )
+        welcome = Welcome(run.storage.run_id, number, is_followed, dict(run.storage.urls))
         if welcome != run.welcome:
             run.welcome = welcome
             self._request(welcome)
 
     def _close_delivered(self, seconds_left: float) -> None:
-        for storage, end in list(self._delivering):
+        for storage, end in list(self._delivering.items()):
             if storage.poll_end(min(end - time.monotonic(), seconds_left)):
                 storage.close()
-                self._delivering.remove((storage, end))
+                del self._delivering[storage]

@@ -114,12 +114,18 @@ class NewRun(Tagged, frozen=True):
     """Why the rank's last run ended, unless it went well."""
 
 
+class Follow(Tagged, frozen=True):
+    """The rank has never called `start_run`. What follows belongs to this run, which another has started."""
+
+    run: int
+
+
 class Finished(Tagged, frozen=True):
     """The rank has sent all of its values."""
 
 
 Metrics = NewKeys | Values | Moves | Dropped | NewRound
-Control = Join | WriteNow | SystemSample | Answer | NewRun | Finished
+Control = Join | WriteNow | SystemSample | Answer | NewRun | Follow | Finished
 Message = Metrics | Control | Evidence | Claim | Logged
 
 
@@ -129,7 +135,8 @@ class Welcome(Tagged, frozen=True):
     run_id: str
     run: int = 0
     """After how many `start_run` calls a rank is in it."""
-    is_draft: bool = False
+    is_followed: bool = True
+    """Whether the ranks that never call `start_run` have moved on to it."""
     urls: dict[str, str] = msgspec.field(default_factory=dict)
 
 

@@ -20,7 +20,7 @@ _EXPENDABLE = ConsoleEntry, messages.SystemSample, messages.WriteNow, messages.N
 # The encoder bounds its own messages, and a rank sends only a few of the others.
 _ESSENTIAL = (
     *(messages.NewKeys, messages.Values, messages.Moves, messages.Dropped),
-    *(messages.Join, messages.Answer, messages.Finished, Cause),
+    *(messages.Join, messages.Answer, messages.NewRun, messages.Follow, messages.Finished, Cause),
 )
 
 
@@ -36,6 +36,7 @@ class Outbox:
         """How long the oldest message of the last batch had waited."""
         self._encoded: deque[bytes] = deque()
         self._times: deque[float] = deque()
+        self._last_batch: bytes | None = None  # until it is confirmed
         self._warn = warn
 
     @property
@@ -62,8 +63,14 @@ class Outbox:
             self._times.popleft()
             size += len(batch[-1]) + _OVERHEAD
         self.taken += size
-        return messages.encode(batch) if batch else None
+        self._last_batch = messages.encode(batch) if batch else None
+        return self._last_batch
 
     def confirm(self) -> None:
         """Rank 0 has all that was taken."""
-        self.confirmed = self.taken
+        self.confirmed, self._last_batch = self.taken, None
+
+    def unconfirmed(self) -> list[messages.Message]:
+        """What a sender, which has one batch under way at a time, has left when it ends."""
+        batches = self._last_batch, messages.encode(list(map(msgspec.Raw, list(self._encoded))))
+        return [message for batch in batches if batch for message in messages.decode_messages(batch)]

@@ -14,7 +14,7 @@ import numpy as np
 from ranktrack._capture.hardware import node_name
 from ranktrack._capture.liveness import own_process
 from ranktrack._model.entries import RewindEntry, StepsWanted
-from ranktrack._model.messages import Finished, Join, Message, NewRun, NextSteps, WriteNow
+from ranktrack._model.messages import Finished, Follow, Join, Message, NewRun, NextSteps, WriteNow
 from ranktrack._transport import outbox as outboxes
 from ranktrack._transport.outbox import Outbox
 from ranktrack._worker.calls import Calls
@@ -45,10 +45,11 @@ class Channel:
     def __init__(self, keys: Keys, warn: Callable[[str, str], None]) -> None:
         self.outbox = Outbox(warn)
         self.dropped_values = 0
-        self.runs = 0
+        self.starts = 0
         """How often this rank has called `start_run`."""
+        self._run = 1  # the number of the run that its values go to
         self._keys, self._encoder = keys, Encoder(keys)
-        self._later_answers: dict[int, NextSteps] = {}
+        self._answers: dict[int, NextSteps] = {}  # the latest for each run that it may yet enter
         self._held: deque[_Held] = deque()
         self._held_bytes = self._values_end = 0
         self._is_open = self._has_asked = self._has_given_up = False
@@ -84,22 +85,21 @@ class Channel:
         self._release()
 
     def take_answer(self, answer: NextSteps) -> None:
-        if answer.run == max(self.runs, 1):
+        if answer.run > self.starts:
+            self._answers[answer.run] = answer
+        if answer.run == self._run:
             self.continue_from(answer.steps, answer.rewound_to)
-        elif answer.run > self.runs:
-            self._later_answers[answer.run] = answer
 
     def start_run(self, message: NewRun) -> None:
-        """Before the first call, values are in the first run already. Later, what is held is given up."""
-        if self.runs:
-            self._give_up_held()
-            self._put_all(self._encoder.leave())
-            self._encoder, self._rewound_to = Encoder(self._keys), math.inf
-            self._answered_to, self._has_asked = None, False
-        self.outbox.put(message)
-        self.runs += 1
-        if answer := self._later_answers.pop(self.runs, None):
-            self.take_answer(answer)
+        self._enter(self.starts + 1, message)
+        self.starts += 1
+        self._answers.pop(self.starts, None)
+
+    def follow(self, run: int) -> bool:
+        """Until its first `start_run`, a rank goes on to each new run. Returns whether it has just now."""
+        if goes_on := not self.starts and run > self._run and not self.waits_for_next_steps:
+            self._enter(run, Follow(run))
+        return goes_on
 
     def rewind(self, step: int) -> None:
         """The automatic steps that are logged from now on wait for rank 0 to say what survives."""
@@ -139,6 +139,18 @@ class Channel:
     @property
     def _has_next_steps(self) -> bool:
         return self._answered_to is not None and self._answered_to <= self._rewound_to
+
+    def _enter(self, run: int, message: NewRun | Follow) -> None:
+        """What is still held for another run is given up."""
+        is_another, self._run = run != self._run, run
+        if is_another:
+            self._give_up_held()
+            self._put_all(self._encoder.leave())
+            self._encoder, self._rewound_to = Encoder(self._keys), math.inf
+            self._answered_to, self._has_asked = None, False
+        self.outbox.put(message)
+        if is_another and (answer := self._answers.get(run)):
+            self.take_answer(answer)
 
     def _give_up_held(self) -> None:
         self._has_given_up |= any(held.calls for held in self._held)

@@ -32,6 +32,7 @@ _ROWS_AHEAD = 2 << 20  # bytes in the outbox, where metrics queue behind them
 _LIMIT_AFTER_A_SIGNAL = 20.0
 _GPU_WAIT_AFTER_A_FAULT = 3.0
 _WAIT_FOR_UNSEEN_RANK_ZERO = 5.0
+_WAIT_WHEN_REPLACED = 1.0
 _GOODBYE_WAIT = 2.0
 _OVERTIME_FOR_JOURNAL = 3.0
 _OVERTIME_FOR_WORKER = 5.0
@@ -115,6 +116,7 @@ class Worker:
         warn: Warnings,
     ) -> None:
         self._welcomes: dict[int, Welcome] = {}
+        self._latest_run = 0
         self._intake, self._route, self._captured = intake, route, captured
         self._time_limit, self._deadline, self._warn = time_limit, deadline, warn
         self._stage, self._deferred = Stage.RUNNING, Deferred(self._put, warn)
@@ -131,7 +133,7 @@ class Worker:
     @property
     def welcome(self) -> Welcome | None:
         """What rank 0 has said of the run that this rank is in."""
-        return self._welcomes.get(self._route.channels[0].runs or max(list(self._welcomes), default=0))
+        return self._welcomes.get(self._route.channels[0].starts or self._latest_run)
 
     def start(self) -> None:
         self._intake.attach(self._loop)
@@ -177,7 +179,7 @@ class Worker:
             channel.start_run(message)
             self._should_hurry = True
 
-        if channel.runs:
+        if channel.starts:
             self.end_points()
             wait_until(has_sent_all, _GPU_WAIT)
         self._intake.call(start)
@@ -206,10 +208,10 @@ class Worker:
         self._finish_causes.append(cause)
         self._loop.wake()
 
-    def leave_if_unconnected(self) -> None:
+    def hurry_if_unconnected(self) -> None:
         """For a rank whose tracker is replaced: rank 0 may be past this one already."""
         if self._route.rank_zero not in (RankZero.LOCAL, RankZero.CONNECTED):
-            self._deadline.shorten_to(0)
+            self._deadline.shorten_to(_WAIT_WHEN_REPLACED)
 
     def wait_until_closed(self) -> None:
         def is_over() -> bool:
@@ -265,6 +267,8 @@ class Worker:
         for number, request in requests:
             with self._warn.on_error("answering rank 0"):
                 self._answer(number, request)
+        if stage is Stage.RUNNING and not self._deferred.is_behind:
+            self._should_hurry |= self._route.channels[0].follow(self._latest_run)
         if stage is Stage.DRAINING and self._is_drained():
             self._leave()
         elif stage is Stage.LEAVING and self._may_go():
@@ -302,6 +306,7 @@ class Worker:
         match request:
             case Welcome():
                 self._welcomes[request.run] = request
+                self._latest_run = max(self._latest_run, request.run)
             case NextSteps():
                 self._route.channels[0].take_answer(request)
             case Poll():

@@ -73,7 +73,7 @@ class Coordinators:
     def _open_deferred(self, index: int, labels: NewRun | None, *, is_draft: bool) -> Storage:
         session, settings = self._session, self._settings
         if index:
-            settings = dataclasses.replace(settings, run_id=None, fork=None)
+            settings = dataclasses.replace(settings, run_id=None, fork=None, launch=None)
         settings = labelled(settings, labels) if labels else settings
         kind, world_size = Draft if is_draft else Storage, session.placement.world_size or 1
         try:
@@ -91,7 +91,7 @@ class Coordinators:
 
     def _plan(self, settings: Settings, index: int) -> RunPlan:
         tracker = self._session.store_prefix + (f"/{index}" if index else "")
-        launch = resume.launch_marks(os.environ, self._command, tracker)
+        launch = settings.launch or resume.launch_marks(os.environ, self._command, tracker)
         run_id, parent = _run_id_and_parent(settings, launch)
         return RunPlan(
             root=settings.root,

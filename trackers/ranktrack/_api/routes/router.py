@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable
 
@@ -11,6 +12,7 @@ from ranktrack._api.routes.local import LocalRoute
 from ranktrack._api.routes.remote import RemoteRoute
 from ranktrack._api.routes.tentative import TentativeRun
 from ranktrack._api.session import Session
+from ranktrack._capture.exits import is_child
 from ranktrack._coordinator.coordinator import Coordinator
 from ranktrack._model.entries import Logged
 from ranktrack._model.messages import Request
@@ -20,11 +22,13 @@ from ranktrack._worker.worker import RankZero
 
 
 class Router:
-    """The worker's `Route`. The worker's thread calls the methods, and any thread reads the properties."""
+    """The worker's `Route`. Its thread calls the methods, and any thread the properties and `note_*`."""
 
-    def __init__(self, session: Session, coordinators: Coordinators, *, is_optional: bool) -> None:
-        """If it `is_optional`, a process that never learns its rank and logs nothing has no run."""
-        self.is_optional, self._has_no_run = is_optional, False
+    def __init__(self, session: Session, coordinators: Coordinators, *, is_deferred: bool) -> None:
+        self._is_deferred = is_deferred
+        # A helper, such as a pool's worker, that never learns its rank and logs nothing has no run.
+        self._is_optional = is_deferred and (is_child() or os.environ.get("LOCAL_RANK", "0") != "0")
+        self._is_used = self._is_replaced = self._has_no_run = False
         self._session, self._coordinators = session, coordinators
         self._channel = Channel(session.intake.buffer.keys, session.warn)
         self._store_loop = StoreLoop("transport", session.store_prefix, session.warn)
@@ -61,6 +65,18 @@ class Router:
         placement = self._session.placement
         return placement.rank is not None and bool(placement.group or not placement.expects_others)
 
+    @property
+    def is_used(self) -> bool:
+        """Whether the program has logged anything on this rank."""
+        return self._is_used or self._session.intake.first_logged is not None
+
+    def note_use(self) -> None:
+        self._is_used = True
+
+    def note_replacement(self) -> None:
+        """Another tracker takes this one's place, so an unused run is not wanted."""
+        self._is_optional = self._is_replaced = True
+
     def put_if_rank_zero(self, entry: Logged) -> None:
         if self._tentative:
             self._tentative.channel.outbox.put(entry)
@@ -77,7 +93,7 @@ class Router:
         placement, first_logged = self._session.placement, self._session.intake.first_logged
         placement.update(first_logged)
         if is_last_chance and placement.rank is None:
-            self._has_no_run = self.is_optional and not (first_logged or self._channel.runs)
+            self._has_no_run = self._is_optional and not self.is_used
         if self._has_no_run:
             return []
         if is_last_chance:
@@ -86,6 +102,8 @@ class Router:
             self._choose_route(may_raise=False)
         if self._route is None:
             return []
+        if self._is_replaced and self.coordinator:
+            self.coordinator.discard_if_unused()
         # Without a group nothing is reduced, under any launcher, though torchrun's store could carry it.
         if placement.rank == 0 or placement.group:
             self._channel.open()
@@ -100,7 +118,8 @@ class Router:
             taker.notify(hurry=hurry)
 
     def warn_if_not_reduced(self) -> None:
-        if self._route and (why := self._route.why_not_reduced()):
+        is_silent = self._is_deferred and self._session.intake.first_logged is None
+        if self._route and not is_silent and (why := self._route.why_not_reduced()):
             self._session.warn(why, "not reduced")
 
     def close(self, timeout: float) -> None:

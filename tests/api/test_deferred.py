@@ -1,0 +1,350 @@
+"""A tracker that records at once, and whose runs are named later."""
+
+import multiprocessing
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from ranktrack import TrackerError, list_runs, make_tracker
+from ranktrack._coordinator import draft, runs
+from ranktrack._coordinator import membership as members
+from ranktrack._diagnosis import stalls
+from tests.support.jobs import free_port, torchrun, until
+from tests.support.runs import the_run
+
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def short_wait(monkeypatch):
+    monkeypatch.setattr(draft, "WAIT_AFTER_USE", 0.05)
+
+
+@pytest.fixture(autouse=True)
+def _no_internal_error(capfd):
+    yield
+    printed = capfd.readouterr().err + "".join(log.read_text() for log in Path().glob(".*.log"))
+    assert "internal error" not in printed
+
+
+def by_name():
+    return {run.name: run for run in list_runs()}
+
+
+def stored(condition):
+    """Whether any run meets it. A draft may vanish while it is read."""
+    try:
+        return any(map(condition, list_runs()))
+    except (TrackerError, OSError):
+        return False
+
+
+def test_start_run_names_the_run_and_keeps_what_came_before(ledger):
+    Path("early.txt").write_text("early")
+    with make_tracker(defer=True, tags=["outer"], params={"lr": 1}, system_metrics=True) as tracker:
+        print("before")
+        tracker.log_text("note", "kept")
+        until(lambda: stored(lambda run: any(key.startswith("system/") for key in run.metrics)))
+        tracker.log_artifact("early.txt")
+        tracker.log_metrics({"loss": 1})
+        tracker.start_run("ledger", project="p", name="n", tags=["inner"], group="g", notes="x", run_id="id")
+        assert (tracker.run_id, tracker.run_dir) == ("id", Path("runs/id").absolute())
+        tracker.log_metrics({"loss": 2})
+    run = the_run()
+    assert (run.id, run.project, run.name, run.group, run.notes) == ("id", "p", "n", "g", "x")
+    assert (run.tags, run.params, run.texts) == (("outer", "inner"), {"lr": 1}, {"note": "kept"})
+    assert run.metrics["loss"] == ledger.points("loss") == [(0, 1), (1, 2)]
+    assert (run.console, ledger.console, ledger.statuses) == ("before\n", "before\n", ["finished"])
+    assert run.artifacts["early.txt"].read_text() == "early"
+    assert "python" in run.provenance
+    assert any(key.startswith("system/") for key in run.metrics)
+    assert list(Path("runs").iterdir()) == [Path("runs/id")]
+
+
+def test_a_run_that_is_never_named_reaches_its_backend(ledger):
+    with make_tracker("ledger", defer=True) as tracker:
+        print("only this")
+        run_id = tracker.run_id
+    assert (the_run().id, the_run().status, ledger.console) == (run_id, "finished", "only this\n")
+
+
+def test_each_later_call_ends_a_run_and_starts_another():
+    with make_tracker(defer=True, run_id="given") as tracker:
+        for number, previous in enumerate(["killed", "failed", "finished"]):
+            tracker.start_run(name=str(number), previous=previous)
+            print(number)
+            tracker.log_metrics({"loss": number})
+            tracker.log_table("rows", [{"run": number}])
+            tracker.log_image("picture", torch.zeros(2, 2))
+        until(lambda: by_name()["1"].status == "finished")
+    found = by_name()
+    assert [found[name].status for name in "012"] == ["failed", "finished", "finished"]
+    assert found["0"].id == "given"
+    for number in range(3):
+        run = found[str(number)]
+        assert (run.metrics, run.console) == ({"loss": [(0, number)]}, f"{number}\n")
+        assert run.tables["rows"] == [{"run": number, "step": 0, "rank": 0}]
+        assert (len(run.images["picture"]), "python" in run.provenance) == (1, True)
+
+
+def test_start_run_resumes_and_forks_even_the_run_that_it_ends():
+    with make_tracker(defer=True) as tracker:
+        for value, labels in enumerate([{"run_id": "a"}, {"run_id": "a"}, {"run_id": "b", "fork": "a@0"}]):
+            tracker.start_run(**labels)
+            tracker.log_metrics({"loss": value})
+    assert {run.id: run.metrics["loss"] for run in list_runs()} == {
+        "a": [(0, 0), (1, 1)],
+        "b": [(0, 0), (1, 2)],
+    }
+
+
+def test_a_run_that_cannot_be_opened_is_reported_and_replaced(capfd):
+    with make_tracker(defer=True) as tracker:
+        tracker.start_run(name="n", fork="missing@1")
+        tracker.log_metrics({"loss": 1})
+    assert (the_run().name, the_run().metrics) == ("n", {"loss": [(0, 1)]})
+    assert "cannot fork missing@1" in the_run().console
+
+
+def test_results_settle_the_draft_and_a_later_call_starts_another_run(ledger, short_wait):
+    with make_tracker("ledger", name="unnamed", defer=True) as tracker:
+        tracker.log_metrics({"early": 1}, 0)
+        until(lambda: tracker.urls)
+        tracker.start_run("local", name="named")
+        tracker.log_metrics({"loss": 2})
+    found = {name: run.metrics for name, run in by_name().items()}
+    assert found == {"unnamed": {"early": [(0, 1)]}, "named": {"loss": [(0, 2)]}}
+    assert (ledger.points("early"), ledger.points("loss")) == ([(0, 1)], [])
+
+
+@pytest.mark.parametrize("mode", ["online", "disabled"])
+def test_bad_calls_are_refused_in_every_mode(mode):
+    with make_tracker(mode=mode) as tracker, pytest.raises(TrackerError, match="defer=True"):
+        tracker.start_run()
+    with make_tracker(mode=mode, defer=True) as tracker:
+        for bad in [{"backend": "wnadb"}, {"run_id": "a/b"}, {"previous": "running"}, {"fork": "a"}]:
+            with pytest.raises(TrackerError):
+                tracker.start_run(**bad)
+
+
+def test_disabled_mode_has_ids_and_totals_but_no_folder():
+    with make_tracker(mode="disabled", defer=True, run_id="given") as tracker:
+        tracker.start_run("wandb", name="n")
+        tracker.log_metrics({"loss": 1})
+        assert (tracker.run_id, tracker.all_reduce()) == ("given", {"loss": 1})
+        tracker.start_run()
+        assert tracker.run_id not in (None, "given")
+    assert not Path("runs").exists()
+
+
+def test_a_disabled_tracker_displaces_it_and_leaves_nothing():
+    with make_tracker(defer=True):
+        print("before")
+        make_tracker(mode="disabled").finish()
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("use", ["start_run", "metric", "text"])
+def test_the_next_tracker_continues_a_run_that_was_used(use, short_wait):
+    with make_tracker(defer=True) as first:
+        print("before")
+        if use == "start_run":
+            first.start_run(project="p")
+        elif use == "metric":
+            first.log_metrics({"loss": 0})
+        else:
+            first.log_text("note", "kept")
+        with make_tracker(name="own") as tracker:
+            tracker.log_metrics({"loss": 1})
+    run = the_run()
+    assert (run.id, run.name, run.console, run.status) == (first.run_id, "own", "before\n", "finished")
+    assert run.metrics["loss"] == ([(0, 0), (1, 1)] if use == "metric" else [(0, 1)])
+
+
+@slow
+@pytest.mark.parametrize("callers", [(0, 1), (1,)])
+def test_any_rank_names_the_run_and_the_lowest_wins(ranks, ledger, callers):
+    def work(rank):
+        with make_tracker(defer=True) as tracker:
+            print("before")
+            for caller in (1, 0):
+                if rank == caller and caller in callers:
+                    tracker.start_run("ledger", name=f"of {rank}")
+                dist.barrier()
+            tracker.log_metrics({"loss": rank})
+            urls = until(lambda: tracker.urls)
+            dist.barrier()
+            return tracker.run_id, urls
+
+    answers, run = ranks(work), the_run()
+    assert answers == [(run.id, {"ledger": f"ledger://{run.id}"})] * 2
+    assert (run.name, ledger.points("loss")) == (f"of {callers[0]}", [(0, 0.5)])
+    assert sorted(run.console.splitlines()) == ["[rank 1] before", "before"]
+
+
+@slow
+@pytest.mark.parametrize("late", [0, 1])
+def test_values_go_to_the_right_run_when_ranks_are_far_apart(ranks, late):
+    def work(rank):
+        runs._WAIT_FOR_FIRST_CALL, draft.WAIT_AFTER_USE = 100, 0.05
+        with make_tracker(defer=True) as tracker:
+            if rank == late:
+                dist.barrier()
+            for number in range(3):
+                tracker.start_run(name=str(number))
+                for _ in range(2):
+                    tracker.log_metrics({"loss": 10 * number + rank})
+            if rank != late:
+                dist.barrier()
+            dist.barrier()
+
+    ranks(work)
+    found = {name: run.metrics["loss"] for name, run in by_name().items()}
+    assert found == {str(n): [(0, 10 * n + 0.5), (1, 10 * n + 0.5)] for n in range(3)}
+
+
+@slow
+@pytest.mark.parametrize("caller", [0, 1])
+def test_ranks_that_never_start_a_run_follow_the_latest(ranks, caller):
+    def work(rank):
+        draft.WAIT_AFTER_USE, ids = 0.05, []
+        with make_tracker(defer=True) as tracker:
+            for number in range(3):
+                if rank == caller:
+                    tracker.start_run(name=str(number))
+                    until(lambda: (welcome := tracker._recording.worker.welcome) and welcome.is_followed)
+                dist.barrier()
+                tracker.log_metrics({"loss": 10 * number + rank})
+                tracker.log_table("rows", [{"run": number}])
+                tracker.flush()
+                ids.append(tracker.run_id)
+                dist.barrier()
+        return ids
+
+    ids, found = ranks(work), by_name()
+    assert ids[caller] == [found[name].id for name in "012"]
+    assert ids[1 - caller][1:] == ids[caller][1:]
+    for number in range(3):
+        assert found[str(number)].metrics == {"loss": [(0, 10 * number + 0.5)]}
+        assert [row["run"] for row in found[str(number)].tables["rows"]] == [number] * 2
+
+
+@slow
+@pytest.mark.parametrize("is_opened", [False, True])
+@pytest.mark.parametrize("makers", [(0, 1), (0,)])
+def test_a_scripts_own_tracker_gives_one_run_with_all_the_output(ranks, makers, is_opened):
+    def work(rank):
+        members.QUIET = 5 if 1 in makers else 0.5
+        with make_tracker(defer=True) as first:
+            print("before")
+            if is_opened and rank == 0:
+                first.start_run(project="p")
+            if 1 not in makers:
+                until(lambda: stored(lambda run: "[rank 1] before" in run.console))
+            dist.barrier()
+            if rank in makers:
+                with make_tracker(name="own") as tracker:
+                    tracker.log_metrics({"loss": rank})
+            dist.barrier()
+
+    ranks(work)
+    run = the_run()
+    assert (run.name, run.project, run.status) == ("own", "p" if is_opened else None, "finished")
+    assert run.metrics == {"loss": [(0, sum(makers) / len(makers))]}
+    assert sorted(line for line in run.console.splitlines() if "before" in line) == [
+        "[rank 1] before",
+        "before",
+    ]
+    assert list(Path("runs").iterdir()) == [Path("runs", run.id)]
+
+
+@slow
+def test_children_that_get_their_group_later_have_one_run(ranks):
+    port = free_port()
+
+    def work(rank):
+        make_tracker(defer=True)
+        print("before")
+        dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+        with make_tracker() as tracker:
+            tracker.log_metrics({"loss": rank})
+
+    ranks(work, backend=None)
+    assert the_run().metrics == {"loss": [(0, 0.5)]}
+    assert sorted(the_run().console.splitlines()) == ["[rank 1] before", "before"]
+
+
+@slow
+def test_a_child_without_a_group_has_a_run_only_if_it_logs(ranks):
+    def work(rank):
+        assert multiprocessing.parent_process()
+        tracker = make_tracker(defer=True, name=str(rank))
+        print("a helper")
+        if rank:
+            tracker.log_text("note", "kept")
+
+    ranks(work, backend=None)
+    assert (the_run().name, the_run().texts) == ("1", {"note": "kept"})
+
+
+@slow
+def test_a_killed_draft_keeps_what_it_had(ranks):
+    def work(rank):
+        make_tracker(defer=True, rank=0)
+        print("last words")
+        until(lambda: stored(lambda run: run.console))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    assert ranks.start(work, 1, None).exit_codes() == [-signal.SIGKILL]
+    assert (the_run().console, the_run().status) == ("last words\n", "failed")
+
+
+@slow
+def test_a_stall_is_named_in_a_draft_and_stays_in_the_run(ranks):
+    def work(rank):
+        stalls.SHORTEST = 2
+        with make_tracker(defer=True) as tracker:
+            if rank == 1:
+                until(lambda: stored(lambda run: any(found.ranks == (1,) for found in run.findings)))
+            dist.barrier()
+            tracker.start_run(name="named")
+
+    ranks(work)
+    assert the_run().name == "named"
+    assert [(found.kind, found.ranks, found.resolved) for found in the_run().findings] == [
+        ("stall", (1,), True)
+    ]
+
+
+@slow
+def test_a_crash_is_recorded_and_a_restart_continues_the_run(jobs):
+    script = jobs.script("""
+        import os, sys, time
+        from ranktrack import list_runs, make_tracker
+
+        tracker = make_tracker(defer=True)
+        assert "torch" not in sys.modules
+        rank, attempt = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        print("attempt", attempt)
+        import torch
+
+        if rank == 0:
+            tracker.start_run(name="named")
+            tracker.log_metrics({"loss": attempt})
+            tracker.flush()
+            open(f"logged-{attempt}", "w").close()
+            time.sleep(200)
+        while not os.path.exists(f"logged-{attempt}"):
+            time.sleep(0.05)
+        raise ValueError(f"a bad batch in attempt {attempt}")
+    """)
+    assert jobs.run(*torchrun(2, "--max-restarts", 1), script, check=False).returncode
+    run = the_run()
+    assert (run.name, run.status, run.metrics) == ("named", "failed", {"loss": [(0, 0), (1, 1)]})
+    for attempt in (0, 1):
+        assert f"[rank 1] attempt {attempt}" in run.console
+        assert f"[rank 1] ValueError: a bad batch in attempt {attempt}" in run.console
