@@ -1,1 +1,1 @@
-"""`ranktrack run`: tracks a program that was not written for it. Nothing here acts until `launch` is called."""
+"""`ranktrack run`: tracks a program that was not written for it. Importing this patches nothing."""

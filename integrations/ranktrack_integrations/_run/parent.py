@@ -1,4 +1,4 @@
-"""Lets a child process call a function in its parent, through a socket in a folder that only the user can open."""
+"""Lets a child process call a function in its parent, through a socket that only the user can reach."""
 
 from __future__ import annotations
 

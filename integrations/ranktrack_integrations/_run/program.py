@@ -57,7 +57,7 @@ def _put_first_on_path(folder: str) -> None:
 
 
 def hide_launcher(error: BaseException) -> None:
-    """For an exception that is leaving the program: it is printed and stored with the program's frames only."""
+    """An exception that leaves the program is printed and stored with the program's frames only."""
     trace = error.__traceback__
     while trace and trace.tb_frame.f_code.co_filename.startswith(_HERE):
         trace = trace.tb_next

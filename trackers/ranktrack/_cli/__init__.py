@@ -1,4 +1,4 @@
-"""The `ranktrack` command. It launches programs and reads run folders, and imports neither torch nor a vendor's SDK."""
+"""The `ranktrack` command. Its own work imports neither torch nor a vendor's SDK."""
 
 from __future__ import annotations
 

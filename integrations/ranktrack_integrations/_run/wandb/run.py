@@ -49,6 +49,7 @@ class TappedRun(_BASE):  # type: ignore[misc]
         self._files = Files(folder, self._tracker, earlier.artifacts if earlier else ())
         self._config = sdk.new_config({**(earlier.params if earlier else {}), **config}, self._log_config)
         self.summary = sdk.new_summary(lambda: self._history.latest, self._set_summary)
+        self._alerted: dict[str, float] = {}
         self._annotated: dict[str, Any] = {}
         self._texts: set[str] = set()  # keys whose latest value is no number, and so not in the summary yet
 
@@ -82,12 +83,10 @@ class TappedRun(_BASE):  # type: ignore[misc]
 
     @property
     def id(self) -> str:
-        link = self._link
-        if link.tracker and not link.is_foreign and (link.is_current or not link.labels.get("run_id")):
-            if not self._is_finished and (
-                found := self._wait("id", lambda: link.tracker.run_id, _WAIT_FOR_ID)
-            ):  # type: ignore[union-attr]
-                self._settings.run_id = found
+        """Off rank 0 it has to come from there."""
+        if (tracker := self._link.tracker) and self._link.is_current and not self._is_finished:
+            found = self._wait("id", lambda: tracker.run_id, _WAIT_FOR_ID)
+            self._settings.run_id = found or self._settings.run_id
         return str(self._settings.run_id)
 
     @property
@@ -232,9 +231,8 @@ class TappedRun(_BASE):  # type: ignore[misc]
     def alert(self, title: str, text: str, level: Any = None, wait_duration: Any = None) -> None:
         """One that repeats within `wait_duration` is stored, but calls nobody."""
         seconds = getattr(wait_duration, "total_seconds", lambda: wait_duration or 60)()
-        times = vars(self).setdefault("_alerted", {})
-        if is_due := time.monotonic() - times.get(title, -seconds - 1e9) >= seconds:
-            times[title] = time.monotonic()
+        if is_due := title not in self._alerted or time.monotonic() - self._alerted[title] >= seconds:
+            self._alerted[title] = time.monotonic()
         with reporting(f"the alert {title!r}"):
             word: Any = str(getattr(level, "value", level) or "info").lower()
             self._tracker().log_text(title, str(text), any_rank=True, alert=word if is_due else None)

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import wandb
-from wandb.plot import CustomChart
+from wandb.plot.custom_chart import CustomChart
 from wandb.sdk.artifacts.artifact_state import ArtifactState
 from wandb.sdk.artifacts.staging import get_staging_dir
 from wandb.sdk.data_types.base_types.wb_value import WBValue
 from wandb.sdk.lib import module
+from wandb.sdk.wandb_config import Config
 from wandb.sdk.wandb_metric import Metric
 from wandb.sdk.wandb_summary import Summary
 
@@ -37,7 +38,7 @@ def new_config(items: dict[str, Any], changed: Callable[[dict[str, Any]], None])
     def callback(key: str = "", val: Any = None, data: dict[str, Any] | None = None) -> None:
         changed({key: val} if data is None else data)
 
-    config: Any = wandb.Config()  # type: ignore[no-untyped-call]
+    config: Any = Config()  # type: ignore[no-untyped-call]
     config.update(items, allow_val_change=True)
     config._set_callback(callback)
     config._set_artifact_callback(lambda key, value: getattr(value, "name", value))

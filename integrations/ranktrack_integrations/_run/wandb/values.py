@@ -131,7 +131,7 @@ def _log_rows(tracker: Tracker, key: str, rows: list[dict[Any, Any]], step: int)
         tracker.log_table(key, texts, step)
 
 
-def _counted(counts: Sequence[float], edges: Sequence[float]) -> Histogram:
+def _counted(counts: Any, edges: Any) -> Histogram:
     if not all(float(count).is_integer() for count in counts):
         raise TrackerError("its bins hold densities or weights, and not counts")
     total = sum(count * (low + high) / 2 for count, low, high in zip(counts, edges, edges[1:], strict=False))

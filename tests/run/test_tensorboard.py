@@ -1,0 +1,79 @@
+"""What a script gives to a `SummaryWriter` is in the run, and in the writer's own files."""
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.run.common import launch, only_run
+from tests.support.jobs import torchrun
+
+pytestmark = pytest.mark.slow
+
+WRITERS = """
+import torch
+import torch.distributed as dist
+from torch.utils.tensorboard import SummaryWriter
+
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+train, val = (SummaryWriter(f"boards/{rank}/{name}") for name in ("train", "val"))
+for step in range(2):
+    train.add_scalar("loss", 0.1 + rank, global_step=step)
+    val.add_scalar(tag="loss", scalar_value=torch.tensor(3.0), global_step=step + 0.5)
+train.add_histogram("weights", torch.arange(10.0) + 10 * rank, 1)
+if rank == 1:
+    train.add_scalars("pair", {"a": 1, "b": 2}, 5)
+    train.add_images("digits", torch.rand(2, 3, 4, 4), 1)
+    train.add_audio("beep", torch.zeros(1, 100), 1)
+    train.add_text("sample", "once upon", 1)
+    train.add_text("config", "plain")
+    train.add_hparams({"lr": 0.1}, {"score": 0.9})
+    train.add_histogram_raw("binned", 1, 3, 4, 8, 18, [2, 3], [1, 3], 1)
+    for step in range(2):
+        train.add_pr_curve("pr", torch.ones(2), torch.ones(2), step)
+train.close(), val.close()
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def test_the_writers_calls_are_taken_from_every_rank(jobs):
+    job = launch(jobs, WRITERS, start=torchrun(2))
+
+    run, mean = only_run(), pytest.approx(0.6, rel=1e-15)
+    assert run.metrics == {
+        "loss": [(0, mean), (1, mean)],
+        "val/loss": [(0, 3), (1, 3)],
+        "pair/a": [(5, 1)],
+        "pair/b": [(5, 2)],
+    }
+    found = {key: (each[0][1].count, each[0][1].sum) for key, each in run.histograms.items()}
+    assert found == {"weights": (20, 190), "binned": (4, 8)}
+    assert (list(run.images), list(run.media), run.texts) == (["digits"], ["beep"], {"config": "plain"})
+    assert run.tables == {"sample": [{"step": 1, "rank": 1, "text": "once upon"}]}
+    assert (run.params, run.summary["score"]) == ({"lr": 0.1}, 0.9)
+    assert job.output.count("pr_curves data") == 1
+    assert [event.value for event in EventAccumulator("boards/0/val").Reload().Scalars("loss")] == [3, 3]
+
+
+BOTH = """
+import wandb
+from torch.utils.tensorboard import SummaryWriter
+
+wandb.init()
+writer = SummaryWriter("boards")
+for step in (10, 20):
+    writer.add_scalar("loss", step, step)
+    writer.add_scalar("only_here", step, step)
+    wandb.log({"loss": step})
+"""
+
+
+def test_a_key_that_wandb_gets_too_is_kept_apart(jobs):
+    launch(jobs, BOTH)
+
+    by_step = [(10, 10), (20, 20)]
+    assert only_run().metrics == {
+        "loss": [(0, 10), (1, 20)],
+        "tensorboard/loss": by_step,
+        "only_here": by_step,
+    }

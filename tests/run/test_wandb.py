@@ -1,0 +1,267 @@
+"""What a script gives to W&B is in the run."""
+
+import json
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from ranktrack import list_runs
+from tests.run.common import LOCAL, RUN, launch, only_run, wandb_points
+from tests.support.jobs import torchrun, until
+from tests.support.readback import read_wandb
+
+pytestmark = pytest.mark.slow
+
+RANDOM_CALLS = """
+import random
+import numpy as np
+import wandb
+
+chance = random.Random(0)
+run = wandb.init()
+wandb.define_metric("val/*", step_metric="epoch")
+wandb.define_metric("val/free", step_metric="tick", step_sync=False)
+wandb.define_metric("b", step_metric=wandb.define_metric("tick"))
+reused = np.zeros(1)
+for _ in range(1500):
+    keys = chance.sample(["a", "b", "epoch", "tick", "val/x", "val/free"], chance.randint(0, 3))
+    row = {key: chance.random() for key in keys}
+    reused[0] = chance.random()
+    row |= chance.choice([{}, {}, {"deep": {"er": {"x": np.int64(3)}}}, {"array": reused}, {"val/word": "hi"}])
+    step = chance.choice([None, None, max(run.step + chance.randint(-2, 2), 0)])
+    wandb.log(row, step=step, commit=chance.choice([None, None, True, False]))
+wandb.log({"last": 1}, commit=False)
+"""
+
+
+def test_steps_and_commits_follow_the_real_sdk(jobs):
+    jobs.python(RANDOM_CALLS, env={"WANDB_MODE": "offline"})
+
+    job = launch(jobs, RANDOM_CALLS)
+
+    assert only_run().metrics == wandb_points("wandb")
+    assert job.output.count("is dropped") == 1
+
+
+EVERYTHING = """
+import argparse, json, pathlib, pickle
+import matplotlib.pyplot as plt
+import numpy as np
+import torch
+import wandb
+from PIL import Image
+
+assert wandb.login()
+run = wandb.init(
+    project="p", name="n", group="g", tags=["a"], notes="why", config=argparse.Namespace(lr=0.1, api_key="k" * 20)
+)
+assert isinstance(run, wandb.Run) and wandb.run is run is wandb.init() and not run.disabled
+assert pickle.loads(pickle.dumps(run)) is run
+wandb.config.update({"model": {"depth": 2}})
+wandb.config.late = wandb.config.lr * 2
+run.tags += ("b",)
+wandb.define_metric("loss", summary="min")
+
+red = np.full((4, 4, 3), [255, 0, 0], np.uint8)
+Image.fromarray(red).save("clip.gif")
+plt.plot([1, 2])
+loss = torch.ones((), requires_grad=True) * 2
+wandb.log({"loss": loss, "phase": "warm", "none": None, "": 1}, step=3)
+loss.detach().zero_()
+wandb.log(
+    {
+        "loss": 5,
+        "picture": wandb.Image(red, caption="red"),
+        "pictures": [wandb.Image(red), wandb.Image(red)],
+        "figure": plt,
+        "weights": wandb.Histogram([1, 2, 3, 4]),
+        "raw": torch.arange(100.0),
+        "table": wandb.Table(["text", "shot"], [["hi", wandb.Image(red)]]),
+        "chart": wandb.plot.line(wandb.Table(["x", "y"], [[1, 2]]), "x", "y"),
+        "video": wandb.Video("clip.gif"),
+        "page": wandb.Html("<b>bold</b>", inject=False),
+    },
+    step=4,
+)
+growing = wandb.Table(["n"], log_mode="INCREMENTAL")
+for n in range(2):
+    growing.add_data(n)
+    wandb.log({"growing": growing})
+model = torch.nn.Linear(2, 1)
+wandb.watch(model, log_freq=1)
+model(torch.ones(2)).backward()
+
+assert run.summary["loss"] == 5
+run.summary["score"] = 0.9
+pathlib.Path("notes.txt").write_text("first")
+wandb.save("*.txt")
+pathlib.Path("notes.txt").write_text("second")
+pathlib.Path(run.dir, "model.bin").write_text("weights")
+for version in ("one", "two"):
+    artifact = wandb.Artifact("best", "model")
+    with artifact.new_file("sub/w.txt") as file:
+        file.write(version)
+    assert wandb.log_artifact(artifact).wait() is artifact
+assert artifact.version == "v1"
+wandb.alert("Low", "the accuracy fell", wandb.AlertLevel.WARN)
+for _ in range(2):
+    run.link_artifact(artifact, "registry/models")
+pathlib.Path("seen.json").write_text(json.dumps([run.id, run.name, run.url]))
+wandb.finish()
+assert wandb.run is None
+"""
+
+
+def test_every_kind_of_call_is_stored_or_reported_once(jobs):
+    job = launch(jobs, EVERYTHING)
+
+    run = only_run()
+    assert (run.project, run.name, run.group, run.tags, run.notes) == ("p", "n", "g", ("a", "b"), "why")
+    assert json.loads(Path("seen.json").read_text()) == [run.id, "n", run.dir.as_uri()]
+    assert run.params == {"lr": 0.1, "api_key": "***", "model.depth": 2, "late": 0.2}
+    assert (run.status, run.metrics) == ("finished", {"loss": [(3, 2), (4, 5)]})
+    assert run.summary == {"loss": 5, "loss.best": 2, "score": 0.9, "phase": "warm"}
+    steps = {key: [step for step, _ in found] for key, found in (run.images | run.media).items()}
+    assert steps == {key: [4] for key in ("picture", "figure", "table/shot", "video", "page")} | {
+        "pictures": [4, 4]
+    }
+    assert Image.open(run.images["picture"][0][1]).getpixel((0, 0)) == (255, 0, 0)
+    assert run.media["page"][0][1].read_text() == "<b>bold</b>"
+    assert {key: [(step, found.count) for step, found in each] for key, each in run.histograms.items()} == {
+        "weights": [(4, 4)],
+        "raw": [(4, 100)],
+        "gradients/weight": [(6, 2)],
+        "gradients/bias": [(6, 1)],
+    }
+    assert run.tables == {
+        "phase": [{"step": 3, "rank": 0, "value": "warm"}],
+        "table": [{"step": 4, "rank": 0, "text": "hi", "shot": "table/shot #0"}],
+        "chart_table": [{"step": 4, "rank": 0, "x": 1, "y": 2}],
+        "growing": [{"step": 4, "rank": 0, "n": 0}, {"step": 5, "rank": 0, "n": 1}],
+    }
+    files = {name: path / "sub/w.txt" if path.is_dir() else path for name, path in run.artifacts.items()}
+    texts = {name: path.read_text() for name, path in files.items()}
+    assert texts == {"notes.txt": "second", "model.bin": "weights", "best": "one", "best-v1": "two"}
+    assert run.texts == {"Low": "the accuracy fell"}
+    assert job.output.count("link_artifact is not carried over") == 1 == run.console.count("link_artifact")
+    assert "the value of '' is not carried over" in job.output
+    assert not list(Path(".wandb-home").rglob("staging/*"))
+
+
+SEVERAL = """
+import os
+import torch.distributed as dist
+import wandb
+
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+for trial in range(3):
+    wandb.init(name=f"trial-{trial}", config={"trial": trial}, reinit="finish_previous")
+    for step in range(2):
+        wandb.log({"loss": trial + step + rank}, step=step)
+    print(f"trial {trial} has the id {wandb.run.id}.")
+    if trial == 1:
+        wandb.finish(exit_code=1)
+wandb.finish()
+os.environ["WANDB_MODE"] = "disabled"
+wandb.init().log({"loss": 100})
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def test_calls_from_all_ranks_are_reduced_into_one_run_for_each_init(jobs):
+    job = launch(jobs, SEVERAL, start=torchrun(2))
+
+    runs = list_runs("runs")
+    assert [(run.name, run.params, run.status, run.metrics) for run in runs] == [
+        (
+            f"trial-{n}",
+            {"trial": n},
+            "failed" if n == 1 else "finished",
+            {"loss": [(0, n + 0.5), (1, n + 1.5)]},
+        )
+        for n in range(3)
+    ]
+    assert [job.output.count(f"trial {n} has the id {run.id}.") for n, run in enumerate(runs)] == [2, 2, 2]
+
+
+RESUMED = """
+import sys
+import wandb
+
+run = wandb.init(project="p", resume=sys.argv[1], id=sys.argv[2] or None, config={} if sys.argv[3] else {"lr": 1})
+run.log({"resumed": run.resumed, "lr": run.config.lr})
+sys.exit(0 if run.resumed else 1)
+"""
+
+
+@pytest.mark.parametrize("how", [("allow", "mine"), ("auto", "")])
+def test_a_resumed_run_goes_on_from_its_step(jobs, how):
+    launch(jobs, RESUMED, *how, "", check=False)
+
+    launch(jobs, RESUMED, *how, "again")
+
+    run = only_run()
+    assert (run.status, run.metrics) == ("finished", {"resumed": [(0, 0), (1, 1)], "lr": [(0, 1), (1, 1)]})
+    assert how[1] in run.id
+
+
+SMALL = """
+import wandb
+wandb.init(project="theirs", name="n", config={"lr": 1}, mode="offline", dir="kept")
+wandb.log({"loss": 2}, step=7)
+"""
+
+
+def test_with_no_backend_chosen_a_wandb_script_still_reaches_wandb(jobs):
+    launch(jobs, SMALL, env={"RANKTRACK_PROJECT": "mine"})
+
+    (stored,) = read_wandb("kept")
+    assert (stored.id, stored.project, stored.name, stored.status) == (only_run().id, "mine", "n", "finished")
+    assert (stored.params, stored.metrics) == ({"lr": 1}, {"loss": [(7, 2)]})
+
+
+def test_without_taps_wandb_gets_the_calls_itself(jobs):
+    jobs.run("ranktrack", "run", "--no-taps", jobs.script(SMALL))
+
+    assert (wandb_points("kept"), only_run().metrics) == ({"loss": [(7, 2)]}, {})
+
+
+def test_a_row_that_is_not_committed_survives_a_signal(jobs):
+    script = jobs.script(SMALL + "import time; print('logged', flush=True); time.sleep(200)")
+    job = jobs.start(sys.executable, *RUN, script, env=LOCAL)
+    until(lambda: "logged" in job.output)
+
+    job.process.send_signal(signal.SIGTERM)
+
+    job.wait(check=False)
+    assert (only_run().status, only_run().metrics) == ("killed", {"loss": [(7, 2)]})
+
+
+BOTH = """
+import wandb
+from ranktrack import make_tracker
+
+def with_wandb():
+    wandb.init(config={"lr": 1}, tags=["theirs"])
+    wandb.log({"theirs": 1}, step=0)
+
+def with_tracker():
+    make_tracker().log_metrics({"ours": 2})
+
+%s(), %s()
+wandb.log({"theirs": 3}, step=1)
+"""
+
+
+@pytest.mark.parametrize("order", [("with_wandb", "with_tracker"), ("with_tracker", "with_wandb")])
+def test_wandb_calls_join_the_scripts_own_tracker(jobs, order):
+    launch(jobs, BOTH % order)
+
+    run = only_run()
+    assert run.metrics == {"theirs": [(0, 1), (1, 3)], "ours": [(0, 2)]}
+    assert (run.params, run.tags) == ({"lr": 1}, ("theirs",))
