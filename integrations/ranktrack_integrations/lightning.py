@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import os
 import secrets
 import sys
 import time
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
@@ -17,12 +18,13 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ranktrack import Tracker, TrackerError, make_tracker
+from ranktrack import Backend, Tracker, TrackerError, make_tracker
 from ranktrack_integrations._optional import needs
 from ranktrack_integrations._saved_files import Checkpoints, checked_choice, log_checkpoint
 from ranktrack_integrations._scalars import scalars
 
 with needs("lightning"):
+    from lightning.fabric.utilities.cloud_io import get_filesystem
     from lightning.pytorch import Trainer
     from lightning.pytorch.loggers import Logger
     from lightning.pytorch.utilities import rank_zero_only
@@ -46,8 +48,34 @@ class RanktrackLogger(Logger):
     _closed_id: str | None = None
     """The run to continue, after another logger has taken over."""
 
-    def __init__(self, *args: Any, checkpoints: Checkpoints = True, **kwargs: Any) -> None:
-        self._settings = dict(inspect.signature(make_tracker).bind(*args, **kwargs).arguments)
+    _log_dir: str | None = None
+
+    def __init__(
+        self,
+        *args: Any,
+        backend: str | Backend | Sequence[str | Backend] | None = None,
+        project: str | None = None,
+        name: str | int | None = None,
+        tags: str | Iterable[str] | None = None,
+        params: Any = None,
+        run_id: str | int | None = None,
+        mode: str | None = None,
+        dir: str | os.PathLike[str] | None = None,
+        rank: int | None = None,
+        console: str | bool | None = None,  # YAML reads a bare `off` as False
+        system_metrics: bool | None = None,
+        options: Mapping[str, Mapping[str, Any]] | None = None,
+        group: str | None = None,
+        notes: str | None = None,
+        fork: str | None = None,
+        diagnose: bool | None = None,
+        checkpoints: Checkpoints = True,
+        **kwargs: Any,
+    ) -> None:
+        # The arguments are spelled out because LightningCLI accepts only those that it finds here.
+        given, accepted = locals(), inspect.signature(make_tracker)
+        named = {key: given[key] for key in accepted.parameters if given.get(key) is not None}
+        self._settings = dict(accepted.bind(*args, **named, **kwargs).arguments)
         self._checkpoints = checked_choice(checkpoints)
         self._trainer: weakref.ref[Trainer] | None = None
         self._steps = Steps()
@@ -89,6 +117,11 @@ class RanktrackLogger(Logger):
     def version(self) -> str:
         """With `name`, the default folder for checkpoints."""
         return (self._tracker and self._tracker.run_id) or self._closed_id or self._spawn_id
+
+    @property
+    def log_dir(self) -> str | None:
+        """The `Trainer`'s, from its first stage on. `save_dir` stays None, or checkpoints would move."""
+        return self._log_dir
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         if self._tracker or dist.is_initialized():
@@ -200,6 +233,16 @@ class RanktrackLogger(Logger):
     def _is_spawn_parent(self) -> bool:
         return self._has_spawned and os.getpid() == self._parent
 
+    def _share_log_dir(self, trainer: Trainer) -> str | None:
+        """Every rank must call it. LightningCLI refuses a used folder, so a resumed run gets a new one."""
+        _ = self.experiment  # its id is the version
+        folder = f"{trainer.default_root_dir.rstrip('/')}/{self.name}/{self.version}"
+        if trainer.is_global_zero and not f"{self._log_dir}/".startswith(f"{folder}/"):
+            choices = itertools.chain([folder], (f"{folder}/attempt-{n}" for n in itertools.count(2)))
+            self._log_dir = next(itertools.filterfalse(get_filesystem(folder).exists, choices))
+        self._log_dir = trainer.strategy.broadcast(self._log_dir)
+        return self._log_dir
+
     def _close_run(self) -> None:
         tracker, self._tracker = self._tracker, None
         if tracker:
@@ -232,3 +275,18 @@ def _rows(key: str, columns: Sequence[str] | None, data: Any) -> Any:
 def _close_idle_runs() -> None:
     while _idle:
         _idle.pop(0)._close_run()
+
+
+def _give_trainers_a_log_dir() -> None:
+    """Lightning takes `log_dir` from the logger's `save_dir`, which also replaces `default_root_dir`."""
+    original = vars(Trainer)["log_dir"]
+
+    def log_dir(trainer: Trainer) -> Any:
+        if isinstance(trainer.logger, RanktrackLogger) and trainer.logger.save_dir is None:
+            return trainer.logger._share_log_dir(trainer)
+        return original.fget(trainer)
+
+    Trainer.log_dir = original.getter(log_dir)  # type: ignore[method-assign]
+
+
+_give_trainers_a_log_dir()

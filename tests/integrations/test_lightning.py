@@ -1,4 +1,5 @@
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -243,6 +244,42 @@ for name, place in places.items():
         for key in ("val", "per_epoch"):
             assert [point for point in surviving(run, key) if point[1] == 1] == [(1, 1)], (name, key)
     assert surviving(read_run("runs/own-steps"), "loss")[:2] == [(100, 1), (200, 1)]
+
+
+CONFIG = """
+trainer:
+  {accelerator: cpu, devices: 2, max_epochs: 1, log_every_n_steps: 1, default_root_dir: out, logger: {
+    class_path: ranktrack_integrations.lightning.RanktrackLogger,
+    init_args: {backend: [local], project: echo, name: 7, tags: [a, b], dir: mine, console: off}}}
+"""
+CLI = """
+import inspect, pytest, ranktrack
+from lightning.pytorch.cli import LightningCLI
+
+ours, theirs = (set(inspect.signature(c).parameters) for c in (RanktrackLogger, ranktrack.make_tracker))
+assert theirs - ours == {"defer"}
+
+Echo.train_dataloader = Echo.test_dataloader = lambda self: data(1.0)
+for flag in ("--print_config", "--help"):
+    with pytest.raises(SystemExit):
+        LightningCLI(Echo, args=["fit", "-c", "given.yaml", flag])
+for flag in ("run_id=same", "run_id=same", "mode=disabled", "options={wandb: {entity: lab}}"):
+    cli = LightningCLI(Echo, args=["fit", "-c", "given.yaml", "--trainer.logger." + flag])
+    cli.trainer.test(cli.model)
+    assert os.path.isfile(cli.trainer.logger.log_dir + "/config.yaml")
+"""
+
+
+def test_lightning_cli_saves_each_launchs_config_beside_the_checkpoints(jobs):
+    jobs.script(CONFIG, "given.yaml")
+    jobs.python(MODULE + CLI)
+    resumed, run = list_runs("mine")
+    assert (run.status, run.project, run.name, list(run.tags)) == ("finished", "echo", "7", ["a", "b"])
+    assert (run.metrics["loss"], run.metrics["test"]) == ([(0, 5), (1, 6)], [(2, 1.5)])
+    assert len(resumed.metrics["test"]) == 2
+    configs = {str(path.parent.relative_to("out/echo")) for path in Path("out").rglob("config.yaml")}
+    assert len(configs) == 4 and configs > {"same", "same/attempt-2", run.id}
+    assert Path("out/echo", run.id, "checkpoints/epoch=0-step=2.ckpt").exists()
 
 
 def test_the_example_learns(jobs):
