@@ -1,4 +1,4 @@
-"""Tracks a Hugging Face `Trainer`."""
+"""Tracks a Hugging Face `Trainer`. Importing this module makes `report_to="ranktrack"` work."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ranktrack import Tracker
+from ranktrack import Tracker, make_tracker
 from ranktrack_integrations._optional import needs
 from ranktrack_integrations._saved_files import Checkpoints, checked_choice, log_checkpoint
 from ranktrack_integrations._scalars import scalars
 
 with needs("transformers", "'transformers[torch]'"):
-    from transformers import TrainerCallback
-    from transformers.integrations.integration_utils import rewrite_logs
+    from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK, rewrite_logs
+    from transformers.trainer_callback import TrainerCallback
 
 __all__ = ["RanktrackCallback"]
 
@@ -52,13 +52,7 @@ class RanktrackCallback(TrainerCallback):
                 stacklevel=1,
             )
         self._is_trial, self._is_training = state.is_hyper_param_search, True
-        config = getattr(model, "config", None)
-        params = args.to_dict()
-        if config is not None:
-            params["model"] = config.to_dict() if hasattr(config, "to_dict") else config
-        if state.trial_params:
-            params["trial"] = state.trial_params
-        self._tracker.log_params(params)
+        self._log_params(args, state, model)
         if state.global_step:  # from a checkpoint, which is saved after that step's logs and evaluation
             self._tracker.rewind(state.global_step)
 
@@ -72,7 +66,7 @@ class RanktrackCallback(TrainerCallback):
         self._tracker.end_points()
 
     def on_predict(self, args: Any, state: Any, control: Any, metrics: Any, **kwargs: Any) -> None:
-        self.on_log(args, state, control, metrics)
+        self.on_log(args, state, control, metrics, **kwargs)
         self.on_evaluate(args, state, control)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -96,6 +90,63 @@ class RanktrackCallback(TrainerCallback):
             self._log_folder(Path(state.best_model_checkpoint), "best-checkpoint")
         self._tracker.flush()
 
+    def _log_params(self, args: Any, state: Any, model: Any) -> None:
+        config = getattr(model, "config", None)
+        params = args.to_dict()
+        if config is not None:
+            params["model"] = config.to_dict() if hasattr(config, "to_dict") else config
+        if state.trial_params:
+            params["trial"] = state.trial_params
+        self._tracker.log_params(params)
+
     def _log_folder(self, folder: Path, name: str) -> None:
         if folder.is_dir():  # `save_total_limit` may have removed it
             log_checkpoint(self._tracker, folder, name, self._checkpoints)
+
+
+class _ReportToRanktrack(RanktrackCallback):
+    """Owns the run of one `Trainer`, which never says that it is done.
+
+    So the run stays open until another `Trainer` starts one. If the first is used again, its run continues.
+    """
+
+    def __init__(self) -> None:
+        # Whoever only names a tracker does not expect gigabytes to be copied and uploaded.
+        super().__init__(self._start_run, checkpoints="reference")
+        self._name: str | None = None
+        self._closed_id: str | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        self._take_over(args, also_from_training=True)
+        if state.is_hyper_param_search:
+            self._closed_id = None
+        super().on_train_begin(args, state, control, model, **kwargs)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        if self._current is None:  # `evaluate` or `predict`, perhaps in another Trainer's callback
+            self._take_over(args, also_from_training=False)
+            self._log_params(args, state, kwargs.get("model"))
+        super().on_log(args, state, control, logs, **kwargs)
+
+    def _take_over(self, args: Any, *, also_from_training: bool) -> None:
+        self._name = args.run_name
+        for other in _open - {self}:
+            if also_from_training or not other._is_training:
+                other._close_run()
+
+    def _start_run(self) -> Tracker:
+        tracker = make_tracker(name=self._name, run_id=self._closed_id)
+        self._closed_id = None
+        _open.add(self)
+        return tracker
+
+    def _close_run(self) -> None:
+        _open.remove(self)
+        if tracker := self._current:
+            # A `train` that has not ended has raised an error, which the script has caught.
+            tracker.finish("failed" if self._is_training else "finished")
+            self._closed_id, self._current, self._is_training = tracker.run_id, None, False
+
+
+_open: set[_ReportToRanktrack] = set()
+INTEGRATION_TO_CALLBACK["ranktrack"] = _ReportToRanktrack

@@ -143,6 +143,53 @@ def test_a_search_gets_a_run_per_trial_or_is_told_how(jobs):
     assert output.count("ranktrack stores all trials of this search in one run") == 1
 
 
+BY_NAME = """
+import contextlib, torch
+import ranktrack_integrations.transformers
+from transformers import Trainer, TrainingArguments
+
+class Echo(torch.nn.Linear):
+    def forward(self, x, labels):
+        if x.isnan():
+            raise ArithmeticError
+        return {"loss": x.mean() + 0 * self.weight.sum(), "logits": x}
+
+def rows(*values):
+    return [{"x": torch.tensor([value]), "labels": 0} for value in values]
+
+def make(name, *values, report_to="ranktrack"):
+    args = TrainingArguments(
+        "out", use_cpu=True, report_to=report_to, run_name=name, disable_tqdm=True, num_train_epochs=1,
+        per_device_train_batch_size=1, per_device_eval_batch_size=1, logging_steps=1,
+    )
+    return Trainer(Echo(1, 1, bias=False), args, train_dataset=rows(*values))
+
+first, unused = make("first", 1.0, 5.0), make("unused")
+first.train()
+first.evaluate(rows(2.0, 4.0))
+with contextlib.suppress(ArithmeticError):
+    make("caught", torch.nan, torch.nan).train()
+make(None, 6.0, 8.0, report_to=["ranktrack"]).train()
+make("evaluates").evaluate(rows(10.0, 20.0))
+first.predict(rows(7.0, 9.0))
+"""
+
+
+def test_by_name_each_trainer_has_a_run_of_its_own(jobs):
+    jobs.run(*torchrun(2), jobs.script(BY_NAME), env={"RANKTRACK_PROJECT": "mine", "RANKTRACK_NAME": "unset"})
+    runs = list_runs("runs")
+    keys = "train/loss", "eval/loss", "test/loss"
+    assert sorted((run.name, run.status, *map(run.metrics.get, keys)) for run in runs) == [
+        ("caught", "failed", None, None, None),
+        ("evaluates", "finished", None, [(0, 15)], None),
+        ("first", "finished", [(1, 3)], [(1, 3)], [(1, 8)]),
+        ("unset", "finished", [(1, 7)], None, None),
+    ]
+    for run in runs:
+        assert (run.project, run.params["num_train_epochs"], run.artifacts) == ("mine", 1, {})
+        assert ("checkpoint" in run.references) == ("train/loss" in run.metrics)
+
+
 def test_the_example_learns(jobs):
     jobs.run(*torchrun(2), EXAMPLES / "transformers_mnist.py", "--epochs", 1)
     run = assert_example_learned("train/loss", "checkpoint", "eval_accuracy")
