@@ -1,15 +1,17 @@
-"""Tracks a loop that uses Accelerate."""
+"""Tracks a loop that uses Accelerate. Importing this module makes `log_with="ranktrack"` work."""
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
-from ranktrack import Tracker
+from ranktrack import Tracker, make_tracker
 from ranktrack_integrations._optional import needs
 from ranktrack_integrations._scalars import scalars
 
 with needs("accelerate"):
-    from accelerate.tracking import GeneralTracker  # type: ignore[import-untyped]
+    from accelerate import Accelerator  # type: ignore[import-untyped]
+    from accelerate.tracking import LOGGER_TYPE_TO_CLASS, GeneralTracker  # type: ignore[import-untyped]
 
 __all__ = ["RanktrackTracker"]
 
@@ -41,3 +43,59 @@ class RanktrackTracker(GeneralTracker):  # type: ignore[misc]
 
     def finish(self) -> None:
         self.tracker.finish()
+
+
+class _MainTracker(RanktrackTracker):
+    """What `init_trackers` makes for `log_with="ranktrack"`. It does so on the main process only."""
+
+    def __init__(self, project_name: str, /, **settings: Any) -> None:
+        # Deferred trackers pair up without knowing the project, which the other ranks are never told.
+        super().__init__(make_tracker(**{"project": project_name, **settings, "defer": True}))
+        self.tracker.start_run()
+
+
+@functools.cache
+def _follower() -> RanktrackTracker:
+    """The tracker of any other process, until `end_training`."""
+    return RanktrackTracker(make_tracker(defer=True))
+
+
+def _track_on_every_rank() -> None:
+    """Accelerate has no hook off the main process, so this wraps the four methods that need one."""
+    init, log = Accelerator.__init__, Accelerator.log
+    get_tracker, end_training = Accelerator.get_tracker, Accelerator.end_training
+
+    def follows(self: Any) -> bool:
+        return "ranktrack" in getattr(self, "log_with", ()) and not self.is_main_process
+
+    @functools.wraps(init)
+    def init_and_follow(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        if follows(self):  # now, since many scripts call nothing below on this rank
+            _follower()
+
+    @functools.wraps(log)
+    def log_anywhere(self: Any, values: Any, step: int | None = None, log_kwargs: Any = None) -> None:
+        if follows(self):
+            _follower().log(values, step, **(log_kwargs or {}).get("ranktrack", {}))
+        log(self, values, step, log_kwargs or {})
+
+    @functools.wraps(get_tracker)
+    def get_tracker_anywhere(self: Any, name: str, unwrap: bool = False) -> Any:
+        if name == "ranktrack" and follows(self):
+            return _follower().tracker if unwrap else _follower()
+        return get_tracker(self, name, unwrap)
+
+    @functools.wraps(end_training)
+    def end_training_anywhere(self: Any) -> None:
+        if follows(self):
+            _follower().finish()
+            _follower.cache_clear()
+        end_training(self)
+
+    Accelerator.__init__, Accelerator.log = init_and_follow, log_anywhere
+    Accelerator.get_tracker, Accelerator.end_training = get_tracker_anywhere, end_training_anywhere
+
+
+LOGGER_TYPE_TO_CLASS["ranktrack"] = _MainTracker
+_track_on_every_rank()
