@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ranktrack import TrackerError, list_runs, make_tracker
+from ranktrack._api import recording
 from ranktrack._coordinator import draft, runs
 from ranktrack._coordinator import membership as members
 from ranktrack._diagnosis import stalls
@@ -208,15 +209,37 @@ def test_values_go_to_the_right_run_when_ranks_are_far_apart(ranks, late):
 
 
 @slow
+def test_a_rank_that_starts_its_runs_too_late_is_told_of(ranks):
+    def work(rank):
+        runs._WAIT_FOR_FIRST_CALL, draft.WAIT_AFTER_USE, recording._WELCOME_TIME = 0, 0.05, 60
+        with make_tracker(defer=True) as tracker:
+            if rank == 0:
+                dist.barrier()
+                until(lambda: stored(lambda run: run.status == "finished"))
+                until(lambda: stored(lambda run: run.name == "1 of 1"))
+            for number in range(2):
+                tracker.start_run(name=f"{number} of {rank}")
+                tracker.log_metrics({"loss": 10 * number + rank})
+            if rank == 1:
+                dist.barrier()
+            dist.barrier()
+
+    ranks(work)
+    found = {name: run.metrics["loss"] for name, run in by_name().items()}
+    assert found == {"0 of 1": [(0, 1)], "1 of 1": [(0, 10.5)]}
+    assert "rank 0 started a run too late" in ranks.output(0)
+    assert "so it has that rank's name, id and backends" in ranks.output(0)
+
+
+@slow
 @pytest.mark.parametrize("caller", [0, 1])
 def test_ranks_that_never_start_a_run_follow_the_latest(ranks, caller):
     def work(rank):
-        draft.WAIT_AFTER_USE, ids = 0.05, []
+        draft.WAIT_AFTER_USE, recording._WELCOME_TIME, ids = 0.05, 60, []
         with make_tracker(defer=True) as tracker:
             for number in range(3):
                 if rank == caller:
                     tracker.start_run(name=str(number))
-                    until(lambda: (welcome := tracker._recording.worker.welcome) and welcome.is_followed)
                 dist.barrier()
                 tracker.log_metrics({"loss": 10 * number + rank})
                 tracker.log_table("rows", [{"run": number}])
@@ -318,6 +341,18 @@ def test_a_stall_is_named_in_a_draft_and_stays_in_the_run(ranks):
     assert [(found.kind, found.ranks, found.resolved) for found in the_run().findings] == [
         ("stall", (1,), True)
     ]
+
+
+def test_a_requeued_job_continues_the_run_that_two_trackers_shared(jobs):
+    script = """
+        from ranktrack import make_tracker
+
+        make_tracker(defer=True).start_run(name="named")
+        make_tracker().log_metrics({"loss": 1})
+    """
+    for count in (0, 1):
+        jobs.python(script, env={"SLURM_JOB_ID": 7, "SLURM_RESTART_COUNT": count})
+    assert (the_run().name, the_run().metrics) == ("named", {"loss": [(0, 1), (1, 1)]})
 
 
 @slow
