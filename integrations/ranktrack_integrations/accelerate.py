@@ -10,7 +10,7 @@ from ranktrack_integrations._optional import needs
 from ranktrack_integrations._scalars import scalars
 
 with needs("accelerate"):
-    from accelerate import Accelerator  # type: ignore[import-untyped]
+    from accelerate import Accelerator, PartialState  # type: ignore[import-untyped]
     from accelerate.tracking import LOGGER_TYPE_TO_CLASS, GeneralTracker  # type: ignore[import-untyped]
 
 __all__ = ["RanktrackTracker"]
@@ -50,8 +50,10 @@ class _MainTracker(RanktrackTracker):
 
     def __init__(self, project_name: str, /, **settings: Any) -> None:
         # Deferred trackers pair up without knowing the project, which the other ranks are never told.
-        super().__init__(make_tracker(**{"project": project_name, **settings, "defer": True}))
-        self.tracker.start_run()
+        defer = PartialState().num_processes > 1
+        super().__init__(make_tracker(**{"project": project_name, **settings, "defer": defer}))
+        if defer:
+            self.tracker.start_run()
 
 
 @functools.cache
