@@ -383,3 +383,17 @@ def test_a_crash_is_recorded_and_a_restart_continues_the_run(jobs):
     for attempt in (0, 1):
         assert f"[rank 1] attempt {attempt}" in run.console
         assert f"[rank 1] ValueError: a bad batch in attempt {attempt}" in run.console
+
+
+def test_before_finish_can_still_log_and_its_error_ends_nothing(capfd):
+    def release():
+        tracker.log_metrics({"held": 1}, 0)
+        raise ValueError("too late")
+
+    with make_tracker(before_finish=release) as tracker:
+        pass
+    tracker.finish()
+
+    run = read_run(tracker.run_dir)
+    assert (run.status, run.metrics) == ("finished", {"held": [(0, 1)]})
+    assert capfd.readouterr().err.count("before_finish raised ValueError('too late')") == 1

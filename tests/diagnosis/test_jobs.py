@@ -4,7 +4,9 @@ import ctypes
 import datetime
 import os
 import signal
+import sys
 import time
+import types
 from pathlib import Path
 
 import PIL.Image
@@ -93,6 +95,21 @@ def test_a_stall_is_named_while_it_lasts_and_resolved_after(ranks, faulty, how, 
     assert {(f.ranks, f.resolved) for f in run.findings} >= {((faulty,), True)}
     assert all(finding.resolved for finding in run.findings)
     assert "internal error" not in ranks.output()
+
+
+def test_a_rank_that_is_still_importing_has_not_stalled(ranks):
+    def work(rank):
+        stalls.SHORTEST = 5
+        with make_tracker(run_id="run"):
+            for number in range(40 * rank):
+                sys.modules[f"library_{number}"] = types.ModuleType("library")
+                time.sleep(0.2)
+            dist.barrier()
+
+    ranks.start(work, size=2)
+
+    assert ranks.exit_codes() == [0, 0], ranks.output()
+    assert read_run(RUN).findings == []
 
 
 def test_a_rank_in_another_collective_is_named_and_pictured(ranks):

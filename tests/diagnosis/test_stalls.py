@@ -67,6 +67,11 @@ def test_before_any_progress_only_ranks_that_wait_make_a_stall():
     assert "before the first logged step" in finding.text
 
 
+@pytest.mark.parametrize(("idle", "is_found"), [(119, False), (120, True)])
+def test_a_lone_process_gets_time_for_the_ranks_that_it_starts(idle, is_found):
+    assert bool(found([state(0, idle=idle, waits=True, gap=None, step=None)])) == is_found
+
+
 @pytest.mark.parametrize(
     ("seen", "place", "words"),
     [(None, None, "does not answer"), ("blocked", LOADER, "holds the GIL"), ("stopped", None, "is stopped")],

@@ -56,11 +56,14 @@ def test_the_writers_calls_are_taken_from_every_rank(jobs):
 
 
 BOTH = """
+import time
 import wandb
 from torch.utils.tensorboard import SummaryWriter
 
-wandb.init()
 writer = SummaryWriter("boards")
+writer.add_text("arguments", "from before the run has its name")
+time.sleep(2.5)
+wandb.init()
 for step in (10, 20):
     writer.add_scalar("loss", step, step)
     writer.add_scalar("only_here", step, step)
@@ -77,3 +80,4 @@ def test_a_key_that_wandb_gets_too_is_kept_apart(jobs):
         "tensorboard/loss": by_step,
         "only_here": by_step,
     }
+    assert list(only_run().texts) == ["arguments"]

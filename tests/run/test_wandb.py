@@ -26,11 +26,12 @@ wandb.define_metric("val/*", step_metric="epoch")
 wandb.define_metric("val/free", step_metric="tick", step_sync=False)
 wandb.define_metric("b", step_metric=wandb.define_metric("tick"))
 reused = np.zeros(1)
+wandb.log({"val/x": 1})
 for _ in range(1500):
     keys = chance.sample(["a", "b", "epoch", "tick", "val/x", "val/free"], chance.randint(0, 3))
     row = {key: chance.random() for key in keys}
     reused[0] = chance.random()
-    row |= chance.choice([{}, {}, {"deep": {"er": {"x": np.int64(3)}}}, {"array": reused}, {"val/word": "hi"}])
+    row |= chance.choice([{}, {}, {"deep": {"er": {"x": np.int64(3)}}}, {"array": reused}, {"val/w": "hi"}])
     step = chance.choice([None, None, max(run.step + chance.randint(-2, 2), 0)])
     wandb.log(row, step=step, commit=chance.choice([None, None, True, False]))
 wandb.log({"last": 1}, commit=False)
@@ -55,9 +56,8 @@ import wandb
 from PIL import Image
 
 assert wandb.login()
-run = wandb.init(
-    project="p", name="n", group="g", tags=["a"], notes="why", config=argparse.Namespace(lr=0.1, api_key="k" * 20)
-)
+config = argparse.Namespace(lr=0.1, api_key="k" * 20)
+run = wandb.init(project="p", name="n", group="g", tags=["a"], notes="why", config=config)
 assert isinstance(run, wandb.Run) and wandb.run is run is wandb.init() and not run.disabled
 assert pickle.loads(pickle.dumps(run)) is run
 wandb.config.update({"model": {"depth": 2}})
@@ -193,7 +193,8 @@ RESUMED = """
 import sys
 import wandb
 
-run = wandb.init(project="p", resume=sys.argv[1], id=sys.argv[2] or None, config={} if sys.argv[3] else {"lr": 1})
+config = {} if sys.argv[3] else {"lr": 1}
+run = wandb.init(project="p", resume=sys.argv[1], id=sys.argv[2] or None, config=config)
 run.log({"resumed": run.resumed, "lr": run.config.lr})
 sys.exit(0 if run.resumed else 1)
 """
@@ -248,13 +249,13 @@ from ranktrack import make_tracker
 
 def with_wandb():
     wandb.init(config={"lr": 1}, tags=["theirs"])
-    wandb.log({"theirs": 1}, step=0)
+    wandb.log({"loss": 1}, step=0)
 
 def with_tracker():
-    make_tracker().log_metrics({"ours": 2})
+    make_tracker().log_metrics({"loss": 2}, 1)
 
 %s(), %s()
-wandb.log({"theirs": 3}, step=1)
+wandb.log({"loss": 3}, step=1)
 """
 
 
@@ -263,5 +264,5 @@ def test_wandb_calls_join_the_scripts_own_tracker(jobs, order):
     launch(jobs, BOTH % order)
 
     run = only_run()
-    assert run.metrics == {"theirs": [(0, 1), (1, 3)], "ours": [(0, 2)]}
+    assert (run.metrics["wandb/loss"][-1], run.metrics["loss"][-1]) == ((1, 3), (1, 2))
     assert (run.params, run.tags) == ({"lr": 1}, ("theirs",))

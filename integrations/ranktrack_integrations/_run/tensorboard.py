@@ -6,6 +6,7 @@ import io
 import tempfile
 import threading
 from collections.abc import Callable, Mapping
+from operator import methodcaller
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -73,7 +74,7 @@ def _key(folder: str, tag: str) -> str:
 
 
 def _apart_from_wandb(key: str) -> str:
-    return f"tensorboard/{key}" if key in wandb_keys else key
+    return f"tensorboard/{key}" if key in wandb_keys else tracking.key("tensorboard", key)
 
 
 def _scalar(folder: str, tag: str, scalar_value: Any, global_step: Any = None, *_: Any, **__: Any) -> None:
@@ -115,14 +116,15 @@ def _histogram(folder: str, tag: str, values: Any, global_step: Any = None, *_: 
 def _text(folder: str, tag: str, text_string: str, global_step: Any = None, *_: Any, **__: Any) -> None:
     """A text that has a step is a row, since it must not supersede the one before."""
     if global_step is None:
-        tracking.use().log_text(_key(folder, tag), text_string, any_rank=True)
+        tracking.when_used(methodcaller("log_text", _key(folder, tag), text_string, any_rank=True))
     else:
-        tracking.use().log_table(_key(folder, tag), [{"text": text_string}], _step(global_step))
+        rows = [{"text": text_string}]
+        tracking.when_used(methodcaller("log_table", _key(folder, tag), rows, _step(global_step)))
 
 
 def _hparams(folder: str, hparam_dict: Any, metric_dict: Any, *_: Any, **__: Any) -> None:
-    tracking.use().log_params(hparam_dict, any_rank=True)
-    tracking.use().annotate(summary=metric_dict)
+    tracking.when_used(methodcaller("log_params", dict(hparam_dict), any_rank=True))
+    tracking.when_used(methodcaller("annotate", summary=dict(metric_dict)))
 
 
 def _only_in_files(name: str) -> Callable[..., None]:
@@ -153,19 +155,18 @@ def _add_summary(
 
 
 def _take_event(folder: str, value: Any, step: int | None) -> None:
-    tracker, key = tracking.use(), _key(folder, value.tag)
     match value.WhichOneof("value"):
         case "simple_value":
             _scalar(folder, value.tag, value.simple_value, step)
         case "image" if value.image.encoded_image_string.startswith(b"GIF"):
-            _log_media(key, value.image.encoded_image_string, ".gif", step)
+            _log_media(_key(folder, value.tag), value.image.encoded_image_string, ".gif", step)
         case "image":
             picture = Image.open(io.BytesIO(value.image.encoded_image_string))
-            tracker.log_image(key, picture, step, any_rank=True)
+            tracking.use().log_image(_key(folder, value.tag), picture, step, any_rank=True)
         case "audio":
-            _log_media(key, value.audio.encoded_audio_string, ".wav", step)
+            _log_media(_key(folder, value.tag), value.audio.encoded_audio_string, ".wav", step)
         case "histo":
-            tracker.log_histogram(_apart_from_wandb(key), _counted(value.histo), step)
+            _histogram(folder, value.tag, _counted(value.histo), step)
         case _ if value.metadata.plugin_data.plugin_name == "hparams":
             _take_hparams(value.metadata.plugin_data.content)
         case _:
@@ -196,4 +197,4 @@ def _take_hparams(content: bytes) -> None:
     found = HParamsPluginData.FromString(content).session_start_info.hparams
     params = {name: getattr(value, value.WhichOneof("kind") or "null_value") for name, value in found.items()}
     if params:
-        tracking.use().log_params(params, any_rank=True)
+        tracking.when_used(methodcaller("log_params", params, any_rank=True))

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from operator import methodcaller
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,6 +20,8 @@ from ranktrack_integrations._run.reports import reporting
 Labels = dict[str, Any]
 """Arguments of `Tracker.start_run`."""
 Ending = Literal["finished", "failed"]
+Waiting = Callable[[Tracker], object]
+"""A call that can be pickled."""
 
 _WAIT_FOR_WANDB = 30.0  # seconds from the first optimizer step; some scripts call `wandb.init` after it
 _JOURNAL_DELAY = 0.3
@@ -61,14 +64,14 @@ class Tracking:
         """Of that run, once the tap has ended it. It stays open for the script's last lines."""
         self._lock = threading.RLock()
         self._is_used = self._has_claimed = self._has_stepped = False
-        self._output = ""  # of a parent that has stepped aside, until it is logged
+        self._waiting: list[Waiting] = []
         self._childs_run: Labels | None = None
 
     def open(self) -> Tracker:
         """Takes the place of the present tracker, and continues its run if it has one."""
         with self._lock:
-            self.release_held()
-            self.tracker = make_tracker(dir=self.launch.root, rank=self.launch.rank, defer=True)
+            root, rank = self.launch.root, self.launch.rank
+            self.tracker = make_tracker(dir=root, rank=rank, defer=True, before_finish=self.release_held)
             self.is_scripts = False
             return self.tracker
 
@@ -80,6 +83,18 @@ class Tracking:
             if not self.tracker:
                 self.open().start_run(**self._childs_run or {})
             return self._begin_use()
+
+    def when_used(self, call: Waiting) -> None:
+        """For what comes before the training. It would open the run before the script has named it."""
+        with self._lock:
+            if self._is_used:
+                call(self.use())
+            else:
+                self._waiting.append(call)
+
+    def key(self, tap: str, key: str) -> str:
+        """A script with its own tracker often logs a key both ways, which must not make one mean."""
+        return f"{tap}/{key}" if self.is_scripts else key
 
     def start_run(self, labels: Labels) -> Tracker:
         with self._lock:
@@ -98,9 +113,8 @@ class Tracking:
     def adopt(self, make: Callable[..., Tracker], *args: Any, **kwargs: Any) -> Tracker:
         """Stands for the script's `make_tracker`."""
         with self._lock:
-            self.release_held()
-            if self.launch.rank is not None and kwargs.get("rank") is None:
-                kwargs["rank"] = self.launch.rank
+            for name, value in [("rank", self.launch.rank), ("before_finish", self.release_held)]:
+                kwargs[name] = value if kwargs.get(name) is None else kwargs[name]
             self.tracker = make(*args, **kwargs)
             self.is_scripts, self.labels, self.ending = True, None, None
             return self._begin_use()
@@ -138,28 +152,27 @@ class Tracking:
             timer.start()
 
     def release_held(self) -> None:
-        for release in self.holders:
+        for release in list(self.holders):
             release()
 
     def drop(self) -> None:
         """Ends the tracker. If it has not been used, it leaves no run."""
         with self._lock:
-            self.release_held()
             if self._is_ours:
                 make_tracker(mode="disabled", rank=0).finish()
                 self._forget()
 
-    def step_aside(self) -> str:
-        """Leaves the run to the children, unless it is in use. The first to ask gets the output so far."""
+    def step_aside(self) -> list[Waiting]:
+        """Leaves the run to the children, unless it is in use. The first to ask gets what there is so far."""
         with self._lock:
             if not self.tracker or self._is_used or self.has_group:
-                return ""
+                return []
             time.sleep(_JOURNAL_DELAY)
-            run = self.read(self.tracker.run_dir)
-            output = self._output + (run.console if run else "")
-            self._output = ""
+            waiting, self._waiting = self._waiting, []
+            if (run := self.read(self.tracker.run_dir)) and run.console:
+                waiting.append(methodcaller("log_text", "launcher.log", run.console, any_rank=True))
             self.drop()
-            return output
+            return waiting
 
     def note_childs_run(self, labels: Labels) -> None:
         self._childs_run = labels
@@ -169,8 +182,7 @@ class Tracking:
         with self._lock, reporting("the end of the script"):
             for act in at_end:
                 act()
-            self.release_held()
-            if self.tracker and self._is_ours and (self.has_group or self._is_used):
+            if self.tracker and self._is_ours and (self.has_group or self._is_used or self._waiting):
                 self._begin_use()
                 if self.launch.parent and (folder := self.tracker.run_dir):
                     labels = {**(self.labels or {}), "run_id": folder.name, "fork": None}
@@ -196,16 +208,17 @@ class Tracking:
     def _begin_use(self) -> Tracker:
         assert self.tracker
         self._claim()
-        output, self._output, self._is_used = self._output, "", True
-        if output:  # not sooner, since a text would open the run before the script has named it
-            self.tracker.log_text("launcher.log", output, any_rank=True)
+        waiting, self._waiting, self._is_used = self._waiting, [], True
+        for call in waiting:
+            with reporting("a call from before the training"):
+                call(self.tracker)
         return self.tracker
 
     def _claim(self) -> None:
         if self.launch.parent and not self._has_claimed:
             self._has_claimed = True
             with contextlib.suppress(OSError, EOFError):
-                self._output += parent.ask(self.launch.parent, _step_aside)
+                self._waiting += parent.ask(self.launch.parent, _step_aside)
 
     def _renew(self) -> None:
         if self.ending:
@@ -220,7 +233,6 @@ class Tracking:
                 self._begin_use().flush()
 
     def _finish(self) -> None:
-        self.release_held()
         if self.tracker and self._is_ours:
             self.tracker.finish(self.ending)
             self._forget()
@@ -237,7 +249,7 @@ def reset_in_child(launch: Launch) -> None:
     vars(tracking).update(vars(Tracking()), launch=launch)
 
 
-def _step_aside() -> str:
+def _step_aside() -> list[Waiting]:
     return tracking.step_aside()
 
 

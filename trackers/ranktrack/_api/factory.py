@@ -10,7 +10,7 @@ import sys
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ranktrack._api import process
@@ -52,6 +52,7 @@ def make_tracker(
     fork: str | None = None,
     diagnose: bool | None = None,
     defer: bool = False,
+    before_finish: Callable[[], object] | None = None,
 ) -> Tracker:
     """Start tracking. Call it alike on every rank; only global rank 0 opens a run and its backends.
 
@@ -75,6 +76,8 @@ def make_tracker(
         diagnose: Whether to look for ranks that hang, lag or diverge. It is on by default.
         defer: Record from now on, but let `Tracker.start_run` name the run later, from any rank.
             The next `make_tracker` in the process takes this tracker's place.
+        before_finish: Called once, on any thread, as the tracker ends by `finish`, an exit or a signal.
+            It can still log what your code has held back.
 
     Raises:
         TrackerError: for a bad argument or variable, a missing SDK, or a run that cannot be written
@@ -106,6 +109,7 @@ def make_tracker(
         group=settings.group and masker.text(settings.group),
         tags=list(dict.fromkeys(map(masker.text, settings.tags))),
         defer=defer,
+        before_finish=before_finish,
     )
     is_from_variable = settings.run_id and not (run_id or defer)
     if is_from_variable and (count := next(_counters[settings.root, settings.run_id])) > 1:

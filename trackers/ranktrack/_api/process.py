@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 import time
 from collections.abc import Callable
 
@@ -14,6 +16,7 @@ from ranktrack._model.entries import Cause
 from ranktrack._model.records import Status
 from ranktrack._worker.worker import Worker
 
+_TIME_FOR_USER = 2.0
 _watches: list[ProcessWatch] = []
 _exit_hook: exits.ExitHook | None = None
 
@@ -21,8 +24,15 @@ _exit_hook: exits.ExitHook | None = None
 class ProcessWatch:
     """Watches the process for one tracker. The user's threads and the signal watcher call it."""
 
-    def __init__(self, worker: Worker, session: Session, on_closed: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        worker: Worker,
+        session: Session,
+        before_finish: Callable[[], object] | None,
+        on_closed: Callable[[], None],
+    ) -> None:
         global _exit_hook
+        self._before_finish = before_finish
         self.worker, self._session, self._on_closed, warn = worker, session, on_closed, session.warn
         self._signal: Cause | None = None  # the last one that the program handled
         self._began = exits.mark_present_errors()
@@ -33,7 +43,16 @@ class ProcessWatch:
 
     def begin_finish(self, cause: Cause | None) -> None:
         """On a thread of the user's, which alone can read the times that a GPU still owes."""
+        self._call_before_finish()
         self._session.phases.collect()
+        self.worker.begin_finish(cause)
+
+    def finish_by_signal(self, cause: Cause) -> None:
+        """The user's function may need a lock or a GPU that is stuck, so it gets a time limit."""
+        if self._before_finish:
+            with contextlib.suppress(RuntimeError):  # no thread is to be had
+                (thread := threading.Thread(target=self._call_before_finish, daemon=True)).start()
+                thread.join(_TIME_FOR_USER)
         self.worker.begin_finish(cause)
 
     def wait_until_closed(self) -> None:
@@ -80,6 +99,14 @@ class ProcessWatch:
             return msgspec.structs.replace(signal, text=text, handled=False)
         return cause
 
+    def _call_before_finish(self) -> None:
+        call, self._before_finish = self._before_finish, None
+        try:
+            if call:
+                call()
+        except Exception as error:
+            self._session.warn(f"before_finish raised {error!r}")
+
     def _was_ended_by(self, signal: Cause, error: BaseException | None, *, at_exit: bool) -> bool:
         """`signal` is one that the program handled."""
         went_on, is_recent = (
@@ -114,7 +141,7 @@ def _cancel_exit_hook() -> None:
 def _on_signal(cause: Cause) -> None:
     watches = list(_watches)
     for watch in watches:
-        (watch.note_signal if cause.handled else watch.worker.begin_finish)(cause)
+        (watch.note_signal if cause.handled else watch.finish_by_signal)(cause)
     if not cause.handled:
         for watch in watches:
             watch.wait_until_closed()

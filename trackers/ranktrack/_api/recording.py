@@ -57,7 +57,7 @@ class Recording:
         self.worker.start()
         if settings.diagnose:
             session.claims.attach(self.worker.send_later)
-        self._watch = ProcessWatch(self.worker, session, self._release)
+        self._watch = ProcessWatch(self.worker, session, settings.before_finish, self._release)
 
     @property
     def wrongly_assumed_rank_zero(self) -> bool:

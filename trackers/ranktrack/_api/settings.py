@@ -13,7 +13,7 @@ import re
 import secrets
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,6 +62,7 @@ class Settings:
     options: Mapping[str, Mapping[str, Any]]
     finish_timeout: float
     defer: bool = False
+    before_finish: Callable[[], object] | None = None
     launch: Mapping[str, Any] | None = None
     """The marks of a deferred tracker's run that this one continues, by which a restart finds it."""
 

@@ -73,7 +73,7 @@ class Locator:
         shown = sorted({0, max(first - 1, 0), *own})[:_MOST_LINES]
         stack = "\n".join(_describe(frames[index]) for index in shown)
         line = linecache.getline(*inner[:2]) if inner is frames[0] else ""
-        if any(file.startswith("<frozen importlib") for file, _, _ in frames[:first]):
+        if any(file.startswith("<frozen importlib") for file, _, _ in (frames[:first] if own else frames)):
             return Location(_describe(frames[first]), stack, "working")
         if _COMMUNICATING.search(inner[0]) or _WAITS.search(line):
             return Location(_describe(frames[first]), stack, "communicating")

@@ -52,6 +52,10 @@ class Pace:
                 self._gaps.append(gap)
             self.last, self._has_begun = max(self.last, moment), True
 
+    def note_starting(self, moment: float) -> None:
+        """A sign of life before the training, which says nothing about its pace."""
+        self.last = max(self.last, moment)
+
     def add_step(self, step: int, moment: float) -> None:
         if self.step is not None and step > self.step:
             self._step_times.append((moment - self._stepped_at) / (step - self.step))

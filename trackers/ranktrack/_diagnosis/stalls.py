@@ -17,7 +17,7 @@ from ranktrack._model.records import Finding
 SHORTEST, USUAL_GAPS = 10.0, 10
 _SHORTEST_TIMEOUT = 2.0
 """A rank that fails after it has waited this long has timed out, and the cause lies elsewhere."""
-_ORDINARY_ALERTS_AFTER = 60.0
+_ORDINARY_ALERTS_AFTER, _WAIT_FOR_OWN_RANKS = 60.0, 120.0
 _ALERT_FACTOR = 3
 _ROUTINE_AFTER, _ROUTINE_FACTOR = 3, 1.5  # a pause that keeps coming back is noted only if it gets longer
 
@@ -48,6 +48,8 @@ class Stalls:
         live = [state for state in states if _has_timed_out(state) or _is_live(state)]
         gaps = [state.pulse.usual_gap for state in live if state.pulse and state.pulse.usual_gap]
         limit = max(SHORTEST, USUAL_GAPS * statistics.median(gaps) if gaps else 0)
+        if world_size == 1 and not gaps:  # it may be waiting for ranks that it has just started
+            limit = _WAIT_FOR_OWN_RANKS
         if any(map(_has_timed_out, live)):
             limit = _SHORTEST_TIMEOUT
         # A silent rank cannot tell of its progress, so only those that answer show whether the job goes on.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 from collections import deque
@@ -39,6 +40,11 @@ class _Logged(NamedTuple):
     automatic_step: int | None
 
 
+def _loaded() -> tuple[int, bool]:
+    """It changes while the program imports, which can take minutes, and when it joins the job."""
+    return len(sys.modules), getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)()
+
+
 class Sampling:
     """Make it on the training thread. The worker's thread calls `add_calls`, and the observer's the rest."""
 
@@ -50,6 +56,7 @@ class Sampling:
         self._totals: deque[tuple[float, Mapping[str, PhaseTotal]]] = deque()
         self._progress: list[float] = []
         self._count, self._has_explicit_steps = collective_count(), False
+        self._loaded = _loaded()
         self._profile: Profile | None = None
         self._profile_due = 0.0
         self._wait: _Wait | None = None
@@ -65,6 +72,9 @@ class Sampling:
         if (count := collective_count()) != self._count or has_thawed:
             self._count = count
             self._progress.append(now)
+        if self._pace.step is None and (loaded := _loaded()) != self._loaded:
+            self._loaded = loaded
+            self._pace.note_starting(now)
         if not frames:
             return None
         location = self.locator.locate(frames)

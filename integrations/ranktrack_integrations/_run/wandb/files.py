@@ -28,6 +28,9 @@ class Files:
         self._versions: Counter[str] = Counter()
 
     def save(self, pattern: str, base: str | os.PathLike[str] | None, policy: str) -> list[str]:
+        if "://" in pattern:
+            self._tracker().log_artifact(pattern, copy=False)
+            return []
         path = Path(os.path.abspath(pattern))  # noqa: PTH100 - a link keeps its own name
         if base is None:
             base = path.parent.parent if Path(pattern).is_absolute() else "."

@@ -48,14 +48,14 @@ class History:
         with self._lock:
             row, self._row = self._row, {}
             for axis in {*map(self._axis, row), *map(self._axis, self._other_keys)} if self._axes else ():
-                if axis is not None and axis in self.latest:
-                    row.setdefault(axis, self.latest[axis])
+                if axis is not None:
+                    row.setdefault(axis, self.latest.get(axis, 0))
             self._other_keys.clear()
             if row:
                 self._send(row, self.step)
 
     def sync(self, pattern: str, axis: str | None) -> None:
-        """From now on, a row that has a matching key gets the axis's latest value too."""
+        """From now on, a row that has a matching key gets the axis's latest value too, or 0."""
         with self._lock:
             self._axes[pattern] = axis
             self._axis_of.clear()

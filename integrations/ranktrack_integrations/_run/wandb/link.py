@@ -7,51 +7,77 @@ import os
 from collections.abc import Callable
 from typing import Any, cast
 
-from ranktrack import Run, Tracker
+import wandb
+
+from ranktrack import Run, Tracker, TrackerError
 from ranktrack_integrations._run import parent
+from ranktrack_integrations._run.reports import reporting
 from ranktrack_integrations._run.tracking import Ending, Labels, tracking
+from ranktrack_integrations._run.wandb.history import History, Row
 
 
 class Link:
-    """A run belongs to the process that has started it. Ranks that it spawns take the run over for as
-    long as they live, and any other child logs through it.
+    """Owns the run's labels and history. Any thread may call it.
+
+    A run belongs to the process that has started it. Ranks that this process spawns take the run over
+    while they live, and any other child logs through it.
     """
 
-    def __init__(self, labels: Labels) -> None:
-        self.labels, self.process_id = labels, os.getpid()
-        self.tracker: Tracker | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Link, (self.labels,), {"process_id": self.process_id}
+    def __init__(self, labels: Labels, process_id: int | None = None) -> None:
+        self.labels, self.process_id = labels, process_id or os.getpid()
+        self.history = History(self._send)
+        self.on_connect: Callable[[], object] = lambda: None
+        self._tracker: Tracker | None = None
 
     @property
     def is_foreign(self) -> bool:
         return self.process_id != os.getpid()
 
     @property
-    def may_take_over(self) -> bool:
-        return self.is_foreign and tracking.has_group and tracking.tracker is not None
+    def connected(self) -> Tracker | None:
+        """The tracker, unless it has been replaced or the run is elsewhere."""
+        return self._tracker if self._tracker is tracking.tracker else None
 
-    @property
-    def is_current(self) -> bool:
-        return self.tracker is not None and self.tracker is tracking.tracker
-
-    def connect(self) -> Tracker:
-        """To this process's tracker, which continues the run if it has been open elsewhere."""
-        is_started = tracking.tracker and not self.is_foreign and (self.tracker or tracking.is_scripts)
-        self.tracker = (
-            tracking.use() if is_started or tracking.is_scripts else tracking.start_run(self.labels)
+    def tracker(self) -> Tracker:
+        if tracker := self.connected:
+            return tracker
+        if self.is_foreign:
+            if not (tracking.has_group and tracking.tracker) or tracking.is_scripts:
+                return cast(Tracker, _Forwarder())
+            self.labels, self.history.step = ask_parent(_lend)
+        elif self._tracker and not tracking.tracker:  # it comes back from the children
+            self.history.step = max(self.history.step, next_step(tracking.read(self.labels["run_id"])))
+        is_renewed = self._tracker and tracking.tracker and not self.is_foreign
+        self._tracker = (
+            tracking.use() if is_renewed or tracking.is_scripts else tracking.start_run(self.labels)
         )
         self.process_id = os.getpid()
-        return self.tracker
-
-    def pin(self, run_id: str) -> None:
-        """Before the run leaves this process."""
-        self.labels = {**self.labels, "run_id": run_id, "fork": None}
+        if self.history.release not in tracking.holders:
+            tracking.holders.append(self.history.release)
+        self.on_connect()
+        return self._tracker
 
     def end(self, ending: Ending) -> None:
-        if self.is_current and not tracking.is_scripts:
+        if self.history.release in tracking.holders:
+            tracking.holders.remove(self.history.release)
+        if self.connected and not tracking.is_scripts:
             tracking.end_run(ending)
+
+    def _send(self, row: Row, step: int) -> None:
+        if tracking.is_scripts:
+            row = {tracking.key("wandb", key): value for key, value in row.items()}
+        try:
+            self.tracker().log_metrics(row, step)
+        except TrackerError:  # one bad key must not cost the others
+            for key, value in row.items():
+                with reporting(f"the value of {key!r}"):
+                    self.tracker().log_metrics({key: value}, step)
+
+
+def next_step(run: Run | None) -> int:
+    metrics = run.metrics if run else {}
+    theirs = (points for key, points in metrics.items() if not key.startswith(("system/", "tensorboard/")))
+    return 1 + max((step for points in theirs for step, _ in points[-1:]), default=-1)
 
 
 def ask_parent(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -61,18 +87,31 @@ def ask_parent(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 class _Forwarder:
-    def __init__(self, call: Callable[..., Any]) -> None:
-        self._call = call
+    """Stands for the parent's tracker."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return functools.partial(ask_parent, self._call, name)
+        return functools.partial(ask_parent, _call_tracker, name)
 
 
-def forwarder(call: Callable[..., Any]) -> Tracker:
-    """For each method that is called on it, the parent runs `call(name, *args, **kwargs)`."""
-    return cast(Tracker, _Forwarder(call))
+# These run in the parent.
 
 
-def next_step(run: Run | None) -> int:
-    keys = [key for key in run.metrics if not key.startswith(("system/", "tensorboard/"))] if run else []
-    return 1 + max((step for key in keys if run for step, _ in run.metrics[key][-1:]), default=-1)
+def parents_run() -> Any:
+    if not hasattr(wandb.run, "link"):
+        raise wandb.errors.UsageError("the parent process has no W&B run")
+    return wandb.run
+
+
+def log_in_parent(data: dict[str, Any], step: int | None, commit: bool | None) -> None:
+    parents_run().log(data, step, commit)
+
+
+def _call_tracker(name: str, *args: Any, **kwargs: Any) -> None:
+    getattr(parents_run().link.tracker(), name)(*args, **kwargs)
+
+
+def _lend() -> tuple[Labels, int]:
+    link: Link = parents_run().link
+    link.labels = {**link.labels, "run_id": parents_run().id, "fork": None}
+    tracking.drop()
+    return link.labels, link.history.step

@@ -17,8 +17,8 @@ from ranktrack_integrations._run.patching import wrap
 from ranktrack_integrations._run.reports import report, reporting
 from ranktrack_integrations._run.tracking import Labels, at_end, tracking, when_grouped
 from ranktrack_integrations._run.wandb import sdk
-from ranktrack_integrations._run.wandb.link import Link, ask_parent
-from ranktrack_integrations._run.wandb.run import TappedRun, current, shared
+from ranktrack_integrations._run.wandb.link import Link, ask_parent, parents_run
+from ranktrack_integrations._run.wandb.run import TappedRun, current, is_online
 
 
 def install() -> None:
@@ -33,14 +33,13 @@ def install() -> None:
 
 def _store_the_rest() -> None:
     if run := current():
-        with reporting("the end of the run"):
-            run.store_the_rest()
+        run.store_the_rest()
 
 
 def _take_over() -> None:
     """Of a run that the parent has started. The other ranks follow rank 0."""
-    if (run := current()) and not run.is_live_here and tracking.tracker and tracking.tracker.is_writer:
-        run.connect()
+    if (run := current()) and run.link.is_foreign and tracking.tracker and tracking.tracker.is_writer:
+        run.link.tracker()
 
 
 def _chosen() -> str:
@@ -50,13 +49,13 @@ def _chosen() -> str:
 def _login(login: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
     """Without W&B among the backends, nobody needs an account."""
     is_needed = not _chosen() or any(name in _chosen() for name in ("wandb", "w&b"))
-    return login(*args, **kwargs) if is_needed and not os.environ.get("RANKTRACK_MODE") else True
+    return login(*args, **kwargs) if is_needed and is_online() else True
 
 
 def _attach(attach: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Lightning calls it in spawned ranks."""
     try:
-        return ask_parent(shared)
+        return ask_parent(parents_run)
     except (OSError, wandb.Error):
         return attach(*args, **kwargs)
 
@@ -92,8 +91,10 @@ class _Call:
 
 def _init(init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call = _Call(inspect.signature(init).bind(*args, **kwargs).arguments)
-    if call.mode == "disabled" or (tracking.is_scripts and not _chosen()):
+    if tracking.is_scripts and not _chosen():
         return init(*args, **kwargs)
+    if call.mode == "disabled":
+        return init(**{**call.arguments, "mode": "disabled"})
     if (previous := current()) and previous.is_live_here:
         match call.given("reinit", "reinit", "WANDB_REINIT"):
             case True | "finish_previous" | "true" | "True":
@@ -141,19 +142,21 @@ def _start(call: _Call, settings: Any, config: dict[str, Any]) -> TappedRun:
         tracking.release_held()
         tensorboard.forget_writers()
     try:
-        tracker = run.connect()
+        tracker = link.tracker()
     except TrackerError as error:
         report(f"the labels of wandb.init are not carried over: {error}")
         link.labels = {"backend": None}
-        tracker = run.connect()
+        tracker = link.tracker()
     with reporting("a label of wandb.init"):
         if tracking.is_scripts:
-            report("wandb.init joins the script's own tracker, whose project, name and id stay as they are")
+            report(
+                "wandb.init joins the script's own tracker and keeps its labels: the keys begin with wandb/"
+            )
             tracker.annotate(tags=labels["tags"] or (), notes=labels["notes"])
         if rewind:
             tracker.rewind(int(rewind.value))
         if point := rewind or settings.fork_from:
-            run.continue_after(int(point.value))
+            link.history.step = run.starting_step = int(point.value) + 1
     return run
 
 

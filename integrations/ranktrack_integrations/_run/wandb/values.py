@@ -15,8 +15,8 @@ from ranktrack import Histogram, Tracker, TrackerError
 from ranktrack_integrations._run.reports import report
 from ranktrack_integrations._run.wandb import sdk
 
-PLAIN = frozenset((float, int, bool))
-_OWN_KEYS = "_step", "_runtime", "_timestamp"
+_NUMBERS = frozenset((float, int, bool))
+_OWN_KEYS = frozenset(("_step", "_runtime", "_timestamp"))
 _LONGEST_LIST = 32  # of a larger array, W&B makes a histogram
 
 
@@ -29,11 +29,20 @@ def flatten(data: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield name, value
 
 
-def is_number(value: Any) -> bool:
+def split(data: Mapping[str, Any], *, is_held: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The numbers, and the rest."""
+    if _NUMBERS.issuperset(map(type, data.values())) and _OWN_KEYS.isdisjoint(data):
+        return dict(data), {}
+    flat = dict(flatten(data))
+    found = {key: _kept(value, is_held=is_held) for key, value in flat.items() if _is_number(value)}
+    return found, {key: value for key, value in flat.items() if key not in found}
+
+
+def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) or (_is_array(value) and math.prod(value.shape) == 1)
 
 
-def kept(number: Any, *, is_held: bool) -> Any:
+def _kept(number: Any, *, is_held: bool) -> Any:
     """The script may change a tensor while its row waits. A GPU's is copied there, so as not to wait."""
     if getattr(number, "is_cuda", False) or type(number).__name__ == "DTensor":
         return number.detach().clone() if is_held else number.detach()
@@ -127,7 +136,9 @@ def _log_rows(tracker: Tracker, key: str, rows: list[dict[Any, Any]], step: int)
     try:
         tracker.log_table(key, rows, step)
     except TrackerError:  # W&B takes any object, as its text
-        texts = [{name: cell if is_number(cell) else str(cell) for name, cell in row.items()} for row in rows]
+        texts = [
+            {name: cell if _is_number(cell) else str(cell) for name, cell in row.items()} for row in rows
+        ]
         tracker.log_table(key, texts, step)
 
 

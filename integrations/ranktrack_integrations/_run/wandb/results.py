@@ -1,0 +1,66 @@
+"""Takes a W&B run's `log` calls, metric definitions and summary to its tracker."""
+
+from __future__ import annotations
+
+import glob
+from collections.abc import Mapping
+from typing import Any
+
+from ranktrack_integrations._run import tensorboard
+from ranktrack_integrations._run.reports import report, reporting
+from ranktrack_integrations._run.tracking import tracking
+from ranktrack_integrations._run.wandb import values
+from ranktrack_integrations._run.wandb.history import commits
+from ranktrack_integrations._run.wandb.link import Link, ask_parent, log_in_parent
+
+
+class Results:
+    """Knows which of the summary's values the tracker has. Any thread may call it."""
+
+    def __init__(self, link: Link) -> None:
+        self._link, self._history = link, link.history
+        self._annotated: dict[str, Any] = {}
+
+    def log(self, data: Mapping[str, Any], step: int | None, commit: bool | None) -> None:
+        if not self._link.connected:
+            self._link.tracker()
+            if self._link.is_foreign:
+                ask_parent(log_in_parent, dict(data), step, commit)
+                return
+        numbers, others = values.split(data, is_held=not commits(step, commit))
+        tensorboard.wandb_keys.update(numbers, others)
+        if (at := self._history.add(numbers, others, step, commit)) is None:
+            text = f"as in W&B, what is logged for step {step} after step {self._history.step} is dropped"
+            report(text, "an old step")
+            return
+        for key, value in others.items():
+            with reporting(f"the value of {key!r}"):
+                values.log(self._link.tracker(), tracking.key("wandb", key), value, at)
+                if values.is_plain(value):
+                    self._history.latest[key] = value
+                    self._annotated.setdefault(key, None)
+
+    def define(self, name: str, axis: str | None, summary: str, goal: str, *, syncs: bool) -> None:
+        wanted = summary.lower().split(",")
+        best: Any = next((word[:3] for word in [*wanted, goal] if word.startswith(("min", "max"))), None)
+        if rest := sorted(set(wanted) - {best, "", "best", "last", "copy", "none"}):
+            report(f"define_metric's summary={rest[0]!r} is not carried over")
+        self._history.sync(name, axis if syncs else None)
+        pattern = tracking.key("wandb", glob.escape(name.removesuffix("*")) + "*" * name.endswith("*"))
+        self._link.tracker().define_metric(pattern, x=axis and tracking.key("wandb", axis), best=best)
+
+    def set_summary(self, changed: dict[str, Any]) -> None:
+        self._history.latest.update(changed)
+        self._annotated.update(changed)
+        for key, value in values.flatten(changed):
+            with reporting(f"the summary's {key!r}"):
+                if values.is_plain(value):
+                    self._link.tracker().annotate(summary={key: value})
+                else:
+                    values.log(self._link.tracker(), key, value, self._history.step)
+
+    def store_the_rest(self) -> None:
+        """In W&B's summary, whatever was logged last replaces what was set, and may be a text."""
+        self._history.release()
+        latest = self._history.latest
+        self.set_summary({key: latest[key] for key, old in self._annotated.items() if old is not latest[key]})
