@@ -44,3 +44,5 @@ def test_the_trainer_runs_from_an_install(jobs, tmp_path, source):
     assert (run.status, list(run.artifacts)) == ("finished", ["model.pt"])
     assert list(run.dir.rglob("events.out.*"))
     assert run.id in jobs.run("env/bin/ranktrack", "ls", "--json").output
+    jobs.run("env/bin/ranktrack", "run", jobs.script("print('unchanged')"))
+    assert list_runs()[-1].console == "unchanged\n"

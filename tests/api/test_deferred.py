@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ranktrack import TrackerError, list_runs, make_tracker
+from ranktrack import TrackerError, list_runs, make_tracker, read_run
 from ranktrack._api import recording
 from ranktrack._coordinator import draft, runs
 from ranktrack._coordinator import membership as members

@@ -48,6 +48,12 @@ def test_it_says_whether_diagnosis_is_on(doctor):
     assert "off by RANKTRACK_DIAGNOSE" in doctor(RANKTRACK_DIAGNOSE="0")
 
 
+def test_it_says_where_a_launched_scripts_calls_go(doctor):
+    assert "W&B calls to wandb, and TensorBoard's to the run folder" in doctor()
+    assert "W&B calls to mlflow, and TensorBoard's to mlflow" in doctor(RANKTRACK_BACKEND="mlflow")
+    assert "to no backend in offline mode" in doctor(RANKTRACK_MODE="offline")
+
+
 def test_an_offline_run_needs_no_key(doctor):
     doctor(RANKTRACK_BACKEND="wandb,comet", WANDB_MODE="offline", COMET_START_ONLINE="0")
 

@@ -72,6 +72,12 @@ def test_a_lone_process_gets_time_for_the_ranks_that_it_starts(idle, is_found):
     assert bool(found([state(0, idle=idle, waits=True, gap=None, step=None)])) == is_found
 
 
+def test_the_wait_for_ranks_that_have_just_joined_is_no_stall():
+    stalls, waiting = Stalls(), [state(0, idle=30, waits=True, gap=None, step=None)]
+    assert stalls.update(waiting, 1, 1000) == stalls.update(waiting, 2, 1001) == []
+    assert stalls.update(waiting, 2, 1010)
+
+
 @pytest.mark.parametrize(
     ("seen", "place", "words"),
     [(None, None, "does not answer"), ("blocked", LOADER, "holds the GIL"), ("stopped", None, "is stopped")],

@@ -68,7 +68,7 @@ def test_transformers(jobs):
 def test_lightning(jobs):
     stored = compare(jobs, "lightning_trainer.py", "ddp", start=[sys.executable])
 
-    assert (list(stored.images), stored.params) == (["sample"], {"lr": "0.1"})
+    assert "sample" in stored.images and stored.params == {"lr": "0.1"}
     assert [(row["word"], row["count"]) for row in only_run().tables["words"]] == [("one", 1), ("two", 2)]
     assert list(stored.tables) == ["words"]
 

@@ -49,6 +49,7 @@ def doctor(root: Path) -> int:
             ("settings", f"backend {','.join(chosen.backends) or 'local'}, mode {chosen.mode}", False)
         )
         checks.append(("diagnose", _DIAGNOSE[chosen.diagnose], False))
+        checks.append(_taps(chosen))
     except TrackerError as error:
         checks.append(("settings", str(error), True))
     checks += [(name, text, lacks and name in needed) for name, text, lacks in _backends()]
@@ -65,6 +66,18 @@ def _version(distribution: str) -> str | None:
     with contextlib.suppress(metadata.PackageNotFoundError):
         return metadata.version(distribution)
     return None
+
+
+def _taps(chosen: settings.Settings) -> _Check:
+    if chosen.mode != "online":
+        return "run", f"`ranktrack run` sends a script's calls to no backend in {chosen.mode} mode", False
+    others = ",".join(chosen.backends) or "the run folder"
+    wandb = others if os.environ.get("RANKTRACK_BACKEND", "").strip() else "wandb"
+    return (
+        "run",
+        f"`ranktrack run` sends a script's W&B calls to {wandb}, and TensorBoard's to {others}",
+        False,
+    )
 
 
 def _rank() -> _Check:

@@ -204,7 +204,7 @@ def show(
     plot: Path | None,
     as_json: bool,
 ) -> None:
-    """Show a run's params, metrics, curves, tables, findings and ending."""
+    """Show a run's params, curves, tables, findings and ending."""
     from ranktrack._cli import showing
 
     if console and (patterns or plot or as_json):

@@ -36,7 +36,7 @@ class Stalls:
     def __init__(self) -> None:
         self._open: _Stall | None = None
         self._longest = 0.0
-        self._all_paused_at = -math.inf
+        self._all_paused_at = self._alone_at = -math.inf
         self._repeats: Counter[Hashable] = Counter()
         self._longest_of: dict[Hashable, float] = {}  # both by signature
 
@@ -49,6 +49,8 @@ class Stalls:
         gaps = [state.pulse.usual_gap for state in live if state.pulse and state.pulse.usual_gap]
         limit = max(SHORTEST, USUAL_GAPS * statistics.median(gaps) if gaps else 0)
         if world_size == 1 and not gaps:  # it may be waiting for ranks that it has just started
+            self._alone_at = now
+        if now - self._alone_at < SHORTEST / 2:  # its pulse may be older than the group
             limit = _WAIT_FOR_OWN_RANKS
         if any(map(_has_timed_out, live)):
             limit = _SHORTEST_TIMEOUT
