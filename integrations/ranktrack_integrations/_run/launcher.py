@@ -52,7 +52,7 @@ def _has_ended_well(error: BaseException | None) -> bool:
 
 
 def _end(error: BaseException | None) -> None:
-    if "TORCHELASTIC_RUN_ID" in os.environ:  # the ranks reach each other through torch's store
+    if tracking.tracker and "TORCHELASTIC_RUN_ID" in os.environ:  # the ranks meet in torch's store
         with contextlib.suppress(Exception):
             importlib.import_module("torch")
     tracking.end(None if _has_ended_well(error) else error)
