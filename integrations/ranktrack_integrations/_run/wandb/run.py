@@ -26,6 +26,7 @@ _PICKLED = "run_name", "run_notes", "run_tags", "run_group", "run_job_type", "pr
 _INHERITED = {
     *("log_artifact", "log_code", "log_model", "restore", "watch", "unwatch", "finish", "display", "to_html"),
     *("settings", "config", "config_static", "sweep_id", "group", "job_type", "project", "entity", "path"),
+    *("offline", "disabled"),
 }
 """These work as they are. Any other member that is not replaced below is reported."""
 
@@ -33,7 +34,6 @@ _INHERITED = {
 class TappedRun(_BASE):  # type: ignore[misc]
     """A `wandb.Run` that has no helper process, and logs into a tracker. Any thread may call it."""
 
-    offline = disabled = False
     project_url = sweep_url = None
     _attach_pid = property(lambda self: os.getpid())
 

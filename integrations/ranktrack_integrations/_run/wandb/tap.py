@@ -108,13 +108,11 @@ def _init(init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     # The SDK merges its files, variables and a sweep's config, and raises for what it would refuse.
     disabled = init(**{**call.arguments, "mode": "disabled", "resume": "allow"})
     settings, config = disabled.settings, dict(disabled.config)
-    for name, placeholder in [
-        ("project", "dummy"),
-        ("entity", "dummy"),
-        ("run_name", f"dummy-{disabled.id}"),
-    ]:
+    placeholders = {"project": "dummy", "entity": "dummy", "run_name": f"dummy-{disabled.id}"}
+    for name, placeholder in placeholders.items():
         if getattr(settings, name) == placeholder:
             setattr(settings, name, None)
+    settings.mode = "offline" if call.given("mode", "mode", "WANDB_MODE") == "offline" else "online"
     for name in ("monitor_gym", "save_code"):
         if call.explicit(name):
             report(f"wandb.init's {name} is not carried over")
