@@ -23,7 +23,8 @@ import torch.distributed as dist
 from benchmarks.measure import show, spread, target
 from ranktrack import read_run
 from ranktrack._coordinator.coordinator import Coordinator
-from ranktrack._coordinator.storage import RunPlan, Storage
+from ranktrack._coordinator.plan import RunPlan
+from ranktrack._coordinator.storage import Storage
 from ranktrack._model import messages
 from ranktrack._model.aggregations import MetricNames
 from ranktrack._model.evidence import Busy, Collective, Location, Profile, Pulse

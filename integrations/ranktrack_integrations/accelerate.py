@@ -17,9 +17,9 @@ __all__ = ["RanktrackTracker"]
 
 
 class RanktrackTracker(GeneralTracker):  # type: ignore[misc]
-    """For `Accelerator(log_with=...)`, on every rank.
+    """For `Accelerator(log_with=RanktrackTracker(tracker))`, on every rank.
 
-    `accelerator.log` does nothing off rank 0. For a value over all ranks, call `tracker.log_metrics`.
+    Accelerate calls such an object only on rank 0. For a value over all ranks, call `tracker.log_metrics`.
     """
 
     name = "ranktrack"

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from ranktrack import Rows, TrackerError, make_tracker
 from ranktrack._api import backlog
 from ranktrack._model import cells
-from ranktrack._worker import deferred
+from ranktrack._worker import later
 from tests.support.collector import Collector
 from tests.support.jobs import free_port, until
 from tests.support.runs import the_run
@@ -235,7 +235,7 @@ def test_nothing_waits_behind_rows_and_those_that_are_given_up_are_counted(monke
     monkeypatch.setattr(cells, "stored", slowly)
     monkeypatch.setattr("ranktrack._api.results._SLICE_BYTES", 1)
     monkeypatch.setattr("ranktrack._worker.worker._LIMIT_AFTER_A_SIGNAL", 1)
-    monkeypatch.setattr(deferred, "LAST_BUDGET", 0)
+    monkeypatch.setattr(later, "LAST_BUDGET", 0)
     with make_tracker() as tracker:
         tracker.log_table("t", [{"slow": 1}] * 50_000)
         until(lambda: the_run().tables)

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ranktrack._coordinator.storage import RunPlan, Storage
+from ranktrack._coordinator.plan import RunPlan
+from ranktrack._coordinator.storage import Storage
 from ranktrack._journal import lines, packing
 from ranktrack._model.blocks import Block
 from ranktrack._model.entries import StartEntry

@@ -202,9 +202,10 @@ sys.exit(0 if run.resumed else 1)
 
 @pytest.mark.parametrize("how", [("allow", "mine"), ("auto", "")])
 def test_a_resumed_run_goes_on_from_its_step(jobs, how):
-    launch(jobs, RESUMED, *how, "", check=False)
+    env = LOCAL | {"RANKTRACK_PROJECT": "mine"}
+    launch(jobs, RESUMED, *how, "", env=env, check=False)
 
-    launch(jobs, RESUMED, *how, "again")
+    launch(jobs, RESUMED, *how, "again", env=env)
 
     run = only_run()
     assert (run.status, run.metrics) == ("finished", {"resumed": [(0, 0), (1, 1)], "lr": [(0, 1), (1, 1)]})
@@ -244,6 +245,7 @@ def test_a_row_that_is_not_committed_survives_a_signal(jobs):
 
 
 BOTH = """
+import os
 import wandb
 from ranktrack import make_tracker
 
@@ -252,7 +254,8 @@ def with_wandb():
     wandb.log({"loss": 1}, step=0)
 
 def with_tracker():
-    make_tracker().log_metrics({"loss": 2}, 1)
+    os.mkdir("elsewhere"), os.chdir("elsewhere")
+    make_tracker(before_finish=print).log_metrics({"loss": 2}, 1)
 
 %s(), %s()
 wandb.log({"loss": 3}, step=1)

@@ -23,7 +23,7 @@ _VARIABLE = "_RANKTRACK_LAUNCH"
 
 
 def inherited_launch() -> Launch | None:
-    """In a program that `popen` has started."""
+    """What a parent's `popen` has passed to this process, if anything."""
     text = os.environ.pop(_VARIABLE, None)
     return Launch(**json.loads(text)) if text else None
 
@@ -32,7 +32,7 @@ def launch_for_child() -> Launch:
     address = None
     with reporting("what child processes log"):
         address = parent.own_address()
-    is_helper = tracking.launch.is_helper or tracking.has_group or tracking.is_scripts
+    is_helper = tracking.launch.is_helper or tracking.has_group or tracking.is_made_by_script
     return dataclasses.replace(tracking.launch, rank=None, parent=address, is_helper=is_helper)
 
 

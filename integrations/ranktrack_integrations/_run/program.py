@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType, TracebackType
 
 _HERE = str(Path(__file__).parent)
+_HAS_SAFE_PATH = getattr(sys.flags, "safe_path", sys.flags.isolated)  # Python adds no folder to sys.path
 
 
 class Program:
@@ -26,14 +27,14 @@ class Program:
         vars(self._main).update(__builtins__=builtins, __annotations__={})
         self._main.__spec__ = ModuleSpec(target, None) if is_module else None
         sys.argv[:] = ["-m" if is_module else target, *arguments]
-        if not getattr(sys.flags, "safe_path", sys.flags.isolated):
+        if not _HAS_SAFE_PATH:
             del sys.path[0]
 
     def run(self) -> None:
         is_folder = not self._is_module and pkgutil.get_importer(str(self._path))  # or a zip file
         if is_folder:
             _put_first_on_path(str(self._path))
-        elif not getattr(sys.flags, "safe_path", sys.flags.isolated):
+        elif not _HAS_SAFE_PATH:
             _put_first_on_path(str(Path.cwd() if self._is_module else self._path.resolve().parent))
         if self._is_module or is_folder:
             # What the interpreter itself calls. The public functions undo `__main__` before the exit hooks.

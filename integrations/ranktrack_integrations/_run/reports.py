@@ -23,4 +23,4 @@ def reporting(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        report(f"{what} is not carried over: {error or type(error).__name__}", what)
+        report(f"{what} is not carried over: {str(error) or type(error).__name__}", what)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import tempfile
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from operator import methodcaller
 from pathlib import Path
 from types import ModuleType
@@ -19,9 +19,7 @@ from ranktrack_integrations._run.patching import wrap
 from ranktrack_integrations._run.reports import report, reporting
 from ranktrack_integrations._run.tracking import tracking
 
-wandb_keys: set[str] = set()
-"""What the script logs to W&B, whose steps are not TensorBoard's."""
-
+_wandb_keys: set[str] = set()
 _folder_of: dict[str, str] = {}  # by tag: the first writer's to use it
 _held: list[tuple[str, Any, Any]] = []
 _call = threading.local()
@@ -36,10 +34,15 @@ def install(module: ModuleType) -> None:
     wrap(module.FileWriter, "add_summary", _add_summary)
 
 
+def note_wandb_keys(*keys: Iterable[str]) -> None:
+    """The writers keep clear of these, since W&B's steps are not TensorBoard's."""
+    _wandb_keys.update(*keys)
+
+
 def forget_writers() -> None:
     """For a new run."""
     _folder_of.clear()
-    wandb_keys.clear()
+    _wandb_keys.clear()
 
 
 def _taking(take: Callable[..., None]) -> Callable[..., Any]:
@@ -66,7 +69,7 @@ def _is_tracked() -> bool:
     return True
 
 
-def _key(folder: str, tag: str) -> str:
+def _writers_key(folder: str, tag: str) -> str:
     """TensorBoard tells two writers' curves apart by their folders."""
     if _folder_of.setdefault(tag, folder) != folder:
         return f"{Path(folder).name}/{tag}"
@@ -74,17 +77,20 @@ def _key(folder: str, tag: str) -> str:
 
 
 def _apart_from_wandb(key: str) -> str:
-    return f"tensorboard/{key}" if key in wandb_keys else tracking.key("tensorboard", key)
+    return f"tensorboard/{key}" if key in _wandb_keys else tracking.prefixed("tensorboard", key)
+
+
+def _key(folder: str, tag: str) -> str:
+    return _apart_from_wandb(_writers_key(folder, tag))
 
 
 def _scalar(folder: str, tag: str, scalar_value: Any, global_step: Any = None, *_: Any, **__: Any) -> None:
     step, is_new = _step(global_step), tag not in _folder_of
     if _held and (step is None or step != _held[0][2]):
         _release()
-    key, tracker = _key(folder, tag), tracking.use()
+    key, tracker = _writers_key(folder, tag), tracking.use()
     if tracking.labels and not tracking.ending and (is_new or _held):  # W&B may be about to get this key
-        if _release not in tracking.holders:
-            tracking.holders.append(_release)
+        tracking.set_holder("tensorboard", _release)
         _held.append((key, float(scalar_value), step))
     else:
         tracker.log_metrics({_apart_from_wandb(key): scalar_value}, step)
@@ -110,7 +116,7 @@ def _scalars(
 
 
 def _histogram(folder: str, tag: str, values: Any, global_step: Any = None, *_: Any, **__: Any) -> None:
-    tracking.use().log_histogram(_apart_from_wandb(_key(folder, tag)), values, _step(global_step))
+    tracking.use().log_histogram(_key(folder, tag), values, _step(global_step))
 
 
 def _text(folder: str, tag: str, text_string: str, global_step: Any = None, *_: Any, **__: Any) -> None:

@@ -20,11 +20,11 @@ from ranktrack_integrations._run.reports import reporting
 Labels = dict[str, Any]
 """Arguments of `Tracker.start_run`."""
 Ending = Literal["finished", "failed"]
-Waiting = Callable[[Tracker], object]
+PendingCall = Callable[[Tracker], object]
 """A call that can be pickled."""
 
 _WAIT_FOR_WANDB = 30.0  # seconds from the first optimizer step; some scripts call `wandb.init` after it
-_JOURNAL_DELAY = 0.3
+_JOURNAL_DELAY = 0.3  # seconds until what was printed can be read from the run
 
 when_grouped: list[Callable[[], object]] = []
 at_end: list[Callable[[], object]] = []
@@ -39,7 +39,7 @@ class Launch:
     rank: int | None
     taps: bool
     wandb_mode: str | None
-    """As at the launch. If the script changes the variable, it means its own calls."""
+    """WANDB_MODE at the launch. A different value later is the script's choice for its own calls."""
     parent: str | None = None
     """The address for `parent.ask`."""
     is_helper: bool = False
@@ -53,26 +53,25 @@ class Tracking:
 
     def __init__(self) -> None:
         self.tracker: Tracker | None = None
-        self.is_scripts = False
+        self.is_made_by_script = False
         """Whether the script has made the tracker."""
         self.has_group = False
-        self.holders: list[Callable[[], object]] = []
-        """Each logs what a tap holds back."""
         self.labels: Labels | None = None
         """Of the last run that a tap has started in this tracker."""
         self.ending: Ending | None = None
         """Of that run, once the tap has ended it. It stays open for the script's last lines."""
         self._lock = threading.RLock()
-        self._is_used = self._has_claimed = self._has_stepped = False
-        self._waiting: list[Waiting] = []
-        self._childs_run: Labels | None = None
+        self._holders: dict[str, Callable[[], object]] = {}
+        self._is_used = self._has_asked_parent = self._has_stepped = False
+        self._waiting: list[PendingCall] = []
+        self._child_labels: Labels | None = None
 
     def open(self) -> Tracker:
         """Takes the place of the present tracker, and continues its run if it has one."""
         with self._lock:
             root, rank = self.launch.root, self.launch.rank
             self.tracker = make_tracker(dir=root, rank=rank, defer=True, before_finish=self.release_held)
-            self.is_scripts = False
+            self.is_made_by_script = False
             return self.tracker
 
     def use(self) -> Tracker:
@@ -81,20 +80,20 @@ class Tracking:
             return self.tracker
         with self._lock:
             if not self.tracker:
-                self.open().start_run(**self._childs_run or {})
+                self.open().start_run(**self._child_labels or {})
             return self._begin_use()
 
-    def when_used(self, call: Waiting) -> None:
-        """For what comes before the training. It would open the run before the script has named it."""
+    def when_used(self, call: PendingCall) -> None:
+        """Holds `call` until the run is in use: made now, it would open a run that is yet to be named."""
         with self._lock:
             if self._is_used:
                 call(self.use())
             else:
                 self._waiting.append(call)
 
-    def key(self, tap: str, key: str) -> str:
-        """A script with its own tracker often logs a key both ways, which must not make one mean."""
-        return f"{tap}/{key}" if self.is_scripts else key
+    def prefixed(self, tap: str, key: str) -> str:
+        """A script with its own tracker often logs one key both ways. The two must not be averaged."""
+        return f"{tap}/{key}" if self.is_made_by_script else key
 
     def start_run(self, labels: Labels) -> Tracker:
         with self._lock:
@@ -113,10 +112,21 @@ class Tracking:
     def adopt(self, make: Callable[..., Tracker], *args: Any, **kwargs: Any) -> Tracker:
         """Stands for the script's `make_tracker`."""
         with self._lock:
-            for name, value in [("rank", self.launch.rank), ("before_finish", self.release_held)]:
+            own, root = (
+                kwargs.get("before_finish"),
+                os.environ.get("RANKTRACK_DIR", "").strip() or self.launch.root,
+            )
+
+            def before_finish() -> None:
+                self.release_held()
+                if own:
+                    own()
+
+            for name, value in [("rank", self.launch.rank), ("dir", root)]:
                 kwargs[name] = value if kwargs.get(name) is None else kwargs[name]
+            kwargs["before_finish"] = before_finish
             self.tracker = make(*args, **kwargs)
-            self.is_scripts, self.labels, self.ending = True, None, None
+            self.is_made_by_script, self.labels, self.ending = True, None, None
             return self._begin_use()
 
     def form_group(self, init: Callable[..., object], *args: Any, **kwargs: Any) -> object:
@@ -133,10 +143,10 @@ class Tracking:
             if self.tracker and self._is_ours:
                 if self.tracker.rank != dist.get_rank() and self.launch.rank is None:
                     self._renew()
-                self._claim()
-            elif not (self.is_scripts or self.launch.is_helper) and dist.get_world_size() > 1:
+                self._take_run_from_parent()
+            elif not (self.is_made_by_script or self.launch.is_helper) and dist.get_world_size() > 1:
                 self.open()
-                self._claim()
+                self._take_run_from_parent()
             for act in when_grouped:
                 act()
         return result
@@ -151,8 +161,12 @@ class Tracking:
             timer.daemon = True
             timer.start()
 
+    def set_holder(self, tap: str, release: Callable[[], object]) -> None:
+        """`release` logs what the tap holds back. It is called before a run or a tracker ends."""
+        self._holders[tap] = release
+
     def release_held(self) -> None:
-        for release in list(self.holders):
+        for release in list(self._holders.values()):
             release()
 
     def drop(self) -> None:
@@ -162,8 +176,8 @@ class Tracking:
                 make_tracker(mode="disabled", rank=0).finish()
                 self._forget()
 
-    def step_aside(self) -> list[Waiting]:
-        """Leaves the run to the children, unless it is in use. The first to ask gets what there is so far."""
+    def step_aside(self) -> list[PendingCall]:
+        """Gives the run up, unless it is in use. The first child to ask gets its output and held calls."""
         with self._lock:
             if not self.tracker or self._is_used or self.has_group:
                 return []
@@ -175,7 +189,7 @@ class Tracking:
             return waiting
 
     def note_childs_run(self, labels: Labels) -> None:
-        self._childs_run = labels
+        self._child_labels = labels
 
     def end(self, error: BaseException | None) -> None:
         """The script has ended. The tracker goes on until the process does."""
@@ -190,8 +204,8 @@ class Tracking:
                         parent.ask(self.launch.parent, _note_childs_run, labels)
                 if self.ending == "failed" and not error:
                     self._finish()
-            elif error and not self.tracker and self._childs_run:
-                run = self.read(self._childs_run["run_id"])
+            elif error and not self.tracker and self._child_labels:
+                run = self.read(self._child_labels["run_id"])
                 if run and run.status == "finished":  # or else it has the crashing rank's traceback
                     self.use().__exit__(type(error), error, error.__traceback__)
 
@@ -203,20 +217,20 @@ class Tracking:
 
     @property
     def _is_ours(self) -> bool:
-        return self.tracker is not None and not self.is_scripts
+        return self.tracker is not None and not self.is_made_by_script
 
     def _begin_use(self) -> Tracker:
         assert self.tracker
-        self._claim()
+        self._take_run_from_parent()
         waiting, self._waiting, self._is_used = self._waiting, [], True
         for call in waiting:
             with reporting("a call from before the training"):
                 call(self.tracker)
         return self.tracker
 
-    def _claim(self) -> None:
-        if self.launch.parent and not self._has_claimed:
-            self._has_claimed = True
+    def _take_run_from_parent(self) -> None:
+        if self.launch.parent and not self._has_asked_parent:
+            self._has_asked_parent = True
             with contextlib.suppress(OSError, EOFError):
                 self._waiting += parent.ask(self.launch.parent, _step_aside)
 
@@ -249,7 +263,10 @@ def reset_in_child(launch: Launch) -> None:
     vars(tracking).update(vars(Tracking()), launch=launch)
 
 
-def _step_aside() -> list[Waiting]:
+# Children call these in the parent. A method would be pickled with the child's own `Tracking`.
+
+
+def _step_aside() -> list[PendingCall]:
     return tracking.step_aside()
 
 

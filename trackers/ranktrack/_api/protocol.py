@@ -40,7 +40,7 @@ class Tracker(Protocol):
 
     @property
     def urls(self) -> dict[str, str]:
-        """Where the run can be seen, by backend: on rank 0, for those that have opened so far."""
+        """Where the run can be seen, for each backend that has opened. Off rank 0, only with `defer`."""
 
     def start_run(
         self,

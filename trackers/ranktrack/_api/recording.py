@@ -17,8 +17,9 @@ from ranktrack._api.session import Session
 from ranktrack._api.settings import Settings
 from ranktrack._api.surroundings import Surroundings
 from ranktrack._coordinator.draft import Draft
+from ranktrack._coordinator.plan import RunPlan
 from ranktrack._coordinator.runs import Runs
-from ranktrack._coordinator.storage import RunPlan, Storage
+from ranktrack._coordinator.storage import Storage
 from ranktrack._journal.files import Staging
 from ranktrack._model.entries import ConsoleEntry, Logged
 from ranktrack._model.messages import NewRun
@@ -51,7 +52,7 @@ class Recording:
         self.worker = Worker(
             session.intake, router, surroundings, settings.finish_timeout, deadline, session.warn
         )
-        outbox = router.channels[0].outbox
+        outbox = router.channel.outbox
         self.backlog = Backlog(lambda: outbox.end - outbox.taken, session.warn)
         session.warn.copy_to(self._log_warning)
         self.worker.start()
@@ -68,7 +69,8 @@ class Recording:
         """The run's id and, on rank 0, its folder, as far as they are known yet."""
         if storage := self._storage:
             return storage.run_id, storage.folder
-        return welcome.run_id if (welcome := self.worker.welcome) else self._given_id, None
+        welcome = self.worker.welcome
+        return (welcome.run_id if welcome else self._given_id), None
 
     def urls(self) -> dict[str, str]:
         source = self._storage or self.worker.welcome
@@ -90,7 +92,7 @@ class Recording:
     def start_run(self, message: NewRun) -> None:
         """Waits briefly for the run's id, and for the ranks that follow to be in the run."""
         router, worker, placement = self._router, self.worker, self._session.placement
-        if has_started := router.channels[0].starts:  # a tentative run cannot follow
+        if has_started := router.channel.starts:  # a tentative run cannot follow
             placement.stop_waiting_for_group()
         worker.start_run(message)
         self._given_id = message.run_id or (None if has_started else self._given_id)
@@ -119,7 +121,7 @@ class Recording:
             return None, storage.printed
         if storage:
             return dataclasses.replace(storage.plan, run_id=storage.folder.name), []
-        left = self._router.channels[0].outbox.unconfirmed()
+        left = self._router.channel.outbox.unconfirmed()
         return None, [message for message in left if isinstance(message, ConsoleEntry)]
 
     def accepts(self, *, any_rank: bool = False) -> bool:
@@ -140,7 +142,7 @@ class Recording:
     def log_later(
         self, make: Callable[[], Logged | None], waiting: Waiting, size: int, *, any_rank: bool
     ) -> None:
-        """The worker's thread calls `make` until it gives the entry. So long, `size` bytes are `waiting`."""
+        """The worker's thread calls `make` until it gives the entry. Till then, `waiting` has its `size`."""
 
         def later() -> list[Logged] | None:
             try:
@@ -174,7 +176,7 @@ class Recording:
         self.wait_for_run()
         try:
             # Before its first `start_run`, rank 0 is in whichever run is the latest when the entry arrives.
-            is_certain = not self.settings.defer or self._router.channels[0].starts
+            is_certain = not self.settings.defer or self._router.channel.starts
             return ((is_certain and self._storage) or self._staging).store_file(name, write)
         except OSError as error:
             self._session.warn(f"could not keep {name!r}: {error}. Training goes on", f"keep {name!r}")
@@ -196,7 +198,7 @@ class Recording:
 
     @property
     def _storage(self) -> Storage | None:
-        return runs.of_rank_zero(self._router.channels[0].starts) if (runs := self._runs) else None
+        return runs.of_rank_zero(self._router.channel.starts) if (runs := self._runs) else None
 
     def _release(self) -> None:
         self.backlog.report()  # a signal ends the run without `finish`

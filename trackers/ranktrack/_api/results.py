@@ -19,7 +19,7 @@ from ranktrack._model.text import checked_key
 from ranktrack._worker import checks
 from ranktrack._worker.bucketing import Counting, checked_parts
 from ranktrack._worker.cells import Cells
-from ranktrack._worker.deferred import Slice
+from ranktrack._worker.later import Slice
 from ranktrack._worker.rows import Row, column_names, copied_rows
 
 _ROW_BYTES = 200  # what a row takes in memory beside its cells

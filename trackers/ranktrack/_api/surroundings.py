@@ -39,7 +39,7 @@ class Surroundings:
         with session.warn.on_error("capturing the console"):
             self._console = None if settings.console == "off" else Listener(settings.console)
         if settings.diagnose:
-            placement, outbox = session.placement, router.channels[0].outbox
+            placement, outbox = session.placement, router.channel.outbox
             self._observer = Observer(
                 lambda: (placement.rank, placement.world_size),
                 session.intake,
@@ -63,7 +63,7 @@ class Surroundings:
 
     def note_calls(self, calls: Calls) -> None:
         if self._observer:
-            self._observer.add_calls(calls, self._router.channels[0].last_step)
+            self._observer.add_calls(calls, self._router.channel.last_step)
 
     def ask(self, inquiry: Inquiry) -> None:
         if self._observer:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from ranktrack._cli.commands import Launch, ranktrack
+from ranktrack._cli.commands import ProgramReady, ranktrack
 
 
 def main() -> None:
     try:
         ranktrack(prog_name="ranktrack")
-    except Launch as launch:
-        run_program = launch.run_program
+    except ProgramReady as ready:
+        run_program = ready.run_program
     run_program()  # out here, where click does not catch its exceptions

@@ -21,7 +21,7 @@ from ranktrack._runtime import say
 _RUN = "RUN is a run's folder, its id or name, a unique prefix of the id, or `latest`."
 
 
-class Launch(Exception):
+class ProgramReady(Exception):
     """Leaves click, with a program that is ready to run."""
 
     def __init__(self, run_program: Callable[[], None]) -> None:
@@ -113,9 +113,9 @@ def ranktrack() -> None:
     metavar="NAME,...",
     help="mlflow, wandb, comet, tensorboard or local. Default: wandb if the script calls it, else local.",
 )
-@click.option("--project", metavar="NAME", help="In place of the script's.")
-@click.option("--name", metavar="NAME", help="The run's name, in place of the script's.")
-@click.option("--group", metavar="NAME", help="In place of the script's.")
+@click.option("--project", metavar="NAME", help="In place of wandb.init's.")
+@click.option("--name", metavar="NAME", help="The run's name, in place of wandb.init's.")
+@click.option("--group", metavar="NAME", help="In place of wandb.init's.")
 @click.option("--tags", metavar="TAG,...", help="Added to the script's.")
 @click.option("--run-id", metavar="ID", help="One that exists continues that run.")
 @click.option("--mode", metavar="MODE", help="online, offline or disabled.")
@@ -147,8 +147,11 @@ def run(
 
     if not (is_module or Path(script).exists()):
         raise click.UsageError(f"there is no file {script!r}: give a script's path, or -m and a module.")
+    settings["dir"] = click.get_current_context().meta.get("ranktrack.dir") and str(_root())
     os.environ.update({f"RANKTRACK_{name.upper()}": value for name, value in settings.items() if value})
-    raise Launch(prepare(script, arguments, is_module=is_module, root=_root(), rank=rank, taps=not no_taps))
+    raise ProgramReady(
+        prepare(script, arguments, is_module=is_module, root=_root(), rank=rank, taps=not no_taps)
+    )
 
 
 @ranktrack.command()

@@ -180,7 +180,7 @@ class Coordinator:
         self._dispatcher = Dispatcher(runs, self._membership, self._names, ask, self._warn)
         self._stage = Stage.RUNNING
         runs.read_history()
-        runs.answer()
+        runs.send_next_steps()
 
     def _request(self, request: Request) -> None:
         self.requests.append(request)
@@ -202,7 +202,7 @@ class Coordinator:
                 self._dispatcher.receive(rank, batch, now)
         with self._warn.on_error("opening the run"):
             runs.settle(math.inf if final else now)
-        runs.answer()
+        runs.send_next_steps()
         with self._warn.on_error("storing the results"):
             delay = max(self._outbox.delay, self._receiver_loop.receiver.delay if self._receiver_loop else 0)
             self._dispatcher.store_results(self._world_size(), now, delay, final=final)

@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from ranktrack._coordinator.storage import RunPlan, Storage
+from ranktrack._coordinator.plan import RunPlan
+from ranktrack._coordinator.storage import CLOSE_WAIT, Storage
 from ranktrack._model.blocks import Block
 from ranktrack._model.entries import ConsoleEntry, Logged
 from ranktrack._model.messages import NewRun, NextSteps
@@ -46,9 +47,11 @@ class Draft(Storage):
         if rank < self._labelled_by:
             self.labels, self._labelled_by = labels, rank
 
-    def note_use(self, now: float = math.inf) -> None:
-        """`now` is given for a result, which shows that the work has begun."""
-        self.settles_at, self.is_used = min(self.settles_at, now + WAIT_AFTER_USE), True
+    def note_use(self, result_time: float | None) -> None:
+        """A result, unlike a param, shows that the work has begun."""
+        self.is_used = True
+        if result_time is not None:
+            self.settles_at = min(self.settles_at, result_time + WAIT_AFTER_USE)
 
     def add(self, entry: Logged) -> None:
         if isinstance(entry, ConsoleEntry):
@@ -74,7 +77,7 @@ class Draft(Storage):
 
     def settle(self, open_real: Callable[[], Storage]) -> Storage:
         """Replaces this run with the real one, which may need its folder."""
-        self._writer.close(2, discard=True)
+        self._writer.close(CLOSE_WAIT, discard=True)
         storage = open_real()
         storage._staging = self._staging
         for give in self._given:

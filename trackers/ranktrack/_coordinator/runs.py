@@ -77,7 +77,7 @@ class Runs:
         return all(run.storage.is_written for run in self._open.values())
 
     def of_rank_zero(self, number: int) -> Storage | None:
-        """None until its `start_run` call with that number has been carried out."""
+        """Where rank 0 logs after `number` calls of `start_run`. None until the last is carried out."""
         return (self._own if number else self._latest).storage if number == self._own_number else None
 
     def number_of(self, rank: int) -> int:
@@ -127,12 +127,12 @@ class Runs:
         """No run waits for this rank any more."""
         self._present.discard(rank)
 
-    def note_use(self, rank: int, now: float = math.inf) -> None:
+    def note_use(self, rank: int, result_time: float | None = None) -> None:
         if isinstance(storage := self.get(self.number_of(rank)), Draft):
-            storage.note_use(now)
+            storage.note_use(result_time)
 
     def settle(self, now: float) -> None:
-        """Opens the real runs in place of the drafts that are due, unless an earlier run has the id."""
+        """Replaces each draft that is due with its real run, once no earlier run with its id is open."""
         for run in self._open.values():
             if isinstance(draft := run.storage, Draft) and draft.settles_at <= now:
                 others = [*(other.storage for other in self._open.values()), *self._delivering]
@@ -161,7 +161,7 @@ class Runs:
         self._delivering[run.storage] = time.monotonic() + run.storage.plan.finish_timeout
         if self.is_deferred:  # a rank that comes too late must not wait for them
             run.storage.add(StepsWanted())
-            self._answer(number, run)
+            self._send_next_steps(number, run)
         run.storage.end()
 
     def commit(self) -> None:
@@ -172,9 +172,9 @@ class Runs:
                 self._welcome(number, run)
         self._close_delivered(math.inf)
 
-    def answer(self) -> None:
+    def send_next_steps(self) -> None:
         for number, run in self._open.items():
-            self._answer(number, run)
+            self._send_next_steps(number, run)
 
     def end_all(self, seconds_left: float) -> None:
         for number in list(self._open):
@@ -229,7 +229,7 @@ class Runs:
         if not has_points:  # or else the ranks ask, so that a rewind can come first
             storage.add(StepsWanted())
 
-    def _answer(self, number: int, run: _Run) -> None:
+    def _send_next_steps(self, number: int, run: _Run) -> None:
         for answer in run.storage.take_answers():
             self._request(replace(answer, run=max(number, 1)))
 

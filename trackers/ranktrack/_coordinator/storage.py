@@ -23,11 +23,9 @@ from ranktrack._model.messages import NextSteps
 from ranktrack._model.secrets import Masker
 from ranktrack._runtime import Warnings, say, start_thread, wait_until
 
-__all__ = ["RunPlan", "Storage"]
-
 _RESCUE_AFTER = 10.0
 """At the end, a folder that has not answered for this long is given up."""
-_CLOSE_WAIT = 2.0
+CLOSE_WAIT = 2.0
 
 
 class Storage:
@@ -153,13 +151,13 @@ class Storage:
         with self._warn.on_error("ending the run"):
             self.end()
         with self._warn.on_error("ending the run"):
-            wait_until(lambda: self._writer.has_ended or self._writer.is_frozen, _CLOSE_WAIT)
+            wait_until(lambda: self._writer.has_ended or self._writer.is_frozen, CLOSE_WAIT)
             self._rescue_if_stalled(0)
-            wait_until(lambda: not self._is_rescuing, _CLOSE_WAIT)
+            wait_until(lambda: not self._is_rescuing, CLOSE_WAIT)
             self.commit()
         with self._warn.on_error("ending the deliveries"):
             self._uploads.close()
-        if self._writer.close(_CLOSE_WAIT):
+        if self._writer.close(CLOSE_WAIT):
             self._staging.close()
         if not self._writer.has_ended:
             self._warn(f"{self.folder} does not answer, so the end of the run is not stored")
@@ -170,7 +168,7 @@ class Storage:
     def discard(self) -> None:
         """Removes a tentative run, in place of `close`."""
         self._has_ended = True
-        is_gone = self._writer.close(_CLOSE_WAIT, discard=True)
+        is_gone = self._writer.close(CLOSE_WAIT, discard=True)
         self._staging.close()
         if is_gone and self._made_root:
             with contextlib.suppress(OSError):  # other runs are in it

@@ -20,8 +20,8 @@ from ranktrack._runtime import Warnings, start_thread
 from ranktrack._worker import fingerprints
 from ranktrack._worker.checks import checked_step
 from ranktrack._worker.compiling import never_traced
-from ranktrack._worker.deferred import Later
 from ranktrack._worker.device import Capturing
+from ranktrack._worker.later import Later
 
 MAX_KEYS = 10_000
 _GIT_TIME = 10.0

@@ -18,8 +18,8 @@ from ranktrack._runtime import Deadline, Loop, Warnings, wait_until
 from ranktrack._transport.flight_recorder import may_have_pending_collective, pending_collective
 from ranktrack._worker.calls import Calls
 from ranktrack._worker.channel import Channel
-from ranktrack._worker.deferred import Deferred, Later, Slice
 from ranktrack._worker.intake import Intake
+from ranktrack._worker.later import Later, LaterMessages, Slice
 
 TICK = 0.2
 FINISHED = "this tracker has finished, so what is logged now is not stored"
@@ -51,13 +51,21 @@ class RankZero(enum.Enum):
     GONE = enum.auto()
     """It has closed the run, or there is no store through which to reach it."""
 
+    @property
+    def is_reachable(self) -> bool:
+        return self in (RankZero.LOCAL, RankZero.CONNECTED)
+
 
 class Route(Protocol):
     """The way from a worker to the coordinator, be it in this process or another."""
 
     @property
     def channels(self) -> Sequence[Channel]:
-        """Each gets every message. The first leads to the run."""
+        """Each gets every message."""
+
+    @property
+    def channel(self) -> Channel:
+        """The one that leads to the run."""
 
     @property
     def rank_zero(self) -> RankZero: ...
@@ -119,7 +127,7 @@ class Worker:
         self._latest_run = 0
         self._intake, self._route, self._captured = intake, route, captured
         self._time_limit, self._deadline, self._warn = time_limit, deadline, warn
-        self._stage, self._deferred = Stage.RUNNING, Deferred(self._put, warn)
+        self._stage, self._later = Stage.RUNNING, LaterMessages(self._put, warn)
         self._finish_causes: list[Cause | None] = []
         self._finish_began = math.inf
         self._should_hurry = self._has_sent_stack = self._has_sent_cause = False
@@ -133,7 +141,7 @@ class Worker:
     @property
     def welcome(self) -> Welcome | None:
         """What rank 0 has said of the run that this rank is in."""
-        return self._welcomes.get(self._route.channels[0].starts or self._latest_run)
+        return self._welcomes.get(self._route.channel.starts or self._latest_run)
 
     def start(self) -> None:
         self._intake.attach(self._loop)
@@ -145,11 +153,11 @@ class Worker:
     def send_later(self, later: Later) -> None:
         """It wakes no thread: the next turn asks `later`, and so does each one until it answers."""
         if not self.is_finishing:
-            self._deferred.add(later)
+            self._later.add(later)
 
     def send_rows_later(self, slices: Sequence[Slice]) -> None:
         if not self.is_finishing:
-            self._deferred.add_rows(slices)
+            self._later.add_rows(slices)
 
     def end_points(self) -> None:
         """Values that a GPU still owes were logged before, so it waits for them."""
@@ -161,19 +169,19 @@ class Worker:
         """It waits for a turn, which would otherwise take later calls before this one."""
 
         def rewind() -> None:
-            self._route.channels[0].rewind(step)  # a tentative run has no earlier attempts
+            self._route.channel.rewind(step)  # a tentative run has no earlier attempts
             self._should_hurry = True
 
         self._intake.call(rewind)
 
     def start_run(self, message: NewRun) -> None:
         """What was logged so far must not get into the new run, so it waits for that to be sent."""
-        channel, deferred = self._route.channels[0], self._deferred
+        channel, later = self._route.channel, self._later
 
         def has_sent_all() -> bool:
-            self._intake.call(self._send_deferred)
+            self._intake.call(self._send_ready)
             is_answered = not (channel.waits_for_next_steps and self._is_worth_waiting())
-            return is_answered and not (deferred.is_behind or deferred.is_owed)
+            return is_answered and not (later.is_behind or later.is_owed)
 
         def start() -> None:
             channel.start_run(message)
@@ -210,7 +218,7 @@ class Worker:
 
     def hurry_if_unconnected(self) -> None:
         """For a rank whose tracker is replaced: rank 0 may be past this one already."""
-        if self._route.rank_zero not in (RankZero.LOCAL, RankZero.CONNECTED):
+        if not self._route.rank_zero.is_reachable:
             self._deadline.shorten_to(_WAIT_WHEN_REPLACED)
 
     def wait_until_closed(self) -> None:
@@ -229,7 +237,7 @@ class Worker:
 
     def _wait_for_rank_zero(self) -> None:
         """Until it has all so far. There is no wait while it has yet to answer the last one."""
-        channel, outbox = self._route.channels[0], self._route.channels[0].outbox
+        channel, outbox = self._route.channel, self._route.channel.outbox
         end = time.monotonic() + (_FLUSH_WAIT if outbox.confirmed >= self._timed_out_at else 0)
 
         def wait_for(condition: Callable[[], bool]) -> bool:
@@ -240,14 +248,14 @@ class Worker:
 
         def hurry() -> int:
             self._should_hurry = True
-            self._send_deferred()
+            self._send_ready()
             self._each(Channel.write_now)
             return outbox.end
 
         if not self.is_finishing:
             target = self._intake.call(hurry)
-            if channel.is_holding or self._deferred.is_behind:
-                wait_for(lambda: not (channel.is_holding or self._deferred.is_behind))
+            if channel.is_holding or self._later.is_behind:
+                wait_for(lambda: not (channel.is_holding or self._later.is_behind))
                 target = self._intake.call(hurry)
             in_time = wait_for(lambda: outbox.confirmed >= target and not channel.is_holding)
             self._timed_out_at = 0 if in_time else target
@@ -263,12 +271,12 @@ class Worker:
             for message in self._captured.take(is_last=begins_to_finish) if stage is Stage.RUNNING else ():
                 self._put(message)
         self._intake.turn(self._record)
-        self._send_deferred()
+        self._send_ready()
         for number, request in requests:
             with self._warn.on_error("answering rank 0"):
                 self._answer(number, request)
-        if stage is Stage.RUNNING and not self._deferred.is_behind:
-            self._should_hurry |= self._route.channels[0].follow(self._latest_run)
+        if stage is Stage.RUNNING and not self._later.is_behind:
+            self._should_hurry |= self._route.channel.follow(self._latest_run)
         if stage is Stage.DRAINING and self._is_drained():
             self._leave()
         elif stage is Stage.LEAVING and self._may_go():
@@ -280,7 +288,7 @@ class Worker:
         self._route.notify(hurry=should_hurry or self._stage is not stage)
         if self._stage is not stage:
             return 0
-        is_idle = stage is Stage.RUNNING and self._route.is_settled and not self._deferred.is_behind
+        is_idle = stage is Stage.RUNNING and self._route.is_settled and not self._later.is_behind
         return TICK if is_idle else _BRIEFLY
 
     def _each(self, action: Callable[[Channel], None]) -> None:
@@ -292,11 +300,11 @@ class Worker:
         for channel in self._route.channels:
             channel.outbox.put(message)
 
-    def _send_deferred(self) -> None:
-        outbox = self._route.channels[0].outbox
-        is_taken = self._route.rank_zero in (RankZero.LOCAL, RankZero.CONNECTED)
-        self._deferred.send(lambda: not is_taken or outbox.end - outbox.taken < _ROWS_AHEAD)
-        self._should_hurry |= self._deferred.is_behind
+    def _send_ready(self) -> None:
+        outbox = self._route.channel.outbox
+        is_taken = self._route.rank_zero.is_reachable
+        self._later.send(lambda: not is_taken or outbox.end - outbox.taken < _ROWS_AHEAD)
+        self._should_hurry |= self._later.is_behind
 
     def _record(self, calls: Calls, is_dropped: bool) -> None:
         self._each(lambda channel: channel.add_calls(calls, self._intake.round, is_dropped=is_dropped))
@@ -308,7 +316,7 @@ class Worker:
                 self._welcomes[request.run] = request
                 self._latest_run = max(self._latest_run, request.run)
             case NextSteps():
-                self._route.channels[0].take_answer(request)
+                self._route.channel.take_answer(request)
             case Poll():
                 if self._stage is not Stage.LEAVING:
                     self._put(
@@ -331,7 +339,7 @@ class Worker:
         return rank_zero is not RankZero.GONE
 
     def _is_drained(self) -> bool:
-        is_reading_history = self._route.rank_zero is RankZero.LOCAL and self._route.channels[0].is_holding
+        is_reading_history = self._route.rank_zero is RankZero.LOCAL and self._route.channel.is_holding
         if is_reading_history and time.time() - self._finish_began < _LIMIT_AFTER_A_SIGNAL:
             self._deadline.extend_to_now()  # the limit is for waiting, not for storing what is here
         if self._deadline.left <= -_OVERTIME_FOR_JOURNAL / 2:
@@ -341,28 +349,24 @@ class Worker:
         gives_up_gpu = any(self._finish_causes) and time.time() - self._finish_began > _GPU_WAIT_AFTER_A_FAULT
         # Rows get half of the time, and the rest is for the ending.
         limit = min(self._time_limit, _LIMIT_AFTER_A_SIGNAL if any(self._finish_causes) else math.inf)
-        if self._deferred.is_behind and time.time() - self._finish_began < limit / 2:
+        if self._later.is_behind and time.time() - self._finish_began < limit / 2:
             self._send_cause()
             return False
-        has_all = self._intake.buffer.has_given_all_before(self._finish_began) and not self._deferred.is_owed
+        has_all = self._intake.buffer.has_given_all_before(self._finish_began) and not self._later.is_owed
         waits_for_gpu = not (gives_up_gpu or has_all)
-        return not (
-            waits_for_gpu or (self._route.channels[0].waits_for_next_steps and self._is_worth_waiting())
-        )
+        return not (waits_for_gpu or (self._route.channel.waits_for_next_steps and self._is_worth_waiting()))
 
     def _leave(self) -> None:
         with self._warn.on_error("finishing"):
             self._intake.turn(self._record, skip_stuck=True)
-            self._deferred.send_last()
-            if dropped := self._route.channels[0].dropped_values:
+            self._later.send_last()
+            if dropped := self._route.channel.dropped_values:
                 self._warn(f"this rank dropped {dropped} values in all")
             if self._route.rank_zero is RankZero.LOCAL:  # now, so that the run's log has it
                 self._route.warn_if_not_reduced()
         self._stage = Stage.LEAVING
         self._send_cause()
-        self._route.channels[0].finish(
-            is_awaited=self._route.rank_zero in (RankZero.LOCAL, RankZero.CONNECTED)
-        )
+        self._route.channel.finish(is_awaited=self._route.rank_zero.is_reachable)
 
     def _send_cause(self) -> None:
         if (cause := self._finish_causes[0]) and not self._has_sent_cause:
@@ -372,7 +376,7 @@ class Worker:
     def _may_go(self) -> bool:
         if self._route.rank_zero is RankZero.LOCAL:
             return self._deadline.left <= -_OVERTIME_FOR_JOURNAL
-        outbox = self._route.channels[0].outbox
+        outbox = self._route.channel.outbox
         return outbox.confirmed == outbox.end or self._deadline.left <= 0 or not self._is_worth_waiting()
 
     def _close(self) -> None:

@@ -81,7 +81,7 @@ class CometBackend(Opening):
 
     def open(self, info: RunInfo) -> None:
         self._start, self._config, self._place = settings(info)
-        self._info, self._online = info, self._start["online"]
+        self._online = self._start["online"]
         self._keys, self._tags = Names(_KEY, info.warn), Names(NAME, info.warn)
         self._assets = Assets(self._open_sink, self._keys, info.warn)
         self._tables, self._findings = Tables(self._assets, info.warn), Findings()

@@ -39,33 +39,31 @@ class Link:
         return self._tracker if self._tracker is tracking.tracker else None
 
     def tracker(self) -> Tracker:
+        """Connects if needed: at first, in a child, after the children, and when the tracker was replaced."""
         if tracker := self.connected:
             return tracker
         if self.is_foreign:
-            if not (tracking.has_group and tracking.tracker) or tracking.is_scripts:
+            if not (tracking.has_group and tracking.tracker) or tracking.is_made_by_script:
                 return cast(Tracker, _Forwarder())
-            self.labels, self.history.step = ask_parent(_lend)
+            self.labels, self.history.step = ask_parent(_lend_run)
         elif self._tracker and not tracking.tracker:  # it comes back from the children
             self.history.step = max(self.history.step, next_step(tracking.read(self.labels["run_id"])))
         is_renewed = self._tracker and tracking.tracker and not self.is_foreign
         self._tracker = (
-            tracking.use() if is_renewed or tracking.is_scripts else tracking.start_run(self.labels)
+            tracking.use() if is_renewed or tracking.is_made_by_script else tracking.start_run(self.labels)
         )
         self.process_id = os.getpid()
-        if self.history.release not in tracking.holders:
-            tracking.holders.append(self.history.release)
+        tracking.set_holder("wandb", self.history.release)
         self.on_connect()
         return self._tracker
 
     def end(self, ending: Ending) -> None:
-        if self.history.release in tracking.holders:
-            tracking.holders.remove(self.history.release)
-        if self.connected and not tracking.is_scripts:
+        if self.connected and not tracking.is_made_by_script:
             tracking.end_run(ending)
 
     def _send(self, row: Row, step: int) -> None:
-        if tracking.is_scripts:
-            row = {tracking.key("wandb", key): value for key, value in row.items()}
+        if tracking.is_made_by_script:
+            row = {tracking.prefixed("wandb", key): value for key, value in row.items()}
         try:
             self.tracker().log_metrics(row, step)
         except TrackerError:  # one bad key must not cost the others
@@ -110,7 +108,7 @@ def _call_tracker(name: str, *args: Any, **kwargs: Any) -> None:
     getattr(parents_run().link.tracker(), name)(*args, **kwargs)
 
 
-def _lend() -> tuple[Labels, int]:
+def _lend_run() -> tuple[Labels, int]:
     link: Link = parents_run().link
     link.labels = {**link.labels, "run_id": parents_run().id, "fork": None}
     tracking.drop()

@@ -28,14 +28,14 @@ class Results:
                 ask_parent(log_in_parent, dict(data), step, commit)
                 return
         numbers, others = values.split(data, is_held=not commits(step, commit))
-        tensorboard.wandb_keys.update(numbers, others)
+        tensorboard.note_wandb_keys(numbers, others)
         if (at := self._history.add(numbers, others, step, commit)) is None:
             text = f"as in W&B, what is logged for step {step} after step {self._history.step} is dropped"
             report(text, "an old step")
             return
         for key, value in others.items():
             with reporting(f"the value of {key!r}"):
-                values.log(self._link.tracker(), tracking.key("wandb", key), value, at)
+                values.log(self._link.tracker(), tracking.prefixed("wandb", key), value, at)
                 if values.is_plain(value):
                     self._history.latest[key] = value
                     self._annotated.setdefault(key, None)
@@ -43,16 +43,16 @@ class Results:
     def define(self, name: str, axis: str | None, summary: str, goal: str, *, syncs: bool) -> None:
         wanted = summary.lower().split(",")
         best: Any = next((word[:3] for word in [*wanted, goal] if word.startswith(("min", "max"))), None)
-        if rest := sorted(set(wanted) - {best, "", "best", "last", "copy", "none"}):
-            report(f"define_metric's summary={rest[0]!r} is not carried over")
+        for word in sorted(set(wanted) - {best, "", "best", "last", "copy", "none"}):
+            report(f"define_metric's summary={word!r} is not carried over")
         self._history.sync(name, axis if syncs else None)
-        pattern = tracking.key("wandb", glob.escape(name.removesuffix("*")) + "*" * name.endswith("*"))
-        self._link.tracker().define_metric(pattern, x=axis and tracking.key("wandb", axis), best=best)
+        pattern = tracking.prefixed("wandb", glob.escape(name.removesuffix("*")) + "*" * name.endswith("*"))
+        self._link.tracker().define_metric(pattern, x=axis and tracking.prefixed("wandb", axis), best=best)
 
     def set_summary(self, changed: dict[str, Any]) -> None:
         self._history.latest.update(changed)
         self._annotated.update(changed)
-        for key, value in values.flatten(changed):
+        for key, value in values.flatten(changed, tracking.prefixed("wandb", "")):
             with reporting(f"the summary's {key!r}"):
                 if values.is_plain(value):
                     self._link.tracker().annotate(summary={key: value})

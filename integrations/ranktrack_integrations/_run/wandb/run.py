@@ -22,6 +22,7 @@ from ranktrack_integrations._run.wandb.results import Results
 
 _BASE: Any = wandb.Run  # its signatures differ between versions
 _WAIT_FOR_ID, _WAIT_FOR_URL = 5.0, 15.0
+_WITHOUT_PAGE = {"local", "disabled", "none", "off", "webhook"}
 _PICKLED = "run_name", "run_notes", "run_tags", "run_group", "run_job_type", "project", "entity"
 _INHERITED = {
     *("log_artifact", "log_code", "log_model", "restore", "watch", "unwatch", "finish", "display", "to_html"),
@@ -72,10 +73,8 @@ class TappedRun(_BASE):  # type: ignore[misc]
         """A backend's page, or else the run's folder."""
         urls: dict[str, str] = {}
         if tracker := self.link.connected:
-            has_backend = (
-                self.link.labels["backend"] or os.environ.get("RANKTRACK_BACKEND", "local")
-            ) != "local"
-            urls = self._wait("url", lambda: tracker.urls, _WAIT_FOR_URL * (has_backend and is_online()))
+            has_backend = self.link.labels["backend"] or chosen_backends() - _WITHOUT_PAGE
+            urls = self._wait("url", lambda: tracker.urls, _WAIT_FOR_URL * bool(has_backend and is_online()))
         pages = (url for url in [urls.get("wandb", ""), *urls.values()] if url.startswith("http"))
         return next(pages, Path(tracking.launch.root, self.id).as_uri())
 
@@ -135,7 +134,7 @@ class TappedRun(_BASE):  # type: ignore[misc]
     def _log(self, data: Mapping[str, Any], step: Any = None, commit: bool | None = None) -> None:
         if not isinstance(data, Mapping):
             raise TypeError("wandb.log must be passed a dictionary")
-        try:
+        try:  # `reporting` would cost a microsecond
             self._results.log(data, None if step is None else int(step), commit)
         except Exception as error:
             report(f"a call of wandb.log is not carried over: {error}", "log")
@@ -250,6 +249,10 @@ for _name, _member in vars(_BASE).items():
 
 def current() -> TappedRun | None:
     return wandb.run if isinstance(wandb.run, TappedRun) else None
+
+
+def chosen_backends() -> set[str]:
+    return {name.strip().lower() for name in os.environ.get("RANKTRACK_BACKEND", "").split(",")} - {""}
 
 
 def is_online() -> bool:

@@ -17,6 +17,8 @@ from wandb.sdk.wandb_metric import Metric
 from wandb.sdk.wandb_summary import Summary
 
 from ranktrack import TrackerError
+from ranktrack_integrations._run.patching import wrap
+from ranktrack_integrations._run.reports import report
 
 __all__ = ["CustomChart", "Metric", "WBValue"]
 
@@ -34,6 +36,11 @@ def set_current(run: Any) -> None:
         vars(wandb).update({name: getattr(run, name) for name in _GLOBALS}, run=run)
 
 
+def wrap_attach(wrapper: Callable[..., Any]) -> None:
+    wrap(wandb, "_attach", wrapper)
+    vars(wandb)["attach"] = vars(wandb)["_attach"]
+
+
 def new_config(items: dict[str, Any], changed: Callable[[dict[str, Any]], None]) -> Any:
     def callback(key: str = "", val: Any = None, data: dict[str, Any] | None = None) -> None:
         changed({key: val} if data is None else data)
@@ -47,8 +54,9 @@ def new_config(items: dict[str, Any], changed: Callable[[dict[str, Any]], None])
 
 def new_summary(read: Callable[[], dict[str, Any]], changed: Callable[[dict[str, Any]], None]) -> Any:
     def callback(record: Any) -> None:
-        values = {".".join(item.key): item.value for item in record.update}
-        changed(values | {".".join(item.key): None for item in record.remove})
+        if record.remove:
+            report("deleting from run.summary is not carried over")
+        changed({".".join(item.key): item.value for item in record.update})
 
     summary = Summary(read)
     summary._set_update_callback(callback)

@@ -18,15 +18,14 @@ from ranktrack_integrations._run.reports import report, reporting
 from ranktrack_integrations._run.tracking import Labels, at_end, tracking, when_grouped
 from ranktrack_integrations._run.wandb import sdk
 from ranktrack_integrations._run.wandb.link import Link, ask_parent, parents_run
-from ranktrack_integrations._run.wandb.run import TappedRun, current, is_online
+from ranktrack_integrations._run.wandb.run import TappedRun, chosen_backends, current, is_online
 
 
 def install() -> None:
     wrap(wandb, "init", _init)
     wrap(wandb, "login", _login)
-    wrap(wandb, "_attach", _attach)
     wrap(wandb.Artifact, "save", _save_artifact)
-    vars(wandb)["attach"] = vars(wandb)["_attach"]
+    sdk.wrap_attach(_attach)
     when_grouped.append(_take_over)
     at_end.append(_store_the_rest)
 
@@ -37,18 +36,14 @@ def _store_the_rest() -> None:
 
 
 def _take_over() -> None:
-    """Of a run that the parent has started. The other ranks follow rank 0."""
+    """Rank 0 takes over a run that its parent has started, and the other ranks follow it."""
     if (run := current()) and run.link.is_foreign and tracking.tracker and tracking.tracker.is_writer:
         run.link.tracker()
 
 
-def _chosen() -> str:
-    return os.environ.get("RANKTRACK_BACKEND", "").strip().lower()
-
-
 def _login(login: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
     """Without W&B among the backends, nobody needs an account."""
-    is_needed = not _chosen() or any(name in _chosen() for name in ("wandb", "w&b"))
+    is_needed = not chosen_backends() or chosen_backends() & {"wandb", "w&b"}
     return login(*args, **kwargs) if is_needed and is_online() else True
 
 
@@ -91,7 +86,7 @@ class _Call:
 
 def _init(init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call = _Call(inspect.signature(init).bind(*args, **kwargs).arguments)
-    if tracking.is_scripts and not _chosen():
+    if tracking.is_made_by_script and not chosen_backends():
         return init(*args, **kwargs)
     if call.mode == "disabled":
         return init(**{**call.arguments, "mode": "disabled"})
@@ -123,11 +118,11 @@ def _init(init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _start(call: _Call, settings: Any, config: dict[str, Any]) -> TappedRun:
     labels, resume = _labels(call, settings), call.given("resume", "resume", "WANDB_RESUME")
-    if resume in (True, "auto", "true") and not labels["run_id"]:
-        labels["run_id"] = _crashed_run(labels["project"])
-    if tracking.launch.parent and not tracking.has_group and not labels["run_id"]:
+    run_id = labels["run_id"] or _variable("run_id")
+    if resume in (True, "auto", "true") and not run_id:
+        run_id = labels["run_id"] = _crashed_run(_variable("project") or labels["project"])
+    if tracking.launch.parent and not tracking.has_group and not run_id:
         labels["run_id"] = settings.run_id  # the tracker has none until it knows its rank
-    run_id = labels["run_id"] or os.environ.get("RANKTRACK_RUN_ID")
     rewind = settings.resume_from
     earlier = tracking.read(run_id) if (resume and resume != "never") or rewind else None
     root = Path(call.given("dir", "root_dir", "WANDB_DIR") or ".").absolute()
@@ -146,7 +141,7 @@ def _start(call: _Call, settings: Any, config: dict[str, Any]) -> TappedRun:
         link.labels = {"backend": None}
         tracker = link.tracker()
     with reporting("a label of wandb.init"):
-        if tracking.is_scripts:
+        if tracking.is_made_by_script:
             report(
                 "wandb.init joins the script's own tracker and keeps its labels: the keys begin with wandb/"
             )
@@ -170,7 +165,7 @@ def _labels(call: _Call, settings: Any) -> Labels:
         "run_id": call.given("id", "run_id", "WANDB_RUN_ID") or (rewind and rewind.run),
         "fork": fork and f"{fork.run}@{int(fork.value)}",
     }
-    labels = {key: None if os.environ.get(f"RANKTRACK_{key.upper()}") else x for key, x in scripts.items()}
+    labels = {key: None if _variable(key) else x for key, x in scripts.items()}
     root = call.explicit("dir", "root_dir")
     options = {
         "entity": settings.entity,
@@ -181,6 +176,10 @@ def _labels(call: _Call, settings: Any) -> Labels:
     }
     options = {key: value for key, value in options.items() if value}
     return labels | {"tags": settings.run_tags, "options": {"wandb": options}}
+
+
+def _variable(label: str) -> str | None:
+    return os.environ.get(f"RANKTRACK_{label.upper()}", "").strip() or None
 
 
 def _crashed_run(project: str | None) -> str | None:

@@ -59,7 +59,7 @@ def is_plain(value: Any) -> bool:
 
 
 def log(tracker: Tracker, key: str, value: Any, step: int) -> None:
-    """Of anything but a number."""
+    """Any value but a number."""
     if is_plain(value):
         _log_rows(tracker, key, [{"value": value}], step)
     elif isinstance(value, list | tuple):

@@ -42,6 +42,10 @@ class Router:
         self._store_loop.start_thread()
 
     @property
+    def channel(self) -> Channel:
+        return self._channel
+
+    @property
     def channels(self) -> list[Channel]:
         tentative = self._tentative
         return [self._channel, tentative.channel] if tentative else [self._channel]

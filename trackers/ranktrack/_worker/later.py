@@ -26,7 +26,7 @@ class Slice(NamedTuple):
     rows: int
 
 
-class Deferred:
+class LaterMessages:
     """Owns two queues, each in order, so that nothing else waits behind rows.
 
     Any thread may add, and the worker's sends.
