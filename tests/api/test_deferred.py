@@ -184,7 +184,8 @@ def test_any_rank_names_the_run_and_the_lowest_wins(ranks, ledger, callers):
     answers, run = ranks(work), the_run()
     assert answers == [(run.id, {"ledger": f"ledger://{run.id}"})] * 2
     assert (run.name, ledger.points("loss")) == (f"of {callers[0]}", [(0, 0.5)])
-    assert sorted(run.console.splitlines()) == ["[rank 1] before", "before"]
+    printed = [line for line in run.console.splitlines() if "are stored as one" not in line]
+    assert sorted(printed) == ["[rank 1] before", "before"]
 
 
 @slow
@@ -254,6 +255,23 @@ def test_ranks_that_never_start_a_run_follow_the_latest(ranks, caller):
     for number in range(3):
         assert found[str(number)].metrics == {"loss": [(0, 10 * number + 0.5)]}
         assert [row["run"] for row in found[str(number)].tables["rows"]] == [number] * 2
+
+
+@slow
+def test_a_crash_of_a_rank_that_has_followed_no_run_fails_only_the_latest(ranks):
+    def work(rank):
+        if rank == 1:
+            dist.barrier()
+        tracker = make_tracker(defer=True)
+        if rank == 0:
+            tracker.start_run(name="done"), tracker.start_run(name="last")
+            dist.barrier()
+            until(lambda: "finish('failed')" in by_name()["last"].console)
+        tracker.finish("failed" if rank else None)
+
+    ranks(work)
+
+    assert {name: run.status for name, run in by_name().items()} == {"done": "finished", "last": "failed"}
 
 
 @slow

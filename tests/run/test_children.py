@@ -151,3 +151,22 @@ def test_ranks_that_only_their_groups_reveal_share_each_run(jobs):
         ("trial-0", "finished", {"value": [(0, 0.5)]}),
         ("trial-1", "finished", {"value": [(0, 10.5)]}),
     ]
+
+
+LOKY = """
+import joblib
+import wandb
+
+def trial(lr):
+    with wandb.init(name=f"lr-{lr}") as run:
+        run.log({"score": lr})
+
+joblib.Parallel(2)(joblib.delayed(trial)(lr) for lr in (1, 2))
+"""
+
+
+def test_joblibs_workers_start_their_own_runs(jobs):
+    launch(jobs, LOKY)
+
+    found = {run.name: (run.status, run.metrics) for run in list_runs("runs")}
+    assert found == {f"lr-{lr}": ("finished", {"score": [(0, lr)]}) for lr in (1, 2)}

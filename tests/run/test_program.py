@@ -9,6 +9,7 @@ import pytest
 from ranktrack import list_runs
 from tests.run.common import RUN, launch, only_run
 from tests.support.jobs import torchrun, until
+from tests.support.readback import read_mlflow
 
 DESCRIBE = """
 import atexit, os, pickle, signal, sys
@@ -101,6 +102,22 @@ def test_options_label_the_run(jobs):
 
     run = only_run("kept")
     assert (run.project, run.name, run.group, run.tags, run.id) == ("p", "n", "g", ("a", "b"), "mine")
+
+
+@pytest.mark.parametrize("flag", ["--local_rank=1", "--local-rank=1"])
+def test_a_launchers_local_rank_flag_reaches_the_script(jobs, flag):
+    job = jobs.run("ranktrack", flag, "run", jobs.script("import sys; print(sys.argv[1:])"), "--own")
+
+    assert job.output == f"{[flag, '--own']}\n"
+
+
+@pytest.mark.slow
+def test_a_backends_relative_path_is_from_where_the_launch_was(jobs):
+    source = "import os; os.mkdir('elsewhere'); os.chdir('elsewhere')"
+
+    launch(jobs, source, env={"RANKTRACK_BACKEND": "mlflow", "MLFLOW_TRACKING_URI": "sqlite:///my.db"})
+
+    assert [run.status for run in read_mlflow(f"sqlite:///{Path.cwd()}/my.db")] == ["finished"]
 
 
 def test_a_killed_script_keeps_its_output(jobs):

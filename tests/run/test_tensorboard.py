@@ -66,18 +66,39 @@ time.sleep(2.5)
 wandb.init()
 for step in (10, 20):
     writer.add_scalar("loss", step, step)
-    writer.add_scalar("only_here", step, step)
     wandb.log({"loss": step})
 """
 
 
-def test_a_key_that_wandb_gets_too_is_kept_apart(jobs):
+def test_beside_wandb_the_writers_keys_are_kept_apart(jobs):
     launch(jobs, BOTH)
 
-    by_step = [(10, 10), (20, 20)]
-    assert only_run().metrics == {
-        "loss": [(0, 10), (1, 20)],
-        "tensorboard/loss": by_step,
-        "only_here": by_step,
-    }
+    assert only_run().metrics == {"loss": [(0, 10), (1, 20)], "tensorboard/loss": [(10, 10), (20, 20)]}
     assert list(only_run().texts) == ["arguments"]
+
+
+FOLDS = """
+import multiprocessing, os
+from torch.utils.tensorboard import SummaryWriter
+
+def fold(number):
+    os.makedirs(f"fold{number}"), os.chdir(f"fold{number}")
+    with SummaryWriter("tb") as writer:
+        writer.add_scalar("loss", number, 0)
+        writer.add_hparams({"lr": number}, {})
+    assert number < 2, "the last fold broke"
+
+for number in range(3):
+    process = multiprocessing.get_context("fork").Process(target=fold, args=[number])
+    process.start(), process.join()
+"""
+
+
+def test_the_writers_of_children_that_are_no_ranks_log_side_by_side_into_the_parents_run(jobs):
+    launch(jobs, FOLDS)
+
+    run = only_run()
+    assert run.metrics == {"loss": [(0, 0)], "fold1/tb/loss": [(0, 1)], "fold2/tb/loss": [(0, 2)]}
+    assert run.params == {"lr": 0, "fold1/tb/lr": 1, "fold2/tb/lr": 2}
+    (traceback,) = run.texts.values()
+    assert "the last fold broke" in traceback

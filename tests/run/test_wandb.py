@@ -69,7 +69,7 @@ red = np.full((4, 4, 3), [255, 0, 0], np.uint8)
 Image.fromarray(red).save("clip.gif")
 plt.plot([1, 2])
 loss = torch.ones((), requires_grad=True) * 2
-wandb.log({"loss": loss, "phase": "warm", "none": None, "": 1}, step=3)
+wandb.log({"loss": loss, "phase": "warm", "none": None, "": 1, "deep": {"x": "y"}}, step=3)
 loss.detach().zero_()
 wandb.log(
     {
@@ -94,7 +94,7 @@ model = torch.nn.Linear(2, 1)
 wandb.watch(model, log_freq=1)
 model(torch.ones(2)).backward()
 
-assert run.summary["loss"] == 5
+assert (run.summary["loss"]["min"], run.summary["_step"], run.summary["deep"]["x"]) == (2, 5, "y")
 run.summary["score"] = 0.9
 pathlib.Path("notes.txt").write_text("first")
 wandb.save("*.txt")
@@ -105,11 +105,12 @@ for version in ("one", "two"):
     with artifact.new_file("sub/w.txt") as file:
         file.write(version)
     assert wandb.log_artifact(artifact).wait() is artifact
-assert artifact.version == "v1"
+assert artifact.version == "v1" and "best" in artifact.qualified_name
+artifact.save()
 wandb.alert("Low", "the accuracy fell", wandb.AlertLevel.WARN)
 for _ in range(2):
     run.link_artifact(artifact, "registry/models")
-pathlib.Path("seen.json").write_text(json.dumps([run.id, run.name, run.url]))
+pathlib.Path("seen.json").write_text(json.dumps([run.path, run.name, run.url]))
 wandb.finish()
 assert wandb.run is None
 """
@@ -120,10 +121,10 @@ def test_every_kind_of_call_is_stored_or_reported_once(jobs):
 
     run = only_run()
     assert (run.project, run.name, run.group, run.tags, run.notes) == ("p", "n", "g", ("a", "b"), "why")
-    assert json.loads(Path("seen.json").read_text()) == [run.id, "n", run.dir.as_uri()]
+    assert json.loads(Path("seen.json").read_text()) == [f"p/{run.id}", "n", run.dir.as_uri()]
     assert run.params == {"lr": 0.1, "api_key": "***", "model.depth": 2, "late": 0.2}
     assert (run.status, run.metrics) == ("finished", {"loss": [(3, 2), (4, 5)]})
-    assert run.summary == {"loss": 5, "loss.best": 2, "score": 0.9, "phase": "warm"}
+    assert run.summary == {"loss": 5, "loss.best": 2, "score": 0.9, "phase": "warm", "deep.x": "y"}
     steps = {key: [step for step, _ in found] for key, found in (run.images | run.media).items()}
     assert steps == {key: [4] for key in ("picture", "figure", "table/shot", "video", "page")} | {
         "pictures": [4, 4]
@@ -137,6 +138,7 @@ def test_every_kind_of_call_is_stored_or_reported_once(jobs):
         "gradients/bias": [(6, 1)],
     }
     assert run.tables == {
+        "deep.x": [{"step": 3, "rank": 0, "value": "y"}],
         "phase": [{"step": 3, "rank": 0, "value": "warm"}],
         "table": [{"step": 4, "rank": 0, "text": "hi", "shot": "table/shot #0"}],
         "chart_table": [{"step": 4, "rank": 0, "x": 1, "y": 2}],
@@ -210,6 +212,80 @@ def test_a_resumed_run_goes_on_from_its_step(jobs, how):
     run = only_run()
     assert (run.status, run.metrics) == ("finished", {"resumed": [(0, 0), (1, 1)], "lr": [(0, 1), (1, 1)]})
     assert how[1] in run.id
+
+
+AGAIN = """
+import atexit, os, pathlib, sys
+import wandb
+
+first = wandb.init()
+first.log({"loss": 1}, step=5), first.finish()
+for step in (None, 3):
+    run = wandb.init(id=first.id, resume="must")
+    run.log({"loss": 2}, step=step)
+    if step is None:
+        run.finish()
+write = pathlib.Path(run.dir, "model.bin").touch
+if sys.argv[1] == "abrupt":
+    write(), os._exit(0)
+atexit.register(write)
+"""
+
+
+@pytest.mark.parametrize("ending", ["abrupt", "late"])
+def test_a_run_resumed_in_its_own_process_is_whole_however_the_script_ends(jobs, ending):
+    launch(jobs, AGAIN, ending)
+
+    run = only_run()
+    assert (run.status, list(run.artifacts)) == ("finished", ["model.bin"])
+    assert run.metrics == {"loss": [(5, 1), (6, 2), (3, 2)]}
+
+
+UNEQUAL = """
+import torch.distributed as dist
+import wandb
+
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+wandb.init(name=f"rank-{rank}")
+for _ in range(2):
+    wandb.log({"loss": 1})
+    if rank == 0:
+        wandb.log({"val": 1})
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def test_ranks_whose_names_or_step_counters_differ_are_reported(jobs):
+    job = launch(jobs, UNEQUAL, start=torchrun(2))
+
+    assert "W&B's step counter at loss" in [finding.key for finding in only_run().findings]
+    assert "are stored as one" in job.output
+
+
+THREADS = """
+import threading
+import wandb
+
+def trial(number):
+    runs[number] = wandb.init(name=str(number), reinit="create_new", mode="offline")
+    both_have_started.wait()
+    runs[number].log({"x": number})
+
+runs, both_have_started = {}, threading.Barrier(2)
+threads = [threading.Thread(target=trial, args=[number]) for number in range(2)]
+[thread.start() for thread in threads], [thread.join() for thread in threads]
+[run.finish() for run in runs.values()]
+"""
+
+
+def test_a_second_run_at_the_same_time_goes_to_wandb_itself(jobs):
+    job = launch(jobs, THREADS)
+
+    tapped = int(only_run().name)
+    assert (only_run().metrics, wandb_points("wandb")) == ({"x": [(0, tapped)]}, {"x": [(0, 1 - tapped)]})
+    assert "goes to W&B alone" in job.output
 
 
 SMALL = """

@@ -20,6 +20,7 @@ from ranktrack_integrations._run.reports import reporting
 from ranktrack_integrations._run.tracking import Launch, tracking
 
 _VARIABLE = "_RANKTRACK_LAUNCH"
+_LAUNCHERS = "deepspeed.launcher.launch", "torch.distributed.run", "torch.distributed.launch"
 
 
 def inherited_launch() -> Launch | None:
@@ -51,7 +52,11 @@ def popen(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """Stands for `Popen.__init__`. Lightning, torchrun and DeepSpeed start their ranks by it."""
     call = inspect.signature(init).bind(*args, **kwargs)
     command, env = call.arguments["args"], call.arguments.get("env")
-    if env and isinstance(command, list | tuple) and _has_own_rank(env) and (at := _program_index(command)):
+    env = os.environ if env is None else env
+    is_rank = isinstance(command, list | tuple) and (
+        _has_own_rank(env) or any(x in _LAUNCHERS for x in command[:4])
+    )
+    if is_rank and (at := _program_index(command)):
         launch = launch_for_child()
         if not launch.is_helper:
             call.arguments["args"] = [*command[:at], "-m", "ranktrack", "run", *command[at:]]
@@ -73,4 +78,5 @@ def _program_index(command: list[Any] | tuple[Any, ...]) -> int | None:
         if word == "-" or word.startswith(("-c", "-m")):
             return None
         at += 2 if word in ("-X", "-W") else 1
-    return at if at < len(command) else None
+    is_ours = [*map(str, command[at : at + 2])] == ["-m", "ranktrack"]
+    return at if at < len(command) and not is_ours else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import multiprocessing.spawn
 import os
@@ -61,6 +62,7 @@ def _end(error: BaseException | None) -> None:
 def _install(launch: Launch) -> None:
     tracking.launch = launch
     wrap(ranktrack, "make_tracker", tracking.adopt)
+    wrap(os, "_exit", _exit)
     wrap(subprocess.Popen, "__init__", children.popen)
     wrap(BaseProcess, "start", _start)
     wrap(BaseProcess, "_bootstrap", _bootstrap)
@@ -73,6 +75,16 @@ def _install(launch: Launch) -> None:
         after_import("wandb", lambda wandb: _importer("_run.wandb.tap")(wandb).install())
         after_import("torch.utils.tensorboard.writer", tensorboard.install)
         after_import("tensorboardX.writer", tensorboard.install)
+
+
+def _exit(leave: Callable[[int], None], status: int) -> None:
+    """It skips the exit hooks. With any other status it is a way out of a hang, and must not wait."""
+    if status == 0 and tracking.process_id == os.getpid() and not multiprocessing.parent_process():
+        with reporting("the end of the script"):
+            _end(None)
+            if tracking.tracker:
+                tracking.tracker.finish()
+    leave(status)
 
 
 def _importer(name: str) -> Callable[[ModuleType], ModuleType]:
@@ -93,29 +105,30 @@ def _watch_steps(optimizers: ModuleType) -> None:
     optimizers.register_optimizer_step_post_hook(after_step)
 
 
+class _Inherited:
+    """Unpickling it puts the hooks in a child that was not forked."""
+
+    def __init__(self, launch: Launch, *, installs: bool = False) -> None:
+        self.launch = launch
+        if installs and not hasattr(tracking, "launch"):
+            _install(launch)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(_Inherited, installs=True), (self.launch,)
+
+
 def _start(start: Callable[[BaseProcess], None], process: BaseProcess) -> None:
-    vars(process)[_INHERITED] = children.launch_for_child()
+    vars(process)[_INHERITED] = _Inherited(children.launch_for_child())
     start(process)
 
 
-class _Installer:
-    """Unpickling it puts the hooks in a spawned child, before that imports the script."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _install_in_child, (children.launch_for_child(),)
-
-
-def _install_in_child(launch: Launch) -> None:
-    if not hasattr(tracking, "launch"):
-        _install(launch)
-
-
 def _preparation_data(get: Callable[[str], dict[str, Any]], name: str) -> dict[str, Any]:
-    return {**get(name), _INHERITED: _Installer()}
+    """A spawned child reads this before it imports the script, and the process object only after."""
+    return {**get(name), _INHERITED: _Inherited(children.launch_for_child())}
 
 
 def _bootstrap(bootstrap: Callable[..., int], process: BaseProcess, *args: Any, **kwargs: Any) -> int:
-    launch, run, is_worker = vars(process).get(_INHERITED), process.run, children.is_worker(process)
+    inherited, run, is_worker = vars(process).get(_INHERITED), process.run, children.is_worker(process)
 
     def run_tracked() -> None:
         if is_worker and not (tracking.launch.is_helper or tracking.tracker):
@@ -126,8 +139,8 @@ def _bootstrap(bootstrap: Callable[..., int], process: BaseProcess, *args: Any, 
         finally:
             _end(sys.exc_info()[1])
 
-    if launch:
-        if launch != tracking.launch:  # a spawned child has it already, and may have used it
-            reset_in_child(launch)
+    if inherited:
+        if inherited.launch != tracking.launch:  # a spawned child has it already, and may have used it
+            reset_in_child(inherited.launch)
         vars(process)["run"] = run_tracked
     return bootstrap(process, *args, **kwargs)

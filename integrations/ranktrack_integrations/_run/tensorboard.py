@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import io
+import os
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from operator import methodcaller
 from pathlib import Path
 from types import ModuleType
@@ -15,14 +16,14 @@ import numpy as np
 from PIL import Image
 
 from ranktrack import Histogram
+from ranktrack_integrations._run import parent
 from ranktrack_integrations._run.patching import wrap
 from ranktrack_integrations._run.reports import report, reporting
 from ranktrack_integrations._run.tracking import tracking
 
-_wandb_keys: set[str] = set()
-_folder_of: dict[str, str] = {}  # by tag: the first writer's to use it
-_held: list[tuple[str, Any, Any]] = []
+_folder_of: dict[str, Path] = {}  # by tag: the first writer's to use it
 _call = threading.local()
+_is_beside_wandb = False
 
 
 def install(module: ModuleType) -> None:
@@ -30,19 +31,24 @@ def install(module: ModuleType) -> None:
     for name, take in _EXACT.items():
         wrap(module.SummaryWriter, name, _taking(take))
     for name in ("add_graph", "add_onnx_graph", "add_embedding"):
-        wrap(module.SummaryWriter, name, _taking(_only_in_files(name)))
+        wrap(module.SummaryWriter, name, _only_in_files)
     wrap(module.FileWriter, "add_summary", _add_summary)
+    wrap(module.FileWriter, "__init__", _note_folder)
+    wrap(module.SummaryWriter, "__init__", _note_folder)
 
 
-def note_wandb_keys(*keys: Iterable[str]) -> None:
-    """The writers keep clear of these, since W&B's steps are not TensorBoard's."""
-    _wandb_keys.update(*keys)
-
-
-def forget_writers() -> None:
-    """For a new run."""
+def begin_wandb_run(*, syncs_tensorboard: bool) -> None:
+    global _is_beside_wandb
+    _is_beside_wandb = not syncs_tensorboard
     _folder_of.clear()
-    _wandb_keys.clear()
+
+
+def _note_folder(init: Callable[..., None], writer: Any, *args: Any, **kwargs: Any) -> None:
+    """Now, since the script may change its directory."""
+    init(writer, *args, **kwargs)
+    with reporting("a SummaryWriter"):
+        folder = writer.get_logdir() if hasattr(writer, "event_writer") else vars(writer).get("log_dir")
+        writer.ranktrack_folder = Path(folder or writer.logdir).absolute()
 
 
 def _taking(take: Callable[..., None]) -> Callable[..., Any]:
@@ -54,57 +60,45 @@ def _taking(take: Callable[..., None]) -> Callable[..., Any]:
             result = original(writer, *args, **kwargs)
         finally:
             _call.is_taken = False
-        if _is_tracked():
-            with reporting(f"a call of SummaryWriter.{original.__name__}"):
-                take(getattr(writer, "log_dir", None) or writer.logdir, *args, **kwargs)
+        with reporting(f"a call of SummaryWriter.{original.__name__}"):
+            _take(take, writer.ranktrack_folder, *args, **kwargs)
         return result
 
     return method
 
 
-def _is_tracked() -> bool:
-    if tracking.launch.parent and not tracking.tracker:
-        report("what a helper process gives to a SummaryWriter is only in the writer's own files")
-        return False
-    return True
-
-
-def _writers_key(folder: str, tag: str) -> str:
-    """TensorBoard tells two writers' curves apart by their folders."""
-    if _folder_of.setdefault(tag, folder) != folder:
-        return f"{Path(folder).name}/{tag}"
-    return tag
-
-
-def _apart_from_wandb(key: str) -> str:
-    return f"tensorboard/{key}" if key in _wandb_keys else tracking.prefixed("tensorboard", key)
-
-
-def _key(folder: str, tag: str) -> str:
-    return _apart_from_wandb(_writers_key(folder, tag))
-
-
-def _scalar(folder: str, tag: str, scalar_value: Any, global_step: Any = None, *_: Any, **__: Any) -> None:
-    step, is_new = _step(global_step), tag not in _folder_of
-    if _held and (step is None or step != _held[0][2]):
-        _release()
-    key, tracker = _writers_key(folder, tag), tracking.use()
-    if tracking.labels and not tracking.ending and (is_new or _held):  # W&B may be about to get this key
-        tracking.set_holder("tensorboard", _release)
-        _held.append((key, float(scalar_value), step))
+def _take(take: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    if tracking.launch.parent and tracking.logs_through_parent:
+        on_cpu = {name: _on_cpu(value) for name, value in kwargs.items()}
+        parent.ask(tracking.launch.parent, _take, take, *map(_on_cpu, args), **on_cpu)
     else:
-        tracker.log_metrics({_apart_from_wandb(key): scalar_value}, step)
+        take(*args, **kwargs)
 
 
-def _release() -> None:
-    while _held:
-        key, value, step = _held.pop(0)
-        with reporting(f"the scalar {key!r}"):
-            tracking.use().log_metrics({_apart_from_wandb(key): value}, step)
+def _on_cpu(value: Any) -> Any:
+    return value.detach().cpu() if hasattr(value, "is_cuda") else value
+
+
+def _prefix(folder: Path, tag: str) -> str:
+    """TensorBoard tells two writers' curves apart by their folders. And its steps are not W&B's."""
+    prefix = "tensorboard/" if _is_beside_wandb else tracking.prefixed("tensorboard", "")
+    if (first := _folder_of.setdefault(tag, folder)) == folder:
+        return prefix
+    return (
+        f"{prefix}{'/'.join(folder.relative_to(os.path.commonpath([first, folder])).parts) or folder.name}/"
+    )
+
+
+def _key(folder: Path, tag: str) -> str:
+    return _prefix(folder, tag) + tag
+
+
+def _scalar(folder: Path, tag: str, scalar_value: Any, global_step: Any = None, *_: Any, **__: Any) -> None:
+    tracking.use().log_metrics({_key(folder, tag): scalar_value}, _step(global_step))
 
 
 def _scalars(
-    folder: str,
+    folder: Path,
     main_tag: str,
     tag_scalar_dict: Mapping[str, Any],
     global_step: Any = None,
@@ -115,11 +109,11 @@ def _scalars(
         _scalar(folder, f"{main_tag}/{tag}", value, global_step)
 
 
-def _histogram(folder: str, tag: str, values: Any, global_step: Any = None, *_: Any, **__: Any) -> None:
+def _histogram(folder: Path, tag: str, values: Any, global_step: Any = None, *_: Any, **__: Any) -> None:
     tracking.use().log_histogram(_key(folder, tag), values, _step(global_step))
 
 
-def _text(folder: str, tag: str, text_string: str, global_step: Any = None, *_: Any, **__: Any) -> None:
+def _text(folder: Path, tag: str, text_string: str, global_step: Any = None, *_: Any, **__: Any) -> None:
     """A text that has a step is a row, since it must not supersede the one before."""
     if global_step is None:
         tracking.when_used(methodcaller("log_text", _key(folder, tag), text_string, any_rank=True))
@@ -128,13 +122,17 @@ def _text(folder: str, tag: str, text_string: str, global_step: Any = None, *_: 
         tracking.when_used(methodcaller("log_table", _key(folder, tag), rows, _step(global_step)))
 
 
-def _hparams(folder: str, hparam_dict: Any, metric_dict: Any, *_: Any, **__: Any) -> None:
-    tracking.when_used(methodcaller("log_params", dict(hparam_dict), any_rank=True))
-    tracking.when_used(methodcaller("annotate", summary=dict(metric_dict)))
+def _hparams(folder: Path, hparam_dict: Any, metric_dict: Any, *_: Any, **__: Any) -> None:
+    prefix = _prefix(folder, "hparams")
+    params, summary = ({prefix + key: x for key, x in some.items()} for some in (hparam_dict, metric_dict))
+    tracking.when_used(methodcaller("log_params", params, any_rank=True))
+    if summary:
+        tracking.when_used(methodcaller("annotate", summary=summary))
 
 
-def _only_in_files(name: str) -> Callable[..., None]:
-    return lambda *_, **__: report(f"what SummaryWriter.{name} writes is only in the writer's own files")
+def _only_in_files(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    report(f"what SummaryWriter.{original.__name__} writes is only in the writer's own files")
+    return original(*args, **kwargs)
 
 
 _EXACT: dict[str, Callable[..., None]] = {
@@ -154,13 +152,13 @@ def _add_summary(
     add: Callable[..., None], writer: Any, summary: Any, global_step: Any = None, *args: Any, **kwargs: Any
 ) -> None:
     add(writer, summary, global_step, *args, **kwargs)
-    if not getattr(_call, "is_taken", False) and _is_tracked():
+    if not getattr(_call, "is_taken", False):
         for value in summary.value:
             with reporting(f"the summary {value.tag!r}"):
-                _take_event(writer.get_logdir(), value, _step(global_step))
+                _take(_take_event, writer.ranktrack_folder, value, _step(global_step))
 
 
-def _take_event(folder: str, value: Any, step: int | None) -> None:
+def _take_event(folder: Path, value: Any, step: int | None) -> None:
     match value.WhichOneof("value"):
         case "simple_value":
             _scalar(folder, value.tag, value.simple_value, step)
@@ -174,7 +172,7 @@ def _take_event(folder: str, value: Any, step: int | None) -> None:
         case "histo":
             _histogram(folder, value.tag, _counted(value.histo), step)
         case _ if value.metadata.plugin_data.plugin_name == "hparams":
-            _take_hparams(value.metadata.plugin_data.content)
+            _take_hparams(folder, value.metadata.plugin_data.content)
         case _:
             kind = value.metadata.plugin_data.plugin_name or "tensor"
             report(
@@ -196,11 +194,11 @@ def _counted(found: Any) -> Histogram:
     )
 
 
-def _take_hparams(content: bytes) -> None:
+def _take_hparams(folder: Path, content: bytes) -> None:
     """Lightning's logger writes them so."""
     from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
     found = HParamsPluginData.FromString(content).session_start_info.hparams
     params = {name: getattr(value, value.WhichOneof("kind") or "null_value") for name, value in found.items()}
     if params:
-        tracking.when_used(methodcaller("log_params", params, any_rank=True))
+        _hparams(folder, params, {})

@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from operator import methodcaller
 from pathlib import Path
@@ -55,20 +56,26 @@ class Tracking:
         self.tracker: Tracker | None = None
         self.is_made_by_script = False
         """Whether the script has made the tracker."""
-        self.has_group = False
+        self.has_group, self.process_id = False, os.getpid()
         self.labels: Labels | None = None
         """Of the last run that a tap has started in this tracker."""
         self.ending: Ending | None = None
         """Of that run, once the tap has ended it. It stays open for the script's last lines."""
-        self._lock = threading.RLock()
-        self._holders: dict[str, Callable[[], object]] = {}
+        self.lock = threading.RLock()
+        self._release: Callable[[], object] = lambda: None
         self._is_used = self._has_asked_parent = self._has_stepped = False
         self._waiting: list[PendingCall] = []
         self._child_labels: Labels | None = None
 
+    @property
+    def logs_through_parent(self) -> bool:
+        """Whether this is a child that is no rank, as far as is known, and has no run of its own."""
+        is_rank = self.has_group and self.tracker
+        return bool(self.launch.parent) and not (is_rank or self._is_used)
+
     def open(self) -> Tracker:
         """Takes the place of the present tracker, and continues its run if it has one."""
-        with self._lock:
+        with self.lock:
             root, rank = self.launch.root, self.launch.rank
             self.tracker = make_tracker(dir=root, rank=rank, defer=True, before_finish=self.release_held)
             self.is_made_by_script = False
@@ -78,14 +85,14 @@ class Tracking:
         """The tracker, for a tap that has something to log."""
         if self._is_used and self.tracker:
             return self.tracker
-        with self._lock:
+        with self.lock:
             if not self.tracker:
                 self.open().start_run(**self._child_labels or {})
             return self._begin_use()
 
     def when_used(self, call: PendingCall) -> None:
         """Holds `call` until the run is in use: made now, it would open a run that is yet to be named."""
-        with self._lock:
+        with self.lock:
             if self._is_used:
                 call(self.use())
             else:
@@ -96,7 +103,7 @@ class Tracking:
         return f"{tap}/{key}" if self.is_made_by_script else key
 
     def start_run(self, labels: Labels) -> Tracker:
-        with self._lock:
+        with self.lock:
             self.release_held()
             tracker = self.tracker or self.open()
             tracker.start_run(**labels, previous=self.ending or "finished")
@@ -104,14 +111,16 @@ class Tracking:
             return self._begin_use()
 
     def end_run(self, ending: Ending) -> None:
-        with self._lock:
+        with self.lock:
             self.ending = ending
             if self.launch.parent and not self.has_group:  # as in a pool, whose workers get killed
                 self._finish()
+            elif self.tracker:
+                self.tracker.flush()
 
     def adopt(self, make: Callable[..., Tracker], *args: Any, **kwargs: Any) -> Tracker:
         """Stands for the script's `make_tracker`."""
-        with self._lock:
+        with self.lock:
             own, root = (
                 kwargs.get("before_finish"),
                 os.environ.get("RANKTRACK_DIR", "").strip() or self.launch.root,
@@ -132,14 +141,14 @@ class Tracking:
     def form_group(self, init: Callable[..., object], *args: Any, **kwargs: Any) -> object:
         """Stands for `init_process_group`."""
         dist = sys.modules["torch.distributed"]
-        with self._lock, reporting("the run"):
+        with self.lock, reporting("the run"):
             # A tracker keeps its group's store alive, and with it the port, unless the store is torchrun's.
             is_stale = self.has_group and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
             if is_stale and self._is_ours and not dist.is_initialized():
                 self._renew()
             self.has_group = True
         result = init(*args, **kwargs)
-        with self._lock, reporting("the run"):
+        with self.lock, reporting("the run"):
             if self.tracker and self._is_ours:
                 if self.tracker.rank != dist.get_rank() and self.launch.rank is None:
                     self._renew()
@@ -161,26 +170,26 @@ class Tracking:
             timer.daemon = True
             timer.start()
 
-    def set_holder(self, tap: str, release: Callable[[], object]) -> None:
-        """`release` logs what the tap holds back. It is called before a run or a tracker ends."""
-        self._holders[tap] = release
+    def set_holder(self, release: Callable[[], object]) -> None:
+        """`release` logs what the W&B tap holds back. It is called before a run or a tracker ends."""
+        self._release = release
 
     def release_held(self) -> None:
-        for release in list(self._holders.values()):
-            release()
+        self._release()
 
     def drop(self) -> None:
         """Ends the tracker. If it has not been used, it leaves no run."""
-        with self._lock:
+        with self.lock:
             if self._is_ours:
                 make_tracker(mode="disabled", rank=0).finish()
                 self._forget()
 
     def step_aside(self) -> list[PendingCall]:
         """Gives the run up, unless it is in use. The first child to ask gets its output and held calls."""
-        with self._lock:
+        with self.lock:
             if not self.tracker or self._is_used or self.has_group:
                 return []
+            self._take_run_from_parent()  # launchers start launchers
             time.sleep(_JOURNAL_DELAY)
             waiting, self._waiting = self._waiting, []
             if (run := self.read(self.tracker.run_dir)) and run.console:
@@ -193,7 +202,7 @@ class Tracking:
 
     def end(self, error: BaseException | None) -> None:
         """The script has ended. The tracker goes on until the process does."""
-        with self._lock, reporting("the end of the script"):
+        with self.lock, reporting("the end of the script"):
             for act in at_end:
                 act()
             if self.tracker and self._is_ours and (self.has_group or self._is_used or self._waiting):
@@ -204,6 +213,10 @@ class Tracking:
                         parent.ask(self.launch.parent, _note_childs_run, labels)
                 if self.ending == "failed" and not error:
                     self._finish()
+            elif isinstance(error, Exception) and self.launch.parent and self.logs_through_parent:
+                text = "".join(traceback.format_exception(error))
+                call = methodcaller("log_text", f"traceback-{self.process_id}.log", text, any_rank=True)
+                parent.ask(self.launch.parent, _when_used, call)
             elif error and not self.tracker and self._child_labels:
                 run = self.read(self._child_labels["run_id"])
                 if run and run.status == "finished":  # or else it has the crashing rank's traceback
@@ -242,7 +255,7 @@ class Tracking:
             tracker.start_run(**self.labels)
 
     def _open_backends(self) -> None:
-        with self._lock, reporting("the run"):
+        with self.lock, reporting("the run"):
             if self._is_ours and not self._is_used:
                 self._begin_use().flush()
 
@@ -268,6 +281,10 @@ def reset_in_child(launch: Launch) -> None:
 
 def _step_aside() -> list[PendingCall]:
     return tracking.step_aside()
+
+
+def _when_used(call: PendingCall) -> None:
+    tracking.when_used(call)
 
 
 def _note_childs_run(labels: Labels) -> None:

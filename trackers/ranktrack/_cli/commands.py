@@ -71,6 +71,17 @@ def _backends(_context: click.Context, _: click.Parameter, values: tuple[str, ..
     return list(dict.fromkeys(names))
 
 
+def _local_rank(flag: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """DeepSpeed and torch.distributed.launch put this flag before all others. It is meant for the script."""
+
+    def remember(context: click.Context, _: click.Parameter, value: str | None) -> None:
+        if value is not None:
+            context.meta["ranktrack.local_rank"] = (f"{flag}={value}",)
+
+    name = "underscore" if "_" in flag else "hyphen"
+    return click.option(flag, name, hidden=True, expose_value=False, callback=remember)
+
+
 _dir = click.option(
     "--dir",
     metavar="FOLDER",
@@ -97,6 +108,8 @@ _plot = click.option(
 
 @click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]}, epilog=_RUN)
 @_dir
+@_local_rank("--local_rank")
+@_local_rank("--local-rank")
 @click.version_option(package_name="ranktrack")
 def ranktrack() -> None:
     """Track a script with no edit, look at runs, find the rank at fault, and deliver runs to a backend."""
@@ -147,7 +160,9 @@ def run(
 
     if not (is_module or Path(script).exists()):
         raise click.UsageError(f"there is no file {script!r}: give a script's path, or -m and a module.")
-    settings["dir"] = click.get_current_context().meta.get("ranktrack.dir") and str(_root())
+    meta = click.get_current_context().meta
+    arguments = (*meta.get("ranktrack.local_rank", ()), *arguments)
+    settings["dir"] = meta.get("ranktrack.dir") and str(_root())
     os.environ.update({f"RANKTRACK_{name.upper()}": value for name, value in settings.items() if value})
     raise ProgramReady(
         prepare(script, arguments, is_module=is_module, root=_root(), rank=rank, taps=not no_taps)

@@ -86,8 +86,10 @@ class Dispatcher:
         self._membership.hear(rank, now, has_values=has_values)
 
     def add_cause(self, cause: Cause) -> None:
-        self._runs.settle(time.monotonic() + WAIT_AFTER_USE)  # ranks hold automatic steps until then
-        for storage in {self._runs.latest, self._runs.get(self._runs.number_of(cause.rank))}:
+        runs = self._runs
+        runs.settle(time.monotonic() + WAIT_AFTER_USE)  # ranks hold automatic steps until then
+        own = runs.get(runs.number_of(cause.rank)) if runs.has_started(cause.rank) else None
+        for storage in {runs.latest, own}:
             if storage:
                 storage.add(cause)
         if self._diagnosis:

@@ -42,6 +42,8 @@ class RunPlan:
     param_names: Collection[str] = ()
     """Those that `make_tracker` was given."""
     is_id_given: bool = False
+    cwd: Path | None = None
+    """For the backends' relative paths, if the program may have left it by the time that they open."""
 
 
 def check_id(folder: Path) -> None:

@@ -205,7 +205,15 @@ class Runs:
     def _label(self, number: int, rank: int, labels: NewRun) -> None:
         if (run := self._open.get(number)) is None:
             self._warn(f"rank {rank} started a run too late: it is closed, and lacks what that rank logs")
-        elif isinstance(run.storage, Draft):
+            return
+        earlier = run.storage.labels if isinstance(run.storage, Draft) else run.labels
+        if earlier and earlier.name and labels.name and earlier.name != labels.name:
+            self._warn(
+                f"rank {rank}'s run {labels.name!r} and another rank's {earlier.name!r} are stored as one: "
+                f"each is its rank's run number {number}",
+                "names differ",
+            )
+        if isinstance(run.storage, Draft):
             run.storage.label(rank, labels)
         elif rank == 0 and labels != run.labels:
             self._warn(

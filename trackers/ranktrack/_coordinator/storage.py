@@ -51,7 +51,7 @@ class Storage:
         self._has_ended = False
         self._writer.start()
         self._place = self._writer.place
-        self._uploads = Uploads(folder.path, self._attempt, warn)
+        self._uploads = Uploads(folder.path, self._attempt, warn, plan.cwd)
         online = plan.backends if plan.mode == "online" and not tentative else {}
         self._awaits_sync = not online.keys() >= set(self._run.backends)
         for name, instance in online.items():

@@ -135,9 +135,9 @@ class ThreadDelivery(Delivery):
 class ProcessDelivery(Delivery):
     """For a backend given by name: its SDK runs in a process of its own, which is restarted if it dies."""
 
-    def __init__(self, task: Task, tell: Callable[[News], None]) -> None:
+    def __init__(self, task: Task, tell: Callable[[News], None], cwd: Path | None = None) -> None:
         super().__init__(task, tell)
-        self._environ, self._cwd = dict(os.environ), Path.cwd()
+        self._environ, self._cwd = dict(os.environ), cwd if cwd and cwd.is_dir() else Path.cwd()
         self._path = imports.search_path(for_plugin=task.backend not in registry.OURS)
         self._script = imports.main_script()
         self._process: subprocess.Popen[bytes] | None = None

@@ -26,8 +26,8 @@ _STOP_WAIT = 3.0
 class Uploads:
     """Owns one `Delivery` for each backend. Only the coordinator's thread calls it."""
 
-    def __init__(self, folder: Path, attempt: int, warn: Warnings) -> None:
-        self._folder, self._attempt, self._warn = folder, attempt, warn
+    def __init__(self, folder: Path, attempt: int, warn: Warnings, cwd: Path | None = None) -> None:
+        self._folder, self._attempt, self._warn, self._cwd = folder, attempt, warn, cwd
         self.urls: dict[str, str] = {}
         """Of the backends that have opened. Any thread may read it."""
         self._deliveries: dict[str, Delivery] = {}
@@ -96,7 +96,7 @@ class Uploads:
     def _start(self, task: Task) -> None:
         instance, tell = self._instances[task.backend], functools.partial(self._tell, task.backend)
         delivery = self._deliveries[task.backend] = (
-            ProcessDelivery(task, tell)
+            ProcessDelivery(task, tell, self._cwd)
             if instance is None
             else ThreadDelivery(task, tell, instance, self._warn)
         )

@@ -21,7 +21,7 @@ class Files:
 
     def __init__(self, folder: Path, tracker: Callable[[], Tracker], earlier: Iterable[str]) -> None:
         """`earlier` names the artifacts of a run that is resumed."""
-        self.folder, self._tracker, self._names = folder, tracker, set(earlier)
+        self.folder, self._tracker, self.names = folder, tracker, set(earlier)
         self._watched: dict[str, Path] = {}  # the base of each pattern
         self._stored: dict[str, tuple[int, int]] = {}
         self._digests: dict[str, str] = {}
@@ -51,9 +51,9 @@ class Files:
         """W&B keeps every version, so the second is NAME-v1, and so on."""
         if self._digests.get(artifact.name) != artifact.digest:
             self._digests[artifact.name] = artifact.digest
-            while (name := self._versioned(artifact.name)) in self._names:
+            while (name := self._versioned(artifact.name)) in self.names:
                 self._versions[artifact.name] += 1
-            self._names.add(name)
+            self.names.add(name)
             self._store_entries(name, artifact.manifest.entries.values())
         aliases = [alias for alias in aliases or () if alias != "latest"]
         about = {"aliases": aliases, "description": artifact.description, "metadata": artifact.metadata}

@@ -16,19 +16,26 @@ class History:
     """
 
     def __init__(self, send: Callable[[Row, int], None]) -> None:
-        self.step = 0
+        self.step, self.last_logged_step = 0, -1
         self.latest: Row = {}
         self._send, self._lock = send, threading.RLock()
+        self._is_resuming = False
         self._row: Row = {}
         self._other_keys: set[str] = set()  # of the row's tables, images and so on
         self._axes: dict[str, str | None] = {}  # by the name or pattern that was defined
         self._axis_of: dict[str, str | None] = {}
+
+    def resume_at(self, step: int) -> None:
+        """The first row may have an earlier step, as after a checkpoint: it is kept, as by W&B offline."""
+        self.step, self.last_logged_step, self._is_resuming = step, step - 1, True
 
     def add(
         self, numbers: Row, other_keys: Iterable[str], step: int | None, commit: bool | None
     ) -> int | None:
         """Returns the step that they have, or None if it has passed and they are dropped."""
         with self._lock:
+            if self._is_resuming:
+                self.step, self._is_resuming = self.step if step is None else step, False
             if step is not None and step < self.step:
                 return None
             if step is not None and step > self.step:
@@ -37,7 +44,7 @@ class History:
             self._row.update(numbers)
             self._other_keys.update(other_keys)
             self.latest.update(numbers)
-            at = self.step
+            at = self.last_logged_step = self.step
             if commits(step, commit):
                 self.release()
                 self.step += 1

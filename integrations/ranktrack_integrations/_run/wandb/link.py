@@ -47,13 +47,12 @@ class Link:
                 return cast(Tracker, _Forwarder())
             self.labels, self.history.step = ask_parent(_lend_run)
         elif self._tracker and not tracking.tracker:  # it comes back from the children
-            self.history.step = max(self.history.step, next_step(tracking.read(self.labels["run_id"])))
+            self.history.resume_at(max(self.history.step, next_step(tracking.read(self.labels["run_id"]))))
         is_renewed = self._tracker and tracking.tracker and not self.is_foreign
         self._tracker = (
             tracking.use() if is_renewed or tracking.is_made_by_script else tracking.start_run(self.labels)
         )
         self.process_id = os.getpid()
-        tracking.set_holder("wandb", self.history.release)
         self.on_connect()
         return self._tracker
 

@@ -12,12 +12,12 @@ from typing import Any
 
 import wandb
 
-from ranktrack import Run
 from ranktrack_integrations._run.reports import report, reporting
 from ranktrack_integrations._run.tracking import tracking
 from ranktrack_integrations._run.wandb import sdk
+from ranktrack_integrations._run.wandb.earlier import Earlier, remember
 from ranktrack_integrations._run.wandb.files import Files
-from ranktrack_integrations._run.wandb.link import Link, next_step
+from ranktrack_integrations._run.wandb.link import Link
 from ranktrack_integrations._run.wandb.results import Results
 
 _BASE: Any = wandb.Run  # its signatures differ between versions
@@ -26,7 +26,7 @@ _WITHOUT_PAGE = {"local", "disabled", "none", "off", "webhook"}
 _PICKLED = "run_name", "run_notes", "run_tags", "run_group", "run_job_type", "project", "entity"
 _INHERITED = {
     *("log_artifact", "log_code", "log_model", "restore", "watch", "unwatch", "finish", "display", "to_html"),
-    *("settings", "config", "config_static", "sweep_id", "group", "job_type", "project", "entity", "path"),
+    *("settings", "config", "config_static", "sweep_id", "group", "job_type", "project", "entity"),
     *("offline", "disabled"),
 }
 """These work as they are. Any other member that is not replaced below is reported."""
@@ -38,18 +38,21 @@ class TappedRun(_BASE):  # type: ignore[misc]
     project_url = sweep_url = None
     _attach_pid = property(lambda self: os.getpid())
 
-    def __init__(self, settings: Any, config: dict[str, Any], link: Link, folder: Path, earlier: Run | None):
+    def __init__(
+        self, settings: Any, config: dict[str, Any], link: Link, folder: Path, earlier: Earlier | None
+    ):
         self._settings, self.link, self._attach_id = settings, link, settings.run_id
         self._interface = self._torch_history = None
         self._is_finished, self._has_waited, self._alerted = False, set[str](), dict[str, float]()
         self.start_time, self.resumed = time.time(), earlier is not None
-        link.history.step = self.starting_step = next_step(earlier)
-        link.history.latest.update(earlier.summary if earlier else {})
-        link.on_connect = lambda: self._log_config(dict(self._config))
+        earlier = earlier or Earlier(0, {}, {}, set())
+        link.history.resume_at(earlier.next_step)
+        link.history.latest.update(earlier.summary)
+        link.on_connect, self.starting_step = self._on_connect, earlier.next_step
         self._results = Results(link)
-        self._files = Files(folder, link.tracker, earlier.artifacts if earlier else ())
-        self._config = sdk.new_config({**(earlier.params if earlier else {}), **config}, self._log_config)
-        self.summary = sdk.new_summary(lambda: link.history.latest, self._results.set_summary)
+        self._files = Files(folder, link.tracker, earlier.artifacts)
+        self._config = sdk.new_config(earlier.config | config, self._log_config)
+        self.summary = sdk.new_summary(self._results.summary, self._results.set_summary)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It may end up in a checkpoint, so it has none of the settings that hold a key."""
@@ -67,6 +70,10 @@ class TappedRun(_BASE):  # type: ignore[misc]
             found = self._wait("id", lambda: tracker.run_id, _WAIT_FOR_ID)
             self._settings.run_id = found or self._settings.run_id
         return str(self._settings.run_id)
+
+    @property
+    def path(self) -> str:
+        return "/".join(filter(None, [self.entity, self.project, self.id]))
 
     @property
     def url(self) -> str:
@@ -209,7 +216,10 @@ class TappedRun(_BASE):  # type: ignore[misc]
     def _finish(self, exit_code: int | None = None, *_: Any, **__: Any) -> None:
         if self.is_live_here:
             self.store_the_rest()
-            self._settings.run_id = self.id
+            history, config = self.link.history, dict(self._config)
+            remember(
+                self.id, Earlier(history.last_logged_step + 1, history.latest, config, self._files.names)
+            )
             self.link.end("failed" if exit_code else "finished")
         self._is_finished = True
         if wandb.run is self:
@@ -219,6 +229,12 @@ class TappedRun(_BASE):  # type: ignore[misc]
         """Telemetry, as is the next."""
 
     def _telemetry_callback(self, *_: Any) -> None: ...
+
+    def _on_connect(self) -> None:
+        tracking.set_holder(self.store_the_rest)
+        self._log_config(dict(self._config))
+        if self.link.connected:  # for forked children, which cannot ask
+            self._settings.run_id = self.link.connected.run_id or self._settings.run_id
 
     def _log_config(self, changed: dict[str, Any]) -> None:
         if params := {key: value for key, value in changed.items() if key != "_wandb"}:

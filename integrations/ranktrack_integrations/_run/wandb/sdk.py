@@ -77,10 +77,15 @@ def has_overlays(image: Any) -> bool:
     return bool(image._masks or image._boxes)
 
 
+def was_logged_by_us(artifact: Any) -> bool:
+    return bool(artifact._id == f"{artifact.name}:{artifact._version}")
+
+
 def mark_logged(artifact: Any, version: int) -> None:
     """So that `wait` returns, and `version` is known. W&B's uploader would have deleted the staged copies."""
     for entry in artifact.manifest.entries.values():
         if entry.local_path and Path(entry.local_path).is_relative_to(get_staging_dir()):
             Path(entry.local_path).unlink(missing_ok=True)
     artifact._state, artifact._digest = ArtifactState.COMMITTED, artifact.digest
+    artifact._entity, artifact._project = artifact._entity or "", artifact._project or ""
     artifact._id, artifact._version = f"{artifact.name}:v{version}", f"v{version}"

@@ -17,6 +17,7 @@ from ranktrack_integrations._run.patching import wrap
 from ranktrack_integrations._run.reports import report, reporting
 from ranktrack_integrations._run.tracking import Labels, at_end, tracking, when_grouped
 from ranktrack_integrations._run.wandb import sdk
+from ranktrack_integrations._run.wandb.earlier import find
 from ranktrack_integrations._run.wandb.link import Link, ask_parent, parents_run
 from ranktrack_integrations._run.wandb.run import TappedRun, chosen_backends, current, is_online
 
@@ -58,6 +59,8 @@ def _attach(attach: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _save_artifact(save: Callable[..., None], artifact: Any, *args: Any, **kwargs: Any) -> None:
     if (run := current()) and artifact.is_draft():
         run.log_artifact(artifact)
+    elif sdk.was_logged_by_us(artifact):
+        report("changing an artifact after log_artifact is not carried over")
     else:
         save(artifact, *args, **kwargs)
 
@@ -85,9 +88,13 @@ class _Call:
 
 
 def _init(init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    call = _Call(inspect.signature(init).bind(*args, **kwargs).arguments)
+    with tracking.lock:
+        return _init_alone(init, _Call(inspect.signature(init).bind(*args, **kwargs).arguments))
+
+
+def _init_alone(init: Callable[..., Any], call: _Call) -> Any:
     if tracking.is_made_by_script and not chosen_backends():
-        return init(*args, **kwargs)
+        return init(**call.arguments)
     if call.mode == "disabled":
         return init(**{**call.arguments, "mode": "disabled"})
     if (previous := current()) and previous.is_live_here:
@@ -96,7 +103,7 @@ def _init(init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
                 previous.finish()
             case "create_new":
                 report("a second run at the same time, by reinit='create_new', goes to W&B alone")
-                return init(*args, **kwargs)
+                return init(**call.arguments)
             case _:
                 return previous
 
@@ -124,16 +131,15 @@ def _start(call: _Call, settings: Any, config: dict[str, Any]) -> TappedRun:
     if tracking.launch.parent and not tracking.has_group and not run_id:
         labels["run_id"] = settings.run_id  # the tracker has none until it knows its rank
     rewind = settings.resume_from
-    earlier = tracking.read(run_id) if (resume and resume != "never") or rewind else None
+    earlier = find(run_id) if (resume and resume != "never") or rewind else None
     root = Path(call.given("dir", "root_dir", "WANDB_DIR") or ".").absolute()
     folder = root / "wandb" / f"ranktrack-{time.strftime('%Y%m%d_%H%M%S')}-{settings.run_id}" / "files"
     run = TappedRun(settings, config, link := Link(labels), folder, earlier)
     if resume == "must" and not earlier:
         run.resumed = True
         report(f"the run {run_id!r} is not in {tracking.launch.root}, so its steps count from 0 again")
-    if tracking.labels:
-        tracking.release_held()
-        tensorboard.forget_writers()
+    syncs = call.given("sync_tensorboard", "sync_tensorboard", "WANDB_SYNC_TENSORBOARD")
+    tensorboard.begin_wandb_run(syncs_tensorboard=bool(syncs or call.explicit("tensorboard")))
     try:
         tracker = link.tracker()
     except TrackerError as error:
@@ -149,7 +155,7 @@ def _start(call: _Call, settings: Any, config: dict[str, Any]) -> TappedRun:
         if rewind:
             tracker.rewind(int(rewind.value))
         if point := rewind or settings.fork_from:
-            link.history.step = run.starting_step = int(point.value) + 1
+            link.history.resume_at(int(point.value) + 1)
     return run
 
 

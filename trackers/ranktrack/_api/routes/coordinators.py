@@ -7,6 +7,7 @@ import functools
 import os
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from ranktrack._api.labels import labelled
@@ -38,6 +39,7 @@ class Coordinators:
         self._param_names = param_names
         self._settings, self._session, self._deadline = settings, session, deadline
         self._command = session.masker.command(provenance.command())
+        self._cwd = Path.cwd() if settings.defer else None
         self._new_ids = defaultdict[int, str](new_run_id)  # by the run's index
         if not session.placement.rank:
             if settings.run_id:
@@ -109,6 +111,7 @@ class Coordinators:
             parent=parent,
             param_names=self._param_names,
             is_id_given=bool(settings.run_id),
+            cwd=self._cwd,
         )
 
 
