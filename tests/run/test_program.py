@@ -11,6 +11,8 @@ from tests.run.common import RUN, launch, only_run
 from tests.support.jobs import torchrun, until
 from tests.support.readback import read_mlflow
 
+pytestmark = pytest.mark.slow
+
 DESCRIBE = """
 import atexit, os, pickle, signal, sys
 import secrets
@@ -111,7 +113,6 @@ def test_a_launchers_local_rank_flag_reaches_the_script(jobs, flag):
     assert job.output == f"{[flag, '--own']}\n"
 
 
-@pytest.mark.slow
 def test_a_backends_relative_path_is_from_where_the_launch_was(jobs):
     source = "import os; os.mkdir('elsewhere'); os.chdir('elsewhere')"
 
@@ -143,7 +144,6 @@ dist.destroy_process_group()
 """
 
 
-@pytest.mark.slow
 def test_a_script_that_makes_its_own_tracker_gets_one_run(jobs):
     launch(jobs, OWN_TRACKER, start=torchrun(2))
 
@@ -165,7 +165,6 @@ time.sleep(200)
 """
 
 
-@pytest.mark.slow
 def test_a_script_that_logs_nothing_gets_every_console_and_the_crashing_ranks_traceback(jobs):
     launch(jobs, CRASH, start=torchrun(2), check=False, env={"RANKTRACK_SYSTEM_METRICS": 1})
 
