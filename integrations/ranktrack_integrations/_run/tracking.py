@@ -121,10 +121,8 @@ class Tracking:
     def adopt(self, make: Callable[..., Tracker], *args: Any, **kwargs: Any) -> Tracker:
         """Stands for the script's `make_tracker`."""
         with self.lock:
-            own, root = (
-                kwargs.get("before_finish"),
-                os.environ.get("RANKTRACK_DIR", "").strip() or self.launch.root,
-            )
+            own = kwargs.get("before_finish")
+            root = os.environ.get("RANKTRACK_DIR", "").strip() or self.launch.root
 
             def before_finish() -> None:
                 self.release_held()
