@@ -257,7 +257,7 @@ import inspect, pytest, ranktrack
 from lightning.pytorch.cli import LightningCLI
 
 ours, theirs = (set(inspect.signature(c).parameters) for c in (RanktrackLogger, ranktrack.make_tracker))
-assert theirs - ours == {"defer"}
+assert theirs - ours == {"defer", "before_finish"}
 
 Echo.train_dataloader = Echo.test_dataloader = lambda self: data(1.0)
 for flag in ("--print_config", "--help"):

@@ -66,7 +66,7 @@ class Results:
 
     def summary(self) -> dict[str, Any]:
         """As the script reads it back."""
-        now, step = time.time(), max(self._history.last_logged_step, 0)
+        now, step = time.time(), max(min(self._history.last_logged_step, self._history.step - 1), 0)
         extremes = {
             key: found for key, found in self._extremes.items() if found and key not in self._annotated
         }
