@@ -58,6 +58,7 @@ def test_a_best_point_that_a_late_rank_corrects_gives_way_but_a_second_visit_doe
     assert (best.take_changes(), best.take_changes()) == ({"acc": (0, 0.8)}, {})
 
 
+@pytest.mark.slow
 def test_best_values_are_right_for_a_late_definition_after_a_resume_and_at_the_end(monkeypatch):
     monkeypatch.setattr(summary_values, "BEST_EVERY", 3600)
     with make_tracker(backend := Collector(), run_id="r") as tracker:

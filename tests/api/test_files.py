@@ -21,6 +21,7 @@ def copies():
     return [file.read_text() for file in Path("runs").rglob("model.pt")]
 
 
+@pytest.mark.slow
 def test_each_upload_has_the_bytes_of_its_call_and_only_the_last_copy_stays(ledger):
     ledger.switch("hang")
     model = Path("model.pt")
@@ -35,6 +36,7 @@ def test_each_upload_has_the_bytes_of_its_call_and_only_the_last_copy_stays(ledg
     assert copies() == ["29"]
 
 
+@pytest.mark.slow
 def test_without_a_backend_copies_do_not_pile_up():
     with make_tracker() as tracker:
         for version in range(300):

@@ -238,6 +238,7 @@ def test_what_only_sounds_like_a_secret_is_kept():
     assert flat(kept) == kept
 
 
+@pytest.mark.slow
 def test_no_secret_reaches_the_run_folder_or_a_backend(ledger, monkeypatch):
     monkeypatch.setattr(
         sys, "argv", ["t.py", "--api-key", "SECRET-1", "--max_tokens", "5", "db.password=SECRET-2"]
@@ -259,6 +260,7 @@ def test_no_secret_reaches_the_run_folder_or_a_backend(ledger, monkeypatch):
     assert not [file for file in Path().rglob("*") if file.is_file() and b"SECRET" in file.read_bytes()]
 
 
+@pytest.mark.slow
 def test_a_long_value_is_cut_for_backends_and_whole_in_an_artifact(ledger):
     params = {f"p{index}": index for index in range(299)} | {"long": "x" * 20_000}
     make_tracker("ledger", params=params).finish()
@@ -269,6 +271,7 @@ def test_a_long_value_is_cut_for_backends_and_whole_in_an_artifact(ledger):
     assert the_run().params == params
 
 
+@pytest.mark.slow
 def test_provenance_names_the_commit_and_the_versions(jobs):
     script = jobs.script("import ranktrack; ranktrack.make_tracker().finish()")
     for command in (["init", "-q"], ["add", script], ["commit", "-qm", "first"]):

@@ -144,6 +144,7 @@ def test_without_a_group_the_choice_is_made_some_time_after_the_first_metric(var
         assert until(lambda: tracker.run_dir).is_dir()
 
 
+@pytest.mark.slow
 def test_ranks_that_never_form_a_group_leave_rank_zeros_values_and_one_warning_each(ranks):
     def work(rank):
         os.environ.update(RANK=str(rank), WORLD_SIZE="2")

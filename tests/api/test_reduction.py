@@ -117,6 +117,7 @@ def test_all_reduce_starts_a_second_point_at_the_same_step(ranks):
     assert the_run().metrics == {"score": [(5, 0.9), (5, 0.7)]}
 
 
+@pytest.mark.slow
 def test_repeated_and_backward_steps_are_all_stored(ranks, ledger):
     def work(rank):
         with make_tracker("ledger") as tracker:
@@ -286,6 +287,7 @@ def test_a_dtensor_counts_as_its_local_value_unless_that_is_partial(reduced):
     assert reduced(log) == {"a": 7, "b": 7}
 
 
+@pytest.mark.slow
 def test_the_time_limit_does_not_cut_what_rank_zero_already_has(monkeypatch):
     monkeypatch.setenv("RANKTRACK_FINISH_TIMEOUT", "0")
     with make_tracker() as tracker:

@@ -156,6 +156,7 @@ def use_every_member(tracker):
     return tracker.run_dir
 
 
+@pytest.mark.slow
 def test_every_member_works_off_rank_zero_and_creates_no_file(ranks, ledger):
     def work(rank):
         return use_every_member(

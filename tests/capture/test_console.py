@@ -74,6 +74,7 @@ def test_what_many_ranks_repeat_is_folded():
     ]
 
 
+@pytest.mark.slow
 def test_every_ranks_lines_reach_the_backend_marked(ranks, ledger):
     def work(rank):
         with make_tracker("ledger"):
@@ -85,6 +86,7 @@ def test_every_ranks_lines_reach_the_backend_marked(ranks, ledger):
     assert ledger.console == the_run().console
 
 
+@pytest.mark.slow
 def test_native_mode_catches_c_and_subprocesses_and_waits_for_no_child(jobs):
     output = jobs.python("""
         import ctypes, os, subprocess, sys, ranktrack
@@ -116,6 +118,7 @@ def test_native_mode_lets_a_segfaults_trace_through(jobs):
 
 
 @pytest.mark.parametrize("console", ["python", "native"])
+@pytest.mark.slow
 def test_pdb_keeps_line_editing_on_a_terminal(jobs, console):
     script = jobs.script(f"""
         import os, pdb, ranktrack

@@ -321,6 +321,7 @@ def test_a_refused_mean_is_offered_again_as_it_was_whatever_the_window_is_now():
     assert service.metrics == {"a": [(7, 3.5), (15, 11.5), (19, 17.5)]}
 
 
+@pytest.mark.slow
 def test_the_variable_reaches_an_uploader_process_and_a_bad_value_is_named(ledger, monkeypatch, capsys):
     monkeypatch.setenv("RANKTRACK_LEDGER_MEAN_OVER_STEPS", "ten")
     train("ledger", range(10))

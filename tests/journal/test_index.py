@@ -160,6 +160,7 @@ def test_the_summary_and_a_resume_read_next_to_nothing_of_a_long_run(long_run):
     storage.close()
 
 
+@pytest.mark.slow
 def test_a_live_writer_keeps_the_index_up_to_date():
     storage = open_storage()
     storage.add_points(block({"a": STEPS / 7, "b": -STEPS}))
@@ -201,6 +202,7 @@ def test_a_run_opens_while_another_process_updates_its_index(long_run):
     assert not (long_run / "index/state").exists()
 
 
+@pytest.mark.slow
 def test_a_read_only_folder_opens_without_an_index(long_run, jobs):
     require(
         jobs.run("unshare", "-m", "true", check=False).returncode == 0, "mount namespaces are not allowed"

@@ -94,6 +94,7 @@ def test_damage_costs_only_the_lines_it_touches_and_is_reported(folder, data):
 
 @settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.text(min_size=1), st.lists(st.floats(), min_size=1))
+@pytest.mark.slow
 def test_any_key_and_any_float_come_back_exactly(key, values):
     with make_tracker() as tracker:
         for value in values:
@@ -153,6 +154,7 @@ FULL_DISK = """
 
 
 @pytest.mark.parametrize("later", ["freed", "full"])
+@pytest.mark.slow
 def test_a_full_disk_gives_one_warning_and_a_readable_journal(jobs, later):
     require_namespaces()
     require(

@@ -211,6 +211,7 @@ def test_a_stuck_device_costs_only_its_own_values(gpu, buffer, warnings):
     assert "never finished, first of 'a'" in warnings[0]
 
 
+@pytest.mark.slow
 def test_all_reduce_does_not_wait_for_a_device_that_has_failed(gpu, capsys):
     gpu.stream.error = RuntimeError("CUDA error")
     with make_tracker(mode="disabled") as tracker:
