@@ -67,11 +67,12 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.oldest-sdks: Makefile $(VENV)/.dev
-	@# They share the other dependencies with the newest SDKs, except for two that are too new for mlflow 2.
+	@# They share the other dependencies with the newest SDKs, except for what mlflow 2 lacks or finds too new.
 	@# wandb 0.28.0 overwrites the console of a resumed run, which the contract would notice.
 	rm -rf $(OLD_SDKS)
 	$(BIN)/python -m pip install --quiet --no-deps --target $(OLD_SDKS) \
-		comet-ml==3.49.0 mlflow==2.22.0 mlflow-skinny==2.22.0 wandb==0.28.2 "sqlalchemy==2.0.*" "protobuf==6.*"
+		comet-ml==3.49.0 mlflow==2.22.0 mlflow-skinny==2.22.0 wandb==0.28.2 \
+		"sqlalchemy==2.0.*" "protobuf==6.*" "importlib-metadata==8.*" zipp
 	touch $@
 
 $(VENV)/.oldest-torch: | $(VENV)/.dev
