@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import subprocess
 import sys
-import time
 from collections import defaultdict
 from pathlib import Path
 
 from benchmarks import peers
-from benchmarks.measure import show, spread
+from benchmarks.measure import show, spread, timed
 from ranktrack import list_runs
 
 REPEATS, SIZES = 5, ((10, 2000), (100, 2000), (10, 20_000))
@@ -28,10 +27,8 @@ LAUNCHER = ("-m", "ranktrack", "run")
 WAYS = {"ranktrack run": (LAUNCHER, "wandb"), "wandb": ((), "wandb"), "trackio": ((), "trackio")}
 
 
-def timed(*arguments: object) -> float:
-    began = time.perf_counter()
+def python(*arguments: object) -> None:
     subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True)
-    return time.perf_counter() - began
 
 
 def main() -> None:
@@ -41,7 +38,7 @@ def main() -> None:
         calls, totals = defaultdict(list), defaultdict(list)
         for _ in range(REPEATS):
             for name, (launcher, module) in WAYS.items():
-                totals[name].append(timed(*launcher, "script.py", module, keys, steps))
+                totals[name].append(timed(python, *launcher, "script.py", module, keys, steps))
                 calls[name].append(float(Path("seconds").read_text()))
         metrics = list_runs()[-1].metrics
         assert all(metrics[f"key{k}"] == [(s, s + k / 8) for s in range(steps)] for k in range(keys))
@@ -49,4 +46,4 @@ def main() -> None:
         for name in WAYS:
             show(name, f"{spread(calls[name], 1e6, ' µs')}; {spread(totals[name], 1, ' s')}")
     Path("empty.py").touch()
-    show("an empty script", spread([timed(*LAUNCHER, "empty.py") for _ in range(REPEATS)], 1, " s"))
+    show("an empty script", spread([timed(python, *LAUNCHER, "empty.py") for _ in range(REPEATS)], 1, " s"))

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from ranktrack import Tracker, make_tracker
 from ranktrack_integrations._optional import needs
+from ranktrack_integrations._run.patching import wrap
 from ranktrack_integrations._scalars import scalars
 
 with needs("accelerate"):
@@ -62,42 +64,40 @@ def _follower() -> RanktrackTracker:
     return RanktrackTracker(make_tracker(defer=True))
 
 
-def _track_on_every_rank() -> None:
-    """Accelerate has no hook off the main process, so this wraps the four methods that need one."""
-    init, log = Accelerator.__init__, Accelerator.log
-    get_tracker, end_training = Accelerator.get_tracker, Accelerator.end_training
+def _follows(accelerator: Any) -> bool:
+    return "ranktrack" in getattr(accelerator, "log_with", ()) and not accelerator.is_main_process
 
-    def follows(self: Any) -> bool:
-        return "ranktrack" in getattr(self, "log_with", ()) and not self.is_main_process
 
-    @functools.wraps(init)
-    def init_and_follow(self: Any, *args: Any, **kwargs: Any) -> None:
-        init(self, *args, **kwargs)
-        if follows(self):  # now, since many scripts call nothing below on this rank
-            _follower()
+def _init(init: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    init(self, *args, **kwargs)
+    if _follows(self):  # now, since many scripts call nothing below on this rank
+        _follower()
 
-    @functools.wraps(log)
-    def log_anywhere(self: Any, values: Any, step: int | None = None, log_kwargs: Any = None) -> None:
-        if follows(self):
-            _follower().log(values, step, **(log_kwargs or {}).get("ranktrack", {}))
-        log(self, values, step, log_kwargs or {})
 
-    @functools.wraps(get_tracker)
-    def get_tracker_anywhere(self: Any, name: str, unwrap: bool = False) -> Any:
-        if name == "ranktrack" and follows(self):
-            return _follower().tracker if unwrap else _follower()
-        return get_tracker(self, name, unwrap)
+def _log(
+    log: Callable[..., None], self: Any, values: Any, step: int | None = None, log_kwargs: Any = None
+) -> None:
+    if _follows(self):
+        _follower().log(values, step, **(log_kwargs or {}).get("ranktrack", {}))
+    log(self, values, step, log_kwargs or {})
 
-    @functools.wraps(end_training)
-    def end_training_anywhere(self: Any) -> None:
-        if follows(self):
-            _follower().finish()
-            _follower.cache_clear()
-        end_training(self)
 
-    Accelerator.__init__, Accelerator.log = init_and_follow, log_anywhere
-    Accelerator.get_tracker, Accelerator.end_training = get_tracker_anywhere, end_training_anywhere
+def _get_tracker(get_tracker: Callable[..., Any], self: Any, name: str, unwrap: bool = False) -> Any:
+    if name == "ranktrack" and _follows(self):
+        return _follower().tracker if unwrap else _follower()
+    return get_tracker(self, name, unwrap)
+
+
+def _end_training(end_training: Callable[..., None], self: Any) -> None:
+    if _follows(self):
+        _follower().finish()
+        _follower.cache_clear()
+    end_training(self)
 
 
 LOGGER_TYPE_TO_CLASS["ranktrack"] = _MainTracker
-_track_on_every_rank()
+# Accelerate has no hook off the main process.
+wrap(Accelerator, "__init__", _init)
+wrap(Accelerator, "log", _log)
+wrap(Accelerator, "get_tracker", _get_tracker)
+wrap(Accelerator, "end_training", _end_training)

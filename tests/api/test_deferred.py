@@ -66,7 +66,7 @@ def test_start_run_names_the_run_and_keeps_what_came_before(ledger):
     assert list(Path("runs").iterdir()) == [Path("runs/id")]
 
 
-@pytest.mark.slow
+@slow
 def test_a_run_that_is_never_named_reaches_its_backend(ledger):
     with make_tracker("ledger", defer=True) as tracker:
         print("only this")
@@ -112,7 +112,7 @@ def test_a_run_that_cannot_be_opened_is_reported_and_replaced(capfd):
     assert "cannot fork missing@1" in the_run().console
 
 
-@pytest.mark.slow
+@slow
 def test_results_settle_the_draft_and_a_later_call_starts_another_run(ledger, short_wait):
     with make_tracker("ledger", name="unnamed", defer=True) as tracker:
         tracker.log_metrics({"early": 1}, 0)
@@ -363,7 +363,7 @@ def test_a_stall_is_named_in_a_draft_and_stays_in_the_run(ranks):
     ]
 
 
-@pytest.mark.slow
+@slow
 def test_a_requeued_job_continues_the_run_that_two_trackers_shared(jobs):
     script = """
         from ranktrack import make_tracker

@@ -5,7 +5,6 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from ranktrack import list_runs
 from tests.support.readback import wandb_records
 
 RUN = ["-m", "ranktrack", "run"]
@@ -14,11 +13,6 @@ LOCAL = {"RANKTRACK_BACKEND": "local"}
 
 def launch(jobs, source, *arguments, start=(sys.executable,), env=LOCAL, **run):
     return jobs.run(*start, *RUN, jobs.script(source), *arguments, env=env, **run)
-
-
-def only_run(folder="runs"):
-    (run,) = list_runs(folder)
-    return run
 
 
 def wandb_rows(folder):

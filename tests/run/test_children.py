@@ -5,8 +5,9 @@ import sys
 import pytest
 
 from ranktrack import list_runs
-from tests.run.common import launch, only_run
+from tests.run.common import launch
 from tests.support.jobs import free_port, torchrun
+from tests.support.runs import the_run
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +36,7 @@ if __name__ == "__main__":
 def test_spawned_ranks_share_one_run(jobs, method, crash):
     launch(jobs, SPAWN, method, free_port(), crash, check=not crash)
 
-    run = only_run()
+    run = the_run()
     assert "worker 0" in run.console and "worker 1" in run.console
     assert run.texts == {"launcher.log": "preparing\n"}
     assert run.status == ("failed" if crash else "finished")
@@ -69,7 +70,7 @@ if __name__ == "__main__":
 def test_spawned_ranks_continue_their_parents_wandb_run(jobs, method):
     launch(jobs, SHARED, method, free_port())
 
-    run = only_run()
+    run = the_run()
     assert (run.name, run.status, run.params) == ("shared", "finished", {"lr": 1})
     assert run.metrics == {"before": [(0, 1)], "loss": [(1, 0.5), (2, 1.5)], "after": [(3, 1)]}
     assert "worker 0" in run.console and "worker 1" in run.console
@@ -121,7 +122,7 @@ dist.destroy_process_group()
 def test_a_launcher_that_is_run_as_the_script_hands_the_run_to_its_ranks(jobs):
     jobs.run("ranktrack", "run", *torchrun(2)[1:], jobs.script(RANK))
 
-    assert "rank 0 6" in only_run().console and "rank 1 6" in only_run().console
+    assert "rank 0 6" in the_run().console and "rank 1 6" in the_run().console
 
 
 BY_HAND = """

@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 from ranktrack import list_runs
-from tests.run.common import RUN, launch, only_run, wandb_points
+from tests.run.common import RUN, launch, wandb_points
 from tests.support.jobs import torchrun, until
 from tests.support.readback import read_mlflow
+from tests.support.runs import the_run
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +33,7 @@ def compare(jobs, name, *arguments, start=None):
     jobs.run(*start, *RUN, SCRIPTS / name, *arguments, env=env)
 
     (stored,) = read_mlflow(uri)
-    assert (stored.status, only_run().status) == ("finished", "finished")
+    assert (stored.status, the_run().status) == ("finished", "finished")
     assert expected and stored.metrics.keys() == expected.keys()
     for key, points in expected.items():
         part = 0 if CLOCK.search(key) else slice(None)
@@ -69,14 +70,14 @@ def test_lightning(jobs):
     stored = compare(jobs, "lightning_trainer.py", "ddp", start=[sys.executable])
 
     assert "sample" in stored.images and stored.params == {"lr": "0.1"}
-    assert [(row["word"], row["count"]) for row in only_run().tables["words"]] == [("one", 1), ("two", 2)]
+    assert [(row["word"], row["count"]) for row in the_run().tables["words"]] == [("one", 1), ("two", 2)]
     assert list(stored.tables) == ["words"]
 
 
 def test_lightning_with_spawned_ranks(jobs):
     launch(jobs, (SCRIPTS / "lightning_trainer.py").read_text(), "ddp_spawn")
 
-    run = only_run()
+    run = the_run()
     assert (run.status, run.project, list(run.tables)) == ("finished", "lit", ["words"])
     assert [value for _, value in run.metrics["trainer/global_step"]][:4] == [0, 1, 2, 3]
 
@@ -90,5 +91,5 @@ def test_accelerate(jobs):
 def test_trls_grpo_trainer(jobs):
     stored = compare(jobs, "grpo.py")
 
-    assert {"prompt", "completion", "length_reward"} <= only_run().tables["completions"][0].keys()
+    assert {"prompt", "completion", "length_reward"} <= the_run().tables["completions"][0].keys()
     assert list(stored.tables) == ["completions"]

@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 from ranktrack import list_runs
-from tests.run.common import RUN, launch, only_run
+from tests.run.common import RUN, launch
 from tests.support.jobs import torchrun, until
 from tests.support.readback import read_mlflow
+from tests.support.runs import the_run
 
 pytestmark = pytest.mark.slow
 
@@ -45,8 +46,8 @@ def test_a_program_sees_what_it_sees_under_python(jobs, target):
     output = jobs.run(sys.executable, *RUN, *arguments).output
 
     assert output == jobs.run(sys.executable, *arguments).output
-    assert (only_run().status, only_run().console) == ("finished", output)
-    assert only_run().provenance["command"].startswith(f"python {' '.join(target)} --dir x")
+    assert (the_run().status, the_run().console) == ("finished", output)
+    assert the_run().provenance["command"].startswith(f"python {' '.join(target)} --dir x")
 
 
 @pytest.mark.parametrize(
@@ -72,7 +73,7 @@ def test_a_program_ends_as_under_python(jobs, source, status, cause):
 
     assert (job.returncode, job.output) == (plain.returncode, plain.output)
     shown = jobs.run("ranktrack", "show", "latest", "--json").output
-    assert only_run().status == status
+    assert the_run().status == status
     assert cause in shown and "_run/" not in shown
 
 
@@ -102,7 +103,7 @@ def test_options_label_the_run(jobs):
 
     jobs.run("ranktrack", "run", *options.split(), "script.py", env={"RANK": 3, "WORLD_SIZE": 4})
 
-    run = only_run("kept")
+    run = the_run("kept")
     assert (run.project, run.name, run.group, run.tags, run.id) == ("p", "n", "g", ("a", "b"), "mine")
 
 
@@ -128,8 +129,8 @@ def test_a_killed_script_keeps_its_output(jobs):
     job.process.send_signal(signal.SIGTERM)
 
     assert job.wait(check=False).returncode == -signal.SIGTERM
-    assert only_run().status == "killed"
-    assert only_run().console.startswith("loading\n") and "_run/" not in only_run().console
+    assert the_run().status == "killed"
+    assert the_run().console.startswith("loading\n") and "_run/" not in the_run().console
 
 
 OWN_TRACKER = """
@@ -147,7 +148,7 @@ dist.destroy_process_group()
 def test_a_script_that_makes_its_own_tracker_gets_one_run(jobs):
     launch(jobs, OWN_TRACKER, start=torchrun(2))
 
-    run = only_run()
+    run = the_run()
     assert (run.name, run.status, run.metrics) == ("own", "finished", {"rank": [(0, 0.5)]})
     assert run.console.count("before") == 2
 
@@ -168,7 +169,7 @@ time.sleep(200)
 def test_a_script_that_logs_nothing_gets_every_console_and_the_crashing_ranks_traceback(jobs):
     launch(jobs, CRASH, start=torchrun(2), check=False, env={"RANKTRACK_SYSTEM_METRICS": 1})
 
-    run, shown = only_run(), jobs.run("ranktrack", "show", "latest").output
+    run, shown = the_run(), jobs.run("ranktrack", "show", "latest").output
     assert run.status == "failed"
     assert "hello from 0" in run.console and "hello from 1" in run.console
     assert "rank 1" in shown and "ValueError: a bad shard" in shown

@@ -3,8 +3,9 @@
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.run.common import launch, only_run
+from tests.run.common import launch
 from tests.support.jobs import torchrun
+from tests.support.runs import the_run
 
 pytestmark = pytest.mark.slow
 
@@ -39,7 +40,7 @@ dist.destroy_process_group()
 def test_the_writers_calls_are_taken_from_every_rank(jobs):
     job = launch(jobs, WRITERS, start=torchrun(2))
 
-    run, mean = only_run(), pytest.approx(0.6, rel=1e-15)
+    run, mean = the_run(), pytest.approx(0.6, rel=1e-15)
     assert run.metrics == {
         "loss": [(0, mean), (1, mean)],
         "val/loss": [(0, 3), (1, 3)],
@@ -73,8 +74,8 @@ for step in (10, 20):
 def test_beside_wandb_the_writers_keys_are_kept_apart(jobs):
     launch(jobs, BOTH)
 
-    assert only_run().metrics == {"loss": [(0, 10), (1, 20)], "tensorboard/loss": [(10, 10), (20, 20)]}
-    assert list(only_run().texts) == ["arguments"]
+    assert the_run().metrics == {"loss": [(0, 10), (1, 20)], "tensorboard/loss": [(10, 10), (20, 20)]}
+    assert list(the_run().texts) == ["arguments"]
 
 
 FOLDS = """
@@ -97,7 +98,7 @@ for number in range(3):
 def test_the_writers_of_children_that_are_no_ranks_log_side_by_side_into_the_parents_run(jobs):
     launch(jobs, FOLDS)
 
-    run = only_run()
+    run = the_run()
     assert run.metrics == {"loss": [(0, 0)], "fold1/tb/loss": [(0, 1)], "fold2/tb/loss": [(0, 2)]}
     assert run.params == {"lr": 0, "fold1/tb/lr": 1, "fold2/tb/lr": 2}
     (traceback,) = run.texts.values()

@@ -9,9 +9,10 @@ import pytest
 from PIL import Image
 
 from ranktrack import list_runs
-from tests.run.common import LOCAL, RUN, launch, only_run, wandb_points
+from tests.run.common import LOCAL, RUN, launch, wandb_points
 from tests.support.jobs import torchrun, until
 from tests.support.readback import read_wandb
+from tests.support.runs import the_run
 
 pytestmark = pytest.mark.slow
 
@@ -43,7 +44,7 @@ def test_steps_and_commits_follow_the_real_sdk(jobs):
 
     job = launch(jobs, RANDOM_CALLS)
 
-    assert only_run().metrics == wandb_points("wandb")
+    assert the_run().metrics == wandb_points("wandb")
     assert job.output.count("is dropped") == 1
 
 
@@ -119,7 +120,7 @@ assert wandb.run is None
 def test_every_kind_of_call_is_stored_or_reported_once(jobs):
     job = launch(jobs, EVERYTHING)
 
-    run = only_run()
+    run = the_run()
     assert (run.project, run.name, run.group, run.tags, run.notes) == ("p", "n", "g", ("a", "b"), "why")
     assert json.loads(Path("seen.json").read_text()) == [f"p/{run.id}", "n", run.dir.as_uri()]
     assert run.params == {"lr": 0.1, "api_key": "***", "model.depth": 2, "late": 0.2}
@@ -209,7 +210,7 @@ def test_a_resumed_run_goes_on_from_its_step(jobs, how):
 
     launch(jobs, RESUMED, *how, "again", env=env)
 
-    run = only_run()
+    run = the_run()
     assert (run.status, run.metrics) == ("finished", {"resumed": [(0, 0), (1, 1)], "lr": [(0, 1), (1, 1)]})
     assert how[1] in run.id
 
@@ -236,7 +237,7 @@ atexit.register(write)
 def test_a_run_resumed_in_its_own_process_is_whole_however_the_script_ends(jobs, ending):
     launch(jobs, AGAIN, ending)
 
-    run = only_run()
+    run = the_run()
     assert (run.status, list(run.artifacts)) == ("finished", ["model.bin"])
     assert run.metrics == {"loss": [(5, 1), (6, 2), (3, 2)]}
 
@@ -260,7 +261,7 @@ dist.destroy_process_group()
 def test_ranks_whose_names_or_step_counters_differ_are_reported(jobs):
     job = launch(jobs, UNEQUAL, start=torchrun(2))
 
-    assert "W&B's step counter at loss" in [finding.key for finding in only_run().findings]
+    assert "W&B's step counter at loss" in [finding.key for finding in the_run().findings]
     assert "are stored as one" in job.output
 
 
@@ -283,8 +284,8 @@ threads = [threading.Thread(target=trial, args=[number]) for number in range(2)]
 def test_a_second_run_at_the_same_time_goes_to_wandb_itself(jobs):
     job = launch(jobs, THREADS)
 
-    tapped = int(only_run().name)
-    assert (only_run().metrics, wandb_points("wandb")) == ({"x": [(0, tapped)]}, {"x": [(0, 1 - tapped)]})
+    tapped = int(the_run().name)
+    assert (the_run().metrics, wandb_points("wandb")) == ({"x": [(0, tapped)]}, {"x": [(0, 1 - tapped)]})
     assert "goes to W&B alone" in job.output
 
 
@@ -299,14 +300,14 @@ def test_with_no_backend_chosen_a_wandb_script_still_reaches_wandb(jobs):
     launch(jobs, SMALL, env={"RANKTRACK_PROJECT": "mine"})
 
     (stored,) = read_wandb("kept")
-    assert (stored.id, stored.project, stored.name, stored.status) == (only_run().id, "mine", "n", "finished")
+    assert (stored.id, stored.project, stored.name, stored.status) == (the_run().id, "mine", "n", "finished")
     assert (stored.params, stored.metrics) == ({"lr": 1}, {"loss": [(7, 2)]})
 
 
 def test_without_taps_wandb_gets_the_calls_itself(jobs):
     jobs.run("ranktrack", "run", "--no-taps", jobs.script(SMALL))
 
-    assert (wandb_points("kept"), only_run().metrics) == ({"loss": [(7, 2)]}, {})
+    assert (wandb_points("kept"), the_run().metrics) == ({"loss": [(7, 2)]}, {})
 
 
 def test_a_row_that_is_not_committed_survives_a_signal(jobs):
@@ -317,7 +318,7 @@ def test_a_row_that_is_not_committed_survives_a_signal(jobs):
     job.process.send_signal(signal.SIGTERM)
 
     job.wait(check=False)
-    assert (only_run().status, only_run().metrics) == ("killed", {"loss": [(7, 2)]})
+    assert (the_run().status, the_run().metrics) == ("killed", {"loss": [(7, 2)]})
 
 
 BOTH = """
@@ -342,6 +343,6 @@ wandb.log({"loss": 3}, step=1)
 def test_wandb_calls_join_the_scripts_own_tracker(jobs, order):
     launch(jobs, BOTH % order)
 
-    run = only_run()
+    run = the_run()
     assert (run.metrics["wandb/loss"][-1], run.metrics["loss"][-1]) == ((1, 3), (1, 2))
     assert (run.params, run.tags) == ({"lr": 1}, ("theirs",))

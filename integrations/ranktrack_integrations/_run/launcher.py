@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 import multiprocessing.spawn
 import os
@@ -108,13 +107,17 @@ def _watch_steps(optimizers: ModuleType) -> None:
 class _Inherited:
     """Unpickling it puts the hooks in a child that was not forked."""
 
-    def __init__(self, launch: Launch, *, installs: bool = False) -> None:
+    def __init__(self, launch: Launch) -> None:
         self.launch = launch
-        if installs and not hasattr(tracking, "launch"):
-            _install(launch)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(_Inherited, installs=True), (self.launch,)
+        return _inherit, (self.launch,)
+
+
+def _inherit(launch: Launch) -> _Inherited:
+    if not hasattr(tracking, "launch"):
+        _install(launch)
+    return _Inherited(launch)
 
 
 def _start(start: Callable[[BaseProcess], None], process: BaseProcess) -> None:

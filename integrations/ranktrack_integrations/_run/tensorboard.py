@@ -13,10 +13,8 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from ranktrack import Histogram
-from ranktrack_integrations._run import parent
 from ranktrack_integrations._run.patching import wrap
 from ranktrack_integrations._run.reports import report, reporting
 from ranktrack_integrations._run.tracking import tracking
@@ -68,9 +66,9 @@ def _taking(take: Callable[..., None]) -> Callable[..., Any]:
 
 
 def _take(take: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    if tracking.launch.parent and tracking.logs_through_parent:
+    if tracking.logs_through_parent:
         on_cpu = {name: _on_cpu(value) for name, value in kwargs.items()}
-        parent.ask(tracking.launch.parent, _take, take, *map(_on_cpu, args), **on_cpu)
+        tracking.ask_parent(_take, take, *map(_on_cpu, args), **on_cpu)
     else:
         take(*args, **kwargs)
 
@@ -165,6 +163,8 @@ def _take_event(folder: Path, value: Any, step: int | None) -> None:
         case "image" if value.image.encoded_image_string.startswith(b"GIF"):
             _log_media(_key(folder, value.tag), value.image.encoded_image_string, ".gif", step)
         case "image":
+            from PIL import Image  # not at the launch, which every rank and spawned worker pays for
+
             picture = Image.open(io.BytesIO(value.image.encoded_image_string))
             tracking.use().log_image(_key(folder, value.tag), picture, step, any_rank=True)
         case "audio":

@@ -47,6 +47,11 @@ class Launch:
     """Whether the job is tracked without this process, which therefore gets a run only by asking for one."""
 
 
+def variable(name: str) -> str | None:
+    """RANKTRACK_NAME, unless it is unset or blank."""
+    return os.environ.get(f"RANKTRACK_{name.upper()}", "").strip() or None
+
+
 class Tracking:
     """Owns the tracker. The script's threads call it, as does the one that answers the children."""
 
@@ -57,9 +62,9 @@ class Tracking:
         self.is_made_by_script = False
         """Whether the script has made the tracker."""
         self.has_group, self.process_id = False, os.getpid()
-        self.labels: Labels | None = None
+        self._labels: Labels | None = None
         """Of the last run that a tap has started in this tracker."""
-        self.ending: Ending | None = None
+        self._ending: Ending | None = None
         """Of that run, once the tap has ended it. It stays open for the script's last lines."""
         self.lock = threading.RLock()
         self._release: Callable[[], object] = lambda: None
@@ -73,12 +78,16 @@ class Tracking:
         is_rank = self.has_group and self.tracker
         return bool(self.launch.parent) and not (is_rank or self._is_used)
 
+    def ask_parent(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self.launch.parent:
+            raise OSError("the run was started in another process")
+        return parent.ask(self.launch.parent, function, *args, **kwargs)
+
     def open(self) -> Tracker:
         """Takes the place of the present tracker, and continues its run if it has one."""
         with self.lock:
             root, rank = self.launch.root, self.launch.rank
-            self.tracker = make_tracker(dir=root, rank=rank, defer=True, before_finish=self.release_held)
-            self.is_made_by_script = False
+            self.tracker = make_tracker(dir=root, rank=rank, defer=True, before_finish=self._release_held)
             return self.tracker
 
     def use(self) -> Tracker:
@@ -104,15 +113,15 @@ class Tracking:
 
     def start_run(self, labels: Labels) -> Tracker:
         with self.lock:
-            self.release_held()
+            self._release_held()
             tracker = self.tracker or self.open()
-            tracker.start_run(**labels, previous=self.ending or "finished")
-            self.labels, self.ending = labels, None
+            tracker.start_run(**labels, previous=self._ending or "finished")
+            self._labels, self._ending = labels, None
             return self._begin_use()
 
     def end_run(self, ending: Ending) -> None:
         with self.lock:
-            self.ending = ending
+            self._ending = ending
             if self.launch.parent and not self.has_group:  # as in a pool, whose workers get killed
                 self._finish()
             elif self.tracker:
@@ -122,10 +131,10 @@ class Tracking:
         """Stands for the script's `make_tracker`."""
         with self.lock:
             own = kwargs.get("before_finish")
-            root = os.environ.get("RANKTRACK_DIR", "").strip() or self.launch.root
+            root = variable("dir") or self.launch.root
 
             def before_finish() -> None:
-                self.release_held()
+                self._release_held()
                 if own:
                     own()
 
@@ -133,7 +142,7 @@ class Tracking:
                 kwargs[name] = value if kwargs.get(name) is None else kwargs[name]
             kwargs["before_finish"] = before_finish
             self.tracker = make(*args, **kwargs)
-            self.is_made_by_script, self.labels, self.ending = True, None, None
+            self.is_made_by_script, self._labels, self._ending = True, None, None
             return self._begin_use()
 
     def form_group(self, init: Callable[..., object], *args: Any, **kwargs: Any) -> object:
@@ -172,9 +181,6 @@ class Tracking:
         """`release` logs what the W&B tap holds back. It is called before a run or a tracker ends."""
         self._release = release
 
-    def release_held(self) -> None:
-        self._release()
-
     def drop(self) -> None:
         """Ends the tracker. If it has not been used, it leaves no run."""
         with self.lock:
@@ -206,15 +212,15 @@ class Tracking:
             if self.tracker and self._is_ours and (self.has_group or self._is_used or self._waiting):
                 self._begin_use()
                 if self.launch.parent and (folder := self.tracker.run_dir):
-                    labels = {**(self.labels or {}), "run_id": folder.name, "fork": None}
+                    labels = {**(self._labels or {}), "run_id": folder.name, "fork": None}
                     with contextlib.suppress(OSError, EOFError):
-                        parent.ask(self.launch.parent, _note_childs_run, labels)
-                if self.ending == "failed" and not error:
+                        self.ask_parent(_note_childs_run, labels)
+                if self._ending == "failed" and not error:
                     self._finish()
-            elif isinstance(error, Exception) and self.launch.parent and self.logs_through_parent:
+            elif isinstance(error, Exception) and self.logs_through_parent:
                 text = "".join(traceback.format_exception(error))
                 call = methodcaller("log_text", f"traceback-{self.process_id}.log", text, any_rank=True)
-                parent.ask(self.launch.parent, _when_used, call)
+                self.ask_parent(_when_used, call)
             elif error and not self.tracker and self._child_labels:
                 run = self.read(self._child_labels["run_id"])
                 if run and run.status == "finished":  # or else it has the crashing rank's traceback
@@ -230,6 +236,9 @@ class Tracking:
     def _is_ours(self) -> bool:
         return self.tracker is not None and not self.is_made_by_script
 
+    def _release_held(self) -> None:
+        self._release()
+
     def _begin_use(self) -> Tracker:
         assert self.tracker
         self._take_run_from_parent()
@@ -243,14 +252,14 @@ class Tracking:
         if self.launch.parent and not self._has_asked_parent:
             self._has_asked_parent = True
             with contextlib.suppress(OSError, EOFError):
-                self._waiting += parent.ask(self.launch.parent, _step_aside)
+                self._waiting += self.ask_parent(_step_aside)
 
     def _renew(self) -> None:
-        if self.ending:
+        if self._ending:
             self._finish()
         tracker = self.open()
-        if self.labels:
-            tracker.start_run(**self.labels)
+        if self._labels:
+            tracker.start_run(**self._labels)
 
     def _open_backends(self) -> None:
         with self.lock, reporting("the run"):
@@ -259,11 +268,11 @@ class Tracking:
 
     def _finish(self) -> None:
         if self.tracker and self._is_ours:
-            self.tracker.finish(self.ending)
+            self.tracker.finish(self._ending)
             self._forget()
 
     def _forget(self) -> None:
-        self.tracker, self.labels, self.ending, self._is_used = None, None, None, False
+        self.tracker, self._labels, self._ending, self._is_used = None, None, None, False
 
 
 tracking = Tracking()

@@ -16,7 +16,7 @@ from ranktrack._capture.hardware import Sampler
 from ranktrack._model.entries import ProvenanceEntry
 from ranktrack._model.evidence import Inquiry
 from ranktrack._model.messages import Message, SystemSample
-from ranktrack._runtime import start_thread, wait_until
+from ranktrack._runtime import drain, start_thread, wait_until
 from ranktrack._worker.calls import Calls
 from ranktrack._worker.observer import Observer
 from ranktrack._worker.worker import RankZero
@@ -57,9 +57,9 @@ class Surroundings:
             self._sampler.start(leads_node=self._router.leads_node)
         if is_last:
             self._stop()
-        lines = list(self._console.take(everything=is_last)) if self._console else []
+        lines = self._console.take(everything=is_last) if self._console else ()
         evidence = self._observer.take(has_coordinator=has_coordinator) if self._observer else []
-        return [*lines, *evidence, *(self._messages.popleft() for _ in range(len(self._messages)))]
+        return [*lines, *evidence, *drain(self._messages)]
 
     def note_calls(self, calls: Calls) -> None:
         if self._observer:

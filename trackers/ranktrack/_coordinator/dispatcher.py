@@ -88,7 +88,7 @@ class Dispatcher:
     def add_cause(self, cause: Cause) -> None:
         runs = self._runs
         runs.settle(time.monotonic() + WAIT_AFTER_USE)  # ranks hold automatic steps until then
-        own = runs.get(runs.number_of(cause.rank)) if runs.has_started(cause.rank) else None
+        own = runs.storage_of(cause.rank) if runs.has_started(cause.rank) else None
         for storage in {runs.latest, own}:
             if storage:
                 storage.add(cause)
@@ -188,7 +188,7 @@ class Dispatcher:
                 self._runs.add_provenance(message)
             case _:
                 self._runs.note_use(rank)
-                if storage := self._runs.get(self._runs.number_of(rank)):
+                if storage := self._runs.storage_of(rank):
                     storage.add(message)
 
     def _store_hosts(self, world_size: int, final: bool) -> None:

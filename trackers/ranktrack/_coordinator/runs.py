@@ -91,6 +91,9 @@ class Runs:
         run = self._open.get(min(number, self.latest_number))
         return run.storage if run else None
 
+    def storage_of(self, rank: int) -> Storage | None:
+        return self.get(self.number_of(rank))
+
     def read_history(self) -> None:
         """Of the first run, before anything is added."""
         if not isinstance(self.latest, Draft):
@@ -128,7 +131,7 @@ class Runs:
         self._present.discard(rank)
 
     def note_use(self, rank: int, result_time: float | None = None) -> None:
-        if isinstance(storage := self.get(self.number_of(rank)), Draft):
+        if isinstance(storage := self.storage_of(rank), Draft):
             storage.note_use(result_time)
 
     def settle(self, now: float) -> None:

@@ -49,8 +49,8 @@ class Files:
 
     def add_artifact(self, artifact: Any, aliases: list[str] | None) -> None:
         """W&B keeps every version, so the second is NAME-v1, and so on."""
-        if self._digests.get(artifact.name) != artifact.digest:
-            self._digests[artifact.name] = artifact.digest
+        if self._digests.get(artifact.name) != (digest := artifact.digest):
+            self._digests[artifact.name] = digest
             while (name := self._versioned(artifact.name)) in self.names:
                 self._versions[artifact.name] += 1
             self.names.add(name)
@@ -80,7 +80,8 @@ class Files:
         for path in paths:
             name = str(path.relative_to(base)) if path.is_relative_to(base) else path.name
             with reporting(f"the file {name!r}"):
-                if self._stored.get(name) != (stamp := (path.stat().st_mtime_ns, path.stat().st_size)):
+                stat = path.stat()
+                if self._stored.get(name) != (stamp := (stat.st_mtime_ns, stat.st_size)):
                     self._stored[name] = stamp
                     self._store(path, name)
 

@@ -10,7 +10,6 @@ from typing import Any, cast
 import wandb
 
 from ranktrack import Run, Tracker, TrackerError
-from ranktrack_integrations._run import parent
 from ranktrack_integrations._run.reports import reporting
 from ranktrack_integrations._run.tracking import Ending, Labels, tracking
 from ranktrack_integrations._run.wandb.history import History, Row
@@ -45,7 +44,7 @@ class Link:
         if self.is_foreign:
             if not (tracking.has_group and tracking.tracker) or tracking.is_made_by_script:
                 return cast(Tracker, _Forwarder())
-            self.labels, self.history.step = ask_parent(_lend_run)
+            self.labels, self.history.step = tracking.ask_parent(_lend_run)
         elif self._tracker and not tracking.tracker:  # it comes back from the children
             self.history.resume_at(max(self.history.step, next_step(tracking.read(self.labels["run_id"]))))
         is_renewed = self._tracker and tracking.tracker and not self.is_foreign
@@ -77,17 +76,11 @@ def next_step(run: Run | None) -> int:
     return 1 + max((step for points in theirs for step, _ in points[-1:]), default=-1)
 
 
-def ask_parent(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not tracking.launch.parent:
-        raise OSError("the run was started in another process")
-    return parent.ask(tracking.launch.parent, function, *args, **kwargs)
-
-
 class _Forwarder:
     """Stands for the parent's tracker."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return functools.partial(ask_parent, _call_tracker, name)
+        return functools.partial(tracking.ask_parent, _call_tracker, name)
 
 
 # These run in the parent.
@@ -108,7 +101,8 @@ def _call_tracker(name: str, *args: Any, **kwargs: Any) -> None:
 
 
 def _lend_run() -> tuple[Labels, int]:
-    link: Link = parents_run().link
-    link.labels = {**link.labels, "run_id": parents_run().id, "fork": None}
+    run = parents_run()
+    link: Link = run.link
+    link.labels = {**link.labels, "run_id": run.id, "fork": None}
     tracking.drop()
     return link.labels, link.history.step

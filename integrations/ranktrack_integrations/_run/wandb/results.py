@@ -12,7 +12,7 @@ from ranktrack_integrations._run.reports import report, reporting
 from ranktrack_integrations._run.tracking import tracking
 from ranktrack_integrations._run.wandb import values
 from ranktrack_integrations._run.wandb.history import commits
-from ranktrack_integrations._run.wandb.link import Link, ask_parent, log_in_parent
+from ranktrack_integrations._run.wandb.link import Link, log_in_parent
 
 _MOST_COUNTED = 100
 
@@ -32,7 +32,7 @@ class Results:
         if not self._link.connected:
             self._link.tracker()
             if self._link.is_foreign:
-                ask_parent(log_in_parent, dict(data), step, commit)
+                tracking.ask_parent(log_in_parent, dict(data), step, commit)
                 return
         numbers, others = values.split(data, is_held=not commits(step, commit))
         if (at := self._history.add(numbers, others, step, commit)) is None:
@@ -48,10 +48,13 @@ class Results:
             found.update(min=min(found.get("min", number), number), max=max(found.get("max", number), number))
         for key, value in others.items():
             with reporting(f"the value of {key!r}"):
-                values.log(self._link.tracker(), tracking.prefixed("wandb", key), value, at)
+                tracker, name = self._link.tracker(), tracking.prefixed("wandb", key)
                 if values.is_plain(value):
+                    values.log_plain(tracker, name, value, at)
                     self._history.latest[key] = value
                     self._annotated.setdefault(key, None)
+                else:
+                    values.log(tracker, name, value, at)
 
     def define(self, name: str, axis: str | None, summary: str, goal: str, *, syncs: bool) -> None:
         wanted = summary.lower().split(",")

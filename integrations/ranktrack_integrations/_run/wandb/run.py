@@ -13,7 +13,7 @@ from typing import Any
 import wandb
 
 from ranktrack_integrations._run.reports import report, reporting
-from ranktrack_integrations._run.tracking import tracking
+from ranktrack_integrations._run.tracking import tracking, variable
 from ranktrack_integrations._run.wandb import sdk
 from ranktrack_integrations._run.wandb.earlier import Earlier, remember
 from ranktrack_integrations._run.wandb.files import Files
@@ -268,11 +268,11 @@ def current() -> TappedRun | None:
 
 
 def chosen_backends() -> set[str]:
-    return {name.strip().lower() for name in os.environ.get("RANKTRACK_BACKEND", "").split(",")} - {""}
+    return {name.strip().lower() for name in (variable("backend") or "").split(",")} - {""}
 
 
 def is_online() -> bool:
-    return os.environ.get("RANKTRACK_MODE", "").strip().lower() in ("", "online")
+    return (variable("mode") or "online").lower() == "online"
 
 
 def _unpickled(settings: dict[str, Any], config: dict[str, Any], process_id: int, folder: Path) -> TappedRun:

@@ -15,10 +15,10 @@ from ranktrack import TrackerError, list_runs
 from ranktrack_integrations._run import tensorboard
 from ranktrack_integrations._run.patching import wrap
 from ranktrack_integrations._run.reports import report, reporting
-from ranktrack_integrations._run.tracking import Labels, at_end, tracking, when_grouped
+from ranktrack_integrations._run.tracking import Labels, at_end, tracking, variable, when_grouped
 from ranktrack_integrations._run.wandb import sdk
 from ranktrack_integrations._run.wandb.earlier import find
-from ranktrack_integrations._run.wandb.link import Link, ask_parent, parents_run
+from ranktrack_integrations._run.wandb.link import Link, parents_run
 from ranktrack_integrations._run.wandb.run import TappedRun, chosen_backends, current, is_online
 
 
@@ -51,7 +51,7 @@ def _login(login: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
 def _attach(attach: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Lightning calls it in spawned ranks."""
     try:
-        return ask_parent(parents_run)
+        return tracking.ask_parent(parents_run)
     except (OSError, wandb.Error):
         return attach(*args, **kwargs)
 
@@ -76,15 +76,15 @@ class _Call:
         value = self.arguments.get(argument)
         return self.settings.get(setting or argument) if value is None else value
 
-    def given(self, argument: str, setting: str, variable: str) -> Any:
+    def given(self, argument: str, setting: str, name: str) -> Any:
         value = self.explicit(argument, setting)
-        return os.environ.get(variable) or None if value is None else value
+        return os.environ.get(name) or None if value is None else value
 
     @property
     def mode(self) -> str | None:
         """The script's choice. A variable from before the launch concerns only the W&B backend."""
-        variable = os.environ.get("WANDB_MODE")
-        return self.explicit("mode") or (variable if variable != tracking.launch.wandb_mode else None)
+        mode = os.environ.get("WANDB_MODE")
+        return self.explicit("mode") or (mode if mode != tracking.launch.wandb_mode else None)
 
 
 def _init(init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -125,9 +125,9 @@ def _init_alone(init: Callable[..., Any], call: _Call) -> Any:
 
 def _start(call: _Call, settings: Any, config: dict[str, Any]) -> TappedRun:
     labels, resume = _labels(call, settings), call.given("resume", "resume", "WANDB_RESUME")
-    run_id = labels["run_id"] or _variable("run_id")
+    run_id = labels["run_id"] or variable("run_id")
     if resume in (True, "auto", "true") and not run_id:
-        run_id = labels["run_id"] = _crashed_run(_variable("project") or labels["project"])
+        run_id = labels["run_id"] = _crashed_run(variable("project") or labels["project"])
     if tracking.launch.parent and not tracking.has_group and not run_id:
         labels["run_id"] = settings.run_id  # the tracker has none until it knows its rank
     rewind = settings.resume_from
@@ -171,7 +171,7 @@ def _labels(call: _Call, settings: Any) -> Labels:
         "run_id": call.given("id", "run_id", "WANDB_RUN_ID") or (rewind and rewind.run),
         "fork": fork and f"{fork.run}@{int(fork.value)}",
     }
-    labels = {key: None if _variable(key) else x for key, x in scripts.items()}
+    labels = {key: None if variable(key) else x for key, x in scripts.items()}
     root = call.explicit("dir", "root_dir")
     options = {
         "entity": settings.entity,
@@ -182,10 +182,6 @@ def _labels(call: _Call, settings: Any) -> Labels:
     }
     options = {key: value for key, value in options.items() if value}
     return labels | {"tags": settings.run_tags, "options": {"wandb": options}}
-
-
-def _variable(label: str) -> str | None:
-    return os.environ.get(f"RANKTRACK_{label.upper()}", "").strip() or None
 
 
 def _crashed_run(project: str | None) -> str | None:

@@ -58,10 +58,14 @@ def is_plain(value: Any) -> bool:
     return not (isinstance(value, sdk.WBValue | sdk.CustomChart) or _is_figure(value) or _is_frame(value))
 
 
+def log_plain(tracker: Tracker, key: str, value: Any, step: int) -> None:
+    _log_rows(tracker, key, [{"value": value}], step)
+
+
 def log(tracker: Tracker, key: str, value: Any, step: int) -> None:
     """Any value but a number."""
     if is_plain(value):
-        _log_rows(tracker, key, [{"value": value}], step)
+        log_plain(tracker, key, value, step)
     elif isinstance(value, list | tuple):
         if all(isinstance(item, wandb.Image) for item in value):
             _log_images(tracker, key, value, step)
