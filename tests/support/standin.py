@@ -434,7 +434,7 @@ class Wandb(StandIn):
             self._artifacts[int(given["artifactID"])]["committed"] = True
             return {"commitArtifact": {"artifact": {"id": given["artifactID"], "digest": "d"}}}
         if "query ArtifactByID" in query:
-            return {"artifact": {"id": given["id"], **_COMMITTED}}
+            return {"artifact": {"id": given["id"], **COMMITTED}}
         if "query ArtifactType" in query:
             return {"project": None}
         return {}
@@ -444,9 +444,9 @@ def _wandb_line(line):
     return json.loads(line)["content"] if line.startswith("{") else line.rstrip("\n").split(" ", 1)[1]
 
 
-_PROJECT = {"id": "p1", "internalId": "p1", "name": "project", "entity": {"name": "team"}}
-_COMMITTED = {
-    "artifactSequence": {"name": "name", "project": _PROJECT},
+PROJECT = {"id": "p1", "internalId": "p1", "name": "project", "entity": {"name": "team"}}
+COMMITTED = {
+    "artifactSequence": {"name": "name", "project": PROJECT},
     "artifactType": {"name": "artifact"},
     "state": "COMMITTED",
     "createdAt": "2020-01-01T00:00:00",

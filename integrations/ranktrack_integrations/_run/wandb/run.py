@@ -23,7 +23,10 @@ from ranktrack_integrations._run.wandb.results import Results
 _BASE: Any = wandb.Run  # its signatures differ between versions
 _WAIT_FOR_ID, _WAIT_FOR_URL = 5.0, 15.0
 _WITHOUT_PAGE = {"local", "disabled", "none", "off", "webhook"}
-_PICKLED = "run_name", "run_notes", "run_tags", "run_group", "run_job_type", "project", "entity"
+_PICKLED = (
+    *("run_name", "run_notes", "run_tags", "run_group", "run_job_type", "project", "entity"),
+    *("sweep_id", "sweep_param_path"),
+)
 _INHERITED = {
     *("log_artifact", "log_code", "log_model", "restore", "watch", "unwatch", "finish", "display", "to_html"),
     *("settings", "config", "config_static", "sweep_id", "group", "job_type", "project", "entity"),
@@ -51,7 +54,7 @@ class TappedRun(_BASE):  # type: ignore[misc]
         link.on_connect, self.starting_step = self._on_connect, earlier.next_step
         self._results = Results(link)
         self._files = Files(folder, link.tracker, earlier.artifacts)
-        self._config = sdk.new_config(earlier.config | config, self._log_config)
+        self._config = sdk.new_config(earlier.config | config, settings, self._log_config)
         self.summary = sdk.new_summary(self._results.summary, self._results.set_summary)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -11,8 +11,9 @@ from wandb.plot.custom_chart import CustomChart
 from wandb.sdk.artifacts.artifact_state import ArtifactState
 from wandb.sdk.artifacts.staging import get_staging_dir
 from wandb.sdk.data_types.base_types.wb_value import WBValue
-from wandb.sdk.lib import module
+from wandb.sdk.lib import config_util, module
 from wandb.sdk.wandb_config import Config
+from wandb.sdk.wandb_helper import parse_config
 from wandb.sdk.wandb_metric import Metric
 from wandb.sdk.wandb_summary import Summary
 
@@ -41,14 +42,28 @@ def wrap_attach(wrapper: Callable[..., Any]) -> None:
     vars(wandb)["attach"] = vars(wandb)["_attach"]
 
 
-def new_config(items: dict[str, Any], changed: Callable[[dict[str, Any]], None]) -> Any:
+def given_config(arguments: dict[str, Any]) -> dict[str, Any]:
+    """What these arguments of `wandb.init` put into the config."""
+    only = {name: arguments.get(f"config_{name}_keys") for name in ("include", "exclude")}
+    return dict(parse_config(arguments.get("config") or {}, **only))  # type: ignore[no-untyped-call]
+
+
+def new_config(items: dict[str, Any], settings: Any, changed: Callable[[dict[str, Any]], None]) -> Any:
+    """A sweep's values are merged into the items, and the script cannot change them."""
+
     def callback(key: str = "", val: Any = None, data: dict[str, Any] | None = None) -> None:
         changed({key: val} if data is None else data)
 
+    def name_of(key: str, artifact: Any) -> Any:
+        report(f"the config's {key!r} holds the name of its artifact, and not the artifact")
+        return getattr(artifact, "name", artifact)
+
     config: Any = Config()  # type: ignore[no-untyped-call]
+    config._set_artifact_callback(name_of)
     config.update(items, allow_val_change=True)
+    if path := settings.sweep_param_path:
+        config.merge_locked(config_util.dict_from_config_file(path) or {}, "sweep", _allow_val_change=True)
     config._set_callback(callback)
-    config._set_artifact_callback(lambda key, value: getattr(value, "name", value))
     return config
 
 

@@ -44,8 +44,11 @@ def _take_over() -> None:
 
 def _login(login: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
     """Without W&B among the backends, nobody needs an account."""
-    is_needed = not chosen_backends() or chosen_backends() & {"wandb", "w&b"}
-    return login(*args, **kwargs) if is_needed and is_online() else True
+    return login(*args, **kwargs) if _reaches_wandb() else True
+
+
+def _reaches_wandb() -> bool:
+    return is_online() and bool(not chosen_backends() or chosen_backends() & {"wandb", "w&b"})
 
 
 def _attach(attach: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -107,9 +110,10 @@ def _init_alone(init: Callable[..., Any], call: _Call) -> Any:
             case _:
                 return previous
 
-    # The SDK merges its files, variables and a sweep's config, and raises for what it would refuse.
+    # The SDK merges its files and variables, and raises for what it would refuse.
     disabled = init(**{**call.arguments, "mode": "disabled", "resume": "allow"})
-    settings, config = disabled.settings, dict(disabled.config)
+    # A disabled run's config lacks the artifacts, and whatever stood at a key that a sweep sets.
+    settings, config = disabled.settings, dict(disabled.config) | sdk.given_config(call.arguments)
     placeholders = {"project": "dummy", "entity": "dummy", "run_name": f"dummy-{disabled.id}"}
     for name, placeholder in placeholders.items():
         if getattr(settings, name) == placeholder:
@@ -118,6 +122,8 @@ def _init_alone(init: Callable[..., Any], call: _Call) -> Any:
     for name in ("monitor_gym", "save_code"):
         if call.explicit(name):
             report(f"wandb.init's {name} is not carried over")
+    if settings.sweep_id and not _reaches_wandb():
+        report("the sweep gets no results, since W&B is not an online backend of this run")
     run = _start(call, settings, config)
     sdk.set_current(run)
     return run
@@ -162,13 +168,14 @@ def _start(call: _Call, settings: Any, config: dict[str, Any]) -> TappedRun:
 def _labels(call: _Call, settings: Any) -> Labels:
     """A RANKTRACK_ variable wins, since the launch line is all that the user edits."""
     fork, rewind = settings.fork_from, settings.resume_from
+    run_id = settings.run_id if settings.sweep_id else call.given("id", "run_id", "WANDB_RUN_ID")
     scripts = {
         "backend": None if os.environ.get("WANDB_MODE") == "disabled" and not call.mode else "wandb",
         "project": settings.project,
         "name": settings.run_name,
         "group": settings.run_group,
         "notes": settings.run_notes,
-        "run_id": call.given("id", "run_id", "WANDB_RUN_ID") or (rewind and rewind.run),
+        "run_id": run_id or (rewind and rewind.run),
         "fork": fork and f"{fork.run}@{int(fork.value)}",
     }
     labels = {key: None if variable(key) else x for key, x in scripts.items()}
