@@ -68,6 +68,14 @@ def test_the_minority_and_the_first_step_are_named_once_and_resolved_when_they_a
     assert (again.ranks, again.step, again.resolved) == ((0,), 6, False)
 
 
+def test_the_key_that_differed_first_leads():
+    job = Job(3)
+    job.check(1, [1, 1, 2], "weights")
+    job.check(2, [1, 2, 3], "loss scale")
+    first, second = job.take()
+    assert (first.key, second.key) == ("weights", "loss scale") and first.time < second.time
+
+
 @pytest.mark.parametrize("values", [[1, 2], [1, 1, 2, 2], [1, 2, 3], [2**60, 2**60 + 1]])
 def test_without_a_majority_nobody_is_named(values):
     job = Job(len(values))

@@ -1,6 +1,7 @@
 """The first NaN of a key, on simulated ranks."""
 
 import csv
+import itertools
 import math
 import time
 
@@ -8,7 +9,7 @@ import pytest
 
 from ranktrack._diagnosis import batches, nonfinite
 from ranktrack._model.text import checked_path
-from ranktrack._worker import encoder
+from ranktrack._worker import buffer, encoder
 from tests.support.world import World
 
 NAN = math.nan
@@ -125,6 +126,27 @@ def test_steps_that_start_again_are_later():
     assert said(world) == [("loss", 20, (2,), False)]
 
 
+@pytest.mark.parametrize("val_step", [0, 25], ids=["counted in epochs", "counted in steps"])
+def test_the_key_that_turned_first_leads_though_it_is_logged_on_after_another_has_turned(val_step):
+    world = World(4)
+    train(world, range(1, 26), spreading, every=100)
+    train(world, [val_step], lambda step, rank: {"val": NAN}, heard=[])
+    train(world, range(26, 40), spreading, every=100)
+    world.drain()
+    assert said(world) == [("loss", 20, (2,), False), ("val", val_step, (), False)]
+    assert world.reports[0].time < world.reports[1].time
+
+
+def test_keys_that_turn_at_one_step_began_together_and_the_one_with_a_suspect_leads():
+    world = World(4)
+    for step in range(19, 22):
+        train(world, [step], lambda step, rank: {"norm": NAN if step >= 20 else 1}, heard=[])
+        train(world, [step], spreading, heard=[])
+    world.drain()
+    assert said(world) == [("loss", 20, (2,), False), ("norm", 20, (), False)]
+    assert world.reports[0].time == world.reports[1].time
+
+
 def test_an_overflow_is_resolved_and_is_reported_again_only_if_it_lasts():
     world = World(4)
     train(world, range(60), lambda step, rank: math.inf if step in (5, 30) else 1, seconds=1)
@@ -163,6 +185,23 @@ def test_a_flood_is_cut_and_led_by_its_earliest_key_and_a_later_key_still_counts
     train(world, range(60, 100), values, seconds=1, every=5)
     assert len(world.findings) == nonfinite.MAX_AT_ONCE + 1
     assert said(world)[-1] == ("late", 90, (1,), False)
+
+
+def test_a_flood_that_counts_epochs_does_not_crowd_out_its_cause():
+    world = World(4)
+    train(world, range(1, 26), spreading, every=100)
+    train(world, [0], lambda step, rank: {f"val/loss{index}": NAN for index in range(100)}, heard=[])
+    world.drain()
+    assert said(world)[0] == ("loss", 20, (2,), False)
+
+
+def test_a_fast_clock_on_the_first_rank_does_not_put_it_behind(monkeypatch):
+    world = World(4)
+    for step, rank in itertools.product(range(25), range(4)):
+        monkeypatch.setattr(buffer, "time", lambda ahead=60 * (rank == 2): time.time() + ahead)
+        world.log(rank, {"norm": NAN if step > 20 else 1, "loss": spreading(step, rank)}, step)
+    world.drain()
+    assert said(world) == [("loss", 20, (2,), False), ("norm", 21, (), False)]
 
 
 def test_a_loss_that_follows_a_flood_has_its_finding():

@@ -48,6 +48,15 @@ def test_a_rank_whose_loss_stays_apart_is_named(size, since, factor, every):
     assert all(abs(distances[rank][1]) < 0.1 for rank in range(size) if rank != 1)
 
 
+def test_the_key_that_left_first_leads():
+    def values(step, rank, noise):
+        since = {"aux_loss": 100, "loss": 40}
+        return {key: loss(step, noise) * (2 if rank == 1 and step >= at else 1) for key, at in since.items()}
+
+    first, second = run(4, values, every=1000).reports
+    assert (first.key, second.key) == ("loss", "aux_loss") and first.time < second.time
+
+
 def test_scattered_values_of_a_few_ranks_and_their_return(monkeypatch):
     monkeypatch.setattr(encoder, "_MAX_TABLES", 0)
 

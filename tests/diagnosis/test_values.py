@@ -1,13 +1,16 @@
 """The findings about values, in a real job and in a very large simulated one."""
 
+import json
 import math
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from click.testing import CliRunner
 
 from ranktrack import make_tracker, read_run
+from ranktrack._cli.commands import ranktrack
 from ranktrack._coordinator.reducing.reducer import Reducer
 from ranktrack._journal import extremes
 from ranktrack._model import messages
@@ -48,6 +51,31 @@ def test_a_ddp_job_with_bad_labels_on_one_rank_and_then_a_bad_batch_on_another(r
     assert "\n80,2,nan\n" in run.texts["nonfinite/loss.csv"]
     assert extremes.read(folder, "loss").highest[:81].tolist() == [1] * 80 + [2]
     assert set(extremes.read(folder, "rank").lowest) == {0}
+
+
+@pytest.mark.slow
+def test_why_lists_troubles_as_they_began_and_not_as_they_were_found(ranks):
+    def work(rank):
+        with make_tracker() as tracker:
+            for step in range(200):
+                norm = math.nan if (step, rank) >= (100, 3) else 1
+                tracker.log_metrics({"loss": 3 if rank == 1 else 1, "norm": norm}, step)
+                tracker.check_same("weights", rank == 2 and step >= 20, step)
+                tracker.check_same("scale", rank == 0 and step >= 180, step)
+                if step == 110:
+                    tracker.log_metrics({"val": math.nan}, 0)
+                dist.barrier()
+        return tracker.run_dir
+
+    folder = ranks(work, 4)[0]
+    found = json.loads(CliRunner().invoke(ranktrack, ["why", str(folder), "--json"]).stdout)["findings"]
+    assert [(each["key"], each["ranks"]) for each in found if each["key"]] == [
+        ("loss", [1]),
+        ("weights", [2]),
+        ("norm", [3]),
+        ("val", []),
+        ("scale", [0]),
+    ]
 
 
 @pytest.mark.slow

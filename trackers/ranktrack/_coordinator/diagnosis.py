@@ -138,10 +138,10 @@ class Diagnosis:
 
     def _reports_of(self, found: list[Finding | TextEntry]) -> list[FindingUpdate]:
         """Stores the texts that go with them."""
-        reports = []
+        reports, now = [], time.time()
         for item in found:
             if isinstance(item, Finding):
-                reports.append(self._book.report_of(item))
+                reports.append(self._book.report_of(item, now))
             else:
                 self._storage.add(item)
         return reports

@@ -34,17 +34,24 @@ class Book:
 
     def __init__(self) -> None:
         self._ids: dict[Hashable, str] = {}
+        self._latest: dict[Hashable, Finding] = {}  # of the findings about keys
         self._printed: set[Hashable] = set()
         self._bursts: dict[str, float] = {}  # when the latest began, for each kind of finding
 
-    def report_of(self, finding: Finding) -> FindingUpdate:
-        """For a finding about a key. One fault often shows in many keys, and only the first is announced."""
-        identity = finding.kind, finding.key
-        is_first = identity not in self._ids and finding.time >= self._bursts.get(finding.kind, 0) + _BURST
+    def report_of(self, finding: Finding, now: float) -> FindingUpdate:
+        """For a finding about a key, whose rule gives as its `time` when the trouble began.
+
+        One fault often shows in many keys, and only the first is announced.
+        """
+        identity, began = (finding.kind, finding.key), finding.time
+        before = self._latest.get(identity)
+        found = now if not before or (before.resolved and not finding.resolved) else before.time
+        finding = self._latest[identity] = dataclasses.replace(finding, time=found)
+        is_first = not before and now >= self._bursts.get(finding.kind, 0) + _BURST
         if is_first:
-            self._bursts[finding.kind] = finding.time
+            self._bursts[finding.kind] = now
         signature = finding.kind, self._bursts.get(finding.kind)
-        return FindingUpdate(finding, identity, signature, is_first and not finding.resolved, finding.time)
+        return FindingUpdate(finding, identity, signature, is_first and not finding.resolved, began)
 
     def enter(self, report: FindingUpdate, now: float) -> tuple[FindingEntry, bool]:
         """The journal's entry, and whether to print its text."""

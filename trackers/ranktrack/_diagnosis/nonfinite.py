@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 
-from ranktrack._diagnosis.batches import KEY, PLACE, Batch, History, samples_of
+from ranktrack._diagnosis.batches import KEY, PLACE, TIME, Batch, History, samples_of
 from ranktrack._diagnosis.key_names import is_quality
-from ranktrack._diagnosis.onset import Onset
+from ranktrack._diagnosis.onset import Onset, Turn
 from ranktrack._diagnosis.wording import Hosts
 from ranktrack._model.arrays import Mask, groups, widened
 from ranktrack._model.entries import TextEntry
@@ -64,14 +64,14 @@ class NonfiniteWatch:
         firsts = np.concatenate([batch.first_nonfinite(is_new) for batch in spoiled], axis=1)
         firsts = firsts[:, np.lexsort(firsts[PLACE][::-1])]
         firsts = firsts[:, groups([firsts[KEY]])[0]]
-        places = dict(zip(firsts[KEY].astype(int).tolist(), firsts[PLACE].T.tolist(), strict=True))
+        turns = {int(first[KEY]): Turn(tuple(first[PLACE]), first[TIME]) for first in firsts.T.tolist()}
         # Until it is reported, a key gives way to one that turned earlier on a rank that was heard later.
-        waiting = {key: onset.place for key, onset in self._onsets.items() if onset.is_awaited}
-        places |= waiting
+        waiting = {key: onset.turn for key, onset in self._onsets.items() if onset.is_awaited}
+        began = _beginnings(turns | waiting)
         recent = sum(now - onset.seen < _BURST for onset in self._onsets.values()) - len(waiting)
         in_burst = min(MAX_AT_ONCE, max(2, _MAX_RANKS_TIMES_KEYS // size)) - recent
         room = min(in_burst, MAX_KEYS - len(self._onsets.keys() | self._earlier) + len(waiting))
-        for key in sorted(places, key=lambda k: (places[k], not is_quality(self._names[k]), k)):
+        for key in sorted(began, key=lambda k: (began[k], not is_quality(self._names[k]), k)):
             if room + _MORE_FOR_LOSSES * is_quality(self._names[key]) > 0 or key in self._earlier:
                 room -= 1
                 self._passed_over.discard(key)
@@ -85,13 +85,16 @@ class NonfiniteWatch:
     def _report(self, finished: Set[int], hosts: Hosts, now: float, final: bool) -> list[Finding | TextEntry]:
         found: list[Finding | TextEntry] = []
         is_held = False  # an earlier one is not ready, and the first of a burst is the one that people see
-        for key, onset in sorted(self._onsets.items(), key=lambda item: item[1].order):
+        began = _beginnings({key: onset.turn for key, onset in self._onsets.items()})
+        # At one step, the key that the fewest ranks had is the nearest to the cause.
+        for key in sorted(began, key=lambda k: (began[k], self._onsets[k].ranks_at_first)):
+            onset = self._onsets[key]
             if onset.is_awaited:
                 is_overdue = final or onset.is_overdue(now)
                 if not is_overdue and (is_held := is_held or not onset.has_heard_all(finished)):
                     continue
             further_keys = self._ignore_passed_over() if onset.is_awaited else 0
-            found += onset.report(finished, hosts, now, further_keys, final=final)
+            found += onset.report(finished, hosts, now, began[key], further_keys, final=final)
             if onset.is_resolved:
                 self._earlier.setdefault(key, onset.step)
                 del self._onsets[key]
@@ -104,3 +107,14 @@ class NonfiniteWatch:
         keys, self._passed_over = list(self._passed_over), set()
         self._is_ignored[keys] = True
         return len(keys)
+
+
+def _beginnings(turns: Mapping[int, Turn]) -> dict[int, float]:
+    """When each key began. Keys that turned at one step began together, whichever was logged first.
+
+    Steps cannot put keys in order, since one may count epochs and another batches.
+    """
+    earliest: dict[tuple[float, ...], float] = {}
+    for place, time in turns.values():
+        earliest[place] = min(time, earliest.get(place, time))
+    return {key: earliest[turn.place] for key, turn in turns.items()}

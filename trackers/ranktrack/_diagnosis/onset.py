@@ -26,25 +26,33 @@ _LASTING = 3  # bad values on one rank
 _MAX_SAMPLES, _MAX_SHOWN = 1 << 18, 1 << 16
 
 
+class Turn(NamedTuple):
+    """Where a key had its first bad value, and when."""
+
+    place: tuple[float, ...]
+    time: float
+
+
 class _Facts(NamedTuple):
     """What one key's samples show. A value is bad if it is NaN or infinite."""
 
-    place: list[float]
-    """Of the first bad value."""
+    turn: Turn
+    """Its time is the earliest of all ranks at that place, so that one fast clock does not shift it."""
     is_nan: bool
     lasts: bool
     time: float
+    """Of the latest sample."""
     logging: set[int]
-    """The ranks that log the key. Of those, `first` had a bad value at `place`, and `later` only after it."""
+    """The ranks that log the key. Of those, `first` had a bad value at `turn`, and `later` only after it."""
     first: set[int]
     later: set[int]
     later_step: int
     near: set[int]
-    """The ranks that logged just before `place`, those that have got to it, and those that are well past."""
+    """The ranks that logged just before `turn`, those that have got to it, and those that are well past."""
     heard: set[int]
     well_past: set[int]
     has_witness: bool
-    """Whether a rank was still fine at `place` or after it; and whether with more than a placeholder."""
+    """Whether a rank was still fine at `turn` or after it; and whether with more than a placeholder."""
     has_true_witness: bool
 
 
@@ -72,17 +80,17 @@ class Onset:
         return self._finding is None and (self._earlier is None or self._facts.lasts)
 
     @property
-    def place(self) -> list[float]:
-        return self._facts.place
+    def turn(self) -> Turn:
+        return self._facts.turn
 
     @property
     def step(self) -> int:
-        return int(self.place[STEP - PLACE.start])
+        return int(self.turn.place[STEP - PLACE.start])
 
     @property
-    def order(self) -> tuple[list[float], int]:
-        """At one step, the key that the fewest ranks had is the nearest to the cause."""
-        return self.place, len(self._facts.first) if self._facts.has_witness else self._size
+    def ranks_at_first(self) -> int:
+        """How many may have had it at `turn`."""
+        return len(self._facts.first) if self._facts.has_witness else self._size
 
     def add(self, samples: Floats, now: float) -> None:
         if not samples.size:
@@ -102,7 +110,7 @@ class Onset:
         return now - self.seen >= _WAIT + _WAIT_PER_RANK * self._size
 
     def report(
-        self, finished: Set[int], hosts: Hosts, now: float, further_keys: int, *, final: bool
+        self, finished: Set[int], hosts: Hosts, now: float, began: float, further_keys: int, *, final: bool
     ) -> list[Finding | TextEntry]:
         """What has changed. `further_keys` turned with this one, and get no finding of their own."""
         is_clean = self._clean.min() >= CLEAN_VALUES
@@ -116,7 +124,7 @@ class Onset:
             is_complete = self._facts.logging <= finished | self._facts.well_past
             is_old = now - self.seen > _GATHER_AT_MOST
             ends = final or is_old or self.is_resolved or (is_complete and self.has_heard_all(finished))
-            finding = self._describe(finished, hosts)
+            finding = self._describe(finished, hosts, began)
             before = self._finding
             is_news = not before or (finding.step, finding.ranks) != (before.step, before.ranks)
             if is_news or (ends and self._saved != self._shown.sum()):
@@ -157,7 +165,7 @@ class Onset:
         is_witness = is_reached & (numbers < turned[ranks])
         is_later = is_bad & ~is_at & (numbers == turned[ranks])
         self._facts = _Facts(
-            place=first[:, 0].tolist(),
+            turn=Turn(tuple(first[:, 0].tolist()), float(samples[TIME][is_at].min())),
             is_nan=bool(np.isnan(samples[VALUE][is_first]).any()),
             lasts=np.bincount(ranks[is_bad]).max() >= _LASTING,
             time=float(samples[TIME].max()),
@@ -178,7 +186,7 @@ class Onset:
             is_kept[::-1][groups([ranks[::-1]])[0]] = True  # each rank's latest
             self._samples, self._shown = samples[:, is_kept], self._shown[is_kept]
 
-    def _describe(self, finished: Set[int], hosts: Hosts) -> Finding:
+    def _describe(self, finished: Set[int], hosts: Hosts, began: float) -> Finding:
         facts = self._facts
         first, others = facts.first, facts.logging - facts.first
         unheard = others - facts.heard - finished
@@ -211,7 +219,7 @@ class Onset:
             step=self.step,
             key=self._key,
             text="\n  ".join([head, *filter(None, lines)]),
-            time=self._finding.time if self._finding else facts.time,
+            time=began,
         )
 
     @property

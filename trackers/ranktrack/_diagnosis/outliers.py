@@ -58,7 +58,7 @@ class OutlierWatch:
         findings = [finding for spread in ready if (finding := spread.judge(hosts, final=final))]
         if ready and self._size >= _LARGE and not any(spread.is_in_doubt for spread in spreads):
             self._rests_until = now + period * min(self._size // _LARGE, _MOST_RESTS)
-        return findings
+        return sorted(findings, key=lambda finding: finding.time)
 
     def distances(self) -> dict[int, tuple[str, float]]:
         spreads = [spread for spread in self._spreads.values() if spread.distances is not None]

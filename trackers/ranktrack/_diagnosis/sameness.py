@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import time
+import math
 from array import array
 from collections import OrderedDict
 from typing import NamedTuple
@@ -30,9 +30,10 @@ class _Side(NamedTuple):
 class _Call:
     """What each rank had in one call."""
 
-    def __init__(self, began: float) -> None:
+    def __init__(self, arrived: float) -> None:
         self.sides: dict[_Side, array[int]] = {}
-        self.began, self.count, self.size = began, 0, 0
+        self.arrived, self.count, self.size = arrived, 0, 0
+        self.time = math.inf  # when the first rank made it
 
 
 class _Outcome(NamedTuple):
@@ -85,6 +86,7 @@ class Sameness:
             size += _SIDE_BYTES + len(side.parts)
         ranks.append(rank)
         call.count += 1
+        call.time = min(call.time, claim.time)
         call.size += size
         self.size += size
         self._unjudged[which] = call
@@ -94,7 +96,7 @@ class Sameness:
         due = {
             which: call
             for which, call in self._unjudged.items()
-            if final or call.count >= world_size > 1 or now - call.began >= PATIENCE
+            if final or call.count >= world_size > 1 or now - call.arrived >= PATIENCE
         }
         for which, call in due.items():
             if call.count >= world_size:
@@ -108,7 +110,8 @@ class Sameness:
             del self._unjudged[key, position]
             before.setdefault(key, self._keys[key].finding)
             self._judge(key, position, call, world_size, hosts)
-        return [new for key, old in before.items() if (new := self._keys[key].finding) and new != old]
+        changed = [new for key, old in before.items() if (new := self._keys[key].finding) and new != old]
+        return sorted(changed, key=lambda finding: finding.time)
 
     def _judge(self, key: str, position: Position, call: _Call, world_size: int, hosts: Hosts) -> None:
         state, is_whole = self._keys[key], call.count >= world_size
@@ -129,7 +132,7 @@ class Sameness:
         if not old or position <= state.shown or (old.resolved and not resolved):
             new = _describe(key, position[1], call, state.names, world_size, hosts)
             state.shown = position
-            state.finding = dataclasses.replace(new, resolved=resolved, time=(old or new).time)
+            state.finding = dataclasses.replace(new, resolved=resolved)
 
 
 def _describe(key: str, step: int, call: _Call, names: tuple[str, ...], size: int, hosts: Hosts) -> Finding:
@@ -156,4 +159,4 @@ def _describe(key: str, step: int, call: _Call, names: tuple[str, ...], size: in
         else "look at how each rank computes it, or broadcast it from one"
     )
     text = "\n  ".join(lines)
-    return Finding(kind="mismatch", ranks=suspects, step=step, key=key, text=text, time=time.time())
+    return Finding(kind="mismatch", ranks=suspects, step=step, key=key, text=text, time=call.time)

@@ -58,7 +58,7 @@ class Spread:
         self._common: list[float] = []  # the last two levels at which the ranks were alike
         self._was_alike: Mask = np.zeros(size, bool)
         self._apart_for: Floats = np.zeros(size)  # steps in a row
-        self._apart_since: Floats = np.zeros(size)
+        self._apart_since: Floats = np.zeros((size, 2))  # the step, and its time
         self._has_common_past, self._signs = False, set[float]()
         self._alike_for = self._windows_since_alike = self._back_for = 0
         self._is_new, self._usual_scatter = True, 0.0
@@ -154,12 +154,12 @@ class Spread:
         if len(ranks) == 2 and is_far.all() and not self._apart_for.any():
             leaver = self._who_left(level + means)
             self._leaver = None if leaver is None else int(ranks[leaver])
-        self._apart_since[ranks[is_far & (self._apart_for[ranks] == 0)]] = rows.steps[0]
+        self._apart_since[ranks[is_far & (self._apart_for[ranks] == 0)]] = rows.steps[0], rows.times[0]
         self._apart_for[ranks] = (self._apart_for[ranks] + len(rows.steps)) * is_far
 
         if (is_lasting := self._apart_for[ranks] >= LASTING_STEPS).any():
             self._back_for = 0
-            self._report(ranks.tolist(), is_lasting, level + means, rows, hosts)
+            self._report(ranks.tolist(), is_lasting, level + means, hosts)
         elif self._finding and not self._finding.resolved:
             suspects = list(self._finding.ranks) or ranks
             limit = max(NEAR, noise / scale) / (2 if len(ranks) == 2 else 1)
@@ -196,9 +196,7 @@ class Spread:
         follows_trend = moves[leaver] * (last - before) > 0 and abs(moves[leaver]) < 8 * abs(last - before)
         return leaver if abs(moves[leaver]) > 3 * abs(moves[1 - leaver]) and not follows_trend else None
 
-    def _report(
-        self, ranks: list[int], is_apart: Mask, levels: Floats, rows: RankValues, hosts: Hosts
-    ) -> None:
+    def _report(self, ranks: list[int], is_apart: Mask, levels: Floats, hosts: Hosts) -> None:
         is_pair = len(ranks) == 2
         if is_pair:
             is_apart = np.equal(ranks, -1 if self._leaver is None else self._leaver)
@@ -206,7 +204,8 @@ class Spread:
         earlier = self._finding if self._finding and not self._finding.resolved else None
         if earlier and set(suspects) <= set(earlier.ranks):
             return
-        step, key = int(self._apart_since[list(suspects) or ranks].min()), quoted(self.key)
+        since, began = self._apart_since[list(suspects) or ranks].min(0).tolist()
+        step, key = int(since), quoted(self.key)
         if suspects:
             head = f"{key} on {ranks_on_hosts(suspects, hosts)} stays far from the others, since step {step}"
             theirs, usual = _median(levels[is_apart]), _median(levels[~is_apart])
@@ -221,7 +220,7 @@ class Spread:
             step=step,
             key=self.key,
             text="\n  ".join([head, evidence, advice]),
-            time=earlier.time if earlier else float(rows.times[-1]),
+            time=began,
         )
 
 

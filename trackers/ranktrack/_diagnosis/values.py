@@ -17,7 +17,7 @@ from ranktrack._model.records import Finding
 class ValueWatch:
     """Only collects what the reducer adds, and does all the work in `take`, since NumPy calls are what costs.
 
-    Only the coordinator's thread calls it. A finding's `time` is that of the latest value behind it.
+    Only the coordinator's thread calls it. A finding's `time` is when its first value was logged.
     """
 
     def __init__(self, names: Sequence[str], reductions: Sequence[Reduce]) -> None:

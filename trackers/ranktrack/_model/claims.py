@@ -29,6 +29,8 @@ class Fingerprint(Tagged, frozen=True):
     """For a module, `PART_BYTES` for each parameter."""
     names: tuple[str, ...] = ()
     """The parameters' names, from rank 0 alone."""
+    time: float = 0.0
+    """Of the call."""
 
 
 class Versions(Tagged, frozen=True):

@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+from msgspec.structs import replace
+
 from ranktrack._capture import provenance
 from ranktrack._model import launchers
 from ranktrack._model.claims import ParamValues, Position, Setting, Versions
@@ -72,7 +74,8 @@ class Claims:
             cure = "it needs dense tensors, and some free memory on their device"
             self._warn(f"check_same skipped {key!r} ({why}): {cure}", f"check_same failed {key!r}")
         else:
-            send(lambda: [claim] if (claim := finish()) else None)
+            called = time.time()
+            send(lambda: [replace(claim, time=called)] if (claim := finish()) else None)
 
     def add_params(self, values: Mapping[str, Any]) -> None:
         """Flat and masked."""
