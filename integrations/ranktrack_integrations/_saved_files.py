@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from stat import S_ISREG
 from typing import Literal
 
 from ranktrack import Tracker, TrackerError
@@ -23,6 +26,17 @@ def checked_choice(checkpoints: Checkpoints) -> Checkpoints:
 def log_checkpoint(tracker: Tracker, path: str | Path, name: str, checkpoints: Checkpoints) -> None:
     if checkpoints and tracker.is_writer:  # a reference would count from every rank
         tracker.log_artifact(path, name, copy=checkpoints != "reference")
+
+
+def versions_in(path: Path) -> dict[Path, tuple[int, int]]:
+    """The time and size of a file, or of each file below a folder. Other ranks may be rotating theirs."""
+    found = {}
+    # Unlike `Path.rglob`, `os.walk` goes on if a folder vanishes.
+    for file in (path, *(Path(parent, name) for parent, _, names in os.walk(path) for name in names)):
+        with suppress(OSError):
+            if S_ISREG((stat := file.stat()).st_mode):
+                found[file] = stat.st_mtime_ns, stat.st_size
+    return found
 
 
 class SavedFiles:
@@ -53,10 +67,9 @@ class SavedFiles:
         if self._tracker.run_dir is None:  # off rank 0, or disabled
             return
         own = self._tracker.run_dir.resolve()  # its copies may lie within the folder, under the same names
-        for pattern in self._patterns:
-            for match in self._folder.rglob(pattern):
-                for path in (match, *match.rglob("*")):
-                    with suppress(FileNotFoundError):  # another rank may be rotating its files
-                        if path.is_file() and not path.resolve().is_relative_to(own):
-                            stat = path.stat()
-                            yield path, (stat.st_mtime_ns, stat.st_size)
+        for (parent, _, _), pattern in itertools.product(os.walk(self._folder), self._patterns):
+            with suppress(OSError):  # the folder has vanished
+                for match in Path(parent).glob(pattern):
+                    for path, version in versions_in(match).items():
+                        if not path.resolve().is_relative_to(own):
+                            yield path, version

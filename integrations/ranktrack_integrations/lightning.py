@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from ranktrack import Backend, Tracker, TrackerError, make_tracker
 from ranktrack_integrations._optional import needs
-from ranktrack_integrations._saved_files import Checkpoints, checked_choice, log_checkpoint
+from ranktrack_integrations._saved_files import Checkpoints, checked_choice, log_checkpoint, versions_in
 from ranktrack_integrations._scalars import scalars
 
 with needs("lightning"):
@@ -81,7 +81,7 @@ class RanktrackLogger(Logger):
         self._steps = Steps()
         self._tracker: Tracker | None = None
         self._early_params: list[Any] = []
-        self._saved: dict[str, tuple[str, int]] = {}
+        self._saved: dict[str, tuple[str, object]] = {}
         # ddp_spawn starts new workers for each of fit and test. They continue one run by this id.
         self._spawn_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
         self._parent = os.getpid()
@@ -192,10 +192,10 @@ class RanktrackLogger(Logger):
             if not path:
                 continue
             if self._checkpoints == "reference":
-                version = path, 0
+                version: tuple[str, object] = path, None
             elif Path(path).exists():
                 # FSDP and DeepSpeed write a folder, whose own time stands still when shards are overwritten.
-                version = path, max(part.stat().st_mtime_ns for part in (Path(path), *Path(path).rglob("*")))
+                version = path, versions_in(Path(path))
             else:
                 message = (
                     "ranktrack skips checkpoints that are on remote storage or written in the background"

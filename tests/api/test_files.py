@@ -212,6 +212,22 @@ def test_any_ranks_artifact_reaches_the_run_and_the_backend_as_it_was_at_the_cal
         assert list(found[f"{rank}/nothing"].iterdir()) == []
 
 
+@pytest.mark.slow
+def test_a_file_that_fails_while_it_is_read_is_reported_on_any_rank_and_training_goes_on(ranks):
+    Path("broken.wav").symlink_to("/proc/self/mem")  # it opens, and the first read fails
+
+    def work(rank):
+        with make_tracker() as tracker:
+            tracker.log_artifact("broken.wav", f"of{rank}", any_rank=True)
+            tracker.log_media("sound", "broken.wav", any_rank=True)
+            tracker.log_metrics({"loss": rank}, 0)
+
+    ranks(work)
+    run = the_run()
+    assert (run.status, run.artifacts, run.media, run.summary["loss"]) == ("finished", {}, {}, 0.5)
+    assert "could not keep 'of0'" in run.console and "could not keep 'of1'" in run.console
+
+
 @pytest.mark.parametrize("mode", ["online", "disabled"])
 def test_an_unknown_alert_level_raises_with_the_choices(mode):
     with make_tracker(mode=mode) as tracker, pytest.raises(TrackerError, match="info, warn, error"):

@@ -1,7 +1,9 @@
 """What the adapters have in common."""
 
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -66,6 +68,29 @@ def test_only_files_saved_during_the_run_are_logged(tmp_path):
             files.log_new()
     stored = {name: path.read_text() for name, path in only_run(folder="out").artifacts.items()}
     assert stored == {"snapshot_1": "the second", "snapshot_2/shard": "the second"}
+
+
+@pytest.mark.parametrize("pattern", ["snapshot*", "**/snapshot*"])
+@pytest.mark.parametrize("rotated", ["old", "snapshot_1/old"])
+def test_a_folder_that_vanishes_during_the_search_hides_no_checkpoint(monkeypatch, rotated, pattern):
+    scandir = os.scandir
+
+    def too_late(path):
+        if not isinstance(path, int) and Path(path) == Path("out", rotated):
+            Path(path).rmdir()
+        return scandir(path)
+
+    with make_tracker() as tracker:
+        files = SavedFiles(tracker, "out", pattern)
+        for folder in (rotated, "snapshot_1/new", "z/snapshot_2"):
+            Path("out", folder).mkdir(parents=True)
+        for name in ("snapshot_1/new/shard", "z/snapshot_2/shard"):
+            Path("out", name).write_text(name)
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "scandir", too_late)
+            files.log_new()
+    assert not Path("out", rotated).exists()
+    assert only_run().artifacts.keys() == {"snapshot_1/new/shard", "z/snapshot_2/shard"}
 
 
 def test_a_misspelt_choice_of_checkpoints_is_refused():

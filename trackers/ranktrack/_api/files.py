@@ -41,8 +41,9 @@ def log_artifact(accepting: Accepting, session: Session, path: Any, name: str | 
     if not (os.access(source, os.R_OK) and (source.is_file() or source.is_dir())):
         _report_missing(recording, session, f"the artifact {source}", "file or folder", any_rank=any_rank)
     elif any_rank and not _is_rank_zero(session):
-        if _has_room_to_send(recording, files.size_to_read(source), f"the artifact {stored!r}"):
-            recording.log(NewArtifact(stored, files.read(source), time.time()), any_rank=True)
+        with recording.keeping(stored):
+            if _has_room_to_send(recording, files.size_to_read(source), f"the artifact {stored!r}"):
+                recording.log(NewArtifact(stored, files.read(source), time.time()), any_rank=True)
     elif at := recording.store_file(stored, lambda to: files.copy(source, to)):
         recording.log(ArtifactEntry(stored, at, time.time()))
 
@@ -137,8 +138,10 @@ def log_media(
         found += (
             [NewFile(at)] if (at := recording.store_file(name, lambda to: files.copy(source, to))) else []
         )
-    elif _has_room_to_send(recording, source.stat().st_size, f"the media {key!r}"):
-        found.append(NewFile(name, source.read_bytes(), mode=source.stat().st_mode))
+    else:
+        with recording.keeping(name):
+            if _has_room_to_send(recording, (stat := source.stat()).st_size, f"the media {key!r}"):
+                found.append(NewFile(name, source.read_bytes(), mode=stat.st_mode))
 
     def make() -> Logged | None:
         if not cells.read():

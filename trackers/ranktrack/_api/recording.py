@@ -174,13 +174,19 @@ class Recording:
     def store_file(self, name: str, write: Callable[[Path], object]) -> str | None:
         """For rank 0, since only the path travels. `write` makes the file. Returns its entry's path."""
         self.wait_for_run()
-        try:
+        with self.keeping(name):
             # Before its first `start_run`, rank 0 is in whichever run is the latest when the entry arrives.
             is_certain = not self.settings.defer or self._router.channel.starts
             return ((is_certain and self._storage) or self._staging).store_file(name, write)
+        return None
+
+    @contextlib.contextmanager
+    def keeping(self, name: str) -> Iterator[None]:
+        """Around the reading or copying of a logged file, which may vanish meanwhile."""
+        try:
+            yield
         except OSError as error:
             self._session.warn(f"could not keep {name!r}: {error}. Training goes on", f"keep {name!r}")
-            return None
 
     def warn_if_rank_zero(self, text: str) -> None:
         self._session.intake.post(lambda: self._router.if_rank_zero(lambda: self._session.warn(text)))

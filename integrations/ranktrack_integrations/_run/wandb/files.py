@@ -14,6 +14,7 @@ from typing import Any
 from ranktrack import Tracker, TrackerError
 from ranktrack_integrations._run.reports import report, reporting
 from ranktrack_integrations._run.wandb import sdk
+from ranktrack_integrations._saved_files import versions_in
 
 
 class Files:
@@ -45,7 +46,7 @@ class Files:
     def store_the_rest(self) -> None:
         for pattern, base in list(self._watched.items()):
             self._store_changed(_matches(pattern), base)
-        self._store_changed([path for path in self.folder.rglob("*") if path.is_file()], self.folder)
+        self._store_changed(versions_in(self.folder), self.folder)
 
     def add_artifact(self, artifact: Any, aliases: list[str] | None) -> None:
         """W&B keeps every version, so the second is NAME-v1, and so on."""
