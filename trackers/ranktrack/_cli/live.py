@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from rich.console import Console, Group, RenderableType
 from rich.text import Text
@@ -11,26 +12,37 @@ from rich.text import Text
 from ranktrack._cli import charts, curves, pace, sections, terminal
 from ranktrack._cli.report import Report
 from ranktrack._cli.screen import FullScreen
+from ranktrack._journal import replacing
+from ranktrack._journal.lines import JournalReader
 
 REFRESH = 1.0
 
 
-def follow(report: Report, patterns: Sequence[str], console: Console | None) -> bool:
-    """Returns True once the run has ended, and False if the user quits. Without a console it only waits."""
-    if console is None or report.overview.status != "running":
-        while report.overview.status == "running":
-            time.sleep(REFRESH)
+def follow(folder: Path, patterns: Sequence[str], console: Console | None) -> tuple[Report, bool]:
+    """The last report, and whether the user has quit before the end. Without a console it only waits."""
+    return replacing.follow(folder, lambda journal: _watch(Report(folder), journal, patterns, console))
+
+
+def _watch(
+    report: Report, journal: JournalReader, patterns: Sequence[str], console: Console | None
+) -> tuple[Report, bool]:
+    def goes_on() -> bool:
+        if journal.is_in_place:
             report.update()
-        return True
+        return journal.is_in_place and report.overview.status == "running"
+
+    if console is None or report.overview.status != "running":
+        while goes_on():
+            time.sleep(REFRESH)
+        return report, False
     with FullScreen(console) as screen:
         began = time.monotonic()
-        while report.overview.status == "running":
+        while goes_on():
             screen.draw(view(report, patterns, *console.size, can_quit=screen.has_keyboard))
             if not screen.wait(max(REFRESH, 3 * (time.monotonic() - began))):  # a login node is shared
-                return False
+                return report, True
             began = time.monotonic()
-            report.update()
-    return True
+    return report, False
 
 
 def view(

@@ -18,9 +18,9 @@ from ranktrack._cli.charts import Charts
 from ranktrack._cli.report import Report
 from ranktrack._cli.sections import MOST_ROWS
 from ranktrack._delivery.uploads import sync_command
-from ranktrack._journal import lines, recent, summary
+from ranktrack._journal import lines, recent, replacing, summary
 from ranktrack._journal.recent import Extents
-from ranktrack._model.entries import ConsoleEntry
+from ranktrack._model.entries import ConsoleEntry, Entry
 from ranktrack._model.text import printable
 from ranktrack._runtime import Warnings
 
@@ -28,9 +28,11 @@ _FINDING_LINES, _NOTE_LINES = 8, 8
 
 
 def show(folder: Path, patterns: Sequence[str], *, follow: bool, as_json: bool, plot: Path | None) -> None:
-    report, console = Report(folder), terminal.console()
+    console = terminal.console()
     has_screen = console.is_terminal and not console.is_dumb_terminal and not as_json
-    if not follow or live.follow(report, patterns, console if has_screen else None):
+    screen = console if has_screen else None
+    report, has_quit = live.follow(folder, patterns, screen) if follow else (Report(folder), False)
+    if not has_quit:
         extents = recent.extents(report.replay)
         curves.require_matches([*report.keys, *extents.row_counts, *extents.histogram_steps], patterns)
         if as_json:
@@ -46,18 +48,32 @@ def table(folder: Path, key: str, rows: int, as_json: bool) -> None:
 
 
 def log(folder: Path, follow: bool) -> None:
-    offset, warn = 0, Warnings()
-    while True:
+    if follow:
+        replacing.follow(folder, lambda journal: _follow_log(folder, journal))
+    else:
+        _print_log(lines.read(folder, skipped=Warnings(), with_points=False))
+
+
+def _follow_log(folder: Path, journal: lines.JournalReader) -> None:
+    offset = 0
+    while journal.is_in_place:
         # First, or the end is missed.
-        goes_on = follow and summary.status(summary.load(folder), folder) == "running"
-        for entry, _, end in lines.read(folder, offset, warn, with_points=False):
-            offset = end
-            if isinstance(entry, ConsoleEntry):
-                sys.stdout.write(printable(entry.text))
-        sys.stdout.flush()
+        goes_on = summary.status(summary.load(folder), folder) == "running"
+        offset = _print_log(journal.read(offset, with_points=False)) or offset
         if not goes_on:
             return
         time.sleep(live.REFRESH / 4)
+
+
+def _print_log(entries: Iterator[tuple[Entry, int, int]]) -> int:
+    """Returns where the last entry ends, or 0."""
+    offset = 0
+    for entry, _, end in entries:
+        offset = end
+        if isinstance(entry, ConsoleEntry):
+            sys.stdout.write(printable(entry.text))
+    sys.stdout.flush()
+    return offset
 
 
 def _print(report: Report, extents: Extents, patterns: Sequence[str], console: Console) -> None:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from ranktrack._journal import bulk, files, findings, index, series, summary
+from ranktrack._journal import bulk, files, findings, index, replacing, series, summary
 from ranktrack._journal.lines import JOURNAL
 from ranktrack._journal.replay import Replay
 from ranktrack._journal.series import Series
-from ranktrack._model.entries import ConsoleEntry, ImageEntry, MediaEntry, Summary
+from ranktrack._model.entries import ConsoleEntry, Entry, ImageEntry, MediaEntry, Summary
 from ranktrack._model.histogram import Histogram
 from ranktrack._model.records import Finding, Status, TrackerError
 from ranktrack._runtime import say
+
+T = TypeVar("T")
 
 
 class Run:
@@ -68,7 +70,7 @@ class Run:
 
     @cached_property
     def console(self) -> str:
-        return "".join(entry.text for entry in self._replay.entries() if isinstance(entry, ConsoleEntry))
+        return self._scan(lambda found: "".join(one.text for one in found if isinstance(one, ConsoleEntry)))
 
     @cached_property
     def artifacts(self) -> dict[str, Path]:
@@ -91,12 +93,12 @@ class Run:
     @cached_property
     def tables(self) -> dict[str, list[dict[str, Any]]]:
         """Each table's rows, ordered by their `step` and `rank`."""
-        return bulk.tables(self._replay.entries()) if self._replay.contents.row_counts else {}
+        return self._scan(bulk.tables) if self._replay.contents.row_counts else {}
 
     @cached_property
     def histograms(self) -> dict[str, list[tuple[int, Histogram]]]:
         """Each key's (step, histogram) pairs in order, with those that still wait for a rank."""
-        return bulk.histograms(self._replay.entries()) if self._replay.contents.histogram_steps else {}
+        return self._scan(bulk.histograms) if self._replay.contents.histogram_steps else {}
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -119,6 +121,22 @@ class Run:
 
     @cached_property
     def _replay(self) -> Replay:
+        return self._patiently(self._read)
+
+    def _scan(self, collect: Callable[[Iterator[Entry]], T]) -> T:
+        replay = self._replay
+        return self._patiently(lambda: collect(replay.entries()))
+
+    def _patiently(self, read: Callable[[], T]) -> T:
+        try:
+            return read()
+        except TrackerError:
+            if self._about.ended:
+                raise
+        replacing.wait_for_successor(self.dir)
+        return read()
+
+    def _read(self) -> Replay:
         # First: a writer that is found dead has written all that it will.
         self._writer_is_alive = summary.writer_is_alive(self._about, self.dir)
         return Replay(self.dir, skipped=say).advance()

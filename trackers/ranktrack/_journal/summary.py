@@ -101,8 +101,11 @@ def load_all(root: Path, skipped: Callable[[str], None]) -> list[tuple[Path, Sum
     for folder in filter(is_run, root.glob("*")):
         try:
             found.append((folder, _load(folder)))
+        except FileNotFoundError:  # it has just been removed
+            pass
         except TrackerError as error:
-            skipped(str(error))
+            if not isinstance(error.__cause__, FileNotFoundError):
+                skipped(str(error))
     return sorted(found, key=lambda run: (run[1].started, run[1].id))
 
 

@@ -6,6 +6,7 @@ import inspect
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -193,6 +194,8 @@ def _labels(call: _Call, settings: Any) -> Labels:
 
 def _crashed_run(project: str | None) -> str | None:
     """For resume="auto": the project's last run, unless that has finished."""
-    runs = [run for run in list_runs(tracking.launch.root) if run.project == project]
-    last = next((run for run in reversed(runs) if run.status != "running"), None)
-    return last.id if last and last.status != "finished" else None
+    for run in reversed(list_runs(tracking.launch.root)):
+        with suppress(TrackerError):  # it is gone: another job may just have given it an id
+            if run.project == project and run.status != "running":
+                return None if run.status == "finished" else run.id
+    return None
