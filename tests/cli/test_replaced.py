@@ -5,6 +5,7 @@ import shutil
 import threading
 from pathlib import Path
 
+import psutil
 import pytest
 
 from ranktrack import TrackerError, list_runs, make_tracker
@@ -19,6 +20,10 @@ def follow(jobs, *flags, **settings):
     return jobs.start("ranktrack", "show", "latest", "--follow", *flags, **settings)
 
 
+def is_following(job):
+    return any(file.path.endswith("journal.jsonl") for file in psutil.Process(job.process.pid).open_files())
+
+
 def wait_for_draft():
     print("early words")
     until(lambda: any("early words" in run.console for run in list_runs()))
@@ -31,7 +36,7 @@ def test_followers_go_on_when_the_run_gets_its_name(jobs):
         wait_for_draft()
         screen, log = follow(jobs, env=TERMINAL), follow(jobs, "--console")
         as_json = follow(jobs, "--json")
-        until(lambda: "running" in screen.output and "early words" in log.output)
+        until(lambda: "running" in screen.output and "early words" in log.output and is_following(as_json))
         tracker.start_run(name="named", notes="They move each later line of the journal.")
         tracker.log_metrics({"loss": 3.125}, 0)
         print("late words")
@@ -66,6 +71,13 @@ def test_a_listed_run_is_read_although_its_folder_is_away_for_a_moment(has_read)
     run.dir.rename("away")
     threading.Timer(0.2, Path("away").rename, [run.dir]).start()
     assert run.console == "early words\n"
+
+
+def test_a_follower_may_start_while_the_folder_is_away():
+    folder = record("done")
+    folder.rename("away")
+    threading.Timer(0.2, Path("away").rename, [folder]).start()
+    assert replacing.follow(folder, lambda journal: next(journal.read())[0].id) == "done"
 
 
 def test_a_listed_run_that_is_deleted_raises(monkeypatch):

@@ -16,20 +16,27 @@ T = TypeVar("T")
 _LONGEST_GAP = 5.0
 
 
-def wait_for_successor(folder: Path) -> None:
-    """The real run has the same folder, unless it has been given an id of its own."""
+def patiently(folder: Path, read: Callable[[], T]) -> T:
+    """If `read` fails, waits for the real run. That has the same folder, unless it got an id of its own."""
+    with contextlib.suppress(TrackerError):
+        return read()
     if not wait_until(lambda: summary.is_run(folder), _LONGEST_GAP):
         raise TrackerError(
             f"the run {folder} is gone: it was deleted or moved, or its job has given it another id. "
             "See `ranktrack ls`"
         )
+    return read()
 
 
 def follow(folder: Path, watch: Callable[[lines.JournalReader], T]) -> T:
     """Calls `watch` anew for each journal that the folder gets. It must return once its own has gone."""
     warn = Warnings()
+
+    def open_journal() -> lines.JournalReader:
+        return lines.JournalReader(folder, lambda begin, end: warn(lines.damage_note(folder, begin, end)))
+
+    journal = patiently(folder, open_journal)
     while True:
-        journal = lines.JournalReader(folder, lambda begin, end: warn(lines.damage_note(folder, begin, end)))
         with contextlib.closing(journal):
             try:
                 result = watch(journal)
@@ -38,5 +45,5 @@ def follow(folder: Path, watch: Callable[[lines.JournalReader], T]) -> T:
             except (TrackerError, FileNotFoundError):
                 if journal.is_in_place:
                     raise
-        wait_for_successor(folder)
+        journal = patiently(folder, open_journal)
         say(f"the run {folder.name} was written anew, as when it gets its name: following it from its start")

@@ -128,13 +128,7 @@ class Run:
         return self._patiently(lambda: collect(replay.entries()))
 
     def _patiently(self, read: Callable[[], T]) -> T:
-        try:
-            return read()
-        except TrackerError:
-            if self._about.ended:
-                raise
-        replacing.wait_for_successor(self.dir)
-        return read()
+        return read() if self._about.ended else replacing.patiently(self.dir, read)
 
     def _read(self) -> Replay:
         # First: a writer that is found dead has written all that it will.
