@@ -7,6 +7,7 @@ from ranktrack import make_tracker, read_run
 from tests.support.jobs import until
 
 LOSSES = [(0, 3.0), (1, 1.0), (2, 2.0)]
+TERMINAL = {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "80", "LINES": "40"}
 
 
 def record(run_id, metrics=None, status=None, **settings):

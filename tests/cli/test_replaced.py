@@ -10,10 +10,8 @@ import pytest
 
 from ranktrack import TrackerError, list_runs, make_tracker
 from ranktrack._journal import replacing, summary
-from tests.cli.runs import record
+from tests.cli.runs import TERMINAL, record
 from tests.support.jobs import until
-
-TERMINAL = {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "80", "LINES": "40"}
 
 
 def follow(jobs, *flags, **settings):

@@ -11,7 +11,7 @@ import pytest
 from rich.text import Text
 
 from ranktrack import make_tracker
-from tests.cli.runs import LOSSES, has_curve, record, row, start_live
+from tests.cli.runs import LOSSES, TERMINAL, has_curve, record, row, start_live
 from tests.support.jobs import until
 
 HOSTILE = "_[red]:smile:$\\frac{$<b>\x1b]0;x\x07\x9b2J\r\n\u202e"
@@ -185,8 +185,7 @@ def test_a_failed_run_ends_with_the_rank_and_its_traceback(cli, ranks):
 @pytest.mark.slow
 def test_follow_stays_until_the_run_ends(jobs):
     start_live(jobs)
-    terminal = {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "80", "LINES": "40"}
-    screen, left = (jobs.start("ranktrack", "show", "live", "--follow", env=terminal) for _ in range(2))
+    screen, left = (jobs.start("ranktrack", "show", "live", "--follow", env=TERMINAL) for _ in range(2))
     log = jobs.start(sys.executable, "-m", "ranktrack", "show", "live", "--follow", "--console")
     as_json = jobs.start("ranktrack", "show", "live", "--follow", "--json")
     until(lambda: "7.25" in screen.output and "7.25" in left.output and "early words" in log.output)

@@ -26,22 +26,23 @@ def follow(folder: Path, patterns: Sequence[str], console: Console | None) -> tu
 def _watch(
     report: Report, journal: JournalReader, patterns: Sequence[str], console: Console | None
 ) -> tuple[Report, bool]:
-    def goes_on() -> bool:
-        if journal.is_in_place:
-            report.update()
-        return journal.is_in_place and report.overview.status == "running"
-
     if console is None or report.overview.status != "running":
-        while goes_on():
+        while report.overview.status == "running":
             time.sleep(REFRESH)
+            if not journal.is_in_place:
+                break
+            report.update()
         return report, False
     with FullScreen(console) as screen:
         began = time.monotonic()
-        while goes_on():
+        while report.overview.status == "running":
             screen.draw(view(report, patterns, *console.size, can_quit=screen.has_keyboard))
             if not screen.wait(max(REFRESH, 3 * (time.monotonic() - began))):  # a login node is shared
                 return report, True
+            if not journal.is_in_place:
+                break
             began = time.monotonic()
+            report.update()
     return report, False
 
 

@@ -192,6 +192,11 @@ def _checked(tables: Tables) -> Tables:
     return tables
 
 
+def open_reader(folder: Path, skipped: Callable[[str], None]) -> JournalReader:
+    """`skipped` gets a note about each damaged line."""
+    return JournalReader(folder, lambda begin, end: skipped(damage_note(folder, begin, end)))
+
+
 def read(
     folder: Path,
     start: int = 0,
@@ -200,6 +205,5 @@ def read(
     with_points: bool = True,
 ) -> Iterator[tuple[Entry, int, int]]:
     """As `JournalReader.read`, for one pass."""
-    reader = JournalReader(folder, lambda begin, end: skipped(damage_note(folder, begin, end)))
-    with contextlib.closing(reader):
+    with contextlib.closing(open_reader(folder, skipped)) as reader:
         yield from reader.read(start, with_points=with_points)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -30,11 +31,7 @@ def patiently(folder: Path, read: Callable[[], T]) -> T:
 
 def follow(folder: Path, watch: Callable[[lines.JournalReader], T]) -> T:
     """Calls `watch` anew for each journal that the folder gets. It must return once its own has gone."""
-    warn = Warnings()
-
-    def open_journal() -> lines.JournalReader:
-        return lines.JournalReader(folder, lambda begin, end: warn(lines.damage_note(folder, begin, end)))
-
+    open_journal = functools.partial(lines.open_reader, folder, Warnings())
     journal = patiently(folder, open_journal)
     while True:
         with contextlib.closing(journal):
