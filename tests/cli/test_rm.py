@@ -53,3 +53,15 @@ def test_it_deletes_nothing_but_run_folders(cli, monkeypatch):
     (folder / "data").symlink_to(Path("notes").absolute())
     cli("rm", "-y", "a")
     assert (folder.exists(), len(list(Path("notes").iterdir()))) == (False, 2)
+
+
+@pytest.mark.parametrize("flags", [["--yes"], []])
+def test_it_first_names_the_files_that_ranktrack_did_not_write(flags):
+    folder = record("a")
+    for name in ["last.pt", "files/notes.txt", *(f"samples/{number}.png" for number in range(30))]:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).touch()
+    printed = CliRunner().invoke(ranktrack, ["rm", "a", *flags], input="y\n").stdout
+    named = [line.partition(": ")[2] for line in printed.splitlines() if "not a part of the run" in line]
+    assert sorted(named) == ["files/notes.txt", "last.pt", "samples/, with 30 files"]
+    assert not folder.exists()

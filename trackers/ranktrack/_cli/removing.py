@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,12 +13,13 @@ from rich.text import Text
 
 from ranktrack._cli import terminal
 from ranktrack._cli.report import Overview
-from ranktrack._journal import lines, summary
+from ranktrack._journal import lines, ownership, summary
 from ranktrack._journal.files import FILES
 from ranktrack._model.records import TrackerError
 from ranktrack._runtime import say
 
 _BESIDE_JOURNAL = summary.SUMMARY, summary.WRITER_LOCK
+_MOST_NAMED = 20
 
 
 def rm(folders: Sequence[Path], *, asks: bool, force: bool) -> None:
@@ -26,10 +28,14 @@ def rm(folders: Sequence[Path], *, asks: bool, force: bool) -> None:
     for folder in folders:
         _require_only_a_run(folder)
     runs = _allowed(folders, force)
-    if asks:
-        for run in runs:
+    for run in runs:
+        others = _other_files(run.folder)
+        if asks or others:
             name = terminal.line("  ".join(filter(None, (str(run.folder), run.run.name))))
             console.print(Text.assemble(name, "  ", run.status_text()), soft_wrap=True)
+        for line in others:
+            console.print(terminal.line(f"  not a part of the run: {line}"), soft_wrap=True)
+    if asks:
         also = ", TensorBoard logs" * any((run.folder / "tensorboard").is_dir() for run in runs)
         if not _is_confirmed(f"Delete {_count(runs)}, with all files{also} and checkpoints?"):
             raise TrackerError("nothing was deleted. With --yes, there is no question")
@@ -39,6 +45,18 @@ def rm(folders: Sequence[Path], *, asks: bool, force: bool) -> None:
         if run.status == "running":
             say(f"{run.folder.name} was live: a job that still writes it makes the folder again")
     console.print(f"deleted {_count(runs)}")
+
+
+def _other_files(folder: Path) -> list[str]:
+    """Names the files that ranktrack did not write. A subfolder that has many gets one line."""
+    by_first_part = defaultdict(list)
+    for file in ownership.other_files(folder):
+        relative = file.relative_to(folder)
+        by_first_part[relative.parts[0]].append(str(relative))
+    names = []
+    for first, files in by_first_part.items():
+        names += files if len(files) <= _MOST_NAMED else [f"{first}/, with {len(files):,} files"]
+    return names
 
 
 def _is_confirmed(question: str) -> bool:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
-import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ranktrack._journal import summary
+from ranktrack._journal import ownership, summary
 from ranktrack._journal.lines import JOURNAL, is_at
 from ranktrack._journal.locks import Lock
 from ranktrack._journal.summary import SUMMARY, WRITER_LOCK
@@ -78,12 +77,10 @@ class RunFolder:
         self._opened.close()
 
     def remove(self) -> None:
-        """All at once, so that a process that waits for the lock finds no remains."""
-        trash = self.path.with_name(f".discarded-{secrets.token_hex(6)}")
-        trash.mkdir()
-        self.path.rename(trash / "run")  # one level down, where no listing looks
+        """Removes the run, and leaves whatever else is in its folder."""
+        ownership.remove_own(self.path)
         self.close()
-        shutil.rmtree(trash, ignore_errors=True)
+        ownership.remove_if_empty(self.path)
 
     @property
     def is_in_place(self) -> bool:
@@ -176,7 +173,7 @@ def lock_new(path: Path) -> tuple[Path, Lock]:
     """For a tentative run: `path` if nobody has it, or else a new folder beside it."""
     free = path
     while True:
-        if not free.exists() and (lock := _try_lock(free)):
+        if lock := _try_lock(free):
             if not (free / JOURNAL).exists():
                 lock.write(_TENTATIVE)
                 return free, lock

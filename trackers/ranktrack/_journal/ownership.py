@@ -1,0 +1,65 @@
+"""Tells ranktrack's files in a run folder from those of the script, which may write there too."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from pathlib import Path
+
+_HEX = "[0-9a-f]" * 12
+_OURS = (
+    # The journal comes first, since without it no reader takes the folder for a run.
+    "journal.jsonl",
+    "run.json",
+    "ranks.json",
+    "stalls.jsonl",
+    "synopsis",
+    ".reserve",
+    ".journal.jsonl.new",
+    ".run.json.new",
+    ".ranks.json.new",
+    ".synopsis*.new",
+    f"files/{_HEX}",
+    "index/state",
+    "index/state.new",
+    "index/lock",
+    f"index/segments-{_HEX}",
+    "delivery/*/????????????????.*",
+    # The lock comes last, so that the next writer finds no remains.
+    "writer.lock",
+)
+
+
+def own_paths(folder: Path) -> list[Path]:
+    """The files and folders that ranktrack has written into `folder`."""
+    return [path for pattern in _OURS for path in folder.glob(pattern)]
+
+
+def other_files(folder: Path) -> list[Path]:
+    """The files and links in `folder` that something else has written."""
+    ours = set(own_paths(folder))
+    found = []
+    waiting = [folder]
+    while waiting:
+        for path in sorted(set(waiting.pop().iterdir()) - ours):
+            if path.is_dir() and not path.is_symlink():
+                waiting.append(path)
+            else:
+                found.append(path)
+    return found
+
+
+def remove_own(folder: Path) -> None:
+    """Removes a run, and the folders that this leaves empty. All other files stay."""
+    for path in own_paths(folder):
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
+        for parent in path.relative_to(folder).parents[:-1]:
+            remove_if_empty(folder / parent)
+
+
+def remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
