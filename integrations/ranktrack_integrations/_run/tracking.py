@@ -9,17 +9,19 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import methodcaller
 from pathlib import Path
 from typing import Any, Literal
 
 from ranktrack import Run, Tracker, TrackerError, make_tracker, read_run
+from ranktrack._journal.earlier import read_earlier
+from ranktrack._model.earlier import Earlier
 from ranktrack_integrations._run import parent
 from ranktrack_integrations._run.reports import reporting
 
 Labels = dict[str, Any]
-"""Arguments of `Tracker.start_run`."""
+"""Arguments of `Tracker.start_run`, and `outer_id`: an id from a vendor's variable, such as WANDB_RUN_ID."""
 Ending = Literal["finished", "failed"]
 PendingCall = Callable[[Tracker], object]
 """A call that can be pickled."""
@@ -111,7 +113,28 @@ class Tracking:
         """A script with its own tracker often logs one key both ways. The two must not be averaged."""
         return f"{tap}/{key}" if self.is_made_by_script else key
 
+    def tell_parent(self, function: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+        """Has the parent call `function`, in order with all else that this process tells or asks it."""
+        self.ask_parent(function, *args, **kwargs)
+
+    def look_up(self, labels: Labels, up_to_step: int | None = None) -> Earlier | None:
+        """What `start_run(labels)` would continue or fork, if anything. It starts nothing."""
+        parent_id = (labels.get("fork") or "").rpartition("@")[0]
+        run = self.read(parent_id or labels.get("run_id") or labels.get("outer_id") or variable("run_id"))
+        return read_earlier(run.dir, up_to_step) if run and run.metrics else None
+
+    def open_separate(self, labels: Labels) -> Tracker:
+        """A run of this process alone, beside the job's. The caller finishes it."""
+        raise TrackerError("a process has one run at a time")
+
+    def relabel(self, *, name: str | None = None, tags: Sequence[str] | None = None) -> None:
+        """Gives the present run another name, or replaces its tags."""
+        self.use().annotate(tags=tags or ())
+
     def start_run(self, labels: Labels) -> Tracker:
+        labels = {key: value for key, value in labels.items() if key != "params"}
+        if outer_id := labels.pop("outer_id", None):
+            labels["run_id"] = labels.get("run_id") or outer_id
         with self.lock:
             self._release_held()
             tracker = self.tracker or self.open()

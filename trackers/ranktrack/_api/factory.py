@@ -25,7 +25,7 @@ from ranktrack._capture.exits import is_interactive
 from ranktrack._model.entries import ConsoleEntry, ParamsEntry
 from ranktrack._model.params import flatten
 from ranktrack._model.records import Backend
-from ranktrack._model.secrets import Masker
+from ranktrack._model.secrets import process_masker
 
 _DEFERRED = "deferred"
 _trackers: weakref.WeakSet[RankTracker] = weakref.WeakSet()
@@ -100,7 +100,7 @@ def make_tracker(
         options=options,
     )
     disabled = settings.mode == "disabled"
-    placement, masker = Placement(rank, keeps_store=not disabled), Masker()
+    placement, masker = Placement(rank, keeps_store=not disabled), process_masker
     masker.learn({**os.environ, "options": settings.options, "command": sys.argv})
     flat = flatten({} if params is None else params, masker)
     settings = dataclasses.replace(

@@ -22,6 +22,7 @@ from ranktrack._model.aggregations import MetricNames
 from ranktrack._model.claims import Claim
 from ranktrack._model.entries import Cause, ConsoleEntry, FindingEntry, Logged, ProvenanceEntry
 from ranktrack._model.evidence import Evidence, Inquiry
+from ranktrack._model.secrets import process_masker
 from ranktrack._runtime import Warnings
 
 _ForDiagnosis = Evidence | Claim | FindingEntry
@@ -178,6 +179,8 @@ class Dispatcher:
                 self._runs.follow(rank, message.run)
             case messages.WriteNow():
                 self._should_hurry = True
+            case messages.Secrets():
+                process_masker.remember(message.values)
             case messages.SystemSample():
                 self._system.add(rank, message.values, now)
             case ConsoleEntry():

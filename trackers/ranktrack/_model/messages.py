@@ -89,6 +89,12 @@ class SystemSample(Tagged, frozen=True):
     values: dict[str, float]
 
 
+class Secrets(Tagged, frozen=True):
+    """Those that the rank has learnt of since its last such message. They are masked, and never stored."""
+
+    values: list[str]
+
+
 class Answer(Tagged, frozen=True):
     """To the `Poll` with the number `request`, after all that the rank had logged by then."""
 
@@ -125,7 +131,7 @@ class Finished(Tagged, frozen=True):
 
 
 Metrics = NewKeys | Values | Moves | Dropped | NewRound
-Control = Join | WriteNow | SystemSample | Answer | NewRun | Follow | Finished
+Control = Join | WriteNow | SystemSample | Secrets | Answer | NewRun | Follow | Finished
 Message = Metrics | Control | Evidence | Claim | Logged
 
 

@@ -92,6 +92,10 @@ class Masker:
         """With a `limit`, it is cut as well, and what is left out is not searched."""
         return self._cut(text, len(text) if limit is None else limit, lambda secret: None)
 
+    def remember(self, secrets: Sequence[str]) -> None:
+        for secret in secrets:
+            self._remember(secret)
+
     def command(self, words: Sequence[str]) -> list[str]:
         return self._items("", words)
 
@@ -160,6 +164,10 @@ class Masker:
     def _remember(self, secret: str) -> None:
         if _SHORTEST <= len(secret) <= _LONGEST and secret not in self._known:
             self._known = tuple(sorted((*self._known, secret), key=len, reverse=True))
+
+
+process_masker = Masker()
+"""The one place where this process learns of secrets."""
 
 
 def _has_any(text: str, clues: Sequence[str]) -> bool:
