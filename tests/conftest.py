@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from ranktrack._model.secrets import process_masker
 from tests.support.isolation import isolate
 from tests.support.jobs import ROOT, Jobs
 from tests.support.ledger import Ledger
@@ -29,6 +30,11 @@ def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(name, str(tmp_path / ".wandb-home"))
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_secrets():
+    process_masker.forget()
 
 
 @pytest.fixture

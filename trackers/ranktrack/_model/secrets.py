@@ -1,16 +1,26 @@
-"""Masks secrets in values, commands and text, and wherever they turn up again."""
+"""Recognises secrets in values, commands and text, and masks them wherever they turn up again.
+
+`process_masker` is the one place that learns of them. Other ranks pass theirs on to rank 0, where
+`_journal/masking.py` masks all that is written, `_journal/scrubber.py` what was written before, and
+`_delivery/masking.py` what an uploader has read already. They are kept in memory only.
+"""
 
 from __future__ import annotations
 
+import functools
+import html
+import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
+from urllib.parse import quote, quote_plus
 
 from ranktrack._model.secret_names import is_secret, looks_generated
+from ranktrack._model.text import encodable, printable
 
 MASK = "***"
 MAX_VALUE_LENGTH = 1_000_000
-_SHORTEST = 8  # a shorter secret is masked under its own name only: it would match ordinary text
+SHORTEST = 8  # a shorter secret is masked under its own name only: it would match ordinary text
 _LONGEST = 10_000
 LABELS = ("name", "Name", "key", "Key")
 """In {"name": "HF_TOKEN", "value": ...}, these say what the value is."""
@@ -57,17 +67,72 @@ _ASSIGNED_CLUES = (  # in lower case. The words alone are common in prose
 _TOO_SHORT_FOR_A_SHAPE = re.compile(r"[^=:-]{0,19}")
 _NAME_AT_THE_END = re.compile(r"[\w.-]*\Z")
 _NAME = re.compile(r"[\w.+~@/-]{1,200}")
-_PLAIN_NAME = re.compile(r"[A-Za-z_.]{1,19}|[A-Z_]{1,200}")
+PLAIN_NAME = re.compile(r"[A-Za-z_.]{1,19}|[A-Z_]{1,200}")
+_LINE_OF_A_KEY = re.compile(r"[\w+/=]{20,}")
+
+
+class Known:
+    """The secrets that were known at one moment, in every spelling. It masks these and nothing else."""
+
+    def __init__(self, secrets: Iterable[str] = ()) -> None:
+        self.secrets = tuple(secrets)
+        spellings = {spelling for secret in self.secrets for spelling in _spellings(secret)}
+        # The longest comes first, since it may contain another.
+        self._spellings = sorted(spellings, key=lambda spelling: (-len(spelling), spelling))
+
+    @functools.cached_property
+    def encoded(self) -> list[bytes]:
+        """As they stand in UTF-8 text, JSON or MessagePack. The longest comes first."""
+        forms = {form.encode() for spelling in self._spellings for form in _in_json(spelling)}
+        return sorted(forms, key=len, reverse=True)
+
+    def occur_in(self, data: bytes) -> bool:
+        return any(map(data.__contains__, self.encoded))
+
+    def text(self, text: str, *, keep_size: bool = False) -> str:
+        """With `keep_size`, each byte of a secret becomes a star, so that offsets into the text hold."""
+        for spelling in self._spellings:
+            text = text.replace(spelling, "*" * len(spelling.encode()) if keep_size else MASK)
+        return text
+
+    def data(self, value: Any) -> Any:
+        """Masks every text in nested mappings and lists, and the mappings' keys."""
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, list | tuple):
+            return type(value)(map(self.data, value))
+        if not isinstance(value, Mapping):
+            return value
+        masked: dict[str, Any] = {}
+        for key, item in value.items():
+            name = unique = self.text(key)
+            count = 1
+            while unique in masked or (unique != key and unique in value):
+                count += 1
+                unique = f"{name}#{count}"
+            masked[unique] = self.data(item)
+        return masked
 
 
 class Masker:
     """Masks secrets, and remembers them so that a later print or traceback does not leak them.
 
-    Any thread may call it.
+    Any thread may call it, even in a signal handler, so it takes no lock.
     """
 
     def __init__(self) -> None:
-        self._known: tuple[str, ...] = ()
+        self.listeners: set[Callable[[], None]] = set()
+        """Each is called when a secret is learnt, on the thread that learns it."""
+        self._secrets: dict[str, None] = {}
+        self._known = Known()
+
+    @property
+    def known(self) -> Known:
+        """The same object until another secret is learnt."""
+        known = self._known
+        if len(known.secrets) != len(self._secrets):
+            known = self._known = Known(self._secrets.copy())
+        return known
 
     def learn(self, values: Mapping[str, object], prefix: str = "") -> None:
         for name, value in values.items():
@@ -92,9 +157,15 @@ class Masker:
         """With a `limit`, it is cut as well, and what is left out is not searched."""
         return self._cut(text, len(text) if limit is None else limit, lambda secret: None)
 
-    def remember(self, secrets: Sequence[str]) -> None:
+    def remember(self, secrets: Iterable[object]) -> None:
+        """For what is a secret whatever it looks like. Anything but text is ignored."""
         for secret in secrets:
-            self._remember(secret)
+            if isinstance(secret, str):
+                self._remember(secret)
+
+    def forget(self) -> None:
+        self._secrets = {}
+        self._known = Known()
 
     def command(self, words: Sequence[str]) -> list[str]:
         return self._items("", words)
@@ -140,17 +211,11 @@ class Masker:
             word, _, rest = match[0].partition(" ")
             return f"{word} {_ASSIGNED.sub(lambda inner: mask(inner, _assigns_a_secret(inner)), rest)}"
 
-        for secret in self._known:
-            text = text.replace(secret, MASK)
+        text = self.known.text(text)
         if _TOO_SHORT_FOR_A_SHAPE.fullmatch(text):
             return text
-        for shape in _PRIVATE_KEY, _IN_A_URL, _IN_A_QUERY, _IN_A_HEADER, _SK_KEY:
-            if shape is not _IN_A_QUERY or "=" in text:
-                text = shape.sub(mask, text)
-        if _has_any(text, _KEY_CLUES):
-            text = _OTHER_KEYS.sub(mask, text)
-        if _has_any(text, _HINT_CLUES):
-            text = _AFTER_A_HINT.sub(lambda match: mask(match, looks_generated(match[1])), text)
+        for shape in shapes_to_try(text):
+            text = shape.sub(lambda match: mask(match, has_shape(match)), text)
         folded = text.casefold()
         if any(clue.search(folded) for clue in _ASSIGNED_CLUES):
             text = _ASSIGNED.sub(mask_assigned, text)
@@ -158,16 +223,65 @@ class Masker:
 
     def _learn_part(self, secret: str) -> None:
         """Of a longer value. The password in postgres://postgres:postgres@host must not hide that word."""
-        if not _PLAIN_NAME.fullmatch(secret):
+        if not PLAIN_NAME.fullmatch(secret):
             self._remember(secret)
 
     def _remember(self, secret: str) -> None:
-        if _SHORTEST <= len(secret) <= _LONGEST and secret not in self._known:
-            self._known = tuple(sorted((*self._known, secret), key=len, reverse=True))
+        secret = encodable(secret.strip())  # a key that was read from a file ends in a newline
+        is_masked = not secret.strip("*")
+        if SHORTEST <= len(secret) <= _LONGEST and not is_masked and secret not in self._secrets:
+            self._secrets[secret] = None
+            for listener in self.listeners.copy():
+                listener()
 
 
 process_masker = Masker()
 """The one place where this process learns of secrets."""
+
+
+class News:
+    """Tells one thread at a time which secrets the process has learnt of since it last asked."""
+
+    def __init__(self) -> None:
+        self._taken = Known()
+
+    def take(self) -> list[str]:
+        known = process_masker.known
+        if known is self._taken:
+            return []
+        old = set(self._taken.secrets)
+        self._taken = known
+        return [secret for secret in known.secrets if secret not in old]
+
+
+def shapes_to_try(text: str) -> list[re.Pattern[str]]:
+    """The patterns that may find a secret in `text` by its form. A match's last group is the secret."""
+    shapes = [_PRIVATE_KEY, _IN_A_URL]
+    if "=" in text:
+        shapes.append(_IN_A_QUERY)
+    shapes += [_IN_A_HEADER, _SK_KEY]
+    if _has_any(text, _KEY_CLUES):
+        shapes.append(_OTHER_KEYS)
+    if _has_any(text, _HINT_CLUES):
+        shapes.append(_AFTER_A_HINT)
+    return shapes
+
+
+def has_shape(match: re.Match[str]) -> bool:
+    return match.re is not _AFTER_A_HINT or looks_generated(match[1])
+
+
+@functools.cache
+def _spellings(secret: str) -> set[str]:
+    """As it stands in a traceback, a URL, a page or a command. The console has each line by itself."""
+    escaped = repr(secret)[1:-1], printable(secret), html.escape(secret), secret.replace("'", "'\"'\"'")
+    in_urls = quote(secret), quote(secret, safe=""), quote_plus(secret)
+    lines = filter(_LINE_OF_A_KEY.fullmatch, secret.splitlines())
+    return {*_in_json(secret), *escaped, *in_urls, *lines}
+
+
+def _in_json(text: str) -> set[str]:
+    return {text, json.dumps(text)[1:-1], json.dumps(text, ensure_ascii=False)[1:-1]}
 
 
 def _has_any(text: str, clues: Sequence[str]) -> bool:
@@ -189,8 +303,8 @@ def is_pair(path: str, name: object, value: object) -> bool:
     else:
         may_be = (
             isinstance(value, str)
-            and (len(value) >= (20 if name.lower() == "token" else _SHORTEST) or "pass" in name.lower())
-            and not (value.startswith("-") or _PLAIN_NAME.fullmatch(value))
+            and (len(value) >= (20 if name.lower() == "token" else SHORTEST) or "pass" in name.lower())
+            and not (value.startswith("-") or PLAIN_NAME.fullmatch(value))
         )
     return may_be and bool(_NAME.fullmatch(name)) and is_secret(f"{path}.{name}", value)
 
@@ -200,9 +314,9 @@ def _assigns_a_secret(match: re.Match[str]) -> bool:
     before = match.string[max(0, match.start() - 60) : match.start("link")]
     name, value = _NAME_AT_THE_END.findall(before)[0], match[match.lastindex or 0]
     if name.startswith("--"):
-        is_prose = _PLAIN_NAME.fullmatch(value.rstrip("]")) and (len(value) < _SHORTEST or value.isupper())
+        is_prose = PLAIN_NAME.fullmatch(value.rstrip("]")) and (len(value) < SHORTEST or value.isupper())
         return not is_prose and is_secret(name, value)  # "[--api-key KEY]" is a line of help
     if match["link"] == " ":
         return False
-    shortest = 20 if name.lower() == "token" else 1 if match["quote"] else _SHORTEST
+    shortest = 20 if name.lower() == "token" else 1 if match["quote"] else SHORTEST
     return len(value) >= shortest and is_secret(name, value)

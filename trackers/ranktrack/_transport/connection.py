@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -185,19 +186,26 @@ def get_large(store: Store, key: str) -> bytes:
     return b"".join(store.get(f"{key}/{index}") for index in range(int(store.get(key))))
 
 
+def server_address(source: Source) -> Address | None:
+    """None for a store that is not torch's TCP server, such as a file."""
+    if isinstance(source, tuple):
+        return source
+    dist = sys.modules["torch.distributed"]  # a store exists, so it has been imported
+    while isinstance(source, dist.PrefixStore):
+        source = source.underlying_store
+    return (source.host, source.port) if isinstance(source, dist.TCPStore) else None
+
+
 def _connect(source: Source, prefix: str, *, probe: bool) -> Store:
     import torch  # first: this waits if the main thread is still importing it
 
     dist: Any = torch.distributed
-    server = source
-    while isinstance(server, dist.PrefixStore):
-        server = server.underlying_store
-    address = (server.host, server.port) if isinstance(server, dist.TCPStore) else server
-    if probe and isinstance(address, tuple):  # torch would try for minutes, and print each failure
+    address = server_address(source)
+    if probe and address:  # torch would try for minutes, and print each failure
         socket.create_connection(address, timeout=2).close()
     if clone := getattr(source, "clone", None):
         return dist.PrefixStore(prefix, clone())
     # torch 2.6 cannot clone. A new connection lacks the group's prefix, which is the same on every rank.
-    if isinstance(address, tuple):
+    if address:
         source = dist.TCPStore(*address, is_master=False, timeout=timedelta(minutes=5))
     return dist.PrefixStore(prefix, source)

@@ -21,6 +21,7 @@ _EXPENDABLE = ConsoleEntry, messages.SystemSample, messages.WriteNow, messages.N
 _ESSENTIAL = (
     *(messages.NewKeys, messages.Values, messages.Moves, messages.Dropped),
     *(messages.Join, messages.Answer, messages.NewRun, messages.Follow, messages.Finished, Cause),
+    messages.Secrets,
 )
 
 

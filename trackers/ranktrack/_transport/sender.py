@@ -7,8 +7,9 @@ import time
 from collections import deque
 
 from ranktrack._model.messages import Request, decode_request
+from ranktrack._model.secrets import process_masker
 from ranktrack._runtime import drain
-from ranktrack._transport import wire
+from ranktrack._transport import sealing, wire
 from ranktrack._transport.connection import get_large
 from ranktrack._transport.groups import Store
 from ranktrack._transport.outbox import Outbox
@@ -26,6 +27,9 @@ class Sender:
         self.board_is_closed = False
         """Before `has_joined`, that may be the board of an earlier attempt."""
         self.world_size = world_size
+        self.seals_all = False
+        """Otherwise, only the batches that hold a secret are encrypted."""
+        self._seal: sealing.Seal | None = None
         self._rank, self._node, self._outbox = rank, node, outbox
         self._frame_bytes = wire.frame_bytes(world_size)
         self._serial = secrets.randbits(62) + 1
@@ -61,6 +65,7 @@ class Sender:
             self._attempt, self._written_at = board.attempt, None
         self.board_is_closed = bool(board.is_closed)
         if is_taken and not self.has_joined:
+            self._seal = sealing.Seal(store.get(wire.public_key_key(board.attempt)))
             self.leads_node = wire.claim_node(store, board.attempt, self._node, self._rank)
             self.has_joined = True
         if is_taken and (self._frame or self._outbox.taken < self._outbox.end):
@@ -84,8 +89,15 @@ class Sender:
         """With nothing to send the slot is emptied, or rank 0 would fetch the last frame for ever."""
         if not self._unsent:
             self._outbox.confirm()
-            self._unsent = memoryview(self._outbox.take(self._frame_bytes) or b"")
+            self._unsent = memoryview(self._next_batch())
         part, self._unsent = self._unsent[: self._frame_bytes], self._unsent[self._frame_bytes :]
         self._serial += bool(part)
         head = wire.FRAME.pack(self._serial, len(self._unsent), self._outbox.delay)
         self._frame, self._written_at = head + part if part else b"", None
+
+    def _next_batch(self) -> bytes:
+        assert self._seal
+        batch = self._outbox.take(self._frame_bytes) or b""
+        if batch and (self.seals_all or process_masker.known.occur_in(batch)):
+            return self._seal.close(batch)
+        return batch

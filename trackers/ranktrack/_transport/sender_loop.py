@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from ranktrack._runtime import wait_until
 from ranktrack._transport import wire
-from ranktrack._transport.connection import Source, StoreLoop
+from ranktrack._transport.connection import Source, StoreLoop, server_address
 from ranktrack._transport.groups import Store
 from ranktrack._transport.outbox import Outbox
 from ranktrack._transport.sender import Sender
@@ -22,6 +22,8 @@ class SenderLoop:
         self, loop: StoreLoop, source: Source, sender: Sender, outbox: Outbox, on_request: Callable[[], None]
     ) -> None:
         self._sender = sender
+        # A file keeps all that was ever in it, and any text may turn out to hold a secret.
+        sender.seals_all = server_address(source) is None
         self._loop, self._outbox, self._on_request = loop, outbox, on_request
         self._started = self._next_turn = time.monotonic()
         self._hurry_until = self._announced = 0

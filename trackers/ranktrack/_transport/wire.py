@@ -50,6 +50,10 @@ def request_key(attempt: int, number: int) -> str:
     return f"request/{attempt}/{number}"
 
 
+def public_key_key(attempt: int) -> str:
+    return f"public-key/{attempt}"
+
+
 def peek(store: Store, key: str) -> bytes | None:
     """The key's value, in one request where `check` and `get` make three."""
     value: bytes = store.compare_set(key, _NEVER_STORED, b"")

@@ -11,9 +11,10 @@ from typing import Protocol
 from typing_extensions import assert_never
 
 from ranktrack._capture import stacks
+from ranktrack._capture.secret_sources import SecretWatch
 from ranktrack._model.entries import Cause
 from ranktrack._model.evidence import Inquiry, Inspect, LookCloser, StandBy
-from ranktrack._model.messages import Answer, Message, NewRun, NextSteps, Poll, Request, Welcome
+from ranktrack._model.messages import Answer, Message, NewRun, NextSteps, Poll, Request, Secrets, Welcome
 from ranktrack._runtime import Deadline, Loop, Warnings, wait_until
 from ranktrack._transport.flight_recorder import may_have_pending_collective, pending_collective
 from ranktrack._worker.calls import Calls
@@ -132,6 +133,7 @@ class Worker:
         self._finish_began = math.inf
         self._should_hurry = self._has_sent_stack = self._has_sent_cause = False
         self._timed_out_at = 0  # where the outbox ended when a flush last timed out
+        self._secrets = SecretWatch()
         self._loop = Loop("worker", self._turn, warn)
 
     @property
@@ -297,10 +299,16 @@ class Worker:
                 action(channel)
 
     def _put(self, message: Message) -> None:
+        self._send_secrets()  # first, since the message may quote one
         for channel in self._route.channels:
             channel.outbox.put(message)
 
+    def _send_secrets(self) -> None:
+        if secrets := self._secrets.take():
+            self._each(lambda channel: channel.outbox.put(Secrets(secrets)))
+
     def _send_ready(self) -> None:
+        self._send_secrets()
         outbox = self._route.channel.outbox
         is_taken = self._route.rank_zero.is_reachable
         self._later.send(lambda: not is_taken or outbox.end - outbox.taken < _ROWS_AHEAD)
