@@ -8,14 +8,16 @@ from pathlib import Path
 
 import msgspec
 
+from ranktrack._journal import masking
 from ranktrack._model.entries import FindingEntry
 
 DEPUTY_FILE = "stalls.jsonl"
 
 
 def write(folder: Path, entry: FindingEntry) -> None:
+    line = msgspec.json.encode(masking.labels(entry))
     with (folder / DEPUTY_FILE).open("ab") as file:
-        file.write(b"\n" + msgspec.json.encode(entry))  # a torn line before it then spoils nothing
+        file.write(b"\n" + line)  # a torn line before it then spoils nothing
 
 
 def vouch(folder: Path) -> None:

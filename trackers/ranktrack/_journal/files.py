@@ -13,20 +13,23 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
+from ranktrack._journal import masking
 from ranktrack._journal.lines import JOURNAL
 from ranktrack._model.entries import ArtifactEntry, FileEntry, FilePart, ImageEntry, MediaEntry
 from ranktrack._model.records import TrackerError
+from ranktrack._model.secrets import MASK, process_masker
 from ranktrack._model.text import checked_path
 
 FILES = "files"
 MAX_WAITING_BYTES, MAX_WAITING_SHARE = 10 << 30, 0.25
 """For superseded copies. The share is of the room that the disk would have without them."""
+MASKING_TOPIC = "secrets in files"
 _STORES = "mlruns", "mlflow.db", "mlflow.db.lock", "mlflow.db-*", ".cometml-runs"
 _FICLONE = 0x40049409
 
 
 def new_path(name: str) -> str:
-    return f"{FILES}/{secrets.token_hex(6)}/{PurePosixPath(name).name}"
+    return f"{FILES}/{secrets.token_hex(6)}/{process_masker.text(PurePosixPath(name).name)}"
 
 
 def store(root: Path, relative: str, write: Callable[[Path], object]) -> str:
@@ -42,6 +45,35 @@ def store(root: Path, relative: str, write: Callable[[Path], object]) -> str:
         delete(target)
         raise
     return relative
+
+
+def mask_new(root: Path, entry: FileEntry, progress: Callable[[], object]) -> list[str]:
+    """Masks the entry's file or folder, or else deletes it. Returns the files that held a secret."""
+    copy = None if isinstance(entry, ImageEntry) else locate(root, entry)
+    if copy is None:
+        return []
+    try:
+        return masking.new_copy(copy, progress)
+    except OSError:
+        delete(copy)
+        raise
+
+
+def masking_notice(name: str) -> str:
+    return (
+        f"{name!r} holds a secret. It is masked in the run's copy, as in any other small text file "
+        "that is logged. Your own files are unchanged"
+    )
+
+
+def follow_renaming(copy: Path) -> Path:
+    """A copy is renamed once its name turns out to hold a secret. It is alone in its folder."""
+    if not copy.exists():
+        with contextlib.suppress(OSError):
+            for other in copy.parent.iterdir():
+                if (MASK in other.name or MASK in copy.name) and other.name != masking.DRAFT:
+                    return other
+    return copy
 
 
 def _on_disk(root: Path, relative: str) -> Path:
@@ -168,7 +200,7 @@ def _clone(source: Path, target: Path) -> bool:
 def locate(folder: Path, entry: FileEntry) -> Path | None:
     """The entry's file, unless it is gone or, in a folder from elsewhere, lies outside the run."""
     try:
-        path = _on_disk(folder, checked_path(entry.path, "path"))
+        path = follow_renaming(_on_disk(folder, checked_path(entry.path, "path")))
         if isinstance(entry, ArtifactEntry):
             checked_path(entry.name, "name")
     except TrackerError:

@@ -18,6 +18,7 @@ from typing import IO, TypeVar
 
 import msgspec
 
+from ranktrack._journal import rewrites
 from ranktrack._journal.lines import JournalReader
 from ranktrack._journal.locks import Lock
 from ranktrack._model.records import TrackerError
@@ -48,6 +49,8 @@ class _Header(msgspec.Struct):
     edges_crc: int
     size: int
     modified: int
+    mark: str = ""
+    """From `rewrites.mark`."""
 
 
 class Index:
@@ -62,15 +65,22 @@ class Index:
         """The next update begins a new index."""
         self._segments, self._offset, self._crc = secrets.randbits(48), 0, 0
         self._is_copy = False
+        self._mark = rewrites.mark(self._folder.parent)
+
+    @property
+    def _is_outdated(self) -> bool:
+        """Whether a secret has been masked in the journal since the replay began, which may still hold it."""
+        return self._mark != rewrites.mark(self._folder.parent)
 
     def load(self, journal: JournalReader, kind: type[State], stop: float) -> State | None:
         """None unless the index is sound, belongs to this journal, and covers it no further than `stop`."""
+        self._mark = rewrites.mark(self._folder.parent)
         try:
             crc, head, body = (self._folder / "state").read_bytes().split(b"\n", 2)
             if int(crc) != zlib.crc32(body, zlib.crc32(head)):
                 return None
             header, now = msgspec.json.decode(head, type=_Header), journal.stat()
-            if (header.version, header.fields) != (_VERSION, kind.__struct_fields__):
+            if (header.version, header.fields, header.mark) != (_VERSION, kind.__struct_fields__, self._mark):
                 return None
             if header.offset > min(stop, now.st_size) or header.edges_crc != _edges_crc(
                 journal, header.offset
@@ -100,7 +110,8 @@ class Index:
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
                 needed = _ROOM_TO_LEAVE + 2 * (size - self._offset)
-                if not self._is_read_only and shutil.disk_usage(self._folder.parent).free > needed:
+                may_write = not (self._is_read_only or self._is_outdated)
+                if may_write and shutil.disk_usage(self._folder.parent).free > needed:
                     self._folder.mkdir(exist_ok=True)
                     self._is_updating = stack.enter_context(
                         contextlib.closing(Lock(self._folder / "lock"))
@@ -134,12 +145,14 @@ class Index:
     ) -> None:
         """`before` is the journal's status from before it was read up to `offset`."""
         crc = journal.crc(self._offset, offset, self._crc)
-        marks = offset, crc, _edges_crc(journal, offset), before.st_size, before.st_mtime_ns
+        marks = offset, crc, _edges_crc(journal, offset), before.st_size, before.st_mtime_ns, self._mark
         head = msgspec.json.encode(_Header(_VERSION, state.__struct_fields__, self._segments, *marks))
         with contextlib.suppress(OSError, UnicodeEncodeError):
             body, draft = msgspec.json.encode(state), self._folder / "state.new"
             draft.write_bytes(b"%d\n%b\n%b" % (zlib.crc32(body, zlib.crc32(head)), head, body))
             draft.replace(self._folder / "state")
+            if self._is_outdated:
+                delete_state(self._folder.parent)
             self._offset, self._crc, self._is_copy = offset, crc, False
             for stale in set(self._folder.glob("segments-*")) - {self._segments_path}:
                 stale.unlink()
@@ -147,6 +160,12 @@ class Index:
     @property
     def _segments_path(self) -> Path:
         return self._folder / f"segments-{self._segments:012x}"
+
+
+def delete_state(folder: Path) -> None:
+    """The state has the params and the texts. The segments have only points."""
+    for name in "state", "state.new":
+        (folder / INDEX / name).unlink(missing_ok=True)
 
 
 def _edges_crc(journal: JournalReader, offset: int) -> int:

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import msgspec
 
+from ranktrack._journal import masking
 from ranktrack._journal.summary import replace_file
 from ranktrack._model.evidence import RankState
+from ranktrack._model.secrets import process_masker
 from ranktrack._runtime import Warnings, start_thread, wait_until
 
 RANKS = "ranks.json"
@@ -33,7 +35,7 @@ class RanksFile:
     def save(self, folder: Path, ranks: Ranks, *, wait: bool) -> None:
         def write() -> None:
             with contextlib.suppress(OSError):  # the journal reports a folder that is full or gone
-                replace_file(folder / RANKS, data)
+                replace_file(folder / RANKS, masking.lines(data, process_masker.known))
 
         def is_done() -> bool:
             return wait_until(lambda: not self._is_writing(), _LONGEST_WAIT * wait)

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from ranktrack._journal import summary
+from ranktrack._journal import rewrites, summary
 from ranktrack._journal.lines import JOURNAL
 from ranktrack._journal.replay import Replay
 from ranktrack._model.entries import Summary
@@ -44,11 +44,15 @@ def load(folder: Path, run: Summary, skipped: Callable[[str], None]) -> Synopsis
     saved, journal = _saved(folder), os.stat(f"{folder}/{JOURNAL}")  # noqa: PTH116 (a search makes thousands)
     if saved and (saved.size == journal.st_size or _is_kept_fresh(saved, journal, run, folder)):
         return saved
-    return renew(Replay(folder, skipped))
+    mark = rewrites.mark(folder)
+    return renew(Replay(folder, skipped), mark)
 
 
-def renew(replay: Replay) -> Synopsis:
-    """Advances the replay, and saves the result if the folder takes it."""
+def renew(replay: Replay, mark: str) -> Synopsis:
+    """Advances the replay, and saves the result if the folder takes it.
+
+    `mark` is `rewrites.mark` from before the replay began.
+    """
     journal = (replay.folder / JOURNAL).stat()  # first: it may grow while it is read
     replay.advance()
     values = last_step(replay), replay.contents.params, replay.summary()
@@ -56,6 +60,8 @@ def renew(replay: Replay) -> Synopsis:
     with contextlib.suppress(OSError, UnicodeEncodeError, OverflowError):
         body = msgspec.msgpack.encode(made)
         summary.replace_file(replay.folder / SYNOPSIS, _checksum(body) + body)
+        if rewrites.mark(replay.folder) != mark:  # the params may hold a secret that is masked by now
+            (replay.folder / SYNOPSIS).unlink()
     return made
 
 

@@ -6,7 +6,7 @@ import contextlib
 import time
 from collections.abc import Callable
 
-from ranktrack._journal import synopsis
+from ranktrack._journal import rewrites, synopsis
 from ranktrack._journal.folder import RunFolder
 from ranktrack._journal.replay import Replay
 from ranktrack._model.records import TrackerError
@@ -33,6 +33,8 @@ class Upkeep:
         self._synced: tuple[RunFolder, int] | None = None
         self._indexed, self._index_every = folder().size, _INDEX_EVERY[0]
         self._replay: Replay | None = None
+        self._mark = ""
+        """`rewrites.mark` when that replay began."""
         self._synopsis_size, self._synopsis_due = 0, time.monotonic() + SYNOPSIS_EVERY
         self._is_finishing = self._is_cancelled = False
 
@@ -65,9 +67,11 @@ class Upkeep:
         is_synopsis_due = is_last or (
             folder.size != self._synopsis_size and time.monotonic() >= self._synopsis_due
         )
-        if self._replay and self._replay.folder != folder.path:
-            self._replay = None
         with contextlib.suppress(OSError, TrackerError):  # a reader will do it
+            if self._replay and self._replay.folder != folder.path:
+                self._replay = None
+            if is_synopsis_due and self._mark != rewrites.mark(folder.path):
+                self._replay = None
             is_index_due = is_last or folder.size - self._indexed >= self._index_every
             if is_index_due or (is_synopsis_due and not self._replay):
                 self._update_index(folder)
@@ -76,6 +80,7 @@ class Upkeep:
         return None if is_last else max(_PAUSE, (time.thread_time() - began) / _INDEX_SHARE)
 
     def _update_index(self, folder: RunFolder) -> None:
+        self._mark = rewrites.mark(folder.path)
         # A new replay, so that the points which the last one holds are freed.
         self._indexed, self._replay = folder.size, Replay(folder.path)
         self._replay.update_index()
@@ -86,4 +91,4 @@ class Upkeep:
         self._synopsis_size, self._synopsis_due = folder.size, time.monotonic() + SYNOPSIS_EVERY
         # Where no index can be written, this process must not read a long journal in its place.
         if self._replay and folder.size - self._replay.contents.offset <= _INDEX_EVERY[1]:
-            synopsis.renew(self._replay)
+            synopsis.renew(self._replay, self._mark)

@@ -14,13 +14,15 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ranktrack._journal import files, lines, packing
+from ranktrack._journal import files, lines, masking, packing
 from ranktrack._journal.folder import RunFolder
 from ranktrack._journal.frozen_disk import StallClock
 from ranktrack._journal.keeper import Keeper, Place
+from ranktrack._journal.scrubber import Scrubber
 from ranktrack._journal.upkeep import Upkeep
 from ranktrack._model.blocks import Block
 from ranktrack._model.entries import ArtifactEntry, EndEntry, FileEntry, FilePart, Line, Summary
+from ranktrack._model.secrets import process_masker
 from ranktrack._runtime import Loop, Warnings, is_shortage, wait_until
 
 MAX_WAITING_BYTES = 64 << 20
@@ -28,6 +30,7 @@ MAX_BURST_BYTES = 1 << 30
 """While the disk takes what it is given, this much may wait: a few long texts can come at once."""
 FROZEN_AFTER = 5.0
 _CHECK_EVERY = 0.5
+_PAUSE_IN_MASKING = 0.01
 _LINES_PER_WRITE = 256
 
 
@@ -49,12 +52,14 @@ class JournalWriter:
     One thread adds entries, and any may read the properties. All work on the folder is done by the
     disk thread, or in `commit` if no thread can be started. While the disk refuses or does not
     answer, entries wait in memory.
+
+    All that it writes is masked with the secrets that are known at that moment, and its `Scrubber`
+    masks those that become known later.
     """
 
     def __init__(self, folder: RunFolder, run: Summary, warn: Warnings, moves: int = 0) -> None:
         self._keeper, self._summary, self._warn = Keeper(folder, warn, moves), run, warn
-        self.has_ended = False
-        """Whether the disk thread is done with the end entry."""
+        self._has_written_end = False
         self._queue: deque[bytes | _File] = deque()
         self._size = folder.size  # where the queue's first item goes
         self._dequeuing = threading.RLock()  # keeps those two in step for `rescue`
@@ -67,6 +72,10 @@ class JournalWriter:
         self._stall, self._checked = StallClock(), time.monotonic()
         self._is_refused = self._is_closing = self._is_discarding = self._is_abandoned = False
         self._disk, self._upkeep = Loop("disk", self._turn, warn), Upkeep(lambda: self._folder, warn)
+        self._scrubber = Scrubber(folder, warn, self._stall.restart)
+        self._masked_summary = masking.MaskedSummary()
+        self._known = process_masker.known
+        """As of the last `commit`."""
 
     def start(self) -> None:
         """Writes what has been added on this thread, and leaves the rest to the disk thread."""
@@ -77,6 +86,11 @@ class JournalWriter:
     @property
     def place(self) -> Place:
         return self._keeper.place
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the disk thread is done with the end entry, and with masking."""
+        return self._has_written_end and (self._scrubber.is_done or self._is_closing)
 
     @property
     def _folder(self) -> RunFolder:
@@ -98,7 +112,7 @@ class JournalWriter:
     def add(self, entry: Line) -> bool:
         """Returns whether there was room for it."""
         if has_room := self._has_room():
-            self._put(lines.encode(entry))
+            self._put(_encode(entry))
         return has_room
 
     def add_points(self, blocks: Iterable[Block]) -> None:
@@ -117,14 +131,14 @@ class JournalWriter:
     ) -> None:
         """With `write`, the file is first made in the run folder, under the name that ends `entry.path`."""
         entry = replace(entry, path=files.new_path(entry.path)) if write else entry
-        self._put(_File(entry, lines.encode(entry), write, staged))
+        self._put(_File(entry, _encode(entry), write, staged))
 
     def add_contents(self, entry: FileEntry, parts: Sequence[FilePart]) -> None:
         """Makes the file, or the folder of files, too: under the name that ends `entry.path`."""
         if self._has_room():
             size = sum(len(part.data or b"") for part in parts)
             entry = replace(entry, path=files.new_path(entry.path))
-            self._put(_File(entry, lines.encode(entry), lambda to: files.write(parts, to), size=size))
+            self._put(_File(entry, _encode(entry), lambda to: files.write(parts, to), size=size))
 
     def add_staged(self, entry: FileEntry, *, keep: bool) -> None:
         """For an entry whose path is absolute. Unless `keep`, the file is moved."""
@@ -146,6 +160,9 @@ class JournalWriter:
     def commit(self, delivered: float) -> None:
         """`delivered` is how far all of the run's backends have confirmed the journal."""
         self._delivered = delivered
+        if self._known is not process_masker.known:  # a flush then waits for the first slice of masking
+            self._known = process_masker.known
+            self._added += 1
         if self._handled != self._added:
             self._disk.wake()
         self._disk.run_turn_if_no_thread()
@@ -218,28 +235,29 @@ class JournalWriter:
         finally:
             self._stall.stop()
             self._handled = added
-        return _CHECK_EVERY
+        return _CHECK_EVERY if self._scrubber.is_done else _PAUSE_IN_MASKING
 
     def _work(self, end: EndEntry | None, run: Summary, *, check: bool) -> None:
         is_due = time.monotonic() - self._checked >= _CHECK_EVERY
         if is_due:
             self._checked = time.monotonic()
-        if is_due and not self.has_ended:
+        if is_due and not self._has_written_end:
             with contextlib.suppress(OSError):
                 self._folder.touch()
         if is_due or check:
             with contextlib.suppress(OSError):  # the next turn tries again
-                self._keeper.mend(self._stall.restart, has_ended=self.has_ended)
+                self._keeper.mend(self._stall.restart, has_ended=self._has_written_end)
         self._is_refused = not self._try(self._write_queue)
         if self._is_abandoned:
             return
-        if end and not self.has_ended:
+        self._scrubber.work(self._folder)
+        if end and not self._has_written_end:
             self._write_end(end)
         if not self._queue:  # or the journal on disk might name only a deleted copy
             self._keeper.copies.delete_superseded(self._folder.path, self._delivered)
         self._keeper.bound_copies()
-        if self.has_ended or not run.ended:
-            self._keeper.save_summary(run)
+        if self._has_written_end or not run.ended:
+            self._keeper.save_summary(self._masked_summary.of(run))
 
     def _try(self, write: Callable[[], object]) -> bool:
         try:
@@ -268,7 +286,7 @@ class JournalWriter:
                 if not isinstance(line := self._queue[index], bytes):
                     break
                 batch.append(line)
-            data = b"".join(batch)
+            data = masking.lines(b"".join(batch), process_masker.known)
             written = self._folder.append(data)
             self._dequeue(len(batch) if written == len(data) else data.count(b"\n", 0, written))
 
@@ -288,9 +306,17 @@ class JournalWriter:
                     return
             if file.staged:
                 files.delete(file.staged)
-        self._folder.append(file.line)
+        self._mask_copy(file.entry)
+        self._folder.append(masking.lines(file.line, process_masker.known))
         self._dequeue(1)
         self._keeper.copies.add(file.entry, self._size)
+
+    def _mask_copy(self, entry: FileEntry) -> None:
+        try:
+            if masked := files.mask_new(self._folder.path, entry, self._stall.restart):
+                self._warn(files.masking_notice(masked[0]), files.MASKING_TOPIC)
+        except OSError as error:
+            self._warn(f"could not keep {files.label(entry)!r}: {error}. Training goes on")
 
     def _dequeue(self, count: int) -> None:
         with self._dequeuing:
@@ -300,7 +326,7 @@ class JournalWriter:
 
     def _write_end(self, end: EndEntry) -> None:
         """What the disk has still not taken is given up, to make room for the last entry."""
-        run, dropped = self._summary, self._dropped + len(self._queue)
+        run, dropped = self._masked_summary.of(self._summary), self._dropped + len(self._queue)
         if dropped:
             self._warn(f"{dropped} journal entries found no room on the disk, and are lost")
         self._dequeue(len(self._queue))
@@ -308,7 +334,7 @@ class JournalWriter:
         self._try(lambda: self._folder.append(lines.encode(replace(end, dropped=dropped))))
         if is_drafted:
             self._keeper.publish_last_summary(run)
-        self.has_ended = True
+        self._has_written_end = True
         self._upkeep.finish()
 
     def _close_folder(self) -> None:
@@ -316,5 +342,11 @@ class JournalWriter:
         self._upkeep.wait(1)
         if self._is_discarding:
             self._folder.remove()
-        else:
-            self._folder.close()
+            return
+        if not self._is_abandoned:
+            self._scrubber.finish()
+        self._folder.close()
+
+
+def _encode(entry: Line) -> bytes:
+    return lines.encode(masking.labels(entry))

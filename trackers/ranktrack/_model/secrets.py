@@ -86,6 +86,11 @@ class Known:
         forms = {form.encode() for spelling in self._spellings for form in _in_json(spelling)}
         return sorted(forms, key=len, reverse=True)
 
+    @functools.cached_property
+    def without_words(self) -> Known:
+        """Without those, such as "postgres", that may as well be an identifier or a file's name."""
+        return Known(secret for secret in self.secrets if not PLAIN_NAME.fullmatch(secret))
+
     def occur_in(self, data: bytes) -> bool:
         return any(map(data.__contains__, self.encoded))
 
@@ -162,6 +167,11 @@ class Masker:
         for secret in secrets:
             if isinstance(secret, str):
                 self._remember(secret)
+
+    def remember_parts(self, secrets: Iterable[str]) -> None:
+        """For those that were found within a text. A plain word among them is masked only there."""
+        for secret in secrets:
+            self._learn_part(secret)
 
     def forget(self) -> None:
         self._secrets = {}

@@ -8,12 +8,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from typing_extensions import assert_never
-
 from ranktrack._capture import stacks
 from ranktrack._capture.secret_sources import SecretWatch
 from ranktrack._model.entries import Cause
-from ranktrack._model.evidence import Inquiry, Inspect, LookCloser, StandBy
+from ranktrack._model.evidence import Inquiry
 from ranktrack._model.messages import Answer, Message, NewRun, NextSteps, Poll, Request, Secrets, Welcome
 from ranktrack._runtime import Deadline, Loop, Warnings, wait_until
 from ranktrack._transport.flight_recorder import may_have_pending_collective, pending_collective
@@ -331,10 +329,8 @@ class Worker:
                         Answer(number, _waits_for_others(), self._stack() if request.wants_stack else "")
                     )
                     self._should_hurry = True
-            case LookCloser() | Inspect() | StandBy():
-                self._captured.ask(request)
             case _:
-                assert_never(request)
+                self._captured.ask(request)
 
     def _stack(self) -> str:
         was_sent, self._has_sent_stack = self._has_sent_stack, True

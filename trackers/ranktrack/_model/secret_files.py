@@ -1,0 +1,169 @@
+"""Which parts of a logged file are secrets.
+
+A file must still work afterwards, so these rules ask for more than those for a text do: in
+`api_key = args.api_key` and `password: ${oc.env:PASSWORD}` there is nothing to mask.
+"""
+
+from __future__ import annotations
+
+import codecs
+import enum
+import re
+from collections.abc import Iterator
+from pathlib import PurePath
+
+from ranktrack._model.secret_names import is_secret, looks_generated
+from ranktrack._model.secrets import MASK, PLAIN_NAME, SHORTEST, Known, has_shape, shapes_to_try
+
+HEAD_BYTES = 1024
+"""This much of a file shows whether it is text."""
+
+_NEVER_ALTERED = re.compile(
+    r".*\.(pt|pth|ckpt|distcp|safetensors|bin|pkl|pickle|joblib|np[yz]|msgpack|pb|onnx|gguf|model|tiktoken|pdf"
+    r"|png|gif)|(.*[._-])?(vocab|merges)\.(json|txt|bpe)|tokenizer\.json"
+)
+_CONFIG = re.compile(
+    r".*\.(ya?ml|toml|ini|cfg|conf|properties|env|gin|(ba|z)?sh|sbatch|slurm)|\.env\..*|\.\w+rc|credentials"
+    r"|.*(config|settings|args|params|secret|credential).*\.json"
+)
+_SOURCE = re.compile(r".*\.(py[ix]?|ipynb|[cm]?[jt]sx?|cu?h?|cc|[ch]pp|h|rs|go|java|scala|jl|r|lua|rb)")
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",  # first, since it begins with the mark of UTF-16
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_BINARY_HEAD = re.compile(rb"\A[\x80-\xbf]|[\x00-\x06\x0e-\x1a\x1c-\x1f]")
+
+_CLUES = "token", "key", "secret", "pass", "pwd", "hook", "auth", "cred", "cookie"
+_AFTER_A_CLUE = re.compile(
+    r"""(?P<rest>[\w-]{0,30})(?P<link>["']?\]?(?:: str)?[ \t]*[=:][ \t]*| (?!-))"""
+    r"""(?:(?P<quote>["'])(?P<quoted>[^\r\n]{0,4096}?)(?<!\\)(?P=quote)|(?P<bare>[^\s"']{1,4096}))"""
+)
+_NAME_AT_THE_END = re.compile(r"[\w.-]*\Z")
+_START_OF_A_LINE = re.compile(r"(.*\n)?[ \t]*(export )?", re.DOTALL)
+_END_OF_AN_ITEM = re.compile(r"[,;&)}\]<\\]")
+_PLACEHOLDER = re.compile(r"\A(\$[A-Z_]+|[*&!][A-Za-z_.]+|[A-Z_]+|\W*)\Z|\A[{<\[`]|\$[{(]|\{[^{}]*\}|%[(s]")
+_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=@!#%-]+|(?=.*[a-z])(?=.*[A-Z])[A-Za-z]{20,}")
+_PATH_OR_TYPE = re.compile(r"[a-z_./?]+|\w+(\.\w+){2,}|[\w.]+\[.*\]")
+
+
+class Kind(enum.Enum):
+    CONFIG = enum.auto()
+    """Its values are judged as params are."""
+    SOURCE = enum.auto()
+    """Only what stands in quotes can be a secret's value."""
+    DATA = enum.auto()
+    """Any other text, such as a log, a page or a data set."""
+
+
+def kind_of(path: PurePath) -> Kind | None:
+    """None for weights, pictures and a tokenizer's vocabulary."""
+    name = path.name.lower()
+    if _NEVER_ALTERED.fullmatch(name):
+        return None
+    if _CONFIG.fullmatch(name):
+        return Kind.CONFIG
+    return Kind.SOURCE if _SOURCE.fullmatch(name) else Kind.DATA
+
+
+def may_be_text(head: bytes) -> bool:
+    return head.startswith(tuple(_BYTE_ORDER_MARKS)) or not _BINARY_HEAD.search(head)
+
+
+def decoded(data: bytes) -> tuple[str, str] | None:
+    """The text, and an encoding that gives the same bytes again. None if it is no text."""
+    marked = [encoding for mark, encoding in _BYTE_ORDER_MARKS.items() if data.startswith(mark)]
+    for encoding in marked[:1] or ["utf-8", "latin-1"]:
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        return None if "\0" in text else (text, encoding)
+    return None
+
+
+def without_known(text: str, kind: Kind, known: Known) -> str:
+    """In source code, a secret such as "postgres" is more likely to be an identifier."""
+    return (known.without_words if kind is Kind.SOURCE else known).text(text)
+
+
+def without_recognised(text: str, kind: Kind) -> tuple[str, list[str]]:
+    """Masks what is a secret by its form or by its name. Returns those secrets too."""
+    parts: list[str] = []
+    secrets = []
+    done = 0
+    for start, end in sorted([*_by_form(text, kind), *_by_name(text, kind)]):
+        if start >= done:
+            parts += [text[done:start], MASK]
+            secrets.append(text[start:end])
+        done = max(done, end)
+    return "".join([*parts, text[done:]]), secrets
+
+
+def _by_form(text: str, kind: Kind) -> Iterator[tuple[int, int]]:
+    for shape in shapes_to_try(text):
+        for match in filter(has_shape, shape.finditer(text)):
+            found = match[match.lastindex or 0]
+            secret = found.strip()  # the line ends around a private key stay
+            is_issued = len(secret) >= 20 and secret != secret.lower() and " " not in secret[:20]
+            is_password = match[0].startswith("://") and (kind is Kind.CONFIG or not _is_plain(secret))
+            if _is_literal(secret) and (is_issued or is_password or _RANDOM.fullmatch(secret)):
+                start = match.start(match.lastindex or 0) + found.index(secret)
+                yield start, start + len(secret)
+
+
+def _by_name(text: str, kind: Kind) -> Iterator[tuple[int, int]]:
+    folded = text.encode("ascii", "replace").lower()  # unlike `str.lower`, this moves no character
+    for clue in _CLUES:
+        for word in re.finditer(clue.encode(), folded):
+            match = _AFTER_A_CLUE.match(text, word.end())
+            if match and (span := _assigned_secret(match, kind)):
+                yield span
+
+
+def _assigned_secret(match: re.Match[str], kind: Kind) -> tuple[int, int] | None:
+    group = "quoted" if match["quote"] else "bare"
+    value = match[group]
+    if len(value) < SHORTEST:
+        return None
+    before = match.string[max(0, match.start() - 80) : match.end("rest")]
+    name = _NAME_AT_THE_END.findall(before)[0]
+    if match["link"] == " " and not name.startswith("--"):
+        return None
+    if group == "bare":
+        is_json = match["link"].startswith('":')
+        if kind is Kind.SOURCE or is_json:
+            return None
+        if not _START_OF_A_LINE.fullmatch(before.removesuffix(name)):
+            value = _END_OF_AN_ITEM.split(value)[0]
+        if kind is Kind.DATA and not (_RANDOM.fullmatch(value) and re.search(r"\d", value)):
+            return None
+    if _is_literal(value) and is_secret(name, value) and _is_certain(name.lower(), value, kind):
+        return match.start(group), match.start(group) + len(value)
+    return None
+
+
+def _is_certain(name: str, value: str, kind: Kind) -> bool:
+    """Code has `auth="oauth-m2m"` and `api_key="your-key-here"`, and a data set has a hash under "key"."""
+    if name == "token" and len(value) < 20:
+        return False
+    if kind is Kind.CONFIG:
+        return True
+    if _is_plain(value) or name.strip("_") == "key":
+        return False
+    if name.endswith(("password", "passwd", "passphrase")):
+        return True
+    is_name_enough = name.endswith(("key", "secret", "_token")) and is_secret(name, "word")
+    return looks_generated(value) or (is_name_enough and bool(_RANDOM.fullmatch(value)))
+
+
+def _is_literal(value: str) -> bool:
+    """Whether it is a value itself, and does not say where to find one."""
+    return len(value) >= SHORTEST and MASK not in value and not _PLACEHOLDER.search(value)
+
+
+def _is_plain(value: str) -> bool:
+    """Whether it reads like a sentence, a name or a path."""
+    is_name = PLAIN_NAME.fullmatch(value) or (_PATH_OR_TYPE.fullmatch(value) and not looks_generated(value))
+    return " " in value or bool(is_name)
