@@ -219,10 +219,9 @@ def test_the_experiment_variables_apply_unless_a_project_is_given(place, monkeyp
 
 @pytest.mark.slow
 @at("mlflow-online")
-def test_trackers_that_share_a_run_id_variable_keep_their_own_console(place, monkeypatch):
+def test_trackers_that_are_given_one_run_keep_their_own_console(place):
     first = place.deliver([line("one\n")], id="first")
-    monkeypatch.setenv("MLFLOW_RUN_ID", first.run_id)
-    place.deliver([line("two\n")], id="second")
+    place.deliver([line("two\n")], id="second", options={"run_id": first.run_id})
     assert place.run.console == "one\ntwo\n"
     assert first.url.startswith(place.server.url) and first.url.endswith(f"/runs/{first.run_id}")
 

@@ -25,6 +25,7 @@ class Found(Stored):
     parts: dict = field(default_factory=dict)
     """For each table, the name and the number of rows of each file or increment."""
     html: str = ""
+    claimant: str | None = None
     _findings: dict = field(default_factory=dict)
     _increments: dict = field(default_factory=dict)
 
@@ -88,6 +89,8 @@ class Found(Stored):
             self.summary[key.removeprefix("summary.")] = value
         elif key.startswith("x_axis."):
             self.axes |= json.loads(value)
+        elif key == "claimed_by":
+            self.claimant = value
         elif key == "group":
             self.group = value
         elif key.startswith("current."):
@@ -242,6 +245,8 @@ def read_wandb(folder):
                 run.alerts.append(record.alert.text)
             elif kind == "config":
                 run.params |= {k: v for k, v in _wandb_items(record.config.update).items() if k != "_wandb"}
+                for item in record.config.remove:
+                    run.params.pop(item.key, None)
             elif kind == "summary":
                 run.add_wandb_summary(_wandb_items(record.summary.update))
             elif kind == "history":

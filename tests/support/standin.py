@@ -213,6 +213,10 @@ class Comet(StandIn):
             about = {"experimentKey": query["experimentKey"], "experimentName": None}
             about |= {"workspaceName": "team", "projectName": "project"}
             return (200, about) if query["experimentKey"] in self._runs else (404, {})
+        if path.endswith("/experiment/log-other") and request.method == "GET":
+            claimant = self._runs[query["experimentKey"]].claimant
+            other = {"name": "ranktrack.claimed_by", "valueCurrent": claimant}
+            return 200, {"values": [other] if claimant else []}
         if path.endswith("/upload-asset"):
             if query.get("type") == "text-sample":
                 if self._texts[query["experimentKey"]] >= 500:

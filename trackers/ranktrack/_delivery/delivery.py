@@ -17,7 +17,7 @@ from pathlib import Path
 
 import msgspec
 
-from ranktrack._delivery import imports, registry
+from ranktrack._delivery import imports, outside_ids, registry
 from ranktrack._delivery.child import HURRY, STOP, WRAP_UP
 from ranktrack._delivery.follower import Follower, Task
 from ranktrack._delivery.reports import Confirmed, Done, Handed, News, Report, Trouble
@@ -51,6 +51,8 @@ class Delivery(abc.ABC):
         self.delivered: bool | None = None
         """None while it is under way."""
         self._tell = tell
+        if task.attempt is not None:
+            outside_ids.claim_variable(task.folder, task.backend)
 
     def poll(self) -> None:
         for report in self._reports():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ranktrack._delivery import averaging, positions
+from ranktrack._delivery import averaging, outside_ids, positions
 from ranktrack._delivery.deputy_watch import DeputyWatch
 from ranktrack._delivery.feed import Feed, FolderMoved
 from ranktrack._delivery.pacing import LoggingRate
@@ -102,6 +103,7 @@ class Follower:
         stack.callback(self._journal.close)
         self._info = self._retry(self._run_info)
         self._backend = self._retry(create, setting_up=True)
+        self._info = self._retry(self._with_outside_id, setting_up=True)
         name = getattr(self._backend, "destination", lambda info: "")
         destination = self._retry(lambda: name(self._info), setting_up=True)
         self._is_in_folder = destination == "the run folder" or f"{folder}/" in f"{destination}/"
@@ -117,6 +119,12 @@ class Follower:
             if self.urgency.is_sync:
                 self._reporter.remark("waiting for another process that is delivering this run")
             self.urgency.sleep(0.1)
+
+    def _with_outside_id(self) -> RunInfo:
+        if not isinstance(self._backend, outside_ids.TakesOutsideIds):
+            return self._info
+        is_sync = self.urgency.is_sync
+        return outside_ids.resolved(self._info, self._backend, self._task.backend, is_sync=is_sync)
 
     def _load_position(self) -> Position:
         saved = self._retry(self._file.load)
@@ -155,13 +163,15 @@ class Follower:
         """Returns the position to go on from."""
         if self.urgency.is_stopping:
             raise GaveUp
-        self._retry(lambda: self._backend.open(self._info), setting_up=True)
+        removed = tuple(tag for tag in position.tags if tag not in self._info.tags)
+        info = dataclasses.replace(self._info, removed_tags=removed)
+        self._retry(lambda: self._backend.open(info), setting_up=True)
         if position.offset and getattr(self._backend, "is_new_run", False):
             self._reporter.remark("it no longer has this run, so the whole run is sent again", "vanished")
             self._save(position := Position())
         if url := getattr(self._backend, "url", None):
             self._reporter.send(Opened(url := self._reporter.masked(str(url))))
-        return replace(position, url=url or position.url)
+        return replace(position, url=url or position.url, tags=info.tags)
 
     def _follow(self, feed: Feed, transfer: Transfer) -> bool:
         urgency = self.urgency

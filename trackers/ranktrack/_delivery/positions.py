@@ -46,6 +46,8 @@ class Position(msgspec.Struct, frozen=True):
     """By kind, the records before `behind` that the backend has refused."""
     window_sizes: Sizes = []
     """Kept so that reading a line again gives the same means at the same addresses."""
+    tags: tuple[str, ...] = ()
+    """The tags that the backend has been given, so that those which the run loses can be removed."""
 
     @property
     def lacking(self) -> list[str]:
@@ -73,7 +75,7 @@ class Position(msgspec.Struct, frozen=True):
 
 def path_for(folder: Path, backend: str, destination: str) -> Path:
     digest = hashlib.sha256(destination.encode(errors="replace")).hexdigest()[:16]
-    return _folder_for(folder, backend) / f"{digest}.json"
+    return folder_for(folder, backend) / f"{digest}.json"
 
 
 def load(path: Path) -> Position:
@@ -87,7 +89,7 @@ def load(path: Path) -> Position:
 def furthest(folder: Path, backend: str) -> Position:
     """The position of the backend's most advanced destination."""
     found = [Position()]
-    for path in _folder_for(folder, backend).glob("*.json"):
+    for path in folder_for(folder, backend).glob("*.json"):
         with contextlib.suppress(OSError):
             found.append(load(path))
     return max(found, key=progress)
@@ -155,5 +157,5 @@ def _moved_back(position: Position, offset: int, crc: int) -> Position:
     )
 
 
-def _folder_for(folder: Path, backend: str) -> Path:
+def folder_for(folder: Path, backend: str) -> Path:
     return folder / DELIVERY / quote(backend, safe="").replace(".", "%2E")

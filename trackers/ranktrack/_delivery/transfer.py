@@ -16,7 +16,7 @@ from ranktrack._delivery.reports import Handed, Reporter
 from ranktrack._delivery.retrying import GaveUp, OutOfTime, Retrier
 from ranktrack._delivery.translate import CONSOLE, POINT, Item, kind_of, plural
 from ranktrack._delivery.undelivered import Undelivered
-from ranktrack._model.records import Artifact, Backend, Status
+from ranktrack._model.records import Annotation, Artifact, Backend, Status
 from ranktrack._model.refusals import Incompatible, KindRefused
 
 FLUSH_EVERY, FLUSH_AFTER = 5.0, 100_000
@@ -46,6 +46,7 @@ class Transfer:
         """As of the last flush, confirmed or not."""
         self._is_unconfirmed, self._reported = False, 0
         self._to_read_again = feed.position.lacking
+        self._tags = feed.position.tags
 
     def postpones_points(self, line: int) -> bool:
         """Whether a line of points need not be unpacked now. If so, it is noted as lacking."""
@@ -66,7 +67,7 @@ class Transfer:
                 # The status matters more than a backlog.
                 if late_points > BATCH and not self._writer.is_aside(POINT):
                     self._writer.set_aside(POINT, OutOfTime("there was no time to send them all"))
-                self._writer.add(items)
+                self._add(items)
             if self._urgency.is_stopping:
                 return
         self._writer.write_gathered()
@@ -84,7 +85,7 @@ class Transfer:
                 if self._writer.is_aside(kind):
                     break
                 if items:
-                    self._writer.add(items)
+                    self._add(items)
             self._writer.write_gathered()
             self._to_read_again.remove(kind)
 
@@ -116,6 +117,11 @@ class Transfer:
 
     def release(self) -> None:
         self._writer.close()
+
+    def _add(self, items: list[Item]) -> None:
+        if isinstance(record := items[0][1], Annotation):
+            self._tags = tuple(dict.fromkeys([*self._tags, *record.tags]))
+        self._writer.add(items)
 
     def _checkpoint(self, now: bool) -> None:
         self._report_progress()
@@ -169,4 +175,5 @@ class Transfer:
     def _position(self) -> Position:
         behind, refused = self._undelivered.snapshot()
         crc = self._feed.checksum()
-        return replace(self._feed.position, closed=False, checksum=crc, behind=behind, refused=refused)
+        position = replace(self._feed.position, closed=False, checksum=crc, tags=self._tags)
+        return replace(position, behind=behind, refused=refused)

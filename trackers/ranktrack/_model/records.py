@@ -38,6 +38,13 @@ class RunInfo:
     group: str | None = None
     notes: str | None = None
     """They replace the notes that the destination has. None leaves those as they are."""
+    removed_tags: tuple[str, ...] = ()
+    """Tags that the destination may have been given, and that the run no longer has."""
+    outside_id: str | None = None
+    """The id that the run has claimed from a vendor's variable, such as MLFLOW_RUN_ID.
+
+    It is empty if the run must not use such an id. None leaves that to the vendor's settings.
+    """
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -46,6 +53,8 @@ class Params:
 
     values: Mapping[str, Any]
     time: float
+    dropped: tuple[str, ...] = ()
+    """Names that the run no longer has. `values` may then be empty."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -82,6 +82,7 @@ class MemoryBackend(Stored):
 
     def open(self, info: RunInfo) -> None:
         self.name, self.project, self.group, self.status = info.name, info.project, info.group, "running"
+        self.tags = [tag for tag in self.tags if tag not in info.removed_tags]
         self._annotate(info.tags, info.notes)
 
     def write(self, records: Sequence[Record]) -> None:
@@ -91,6 +92,8 @@ class MemoryBackend(Stored):
                     self.metrics.setdefault(record.key, []).append((record.step, record.value))
                     self.times.setdefault(record.key, []).append(record.time)
                 case Params():
+                    for name in record.dropped:
+                        self.params.pop(name, None)
                     self.params.update(record.values)
                 case Provenance():
                     self.provenance.update(record.values)

@@ -24,11 +24,27 @@ _OFF = ("log_code", "log_graph", "log_env_details", "log_git_metadata", "log_git
 _OFF_TOO = ("auto_output_logging", "auto_param_logging", "auto_metric_logging", "auto_log_co2")
 
 
-def settings(info: RunInfo) -> tuple[dict[str, Any], Any, str]:
-    """The arguments of `comet_ml.start`, its `ExperimentConfig`, and the server or offline folder."""
+def _load_sdk() -> None:
     for variable, value in _VARIABLES.items():
         os.environ.setdefault(variable, value)
     COMET.require()
+
+
+def outside_id(info: RunInfo) -> str | None:
+    """The key in Comet's variables or files, or the one claimed from them, unless the options have one."""
+    if info.options.get("experiment_key"):
+        return None
+    if info.outside_id is not None:
+        return info.outside_id
+    _load_sdk()
+    with COMET.blamed():
+        key: str | None = resolve({"mode": "get_or_create"})[0].experiment_key
+    return key
+
+
+def settings(info: RunInfo) -> tuple[dict[str, Any], Any, str]:
+    """The arguments of `comet_ml.start`, its `ExperimentConfig`, and the server or offline folder."""
+    _load_sdk()
     import comet_ml
 
     given = {key: value for key, value in info.options.items() if key in _START_OPTIONS}
@@ -37,9 +53,11 @@ def settings(info: RunInfo) -> tuple[dict[str, Any], Any, str]:
     with COMET.blamed():
         chosen, server = resolve(given)
     # Keys are unique across all of Comet, where a run id such as "baseline" is not.
-    key = chosen.experiment_key or digest(repr((chosen.workspace, chosen.project, info.id)), 32)
+    given_key = info.options.get("experiment_key") or outside_id(info)
+    key = given_key or digest(repr((chosen.workspace, chosen.project, info.id)), 32)
     start = given | {"api_key": chosen.api_key, "online": chosen.online, "experiment_key": key}
-    start["mode"] = "get" if chosen.mode == "get" else "get_or_create"  # "create" could not be continued
+    # The mode "create" could not be continued.
+    start["mode"] = "get" if chosen.mode == "get" and given_key else "get_or_create"
 
     options: dict[str, Any] = dict.fromkeys(_OFF + _OFF_TOO, False) | {"display_summary_level": 0}
     options |= {key: value for key, value in info.options.items() if key not in _START_OPTIONS}

@@ -30,8 +30,26 @@ def tracking_uri(info: RunInfo) -> str:
     return f"sqlite:///{Path.cwd() / uri[10:]}" if uri.startswith("sqlite:///") else uri
 
 
+def outside_id(info: RunInfo) -> str | None:
+    """The run in MLFLOW_RUN_ID, or the one that was claimed from it, unless the options name one."""
+    if info.options.get("run_id"):
+        return None
+    return os.environ.get("MLFLOW_RUN_ID") if info.outside_id is None else info.outside_id
+
+
 def given_run(info: RunInfo) -> str | None:
-    return info.options.get("run_id") or os.environ.get("MLFLOW_RUN_ID")
+    return info.options.get("run_id") or outside_id(info)
+
+
+def stored_run(client: MlflowClient, run_id: str) -> Run | None:
+    from mlflow.exceptions import MlflowException
+
+    try:
+        return client.get_run(run_id)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return None
 
 
 def chosen_experiment(info: RunInfo) -> tuple[str | None, str]:
@@ -59,8 +77,12 @@ def create_database(uri: str) -> None:
 def find_or_create_run(client: MlflowClient, info: RunInfo) -> Run:
     from mlflow.exceptions import MlflowException
 
-    if run_id := given_run(info):
+    if run_id := info.options.get("run_id"):
         return client.get_run(run_id)
+    if run_id := outside_id(info):
+        if run := stored_run(client, run_id):
+            return run
+        info.warn(f"it has no run {run_id!r}, which MLFLOW_RUN_ID has named, so this run gets its own")
     name, experiment_id = chosen_experiment(info)
     if name:
         name = Names(NAME, info.warn)[name]
@@ -80,11 +102,13 @@ def find_or_create_run(client: MlflowClient, info: RunInfo) -> Run:
 
 
 def run_exists(client: MlflowClient, info: RunInfo) -> bool:
+    if (run_id := given_run(info)) and stored_run(client, run_id):
+        return True
     name, experiment_id = chosen_experiment(info)
     if name:
         experiment = client.get_experiment_by_name(NAME.adapt(name))
         experiment_id = experiment.experiment_id if experiment else ""
-    return bool(given_run(info) or (experiment_id and _search(client, experiment_id, info)))
+    return bool(experiment_id and _search(client, experiment_id, info))
 
 
 def _search(client: MlflowClient, experiment_id: str, info: RunInfo) -> list[Run]:

@@ -19,10 +19,15 @@ def for_slack(text: str) -> str:
     return html.escape(text, quote=False).replace("@", "@\u200b")
 
 
+def without_nul(text: str) -> str:
+    """PostgreSQL refuses any text that has a NUL character, and so do readers of CSV."""
+    return text.replace("\0", "\\x00")
+
+
 def for_csv(cell: Any) -> str:
     """An apostrophe makes a cell text. A text that begins with one gets another, so that no two merge."""
     is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@", "'"))
-    return "'" * is_formula + as_text(cell).replace("\0", "\\x00")
+    return "'" * is_formula + without_nul(as_text(cell))
 
 
 def as_text(value: Any) -> str:

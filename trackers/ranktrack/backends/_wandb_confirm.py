@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ranktrack.backends._wandb_sdk import busy, disk_size, on_disk, stored_run
@@ -51,6 +51,10 @@ class Confirmation:
 
     def expect_config(self, values: Mapping[str, Any]) -> None:
         self._config.update(values)
+
+    def forget_config(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._config.pop(name, None)
 
     def wait(self) -> None:
         mark = self._send_mark()

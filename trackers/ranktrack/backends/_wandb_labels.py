@@ -18,6 +18,9 @@ from ranktrack.backends._wandb_settings import TAG
 
 _STATE = "_ranktrack_state"
 _ALERTS_KEPT = 100
+_LONGEST_TITLE = 63
+_ALERT_GAP = 0.001
+"""Seconds within which W&B drops an alert that repeats a title. The SDK takes 0 for a minute."""
 _NO_TAGS = "findings-resolved"
 """The SDK does not send an empty list, so a finding's tag that was the only one is replaced by this."""
 
@@ -52,6 +55,9 @@ class Labels:
         if record.notes is not None:
             self._run.notes = record.notes
 
+    def remove_tag(self, tag: str) -> None:
+        self.set_tag(TAG.adapt(tag), False)
+
     def set_tag(self, tag: str, is_wanted: bool) -> None:
         self._state.update(tags=retagged(self._state.values.get("tags", ()), tag, is_wanted))
         self._retag(retagged(self._run.tags, tag, is_wanted))
@@ -67,7 +73,8 @@ class Labels:
     def _alert_once(self, id: str, title: str, text: str, level: str) -> None:
         if id not in (alerted := self._state.values.get("alerts", [])):
             # W&B passes both on to Slack.
-            self._run.alert(shorten(for_slack(title), 64), shorten(for_slack(text), 4000), level.upper())
+            title = shorten(for_slack(title), _LONGEST_TITLE)
+            self._run.alert(title, shorten(for_slack(text), 4000), level.upper(), _ALERT_GAP)
             self._state.update(alerts=[*alerted, id][-_ALERTS_KEPT:])
 
     def _retag(self, tags: list[str]) -> None:

@@ -7,7 +7,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,11 +49,32 @@ def start(arguments: dict[str, Any]) -> Any:
     from wandb.sdk.wandb_setup import singleton
 
     try:
-        return wandb.init(**arguments)
+        with _outside_the_sweep_unless_named(arguments["id"]):
+            return wandb.init(**arguments)
     except wandb.Error:
         with contextlib.suppress(AssertionError):  # it failed before it had a helper process
             singleton().assert_service().inform_finish(arguments["id"])
         raise
+
+
+@contextlib.contextmanager
+def _outside_the_sweep_unless_named(run_id: str) -> Iterator[None]:
+    """In a sweep or under W&B Launch, `init` would replace any id by the one in WANDB_RUN_ID."""
+    from wandb.sdk.wandb_setup import singleton
+
+    setup: Any = singleton()
+    settings = setup.settings
+    if settings.run_id in (None, run_id) or not (settings.sweep_id or settings.launch):
+        yield
+        return
+    before = settings.sweep_id, settings.launch, setup._sweep_config
+    settings.sweep_id = None
+    settings.launch = False
+    setup._sweep_config = None
+    try:
+        yield
+    finally:
+        settings.sweep_id, settings.launch, setup._sweep_config = before
 
 
 def log_rows(run: Any, rows: Sequence[Row], step_key: str) -> None:
@@ -87,17 +108,32 @@ def stored_run(api: Any, run: Any) -> tuple[dict[str, Any], dict[str, Any], int]
     return json.loads(found["summaryMetrics"] or "{}"), config, last_row
 
 
-def has_any_run(server: Any, entity: str | None, project: str, ids: Sequence[str]) -> bool:
-    """The public `api.run` raises the same error for a missing run as for an outage."""
+def stored_summary(server: Any, entity: str | None, project: str, ids: Sequence[str]) -> Any:
+    """The summary of the first of these runs that exists, or None.
+
+    The public `api.run` raises the same error for a missing run as for an outage.
+    """
     import wandb
 
     query = """query Exists($entity: String!, $project: String!, $name: String!) {
-        project(name: $project, entityName: $entity) { run(name: $name) { name } }
+        project(name: $project, entityName: $entity) { run(name: $name) { summaryMetrics } }
     }"""
     api: Any = wandb.Api({"base_url": server.base_url}, 5, server.api_key)
     where = {"entity": entity or api.default_entity, "project": project}
     projects = (api._service_api.execute_graphql(query, where | {"name": id})["project"] for id in ids)
-    return any(found and found["run"] for found in projects)
+    run = next((found["run"] for found in projects if found and found["run"]), None)
+    return run and json.loads(run["summaryMetrics"] or "{}")
+
+
+def remove_params(run: Any, names: Sequence[str]) -> None:
+    """The SDK's `Config` cannot delete a key, although its records can."""
+    from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
+
+    record = Record()
+    for name in names:
+        run.config._items.pop(name, None)
+        record.config.remove.add(key=name)
+    run._interface._publish(record)
 
 
 def disk_size(run: Any) -> int:

@@ -16,16 +16,37 @@ NAME, GROUP, TAG = Rule("name", 128), Rule("group", 128), Rule("tag", 64)
 ID = Rule("run id", 64, r"[^A-Za-z0-9_.-]", NOT_A_PATH)
 
 
-def arguments(info: RunInfo) -> tuple[dict[str, Any], Any]:
-    """The arguments of `wandb.init`, and the settings that W&B's variables, files and options come to."""
+def _user_settings() -> Any:
     if "wandb" not in sys.modules:  # an inherited helper process would end with the training process
         os.environ.pop("WANDB_SERVICE", None)
     WANDB.require()
     with WANDB.blamed():
-        init, user = dict(info.options), user_settings()
+        return user_settings()
+
+
+def _given_settings(info: RunInfo) -> dict[str, Any]:
+    given = info.options.get("settings", {})
+    return dict(given if isinstance(given, dict) else given.model_dump(exclude_unset=True))
+
+
+def _given_id(info: RunInfo) -> str | None:
+    return info.options.get("id") or _given_settings(info).get("run_id")
+
+
+def outside_id(info: RunInfo) -> str | None:
+    """The id in W&B's variables or files, or the one claimed from them, unless the options have one."""
+    if _given_id(info):
+        return None
+    return _user_settings().run_id if info.outside_id is None else info.outside_id
+
+
+def arguments(info: RunInfo) -> tuple[dict[str, Any], Any]:
+    """The arguments of `wandb.init`, and the settings that W&B's variables, files and options come to."""
+    user = _user_settings()
+    with WANDB.blamed():
         known = type(user).model_fields.keys()
-    given = init.pop("settings", {})
-    given = given if isinstance(given, dict) else given.model_dump(exclude_unset=True)
+    init = {key: value for key, value in info.options.items() if key != "settings"}
+    given = _given_settings(info)
     for key in sorted(given.keys() - known):
         info.warn(f"{WANDB.installed} has no setting {key!r}, so it is left out: check it, or {WANDB.cure}")
     user.update_from_dict({key: value for key, value in given.items() if key in known})
@@ -41,7 +62,7 @@ def arguments(info: RunInfo) -> tuple[dict[str, Any], Any]:
     tag_names = Names(TAG, info.warn)
     tags = [*(init.get("tags") or user.run_tags or ()), *(tag_names[tag] for tag in info.tags)]
     defaults = {
-        "id": user.run_id or ID.adapt(info.id),
+        "id": _given_id(info) or outside_id(info) or ID.adapt(info.id),
         "project": user.project or "uncategorized",  # W&B's own guess depends on the working directory
         "entity": user.entity,
         "mode": user.mode,

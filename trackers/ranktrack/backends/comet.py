@@ -36,7 +36,7 @@ from ranktrack._model.refusals import KindRefused, Throttled
 from ranktrack.backends._annotations import axis_texts, summary_points, summary_texts
 from ranktrack.backends._comet_assets import Assets
 from ranktrack.backends._comet_sdk import Archive, Server, end
-from ranktrack.backends._comet_settings import NAME, settings
+from ranktrack.backends._comet_settings import NAME, outside_id, settings
 from ranktrack.backends._findings import Findings, retagged
 from ranktrack.backends._histograms import scalars
 from ranktrack.backends._names import Names, Rule, shorten
@@ -48,6 +48,9 @@ from ranktrack.backends._tables import Tables
 __all__ = ["CometBackend"]
 
 _KEY = Rule("key", 100, reserved=r"^~")
+_CLAIMANT = "ranktrack.claimed_by"
+_DROPPED = "(removed)"
+"""Stands for a param that the run no longer has, since an offline archive cannot delete one."""
 
 _BATCH = 1000
 _POINTS_PER_MINUTE = 12_000
@@ -74,10 +77,18 @@ class CometBackend(Opening):
         start, config, _ = settings(info)
         if config.disabled or not start["online"]:
             return True
-        import comet_ml
+        return _stored_experiment(start) is not None
 
-        api: Any = comet_ml.API
-        return api(start["api_key"], cache=False).get_experiment_by_key(start["experiment_key"]) is not None
+    def offered_id(self, info: RunInfo) -> str | None:
+        return outside_id(info)
+
+    def claimant(self, info: RunInfo) -> str | None:
+        start, config, _ = settings(info)
+        if config.disabled or not (start["online"] and start["api_key"] and outside_id(info)):
+            return None
+        experiment = _stored_experiment(start)
+        values: list[str] = experiment.get_others_summary(_CLAIMANT) if experiment else []
+        return values[0] if values else None
 
     def open(self, info: RunInfo) -> None:
         self._start, self._config, self._place = settings(info)
@@ -101,9 +112,18 @@ class CometBackend(Opening):
             Path(self._place).mkdir(parents=True, exist_ok=True)
         with self._explained():
             sink = self._connect()
-            for key, value in {"Group": info.group, "Notes": info.notes}.items():
-                if value is not None:
-                    sink.other(key, shorten(value, 1000))
+            if outside_id(info):
+                sink.other(_CLAIMANT, info.id)
+            if isinstance(sink, Server):  # An archive cannot take back the tag of an earlier one.
+                for tag in info.removed_tags:
+                    sink.untag(NAME.adapt(tag))
+        for key, value in {"Group": info.group, "Notes": info.notes}.items():
+            try:
+                with self._explained():
+                    if value is not None:
+                        sink.other(key, shorten(value, 1000))
+            except (KindRefused, TrackerError) as error:
+                info.warn(f"skipped the {key.lower()}: {error}")
         # An earlier try may have created the experiment and then failed.
         self.is_new_run, self._has_created = self._has_created, False
         self.files_in_parallel = self._online
@@ -186,7 +206,8 @@ class CometBackend(Opening):
     def _send_one(self, sink: Server | Archive, record: Record) -> None:
         match record:
             case Params():
-                sink.params({self._keys[key]: value for key, value in record.values.items()}, record.time)
+                values = dict.fromkeys(record.dropped, _DROPPED) | dict(record.values)
+                sink.params({self._keys[key]: value for key, value in values.items()}, record.time)
             case Provenance():
                 self._send_others(sink, record.values, record.time)
             case Artifact():
@@ -273,3 +294,11 @@ class CometBackend(Opening):
                 raise TrackerError(f"Comet refused it: {text}") from error
             cure = "Check the network, COMET_API_KEY and COMET_WORKSPACE"
             raise ConnectionError(f"Comet at {self._place} failed: {text}. {cure}.") from error
+
+
+def _stored_experiment(start: Mapping[str, Any]) -> Any:
+    """Comet's `APIExperiment`, or None if the server has no such experiment."""
+    import comet_ml
+
+    api: Any = comet_ml.API
+    return api(start["api_key"], cache=False).get_experiment_by_key(start["experiment_key"])

@@ -43,7 +43,9 @@ from ranktrack.backends._mlflow_runs import (
     create_database,
     find_or_create_run,
     given_run,
+    outside_id,
     run_exists,
+    stored_run,
     tracking_uri,
 )
 from ranktrack.backends._mlflow_tables import TableFiles
@@ -52,7 +54,7 @@ from ranktrack.backends._names import NOT_A_PATH, Names, Rule, digest, shorten
 from ranktrack.backends._opening import Opening
 from ranktrack.backends._sdk import MLFLOW
 from ranktrack.backends._tables import Tables
-from ranktrack.backends._text import verbatim
+from ranktrack.backends._text import verbatim, without_nul
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -66,6 +68,9 @@ _HISTOGRAM = Rule("key", 230, _REFUSED, NOT_A_PATH)
 _PARAM = Rule("param", 210, _REFUSED, f"{NOT_A_PATH}|{CHANGED}")
 _TAG = Rule("tag", 250, _REFUSED, rf"{NOT_A_PATH}|^(mlflow|ranktrack)\.")
 _NOTES = "mlflow.note.content"
+_CLAIMANT = "ranktrack.claimed_by"
+_DROPPED = "(removed)"
+"""Stands for a param that the run no longer has, since MLflow cannot delete one."""
 
 _VARIABLES = {
     # The SDK would try each call for four minutes; the uploader tries again by itself, and tells the user.
@@ -94,6 +99,15 @@ class MlflowBackend(Opening):
         with explained(tracking_uri(info)):
             return run_exists(_client(info), info)
 
+    def offered_id(self, info: RunInfo) -> str | None:
+        return outside_id(info)
+
+    def claimant(self, info: RunInfo) -> str | None:
+        run_id = outside_id(info)
+        with explained(tracking_uri(info)):
+            run = stored_run(_client(info), run_id) if run_id else None
+        return run.data.tags.get(_CLAIMANT) if run else None
+
     def open(self, info: RunInfo) -> None:
         MLFLOW.require()
         uri = self._uri = tracking_uri(info)
@@ -107,12 +121,17 @@ class MlflowBackend(Opening):
         # Console offsets count within one journal, and several journals may continue one MLflow run.
         journal, self._tags = digest(f"{info.id} {info.time}"), Names(_TAG, info.warn)
         tags = {"ranktrack.id": ID.adapt(info.id), "ranktrack.journal": journal}
+        if outside_id(info):
+            tags[_CLAIMANT] = info.id
         tags |= {self._tags[tag]: "" for tag in info.tags}
         labels = _notes(info.notes) | ({"ranktrack.group": info.group} if info.group else {})
         try:
             self._set_tags({key: value for key, value in tags.items() if key not in run.data.tags} | labels)
-        except KindRefused as error:
+        except (KindRefused, TrackerError) as error:
             info.warn(f"skipped the tags: {error}")
+        with explained(uri):
+            for tag in run.data.tags.keys() & map(_TAG.adapt, info.removed_tags):
+                self.client.delete_tag(self.run_id, tag)
         # Judged by its content, since an earlier try may have created the run and then failed.
         has_provenance = any(
             key.startswith("ranktrack.") and key not in tags | labels for key in run.data.tags
@@ -234,12 +253,13 @@ class MlflowBackend(Opening):
     def _set_tags(self, tags: dict[str, str]) -> None:
         from mlflow.entities import RunTag
 
-        entities = [RunTag(key, shorten(value, 5000)) for key, value in tags.items()]
+        entities = [RunTag(key, shorten(without_nul(value), 5000)) for key, value in tags.items()]
         with explained(self._uri):
             self.client.log_batch(self.run_id, tags=entities, synchronous=True)
 
     def _log_params(self, record: Params) -> None:
-        values = {self._param_keys[key]: str(value) for key, value in record.values.items()}
+        values = {self._param_keys[key]: _DROPPED for key in record.dropped}
+        values |= {self._param_keys[key]: without_nul(str(value)) for key, value in record.values.items()}
         entries = list(self._params.entries(values, record.time).items())
         if changed := [key for key, _ in entries if key not in values]:
             self._warn(

@@ -72,7 +72,8 @@ class TensorBoardBackend:
         self._about = {"id": info.id, "name": info.name, "project": info.project, "group": info.group}
         self._labels: dict[str, Any] = {"tags": [], "notes": None}
         self._labels |= _json_file.load(self._folder / "labels.json")
-        self._relabel([*info.tags, *self._labels["tags"]], info.notes, time.time())
+        kept_tags = [tag for tag in self._labels["tags"] if tag not in info.removed_tags]
+        self._relabel([*info.tags, *kept_tags], info.notes, time.time())
         self.url = f"tensorboard --logdir {shlex.quote(str(self._folder))}"
 
     def write(self, records: Sequence[Record]) -> None:
@@ -96,9 +97,11 @@ class TensorBoardBackend:
     def _write_one(self, record: Record) -> None:
         match record:
             case Params():
+                for name in record.dropped:
+                    self._params.pop(name, None)
                 self._params.update(record.values)
                 _json_file.save(self._folder / "params.json", self._params)
-                self._add_json("params", dict(record.values), record.time)
+                self._add_json("params", self._params if record.dropped else dict(record.values), record.time)
             case Provenance():
                 self._add_json("provenance", dict(record.values), record.time)
             case Console():

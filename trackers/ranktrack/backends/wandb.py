@@ -41,14 +41,23 @@ from ranktrack.backends._wandb_files import Files
 from ranktrack.backends._wandb_labels import Axes, Labels, State
 from ranktrack.backends._wandb_media import Gallery
 from ranktrack.backends._wandb_names import KEY, STEP, HistoryKeys
-from ranktrack.backends._wandb_sdk import gave_up, has_any_run, has_credentials, helper_died, log_rows, start
-from ranktrack.backends._wandb_settings import arguments
+from ranktrack.backends._wandb_sdk import (
+    gave_up,
+    has_credentials,
+    helper_died,
+    log_rows,
+    remove_params,
+    start,
+    stored_summary,
+)
+from ranktrack.backends._wandb_settings import arguments, outside_id
 from ranktrack.backends._wandb_tables import Increments
 
 __all__ = ["WandbBackend"]
 
 _PARAM = Rule("param", 1024, reserved=r"^-|-$|^_wandb|^wandb_version$")
 _ONLINE = "online", "run", "shared"
+_CLAIMANT = "_ranktrack_claimed_by"
 
 
 class WandbBackend(Opening):
@@ -67,7 +76,18 @@ class WandbBackend(Opening):
         if init["mode"] not in _ONLINE:
             return True
         _require_key(settings)
-        return has_any_run(settings, init["entity"], init["project"], _ids(init["id"]))
+        return stored_summary(settings, init["entity"], init["project"], _ids(init["id"])) is not None
+
+    def offered_id(self, info: RunInfo) -> str | None:
+        return outside_id(info)
+
+    def claimant(self, info: RunInfo) -> str | None:
+        init, settings = arguments(info)
+        if init["mode"] not in _ONLINE or not outside_id(info):
+            return None
+        _require_key(settings)
+        summary = stored_summary(settings, init["entity"], init["project"], [init["id"]])
+        return summary.get(_CLAIMANT) if summary else None
 
     def open(self, info: RunInfo) -> None:
         init, settings = arguments(info)
@@ -90,6 +110,10 @@ class WandbBackend(Opening):
             with self._explained():
                 state = State(self.run, online=self._online)
                 self._labels = Labels(self.run, state, info.warn)
+                for tag in info.removed_tags:
+                    self._labels.remove_tag(tag)
+                if outside_id(info):
+                    self.run.summary[_CLAIMANT] = info.id
                 self._axes = Axes(self.run, state, self._keys)
             folder = shlex.quote(self.run.settings.sync_dir)
             self.url = self.run.url if self._online else f"wandb sync {folder}"
@@ -170,6 +194,9 @@ class WandbBackend(Opening):
                 self._gallery.add_text(self._findings.text(record))
 
     def _log_params(self, record: Params) -> None:
+        if dropped := [self._params[key] for key in record.dropped]:
+            remove_params(self.run, dropped)
+            self._confirmation.forget_config(dropped)
         config = self.run.config
         values = {self._params[key]: _storable(value) for key, value in record.values.items()}
         config.update(values, allow_val_change=True)
