@@ -10,12 +10,17 @@ from typing import Any
 from ranktrack._model.secrets import News, process_masker
 
 
+def watch_environment() -> None:
+    """Learns the secrets that are in the environment now, and from now on each one that is put there."""
+    _wrap_putenv()
+    process_masker.learn(os.environ.copy())
+
+
 class SecretWatch:
     """Gives each secret of the process once, to be passed on to rank 0. One thread at a time calls it."""
 
     def __init__(self) -> None:
-        _wrap_putenv()
-        process_masker.learn(os.environ.copy())
+        watch_environment()
         self._news = News()
         self._command: list[str] = []
 

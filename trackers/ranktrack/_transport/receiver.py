@@ -46,7 +46,7 @@ class Receiver:
         self._batches: deque[Batch] = deque()
         self._fetched_bytes = self._taken_bytes = 0
         self._attempt = secrets.randbits(62)
-        self._opener = sealing.Opener()
+        self._opener: sealing.Opener | None = None
         self._is_announced = False
         self._requests_published = 0
         self._boards: list[bytes] = []
@@ -64,6 +64,7 @@ class Receiver:
     def exchange(self, store: Store, *, is_closed: bool = False, may_have_lost_writes: bool = False) -> None:
         if not self._is_announced:
             store.multi_set(self._slots, [b""] * len(self._slots))  # an earlier attempt may have left frames
+            self._opener = self._opener or sealing.Opener()
             store.set(wire.public_key_key(self._attempt), self._opener.public_key)
             wire.claim_node(store, self._attempt, self._node, 0)
             self._is_announced = True
@@ -109,8 +110,9 @@ class Receiver:
                 return True
             part = bytes(self._arriving.pop(rank))
             self._arriving_bytes -= len(part)
+        assert self._opener
+        part = self._opener.open(part)
         if part:
-            part = self._opener.open(part)
             self._fetched_bytes += len(part)
             self._batches.append((rank, part))
         return True

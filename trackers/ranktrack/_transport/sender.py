@@ -29,7 +29,7 @@ class Sender:
         self.world_size = world_size
         self.seals_all = False
         """Otherwise, only the batches that hold a secret are encrypted."""
-        self._seal: sealing.Seal | None = None
+        self._public_key = b""
         self._rank, self._node, self._outbox = rank, node, outbox
         self._frame_bytes = wire.frame_bytes(world_size)
         self._serial = secrets.randbits(62) + 1
@@ -65,7 +65,7 @@ class Sender:
             self._attempt, self._written_at = board.attempt, None
         self.board_is_closed = bool(board.is_closed)
         if is_taken and not self.has_joined:
-            self._seal = sealing.Seal(store.get(wire.public_key_key(board.attempt)))
+            self._public_key = store.get(wire.public_key_key(board.attempt))
             self.leads_node = wire.claim_node(store, board.attempt, self._node, self._rank)
             self.has_joined = True
         if is_taken and (self._frame or self._outbox.taken < self._outbox.end):
@@ -96,8 +96,9 @@ class Sender:
         self._frame, self._written_at = head + part if part else b"", None
 
     def _next_batch(self) -> bytes:
-        assert self._seal
+        if self.seals_all or process_masker.known.secrets:
+            sealing.sealer(self._public_key)  # first, so that an import that fails costs no batch
         batch = self._outbox.take(self._frame_bytes) or b""
         if batch and (self.seals_all or process_masker.known.occur_in(batch)):
-            return self._seal.close(batch)
+            return sealing.sealer(self._public_key)(batch)
         return batch
