@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import builtins
+import codecs
 import contextlib
+import functools
 import io
 import os
+import pkgutil
 import sys
 import threading
 from collections.abc import Callable
@@ -12,10 +16,13 @@ from typing import Any
 
 from ranktrack._capture.exits import ipython_shell
 from ranktrack._model.entries import Stream
-from ranktrack._runtime import output
+from ranktrack._runtime import output, start_thread
 
 _Publish = Callable[[Stream, str], None]
 _NAMES: tuple[Stream, Stream] = "stdout", "stderr"
+_FILES = (io.TextIOWrapper, io.BufferedWriter, io.FileIO)
+"""The layers of a file, from the top. Each holds back what it is given, until it hands that to the next."""
+_FLUSH_TIME = 1.0
 
 
 class _Thread(threading.local):
@@ -30,39 +37,67 @@ class PythonTap:
     """Patches the stream objects themselves: the interpreter's own, and those that stand in for them.
 
     So `logging` handlers that already hold a stream are caught, as is all that a later wrapper passes
-    on, and `input` and pdb keep line editing. The user's threads write; a worker's follows and closes.
+    on, and `input` and pdb keep line editing. A stream that the program builds later writes into a patched
+    buffer: either the old one, or one that `open` has made for the same file.
+
+    The user's threads write; a worker's follows and closes.
     """
 
     def __init__(self, publish: _Publish) -> None:
         self._publish: _Publish | None = publish
         self._patches: dict[int, _Patch] = {}
         self._patch_current()
+        self._opens = {module: _Open(module.open, self._patch_opened) for module in (builtins, io)}
+        if builtins.open is io.open:
+            self._opens[io] = self._opens[builtins]
+        for module, ours in self._opens.items():
+            vars(module)["open"] = ours
         # IPython sets `write` for the length of each cell, and then puts back what it found.
         self._shell = ipython_shell()
         if self._shell:
             self._shell.events.register("pre_run_cell", self._patch_current)
 
     def follow_reopened_streams(self) -> None:
-        """As after `sys.stdout = open(1, "w")`, which writes past every stream that was there before."""
+        """Patches the top of a new standard stream too, so that its lines need not wait for a flush."""
+        self._flush_backlogs()
+        for key, patch in list(self._patches.items()):
+            if patch.is_closed:
+                self._patches.pop(key, None)
         for name in _NAMES:
             stream = getattr(sys, name)
             with contextlib.suppress(OSError, ValueError):  # it is closed, or has no descriptor
                 is_new = type(stream) is io.TextIOWrapper and id(stream) not in self._patches
-                if is_new and any(os.path.sameopenfile(stream.fileno(), number) for number in (1, 2)):
-                    self._patch(name, stream)
+                if is_new and _standard_stream(stream):
+                    self._patch_file(name, stream, has_backlog=True)
 
     def close(self) -> None:
+        self.follow_reopened_streams()
+        self._flush_backlogs()
+        self.forget()
+
+    def forget(self) -> None:
         for patch in reversed(list(self._patches.values())):
             patch.remove()
         self._publish = None
+        for module, ours in self._opens.items():
+            if module.open is ours:
+                vars(module)["open"] = ours.original
         if self._shell:
             self._shell.events.unregister("pre_run_cell", self._patch_current)
 
-    forget = close
+    def _flush_backlogs(self) -> None:
+        """Of the streams that nobody has written to since. A flush may block, so it gets a thread."""
+        for patch in list(self._patches.values()):
+            if patch.has_backlog:
+                flushing = start_thread("flush", patch.flush_backlog)
+                if flushing.ident:
+                    flushing.join(_FLUSH_TIME)
+                else:
+                    patch.flush_backlog()
 
     def _patch_current(self, cell: object = None) -> None:
         for name in _NAMES:
-            self._patch(name, getattr(sys, f"__{name}__"))
+            self._patch_file(name, getattr(sys, f"__{name}__"))
         for name in _NAMES:
             current = getattr(sys, name)
             if cell and isinstance(current, io.StringIO):  # %%capture keeps this cell's output from view
@@ -71,9 +106,21 @@ class PythonTap:
             for held in list(getattr(current, "__dict__", {}).values()):
                 if isinstance(held, io.TextIOBase) and not isinstance(held, io.TextIOWrapper | io.StringIO):
                     self._patch(name, held)
-            self._patch(name, current)
+            self._patch_file(name, current)
 
-    def _patch(self, name: Stream, stream: Any) -> None:
+    def _patch_opened(self, file: Any) -> None:
+        """The top layer is left alone, since a reference to it would keep it from closing when dropped."""
+        with contextlib.suppress(OSError, ValueError):
+            name = _standard_stream(file) if type(file) in _FILES and file.writable() else None
+            if name:
+                self._patch(name, getattr(file, "buffer", None) or getattr(file, "raw", file))
+
+    def _patch_file(self, name: Stream, stream: Any, *, has_backlog: bool = False) -> None:
+        if type(stream) is io.TextIOWrapper and type(stream.buffer) in _FILES:
+            self._patch(name, stream.buffer, has_backlog=has_backlog)
+        self._patch(name, stream, has_backlog=has_backlog)
+
+    def _patch(self, name: Stream, stream: Any, *, has_backlog: bool = False) -> None:
         def publish(text: str) -> None:
             if receiver := self._publish:
                 receiver(name, text)
@@ -83,7 +130,46 @@ class PythonTap:
             if earlier:
                 earlier.remove()
             with contextlib.suppress(AttributeError, TypeError):  # no stream, or one that takes no attributes
-                self._patches[id(stream)] = _Patch(stream, publish)
+                self._patches[id(stream)] = _Patch(stream, publish, has_backlog=has_backlog)
+
+
+def _standard_stream(file: Any) -> Stream | None:
+    """Which of the two the file leads to, if either."""
+    number = file.fileno()
+    is_stdout = os.path.sameopenfile(number, 1)
+    is_stderr = os.path.sameopenfile(number, 2)
+    if is_stdout and is_stderr:
+        return "stderr" if file.name in (2, "/dev/stderr") else "stdout"
+    return "stdout" if is_stdout else "stderr" if is_stderr else None
+
+
+class _Open:
+    """Stands in for `open`, and tells of each file opened by a descriptor or as a device.
+
+    Nothing else reveals `sys.stdout = open(1, "w")` before its first line. Like the original, and unlike a
+    function, it does not become a method when a class holds it.
+    """
+
+    def __init__(self, original: Callable[..., Any], on_opened: Callable[[Any], None]) -> None:
+        functools.update_wrapper(self, original)
+        self.original = original
+        self._on_opened = on_opened
+        if original.__module__ == "io":  # pickle must still find it, and from Python 3.12 on it says this
+            original.__module__ = "_io"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            file = self.original(*args, **kwargs)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # hides this frame
+            raise
+        name = args[0] if args else kwargs.get("file")
+        if isinstance(name, int) or (isinstance(name, str) and name.startswith(("/dev/", "/proc/self/fd/"))):
+            self._on_opened(file)
+        return file
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, ("io:open",)
 
 
 class _Patch:
@@ -93,9 +179,14 @@ class _Patch:
     what the terminal will. So a stream publishes only once it has kept a line from the other streams.
     """
 
-    def __init__(self, stream: Any, publish: Callable[[str], None]) -> None:
-        self._stream, self._publish = stream, publish
-        self._is_innermost = type(stream) is io.TextIOWrapper
+    def __init__(self, stream: Any, publish: Callable[[str], None], *, has_backlog: bool) -> None:
+        self.has_backlog = has_backlog
+        """Whether it may hold text from before the patch, which the layer under it has to publish."""
+        self._stream = stream
+        self._publish = publish
+        self._is_innermost = type(stream) in _FILES
+        self._is_binary = type(stream) in (io.BufferedWriter, io.FileIO)
+        self._decoders: dict[str, codecs.IncrementalDecoder] = {}
         self._is_removed = False
         self._kept: list[str] = []  # a wrapper may yet pass this on, with the rest of its line
         self._before = dict(vars(stream))
@@ -108,8 +199,20 @@ class _Patch:
     def is_in_place(self) -> bool:
         return vars(self._stream).get("write") is self._methods["write"]
 
-    def write(self, text: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._call(lambda: self._write(text, *args, **kwargs), text if isinstance(text, str) else "")
+    @property
+    def is_closed(self) -> bool:
+        try:
+            return self._is_binary and self._stream.closed
+        except ValueError:  # it has been detached
+            return True
+
+    def flush_backlog(self) -> None:
+        self.has_backlog = False
+        with contextlib.suppress(OSError, ValueError, RuntimeError):
+            self._flush()
+
+    def write(self, data: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._call(lambda: self._write(data, *args, **kwargs), self._text_of(data))
 
     def flush(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(lambda: self._flush(*args, **kwargs), None)
@@ -123,6 +226,22 @@ class _Patch:
                 if name in self._before:
                     setattr(self._stream, name, self._before[name])
 
+    def _text_of(self, data: Any) -> str:
+        if not self._is_binary:
+            return data if isinstance(data, str) else ""
+        if output.is_uncaptured or not isinstance(data, bytes | bytearray | memoryview):
+            return ""
+        data = bytes(data)
+        if b"\0" in data:  # the program pipes out a file
+            return ""
+        above = (
+            s for s in (sys.stdout, sys.stderr) if type(s) is io.TextIOWrapper and s.buffer is self._stream
+        )
+        encoding = next((stream.encoding for stream in above), "utf-8")
+        if encoding not in self._decoders:
+            self._decoders[encoding] = codecs.getincrementaldecoder(encoding)("replace")
+        return self._decoders[encoding].decode(data)
+
     def _call(self, original: Callable[[], Any], text: str | None) -> Any:
         """`text` is None for a flush."""
         # A backend instance that prints its records would be fed its own output.
@@ -132,7 +251,10 @@ class _Patch:
             or threading.current_thread().name == "ranktrack-uploader"
         ):
             return original()
-        _thread.writes += bool(text)
+        if self.has_backlog:
+            self.flush_backlog()
+        if text:
+            _thread.writes += 1
         if self._is_innermost:
             if text:
                 self._publish(text)
