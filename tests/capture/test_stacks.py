@@ -5,6 +5,7 @@ import re
 import runpy
 import sys
 import threading
+import traceback
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -69,18 +70,19 @@ def test_the_launcher_does_not_make_the_other_integrations_the_users(tmp_path):
 
 def test_the_main_stack_starts_at_the_launched_program(tmp_path):
     def look(locator):
-        return on_another_thread(lambda: (stacks.main_stack(), stacks.outermost_main_frame()))
+        return on_another_thread(stacks.main_stack)
 
-    stack, outermost = launch(program := tmp_path / "train.py", look)
+    stack = launch(program := tmp_path / "train.py", look)
     files = re.findall(r'File "(.*)", line', stack)
     assert files[:4] == [str(program), str(program), "/env/site-packages/datasets/table.py", LAUNCHER]
-    assert (outermost.f_code.co_filename, outermost.f_code.co_name) == (str(program), "<module>")
+    assert stack.splitlines()[0].endswith("in <module>")
 
 
 def test_the_main_stack_is_whole_if_no_frame_is_the_main_modules(monkeypatch):
     monkeypatch.setitem(sys.modules, "__main__", types.ModuleType("__main__"))  # as in a spawned child
-    assert on_another_thread(stacks.outermost_main_frame).f_back is None
-    assert __file__ in on_another_thread(stacks.main_stack)
+    stack = on_another_thread(stacks.main_stack)
+    assert traceback.extract_stack()[0].filename in stack.splitlines()[0]
+    assert __file__ in stack
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,11 @@ from ranktrack._capture import exits, signals
 from ranktrack._model.endings import SIGNAL_WINDOW
 from ranktrack._model.entries import Cause
 from ranktrack._model.records import Status
+from ranktrack._runtime import start_thread, wait_until
 from ranktrack._worker.worker import Worker
 
 _TIME_FOR_USER = 2.0
+_URGENT_EXIT_WAIT = 3.0
 _watches: list[ProcessWatch] = []
 _exit_hook: exits.ExitHook | None = None
 
@@ -47,7 +49,7 @@ class ProcessWatch:
         self._session.phases.collect()
         self.worker.begin_finish(cause)
 
-    def finish_by_signal(self, cause: Cause) -> None:
+    def finish_abruptly(self, cause: Cause) -> None:
         """The user's function may need a lock or a GPU that is stuck, so it gets a time limit."""
         if self._before_finish:
             with contextlib.suppress(RuntimeError):  # no thread is to be had
@@ -63,7 +65,7 @@ class ProcessWatch:
         if self in _watches:
             _watches.remove(self)
         if not _watches:
-            signals.unwatch()
+            signals.unwatch(_on_signal)
             _cancel_exit_hook()
 
     def note_signal(self, cause: Cause) -> None:
@@ -109,21 +111,15 @@ class ProcessWatch:
 
     def _was_ended_by(self, signal: Cause, error: BaseException | None, *, at_exit: bool) -> bool:
         """`signal` is one that the program handled."""
-        went_on, is_recent = (
-            self._session.intake.last_logged > signal.time,
-            time.time() - signal.time < SIGNAL_WINDOW,
-        )
-        # At exit, neither a handler's sys.exit can be seen nor a Ctrl-C that mp.spawn has swallowed.
-        is_unexplained = at_exit and not exits.is_interactive() and signals.last_survived() < signal.time
+        went_on = self._session.intake.last_logged > signal.time
+        is_recent_exit = isinstance(error, SystemExit) and time.time() - signal.time < SIGNAL_WINDOW
+        # In a child, neither a handler's sys.exit(0) can be seen nor a Ctrl-C that mp.spawn has swallowed.
+        has_raised = signals.last_survived() < signal.time
+        is_unexplained = at_exit and has_raised and not went_on and not exits.is_interactive()
         if signal.text.startswith(signals.WARNINGS):  # programs also use these for harmless requests
-            exits_badly = isinstance(error, SystemExit) and bool(error.code) and is_recent
-            is_unexplained = (
-                is_unexplained and error is None and not (went_on or signals.has_run_to_its_end())
-            )
-            return exits_badly or is_unexplained or signals.came_from_handler(error)
-        if isinstance(error, SystemExit) and is_recent:
-            return True
-        return not went_on and (exits.cause_of(error) is not None or is_unexplained)
+            exits_badly = is_recent_exit and exits.is_failure(error)
+            return exits_badly or signals.came_from_handler(error) or (is_unexplained and error is None)
+        return is_recent_exit or is_unexplained or (exits.is_failure(error) and not went_on)
 
 
 def forget_in_child() -> None:
@@ -141,16 +137,29 @@ def _cancel_exit_hook() -> None:
 def _on_signal(cause: Cause) -> None:
     watches = list(_watches)
     for watch in watches:
-        (watch.note_signal if cause.handled else watch.finish_by_signal)(cause)
+        (watch.note_signal if cause.handled else watch.finish_abruptly)(cause)
     if not cause.handled:
         for watch in watches:
             watch.wait_until_closed()
 
 
-def _on_exit(error: BaseException | None) -> None:
+def _on_exit(error: BaseException | None, is_urgent: bool) -> None:
     watches = list(_watches)
     for watch in watches:
-        watch.begin_finish(watch.cause(None, error, at_exit=True))
-    for watch in watches:
-        watch.wait_until_closed()
+        cause = watch.cause(None, error, at_exit=True)
+        if is_urgent and cause:
+            watch.finish_abruptly(cause)
+        else:
+            watch.begin_finish(cause)
+
+    def wait() -> None:
+        for watch in watches:
+            watch.wait_until_closed()
+
+    if is_urgent:  # once rank 0 has the cause, the uploaders can do the rest
+        waiting = start_thread("exit", wait)
+        wait_until(lambda: not waiting.is_alive(), _URGENT_EXIT_WAIT)
+    else:
+        wait()
     _watches.clear()
+    signals.wait_if_dying()

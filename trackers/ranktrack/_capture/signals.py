@@ -1,208 +1,218 @@
 """Notices the signals that end a job, even while the main thread is stuck in C. Their effect stays.
 
 Python's handlers run only when the main thread gets back to the interpreter. Its wakeup descriptor is
-written at once, and for any handler, even one that the user sets later; a thread waits on that.
+written at once, so a thread waits on that. Our handlers only hold the main thread until it has acted.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import dis
-import functools
 import os
+import select
 import signal
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FrameType
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, NoReturn
 
-from ranktrack._capture.stacks import main_stack, outermost_main_frame
+from ranktrack._capture import dispositions
+from ranktrack._capture.dispositions import WATCHED, Dispositions
+from ranktrack._capture.stacks import main_stack
 from ranktrack._model.entries import Cause
 from ranktrack._runtime import Warnings, avoid_stream_locks, start_thread, wait_until
 
-_ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-# Schedulers announce the end with these. Their default action is left in place, since Lightning and others
-# install a handler only where they find it.
-_WARNING = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGQUIT)
-_WATCHED = _ENDING + _WARNING
-WARNINGS = tuple(number.name for number in _WARNING)
-_PING, _QUIT = 0, 255
+OnSignal = Callable[[Cause], None]
+"""It runs on the watcher's thread. Unless the cause is `handled`, the process then dies."""
+
+WARNINGS = tuple(number.name for number in dispositions.WARNING)
+_PING = 0
+_QUIT = 255
 _LONGEST_ENDING = 28.0  # launchers send SIGKILL after 30 s
+_STACK_TIME = 0.02  # faulthandler writes a stack in many pieces
+_FROM_HANDLER = "_ranktrack_from_handler"
+_exit = os._exit  # as it is before `exits` wraps it
 
 _watcher: Watcher | None = None
+_callbacks: list[OnSignal] = []
+_lock = threading.RLock()
 _survived = 0.0
-_program: FrameType | None = None  # the main thread's outermost frame, from the first signal on
 _masks = threading.local()
 
 
 class Watcher:
-    """`on_signal(cause)` runs on its thread. Unless the cause is `handled`, the process then dies."""
+    """Owns the thread that waits for signals, and the pipe that wakes it."""
 
-    def __init__(self, on_signal: Callable[[Cause], None], warn: Warnings) -> None:
-        self._on_signal, self._warn = on_signal, warn
+    def __init__(self, warn: Warnings) -> None:
+        self.is_dying = False
+        self._warn = warn
         self._pings = 0
+        self._noticed: set[int] = set()
         self._read, self._write = os.pipe()
         os.set_blocking(self._write, False)
-        self._previous_fd = -1
-        self._replaced: dict[signal.Signals, tuple[Any, Any]] = {}
+        self.dispositions = Dispositions(_handle, self._write, self.catch_up)
         self._thread = start_thread("signals", self._watch, warn)
 
-    def install(self) -> bool:
-        """Returns whether it has a thread. Without one, signals must keep their plain effect."""
-        if not self._thread.ident:
-            self._close_pipe()
-            return False
-        self._previous_fd = signal.set_wakeup_fd(self._write, warn_on_full_buffer=False)
-        for number in _WATCHED:
-            theirs = signal.getsignal(number)
-            if theirs == signal.SIG_DFL and number in _ENDING:
-                self._replaced[number] = theirs, _stand_in
-            elif callable(theirs) and number != signal.SIGINT:
-                self._replaced[number] = theirs, functools.partial(_report_before, theirs)
-        for number, (_, ours) in self._replaced.items():
-            signal.signal(number, ours)
-        return True
-
-    def tell(self, byte: int) -> None:
-        with contextlib.suppress(OSError):
-            os.write(self._write, bytes([byte]))
+    @property
+    def is_running(self) -> bool:
+        return self._thread.is_alive()
 
     def catch_up(self) -> None:
         if threading.current_thread() is not self._thread:
             pings = self._pings
-            self.tell(_PING)
-            wait_until(lambda: self._pings > pings or not self._thread.is_alive(), 3)
+            self._tell(_PING)
+            wait_until(lambda: self._pings > pings or not self.is_running, 3)
 
-    def restore(self) -> None:
-        for number, (theirs, ours) in self._replaced.items():
-            if signal.getsignal(number) is ours:
-                signal.signal(number, theirs)
-        with contextlib.suppress(OSError, ValueError):
-            current = signal.set_wakeup_fd(-1)
-            signal.set_wakeup_fd(self._previous_fd if current == self._write else current)
+    def wait_until_noticed(self, number: int) -> None:
+        self.catch_up()
+        if number not in self._noticed:  # C code has taken the wakeup descriptor
+            self._tell(number)
+            self.catch_up()
+        self._noticed.discard(number)
 
     def stop(self) -> None:
-        self.tell(_QUIT)
-        self._thread.join(3)
-        if not self._thread.is_alive():
-            self._close_pipe()
+        self.dispositions.restore()
+        self._tell(_QUIT)
+        wait_until(lambda: not self.is_running, 3)
+        if not self.is_running:
+            self.close_pipes()
 
-    def _close_pipe(self) -> None:
-        os.close(self._read)
-        os.close(self._write)
+    def close_pipes(self) -> None:
+        for descriptor in (self._read, self._write, *self.dispositions.pipes):
+            with contextlib.suppress(OSError):  # the program may have closed all descriptors
+                os.close(descriptor)
+
+    def _tell(self, byte: int) -> None:
+        with contextlib.suppress(OSError):
+            os.write(self._write, bytes([byte]))
 
     def _watch(self) -> None:
-        byte = _PING
-        while byte != _QUIT:
+        pipes = select.poll()
+        for descriptor in (*self.dispositions.pipes, self._read):
+            pipes.register(descriptor, select.POLLIN)
+        while True:
             with self._warn.on_error("watching for signals"):
-                try:
-                    byte = os.read(self._read, 1)[0]
-                except (OSError, IndexError):  # the program has closed the pipe
+                descriptor, event = pipes.poll()[0]
+                if not event & select.POLLIN:  # it has been closed
+                    if descriptor == self._read:
+                        return
+                    pipes.unregister(descriptor)
+                elif descriptor != self._read:
+                    time.sleep(_STACK_TIME)
+                    os.read(descriptor, 1 << 16)
+                    self._take(self.dispositions.pipes[descriptor])
+                elif not self._take(os.read(self._read, 1)[0]):
                     return
-                if byte == _PING:
-                    self._pings += 1
-                elif byte != _QUIT:
-                    self._notice(byte)
 
-    def _notice(self, number: int) -> None:
-        global _program
-        if self._previous_fd >= 0:  # an event loop was listening
-            with contextlib.suppress(OSError):
-                os.write(self._previous_fd, bytes([number]))
-        if number in _WATCHED:
-            is_fatal = signal.getsignal(number) is _stand_in
-            try:
-                if is_fatal:
-                    avoid_stream_locks()
-                _program = _program or outermost_main_frame()
-                text = f"{signal.Signals(number).name} received at:\n{main_stack()}"
-                self._on_signal(Cause("killed", text, time.time(), handled=not is_fatal))
-            finally:
-                if is_fatal:
-                    _die(number)
+    def _take(self, byte: int) -> bool:
+        """Returns whether to go on."""
+        if byte == _PING:
+            self._pings += 1
+        elif byte in WATCHED and dispositions.is_fatal(byte):
+            self._end_process(byte)
+        elif byte != _QUIT:
+            self._noticed.add(byte)
+            self.dispositions.pass_on(byte)
+            if byte in WATCHED:
+                self._report(byte, is_handled=True)
+        return byte != _QUIT
+
+    def _end_process(self, number: int) -> NoReturn:
+        try:
+            self.is_dying = True
+            avoid_stream_locks()
+            self._report(number, is_handled=False)
+        finally:
+            _die(number)
+
+    def _report(self, number: int, *, is_handled: bool) -> None:
+        text = f"{signal.Signals(number).name} received at:\n{main_stack()}"
+        cause = Cause("killed", text, time.time(), handled=is_handled)
+        called: list[OnSignal] = []
+        while waiting := [callback for callback in _callbacks if callback not in called]:  # one may add more
+            called.append(waiting[0])
+            with self._warn.on_error("acting on a signal"):
+                waiting[0](cause)
 
 
-def _stand_in(number: int, frame: FrameType | None) -> None:
-    """Takes the place of the default action, and holds the main thread still until the watcher takes it."""
-    if signal.getsignal(number) is not _stand_in:
-        return  # a later handler calls the one that it replaced, which was no handler
-    if _watcher:
-        _watcher.tell(number)  # in case someone has taken the wakeup descriptor
-        time.sleep(_LONGEST_ENDING)
-    _die(number)
-
-
-def _report_before(theirs: Callable[..., Any], number: int, frame: FrameType | None) -> None:
-    """The user's handler may end the process on the spot."""
+def _handle(theirs: Any, number: int, frame: FrameType | None) -> None:
+    """Python's handler for each watched signal. `theirs` is the program's, which may end it on the spot."""
     global _survived
-    catch_up()
-    theirs(number, frame)
+    if watcher := _watcher:
+        watcher.wait_until_noticed(number)
+    if not callable(theirs):
+        wait_if_dying()
+        _die(number)
+    try:
+        theirs(number, frame)
+    except BaseException as error:
+        vars(error)[_FROM_HANDLER] = True
+        error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # hides this frame
+        raise
     _survived = time.time()
 
 
+def _die(number: int) -> NoReturn:
+    dispositions.take_default_action(number)
+    time.sleep(1)
+    _exit(128 + number)  # process 1 of a container gets no default action
+
+
+def wait_if_dying() -> None:
+    """Holds this thread still if a signal is ending the process, which must not end in another way first."""
+    if _watcher and _watcher.is_dying:
+        time.sleep(_LONGEST_ENDING)
+
+
 def last_survived() -> float:
-    """When a handler that was there before the tracker last returned."""
+    """When a handler of the program's last returned."""
     return _survived
 
 
-def _die(number: int) -> NoReturn:
-    ctypes.CDLL(None).signal(number, None)  # SIG_DFL; `signal.signal` works on the main thread only
-    os.kill(os.getpid(), number)
-    time.sleep(1)
-    os._exit(128 + number)  # process 1 of a container gets no default action
-
-
 def is_in_handler() -> bool:
-    """Whether this thread is running the handler of a signal that is watched."""
-    return _has_handler(traceback.walk_stack(sys._getframe()))
+    """Whether this thread is running the program's handler of a signal that is watched."""
+    return any(frame.f_code is _handle.__code__ for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def came_from_handler(error: BaseException | None) -> bool:
-    return error is not None and _has_handler(traceback.walk_tb(error.__traceback__))
+    return error is not None and _FROM_HANDLER in vars(error)
 
 
-def has_run_to_its_end() -> bool:
-    """At exit, after a signal: whether the program has returned, as opposed to having called `sys.exit`."""
-    return _program is not None and dis.opname[_program.f_code.co_code[_program.f_lasti]].startswith("RETURN")
-
-
-def _has_handler(frames: Iterable[tuple[FrameType, int]]) -> bool:
-    codes = {_report_before.__code__, *(_code_of(signal.getsignal(number)) for number in _WATCHED)}
-    return any(frame.f_code in codes for frame, _ in frames)
-
-
-def _code_of(handler: Any) -> CodeType | None:
-    while isinstance(handler, functools.partial):
-        handler = handler.func
-    function = handler if hasattr(handler, "__code__") or not callable(handler) else type(handler).__call__
-    return getattr(function, "__code__", None)
-
-
-def watch(on_signal: Callable[[Cause], None], warn: Warnings) -> None:
-    """Python allows this on the main thread only; elsewhere signals keep their plain effect."""
+def watch(on_signal: OnSignal, warn: Warnings) -> None:
+    """On any thread. Callbacks are called in the order in which they came, and each is added only once."""
     global _watcher
-    if _watcher is None and threading.current_thread() is threading.main_thread():
-        watcher = Watcher(on_signal, warn)
-        _watcher = watcher if watcher.install() else None
+    with _lock:
+        if on_signal not in _callbacks:
+            _callbacks.append(on_signal)
+        if _watcher is None:
+            _watcher = Watcher(warn)
+        _watcher.dispositions.install_if_main_thread()
+        if not _watcher.is_running:  # without a thread, signals must keep their plain effect
+            _stop()
 
 
-def unwatch() -> None:
+def unwatch(on_signal: OnSignal) -> None:
+    """After the last callback, all is as before, unless that takes the main thread and this is another."""
+    with _lock:
+        if on_signal in _callbacks:
+            _callbacks.remove(on_signal)
+        if not _callbacks:
+            _stop()
+
+
+def _stop() -> None:
     global _watcher
-    if _watcher and threading.current_thread() is threading.main_thread():
-        watcher = _watcher
-        watcher.restore()
+    if _watcher and _watcher.dispositions.can_restore:
+        _watcher.stop()
         _watcher = None
-        watcher.stop()
 
 
 def catch_up() -> None:
-    """Return once the signals so far have been passed to `on_signal`."""
-    if _watcher:
-        _watcher.catch_up()
+    """Returns once the signals so far have been passed to the callbacks."""
+    if watcher := _watcher:
+        watcher.catch_up()
 
 
 @contextlib.contextmanager
@@ -213,18 +223,18 @@ def ctrl_c_postponed() -> Iterator[None]:
         yield
         return
     received: list[int] = []
-    signal.signal(signal.SIGINT, lambda number, frame: received.append(number))
+    dispositions.set_handler(signal.SIGINT, lambda number, frame: received.append(number))
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        dispositions.set_handler(signal.SIGINT, signal.default_int_handler)
         if received:
             raise KeyboardInterrupt
 
 
 def _before_fork() -> None:
     # Until the child has dropped the shared pipe, a signal to it would end the parent.
-    _masks.previous = signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED) if _watcher else None
+    _masks.previous = signal.pthread_sigmask(signal.SIG_BLOCK, WATCHED) if _watcher else None
 
 
 def _after_fork() -> None:
@@ -233,9 +243,12 @@ def _after_fork() -> None:
 
 
 def _in_child() -> None:
-    global _watcher
+    global _watcher, _lock
+    _lock = threading.RLock()
+    _callbacks.clear()
     if _watcher:
-        _watcher.restore()
+        _watcher.dispositions.restore()
+        _watcher.close_pipes()
         _watcher = None
     _after_fork()
 

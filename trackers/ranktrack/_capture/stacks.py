@@ -37,10 +37,6 @@ def main_stack() -> str:
     return encodable("".join(traceback.StackSummary.extract(frames).format()))
 
 
-def outermost_main_frame() -> FrameType | None:
-    return next((frame for frame, _ in _program()), None)
-
-
 def is_calling_other_ranks() -> bool:
     """Whether any thread is inside a blocking call to them."""
     with _gc_paused():
