@@ -10,11 +10,23 @@ import dataclasses
 import json
 import os
 import threading
+import zlib
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from ranktrack._journal import files, masking
-from ranktrack._model.records import Artifact, Backend, Console, Media, Notice, Point, Record, RunInfo, Status
+from ranktrack._model.records import (
+    Artifact,
+    Backend,
+    Console,
+    Media,
+    MetricDefinition,
+    Notice,
+    Point,
+    Record,
+    RunInfo,
+    Status,
+)
 from ranktrack._model.secrets import Known, News, process_masker
 
 _USERS_FIELDS = "name", "key", "text", "caption", "uri", "where", "group", "notes", "tags"
@@ -44,9 +56,7 @@ class MaskedBackend:
     def write(self, records: Sequence[Record]) -> None:
         """For records of one kind."""
         known = _known()
-        if known.secrets and not isinstance(records[0], Point):
-            records = [_record(record, known) for record in records]
-        self._backend.write(records)
+        self._backend.write(_records(records, known) if known.secrets else records)
 
     def flush(self) -> bool | None:
         is_confirmed = self._backend.flush()
@@ -76,9 +86,29 @@ def _known() -> Known:
     return process_masker.known
 
 
+def _records(records: Sequence[Record], known: Known) -> Sequence[Record]:
+    if not isinstance(records[0], Point):
+        return [_record(record, known) for record in records]
+    points = cast("Sequence[Point]", records)
+    keys = {point.key for point in points}
+    if not known.without_words.occur_in("\n".join(keys).encode(errors="replace")):
+        return records
+    masked = {key: _metric_key(key, known) for key in keys}
+    return [dataclasses.replace(point, key=masked[point.key]) for point in points]
+
+
+def _metric_key(key: str, known: Known) -> str:
+    """A short checksum keeps apart the curves whose keys differ only in a secret."""
+    masked = known.without_words.text(key)
+    return key if masked == key else f"{masked}-{zlib.crc32(key.encode()) & 0xFFFF:04x}"
+
+
 def _record(record: Record, known: Known) -> Record:
     if isinstance(record, Console):
         return dataclasses.replace(record, text=known.text(record.text, keep_size=True))
+    if isinstance(record, MetricDefinition):
+        x = record.x and _metric_key(record.x, known)
+        return dataclasses.replace(record, pattern=known.without_words.text(record.pattern), x=x)
     if isinstance(record, Notice):
         return dataclasses.replace(record, finding=_fields(record.finding, known))
     if isinstance(record, Artifact | Media):

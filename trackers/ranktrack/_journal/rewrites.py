@@ -1,4 +1,4 @@
-"""`masked`: the file that makes it safe to overwrite lines of the journal while others read it.
+""".journal.masked: the file that makes it safe to overwrite lines of the journal while others read it.
 
 The writer puts the new lines here first. A reader that finds a line half overwritten, be it for an
 instant or because the writer was killed, takes it from here. The file begins with a mark that changes
@@ -15,14 +15,14 @@ from pathlib import Path
 
 from ranktrack._runtime import is_shortage
 
-MASKED = "masked"
+MASKED = ".journal.masked"
 _MARK_LENGTH = 16
 
 
 def announce(folder: Path, lines: Mapping[int, bytes]) -> None:
     """`lines` are by their offset, and end in a newline. Call it with none once they are written."""
     listed = b"".join(b"%d %b" % item for item in lines.items())
-    draft = folder / f".{MASKED}.new"
+    draft = folder / f"{MASKED}.new"
     draft.write_bytes(secrets.token_hex(_MARK_LENGTH // 2).encode() + b"\n" + listed)
     draft.replace(folder / MASKED)
 
