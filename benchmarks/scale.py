@@ -23,7 +23,8 @@ import torch.distributed as dist
 from benchmarks.measure import show, spread, target
 from ranktrack import read_run
 from ranktrack._coordinator.coordinator import Coordinator
-from ranktrack._coordinator.plan import RunPlan
+from ranktrack._coordinator.plan import Planner, RunPlan
+from ranktrack._coordinator.runs import Runs
 from ranktrack._coordinator.storage import Storage
 from ranktrack._model import messages
 from ranktrack._model.aggregations import MetricNames
@@ -155,9 +156,9 @@ def other_ranks(port: int, load: Load, pipe: Any) -> None:
 
 def start_coordinator(load: Load, outbox: Outbox, port: int) -> Coordinator:
     warn = Warnings()
-    plan = RunPlan(Path.cwd(), str(load.ranks), None, None, (), {}, {}, "online", 60, {})
+    planner = Planner(RunPlan(root=Path.cwd(), run_id=str(load.ranks)), [], lambda: 0)
     coordinator = Coordinator(
-        lambda: Storage(plan, load.ranks, Masker(), warn),
+        lambda request: Runs(planner, lambda plan: Storage(plan, load.ranks, Masker(), warn), request, warn),
         outbox,
         lambda: load.ranks,
         MetricNames(warn),

@@ -1,8 +1,10 @@
 """A tracker that records at once, and whose runs are named later."""
 
+import json
 import multiprocessing
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -11,8 +13,8 @@ import torch.distributed as dist
 
 from ranktrack import TrackerError, list_runs, make_tracker, read_run
 from ranktrack._api import recording
-from ranktrack._coordinator import draft, runs
 from ranktrack._coordinator import membership as members
+from ranktrack._coordinator import runs
 from ranktrack._diagnosis import stalls
 from tests.support.jobs import free_port, torchrun, until
 from tests.support.runs import the_run
@@ -22,7 +24,7 @@ slow = pytest.mark.slow
 
 @pytest.fixture
 def short_wait(monkeypatch):
-    monkeypatch.setattr(draft, "WAIT_AFTER_USE", 0.05)
+    monkeypatch.setattr(runs, "WAIT_FOR_RANK_ZERO", 0.05)
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +39,7 @@ def by_name():
 
 
 def stored(condition):
-    """Whether any run meets it. A draft may vanish while it is read."""
+    """Whether any run meets it. A pending run may vanish while it is read."""
     try:
         return any(map(condition, list_runs()))
     except (TrackerError, OSError):
@@ -112,16 +114,76 @@ def test_a_run_that_cannot_be_opened_is_reported_and_replaced(capfd):
     assert "cannot fork missing@1" in the_run().console
 
 
+BEGINNINGS = {
+    "second step": lambda tracker: tracker.log_metrics({"early": 2}, 1),
+    "flush": lambda tracker: tracker.flush(),
+}
+
+
 @slow
-def test_results_settle_the_draft_and_a_later_call_starts_another_run(ledger, short_wait):
+@pytest.mark.parametrize("begin", BEGINNINGS)
+def test_the_backends_open_when_the_training_begins_and_a_later_call_still_names_the_run(
+    ledger, short_wait, begin
+):
     with make_tracker("ledger", name="unnamed", defer=True) as tracker:
         tracker.log_metrics({"early": 1}, 0)
+        BEGINNINGS[begin](tracker)
         until(lambda: tracker.urls)
-        tracker.start_run("local", name="named")
+        tracker.start_run(name="named", tags=["late"])
         tracker.log_metrics({"loss": 2})
-    found = {name: run.metrics for name, run in by_name().items()}
-    assert found == {"unnamed": {"early": [(0, 1)]}, "named": {"loss": [(0, 2)]}}
-    assert (ledger.points("early"), ledger.points("loss")) == ([(0, 1)], [])
+    assert (the_run().name, the_run().tags) == ("named", ("late",))
+    assert (ledger.points("early")[0], ledger.points("loss")) == ((0, 1), [(0, 2)])
+    assert [record["name"] for record in ledger.records("open")] == ["unnamed", "named"]
+
+
+@slow
+def test_a_single_value_opens_no_backend(ledger, short_wait):
+    with make_tracker("ledger", defer=True) as tracker:
+        tracker.log_metrics({"size": 1000}, 0)
+        until(lambda: stored(lambda run: run.metrics))
+        time.sleep(0.5)
+        tracker.start_run(project="p", run_id="a")
+    assert [record["id"] for record in ledger.records("open")] == ["a"]
+    assert (the_run().project, ledger.points("size")) == ("p", [(0, 1000)])
+
+
+@pytest.mark.parametrize("run_id", [None, "new"])
+def test_naming_a_run_appends_to_its_journal(run_id):
+    with make_tracker(defer=True) as tracker:
+        print("before")
+        until(lambda: stored(lambda run: run.console))
+        with (tracker.run_dir / "journal.jsonl").open("rb") as journal:
+            tracker.start_run(name="named", run_id=run_id)
+            assert os.path.samestat(os.fstat(journal.fileno()), (tracker.run_dir / "journal.jsonl").stat())
+    (the_run().dir / "run.json").unlink()
+    assert (the_run().name, the_run().console) == ("named", "before\n")
+    assert the_run().id == the_run().dir.name == (run_id or tracker.run_id)
+
+
+@slow
+@pytest.mark.parametrize("backend", ["local", "ledger"])
+def test_a_late_call_may_still_continue_another_run(ledger, short_wait, backend, capfd):
+    with make_tracker(run_id="old") as tracker:
+        tracker.log_metrics({"loss": 1})
+    with make_tracker(backend, defer=True) as tracker:
+        tracker.log_metrics({"early": 1}, 0)
+        tracker.flush()
+        until(lambda: not json.loads((tracker.run_dir / "run.json").read_text())["is_pending"])
+        first = tracker.run_id
+        tracker.start_run(run_id="old")
+        tracker.log_metrics({"loss": 2})
+    found = {run.id: run.metrics for run in list_runs()}
+    early, loss = {"early": [(0, 1)]}, {"loss": [(0, 1), (1, 2)]}
+    assert found == ({"old": loss | early} if backend == "local" else {"old": loss, first: early})
+    assert (f"stays in the run {first}" in capfd.readouterr().err) == (backend == "ledger")
+
+
+def test_the_next_tracker_takes_over_an_unused_run_as_it_is():
+    with make_tracker(defer=True) as first:
+        print("before")
+        with (first.run_dir / "journal.jsonl").open("rb") as journal, make_tracker(name="own") as tracker:
+            assert os.path.samestat(os.fstat(journal.fileno()), (tracker.run_dir / "journal.jsonl").stat())
+    assert (the_run().name, the_run().console, the_run().status) == ("own", "before\n", "finished")
 
 
 @pytest.mark.parametrize("mode", ["online", "disabled"])
@@ -194,7 +256,7 @@ def test_any_rank_names_the_run_and_the_lowest_wins(ranks, ledger, callers):
 @pytest.mark.parametrize("late", [0, 1])
 def test_values_go_to_the_right_run_when_ranks_are_far_apart(ranks, late):
     def work(rank):
-        runs._WAIT_FOR_FIRST_CALL, draft.WAIT_AFTER_USE = 100, 0.05
+        runs._WAIT_FOR_FIRST_CALL, runs.WAIT_FOR_RANK_ZERO = 100, 0.05
         with make_tracker(defer=True) as tracker:
             if rank == late:
                 dist.barrier()
@@ -214,7 +276,7 @@ def test_values_go_to_the_right_run_when_ranks_are_far_apart(ranks, late):
 @slow
 def test_a_rank_that_starts_its_runs_too_late_is_told_of(ranks):
     def work(rank):
-        runs._WAIT_FOR_FIRST_CALL, draft.WAIT_AFTER_USE, recording._WELCOME_TIME = 0, 0.05, 60
+        runs._WAIT_FOR_FIRST_CALL, runs.WAIT_FOR_RANK_ZERO, recording._WELCOME_TIME = 0, 0.05, 60
         with make_tracker(defer=True) as tracker:
             if rank == 0:
                 dist.barrier()
@@ -229,16 +291,15 @@ def test_a_rank_that_starts_its_runs_too_late_is_told_of(ranks):
 
     ranks(work)
     found = {name: run.metrics["loss"] for name, run in by_name().items()}
-    assert found == {"0 of 1": [(0, 1)], "1 of 1": [(0, 10.5)]}
+    assert found == {"0 of 1": [(0, 1)], "1 of 0": [(0, 10.5)]}
     assert "rank 0 started a run too late" in ranks.output(0)
-    assert "so it has that rank's name, id and backends" in ranks.output(0)
 
 
 @slow
 @pytest.mark.parametrize("caller", [0, 1])
 def test_ranks_that_never_start_a_run_follow_the_latest(ranks, caller):
     def work(rank):
-        draft.WAIT_AFTER_USE, recording._WELCOME_TIME, ids = 0.05, 60, []
+        runs.WAIT_FOR_RANK_ZERO, recording._WELCOME_TIME, ids = 0.05, 60, []
         with make_tracker(defer=True) as tracker:
             for number in range(3):
                 if rank == caller:
@@ -335,7 +396,7 @@ def test_a_child_without_a_group_has_a_run_only_if_it_logs(ranks):
 
 
 @slow
-def test_a_killed_draft_keeps_what_it_had(ranks):
+def test_a_killed_pending_run_keeps_what_it_had(ranks):
     def work(rank):
         make_tracker(defer=True, rank=0)
         print("last words")
@@ -347,7 +408,7 @@ def test_a_killed_draft_keeps_what_it_had(ranks):
 
 
 @slow
-def test_a_stall_is_named_in_a_draft_and_stays_in_the_run(ranks):
+def test_a_stall_is_named_in_a_pending_run_and_stays_in_the_run(ranks):
     def work(rank):
         stalls.SHORTEST = 2
         with make_tracker(defer=True) as tracker:

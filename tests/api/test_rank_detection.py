@@ -3,7 +3,7 @@ import os
 import pytest
 import torch.distributed as dist
 
-from ranktrack import TrackerError, make_tracker
+from ranktrack import TrackerError, list_runs, make_tracker
 from ranktrack._api import placement
 from tests.support.jobs import free_port, until
 from tests.support.runs import the_run
@@ -145,13 +145,13 @@ def test_without_a_group_the_choice_is_made_some_time_after_the_first_metric(var
 
 
 @pytest.mark.slow
-def test_ranks_that_never_form_a_group_leave_rank_zeros_values_and_one_warning_each(ranks):
+def test_ranks_that_never_form_a_group_have_a_run_and_a_warning_each(ranks):
     def work(rank):
         os.environ.update(RANK=str(rank), WORLD_SIZE="2")
         with make_tracker() as tracker:
             tracker.log_metrics({"a": rank + 1}, 0)
 
     ranks(work, backend=None)
-    assert the_run().metrics == {"a": [(0, 1)]}
+    assert sorted(run.metrics["a"] for run in list_runs()) == [[(0, 1)], [(0, 2)]]
     assert ranks.output(0).count("not reduced") == 1
-    assert ranks.output(1).count("nobody collects") == 1
+    assert ranks.output(1).count("a run of its own") == 1

@@ -84,20 +84,20 @@ def resolved(backend=None, **given):
 )
 def test_backends_and_tags_may_be_any_collection(kind):
     settings = resolved(kind(["comet", "wandb"]), tags=kind(["a", "b"]))
-    assert (list(settings.backends), settings.tags) == (["comet", "wandb"], ["a", "b"])
+    assert (list(settings.config.backends), settings.config.tags) == (["comet", "wandb"], ["a", "b"])
 
 
 @pytest.mark.parametrize("kind", [OmegaConf.create, ml_collections.ConfigDict])
 def test_options_from_a_config_reach_the_sdk_as_dicts_and_lists(kind):
-    options = resolved(options=kind({"wandb": {"settings": {"globs": ["a"]}}, "comet": None})).options
+    options = resolved(options=kind({"wandb": {"settings": {"globs": ["a"]}}, "comet": None})).config.options
     assert repr(sorted(options.items())) == "[('comet', {}), ('wandb', {'settings': {'globs': ['a']}})]"
 
 
 def test_settings_are_understood_as_yaml_reads_them():
     config = OmegaConf.create("{backend: off, name: 0.001, project: 2024, console: on, tags: [1, null, a]}")
     settings = resolved(**config)
-    assert (settings.mode, settings.name, settings.project) == ("disabled", "0.001", "2024")
-    assert (settings.console, settings.tags) == ("python", ["1", "a"])
+    assert (settings.mode, settings.config.name, settings.config.project) == ("disabled", "0.001", "2024")
+    assert (settings.console, settings.config.tags) == ("python", ["1", "a"])
     assert resolved(mode=enum.Enum("Mode", "OFFLINE").OFFLINE).mode == "offline"
 
 

@@ -9,13 +9,17 @@ from ranktrack._coordinator.storage import Storage
 from ranktrack._journal import lines, packing
 from ranktrack._model.blocks import Block
 from ranktrack._model.entries import StartEntry
+from ranktrack._model.run_config import RunConfig
 from ranktrack._model.secrets import Masker
 from ranktrack._runtime import Warnings
 
 
-def open_storage(run_id="r", *, root="runs", backends=None, tentative=False):
-    plan = RunPlan(Path(root).absolute(), run_id, None, None, (), backends or {}, {}, "online", 60, {})
-    return Storage(plan, 1, Masker(), Warnings(), tentative=tentative)
+def open_storage(run_id="r", *, root="runs", backends=None, pending=False):
+    instances = {name: backend for name, backend in (backends or {}).items() if backend is not None}
+    config = RunConfig(backends=list(backends or ()))
+    root = Path(root).absolute()
+    plan = RunPlan(root=root, run_id=run_id, config=config, instances=instances, is_pending=pending)
+    return Storage(plan, 1, Masker(), Warnings())
 
 
 def block(columns, steps=None, position=(0, 0, 0), whole=True):

@@ -169,7 +169,7 @@ def test_any_history_of_resumes_rewinds_and_forks_reads_as_the_model_says(attemp
                 kept = [replace(i) for i in models[name].items if i.step <= fork_step and not i.is_abandoned]
                 parent, model = Parent(root / name, fork_step), Model(kept, (name, fork_step))
                 models[name := str(len(models))] = model
-            plan = RunPlan(root, name, None, None, (), {}, {}, "online", 60, {}, parent=parent)
+            plan = RunPlan(root=root, run_id=name, parent=parent)
             run_attempt(plan, models[name], attempt, events)
             journal = root / name / lines.JOURNAL
             if ending == "kill":
@@ -189,8 +189,6 @@ def test_keys_with_steps_of_their_own_are_cut_by_time_in_a_fork_and_not_at_all_b
     journal.commit(block({"a": [70]}, [7]))
     assert read_run("parent").summary == {"a": 70, "time/x": 9, "system/y": 19}
     assert series.abandoned_spans(Replay(journal.folder).advance()) == [(6, 9)]
-    plan = RunPlan(
-        Path.cwd(), "f", None, None, (), {}, {}, "online", 60, {}, parent=Parent(journal.folder, 3)
-    )
+    plan = RunPlan(root=Path.cwd(), run_id="f", parent=Parent(journal.folder, 3))
     Storage(plan, 1, Masker(), Warnings()).close()
     assert read_run("f").metrics == {key: [(n, n) for n in range(4)] for key in ["a", "time/x", "system/y"]}

@@ -1,4 +1,4 @@
-"""The coordinator's view of a run folder: tentative runs, and a process that is short of everything."""
+"""The coordinator's view of a run folder: pending runs, and a process that is short of everything."""
 
 import json
 import threading
@@ -14,15 +14,15 @@ from tests.journal.storages import block, open_storage
 from tests.support.jobs import ROOT, until
 
 
-def test_a_tentative_run_shares_staged_files_and_leaves_nothing_when_discarded(ledger):
-    staging, tentative = Staging(), open_storage(tentative=True, backends={"ledger": None})
+def test_a_pending_run_shares_staged_files_and_leaves_nothing_when_discarded(ledger):
+    staging, pending = Staging(), open_storage(pending=True, backends={"ledger": None})
     entry = ArtifactEntry("model", staging.store_file("model", lambda to: to.write_text("weights")), 0)
-    tentative.add(entry)
-    tentative.commit()
-    until(lambda: tentative.is_written)
+    pending.add(entry)
+    pending.commit()
+    until(lambda: pending.is_written)
     assert read_run("runs/r").artifacts["model"].read_text() == "weights"
     assert json.loads(Path("runs/r/run.json").read_text())["backends"] == ["ledger"]
-    tentative.discard()
+    pending.discard()
     assert (Path("runs").exists(), ledger.pid) == (False, 0)
 
     real = open_storage()
@@ -33,20 +33,20 @@ def test_a_tentative_run_shares_staged_files_and_leaves_nothing_when_discarded(l
     staging.close()
 
 
-def test_a_tentative_run_never_continues_another():
+def test_a_pending_run_never_continues_another():
     open_storage().close()
     before = Path("runs/r/journal.jsonl").read_bytes()
-    tentative = open_storage(tentative=True)
-    assert tentative.run_id.startswith("r-")
-    assert (tentative.folder.name, tentative.read_history()) == (tentative.run_id, {})
-    tentative.discard()
+    pending = open_storage(pending=True)
+    assert pending.run_id.startswith("r-")
+    assert (pending.folder.name, pending.read_history()) == (pending.run_id, {})
+    pending.discard()
     assert [path.name for path in Path("runs").iterdir()] == ["r"]
     assert Path("runs/r/journal.jsonl").read_bytes() == before
 
 
-def test_the_real_run_is_fresh_however_its_tentative_siblings_race():
+def test_the_real_run_is_fresh_however_its_pending_siblings_race():
     def sibling():
-        storage = open_storage(run_id, tentative=True)
+        storage = open_storage(run_id, pending=True)
         storage.add(TextEntry("stale", "", 0))
         storage.commit()
         storage.discard()
@@ -66,8 +66,8 @@ def test_the_real_run_is_fresh_however_its_tentative_siblings_race():
 
 
 @pytest.mark.slow
-def test_the_real_run_waits_longer_for_a_tentative_holder_than_for_another_writer():
-    threading.Timer(2.5, open_storage(tentative=True).discard).start()
+def test_the_real_run_waits_longer_for_a_pending_holder_than_for_another_writer():
+    threading.Timer(2.5, open_storage(pending=True).discard).start()
     open_storage().close()
     assert read_run("runs/r").status == "finished"
 
@@ -136,5 +136,5 @@ def test_a_shortage_while_opening_leaves_nothing_open_and_a_later_try_succeeds(j
         storage.close()
     """
     jobs.python(source, env={"PYTHONPATH": ROOT})
-    assert Path("runs/r/journal.jsonl").read_text().count('"start"') == 2
+    assert Path("runs/r/journal.jsonl").read_text().count('"kind":"start"') == 2
     assert read_run("runs/r").status == "finished"

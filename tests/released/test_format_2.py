@@ -346,7 +346,7 @@ def test_a_fork_and_a_rewind_keep_what_came_before_their_step(name):
 
 
 @pytest.mark.slow
-def test_a_job_that_is_requeued_after_an_upgrade_finds_its_run(jobs):
+def test_a_job_that_is_requeued_after_an_upgrade_continues_its_run_by_id(jobs):
     source = """
         import ranktrack, torch.distributed as dist
         dist.init_process_group("gloo")
@@ -355,7 +355,7 @@ def test_a_job_that_is_requeued_after_an_upgrade_finds_its_run(jobs):
     """
     jobs.script(source, "train.py")
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
-    env |= {"SLURM_JOB_ID": 4242, "SLURM_RESTART_COUNT": 1}
+    env |= {"SLURM_JOB_ID": 4242, "SLURM_RESTART_COUNT": 1, "RANKTRACK_RUN_ID": "killed"}
     for job in [jobs.start(sys.executable, "train.py", env=env | {"RANK": rank}) for rank in range(2)]:
         job.wait()
     assert members("killed")["series"][-1] == (6, 9)

@@ -19,7 +19,7 @@ class LedgerBackend:
         (self._folder / "pid").write_text(str(os.getpid()))
         if (self._folder / "no-key").exists():
             raise TrackerError("there is no API key")
-        self._held = [{"kind": "open", "id": info.id}]
+        self._held = [{"kind": "open", "id": info.id, "name": info.name}]
         self.url = f"ledger://{info.id}"
 
     def write(self, records):

@@ -9,28 +9,34 @@ import os
 import sys
 import time
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from ranktrack._api import process
 from ranktrack._api.placement import Placement
 from ranktrack._api.protocol import Tracker
-from ranktrack._api.recording import Recording
+from ranktrack._api.recording import Handover, Recording
 from ranktrack._api.session import Session
-from ranktrack._api.settings import Settings, resolve
+from ranktrack._api.settings import Settings, masked, resolve
 from ranktrack._api.tracker import RankTracker
 from ranktrack._capture import console as console_capture
+from ranktrack._capture import provenance
 from ranktrack._capture.exits import is_interactive
-from ranktrack._model.entries import ConsoleEntry, ParamsEntry
-from ranktrack._model.params import flatten
+from ranktrack._coordinator.plan import Planner, RunPlan, check_id, new_run_id
+from ranktrack._model.entries import ParamsEntry
 from ranktrack._model.records import Backend
 from ranktrack._model.secrets import process_masker
+from ranktrack._transport.groups import ProcessGroup
 
 _DEFERRED = "deferred"
 _trackers: weakref.WeakSet[RankTracker] = weakref.WeakSet()
 _recordings: weakref.WeakSet[Recording] = weakref.WeakSet()
 _counters: dict[object, Iterator[int]] = defaultdict(lambda: itertools.count(1))  # of trackers made so far
+_counts: Counter[object] = Counter()  # of the runs so far: of all, and of those with each id from outside
 
 
 def make_tracker(
@@ -99,70 +105,134 @@ def make_tracker(
         diagnose=diagnose,
         options=options,
     )
+    settings = dataclasses.replace(settings, defer=defer, before_finish=before_finish)
+    return open_tracker(settings, params, rank)
+
+
+def open_tracker(settings: Settings, params: object, rank: int | None) -> RankTracker:
+    """Makes the tracker that takes the place of the process's deferred one, if there is any."""
     disabled = settings.mode == "disabled"
-    placement, masker = Placement(rank, keeps_store=not disabled), process_masker
-    masker.learn({**os.environ, "options": settings.options, "command": sys.argv})
-    flat = flatten({} if params is None else params, masker)
-    settings = dataclasses.replace(
-        settings,
-        name=settings.name and masker.text(settings.name),
-        group=settings.group and masker.text(settings.group),
-        tags=list(dict.fromkeys(map(masker.text, settings.tags))),
-        defer=defer,
-        before_finish=before_finish,
-    )
-    is_from_variable = settings.run_id and not (run_id or defer)
-    if is_from_variable and (count := next(_counters[settings.root, settings.run_id])) > 1:
-        settings = dataclasses.replace(settings, run_id=f"{settings.run_id}-{count}")
-    settings, printed = _take_over(settings)
-
+    placement = Placement(rank, keeps_store=not disabled)
+    process_masker.learn({**os.environ, "command": sys.argv})
+    settings = dataclasses.replace(settings, config=masked(settings.config, params))
     # Ranks pair their trackers by this, without talking.
-    pairing = _DEFERRED if defer else (settings.project, str(run_id) if run_id else None)
+    pairing = _DEFERRED if settings.defer else (settings.config.project, settings.config.run_id)
+    handover = _take_over(settings, placement)
     prefix = f"ranktrack/{hashlib.sha256(repr(pairing).encode()).hexdigest()[:16]}/{next(_counters[pairing])}"
+    return _open(settings, placement, prefix, handover)
 
-    session = Session(placement, prefix, masker, may_start_threads=not disabled)
-    recording = None if disabled else _record(settings, session, flat)
-    session.claims.add_params(flat)
-    if flat and recording and recording.accepts():
-        recording.log(ParamsEntry(flat, time.time()))
+
+def open_separate_tracker(settings: Settings, params: object) -> RankTracker:
+    """Makes a tracker whose run is this process's alone. It leaves a deferred tracker where it is."""
+    settings = dataclasses.replace(settings, config=masked(settings.config, params))
+    return _open(settings, Placement(None, group=ProcessGroup(0, 1, None)), "", Handover())
+
+
+def _open(settings: Settings, placement: Placement, prefix: str, handover: Handover) -> RankTracker:
+    config = settings.config
+    disabled = settings.mode == "disabled"
+    number = _counts["runs"]
+    run_id = config.run_id or config.outer_id
+    if not settings.defer:
+        _counts["runs"] += 1
+    if config.outer_id and not settings.defer:
+        _counts[settings.root, config.outer_id] += 1
+        count = _counts[settings.root, config.outer_id]
+        run_id = run_id if count == 1 else f"{run_id}-{count}"
+
+    session = Session(placement, prefix, process_masker, may_start_threads=not disabled)
+    recording = None if disabled else _record(settings, session, handover, run_id, number)
+    session.claims.add_params(config.params)
+    if config.params and recording and recording.accepts():
+        recording.log(ParamsEntry(config.params, time.time()))
     if recording and settings.console != "off":
-        for entry in printed:
+        for entry in handover.printed:
             recording.log(entry, any_rank=True)
-    tracker = RankTracker(session, recording, settings.run_id, defer=defer)
+    tracker = RankTracker(session, recording, run_id, defer=settings.defer)
     _trackers.add(tracker)
     if recording and is_interactive():  # a cell that is run again drops its earlier tracker
         weakref.finalize(tracker, _finish_dropped, recording, os.getpid()).atexit = False
     return tracker
 
 
-def _take_over(settings: Settings) -> tuple[Settings, list[ConsoleEntry]]:
+def _take_over(settings: Settings, placement: Placement) -> Handover:
     """Ends the process's deferred tracker. The new one continues its run, or gets what it has captured."""
-    for old in list(_recordings):
-        if old.settings.defer and not old.worker.is_finishing:
-            if old.wrongly_assumed_rank_zero:  # the real rank 0 still has the tracker with that number
-                _counters[_DEFERRED] = itertools.count(next(_counters[_DEFERRED]) - 1)
-            plan, printed = old.hand_over()
-            is_same = plan and plan.root == settings.root and settings.run_id in (None, plan.run_id)
-            if plan and is_same and settings.fork in (None, old.settings.fork):
-                settings = dataclasses.replace(
-                    settings,
-                    run_id=plan.run_id,
-                    launch=plan.launch,
-                    backends={**plan.backends, **settings.backends},
-                    options={**plan.options, **settings.options},
-                )
-            return settings, printed
-    return settings, []
+    old = next((each for each in _open_recordings() if each.settings.defer), None)
+    if old is None:
+        return Handover()
+    if old.wrongly_assumed_rank_zero:  # the real rank 0 still has the tracker with that number
+        _counters[_DEFERRED] = itertools.count(next(_counters[_DEFERRED]) - 1)
+    handover = old.hand_over()
+    has_same_root = old.settings.root == settings.root
+    if handover.pending and not (has_same_root and placement.rank == 0 and settings.mode != "disabled"):
+        printed = handover.pending.printed
+        handover.pending.discard()
+        return Handover(printed=printed)
+    if handover.plan:
+        config = settings.config
+        is_same = config.run_id in (None, handover.plan.run_id) and config.fork in (
+            None,
+            old.settings.config.fork,
+        )
+        return handover if has_same_root and is_same else Handover()
+    return handover
 
 
-def _record(settings: Settings, session: Session, param_names: Collection[str]) -> Recording:
-    if is_interactive() and settings.run_id:
+def _open_recordings() -> list[Recording]:
+    return [recording for recording in list(_recordings) if not recording.worker.is_finishing]
+
+
+def _record(
+    settings: Settings, session: Session, handover: Handover, run_id: str | None, number: int
+) -> Recording:
+    if is_interactive() and settings.config.run_id:
         for earlier in list(_recordings):
-            if earlier.settings.root == settings.root and earlier.known_run()[0] == settings.run_id:
+            if earlier.settings.root == settings.root and earlier.known_run()[0] == settings.config.run_id:
                 earlier.finish("finished", None)
-    recording = Recording(settings, session, param_names)
+    try:
+        planner = _planner(settings, session, handover.plan, number)
+        recording = Recording(settings, session, planner, run_id, handover.pending)
+    except BaseException:
+        if handover.pending:
+            handover.pending.discard()
+        raise
     _recordings.add(recording)
     return recording
+
+
+def _planner(settings: Settings, session: Session, continued: RunPlan | None, number: int) -> Planner:
+    """If the process may be rank 0, a run that cannot be forked or continued raises at once."""
+    config = settings.config
+    marks = None
+    if continued:
+        backends = list(dict.fromkeys([*(continued.config.backends or ()), *(config.backends or ())]))
+        config = replace(config, backends=backends, options=continued.config.options | config.options)
+    if continued and continued.is_named:
+        config = replace(config, run_id=continued.run_id)
+        marks = continued.marks
+    first = RunPlan(
+        root=settings.root,
+        run_id=continued.run_id if continued else new_run_id(),
+        config=config,
+        instances={**(continued.instances if continued else {}), **settings.instances},
+        mode=settings.mode,
+        finish_timeout=settings.finish_timeout,
+        cwd=Path.cwd() if settings.defer else None,
+    )
+    planner = Planner(
+        first,
+        process_masker.command(provenance.command()),
+        lambda: session.placement.rank,
+        number=number,
+        beside=len(_open_recordings()),
+        marks=marks,
+    )
+    if not session.placement.rank:
+        if run_id := config.run_id or config.outer_id:
+            check_id(settings.root / run_id)
+        if config.fork:
+            planner.plan(0)
+    return planner
 
 
 def _finish_dropped(recording: Recording, process_id: int) -> None:
@@ -175,6 +245,7 @@ def _in_forked_child() -> None:
         tracker.make_inert()
     _recordings.clear()
     _counters.clear()
+    _counts.clear()
     process.forget_in_child()
     console_capture.forget_in_child()
 

@@ -186,7 +186,7 @@ def _checked_source(path: object, who: str, what: str) -> Path:
 
 
 def _report_missing(recording: Recording, session: Session, what: str, kind: str, *, any_rank: bool) -> None:
-    if any_rank or session.placement.rank is not None:
+    if any_rank or session.placement.rank == 0:
         raise TrackerError(f"{what} is not a readable {kind}: save it first{', on rank 0' * (not any_rank)}")
     recording.warn_if_rank_zero(f"{what} did not exist, and is not stored")  # only rank 0 may have it
 

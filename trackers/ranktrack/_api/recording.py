@@ -4,28 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import hashlib
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
 from ranktrack._api.backlog import Backlog, Waiting
 from ranktrack._api.process import ProcessWatch
-from ranktrack._api.routes.coordinators import Coordinators
 from ranktrack._api.routes.router import Router
 from ranktrack._api.session import Session
 from ranktrack._api.settings import Settings
 from ranktrack._api.surroundings import Surroundings
-from ranktrack._coordinator.draft import Draft
-from ranktrack._coordinator.plan import RunPlan
+from ranktrack._coordinator.coordinator import Coordinator
+from ranktrack._coordinator.plan import Planner, RunPlan
 from ranktrack._coordinator.runs import Runs
 from ranktrack._coordinator.storage import Storage
 from ranktrack._journal.files import Staging
+from ranktrack._model.earlier import Earlier
 from ranktrack._model.entries import ConsoleEntry, Logged
-from ranktrack._model.messages import NewRun
-from ranktrack._model.records import Status
+from ranktrack._model.messages import LookUp, NewRun, Request, encode
+from ranktrack._model.records import Status, TrackerError
+from ranktrack._model.run_config import RunConfig
 from ranktrack._model.text import cut, encodable
 from ranktrack._runtime import Deadline
+from ranktrack._transport.outbox import Outbox
 from ranktrack._worker.device import Capturing
 from ranktrack._worker.worker import FINISHED, RankZero, Worker
 
@@ -39,21 +42,45 @@ class Accepting(Protocol):
         """The recording, if what this rank logs now goes into it."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Handover:
+    """What a deferred tracker leaves to the one that takes its place. At most one field is set."""
+
+    pending: Storage | None = None
+    """Its run, still open, if nothing was logged into it."""
+    plan: RunPlan | None = None
+    """The run that it has finished, for the next tracker to continue."""
+    printed: Sequence[ConsoleEntry] = ()
+    """The output that no run has kept."""
+
+
 class Recording:
     """Wires a `Worker` to its route, and hands it what the user's threads log."""
 
-    def __init__(self, settings: Settings, session: Session, param_names: Collection[str]) -> None:
-        self.settings, self._session = settings, session
-        deadline, self._staging = Deadline(), Staging()
-        coordinators = Coordinators(settings, session, deadline, param_names)
-        self._router = router = Router(session, coordinators, is_deferred=settings.defer)
+    def __init__(
+        self,
+        settings: Settings,
+        session: Session,
+        planner: Planner,
+        run_id: str | None,
+        pending: Storage | None,
+    ) -> None:
+        """`run_id` stands in until rank 0 has told the id. `pending` is from a `Handover`."""
+        self.settings = settings
+        self._session = session
+        self._planner = planner
+        self._given_id = run_id
+        self._taken_over = pending
+        self._staging = Staging()
+        self._deadline = deadline = Deadline()
+        self._is_alone: Callable[[], bool] = lambda: False
+        self._router = router = Router(session, self._make_coordinator, is_deferred=settings.defer)
+        self._is_alone = lambda: router.is_alone
         surroundings = Surroundings(settings, session, router)
-        self._given_id = settings.run_id
         self.worker = Worker(
             session.intake, router, surroundings, settings.finish_timeout, deadline, session.warn
         )
-        outbox = router.channel.outbox
-        self.backlog = Backlog(lambda: outbox.end - outbox.taken, session.warn)
+        self.backlog = Backlog(lambda: router.channel.outbox.end - router.channel.outbox.taken, session.warn)
         session.warn.copy_to(self._log_warning)
         self.worker.start()
         if settings.diagnose:
@@ -83,50 +110,75 @@ class Recording:
             coordinator = self._router.coordinator
             if not (coordinator and coordinator.has_tried_to_open):
                 return False
-            return not coordinator.runs or coordinator.has_ended or self._storage is not None
+            if not coordinator.runs or coordinator.has_ended:
+                return True
+            storage = self._storage
+            return storage is not None and (self.settings.defer or not storage.is_pending)
 
         if self._session.find_rank() == 0 and not (has_tried() or self._router.rank_zero is RankZero.GONE):
             self._session.intake.wake()
             self.worker.wait_until(has_tried, _OPENING_TIME)
 
+    def look_up(self, config: RunConfig, up_to_step: int | None) -> Earlier | None:
+        """What the run that `start_run` would give now holds from before. Only rank 0 is sure of it."""
+        index = self._router.channel.starts
+        self.worker.take_turn()  # It connects a rank whose group has only just formed.
+        if self._can_reach_run:
+            question = hashlib.sha256(encode([index, config, up_to_step])).hexdigest()
+            self.worker.ask(LookUp(config, up_to_step, question))
+            self.worker.wait_until(
+                lambda: question in self._router.channel.found or not self._can_reach_run, _OPENING_TIME
+            )
+            if found := self._router.channel.found.get(question):
+                return found.earlier
+        with contextlib.suppress(TrackerError):  # `start_run` reports what cannot be planned.
+            return self._planner.plan(index, config).read_earlier(up_to_step)
+        return None
+
     def start_run(self, message: NewRun) -> None:
         """Waits briefly for the run's id, and for the ranks that follow to be in the run."""
-        router, worker, placement = self._router, self.worker, self._session.placement
-        if has_started := router.channel.starts:  # a tentative run cannot follow
-            placement.stop_waiting_for_group()
+        router = self._router
+        worker = self.worker
+        index = router.channel.starts
+        if index:  # The run that ends has to be somebody's.
+            self._session.placement.stop_waiting_for_group()
         worker.start_run(message)
-        self._given_id = message.run_id or (None if has_started else self._given_id)
+        self._given_id = message.config.run_id or (None if index else self._given_id)
         self.wait_for_run()
+        if not self._can_reach_run:
+            with contextlib.suppress(TrackerError):
+                self._given_id = self._planner.plan(index, message.config).run_id
 
         def is_welcome() -> bool:
-            is_out_of_reach = placement.rank is None or router.rank_zero is RankZero.GONE
-            return is_out_of_reach or (worker.welcome is not None and worker.welcome.is_followed)
+            return not self._can_reach_run or (worker.welcome is not None and worker.welcome.is_followed)
 
         def has_caught_up(runs: Runs) -> bool:
-            """A run stays a draft while an earlier one with its id is being closed."""
-            is_open = not isinstance(self._storage, Draft)
+            """A run stays pending while an earlier one with its id is being closed."""
+            is_open = self._storage is not None and not self._storage.is_pending
             return (is_open and runs.delivering <= _MOST_DELIVERING) or worker.is_finishing
 
         worker.wait_until(is_welcome, _WELCOME_TIME)
         if runs := self._runs:
             worker.wait_until(lambda: has_caught_up(runs), self.settings.finish_timeout)
 
-    def hand_over(self) -> tuple[RunPlan | None, list[ConsoleEntry]]:
-        """Finishes a deferred tracker. Gives the run to continue, and the output that no run has kept."""
+    def hand_over(self) -> Handover:
+        """Finishes a deferred tracker."""
         self._router.note_replacement()
         if not self._router.is_used:
             self.worker.hurry_if_unconnected()
         self.finish("finished", None)
-        if isinstance(storage := self._storage, Draft):  # it was discarded
-            return None, storage.printed
+        coordinator = self._router.coordinator
+        storage = self._storage
+        if storage and coordinator and coordinator.is_handed_over:
+            return Handover(pending=storage)
         if storage:
-            return dataclasses.replace(storage.plan, run_id=storage.folder.name), []
+            return Handover(plan=dataclasses.replace(storage.plan, run_id=storage.folder.name))
         left = self._router.channel.outbox.unconfirmed()
-        return None, [message for message in left if isinstance(message, ConsoleEntry)]
+        return Handover(printed=[message for message in left if isinstance(message, ConsoleEntry)])
 
     def accepts(self, *, any_rank: bool = False) -> bool:
         """Whether what is logged now counts, or may turn out to. Without `any_rank`, only rank 0's does."""
-        counts = any_rank or not self._session.placement.rank
+        counts = any_rank or self._router.may_have_run
         if counts and self.worker.is_finishing:
             self._session.warn(FINISHED)
         elif counts:
@@ -197,6 +249,44 @@ class Recording:
             self._watch.begin_finish(self._watch.cause(status, error, may_be_old=may_be_old))
         self._watch.wait_until_closed()
         self._watch.stop()
+
+    @property
+    def _can_reach_run(self) -> bool:
+        """Whether this process has its run, or is in a group with the rank 0 that has it."""
+        placement = self._session.placement
+        placement.update()
+        has_run = placement.rank == 0 or self._router.is_alone or placement.group is not None
+        return has_run and self._router.rank_zero is not RankZero.GONE
+
+    def _make_coordinator(self, outbox: Outbox, waits_for_group: bool) -> Coordinator:
+        session = self._session
+
+        def world_size() -> int | None:
+            if session.placement.rank == 0:
+                return session.placement.world_size
+            return 1 if self._is_alone() else None
+
+        def open_runs(request: Callable[[Request], None]) -> Runs:
+            return Runs(
+                self._planner,
+                lambda plan: Storage(plan, world_size() or 1, session.masker, session.warn),
+                request,
+                session.warn,
+                is_deferred=self.settings.defer,
+                waits_for_group=waits_for_group,
+                taken_over=self._taken_over,
+            )
+
+        return Coordinator(
+            open_runs,
+            outbox,
+            world_size,
+            session.names,
+            self._deadline,
+            session.warn,
+            session.intake.wake,
+            diagnose=self.settings.diagnose,
+        )
 
     @property
     def _runs(self) -> Runs | None:

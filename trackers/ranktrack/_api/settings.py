@@ -10,20 +10,22 @@ import operator
 import os
 import pickle
 import re
-import secrets
-import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from ranktrack._delivery import registry
 from ranktrack._journal.summary import runs_folder
 from ranktrack._model.fields import fields, is_mapping
 from ranktrack._model.history import Fork
+from ranktrack._model.params import flatten
 from ranktrack._model.records import Backend, TrackerError
-from ranktrack._model.secrets import Masker
+from ranktrack._model.run_config import RunConfig
+from ranktrack._model.secrets import Masker, process_masker
 from ranktrack._model.text import checked_key, encodable
 from ranktrack._runtime import say
 
@@ -43,28 +45,21 @@ _SWITCH = {
 _RUN_ID = re.compile(r"\w[\w.+=@:, -]*")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
-    backends: Mapping[str, Backend | None]
-    """By name; None for one that runs in an uploader process."""
+    """How a tracker works. What it asks of its run is in `config`."""
+
+    config: RunConfig
+    instances: Mapping[str, Backend]
+    """The backends that were given as objects, by name. The others run in uploader processes."""
     mode: str
-    project: str | None
-    name: str | None
-    tags: Sequence[str]
-    group: str | None
-    notes: str | None
-    run_id: str | None
-    fork: Fork | None
     root: Path
     console: str
     system_metrics: bool
     diagnose: bool
-    options: Mapping[str, Mapping[str, Any]]
     finish_timeout: float
     defer: bool = False
     before_finish: Callable[[], object] | None = None
-    launch: Mapping[str, Any] | None = None
-    """The marks of a deferred tracker's run that this one continues, by which a restart finds it."""
 
 
 def resolve(
@@ -94,32 +89,84 @@ def resolve(
     if "disabled" in backends or _variable_disables():
         modes.append("disabled")
     backends = {key: value for key, value in backends.items() if key not in registry.NOT_BACKENDS}
-    settings = Settings(
-        backends=backends,
-        mode=max(modes, key=MODES.index),
+    is_id_given = run_id is not None
+    checked_id = checked_run_id(*_given(run_id, "RUN_ID"))
+    config = RunConfig(
+        backends=list(backends),
         project=checked_text(*_given(project, "PROJECT")),
         name=checked_text(*_given(name, "NAME")),
         tags=checked_tags(*_given(tags, "TAGS")),
         group=checked_text(*_given(group, "GROUP")),
         notes=checked_notes(*_given(notes, "NOTES")),
-        run_id=checked_run_id(*_given(run_id, "RUN_ID")),
+        run_id=checked_id if is_id_given else None,
+        outer_id=None if is_id_given else checked_id,
         fork=checked_fork(*_given(fork, "FORK")),
+        options=checked_options(options, backends),
+    )
+    settings = Settings(
+        config=config,
+        instances={key: instance for key, instance in backends.items() if instance is not None},
+        mode=max(modes, key=MODES.index),
         root=runs_folder(dir),
         console=_choice(*_given(console, "CONSOLE"), _CONSOLES) or "python",
         system_metrics=_is_on(*_given(system_metrics, "SYSTEM_METRICS")),
         diagnose=_is_on(*_given(diagnose, "DIAGNOSE")),
-        options=checked_options(options, backends),
         finish_timeout=finish_timeout(),
     )
     if settings.mode == "online":
-        for key, instance in backends.items():
-            if instance is None:
-                registry.require_sdk(key)
+        for key in backends.keys() - settings.instances.keys():
+            registry.require_sdk(key)
     return settings
 
 
-def new_run_id() -> str:
-    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+def later_config(
+    backend: object = None,
+    *,
+    project: object = None,
+    name: object = None,
+    tags: object = None,
+    group: object = None,
+    notes: object = None,
+    run_id: object = None,
+    fork: object = None,
+    options: object = None,
+    outer_id: object = None,
+    params: object = None,
+) -> RunConfig:
+    """What a run is asked for after its tracker was made. No variable counts, and it must reach rank 0."""
+    backends = checked_backends(plain(backend, "backend"))
+    if "disabled" in backends or any(backends.values()):
+        raise TrackerError(f"start_run takes only the names of backends: give {backend!r} to make_tracker")
+    config = RunConfig(
+        backends=None if backend is None else [key for key in backends if key not in registry.NOT_BACKENDS],
+        project=checked_text(plain(project, "project"), "project"),
+        name=checked_text(plain(name, "name"), "name"),
+        tags=checked_tags(tags, "tags"),
+        group=checked_text(plain(group, "group"), "group"),
+        notes=checked_notes(notes, "notes"),
+        run_id=checked_run_id(run_id, "run_id"),
+        outer_id=checked_run_id(outer_id, "the run's id"),
+        fork=checked_fork(fork, "fork"),
+        options=checked_options(options, backends),
+    )
+    try:
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(masked(config, params)), type=RunConfig)
+    except (TypeError, OverflowError, msgspec.ValidationError) as error:
+        raise TrackerError(f"start_run's options travel to rank 0: use plain values ({error})") from None
+
+
+def masked(config: RunConfig, params: object) -> RunConfig:
+    """Adds the params. They and the options come first, since a label may quote one of their secrets."""
+    process_masker.learn({"options": config.options})
+    flat = flatten({} if params is None else params, process_masker)
+    return msgspec.structs.replace(
+        config,
+        params=flat,
+        name=config.name and process_masker.text(config.name),
+        group=config.group and process_masker.text(config.group),
+        tags=list(dict.fromkeys(map(process_masker.text, config.tags))),
+        notes=masked_notes(config.notes, process_masker),
+    )
 
 
 def finish_timeout() -> float:

@@ -11,18 +11,22 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, get_args
 
-from ranktrack._api import files, labels, results
+from ranktrack._api import files, results
 from ranktrack._api.placement import Placement
 from ranktrack._api.protocol import FinalStatus, Tracker
 from ranktrack._api.recording import Recording
 from ranktrack._api.session import Session
-from ranktrack._api.settings import new_run_id
+from ranktrack._api.settings import later_config
 from ranktrack._capture.exits import current_error
+from ranktrack._coordinator.plan import new_run_id
 from ranktrack._delivery import registry
 from ranktrack._model import params as param_rules
 from ranktrack._model.aggregations import Reduce
-from ranktrack._model.entries import Best, ParamsEntry, TextEntry
+from ranktrack._model.earlier import Earlier
+from ranktrack._model.entries import Best, Cause, ParamsEntry, TextEntry
+from ranktrack._model.messages import NewRun, Relabel
 from ranktrack._model.records import AlertLevel, TrackerError
+from ranktrack._model.run_config import RunConfig
 from ranktrack._model.secrets import Masker
 from ranktrack._model.text import checked_path, encodable
 from ranktrack._transport.groups import ProcessGroup
@@ -110,20 +114,45 @@ class RankTracker:
         options: Mapping[str, Mapping[str, Any]] | None = None,
         previous: FinalStatus = "finished",
     ) -> None:
+        _check_status(previous, "previous")
+        config = later_config(
+            backend,
+            project=project,
+            name=name,
+            tags=tags,
+            group=group,
+            notes=notes,
+            run_id=run_id,
+            fork=fork,
+            options=options,
+        )
+        self.start(config, previous)
+
+    def start(self, config: RunConfig, previous: FinalStatus) -> None:
+        """`start_run`, for the launcher, which knows more of a run than the public arguments say."""
         if not (self._is_deferred or self._is_inert):
             raise TrackerError("this tracker has its run already: for start_run, make it with defer=True")
-        _check_status(previous, "previous")
-        is_online = self._recording is not None and self._recording.settings.mode == "online"
-        message = labels.checked(
-            self._session.masker, backend, project, name, tags, group, notes, run_id, fork, options, previous
-        )
-        for wanted in (message.backends or []) if is_online else []:
-            registry.require_sdk(wanted)
+        if self._recording and self._recording.settings.mode == "online":
+            for wanted in config.backends or ():
+                registry.require_sdk(wanted)
+        failure = None
+        if previous != "finished":
+            failure = Cause(previous, f"the program called start_run(previous={previous!r})", time.time())
         if recording := self._accepting(any_rank=True):
-            recording.start_run(message)
+            recording.start_run(NewRun(config, failure))
         elif not (self._recording or self._is_inert):
-            self._run_id = message.run_id or (None if self._has_started else self._run_id)
+            self._run_id = config.run_id or (None if self._has_started else self._run_id)
             self._has_started = True
+
+    def look_up(self, config: RunConfig, up_to_step: int | None) -> Earlier | None:
+        """For the launcher: what the run that `start` would give now holds from before."""
+        return self._recording.look_up(config, up_to_step) if self._recording else None
+
+    def relabel(self, name: str | None, tags: Iterable[str] | None) -> None:
+        """For the launcher: gives the run another name, or other tags in place of all that it has."""
+        config = later_config(name=name, tags=tags)
+        if recording := self._accepting(any_rank=True):
+            recording.worker.send(Relabel(config.name, None if tags is None else config.tags))
 
     @never_traced
     def log_metrics(

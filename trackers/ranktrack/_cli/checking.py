@@ -44,9 +44,13 @@ def doctor(root: Path) -> int:
     needed: list[str] = []
     try:
         chosen = settings.resolve(**dict.fromkeys(inspect.signature(settings.resolve).parameters))
-        needed = list(chosen.backends) if chosen.mode == "online" else []
+        needed = list(chosen.config.backends or []) if chosen.mode == "online" else []
         checks.append(
-            ("settings", f"backend {','.join(chosen.backends) or 'local'}, mode {chosen.mode}", False)
+            (
+                "settings",
+                f"backend {','.join(chosen.config.backends or []) or 'local'}, mode {chosen.mode}",
+                False,
+            )
         )
         checks.append(("diagnose", _DIAGNOSE[chosen.diagnose], False))
         checks.append(_taps(chosen))
@@ -71,7 +75,7 @@ def _version(distribution: str) -> str | None:
 def _taps(chosen: settings.Settings) -> _Check:
     if chosen.mode != "online":
         return "run", f"`ranktrack run` sends a script's calls to no backend in {chosen.mode} mode", False
-    others = ",".join(chosen.backends) or "the run folder"
+    others = ",".join(chosen.config.backends or []) or "the run folder"
     wandb = others if os.environ.get("RANKTRACK_BACKEND", "").strip() else "wandb"
     return (
         "run",

@@ -12,7 +12,7 @@ from rich.text import Text
 from ranktrack._cli import charts, curves, pace, sections, terminal
 from ranktrack._cli.report import Report
 from ranktrack._cli.screen import FullScreen
-from ranktrack._journal import replacing
+from ranktrack._journal import following
 from ranktrack._journal.lines import JournalReader
 
 REFRESH = 1.0
@@ -20,7 +20,7 @@ REFRESH = 1.0
 
 def follow(folder: Path, patterns: Sequence[str], console: Console | None) -> tuple[Report, bool]:
     """The last report, and whether the user has quit before the end. Without a console it only waits."""
-    return replacing.follow(folder, lambda journal: _watch(Report(folder), journal, patterns, console))
+    return following.follow(folder, lambda place, journal: _watch(Report(place), journal, patterns, console))
 
 
 def _watch(

@@ -18,7 +18,7 @@ from ranktrack._cli.charts import Charts
 from ranktrack._cli.report import Report
 from ranktrack._cli.sections import MOST_ROWS
 from ranktrack._delivery.uploads import sync_command
-from ranktrack._journal import lines, recent, replacing, summary
+from ranktrack._journal import following, lines, recent, summary
 from ranktrack._journal.recent import Extents
 from ranktrack._model.entries import ConsoleEntry, Entry
 from ranktrack._model.text import printable
@@ -49,7 +49,7 @@ def table(folder: Path, key: str, rows: int, as_json: bool) -> None:
 
 def log(folder: Path, follow: bool) -> None:
     if follow:
-        replacing.follow(folder, lambda journal: _follow_log(folder, journal))
+        following.follow(folder, _follow_log)
     else:
         _print_log(lines.read(folder, skipped=Warnings(), with_points=False))
 

@@ -12,8 +12,7 @@ from ranktrack._capture.hardware import node_name
 from ranktrack._capture.liveness import is_alive
 from ranktrack._coordinator.dispatcher import Dispatcher
 from ranktrack._coordinator.membership import Membership
-from ranktrack._coordinator.runs import OpenRun, Runs
-from ranktrack._coordinator.storage import Storage
+from ranktrack._coordinator.runs import Runs
 from ranktrack._model.aggregations import MetricNames
 from ranktrack._model.entries import ConsoleEntry, StepsWanted
 from ranktrack._model.evidence import Inquiry
@@ -56,7 +55,7 @@ class Coordinator:
 
     def __init__(
         self,
-        open_storage: Callable[[], Storage],
+        open_runs: Callable[[Callable[[Request], None]], Runs],
         outbox: Outbox,
         world_size: Callable[[], int | None],
         names: MetricNames,
@@ -65,19 +64,26 @@ class Coordinator:
         wake_worker: Callable[[], None],
         *,
         diagnose: bool,
-        open_run: OpenRun | None = None,
     ) -> None:
-        """`open_run` is for a deferred tracker, whose `open_storage` gives only a draft."""
-        self._stage, self._diagnose, self._open_run = Stage.OPENING, diagnose, open_run
+        """`open_runs` gets the function by which it can answer the ranks."""
+        self._stage = Stage.OPENING
+        self._diagnose = diagnose
         self.runs: Runs | None = None
         self.has_tried_to_open = False
         self.requests: list[Request] = []
-        self._open_storage, self._outbox, self._world_size = open_storage, outbox, world_size
+        self._open_runs = open_runs
+        self._outbox = outbox
+        self._world_size = world_size
         self._names, self._deadline, self._warn, self._wake_worker = names, deadline, warn, wake_worker
         self._membership = Membership(is_alive)
         self._receiver_loop: ReceiverLoop | None = None
         self._warnings: deque[str] = deque()
-        self._is_discarded = self._discards_if_unused = self._should_hurry = False
+        self.is_handed_over = False
+        """Whether it has ended and left its pending run open, for the tracker that replaces this one."""
+        self._hands_over_if_unused = False
+        self._is_discarded = False
+        self._has_stopped_waiting = False
+        self._should_hurry = False
         self._polled: tuple[Status | None, float] = None, -math.inf
         self._kept_for_uploads = 0.0
         self._loop = Loop("coordinator", self._turn, warn)
@@ -89,7 +95,7 @@ class Coordinator:
     def open(self) -> None:
         """Raises `TrackerError` if the run cannot be written. If nobody calls it, the first turn does."""
         try:
-            self.runs = Runs(self._open_storage(), self._open_run, self._request, self._warn)
+            self.runs = self._open_runs(self._request)
         except OSError as error:
             if not is_shortage(error):
                 raise
@@ -117,23 +123,28 @@ class Coordinator:
         self._warnings.append(line)
 
     def discard(self) -> None:
-        """Remove the run, which was only tentative, and wait for that."""
+        """Removes the pending run, since this process is not rank 0 after all, and waits for that."""
         self._is_discarded = True
         self._loop.wake()
         self._loop.wait_until(lambda: self.has_ended, 5)
 
-    def discard_if_unused(self) -> None:
-        """When rank 0 finishes, a draft in which nothing was logged is removed instead of being settled."""
-        self._discards_if_unused = True
+    def stop_waiting_for_group(self) -> None:
+        """This process has turned out to be rank 0, or alone, so its pending run may be settled."""
+        self._has_stopped_waiting = True
+        self._loop.wake()
+
+    def hand_over_if_unused(self) -> None:
+        """When rank 0 finishes, a pending run in which nothing was logged is left open."""
+        self._hands_over_if_unused = True
 
     def _turn(self) -> float | None:
         runs = self.runs
         if runs is None:
             return self._try_to_open()
+        if self._has_stopped_waiting:
+            runs.waits_for_group = False
         if self._is_discarded and self._stage is not Stage.CLOSED:
             self._stage = Stage.CLOSED
-            if self._receiver_loop:
-                self._receiver_loop.close()
             runs.latest.discard()
         match self._stage:
             case Stage.OPENING:
@@ -213,11 +224,14 @@ class Coordinator:
 
     def _begin_gathering(self, runs: Runs) -> None:
         self._stage = Stage.GATHERING
-        if self._discards_if_unused and runs.is_unused:
-            if self._receiver_loop:  # what was acknowledged is the draft's, and the ranks keep the rest
+        if self._hands_over_if_unused and runs.is_unused:
+            if self._receiver_loop:  # What was acknowledged is in the run, and the ranks keep the rest.
                 self._receiver_loop.close()
                 self._receive(runs)
-            self._is_discarded = runs.is_unused
+            if runs.is_unused:
+                self.is_handed_over = True
+                self._stage = Stage.CLOSED
+                return
         runs.latest.add(StepsWanted())  # there may be no time left to ask
         self._kept_for_uploads = min(self._deadline.left * _SHARE_FOR_UPLOADS, _MOST_FOR_UPLOADS)
         self._membership.begin_waiting(time.monotonic(), wire.tick(self._world_size() or 1))

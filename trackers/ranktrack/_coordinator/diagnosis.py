@@ -75,7 +75,7 @@ class Diagnosis:
         return values is self._values
 
     def move_to(self, storage: Storage, values: ValueWatch, now: float) -> None:
-        """Follows a deferred tracker from a draft to its run, and from one run to the next."""
+        """Follows a deferred tracker from one run to the next."""
         if values is not self._values:
             reports = self._reports_of(self._values.take(self._membership.host_of, now, final=True))
             for report in [*reports, *self._stalls.resolve(time.time())]:

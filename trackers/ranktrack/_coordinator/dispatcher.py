@@ -11,11 +11,10 @@ import msgspec
 
 from ranktrack._coordinator.console import ConsoleMerger
 from ranktrack._coordinator.diagnosis import Diagnosis
-from ranktrack._coordinator.draft import WAIT_AFTER_USE, Draft
 from ranktrack._coordinator.membership import Membership
 from ranktrack._coordinator.overload import Overload
 from ranktrack._coordinator.reducing.reducer import Reducer
-from ranktrack._coordinator.runs import Runs
+from ranktrack._coordinator.runs import WAIT_FOR_RANK_ZERO, Runs
 from ranktrack._coordinator.system import SystemSeries
 from ranktrack._model import entries, messages
 from ranktrack._model.aggregations import MetricNames
@@ -26,17 +25,7 @@ from ranktrack._model.secrets import process_masker
 from ranktrack._runtime import Warnings
 
 _ForDiagnosis = Evidence | Claim | FindingEntry
-_Result = (
-    messages.Values
-    | messages.WriteNow
-    | entries.StepsWanted
-    | entries.RowsEntry
-    | entries.HistogramEntry
-    | entries.NewMedia
-    | entries.ArtifactEntry
-    | entries.NewArtifact
-)
-"""What shows that the program has begun its work, so that a draft need wait no longer."""
+_Result = messages.Values | messages.WriteNow | entries.StepsWanted | entries.Result
 _HOLD = 0.15  # most points are whole one tick later, and so are written only once
 
 
@@ -57,7 +46,7 @@ class Dispatcher:
     ) -> None:
         """Without `ask`, by which the ranks are reached, there is no diagnosis."""
         self._runs, self._membership, self._warn = runs, membership, warn
-        # By run. Runs 0 and 1 share one, since a rank cannot tell whether they are the same.
+        # By run. Runs 0 and 1 are the same.
         self._reducers = defaultdict[int, Reducer](
             functools.partial(Reducer, names, warn, diagnose=ask is not None)
         )
@@ -88,7 +77,7 @@ class Dispatcher:
 
     def add_cause(self, cause: Cause) -> None:
         runs = self._runs
-        runs.settle(time.monotonic() + WAIT_AFTER_USE)  # ranks hold automatic steps until then
+        runs.settle(time.monotonic() + WAIT_FOR_RANK_ZERO)  # ranks hold automatic steps until then
         own = runs.storage_of(cause.rank) if runs.has_started(cause.rank) else None
         for storage in {runs.latest, own}:
             if storage:
@@ -133,6 +122,9 @@ class Dispatcher:
     ) -> None:
         runs, reducer = self._runs, self._reducer(run)
         storage = runs.get(run)
+        if runs.waits_for_group:  # Other ranks may yet add to any point.
+            reducer.expect_all_ranks(now)
+            is_behind = True
         with self._warn.on_error("reducing metrics"):
             for block in reducer.collect(self._world_size, now, hold=hold, final=final, is_behind=is_behind):
                 if storage:
@@ -153,9 +145,9 @@ class Dispatcher:
             if message.failure:
                 storage.add(msgspec.structs.replace(message.failure, rank=rank))
         if number == runs.latest_number:  # it may be the first rank to go on
-            self._store_points(number, now, final=number == 0 and not isinstance(runs.latest, Draft))
+            self._store_points(number, now)
             self._store_console(now)
-        runs.start(rank, message, now)
+        runs.start(rank, message.config, now)
 
     def _receive_other(self, rank: int, message: messages.Control | Logged, now: float) -> None:
         if "rank" in message.__struct_fields__:  # its sender may not have known it yet
@@ -177,7 +169,12 @@ class Dispatcher:
                 self._start_run(rank, message, now)
             case messages.Follow():
                 self._runs.follow(rank, message.run)
+            case messages.Relabel():
+                self._runs.relabel(rank, message)
+            case messages.LookUp():
+                self._runs.look_up(rank, message)
             case messages.WriteNow():
+                self._runs.note_flush(rank, now)
                 self._should_hurry = True
             case messages.Secrets():
                 process_masker.remember(message.values)

@@ -36,6 +36,7 @@ from ranktrack._model.entries import (
     FindingEntry,
     HistogramEntry,
     ImageEntry,
+    LabelsEntry,
     Logged,
     MediaEntry,
     NewArtifact,
@@ -63,9 +64,11 @@ _LINE_BYTES = 1 << 20  # of rows, so that no reader or backend gets a huge piece
 class Recorder:
     """Owns one attempt's verdict, summary and automatic steps. The coordinator's thread calls it."""
 
-    def __init__(self, writer: JournalWriter, run: Summary, masker: Masker, *, keeps_staged: bool) -> None:
+    def __init__(self, writer: JournalWriter, run: Summary, masker: Masker) -> None:
         self.verdict = Verdict()
-        self._writer, self._run, self._masker, self._keeps_staged = writer, run, masker, keeps_staged
+        self._writer, self._run, self._masker = writer, run, masker
+        self.keeps_staged = False
+        """Whether staged files stay where they are, for the run that this one may be copied into."""
         self._earlier_last_step, self._world_size = run.last_step, run.world_size
         self._last_step: int | None = None
         self._history: Replay | None = None
@@ -84,6 +87,15 @@ class Recorder:
     def has_unwritten(self) -> bool:
         """Whether any points or histograms wait for `commit`."""
         return bool(self._blocks) or self._histograms.has_changes
+
+    @property
+    def run(self) -> Summary:
+        return self._run
+
+    def relabel(self, run: Summary) -> None:
+        self._run = run
+        self._summary_due = -math.inf
+        self._writer.add(LabelsEntry(**asdict(run), time=time.time()))
 
     def resume(self, history: Replay) -> dict[str, int]:
         """Goes on from earlier attempts. Returns each key's next step."""
@@ -253,7 +265,7 @@ class Recorder:
 
     def _add_file(self, entry: FileEntry) -> None:
         if entry.path.startswith("/"):
-            self._writer.add_staged(entry, keep=self._keeps_staged)
+            self._writer.add_staged(entry, keep=self.keeps_staged)
         else:
             self._writer.add_file(entry)
 

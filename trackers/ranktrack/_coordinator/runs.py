@@ -1,61 +1,103 @@
-"""The runs of one tracker. Only one that was made with `defer` has more than one."""
+"""The runs of one tracker, and the moment at which each is settled.
+
+A run is *pending* for as long as it is not known which run it is: until `start_run` names it or the
+training begins, and until its process knows that it is rank 0, or alone. A pending run is stored like any
+other, so that a kill loses nothing, but opens no backend. Settling it appends its labels to its journal.
+Only if it turns out to continue or fork another run is it copied there.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import Protocol
 
 from msgspec.structs import replace
 
-from ranktrack._coordinator.draft import Draft
+from ranktrack._coordinator.plan import Planner, RunPlan
 from ranktrack._coordinator.storage import Storage
+from ranktrack._model.earlier import Earlier
 from ranktrack._model.entries import ProvenanceEntry, StepsWanted
-from ranktrack._model.messages import NewRun, Request, Welcome
+from ranktrack._model.messages import Found, LookUp, Relabel, Request, Welcome
+from ranktrack._model.records import TrackerError
+from ranktrack._model.run_config import RunConfig
 from ranktrack._runtime import Warnings, wait_until
 
+WAIT_FOR_RANK_ZERO = 2.0
+"""Seconds from when the training begins until its run is settled. Rank 0's name for it may be on its way."""
+LONGEST_WAIT = 1800.0
+"""A run in which nothing begins still gets its backends, so that its console can be seen there."""
 _WAIT_FOR_FIRST_CALL = 5.0
 """How long a run that is over stays open for ranks that have never called `start_run`, and may be late."""
-
-
-class OpenRun(Protocol):
-    def __call__(self, index: int, labels: NewRun | None, *, is_draft: bool) -> Storage:
-        """`index` counts the tracker's runs from 0."""
 
 
 @dataclasses.dataclass
 class _Run:
     index: int
     storage: Storage
+    settles_at: float = math.inf
+    """When its plan is carried out. It is infinite once that is done."""
+    asked: RunConfig | None = None
+    """By the `start_run` of the lowest rank that has called it, which is `named_by`."""
+    named_by: float = math.inf
+    is_used: bool = False
+    has_read_history: bool = False
+    has_previewed_steps: bool = False
     welcome: Welcome | None = None
-    labels: NewRun | None = None
 
 
 class Runs:
     """Owns the storages, and knows which one each rank logs into. The coordinator's thread calls it.
 
     A rank is in run N after its Nth `start_run`, and until its first it follows the latest run.
-    Run 0 is there from the start, and becomes run 1 if it is still a draft then.
+    Run 0 is there from the start, and the first `start_run` makes it run 1.
     Any thread may read the properties.
     """
 
     def __init__(
-        self, first: Storage, open_run: OpenRun | None, request: Callable[[Request], None], warn: Warnings
+        self,
+        planner: Planner,
+        open_storage: Callable[[RunPlan], Storage],
+        request: Callable[[Request], None],
+        warn: Warnings,
+        *,
+        is_deferred: bool = False,
+        waits_for_group: bool = False,
+        taken_over: Storage | None = None,
     ) -> None:
-        self.latest_number, self.is_deferred = 0, open_run is not None
-        self._open, self._latest = {0: (run := _Run(0, first))}, run
+        """Raises `TrackerError` if it cannot have its run. `taken_over` is another tracker's pending run."""
+        self.is_deferred = is_deferred
+        self.waits_for_group = waits_for_group
+        """Whether this process may yet turn out to be a rank other than 0."""
+        self.latest_number = 0
+        self._planner = planner
+        self._open_storage = open_storage
+        self._request = request
+        self._warn = warn
         self._delivering: dict[Storage, float] = {}  # with the time at which each is given up
         self._number_of: dict[int, int] = {}
         self._starts: Counter[int] = Counter()  # each rank's calls of `start_run`
         self._present: set[int] = set()
-        self._own, self._own_number = run, 0  # rank 0's
         self._provenance: dict[str, str] = {}
+        self._answered: set[str] = set()
         self._first_is_over_at = math.inf
-        self._open_run, self._request, self._warn = open_run, request, warn
-        self._welcome(0, run)
+
+        if is_deferred or waits_for_group:
+            first = self._pending_run(0, taken_over)
+        elif taken_over:
+            first = _Run(0, taken_over)
+            self._carry_out(first, self._plan(first, None))
+        else:
+            first = _Run(0, open_storage(planner.plan(0)))
+            self._tell_of(first.storage.plan)
+        self._open = {0: first}
+        self._latest = first
+        self._own = first  # rank 0's
+        self._own_number = 0
+        self._welcome(0, first)
 
     @property
     def latest(self) -> Storage:
@@ -64,8 +106,7 @@ class Runs:
     @property
     def is_unused(self) -> bool:
         """Whether nobody has started a run, or logged anything."""
-        storage = self.latest
-        return isinstance(storage, Draft) and not self.latest_number and not storage.is_used
+        return self.latest.is_pending and not self.latest_number and not self._latest.is_used
 
     @property
     def delivering(self) -> int:
@@ -78,7 +119,9 @@ class Runs:
 
     def of_rank_zero(self, number: int) -> Storage | None:
         """Where rank 0 logs after `number` calls of `start_run`. None until the last is carried out."""
-        return (self._own if number else self._latest).storage if number == self._own_number else None
+        if number != self._own_number:
+            return None
+        return self._own.storage if number else self.latest
 
     def number_of(self, rank: int) -> int:
         return min(self._number_of.get(rank, 1), self.latest_number)
@@ -95,9 +138,9 @@ class Runs:
         return self.get(self.number_of(rank))
 
     def read_history(self) -> None:
-        """Of the first run, before anything is added."""
-        if not isinstance(self.latest, Draft):
-            self._read_history(self.latest)
+        """Reads the first run's earlier attempts. Call it before anything is added."""
+        if not self.latest.is_pending:
+            self._read_history(self._latest)
 
     def add_provenance(self, entry: ProvenanceEntry) -> None:
         self._provenance.update(entry.values)
@@ -114,33 +157,63 @@ class Runs:
     def follow(self, rank: int, number: int) -> None:
         self._number_of[rank] = number
 
-    def start(self, rank: int, labels: NewRun, now: float) -> None:
-        self._starts[rank] += 1
-        number = self._number_of[rank] = self._starts[rank]
-        try:
-            if number > self.latest_number:
-                self._add_run(now)
-            self._label(number, rank, replace(labels, failure=None))
-            self.settle(now)
-        finally:  # its `start_run` waits for this
-            if rank == 0:
-                self._own, self._own_number = self._open.get(number, self._latest), number
-
     def leave(self, rank: int) -> None:
         """No run waits for this rank any more."""
         self._present.discard(rank)
 
+    def start(self, rank: int, config: RunConfig, now: float) -> None:
+        self._starts[rank] += 1
+        number = self._starts[rank]
+        self._number_of[rank] = number
+        try:
+            if number > self.latest_number:
+                self._add_run(now)
+            self._name(number, rank, config)
+            self.settle(now)
+        finally:  # Its `start_run` waits for this.
+            if rank == 0:
+                self._own = self._open.get(number, self._latest)
+                self._own_number = number
+
+    def relabel(self, rank: int, message: Relabel) -> None:
+        run = self._open.get(self.number_of(rank))
+        if run and rank <= run.named_by:
+            run.storage.relabel(message.name, message.tags)
+
+    def look_up(self, rank: int, message: LookUp) -> None:
+        """Tells the ranks what their next run holds from before this attempt."""
+        if message.question in self._answered:
+            return
+        self._answered.add(message.question)
+        earlier = None
+        try:
+            with contextlib.suppress(TrackerError):  # `start_run` reports what cannot be planned.
+                earlier = self._earlier(self._starts[rank], message)
+        finally:
+            self._request(Found(message.question, earlier))
+
     def note_use(self, rank: int, result_time: float | None = None) -> None:
-        if isinstance(storage := self.storage_of(rank), Draft):
-            storage.note_use(result_time)
+        """The rank has logged something. A result, unlike a param, shows that a named run has begun."""
+        if run := self._open.get(self.number_of(rank)):
+            run.is_used = True
+            if result_time is not None and run.asked:
+                self._settle_soon(run, result_time)
+
+    def note_flush(self, rank: int, now: float) -> None:
+        """A flush says that the training has begun."""
+        if run := self._open.get(self.number_of(rank)):
+            self._settle_soon(run, now)
 
     def settle(self, now: float) -> None:
-        """Replaces each draft that is due with its real run, once no earlier run with its id is open."""
+        """Settles each run that is due, and does not have to wait for an earlier one."""
+        if self.waits_for_group:
+            return
         for run in self._open.values():
-            if isinstance(draft := run.storage, Draft) and draft.settles_at <= now:
-                others = [*(other.storage for other in self._open.values()), *self._delivering]
-                if not any(other.run_id == draft.run_id for other in others if not isinstance(other, Draft)):
-                    self._settle(run, draft)
+            if run.storage.has_begun:
+                self._settle_soon(run, now)
+            is_due = run.settles_at <= now and run.settles_at < math.inf
+            if is_due and not self._must_wait(run):
+                self._settle(run)
 
     def numbers_over(self, world_size: int, now: float) -> list[int]:
         """The open runs that all ranks have left."""
@@ -152,27 +225,25 @@ class Runs:
 
     def end(self, number: int, seconds_left: float = math.inf) -> None:
         run = self._open.pop(number)
-        if isinstance(draft := run.storage, Draft):
+        give_up_at = time.monotonic() + seconds_left
 
-            def is_id_free() -> bool:
-                self._close_delivered(give_up_at - time.monotonic())
-                return all(other.run_id != draft.run_id for other in self._delivering)
+        def may_settle() -> bool:
+            self._close_delivered(give_up_at - time.monotonic())
+            return not self._must_wait(run)
 
-            give_up_at = time.monotonic() + seconds_left
-            wait_until(is_id_free)
-            self._settle(run, draft)
-        self._delivering[run.storage] = time.monotonic() + run.storage.plan.finish_timeout
-        if self.is_deferred:  # a rank that comes too late must not wait for them
+        if run.settles_at < math.inf:
+            wait_until(may_settle)
+            self._settle(run)
+        if self.is_deferred:  # A rank that comes too late must not wait for its steps.
             run.storage.add(StepsWanted())
             self._send_next_steps(number, run)
-        run.storage.end()
+        self._begin_delivering(run.storage)
 
     def commit(self) -> None:
         """Hands what was added to the disk, answers the ranks, and looks after the deliveries."""
         for number, run in self._open.items():
             run.storage.commit()
-            if self.is_deferred:
-                self._welcome(number, run)
+            self._welcome(number, run)
         self._close_delivered(math.inf)
 
     def send_next_steps(self) -> None:
@@ -192,66 +263,136 @@ class Runs:
         while self._delivering:
             self._delivering.popitem()[0].close()
 
+    def _pending_run(self, index: int, storage: Storage | None = None) -> _Run:
+        storage = storage or self._open_storage(self._planner.plan_pending(index))
+        return _Run(index, storage, time.monotonic() + LONGEST_WAIT if self.is_deferred else -math.inf)
+
     def _add_run(self, now: float) -> None:
-        assert self._open_run
-        if self.latest_number == 1:
-            self._first_is_over_at = now
-        if self.latest_number or not isinstance(self.latest, Draft):
-            index = self._latest.index + 1
-            self._latest = _Run(index, self._open_run(index, None, is_draft=True))
-            self.latest.add(ProvenanceEntry(dict(self._provenance), time.time()))
-        else:
+        if self.latest_number == 0:
             del self._open[0]
+        else:
+            self._latest = self._pending_run(self.latest_number)
+            self.latest.add(ProvenanceEntry(dict(self._provenance), time.time()))
+            self._first_is_over_at = min(self._first_is_over_at, now)
         self.latest_number += 1
         self._open[self.latest_number] = self._latest
 
-    def _label(self, number: int, rank: int, labels: NewRun) -> None:
-        if (run := self._open.get(number)) is None:
+    def _name(self, number: int, rank: int, config: RunConfig) -> None:
+        """The lowest rank's labels win, so after rank 0's there is nothing to wait for."""
+        run = self._open.get(number)
+        if run is None:
             self._warn(f"rank {rank} started a run too late: it is closed, and lacks what that rank logs")
             return
-        earlier = run.storage.labels if isinstance(run.storage, Draft) else run.labels
-        if earlier and earlier.name and labels.name and earlier.name != labels.name:
+        if run.asked and run.asked.name and config.name and run.asked.name != config.name:
             self._warn(
-                f"rank {rank}'s run {labels.name!r} and another rank's {earlier.name!r} are stored as one: "
+                f"rank {rank}'s run {config.name!r} and another rank's {run.asked.name!r} are stored as one: "
                 f"each is its rank's run number {number}",
                 "names differ",
             )
-        if isinstance(run.storage, Draft):
-            run.storage.label(rank, labels)
-        elif rank == 0 and labels != run.labels:
+        if rank >= run.named_by:
+            return
+        run.asked = config
+        run.named_by = rank
+        if rank == 0 or not run.storage.is_pending:
+            run.settles_at = -math.inf
+        else:
+            with contextlib.suppress(TrackerError):  # Settling it reports that.
+                run.storage.expected_id = self._plan(run, config).run_id
+
+    def _settle_soon(self, run: _Run, now: float) -> None:
+        if run.storage.is_pending:
+            run.settles_at = min(run.settles_at, now + WAIT_FOR_RANK_ZERO)
+
+    def _must_wait(self, run: _Run) -> bool:
+        """Whether it may continue or fork an earlier run of this tracker that is still being written."""
+        if run.asked is None:
+            return False
+        still_open = [other.storage for other in self._open.values() if other.index < run.index]
+        if run.asked.fork and (still_open or not all(other.is_written for other in self._delivering)):
+            return True
+        return any(other.run_id == run.asked.run_id for other in [*still_open, *self._delivering])
+
+    def _plan(self, run: _Run, asked: RunConfig | None) -> RunPlan:
+        plan = self._planner.plan(run.index, asked, own=run.storage.folder.name)
+        return dataclasses.replace(plan, is_named=asked is not None or not self.is_deferred)
+
+    def _settle(self, run: _Run) -> None:
+        run.settles_at = math.inf
+        try:
+            self._carry_out(run, self._plan(run, run.asked))
+        except TrackerError as error:
+            self._warn(f"{error}. Training goes on in a new run")
+            self._carry_out(run, self._planner.plan_substitute(run.index, run.asked))
+
+    def _carry_out(self, run: _Run, plan: RunPlan) -> None:
+        old = run.storage
+        self._tell_of(plan)
+        if old.settle_in_place(plan):
+            self._read_history(run)
+            return
+        new = self._open_storage(plan)
+        real = _Run(run.index, new)
+        self._read_history(real)
+        if old.can_move:
+            old.move_into(new)
+        else:
             self._warn(
-                f"rank 0 started the run {run.storage.run_id} after another rank had logged into it, "
-                "so it has that rank's name, id and backends"
+                f"the run {new.run_id} was asked for after the training had begun, so what was logged "
+                f"before stays in the run {old.run_id}"
             )
+            new.add(ProvenanceEntry(dict(self._provenance), time.time()))
+            new.add(StepsWanted())  # The ranks have the old run's steps, and will not ask again.
+            self._begin_delivering(old)
+        run.storage = new
+        run.has_read_history = True
 
-    def _settle(self, run: _Run, draft: Draft) -> None:
-        def open_real() -> Storage:
-            assert self._open_run
-            storage = self._open_run(run.index, draft.labels, is_draft=False)
-            self._read_history(storage)
-            return storage
+    def _tell_of(self, plan: RunPlan) -> None:
+        if plan.notice:
+            self._warn(plan.notice, "not continued")
 
-        run.storage, run.labels = draft.settle(open_real), draft.labels
+    def _earlier(self, index: int, message: LookUp) -> Earlier | None:
+        run = next((run for run in self._open.values() if run.index == index), None)
+        if run is None:
+            return self._planner.plan(index, message.config).read_earlier(message.up_to_step)
+        if run.asked is None or run.storage.is_pending:
+            plan = self._plan(run, message.config)
+            if plan.parent or plan.folder != run.storage.folder:
+                return plan.read_earlier(message.up_to_step)
+        return run.storage.read_earlier(message.up_to_step)
 
-    def _read_history(self, storage: Storage) -> None:
+    def _read_history(self, run: _Run) -> None:
+        if run.has_read_history:
+            return
+        run.has_read_history = True
         has_points = False
         with self._warn.on_error("reading the run's earlier attempts"):
-            has_points = bool(storage.read_history())
-        if not has_points:  # or else the ranks ask, so that a rewind can come first
-            storage.add(StepsWanted())
+            has_points = bool(run.storage.read_history())
+        if not has_points:  # Otherwise the ranks ask, so that a rewind can come first.
+            run.storage.add(StepsWanted())
 
     def _send_next_steps(self, number: int, run: _Run) -> None:
-        for answer in run.storage.take_answers():
+        answers = run.storage.take_answers()
+        if self.waits_for_group and not run.has_previewed_steps:
+            # Values are held until they have steps, and a kill would lose them.
+            run.has_previewed_steps = True
+            with contextlib.suppress(TrackerError):
+                answers = self._plan(run, run.asked).preview_steps()
+        for answer in answers:
             self._request(replace(answer, run=max(number, 1)))
 
     def _welcome(self, number: int, run: _Run) -> None:
         is_followed = (run.welcome is not None and run.welcome.is_followed) or all(
             self.has_started(rank) or self.number_of(rank) >= number for rank in self._present
         )
-        welcome = Welcome(run.storage.run_id, number, is_followed, dict(run.storage.urls))
+        urls = dict(run.storage.urls) if self.is_deferred else {}
+        welcome = Welcome(run.storage.run_id, number, is_followed, urls)
         if welcome != run.welcome:
             run.welcome = welcome
             self._request(welcome)
+
+    def _begin_delivering(self, storage: Storage) -> None:
+        self._delivering[storage] = time.monotonic() + storage.plan.finish_timeout
+        storage.end()
 
     def _close_delivered(self, seconds_left: float) -> None:
         for storage, end in list(self._delivering.items()):

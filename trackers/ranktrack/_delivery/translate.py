@@ -85,6 +85,8 @@ def records_of(entry: entries.Entry, folder: Path, console_offset: int) -> list[
             return [Annotation(tags=(), notes=None, summary=summary, time=entry.time)]
         case entries.FindingEntry():
             return [Notice(id=entry.id, finding=entry.finding, alerts=entry.alerts, time=entry.time)]
+        case entries.LabelsEntry():
+            return []  # The writer restarts its uploaders, which open the run with the new labels.
         case entries.StartEntry() | entries.Cause() | entries.EndEntry() | entries.RewindEntry():
             return []
         case _:

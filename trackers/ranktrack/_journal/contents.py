@@ -23,6 +23,7 @@ from ranktrack._model.entries import (
     FindingEntry,
     HistogramEntry,
     ImageEntry,
+    LabelsEntry,
     LastEntry,
     MediaEntry,
     ParamsEntry,
@@ -84,6 +85,8 @@ class Contents(msgspec.Struct):
                 self.start, self.causes, self.end = entry, [], None
                 self.new_files = set()
                 self.attempts.append(Attempt(time, time, entry.inherited))
+            case LabelsEntry():
+                self.start = StartEntry(**msgspec.structs.asdict(entry))
             case EndEntry():
                 self.end = entry
                 for attempt in self.attempts[-1:]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,10 @@ from ranktrack._model import cells
 from ranktrack._model.earlier import Earlier
 
 
-def read_earlier(folder: Path, up_to_step: int | None = None) -> Earlier:
+def read_earlier(folder: Path, up_to_step: int | None = None, stop: float = math.inf) -> Earlier:
     """With `up_to_step`, the run as a rewind or a fork at that step finds it."""
     run = summary.load(folder)
-    replay = Replay(folder, read_only=True).advance()
+    replay = Replay(folder, read_only=True).advance(stop)
     last = {key: point for key, point in replay.metrics.last().items() if _is_wandbs(key)}
     keys = list(last)
     totals = segments.totals(replay.pages(keys)) if keys else ()

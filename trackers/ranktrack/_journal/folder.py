@@ -3,39 +3,56 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import secrets
+import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from ranktrack._journal import ownership, summary
 from ranktrack._journal.lines import JOURNAL, is_at
-from ranktrack._journal.locks import Lock
+from ranktrack._journal.locks import WriterLock, is_held_by_pending_run
 from ranktrack._journal.summary import SUMMARY, WRITER_LOCK
 from ranktrack._model.entries import Summary
 from ranktrack._model.records import TrackerError
 
 _RESERVE = ".reserve"
-_TENTATIVE = b"tentative"
-_WAIT_FOR_READER, _WAIT_FOR_TENTATIVE = 2.0, 30.0
+_WAIT_FOR_READER = 2.0
+_WAIT_FOR_PENDING = 30.0
 _CHUNK = 1 << 20
 
 
 class RunFolder:
-    """Owns the writer's lock and the open journal. Once it is made, only the disk thread changes it."""
+    """Owns the writer's lock and the open journal. Once it is made, only the disk thread changes it.
 
-    def __init__(self, path: Path, lock: Lock) -> None:
-        self.path, self._lock = path, lock
+    Without a lock, the journal lies in memory, until `rebuilt` finds room for it on the disk.
+    """
+
+    def __init__(self, path: Path, lock: WriterLock | None) -> None:
+        self.path = path
+        self._lock = lock
         with contextlib.ExitStack() as stack:
-            stack.callback(lock.close)
-            self._reserve = _open(path / _RESERVE, stack)
-            self._journal = _open(path / JOURNAL, stack)
+            if lock:
+                stack.callback(lock.close)
+            self._reserve = _open_reserve(path / _RESERVE, stack) if lock else _open_in_memory(stack)
+            self._journal = _open(path / JOURNAL, stack) if lock else _open_in_memory(stack)
             self.size = self._cut_torn_line()
             """Where the journal's last whole line ends."""
             self._opened = stack.pop_all()
         with contextlib.suppress(OSError):
             os.write(self._reserve, os.urandom(1 << 15))  # random, or the file system might compress it
+
+    @classmethod
+    def in_memory(cls, path: Path) -> RunFolder:
+        """For a new run on a disk that has no room even for an empty folder."""
+        return cls(path, None)
+
+    @property
+    def is_in_memory(self) -> bool:
+        return self._lock is None
 
     @classmethod
     def claim(cls, path: Path) -> RunFolder:
@@ -60,7 +77,8 @@ class RunFolder:
 
     def touch(self) -> None:
         """The smallest write, by which a frozen file system shows even while nothing is logged."""
-        os.utime(self._reserve)
+        if self._lock:
+            self._lock.beat()
 
     def release_reserve(self, run: Summary) -> None:
         """Frees room for the last entry, and drafts the last summary without a new block or descriptor."""
@@ -77,14 +95,25 @@ class RunFolder:
         self._opened.close()
 
     def remove(self) -> None:
-        """Removes the run, and leaves whatever else is in its folder."""
-        ownership.remove_own(self.path)
+        """Removes the run's own files, and leaves the folder and whatever else is in it."""
+        if self._has_lock_in(self.path):
+            ownership.remove_own(self.path)
         self.close()
-        ownership.remove_if_empty(self.path)
+
+    def settle_at(self, path: Path) -> None:
+        """The run is pending no more, and belongs at `path`. Raises OSError if something is there."""
+        if path != self.path:
+            if os.path.lexists(path):
+                raise FileExistsError(path)
+            if self._lock:
+                self.path.rename(path)
+            self.path = path
+        if self._lock:
+            self._lock.end_pending()
 
     @property
     def is_in_place(self) -> bool:
-        return is_at(self._journal, self.path / JOURNAL) and self._lock.is_at(self.path / WRITER_LOCK)
+        return is_at(self._journal, self.path / JOURNAL) and self._has_lock_in(self.path)
 
     def mend_if_cut(self) -> bool:
         """If someone has shortened the journal, the gap becomes one damaged line, and offsets stay valid."""
@@ -99,14 +128,14 @@ class RunFolder:
 
         for file in psutil.Process().open_files():
             path = Path(file.path).parent
-            if is_at(self._journal, path / JOURNAL) and self._lock.is_at(path / WRITER_LOCK):
+            if is_at(self._journal, path / JOURNAL) and self._has_lock_in(path):
                 self.path = path
                 return True
         return False
 
     def rebuilt(self, progress: Callable[[], object]) -> RunFolder:
         """The folder made again from the open journal: in its place, unless something else is there now."""
-        if self._lock.is_at(self.path / WRITER_LOCK):
+        if self._lock and self._has_lock_in(self.path):
             self._lock.close()
         with contextlib.suppress(FileExistsError):  # a file has taken its name
             if lock := _try_lock(self.path):
@@ -123,6 +152,9 @@ class RunFolder:
         path.mkdir(parents=True)
         self._copy_journal(path, size, progress)
         return RunFolder.claim(path)
+
+    def _has_lock_in(self, folder: Path) -> bool:
+        return self._lock is not None and self._lock.is_at(folder / WRITER_LOCK)
 
     def _copy_journal(self, folder: Path, size: int, progress: Callable[[], object]) -> None:
         draft = folder / f".{JOURNAL}.new"
@@ -153,46 +185,48 @@ class RunFolder:
         return end
 
 
-def wait_for_lock(path: Path) -> Lock:
-    """A reader holds the lock for an instant to test it, and a tentative run until it knows its rank."""
+def wait_for_lock(path: Path) -> WriterLock:
+    """A reader holds the lock for an instant to test it, and another rank's pending run until it knows."""
     began = time.monotonic()
     while not (lock := _try_lock(path)):
         with contextlib.suppress(FileNotFoundError):
-            is_tentative = (path / WRITER_LOCK).read_bytes() == _TENTATIVE
-            if time.monotonic() - began > (_WAIT_FOR_TENTATIVE if is_tentative else _WAIT_FOR_READER):
+            limit = _WAIT_FOR_PENDING if is_held_by_pending_run(path / WRITER_LOCK) else _WAIT_FOR_READER
+            if time.monotonic() - began > limit:
                 raise TrackerError(
                     f"another live tracker is writing the run {path}: "
                     "finish or stop it, or use another run_id"
                 )
         time.sleep(0.01)
-    lock.write(b"")
     return lock
 
 
-def lock_new(path: Path) -> tuple[Path, Lock]:
-    """For a tentative run: `path` if nobody has it, or else a new folder beside it."""
+def lock_new(path: Path) -> tuple[Path, WriterLock]:
+    """For a pending run: `path` if no run is there, or else a new folder beside it."""
     free = path
     while True:
-        if lock := _try_lock(free):
+        is_taken = (free / JOURNAL).exists()
+        if not is_taken and (lock := _try_lock(free, is_pending=True)):
             if not (free / JOURNAL).exists():
-                lock.write(_TENTATIVE)
                 return free, lock
             lock.close()
         free = _beside(path)
 
 
-def _try_lock(folder: Path) -> Lock | None:
+def _try_lock(folder: Path, *, is_pending: bool = False) -> WriterLock | None:
     for is_last_try in (False, False, True):
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            lock = Lock(folder / WRITER_LOCK)
+            lock = WriterLock(folder / WRITER_LOCK, is_pending=is_pending)
             break
-        except (FileNotFoundError, FileExistsError):  # a tentative run, or its root, is just being removed
+        except (FileNotFoundError, FileExistsError):  # A pending run, or its root, is just being removed.
             if is_last_try:
                 raise
-    if lock.acquire() and lock.is_at(folder / WRITER_LOCK):
-        return lock
-    lock.close()
+    with contextlib.ExitStack() as stack:
+        stack.callback(lock.close)
+        with contextlib.suppress(FileNotFoundError):
+            if lock.acquire() and lock.is_at(folder / WRITER_LOCK):
+                stack.pop_all()
+                return lock
     return None
 
 
@@ -202,5 +236,23 @@ def _beside(path: Path) -> Path:
 
 def _open(path: Path, stack: contextlib.ExitStack) -> int:
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    stack.callback(os.close, descriptor)
+    return descriptor
+
+
+def _open_reserve(path: Path, stack: contextlib.ExitStack) -> int:
+    """A run can be continued without a reserve, if there is no room for one."""
+    try:
+        return _open(path, stack)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        return _open_in_memory(stack)
+
+
+def _open_in_memory(stack: contextlib.ExitStack) -> int:
+    if sys.platform != "linux":
+        return stack.enter_context(tempfile.TemporaryFile()).fileno()
+    descriptor = os.memfd_create("ranktrack")
     stack.callback(os.close, descriptor)
     return descriptor

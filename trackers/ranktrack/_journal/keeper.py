@@ -40,6 +40,9 @@ class Keeper:
     def mend(self, progress: Callable[[], object], *, has_ended: bool) -> None:
         """Raises OSError if that cannot be done now."""
         folder, was_at = self.folder, self.folder.path
+        if folder.is_in_memory:
+            self._move_to_disk(progress)
+            return
         if folder.mend_if_cut():
             self.cuts += 1
             self._warn(f"the journal in {was_at} was cut short while the run was live: that part is lost")
@@ -53,6 +56,12 @@ class Keeper:
             some = ", ".join(map(repr, lost[:10])) + f" and {len(lost) - 10} more" * (len(lost) > 10)
             self._warn(f"logged files were deleted from {was_at}, and are lost: {some}")
 
+    def settle_at(self, path: Path) -> None:
+        """As `RunFolder.settle_at`. If that fails, `place` shows it."""
+        with contextlib.suppress(OSError):
+            self.folder.settle_at(path)
+            self.place = self.place._replace(path=path)
+
     def bound_copies(self) -> None:
         with contextlib.suppress(OSError):  # the folder is gone, which `mend` deals with
             for name in self.copies.give_up_excess(self.folder.path):
@@ -62,7 +71,11 @@ class Keeper:
                 )
 
     def save_summary(self, run: Summary) -> None:
-        if run is not self._saved:
+        if run is self._saved or self.folder.is_in_memory:
+            return
+        if summary.is_foreign(self.folder.path):
+            self._warn(f"the script has written its own {summary.SUMMARY} into {self.folder.path}: it stays")
+        else:
             with contextlib.suppress(OSError):  # the journal reports a full disk
                 summary.save(run, self.folder.path)
                 self._saved = run
@@ -70,8 +83,21 @@ class Keeper:
     def publish_last_summary(self, run: Summary) -> None:
         """The one that `RunFolder.release_reserve` has drafted."""
         with contextlib.suppress(OSError):
-            self.folder.publish_last_summary()
-            self._saved = run
+            if summary.is_foreign(self.folder.path):
+                self.folder.drop_reserve()
+            else:
+                self.folder.publish_last_summary()
+                self._saved = run
+
+    def _move_to_disk(self, progress: Callable[[], object]) -> None:
+        old = self.folder
+        try:
+            self.folder = old.rebuilt(progress)
+        except OSError as error:
+            self._warn(f"cannot create {old.path}: {error.strerror}. The run waits in memory for room")
+            raise
+        old.close()
+        self.place = Place(self.folder.path, self.place.moves + 1)
 
     def _rebuild(self, progress: Callable[[], object], has_ended: bool) -> None:
         old = self.folder

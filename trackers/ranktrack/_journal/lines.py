@@ -20,7 +20,7 @@ from ranktrack._model.entries import Entry, Line, PackEntry, PointsEntry, StartE
 from ranktrack._model.records import TrackerError
 from ranktrack._runtime import is_shortage
 
-FORMAT = 2
+FORMAT = 3
 JOURNAL = "journal.jsonl"
 
 _PREFIX = b'{"crc":"%08x",'

@@ -6,25 +6,27 @@ import contextlib
 import shutil
 from pathlib import Path
 
+from ranktrack._model.records import TrackerError
+
 _HEX = "[0-9a-f]" * 12
+# The journal comes first, since without it no reader takes the folder for a run.
+_OVERWRITTEN = ("journal.jsonl", "run.json", "ranks.json", "stalls.jsonl", "synopsis", "masked")
 _OURS = (
-    # The journal comes first, since without it no reader takes the folder for a run.
-    "journal.jsonl",
-    "run.json",
-    "ranks.json",
-    "stalls.jsonl",
-    "synopsis",
+    *_OVERWRITTEN,
     ".reserve",
     ".journal.jsonl.new",
     ".run.json.new",
     ".ranks.json.new",
-    ".synopsis*.new",
+    ".synopsis.new",
+    ".masked.new",
     f"files/{_HEX}",
     "index/state",
     "index/state.new",
     "index/lock",
     f"index/segments-{_HEX}",
     "delivery/*/????????????????.*",
+    "delivery/*/outside-ids",
+    "webhook/posted.json",
     # The lock comes last, so that the next writer finds no remains.
     "writer.lock",
 )
@@ -63,3 +65,22 @@ def remove_own(folder: Path) -> None:
 def remove_if_empty(folder: Path) -> None:
     with contextlib.suppress(OSError):
         folder.rmdir()
+
+
+def require_room(folder: Path) -> None:
+    """Raises `TrackerError` if a new run in `folder` would overwrite a file that is not ranktrack's."""
+    if (folder / "writer.lock").exists() or _begins_a_journal(folder / "journal.jsonl"):
+        return
+    for name in _OVERWRITTEN:
+        # A writer that is just beginning makes its lock first.
+        if (folder / name).exists() and not (folder / "writer.lock").exists():
+            raise TrackerError(
+                f"{folder / name} was not written by ranktrack, and a run there would overwrite it: "
+                "choose another run_id, or another place with dir= or RANKTRACK_DIR"
+            )
+
+
+def _begins_a_journal(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(8) == b'{"crc":"'
+    return False

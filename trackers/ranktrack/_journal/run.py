@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ranktrack._journal import bulk, files, findings, index, replacing, series, summary
+from ranktrack._journal import bulk, files, findings, index, series, summary
 from ranktrack._journal.lines import JOURNAL
 from ranktrack._journal.replay import Replay
 from ranktrack._journal.series import Series
@@ -119,18 +119,11 @@ class Run:
         found = {key: list(files.existing(self.dir, entries)) for key, entries in by_key.items()}
         return {key: some for key, some in found.items() if some}
 
+    def _scan(self, collect: Callable[[Iterator[Entry]], T]) -> T:
+        return collect(self._replay.entries())
+
     @cached_property
     def _replay(self) -> Replay:
-        return self._patiently(self._read)
-
-    def _scan(self, collect: Callable[[Iterator[Entry]], T]) -> T:
-        replay = self._replay
-        return self._patiently(lambda: collect(replay.entries()))
-
-    def _patiently(self, read: Callable[[], T]) -> T:
-        return read() if self._about.ended else replacing.patiently(self.dir, read)
-
-    def _read(self) -> Replay:
         # First: a writer that is found dead has written all that it will.
         self._writer_is_alive = summary.writer_is_alive(self._about, self.dir)
         return Replay(self.dir, skipped=say).advance()

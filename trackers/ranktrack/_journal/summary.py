@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import os
@@ -30,6 +31,14 @@ def encode(run: Summary) -> bytes:
 
 def save(run: Summary, folder: Path) -> None:
     replace_file(folder / SUMMARY, encode(run))
+
+
+def is_foreign(folder: Path) -> bool:
+    """Whether the script has put a run.json of its own there. The journal then stands in for ours."""
+    with contextlib.suppress(OSError, ValueError):
+        fields = json.loads(read_file(folder, SUMMARY))
+        return not (isinstance(fields, dict) and {"format", "id", "started"} <= fields.keys())
+    return False
 
 
 def replace_file(path: Path, data: bytes) -> None:

@@ -68,6 +68,7 @@ class JournalWriter:
         self._added = self._handled = self._dropped = 0
         self._contents_added = self._contents_written = 0  # bytes of the files that wait in memory
         self._end: EndEntry | None = None
+        self._settles_at: Path | None = None
         self._delivered = 0.0
         self._stall, self._checked = StallClock(), time.monotonic()
         self._is_refused = self._is_closing = self._is_discarding = self._is_abandoned = False
@@ -95,6 +96,15 @@ class JournalWriter:
     @property
     def _folder(self) -> RunFolder:
         return self._keeper.folder
+
+    @property
+    def is_in_memory(self) -> bool:
+        return self._folder.is_in_memory
+
+    @property
+    def has_caught_up(self) -> bool:
+        """Whether the disk thread has tried all that it was asked for."""
+        return self._handled == self._added
 
     @property
     def stalled_for(self) -> float:
@@ -151,6 +161,11 @@ class JournalWriter:
 
     def save_summary(self, run: Summary) -> None:
         self._summary = run
+        self._added += 1
+
+    def settle_at(self, path: Path) -> None:
+        """As `Keeper.settle_at`, after what has been added so far."""
+        self._settles_at = path
         self._added += 1
 
     def end(self, entry: EndEntry, run: Summary) -> None:
@@ -247,9 +262,13 @@ class JournalWriter:
         if is_due or check:
             with contextlib.suppress(OSError):  # the next turn tries again
                 self._keeper.mend(self._stall.restart, has_ended=self._has_written_end)
+        settles_at = self._settles_at
         self._is_refused = not self._try(self._write_queue)
         if self._is_abandoned:
             return
+        if settles_at:
+            self._settles_at = None
+            self._keeper.settle_at(settles_at)
         self._scrubber.work(self._folder)
         if end and not self._has_written_end:
             self._write_end(end)

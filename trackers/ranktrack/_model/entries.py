@@ -255,6 +255,8 @@ _SentAndStored = (
     | RewindEntry
 )
 Logged = _SentAndStored | NewArtifact | NewMedia | StepsWanted
+Result = RowsEntry | HistogramEntry | NewMedia | ArtifactEntry | NewArtifact
+"""What shows, as a metric does, that the program has begun its work."""
 
 
 class Summary(msgspec.Struct, frozen=True, kw_only=True):
@@ -281,6 +283,10 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     launch: dict[str, Any] = {}
     """Hashes by which a restarted or requeued job finds this run again."""
     stalled_since: float | None = None
+    is_pending: bool = False
+    """Whether it may yet get another id, or be copied into the run that it turns out to continue."""
+    is_named: bool = True
+    """False while every attempt was a deferred tracker's that never got a `start_run`."""
 
 
 class StartEntry(Summary, tag_field="kind", tag="start", frozen=True, kw_only=True):
@@ -289,6 +295,12 @@ class StartEntry(Summary, tag_field="kind", tag="start", frozen=True, kw_only=Tr
     time: float
     inherited: bool = False
     """Whether a fork has this attempt from its parent."""
+
+
+class LabelsEntry(Summary, tag_field="kind", tag="labels", frozen=True, kw_only=True):
+    """Replaces what the attempt's `StartEntry` has said, as when a pending run gets its name."""
+
+    time: float
 
 
 class PointsEntry(Tagged, tag="points", frozen=True):
@@ -345,7 +357,9 @@ _AnySummary = TypeVar("_AnySummary", bound=Summary)
 FileEntry = ArtifactEntry | ImageEntry | MediaEntry
 AtStep = RowsEntry | HistogramEntry | ImageEntry | MediaEntry
 """Beside points, what a rewind can abandon."""
-_Stored = _SentAndStored | ImageEntry | MediaEntry | BestEntry | LastEntry | StartEntry | EndEntry
+_Stored = (
+    _SentAndStored | ImageEntry | MediaEntry | BestEntry | LastEntry | StartEntry | LabelsEntry | EndEntry
+)
 Line = _Stored | PackEntry | WholeEntry | PointsEntry
 """What a line of the journal can hold."""
 Entry = _Stored | Tables

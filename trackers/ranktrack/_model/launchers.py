@@ -126,6 +126,12 @@ def slurm_job(environ: Mapping[str, str]) -> tuple[str | None, int]:
     return name, _number(environ, "SLURM_RESTART_COUNT") or 0
 
 
+def slurm_task(environ: Mapping[str, str]) -> int:
+    """Which of an `srun`'s tasks this is, if no launcher inside the task has given out ranks of its own."""
+    launcher = next(present(environ), None)
+    return (_number(environ, _SLURM.rank) or 0) if launcher is _SLURM else 0
+
+
 def _in_slurm_step(environ: Mapping[str, str]) -> bool:
     step = environ.get("SLURM_STEP_ID", "")
     return bool(environ.get("SLURM_STEP_NUM_TASKS")) and not (step.isdecimal() and int(step) >= _BATCH_STEPS)

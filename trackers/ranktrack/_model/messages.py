@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import hashlib
 import math
-from typing import Any
 
 import msgspec
 
 from ranktrack._model.aggregations import Reduce
 from ranktrack._model.claims import Claim
+from ranktrack._model.earlier import Earlier
 from ranktrack._model.entries import Cause, Logged, Tagged
 from ranktrack._model.evidence import Evidence, Inquiry, ProcessId
+from ranktrack._model.run_config import RunConfig
 
 STEP, TIME, WEIGHT, LAP, VISIT = VALUE_COLUMNS = range(5)
 """The columns of `Values.rows`. `Block` says what laps and visits are."""
@@ -105,19 +106,27 @@ class Answer(Tagged, frozen=True):
 
 
 class NewRun(Tagged, frozen=True):
-    """The rank has called `start_run`, and what follows belongs to its next run. None is for "not given"."""
+    """The rank has called `start_run`, and what follows belongs to its next run."""
 
-    backends: list[str] | None
-    project: str | None
-    name: str | None
-    tags: list[str]
-    group: str | None
-    notes: str | None
-    run_id: str | None
-    fork: str | None
-    options: dict[str, dict[str, Any]]
+    config: RunConfig
     failure: Cause | None
     """Why the rank's last run ended, unless it went well."""
+
+
+class Relabel(Tagged, frozen=True):
+    """The rank's run gets another name, or other tags in place of all that it has."""
+
+    name: str | None
+    tags: list[str] | None
+
+
+class LookUp(Tagged, frozen=True):
+    """Asks what the rank's next `start_run` would continue. The answer is a `Found`."""
+
+    config: RunConfig
+    up_to_step: int | None
+    question: str
+    """Equal for ranks that ask the same, so that one answer serves them all."""
 
 
 class Follow(Tagged, frozen=True):
@@ -131,7 +140,7 @@ class Finished(Tagged, frozen=True):
 
 
 Metrics = NewKeys | Values | Moves | Dropped | NewRound
-Control = Join | WriteNow | SystemSample | Secrets | Answer | NewRun | Follow | Finished
+Control = Join | WriteNow | SystemSample | Secrets | Answer | NewRun | Relabel | LookUp | Follow | Finished
 Message = Metrics | Control | Evidence | Claim | Logged
 
 
@@ -156,13 +165,20 @@ class NextSteps(Tagged, frozen=True):
     """As in `Welcome`, except that 0 counts as 1."""
 
 
+class Found(Tagged, frozen=True):
+    """Answers a `LookUp`. `earlier` is None if the run would be new."""
+
+    question: str
+    earlier: Earlier | None
+
+
 class Poll(Tagged, frozen=True):
     """Asks each rank for an `Answer`."""
 
     wants_stack: bool
 
 
-Request = Welcome | NextSteps | Poll | Inquiry
+Request = Welcome | NextSteps | Found | Poll | Inquiry
 
 encode = msgspec.msgpack.encode
 decode_messages = msgspec.msgpack.Decoder(list[Message]).decode

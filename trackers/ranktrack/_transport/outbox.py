@@ -22,6 +22,7 @@ _ESSENTIAL = (
     *(messages.NewKeys, messages.Values, messages.Moves, messages.Dropped),
     *(messages.Join, messages.Answer, messages.NewRun, messages.Follow, messages.Finished, Cause),
     messages.Secrets,
+    messages.LookUp,
 )
 
 

@@ -13,8 +13,19 @@ import numpy as np
 
 from ranktrack._capture.hardware import node_name
 from ranktrack._capture.liveness import own_process
-from ranktrack._model.entries import RewindEntry, StepsWanted
-from ranktrack._model.messages import Finished, Follow, Join, Message, NewRun, NextSteps, WriteNow
+from ranktrack._model.entries import Cause, ConsoleEntry, FindingEntry, Logged, RewindEntry, StepsWanted
+from ranktrack._model.messages import (
+    Finished,
+    Follow,
+    Found,
+    Join,
+    Message,
+    NewRun,
+    NextSteps,
+    Relabel,
+    Welcome,
+    WriteNow,
+)
 from ranktrack._transport import outbox as outboxes
 from ranktrack._transport.outbox import Outbox
 from ranktrack._worker.calls import Calls
@@ -35,10 +46,15 @@ class _Held(NamedTuple):
         return self.calls is not None and bool(np.isnan(self.calls.step).any())
 
 
+def is_record(message: Message) -> bool:
+    """Whether the program has logged it. A rank's console and its ending concern the job in any case."""
+    return isinstance(message, Logged) and not isinstance(message, ConsoleEntry | Cause | FindingEntry)
+
+
 class Channel:
     """Fills an outbox, on the worker's thread.
 
-    Metrics are held until `open`, and automatic steps until it is known where a resumed run goes on.
+    What is logged is held until `open`, and automatic steps until it is known where a resumed run goes on.
     Other messages overtake them, so that a traceback gets out in any case.
     """
 
@@ -47,6 +63,12 @@ class Channel:
         self.dropped_values = 0
         self.starts = 0
         """How often this rank has called `start_run`."""
+        self.latest_run = 0
+        """The number of the latest run that the coordinator has told of."""
+        self.found: dict[str, Found] = {}
+        """The answers to `LookUp`, by question."""
+        self._welcomes: dict[int, Welcome] = {}
+        self._before_open: list[Message] = []
         self._run = 1  # the number of the run that its values go to
         self._keys, self._encoder = keys, Encoder(keys)
         self._answers: dict[int, NextSteps] = {}  # the latest for each run that it may yet enter
@@ -75,8 +97,25 @@ class Channel:
         is_held = any(held.calls for held in self._held)
         return is_held or self._has_given_up or self.outbox.confirmed < self._values_end
 
+    @property
+    def welcome(self) -> Welcome | None:
+        """What the coordinator has said of the run that this rank is in."""
+        return self._welcomes.get(self.starts or self.latest_run)
+
+    @property
+    def is_welcomed(self) -> bool:
+        return bool(self._welcomes)
+
+    def put(self, message: Message) -> None:
+        if self._is_open or not (is_record(message) or isinstance(message, NewRun | Relabel)):
+            self.outbox.put(message)
+        else:
+            self._before_open.append(message)
+
     def open(self) -> None:
         self._is_open = True
+        while self._before_open:
+            self.outbox.put(self._before_open.pop(0))
         self._release()
 
     def continue_from(self, next_steps: Mapping[str, int], rewound_to: float = -math.inf) -> None:
@@ -84,7 +123,14 @@ class Channel:
         self._answered_to, self._has_asked = rewound_to, True
         self._release()
 
-    def take_answer(self, answer: NextSteps) -> None:
+    def take_answer(self, answer: Welcome | NextSteps | Found) -> None:
+        if isinstance(answer, Welcome):
+            self._welcomes[answer.run] = answer
+            self.latest_run = max(self.latest_run, answer.run)
+            return
+        if isinstance(answer, Found):
+            self.found[answer.question] = answer
+            return
         if answer.run > self.starts:
             self._answers[answer.run] = answer
         if answer.run == self._run:
@@ -95,10 +141,11 @@ class Channel:
         self.starts += 1
         self._answers.pop(self.starts, None)
 
-    def follow(self, run: int) -> bool:
+    def follow(self) -> bool:
         """Until its first `start_run`, a rank goes on to each new run. Returns whether it has just now."""
-        if goes_on := not self.starts and run > self._run and not self.waits_for_next_steps:
-            self._enter(run, Follow(run))
+        goes_on = not self.starts and self.latest_run > self._run and not self.waits_for_next_steps
+        if goes_on:
+            self._enter(self.latest_run, Follow(self.latest_run))
         return goes_on
 
     def rewind(self, step: int) -> None:
@@ -107,7 +154,7 @@ class Channel:
         def wait_for_answer() -> None:
             self._rewound_to = min(self._rewound_to, step)
 
-        self.outbox.put(RewindEntry(step, time.time()))
+        self.put(RewindEntry(step, time.time()))
         self._hold(_Held(wait_for_answer))
 
     def add_calls(self, calls: Calls, round: int, *, is_dropped: bool = False) -> None:
@@ -148,7 +195,7 @@ class Channel:
             self._put_all(self._encoder.leave())
             self._encoder, self._rewound_to = Encoder(self._keys), math.inf
             self._answered_to, self._has_asked = None, False
-        self.outbox.put(message)
+        self.put(message)
         if is_another and (answer := self._answers.get(run)):
             self.take_answer(answer)
 

@@ -12,7 +12,17 @@ from ranktrack._capture import stacks
 from ranktrack._capture.secret_sources import SecretWatch
 from ranktrack._model.entries import Cause
 from ranktrack._model.evidence import Inquiry
-from ranktrack._model.messages import Answer, Message, NewRun, NextSteps, Poll, Request, Secrets, Welcome
+from ranktrack._model.messages import (
+    Answer,
+    Found,
+    Message,
+    NewRun,
+    NextSteps,
+    Poll,
+    Request,
+    Secrets,
+    Welcome,
+)
 from ranktrack._runtime import Deadline, Loop, Warnings, wait_until
 from ranktrack._transport.flight_recorder import may_have_pending_collective, pending_collective
 from ranktrack._worker.calls import Calls
@@ -79,6 +89,9 @@ class Route(Protocol):
         With `is_last_chance`, it stops waiting for a process group.
         """
 
+    def put(self, message: Message) -> None:
+        """Gives it to each channel that it concerns."""
+
     def notify(self, *, hurry: bool) -> None:
         """The outboxes may have news. With `hurry`, somebody waits for it to arrive."""
 
@@ -122,8 +135,6 @@ class Worker:
         deadline: Deadline,
         warn: Warnings,
     ) -> None:
-        self._welcomes: dict[int, Welcome] = {}
-        self._latest_run = 0
         self._intake, self._route, self._captured = intake, route, captured
         self._time_limit, self._deadline, self._warn = time_limit, deadline, warn
         self._stage, self._later = Stage.RUNNING, LaterMessages(self._put, warn)
@@ -141,7 +152,7 @@ class Worker:
     @property
     def welcome(self) -> Welcome | None:
         """What rank 0 has said of the run that this rank is in."""
-        return self._welcomes.get(self._route.channel.starts or self._latest_run)
+        return self._route.channel.welcome
 
     def start(self) -> None:
         self._intake.attach(self._loop)
@@ -169,7 +180,7 @@ class Worker:
         """It waits for a turn, which would otherwise take later calls before this one."""
 
         def rewind() -> None:
-            self._route.channel.rewind(step)  # a tentative run has no earlier attempts
+            self._each(lambda channel: channel.rewind(step))
             self._should_hurry = True
 
         self._intake.call(rewind)
@@ -184,13 +195,27 @@ class Worker:
             return is_answered and not (later.is_behind or later.is_owed)
 
         def start() -> None:
-            channel.start_run(message)
+            self._each(lambda each: each.start_run(message))
             self._should_hurry = True
 
         if channel.starts:
             self.end_points()
             wait_until(has_sent_all, _GPU_WAIT)
         self._intake.call(start)
+
+    def take_turn(self) -> None:
+        """Returns once a turn has begun after this call, and has looked for the route."""
+        for _ in range(2):  # The first task may fall into a turn that is under way.
+            self._intake.call(lambda: None)
+
+    def ask(self, question: Message) -> None:
+        """For a message whose answer the caller waits for."""
+
+        def ask() -> None:
+            self._route.channel.put(question)
+            self._should_hurry = True
+
+        self._intake.post(ask)
 
     def start_round(self) -> None:
         """In a turn of the intake."""
@@ -276,7 +301,7 @@ class Worker:
             with self._warn.on_error("answering rank 0"):
                 self._answer(number, request)
         if stage is Stage.RUNNING and not self._later.is_behind:
-            self._should_hurry |= self._route.channel.follow(self._latest_run)
+            self._should_hurry |= self._route.channel.follow()
         if stage is Stage.DRAINING and self._is_drained():
             self._leave()
         elif stage is Stage.LEAVING and self._may_go():
@@ -298,8 +323,7 @@ class Worker:
 
     def _put(self, message: Message) -> None:
         self._send_secrets()  # first, since the message may quote one
-        for channel in self._route.channels:
-            channel.outbox.put(message)
+        self._route.put(message)
 
     def _send_secrets(self) -> None:
         if secrets := self._secrets.take():
@@ -318,11 +342,8 @@ class Worker:
 
     def _answer(self, number: int, request: Request) -> None:
         match request:
-            case Welcome():
-                self._welcomes[request.run] = request
-                self._latest_run = max(self._latest_run, request.run)
-            case NextSteps():
-                self._route.channel.take_answer(request)
+            case Welcome() | NextSteps() | Found():
+                pass  # The route has given it to its channel.
             case Poll():
                 if self._stage is not Stage.LEAVING:
                     self._put(
@@ -348,7 +369,7 @@ class Worker:
             self._deadline.extend_to_now()  # the limit is for waiting, not for storing what is here
         if self._deadline.left <= -_OVERTIME_FOR_JOURNAL / 2:
             return True
-        if self._route.rank_zero is RankZero.LOCAL and not self._welcomes:
+        if self._route.rank_zero is RankZero.LOCAL and not self._route.channel.is_welcomed:
             return False  # the run is still opening, and only then can the other ranks reach it
         gives_up_gpu = any(self._finish_causes) and time.time() - self._finish_began > _GPU_WAIT_AFTER_A_FAULT
         # Rows get half of the time, and the rest is for the ending.
@@ -370,7 +391,8 @@ class Worker:
                 self._route.warn_if_not_reduced()
         self._stage = Stage.LEAVING
         self._send_cause()
-        self._route.channel.finish(is_awaited=self._route.rank_zero.is_reachable)
+        for channel in self._route.channels:
+            channel.finish(is_awaited=channel is self._route.channel and self._route.rank_zero.is_reachable)
 
     def _send_cause(self) -> None:
         if (cause := self._finish_causes[0]) and not self._has_sent_cause:

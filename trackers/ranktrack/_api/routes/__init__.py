@@ -1,1 +1,1 @@
-"""How a worker reaches a coordinator: in its own process, through the store, or tentatively."""
+"""How a worker reaches a coordinator: in its own process, or through the store."""

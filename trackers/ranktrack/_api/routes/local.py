@@ -1,4 +1,4 @@
-"""Rank 0's route: the coordinator is in this process."""
+"""The route of rank 0, and of a process without a group: the coordinator is in this process."""
 
 from __future__ import annotations
 
@@ -24,12 +24,16 @@ class LocalRoute:
     def rank_zero(self) -> RankZero:
         return RankZero.GONE if self.coordinator.has_ended else RankZero.LOCAL
 
+    @property
+    def _may_connect(self) -> bool:
+        return self._placement.rank == 0 and self.coordinator.runs is not None
+
     def update(self) -> list[tuple[int, Request]]:
         # First, so that the coordinator is connected by the time that the worker gets its `Welcome`.
         new = list(enumerate(self.coordinator.requests[self._requests_taken :], self._requests_taken + 1))
         if self._is_connected:
             self._store_loop.supervise()
-        elif self.coordinator.runs and (source := self._placement.store_source()) is not None:
+        elif self._may_connect and (source := self._placement.store_source()) is not None:
             self._is_connected = True
             self.coordinator.connect(self._store_loop, source, self._placement.world_size or 1)
         self._requests_taken += len(new)
@@ -48,7 +52,7 @@ class LocalRoute:
                 f"this process is rank {placement.group.rank}, but nothing said so when its tracker was "
                 "made, and it has a run of its own: pass rank=, or call make_tracker after init_process_group"
             )
-        if placement.expects_others and not placement.group:
+        if placement.rank == 0 and placement.expects_others and not placement.group:
             return "there are several ranks but no process group: rank 0's values are not reduced"
         if self._store_loop.server_has_ended:
             return f"lost the other ranks, so values are not reduced for now: {self._store_loop.error}"

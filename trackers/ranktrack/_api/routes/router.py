@@ -1,4 +1,4 @@
-"""Chooses a worker's route, once its rank is known."""
+"""Chooses where a worker's messages go: to a coordinator in this process, or to rank 0's."""
 
 from __future__ import annotations
 
@@ -7,57 +7,88 @@ import time
 from collections.abc import Callable
 
 from ranktrack._api.placement import WAIT_FOR_GROUP
-from ranktrack._api.routes.coordinators import Coordinators
 from ranktrack._api.routes.local import LocalRoute
 from ranktrack._api.routes.remote import RemoteRoute
-from ranktrack._api.routes.tentative import TentativeRun
 from ranktrack._api.session import Session
 from ranktrack._capture.exits import is_child
 from ranktrack._coordinator.coordinator import Coordinator
-from ranktrack._model.entries import Logged
-from ranktrack._model.messages import Request
+from ranktrack._model.entries import Logged, Result
+from ranktrack._model.messages import Found, Message, NextSteps, Request, Welcome
 from ranktrack._transport.connection import StoreLoop
-from ranktrack._worker.channel import Channel
+from ranktrack._transport.outbox import Outbox
+from ranktrack._worker.channel import Channel, is_record
 from ranktrack._worker.worker import RankZero
+
+_START_AFTER = 0.3
+"""Seconds from the first result until a process without a group writes its pending run."""
+
+MakeCoordinator = Callable[[Outbox, bool], Coordinator]
+"""The second argument says whether the process still waits for its group."""
 
 
 class Router:
-    """The worker's `Route`. Its thread calls the methods, and any thread the properties and `note_*`."""
+    """The worker's `Route`. Its thread calls the methods, and any thread the properties and `note_*`.
 
-    def __init__(self, session: Session, coordinators: Coordinators, *, is_deferred: bool) -> None:
+    Rank 0 has a *local* channel, and the other ranks of a group have a *remote* one. A process that has no
+    group yet fills both. Its local run stays pending, and is removed if a group makes the process another
+    rank. If none comes, the process is *alone*, and keeps that run as its own.
+    """
+
+    def __init__(self, session: Session, make_coordinator: MakeCoordinator, *, is_deferred: bool) -> None:
+        placement = session.placement
+        keys = session.intake.buffer.keys
+        self.is_alone = False
+        self._session = session
+        self._make_coordinator = make_coordinator
         self._is_deferred = is_deferred
         # A helper, such as a pool's worker, that never learns its rank and logs nothing has no run.
         self._is_optional = is_deferred and (is_child() or os.environ.get("LOCAL_RANK", "0") != "0")
-        self._is_used = self._is_replaced = self._has_no_run = False
-        self._session, self._coordinators = session, coordinators
-        self._channel = Channel(session.intake.buffer.keys, session.warn)
-        self._store_loop = StoreLoop("transport", session.store_prefix, session.warn)
-        self._route: LocalRoute | RemoteRoute | None = None
+        self._is_used = False
+        self._is_replaced = False
+        self._has_no_run = False
+        self._first_result: float | None = None
         self._if_rank_zero: list[Callable[[], object]] = []
-        self._tentative: TentativeRun | None = None
-        if session.placement.rank is None:
-            self._tentative = TentativeRun(coordinators, session.intake)
-        else:
-            self._choose_route(may_raise=True)
+        self._store_loop = StoreLoop("transport", session.store_prefix, session.warn)
+
+        self._local: Channel | None = None
+        self._local_route: LocalRoute | None = None
+        self._remote: Channel | None = None
+        self._remote_route: RemoteRoute | None = None
+        self._has_run = False
+        """Whether the local run is for good."""
+        if not (placement.rank and placement.group):
+            self._local = Channel(keys, session.warn)
+            self._local.open()
+        if placement.rank != 0:
+            self._remote = Channel(keys, self._warn_unless_alone)
+        self._channel = self._remote or self._local
+        self._choose(may_raise=True)
         self._store_loop.start_thread()
 
     @property
     def channel(self) -> Channel:
+        assert self._channel
         return self._channel
 
     @property
     def channels(self) -> list[Channel]:
-        tentative = self._tentative
-        return [self._channel, tentative.channel] if tentative else [self._channel]
+        return [channel for channel in (self._remote, self._local) if channel]
 
     @property
     def coordinator(self) -> Coordinator | None:
-        return self._route.coordinator if isinstance(self._route, LocalRoute) else None
+        """The one that has this process's run, if that is here."""
+        route = self._local_route
+        return route.coordinator if route and self._has_run else None
+
+    @property
+    def may_have_run(self) -> bool:
+        """Whether what counts only on rank 0 counts here, or may turn out to."""
+        return self._local is not None
 
     @property
     def rank_zero(self) -> RankZero:
-        if self._route:
-            return self._route.rank_zero
+        if route := self._route:
+            return route.rank_zero
         return RankZero.GONE if self._has_no_run else RankZero.UNSEEN
 
     @property
@@ -67,7 +98,9 @@ class Router:
     @property
     def is_settled(self) -> bool:
         placement = self._session.placement
-        return placement.rank is not None and bool(placement.group or not placement.expects_others)
+        if placement.rank is None:
+            return False
+        return self.is_alone or bool(placement.group) or not placement.expects_others
 
     @property
     def is_used(self) -> bool:
@@ -78,48 +111,60 @@ class Router:
         self._is_used = True
 
     def note_replacement(self) -> None:
-        """Another tracker takes this one's place, so an unused run is not wanted."""
-        self._is_optional = self._is_replaced = True
+        """Another tracker takes this one's place, so an unused run is handed over."""
+        self._is_optional = True
+        self._is_replaced = True
+
+    def put(self, message: Message) -> None:
+        self._note_result(message)
+        if self._local:
+            self._local.put(message)
+        if self._remote and not (self.is_alone and is_record(message)):
+            self._remote.put(message)
 
     def put_if_rank_zero(self, entry: Logged) -> None:
-        if self._tentative:
-            self._tentative.channel.outbox.put(entry)
-        self.if_rank_zero(lambda: self._channel.outbox.put(entry))
+        if self._local:
+            self._note_result(entry)
+            self._local.put(entry)
 
     def if_rank_zero(self, task: Callable[[], object]) -> None:
-        """Now, or once the rank is known."""
-        if self.coordinator:
+        """Does it now, or once this process is known to have a run."""
+        if self._has_run:
             task()
-        elif self._route is None:
+        elif self._local:
             self._if_rank_zero.append(task)
 
     def update(self, *, is_last_chance: bool) -> list[tuple[int, Request]]:
-        placement, first_logged = self._session.placement, self._session.intake.first_logged
-        placement.update(first_logged)
+        placement = self._session.placement
+        first_result = self._first_result_time
+        placement.update(first_result)
         if is_last_chance and placement.rank is None:
             self._has_no_run = self._is_optional and not self.is_used
         if self._has_no_run:
             return []
         if is_last_chance:
             placement.stop_waiting_for_group()
-        if self._route is None and placement.rank is not None:
-            self._choose_route(may_raise=False)
-        if self._route is None:
-            return []
+        self._choose(is_last_chance=is_last_chance)
         if self._is_replaced and self.coordinator:
-            self.coordinator.discard_if_unused()
-        # Without a group nothing is reduced, under any launcher, though torchrun's store could carry it.
-        if placement.rank == 0 or placement.group:
-            self._channel.open()
-        requests = self._route.update()
+            self.coordinator.hand_over_if_unused()
+
+        requests = []
+        for route, channel in (self._remote_route, self._remote), (self._local_route, self._local):
+            for number, request in route.update() if route and channel else ():
+                if channel and isinstance(request, Welcome | NextSteps | Found):
+                    channel.take_answer(request)
+                else:
+                    requests.append((number, request))
+
         has_lost_rank_zero = placement.group and self.rank_zero is RankZero.GONE
-        if first_logged and (has_lost_rank_zero or time.time() - first_logged > WAIT_FOR_GROUP):
+        if first_result and (has_lost_rank_zero or time.time() - first_result > WAIT_FOR_GROUP):
             self.warn_if_not_reduced()
         return requests
 
     def notify(self, *, hurry: bool) -> None:
-        if taker := self._route or self._tentative:
-            taker.notify(hurry=hurry)
+        for route in self._local_route, self._remote_route:
+            if route:
+                route.notify(hurry=hurry)
 
     def warn_if_not_reduced(self) -> None:
         is_silent = self._is_deferred and self._session.intake.first_logged is None
@@ -127,22 +172,83 @@ class Router:
             self._session.warn(why, "not reduced")
 
     def close(self, timeout: float) -> None:
-        if self._route:
-            self._route.close(timeout)
+        if route := self._remote_route or self._local_route:
+            route.close(timeout)
 
-    def _choose_route(self, *, may_raise: bool) -> None:
+    @property
+    def _route(self) -> LocalRoute | RemoteRoute | None:
+        return self._local_route if self._has_run else self._remote_route
+
+    @property
+    def _first_result_time(self) -> float | None:
+        return self._session.intake.first_logged or self._first_result
+
+    def _note_result(self, message: Message) -> None:
+        if self._first_result is None and isinstance(message, Result):
+            self._first_result = time.time()
+
+    def _choose(self, *, may_raise: bool = False, is_last_chance: bool = False) -> None:
         """With `may_raise`, a run that cannot be written is an error, and otherwise a warning."""
-        tentative, self._tentative = self._tentative, None
-        if tentative:
-            tentative.discard()
-        tasks, self._if_rank_zero = self._if_rank_zero, []
-        if self._session.placement.rank:
-            self._route = RemoteRoute(self._session, self._channel, self._store_loop)
+        placement = self._session.placement
+        if placement.rank and self._remote and not self._remote_route:
+            self._remote_route = RemoteRoute(self._session, self._remote, self._store_loop)
+        if placement.rank and placement.group and self._remote:
+            self._give_up_local_run()
+            self._remote.open()
+        elif self._has_run or not self._local:
             return
-        coordinator = self._coordinators.make(self._channel.outbox, tentative=False)
+        elif placement.rank == 0:
+            self._remote = None
+            self._keep_local_run(self._local, may_raise=may_raise)
+        elif placement.rank and self._has_waited_enough(self._local, is_last_chance=is_last_chance):
+            self.is_alone = True
+            self._keep_local_run(self._local, may_raise=False)
+            self._session.warn(
+                f"rank {placement.rank} has joined no process group, so what it logs is a run of its own",
+                "not reduced",
+            )
+        elif not self._local_route and time.time() - (self._first_result_time or time.time()) > _START_AFTER:
+            self._start_coordinator(self._local, waits_for_group=True)
+
+    def _has_waited_enough(self, local: Channel, *, is_last_chance: bool) -> bool:
+        """Whether a rank without a group has something to keep, and cannot wait for a group any longer."""
+        first_result = self._first_result_time
+        if is_last_chance or local.starts > 1:
+            return bool(first_result or (local.starts and not self._is_replaced))
+        return first_result is not None and time.time() - first_result > WAIT_FOR_GROUP
+
+    def _start_coordinator(self, local: Channel, *, waits_for_group: bool, may_raise: bool = False) -> None:
+        coordinator = self._make_coordinator(local.outbox, waits_for_group)
         if may_raise:
             coordinator.open()
-        self._route = LocalRoute(self._session.placement, coordinator, self._store_loop)
+        self._local_route = LocalRoute(self._session.placement, coordinator, self._store_loop)
         coordinator.start()
-        for task in tasks:
-            task()
+
+    def _keep_local_run(self, local: Channel, *, may_raise: bool) -> None:
+        if self._local_route:
+            self._local_route.coordinator.stop_waiting_for_group()
+        else:
+            self._start_coordinator(local, waits_for_group=False, may_raise=may_raise)
+        self._channel = local
+        self._has_run = True
+        while self._if_rank_zero:
+            self._if_rank_zero.pop(0)()
+
+    def _give_up_local_run(self) -> None:
+        """A run that is on its backends already ends there, and a pending one is removed."""
+        local = self._local
+        route = self._local_route
+        self._channel = self._remote
+        self._local = None
+        self._local_route = None
+        if local and route and self._has_run:
+            local.finish()
+            route.notify(hurry=True)
+        elif route:
+            route.coordinator.discard()
+        self._has_run = False
+        self.is_alone = False
+
+    def _warn_unless_alone(self, text: str, topic: str) -> None:
+        if not self.is_alone:
+            self._session.warn(text, topic)

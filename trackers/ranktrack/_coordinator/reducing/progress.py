@@ -36,6 +36,9 @@ class Progress:
         self._first_seen = widened(self._first_seen, count, np.inf)
         self._first_seen[self._key_count : count], self._key_count = now, count
 
+    def renew_keys(self, now: float) -> None:
+        self._first_seen[: self._key_count] = now
+
     def move(self, keys: Indexes, old: Floats, new: Floats, ranks: Floats) -> None:
         """For each key in turn, so many ranks have gone from the old position to the new one."""
         is_moved = np.zeros(len(self._ranks_with), bool)

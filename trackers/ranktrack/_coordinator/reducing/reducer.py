@@ -73,6 +73,10 @@ class Reducer:
         self.values.finish(rank)
         self.lag.forget(rank)
 
+    def expect_all_ranks(self, now: float) -> None:
+        """Every key counts as new, so that its points wait for ranks that have yet to log it."""
+        self._progress.renew_keys(now)
+
     def collect(
         self,
         world_size: int | None,

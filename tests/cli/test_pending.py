@@ -1,15 +1,14 @@
-"""Readers of a live run whose tentative folder gives way to the real one."""
+"""Readers of a live run that is still pending."""
 
 import json
 import shutil
 import threading
-from pathlib import Path
 
 import psutil
 import pytest
 
 from ranktrack import TrackerError, list_runs, make_tracker
-from ranktrack._journal import replacing, summary
+from ranktrack._journal import summary
 from tests.cli.runs import TERMINAL, record
 from tests.support.jobs import until
 
@@ -22,7 +21,7 @@ def is_following(job):
     return any(file.path.endswith("journal.jsonl") for file in psutil.Process(job.process.pid).open_files())
 
 
-def wait_for_draft():
+def wait_for_pending_run():
     print("early words")
     until(lambda: any("early words" in run.console for run in list_runs()))
     return list_runs()[-1]
@@ -31,63 +30,60 @@ def wait_for_draft():
 @pytest.mark.slow
 def test_followers_go_on_when_the_run_gets_its_name(jobs):
     with make_tracker(defer=True) as tracker:
-        wait_for_draft()
+        wait_for_pending_run()
         screen, log = follow(jobs, env=TERMINAL), follow(jobs, "--console")
         as_json = follow(jobs, "--json")
         until(lambda: "running" in screen.output and "early words" in log.output and is_following(as_json))
-        tracker.start_run(name="named", notes="They move each later line of the journal.")
+        tracker.start_run(name="named")
         tracker.log_metrics({"loss": 3.125}, 0)
         print("late words")
 
     final = screen.wait().output.rpartition("\x1b[?1049l")[2]
     assert "finished" in final and "3.125" in final and "damaged" not in screen.output
-    early, notice, *again = log.wait().output.splitlines()
-    assert (early, again) == ("early words", ["early words", "late words"]) and "from its start" in notice
+    assert log.wait().output.splitlines() == ["early words", "late words"]
     shown = json.loads(as_json.wait().output[as_json.output.index("{") :])
     assert (shown["name"], shown["status"], shown["summary"]["loss"]) == ("named", "finished", 3.125)
 
 
 @pytest.mark.slow
-def test_a_follower_is_told_when_the_run_gets_another_id(jobs):
+@pytest.mark.parametrize("is_continued", [False, True])
+def test_a_follower_goes_along_when_the_run_gets_another_id(jobs, is_continued):
+    if is_continued:
+        record("other")
     with make_tracker(defer=True) as tracker:
-        wait_for_draft()
+        wait_for_pending_run()
         log = follow(jobs, "--console")
         until(lambda: "early words" in log.output)
         tracker.start_run(run_id="other")
-        assert log.wait(check=False).returncode == 1
-    assert "has given it another id" in log.output and "Traceback" not in log.output
+        print("late words")
+    assert "goes on as other" in log.wait().output
+    assert log.output.endswith("early words\nlate words\n")
 
 
-@pytest.mark.parametrize("has_read", [False, True])
-def test_a_listed_run_is_read_although_its_folder_is_away_for_a_moment(has_read):
-    with make_tracker() as tracker:
-        wait_for_draft()
-        shutil.copytree(tracker.run_dir, "copies/live")
-    (run,) = list_runs("copies")
-    if has_read:
-        assert run.findings == []
-    run.dir.rename("away")
-    threading.Timer(0.2, Path("away").rename, [run.dir]).start()
-    assert run.console == "early words\n"
+def test_a_run_is_listed_and_read_throughout_its_naming():
+    def read():
+        while not is_named.is_set():
+            seen.append([run.console for run in list_runs()])
+
+    is_named = threading.Event()
+    seen = []
+    with make_tracker(defer=True) as tracker:
+        wait_for_pending_run()
+        reader = threading.Thread(target=read)
+        reader.start()
+        until(lambda: seen)
+        tracker.start_run(name="named")
+        is_named.set()
+        reader.join()
+    assert seen == [["early words\n"]] * len(seen)
 
 
-def test_a_follower_may_start_while_the_folder_is_away():
-    folder = record("done")
-    folder.rename("away")
-    threading.Timer(0.2, Path("away").rename, [folder]).start()
-    assert replacing.follow(folder, lambda journal: next(journal.read())[0].id) == "done"
-
-
-def test_a_listed_run_that_is_deleted_raises(monkeypatch):
-    monkeypatch.setattr(replacing, "_LONGEST_GAP", 0.1)
-    with make_tracker(run_id="live") as tracker:
-        wait_for_draft()
-        shutil.copytree(tracker.run_dir, "copies/live")
-    (live,), (ended,) = list_runs("copies"), list_runs()
-    for run, message in ((live, "is gone"), (ended, "cannot read")):
-        shutil.rmtree(run.dir)
-        with pytest.raises(TrackerError, match=message):
-            _ = run.params
+def test_a_listed_run_that_is_deleted_raises():
+    record("a")
+    (run,) = list_runs()
+    shutil.rmtree(run.dir)
+    with pytest.raises(TrackerError, match="cannot read"):
+        _ = run.params
 
 
 def test_a_run_that_goes_while_runs_are_listed_is_left_out_in_silence(monkeypatch, capfd):

@@ -1,0 +1,45 @@
+"""What the user asks of a run: by `make_tracker`, `start_run`, a variable or a script's `wandb.init`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from ranktrack._model.history import Fork
+
+
+class RunConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """Checked and masked. None stands for "not given". It can travel from any rank to rank 0."""
+
+    backends: list[str] | None = None
+    project: str | None = None
+    name: str | None = None
+    tags: list[str] = []
+    group: str | None = None
+    notes: str | None = None
+    run_id: str | None = None
+    """From the program, which thereby names this very run."""
+    outer_id: str | None = None
+    """From a variable, which all runs of a job see."""
+    fork: Fork | None = None
+    options: dict[str, dict[str, Any]] = {}
+    params: dict[str, Any] = {}
+    """Those that are known at the start, flattened. They tell one trial from another."""
+
+    def updated(self, later: RunConfig) -> RunConfig:
+        """What `later` gives wins. Tags, options and params add up."""
+        options = {name: self.options.get(name, {}) | values for name, values in later.options.items()}
+        return RunConfig(
+            backends=self.backends if later.backends is None else later.backends,
+            project=later.project or self.project,
+            name=later.name or self.name,
+            tags=list(dict.fromkeys([*self.tags, *later.tags])),
+            group=later.group or self.group,
+            notes=later.notes or self.notes,
+            run_id=later.run_id or self.run_id,
+            outer_id=later.outer_id or self.outer_id,
+            fork=later.fork or self.fork,
+            options=self.options | options,
+            params=self.params | later.params,
+        )
