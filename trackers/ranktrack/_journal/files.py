@@ -19,6 +19,7 @@ from ranktrack._model.entries import ArtifactEntry, FileEntry, FilePart, ImageEn
 from ranktrack._model.records import TrackerError
 from ranktrack._model.secrets import MASK, process_masker
 from ranktrack._model.text import checked_path
+from ranktrack._runtime import is_shortage
 
 FILES = "files"
 MAX_WAITING_BYTES, MAX_WAITING_SHARE = 10 << 30, 0.25
@@ -54,8 +55,9 @@ def mask_new(root: Path, entry: FileEntry, progress: Callable[[], object]) -> li
         return []
     try:
         return masking.new_copy(copy, progress)
-    except OSError:
-        delete(copy)
+    except OSError as error:
+        if not is_shortage(error):  # which passes, so that it can be tried again
+            delete(copy)
         raise
 
 

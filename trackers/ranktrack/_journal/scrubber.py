@@ -20,7 +20,7 @@ from ranktrack._journal.ranks import RANKS
 from ranktrack._journal.synopsis import SYNOPSIS
 from ranktrack._model.entries import ArtifactEntry, MediaEntry
 from ranktrack._model.secrets import Known, process_masker
-from ranktrack._runtime import Warnings
+from ranktrack._runtime import Warnings, is_shortage
 
 _CHUNK = 1 << 20
 _SLICE = 0.05  # seconds for which new entries may have to wait
@@ -78,7 +78,10 @@ class Scrubber:
                 self._progress()
         except OSError as error:
             self._is_refused = True
-            self._warn(f"cannot mask a secret in {folder.path} for now: {error.strerror}", "masking")
+            if is_shortage(error):
+                self._warn.of_shortage(error)
+            else:
+                self._warn(f"cannot mask a secret in {folder.path} for now: {error.strerror}", "masking")
 
     def finish(self) -> None:
         """Other threads and ranks write these files, and may have done so since the last pass."""
@@ -97,7 +100,8 @@ class Scrubber:
             self._offset = 0
             self._stop = self._folder.size
         elif self._files:
-            self._mask_copy(self._files.popleft())
+            self._mask_copy(self._files[0])
+            self._files.popleft()
         elif self._offset < self._stop:
             self._mask_chunk()
         else:
@@ -139,6 +143,8 @@ class Scrubber:
             if copy and masking.stored_copy(copy, self._progress):
                 self._warn(files.masking_notice(files.label(entry)), files.MASKING_TOPIC)
         except OSError as error:
+            if is_shortage(error):
+                raise
             self._warn(f"could not mask the secrets in {files.label(entry)!r}: {error}")
 
     def _mask_states(self) -> None:

@@ -335,6 +335,8 @@ class JournalWriter:
             if masked := files.mask_new(self._folder.path, entry, self._stall.restart):
                 self._warn(files.masking_notice(masked[0]), files.MASKING_TOPIC)
         except OSError as error:
+            if is_shortage(error):
+                raise
             self._warn(f"could not keep {files.label(entry)!r}: {error}. Training goes on")
 
     def _dequeue(self, count: int) -> None:
