@@ -33,7 +33,7 @@ def wandb_alerts(place):
 def test_wandb_raises_each_alert_once_with_its_title_and_level(place):
     place.deliver(*([text] for text in TEXTS), status="running")
     place.deliver(*([text] for text in TEXTS))  # as after a lost position
-    assert wandb_alerts(place) == [(*ESCAPED, "WARN"), (*ESCAPED, "ERROR"), ("n" * 61 + "...", "", "INFO")]
+    assert wandb_alerts(place) == [(*ESCAPED, "WARN"), (*ESCAPED, "ERROR"), ("n" * 60 + "...", "", "INFO")]
     assert LOW.text in place.run.texts.values()
 
 

@@ -58,13 +58,13 @@ def test_a_folder_goes_on_where_a_refusal_stopped_it(place, tmp_path):
     for name in "abc":
         (tmp_path / "set" / name).write_text(name)
     backend, records = place.open(), [Artifact(name="set", path=tmp_path / "set", time=NOW)]
-    place.server.fail_next(None, 429, None, 402, path="upload-asset")
+    place.server.fail_next(None, 429, None, 402, path="asset/upload")
     for refusal in (Throttled, KindRefused):
         with pytest.raises(refusal):
             backend.write(records)
     backend.write(records)
     backend.close("finished")
-    assert sum("upload-asset" in request.path for request in place.server.seen) == 5
+    assert sum("asset/upload" in request.path for request in place.server.seen) == 5
     assert place.run.artifacts == {"set/a": b"a", "set/b": b"b", "set/c": b"c"}
 
 
@@ -72,7 +72,7 @@ def test_a_folder_goes_on_where_a_refusal_stopped_it(place, tmp_path):
 def test_a_file_that_is_too_large_is_refused_for_good(place, tmp_path):
     (tmp_path / "big").touch()
     backend = place.open()
-    place.server.fail_next(413, path="upload-asset")
+    place.server.fail_next(413, path="asset/upload")
     with pytest.raises(TrackerError, match="Comet refused"):
         backend.write([Artifact(name="big", path=tmp_path / "big", time=NOW)])
     backend.close("finished")

@@ -13,6 +13,7 @@ from ranktrack._delivery import positions
 from ranktrack._delivery.follower import Follower, Task
 from ranktrack._delivery.pacing import Pace
 from ranktrack._delivery.reports import Handed, Remark, Waiting
+from ranktrack._delivery.retrying import Retrier
 from ranktrack._journal import summary
 from ranktrack._journal.lines import JournalReader
 from ranktrack._model.refusals import Incompatible, KindRefused, Throttled
@@ -377,3 +378,34 @@ def test_the_uploader_does_not_run_files_that_are_named_like_modules(jobs, ledge
     )
     assert "mlflow.py hides the SDK" in jobs.run(sys.executable, "mlflow.py").output
     assert (Path("ran").exists(), ledger.statuses) == (False, ["finished"])
+
+
+@pytest.mark.parametrize("error", [KindRefused("bad request"), ConnectionError("status 500")])
+def test_records_that_fail_while_later_ones_are_taken_are_skipped_and_offered_again(error, monkeypatch):
+    monkeypatch.setattr(Retrier, "_back_off", lambda self, failures: None)
+
+    def fault(records):
+        if any(isinstance(record, Point) and record.step % 2 == 0 for record in records):
+            raise error
+
+    service = Service(fault)
+    service.has_run = lambda info: True
+    for steps in (range(60), range(60, 64)):  # More are offered again than may be in doubt.
+        train(steps=steps)
+        assert not sync(service)
+    assert service.metrics == {"a": [(step, step) for step in range(1, 64, 2)]}
+    service.fault = None
+    assert sync(service)
+    assert sorted(service.metrics["a"]) == [(step, step) for step in range(64)]
+
+
+def test_a_kind_that_always_fails_is_tried_only_a_few_times_and_then_arrives_in_order():
+    train(steps=range(500))
+    tries = []
+    refuse = refusing(Point, KindRefused("quota"))
+    service = Service(lambda records: tries.append(records) or refuse(records))
+    assert not sync(service)
+    assert len(tries) < 50
+    service.fault = None
+    assert sync(service)
+    assert service.metrics == {"a": [(step, step) for step in range(500)]}

@@ -1,14 +1,17 @@
-"""A real `mlflow server` on loopback."""
+"""A real `mlflow server` on loopback, and a real PostgreSQL."""
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import urllib.request
+from pathlib import Path
 
 import psutil
 
-from tests.support.jobs import free_port, until
+from tests.support.jobs import free_port, require, until
 
 LEAN = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}  # several more processes, which tracking does not need
 
@@ -17,6 +20,28 @@ def answers(url):
     with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}/health", timeout=5):
         return True
     return False
+
+
+@contextlib.contextmanager
+def postgresql():
+    """Yields the URI of an empty database, which listens only on a Unix socket."""
+    programs = max(Path("/usr/lib/postgresql").glob("*/bin"), default=None)
+    require(programs, "PostgreSQL is missing: apt-get install postgresql")
+    user = "nobody" if os.getuid() == 0 else None  # It refuses to run as root.
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # A socket's path must be short.
+
+        def run(program, *arguments):
+            command = [programs / program, "-D", f"{folder}/data", *arguments]
+            subprocess.run(command, user=user, cwd=folder, check=True, stdout=subprocess.DEVNULL, timeout=120)
+
+        if user:
+            shutil.chown(folder, user)
+        run("initdb", "--username=test", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync")
+        run("pg_ctl", "start", "-l", "log", "-o", f"-F -c listen_addresses= -k {folder}")
+        try:
+            yield f"postgresql+psycopg2://test@/postgres?host={folder}"
+        finally:
+            run("pg_ctl", "stop", "-m", "immediate")
 
 
 class MlflowServer:

@@ -45,7 +45,7 @@ class StandIn:
         self.port, self.seen, self.fail = 0, [], lambda request: None
         self.refusal_headers = {"Retry-After-Custom": "1"}  # or a 429 from Comet costs a minute
         self._server, self._lock = None, threading.Lock()
-        self.minute, self.throttled, self._used = 60.0, 0, []
+        self.minute, self.throttled, self._used = 60.0, 0, {}
 
     def __enter__(self):
         return self.start()
@@ -81,14 +81,14 @@ class StandIn:
                 return status, {}, self.refusal_headers
             return self.answer(request)
 
-    def _over_limit(self, amount, limit, header):
-        """The answer to a request that would exceed `limit` a minute; else None, and it is counted."""
-        now = time.monotonic()
-        self._used = [(when, used) for when, used in self._used if when > now - self.minute]
-        if sum(used for _, used in self._used) + amount <= limit:
-            return self._used.append((now, amount))
+    def _over_limit(self, amount, limit, header, what="", minutes=1):
+        """The answer to a request that would exceed `limit` in `minutes`; else None, and it is counted."""
+        now, window = time.monotonic(), self.minute * minutes
+        recent = self._used[what] = [use for use in self._used.get(what, ()) if use[0] > now - window]
+        if sum(used for _, used in recent) + amount <= limit:
+            return recent.append((now, amount))
         self.throttled += 1
-        return 429, {}, {header: f"{self._used[-1][0] + self.minute - now:.3f}"}
+        return 429, {}, {header: f"{recent[-1][0] + window - now:.3f}"}
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -182,12 +182,17 @@ class Webhook(StandIn):
         return 200, b"ok"
 
 
+LIMIT_CODES = {"image": 7000001, "text-sample": 7000012, "video": 7000018}
+
+
 class Comet(StandIn):
     """`env` points the SDK here, and `runs()` gives what has arrived."""
 
     def __init__(self):
         super().__init__()
-        self._runs, self._texts, self._assets = {}, Counter(), {}
+        self._runs, self._counts, self._assets = {}, Counter(), {}
+        self.most = {"text-sample": 500, "image": 100_000, "video": 5000}  # in one experiment
+        self.submissions = 0  # to the REST API, which takes 15,000 an hour
 
     @property
     def env(self):
@@ -198,14 +203,18 @@ class Comet(StandIn):
 
     def delete_runs(self):
         self._runs.clear()
-        self._texts.clear()
+        self._counts.clear()
         self._assets.clear()
 
     def answer(self, request):
         path, query = request.path, dict(parse_qsl(request.target.partition("?")[2]))
+        if "/rest/v2/write/" in path:
+            if refusal := self._over_limit(1, 15_000, "Retry-After-Custom", "REST", minutes=60):
+                return refusal
+            self.submissions += 1
         if path.endswith("/asset/list"):
             if query.get("type") == "text-sample":
-                return 200, {"assets": [{}] * self._texts[query["experimentKey"]]}
+                return 200, {"assets": [{}] * self._counts[query["experimentKey"], "text-sample"]}
             return 200, {
                 "assets": [{"fileName": name} for name in self._assets.get(query["experimentKey"], ())]
             }
@@ -217,12 +226,15 @@ class Comet(StandIn):
             claimant = self._runs[query["experimentKey"]].claimant
             other = {"name": "ranktrack.claimed_by", "valueCurrent": claimant}
             return 200, {"values": [other] if claimant else []}
-        if path.endswith("/upload-asset"):
-            if query.get("type") == "text-sample":
-                if self._texts[query["experimentKey"]] >= 500:
-                    return 400, {"msg": "Too many text samples."}
-                self._texts[query["experimentKey"]] += 1
-            self._upload(request, query)
+        if path.endswith(("/upload-asset", "/asset/upload", "/visualizations/upload")):
+            key = query.get("experimentKey") or query["experimentId"]
+            kind = "image" if "figName" in query else query.get("type")
+            if self._counts[key, kind] >= self.most.get(kind, math.inf):
+                return 429, {"sdk_error_code": LIMIT_CODES[kind], "msg": "The limit is reached."}
+            if refusal := self._over_limit(1, 8000, "Retry-After-Custom", "assets"):
+                return refusal
+            self._counts[key, kind] += 1
+            self._upload(request, query, self._runs[key], kind)
             return 200, {}
         body = request.json if request.method == "POST" and request.body[:1] in (b"{", b"\x1f") else {}
         key = body.get("experimentKey") or body.get("previousExperiment")
@@ -260,20 +272,20 @@ class Comet(StandIn):
         elif path.endswith("/update-status"):
             run.status = "running" if body["isAlive"] else comet_status(body["hasCrashed"] and body["error"])
 
-    def _upload(self, request, query):
+    def _upload(self, request, query, run, kind):
         header = f"Content-Type: {request.headers['Content-Type']}\r\n\r\n".encode()
         parts = email.message_from_bytes(header + request.body).get_payload()
         form = {
             part.get_param("name", header="Content-Disposition"): part.get_payload(decode=True)
             for part in parts
         }
-        run, name = self._runs[query["experimentKey"]], query["fileName"]
+        name = query.get("figName") or query["fileName"]
         self._assets.setdefault(run.id, []).append(name)
         if query.get("isRemote"):
             run.references[name] = form["link"].decode()
         else:
             metadata = json.loads(form.get("metadata", "{}"))
-            run.add_comet_asset(name, query.get("type"), query.get("step"), metadata, form["file"])
+            run.add_comet_asset(name, kind, query.get("step"), metadata, form["file"])
 
 
 class _WandbRun:
@@ -316,6 +328,7 @@ class Wandb(StandIn):
     def __init__(self):
         super().__init__()
         self._runs, self._files, self._artifacts, self._deleted = {}, {}, [], set()
+        self._alerted = {}
         self.behind = 0  # seconds until a query shows what was streamed
 
     @property
@@ -394,7 +407,11 @@ class Wandb(StandIn):
             run.config = given.get("config") or run.config
             return {"upsertBucket": {"bucket": run.describe()}}
         if "notifyScriptableRunAlert" in query:
-            self._runs[given["runName"]].found.alerts.append(given["text"])
+            now = time.monotonic()
+            is_repeat = now - self._alerted.get(given["title"], -math.inf) < given["waitDuration"] / 1000
+            if len(given["title"]) < 64 and not is_repeat:
+                self._alerted[given["title"]] = now
+                self._runs[given["runName"]].found.alerts.append(given["text"])
             return {"notifyScriptableRunAlert": {"success": True}}
         if "createRunFiles" in query:
             files = [

@@ -77,7 +77,14 @@ class Follower:
                 feed = Feed(self._task.folder, self._journal, position)
                 deputy = DeputyWatch(self._task.folder, self._journal, self._task.attempt)
                 transfer = Transfer(
-                    self._backend, feed, deputy, self._retrier, self._reporter, self._save, self._is_gone
+                    self._backend,
+                    feed,
+                    deputy,
+                    self._retrier,
+                    self._reporter,
+                    self._save,
+                    self._is_gone,
+                    self._is_up,
                 )
                 stack.callback(transfer.release)
                 try:
@@ -227,6 +234,14 @@ class Follower:
 
     def _is_gone(self, artifact: Artifact) -> bool:
         return not artifact.path.exists() and self._journal.is_in_place
+
+    def _is_up(self) -> bool:
+        """Whether the backend answers a question. Without `has_run`, every failure counts as an outage."""
+        has_run = getattr(self._backend, "has_run", None)
+        try:
+            return bool(has_run and has_run(self._info))
+        except Exception:
+            return False
 
     def _save(self, position: Position) -> None:
         self._file.save(position)

@@ -28,6 +28,10 @@ class BackendLostData(Exception):
     """The backend has lost what it had not confirmed."""
 
 
+class FailsAlone(KindRefused):
+    """A write keeps failing although the backend answers other requests, so it is no outage."""
+
+
 class Urgency:
     """What an uploader has been asked to do. Any thread may ask, and each request stays in force."""
 
@@ -122,6 +126,29 @@ class Retrier:
         end = time.monotonic() + min(0.25 * 2 ** min(failures, 10), 2 if self.urgency.is_hurried else 30)
         while time.monotonic() < end and requests() == before:
             time.sleep(0.05)
+
+
+def telling_outages_apart(write: Callable[[], T], is_up: Callable[[], bool], tries: int) -> Callable[[], T]:
+    """Wraps a write for `Retrier.call`, which would repeat it for ever.
+
+    A server may reject a record with any status. So the last of `tries` failures in a row raises
+    `FailsAlone`, if the backend was up after each of them.
+    """
+    failures = 0
+
+    def call() -> T:
+        nonlocal failures
+        try:
+            return write()
+        except (Throttled, KindRefused, Incompatible, BrokenPipeError):
+            raise
+        except Exception as error:
+            failures = failures + 1 if is_up() else 0
+            if failures >= tries:
+                raise FailsAlone(Reporter.explain(error)) from error
+            raise
+
+    return call
 
 
 def refusal(backend: Backend, records: Sequence[Record]) -> str | None:

@@ -35,12 +35,13 @@ class Transfer:
         reporter: Reporter,
         save: Callable[[Position], None],
         is_gone: Callable[[Artifact], bool],
+        is_up: Callable[[], bool],
     ) -> None:
         self._backend, self._feed, self._urgency = backend, feed, retrier.urgency
         self._deputy, self._reporter, self._save = deputy, reporter, save
         self._retrier, self._undelivered = retrier, Undelivered(feed.position)
         self._writer = RecordWriter(
-            backend, self._undelivered, self._retrier, reporter, self._checkpoint, is_gone
+            backend, self._undelivered, self._retrier, reporter, self._checkpoint, is_gone, is_up
         )
         self._flushed_at, self._answered, self._urgent = time.monotonic(), 0, 0
         """As of the last flush, confirmed or not."""

@@ -48,6 +48,11 @@ class Undelivered:
                     return address >= first
         return False
 
+    def was_refused(self, item: Item) -> bool:
+        """Whether a record that is being sent has had an answer before."""
+        first_unsent = self._behind.get(kind_of(item[1]))
+        return first_unsent is None or item[0] < first_unsent
+
     def answer(self, items: Sequence[Item], *, is_refused: bool) -> None:
         (line, index), record = items[-1]
         kind = kind_of(record)

@@ -10,7 +10,7 @@ import posixpath
 from collections.abc import Callable
 
 from ranktrack._model.records import Artifact, Distribution, Histogram, Image, Media, Reference, Text
-from ranktrack.backends._comet_sdk import Archive, Server
+from ranktrack.backends._comet_sdk import Archive, LimitReached, Server
 from ranktrack.backends._names import NOT_A_PATH, Names, Rule, media_file
 from ranktrack.backends._progress import Progress, files_in
 from ranktrack.backends._scratch import file_of
@@ -33,6 +33,8 @@ class Assets:
         self._files, self._folders = Names(FILE, warn), Names(FOLDER, warn)
         self._progress = Progress()
         self._texts: int | None = None
+        self._full: set[str] = set()
+        """The types of asset of which Comet takes no more."""
 
     def add_artifact(self, record: Artifact) -> None:
         for file in self._progress.remaining(record, files_in(record.path)):
@@ -42,14 +44,19 @@ class Assets:
         self._sink().link(record.uri, self._files[record.name])
 
     def add_image(self, record: Image) -> None:
-        self._sink().image(record.path, self._keys[record.key], record.step, _metadata(record))
+        sink, metadata = self._sink(), _metadata(record)
+        if not self._within_limit(
+            "image", sink.image, record.path, self._keys[record.key], record.step, metadata
+        ):
+            sink.file(record.path, self._media_name(record), None, record.step, metadata)
 
     def add_media(self, record: Media) -> None:
-        name = f"ranktrack-media/{media_file(self._folders[record.key], record)}"
+        def upload(kind: str | None) -> None:
+            self._sink().file(record.path, self._media_name(record), kind, record.step, _metadata(record))
+
         is_played = record.kind == "audio" or record.path.suffix.lower() in _VIDEOS
-        self._sink().file(
-            record.path, name, record.kind if is_played else None, record.step, _metadata(record)
-        )
+        if not (is_played and self._within_limit(record.kind, upload, record.kind)):
+            upload(None)
         if record.kind == "html":  # the tab is one page, so each gets a frame that it cannot reach out of
             title = html.escape(f"{record.key}, step {record.step}. {record.caption or ''}")
             page = html.escape(record.path.read_text("utf-8", "replace"))
@@ -65,8 +72,8 @@ class Assets:
         sink = self._sink()
         if self._texts is None:
             self._texts = sink.count_texts()
-        if self._texts < _TEXT_SAMPLES:
-            sink.text(record.text, self._keys[record.name])
+        has_room = self._texts < _TEXT_SAMPLES
+        if has_room and self._within_limit("text", sink.text, record.text, self._keys[record.name]):
             self._texts += 1
             return
         self._warn(f"Comet keeps {_TEXT_SAMPLES} texts, so later ones are assets in ranktrack-texts/")
@@ -81,6 +88,21 @@ class Assets:
         """Comet's own `log_table` makes a CSV asset too."""
         with file_of(part.csv()) as file:
             self._sink().file(file, f"ranktrack-tables/{self._folders[part.key]}/{part.span.name}.csv")
+
+    def _media_name(self, record: Image | Media) -> str:
+        return f"ranktrack-media/{media_file(self._folders[record.key], record)}"
+
+    def _within_limit(self, kind: str, upload: Callable[..., None], *arguments: object) -> bool:
+        """Uploads an asset, or returns False if the experiment can have no more of its kind."""
+        if kind in self._full:
+            return False
+        try:
+            upload(*arguments)
+        except LimitReached:
+            self._full.add(kind)
+            self._warn(f"Comet takes no more {kind}s in this experiment, so later ones are plain assets")
+            return False
+        return True
 
 
 def _metadata(record: Image | Media) -> dict[str, object]:

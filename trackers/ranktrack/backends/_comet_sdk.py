@@ -7,15 +7,27 @@ successful flush. So data goes through the synchronous calls beneath that sender
 from __future__ import annotations
 
 import contextlib
+import importlib
+import itertools
+import uuid
+import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from ranktrack._model.records import Console, Point, Status
+from ranktrack._model.refusals import KindRefused
 from ranktrack.backends._scratch import file_of
 
 Metadata = dict[str, Any] | None
 _ERRORS = {"failed": "The run failed.", "killed": "The run was killed."}  # Comet has one state for both
+_LIMIT_CODES = 7000001, 7000012, 7000013, 7000018
+"""The `sdk_error_code` for too many images, texts, histograms and videos. The status is that of a pause."""
+
+
+class LimitReached(KindRefused):
+    """The experiment has as many assets of one type as Comet allows."""
 
 
 def resolve(options: Mapping[str, Any]) -> tuple[Any, str]:
@@ -71,6 +83,7 @@ class Server:
     def __init__(self, experiment: Any) -> None:
         self._experiment, self._key = experiment, experiment.get_key()
         self._connection, self._rest = experiment.connection, experiment.rest_api_client
+        self._figure_numbers = itertools.count()
 
     def points(self, points: Sequence[Point], keys: Mapping[str, str]) -> None:
         self._connection.log_metrics_batch(_batch(_metrics(points, keys)))
@@ -100,19 +113,18 @@ class Server:
         *,
         overwrite: bool = True,
     ) -> None:
-        self._rest.log_experiment_asset(
-            self._key, str(path), step, overwrite, ftype=kind, metadata=metadata, file_name=name
-        )
+        params = {"fileName": name, "type": kind, "step": step, "overwrite": overwrite}
+        params |= {"assetId": uuid.uuid4().hex, "extension": Path(name).suffix[1:] or None}
+        self._upload(kind or "asset", params, metadata, file_path=str(path))
 
     def image(self, path: Path, name: str, step: int, metadata: Metadata) -> None:
-        self._rest.log_experiment_asset(
-            self._key, str(path), step, ftype="image", metadata=metadata, extension=".png", file_name=name
-        )
+        params = {"figName": name, "step": step, "overwrite": False}
+        params |= {"imageId": uuid.uuid4().hex, "figCounter": next(self._figure_numbers)}
+        self._upload("visualization", params, metadata, file_path=str(path))
 
     def link(self, uri: str, name: str) -> None:
-        params = {"experimentKey": self._key, "fileName": name, "isRemote": True, "overwrite": True}
-        endpoint = "write/experiment/upload-asset"
-        self._rest.post_from_endpoint(endpoint, {}, params=params, files={"link": ("link", uri)})
+        params = {"fileName": name, "isRemote": True, "overwrite": True, "assetId": uuid.uuid4().hex}
+        self._upload("asset", params, None, remote_uri=uri)
 
     def html(self, page: str) -> None:
         self._rest.log_experiment_html(self._key, page)
@@ -125,14 +137,43 @@ class Server:
 
     def text(self, text: str, name: str) -> None:
         with file_of(text.encode(), "text") as file:
-            self._rest.log_experiment_asset(
-                self._key, str(file), ftype="text-sample", metadata={"name": name}, file_name=name
-            )
+            self.file(file, name, "text-sample", metadata={"name": name}, overwrite=False)
 
     def close(self, status: Status) -> None:
         end(self._experiment)
         error = _ERRORS.get(status)
         self._rest.update_experiment_error_status(self._key, status == "running", error, bool(error))
+
+    def _upload(self, kind: str, params: dict[str, Any], metadata: Metadata, **content: str) -> None:
+        """By the route of the SDK's own uploads, since the REST API takes only 15,000 requests an hour."""
+        from comet_ml.exceptions import CometRestApiException
+
+        try:
+            uploads: Any = importlib.import_module("comet_ml.connection.connection_upload")
+        except ModuleNotFoundError:  # comet-ml 3.49
+            uploads = importlib.import_module("comet_ml.connection_upload")
+        experiment = self._experiment
+        options = SimpleNamespace(
+            experiment_id=self._key,
+            project_id=experiment.project_id,
+            api_key=experiment.api_key,
+            additional_params=params | {"runId": experiment.run_id},
+        )
+        query, headers = uploads._prepare_upload_params_and_headers(options)
+        send = uploads.send_file if "file_path" in content else uploads.send_remote_asset
+        response = send(
+            self._connection.get_upload_url(kind),
+            **content,
+            params=query,
+            headers=headers,
+            timeout=experiment.config.get_int(None, "comet.timeout.file_upload"),
+            session=self._rest.low_level_api_client.session,
+            metadata=metadata,
+        )
+        if not response.ok:
+            if any(b"%d" % code in response.content for code in _LIMIT_CODES):
+                raise LimitReached(f"Comet keeps no more assets of the type {kind} in one experiment")
+            raise CometRestApiException("POST", response)
 
 
 class Archive:
@@ -188,7 +229,13 @@ class Archive:
         return []  # those of earlier archives are out of reach
 
     def count_texts(self) -> int:
-        return 0  # those of earlier attempts are out of reach
+        """Counts those in the experiment's earlier archives, since they all join it."""
+        count = 0
+        for path in Path(self._experiment.offline_directory).glob(f"{self._experiment.get_key()}*.zip"):
+            with contextlib.suppress(OSError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+                with archive.open("messages.json") as messages:
+                    count += sum(b'"text-sample"' in line for line in messages)
+        return count
 
     def text(self, text: str, name: str) -> None:
         self._experiment.log_text(text, metadata={"name": name})

@@ -6,6 +6,7 @@ import posixpath
 import tempfile
 import uuid
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,14 +27,21 @@ _OURS = (
 FILE = Rule("artifact", 200, _REFUSED, f"{NOT_A_PATH}|{_OURS}", file=True)
 TEXT = Rule("text name", 200, _REFUSED, rf"{NOT_A_PATH}|\.txt/", file=True)
 FOLDER = Rule("key", 150, _REFUSED, rf"{NOT_A_PATH}|^README\.txt", file=True)
+TABLE = replace(FOLDER, what="table key", refused=r"[^\w./ =+@()-]")
+"""`load_table` refuses a path that has a comma or a bracket."""
 IMAGE = Rule("image key", 100, r"[^A-Za-z0-9_./ -]", NOT_A_PATH)
 
 
 class Files:
     """One thread may add artifacts and images while another adds text."""
 
-    def __init__(self, client: MlflowClient, run_id: str, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, client: MlflowClient, run_id: str, warn: Callable[[str], None], *, is_shared: bool
+    ) -> None:
+        """A run `is_shared` if it was made by someone else, who may have put files into it."""
         self._client, self._id, self._warn = client, run_id, warn
+        self._is_shared = is_shared
+        self._created: set[str] = set()
         self._files, self._texts, self._images = (Names(rule, warn) for rule in (FILE, TEXT, IMAGE))
         self._folders = Names(FOLDER, warn)
         self._progress, self._has_warned, self._has_images = Progress(), False, False
@@ -43,8 +51,13 @@ class Files:
         if not self._progress.has_begun((name, artifact.time)):
             folder = posixpath.dirname(name) or None
             old = [file for file in self._client.list_artifacts(self._id, folder) if file.path == name]
-            if old and (old[0].is_dir or artifact.path.is_dir()):
-                self._delete(name)
+            if not old:
+                self._created.add(name)
+            elif old[0].is_dir or artifact.path.is_dir():
+                if self._is_shared and name not in self._created:
+                    self._warn(f"the run already has {name!r}, whose other files are left as they are")
+                else:
+                    self._delete(name)
         self._replace(name, artifact.path, artifact.time)
 
     def add_text(self, text: Text) -> None:

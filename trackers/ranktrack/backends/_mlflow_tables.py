@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from ranktrack._model.records import Image, Rows
-from ranktrack.backends._mlflow_files import FOLDER, Files
+from ranktrack.backends._mlflow_files import TABLE, Files
 from ranktrack.backends._names import Names
 from ranktrack.backends._tables import Part, Span, spans_in
 from ranktrack.backends._text import for_json
@@ -36,7 +36,7 @@ class TableFiles:
         warn: Callable[[str], None],
     ) -> None:
         self._client, self._id, self._files = client, run_id, files
-        self._names = Names(FOLDER, warn)
+        self._names = Names(TABLE, warn)
         self._listed: list[dict[str, str]] = json.loads(tags.get(_LISTED, "[]"))
         self._has_readme = False
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ranktrack._model.records import Media
+from ranktrack._model.records import Image, Media
 
 NOT_A_PATH = r"(^|/)\.*(/|$)|^\.\."
 """Matches what is absolute, climbs out of its folder, or is not the only spelling of its path."""
@@ -72,7 +72,7 @@ class Names(dict[str, str]):
         return adapted
 
 
-def media_file(key: str, media: Media) -> str:
+def media_file(key: str, media: Image | Media) -> str:
     """Its path where it is kept as a file. `key` is the adapted one."""
     suffix = re.sub(r"[^a-z0-9.]", "_", media.path.suffix.lower())
     return f"{key}/step-{media.step}-{media.index}{suffix}"

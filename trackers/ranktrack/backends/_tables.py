@@ -125,16 +125,26 @@ class Tables:
 
     def flush(self) -> None:
         with self._lock:
+            failures = []
             for key, table in self._tables.items():
-                self._put(key, table)
+                try:
+                    self._put(key, table)
+                except Exception as error:  # The store may take the other tables.
+                    failures.append(error)
+                    if len(failures) > 1:
+                        break
+            if failures:
+                raise failures[0]
             self._since = math.inf
 
     @contextlib.contextmanager
     def kept_if_refused(self) -> Iterator[None]:
-        """Around `flush`. The uploader takes a refusal there for the console's, and would pass the rows."""
+        """Around `flush`, whose failure would hold up all other records, or be taken for the console's."""
         try:
             yield
-        except (KindRefused, TrackerError) as error:
+        except BrokenPipeError:
+            raise
+        except (KindRefused, TrackerError, ConnectionError) as error:
             self._warn(f"a table's rows could not be stored, and are kept: {error}")
             with self._lock:
                 self._since = time.monotonic()
@@ -142,7 +152,7 @@ class Tables:
     def require_stored(self) -> None:
         """At the end of `close`. The saved position then stays before the rows, and `finish` goes on."""
         if not self.is_empty:
-            raise Incompatible("it has refused a table's last rows, which `ranktrack sync` offers again")
+            raise Incompatible("it has not taken a table's last rows, which `ranktrack sync` offers again")
 
     def _put(self, key: str, table: _Table) -> None:
         if table.rows:

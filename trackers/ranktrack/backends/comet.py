@@ -8,6 +8,7 @@ import shlex
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,7 @@ _DROPPED = "(removed)"
 """Stands for a param that the run no longer has, since an offline archive cannot delete one."""
 
 _BATCH = 1000
+_PARALLEL_UPLOADS = 8
 _POINTS_PER_MINUTE = 12_000
 """The limit that Comet documents, per experiment."""
 _ARCHIVE_POINTS = 15_000
@@ -67,6 +69,7 @@ class CometBackend(Opening):
     url: str | None = None
     is_new_run = files_in_parallel = _has_created = False
     points_per_write = _BATCH
+    histograms_per_write = 100
     points_per_minute: int | None = None
 
     def destination(self, info: RunInfo) -> str:
@@ -138,7 +141,7 @@ class CometBackend(Opening):
         # Comet would show twice what a failed call had already sent.
         unsent = [record for record in records if id(record) not in self._sent]
         with self._explained():
-            for _, group in itertools.groupby(unsent, lambda r: (type(r), getattr(r, "stream", None))):
+            for _, group in itertools.groupby(unsent, type):
                 while batch := list(itertools.islice(group, _BATCH)):
                     self._send(batch)
                     self._sent.update((id(record), record) for record in batch)
@@ -199,9 +202,27 @@ class CometBackend(Opening):
             sink.points(batch, self._keys)
         elif isinstance(batch[0], Console):
             sink.console(batch)
+        elif isinstance(batch[0], Distribution):
+            self._send_histograms(sink, batch)
         else:
             for record in batch:
                 self._send_one(sink, record)
+
+    def _send_histograms(self, sink: Server | Archive, batch: list[Distribution]) -> None:
+        """Each is one request, and a watched model has hundreds at a step. So several are sent at once."""
+
+        def send(record: Distribution) -> None:
+            if points := scalars(record, is_drawn=True):
+                sink.points(points, self._keys)
+            self._assets.add_histogram(record)
+            self._sent[id(record)] = record
+
+        if not self._online or len(batch) == 1:
+            for record in batch:
+                send(record)
+            return
+        with ThreadPoolExecutor(_PARALLEL_UPLOADS) as pool:
+            list(pool.map(send, batch))  # A failure cancels those that have not begun.
 
     def _send_one(self, sink: Server | Archive, record: Record) -> None:
         match record:
@@ -223,10 +244,6 @@ class CometBackend(Opening):
                 self._assets.add_text(record)
             case Rows():
                 self._tables.add(record)
-            case Distribution():
-                if points := scalars(record, is_drawn=True):
-                    sink.points(points, self._keys)
-                self._assets.add_histogram(record)
             case MetricDefinition():
                 self._send_others(sink, axis_texts(record), record.time)
             case Annotation():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -80,6 +80,8 @@ _VARIABLES = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
 _PARAMS_PER_REQUEST = 100
+_MOST_FAILURES = 5
+"""Of values that are sent one by one. More failures than this are not caused by the values."""
 _OUR_OPTIONS = ("tracking_uri", "run_id", "experiment_id", "artifact_location")
 
 
@@ -89,6 +91,7 @@ class MlflowBackend(Opening):
     url: str | None = None
     is_new_run = False
     points_per_write = 1000
+    histograms_per_write = 100
     files_in_parallel = True
 
     def destination(self, info: RunInfo) -> str:
@@ -121,14 +124,16 @@ class MlflowBackend(Opening):
         # Console offsets count within one journal, and several journals may continue one MLflow run.
         journal, self._tags = digest(f"{info.id} {info.time}"), Names(_TAG, info.warn)
         tags = {"ranktrack.id": ID.adapt(info.id), "ranktrack.journal": journal}
+        if "ranktrack.journal" not in run.data.tags and given_run(info) and self._has_console_log():
+            tags["ranktrack.journal"] = "none"  # The file is the user's, so no journal may continue it.
         if outside_id(info):
             tags[_CLAIMANT] = info.id
         tags |= {self._tags[tag]: "" for tag in info.tags}
         labels = _notes(info.notes) | ({"ranktrack.group": info.group} if info.group else {})
-        try:
-            self._set_tags({key: value for key, value in tags.items() if key not in run.data.tags} | labels)
-        except (KindRefused, TrackerError) as error:
-            info.warn(f"skipped the tags: {error}")
+        self._warn = info.warn
+        self._set_first_tags(
+            {key: value for key, value in tags.items() if key not in run.data.tags} | labels, info.id
+        )
         with explained(uri):
             for tag in run.data.tags.keys() & map(_TAG.adapt, info.removed_tags):
                 self.client.delete_tag(self.run_id, tag)
@@ -137,16 +142,16 @@ class MlflowBackend(Opening):
             key.startswith("ranktrack.") and key not in tags | labels for key in run.data.tags
         )
         self.is_new_run = not (run.data.metrics or run.data.params or has_provenance)
-        is_first = run.data.tags.get("ranktrack.journal", journal) == journal
+        is_first = (tags | run.data.tags)["ranktrack.journal"] == journal
         self._console = ConsoleLog(self.client, self.run_id, "console" if is_first else f"console-{journal}")
-        self._files = Files(self.client, self.run_id, info.warn)
+        self._files = Files(self.client, self.run_id, info.warn, is_shared=bool(given_run(info)))
         self._table_files = TableFiles(self.client, self.run_id, self._files, run.data.tags, info.warn)
         self._tables, self._findings = Tables(self._table_files, info.warn), Findings()
         self._summary_stamps = SummaryStamps(lambda key: self.client.get_metric_history(self.run_id, key))
         self._keys, self._param_keys = Names(_KEY, info.warn), Names(_PARAM, info.warn)
         self._histogram_keys = Names(_HISTOGRAM, info.warn)
         self._params, self._timestamps = ParamHistory(run.data.params), Timestamps()
-        self._warn, self._end = info.warn, 0
+        self._end = 0
         if uri.startswith("http"):
             self.url = f"{uri.rstrip('/')}/#/experiments/{run.info.experiment_id}/runs/{self.run_id}"
         else:
@@ -156,8 +161,9 @@ class MlflowBackend(Opening):
     def write(self, records: Sequence[Record]) -> None:
         points = [record for record in records if isinstance(record, Point)]
         self._log_points(points, self._timestamps.of(points))
+        self._log_histograms([record for record in records if isinstance(record, Distribution)])
         for record in records:
-            if not isinstance(record, Point):
+            if not isinstance(record, Point | Distribution):
                 self._write_one(record)
         if lines := [record for record in records if isinstance(record, Console)]:
             with self._artifact_store():
@@ -182,15 +188,19 @@ class MlflowBackend(Opening):
         finally:  # a refusal of the console alone would confirm the rows
             self._tables.require_stored()
 
+    def _has_console_log(self) -> bool:
+        try:
+            with self._artifact_store():
+                return any(file.path == "console.log" for file in self.client.list_artifacts(self.run_id))
+        except KindRefused:  # A store that cannot be listed may have one.
+            return True
+
     def _write_one(self, record: Record) -> None:
         match record:
             case Params():
                 self._log_params(record)
             case Provenance():
                 self._set_our_tags(record.values)
-            case Distribution():
-                points = scalars(replace(record, key=self._histogram_keys[record.key]), is_drawn=False)
-                self._log_points(points, [int(record.time * 1000)] * len(points))
             case MetricDefinition():
                 self._set_our_tags(axis_texts(record))
             case Annotation():
@@ -230,6 +240,11 @@ class MlflowBackend(Opening):
         with explained(self._uri):
             self.client.log_batch(self.run_id, metrics, synchronous=True)
 
+    def _log_histograms(self, records: list[Distribution]) -> None:
+        renamed = [replace(record, key=self._histogram_keys[record.key]) for record in records]
+        if points := [point for record in renamed for point in scalars(record, is_drawn=False)]:
+            self._log_points(points, [int(point.time * 1000) for point in points])
+
     def _annotate(self, record: Annotation) -> None:
         points = summary_points(record)
         with explained(self._uri):
@@ -250,7 +265,40 @@ class MlflowBackend(Opening):
     def _artifact_store(self) -> AbstractContextManager[None]:
         return explained(self._uri, ask_server=lambda: self.client.get_run(self.run_id))
 
+    def _set_first_tags(self, tags: dict[str, str], run_id: str) -> None:
+        """A label that the server rejects, in whatever way, must not keep the run from opening."""
+        try:
+            self._set_tags(tags)
+        except (KindRefused, ConnectionError) as error:
+            if isinstance(error, ConnectionError):
+                self._send_tags({"ranktrack.id": ID.adapt(run_id)})  # This raises if no tag can be set.
+            self._warn(f"skipped a tag: {error}")
+
     def _set_tags(self, tags: dict[str, str]) -> None:
+        self._send_each("tag", tags, self._send_tags)
+
+    def _send_each(self, what: str, values: dict[str, str], send: Callable[[dict[str, str]], None]) -> None:
+        """One bad value rejects its whole batch, so after a failure each value is sent by itself."""
+        try:
+            send(values)
+            return
+        except (TrackerError, KindRefused, ConnectionError):
+            with explained(self._uri):
+                self.client.get_run(self.run_id)  # This raises if the cause is an outage.
+        failures: list[Exception] = []
+        for key, value in values.items():
+            try:
+                send({key: value})
+            except TrackerError as error:
+                self._warn(f"skipped the {what} {key!r}: {error}")
+            except (KindRefused, ConnectionError) as error:
+                failures.append(error)
+                if len(failures) > _MOST_FAILURES:
+                    break
+        if failures:
+            raise failures[0]
+
+    def _send_tags(self, tags: dict[str, str]) -> None:
         from mlflow.entities import RunTag
 
         entities = [RunTag(key, shorten(without_nul(value), 5000)) for key, value in tags.items()]
@@ -266,24 +314,25 @@ class MlflowBackend(Opening):
                 f"MLflow cannot change a param, so a new value gets a key such as {changed[0]!r}, "
                 "and the latest one is in a tag under 'ranktrack.current.'"
             )
+        failures: list[Exception] = []
         for start in range(0, len(entries), _PARAMS_PER_REQUEST):
-            self._send_params(dict(entries[start : start + _PARAMS_PER_REQUEST]))
+            try:
+                self._send_each(
+                    "param", dict(entries[start : start + _PARAMS_PER_REQUEST]), self._send_params
+                )
+            except (KindRefused, ConnectionError) as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
         if current := self._params.current(values):
             self._set_our_tags({f"current.{key}": value for key, value in current.items()})
 
     def _send_params(self, entries: dict[str, str]) -> None:
         from mlflow.entities import Param
 
-        try:
-            with explained(self._uri):
-                params = [Param(*entry) for entry in entries.items()]
-                self.client.log_batch(self.run_id, params=params, synchronous=True)
-        except TrackerError as error:  # one bad param rejects its whole batch
-            if len(entries) == 1:
-                self._warn(f"skipped the param {next(iter(entries))!r}: {error}")
-            else:
-                for key, value in entries.items():
-                    self._send_params({key: value})
+        with explained(self._uri):
+            params = [Param(*entry) for entry in entries.items()]
+            self.client.log_batch(self.run_id, params=params, synchronous=True)
         self._params.add(entries)
 
 

@@ -62,7 +62,10 @@ class WebhookBackend:
     def close(self, status: Status) -> None:
         is_news = status != self._posted["status"] or self._latest > self._posted["time"]
         if status != "running" and is_news:
-            self._post("The run was killed." if status == "killed" else f"The run has {status}.")
+            try:
+                self._post("The run was killed." if status == "killed" else f"The run has {status}.")
+            except TrackerError as error:
+                raise Incompatible(f"{error}: check {_WHERE}") from None
             self._remember(status=status, time=self._latest)
 
     def _announce(self, notice: Notice) -> None:
@@ -110,4 +113,6 @@ def _meaning(status: int, retry_after: str) -> Exception:
         return Throttled("the webhook limits the rate of messages", seconds)
     if status == 408 or status >= 500:
         return ConnectionError(f"the webhook answered with status {status}")
+    if status in (400, 413, 422):  # Other messages may well be accepted.
+        return TrackerError(f"the webhook answered with status {status}")
     return Incompatible(f"the webhook answered with status {status}: check {_WHERE}")
