@@ -15,7 +15,7 @@ from typing import NoReturn
 
 import msgspec
 
-from ranktrack._delivery import imports, registry
+from ranktrack._delivery import imports, masking, registry
 from ranktrack._delivery.follower import Follower, Task, wrap_up_time
 from ranktrack._delivery.reports import Confirmed, Done, Handed, Report
 from ranktrack._runtime import start_thread
@@ -35,7 +35,8 @@ class _Child:
         size, data = int.from_bytes(os.read(self._commands, 8), "little"), b""
         while len(data) < size and (more := os.read(self._commands, size - len(data))):
             data += more  # unbuffered, so as not to swallow the commands that follow
-        self._parent, script, task = pickle.loads(data)
+        self._parent, script, task, secrets = pickle.loads(data)
+        masking.listen(secrets)
         if script:
             sys.meta_path.insert(0, imports.ScriptGuard(script))
         self._task: Task = task

@@ -20,6 +20,7 @@ import msgspec
 from ranktrack._delivery import imports, outside_ids, registry
 from ranktrack._delivery.child import HURRY, STOP, WRAP_UP
 from ranktrack._delivery.follower import Follower, Task
+from ranktrack._delivery.masking import SecretPipe
 from ranktrack._delivery.reports import Confirmed, Done, Handed, News, Report, Trouble
 from ranktrack._delivery.retrying import BackendLostData
 from ranktrack._delivery.translate import ARTIFACT
@@ -143,6 +144,7 @@ class ProcessDelivery(Delivery):
         self._path = imports.search_path(for_plugin=task.backend not in registry.OURS)
         self._script = imports.main_script()
         self._process: subprocess.Popen[bytes] | None = None
+        self._secrets: SecretPipe | None = None
         self._commands = self._unread = b""
         self._deaths, self._restart_at = 0, 0.0
         self._start()
@@ -161,6 +163,9 @@ class ProcessDelivery(Delivery):
             self.delivered = False
 
     def close(self) -> None:
+        if self._secrets:
+            self._secrets.close()
+            self._secrets = None
         process, self._process = self._process, None
         if process:
             with contextlib.suppress(OSError):
@@ -172,12 +177,14 @@ class ProcessDelivery(Delivery):
 
     def _start(self) -> None:
         try:
+            self._secrets = SecretPipe()
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, *self._path],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 bufsize=0,
+                pass_fds=[self._secrets.far_end],
                 env=self._environ,
                 cwd=self._cwd,
                 start_new_session=True,
@@ -190,7 +197,7 @@ class ProcessDelivery(Delivery):
         assert self._process.stdout
         os.set_blocking(self._process.stdout.fileno(), False)
         self._unread = b""
-        task = pickle.dumps((os.getpid(), self._script, self.next_task))
+        task = pickle.dumps((os.getpid(), self._script, self.next_task, self._secrets.far_end))
         self._send(len(task).to_bytes(8, "little") + task + self._commands)
 
     def _command(self, command: bytes) -> None:
@@ -215,6 +222,8 @@ class ProcessDelivery(Delivery):
             if self.delivered is None and time.monotonic() >= self._restart_at:
                 self._start()
             return
+        if self._secrets:
+            self._secrets.send()
         alive = self._process.poll() is None
         *whole, self._unread = (self._unread + (self._process.stdout.read() or b"")).split(b"\n")
         for line in whole:

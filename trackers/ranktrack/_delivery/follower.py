@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from ranktrack._delivery import averaging, outside_ids, positions
 from ranktrack._delivery.deputy_watch import DeputyWatch
 from ranktrack._delivery.feed import Feed, FolderMoved
+from ranktrack._delivery.masking import MaskedBackend
 from ranktrack._delivery.pacing import LoggingRate
 from ranktrack._delivery.position_file import PositionFile
 from ranktrack._delivery.positions import Position
@@ -22,7 +23,7 @@ from ranktrack._delivery.reports import Confirmed, Opened, Report, Reporter
 from ranktrack._delivery.retrying import BackendLostData, GaveUp, Retrier, Urgency
 from ranktrack._delivery.transfer import Transfer
 from ranktrack._delivery.translate import POINT, Item
-from ranktrack._journal import summary
+from ranktrack._journal import files, summary
 from ranktrack._journal.lines import JournalReader, damage_note
 from ranktrack._model.records import Artifact, Backend, Point, RunInfo, TrackerError
 from ranktrack._model.refusals import Incompatible
@@ -76,8 +77,9 @@ class Follower:
                 position = position.with_window(self._window, position.first_unsent(POINT))
                 feed = Feed(self._task.folder, self._journal, position)
                 deputy = DeputyWatch(self._task.folder, self._journal, self._task.attempt)
+                backend = MaskedBackend(self._backend)
                 transfer = Transfer(
-                    self._backend,
+                    backend,
                     feed,
                     deputy,
                     self._retrier,
@@ -172,7 +174,7 @@ class Follower:
             raise GaveUp
         removed = tuple(tag for tag in position.tags if tag not in self._info.tags)
         info = dataclasses.replace(self._info, removed_tags=removed)
-        self._retry(lambda: self._backend.open(info), setting_up=True)
+        self._retry(lambda: MaskedBackend(self._backend).open(info), setting_up=True)
         if position.offset and getattr(self._backend, "is_new_run", False):
             self._reporter.remark("it no longer has this run, so the whole run is sent again", "vanished")
             self._save(position := Position())
@@ -233,7 +235,7 @@ class Follower:
         return not self.urgency.is_orphaned
 
     def _is_gone(self, artifact: Artifact) -> bool:
-        return not artifact.path.exists() and self._journal.is_in_place
+        return not files.follow_renaming(artifact.path).exists() and self._journal.is_in_place
 
     def _is_up(self) -> bool:
         """Whether the backend answers a question. Without `has_run`, every failure counts as an outage."""

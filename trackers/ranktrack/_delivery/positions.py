@@ -10,10 +10,12 @@ from urllib.parse import quote
 import msgspec
 from msgspec.structs import replace
 
+from ranktrack._journal import masking
 from ranktrack._journal.lines import JournalReader
 from ranktrack._journal.summary import replace_file
 from ranktrack._model.entries import StartEntry
 from ranktrack._model.records import Status
+from ranktrack._model.secrets import process_masker
 
 DELIVERY = "delivery"
 _CHECKED_BYTES = 256
@@ -70,7 +72,7 @@ class Position(msgspec.Struct, frozen=True):
         return replace(self, window_sizes=sizes if is_same else [*sizes, (first, steps)])
 
     def save(self, path: Path) -> None:
-        replace_file(path, msgspec.json.encode(self))
+        replace_file(path, masking.lines(msgspec.json.encode(self), process_masker.known))
 
 
 def path_for(folder: Path, backend: str, destination: str) -> Path:

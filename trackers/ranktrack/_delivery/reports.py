@@ -11,7 +11,7 @@ from ranktrack._delivery.positions import Position
 from ranktrack._model.entries import Tagged
 from ranktrack._model.records import TrackerError
 from ranktrack._model.refusals import Incompatible, KindRefused
-from ranktrack._model.secrets import Masker
+from ranktrack._model.secrets import process_masker
 from ranktrack._model.text import cut, encodable
 from ranktrack._runtime import is_shortage
 
@@ -71,8 +71,8 @@ class Reporter:
         self, send: Callable[[Report], None], options: Mapping[str, Any], *, in_trainer: bool
     ) -> None:
         self.send, self._in_trainer = send, in_trainer
-        self._masker, self._last_remark = Masker(), ""
-        self._masker.learn({**os.environ, "options": options})
+        self._last_remark = ""
+        process_masker.learn({**os.environ, "options": options})
 
     def remark(self, text: str, topic: str | None = None) -> None:
         if text != self._last_remark:  # a refused key comes with every step
@@ -96,4 +96,4 @@ class Reporter:
         return (speaks or f"{type(error).__name__}: {error}").rstrip(". ")
 
     def masked(self, text: str) -> str:
-        return encodable(cut(self._masker.text(text), 2000))
+        return encodable(cut(process_masker.text(text), 2000))

@@ -46,7 +46,7 @@ class ConsoleLog:
         text = "".join(record.text for record in records).encode()
         # Offsets alone cannot tell a repeat: a journal that lost its end gives them to new text.
         repeated = min(len(text), len(self._ahead))
-        is_repeat = text[:repeated] == self._ahead[:repeated]
+        is_repeat = _is_same(text[:repeated], self._ahead[:repeated])
         waiting = self._waiting + (text[repeated:] if is_repeat else text)
         self._waiting = b"" if self._upload_if_due(waiting) else waiting
         self._ahead = self._ahead[repeated:] if is_repeat else b""
@@ -97,3 +97,10 @@ class ConsoleLog:
 
     def _name(self, number: int) -> str:
         return f"{self._stem}.{number}.log" if number > 1 else f"{self._stem}.log"
+
+
+def _is_same(text: bytes, stored: bytes) -> bool:
+    """A secret that became known in between has a star for each byte in one of them."""
+    return text == stored or all(
+        new == old or ord("*") in (new, old) for new, old in zip(text, stored, strict=True)
+    )

@@ -108,8 +108,12 @@ class Events:
         """As a TFRecord. TensorBoard's own writer spends most of its time on checksums, in pure Python."""
         data = event.SerializeToString()
         for part in (len(data).to_bytes(8, "little"), data):
-            crc = google_crc32c.value(part)
-            self._buffer += part + struct.pack("<I", ((crc >> 15 | crc << 17) + _CRC_MASK) & 0xFFFFFFFF)
+            self._buffer += part + checksum(part)
+
+
+def checksum(part: bytes) -> bytes:
+    crc = google_crc32c.value(part)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + _CRC_MASK) & 0xFFFFFFFF)
 
 
 def _tag(key: str, kind: str, index: int = 0) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ from ranktrack.backends._points import rows
 from ranktrack.backends._tables import Tables
 from ranktrack.backends._tensorboard_events import Events, write_at
 from ranktrack.backends._tensorboard_files import Files
+from ranktrack.backends._tensorboard_masking import mask_folder
 
 __all__ = ["TensorBoardBackend"]
 
@@ -93,6 +94,9 @@ class TensorBoardBackend:
         if self._params:  # the HParams tab reads only a run's first entry, so this waits for all params
             self._events.add_hparams(self._params)
         self.flush()
+
+    def mask_stored(self, overwrite: Callable[[bytes], bytes], mask_file: Callable[[Path], object]) -> None:
+        mask_folder(self._folder, overwrite, mask_file)
 
     def _write_one(self, record: Record) -> None:
         match record:
