@@ -232,9 +232,12 @@ class Archive:
         """Counts those in the experiment's earlier archives, since they all join it."""
         count = 0
         for path in Path(self._experiment.offline_directory).glob(f"{self._experiment.get_key()}*.zip"):
-            with contextlib.suppress(OSError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-                with archive.open("messages.json") as messages:
-                    count += sum(b'"text-sample"' in line for line in messages)
+            with (
+                contextlib.suppress(OSError, KeyError, zipfile.BadZipFile),
+                zipfile.ZipFile(path) as archive,
+                archive.open("messages.json") as messages,
+            ):
+                count += sum(b'"text-sample"' in line for line in messages)
         return count
 
     def text(self, text: str, name: str) -> None:
