@@ -227,6 +227,25 @@ def test_trackers_that_are_given_one_run_keep_their_own_console(place):
 
 
 @pytest.mark.slow
+@at("mlflow-online")
+def test_the_users_files_in_a_run_that_was_given_are_left_alone(place, tmp_path):
+    from mlflow import MlflowClient
+
+    client = MlflowClient()
+    run_id = client.create_run("0").info.run_id
+    for name in ("console.log", "model/theirs.txt"):
+        client.log_text(run_id, "theirs\n", name)
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "ours.txt").write_text("ours")
+    model = Artifact(name="model", path=tmp_path / "model", time=NOW)
+    place.deliver([line("one\n")], [model], options={"run_id": run_id})
+    place.deliver([line("two\n", 4)], [model], options={"run_id": run_id})
+    assert place.run.artifacts == {"model/theirs.txt": b"theirs\n", "model/ours.txt": b"ours"}
+    sizes = [file.file_size for file in client.list_artifacts(run_id) if file.path.startswith("console")]
+    assert (sorted(sizes), place.run.console) == ([7, 8], "theirs\none\ntwo\n")
+
+
+@pytest.mark.slow
 def test_two_jobs_can_create_the_database_at_the_same_moment(jobs, tmp_path):
     script = jobs.script("""
         import sys, time

@@ -54,6 +54,38 @@ def test_an_artifact_that_cannot_be_copied_does_not_stop_the_events(place, tmp_p
     assert place.run.metrics == {"a": [(0, 0)]}
 
 
+def test_the_scripts_own_files_in_the_folder_are_never_changed(place, tmp_path):
+    folder, theirs = tmp_path / "tensorboard", {}
+
+    def script_writes(*names):
+        for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            theirs[name] = f'{{"secret": "{name}"}}'
+            (folder / name).write_text(theirs[name])
+
+    def records(number):
+        (tmp_path / f"v{number}").mkdir()
+        (tmp_path / f"v{number}" / str(number)).write_text("ours")
+        yield [line(f"{number}\n", 2 * number)]
+        yield [Params(values={f"p{number}": 1}, time=NOW)]
+        for name in ("old", "late", "ours"):
+            yield [Artifact(name=name, path=tmp_path / f"v{number}", time=NOW)]
+
+    script_writes("events.out.tfevents.1.host.2.0", "labels.json", "params.new", "artifacts/old/model")
+    assert place.deliver(*records(0)).is_new_run
+    script_writes("console.log", "params.json", "artifacts/late/model", "media/notes.txt")
+    place.deliver(*records(1))
+    backend = place.deliver(*records(2))
+    masked = []
+    backend.mask_stored(lambda data: data.replace(b"secret", b"******"), masked.append)
+
+    assert {name: (folder / name).read_text() for name in theirs} == theirs
+    assert not [name for name in theirs for path in masked if (folder / name).is_relative_to(path)]
+    assert (folder / "console-ranktrack-1.log").read_text() == "1\n2\n"
+    for name in ("old-ranktrack-1", "late-ranktrack-1", "ours"):
+        assert [file.name for file in (folder / "artifacts" / name).iterdir()] == ["2"]
+
+
 def test_log_dir_gets_a_folder_per_run(place, tmp_path):
     backend = place.deliver(id="run-1", options={"log_dir": "boards"})
     assert backend.url == f"tensorboard --logdir {tmp_path}/boards/run-1"

@@ -17,6 +17,6 @@ def load(path: Path) -> dict[str, Any]:
 
 def save(path: Path, values: Mapping[str, Any]) -> None:
     path.parent.mkdir(exist_ok=True)
-    draft = path.with_suffix(".new")
+    draft = path.with_name(f".{path.name}.ranktrack-new")
     draft.write_text(json.dumps(values))
     draft.replace(path)

@@ -1,18 +1,21 @@
-"""What lies beside TensorBoard's events: artifacts, media and whole tables."""
+"""What lies beside TensorBoard's events: artifacts, media, whole tables, the console and JSON files."""
 
 from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from ranktrack._model.records import Artifact, Media, TrackerError
+from ranktrack._model.records import Artifact, Console, Media, TrackerError
 from ranktrack._model.refusals import KindRefused
+from ranktrack.backends import _json_file
 from ranktrack.backends._names import NOT_A_PATH, Names, Rule, media_file
 from ranktrack.backends._tables import Part, Span, spans_in
-from ranktrack.backends._tensorboard_events import Events
+from ranktrack.backends._tensorboard_events import Events, write_at
+from ranktrack.backends._tensorboard_ownership import OwnFiles
 from ranktrack.backends._text import as_text
 
 FILE = Rule("artifact", 250, reserved=NOT_A_PATH, file=True)
@@ -25,10 +28,29 @@ class Files:
 
     def __init__(self, folder: Path, events: Events, warn: Callable[[str], None]) -> None:
         self._folder, self._events = folder, events
+        self.own = OwnFiles(folder)
         self._files, self._folders = Names(FILE, warn), Names(FOLDER, warn)
 
     def add_artifact(self, artifact: Artifact) -> None:
-        self._copy(artifact.path, self._folder / "artifacts" / self._files[artifact.name])
+        target = self.own.place_for(f"artifacts/{self._files[artifact.name]}")
+        with self.own.writing(target):
+            self._copy(artifact.path, target)
+
+    def add_console(self, records: Sequence[Console]) -> None:
+        path = self.own.place_for("console.log")
+        with self.own.writing(path):
+            for record in records:
+                # A file that begins in the middle of the run is shorter than the offset.
+                size = path.stat().st_size if path.exists() else 0
+                write_at(path, min(record.offset, size), record.text.encode())
+
+    def load_json(self, name: str) -> dict[str, Any]:
+        return _json_file.load(self.own.place_for(name))
+
+    def save_json(self, name: str, values: Mapping[str, Any]) -> None:
+        path = self.own.place_for(name)
+        with self.own.writing(path):
+            _json_file.save(path, values)
 
     def add_media(self, media: Media) -> None:
         self._copy(media.path, self._folder / "media" / media_file(self._folders[media.key], media))
@@ -39,7 +61,7 @@ class Files:
     def put(self, part: Part) -> None:
         name, columns = self._folders[part.key], part.columns
         (folder := self._folder / "tables" / name).mkdir(parents=True, exist_ok=True)
-        (draft := folder / "rows.new").write_bytes(part.csv())
+        (draft := folder / ".rows.ranktrack-new").write_bytes(part.csv())
         draft.replace(folder / f"{part.span.name}.csv")
         shown = replace(part, rows=part.rows[:_SHOWN_ROWS]).cells(columns, as_text)
         self._events.add_table(f"ranktrack/tables/{name}", [columns, *shown], part.span.time / 1000)

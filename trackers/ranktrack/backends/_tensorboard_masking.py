@@ -8,25 +8,35 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ranktrack.backends._tensorboard_events import checksum
+from ranktrack.backends._tensorboard_ownership import OwnFiles, files_at, own_event_files
 
-_OUR_EVENTS = re.compile(r"events\.out\.tfevents\.\d+\.\d{6}\.\d+")  # a `SummaryWriter` names its host
-_OUR_OTHER_FILES = "params.json", "labels.json", "artifacts", "media", "tables"
+_MEDIA_OR_TABLE = re.compile(r"step--?\d+-\d+\.\w+|rows-\d+-\d+-\d+\.csv")
 _LENGTH = struct.Struct("<Q4x")
 _CHECKSUM_BYTES = 4
 _CHUNK = 1 << 20
 
 
 def mask_folder(
-    folder: Path, overwrite: Callable[[bytes], bytes], mask_file: Callable[[Path], object]
+    folder: Path, own: OwnFiles, overwrite: Callable[[bytes], bytes], mask_file: Callable[[Path], object]
 ) -> None:
     """`overwrite` keeps the length, which the events and the console's offsets count on."""
-    for path in folder.glob("events.out.tfevents.*"):
-        if _OUR_EVENTS.fullmatch(path.name):
-            _mask_events(path, overwrite)
-    for path in folder.glob("console.log"):
-        _mask_lines(path, overwrite)
-    for name in _OUR_OTHER_FILES:
-        mask_file(folder / name)
+    for path in own_event_files(folder):
+        _mask_events(path, overwrite)
+    paths = own.all_files()
+    artifacts = folder / "artifacts"
+    if own.has_all(artifacts):  # Masking the folder as a whole covers the names in it too.
+        paths = [artifacts, *(path for path in paths if path.parent == folder)]
+    for path in paths:
+        with own.writing(path):
+            if path.parent == folder and path.suffix == ".log":
+                _mask_lines(path, overwrite)
+            else:
+                mask_file(path)
+    for name in ("media", "tables"):
+        files = files_at(folder / name)
+        ours = [path for path in files if _MEDIA_OR_TABLE.fullmatch(path.name)]
+        for path in [folder / name] if ours == files else ours:
+            mask_file(path)
 
 
 def _mask_lines(path: Path, overwrite: Callable[[bytes], bytes]) -> None:

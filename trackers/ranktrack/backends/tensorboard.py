@@ -29,16 +29,16 @@ from ranktrack._model.records import (
     Text,
     TrackerError,
 )
-from ranktrack.backends import _json_file
 from ranktrack.backends._annotations import axis_texts, summary_points, summary_texts
 from ranktrack.backends._findings import Findings, retagged
 from ranktrack.backends._histograms import scalars
 from ranktrack.backends._names import NOT_A_PATH, Names, Rule
 from ranktrack.backends._points import rows
 from ranktrack.backends._tables import Tables
-from ranktrack.backends._tensorboard_events import Events, write_at
+from ranktrack.backends._tensorboard_events import Events
 from ranktrack.backends._tensorboard_files import Files
 from ranktrack.backends._tensorboard_masking import mask_folder
+from ranktrack.backends._tensorboard_ownership import own_event_files
 
 __all__ = ["TensorBoardBackend"]
 
@@ -58,7 +58,7 @@ class TensorBoardBackend:
         return str(_folder(info)) if info.options.get("log_dir") else "the run folder"
 
     def has_run(self, info: RunInfo) -> bool:
-        return any(_folder(info).glob("events.out.tfevents.*"))
+        return bool(own_event_files(_folder(info)))
 
     def open(self, info: RunInfo) -> None:
         self._folder = _folder(info)
@@ -69,10 +69,10 @@ class TensorBoardBackend:
         self._files, self._findings = Files(self._folder, self._events, info.warn), Findings()
         self._tables = Tables(self._files, info.warn)
         # An uploader that is restarted begins past the params and the annotations, and needs them at the end.
-        self._params = _json_file.load(self._folder / "params.json")
+        self._params = self._files.load_json("params.json")
         self._about = {"id": info.id, "name": info.name, "project": info.project, "group": info.group}
         self._labels: dict[str, Any] = {"tags": [], "notes": None}
-        self._labels |= _json_file.load(self._folder / "labels.json")
+        self._labels |= self._files.load_json("labels.json")
         kept_tags = [tag for tag in self._labels["tags"] if tag not in info.removed_tags]
         self._relabel([*info.tags, *kept_tags], info.notes, time.time())
         self.url = f"tensorboard --logdir {shlex.quote(str(self._folder))}"
@@ -83,6 +83,7 @@ class TensorBoardBackend:
             if not isinstance(record, Point):
                 self._write_one(record)
         if lines := [record for record in records if isinstance(record, Console)]:
+            self._files.add_console(lines)
             self._events.add_text("ranktrack/console", "".join(r.text for r in lines), lines[0].time)
 
     def flush(self) -> None:
@@ -96,7 +97,7 @@ class TensorBoardBackend:
         self.flush()
 
     def mask_stored(self, overwrite: Callable[[bytes], bytes], mask_file: Callable[[Path], object]) -> None:
-        mask_folder(self._folder, overwrite, mask_file)
+        mask_folder(self._folder, self._files.own, overwrite, mask_file)
 
     def _write_one(self, record: Record) -> None:
         match record:
@@ -104,12 +105,10 @@ class TensorBoardBackend:
                 for name in record.dropped:
                     self._params.pop(name, None)
                 self._params.update(record.values)
-                _json_file.save(self._folder / "params.json", self._params)
+                self._files.save_json("params.json", self._params)
                 self._add_json("params", self._params if record.dropped else dict(record.values), record.time)
             case Provenance():
                 self._add_json("provenance", dict(record.values), record.time)
-            case Console():
-                write_at(self._folder / "console.log", record.offset, record.text.encode())
             case Artifact():
                 self._files.add_artifact(record)
             case Reference():
@@ -154,7 +153,7 @@ class TensorBoardBackend:
         self._labels["tags"] = list(dict.fromkeys(tags))
         if notes is not None:
             self._labels["notes"] = notes
-        _json_file.save(self._folder / "labels.json", self._labels)
+        self._files.save_json("labels.json", self._labels)
         self._add_json("run", {**self._about, **self._labels, "status": "running"}, when)
 
     def _add_json(self, name: str, values: dict[str, Any], when: float) -> None:
