@@ -4,6 +4,7 @@ import itertools
 import random
 from collections import Counter, defaultdict
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,32 +12,57 @@ from hypothesis import strategies as st
 from ranktrack._coordinator.reducing import archive, points
 from ranktrack._transport import outbox
 from ranktrack._worker import buffer, encoder, keys
+from ranktrack._worker.counters import Counters
 from ranktrack._worker.visits import Stretch, Visits
 from tests.support.world import World
 
 REDUCE_OF = {"a": "mean", "b": "mean", "c": "mean", "s": "sum", "lo": "min", "hi": "max"}
 
 
+def by_reduction(values):
+    """The calls that log these values."""
+    for reduce in sorted(set(map(REDUCE_OF.get, values))):
+        yield reduce, {key: value for key, value in values.items() if REDUCE_OF[key] == reduce}
+
+
+def follow(counters, values, step):
+    """The visit and the epoch of each key's call, without the shortcut. The Nones are a call of their own."""
+    if step is None:
+        return dict.fromkeys(values, (0, 0))
+    counters.make_room(len(REDUCE_OF))
+    found = {}
+    for _, part in by_reduction(values):
+        for is_none in (False, True):
+            if some := [key for key, value in part.items() if (value is None) == is_none]:
+                numbers = np.array([list(REDUCE_OF).index(key) for key in some])
+                found |= dict.fromkeys(some, counters.follow_call(step, numbers))
+    return found
+
+
 def reference(calls):
     """The definition, value by value: {(key, round, visit, step): value}. Visits have their own tests."""
     found, last, histories, round, ended = defaultdict(list), {}, {}, 0, set()
+    counters, call_visits = defaultdict(Counters), {}
     for call in calls:
         if call[0] == "all_reduce":
             round += 1
+            for one in counters.values():
+                one.start_round()
         elif call[0] == "end_points":
             ended |= {name for name in last if name[0] == call[1]}
         elif call[0] == "log":
             _, rank, values, given_step, weight = call
-            for key, value in values.items():
+            for key, (visit, epoch) in follow(counters[rank], values, given_step).items():
                 before = last.get((rank, key), -1)
                 step = last[rank, key] = before + 1 if given_step is None else given_step
                 if (history := histories.get((rank, key, round))) is None:
-                    history = histories[rank, key, round] = Visits(Stretch(0, step, 1, [step]))
-                elif step != before or (rank, key) in ended:
-                    history.move(step)
+                    history = histories[rank, key, round] = Visits(Stretch.at(step), visit)
+                elif step != before or (rank, key) in ended or visit > call_visits[rank, key]:
+                    history.move(step, visit, is_rollback=visit > epoch)
+                call_visits[rank, key] = visit
                 ended.discard((rank, key))
-                if value is not None and weight:
-                    found[key, round, history.stretch.visit, step].append((value, weight))
+                if values[key] is not None and weight:
+                    found[key, round, history.visit, step].append((values[key], weight))
     plain = {"sum": sum, "min": min, "max": max}
     return {
         name: sum(v * w for v, w in pairs) / sum(w for _, w in pairs)
@@ -92,8 +118,7 @@ def check_schedule(calls):
     for kind, *rest in calls:
         if kind == "log":
             rank, logged, step, weight = rest
-            for reduce in set(map(REDUCE_OF.get, logged)):
-                part = {key: value for key, value in logged.items() if REDUCE_OF[key] == reduce}
+            for reduce, part in by_reduction(logged):
                 world.log(rank, part, step, weight=weight, reduce=reduce)
         elif kind == "tick":
             world.tick(*rest)

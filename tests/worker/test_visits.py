@@ -6,17 +6,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ranktrack._worker.visits import Stretch, Visits
+from tests.support.world import World
 
 
 def visits(*passes):
     """The visit of each step, pass by pass."""
+    world = World(1, diagnose=False)
     steps = [step for some in passes for step in some]
-    history, found = Visits(Stretch(0, steps[0], 1, steps[:1])), [0]
-    for step in steps[1:]:
-        history.move(step)
-        found.append(history.stretch.visit)
-    return [[found.pop(0) for _ in some] for some in passes]
+    for number, step in enumerate(steps):
+        if number and step == steps[number - 1]:
+            world.flush(0, end_points=True)
+        world.log(0, {"a": number}, step)
+    world.drain()
+    by_number = {value: visit for (*_, visit, _), value in world.points.items()}
+    found = map(by_number.pop, range(len(steps)))
+    return [[next(found) for _ in some] for some in passes]
 
 
 @pytest.mark.parametrize(

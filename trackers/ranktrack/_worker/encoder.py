@@ -19,6 +19,7 @@ from ranktrack._model.messages import (
     key_id,
 )
 from ranktrack._worker.calls import REDUCTIONS, Calls
+from ranktrack._worker.counters import Counters
 from ranktrack._worker.keys import Keys
 from ranktrack._worker.steps import Stamper, Stamps
 
@@ -38,7 +39,11 @@ class Encoder:
         """Of one of the keys in the latest calls."""
         self._keys = keys
         self._next_steps: Mapping[str, int] = {}
-        self._stamper = Stamper(lambda key: self._next_steps.get(keys.by_number[key][0], 0))
+        self._counters = Counters()
+        self._stamper = Stamper(
+            first_step=lambda key: self._next_steps.get(keys.by_number[key][0], 0),
+            is_single=lambda key: False,
+        )
         self._ids = np.empty(0, "<i8")  # 0 until the key has been announced
         self._positions = np.empty((POSITION_SIZE, 0))
         self._gap = np.empty((2, _FLUSHED, 0))  # each key's first and last position that was dropped
@@ -48,6 +53,7 @@ class Encoder:
         return self._gap.size > 0
 
     def start_round(self, round: int) -> Iterator[Metrics]:
+        self._counters.start_round()
         yield from self._end_gap()
         yield NewRound(round)
 
@@ -56,12 +62,12 @@ class Encoder:
 
     def encode(self, calls: Calls, round: int) -> Iterator[Metrics]:
         yield from self._end_gap()
-        for some in _split_by_layout(calls):
-            yield from self._encode_together(some, round) or self._encode_each(some, round)
+        for some, counted in _split_by_layout(calls, self._counters.follow(calls)):
+            yield from self._encode_together(some, counted, round) or self._encode_each(some, counted, round)
 
     def drop(self, calls: Calls, round: int) -> Iterator[NewKeys]:
         """Count the calls' steps, and note for rank 0 that their points lack this rank's values."""
-        stamps = self._stamp(calls, round)
+        stamps = self._stamp(calls, self._counters.follow(calls), round)
         yield from self._announce(stamps.keys)
         self._gap = widened(self._gap, len(self._ids), np.nan)
         is_new = np.isnan(self._gap[0, 0, stamps.keys])
@@ -84,11 +90,11 @@ class Encoder:
         yield from self._end_gap()
         yield from self._move(keys, np.full((POSITION_SIZE, len(keys)), -np.inf))
 
-    def _encode_together(self, calls: Calls, round: int) -> list[Metrics] | None:
+    def _encode_together(self, calls: Calls, counted: Floats, round: int) -> list[Metrics] | None:
         """The usual case, with no work for each value: the same keys in every call, at ascending steps."""
         keys = calls.key[: len(calls.key) // len(calls.step)]
         is_uniform = (calls.layout == calls.layout[0]).all() and calls.weight.all()
-        if not (is_uniform and (stamped := self._stamper.stamp_together(keys, calls.step, round))):
+        if not (is_uniform and (stamped := self._stamper.stamp_together(keys, calls.step, counted, round))):
             return None
         steps, lap, visit = stamped
         self.last_step = int(steps[-1])
@@ -99,16 +105,16 @@ class Encoder:
         position = np.array([[round], [visit], [steps[-1]], [0], [lap]]).repeat(len(keys), axis=1)
         return [*announced, values, *self._move(keys, position)]
 
-    def _encode_each(self, calls: Calls, round: int) -> Iterator[Metrics]:
-        stamps = self._stamp(calls, round)
+    def _encode_each(self, calls: Calls, counted: Floats, round: int) -> Iterator[Metrics]:
+        stamps = self._stamp(calls, counted, round)
         yield from self._announce(stamps.keys)
         yield from self._values(calls, stamps, round)
         (lap, visit, step), zeros = stamps.reached, np.zeros(len(stamps.keys))
         self.last_step = int(step[0])
         yield from self._move(stamps.keys, np.array([zeros + round, visit, step, zeros, lap]))
 
-    def _stamp(self, calls: Calls, round: int) -> Stamps:
-        return self._stamper.stamp(calls.key, calls.step[calls.call], round)
+    def _stamp(self, calls: Calls, counted: Floats, round: int) -> Stamps:
+        return self._stamper.stamp(calls.key, calls.step[calls.call], counted.take(calls.call, axis=1), round)
 
     def _announce(self, keys: Indexes) -> Iterator[NewKeys]:
         self._ids = widened(self._ids, keys.max() + 1, 0)
@@ -167,22 +173,23 @@ def _points(stamps: Stamps, values: Indexes, round: int) -> Floats:
     return np.array([np.full(len(values), round), stamps.visit[values], stamps.step[values]])
 
 
-def _split_by_layout(calls: Calls) -> list[Calls]:
+def _split_by_layout(calls: Calls, counted: Floats) -> list[tuple[Calls, Floats]]:
     """One part for each layout, if there are few and they share no key, so that their order is no matter."""
     if (calls.layout == calls.layout[0]).all():
-        return [calls]
+        return [(calls, counted)]
     firsts, numbers = groups([calls.layout])
     if len(firsts) > _MAX_SHORTCUTS:
-        return [calls]
+        return [(calls, counted)]
     is_first = np.zeros(len(numbers), bool)
     is_first[firsts] = True
     if np.bincount(calls.key[is_first[calls.call]]).max() > 1:
-        return [calls]
+        return [(calls, counted)]
     parts = []
     for chosen in (numbers == number for number in range(len(firsts))):
         values, count = chosen[calls.call], int(chosen.sum())
         step, time, weight, layout, reduction = (column[chosen] for column in calls[:5])
         keys = calls.key[values]
         call = np.arange(count).repeat(len(keys) // count)
-        parts.append(Calls(step, time, weight, layout, reduction, call, keys, calls.value[values]))
+        part = Calls(step, time, weight, layout, reduction, call, keys, calls.value[values])
+        parts.append((part, counted[:, chosen]))
     return parts

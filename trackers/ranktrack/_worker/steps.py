@@ -8,10 +8,17 @@ from typing import NamedTuple
 import numpy as np
 
 from ranktrack._model.arrays import Floats, Indexes, Mask, lengths_of, sort_order, starts_of, widened
+from ranktrack._worker.counters import EPOCH, VISIT
 from ranktrack._worker.visits import RECENT, Stretch, Visits
 
-# What is kept for each key. LAST outlives a round; FIRST and LENGTH are those of the current `Stretch`.
-_ROUND, _LAST, _LAP, _VISIT, _FIRST, _LENGTH, _IS_ENDED, _PLAIN_UNTIL = _FIELDS = range(8)
+# What is kept for each key. LAST and IS_SINGLE outlive a round. LEAST is the visit of the key's last call,
+# FIRST and LENGTH are those of the current `Stretch`, and REPEATS counts the values that followed the first
+# one at the last step.
+_ROUND, _LAST, _IS_SINGLE, _LAP, _VISIT, _LEAST, _FIRST, _LENGTH, _IS_ENDED, _IS_PLAIN, _REPEATS = range(11)
+_FIELDS = _REPEATS + 1
+
+_MAX_REPEATS = 1 << 24
+"""A key whose values are single points has this many visits for each of the usual ones."""
 
 
 class Stamps(NamedTuple):
@@ -35,21 +42,27 @@ class Stamper:
     which takes it value by value until its steps are plain again.
     """
 
-    def __init__(self, first_step: Callable[[int], int]) -> None:
+    def __init__(self, first_step: Callable[[int], int], is_single: Callable[[int], bool]) -> None:
+        """`is_single` says whether each of a key's values on this rank is a point of its own."""
         self._first_step = first_step
-        self._state = np.empty((len(_FIELDS), 0))
+        self._is_single = is_single
+        self._state = np.empty((_FIELDS, 0))
         self._recent = np.empty((RECENT, 0))  # a ring of each key's last steps
         self._visits: dict[int, Visits] = {}
+        self._reached: dict[int, tuple[float, float, float]] = {}  # for the keys that are not plain
         self._round = 0
 
     def end_points(self) -> None:
         """From now on, the step that a key is at counts as one that it comes back to."""
         self._state[_IS_ENDED] = 1
 
-    def stamp(self, keys: Indexes, steps: Floats, round: int) -> Stamps:
-        """`keys` and `steps` are in the order of logging. A step that was not given is NaN."""
+    def stamp(self, keys: Indexes, steps: Floats, counted: Floats, round: int) -> Stamps:
+        """The values are in the order of logging. A step that was not given is NaN.
+
+        `counted` has for each value what `Counters.follow` gave for its call.
+        """
         order = sort_order([keys])
-        keys, steps = keys[order], steps[order]
+        keys, steps, counted = keys[order], steps[order], counted.take(order, axis=1)
         starts = starts_of(keys)
         ends, distinct = np.append(starts[1:], len(keys)), keys[starts]
         state = self._prepare(distinct, round)
@@ -59,36 +72,48 @@ class Stamper:
         previous[starts] = np.where(state[_LENGTH, distinct] > 0, state[_LAST, distinct], -np.inf)
         goes_back = steps < previous
         goes_back[starts] |= (state[_IS_ENDED, distinct] == 1) & (steps[starts] == previous[starts])
-        irregular = np.logical_or.reduceat(goes_back, starts)
-        irregular |= steps[ends - 1] > state[_PLAIN_UNTIL, distinct]
+        irregular = np.logical_or.reduceat(goes_back | (counted[VISIT] != state[_LEAST][keys]), starts)
+        irregular |= state[_IS_PLAIN, distinct] == 0
 
+        visit_before = state[_VISIT, distinct]
         laps, visits, advances = state[_LAP][keys], state[_VISIT][keys], steps > previous
         for start, end in zip(starts[irregular].tolist(), ends[irregular].tolist(), strict=True):
-            laps[start:end], visits[start:end] = self._follow(int(keys[start]), steps[start:end].tolist())
-            advances[start:end] = False
+            some = slice(start, end)
+            laps[some], visits[some] = self._follow(int(keys[start]), steps[some], counted[:, some])
+            advances[some] = False
         self._extend_stretches(keys, steps, advances)
         state[_LAST, distinct], state[_IS_ENDED, distinct] = steps[ends - 1], 0
         reached = np.array([laps[ends - 1], visits[ends - 1], steps[ends - 1]])
         for index in np.flatnonzero(irregular).tolist():
-            reached[:, index] = self._visits[distinct[index]].position
+            reached[:, index] = self._reached[distinct[index]]
+        if (is_single := state[_IS_SINGLE, distinct] == 1).any():
+            is_repeat = (steps == previous) & (visits == np.roll(visits, 1))
+            is_repeat[starts] = (steps[starts] == previous[starts]) & (visits[starts] == visit_before)
+            repeats = self._count_repeats(distinct, starts, is_repeat)
+            visits = np.where(is_single.repeat(ends - starts), visits * _MAX_REPEATS + repeats, visits)
+            reached[1, is_single] *= _MAX_REPEATS
         in_order = np.empty_like(order)
         in_order[order] = np.arange(len(order))
         first, last = order[starts], order[ends - 1]
         return Stamps(steps[in_order], laps[in_order], visits[in_order], distinct, first, last, reached)
 
-    def stamp_together(self, keys: Indexes, steps: Floats, round: int) -> tuple[Floats, float, float] | None:
+    def stamp_together(
+        self, keys: Indexes, steps: Floats, counted: Floats, round: int
+    ) -> tuple[Floats, float, float] | None:
         """A shortcut for keys that were logged at each of `steps`, and at no other.
 
         Returns their steps, lap and visit; or None, having done nothing, unless they are alike and ascend.
         """
         state = self._prepare(keys, round)
         theirs = state.take(keys, axis=1)
-        _, last, lap, visit, _, length, is_ended, plain_until = theirs[:, 0].tolist()
+        _, last, is_single, lap, visit, least, _, length, is_ended, is_plain, _ = theirs[:, 0].tolist()
         if np.isnan(steps).all():
             steps = last + np.arange(1, len(steps) + 1)
         moves = np.diff(steps, prepend=last if length else -np.inf)
-        is_plain = steps[-1] <= plain_until and (moves >= 0).all() and (moves[0] > 0 or not is_ended)
-        if not (is_plain and np.array_equal(theirs[_LAST:, 1:], theirs[_LAST:, :-1], equal_nan=True)):
+        ascends = moves.min() > 0 or (moves.min() == 0 and not is_single and (moves[0] > 0 or not is_ended))
+        if not (is_plain and ascends and (counted[VISIT] == least).all()):
+            return None
+        if not np.array_equal(theirs[_LAST:_REPEATS, 1:], theirs[_LAST:_REPEATS, :-1], equal_nan=True):
             return None
         new = steps[moves > 0]
         if not length:
@@ -96,6 +121,9 @@ class Stamper:
         state[_LAST, keys], state[_LENGTH, keys], state[_IS_ENDED, keys] = steps[-1], length + len(new), 0
         places = np.arange(int(length), int(length) + len(new))[-RECENT:, None] % RECENT
         self._recent[places, keys] = new[-RECENT:, None]
+        if is_single:
+            state[_REPEATS, keys] = 0
+            visit *= _MAX_REPEATS
         return steps, lap, visit
 
     def _prepare(self, keys: Indexes, round: int) -> Floats:
@@ -105,8 +133,13 @@ class Stamper:
         if round != self._round:
             self._round = round
             self._visits.clear()
+            self._reached.clear()
         if len(stale := keys[state[_ROUND][keys] != round]):
-            state[_ROUND, stale], state[_LAP:, stale], state[_PLAIN_UNTIL, stale] = round, 0, np.inf
+            new = stale[np.isnan(state[_ROUND, stale])]
+            state[_IS_SINGLE, new] = [self._is_single(key) for key in new.tolist()]
+            state[_ROUND, stale] = round
+            state[_LAP:, stale] = 0
+            state[_IS_PLAIN, stale] = 1
         return state
 
     def _fill_in(self, keys: Indexes, steps: Floats, starts: Indexes) -> None:
@@ -131,24 +164,58 @@ class Stamper:
         places = np.arange(len(keys)) + (lengths - starts).repeat(counts)
         self._recent[places % RECENT, keys] = steps  # of two for one place, NumPy keeps the later
 
-    def _follow(self, key: int, steps: list[float]) -> tuple[list[int], list[int]]:
+    def _count_repeats(self, distinct: Indexes, starts: Indexes, is_repeat: Mask) -> Floats:
+        """For each value, how many of its key came before it at the same step and visit."""
+        places = np.arange(len(is_repeat))
+        begins = ~is_repeat
+        begins[starts] = True
+        before = np.zeros(len(is_repeat))
+        before[starts] = np.where(is_repeat[starts], self._state[_REPEATS, distinct] + 1, 0)
+        firsts = np.maximum.accumulate(np.where(begins, places, 0))
+        repeats: Floats = before[firsts] + places - firsts
+        self._state[_REPEATS, distinct] = repeats[np.append(starts[1:], len(places)) - 1]
+        return repeats
+
+    def _follow(self, key: int, steps: Floats, counted: Floats) -> tuple[list[int], list[int]]:
         """The lap and the visit of each step."""
-        _, last, _, visit, first, length, is_ended, plain_until = self._state[:, key].tolist()
-        if plain_until > -np.inf:
+        _, last, _, lap, visit, least, first, length, is_ended, is_plain, _ = self._state[:, key].tolist()
+        if not length:
+            last = float(steps[0])
+            least = counted[VISIT, 0]
+            is_ended = False
+            self._visits[key] = Visits(Stretch.at(last), int(least))
+            self._reached[key] = 0, 0, last
+        elif is_plain:
             ring = self._recent[:, key].tolist()
             recent = [ring[place % RECENT] for place in range(max(0, int(length) - RECENT), int(length))]
-            if not length:
-                first, length, recent, last, is_ended = steps[0], 1, steps[:1], steps[0], False
-            stretch = Stretch(int(visit), first, length, recent)
-            self._visits.setdefault(key, Visits(stretch)).continue_from(stretch)
-        history, laps, visits = self._visits[key], [], []
-        for step in steps:
-            if step != last or is_ended:
-                history.move(step)
-                last, is_ended = step, False
+            stretch = Stretch(first, length, recent)
+            self._visits.setdefault(key, Visits(stretch, int(visit))).stretch = stretch
+            self._reached[key] = lap, visit, last
+        history = self._visits[key]
+        laps, visits = [], []
+        of_calls = counted.astype(int)[[VISIT, EPOCH]].tolist()
+        for step, call_visit, epoch in zip(steps.tolist(), *of_calls, strict=True):
+            if step != last or is_ended or call_visit > least:
+                history.move(step, call_visit, is_rollback=call_visit > epoch)
+            last = step
+            least = call_visit
+            is_ended = False
+            # The rank comes back from a rollback or a stray value, so it has not passed the earlier visit.
+            is_passing = history.visit <= epoch
+            if is_passing:
+                self._reached[key] = history.lap, history.visit, step
             laps.append(history.lap)
-            visits.append(history.stretch.visit)
+            visits.append(history.visit)
         now = history.stretch
-        self._state[_LAP:, key] = history.lap, now.visit, now.first, now.length, 0, history.plain_until
+        is_plain = is_passing and history.is_plain(least)
+        self._state[_LAP:_REPEATS, key] = (
+            history.lap,
+            history.visit,
+            least,
+            now.first,
+            now.length,
+            0,
+            is_plain,
+        )
         self._recent[np.arange(int(now.length) - len(now.recent), int(now.length)) % RECENT, key] = now.recent
         return laps, visits

@@ -1,0 +1,160 @@
+"""Keys that are logged together go back together, and keys with other steps leave each other alone.
+
+Each value is the number of its epoch, so a point that mixes epochs or is split in two is easy to see.
+"""
+
+import random
+
+import pytest
+
+from tests.support.world import World
+
+EPOCHS, BATCHES = 4, 50
+CLASSES = [f"class{number}" for number in range(20)]
+
+
+def check(script, seed=0):
+    """`script(rank, draw)` yields each call's values and step. Only equal ones make one point."""
+    world = World(2, diagnose=False)
+    timing = random.Random(seed)
+    expected = set()
+    for rank in timing.sample(range(2), 2):
+        for values, step in script(rank, random.Random(2 * seed + rank)):
+            if values:
+                world.log(rank, values, step)
+            expected |= {(key, step, value) for key, value in values.items()}
+            if timing.random() < 0.01:
+                world.tick()
+    world.drain()
+    assert sorted((key, step, value) for (key, *_, step), value in world.points.items()) == sorted(expected)
+    return world
+
+
+def batches(length=BATCHES):
+    return ((epoch, batch) for epoch in range(EPOCHS) for batch in range(length))
+
+
+def some(draw, epoch, share=0.1):
+    return {key: epoch for key in CLASSES if draw.random() < share}
+
+
+def one_by_one(values, step):
+    return (({key: value}, step) for key, value in values.items())
+
+
+def beside_a_common_key(rank, draw):
+    for epoch, batch in batches():
+        yield {"loss": epoch} | some(draw, epoch), batch
+
+
+def absent_for_whole_epochs(rank, draw):
+    for epoch, batch in batches():
+        yield {"loss": epoch} | some(draw, epoch, 0.01), batch
+
+
+def with_no_common_key(rank, draw):
+    for epoch, batch in batches():
+        yield some(draw, epoch, 0.2), batch
+
+
+def in_calls_after_a_common_key(rank, draw):
+    for epoch, batch in batches():
+        yield from one_by_one({"loss": epoch} | some(draw, epoch), batch)
+
+
+def in_calls_before_a_common_key(rank, draw):
+    for epoch, batch in batches():
+        yield from one_by_one(some(draw, epoch, 0.2) | {"loss": epoch}, batch)
+
+
+def in_calls_of_their_own(rank, draw):
+    for epoch, batch in batches():
+        yield from one_by_one(some(draw, epoch, 0.2), batch)
+
+
+def first_in_a_later_epoch_on_one_rank(rank, draw):
+    for epoch, batch in batches():
+        is_there = rank == 0 or epoch >= 2
+        yield {"loss": epoch, "shared": epoch} if is_there else {"loss": epoch}, batch
+        yield {"separate": epoch} if is_there else {}, batch
+
+
+def in_epochs_of_uneven_lengths(rank, draw):
+    for epoch in range(EPOCHS):
+        for batch in range(draw.randint(35, 50)):
+            yield {"loss": epoch} | some(draw, epoch), batch
+
+
+def after_a_rollback(rank, draw):
+    for turn, steps in enumerate([range(100), range(60, 100), range(100, 120)]):
+        for step in steps:
+            yield {"loss": turn} | some(draw, turn), step
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        beside_a_common_key,
+        absent_for_whole_epochs,
+        with_no_common_key,
+        in_calls_after_a_common_key,
+        in_calls_before_a_common_key,
+        in_calls_of_their_own,
+        first_in_a_later_epoch_on_one_rank,
+        in_epochs_of_uneven_lengths,
+        after_a_rollback,
+    ],
+)
+def test_rare_keys_never_mix_epochs(script):
+    for seed in range(3):
+        check(script, seed)
+
+
+def other_counters(epoch, batch, length):
+    """By name, the calls that follow a batch and have another of the script's variables as their step."""
+    total = epoch * length + batch
+    is_last = batch == length - 1
+    return {
+        "epoch, first": [({"lr": epoch}, epoch)] if batch == 0 else [],
+        "epoch, last": [({"accuracy": epoch}, epoch)] if is_last else [],
+        "epoch, always": [({"mean": epoch}, epoch)],
+        "all batches": [({"speed": total}, total)],
+        "all batches, rarely": [({"norm": total}, total)] if total % 70 == 0 else [],
+        "late": [({"probe": total}, total - 2)] if total >= 2 else [],
+        "validation": [({"val": epoch}, step) for step in range(7)] if is_last else [],
+        "two validations": [({"val2": total}, step) for step in range(4)] if batch in (6, length - 1) else [],
+    }
+
+
+@pytest.mark.parametrize("length", [12, 50])
+@pytest.mark.parametrize("name", [*other_counters(0, 0, 1), "all"])
+def test_keys_with_other_steps_leave_each_other_alone_whichever_rank_logs_them(name, length):
+    for ranks_with_batches, ranks_with_others in [((0, 1), (0,)), ((0,), (0, 1)), ((0, 1), (0, 1))]:
+
+        def script(rank, draw, with_batches=ranks_with_batches, with_others=ranks_with_others):
+            for epoch, batch in batches(length):
+                if rank in with_batches:
+                    yield {"loss": epoch} | some(draw, epoch), batch
+                for each, calls in other_counters(epoch, batch, length).items():
+                    if rank in with_others and name in (each, "all"):
+                        yield from calls
+
+        check(script)
+
+
+def test_a_key_that_one_rank_also_logs_by_epoch_does_not_take_the_batches_back_twice():
+    def script(rank, draw):
+        for epoch, batch in batches():
+            yield {"loss": epoch, f"epoch{rank}": epoch}, batch
+            if rank == 0 and batch == BATCHES - 1:
+                yield {"accuracy": epoch, "epoch0": epoch + 0.5}, epoch + 1
+
+    check(script)
+
+
+def test_a_rare_keys_points_are_in_the_order_of_their_epochs():
+    points = check(absent_for_whole_epochs).points
+    for key in CLASSES:
+        by_place = sorted((lap, step, value) for (of, _, lap, _, step), value in points.items() if of == key)
+        epochs = [value for *_, value in by_place]
+        assert epochs == sorted(epochs)
