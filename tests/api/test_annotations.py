@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from ranktrack import Annotation, MetricDefinition, Reference, TrackerError, make_tracker
 from ranktrack._coordinator import summary_values
 from ranktrack._coordinator.best import BestValues
+from ranktrack._coordinator.run_keys import RunKeys
 from ranktrack._coordinator.statements import Statements
 from ranktrack._model.blocks import Block
 from ranktrack._model.definitions import best_of
@@ -34,7 +35,7 @@ def block(keys, steps, values, visit=0):
 
 @given(st.lists(st.tuples(st.sampled_from(["a", "b", "ab", "ba"]), st.lists(st.floats(), min_size=1))))
 def test_best_values_are_those_of_all_points(calls):
-    best, points, found, step = BestValues(), {"a": {}, "b": {}}, {}, 0
+    best, points, found, step = BestValues(RunKeys(pytest.fail)), {"a": {}, "b": {}}, {}, 0
     best.define(DefinitionEntry("*", None, "min", 0))
     best.define(DefinitionEntry("b", None, "max", 0))
     for keys, values in calls:
@@ -49,7 +50,7 @@ def test_best_values_are_those_of_all_points(calls):
 
 
 def test_a_best_point_that_a_late_rank_corrects_gives_way_but_a_second_visit_does_not_replace_it():
-    best = BestValues()
+    best = BestValues(RunKeys(pytest.fail))
     best.define(DefinitionEntry("acc", None, "max", 0))
     best.add(block(("acc",), [0, 1], [[0.8], [0.9]]))
     best.add(block(("acc",), [1], [[0.1]], visit=1))

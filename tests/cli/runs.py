@@ -4,10 +4,16 @@ import sys
 import textwrap
 
 from ranktrack import make_tracker, read_run
+from ranktrack._model.sources import sent_key
 from tests.support.jobs import until
 
 LOSSES = [(0, 3.0), (1, 1.0), (2, 2.0)]
 TERMINAL = {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "80", "LINES": "40"}
+
+
+def own(key):
+    """Logged under this key, a metric is stored as ranktrack's own system metrics and phases are."""
+    return sent_key(key)
 
 
 def record(run_id, metrics=None, status=None, **settings):

@@ -9,7 +9,7 @@ NAMES = {
     "max": "val_acc val/acc1 mAP mIoU metrics/mAP50-95(B) recall@5 recall[cat] top5 val/score f1_macro "
     "losses/explained_variance charts/episodic_return rollout/ep_rew_mean reward/mean rewards/accuracies "
     "eval/rougeL success_rate r2_score",
-    None: "lr loss_scale grad_accum power system/loss time/loss time/reward losses/entropy losses/approx_kl "
+    None: "lr loss_scale grad_accum power losses/entropy losses/approx_kl "
     "losses/clipfrac reward/std reward_std std_reward reward/min rewards/rejected lambda_loss loss_weight "
     "z_score num_errors grad_norm epoch val accuracy_threshold glossary 损失",
 }

@@ -11,7 +11,7 @@ import pytest
 from rich.text import Text
 
 from ranktrack import make_tracker
-from tests.cli.runs import LOSSES, TERMINAL, has_curve, record, row, start_live
+from tests.cli.runs import LOSSES, TERMINAL, has_curve, own, record, row, start_live
 from tests.support.jobs import until
 
 HOSTILE = "_[red]:smile:$\\frac{$<b>\x1b]0;x\x07\x9b2J\r\n\u202e"
@@ -74,7 +74,7 @@ def test_nothing_is_wider_than_the_terminal(cli, monkeypatch, columns):
 
 
 def test_system_series_appear_only_when_asked_for(cli):
-    record("a", {"loss": LOSSES, "system/cpu_percent": LOSSES})
+    record("a", {"loss": LOSSES, own("system/cpu_percent"): LOSSES})
     assert "system/" not in cli("show", "a").stdout
     chosen = cli("show", "a", "-m", "system/*").stdout
     assert "system/cpu_percent" in chosen
@@ -85,7 +85,7 @@ def test_system_series_appear_only_when_asked_for(cli):
 
 
 def test_phases_do_not_crowd_out_the_users_metrics(cli):
-    record("a", {"val/x": LOSSES, **{f"time/loss{index}": LOSSES for index in range(60)}})
+    record("a", {"val/x": LOSSES, **{own(f"time/loss{index}"): LOSSES for index in range(60)}})
     table, _, charts = cli("show", "a").stdout.partition("and 11 more")
     assert table.index("val/x") < table.index("time/loss0")
     assert "val/x" in charts

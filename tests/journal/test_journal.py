@@ -50,7 +50,7 @@ def test_a_run_of_format_2_opens_whole():
 def test_a_run_of_format_1_can_be_continued_and_delivered(folder, ledger):
     with make_tracker("ledger", run_id="format-1") as tracker:
         tracker.log_metrics({"loss": 5.5})
-    assert json.loads((folder / "run.json").read_text())["format"] == 2  # so that release 0.1 refuses it
+    assert json.loads((folder / "run.json").read_text())["format"] == 3  # so that release 0.1 refuses it
     assert (
         ledger.points("loss") == the_run().metrics["loss"] == [*read_run(FORMAT_1).metrics["loss"], (2, 5.5)]
     )
@@ -106,12 +106,12 @@ def test_any_key_and_any_float_come_back_exactly(key, values):
 
 
 def test_a_newer_format_is_refused_by_name_and_left_untouched(folder, capsys):
-    (folder / "run.json").write_text('{"format": 3}')
+    (folder / "run.json").write_text('{"format": 4}')
     for attempt in (lambda: read_run(folder), lambda: make_tracker(run_id="format-1")):
-        with pytest.raises(TrackerError, match=r"has run format 3, .* upgrade ranktrack"):
+        with pytest.raises(TrackerError, match=r"has run format 4, .* upgrade ranktrack"):
             attempt()
     assert list_runs() == []
-    assert "has run format 3" in capsys.readouterr().err
+    assert "has run format 4" in capsys.readouterr().err
     assert (folder / lines.JOURNAL).read_bytes() == (FORMAT_1 / lines.JOURNAL).read_bytes()
 
 

@@ -10,7 +10,7 @@ from ranktrack import TrackerError, make_tracker, read_run, search_runs
 from ranktrack._journal import lines, summary, synopsis, upkeep
 from ranktrack._journal.locks import Lock
 from ranktrack._model import conditions
-from tests.cli.runs import record, start_live
+from tests.cli.runs import own, record, start_live
 from tests.journal.storages import Journal, block
 from tests.support.jobs import until
 
@@ -178,7 +178,7 @@ def test_a_damaged_or_outdated_synopsis_is_made_again():
 
 
 def test_the_last_step_is_that_of_training_and_follows_a_resume():
-    record("a", {"loss": [(300, 1.0)], "time/data": [(900, 1.0)], "system/x": [(900, 1.0)]})
+    record("a", {"loss": [(300, 1.0)], own("time/data"): [(900, 1.0)], own("system/x"): [(900, 1.0)]})
     assert search_runs()[0]["last_step"] == 300
     record("a", {"loss": [(120, 1.0)]})
     assert search_runs()[0]["last_step"] == 120

@@ -39,7 +39,8 @@ def test_each_use_is_a_point_and_none_is_in_all_reduce():
         assert tracker.all_reduce() == {"loss": 2, "time/own": 2}
         total = tracker._session.phases.totals()["shared"]
     assert steps("time/call") == steps("time/shared") == list(range(7))
-    assert steps("loss") == steps("time/own") == [0, 1]
+    assert steps("loss") == [0, 1]
+    assert (the_run().metrics["time/own"], steps("time/ranktrack/own")) == ([(0, 2)], [0])
     seconds = [value for _, value in the_run().metrics["time/shared"]]
     assert min(seconds) >= 0.01 and seconds[0] < seconds[1] < seconds[2]
     assert (total.seconds, total.count) == (pytest.approx(sum(seconds)), 7)

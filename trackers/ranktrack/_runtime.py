@@ -19,6 +19,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from ranktrack._model.sources import without_sources
 from ranktrack._model.text import printable
 
 T = TypeVar("T")
@@ -78,6 +79,7 @@ class Warnings:
 
         So are only the first few that differ in nothing but names and numbers.
         """
+        message = without_sources(message)
         forms, topic = self._said[topic is not None], topic or message
         form = _PARTICULARS.sub("", topic[:200])
         if form not in forms and len(forms) >= MAX_FORMS:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ranktrack._model.aggregations import AGGREGATIONS, Aggregation, Partials, Reduce
 from ranktrack._model.arrays import Floats, Indexes
+from ranktrack._model.sources import source_of
 
 Key = tuple[str, Reduce]
 
@@ -38,6 +39,7 @@ class Packing:
         own_places = np.array([place_of[names[key]] for key in own], np.intp)
         reduction_at = np.array(list(reductions.values()), str)
         self._names = list(reductions)
+        self._of_taps = [name for name in self._names if source_of(name)]
         self._sections = []
         for reduce, aggregation in AGGREGATIONS.items():
             belongs = reduction_at == reduce
@@ -63,4 +65,7 @@ class Packing:
         for aggregation, places, _, _ in self._sections:
             total = next(arrays)
             values[places] = aggregation.finish(total, next(arrays)) if aggregation.is_weighted else total
-        return dict(zip(self._names, values.tolist(), strict=True))
+        result = dict(zip(self._names, values.tolist(), strict=True))
+        for name in self._of_taps:  # the script has logged these to W&B or a writer, and not to its tracker
+            del result[name]
+        return result

@@ -24,10 +24,11 @@ def compare(folders: Sequence[Path], patterns: Sequence[str], plot: Path | None)
     reports, console = [Report(folder) for folder in folders], terminal.console()
     logged = {key for report in reports for key in report.keys}
     curves.require_matches(logged, patterns)
-    keys = curves.shown(logged, patterns)
+    own = {key for report in reports for key in report.own_keys}
+    keys = curves.shown(logged, patterns, own)
     plots = {
         key: {run: report.curves([key])[key] for run, report in enumerate(reports) if key in report.keys}
-        for key in curves.plotted(keys, patterns)
+        for key in curves.plotted(keys, patterns, own)
     }
     params = _differing(reports)
     last = {key: [_last(report, key) for report in reports] for key in keys[:MOST_ROWS]}

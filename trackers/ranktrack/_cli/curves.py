@@ -14,6 +14,7 @@ from ranktrack._journal.replay import Replay
 from ranktrack._model.definitions import best_of
 from ranktrack._model.entries import Best
 from ranktrack._model.records import TrackerError
+from ranktrack._model.sources import is_own
 
 _USUAL_PLOTS, _MOST_PLOTS = 4, 24
 
@@ -37,7 +38,8 @@ class Curve:
 
     @property
     def best(self) -> Value | None:
-        side = best_of(self.key, self.replay.contents.definitions) or directions.guess(self.key)
+        guess = None if self.replay.metrics.counts_own_steps(self.key) else directions.guess(self.key)
+        side = best_of(self.key, self.replay.contents.definitions) or guess
         return {"min": self.min, None: None, "max": self.max}[side]
 
     @property
@@ -78,29 +80,29 @@ def matching(keys: Iterable[str], patterns: Sequence[str]) -> list[str]:
     return sorted(key for key in keys if not patterns or any(_matches(key, p) for p in patterns))
 
 
-def shown(keys: Iterable[str], patterns: Sequence[str]) -> list[str]:
-    """The times of phases come last, and the system's series only when asked for."""
-    found = [key for key in matching(keys, patterns) if patterns or not key.startswith("system/")]
-    return sorted(found, key=_is_phase)
+def shown(keys: Iterable[str], patterns: Sequence[str], own: Collection[str]) -> list[str]:
+    """`own` has ranktrack's own series. Phases come last, and the system's only when asked for."""
+    found = [key for key in matching(keys, patterns) if patterns or key not in own or _is_phase(key, own)]
+    return sorted(found, key=lambda key: _is_phase(key, own))
 
 
 def require_matches(keys: Collection[str], patterns: Sequence[str]) -> None:
     for pattern in patterns:
         if not matching(keys, [pattern]):
-            some = ", ".join(shown(keys, ())[:10]) or "none"
+            some = ", ".join(shown(keys, (), set(filter(is_own, keys)))[:10]) or "none"
             raise TrackerError(f"no metric matches {pattern!r}. Among those logged: {some}")
 
 
-def plotted(keys: Sequence[str], patterns: Sequence[str]) -> list[str]:
+def plotted(keys: Sequence[str], patterns: Sequence[str], own: Collection[str]) -> list[str]:
     """Losses first, then scores. Phases only when asked for, or if there is nothing else."""
-    keys = [key for key in keys if patterns or not _is_phase(key)] or keys
+    keys = [key for key in keys if patterns or not _is_phase(key, own)] or keys
     sides: list[Best | None] = ["min", "max", None]
-    ordered = sorted(keys, key=lambda key: sides.index(directions.guess(key)))
+    ordered = sorted(keys, key=lambda key: sides.index(None if key in own else directions.guess(key)))
     return ordered[: _MOST_PLOTS if patterns else _USUAL_PLOTS]
 
 
-def _is_phase(key: str) -> bool:
-    return key.startswith("time/")
+def _is_phase(key: str, own: Collection[str]) -> bool:
+    return key in own and key.startswith("time/")
 
 
 def _matches(key: str, pattern: str) -> bool:

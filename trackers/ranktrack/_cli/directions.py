@@ -9,7 +9,6 @@ from __future__ import annotations
 import re
 
 from ranktrack._model.entries import Best
-from ranktrack._model.history import counts_own_steps
 
 
 def _words(text: str) -> frozenset[str]:
@@ -50,7 +49,7 @@ _TELLING = re.compile("|".join(word.rpartition("_")[2] for word in (*_SIDES, *_V
 
 
 def guess(key: str) -> Best | None:
-    if counts_own_steps(key) or not _TELLING.search(key.lower()):  # a run may have 50,000 keys
+    if not _TELLING.search(key.lower()):  # a run may have 50,000 keys
         return None
     words = _WORD.findall(_HUMP.sub(" ", _BRACKETS.sub(" ", key)).lower())
     words = [word for word in words if word not in _PASSED_OVER]

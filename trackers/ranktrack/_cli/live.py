@@ -53,7 +53,7 @@ def view(
     head = [*report.overview.heading(width), _pace(report, width, can_quit)]
     if report.current:
         head += [Text(), *sections.findings(report, width, max(3, height // 5))]
-    keys, plots = curves.shown(report.keys, patterns), sections.plots(report, patterns)
+    keys, plots = curves.shown(report.keys, patterns, report.own_keys), sections.plots(report, patterns)
     drawable = sections.drawable(plots)
     room = height - len(head) - 1
     for_charts = 1 + charts.LOWEST if drawable else 0

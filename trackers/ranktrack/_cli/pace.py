@@ -9,7 +9,6 @@ from ranktrack._cli import terminal
 from ranktrack._journal import recent
 from ranktrack._journal.replay import Replay
 from ranktrack._model.entries import StartEntry, Tables
-from ranktrack._model.history import counts_own_steps
 
 _SECONDS = 30.0
 _BYTES = 4 << 20
@@ -60,7 +59,9 @@ def _steps(replay: Replay) -> Iterator[tuple[str, int, float]]:
             column, row = len(entry.keys), len(entry.steps)
             for *_, width, height in reversed(entry.shapes):
                 column, row = column - width, row - height
-                own = (k for k in entry.keys[column : column + width] if not counts_own_steps(k))
+                own = (
+                    k for k in entry.keys[column : column + width] if not replay.metrics.counts_own_steps(k)
+                )
                 if key := next(own, None):
                     for index in reversed(range(row, row + height)):
                         yield key, entry.steps[index], entry.us[index] / 1e6

@@ -49,7 +49,7 @@ def look_up(folder: Path, key: str, step: int | None, as_json: bool) -> None:
 
 def _points(report: Report, key: str, step: int | None) -> list[_Point]:
     if key not in report.keys:
-        some = ", ".join(curves.shown(report.keys, ())[:10]) or "none"
+        some = ", ".join(curves.shown(report.keys, (), report.own_keys)[:10]) or "none"
         raise TrackerError(f"the run has no metric {key!r}. Among those logged: {some}")
     found = extremes.read(report.folder, key)
     if not (found.lowest >= 0).any():

@@ -17,7 +17,7 @@ from ranktrack._cli import terminal, wall_time
 from ranktrack._cli.curves import Curve, Value
 from ranktrack._delivery import positions, registry
 from ranktrack._diagnosis import causes
-from ranktrack._journal import files, findings, segments, series, summary, synopsis
+from ranktrack._journal import files, findings, segments, series, summary
 from ranktrack._journal.ranks import Ranks
 from ranktrack._journal.ranks import read as read_ranks
 from ranktrack._journal.replay import Replay
@@ -92,12 +92,14 @@ class Report:
         # First: a writer that is found dead has written all that it will.
         alive = summary.writer_is_alive(summary.load(self.folder), self.folder)
         replay = self.replay.advance()
-        run = replace(summary.load(self.folder), last_step=synopsis.last_step(replay))
+        run = replace(summary.load(self.folder), last_step=series.last_step(replay))
         contents = replay.contents
         self.overview = Overview(self.folder, run, contents.status(alive))
         self.params, self.provenance = contents.params, contents.provenance
         self.last = replay.metrics.last()
         self.keys = self.last.keys()
+        self.own_keys = set(filter(replay.metrics.counts_own_steps, self.keys))
+        """The system metrics and the phases."""
         self.cause, self.artifacts = contents.cause(alive), contents.artifact_paths(self.folder)
         self.references, self.annotated = contents.references, cells.restored(contents.annotated)
         self.axes = {definition.x for definition in contents.definitions}

@@ -39,10 +39,11 @@ def metrics(
 
 
 def plots(report: Report, patterns: Sequence[str]) -> Plots:
-    keys = curves.shown(report.keys, patterns)
+    keys = curves.shown(report.keys, patterns, report.own_keys)
     # An x axis, such as the epoch, makes a dull curve.
     keys = [key for key in keys if patterns or key not in report.axes] or keys
-    return {key: {0: curve} for key, curve in report.curves(curves.plotted(keys, patterns)).items()}
+    plotted = curves.plotted(keys, patterns, report.own_keys)
+    return {key: {0: curve} for key, curve in report.curves(plotted).items()}
 
 
 def drawable(plots: Plots) -> Plots:

@@ -77,7 +77,7 @@ def _print_log(entries: Iterator[tuple[Entry, int, int]]) -> int:
 
 
 def _print(report: Report, extents: Extents, patterns: Sequence[str], console: Console) -> None:
-    width, keys = console.width, curves.shown(report.keys, patterns)
+    width, keys = console.width, curves.shown(report.keys, patterns, report.own_keys)
     plots = sections.drawable(sections.plots(report, patterns))
     of_tables = tables.sizes(extents, patterns, width)
     of_histograms = histograms.latest(report, extents, patterns, width, ascii_only=console.options.ascii_only)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from ranktrack._coordinator.run_keys import RunKeys
 from ranktrack._journal.points import Ints, Numbering
 from ranktrack._journal.segments import Pages
 from ranktrack._model.arrays import widened
@@ -23,7 +24,9 @@ _VALUE, _STEP, _PASS = range(3)
 class BestValues:
     """Owns the definitions, and which best values have been given out."""
 
-    def __init__(self) -> None:
+    def __init__(self, keys: RunKeys) -> None:
+        self._keys = keys
+        self._renames = 0
         self._definitions: list[DefinitionEntry] = []
         self._numbers = Numbering()
         self._kept = np.empty((3, len(_SIDES), _KEPT, 0))
@@ -65,9 +68,7 @@ class BestValues:
             return {}
         self._read_earlier_attempts()
         names = list(self._numbers)
-        self._sides += [
-            _SIDES.get(best_of(key, self._definitions) or "", -1) for key in names[len(self._sides) :]
-        ]
+        self._find_sides(names)
         all_sides = np.array(self._sides, np.intp)
         keys = np.flatnonzero(all_sides >= 0)
         sides = all_sides[keys]
@@ -85,6 +86,18 @@ class BestValues:
         self._rewound.clear()
         self._given.update(changes)
         return changes
+
+    def _find_sides(self, keys: list[str]) -> None:
+        """Patterns are matched with the names, as a reader does."""
+        if self._renames != self._keys.renames:
+            self._renames = self._keys.renames
+            self._sides.clear()
+        if new := keys[len(self._sides) :]:
+            names = self._keys.names
+            definitions = list(map(names.apply, self._definitions))
+            self._sides += [
+                _SIDES.get(best_of(names.name("keys", key), definitions) or "", -1) for key in new
+            ]
 
     def _read_earlier_attempts(self) -> None:
         read, self._read_totals = self._read_totals, None

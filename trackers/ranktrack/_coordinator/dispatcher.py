@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import time
-from collections import defaultdict
 from collections.abc import Callable
 
 import msgspec
 
+from ranktrack._coordinator.announcements import Announcements
 from ranktrack._coordinator.console import ConsoleMerger
 from ranktrack._coordinator.diagnosis import Diagnosis
 from ranktrack._coordinator.membership import Membership
 from ranktrack._coordinator.overload import Overload
+from ranktrack._coordinator.reducing.iterations import provisional_block
 from ranktrack._coordinator.reducing.reducer import Reducer
 from ranktrack._coordinator.runs import WAIT_FOR_RANK_ZERO, Runs
 from ranktrack._coordinator.system import SystemSeries
@@ -22,6 +23,7 @@ from ranktrack._model.claims import Claim
 from ranktrack._model.entries import Cause, ConsoleEntry, FindingEntry, Logged, ProvenanceEntry
 from ranktrack._model.evidence import Evidence, Inquiry
 from ranktrack._model.secrets import process_masker
+from ranktrack._model.sources import WANDB, tag_of
 from ranktrack._runtime import Warnings
 
 _ForDiagnosis = Evidence | Claim | FindingEntry
@@ -47,9 +49,9 @@ class Dispatcher:
         """Without `ask`, by which the ranks are reached, there is no diagnosis."""
         self._runs, self._membership, self._warn = runs, membership, warn
         # By run. Runs 0 and 1 are the same.
-        self._reducers = defaultdict[int, Reducer](
-            functools.partial(Reducer, names, warn, diagnose=ask is not None)
-        )
+        self._reducers: dict[int, Reducer] = {}
+        self._new_reducer = functools.partial(Reducer, names, warn, diagnose=ask is not None)
+        self._announcements = Announcements()
         self._console, self._system = ConsoleMerger(), SystemSeries()
         values = self._reducer(0).values
         self._diagnosis = Diagnosis(runs.latest, membership, values, ask, warn) if ask else None
@@ -63,6 +65,9 @@ class Dispatcher:
         for message in messages.decode_messages(batch):
             if runs.is_deferred and isinstance(message, _Result):
                 runs.note_use(rank, now)
+            for source in self._announcements.needed_for(message, rank, max(runs.number_of(rank), 1)):
+                if storage := runs.storage_of(rank):
+                    storage.add(source)
             if isinstance(message, messages.Metrics):
                 if reducer := self._reducer_of(rank):
                     reducer.add(rank, message)
@@ -110,7 +115,14 @@ class Dispatcher:
             runs.end(number)
 
     def _reducer(self, run: int) -> Reducer:
-        return self._reducers[max(run, 1)]
+        run = max(run, 1)
+        if run not in self._reducers:
+            self._reducers[run] = self._new_reducer(name_of=functools.partial(self._name_of, run))
+        return self._reducers[run]
+
+    def _name_of(self, run: int, metric: str) -> str:
+        storage = self._runs.get(run)
+        return storage.name_of(metric) if storage else tag_of(metric)
 
     def _reducer_of(self, rank: int) -> Reducer | None:
         """None if the rank's run has ended."""
@@ -186,8 +198,16 @@ class Dispatcher:
                 self.add_cause(message)
             case ProvenanceEntry():
                 self._runs.add_provenance(message)
+            case entries.SourceEntry() if message.id != WANDB:
+                self._announcements.add(message)
+            case messages.OpenRow():
+                reducer, storage = self._reducer_of(rank), self._runs.storage_of(rank)
+                if reducer and storage and reducer.iterations.is_lowest(rank):
+                    storage.add_points(provisional_block(message))
             case _:
                 self._runs.note_use(rank)
+                if reducer := self._reducer_of(rank):
+                    reducer.note(message)
                 if storage := self._runs.storage_of(rank):
                     storage.add(message)
 

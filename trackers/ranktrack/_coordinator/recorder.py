@@ -15,6 +15,7 @@ from typing_extensions import assert_never
 
 from ranktrack._coordinator.counters import Counters
 from ranktrack._coordinator.histograms import Histograms
+from ranktrack._coordinator.run_keys import RunKeys
 from ranktrack._coordinator.statements import Statements
 from ranktrack._coordinator.summary_values import SummaryValues
 from ranktrack._journal import series
@@ -28,6 +29,7 @@ from ranktrack._model.entries import (
     AnnotationEntry,
     ArtifactEntry,
     Cause,
+    ConfigEntry,
     ConsoleEntry,
     DefinitionEntry,
     EndEntry,
@@ -46,13 +48,14 @@ from ranktrack._model.entries import (
     ReferenceEntry,
     RewindEntry,
     RowsEntry,
+    SourceEntry,
     StartEntry,
     StepsWanted,
     Summary,
     TextEntry,
+    WandbStateEntry,
     annotated,
 )
-from ranktrack._model.history import counts_own_steps
 from ranktrack._model.messages import NextSteps
 from ranktrack._model.params import LONG_PARAMS_ARTIFACT, is_long
 from ranktrack._model.secrets import Masker
@@ -78,7 +81,9 @@ class Recorder:
         """They wait for `commit`, which writes many in one line."""
         self._next_system_step = 0
         self._counters, self._statements = Counters(), Statements(run.tags)
-        self._histograms, self._values = Histograms(), SummaryValues(writer.add, masker)
+        self._keys = RunKeys(writer.add)
+        self._histograms, self._values = Histograms(), SummaryValues(writer.add, masker, self._keys)
+        self._sources_rewound_to: dict[str, int] = {}
         self._long_params: dict[str, Any] = {}
         self._summary_due = time.monotonic() + HEARTBEAT
         writer.add(StartEntry(**asdict(run), time=time.time()))
@@ -99,6 +104,9 @@ class Recorder:
 
     def resume(self, history: Replay) -> dict[str, int]:
         """Goes on from earlier attempts. Returns each key's next step."""
+        history = history.with_stored_keys()
+        self._keys.resume(history)
+        self._statements.resume(leaf.param for leaf in history.contents.config or ())
         self._history, self._counters = history, Counters(history.contents.row_counts)
         self._values.resume(history, self._continue_from(history, math.inf))
         next_steps = self._next_steps.steps
@@ -113,9 +121,13 @@ class Recorder:
         answers, self._answers = self._answers, []
         return answers
 
+    def name_of(self, metric: str) -> str:
+        return self._keys.name_of(metric)
+
     def add(self, entry: Logged) -> None:
+        entry = self._keys.stored_entry(entry)
         if isinstance(entry, ConsoleEntry | Cause | FindingEntry):
-            entry = replace(entry, text=printable(self._masker.text(entry.text)))
+            entry = replace(entry, text=printable(entry.text))
         match entry:
             case ConsoleEntry() | ProvenanceEntry() | TextEntry():
                 self._writer.add(entry)
@@ -130,8 +142,17 @@ class Recorder:
                     self._summary_due = -math.inf
             case ParamsEntry():
                 if params := self._statements.params_in(entry):
-                    self._writer.add(params)
-                    self._keep_long_params(params)
+                    self._add_params(params)
+            case ConfigEntry():
+                for dropped in self._statements.dropped_by(entry):
+                    self._add_params(dropped)
+                if self._statements.is_new_state(entry):
+                    self._writer.add(entry)
+            case WandbStateEntry():
+                if self._statements.is_new_state(entry):
+                    self._writer.add(entry)
+            case SourceEntry():
+                self._keys.add_source(entry)
             case NewMedia():
                 self._add_media(entry)
             case RowsEntry():
@@ -153,6 +174,8 @@ class Recorder:
                 self._add_file(entry)
             case NewArtifact():
                 self._writer.add_contents(ArtifactEntry(entry.name, entry.name, entry.time), entry.contents)
+            case RewindEntry(source=str(source)):
+                self._rewind_source(entry, source)
             case RewindEntry():
                 self._rewind(entry)
             case StepsWanted():
@@ -164,10 +187,12 @@ class Recorder:
     def add_points(self, block: Block) -> None:
         if not block.values.size:
             return
+        block = self._keys.stored_block(block)
         self._blocks.append(block)
         self._values.add(block)
         step = int(block.steps[-1])
-        if (self._last_step is None or step > self._last_step) and not all(map(counts_own_steps, block.keys)):
+        is_own = map(self._keys.names.counts_own_steps, block.keys)
+        if (self._last_step is None or step > self._last_step) and not all(is_own):
             self._last_step = step
 
     def add_system(self, values: Mapping[str, float], at: float) -> None:
@@ -201,7 +226,7 @@ class Recorder:
         return replace(self._run, last_step=max(steps, default=None), world_size=self._world_size)
 
     def _answer(self) -> None:
-        self._answers.append(self._next_steps)
+        self._answers.append(replace(self._next_steps, steps=self._keys.for_ranks(self._next_steps.steps)))
         self._has_answered = True
 
     def _rewind(self, entry: RewindEntry) -> None:
@@ -216,13 +241,26 @@ class Recorder:
         finally:  # the ranks hold their values until then
             self._answer()
 
+    def _rewind_source(self, entry: RewindEntry, source: str) -> None:
+        """No rank waits for an answer to it."""
+        history = self._history
+        if history is None or entry.step >= self._sources_rewound_to.get(source, math.inf):
+            return
+        self._sources_rewound_to[source] = entry.step
+        if keys := self._keys.keys_of(source):
+            self._writer.add(replace(entry, keys=keys))
+            self._summary_due = -math.inf
+            history.rewind(entry.step, frozenset(keys))
+            self._values.rewind(history, self._continue_from(history, self._next_steps.rewound_to))
+            self._answer()
+
     def _continue_from(self, history: Replay, rewound_to: float) -> list[str]:
         """Goes on from what survives. Returns the keys that have abandoned points."""
         last = history.metrics.last()
         self._next_steps = NextSteps({key: step + 1 for key, (step, _) in last.items()}, rewound_to)
         self._counters.continue_from(history)
         if not history.metrics.is_rewound:
-            steps = [step for key, (step, _) in last.items() if not counts_own_steps(key)]
+            steps = [step for key, (step, _) in last.items() if not history.metrics.counts_own_steps(key)]
             steps += [] if self._run.last_step is None else [self._run.last_step]  # stale after a kill
             self._earlier_last_step = max(steps, default=None)
             return []
@@ -230,6 +268,7 @@ class Recorder:
         return rewound
 
     def _write_due(self, now: float) -> None:
+        self._keys.write_names()
         if self._blocks:
             blocks, self._blocks = self._blocks, []
             self._writer.add_points(blocks)
@@ -269,12 +308,15 @@ class Recorder:
         else:
             self._writer.add_file(entry)
 
-    def _keep_long_params(self, entry: ParamsEntry) -> None:
+    def _add_params(self, entry: ParamsEntry) -> None:
         """Backends get long values cut short, and whole in an artifact."""
-        long = {name: value for name, value in entry.values.items() if is_long(value)}
-        if not long.items() <= self._long_params.items():
-            self._long_params.update(long)
-            text = json.dumps(self._long_params, indent=1, ensure_ascii=False)
+        self._writer.add(entry)
+        long = {name: value for name, value in self._long_params.items() if name not in entry.dropped}
+        long.update((name, value) for name, value in entry.values.items() if is_long(value))
+        if long != self._long_params:
+            self._long_params = long
+            named = {self._keys.names.name("params", name): value for name, value in long.items()}
+            text = json.dumps(named, indent=1, ensure_ascii=False)
             artifact = ArtifactEntry(LONG_PARAMS_ARTIFACT, LONG_PARAMS_ARTIFACT, entry.time)
             self._writer.add_file(artifact, lambda to: to.write_text(text, "utf-8"))
 

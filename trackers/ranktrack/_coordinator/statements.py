@@ -9,9 +9,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ranktrack._model.entries import AnnotationEntry, DefinitionEntry, ParamsEntry, ReferenceEntry
+from ranktrack._model.entries import (
+    AnnotationEntry,
+    ConfigEntry,
+    DefinitionEntry,
+    ParamsEntry,
+    ReferenceEntry,
+    WandbStateEntry,
+)
 
 _Definition = tuple[str, str | None, str | None]
+_DROPPED = object()
 
 
 class Statements:
@@ -25,6 +33,14 @@ class Statements:
         self._values: dict[str | None, tuple[int, Any]] = {}  # by name; the notes have none
         self._params: dict[str, tuple[int, Any]] = {}
         self._references: dict[tuple[str, str], int] = {}
+        self._not_of_config: set[str] = set()
+        self._configs: dict[int, set[str]] = {}  # the names of each rank's W&B config
+        self._earlier_config: set[str] = set()
+        self._latest: dict[str, tuple[int, Any]] = {}
+
+    def resume(self, config: Iterable[str]) -> None:
+        """`config` has the params that are an earlier attempt's W&B config."""
+        self._earlier_config = set(config)
 
     def is_new_definition(self, entry: DefinitionEntry) -> bool:
         """The nth time that a rank makes a definition counts if no other rank has made it n times."""
@@ -52,7 +68,32 @@ class Statements:
             for name, value in entry.values.items()
             if _set(self._params, name, value, entry.rank) or entry.rank == 0
         }
-        return replace(entry, values=values) if values else None
+        if not entry.of_config:
+            self._not_of_config.update(entry.values)
+        dropped = tuple(
+            name
+            for name in entry.dropped
+            if name not in self._not_of_config and _set(self._params, name, _DROPPED, entry.rank)
+        )
+        return replace(entry, values=values, dropped=dropped) if values or dropped else None
+
+    def dropped_by(self, entry: ConfigEntry) -> list[ParamsEntry]:
+        """What the config had before and has no longer, in an earlier attempt and on this rank."""
+        names = {leaf.param for leaf in entry.leaves}
+        earlier = self._earlier_config - self._params.keys()
+        own = self._configs.get(entry.rank, set()) - names
+        self._earlier_config = set()
+        self._configs[entry.rank] = names
+        # No rank has said anything about the former, so any rank may still set them.
+        found = [ParamsEntry({}, entry.time, entry.rank, tuple(sorted(earlier)))] if earlier else []
+        if dropped := self.params_in(ParamsEntry({}, entry.time, entry.rank, tuple(sorted(own)))):
+            found.append(dropped)
+        return found
+
+    def is_new_state(self, entry: ConfigEntry | WandbStateEntry) -> bool:
+        """For the kinds of which the lowest rank's latest one counts."""
+        state = entry.leaves if isinstance(entry, ConfigEntry) else entry.state
+        return _set(self._latest, type(entry).__name__, state, entry.rank)
 
     def news_in(self, entry: AnnotationEntry) -> AnnotationEntry | None:
         tags, notes = tuple(tag for tag in entry.tags if tag not in self._tags), entry.notes

@@ -123,6 +123,9 @@ class Storage:
         """What the run held before this attempt."""
         return read_earlier(self.folder, up_to_step, stop=self._attempt) if self._was_named else None
 
+    def name_of(self, metric: str) -> str:
+        return self._recorder.name_of(metric)
+
     def take_answers(self) -> list[NextSteps]:
         """There are none while it is pending, since it may yet get earlier attempts."""
         return [] if self.is_pending else self._recorder.take_answers()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from ranktrack._coordinator.best import BestValues
 from ranktrack._coordinator.last import LastValues
+from ranktrack._coordinator.run_keys import RunKeys
 from ranktrack._journal import segments
 from ranktrack._journal.replay import Replay
 from ranktrack._model import cells
@@ -16,6 +17,7 @@ from ranktrack._model.definitions import best_name
 from ranktrack._model.entries import BestEntry, DefinitionEntry, LastEntry, Line
 from ranktrack._model.history import last_name
 from ranktrack._model.secrets import Masker
+from ranktrack._model.sources import TRACKER
 
 BEST_EVERY, LAST_EVERY = 5.0, 30.0
 
@@ -23,9 +25,9 @@ BEST_EVERY, LAST_EVERY = 5.0, 30.0
 class SummaryValues:
     """Owns when they are due, and which names an annotation has taken. The coordinator's thread calls it."""
 
-    def __init__(self, write: Callable[[Line], object], masker: Masker) -> None:
+    def __init__(self, write: Callable[[Line], object], masker: Masker, keys: RunKeys) -> None:
         self._write, self._masker = write, masker
-        self._best, self._last = BestValues(), LastValues()
+        self._best, self._last = BestValues(keys), LastValues()
         self._best_due = self._last_due = -math.inf
         self._annotated: set[str] = set()
         self._is_resumed = False
@@ -61,9 +63,13 @@ class SummaryValues:
         if now >= self._last_due:
             self._write_last()
 
+    def _is_annotated(self, name: str) -> bool:
+        """Of the tracker's keys, only metrics have its id."""
+        return name.removeprefix(TRACKER) in self._annotated
+
     def _write_best(self) -> None:
         changes = self._best.take_changes()
-        if keys := [key for key in changes if best_name(key) not in self._annotated]:
+        if keys := [key for key in changes if not self._is_annotated(best_name(key))]:
             values = {key: cells.stored("", changes[key][1], self._masker) for key in keys}
             self._write(BestEntry(values, {key: changes[key][0] for key in keys}, time.time()))
         self._best_due = time.monotonic() + (BEST_EVERY if keys else BEST_EVERY / 5)
@@ -71,6 +77,6 @@ class SummaryValues:
     def _write_last(self) -> None:
         self._last_due = time.monotonic() + LAST_EVERY
         changes = self._last.take_changes()
-        if keys := [key for key in changes if last_name(key) not in self._annotated]:
+        if keys := [key for key in changes if not self._is_annotated(last_name(key))]:
             values = {key: cells.stored("", changes[key], self._masker) for key in keys}
             self._write(LastEntry(values, time.time()))

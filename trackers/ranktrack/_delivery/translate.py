@@ -16,6 +16,7 @@ from ranktrack._journal.replay import Replay
 from ranktrack._model import buckets, cells, entries, media
 from ranktrack._model.definitions import best_name
 from ranktrack._model.history import last_name
+from ranktrack._model.names import Names
 from ranktrack._model.params import shortened
 from ranktrack._model.records import (
     Annotation,
@@ -55,7 +56,7 @@ def records_of(entry: entries.Entry, folder: Path, console_offset: int) -> list[
         case entries.Tables():
             return _points(entry) if entry.whole else []
         case entries.ParamsEntry():
-            return [Params(values=shortened(entry.values), time=entry.time)]
+            return [Params(values=shortened(entry.values), time=entry.time, dropped=entry.dropped)]
         case entries.ProvenanceEntry():
             return [Provenance(values=entry.values, time=entry.time)]
         case entries.ConsoleEntry():
@@ -87,17 +88,22 @@ def records_of(entry: entries.Entry, folder: Path, console_offset: int) -> list[
             return [Notice(id=entry.id, finding=entry.finding, alerts=entry.alerts, time=entry.time)]
         case entries.LabelsEntry():
             return []  # The writer restarts its uploaders, which open the run with the new labels.
+        case entries.SourceEntry() | entries.NamesEntry() | entries.ConfigEntry() | entries.WandbStateEntry():
+            return []
         case entries.StartEntry() | entries.Cause() | entries.EndEntry() | entries.RewindEntry():
             return []
         case _:
             assert_never(entry)
 
 
-def salvaged(folder: Path, attempt: int, stop: int) -> list[list[Record]]:
-    """For an attempt whose writer died: the histograms that were not whole, and the best and last values."""
+def salvaged(folder: Path, attempt: int, stop: int, names: Names) -> list[list[Record]]:
+    """For an attempt whose writer died: the histograms that were not whole, and the best and last values.
+
+    The histograms have their stored keys.
+    """
     written = itertools.takewhile(lambda line: line[1] < stop, lines.read(folder, attempt, with_points=False))
     histograms = bulk.provisional_histograms(entry for entry, _, _ in written)
-    replay = Replay(folder).advance(stop)
+    replay = Replay(folder).advance(stop).with_names(names)
     found: list[list[Record]] = [list(map(_distribution, histograms))]
     summary, last = replay.best_values(), replay.metrics.last()
     for key in series.after_rewinds(replay)[1] if replay.metrics.is_rewound else ():

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from typing_extensions import assert_never
@@ -16,6 +17,8 @@ from ranktrack._model.entries import (
     ArtifactEntry,
     BestEntry,
     Cause,
+    ConfigEntry,
+    ConfigLeaf,
     ConsoleEntry,
     DefinitionEntry,
     EndEntry,
@@ -26,25 +29,41 @@ from ranktrack._model.entries import (
     LabelsEntry,
     LastEntry,
     MediaEntry,
+    NamesEntry,
     ParamsEntry,
     ProvenanceEntry,
     ReferenceEntry,
     RewindEntry,
     RowsEntry,
+    SourceEntry,
     StartEntry,
     Tables,
     TextEntry,
+    WandbStateEntry,
     annotated,
 )
 from ranktrack._model.history import Attempt
+from ranktrack._model.names import Names, record_key, rekeyed
 from ranktrack._model.records import Status
+
+T = TypeVar("T")
+
+_FIRST_FORMAT_WITH_SOURCES = 3
 
 
 class Contents(msgspec.Struct):
-    """Of the journal as far as `offset`. A `Replay` fills it, and the index saves it as it is."""
+    """Of the journal as far as `offset`. A `Replay` fills it, and the index saves it as it is.
+
+    It has the stored keys. Readers get the copy that `named` makes.
+    """
 
     offset: int = 0
     params: dict[str, Any] = {}
+    config: list[ConfigLeaf] | None = None
+    """The params that are a W&B config, if the run has had one."""
+    wandb_state: dict[str, Any] = {}
+    sources: dict[str, SourceEntry] = {}
+    names: Names = msgspec.field(default_factory=Names)
     provenance: dict[str, str] = {}
     texts: dict[str, str] = {}
     artifacts: list[tuple[ArtifactEntry, int]] = []
@@ -84,7 +103,7 @@ class Contents(msgspec.Struct):
             case StartEntry():
                 self.start, self.causes, self.end = entry, [], None
                 self.new_files = set()
-                self.attempts.append(Attempt(time, time, entry.inherited))
+                self.attempts.append(Attempt(time, time, entry.inherited, format=entry.format))
             case LabelsEntry():
                 self.start = StartEntry(**msgspec.structs.asdict(entry))
             case EndEntry():
@@ -92,13 +111,23 @@ class Contents(msgspec.Struct):
                 for attempt in self.attempts[-1:]:
                     attempt.status = entry.status
             case RewindEntry():
-                self.rewind(entry.step)
+                self.rewind(entry.step, entry.keys)
             case Cause():
                 self.causes.append(entry)
             case FindingEntry():
                 self.findings[entry.id] = entry
             case ParamsEntry():
                 self.params.update(entry.values)
+                for name in entry.dropped:
+                    self.params.pop(name, None)
+            case ConfigEntry():
+                self.config = entry.leaves
+            case WandbStateEntry():
+                self.wandb_state = entry.state
+            case SourceEntry():
+                self.sources[entry.id] = entry
+            case NamesEntry():
+                self.names.add(entry)
             case ProvenanceEntry():
                 self.provenance.update(entry.values)
             case TextEntry():
@@ -133,12 +162,51 @@ class Contents(msgspec.Struct):
         if self.attempts and time > self.attempts[-1].ended:
             self.attempts[-1].ended = time
 
-    def rewind(self, step: int) -> None:
+    def rewind(self, step: int, keys: Collection[str] | None) -> None:
+        """Without `keys`, all go back."""
         for attempt in self.attempts[:-1]:
-            attempt.kept_to = step if attempt.kept_to is None else min(attempt.kept_to, step)
-        by_key: list[list[Any]] = [*self.images.values(), *self.media.values()]
-        for entries in by_key:
-            entries[:] = [entry for entry in entries if entry.step <= step or entry.path in self.new_files]
+            attempt.rewind(step, keys)
+        by_key: list[tuple[str, list[Any]]] = [*self.images.items(), *self.media.items()]
+        for key, entries in by_key:
+            if keys is None or key in keys:
+                entries[:] = [each for each in entries if each.step <= step or each.path in self.new_files]
+
+    @property
+    def has_keys_without_sources(self) -> bool:
+        """Whether an attempt is from before keys said who logged them."""
+        return any(attempt.format < _FIRST_FORMAT_WITH_SOURCES for attempt in self.attempts)
+
+    def record_keys(self) -> Iterator[str]:
+        """Of all but metrics and params."""
+        for by_key in (self.texts, self.images, self.media, self.annotated, self.row_counts):
+            yield from by_key
+        yield from self.histogram_steps
+
+    def named(self, names: Names) -> Contents:
+        """A copy with names in place of the stored keys."""
+
+        def renamed(by_key: Mapping[str, T]) -> dict[str, T]:
+            return rekeyed(by_key, lambda key: record_key(key, names.name))
+
+        def renamed_files(by_key: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
+            return {
+                name: some if not some or some[0].key == name else list(map(names.apply, some))
+                for name, some in renamed(by_key).items()
+            }
+
+        return msgspec.structs.replace(
+            self,
+            params=rekeyed(self.params, lambda name: names.name("params", name)),
+            texts=renamed(self.texts),
+            images=renamed_files(self.images),
+            media=renamed_files(self.media),
+            definitions=list(map(names.apply, self.definitions)),
+            annotated=renamed(self.annotated),
+            row_counts=renamed(self.row_counts),
+            table_steps=renamed(self.table_steps),
+            histogram_steps=renamed(self.histogram_steps),
+            findings={id: names.apply(finding) for id, finding in self.findings.items()},
+        )
 
     def cause(self, writer_is_alive: bool) -> Cause | None:
         verdict = Verdict()

@@ -10,6 +10,7 @@ import numpy as np
 from ranktrack._journal import lines
 from ranktrack._journal.packing import unpack_ranks
 from ranktrack._journal.points import STEP, Ints, Numbering, PointArrays
+from ranktrack._journal.replay import Replay
 from ranktrack._model.arrays import Floats
 from ranktrack._model.entries import StartEntry, Tables
 
@@ -25,6 +26,7 @@ class Extremes(NamedTuple):
 
 def read(folder: Path, key: str) -> Extremes:
     """The key's points as in `Run.metrics`; none for an unknown key. It scans the whole journal."""
+    key = Replay(folder).advance().metrics.stored_key(key)
     parts, ranks, numbers, attempt = list[PointArrays](), [np.empty((2, 0), np.int64)], Numbering([key]), 0
     for entry, _, _ in lines.read(folder):
         if isinstance(entry, StartEntry):

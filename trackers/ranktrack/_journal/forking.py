@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -19,11 +19,13 @@ from ranktrack._journal.replay import Replay
 from ranktrack._model.entries import (
     ArtifactEntry,
     AtStep,
+    ConfigEntry,
     ConsoleEntry,
     EndEntry,
     Entry,
     FileEntry,
     Line,
+    NamesEntry,
     ParamsEntry,
     ProvenanceEntry,
     ReferenceEntry,
@@ -32,12 +34,14 @@ from ranktrack._model.entries import (
     Summary,
     Tables,
     TextEntry,
+    WandbStateEntry,
 )
-from ranktrack._model.history import counts_own_steps
 from ranktrack._model.records import TrackerError
 from ranktrack._runtime import say
 
 _Stepless = ConsoleEntry | TextEntry | ArtifactEntry | ReferenceEntry
+_Limit = Callable[[str], float]
+"""The highest step that is kept of a stored key."""
 
 
 class Parent:
@@ -45,7 +49,7 @@ class Parent:
 
     def __init__(self, folder: Path, step: int) -> None:
         self.run, self.step, self._folder = summary.load(folder), step, folder
-        replay = Replay(folder, skipped=say, read_only=True).advance()
+        replay = Replay(folder, skipped=say, read_only=True).advance().with_stored_keys()
         keys = series.training_keys(replay)
         pages = replay.pages(keys)
         if not len(pages):
@@ -57,10 +61,6 @@ class Parent:
                 + " (a rewind has abandoned the others)" * replay.metrics.is_rewound
             )
         self._contents, self._copied = replay.contents, list[str]()
-        self._kept_to = [
-            step if attempt.kept_to is None else min(step, attempt.kept_to)
-            for attempt in replay.contents.attempts
-        ]
         pages = replay.pages(keys, kept_to=step, with_abandoned=True)
         attempts, is_left_out = pages["first"][:, ATTEMPT] - 1, pages["abandoned"] == 1
         last = attempts[~is_left_out].max()
@@ -69,7 +69,7 @@ class Parent:
             float(times[is_left_out & (attempts == number)].min(initial=math.inf))
             if number <= last
             else -math.inf
-            for number in range(len(self._kept_to))
+            for number in range(len(replay.contents.attempts))
         ]
         """When each attempt went beyond what is kept. That decides for all that has no step."""
 
@@ -96,12 +96,14 @@ class Parent:
                 return
             if isinstance(entry, StartEntry):
                 attempt += 1
-                opening = [StartEntry(**asdict(fork), time=entry.time, inherited=True), *first]
+                # An attempt keeps its format, which says whether its keys have sources.
+                about = asdict(replace(fork, format=entry.format))
+                opening = [StartEntry(**about, time=entry.time, inherited=True), *first]
             elif isinstance(entry, EndEntry):
                 if not opening and attempt >= 0:
                     began = self._contents.attempts[attempt].began
                     yield replace(entry, time=max(began, min(entry.time, self._until[attempt])))
-            elif attempt >= 0 and (kept := _kept(entry, self._kept_to[attempt], self._until[attempt])):
+            elif attempt >= 0 and (kept := self._kept(entry, attempt)):
                 yield from opening  # only now: an attempt of which nothing is kept is left out
                 opening, first = [], []
                 if isinstance(kept, RowsEntry):
@@ -112,10 +114,31 @@ class Parent:
     def _settings(self, overridden: Collection[str]) -> Iterator[Line]:
         time = self._contents.attempts[0].began
         yield ProvenanceEntry({"parent": f"{self.run.id}@{self.step}"}, time)
+        yield from (replace(source, time=time) for source in self._contents.sources.values())
+        if any((names := asdict(self._contents.names)).values()):
+            yield NamesEntry(time=time, **names)
         # All at once, and none that is about to change: MLflow keeps a param's first value.
         if params := {name: value for name, value in self._contents.params.items() if name not in overridden}:
             yield ParamsEntry(params, time)
         yield from (replace(definition, time=time) for definition in self._contents.definitions)
+        if self._contents.config is not None:
+            yield ConfigEntry(self._contents.config, time)
+            yield WandbStateEntry(self._contents.wandb_state, time)
+
+    def _kept(self, entry: Entry, attempt: int) -> Entry | None:
+        """Findings, alerts, causes and final values are about the parent's job, and stay with it."""
+        until = self._until[attempt]
+
+        def limit(key: str) -> float:
+            return min(self.step, self._contents.attempts[attempt].limit(key))
+
+        if isinstance(entry, Tables):
+            return _points_up_to(entry, limit, self._contents.names.counts_own_steps, until)
+        if isinstance(entry, AtStep):
+            return entry if (entry.step or 0) <= limit(entry.key) else None
+        if isinstance(entry, TextEntry):
+            entry = replace(entry, alert=None)
+        return entry if isinstance(entry, _Stepless) and entry.time < until else None
 
     def _with_own_file(self, entry: FileEntry, folder: Path) -> Iterator[FileEntry]:
         """Nothing if the file is gone, as an artifact's older copies are, perhaps only just now."""
@@ -126,29 +149,25 @@ class Parent:
                 yield replace(entry, path=path)
 
 
-def _kept(entry: Entry, step: int, until: float) -> Entry | None:
-    """Findings, alerts, causes and final values are about the parent's job, and stay with it."""
-    if isinstance(entry, Tables):
-        return _points_up_to(entry, step, until)
-    if isinstance(entry, AtStep):
-        return entry if (entry.step or 0) <= step else None
-    if isinstance(entry, TextEntry):
-        entry = replace(entry, alert=None)
-    return entry if isinstance(entry, _Stepless) and entry.time < until else None
-
-
-def _points_up_to(tables: Tables, step: int, until: float) -> Tables | None:
+def _points_up_to(
+    tables: Tables, limit: _Limit, counts_own_steps: Callable[[str], bool], until: float
+) -> Tables | None:
     """Keys that count their own steps are kept up to the time `until`."""
-    by_step, by_time = np.array(tables.steps) <= step, np.array(tables.us) / 1e6 < until
-    if by_step.all() and by_time.all():
+    limits = {key: None if counts_own_steps(key) else limit(key) for key in set(tables.keys)}
+    kept_rows = {
+        step: np.array(tables.us) / 1e6 < until if step is None else np.array(tables.steps) <= step
+        for step in set(limits.values())
+    }
+    if all(is_kept.all() for is_kept in kept_rows.values()):
         return tables
-    if not (by_step.any() or by_time.any()):
+    if not any(is_kept.any() for is_kept in kept_rows.values()):
         return None
     shapes, keys, rows, cells = [], list[str](), list[int](), list[int]()
     key = row = cell = 0
     for round, lap, visit, width, height in tables.shapes:
-        for is_own, is_kept in ((False, by_step), (True, by_time)):
-            columns = [c for c in range(width) if counts_own_steps(tables.keys[key + c]) == is_own]
+        for step in dict.fromkeys(limits[name] for name in tables.keys[key : key + width]):
+            is_kept = kept_rows[step]
+            columns = [c for c in range(width) if limits[tables.keys[key + c]] == step]
             some = [r for r in range(height) if is_kept[row + r]]
             if columns and some:
                 shapes.append((round, lap, visit, len(columns), len(some)))

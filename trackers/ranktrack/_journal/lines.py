@@ -16,7 +16,16 @@ import msgspec
 import numpy as np
 
 from ranktrack._journal.packing import UnknownKey, Unpacker
-from ranktrack._model.entries import Entry, Line, PackEntry, PointsEntry, StartEntry, Tables, WholeEntry
+from ranktrack._model.entries import (
+    Entry,
+    Line,
+    NamesEntry,
+    PackEntry,
+    PointsEntry,
+    StartEntry,
+    Tables,
+    WholeEntry,
+)
 from ranktrack._model.records import TrackerError
 from ranktrack._runtime import is_shortage
 
@@ -28,6 +37,7 @@ _BODY = len(_PREFIX % 0)
 _KINDS = [kind.__struct_config__.tag for kind in get_args(Line)]
 _POINTS = b'"kind":"pack"', b'"kind":"whole"', b'"kind":"points"'
 _NAMES = b'"kind":"pack","names"'
+_KEY_NAMES = b'"kind":"names"'
 _DAMAGE = ValueError, zlib.error, msgspec.DecodeError
 _CHUNK = 1 << 20
 _decoder: msgspec.json.Decoder[Line] = msgspec.json.Decoder(Line)
@@ -105,6 +115,14 @@ class JournalReader:
                 else:
                     if entry is not None:
                         yield entry, begin, begin + len(line)
+
+    def read_names(self) -> Iterator[tuple[NamesEntry, int]]:
+        """Each with where it ends. It decodes no other line, and reports no damage."""
+        for line, begin in self._lines(0, math.inf):
+            if line.startswith(_KEY_NAMES, _BODY):
+                with contextlib.suppress(*_DAMAGE):
+                    if isinstance(entry := self._decode(line), NamesEntry):
+                        yield entry, begin + len(line)
 
     def close(self) -> None:
         self._file.close()

@@ -29,7 +29,7 @@ _OURS = frozenset(
     | {"status", "outcome", "what", "buckets"}
 )
 """Fields by which a run is found or an entry is understood. They must outlast a password like "finished"."""
-_OF_METRICS = "pack", "whole", "points", "best", "last", "definition"
+_OF_METRICS = "pack", "whole", "points", "best", "last", "definition", "names", "rewind"
 _CHECKSUM = b'{"crc":"%08x",'
 _BODY = len(_CHECKSUM % 0)
 DRAFT = ".masked.new"

@@ -24,7 +24,8 @@ from ranktrack._journal.points import (
 from ranktrack._journal.segments import Pages, Read, Segment
 from ranktrack._model.arrays import Mask, is_last
 from ranktrack._model.entries import Tables
-from ranktrack._model.history import Attempt, counts_own_steps
+from ranktrack._model.history import Attempt
+from ranktrack._model.names import Names
 from ranktrack._model.records import Point
 
 SEGMENT_POINTS = 1 << 20
@@ -52,21 +53,47 @@ class PointStore:
         self,
         saved: SavedPoints,
         attempts: Sequence[Attempt],
+        names: Names,
         read: Read,
         write: Callable[[bytes], int | None],
     ) -> None:
-        """`attempts` is the replay's own list, and points number them from 1.
+        """`attempts` and `names` are the replay's own. Points number the attempts from 1.
 
         `read` and `write` reach the index. `write` returns the offset, or None if it takes nothing.
         """
-        self.keys = Numbering(saved.keys)
-        """Each key's number, in the order of their first points."""
+        self._numbers = Numbering(saved.keys)
+        self._names = names
+        self._shown: Names | None = None
+        self._keys: dict[str, int] | None = None
+        self._stored: dict[str, str] = {}
         self._read, self._write, self._scratch = read, write, Scratch()
         self._segments = [(segment, read) for segment in saved.segments]
         self._attempts = attempts
         self._last, self._provisional = _loaded(saved.last), _loaded(saved.provisional)
         self._waiting: list[Tables] = []
         self._waiting_count = 0
+
+    @property
+    def keys(self) -> dict[str, int]:
+        """Each key's number, in the order of their first points. All methods take and give these keys."""
+        if self._keys is None:
+            stored = list(self._numbers)
+            shown = self._shown.of_metrics(stored) if self._shown else stored
+            self._keys = dict(zip(shown, self._numbers.values(), strict=True))
+            self._stored = dict(zip(shown, stored, strict=True))
+        return self._keys
+
+    def show(self, names: Names | None) -> None:
+        """From now on `keys` has these names, or with None, the stored keys."""
+        self._shown = names
+        self._keys = None
+
+    def counts_own_steps(self, key: str) -> bool:
+        """Whether it is a system metric or a phase, whose steps are not the training's."""
+        return self._names.counts_own_steps(self.stored_key(key))
+
+    def stored_key(self, key: str) -> str:
+        return self._stored[key] if key in self.keys else key
 
     @property
     def is_in_index(self) -> bool:
@@ -76,7 +103,7 @@ class PointStore:
     def saved(self) -> SavedPoints:
         stored = [segment for segment, _ in self._segments]
         last, provisional = (tuple(a.tobytes() for a in p) for p in (self._last, self._provisional))
-        return SavedPoints(list(self.keys), stored, last, provisional)
+        return SavedPoints(list(self._numbers), stored, last, provisional)
 
     def add(self, entry: Tables) -> None:
         self._waiting.append(entry)
@@ -91,9 +118,10 @@ class PointStore:
 
     def store(self) -> None:
         """Makes a segment of what was added. Call it before reading."""
+        self._keys = None
         if not self._waiting:
             return
-        added = PointArrays.of(self._waiting, len(self._attempts), self.keys)
+        added = PointArrays.of(self._waiting, len(self._attempts), self._numbers)
         self._waiting, self._waiting_count = [], 0
         points = PointArrays.joined([self._provisional, added]).resolved()
         self._last = PointArrays.joined([self._last, points.last_of_each_key()]).resolved().last_of_each_key()
@@ -119,7 +147,7 @@ class PointStore:
 
     @property
     def is_rewound(self) -> bool:
-        return any(attempt.kept_to is not None for attempt in self._attempts)
+        return any(attempt.kept_to is not None or attempt.keys_kept_to for attempt in self._attempts)
 
     def is_abandoned(self, points: PointArrays, keys: Sequence[str], kept_to: int = NO_LIMIT) -> Mask:
         """For points whose key numbers are indexes into `keys`."""
@@ -166,8 +194,15 @@ class PointStore:
     def _limits(self, attempts: Ints, numbers: Ints, keys: Sequence[str], kept_to: int) -> Ints:
         """The highest step that survives, for each pair of an attempt and a key's number."""
         limits = [kept_to if each.kept_to is None else min(each.kept_to, kept_to) for each in self._attempts]
-        is_exempt = np.fromiter(map(counts_own_steps, keys), bool, len(keys))
-        return np.where(is_exempt[numbers], NO_LIMIT, np.array([kept_to, *limits])[attempts])
+        is_exempt = np.fromiter(map(self.counts_own_steps, keys), bool, len(keys))
+        found = np.array([kept_to, *limits])[attempts]
+        for number, attempt in enumerate(self._attempts, 1):
+            if attempt.keys_kept_to:
+                of_keys = np.array(
+                    [attempt.keys_kept_to.get(self.stored_key(key), NO_LIMIT) for key in keys], np.int64
+                )
+                found = np.where(attempts == number, np.minimum(found, of_keys[numbers]), found)
+        return np.where(is_exempt[numbers], NO_LIMIT, found)
 
     def _add_segment(self, points: PointArrays) -> None:
         if len(points.keys):

@@ -57,8 +57,10 @@ def backwards(replay: Replay, reach: float = math.inf, *, with_points: bool) -> 
             for entry, _, end in reversed(list(journal.read(start, stop, with_points=with_points))):
                 if isinstance(entry, StartEntry):
                     del attempts[-1:]
-                if not (attempts and isinstance(entry, AtStep) and attempts[-1].abandons(entry.step)):
-                    yield entry, replay.contents.offset - end
+                if not (
+                    attempts and isinstance(entry, AtStep) and attempts[-1].abandons(entry.key, entry.step)
+                ):
+                    yield replay.named(entry), replay.contents.offset - end
             # A line that was entered in its middle counts as damaged. The next read has it whole.
             rest = damaged.pop(start, start) if start else 0
             size = 2 * size if rest == stop else min(2 * size, _LARGEST_READ)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ from ranktrack._journal.segments import Damaged, Pages
 from ranktrack._model import cells
 from ranktrack._model.definitions import best_name, best_of
 from ranktrack._model.entries import AtStep, Entry, StartEntry, Tables
+from ranktrack._model.names import Names
 from ranktrack._model.records import TrackerError
 
 T = TypeVar("T")
@@ -28,16 +29,40 @@ T = TypeVar("T")
 class Replay:
     """Owns a run's contents and metrics, as far as `advance` has read. For one thread at a time.
 
-    It begins where the index ends, and brings the index up to date when that pays.
+    It begins where the index ends, and brings the index up to date when that pays. All that it gives has
+    the keys' names as of the last line that it has read, until `with_stored_keys` or `with_names`.
     """
 
     def __init__(
         self, folder: Path, skipped: Callable[[str], None] | None = None, *, read_only: bool = False
     ) -> None:
         self.folder, self._skipped, self._index = folder, skipped, Index(folder, read_only=read_only)
-        self._unwritten_rewind: int | None = None
+        self._shown: Contents | None = None
+        self._unwritten_rewinds: list[tuple[int, Collection[str] | None]] = []
+        self._given_names: Names | msgspec.UnsetType | None = msgspec.UNSET
         self._said = self._rebuilds = 0
         self._begin(Contents())
+
+    @property
+    def contents(self) -> Contents:
+        if self._shown is None:
+            self._shown = self._stored.named(self._names) if self._names else self._stored
+        return self._shown
+
+    def with_stored_keys(self) -> Replay:
+        """For those who write to the run or copy from it."""
+        return self.with_names(None)
+
+    def with_names(self, names: Names | None) -> Replay:
+        """For those who know of later names."""
+        self._given_names = names
+        self._shown = None
+        self.metrics.show(names)
+        return self
+
+    def named(self, entry: Entry) -> Entry:
+        """For an entry that is read from the journal."""
+        return self._names.apply(entry) if self._names else entry
 
     def advance(self, stop: float = math.inf, *, attempt: int = 0) -> Replay:
         """Takes in what has been written since the last call, up to byte `stop`.
@@ -45,7 +70,7 @@ class Replay:
         With `attempt`, the offset of the last attempt before `stop`, earlier ones may be left out.
         """
         with self._open() as journal:
-            if not self.contents.offset:
+            if not self._stored.offset:
                 self._begin(self._index.load(journal, Contents, stop) or Contents(offset=attempt))
             size = journal.stat().st_size
             may_save = self.metrics.is_in_index and not attempt and stop >= size
@@ -54,9 +79,9 @@ class Replay:
                     self._read(journal, stop)
         self._soundly(lambda: self.metrics.replace_abandoned_last())
         if self._skipped:
-            for begin, end in self.contents.damaged[self._said :]:
+            for begin, end in self._stored.damaged[self._said :]:
                 self._skipped(lines.damage_note(self.folder, begin, end))
-        self._said = len(self.contents.damaged)
+        self._said = len(self._stored.damaged)
         return self
 
     def update_index(self) -> None:
@@ -69,10 +94,11 @@ class Replay:
                 except Damaged:
                     self._rebuild()
 
-    def rewind(self, step: int) -> None:
+    def rewind(self, step: int, keys: Collection[str] | None = None) -> None:
         """For the writer, in place of reading its own rewind back. Do not `advance` afterwards."""
-        self._unwritten_rewind = step
-        self.contents.rewind(step)
+        self._unwritten_rewinds.append((step, keys))
+        self._stored.rewind(step, keys)
+        self._shown = None
         self._soundly(lambda: self.metrics.replace_abandoned_last())
 
     def batches(self, keys: Sequence[str], size: int) -> Iterator[PointArrays]:
@@ -95,14 +121,14 @@ class Replay:
 
     def entries(self) -> Iterator[Entry]:
         """All that survives but the points, read anew: the console, rows and histograms are too much."""
-        attempts, attempt = iter(self.contents.attempts), None
+        attempts, attempt = iter(self._stored.attempts), None
         for entry, _, end in lines.read(self.folder, with_points=False):
-            if end > self.contents.offset:
+            if end > self._stored.offset:
                 return
             if isinstance(entry, StartEntry):
                 attempt = next(attempts, None)
-            if not (attempt and isinstance(entry, AtStep) and attempt.abandons(entry.step)):
-                yield entry
+            if not (attempt and isinstance(entry, AtStep) and attempt.abandons(entry.key, entry.step)):
+                yield self.named(entry)
 
     def best_values(self) -> dict[str, float]:
         """As "KEY.best", where a definition says which is best and nothing of that name is annotated."""
@@ -117,12 +143,20 @@ class Replay:
         last = {key: value for key, (_, value) in self.metrics.last().items()}
         return last | self.best_values() | cells.restored(self.contents.annotated)
 
+    @property
+    def _names(self) -> Names | None:
+        return self._stored.names if self._given_names is msgspec.UNSET else self._given_names
+
     def _open(self) -> contextlib.closing[JournalReader]:
         return contextlib.closing(JournalReader(self.folder, self._note_damage))
 
     def _begin(self, contents: Contents) -> None:
-        self.contents = contents
-        self.metrics = PointStore(contents.metrics, contents.attempts, self._index.read, self._index.write)
+        self._stored = contents
+        self._shown = None
+        self.metrics = PointStore(
+            contents.metrics, contents.attempts, contents.names, self._index.read, self._index.write
+        )
+        self.metrics.show(self._names)
 
     def _soundly(self, read: Callable[[], T]) -> T:
         while True:
@@ -138,7 +172,7 @@ class Replay:
             raise TrackerError(
                 "a temporary file does not hold what was written to it: set TMPDIR to another folder"
             )
-        stop = self.contents.offset
+        stop = self._stored.offset
         self._index.forget()
         self._begin(Contents())
         try:
@@ -147,8 +181,10 @@ class Replay:
                     self._read(journal, stop)
         except Damaged:
             self._rebuild()
-        if self._unwritten_rewind is not None:
-            self.rewind(self._unwritten_rewind)
+        rewinds = self._unwritten_rewinds
+        self._unwritten_rewinds = []
+        for step, keys in rewinds:
+            self.rewind(step, keys)
 
     def _read_into_index(self, journal: JournalReader, stop: float) -> bool:
         """Returns False, having read nothing, if the index cannot be updated."""
@@ -157,20 +193,21 @@ class Replay:
             if is_allowed:
                 self._read(journal, stop)
                 if self.metrics.is_in_index:
-                    state = msgspec.structs.replace(self.contents, metrics=self.metrics.saved())
+                    state = msgspec.structs.replace(self._stored, metrics=self.metrics.saved())
                     self._index.save(journal, before, state.offset, state)
         return is_allowed
 
     def _read(self, journal: JournalReader, stop: float) -> None:
-        for entry, _, end in journal.read(self.contents.offset, stop):
+        self._shown = None
+        for entry, _, end in journal.read(self._stored.offset, stop):
             if isinstance(entry, Tables):
                 self.metrics.add(entry)
             elif isinstance(entry, StartEntry):
                 self.metrics.end_attempt()
-            self.contents.add(entry, end)
+            self._stored.add(entry, end)
         self.metrics.store()
         self.metrics.replace_abandoned_last()
 
     def _note_damage(self, begin: int, end: int) -> None:
-        self.contents.damaged.append((begin, end))
-        self.contents.offset = end
+        self._stored.damaged.append((begin, end))
+        self._stored.offset = end

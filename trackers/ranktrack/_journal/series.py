@@ -10,7 +10,6 @@ import numpy as np
 from ranktrack._journal.points import ATTEMPT, STEP, US, Ints
 from ranktrack._journal.replay import Replay
 from ranktrack._model.arrays import Floats, starts_of
-from ranktrack._model.history import counts_own_steps
 
 BATCH = 1 << 17
 
@@ -82,7 +81,13 @@ def stretches(replay: Replay, key: str, *, reduced: bool = False) -> list[Stretc
 
 
 def training_keys(replay: Replay) -> list[str]:
-    return [key for key in replay.metrics.keys if not counts_own_steps(key)]
+    return [key for key in replay.metrics.keys if not replay.metrics.counts_own_steps(key)]
+
+
+def last_step(replay: Replay) -> int | None:
+    """The highest of the training keys' last steps that survive."""
+    last = replay.metrics.last()
+    return max((last[key][0] for key in training_keys(replay) if key in last), default=None)
 
 
 def after_rewinds(replay: Replay) -> tuple[int | None, list[str]]:

@@ -11,11 +11,10 @@ from typing import Any
 
 import msgspec
 
-from ranktrack._journal import rewrites, summary
+from ranktrack._journal import rewrites, series, summary
 from ranktrack._journal.lines import JOURNAL
 from ranktrack._journal.replay import Replay
 from ranktrack._model.entries import Summary
-from ranktrack._model.history import counts_own_steps
 
 SYNOPSIS = "synopsis"
 LONGEST_LAG = 30.0
@@ -55,7 +54,7 @@ def renew(replay: Replay, mark: str) -> Synopsis:
     """
     journal = (replay.folder / JOURNAL).stat()  # first: it may grow while it is read
     replay.advance()
-    values = last_step(replay), replay.contents.params, replay.summary()
+    values = series.last_step(replay), replay.contents.params, replay.summary()
     made = Synopsis(_VERSION, journal.st_size, journal.st_mtime, *values)
     with contextlib.suppress(OSError, UnicodeEncodeError, OverflowError):
         body = msgspec.msgpack.encode(made)
@@ -63,12 +62,6 @@ def renew(replay: Replay, mark: str) -> Synopsis:
         if rewrites.mark(replay.folder) != mark:  # the params may hold a secret that is masked by now
             (replay.folder / SYNOPSIS).unlink()
     return made
-
-
-def last_step(replay: Replay) -> int | None:
-    """The highest of the keys' last steps that survive."""
-    last = replay.metrics.last()
-    return max((step for key, (step, _) in last.items() if not counts_own_steps(key)), default=None)
 
 
 def _is_kept_fresh(saved: Synopsis, journal: os.stat_result, run: Summary, folder: Path) -> bool:

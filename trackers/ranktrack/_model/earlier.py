@@ -24,3 +24,5 @@ class Earlier(msgspec.Struct, frozen=True, kw_only=True):
     annotated: dict[str, Any]
     """The summary values that the script has set."""
     artifacts: list[str]
+    kept: dict[str, Any] = {}
+    """What the tap last gave to `WandbSource.keep`."""

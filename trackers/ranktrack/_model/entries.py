@@ -25,6 +25,62 @@ class ParamsEntry(Tagged, tag="params", frozen=True, omit_defaults=True):
     values: dict[str, Any]
     time: float
     rank: int = 0
+    dropped: tuple[str, ...] = ()
+    """The names of params that the run no longer has."""
+    of_config: bool = False
+    """Whether the values are those of a W&B config, which may drop them again."""
+
+
+class ConfigLeaf(NamedTuple):
+    param: str
+    path: tuple[str | int, ...]
+    """A number is a place in a list."""
+    kind: Literal["value", "section", "float"]
+    """An empty section, and a float that is not finite, are texts among the params."""
+
+
+class ConfigEntry(Tagged, tag="config", frozen=True):
+    """Which params a W&B config has now, and where in it."""
+
+    leaves: list[ConfigLeaf]
+    time: float
+    rank: int = 0
+
+
+class WandbStateEntry(Tagged, tag="wandb_state", frozen=True):
+    """What else the W&B tap needs to resume the run. A later one replaces it."""
+
+    state: dict[str, Any]
+    """Its leaves are as `cells.stored` makes them."""
+    time: float
+    rank: int = 0
+
+
+class SourceEntry(Tagged, tag="source", frozen=True, kw_only=True, omit_defaults=True):
+    """A W&B run or a `SummaryWriter`, whose keys begin with `id`. A later one with that id replaces it."""
+
+    id: str
+    time: float
+    rank: int = 0
+    folder: str = ""
+    """A writer's, as `writer_folders.portable` gives it."""
+    host: str = ""
+    syncs_tensorboard: bool = False
+    is_beside_own_tracker: bool = False
+
+
+class NamesEntry(Tagged, tag="names", frozen=True, kw_only=True, omit_defaults=True):
+    """The names of stored keys. The latest name holds for the whole journal, also for what came before."""
+
+    time: float
+    keys: dict[str, str] = {}
+    params: dict[str, str] = {}
+    patterns: dict[str, str] = {}
+    """For the patterns and axes of definitions."""
+    adopted: dict[str, str] = {}
+    """Keys from before format 3, each with the key of a source that is stored under it from now on."""
+    is_rename: bool = False
+    """Whether the journal has any of these keys already."""
 
 
 class ProvenanceEntry(Tagged, tag="provenance", frozen=True):
@@ -182,11 +238,15 @@ class LastEntry(Tagged, tag="last", frozen=True):
     time: float
 
 
-class RewindEntry(Tagged, tag="rewind", frozen=True):
+class RewindEntry(Tagged, tag="rewind", frozen=True, omit_defaults=True):
     """What the attempts before this one logged beyond `step` is abandoned."""
 
     step: int
     time: float
+    source: str | None = None
+    """The id of a source, if only its keys go back."""
+    keys: tuple[str, ...] | None = None
+    """With a `source`, its stored keys. Rank 0 fills them in."""
 
 
 class StepsWanted(Tagged, frozen=True):
@@ -253,6 +313,9 @@ _SentAndStored = (
     | Cause
     | FindingEntry
     | RewindEntry
+    | SourceEntry
+    | ConfigEntry
+    | WandbStateEntry
 )
 Logged = _SentAndStored | NewArtifact | NewMedia | StepsWanted
 Result = RowsEntry | HistogramEntry | NewMedia | ArtifactEntry | NewArtifact
@@ -358,7 +421,15 @@ FileEntry = ArtifactEntry | ImageEntry | MediaEntry
 AtStep = RowsEntry | HistogramEntry | ImageEntry | MediaEntry
 """Beside points, what a rewind can abandon."""
 _Stored = (
-    _SentAndStored | ImageEntry | MediaEntry | BestEntry | LastEntry | StartEntry | LabelsEntry | EndEntry
+    _SentAndStored
+    | NamesEntry
+    | ImageEntry
+    | MediaEntry
+    | BestEntry
+    | LastEntry
+    | StartEntry
+    | LabelsEntry
+    | EndEntry
 )
 Line = _Stored | PackEntry | WholeEntry | PointsEntry
 """What a line of the journal can hold."""

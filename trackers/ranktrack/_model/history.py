@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import msgspec
@@ -22,9 +24,22 @@ class Attempt(msgspec.Struct):
     """None while it is live, or if its writer died."""
     kept_to: int | None = None
     """What it logged beyond this step is abandoned: the lowest step that a later attempt has rewound to."""
+    keys_kept_to: dict[str, int] = {}
+    """The same for single stored keys, whose source was rewound alone."""
+    format: int = 0
 
-    def abandons(self, step: int | None) -> bool:
-        return self.kept_to is not None and (step or 0) > self.kept_to
+    def limit(self, key: str) -> float:
+        """The highest step of the stored key that survives."""
+        return min(math.inf if self.kept_to is None else self.kept_to, self.keys_kept_to.get(key, math.inf))
+
+    def abandons(self, key: str, step: int | None) -> bool:
+        return (step or 0) > self.limit(key)
+
+    def rewind(self, step: int, keys: Iterable[str] | None) -> None:
+        if keys is None:
+            self.kept_to = step if self.kept_to is None else min(self.kept_to, step)
+        for key in keys or ():
+            self.keys_kept_to[key] = min(step, self.keys_kept_to.get(key, step))
 
 
 class Fork(NamedTuple):
@@ -43,11 +58,6 @@ class Fork(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.run}@{self.step}"
-
-
-def counts_own_steps(key: str) -> bool:
-    """Whether the metric's steps are not the training's, so that no step abandons them."""
-    return key.startswith(("system/", "time/"))
 
 
 def last_name(key: str) -> str:

@@ -82,6 +82,14 @@ class NewRound(Tagged, frozen=True):
     round: int
 
 
+class OpenRow(Tagged, frozen=True):
+    """A row that W&B has yet to commit. Its points are provisional, and the finished row replaces them."""
+
+    values: dict[str, float]
+    step: int
+    time: float
+
+
 class WriteNow(Tagged, frozen=True):
     """Asks for what came before to be put on disk at once."""
 
@@ -140,7 +148,19 @@ class Finished(Tagged, frozen=True):
 
 
 Metrics = NewKeys | Values | Moves | Dropped | NewRound
-Control = Join | WriteNow | SystemSample | Secrets | Answer | NewRun | Relabel | LookUp | Follow | Finished
+Control = (
+    Join
+    | OpenRow
+    | WriteNow
+    | SystemSample
+    | Secrets
+    | Answer
+    | NewRun
+    | Relabel
+    | LookUp
+    | Follow
+    | Finished
+)
 Message = Metrics | Control | Evidence | Claim | Logged
 
 

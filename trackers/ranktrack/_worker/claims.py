@@ -17,6 +17,7 @@ from ranktrack._model import launchers
 from ranktrack._model.claims import ParamValues, Position, Setting, Versions
 from ranktrack._model.params import MAX_VALUES
 from ranktrack._model.secrets import MASK
+from ranktrack._model.sources import tag_of
 from ranktrack._model.text import checked_key
 from ranktrack._runtime import Warnings, start_thread
 from ranktrack._worker import fingerprints
@@ -99,7 +100,8 @@ class Claims:
 
     def _changed(self, values: Mapping[str, Any]) -> dict[Setting, str]:
         changed = {}
-        for name, value in values.items():
+        for key, value in values.items():
+            name = tag_of(key)
             text, (before, changes) = _param_text(value), self._params.get(name, (None, -1))
             if text != before and (before or len(self._params) < MAX_VALUES):
                 self._params[name] = text, changes + 1

@@ -13,6 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from ranktrack._model.evidence import PhaseTotal
 from ranktrack._model.records import TrackerError
+from ranktrack._model.sources import PHASES
 from ranktrack._model.text import checked_key
 from ranktrack._runtime import wait_until
 from ranktrack._transport.sequence import collective_count
@@ -65,7 +66,7 @@ class Phases:
             tally = self._tallies[name]
         except (KeyError, TypeError):
             checked = checked_key(name, "phase name")
-            layout = self._buffer.keys.layout_of_phase(checked_key(f"time/{checked}", "phase's key"))
+            layout = self._buffer.keys.layout_of_phase(PHASES + checked_key(f"time/{checked}", "phase's key"))
             tally = _Tally(checked, layout)
             if layout:
                 tally = self._tallies.setdefault(name, tally)

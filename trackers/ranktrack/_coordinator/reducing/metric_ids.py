@@ -1,4 +1,4 @@
-"""Numbers the metrics of all ranks, by the names under which they are stored."""
+"""Numbers the metrics of all ranks, by the keys under which they are stored."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import numpy as np
 from ranktrack._model.aggregations import MetricNames, Reduce
 from ranktrack._model.arrays import Indexes
 from ranktrack._model.messages import key_id
+from ranktrack._model.sources import stored_key
 
 _REMEMBERED = 16
 
@@ -32,7 +33,7 @@ class MetricIds:
     def add(self, keys: Sequence[tuple[str, Reduce]]) -> None:
         for key in itertools.filterfalse(self._known.__contains__, keys):
             self._known.add(key)
-            name = self._metric_names.name(*key)
+            name = stored_key(self._metric_names.name(*key))
             if name not in self._by_name:
                 self._by_name[name] = len(self.names)
                 self.names.append(name)

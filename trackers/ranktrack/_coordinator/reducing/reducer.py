@@ -11,16 +11,28 @@ from typing_extensions import assert_never
 
 from ranktrack._coordinator.reducing import extremes
 from ranktrack._coordinator.reducing.cells import KEY, RANK, Grid
+from ranktrack._coordinator.reducing.findings import NamedValues
 from ranktrack._coordinator.reducing.gaps import Gaps
+from ranktrack._coordinator.reducing.iterations import Iterations
 from ranktrack._coordinator.reducing.lag import Lag
 from ranktrack._coordinator.reducing.metric_ids import MetricIds
 from ranktrack._coordinator.reducing.points import PATIENCE, Points
 from ranktrack._coordinator.reducing.progress import Progress
-from ranktrack._diagnosis.values import ValueWatch
 from ranktrack._model.aggregations import AGGREGATIONS, MetricNames
 from ranktrack._model.arrays import Floats, Indexes, Mask
 from ranktrack._model.blocks import Block
-from ranktrack._model.messages import POSITION_SIZE, Dropped, Metrics, Moves, NewKeys, NewRound, Values
+from ranktrack._model.entries import DefinitionEntry, Logged, SourceEntry
+from ranktrack._model.messages import (
+    POSITION_SIZE,
+    Dropped,
+    Finished,
+    Metrics,
+    Moves,
+    NewKeys,
+    NewRound,
+    Values,
+)
+from ranktrack._model.sources import WANDB, tag_of
 
 _ALLOWANCE_WHEN_BEHIND = 4
 _TOO_FAR_APART = (
@@ -36,13 +48,20 @@ class Reducer:
     """
 
     def __init__(
-        self, names: MetricNames, warn: Callable[[str, str], None], *, diagnose: bool = True
+        self,
+        names: MetricNames,
+        warn: Callable[[str, str], None],
+        *,
+        diagnose: bool = True,
+        name_of: Callable[[str], str] = tag_of,
     ) -> None:
+        """`name_of` gives the present name of a key, for findings."""
+        self.iterations = Iterations()
         self.lag = Lag()
         self.dropped = 0
         """Points whose late values could not be added."""
         self._keys, self._progress, self._gaps = MetricIds(names), Progress(), Gaps()
-        self.values = ValueWatch(self._keys.names, self._keys.reductions)
+        self.values = NamedValues(self._keys.names, self._keys.reductions, name_of)
         self._diagnose, self._with_extremes = diagnose, False
         watch = self.values.add if diagnose else None
         self.points = {
@@ -52,7 +71,21 @@ class Reducer:
         self._oldest_round = 0.0
         self._warn = warn
 
-    def add(self, rank: int, message: Metrics) -> None:
+    def add(self, rank: int, message: Metrics | Finished) -> None:
+        if not self.iterations.holds(rank, message):
+            self._add(rank, message)
+
+    def note(self, entry: Logged) -> None:
+        """Takes what it needs from any other entry of the run."""
+        if isinstance(entry, DefinitionEntry):
+            self.values.define(entry)
+        elif isinstance(entry, SourceEntry) and entry.id == WANDB:
+            self.iterations.expect(entry.rank)
+
+    def finish(self, rank: int) -> None:
+        self.add(rank, Finished())
+
+    def _add(self, rank: int, message: Metrics | Finished) -> None:
         match message:
             case Values():
                 self.points[message.reduce].add(rank, message)
@@ -65,13 +98,12 @@ class Reducer:
             case Dropped():
                 first, last = np.frombuffer(message.spans).reshape(2, 3, -1)
                 self._gaps.add(self._keys.numbers_of(message.key_ids), first, last)
+            case Finished():
+                self._progress.enter_round(rank, math.inf)
+                self.values.finish(rank)
+                self.lag.forget(rank)
             case _:
                 assert_never(message)
-
-    def finish(self, rank: int) -> None:
-        self._progress.enter_round(rank, math.inf)
-        self.values.finish(rank)
-        self.lag.forget(rank)
 
     def expect_all_ranks(self, now: float) -> None:
         """Every key counts as new, so that its points wait for ranks that have yet to log it."""
@@ -94,6 +126,8 @@ class Reducer:
         def is_passed(rows: Floats, keys: Indexes | None) -> Mask:
             return self._progress.is_passed(rows, keys, world_size, now)
 
+        for rank, message in self.iterations.release(now, final=final):
+            self._add(rank, message)
         self._progress.add_keys(len(self._keys.names), now)
         self._merge_moves()
         if self._diagnose and world_size and world_size > 1:

@@ -1,0 +1,122 @@
+"""W&B rows without a step, from ranks whose counters drift apart; and findings on a declared axis."""
+
+import math
+import random
+from collections import Counter, defaultdict
+
+import pytest
+
+from ranktrack._coordinator.reducing import iterations
+from ranktrack._coordinator.reducing.iterations import WAIT_FOR_LOWER_RANKS, weight_of
+from ranktrack._model.entries import DefinitionEntry
+from ranktrack._model.records import Finding
+from ranktrack._model.sources import WANDB
+from tests.support.world import World
+
+
+class Job(World):
+    """Each of `wandb_ranks` counts its rows, as W&B does."""
+
+    def __init__(self, size, wandb_ranks=None):
+        super().__init__(size)
+        self.steps, self.counts = Counter(), Counter()
+        for rank in range(size) if wandb_ranks is None else wandb_ranks:
+            self.reducer.iterations.expect(rank)
+
+    def row(self, rank, **values):
+        by_iteration = defaultdict(dict)
+        for key, value in values.items():
+            self.counts[rank, key] += 1
+            by_iteration[self.counts[rank, key]][WANDB + key] = value
+        for iteration, some in by_iteration.items():
+            self.log(rank, some, self.steps[rank], weight=weight_of(iteration))
+        self.steps[rank] += 1
+
+    def series(self, key):
+        return sorted((place[-1], value) for place, value in self.points.items() if place[0] == WANDB + key)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_timing_never_changes_which_values_are_averaged(seed):
+    chance, job, is_timely = random.Random(seed), Job(3), seed % 2
+    ranks_of = {"a": [0, 1, 2], "b": [0, 1, 2], "c": [1, 2], "d": [2]}
+    steps = defaultdict(list)
+    for _ in range(60):
+        keys = chance.sample(list(ranks_of), chance.randint(1, 3))
+        for rank in chance.sample(range(3), 3):
+            if chance.random() < 0.2:
+                job.row(rank, **{f"extra{rank}": 0})
+            own = [key for key in keys if rank in ranks_of[key]]
+            for row in [own] if chance.random() < 0.7 else [[key] for key in own]:
+                for key in row:
+                    steps[key] += [job.steps[rank]] if rank == ranks_of[key][0] else []
+                if row:
+                    job.row(rank, **{key: 100 * job.counts[rank, key] + rank for key in row})
+            if chance.random() < 0.3:
+                seconds = 0 if is_timely else chance.choice([0, 3, 40])
+                job.tick(chance.sample(range(3), chance.randint(1, 2)), seconds)
+        if is_timely and chance.random() < 0.2:
+            job.tick()
+            job.tick(seconds=WAIT_FOR_LOWER_RANKS)
+    for rank in range(3):
+        job.finish(rank)
+    job.drain()
+    assert not job.warnings
+    for key, ranks in ranks_of.items():
+        means = [100 * count + sum(ranks) / len(ranks) for count in range(len(steps[key]))]
+        assert sorted(value for _, value in job.series(key)) == means
+        assert len({step for step, _ in job.series(key)}) == len(means)
+        if is_timely or len(ranks) == 1:
+            assert job.series(key) == list(zip(steps[key], means, strict=True))
+
+
+def test_a_point_is_whole_once_when_all_ranks_have_passed_its_iteration():
+    job = Job(2)
+    for iteration in range(5):
+        job.row(1, extra=0)
+        job.row(1, loss=iteration + 1)
+        job.tick([1])
+        job.row(0, loss=iteration - 1)
+        job.tick(seconds=WAIT_FOR_LOWER_RANKS)
+        job.tick(seconds=WAIT_FOR_LOWER_RANKS)
+        whole = [(step, value) for key, step, value in job.delivered if key == WANDB + "loss"]
+        assert whole == [(step, step) for step in range(iteration)]
+
+
+def test_the_one_rank_with_a_run_waits_for_nobody():
+    job = Job(3, wandb_ranks=[2])
+    job.row(2, val=1)
+    job.row(2, loss=2)
+    job.tick()
+    job.tick(seconds=0.2)
+    assert job.series("loss") == [(1, 2)]
+
+
+def test_a_value_whose_iteration_is_forgotten_is_kept_apart(monkeypatch):
+    monkeypatch.setattr(iterations, "MAX_REMEMBERED", 4)
+    job = Job(2)
+    for rank in (0, 1):
+        job.steps[rank] = rank
+        for iteration in range(8):
+            job.row(rank, loss=100 * iteration + 2 * rank)
+        job.tick()
+    job.drain()
+    assert sorted(value for _, value in job.series("loss")) == [0, 2, 100, 102, *range(201, 801, 100)]
+
+
+@pytest.mark.parametrize(("stride", "step"), [(5, 20), (0.3, 4)])
+def test_findings_give_the_step_of_a_declared_axis_of_whole_numbers(stride, step):
+    job = Job(2)
+    job.reducer.note(DefinitionEntry(WANDB + "*", WANDB + "global_step", None, 0))
+    job.row(1, extra=0)
+    for row in range(8):
+        for rank in (0, 1):
+            job.row(rank, loss=math.nan if rank and row >= 4 else 2.0, global_step=row * stride)
+    job.drain()
+    (finding,) = job.findings
+    assert (finding.step, finding.ranks) == (step, (1,))
+    assert finding.text.startswith(f"'loss' is NaN at step {step}, first on rank 1")
+    assert f"\n{step},1,nan\n" in job.texts["nonfinite/loss.csv"]
+    stall = Finding(kind="stall", ranks=(), step=4, text="no step for 3 min, at step 4", time=0)
+    stall = job.reducer.values.on_common_axis(stall)
+    assert (stall.step, stall.text) == (step, f"no step for 3 min, at step {step}")

@@ -1,0 +1,283 @@
+"""Gives the values of one iteration one step, where each rank's W&B run counts steps for itself.
+
+W&B's step goes up with every row, so a rank that also logs an evaluation runs ahead of the others. For rows
+that the script gave no step, a key's Nth value on each rank is therefore one iteration. The first rank to get
+through here with that value gives the iteration its step, and a rank waits briefly for those below it.
+
+N travels as the value's weight, which W&B has no other use for. So it takes the usual path from the call, and
+stays right if values are dropped on the way.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from ranktrack._model.arrays import Floats, lengths_of, starts_of
+from ranktrack._model.blocks import Block
+from ranktrack._model.messages import (
+    LAP,
+    POSITION_SIZE,
+    STEP,
+    VALUE_COLUMNS,
+    VISIT,
+    WEIGHT,
+    Finished,
+    Metrics,
+    Moves,
+    NewKeys,
+    OpenRow,
+    Values,
+    key_id,
+)
+from ranktrack._model.sources import WANDB
+
+WAIT_FOR_LOWER_RANKS = 2.0
+MAX_REMEMBERED = 400_000
+"""Iterations, over all keys. A value that comes later than that is a point of its own."""
+_UNPAIRED_VISITS = 1 << 20  # from here on, one for each rank
+
+_Place = tuple[float, float, float]
+_PLACE = [STEP, LAP, VISIT]
+_PLACE_IN_POSITION = [2, 4, 1]
+_NOT_COUNTED = 1.0
+
+
+class _Series(NamedTuple):
+    """The values that one message has of one W&B key."""
+
+    key: int
+    rows: list[int]
+    weights: list[float]
+    places: list[_Place]
+
+
+@dataclasses.dataclass
+class _Waiting:
+    message: Metrics | Finished
+    series: list[_Series]
+    since: float | None = None
+
+
+class _Key:
+    """The places of one key's latest iterations, by the weight that stands for each."""
+
+    def __init__(self) -> None:
+        self.ranks: set[int] = set()
+        self.places: dict[float, _Place] = {}
+        self._forgotten = _NOT_COUNTED
+        self._chooser: int | None = None
+        self._highest = -math.inf
+        self._floor = -math.inf  # up to this step, another iteration may have any step
+
+    def has_new(self, weights: list[float]) -> bool:
+        return any(w > self._forgotten for w in itertools.filterfalse(self.places.__contains__, weights))
+
+    def places_of(self, series: _Series, rank: int, shift: float) -> list[_Place]:
+        """An iteration that has no place yet gets the rank's own, `shift` steps later."""
+        found = list(map(self.places.get, series.weights))
+        for index in [index for index, place in enumerate(found) if place is None]:
+            weight, own = series.weights[index], series.places[index]
+            if weight == _NOT_COUNTED:
+                found[index] = own
+            elif weight <= self._forgotten:
+                found[index] = own[0], own[1], _UNPAIRED_VISITS + rank
+            else:
+                wanted = (own[0] + shift, own[1], own[2]) if shift else own
+                found[index] = self.places[weight] = self._unused(wanted, rank, is_shifted=bool(shift))
+        return found  # type: ignore[return-value]  # no None is left
+
+    def forget_all_but(self, count: int) -> None:
+        for weight in list(itertools.islice(self.places, max(len(self.places) - count, 0))):
+            del self.places[weight]
+            self._forgotten = max(self._forgotten, weight)
+
+    def _unused(self, place: _Place, rank: int, *, is_shifted: bool) -> _Place:
+        """One rank's own steps never repeat, but those of two ranks may."""
+        if rank != self._chooser or is_shifted:
+            self._chooser = None if is_shifted else rank
+            self._floor = self._highest
+        if place[0] <= self._floor:
+            self._floor = self._highest + 1
+            place = self._floor, place[1], place[2]
+        self._highest = max(self._highest, place[0])
+        return place
+
+
+class _Rank:
+    def __init__(self) -> None:
+        self.queue: deque[_Waiting] = deque()
+        self.moved: dict[int, tuple[_Place, _Place]] = {}
+        """For each key whose latest value was moved: from which place, and to which."""
+        self.positions: dict[int, Floats] = {}
+        """Where the reducer takes this rank to be with a key, if the rank itself has said otherwise."""
+        self.latest_weights: dict[int, float] = {}
+
+
+class Iterations:
+    """Stands before the reducer. From a rank's first counted value on, its messages pass through in order.
+
+    It owns those that wait, and the steps of the latest iterations. No I/O, and no clock of its own.
+    """
+
+    def __init__(self) -> None:
+        self._keys: dict[int, _Key] = {}
+        self._ranks: dict[int, _Rank] = {}
+        self._expected: set[int] = set()
+        self._finished: set[int] = set()
+
+    def expect(self, rank: int) -> None:
+        """The rank has a W&B run, so it may log any key."""
+        self._expected.add(rank)
+
+    def is_lowest(self, rank: int) -> bool:
+        """Whether no lower rank has a W&B run, so that this one's steps are the run's."""
+        return rank == 0 or rank <= min(self._expected, default=rank)
+
+    def holds(self, rank: int, message: Metrics | Finished) -> bool:
+        """Whether it takes the message, which then comes back from `release`."""
+        if isinstance(message, NewKeys):
+            for key in message.keys:
+                if key[0].startswith(WANDB):
+                    self._keys.setdefault(int.from_bytes(key_id(*key), "little", signed=True), _Key())
+            return False
+        is_held = rank in self._ranks
+        series = self._series(message, is_held) if self._keys and isinstance(message, Values) else []
+        if not (is_held or series):
+            if isinstance(message, Finished):
+                self._finished.add(rank)
+            return False
+        for each in series:
+            self._keys[each.key].ranks.add(rank)
+        self._ranks.setdefault(rank, _Rank()).queue.append(_Waiting(message, series))
+        return True
+
+    def release(self, now: float, *, final: bool) -> Iterator[tuple[int, Metrics | Finished]]:
+        """The messages that need wait no longer, with their ranks."""
+        for rank in sorted(rank for rank, state in self._ranks.items() if state.queue):
+            state = self._ranks[rank]
+            for waiting in itertools.takewhile(lambda each: each.since is None, reversed(state.queue)):
+                waiting.since = now
+            while state.queue and (final or not self._must_wait(rank, state.queue[0], now)):
+                waiting = state.queue.popleft()
+                message = waiting.message
+                if isinstance(message, Values) and waiting.series:
+                    message = self._moved_values(rank, message, waiting.series)
+                elif isinstance(message, Moves) and (state.moved or state.positions):
+                    message = _moved_positions(message, state)
+                elif isinstance(message, Finished):
+                    self._finished.add(rank)
+                yield rank, message
+        self._trim()
+
+    def _series(self, message: Values, is_held: bool) -> list[_Series]:
+        """Empty if it has none of W&B's keys, and also if it has no counted value and need not be held."""
+        keys = np.frombuffer(message.key_ids, "<i8")
+        if message.is_table and int(keys[0]) not in self._keys:
+            return []
+        rows = _rows_of(message)
+        if not is_held and (rows[:, WEIGHT] == _NOT_COUNTED).all():
+            return []
+        weights = rows[:, WEIGHT].tolist()
+        places = list(map(tuple, rows[:, _PLACE].tolist()))
+        if message.is_table:
+            all_rows = list(range(len(rows)))
+            return [_Series(key, all_rows, weights, places) for key in keys.tolist()]
+        rows_of_key = defaultdict(list)
+        for row, key in enumerate(keys.tolist()):
+            if key in self._keys:
+                rows_of_key[key].append(row)
+        return [
+            _Series(key, some, [weights[row] for row in some], [places[row] for row in some])
+            for key, some in rows_of_key.items()
+        ]
+
+    def _must_wait(self, rank: int, waiting: _Waiting, now: float) -> bool:
+        assert waiting.since is not None
+        if not rank or now - waiting.since >= WAIT_FOR_LOWER_RANKS:
+            return False
+        for series in waiting.series:
+            key = self._keys[series.key]
+            others = key.ranks if key.places else key.ranks | self._expected
+            if key.has_new(series.weights) and any(r < rank and r not in self._finished for r in others):
+                return True
+        return False
+
+    def _moved_values(self, rank: int, message: Values, all_series: list[_Series]) -> Values:
+        columns = [self._places(rank, series) for series in all_series]
+        rows = _rows_of(message).copy()
+        if not message.is_table:
+            for series, places in zip(all_series, columns, strict=True):
+                rows[np.ix_(series.rows, _PLACE)] = places
+                rows[series.rows, WEIGHT] = 1
+            return replace(message, rows=rows.tobytes())
+        rows[:, _PLACE] = columns[0]
+        rows[:, WEIGHT] = 1
+        if columns.count(columns[0]) == len(columns) and (np.diff(rows[:, STEP]) > 0).all():
+            return replace(message, rows=rows.tobytes())
+        # These values are no longer a table, so each gets a row of its own.
+        rows = rows.repeat(len(columns), axis=0)
+        rows[:, _PLACE] = np.array(columns).transpose(1, 0, 2).reshape(-1, len(_PLACE))
+        key_ids = message.key_ids * len(columns[0])
+        return replace(message, is_table=False, key_ids=key_ids, rows=rows.tobytes())
+
+    def _places(self, rank: int, series: _Series) -> list[_Place]:
+        """A rank that cannot wait goes on at the distance that it last had from the lowest rank's steps."""
+        state = self._ranks[rank]
+        moved = state.moved.get(series.key)
+        places = self._keys[series.key].places_of(
+            series, rank, moved[1][0] - moved[0][0] if moved and rank else 0
+        )
+        weight = series.weights[-1]
+        if weight == _NOT_COUNTED or weight > state.latest_weights.get(series.key, 0):
+            state.latest_weights[series.key] = weight
+            state.moved.pop(series.key, None)
+            if places[-1] != series.places[-1]:
+                state.moved[series.key] = series.places[-1], places[-1]
+        return places
+
+    def _trim(self) -> None:
+        if self._ranks and sum(len(key.places) for key in self._keys.values()) > MAX_REMEMBERED:
+            longest = max(len(key.places) for key in self._keys.values())
+            for key in self._keys.values():
+                key.forget_all_but(max(longest * 3 // 4, 1))
+
+
+def weight_of(iteration: int) -> float:
+    """What a rank logs a key's Nth counted value with. N begins at 1."""
+    return _NOT_COUNTED + iteration
+
+
+def provisional_block(row: OpenRow) -> Block:
+    """W&B's steps never go back, so the finished row will be at the first lap and visit."""
+    steps = np.array([row.step], float)
+    values = np.array([list(row.values.values())])
+    return Block(0, 0, 0, tuple(row.values), steps, np.array([row.time]), values, whole=False)
+
+
+def _rows_of(message: Values) -> Floats:
+    return np.frombuffer(message.rows).reshape(-1, len(VALUE_COLUMNS))
+
+
+def _moved_positions(message: Moves, state: _Rank) -> Moves:
+    """A rank is where its latest value has gone."""
+    runs = np.frombuffer(message.moves).reshape(-1, 1 + 2 * POSITION_SIZE)
+    moves = runs[:, 1:].repeat(runs[:, 0].astype(np.intp), axis=0)
+    for key, move in zip(np.frombuffer(message.key_ids, "<i8").tolist(), moves, strict=True):
+        if key in state.positions:
+            move[:POSITION_SIZE] = state.positions.pop(key)
+        if key in state.moved:
+            own, place = state.moved[key]
+            new = move[POSITION_SIZE:]
+            if tuple(new[_PLACE_IN_POSITION].tolist()) == own:
+                new[_PLACE_IN_POSITION] = place
+                state.positions[key] = new.copy()
+    starts = starts_of(*moves.T)
+    return Moves(message.key_ids, np.column_stack([lengths_of(starts, len(moves)), moves[starts]]).tobytes())
