@@ -15,6 +15,7 @@ from typing import get_args
 import msgspec
 import numpy as np
 
+from ranktrack._journal import rewrites
 from ranktrack._journal.packing import UnknownKey, Unpacker
 from ranktrack._model.entries import (
     Entry,
@@ -141,7 +142,12 @@ class JournalReader:
             size = min(4 * size, _CHUNK) if whole else 4 * size
 
     def _entry(self, line: bytes, begin: int) -> Entry | None:
-        match found := self._decode(line):
+        try:
+            found = self._decode(line)
+        except ValueError:  # a secret in it may be half masked
+            line = rewrites.settled_line(self._path.parent, self._file.fileno(), begin, len(line))
+            found = self._decode(line)
+        match found:
             case PackEntry():
                 tables = _checked(self._unpack(found, begin))
                 if not tables.whole:
