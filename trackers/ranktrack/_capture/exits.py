@@ -29,6 +29,7 @@ _TEXT = "_ranktrack_text"
 _final_exit: SystemExit | None = None
 """A copy of the one that is ending the process."""
 _hooks: list[ExitHook] = []
+_ending_process: int | None = None
 
 
 def ipython_shell() -> Any:
@@ -41,6 +42,11 @@ def is_interactive() -> bool:
 
 def is_child() -> bool:
     return multiprocessing.parent_process() is not None
+
+
+def is_ending() -> bool:
+    """Whether the program is over, and only exit hooks still run."""
+    return _ending_process == os.getpid()
 
 
 def is_failure(error: BaseException | None) -> bool:
@@ -128,15 +134,15 @@ def _after_hooks(execute: Callable[..., None]) -> Callable[..., None]:
 
 
 def _run_hooks(error: SystemExit | None, *, is_urgent: bool) -> None:
-    for hook in list(_hooks):
-        hook.callback(error, is_urgent)
+    for hook in _hooks[::-1]:
+        hook.call(error, is_urgent=is_urgent)
 
 
 class ExitHook:
     """Calls `callback(error, is_urgent)` as the process ends. An urgent end is a way out of a hang."""
 
     def __init__(self, callback: Callable[[BaseException | None, bool], None]) -> None:
-        self.callback = callback
+        self._callback = callback
         intercept()
         _hooks.append(self)
         self._error_file = caller_variable("torch.multiprocessing.spawn", "_wrap", "error_file")
@@ -144,6 +150,11 @@ class ExitHook:
         if is_child():  # there sys.excepthook never runs, nor atexit after a fork
             multiprocessing.util.Finalize(None, self._run, exitpriority=100)
             _before_threads_are_joined(self._run)
+
+    def call(self, error: BaseException | None, *, is_urgent: bool) -> None:
+        global _ending_process
+        _ending_process = os.getpid()
+        self._callback(error, is_urgent)
 
     def cancel(self) -> None:
         atexit.unregister(self._run)
@@ -158,7 +169,7 @@ class ExitHook:
             with contextlib.suppress(OSError, TypeError, EOFError):
                 error.__cause__ = ChildProcessError(pickle.loads(Path(self._error_file).read_bytes()))
         if self in _hooks:
-            self.callback(error, False)
+            self.call(error, is_urgent=False)
 
 
 def _before_threads_are_joined(hook: Callable[[], None]) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 import os
 import socket
 import time
@@ -12,9 +14,11 @@ from msgspec.structs import replace
 
 from ranktrack._capture.exits import is_interactive
 from ranktrack._coordinator.membership import Membership
+from ranktrack._coordinator.reopening import Reopening
 from ranktrack._coordinator.roster import Roster
 from ranktrack._coordinator.storage import Storage
 from ranktrack._coordinator.timeline import Timeline
+from ranktrack._diagnosis import departures
 from ranktrack._diagnosis.agreement import ClaimChecks
 from ranktrack._diagnosis.book import Book, FindingUpdate
 from ranktrack._diagnosis.stalls import Stalls
@@ -23,7 +27,17 @@ from ranktrack._diagnosis.values import ValueWatch
 from ranktrack._journal.ranks import Ranks, RanksFile
 from ranktrack._model.claims import Claim
 from ranktrack._model.entries import Cause, ConsoleEntry, FindingEntry, NewFile, NewMedia, TextEntry
-from ranktrack._model.evidence import Beacon, CloseLook, Evidence, Inquiry, Pulse, RankState, StandBy
+from ranktrack._model.evidence import (
+    Beacon,
+    CloseLook,
+    Collectives,
+    CountCollectives,
+    Evidence,
+    Inquiry,
+    Pulse,
+    RankState,
+    StandBy,
+)
 from ranktrack._model.records import Finding
 from ranktrack._runtime import Warnings, say
 from ranktrack._transport import wire
@@ -48,6 +62,8 @@ class Diagnosis:
         self._roster, self._book, self._timeline = Roster(membership), Book(), Timeline()
         self._stalls, self._stragglers = Stalls(), Stragglers()
         self._values, self._agreement, self._ranks_file = values, ClaimChecks(), RanksFile(warn)
+        self._warn = warn
+        self._collectives: dict[int, Collectives] = {}
         self._own_stalls: dict[str, FindingEntry] = {}
         """What rank 1 found while rank 0 was frozen."""
         self._called = time.monotonic()
@@ -65,11 +81,15 @@ class Diagnosis:
             self._own_stalls[message.id] = replace(message, alerts=False)
         elif isinstance(message, Claim):
             self._agreement.add(rank, message, now)
+        elif isinstance(message, Collectives):
+            self._collectives[rank] = message
         else:
             self._roster.add(rank, message)
             self._is_calm &= isinstance(message, Pulse) and message.idle < _CALM_SECONDS
             if isinstance(message, Cause):  # the launcher is about to end the job
                 self._due = self._save_due = 0
+                if self._is_first_failure(message) and self._membership.joined > 1:
+                    self._ask(CountCollectives())
 
     def watches(self, values: ValueWatch) -> bool:
         return values is self._values
@@ -104,6 +124,9 @@ class Diagnosis:
         if now < self._due and not final:
             return
         self._due = now + wire.pulse_interval(world_size)
+        has_departure = final and self._judge_departures(world_size, now)
+        if not final and 0 in self._membership.finished and len(self._membership.finished) < world_size:
+            self._ask(CountCollectives())
         reports = self._judge_values(world_size, now, final=final)
         # While every rank goes on, the other rules can wait, and waking them is most of their cost.
         if self._is_calm and now < self._calm_until and not (reports or final):
@@ -112,7 +135,7 @@ class Diagnosis:
         states = self._roster.states(now, wire.silent_after(world_size))
         if final and self._storage.verdict.status == "finished":
             reports += self._stalls.resolve(time.time())
-        elif now >= self._trusts_silence_from:
+        elif now >= self._trusts_silence_from and not has_departure:
             reports += self._judge_progress(states, world_size)
         if final or now >= self._trusts_silence_from:
             self._store_own_stalls()
@@ -130,6 +153,37 @@ class Diagnosis:
         if beacon and world_size > 1 and not self._has_deputy:
             self._has_deputy = True
             self._ask(StandBy(os.fsencode(self._storage.folder), socket.gethostname(), beacon))
+
+    def _is_first_failure(self, cause: Cause) -> bool:
+        first = self._storage.verdict.first
+        return first is not None and first.status == "failed" and first.time == cause.time
+
+    def _judge_departures(self, world_size: int, now: float) -> bool:
+        """At the end. Returns whether it has reported a rank that left the job too early."""
+        reports = self._collectives
+        hosts = self._membership.host_of
+        if cause := self._storage.verdict.first:
+            endings = {state.rank: state.ending for state in self._roster.states(now, math.inf)}
+            departure = departures.behind_failure(cause, reports, endings, hosts)
+            is_named = self._stalls.current and self._stalls.current.finding.ranks
+            if departure and not is_named:
+                self._report_departure(departure, self._storage)
+                return True
+        elif departure := departures.if_rank_zero_leaves(reports, hosts):
+            fail = functools.partial(self._report_departure, departure)
+            if reports[0].has_left:
+                fail(self._storage)
+                return True
+            Reopening(self._storage, world_size, fail, self._warn)
+        return False
+
+    def _report_departure(self, departure: departures.Departure, storage: Storage) -> None:
+        now = time.time()
+        self._storage = storage
+        if not storage.verdict.first:
+            storage.add(Cause("failed", "stopped early, while other ranks waited for it", now))
+        finding = Finding(kind="stall", ranks=departure.ranks, text=departure.text, time=now)
+        self._enter(FindingUpdate(finding, "departure", "departure", alerts=True, began=now))
 
     def _judge_values(self, world_size: int, now: float, *, final: bool) -> list[FindingUpdate]:
         hosts = self._membership.host_of

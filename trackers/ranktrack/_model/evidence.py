@@ -114,7 +114,18 @@ class Inspection(Tagged, frozen=True):
     location: Location | None = None
 
 
-Evidence = Pulse | CloseLook | Beacon | Inspection
+class Collectives(Tagged, frozen=True):
+    """How far a rank has come in its process groups. It is sent at the end, and on `CountCollectives`."""
+
+    begun: dict[str, int]
+    """The number of its latest collective in each group, by the group's name."""
+    latest: Collective | None
+    pending: Collective | None
+    has_left: bool
+    """Whether it can make no more, since its process is exiting or has destroyed its groups."""
+
+
+Evidence = Pulse | CloseLook | Beacon | Inspection | Collectives
 
 
 class LookCloser(Tagged, frozen=True):
@@ -141,7 +152,11 @@ class StandBy(Tagged, frozen=True):
     beacon: Beacon
 
 
-Inquiry = LookCloser | Inspect | StandBy
+class CountCollectives(Tagged, frozen=True):
+    """Asks each rank that waits in a collective, or has left its groups, for its `Collectives`."""
+
+
+Inquiry = LookCloser | Inspect | StandBy | CountCollectives
 
 
 class RankState(msgspec.Struct, gc=False, omit_defaults=True):

@@ -10,8 +10,9 @@ from typing import Any
 
 import msgspec
 
-from ranktrack._model.evidence import Collective
+from ranktrack._model.evidence import Collective, Collectives
 
+_WORLD = "0"  # torch's name for the default group
 _FEWEST_GRADIENTS = 16  # a reduction of fewer numbers is one of losses or norms
 
 
@@ -27,21 +28,47 @@ def _entries() -> Iterator[dict[str, Any]]:
     return (entry for trace in _traces(with_entries=True) for entry in trace.get("entries", ()))
 
 
+def _groups() -> list[dict[str, Any]]:
+    return [group for trace in _traces(with_entries=False) for group in trace.get("pg_status", {}).values()]
+
+
 def may_have_pending_collective() -> bool | None:
     """None if nothing is recorded. It is quick, but errs if gloo has completed collectives out of order."""
-    groups = [group for trace in _traces(with_entries=False) for group in trace.get("pg_status", {}).values()]
+    groups = _groups()
     is_behind = (int(g["last_completed_collective"]) < int(g["last_enqueued_collective"]) for g in groups)
     return any(is_behind) if groups else None
 
 
 def pending_collective() -> Collective | None:
     """The oldest collective that this rank has begun and that has not ended."""
-    for entry in _entries():
-        if not entry["retired"]:
-            operation = entry["profiling_name"].partition(":")[2].split(" ")[0]
-            number = entry["p2p_seq_id" if entry.get("is_p2p") else "collective_seq_id"]
-            return Collective(operation, number, entry["process_group"][0], str(entry["input_sizes"])[:200])
-    return None
+    return next((_collective(entry) for entry in _entries() if not entry["retired"]), None)
+
+
+def collectives(*, is_exiting: bool) -> Collectives:
+    """Sends and receives are left out, since only two ranks count them. The record outlives its groups."""
+    entries = [entry for entry in _entries() if not entry.get("is_p2p")]
+    begun = {entry["process_group"][0]: entry["collective_seq_id"] for entry in entries}
+    return Collectives(
+        begun=begun or ({} if recorded() else {_WORLD: 0}),
+        latest=_collective(entries[-1]) if entries else None,
+        pending=next((_collective(entry) for entry in entries if not entry["retired"]), None),
+        has_left=is_exiting or has_no_group(),
+    )
+
+
+def recorded() -> int:
+    """How many operations this process has begun, in all groups that it has ever had. It is quick."""
+    return sum(max(int(group["last_enqueued_collective"]), 0) for group in _groups())
+
+
+def has_no_group() -> bool:
+    return not getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)()
+
+
+def _collective(entry: dict[str, Any]) -> Collective:
+    operation = entry["profiling_name"].partition(":")[2].split(" ")[0]
+    number = entry["p2p_seq_id" if entry.get("is_p2p") else "collective_seq_id"]
+    return Collective(operation, number, entry["process_group"][0], str(entry["input_sizes"])[:200])
 
 
 def gradient_group() -> str | None:

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 
 from typing_extensions import assert_never
 
-from ranktrack._capture import beacon, hardware
+from ranktrack._capture import beacon, exits, hardware
 from ranktrack._diagnosis.profiles import Sample
 from ranktrack._model.evidence import (
     Beacon,
     CloseLook,
+    CountCollectives,
     Inquiry,
     Inspect,
     LookCloser,
@@ -35,6 +36,7 @@ from ranktrack._worker.sampling import Sampling
 _BETWEEN_SAMPLES = 0.2
 _SAMPLES_PER_LOOK = 500
 _BETWEEN_BEATS = 0.8
+_STOP_TIME = 2.0
 
 
 @dataclass
@@ -77,6 +79,7 @@ class Observer:
 
     def ask(self, inquiry: Inquiry) -> None:
         self._inquiries.append(inquiry)
+        self._loop.wake()
 
     def take(self, *, has_coordinator: bool) -> list[Message]:
         self._beat()  # also here, so that a stale heartbeat never means only that the observer is stuck
@@ -88,12 +91,13 @@ class Observer:
         """It says once more where the rank last was."""
         self._is_stopped = True
         self._loop.wake()
-        self._loop.wait_until(lambda: self._loop.has_ended, 0.5)
+        self._loop.wait_until(lambda: self._loop.has_ended, _STOP_TIME)
 
     def _turn(self) -> float | None:
         if self._is_stopped:
             with self._warn.on_error("observing the training"):
                 self._send_pulse(is_last=True)
+                self._send_collectives()
             return None
         now = time.monotonic()
         with self._warn.on_error("observing the training"):
@@ -129,6 +133,10 @@ class Observer:
             if (deputy := self._deputy) and not is_last:
                 self._messages.extend(deputy.update(pulse))
 
+    def _send_collectives(self) -> None:
+        if (self._place()[1] or 1) > 1:
+            self._messages.append(flight_recorder.collectives(is_exiting=exits.is_ending()))
+
     def _send_look(self, look: _Look) -> None:
         if profile := self._sampling.profile(look.samples[1:], look.totals):
             group = flight_recorder.gradient_group() if look.request.wants_group else None
@@ -146,5 +154,8 @@ class Observer:
             case StandBy():
                 if rank == 1:
                     self._deputy = Deputy(inquiry, world_size or 2, self._outbox, locate)
+            case CountCollectives():
+                if flight_recorder.may_have_pending_collective() or flight_recorder.has_no_group():
+                    self._send_collectives()
             case _:
                 assert_never(inquiry)
