@@ -1,8 +1,8 @@
 """Artifacts, images and text."""
 
-import contextlib
 import os
 import shutil
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from ranktrack import TrackerError, make_tracker
-from ranktrack._api import files as sending
+from ranktrack._api import backlog
 from ranktrack._journal import files
 from tests.support.runs import the_run
 
@@ -194,15 +194,12 @@ def test_any_ranks_artifact_reaches_the_run_and_the_backend_as_it_was_at_the_cal
             tracker.log_artifact(own / "shard.pt", f"{rank}/plain")
             with pytest.raises(TrackerError, match="is not a readable file"):
                 tracker.log_artifact(own / "missing", any_rank=True)
-            sending.MAX_SENT_BYTES = 5
-            with pytest.raises(TrackerError, match="only rank 0") if rank else contextlib.nullcontext():
-                tracker.log_artifact(own / "all", f"{rank}/large", any_rank=True)
             shutil.rmtree(own)
 
     ranks(work)
     found = the_run().artifacts
     by_both = {f"{rank}/{name}" for rank in (0, 1) for name in ("shard.pt", "all", "nothing")}
-    assert found.keys() == by_both | {"0/plain", "0/large"}
+    assert found.keys() == by_both | {"0/plain"}
     delivered = {record["name"]: record.get("content") for record in ledger.records("Artifact")}
     assert delivered.keys() == found.keys()
     for rank in (0, 1):
@@ -210,6 +207,29 @@ def test_any_ranks_artifact_reaches_the_run_and_the_backend_as_it_was_at_the_cal
         assert (found[f"{rank}/all"] / "sub/é.txt").read_text() == f"folder of {rank}"
         assert (found[f"{rank}/all"] / "empty").read_text() == ""
         assert list(found[f"{rank}/nothing"].iterdir()) == []
+
+
+@pytest.mark.slow
+def test_the_last_ranks_large_file_and_rows_are_all_kept_in_bounded_memory(ranks, monkeypatch):
+    monkeypatch.setenv("RANKTRACK_FINISH_TIMEOUT", "8")
+    piece = os.urandom(1 << 20)
+
+    def work(rank):
+        backlog.MAX_BYTES = 1 << 20
+        tracemalloc.start()
+        with make_tracker() as tracker:
+            if rank:
+                for number in range(6):
+                    tracker.log_table("t", [{"n": number, "text": "x" * 2000}] * 1000)
+                with Path("model.pt").open("wb") as file:
+                    file.writelines([piece] * 80)
+                tracker.log_artifact("model.pt", any_rank=True)
+                Path("model.pt").unlink()
+        return tracemalloc.get_traced_memory()[1]
+
+    assert max(ranks(work)) < 60 << 20
+    assert the_run().artifacts["model.pt"].read_bytes() == piece * 80
+    assert [row["n"] for row in the_run().tables["t"]] == [number for number in range(6) for _ in range(1000)]
 
 
 @pytest.mark.slow

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from ranktrack import Image, Media, Reference, TrackerError, make_tracker
-from ranktrack._api import files
 from tests.support.collector import Collector
 from tests.support.runs import the_run
 
@@ -84,9 +83,6 @@ def test_another_ranks_files_travel_and_its_batches_stay_together(ranks):
                 Path("own.mp4").write_bytes(video)
                 tracker.log_media("kept", "own.mp4", 3, any_rank=True)
                 tracker.log_media("ignored", "own.mp4")
-                files.MAX_SENT_BYTES = 1 << 20
-                with pytest.raises(TrackerError, match="only rank 0 can log over 1 MiB"):
-                    tracker.log_media("large", "own.mp4", any_rank=True)
                 Path("own.mp4").unlink()
         return described(backend)
 

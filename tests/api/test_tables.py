@@ -6,6 +6,7 @@ import json
 import math
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -144,13 +145,30 @@ def test_bad_rows_name_the_table_and_the_cure(mode, rows, cure):
         tracker.log_table("t", rows)
 
 
-def test_past_the_limits_text_is_cut_and_rows_are_counted(monkeypatch, capsys):
+def test_past_the_limits_text_is_cut_and_no_row_is_dropped(monkeypatch):
     monkeypatch.setattr(cells, "MAX_CELL_LENGTH", 100)
     monkeypatch.setattr(backlog, "MAX_BYTES", 50_000)
     kept = stored([{"text": "x" * 1000}] * 100)
-    assert 0 < len(kept) < 100
+    assert len(kept) == 100
     assert kept[0]["text"].endswith("[cut from 1000 characters]")
-    assert f"dropped {100 - len(kept)} rows of 't' in all" in capsys.readouterr().err
+
+
+def test_rows_are_dropped_and_counted_only_while_nothing_takes_them(monkeypatch, capsys):
+    def stuck(name, cell, masker):
+        is_free.wait(60)
+        return original(name, cell, masker)
+
+    is_free = threading.Event()
+    original = cells.stored
+    monkeypatch.setattr(cells, "stored", stuck)
+    monkeypatch.setattr(backlog, "MAX_BYTES", 50_000)
+    monkeypatch.setattr(backlog, "_STUCK_AFTER", 0.1)
+    with make_tracker() as tracker:
+        for _ in range(3):
+            tracker.log_table("t", [{"text": "x" * 1000}] * 100)
+        is_free.set()
+    assert len(the_run().tables["t"]) == 100
+    assert "dropped 200 rows of 't' in all" in capsys.readouterr().err
 
 
 def test_the_tokens_of_a_text_stay_and_those_of_a_service_do_not():

@@ -171,3 +171,89 @@ def test_joblibs_workers_start_their_own_runs(jobs):
 
     found = {run.name: (run.status, run.metrics) for run in list_runs("runs")}
     assert found == {f"lr-{lr}": ("finished", {"score": [(0, lr)]}) for lr in (1, 2)}
+
+
+UNJOINED = """
+import atexit, multiprocessing, os, sys, time
+from ranktrack_integrations._run.tracking import tracking
+
+def log(key, step):
+    tracking.use().log_metrics({key: step}, step)
+
+def work(key):
+    while not os.path.exists("exit-hooks-have-run"):
+        time.sleep(0.05)
+    for step in range(3000):
+        tracking.tell_parent(log, key, step)
+
+if __name__ == "__main__":
+    context = multiprocessing.get_context(sys.argv[1])
+    for key in "ab":
+        context.Process(target=work, args=[key]).start()
+    atexit.register(os.mkdir, "exit-hooks-have-run")
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_children_that_are_never_joined_lose_nothing(jobs, method):
+    launch(jobs, UNJOINED, method)
+
+    assert the_run().metrics == {key: [(step, step) for step in range(3000)] for key in "ab"}
+
+
+STOPPED_PARENT = """
+import multiprocessing, os, signal
+from torch.utils.tensorboard import SummaryWriter
+
+def work():
+    writer = SummaryWriter("tb")
+    os.kill(os.getppid(), signal.SIGSTOP)
+    for step in range(3000):
+        writer.add_scalar("return", step, step)
+    os.kill(os.getppid(), signal.SIGCONT)
+
+(child := multiprocessing.get_context("fork").Process(target=work)).start()
+child.join()
+"""
+
+
+def test_a_child_does_not_wait_for_its_parent(jobs):
+    launch(jobs, STOPPED_PARENT, timeout=100)
+
+    assert the_run().metrics == {"return": [(step, step) for step in range(3000)]}
+
+
+TASK = """
+import os, time, wandb
+from torch.utils.tensorboard import SummaryWriter
+
+seed = int(os.environ["SLURM_PROCID"])
+SummaryWriter(f"tb/{seed}").add_scalar("size", 1000, 0)
+time.sleep(3)
+wandb.init(name=f"seed-{seed}")
+wandb.log({"loss": seed})
+"""
+
+
+def test_each_task_of_an_srun_has_one_run_however_late_its_wandb_init(jobs):
+    command = [
+        sys.executable,
+        "-m",
+        "ranktrack",
+        "run",
+        "--backend",
+        "local",
+        "--run-id",
+        "a",
+        jobs.script(TASK),
+    ]
+    env = {"SLURM_JOB_ID": 1, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 2}
+
+    for _ in range(2):
+        for job in [jobs.start(*command, env=env | {"SLURM_PROCID": task}) for task in range(2)]:
+            job.wait()
+
+    assert {run.id: (run.name, run.metrics["loss"]) for run in list_runs("runs")} == {
+        "a": ("seed-0", [(0, 0), (1, 0)]),
+        "a-rank1": ("seed-1", [(0, 1), (1, 1)]),
+    }

@@ -1,5 +1,6 @@
 """A launched program behaves as under `python`, and gets a run."""
 
+import os
 import signal
 import sys
 from pathlib import Path
@@ -39,7 +40,8 @@ def test_a_program_sees_what_it_sees_under_python(jobs, target):
         jobs.script(DESCRIBE, name)
     Path("app/secrets.py").write_text("OWN = 1")
     if "-m" in target:
-        jobs.script("import sys; sys.modules['secrets'] = sys.modules[__name__]; OWN = 2", "app/__init__.py")
+        Path("app/__init__.py").touch()
+        Path("secrets.py").write_text("OWN = 2")
     Path("link.py").symlink_to("app/main.py")
     arguments = [*target, "--dir", "x", "-m", "--", "a b", ""]
 
@@ -174,3 +176,68 @@ def test_a_script_that_logs_nothing_gets_every_console_and_the_crashing_ranks_tr
     assert "hello from 0" in run.console and "hello from 1" in run.console
     assert "rank 1" in shown and "ValueError: a bad shard" in shown
     assert any(key.startswith("system/") for key in run.metrics)
+
+
+THREADS = """
+import os, sys
+assert "numpy" not in sys.modules
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+print("first line")
+import numpy, threadpoolctl
+print([pool["num_threads"] for pool in threadpoolctl.threadpool_info()])
+"""
+
+
+def test_a_scripts_first_lines_run_before_numpy_is_loaded(jobs):
+    job = launch(jobs, THREADS, env={"OMP_NUM_THREADS": None})
+
+    assert job.output == the_run().console == "first line\n[1]\n"
+
+
+def test_a_signal_in_the_first_lines_still_gives_a_run(jobs):
+    job = launch(
+        jobs, "import os, time; print('first'); os.kill(os.getpid(), 15); time.sleep(99)", check=False
+    )
+
+    assert (job.returncode, the_run().status) == (-signal.SIGTERM, "killed")
+    assert the_run().console.startswith("first\n")
+
+
+def test_a_console_script_on_the_path_runs_as_from_a_shell(jobs):
+    for folder in ("bin", "my-train"):
+        Path(folder).mkdir()
+    jobs.script(f"#!{sys.executable}\nimport sys; print(sys.argv, sys.path[0])", "bin/my-train").chmod(0o755)
+    env = {"PATH": f"{Path('bin').absolute()}:{os.environ['PATH']}"}
+
+    job = jobs.run("ranktrack", "run", "my-train", "--lr", "1", env=env)
+
+    assert job.output == the_run().console == jobs.run("my-train", "--lr", "1", env=env).output
+    assert "is not a Python script" in jobs.run("ranktrack", "run", "python", "a.py", check=False).output
+
+
+SITECUSTOMIZE = """
+import torch.distributed as dist
+
+def wrapper(*args, original=dist.init_process_group, **kwargs):
+    print("wrapped")
+    return original(*args, **kwargs)
+
+dist.init_process_group = wrapper
+"""
+
+
+def test_a_wrapper_of_init_process_group_is_kept(jobs):
+    Path("site").mkdir()
+    jobs.script(SITECUSTOMIZE, "site/sitecustomize.py")
+    source = """
+        import torch.distributed as dist
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    """
+
+    assert launch(jobs, source, env={"PYTHONPATH": "site"}).output == "wrapped\n"
+
+
+def test_a_fork_of_an_unknown_run_is_refused_before_the_script_starts(jobs):
+    job = launch(jobs, "print('started')", env={"RANKTRACK_FORK": "typo@1"}, check=False)
+
+    assert job.returncode and "cannot fork typo@1" in job.output and "started" not in job.output

@@ -1,9 +1,8 @@
 """Rank-aware experiment tracking for distributed PyTorch."""
 
-from ranktrack._api.factory import make_tracker
-from ranktrack._api.protocol import Tracker
-from ranktrack._journal.run import Run, list_runs, read_run
-from ranktrack._journal.search import search_runs
+import importlib
+from typing import TYPE_CHECKING
+
 from ranktrack._model.records import (
     Annotation,
     Artifact,
@@ -27,6 +26,32 @@ from ranktrack._model.records import (
     Text,
     TrackerError,
 )
+
+# These are imported on first use, since they load NumPy, which `ranktrack run` must leave to its script.
+_MODULE_OF = {
+    "make_tracker": "_api.factory",
+    "Tracker": "_api.protocol",
+    "Run": "_journal.run",
+    "list_runs": "_journal.run",
+    "read_run": "_journal.run",
+    "search_runs": "_journal.search",
+}
+
+if TYPE_CHECKING:
+    from ranktrack._api.factory import make_tracker
+    from ranktrack._api.protocol import Tracker
+    from ranktrack._journal.run import Run, list_runs, read_run
+    from ranktrack._journal.search import search_runs
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'ranktrack' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"ranktrack.{_MODULE_OF[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_MODULE_OF]
+
 
 __all__ = [
     "Annotation",

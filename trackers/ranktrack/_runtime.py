@@ -125,9 +125,15 @@ class Deadline:
 
     def __init__(self) -> None:
         self._at = math.inf
+        self._seconds = math.inf
 
     def shorten_to(self, seconds: float) -> None:
+        self._seconds = min(self._seconds, seconds)
         self._at = min(self._at, time.monotonic() + seconds)
+
+    def restart(self) -> None:
+        """The shortest time that was given so far counts from now."""
+        self._at = time.monotonic() + self._seconds
 
     def extend_to_now(self) -> None:
         self._at = max(self._at, time.monotonic())
@@ -187,6 +193,12 @@ def start_thread(name: str, work: Callable[[], object], warn: Warnings | None = 
         if threading.main_thread().is_alive():  # else it is no shortage: Python 3.12 starts no thread at exit
             warn.of_shortage(error)
     return thread
+
+
+def users_thread() -> int:
+    """The id of this thread; or of the main thread, if this is one of ours that acts for it."""
+    thread = threading.current_thread()
+    return (threading.main_thread() if thread.name.startswith("ranktrack-") else thread).ident or 0
 
 
 class Loop:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import importlib
 import multiprocessing.spawn
 import os
@@ -14,8 +15,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import ranktrack
-from ranktrack_integrations._run import children, tensorboard
+from ranktrack._capture import exits
+from ranktrack._capture.secret_sources import watch_environment
+from ranktrack_integrations._run import children, early
 from ranktrack_integrations._run.patching import after_import, wrap
 from ranktrack_integrations._run.program import Program, hide_launcher
 from ranktrack_integrations._run.reports import reporting
@@ -31,14 +33,19 @@ def prepare(
     launch = children.inherited_launch() or Launch(str(root), rank, taps, os.environ.get("WANDB_MODE"))
     program = Program(target, arguments, is_module=is_module)
     _install(launch)
-    tracking.open()
+    if program.hides_standard_modules:
+        early.load_tracker()
+    _end_last()
+    tracking.begin_early()
+    # Another thread's half-done import would never end in the child.
+    os.register_at_fork(before=tracking.end_early_start)
 
     def run() -> None:
         try:
             program.run()
         except BaseException as error:
             hide_launcher(error)
-            if _has_ended_well(error) and {"-h", "--help"} & set(arguments):
+            if not exits.is_failure(error) and {"-h", "--help"} & set(arguments):
                 tracking.drop()
             _end(error)
             raise
@@ -47,21 +54,21 @@ def prepare(
     return run
 
 
-def _has_ended_well(error: BaseException | None) -> bool:
-    return error is None or (isinstance(error, SystemExit) and not error.code)
-
-
 def _end(error: BaseException | None) -> None:
     if tracking.tracker and "TORCHELASTIC_RUN_ID" in os.environ:  # the ranks meet in torch's store
         with contextlib.suppress(Exception):
             importlib.import_module("torch")
-    tracking.end(None if _has_ended_well(error) else error)
+    tracking.end(error if exits.is_failure(error) else None)
 
 
 def _install(launch: Launch) -> None:
     tracking.launch = launch
-    wrap(ranktrack, "make_tracker", tracking.adopt)
+    watch_environment()
+    after_import("ranktrack._api.factory", lambda factory: wrap(factory, "make_tracker", tracking.adopt))
+    exits.intercept()  # First, so that the wrappers below come before it.
     wrap(os, "_exit", _exit)
+    wrap(os, "execv", _execute)
+    wrap(os, "execve", _execute)
     wrap(subprocess.Popen, "__init__", children.popen)
     wrap(BaseProcess, "start", _start)
     wrap(BaseProcess, "_bootstrap", _bootstrap)
@@ -72,18 +79,35 @@ def _install(launch: Launch) -> None:
     after_import("accelerate", _importer("accelerate"))
     if launch.taps:
         after_import("wandb", lambda wandb: _importer("_run.wandb.tap")(wandb).install())
-        after_import("torch.utils.tensorboard.writer", tensorboard.install)
-        after_import("tensorboardX.writer", tensorboard.install)
+        for name in ("torch.utils.tensorboard.writer", "tensorboardX.writer"):
+            after_import(name, lambda writer: _importer("_run.tensorboard")(writer).install(writer))
+
+
+def _end_last() -> None:
+    """The tracker ends after the script's exit hooks, and after the children that Python then waits for."""
+    exits.run_hooks_last(before=tracking.take_last_calls, after=tracking.tell_parent_of_run)
 
 
 def _exit(leave: Callable[[int], None], status: int) -> None:
-    """It skips the exit hooks. With any other status it is a way out of a hang, and must not wait."""
-    if status == 0 and tracking.process_id == os.getpid() and not multiprocessing.parent_process():
+    """Stands for `os._exit`. With any status but 0 it is a way out of a hang, and must not wait."""
+    if status == 0:
+        _end_before_leaving()
+    elif tracking.process_id == os.getpid():
+        tracking.end_early_start()
+    leave(status)
+
+
+def _execute(execute: Callable[..., None], path: Any, *args: Any, **kwargs: Any) -> None:
+    """Stands for `os.exec*`. A call that is bound to fail ends nothing: `os.execvp` tries all of PATH."""
+    if isinstance(path, int) or os.access(path, os.X_OK):
+        _end_before_leaving()
+    execute(path, *args, **kwargs)
+
+
+def _end_before_leaving() -> None:
+    if tracking.process_id == os.getpid() and not multiprocessing.parent_process():
         with reporting("the end of the script"):
             _end(None)
-            if tracking.tracker:
-                tracking.tracker.finish()
-    leave(status)
 
 
 def _importer(name: str) -> Callable[[ModuleType], ModuleType]:
@@ -91,9 +115,30 @@ def _importer(name: str) -> Callable[[ModuleType], ModuleType]:
 
 
 def _watch_groups(c10d: ModuleType) -> None:
-    wrap(c10d, "init_process_group", tracking.form_group)
-    if hasattr(dist := sys.modules["torch.distributed"], "init_process_group"):  # torch came before us
-        vars(dist)["init_process_group"] = c10d.init_process_group
+    """If torch was imported before us, its other modules hold the function already, or a wrapper of it."""
+    original = c10d.init_process_group
+    wrap(c10d, "init_process_group", _form_group)
+    for name in ("torch.distributed", "torch.distributed.device_mesh"):
+        module = sys.modules.get(name)
+        held = getattr(module, "init_process_group", None)
+        if held is original:
+            vars(module)["init_process_group"] = c10d.init_process_group
+        elif held is not None:
+            wrap(module, "init_process_group", _form_group)
+
+
+_is_forming_group = contextvars.ContextVar("is_forming_group", default=False)
+
+
+def _form_group(init: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+    """Someone else's wrapper may lie between two of ours, and the tracker must hear of the group once."""
+    if _is_forming_group.get():
+        return init(*args, **kwargs)
+    token = _is_forming_group.set(True)
+    try:
+        return tracking.form_group(init, *args, **kwargs)
+    finally:
+        _is_forming_group.reset(token)
 
 
 def _watch_steps(optimizers: ModuleType) -> None:
@@ -134,6 +179,7 @@ def _bootstrap(bootstrap: Callable[..., int], process: BaseProcess, *args: Any, 
     inherited, run, is_worker = vars(process).get(_INHERITED), process.run, children.is_worker(process)
 
     def run_tracked() -> None:
+        _end_last()
         if is_worker and not (tracking.launch.is_helper or tracking.tracker):
             with reporting("this process's output"):
                 tracking.open()

@@ -1,57 +1,222 @@
-"""Lets a child process call a function in its parent, through a socket that only the user can reach."""
+"""Lets a child process call functions in its parent, through a socket that only the user can reach.
+
+A child's calls are made in its order. It waits only for those that it `ask`s, so a parent that is busy does
+not slow it down. What it has told survives in the socket even if the child is killed.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import multiprocessing.util
 import os
 import pickle
+import select
+import socket
+import struct
 import threading
 from collections.abc import Callable
-from multiprocessing.connection import Client, Connection, Listener
+from pathlib import Path
 from typing import Any, TypeVar
 
+from ranktrack._model.secrets import News, process_masker
+from ranktrack._runtime import start_thread
+from ranktrack_integrations._run.reports import reporting
+
 _Result = TypeVar("_Result")
-_LONGEST_WAIT = 120.0  # the parent may be delivering its run
+_HEADER = struct.Struct("<Q?")  # the size of the pickle that follows, and whether an answer is wanted
+_LONGEST_WAIT = 120.0  # The parent may be delivering its run.
+_LONGEST_CATCH_UP = 10.0
+_MAX_UNSENT_BYTES = 64 << 20
+
+_servers: dict[int, _Server] = {}  # by process id, since a fork inherits them but not their threads
 
 
 def own_address() -> str:
-    """For this process's children. The first call starts to listen."""
-    return _listen(os.getpid())
+    """The address for this process's children. The first call starts to listen."""
+    if os.getpid() not in _servers:
+        _servers[os.getpid()] = _Server()
+    return _servers[os.getpid()].address
+
+
+def catch_up() -> None:
+    """Makes the calls that this process's children have sent so far. The caller must hold no lock."""
+    if _servers and (server := _servers.get(os.getpid())):
+        server.catch_up()
+
+
+def tell(address: str, function: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+    """Does not wait for the call. Raises `OSError` if the parent has gone."""
+    _client(address, os.getpid()).tell(functools.partial(function, *args, **kwargs))
 
 
 def ask(address: str, function: Callable[..., _Result], *args: Any, **kwargs: Any) -> _Result:
     """Raises what the function does, and `OSError` or `EOFError` if the parent has gone."""
-    # Plain pickle: `send` would put tensors into shared memory.
-    question = pickle.dumps((function, args, kwargs))
-    with Client(address) as connection:
-        connection.send_bytes(question)
-        if not connection.poll(_LONGEST_WAIT):
-            raise TimeoutError("the parent process does not answer")
-        result: _Result = pickle.loads(connection.recv_bytes())
+    result: _Result = _client(address, os.getpid()).ask(functools.partial(function, *args, **kwargs))
     if isinstance(result, Exception):
         raise result
     return result
 
 
+def _frame(content: object, *, wants_answer: bool = False) -> bytes:
+    data = pickle.dumps(content)  # multiprocessing's own pickler would put tensors into shared memory.
+    return _HEADER.pack(len(data), wants_answer) + data
+
+
+class _Client:
+    """A child's connection. Any of its threads may call it."""
+
+    def __init__(self, address: str) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.connect(address)
+        self._answers = self._socket.makefile("rb")
+        self._unsent = bytearray()
+        """What the socket had no room for. A thread sends it."""
+        self._has_sender = False
+        self._secrets = News()
+        self._lock = threading.RLock()
+        multiprocessing.util.Finalize(None, self._send_rest, exitpriority=-3)
+
+    def tell(self, call: Callable[[], object]) -> None:
+        frame = _frame(call)
+        with self._lock:
+            self._queue(frame)
+            self._send_what_fits()
+            if len(self._unsent) > _MAX_UNSENT_BYTES:
+                self._send_all()
+            if self._unsent and not self._has_sender:
+                self._has_sender = True
+                start_thread("parent", self._keep_sending)
+
+    def ask(self, call: Callable[[], object]) -> Any:
+        frame = _frame(call, wants_answer=True)
+        with self._lock:
+            self._queue(frame)
+            self._send_all()
+            try:
+                if not _wait_for([self._socket], select.POLLIN, _LONGEST_WAIT):
+                    raise TimeoutError("the parent process does not answer")
+                header = self._answers.read(_HEADER.size)
+                if len(header) < _HEADER.size:
+                    raise EOFError("the parent process has gone")
+                return pickle.loads(self._answers.read(_HEADER.unpack(header)[0]))
+            except BaseException:  # The answer may yet come, and must not be taken for the next one's.
+                _client.cache_clear()
+                raise
+
+    def _queue(self, frame: bytes) -> None:
+        if secrets := self._secrets.take():  # They go first, since the call may quote one.
+            self._unsent += _frame(functools.partial(_remember, secrets))
+        self._unsent += frame
+
+    def _send_what_fits(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            del self._unsent[: self._socket.send(self._unsent, socket.MSG_DONTWAIT)]
+
+    def _send_all(self) -> None:
+        while self._unsent:
+            if not _wait_for([self._socket], select.POLLOUT, _LONGEST_WAIT):
+                raise TimeoutError("the parent process does not answer")
+            self._send_what_fits()
+
+    def _keep_sending(self) -> None:
+        with reporting("what this process logs"):
+            while self._has_sender:
+                _wait_for([self._socket], select.POLLOUT, _LONGEST_WAIT)
+                with self._lock:
+                    self._send_what_fits()
+                    self._has_sender = bool(self._unsent)
+
+    def _send_rest(self) -> None:
+        with self._lock, reporting("what this process logs"):
+            self._send_all()
+
+
 @functools.cache
-def _listen(_process_id: int) -> str:
-    listener = Listener(family="AF_UNIX", backlog=1024)
-    threading.Thread(target=_serve, args=[listener], name="ranktrack-children", daemon=True).start()
-    return str(listener.address)
+def _client(address: str, _process_id: int) -> _Client:
+    return _Client(address)
 
 
-def _serve(listener: Listener) -> None:
-    with contextlib.suppress(OSError):
+def _remember(secrets: list[str]) -> None:
+    process_masker.remember(secrets)
+
+
+class _Server:
+    """Makes the children's calls: on a thread of its own, and on any that wants to catch up."""
+
+    def __init__(self) -> None:
+        self.address = str(Path(multiprocessing.util.get_temp_dir(), f"ranktrack-{os.getpid()}"))
+        self._listener = socket.create_server(self.address, family=socket.AF_UNIX, backlog=1024)
+        self._received: dict[socket.socket, bytearray] = {}
+        self._is_serving = False
+        self._lock = threading.RLock()
+        # A connection that another thread accepts must get into this thread's next wait.
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
+        start_thread("children", self._run)
+
+    def catch_up(self) -> None:
+        if not self._lock.acquire(timeout=_LONGEST_CATCH_UP):
+            return
+        try:
+            if not self._is_serving:  # Otherwise it is one of the children's own calls that asks.
+                self._is_serving = True
+                try:
+                    self._serve()
+                finally:
+                    self._is_serving = False
+        finally:
+            self._lock.release()
+
+    def _run(self) -> None:
         while True:
-            with listener.accept() as connection, contextlib.suppress(Exception):
-                _answer(connection)
+            ready = _wait_for(
+                [self._listener, self._wakeup_reader, *list(self._received)], select.POLLIN, None
+            )
+            if self._wakeup_reader in ready:
+                self._wakeup_reader.recv(1 << 12)
+            self.catch_up()
+
+    def _serve(self) -> None:
+        while _wait_for([self._listener], select.POLLIN, 0):
+            self._received[self._listener.accept()[0]] = bytearray()
+            self._wakeup_writer.send(b".")
+        for child in _wait_for(list(self._received), select.POLLIN, 0):
+            # One read takes all that is there, since each costs a wait for the GIL.
+            data = b""
+            with contextlib.suppress(OSError):
+                data = child.recv(1 << 22)
+            self._received[child] += data
+            self._make_calls(child, self._received[child])
+            if not data:
+                del self._received[child]
+                child.close()
+
+    def _make_calls(self, child: socket.socket, received: bytearray) -> None:
+        while len(received) >= _HEADER.size:
+            size, wants_answer = _HEADER.unpack_from(received)
+            end = _HEADER.size + size
+            if len(received) < end:
+                return
+            data = received[_HEADER.size : end]
+            del received[:end]
+            with reporting("a call of a child process"):
+                if wants_answer:
+                    child.sendall(_answer(data))
+                else:
+                    pickle.loads(data)()
 
 
-def _answer(connection: Connection[Any, Any]) -> None:
+def _answer(data: bytearray) -> bytes:
     try:
-        function, args, kwargs = pickle.loads(connection.recv_bytes())
-        result = function(*args, **kwargs)
+        return _frame(pickle.loads(data)())
     except Exception as error:
-        result = error
-    connection.send_bytes(pickle.dumps(result))
+        return _frame(error)
+
+
+def _wait_for(sockets: list[socket.socket], event: int, seconds: float | None) -> list[socket.socket]:
+    """The sockets that are ready. Unlike `select.select`, it takes descriptors above 1,023."""
+    by_descriptor = {each.fileno(): each for each in sockets if each.fileno() >= 0}
+    poller = select.poll()
+    for descriptor in by_descriptor:
+        poller.register(descriptor, event)
+    return [by_descriptor[ready] for ready, _ in poller.poll(None if seconds is None else seconds * 1000)]

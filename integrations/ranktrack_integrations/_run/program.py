@@ -2,18 +2,41 @@
 
 from __future__ import annotations
 
+import ast
 import builtins
 import os
 import pkgutil
 import runpy
+import shutil
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
 
-_HERE = str(Path(__file__).parent)
+from ranktrack._model.records import TrackerError
+from ranktrack_integrations._run.patching import without_launcher
+
 _HAS_SAFE_PATH = getattr(sys.flags, "safe_path", sys.flags.isolated)  # Python adds no folder to sys.path
+
+
+def find_script(given: str) -> str:
+    """A file, a folder with a `__main__.py`, or else a console script on PATH."""
+    path = Path(given)
+    if path.is_file() or (path / "__main__.py").is_file():
+        return given
+    found = shutil.which(given)
+    if found is None:
+        if path.exists():
+            return given
+        raise TrackerError(f"there is no file {given!r}: give a script's path or name, or -m and a module")
+    try:
+        ast.parse(Path(found).read_bytes())
+    except (SyntaxError, ValueError):
+        raise TrackerError(
+            f"{found} is not a Python script: put `ranktrack run` where `python` was, before a script or -m"
+        ) from None
+    return found
 
 
 class Program:
@@ -29,14 +52,23 @@ class Program:
         sys.argv[:] = ["-m" if is_module else target, *arguments]
         if not _HAS_SAFE_PATH:
             del sys.path[0]
+        self._is_folder = not is_module and pkgutil.get_importer(str(self._path)) is not None  # or a zip file
+        self._first_on_path: str | None = None
+        if self._is_folder:
+            self._first_on_path = str(self._path)
+        elif not _HAS_SAFE_PATH:
+            self._first_on_path = str(Path.cwd() if is_module else self._path.resolve().parent)
+
+    @property
+    def hides_standard_modules(self) -> bool:
+        """Whether its folder has a `statistics.py`, say, which any later import would find first."""
+        modules = pkgutil.iter_modules([self._first_on_path]) if self._first_on_path else ()
+        return any(found.name in sys.stdlib_module_names for found in modules)
 
     def run(self) -> None:
-        is_folder = not self._is_module and pkgutil.get_importer(str(self._path))  # or a zip file
-        if is_folder:
-            _put_first_on_path(str(self._path))
-        elif not _HAS_SAFE_PATH:
-            _put_first_on_path(str(Path.cwd() if self._is_module else self._path.resolve().parent))
-        if self._is_module or is_folder:
+        if self._first_on_path:
+            _put_first_on_path(self._first_on_path)
+        if self._is_module or self._is_folder:
             # What the interpreter itself calls. The public functions undo `__main__` before the exit hooks.
             name = self._target if self._is_module else "__main__"
             runpy._run_module_as_main(name, self._is_module)  # type: ignore[attr-defined]
@@ -59,9 +91,7 @@ def _put_first_on_path(folder: str) -> None:
 
 def hide_launcher(error: BaseException) -> None:
     """An exception that leaves the program is printed and stored with the program's frames only."""
-    trace = error.__traceback__
-    while trace and trace.tb_frame.f_code.co_filename.startswith(_HERE):
-        trace = trace.tb_next
+    trace = without_launcher(error.__traceback__)
     if isinstance(error, SystemExit):
         # Python tells exit hooks only of other exceptions. The copy gains no frames on the way out.
         sys.last_value = SystemExit(error.code).with_traceback(trace)

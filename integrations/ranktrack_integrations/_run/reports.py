@@ -6,6 +6,8 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
+from ranktrack._model.sources import without_sources
+
 _reported: set[str] = set()
 
 
@@ -13,7 +15,7 @@ def report(text: str, topic: str | None = None) -> None:
     """Once for each topic. It goes to stderr, and so into the run's log."""
     if (topic := topic or text) not in _reported:
         _reported.add(topic)
-        line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+        line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in without_sources(text))
         with contextlib.suppress(Exception):
             sys.stderr.write(f"ranktrack: {line}\n")
 

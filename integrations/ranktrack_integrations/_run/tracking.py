@@ -1,4 +1,7 @@
-"""The one tracker of a launched process, which the script, a child or a new process group may replace."""
+"""The one tracker of a launched process, which the script, a child or a new process group may replace.
+
+Importing this loads no NumPy: `early.py` says why.
+"""
 
 from __future__ import annotations
 
@@ -7,27 +10,33 @@ import dataclasses
 import os
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable, Sequence
 from operator import methodcaller
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
-from ranktrack import Run, Tracker, TrackerError, make_tracker, read_run
-from ranktrack._journal.earlier import read_earlier
+from msgspec.structs import replace
+
+import ranktrack
+from ranktrack._api.placement import Placement
+from ranktrack._api.settings import Settings, later_config, resolve
 from ranktrack._model.earlier import Earlier
-from ranktrack_integrations._run import parent
+from ranktrack._model.entries import ConsoleEntry
+from ranktrack._model.records import TrackerError
+from ranktrack._runtime import start_thread
+from ranktrack_integrations._run import early, parent
 from ranktrack_integrations._run.reports import reporting
 
-Labels = dict[str, Any]
-"""Arguments of `Tracker.start_run`, and `outer_id`: an id from a vendor's variable, such as WANDB_RUN_ID."""
-Ending = Literal["finished", "failed"]
-PendingCall = Callable[[Tracker], object]
-"""A call that can be pickled."""
+if TYPE_CHECKING:
+    from ranktrack import Run, Tracker
+    from ranktrack._api.tracker import RankTracker
 
-_WAIT_FOR_WANDB = 30.0  # seconds from the first optimizer step; some scripts call `wandb.init` after it
-_JOURNAL_DELAY = 0.3  # seconds until what was printed can be read from the run
+Labels = dict[str, Any]
+"""Arguments of `later_config`: those of `Tracker.start_run`, the params, and an id from outside."""
+Ending = Literal["finished", "failed"]
+PendingCall = Callable[["Tracker"], object]
+"""A call that can be pickled."""
 
 when_grouped: list[Callable[[], object]] = []
 at_end: list[Callable[[], object]] = []
@@ -60,19 +69,31 @@ class Tracking:
     launch: Launch
 
     def __init__(self) -> None:
-        self.tracker: Tracker | None = None
         self.is_made_by_script = False
         """Whether the script has made the tracker."""
-        self.has_group, self.process_id = False, os.getpid()
+        self.has_group = False
+        self.process_id = os.getpid()
+        self.lock = threading.RLock()
+        self._tracker: RankTracker | None = None
+        self._early: early.EarlyStart | None = None
+        """It is there until the launch's first tracker is."""
         self._labels: Labels | None = None
         """Of the last run that a tap has started in this tracker."""
         self._ending: Ending | None = None
         """Of that run, once the tap has ended it. It stays open for the script's last lines."""
-        self.lock = threading.RLock()
         self._release: Callable[[], object] = lambda: None
-        self._is_used = self._has_asked_parent = self._has_stepped = False
+        self._is_used = False
+        self._has_asked_parent = False
+        self._has_stepped = False
         self._waiting: list[PendingCall] = []
         self._child_labels: Labels | None = None
+        self._last_run: tuple[RankTracker, Labels] | None = None
+
+    @property
+    def tracker(self) -> RankTracker | None:
+        if self._early:
+            self.end_early_start()
+        return self._tracker
 
     @property
     def logs_through_parent(self) -> bool:
@@ -81,28 +102,58 @@ class Tracking:
         return bool(self.launch.parent) and not (is_rank or self._is_used)
 
     def ask_parent(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not self.launch.parent:
-            raise OSError("the run was started in another process")
-        return parent.ask(self.launch.parent, function, *args, **kwargs)
+        return parent.ask(self._parent, function, *args, **kwargs)
 
-    def open(self) -> Tracker:
+    def tell_parent(self, function: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+        """Has the parent call `function`, in order with all else that this process tells or asks it."""
+        parent.tell(self._parent, function, *args, **kwargs)
+
+    def begin_early(self) -> None:
+        """Raises `TrackerError` if the launch is wrong. The tracker is made later."""
+        self._early = early.EarlyStart(self.launch.root, self.launch.rank)
+        self._early.watch(self.end_early_start)
+
+    def end_early_start(self) -> None:
+        """Makes the launch's first tracker now, unless that is done."""
+        if not self._early:
+            return
+        early.load_tracker()  # The lock is not held while this may wait for another thread's import.
+        with self.lock, reporting("the run"):
+            if start := self._early:
+                try:
+                    self._open(start.settings, start.placement)
+                finally:
+                    self._early = None
+                    start.stop_watching()
+
+    def open(self) -> RankTracker:
         """Takes the place of the present tracker, and continues its run if it has one."""
+        self.end_early_start()
         with self.lock:
-            root, rank = self.launch.root, self.launch.rank
-            self.tracker = make_tracker(dir=root, rank=rank, defer=True, before_finish=self._release_held)
-            return self.tracker
+            return self._open(resolve(dir=self.launch.root), Placement(self.launch.rank, keeps_store=True))
 
-    def use(self) -> Tracker:
+    def open_separate(self, labels: Labels) -> Tracker:
+        """A run of this process alone, beside the job's. The caller finishes it."""
+        from ranktrack._api.factory import open_separate_tracker
+
+        settings = resolve(dir=self.launch.root)
+        config = replace(settings.config, fork=None).updated(later_config(**labels))
+        return open_separate_tracker(dataclasses.replace(settings, config=config))
+
+    def use(self) -> RankTracker:
         """The tracker, for a tap that has something to log."""
-        if self._is_used and self.tracker:
-            return self.tracker
+        if self._is_used and self._tracker:
+            return self._tracker
+        self.end_early_start()
         with self.lock:
-            if not self.tracker:
-                self.open().start_run(**self._child_labels or {})
+            if not self._tracker:
+                tracker = self.open()
+                if self._child_labels:
+                    tracker.start(later_config(**self._child_labels), "finished")
             return self._begin_use()
 
     def when_used(self, call: PendingCall) -> None:
-        """Holds `call` until the run is in use: made now, it would open a run that is yet to be named."""
+        """Holds `call` until the run is in use, since this process may yet give the run to its children."""
         with self.lock:
             if self._is_used:
                 call(self.use())
@@ -113,34 +164,35 @@ class Tracking:
         """A script with its own tracker often logs one key both ways. The two must not be averaged."""
         return f"{tap}/{key}" if self.is_made_by_script else key
 
-    def tell_parent(self, function: Callable[..., object], *args: Any, **kwargs: Any) -> None:
-        """Has the parent call `function`, in order with all else that this process tells or asks it."""
-        self.ask_parent(function, *args, **kwargs)
-
     def look_up(self, labels: Labels, up_to_step: int | None = None) -> Earlier | None:
         """What `start_run(labels)` would continue or fork, if anything. It starts nothing."""
-        parent_id = (labels.get("fork") or "").rpartition("@")[0]
-        run = self.read(parent_id or labels.get("run_id") or labels.get("outer_id") or variable("run_id"))
-        return read_earlier(run.dir, up_to_step) if run and run.metrics else None
+        self.end_early_start()
+        with self.lock:
+            if self.is_made_by_script:
+                return None
+            tracker = self._tracker or self.open()
+            self._take_run_from_parent()
+            return tracker.look_up(later_config(**labels), up_to_step)
 
-    def open_separate(self, labels: Labels) -> Tracker:
-        """A run of this process alone, beside the job's. The caller finishes it."""
-        raise TrackerError("a process has one run at a time")
-
-    def relabel(self, *, name: str | None = None, tags: Sequence[str] | None = None) -> None:
-        """Gives the present run another name, or replaces its tags."""
-        self.use().annotate(tags=tags or ())
-
-    def start_run(self, labels: Labels) -> Tracker:
-        labels = {key: value for key, value in labels.items() if key != "params"}
-        if outer_id := labels.pop("outer_id", None):
-            labels["run_id"] = labels.get("run_id") or outer_id
+    def start_run(self, labels: Labels) -> RankTracker:
+        self.end_early_start()
         with self.lock:
             self._release_held()
-            tracker = self.tracker or self.open()
-            tracker.start_run(**labels, previous=self._ending or "finished")
-            self._labels, self._ending = labels, None
+            config = later_config(**labels)
+            tracker = self._tracker or self.open()
+            self._take_run_from_parent()  # The parent's pending run may hold the id.
+            tracker.start(config, self._ending or "finished")
+            self._labels = labels
+            self._ending = None
             return self._begin_use()
+
+    def relabel(self, *, name: str | None = None, tags: Sequence[str] | None = None) -> None:
+        """Gives the present run another name, or replaces its tags. The launch line's still count."""
+        if self.is_made_by_script:
+            self.use().annotate(tags=tags or ())
+            return
+        launched = resolve(dir=self.launch.root).config
+        self.use().relabel(None if launched.name else name, None if tags is None else [*launched.tags, *tags])
 
     def end_run(self, ending: Ending) -> None:
         with self.lock:
@@ -152,6 +204,7 @@ class Tracking:
 
     def adopt(self, make: Callable[..., Tracker], *args: Any, **kwargs: Any) -> Tracker:
         """Stands for the script's `make_tracker`."""
+        self.end_early_start()
         with self.lock:
             own = kwargs.get("before_finish")
             root = variable("dir") or self.launch.root
@@ -164,13 +217,17 @@ class Tracking:
             for name, value in [("rank", self.launch.rank), ("dir", root)]:
                 kwargs[name] = value if kwargs.get(name) is None else kwargs[name]
             kwargs["before_finish"] = before_finish
-            self.tracker = make(*args, **kwargs)
-            self.is_made_by_script, self._labels, self._ending = True, None, None
+            self._take_run_from_parent()
+            self._tracker = cast("RankTracker", make(*args, **kwargs))
+            self.is_made_by_script = True
+            self._labels = None
+            self._ending = None
             return self._begin_use()
 
     def form_group(self, init: Callable[..., object], *args: Any, **kwargs: Any) -> object:
         """Stands for `init_process_group`."""
         dist = sys.modules["torch.distributed"]
+        self.end_early_start()
         with self.lock, reporting("the run"):
             # A tracker keeps its group's store alive, and with it the port, unless the store is torchrun's.
             is_stale = self.has_group and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
@@ -196,32 +253,33 @@ class Tracking:
             return
         self._has_stepped = True
         if self.has_group or not self.launch.parent:
-            timer = threading.Timer(_WAIT_FOR_WANDB * ("wandb" in sys.modules), self._open_backends)
-            timer.daemon = True
-            timer.start()
+            start_thread("first-step", self._begin_training)
 
     def set_holder(self, release: Callable[[], object]) -> None:
         """`release` logs what the W&B tap holds back. It is called before a run or a tracker ends."""
         self._release = release
 
-    def drop(self) -> None:
-        """Ends the tracker. If it has not been used, it leaves no run."""
+    def drop(self) -> Sequence[ConsoleEntry]:
+        """Ends the tracker. If it has not been used, it leaves no run, and its output is returned."""
+        from ranktrack._api.factory import drop_deferred_tracker
+
+        self.end_early_start()
         with self.lock:
-            if self._is_ours:
-                make_tracker(mode="disabled", rank=0).finish()
-                self._forget()
+            if not self._is_ours:
+                return []
+            self._forget()
+            return drop_deferred_tracker()
 
     def step_aside(self) -> list[PendingCall]:
         """Gives the run up, unless it is in use. The first child to ask gets its output and held calls."""
+        self.end_early_start()
         with self.lock:
-            if not self.tracker or self._is_used or self.has_group:
+            if not self._tracker or self._is_used or self.has_group:
                 return []
             self._take_run_from_parent()  # launchers start launchers
-            time.sleep(_JOURNAL_DELAY)
             waiting, self._waiting = self._waiting, []
-            if (run := self.read(self.tracker.run_dir)) and run.console:
-                waiting.append(methodcaller("log_text", "launcher.log", run.console, any_rank=True))
-            self.drop()
+            if text := "".join(entry.text for entry in self.drop()):
+                waiting.append(methodcaller("log_text", "launcher.log", text, any_rank=True))
             return waiting
 
     def note_childs_run(self, labels: Labels) -> None:
@@ -229,15 +287,13 @@ class Tracking:
 
     def end(self, error: BaseException | None) -> None:
         """The script has ended. The tracker goes on until the process does."""
+        parent.catch_up()
+        self.end_early_start()
         with self.lock, reporting("the end of the script"):
             for act in at_end:
                 act()
             if self.tracker and self._is_ours and (self.has_group or self._is_used or self._waiting):
-                self._begin_use()
-                if self.launch.parent and (folder := self.tracker.run_dir):
-                    labels = {**(self._labels or {}), "run_id": folder.name, "fork": None}
-                    with contextlib.suppress(OSError, EOFError):
-                        self.ask_parent(_note_childs_run, labels)
+                self._last_run = self._begin_use(), self._labels or {}
                 if self._ending == "failed" and not error:
                     self._finish()
             elif isinstance(error, Exception) and self.logs_through_parent:
@@ -246,30 +302,61 @@ class Tracking:
                 self.ask_parent(_when_used, call)
             elif error and not self.tracker and self._child_labels:
                 run = self.read(self._child_labels["run_id"])
-                if run and run.status == "finished":  # or else it has the crashing rank's traceback
+                if run and run.status == "finished":  # Otherwise it has the crashing rank's traceback.
                     self.use().__exit__(type(error), error, error.__traceback__)
+
+    def take_last_calls(self) -> None:
+        """The script's exit hooks have run, and Python has joined the children that it had left running."""
+        parent.catch_up()
+        with self.lock, reporting("the end of the script"):
+            if self._is_ours and self._waiting:
+                self._begin_use()
+
+    def tell_parent_of_run(self) -> None:
+        """Lets the parent continue this process's run. Its id is certain only now that it has ended."""
+        if self.launch.parent and self._last_run:
+            tracker, labels = self._last_run
+            if folder := tracker.run_dir:
+                with contextlib.suppress(OSError, EOFError):
+                    self.ask_parent(
+                        _note_childs_run, labels | {"run_id": folder.name, "fork": None, "params": None}
+                    )
 
     def read(self, run: str | Path | None) -> Run | None:
         """By its id or folder."""
         with contextlib.suppress(TrackerError, OSError):
-            return read_run(Path(self.launch.root, run)) if run else None
+            return ranktrack.read_run(Path(self.launch.root, run)) if run else None
         return None
+
+    @property
+    def _parent(self) -> str:
+        if not self.launch.parent:
+            raise OSError("the run was started in another process")
+        return self.launch.parent
 
     @property
     def _is_ours(self) -> bool:
         return self.tracker is not None and not self.is_made_by_script
 
+    def _open(self, settings: Settings, placement: Placement) -> RankTracker:
+        from ranktrack._api.factory import open_tracker
+
+        settings = dataclasses.replace(settings, defer=True, before_finish=self._release_held)
+        self._tracker = open_tracker(settings, None, placement)
+        return self._tracker
+
     def _release_held(self) -> None:
         self._release()
 
-    def _begin_use(self) -> Tracker:
-        assert self.tracker
+    def _begin_use(self) -> RankTracker:
+        assert self._tracker
         self._take_run_from_parent()
-        waiting, self._waiting, self._is_used = self._waiting, [], True
+        self._is_used = True
+        waiting, self._waiting = self._waiting, []
         for call in waiting:
             with reporting("a call from before the training"):
-                call(self.tracker)
-        return self.tracker
+                call(self._tracker)
+        return self._tracker
 
     def _take_run_from_parent(self) -> None:
         if self.launch.parent and not self._has_asked_parent:
@@ -282,20 +369,28 @@ class Tracking:
             self._finish()
         tracker = self.open()
         if self._labels:
-            tracker.start_run(**self._labels)
+            tracker.start(later_config(**self._labels), "finished")
 
-    def _open_backends(self) -> None:
+    def _begin_training(self) -> None:
+        self.end_early_start()
         with self.lock, reporting("the run"):
-            if self._is_ours and not self._is_used:
-                self._begin_use().flush()
+            if not self._is_ours:
+                return
+            tracker = self._begin_use()
+        # Some scripts call `wandb.init` only now, and that is to choose the run and its backends.
+        if "wandb" not in sys.modules:
+            tracker.flush()
 
     def _finish(self) -> None:
-        if self.tracker and self._is_ours:
-            self.tracker.finish(self._ending)
+        if self._tracker and self._is_ours:
+            self._tracker.finish(self._ending)
             self._forget()
 
     def _forget(self) -> None:
-        self.tracker, self._labels, self._ending, self._is_used = None, None, None, False
+        self._tracker = None
+        self._labels = None
+        self._ending = None
+        self._is_used = False
 
 
 tracking = Tracking()

@@ -11,7 +11,6 @@ import time
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -24,11 +23,10 @@ from ranktrack._api.session import Session
 from ranktrack._api.settings import Settings, masked, resolve
 from ranktrack._api.tracker import RankTracker
 from ranktrack._capture import console as console_capture
-from ranktrack._capture import provenance
 from ranktrack._capture.exits import is_interactive
 from ranktrack._coordinator.plan import Planner, RunPlan, check_id, new_run_id
-from ranktrack._model.entries import ParamsEntry
-from ranktrack._model.records import Backend
+from ranktrack._model.entries import ConsoleEntry, ParamsEntry
+from ranktrack._model.records import Backend, TrackerError
 from ranktrack._model.secrets import process_masker
 from ranktrack._transport.groups import ProcessGroup
 
@@ -106,13 +104,13 @@ def make_tracker(
         options=options,
     )
     settings = dataclasses.replace(settings, defer=defer, before_finish=before_finish)
-    return open_tracker(settings, params, rank)
+    return open_tracker(settings, params, Placement(rank, keeps_store=settings.mode != "disabled"))
 
 
-def open_tracker(settings: Settings, params: object, rank: int | None) -> RankTracker:
+def open_tracker(settings: Settings, params: object, placement: Placement) -> RankTracker:
     """Makes the tracker that takes the place of the process's deferred one, if there is any."""
-    disabled = settings.mode == "disabled"
-    placement = Placement(rank, keeps_store=not disabled)
+    if settings.mode == "disabled":
+        placement.release()
     process_masker.learn({**os.environ, "command": sys.argv})
     settings = dataclasses.replace(settings, config=masked(settings.config, params))
     # Ranks pair their trackers by this, without talking.
@@ -122,9 +120,22 @@ def open_tracker(settings: Settings, params: object, rank: int | None) -> RankTr
     return _open(settings, placement, prefix, handover)
 
 
-def open_separate_tracker(settings: Settings, params: object) -> RankTracker:
+def drop_deferred_tracker() -> Sequence[ConsoleEntry]:
+    """Ends the process's deferred tracker. An unused one leaves no run, and its output is returned."""
+    return _take_over(None, None).printed
+
+
+def refusal_of_run(root: str) -> str:
+    """Why the run that the variables ask for cannot be continued or forked. It is empty if it can."""
+    try:
+        _planner(resolve(dir=root), lambda: 0, None, 0)
+    except TrackerError as error:
+        return str(error)
+    return ""
+
+
+def open_separate_tracker(settings: Settings) -> RankTracker:
     """Makes a tracker whose run is this process's alone. It leaves a deferred tracker where it is."""
-    settings = dataclasses.replace(settings, config=masked(settings.config, params))
     return _open(settings, Placement(None, group=ProcessGroup(0, 1, None)), "", Handover())
 
 
@@ -155,27 +166,26 @@ def _open(settings: Settings, placement: Placement, prefix: str, handover: Hando
     return tracker
 
 
-def _take_over(settings: Settings, placement: Placement) -> Handover:
-    """Ends the process's deferred tracker. The new one continues its run, or gets what it has captured."""
+def _take_over(settings: Settings | None, placement: Placement | None) -> Handover:
+    """Ends the process's deferred tracker. The new one, if any, continues its run or gets its output."""
     old = next((each for each in _open_recordings() if each.settings.defer), None)
     if old is None:
         return Handover()
     if old.wrongly_assumed_rank_zero:  # the real rank 0 still has the tracker with that number
         _counters[_DEFERRED] = itertools.count(next(_counters[_DEFERRED]) - 1)
     handover = old.hand_over()
-    has_same_root = old.settings.root == settings.root
-    if handover.pending and not (has_same_root and placement.rank == 0 and settings.mode != "disabled"):
+    if settings and placement and settings.mode != "disabled" and settings.root == old.settings.root:
+        config = settings.config
+        if handover.pending and placement.rank == 0:
+            return handover
+        is_same = handover.plan and config.run_id in (None, handover.plan.run_id)
+        if is_same and config.fork in (None, old.settings.config.fork):
+            return handover
+    if handover.pending:
         printed = handover.pending.printed
         handover.pending.discard()
         return Handover(printed=printed)
-    if handover.plan:
-        config = settings.config
-        is_same = config.run_id in (None, handover.plan.run_id) and config.fork in (
-            None,
-            old.settings.config.fork,
-        )
-        return handover if has_same_root and is_same else Handover()
-    return handover
+    return Handover(printed=handover.printed)
 
 
 def _open_recordings() -> list[Recording]:
@@ -190,7 +200,7 @@ def _record(
             if earlier.settings.root == settings.root and earlier.known_run()[0] == settings.config.run_id:
                 earlier.finish("finished", None)
     try:
-        planner = _planner(settings, session, handover.plan, number)
+        planner = _planner(settings, lambda: session.placement.rank, handover.plan, number)
         recording = Recording(settings, session, planner, run_id, handover.pending)
     except BaseException:
         if handover.pending:
@@ -200,7 +210,9 @@ def _record(
     return recording
 
 
-def _planner(settings: Settings, session: Session, continued: RunPlan | None, number: int) -> Planner:
+def _planner(
+    settings: Settings, rank: Callable[[], int | None], continued: RunPlan | None, number: int
+) -> Planner:
     """If the process may be rank 0, a run that cannot be forked or continued raises at once."""
     config = settings.config
     marks = None
@@ -217,17 +229,17 @@ def _planner(settings: Settings, session: Session, continued: RunPlan | None, nu
         instances={**(continued.instances if continued else {}), **settings.instances},
         mode=settings.mode,
         finish_timeout=settings.finish_timeout,
-        cwd=Path.cwd() if settings.defer else None,
+        cwd=settings.cwd if settings.defer else None,
     )
     planner = Planner(
         first,
-        process_masker.command(provenance.command()),
-        lambda: session.placement.rank,
+        process_masker.command(settings.command),
+        rank,
         number=number,
         beside=len(_open_recordings()),
         marks=marks,
     )
-    if not session.placement.rank:
+    if not rank():
         if run_id := config.run_id or config.outer_id:
             check_id(settings.root / run_id)
         if config.fork:

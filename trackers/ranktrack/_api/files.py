@@ -14,7 +14,7 @@ from ranktrack._api.recording import Accepting, Recording
 from ranktrack._api.session import Session
 from ranktrack._capture import images
 from ranktrack._journal import files
-from ranktrack._model.entries import ArtifactEntry, Logged, NewArtifact, NewFile, NewMedia, ReferenceEntry
+from ranktrack._model.entries import ArtifactEntry, Logged, NewFile, NewMedia, ReferenceEntry
 from ranktrack._model.media import KINDS
 from ranktrack._model.records import TrackerError
 from ranktrack._model.secrets import MASK, Masker
@@ -25,8 +25,6 @@ from ranktrack._worker.device import ArraySnapshot
 from ranktrack._worker.rows import is_column
 
 MAX_CAPTION_LENGTH = 10_000
-MAX_SENT_BYTES = 64 << 20
-"""For a file that travels to rank 0 through the store."""
 _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _PNG = "image.png"
 
@@ -41,23 +39,10 @@ def log_artifact(accepting: Accepting, session: Session, path: Any, name: str | 
     if not (os.access(source, os.R_OK) and (source.is_file() or source.is_dir())):
         _report_missing(recording, session, f"the artifact {source}", "file or folder", any_rank=any_rank)
     elif any_rank and not _is_rank_zero(session):
-        with recording.keeping(stored):
-            if _has_room_to_send(recording, files.size_to_read(source), f"the artifact {stored!r}"):
-                recording.log(NewArtifact(stored, files.read(source), time.time()), any_rank=True)
+        entry = ArtifactEntry(stored, "", time.time())
+        recording.send_file(stored, source, lambda: entry)
     elif at := recording.store_file(stored, lambda to: files.copy(source, to)):
         recording.log(ArtifactEntry(stored, at, time.time()))
-
-
-def _has_room_to_send(recording: Recording, size: int, what: str) -> bool:
-    if size > MAX_SENT_BYTES:
-        raise TrackerError(
-            f"{what} has {size:,} bytes, and only rank 0 can log over {MAX_SENT_BYTES >> 20} MiB: "
-            "log it there, or use log_artifact with copy=False"
-        )
-    if size > recording.backlog.room:
-        recording.backlog.drop(1, f"files of {what}")
-        return False
-    return True
 
 
 def log_reference(accepting: Accepting, masker: Masker, path: Any, name: str | None) -> None:
@@ -103,7 +88,7 @@ def log_image(
         return NewMedia(key, step, "image", found, now)
 
     size = sum(4 * p.numel() if not isinstance(p, bytes) else 0 if is_local else len(p) for p in pictures)
-    if size and size > recording.backlog.room:
+    if size and not recording.backlog.wait_for_room():
         recording.backlog.drop(len(pictures), f"images of {key!r}")
         pictures, size = [], 0
     with recording.unless_capturing(key):
@@ -130,29 +115,29 @@ def log_media(
         )
     if not (recording := accepting(any_rank=any_rank)):
         return
-    cells, now, name = Cells(f"the media {key!r}"), time.time(), f"media{suffix}"
-    (text,), found = _captions(caption, 1, key, cells), list[NewFile]()
-    if not (os.access(source, os.R_OK) and source.is_file()):
-        _report_missing(recording, session, f"the media {key!r}, {source},", "file", any_rank=any_rank)
-    elif _is_rank_zero(session) or not any_rank:
-        found += (
-            [NewFile(at)] if (at := recording.store_file(name, lambda to: files.copy(source, to))) else []
-        )
-    else:
-        with recording.keeping(name):
-            if _has_room_to_send(recording, (stat := source.stat()).st_size, f"the media {key!r}"):
-                found.append(NewFile(name, source.read_bytes(), mode=stat.st_mode))
+    cells = Cells(f"the media {key!r}")
+    now = time.time()
+    name = f"media{suffix}"
+    (text,) = _captions(caption, 1, key, cells)
+    paths: list[str] = []
 
-    def make() -> Logged | None:
+    def make() -> NewMedia | None:
         if not cells.read():
             return None
         shown = _caption(cells.filled(text), session.masker)
-        return NewMedia(key, step, "media", [file._replace(caption=shown) for file in found], now)
+        return NewMedia(key, step, "media", [NewFile(path, caption=shown) for path in paths], now)
 
     with recording.unless_capturing(key):
         cells.start()
-        size = sum(len(file.data or b"") for file in found)
-        recording.log_later(make, recording.backlog.records, size, any_rank=any_rank)
+        if not (os.access(source, os.R_OK) and source.is_file()):
+            _report_missing(recording, session, f"the media {key!r}, {source},", "file", any_rank=any_rank)
+        elif any_rank and not _is_rank_zero(session):
+            paths.append(name)
+            recording.send_file(name, source, make)
+            return
+        elif at := recording.store_file(name, lambda to: files.copy(source, to)):
+            paths.append(at)
+        recording.log_later(make, recording.backlog.records, 0, any_rank=any_rank)
 
 
 class _Owed:

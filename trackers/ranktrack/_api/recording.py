@@ -20,20 +20,22 @@ from ranktrack._coordinator.coordinator import Coordinator
 from ranktrack._coordinator.plan import Planner, RunPlan
 from ranktrack._coordinator.runs import Runs
 from ranktrack._coordinator.storage import Storage
-from ranktrack._journal.files import Staging
+from ranktrack._journal import files
 from ranktrack._model.earlier import Earlier
-from ranktrack._model.entries import ConsoleEntry, Logged
-from ranktrack._model.messages import LookUp, NewRun, Request, encode
+from ranktrack._model.entries import ArtifactEntry, ConsoleEntry, FileChunk, Logged, NewMedia, SentFile
+from ranktrack._model.messages import LookUp, Message, NewRun, Request, encode
 from ranktrack._model.records import Status, TrackerError
 from ranktrack._model.run_config import RunConfig
 from ranktrack._model.text import cut, encodable
 from ranktrack._runtime import Deadline
 from ranktrack._transport.outbox import Outbox
 from ranktrack._worker.device import Capturing
+from ranktrack._worker.later import File
 from ranktrack._worker.worker import FINISHED, RankZero, Worker
 
 _OPENING_TIME = 30.0
 _WELCOME_TIME = 3.0
+_CHUNK_BYTES = 1 << 20
 _MOST_DELIVERING = 4  # runs that are over, each with a process for each backend
 
 
@@ -71,7 +73,7 @@ class Recording:
         self._planner = planner
         self._given_id = run_id
         self._taken_over = pending
-        self._staging = Staging()
+        self._staging = files.Staging()
         self._deadline = deadline = Deadline()
         self._is_alone: Callable[[], bool] = lambda: False
         self._router = router = Router(session, self._make_coordinator, is_deferred=settings.defer)
@@ -80,7 +82,7 @@ class Recording:
         self.worker = Worker(
             session.intake, router, surroundings, settings.finish_timeout, deadline, session.warn
         )
-        self.backlog = Backlog(lambda: router.channel.outbox.end - router.channel.outbox.taken, session.warn)
+        self.backlog = Backlog(lambda: router.channel.outbox, session.warn)
         session.warn.copy_to(self._log_warning)
         self.worker.start()
         if settings.diagnose:
@@ -231,6 +233,29 @@ class Recording:
             is_certain = not self.settings.defer or self._router.channel.starts
             return ((is_certain and self._storage) or self._staging).store_file(name, write)
         return None
+
+    def send_file(
+        self, name: str, source: Path, entry: Callable[[], ArtifactEntry | NewMedia | None]
+    ) -> None:
+        """For the other ranks. A copy waits on this rank's disk, and the worker sends it chunk by chunk.
+
+        The worker's thread calls `entry` until that gives one.
+        """
+
+        def messages(copy: Path) -> Iterator[Message | None]:
+            try:
+                for number, part in enumerate(files.parts_of(copy, _CHUNK_BYTES)):
+                    yield FileChunk(name, part, is_first=number == 0)
+            finally:
+                files.delete(copy)
+            while (made := entry()) is None:
+                yield None
+            yield SentFile(made)
+
+        with self.keeping(name):
+            copy = Path(self._staging.store_file(name, lambda to: files.copy(source, to)))
+            self._router.note_result()
+            self.worker.send_file_later(File(messages(copy), name))
 
     @contextlib.contextmanager
     def keeping(self, name: str) -> Iterator[None]:

@@ -36,9 +36,10 @@ def log_table(accepting: Accepting, masker: Masker, key: str, table: Any, step: 
     now, backlog = time.time(), recording.backlog
     each = _ROW_BYTES + cells.device_bytes // max(len(rows), 1)
     sizes = [0, *itertools.accumulate(each + sum(map(cell_rules.size, row.values())) for row in rows)]
-    if (fitting := max(bisect.bisect_right(sizes, backlog.room) - 1, 0)) < len(rows):
-        backlog.drop(len(rows) - fitting, f"rows of {key!r}")
-        del rows[fitting:]
+    if not backlog.wait_for_room():
+        backlog.drop(len(rows), f"rows of {key!r}")
+        rows = []  # Its step still counts.
+    count = len(rows)
 
     def make(part: list[Row], size: int, has_more: bool) -> list[Logged] | None:
         if not cells.read():
@@ -57,10 +58,10 @@ def log_table(accepting: Accepting, masker: Masker, key: str, table: Any, step: 
         if rows:
             cells.start()
         slices = [
-            Slice(functools.partial(make, rows[a:b], sizes[b] - sizes[a], b < fitting), key, b - a)
-            for a, b in _slices(sizes, fitting)
+            Slice(functools.partial(make, rows[a:b], sizes[b] - sizes[a], b < count), key, b - a)
+            for a, b in _slices(sizes, count)
         ]
-        backlog.records.add(sizes[fitting])
+        backlog.records.add(sizes[count])
         recording.worker.send_rows_later(slices)
 
 
@@ -79,7 +80,7 @@ def log_histogram(accepting: Accepting, key: str, values: Any, step: int | None)
     if not (recording := accepting(any_rank=True)):
         return
     now, backlog = time.time(), recording.backlog
-    if not backlog.has_room_for_histogram:
+    if not backlog.wait_for_room_for_histogram():
         backlog.drop(1, f"histograms of {key!r}")
         parts = []  # its step still counts
 

@@ -18,8 +18,10 @@ from typing import Any
 
 import msgspec
 
+from ranktrack._capture import provenance
+from ranktrack._capture.console import Listener
 from ranktrack._delivery import registry
-from ranktrack._journal.summary import runs_folder
+from ranktrack._journal.root import runs_folder
 from ranktrack._model.fields import fields, is_mapping
 from ranktrack._model.history import Fork
 from ranktrack._model.params import flatten
@@ -58,26 +60,31 @@ class Settings:
     system_metrics: bool
     diagnose: bool
     finish_timeout: float
+    command: Sequence[str]
+    """Like `cwd`, it is from when the settings were read, since the program may change it."""
+    cwd: Path
+    listener: Listener | None = None
+    """It has kept the output from before the tracker was made."""
     defer: bool = False
     before_finish: Callable[[], object] | None = None
 
 
 def resolve(
-    backend: object,
+    backend: object = None,
     *,
-    project: object,
-    name: object,
-    tags: object,
-    group: object,
-    notes: object,
-    run_id: object,
-    fork: object,
-    mode: object,
-    dir: str | os.PathLike[str] | None,
-    console: object,
-    system_metrics: object,
-    diagnose: object,
-    options: object,
+    project: object = None,
+    name: object = None,
+    tags: object = None,
+    group: object = None,
+    notes: object = None,
+    run_id: object = None,
+    fork: object = None,
+    mode: object = None,
+    dir: str | os.PathLike[str] | None = None,
+    console: object = None,
+    system_metrics: object = None,
+    diagnose: object = None,
+    options: object = None,
 ) -> Settings:
     # YAML reads a bare `off` as False, and `on` as True.
     backends = checked_backends(_given("disabled" if backend is False else backend, "BACKEND")[0])
@@ -112,6 +119,8 @@ def resolve(
         system_metrics=_is_on(*_given(system_metrics, "SYSTEM_METRICS")),
         diagnose=_is_on(*_given(diagnose, "DIAGNOSE")),
         finish_timeout=finish_timeout(),
+        command=provenance.command(),
+        cwd=Path.cwd(),
     )
     if settings.mode == "online":
         for key in backends.keys() - settings.instances.keys():

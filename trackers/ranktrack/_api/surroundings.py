@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 
 from ranktrack._api.routes.router import Router
 from ranktrack._api.session import Session
@@ -28,7 +27,7 @@ class Surroundings:
     """Collects messages from the threads that capture. The worker's thread takes them."""
 
     def __init__(self, settings: Settings, session: Session, router: Router) -> None:
-        self._router, self._warn, self._cwd = router, session.warn, Path.cwd()
+        self._router, self._warn, self._cwd = router, session.warn, settings.cwd
         self._messages: deque[Message] = deque()
         self._is_git_running: Callable[[], bool] = lambda: False
         self._sampler: Sampler | None = None
@@ -37,7 +36,8 @@ class Surroundings:
         if settings.system_metrics:
             self._sampler = Sampler(lambda values: self._messages.append(SystemSample(values)), session.warn)
         with session.warn.on_error("capturing the console"):
-            self._console = None if settings.console == "off" else Listener(settings.console)
+            if settings.console != "off":
+                self._console = settings.listener or Listener(settings.console)
         if settings.diagnose:
             placement, outbox = session.placement, router.channel.outbox
             self._observer = Observer(
@@ -47,7 +47,9 @@ class Surroundings:
                 outbox,
                 session.warn,
             )
-        router.put_if_rank_zero(ProvenanceEntry(provenance.of_process(session.masker), time.time()))
+        router.put_if_rank_zero(
+            ProvenanceEntry(provenance.of_process(session.masker.command(settings.command)), time.time())
+        )
         router.if_rank_zero(self._start_git)
 
     def take(self, *, is_last: bool) -> list[Message]:

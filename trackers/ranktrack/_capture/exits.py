@@ -30,6 +30,8 @@ _final_exit: SystemExit | None = None
 """A copy of the one that is ending the process."""
 _hooks: list[ExitHook] = []
 _ending_process: int | None = None
+_ends_last: int | None = None
+"""The id of the process that has called `run_hooks_last`."""
 
 
 def ipython_shell() -> Any:
@@ -146,6 +148,8 @@ class ExitHook:
         intercept()
         _hooks.append(self)
         self._error_file = caller_variable("torch.multiprocessing.spawn", "_wrap", "error_file")
+        if _ends_last == os.getpid():
+            return
         atexit.register(self._run)
         if is_child():  # there sys.excepthook never runs, nor atexit after a fork
             multiprocessing.util.Finalize(None, self._run, exitpriority=100)
@@ -170,6 +174,23 @@ class ExitHook:
                 error.__cause__ = ChildProcessError(pickle.loads(Path(self._error_file).read_bytes()))
         if self in _hooks:
             self.call(error, is_urgent=False)
+
+
+def run_hooks_last(before: Callable[[], object], after: Callable[[], object]) -> None:
+    """Hooks that are made from now on run after the program's own, and after its children are joined.
+
+    `multiprocessing` does that joining, and then calls the finalizers of negative priority.
+    """
+    global _ends_last
+    _ends_last = os.getpid()
+
+    def run() -> None:
+        before()
+        for hook in list(_hooks):
+            hook._run()
+        after()
+
+    multiprocessing.util.Finalize(None, run, exitpriority=-1)
 
 
 def _before_threads_are_joined(hook: Callable[[], None]) -> None:

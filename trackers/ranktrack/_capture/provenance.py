@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ranktrack._model.secrets import MAX_VALUE_LENGTH, Masker
+from ranktrack._model.secrets import MAX_VALUE_LENGTH
 from ranktrack._model.text import cut, encodable
 
 
@@ -18,8 +18,8 @@ def command() -> list[str]:
     return ["-m", spec.name.removesuffix(".__main__"), *sys.argv[1:]] if spec else list(sys.argv)
 
 
-def of_process(masker: Masker) -> dict[str, str]:
-    found = {"command": encodable(cut(shlex.join(["python", *masker.command(command())]), MAX_VALUE_LENGTH))}
+def of_process(masked_command: list[str]) -> dict[str, str]:
+    found = {"command": encodable(cut(shlex.join(["python", *masked_command]), MAX_VALUE_LENGTH))}
     return found | _main_versions()
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import netrc
 import os
 import platform
@@ -43,7 +42,7 @@ def doctor(root: Path) -> int:
     ]
     needed: list[str] = []
     try:
-        chosen = settings.resolve(**dict.fromkeys(inspect.signature(settings.resolve).parameters))
+        chosen = settings.resolve()
         needed = list(chosen.config.backends or []) if chosen.mode == "online" else []
         checks.append(
             (

@@ -13,8 +13,7 @@ from typing import Any
 import click
 
 from ranktrack._delivery import registry
-from ranktrack._journal.lookup import find
-from ranktrack._journal.summary import runs_folder
+from ranktrack._journal.root import runs_folder
 from ranktrack._model.records import TrackerError
 from ranktrack._runtime import say
 
@@ -51,8 +50,14 @@ def _root() -> Path:
     return runs_folder(click.get_current_context().meta.get("ranktrack.dir"))
 
 
+def _find(run: str, *, by_beginning: bool = True) -> Path:
+    from ranktrack._journal.lookup import find  # It loads NumPy, which `run` must leave to its script.
+
+    return find(run, _root(), by_beginning=by_beginning)
+
+
 def _find_all(runs: tuple[str, ...]) -> list[Path]:
-    return [find(run, _root()) for run in runs]
+    return [_find(run) for run in runs]
 
 
 def _picture(_context: click.Context, _: click.Parameter, path: Path | None) -> Path | None:
@@ -132,7 +137,7 @@ def ranktrack() -> None:
 @click.option("--tags", metavar="TAG,...", help="Added to the script's.")
 @click.option("--run-id", metavar="ID", help="One that exists continues that run.")
 @click.option("--mode", metavar="MODE", help="online, offline or disabled.")
-@click.option("--rank", type=click.IntRange(0), metavar="N", help="0 gives each of srun's tasks its own run.")
+@click.option("--rank", type=click.IntRange(0), metavar="N", help="The global rank, if no launcher says it.")
 @click.option("--no-taps", is_flag=True, help="Leave the script's W&B and SummaryWriter calls alone.")
 @_dir
 @click.argument("script")
@@ -153,13 +158,18 @@ def run(
 
     The run gets each rank's output, the crashing rank's traceback, system
     metrics, findings, and what the script logs to W&B or a SummaryWriter.
+    SCRIPT is a file, or a Python program on PATH.
     Options go before SCRIPT. Each from --backend to --mode sets its variable,
     such as RANKTRACK_BACKEND.
     """
     from ranktrack_integrations._run.launcher import prepare
+    from ranktrack_integrations._run.program import find_script
 
-    if not (is_module or Path(script).exists()):
-        raise click.UsageError(f"there is no file {script!r}: give a script's path, or -m and a module.")
+    if not is_module:
+        try:
+            script = find_script(script)
+        except TrackerError as error:
+            raise click.UsageError(f"{error}.") from None
     meta = click.get_current_context().meta
     arguments = (*meta.get("ranktrack.local_rank", ()), *arguments)
     settings["dir"] = meta.get("ranktrack.dir") and str(_root())
@@ -232,13 +242,13 @@ def show(
             "--table prints only rows: leave out --metric, --plot, --follow and --console."
         )
     if table is not None:
-        showing.table(find(run, _root()), table, rows or 10, as_json)
+        showing.table(_find(run), table, rows or 10, as_json)
     elif rows:
         raise click.UsageError("--rows needs --table, to say which table.")
     elif console:
-        showing.log(find(run, _root()), follow)
+        showing.log(_find(run), follow)
     else:
-        showing.show(find(run, _root()), patterns, follow=follow, as_json=as_json, plot=plot)
+        showing.show(_find(run), patterns, follow=follow, as_json=as_json, plot=plot)
 
 
 @ranktrack.command(epilog=_RUN)
@@ -254,7 +264,7 @@ def why(run: str, as_json: bool) -> None:
     """
     from ranktrack._cli import explaining
 
-    explaining.why(find(run, _root()), as_json)
+    explaining.why(_find(run), as_json)
 
 
 @ranktrack.command(epilog=_RUN)
@@ -275,13 +285,13 @@ def ranks(run: str, key: str | None, step: int | None, as_json: bool) -> None:
     if key is not None:
         from ranktrack._cli import rank_extremes
 
-        rank_extremes.look_up(find(run, _root()), key, step, as_json)
+        rank_extremes.look_up(_find(run), key, step, as_json)
     elif step is not None:
         raise click.UsageError("--step needs --key, to say which metric.")
     else:
         from ranktrack._cli import rank_table
 
-        rank_table.ranks(find(run, _root()), as_json)
+        rank_table.ranks(_find(run), as_json)
 
 
 @ranktrack.command(epilog=_RUN)
@@ -355,7 +365,7 @@ def rm(runs: tuple[str, ...], yes: bool, force: bool) -> None:
     """
     from ranktrack._cli import removing
 
-    removing.rm([find(run, _root(), by_beginning=not yes) for run in runs], asks=not yes, force=force)
+    removing.rm([_find(run, by_beginning=not yes) for run in runs], asks=not yes, force=force)
 
 
 @ranktrack.command()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ranktrack._model.entries import RewindEntry, SourceEntry
+from ranktrack._model.entries import RewindEntry, SentFile, SourceEntry
 from ranktrack._model.messages import Message, NewKeys
 from ranktrack._model.names import Space, with_keys
 from ranktrack._model.sources import source_of
@@ -33,6 +33,8 @@ def _sources_in(message: Message) -> set[str]:
         return {source_of(key) for key, _ in message.keys}
     if isinstance(message, RewindEntry):
         return {message.source or ""}
+    if isinstance(message, SentFile):
+        return _sources_in(message.entry)
     found = set()
 
     def note(space: Space, key: str) -> str:

@@ -161,6 +161,7 @@ class Coordinator:
                 if self._deadline.left <= 0 or self._is_delivered(runs):
                     self._stage = Stage.CLOSED
                     runs.close()
+                    self._dispatcher.inbox.close()
             case Stage.CLOSED:
                 self._wake_worker()
                 return None
@@ -211,6 +212,8 @@ class Coordinator:
         with self._warn.on_error("receiving messages"):
             for rank, batch in batches:
                 self._dispatcher.receive(rank, batch, now)
+        if self._dispatcher.bulk_arrived_at == now and runs.latest.verdict.status == "finished":
+            self._deadline.restart()  # The limit is for waiting, and not for taking what is on its way.
         with self._warn.on_error("opening the run"):
             runs.settle(math.inf if final else now)
         runs.send_next_steps()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import time
 from collections.abc import Callable
 
@@ -11,6 +12,7 @@ import msgspec
 from ranktrack._coordinator.announcements import Announcements
 from ranktrack._coordinator.console import ConsoleMerger
 from ranktrack._coordinator.diagnosis import Diagnosis
+from ranktrack._coordinator.inbox import Inbox
 from ranktrack._coordinator.membership import Membership
 from ranktrack._coordinator.overload import Overload
 from ranktrack._coordinator.reducing.iterations import provisional_block
@@ -28,6 +30,8 @@ from ranktrack._runtime import Warnings
 
 _ForDiagnosis = Evidence | Claim | FindingEntry
 _Result = messages.Values | messages.WriteNow | entries.StepsWanted | entries.Result
+_BULK_BYTES = 100_000
+"""A batch of rows or chunks that is larger than this has more behind it."""
 _HOLD = 0.15  # most points are whole one tick later, and so are written only once
 
 
@@ -56,6 +60,9 @@ class Dispatcher:
         values = self._reducer(0).values
         self._diagnosis = Diagnosis(runs.latest, membership, values, ask, warn) if ask else None
         self._overload = Overload(warn)
+        self.inbox = Inbox(warn)
+        self.bulk_arrived_at = -math.inf
+        """When a part of a large table or file last came from another rank."""
         self._should_hurry = False
         self._hosts_written = 0, 0
         self._world_size: int | None = None
@@ -68,6 +75,13 @@ class Dispatcher:
             for source in self._announcements.needed_for(message, rank, max(runs.number_of(rank), 1)):
                 if storage := runs.storage_of(rank):
                     storage.add(source)
+            if (
+                rank
+                and len(batch) > _BULK_BYTES
+                and isinstance(message, entries.FileChunk | entries.RowsEntry)
+            ):
+                self.bulk_arrived_at = now
+                has_values = True
             if isinstance(message, messages.Metrics):
                 if reducer := self._reducer_of(rank):
                     reducer.add(rank, message)
@@ -181,6 +195,11 @@ class Dispatcher:
                 self._start_run(rank, message, now)
             case messages.Follow():
                 self._runs.follow(rank, message.run)
+            case entries.FileChunk():
+                self.inbox.add(rank, message)
+            case entries.SentFile():
+                if entry := self.inbox.take(rank, message):
+                    self._receive_other(rank, entry, now)
             case messages.Relabel():
                 self._runs.relabel(rank, message)
             case messages.LookUp():

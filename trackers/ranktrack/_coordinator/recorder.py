@@ -41,7 +41,6 @@ from ranktrack._model.entries import (
     LabelsEntry,
     Logged,
     MediaEntry,
-    NewArtifact,
     NewMedia,
     ParamsEntry,
     ProvenanceEntry,
@@ -172,8 +171,6 @@ class Recorder:
                     self._writer.add(entry)
             case ArtifactEntry():
                 self._add_file(entry)
-            case NewArtifact():
-                self._writer.add_contents(ArtifactEntry(entry.name, entry.name, entry.time), entry.contents)
             case RewindEntry(source=str(source)):
                 self._rewind_source(entry, source)
             case RewindEntry():

@@ -105,30 +105,32 @@ class Staging:
             shutil.rmtree(self._roots.pop(), ignore_errors=True)
 
 
-def read(source: Path) -> list[FilePart]:
-    """What `copy` would copy, for `write` on another rank."""
-    return [
-        FilePart(
-            os.fsencode(path.relative_to(source)),
-            path.stat().st_mode,
-            None if path.is_dir() else path.read_bytes(),
-        )
-        for path in _walk(source)
-    ]
+def parts_of(source: Path, size: int) -> Iterator[FilePart]:
+    """A file or folder in parts of up to `size` bytes, for `append` on another rank."""
+    for path in _walk(source):
+        relative = os.fsencode(path.relative_to(source))
+        mode = path.stat().st_mode
+        if path.is_dir():
+            yield FilePart(relative, mode, None)
+            continue
+        with path.open("rb") as file:
+            yield FilePart(relative, mode, file.read(size))
+            while data := file.read(size):
+                yield FilePart(relative, mode, data)
 
 
-def size_to_read(source: Path) -> int:
-    return sum(path.stat().st_size for path in _walk(source) if path.is_file())
+def append(path: Path, part: FilePart) -> None:
+    if part.data is None:
+        path.mkdir()
+    else:
+        with path.open("ab") as file:
+            file.write(part.data)
+    _restrict(path, part.mode)
 
 
 def write(parts: Iterable[FilePart], target: Path) -> None:
-    for relative, mode, data in parts:
-        path = target / os.fsdecode(relative)
-        if data is None:
-            path.mkdir()
-        else:
-            path.write_bytes(data)
-        _restrict(path, mode)
+    for part in parts:
+        append(target / os.fsdecode(part.path), part)
 
 
 def link(source: Path, target: Path, progress: Callable[[], object]) -> None:

@@ -10,7 +10,7 @@ from ranktrack._model.records import TrackerError
 
 _HEX = "[0-9a-f]" * 12
 # The journal comes first, since without it no reader takes the folder for a run.
-_OVERWRITTEN = ("journal.jsonl", "run.json", "ranks.json", "stalls.jsonl", "synopsis", "masked")
+_OVERWRITTEN = ("journal.jsonl", "run.json", "ranks.json", "stalls.jsonl", "synopsis")
 _OURS = (
     *_OVERWRITTEN,
     ".reserve",
@@ -18,7 +18,8 @@ _OURS = (
     ".run.json.new",
     ".ranks.json.new",
     ".synopsis.new",
-    ".masked.new",
+    ".journal.masked",
+    ".journal.masked.new",
     f"files/{_HEX}",
     "index/state",
     "index/state.new",

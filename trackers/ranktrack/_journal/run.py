@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from ranktrack._journal import bulk, files, findings, index, series, summary
 from ranktrack._journal.lines import JOURNAL
 from ranktrack._journal.replay import Replay
+from ranktrack._journal.root import runs_folder
 from ranktrack._journal.series import Series
 from ranktrack._model.entries import ConsoleEntry, Entry, ImageEntry, MediaEntry, Summary
 from ranktrack._model.histogram import Histogram
@@ -142,4 +143,4 @@ def read_run(folder: str | os.PathLike[str]) -> Run:
 
 def list_runs(dir: str | os.PathLike[str] | None = None) -> list[Run]:
     """The runs in `dir` (default: RANKTRACK_DIR or ./runs), oldest first. Each is read on first use."""
-    return [Run(folder, about) for folder, about in summary.load_all(summary.runs_folder(dir), skipped=say)]
+    return [Run(folder, about) for folder, about in summary.load_all(runs_folder(dir), skipped=say)]

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from ranktrack._journal import summary, synopsis
+from ranktrack._journal.root import runs_folder
 from ranktrack._model import conditions
 from ranktrack._model.columns import Column, Columns, Row
 from ranktrack._model.conditions import Condition
@@ -82,7 +83,7 @@ def search_runs(
     if isinstance(dir, str) and set(dir) & set("<>=") and not Path(dir).expanduser().exists():
         raise TrackerError(f"there is no folder {dir!r}. If it is a condition, pass it as where={dir!r}")
     options = _texts("where", where), _texts("sort", sort), _texts("columns", columns)
-    return Search(summary.runs_folder(dir), *options).table()[1]
+    return Search(runs_folder(dir), *options).table()[1]
 
 
 def _texts(name: str, given: Any) -> list[str]:

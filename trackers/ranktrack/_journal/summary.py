@@ -116,7 +116,3 @@ def load_all(root: Path, skipped: Callable[[str], None]) -> list[tuple[Path, Sum
             if not isinstance(error.__cause__, FileNotFoundError):
                 skipped(str(error))
     return sorted(found, key=lambda run: (run[1].started, run[1].id))
-
-
-def runs_folder(given: str | os.PathLike[str] | None = None) -> Path:
-    return Path(given or os.environ.get("RANKTRACK_DIR") or "runs").expanduser().absolute()

@@ -110,7 +110,7 @@ class ArtifactEntry(Tagged, tag="artifact", frozen=True):
 
 
 class FilePart(NamedTuple):
-    """One file or folder of what another rank sends. A folder comes before what is in it."""
+    """A folder, or the next bytes of a file, of what another rank sends. A folder comes before its files."""
 
     path: bytes
     """Relative, so that b"." is the whole."""
@@ -119,12 +119,12 @@ class FilePart(NamedTuple):
     """None for a folder."""
 
 
-class NewArtifact(Tagged, frozen=True):
-    """A file or folder on its way from another rank to rank 0, where it becomes an `ArtifactEntry`."""
+class FileChunk(Tagged, frozen=True):
+    """A piece of a file or folder on its way to rank 0."""
 
     name: str
-    contents: list[FilePart]
-    time: float
+    part: FilePart
+    is_first: bool
 
 
 class ReferenceEntry(Tagged, tag="reference", frozen=True):
@@ -174,6 +174,12 @@ class NewMedia(Tagged, frozen=True):
     files: list[NewFile]
     time: float
     rank: int = 0
+
+
+class SentFile(Tagged, frozen=True):
+    """Follows the chunks of a file or folder. Rank 0 fills in the entry's path."""
+
+    entry: ArtifactEntry | NewMedia
 
 
 class RowsEntry(Tagged, tag="rows", frozen=True):
@@ -317,8 +323,8 @@ _SentAndStored = (
     | ConfigEntry
     | WandbStateEntry
 )
-Logged = _SentAndStored | NewArtifact | NewMedia | StepsWanted
-Result = RowsEntry | HistogramEntry | NewMedia | ArtifactEntry | NewArtifact
+Logged = _SentAndStored | NewMedia | StepsWanted
+Result = RowsEntry | HistogramEntry | NewMedia | ArtifactEntry | SentFile
 """What shows, as a metric does, that the program has begun its work."""
 
 

@@ -13,7 +13,7 @@ import msgspec
 from ranktrack._model.aggregations import Reduce
 from ranktrack._model.claims import Claim
 from ranktrack._model.earlier import Earlier
-from ranktrack._model.entries import Cause, Logged, Tagged
+from ranktrack._model.entries import Cause, FileChunk, Logged, SentFile, Tagged
 from ranktrack._model.evidence import Evidence, Inquiry, ProcessId
 from ranktrack._model.run_config import RunConfig
 
@@ -151,6 +151,8 @@ Metrics = NewKeys | Values | Moves | Dropped | NewRound
 Control = (
     Join
     | OpenRow
+    | FileChunk
+    | SentFile
     | WriteNow
     | SystemSample
     | Secrets

@@ -126,7 +126,8 @@ def choose_run(run_id: str | None, marks: Marks, stored: Sequence[StoredRun]) ->
     in_turn = next(itertools.islice(ids, used, None))
     if in_turn not in by_id:
         return Choice(in_turn, passed_over)
-    if _is_named_by_outer_id(by_id[in_turn], marks, is_first=used == 0):
+    is_in_doubt = bool(restarted) and len(same_trial) > 1
+    if not is_in_doubt and _is_named_by_outer_id(by_id[in_turn], marks, is_first=used == 0):
         return Choice(in_turn)
     return Choice(next(free for free in ids if free not in by_id), passed_over)
 

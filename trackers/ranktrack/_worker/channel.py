@@ -13,7 +13,16 @@ import numpy as np
 
 from ranktrack._capture.hardware import node_name
 from ranktrack._capture.liveness import own_process
-from ranktrack._model.entries import Cause, ConsoleEntry, FindingEntry, Logged, RewindEntry, StepsWanted
+from ranktrack._model.entries import (
+    Cause,
+    ConsoleEntry,
+    FileChunk,
+    FindingEntry,
+    Logged,
+    RewindEntry,
+    SentFile,
+    StepsWanted,
+)
 from ranktrack._model.messages import (
     Finished,
     Follow,
@@ -22,6 +31,7 @@ from ranktrack._model.messages import (
     Message,
     NewRun,
     NextSteps,
+    OpenRow,
     Relabel,
     Welcome,
     WriteNow,
@@ -48,7 +58,9 @@ class _Held(NamedTuple):
 
 def is_record(message: Message) -> bool:
     """Whether the program has logged it. A rank's console and its ending concern the job in any case."""
-    return isinstance(message, Logged) and not isinstance(message, ConsoleEntry | Cause | FindingEntry)
+    return isinstance(message, Logged | FileChunk | SentFile | OpenRow) and not isinstance(
+        message, ConsoleEntry | Cause | FindingEntry
+    )
 
 
 class Channel:
@@ -79,6 +91,10 @@ class Channel:
         self._answered_to: float | None = None  # as in `NextSteps`
         self._warn = warn
         self.outbox.put(Join(socket.gethostname(), node_name(), own_process()))
+
+    @property
+    def is_open(self) -> bool:
+        return self._is_open
 
     @property
     def is_holding(self) -> bool:

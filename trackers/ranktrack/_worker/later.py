@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ranktrack._model.messages import Message
@@ -14,7 +14,7 @@ Later = Callable[[], Sequence[Message] | None]
 """Gives None until the messages can be made. The worker's thread calls it, so it makes no CUDA call."""
 
 BUDGET = 0.05
-"""Seconds for each of the two queues in a turn, so that the worker soon gets back to metrics and pulses."""
+"""Seconds for each of the queues in a turn, so that the worker soon gets back to metrics and pulses."""
 LAST_BUDGET = 0.5
 
 
@@ -26,8 +26,16 @@ class Slice(NamedTuple):
     rows: int
 
 
+class File(NamedTuple):
+    """A file that waits on this rank's disk to be sent to rank 0."""
+
+    messages: Iterator[Message | None]
+    """It gives None while it waits for a GPU, as for a caption."""
+    name: str
+
+
 class LaterMessages:
-    """Owns two queues, each in order, so that nothing else waits behind rows.
+    """Owns three queues, each in order, so that nothing else waits behind rows or files.
 
     Any thread may add, and the worker's sends.
     """
@@ -37,7 +45,14 @@ class LaterMessages:
         """Whether the last `send` left anything for lack of time or room, rather than for a GPU."""
         self._waiting: deque[Later] = deque()
         self._slices: deque[Slice] = deque()
+        self._files: deque[File] = deque()
+        self.sent_bulk = 0
+        """How many slices of rows and chunks of files have been sent."""
         self._put, self._warn = put, warn
+
+    @property
+    def has_files(self) -> bool:
+        return bool(self._files)
 
     @property
     def is_owed(self) -> bool:
@@ -51,7 +66,11 @@ class LaterMessages:
         """In one step, so that no other call's rows come between them."""
         self._slices.extend(slices)
 
-    def send(self, has_room_for_rows: Callable[[], bool]) -> None:
+    def add_file(self, file: File) -> None:
+        self._files.append(file)
+
+    def send(self, has_room: Callable[[], bool], *, may_send_files: bool) -> None:
+        """Rows and files are sent only while the outbox `has_room`."""
         is_behind, end = False, time.monotonic() + BUDGET
         while self._waiting and self._send(self._waiting[0]):
             self._waiting.popleft()
@@ -59,12 +78,20 @@ class LaterMessages:
                 break
         end = time.monotonic() + BUDGET
         while self._slices:
-            if time.monotonic() >= end or not has_room_for_rows():
+            if time.monotonic() >= end or not has_room():
                 is_behind = True
                 break
             if not self._send(self._slices[0].make):
                 break
             self._slices.popleft()
+            self.sent_bulk += 1
+        end = time.monotonic() + BUDGET
+        while self._files and may_send_files:
+            if time.monotonic() >= end or not has_room():
+                is_behind = True
+                break
+            if not self._send_chunk():
+                break
         self.is_behind = is_behind
 
     def send_last(self) -> None:
@@ -80,6 +107,10 @@ class LaterMessages:
             elif not self._send(make):
                 self._warn_of_gpu()
         self.is_behind = False
+        while self._files:
+            self._warn(
+                f"the run ended before this rank could send {self._files.popleft().name!r}: it is lost"
+            )
         for key, rows in lost.items():
             self._warn(
                 f"the run ended before this rank could store {rows:,} rows of {key!r}, and they are lost: "
@@ -94,6 +125,22 @@ class LaterMessages:
             for message in messages or ():
                 self._put(message)
         return messages is not None
+
+    def _send_chunk(self) -> bool:
+        """Returns False if the file must be asked again."""
+        file = self._files[0]
+        try:
+            message = next(file.messages)
+        except StopIteration:
+            self._files.popleft()
+            return True
+        except OSError as error:
+            self._warn(f"could not keep {file.name!r}: {error}. Training goes on")
+            return True
+        if message is not None:
+            self._put(message)
+            self.sent_bulk += 1
+        return message is not None
 
     def _warn_of_gpu(self) -> None:
         self._warn("the GPU never gave some values that were logged, and they are lost", "stuck")

@@ -15,6 +15,7 @@ from ranktrack._diagnosis.pace import Pace
 from ranktrack._diagnosis.profiles import Sample, profile
 from ranktrack._model.arrays import Floats
 from ranktrack._model.evidence import Collective, Location, PhaseTotal, Profile, Pulse
+from ranktrack._runtime import users_thread
 from ranktrack._transport import flight_recorder
 from ranktrack._transport.sequence import collective_count
 from ranktrack._worker.calls import Calls
@@ -49,7 +50,7 @@ class Sampling:
     """Make it on the training thread. The worker's thread calls `add_calls`, and the observer's the rest."""
 
     def __init__(self, intake: Intake, phases: Phases) -> None:
-        self.locator, self.thread = Locator(), threading.get_ident()
+        self.locator, self.thread = Locator(), users_thread()
         self._intake, self._phase_totals, self._pace = intake, phases.totals, Pace(time.monotonic())
         self._logged: deque[_Logged] = deque(maxlen=256)
         self._samples: deque[Sample] = deque()

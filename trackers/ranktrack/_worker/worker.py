@@ -28,7 +28,7 @@ from ranktrack._transport.flight_recorder import may_have_pending_collective, pe
 from ranktrack._worker.calls import Calls
 from ranktrack._worker.channel import Channel
 from ranktrack._worker.intake import Intake
-from ranktrack._worker.later import Later, LaterMessages, Slice
+from ranktrack._worker.later import File, Later, LaterMessages, Slice
 
 TICK = 0.2
 FINISHED = "this tracker has finished, so what is logged now is not stored"
@@ -140,6 +140,7 @@ class Worker:
         self._stage, self._later = Stage.RUNNING, LaterMessages(self._put, warn)
         self._finish_causes: list[Cause | None] = []
         self._finish_began = math.inf
+        self._bulk_sent_at = 0.0
         self._should_hurry = self._has_sent_stack = self._has_sent_cause = False
         self._timed_out_at = 0  # where the outbox ended when a flush last timed out
         self._secrets = SecretWatch()
@@ -169,6 +170,11 @@ class Worker:
     def send_rows_later(self, slices: Sequence[Slice]) -> None:
         if not self.is_finishing:
             self._later.add_rows(slices)
+
+    def send_file_later(self, file: File) -> None:
+        if not self.is_finishing:
+            self._later.add_file(file)
+            self._loop.wake()
 
     def end_points(self) -> None:
         """Values that a GPU still owes were logged before, so it waits for them."""
@@ -200,7 +206,10 @@ class Worker:
 
         if channel.starts:
             self.end_points()
-            wait_until(has_sent_all, _GPU_WAIT)
+            sent = None
+            while sent != later.sent_bulk:  # Rows and files are waited for as long as they move.
+                sent = later.sent_bulk
+                wait_until(has_sent_all, _GPU_WAIT)
         self._intake.call(start)
 
     def take_turn(self) -> None:
@@ -333,7 +342,14 @@ class Worker:
         self._send_secrets()
         outbox = self._route.channel.outbox
         is_taken = self._route.rank_zero.is_reachable
-        self._later.send(lambda: not is_taken or outbox.end - outbox.taken < _ROWS_AHEAD)
+        sent = self._later.sent_bulk
+        self._later.send(
+            lambda: not is_taken or outbox.end - outbox.taken < _ROWS_AHEAD,
+            may_send_files=is_taken and self._route.channel.is_open,
+        )
+        if self._later.sent_bulk > sent and self._stage is Stage.DRAINING and not any(self._finish_causes):
+            self._deadline.restart()  # The limit is for waiting, and not for sending what is here.
+            self._bulk_sent_at = time.time()
         self._should_hurry |= self._later.is_behind
 
     def _record(self, calls: Calls, is_dropped: bool) -> None:
@@ -372,9 +388,10 @@ class Worker:
         if self._route.rank_zero is RankZero.LOCAL and not self._route.channel.is_welcomed:
             return False  # the run is still opening, and only then can the other ranks reach it
         gives_up_gpu = any(self._finish_causes) and time.time() - self._finish_began > _GPU_WAIT_AFTER_A_FAULT
-        # Rows get half of the time, and the rest is for the ending.
+        # Rows and files that do not move get half of the time, and the rest is for the ending.
         limit = min(self._time_limit, _LIMIT_AFTER_A_SIGNAL if any(self._finish_causes) else math.inf)
-        if self._later.is_behind and time.time() - self._finish_began < limit / 2:
+        has_bulk = self._later.is_behind or (self._later.has_files and self._is_worth_waiting())
+        if has_bulk and time.time() - max(self._finish_began, self._bulk_sent_at) < limit / 2:
             self._send_cause()
             return False
         has_all = self._intake.buffer.has_given_all_before(self._finish_began) and not self._later.is_owed

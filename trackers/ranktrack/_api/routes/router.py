@@ -110,13 +110,16 @@ class Router:
     def note_use(self) -> None:
         self._is_used = True
 
+    def note_result(self) -> None:
+        self._first_result = self._first_result or time.time()
+
     def note_replacement(self) -> None:
         """Another tracker takes this one's place, so an unused run is handed over."""
         self._is_optional = True
         self._is_replaced = True
 
     def put(self, message: Message) -> None:
-        self._note_result(message)
+        self._note_if_result(message)
         if self._local:
             self._local.put(message)
         if self._remote and not (self.is_alone and is_record(message)):
@@ -124,7 +127,7 @@ class Router:
 
     def put_if_rank_zero(self, entry: Logged) -> None:
         if self._local:
-            self._note_result(entry)
+            self._note_if_result(entry)
             self._local.put(entry)
 
     def if_rank_zero(self, task: Callable[[], object]) -> None:
@@ -183,9 +186,9 @@ class Router:
     def _first_result_time(self) -> float | None:
         return self._session.intake.first_logged or self._first_result
 
-    def _note_result(self, message: Message) -> None:
-        if self._first_result is None and isinstance(message, Result):
-            self._first_result = time.time()
+    def _note_if_result(self, message: Message) -> None:
+        if isinstance(message, Result):
+            self.note_result()
 
     def _choose(self, *, may_raise: bool = False, is_last_chance: bool = False) -> None:
         """With `may_raise`, a run that cannot be written is an error, and otherwise a warning."""

@@ -1,0 +1,100 @@
+"""Stands in for the tracker during a script's first lines, which must run before NumPy is loaded.
+
+Scripts begin by setting variables such as OMP_NUM_THREADS, which NumPy reads once, as it loads. The tracker
+needs NumPy, so it is made only when the script has imported that, or has got past its imports without it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import os
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+
+from ranktrack._api.placement import Placement
+from ranktrack._api.settings import Settings, resolve
+from ranktrack._capture import signals
+from ranktrack._capture.console import Listener
+from ranktrack._model.entries import Cause
+from ranktrack._model.records import TrackerError
+from ranktrack._runtime import Wakeup, Warnings, start_thread
+from ranktrack_integrations._run.patching import after_import
+
+_FIRST_LINES = 0.5
+"""Seconds after which a script that is importing nothing is taken to need no NumPy."""
+_WAIT_AT_A_SIGNAL = 5.0
+
+
+class EarlyStart:
+    """Owns what a tracker must know of the launch, and the output so far."""
+
+    def __init__(self, root: str, rank: int | None) -> None:
+        """Raises `TrackerError` if the launch line or the variables are wrong."""
+        self.placement = Placement(rank, keeps_store=True)
+        settings = resolve(dir=root)
+        listener = None
+        if settings.mode != "disabled" and not self.placement.rank:
+            _check_run(settings)
+        if settings.mode != "disabled" and settings.console != "off":
+            listener = Listener(settings.console)
+        self.settings = dataclasses.replace(settings, listener=listener)
+        self._wakeup = Wakeup()
+        self._thread: threading.Thread | None = None
+
+    def watch(self, make_tracker: Callable[[], object]) -> None:
+        """Has another thread call `make_tracker` as soon as it may, or when a signal comes."""
+
+        def make_when_allowed() -> None:
+            while not self._wakeup.sleep(_FIRST_LINES) and _is_importing():
+                pass
+            load_tracker()
+            make_tracker()
+
+        signals.watch(self._on_signal, Warnings())
+        after_import("numpy", lambda _: self._wakeup.wake())
+        self._thread = start_thread("start", make_when_allowed)
+
+    def stop_watching(self) -> None:
+        signals.unwatch(self._on_signal)
+
+    def _on_signal(self, cause: Cause) -> None:
+        """The script is held still meanwhile, perhaps in an import that the tracker needs too."""
+        self._wakeup.wake()
+        if self._thread:
+            self._thread.join(_WAIT_AT_A_SIGNAL)
+
+
+def load_tracker() -> None:
+    """Imports the tracker's code, and with it NumPy."""
+    importlib.import_module("ranktrack._api.factory")
+
+
+def _is_importing() -> bool:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    stack = traceback.walk_stack(frame) if frame else ()
+    return any(frame.f_code.co_filename.startswith("<frozen importlib") for frame, _ in stack)
+
+
+def _check_run(settings: Settings) -> None:
+    """Reading a run takes NumPy, so another process does that, and only if the launch names one."""
+    nearest = next(folder for folder in [settings.root, *settings.root.parents] if folder.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise TrackerError(f"cannot write to {nearest}: choose another place with --dir or RANKTRACK_DIR")
+    config = settings.config
+    if config.fork or (config.outer_id and (settings.root / config.outer_id).exists()):
+        command = [sys.executable, "-I", "-c", _CHECK, str(settings.root), *sys.path]
+        refusal = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True).stdout
+        if refusal:
+            raise TrackerError(refusal.strip())
+
+
+_CHECK = """
+import sys
+sys.path[:] = sys.argv[2:]
+from ranktrack._api.factory import refusal_of_run
+print(refusal_of_run(sys.argv[1]), end="")
+"""
