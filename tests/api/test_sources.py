@@ -1,11 +1,12 @@
 """A value's source is part of its identity: the tracker, W&B, each writer, and ranktrack's own series."""
 
 import itertools
-import json
 import math
 import socket
+import time
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 import torch.distributed as dist
@@ -17,6 +18,7 @@ from ranktrack._api.sources import WandbSource, WriterSource
 from ranktrack._cli.commands import ranktrack
 from ranktrack._journal import lines
 from ranktrack._journal.earlier import read_earlier
+from ranktrack._journal.replay import Replay
 from ranktrack._model import writer_folders
 from ranktrack._model.records import Annotation, Distribution, Params, Point, Rows, Text
 from ranktrack._model.sources import OWN_PREFIXES
@@ -193,9 +195,44 @@ def test_a_writer_continues_the_one_of_an_earlier_attempt_and_rewinds_alone():
         assert {key: run.series(key).steps.tolist() for key in metrics(run)} == expected
         assert [*run.tables] == [*run.images] == ["WandbSource"]
     assert {key: [step for step, _ in backend.metrics[key]] for key in expected} == expected
-    assert "/" + "/".join(Path.cwd().parts[-2:]) not in json.dumps(
-        [line for line in Path("runs/a/journal.jsonl").read_text().splitlines() if '"source"' in line]
-    )
+    saved = Replay(Path("runs/a")).advance().with_stored_keys().contents  # as the index saves it
+    assert msgspec.json.decode(msgspec.json.encode(saved), type=type(saved)).attempts == saved.attempts
+    assert {source.folder for source in saved.sources.values()} >= {"fold_0", f"logs/Dec31_23-59-58_{host}"}
+
+
+def _log_twice(rank):
+    with make_tracker(run_id="a", mode="offline") as tracker:
+        tensorboard = writer(tracker, f"tb/{rank}")
+        for value, steps in ((9, range(5)), (1, [2, 3])):
+            if value == 1:
+                time.sleep(0.05 * (rank == 0))  # by then, rank 1 has logged its new values
+                tensorboard.rewind(1)
+            for step in steps:
+                log(tensorboard, [step], loss=value)
+                tracker.log_metrics({"own": value})
+                tracker.log_histogram(tensorboard.key("weights"), [value], step)
+                tracker.log_image(tensorboard.key("image"), np.zeros((2, 2)), step)
+            dist.barrier()
+
+
+@pytest.mark.slow
+def test_a_writer_rewinds_within_an_attempt(ranks):
+    ranks(_log_twice)
+    with make_tracker(backend := MemoryBackend(), run_id="a"):
+        pass
+    with make_tracker(run_id="b", fork="a@6"):
+        pass
+    for run in list_runs():
+        assert (run.series("loss").values.tolist(), run.summary["loss"]) == ([9, 9, 1, 1], 1)
+        assert len(run.series("own").steps) == 7
+        assert [(step, found.sum) for step, found in run.histograms["weights"]] == [
+            (0, 18),
+            (1, 18),
+            (2, 2),
+            (3, 2),
+        ]
+        assert [step for step, _ in run.images["image"]] == [0, 1, 2, 3]
+    assert (backend.metrics["loss"], backend.summary["loss.last"]) == ([(0, 9), (1, 9), (2, 1), (3, 1)], 1)
 
 
 def test_a_writer_is_known_in_every_run_that_it_logs_to():

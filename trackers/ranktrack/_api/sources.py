@@ -44,6 +44,8 @@ class _Shared:
         self.lock = threading.RLock()  # a signal handler may log too
         self.writers: dict[str, str] = {}
         """The id of each folder."""
+        self.used: set[str] = set()
+        """The ids of the sources that have made a key."""
         self.shapes = Counter[str]()
         self.iterations = Counter[str]()
         """How many counted values each W&B key has had in this run."""
@@ -63,18 +65,21 @@ class _Source:
 
     def key(self, name: str) -> str:
         """The key to give the tracker for what the script calls `name`: of any record, or a pattern."""
+        self._shared.used.add(self._id)
         return self._id + name
 
     def rewind(self, step: int) -> None:
-        """What this source logged beyond `step` in earlier attempts is abandoned, and nothing else."""
+        """What this source logged beyond `step` is abandoned, in this attempt and in earlier ones."""
         step = checks.checked_step(step, "rewind")
-        self._send(RewindEntry(step, time.time(), source=self._id))
+        now = time.time()
+        before = now if self._id in self._shared.used else None
+        self._announce(RewindEntry(step, now, source=self._id, before=before))
 
     def _send(self, entry: Logged) -> None:
         if recording := self._tracker._accepting(any_rank=True):
             recording.log(entry, any_rank=True)
 
-    def _announce(self, entry: SourceEntry) -> None:
+    def _announce(self, entry: SourceEntry | RewindEntry) -> None:
         """It waits for a turn of the worker, which would otherwise send later values first."""
         if recording := self._tracker._recording:
             recording.log(entry, any_rank=True)
@@ -94,6 +99,7 @@ class WandbSource(_Source):
         self._open_row: OpenRow | None = None
         if not is_beside_own_tracker:  # or else one run holds all of the script's W&B runs
             self._shared.iterations.clear()
+            self._shared.used.discard(WANDB)
         self._announce(
             SourceEntry(
                 id=WANDB,
@@ -109,6 +115,7 @@ class WandbSource(_Source):
         If it raises for a bad key or value, the others are logged all the same.
         """
         self._open_row = None
+        self._shared.used.add(WANDB)
         row = {WANDB + name: value for name, value in numbers.items() if value is not None}
         if not is_counted or self._session.placement.world_size == 1:
             self._log(row, step, 1)

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from ranktrack._capture.exits import is_interactive
 from ranktrack._coordinator.membership import Membership
+from ranktrack._coordinator.reducing.findings import NamedValues
 from ranktrack._coordinator.reopening import Reopening
 from ranktrack._coordinator.roster import Roster
 from ranktrack._coordinator.storage import Storage
@@ -23,7 +24,6 @@ from ranktrack._diagnosis.agreement import ClaimChecks
 from ranktrack._diagnosis.book import Book, FindingUpdate
 from ranktrack._diagnosis.stalls import Stalls
 from ranktrack._diagnosis.stragglers import Stragglers
-from ranktrack._diagnosis.values import ValueWatch
 from ranktrack._journal.ranks import Ranks, RanksFile
 from ranktrack._model.claims import Claim
 from ranktrack._model.entries import Cause, ConsoleEntry, FindingEntry, NewFile, NewMedia, TextEntry
@@ -54,7 +54,7 @@ class Diagnosis:
         self,
         storage: Storage,
         membership: Membership,
-        values: ValueWatch,
+        values: NamedValues,
         ask: Callable[[Inquiry], None],
         warn: Warnings,
     ) -> None:
@@ -91,10 +91,10 @@ class Diagnosis:
                 if self._is_first_failure(message) and self._membership.joined > 1:
                     self._ask(CountCollectives())
 
-    def watches(self, values: ValueWatch) -> bool:
+    def watches(self, values: NamedValues) -> bool:
         return values is self._values
 
-    def move_to(self, storage: Storage, values: ValueWatch, now: float) -> None:
+    def move_to(self, storage: Storage, values: NamedValues, now: float) -> None:
         """Follows a deferred tracker from one run to the next."""
         if values is not self._values:
             reports = self._reports_of(self._values.take(self._membership.host_of, now, final=True))
@@ -229,6 +229,7 @@ class Diagnosis:
             self._storage.add(replace(entry, time=time.time()))
 
     def _enter(self, report: FindingUpdate) -> None:
+        report = report._replace(finding=self._values.on_common_axis(report.finding))
         entry, is_to_print = self._book.enter(report, time.time())
         self._storage.add(entry)
         self._has_finding = True

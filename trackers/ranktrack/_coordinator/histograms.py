@@ -14,7 +14,9 @@ from ranktrack._model.entries import HistogramEntry
 MAX_OPEN_BYTES = MAX_ARCHIVE_BYTES = 32 << 20
 _OVERHEAD = 500  # what a histogram costs in memory beside its buckets
 
-_Name = tuple[str, int]
+_Series = tuple[str, int]
+"""A key, and how often its source had been rewound in this attempt."""
+_Name = tuple[_Series, int]
 
 
 @dataclass
@@ -41,20 +43,21 @@ class Histograms:
         self._open: OrderedDict[_Name, _Merged] = OrderedDict()  # the longest untouched first
         self._archive: OrderedDict[_Name, _Merged] = OrderedDict()
         self._open_bytes = self._archive_bytes = 0
-        self._open_steps: defaultdict[str, set[int]] = defaultdict(set)
-        self._reached: defaultdict[str, dict[int, int]] = defaultdict(dict)  # each rank's last step
+        self._open_steps: defaultdict[_Series, set[int]] = defaultdict(set)
+        self._reached: defaultdict[_Series, dict[int, int]] = defaultdict(dict)  # each rank's last step
         self._changed: dict[_Name, None] = {}
-        self._moved: set[str] = set()
+        self._moved: set[_Series] = set()
         self._ids = itertools.count()
 
     @property
     def has_changes(self) -> bool:
         return bool(self._changed)
 
-    def add(self, part: HistogramEntry, step: int, now: float) -> None:
-        name = part.key, step
-        self._reached[part.key][part.rank] = step
-        self._moved.add(part.key)
+    def add(self, part: HistogramEntry, step: int, now: float, rewinds: int = 0) -> None:
+        series = part.key, rewinds
+        name = series, step
+        self._reached[series][part.rank] = step
+        self._moved.add(series)
         if not part.buckets:
             return
         if (merged := self._open.pop(name, None)) is None:
@@ -66,7 +69,7 @@ class Histograms:
         merged.touched = now
         self._open_bytes += len(part.buckets)
         self._open[name], self._changed[name] = merged, None
-        self._open_steps[part.key].add(step)
+        self._open_steps[series].add(step)
 
     def take(self, world_size: int, now: float) -> list[HistogramEntry]:
         """The entries to write. With an infinite `now`, all become whole."""
@@ -100,4 +103,5 @@ class Histograms:
 
 
 def _entry(name: _Name, merged: _Merged, *, whole: bool) -> HistogramEntry:
-    return HistogramEntry(*name, merged.parts[0], merged.time, id=merged.id, whole=whole)
+    (key, _), step = name
+    return HistogramEntry(key, step, merged.parts[0], merged.time, id=merged.id, whole=whole)

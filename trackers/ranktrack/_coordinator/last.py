@@ -13,6 +13,7 @@ class LastValues:
 
     def __init__(self) -> None:
         self._earlier: dict[str, float] = {}
+        self._purged: set[str] = set()
         self._rows: dict[tuple[str, ...], tuple[tuple[float, ...], list[float]]] = {}
         """For each set of keys, its latest place and values. So a block costs no work for each key."""
         self._own: dict[str, tuple[tuple[float, ...], float]] = {}
@@ -21,6 +22,10 @@ class LastValues:
     def follow(self, keys: Iterable[str], earlier: Mapping[str, tuple[int, float]]) -> None:
         """`earlier` has the last points that survive of earlier attempts."""
         self._earlier = {key: earlier[key][1] if key in earlier else math.nan for key in keys}
+
+    def follow_purged(self, keys: Iterable[str]) -> None:
+        """These keys have lost points of this attempt. They count once they have new ones."""
+        self._purged.update(keys)
 
     def add(self, block: Block) -> None:
         place = block.round, block.lap, float(block.steps[-1]), block.visit
@@ -31,10 +36,11 @@ class LastValues:
 
     def take_changes(self) -> dict[str, float]:
         """NaN for a key of which nothing survives."""
-        if not self._earlier:
+        if not (self._earlier or self._purged):
             return {}
         self._spread()
         now = {key: self._own[key][1] if key in self._own else value for key, value in self._earlier.items()}
+        now |= {key: self._own[key][1] for key in self._purged & self._own.keys()}
         changes = {key: value for key, value in now.items() if repr(value) != self._given.get(key)}
         self._given |= {key: repr(value) for key, value in changes.items()}
         return changes

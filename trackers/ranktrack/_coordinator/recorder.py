@@ -15,6 +15,7 @@ from typing_extensions import assert_never
 
 from ranktrack._coordinator.counters import Counters
 from ranktrack._coordinator.histograms import Histograms
+from ranktrack._coordinator.purges import Purges
 from ranktrack._coordinator.run_keys import RunKeys
 from ranktrack._coordinator.statements import Statements
 from ranktrack._coordinator.summary_values import SummaryValues
@@ -57,7 +58,7 @@ from ranktrack._model.entries import (
 )
 from ranktrack._model.messages import NextSteps
 from ranktrack._model.params import LONG_PARAMS_ARTIFACT, is_long
-from ranktrack._model.secrets import Masker
+from ranktrack._model.sources import source_of
 from ranktrack._model.text import printable
 
 _LINE_BYTES = 1 << 20  # of rows, so that no reader or backend gets a huge piece
@@ -66,9 +67,9 @@ _LINE_BYTES = 1 << 20  # of rows, so that no reader or backend gets a huge piece
 class Recorder:
     """Owns one attempt's verdict, summary and automatic steps. The coordinator's thread calls it."""
 
-    def __init__(self, writer: JournalWriter, run: Summary, masker: Masker) -> None:
+    def __init__(self, writer: JournalWriter, run: Summary) -> None:
         self.verdict = Verdict()
-        self._writer, self._run, self._masker = writer, run, masker
+        self._writer, self._run = writer, run
         self.keeps_staged = False
         """Whether staged files stay where they are, for the run that this one may be copied into."""
         self._earlier_last_step, self._world_size = run.last_step, run.world_size
@@ -81,8 +82,9 @@ class Recorder:
         self._next_system_step = 0
         self._counters, self._statements = Counters(), Statements(run.tags)
         self._keys = RunKeys(writer.add)
-        self._histograms, self._values = Histograms(), SummaryValues(writer.add, masker, self._keys)
+        self._histograms, self._values = Histograms(), SummaryValues(writer.add, self._keys)
         self._sources_rewound_to: dict[str, int] = {}
+        self._purges = Purges()
         self._long_params: dict[str, Any] = {}
         self._summary_due = time.monotonic() + HEARTBEAT
         writer.add(StartEntry(**asdict(run), time=time.time()))
@@ -158,7 +160,8 @@ class Recorder:
                 self._add_rows(entry)
             case HistogramEntry():
                 step = self._counters.step(HistogramEntry, entry.key, entry.rank, entry.step)
-                self._histograms.add(entry, step, time.monotonic())
+                rewinds = self._purges.count_before(source_of(entry.key), entry.rank, entry.time)
+                self._histograms.add(entry, step, time.monotonic(), rewinds)
             case DefinitionEntry():
                 if self._statements.is_new_definition(entry):
                     self._writer.add(entry)
@@ -240,12 +243,15 @@ class Recorder:
 
     def _rewind_source(self, entry: RewindEntry, source: str) -> None:
         """No rank waits for an answer to it."""
+        if entry.before is not None:
+            self._purges.add(entry, self._keys.stored_id(source), entry.before, time.monotonic())
+            self._values.purge(self._keys.keys_of(source))
         history = self._history
         if history is None or entry.step >= self._sources_rewound_to.get(source, math.inf):
             return
         self._sources_rewound_to[source] = entry.step
         if keys := self._keys.keys_of(source):
-            self._writer.add(replace(entry, keys=keys))
+            self._writer.add(replace(entry, keys=keys, before=None))
             self._summary_due = -math.inf
             history.rewind(entry.step, frozenset(keys))
             self._values.rewind(history, self._continue_from(history, self._next_steps.rewound_to))
@@ -271,6 +277,8 @@ class Recorder:
             self._writer.add_points(blocks)
         for entry in self._histograms.take(self._world_size, now):
             self._writer.add(entry)
+        for purge in self._purges.take(now):
+            self._writer.add(replace(purge, keys=self._keys.keys_of(purge.source or "")))
         self._values.write_due(now)
 
     def _add_rows(self, entry: RowsEntry) -> None:

@@ -111,9 +111,12 @@ class RunKeys:
         self.write_names()
         return self.names.name("keys", stored)
 
+    def stored_id(self, source: str) -> str:
+        return self._ids.get(source, source)
+
     def keys_of(self, source: str) -> tuple[str, ...]:
         """The stored keys that a source of this attempt has had so far, in any attempt."""
-        stored_id = self._ids.get(source, source)
+        stored_id = self.stored_id(source)
         found = [key for key in self._namespaces["keys"].wanted if source_of(key) == stored_id]
         found += [old for old, sent in self.names.adopted.items() if source_of(sent) == stored_id]
         prefix = self._rule.prefix(stored_id, ())
@@ -168,7 +171,7 @@ class RunKeys:
         if stored := self._stored[space].get(key):
             return stored
         source = source_of(key)
-        stored = self._ids.get(source, source) + tag_of(key)
+        stored = self.stored_id(source) + tag_of(key)
         if space == "keys":
             stored = self._continued.get(stored) or self._continue_old_key(stored)
         self._stored[space][key] = stored

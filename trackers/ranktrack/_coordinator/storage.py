@@ -62,7 +62,7 @@ class Storage:
         self._attempt = folder.size
         self._was_named = before.is_named if before else plan.parent is not None
         self._writer = JournalWriter(folder, run, warn)
-        self._recorder = Recorder(self._writer, run, masker)
+        self._recorder = Recorder(self._writer, run)
         self._staging = files.Staging()
         self._rescue: threading.Thread | None = None
         self._has_ended = False

@@ -42,7 +42,7 @@ from ranktrack._model.entries import (
     WandbStateEntry,
     annotated,
 )
-from ranktrack._model.history import Attempt
+from ranktrack._model.history import Attempt, Cut
 from ranktrack._model.names import Names, record_key, rekeyed
 from ranktrack._model.records import Status
 
@@ -111,7 +111,7 @@ class Contents(msgspec.Struct):
                 for attempt in self.attempts[-1:]:
                     attempt.status = entry.status
             case RewindEntry():
-                self.rewind(entry.step, entry.keys)
+                self.rewind(entry.step, entry.keys, entry.before)
             case Cause():
                 self.causes.append(entry)
             case FindingEntry():
@@ -162,14 +162,20 @@ class Contents(msgspec.Struct):
         if self.attempts and time > self.attempts[-1].ended:
             self.attempts[-1].ended = time
 
-    def rewind(self, step: int, keys: Collection[str] | None) -> None:
-        """Without `keys`, all go back."""
+    def rewind(self, step: int, keys: Collection[str] | None, before: float | None = None) -> None:
+        """As a `RewindEntry` says."""
         for attempt in self.attempts[:-1]:
-            attempt.rewind(step, keys)
+            attempt.rewind(Cut(step), keys)
+        if before is not None and self.attempts:
+            self.attempts[-1].rewind(Cut(step, before), keys)
         by_key: list[tuple[str, list[Any]]] = [*self.images.items(), *self.media.items()]
         for key, entries in by_key:
             if keys is None or key in keys:
-                entries[:] = [each for each in entries if each.step <= step or each.path in self.new_files]
+                entries[:] = [
+                    each
+                    for each in entries
+                    if each.step <= step or (each.path in self.new_files and each.time >= (before or 0))
+                ]
 
     @property
     def has_keys_without_sources(self) -> bool:

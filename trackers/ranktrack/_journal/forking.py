@@ -36,12 +36,11 @@ from ranktrack._model.entries import (
     TextEntry,
     WandbStateEntry,
 )
+from ranktrack._model.history import Cut
 from ranktrack._model.records import TrackerError
 from ranktrack._runtime import say
 
 _Stepless = ConsoleEntry | TextEntry | ArtifactEntry | ReferenceEntry
-_Limit = Callable[[str], float]
-"""The highest step that is kept of a stored key."""
 
 
 class Parent:
@@ -64,6 +63,10 @@ class Parent:
         pages = replay.pages(keys, kept_to=step, with_abandoned=True)
         attempts, is_left_out = pages["first"][:, ATTEMPT] - 1, pages["abandoned"] == 1
         last = attempts[~is_left_out].max()
+        limits = [
+            step if each.kept_to is None else min(step, each.kept_to) for each in replay.contents.attempts
+        ]
+        is_left_out &= pages["high_step"] > np.array(limits)[attempts]  # one source's rewind ends no attempt
         times = pages["first_us"] / 1e6
         self._until = [
             float(times[is_left_out & (attempts == number)].min(initial=math.inf))
@@ -128,14 +131,18 @@ class Parent:
     def _kept(self, entry: Entry, attempt: int) -> Entry | None:
         """Findings, alerts, causes and final values are about the parent's job, and stay with it."""
         until = self._until[attempt]
+        logged = self._contents.attempts[attempt]
 
-        def limit(key: str) -> float:
-            return min(self.step, self._contents.attempts[attempt].limit(key))
+        def cuts(key: str) -> tuple[Cut, ...] | None:
+            return None if self._contents.names.counts_own_steps(key) else (Cut(self.step), *logged.cuts(key))
 
         if isinstance(entry, Tables):
-            return _points_up_to(entry, limit, self._contents.names.counts_own_steps, until)
+            return _points_up_to(entry, cuts, until)
         if isinstance(entry, AtStep):
-            return entry if (entry.step or 0) <= limit(entry.key) else None
+            is_kept = (entry.step or 0) <= self.step and not logged.abandons(
+                entry.key, entry.step, entry.time
+            )
+            return entry if is_kept else None
         if isinstance(entry, TextEntry):
             entry = replace(entry, alert=None)
         return entry if isinstance(entry, _Stepless) and entry.time < until else None
@@ -150,13 +157,16 @@ class Parent:
 
 
 def _points_up_to(
-    tables: Tables, limit: _Limit, counts_own_steps: Callable[[str], bool], until: float
+    tables: Tables, cuts_of: Callable[[str], tuple[Cut, ...] | None], until: float
 ) -> Tables | None:
-    """Keys that count their own steps are kept up to the time `until`."""
-    limits = {key: None if counts_own_steps(key) else limit(key) for key in set(tables.keys)}
+    """Keys that count their own steps have None for their cuts, and are kept up to the time `until`."""
+    all_steps, times = np.array(tables.steps), np.array(tables.us) / 1e6
+    cuts = {key: cuts_of(key) for key in set(tables.keys)}
     kept_rows = {
-        step: np.array(tables.us) / 1e6 < until if step is None else np.array(tables.steps) <= step
-        for step in set(limits.values())
+        some: times < until
+        if some is None
+        else np.all([(all_steps <= step) | (times >= before) for step, before in some], axis=0)
+        for some in set(cuts.values())
     }
     if all(is_kept.all() for is_kept in kept_rows.values()):
         return tables
@@ -165,9 +175,9 @@ def _points_up_to(
     shapes, keys, rows, cells = [], list[str](), list[int](), list[int]()
     key = row = cell = 0
     for round, lap, visit, width, height in tables.shapes:
-        for step in dict.fromkeys(limits[name] for name in tables.keys[key : key + width]):
-            is_kept = kept_rows[step]
-            columns = [c for c in range(width) if limits[tables.keys[key + c]] == step]
+        for own_cuts in dict.fromkeys(cuts[name] for name in tables.keys[key : key + width]):
+            is_kept = kept_rows[own_cuts]
+            columns = [c for c in range(width) if cuts[tables.keys[key + c]] == own_cuts]
             some = [r for r in range(height) if is_kept[row + r]]
             if columns and some:
                 shapes.append((round, lap, visit, len(columns), len(some)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
@@ -24,7 +25,7 @@ from ranktrack._journal.points import (
 from ranktrack._journal.segments import Pages, Read, Segment
 from ranktrack._model.arrays import Mask, is_last
 from ranktrack._model.entries import Tables
-from ranktrack._model.history import Attempt
+from ranktrack._model.history import Attempt, Cut
 from ranktrack._model.names import Names
 from ranktrack._model.records import Point
 
@@ -147,11 +148,13 @@ class PointStore:
 
     @property
     def is_rewound(self) -> bool:
-        return any(attempt.kept_to is not None or attempt.keys_kept_to for attempt in self._attempts)
+        return any(attempt.kept_to is not None or attempt.cuts_of_keys for attempt in self._attempts)
 
     def is_abandoned(self, points: PointArrays, keys: Sequence[str], kept_to: int = NO_LIMIT) -> Mask:
         """For points whose key numbers are indexes into `keys`."""
-        return points.column(STEP) > self._limits(points.column(ATTEMPT), points.keys, keys, kept_to)
+        attempts, steps = points.column(ATTEMPT), points.column(STEP)
+        is_cut = self._is_cut(attempts, points.keys, keys, steps, points.column(US))
+        return is_cut | (steps > self._limits(attempts, points.keys, keys, kept_to))
 
     def provisional(self) -> list[Point]:
         """The last attempt's points that have not become whole, by place and then by key."""
@@ -184,6 +187,7 @@ class PointStore:
         limits = self._limits(pages["first"][:, ATTEMPT], pages["key"], keys, kept_to)
         pages["abandoned"] = pages["low_step"] > limits
         is_mixed |= (pages["low_step"] <= limits) & (limits < pages["high_step"])
+        is_mixed |= self._is_cut(pages["first"][:, ATTEMPT], pages["key"], keys, pages["high_step"], 0)
         if is_mixed.any():
             points = _points(pages[is_mixed], sources)
             remade = segments.pages_of(points, self.is_abandoned(points, keys, kept_to))
@@ -195,14 +199,22 @@ class PointStore:
         """The highest step that survives, for each pair of an attempt and a key's number."""
         limits = [kept_to if each.kept_to is None else min(each.kept_to, kept_to) for each in self._attempts]
         is_exempt = np.fromiter(map(self.counts_own_steps, keys), bool, len(keys))
-        found = np.array([kept_to, *limits])[attempts]
+        return np.where(is_exempt[numbers], NO_LIMIT, np.array([kept_to, *limits])[attempts])
+
+    def _is_cut(
+        self, attempts: Ints, numbers: Ints, keys: Sequence[str], steps: Ints, us: Ints | int
+    ) -> Mask:
+        """Whether a rewind of the key's source alone abandons each of these."""
+        found = np.zeros(len(steps), bool)
         for number, attempt in enumerate(self._attempts, 1):
-            if attempt.keys_kept_to:
-                of_keys = np.array(
-                    [attempt.keys_kept_to.get(self.stored_key(key), NO_LIMIT) for key in keys], np.int64
-                )
-                found = np.where(attempts == number, np.minimum(found, of_keys[numbers]), found)
-        return np.where(is_exempt[numbers], NO_LIMIT, found)
+            keys_by_cut: defaultdict[Cut, list[int]] = defaultdict(list)
+            for index, key in enumerate(keys) if attempt.cuts_of_keys else ():
+                for cut in attempt.cuts_of_keys.get(self.stored_key(key), ()):
+                    keys_by_cut[cut].append(index)
+            for cut, indexes in keys_by_cut.items():
+                is_beyond = (steps > cut.step) & (us / 1e6 < cut.before)
+                found |= is_beyond & (attempts == number) & np.isin(numbers, indexes)
+        return found
 
     def _add_segment(self, points: PointArrays) -> None:
         if len(points.keys):

@@ -58,7 +58,9 @@ def backwards(replay: Replay, reach: float = math.inf, *, with_points: bool) -> 
                 if isinstance(entry, StartEntry):
                     del attempts[-1:]
                 if not (
-                    attempts and isinstance(entry, AtStep) and attempts[-1].abandons(entry.key, entry.step)
+                    attempts
+                    and isinstance(entry, AtStep)
+                    and attempts[-1].abandons(entry.key, entry.step, entry.time)
                 ):
                     yield replay.named(entry), replay.contents.offset - end
             # A line that was entered in its middle counts as damaged. The next read has it whole.

@@ -127,7 +127,9 @@ class Replay:
                 return
             if isinstance(entry, StartEntry):
                 attempt = next(attempts, None)
-            if not (attempt and isinstance(entry, AtStep) and attempt.abandons(entry.key, entry.step)):
+            if not (
+                attempt and isinstance(entry, AtStep) and attempt.abandons(entry.key, entry.step, entry.time)
+            ):
                 yield self.named(entry)
 
     def best_values(self) -> dict[str, float]:

@@ -253,6 +253,9 @@ class RewindEntry(Tagged, tag="rewind", frozen=True, omit_defaults=True):
     """The id of a source, if only its keys go back."""
     keys: tuple[str, ...] | None = None
     """With a `source`, its stored keys. Rank 0 fills them in."""
+    before: float | None = None
+    """With a `source`: what this attempt has logged before this time goes back too."""
+    rank: int = 0
 
 
 class StepsWanted(Tagged, frozen=True):

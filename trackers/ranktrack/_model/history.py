@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-import math
 import re
+import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import msgspec
 
 from ranktrack._model.records import Status, TrackerError
+
+
+class Cut(NamedTuple):
+    """What was logged beyond `step`, and before the time `before`, is abandoned."""
+
+    step: int
+    before: float = sys.float_info.max  # the index is JSON, which has no infinity
 
 
 class Attempt(msgspec.Struct):
@@ -24,22 +31,28 @@ class Attempt(msgspec.Struct):
     """None while it is live, or if its writer died."""
     kept_to: int | None = None
     """What it logged beyond this step is abandoned: the lowest step that a later attempt has rewound to."""
-    keys_kept_to: dict[str, int] = {}
-    """The same for single stored keys, whose source was rewound alone."""
+    cuts_of_keys: dict[str, list[Cut]] = {}
+    """For the stored keys whose source was rewound alone."""
     format: int = 0
 
-    def limit(self, key: str) -> float:
-        """The highest step of the stored key that survives."""
-        return min(math.inf if self.kept_to is None else self.kept_to, self.keys_kept_to.get(key, math.inf))
+    def cuts(self, key: str) -> list[Cut]:
+        own = self.cuts_of_keys.get(key, [])
+        return own if self.kept_to is None else [*own, Cut(self.kept_to)]
 
-    def abandons(self, key: str, step: int | None) -> bool:
-        return (step or 0) > self.limit(key)
+    def abandons(self, key: str, step: int | None, time: float) -> bool:
+        return any((step or 0) > cut.step and time < cut.before for cut in self.cuts(key))
 
-    def rewind(self, step: int, keys: Iterable[str] | None) -> None:
+    def rewind(self, cut: Cut, keys: Iterable[str] | None) -> None:
+        """Without `keys`, all go back."""
         if keys is None:
-            self.kept_to = step if self.kept_to is None else min(self.kept_to, step)
+            self.kept_to = cut.step if self.kept_to is None else min(self.kept_to, cut.step)
         for key in keys or ():
-            self.keys_kept_to[key] = min(step, self.keys_kept_to.get(key, step))
+            wider = [
+                each
+                for each in self.cuts_of_keys.get(key, ())
+                if each.step < cut.step or each.before > cut.before
+            ]
+            self.cuts_of_keys[key] = [*wider, cut]
 
 
 class Fork(NamedTuple):
