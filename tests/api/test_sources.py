@@ -384,7 +384,9 @@ def _log_everything(rank):
         for step in range(30):
             log(tensorboard, [step], loss=step + rank)
             if run:
-                run.log_row({"loss": step + rank}, step + (step // 10 if rank == 1 else 0), is_counted=True)
+                own_step = step + (step // 10 if rank == 1 else 0)
+                tracker.log_histogram(run.histogram_key("weights", is_counted=True), [step], own_step)
+                run.log_row({"loss": step + rank}, own_step, is_counted=True)
             if rank == 1 and step % 10 == 9:
                 run.log_row({"val": step}, step + step // 10 + 1, is_counted=True)
             dist.barrier()
@@ -397,4 +399,7 @@ def test_ranks_average_one_source_at_one_iteration(ranks):
     assert run.metrics["tensorboard/loss"] == [(step, step + 1) for step in range(30)]
     assert [value for _, value in run.metrics["loss"]] == [step + 1.5 for step in range(30)]
     assert run.metrics["val"] == [(10, 9), (21, 19), (32, 29)]
+    assert [(found.count, found.sum) for _, found in run.histograms["weights"]] == [
+        (2, 2 * step) for step in range(30)
+    ]
     assert run.params == {"kept": 1}

@@ -107,7 +107,7 @@ def test_a_value_whose_iteration_is_forgotten_is_kept_apart(monkeypatch):
 @pytest.mark.parametrize(("stride", "step"), [(5, 20), (0.3, 4)])
 def test_findings_give_the_step_of_a_declared_axis_of_whole_numbers(stride, step):
     job = Job(2)
-    job.reducer.note(DefinitionEntry(WANDB + "*", WANDB + "global_step", None, 0))
+    job.reducer.passed(DefinitionEntry(WANDB + "*", WANDB + "global_step", None, 0))
     job.row(1, extra=0)
     for row in range(8):
         for rank in (0, 1):

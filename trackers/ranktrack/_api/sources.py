@@ -32,7 +32,7 @@ from ranktrack._model.entries import (
 from ranktrack._model.messages import OpenRow
 from ranktrack._model.records import TrackerError
 from ranktrack._model.secrets import Masker
-from ranktrack._model.sources import WANDB, without_sources, writer_id
+from ranktrack._model.sources import COUNTED, WANDB, without_sources, writer_id
 from ranktrack._model.text import checked_key, encodable
 from ranktrack._worker import checks
 
@@ -119,6 +119,8 @@ class WandbSource(_Source):
         row = {WANDB + name: value for name, value in numbers.items() if value is not None}
         if not is_counted or self._session.placement.world_size == 1:
             self._log(row, step, 1)
+            if is_counted:  # the process may yet turn out to be one of several ranks
+                self._shared.iterations.update(row.keys())
             return
         by_iteration: defaultdict[int, dict[str, Any]] = defaultdict(dict)
         with self._shared.lock:
@@ -134,6 +136,11 @@ class WandbSource(_Source):
                     errors.append(error)
         if errors:
             raise errors[0]
+
+    def histogram_key(self, name: str, *, is_counted: bool) -> str:
+        """As `key`. The ranks' histograms are merged, so they are paired by iteration as numbers are."""
+        key = self.key(name)
+        return COUNTED + name if is_counted else key
 
     def hold_row(self, numbers: Mapping[str, Any], step: int) -> None:
         """The row that W&B has yet to commit. It counts only if the job dies before the next `log_row`."""

@@ -226,7 +226,7 @@ class Dispatcher:
             case _:
                 self._runs.note_use(rank)
                 if reducer := self._reducer_of(rank):
-                    reducer.note(message)
+                    message = reducer.passed(message)
                 if storage := self._runs.storage_of(rank):
                     storage.add(message)
 

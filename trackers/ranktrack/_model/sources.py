@@ -14,6 +14,8 @@ import re
 TRACKER = "<0>/"
 WANDB = "<1>/"
 PHASES = "<2>/"
+COUNTED = "<3>/"
+"""On its way to rank 0, a W&B histogram that the script gave no step has this id in place of `WANDB`."""
 OWN_PREFIXES = "system/", "time/"
 
 _ID = re.compile(r"<\d+>/")
@@ -30,7 +32,7 @@ def source_of(key: str) -> str:
 
 
 def is_of_writer(key: str) -> bool:
-    return source_of(key) not in ("", TRACKER, WANDB, PHASES)
+    return source_of(key) not in ("", TRACKER, WANDB, PHASES, COUNTED)
 
 
 def tag_of(key: str) -> str:

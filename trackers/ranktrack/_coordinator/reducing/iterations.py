@@ -13,7 +13,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from msgspec.structs import replace
 
 from ranktrack._model.arrays import Floats, lengths_of, starts_of
 from ranktrack._model.blocks import Block
+from ranktrack._model.entries import HistogramEntry
 from ranktrack._model.messages import (
     LAP,
     POSITION_SIZE,
@@ -37,11 +38,12 @@ from ranktrack._model.messages import (
     Values,
     key_id,
 )
-from ranktrack._model.sources import WANDB
+from ranktrack._model.sources import COUNTED, WANDB, tag_of
 
 WAIT_FOR_LOWER_RANKS = 2.0
 MAX_REMEMBERED = 400_000
 """Iterations, over all keys. A value that comes later than that is a point of its own."""
+_HISTOGRAMS_REMEMBERED = 1000  # for each key
 _UNPAIRED_VISITS = 1 << 20  # from here on, one for each rank
 
 _Place = tuple[float, float, float]
@@ -119,6 +121,8 @@ class _Rank:
         self.positions: dict[int, Floats] = {}
         """Where the reducer takes this rank to be with a key, if the rank itself has said otherwise."""
         self.latest_weights: dict[int, float] = {}
+        self.shift = 0.0
+        """By how many steps its latest value was moved."""
 
 
 class Iterations:
@@ -130,6 +134,8 @@ class Iterations:
     def __init__(self) -> None:
         self._keys: dict[int, _Key] = {}
         self._ranks: dict[int, _Rank] = {}
+        self._histograms: defaultdict[str, _Key] = defaultdict(_Key)
+        self._histogram_counts = Counter[tuple[str, int]]()  # by key and rank
         self._expected: set[int] = set()
         self._finished: set[int] = set()
 
@@ -158,6 +164,23 @@ class Iterations:
             self._keys[each.key].ranks.add(rank)
         self._ranks.setdefault(rank, _Rank()).queue.append(_Waiting(message, series))
         return True
+
+    def paired(self, entry: HistogramEntry) -> HistogramEntry:
+        """A counted histogram at its iteration's step. It does not wait for the lower ranks."""
+        if not entry.key.startswith(COUNTED):
+            return entry
+        key = self._histograms[entry.key]
+        key.ranks.add(entry.rank)
+        self._histogram_counts[entry.key, entry.rank] += 1
+        weight = weight_of(self._histogram_counts[entry.key, entry.rank])
+        state = self._ranks.get(entry.rank)
+        shift = state.shift if state and min(key.ranks) < entry.rank else 0
+        ((step, _, _),) = key.places_of(
+            _Series(0, [], [weight], [(entry.step or 0, 0, 0)]), entry.rank, shift
+        )
+        if len(key.places) > _HISTOGRAMS_REMEMBERED:
+            key.forget_all_but(_HISTOGRAMS_REMEMBERED // 2)
+        return replace(entry, key=WANDB + tag_of(entry.key), step=int(step))
 
     def release(self, now: float, *, final: bool) -> Iterator[tuple[int, Metrics | Finished]]:
         """The messages that need wait no longer, with their ranks."""
@@ -238,6 +261,7 @@ class Iterations:
         weight = series.weights[-1]
         if weight == _NOT_COUNTED or weight > state.latest_weights.get(series.key, 0):
             state.latest_weights[series.key] = weight
+            state.shift = places[-1][0] - series.places[-1][0]
             state.moved.pop(series.key, None)
             if places[-1] != series.places[-1]:
                 state.moved[series.key] = series.places[-1], places[-1]

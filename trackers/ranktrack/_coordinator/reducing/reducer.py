@@ -21,7 +21,7 @@ from ranktrack._coordinator.reducing.progress import Progress
 from ranktrack._model.aggregations import AGGREGATIONS, MetricNames
 from ranktrack._model.arrays import Floats, Indexes, Mask
 from ranktrack._model.blocks import Block
-from ranktrack._model.entries import DefinitionEntry, Logged, SourceEntry
+from ranktrack._model.entries import DefinitionEntry, HistogramEntry, Logged, SourceEntry
 from ranktrack._model.messages import (
     POSITION_SIZE,
     Dropped,
@@ -75,12 +75,15 @@ class Reducer:
         if not self.iterations.holds(rank, message):
             self._add(rank, message)
 
-    def note(self, entry: Logged) -> None:
-        """Takes what it needs from any other entry of the run."""
+    def passed(self, entry: Logged) -> Logged:
+        """Every other entry of the run passes through here. Returns it as it is to be stored."""
+        if isinstance(entry, HistogramEntry):
+            return self.iterations.paired(entry)
         if isinstance(entry, DefinitionEntry):
             self.values.define(entry)
         elif isinstance(entry, SourceEntry) and entry.id == WANDB:
             self.iterations.expect(entry.rank)
+        return entry
 
     def finish(self, rank: int) -> None:
         self.add(rank, Finished())
