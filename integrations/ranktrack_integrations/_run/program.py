@@ -47,6 +47,7 @@ class Program:
         self._path = Path.cwd() / target
         self._launcher = sys.modules["__main__"]  # its frames are still running
         self._main = sys.modules["__main__"] = ModuleType("__main__")
+        sys.modules["__mp_main__"] = self._main  # what a spawned child's pickles call the script
         vars(self._main).update(__builtins__=builtins, __annotations__={})
         self._main.__spec__ = ModuleSpec(target, None) if is_module else None
         sys.argv[:] = ["-m" if is_module else target, *arguments]
