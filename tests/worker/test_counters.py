@@ -7,6 +7,7 @@ import random
 
 import pytest
 
+from ranktrack._model.sources import writer_id
 from tests.support.world import World
 
 EPOCHS, BATCHES = 4, 50
@@ -158,3 +159,20 @@ def test_a_rare_keys_points_are_in_the_order_of_their_epochs():
         by_place = sorted((lap, step, value) for (of, _, lap, _, step), value in points.items() if of == key)
         epochs = [value for *_, value in by_place]
         assert epochs == sorted(epochs)
+
+
+def test_each_value_of_a_writer_is_a_point_and_the_ranks_pair_by_iteration():
+    key = writer_id(0) + "loss"
+    calls = [(epoch, batch) for epoch, batch in batches(8) for _ in range(1 + (epoch + batch) % 3)]
+    world = World(2, diagnose=False)
+    timing = random.Random(0)
+    for number, (_, batch) in enumerate(calls):
+        for rank in range(2):
+            world.log(rank, {key: number + rank}, batch)
+            if timing.random() < 0.2:
+                world.tick([rank])
+    world.drain()
+    expected = [(batch, number + 0.5) for number, (_, batch) in enumerate(calls)]
+    by_place = sorted((lap, step, visit, value) for (_, _, lap, visit, step), value in world.points.items())
+    assert [(step, value) for _, step, _, value in by_place] == expected
+    assert sorted((step, value) for _, step, value in world.delivered) == sorted(expected)

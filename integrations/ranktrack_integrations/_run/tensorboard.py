@@ -1,204 +1,254 @@
-"""Takes what a `SummaryWriter` is given, after the writer has written it to its own files."""
+"""The tap on the `SummaryWriter` of torch and of tensorboardX.
+
+The library does all that it would under `python`, and the tap reads the events that it has written. So the
+run gets what the event files get, at their steps. Only what an event rounds or drops is read from the call
+itself: a scalar's 64 bits, a histogram's values, the types of hparams, and the tag as the script spelled it.
+
+The tap keeps nothing on the library's objects, so they look, pickle and copy as before.
+"""
 
 from __future__ import annotations
 
-import io
-import os
-import tempfile
+import functools
 import threading
-from collections.abc import Callable, Mapping
-from operator import methodcaller
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from ranktrack import Histogram
 from ranktrack_integrations._run.patching import wrap
 from ranktrack_integrations._run.reports import report, reporting
 from ranktrack_integrations._run.tracking import tracking
+from ranktrack_integrations._run.writer_log import WriterLog, log_of
 
-_folder_of: dict[str, Path] = {}  # by tag: the first writer's to use it
-_call = threading.local()
-_is_beside_wandb = False
+
+class Written(NamedTuple):
+    """One value of an event."""
+
+    value: Any
+    """A `Summary.Value` of either library."""
+    step: int | None
+    """None if the script gave none."""
+
+
+class _Call(threading.local):
+    written: list[Written] | None = None
+    """What has been written so far by the method of `_READERS` that this thread is in, if it is in one."""
+
+
+_call = _Call()
+_folders: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def install(module: ModuleType) -> None:
-    """The methods that we know get the exact values. The rest are read from the events that they write."""
-    for name, take in _EXACT.items():
-        wrap(module.SummaryWriter, name, _taking(take))
-    for name in ("add_graph", "add_onnx_graph", "add_embedding"):
-        wrap(module.SummaryWriter, name, _only_in_files)
-    wrap(module.FileWriter, "add_summary", _add_summary)
-    wrap(module.FileWriter, "__init__", _note_folder)
-    wrap(module.SummaryWriter, "__init__", _note_folder)
+    """`module` is the library's `writer`."""
+    wrap(module.FileWriter, "__init__", _open)
+    wrap(module.FileWriter, "add_event", _add_event)
+    wrap(module.FileWriter, "close", _close)
+    wrap(module.SummaryWriter, "add_embedding", _add_embedding)
+    for name in _READERS:
+        wrap(module.SummaryWriter, name, functools.partial(_add, name))
 
 
 def begin_wandb_run(*, syncs_tensorboard: bool) -> None:
-    global _is_beside_wandb
-    _is_beside_wandb = not syncs_tensorboard
-    _folder_of.clear()
+    """Does nothing: `WandbSource` tells rank 0, which names the keys."""
 
 
-def _note_folder(init: Callable[..., None], writer: Any, *args: Any, **kwargs: Any) -> None:
-    """Now, since the script may change its directory."""
-    init(writer, *args, **kwargs)
+def _open(init: Callable[..., None], file_writer: Any, /, *args: Any, **kwargs: Any) -> None:
+    init(file_writer, *args, **kwargs)
     with reporting("a SummaryWriter"):
-        folder = writer.get_logdir() if hasattr(writer, "event_writer") else vars(writer).get("log_dir")
-        writer.ranktrack_folder = Path(folder or writer.logdir).absolute()
+        _folder_of(file_writer)  # The script may change its directory later.
 
 
-def _taking(take: Callable[..., None]) -> Callable[..., Any]:
-    def method(original: Callable[..., Any], writer: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(_call, "is_taken", False):
-            return original(writer, *args, **kwargs)
-        _call.is_taken = True
-        try:
-            result = original(writer, *args, **kwargs)
-        finally:
-            _call.is_taken = False
-        with reporting(f"a call of SummaryWriter.{original.__name__}"):
-            _take(take, writer.ranktrack_folder, *args, **kwargs)
-        return result
-
-    return method
+def _close(close: Callable[..., None], file_writer: Any, /, *args: Any, **kwargs: Any) -> None:
+    close(file_writer, *args, **kwargs)
+    if _call.written is None:  # `add_hparams` closes a writer of its own, which may have the same folder.
+        with reporting("what a SummaryWriter logged last"):
+            _log_of(file_writer).release()
 
 
-def _take(take: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    if tracking.logs_through_parent:
-        on_cpu = {name: _on_cpu(value) for name, value in kwargs.items()}
-        tracking.ask_parent(_take, take, *map(_on_cpu, args), **on_cpu)
-    else:
-        take(*args, **kwargs)
+def _add_embedding(add: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    add(*args, **kwargs)
+    report("what SummaryWriter.add_embedding writes is only in the writer's own files")
 
 
-def _on_cpu(value: Any) -> Any:
-    return value.detach().cpu() if hasattr(value, "is_cuda") else value
+def _folder_of(file_writer: Any) -> str:
+    if file_writer not in _folders:
+        folder = str(file_writer.get_logdir())
+        _folders[file_writer] = folder if "://" in folder else str(Path(folder).resolve())
+    return _folders[file_writer]
 
 
-def _prefix(folder: Path, tag: str) -> str:
-    """TensorBoard tells two writers' curves apart by their folders. And its steps are not W&B's."""
-    prefix = "tensorboard/" if _is_beside_wandb else tracking.prefixed("tensorboard", "")
-    if (first := _folder_of.setdefault(tag, folder)) == folder:
-        return prefix
-    return (
-        f"{prefix}{'/'.join(folder.relative_to(os.path.commonpath([first, folder])).parts) or folder.name}/"
-    )
+def _log_of(file_writer: Any) -> WriterLog:
+    return log_of(_folder_of(file_writer))
 
 
-def _key(folder: Path, tag: str) -> str:
-    return _prefix(folder, tag) + tag
-
-
-def _scalar(folder: Path, tag: str, scalar_value: Any, global_step: Any = None, *_: Any, **__: Any) -> None:
-    tracking.use().log_metrics({_key(folder, tag): scalar_value}, _step(global_step))
-
-
-def _scalars(
-    folder: Path,
-    main_tag: str,
-    tag_scalar_dict: Mapping[str, Any],
-    global_step: Any = None,
-    *_: Any,
-    **__: Any,
+def _add_event(
+    add: Callable[..., None], file_writer: Any, /, event: Any, step: Any = None, *args: Any, **kwargs: Any
 ) -> None:
-    for tag, value in tag_scalar_dict.items():
-        _scalar(folder, f"{main_tag}/{tag}", value, global_step)
+    add(file_writer, event, step, *args, **kwargs)
+    with reporting("an event of a SummaryWriter"):
+        match event.WhichOneof("what"):
+            case "summary":
+                has_step = step is not None or event.step or _default_step(file_writer) is not None
+                written = [Written(value, event.step if has_step else None) for value in event.summary.value]
+                if _call.written is None:
+                    _read_events(_log_of(file_writer), written)
+                else:
+                    _call.written += written
+            case "session_log" if event.session_log.status == event.session_log.START:
+                _log_of(file_writer).purge(event.step)
+            case "graph_def":
+                report("a graph that is given to a SummaryWriter is only in the writer's own files")
 
 
-def _histogram(folder: Path, tag: str, values: Any, global_step: Any = None, *_: Any, **__: Any) -> None:
-    tracking.use().log_histogram(_key(folder, tag), values, _step(global_step))
+def _default_step(file_writer: Any) -> Any:
+    """The step of tensorboardX's `use_metadata`, which is private. An event cannot tell step 0 from none."""
+    return getattr(file_writer, "_default_metadata", {}).get("global_step")
 
 
-def _text(folder: Path, tag: str, text_string: str, global_step: Any = None, *_: Any, **__: Any) -> None:
-    """A text that has a step is a row, since it must not supersede the one before."""
-    if global_step is None:
-        tracking.when_used(methodcaller("log_text", _key(folder, tag), text_string, any_rank=True))
-    else:
-        rows = [{"text": text_string}]
-        tracking.when_used(methodcaller("log_table", _key(folder, tag), rows, _step(global_step)))
+def _read_events(log: WriterLog, written: Sequence[Written]) -> None:
+    for value, step in written:
+        with reporting(f"the summary {value.tag!r}"):
+            _read_event(log, value, step)
 
 
-def _hparams(folder: Path, hparam_dict: Any, metric_dict: Any, *_: Any, **__: Any) -> None:
-    prefix = _prefix(folder, "hparams")
-    params, summary = ({prefix + key: x for key, x in some.items()} for some in (hparam_dict, metric_dict))
-    tracking.when_used(methodcaller("log_params", params, any_rank=True))
-    if summary:
-        tracking.when_used(methodcaller("annotate", summary=summary))
-
-
-def _only_in_files(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    report(f"what SummaryWriter.{original.__name__} writes is only in the writer's own files")
-    return original(*args, **kwargs)
-
-
-_EXACT: dict[str, Callable[..., None]] = {
-    "add_scalar": _scalar,
-    "add_scalars": _scalars,
-    "add_histogram": _histogram,
-    "add_text": _text,
-    "add_hparams": _hparams,
-}
-
-
-def _step(step: Any) -> int | None:
-    return None if step is None else int(step)  # as TensorBoard does with a fraction of an epoch
-
-
-def _add_summary(
-    add: Callable[..., None], writer: Any, summary: Any, global_step: Any = None, *args: Any, **kwargs: Any
-) -> None:
-    add(writer, summary, global_step, *args, **kwargs)
-    if not getattr(_call, "is_taken", False):
-        for value in summary.value:
-            with reporting(f"the summary {value.tag!r}"):
-                _take(_take_event, writer.ranktrack_folder, value, _step(global_step))
-
-
-def _take_event(folder: Path, value: Any, step: int | None) -> None:
+def _read_event(log: WriterLog, value: Any, step: int | None) -> None:
+    plugin = value.metadata.plugin_data.plugin_name
     match value.WhichOneof("value"):
         case "simple_value":
-            _scalar(folder, value.tag, value.simple_value, step)
-        case "image" if value.image.encoded_image_string.startswith(b"GIF"):
-            _log_media(_key(folder, value.tag), value.image.encoded_image_string, ".gif", step)
-        case "image":
-            from PIL import Image  # not at the launch, which every rank and spawned worker pays for
-
-            picture = Image.open(io.BytesIO(value.image.encoded_image_string))
-            tracking.use().log_image(_key(folder, value.tag), picture, step, any_rank=True)
-        case "audio":
-            _log_media(_key(folder, value.tag), value.audio.encoded_audio_string, ".wav", step)
+            log.scalar(value.tag, value.simple_value, step)
+        case "tensor" if plugin == "scalars":
+            log.scalar(value.tag, _scalar_in(value), step)
+        case "tensor" if plugin == "text":
+            for text in value.tensor.string_val:
+                log.text(value.tag.removesuffix("/text_summary"), text.decode(errors="replace"), step)
         case "histo":
-            _histogram(folder, value.tag, _counted(value.histo), step)
-        case _ if value.metadata.plugin_data.plugin_name == "hparams":
-            _take_hparams(folder, value.metadata.plugin_data.content)
+            log.histogram(value.tag, _counted(value.histo), step)
+        case "image" if value.image.encoded_image_string.startswith(b"GIF"):
+            log.media(value.tag, value.image.encoded_image_string, ".gif", step)
+        case "image":
+            log.image(value.tag, value.image.encoded_image_string, step)
+        case "audio":
+            log.media(value.tag, value.audio.encoded_audio_string, ".wav", step)
+        case _ if plugin == "hparams":
+            _read_hparams_event(log, value)
         case _:
-            kind = value.metadata.plugin_data.plugin_name or "tensor"
+            kind = plugin or "tensor"
             report(
                 f"TensorBoard's {kind} data, such as {value.tag!r}, is only in the writer's own files", kind
             )
 
 
-def _log_media(key: str, content: bytes, suffix: str, step: int | None) -> None:
-    with tempfile.NamedTemporaryFile(suffix=suffix) as file:
-        Path(file.name).write_bytes(content)
-        tracking.use().log_media(key, file.name, step, any_rank=True)
+def _scalar_in(value: Any) -> float:
+    if not value.HasField("tensor"):
+        return float(value.simple_value)
+    return float((value.tensor.double_val or value.tensor.float_val)[0])
 
 
-def _counted(found: Any) -> Histogram:
-    edges = np.clip([found.min, *found.bucket_limit], found.min, found.max)
-    counts = tuple(map(int, found.bucket))
+def _counted(histo: Any) -> Histogram:
+    edges = tuple(min(max(edge, histo.min), histo.max) for edge in [histo.min, *histo.bucket_limit])
+    counts = tuple(map(int, histo.bucket))
     return Histogram(
-        count=sum(counts), sum=found.sum, min=found.min, max=found.max, edges=tuple(edges), counts=counts
+        count=sum(counts), sum=histo.sum, min=histo.min, max=histo.max, edges=edges, counts=counts
     )
 
 
-def _take_hparams(folder: Path, content: bytes) -> None:
-    """Lightning's logger writes them so."""
-    from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
+def _read_hparams_event(log: WriterLog, value: Any) -> None:
+    """Lightning's logger writes these itself, and gives their metrics to `add_scalar`."""
+    if type(value).DESCRIPTOR.file.package == "tensorboardX":
+        from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData
+    else:
+        from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
-    found = HParamsPluginData.FromString(content).session_start_info.hparams
-    params = {name: getattr(value, value.WhichOneof("kind") or "null_value") for name, value in found.items()}
-    if params:
-        _hparams(folder, params, {})
+    data = HParamsPluginData.FromString(value.metadata.plugin_data.content)
+    if data.HasField("experiment"):
+        log.declare([metric.name.tag for metric in data.experiment.metric_infos])
+    elif params := data.session_start_info.hparams:
+        log.params(
+            {name: getattr(one, one.WhichOneof("kind") or "null_value") for name, one in params.items()}
+        )
+
+
+def _add(name: str, add: Callable[..., Any], writer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands for the methods of `_READERS`. What one has written counts even if it then raises."""
+    outer = _call.written
+    written = _call.written = []
+    try:
+        return add(writer, *args, **kwargs)
+    finally:
+        _call.written = outer
+        if outer and _is_of_hparams(outer):
+            outer += written
+        elif written and hasattr(writer.file_writer, "event_writer"):  # It has none if told to write nothing.
+            with reporting(f"a call of SummaryWriter.{name}"):
+                _READERS[name](_log_of(writer.file_writer), written, *args, **kwargs)
+
+
+def _is_of_hparams(written: Sequence[Written]) -> bool:
+    """`add_hparams` calls `add_scalar` after its own events. Other nested calls are a signal handler's."""
+    return bool(written[0].value.metadata.plugin_data.plugin_name == "hparams")
+
+
+# Each reader gets what its method has written, and then that method's arguments, by the libraries' names.
+
+
+def _read_scalar(
+    log: WriterLog, written: Sequence[Written], /, tag: str, scalar_value: Any, *_: Any, **__: Any
+) -> None:
+    log.scalar(tag, _exact(scalar_value, written[0]), written[0].step)
+
+
+def _read_scalars(
+    log: WriterLog,
+    written: Sequence[Written],
+    /,
+    main_tag: str,
+    tag_scalar_dict: Mapping[str, Any],
+    *_: Any,
+    **__: Any,
+) -> None:
+    for (tag, given), one in zip(tag_scalar_dict.items(), written, strict=False):
+        log.scalar(f"{main_tag}/{tag}", _exact(given, one), one.step)
+
+
+def _read_histogram(
+    log: WriterLog, written: Sequence[Written], /, tag: str, values: Any, *_: Any, **__: Any
+) -> None:
+    value, step = written[0]
+    # A child sends only the writer's bins, since the values may be large, on a GPU, or about to change.
+    log.histogram(tag, _counted(value.histo) if tracking.logs_through_parent else values, step)
+
+
+def _read_hparams(
+    log: WriterLog,
+    written: Sequence[Written],
+    /,
+    hparam_dict: Mapping[str, Any],
+    metric_dict: Mapping[str, Any],
+    *_: Any,
+    **__: Any,
+) -> None:
+    scalars = [one for one in written if one.value.HasField("simple_value")]
+    results = {
+        tag: _exact(given, one) for (tag, given), one in zip(metric_dict.items(), scalars, strict=False)
+    }
+    log.trial(hparam_dict, results)
+
+
+def _exact(given: Any, written: Written) -> float:
+    """An event has only 32 bits. It stands in for the rare forms that only the library can read."""
+    try:
+        return float(given.item() if hasattr(given, "item") else given)
+    except (TypeError, ValueError, RuntimeError):
+        return _scalar_in(written.value)
+
+
+_READERS: dict[str, Callable[..., None]] = {
+    "add_scalar": _read_scalar,
+    "add_scalars": _read_scalars,
+    "add_histogram": _read_histogram,
+    "add_hparams": _read_hparams,
+}

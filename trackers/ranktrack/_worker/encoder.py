@@ -18,6 +18,7 @@ from ranktrack._model.messages import (
     Values,
     key_id,
 )
+from ranktrack._model.sources import is_of_writer
 from ranktrack._worker.calls import REDUCTIONS, Calls
 from ranktrack._worker.counters import Counters
 from ranktrack._worker.keys import Keys
@@ -42,7 +43,7 @@ class Encoder:
         self._counters = Counters()
         self._stamper = Stamper(
             first_step=lambda key: self._next_steps.get(keys.by_number[key][0], 0),
-            is_single=lambda key: False,
+            is_single=lambda key: is_of_writer(keys.by_number[key][0]),
         )
         self._ids = np.empty(0, "<i8")  # 0 until the key has been announced
         self._positions = np.empty((POSITION_SIZE, 0))
