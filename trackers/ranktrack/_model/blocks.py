@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,3 +33,32 @@ class Block(NamedTuple):
     """If not, some rank may still add to these points."""
     ranks: Ranks | None = None
     """Two arrays like `values`: which rank logged the lowest value, and which the highest; -1 if unknown."""
+
+
+def in_order(blocks: Sequence[Block]) -> list[Block]:
+    """Sorted so that each key's points follow each other as they were logged.
+
+    Some backends take the point that came last for a key's last value. So where a key has several visits in
+    one lap, their blocks are taken apart, and come step by step.
+    """
+    visits_of_lap: defaultdict[tuple[int, int], set[int]] = defaultdict(set)
+    for block in blocks:
+        visits_of_lap[block.round, block.lap].add(block.visit)
+    visits_of_key: defaultdict[tuple[int, int, str], set[int]] = defaultdict(set)
+    for block in blocks:
+        if len(visits_of_lap[block.round, block.lap]) > 1:
+            for key in block.keys:
+                visits_of_key[block.round, block.lap, key].add(block.visit)
+    repeated = {key for (*_, key), visits in visits_of_key.items() if len(visits) > 1}
+    if repeated:
+        blocks = [part for b in blocks for part in ([b] if repeated.isdisjoint(b.keys) else _each_step(b))]
+    return sorted(blocks, key=lambda block: (block.round, block.lap, block.steps[0], block.visit))
+
+
+def _each_step(block: Block) -> Iterator[Block]:
+    for index in range(len(block.steps)):
+        row = slice(index, index + 1)
+        ranks = None if block.ranks is None else block.ranks[:, row]
+        yield block._replace(
+            steps=block.steps[row], times=block.times[row], values=block.values[row], ranks=ranks
+        )
