@@ -175,6 +175,16 @@ def test_wandbs_axes_follow_shell_patterns_and_outlast_the_uploader(place):
     assert run.metrics["tokens"] == [(1, 64), (1, 64), (2, 128), (3, 128)]
 
 
+@at("wandb-online")
+def test_wandb_keeps_other_records_apart_from_the_metric_whose_key_they_have(place):
+    flat = Histogram(count=5, sum=0.0, min=0.0, max=0.0, edges=(0.0, 0.0), counts=(5,))
+    histogram = Distribution(key="t", step=0, histogram=flat, time=NOW)
+    place.deliver([Point(key="t", step=0, value=1.0, time=NOW)], [histogram])
+    place.deliver([rows(0)])
+    run = place.run
+    assert [*run.metrics, *run.histograms, *run.tables] == ["t", "t (histogram)", "t (table)"]
+
+
 @at("wandb-offline")
 def test_wandb_gives_an_axis_to_a_key_with_brackets(place):
     definition = MetricDefinition(pattern="recall[cat]", x="epoch", best=None, time=NOW)
@@ -208,3 +218,24 @@ def test_the_sdks_object_can_be_waited_for(place):
         backend.wait_until_open()
         backend.client.set_tag(backend.run_id, "by hand", "")
     assert place.run.tags == ["by hand"]
+
+
+@at("comet-online", "mlflow-online", "tensorboard", "wandb-offline")
+def test_a_declared_axis_is_the_step_where_there_are_no_axes_and_mlflow_ends_with_the_last_value(place):
+    backend = place.make()
+    with make_tracker(backend) as tracker:
+        tracker.define_metric("train/*", x="global_step")
+        tracker.define_metric("by_epoch", x="epoch")
+        for row, step in enumerate([10, 20, 30, 20]):  # It goes back to a checkpoint.
+            values = {"train/loss": 4 - row, "by_epoch": 4 - row, "global_step": step, "epoch": min(row, 1)}
+            tracker.log_metrics(values, row)
+    metrics = place.run.metrics
+    if place.name == "wandb":
+        assert metrics["train/loss"] == [(0, 4), (1, 3), (2, 2), (3, 1)]
+        return
+    assert metrics["by_epoch"] == [(0, 4), (1, 3), (1, 2), (1, 1)]
+    repeated = [(30, 1)] if place.name == "mlflow" else []
+    assert sorted(metrics["train/loss"]) == sorted([(10, 4), (20, 3), (30, 2), (20, 1), *repeated])
+    if place.name == "mlflow":
+        shown = backend.client.get_run(backend.run_id).data.metrics
+        assert (shown["train/loss"], shown["by_epoch"]) == (1, 1)

@@ -13,6 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ranktrack._delivery import averaging, outside_ids, positions
+from ranktrack._delivery.axes import Axes
 from ranktrack._delivery.deputy_watch import DeputyWatch
 from ranktrack._delivery.feed import Feed, FolderMoved
 from ranktrack._delivery.masking import MaskedBackend
@@ -81,6 +82,7 @@ class Follower:
                 transfer = Transfer(
                     backend,
                     feed,
+                    self._axes(feed, stack),
                     deputy,
                     self._retrier,
                     self._reporter,
@@ -134,6 +136,13 @@ class Follower:
             return self._info
         is_sync = self.urgency.is_sync
         return outside_ids.resolved(self._info, self._backend, self._task.backend, is_sync=is_sync)
+
+    def _axes(self, feed: Feed, stack: contextlib.ExitStack) -> Axes | None:
+        if not getattr(self._backend, "takes_axes_as_steps", False):
+            return None
+        journal = self._retry(lambda: JournalReader(self._task.folder, lambda begin, end: None))
+        stack.callback(journal.close)
+        return Axes(journal, feed.position.offset, feed.naming.names)
 
     def _load_position(self) -> Position:
         saved = self._retry(self._file.load)

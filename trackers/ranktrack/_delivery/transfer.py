@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
+from ranktrack._delivery.axes import Axes
 from ranktrack._delivery.deputy_watch import DeputyWatch
 from ranktrack._delivery.feed import Feed
 from ranktrack._delivery.positions import Position
@@ -16,7 +18,7 @@ from ranktrack._delivery.reports import Handed, Reporter
 from ranktrack._delivery.retrying import GaveUp, OutOfTime, Retrier
 from ranktrack._delivery.translate import CONSOLE, POINT, Item, kind_of, plural
 from ranktrack._delivery.undelivered import Undelivered
-from ranktrack._model.records import Annotation, Artifact, Backend, Status
+from ranktrack._model.records import Annotation, Artifact, Backend, Status, TrackerError
 from ranktrack._model.refusals import Incompatible, KindRefused
 
 FLUSH_EVERY, FLUSH_AFTER = 5.0, 100_000
@@ -30,6 +32,7 @@ class Transfer:
         self,
         backend: Backend,
         feed: Feed,
+        axes: Axes | None,
         deputy: DeputyWatch,
         retrier: Retrier,
         reporter: Reporter,
@@ -48,6 +51,9 @@ class Transfer:
         self._is_unconfirmed, self._reported = False, 0
         self._to_read_again = feed.position.lacking
         self._tags = feed.position.tags
+        self._axes = axes
+        self._awaiting_axes: defaultdict[str, deque[list[Item]]] = defaultdict(deque)
+        """By kind, the lines from the first whose axis has no value for it yet."""
 
     def postpones_points(self, line: int) -> bool:
         """Whether a line of points need not be unpacked now. If so, it is noted as lacking."""
@@ -71,6 +77,7 @@ class Transfer:
                 self._add(items)
             if self._urgency.is_stopping:
                 return
+        self._release_waiting()
         self._writer.write_gathered()
         self._checkpoint(False)
 
@@ -80,6 +87,7 @@ class Transfer:
         for kind in list(self._to_read_again):
             start = self._position().complete_to(kind)
             self._undelivered.rewind(kind)
+            self._awaiting_axes[kind].clear()
             for items in self._feed.read_again(kind, start, self._undelivered.lacks):
                 if self._urgency.is_stopping:
                     raise GaveUp
@@ -87,6 +95,7 @@ class Transfer:
                     break
                 if items:
                     self._add(items)
+            self._release_waiting()
             self._writer.write_gathered()
             self._to_read_again.remove(kind)
 
@@ -95,18 +104,20 @@ class Transfer:
         self._settle()
         self._writer.close()
         position = self._position()
+        if status != "running" and POINT not in position.lacking and not position.window_sizes:
+            self._show_last_values()
         try:
             self._retrier.call(lambda: self._backend.close(status))
         except KindRefused as error:
             position = self._without_console(position, error)
         self._save(replace(position, closed=status != "running"))
-        if position.lacking and not self._urgency.is_stopping:
-            why = self._writer.why_lacking
-            parts = (
-                f"{plural(kind)}: {why.get(kind, 'the upload takes longer')}" for kind in position.lacking
-            )
+        why = self._writer.why_lacking
+        # Records wait for their axis only in a live run, which has more to come anyway.
+        lacking = [kind for kind in position.lacking if kind in why or not self._awaiting_axes[kind]]
+        if lacking and not self._urgency.is_stopping:
+            parts = (f"{plural(kind)}: {why.get(kind, 'the upload takes longer')}" for kind in lacking)
             self._reporter.trouble("it lacks " + "; and ".join(parts), is_final=True)
-        return not position.lacking
+        return not lacking
 
     def abandon(self) -> None:
         """Keeps what progress one last flush can confirm."""
@@ -122,7 +133,32 @@ class Transfer:
     def _add(self, items: list[Item]) -> None:
         if isinstance(record := items[0][1], Annotation):
             self._tags = tuple(dict.fromkeys([*self._tags, *record.tags]))
-        self._writer.add(items)
+        waiting = self._awaiting_axes[kind_of(record)]
+        if waiting or not self._add_unless_early(items):
+            waiting.append(items)
+
+    def _add_unless_early(self, items: list[Item]) -> bool:
+        with_steps = self._axes.with_steps(items) if self._axes else items
+        if with_steps:
+            self._writer.add(with_steps)
+        return bool(with_steps)
+
+    def _release_waiting(self) -> None:
+        if not (self._axes and any(self._awaiting_axes.values())):
+            return
+        self._axes.read_on()
+        if self._feed.position.status != "running":
+            self._axes.end_attempt(self._feed.position.offset)
+        for waiting in list(self._awaiting_axes.values()):
+            while waiting and self._add_unless_early(waiting[0]):
+                waiting.popleft()
+
+    def _show_last_values(self) -> None:
+        """An axis may go back, and then a list of runs would show an older value from a higher step."""
+        show = getattr(self._backend, "show_last_values", None)
+        if show and self._axes and (values := self._axes.last_values(self._feed.position.offset)):
+            with contextlib.suppress(KindRefused, TrackerError):
+                self._retrier.call(lambda: show(values))
 
     def _checkpoint(self, now: bool) -> None:
         self._report_progress()
@@ -170,7 +206,7 @@ class Transfer:
 
     def _settle(self) -> None:
         for kind in self._writer.finished_kinds():
-            if kind not in self._to_read_again:
+            if kind not in self._to_read_again and not self._awaiting_axes[kind]:
                 self._undelivered.settle(kind)
 
     def _position(self) -> Position:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
+import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timezone
 from typing import Any
@@ -44,28 +47,43 @@ class ParamHistory:
 
 
 class Timestamps:
-    """MLflow stores equal points of one millisecond once, which is right only for a repeated write.
+    """Gives each point of one key and step a later millisecond than the one before.
 
-    A point that is really a second one has another exact time, or comes twice in one batch. It gets
-    the next free millisecond.
+    Of two in one millisecond, MLflow would store equal ones once, and show the higher as the latest.
+    A point that comes again, as in a repeated write, gets the timestamp that it had.
     """
 
     def __init__(self) -> None:
-        self._taken: dict[tuple[str, int, float | None, int], float] = {}
+        self._latest: dict[tuple[str, int], int] = {}
+        self._given: dict[tuple[str, int, float, int], int] = {}
+        """By key, step, exact time, and how many points of the batch had all three before."""
 
     def of(self, points: Sequence[Point]) -> list[int]:
-        before, taken, stamps = self._taken, {}, []
+        if not points:
+            return []
+        oldest = min(point.time for point in points)
+        self._latest = {at: stamp for at, stamp in self._latest.items() if stamp >= int(oldest * 1000)}
+        self._given = {point: stamp for point, stamp in self._given.items() if point[2] >= oldest}
+        repeats: Counter[tuple[str, int, float]] = Counter()
+        stamps = []
         for point in points:
-            value = point.value if point.value == point.value else None
-            slot = (point.key, point.step, value, int(point.time * 1000))
-            while slot in taken or before.get(slot, point.time) != point.time:
-                slot = (*slot[:3], slot[3] + 1)
-            taken[slot] = point.time
-            stamps.append(slot[3])
-        if stamps:
-            recent = int(min(point.time for point in points) * 1000)
-            self._taken = {slot: time for slot, time in before.items() if slot[3] >= recent} | taken
+            at = point.key, point.step
+            name = (*at, point.time, repeats[(*at, point.time)])
+            repeats[(*at, point.time)] += 1
+            if name not in self._given:
+                stamp = int(point.time * 1000)
+                if at in self._latest:
+                    stamp = max(stamp, self._latest[at] + 1)
+                self._given[name] = self._latest[at] = stamp
+            stamps.append(self._given[name])
         return stamps
+
+
+def is_stored_as(value: float, stored: float) -> bool:
+    """SQL stores keep infinity as the largest float."""
+    if math.isnan(value):
+        return math.isnan(stored)
+    return stored in (value, max(-sys.float_info.max, min(value, sys.float_info.max)))
 
 
 class SummaryStamps:

@@ -14,6 +14,7 @@ from ranktrack.backends._findings import alert_id, describe, retagged
 from ranktrack.backends._names import Names, shorten
 from ranktrack.backends._points import Row, rows
 from ranktrack.backends._text import for_slack
+from ranktrack.backends._wandb_names import KEY
 from ranktrack.backends._wandb_settings import TAG
 
 _STATE = "_ranktrack_state"
@@ -92,9 +93,15 @@ class Axes:
         """By the key's name at W&B, as are the axes here and in `_latest`."""
         self._seen: set[str] = set()
         self._latest: dict[str, float] = {}
+        summary = dict(run.summary) if run.resumed else {}
+        self._earlier_metrics = {key for key, value in summary.items() if isinstance(value, int | float)}
         for axis in (keys[x] for x in self._patterns.values() if run.resumed):
             if isinstance(value := run.summary.get(axis), int | float):
                 self._latest[axis] = value
+
+    def is_metric(self, key: str) -> bool:
+        """Whether the key has had a number, from this uploader or in the resumed run's summary."""
+        return key in self._seen or KEY.adapt(key) in self._earlier_metrics
 
     def define(self, record: MetricDefinition) -> None:
         if record.x:

@@ -70,6 +70,7 @@ class CometBackend(Opening):
     is_new_run = files_in_parallel = _has_created = False
     points_per_write = _BATCH
     histograms_per_write = 100
+    takes_axes_as_steps = True
     points_per_minute: int | None = None
 
     def destination(self, info: RunInfo) -> str:

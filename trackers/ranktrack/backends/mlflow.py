@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ranktrack._model.records import (
     Annotation,
@@ -49,7 +49,7 @@ from ranktrack.backends._mlflow_runs import (
     tracking_uri,
 )
 from ranktrack.backends._mlflow_tables import TableFiles
-from ranktrack.backends._mlflow_values import CHANGED, ParamHistory, SummaryStamps, Timestamps
+from ranktrack.backends._mlflow_values import CHANGED, ParamHistory, SummaryStamps, Timestamps, is_stored_as
 from ranktrack.backends._names import NOT_A_PATH, Names, Rule, digest, shorten
 from ranktrack.backends._opening import Opening
 from ranktrack.backends._sdk import MLFLOW
@@ -92,6 +92,7 @@ class MlflowBackend(Opening):
     is_new_run = False
     points_per_write = 1000
     histograms_per_write = 100
+    takes_axes_as_steps = True
     files_in_parallel = True
 
     def destination(self, info: RunInfo) -> str:
@@ -176,6 +177,20 @@ class MlflowBackend(Opening):
             self._flush_tables()
         with self._artifact_store():
             return self._console.flush(now=now) and self._tables.is_empty
+
+    def show_last_values(self, values: Mapping[str, float]) -> None:
+        """Logs each value again at its key's highest step, unless the list of runs shows it already."""
+        with explained(self._uri):
+            data: Any = self.client.get_run(self.run_id).data
+        shown = {metric.key: metric for metric in data.to_proto().metrics}
+        points, stamps = [], []
+        for key, value in values.items():
+            metric = shown.get(self._keys[key])
+            if metric and not is_stored_as(value, metric.value):
+                points.append(Point(key=key, step=metric.step, value=value, time=0))
+                stamps.append(max(self._end, metric.timestamp + 1))
+        if points:
+            self._log_points(points, stamps)
 
     def close(self, status: Status) -> None:
         if status != "running":  # first, so that a failing artifact store cannot leave the run open

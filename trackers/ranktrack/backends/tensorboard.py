@@ -52,6 +52,7 @@ class TensorBoardBackend:
 
     url: str | None = None
     is_new_run = False
+    takes_axes_as_steps = True
 
     def destination(self, info: RunInfo) -> str:
         # The default folder moves with the run, so a copy of the run must not fill it again.

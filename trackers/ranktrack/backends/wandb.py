@@ -7,6 +7,7 @@ import json
 import math
 import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,7 @@ __all__ = ["WandbBackend"]
 
 _PARAM = Rule("param", 1024, reserved=r"^-|-$|^_wandb|^wandb_version$")
 _ONLINE = "online", "run", "shared"
+_KINDS = {Image: "image", Media: "media", Rows: "table", Distribution: "histogram"}
 _CLAIMANT = "_ranktrack_claimed_by"
 
 
@@ -163,7 +165,13 @@ class WandbBackend(Opening):
         if points:
             log_rows(self.run, self._axes.rows(points), STEP)
 
+    def _apart_from_metrics(self, key: str, kind: str) -> str:
+        """All kinds share one history, and anything else under a metric's key would replace its summary."""
+        return f"{key} ({kind})" if self._axes.is_metric(key) else key
+
     def _write_one(self, record: Record) -> None:
+        if isinstance(record, Image | Media | Rows | Distribution):
+            record = replace(record, key=self._apart_from_metrics(record.key, _KINDS[type(record)]))
         match record:
             case Params():
                 self._log_params(record)
@@ -177,7 +185,7 @@ class WandbBackend(Opening):
                 self._gallery.add(record)
             case Text():
                 self._labels.alert(record)
-                self._gallery.add_text(record)
+                self._gallery.add_text(replace(record, name=self._apart_from_metrics(record.name, "text")))
             case Rows():
                 self._tables.add(record)
             case Distribution():
