@@ -31,6 +31,10 @@ if rank == 1:
     train.add_histogram_raw("binned", 1, 3, 4, 8, 18, [2, 3], [1, 3], 1)
     for step in range(2):
         train.add_pr_curve("pr", torch.ones(2), torch.ones(2), step)
+with SummaryWriter(f"boards/{rank}/test") as test:
+    test.add_hparams({}, {"accuracy": 0})
+    if rank == 0:
+        test.add_scalar("accuracy", 0.75, 0)
 train.close(), val.close()
 dist.barrier()
 dist.destroy_process_group()
@@ -44,6 +48,7 @@ def test_the_writers_calls_are_taken_from_every_rank(jobs):
     assert run.metrics == {
         "train/loss": [(0, mean), (1, mean)],
         "val/loss": [(0, 3), (1, 3)],
+        "accuracy": [(0, 0.75)],
         "pair/a": [(5, 1)],
         "pair/b": [(5, 2)],
     }
@@ -52,6 +57,7 @@ def test_the_writers_calls_are_taken_from_every_rank(jobs):
     assert (list(run.images), list(run.media), run.texts) == (["digits"], ["beep"], {"config": "plain"})
     assert run.tables == {"sample": [{"step": 1, "rank": 1, "text": "once upon"}]}
     assert (run.params, run.summary["score"]) == ({"lr": 0.1}, 0.9)
+    assert run.summary["accuracy"] == 0.75
     assert job.output.count("pr_curves data") == 1
     assert [event.value for event in EventAccumulator("boards/0/val").Reload().Scalars("loss")] == [3, 3]
 
@@ -106,7 +112,7 @@ def test_the_writers_of_children_that_are_no_ranks_log_side_by_side_into_the_par
 
 
 CASES = """
-import io
+import contextlib, io
 import PIL.Image, tensorboardX, torch
 from lightning.fabric.loggers import TensorBoardLogger
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -127,6 +133,18 @@ with SummaryWriter("results") as writer:
     writer.add_hparams({"b_layers": 2, "b_api_key": "hunter2hunter2"}, {"b_best": torch.tensor(0.5)})
     writer.add_scalar("b_test", 1, 0)
 print("the key is hunter2hunter2")
+
+with contextlib.suppress(MemoryError), SummaryWriter("failed") as writer:
+    writer.add_hparams({}, {"a_failed": 0})
+    raise MemoryError
+
+with SummaryWriter("late-placeholder") as writer:
+    writer.add_scalar("i_size", 7, 0)
+    writer.add_hparams({}, {"i_loss": 999})
+    train(writer, "i_loss")
+
+with SummaryWriter("only-zero") as writer:
+    writer.add_hparams({}, {"c_errors": 0})
 
 never_closed = tensorboardX.SummaryWriter("only-results")
 never_closed.add_hparams({"c_optimizer": torch.optim.SGD}, {"c_score": 0.1})
@@ -187,11 +205,18 @@ def test_a_placeholder_is_no_result_and_no_point(cases):
     assert of_case("ade", cases.metrics) == losses
     assert of_case("ade", cases.summary) == {"a_loss": 1, "a_errors": 0, "d_loss": 1, "e_loss": 1}
     assert of_case("ade", cases.params) == {"a_lr": 1, "d_lr": 0.5, "e_lr": 0.5}
+    assert cases.summary["i_loss"] == 1
     assert not [key for key in cases.summary if "hp_metric" in key]
 
 
 def test_a_result_that_comes_only_with_hparams_is_kept(cases):
-    assert of_case("bc", cases.summary) == {"b_loss": 1, "b_best": 0.5, "b_test": 1, "c_score": 0.1}
+    assert of_case("bc", cases.summary) == {
+        "b_loss": 1,
+        "b_best": 0.5,
+        "b_test": 1,
+        "c_score": 0.1,
+        "c_errors": 0,
+    }
     assert of_case("bch", cases.params) == {
         "b_layers": 2,
         "b_api_key": "***",

@@ -4,7 +4,8 @@ TensorBoard shows a metric beside the hparams only if it was declared with them.
 placeholder before they train, just as others give a result afterwards. What follows tells which it was:
 
 - A value that comes with hparams is a placeholder if the writer goes on to log that tag.
-- Values that are all blank, such as 0 or -1, are placeholders if it goes on to log any scalar.
+- Values that are all blank, such as 0 or -1, are placeholders if it goes on to log any scalar. So are those
+  of a writer that never came to log one, because the script failed first or logs only on rank 0.
 
 Such values are held until that is known, at the latest until the writer is closed or the script ends.
 """
@@ -16,6 +17,7 @@ import functools
 import io
 import math
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -23,6 +25,8 @@ from typing import Any, Concatenate, ParamSpec
 
 from ranktrack import Tracker, TrackerError
 from ranktrack._api.sources import WriterSource
+from ranktrack._capture.exits import is_failure
+from ranktrack_integrations._run import parent
 from ranktrack_integrations._run.reports import reporting
 from ranktrack_integrations._run.tracking import at_end, tracking
 
@@ -47,6 +51,10 @@ class WriterLog:
         self._undeclared: dict[str, float] = {}
         """Blank scalars without a step, which the next event may declare as metrics of hparams."""
         self._results: dict[str, float] = {}
+        self._given: set[str] = set()
+        """The tags whose results the run has."""
+        self._outdated: dict[str, float] = {}
+        """The last scalars that have followed those results."""
         self._params: dict[str, Any] = {}
         self._trials = _Repeats()
         self._texts: dict[str, _Repeats] = {}
@@ -68,7 +76,8 @@ class WriterLog:
         given = {tag: self._undeclared.pop(tag) for tag in tags if tag in self._undeclared}
         self._release_undeclared()
         self._declared = set(tags) - set(given)
-        self._hold_results(given)
+        if self._has_scalars:
+            self._hold_results(given)
 
     def trial(self, params: Mapping[str, Any], results: dict[str, float]) -> None:
         """A call of `add_hparams`."""
@@ -100,11 +109,15 @@ class WriterLog:
 
     def purge(self, step: int) -> None:
         """TensorBoard hides what the folder has from `step` on."""
+        parent.catch_up()  # A child may have written to this folder.
         self._send_later(WriterSource.rewind, step - 1)
 
     def release(self) -> None:
         """No scalar follows, so what is held was no placeholder."""
         self._release_undeclared()
+        if outdated := self._outdated:
+            self._outdated = {}
+            self._send_later(_log_results, outdated)
         self._release_results()
 
     def _point(self, tag: str, value: float, step: int | None) -> None:
@@ -116,6 +129,8 @@ class WriterLog:
             if all(map(_is_blank, self._results.values())):
                 self._results = {}
             self._results.pop(tag, None)
+        if tag in self._given:
+            self._outdated[tag] = value
         self._send(_log_scalar, tag, value, step)
 
     def _hold_results(self, results: Mapping[str, float]) -> None:
@@ -127,10 +142,14 @@ class WriterLog:
         """A run has one set of params and results, so those of several trials also make a table."""
         results = self._results
         self._results = {}
-        if results:
-            self._send_later(_log_results, results)
-            for row in self._trials.add(self._params | results):
-                self._send_later(_log_row, "hparams", row, None)
+        is_doubtful = not self._has_scalars and all(map(_is_blank, results.values()))
+        if not results or (is_doubtful and is_failure(sys.exc_info()[1])):
+            return
+        self._given.update(results)
+        self._outdated = {tag: value for tag, value in self._outdated.items() if tag not in results}
+        self._send_later(_log_results_of_rank_zero if is_doubtful else _log_results, results)
+        for row in self._trials.add(self._params | results):
+            self._send_later(_log_row, "hparams", row, None)
 
     def _release_undeclared(self) -> None:
         while self._undeclared:
@@ -254,3 +273,8 @@ def _log_params(source: WriterSource, params: Mapping[str, Any]) -> None:
 
 def _log_results(source: WriterSource, results: Mapping[str, float]) -> None:
     source.tracker.annotate(summary={source.key(tag): value for tag, value in results.items()})
+
+
+def _log_results_of_rank_zero(source: WriterSource, results: Mapping[str, float]) -> None:
+    if source.tracker.rank == 0:
+        _log_results(source, results)
