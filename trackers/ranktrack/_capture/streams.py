@@ -152,6 +152,7 @@ class _Open:
 
     def __init__(self, original: Callable[..., Any], on_opened: Callable[[Any], None]) -> None:
         functools.update_wrapper(self, original)
+        self.__module__ = "io"
         self.original = original
         self._on_opened = on_opened
         if original.__module__ == "io":  # pickle must still find it, and from Python 3.12 on it says this
@@ -168,8 +169,8 @@ class _Open:
             self._on_opened(file)
         return file
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pkgutil.resolve_name, ("io:open",)
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return "open" if vars(io)["open"] is self else (pkgutil.resolve_name, ("io:open",))
 
 
 class _Patch:
