@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from ranktrack import list_runs
+from ranktrack import list_runs, read_run
 from tests.run.common import LOCAL, RUN, launch, wandb_points
 from tests.support.jobs import torchrun, until
 from tests.support.readback import read_wandb
@@ -49,7 +49,7 @@ def test_steps_and_commits_follow_the_real_sdk(jobs):
 
 
 EVERYTHING = """
-import argparse, json, pathlib, pickle
+import argparse, json, pathlib
 import matplotlib.pyplot as plt
 import numpy as np
 import torch
@@ -60,7 +60,6 @@ assert wandb.login()
 config = argparse.Namespace(lr=0.1, api_key="k" * 20)
 run = wandb.init(project="p", name="n", group="g", tags=["a"], notes="why", config=config)
 assert isinstance(run, wandb.Run) and wandb.run is run is wandb.init() and not run.disabled
-assert pickle.loads(pickle.dumps(run)) is run
 wandb.config.update({"model": {"depth": 2}})
 wandb.config.late = wandb.config.lr * 2
 run.tags += ("b",)
@@ -258,10 +257,9 @@ dist.destroy_process_group()
 """
 
 
-def test_ranks_whose_names_or_step_counters_differ_are_reported(jobs):
+def test_ranks_whose_names_differ_are_reported(jobs):
     job = launch(jobs, UNEQUAL, start=torchrun(2))
 
-    assert "W&B's step counter at loss" in [finding.key for finding in the_run().findings]
     assert "are stored as one" in job.output
 
 
@@ -281,12 +279,11 @@ threads = [threading.Thread(target=trial, args=[number]) for number in range(2)]
 """
 
 
-def test_a_second_run_at_the_same_time_goes_to_wandb_itself(jobs):
-    job = launch(jobs, THREADS)
+def test_runs_at_the_same_time_are_kept_apart(jobs):
+    launch(jobs, THREADS)
 
-    tapped = int(the_run().name)
-    assert (the_run().metrics, wandb_points("wandb")) == ({"x": [(0, tapped)]}, {"x": [(0, 1 - tapped)]})
-    assert "goes to W&B alone" in job.output
+    found = {run.name: (run.status, run.metrics) for run in list_runs("runs")}
+    assert found == {str(number): ("finished", {"x": [(0, number)]}) for number in range(2)}
 
 
 SMALL = """
@@ -346,3 +343,158 @@ def test_wandb_calls_join_the_scripts_own_tracker(jobs, order):
     run = the_run()
     assert (run.metrics["wandb/loss"][-1], run.metrics["loss"][-1]) == ((1, 3), (1, 2))
     assert (run.params, run.tags) == ({"lr": 1}, ("theirs",))
+
+
+MORE = """
+import pathlib
+import numpy as np
+import torch
+import wandb
+
+def part(points, **how):
+    with wandb.init(**how) as run:
+        for step, value in points:
+            run.log({"v": value}, step=step)
+
+part([(10, 1), (20, 2), (30, 3)], id="base", config={"opt": {"lr": 1}})
+part([(30, 6), (40, 7)], resume_from="base?_step=20")
+part([(40, 9)], id="twig", fork_from="base?_step=30")
+for how in ({"resume_from": "nowhere?_step=1"}, {"fork_from": "nowhere?_step=1"}):
+    try:
+        part([], **how)
+    except wandb.UsageError as error:
+        print(error)
+
+run = wandb.init(id="rest", name="first", tags=["kept", "removed"])
+run.name = "second"
+run.tags = ["kept"]
+masks = {"truth": {"mask_data": np.eye(4, dtype=np.uint8), "class_labels": {1: "road"}}}
+box = {"position": {"minX": 0.1, "maxX": 0.2, "minY": 0.3, "maxY": 0.4}, "class_id": 1}
+boxes = {"found": {"box_data": [box], "class_labels": {1: "car"}}}
+run.log({"scene": wandb.Image(np.zeros((4, 4, 3), np.uint8), masks=masks, boxes=boxes)})
+run.log({"density": wandb.Histogram(np_histogram=([0.25, 0.75], [0, 1, 2]))})
+torch.save({"config": wandb.config, "summary": wandb.summary, "run": run}, "whole.pt")
+pathlib.Path(run.dir, "last.pt").write_text("weights")
+run.link_model(pathlib.Path(run.dir, "last.pt"), "registered", name="model")
+run.finish()
+
+run = wandb.init(id="rest", resume="must")
+assert wandb.restore("last.pt").read() == "weights"
+run.log({"late": 1}, step=9)
+wandb.teardown(exit_code=1)
+"""
+
+
+def test_rewinds_forks_later_labels_overlays_and_restored_files(jobs):
+    job = launch(jobs, MORE)
+
+    base, twig, rest = (read_run(f"runs/{name}") for name in ("base", "twig", "rest"))
+    assert len(list_runs("runs")) == 3
+    assert base.series("v").values.tolist() == [1, 2, 6, 7]
+    assert twig.series("v").values.tolist() == [1, 2, 6, 9]
+    assert base.params == twig.params == {"opt.lr": 1}
+    assert job.output.count("needs an earlier run, but the run 'nowhere' is not in") == 2
+    assert (rest.status, rest.metrics, set(rest.artifacts)) == (
+        "failed",
+        {"late": [(9, 1)]},
+        {"last.pt", "model"},
+    )
+    mask = Image.open(rest.images["scene/masks/truth"][0][1]).convert("L")
+    assert (mask.getpixel((0, 0)), mask.getpixel((1, 0))) == (1, 0)
+    assert [(row["label"], row["position.maxY"]) for row in rest.tables["scene/boxes/found"]] == [
+        ("car", 0.4)
+    ]
+    assert [(row["low"], row["value"]) for row in rest.tables["density"]] == [(0, 0.25), (1, 0.75)]
+    assert b"ranktrack_integrations" not in Path("whole.pt").read_bytes()
+    assert (rest.name, rest.tags) == ("second", ("kept",))
+
+
+LIVE = """
+import os, pathlib, time
+import wandb
+
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.05)
+
+run = wandb.init(config={"data": {"size": 1}, "opt": {"name": "sgd", "momentum": 0.9}})
+wandb.save("*.pt")
+wandb.save("*.end", policy="end")
+for name in ("model.pt", "not.end", f"{run.dir}/inside.bin"):
+    pathlib.Path(name).write_bytes(b"whole")
+log = open(f"{run.dir}/train.log", "w")
+print("a line", file=log, flush=True)
+wait_for("go on")
+half = open("model.pt", "wb", buffering=0)
+half.write(b"ha")
+time.sleep(0.1)
+run.config["data"]["classes"] = 7
+run.config.update({"opt": {"name": "adam"}}, allow_val_change=True)
+run.log({"phase": "late"})
+for value in (5, 1):
+    run.log({"loss": value}, step=3)
+    time.sleep(1)
+pathlib.Path("last.pt").write_bytes(b"whole")
+wait_for("never")
+"""
+
+
+def test_whole_files_the_config_and_the_waiting_row_survive_a_sigkill(jobs):
+    job = jobs.start(sys.executable, *RUN, jobs.script(LIVE), env=LOCAL)
+    names = {"model.pt", "inside.bin", "train.log"}
+    until(lambda: any(set(run.artifacts) == names for run in list_runs("runs")))
+    Path("go on").touch()
+    until(lambda: "last.pt" in the_run().artifacts)
+
+    job.process.kill()
+
+    job.wait(check=False)
+    run = the_run()
+    stored = {name: path.read_text() for name, path in run.artifacts.items()}
+    assert stored == {
+        "model.pt": "whole",
+        "inside.bin": "whole",
+        "last.pt": "whole",
+        "train.log": "a line\n",
+    }
+    assert run.params == {"data.size": 1, "data.classes": 7, "opt.name": "adam"}
+    assert (run.metrics, run.summary) == ({"loss": [(3, 1)]}, {"phase": "late", "loss": 1})
+
+
+CHILDREN = """
+import multiprocessing, time
+import numpy as np
+import wandb
+
+def by_object(run):
+    assert (type(run), run.name, run.config.lr, run.summary["first"]) == (wandb.Run, "main", 1, 1)
+    run.log({"picture": wandb.Table(["shot"], [[wandb.Image(np.zeros((2, 2, 3), np.uint8))]])})
+    run.config.seen = True
+
+def by_id(run_id):
+    wandb.attach(run_id).log({"attached": 1})
+
+def unjoined():
+    time.sleep(0.5)
+    for step in range(50):
+        wandb.log({"late": step})
+
+if __name__ == "__main__":
+    run = wandb.init(name="main", config={"lr": 1})
+    run.log({"first": 1})
+    for method, target, argument in [("spawn", by_object, run), ("fork", by_id, run.id)]:
+        child = multiprocessing.get_context(method).Process(target=target, args=[argument])
+        child.start()
+        child.join()
+        assert child.exitcode == 0
+    multiprocessing.get_context("fork").Process(target=unjoined).start()
+"""
+
+
+def test_children_attach_to_their_parents_run_and_need_not_be_joined(jobs):
+    launch(jobs, CHILDREN)
+
+    run = the_run()
+    late = [(3 + step, step) for step in range(50)]
+    assert run.metrics == {"first": [(0, 1)], "attached": [(2, 1)], "late": late}
+    assert (run.params, list(run.images)) == ({"lr": 1, "seen": True}, ["picture/shot"])

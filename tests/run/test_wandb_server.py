@@ -114,6 +114,7 @@ run = wandb.init(project="project", config={"set": "wandb-artifact://team/projec
 for _ in range(2):
     artifact = run.use_artifact("data:v0")
 assert (artifact.name, artifact.description) == ("data:v0", "team/project")
+assert run.config["set"].name == "data:v0"
 assert wandb.Api().run("team/project/earlier").summary["score"] == 0.75
 assert wandb.restore("model.bin", run_path="team/project/earlier").read() == "weights"
 """
@@ -126,4 +127,25 @@ def test_artifacts_runs_and_files_are_fetched_from_wandb_whatever_the_backend(jo
 
     assert [run.id for run in server.runs()] == ["earlier"]
     assert the_run().params == {"set": "wandb-artifact://team/project/data:v0"}
-    assert job.output.count("use_artifact fetches") == job.output.count("the config's 'set'") == 1
+    assert job.output.count("use_artifact fetches") == 1
+
+
+CONTINUED = """
+import wandb
+
+try:
+    wandb.init(project="project", id="earlier", resume="never")
+except wandb.UsageError:
+    run = wandb.init(project="project", id="earlier", resume="must")
+assert (run.resumed, run.summary["score"], run.path) == (True, 0.75, "team/project/earlier")
+run.log({"score": 1})
+"""
+
+
+def test_a_run_that_only_wandb_knows_is_resumed(jobs):
+    with Server() as server:
+        jobs.python(EARLIER, env=server.env)
+        launch(jobs, CONTINUED, env=server.env)
+
+    assert (the_run().id, the_run().metrics) == ("earlier", {"score": [(1, 1)]})
+    assert [(run.id, run.metrics["score"][-1]) for run in server.runs()] == [("earlier", (1, 1))]

@@ -160,10 +160,6 @@ class Tracking:
             else:
                 self._waiting.append(call)
 
-    def prefixed(self, tap: str, key: str) -> str:
-        """A script with its own tracker often logs one key both ways. The two must not be averaged."""
-        return f"{tap}/{key}" if self.is_made_by_script else key
-
     def look_up(self, labels: Labels, up_to_step: int | None = None) -> Earlier | None:
         """What `start_run(labels)` would continue or fork, if anything. It starts nothing."""
         self.end_early_start()

@@ -2,99 +2,241 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import json
 import os
+import shutil
 import tempfile
-from collections import Counter
-from collections.abc import Callable, Iterable
+import threading
+import time
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ranktrack import Tracker, TrackerError
-from ranktrack_integrations._run.reports import report, reporting
-from ranktrack_integrations._run.wandb import sdk
+import psutil
+
+from ranktrack import Tracker
+from ranktrack_integrations._run.reports import reporting
 from ranktrack_integrations._saved_files import versions_in
 
+Version = tuple[int, int]
+"""A file's time and size."""
 
-class Files:
-    """Knows what has been stored, so that a file is stored again only if it has changed."""
+_BYTES_PER_SECOND = 10 << 20  # the average at which a file that keeps changing is copied
+_LONGEST_PAUSE = 600.0
 
-    def __init__(self, folder: Path, tracker: Callable[[], Tracker], earlier: Iterable[str]) -> None:
-        """`earlier` names the artifacts of a run that is resumed."""
-        self.folder, self._tracker, self.names = folder, tracker, set(earlier)
-        self._watched: dict[str, Path] = {}  # the base of each pattern
-        self._stored: dict[str, tuple[int, int]] = {}
-        self._digests: dict[str, str] = {}
-        self._versions: Counter[str] = Counter()
 
-    def save(self, pattern: str, base: str | os.PathLike[str] | None, policy: str) -> list[str]:
-        if "://" in pattern:
-            self._tracker().log_artifact(pattern, copy=False)
-            return []
-        path = Path(os.path.abspath(pattern))  # noqa: PTH100 - a link keeps its own name
-        if base is None:
-            base = path.parent.parent if Path(pattern).is_absolute() else "."
-        base = self.folder if path.is_relative_to(self.folder) else Path(os.path.abspath(base))  # noqa: PTH100
-        if policy != "now":
-            self._watched[str(path)] = base
-        found = _matches(str(path))
-        if policy != "end":
-            self._store_changed(found, base)
-        return list(map(str, found))
+class Saved(NamedTuple):
+    """A call of `wandb.save`, with absolute paths."""
 
-    def store_the_rest(self) -> None:
-        for pattern, base in list(self._watched.items()):
-            self._store_changed(_matches(pattern), base)
-        self._store_changed(versions_in(self.folder), self.folder)
+    pattern: str
+    base: Path
+    policy: str
 
-    def add_artifact(self, artifact: Any, aliases: list[str] | None) -> None:
-        """W&B keeps every version, so the second is NAME-v1, and so on."""
-        if self._digests.get(artifact.name) != (digest := artifact.digest):
-            self._digests[artifact.name] = digest
-            while (name := self._versioned(artifact.name)) in self.names:
-                self._versions[artifact.name] += 1
-            self.names.add(name)
-            self._store_entries(name, artifact.manifest.entries.values())
-        aliases = [alias for alias in aliases or () if alias != "latest"]
-        about = {"aliases": aliases, "description": artifact.description, "metadata": artifact.metadata}
-        if any(about.values()):
-            text = json.dumps({"type": artifact.type, **about}, indent=2, default=str)
-            self._tracker().log_text(f"{self._versioned(artifact.name)}.json", text, any_rank=True)
-        sdk.mark_logged(artifact, self._versions[artifact.name])
 
-    def _versioned(self, name: str) -> str:
-        return f"{name}-v{version}" if (version := self._versions[name]) else name
+class Found(NamedTuple):
+    path: Path
+    version: Version
 
-    def _store_entries(self, name: str, entries: Iterable[Any]) -> None:
+
+class _Copy(NamedTuple):
+    version: Version
+    first_at: float
+    next_at: float
+
+
+class SavedFiles:
+    """Copies a file again whenever it has changed and is whole. Any thread may call it.
+
+    A file is whole once it has stayed the same between two looks, and the job no longer has it open for
+    writing. A log, which is text that ends with a line's end, is whole at any time.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._lock = threading.RLock()
+        self._saved: dict[Saved, None] = {}
+        self._media: set[Path] = set()
+        self._seen: dict[str, Found] = {}
+        self._copies: dict[str, _Copy] = {}
+        self._is_closed = False
+
+    def close(self) -> None:
+        """Waits for a copy in progress, since the tracker may go on to another run."""
+        with self._lock:
+            self._is_closed = True
+
+    def leave_out(self, media: Path) -> None:
+        """The SDK keeps the file of each logged image and table in the run's folder."""
+        self._media.add(media)
+
+    def save(self, tracker: Tracker, saved: Saved) -> None:
+        if saved.policy != "now":
+            self._saved[saved] = None
+        if saved.policy != "end":
+            files = self._changed(_matches(saved, with_folders=True))
+            self.store(tracker, files, is_last_chance=saved.policy == "now")
+
+    def find_the_rest(self) -> dict[str, Found]:
+        return self._changed(self._find(is_end=True))
+
+    def store(self, tracker: Tracker, files: dict[str, Found], *, is_last_chance: bool) -> None:
+        """For when the script is waiting. At the last chance, half of a file is better than none."""
+        whole = _whole(files)
+        for name, found in files.items():
+            if name in whole or (is_last_chance and name not in self._copies):
+                with self._lock, reporting(f"the file {name!r}"):
+                    self._store(tracker, name, found)
+
+    def look(self, tracker: Tracker) -> None:
+        """Copies the live files that are due, while the script goes on."""
+        files = self._find(is_end=False)
+        due = {}
+        for name, found in self._changed(files).items():
+            is_steady = self._seen.get(name) == found or _is_log(found.path)
+            if is_steady and (name not in self._copies or time.monotonic() >= self._copies[name].next_at):
+                due[name] = found
+        self._seen = files
+        for name, found in _whole(due).items():
+            with self._lock, reporting(f"the file {name!r}"), contextlib.suppress(FileNotFoundError):
+                self._store_if_steady(tracker, name, found)
+
+    def _store_if_steady(self, tracker: Tracker, name: str, found: Found) -> None:
+        """The script may begin to write it again during the copy, and then the earlier copy must stay."""
+        if self._is_closed or not self._changed({name: found}):
+            return
+        with tempfile.TemporaryDirectory(dir=self.folder.parent) as folder:
+            snapshot = Path(shutil.copy(found.path, folder))
+            if _version(found.path) == found.version or _is_log(snapshot):
+                self._store(tracker, name, Found(snapshot, found.version))
+
+    def _store(self, tracker: Tracker, name: str, found: Found) -> None:
+        now = time.monotonic()
+        first_at = self._copies[name].first_at if name in self._copies else now
+        # A log changes at every look, so its copies must thin out as the run gets older.
+        pause = (now - first_at) / 10 if _is_log(found.path) else 0
+        pause = min(max(pause, found.version[1] / _BYTES_PER_SECOND), _LONGEST_PAUSE)
+        self._copies[name] = _Copy(found.version, first_at, now + pause)
+        tracker.log_artifact(found.path, name, any_rank=True)
+
+    def _changed(self, files: dict[str, Found]) -> dict[str, Found]:
+        return {
+            name: found
+            for name, found in files.items()
+            if name not in self._copies or self._copies[name].version != found.version
+        }
+
+    def _find(self, *, is_end: bool) -> dict[str, Found]:
+        """`wandb.save` leaves a link in the folder, which counts only by the policy that it was given.
+
+        A saved folder is not followed live, since it may hold the run's own copies.
+        """
+        files = {}
+        for entry in self.folder.glob("*"):
+            if (is_end or entry.name != "media") and not entry.is_symlink():
+                for path, version in versions_in(entry).items():
+                    if path not in self._media and not path.is_symlink():
+                        files[path.relative_to(self.folder).as_posix()] = Found(path, version)
+        for saved in list(self._saved):
+            if is_end or saved.policy == "live":
+                files.update(_matches(saved, with_folders=is_end))
+        return files
+
+
+def _matches(saved: Saved, *, with_folders: bool) -> dict[str, Found]:
+    """A folder counts only if the script has named it, and not if a wildcard has."""
+    files = {}
+    for match in sorted(glob.glob(saved.pattern)):  # noqa: PTH207 - Path.glob takes no absolute pattern
+        if not Path(match).is_dir() or (with_folders and match == saved.pattern):
+            for path, version in versions_in(Path(match)).items():
+                files[path.relative_to(saved.base).as_posix()] = Found(path, version)
+    return files
+
+
+def _whole(files: dict[str, Found]) -> dict[str, Found]:
+    being_written = _open_for_writing() if files else set()
+    return {
+        name: found
+        for name, found in files.items()
+        if os.path.realpath(found.path) not in being_written or _is_log(found.path)
+    }
+
+
+def _version(path: Path) -> Version:
+    stat = path.stat()
+    return stat.st_mtime_ns, stat.st_size
+
+
+def _is_log(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        file.seek(max(path.stat().st_size - 4096, 0))
+        end = file.read()
+        return end.endswith(b"\n") and b"\0" not in end
+    return False
+
+
+def _open_for_writing() -> set[str]:
+    """By this process or its children. Only Linux tells the mode."""
+    paths = set()
+    with contextlib.suppress(psutil.Error):
+        me = psutil.Process()
+        for process in [me, *me.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error, OSError):
+                paths |= {file.path for file in process.open_files() if getattr(file, "mode", "r") != "r"}
+    return paths
+
+
+class Artifact(NamedTuple):
+    """A `wandb.Artifact`, as plain data."""
+
+    name: str
+    digest: str
+    files: dict[str, str]
+    references: dict[str, str]
+    about: dict[str, Any]
+    is_part: bool
+    """Whether other ranks add to it, by `upsert_artifact`."""
+
+
+class Artifacts:
+    """W&B keeps every version of an artifact, so the second is stored as NAME-v1, and so on."""
+
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        """`names` are those that the run has already."""
+        self.names = set(names)
+        self._latest: dict[str, tuple[str, int]] = {}
+        """The digest and the version."""
+
+    def add(self, tracker: Tracker, artifact: Artifact) -> int:
+        """Returns its version."""
+        digest, version = self._latest.get(artifact.name, (None, 0))
+        if digest != artifact.digest:
+            while _versioned(artifact.name, version) in self.names and not artifact.is_part:
+                version += 1
+            self.names.add(_versioned(artifact.name, version))
+            self._latest[artifact.name] = (artifact.digest, version)
+            _store_entries(tracker, _versioned(artifact.name, version), artifact)
+        if any(value for key, value in artifact.about.items() if key != "type"):
+            text = json.dumps(artifact.about, indent=2, default=str)
+            tracker.log_text(f"{_versioned(artifact.name, version)}.json", text, any_rank=True)
+        return version
+
+
+def _versioned(name: str, version: int) -> str:
+    return f"{name}-v{version}" if version else name
+
+
+def _store_entries(tracker: Tracker, name: str, artifact: Artifact) -> None:
+    for path, uri in artifact.references.items():
+        tracker.log_artifact(uri, f"{name}/{path}", copy=False)
+    if artifact.is_part:  # one folder would supersede the other ranks' parts
+        for path, file in artifact.files.items():
+            tracker.log_artifact(file, f"{name}/{path}", any_rank=True)
+    elif artifact.files:
         with tempfile.TemporaryDirectory() as folder:
-            for entry in entries:
-                if entry.local_path:
-                    (link := Path(folder, entry.path)).parent.mkdir(parents=True, exist_ok=True)
-                    link.symlink_to(Path(entry.local_path).absolute())
-                else:
-                    self._tracker().log_artifact(entry.ref, f"{name}/{entry.path}", copy=False)
-            if any(Path(folder).iterdir()):
-                self._tracker().log_artifact(folder, name, any_rank=True)
-
-    def _store_changed(self, paths: Iterable[Path], base: Path) -> None:
-        for path in paths:
-            name = str(path.relative_to(base)) if path.is_relative_to(base) else path.name
-            with reporting(f"the file {name!r}"):
-                stat = path.stat()
-                if self._stored.get(name) != (stamp := (stat.st_mtime_ns, stat.st_size)):
-                    self._stored[name] = stamp
-                    self._store(path, name)
-
-    def _store(self, path: Path, name: str) -> None:
-        try:
-            self._tracker().log_artifact(path, name, any_rank=True)
-        except TrackerError as error:
-            report(f"only the path of {name!r} is stored: {error}", name)
-            self._tracker().log_artifact(path, name, copy=False)
-
-
-def _matches(pattern: str) -> list[Path]:
-    if Path(pattern).exists():
-        return [Path(pattern)]
-    return sorted(map(Path, glob.glob(pattern)))  # noqa: PTH207 - Path.glob takes no absolute pattern
+            for path, file in artifact.files.items():
+                link = Path(folder, path)
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(file)
+            tracker.log_artifact(folder, name, any_rank=True)

@@ -1,80 +1,135 @@
-"""W&B's rules for which values make a row, and which step that has."""
+"""W&B's rules for which values make a row, and which step that row has."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterable
-from typing import Any
+import time
+from typing import Any, NamedTuple
 
-Row = dict[str, Any]
+from ranktrack_integrations._run.wandb.summary import OWN_KEYS, KeyPath, Summary
+
+Values = dict[KeyPath, Any]
+"""What one call of `wandb.log` holds, as JSON would."""
+NUMBERS = frozenset((float, int, bool))
+
+
+class Row(NamedTuple):
+    numbers: dict[str, Any]
+    step: int
+    is_counted: bool
+    """Whether its step comes from W&B's counter, because no call behind it gave one."""
+
+
+class Definition(NamedTuple):
+    """What `define_metric` has said about a name or a pattern."""
+
+    axis: str | None = None
+    syncs: bool = False
+    """Whether a row that has the key gets the axis's latest value too."""
+    summaries: frozenset[str] = frozenset()
 
 
 class History:
-    """Owns the row that is not committed yet. Any thread may call it.
+    """Owns the step counter, the row that is not committed yet, the definitions and the summary.
 
-    A row waits here because a later value for its key and step replaces the earlier one.
+    A row waits here because a later value for its key and step replaces the earlier one. There is no I/O and
+    no lock, so the whole state can be pickled for a rank that takes the run over.
     """
 
-    def __init__(self, send: Callable[[Row, int], None]) -> None:
-        self.step, self.last_logged_step = 0, -1
-        self.latest: Row = {}
-        self._send, self._lock = send, threading.RLock()
-        self._is_resuming = False
-        self._row: Row = {}
-        self._other_keys: set[str] = set()  # of the row's tables, images and so on
-        self._axes: dict[str, str | None] = {}  # by the name or pattern that was defined
-        self._axis_of: dict[str, str | None] = {}
+    def __init__(self) -> None:
+        self.step = 0
+        self.summary = Summary()
+        self.definitions: dict[str, Definition] = {}
+        """By the name or pattern that the script gave."""
+        self._of_key: dict[str, Definition] = {}
+        self._axes: dict[str, Any] = {}
+        """The latest value of each, since it was first named as an axis."""
+        self._held: Values = {}
+        self._is_counted = True
+        self._inherited_steps = 0
+        self._began = time.time()
 
-    def resume_at(self, step: int) -> None:
-        """The first row may have an earlier step, as after a checkpoint: it is kept, as by W&B offline."""
-        self.step, self.last_logged_step, self._is_resuming = step, step - 1, True
+    def continue_at(self, step: int) -> None:
+        """Counts on from an earlier attempt. A step that the script gives may go back to its own count."""
+        if step > self.step:
+            self._inherited_steps += step - self.step
+            self.step = step
 
-    def add(
-        self, numbers: Row, other_keys: Iterable[str], step: int | None, commit: bool | None
-    ) -> int | None:
-        """Returns the step that they have, or None if it has passed and they are dropped."""
-        with self._lock:
-            if self._is_resuming:
-                self.step, self._is_resuming = self.step if step is None else step, False
-            if step is not None and step < self.step:
-                return None
-            if step is not None and step > self.step:
-                self.release()
-                self.step = step
-            self._row.update(numbers)
-            self._other_keys.update(other_keys)
-            self.latest.update(numbers)
-            at = self.last_logged_step = self.step
-            if commits(step, commit):
-                self.release()
-                self.step += 1
-            return at
+    def has_passed(self, step: int | None) -> bool:
+        """Whether W&B drops what is logged for this step."""
+        return step is not None and step < self.step - self._inherited_steps
 
-    def release(self) -> None:
-        """Sends the row as it is."""
-        with self._lock:
-            row, self._row = self._row, {}
-            for axis in {*map(self._axis, row), *map(self._axis, self._other_keys)} if self._axes else ():
-                if axis is not None:
-                    row.setdefault(axis, self.latest.get(axis, 0))
-            self._other_keys.clear()
-            if row:
-                self._send(row, self.step)
+    def add(self, values: Values, step: int | None, commit: bool | None) -> list[Row]:
+        """One call, whose step has not passed. Returns the rows that it finishes."""
+        rows = []
+        if step is not None:
+            if step > self.step - self._inherited_steps:
+                rows += self.release()
+            self.step = step
+            self._inherited_steps = 0
+            self._is_counted = False
+        self._held.update(values)
+        if commit or (commit is None and step is None):
+            rows += self.release()
+            self.step += 1
+        return rows
 
-    def sync(self, pattern: str, axis: str | None) -> None:
-        """From now on, a row that has a matching key gets the axis's latest value too, or 0."""
-        with self._lock:
-            self._axes[pattern] = axis
-            self._axis_of.clear()
+    def held_row(self) -> Row:
+        """The waiting row, as it would be if it were committed now."""
+        return self._row(self._with_axes(self._held))
 
-    def _axis(self, key: str) -> str | None:
-        if key not in self._axis_of:
-            patterns = [name for name in self._axes if name.endswith("*") and key.startswith(name[:-1])]
-            self._axis_of[key] = self._axes.get(
-                key if key in self._axes else max(patterns, key=len, default="")
-            )
-        return self._axis_of[key]
+    def release(self) -> list[Row]:
+        """Finishes the waiting row, if there is one."""
+        if not self._held:
+            return []
+        values = self._with_axes(self._held)
+        row = self._row(values)
+        self._held = {}
+        self._is_counted = True
+        self._axes.update({axis: row.numbers[axis] for axis in self._axes.keys() & row.numbers.keys()})
+        runtime = time.time() - self._began
+        values.update({("_step",): self.step, ("_runtime",): runtime, ("_wandb", "runtime"): int(runtime)})
+        for path, value in values.items():
+            self.summary.add(path, value)
+        return [row]
 
+    def define(self, name: str, new: Definition, *, overwrite: bool) -> Definition:
+        """A second definition adds to the first. Returns the result."""
+        is_pattern = name.endswith("*")
+        old = (self.definitions if is_pattern else self._of_key).get(name)
+        if old and not overwrite:
+            new = Definition(new.axis or old.axis, new.syncs or old.syncs, new.summaries | old.summaries)
+        self.definitions[name] = new
+        if not is_pattern:
+            self._apply(name, new)
+        if new.axis:
+            self._axes.setdefault(new.axis, 0)
+        return new
 
-def commits(step: int | None, commit: bool | None) -> bool:
-    return step is None if commit is None else commit
+    def _apply(self, key: str, definition: Definition) -> None:
+        self._of_key[key] = definition
+        self.summary.show_as(key, definition.summaries)
+
+    def _definition(self, key: str) -> Definition | None:
+        """A key keeps what a pattern said when they first met."""
+        if key not in self._of_key and key not in OWN_KEYS:
+            patterns = [name for name in self.definitions if name.endswith("*") and key.startswith(name[:-1])]
+            if patterns:
+                self._apply(key, self.definitions[max(patterns, key=len)])
+        return self._of_key.get(key)
+
+    def _with_axes(self, values: Values) -> Values:
+        values = dict(values)
+        if self.definitions:
+            keys = list(map(".".join, values))
+            for definition in map(self._definition, keys):
+                if definition and definition.syncs and definition.axis and definition.axis not in keys:
+                    values[tuple(definition.axis.split("."))] = self._axes[definition.axis]
+        return values
+
+    def _row(self, values: Values) -> Row:
+        numbers = {
+            ".".join(path): value
+            for path, value in values.items()
+            if type(value) in NUMBERS and path[0] not in OWN_KEYS
+        }
+        return Row(numbers, self.step, self._is_counted)

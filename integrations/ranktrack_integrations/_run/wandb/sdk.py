@@ -1,106 +1,338 @@
-"""W&B's private API for objects and globals. `run.py` also fills in the private fields of `wandb.Run`."""
+"""W&B's private API. `service.Interface` also overrides methods of the private class that it extends."""
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import threading
+import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import wandb
-from wandb.plot.custom_chart import CustomChart
+from wandb import util
+from wandb.proto import wandb_internal_pb2, wandb_settings_pb2
+from wandb.sdk import wandb_init, wandb_run, wandb_setup
 from wandb.sdk.artifacts.artifact_state import ArtifactState
 from wandb.sdk.artifacts.staging import get_staging_dir
 from wandb.sdk.data_types.base_types.wb_value import WBValue
-from wandb.sdk.lib import config_util, module
-from wandb.sdk.wandb_config import Config
-from wandb.sdk.wandb_helper import parse_config
-from wandb.sdk.wandb_metric import Metric
-from wandb.sdk.wandb_summary import Summary
+from wandb.sdk.data_types.utils import val_to_json
+from wandb.sdk.interface.interface_shared import InterfaceShared
+from wandb.sdk.lib import wbauth
+from wandb.sdk.mailbox.mailbox_handle import MailboxHandle
 
 from ranktrack import TrackerError
 from ranktrack_integrations._run.patching import wrap
-from ranktrack_integrations._run.reports import report
 
-__all__ = ["CustomChart", "Metric", "WBValue"]
+__all__ = ["InterfaceShared", "WBValue"]
 
-_GLOBALS = (
-    *("config", "summary", "log", "save", "use_artifact", "log_artifact", "define_metric", "alert"),
-    *("mark_preempting", "log_model", "use_model", "link_model", "watch", "unwatch"),
-)
+pb: Any = wandb_internal_pb2
+pb_settings: Any = wandb_settings_pb2
 
+HOOKS: dict[str, tuple[Any, str]] = {
+    "connect": (wandb_setup._WandbSetup, "ensure_service"),
+    "connection": (wandb_setup._WandbSetup, "assert_service"),
+    "teardown": (wandb_setup._WandbSetup, "_teardown"),
+    "log in for init": (wandb_init._WandbInit, "maybe_login"),
+    "take key": (wbauth.AuthApiKey, "__init__"),
+    "make settings": (wandb_init._WandbInit, "make_run_settings"),
+    "newest version on the server": (util, "_get_max_cli_version"),
+    "print header": (wandb.Run, "_header"),
+    "capture console": (wandb.Run, "_redirect"),
+    "print footer": (wandb.Run, "_footer"),
+    "unpickle run": (wandb.Run, "__setstate__"),
+    "save": (wandb.Run, "_save"),
+    "publish media": (wandb.Run, "_publish_file"),
+    "log artifact": (wandb.Run, "_log_artifact"),
+    "restore": (wandb_run, "restore"),
+    "stage file": (wandb.Artifact, "_add_local_file"),
+    "fetch logged artifact": (wandb.Artifact, "_populate_after_save"),
+    "update artifact": (wandb.Artifact, "_update"),
+}
+"""The private functions that the tap wraps, by what they do."""
+_ONLY_IN_OLD_VERSIONS = {"newest version on the server"}
 
-def set_current(run: Any) -> None:
-    """Points `wandb.run`, `wandb.log` and so on to `run`, which may be None."""
-    if run is None:
-        module.unset_globals()  # type: ignore[no-untyped-call]
-    else:
-        vars(wandb).update({name: getattr(run, name) for name in _GLOBALS}, run=run)
-
-
-def wrap_attach(wrapper: Callable[..., Any]) -> None:
-    wrap(wandb, "_attach", wrapper)
-    vars(wandb)["attach"] = vars(wandb)["_attach"]
-
-
-def given_config(arguments: dict[str, Any]) -> dict[str, Any]:
-    """What these arguments of `wandb.init` put into the config."""
-    only = {name: arguments.get(f"config_{name}_keys") for name in ("include", "exclude")}
-    return dict(parse_config(arguments.get("config") or {}, **only))  # type: ignore[no-untyped-call]
-
-
-def new_config(items: dict[str, Any], settings: Any, changed: Callable[[dict[str, Any]], None]) -> Any:
-    """A sweep's values are merged into the items, and the script cannot change them."""
-
-    def callback(key: str = "", val: Any = None, data: dict[str, Any] | None = None) -> None:
-        changed({key: val} if data is None else data)
-
-    def name_of(key: str, artifact: Any) -> Any:
-        report(f"the config's {key!r} holds the name of its artifact, and not the artifact")
-        return getattr(artifact, "name", artifact)
-
-    config: Any = Config()  # type: ignore[no-untyped-call]
-    config._set_artifact_callback(name_of)
-    config.update(items, allow_val_change=True)
-    if path := settings.sweep_param_path:
-        config.merge_locked(config_util.dict_from_config_file(path) or {}, "sweep", _allow_val_change=True)
-    config._set_callback(callback)
-    return config
+_LOGGED_HERE = "ranktrack:"
+_calls = threading.local()
+_staged = weakref.WeakKeyDictionary[Any, list[Path]]()
 
 
-def new_summary(read: Callable[[], dict[str, Any]], changed: Callable[[dict[str, Any]], None]) -> Any:
-    def callback(record: Any) -> None:
-        if record.remove:
-            report("deleting from run.summary is not carried over")
-        changed({".".join(item.key): item.value for item in record.update})
+def check_hooks() -> None:
+    """Before the first is put in, so that an SDK which lacks one is left to itself."""
+    for name, (owner, attribute) in HOOKS.items():
+        if not hasattr(owner, attribute) and name not in _ONLY_IN_OLD_VERSIONS:
+            raise TrackerError(f"wandb {wandb.__version__} has no {attribute}: use a version that has")
 
-    summary = Summary(read)
-    summary._set_update_callback(callback)
-    return summary
+
+def hook(name: str, wrapper: Callable[..., Any]) -> None:
+    owner, attribute = HOOKS[name]
+    if hasattr(owner, attribute):
+        wrap(owner, attribute, wrapper)
+
+
+class Answer(MailboxHandle[Any]):
+    """A result that is there already."""
+
+    def __init__(self, result: Any) -> None:
+        self.result = result
+
+    @property
+    def asyncer(self) -> Any:
+        return wandb_setup.singleton().asyncer
+
+    def cancel(self) -> None:
+        """There is nothing left to cancel."""
+
+    def wait_or(self, *, timeout: float | None) -> Any:
+        return self.result
+
+    async def wait_async(self, *, timeout: float | None) -> Any:
+        return self.result
+
+
+# The process's settings and account
+
+
+def has_core() -> bool:
+    return wandb_setup.singleton()._connection is not None
+
+
+def is_offline(settings: Any = None) -> bool:
+    """It does not load the process's settings, since the SDK then ignores later changes to its variables."""
+    settings = settings or wandb_setup.singleton().settings_if_loaded
+    mode = settings.mode if settings else os.environ.get("WANDB_MODE")
+    return mode in ("offline", "dryrun")
+
+
+def id_from_environment() -> str | None:
+    return wandb_setup.singleton().settings.run_id
+
+
+def note_given_settings(given: Any) -> None:
+    _calls.given = {name: getattr(given, name) for name in given.model_fields_set}
+
+
+def given_settings() -> dict[str, Any]:
+    """What this thread passed to its last `wandb.init`, as arguments or as settings."""
+    return dict(_calls.given)
+
+
+def has_account(settings: Any) -> bool:
+    """Without one, the SDK would prompt for a key."""
+    if settings.api_key or settings.identity_token_file or os.environ.get("WANDB_API_KEY"):
+        return True
+    with contextlib.suppress(wandb.Error):
+        host = wbauth.HostUrl(settings.base_url)
+        return bool(wbauth.session_credentials(host=host) or wbauth.read_netrc_auth(host=host.url))
+    return False
+
+
+def api(settings: Any, timeout: int | None = None) -> Any:
+    where = {name: getattr(settings, name) for name in ("entity", "project", "base_url")}
+    return wandb.Api({name: value for name, value in where.items() if value}, timeout, settings.api_key)
+
+
+def fetch_run(settings: Any, project: str, run_id: str, timeout: int) -> Any:
+    server = api(settings, timeout)
+    return server.run(f"{settings.entity or server.default_entity}/{project}/{run_id}")
+
+
+# Runs
+
+
+class Attachment(NamedTuple):
+    """What the SDK needs in order to make a `Run` for this run in another process."""
+
+    settings: bytes
+    record: bytes
+
+
+def attachment(settings: Any, record: Any) -> Attachment:
+    without_config = pb.RunRecord()
+    without_config.CopyFrom(record)
+    without_config.ClearField("config")
+    return Attachment(settings.to_proto().SerializeToString(), without_config.SerializeToString())
+
+
+def labels_of(attachment: Attachment | None) -> dict[str, Any]:
+    record = pb.RunRecord.FromString(attachment.record if attachment else b"")
+    return {"name": record.display_name or None, "notes": record.notes, "tags": list(record.tags)}
+
+
+def settings_of(run: Any) -> Any:
+    """Not a copy, unlike `run.settings`."""
+    return run._settings
+
+
+def config_of(run: Any) -> dict[str, Any]:
+    """The dictionary itself, in which the script's edits show."""
+    items: dict[str, Any] = run._config._as_dict()
+    return items
+
+
+def interface_of(run: Any) -> Any:
+    return vars(run).get("_interface")
+
+
+def key_of_open(run: Any) -> str | None:
+    """The id by which other processes attach, unless the run is finished or disabled."""
+    return None if vars(run).get("_is_finished") else vars(run).get("_attach_id")
+
+
+def attach_if_needed(run: Any) -> None:
+    """In a child, the SDK connects a run when one of its properties is first read."""
+    if vars(run).get("_attach_pid") != os.getpid():
+        _ = run.dir
+
+
+def offline_twin(run: Any) -> Any:
+    """The same run, which checks an artifact as ever but then asks no server about it."""
+    twin = object.__new__(wandb.Run)
+    vars(twin).update(vars(run), _settings=run._settings.model_copy(update={"mode": "offline"}))
+    return twin
+
+
+def change_id(run: Any, run_id: str) -> None:
+    """The SDK has made an id up, and has named the run's folder after it."""
+    settings = run._settings
+    if run_id == settings.run_id:
+        return
+    folder = Path(settings.sync_dir)
+    settings.run_id = run._attach_id = run_id
+    for number in itertools.count(1):
+        try:
+            Path(settings.sync_dir).mkdir()
+        except FileExistsError:  # another rank has it
+            settings.x_sync_dir_suffix = str(number)
+        else:
+            break
+    folder.rename(settings.sync_dir)
+    for link in map(
+        Path, [settings.sync_symlink_latest, settings.log_symlink_user, settings.log_symlink_internal]
+    ):
+        with contextlib.suppress(OSError):
+            if folder.name in (target := str(link.readlink())):
+                link.unlink()
+                link.symlink_to(target.replace(folder.name, Path(settings.sync_dir).name))
+    if settings.resume == "auto":
+        Path(settings.resume_fname).write_text(json.dumps({"run_id": run_id}))
+
+
+def keep_program(settings: Any) -> None:
+    """As wandb-core does for `save_code`."""
+    name = settings.program_relpath or Path(settings.program_abspath).name
+    copy = Path(settings.files_dir, "code", name)
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(settings.program_abspath, copy)
+
+
+# Values
+
+
+def encode_config(items: dict[str, Any]) -> dict[str, str]:
+    """Each of the script's keys, as JSON. An artifact stands there by its name."""
+    encoded = {}
+    for key, value in list(items.items()):
+        if isinstance(value, wandb.Artifact):
+            value = value.name if value.is_draft() else f"wandb-artifact://{value.qualified_name}"
+        if key != "_wandb":
+            encoded[key] = util.json_dumps_safer(util.json_friendly(value)[0])
+    return encoded
+
+
+def decode_config(encoded: dict[str, str]) -> dict[str, Any]:
+    return {key: json.loads(text) for key, text in encoded.items()}
+
+
+def encode_for_history(run: Any, key: str, value: Any, step: int) -> Any:
+    """It also moves a media file into the run's folder."""
+    described = val_to_json(run, key, value, namespace=step, ignore_copy_err=True)
+    return json.loads(util.json_dumps_safer_history(described))
+
+
+def encode_for_summary(run: Any, key: str, value: Any) -> Any:
+    described = util.json_friendly(run._interface._summary_encode(value, key, run=run))[0]
+    return json.loads(json.dumps(described, cls=util.WandBJSONEncoderOld))
+
+
+def rows_logged(value: Any) -> int:
+    """How many rows of an incremental table earlier calls have taken."""
+    if (
+        isinstance(value, wandb.Table)
+        and value.log_mode == "INCREMENTAL"
+        and value._last_logged_idx is not None
+    ):
+        return value._last_logged_idx + 1
+    return 0
 
 
 def file_of(media: Any) -> str:
     if not (path := getattr(media, "_path", None)):
         raise TrackerError(f"a wandb.{type(media).__name__} has no file")
-    return str(path)
+    return str(Path(path).absolute())
 
 
 def caption_of(media: Any) -> str | None:
     return getattr(media, "_caption", None)
 
 
-def has_overlays(image: Any) -> bool:
-    return bool(image._masks or image._boxes)
+def masks_of(image: Any) -> dict[str, tuple[str, Any]]:
+    """The file and the class labels of each."""
+    masks = image._masks or {}
+    return {
+        name: (file_of(mask), getattr(mask, "_val", {}).get("class_labels")) for name, mask in masks.items()
+    }
 
 
-def was_logged_by_us(artifact: Any) -> bool:
-    return bool(artifact._id == f"{artifact.name}:{artifact._version}")
+def boxes_of(image: Any) -> dict[str, tuple[list[dict[str, Any]], Any]]:
+    """The boxes and the class labels of each."""
+    return {name: (boxes._val, boxes._class_labels) for name, boxes in (image._boxes or {}).items()}
 
 
-def mark_logged(artifact: Any, version: int) -> None:
-    """So that `wait` returns, and `version` is known. W&B's uploader would have deleted the staged copies."""
-    for entry in artifact.manifest.entries.values():
-        if entry.local_path and Path(entry.local_path).is_relative_to(get_staging_dir()):
-            Path(entry.local_path).unlink(missing_ok=True)
-    artifact._state, artifact._digest = ArtifactState.COMMITTED, artifact.digest
-    artifact._entity, artifact._project = artifact._entity or "", artifact._project or ""
-    artifact._id, artifact._version = f"{artifact.name}:v{version}", f"v{version}"
+# Artifacts
+
+
+def stage_file(stage: Callable[..., Any], artifact: Any, *args: Any, **kwargs: Any) -> Any:
+    """The SDK copies a table's file twice, and its manifest names only one of the copies."""
+    entry = stage(artifact, *args, **kwargs)
+    _staged.setdefault(artifact, []).append(Path(entry.local_path))
+    return entry
+
+
+def mark_logged(artifact: Any, settings: Any, version: int, aliases: list[str]) -> None:
+    """Lets `wait` return, and deletes the staged copies, as W&B's uploader would."""
+    if not artifact.is_draft():
+        return
+    for path in _staged.pop(artifact, ()):
+        if path.is_relative_to(get_staging_dir()):
+            path.unlink(missing_ok=True)
+    result = pb.Result()
+    about = [settings.entity or "", settings.project, f"v{version}", sorted(aliases)]
+    result.response.log_artifact_response.artifact_id = _LOGGED_HERE + json.dumps(about)
+    artifact._save_handle = Answer(result)
+
+
+def was_logged_here(artifact: Any) -> bool:
+    return isinstance(artifact._save_handle, Answer)
+
+
+def fill_in_logged(fetch: Callable[[Any, str], None], artifact: Any, artifact_id: str) -> None:
+    """Gives an artifact what `wait` would fetch from the server."""
+    if not was_logged_here(artifact):
+        fetch(artifact, artifact_id)
+        return
+    entity, project, version, aliases = json.loads(artifact_id.removeprefix(_LOGGED_HERE))
+    artifact._digest = artifact.digest
+    artifact._size = artifact.size
+    artifact._file_count = len(artifact.manifest.entries)
+    artifact._entity = artifact._source_entity = entity
+    artifact._project = artifact._source_project = project
+    artifact._version = artifact._source_version = version
+    artifact._id = artifact._name = artifact._source_name = f"{artifact.name}:{version}"
+    artifact._aliases = aliases
+    artifact._saved_aliases = list(aliases)
+    artifact._state = ArtifactState.COMMITTED

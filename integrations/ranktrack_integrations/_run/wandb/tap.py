@@ -1,201 +1,280 @@
-"""Stands in for `wandb.init`, and turns its arguments into a run's labels."""
+"""Puts `Service` in the place of W&B's helper process, and a detour around each use of W&B's server."""
 
 from __future__ import annotations
 
+import functools
+import glob
 import inspect
-import os
-import time
+import shutil
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 import wandb
 
-from ranktrack import TrackerError, list_runs
-from ranktrack_integrations._run import tensorboard
+from ranktrack._model.secrets import process_masker
+from ranktrack_integrations._run import parent
 from ranktrack_integrations._run.patching import wrap
 from ranktrack_integrations._run.reports import report, reporting
-from ranktrack_integrations._run.tracking import Labels, at_end, tracking, variable, when_grouped
-from ranktrack_integrations._run.wandb import sdk
-from ranktrack_integrations._run.wandb.earlier import find
-from ranktrack_integrations._run.wandb.link import Link, parents_run
-from ranktrack_integrations._run.wandb.run import TappedRun, chosen_backends, current, is_online
+from ranktrack_integrations._run.tracking import at_end, tracking, when_grouped
+from ranktrack_integrations._run.wandb import sdk, starting, streams
+from ranktrack_integrations._run.wandb.files import Saved
+from ranktrack_integrations._run.wandb.service import Interface, Service, interface_of
+from ranktrack_integrations._run.wandb.stream import Stream
+
+Original = Callable[..., Any]
+
+_WITHOUT_PAGE = {"local", "disabled", "none", "off", "webhook"}
+_unpickled: set[str] = set()
+"""The runs that this process was handed."""
 
 
 def install() -> None:
-    wrap(wandb, "init", _init)
+    sdk.check_hooks()
+    sdk.hook("connect", lambda connect, setup: Service(functools.partial(connect, setup)))
+    sdk.hook("connection", lambda connection, setup: Service(functools.partial(connection, setup)))
+    sdk.hook("teardown", _teardown)
+    sdk.hook("log in for init", _log_in_for_init)
+    sdk.hook("take key", _take_key)
+    sdk.hook("make settings", _make_settings)
+    sdk.hook("newest version on the server", _newest_version)
+    sdk.hook("print header", _unless_tapped)
+    sdk.hook("capture console", _unless_tapped)
+    sdk.hook("print footer", _print_footer)
+    sdk.hook("unpickle run", _unpickle_run)
+    sdk.hook("save", _if_tapped(_save))
+    sdk.hook("publish media", _if_tapped(_publish_media))
+    sdk.hook("log artifact", _if_tapped(_log_artifact))
+    sdk.hook("stage file", sdk.stage_file)
+    sdk.hook("fetch logged artifact", sdk.fill_in_logged)
+    sdk.hook("update artifact", _update_artifact)
+    sdk.hook("restore", _restore)
+    wrap(wandb, "restore", _restore)
     wrap(wandb, "login", _login)
-    wrap(wandb.Artifact, "save", _save_artifact)
-    sdk.wrap_attach(_attach)
+    wrap(wandb.Run, "use_artifact", _if_tapped(_use_artifact))
+    wrap(wandb.Run, "link_artifact", _if_tapped(_link_artifact))
+    wrap(wandb.Run, "link_model", _if_tapped(_link_model))
+    for name, read in {"id": _id, "entity": _entity, "path": _path, "url": _url}.items():
+        _wrap_property(name, read)
     when_grouped.append(_take_over)
-    at_end.append(_store_the_rest)
+    at_end.append(_store_changes)
 
 
-def _store_the_rest() -> None:
-    if run := current():
-        run.store_the_rest()
+def _if_tapped(hook: Original) -> Original:
+    """For a method of `Run`. The hook gets the original, the run's interface, and then the arguments."""
+
+    def choose(original: Original, run: Any, *args: Any, **kwargs: Any) -> Any:
+        sdk.attach_if_needed(run)
+        if interface := interface_of(run):
+            return hook(original, interface, run, *args, **kwargs)
+        return original(run, *args, **kwargs)
+
+    return choose
+
+
+def _unless_tapped(original: Original, run: Any, *args: Any, **kwargs: Any) -> None:
+    if not interface_of(run):
+        original(run, *args, **kwargs)
+
+
+# The start and the end
+
+
+def _log_in_for_init(log_in: Original, *args: Any) -> None:
+    """The W&B backend logs in for itself, and waits if it cannot."""
+    if not starting.is_tapped():
+        log_in(*args)
+
+
+def _login(login: Original, *args: Any, **kwargs: Any) -> Any:
+    """Without W&B among the backends, nobody needs an account."""
+    process_masker.remember([inspect.signature(login).bind(*args, **kwargs).arguments.get("key")])
+    return login(*args, **kwargs) if starting.reaches_wandb() or sdk.is_offline() else True
+
+
+def _take_key(take: Original, *args: Any, **kwargs: Any) -> None:
+    """Every key passes here on its way to the server, whether from `wandb.Api`, `wandb.setup` or netrc."""
+    process_masker.remember([kwargs.get("api_key")])
+    take(*args, **kwargs)
+
+
+def _make_settings(make: Original, init: Any, given: Any) -> Any:
+    settings, warnings = make(init, given)
+    process_masker.remember([settings.api_key])
+    sdk.note_given_settings(given)
+    if starting.is_tapped():
+        mode = starting.scripts_mode(sdk.given_settings())
+        if mode == "disabled":
+            settings.mode = mode
+        elif not mode and settings.mode == tracking.launch.wandb_mode == "disabled":
+            settings.mode = "offline"
+    return settings, warnings
+
+
+def _newest_version(ask_server: Original) -> Any:
+    return wandb.__version__ if starting.is_tapped() else ask_server()
+
+
+def _print_footer(print_footer: Original, *args: Any, **kwargs: Any) -> None:
+    """It would tell the user to sync a file that does not exist."""
+    if not starting.is_tapped():
+        print_footer(*args, **kwargs)
+
+
+def _teardown(teardown: Original, setup: Any, exit_code: int | None = None) -> None:
+    parent.catch_up()
+    for stream in streams.own():
+        with reporting("the end of the run"):
+            stream.finish(exit_code or 0)
+    teardown(setup, exit_code=exit_code)
+
+
+def _store_changes() -> None:
+    for stream in streams.own():
+        if stream.is_separate:
+            stream.store_the_rest()
+        else:
+            stream.store_changes()
+
+
+def _unpickle_run(set_state: Original, run: Any, state: Any) -> None:
+    set_state(run, state)
+    if key := sdk.key_of_open(run):
+        _unpickled.add(key)
 
 
 def _take_over() -> None:
-    """Rank 0 takes over a run that its parent has started, and the other ranks follow it."""
-    if (run := current()) and run.link.is_foreign and tracking.tracker and tracking.tracker.is_writer:
-        run.link.tracker()
+    """Rank 0 takes over a run that it has from its parent, and the other ranks follow it."""
+    if tracking.launch.parent and tracking.tracker and tracking.tracker.is_writer:
+        for key in filter(None, {*_unpickled, sdk.key_of_open(wandb.run) if wandb.run else None}):
+            with reporting("the parent's W&B run"):
+                streams.find(key)
 
 
-def _login(login: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
-    """Without W&B among the backends, nobody needs an account."""
-    return login(*args, **kwargs) if _reaches_wandb() else True
+# What W&B's server would tell
 
 
-def _reaches_wandb() -> bool:
-    return is_online() and bool(not chosen_backends() or chosen_backends() & {"wandb", "w&b"})
+def _wrap_property(name: str, read: Callable[[Interface, Any, Any], Any]) -> None:
+    """`read` gets the interface, the run and what the SDK says."""
+    original = vars(wandb.Run)[name]
+
+    @functools.wraps(original.fget)
+    def get(run: Any) -> Any:
+        value = original.fget(run)
+        if interface := interface_of(run):
+            with reporting(f"run.{name}"):
+                return read(interface, run, value)
+        return value
+
+    setattr(wandb.Run, name, original.getter(get))
 
 
-def _attach(attach: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Lightning calls it in spawned ranks."""
-    try:
-        return tracking.ask_parent(parents_run)
-    except (OSError, wandb.Error):
-        return attach(*args, **kwargs)
+def _id(interface: Interface, run: Any, own: str) -> str:
+    if stream := streams.own_by_key(interface.key):
+        return stream.run_id() or own
+    return own
 
 
-def _save_artifact(save: Callable[..., None], artifact: Any, *args: Any, **kwargs: Any) -> None:
-    if (run := current()) and artifact.is_draft():
+def _path(interface: Interface, run: Any, own: str) -> str:
+    return "/".join(filter(None, [run.entity, run.project, run.id]))
+
+
+def _entity(interface: Interface, run: Any, own: str) -> str:
+    """Only the W&B backend knows the account's default, which begins the path of the run's page."""
+    if own or run.offline or not (starting.reaches_wandb() and sdk.has_account(sdk.settings_of(run))):
+        return own
+    page = urlsplit(streams.ask(interface.key, Stream.urls, True).get("wandb", ""))
+    return unquote(page.path.split("/")[-4]) if page.scheme.startswith("http") else own
+
+
+def _url(interface: Interface, run: Any, own: str | None) -> str | None:
+    """A backend's page, or else the run's folder."""
+    if run.offline:
+        return own
+    backends = starting.chosen_backends() or {"wandb"}
+    urls = streams.ask(interface.key, Stream.urls, starting.is_online() and bool(backends - _WITHOUT_PAGE))
+    pages = (url for url in [urls.get("wandb", ""), *urls.values()] if url.startswith("http"))
+    return next(pages, Path(tracking.launch.root, run.id).as_uri())
+
+
+# Files
+
+
+def _save(
+    save: Original, interface: Interface, run: Any, pattern: Any, base: Any, policy: str, is_glob: bool = True
+) -> Any:
+    links = save(run, pattern, base, policy, is_glob)
+    text = str(pattern) if is_glob else glob.escape(str(pattern))
+    folder = Path(run.dir)
+    interface.publish_saved(Saved(text, folder if pattern.is_relative_to(folder) else Path(base), policy))
+    return links
+
+
+def _publish_media(_: Original, interface: Interface, run: Any, name: str) -> None:
+    streams.tell(interface.key, Stream.leave_out, Path(run.dir, name))
+
+
+def _restore(restore: Original, *args: Any, **kwargs: Any) -> Any:
+    """A file that a launched script has saved is in its run's folder, and is no file of the run on W&B."""
+    call = inspect.signature(restore).bind(*args, **kwargs).arguments
+    run = wandb.run if wandb.run and interface_of(wandb.run) else None
+    run_path = call.get("run_path") or (run.id if run else "")
+    stored = tracking.read(run_path.rpartition("/")[2])
+    if not stored:
+        return restore(*args, **kwargs)
+    path = Path(call.get("root") or (run.dir if run else Path.cwd()), call["name"])
+    if call["name"] in stored.artifacts and (call.get("replace") or not path.exists()):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)
+        shutil.copy(stored.artifacts[call["name"]], path)
+    if path.exists():
+        return path.open()
+    if starting.reaches_wandb():
+        return restore(*args, **kwargs)
+    raise ValueError(f"File {call['name']} not found in {run_path}.")
+
+
+# Artifacts. An offline or finished run refuses these calls without asking the server.
+
+
+def _log_artifact(log: Original, _: Interface, run: Any, *args: Any, **kwargs: Any) -> Any:
+    return log(sdk.offline_twin(run), *args, **kwargs)
+
+
+def _use_artifact(use: Original, _: Interface, run: Any, *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(use).bind(run, *args, **kwargs).arguments
+    wanted = call["artifact_or_name"]
+    if run.offline or not sdk.key_of_open(run) or not isinstance(wanted, str | wandb.Artifact):
+        return use(run, *args, **kwargs)
+    report("use_artifact fetches from W&B as before, but the run does not record that it did")
+    if isinstance(wanted, str):
+        return sdk.api(sdk.settings_of(run)).artifact(wanted, call.get("type"))
+    if wanted.is_draft() and not sdk.was_logged_here(wanted):
+        run.log_artifact(wanted, aliases=call.get("aliases"))
+    return wanted.wait()
+
+
+def _link_artifact(link: Original, _: Interface, run: Any, artifact: Any, *args: Any, **kwargs: Any) -> Any:
+    is_on_wandb = not (artifact.is_draft() or sdk.was_logged_here(artifact))
+    if run.offline or not sdk.key_of_open(run) or is_on_wandb:
+        return link(run, artifact, *args, **kwargs)
+    report("W&B's link_artifact is not carried over: the artifact is stored with the run's files")
+    if not sdk.was_logged_here(artifact):
         run.log_artifact(artifact)
-    elif sdk.was_logged_by_us(artifact):
+    return artifact.wait()
+
+
+def _link_model(link: Original, _: Interface, run: Any, *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(link).bind(run, *args, **kwargs).arguments
+    if run.offline or not sdk.key_of_open(run):
+        return link(run, *args, **kwargs)
+    artifact = run.log_artifact(call["path"], call.get("name"), "model")
+    return run.link_artifact(artifact, call["registered_model_name"], call.get("aliases"))
+
+
+def _update_artifact(update: Original, artifact: Any) -> None:
+    if sdk.was_logged_here(artifact):
         report("changing an artifact after log_artifact is not carried over")
     else:
-        save(artifact, *args, **kwargs)
-
-
-class _Call:
-    """What `wandb.init` was asked for, by argument, setting or variable."""
-
-    def __init__(self, arguments: dict[str, Any]) -> None:
-        self.arguments, settings = arguments, arguments.get("settings") or {}
-        self.settings = settings if isinstance(settings, dict) else settings.model_dump(exclude_unset=True)
-
-    def explicit(self, argument: str, setting: str | None = None) -> Any:
-        value = self.arguments.get(argument)
-        return self.settings.get(setting or argument) if value is None else value
-
-    def given(self, argument: str, setting: str, name: str) -> Any:
-        value = self.explicit(argument, setting)
-        return os.environ.get(name) or None if value is None else value
-
-    @property
-    def mode(self) -> str | None:
-        """The script's choice. A variable from before the launch concerns only the W&B backend."""
-        mode = os.environ.get("WANDB_MODE")
-        return self.explicit("mode") or (mode if mode != tracking.launch.wandb_mode else None)
-
-
-def _init(init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with tracking.lock:
-        return _init_alone(init, _Call(inspect.signature(init).bind(*args, **kwargs).arguments))
-
-
-def _init_alone(init: Callable[..., Any], call: _Call) -> Any:
-    if tracking.is_made_by_script and not chosen_backends():
-        return init(**call.arguments)
-    if call.mode == "disabled":
-        return init(**{**call.arguments, "mode": "disabled"})
-    if (previous := current()) and previous.is_live_here:
-        match call.given("reinit", "reinit", "WANDB_REINIT"):
-            case True | "finish_previous" | "true" | "True":
-                previous.finish()
-            case "create_new":
-                report("a second run at the same time, by reinit='create_new', goes to W&B alone")
-                return init(**call.arguments)
-            case _:
-                return previous
-
-    # The SDK merges its files and variables, and raises for what it would refuse.
-    disabled = init(**{**call.arguments, "mode": "disabled", "resume": "allow"})
-    # A disabled run's config lacks the artifacts, and whatever stood at a key that a sweep sets.
-    settings, config = disabled.settings, dict(disabled.config) | sdk.given_config(call.arguments)
-    placeholders = {"project": "dummy", "entity": "dummy", "run_name": f"dummy-{disabled.id}"}
-    for name, placeholder in placeholders.items():
-        if getattr(settings, name) == placeholder:
-            setattr(settings, name, None)
-    settings.mode = "offline" if call.given("mode", "mode", "WANDB_MODE") == "offline" else "online"
-    for name in ("monitor_gym", "save_code"):
-        if call.explicit(name):
-            report(f"wandb.init's {name} is not carried over")
-    if settings.sweep_id and not _reaches_wandb():
-        report("the sweep gets no results, since W&B is not an online backend of this run")
-    run = _start(call, settings, config)
-    sdk.set_current(run)
-    return run
-
-
-def _start(call: _Call, settings: Any, config: dict[str, Any]) -> TappedRun:
-    labels, resume = _labels(call, settings), call.given("resume", "resume", "WANDB_RESUME")
-    run_id = labels["run_id"] or variable("run_id")
-    if resume in (True, "auto", "true") and not run_id:
-        run_id = labels["run_id"] = _crashed_run(variable("project") or labels["project"])
-    if tracking.launch.parent and not tracking.has_group and not run_id:
-        labels["run_id"] = settings.run_id  # the tracker has none until it knows its rank
-    rewind = settings.resume_from
-    earlier = find(run_id) if (resume and resume != "never") or rewind else None
-    root = Path(call.given("dir", "root_dir", "WANDB_DIR") or ".").absolute()
-    folder = root / "wandb" / f"ranktrack-{time.strftime('%Y%m%d_%H%M%S')}-{settings.run_id}" / "files"
-    run = TappedRun(settings, config, link := Link(labels), folder, earlier)
-    if resume == "must" and not earlier:
-        run.resumed = True
-        report(f"the run {run_id!r} is not in {tracking.launch.root}, so its steps count from 0 again")
-    syncs = call.given("sync_tensorboard", "sync_tensorboard", "WANDB_SYNC_TENSORBOARD")
-    tensorboard.begin_wandb_run(syncs_tensorboard=bool(syncs or call.explicit("tensorboard")))
-    try:
-        tracker = link.tracker()
-    except TrackerError as error:
-        report(f"the labels of wandb.init are not carried over: {error}")
-        link.labels = {"backend": None}
-        tracker = link.tracker()
-    with reporting("a label of wandb.init"):
-        if tracking.is_made_by_script:
-            report(
-                "wandb.init joins the script's own tracker and keeps its labels: the keys begin with wandb/"
-            )
-            tracker.annotate(tags=labels["tags"] or (), notes=labels["notes"])
-        if rewind:
-            tracker.rewind(int(rewind.value))
-        if point := rewind or settings.fork_from:
-            link.history.resume_at(int(point.value) + 1)
-    return run
-
-
-def _labels(call: _Call, settings: Any) -> Labels:
-    """A RANKTRACK_ variable wins, since the launch line is all that the user edits."""
-    fork, rewind = settings.fork_from, settings.resume_from
-    run_id = settings.run_id if settings.sweep_id else call.given("id", "run_id", "WANDB_RUN_ID")
-    scripts = {
-        "backend": None if os.environ.get("WANDB_MODE") == "disabled" and not call.mode else "wandb",
-        "project": settings.project,
-        "name": settings.run_name,
-        "group": settings.run_group,
-        "notes": settings.run_notes,
-        "run_id": run_id or (rewind and rewind.run),
-        "fork": fork and f"{fork.run}@{int(fork.value)}",
-    }
-    labels = {key: None if variable(key) else x for key, x in scripts.items()}
-    root = call.explicit("dir", "root_dir")
-    options = {
-        "entity": settings.entity,
-        "job_type": settings.run_job_type,
-        "mode": call.mode,
-        "dir": root and str(Path(root).absolute()),
-        "settings": {key: call.settings[key] for key in ("base_url", "api_key") if call.settings.get(key)},
-    }
-    options = {key: value for key, value in options.items() if value}
-    return labels | {"tags": settings.run_tags, "options": {"wandb": options}}
-
-
-def _crashed_run(project: str | None) -> str | None:
-    """For resume="auto": the project's last run, unless that has finished."""
-    for run in reversed(list_runs(tracking.launch.root)):
-        with suppress(TrackerError):  # it is gone: another job may just have given it an id
-            if run.project == project and run.status != "running":
-                return None if run.status == "finished" else run.id
-    return None
+        update(artifact)

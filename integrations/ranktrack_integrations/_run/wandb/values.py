@@ -1,156 +1,183 @@
-"""What each kind of value that W&B takes becomes in a tracker."""
+"""Turns the objects that a script logs into plain data, which any process can give to a tracker."""
 
 from __future__ import annotations
 
-import math
-import numbers
+import json
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import wandb
 
-from ranktrack import Histogram, Tracker, TrackerError
-from ranktrack_integrations._run.reports import report
+from ranktrack import Histogram, Tracker
+from ranktrack_integrations._run.reports import report, reporting
 from ranktrack_integrations._run.wandb import sdk
-
-_NUMBERS = frozenset((float, int, bool))
-_OWN_KEYS = frozenset(("_step", "_runtime", "_timestamp"))
-_LONGEST_LIST = 32  # of a larger array, W&B makes a histogram
+from ranktrack_integrations._run.wandb.history import NUMBERS, Values
+from ranktrack_integrations._run.wandb.summary import OWN_KEYS, KeyPath, is_media, leaves
 
 
-def flatten(data: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """With the names that W&B shows."""
-    for key, value in data.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, f"{prefix}{key}.")
-        elif value is not None and (name := f"{prefix}{key}") not in _OWN_KEYS:
-            yield name, value
+class Item(NamedTuple):
+    """Anything logged that is not a number."""
+
+    kind: Literal["rows", "histogram", "images", "media", "file"]
+    name: str
+    content: Any
+    caption: Any = None
+
+    @property
+    def has_files(self) -> bool:
+        return self.kind not in ("rows", "histogram")
+
+    def store(self, tracker: Tracker, key: str, step: int) -> None:
+        match self.kind:
+            case "rows":
+                tracker.log_table(key, self.content, step)
+            case "histogram":
+                tracker.log_histogram(key, self.content, step)
+            case "images":
+                tracker.log_image(key, self.content, step, caption=self.caption, any_rank=True)
+            case "media":
+                tracker.log_media(key, self.content, step, caption=self.caption, any_rank=True)
+            case "file":
+                name = f"media/{self.name}-{step}{''.join(Path(self.content).suffixes)}"
+                tracker.log_artifact(self.content, name, any_rank=True)
 
 
-def split(data: Mapping[str, Any], *, is_held: bool) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The numbers, and the rest."""
-    if _NUMBERS.issuperset(map(type, data.values())) and _OWN_KEYS.isdisjoint(data):
-        return dict(data), {}
-    flat = dict(flatten(data))
-    found = {key: _kept(value, is_held=is_held) for key, value in flat.items() if _is_number(value)}
-    return found, {key: value for key, value in flat.items() if key not in found}
+def of_row(run: Any, data: dict[str, Any], step: int) -> tuple[Values, list[Item]]:
+    """The SDK encodes each value, so it raises for whatever it would refuse under `python`."""
+    if NUMBERS.issuperset(map(type, data.values())):
+        return {(key,): value for key, value in data.items()}, []
+    values: Values = {}
+    items: list[Item] = []
+    for path, given in leaves(data):
+        if type(given) in NUMBERS:
+            values[path] = given
+            continue
+        value = _as_wandb_object(given)
+        first_row = sdk.rows_logged(value)
+        encoded = values[path] = sdk.encode_for_history(run, path[-1], value, step)
+        if is_media(encoded):
+            items += _items(path, value, encoded, first_row)
+        elif isinstance(encoded, str | list) and path[0] not in OWN_KEYS:
+            items.append(Item("rows", ".".join(path), [{"value": encoded}]))
+    return values, items
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) or (_is_array(value) and math.prod(value.shape) == 1)
+def of_summary(run: Any, path: KeyPath, given: Any) -> tuple[Any, list[Item]]:
+    """The same for `run.summary[key] = given`."""
+    if isinstance(given, dict):
+        parts = {str(key): of_summary(run, (*path, str(key)), value) for key, value in given.items()}
+        items = [item for _, found in parts.values() for item in found]
+        return {key: encoded for key, (encoded, _) in parts.items()}, items
+    value = _as_wandb_object(given)
+    first_row = sdk.rows_logged(value)
+    encoded = sdk.encode_for_summary(run, ".".join(path), value)
+    return encoded, _items(path, value, encoded, first_row) if is_media(encoded) else []
 
 
-def _kept(number: Any, *, is_held: bool) -> Any:
-    """The script may change a tensor while its row waits. A GPU's is copied there, so as not to wait."""
-    if getattr(number, "is_cuda", False) or type(number).__name__ == "DTensor":
-        return number.detach().clone() if is_held else number.detach()
-    return number.item() if _is_array(number) else number
+def _as_wandb_object(value: Any) -> Any:
+    """W&B turns a matplotlib figure into a Plotly chart, which no other backend could show."""
+    module = type(value).__module__
+    if module.startswith("matplotlib.") or value is sys.modules.get("matplotlib.pyplot", ...):
+        return wandb.Image(value)
+    if module.startswith("pandas") and hasattr(value, "columns"):
+        return wandb.Table(dataframe=value)
+    return value
 
 
-def is_plain(value: Any) -> bool:
-    """Whether it can stand in the summary."""
+def _items(path: KeyPath, value: Any, encoded: Any, first_row: int) -> list[Item]:
+    name = ".".join(path)
+    with reporting(f"the value of {name!r}"):
+        if isinstance(value, wandb.Table):
+            return list(_table(name, value, first_row))
+        if isinstance(encoded, dict) and encoded["_type"] == "histogram":
+            return [_histogram(name, encoded["values"], encoded["bins"])]
+        return list(_objects(name, value))
+    return []
+
+
+def _objects(name: str, value: Any) -> Iterator[Item]:
     if isinstance(value, list | tuple):
-        return all(map(is_plain, value))
-    if _is_array(value):
-        return math.prod(value.shape) <= _LONGEST_LIST
-    return not (isinstance(value, sdk.WBValue | sdk.CustomChart) or _is_figure(value) or _is_frame(value))
-
-
-def log_plain(tracker: Tracker, key: str, value: Any, step: int) -> None:
-    _log_rows(tracker, key, [{"value": value}], step)
-
-
-def log(tracker: Tracker, key: str, value: Any, step: int) -> None:
-    """Any value but a number."""
-    if is_plain(value):
-        log_plain(tracker, key, value, step)
-    elif isinstance(value, list | tuple):
         if all(isinstance(item, wandb.Image) for item in value):
-            _log_images(tracker, key, value, step)
+            yield from _images(name, value)
         else:
             for item in value:
-                log(tracker, key, item, step)
+                yield from _objects(name, item)
     elif isinstance(value, wandb.Image):
-        _log_images(tracker, key, [value], step)
+        yield from _images(name, [value])
     elif isinstance(value, wandb.Table):
-        _log_table(tracker, key, value, step)
+        yield from _table(name, value, 0)
     elif isinstance(value, wandb.Histogram):
-        tracker.log_histogram(key, _counted(value.histogram, value.bins), step)
+        yield _histogram(name, list(value.histogram), list(value.bins))
     elif isinstance(value, wandb.Video | wandb.Audio | wandb.Html):
-        tracker.log_media(key, sdk.file_of(value), step, caption=sdk.caption_of(value), any_rank=True)
-    elif isinstance(value, sdk.CustomChart):
-        report("wandb.plot's charts are not drawn: each one's data is in the table KEY_table")
-        _log_table(tracker, f"{key}_table", value.table, step)
-    elif _is_array(value):
-        tracker.log_histogram(key, value, step)
-    elif _is_frame(value):
-        _log_table(tracker, key, wandb.Table(dataframe=value, allow_mixed_types=True), step)
+        yield Item("media", name, sdk.file_of(value), sdk.caption_of(value))
     elif type(value).__module__.startswith("plotly."):
-        log(tracker, key, wandb.Html(value.to_html(include_plotlyjs="cdn"), inject=False), step)
-    elif _is_figure(value):
-        figure = value.gcf() if hasattr(value, "gcf") else getattr(value, "figure", None) or value
-        tracker.log_image(key, figure, step, any_rank=True)
+        yield from _objects(name, wandb.Html(value.to_html(include_plotlyjs="cdn"), inject=False))
     else:
-        file = Path(sdk.file_of(value))
+        file = sdk.file_of(value)
         report(f"a wandb.{type(value).__name__} is not drawn: its file is an artifact under media/")
-        tracker.log_artifact(file, f"media/{key}-{step}{''.join(file.suffixes)}", any_rank=True)
+        yield Item("file", name, file)
 
 
-def _is_array(value: Any) -> bool:
-    return hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, str | bytes)
+def _images(name: str, images: Sequence[Any]) -> Iterator[Item]:
+    """A mask is an image of class ids, and boxes are rows. Both say which picture they belong to."""
+    yield Item("images", name, list(map(sdk.file_of, images)), list(map(sdk.caption_of, images)))
+    for number, image in enumerate(images):
+        for layer, (file, labels) in sdk.masks_of(image).items():
+            caption = json.dumps({"image": number, "class_labels": labels})
+            yield Item("images", f"{name}/masks/{layer}", [file], [caption])
+        for layer, (boxes, labels) in sdk.boxes_of(image).items():
+            rows = [{"image": number, "label": labels.get(box.get("class_id")), **box} for box in boxes]
+            rows = [{".".join(path): _cell(value) for path, value in leaves(row)} for row in rows]
+            yield Item("rows", f"{name}/boxes/{layer}", rows)
 
 
-def _is_frame(value: Any) -> bool:
-    return type(value).__module__.startswith("pandas") and hasattr(value, "columns")
-
-
-def _is_figure(value: Any) -> bool:
-    is_pyplot = value is sys.modules.get("matplotlib.pyplot", ...)
-    return is_pyplot or type(value).__module__.startswith(("matplotlib.", "plotly."))
-
-
-def _log_images(tracker: Tracker, key: str, images: Sequence[Any], step: int) -> None:
-    if any(map(sdk.has_overlays, images)):
-        report("the masks and boxes of a wandb.Image are not carried over, only its picture")
-    files, captions = list(map(sdk.file_of, images)), list(map(sdk.caption_of, images))
-    tracker.log_image(key, files, step, caption=captions, any_rank=True)
-
-
-def _log_table(tracker: Tracker, key: str, table: Any, step: int) -> None:
+def _table(name: str, table: Any, first_row: int) -> Iterator[Item]:
     """The pictures and other files in a column are logged as KEY/COLUMN, in the order of the rows."""
-    first = getattr(table, "ranktrack_rows", 0) if getattr(table, "log_mode", None) == "INCREMENTAL" else 0
-    rows = [dict(zip(table.columns, row, strict=True)) for row in table.data[first:]]
-    table.ranktrack_rows = len(table.data)
+    rows = [dict(zip(table.columns, row, strict=True)) for row in table.data[first_row:]]
     for column in table.columns:
         files: list[Any] = []
         for row in rows:
             cell = row[column]
-            items = cell if isinstance(cell, list) else [cell]
-            if items and all(isinstance(item, sdk.WBValue) for item in items):
-                row[column] = f"{key}/{column} #{len(files)}"
-                files += items
+            parts = cell if isinstance(cell, list) else [cell]
+            if parts and all(isinstance(part, sdk.WBValue) for part in parts):
+                row[column] = f"{name}/{column} #{len(files)}"
+                files += parts
         if files:
-            log(tracker, f"{key}/{column}", files, step)
-    _log_rows(tracker, key, rows, step)
+            with reporting(f"the column {column!r} of {name!r}"):
+                yield from _objects(f"{name}/{column}", files)
+    yield Item("rows", name, list(map(_cells, rows)))
 
 
-def _log_rows(tracker: Tracker, key: str, rows: list[dict[Any, Any]], step: int) -> None:
-    try:
-        tracker.log_table(key, rows, step)
-    except TrackerError:  # W&B takes any object, as its text
-        texts = [
-            {name: cell if _is_number(cell) else str(cell) for name, cell in row.items()} for row in rows
-        ]
-        tracker.log_table(key, texts, step)
+def _cells(row: dict[Any, Any]) -> dict[str, Any]:
+    return {str(column): _cell(value) for column, value in row.items()}
 
 
-def _counted(counts: Any, edges: Any) -> Histogram:
-    if not all(float(count).is_integer() for count in counts):
-        raise TrackerError("its bins hold densities or weights, and not counts")
-    total = sum(count * (low + high) / 2 for count, low, high in zip(counts, edges, edges[1:], strict=False))
+def _cell(value: Any) -> Any:
+    """W&B takes any object, as its text."""
+    if value is None or type(value) in NUMBERS or type(value) is str:
+        return value
+    if isinstance(value, dict):
+        return _cells(value)
+    if isinstance(value, list | tuple):
+        return list(map(_cell, value))
+    if hasattr(value, "tolist"):
+        return _cell(value.tolist())
+    for kind in (int, float):
+        if isinstance(value, kind):
+            return kind(value)
+    return str(value)
+
+
+def _histogram(name: str, counts: Sequence[float], edges: Sequence[float]) -> Item:
+    """A tracker's histogram has counts, so densities and weights become the rows of a table."""
+    bins = list(zip(counts, edges, edges[1:], strict=False))
+    if not all(float(count).is_integer() and count >= 0 for count in counts):
+        return Item("rows", name, [{"low": low, "high": high, "value": value} for value, low, high in bins])
     whole = tuple(map(int, counts))
-    return Histogram(
+    total = sum(count * (low + high) / 2 for count, low, high in bins)
+    histogram = Histogram(
         count=sum(whole), sum=total, min=edges[0], max=edges[-1], edges=tuple(edges), counts=whole
     )
+    return Item("histogram", name, histogram)

@@ -1,0 +1,223 @@
+"""Stands where the SDK expects its helper process, and passes each record on to the run's stream."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import wandb
+
+from ranktrack_integrations._run.reports import report, reporting
+from ranktrack_integrations._run.wandb import sdk, starting, streams, values
+from ranktrack_integrations._run.wandb.files import Artifact, Saved
+from ranktrack_integrations._run.wandb.history import Definition
+from ranktrack_integrations._run.wandb.stream import Stream
+from ranktrack_integrations._run.wandb.summary import STATISTICS
+
+_TABLE_TYPES = ("run_table", "wandb-run-incremental-table")
+
+
+class Service:
+    """Stands for the SDK's connection to wandb-core. Only a call to W&B's server starts the real one."""
+
+    owns_service = True
+
+    def __init__(self, connect: Callable[[], Any]) -> None:
+        self._connect = connect
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._connect(), name)
+
+    def inform_init(self, settings: Any, run_id: str) -> Any:
+        if not starting.is_tapped():
+            return self._connect().inform_init(settings=settings, run_id=run_id)
+        return Interface(run_id)
+
+    def inform_attach(self, attach_id: str) -> tuple[Any, Any]:
+        try:
+            attachment, _ = streams.ask(attach_id, Stream.attachment)
+        except (OSError, EOFError):
+            return self._connect().inform_attach(attach_id=attach_id)  # type: ignore[no-any-return]
+        assert attachment
+        return sdk.pb_settings.Settings.FromString(attachment.settings), Interface(attach_id)
+
+    def inform_finish(self, run_id: str) -> None:
+        if sdk.has_core():
+            self._connect().inform_finish(run_id=run_id)
+
+
+class Interface(sdk.InterfaceShared):
+    """What a real `wandb.Run` publishes to. It keeps no state, so it works in a fork too."""
+
+    def __init__(self, key: str) -> None:
+        super().__init__()
+        self.key = key
+
+    # The SDK would encode these into records, but the tracker needs the objects.
+
+    def deliver_run(self, run: Any) -> Any:
+        result = sdk.pb.Result()
+        settings = sdk.settings_of(run)
+        config = sdk.decode_config(sdk.encode_config(sdk.config_of(run)))
+        try:
+            started = starting.start(settings, sdk.given_settings(), config)
+        except wandb.errors.UsageError as error:
+            result.run_result.error.code = sdk.pb.ErrorInfo.USAGE
+            result.run_result.error.message = str(error)
+            return sdk.Answer(result)
+        if started.run_id:
+            sdk.change_id(run, started.run_id)
+        self.key = settings.run_id
+        record = self._make_run(run)
+        record.ClearField("config")
+        if earlier := started.resumed:
+            record.resumed = not settings.resume_from
+            record.display_name = record.display_name or earlier.name or ""
+            record.notes = record.notes or earlier.notes or ""
+            record.tags[:] = list(record.tags) or earlier.tags
+            self._fill_config(record, {key: x for key, x in earlier.config.items() if key not in config})
+        if not sdk.is_offline(settings):  # W&B's server would make a name up
+            record.display_name = record.display_name or settings.run_id
+        result.run_result.run.CopyFrom(record)
+        started.stream.state.attachment = sdk.attachment(settings, record)
+        started.stream.watch(Path(settings.files_dir), sdk.config_of(run))
+        if settings.save_code and settings.program_abspath:
+            with reporting("the script's code"):
+                sdk.keep_program(settings)
+        return sdk.Answer(result)
+
+    def publish_run(self, run: Any) -> None:
+        streams.tell(
+            self.key, Stream.update_record, sdk.attachment(sdk.settings_of(run), self._make_run(run))
+        )
+
+    def publish_config(self, data: Any = None, key: Any = None, val: Any = None) -> None:
+        changed = dict(data or {})
+        if isinstance(key, str):  # a nested key is the SDK's own, under `_wandb`
+            changed[key] = val
+        streams.tell(self.key, Stream.update_config, sdk.decode_config(sdk.encode_config(changed)))
+
+    def publish_partial_history(
+        self,
+        run: Any,
+        data: dict[str, Any],
+        user_step: int,
+        step: int | None = None,
+        flush: bool | None = None,
+        publish_step: bool = True,
+    ) -> None:
+        row, items = values.of_row(run, data, user_step)
+        row.setdefault(("_timestamp",), time.time())
+        if not publish_step:
+            step = None
+        elif step is not None and type(step) is not int:
+            step = sdk.pb.HistoryStep(num=step).num  # it refuses what W&B refuses
+        self._send(items, Stream.log, row, items, step, flush)
+
+    def publish_summary(self, run: Any, summary_record: Any) -> None:
+        changed = {}
+        items = []
+        for update in summary_record.update:
+            changed[tuple(update.key)], found = values.of_summary(run, tuple(update.key), update.value)
+            items += found
+        removed = [tuple(item.key) for item in summary_record.remove]
+        self._send(items, Stream.change_summary, changed, removed, items)
+
+    def publish_artifact(self, run: Any, artifact: Any, aliases: Any, *_: Any, **__: Any) -> None:
+        version = 0
+        if artifact.type not in _TABLE_TYPES and artifact.is_draft():  # a table's rows come with its `log`
+            report("a W&B artifact is stored with the run's files: use_artifact will not find it by its name")
+            with reporting(f"the artifact {artifact.name!r}"):
+                version = streams.ask(self.key, Stream.add_artifact, _as_plain(artifact, aliases))
+        sdk.mark_logged(artifact, sdk.settings_of(run), version, list(aliases))
+
+    def publish_python_packages(self, working_set: Any) -> None:
+        """Listing them is slow, and the tracker has its own provenance."""
+
+    def publish_saved(self, saved: Saved) -> None:
+        """The SDK's record lacks the pattern, which later files may match."""
+        streams.tell(self.key, Stream.save, saved)
+
+    def _send(self, items: list[values.Item], method: Any, *args: Any) -> None:
+        """A child's temporary files end with it, so it waits until its parent has copied them."""
+        if any(item.has_files for item in items):
+            with reporting("a logged file"):
+                streams.ask(self.key, method, *args)
+        else:
+            streams.tell(self.key, method, *args)
+
+    # All else comes as a record.
+
+    def _publish(self, record: Any, *, nowait: bool = False) -> None:
+        match record.WhichOneof("record_type"):
+            case "metric":
+                metric = record.metric
+                kinds = frozenset(kind for kind in (*STATISTICS, "none") if getattr(metric.summary, kind))
+                definition = Definition(metric.step_metric or None, metric.options.step_sync, kinds)
+                name = metric.name or metric.glob_name
+                streams.tell(self.key, Stream.define, name, definition, metric._control.overwrite)
+            case "alert":
+                alert = record.alert
+                pause = alert.wait_duration / 1000
+                streams.tell(self.key, Stream.alert, alert.title, alert.text, alert.level.lower(), pause)
+            case "output_logger":
+                sys.stderr.write(record.output_logger.line)
+            case "preempting":
+                report("W&B's mark_preempting is not carried over")
+
+    def _deliver(self, record: Any) -> Any:
+        """A request that is not named here gets an empty answer, which says that there is nothing to tell."""
+        result = sdk.pb.Result()
+        if record.HasField("exit"):
+            with reporting("the end of the run"):
+                streams.finish(self.key, record.exit.exit_code)
+        with contextlib.suppress(OSError, EOFError):  # the parent has gone
+            match record.request.WhichOneof("request_type"):
+                case "history_step":
+                    result.response.history_step_response.step = streams.ask(self.key, Stream.step)
+                case "get_summary":
+                    for key, value in streams.ask(self.key, Stream.summary).items():
+                        result.response.get_summary_response.item.add(key=key, value_json=json.dumps(value))
+                case "attach":
+                    attachment, config = streams.ask(self.key, Stream.attachment)
+                    assert attachment
+                    result.response.attach_response.run.MergeFromString(attachment.record)
+                    self._fill_config(result.response.attach_response.run, config)
+        return sdk.Answer(result)
+
+    async def deliver_async(self, record: Any) -> Any:
+        return self._deliver(record)
+
+    def _fill_config(self, record: Any, config: dict[str, Any]) -> None:
+        for key, value in config.items():
+            record.config.update.add(key=key, value_json=json.dumps({"value": value}, default=str))
+
+
+def interface_of(run: Any) -> Interface | None:
+    """None for a run that is disabled, or goes to W&B itself."""
+    interface = sdk.interface_of(run)
+    return interface if isinstance(interface, Interface) else None
+
+
+def _as_plain(artifact: Any, aliases: list[str]) -> Artifact:
+    entries = artifact.manifest.entries.values()
+    return Artifact(
+        name=artifact.name,
+        digest=artifact.digest,
+        files={
+            str(entry.path): str(Path(entry.local_path).absolute()) for entry in entries if entry.local_path
+        },
+        references={str(entry.path): str(entry.ref) for entry in entries if not entry.local_path},
+        about={
+            "type": artifact.type,
+            "aliases": sorted(set(aliases) - {"latest"}),
+            "description": artifact.description,
+            "metadata": dict(artifact.metadata),
+        },
+        is_part=bool(artifact.distributed_id),
+    )

@@ -1,0 +1,375 @@
+"""Logs one W&B run into a tracker."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import glob
+import os
+import threading
+import time
+from pathlib import Path
+from typing import Any, cast
+
+from ranktrack import Tracker, TrackerError
+from ranktrack._api.sources import WandbSource
+from ranktrack._api.tracker import RankTracker
+from ranktrack._journal.earlier import read_earlier
+from ranktrack_integrations._run.reports import report, reporting
+from ranktrack_integrations._run.tracking import Labels, tracking, variable
+from ranktrack_integrations._run.wandb import sdk
+from ranktrack_integrations._run.wandb.files import Artifact, Artifacts, Saved, SavedFiles
+from ranktrack_integrations._run.wandb.history import Definition, History, Row, Values
+from ranktrack_integrations._run.wandb.summary import KeyPath
+from ranktrack_integrations._run.wandb.values import Item
+
+_WAIT_FOR_ID = 5.0
+_WAIT_FOR_URL = 15.0
+_LOOK_INTERVAL = 0.5
+_LOOKS_FOR_EACH_SCAN = 4  # of the config and the files, which costs more
+
+
+@dataclasses.dataclass
+class State:
+    """What a run takes along when ranks that its process has spawned continue it."""
+
+    labels: Labels
+    folder: Path
+    """`run.dir`."""
+    syncs_tensorboard: bool
+    config: dict[str, Any]
+    """As JSON would hold it."""
+    history: History = dataclasses.field(default_factory=History)
+    artifacts: Artifacts = dataclasses.field(default_factory=Artifacts)
+    attachment: sdk.Attachment | None = None
+
+
+class Stream:
+    """Owns a W&B run's state and its way into a tracker.
+
+    The script's threads call it, as does the thread that answers the children. A thread of its own stores
+    what the script changes without a call: files, and sections of the config. The tracker may be replaced at
+    any time, so each method asks `_connect` for it, and does so before it takes the lock.
+    """
+
+    def __init__(self, state: State, *, is_separate: bool = False) -> None:
+        """A separate run has a tracker to itself, since the process's tracker has another W&B run."""
+        self.state = state
+        self.is_separate = is_separate
+        self.is_finished = False
+        self.process_id = os.getpid()
+        self._lock = threading.RLock()
+        self._source: WandbSource | None = None
+        self._files = SavedFiles(state.folder)
+        self._scripts_config: dict[str, Any] = {}
+        self._config_as_seen: dict[str, str] = {}
+        self._annotations: dict[str, str] = {}
+        self._shapes = repr([])
+        self._has_news = False
+        self._is_lent = False
+        self._run_id: str | None = None
+        self._has_waited_for: set[str] = set()
+        self._alerted_at: dict[str, float] = {}
+
+    # Starting and ending
+
+    def start(self, rewind_to: int | None = None) -> str | None:
+        """Returns the run's id, if it is known by now."""
+        source = self._connect()
+        if rewind_to is not None:
+            source.rewind(rewind_to)
+        if tracking.is_made_by_script and not self.is_separate:
+            report(
+                "wandb.init joins the script's own tracker and keeps its labels: the keys begin with wandb/"
+            )
+            with reporting("a label of wandb.init"):
+                source.tracker.annotate(
+                    tags=self.state.labels["tags"] or (), notes=self.state.labels["notes"]
+                )
+        return source.tracker.run_id
+
+    def watch(self, folder: Path, config: dict[str, Any]) -> None:
+        """From now on, follows `run.dir` and the dictionary behind `run.config`."""
+        self.state.folder = self._files.folder = folder
+        self._scripts_config = config
+        with contextlib.suppress(RuntimeError):  # with no thread to spare, the end of the run does it all
+            threading.Thread(target=self._keep_looking, name="ranktrack-wandb", daemon=True).start()
+
+    def lend(self) -> State:
+        """Gives the run up to the ranks that this process has spawned. Its next call takes it back."""
+        if self._is_connected:
+            self.state.labels |= {"run_id": self.run_id(), "outer_id": None, "fork": None, "params": None}
+            self.store_the_rest()
+            tracking.drop()
+            self._is_lent = True
+        return self.state
+
+    def store_changes(self) -> None:
+        """All that waits, except for the row, to which the script may still add."""
+        if self.is_finished:
+            return
+        with reporting("the end of the run"):
+            if self._source and self._is_connected:
+                self._scan_config(self._source)
+                self._store_summary(self._source)
+            if files := self._files.find_the_rest():
+                self._files.store(self._connect().tracker, files, is_last_chance=True)
+
+    def store_the_rest(self) -> None:
+        """What W&B would upload as the run ends."""
+        if self._source and self._is_connected and not self.is_finished:
+            with self._lock:
+                self._store_rows(self._source, self.state.history.release())
+            self.store_changes()
+
+    def finish(self, exit_code: int) -> None:
+        if self.is_finished:
+            return
+        if exit_code:
+            self._connect()
+        self.store_changes()
+        self.store_the_rest()
+        self._files.close()
+        self.run_id()
+        self.is_finished = True
+        if self._source and self.is_separate:
+            self._source.tracker.finish("failed" if exit_code else "finished")
+        elif self._is_connected and not tracking.is_made_by_script:
+            tracking.end_run("failed" if exit_code else "finished")
+
+    # What the script logs
+
+    def log(self, values: Values, items: list[Item], step: int | None, commit: bool | None) -> None:
+        source = self._connect()
+        history = self.state.history
+        if values.pop(("",), None) is not None:
+            report("the value of '' is not carried over: a key needs a name")
+        with self._lock:
+            if history.has_passed(step):
+                text = f"as in W&B, what is logged for step {step} after step {history.step} is dropped"
+                report(text, "an old step")
+                return
+            at = history.step if step is None else step
+            self._store_rows(source, history.add(values, step, commit))
+            self._has_news = True
+        self._store_items(source, items, at)
+
+    def define(self, name: str, definition: Definition, overwrite: bool) -> None:
+        source = self._connect()
+        with self._lock:
+            self._store_definition(
+                source, name, self.state.history.define(name, definition, overwrite=overwrite)
+            )
+            self._has_news = True
+
+    def change_summary(self, changed: Values, removed: list[KeyPath], items: list[Item]) -> None:
+        source = self._connect()
+        summary = self.state.history.summary
+        with self._lock:
+            for path, value in changed.items():
+                summary.set(path, value)
+            for path in removed:
+                summary.remove(path)
+            self._has_news = True
+        self._store_items(source, items, self.state.history.step)
+
+    def update_config(self, changed: dict[str, Any]) -> None:
+        self._change_config(self._connect(), changed)
+
+    def update_record(self, attachment: sdk.Attachment) -> None:
+        """The SDK publishes its whole record of the run after a new `run.name`, `run.tags` or `run.notes`."""
+        old = sdk.labels_of(self.state.attachment)
+        self.state.attachment = attachment
+        self.relabel(**{key: value for key, value in sdk.labels_of(attachment).items() if value != old[key]})
+
+    def relabel(self, **labels: Any) -> None:
+        """The launch line's name and notes win, as they do over those of `wandb.init`."""
+        tracker = self._connect().tracker
+        labels = {key: value for key, value in labels.items() if key == "tags" or not variable(key)}
+        self.state.labels = self.state.labels | labels
+        if "notes" in labels:
+            tracker.annotate(notes=labels.pop("notes"))
+        if labels and self.is_separate:
+            cast(RankTracker, tracker).relabel(labels.get("name"), labels.get("tags"))
+        elif labels:
+            tracking.relabel(**labels)
+
+    def save(self, saved: Saved) -> None:
+        self._files.save(self._connect().tracker, saved)
+
+    def leave_out(self, media: Path) -> None:
+        self._files.leave_out(media)
+
+    def add_artifact(self, artifact: Artifact) -> int:
+        return self.state.artifacts.add(self._connect().tracker, artifact)
+
+    def alert(self, title: str, text: str, level: Any, pause: float) -> None:
+        """One that repeats within `pause` seconds is stored, but calls nobody."""
+        now = time.monotonic()
+        is_due = title not in self._alerted_at or now - self._alerted_at[title] >= pause
+        if is_due:
+            self._alerted_at[title] = now
+        self._connect().tracker.log_text(title, text, any_rank=True, alert=level if is_due else None)
+
+    # What the script reads
+
+    def step(self) -> int:
+        self._catch_up()
+        return self.state.history.step
+
+    def summary(self) -> dict[str, Any]:
+        self._catch_up()
+        with self._lock:
+            return self.state.history.summary.as_shown()
+
+    def attachment(self) -> tuple[sdk.Attachment | None, dict[str, Any]]:
+        return self.state.attachment, self.state.config
+
+    def run_id(self) -> str | None:
+        """Off rank 0 it has to come from there."""
+        if not self._run_id and self._is_connected and not self.is_finished:
+            self._run_id = self._wait_for("run_id", _WAIT_FOR_ID)
+        return self._run_id
+
+    def urls(self, may_wait: bool) -> dict[str, str]:
+        """Of the backends that have opened."""
+        if not self._is_connected:
+            return {}
+        return dict(self._wait_for("urls", _WAIT_FOR_URL if may_wait and not self.is_finished else 0))
+
+    def _wait_for(self, attribute: str, seconds: float) -> Any:
+        """Only the first time, so that a loop is not slowed."""
+        assert self._source
+        end = time.monotonic() + (0 if attribute in self._has_waited_for else seconds)
+        self._has_waited_for.add(attribute)
+        while not getattr(self._source.tracker, attribute) and time.monotonic() < end:
+            time.sleep(0.02)
+        return getattr(self._source.tracker, attribute)
+
+    # The way into the tracker
+
+    @property
+    def _is_connected(self) -> bool:
+        return self._source is not None and (self.is_separate or self._source.tracker is tracking.tracker)
+
+    def _connect(self) -> WandbSource:
+        """It connects at first, after the tracker was replaced, and when the run comes back from ranks."""
+        if self._source and self._is_connected:
+            return self._source
+        with tracking.lock:
+            if self._source and self._is_connected:
+                return self._source
+            source = WandbSource(
+                self._open_tracker(),
+                syncs_tensorboard=self.state.syncs_tensorboard,
+                is_beside_own_tracker=tracking.is_made_by_script and not self.is_separate,
+            )
+            self._source = source
+            if not self.is_separate:
+                tracking.set_holder(self.store_the_rest)
+            with self._lock:
+                self._store_config(source)
+                for name, definition in self.state.history.definitions.items():
+                    self._store_definition(source, name, definition)
+            return source
+
+    def _open_tracker(self) -> Tracker:
+        labels = self.state.labels
+        if self.is_separate:
+            return tracking.open_separate(labels)
+        if tracking.is_made_by_script or (self._source and tracking.tracker and not self._is_lent):
+            return tracking.use()
+        self._catch_up()
+        self._is_lent = False
+        try:
+            return tracking.start_run(labels)
+        except TrackerError as error:
+            report(f"the labels of wandb.init are not carried over: {error}")
+            self.state.labels = {"backend": None}
+            return tracking.start_run(self.state.labels)
+
+    def _catch_up(self) -> None:
+        """With what the ranks have logged while they had the run."""
+        if self._is_lent and (run := tracking.read(self._run_id)):
+            earlier = read_earlier(run.dir)
+            with self._lock:
+                self.state.history.continue_at(earlier.next_step)
+                self.state.history.summary.resume(earlier)
+                self.state.config = self.state.config | earlier.config
+
+    def _store_rows(self, source: WandbSource, rows: list[Row]) -> None:
+        for numbers, step, is_counted in rows:
+            try:  # `reporting` would cost a microsecond.
+                source.log_row(numbers, step, is_counted=is_counted)
+            except TrackerError as error:
+                report(f"a value of wandb.log is not carried over: {error}", "a bad value")
+
+    def _store_items(self, source: WandbSource, items: list[Item], step: int) -> None:
+        for item in items:
+            with reporting(f"the value of {item.name!r}"):
+                item.store(source.tracker, source.key(item.name), step)
+
+    def _change_config(self, source: WandbSource, changed: dict[str, Any]) -> None:
+        with self._lock:
+            config = self.state.config
+            if any(key not in config or repr(config[key]) != repr(value) for key, value in changed.items()):
+                self.state.config = config | changed
+                self._store_config(source)
+
+    def _store_config(self, source: WandbSource) -> None:
+        with reporting("the config"):
+            source.set_config(self.state.config)
+
+    def _store_definition(self, source: WandbSource, name: str, definition: Definition) -> None:
+        best: Any = next((kind for kind in ("min", "max") if kind in definition.summaries), None)
+        pattern = glob.escape(name[:-1]) + "*" if name.endswith("*") else glob.escape(name)
+        axis = definition.axis and source.key(definition.axis)
+        with reporting(f"the definition of {name!r}"):
+            source.tracker.define_metric(source.key(pattern), x=axis, best=best)
+
+    def _store_summary(self, source: WandbSource) -> None:
+        """A key that the script has deleted is set to None."""
+        with self._lock:
+            self._has_news = False
+            annotations = self.state.history.summary.annotations()
+            before = self._annotations
+            self._annotations = {name: repr(value) for name, value in annotations.items()}
+            for name in [*annotations, *(before.keys() - annotations.keys())]:
+                if before.get(name) != self._annotations.get(name):
+                    with reporting(f"the summary's {name!r}"):
+                        source.tracker.annotate(summary={source.key(name): annotations.get(name)})
+            shapes = self.state.history.summary.shapes()
+            if repr(shapes) != self._shapes:
+                self._shapes = repr(shapes)
+                source.keep({"shapes": shapes})
+
+    def _store_held_row(self, source: WandbSource) -> None:
+        """So that it survives a SIGKILL."""
+        with self._lock:
+            row = self.state.history.held_row()
+            if row.numbers:
+                source.hold_row(row.numbers, row.step)
+
+    def _scan_config(self, source: WandbSource) -> None:
+        """The SDK publishes nothing when a section of the config is edited in place."""
+        with self._lock, contextlib.suppress(RuntimeError):  # the script is editing it: the next scan sees it
+            before = self._config_as_seen
+            self._config_as_seen = sdk.encode_config(self._scripts_config)
+            changed = {key: text for key, text in self._config_as_seen.items() if text != before.get(key)}
+            self._change_config(source, sdk.decode_config(changed))
+
+    def _keep_looking(self) -> None:
+        looks = 0
+        while not self.is_finished:
+            time.sleep(_LOOK_INTERVAL)
+            looks += 1
+            source = self._source
+            if not source or not self._is_connected or self.is_finished:
+                continue
+            with reporting("a change to the summary, the config or a file"):
+                if self._has_news:
+                    self._store_summary(source)
+                    self._store_held_row(source)
+                if looks % _LOOKS_FOR_EACH_SCAN == 0:
+                    self._scan_config(source)
+                    self._files.look(source.tracker)

@@ -1,0 +1,88 @@
+"""Finds the process that has a W&B run, and calls the run's `Stream` there.
+
+A run belongs to the process that has started it. Ranks that this process spawns take the run over while they
+live, and any other child logs through its parent. Runs are known here by the SDK's `settings.run_id`.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from ranktrack_integrations._run import parent
+from ranktrack_integrations._run.reports import report
+from ranktrack_integrations._run.tracking import tracking
+from ranktrack_integrations._run.wandb.stream import Stream
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+_streams: dict[str, Stream] = {}
+
+
+def add(key: str, stream: Stream) -> None:
+    _streams[key] = stream
+
+
+def own() -> list[Stream]:
+    """Those of this process, also finished ones. A fork has copies of its parent's, which it must not use."""
+    return [stream for stream in list(_streams.values()) if stream.process_id == os.getpid()]
+
+
+def own_by_key(key: str) -> Stream | None:
+    stream = _streams.get(key)
+    return stream if stream and stream.process_id == os.getpid() else None
+
+
+def tell(
+    key: str,
+    method: Callable[Concatenate[Stream, _Arguments], object],
+    *args: _Arguments.args,
+    **kwargs: _Arguments.kwargs,
+) -> None:
+    """It neither raises, nor waits for a parent."""
+    try:
+        parent.catch_up()
+        if stream := find(key):
+            method(stream, *args, **kwargs)
+        else:
+            tracking.tell_parent(tell, key, method, *args, **kwargs)
+    except Exception as error:
+        report(f"a W&B call is not carried over: {str(error) or type(error).__name__}", method.__name__)
+
+
+def ask(
+    key: str,
+    method: Callable[Concatenate[Stream, _Arguments], _Result],
+    *args: _Arguments.args,
+    **kwargs: _Arguments.kwargs,
+) -> _Result:
+    """Raises `OSError` or `EOFError` if no living process has the run."""
+    parent.catch_up()
+    if stream := find(key):
+        return method(stream, *args, **kwargs)
+    result: Any = tracking.ask_parent(ask, key, method, *args, **kwargs)
+    return result  # type: ignore[no-any-return]
+
+
+def finish(key: str, exit_code: int) -> None:
+    """A child that only logs through its parent cannot end the run."""
+    parent.catch_up()
+    if stream := find(key):
+        stream.finish(exit_code)
+
+
+def find(key: str) -> Stream | None:
+    """The stream, if it is in this process. A rank takes it over from its parent."""
+    if stream := own_by_key(key):
+        return stream
+    if not (tracking.has_group and tracking.tracker) or tracking.is_made_by_script:
+        return None
+    with tracking.lock:
+        if not own_by_key(key):
+            state = tracking.ask_parent(ask, key, Stream.lend)
+            _streams[key] = Stream(state)
+            _streams[key].start()
+            _streams[key].watch(state.folder, {})
+        return _streams[key]

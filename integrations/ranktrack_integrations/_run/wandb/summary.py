@@ -1,0 +1,218 @@
+"""W&B's rules for a run's summary: what the script reads back, and what the tracker has to be told."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from ranktrack._model.earlier import Earlier
+
+KeyPath = tuple[str, ...]
+"""A key and the keys of the dictionaries around it. `{"a.b": 1}` and `{"a": {"b": 1}}` differ on W&B."""
+
+STATISTICS = ("min", "max", "mean", "first", "last")
+OWN_KEYS = frozenset(("_step", "_runtime", "_timestamp", "_wandb"))
+_LARGEST_WHOLE = 2**53
+
+
+@dataclasses.dataclass(slots=True)
+class _Leaf:
+    """One key's latest value, and the statistics of its numbers."""
+
+    last: Any = None
+    has_value: bool = False
+    first: float = 0
+    min: float = 0
+    max: float = 0
+    total: float = 0
+    count: int = 0
+    shown_as: frozenset[str] = frozenset()
+    """The `summary` of `define_metric`."""
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.count if self.count else 0
+
+    def add(self, value: Any) -> None:
+        self.last = value
+        self.has_value = True
+        if type(value) is float or type(value) is int:
+            if not self.count:
+                self.first = self.min = self.max = value
+            elif value < self.min:
+                self.min = value
+            elif value > self.max:
+                self.max = value
+            elif value != value:
+                self.min = self.max = math.nan
+            self.total += value
+            self.count += 1
+
+    def statistics(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in STATISTICS if name in self.shown_as}
+
+    def shown(self) -> Any:
+        if not self.has_value or "none" in self.shown_as:
+            return None
+        return self.statistics() or self.last
+
+
+class Summary:
+    """A tree of the latest values. It does no I/O, and its owner does the locking."""
+
+    def __init__(self) -> None:
+        self._tree: dict[str, Any] = {}
+        self._annotated: set[KeyPath] = set()
+        """The values that are not simply the last point of a metric."""
+        self._hidden_past: dict[str, tuple[float, float]] = {}
+        """The extremes of earlier attempts that the script does not know of."""
+
+    def add(self, path: KeyPath, value: Any) -> None:
+        """A value of a finished row. Only a media file or a histogram comes as a dictionary."""
+        if isinstance(value, dict):
+            for inner, item in leaves(value, path):
+                self._leaf(inner).add(item)
+        else:
+            self._leaf(path).add(value)
+            if isinstance(value, str | list) and not is_media(value):
+                self._annotated.add(path)
+
+    def set(self, path: KeyPath, value: Any) -> None:
+        """`run.summary[key] = value`, which ends the key's statistics. A dictionary is one value here."""
+        self.remove(path)
+        self._leaf(path).add(value)
+        self._annotated.add(path)
+
+    def remove(self, path: KeyPath) -> None:
+        section = self._find(path[:-1])
+        if isinstance(section, dict):
+            section.pop(path[-1], None)
+
+    def show_as(self, name: str, kinds: frozenset[str]) -> None:
+        """W&B reads a dot in the name of a definition as nesting."""
+        self._leaf(tuple(name.split("."))).shown_as = kinds
+
+    def as_shown(self) -> dict[str, Any]:
+        """What the script reads."""
+        return _shown(self._tree)
+
+    def annotations(self) -> dict[str, Any]:
+        """What the run's summary needs beyond each metric's last value and one best value."""
+        found = {}
+        for path, leaf in _walk(self._tree):
+            name = ".".join(path)
+            if path in self._annotated:
+                for inner, value in leaves(leaf.last, path, into_media=False):
+                    if value is not None and not is_media(value):
+                        found[".".join(inner)] = value
+            wanted = leaf.shown_as.intersection(STATISTICS) - {"last"}
+            if leaf.count and wanted not in ({"min"}, {"max"}):
+                low, high = self._hidden_past.get(name, (leaf.min, leaf.max))
+                whole = dataclasses.replace(leaf, min=min(leaf.min, low), max=max(leaf.max, high))
+                found.update({f"{name}.{kind}": getattr(whole, kind) for kind in sorted(wanted)})
+        return found
+
+    def shapes(self) -> list[dict[str, Any]]:
+        """What a resume needs and the points cannot tell."""
+        shapes = []
+        for path, leaf in _walk(self._tree):
+            for inner, value in leaves(leaf.last, path, into_media=False):
+                if (len(inner) > 1 or leaf.shown_as) and not (is_media(value) or self._is_in_media(path)):
+                    shape: dict[str, Any] = {"path": list(inner), "shown_as": sorted(leaf.shown_as)}
+                    if leaf.shown_as & {"mean", "first"}:
+                        shape.update(first=leaf.first, total=leaf.total, count=leaf.count)
+                    shapes.append(shape)
+        return shapes
+
+    def resume(self, earlier: Earlier) -> None:
+        shape_of = {".".join(shape["path"]): shape for shape in earlier.kept.get("shapes", ())}
+        derived = {f"{name}.{kind}" for name, shape in shape_of.items() for kind in shape["shown_as"]}
+        for name, value in (earlier.last | earlier.annotated).items():
+            if value is None or (name in derived and name not in earlier.last):
+                continue
+            shape = shape_of.get(name, {})
+            path = tuple(shape.get("path", [name]))
+            self.add(path, value)
+            if name in earlier.annotated:
+                self._annotated.add(path)
+            if isinstance(leaf := self._find(path), _Leaf) and name in earlier.lowest:
+                leaf.min = earlier.lowest[name]
+                leaf.max = earlier.highest[name]
+                leaf.shown_as = frozenset(shape.get("shown_as", ()))
+                for field in {"first", "total", "count"} & shape.keys():
+                    setattr(leaf, field, shape[field])
+        if earlier.next_step:
+            self.add(("_step",), earlier.next_step - 1)
+            self.add(("_runtime",), 0)
+            self.add(("_timestamp",), time.time())
+
+    def inherit(self, earlier: Earlier) -> None:
+        """For a run that goes on without the script's knowledge."""
+        self._hidden_past = {name: (low, earlier.highest[name]) for name, low in earlier.lowest.items()}
+
+    def _is_in_media(self, path: KeyPath) -> bool:
+        return any("_type" in self._find(path[:length]) for length in range(1, len(path)))
+
+    def _find(self, path: KeyPath) -> Any:
+        node: Any = self._tree
+        for key in path:
+            node = node.get(key) if isinstance(node, dict) else None
+        return node
+
+    def _leaf(self, path: KeyPath) -> _Leaf:
+        """A value replaces a section of its name, and a section replaces a value."""
+        section = self._tree
+        for key in path[:-1]:
+            if not isinstance(section.get(key), dict):
+                section[key] = {}
+            section = section[key]
+        leaf = section.get(path[-1])
+        if not isinstance(leaf, _Leaf):
+            leaf = section[path[-1]] = _Leaf()
+        return leaf
+
+
+def is_media(value: Any) -> bool:
+    """Whether this is how W&B describes a file, a table or a histogram, or a list of them."""
+    if isinstance(value, list):
+        return any(map(is_media, value))
+    return isinstance(value, dict) and "_type" in value
+
+
+def leaves(value: Any, path: KeyPath = (), *, into_media: bool = True) -> Iterator[tuple[KeyPath, Any]]:
+    if isinstance(value, dict) and (into_media or not is_media(value)):
+        for key, item in value.items():
+            yield from leaves(item, (*path, str(key)), into_media=into_media)
+    else:
+        yield path, value
+
+
+def _walk(section: dict[str, Any], path: KeyPath = ()) -> Iterator[tuple[KeyPath, _Leaf]]:
+    for key, node in section.items():
+        if isinstance(node, dict):
+            yield from _walk(node, (*path, key))
+        elif (path or (key,))[0] not in OWN_KEYS:
+            yield (*path, key), node
+
+
+def _shown(section: dict[str, Any]) -> dict[str, Any]:
+    shown = {}
+    for key, node in section.items():
+        value = _shown(node) or None if isinstance(node, dict) else node.shown()
+        if value is not None:
+            shown[key] = _as_go_writes(value)
+    return shown
+
+
+def _as_go_writes(value: Any) -> Any:
+    """wandb-core writes 2.0 as 2, and scripts pass what they read to `range`."""
+    if isinstance(value, dict):
+        return {key: _as_go_writes(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_go_writes, value))
+    if isinstance(value, float) and value.is_integer() and abs(value) < _LARGEST_WHOLE:
+        return int(value)
+    return value
