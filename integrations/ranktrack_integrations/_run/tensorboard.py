@@ -52,10 +52,6 @@ def install(module: ModuleType) -> None:
         wrap(module.SummaryWriter, name, functools.partial(_add, name))
 
 
-def begin_wandb_run(*, syncs_tensorboard: bool) -> None:
-    """Does nothing: `WandbSource` tells rank 0, which names the keys."""
-
-
 def _open(init: Callable[..., None], file_writer: Any, /, *args: Any, **kwargs: Any) -> None:
     init(file_writer, *args, **kwargs)
     with reporting("a SummaryWriter"):
