@@ -206,6 +206,8 @@ def _log_twice(rank):
         for value, steps in ((9, range(5)), (1, [2, 3])):
             if value == 1:
                 time.sleep(0.05 * (rank == 0))  # by then, rank 1 has logged its new values
+                tracker.log_image(tensorboard.key("image"), np.zeros((2, 2)), 5)
+                tracker.log_table(tensorboard.key("table"), [{"value": 9}], 5)
                 tensorboard.rewind(1)
             for step in steps:
                 log(tensorboard, [step], loss=value)
@@ -224,7 +226,7 @@ def test_a_writer_rewinds_within_an_attempt(ranks):
         pass
     for run in list_runs():
         assert (run.series("loss").values.tolist(), run.summary["loss"]) == ([9, 9, 1, 1], 1)
-        assert len(run.series("own").steps) == 7
+        assert len(run.series("own").steps) == 7 and not run.tables
         assert [(step, found.sum) for step, found in run.histograms["weights"]] == [
             (0, 18),
             (1, 18),

@@ -15,32 +15,36 @@ WAIT_FOR_RANKS = 5.0
 class Purges:
     """Each rank's Nth rewind of a source is the same one, and the earliest of their times is its moment.
 
-    A point has the time of its first value. So no point that any rank began after its rewind is older than
-    that moment. It owns the rewinds that wait for the other ranks. No I/O, and no clock of its own.
+    A point or histogram has the time of its first value, so none that a rank began after its rewind is older
+    than that moment. A row or file is one rank's, and goes by that rank's own time.
+
+    It owns the rewinds that wait for the other ranks. No I/O, and no clock of its own.
     """
 
     def __init__(self) -> None:
-        self._times: defaultdict[tuple[str, int], list[float]] = defaultdict(list)  # by source and rank
+        self._times: defaultdict[str, dict[int, list[float]]] = defaultdict(dict)  # by source and rank
         self._waiting: dict[tuple[str, int], tuple[float, RewindEntry]] = {}  # by source and count
-        self._counts: dict[str, int] = {}
+        self._ranks_with_records: set[int] = set()
 
     def add(self, entry: RewindEntry, source: str, before: float, now: float) -> None:
-        times = self._times[source, entry.rank]
+        """A rank that comes after the wait makes it due once more."""
+        times = self._times[source].setdefault(entry.rank, [])
         times.append(before)
-        if len(times) > self._counts.get(source, 0):
-            self._counts[source] = len(times)
-            self._waiting[source, len(times)] = now + WAIT_FOR_RANKS, entry
-        elif waiting := self._waiting.get((source, len(times))):
-            due, first = waiting
-            self._waiting[source, len(times)] = (
-                due,
-                replace(first, before=min(before, first.before or before)),
-            )
+        self._waiting.setdefault((source, len(times)), (now + WAIT_FOR_RANKS, entry))
+
+    def note_record(self, rank: int) -> None:
+        """The rank has logged a row or a file."""
+        self._ranks_with_records.add(rank)
 
     def count_before(self, source: str, rank: int, time: float) -> int:
         """How often the rank had rewound the source by then."""
-        return bisect.bisect(self._times.get((source, rank), ()), time)
+        return bisect.bisect(self._times[source].get(rank, ()), time)
 
     def take(self, now: float) -> list[RewindEntry]:
-        due = [name for name, (at, _) in self._waiting.items() if at <= now]
-        return [self._waiting.pop(name)[1] for name in due]
+        found = []
+        for source, count in [name for name, (due, _) in self._waiting.items() if due <= now]:
+            _, entry = self._waiting.pop((source, count))
+            times = {rank: own[count - 1] for rank, own in self._times[source].items() if len(own) >= count}
+            own_times = tuple((rank, times[rank]) for rank in sorted(self._ranks_with_records & times.keys()))
+            found.append(replace(entry, before=min(times.values()), before_on_ranks=own_times))
+        return found

@@ -155,8 +155,10 @@ class Recorder:
             case SourceEntry():
                 self._keys.add_source(entry)
             case NewMedia():
+                self._purges.note_record(entry.rank)
                 self._add_media(entry)
             case RowsEntry():
+                self._purges.note_record(entry.rank)
                 self._add_rows(entry)
             case HistogramEntry():
                 step = self._counters.step(HistogramEntry, entry.key, entry.rank, entry.step)
@@ -236,7 +238,7 @@ class Recorder:
         self._summary_due = -math.inf
         self._next_steps = replace(self._next_steps, rewound_to=entry.step)
         try:
-            history.rewind(entry.step)
+            history.rewind(entry)
             self._values.rewind(history, self._continue_from(history, entry.step))
         finally:  # the ranks hold their values until then
             self._answer()
@@ -251,9 +253,10 @@ class Recorder:
             return
         self._sources_rewound_to[source] = entry.step
         if keys := self._keys.keys_of(source):
-            self._writer.add(replace(entry, keys=keys, before=None))
+            entry = replace(entry, keys=keys, before=None)
+            self._writer.add(entry)
             self._summary_due = -math.inf
-            history.rewind(entry.step, frozenset(keys))
+            history.rewind(entry)
             self._values.rewind(history, self._continue_from(history, self._next_steps.rewound_to))
             self._answer()
 
@@ -295,7 +298,7 @@ class Recorder:
         step = self._counters.step(kind, media.key, media.rank, media.step)
         for path, data, caption, mode in media.files:
             index = self._counters.index(kind, media.key, step)
-            entry = kind(media.key, step, path, media.time, caption, index)
+            entry = kind(media.key, step, path, media.time, caption, index, media.rank)
             if data is None:
                 self._add_file(entry)
             else:

@@ -40,9 +40,8 @@ class Rewinds:
         for attempt, entry, keys in self._found:
             before = math.inf if items and items[0][0][0] <= attempt else entry.before
             if before is not None:
-                items = [
-                    item for item in items if not _is_abandoned(item[1], Cut(entry.step, before), keys, names)
-                ]
+                cut = Cut(entry.step, before, entry.before_on_ranks if before < math.inf else ())
+                items = [item for item in items if not _is_abandoned(item[1], cut, keys, names)]
         return items
 
 
@@ -50,7 +49,10 @@ def _is_abandoned(record: Record, cut: Cut, keys: frozenset[str] | None, names: 
     """`keys` are those that go back, unless all do."""
     if not isinstance(record, Point | Rows | Image | Media | Distribution):
         return False
-    if record.time >= cut.before or (keys is not None and record.key not in keys):
+    before = cut.before
+    if isinstance(record, Rows) and record.rows:
+        before = dict(cut.before_on_ranks).get(record.rows[0]["rank"], before)
+    if record.time >= before or (keys is not None and record.key not in keys):
         return False
     if isinstance(record, Point):
         return record.step > cut.step and not names.counts_own_steps(record.key)

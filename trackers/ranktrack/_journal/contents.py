@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -111,7 +111,7 @@ class Contents(msgspec.Struct):
                 for attempt in self.attempts[-1:]:
                     attempt.status = entry.status
             case RewindEntry():
-                self.rewind(entry.step, entry.keys, entry.before)
+                self.rewind(entry)
             case Cause():
                 self.causes.append(entry)
             case FindingEntry():
@@ -162,20 +162,22 @@ class Contents(msgspec.Struct):
         if self.attempts and time > self.attempts[-1].ended:
             self.attempts[-1].ended = time
 
-    def rewind(self, step: int, keys: Collection[str] | None, before: float | None = None) -> None:
-        """As a `RewindEntry` says."""
+    def rewind(self, entry: RewindEntry) -> None:
+        keys = None if entry.keys is None else frozenset(entry.keys)
         for attempt in self.attempts[:-1]:
-            attempt.rewind(Cut(step), keys)
-        if before is not None and self.attempts:
-            self.attempts[-1].rewind(Cut(step, before), keys)
+            attempt.rewind(Cut(entry.step), keys)
+        own_cut = None if entry.before is None else Cut(entry.step, entry.before, entry.before_on_ranks)
+        if own_cut and self.attempts:
+            self.attempts[-1].rewind(own_cut, keys)
+
+        def survives(file: ImageEntry | MediaEntry) -> bool:
+            cut = own_cut if file.path in self.new_files else Cut(entry.step)
+            return not (cut and cut.abandons(file))
+
         by_key: list[tuple[str, list[Any]]] = [*self.images.items(), *self.media.items()]
-        for key, entries in by_key:
+        for key, of_key in by_key:
             if keys is None or key in keys:
-                entries[:] = [
-                    each
-                    for each in entries
-                    if each.step <= step or (each.path in self.new_files and each.time >= (before or 0))
-                ]
+                of_key[:] = filter(survives, of_key)
 
     @property
     def has_keys_without_sources(self) -> bool:

@@ -139,9 +139,7 @@ class Parent:
         if isinstance(entry, Tables):
             return _points_up_to(entry, cuts, until)
         if isinstance(entry, AtStep):
-            is_kept = (entry.step or 0) <= self.step and not logged.abandons(
-                entry.key, entry.step, entry.time
-            )
+            is_kept = (entry.step or 0) <= self.step and not logged.abandons(entry)
             return entry if is_kept else None
         if isinstance(entry, TextEntry):
             entry = replace(entry, alert=None)
@@ -165,7 +163,7 @@ def _points_up_to(
     kept_rows = {
         some: times < until
         if some is None
-        else np.all([(all_steps <= step) | (times >= before) for step, before in some], axis=0)
+        else np.all([(all_steps <= cut.step) | (times >= cut.before) for cut in some], axis=0)
         for some in set(cuts.values())
     }
     if all(is_kept.all() for is_kept in kept_rows.values()):

@@ -57,11 +57,7 @@ def backwards(replay: Replay, reach: float = math.inf, *, with_points: bool) -> 
             for entry, _, end in reversed(list(journal.read(start, stop, with_points=with_points))):
                 if isinstance(entry, StartEntry):
                     del attempts[-1:]
-                if not (
-                    attempts
-                    and isinstance(entry, AtStep)
-                    and attempts[-1].abandons(entry.key, entry.step, entry.time)
-                ):
+                if not (attempts and isinstance(entry, AtStep) and attempts[-1].abandons(entry)):
                     yield replay.named(entry), replay.contents.offset - end
             # A line that was entered in its middle counts as damaged. The next read has it whole.
             rest = damaged.pop(start, start) if start else 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +19,7 @@ from ranktrack._journal.points import PointArrays
 from ranktrack._journal.segments import Damaged, Pages
 from ranktrack._model import cells
 from ranktrack._model.definitions import best_name, best_of
-from ranktrack._model.entries import AtStep, Entry, StartEntry, Tables
+from ranktrack._model.entries import AtStep, Entry, RewindEntry, StartEntry, Tables
 from ranktrack._model.names import Names
 from ranktrack._model.records import TrackerError
 
@@ -38,7 +38,7 @@ class Replay:
     ) -> None:
         self.folder, self._skipped, self._index = folder, skipped, Index(folder, read_only=read_only)
         self._shown: Contents | None = None
-        self._unwritten_rewinds: list[tuple[int, Collection[str] | None]] = []
+        self._unwritten_rewinds: list[RewindEntry] = []
         self._given_names: Names | msgspec.UnsetType | None = msgspec.UNSET
         self._said = self._rebuilds = 0
         self._begin(Contents())
@@ -94,10 +94,10 @@ class Replay:
                 except Damaged:
                     self._rebuild()
 
-    def rewind(self, step: int, keys: Collection[str] | None = None) -> None:
+    def rewind(self, entry: RewindEntry) -> None:
         """For the writer, in place of reading its own rewind back. Do not `advance` afterwards."""
-        self._unwritten_rewinds.append((step, keys))
-        self._stored.rewind(step, keys)
+        self._unwritten_rewinds.append(entry)
+        self._stored.rewind(entry)
         self._shown = None
         self._soundly(lambda: self.metrics.replace_abandoned_last())
 
@@ -127,9 +127,7 @@ class Replay:
                 return
             if isinstance(entry, StartEntry):
                 attempt = next(attempts, None)
-            if not (
-                attempt and isinstance(entry, AtStep) and attempt.abandons(entry.key, entry.step, entry.time)
-            ):
+            if not (attempt and isinstance(entry, AtStep) and attempt.abandons(entry)):
                 yield self.named(entry)
 
     def best_values(self) -> dict[str, float]:
@@ -185,8 +183,8 @@ class Replay:
             self._rebuild()
         rewinds = self._unwritten_rewinds
         self._unwritten_rewinds = []
-        for step, keys in rewinds:
-            self.rewind(step, keys)
+        for entry in rewinds:
+            self.rewind(entry)
 
     def _read_into_index(self, journal: JournalReader, stop: float) -> bool:
         """Returns False, having read nothing, if the index cannot be updated."""

@@ -143,6 +143,7 @@ class ImageEntry(Tagged, tag="image", frozen=True):
     caption: str | None = None
     index: int = 0
     """Its place among the key's files at this step."""
+    rank: int = 0
 
 
 class MediaEntry(Tagged, tag="media", frozen=True):
@@ -154,6 +155,7 @@ class MediaEntry(Tagged, tag="media", frozen=True):
     time: float
     caption: str | None = None
     index: int = 0
+    rank: int = 0
 
 
 class NewFile(NamedTuple):
@@ -255,6 +257,8 @@ class RewindEntry(Tagged, tag="rewind", frozen=True, omit_defaults=True):
     """With a `source`, its stored keys. Rank 0 fills them in."""
     before: float | None = None
     """With a `source`: what this attempt has logged before this time goes back too."""
+    before_on_ranks: tuple[tuple[int, float], ...] = ()
+    """Ranks, each with the time that counts for its rows and files."""
     rank: int = 0
 
 

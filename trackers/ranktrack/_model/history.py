@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from ranktrack._model.entries import AtStep, HistogramEntry
 from ranktrack._model.records import Status, TrackerError
 
 
@@ -17,6 +18,14 @@ class Cut(NamedTuple):
 
     step: int
     before: float = sys.float_info.max  # the index is JSON, which has no infinity
+    before_on_ranks: tuple[tuple[int, float], ...] = ()
+    """As in `RewindEntry`."""
+
+    def abandons(self, entry: AtStep) -> bool:
+        before = self.before
+        if not isinstance(entry, HistogramEntry):
+            before = dict(self.before_on_ranks).get(entry.rank, before)
+        return (entry.step or 0) > self.step and entry.time < before
 
 
 class Attempt(msgspec.Struct):
@@ -39,20 +48,15 @@ class Attempt(msgspec.Struct):
         own = self.cuts_of_keys.get(key, [])
         return own if self.kept_to is None else [*own, Cut(self.kept_to)]
 
-    def abandons(self, key: str, step: int | None, time: float) -> bool:
-        return any((step or 0) > cut.step and time < cut.before for cut in self.cuts(key))
+    def abandons(self, entry: AtStep) -> bool:
+        return any(cut.abandons(entry) for cut in self.cuts(entry.key))
 
     def rewind(self, cut: Cut, keys: Iterable[str] | None) -> None:
         """Without `keys`, all go back."""
         if keys is None:
             self.kept_to = cut.step if self.kept_to is None else min(self.kept_to, cut.step)
         for key in keys or ():
-            wider = [
-                each
-                for each in self.cuts_of_keys.get(key, ())
-                if each.step < cut.step or each.before > cut.before
-            ]
-            self.cuts_of_keys[key] = [*wider, cut]
+            self.cuts_of_keys.setdefault(key, []).append(cut)
 
 
 class Fork(NamedTuple):

@@ -20,7 +20,7 @@ from ranktrack._coordinator.reducing.points import PATIENCE, Points
 from ranktrack._coordinator.reducing.progress import Progress
 from ranktrack._model.aggregations import AGGREGATIONS, MetricNames
 from ranktrack._model.arrays import Floats, Indexes, Mask
-from ranktrack._model.blocks import Block
+from ranktrack._model.blocks import Block, in_order
 from ranktrack._model.entries import DefinitionEntry, HistogramEntry, Logged, SourceEntry
 from ranktrack._model.messages import (
     POSITION_SIZE,
@@ -153,7 +153,7 @@ class Reducer:
             self._oldest_round = oldest
             for points in self.points.values():
                 points.archive.drop_rounds_before(oldest)
-        return sorted(blocks, key=lambda block: (block.round, block.lap, block.steps[0], block.visit))
+        return in_order(blocks)
 
     def _blocks(self, points: Points, grids: list[Grid], *, whole: bool) -> Iterator[Block]:
         for grid in grids:
