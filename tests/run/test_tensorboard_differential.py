@@ -145,7 +145,6 @@ def script(seed, rank, attempt):
         purge = None
         if "{purge}" in line and purges and (attempt or number):
             purge = step = draw.randint(0, step)
-            yield "meet()"  # The ranks load their checkpoint together.
         step = 0 if has_epochs and step > 7 else step + draw.choice([0, 0, 1])
         value = draw.randrange(1, 400) / 4 + rank
         folder = f"boards/{tag_start(seed)}/rank{rank}"
