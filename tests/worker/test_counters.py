@@ -176,3 +176,12 @@ def test_each_value_of_a_writer_is_a_point_and_the_ranks_pair_by_iteration():
     by_place = sorted((lap, step, visit, value) for (_, _, lap, visit, step), value in world.points.items())
     assert [(step, value) for _, step, _, value in by_place] == expected
     assert sorted((step, value) for _, step, value in world.delivered) == sorted(expected)
+
+
+def test_repeated_steps_reach_a_backend_in_the_order_of_logging():
+    world = World(1)
+    steps = [0, 1, 1, 1, 2, 3, 3, 4, 5]
+    for number, step in enumerate(steps):
+        world.log(0, {writer_id(0) + "loss": number}, step)
+    world.drain()
+    assert [(step, value) for _, step, value in world.delivered] == list(zip(steps, range(9), strict=True))
