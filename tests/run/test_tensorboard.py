@@ -81,7 +81,7 @@ def test_beside_wandb_the_writers_keys_are_kept_apart(jobs):
     launch(jobs, BOTH)
 
     assert the_run().metrics == {"loss": [(0, 10), (1, 20)], "tensorboard/loss": [(10, 10), (20, 20)]}
-    assert list(the_run().texts) == ["arguments"]
+    assert list(the_run().texts) == ["tensorboard/arguments"]
 
 
 FOLDS = """
