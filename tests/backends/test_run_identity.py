@@ -12,6 +12,7 @@ from ranktrack._delivery import outside_ids
 from ranktrack._delivery.follower import Follower, Task
 from ranktrack.testing import MemoryBackend
 from tests.backends.places import LOCAL, NOW, ONLINE, at, points
+from tests.support.jobs import until
 from tests.support.readback import wandb_records
 
 pytestmark = pytest.mark.slow
@@ -106,13 +107,15 @@ def test_opening_a_run_again_applies_its_new_labels_and_dropped_params_go(place)
         assert run.params.get("old") == (None if place.name == "wandb" else "(removed)")
 
 
-def test_an_uploader_removes_the_tags_that_the_run_has_lost():
-    backend = MemoryBackend()
-    backend.tags = ["added by hand"]
-    with make_tracker(backend, run_id="r", tags=["kept", "old"]) as tracker:
-        tracker.annotate(tags=["annotated"])
-    train(None, 1, run_id="r")
-    summary = json.loads(Path("runs/r/run.json").read_text())
-    Path("runs/r/run.json").write_text(json.dumps(summary | {"tags": ["kept", "new"]}))
-    assert Follower(Task(Path("runs/r").absolute(), "memory", {}, None, 60), print).run(lambda: backend)
-    assert backend.tags == ["added by hand", "kept", "new"]
+def test_a_run_that_is_relabelled_while_live_loses_its_old_tags_also_in_a_later_sync():
+    live, later = MemoryBackend(), MemoryBackend()
+    live.tags = ["added by hand"]
+    with make_tracker(live, run_id="r", name="old", tags=["kept", "old"]) as tracker:
+        tracker.annotate(tags=["annotated"], notes="old")
+        until(lambda: "annotated" in live.tags)
+        tracker.relabel("new", ["kept", "new"])
+        until(lambda: live.name == "new")
+    assert live.tags == ["added by hand", "kept", "new"]
+    train(None, 1, run_id="r", notes="new")
+    assert Follower(Task(Path("runs/r").absolute(), "later", {}, None, 60), print).run(lambda: later)
+    assert (later.name, later.tags, later.notes) == ("new", ["kept", "new"], "new")

@@ -196,7 +196,9 @@ class Comet(StandIn):
 
     @property
     def env(self):
-        key = f"comet-key-for-tests-{self.port}"  # Older SDKs keep one client, with its address, for each key.
+        key = (
+            f"comet-key-for-tests-{self.port}"  # Older SDKs keep one client, with its address, for each key.
+        )
         return {"COMET_URL_OVERRIDE": f"{self.url}/clientlib/", "COMET_API_KEY": key}
 
     def runs(self):

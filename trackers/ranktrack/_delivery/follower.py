@@ -16,6 +16,7 @@ from ranktrack._delivery import averaging, outside_ids, positions
 from ranktrack._delivery.axes import Axes
 from ranktrack._delivery.deputy_watch import DeputyWatch
 from ranktrack._delivery.feed import Feed, FolderMoved
+from ranktrack._delivery.labels import Labels
 from ranktrack._delivery.masking import MaskedBackend
 from ranktrack._delivery.pacing import LoggingRate
 from ranktrack._delivery.position_file import PositionFile
@@ -83,6 +84,7 @@ class Follower:
                     backend,
                     feed,
                     self._axes(feed, stack),
+                    Labels(self._info, self._journal, position.offset),
                     deputy,
                     self._retrier,
                     self._reporter,
@@ -189,7 +191,7 @@ class Follower:
             self._save(position := Position())
         if url := getattr(self._backend, "url", None):
             self._reporter.send(Opened(url := self._reporter.masked(str(url))))
-        return replace(position, url=url or position.url, tags=info.tags)
+        return replace(position, url=url or position.url)
 
     def _follow(self, feed: Feed, transfer: Transfer) -> bool:
         urgency = self.urgency

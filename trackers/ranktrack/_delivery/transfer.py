@@ -12,13 +12,14 @@ from msgspec.structs import replace
 from ranktrack._delivery.axes import Axes
 from ranktrack._delivery.deputy_watch import DeputyWatch
 from ranktrack._delivery.feed import Feed
+from ranktrack._delivery.labels import Labels
 from ranktrack._delivery.positions import Position
 from ranktrack._delivery.record_writer import BATCH, RecordWriter
 from ranktrack._delivery.reports import Handed, Reporter
 from ranktrack._delivery.retrying import GaveUp, OutOfTime, Retrier
 from ranktrack._delivery.translate import CONSOLE, POINT, Item, kind_of, plural
 from ranktrack._delivery.undelivered import Undelivered
-from ranktrack._model.records import Annotation, Artifact, Backend, Status, TrackerError
+from ranktrack._model.records import Artifact, Backend, Status, TrackerError
 from ranktrack._model.refusals import Incompatible, KindRefused
 
 FLUSH_EVERY, FLUSH_AFTER = 5.0, 100_000
@@ -33,6 +34,7 @@ class Transfer:
         backend: Backend,
         feed: Feed,
         axes: Axes | None,
+        labels: Labels,
         deputy: DeputyWatch,
         retrier: Retrier,
         reporter: Reporter,
@@ -50,7 +52,7 @@ class Transfer:
         """As of the last flush, confirmed or not."""
         self._is_unconfirmed, self._reported = False, 0
         self._to_read_again = feed.position.lacking
-        self._tags = feed.position.tags
+        self._labels = labels
         self._axes = axes
         self._awaiting_axes: defaultdict[str, deque[list[Item]]] = defaultdict(deque)
         """By kind, the lines from the first whose axis has no value for it yet."""
@@ -131,9 +133,10 @@ class Transfer:
         self._writer.close()
 
     def _add(self, items: list[Item]) -> None:
-        if isinstance(record := items[0][1], Annotation):
-            self._tags = tuple(dict.fromkeys([*self._tags, *record.tags]))
-        waiting = self._awaiting_axes[kind_of(record)]
+        kind = kind_of(items[0][1])
+        if kind == "Annotation":
+            items = [self._labels.current(item) for item in items]
+        waiting = self._awaiting_axes[kind]
         if waiting or not self._add_unless_early(items):
             waiting.append(items)
 
@@ -212,5 +215,5 @@ class Transfer:
     def _position(self) -> Position:
         behind, refused = self._undelivered.snapshot()
         crc = self._feed.checksum()
-        position = replace(self._feed.position, closed=False, checksum=crc, tags=self._tags)
+        position = replace(self._feed.position, closed=False, checksum=crc, tags=self._labels.tags)
         return replace(position, behind=behind, refused=refused)
