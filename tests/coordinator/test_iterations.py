@@ -7,8 +7,9 @@ from collections import Counter, defaultdict
 import pytest
 
 from ranktrack._coordinator.reducing import iterations
-from ranktrack._coordinator.reducing.iterations import WAIT_FOR_LOWER_RANKS, weight_of
+from ranktrack._coordinator.reducing.iterations import WAIT_FOR_LOWER_RANKS
 from ranktrack._model.entries import DefinitionEntry
+from ranktrack._model.iterations import IterationCounter
 from ranktrack._model.records import Finding
 from ranktrack._model.sources import WANDB
 from tests.support.world import World
@@ -20,16 +21,15 @@ class Job(World):
     def __init__(self, size, wandb_ranks=None):
         super().__init__(size)
         self.steps, self.counts = Counter(), Counter()
+        self.counters = defaultdict(IterationCounter)
         for rank in range(size) if wandb_ranks is None else wandb_ranks:
             self.reducer.iterations.expect(rank)
 
     def row(self, rank, **values):
-        by_iteration = defaultdict(dict)
-        for key, value in values.items():
-            self.counts[rank, key] += 1
-            by_iteration[self.counts[rank, key]][WANDB + key] = value
-        for iteration, some in by_iteration.items():
-            self.log(rank, some, self.steps[rank], weight=weight_of(iteration))
+        self.counts.update((rank, key) for key in values)
+        row = {WANDB + key: value for key, value in values.items()}
+        for weight, some in self.counters[rank].by_weight(row).items():
+            self.log(rank, some, self.steps[rank], weight=weight)
         self.steps[rank] += 1
 
     def series(self, key):
@@ -81,6 +81,24 @@ def test_a_point_is_whole_once_when_all_ranks_have_passed_its_iteration():
         job.tick(seconds=WAIT_FOR_LOWER_RANKS)
         whole = [(step, value) for key, step, value in job.delivered if key == WANDB + "loss"]
         assert whole == [(step, step) for step in range(iteration)]
+
+
+@pytest.mark.parametrize("evaluating", [0, 1])
+@pytest.mark.parametrize("axis", ["train/global_step", "epoch", "tokens"])
+def test_an_axis_that_is_in_one_ranks_other_rows_too_goes_with_each_row(axis, evaluating):
+    job = Job(2)
+    for rank in (0, 1):
+        job.counters[rank].declare_axis(WANDB + "tokens")
+    for iteration in range(9):
+        if iteration % 3 == 0:
+            job.row(evaluating, **{axis: iteration - 0.25, "val": 1})
+        for rank in (1, 0):
+            job.row(rank, **{axis: iteration + rank, "loss": iteration + rank})
+            job.tick([rank], seconds=0.5)
+    job.drain()
+    assert [value for _, value in job.series("loss")] == [iteration + 0.5 for iteration in range(9)]
+    of_evaluations = [(0, -0.25), (4, 2.75), (8, 5.75)]
+    assert job.series(axis) == sorted(job.series("loss") + of_evaluations)
 
 
 def test_the_one_rank_with_a_run_waits_for_nobody():

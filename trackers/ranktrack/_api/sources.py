@@ -12,13 +12,12 @@ import threading
 import time
 import weakref
 import zlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, cast
 
 from ranktrack._api.protocol import Tracker
 from ranktrack._api.tracker import RankTracker
-from ranktrack._coordinator.reducing.iterations import weight_of
 from ranktrack._model import cells, config_shape, params, writer_folders
 from ranktrack._model.entries import (
     ConfigEntry,
@@ -29,6 +28,7 @@ from ranktrack._model.entries import (
     SourceEntry,
     WandbStateEntry,
 )
+from ranktrack._model.iterations import IterationCounter
 from ranktrack._model.messages import OpenRow
 from ranktrack._model.records import TrackerError
 from ranktrack._model.secrets import Masker
@@ -47,8 +47,8 @@ class _Shared:
         self.used: set[str] = set()
         """The ids of the sources that have made a key."""
         self.shapes = Counter[str]()
-        self.iterations = Counter[str]()
-        """How many counted values each W&B key has had in this run."""
+        self.iterations = IterationCounter()
+        """Of the present run."""
 
 
 _shared = weakref.WeakKeyDictionary[Tracker, _Shared]()
@@ -98,7 +98,7 @@ class WandbSource(_Source):
         self._leaves: list[ConfigLeaf] | None = None
         self._open_row: OpenRow | None = None
         if not is_beside_own_tracker:  # or else one run holds all of the script's W&B runs
-            self._shared.iterations.clear()
+            self._shared.iterations = IterationCounter()
             self._shared.used.discard(WANDB)
         self._announce(
             SourceEntry(
@@ -120,22 +120,22 @@ class WandbSource(_Source):
         if not is_counted or self._session.placement.world_size == 1:
             self._log(row, step, 1)
             if is_counted:  # the process may yet turn out to be one of several ranks
-                self._shared.iterations.update(row.keys())
+                self._shared.iterations.count(row)
             return
-        by_iteration: defaultdict[int, dict[str, Any]] = defaultdict(dict)
+        errors = []
         with self._shared.lock:
-            iterations = self._shared.iterations
-            for key, value in row.items():
-                iterations[key] += 1
-                by_iteration[iterations[key]][key] = value
-            errors = []
-            for iteration, values in by_iteration.items():
+            for weight, values in self._shared.iterations.by_weight(row).items():
                 try:
-                    self._log(values, step, weight_of(iteration))
+                    self._log(values, step, weight)
                 except TrackerError as error:
                     errors.append(error)
         if errors:
             raise errors[0]
+
+    def axis_key(self, name: str) -> str:
+        """As `key`, for a key that the script declares as an x axis."""
+        self._shared.iterations.declare_axis(WANDB + name)
+        return self.key(name)
 
     def histogram_key(self, name: str, *, is_counted: bool) -> str:
         """As `key`. The ranks' histograms are merged, so they are paired by iteration as numbers are."""

@@ -323,7 +323,7 @@ class Stream:
     def _store_definition(self, source: WandbSource, name: str, definition: Definition) -> None:
         best: Any = next((kind for kind in ("min", "max") if kind in definition.summaries), None)
         pattern = glob.escape(name[:-1]) + "*" if name.endswith("*") else glob.escape(name)
-        axis = definition.axis and source.key(definition.axis)
+        axis = definition.axis and source.axis_key(definition.axis)
         with reporting(f"the definition of {name!r}"):
             source.tracker.define_metric(source.key(pattern), x=axis, best=best)
 

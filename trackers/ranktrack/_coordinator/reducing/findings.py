@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from ranktrack._diagnosis.batches import KEY, STEP, VALUE, Batch
+from ranktrack._diagnosis.batches import KEY, STEP, VALUE, VISIT, Batch
 from ranktrack._diagnosis.key_names import quoted
 from ranktrack._diagnosis.values import ValueWatch
 from ranktrack._diagnosis.wording import Hosts
 from ranktrack._model.aggregations import Reduce
 from ranktrack._model.entries import DefinitionEntry, TextEntry
+from ranktrack._model.iterations import UNPAIRED_VISITS
 from ranktrack._model.names import requoted
 from ranktrack._model.records import Finding
 from ranktrack._model.sources import TRACKER, is_own, source_of, stored_key, tag_of
@@ -106,7 +107,7 @@ class NamedValues(ValueWatch):
             self._is_axis = np.array([key in axes for key in self._keys], bool)
         samples = batch.samples(self._is_axis)
         for number in np.unique(samples[KEY]).astype(int).tolist():
-            own = samples[:, samples[KEY] == number]
+            own = samples[:, (samples[KEY] == number) & (samples[VISIT] < UNPAIRED_VISITS)]
             self._axes[self._keys[number]].add(own[STEP].tolist(), own[VALUE].tolist())
 
     def take(self, hosts: Hosts, now: float, *, final: bool) -> list[Finding | TextEntry]:

@@ -1,11 +1,8 @@
 """Gives the values of one iteration one step, where each rank's W&B run counts steps for itself.
 
-W&B's step goes up with every row, so a rank that also logs an evaluation runs ahead of the others. For rows
-that the script gave no step, a key's Nth value on each rank is therefore one iteration. The first rank to get
-through here with that value gives the iteration its step, and a rank waits briefly for those below it.
-
-N travels as the value's weight, which W&B has no other use for. So it takes the usual path from the call, and
-stays right if values are dropped on the way.
+W&B's step goes up with every row, so a rank that also logs an evaluation runs ahead of the others. In rows
+that the script gave no step, each value therefore says its iteration: see `_model/iterations.py`. The first
+rank to get through here with an iteration gives it its step, and a rank waits briefly for those below it.
 """
 
 from __future__ import annotations
@@ -14,8 +11,8 @@ import dataclasses
 import itertools
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, cast
 
 import numpy as np
 from msgspec.structs import replace
@@ -23,6 +20,7 @@ from msgspec.structs import replace
 from ranktrack._model.arrays import Floats, lengths_of, starts_of
 from ranktrack._model.blocks import Block
 from ranktrack._model.entries import HistogramEntry
+from ranktrack._model.iterations import NOT_COUNTED, UNPAIRED_VISITS, anchor_of, weight_of
 from ranktrack._model.messages import (
     LAP,
     POSITION_SIZE,
@@ -44,12 +42,10 @@ WAIT_FOR_LOWER_RANKS = 2.0
 MAX_REMEMBERED = 400_000
 """Iterations, over all keys. A value that comes later than that is a point of its own."""
 _HISTOGRAMS_REMEMBERED = 1000  # for each key
-_UNPAIRED_VISITS = 1 << 20  # from here on, one for each rank
 
 _Place = tuple[float, float, float]
 _PLACE = [STEP, LAP, VISIT]
 _PLACE_IN_POSITION = [2, 4, 1]
-_NOT_COUNTED = 1.0
 
 
 class _Series(NamedTuple):
@@ -59,6 +55,7 @@ class _Series(NamedTuple):
     rows: list[int]
     weights: list[float]
     places: list[_Place]
+    anchors: Iterable[int] = (0,)
 
 
 @dataclasses.dataclass
@@ -68,38 +65,71 @@ class _Waiting:
     since: float | None = None
 
 
+@dataclasses.dataclass
+class _Sequence:
+    """The iterations that one key has with one anchor, or with none."""
+
+    ranks: set[int] = dataclasses.field(default_factory=set)
+    has_begun: bool = False
+    forgotten: float = NOT_COUNTED
+
+
 class _Key:
     """The places of one key's latest iterations, by the weight that stands for each."""
 
     def __init__(self) -> None:
         self.ranks: set[int] = set()
         self.places: dict[float, _Place] = {}
-        self._forgotten = _NOT_COUNTED
+        self._sequences: defaultdict[int, _Sequence] = defaultdict(_Sequence)
         self._chooser: int | None = None
         self._highest = -math.inf
         self._floor = -math.inf  # up to this step, another iteration may have any step
 
-    def has_new(self, weights: list[float]) -> bool:
-        return any(w > self._forgotten for w in itertools.filterfalse(self.places.__contains__, weights))
+    def note(self, rank: int, anchors: Iterable[int]) -> None:
+        self.ranks.add(rank)
+        for anchor in anchors:
+            self._sequences[anchor].ranks.add(rank)
+
+    def choosers(self, weights: list[float], expected: set[int]) -> Iterator[int]:
+        """The ranks that may yet give a place to any of these. `expected` may log any key."""
+        missing = itertools.filterfalse(self.places.__contains__, weights)
+        for anchor in {anchor_of(w) for w in missing if w > self._sequences[anchor_of(w)].forgotten}:
+            sequence = self._sequences[anchor]
+            yield from sequence.ranks
+            yield from () if sequence.has_begun else expected
 
     def places_of(self, series: _Series, rank: int, shift: float) -> list[_Place]:
         """An iteration that has no place yet gets the rank's own, `shift` steps later."""
         found = list(map(self.places.get, series.weights))
         for index in [index for index, place in enumerate(found) if place is None]:
-            weight, own = series.weights[index], series.places[index]
-            if weight == _NOT_COUNTED:
-                found[index] = own
-            elif weight <= self._forgotten:
-                found[index] = own[0], own[1], _UNPAIRED_VISITS + rank
-            else:
-                wanted = (own[0] + shift, own[1], own[2]) if shift else own
-                found[index] = self.places[weight] = self._unused(wanted, rank, is_shifted=bool(shift))
-        return found  # type: ignore[return-value]  # no None is left
+            found[index] = self._new_place(series.weights[index], series.places[index], rank, shift)
+        return cast("list[_Place]", found)
 
     def forget_all_but(self, count: int) -> None:
         for weight in list(itertools.islice(self.places, max(len(self.places) - count, 0))):
             del self.places[weight]
-            self._forgotten = max(self._forgotten, weight)
+            sequence = self._sequences[anchor_of(weight)]
+            sequence.forgotten = max(sequence.forgotten, weight)
+
+    def _new_place(self, weight: float, own: _Place, rank: int, shift: float) -> _Place:
+        if weight == NOT_COUNTED:
+            return own
+        anchor = anchor_of(weight)
+        sequence = self._sequences[anchor]
+        if weight <= sequence.forgotten:
+            return own[0], own[1], UNPAIRED_VISITS + rank
+        if anchor and rank and rank > min(self.ranks):
+            # It must not push the lowest rank's values of an axis off the steps of their rows.
+            place = (
+                own[0] + (shift if min(sequence.ranks) < rank else 0),
+                own[1],
+                float(UNPAIRED_VISITS + rank),
+            )
+        else:
+            place = self._unused((own[0] + shift, *own[1:]) if shift else own, rank, is_shifted=bool(shift))
+        sequence.has_begun = True
+        self.places[weight] = place
+        return place
 
     def _unused(self, place: _Place, rank: int, *, is_shifted: bool) -> _Place:
         """One rank's own steps never repeat, but those of two ranks may."""
@@ -120,9 +150,12 @@ class _Rank:
         """For each key whose latest value was moved: from which place, and to which."""
         self.positions: dict[int, Floats] = {}
         """Where the reducer takes this rank to be with a key, if the rank itself has said otherwise."""
-        self.latest_weights: dict[int, float] = {}
+        self.latest: dict[int, tuple[float, float]] = {}
+        """The rank's own lap and step of each key's latest value."""
         self.shift = 0.0
         """By how many steps its latest value was moved."""
+        self.shifts: dict[int, float] = {}
+        """The same for each key."""
 
 
 class Iterations:
@@ -161,7 +194,7 @@ class Iterations:
                 self._finished.add(rank)
             return False
         for each in series:
-            self._keys[each.key].ranks.add(rank)
+            self._keys[each.key].note(rank, each.anchors)
         self._ranks.setdefault(rank, _Rank()).queue.append(_Waiting(message, series))
         return True
 
@@ -206,19 +239,26 @@ class Iterations:
         if message.is_table and int(keys[0]) not in self._keys:
             return []
         rows = _rows_of(message)
-        if not is_held and (rows[:, WEIGHT] == _NOT_COUNTED).all():
+        if not is_held and (rows[:, WEIGHT] == NOT_COUNTED).all():
             return []
         weights = rows[:, WEIGHT].tolist()
         places = list(map(tuple, rows[:, _PLACE].tolist()))
         if message.is_table:
             all_rows = list(range(len(rows)))
-            return [_Series(key, all_rows, weights, places) for key in keys.tolist()]
+            anchors = set(map(anchor_of, weights))
+            return [_Series(key, all_rows, weights, places, anchors) for key in keys.tolist()]
         rows_of_key = defaultdict(list)
         for row, key in enumerate(keys.tolist()):
             if key in self._keys:
                 rows_of_key[key].append(row)
         return [
-            _Series(key, some, [weights[row] for row in some], [places[row] for row in some])
+            _Series(
+                key,
+                some,
+                [weights[row] for row in some],
+                [places[row] for row in some],
+                {anchor_of(weights[row]) for row in some},
+            )
             for key, some in rows_of_key.items()
         ]
 
@@ -227,9 +267,8 @@ class Iterations:
         if not rank or now - waiting.since >= WAIT_FOR_LOWER_RANKS:
             return False
         for series in waiting.series:
-            key = self._keys[series.key]
-            others = key.ranks if key.places else key.ranks | self._expected
-            if key.has_new(series.weights) and any(r < rank and r not in self._finished for r in others):
+            others = self._keys[series.key].choosers(series.weights, self._expected)
+            if any(other < rank and other not in self._finished for other in others):
                 return True
         return False
 
@@ -254,17 +293,22 @@ class Iterations:
     def _places(self, rank: int, series: _Series) -> list[_Place]:
         """A rank that cannot wait goes on at the distance that it last had from the lowest rank's steps."""
         state = self._ranks[rank]
-        moved = state.moved.get(series.key)
         places = self._keys[series.key].places_of(
-            series, rank, moved[1][0] - moved[0][0] if moved and rank else 0
+            series, rank, state.shifts.get(series.key, 0) if rank else 0
         )
-        weight = series.weights[-1]
-        if weight == _NOT_COUNTED or weight > state.latest_weights.get(series.key, 0):
-            state.latest_weights[series.key] = weight
-            state.shift = places[-1][0] - series.places[-1][0]
-            state.moved.pop(series.key, None)
-            if places[-1] != series.places[-1]:
-                state.moved[series.key] = series.places[-1], places[-1]
+        own = series.places[-1]
+        if (own[1], own[0]) < state.latest.get(series.key, (0, -math.inf)):
+            return places
+        state.latest[series.key] = own[1], own[0]
+        # A value that stands apart says nothing about how far the rank has got.
+        _, reached = state.moved.pop(series.key, (own, own))
+        for index in reversed(range(len(places))):
+            if places[index][2] < UNPAIRED_VISITS:
+                reached = places[index]
+                state.shift = state.shifts[series.key] = reached[0] - series.places[index][0]
+                break
+        if reached != own:
+            state.moved[series.key] = own, reached
         return places
 
     def _trim(self) -> None:
@@ -272,11 +316,6 @@ class Iterations:
             longest = max(len(key.places) for key in self._keys.values())
             for key in self._keys.values():
                 key.forget_all_but(max(longest * 3 // 4, 1))
-
-
-def weight_of(iteration: int) -> float:
-    """What a rank logs a key's Nth counted value with. N begins at 1."""
-    return _NOT_COUNTED + iteration
 
 
 def provisional_block(row: OpenRow) -> Block:
