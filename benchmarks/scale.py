@@ -29,7 +29,6 @@ from ranktrack._coordinator.storage import Storage
 from ranktrack._model import messages
 from ranktrack._model.aggregations import MetricNames
 from ranktrack._model.evidence import Busy, Collective, Location, Profile, Pulse
-from ranktrack._model.secrets import Masker
 from ranktrack._runtime import Deadline, Warnings, wait_until
 from ranktrack._transport import wire
 from ranktrack._transport.connection import StoreLoop
@@ -158,7 +157,7 @@ def start_coordinator(load: Load, outbox: Outbox, port: int) -> Coordinator:
     warn = Warnings()
     planner = Planner(RunPlan(root=Path.cwd(), run_id=str(load.ranks)), [], lambda: 0)
     coordinator = Coordinator(
-        lambda request: Runs(planner, lambda plan: Storage(plan, load.ranks, Masker(), warn), request, warn),
+        lambda request: Runs(planner, lambda plan: Storage(plan, load.ranks, warn), request, warn),
         outbox,
         lambda: load.ranks,
         MetricNames(warn),

@@ -10,7 +10,6 @@ from ranktrack._journal import lines, packing
 from ranktrack._model.blocks import Block
 from ranktrack._model.entries import StartEntry
 from ranktrack._model.run_config import RunConfig
-from ranktrack._model.secrets import Masker
 from ranktrack._runtime import Warnings
 
 
@@ -19,7 +18,7 @@ def open_storage(run_id="r", *, root="runs", backends=None, pending=False):
     config = RunConfig(backends=list(backends or ()))
     root = Path(root).absolute()
     plan = RunPlan(root=root, run_id=run_id, config=config, instances=instances, is_pending=pending)
-    return Storage(plan, 1, Masker(), Warnings())
+    return Storage(plan, 1, Warnings())
 
 
 def block(columns, steps=None, position=(0, 0, 0), whole=True):

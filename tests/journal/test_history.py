@@ -20,7 +20,6 @@ from ranktrack._journal.forking import Parent
 from ranktrack._journal.replay import Replay
 from ranktrack._model.entries import DefinitionEntry, NewFile, NewMedia, RewindEntry, RowsEntry, StepsWanted
 from ranktrack._model.records import Annotation, Image, Point, Rows
-from ranktrack._model.secrets import Masker
 from ranktrack._runtime import Warnings
 from tests.journal.storages import Journal, block
 from tests.journal.test_index import harm
@@ -120,7 +119,7 @@ def delivered(folder):
 
 
 def run_attempt(plan, model, attempt, events):
-    storage = Storage(plan, 1, Masker(), Warnings())
+    storage = Storage(plan, 1, Warnings())
     try:
         storage.read_history()
         storage.add(DefinitionEntry("*", None, "min", 0.0))
@@ -190,5 +189,5 @@ def test_keys_with_steps_of_their_own_are_cut_by_time_in_a_fork_and_not_at_all_b
     assert read_run("parent").summary == {"a": 70, "time/x": 9, "system/y": 19}
     assert series.abandoned_spans(Replay(journal.folder).advance()) == [(6, 9)]
     plan = RunPlan(root=Path.cwd(), run_id="f", parent=Parent(journal.folder, 3))
-    Storage(plan, 1, Masker(), Warnings()).close()
+    Storage(plan, 1, Warnings()).close()
     assert read_run("f").metrics == {key: [(n, n) for n in range(4)] for key in ["a", "time/x", "system/y"]}

@@ -58,6 +58,11 @@ class Placement:
         return bool(self.rank) or (self.world_size or 1) > 1
 
     @property
+    def has_agent(self) -> bool:
+        """Whether torchrun's store connects it with the other ranks, even without a group."""
+        return self._agent is not None
+
+    @property
     def wrongly_assumed_rank_zero(self) -> bool:
         """Whether it took itself for rank 0, and a later group says that it is not."""
         return bool(self.rank == 0 and self.group and self.group.rank and self._is_guessed)

@@ -294,7 +294,7 @@ class Recording:
         def open_runs(request: Callable[[Request], None]) -> Runs:
             return Runs(
                 self._planner,
-                lambda plan: Storage(plan, world_size() or 1, session.masker, session.warn),
+                lambda plan: Storage(plan, world_size() or 1, session.warn),
                 request,
                 session.warn,
                 is_deferred=self.settings.defer,

@@ -298,6 +298,7 @@ def _open_on_disk(plan: RunPlan, world_size: int) -> tuple[RunFolder, Summary | 
         elif plan.parent:
             project = run.project or plan.parent.run.project
             run = replace(run, parent=(plan.parent.run.id, plan.parent.step), project=project)
+            run = replace(run, last_step=plan.parent.last_step)
             plan.parent.copy_to(path, run, plan.config.params)
     except BaseException:
         lock.close()

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from ranktrack._capture import exits, signals
 from ranktrack._coordinator.storage import Storage
 from ranktrack._model.entries import Cause
-from ranktrack._model.secrets import process_masker
 from ranktrack._runtime import Loop, Warnings, wait_until
 from ranktrack._transport import flight_recorder
 
@@ -60,7 +59,7 @@ class Reopening:
 
     def _reopen(self) -> None:
         plan = dataclasses.replace(self._storage.plan, run_id=self._storage.folder.name, parent=None)
-        storage = Storage(plan, self._world_size, process_masker, self._warn)
+        storage = Storage(plan, self._world_size, self._warn)
         try:
             storage.read_history()
             self._add_failure(storage)

@@ -27,7 +27,6 @@ from ranktrack._model.earlier import Earlier
 from ranktrack._model.endings import Verdict
 from ranktrack._model.entries import ArtifactEntry, ConsoleEntry, LabelsEntry, Logged, StepsWanted
 from ranktrack._model.messages import NextSteps
-from ranktrack._model.secrets import Masker
 from ranktrack._runtime import Warnings, say, start_thread, wait_until
 
 _RESCUE_AFTER = 10.0
@@ -50,7 +49,7 @@ class Storage:
     thread, and waits for the disk only to open or settle the run, and to read earlier attempts.
     """
 
-    def __init__(self, plan: RunPlan, world_size: int, masker: Masker, warn: Warnings) -> None:
+    def __init__(self, plan: RunPlan, world_size: int, warn: Warnings) -> None:
         self.plan = plan
         self.expected_id: str | None = None
         """The id that a pending run will get, if that is known and not its own."""

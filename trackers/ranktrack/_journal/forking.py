@@ -63,6 +63,8 @@ class Parent:
         pages = replay.pages(keys, kept_to=step, with_abandoned=True)
         attempts, is_left_out = pages["first"][:, ATTEMPT] - 1, pages["abandoned"] == 1
         last = attempts[~is_left_out].max()
+        self.last_step = int(pages["high_step"][~is_left_out].max())
+        """The highest step that the fork inherits."""
         limits = [
             step if each.kept_to is None else min(step, each.kept_to) for each in replay.contents.attempts
         ]

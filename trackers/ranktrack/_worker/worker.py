@@ -83,7 +83,7 @@ class Route(Protocol):
     def is_settled(self) -> bool:
         """Whether it has stopped looking for its rank or its process group."""
 
-    def update(self, *, is_last_chance: bool) -> list[tuple[int, Request]]:
+    def update(self, *, is_last_chance: bool, has_failed: bool) -> list[tuple[int, Request]]:
         """Take whichever steps have become possible. Returns rank 0's new requests, with their numbers.
 
         With `is_last_chance`, it stops waiting for a process group.
@@ -300,7 +300,9 @@ class Worker:
         if begins_to_finish:
             self._stage, self._finish_began = Stage.DRAINING, time.time()
         with self._warn.on_error("connecting to rank 0"):
-            requests = self._route.update(is_last_chance=begins_to_finish)
+            requests = self._route.update(
+                is_last_chance=begins_to_finish, has_failed=any(self._finish_causes)
+            )
         with self._warn.on_error("capturing the console"):
             for message in self._captured.take(is_last=begins_to_finish) if stage is Stage.RUNNING else ():
                 self._put(message)

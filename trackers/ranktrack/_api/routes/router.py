@@ -137,7 +137,7 @@ class Router:
         elif self._local:
             self._if_rank_zero.append(task)
 
-    def update(self, *, is_last_chance: bool) -> list[tuple[int, Request]]:
+    def update(self, *, is_last_chance: bool, has_failed: bool) -> list[tuple[int, Request]]:
         placement = self._session.placement
         first_result = self._first_result_time
         placement.update(first_result)
@@ -147,6 +147,9 @@ class Router:
             return []
         if is_last_chance:
             placement.stop_waiting_for_group()
+        if has_failed and placement.rank and placement.has_agent and not self.is_alone:
+            # The rank is on its way into torchrun's group, for all we know, and rank 0 hears of its failure.
+            self._give_up_local_run()
         self._choose(is_last_chance=is_last_chance)
         if self._is_replaced and self.coordinator:
             self.coordinator.hand_over_if_unused()
