@@ -23,8 +23,8 @@ def _on_the_cpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
-def compare(jobs, name, *arguments, start=None):
-    """Returns MLflow's run."""
+def compare(jobs, name, *arguments, start=None, axis=None):
+    """Returns MLflow's run, whose steps are the values of `axis` if the framework declares one."""
     start, uri = start or torchrun(2), f"sqlite:///{Path.cwd()}/mlflow.db"
     jobs.run(*start, SCRIPTS / name, *arguments, env={"WANDB_MODE": "offline"})
     expected = wandb_points(".")
@@ -35,9 +35,13 @@ def compare(jobs, name, *arguments, start=None):
     (stored,) = read_mlflow(uri)
     assert (stored.status, the_run().status) == ("finished", "finished")
     assert expected and stored.metrics.keys() == expected.keys()
+    in_folder = the_run().metrics
+    step_on_axis = dict(expected[axis]) if axis else {}
     for key, points in expected.items():
         part = 0 if CLOCK.search(key) else slice(None)
-        assert [point[part] for point in stored.metrics[key]] == [point[part] for point in points], key
+        assert [point[part] for point in in_folder[key]] == [point[part] for point in points], key
+        on_axis = [(step_on_axis.get(step, step), value) for step, value in points]
+        assert [point[part] for point in stored.metrics[key]] == [point[part] for point in on_axis], key
     return stored
 
 
@@ -60,14 +64,14 @@ def test_a_hang_in_a_plain_loop_is_named(jobs):
 
 
 def test_transformers(jobs):
-    stored = compare(jobs, "transformers_trainer.py")
+    stored = compare(jobs, "transformers_trainer.py", axis="train/global_step")
 
     assert (stored.name, stored.params["hidden_size"]) == ("tiny", "8")
     assert stored.summary["train_loss"] > 0
 
 
 def test_lightning(jobs):
-    stored = compare(jobs, "lightning_trainer.py", "ddp", start=[sys.executable])
+    stored = compare(jobs, "lightning_trainer.py", "ddp", start=[sys.executable], axis="trainer/global_step")
 
     assert "sample" in stored.images and stored.params == {"lr": "0.1"}
     assert [(row["word"], row["count"]) for row in the_run().tables["words"]] == [("one", 1), ("two", 2)]
@@ -89,7 +93,7 @@ def test_accelerate(jobs):
 
 
 def test_trls_grpo_trainer(jobs):
-    stored = compare(jobs, "grpo.py")
+    stored = compare(jobs, "grpo.py", axis="train/global_step")
 
     assert {"prompt", "completion", "length_reward"} <= the_run().tables["completions"][0].keys()
     assert list(stored.tables) == ["completions"]

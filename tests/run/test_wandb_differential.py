@@ -26,7 +26,9 @@ OFFLINE = {"WANDB_MODE": "offline"}
 SEED = int(os.environ.get("TEST_SEED", 0))
 
 NOT_COMPARED = {
-    "Api": "It is not touched, and talks to W&B: test_wandb_server.",
+    **dict.fromkeys(
+        ["Api", "PublicApi", "InternalApi"], "It is not touched, and talks to W&B: test_wandb_server."
+    ),
     "agent": "A sweep needs W&B's server, and is compared in test_wandb_server.",
     "sweep": "As `agent`.",
     "controller": "It is not touched, and talks to W&B.",
@@ -42,7 +44,7 @@ NOT_COMPARED = {
     **dict.fromkeys(
         [
             *("ArtifactTTL", "CommError", "Error", "UsageError", "annotations", "api", "ensure_configured"),
-            *("patched", "sagemaker_auth", "termerror", "termlog", "termsetup", "termwarn"),
+            *("patched", "sagemaker_auth", "termerror", "termlog", "termsetup", "termwarn", "set_trace"),
         ],
         "It is not touched, and has nothing to do with a run.",
     ),
@@ -85,12 +87,16 @@ def parts_of_resumed_runs(seed):
     ]
 
 
-def observe(jobs, folder, scripts, *, start=(sys.executable,), flags=None, env=OFFLINE, ranks=1):
-    """What each rank saw. With `flags`, the scripts are launched."""
+def observe(
+    jobs, folder, scripts, *, start=(sys.executable,), flags=None, env=OFFLINE, ranks=1, ending=("", 0)
+):
+    """What each rank saw. With `flags`, the scripts are launched. `ending` is a last line and its status."""
     Path(folder).mkdir(exist_ok=True)
     Path(folder, "scripts.json").write_text(json.dumps(scripts))
     launcher = [] if flags is None else [*RUN, *flags]
-    jobs.run(*start, *launcher, OBSERVE, "scripts.json", env=env | LOCAL, cwd=Path(folder).absolute())
+    command = [*start, *launcher, OBSERVE, "scripts.json", ending[0]]
+    job = jobs.run(*command, env=env | LOCAL, cwd=Path(folder).absolute(), check=False)
+    assert job.returncode == ending[1], job.output
     seen = [json.loads(Path(folder, f"seen-{rank}.json").read_text()) for rank in range(ranks)]
     return [[list(zip(*pair, strict=True)) for pair in zip(scripts, each, strict=True)] for each in seen]
 
@@ -147,19 +153,22 @@ def test_scripts_see_and_store_the_same(jobs, mode):
     scripts = scripts_over_everything(
         SEED + is_online, [] if is_online else made.WITHOUT_A_SERVER + made.FILES
     )
+    left_open = "wandb.init(name='left open').log({'a': 1}, step=4)"
+    ending = (f"{left_open}; raise KeyError", 1) if is_online else (f"{left_open}; sys.exit(3)", 3)
     with standin.Wandb() as server:
-        (real,) = observe(jobs, "real", scripts, env=server.env if is_online else OFFLINE)
+        (real,) = observe(jobs, "real", scripts, env=server.env if is_online else OFFLINE, ending=ending)
     with standin.Wandb() as server:
         env = {"WANDB_BASE_URL": server.url} if is_online else OFFLINE
-        (launched,) = observe(jobs, "launched", scripts, flags=[], env=env)
+        (launched,) = observe(jobs, "launched", scripts, flags=[], env=env, ending=ending)
 
     assert_same(launched, real)
     assert not server.seen
     runs = list_runs("launched/runs")
     expected = stored_by_wandb("real")
-    for run, script in zip(runs, real[1:], strict=True):
+    for run in runs:
         ((points, exit_code),) = expected[run.name]
         assert (run.metrics, run.status) == (points, "failed" if exit_code else "finished")
+    for run, script in zip(runs[:-1], real[1:], strict=True):
         assert_holds_the_final_state(run, script)
     files = {name for run in runs for name in run.artifacts if not name.startswith("media/")}
     saved = {"saved/one.txt", "two.md", "three.txt"}
@@ -190,8 +199,9 @@ def test_a_restarted_script_sees_a_new_run_whose_steps_go_on(jobs):
     attempts = [scripts.numbers(name, gives_steps=False) for name in ("first", "second")]
     attempts.append(scripts.numbers("third"))
     for lines in attempts:
+        lines.insert(1, "run.define_metric('a', summary='min,max,mean,first').name")
         lines.insert(1, "[run.resumed, dict(run.config), summary_of(run), run.config.update({'lr': 1})]")
-    attempts[2].insert(2, "run.log({'a': 0}, step=0)")
+    attempts[2].insert(3, "run.log({'a': 0}, step=0)")
 
     (real,) = observe(jobs, "real", attempts)
     launched = [observe(jobs, "launched", [lines], flags=["--run-id", "job"])[0][0] for lines in attempts]
@@ -209,6 +219,9 @@ def test_a_restarted_script_sees_a_new_run_whose_steps_go_on(jobs):
     keys = {key for part in parts for key in part}
     (run,) = list_runs("launched/runs")
     assert run.metrics == {key: [point for part in parts for point in part.get(key, [])] for key in keys}
+    values = [value for _, value in run.metrics["a"]]
+    stored = [run.summary[f"a.{kind}"] for kind in ("min", "max", "mean", "first")]
+    assert stored == pytest.approx([min(values), max(values), sum(values) / len(values), values[0]])
 
 
 @pytest.mark.slow

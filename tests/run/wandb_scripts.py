@@ -52,7 +52,7 @@ READS = [
     "[type(run.config) is wandb.Config, dict(run.config_static), run.config.as_dict()]",
     "[getattr(run.settings, name) for name in ('mode', 'console', 'run_id', 'resume', 'sync_dir')]",
     "[os.path.isdir(run.dir), os.path.samefile(Path(run.dir, '../../latest-run/files'), run.dir)]",
-    "run.sync_dir",
+    "[run.sync_dir, run.settings.program, run.settings.program_abspath]",
     "type(run.status())",
     "run.display()",
     "type(run.to_html())",
@@ -234,7 +234,11 @@ class Scripts:
     def _label(self):
         word = self._pick("xyz")
         return self._pick(
-            [f"run.notes = {word!r}", f"run.tags += ({word!r},)", "run.tags = run.tags[1:] or ['t']"]
+            [
+                f"run.notes = {word!r}",
+                f"run.tags = sorted({{*run.tags, {word!r}}})",
+                "run.tags = run.tags[1:] or ['t']",
+            ]
         )
 
     def _look(self):

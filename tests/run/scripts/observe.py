@@ -1,4 +1,7 @@
-"""Runs the scripts in a JSON file line by line, and writes down what each line gives or raises."""
+"""Runs the scripts in a JSON file line by line, and writes down what each line gives or raises.
+
+The second argument is a last line, which may end the process.
+"""
 
 import copy
 import json
@@ -90,3 +93,4 @@ if __name__ == "__main__":
     Path(f"seen-{rank}.json").write_text(json.dumps(results))
     if "MASTER_ADDR" in os.environ:
         dist.destroy_process_group()
+    exec(sys.argv[2])

@@ -92,8 +92,11 @@ class History:
             self.summary.add(path, value)
         return [row]
 
-    def define(self, name: str, new: Definition, *, overwrite: bool) -> Definition:
-        """A second definition adds to the first. Returns the result."""
+    def define(self, name: str, new: Definition, *, overwrite: bool) -> dict[str, Definition]:
+        """A second definition adds to the first.
+
+        Returns the result, and after a pattern's the definitions of the keys that it comes too late for.
+        """
         is_pattern = name.endswith("*")
         old = (self.definitions if is_pattern else self._of_key).get(name)
         if old and not overwrite:
@@ -103,7 +106,8 @@ class History:
             self._apply(name, new)
         if new.axis:
             self._axes.setdefault(new.axis, 0)
-        return new
+        known = self._of_key.items() if is_pattern else ()
+        return {name: new} | {key: kept for key, kept in known if key.startswith(name[:-1])}
 
     def _apply(self, key: str, definition: Definition) -> None:
         self._of_key[key] = definition

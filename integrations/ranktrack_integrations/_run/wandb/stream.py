@@ -152,14 +152,13 @@ class Stream:
             at = history.step if step is None else step
             self._store_rows(source, history.add(values, step, commit))
             self._has_news = True
-        self._store_items(source, items, at)
+        self._store_items(source, items, at, is_counted=step is None)
 
     def define(self, name: str, definition: Definition, overwrite: bool) -> None:
         source = self._connect()
         with self._lock:
-            self._store_definition(
-                source, name, self.state.history.define(name, definition, overwrite=overwrite)
-            )
+            for key, result in self.state.history.define(name, definition, overwrite=overwrite).items():
+                self._store_definition(source, key, result)
             self._has_news = True
 
     def change_summary(self, changed: Values, removed: list[KeyPath], items: list[Item]) -> None:
@@ -171,7 +170,7 @@ class Stream:
             for path in removed:
                 summary.remove(path)
             self._has_news = True
-        self._store_items(source, items, self.state.history.step)
+        self._store_items(source, items, self.state.history.step, is_counted=False)
 
     def update_config(self, changed: dict[str, Any]) -> None:
         self._change_config(self._connect(), changed)
@@ -304,10 +303,13 @@ class Stream:
             except TrackerError as error:
                 report(f"a value of wandb.log is not carried over: {error}", "a bad value")
 
-    def _store_items(self, source: WandbSource, items: list[Item], step: int) -> None:
+    def _store_items(self, source: WandbSource, items: list[Item], step: int, *, is_counted: bool) -> None:
         for item in items:
             with reporting(f"the value of {item.name!r}"):
-                item.store(source.tracker, source.key(item.name), step)
+                key = source.key(item.name)
+                if item.kind == "histogram":
+                    key = source.histogram_key(item.name, is_counted=is_counted)
+                item.store(source.tracker, key, step)
 
     def _change_config(self, source: WandbSource, changed: dict[str, Any]) -> None:
         with self._lock:

@@ -51,6 +51,19 @@ class _Leaf:
             self.total += value
             self.count += 1
 
+    def after(self, past: _Leaf | None) -> _Leaf:
+        """The statistics of both."""
+        if not (past and past.count and self.count):
+            return self
+        return dataclasses.replace(
+            self,
+            first=past.first,
+            min=min(self.min, past.min),
+            max=max(self.max, past.max),
+            total=self.total + past.total,
+            count=self.count + past.count,
+        )
+
     def statistics(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in STATISTICS if name in self.shown_as}
 
@@ -67,8 +80,8 @@ class Summary:
         self._tree: dict[str, Any] = {}
         self._annotated: set[KeyPath] = set()
         """The values that are not simply the last point of a metric."""
-        self._hidden_past: dict[str, tuple[float, float]] = {}
-        """The extremes of earlier attempts that the script does not know of."""
+        self._hidden_past: dict[KeyPath, _Leaf] = {}
+        """The statistics of earlier attempts that the script does not know of."""
 
     def add(self, path: KeyPath, value: Any) -> None:
         """A value of a finished row. Only a media file or a histogram comes as a dictionary."""
@@ -110,8 +123,7 @@ class Summary:
                         found[".".join(inner)] = value
             wanted = leaf.shown_as.intersection(STATISTICS) - {"last"}
             if leaf.count and wanted not in ({"min"}, {"max"}):
-                low, high = self._hidden_past.get(name, (leaf.min, leaf.max))
-                whole = dataclasses.replace(leaf, min=min(leaf.min, low), max=max(leaf.max, high))
+                whole = leaf.after(self._hidden_past.get(path))
                 found.update({f"{name}.{kind}": getattr(whole, kind) for kind in sorted(wanted)})
         return found
 
@@ -123,7 +135,8 @@ class Summary:
                 if (len(inner) > 1 or leaf.shown_as) and not (is_media(value) or self._is_in_media(path)):
                     shape: dict[str, Any] = {"path": list(inner), "shown_as": sorted(leaf.shown_as)}
                     if leaf.shown_as & {"mean", "first"}:
-                        shape.update(first=leaf.first, total=leaf.total, count=leaf.count)
+                        whole = leaf.after(self._hidden_past.get(path))
+                        shape.update(first=whole.first, total=whole.total, count=whole.count)
                     shapes.append(shape)
         return shapes
 
@@ -151,7 +164,10 @@ class Summary:
 
     def inherit(self, earlier: Earlier) -> None:
         """For a run that goes on without the script's knowledge."""
-        self._hidden_past = {name: (low, earlier.highest[name]) for name, low in earlier.lowest.items()}
+        past = Summary()
+        past.resume(earlier)
+        self._hidden_past = dict(_walk(past._tree))
+        self._annotated |= past._annotated  # A value that is logged now must replace the one that was set.
 
     def _is_in_media(self, path: KeyPath) -> bool:
         return any("_type" in self._find(path[:length]) for length in range(1, len(path)))
