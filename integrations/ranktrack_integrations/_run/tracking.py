@@ -21,6 +21,7 @@ from msgspec.structs import replace
 import ranktrack
 from ranktrack._api.placement import Placement
 from ranktrack._api.settings import Settings, later_config, resolve
+from ranktrack._capture import held
 from ranktrack._model.earlier import Earlier
 from ranktrack._model.entries import ConsoleEntry
 from ranktrack._model.records import TrackerError
@@ -254,6 +255,7 @@ class Tracking:
     def set_holder(self, release: Callable[[], object]) -> None:
         """`release` logs what the W&B tap holds back. It is called before a run or a tracker ends."""
         self._release = release
+        held.holders[:] = [release]
 
     def drop(self) -> Sequence[ConsoleEntry]:
         """Ends the tracker. If it has not been used, it leaves no run, and its output is returned."""

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from ranktrack._capture import stacks
+from ranktrack._capture import held, stacks
 from ranktrack._capture.secret_sources import SecretWatch
 from ranktrack._model.entries import Cause
 from ranktrack._model.evidence import Inquiry
@@ -142,6 +142,7 @@ class Worker:
         self._finish_began = math.inf
         self._bulk_sent_at = 0.0
         self._should_hurry = self._has_sent_stack = self._has_sent_cause = False
+        self._has_released = False
         self._timed_out_at = 0  # where the outbox ended when a flush last timed out
         self._secrets = SecretWatch()
         self._loop = Loop("worker", self._turn, warn)
@@ -363,6 +364,10 @@ class Worker:
             case Welcome() | NextSteps() | Found():
                 pass  # The route has given it to its channel.
             case Poll():
+                if request.wants_stack and self._stage is Stage.RUNNING and not self._has_released:
+                    self._has_released = True
+                    held.release()
+                    self._intake.turn(self._record)
                 if self._stage is not Stage.LEAVING:
                     self._put(
                         Answer(number, _waits_for_others(), self._stack() if request.wants_stack else "")
