@@ -151,6 +151,7 @@ class Storage:
             return False
         self.plan = plan
         self.expected_id = None
+        self._place = self._writer.place
         self._uploads.move_to(self.folder, is_old_frozen=False)
         self._start_uploads()
         if plan.is_named:
@@ -325,9 +326,10 @@ class Storage:
         if plan.is_pending or self._writer.is_in_memory:
             return
         for name in plan.config.backends or ():
-            if plan.mode != "online":
-                outside_ids.claim_variable(self.folder, name)  # An uploader does that for itself.
-            elif name not in self._delivered_to:
+            if name in self._delivered_to:
+                continue
+            outside_ids.claim_variable(self.folder, name)
+            if plan.mode == "online":
                 self._delivered_to.add(name)
                 self._stay()
                 options = plan.config.options.get(name, {})

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import msgspec
 
-from ranktrack._delivery import imports, outside_ids, registry
+from ranktrack._delivery import imports, registry
 from ranktrack._delivery.child import HURRY, STOP, WRAP_UP
 from ranktrack._delivery.follower import Follower, Task
 from ranktrack._delivery.masking import SecretPipe
@@ -52,8 +52,6 @@ class Delivery(abc.ABC):
         self.delivered: bool | None = None
         """None while it is under way."""
         self._tell = tell
-        if task.attempt is not None:
-            outside_ids.claim_variable(task.folder, task.backend)
 
     def poll(self) -> None:
         for report in self._reports():
@@ -138,9 +136,15 @@ class ThreadDelivery(Delivery):
 class ProcessDelivery(Delivery):
     """For a backend given by name: its SDK runs in a process of its own, which is restarted if it dies."""
 
-    def __init__(self, task: Task, tell: Callable[[News], None], cwd: Path | None = None) -> None:
+    def __init__(
+        self,
+        task: Task,
+        tell: Callable[[News], None],
+        cwd: Path | None = None,
+        environ: dict[str, str] | None = None,
+    ) -> None:
         super().__init__(task, tell)
-        self._environ, self._cwd = dict(os.environ), cwd if cwd and cwd.is_dir() else Path.cwd()
+        self._environ, self._cwd = environ or dict(os.environ), cwd if cwd and cwd.is_dir() else Path.cwd()
         self._path = imports.search_path(for_plugin=task.backend not in registry.OURS)
         self._script = imports.main_script()
         self._process: subprocess.Popen[bytes] | None = None

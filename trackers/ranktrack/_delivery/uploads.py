@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import os
 import shlex
 import time
 from collections.abc import Mapping
@@ -32,6 +33,8 @@ class Uploads:
         """Of the backends that have opened. Any thread may read it."""
         self._deliveries: dict[str, Delivery] = {}
         self._instances: dict[str, Backend | None] = {}
+        self._environs: dict[str, dict[str, str]] = {}
+        """As each backend's first uploader had it. A sweep's agent changes it for the next trial."""
         self._moving: dict[str, float] = {}
         """The deliveries that are leaving the folder's old place, and until when they may take."""
         self._announced: set[tuple[str, str]] = set()
@@ -41,6 +44,7 @@ class Uploads:
 
     def start(self, name: str, instance: Backend | None, options: Mapping[str, Any], patience: float) -> None:
         self._instances[name] = instance
+        self._environs[name] = dict(os.environ)
         self._start(Task(self._folder, name, options, self._attempt, patience))
 
     @property
@@ -96,7 +100,7 @@ class Uploads:
     def _start(self, task: Task) -> None:
         instance, tell = self._instances[task.backend], functools.partial(self._tell, task.backend)
         delivery = self._deliveries[task.backend] = (
-            ProcessDelivery(task, tell, self._cwd)
+            ProcessDelivery(task, tell, self._cwd, self._environs[task.backend])
             if instance is None
             else ThreadDelivery(task, tell, instance, self._warn)
         )
