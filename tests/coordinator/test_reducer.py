@@ -26,7 +26,7 @@ def by_reduction(values):
 
 
 def follow(counters, values, step):
-    """The visit and the epoch of each key's call, without the shortcut. The Nones are a call of their own."""
+    """The visit and the epoch of each key, without the shortcut. The Nones are a call of their own."""
     if step is None:
         return dict.fromkeys(values, (0, 0))
     counters.make_room(len(REDUCE_OF))
@@ -35,7 +35,7 @@ def follow(counters, values, step):
         for is_none in (False, True):
             if some := [key for key, value in part.items() if (value is None) == is_none]:
                 numbers = np.array([list(REDUCE_OF).index(key) for key in some])
-                found |= dict.fromkeys(some, counters.follow_call(step, numbers))
+                found |= zip(some, counters.follow_call(step, numbers).T.astype(int).tolist(), strict=True)
     return found
 
 

@@ -14,7 +14,7 @@ EPOCHS, BATCHES = 4, 50
 CLASSES = [f"class{number}" for number in range(20)]
 
 
-def check(script, seed=0):
+def check(script, seed=0, ignored=()):
     """`script(rank, draw)` yields each call's values and step. Only equal ones make one point."""
     world = World(2, diagnose=False)
     timing = random.Random(seed)
@@ -27,7 +27,8 @@ def check(script, seed=0):
             if timing.random() < 0.01:
                 world.tick()
     world.drain()
-    assert sorted((key, step, value) for (key, *_, step), value in world.points.items()) == sorted(expected)
+    found = [(key, step, value) for (key, *_, step), value in world.points.items() if key not in ignored]
+    assert sorted(found) == sorted(point for point in expected if point[0] not in ignored)
     return world
 
 
@@ -185,3 +186,75 @@ def test_repeated_steps_reach_a_backend_in_the_order_of_logging():
         world.log(0, {writer_id(0) + "loss": number}, step)
     world.drain()
     assert [(step, value) for _, step, value in world.delivered] == list(zip(steps, range(9), strict=True))
+
+
+def test_a_key_in_both_training_and_validation_does_not_tie_them_together():
+    def script(rank, draw):
+        for epoch, batch in batches():
+            yield {"loss": epoch, "epoch": epoch} | some(draw, epoch), batch
+            if rank == 0 and batch == BATCHES - 1:
+                yield from (({"val_loss": epoch, "epoch": epoch}, step) for step in range(7))
+
+    check(script, ignored={"epoch"})
+
+
+@pytest.mark.parametrize("stride", [1, 10])
+def test_a_steady_key_does_not_count_the_passes_that_it_is_not_in(stride):
+    def script(rank, draw):
+        for epoch, batch in batches():
+            yield {"loss": epoch} | ({"lr": epoch} if batch % stride == 0 else {}), batch
+            if rank == 0 and batch == BATCHES - 1:
+                yield from (({"loss": epoch}, step) for step in range(7))
+
+    check(script, ignored={"loss"})
+
+
+def random_script(seed):
+    """A script, and the keys whose steps go back more often on one rank, so that nothing can pair them."""
+    plan = random.Random(seed)
+    length = plan.choice([20, 50])
+    has_shared_key = plan.random() < 0.8
+    is_separate = plan.random() < 0.3
+    has_rollback = plan.random() < 0.3
+    # A shared key in a call of its own leaves no sign of which variable a rare key has.
+    share = 0 if is_separate and has_shared_key else plan.choice([0.02, 0.1, 0.5])
+    val_length = plan.choice([2, 7, length, length + 15])
+    val_ranks = plan.choice([(0,), (0,), (0, 1)])
+    val_epochs = plan.choice([range(EPOCHS), range(1, EPOCHS, 2)])
+    val_batch = plan.choice([length - 1, length - 1, length // 2])
+    has_test = plan.random() < 0.3  # Only rank 0 has it, before validation.
+    others = plan.sample(["epoch, first", "epoch, last", "all batches"], plan.randint(0, 2))
+
+    def calls(values, turn, step):
+        if has_shared_key:
+            values["shared"] = turn
+        return one_by_one(values, step) if is_separate else [(values, step)]
+
+    def script(rank, draw):
+        for epoch, batch in batches(length):
+            values = {"loss": epoch} | some(draw, epoch, share)
+            if draw.random() < 0.95 and length > 20:
+                values["mostly"] = epoch
+            if batch % 5 == 0 and val_batch == length - 1:
+                values["regular"] = epoch
+            yield from calls(values, epoch, batch)
+            for name in others:
+                yield from other_counters(epoch, batch, length)[name]
+            if batch == val_batch and has_test and rank == 0:
+                for step in range(5):
+                    yield from calls({"test": epoch}, epoch + 0.25, step)
+            if batch == val_batch and epoch in val_epochs and rank in val_ranks:
+                for step in range(val_length):
+                    yield from calls({"val": epoch}, epoch + 0.5, step)
+        if has_rollback:
+            for batch in range(length - 8, length):
+                yield from calls({"loss": EPOCHS}, EPOCHS, batch)
+
+    return script, {"shared"} if has_test or val_ranks == (0,) else set()
+
+
+@pytest.mark.slow
+def test_random_scripts_give_the_true_epochs():
+    for seed in range(40):
+        script, ignored = random_script(seed)
+        check(script, seed, ignored)

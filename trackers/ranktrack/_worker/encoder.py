@@ -115,7 +115,7 @@ class Encoder:
         yield from self._move(stamps.keys, np.array([zeros + round, visit, step, zeros, lap]))
 
     def _stamp(self, calls: Calls, counted: Floats, round: int) -> Stamps:
-        return self._stamper.stamp(calls.key, calls.step[calls.call], counted.take(calls.call, axis=1), round)
+        return self._stamper.stamp(calls.key, calls.step[calls.call], counted, round)
 
     def _announce(self, keys: Indexes) -> Iterator[NewKeys]:
         self._ids = widened(self._ids, keys.max() + 1, 0)
@@ -192,5 +192,5 @@ def _split_by_layout(calls: Calls, counted: Floats) -> list[tuple[Calls, Floats]
         keys = calls.key[values]
         call = np.arange(count).repeat(len(keys) // count)
         part = Calls(step, time, weight, layout, reduction, call, keys, calls.value[values])
-        parts.append((part, counted[:, chosen]))
+        parts.append((part, counted if counted.shape[1] == 1 else counted.compress(values, axis=1)))
     return parts

@@ -59,10 +59,11 @@ class Stamper:
     def stamp(self, keys: Indexes, steps: Floats, counted: Floats, round: int) -> Stamps:
         """The values are in the order of logging. A step that was not given is NaN.
 
-        `counted` has for each value what `Counters.follow` gave for its call.
+        `counted` is what `Counters.follow` gave for them.
         """
         order = sort_order([keys])
-        keys, steps, counted = keys[order], steps[order], counted.take(order, axis=1)
+        counted = np.broadcast_to(counted, (len(counted), len(keys))).take(order, axis=1)
+        keys, steps = keys[order], steps[order]
         starts = starts_of(keys)
         ends, distinct = np.append(starts[1:], len(keys)), keys[starts]
         state = self._prepare(distinct, round)

@@ -1,9 +1,9 @@
 """Which of a key's points at a step a value belongs to, once the rank has come back to earlier steps.
 
-Each rank decides alone, and values with equal visits make one point. A value's visit is that of its call,
-which `counters.py` works out, or else the next one that the key has not used at this step on this rank.
+Each rank decides alone, and values with equal visits make one point. A value's visit is that of its key's
+counter (see `counters.py`), or else the next one that the key has not used at this step on this rank.
 
-    the call's visit   0 0 0   1 1 1 1      0 0 0 0 0
+    counter's visit    0 0 0   1 1 1 1      0 0 0 0 0
     the key's steps    0 3 4   1 2 3 4      7 8 8 9 10    with `end_points` between the two at 8
     its visits         0 0 0   1 1 1 1      0 0 1 0 0
 """
