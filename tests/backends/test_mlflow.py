@@ -3,6 +3,7 @@ import itertools
 import math
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import PIL.Image
 import pytest
@@ -243,6 +244,29 @@ def test_the_users_files_in_a_run_that_was_given_are_left_alone(place, tmp_path)
     assert place.run.artifacts == {"model/theirs.txt": b"theirs\n", "model/ours.txt": b"ours"}
     sizes = [file.file_size for file in client.list_artifacts(run_id) if file.path.startswith("console")]
     assert (sorted(sizes), place.run.console) == ([7, 8], "theirs\none\ntwo\n")
+
+
+@pytest.mark.slow
+def test_a_script_that_creates_the_database_meanwhile_keeps_it(jobs):
+    jobs.python("""
+        import time
+        from pathlib import Path
+        import mlflow
+        from ranktrack import make_tracker
+
+        with make_tracker("mlflow", name="ours") as tracker:
+            while not Path("mlflow.db.lock").exists():
+                time.sleep(0.01)
+            with mlflow.start_run(run_name="theirs"):
+                while not tracker.urls:
+                    mlflow.log_metric("loss", 1)
+                    time.sleep(0.2)
+                mlflow.log_metric("loss", 2)
+    """)
+    assert {run.name: run.status for run in read_mlflow(f"sqlite:///{Path.cwd()}/mlflow.db")} == {
+        "ours": "finished",
+        "theirs": "finished",
+    }
 
 
 @pytest.mark.slow

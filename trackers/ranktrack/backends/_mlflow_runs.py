@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import sqlite3
 import tempfile
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
@@ -17,6 +20,8 @@ if TYPE_CHECKING:
 
 NAME = Rule("name", 250)
 ID = Rule("run id", 250, r"[^\w.-]")
+_LONGEST_MIGRATION_STEP = 20.0
+"""A database that has not changed for this many seconds is not being migrated."""
 _TRAINING_VIEW = {"mlflow.experimentKind": "custom_model_development"}  # or the UI opens on GenAI
 
 
@@ -60,18 +65,46 @@ def chosen_experiment(info: RunInfo) -> tuple[str | None, str]:
 
 
 def create_database(uri: str) -> None:
-    """MLflow's migrations survive neither a second job nor a kill, so they run on a file of their own."""
+    """MLflow's migrations survive neither a second job nor a kill, so they run on a file of their own.
+
+    The script itself may use MLflow, and make the database at the same time. Then its file stays.
+    """
     from filelock import FileLock
     from mlflow import MlflowClient
 
-    path = Path(unquote(uri.removeprefix("sqlite:///").partition("?")[0]))
-    if not uri.startswith("sqlite:///") or path.exists():
+    if not uri.startswith("sqlite:///"):
         return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{path}.lock"), tempfile.TemporaryDirectory(prefix=path.name, dir=path.parent) as folder:
-        if not path.exists():
-            MlflowClient(f"sqlite:///{quote(folder)}/new.db").search_experiments(max_results=1)
-            Path(folder, "new.db").rename(path)
+    path = Path(unquote(uri.removeprefix("sqlite:///").partition("?")[0]))
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with (
+            FileLock(f"{path}.lock"),
+            tempfile.TemporaryDirectory(prefix=path.name, dir=path.parent) as folder,
+        ):
+            if not path.exists():
+                MlflowClient(f"sqlite:///{quote(folder)}/new.db").search_experiments(max_results=1)
+                _move_unless_taken(Path(folder, "new.db"), path)
+    while time.time() - path.stat().st_mtime < _LONGEST_MIGRATION_STEP and not _is_migrated(path):
+        time.sleep(0.2)
+
+
+def _move_unless_taken(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # It is taken, or the file system has no links.
+        if not target.exists():
+            source.rename(target)
+
+
+def _is_migrated(path: Path) -> bool:
+    """Whether it has this MLflow's schema and its default experiment, which is made last."""
+    from mlflow.store.db.utils import _get_latest_schema_revision
+
+    query = "SELECT version_num FROM alembic_version WHERE EXISTS (SELECT * FROM experiments)"
+    with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(path)) as database:
+        latest = _get_latest_schema_revision()  # type: ignore[no-untyped-call]
+        return database.execute(query).fetchall() == [(latest,)]
+    return False
 
 
 def find_or_create_run(client: MlflowClient, info: RunInfo) -> Run:
