@@ -186,3 +186,14 @@ def test_a_task_without_a_group_leaves_another_tasks_run_alone():
     folder = Folder()
     ids = [folder.open(RunConfig(run_id="a"), rank=rank) for rank in (0, 1, 1, 0)]
     assert ids == ["a", "a-rank1", "a-rank1", "a"]
+
+
+@pytest.mark.parametrize(("has_group", "ids"), [(True, ["a", "a", "a-2"]), (False, ["a", "a-2", "a-3"])])
+def test_groups_that_a_program_spawns_in_turn_hand_a_trial_on_and_a_pools_workers_do_not(has_group, ids):
+    folder = Folder()
+    configs = [RunConfig(outer_id="a", name=name) for name in ("x", "x", "y")]
+    found = [
+        folder.open(config, start="one", finished=True, process_id=process_id, has_group=has_group)
+        for process_id, config in enumerate(configs)
+    ]
+    assert found == ids

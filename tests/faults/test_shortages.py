@@ -43,6 +43,7 @@ reach = lambda moment: None
 """
 FEW_DESCRIPTORS = """
 import contextlib, os, resource, time, ranktrack
+from ranktrack import make_tracker  # its code is loaded on first use
 resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
 taken = []
 

@@ -11,7 +11,9 @@ import cloudpickle
 from tests.support.jobs import free_port, until
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch.distributed", "ranktrack", "pytest", "cloudpickle"])
+_context.set_forkserver_preload(
+    ["torch", "torch.distributed", "ranktrack._api.factory", "pytest", "cloudpickle"]
+)
 
 
 def _main(work, rank, size, port, backend, folder, environ, path):

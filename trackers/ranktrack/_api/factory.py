@@ -128,7 +128,7 @@ def drop_deferred_tracker() -> Sequence[ConsoleEntry]:
 def refusal_of_run(root: str) -> str:
     """Why the run that the variables ask for cannot be continued or forked. It is empty if it can."""
     try:
-        _planner(resolve(dir=root), lambda: 0, None, 0)
+        _planner(resolve(dir=root), Placement(0), None, 0)
     except TrackerError as error:
         return str(error)
     return ""
@@ -200,7 +200,7 @@ def _record(
             if earlier.settings.root == settings.root and earlier.known_run()[0] == settings.config.run_id:
                 earlier.finish("finished", None)
     try:
-        planner = _planner(settings, lambda: session.placement.rank, handover.plan, number)
+        planner = _planner(settings, session.placement, handover.plan, number)
         recording = Recording(settings, session, planner, run_id, handover.pending)
     except BaseException:
         if handover.pending:
@@ -210,9 +210,7 @@ def _record(
     return recording
 
 
-def _planner(
-    settings: Settings, rank: Callable[[], int | None], continued: RunPlan | None, number: int
-) -> Planner:
+def _planner(settings: Settings, placement: Placement, continued: RunPlan | None, number: int) -> Planner:
     """If the process may be rank 0, a run that cannot be forked or continued raises at once."""
     config = settings.config
     marks = None
@@ -234,12 +232,13 @@ def _planner(
     planner = Planner(
         first,
         process_masker.command(settings.command),
-        rank,
+        lambda: placement.rank,
+        has_group=lambda: placement.group is not None,
         number=number,
         beside=len(_open_recordings()),
         marks=marks,
     )
-    if not rank():
+    if not placement.rank:
         if run_id := config.run_id or config.outer_id:
             check_id(settings.root / run_id)
         if config.fork:

@@ -101,6 +101,7 @@ class Planner:
         command: Sequence[str],
         rank: Callable[[], int | None],
         *,
+        has_group: Callable[[], bool] = lambda: False,
         number: int = 0,
         beside: int = 0,
         marks: Marks | None = None,
@@ -109,6 +110,7 @@ class Planner:
         self._first = first
         self._command = command
         self._rank = rank
+        self._has_group = has_group
         self._number = number
         self._beside = beside
         self._first_marks = marks
@@ -186,6 +188,8 @@ class Planner:
             self._command,
             config,
             start=_this_start(),
+            process_id=os.getpid(),
+            has_group=self._has_group(),
             rank=self._rank() or 0,
             number=self._number + index,
             beside=self._beside,

@@ -35,6 +35,8 @@ class Marks(msgspec.Struct, frozen=True, kw_only=True):
 
     start: str = ""
     """Shared by a process and its `multiprocessing` children, and new at each restart."""
+    process_id: int = 0
+    has_group: bool = False
     agent: str | None = None
     """One launch of torchrun, through all its restarts."""
     job: str | None = None
@@ -69,6 +71,8 @@ def marks_of(
     config: RunConfig,
     *,
     start: str,
+    process_id: int = 0,
+    has_group: bool = False,
     rank: int = 0,
     number: int = 0,
     beside: int = 0,
@@ -85,6 +89,8 @@ def marks_of(
     labels = [_without_clock(label) for label in (config.project, config.name, config.group)]
     return Marks(
         start=start,
+        process_id=process_id,
+        has_group=has_group,
         agent=agent and _digest(agent),
         job=job and _digest(job, task),
         requeues=requeues,
@@ -146,13 +152,24 @@ def _is_restarted(run: StoredRun, marks: Marks) -> bool:
 
 def _has_same_outer_id(run: StoredRun, marks: Marks) -> bool:
     old = run.marks
-    is_earlier = old.start != marks.start and old.rank == marks.rank
+    is_earlier = _is_left_for_others(old, marks) and old.rank == marks.rank
     return is_earlier and marks.outer_id is not None and old.outer_id == marks.outer_id
+
+
+def _is_left_for_others(old: Marks, new: Marks) -> bool:
+    """Whether an id from outside may continue the run at all.
+
+    Within one start, only a program and the groups that it spawns in turn hand a run on, as for training and
+    then testing. The runs of one process, or of a pool's workers, are trials of their own.
+    """
+    if old.start != new.start:
+        return True
+    return old.process_id != new.process_id and (old.has_group or new.has_group)
 
 
 def _is_named_by_outer_id(run: StoredRun, marks: Marks, *, is_first: bool) -> bool:
     """Whether the id alone continues `run`, whose turn it is."""
-    if run.marks.start == marks.start:
+    if not _is_left_for_others(run.marks, marks):
         return False
     if _is_restarted(run, marks) and run.is_finished:  # The job may be skipping the trials that are done.
         return False
