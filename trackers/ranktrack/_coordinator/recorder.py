@@ -145,7 +145,7 @@ class Recorder:
                 if params := self._statements.params_in(entry):
                     self._add_params(params)
             case ConfigEntry():
-                for dropped in self._statements.dropped_by(entry):
+                if dropped := self._statements.dropped_by(entry):
                     self._add_params(dropped)
                 if self._statements.is_new_state(entry):
                     self._writer.add(entry)
@@ -196,6 +196,7 @@ class Recorder:
         is_own = map(self._keys.names.counts_own_steps, block.keys)
         if (self._last_step is None or step > self._last_step) and not all(is_own):
             self._last_step = step
+            self._drop_stale_config()
 
     def add_system(self, values: Mapping[str, float], at: float) -> None:
         keys, row = tuple(f"system/{name}" for name in values), np.array([list(values.values())], float)
@@ -217,6 +218,7 @@ class Recorder:
     def end(self) -> None:
         status = self.verdict.status
         try:
+            self._drop_stale_config()
             self._write_due(math.inf)
         finally:
             self._writer.end(
@@ -315,6 +317,11 @@ class Recorder:
             self._writer.add_staged(entry, keep=self.keeps_staged)
         else:
             self._writer.add_file(entry)
+
+    def _drop_stale_config(self) -> None:
+        """Not before the script logs or ends, since it may fill its config long after `wandb.init`."""
+        if stale := self._statements.take_stale_config():
+            self._add_params(ParamsEntry({}, time.time(), dropped=stale))
 
     def _add_params(self, entry: ParamsEntry) -> None:
         """Backends get long values cut short, and whole in an artifact."""

@@ -77,18 +77,20 @@ class Statements:
         )
         return replace(entry, values=values, dropped=dropped) if values or dropped else None
 
-    def dropped_by(self, entry: ConfigEntry) -> list[ParamsEntry]:
-        """What the config had before and has no longer, in an earlier attempt and on this rank."""
+    def dropped_by(self, entry: ConfigEntry) -> ParamsEntry | None:
+        """What this rank's config had before and has no longer."""
         names = {leaf.param for leaf in entry.leaves}
-        earlier = self._earlier_config - self._params.keys()
-        own = self._configs.get(entry.rank, set()) - names
-        self._earlier_config = set()
+        gone = self._configs.get(entry.rank, set()) - names
         self._configs[entry.rank] = names
-        # No rank has said anything about the former, so any rank may still set them.
-        found = [ParamsEntry({}, entry.time, entry.rank, tuple(sorted(earlier)))] if earlier else []
-        if dropped := self.params_in(ParamsEntry({}, entry.time, entry.rank, tuple(sorted(own)))):
-            found.append(dropped)
-        return found
+        return self.params_in(ParamsEntry({}, entry.time, entry.rank, tuple(sorted(gone))))
+
+    def take_stale_config(self) -> tuple[str, ...]:
+        """The params of an earlier attempt's config that this attempt's does not have."""
+        if not self._configs:
+            return ()
+        stale = self._earlier_config - self._params.keys()
+        self._earlier_config = set()
+        return tuple(sorted(stale))
 
     def is_new_state(self, entry: ConfigEntry | WandbStateEntry) -> bool:
         """For the kinds of which the lowest rank's latest one counts."""
