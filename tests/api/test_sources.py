@@ -1,6 +1,7 @@
 """A value's source is part of its identity: the tracker, W&B, each writer, and ranktrack's own series."""
 
 import itertools
+import json
 import math
 import socket
 import time
@@ -277,14 +278,15 @@ def test_the_params_are_the_config_as_it_is_now_and_come_back_in_its_shape():
 def test_a_config_that_is_filled_after_init_keeps_its_params_in_a_continued_run():
     with make_tracker(run_id="a") as tracker:
         wandb(tracker).set_config({"lr": 0.1, "old": 1})
-    with make_tracker(backend := MemoryBackend(), run_id="a") as tracker:
+    with make_tracker(run_id="a") as tracker:
         source = wandb(tracker)
         source.set_config({})
         source.set_config({"lr": 0.1})
         source.log_row({"loss": 1}, 0, is_counted=True)
         tracker.flush()
         until(lambda: the_run().params == {"lr": 0.1})
-    assert [name for x in backend.records if isinstance(x, Params) for name in x.dropped] == ["old"]
+    entries = map(json.loads, Path("runs/a/journal.jsonl").read_text().splitlines())
+    assert [entry["dropped"] for entry in entries if entry.get("dropped")] == [["old"]]
 
 
 def test_a_wandb_script_gets_back_only_its_own_keys():
