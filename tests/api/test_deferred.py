@@ -137,6 +137,17 @@ def test_the_backends_open_when_the_training_begins_and_a_later_call_still_names
 
 
 @slow
+@pytest.mark.parametrize("project", [None, "first"])
+def test_a_late_project_does_not_move_a_run_that_a_backend_has(ledger, short_wait, capfd, project):
+    with make_tracker("ledger", project=project, defer=True) as tracker:
+        tracker.flush()
+        until(lambda: tracker.urls)
+        tracker.start_run(project="late")
+    assert the_run().project == project
+    assert "the project 'late' was given after" in capfd.readouterr().err
+
+
+@slow
 def test_a_single_value_opens_no_backend(ledger, short_wait):
     with make_tracker("ledger", defer=True) as tracker:
         tracker.log_metrics({"size": 1000}, 0)
@@ -405,6 +416,31 @@ def test_a_killed_pending_run_keeps_what_it_had(ranks):
 
     assert ranks.start(work, 1, None).exit_codes() == [-signal.SIGKILL]
     assert (the_run().console, the_run().status) == ("last words\n", "failed")
+
+
+@slow
+def test_a_requeue_continues_a_run_that_was_killed_as_soon_as_another_rank_had_named_it(ranks):
+    def work(rank, requeues):
+        os.environ.update(SLURM_JOB_ID="7", SLURM_RESTART_COUNT=str(requeues))
+        runs.WAIT_FOR_RANK_ZERO = 600
+        with make_tracker(defer=True) as tracker:
+            if rank == 1:
+                tracker.start_run(project="p", name="trial")
+                tracker.log_metrics({"loss": requeues}, requeues)
+            if not requeues:
+                until(lambda: stored(lambda run: run.project == "p" and "loss" in run.metrics))
+                dist.barrier()
+                os.kill(os.getpid(), signal.SIGKILL)
+            dist.barrier()
+
+    assert ranks.start(lambda rank: work(rank, 0)).exit_codes() == [-signal.SIGKILL] * 2
+    stored_summary = next(Path("runs").glob("*/run.json"))
+    summary = json.loads(stored_summary.read_text())
+    summary["launch"]["start"] = "an earlier one"  # Both groups are children of this process.
+    stored_summary.write_text(json.dumps(summary))
+    ranks(lambda rank: work(rank, 1))
+    assert (the_run().name, the_run().project) == ("trial", "p")
+    assert the_run().metrics["loss"] == [(0, 0), (1, 1)]
 
 
 @slow

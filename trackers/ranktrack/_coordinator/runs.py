@@ -297,7 +297,7 @@ class Runs:
             run.settles_at = -math.inf
         else:
             with contextlib.suppress(TrackerError):  # Settling it reports that.
-                run.storage.expected_id = self._plan(run, config).run_id
+                run.storage.expect(self._plan(run, config))
 
     def _settle_soon(self, run: _Run, now: float) -> None:
         if run.storage.is_pending:

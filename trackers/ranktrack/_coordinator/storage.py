@@ -129,16 +129,28 @@ class Storage:
         """There are none while it is pending, since it may yet get earlier attempts."""
         return [] if self.is_pending else self._recorder.take_answers()
 
+    def expect(self, plan: RunPlan) -> None:
+        """Notes what a pending run is likely to become, so that a restart finds it after a kill."""
+        self.expected_id = plan.run_id
+        if plan.folder == self.folder and not plan.parent:
+            config, old = plan.config, self._recorder.run
+            new = replace(old, project=config.project, group=config.group, launch=asdict(plan.marks))
+            self._recorder.relabel(new)
+
     def settle_in_place(self, plan: RunPlan) -> bool:
         """Takes the plan's labels, id and backends. Returns False if the plan needs another folder."""
         if plan.parent or (plan.folder != self.folder and not self._can_be_renamed(plan.folder)):
             return False
         old = self._recorder.run
+        if self.is_pending:  # What `expect` has noted may not be the lowest rank's.
+            old = replace(old, project=self.plan.config.project, group=self.plan.config.group)
         asked = new_summary(plan, plan.run_id, old.world_size)
         new = replace(continued(old, asked), stalled_since=old.stalled_since)
         if self.can_move:
             new = replace(new, id=plan.run_id, project=asked.project or old.project, backends=asked.backends)
-        elif asked.project not in (None, new.project) and not self._attempt:
+        elif self._delivered_to:  # Having no project is a place on a backend too.
+            new = replace(new, project=old.project)
+        if asked.project not in (None, new.project) and not self._attempt:
             self._warn(
                 f"the project {asked.project!r} was given after the backends had opened the run: it stays"
             )
