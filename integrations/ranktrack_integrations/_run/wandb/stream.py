@@ -64,6 +64,7 @@ class Stream:
         self._scripts_config: dict[str, Any] = {}
         self._config_as_seen: dict[str, str] = {}
         self._annotations: dict[str, str] = {}
+        """The latest of every name that was ever annotated."""
         self._shapes = repr([])
         self._has_news = False
         self._is_lent = False
@@ -333,13 +334,12 @@ class Stream:
         """A key that the script has deleted is set to None."""
         with self._lock:
             self._has_news = False
-            annotations = self.state.history.summary.annotations()
-            before = self._annotations
-            self._annotations = {name: repr(value) for name, value in annotations.items()}
-            for name in [*annotations, *(before.keys() - annotations.keys())]:
-                if before.get(name) != self._annotations.get(name):
+            annotations = self.state.history.summary.annotations(self._annotations)
+            for name, value in (dict.fromkeys(self._annotations) | annotations).items():
+                if self._annotations.get(name) != repr(value):
+                    self._annotations[name] = repr(value)
                     with reporting(f"the summary's {name!r}"):
-                        source.tracker.annotate(summary={source.key(name): annotations.get(name)})
+                        source.tracker.annotate(summary={source.key(name): value})
             shapes = self.state.history.summary.shapes()
             if repr(shapes) != self._shapes:
                 self._shapes = repr(shapes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from ranktrack._model.earlier import Earlier
@@ -112,17 +112,21 @@ class Summary:
         """What the script reads."""
         return _shown(self._tree)
 
-    def annotations(self) -> dict[str, Any]:
-        """What the run's summary needs beyond each metric's last value and one best value."""
+    def annotations(self, given: Container[str]) -> dict[str, Any]:
+        """What the run's summary needs beyond each metric's last value and one best value.
+
+        It has been `given` some names before. Those hide what the points say, so they are kept up to date.
+        """
         found = {}
         for path, leaf in _walk(self._tree):
             name = ".".join(path)
-            if path in self._annotated:
+            if path in self._annotated or name in given:
                 for inner, value in leaves(leaf.last, path, into_media=False):
                     if value is not None and not is_media(value):
                         found[".".join(inner)] = value
             wanted = leaf.shown_as.intersection(STATISTICS) - {"last"}
-            if leaf.count and wanted not in ({"min"}, {"max"}):
+            is_best = wanted in ({"min"}, {"max"}) and f"{name}.{min(wanted)}" not in given
+            if leaf.count and not is_best:
                 whole = leaf.after(self._hidden_past.get(path))
                 found.update({f"{name}.{kind}": getattr(whole, kind) for kind in sorted(wanted)})
         return found
