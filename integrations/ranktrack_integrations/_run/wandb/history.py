@@ -74,8 +74,8 @@ class History:
         return rows
 
     def held_row(self) -> Row:
-        """The waiting row, as it would be if it were committed now."""
-        return self._row(self._with_axes(self._held))
+        """The waiting row. Its axes are left out, since a definition may yet change which it gets."""
+        return self._row(self._held)
 
     def release(self) -> list[Row]:
         """Finishes the waiting row, if there is one."""
