@@ -444,6 +444,23 @@ def test_a_requeue_continues_a_run_that_was_killed_as_soon_as_another_rank_had_n
 
 
 @slow
+def test_a_kill_right_after_the_next_run_has_begun_does_not_fail_the_one_before(ranks):
+    def work(rank):
+        runs._WAIT_FOR_FIRST_CALL = 600
+        tracker = make_tracker(defer=True)
+        for seed in (0, 1) if rank else ():
+            tracker.start_run(name=f"seed {seed}")
+            tracker.log_metrics({"loss": seed}, 0)
+        until(lambda: stored(lambda run: run.name == "seed 1"))
+        until(lambda: any('"finished"' in path.read_text() for path in Path("runs").glob("*/run.json")))
+        dist.barrier()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    assert ranks.start(work).exit_codes() == [-signal.SIGKILL] * 2
+    assert {run.name: run.status for run in list_runs()} == {"seed 0": "finished", "seed 1": "failed"}
+
+
+@slow
 def test_a_stall_is_named_in_a_pending_run_and_stays_in_the_run(ranks):
     def work(rank):
         stalls.SHORTEST = 2

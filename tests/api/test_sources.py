@@ -33,7 +33,7 @@ def wandb(tracker, syncs=False, beside=False):
 
 
 def writer(tracker, folder, beside=False):
-    return WriterSource(tracker, str(Path(folder).absolute()), is_beside_own_tracker=beside)
+    return WriterSource(tracker, str(Path(folder).absolute()), str(Path.cwd()), is_beside_own_tracker=beside)
 
 
 def log(source, steps, **values):

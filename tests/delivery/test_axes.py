@@ -108,7 +108,7 @@ def test_a_key_keeps_the_kind_of_step_that_it_began_with():
 def test_an_axis_counts_only_for_the_keys_of_its_own_source(tmp_path):
     with make_tracker(run_id="r") as tracker:
         wandb = WandbSource(tracker, syncs_tensorboard=False, is_beside_own_tracker=False)
-        writer = WriterSource(tracker, str(tmp_path / "board"), is_beside_own_tracker=False)
+        writer = WriterSource(tracker, str(tmp_path / "board"), str(tmp_path), is_beside_own_tracker=False)
         tracker.define_metric(wandb.key("*"), x=wandb.key("train/global_step"))
         for row in range(3):
             wandb.log_row({"loss": 1, "time/step": 1, "train/global_step": 5 * row + 5}, row, is_counted=True)

@@ -77,6 +77,22 @@ for step in (10, 20):
 """
 
 
+def test_trials_that_each_enter_a_folder_are_named_after_it(jobs):
+    script = """
+        import os
+        from tensorboardX import SummaryWriter
+
+        top = os.getcwd()
+        for trial in range(3):
+            os.makedirs(f"{top}/multirun/{trial}")
+            os.chdir(f"{top}/multirun/{trial}")
+            with SummaryWriter("tb") as writer:
+                writer.add_scalar("loss", trial, 0)
+    """
+    launch(jobs, script)
+    assert the_run().metrics == {f"{trial}/loss": [(0, trial)] for trial in range(3)}
+
+
 def test_beside_wandb_the_writers_keys_are_kept_apart(jobs):
     launch(jobs, BOTH)
 

@@ -30,7 +30,8 @@ def prepare(
     target: str, arguments: Sequence[str], *, is_module: bool, root: Path, rank: int | None, taps: bool
 ) -> Callable[[], None]:
     """Starts tracking, or raises `TrackerError`. The result runs the program."""
-    launch = children.inherited_launch() or Launch(str(root), rank, taps, os.environ.get("WANDB_MODE"))
+    wandb_mode = os.environ.get("WANDB_MODE")
+    launch = children.inherited_launch() or Launch(str(root), _working_directory(), rank, taps, wandb_mode)
     program = Program(target, arguments, is_module=is_module)
     _install(launch)
     if program.hides_standard_modules:
@@ -193,3 +194,10 @@ def _bootstrap(bootstrap: Callable[..., int], process: BaseProcess, *args: Any, 
             reset_in_child(inherited.launch)
         vars(process)["run"] = run_tracked
     return bootstrap(process, *args, **kwargs)
+
+
+def _working_directory() -> str:
+    try:
+        return str(Path.cwd())
+    except OSError:  # It has been deleted.
+        return os.sep

@@ -49,6 +49,8 @@ class Launch:
     """What a process learns from the command line, or from its parent."""
 
     root: str
+    cwd: str
+    """Where the job was launched. The script may move on, as Hydra does for each trial."""
     rank: int | None
     taps: bool
     wandb_mode: str | None

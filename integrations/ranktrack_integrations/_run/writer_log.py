@@ -231,7 +231,8 @@ def _send(folder: str, log: Callable[..., None], args: tuple[Any, ...], *, opens
 def _log(folder: str, log: Callable[..., None], args: tuple[Any, ...], tracker: Tracker) -> None:
     source = _sources.get(folder)
     if source is None or source.tracker is not tracker:
-        source = WriterSource(tracker, folder, is_beside_own_tracker=tracking.is_made_by_script)
+        began_in = tracking.launch.cwd
+        source = WriterSource(tracker, folder, began_in, is_beside_own_tracker=tracking.is_made_by_script)
         _sources[folder] = source
     log(source, *args)
 

@@ -192,12 +192,12 @@ class WriterSource(_Source):
     of one shape, so that tb/0 on rank 0 and tb/1 on rank 1 are one source too.
     """
 
-    def __init__(self, tracker: Tracker, folder: str, *, is_beside_own_tracker: bool) -> None:
-        """`folder` is the writer's, as an absolute path."""
+    def __init__(self, tracker: Tracker, folder: str, began_in: str, *, is_beside_own_tracker: bool) -> None:
+        """`folder` is the writer's, and `began_in` is where the job was launched. Both are absolute."""
         super().__init__(tracker)
         folder = os.path.normpath(folder)
         host = encodable(socket.gethostname())
-        stored = encodable(self._session.masker.text(writer_folders.portable(folder, _working_directory())))
+        stored = encodable(self._session.masker.text(writer_folders.portable(folder, began_in)))
         shape = writer_folders.shape_of(stored, host).text
         with self._shared.lock:
             if folder not in self._shared.writers:
@@ -214,13 +214,6 @@ class WriterSource(_Source):
                 is_beside_own_tracker=is_beside_own_tracker,
             )
         )
-
-
-def _working_directory() -> str:
-    try:
-        return os.getcwd()  # noqa: PTH109 (a text is wanted)
-    except OSError:  # it has been deleted
-        return os.sep
 
 
 def _stored(name: str, value: Any, masker: Masker) -> Any:

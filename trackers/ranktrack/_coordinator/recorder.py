@@ -103,6 +103,11 @@ class Recorder:
         self._summary_due = -math.inf
         self._writer.add(LabelsEntry(**asdict(run), time=time.time()))
 
+    def set_left(self, is_left: bool) -> None:
+        """A run that its ranks have left has finished, even if the writer dies before it can end it."""
+        if is_left != (self._run.outcome == "finished"):
+            self.relabel(replace(self._run, outcome="finished" if is_left else "failed"))
+
     def resume(self, history: Replay) -> dict[str, int]:
         """Goes on from earlier attempts. Returns each key's next step."""
         history = history.with_stored_keys()
@@ -212,7 +217,8 @@ class Recorder:
         self._write_due(time.monotonic())
         if time.monotonic() >= self._summary_due:
             self._summary_due = time.monotonic() + HEARTBEAT
-            outcome = self.verdict.if_writer_died(time.time()).status
+            is_left = self._run.outcome == "finished"
+            outcome = self.verdict.status if is_left else self.verdict.if_writer_died(time.time()).status
             self._writer.save_summary(replace(self._summary(), outcome=outcome))
 
     def end(self) -> None:

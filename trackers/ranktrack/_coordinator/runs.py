@@ -241,7 +241,9 @@ class Runs:
 
     def commit(self) -> None:
         """Hands what was added to the disk, answers the ranks, and looks after the deliveries."""
+        earliest = min(self._starts.values()) if len(self._open) > 1 else 0
         for number, run in self._open.items():
+            run.storage.set_left(number < earliest)
             run.storage.commit()
             self._welcome(number, run)
         self._close_delivered(math.inf)

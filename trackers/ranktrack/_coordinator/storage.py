@@ -17,7 +17,7 @@ from ranktrack._coordinator.recorder import Recorder
 from ranktrack._delivery import outside_ids
 from ranktrack._delivery.positions import DELIVERY
 from ranktrack._delivery.uploads import Uploads, sync_command
-from ranktrack._journal import files, ownership
+from ranktrack._journal import files, ownership, summary
 from ranktrack._journal.earlier import read_earlier
 from ranktrack._journal.frozen_disk import call_unless_stuck
 from ranktrack._journal.replay import Replay
@@ -132,7 +132,8 @@ class Storage:
     def expect(self, plan: RunPlan) -> None:
         """Notes what a pending run is likely to become, so that a restart finds it after a kill."""
         self.expected_id = plan.run_id
-        if plan.folder == self.folder and not plan.parent:
+        is_new = plan.folder == self.folder or not summary.is_run(plan.folder)
+        if is_new and not plan.parent:
             config, old = plan.config, self._recorder.run
             new = replace(old, project=config.project, group=config.group, launch=asdict(plan.marks))
             self._recorder.relabel(new)
@@ -145,7 +146,7 @@ class Storage:
         if self.is_pending:  # What `expect` has noted may not be the lowest rank's.
             old = replace(old, project=self.plan.config.project, group=self.plan.config.group)
         asked = new_summary(plan, plan.run_id, old.world_size)
-        new = replace(continued(old, asked), stalled_since=old.stalled_since)
+        new = replace(continued(old, asked), stalled_since=old.stalled_since, outcome=old.outcome)
         if self.can_move:
             new = replace(new, id=plan.run_id, project=asked.project or old.project, backends=asked.backends)
         elif self._delivered_to:  # Having no project is a place on a backend too.
@@ -234,6 +235,9 @@ class Storage:
             self._recorder.add_system(values, at)
             if self.can_move:
                 self._keep(_System(values, at), 100 * len(values))
+
+    def set_left(self, is_left: bool) -> None:
+        self._recorder.set_left(is_left)
 
     def set_world_size(self, size: int) -> None:
         self._recorder.set_world_size(size)

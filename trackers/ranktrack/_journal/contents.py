@@ -88,6 +88,8 @@ class Contents(msgspec.Struct):
     """Of the last attempt, as are `causes` and `end`."""
     causes: list[Cause] = []
     end: EndEntry | None = None
+    is_left: bool = False
+    """Whether its ranks have gone on to a later run, so that the writer's death is no failure of this one."""
     time: float = 0.0
     """The latest of any entry."""
     damaged: list[tuple[int, int]] = []
@@ -102,10 +104,12 @@ class Contents(msgspec.Struct):
         match entry:
             case StartEntry():
                 self.start, self.causes, self.end = entry, [], None
+                self.is_left = False
                 self.new_files = set()
                 self.attempts.append(Attempt(time, time, entry.inherited, format=entry.format))
             case LabelsEntry():
                 self.start = StartEntry(**msgspec.structs.asdict(entry))
+                self.is_left = entry.outcome == "finished"
             case EndEntry():
                 self.end = entry
                 for attempt in self.attempts[-1:]:
@@ -220,14 +224,16 @@ class Contents(msgspec.Struct):
         verdict = Verdict()
         for cause in self.causes:
             verdict.add(cause)
-        has_died = not (self.end or writer_is_alive)
+        has_died = not (self.end or writer_is_alive or self.is_left)
         return verdict.if_writer_died(self.time) if has_died else verdict.first
 
     def status(self, writer_is_alive: bool) -> Status:
         if self.end:
             return self.end.status
-        cause = None if writer_is_alive else self.cause(writer_is_alive)
-        return cause.status if cause else "running"
+        if writer_is_alive:
+            return "running"
+        cause = self.cause(writer_is_alive)
+        return cause.status if cause else "finished"
 
     def artifact_paths(self, folder: Path) -> dict[str, Path]:
         """The latest copy that exists under each name."""
