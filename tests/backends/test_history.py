@@ -46,7 +46,8 @@ def test_a_killed_job_is_rolled_back_and_forked_twice_on_all_backends(places, ra
         assert [float(runs[name].params["lr"]) for name in lines] == [2, 3, 3]
         assert [runs[name].provenance.get("parent") for name in lines] == [None, "a@3", "b@1"]
         assert [runs[name].summary["loss.best"] for name in lines] == [5, 4, 6]
-        assert (runs["a"].summary["loss.last"], runs["a"].metrics["loss"][-1]) == (5, (3, 5))
+        last_step = 4 if place.name == "mlflow" else 3  # Its list of runs shows the highest step.
+        assert (runs["a"].summary["loss.last"], runs["a"].metrics["loss"][-1]) == (5, (last_step, 5))
         for name in "bc":
             assert runs[name].metrics["loss"] == list(enumerate(lines[name]))
             assert float(runs[name].params["seed"]) == 0

@@ -8,6 +8,7 @@ from pathlib import Path
 import PIL.Image
 import pytest
 
+from ranktrack import make_tracker
 from ranktrack._model.records import Artifact, Image, Params, Point, Text, TrackerError
 from ranktrack._model.refusals import KindRefused, Throttled
 from ranktrack.backends import _mlflow_console
@@ -244,6 +245,18 @@ def test_the_users_files_in_a_run_that_was_given_are_left_alone(place, tmp_path)
     assert place.run.artifacts == {"model/theirs.txt": b"theirs\n", "model/ours.txt": b"ours"}
     sizes = [file.file_size for file in client.list_artifacts(run_id) if file.path.startswith("console")]
     assert (sorted(sizes), place.run.console) == ([7, 8], "theirs\none\ntwo\n")
+
+
+@pytest.mark.slow
+def test_a_restart_that_finishes_below_the_highest_step_shows_its_own_last_value():
+    from mlflow import MlflowClient
+
+    for steps, offset in [(range(10), 0), (range(5, 7), 100)]:
+        with make_tracker("mlflow", run_id="a") as tracker:
+            for step in steps:
+                tracker.log_metrics({"loss": step + offset}, step)
+    (run,) = MlflowClient(f"sqlite:///{Path.cwd()}/mlflow.db").search_runs(["0"])
+    assert run.data.metrics["loss"] == 106
 
 
 @pytest.mark.slow

@@ -96,6 +96,15 @@ class Feed:
         kinds = salvaged(self._folder, self._at.attempt, stop, self.naming.names)
         return [self._to_send([((stop, i), each) for i, each in enumerate(some)]) for some in kinds]
 
+    def last_values_after_a_restart(self) -> dict[str, float]:
+        """Each key's, if the journal ends here with a later attempt that has finished. Else nothing."""
+        if not self._at.attempt or self._at.status != "finished":
+            return {}
+        replay = Replay(self._folder).advance()
+        if replay.contents.offset != self._at.offset:
+            return {}
+        return {key: value for key, (_, value) in replay.metrics.last().items()}
+
     def checksum(self) -> int:
         if (crc := self._at.checksum) is None:
             crc = positions.checksum(self._journal, self._at.offset)

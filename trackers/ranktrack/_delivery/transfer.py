@@ -157,9 +157,14 @@ class Transfer:
                 waiting.popleft()
 
     def _show_last_values(self) -> None:
-        """An axis may go back, and then a list of runs would show an older value from a higher step."""
+        """An axis or a restart may go back. A list of runs would then show an older value."""
         show = getattr(self._backend, "show_last_values", None)
-        if show and self._axes and (values := self._axes.last_values(self._feed.position.offset)):
+        if not show:
+            return
+        values = self._feed.last_values_after_a_restart()
+        if self._axes:
+            values |= self._axes.last_values(self._feed.position.offset)
+        if values:
             with contextlib.suppress(KindRefused, TrackerError):
                 self._retrier.call(lambda: show(values))
 
