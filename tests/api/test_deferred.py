@@ -145,6 +145,8 @@ def test_a_late_project_does_not_move_a_run_that_a_backend_has(ledger, short_wai
         tracker.start_run(project="late")
     assert the_run().project == project
     assert "the project 'late' was given after" in capfd.readouterr().err
+    make_tracker("ledger", run_id=the_run().id, project="late").finish()
+    assert the_run().project == project
 
 
 @slow
@@ -458,6 +460,23 @@ def test_a_kill_right_after_the_next_run_has_begun_does_not_fail_the_one_before(
 
     assert ranks.start(work).exit_codes() == [-signal.SIGKILL] * 2
     assert {run.name: run.status for run in list_runs()} == {"seed 0": "finished", "seed 1": "failed"}
+
+
+@slow
+def test_a_later_run_expects_the_next_id_while_the_one_before_is_still_pending(ranks, monkeypatch):
+    monkeypatch.setenv("RANKTRACK_RUN_ID", "job")
+
+    def work(rank):
+        runs.WAIT_FOR_RANK_ZERO = 600
+        with make_tracker(defer=True) as tracker:
+            for seed in (0, 1) if rank else ():
+                tracker.start_run(group=f"seed {seed}")
+                until(lambda seed=seed: stored(lambda run: run.group == f"seed {seed}"))
+                until(lambda seed=seed: tracker.run_id == ["job", "job-2"][seed])
+            dist.barrier()
+
+    ranks(work)
+    assert {run.id: run.group for run in list_runs()} == {"job": "seed 0", "job-2": "seed 1"}
 
 
 @slow

@@ -20,6 +20,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import asdict, replace
 
+from ranktrack._delivery.positions import DELIVERY
 from ranktrack._journal import lines, lookup, ownership, summary
 from ranktrack._journal.earlier import read_earlier
 from ranktrack._journal.folder import RunFolder, lock_new, wait_for_lock
@@ -229,7 +230,8 @@ def _stored_runs(root: Path, marks: Marks, leave_out: str) -> list[StoredRun]:
         theirs = msgspec.convert(run.launch, Marks)
         if folder.name != run.id and run.id in originals:
             theirs = Marks()  # A copy takes up its id, but is no job's run.
-        is_siblings_pending = theirs.start == marks.start and run.is_pending
+        is_own_earlier = theirs.process_id == marks.process_id and theirs.number < marks.number
+        is_siblings_pending = theirs.start == marks.start and run.is_pending and not is_own_earlier
         if folder.name != leave_out and not is_siblings_pending:
             found.append(StoredRun(folder.name, theirs, run.outcome == "finished"))
     return found
@@ -299,6 +301,8 @@ def _open_on_disk(plan: RunPlan, world_size: int) -> tuple[RunFolder, Summary | 
             old = summary.load(path)
             # Under its old id, a copy would write into its original's runs on the backends.
             run = continued(replace(old, id=run.id) if plan.is_id_given else old, run)
+            if old.is_named and (path / DELIVERY).exists():  # Having no project is a place on a backend too.
+                run = replace(run, project=old.project)
         elif plan.parent:
             project = run.project or plan.parent.run.project
             run = replace(run, parent=(plan.parent.run.id, plan.parent.step), project=project)
