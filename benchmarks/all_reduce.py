@@ -26,7 +26,7 @@ import torch.distributed as dist
 
 from benchmarks.measure import in_processes, show, spread, target
 from ranktrack import make_tracker, read_run
-from ranktrack._transport import verdict
+from ranktrack._worker.all_reduce import agreement
 from tests.support.jobs import free_port
 
 REPEATS, STEPS, LIMITS = 5, {10: 100, 5000: 15}, {10: 2, 5000: 5}
@@ -93,13 +93,14 @@ def among_many(size: int) -> list[list[float]]:
     importlib.import_module("torch.testing._internal.distributed.fake_pg")  # which registers the backend
     server = dist.TCPStore("127.0.0.1", free_port(), is_master=True, wait_for_workers=False)
     dist.init_process_group("fake", rank=0, world_size=size, store=server)
-    real_check_in, simulating = verdict._check_in, 0.0
+    real_check_in, simulating = agreement._check_in, 0.0
 
-    def check_in_last(store: Any, key: str, group: Any, check_in: verdict.CheckIn) -> Any:
+    def check_in_last(store: Any, key: str, group: Any, check_in: agreement.CheckIn) -> Any:
         nonlocal simulating
         simulating -= time.thread_time()
         store.append(
-            f"{key}/here", b"".join(verdict.record(rank, check_in) for rank in range(size - 1, 0, -1))
+            f"{key}/here",
+            b"".join(agreement.encode_check_in(rank, check_in) for rank in range(size - 1, 0, -1)),
         )
         store.add(f"{key}/count", size - 1)
         simulating += time.thread_time()
@@ -119,7 +120,7 @@ def among_many(size: int) -> list[list[float]]:
 
     found = []
     with (
-        mock.patch.object(verdict, "_check_in", check_in_last),
+        mock.patch.object(agreement, "_check_in", check_in_last),
         mock.patch.object(dist, "all_reduce", collective),
     ):
         for _ in range(TRACKERS + 1):

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from benchmarks.measure import KEYS, command, in_processes, metrics, show, spread, target
 from ranktrack import make_tracker, read_run
-from ranktrack._delivery import positions
+from ranktrack._delivery import cursors
 
 STEPS, REPEATS = (100_000, 1_000_000), 3
 
@@ -58,7 +58,7 @@ def check(folder: Path, steps: int) -> None:
         series = run.series(key)
         np.testing.assert_array_equal(series.steps, np.arange(steps))
         np.testing.assert_allclose(series.values, (series.steps + 1) / 7 + index + 0.5, rtol=1e-15)
-    assert positions.is_complete(folder, positions.furthest(folder, "tensorboard"))
+    assert cursors.is_complete(folder, cursors.furthest(folder, "tensorboard"))
 
 
 def run(backend: str, steps: int) -> list[float]:

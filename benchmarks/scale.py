@@ -23,17 +23,18 @@ import torch.distributed as dist
 from benchmarks.measure import show, spread, target
 from ranktrack import read_run
 from ranktrack._coordinator.coordinator import Coordinator
-from ranktrack._coordinator.plan import Planner, RunPlan
-from ranktrack._coordinator.runs import Runs
-from ranktrack._coordinator.storage import Storage
+from ranktrack._coordinator.runs.plan import Planner, RunPlan
+from ranktrack._coordinator.runs.runs import Runs
+from ranktrack._coordinator.writer.run_writer import RunWriter
 from ranktrack._model import messages
 from ranktrack._model.aggregations import MetricNames
-from ranktrack._model.evidence import Busy, Collective, Location, Profile, Pulse
-from ranktrack._runtime import Deadline, Warnings, wait_until
+from ranktrack._model.evidence import BusyShare, CollectiveCall, Heartbeat, Location, Profile
+from ranktrack._runtime.threads import Deadline, wait_until
+from ranktrack._runtime.warnings import Warnings
 from ranktrack._transport import wire
-from ranktrack._transport.connection import StoreLoop
 from ranktrack._transport.outbox import Outbox
 from ranktrack._transport.sender import Sender
+from ranktrack._transport.store import StoreLoop
 from tests.support.jobs import free_port
 
 SECONDS, WARM_UP, WINDOW = 28, 8, 4
@@ -67,7 +68,10 @@ class Rank:
         self.outbox = Outbox(Warnings())
         self._load, self._rank, self._key_ids = load, rank, key_ids
         self._next_step, self._position = 0, NOWHERE
-        self._pulse_due, self._random = rank % 4 / 4 * wire.pulse_interval(load.ranks), random.Random(rank)
+        self._pulse_due, self._random = (
+            rank % 4 / 4 * wire.heartbeat_interval(load.ranks),
+            random.Random(rank),
+        )
         self.outbox.put(messages.Join(f"node{rank // 8}", "node", (None, 0)))
         self.outbox.put(messages.NewKeys(tuple((name, "mean") for name in load.names)))
 
@@ -84,20 +88,22 @@ class Rank:
             self._next_step = end
             self._move([0, 0, end - 1, 0, 0])
         if seconds >= self._pulse_due:
-            self._pulse_due += wire.pulse_interval(load.ranks)
+            self._pulse_due += wire.heartbeat_interval(load.ranks)
             self.outbox.put(self._pulse(max(seconds - SECONDS, 0)))
 
-    def _pulse(self, idle: float) -> Pulse:
+    def _pulse(self, idle: float) -> Heartbeat:
         is_waiting, gap = self._rank != self._load.faulty, 1 / self._load.steps_a_second
-        busy = Busy(self._random.gauss(0.5, 0.04), 150)
-        return Pulse(
+        busy = BusyShare(self._random.gauss(0.5, 0.04), 150)
+        return Heartbeat(
             location=BACKWARD if is_waiting else LOADER,
             idle=idle,
             usual_gap=gap,
             step=self._next_step - 1,
             step_seconds=gap,
             is_waiting=is_waiting,
-            collective=Collective("all_reduce", 9120, "0", "[[6553600]]") if idle and is_waiting else None,
+            collective=CollectiveCall("all_reduce", 9120, "0", "[[6553600]]")
+            if idle and is_waiting
+            else None,
             profile=Profile(30, busy, busy, 0, PLACES, BACKWARD.place, {}),
         )
 
@@ -157,7 +163,7 @@ def start_coordinator(load: Load, outbox: Outbox, port: int) -> Coordinator:
     warn = Warnings()
     planner = Planner(RunPlan(root=Path.cwd(), run_id=str(load.ranks)), [], lambda: 0)
     coordinator = Coordinator(
-        lambda request: Runs(planner, lambda plan: Storage(plan, load.ranks, warn), request, warn),
+        lambda request: Runs(planner, lambda plan: RunWriter(plan, load.ranks, warn), request, warn),
         outbox,
         lambda: load.ranks,
         MetricNames(warn),

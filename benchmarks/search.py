@@ -18,8 +18,10 @@ import msgspec
 
 from benchmarks.measure import metrics, show, spread, target
 from ranktrack import make_tracker
-from ranktrack._journal import lines, summary
-from ranktrack._journal.synopsis import SYNOPSIS
+from ranktrack._journal import lines
+from ranktrack._journal.layout import JOURNAL, SYNOPSIS
+from ranktrack._journal.read import summary
+from ranktrack._journal.write.folder import save_summary
 from ranktrack._model.entries import ParamsEntry
 
 RUNS, REPEATS, BEFORE = 10_000, 5, "a9ec107"
@@ -36,12 +38,12 @@ def write_runs() -> None:
         for step in range(100):
             tracker.log_metrics(metrics(step), step)
     assert tracker.run_dir
-    journal, run = (tracker.run_dir / lines.JOURNAL).read_bytes(), summary.load(tracker.run_dir)
+    journal, run = (tracker.run_dir / JOURNAL).read_bytes(), summary.load(tracker.run_dir)
     for trial in range(RUNS):
         folder = Path("runs", f"20260101-120000-{trial:06x}")
         folder.mkdir(parents=True)
-        (folder / lines.JOURNAL).write_bytes(journal + lines.encode(ParamsEntry({"trial": trial}, 0.0)))
-        summary.save(msgspec.structs.replace(run, id=folder.name, name=f"trial-{trial}"), folder)
+        (folder / JOURNAL).write_bytes(journal + lines.encode(ParamsEntry({"trial": trial}, 0.0)))
+        save_summary(msgspec.structs.replace(run, id=folder.name, name=f"trial-{trial}"), folder)
 
 
 def ls(rows: int, *words: str, source: str = "") -> tuple[float, float]:

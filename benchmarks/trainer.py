@@ -22,7 +22,7 @@ from benchmarks import peers
 from benchmarks.measure import BACKENDS, helpers_cpu, in_processes, own_cpu, show, spread, target
 from ranktrack import make_tracker, read_run
 from ranktrack_integrations import Batch, Hook, State, fit
-from ranktrack_integrations._data import load_data
+from ranktrack_integrations._trainer.mnist_data import load_data
 from ranktrack_integrations.mnist import make_model
 
 # Rounds; untimed and timed epochs in a turn. An epoch takes most of a second, which is the uploader's tick.

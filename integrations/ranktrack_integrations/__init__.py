@@ -4,12 +4,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ranktrack_integrations._checkpoints import Resume, SaveBest
-    from ranktrack_integrations._hooks import Diagnose, LogMetrics, LogParams, default_hooks
-    from ranktrack_integrations._launch import process_group
-    from ranktrack_integrations._progress import ShowProgress
-    from ranktrack_integrations._trainer import Batch, Hook, State, fit
-    from ranktrack_integrations._watch import WatchModel
+    from ranktrack_integrations._trainer.checkpoints import Resume, SaveBest
+    from ranktrack_integrations._trainer.hooks import (
+        Diagnose,
+        LogMetrics,
+        LogParams,
+        ShowProgress,
+        default_hooks,
+    )
+    from ranktrack_integrations._trainer.launch import process_group
+    from ranktrack_integrations._trainer.loop import Batch, Hook, State, fit
+    from ranktrack_integrations._trainer.watch import WatchModel
 
 __all__ = [
     "Batch",
@@ -31,8 +36,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """They import torch, which under `ranktrack run` must wait until the script has set its variables."""
     if name in __all__:
-        for part in ("_trainer", "_hooks", "_checkpoints", "_launch", "_progress", "_watch"):
-            if name in (found := vars(importlib.import_module(f"{__name__}.{part}"))):
+        for part in ("loop", "hooks", "checkpoints", "launch", "watch"):
+            if name in (found := vars(importlib.import_module(f"{__name__}._trainer.{part}"))):
                 return found[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

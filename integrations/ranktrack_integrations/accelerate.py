@@ -7,9 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ranktrack import Tracker, make_tracker
-from ranktrack_integrations._optional import needs
+from ranktrack_integrations._adapters import needs, scalars
 from ranktrack_integrations._run.patching import wrap
-from ranktrack_integrations._scalars import scalars
 
 with needs("accelerate"):
     from accelerate import Accelerator, PartialState  # type: ignore[import-untyped]

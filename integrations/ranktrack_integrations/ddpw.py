@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ranktrack import make_tracker
-from ranktrack_integrations._optional import needs
+from ranktrack_integrations._adapters import needs
 
 with needs("ddpw"):
     import ddpw  # noqa: F401

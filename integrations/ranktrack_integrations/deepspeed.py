@@ -11,9 +11,8 @@ from typing import Any
 import torch
 
 from ranktrack import Tracker
-from ranktrack_integrations._optional import needs
-from ranktrack_integrations._saved_files import Checkpoints, checked_choice, log_checkpoint
-from ranktrack_integrations._scalars import scalars
+from ranktrack_integrations._adapters import needs, scalars
+from ranktrack_integrations._adapters.checkpoints import Checkpoints, checked_choice, log_checkpoint
 
 with needs("deepspeed"):
     from deepspeed import DeepSpeedEngine, PipelineEngine
@@ -35,7 +34,8 @@ def track(engine: DeepSpeedEngine, tracker: Tracker, *, checkpoints: Checkpoints
         engine.monitor = monitor
     else:
         _log_without_monitor(engine, tracker)
-    backward, save_checkpoint = engine.backward, engine.save_checkpoint
+    backward = engine.backward
+    save_checkpoint = engine.save_checkpoint
 
     @wraps(backward)
     def backward_and_log(loss: Any, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Any:
@@ -110,7 +110,8 @@ class _Monitor:
     enabled = True
 
     def __init__(self, tracker: Tracker, original: Any) -> None:
-        self._tracker, self._original = tracker, original
+        self._tracker = tracker
+        self._original = original
         self.has_loss = False
 
     def write_events(self, events: Sequence[tuple[str, Any, int]]) -> None:

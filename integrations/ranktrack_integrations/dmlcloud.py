@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ranktrack import Tracker
-from ranktrack_integrations._optional import needs
-from ranktrack_integrations._saved_files import Checkpoints, SavedFiles
-from ranktrack_integrations._scalars import scalars
+from ranktrack_integrations._adapters import needs, scalars
+from ranktrack_integrations._adapters.checkpoints import Checkpoints, SavedFiles
 
 with needs("dmlcloud"):
     from dmlcloud import Callback, Pipeline, Stage

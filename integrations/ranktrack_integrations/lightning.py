@@ -19,9 +19,13 @@ from typing import Any
 import torch.distributed as dist
 
 from ranktrack import Backend, Tracker, TrackerError, make_tracker
-from ranktrack_integrations._optional import needs
-from ranktrack_integrations._saved_files import Checkpoints, checked_choice, log_checkpoint, versions_in
-from ranktrack_integrations._scalars import scalars
+from ranktrack_integrations._adapters import needs, scalars
+from ranktrack_integrations._adapters.checkpoints import (
+    Checkpoints,
+    checked_choice,
+    log_checkpoint,
+    versions_in,
+)
 
 with needs("lightning"):
     from lightning.fabric.utilities.cloud_io import get_filesystem
@@ -30,7 +34,7 @@ with needs("lightning"):
     from lightning.pytorch.utilities import rank_zero_only
     from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-    from ranktrack_integrations._lightning_steps import Steps
+    from ranktrack_integrations._adapters.lightning_steps import StepFollower
 
 __all__ = ["RanktrackLogger"]
 
@@ -73,12 +77,13 @@ class RanktrackLogger(Logger):
         **kwargs: Any,
     ) -> None:
         # The arguments are spelled out because LightningCLI accepts only those that it finds here.
-        given, accepted = locals(), inspect.signature(make_tracker)
+        given = locals()
+        accepted = inspect.signature(make_tracker)
         named = {key: given[key] for key in accepted.parameters if given.get(key) is not None}
         self._settings = dict(accepted.bind(*args, **named, **kwargs).arguments)
         self._checkpoints = checked_choice(checkpoints)
         self._trainer: weakref.ref[Trainer] | None = None
-        self._steps = Steps()
+        self._steps = StepFollower()
         self._tracker: Tracker | None = None
         self._early_params: list[Any] = []
         self._saved: dict[str, tuple[str, object]] = {}
@@ -140,7 +145,8 @@ class RanktrackLogger(Logger):
     def log_graph(self, model: Any, input_array: Any = None) -> None:
         """Logs no graph. It is the one call by which a logger can reach its `Trainer`."""
         with suppress(AttributeError, RuntimeError):  # the module may have none
-            if isinstance(trainer := model.trainer, Trainer):
+            trainer = model.trainer
+            if isinstance(trainer, Trainer):
                 self._trainer = weakref.ref(trainer)
                 if self._steps not in trainer.callbacks:  # type: ignore[attr-defined]
                     trainer.callbacks.append(self._steps)  # type: ignore[attr-defined]
@@ -244,7 +250,8 @@ class RanktrackLogger(Logger):
         return self._log_dir
 
     def _close_run(self) -> None:
-        tracker, self._tracker = self._tracker, None
+        tracker = self._tracker
+        self._tracker = None
         if tracker:
             tracker.finish("finished")
             self._closed_id = None if self._is_spawn_parent else tracker.run_id

@@ -13,10 +13,9 @@ from torch import nn
 
 from ranktrack import TrackerError, make_tracker
 from ranktrack_integrations import WatchModel, default_hooks, fit, process_group
-from ranktrack_integrations._data import DATASETS, load_data
-from ranktrack_integrations._faults import FAULTS, FEWEST_RANKS, Fault
-from ranktrack_integrations._launch import find_place
-from ranktrack_integrations._mistakes import LogMistakes
+from ranktrack_integrations._trainer.launch import find_layout
+from ranktrack_integrations._trainer.mnist_data import DATASETS, load_data
+from ranktrack_integrations._trainer.mnist_hooks import FAULTS, FEWEST_RANKS, Fault, LogMistakes
 
 __all__ = ["load_data", "main", "make_model"]
 
@@ -64,7 +63,7 @@ def main(nproc: int | None, **options: Any) -> None:
     in ./runs too. RANKTRACK_RUN_ID continues an earlier run from its last checkpoint.
     """
     try:
-        launched = find_place(os.environ).size
+        launched = find_layout(os.environ).size
         if nproc and launched > 1:
             raise click.UsageError("A launcher has already started several ranks: leave out --nproc.")
         if options["fault"]:
@@ -101,7 +100,8 @@ def _train(
         hooks = [LogMistakes(tracker), *default_hooks(tracker)]
         if watch:
             hooks.append(WatchModel(tracker, watch))
-        if faulty_data := Fault(fault, train_data) if fault else None:
+        faulty_data = Fault(fault, train_data) if fault else None
+        if faulty_data:
             tracker.log_params({"fault": fault})
             hooks.append(faulty_data)
         fit(

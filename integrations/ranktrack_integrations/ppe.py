@@ -7,9 +7,8 @@ from types import TracebackType
 from typing import Any
 
 from ranktrack import Tracker
-from ranktrack_integrations._optional import needs
-from ranktrack_integrations._saved_files import Checkpoints, SavedFiles, checked_choice
-from ranktrack_integrations._scalars import scalars
+from ranktrack_integrations._adapters import needs, scalars
+from ranktrack_integrations._adapters.checkpoints import Checkpoints, SavedFiles, checked_choice
 
 with needs("pytorch_pfn_extras", "pytorch-pfn-extras"):
     from pytorch_pfn_extras.training.extension import Extension
@@ -37,7 +36,8 @@ class RanktrackExtension(Extension):
         snapshots: Sequence[str] = ("snapshot*",),
         checkpoints: Checkpoints = True,
     ) -> None:
-        self._tracker, self._patterns = tracker, snapshots
+        self._tracker = tracker
+        self._patterns = snapshots
         self._checkpoints = checked_choice(checkpoints)
         self._sync = [sync] if isinstance(sync, str) else sync
         self._sync_trigger = get_trigger(sync_trigger)

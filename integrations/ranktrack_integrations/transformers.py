@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ranktrack import Tracker, make_tracker
-from ranktrack_integrations._optional import needs
-from ranktrack_integrations._saved_files import Checkpoints, checked_choice, log_checkpoint
-from ranktrack_integrations._scalars import scalars
+from ranktrack_integrations._adapters import needs, scalars
+from ranktrack_integrations._adapters.checkpoints import Checkpoints, checked_choice, log_checkpoint
 
 with needs("transformers", "'transformers[torch]'"):
     from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK, rewrite_logs
@@ -51,7 +50,8 @@ class RanktrackCallback(TrainerCallback):
                 "that makes the tracker: RanktrackCallback(lambda: make_tracker(...)).",
                 stacklevel=1,
             )
-        self._is_trial, self._is_training = state.is_hyper_param_search, True
+        self._is_trial = state.is_hyper_param_search
+        self._is_training = True
         self._log_params(args, state, model)
         if state.global_step:  # from a checkpoint, which is saved after that step's logs and evaluation
             self._tracker.rewind(state.global_step)
@@ -142,10 +142,13 @@ class _ReportToRanktrack(RanktrackCallback):
 
     def _close_run(self) -> None:
         _open.remove(self)
-        if tracker := self._current:
+        tracker = self._current
+        if tracker:
             # A `train` that has not ended has raised an error, which the script has caught.
             tracker.finish("failed" if self._is_training else "finished")
-            self._closed_id, self._current, self._is_training = tracker.run_id, None, False
+            self._closed_id = tracker.run_id
+            self._current = None
+            self._is_training = False
 
 
 _open: set[_ReportToRanktrack] = set()

@@ -12,9 +12,8 @@ import torch
 import torch.distributed as dist
 
 from ranktrack import TrackerError, make_tracker
-from ranktrack._api.all_reduce import MAX_PACKINGS
-from ranktrack._transport import verdict
-from ranktrack._transport.groups import default_store
+from ranktrack._transport.store import default_store
+from ranktrack._worker.all_reduce import MAX_PACKINGS, agreement
 from tests.support.jobs import until
 from tests.support.runs import the_run
 
@@ -152,7 +151,7 @@ def test_ctrl_c_counts_as_a_call_that_no_rank_enters(ranks, mode, waiting_for):
             else:
                 buffer = type(tracker._session.intake.buffer)
                 with (
-                    mock.patch.object(buffer, "has_given_all_before", lambda *_: waiting_for != "the GPU"),
+                    mock.patch.object(buffer, "has_taken_all_before", lambda *_: waiting_for != "the GPU"),
                     pytest.raises(KeyboardInterrupt),
                 ):
                     signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -166,7 +165,7 @@ def test_ctrl_c_counts_as_a_call_that_no_rank_enters(ranks, mode, waiting_for):
 
 def test_a_ctrl_c_that_comes_too_late_to_withdraw_leaves_no_rank_alone_in_the_collective(ranks):
     def work(rank):
-        def interrupt_after(*arguments, propose=verdict._propose):
+        def interrupt_after(*arguments, propose=agreement._propose):
             standing = propose(*arguments)
             if patch.stop() is not None:
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGALRM)
@@ -179,7 +178,7 @@ def test_a_ctrl_c_that_comes_too_late_to_withdraw_leaves_no_rank_alone_in_the_co
                 assert tracker.all_reduce(timeout=60) == {"a": 0.5}
             else:
                 signal.signal(signal.SIGALRM, signal.default_int_handler)
-                (patch := mock.patch.object(verdict, "_propose", interrupt_after)).start()
+                (patch := mock.patch.object(agreement, "_propose", interrupt_after)).start()
                 with pytest.raises(KeyboardInterrupt):
                     tracker.all_reduce(timeout=60)
             return gradient(rank), tracker.all_reduce(timeout=60)

@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ranktrack import Annotation, MetricDefinition, Reference, TrackerError, make_tracker
-from ranktrack._coordinator import summary_values
-from ranktrack._coordinator.best import BestValues
-from ranktrack._coordinator.run_keys import RunKeys
-from ranktrack._coordinator.statements import Statements
+from ranktrack._coordinator.mergers import Deduplicator
+from ranktrack._coordinator.writer import summary_values
+from ranktrack._coordinator.writer.keys import RunKeys
+from ranktrack._coordinator.writer.summary_values import BestValues
 from ranktrack._model.blocks import Block
-from ranktrack._model.definitions import best_of
 from ranktrack._model.entries import DefinitionEntry
+from ranktrack._model.names import best_of
 from tests.support.collector import Collector
 from tests.support.jobs import until
 from tests.support.runs import the_run
@@ -92,7 +92,7 @@ def test_best_values_are_right_for_a_late_definition_after_a_resume_and_at_the_e
 )
 def test_the_latest_definition_wins_however_the_ranks_interleave(calls, random):
     made = [[DefinitionEntry(pattern, None, best, 0, rank) for pattern, best in calls] for rank in range(3)]
-    turns, queues, statements = [0, 1, 2] * len(calls), list(map(iter, made)), Statements(())
+    turns, queues, statements = [0, 1, 2] * len(calls), list(map(iter, made)), Deduplicator(())
     random.shuffle(turns)
     kept = [entry for rank in turns if statements.is_new_definition(entry := next(queues[rank]))]
     assert len(kept) <= len(calls)
@@ -102,7 +102,7 @@ def test_the_latest_definition_wins_however_the_ranks_interleave(calls, random):
 
 def test_definitions_that_a_loop_repeats_count_once():
     entries = [DefinitionEntry("val/loss", None, "min", 0), DefinitionEntry("val/acc*", None, "max", 0)]
-    assert list(filter(Statements(()).is_new_definition, entries * 3)) == entries
+    assert list(filter(Deduplicator(()).is_new_definition, entries * 3)) == entries
 
 
 def test_secrets_are_masked_in_labels_summaries_and_references():

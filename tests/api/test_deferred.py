@@ -14,8 +14,8 @@ import torch.distributed as dist
 from ranktrack import TrackerError, list_runs, make_tracker, read_run
 from ranktrack._api import recording
 from ranktrack._coordinator import membership as members
-from ranktrack._coordinator import runs
-from ranktrack._diagnosis import stalls
+from ranktrack._coordinator.runs import runs
+from ranktrack._diagnosis.rules import stalls
 from tests.support.jobs import free_port, torchrun, until
 from tests.support.runs import the_run
 
@@ -482,7 +482,7 @@ def test_a_later_run_expects_the_next_id_while_the_one_before_is_still_pending(r
 @slow
 def test_a_stall_is_named_in_a_pending_run_and_stays_in_the_run(ranks):
     def work(rank):
-        stalls.SHORTEST = 2
+        stalls.SHORTEST_STALL = 2
         with make_tracker(defer=True) as tracker:
             if rank == 1:
                 until(lambda: stored(lambda run: any(found.ranks == (1,) for found in run.findings)))

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from ranktrack import TrackerError, make_tracker
-from ranktrack._api import backlog
 from ranktrack._journal import files
+from ranktrack._worker import pending
 from tests.support.runs import the_run
 
 
@@ -215,7 +215,7 @@ def test_the_last_ranks_large_file_and_rows_are_all_kept_in_bounded_memory(ranks
     piece = os.urandom(1 << 20)
 
     def work(rank):
-        backlog.MAX_BYTES = 1 << 20
+        pending.MAX_BYTES = 1 << 20
         tracemalloc.start()
         with make_tracker() as tracker:
             if rank:

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ranktrack import Distribution, Histogram, TrackerError, make_tracker
-from ranktrack._coordinator import histograms
+from ranktrack._coordinator import mergers
 from ranktrack._model import buckets
 from ranktrack._model.entries import HistogramEntry
 from tests.support.collector import Collector
@@ -143,7 +143,7 @@ def test_a_step_reaches_a_backend_once_and_a_resume_goes_on_counting():
 
 
 def test_a_histogram_is_whole_once_all_ranks_have_passed_it_or_none_adds_to_it(monkeypatch):
-    merger, one = histograms.Histograms(), buckets.of_values(np.ones(1)).encoded()
+    merger, one = mergers.HistogramMerger(), buckets.of_values(np.ones(1)).encoded()
 
     def after(now, *calls):
         for rank, step in calls:
@@ -157,12 +157,12 @@ def test_a_histogram_is_whole_once_all_ranks_have_passed_it_or_none_adds_to_it(m
     assert after(4) == []
     assert after(40) == [(1, 2, True), (2, 1, True)]
     assert after(41, (1, 2)) == [(2, 2, False)]
-    monkeypatch.setattr(histograms, "MAX_OPEN_BYTES", 0)
+    monkeypatch.setattr(mergers, "MAX_OPEN_BYTES", 0)
     assert after(42) == [(2, 2, True)]
 
 
 def test_values_that_come_after_their_histogram_was_forgotten_are_still_in_the_run(monkeypatch):
-    monkeypatch.setattr(histograms, "MAX_ARCHIVE_BYTES", 0)
+    monkeypatch.setattr(mergers, "MAX_ARCHIVE_BYTES", 0)
     with make_tracker() as tracker:
         for step in (0, 1, 0):
             tracker.log_histogram("h", [step], step)

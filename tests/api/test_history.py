@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from ranktrack import TrackerError, list_runs, make_tracker, read_run
-from ranktrack._journal import index
-from ranktrack._journal.replay import Replay
+from ranktrack._journal.read import index
+from ranktrack._journal.read.replay import Replay
 from tests.support.jobs import ROOT, until
 
 

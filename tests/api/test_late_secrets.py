@@ -9,10 +9,13 @@ from pathlib import Path
 import pytest
 
 from ranktrack import make_tracker, read_run, search_runs
-from ranktrack._journal import index, lines, masking, rewrites, scrubber
-from ranktrack._journal.replay import Replay
+from ranktrack._journal import lines, masking
+from ranktrack._journal import lines as rewrites
+from ranktrack._journal.read import index
+from ranktrack._journal.read.replay import Replay
+from ranktrack._journal.write import scrubber
 from ranktrack._model.entries import ConsoleEntry, ParamsEntry
-from ranktrack._model.secrets import Known, process_masker
+from ranktrack._model.secrets import KnownSecrets, process_masker
 from tests.support.jobs import until
 from tests.support.runs import the_run
 from tests.support.secrets import HIDDEN, K, holding, log_everywhere, set_briefly
@@ -115,9 +118,9 @@ def test_masking_keeps_apart_equal_names_and_leaves_damage_and_our_own_fields_al
     run = the_run()
     assert (run.id, run.status, run.params) == ("finished", "finished", {"***": 1, "***#2": 2})
     damaged = lines.encode(ConsoleEntry("stdout", f"{K} 1\n", 0)).replace(b" 1", b" 2")
-    assert masking.lines(damaged, Known([K])) == damaged.replace(K.encode(), HIDDEN.encode())
+    assert masking.mask_lines(damaged, KnownSecrets([K])) == damaged.replace(K.encode(), HIDDEN.encode())
     line = lines.encode(ParamsEntry({"a": "\udc80" + K}, 0))
-    assert len(masking.lines(line, Known([K]))) == len(line)
+    assert len(masking.mask_lines(line, KnownSecrets([K]))) == len(line)
 
 
 def test_a_writer_killed_in_the_middle_of_a_line_costs_nothing(jobs):
@@ -142,7 +145,7 @@ def test_a_writer_killed_in_the_middle_of_a_line_costs_nothing(jobs):
     assert holding(K) == ["journal.jsonl"]
     assert the_run().texts == {"note": "a *** b"}
     make_tracker(run_id="a").finish()  # it does not know the secret
-    assert (holding(K), rewrites.announced(Path("runs/a"))) == ([], {})
+    assert (holding(K), rewrites.announced_lines(Path("runs/a"))) == ([], {})
     assert the_run().texts == {"note": "a *** b"}
 
 
@@ -151,7 +154,7 @@ def test_another_ranks_secret_is_masked_and_cannot_be_read_in_the_store(ranks, s
     def work(rank):
         import torch.distributed as dist
 
-        from ranktrack._transport import connection
+        from ranktrack._transport import store as connection
 
         if store == "file":
             dist.init_process_group("gloo", f"file://{Path('store').absolute()}", rank=rank, world_size=2)

@@ -4,7 +4,7 @@ import pytest
 import torch.distributed as dist
 
 from ranktrack import TrackerError, list_runs, make_tracker
-from ranktrack._api import placement
+from ranktrack._transport import placement
 from tests.support.jobs import free_port, until
 from tests.support.runs import the_run
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ranktrack import TrackerError, list_runs, make_tracker, read_run
-from ranktrack._coordinator.reducing import progress
+from ranktrack._coordinator.reducer import progress
 from ranktrack._transport import outbox
 from tests.support.jobs import until
 from tests.support.runs import the_run

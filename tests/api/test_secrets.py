@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ranktrack import make_tracker
-from ranktrack._model import screen
+from ranktrack._capture import console
 from ranktrack._model.params import flatten
 from ranktrack._model.secrets import MAX_VALUE_LENGTH, Masker
 from tests.support.runs import the_run
@@ -196,7 +196,7 @@ def test_no_cut_leaves_half_a_secret(offset, secret, repeats):
 
 def test_a_long_console_line_is_not_cut_within_a_secret():
     with make_tracker(params={"password": K}):
-        print("x" * (screen.MAX_LINE_LENGTH - 10), K)
+        print("x" * (console.MAX_LINE_LENGTH - 10), K)
     assert the_run().console.endswith("x ... [cut]\n")
 
 

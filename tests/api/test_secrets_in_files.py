@@ -83,7 +83,7 @@ def test_a_file_with_another_name_is_not_written_to():
     Path("mine.yaml").write_text(f"api_key: {K}\n")
     Path("copy").mkdir()
     os.link("mine.yaml", "copy/linked.yaml")
-    assert masking.new_copy(Path("copy/linked.yaml"), lambda: None) == ["linked.yaml"]
+    assert masking.mask_new_copy(Path("copy/linked.yaml"), lambda: None) == ["linked.yaml"]
     assert Path("copy/linked.yaml").read_text() == "api_key: ***\n"
     assert Path("mine.yaml").read_text() == f"api_key: {K}\n"
 

@@ -10,7 +10,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from ranktrack import Tracker, TrackerError, list_runs, make_tracker
-from ranktrack._api.settings import resolve
+from ranktrack._api.settings import resolve_settings
 from ranktrack._delivery import registry
 from tests.support.runs import the_run
 
@@ -76,7 +76,7 @@ def resolved(backend=None, **given):
             "fork",
         ]
     )
-    return resolve(backend, **unset | {"mode": "offline"} | given)
+    return resolve_settings(backend, **unset | {"mode": "offline"} | given)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 from ranktrack import make_tracker, read_run
-from ranktrack._coordinator import dispatcher, overload
+from ranktrack._coordinator import dispatcher, membership
 from ranktrack._transport import outbox
 from tests.support.jobs import until
 from tests.support.runs import the_run
@@ -98,7 +98,7 @@ def test_a_rank_that_is_late_with_eleven_thousand_keys_still_counts(ranks):
 
 def test_more_than_rank_zero_can_take_is_said_and_no_point_is_passed_off_as_whole(ranks, ledger):
     def work(rank):
-        overload.BEHIND = overload.WARN_AFTER = 0.1
+        membership.BEHIND = membership.WARN_AFTER = 0.1
         if rank == 0:
             outbox.MAX_BYTES = 300_000
         receive = dispatcher.Dispatcher.receive

@@ -16,11 +16,12 @@ from msgspec.structs import replace
 
 from ranktrack import TrackerError, list_runs, make_tracker, read_run, search_runs
 from ranktrack._api.sources import WandbSource, WriterSource
-from ranktrack._cli.commands import ranktrack
+from ranktrack._cli.arguments import ranktrack
 from ranktrack._journal import lines
-from ranktrack._journal.earlier import read_earlier
-from ranktrack._journal.replay import Replay
-from ranktrack._model import writer_folders
+from ranktrack._journal.layout import JOURNAL
+from ranktrack._journal.read.earlier import read_earlier
+from ranktrack._journal.read.replay import Replay
+from ranktrack._model import sources as writer_folders
 from ranktrack._model.records import Annotation, Distribution, Params, Point, Rows, Text
 from ranktrack._model.sources import OWN_PREFIXES
 from ranktrack.testing import MemoryBackend
@@ -162,7 +163,10 @@ def test_a_new_name_holds_for_all_that_came_before_and_backends_get_that_again()
     ],
 )
 def test_folders_that_differ_only_by_rank_time_host_or_version_have_one_shape(first, second, are_one):
-    shapes = writer_folders.shape_of(first, "alder"), writer_folders.shape_of(second, "birch.example.org")
+    shapes = (
+        writer_folders.folder_shape(first, "alder"),
+        writer_folders.folder_shape(second, "birch.example.org"),
+    )
     assert (shapes[0].text == shapes[1].text) == are_one
 
 
@@ -385,7 +389,7 @@ def test_sources_continue_the_keys_of_a_folder_from_before_there_were_any():
 
 def set_format(folder, number):
 
-    path = Path(folder, lines.JOURNAL)
+    path = Path(folder, JOURNAL)
     start, _, end = next(lines.read(Path(folder)))
     path.write_bytes(lines.encode(replace(start, format=number)) + path.read_bytes()[end:])
 

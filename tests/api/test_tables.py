@@ -18,9 +18,8 @@ import torch
 import torch.distributed as dist
 
 from ranktrack import Rows, TrackerError, make_tracker
-from ranktrack._api import backlog
 from ranktrack._model import cells
-from ranktrack._worker import later
+from ranktrack._worker import pending
 from tests.support.collector import Collector
 from tests.support.jobs import free_port, until
 from tests.support.runs import the_run
@@ -147,7 +146,7 @@ def test_bad_rows_name_the_table_and_the_cure(mode, rows, cure):
 
 def test_past_the_limits_text_is_cut_and_no_row_is_dropped(monkeypatch):
     monkeypatch.setattr(cells, "MAX_CELL_LENGTH", 100)
-    monkeypatch.setattr(backlog, "MAX_BYTES", 50_000)
+    monkeypatch.setattr(pending, "MAX_BYTES", 50_000)
     kept = stored([{"text": "x" * 1000}] * 100)
     assert len(kept) == 100
     assert kept[0]["text"].endswith("[cut from 1000 characters]")
@@ -161,8 +160,8 @@ def test_rows_are_dropped_and_counted_only_while_nothing_takes_them(monkeypatch,
     is_free = threading.Event()
     original = cells.stored
     monkeypatch.setattr(cells, "stored", stuck)
-    monkeypatch.setattr(backlog, "MAX_BYTES", 50_000)
-    monkeypatch.setattr(backlog, "_STUCK_AFTER", 0.1)
+    monkeypatch.setattr(pending, "MAX_BYTES", 50_000)
+    monkeypatch.setattr(pending, "_STUCK_AFTER", 0.1)
     with make_tracker() as tracker:
         for _ in range(3):
             tracker.log_table("t", [{"text": "x" * 1000}] * 100)
@@ -253,7 +252,7 @@ def test_nothing_waits_behind_rows_and_those_that_are_given_up_are_counted(monke
     monkeypatch.setattr(cells, "stored", slowly)
     monkeypatch.setattr("ranktrack._api.results._SLICE_BYTES", 1)
     monkeypatch.setattr("ranktrack._worker.worker._LIMIT_AFTER_A_SIGNAL", 1)
-    monkeypatch.setattr(later, "LAST_BUDGET", 0)
+    monkeypatch.setattr(pending, "LAST_BUDGET", 0)
     with make_tracker() as tracker:
         tracker.log_table("t", [{"slow": 1}] * 50_000)
         until(lambda: the_run().tables)

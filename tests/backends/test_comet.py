@@ -3,8 +3,8 @@ import time
 
 import pytest
 
+from ranktrack._model.backend import KindRefused, Throttled
 from ranktrack._model.records import Artifact, Text, TrackerError
-from ranktrack._model.refusals import KindRefused, Throttled
 from ranktrack.backends import comet
 from tests.backends.places import NOW, at, line, points
 from tests.support import standin

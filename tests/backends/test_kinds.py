@@ -21,8 +21,9 @@ from ranktrack import (
     Rows,
     make_tracker,
 )
-from ranktrack._model.refusals import Incompatible, KindRefused
-from ranktrack.backends import _tables, _wandb_tables
+from ranktrack._model.backend import Incompatible, KindRefused
+from ranktrack.backends import _tables
+from ranktrack.backends.wandb import _media
 from tests.backends.places import LOCAL, NOW, ONLINE, at
 from tests.support.jobs import until
 
@@ -138,8 +139,8 @@ def test_rows_that_wait_are_not_confirmed_and_each_is_sent_once(place, monkeypat
 
 @at("wandb-offline")
 def test_a_wandb_table_goes_on_in_another_for_a_new_column_or_at_a_limit(place, monkeypatch):
-    monkeypatch.setattr(_wandb_tables, "MOST_INCREMENTS", 2)
-    monkeypatch.setattr(_wandb_tables, "MOST_ROWS", 10)
+    monkeypatch.setattr(_media, "MOST_INCREMENTS", 2)
+    monkeypatch.setattr(_media, "MOST_ROWS", 10)
     monkeypatch.setattr(_tables, "LONGEST_WAIT", 0)
     backend = place.open()
     for record in (rows(0), rows(2), rows(4), rows(6, new=1), rows(8), rows(10, 8), rows(18, 3)):

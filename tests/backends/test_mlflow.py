@@ -9,10 +9,10 @@ import PIL.Image
 import pytest
 
 from ranktrack import make_tracker
+from ranktrack._model.backend import KindRefused, Throttled
 from ranktrack._model.records import Artifact, Image, Params, Point, Text, TrackerError
-from ranktrack._model.refusals import KindRefused, Throttled
-from ranktrack.backends import _mlflow_console
-from ranktrack.backends._mlflow_values import ParamHistory, Timestamps
+from ranktrack.backends.mlflow import _artifacts
+from ranktrack.backends.mlflow._values import ParamHistory, Timestamps
 from tests.backends.places import NOW, at, line, points
 from tests.support.readback import read_mlflow
 
@@ -41,7 +41,7 @@ def test_equal_points_of_one_millisecond_get_timestamps_that_a_repeat_gets_too(v
 @pytest.mark.slow
 @at("mlflow-online")
 def test_delivering_everything_again_shows_nothing_twice(place, tmp_path, monkeypatch):
-    monkeypatch.setattr(_mlflow_console, "LARGE", 10)
+    monkeypatch.setattr(_artifacts, "LARGE", 10)
     PIL.Image.new("RGB", (2, 2)).save(tmp_path / "a.png")
     batches = [
         points("a", [0, 1, 1]),
@@ -60,8 +60,8 @@ def test_delivering_everything_again_shows_nothing_twice(place, tmp_path, monkey
 @at("mlflow-online", "mlflow-hosted")
 @pytest.mark.parametrize("wait", [0, 3600], ids=["slow", "fast"])
 def test_console_traffic_is_in_proportion_to_the_text(place, monkeypatch, wait):
-    monkeypatch.setattr(_mlflow_console, "LONGEST_WAIT", wait)
-    monkeypatch.setattr(_mlflow_console, "SMALL", 300)
+    monkeypatch.setattr(_artifacts, "LONGEST_CONSOLE_WAIT", wait)
+    monkeypatch.setattr(_artifacts, "SMALL", 300)
     lines = [line(f"{number:99}\n", 100 * number) for number in range(60)]
     backend = place.open()
     for record in lines:

@@ -7,9 +7,10 @@ import PIL.Image
 import pytest
 
 from ranktrack import Image, Media, Rows, Text, make_tracker, read_run
-from ranktrack._delivery import retrying
-from ranktrack._delivery.follower import Follower, Task
-from ranktrack.backends import _comet_assets
+from ranktrack._delivery import destination
+from ranktrack._delivery.reports import UploadTask
+from ranktrack._delivery.uploader import Uploader
+from ranktrack.backends.comet import _assets
 from ranktrack.backends.mlflow import MlflowBackend
 from tests.backends.places import NOW, at
 from tests.support.readback import read_mlflow
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 
 def sync(name, make):
-    return Follower(Task(Path("runs/r").absolute(), name, {}, None, 60), print).run(make)
+    return Uploader(UploadTask(Path("runs/r").absolute(), name, {}, None, 60), print).run(make)
 
 
 def test_nul_characters_in_any_text_reach_mlflow_on_postgresql(monkeypatch):
@@ -48,7 +49,7 @@ def test_nul_characters_in_any_text_reach_mlflow_on_postgresql(monkeypatch):
     indirect=["place"],
 )
 def test_records_that_a_server_rejects_with_any_status_hold_up_no_others(place, status, monkeypatch):
-    monkeypatch.setattr(retrying.Retrier, "_back_off", lambda self, failures: None)
+    monkeypatch.setattr(destination.Retrier, "_back_off", lambda self, failures: None)
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     with make_tracker(run_id="r", notes="poison" if place.name == "mlflow" else None) as tracker:
         for word in ("poison", "fine"):
@@ -108,7 +109,7 @@ def test_images_and_videos_beyond_comets_limits_become_plain_assets(place, tmp_p
 
 @at("comet-offline")
 def test_comets_limit_on_texts_counts_those_in_earlier_archives(place, monkeypatch):
-    monkeypatch.setattr(_comet_assets, "_TEXT_SAMPLES", 2)
+    monkeypatch.setattr(_assets, "_TEXT_SAMPLES", 2)
     texts = [Text(name=name, text=name, time=NOW) for name in "abc"]
     place.deliver(texts[:1])
     place.deliver(texts[1:])

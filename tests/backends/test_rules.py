@@ -12,12 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ranktrack import Distribution, Finding, Histogram, Notice, Rows, TrackerError
-from ranktrack._model.refusals import Incompatible, KindRefused
+from ranktrack._model.backend import Incompatible, KindRefused
 from ranktrack.backends import _tables
-from ranktrack.backends._findings import Findings
-from ranktrack.backends._histograms import BINS, coarsened, scalars
-from ranktrack.backends._mlflow_tables import _fitted
-from ranktrack.backends._tables import Part, Span, Tables, spans_in
+from ranktrack.backends._conversions import BINS, FindingTracker, coarsened, histogram_scalars
+from ranktrack.backends._tables import RowSpan, TableBuffer, TablePart, spans_in
+from ranktrack.backends.mlflow._artifacts import _fitted
 from ranktrack.backends.wandb import WandbBackend
 
 
@@ -34,7 +33,7 @@ def test_a_coarse_histogram_counts_exactly_what_lies_between_its_edges(edges):
 def test_a_histogram_of_nothing_but_nan_still_shows():
     empty = Histogram(count=0, sum=0, min=math.nan, max=math.nan, edges=(), counts=(), nans=2, infinities=1)
     for is_drawn in (True, False):
-        points = scalars(Distribution(key="g", step=1, histogram=empty, time=0), is_drawn=is_drawn)
+        points = histogram_scalars(Distribution(key="g", step=1, histogram=empty, time=0), is_drawn=is_drawn)
         assert {p.key: p.value for p in points} == {"g/histogram.count": 0, "g/histogram.nonfinite": 3}
 
 
@@ -67,7 +66,7 @@ def test_rows_are_stored_once_however_writes_fail_and_uploaders_die(sizes, data)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_tables, "PART_ROWS", 4)
         for end in (data.draw(st.integers(0, len(records))), len(records)):
-            tables = Tables(folder, print)
+            tables = TableBuffer(folder, print)
             for number, record in list(enumerate(records))[confirmed:end]:
                 folder.errors = [ConnectionError()] * data.draw(st.integers(0, 1))
                 try:
@@ -86,7 +85,7 @@ def test_rows_are_stored_once_however_writes_fail_and_uploaders_die(sizes, data)
 def test_later_rows_with_offsets_that_were_used_are_not_taken_for_a_repeat():
     folder = Folder()
     for time in (1, 2):
-        tables = Tables(folder, print)
+        tables = TableBuffer(folder, print)
         tables.add(rows(0, 2, time))
         tables.flush()
     assert folder.numbers == [0, 0, 1, 1]
@@ -94,7 +93,7 @@ def test_later_rows_with_offsets_that_were_used_are_not_taken_for_a_repeat():
 
 def test_rows_that_are_refused_at_a_flush_stay_unconfirmed():
     folder, warnings = Folder(), []
-    tables, folder.errors = Tables(folder, warnings.append), [KindRefused("quota")]
+    tables, folder.errors = TableBuffer(folder, warnings.append), [KindRefused("quota")]
     tables.add(rows(0, 2, 0))
     with tables.kept_if_refused():
         tables.flush()
@@ -106,7 +105,9 @@ def test_rows_that_are_refused_at_a_flush_stay_unconfirmed():
 
 
 def test_no_cell_or_column_of_a_csv_file_is_a_formula():
-    part = Part("t", [{"=a": " =1", "b": -1}, {"=a": "@x\r\n\0", "b": "'", "c": [math.inf]}], Span(0, 1, 0))
+    part = TablePart(
+        "t", [{"=a": " =1", "b": -1}, {"=a": "@x\r\n\0", "b": "'", "c": [math.inf]}], RowSpan(0, 1, 0)
+    )
     assert list(csv.reader(io.StringIO(part.csv().decode(), newline=""))) == [
         ["'=a", "b", "c"],
         ["' =1", "-1", ""],
@@ -121,7 +122,10 @@ def test_a_long_table_does_not_push_a_short_one_off_mlflows_list():
 
 
 def test_a_kinds_tag_stays_until_all_its_findings_are_resolved_and_a_place_has_one_text():
-    findings, stall = Findings(), Finding(kind="stall", ranks=(0,), where="a.py:1 in f", text="t", time=0)
+    findings, stall = (
+        FindingTracker(),
+        Finding(kind="stall", ranks=(0,), where="a.py:1 in f", text="t", time=0),
+    )
     notices = [
         Notice(id=id, finding=replace(stall, resolved=resolved), alerts=False, time=0)
         for resolved in (False, True)

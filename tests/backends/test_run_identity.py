@@ -9,7 +9,8 @@ import pytest
 
 from ranktrack import Params, make_tracker
 from ranktrack._delivery import outside_ids
-from ranktrack._delivery.follower import Follower, Task
+from ranktrack._delivery.reports import UploadTask
+from ranktrack._delivery.uploader import Uploader
 from ranktrack.testing import MemoryBackend
 from tests.backends.places import LOCAL, NOW, ONLINE, at, points
 from tests.support.jobs import until
@@ -34,7 +35,7 @@ def train(backend, value, step=0, **settings):
 
 
 def sync(place, folder):
-    return Follower(Task(Path(folder).absolute(), place.name, {}, None, 60), print).run(place.make)
+    return Uploader(UploadTask(Path(folder).absolute(), place.name, {}, None, 60), print).run(place.make)
 
 
 def losses(place, outside_id):
@@ -117,5 +118,5 @@ def test_a_run_that_is_relabelled_while_live_loses_its_old_tags_also_in_a_later_
         until(lambda: live.name == "new")
     assert live.tags == ["added by hand", "kept", "new"]
     train(None, 1, run_id="r", notes="new")
-    assert Follower(Task(Path("runs/r").absolute(), "later", {}, None, 60), print).run(lambda: later)
+    assert Uploader(UploadTask(Path("runs/r").absolute(), "later", {}, None, 60), print).run(lambda: later)
     assert (later.name, later.tags, later.notes) == ("new", ["kept", "new"], "new")

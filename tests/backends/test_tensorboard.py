@@ -2,8 +2,8 @@ import html
 
 import pytest
 
+from ranktrack._model.backend import KindRefused
 from ranktrack._model.records import Artifact, Params, Text, TrackerError
-from ranktrack._model.refusals import KindRefused
 from tests.backends.places import NOW, at, line, points
 
 pytestmark = at("tensorboard")

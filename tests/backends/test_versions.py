@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from ranktrack._model.refusals import Incompatible
+from ranktrack._model.backend import Incompatible
 from ranktrack.backends._sdk import COMET, MLFLOW, WANDB, Sdk
 from tests.support.jobs import ROOT
 

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from ranktrack._model.records import Artifact, Params, TrackerError
-from ranktrack.backends import _wandb_confirm
+from ranktrack.backends.wandb import _confirmation
 from tests.backends.places import NOW, at, line, points, wandb_helpers
 from tests.support.jobs import until
 from tests.support.readback import wandb_records
@@ -16,7 +16,7 @@ QUICK = {"settings": {"x_file_stream_transmit_interval": 1, "x_file_stream_retry
 @pytest.fixture
 def eager(monkeypatch):
     for name, seconds in {"EVERY": 0, "ASK_EVERY": 0.2, "FIRST_WAIT": 0.5}.items():
-        monkeypatch.setattr(_wandb_confirm, name, seconds)
+        monkeypatch.setattr(_confirmation, name, seconds)
 
 
 @at("wandb-online")

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from ranktrack import Finding, Notice, RunInfo, TrackerError
-from ranktrack._model.refusals import Incompatible, Throttled
+from ranktrack._model.backend import Incompatible, Throttled
 from ranktrack.backends.webhook import WebhookBackend
 from tests.backends.places import NOW, points
 from tests.support.standin import Webhook

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from ranktrack import make_tracker
-from ranktrack._coordinator.console import ConsoleMerger
-from ranktrack._model import screen
-from ranktrack._model.screen import Allowance, Screen
+from ranktrack._capture import console as screen
+from ranktrack._capture.console import ConsoleRateLimit, Screen
+from ranktrack._coordinator.mergers import ConsoleMerger
 from tests.support.jobs import until
 from tests.support.runs import the_run
 
@@ -58,7 +58,7 @@ def test_redrawn_output_becomes_what_the_terminal_would_show(written, left):
 
 def test_a_flood_is_cut_and_counted(monkeypatch):
     monkeypatch.setattr(screen, "BURST_CHARACTERS", 100)
-    allowance = Allowance()
+    allowance = ConsoleRateLimit()
     assert allowance.filter(["x" * 30] * 10, 0)[2:] == ["ranktrack: 8 lines dropped: too much output"]
     assert allowance.filter(["later"], 1) == ["later"]
 

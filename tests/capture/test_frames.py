@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from ranktrack._capture.frames import Locator, has_run_out_of_data
+from ranktrack._diagnosis.evidence.locations import Locator, has_run_out_of_data
 
 TORCH, PYTHON = os.path.dirname(torch.__file__), os.path.dirname(os.__file__)  # noqa: PTH120
 USER = [("/home/me/data.py", 41, "read_shard"), ("/home/me/train.py", 88, "main")]

@@ -5,8 +5,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ranktrack._capture.cgroups import Usage
-from ranktrack._capture.hardware import visible_gpus
+from ranktrack._capture.hardware import CgroupUsage, visible_gpus
 
 UUIDS = ["GPU-aa11", "GPU-ab22", "GPU-cc33"]
 
@@ -71,7 +70,7 @@ def _eight_cpus(monkeypatch):
 @pytest.mark.parametrize("files", [SLURM_ON_VERSION_2, DOCKER_ON_VERSION_1], ids=["slurm", "docker"])
 def test_memory_and_cpus_are_those_that_the_job_was_given(files):
     write(files)
-    assert Usage(Path("proc")).sample() == {"cpu_percent": 25, "memory_percent": 25}
+    assert CgroupUsage(Path("proc")).sample() == {"cpu_percent": 25, "memory_percent": 25}
 
 
 @pytest.mark.usefixtures("_eight_cpus")
@@ -91,13 +90,13 @@ def test_memory_and_cpus_are_those_that_the_job_was_given(files):
 )
 def test_under_a_quota_the_load_is_the_jobs_own_cpu_time(files, busy):
     write(files)
-    usage = Usage(Path("proc"))
+    usage = CgroupUsage(Path("proc"))
     write(busy)
     assert [usage.sample()["cpu_percent"] for _ in range(2)] == [100, 0]
 
 
 @pytest.mark.usefixtures("_eight_cpus")
 def test_without_control_groups_the_job_has_the_whole_node():
-    sample = Usage(Path("nowhere")).sample()
+    sample = CgroupUsage(Path("nowhere")).sample()
     assert sample["cpu_percent"] == 62.5
     assert 0 < sample["memory_percent"] <= 100

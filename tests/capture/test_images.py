@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ranktrack._capture.images import to_png
+from ranktrack._worker.records.images import to_png
 
 
 def pixels(image):

@@ -13,7 +13,7 @@ import click
 import pytest
 
 from ranktrack._capture import stacks
-from ranktrack._capture.frames import Locator
+from ranktrack._diagnosis.evidence.locations import Locator
 
 LAUNCHER = "/env/site-packages/ranktrack_integrations/_run/start.py"
 CHECKED_OUT_LAUNCHER = "/src/integrations/ranktrack_integrations/_run/start.py"

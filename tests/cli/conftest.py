@@ -1,7 +1,7 @@
 import pytest
 from click.testing import CliRunner
 
-from ranktrack._cli.commands import ranktrack
+from ranktrack._cli.arguments import ranktrack
 
 
 @pytest.fixture

@@ -6,10 +6,20 @@ from pathlib import Path
 
 import msgspec
 
-from ranktrack._journal import lines, summary
-from ranktrack._journal.ranks import RANKS, Ranks
-from ranktrack._model.entries import Cause, EndEntry, FindingEntry, StartEntry, Summary
-from ranktrack._model.evidence import Busy, Collective, Location, PhaseTotal, Profile, Pulse, RankState
+from ranktrack._journal import lines
+from ranktrack._journal.diagnosis_files import RankSnapshot
+from ranktrack._journal.layout import JOURNAL, RANKS
+from ranktrack._journal.write.folder import save_summary
+from ranktrack._model.entries import CauseEntry, EndEntry, FindingEntry, RunSummary, StartEntry
+from ranktrack._model.evidence import (
+    BusyShare,
+    CollectiveCall,
+    Heartbeat,
+    Location,
+    PhaseTotal,
+    Profile,
+    RankState,
+)
 
 STALL = (
     "no step for 12 s (the usual step takes 0.4 s), at step 4812\n"
@@ -37,13 +47,13 @@ def state(rank, stack=WAITING, busy=0.6, idle=0.0, places=None, **fields):
     is_waiting = stack is WAITING
     phases = {"forward": PhaseTotal(6.0, 70, True, False)}
     places = places or {"model.py:12 in forward": busy}
-    pulse = Pulse(
+    pulse = Heartbeat(
         location=Location(stack[is_waiting], "\n".join(stack), "synchronizing" if is_waiting else "working"),
         idle=idle,
         step=4812,
         is_waiting=is_waiting,
-        collective=Collective("all_reduce", 9120, "0", "[[8]]") if is_waiting and idle else None,
-        profile=Profile(30.0, Busy(busy, 150), Busy(busy, 150), 0, places, WAITING[1], phases),
+        collective=CollectiveCall("all_reduce", 9120, "0", "[[8]]") if is_waiting and idle else None,
+        profile=Profile(30.0, BusyShare(busy, 150), BusyShare(busy, 150), 0, places, WAITING[1], phases),
     )
     return RankState(rank, **{"host": f"node{rank // 8}", "pulse": pulse} | fields)
 
@@ -65,11 +75,13 @@ def build(run_id, findings=(), states=None, status="running", *, age=2.0, began=
     } | about
     about = {"host": f"not-{socket.gethostname()}", "stalled_since": max(stalls, default=None)} | about
     entries = [StartEntry(**about, time=now - began), *findings]
-    entries += [Cause(status, TIMEOUT, now)] * (status in ("failed", "killed"))
+    entries += [CauseEntry(status, TIMEOUT, now)] * (status in ("failed", "killed"))
     entries += [EndEntry(status, now)] * (status != "running")
-    (folder / lines.JOURNAL).write_bytes(b"".join(map(lines.encode, entries)))
+    (folder / JOURNAL).write_bytes(b"".join(map(lines.encode, entries)))
     ending = {} if status == "running" else {"ended": True, "outcome": status}
-    summary.save(Summary(**about | ending), folder)
+    save_summary(RunSummary(**about | ending), folder)
     if states is not None:
-        (folder / RANKS).write_bytes(msgspec.json.encode(Ranks(now - age, about["world_size"], states)))
+        (folder / RANKS).write_bytes(
+            msgspec.json.encode(RankSnapshot(now - age, about["world_size"], states))
+        )
     return folder

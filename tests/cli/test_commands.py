@@ -70,7 +70,7 @@ def test_no_command_imports_torch_or_an_sdk(jobs):
     jobs.python(
         """
         import sys
-        from ranktrack._cli.commands import ranktrack
+        from ranktrack._cli.arguments import ranktrack
 
         def loaded_after(*commands):
             for command in commands:

@@ -1,6 +1,6 @@
 import pytest
 
-from ranktrack._cli.directions import guess
+from ranktrack._cli.curves import guess_best
 
 NAMES = {
     "min": "loss val/Loss Loss/train valLoss top1_error error_top5 eval_ppl reward_loss accuracy/loss "
@@ -17,4 +17,4 @@ NAMES = {
 
 @pytest.mark.parametrize("side", NAMES)
 def test_the_name_tells_which_way_is_better_or_there_is_no_guess(side):
-    assert {key: guess(key) for key in NAMES[side].split()} == dict.fromkeys(NAMES[side].split(), side)
+    assert {key: guess_best(key) for key in NAMES[side].split()} == dict.fromkeys(NAMES[side].split(), side)

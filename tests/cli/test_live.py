@@ -12,9 +12,10 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
-from ranktrack._cli import live, pace
-from ranktrack._cli.report import Report
-from ranktrack._journal.replay import Replay
+from ranktrack._cli.render import live
+from ranktrack._cli.render import live as pace
+from ranktrack._cli.runs import RunDetails
+from ranktrack._journal.read.replay import Replay
 from tests.cli.incidents import build, finding
 from tests.cli.runs import has_curve, start_live
 from tests.journal.storages import Journal, block
@@ -30,7 +31,7 @@ def test_the_pace_is_that_of_the_last_half_minute_of_the_last_attempt(tmp_path):
     journal = Journal(tmp_path)
 
     def text(now):
-        found = pace.of(Replay(tmp_path).advance())
+        found = pace.step_rate(Replay(tmp_path).advance())
         return found and found.text(now)
 
     journal.commit(timed(["loss"], range(100), range(100)))
@@ -51,7 +52,7 @@ def test_the_pace_is_that_of_the_last_half_minute_of_the_last_attempt(tmp_path):
 def test_the_view_fits_every_terminal(count):
     findings = [finding("outlier", (rank,), key=f"{rank}" * 90) for rank in range(20)]
     folder = build("a", findings * bool(count), name="n" * 300, tags=["损失" * 90])
-    report = Report(folder)
+    report = RunDetails(folder)
     keys = [*(f"{'损失' * 40}{index}" for index in range(count - 1)), "zz/loss"][:count]
     with (folder / "journal.jsonl").open("ab") as file:
         points = Journal(folder.with_name("points"))

@@ -7,7 +7,7 @@ import psutil
 import pytest
 from rich.text import Text
 
-from ranktrack._cli.terminal import span
+from ranktrack._cli.render.terminal import span
 from ranktrack.testing import MemoryBackend
 from tests.cli.runs import record, row, start_live
 

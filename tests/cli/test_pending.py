@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from ranktrack import TrackerError, list_runs, make_tracker
-from ranktrack._journal import summary
+from ranktrack._journal.read import summary
 from tests.cli.runs import TERMINAL, record
 from tests.support.jobs import until
 

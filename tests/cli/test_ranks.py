@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from ranktrack._diagnosis.odd_ranks import odd_ranks
+from ranktrack._cli.commands.ranks import odd_ranks
 from tests.cli.incidents import READING, build, finding, stalled, state
 from tests.cli.runs import record, row
 from tests.cli.test_why import assert_one_screen

@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from ranktrack import list_runs, make_tracker
-from ranktrack._cli.commands import ranktrack
+from ranktrack._cli.arguments import ranktrack
 from tests.cli.runs import record
 
 

@@ -8,10 +8,10 @@ import pytest
 from rich.console import Console
 
 from ranktrack import make_tracker
-from ranktrack._cli import outlines
-from ranktrack._cli.charts import Charts
-from ranktrack._cli.report import Report
-from ranktrack._journal import recent
+from ranktrack._cli import curves
+from ranktrack._cli.render.charts import Charts
+from ranktrack._cli.runs import RunDetails
+from ranktrack._journal.read import scanning
 from ranktrack._model.entries import DefinitionEntry, RewindEntry
 from tests.cli.incidents import build, finding
 from tests.cli.runs import record, row
@@ -30,7 +30,7 @@ def attempt(steps, loss, rewind=None):
 
 
 def spans(folder, x=None):
-    lines = outlines.lines(Report(folder).replay, "loss", x)
+    lines = curves.polylines(RunDetails(folder).replay, "loss", x)
     return [(line.xs[0], line.xs[-1], line.is_abandoned) for line in lines]
 
 
@@ -58,7 +58,7 @@ def test_after_a_rewind_all_follows_the_surviving_line(cli, monkeypatch):
     assert Path("a.svg").read_text().count("stroke-opacity: 0.25; stroke-linecap") == 1
 
     console = Console(force_terminal=True, color_system="256", width=80)
-    drawn = console.render(Charts({"loss": {0: Report(folder).curves(["loss"])["loss"]}}))
+    drawn = console.render(Charts({"loss": {0: RunDetails(folder).curves(["loss"])["loss"]}}))
     colours = {part.style.color.number for part in drawn if part.style and part.style.color}
     assert colours == {6, 8}
 
@@ -77,7 +77,7 @@ def test_after_a_rewind_all_follows_the_surviving_line(cli, monkeypatch):
     assert "forked from a@11" in output
     assert (row(output, "loss")[1:3], row(output, "samples")) == (["35", "11"], ["samples", "13", "12"])
     assert json.loads(cli("show", "b", "--json").stdout)["wall_time"]["restarts"] == 0
-    monkeypatch.setattr(recent, "NEARBY", 100)
+    monkeypatch.setattr(scanning, "NEARBY", 100)
     assert "count abandoned ones too" in cli("show", "a").stdout
 
 

@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 
 from ranktrack import make_tracker, read_run
-from ranktrack._cli import curves, histograms
-from ranktrack._cli.report import Report
-from ranktrack._journal import lines, recent
-from ranktrack._journal.replay import Replay
+from ranktrack._cli import curves
+from ranktrack._cli.render import sections
+from ranktrack._cli.runs import RunDetails
+from ranktrack._journal import lines
+from ranktrack._journal.read import scanning
+from ranktrack._journal.read.replay import Replay
 from ranktrack._model import buckets
 from ranktrack._model.entries import ConsoleEntry, DefinitionEntry, HistogramEntry, RowsEntry
 from tests.cli.runs import LOSSES, row
@@ -79,7 +81,7 @@ def test_reading_backwards_gives_each_entry_once_whatever_its_size(tmp_path):
     journal = Journal(tmp_path)
     for size in [*np.random.default_rng(0).choice([1, 90, 8000, 70_000], 300), 9 << 20, 1]:
         journal.add(ConsoleEntry("stdout", "x" * size, 0.0))
-    found = [entry for entry, _ in recent.backwards(Replay(tmp_path).advance(), with_points=False)]
+    found = [entry for entry, _ in scanning.backwards(Replay(tmp_path).advance(), with_points=False)]
     assert found[::-1] == [entry for entry, _, _ in lines.read(tmp_path)]
 
 
@@ -92,12 +94,12 @@ def test_the_latest_rows_and_histograms_are_those_of_all_ranks(tmp_path):
         journal.add(histogram("h", step, values, id))
     replay, run = Replay(tmp_path).advance(), read_run(tmp_path)
     for count in (1, 5, 99):
-        assert recent.rows(replay, "t", count) == run.tables["t"][-count:]
-    assert recent.histograms(replay, ["h"], math.inf) == {"h": run.histograms["h"][-1]}
+        assert scanning.last_rows(replay, "t", count) == run.tables["t"][-count:]
+    assert scanning.last_histograms(replay, ["h"], math.inf) == {"h": run.histograms["h"][-1]}
 
 
 def test_only_a_histogram_that_is_asked_for_is_sought_far_back(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(recent, "NEARBY", 10_000)
+    monkeypatch.setattr(scanning, "NEARBY", 10_000)
     journal = Journal(tmp_path / "a")
     journal.add(histogram("old", 1, [4, 4]))
     for _ in range(100):
@@ -120,7 +122,7 @@ def test_only_a_histogram_that_is_asked_for_is_sought_far_back(cli, tmp_path, mo
     ],
 )
 def test_a_histograms_shape(values, shape):
-    assert histograms.shape(buckets.of_values(np.array(values, float)).histogram(), 4) == shape
+    assert sections.sparkline(buckets.of_values(np.array(values, float)).histogram(), 4) == shape
 
 
 def test_a_defined_best_replaces_the_guess(cli):
@@ -140,7 +142,7 @@ def test_a_key_is_drawn_against_its_x_axis(cli, tmp_path):
         journal.commit(block({"epoch": [0.25, math.nan, 0.75]}, [10, 20, 30]))
         journal.commit(block({"loss": [5, 4, 3, 2]}, [5, 10, 25, 31]))
         journal.add(DefinitionEntry("*", x, None, 0.0))
-    a, b = (Report(tmp_path / name).curves(["loss"])["loss"] for name in "ab")
+    a, b = (RunDetails(tmp_path / name).curves(["loss"])["loss"] for name in "ab")
     x, [(_, line)] = curves.drawing({0: a})
     assert (x, line.xs.tolist(), line.values.tolist()) == ("epoch", [0.25, 0.25, 0.75], [4, 3, 2])
     assert curves.drawing({0: b}).x is curves.drawing({0: a, 1: b}).x is None

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ranktrack._cli.wall_time import divided
+from ranktrack._cli.runs import divide_wall_time
 from tests.cli.incidents import finding
 
 
@@ -14,7 +14,7 @@ def stall(began, ended=None):
 
 def test_a_hang_a_restart_and_a_rewind():
     findings = [stall(10, 15), stall(50), finding("straggler", began=0, found=0, time=0), stall(190)]
-    parts = divided((0, 200), [(0, 70), (100, 195)], findings, [(12, 50)])
+    parts = divide_wall_time((0, 200), [(0, 70), (100, 195)], findings, [(12, 50)])
     assert parts == {"training": 10 + 90, "stalls": 5 + 20 + 10, "restarts": 30, "abandoned": 35}
 
 
@@ -29,6 +29,6 @@ def test_each_second_counts_once_whatever_the_clocks_say(end, attempts, stalls, 
         named = {"restarts": gaps, "stalls": stalls, "abandoned": abandoned}
         inside = [name for name, of_name in named.items() if any(a <= second < b for a, b in of_name)]
         expected[[*inside, "training"][0]] += 1
-    assert divided((0, end), attempts, [stall(*span) for span in stalls], abandoned) == pytest.approx(
-        expected
-    )
+    assert divide_wall_time(
+        (0, end), attempts, [stall(*span) for span in stalls], abandoned
+    ) == pytest.approx(expected)

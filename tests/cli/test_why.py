@@ -8,9 +8,10 @@ import pytest
 from rich.text import Text
 
 from ranktrack import Finding, read_run
-from ranktrack._diagnosis.causes import behind_ending, likeliest_first
-from ranktrack._journal import deputy_file
-from ranktrack._model.evidence import Inspection, Location, Pulse
+from ranktrack._diagnosis.findings import behind_ending, likeliest_first
+from ranktrack._journal import diagnosis_files
+from ranktrack._journal.layout import STALLS
+from ranktrack._model.evidence import Heartbeat, Inspection, Location
 from tests.cli.incidents import READING, STALL, build, finding, stalled, state
 from tests.cli.runs import record, row
 from tests.cli.test_show import HOSTILE, SPELT
@@ -132,19 +133,19 @@ def test_a_real_run_is_healthy_or_not_diagnosed(cli):
 
 def test_a_frozen_rank_0_shows_through_its_deputy(cli):
     folder = build("a", states=stalled(4), age=1)
-    deputy_file.write(folder, finding(ranks=(0,), ago=-1, lasted=200))
+    diagnosis_files.append_stall(folder, finding(ranks=(0,), ago=-1, lasted=200))
     assert re.search(r"a +stalled 3m\d\ds ", cli("ls").stdout)
     assert "ago; rank 0 has stopped updating this" in cli("why", "a").stdout
     about = json.loads((folder / "run.json").read_text())
     (folder / "run.json").write_text(json.dumps(about | {"updated": time.time() - 100}))
     assert "stalled" in cli("ls").stdout  # rank 1 vouches for it
-    os.utime(folder / deputy_file.DEPUTY_FILE, (0, 0))
+    os.utime(folder / STALLS, (0, 0))
     assert "rank 0 may only be frozen" in cli("why", "a").stdout
 
 
 def test_silent_ended_and_absent_ranks_are_told_apart(cli):
     ends = [Location(READING[0], f"exit.py:{rank} in report\n{READING[0]}", "working") for rank in range(2)]
-    states = [state(rank, pulse=Pulse(location=ends[rank], idle=0), ending="failed") for rank in range(2)]
+    states = [state(rank, pulse=Heartbeat(location=ends[rank], idle=0), ending="failed") for rank in range(2)]
     seen = Inspection(3, "blocked", state(3, READING).location)
     states += [state(2, is_silent=True, silence=20), state(3, is_silent=True, inspection=seen)]
     build("a", states=states, status="failed", world_size=6)

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from ranktrack._coordinator.reducing import iterations
-from ranktrack._coordinator.reducing.iterations import WAIT_FOR_LOWER_RANKS
+from ranktrack._coordinator.reducer import iterations
+from ranktrack._coordinator.reducer.iterations import WAIT_FOR_LOWER_RANKS
 from ranktrack._model.entries import DefinitionEntry
 from ranktrack._model.iterations import IterationCounter
 from ranktrack._model.records import Finding

@@ -3,7 +3,7 @@
 import pytest
 
 from ranktrack._coordinator.membership import QUIET, Membership
-from ranktrack._model.messages import Answer, Join
+from ranktrack._model.messages import Join, PollAnswer
 
 SIZE, LIMIT, POLL = 500, 60, 3
 
@@ -31,7 +31,7 @@ class Ending:
             for rank in set(range(self._joined)) - self.membership.finished - self.dead:
                 if doing := does(rank, self.now - began):
                     self.membership.hear(rank, self.now, has_values=False)
-                    self.membership.answer(rank, Answer(POLL, doing == "wait", ""), self.now)
+                    self.membership.answer(rank, PollAnswer(POLL, doing == "wait", ""), self.now)
                 if doing == "finish":
                     self.membership.finish(rank)
         return self.now - began

@@ -9,11 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ranktrack._coordinator.reducing import archive, points
+from ranktrack._coordinator.reducer import archive, points
 from ranktrack._transport import outbox
-from ranktrack._worker import buffer, encoder, keys
-from ranktrack._worker.counters import Counters
-from ranktrack._worker.visits import Stretch, Visits
+from ranktrack._worker.metrics import buffer, encoder
+from ranktrack._worker.metrics import calls as keys
+from ranktrack._worker.metrics.counters import StepCounters
+from ranktrack._worker.metrics.visits import AscendingSteps, KeyVisits
 from tests.support.world import World
 
 REDUCE_OF = {"a": "mean", "b": "mean", "c": "mean", "s": "sum", "lo": "min", "hi": "max"}
@@ -42,7 +43,7 @@ def follow(counters, values, step):
 def reference(calls):
     """The definition, value by value: {(key, round, visit, step): value}. Visits have their own tests."""
     found, last, histories, round, ended = defaultdict(list), {}, {}, 0, set()
-    counters, call_visits = defaultdict(Counters), {}
+    counters, call_visits = defaultdict(StepCounters), {}
     for call in calls:
         if call[0] == "all_reduce":
             round += 1
@@ -56,7 +57,7 @@ def reference(calls):
                 before = last.get((rank, key), -1)
                 step = last[rank, key] = before + 1 if given_step is None else given_step
                 if (history := histories.get((rank, key, round))) is None:
-                    history = histories[rank, key, round] = Visits(Stretch.at(step), visit)
+                    history = histories[rank, key, round] = KeyVisits(AscendingSteps.at(step), visit)
                 elif step != before or (rank, key) in ended or visit > call_visits[rank, key]:
                     history.move(step, visit, is_rollback=visit > epoch)
                 call_visits[rank, key] = visit

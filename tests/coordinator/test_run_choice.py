@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from ranktrack._model.run_choice import StoredRun, choose_run, marks_of, needs_stored_runs
+from ranktrack._coordinator.runs.choice import StoredRun, choose_run, marks_of, needs_stored_runs
 from ranktrack._model.run_config import RunConfig
 
 

@@ -1,6 +1,6 @@
 from ranktrack import make_tracker, read_run
 from ranktrack._capture import hardware
-from ranktrack._coordinator.system import SystemSeries
+from ranktrack._coordinator.mergers import SystemMerger
 from tests.support.jobs import until
 
 
@@ -23,7 +23,7 @@ def test_system_metrics_are_on_by_default_once_per_node_and_never_in_all_reduce(
 
 def test_the_series_do_not_grow_with_the_nodes():
     def combined(nodes):
-        series = SystemSeries()
+        series = SystemMerger()
         for node in range(nodes):
             gpus = {f"gpu/{index}/load_percent": 90.0 - node - index for index in range(2)}
             series.add(8 * node, {"cpu_percent": node, "memory_percent": 50.0, **gpus}, 0)
@@ -36,7 +36,7 @@ def test_the_series_do_not_grow_with_the_nodes():
 
 
 def test_a_rank_with_a_gpu_of_its_own_adds_it_to_its_nodes_sample():
-    series = SystemSeries()
+    series = SystemMerger()
     series.add(1, {"gpu/5/load_percent": 10.0}, 0)
     assert series.take(1, 9, final=False) == {}
     series.add(0, {"cpu_percent": 1.0, "memory_percent": 2.0, "gpu/4/load_percent": 90.0}, 9)

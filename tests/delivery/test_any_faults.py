@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from ranktrack import make_tracker
-from ranktrack._delivery.follower import Follower, Task
-from ranktrack._model.refusals import Incompatible, KindRefused
+from ranktrack._delivery.reports import UploadTask
+from ranktrack._delivery.uploader import Uploader
+from ranktrack._model.backend import Incompatible, KindRefused
 from ranktrack.testing import MemoryBackend
 
 ATTEMPTS, STEPS = 3, 12
@@ -21,8 +22,8 @@ class Moody(MemoryBackend):
         self.random, self.is_moody = random.Random(seed), True
 
     def sync(self, folder, window):
-        task = Task(folder, "moody", {"mean_over_steps": window}, None, 60)
-        self._follower = Follower(task, lambda report: None)
+        task = UploadTask(folder, "moody", {"mean_over_steps": window}, None, 60)
+        self._follower = Uploader(task, lambda report: None)
         return self._follower.run(lambda: self)
 
     def write(self, records):

@@ -8,8 +8,9 @@ import pytest
 
 from ranktrack import make_tracker, read_run
 from ranktrack._api.sources import WandbSource, WriterSource
-from ranktrack._delivery import axes, follower
-from ranktrack._delivery.follower import Follower, Task
+from ranktrack._delivery import axes, uploader
+from ranktrack._delivery.reports import UploadTask
+from ranktrack._delivery.uploader import Uploader
 from ranktrack.testing import MemoryBackend
 from tests.support.jobs import until
 
@@ -32,7 +33,7 @@ class WithoutAxes(MemoryBackend):
 
 
 def sync(backend):
-    assert Follower(Task(FOLDER.absolute(), "plain", {}, None, 60), print).run(lambda: backend)
+    assert Uploader(UploadTask(FOLDER.absolute(), "plain", {}, None, 60), print).run(lambda: backend)
     return backend
 
 
@@ -161,7 +162,7 @@ def test_the_steps_are_the_same_however_often_the_uploader_starts_again(seed, mo
     at_once, by_lines = sync(WithoutAxes()), WithoutAxes()
 
     lines = journal.read_bytes().splitlines(keepends=True)
-    monkeypatch.setattr(follower.summary, "writer_is_alive", lambda run, folder: True)
+    monkeypatch.setattr(uploader.summary, "writer_is_alive", lambda run, folder: True)
     for count in range(1, len(lines) + 1):
         journal.write_bytes(b"".join(lines[:count]))
         sync(by_lines)

@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from ranktrack import Point, list_runs, make_tracker, read_run
-from ranktrack._delivery import record_writer, transfer
+from ranktrack._delivery import uploader as record_writer
+from ranktrack._delivery import uploader as transfer
 from tests.support.jobs import until
 from tests.support.runs import the_run
 

@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 
 from ranktrack import make_tracker
-from ranktrack._delivery import transfer
-from ranktrack._delivery.follower import Follower, Task
-from ranktrack._journal import deputy_file, lines
+from ranktrack._delivery import uploader
+from ranktrack._delivery.reports import UploadTask
+from ranktrack._delivery.uploader import Uploader
+from ranktrack._journal import diagnosis_files, lines
+from ranktrack._journal.layout import JOURNAL
 from ranktrack._model.entries import FindingEntry, TextEntry
 from ranktrack._model.records import Finding, Notice
 from tests.support.jobs import until
@@ -44,29 +46,29 @@ class Diary:
 
 def sync(name):
     diary = Diary()
-    assert Follower(Task(FOLDER.absolute(), name, {}, None, 60), lambda report: None).run(lambda: diary)
+    assert Uploader(UploadTask(FOLDER.absolute(), name, {}, None, 60), lambda report: None).run(lambda: diary)
     return diary.calls
 
 
 def test_a_notice_is_flushed_at_once_and_outdates_the_stand_in_with_its_id(monkeypatch):
-    monkeypatch.setattr(transfer, "FLUSH_EVERY", 9999)
+    monkeypatch.setattr(uploader, "FLUSH_EVERY", 9999)
     with make_tracker(run_id="r") as tracker:
         tracker.log_metrics({"a": 1})
-    deputy_file.write(FOLDER, stall("frozen"))
-    with (FOLDER / lines.JOURNAL).open("ab") as journal:
+    diagnosis_files.append_stall(FOLDER, stall("frozen"))
+    with (FOLDER / JOURNAL).open("ab") as journal:
         journal.write(lines.encode(stall("resolved")))
     calls = sync("first")
     assert (calls[calls.index("resolved") + 1], "frozen" in calls) == ("flush", False)
     for text in ("again", "still"):
-        deputy_file.write(FOLDER, stall(text))
+        diagnosis_files.append_stall(FOLDER, stall(text))
     calls = sync("second")
     assert [calls.count(text) for text in ("frozen", "again", "still")] == [0, 1, 1]
 
 
 def test_only_a_text_that_alerts_is_flushed_at_once(monkeypatch):
-    monkeypatch.setattr(transfer, "FLUSH_EVERY", 9999)
+    monkeypatch.setattr(uploader, "FLUSH_EVERY", 9999)
     make_tracker(run_id="r").finish()
-    with (FOLDER / lines.JOURNAL).open("ab") as journal:
+    with (FOLDER / JOURNAL).open("ab") as journal:
         journal.writelines(lines.encode(TextEntry("a", "", 0.0, alert)) for alert in (None, "warn", None))
     assert sync("diary")[-4:] == ["Text", "Text", "flush", "Text"]
 
@@ -89,7 +91,7 @@ def test_each_version_of_a_stand_in_arrives_once_while_rank_0_is_stopped(jobs, l
     job = jobs.start(sys.executable, script, "freeze")
     until(lambda: os.waitpid(job.process.pid, os.WUNTRACED | os.WNOHANG)[0])
     for text in ("for 10 s", "for 60 s"):
-        deputy_file.write(FOLDER, stall(text))
+        diagnosis_files.append_stall(FOLDER, stall(text))
         until(lambda text=text: text in texts())
     job.process.send_signal(signal.SIGCONT)
     job.wait()

@@ -8,15 +8,14 @@ from pathlib import Path
 import pytest
 
 from ranktrack import Artifact, Console, Point, Text, make_tracker
-from ranktrack._cli.report import Overview
-from ranktrack._delivery import positions
-from ranktrack._delivery.follower import Follower, Task
-from ranktrack._delivery.pacing import Pace
-from ranktrack._delivery.reports import Handed, Remark, Waiting
-from ranktrack._delivery.retrying import Retrier
-from ranktrack._journal import summary
+from ranktrack._cli.runs import RunOverview
+from ranktrack._delivery import cursors
+from ranktrack._delivery.destination import RateLimiter, Retrier
+from ranktrack._delivery.reports import Handed, Remark, UploadTask, Waiting
+from ranktrack._delivery.uploader import Uploader
 from ranktrack._journal.lines import JournalReader
-from ranktrack._model.refusals import Incompatible, KindRefused, Throttled
+from ranktrack._journal.read import summary
+from ranktrack._model.backend import Incompatible, KindRefused, Throttled
 from ranktrack.testing import MemoryBackend
 
 pytestmark = pytest.mark.timeout(120)
@@ -58,7 +57,7 @@ def train(backend=None, steps=range(20), **settings):
 
 
 def sync(backend, name="service", report=lambda report: None, **options):
-    return Follower(Task(FOLDER.absolute(), name, options, None, 60), report).run(lambda: backend)
+    return Uploader(UploadTask(FOLDER.absolute(), name, options, None, 60), report).run(lambda: backend)
 
 
 def refusing_from(step):
@@ -187,7 +186,7 @@ def test_progress_stays_at_the_points_that_wait_during_a_pause():
 def test_a_run_with_a_refused_record_is_unsent(ledger):
     with make_tracker("ledger", run_id="r") as tracker:
         tracker.log_metrics({"refused": 1})
-    assert Overview(FOLDER, summary.load(FOLDER), "finished").unsent == ["ledger"]
+    assert RunOverview(FOLDER, summary.load(FOLDER), "finished").unsent == ["ledger"]
 
 
 @pytest.mark.slow
@@ -229,7 +228,7 @@ def test_a_position_is_moved_back_even_before_the_new_attempt_is_on_disk():
     journal = FOLDER / "journal.jsonl"
     journal.write_bytes(start := journal.read_bytes().splitlines(keepends=True)[0])
     with contextlib.closing(JournalReader(FOLDER, print)) as reader:
-        position = positions.checked(positions.furthest(FOLDER, "service"), reader, live_attempt=len(start))
+        position = cursors.checked(cursors.furthest(FOLDER, "service"), reader, live_attempt=len(start))
     assert (position.offset, position.closed) == (len(start), False)
 
 
@@ -343,7 +342,7 @@ def test_a_run_that_outpaces_the_limit_is_told_and_closed(monkeypatch, capsys):
 
 
 def test_the_pace_frees_room_a_minute_after_each_write():
-    pace = Pace(10)
+    pace = RateLimiter(10)
     pace.add(6, now=0)
     pace.add(4, now=20)
     assert [pace.delay(count, now=30) for count in (0, 6, 7)] == [0, 30, 50]

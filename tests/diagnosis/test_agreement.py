@@ -1,27 +1,27 @@
-"""The rules for `mismatch`, fed by the ranks' real `Claims` with no process between them."""
+"""The rules for `mismatch`, fed by the ranks' real `ConsistencyReporter` with no process between them."""
 
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from ranktrack._diagnosis import sameness, versions
-from ranktrack._diagnosis.agreement import ClaimChecks
+from ranktrack._diagnosis.rules import consistency, settings
+from ranktrack._diagnosis.rules.consistency import ConsistencyRule
 from ranktrack._model import messages
-from ranktrack._model.claims import Fingerprint, ParamValues, Versions
-from ranktrack._runtime import Warnings
-from ranktrack._worker.claims import Claims
+from ranktrack._model.evidence import Fingerprint, ParamValues, Versions
+from ranktrack._runtime.warnings import Warnings
+from ranktrack._worker.consistency import ConsistencyReporter
 
 
 class Job:
     def __init__(self, size, per_node=8):
-        self.size, self.now, self.agreement, self._claims = size, 0.0, ClaimChecks(), {}
+        self.size, self.now, self.agreement, self._claims = size, 0.0, ConsistencyRule(), {}
         self.hosts = {rank: f"node{rank // per_node}" for rank in range(size)}
 
     def __getitem__(self, rank):
         if rank not in self._claims:
             place = SimpleNamespace(rank=rank, world_size=1)  # so that it sends no versions
-            self._claims[rank] = Claims(place, Warnings())
+            self._claims[rank] = ConsistencyReporter(place, Warnings())
             self._claims[rank].attach(lambda later: self.send(rank, *later()))
             place.world_size = self.size
         return self._claims[rank]
@@ -87,7 +87,7 @@ def test_nobody_is_named_because_the_others_are_late():
     job = Job(7)
     job.check(0, [9, 9, 1])
     assert job.take() == []
-    (early,) = job.take(sameness.PATIENCE)
+    (early,) = job.take(consistency.CALL_TIMEOUT)
     assert early.ranks == () and "nothing from 4 of 7 ranks" in early.text
     job.check(0, [None] * 3 + [1] * 4)
     assert [each.ranks for each in job.take()] == [(0, 1)]
@@ -111,8 +111,8 @@ def test_steps_that_repeat_or_come_round_again_are_not_mixed_up():
 
 
 def test_a_rank_that_never_calls_costs_bounded_memory_and_hides_nothing(monkeypatch):
-    monkeypatch.setattr(sameness, "MAX_BYTES", 20_000)
-    rule = sameness.Sameness()
+    monkeypatch.setattr(consistency, "MAX_BYTES", 20_000)
+    rule = consistency.FingerprintCheck()
     for step in range(500):
         for rank in range(4):
             rule.add(rank, Fingerprint("w", (0, step, 0), str(step >= 7 and rank == 2)), 0)
@@ -157,7 +157,7 @@ def test_versions_of_half_the_ranks_name_nobody():
     job = Job(6)
     for rank, version in enumerate(["1", "1", "2"]):
         job.send(rank, Versions({"torch": version}))
-    assert [each.ranks for each in job.take(versions.PATIENCE)] == [()]
+    assert [each.ranks for each in job.take(settings.VERSIONS_TIMEOUT)] == [()]
 
 
 @pytest.mark.parametrize("odd", range(4))

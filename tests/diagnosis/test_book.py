@@ -1,11 +1,11 @@
 """When a finding about a key counts as found, and when as begun."""
 
-from ranktrack._diagnosis.book import Book
+from ranktrack._diagnosis.findings import FindingRegistry
 from ranktrack._model.records import Finding
 
 
 def test_the_time_found_stays_through_corrections_and_is_new_when_the_trouble_returns():
-    book = Book()
+    book = FindingRegistry()
 
     def enter(began, now, resolved=False):
         finding = Finding(kind="nonfinite", ranks=(), key="loss", text="", resolved=resolved, time=began)

@@ -12,11 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ranktrack import read_run
-from ranktrack._coordinator.reducing import extremes as reducing
-from ranktrack._coordinator.reducing import tables
-from ranktrack._journal import extremes, lines, packing
-from ranktrack._model.entries import Tables
-from ranktrack._worker import encoder
+from ranktrack._coordinator.reducer import cells as reducing
+from ranktrack._coordinator.reducer import points
+from ranktrack._journal import lines, packing
+from ranktrack._journal.layout import JOURNAL
+from ranktrack._journal.read import series
+from ranktrack._model.entries import PointBatch
+from ranktrack._worker.metrics import encoder
 from tests.journal.storages import Journal, block
 from tests.support.world import World
 
@@ -48,7 +50,7 @@ def check(size, calls, folder):
     world.drain()
     Journal(folder).commit(*world.blocks)
     for key in REDUCE_OF:
-        found = extremes.read(folder, key)
+        found = series.read_extremes(folder, key)
         assert found.steps.tolist() == sorted(step for name, step in logged if name == key)
         np.testing.assert_array_equal(found.values, [world.points[key, 0, 0, 0, s] for s in found.steps])
         for step, _, *both in zip(*found, strict=True):
@@ -64,7 +66,7 @@ def check(size, calls, folder):
 def test_any_schedule_gives_the_ranks_of_the_definition(calls, max_tables, in_layers):
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
         patch.setattr(encoder, "_MAX_TABLES", max_tables)
-        patch.setattr(tables, "_LONG_MESSAGE", 0 if in_layers else 1000)
+        patch.setattr(points, "_LONG_MESSAGE", 0 if in_layers else 1000)
         check(3, calls, Path(folder))
 
 
@@ -85,10 +87,10 @@ def test_long_messages_of_many_ranks_and_split_lines(monkeypatch, stride):
 def test_the_bytes_of_a_point_grow_with_the_highest_rank(rank, size):
     some = block({"a": [1, 2]})._replace(ranks=np.array([[[0], [rank]], [[rank], [3]]]))
     folder = Journal(Path("run")).commit(some, block({"system/cpu": [5]}))
-    (stored,) = [entry for entry, *_ in lines.read(folder) if isinstance(entry, Tables)]
+    (stored,) = [entry for entry, *_ in lines.read(folder) if isinstance(entry, PointBatch)]
     assert len(stored.ranks) == 3 * size
-    assert np.array(extremes.read(folder, "a")).tolist() == [[0, 1], [1, 2], [0, rank], [rank, 3]]
-    assert np.array(extremes.read(folder, "system/cpu")).tolist() == [[0], [5], [-1], [-1]]
+    assert np.array(series.read_extremes(folder, "a")).tolist() == [[0, 1], [1, 2], [0, rank], [rank, 3]]
+    assert np.array(series.read_extremes(folder, "system/cpu")).tolist() == [[0], [5], [-1], [-1]]
 
 
 def test_the_later_point_wins_even_if_only_its_ranks_changed_and_attempts_stay_apart():
@@ -99,8 +101,8 @@ def test_the_later_point_wins_even_if_only_its_ranks_changed_and_attempts_stay_a
     for whole in (False, True):
         journal.commit(block({"a": [7]}, whole=whole)._replace(ranks=np.array([[[3]], [[1]]])))
     assert read_run("run").metrics == {"a": [(0, 1), (0, 7)]}
-    assert np.array(extremes.read(journal.folder, "a")).tolist() == [[0, 0], [1, 7], [0, 3], [2, 1]]
-    assert not len(extremes.read(journal.folder, "unknown").steps)
+    assert np.array(series.read_extremes(journal.folder, "a")).tolist() == [[0, 0], [1, 7], [0, 3], [2, 1]]
+    assert not len(series.read_extremes(journal.folder, "unknown").steps)
 
 
 @pytest.mark.parametrize(("size", "diagnose"), [(1, True), (2, False)])
@@ -110,4 +112,4 @@ def test_nothing_is_stored_for_a_world_of_one_or_without_diagnosis(size, diagnos
         world.log(rank, {"a": rank, "b": 1}, 0)
         world.log(rank, {"a": rank}, 1)
     world.drain()
-    assert b'"ranks"' not in (Journal(Path("run")).commit(*world.blocks) / lines.JOURNAL).read_bytes()
+    assert b'"ranks"' not in (Journal(Path("run")).commit(*world.blocks) / JOURNAL).read_bytes()

@@ -16,10 +16,11 @@ import torch.distributed as dist
 
 from ranktrack import TrackerError, make_tracker, read_run
 from ranktrack._capture import hardware
-from ranktrack._diagnosis import stalls
-from ranktrack._journal import findings, summary
-from ranktrack._journal import ranks as ranks_file
-from ranktrack._transport import flight_recorder
+from ranktrack._diagnosis.evidence import collectives
+from ranktrack._diagnosis.rules import stalls
+from ranktrack._journal import diagnosis_files as ranks_file
+from ranktrack._journal.diagnosis_files import stalled_since
+from ranktrack._journal.read import summary
 from tests.support.jobs import until
 
 pytestmark = pytest.mark.slow
@@ -39,7 +40,7 @@ def read_shard(how):
 
 def training(faulty, how, at=8, timeout=None, **arguments):
     def work(rank):
-        stalls.SHORTEST = 1000 if timeout else 5
+        stalls.SHORTEST_STALL = 1000 if timeout else 5
         group = dist.new_group(timeout=datetime.timedelta(seconds=timeout)) if timeout else None
         model = torch.nn.Linear(4, 4)
         with make_tracker(run_id="run", **arguments) as tracker:
@@ -83,7 +84,7 @@ def test_a_stall_is_named_while_it_lasts_and_resolved_after(ranks, faulty, how, 
     finding = found(lambda finding: words in finding.text)
     assert (finding.kind, finding.ranks, finding.resolved) == ("stall", (faulty,), False)
     assert how == "stop" or finding.where.endswith(" in read_shard" if how == "gil" else " in until")
-    until(lambda: findings.stalled_since(summary.load(RUN), RUN))
+    until(lambda: stalled_since(summary.load(RUN), RUN))
     until(lambda: "ranktrack: no step for" in ranks.output(1 if faulty == 0 and how != "python" else 0))
 
     GO_ON.touch()
@@ -99,7 +100,7 @@ def test_a_stall_is_named_while_it_lasts_and_resolved_after(ranks, faulty, how, 
 
 def test_a_rank_that_is_still_importing_has_not_stalled(ranks):
     def work(rank):
-        stalls.SHORTEST = 5
+        stalls.SHORTEST_STALL = 5
         with make_tracker(run_id="run"):
             for number in range(40 * rank):
                 sys.modules[f"library_{number}"] = types.ModuleType("library")
@@ -127,7 +128,7 @@ def test_a_timeout_blames_the_rank_that_was_waited_for_and_keeps_every_stack(ran
     assert run.status == "failed"
     assert [(finding.ranks, finding.resolved) for finding in run.findings] == [((2,), False)]
     assert "[rank 2] was here when the run ended" in run.console and "in read_shard" in run.console
-    assert ["read_shard" in state.location.stack for state in ranks_file.read(RUN).states] == [
+    assert ["read_shard" in state.location.stack for state in ranks_file.read_ranks(RUN).states] == [
         False,
         False,
         True,
@@ -162,7 +163,7 @@ def test_a_straggler_is_named_in_a_ddp_loop_and_in_the_system_metrics(ranks, mon
 
 def test_a_rank_0_that_has_finished_is_not_taken_for_frozen(ranks):
     def work(rank):
-        stalls.SHORTEST = 5
+        stalls.SHORTEST_STALL = 5
         tracker = make_tracker(run_id="run")
         until((RUN / "ranks.json").exists)
         if rank == 0:
@@ -177,20 +178,20 @@ def test_a_rank_0_that_has_finished_is_not_taken_for_frozen(ranks):
 
 def test_without_diagnosis_nothing_is_observed(ranks):
     ranks(training(None, None, diagnose=False))
-    assert ranks_file.read(RUN) is None and read_run(RUN).findings == []
+    assert ranks_file.read_ranks(RUN) is None and read_run(RUN).findings == []
 
 
 def test_torch_still_has_its_flight_recorder(ranks):
     def work(rank):
         group = dist.new_group()
         dist.all_reduce(torch.ones(100), group=group)
-        until(lambda: flight_recorder.may_have_pending_collective() is False)
+        until(lambda: collectives.may_have_pending_collective() is False)
         if rank == 0:
             pending = dist.all_reduce(torch.ones(3), async_op=True)
-            seen = flight_recorder.may_have_pending_collective(), flight_recorder.pending_collective()
+            seen = collectives.may_have_pending_collective(), collectives.pending_collective()
             GO_ON.touch()
             pending.wait()
-            return *seen, flight_recorder.gradient_group() == group.group_name
+            return *seen, collectives.gradient_group() == group.group_name
         until(GO_ON.exists)
         return dist.all_reduce(torch.ones(3))
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ranktrack import make_tracker
-from ranktrack._transport.sequence import collective_count
+from ranktrack._diagnosis.evidence.collectives import collective_count
 from tests.support.jobs import GIT
 from tests.support.runs import the_run
 

@@ -7,9 +7,9 @@ import time
 
 import pytest
 
-from ranktrack._diagnosis import batches, nonfinite
+from ranktrack._diagnosis.rules import batches, nonfinite
 from ranktrack._model.text import checked_path
-from ranktrack._worker import buffer, encoder
+from ranktrack._worker.metrics import buffer, encoder
 from tests.support.world import World
 
 NAN = math.nan

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from ranktrack._diagnosis import outliers
-from ranktrack._worker import encoder
+from ranktrack._diagnosis.rules import outliers
+from ranktrack._worker.metrics import encoder
 from tests.support.world import World
 
 

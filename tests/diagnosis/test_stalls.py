@@ -2,18 +2,21 @@
 
 import pytest
 
-from ranktrack._diagnosis.book import Book
-from ranktrack._diagnosis.stalls import Stalls
-from ranktrack._model.evidence import Collective, Inspection, Location, Pulse, RankState
+from ranktrack._diagnosis.findings import FindingRegistry
+from ranktrack._diagnosis.rules.stalls import StallRule
+from ranktrack._model.evidence import CollectiveCall, Heartbeat, Inspection, Location, RankState
 
-ALL_REDUCE, BARRIER = Collective("all_reduce", 9120, "0", "[[8]]"), Collective("barrier", 9120, "0", "[]")
+ALL_REDUCE, BARRIER = (
+    CollectiveCall("all_reduce", 9120, "0", "[[8]]"),
+    CollectiveCall("barrier", 9120, "0", "[]"),
+)
 LOADER, BACKWARD = "data.py:41 in read_shard", "train.py:88 in main"
 
 
 def state(
     rank, place=LOADER, *, idle=12, collective=None, waits=False, gap=0.4, step=4812, pipe=False, **rest
 ):
-    pulse = Pulse(
+    pulse = Heartbeat(
         location=Location(place, place, "working"),
         idle=idle,
         usual_gap=gap,
@@ -38,7 +41,7 @@ def silent(rank, seen=None, place=None):
 
 
 def found(states, size=None):
-    reports = Stalls().update(states, size or len(states), 1000)
+    reports = StallRule().update(states, size or len(states), 1000)
     return reports[0].finding if reports else None
 
 
@@ -73,7 +76,7 @@ def test_a_lone_process_gets_time_for_the_ranks_that_it_starts(idle, is_found):
 
 
 def test_the_wait_for_ranks_that_have_just_joined_is_no_stall():
-    stalls, waiting = Stalls(), [state(0, idle=30, waits=True, gap=None, step=None)]
+    stalls, waiting = StallRule(), [state(0, idle=30, waits=True, gap=None, step=None)]
     assert stalls.update(waiting, 1, 1000) == stalls.update(waiting, 2, 1001) == []
     assert stalls.update(waiting, 2, 1010)
 
@@ -93,7 +96,7 @@ def test_a_rank_that_froze_before_its_first_pulse_is_named():
 
 
 def test_a_stray_barrier_in_a_pipeline_is_told_from_the_reductions_of_a_stage():
-    its_copy = state(5, collective=Collective("all_reduce", 7, "3", "[[8]]"), pipe=True)
+    its_copy = state(5, collective=CollectiveCall("all_reduce", 7, "3", "[[8]]"), pipe=True)
     states = job(6, state(4, collective=BARRIER, pipe=True), its_copy, collective=None, waits=True, pipe=True)
     assert found(states).ranks == (4,)
 
@@ -146,7 +149,7 @@ def test_a_report_on_a_huge_job_stays_short():
 
 def pauses(lengths, rank):
     """What is noted, printed and alerted, for each pause of one rank."""
-    stalls, book, now, seen = Stalls(), Book(), 0, []
+    stalls, book, now, seen = StallRule(), FindingRegistry(), 0, []
     for number, length in enumerate(lengths):
         reports = []
         for idle in [*range(length + 1), 0]:
@@ -166,7 +169,7 @@ def test_a_pause_on_rank_0_is_printed_once_and_alerts_only_when_far_longer_than_
 
 
 def test_the_end_of_a_pause_of_all_blames_nobody_for_an_older_pulse():
-    stalls = Stalls()
+    stalls = StallRule()
     reports = stalls.update([state(rank, idle=20) for rank in range(4)], 4, 100)
     reports += stalls.update([state(rank, idle=21 * (rank > 1)) for rank in range(4)], 4, 101)
     reports += stalls.update([state(rank, idle=0) for rank in range(4)], 4, 102)
@@ -185,7 +188,7 @@ def test_the_end_of_a_pause_of_all_blames_nobody_for_an_older_pulse():
     ],
 )
 def test_a_rank_that_is_merely_last_does_not_alert_at_once(states, alerts):
-    assert [report.alerts for report in Stalls().update(states, 4, 1000)] == [alerts]
+    assert [report.alerts for report in StallRule().update(states, 4, 1000)] == [alerts]
 
 
 def test_a_first_stall_of_another_rank_alerts_at_once():

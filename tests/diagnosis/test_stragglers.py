@@ -4,11 +4,10 @@ import random
 
 import pytest
 
-from ranktrack._diagnosis.book import FindingUpdate
-from ranktrack._diagnosis.pace import Pace
-from ranktrack._diagnosis.profiles import Sample, profile
-from ranktrack._diagnosis.stragglers import Stragglers
-from ranktrack._model.evidence import CloseLook, Location, PhaseTotal, Pulse, RankState
+from ranktrack._diagnosis.evidence.sampling import ProgressHistory, StackSample, build_profile
+from ranktrack._diagnosis.rules.base import FindingUpdate
+from ranktrack._diagnosis.rules.stragglers import StragglerRule
+from ranktrack._model.evidence import DetailedProfile, Heartbeat, Location, PhaseTotal, RankState
 
 WAITING = Location("train.py:88 in main", "", "synchronizing")
 FORWARD, LOADER = "model.py:7 in forward", "data.py:41 in read_shard"
@@ -19,8 +18,8 @@ class Job:
 
     def __init__(self, size, work, *, groups=None, phases=lambda rank, now: {}, seed=0):
         self.size, self.work, self.groups, self.phases = size, work, groups, phases
-        self.random, self.rules = random.Random(seed), Stragglers()
-        self.paces, self.samples = [Pace(0) for _ in range(size)], [[] for _ in range(size)]
+        self.random, self.rules = random.Random(seed), StragglerRule()
+        self.paces, self.samples = [ProgressHistory(0) for _ in range(size)], [[] for _ in range(size)]
         self.now, self.step, self.look, self.looks, self.findings = 0.0, 0, None, 0, []
 
     def run(self, seconds):
@@ -44,7 +43,7 @@ class Job:
             moment = samples[-1].time if samples else 0
             while moment < end:
                 gap = (0.02 if self.look else 0.2) * self.random.uniform(0.5, 1.5)
-                samples.append(Sample(moment := moment + gap, gap, WAITING))
+                samples.append(StackSample(moment := moment + gap, gap, WAITING))
             for index in range(len(samples) - 1, -1, -1):
                 if (into := samples[index].time - self.now) < 0:
                     break
@@ -58,7 +57,7 @@ class Job:
 
     def _profile(self, rank, since):
         samples = [sample for sample in self.samples[rank][-2000:] if since < sample.time <= self.now]
-        return profile(
+        return build_profile(
             samples, self.paces[rank], self.phases(rank, self.now), self.phases(rank, max(since, 0))
         )
 
@@ -67,9 +66,9 @@ class Job:
             (request, since), self.look = self.look, None
             for rank in range(self.size):
                 group = self.groups[rank] if self.groups else None
-                self.rules.add(rank, CloseLook(request.look, self._profile(rank, since), group, None))
+                self.rules.add(rank, DetailedProfile(request.look, self._profile(rank, since), group, None))
         pulses = (
-            Pulse(
+            Heartbeat(
                 location=WAITING,
                 idle=0,
                 usual_gap=pace.usual_gap,

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from click.testing import CliRunner
 
 from ranktrack import make_tracker, read_run
-from ranktrack._cli.commands import ranktrack
-from ranktrack._coordinator.reducing.reducer import Reducer
-from ranktrack._journal import extremes
+from ranktrack._cli.arguments import ranktrack
+from ranktrack._coordinator.reducer.reducer import Reducer
+from ranktrack._journal.read import series
 from ranktrack._model import messages
 from ranktrack._model.aggregations import MetricNames
 from ranktrack._model.records import Finding
@@ -49,8 +49,8 @@ def test_a_ddp_job_with_bad_labels_on_one_rank_and_then_a_bad_batch_on_another(r
     ]
     assert [(f.key, f.ranks) for f in found if f.kind == "outlier"] == [("loss", (1,))]
     assert "\n80,2,nan\n" in run.texts["nonfinite/loss.csv"]
-    assert extremes.read(folder, "loss").highest[:81].tolist() == [1] * 80 + [2]
-    assert set(extremes.read(folder, "rank").lowest) == {0}
+    assert series.read_extremes(folder, "loss").highest[:81].tolist() == [1] * 80 + [2]
+    assert set(series.read_extremes(folder, "rank").lowest) == {0}
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import pytest
 
 from ranktrack import list_runs, make_tracker
 from ranktrack._capture import signals
-from ranktrack._runtime import Warnings
+from ranktrack._runtime.warnings import Warnings
 from tests.run.common import LOCAL, RUN
 from tests.support.jobs import until
 

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from ranktrack import make_tracker
-from ranktrack._diagnosis import departures
-from ranktrack._model.entries import Cause
-from ranktrack._model.evidence import Collective, Collectives
+from ranktrack._diagnosis.rules import departures
+from ranktrack._model.entries import CauseEntry
+from ranktrack._model.evidence import CollectiveCall, CollectiveCounts
 from tests.faults.test_late_ranks import GLOO_IS_RECORDED, NO_RECORDER
 from tests.support.jobs import until
 from tests.support.runs import the_run
@@ -99,7 +99,7 @@ def test_ranks_that_end_at_different_times_are_healthy(ranks):
 
 
 def report(number, *, has_left=False):
-    return Collectives({"0": number}, Collective("all_reduce", number, "0", ""), None, has_left)
+    return CollectiveCounts({"0": number}, CollectiveCall("all_reduce", number, "0", ""), None, has_left)
 
 
 @pytest.mark.parametrize(
@@ -121,5 +121,7 @@ def test_a_suspect_has_left_without_failing_before_the_collective_that_failed(
     error, others, endings, suspects
 ):
     reports = dict(enumerate([report(5), *others]))
-    found = departures.behind_failure(Cause("failed", error, 0), reports, dict(enumerate(endings, 1)), {})
+    found = departures.behind_failure(
+        CauseEntry("failed", error, 0), reports, dict(enumerate(endings, 1)), {}
+    )
     assert (found and found.ranks) == suspects

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ranktrack import make_tracker
-from ranktrack._transport.flight_recorder import pending_collective
+from ranktrack._diagnosis.evidence.collectives import pending_collective
 from tests.support.jobs import until
 from tests.support.runs import the_run
 from tests.support.threads import warnings_in

@@ -10,9 +10,8 @@ import pytest
 import torch
 
 from ranktrack import TrackerError, make_tracker
-from ranktrack_integrations._optional import needs
-from ranktrack_integrations._saved_files import SavedFiles, checked_choice
-from ranktrack_integrations._scalars import scalars
+from ranktrack_integrations._adapters import needs, scalars
+from ranktrack_integrations._adapters.checkpoints import SavedFiles, checked_choice
 from tests.integrations.common import only_run
 
 INSTALLS = {

@@ -1,7 +1,7 @@
 import pytest
 
 from ranktrack import TrackerError
-from ranktrack_integrations._launch import Place, find_gpu, find_master, find_place
+from ranktrack_integrations._trainer.launch import RankLayout, find_gpu, find_layout, find_master
 
 SRUN = {
     "SLURM_PROCID": "5",
@@ -28,24 +28,24 @@ HYDRA = {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1", "MPI_LOCALNRA
     ],
 )
 def test_the_innermost_launcher_gives_the_rank(environ, place):
-    assert find_place(environ) == place
+    assert find_layout(environ) == place
 
 
 def test_a_rank_that_is_no_number_is_named():
     with pytest.raises(TrackerError, match=r"RANK.*'first'"):
-        find_place({**TORCHRUN, "RANK": "first"})
+        find_layout({**TORCHRUN, "RANK": "first"})
 
 
 def test_two_jobs_on_one_node_meet_on_different_ports():
-    first, second = (find_master({"SLURM_JOB_ID": job}, Place(0, 2, 0, 2)) for job in "12")
+    first, second = (find_master({"SLURM_JOB_ID": job}, RankLayout(0, 2, 0, 2)) for job in "12")
     assert first[0] == second[0] == "127.0.0.1"
     assert first[1] != second[1]
 
 
 def test_mpi_on_several_nodes_needs_to_be_told_the_host():
     with pytest.raises(TrackerError, match="MASTER_ADDR"):
-        find_master({}, Place(0, 4, 0, 2))
-    assert find_master({"MASTER_ADDR": "a", "MASTER_PORT": "7"}, Place(0, 4, 0, 2)) == ("a", "7")
+        find_master({}, RankLayout(0, 4, 0, 2))
+    assert find_master({"MASTER_ADDR": "a", "MASTER_PORT": "7"}, RankLayout(0, 4, 0, 2)) == ("a", "7")
 
 
 @pytest.mark.parametrize(
@@ -58,11 +58,11 @@ def test_mpi_on_several_nodes_needs_to_be_told_the_host():
     ],
 )
 def test_either_every_rank_has_its_own_gpu_or_none_has(environ, gpus, chosen):
-    assert [find_gpu(environ, Place(rank, 2, rank, 2), gpus) for rank in (0, 1)] == chosen
+    assert [find_gpu(environ, RankLayout(rank, 2, rank, 2), gpus) for rank in (0, 1)] == chosen
 
 
 def test_ranks_that_could_not_agree_are_stopped():
     with pytest.raises(TrackerError, match="PALS_RANKID is set"):
-        find_place({"PALS_RANKID": "1"})
+        find_layout({"PALS_RANKID": "1"})
     with pytest.raises(TrackerError, match="LOCAL_WORLD_SIZE"):
-        find_gpu({}, find_place({"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "1"}), 1)
+        find_gpu({}, find_layout({"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "1"}), 1)

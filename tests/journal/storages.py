@@ -4,13 +4,14 @@ from pathlib import Path
 
 import numpy as np
 
-from ranktrack._coordinator.plan import RunPlan
-from ranktrack._coordinator.storage import Storage
+from ranktrack._coordinator.runs.plan import RunPlan
+from ranktrack._coordinator.writer.run_writer import RunWriter
 from ranktrack._journal import lines, packing
+from ranktrack._journal.layout import JOURNAL
 from ranktrack._model.blocks import Block
 from ranktrack._model.entries import StartEntry
 from ranktrack._model.run_config import RunConfig
-from ranktrack._runtime import Warnings
+from ranktrack._runtime.warnings import Warnings
 
 
 def open_storage(run_id="r", *, root="runs", backends=None, pending=False):
@@ -18,7 +19,7 @@ def open_storage(run_id="r", *, root="runs", backends=None, pending=False):
     config = RunConfig(backends=list(backends or ()))
     root = Path(root).absolute()
     plan = RunPlan(root=root, run_id=run_id, config=config, instances=instances, is_pending=pending)
-    return Storage(plan, 1, Warnings())
+    return RunWriter(plan, 1, Warnings())
 
 
 def block(columns, steps=None, position=(0, 0, 0), whole=True):
@@ -32,7 +33,7 @@ class Journal:
     """Appends to a journal directly, so that a test decides what each line holds."""
 
     def __init__(self, folder):
-        self.folder, self.path = folder, folder / lines.JOURNAL
+        self.folder, self.path = folder, folder / JOURNAL
         folder.mkdir(exist_ok=True)
         self.start()
 

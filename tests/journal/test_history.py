@@ -11,16 +11,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ranktrack import TrackerError, read_run
-from ranktrack._coordinator.plan import RunPlan
-from ranktrack._coordinator.storage import Storage
+from ranktrack._coordinator.runs.plan import RunPlan
+from ranktrack._coordinator.writer.run_writer import RunWriter
+from ranktrack._delivery.cursors import Cursor
 from ranktrack._delivery.feed import Feed
-from ranktrack._delivery.positions import Position
-from ranktrack._journal import index, lines, metrics, segments, series
-from ranktrack._journal.forking import Parent
-from ranktrack._journal.replay import Replay
+from ranktrack._journal import lines
+from ranktrack._journal.layout import JOURNAL
+from ranktrack._journal.read import index, point_store, segments, series
+from ranktrack._journal.read.replay import Replay
+from ranktrack._journal.write.forking import ForkParent
 from ranktrack._model.entries import DefinitionEntry, NewFile, NewMedia, RewindEntry, RowsEntry, StepsWanted
 from ranktrack._model.records import Annotation, Image, Point, Rows
-from ranktrack._runtime import Warnings
+from ranktrack._runtime.warnings import Warnings
 from tests.journal.storages import Journal, block
 from tests.journal.test_index import harm
 
@@ -89,7 +91,7 @@ class Model:
         assert images == sent.get("image", []) == self.line("image")
 
     def check_stretches(self, replay, key, every):
-        whole, reduced = series.stretches(replay, key), series.stretches(replay, key, reduced=True)
+        whole, reduced = series.curve_parts(replay, key), series.curve_parts(replay, key, reduced=True)
         found = [(step, part.is_abandoned) for part in whole for step in part.steps]
         assert found == [(item.step, item.is_abandoned) for item in every]
         assert len({part.attempt for part in whole}) == len({item.attempt for item in every})
@@ -101,7 +103,7 @@ def delivered(folder):
     """What a first sync sends, and the columns that it leaves in a list of runs."""
     sent, columns = {}, {}
     with contextlib.closing(lines.JournalReader(folder, pytest.fail)) as journal:
-        feed = Feed(folder, journal, Position())
+        feed = Feed(folder, journal, Cursor())
         found = list(feed.read())
         if feed.position.status == "running":
             found += feed.salvage_results(feed.position.offset)
@@ -119,7 +121,7 @@ def delivered(folder):
 
 
 def run_attempt(plan, model, attempt, events):
-    storage = Storage(plan, 1, Warnings())
+    storage = RunWriter(plan, 1, Warnings())
     try:
         storage.read_history()
         storage.add(DefinitionEntry("*", None, "min", 0.0))
@@ -153,7 +155,7 @@ def run_attempt(plan, model, attempt, events):
 def test_any_history_of_resumes_rewinds_and_forks_reads_as_the_model_says(attempts, page, indexed_from):
     with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as patch:
         patch.setattr(segments, "PAGE_POINTS", page)
-        patch.setattr(metrics, "SEGMENT_POINTS", 50 * page)
+        patch.setattr(point_store, "SEGMENT_POINTS", 50 * page)
         patch.setattr(index, "SMALLEST_JOURNAL", indexed_from)
         patch.setattr(index, "SMALLEST_UPDATE", indexed_from)
         root, models = Path(scratch), {"0": Model()}
@@ -163,14 +165,14 @@ def test_any_history_of_resumes_rewinds_and_forks_reads_as_the_model_says(attemp
                 steps = [step for step, _ in models[name].line("a", "b")]
                 if not (steps and min(steps) <= fork_step <= max(steps)):
                     with pytest.raises(TrackerError, match="has no step"):
-                        Parent(root / name, fork_step)
+                        ForkParent(root / name, fork_step)
                     continue
                 kept = [replace(i) for i in models[name].items if i.step <= fork_step and not i.is_abandoned]
-                parent, model = Parent(root / name, fork_step), Model(kept, (name, fork_step))
+                parent, model = ForkParent(root / name, fork_step), Model(kept, (name, fork_step))
                 models[name := str(len(models))] = model
             plan = RunPlan(root=root, run_id=name, parent=parent)
             run_attempt(plan, models[name], attempt, events)
-            journal = root / name / lines.JOURNAL
+            journal = root / name / JOURNAL
             if ending == "kill":
                 journal.write_bytes(journal.read_bytes()[:-5])
             elif ending == "harm the index":
@@ -188,6 +190,6 @@ def test_keys_with_steps_of_their_own_are_cut_by_time_in_a_fork_and_not_at_all_b
     journal.commit(block({"a": [70]}, [7]))
     assert read_run("parent").summary == {"a": 70, "time/x": 9, "system/y": 19}
     assert series.abandoned_spans(Replay(journal.folder).advance()) == [(6, 9)]
-    plan = RunPlan(root=Path.cwd(), run_id="f", parent=Parent(journal.folder, 3))
-    Storage(plan, 1, Warnings()).close()
+    plan = RunPlan(root=Path.cwd(), run_id="f", parent=ForkParent(journal.folder, 3))
+    RunWriter(plan, 1, Warnings()).close()
     assert read_run("f").metrics == {key: [(n, n) for n in range(4)] for key in ["a", "time/x", "system/y"]}

@@ -15,10 +15,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ranktrack import TrackerError, make_tracker, read_run
-from ranktrack._cli.report import Report
-from ranktrack._journal import index, lines, metrics, packing, segments, series
+from ranktrack._cli.runs import RunDetails
+from ranktrack._journal import lines, packing
+from ranktrack._journal.layout import JOURNAL
 from ranktrack._journal.locks import Lock
-from ranktrack._journal.replay import Replay
+from ranktrack._journal.read import index, point_store, segments, series
+from ranktrack._journal.read.replay import Replay
 from tests.journal.storages import Journal, block, open_storage
 from tests.journal.test_journal import FORMAT_1
 from tests.support.jobs import require, until
@@ -50,7 +52,7 @@ class Model:
         for (place, key), (value, whole) in sorted(self.points.items(), key=lambda item: item[0]):
             expected.setdefault(key, []).append((place[3], value))
             provisional += [(key, place[3], value)] * (place[0] == self.attempt and not whole)
-        run, curves = read_run(folder), Report(folder).curves(list(expected))
+        run, curves = read_run(folder), RunDetails(folder).curves(list(expected))
         assert run.metrics.keys() == run.summary.keys() == expected.keys()
         for key, pairs in expected.items():
             steps, values, times = run.series(key)
@@ -94,7 +96,7 @@ EVENTS = st.one_of(COMMITS, st.sampled_from(["read", "read", "resume", "confirm"
 def test_any_history_reads_as_the_model_says(events, segment, small, update):
     with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as patch:
         for module, name, value in [
-            (metrics, "SEGMENT_POINTS", segment),
+            (point_store, "SEGMENT_POINTS", segment),
             (segments, "PAGE_POINTS", small),
             (series, "BATCH", small),
             (packing, "VALUES_PER_LINE", 4 * small),
@@ -181,7 +183,7 @@ def test_a_harmed_index_is_rebuilt_once(long_run, how, name):
 
 
 def test_an_index_is_not_believed_about_a_journal_that_was_edited_cut_or_exchanged(long_run, capsys):
-    journal = long_run / lines.JOURNAL
+    journal = long_run / JOURNAL
     whole = journal.read_bytes()
     journal.write_bytes(whole[:1_000_000] + b"?" + whole[1_000_001:])
     for _ in range(2):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from ranktrack import TrackerError, list_runs, make_tracker, read_run
 from ranktrack._journal import lines
+from ranktrack._journal.layout import JOURNAL
 from ranktrack._model.entries import ArtifactEntry
 from tests.support.jobs import require, require_namespaces
 from tests.support.runs import the_run
@@ -59,7 +60,7 @@ def test_a_run_of_format_1_can_be_continued_and_delivered(folder, ledger):
 @pytest.mark.parametrize("source", [FORMAT_1, FORMAT_2], ids=["1", "2"])
 def test_a_cut_at_any_byte_leaves_the_entries_before_it(source):
     folder = shutil.copytree(source, Path("run"))
-    journal = folder / lines.JOURNAL
+    journal = folder / JOURNAL
     whole, entries = journal.read_bytes(), list(lines.read(folder))
     for size in reversed(range(len(whole))):
         os.truncate(journal, size)
@@ -69,7 +70,7 @@ def test_a_cut_at_any_byte_leaves_the_entries_before_it(source):
 
 
 def test_a_run_with_a_torn_line_can_be_continued(folder, capsys):
-    os.truncate(folder / lines.JOURNAL, (folder / lines.JOURNAL).stat().st_size - 9)
+    os.truncate(folder / JOURNAL, (folder / JOURNAL).stat().st_size - 9)
     assert the_run().status == "failed"
     make_tracker(run_id="format-1").finish()
     assert (the_run().status, capsys.readouterr().err) == ("finished", "")
@@ -78,12 +79,12 @@ def test_a_run_with_a_torn_line_can_be_continued(folder, capsys):
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.data())
 def test_damage_costs_only_the_lines_it_touches_and_is_reported(folder, data):
-    whole, entries = (FORMAT_1 / lines.JOURNAL).read_bytes(), list(lines.read(FORMAT_1))
+    whole, entries = (FORMAT_1 / JOURNAL).read_bytes(), list(lines.read(FORMAT_1))
     at = data.draw(st.integers(0, len(whole) - 30))
     junk = data.draw(
         st.binary(min_size=1, max_size=20).filter(lambda junk: whole[at] not in (junk[0], ord("\n")))
     )
-    (folder / lines.JOURNAL).write_bytes(whole[:at] + junk + whole[at + len(junk) :])
+    (folder / JOURNAL).write_bytes(whole[:at] + junk + whole[at + len(junk) :])
     skipped = []
     found = list(lines.read(folder, skipped=skipped.append))
     assert all(entry in entries for entry in found)
@@ -101,7 +102,7 @@ def test_any_key_and_any_float_come_back_exactly(key, values):
             tracker.log_metrics({key: value})
     stored = [value for _, value in read_run(tracker.run_dir).metrics[key]]
     assert all(a == b or (math.isnan(a) and math.isnan(b)) for a, b in zip(stored, values, strict=True))
-    for line in (tracker.run_dir / lines.JOURNAL).read_text().splitlines():
+    for line in (tracker.run_dir / JOURNAL).read_text().splitlines():
         json.loads(line, parse_constant=pytest.fail)
 
 
@@ -112,7 +113,7 @@ def test_a_newer_format_is_refused_by_name_and_left_untouched(folder, capsys):
             attempt()
     assert list_runs() == []
     assert "has run format 4" in capsys.readouterr().err
-    assert (folder / lines.JOURNAL).read_bytes() == (FORMAT_1 / lines.JOURNAL).read_bytes()
+    assert (folder / JOURNAL).read_bytes() == (FORMAT_1 / JOURNAL).read_bytes()
 
 
 def test_a_lost_summary_is_rebuilt_from_the_journal(folder):
@@ -123,7 +124,7 @@ def test_a_lost_summary_is_rebuilt_from_the_journal(folder):
 def test_a_journal_from_elsewhere_cannot_point_outside_its_folder(folder):
     Path("private").write_text("mine")
     (folder / "files" / "link").symlink_to(Path("private").absolute())
-    with (folder / lines.JOURNAL).open("ab") as journal:
+    with (folder / JOURNAL).open("ab") as journal:
         for path in ("../../private", str(Path("private").absolute()), "files/link"):
             journal.write(lines.encode(ArtifactEntry("stolen", path, 0)))
     assert list(the_run().artifacts) == ["model.pt"]
@@ -170,7 +171,7 @@ def test_a_full_disk_gives_one_warning_and_a_readable_journal(jobs, later):
 
 def test_an_entry_of_an_unknown_kind_is_skipped_and_a_start_in_a_newer_format_is_refused(folder, capsys):
     def append(body):
-        with (folder / lines.JOURNAL).open("ab") as journal:
+        with (folder / JOURNAL).open("ab") as journal:
             journal.write(b'{"crc":"%08x",%b\n' % (zlib.crc32(body), body))
 
     append(b'"kind":"hologram","depth":3}')

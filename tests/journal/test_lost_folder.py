@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from ranktrack import list_runs, make_tracker, read_run
-from ranktrack._journal import frozen_disk
+from ranktrack._journal.write import disk as frozen_disk
 from tests.support.jobs import require, require_program, until
 
 pytestmark = pytest.mark.slow

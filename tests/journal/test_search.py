@@ -7,9 +7,11 @@ import pytest
 from msgspec.structs import replace
 
 from ranktrack import TrackerError, make_tracker, read_run, search_runs
-from ranktrack._journal import lines, summary, synopsis, upkeep
+from ranktrack._journal.layout import JOURNAL, SYNOPSIS, WRITER_LOCK
 from ranktrack._journal.locks import Lock
-from ranktrack._model import conditions
+from ranktrack._journal.read import query, summary
+from ranktrack._journal.read import summary as synopsis
+from ranktrack._journal.write import background_sync
 from tests.cli.runs import own, record, start_live
 from tests.journal.storages import Journal, block
 from tests.support.jobs import until
@@ -130,7 +132,7 @@ def test_pandas_takes_the_rows_as_they_are(root):
 
 
 def test_odd_texts_are_no_numbers():
-    assert {conditions.number(text) for text in ("1_", "9" * 5000, "", "e5", "0x1", True)} == {None}
+    assert {query.as_number(text) for text in ("1_", "9" * 5000, "", "e5", "0x1", True)} == {None}
 
 
 def logged(folder):
@@ -148,7 +150,7 @@ def expected(folder):
 
 def test_the_writer_leaves_a_synopsis_so_that_no_journal_is_read():
     folder = record("a", params={"lr": 0.1})
-    before, journal = expected(folder), folder / lines.JOURNAL
+    before, journal = expected(folder), folder / JOURNAL
     journal.write_bytes(bytes(journal.stat().st_size))
     assert logged(folder) == before
 
@@ -160,15 +162,15 @@ def test_released_runs_get_a_synopsis_once_and_a_folder_that_takes_none_is_read(
         assert repr(logged(folder)) == repr(expected(folder))
         (folder / ".synopsis.new").rmdir()
         logged(folder)
-        made = (folder / synopsis.SYNOPSIS).stat()
+        made = (folder / SYNOPSIS).stat()
         assert repr(logged(folder)) == repr(expected(folder))
-        assert (folder / synopsis.SYNOPSIS).stat().st_ino == made.st_ino
+        assert (folder / SYNOPSIS).stat().st_ino == made.st_ino
     assert len(search_runs()) >= 4
 
 
 def test_a_damaged_or_outdated_synopsis_is_made_again():
     folder = record("a", params={"opt": "adam"})
-    path = folder / synopsis.SYNOPSIS
+    path = folder / SYNOPSIS
     old = path.read_bytes()
     record("a", {"loss": [(1, 0.125)]})
     for data in (old, b"", path.read_bytes().replace(b"adam", b"edam")):
@@ -200,24 +202,28 @@ def test_a_long_run_may_lag_only_while_its_writer_lives(tmp_path):
     journal = Journal(tmp_path / "a")
     folder = journal.commit(block({"loss": range(10_000)}))
     run = summary.load(folder)
-    assert synopsis.load(folder, run, print).last_step == 9999
+    assert synopsis.load_synopsis(folder, run, print).last_step == 9999
     journal.commit(block({"loss": [1]}, [10_000]))
-    lock = Lock(folder / summary.WRITER_LOCK)
+    lock = Lock(folder / WRITER_LOCK)
     assert lock.acquire()
-    assert synopsis.load(folder, run, print).last_step == 9999
+    assert synopsis.load_synopsis(folder, run, print).last_step == 9999
     lock.close()
     run = replace(run, updated=0.0)
-    assert synopsis.load(folder, run, print).last_step == 10_000
+    assert synopsis.load_synopsis(folder, run, print).last_step == 10_000
 
 
 @pytest.mark.slow
 def test_the_writer_keeps_the_synopsis_fresh(monkeypatch):
-    monkeypatch.setattr(upkeep, "SYNOPSIS_EVERY", 0)
+    monkeypatch.setattr(background_sync, "SYNOPSIS_EVERY", 0)
     with make_tracker(console="off") as tracker:
         for step in (5, 6):
             tracker.log_metrics({"loss": 1.0}, step)
             tracker.flush()
-            until(lambda step=step: (found := synopsis._saved(tracker.run_dir)) and found.last_step == step)
+            until(
+                lambda step=step: (
+                    (found := synopsis._saved_synopsis(tracker.run_dir)) and found.last_step == step
+                )
+            )
 
 
 @pytest.mark.slow

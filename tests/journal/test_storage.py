@@ -91,7 +91,7 @@ def test_images_and_system_points_are_numbered_on_across_attempts():
 
 SHORT = """
     import resource, threading
-    from ranktrack._model.entries import Cause
+    from ranktrack._model.entries import CauseEntry
     from tests.journal.storages import block, open_storage
     {before}
     storage = open_storage(backends={{"ledger": None}})

@@ -13,7 +13,7 @@ import pytest
 from click.testing import CliRunner
 
 from ranktrack import Tracker, make_tracker, read_run
-from ranktrack._cli.commands import ranktrack
+from ranktrack._cli.arguments import ranktrack
 from tests.support.jobs import free_port
 
 DATA = Path(__file__).parents[1] / "data"

@@ -1,11 +1,11 @@
 """Simulated ranks in one process: real buffers, channels, encoding and reducer, and no clock."""
 
-from ranktrack._coordinator.reducing.reducer import Reducer
+from ranktrack._coordinator.reducer.reducer import Reducer
 from ranktrack._model.aggregations import MetricNames
 from ranktrack._model.entries import TextEntry
-from ranktrack._model.messages import Finished, Metrics, decode_messages
-from ranktrack._worker.buffer import Buffer
+from ranktrack._model.messages import Finished, MetricMessage, decode_messages
 from ranktrack._worker.channel import Channel
+from ranktrack._worker.metrics.buffer import Buffer
 
 
 class World:
@@ -49,7 +49,7 @@ class World:
             for message in decode_messages(batch) if batch else ():
                 if isinstance(message, Finished):
                     self.reducer.finish(rank)
-                elif isinstance(message, Metrics):
+                elif isinstance(message, MetricMessage):
                     self.reducer.add(rank, message)
         for block in self.reducer.collect(len(self._channels), self._now, hold=0.1, final=final):
             self.blocks.append(block)

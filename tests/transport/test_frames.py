@@ -7,7 +7,7 @@ from collections import defaultdict
 import pytest
 import torch.distributed as dist
 
-from ranktrack._model.entries import Cause, ConsoleEntry, TextEntry
+from ranktrack._model.entries import CauseEntry, ConsoleEntry, TextEntry
 from ranktrack._model.messages import NextSteps, Poll, Welcome, decode_messages
 from ranktrack._transport import outbox, receiver, wire
 from ranktrack._transport.outbox import Outbox
@@ -165,7 +165,7 @@ def test_a_full_outbox_drops_console_text_first_then_records_and_never_a_traceba
         ConsoleEntry("stdout", "x" * 5000, 0.0),
         text("x" * 5000),
     )
-    cause = Cause("failed", "boom", 0.0)
+    cause = CauseEntry("failed", "boom", 0.0)
     for message in [line] * 5 + [record] * 5 + [cause]:
         box.put(message)
     assert decode_messages(box.take(10**6)) == [line, line, record, record, cause]

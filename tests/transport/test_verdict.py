@@ -7,8 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch.distributed as dist
 
-from ranktrack._transport.groups import ProcessGroup
-from ranktrack._transport.verdict import Agreement, CheckIn, Go, Missing, Round, last_attempt, record
+from ranktrack._transport.store import ProcessGroup
+from ranktrack._worker.all_reduce.agreement import (
+    Agreement,
+    CheckIn,
+    Go,
+    Missing,
+    Round,
+    encode_check_in,
+    last_attempt,
+)
 from tests.support.jobs import until
 
 PLAIN = CheckIn(digest=7, size=10, known=())
@@ -74,7 +82,7 @@ def test_a_repeated_check_in_does_not_stand_in_for_a_missing_rank(store):
 
 def test_the_verdict_for_16384_ranks_with_the_same_keys_is_small(store):
     size = 16384
-    store.append("0/1/here", b"".join(record(rank, PLAIN) for rank in range(1, size)))
+    store.append("0/1/here", b"".join(encode_check_in(rank, PLAIN) for rank in range(1, size)))
     store.add("0/1/count", size - 1)
     assert reach(store, 0, size, Round(1, PLAIN)).senders == [(0, 10)]
     assert len(store.get("0/1/verdict")) < 100 and len(store.get("0/1/here")) < 1 << 20

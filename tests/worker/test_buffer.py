@@ -16,12 +16,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ranktrack import TrackerError, make_tracker
-from ranktrack._runtime import Loop, Warnings
-from ranktrack._worker import buffer as buffers
-from ranktrack._worker import intake as intakes
-from ranktrack._worker import keys
-from ranktrack._worker.buffer import Buffer
-from ranktrack._worker.intake import Intake
+from ranktrack._runtime.threads import Loop
+from ranktrack._runtime.warnings import Warnings
+from ranktrack._worker.metrics import buffer as buffers
+from ranktrack._worker.metrics import calls as keys
+from ranktrack._worker.metrics import intake as intakes
+from ranktrack._worker.metrics.buffer import Buffer
+from ranktrack._worker.metrics.intake import Intake
 
 
 def new_buffer():

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from ranktrack import make_tracker
 from ranktrack._capture import provenance
-from ranktrack._worker import events, fingerprints
+from ranktrack._worker import consistency, phases
 from tests.support.jobs import free_port, until
 from tests.support.runs import the_run
 from tests.worker.test_cuda import keep_busy, needs_gpus, run
@@ -17,8 +17,8 @@ pytestmark = [pytest.mark.slow, needs_gpus(1)]
 
 
 def begin(value):
-    parts, _ = fingerprints.comparable_parts("w", value)
-    return fingerprints.begin("w", (0, 0, 0), parts, with_names=False)
+    parts, _ = consistency.comparable_parts("w", value)
+    return consistency.begin_fingerprint("w", (0, 0, 0), parts, with_names=False)
 
 
 def phases_are_device_time_and_do_not_wait(rank):
@@ -33,12 +33,12 @@ def phases_are_device_time_and_do_not_wait(rank):
             pass
         assert not torch.cuda.current_stream().query()
         assert tracker.all_reduce() == {}
-        made = len(events._events)
+        made = len(phases._events)
         for _ in range(50):
             with tracker.phase("idle"):
                 pass
             torch.cuda.synchronize()
-        assert len(events._events) == made
+        assert len(phases._events) == made
         assert tracker._session.phases.totals()["busy"].is_device_time
         with tracker.phase("last"):
             torch.cuda._sleep(100_000_000)
@@ -71,7 +71,7 @@ def phases_leave_a_capture_and_forked_workers_whole(rank):
 
 
 def fingerprints_equal_the_cpus_with_no_synchronisation_and_little_memory(rank):
-    large = torch.randn(5, fingerprints.PIECE + 3)
+    large = torch.randn(5, consistency.PIECE + 3)
     large[1, 7] = torch.nan
     kinds = torch.float64, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.complex64, torch.bool
     values = [large, large.T, *(large[:, :999].to(kind) for kind in kinds), torch.arange(-9, 9) << 58]
@@ -88,7 +88,7 @@ def fingerprints_equal_the_cpus_with_no_synchronisation_and_little_memory(rank):
     torch.cuda.set_sync_debug_mode("default")
     assert not torch.cuda.current_stream().query()
     assert [until(finish) for finish in begun] == expected
-    assert torch.cuda.max_memory_allocated() - before <= 50 * fingerprints.PIECE
+    assert torch.cuda.max_memory_allocated() - before <= 50 * consistency.PIECE
     assert provenance.versions()["nccl"][0].isdecimal()
 
 

@@ -5,15 +5,15 @@ import pytest
 import torch
 
 from ranktrack import TrackerError, make_tracker
-from ranktrack._worker import fingerprints
+from ranktrack._worker import consistency
 from tests.worker.test_gpu import Gpu
 
 DTYPES = "uint8 int16 int32 int64 float8_e4m3fn bfloat16 float16 float32 float64 complex64 complex128"
 
 
 def begin(value):
-    parts, _ = fingerprints.comparable_parts("w", value)
-    return fingerprints.begin("w", (0, 0, 0), parts, with_names=False)
+    parts, _ = consistency.comparable_parts("w", value)
+    return consistency.begin_fingerprint("w", (0, 0, 0), parts, with_names=False)
 
 
 def of(value):
@@ -22,7 +22,7 @@ def of(value):
 
 @pytest.fixture(autouse=True)
 def _small_pieces(monkeypatch):
-    monkeypatch.setattr(fingerprints, "PIECE", 4)
+    monkeypatch.setattr(consistency, "PIECE", 4)
 
 
 @pytest.mark.parametrize("name", DTYPES.split())

@@ -14,9 +14,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ranktrack import TrackerError, make_tracker
-from ranktrack._worker import buffer as buffers
-from ranktrack._worker import device, intake
-from ranktrack._worker.buffer import Buffer
+from ranktrack._worker import device
+from ranktrack._worker.metrics import buffer as buffers
+from ranktrack._worker.metrics import intake
+from ranktrack._worker.metrics.buffer import Buffer
 from tests.support.runs import the_run
 
 
@@ -47,7 +48,7 @@ class Gpu:
     def _current_stream(self, _):
         self.threads.add(threading.current_thread())
         if self.is_capturing:
-            raise device.Capturing
+            raise device.GraphIsCapturing
         return self.stream
 
     def _pin(self, shape, dtype, _):

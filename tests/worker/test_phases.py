@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from ranktrack import TrackerError, make_tracker
-from ranktrack._worker import events, phases
+from ranktrack._worker import phases
+from ranktrack._worker import phases as events
 from tests.support.runs import the_run
 
 
@@ -81,7 +82,7 @@ def gpu(monkeypatch):
         def elapsed_time(self, later):
             return 1000 * (later.at - self.at)
 
-    monkeypatch.setattr(events, "used_device", lambda: 0)
+    monkeypatch.setattr(events, "used_gpu", lambda: 0)
     monkeypatch.setattr(events, "_events", [])
     monkeypatch.setattr(events, "_free", {0: []})
     monkeypatch.setattr(torch.cuda, "Event", Event)

@@ -3,10 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from ranktrack._model.backend import Backend
 from ranktrack._model.records import (
     Annotation,
     Artifact,
-    Backend,
     Console,
     Distribution,
     Finding,
@@ -31,17 +31,17 @@ from ranktrack._model.records import (
 _MODULE_OF = {
     "make_tracker": "_api.factory",
     "Tracker": "_api.protocol",
-    "Run": "_journal.run",
-    "list_runs": "_journal.run",
-    "read_run": "_journal.run",
-    "search_runs": "_journal.search",
+    "Run": "_journal.read.run",
+    "list_runs": "_journal.read.run",
+    "read_run": "_journal.read.run",
+    "search_runs": "_journal.read.search",
 }
 
 if TYPE_CHECKING:
     from ranktrack._api.factory import make_tracker
     from ranktrack._api.protocol import Tracker
-    from ranktrack._journal.run import Run, list_runs, read_run
-    from ranktrack._journal.search import search_runs
+    from ranktrack._journal.read.run import Run, list_runs, read_run
+    from ranktrack._journal.read.search import search_runs
 else:
 
     def __getattr__(name: str) -> object:

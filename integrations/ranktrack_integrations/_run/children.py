@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ranktrack_integrations._run import parent
-from ranktrack_integrations._run.reports import reporting
+from ranktrack_integrations._run.patching import reporting
 from ranktrack_integrations._run.tracking import Launch, tracking
 
 _VARIABLE = "_RANKTRACK_LAUNCH"
@@ -51,7 +51,8 @@ def is_worker(process: BaseProcess) -> bool:
 def popen(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """Stands for `Popen.__init__`. Lightning, torchrun and DeepSpeed start their ranks by it."""
     call = inspect.signature(init).bind(*args, **kwargs)
-    command, env = call.arguments["args"], call.arguments.get("env")
+    command = call.arguments["args"]
+    env = call.arguments.get("env")
     env = os.environ if env is None else env
     is_rank = isinstance(command, list | tuple) and (
         _has_own_rank(env) or any(x in _LAUNCHERS for x in command[:4])

@@ -15,13 +15,15 @@ import threading
 import traceback
 from collections.abc import Callable
 
-from ranktrack._api.placement import Placement
-from ranktrack._api.settings import Settings, resolve
+from ranktrack._api.settings import resolve_settings
 from ranktrack._capture import signals
-from ranktrack._capture.console import Listener
-from ranktrack._model.entries import Cause
+from ranktrack._capture.console import ConsoleListener
+from ranktrack._model.entries import CauseEntry
 from ranktrack._model.records import TrackerError
-from ranktrack._runtime import Wakeup, Warnings, start_thread
+from ranktrack._runtime.threads import Wakeup, start_thread
+from ranktrack._runtime.warnings import Warnings
+from ranktrack._transport.placement import Placement
+from ranktrack._worker.settings import Settings
 from ranktrack_integrations._run.patching import after_import
 
 _FIRST_LINES = 0.5
@@ -35,12 +37,12 @@ class EarlyStart:
     def __init__(self, root: str, rank: int | None) -> None:
         """Raises `TrackerError` if the launch line or the variables are wrong."""
         self.placement = Placement(rank, keeps_store=True)
-        settings = resolve(dir=root)
+        settings = resolve_settings(dir=root)
         listener = None
         if settings.mode != "disabled" and not self.placement.rank:
             _check_run(settings)
         if settings.mode != "disabled" and settings.console != "off":
-            listener = Listener(settings.console)
+            listener = ConsoleListener(settings.console)
         self.settings = dataclasses.replace(settings, listener=listener)
         self._wakeup = Wakeup()
         self._thread: threading.Thread | None = None
@@ -61,7 +63,7 @@ class EarlyStart:
     def stop_watching(self) -> None:
         signals.unwatch(self._on_signal)
 
-    def _on_signal(self, cause: Cause) -> None:
+    def _on_signal(self, cause: CauseEntry) -> None:
         """The script is held still meanwhile, perhaps in an import that the tracker needs too."""
         self._wakeup.wake()
         if self._thread:
@@ -95,6 +97,6 @@ def _check_run(settings: Settings) -> None:
 _CHECK = """
 import sys
 sys.path[:] = sys.argv[2:]
-from ranktrack._api.factory import refusal_of_run
+from ranktrack._api.factory import why_run_cannot_open
 print(refusal_of_run(sys.argv[1]), end="")
 """

@@ -16,11 +16,10 @@ from types import ModuleType
 from typing import Any
 
 from ranktrack._capture import exits
-from ranktrack._capture.secret_sources import watch_environment
+from ranktrack._capture.environment import watch_environment
 from ranktrack_integrations._run import children, early
-from ranktrack_integrations._run.patching import after_import, wrap
+from ranktrack_integrations._run.patching import after_import, reporting, wrap
 from ranktrack_integrations._run.program import Program, hide_launcher
-from ranktrack_integrations._run.reports import reporting
 from ranktrack_integrations._run.tracking import Launch, reset_in_child, tracking
 
 _INHERITED = "_ranktrack_launch"
@@ -177,7 +176,9 @@ def _preparation_data(get: Callable[[str], dict[str, Any]], name: str) -> dict[s
 
 
 def _bootstrap(bootstrap: Callable[..., int], process: BaseProcess, *args: Any, **kwargs: Any) -> int:
-    inherited, run, is_worker = vars(process).get(_INHERITED), process.run, children.is_worker(process)
+    inherited = vars(process).get(_INHERITED)
+    run = process.run
+    is_worker = children.is_worker(process)
 
     def run_tracked() -> None:
         _end_last()

@@ -19,9 +19,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ranktrack._model.secrets import News, process_masker
-from ranktrack._runtime import start_thread
-from ranktrack_integrations._run.reports import reporting
+from ranktrack._model.secrets import NewSecrets, process_masker
+from ranktrack._runtime.threads import start_thread
+from ranktrack_integrations._run.patching import reporting
 
 _Result = TypeVar("_Result")
 _HEADER = struct.Struct("<Q?")  # the size of the pickle that follows, and whether an answer is wanted
@@ -29,13 +29,13 @@ _LONGEST_WAIT = 120.0  # The parent may be delivering its run.
 _LONGEST_CATCH_UP = 10.0
 _MAX_UNSENT_BYTES = 64 << 20
 
-_servers: dict[int, _Server] = {}  # by process id, since a fork inherits them but not their threads
+_servers: dict[int, _ChildServer] = {}  # by process id, since a fork inherits them but not their threads
 
 
 def own_address() -> str:
     """The address for this process's children. The first call starts to listen."""
     if os.getpid() not in _servers:
-        _servers[os.getpid()] = _Server()
+        _servers[os.getpid()] = _ChildServer()
     return _servers[os.getpid()].address
 
 
@@ -63,7 +63,7 @@ def _frame(content: object, *, wants_answer: bool = False) -> bytes:
     return _HEADER.pack(len(data), wants_answer) + data
 
 
-class _Client:
+class _ParentConnection:
     """A child's connection. Any of its threads may call it."""
 
     def __init__(self, address: str) -> None:
@@ -73,7 +73,7 @@ class _Client:
         self._unsent = bytearray()
         """What the socket had no room for. A thread sends it."""
         self._has_sender = False
-        self._secrets = News()
+        self._secrets = NewSecrets()
         self._lock = threading.RLock()
         multiprocessing.util.Finalize(None, self._send_rest, exitpriority=-3)
 
@@ -105,7 +105,8 @@ class _Client:
                 raise
 
     def _queue(self, frame: bytes) -> None:
-        if secrets := self._secrets.take():  # They go first, since the call may quote one.
+        secrets = self._secrets.take()
+        if secrets:  # They go first, since the call may quote one.
             self._unsent += _frame(functools.partial(_remember, secrets))
         self._unsent += frame
 
@@ -133,15 +134,15 @@ class _Client:
 
 
 @functools.cache
-def _client(address: str, _process_id: int) -> _Client:
-    return _Client(address)
+def _client(address: str, _process_id: int) -> _ParentConnection:
+    return _ParentConnection(address)
 
 
 def _remember(secrets: list[str]) -> None:
     process_masker.remember(secrets)
 
 
-class _Server:
+class _ChildServer:
     """Makes the children's calls: on a thread of its own, and on any that wants to catch up."""
 
     def __init__(self) -> None:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any
 
 import wrapt
 
-from ranktrack_integrations._run.reports import reporting
+from ranktrack._model.sources import without_sources
 
 _HERE = str(Path(__file__).parent)
 
@@ -29,7 +31,8 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
             raise
 
     if inspect.ismodule(owner):
-        wrapped.__module__, wrapped.__qualname__ = owner.__name__, name
+        wrapped.__module__ = owner.__name__
+        wrapped.__qualname__ = name
     setattr(owner, name, wrapped)
 
 
@@ -46,3 +49,28 @@ def after_import(name: str, patch: Callable[[ModuleType], object]) -> None:
             patch(module)
 
     wrapt.register_post_import_hook(hook, name)
+
+
+# MERGED from reports: Tells the user what could not be carried over, and keeps our errors from ending the
+# training.
+
+
+_reported: set[str] = set()
+
+
+def report(text: str, topic: str | None = None) -> None:
+    """Once for each topic. It goes to stderr, and so into the run's log."""
+    topic = topic or text
+    if topic not in _reported:
+        _reported.add(topic)
+        line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in without_sources(text))
+        with contextlib.suppress(Exception):
+            sys.stderr.write(f"ranktrack: {line}\n")
+
+
+@contextlib.contextmanager
+def reporting(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        report(f"{what} is not carried over: {str(error) or type(error).__name__}", what)

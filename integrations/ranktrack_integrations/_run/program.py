@@ -43,7 +43,8 @@ class Program:
     """Making one gives the process the program's `sys.argv` and an empty `__main__`."""
 
     def __init__(self, target: str, arguments: Sequence[str], *, is_module: bool) -> None:
-        self._target, self._is_module = target, is_module
+        self._target = target
+        self._is_module = is_module
         self._path = Path.cwd() / target
         self._launcher = sys.modules["__main__"]  # its frames are still running
         self._main = sys.modules["__main__"] = ModuleType("__main__")

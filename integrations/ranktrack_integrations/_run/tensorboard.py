@@ -18,13 +18,12 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from ranktrack import Histogram
-from ranktrack_integrations._run.patching import wrap
-from ranktrack_integrations._run.reports import report, reporting
+from ranktrack_integrations._run.patching import report, reporting, wrap
 from ranktrack_integrations._run.tracking import tracking
 from ranktrack_integrations._run.writer_log import WriterLog, log_of
 
 
-class Written(NamedTuple):
+class WrittenValue(NamedTuple):
     """One value of an event."""
 
     value: Any
@@ -33,12 +32,12 @@ class Written(NamedTuple):
     """None if the script gave none."""
 
 
-class _Call(threading.local):
-    written: list[Written] | None = None
+class _WriterCall(threading.local):
+    written: list[WrittenValue] | None = None
     """What has been written so far by the method of `_READERS` that this thread is in, if it is in one."""
 
 
-_call = _Call()
+_call = _WriterCall()
 _folders: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
@@ -89,7 +88,9 @@ def _add_event(
         match event.WhichOneof("what"):
             case "summary":
                 has_step = step is not None or event.step or _default_step(file_writer) is not None
-                written = [Written(value, event.step if has_step else None) for value in event.summary.value]
+                written = [
+                    WrittenValue(value, event.step if has_step else None) for value in event.summary.value
+                ]
                 if _call.written is None:
                     _read_events(_log_of(file_writer), written)
                 else:
@@ -105,7 +106,7 @@ def _default_step(file_writer: Any) -> Any:
     return getattr(file_writer, "_default_metadata", {}).get("global_step")
 
 
-def _read_events(log: WriterLog, written: Sequence[Written]) -> None:
+def _read_events(log: WriterLog, written: Sequence[WrittenValue]) -> None:
     for value, step in written:
         with reporting(f"the summary {value.tag!r}"):
             _read_event(log, value, step)
@@ -183,7 +184,7 @@ def _add(name: str, add: Callable[..., Any], writer: Any, /, *args: Any, **kwarg
                 _READERS[name](_log_of(writer.file_writer), written, *args, **kwargs)
 
 
-def _is_of_hparams(written: Sequence[Written]) -> bool:
+def _is_of_hparams(written: Sequence[WrittenValue]) -> bool:
     """`add_hparams` calls `add_scalar` after its own events. Other nested calls are a signal handler's."""
     return bool(written[0].value.metadata.plugin_data.plugin_name == "hparams")
 
@@ -192,14 +193,14 @@ def _is_of_hparams(written: Sequence[Written]) -> bool:
 
 
 def _read_scalar(
-    log: WriterLog, written: Sequence[Written], /, tag: str, scalar_value: Any, *_: Any, **__: Any
+    log: WriterLog, written: Sequence[WrittenValue], /, tag: str, scalar_value: Any, *_: Any, **__: Any
 ) -> None:
     log.scalar(tag, _exact(scalar_value, written[0]), written[0].step)
 
 
 def _read_scalars(
     log: WriterLog,
-    written: Sequence[Written],
+    written: Sequence[WrittenValue],
     /,
     main_tag: str,
     tag_scalar_dict: Mapping[str, Any],
@@ -211,7 +212,7 @@ def _read_scalars(
 
 
 def _read_histogram(
-    log: WriterLog, written: Sequence[Written], /, tag: str, values: Any, *_: Any, **__: Any
+    log: WriterLog, written: Sequence[WrittenValue], /, tag: str, values: Any, *_: Any, **__: Any
 ) -> None:
     value, step = written[0]
     # A child sends only the writer's bins, since the values may be large, on a GPU, or about to change.
@@ -220,7 +221,7 @@ def _read_histogram(
 
 def _read_hparams(
     log: WriterLog,
-    written: Sequence[Written],
+    written: Sequence[WrittenValue],
     /,
     hparam_dict: Mapping[str, Any],
     metric_dict: Mapping[str, Any],
@@ -234,7 +235,7 @@ def _read_hparams(
     log.trial(hparam_dict, results)
 
 
-def _exact(given: Any, written: Written) -> float:
+def _exact(given: Any, written: WrittenValue) -> float:
     """An event has only 32 bits. It stands in for the rare forms that only the library can read."""
     try:
         return float(given.item() if hasattr(given, "item") else given)

@@ -19,22 +19,23 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 from msgspec.structs import replace
 
 import ranktrack
-from ranktrack._api.placement import Placement
-from ranktrack._api.settings import Settings, later_config, resolve
-from ranktrack._capture import held
-from ranktrack._model.earlier import Earlier
+from ranktrack._api.settings import resolve_settings, start_run_config
+from ranktrack._capture import exits
+from ranktrack._model.earlier import EarlierRun
 from ranktrack._model.entries import ConsoleEntry
 from ranktrack._model.records import TrackerError
-from ranktrack._runtime import start_thread
+from ranktrack._runtime.threads import start_thread
+from ranktrack._transport.placement import Placement
+from ranktrack._worker.settings import Settings
 from ranktrack_integrations._run import early, parent
-from ranktrack_integrations._run.reports import reporting
+from ranktrack_integrations._run.patching import reporting
 
 if TYPE_CHECKING:
     from ranktrack import Run, Tracker
     from ranktrack._api.tracker import RankTracker
 
 Labels = dict[str, Any]
-"""Arguments of `later_config`: those of `Tracker.start_run`, the params, and an id from outside."""
+"""Arguments of `start_run_config`: those of `Tracker.start_run`, the params, and an id from outside."""
 Ending = Literal["finished", "failed"]
 PendingCall = Callable[["Tracker"], object]
 """A call that can be pickled."""
@@ -122,7 +123,8 @@ class Tracking:
             return
         early.load_tracker()  # The lock is not held while this may wait for another thread's import.
         with self.lock, reporting("the run"):
-            if start := self._early:
+            start = self._early
+            if start:
                 try:
                     self._open(start.settings, start.placement)
                 finally:
@@ -133,14 +135,16 @@ class Tracking:
         """Takes the place of the present tracker, and continues its run if it has one."""
         self.end_early_start()
         with self.lock:
-            return self._open(resolve(dir=self.launch.root), Placement(self.launch.rank, keeps_store=True))
+            return self._open(
+                resolve_settings(dir=self.launch.root), Placement(self.launch.rank, keeps_store=True)
+            )
 
     def open_separate(self, labels: Labels) -> Tracker:
         """A run of this process alone, beside the job's. The caller finishes it."""
         from ranktrack._api.factory import open_separate_tracker
 
-        settings = resolve(dir=self.launch.root)
-        config = replace(settings.config, fork=None).updated(later_config(**labels))
+        settings = resolve_settings(dir=self.launch.root)
+        config = replace(settings.config, fork=None).updated(start_run_config(**labels))
         return open_separate_tracker(dataclasses.replace(settings, config=config))
 
     def use(self) -> RankTracker:
@@ -152,7 +156,7 @@ class Tracking:
             if not self._tracker:
                 tracker = self.open()
                 if self._child_labels:
-                    tracker.start(later_config(**self._child_labels), "finished")
+                    tracker.start(start_run_config(**self._child_labels), "finished")
             return self._begin_use()
 
     def when_used(self, call: PendingCall) -> None:
@@ -163,7 +167,7 @@ class Tracking:
             else:
                 self._waiting.append(call)
 
-    def look_up(self, labels: Labels, up_to_step: int | None = None) -> Earlier | None:
+    def look_up(self, labels: Labels, up_to_step: int | None = None) -> EarlierRun | None:
         """What `start_run(labels)` would continue or fork, if anything. It starts nothing."""
         self.end_early_start()
         with self.lock:
@@ -171,13 +175,13 @@ class Tracking:
                 return None
             tracker = self._tracker or self.open()
             self._take_run_from_parent()
-            return tracker.look_up(later_config(**labels), up_to_step)
+            return tracker.look_up(start_run_config(**labels), up_to_step)
 
     def start_run(self, labels: Labels) -> RankTracker:
         self.end_early_start()
         with self.lock:
             self._release_held()
-            config = later_config(**labels)
+            config = start_run_config(**labels)
             tracker = self._tracker or self.open()
             self._take_run_from_parent()  # The parent's pending run may hold the id.
             tracker.start(config, self._ending or "finished")
@@ -190,7 +194,7 @@ class Tracking:
         if self.is_made_by_script:
             self.use().annotate(tags=tags or ())
             return
-        launched = resolve(dir=self.launch.root).config
+        launched = resolve_settings(dir=self.launch.root).config
         self.use().relabel(None if launched.name else name, None if tags is None else [*launched.tags, *tags])
 
     def end_run(self, ending: Ending) -> None:
@@ -257,7 +261,7 @@ class Tracking:
     def set_holder(self, release: Callable[[], object]) -> None:
         """`release` logs what the W&B tap holds back. It is called before a run or a tracker ends."""
         self._release = release
-        held.holders[:] = [release]
+        exits.value_holders[:] = [release]
 
     def drop(self) -> Sequence[ConsoleEntry]:
         """Ends the tracker. If it has not been used, it leaves no run, and its output is returned."""
@@ -277,8 +281,10 @@ class Tracking:
             if not self._tracker or self._is_used or self.has_group:
                 return []
             self._take_run_from_parent()  # launchers start launchers
-            waiting, self._waiting = self._waiting, []
-            if text := "".join(entry.text for entry in self.drop()):
+            waiting = self._waiting
+            self._waiting = []
+            text = "".join(entry.text for entry in self.drop())
+            if text:
                 waiting.append(methodcaller("log_text", "launcher.log", text, any_rank=True))
             return waiting
 
@@ -316,7 +322,8 @@ class Tracking:
         """Lets the parent continue this process's run. Its id is certain only now that it has ended."""
         if self.launch.parent and self._last_run:
             tracker, labels = self._last_run
-            if folder := tracker.run_dir:
+            folder = tracker.run_dir
+            if folder:
                 with contextlib.suppress(OSError, EOFError):
                     self.ask_parent(
                         _note_childs_run, labels | {"run_id": folder.name, "fork": None, "params": None}
@@ -352,7 +359,8 @@ class Tracking:
         assert self._tracker
         self._take_run_from_parent()
         self._is_used = True
-        waiting, self._waiting = self._waiting, []
+        waiting = self._waiting
+        self._waiting = []
         for call in waiting:
             with reporting("a call from before the training"):
                 call(self._tracker)
@@ -369,7 +377,7 @@ class Tracking:
             self._finish()
         tracker = self.open()
         if self._labels:
-            tracker.start(later_config(**self._labels), "finished")
+            tracker.start(start_run_config(**self._labels), "finished")
 
     def _begin_training(self) -> None:
         self.end_early_start()

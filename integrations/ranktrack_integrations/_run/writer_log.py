@@ -27,7 +27,7 @@ from ranktrack import Tracker, TrackerError
 from ranktrack._api.sources import WriterSource
 from ranktrack._capture.exits import is_failure
 from ranktrack_integrations._run import parent
-from ranktrack_integrations._run.reports import reporting
+from ranktrack_integrations._run.patching import reporting
 from ranktrack_integrations._run.tracking import at_end, tracking
 
 P = ParamSpec("P")
@@ -115,7 +115,8 @@ class WriterLog:
     def release(self) -> None:
         """No scalar follows, so what is held was no placeholder."""
         self._release_undeclared()
-        if outdated := self._outdated:
+        outdated = self._outdated
+        if outdated:
             self._outdated = {}
             self._send_later(_log_results, outdated)
         self._release_results()

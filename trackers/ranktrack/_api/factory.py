@@ -15,20 +15,22 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ranktrack._api import process
-from ranktrack._api.placement import Placement
 from ranktrack._api.protocol import Tracker
 from ranktrack._api.recording import Handover, Recording
-from ranktrack._api.session import Session
-from ranktrack._api.settings import Settings, masked, resolve
+from ranktrack._api.settings import masked, resolve_settings
 from ranktrack._api.tracker import RankTracker
 from ranktrack._capture import console as console_capture
 from ranktrack._capture.exits import is_interactive
-from ranktrack._coordinator.plan import Planner, RunPlan, check_id, new_run_id
+from ranktrack._coordinator.runs.plan import Planner, RunPlan, check_id, new_run_id
+from ranktrack._model.backend import Backend
 from ranktrack._model.entries import ConsoleEntry, ParamsEntry
-from ranktrack._model.records import Backend, TrackerError
+from ranktrack._model.records import TrackerError
 from ranktrack._model.secrets import process_masker
-from ranktrack._transport.groups import ProcessGroup
+from ranktrack._transport.placement import Placement
+from ranktrack._transport.store import ProcessGroup
+from ranktrack._worker import shutdown
+from ranktrack._worker.session import Session
+from ranktrack._worker.settings import Settings
 
 _DEFERRED = "deferred"
 _trackers: weakref.WeakSet[RankTracker] = weakref.WeakSet()
@@ -87,7 +89,7 @@ def make_tracker(
         TrackerError: for a bad argument or variable, a missing SDK, or a run that cannot be written
             or forked.
     """
-    settings = resolve(
+    settings = resolve_settings(
         backend,
         project=project,
         name=name,
@@ -125,10 +127,10 @@ def drop_deferred_tracker() -> Sequence[ConsoleEntry]:
     return _take_over(None, None).printed
 
 
-def refusal_of_run(root: str) -> str:
+def why_run_cannot_open(root: str) -> str:
     """Why the run that the variables ask for cannot be continued or forked. It is empty if it can."""
     try:
-        _planner(resolve(dir=root), Placement(0), None, 0)
+        _planner(resolve_settings(dir=root), Placement(0), None, 0)
     except TrackerError as error:
         return str(error)
     return ""
@@ -239,7 +241,8 @@ def _planner(settings: Settings, placement: Placement, continued: RunPlan | None
         marks=marks,
     )
     if not placement.rank:
-        if run_id := config.run_id or config.outer_id:
+        run_id = config.run_id or config.outer_id
+        if run_id:
             check_id(settings.root / run_id)
         if config.fork:
             planner.plan(0)
@@ -257,7 +260,7 @@ def _in_forked_child() -> None:
     _recordings.clear()
     _counters.clear()
     _counts.clear()
-    process.forget_in_child()
+    shutdown.forget_in_child()
     console_capture.forget_in_child()
 
 

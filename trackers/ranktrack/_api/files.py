@@ -11,18 +11,16 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from ranktrack._api.recording import Accepting, Recording
-from ranktrack._api.session import Session
-from ranktrack._capture import images
 from ranktrack._journal import files
 from ranktrack._model.entries import ArtifactEntry, Logged, NewFile, NewMedia, ReferenceEntry
-from ranktrack._model.media import KINDS
-from ranktrack._model.records import TrackerError
+from ranktrack._model.records import MEDIA_KINDS, TrackerError
 from ranktrack._model.secrets import MASK, Masker
 from ranktrack._model.text import checked_key, checked_path, cut, encodable
 from ranktrack._worker import checks, device
-from ranktrack._worker.cells import Cells
 from ranktrack._worker.device import ArraySnapshot
-from ranktrack._worker.rows import is_column
+from ranktrack._worker.records import images
+from ranktrack._worker.records.tables import CellCopier, is_column
+from ranktrack._worker.session import Session
 
 MAX_CAPTION_LENGTH = 10_000
 _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
@@ -34,7 +32,8 @@ def log_artifact(accepting: Accepting, session: Session, path: Any, name: str | 
     if isinstance(path, str) and _URI.match(path):
         raise TrackerError(f"the artifact {session.masker.text(path, 200)} is not local: pass copy=False")
     stored = checked_path(source.name if name is None else name, "artifact name")
-    if not (recording := accepting(any_rank=any_rank)):
+    recording = accepting(any_rank=any_rank)
+    if not recording:
         return
     if not (os.access(source, os.R_OK) and (source.is_file() or source.is_dir())):
         _report_missing(recording, session, f"the artifact {source}", "file or folder", any_rank=any_rank)
@@ -53,9 +52,11 @@ def log_reference(accepting: Accepting, masker: Masker, path: Any, name: str | N
         last = unquote(PurePosixPath(re.split("[?#]", uri)[0]).name)
     else:
         source = Path(masker.text(str(source)))  # first, since quoting would disguise a secret
-        uri, last = source.as_uri().replace(quote(MASK), MASK), source.name
+        uri = source.as_uri().replace(quote(MASK), MASK)
+        last = source.name
     stored = masker.text(checked_path(last if name is None else name, "artifact name"))
-    if recording := accepting(any_rank=True):
+    recording = accepting(any_rank=True)
+    if recording:
         recording.log(ReferenceEntry(stored, uri, time.time()), any_rank=True)
 
 
@@ -64,13 +65,16 @@ def log_image(
 ) -> None:
     key = checked_key(key, "image key")
     step = checks.optional_step(step, key)
-    if not (recording := accepting(any_rank=any_rank)):
+    recording = accepting(any_rank=any_rank)
+    if not recording:
         return
-    batch, cells, now = images.batch_of(image), Cells(f"the image {key!r}"), time.time()
+    batch = images.batch_of(image)
+    cells = CellCopier(f"the image {key!r}")
+    now = time.time()
     captions = _captions(caption, len(batch), key, cells)
     # Every picture is checked before the first is stored.
     pictures = [
-        images.checked(each, key) if device.is_device_tensor(each) else images.to_png(each, key)
+        images.checked_tensor(each, key) if device.is_device_tensor(each) else images.to_png(each, key)
         for each in batch
     ]
     is_local = _is_rank_zero(session) or not any_rank
@@ -90,7 +94,8 @@ def log_image(
     size = sum(4 * p.numel() if not isinstance(p, bytes) else 0 if is_local else len(p) for p in pictures)
     if size and not recording.backlog.wait_for_room():
         recording.backlog.drop(len(pictures), f"images of {key!r}")
-        pictures, size = [], 0
+        pictures = []
+        size = 0
     with recording.unless_capturing(key):
         cells.start()
         for picture, text in zip(pictures, captions, strict=False):
@@ -107,15 +112,18 @@ def log_media(
     accepting: Accepting, session: Session, key: str, path: Any, step: Any, caption: Any, any_rank: bool
 ) -> None:
     key = checked_key(key, "media key")
-    step, source = checks.optional_step(step, key), _checked_source(path, f"the media {key!r}", "a file")
-    if (suffix := source.suffix.lower()) not in KINDS:
+    step = checks.optional_step(step, key)
+    source = _checked_source(path, f"the media {key!r}", "a file")
+    suffix = source.suffix.lower()
+    if suffix not in MEDIA_KINDS:
         raise TrackerError(
-            f"the media {key!r} is {source.name!r}, which must end in one of {', '.join(KINDS)}: "
+            f"the media {key!r} is {source.name!r}, which must end in one of {', '.join(MEDIA_KINDS)}: "
             "use log_image for a picture, and log_artifact for any other file"
         )
-    if not (recording := accepting(any_rank=any_rank)):
+    recording = accepting(any_rank=any_rank)
+    if not recording:
         return
-    cells = Cells(f"the media {key!r}")
+    cells = CellCopier(f"the media {key!r}")
     now = time.time()
     name = f"media{suffix}"
     (text,) = _captions(caption, 1, key, cells)
@@ -144,7 +152,8 @@ class _Owed:
     """A picture that a GPU has yet to give."""
 
     def __init__(self, tensor: Any) -> None:
-        self._snapshot, self._shape = ArraySnapshot([tensor]), tuple(tensor.shape)
+        self._snapshot = ArraySnapshot([tensor])
+        self._shape = tuple(tensor.shape)
 
     @property
     def has_arrived(self) -> bool:
@@ -176,11 +185,12 @@ def _report_missing(recording: Recording, session: Session, what: str, kind: str
     recording.warn_if_rank_zero(f"{what} did not exist, and is not stored")  # only rank 0 may have it
 
 
-def _captions(caption: Any, count: int, key: str, cells: Cells) -> Sequence[Any]:
+def _captions(caption: Any, count: int, key: str, cells: CellCopier) -> Sequence[Any]:
     """One caption is for all. Labels count too, as a tensor on any device."""
     if not is_column(caption):
         return [cells.copy(caption, "caption")] * count
-    if len(captions := cells.copy_column(caption, "caption")) != count:
+    captions = cells.copy_column(caption, "caption")
+    if len(captions) != count:
         raise TrackerError(f"{key!r} needs one caption, or {count}, but has {len(captions)}")
     return captions
 

@@ -10,27 +10,26 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from ranktrack._api.backlog import Backlog, Waiting
-from ranktrack._api.process import ProcessWatch
-from ranktrack._api.routes.router import Router
-from ranktrack._api.session import Session
-from ranktrack._api.settings import Settings
-from ranktrack._api.surroundings import Surroundings
 from ranktrack._coordinator.coordinator import Coordinator
-from ranktrack._coordinator.plan import Planner, RunPlan
-from ranktrack._coordinator.runs import Runs
-from ranktrack._coordinator.storage import Storage
+from ranktrack._coordinator.runs.plan import Planner, RunPlan
+from ranktrack._coordinator.runs.runs import Runs
+from ranktrack._coordinator.writer.run_writer import RunWriter
 from ranktrack._journal import files
-from ranktrack._model.earlier import Earlier
+from ranktrack._model.earlier import EarlierRun
 from ranktrack._model.entries import ArtifactEntry, ConsoleEntry, FileChunk, Logged, NewMedia, SentFile
 from ranktrack._model.messages import LookUp, Message, NewRun, Request, encode
 from ranktrack._model.records import Status, TrackerError
 from ranktrack._model.run_config import RunConfig
 from ranktrack._model.text import cut, encodable
-from ranktrack._runtime import Deadline
+from ranktrack._runtime.threads import Deadline
 from ranktrack._transport.outbox import Outbox
-from ranktrack._worker.device import Capturing
-from ranktrack._worker.later import File
+from ranktrack._worker.collectors import Collectors
+from ranktrack._worker.connection import Connection
+from ranktrack._worker.device import GraphIsCapturing
+from ranktrack._worker.pending import Backlog, File, Waiting
+from ranktrack._worker.session import Session
+from ranktrack._worker.settings import Settings
+from ranktrack._worker.shutdown import ProcessWatch
 from ranktrack._worker.worker import FINISHED, RankZero, Worker
 
 _OPENING_TIME = 30.0
@@ -48,7 +47,7 @@ class Accepting(Protocol):
 class Handover:
     """What a deferred tracker leaves to the one that takes its place. At most one field is set."""
 
-    pending: Storage | None = None
+    pending: RunWriter | None = None
     """Its run, still open, if nothing was logged into it."""
     plan: RunPlan | None = None
     """The run that it has finished, for the next tracker to continue."""
@@ -65,7 +64,7 @@ class Recording:
         session: Session,
         planner: Planner,
         run_id: str | None,
-        pending: Storage | None,
+        pending: RunWriter | None,
     ) -> None:
         """`run_id` stands in until rank 0 has told the id. `pending` is from a `Handover`."""
         self.settings = settings
@@ -76,9 +75,9 @@ class Recording:
         self._staging = files.Staging()
         self._deadline = deadline = Deadline()
         self._is_alone: Callable[[], bool] = lambda: False
-        self._router = router = Router(session, self._make_coordinator, is_deferred=settings.defer)
+        self._router = router = Connection(session, self._make_coordinator, is_deferred=settings.defer)
         self._is_alone = lambda: router.is_alone
-        surroundings = Surroundings(settings, session, router)
+        surroundings = Collectors(settings, session, router)
         self.worker = Worker(
             session.intake, router, surroundings, settings.finish_timeout, deadline, session.warn
         )
@@ -96,7 +95,8 @@ class Recording:
 
     def known_run(self) -> tuple[str | None, Path | None]:
         """The run's id and, on rank 0, its folder, as far as they are known yet."""
-        if storage := self._storage:
+        storage = self._storage
+        if storage:
             return storage.run_id, storage.folder
         welcome = self.worker.welcome
         return (welcome.run_id if welcome else self._given_id), None
@@ -121,7 +121,7 @@ class Recording:
             self._session.intake.wake()
             self.worker.wait_until(has_tried, _OPENING_TIME)
 
-    def look_up(self, config: RunConfig, up_to_step: int | None) -> Earlier | None:
+    def look_up(self, config: RunConfig, up_to_step: int | None) -> EarlierRun | None:
         """What the run that `start_run` would give now holds from before. Only rank 0 is sure of it."""
         index = self._router.channel.starts
         self.worker.take_turn()  # It connects a rank whose group has only just formed.
@@ -131,7 +131,8 @@ class Recording:
             self.worker.wait_until(
                 lambda: question in self._router.channel.found or not self._can_reach_run, _OPENING_TIME
             )
-            if found := self._router.channel.found.get(question):
+            found = self._router.channel.found.get(question)
+            if found:
                 return found.earlier
         with contextlib.suppress(TrackerError):  # `start_run` reports what cannot be planned.
             return self._planner.plan(index, config).read_earlier(up_to_step)
@@ -160,7 +161,8 @@ class Recording:
             return (is_open and runs.delivering <= _MOST_DELIVERING) or worker.is_finishing
 
         worker.wait_until(is_welcome, _WELCOME_TIME)
-        if runs := self._runs:
+        runs = self._runs
+        if runs:
             worker.wait_until(lambda: has_caught_up(runs), self.settings.finish_timeout)
 
     def hand_over(self) -> Handover:
@@ -200,7 +202,8 @@ class Recording:
 
         def later() -> list[Logged] | None:
             try:
-                if (entry := make()) is None:
+                entry = make()
+                if entry is None:
                     return None
             except Exception:
                 waiting.remove(size)
@@ -218,7 +221,7 @@ class Recording:
     def unless_capturing(self, key: str) -> Iterator[None]:
         try:
             yield
-        except Capturing:
+        except GraphIsCapturing:
             self._session.warn(
                 f"skipped {key!r}, since a CUDA graph is being captured and its tensors have no values yet: "
                 "log them after each replay",
@@ -294,7 +297,7 @@ class Recording:
         def open_runs(request: Callable[[Request], None]) -> Runs:
             return Runs(
                 self._planner,
-                lambda plan: Storage(plan, world_size() or 1, session.warn),
+                lambda plan: RunWriter(plan, world_size() or 1, session.warn),
                 request,
                 session.warn,
                 is_deferred=self.settings.defer,
@@ -315,11 +318,13 @@ class Recording:
 
     @property
     def _runs(self) -> Runs | None:
-        return coordinator.runs if (coordinator := self._router.coordinator) else None
+        coordinator = self._router.coordinator
+        return coordinator.runs if coordinator else None
 
     @property
-    def _storage(self) -> Storage | None:
-        return runs.of_rank_zero(self._router.channel.starts) if (runs := self._runs) else None
+    def _storage(self) -> RunWriter | None:
+        runs = self._runs
+        return runs.writer_of_rank_zero(self._router.channel.starts) if runs else None
 
     def _release(self) -> None:
         self.backlog.report()  # a signal ends the run without `finish`
@@ -328,7 +333,8 @@ class Recording:
 
     def _log_warning(self, line: str) -> None:
         line = encodable(cut(line, 10_000))
-        if coordinator := self._router.coordinator:
+        coordinator = self._router.coordinator
+        if coordinator:
             coordinator.add_warning(line)
         else:
             self.log(ConsoleEntry("stderr", line + "\n", time.time()), any_rank=True)

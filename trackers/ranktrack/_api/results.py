@@ -17,10 +17,9 @@ from ranktrack._model.records import TrackerError
 from ranktrack._model.secrets import Masker
 from ranktrack._model.text import checked_key
 from ranktrack._worker import checks
-from ranktrack._worker.bucketing import Counting, checked_parts
-from ranktrack._worker.cells import Cells
-from ranktrack._worker.later import Slice
-from ranktrack._worker.rows import Row, column_names, copied_rows
+from ranktrack._worker.pending import Slice
+from ranktrack._worker.records.histograms import PendingHistogram, checked_parts
+from ranktrack._worker.records.tables import CellCopier, TableRow, column_names, copied_rows
 
 _ROW_BYTES = 200  # what a row takes in memory beside its cells
 _SLICE_BYTES = 256 << 10  # masked in one go, which takes some milliseconds
@@ -28,12 +27,15 @@ _SLICE_BYTES = 256 << 10  # masked in one go, which takes some milliseconds
 
 def log_table(accepting: Accepting, masker: Masker, key: str, table: Any, step: int | None) -> None:
     key = checked_key(key, "table key")
-    step, cells = checks.optional_step(step, key), Cells(f"the table {key!r}")
+    step = checks.optional_step(step, key)
+    cells = CellCopier(f"the table {key!r}")
     rows = copied_rows(table, key, cells)
     names = column_names(rows, key)
-    if not (recording := accepting(any_rank=True)):
+    recording = accepting(any_rank=True)
+    if not recording:
         return
-    now, backlog = time.time(), recording.backlog
+    now = time.time()
+    backlog = recording.backlog
     each = _ROW_BYTES + cells.device_bytes // max(len(rows), 1)
     sizes = [0, *itertools.accumulate(each + sum(map(cell_rules.size, row.values())) for row in rows)]
     if not backlog.wait_for_room():
@@ -41,7 +43,7 @@ def log_table(accepting: Accepting, masker: Masker, key: str, table: Any, step: 
         rows = []  # Its step still counts.
     count = len(rows)
 
-    def make(part: list[Row], size: int, has_more: bool) -> list[Logged] | None:
+    def make(part: list[TableRow], size: int, has_more: bool) -> list[Logged] | None:
         if not cells.read():
             return None
         try:
@@ -76,21 +78,25 @@ def _slices(sizes: Sequence[int], count: int) -> Iterator[tuple[int, int]]:
 
 def log_histogram(accepting: Accepting, key: str, values: Any, step: int | None) -> None:
     key = checked_key(key, "histogram key")
-    step, parts = checks.optional_step(step, key), checked_parts(values, key)
-    if not (recording := accepting(any_rank=True)):
+    step = checks.optional_step(step, key)
+    parts = checked_parts(values, key)
+    recording = accepting(any_rank=True)
+    if not recording:
         return
-    now, backlog = time.time(), recording.backlog
+    now = time.time()
+    backlog = recording.backlog
     if not backlog.wait_for_room_for_histogram():
         backlog.drop(1, f"histograms of {key!r}")
         parts = []  # its step still counts
 
     def make() -> Logged | None:
-        if (found := counting.read()) is None:
+        found = counting.read()
+        if found is None:
             return None
         return HistogramEntry(key, step, b"" if found.is_empty else found.encoded(), now)
 
     with recording.unless_capturing(key):
-        counting = Counting(parts)
+        counting = PendingHistogram(parts)
         recording.log_later(make, backlog.histograms, counting.size, any_rank=True)
 
 
@@ -99,15 +105,18 @@ def define_metric(accepting: Accepting, pattern: str, x: str | None, best: Any) 
     x = None if x is None else checked_key(x, f"key for the x axis of {pattern!r}")
     if best not in (None, "min", "max"):
         raise TrackerError(f"best={best!r} for {pattern!r} is not known: choose from min, max")
-    if (recording := accepting(any_rank=True)) and (x or best):
+    recording = accepting(any_rank=True)
+    if recording and (x or best):
         recording.log(DefinitionEntry(pattern, x, best, time.time()), any_rank=True)
 
 
 def annotate(accepting: Accepting, masker: Masker, tags: object, notes: object, summary: object) -> None:
-    new_tags, new_notes = tuple(checked_tags(tags, "tags")), checked_notes(notes, "notes")
+    new_tags = tuple(checked_tags(tags, "tags"))
+    new_notes = checked_notes(notes, "notes")
     if not isinstance(summary, Mapping | None):
         raise TrackerError(f"summary must be a mapping such as {{'score': 1}}, not {type(summary).__name__}")
-    cells, now = Cells("the summary"), time.time()
+    cells = CellCopier("the summary")
+    now = time.time()
     values = {
         checked_key(name, "summary key"): cells.copy(value, name)
         for name, value in checks.flatten(summary or {}).items()
@@ -120,7 +129,8 @@ def annotate(accepting: Accepting, masker: Masker, tags: object, notes: object, 
         masked_tags = tuple(dict.fromkeys(map(masker.text, new_tags)))
         return AnnotationEntry(masked_tags, masked_notes(new_notes, masker), stored, now)
 
-    if recording := accepting(any_rank=True):
+    recording = accepting(any_rank=True)
+    if recording:
         with recording.unless_capturing("the summary"):
             cells.start()
             recording.log_later(make, recording.backlog.records, cell_rules.size(values), any_rank=True)

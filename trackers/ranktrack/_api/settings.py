@@ -11,25 +11,24 @@ import os
 import pickle
 import re
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from ranktrack._capture import provenance
-from ranktrack._capture.console import Listener
 from ranktrack._delivery import registry
-from ranktrack._journal.root import runs_folder
-from ranktrack._model.fields import fields, is_mapping
+from ranktrack._journal.layout import runs_folder
+from ranktrack._model.backend import Backend
 from ranktrack._model.history import Fork
-from ranktrack._model.params import flatten
-from ranktrack._model.records import Backend, TrackerError
+from ranktrack._model.params import fields, flatten, is_mapping
+from ranktrack._model.records import TrackerError
 from ranktrack._model.run_config import RunConfig
 from ranktrack._model.secrets import Masker, process_masker
 from ranktrack._model.text import checked_key, encodable
-from ranktrack._runtime import say
+from ranktrack._runtime.warnings import say
+from ranktrack._worker.settings import Settings
 
 MODES = ("online", "offline", "disabled")  # from the least strict
 MAX_NOTES_LENGTH = 10_000
@@ -47,29 +46,7 @@ _SWITCH = {
 _RUN_ID = re.compile(r"\w[\w.+=@:, -]*")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """How a tracker works. What it asks of its run is in `config`."""
-
-    config: RunConfig
-    instances: Mapping[str, Backend]
-    """The backends that were given as objects, by name. The others run in uploader processes."""
-    mode: str
-    root: Path
-    console: str
-    system_metrics: bool
-    diagnose: bool
-    finish_timeout: float
-    command: Sequence[str]
-    """Like `cwd`, it is from when the settings were read, since the program may change it."""
-    cwd: Path
-    listener: Listener | None = None
-    """It has kept the output from before the tracker was made."""
-    defer: bool = False
-    before_finish: Callable[[], object] | None = None
-
-
-def resolve(
+def resolve_settings(
     backend: object = None,
     *,
     project: object = None,
@@ -128,7 +105,7 @@ def resolve(
     return settings
 
 
-def later_config(
+def start_run_config(
     backend: object = None,
     *,
     project: object = None,
@@ -312,7 +289,8 @@ def checked_options(given: object, backends: Mapping[str, Backend | None]) -> di
 
 
 def _section(value: object) -> dict[str, Any] | None:
-    if (found := fields(value)) is None:
+    found = fields(value)
+    if found is None:
         return None
     names, get = found
     return {name: _builtin(get(name)) for name in names}

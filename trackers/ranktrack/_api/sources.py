@@ -18,7 +18,7 @@ from typing import Any, cast
 
 from ranktrack._api.protocol import Tracker
 from ranktrack._api.tracker import RankTracker
-from ranktrack._model import cells, config_shape, params, writer_folders
+from ranktrack._model import cells, earlier, params, sources
 from ranktrack._model.entries import (
     ConfigEntry,
     ConfigLeaf,
@@ -76,12 +76,14 @@ class _Source:
         self._announce(RewindEntry(step, now, source=self._id, before=before))
 
     def _send(self, entry: Logged) -> None:
-        if recording := self._tracker._accepting(any_rank=True):
+        recording = self._tracker._accepting(any_rank=True)
+        if recording:
             recording.log(entry, any_rank=True)
 
     def _announce(self, entry: SourceEntry | RewindEntry) -> None:
         """It waits for a turn of the worker, which would otherwise send later values first."""
-        if recording := self._tracker._recording:
+        recording = self._tracker._recording
+        if recording:
             recording.log(entry, any_rank=True)
             self._session.intake.call(lambda: None)
 
@@ -158,10 +160,11 @@ class WandbSource(_Source):
     def set_config(self, config: Mapping[str, Any]) -> None:
         """The whole config as it is now. The params that it no longer has are dropped."""
         values = params.flatten(config, self._session.masker)
-        leaves = config_shape.leaves_of(config, values, self._session.masker)
+        leaves = earlier.leaves_of(config, values, self._session.masker)
         texts = {name: json.dumps(value) for name, value in values.items()}  # 1, 1.0 and True differ
         with self._shared.lock:
-            if changed := {name: values[name] for name in values if texts[name] != self._params.get(name)}:
+            changed = {name: values[name] for name in values if texts[name] != self._params.get(name)}
+            if changed:
                 self._session.claims.add_params(changed)
                 self._send(ParamsEntry(changed, time.time(), of_config=True))
             if leaves != self._leaves:
@@ -197,8 +200,8 @@ class WriterSource(_Source):
         super().__init__(tracker)
         folder = os.path.normpath(folder)
         host = encodable(socket.gethostname())
-        stored = encodable(self._session.masker.text(writer_folders.portable(folder, began_in)))
-        shape = writer_folders.shape_of(stored, host).text
+        stored = encodable(self._session.masker.text(sources.portable_folder(folder, began_in)))
+        shape = sources.folder_shape(stored, host).text
         with self._shared.lock:
             if folder not in self._shared.writers:
                 self._shared.shapes[shape] += 1

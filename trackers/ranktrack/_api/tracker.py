@@ -12,26 +12,26 @@ from types import TracebackType
 from typing import Any, get_args
 
 from ranktrack._api import files, results
-from ranktrack._api.placement import Placement
 from ranktrack._api.protocol import FinalStatus, Tracker
 from ranktrack._api.recording import Recording
-from ranktrack._api.session import Session
-from ranktrack._api.settings import later_config
+from ranktrack._api.settings import start_run_config
 from ranktrack._capture.exits import current_error
-from ranktrack._coordinator.plan import new_run_id
+from ranktrack._coordinator.runs.plan import new_run_id
 from ranktrack._delivery import registry
 from ranktrack._model import params as param_rules
 from ranktrack._model.aggregations import Reduce
-from ranktrack._model.earlier import Earlier
-from ranktrack._model.entries import Best, Cause, ParamsEntry, TextEntry
+from ranktrack._model.earlier import EarlierRun
+from ranktrack._model.entries import Best, CauseEntry, ParamsEntry, TextEntry
 from ranktrack._model.messages import NewRun, Relabel
 from ranktrack._model.records import AlertLevel, TrackerError
 from ranktrack._model.run_config import RunConfig
 from ranktrack._model.secrets import Masker
 from ranktrack._model.text import checked_path, encodable
-from ranktrack._transport.groups import ProcessGroup
+from ranktrack._transport.placement import Placement
+from ranktrack._transport.store import ProcessGroup
 from ranktrack._worker import checks
 from ranktrack._worker.compiling import never_traced, skip_frames
+from ranktrack._worker.session import Session
 
 MAX_TEXT_LENGTH = 10_000_000
 _INERT = "this tracker is a forked or unpickled copy, and logs nothing: call make_tracker in this process"
@@ -49,8 +49,11 @@ class RankTracker:
         *,
         defer: bool = False,
     ) -> None:
-        self._session, self._recording, self._is_deferred = session, recording, defer
-        self._run_id, self._run_dir = run_id, run_dir
+        self._session = session
+        self._recording = recording
+        self._is_deferred = defer
+        self._run_id = run_id
+        self._run_dir = run_dir
         self._is_inert = self._has_started = False
         skip_frames()
         if session.placement.group or session.placement.world_size == 1:
@@ -60,12 +63,14 @@ class RankTracker:
         """For a forked or unpickled copy."""
         if self._recording:
             self._run_id, self._run_dir = self._recording.known_run()
-        self._is_inert, self._recording = True, None
+        self._is_inert = True
+        self._recording = None
         self._session.make_inert(_INERT)
 
     @property
     def rank(self) -> int:
-        if (rank := self._session.find_rank()) is None:
+        rank = self._session.find_rank()
+        if rank is None:
             raise TrackerError(
                 "the rank is not known before init_process_group: ask later, or pass rank= to make_tracker"
             )
@@ -115,7 +120,7 @@ class RankTracker:
         previous: FinalStatus = "finished",
     ) -> None:
         _check_status(previous, "previous")
-        config = later_config(
+        config = start_run_config(
             backend,
             project=project,
             name=name,
@@ -137,21 +142,25 @@ class RankTracker:
                 registry.require_sdk(wanted)
         failure = None
         if previous != "finished":
-            failure = Cause(previous, f"the program called start_run(previous={previous!r})", time.time())
-        if recording := self._accepting(any_rank=True):
+            failure = CauseEntry(
+                previous, f"the program called start_run(previous={previous!r})", time.time()
+            )
+        recording = self._accepting(any_rank=True)
+        if recording:
             recording.start_run(NewRun(config, failure))
         elif not (self._recording or self._is_inert):
             self._run_id = config.run_id or (None if self._has_started else self._run_id)
             self._has_started = True
 
-    def look_up(self, config: RunConfig, up_to_step: int | None) -> Earlier | None:
+    def look_up(self, config: RunConfig, up_to_step: int | None) -> EarlierRun | None:
         """For the launcher: what the run that `start` would give now holds from before."""
         return self._recording.look_up(config, up_to_step) if self._recording else None
 
     def relabel(self, name: str | None, tags: Iterable[str] | None) -> None:
         """For the launcher: gives the run another name, or other tags in place of all that it has."""
-        config = later_config(name=name, tags=tags)
-        if recording := self._accepting(any_rank=True):
+        config = start_run_config(name=name, tags=tags)
+        recording = self._accepting(any_rank=True)
+        if recording:
             recording.worker.send(Relabel(config.name, None if tags is None else config.tags))
 
     @never_traced
@@ -170,7 +179,8 @@ class RankTracker:
 
     def rewind(self, step: int) -> None:
         step = checks.checked_step(step, "rewind")
-        if recording := self._accepting(any_rank=True):
+        recording = self._accepting(any_rank=True)
+        if recording:
             recording.worker.rewind(step)
 
     def all_reduce(self, *, timeout: float = 600) -> dict[str, float]:
@@ -192,7 +202,8 @@ class RankTracker:
     def log_params(self, params: object, *, any_rank: bool = False) -> None:
         values = param_rules.flatten(params, self._session.masker)
         self._session.claims.add_params(values)
-        if (recording := self._accepting(any_rank=any_rank)) and values:
+        recording = self._accepting(any_rank=any_rank)
+        if recording and values:
             recording.log(ParamsEntry(values, time.time()), any_rank=any_rank)
 
     @never_traced
@@ -252,7 +263,8 @@ class RankTracker:
             raise TrackerError(f"alert={alert!r} is not known: choose from info, warn, error")
         if not isinstance(text, str):
             raise TrackerError(f"the text {name!r} must be a string, not {type(text).__name__}")
-        if recording := self._accepting(any_rank=any_rank):
+        recording = self._accepting(any_rank=any_rank)
+        if recording:
             text = encodable(self._session.masker.text(text, MAX_TEXT_LENGTH))
             recording.log(TextEntry(name, text, time.time(), alert), any_rank=any_rank)
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import functools
+import gc
 import math
 import multiprocessing
 import multiprocessing.util
@@ -16,11 +18,12 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from types import BuiltinFunctionType, ModuleType, TracebackType
 from typing import Any
 
-from ranktrack._capture import exit_status
-from ranktrack._model.entries import Cause
+from ranktrack._model.entries import CauseEntry
 from ranktrack._model.text import encodable, head
+from ranktrack._runtime.threads import start_thread, wait_until
 
 _MAX_TRACEBACK = 200_000
 _SEEN = "_ranktrack_seen"
@@ -58,15 +61,16 @@ def is_failure(error: BaseException | None) -> bool:
     return error is not None and not isinstance(error, GeneratorExit)
 
 
-def cause_of(error: BaseException | None) -> Cause | None:
+def cause_of(error: BaseException | None) -> CauseEntry | None:
     """None for no exception, and for one that is a normal end."""
     if error is None or not is_failure(error):
         return None
     text = encodable(vars(error).get(_TEXT) or "".join(traceback.format_exception(error)))
     if len(text) > _MAX_TRACEBACK:
-        start, end = head(text, _MAX_TRACEBACK // 2), head(text[::-1], _MAX_TRACEBACK // 2)[::-1]
+        start = head(text, _MAX_TRACEBACK // 2)
+        end = head(text[::-1], _MAX_TRACEBACK // 2)[::-1]
         text = f"{start}... [cut from {len(text)} characters]\n{end}"
-    return Cause("killed" if isinstance(error, KeyboardInterrupt) else "failed", text, time.time())
+    return CauseEntry("killed" if isinstance(error, KeyboardInterrupt) else "failed", text, time.time())
 
 
 def current_error() -> BaseException | None:
@@ -105,7 +109,7 @@ def is_older(error: BaseException | None, moment: float) -> bool:
 @functools.cache
 def intercept() -> None:
     """From now on, exit hooks see an uncaught `SystemExit`, and run before `os._exit` and `os.exec*` too."""
-    exit_status.watch(_note_final_exit)
+    _watch_final_exit(_note_final_exit)
     leave = os._exit
 
     @functools.wraps(leave)
@@ -208,3 +212,135 @@ def caller_variable(module: str, function: str, name: str) -> Any:
 
 
 os.register_at_fork(after_in_child=_hooks.clear)
+
+
+# MERGED from exit_status: Learns of the `SystemExit` that ends the process. Python tells no hook of it, and
+# has dropped it by then.
+# MERGED from exit_status: The interpreter does one thing that can be seen: it reads the exception's `code`,
+# with no Python code running.
+# MERGED from exit_status: It never does so for an exit that was caught, or raised in a thread. So `code` is
+# made a property. This needs
+# MERGED from exit_status: two changes to CPython's own objects, which are made here and nowhere else, and
+# are never undone.
+
+
+_METH_VARARGS_AND_KEYWORDS = 3
+
+
+class _MethodDefinition(ctypes.Structure):
+    """CPython's `PyMethodDef`."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+class _Builtin(ctypes.Structure):
+    """CPython's `PyCFunctionObject`, in 3.10 and 3.11."""
+
+    _fields_ = (
+        ("header", ctypes.c_byte * object.__basicsize__),
+        ("definition", ctypes.POINTER(_MethodDefinition)),
+        ("owner", ctypes.c_void_p),
+        ("module", ctypes.c_void_p),
+        ("weak_references", ctypes.c_void_p),
+        ("vectorcall", ctypes.c_void_p),
+    )
+
+
+@functools.cache
+def _watch_final_exit(on_exit: Callable[[SystemExit], None]) -> None:
+    """`on_exit` gets the exception, with its traceback, before threads are joined and exit hooks run."""
+    if sys.implementation.name != "cpython":
+        return
+    member = vars(SystemExit)["code"]
+
+    def code(error: SystemExit) -> Any:
+        value = member.__get__(error)
+        if sys._getframe().f_back is None and threading.current_thread() is threading.main_thread():
+            try:
+                on_exit(error.with_traceback(_traceback_of_program() or error.__traceback__))
+            except Exception:  # Python would take it for a missing code, and change the exit status
+                return value
+        return value
+
+    (attributes,) = gc.get_referents(vars(SystemExit))
+    attributes["code"] = property(code, member.__set__, member.__delete__, member.__doc__)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
+    if sys.version_info < (3, 12):
+        # A wrapper that someone has put in `sys.exit` still ends in the original.
+        for each in gc.get_referrers(sys) if not _is_exit(sys.exit) else [sys.exit]:
+            if _is_exit(each):
+                _make_it_raise_an_instance(each)
+
+
+def _is_exit(function: object) -> bool:
+    return type(function) is BuiltinFunctionType and function.__name__ == "exit" and function.__self__ is sys
+
+
+def _traceback_of_program() -> TracebackType | None:
+    """Before Python 3.12, an exception that no handler has seen does not know its traceback."""
+    if sys.version_info >= (3, 12):
+        return None
+    for each in gc.get_objects():
+        if type(each) is TracebackType and each.tb_lasti == each.tb_frame.f_lasti:
+            frame = each.tb_frame
+            if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
+                return each
+    return None
+
+
+def _make_it_raise_an_instance(builtin: Any) -> None:
+    """Before Python 3.12, `sys.exit` makes no exception object unless a handler needs one.
+
+    The function is changed in place. A wrapper would miss `from sys import exit`, and `sys.exit(main())`,
+    which has looked the function up before `main` makes a tracker.
+    """
+    fields = _Builtin.from_address(id(builtin))
+    if fields.owner != id(sys):
+        return
+    new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    original = new_builtin(("PyCFunction_NewEx", ctypes.pythonapi))(fields.definition, sys, None)
+
+    class Sys(ModuleType):
+        """With a module as its owner, the function is still printed and pickled as a plain one."""
+
+        def __call__(self, *args: Any, **kwargs: Any) -> None:
+            try:
+                original(*args, **kwargs)
+            except BaseException as error:
+                error.__traceback__ = None  # hides this frame
+                raise
+
+    owner = Sys("sys")
+    call = ctypes.cast(ctypes.pythonapi.PyObject_Call, ctypes.c_void_p)
+    definition = _MethodDefinition(b"exit", call, _METH_VARARGS_AND_KEYWORDS, fields.definition.contents.doc)
+    for immortal in (owner, definition):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(immortal))
+    changed = _Builtin.from_buffer_copy(fields)
+    changed.definition = ctypes.pointer(definition)
+    changed.owner = id(owner)
+    changed.vectorcall = None
+    start = _Builtin.definition.offset
+    # One copy that keeps the GIL, so that no thread finds the function half changed.
+    memoryview(fields).cast("B")[start:] = bytes(changed)[start:]
+
+
+# MERGED from held: Collects what a tap holds back, such as W&B's uncommitted row, when another rank's fault
+# ends the run.
+# MERGED from held: This rank's tracker finishes only later, when rank 0 no longer takes values.
+
+
+_TIME_LIMIT = 1.0
+
+value_holders: list[Callable[[], object]] = []
+"""Each logs what it holds. Any thread may call it."""
+
+
+def release_held_values() -> None:
+    """A holder may need a lock that the training has, so it gets a thread and a time limit."""
+    threads = [start_thread("release", holder) for holder in value_holders]
+    wait_until(lambda: not any(thread.is_alive() for thread in threads), _TIME_LIMIT)

@@ -45,7 +45,8 @@ def _main_versions() -> dict[str, str]:
 
 def of_checkout(cwd: Path) -> dict[str, str]:
     """The commit that the script is in, or else the working folder. This can take seconds."""
-    if not (lines := _git(cwd, "status", "--porcelain=v2", "--branch", "--untracked-files=no")):
+    lines = _git(cwd, "status", "--porcelain=v2", "--branch", "--untracked-files=no")
+    if not lines:
         return {}
     dirty = any(not line.startswith("#") for line in lines)
     return {"git_commit": lines[0].split()[-1], "git_dirty": str(dirty).lower()}

@@ -12,13 +12,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 
-from ranktrack._capture.frames import Frame
 from ranktrack._model.text import encodable
 
 _DEEPEST = 200
 _SIGNALS = str(Path(__file__).with_name("signals.py"))
 # Fewer than what `Locator` calls communicating, since any thread counts, and a wrong yes loses late values.
-_WAITING_MODULES = ("torch.distributed.distributed_c10d", "ranktrack._transport.collective")
+_WAITING_MODULES = ("torch.distributed.distributed_c10d", "ranktrack._worker.all_reduce.collective")
 # Before 3.11.9, a garbage collection while another thread's frames are read can deadlock.
 _MUST_PAUSE_GC = (3, 11) <= sys.version_info < (3, 12)
 
@@ -67,3 +66,7 @@ def _gc_paused() -> Iterator[None]:
     finally:
         if pauses:
             gc.enable()
+
+
+Frame = tuple[str, int, str]
+"""A file, a line and a function."""

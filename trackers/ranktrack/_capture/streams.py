@@ -5,18 +5,24 @@ from __future__ import annotations
 import builtins
 import codecs
 import contextlib
+import ctypes
 import functools
 import io
 import os
 import pkgutil
+import socket
+import subprocess
 import sys
 import threading
+import tty
 from collections.abc import Callable
 from typing import Any
 
+from ranktrack._capture import tee
 from ranktrack._capture.exits import ipython_shell
 from ranktrack._model.entries import Stream
-from ranktrack._runtime import output, start_thread
+from ranktrack._runtime.threads import start_thread, wait_until
+from ranktrack._runtime.warnings import output
 
 _Publish = Callable[[Stream, str], None]
 _NAMES: tuple[Stream, Stream] = "stdout", "stderr"
@@ -33,7 +39,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-class PythonTap:
+class StreamCapture:
     """Patches the stream objects themselves: the interpreter's own, and those that stand in for them.
 
     So `logging` handlers that already hold a stream are caught, as is all that a later wrapper passes
@@ -122,7 +128,8 @@ class PythonTap:
 
     def _patch(self, name: Stream, stream: Any, *, has_backlog: bool = False) -> None:
         def publish(text: str) -> None:
-            if receiver := self._publish:
+            receiver = self._publish
+            if receiver:
                 receiver(name, text)
 
         earlier = self._patches.get(id(stream))
@@ -191,7 +198,8 @@ class _Patch:
         self._is_removed = False
         self._kept: list[str] = []  # a wrapper may yet pass this on, with the rest of its line
         self._before = dict(vars(stream))
-        self._write, self._flush = stream.write, getattr(stream, "flush", lambda: None)
+        self._write = stream.write
+        self._flush = getattr(stream, "flush", lambda: None)
         self._methods = {"write": self.write, "flush": self.flush}
         for name, method in self._methods.items():
             setattr(stream, name, method)
@@ -277,6 +285,95 @@ class _Patch:
         return result
 
     def _publish_kept(self) -> None:
-        kept, self._kept = self._kept, []
+        kept = self._kept
+        self._kept = []
         if kept:
             self._publish("".join(kept))
+
+
+# MERGED from native: Captures descriptors 1 and 2, and so C code and subprocesses too.
+
+
+_STREAMS: dict[int, Stream] = {1: "stdout", 2: "stderr"}
+
+
+class DescriptorCapture:
+    """Owns the helper process that the descriptors lead to, and a thread that publishes its copy."""
+
+    def __init__(self, publish: Callable[[Stream, str], None]) -> None:
+        _flush_standard_streams()
+        self._saved = {number: os.dup(number) for number in _STREAMS}
+        # One channel for both if they lead to one place, or their order would be lost.
+        shared = os.path.sameopenfile(1, 2)
+        channels = {number: _channel(number) for number in ([1] if shared else _STREAMS)}
+        self._copy, theirs = socket.socketpair()
+        routes = [(source, self._saved[number], number) for number, (source, _) in channels.items()]
+        with theirs:
+            self._helper = subprocess.Popen(
+                [sys.executable, "-I", "-S", tee.__file__, str(theirs.fileno())]
+                + [":".join(map(str, route)) for route in routes],
+                pass_fds=[theirs.fileno(), *(fd for route in routes for fd in route[:2])],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        for number in _STREAMS:
+            os.dup2(channels[1 if shared else number][1], number)
+        for ends in channels.values():
+            for end in ends:
+                os.close(end)
+        self._reader = start_thread("console", lambda: self._read(publish))
+
+    def _read(self, publish: Callable[[Stream, str], None]) -> None:
+        decoders = {number: codecs.getincrementaldecoder("utf-8")("replace") for number in _STREAMS}
+        data = bytearray()
+        while more := self._copy.recv(1 << 20):
+            data += more
+            while len(data) >= tee.FRAME.size:
+                number, size = tee.FRAME.unpack_from(data)
+                if len(data) < tee.FRAME.size + size:
+                    break
+                publish(
+                    _STREAMS[number], decoders[number].decode(data[tee.FRAME.size : tee.FRAME.size + size])
+                )
+                del data[: tee.FRAME.size + size]
+
+    def close(self) -> None:
+        """Does not wait for EOF: DataLoader workers may keep the pipes open, and the helper then stays."""
+        flushing = start_thread(
+            "flush", _flush_standard_streams
+        )  # the main thread may have been stopped inside a print
+        if flushing.ident:
+            flushing.join(1)
+        else:
+            _flush_standard_streams()
+        for number, saved in self._saved.items():
+            os.dup2(saved, number)
+            os.close(saved)
+        with contextlib.suppress(OSError):
+            self._copy.shutdown(socket.SHUT_WR)
+        self._reader.join(2)
+        self._copy.close()
+        wait_until(lambda: self._helper.poll() is not None, 0.2)
+
+    def forget(self) -> None:
+        """In a forked child, whose output still goes through the helper."""
+        self._copy.close()
+
+
+def _channel(number: int) -> tuple[int, int]:
+    """The ends to read and to write; a pty if the program now writes to a terminal."""
+    if not os.isatty(number):
+        return os.pipe()
+    source, sink = os.openpty()
+    tty.setraw(sink)
+    tee.match_size(number, source)
+    return source, sink
+
+
+def _flush_standard_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    ctypes.CDLL(None).fflush(None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ranktrack._cli.commands import ProgramReady, ranktrack
+from ranktrack._cli.arguments import ProgramReady, ranktrack
 
 
 def main() -> None:

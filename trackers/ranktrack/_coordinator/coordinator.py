@@ -12,19 +12,19 @@ from ranktrack._capture.hardware import node_name
 from ranktrack._capture.liveness import is_alive
 from ranktrack._coordinator.dispatcher import Dispatcher
 from ranktrack._coordinator.membership import Membership
-from ranktrack._coordinator.runs import Runs
+from ranktrack._coordinator.runs.runs import Runs
 from ranktrack._model.aggregations import MetricNames
 from ranktrack._model.entries import ConsoleEntry, StepsWanted
-from ranktrack._model.evidence import Inquiry
+from ranktrack._model.evidence import EvidenceRequest
 from ranktrack._model.messages import Poll, Request
 from ranktrack._model.records import Status, TrackerError
 from ranktrack._model.text import rank_ranges
-from ranktrack._runtime import Deadline, Loop, Warnings, is_shortage
+from ranktrack._runtime.threads import Deadline, Loop
+from ranktrack._runtime.warnings import Warnings, is_shortage
 from ranktrack._transport import wire
-from ranktrack._transport.connection import Source, StoreLoop
 from ranktrack._transport.outbox import Outbox
-from ranktrack._transport.receiver import Receiver
-from ranktrack._transport.receiver_loop import ReceiverLoop
+from ranktrack._transport.receiver import Receiver, ReceiverLoop
+from ranktrack._transport.store import StoreLoop, StoreSource
 
 _IDLE = 0.25
 _BRIEFLY = 0.002
@@ -74,7 +74,10 @@ class Coordinator:
         self._open_runs = open_runs
         self._outbox = outbox
         self._world_size = world_size
-        self._names, self._deadline, self._warn, self._wake_worker = names, deadline, warn, wake_worker
+        self._names = names
+        self._deadline = deadline
+        self._warn = warn
+        self._wake_worker = wake_worker
         self._membership = Membership(is_alive)
         self._receiver_loop: ReceiverLoop | None = None
         self._warnings: deque[str] = deque()
@@ -106,7 +109,7 @@ class Coordinator:
     def start(self) -> None:
         self._loop.start()
 
-    def connect(self, loop: StoreLoop, source: Source, world_size: int) -> None:
+    def connect(self, loop: StoreLoop, source: StoreSource, world_size: int) -> None:
         self._receiver_loop = ReceiverLoop(
             loop, source, Receiver(world_size, node_name(), self.requests), self._loop.wake
         )
@@ -116,7 +119,7 @@ class Coordinator:
         self._should_hurry |= hurry
         if hurry or (self._outbox.taken < self._outbox.end and not self._receiver_loop):
             self._loop.wake()
-        self._loop.run_turn_if_no_thread()
+        self._loop.run_tick_if_no_thread()
 
     def add_warning(self, line: str) -> None:
         """For the run's log. Unlike a message, it gets there even if the last turn gives rise to it."""
@@ -175,7 +178,7 @@ class Coordinator:
             return 0
         if self._stage is Stage.RUNNING:
             return _BRIEFLY if self._should_hurry else _IDLE
-        return 0 if self._stage is Stage.CLOSED else wire.hurried(wire.tick(self._world_size() or 1))
+        return 0 if self._stage is Stage.CLOSED else wire.flush_tick(wire.tick(self._world_size() or 1))
 
     def _try_to_open(self) -> float | None:
         try:
@@ -197,14 +200,15 @@ class Coordinator:
     def _request(self, request: Request) -> None:
         self.requests.append(request)
         self._wake_worker()
-        if self._receiver_loop and not isinstance(request, Inquiry):
+        if self._receiver_loop and not isinstance(request, EvidenceRequest):
             self._receiver_loop.hurry(_POLL_EVERY)
 
     def _receive(self, runs: Runs, *, final: bool = False) -> None:
         if runs.is_written:
             self._outbox.confirm()
             self._should_hurry &= self._outbox.confirmed < self._outbox.end
-        now, own = time.monotonic(), self._outbox.take(_OWN_BATCH)
+        now = time.monotonic()
+        own = self._outbox.take(_OWN_BATCH)
         if own and self._stage is Stage.RUNNING:
             self._deadline.extend_to_now()  # the limit is for waiting, not for writing what is here
         batches = [(0, own)] if own else []
@@ -240,7 +244,8 @@ class Coordinator:
         self._membership.begin_waiting(time.monotonic(), wire.tick(self._world_size() or 1))
 
     def _poll_and_should_wait(self, status: Status) -> bool:
-        receiver_loop, now = self._receiver_loop, time.monotonic()
+        receiver_loop = self._receiver_loop
+        now = time.monotonic()
         if not (receiver_loop and receiver_loop.is_up and self._deadline.left > self._kept_for_uploads):
             return False
         polled_status, polled_at = self._polled

@@ -14,37 +14,39 @@ from msgspec.structs import replace
 
 from ranktrack._capture.exits import is_interactive
 from ranktrack._coordinator.membership import Membership
-from ranktrack._coordinator.reducing.findings import NamedValues
+from ranktrack._coordinator.reducer.findings import NamedValues
 from ranktrack._coordinator.reopening import Reopening
 from ranktrack._coordinator.roster import Roster
-from ranktrack._coordinator.storage import Storage
-from ranktrack._coordinator.timeline import Timeline
-from ranktrack._diagnosis import departures
-from ranktrack._diagnosis.agreement import ClaimChecks
-from ranktrack._diagnosis.book import Book, FindingUpdate
-from ranktrack._diagnosis.stalls import Stalls
-from ranktrack._diagnosis.stragglers import Stragglers
-from ranktrack._journal.ranks import Ranks, RanksFile
-from ranktrack._model.claims import Claim
-from ranktrack._model.entries import Cause, ConsoleEntry, FindingEntry, NewFile, NewMedia, TextEntry
+from ranktrack._coordinator.writer.run_writer import RunWriter
+from ranktrack._diagnosis.findings import FindingRegistry
+from ranktrack._diagnosis.rules import departures
+from ranktrack._diagnosis.rules.base import FindingUpdate
+from ranktrack._diagnosis.rules.consistency import ConsistencyRule
+from ranktrack._diagnosis.rules.stalls import StallRule
+from ranktrack._diagnosis.rules.stragglers import StragglerRule
+from ranktrack._diagnosis.timeline import Timeline
+from ranktrack._journal.diagnosis_files import RanksFile, RankSnapshot
+from ranktrack._model.entries import CauseEntry, ConsoleEntry, FindingEntry, NewFile, NewMedia, TextEntry
 from ranktrack._model.evidence import (
     Beacon,
-    CloseLook,
-    Collectives,
-    CountCollectives,
+    CollectiveCounts,
+    CollectiveCountsRequest,
+    ConsistencyReport,
+    DetailedProfile,
     Evidence,
-    Inquiry,
-    Pulse,
+    EvidenceRequest,
+    Heartbeat,
     RankState,
-    StandBy,
+    WatchdogRequest,
 )
 from ranktrack._model.records import Finding
-from ranktrack._runtime import Warnings, say
+from ranktrack._runtime.warnings import Warnings, say
 from ranktrack._transport import wire
 
 PICTURE = "findings/ranks"
 _CALM_SECONDS = 2.5
-_SAVE_EVERY, _RANKS_PER_SAVE_SECOND = 5.0, 500
+_SAVE_EVERY = 5.0
+_RANKS_PER_SAVE_SECOND = 500
 
 
 class Diagnosis:
@@ -52,18 +54,25 @@ class Diagnosis:
 
     def __init__(
         self,
-        storage: Storage,
+        storage: RunWriter,
         membership: Membership,
         values: NamedValues,
-        ask: Callable[[Inquiry], None],
+        ask: Callable[[EvidenceRequest], None],
         warn: Warnings,
     ) -> None:
-        self._storage, self._membership, self._ask = storage, membership, ask
-        self._roster, self._book, self._timeline = Roster(membership), Book(), Timeline()
-        self._stalls, self._stragglers = Stalls(), Stragglers()
-        self._values, self._agreement, self._ranks_file = values, ClaimChecks(), RanksFile(warn)
+        self._storage = storage
+        self._membership = membership
+        self._ask = ask
+        self._roster = Roster(membership)
+        self._book = FindingRegistry()
+        self._timeline = Timeline()
+        self._stalls = StallRule()
+        self._stragglers = StragglerRule()
+        self._values = values
+        self._agreement = ConsistencyRule()
+        self._ranks_file = RanksFile(warn)
         self._warn = warn
-        self._collectives: dict[int, Collectives] = {}
+        self._collectives: dict[int, CollectiveCounts] = {}
         self._own_stalls: dict[str, FindingEntry] = {}
         """What rank 1 found while rank 0 was frozen."""
         self._called = time.monotonic()
@@ -73,65 +82,74 @@ class Diagnosis:
         self._step_seconds: float | None = None
         self._has_deputy = self._has_finding = self._has_picture = False
 
-    def add(self, rank: int, message: Evidence | Claim | FindingEntry | Cause, now: float) -> None:
-        if isinstance(message, CloseLook):
+    def add(
+        self, rank: int, message: Evidence | ConsistencyReport | FindingEntry | CauseEntry, now: float
+    ) -> None:
+        if isinstance(message, DetailedProfile):
             self._stragglers.add(rank, message)
             self._is_calm = False
         elif isinstance(message, FindingEntry):
             self._own_stalls[message.id] = replace(message, alerts=False)
-        elif isinstance(message, Claim):
+        elif isinstance(message, ConsistencyReport):
             self._agreement.add(rank, message, now)
-        elif isinstance(message, Collectives):
+        elif isinstance(message, CollectiveCounts):
             self._collectives[rank] = message
         else:
             self._roster.add(rank, message)
-            self._is_calm &= isinstance(message, Pulse) and message.idle < _CALM_SECONDS
-            if isinstance(message, Cause):  # the launcher is about to end the job
+            self._is_calm &= isinstance(message, Heartbeat) and message.idle < _CALM_SECONDS
+            if isinstance(message, CauseEntry):  # the launcher is about to end the job
                 self._due = self._save_due = 0
                 if self._is_first_failure(message) and self._membership.joined > 1:
-                    self._ask(CountCollectives())
+                    self._ask(CollectiveCountsRequest())
 
     def watches(self, values: NamedValues) -> bool:
         return values is self._values
 
-    def move_to(self, storage: Storage, values: NamedValues, now: float) -> None:
+    def move_to(self, storage: RunWriter, values: NamedValues, now: float) -> None:
         """Follows a deferred tracker from one run to the next."""
         if values is not self._values:
             reports = self._reports_of(self._values.take(self._membership.host_of, now, final=True))
             for report in [*reports, *self._stalls.resolve(time.time())]:
                 self._enter(report)
-            self._values, self._book = values, Book()
+            self._values, self._book = values, FindingRegistry()
             self._has_finding = self._has_picture = False
         if storage is not self._storage:
-            self._storage, self._has_deputy, self._save_due = storage, False, 0
+            self._storage = storage
+            self._has_deputy = False
+            self._save_due = 0
 
     def lag(self) -> dict[str, float] | None:
         """The system metrics that name the rank which holds up the job. None if there is no such finding."""
-        if stall := self._stalls.current:
-            suspects, seconds = stall.finding.ranks, time.time() - stall.began
+        stall = self._stalls.current
+        if stall:
+            suspects = stall.finding.ranks
+            seconds = time.time() - stall.began
         elif straggler := self._stragglers.current:
-            suspects, seconds = straggler.finding.ranks, self._stragglers.share * (self._step_seconds or 0)
+            suspects = straggler.finding.ranks
+            seconds = self._stragglers.share * (self._step_seconds or 0)
         else:
             return None
         found = {"slowest_rank": float(suspects[0])} if suspects and self._membership.joined > 1 else {}
         return found | ({"lag_seconds": seconds} if found and seconds else {})
 
     def update(self, world_size: int, now: float, *, final: bool) -> None:
-        called, self._called = self._called, now
-        if now - called > wire.pulse_interval(world_size) + 1:  # rank 0 was frozen, so its news is old
+        called = self._called
+        self._called = now
+        if now - called > wire.heartbeat_interval(world_size) + 1:  # rank 0 was frozen, so its news is old
             self._trusts_silence_from = now + wire.silent_after(world_size)
         self._appoint_deputy(world_size)
         if now < self._due and not final:
             return
-        self._due = now + wire.pulse_interval(world_size)
+        self._due = now + wire.heartbeat_interval(world_size)
         has_departure = final and self._judge_departures(world_size, now)
         if not final and 0 in self._membership.finished and len(self._membership.finished) < world_size:
-            self._ask(CountCollectives())
+            self._ask(CollectiveCountsRequest())
         reports = self._judge_values(world_size, now, final=final)
         # While every rank goes on, the other rules can wait, and waking them is most of their cost.
         if self._is_calm and now < self._calm_until and not (reports or final):
             return
-        self._is_calm, self._calm_until = True, now + _CALM_SECONDS
+        self._is_calm = True
+        self._calm_until = now + _CALM_SECONDS
         states = self._roster.states(now, wire.silent_after(world_size))
         if final and self._storage.verdict.status == "finished":
             reports += self._stalls.resolve(time.time())
@@ -152,9 +170,9 @@ class Diagnosis:
         beacon: Beacon | None = self._roster.beacons.get(0)
         if beacon and world_size > 1 and not self._has_deputy:
             self._has_deputy = True
-            self._ask(StandBy(os.fsencode(self._storage.folder), socket.gethostname(), beacon))
+            self._ask(WatchdogRequest(os.fsencode(self._storage.folder), socket.gethostname(), beacon))
 
-    def _is_first_failure(self, cause: Cause) -> bool:
+    def _is_first_failure(self, cause: CauseEntry) -> bool:
         first = self._storage.verdict.first
         return first is not None and first.status == "failed" and first.time == cause.time
 
@@ -162,7 +180,8 @@ class Diagnosis:
         """At the end. Returns whether it has reported a rank that left the job too early."""
         reports = self._collectives
         hosts = self._membership.host_of
-        if cause := self._storage.verdict.first:
+        cause = self._storage.verdict.first
+        if cause:
             endings = {state.rank: state.ending for state in self._roster.states(now, math.inf)}
             departure = departures.behind_failure(cause, reports, endings, hosts)
             is_named = self._stalls.current and self._stalls.current.finding.ranks
@@ -177,11 +196,11 @@ class Diagnosis:
             Reopening(self._storage, world_size, fail, self._warn)
         return False
 
-    def _report_departure(self, departure: departures.Departure, storage: Storage) -> None:
+    def _report_departure(self, departure: departures.Departure, storage: RunWriter) -> None:
         now = time.time()
         self._storage = storage
         if not storage.verdict.first:
-            storage.add(Cause("failed", "stopped early, while other ranks waited for it", now))
+            storage.add(CauseEntry("failed", "stopped early, while other ranks waited for it", now))
         finding = Finding(kind="stall", ranks=departure.ranks, text=departure.text, time=now)
         self._enter(FindingUpdate(finding, "departure", "departure", alerts=True, began=now))
 
@@ -192,7 +211,8 @@ class Diagnosis:
 
     def _reports_of(self, found: list[Finding | TextEntry]) -> list[FindingUpdate]:
         """Stores the texts that go with them."""
-        reports, now = [], time.time()
+        reports = []
+        now = time.time()
         for item in found:
             if isinstance(item, Finding):
                 reports.append(self._book.report_of(item, now))
@@ -223,7 +243,8 @@ class Diagnosis:
     def _store_own_stalls(self) -> None:
         """They are over, unless the job has failed meanwhile."""
         while self._own_stalls:
-            entry, self._has_finding = self._own_stalls.popitem()[1], True
+            entry = self._own_stalls.popitem()[1]
+            self._has_finding = True
             if self._storage.verdict.status == "finished":
                 entry = replace(entry, text=f"{entry.text}\n  it has gone on since", resolved=True)
             self._storage.add(replace(entry, time=time.time()))
@@ -248,4 +269,4 @@ class Diagnosis:
         distances = self._values.distances()
         for state in states:
             state.distance = distances.get(state.rank)
-        self._ranks_file.save(self._storage.folder, Ranks(time.time(), world_size, states), wait=final)
+        self._ranks_file.save(self._storage.folder, RankSnapshot(time.time(), world_size, states), wait=final)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ranktrack._model.evidence import ProcessId
-from ranktrack._model.messages import Answer, Join
+from ranktrack._model.messages import Join, PollAnswer
 
 QUIET = 5.0
 """The wait ends once no rank has logged, or been busy on its own, for this long."""
@@ -59,9 +59,10 @@ class Membership:
         member = self._members[rank]
         member.last_heard = now
         if has_values and rank:
-            member.has_logged, self._last_active = True, now
+            member.has_logged = True
+            self._last_active = now
 
-    def answer(self, rank: int, message: Answer, now: float) -> None:
+    def answer(self, rank: int, message: PollAnswer, now: float) -> None:
         member = self._members[rank]
         member.last_answered = message.request
         # A rank that waits in a collective is not late: it may well be waiting for rank 0.
@@ -77,7 +78,8 @@ class Membership:
 
     def note_fault(self, poll: int, now: float) -> None:
         """The launcher is about to end the job: wait only for what the ranks have when they get `poll`."""
-        self._fault_poll, self._waiting_since = poll, now
+        self._fault_poll = poll
+        self._waiting_since = now
 
     def should_wait(self, world_size: int, now: float) -> bool:
         if len(self.finished) >= world_size:
@@ -95,7 +97,8 @@ class Membership:
 
     def vanished(self, now: float) -> dict[int, float]:
         """The ranks that joined and are gone without a word, each with the earliest that it can have died."""
-        silent, found = self._silent(now), {}
+        silent = self._silent(now)
+        found = {}
         for rank, member in sorted(self._unanswered().items()):
             is_alive = self._is_alive(member.join.process)
             if is_alive is False or (is_alive is None and rank in silent):
@@ -116,3 +119,36 @@ class Membership:
         if now - self._waiting_since <= self._answer_time:
             return {}
         return {rank: m for rank, m in self._unanswered().items() if now - m.last_heard > self._answer_time}
+
+
+# MERGED from overload: Notices when the ranks log more than rank 0 gets through.
+
+
+BEHIND = 3.0
+"""A batch that has waited this long on its rank shows a backlog."""
+WARN_AFTER = 3.0  # the backlog after an outage is usually gone sooner
+_BETWEEN_BATCHES = 2.0
+
+
+class OverloadDetector:
+    """Knows whether rank 0 is behind, and warns if it stays so. Only the coordinator's thread calls it."""
+
+    def __init__(self, warn: Callable[[str, str], None]) -> None:
+        self._warn = warn
+        self._began = math.inf
+        self._last_seen = -math.inf
+
+    def update(self, delay: float, now: float) -> bool:
+        """`delay` is how long the latest batches had waited. Returns whether there is a backlog."""
+        if delay > BEHIND:
+            self._began = min(self._began, now)
+            self._last_seen = now
+            if now - self._began > WARN_AFTER:
+                self._warn(
+                    f"more is logged than rank 0 can keep up with. It is {delay:.0f} s behind, which a kill "
+                    "would lose: log fewer keys, or less often",
+                    "behind",
+                )
+        elif now - self._last_seen > _BETWEEN_BATCHES:
+            self._began = math.inf
+        return self._began <= now

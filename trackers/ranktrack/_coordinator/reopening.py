@@ -7,10 +7,11 @@ import time
 from collections.abc import Callable
 
 from ranktrack._capture import exits, signals
-from ranktrack._coordinator.storage import Storage
-from ranktrack._model.entries import Cause
-from ranktrack._runtime import Loop, Warnings, wait_until
-from ranktrack._transport import flight_recorder
+from ranktrack._coordinator.writer.run_writer import RunWriter
+from ranktrack._diagnosis.evidence import collectives
+from ranktrack._model.entries import CauseEntry
+from ranktrack._runtime.threads import Loop, wait_until
+from ranktrack._runtime.warnings import Warnings
 
 _TIME_LIMIT = 20.0  # launchers send SIGKILL 30 s after the others have failed
 _BETWEEN_LOOKS = 1.0
@@ -24,13 +25,13 @@ class Reopening:
     """
 
     def __init__(
-        self, storage: Storage, world_size: int, add_failure: Callable[[Storage], None], warn: Warnings
+        self, storage: RunWriter, world_size: int, add_failure: Callable[[RunWriter], None], warn: Warnings
     ) -> None:
         self._storage = storage
         self._world_size = world_size
         self._add_failure = add_failure
         self._warn = warn
-        self._recorded = flight_recorder.recorded()
+        self._recorded = collectives.recorded_operations()
         self._has_left = False
         # It has a thread of its own, since a signal may stop the main thread in the middle of its exit hooks.
         self._loop = Loop("reopening", self._turn, warn)
@@ -38,9 +39,9 @@ class Reopening:
         signals.watch(self._on_signal, warn)
         self._loop.start()
 
-    def _on_signal(self, cause: Cause) -> None:
+    def _on_signal(self, cause: CauseEntry) -> None:
         """The others fail once the group is destroyed, and the launcher then ends this process too."""
-        if not cause.handled and (flight_recorder.has_no_group() or exits.is_ending()):
+        if not cause.handled and (collectives.has_no_group() or exits.is_ending()):
             self._leave()
 
     def _leave(self) -> None:
@@ -50,7 +51,7 @@ class Reopening:
 
     def _turn(self) -> float | None:
         has_left = self._has_left
-        if flight_recorder.recorded() == self._recorded:
+        if collectives.recorded_operations() == self._recorded:
             if not has_left:
                 return _BETWEEN_LOOKS
             with self._warn.on_error("marking the run as failed"):
@@ -59,7 +60,7 @@ class Reopening:
 
     def _reopen(self) -> None:
         plan = dataclasses.replace(self._storage.plan, run_id=self._storage.folder.name, parent=None)
-        storage = Storage(plan, self._world_size, self._warn)
+        storage = RunWriter(plan, self._world_size, self._warn)
         try:
             storage.read_history()
             self._add_failure(storage)

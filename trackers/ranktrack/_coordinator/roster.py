@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ranktrack._coordinator.membership import Membership
-from ranktrack._model.entries import Cause
-from ranktrack._model.evidence import Beacon, Inspect, Inspection, Pulse, RankState
+from ranktrack._model.entries import CauseEntry
+from ranktrack._model.evidence import Beacon, Heartbeat, Inspection, InspectRequest, RankState
 
 _MOST_INSPECTIONS = 8
 _FIRST_RETRY = 4.0
@@ -22,9 +22,9 @@ class Roster:
         self._inspect_at: dict[int, float] = {}
         """The silence at which a rank is next inspected."""
 
-    def add(self, rank: int, message: Pulse | Beacon | Inspection | Cause) -> None:
+    def add(self, rank: int, message: Heartbeat | Beacon | Inspection | CauseEntry) -> None:
         state = self._state(message.of if isinstance(message, Inspection) else rank)
-        if isinstance(message, Pulse):
+        if isinstance(message, Heartbeat):
             state.pulse = message
         elif isinstance(message, Beacon):
             self.beacons[rank] = message
@@ -35,7 +35,8 @@ class Roster:
 
     def states(self, now: float, silent_after: float) -> list[RankState]:
         """Of all that have joined, in order."""
-        found, finished = [], self._membership.finished
+        found = []
+        finished = self._membership.finished
         for rank, heard in sorted(self._membership.last_heard().items()):
             state = self._state(rank)
             state.ending = state.ending or ("finished" if rank in finished else None)
@@ -46,7 +47,7 @@ class Roster:
             found.append(state)
         return found
 
-    def inspections(self, states: list[RankState]) -> Iterator[Inspect]:
+    def inspections(self, states: list[RankState]) -> Iterator[InspectRequest]:
         """For the silent ranks that have a neighbour who answers, at longer and longer intervals."""
         silent = {
             state.rank: state.silence for state in states if state.is_silent and state.rank in self.beacons
@@ -59,8 +60,9 @@ class Roster:
         neighbours = {self.beacons[rank].process[0]: rank for rank in able}
         for rank in due:
             self._inspect_at[rank] = max(silent[rank] + _FIRST_RETRY, 1.5 * silent[rank])
-            if (by := neighbours.get(self.beacons[rank].process[0])) is not None:
-                yield Inspect(by, rank, self.beacons[rank])
+            by = neighbours.get(self.beacons[rank].process[0])
+            if by is not None:
+                yield InspectRequest(by, rank, self.beacons[rank])
 
     def _state(self, rank: int) -> RankState:
         if rank not in self._states:

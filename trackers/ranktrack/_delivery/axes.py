@@ -24,7 +24,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ranktrack._delivery.translate import Item
+from ranktrack._delivery.cursors import Item
 from ranktrack._journal.lines import JournalReader
 from ranktrack._model.entries import (
     AtStep,
@@ -34,11 +34,11 @@ from ranktrack._model.entries import (
     HistogramEntry,
     ImageEntry,
     MediaEntry,
+    PointBatch,
     RewindEntry,
     StartEntry,
-    Tables,
 )
-from ranktrack._model.names import Names
+from ranktrack._model.names import KeyNames
 from ranktrack._model.records import Distribution, Image, Media, MetricDefinition, Point, Record, Rows
 from ranktrack._model.sources import TRACKER, is_own, source_of, tag_of
 
@@ -163,14 +163,14 @@ class _Files:
     counts: Counter[int] = field(default_factory=Counter)
 
 
-class Axes:
+class AxisSteps:
     """Owns a second reading of the journal, which runs ahead of the feed. For the follower's thread.
 
     That reading begins only once an axis is declared, and keeps 32 bytes for each point of an axis. It
     knows keys as the journal stores them, with their source, whereas records have their names.
     """
 
-    def __init__(self, journal: JournalReader, offset: int, names: Names) -> None:
+    def __init__(self, journal: JournalReader, offset: int, names: KeyNames) -> None:
         """`offset` and `names` are the feed's. `journal` must not be, since a reader remembers its place."""
         self._by_name: dict[str, str] = {}
         self._names = names
@@ -326,8 +326,8 @@ class Axes:
             self._attempts.append(_Attempt(line, entry.time))
         elif not self._attempts:  # The first line is damaged.
             self._attempts.append(_Attempt(line - 1, 0))
-        self._attempts[-1].note(line, max(entry.us) / 1e6 if isinstance(entry, Tables) else entry.time)
-        if isinstance(entry, Tables):
+        self._attempts[-1].note(line, max(entry.us) / 1e6 if isinstance(entry, PointBatch) else entry.time)
+        if isinstance(entry, PointBatch):
             self._read_points(entry, line)
         elif isinstance(entry, DefinitionEntry) and entry.x:
             self._definitions.append((entry.pattern, _axis_key(entry.x)))
@@ -343,7 +343,7 @@ class Axes:
                 if key and key.last and key.last[0].step > entry.step:
                     key.last = None
 
-    def _read_points(self, tables: Tables, line: int) -> None:
+    def _read_points(self, tables: PointBatch, line: int) -> None:
         if tables.whole:
             self._add_keys(tables.keys, line)
         else:
@@ -356,7 +356,7 @@ class Axes:
                 if name in self._axes:
                     self._read_axis(name, zip(moments, [row[column] for row in values], strict=True), tables)
 
-    def _read_axis(self, name: str, points: Iterable[tuple[_Moment, float]], tables: Tables) -> None:
+    def _read_axis(self, name: str, points: Iterable[tuple[_Moment, float]], tables: PointBatch) -> None:
         for at, value in points:
             if tables.whole:
                 self._open_points.pop((name, at.step), None)
@@ -395,7 +395,7 @@ def _matches(stored: str, pattern: str) -> bool:
 
 
 def _each_table(
-    tables: Tables, line: int
+    tables: PointBatch, line: int
 ) -> Iterator[tuple[tuple[str, ...], list[_Moment], list[list[float]]]]:
     """Each table's keys, and for each of its rows the moment and the values."""
     values = np.frombuffer(tables.values, "<f8")

@@ -15,9 +15,9 @@ from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
 from ranktrack._journal import files, masking
+from ranktrack._model.backend import Backend
 from ranktrack._model.records import (
     Artifact,
-    Backend,
     Console,
     Media,
     MetricDefinition,
@@ -27,7 +27,7 @@ from ranktrack._model.records import (
     RunInfo,
     Status,
 )
-from ranktrack._model.secrets import Known, News, process_masker
+from ranktrack._model.secrets import KnownSecrets, NewSecrets, process_masker
 
 _USERS_FIELDS = "name", "key", "text", "caption", "uri", "where", "group", "notes", "tags"
 _USERS_DATA = "values", "dropped", "rows", "summary"
@@ -45,7 +45,7 @@ class MaskedBackend:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._stored_without = Known()
+        self._stored_without = KnownSecrets()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
@@ -73,20 +73,20 @@ class MaskedBackend:
         mask_stored = getattr(self._backend, "mask_stored", None)
         if mask_stored and known.secrets:
             with contextlib.suppress(FileNotFoundError):  # the run folder is being moved
-                mask_stored(lambda data: masking.overwritten(data, known), masking.other_copy)
+                mask_stored(lambda data: masking.mask_bytes(data, known), masking.mask_backend_copy)
 
 
 def masked_info(info: RunInfo) -> RunInfo:
     return _fields(info, _known())
 
 
-def _known() -> Known:
+def _known() -> KnownSecrets:
     if _inlet:
         _inlet.read()
     return process_masker.known
 
 
-def _records(records: Sequence[Record], known: Known) -> Sequence[Record]:
+def _records(records: Sequence[Record], known: KnownSecrets) -> Sequence[Record]:
     if not isinstance(records[0], Point):
         return [_record(record, known) for record in records]
     points = cast("Sequence[Point]", records)
@@ -97,13 +97,13 @@ def _records(records: Sequence[Record], known: Known) -> Sequence[Record]:
     return [dataclasses.replace(point, key=masked[point.key]) for point in points]
 
 
-def _metric_key(key: str, known: Known) -> str:
+def _metric_key(key: str, known: KnownSecrets) -> str:
     """A short checksum keeps apart the curves whose keys differ only in a secret."""
     masked = known.without_words.text(key)
     return key if masked == key else f"{masked}-{zlib.crc32(key.encode()) & 0xFFFF:04x}"
 
 
-def _record(record: Record, known: Known) -> Record:
+def _record(record: Record, known: KnownSecrets) -> Record:
     if isinstance(record, Console):
         return dataclasses.replace(record, text=known.text(record.text, keep_size=True))
     if isinstance(record, MetricDefinition):
@@ -113,12 +113,12 @@ def _record(record: Record, known: Known) -> Record:
         return dataclasses.replace(record, finding=_fields(record.finding, known))
     if isinstance(record, Artifact | Media):
         with contextlib.suppress(FileNotFoundError):  # a superseded copy may be deleted at any moment
-            masking.stored_copy(files.follow_renaming(record.path))
+            masking.mask_stored_copy(files.follow_renaming(record.path))
         record = dataclasses.replace(record, path=files.follow_renaming(record.path))
     return _fields(record, known)
 
 
-def _fields(record: _Masked, known: Known) -> _Masked:
+def _fields(record: _Masked, known: KnownSecrets) -> _Masked:
     instance: Any = record
     names = [name for name in (*_USERS_FIELDS, *_USERS_DATA) if hasattr(record, name)]
     changed: _Masked = dataclasses.replace(
@@ -138,7 +138,7 @@ class SecretPipe:
         self.far_end, self._near_end = os.pipe()
         os.set_blocking(self._near_end, False)
         self._process_id = os.getpid()
-        self._news = News()
+        self._news = NewSecrets()
         self._unsent = b""
         self._sending = threading.Lock()
         process_masker.listeners.add(self.send)
@@ -148,7 +148,8 @@ class SecretPipe:
         """Call it regularly too: the pipe may have been full, or in use by another thread."""
         if os.getpid() == self._process_id and self._sending.acquire(blocking=False):
             try:
-                if secrets := self._news.take():
+                secrets = self._news.take()
+                if secrets:
                     self._unsent += json.dumps(secrets).encode() + b"\n"
                 if self._unsent:
                     with contextlib.suppress(OSError):

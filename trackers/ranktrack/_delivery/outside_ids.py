@@ -15,8 +15,9 @@ import os
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from ranktrack._delivery import positions
-from ranktrack._journal import summary
+from ranktrack._delivery import cursors
+from ranktrack._journal.layout import replace_file
+from ranktrack._journal.read import summary
 from ranktrack._model.records import RunInfo
 
 VARIABLES = {"comet": "COMET_EXPERIMENT_KEY", "mlflow": "MLFLOW_RUN_ID", "wandb": "WANDB_RUN_ID"}
@@ -61,13 +62,13 @@ def resolved(info: RunInfo, backend: TakesOutsideIds, name: str, *, is_sync: boo
 
     def has_begun(outside_id: str) -> bool:
         destination = backend.destination(dataclasses.replace(info, outside_id=outside_id))
-        return positions.path_for(info.dir, name, destination).exists()
+        return cursors.path_for(info.dir, name, destination).exists()
 
     answers = _Answers(info.dir, name)
     offered = backend.offered_id(info)
     if offered and offered not in answers:
         is_first = summary.load(info.dir).launch.get("number", 0) == 0
-        is_elsewhere = is_sync and positions.furthest(info.dir, name).offset > 0
+        is_elsewhere = is_sync and cursors.furthest(info.dir, name).offset > 0
         may_claim = has_begun(offered) or (is_first and not is_elsewhere)
         answers.note(offered, may_claim and _claim(info.dir, name, offered))
     claimed = answers.latest_claim()
@@ -88,7 +89,7 @@ class _Answers:
     """Each id that a run was offered for one backend, and whether the run got it."""
 
     def __init__(self, folder: Path, backend: str) -> None:
-        self._path = positions.folder_for(folder, backend) / _ANSWERS
+        self._path = cursors.folder_for(folder, backend) / _ANSWERS
         try:
             self._answers: dict[str, bool] = json.loads(self._path.read_bytes())
         except (FileNotFoundError, ValueError):
@@ -105,7 +106,7 @@ class _Answers:
         # Without `parents`, a run folder that was moved is not created again.
         self._path.parent.parent.mkdir(exist_ok=True)
         self._path.parent.mkdir(exist_ok=True)
-        summary.replace_file(self._path, json.dumps(self._answers).encode())
+        replace_file(self._path, json.dumps(self._answers).encode())
 
 
 def _claim(folder: Path, backend: str, outside_id: str) -> bool:

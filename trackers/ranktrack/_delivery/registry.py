@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib.util
 from typing import TYPE_CHECKING
 
-from ranktrack._model.records import Backend, TrackerError
+from ranktrack._model.backend import Backend
+from ranktrack._model.records import TrackerError
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -64,7 +65,8 @@ def installed() -> dict[str, EntryPoint]:
 
 
 def create(name: str) -> Backend:
-    if (point := installed().get(name)) is None:
+    point = installed().get(name)
+    if point is None:
         raise TrackerError(f"no installed package registers the backend {name!r}: reinstall it")
     backend: Backend = point.load()()
     return backend

@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from ranktrack._delivery.positions import Position
+from ranktrack._delivery.cursors import Cursor
+from ranktrack._model.backend import Incompatible, KindRefused
 from ranktrack._model.entries import Tagged
 from ranktrack._model.records import TrackerError
-from ranktrack._model.refusals import Incompatible, KindRefused
 from ranktrack._model.secrets import process_masker
 from ranktrack._model.text import cut, encodable
-from ranktrack._runtime import is_shortage
+from ranktrack._runtime.warnings import is_shortage
 
 
 class Opened(Tagged, tag="opened", frozen=True):
@@ -50,7 +52,7 @@ class Handed(Tagged, tag="handed", frozen=True):
 
 
 class Confirmed(Tagged, tag="confirmed", frozen=True):
-    position: Position
+    position: Cursor
     is_in_folder: bool
     """Whether the destination is inside the run folder, and so shares its fate."""
 
@@ -59,18 +61,19 @@ class Done(Tagged, tag="done", frozen=True):
     delivered: bool
 
 
-News = Opened | Remark | Waiting | Trouble
+UserReport = Opened | Remark | Waiting | Trouble
 """The reports that are for the user."""
-Report = News | Handed | Confirmed | Done
+UploaderReport = UserReport | Handed | Confirmed | Done
 
 
 class Reporter:
     """Words an uploader's reports, with secrets masked. Any thread may call it."""
 
     def __init__(
-        self, send: Callable[[Report], None], options: Mapping[str, Any], *, in_trainer: bool
+        self, send: Callable[[UploaderReport], None], options: Mapping[str, Any], *, in_trainer: bool
     ) -> None:
-        self.send, self._in_trainer = send, in_trainer
+        self.send = send
+        self._in_trainer = in_trainer
         self._last_remark = ""
         process_masker.learn({**os.environ, "options": options})
 
@@ -97,3 +100,21 @@ class Reporter:
 
     def masked(self, text: str) -> str:
         return encodable(cut(process_masker.text(text), 2000))
+
+
+@dataclass(frozen=True)
+class UploadTask:
+    folder: Path
+    backend: str
+    options: Mapping[str, Any]
+    attempt: int | None
+    """Where the live attempt to follow begins. None delivers what is there now, for `sync`."""
+    patience: float
+    """How long to go on without progress once the process that asked is gone."""
+    position: Cursor | None = None
+    """What an earlier uploader of this attempt had confirmed, in case it could not be saved."""
+
+
+def wrap_up_time(seconds: float) -> float:
+    """How much of the time that is left is kept for closing the run."""
+    return min(seconds / 3, 10.0)

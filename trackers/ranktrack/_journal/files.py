@@ -14,15 +14,15 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from ranktrack._journal import masking
-from ranktrack._journal.lines import JOURNAL
+from ranktrack._journal.layout import FILES, JOURNAL
 from ranktrack._model.entries import ArtifactEntry, FileEntry, FilePart, ImageEntry, MediaEntry
 from ranktrack._model.records import TrackerError
 from ranktrack._model.secrets import MASK, process_masker
 from ranktrack._model.text import checked_path
-from ranktrack._runtime import is_shortage
+from ranktrack._runtime.warnings import is_shortage
 
-FILES = "files"
-MAX_WAITING_BYTES, MAX_WAITING_SHARE = 10 << 30, 0.25
+MAX_WAITING_BYTES = 10 << 30
+MAX_WAITING_SHARE = 0.25
 """For superseded copies. The share is of the room that the disk would have without them."""
 MASKING_TOPIC = "secrets in files"
 _STORES = "mlruns", "mlflow.db", "mlflow.db.lock", "mlflow.db-*", ".cometml-runs"
@@ -54,7 +54,7 @@ def mask_new(root: Path, entry: FileEntry, progress: Callable[[], object]) -> li
     if copy is None:
         return []
     try:
-        return masking.new_copy(copy, progress)
+        return masking.mask_new_copy(copy, progress)
     except OSError as error:
         if not is_shortage(error):  # which passes, so that it can be tried again
             delete(copy)
@@ -255,7 +255,8 @@ class Copies:
             for entry, _ in self._superseded
         }
         names: set[str] = set()
-        if waiting := sum(self._sizes.values()):
+        waiting = sum(self._sizes.values())
+        if waiting:
             limit = min(MAX_WAITING_BYTES, (shutil.disk_usage(folder).free + waiting) * MAX_WAITING_SHARE)
             for entry, end in list(self._superseded):
                 if waiting > limit and (path := locate(folder, entry)) and self._has_successor(folder, entry):

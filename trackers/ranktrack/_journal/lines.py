@@ -7,31 +7,31 @@ import io
 import json
 import math
 import os
+import secrets
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import get_args
 
 import msgspec
 import numpy as np
 
-from ranktrack._journal import rewrites
+from ranktrack._journal.layout import JOURNAL, is_at
 from ranktrack._journal.packing import UnknownKey, Unpacker
 from ranktrack._model.entries import (
+    CompleteEntry,
     Entry,
     Line,
     NamesEntry,
     PackEntry,
+    PointBatch,
     PointsEntry,
     StartEntry,
-    Tables,
-    WholeEntry,
 )
 from ranktrack._model.records import TrackerError
-from ranktrack._runtime import is_shortage
+from ranktrack._runtime.warnings import is_shortage
 
 FORMAT = 3
-JOURNAL = "journal.jsonl"
 
 _PREFIX = b'{"crc":"%08x",'
 _BODY = len(_PREFIX % 0)
@@ -65,30 +65,24 @@ def damage_note(folder: Path, begin: int, end: int) -> str:
     return f"skipped a damaged line of {folder / JOURNAL}, bytes {begin} to {end}"
 
 
-def is_at(descriptor: int, path: Path) -> bool:
-    """Whether `path` still names the open file."""
-    try:
-        return os.path.samestat(os.fstat(descriptor), path.stat())
-    except OSError:
-        return False
-
-
 class JournalReader:
     """Holds a journal open, so that it reads the same file whatever happens to the folder.
 
-    It gives the points of every format as `Tables`. `damaged` gets the offsets of each skipped line.
+    It gives the points of every format as `PointBatch`. `damaged` gets the offsets of each skipped line.
     """
 
     def __init__(self, folder: Path, damaged: Callable[[int, int], None]) -> None:
-        self._path, self._damaged = folder / JOURNAL, damaged
+        self._path = folder / JOURNAL
+        self._damaged = damaged
         try:
             self._file = self._path.open("rb", buffering=0)
         except OSError as error:
             if is_shortage(error):
                 raise
             raise TrackerError(f"cannot read {self._path}: {error.strerror}") from error
-        self._unpacker, self._searched = Unpacker(), 0
-        self._provisional: dict[int, Tables] = {}
+        self._unpacker = Unpacker()
+        self._searched = 0
+        self._provisional: dict[int, PointBatch] = {}
         """The latest such entry by its offset, since a "whole" entry most often means that one."""
 
     @property
@@ -122,7 +116,8 @@ class JournalReader:
         for line, begin in self._lines(0, math.inf):
             if line.startswith(_KEY_NAMES, _BODY):
                 with contextlib.suppress(*_DAMAGE):
-                    if isinstance(entry := self._decode(line), NamesEntry):
+                    entry = self._decode(line)
+                    if isinstance(entry, NamesEntry):
                         yield entry, begin + len(line)
 
     def close(self) -> None:
@@ -145,7 +140,7 @@ class JournalReader:
         try:
             found = self._decode(line)
         except ValueError:  # a secret in it may be half masked
-            line = rewrites.settled_line(self._path.parent, self._file.fileno(), begin, len(line))
+            line = reread_line(self._path.parent, self._file.fileno(), begin, len(line))
             found = self._decode(line)
         match found:
             case PackEntry():
@@ -153,13 +148,14 @@ class JournalReader:
                 if not tables.whole:
                     self._provisional = {begin: tables}
                 return tables
-            case WholeEntry():
+            case CompleteEntry():
                 return self._provisional_at(begin - found.back, begin)._replace(whole=True)
             case PointsEntry():
-                height, width = len(found.steps), len(found.keys)
+                height = len(found.steps)
+                width = len(found.keys)
                 values = np.frombuffer(found.values, "<f8").reshape(width, height).T.tobytes()
                 shape = *found.position, width, height
-                return _checked(Tables(found.whole, [shape], found.keys, found.steps, found.us, values))
+                return _checked(PointBatch(found.whole, [shape], found.keys, found.steps, found.us, values))
             case StartEntry():
                 check_format(found.format, self._path.parent)
         return found
@@ -178,7 +174,7 @@ class JournalReader:
             entry: Line = msgspec.convert(fields, Line)
             return entry
 
-    def _unpack(self, entry: PackEntry, begin: int) -> Tables:
+    def _unpack(self, entry: PackEntry, begin: int) -> PointBatch:
         since = self._unpacker.since
         try:
             return self._unpacker.unpack(entry, begin)
@@ -188,26 +184,31 @@ class JournalReader:
             self._searched = at + len(line)
             if line.startswith(_NAMES, _BODY):
                 with contextlib.suppress(*_DAMAGE):  # or a name is in a later line still
-                    if isinstance(named := self._decode(line), PackEntry):
+                    named = self._decode(line)
+                    if isinstance(named, PackEntry):
                         self._unpacker.learn(named)
                         return self._unpacker.unpack(entry, begin)
         raise UnknownKey
 
-    def _provisional_at(self, begin: int, stop: int) -> Tables:
-        if tables := self._provisional.get(begin):
+    def _provisional_at(self, begin: int, stop: int) -> PointBatch:
+        tables = self._provisional.get(begin)
+        if tables:
             return tables
         line, _ = next(self._lines(max(begin, 0), stop), (b"", 0))
-        if not isinstance(entry := self._decode(line), PackEntry):
+        entry = self._decode(line)
+        if not isinstance(entry, PackEntry):
             raise ValueError("no points are there")
         return _checked(self._unpack(entry, begin))
 
 
-def _checked(tables: Tables) -> Tables:
+def _checked(tables: PointBatch) -> PointBatch:
     keys = steps = values = 0
     for _, _, _, width, height in tables.shapes:
         if width < 1 or height < 1:
             raise ValueError("an empty table")
-        keys, steps, values = keys + width, steps + height, values + width * height
+        keys = keys + width
+        steps = steps + height
+        values = values + width * height
     found = len(tables.keys), len(tables.steps), len(tables.us), len(tables.values)
     if not values or found != (keys, steps, steps, 8 * values):
         raise ValueError("the sizes do not match")
@@ -231,3 +232,59 @@ def read(
     """As `JournalReader.read`, for one pass."""
     with contextlib.closing(open_reader(folder, skipped)) as reader:
         yield from reader.read(start, with_points=with_points)
+
+
+# MERGED from rewrites: .journal.masked: the file that makes it safe to overwrite lines of the journal while
+# others read it.
+# MERGED from rewrites: The writer puts the new lines here first. A reader that finds a line half
+# overwritten, be it for an
+# MERGED from rewrites: instant or because the writer was killed, takes it from here. The file begins with a
+# mark that changes
+# MERGED from rewrites: with every rewrite, by which the caches know that they may hold what is now masked.
+
+
+MASKED = ".journal.masked"
+_MARK_LENGTH = 16
+
+
+def announce_rewrite(folder: Path, lines: Mapping[int, bytes]) -> None:
+    """`lines` are by their offset, and end in a newline. Call it with none once they are written."""
+    listed = b"".join(b"%d %b" % item for item in lines.items())
+    draft = folder / f"{MASKED}.new"
+    draft.write_bytes(secrets.token_hex(_MARK_LENGTH // 2).encode() + b"\n" + listed)
+    draft.replace(folder / MASKED)
+
+
+def rewrite_mark(folder: Path) -> str:
+    """Empty if no line was ever overwritten."""
+    return _read(folder, _MARK_LENGTH).decode(errors="replace")
+
+
+def announced_lines(folder: Path) -> dict[int, bytes]:
+    found = {}
+    for item in _read(folder).split(b"\n")[1:-1]:
+        offset, _, line = item.partition(b" ")
+        with contextlib.suppress(ValueError):
+            found[int(offset)] = line + b"\n"
+    return found
+
+
+def reread_line(folder: Path, journal: int, begin: int, size: int) -> bytes:
+    """For a line that has failed its checksum. `journal` is a descriptor."""
+    while True:
+        before = rewrite_mark(folder)
+        line = announced_lines(folder).get(begin, b"")
+        if len(line) != size:
+            line = os.pread(journal, size, begin)
+        if rewrite_mark(folder) == before:
+            return line
+
+
+def _read(folder: Path, size: int = -1) -> bytes:
+    try:
+        with (folder / MASKED).open("rb") as file:
+            return file.read(size)
+    except OSError as error:
+        if is_shortage(error):
+            raise
+        return b""

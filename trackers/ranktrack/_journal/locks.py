@@ -14,8 +14,8 @@ from pathlib import Path
 
 import msgspec
 
-from ranktrack._journal.lines import is_at
-from ranktrack._runtime import wait_until
+from ranktrack._journal.layout import is_at
+from ranktrack._runtime.threads import wait_until
 
 _HEARTBEAT_WAIT = 3.0
 """A live writer touches its lock twice a second."""

@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 import msgspec
 
 from ranktrack._model import secret_files
-from ranktrack._model.entries import Summary, TextEntry
-from ranktrack._model.secret_files import Kind
-from ranktrack._model.secrets import Known, process_masker
+from ranktrack._model.entries import RunSummary, TextEntry
+from ranktrack._model.secret_files import FileKind
+from ranktrack._model.secrets import KnownSecrets, process_masker
 
 MAX_FILE_BYTES = 16 << 20
 """A larger file is not searched."""
@@ -36,7 +36,7 @@ DRAFT = ".masked.new"
 _Struct = TypeVar("_Struct", bound=msgspec.Struct)
 
 
-def labels(entry: _Struct) -> _Struct:
+def mask_labels(entry: _Struct) -> _Struct:
     """Masks the free text of an entry or a summary, by form and by name as well as what is known."""
     changes: dict[str, Any] = {}
     for field in _LABELS:
@@ -55,31 +55,31 @@ class MaskedSummary:
     """Gives the same object until the summary changes or a secret is learnt. One thread calls it."""
 
     def __init__(self) -> None:
-        self._last: tuple[Summary, Known, Summary] | None = None
+        self._last: tuple[RunSummary, KnownSecrets, RunSummary] | None = None
 
-    def of(self, run: Summary) -> Summary:
+    def of(self, run: RunSummary) -> RunSummary:
         known = process_masker.known
         if not (self._last and self._last[0] is run and self._last[1] is known):
-            self._last = run, known, labels(run)
+            self._last = run, known, mask_labels(run)
         return self._last[2]
 
 
-def lines(data: bytes, known: Known) -> bytes:
+def mask_lines(data: bytes, known: KnownSecrets) -> bytes:
     """Masks the known secrets in lines of JSON. Each keeps its length, so that no offset moves."""
     if not known.occur_in(data):
         return data
     return b"\n".join(_line(line, known) if known.occur_in(line) else line for line in data.split(b"\n"))
 
 
-def _line(line: bytes, known: Known) -> bytes:
+def _line(line: bytes, known: KnownSecrets) -> bytes:
     body = line.rstrip(b"\r")
     try:
         fields = json.loads(body)
     except ValueError:
-        return overwritten(line, known)
+        return mask_bytes(line, known)
     has_checksum = body.startswith(b'{"crc":')
     if not isinstance(fields, dict) or (has_checksum and body != _with_checksum(body[_BODY:])):
-        return overwritten(line, known)  # a damaged line must not be given a good checksum
+        return mask_bytes(line, known)  # a damaged line must not be given a good checksum
     if fields.get("kind") in _OF_METRICS:
         return line
     fields.pop("crc", None)
@@ -91,7 +91,7 @@ def _line(line: bytes, known: Known) -> bytes:
     room = len(body) - _BODY + 1 if has_checksum else len(body)
     text = json.dumps(masked, separators=(",", ":")).encode()
     if len(text) > room:  # it was written with fewer escapes
-        text = b"{" + overwritten(body[len(body) - room + 1 :], known)
+        text = b"{" + mask_bytes(body[len(body) - room + 1 :], known)
     padded = text[:-1].ljust(room - 1) + b"}"
     return (_with_checksum(padded[1:]) if has_checksum else padded) + line[len(body) :]
 
@@ -100,29 +100,29 @@ def _with_checksum(body: bytes) -> bytes:
     return _CHECKSUM % zlib.crc32(body) + body
 
 
-def overwritten(data: bytes, known: Known) -> bytes:
+def mask_bytes(data: bytes, known: KnownSecrets) -> bytes:
     """With a star for each byte of a secret, for data of any format."""
     for secret in known.encoded:
         data = data.replace(secret, b"*" * len(secret))
     return data
 
 
-def new_copy(copy: Path, progress: Callable[[], object]) -> list[str]:
+def mask_new_copy(copy: Path, progress: Callable[[], object]) -> list[str]:
     """Masks the run's new copy of a file or folder. Returns the names of the files that held a secret."""
     masked = []
     data_left = MAX_DATA_BYTES
     # Configs come first, since the other files may quote their secrets.
-    for path, kind in sorted(_text_files(copy), key=lambda file: file[1] is not Kind.CONFIG):
-        if kind is Kind.DATA:
+    for path, kind in sorted(_text_files(copy), key=lambda file: file[1] is not FileKind.CONFIG):
+        if kind is FileKind.DATA:
             data_left -= path.stat().st_size
-        if _mask_file(path, kind, copy.parent, recognise=kind is not Kind.DATA or data_left >= 0):
+        if _mask_file(path, kind, copy.parent, recognise=kind is not FileKind.DATA or data_left >= 0):
             masked.append(path.relative_to(copy).as_posix() if path != copy else path.name)
         progress()
     _mask_names(copy)
     return masked
 
 
-def stored_copy(copy: Path, progress: Callable[[], object] = lambda: None) -> bool:
+def mask_stored_copy(copy: Path, progress: Callable[[], object] = lambda: None) -> bool:
     """Masks the known secrets in a copy that is in the journal. Returns whether its contents held one.
 
     The writer and the uploaders may do so at once. The copy is renamed if its name holds a secret.
@@ -136,8 +136,8 @@ def stored_copy(copy: Path, progress: Callable[[], object] = lambda: None) -> bo
     return has_changed
 
 
-def other_copy(path: Path) -> None:
-    """As `stored_copy`, for a file or folder that a backend has written, and only it writes to."""
+def mask_backend_copy(path: Path) -> None:
+    """As `mask_stored_copy`, for a file or folder that a backend has written, and only it writes to."""
     for file, kind in _text_files(path):
         _mask_file(file, kind, path.parent, recognise=False)
     _mask_names(path)
@@ -161,7 +161,7 @@ def _all_in(copy: Path) -> list[Path]:
     return [copy, *copy.rglob("*")] if copy.is_dir() and not copy.is_symlink() else [copy]
 
 
-def _text_files(copy: Path) -> Iterator[tuple[Path, Kind]]:
+def _text_files(copy: Path) -> Iterator[tuple[Path, FileKind]]:
     """Those that may be text, by their name and size."""
     for path in _all_in(copy):
         kind = secret_files.kind_of(path)
@@ -169,7 +169,7 @@ def _text_files(copy: Path) -> Iterator[tuple[Path, Kind]]:
             yield path, kind
 
 
-def _mask_file(path: Path, kind: Kind, drafts: Path, *, recognise: bool) -> bool:
+def _mask_file(path: Path, kind: FileKind, drafts: Path, *, recognise: bool) -> bool:
     with path.open("rb") as file:
         head = file.read(secret_files.HEAD_BYTES)
         found = secret_files.decoded(head + file.read()) if secret_files.may_be_text(head) else None
@@ -179,7 +179,7 @@ def _mask_file(path: Path, kind: Kind, drafts: Path, *, recognise: bool) -> bool
     masked = secret_files.without_known(text, kind, process_masker.known)
     if recognise:
         masked, secrets = secret_files.without_recognised(masked, kind)
-        if secrets and kind is Kind.CONFIG:
+        if secrets and kind is FileKind.CONFIG:
             process_masker.remember_parts(secrets)
             masked = secret_files.without_known(masked, kind, process_masker.known)
     if masked == text:

@@ -12,9 +12,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ranktrack._journal.points import Ints, Numbering
-from ranktrack._model.blocks import Block
-from ranktrack._model.entries import PackEntry, Tables, WholeEntry
+from ranktrack._model.blocks import Block, Ints, Numbering
+from ranktrack._model.entries import CompleteEntry, PackEntry, PointBatch
 
 VALUES_PER_LINE = 10_000
 _RENUMBER_AFTER = 200
@@ -35,7 +34,8 @@ class Pack(msgspec.Struct, array_like=True, frozen=True, gc=False):
     values: bytes
 
 
-_encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Pack).decode
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Pack).decode
 
 
 class Packer:
@@ -46,11 +46,12 @@ class Packer:
 
     def _renumber(self, offset: int) -> None:
         self._numbers = Numbering()
-        self._since, self._name_cost = offset, 0
+        self._since = offset
+        self._name_cost = 0
         self._named_once = self._named_twice = 0
         self._provisional: deque[tuple[Pack, bytes, int]] = deque(maxlen=_RECENT)
 
-    def pack(self, blocks: Sequence[Block], offset: int) -> PackEntry | WholeEntry:
+    def pack(self, blocks: Sequence[Block], offset: int) -> PackEntry | CompleteEntry:
         """For one of the lists that `lines_of` gives."""
         self._renumber_if_due(offset)
         shapes = ((b.round, b.lap, b.visit, len(b.keys), len(b.steps)) for b in blocks)
@@ -66,11 +67,12 @@ class Packer:
         )
         return self._entry(pack, _pack_ranks(blocks), blocks[0].whole, offset)
 
-    def repack(self, tables: Tables, offset: int) -> PackEntry | WholeEntry:
+    def repack(self, tables: PointBatch, offset: int) -> PackEntry | CompleteEntry:
         """For points that were read from another journal."""
         self._renumber_if_due(offset)
         keys = _ranges(self._numbers.of(tables.keys))
-        steps, us = _differences(np.array(tables.steps)), _differences(np.array(tables.us))
+        steps = _differences(np.array(tables.steps))
+        us = _differences(np.array(tables.us))
         pack = Pack(False, 0, _counted(tables.shapes), keys, steps, us, tables.values)
         return self._entry(pack, tables.ranks, tables.whole, offset)
 
@@ -78,18 +80,20 @@ class Packer:
         if offset - self._since > _RENUMBER_AFTER * self._name_cost:
             self._renumber(offset)
 
-    def _entry(self, pack: Pack, ranks: bytes, whole: bool, offset: int) -> PackEntry | WholeEntry:
+    def _entry(self, pack: Pack, ranks: bytes, whole: bool, offset: int) -> PackEntry | CompleteEntry:
         if not whole:
             self._provisional.append((pack, ranks, offset))
         elif same := [at for *earlier, at in self._provisional if earlier == [pack, ranks]]:
-            return WholeEntry(back=offset - same[-1])
+            return CompleteEntry(back=offset - same[-1])
         pack = msgspec.structs.replace(pack, whole=whole, since=offset - self._since)
         return PackEntry(names=self._new_names(), data=_encode(pack), ranks=ranks)
 
     def _new_names(self) -> bytes:
         """Each name is in two lines, so that one damaged line costs no other."""
-        first, count = self._named_twice, len(self._numbers)
-        self._named_twice, self._named_once = self._named_once, count
+        first = self._named_twice
+        count = len(self._numbers)
+        self._named_twice = self._named_once
+        self._named_once = count
         if first == count:
             return b""
         names = list(itertools.islice(reversed(self._numbers), count - first))[::-1]
@@ -105,25 +109,31 @@ def lines_of(blocks: Iterable[Block]) -> Iterator[list[Block]]:
     """
     whole: list[Block] = []
     provisional: list[Block] = []
-    keys, known = set[str](), 0
+    keys = set[str]()
+    known = 0
     for block in blocks:
         if block.whole and provisional:
             keys.update(*(earlier.keys for earlier in provisional[known:]))
             known = len(provisional)
             if not keys.isdisjoint(block.keys):
                 yield from itertools.chain(_filled(whole), _filled(provisional))
-                whole, provisional, keys, known = [], [], set(), 0
+                whole = []
+                provisional = []
+                keys = set()
+                known = 0
         (whole if block.whole else provisional).append(block)
     yield from itertools.chain(_filled(whole), _filled(provisional))
 
 
 def _filled(blocks: Iterable[Block]) -> Iterator[list[Block]]:
-    line, size = list[Block](), 0
+    line = list[Block]()
+    size = 0
     for block in blocks:
         for part in _split(block) if block.values.size > VALUES_PER_LINE else (block,):
             if line and size + part.values.size > VALUES_PER_LINE:
                 yield line
-                line, size = [], 0
+                line = []
+                size = 0
             line.append(part)
             size += part.values.size
     if line:
@@ -153,10 +163,11 @@ def _pack_ranks(blocks: Sequence[Block]) -> bytes:
     return packed
 
 
-def unpack_ranks(tables: Tables) -> Ints:
+def unpack_ranks(tables: PointBatch) -> Ints:
     """The lowest rank of each of `tables.values`, and the highest, as two rows; -1 if unknown."""
     count = len(tables.values) // 8
-    if not (size := len(tables.ranks) // count):
+    size = len(tables.ranks) // count
+    if not size:
         return np.full((2, count), -1)
     codes = np.frombuffer(tables.ranks, f"<u{size}").astype(np.int64)
     ranks: Ints = np.array(np.divmod(codes, 1 << 4 * size)[::-1]) - 1
@@ -203,10 +214,12 @@ class Unpacker:
         self._names += [""] * (first - len(self._names))
         self._names[first : first + len(names)] = names
 
-    def unpack(self, entry: PackEntry, offset: int) -> Tables:
+    def unpack(self, entry: PackEntry, offset: int) -> PointBatch:
         pack = _decode(entry.data)
         if offset - pack.since != self.since:
-            self.since, self._names, self._ranges = offset - pack.since, [], []
+            self.since = offset - pack.since
+            self._names = []
+            self._ranges = []
         if entry.names:
             self.learn(entry)
         if pack.keys != self._ranges:
@@ -219,5 +232,6 @@ class Unpacker:
         shapes = []
         for shape in pack.shapes:
             shapes += [shape[1:]] * shape[0]
-        steps, us = list(itertools.accumulate(pack.steps)), list(itertools.accumulate(pack.us))
-        return Tables(pack.whole, shapes, self._keys, steps, us, pack.values, entry.ranks)
+        steps = list(itertools.accumulate(pack.steps))
+        us = list(itertools.accumulate(pack.us))
+        return PointBatch(pack.whole, shapes, self._keys, steps, us, pack.values, entry.ranks)

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ranktrack._model.arrays import Floats, Indexes, Mask, flat_places
+from ranktrack._model.arrays import Floats, Indexes, Mask, flat_indexes
 
 Reduce = Literal["mean", "sum", "min", "max"]
 
@@ -46,7 +46,7 @@ class Aggregation:
 
     def merge(self, into: Partials, rows: Indexes, parts: Partials) -> None:
         """Add each of `parts`, in order, to the row of `into` that `rows` names."""
-        cells = flat_places(rows, into.total.shape[1]) if into.total.ndim == 2 else rows
+        cells = flat_indexes(rows, into.total.shape[1]) if into.total.ndim == 2 else rows
         with np.errstate(all="ignore"):
             self.combine.at(into.total.reshape(-1), cells, parts.total.ravel())
             np.add.at(into.weight, rows, parts.weight)
@@ -56,7 +56,8 @@ class Aggregation:
         self, into: Partials, rows: Indexes, spans: Iterable[Floats], weights: Floats, ranks: Floats
     ) -> None:
         """As `start` and `merge`, several times faster, for spans of values that each go to adjacent rows."""
-        is_weighted, start = self.is_weighted and (weights != 1).any(), 0
+        is_weighted = self.is_weighted and (weights != 1).any()
+        start = 0
         with np.errstate(all="ignore"):
             for values in spans:
                 first, end = rows.item(start), start + len(values)

@@ -39,7 +39,7 @@ def lengths_of(starts: Indexes, end: int) -> Indexes:
     return ends - starts
 
 
-def flat_places(rows: Indexes, width: int) -> Indexes:
+def flat_indexes(rows: Indexes, width: int) -> Indexes:
     """Where the cells of these rows are in the flattened table. `ufunc.at` is quick in one dimension only."""
     return (rows[:, None] * width + np.arange(width)).ravel()
 
@@ -53,7 +53,8 @@ def sort_order(columns: Columns) -> Indexes:
     """A stable order of rows of whole numbers, by the first column and then by each next one."""
     varying = []
     for column in columns[::-1] if len(columns[0]) else ():
-        low, high = column.min(), column.max()
+        low = column.min()
+        high = column.max()
         if low != high:  # as 16 bits if they fit, which NumPy sorts in linear time
             varying.append((column - low).astype(np.uint16) if high - low < 1 << 16 else column)
     return np.lexsort(varying) if varying else np.arange(len(columns[0]))
@@ -109,10 +110,12 @@ def widened(table: NDArray[Any], size: int, fill: Any) -> NDArray[Any]:
 
 def _groups_without_sorting(columns: Columns) -> tuple[Indexes, Indexes] | None:
     """If only the last column varies, and within a narrow range, as the steps of many ranks do."""
-    last, low = columns[-1], columns[-1].min()
+    last = columns[-1]
+    low = columns[-1].min()
     if last.max() - low > len(last) or any(column.min() != column.max() for column in columns[:-1]):
         return None
-    offsets, firsts = (last - low).astype(np.intp), np.full(int(last.max() - low) + 1, len(last))
+    offsets = (last - low).astype(np.intp)
+    firsts = np.full(int(last.max() - low) + 1, len(last))
     np.minimum.at(firsts, offsets, np.arange(len(last)))
     is_present = firsts < len(last)
     return firsts[is_present], (is_present.cumsum() - 1)[offsets]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from ranktrack._model.arrays import Floats
 
-Ranks = NDArray[np.int32]
+RankArray = NDArray[np.int32]
 
 
 class Block(NamedTuple):
@@ -31,7 +32,7 @@ class Block(NamedTuple):
     """A row for each step, and a column for each key."""
     whole: bool
     """If not, some rank may still add to these points."""
-    ranks: Ranks | None = None
+    ranks: RankArray | None = None
     """Two arrays like `values`: which rank logged the lowest value, and which the highest; -1 if unknown."""
 
 
@@ -62,3 +63,31 @@ def _each_step(block: Block) -> Iterator[Block]:
         yield block._replace(
             steps=block.steps[row], times=block.times[row], values=block.values[row], ranks=ranks
         )
+
+
+Ints = NDArray[np.int64]
+
+
+class Numbering(dict[str, int]):
+    """Numbers keys in the order in which they are first looked up."""
+
+    def __init__(self, keys: Sequence[str] = ()) -> None:
+        super().__init__(zip(keys, itertools.count()))
+        self._recent: dict[tuple[str, ...], Ints] = {}
+        self._last: tuple[tuple[str, ...], Ints] = (), np.empty(0, np.int64)
+
+    def __missing__(self, key: str) -> int:
+        self[key] = number = len(self)
+        return number
+
+    def of(self, keys: tuple[str, ...]) -> Ints:
+        """Most runs log the same few sets of keys again and again, so those are remembered."""
+        if keys is self._last[0]:  # even hashing thousands of keys takes time
+            return self._last[1]
+        numbers = self._recent.get(keys)
+        if numbers is None:
+            if len(self._recent) >= 32:
+                self._recent.clear()
+            numbers = self._recent[keys] = np.fromiter(map(self.__getitem__, keys), np.int64, len(keys))
+        self._last = keys, numbers
+        return numbers

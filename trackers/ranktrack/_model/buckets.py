@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ranktrack._model.arrays import Floats
-from ranktrack._model.histogram import Histogram
+from ranktrack._model.records import Histogram
 
 Ints = NDArray[np.int64]
 
@@ -50,7 +50,8 @@ class Buckets(NamedTuple):
         return zlib.compress(msgspec.msgpack.encode([gaps.tolist(), self.counts.tolist(), *self[2:]]), 1)
 
     def histogram(self) -> Histogram:
-        edges, counts = np.empty(0), _NONE
+        edges = np.empty(0)
+        counts = _NONE
         if len(self.numbers):
             inner = np.abs(self.numbers)
             outer = inner + (inner > 0)
@@ -59,7 +60,8 @@ class Buckets(NamedTuple):
             counts = np.column_stack([self.counts, 0 * self.counts]).ravel()[:-1]
             # What lies between two buckets is an empty one, unless they touch.
             is_kept = (counts > 0) | (edges[1:] > edges[:-1])
-            edges, counts = edges[np.append(True, is_kept)].clip(self.min, self.max), counts[is_kept]
+            edges = edges[np.append(True, is_kept)].clip(self.min, self.max)
+            counts = counts[is_kept]
             edges[[0, -1]] = self.min, self.max
         return Histogram(
             count=int(counts.sum()),
@@ -102,7 +104,11 @@ def of_values(values: NDArray[Any]) -> Buckets:
     """For a flat array of real numbers of any type."""
     table = np.zeros(2 * SIGN, np.int64) if len(values) > _CHUNK else None
     codes = counts = _NONE
-    total, low, high, nans, infinities = 0.0, math.inf, -math.inf, 0, 0
+    total = 0.0
+    low = math.inf
+    high = -math.inf
+    nans = 0
+    infinities = 0
     with np.errstate(all="ignore"):
         for start in range(0, len(values), _CHUNK):
             chunk: Floats = values[start : start + _CHUNK].astype(np.float64, copy=False)
@@ -126,7 +132,8 @@ def of_values(values: NDArray[Any]) -> Buckets:
 
 def of_histogram(histogram: Histogram) -> Buckets:
     """For values that were counted elsewhere. Those of a bin go into the bucket of its middle."""
-    edges, counts = np.array(histogram.edges, np.float64), np.array(histogram.counts, np.int64)
+    edges = np.array(histogram.edges, np.float64)
+    counts = np.array(histogram.counts, np.int64)
     middles = (edges[:-1] / 2 + edges[1:] / 2)[counts > 0].clip(histogram.min, histogram.max)
     codes = (middles.view(np.uint64) >> np.uint64(SHIFT)).view(np.int64)
     figures = (histogram.sum, histogram.min, histogram.max) if len(codes) else (0.0, math.inf, -math.inf)

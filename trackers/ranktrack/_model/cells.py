@@ -48,7 +48,8 @@ def size(cell: Any) -> int:
         return 8 + 16 * len(cell) + sum(map(size, cell.values()))
     if not isinstance(cell, list):
         return 16
-    if (types := set(map(type, cell))) == {str}:
+    types = set(map(type, cell))
+    if types == {str}:
         return 8 * len(cell) + size("".join(cell))
     return 8 + (8 * len(cell) if types <= {int, float, bool} else sum(map(size, cell)))
 

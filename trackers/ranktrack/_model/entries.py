@@ -266,7 +266,7 @@ class StepsWanted(Tagged, frozen=True):
     """A rank has its first automatic step, and asks where a resumed run goes on. It is not stored."""
 
 
-class Cause(Tagged, tag="cause", frozen=True):
+class CauseEntry(Tagged, tag="cause", frozen=True):
     """Why a rank ended, or, if `handled`, a signal that it may yet survive."""
 
     status: Status
@@ -323,7 +323,7 @@ _SentAndStored = (
     | HistogramEntry
     | DefinitionEntry
     | AnnotationEntry
-    | Cause
+    | CauseEntry
     | FindingEntry
     | RewindEntry
     | SourceEntry
@@ -335,7 +335,7 @@ Result = RowsEntry | HistogramEntry | NewMedia | ArtifactEntry | SentFile
 """What shows, as a metric does, that the program has begun its work."""
 
 
-class Summary(msgspec.Struct, frozen=True, kw_only=True):
+class RunSummary(msgspec.Struct, frozen=True, kw_only=True):
     """What a list of runs needs to know of one: the fields of run.json."""
 
     format: int
@@ -365,7 +365,7 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     """False while every attempt was a deferred tracker's that never got a `start_run`."""
 
 
-class StartEntry(Summary, tag_field="kind", tag="start", frozen=True, kw_only=True):
+class StartEntry(RunSummary, tag_field="kind", tag="start", frozen=True, kw_only=True):
     """Begins an attempt. A resumed run has several."""
 
     time: float
@@ -373,7 +373,7 @@ class StartEntry(Summary, tag_field="kind", tag="start", frozen=True, kw_only=Tr
     """Whether a fork has this attempt from its parent."""
 
 
-class LabelsEntry(Summary, tag_field="kind", tag="labels", frozen=True, kw_only=True):
+class LabelsEntry(RunSummary, tag_field="kind", tag="labels", frozen=True, kw_only=True):
     """Replaces what the attempt's `StartEntry` has said, as when a pending run gets its name."""
 
     time: float
@@ -401,13 +401,13 @@ class PackEntry(Tagged, tag="pack", frozen=True, kw_only=True, omit_defaults=Tru
     ranks: bytes = b""
 
 
-class WholeEntry(Tagged, tag="whole", frozen=True):
+class CompleteEntry(Tagged, tag="whole", frozen=True):
     """The provisional points in the line that begins `back` bytes before this one have become whole."""
 
     back: int
 
 
-class Tables(NamedTuple):
+class PointBatch(NamedTuple):
     """The points of one line, whichever way it was written. Each field has all tables' parts, in turn."""
 
     whole: bool
@@ -429,7 +429,7 @@ class EndEntry(Tagged, tag="end", frozen=True):
     """How many entries found no room, on the disk or in memory."""
 
 
-_AnySummary = TypeVar("_AnySummary", bound=Summary)
+_AnySummary = TypeVar("_AnySummary", bound=RunSummary)
 FileEntry = ArtifactEntry | ImageEntry | MediaEntry
 AtStep = RowsEntry | HistogramEntry | ImageEntry | MediaEntry
 """Beside points, what a rewind can abandon."""
@@ -444,9 +444,9 @@ _Stored = (
     | LabelsEntry
     | EndEntry
 )
-Line = _Stored | PackEntry | WholeEntry | PointsEntry
+Line = _Stored | PackEntry | CompleteEntry | PointsEntry
 """What a line of the journal can hold."""
-Entry = _Stored | Tables
+Entry = _Stored | PointBatch
 """What a reader gets."""
 
 

@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+import zlib
+from collections.abc import Mapping
 from typing import Literal
 
 import msgspec
@@ -36,14 +38,14 @@ class Location(msgspec.Struct, frozen=True, gc=False, array_like=True):
     """A thread that is "synchronizing", in a backward pass or with a GPU, may be waiting for other ranks."""
 
 
-class Collective(msgspec.Struct, frozen=True, gc=False, array_like=True):
+class CollectiveCall(msgspec.Struct, frozen=True, gc=False, array_like=True):
     operation: str
     number: int
     group: str
     sizes: str
 
 
-class Busy(msgspec.Struct, frozen=True, gc=False, array_like=True):
+class BusyShare(msgspec.Struct, frozen=True, gc=False, array_like=True):
     """The share of some time in which a rank was working, and from how many samples that is known."""
 
     share: float
@@ -54,8 +56,8 @@ class Profile(msgspec.Struct, frozen=True, gc=False, array_like=True):
     """Where a rank's time has gone, over `seconds`."""
 
     seconds: float
-    busy: Busy
-    steady: Busy
+    busy: BusyShare
+    steady: BusyShare
     """Without the `pauses`, the stretches with no progress that are far longer than usual."""
     pauses: int
     places: dict[str, float]
@@ -64,7 +66,7 @@ class Profile(msgspec.Struct, frozen=True, gc=False, array_like=True):
     phases: dict[str, PhaseTotal]
 
 
-class Pulse(Tagged, frozen=True, kw_only=True, omit_defaults=True):
+class Heartbeat(Tagged, tag="Pulse", frozen=True, kw_only=True, omit_defaults=True):
     """Each rank sends one about every second. Progress is a call that logs, or a collective."""
 
     location: Location
@@ -76,14 +78,14 @@ class Pulse(Tagged, frozen=True, kw_only=True, omit_defaults=True):
     step_seconds: float | None = None
     is_waiting: bool = False
     """Whether it waits for other ranks, as far as it can tell."""
-    collective: Collective | None = None
+    collective: CollectiveCall | None = None
     """The one that it has long been in."""
     profile: Profile | None = None
     is_pipelined: bool = False
 
 
-class CloseLook(Tagged, frozen=True):
-    """The answer to a `LookCloser`."""
+class DetailedProfile(Tagged, frozen=True):
+    """The answer to a `ProfileRequest`."""
 
     look: int
     profile: Profile
@@ -114,21 +116,21 @@ class Inspection(Tagged, frozen=True):
     location: Location | None = None
 
 
-class Collectives(Tagged, frozen=True):
-    """How far a rank has come in its process groups. It is sent at the end, and on `CountCollectives`."""
+class CollectiveCounts(Tagged, frozen=True):
+    """How far a rank has come in its process groups. It is sent at the end, and on request."""
 
     begun: dict[str, int]
     """The number of its latest collective in each group, by the group's name."""
-    latest: Collective | None
-    pending: Collective | None
+    latest: CollectiveCall | None
+    pending: CollectiveCall | None
     has_left: bool
     """Whether it can make no more, since its process is exiting or has destroyed its groups."""
 
 
-Evidence = Pulse | CloseLook | Beacon | Inspection | Collectives
+Evidence = Heartbeat | DetailedProfile | Beacon | Inspection | CollectiveCounts
 
 
-class LookCloser(Tagged, frozen=True):
+class ProfileRequest(Tagged, frozen=True):
     """Asks each rank to take many samples for a while."""
 
     look: int
@@ -136,7 +138,7 @@ class LookCloser(Tagged, frozen=True):
     wants_group: bool
 
 
-class Inspect(Tagged, frozen=True):
+class InspectRequest(Tagged, frozen=True):
     """Asks the rank `by` for an `Inspection`."""
 
     by: int
@@ -144,7 +146,7 @@ class Inspect(Tagged, frozen=True):
     beacon: Beacon
 
 
-class StandBy(Tagged, frozen=True):
+class WatchdogRequest(Tagged, frozen=True):
     """Asks rank 1 to speak up if rank 0 freezes."""
 
     folder: bytes
@@ -152,11 +154,11 @@ class StandBy(Tagged, frozen=True):
     beacon: Beacon
 
 
-class CountCollectives(Tagged, frozen=True):
-    """Asks each rank that waits in a collective, or has left its groups, for its `Collectives`."""
+class CollectiveCountsRequest(Tagged, frozen=True):
+    """Asks each rank that waits in a collective, or has left its groups, for its `CollectiveCounts`."""
 
 
-Inquiry = LookCloser | Inspect | StandBy | CountCollectives
+EvidenceRequest = ProfileRequest | InspectRequest | WatchdogRequest | CollectiveCountsRequest
 
 
 class RankState(msgspec.Struct, gc=False, omit_defaults=True):
@@ -164,7 +166,7 @@ class RankState(msgspec.Struct, gc=False, omit_defaults=True):
 
     rank: int
     host: str
-    pulse: Pulse | None = None
+    pulse: Heartbeat | None = None
     silence: float = 0.0
     """Seconds since anything came from it."""
     is_silent: bool = False
@@ -178,3 +180,58 @@ class RankState(msgspec.Struct, gc=False, omit_defaults=True):
         """Where it is, if that is known. A silent rank's last pulse does not tell."""
         source = self.inspection if self.is_silent else self.pulse
         return source.location if source else None
+
+
+# MERGED from claims: What a rank tells rank 0 about things that should be equal on all ranks.
+
+
+PART_BYTES = 2
+
+CallId = tuple[int, int, int]
+"""Which call of a key it is: how often its steps have gone back, the step, and the calls before at it."""
+ParamChange = tuple[str, int]
+"""A param's name, and how often the rank had changed it before."""
+
+
+class Fingerprint(Tagged, frozen=True):
+    """One call of `check_same`."""
+
+    key: str
+    position: CallId
+    value: str
+    """A number in full, or else what kind of thing it is. It is compared, and shown."""
+    digest: bytes = b""
+    parts: bytes = b""
+    """For a module, `PART_BYTES` for each parameter."""
+    names: tuple[str, ...] = ()
+    """The parameters' names, from rank 0 alone."""
+    time: float = 0.0
+    """Of the call."""
+
+
+class Versions(Tagged, frozen=True):
+    """Each rank sends one."""
+
+    values: dict[str, str]
+
+
+class ParamValues(Tagged, frozen=True):
+    """Packed, so that rank 0 needs no object for each value of each rank."""
+
+    settings: bytes
+    values: str
+    """A line for each."""
+
+    @classmethod
+    def of(cls, values: Mapping[ParamChange, str]) -> ParamValues:
+        return cls(zlib.compress(msgspec.msgpack.encode(list(values))), "\n".join(values.values()))
+
+    def unpack_settings(self) -> list[ParamChange]:
+        return msgspec.msgpack.decode(zlib.decompress(self.settings), type=list[ParamChange])
+
+
+ConsistencyReport = Fingerprint | Versions | ParamValues
+
+
+RECURRING_PAUSES = 3
+"""With this many pauses in one profile, they count as a pattern."""

@@ -66,7 +66,8 @@ class Fork(NamedTuple):
 
     @classmethod
     def parse(cls, given: object, source: str) -> Fork:
-        if not (match := isinstance(given, str) and re.fullmatch(r"(.+)@\s*(-?\d{1,16})", given.strip())):
+        match = isinstance(given, str) and re.fullmatch(r"(.+)@\s*(-?\d{1,16})", given.strip())
+        if not match:
             raise TrackerError(
                 f"{source}={given!r} must be RUN@STEP, as in 'baseline@1000', where RUN is an id, "
                 "a name or a folder"
@@ -75,7 +76,3 @@ class Fork(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.run}@{self.step}"
-
-
-def last_name(key: str) -> str:
-    return f"{key}.last"

@@ -44,7 +44,7 @@ _BATCH_STEPS = 0xFFFFFFF0  # Slurm's ids from here on are the batch, extern and 
 
 
 @dataclass(frozen=True)
-class Detected:
+class DetectedRank:
     launcher: str
     variable: str
     rank: int
@@ -58,7 +58,7 @@ def present(environ: Mapping[str, str]) -> Iterator[Launcher]:
             yield launcher
 
 
-def detect(environ: Mapping[str, str]) -> Detected | None:
+def detect(environ: Mapping[str, str]) -> DetectedRank | None:
     """The global rank that the variables give, if any. A local or inherited rank is never taken for one."""
     launcher = next(present(environ), None)
     if launcher is None:
@@ -74,7 +74,7 @@ def detect(environ: Mapping[str, str]) -> Detected | None:
         raise TrackerError(
             f"{launcher.rank}={rank} must be below {launcher.size}={size}: correct or unset them"
         )
-    return Detected(launcher.name, launcher.rank, rank, size)
+    return DetectedRank(launcher.name, launcher.rank, rank, size)
 
 
 def _is_inherited(environ: Mapping[str, str], rank: int, size: int | None) -> bool:
@@ -104,7 +104,8 @@ def agent_address(environ: Mapping[str, str]) -> tuple[str, int] | None:
     """Where torchrun's agent hosts its store, which is up before any process group."""
     if environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return None
-    host, port = environ.get("MASTER_ADDR"), _number(environ, "MASTER_PORT")
+    host = environ.get("MASTER_ADDR")
+    port = _number(environ, "MASTER_PORT")
     return (host, port) if host and port else None
 
 

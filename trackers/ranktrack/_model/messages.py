@@ -11,10 +11,9 @@ import math
 import msgspec
 
 from ranktrack._model.aggregations import Reduce
-from ranktrack._model.claims import Claim
-from ranktrack._model.earlier import Earlier
-from ranktrack._model.entries import Cause, FileChunk, Logged, SentFile, Tagged
-from ranktrack._model.evidence import Evidence, Inquiry, ProcessId
+from ranktrack._model.earlier import EarlierRun
+from ranktrack._model.entries import CauseEntry, FileChunk, Logged, SentFile, Tagged
+from ranktrack._model.evidence import ConsistencyReport, Evidence, EvidenceRequest, ProcessId
 from ranktrack._model.run_config import RunConfig
 
 STEP, TIME, WEIGHT, LAP, VISIT = VALUE_COLUMNS = range(5)
@@ -104,7 +103,7 @@ class Secrets(Tagged, frozen=True):
     values: list[str]
 
 
-class Answer(Tagged, frozen=True):
+class PollAnswer(Tagged, frozen=True):
     """To the `Poll` with the number `request`, after all that the rank had logged by then."""
 
     request: int
@@ -117,7 +116,7 @@ class NewRun(Tagged, frozen=True):
     """The rank has called `start_run`, and what follows belongs to its next run."""
 
     config: RunConfig
-    failure: Cause | None
+    failure: CauseEntry | None
     """Why the rank's last run ended, unless it went well."""
 
 
@@ -129,7 +128,7 @@ class Relabel(Tagged, frozen=True):
 
 
 class LookUp(Tagged, frozen=True):
-    """Asks what the rank's next `start_run` would continue. The answer is a `Found`."""
+    """Asks what the rank's next `start_run` would continue. The answer is a `LookUpAnswer`."""
 
     config: RunConfig
     up_to_step: int | None
@@ -147,8 +146,8 @@ class Finished(Tagged, frozen=True):
     """The rank has sent all of its values."""
 
 
-Metrics = NewKeys | Values | Moves | Dropped | NewRound
-Control = (
+MetricMessage = NewKeys | Values | Moves | Dropped | NewRound
+ControlMessage = (
     Join
     | OpenRow
     | FileChunk
@@ -156,14 +155,14 @@ Control = (
     | WriteNow
     | SystemSample
     | Secrets
-    | Answer
+    | PollAnswer
     | NewRun
     | Relabel
     | LookUp
     | Follow
     | Finished
 )
-Message = Metrics | Control | Evidence | Claim | Logged
+Message = MetricMessage | ControlMessage | Evidence | ConsistencyReport | Logged
 
 
 class Welcome(Tagged, frozen=True):
@@ -187,20 +186,20 @@ class NextSteps(Tagged, frozen=True):
     """As in `Welcome`, except that 0 counts as 1."""
 
 
-class Found(Tagged, frozen=True):
+class LookUpAnswer(Tagged, frozen=True):
     """Answers a `LookUp`. `earlier` is None if the run would be new."""
 
     question: str
-    earlier: Earlier | None
+    earlier: EarlierRun | None
 
 
 class Poll(Tagged, frozen=True):
-    """Asks each rank for an `Answer`."""
+    """Asks each rank for an `PollAnswer`."""
 
     wants_stack: bool
 
 
-Request = Welcome | NextSteps | Found | Poll | Inquiry
+Request = Welcome | NextSteps | LookUpAnswer | Poll | EvidenceRequest
 
 encode = msgspec.msgpack.encode
 decode_messages = msgspec.msgpack.Decoder(list[Message]).decode

@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Literal, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from ranktrack._model import entries
-from ranktrack._model.entries import NamesEntry
+from ranktrack._model.entries import Best, DefinitionEntry, NamesEntry
 from ranktrack._model.sources import is_own, source_of, tag_of
 from ranktrack._model.text import cut
 
 T = TypeVar("T")
 
-Space = Literal["keys", "params", "patterns"]
+Namespace = Literal["keys", "params", "patterns"]
 """Names collide only within one. A definition's pattern and axis refer to keys, and take no name."""
-Convert = Callable[[Space, str], str]
+Convert = Callable[[Namespace, str], str]
 
-ABOUT_VALUES = "nonfinite", "outlier"
+FINDINGS_ABOUT_METRICS = "nonfinite", "outlier"
 """The kinds of finding whose key is a metric."""
 
 
-class Names(msgspec.Struct):
+class KeyNames(msgspec.Struct):
     """What the `NamesEntry`s of a journal add up to. A key that none lists is named without its source."""
 
     keys: dict[str, str] = {}
@@ -38,7 +39,7 @@ class Names(msgspec.Struct):
         self.patterns.update(entry.patterns)
         self.adopted.update(entry.adopted)
 
-    def name(self, space: Space, stored: str) -> str:
+    def name(self, space: Namespace, stored: str) -> str:
         listed: dict[str, str] = getattr(self, space)
         return listed.get(stored) or tag_of(stored)
 
@@ -72,7 +73,7 @@ def with_keys(entry: T, convert: Convert) -> T:
         return record_key(key, convert)
 
     match entry:
-        case entries.Tables():
+        case entries.PointBatch():
             return entry._replace(keys=tuple(map(metric, entry.keys)))
         case (
             entries.RowsEntry()
@@ -96,7 +97,7 @@ def with_keys(entry: T, convert: Convert) -> T:
         case entries.DefinitionEntry():
             x = entry.x and convert("patterns", entry.x)
             return replace(entry, pattern=convert("patterns", entry.pattern), x=x)
-        case entries.FindingEntry() if entry.key and entry.what in ABOUT_VALUES:
+        case entries.FindingEntry() if entry.key and entry.what in FINDINGS_ABOUT_METRICS:
             key = metric(entry.key)
             return replace(entry, key=key, text=requoted(entry.text, entry.key, key))
     return entry
@@ -114,3 +115,22 @@ def rekeyed(values: Mapping[str, T], convert: Callable[[str], str]) -> dict[str,
 def requoted(text: str, old: str, new: str) -> str:
     """A finding's text, with another name for its key."""
     return text.replace(repr(cut(old, 100)), repr(cut(new, 100)))
+
+
+# MERGED from definitions: What the calls of `define_metric` add up to.
+
+
+def best_of(key: str, definitions: Sequence[DefinitionEntry]) -> Best | None:
+    """The latest definition that says so wins. A key such as "recall[cat]" also matches itself."""
+    for definition in reversed(definitions):
+        if definition.best and (key == definition.pattern or fnmatchcase(key, definition.pattern)):
+            return definition.best
+    return None
+
+
+def best_name(key: str) -> str:
+    return f"{key}.best"
+
+
+def last_name(key: str) -> str:
+    return f"{key}.last"

@@ -1,13 +1,56 @@
-"""What a backend receives, and the protocol that it implements."""
+"""The histogram that users and backends get."""
 
 from __future__ import annotations
 
+import bisect
+import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, Literal
 
-from ranktrack._model.histogram import Histogram as Histogram
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Histogram:
+    """Of all ranks' values. The NaN and the infinities are counted apart, and are in no other field."""
+
+    count: int
+    sum: float
+    min: float
+    """NaN if `count` is 0, as are `max` and every quantile."""
+    max: float
+    edges: tuple[float, ...]
+    """Ascending, from `min` to `max`, and one more than `counts`. There may be thousands.
+
+    A bucket may have no width, as that of the zeros has none.
+    """
+    counts: tuple[int, ...]
+    nans: int = 0
+    infinities: int = 0
+
+    def quantile(self, q: float) -> float:
+        """Within 1% of the value at `q` in the sorted values, or the one before it if `q` falls between."""
+        if not 0 <= q <= 1:
+            raise ValueError(f"q={q!r} must be from 0 to 1, as 0.5 is for the median")
+        if not self.count or q in (0, 1):
+            return self.max if q else self.min
+        at = bisect.bisect_right(list(itertools.accumulate(self.counts)), math.floor(q * (self.count - 1)))
+        return self.edges[at] + (self.edges[at + 1] - self.edges[at]) / 2
+
+
+# MERGED from media: The files that `log_media` takes, by their suffix.
+
+
+MEDIA_KINDS: dict[str, Literal["video", "audio", "html"]] = {
+    **dict.fromkeys((".mp4", ".webm", ".mov", ".gif"), "video"),
+    **dict.fromkeys((".wav", ".mp3", ".ogg", ".flac", ".m4a"), "audio"),
+    **dict.fromkeys((".html", ".htm"), "html"),
+}
+
+
+# MERGED from records: What a backend receives, and the protocol that it implements.
+
 
 Status = Literal["running", "finished", "failed", "killed"]
 FindingKind = Literal["stall", "straggler", "nonfinite", "outlier", "mismatch"]
@@ -234,31 +277,3 @@ Record = (
     | Annotation
     | Notice
 )
-
-
-@runtime_checkable
-class Backend(Protocol):
-    """A destination for runs. It never sees a rank or a tensor, and is called from one thread.
-
-    A method that raises is called again later, so it may block and need not retry. Two members
-    are optional: `destination(info) -> str`, which names the server or folder before `open` so
-    that each gets its own saved position, and `url`, where the run can be seen after `open`.
-    """
-
-    def open(self, info: RunInfo) -> None:
-        """Create the run, or continue it."""
-
-    def write(self, records: Sequence[Record]) -> None:
-        """Take records in order, and ignore kinds that are unknown.
-
-        `TrackerError`, `ValueError` or `TypeError` means that one of them will never be accepted:
-        they come again in smaller batches until it is found and skipped. A later `sync` or resume
-        offers it again. `BrokenPipeError` means that all since the last confirmation is lost: it
-        comes again, after another `open`.
-        """
-
-    def flush(self) -> bool | None:
-        """Return once all that was written is safe, or return False if only `close` can tell."""
-
-    def close(self, status: Status) -> None:
-        """Deliver the rest and end the run. "running" lets go of a run that has more to come."""

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from ranktrack._model.secret_names import is_secret, looks_generated
-from ranktrack._model.secrets import MASK, PLAIN_NAME, SHORTEST, Known, has_shape, shapes_to_try
+from ranktrack._model.secrets import MASK, PLAIN_NAME, SHORTEST, KnownSecrets, has_shape, shapes_to_try
 
 HEAD_BYTES = 1024
 """This much of a file shows whether it is text."""
@@ -48,7 +48,7 @@ _RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/=@!#%-]+|(?=.*[a-z])(?=.*[A-Z]
 _PATH_OR_TYPE = re.compile(r"[a-z_./?]+|\w+(\.\w+){2,}|[\w.]+\[.*\]")
 
 
-class Kind(enum.Enum):
+class FileKind(enum.Enum):
     CONFIG = enum.auto()
     """Its values are judged as params are."""
     SOURCE = enum.auto()
@@ -57,14 +57,14 @@ class Kind(enum.Enum):
     """Any other text, such as a log, a page or a data set."""
 
 
-def kind_of(path: PurePath) -> Kind | None:
+def kind_of(path: PurePath) -> FileKind | None:
     """None for weights, pictures and a tokenizer's vocabulary."""
     name = path.name.lower()
     if _NEVER_ALTERED.fullmatch(name):
         return None
     if _CONFIG.fullmatch(name):
-        return Kind.CONFIG
-    return Kind.SOURCE if _SOURCE.fullmatch(name) else Kind.DATA
+        return FileKind.CONFIG
+    return FileKind.SOURCE if _SOURCE.fullmatch(name) else FileKind.DATA
 
 
 def may_be_text(head: bytes) -> bool:
@@ -83,12 +83,12 @@ def decoded(data: bytes) -> tuple[str, str] | None:
     return None
 
 
-def without_known(text: str, kind: Kind, known: Known) -> str:
+def without_known(text: str, kind: FileKind, known: KnownSecrets) -> str:
     """In source code, a secret such as "postgres" is more likely to be an identifier."""
-    return (known.without_words if kind is Kind.SOURCE else known).text(text)
+    return (known.without_words if kind is FileKind.SOURCE else known).text(text)
 
 
-def without_recognised(text: str, kind: Kind) -> tuple[str, list[str]]:
+def without_recognised(text: str, kind: FileKind) -> tuple[str, list[str]]:
     """Masks what is a secret by its form or by its name. Returns those secrets too."""
     parts: list[str] = []
     secrets = []
@@ -101,19 +101,19 @@ def without_recognised(text: str, kind: Kind) -> tuple[str, list[str]]:
     return "".join([*parts, text[done:]]), secrets
 
 
-def _by_form(text: str, kind: Kind) -> Iterator[tuple[int, int]]:
+def _by_form(text: str, kind: FileKind) -> Iterator[tuple[int, int]]:
     for shape in shapes_to_try(text):
         for match in filter(has_shape, shape.finditer(text)):
             found = match[match.lastindex or 0]
             secret = found.strip()  # the line ends around a private key stay
             is_issued = len(secret) >= 20 and secret != secret.lower() and " " not in secret[:20]
-            is_password = match[0].startswith("://") and (kind is Kind.CONFIG or not _is_plain(secret))
+            is_password = match[0].startswith("://") and (kind is FileKind.CONFIG or not _is_plain(secret))
             if _is_literal(secret) and (is_issued or is_password or _RANDOM.fullmatch(secret)):
                 start = match.start(match.lastindex or 0) + found.index(secret)
                 yield start, start + len(secret)
 
 
-def _by_name(text: str, kind: Kind) -> Iterator[tuple[int, int]]:
+def _by_name(text: str, kind: FileKind) -> Iterator[tuple[int, int]]:
     folded = text.encode("ascii", "replace").lower()  # unlike `str.lower`, this moves no character
     for clue in _CLUES:
         for word in re.finditer(clue.encode(), folded):
@@ -122,7 +122,7 @@ def _by_name(text: str, kind: Kind) -> Iterator[tuple[int, int]]:
                 yield span
 
 
-def _assigned_secret(match: re.Match[str], kind: Kind) -> tuple[int, int] | None:
+def _assigned_secret(match: re.Match[str], kind: FileKind) -> tuple[int, int] | None:
     group = "quoted" if match["quote"] else "bare"
     value = match[group]
     if len(value) < SHORTEST:
@@ -133,22 +133,22 @@ def _assigned_secret(match: re.Match[str], kind: Kind) -> tuple[int, int] | None
         return None
     if group == "bare":
         is_json = match["link"].startswith('":')
-        if kind is Kind.SOURCE or is_json:
+        if kind is FileKind.SOURCE or is_json:
             return None
         if not _START_OF_A_LINE.fullmatch(before.removesuffix(name)):
             value = _END_OF_AN_ITEM.split(value)[0]
-        if kind is Kind.DATA and not (_RANDOM.fullmatch(value) and re.search(r"\d", value)):
+        if kind is FileKind.DATA and not (_RANDOM.fullmatch(value) and re.search(r"\d", value)):
             return None
     if _is_literal(value) and is_secret(name, value) and _is_certain(name.lower(), value, kind):
         return match.start(group), match.start(group) + len(value)
     return None
 
 
-def _is_certain(name: str, value: str, kind: Kind) -> bool:
+def _is_certain(name: str, value: str, kind: FileKind) -> bool:
     """Code has `auth="oauth-m2m"` and `api_key="your-key-here"`, and a data set has a hash under "key"."""
     if name == "token" and len(value) < 20:
         return False
-    if kind is Kind.CONFIG:
+    if kind is FileKind.CONFIG:
         return True
     if _is_plain(value) or name.strip("_") == "key":
         return False

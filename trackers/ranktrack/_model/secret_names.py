@@ -58,7 +58,8 @@ def is_secret(name: str, value: object) -> bool:
         return False
     if not _may_be_secret(name, isinstance(value, str | list)):
         return False
-    path, text = _path(name), value if isinstance(value, str) else None
+    path = _path(name)
+    text = value if isinstance(value, str) else None
     if text is not None and text[:6].lower() in _SWITCHES:
         return False
     if path.endswith("pwd") and text and text.startswith("/"):  # the working directory

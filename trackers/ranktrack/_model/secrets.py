@@ -71,7 +71,7 @@ PLAIN_NAME = re.compile(r"[A-Za-z_.]{1,19}|[A-Z_]{1,200}")
 _LINE_OF_A_KEY = re.compile(r"[\w+/=]{20,}")
 
 
-class Known:
+class KnownSecrets:
     """The secrets that were known at one moment, in every spelling. It masks these and nothing else."""
 
     def __init__(self, secrets: Iterable[str] = ()) -> None:
@@ -87,9 +87,9 @@ class Known:
         return sorted(forms, key=len, reverse=True)
 
     @functools.cached_property
-    def without_words(self) -> Known:
+    def without_words(self) -> KnownSecrets:
         """Without those, such as "postgres", that may as well be an identifier or a file's name."""
-        return Known(secret for secret in self.secrets if not PLAIN_NAME.fullmatch(secret))
+        return KnownSecrets(secret for secret in self.secrets if not PLAIN_NAME.fullmatch(secret))
 
     def occur_in(self, data: bytes) -> bool:
         return any(map(data.__contains__, self.encoded))
@@ -129,14 +129,14 @@ class Masker:
         self.listeners: set[Callable[[], None]] = set()
         """Each is called when a secret is learnt, on the thread that learns it."""
         self._secrets: dict[str, None] = {}
-        self._known = Known()
+        self._known = KnownSecrets()
 
     @property
-    def known(self) -> Known:
+    def known(self) -> KnownSecrets:
         """The same object until another secret is learnt."""
         known = self._known
         if len(known.secrets) != len(self._secrets):
-            known = self._known = Known(self._secrets.copy())
+            known = self._known = KnownSecrets(self._secrets.copy())
         return known
 
     def learn(self, values: Mapping[str, object], prefix: str = "") -> None:
@@ -175,7 +175,7 @@ class Masker:
 
     def forget(self) -> None:
         self._secrets = {}
-        self._known = Known()
+        self._known = KnownSecrets()
 
     def command(self, words: Sequence[str]) -> list[str]:
         return self._items("", words)
@@ -249,11 +249,11 @@ process_masker = Masker()
 """The one place where this process learns of secrets."""
 
 
-class News:
+class NewSecrets:
     """Tells one thread at a time which secrets the process has learnt of since it last asked."""
 
     def __init__(self) -> None:
-        self._taken = Known()
+        self._taken = KnownSecrets()
 
     def take(self) -> list[str]:
         known = process_masker.known
@@ -322,7 +322,8 @@ def is_pair(path: str, name: object, value: object) -> bool:
 def _assigns_a_secret(match: re.Match[str]) -> bool:
     """`api_key='value'` or `--api-key value` in a longer text; not "next token: elephant"."""
     before = match.string[max(0, match.start() - 60) : match.start("link")]
-    name, value = _NAME_AT_THE_END.findall(before)[0], match[match.lastindex or 0]
+    name = _NAME_AT_THE_END.findall(before)[0]
+    value = match[match.lastindex or 0]
     if name.startswith("--"):
         is_prose = PLAIN_NAME.fullmatch(value.rstrip("]")) and (len(value) < SHORTEST or value.isupper())
         return not is_prose and is_secret(name, value)  # "[--api-key KEY]" is a line of help

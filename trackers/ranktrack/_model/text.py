@@ -66,7 +66,8 @@ def checked_path(name: object, what: str) -> str:
 
 def rank_ranges(ranks: Iterable[int]) -> str:
     """As in "rank 3" or "ranks 1, 2, 5-9"."""
-    ordered, parts = sorted(ranks), list[str]()
+    ordered = sorted(ranks)
+    parts = list[str]()
     for _, pairs in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
         run = [rank for _, rank in pairs]
         parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)

@@ -9,18 +9,18 @@ from collections.abc import Callable
 import msgspec
 
 from ranktrack._model import messages
-from ranktrack._model.entries import Cause, ConsoleEntry
-from ranktrack._model.evidence import Pulse
+from ranktrack._model.entries import CauseEntry, ConsoleEntry
+from ranktrack._model.evidence import Heartbeat
 
 MAX_BYTES = 128 << 20
 """Past this, console text and values are dropped. Past twice this, other records are too."""
 _OVERHEAD = 100  # what a message costs in memory beside its bytes
 
-_EXPENDABLE = ConsoleEntry, messages.SystemSample, messages.WriteNow, messages.NewRound, Pulse
+_EXPENDABLE = ConsoleEntry, messages.SystemSample, messages.WriteNow, messages.NewRound, Heartbeat
 # The encoder bounds its own messages, and a rank sends only a few of the others.
 _ESSENTIAL = (
     *(messages.NewKeys, messages.Values, messages.Moves, messages.Dropped),
-    *(messages.Join, messages.Answer, messages.NewRun, messages.Follow, messages.Finished, Cause),
+    *(messages.Join, messages.PollAnswer, messages.NewRun, messages.Follow, messages.Finished, CauseEntry),
     messages.Secrets,
     messages.LookUp,
 )
@@ -58,7 +58,8 @@ class Outbox:
 
     def take(self, limit: int) -> bytes | None:
         """A batch for `decode_messages`: the oldest message, and those after it that fit in `limit` bytes."""
-        batch, size = list[msgspec.Raw](), 0
+        batch = list[msgspec.Raw]()
+        size = 0
         self.delay = time.monotonic() - self._times[0] if self._encoded else 0
         while self._encoded and (not batch or size + len(self._encoded[0]) + _OVERHEAD <= limit):
             batch.append(msgspec.Raw(self._encoded.popleft()))
@@ -70,7 +71,8 @@ class Outbox:
 
     def confirm(self) -> None:
         """Rank 0 has all that was taken."""
-        self.confirmed, self._last_batch = self.taken, None
+        self.confirmed = self.taken
+        self._last_batch = None
 
     def unconfirmed(self) -> list[messages.Message]:
         """What a sender, which has one batch under way at a time, has left when it ends."""

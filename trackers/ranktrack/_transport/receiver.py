@@ -5,15 +5,15 @@ from __future__ import annotations
 import secrets
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ranktrack._model.messages import Request, encode
-from ranktrack._runtime import drain
-from ranktrack._transport import sealing, wire
-from ranktrack._transport.connection import set_large
-from ranktrack._transport.groups import Store
+from ranktrack._runtime.threads import drain, wait_until
+from ranktrack._transport import wire
+from ranktrack._transport import wire as sealing
+from ranktrack._transport.store import Store, StoreLoop, StoreSource, set_large
 
 MAX_WAITING_BYTES = 64 << 20
 """For batches that the coordinator has not taken, and again for those that are still arriving.
@@ -36,9 +36,11 @@ class Receiver:
         self.world_size = world_size
         self.present: set[int] = set()
         """The ranks that have joined and not said goodbye."""
-        self.has_backlog, self.delay = False, 0.0
+        self.has_backlog = False
+        self.delay = 0.0
         """Of the last fetch: whether a frame was large, and the longest that one had waited on its rank."""
-        self._node, self._requests = node, requests
+        self._node = node
+        self._requests = requests
         self._slots = [wire.slot_key(rank) for rank in range(world_size)]
         self._serials = [0] * world_size
         self._arriving: dict[int, bytearray] = {}
@@ -46,7 +48,7 @@ class Receiver:
         self._batches: deque[Batch] = deque()
         self._fetched_bytes = self._taken_bytes = 0
         self._attempt = secrets.randbits(62)
-        self._opener: sealing.Opener | None = None
+        self._opener: sealing.Unsealer | None = None
         self._is_announced = False
         self._requests_published = 0
         self._boards: list[bytes] = []
@@ -64,7 +66,7 @@ class Receiver:
     def exchange(self, store: Store, *, is_closed: bool = False, may_have_lost_writes: bool = False) -> None:
         if not self._is_announced:
             store.multi_set(self._slots, [b""] * len(self._slots))  # an earlier attempt may have left frames
-            self._opener = self._opener or sealing.Opener()
+            self._opener = self._opener or sealing.Unsealer()
             store.set(wire.public_key_key(self._attempt), self._opener.public_key)
             wire.claim_node(store, self._attempt, self._node, 0)
             self._is_announced = True
@@ -77,7 +79,9 @@ class Receiver:
         self._post(store, is_closed, may_have_lost_writes)
 
     def _fetch(self, store: Store, is_closed: bool) -> None:
-        has_backlog, longest, serials = False, 0.0, self._serials
+        has_backlog = False
+        longest = 0.0
+        serials = self._serials
         half_full = wire.frame_bytes(self.world_size) // 2
         for start in range(1, self.world_size, _SLOTS_PER_CALL):
             frames = store.multi_get(self._slots[start : start + _SLOTS_PER_CALL])
@@ -93,7 +97,8 @@ class Receiver:
                         has_backlog |= len(frame) > half_full
                     if is_next and delay > longest:
                         longest = delay
-        self.has_backlog, self.delay = has_backlog, longest
+        self.has_backlog = has_backlog
+        self.delay = longest
 
     def _accept(self, rank: int, part: bytes, left: int) -> bool:
         """Returns whether there was room."""
@@ -120,9 +125,72 @@ class Receiver:
     def _post(self, store: Store, is_closed: bool, may_have_lost_writes: bool) -> None:
         """Only news is written, since a file store never shrinks."""
         head = wire.BOARD.pack(*wire.Board(self._attempt, self._requests_published, is_closed))
-        serials, ranks = np.array(self._serials, "<i8"), range(0, self.world_size, wire.RANKS_PER_BOARD)
+        serials = np.array(self._serials, "<i8")
+        ranks = range(0, self.world_size, wire.RANKS_PER_BOARD)
         boards = [head + serials[rank : rank + wire.RANKS_PER_BOARD].tobytes() for rank in ranks]
         is_due = may_have_lost_writes and time.monotonic() - self._posted_at > wire.RESEND_AFTER
         if boards != self._boards or is_due:
             store.multi_set(list(map(wire.board_key, ranks)), boards)
             self._boards, self._posted_at = boards, time.monotonic()
+
+
+# MERGED from receiver_loop: Decides when rank 0 visits the store, and lets the other ranks go at the end.
+
+
+_GOODBYE_TIME = 1.5
+
+
+class ReceiverLoop:
+    """Drives a `Receiver` on the transport's thread. The coordinator calls the public methods."""
+
+    def __init__(
+        self, loop: StoreLoop, source: StoreSource, receiver: Receiver, on_batch: Callable[[], None]
+    ) -> None:
+        self.receiver = receiver
+        self._loop = loop
+        self._on_batch = on_batch
+        self._started = time.monotonic()
+        self._hurry_until = 0.0
+        self._closed_at: float | None = None
+        self._has_stopped_fetching = False
+        loop.run(source, self._turn)
+
+    @property
+    def is_up(self) -> bool:
+        """Whether batches may still arrive."""
+        return self._loop.is_running
+
+    @property
+    def is_healthy(self) -> bool:
+        return self._loop.is_healthy
+
+    @property
+    def has_ended(self) -> bool:
+        is_overdue = self._closed_at is not None and time.monotonic() - self._closed_at > _GOODBYE_TIME
+        return is_overdue or not self.is_up
+
+    def hurry(self, seconds: float) -> None:
+        self._hurry_until = time.monotonic() + seconds
+        self._loop.wake()
+
+    def close(self) -> None:
+        """Acknowledge nothing more. Returns once the receiver has all that was acknowledged."""
+        self._closed_at = time.monotonic()
+        self._loop.wake()
+        wait_until(lambda: self._has_stopped_fetching or not self.is_up, 1)
+
+    def _turn(self, store: Store) -> float | None:
+        receiver = self.receiver
+        now = time.monotonic()
+        is_closed = self._has_stopped_fetching = self._closed_at is not None
+        receiver.exchange(store, is_closed=is_closed, may_have_lost_writes=self._loop.breaks > 0)
+        if receiver.has_batches:
+            self._on_batch()
+        if is_closed and (self.has_ended or not receiver.present):
+            return None
+        tick = wire.tick(receiver.world_size)
+        is_joining = (
+            len(receiver.present) < receiver.world_size - 1 and now - self._started < wire.JOINING_TIME
+        )
+        is_hurried = is_joining or is_closed or receiver.has_backlog or now < self._hurry_until
+        return wire.flush_tick(tick) if is_hurried else tick

@@ -5,14 +5,15 @@ from __future__ import annotations
 import secrets
 import time
 from collections import deque
+from collections.abc import Callable
 
 from ranktrack._model.messages import Request, decode_request
 from ranktrack._model.secrets import process_masker
-from ranktrack._runtime import drain
-from ranktrack._transport import sealing, wire
-from ranktrack._transport.connection import get_large
-from ranktrack._transport.groups import Store
+from ranktrack._runtime.threads import drain, wait_until
+from ranktrack._transport import wire
+from ranktrack._transport import wire as sealing
 from ranktrack._transport.outbox import Outbox
+from ranktrack._transport.store import Store, StoreLoop, StoreSource, get_large, server_address
 
 
 class Sender:
@@ -30,7 +31,9 @@ class Sender:
         self.seals_all = False
         """Otherwise, only the batches that hold a secret are encrypted."""
         self._public_key = b""
-        self._rank, self._node, self._outbox = rank, node, outbox
+        self._rank = rank
+        self._node = node
+        self._outbox = outbox
         self._frame_bytes = wire.frame_bytes(world_size)
         self._serial = secrets.randbits(62) + 1
         self._frame = wire.FRAME.pack(self._serial, 0, 0)
@@ -53,7 +56,8 @@ class Sender:
         return drain(self.requests)
 
     def exchange(self, store: Store, *, may_have_lost_writes: bool = False) -> None:
-        if (data := wire.peek(store, wire.board_key(self._rank))) is None:
+        data = wire.peek(store, wire.board_key(self._rank))
+        if data is None:
             return
         board = wire.Board(*wire.BOARD.unpack_from(data))
         place = wire.BOARD.size + wire.SERIAL.size * (self._rank % wire.RANKS_PER_BOARD)
@@ -62,7 +66,8 @@ class Sender:
             if self.has_joined:  # a later attempt has replaced ours
                 self.board_is_closed = True
                 return
-            self._attempt, self._written_at = board.attempt, None
+            self._attempt = board.attempt
+            self._written_at = None
         self.board_is_closed = bool(board.is_closed)
         if is_taken and not self.has_joined:
             self._public_key = store.get(wire.public_key_key(board.attempt))
@@ -90,10 +95,12 @@ class Sender:
         if not self._unsent:
             self._outbox.confirm()
             self._unsent = memoryview(self._next_batch())
-        part, self._unsent = self._unsent[: self._frame_bytes], self._unsent[self._frame_bytes :]
+        part = self._unsent[: self._frame_bytes]
+        self._unsent = self._unsent[self._frame_bytes :]
         self._serial += bool(part)
         head = wire.FRAME.pack(self._serial, len(self._unsent), self._outbox.delay)
-        self._frame, self._written_at = head + part if part else b"", None
+        self._frame = head + part if part else b""
+        self._written_at = None
 
     def _next_batch(self) -> bytes:
         if self.seals_all or process_masker.known.secrets:
@@ -102,3 +109,66 @@ class Sender:
         if batch and (self.seals_all or process_masker.known.occur_in(batch)):
             return sealing.sealer(self._public_key)(batch)
         return batch
+
+
+# MERGED from sender_loop: Decides when a rank other than 0 visits the store.
+
+
+_LEEWAY = 0.05  # around a tick, in which news starts the turn instead of just missing it
+
+
+class SenderLoop:
+    """Drives a `Sender` on the transport's thread. The worker calls the public methods."""
+
+    def __init__(
+        self,
+        loop: StoreLoop,
+        source: StoreSource,
+        sender: Sender,
+        outbox: Outbox,
+        on_request: Callable[[], None],
+    ) -> None:
+        self._sender = sender
+        # A file keeps all that was ever in it, and any text may turn out to hold a secret.
+        sender.seals_all = server_address(source) is None
+        self._loop = loop
+        self._outbox = outbox
+        self._on_request = on_request
+        self._started = self._next_turn = time.monotonic()
+        self._hurry_until = self._announced = 0
+        self._is_leaving = False
+        loop.run(source, self._turn)
+
+    def notify(self, *, hurry: bool) -> None:
+        """There may be news in the outbox. With `hurry`, somebody waits for it to be confirmed."""
+        end = self._outbox.end
+        if hurry:
+            self._hurry_until = end
+        # Waking a thread costs more than a tick's values do, so routine news waits for its turn.
+        is_due = time.monotonic() > self._next_turn - _LEEWAY or self._sender.has_backlog
+        if hurry or (is_due and end != self._announced):
+            self._announced = end
+            self._loop.wake()
+
+    def close(self, timeout: float) -> None:
+        self._is_leaving = True
+        self._loop.wake()
+        wait_until(lambda: not self._loop.is_running or self._loop.error, timeout)
+
+    def _turn(self, store: Store) -> float | None:
+        sender = self._sender
+        now = time.monotonic()
+        if self._is_leaving or (sender.has_joined and sender.board_is_closed):
+            if sender.has_joined:
+                sender.say_goodbye(store)
+            return None
+        sender.exchange(store, may_have_lost_writes=self._loop.breaks > 0)
+        if sender.requests:
+            self._on_request()
+        tick = wire.tick(sender.world_size)
+        self._next_turn = now + tick
+        if sender.has_joined and sender.board_is_closed:
+            return 0
+        is_joining = not sender.has_joined and now - self._started < wire.JOINING_TIME
+        is_awaited = self._outbox.confirmed < self._hurry_until
+        return wire.flush_tick(tick) if is_joining or is_awaited or sender.has_backlog else tick + _LEEWAY

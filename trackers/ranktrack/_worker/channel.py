@@ -14,7 +14,7 @@ import numpy as np
 from ranktrack._capture.hardware import node_name
 from ranktrack._capture.liveness import own_process
 from ranktrack._model.entries import (
-    Cause,
+    CauseEntry,
     ConsoleEntry,
     FileChunk,
     FindingEntry,
@@ -26,8 +26,8 @@ from ranktrack._model.entries import (
 from ranktrack._model.messages import (
     Finished,
     Follow,
-    Found,
     Join,
+    LookUpAnswer,
     Message,
     NewRun,
     NextSteps,
@@ -38,9 +38,8 @@ from ranktrack._model.messages import (
 )
 from ranktrack._transport import outbox as outboxes
 from ranktrack._transport.outbox import Outbox
-from ranktrack._worker.calls import Calls
-from ranktrack._worker.encoder import Encoder
-from ranktrack._worker.keys import Keys
+from ranktrack._worker.metrics.calls import Calls, Keys
+from ranktrack._worker.metrics.encoder import Encoder
 
 
 class _Held(NamedTuple):
@@ -59,7 +58,7 @@ class _Held(NamedTuple):
 def is_record(message: Message) -> bool:
     """Whether the program has logged it. A rank's console and its ending concern the job in any case."""
     return isinstance(message, Logged | FileChunk | SentFile | OpenRow) and not isinstance(
-        message, ConsoleEntry | Cause | FindingEntry
+        message, ConsoleEntry | CauseEntry | FindingEntry
     )
 
 
@@ -77,12 +76,13 @@ class Channel:
         """How often this rank has called `start_run`."""
         self.latest_run = 0
         """The number of the latest run that the coordinator has told of."""
-        self.found: dict[str, Found] = {}
+        self.found: dict[str, LookUpAnswer] = {}
         """The answers to `LookUp`, by question."""
         self._welcomes: dict[int, Welcome] = {}
         self._before_open: list[Message] = []
         self._run = 1  # the number of the run that its values go to
-        self._keys, self._encoder = keys, Encoder(keys)
+        self._keys = keys
+        self._encoder = Encoder(keys)
         self._answers: dict[int, NextSteps] = {}  # the latest for each run that it may yet enter
         self._held: deque[_Held] = deque()
         self._held_bytes = self._values_end = 0
@@ -136,15 +136,16 @@ class Channel:
 
     def continue_from(self, next_steps: Mapping[str, int], rewound_to: float = -math.inf) -> None:
         self._encoder.continue_from(next_steps)
-        self._answered_to, self._has_asked = rewound_to, True
+        self._answered_to = rewound_to
+        self._has_asked = True
         self._release()
 
-    def take_answer(self, answer: Welcome | NextSteps | Found) -> None:
+    def take_answer(self, answer: Welcome | NextSteps | LookUpAnswer) -> None:
         if isinstance(answer, Welcome):
             self._welcomes[answer.run] = answer
             self.latest_run = max(self.latest_run, answer.run)
             return
-        if isinstance(answer, Found):
+        if isinstance(answer, LookUpAnswer):
             self.found[answer.question] = answer
             return
         if answer.run > self.starts:
@@ -205,12 +206,14 @@ class Channel:
 
     def _enter(self, run: int, message: NewRun | Follow) -> None:
         """What is still held for another run is given up."""
-        is_another, self._run = run != self._run, run
+        is_another = run != self._run
+        self._run = run
         if is_another:
             self._give_up_held()
             self._put_all(self._encoder.leave())
             self._encoder, self._rewound_to = Encoder(self._keys), math.inf
-            self._answered_to, self._has_asked = None, False
+            self._answered_to = None
+            self._has_asked = False
         self.put(message)
         if is_another and (answer := self._answers.get(run)):
             self.take_answer(answer)

@@ -24,7 +24,7 @@ _SEQUENCE = 16  # a slot's numbers come round after this many uses
 is_on_device = attrgetter("is_cuda")
 
 
-class Capturing(Exception):
+class GraphIsCapturing(Exception):
     """The stream is being captured into a graph, so nothing that is queued on it runs."""
 
 
@@ -47,7 +47,7 @@ def _current_stream(device: Any) -> Any:
 
     with torch.cuda.device(device):
         if torch.cuda.is_current_stream_capturing():
-            raise Capturing
+            raise GraphIsCapturing
         return torch.cuda.current_stream()
 
 
@@ -68,8 +68,10 @@ class _Slot:
     def __init__(self, ring: _Ring, staged: Any, pinned: Any, arrived: Any) -> None:
         self.ring = ring
         self._whole = self._staged, self._pinned = staged, pinned
-        self._arrived, self._arrived_array = arrived, arrived.numpy()
-        self._count, self._sequence = len(staged), 0
+        self._arrived = arrived
+        self._arrived_array = arrived.numpy()
+        self._count = len(staged)
+        self._sequence = 0
 
     def fill(self, scalars: list[Any]) -> None:
         import torch
@@ -91,8 +93,10 @@ class _ArraySlot:
 
     def __init__(self, ring: _ArrayRing, pinned: Any, arrived: Any) -> None:
         self.ring = ring
-        self._pinned, self._pinned_array = pinned, pinned.numpy()
-        self._arrived, self._arrived_array = arrived, arrived.numpy()
+        self._pinned = pinned
+        self._pinned_array = pinned.numpy()
+        self._arrived = arrived
+        self._arrived_array = arrived.numpy()
         self._count = self._sequence = 0
 
     def fill(self, flat: Any) -> None:
@@ -117,7 +121,10 @@ class _Ring:
         self.free: deque[Any] = deque()
         self.has_failed = False
         self.sequence_numbers = torch.arange(_SEQUENCE, dtype=torch.int32, device=device).split(1)
-        self._device, self._stream, self._dtype, self._width = device, stream, dtype, width
+        self._device = device
+        self._stream = stream
+        self._dtype = dtype
+        self._width = width
         self._blocks: list[tuple[Any, ...]] = []
 
     def take(self) -> Any:
@@ -131,7 +138,7 @@ class _Ring:
         try:
             _current_stream(self._device)
             self._stream.query()
-        except Capturing:
+        except GraphIsCapturing:
             pass
         except RuntimeError:  # it lasts, so the training gets it too, from its next CUDA call
             self.has_failed = True
@@ -218,7 +225,8 @@ class Snapshot:
         """Put into `numbers` what has arrived, with no CUDA call. Returns whether that is all."""
         while self._unread:
             slot, places = self._unread[-1]
-            if (values := slot.read()) is None:
+            values = slot.read()
+            if values is None:
                 return False
             for place, value in zip(places, values, strict=True):
                 self.numbers[place] = float(value)

@@ -1,27 +1,94 @@
-"""Times the parts of a step."""
+"""Times work on a CUDA stream with pairs of events, and never makes the caller wait for the GPU."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import inspect
-from collections import deque
+import os
+import sys
+from collections import defaultdict, deque
 from collections.abc import Callable
 from threading import get_ident
 from time import perf_counter
 from typing import Any, ParamSpec, TypeVar
 
+from ranktrack._diagnosis.evidence.collectives import collective_count
 from ranktrack._model.evidence import PhaseTotal
 from ranktrack._model.records import TrackerError
 from ranktrack._model.sources import PHASES
 from ranktrack._model.text import checked_key
-from ranktrack._runtime import wait_until
-from ranktrack._transport.sequence import collective_count
-from ranktrack._worker import events
-from ranktrack._worker.buffer import Buffer
+from ranktrack._runtime.threads import wait_until
 from ranktrack._worker.compiling import never_traced
-from ranktrack._worker.events import Span
-from ranktrack._worker.keys import Layout
+from ranktrack._worker.device import never_free
+from ranktrack._worker.metrics.buffer import Buffer
+from ranktrack._worker.metrics.calls import Layout
+
+_events: list[Any] = []
+"""None is ever freed: that is a CUDA call, which any thread's garbage collection might then make."""
+_free: defaultdict[int, list[tuple[Any, Any]]] = defaultdict(list)
+"""By device. All trackers share them."""
+
+
+def has_context(device: int) -> bool:
+    """Private to torch. An event on a GPU that the program does not use would take memory there."""
+    return bool(sys.modules["torch"]._C._cuda_hasPrimaryContext(device))
+
+
+def used_gpu() -> int | None:
+    """The current GPU, if the program uses it."""
+    cuda: Any = sys.modules.get("torch.cuda")
+    try:
+        if cuda and cuda.is_initialized() and has_context(device := cuda.current_device()):
+            return int(device)
+    except (AttributeError, RuntimeError):  # another thread is importing torch, or the GPU has failed
+        pass
+    return None
+
+
+def is_capturing() -> bool:
+    return bool(sys.modules["torch.cuda"].is_current_stream_capturing())
+
+
+class GpuTimer:
+    """From now until `end`, on the device's current stream. Not for use while a graph is captured.
+
+    Each method but `release` raises a RuntimeError once the GPU has failed.
+    """
+
+    def __init__(self, device: int) -> None:
+        cuda = sys.modules["torch.cuda"]
+        self._stream = cuda.current_stream(device)
+        self._free = _free[device]
+        try:
+            self._first, self._last = self._free.pop()
+        except IndexError:
+            self._first, self._last = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
+            _events.extend((self._first, self._last))
+        self._first.record(self._stream)
+
+    def end(self) -> None:
+        self._last.record(self._stream)
+
+    def seconds(self) -> float | None:
+        """None until the GPU has got to the end."""
+        return self._first.elapsed_time(self._last) / 1000 if self._last.query() else None
+
+    def release(self) -> None:
+        self._free.append((self._first, self._last))
+
+
+def _abandon_events() -> None:
+    never_free(list(_events))
+    _events.clear()
+    _free.clear()
+
+
+os.register_at_fork(after_in_child=_abandon_events)
+
+
+# MERGED from phases: Times the parts of a step.
+
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,18 +98,21 @@ MAX_UNREAD = 4096
 MAX_TOTALS = 100
 """Only the first so many names are evidence. All are logged."""
 # Which uses look for collectives. With a prime, they do not keep missing the last step of an accumulation.
-_FIRST_USES, _THEN_EVERY = 64, 17
+_FIRST_USES = 64
+_THEN_EVERY = 17
 
-_Start = float | Span | None
+_Start = float | GpuTimer | None
 """By the host's clock, on a GPU, or not to be timed."""
 
 
-class _Tally:
+class _PhaseTally:
     """All uses of one name."""
 
     def __init__(self, name: str, layout: Layout | None) -> None:
-        self.name, self.layout = name, layout
-        self.seconds, self.count = 0.0, 0
+        self.name = name
+        self.layout = layout
+        self.seconds = 0.0
+        self.count = 0
         self.is_device_time = self.has_collectives = False
 
 
@@ -56,8 +126,8 @@ class Phases:
     def __init__(self, buffer: Buffer, *, uses_gpu: bool) -> None:
         self._buffer = buffer
         self._gpu_thread = get_ident() if uses_gpu else None
-        self._tallies: dict[str, _Tally] = {}
-        self._unread: deque[tuple[_Tally, Span]] = deque()
+        self._tallies: dict[str, _PhaseTally] = {}
+        self._unread: deque[tuple[_PhaseTally, GpuTimer]] = deque()
         self._is_reading = False
 
     @never_traced
@@ -67,7 +137,7 @@ class Phases:
         except (KeyError, TypeError):
             checked = checked_key(name, "phase name")
             layout = self._buffer.keys.layout_of_phase(PHASES + checked_key(f"time/{checked}", "phase's key"))
-            tally = _Tally(checked, layout)
+            tally = _PhaseTally(checked, layout)
             if layout:
                 tally = self._tallies.setdefault(name, tally)
         return Phase(self, tally)
@@ -76,7 +146,7 @@ class Phases:
         """Log the times that the GPU has within `wait` seconds. On other threads it does nothing."""
         if self._unread and get_ident() == self._gpu_thread:
             with contextlib.suppress(RuntimeError):
-                if not (self._is_reading or events.is_capturing()):
+                if not (self._is_reading or is_capturing()):
                     wait_until(self._read, wait)
 
     def totals(self) -> dict[str, PhaseTotal]:
@@ -93,19 +163,19 @@ class Phases:
         self._unread.clear()
 
     def begin(self, thread: int) -> _Start:
-        if thread != self._gpu_thread or (device := events.used_device()) is None:
+        if thread != self._gpu_thread or (device := used_gpu()) is None:
             return perf_counter()
         try:
-            return None if events.is_capturing() else Span(device)
+            return None if is_capturing() else GpuTimer(device)
         except RuntimeError:  # it lasts, so the training gets it too, from its next CUDA call
             return None
 
-    def end(self, thread: int, tally: _Tally, start: _Start) -> None:
+    def end(self, thread: int, tally: _PhaseTally, start: _Start) -> None:
         if isinstance(start, float):
             self._log(tally, perf_counter() - start, is_device_time=False)
         elif start:
             with contextlib.suppress(RuntimeError):
-                if thread != self._gpu_thread or events.is_capturing():
+                if thread != self._gpu_thread or is_capturing():
                     start.release()
                     return
                 start.end()
@@ -120,7 +190,8 @@ class Phases:
             self._is_reading = True
             while self._unread:
                 tally, span = self._unread[0]
-                if (seconds := span.seconds()) is None and len(self._unread) < MAX_UNREAD:
+                seconds = span.seconds()
+                if seconds is None and len(self._unread) < MAX_UNREAD:
                     return False
                 self._unread.popleft()
                 span.release()
@@ -129,7 +200,7 @@ class Phases:
         finally:
             self._is_reading = False
 
-    def _log(self, tally: _Tally, seconds: float | None, *, is_device_time: bool) -> None:
+    def _log(self, tally: _PhaseTally, seconds: float | None, *, is_device_time: bool) -> None:
         if seconds is not None:
             tally.seconds += seconds
             tally.count += 1
@@ -143,13 +214,15 @@ class Phase:
 
     __slots__ = ("_open", "_phases", "_tally")
 
-    def __init__(self, phases: Phases, tally: _Tally) -> None:
-        self._phases, self._tally = phases, tally
+    def __init__(self, phases: Phases, tally: _PhaseTally) -> None:
+        self._phases = phases
+        self._tally = tally
         self._open: list[tuple[int, int | None, _Start]] = []  # the thread, its collectives, the start
 
     @never_traced
     def __enter__(self) -> None:
-        tally, thread = self._tally, get_ident()
+        tally = self._tally
+        thread = get_ident()
         looks = not tally.has_collectives and (tally.count < _FIRST_USES or tally.count % _THEN_EVERY == 0)
         self._open.append((thread, collective_count() if looks else None, self._phases.begin(thread)))
 

@@ -7,7 +7,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ranktrack._runtime import Loop, Warnings
+from ranktrack._runtime.threads import Loop
+from ranktrack._runtime.warnings import Warnings
 
 T = TypeVar("T")
 
@@ -41,7 +42,7 @@ class Tasks:
 
         self.post(reply, loop())
         while True:
-            loop().run_turn_if_no_thread()
+            loop().run_tick_if_no_thread()
             try:
                 result: T = answer.get(timeout=0.05)
             except queue.Empty:

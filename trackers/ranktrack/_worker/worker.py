@@ -8,27 +8,28 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from ranktrack._capture import held, stacks
-from ranktrack._capture.secret_sources import SecretWatch
-from ranktrack._model.entries import Cause
-from ranktrack._model.evidence import Inquiry
+from ranktrack._capture import exits, stacks
+from ranktrack._capture.environment import SecretWatch
+from ranktrack._diagnosis.evidence.collectives import may_have_pending_collective, pending_collective
+from ranktrack._model.entries import CauseEntry
+from ranktrack._model.evidence import EvidenceRequest
 from ranktrack._model.messages import (
-    Answer,
-    Found,
+    LookUpAnswer,
     Message,
     NewRun,
     NextSteps,
     Poll,
+    PollAnswer,
     Request,
     Secrets,
     Welcome,
 )
-from ranktrack._runtime import Deadline, Loop, Warnings, wait_until
-from ranktrack._transport.flight_recorder import may_have_pending_collective, pending_collective
-from ranktrack._worker.calls import Calls
+from ranktrack._runtime.threads import Deadline, Loop, wait_until
+from ranktrack._runtime.warnings import Warnings
 from ranktrack._worker.channel import Channel
-from ranktrack._worker.intake import Intake
-from ranktrack._worker.later import File, Later, LaterMessages, Slice
+from ranktrack._worker.metrics.calls import Calls
+from ranktrack._worker.metrics.intake import Intake
+from ranktrack._worker.pending import File, Later, LaterMessages, Slice
 
 TICK = 0.2
 FINISHED = "this tracker has finished, so what is logged now is not stored"
@@ -107,10 +108,10 @@ class Captured(Protocol):
 
     def note_calls(self, calls: Calls) -> None: ...
 
-    def ask(self, inquiry: Inquiry) -> None: ...
+    def ask(self, inquiry: EvidenceRequest) -> None: ...
 
 
-class Stage(enum.Enum):
+class WorkerState(enum.Enum):
     RUNNING = enum.auto()
     """Until `begin_finish`."""
     DRAINING = enum.auto()
@@ -135,10 +136,15 @@ class Worker:
         deadline: Deadline,
         warn: Warnings,
     ) -> None:
-        self._intake, self._route, self._captured = intake, route, captured
-        self._time_limit, self._deadline, self._warn = time_limit, deadline, warn
-        self._stage, self._later = Stage.RUNNING, LaterMessages(self._put, warn)
-        self._finish_causes: list[Cause | None] = []
+        self._intake = intake
+        self._route = route
+        self._captured = captured
+        self._time_limit = time_limit
+        self._deadline = deadline
+        self._warn = warn
+        self._stage = WorkerState.RUNNING
+        self._later = LaterMessages(self._put, warn)
+        self._finish_causes: list[CauseEntry | None] = []
         self._finish_began = math.inf
         self._bulk_sent_at = 0.0
         self._should_hurry = self._has_sent_stack = self._has_sent_cause = False
@@ -179,8 +185,9 @@ class Worker:
 
     def end_points(self) -> None:
         """Values that a GPU still owes were logged before, so it waits for them."""
-        buffer, asked = self._intake.buffer, time.time()
-        wait_until(lambda: self._intake.call(lambda: buffer.has_given_all_before(asked)), _GPU_WAIT)
+        buffer = self._intake.buffer
+        asked = time.time()
+        wait_until(lambda: self._intake.call(lambda: buffer.has_taken_all_before(asked)), _GPU_WAIT)
         self._intake.call(lambda: self._each(lambda channel: channel.release_points(for_good=True)))
 
     def rewind(self, step: int) -> None:
@@ -194,7 +201,8 @@ class Worker:
 
     def start_run(self, message: NewRun) -> None:
         """What was logged so far must not get into the new run, so it waits for that to be sent."""
-        channel, later = self._route.channel, self._later
+        channel = self._route.channel
+        later = self._later
 
         def has_sent_all() -> bool:
             self._intake.call(self._send_ready)
@@ -235,13 +243,13 @@ class Worker:
         self._intake.post(lambda: self._each(Channel.release_points))
         self._wait_for_rank_zero()
 
-    def report_signal(self, cause: Cause) -> None:
+    def report_signal(self, cause: CauseEntry) -> None:
         """There is no flush, since the program may go on with the points that it has begun."""
         self._has_sent_stack = True
         self.send(cause)
         self._wait_for_rank_zero()
 
-    def begin_finish(self, cause: Cause | None) -> None:
+    def begin_finish(self, cause: CauseEntry | None) -> None:
         """`cause` is None if all is well. A later one counts too, until the run has ended."""
         is_killed = cause is not None and cause.status == "killed"
         self._deadline.shorten_to(min(self._time_limit, _LIMIT_AFTER_A_SIGNAL if is_killed else math.inf))
@@ -272,7 +280,8 @@ class Worker:
 
     def _wait_for_rank_zero(self) -> None:
         """Until it has all so far. There is no wait while it has yet to answer the last one."""
-        channel, outbox = self._route.channel, self._route.channel.outbox
+        channel = self._route.channel
+        outbox = self._route.channel.outbox
         end = time.monotonic() + (_FLUSH_WAIT if outbox.confirmed >= self._timed_out_at else 0)
 
         def wait_for(condition: Callable[[], bool]) -> bool:
@@ -296,40 +305,44 @@ class Worker:
             self._timed_out_at = 0 if in_time else target
 
     def _turn(self) -> float | None:
-        stage, requests = self._stage, []
-        begins_to_finish = stage is Stage.RUNNING and self.is_finishing
+        stage = self._stage
+        requests = []
+        begins_to_finish = stage is WorkerState.RUNNING and self.is_finishing
         if begins_to_finish:
-            self._stage, self._finish_began = Stage.DRAINING, time.time()
+            self._stage, self._finish_began = WorkerState.DRAINING, time.time()
         with self._warn.on_error("connecting to rank 0"):
             requests = self._route.update(
                 is_last_chance=begins_to_finish, has_failed=any(self._finish_causes)
             )
         with self._warn.on_error("capturing the console"):
-            for message in self._captured.take(is_last=begins_to_finish) if stage is Stage.RUNNING else ():
+            for message in (
+                self._captured.take(is_last=begins_to_finish) if stage is WorkerState.RUNNING else ()
+            ):
                 self._put(message)
         self._intake.turn(self._record)
         self._send_ready()
         for number, request in requests:
             with self._warn.on_error("answering rank 0"):
                 self._answer(number, request)
-        if stage is Stage.RUNNING and not self._later.is_behind:
+        if stage is WorkerState.RUNNING and not self._later.is_behind:
             self._should_hurry |= self._route.channel.follow()
-        if stage is Stage.DRAINING and self._is_drained():
+        if stage is WorkerState.DRAINING and self._is_drained():
             self._leave()
-        elif stage is Stage.LEAVING and self._may_go():
+        elif stage is WorkerState.LEAVING and self._may_go():
             self._close()
-        elif stage is Stage.CLOSED:
+        elif stage is WorkerState.CLOSED:
             self._intake.detach(FINISHED)
             return None
-        should_hurry, self._should_hurry = self._should_hurry, False
+        should_hurry = self._should_hurry
+        self._should_hurry = False
         self._route.notify(hurry=should_hurry or self._stage is not stage)
         if self._stage is not stage:
             return 0
-        is_idle = stage is Stage.RUNNING and self._route.is_settled and not self._later.is_behind
+        is_idle = stage is WorkerState.RUNNING and self._route.is_settled and not self._later.is_behind
         return TICK if is_idle else _BRIEFLY
 
     def _each(self, action: Callable[[Channel], None]) -> None:
-        if self._stage in (Stage.RUNNING, Stage.DRAINING):
+        if self._stage in (WorkerState.RUNNING, WorkerState.DRAINING):
             for channel in self._route.channels:
                 action(channel)
 
@@ -338,7 +351,8 @@ class Worker:
         self._route.put(message)
 
     def _send_secrets(self) -> None:
-        if secrets := self._secrets.take():
+        secrets = self._secrets.take()
+        if secrets:
             self._each(lambda channel: channel.outbox.put(Secrets(secrets)))
 
     def _send_ready(self) -> None:
@@ -350,7 +364,11 @@ class Worker:
             lambda: not is_taken or outbox.end - outbox.taken < _ROWS_AHEAD,
             may_send_files=is_taken and self._route.channel.is_open,
         )
-        if self._later.sent_bulk > sent and self._stage is Stage.DRAINING and not any(self._finish_causes):
+        if (
+            self._later.sent_bulk > sent
+            and self._stage is WorkerState.DRAINING
+            and not any(self._finish_causes)
+        ):
             self._deadline.restart()  # The limit is for waiting, and not for sending what is here.
             self._bulk_sent_at = time.time()
         self._should_hurry |= self._later.is_behind
@@ -361,23 +379,24 @@ class Worker:
 
     def _answer(self, number: int, request: Request) -> None:
         match request:
-            case Welcome() | NextSteps() | Found():
+            case Welcome() | NextSteps() | LookUpAnswer():
                 pass  # The route has given it to its channel.
             case Poll():
-                if request.wants_stack and self._stage is Stage.RUNNING and not self._has_released:
+                if request.wants_stack and self._stage is WorkerState.RUNNING and not self._has_released:
                     self._has_released = True
-                    held.release()
+                    exits.release_held_values()
                     self._intake.turn(self._record)
-                if self._stage is not Stage.LEAVING:
+                if self._stage is not WorkerState.LEAVING:
                     self._put(
-                        Answer(number, _waits_for_others(), self._stack() if request.wants_stack else "")
+                        PollAnswer(number, _waits_for_others(), self._stack() if request.wants_stack else "")
                     )
                     self._should_hurry = True
             case _:
                 self._captured.ask(request)
 
     def _stack(self) -> str:
-        was_sent, self._has_sent_stack = self._has_sent_stack, True
+        was_sent = self._has_sent_stack
+        self._has_sent_stack = True
         return "" if was_sent else f"was here when the run ended:\n{stacks.main_stack()}"
 
     def _is_worth_waiting(self) -> bool:
@@ -401,7 +420,7 @@ class Worker:
         if has_bulk and time.time() - max(self._finish_began, self._bulk_sent_at) < limit / 2:
             self._send_cause()
             return False
-        has_all = self._intake.buffer.has_given_all_before(self._finish_began) and not self._later.is_owed
+        has_all = self._intake.buffer.has_taken_all_before(self._finish_began) and not self._later.is_owed
         waits_for_gpu = not (gives_up_gpu or has_all)
         return not (waits_for_gpu or (self._route.channel.waits_for_next_steps and self._is_worth_waiting()))
 
@@ -409,17 +428,19 @@ class Worker:
         with self._warn.on_error("finishing"):
             self._intake.turn(self._record, skip_stuck=True)
             self._later.send_last()
-            if dropped := self._route.channel.dropped_values:
+            dropped = self._route.channel.dropped_values
+            if dropped:
                 self._warn(f"this rank dropped {dropped} values in all")
             if self._route.rank_zero is RankZero.LOCAL:  # now, so that the run's log has it
                 self._route.warn_if_not_reduced()
-        self._stage = Stage.LEAVING
+        self._stage = WorkerState.LEAVING
         self._send_cause()
         for channel in self._route.channels:
             channel.finish(is_awaited=channel is self._route.channel and self._route.rank_zero.is_reachable)
 
     def _send_cause(self) -> None:
-        if (cause := self._finish_causes[0]) and not self._has_sent_cause:
+        cause = self._finish_causes[0]
+        if cause and not self._has_sent_cause:
             self._has_sent_cause = True
             self._put(cause)
 
@@ -430,7 +451,7 @@ class Worker:
         return outbox.confirmed == outbox.end or self._deadline.left <= 0 or not self._is_worth_waiting()
 
     def _close(self) -> None:
-        self._stage = Stage.CLOSED
+        self._stage = WorkerState.CLOSED
         self._route.close(min(_GOODBYE_WAIT, max(self._deadline.left, 0.2)))
         self._route.warn_if_not_reduced()
 

@@ -25,7 +25,7 @@ def shorten(text: str, limit: int) -> str:
 
 
 @dataclass(frozen=True)
-class Rule:
+class NameRule:
     """What a vendor accepts as one kind of name. It must accept letters, digits, `_` and `-`."""
 
     what: str
@@ -57,11 +57,13 @@ class Rule:
         return (re.sub(r"[^A-Za-z0-9]+", "_", stem).strip("_") or "x")[:room] + end
 
 
-class Names(dict[str, str]):
+class AdaptedNames(dict[str, str]):
     """`names[key]` is the adapted key. Only the first change is reported, since there may be thousands."""
 
-    def __init__(self, rule: Rule, warn: Callable[[str], None]) -> None:
-        self._rule, self._warn, self._has_warned = rule, warn, False
+    def __init__(self, rule: NameRule, warn: Callable[[str], None]) -> None:
+        self._rule = rule
+        self._warn = warn
+        self._has_warned = False
 
     def __missing__(self, name: str) -> str:
         adapted = self[name] = self._rule.adapt(name)

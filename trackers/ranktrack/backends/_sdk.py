@@ -6,11 +6,12 @@ import contextlib
 import importlib
 import re
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ranktrack._model.backend import Incompatible, KindRefused, Throttled
 from ranktrack._model.records import TrackerError
-from ranktrack._model.refusals import Incompatible, KindRefused, Throttled
 
 EXPLAINED = (TrackerError, Throttled, KindRefused, Incompatible, UnicodeEncodeError)
 """Errors that already tell the uploader what to do."""
@@ -59,3 +60,23 @@ WANDB = Sdk("wandb", "0.28", "0.32")
 
 def _release(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:2]]
+
+
+# MERGED from _opening: Lets a user wait for a backend object, which the tracker opens in the background.
+
+
+class OpensInBackground:
+    """It polls a flag, since an object that holds an `Event` could not be pickled for a spawned rank."""
+
+    _has_opened = False
+
+    def wait_until_open(self, timeout: float = 60.0) -> None:
+        """Return once the SDK's own object can be used. Call it only where `tracker.is_writer`."""
+        deadline = time.monotonic() + timeout
+        while not self._has_opened:
+            if time.monotonic() > deadline:
+                raise TrackerError(
+                    f"{type(self).__name__} has not opened within {timeout:g} s. It opens only where "
+                    "`tracker.is_writer`, and in online mode; there, a warning says what holds it up"
+                )
+            time.sleep(0.02)

@@ -13,17 +13,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from ranktrack._model.backend import Incompatible, KindRefused
 from ranktrack._model.records import Rows, TrackerError
-from ranktrack._model.refusals import Incompatible, KindRefused
 from ranktrack.backends._text import for_csv
 
 LONGEST_WAIT = 30.0
 """Seconds for which rows are held back."""
-PART_ROWS, PART_CHARACTERS = 10_000, 8_000_000
+PART_ROWS = 10_000
+PART_CHARACTERS = 8_000_000
 """W&B cuts a table's file at that many rows."""
 
 
-class Span(NamedTuple):
+class RowSpan(NamedTuple):
     """Which rows are stored."""
 
     first: int
@@ -37,10 +38,10 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Part:
+class TablePart:
     key: str
     rows: list[Mapping[str, Any]]
-    span: Span
+    span: RowSpan
 
     @property
     def columns(self) -> list[str]:
@@ -50,33 +51,34 @@ class Part:
         return [[convert(row.get(column)) for column in columns] for row in self.rows]
 
     def csv(self) -> bytes:
-        text, columns = io.StringIO(), self.columns
+        text = io.StringIO()
+        columns = self.columns
         csv.writer(text).writerows([map(for_csv, columns), *self.cells(columns, for_csv)])
         return text.getvalue().encode()
 
 
-class Store(Protocol):
-    def spans(self, key: str) -> Iterable[Span]:
+class TableStore(Protocol):
+    def spans(self, key: str) -> Iterable[RowSpan]:
         """What earlier uploaders have stored of this table. Asked once, before its first part."""
 
-    def put(self, part: Part) -> None: ...
+    def put(self, part: TablePart) -> None: ...
 
 
-def spans_in(names: Iterable[str]) -> list[Span]:
+def spans_in(names: Iterable[str]) -> list[RowSpan]:
     """From the names of a table's files."""
     found = (re.search(r"rows-(\d+)-(\d+)-(\d+)\.\w+$", name) for name in names)
-    return [Span(*map(int, match.groups())) for match in found if match]
+    return [RowSpan(*map(int, match.groups())) for match in found if match]
 
 
-class _Table:
-    def __init__(self, stored: Iterable[Span]) -> None:
+class _BufferedTable:
+    def __init__(self, stored: Iterable[RowSpan]) -> None:
         self.stored = list(stored)
         self.rows: list[Mapping[str, Any]] = []
         self.first = self.time = self.characters = 0
-        self.taken: Span | None = None
+        self.taken: RowSpan | None = None
         """The latest unbroken series of rows that this uploader has taken."""
 
-    def spans_from(self, offset: int, when: int) -> list[Span]:
+    def spans_from(self, offset: int, when: int) -> list[RowSpan]:
         """Those that may hold rows of a record. Records come in order, so the ones before it are dropped."""
         self.stored = [span for span in self.stored if span.last >= offset]
         return [s for s in (*self.stored, self.taken) if s and s.last >= offset and when <= s.time]
@@ -86,15 +88,16 @@ class _Table:
         self.characters += len(str(row))
         self.time = max(self.time, when)
         first = self.taken.first if self.taken and self.taken.last == offset - 1 else offset
-        self.taken = Span(first, offset, self.time)
+        self.taken = RowSpan(first, offset, self.time)
 
 
-class Tables:
+class TableBuffer:
     """Owns the rows that wait. The follower's thread and the file thread may call it."""
 
-    def __init__(self, store: Store, warn: Callable[[str], None]) -> None:
-        self._store, self._warn = store, warn
-        self._tables: dict[str, _Table] = {}
+    def __init__(self, store: TableStore, warn: Callable[[str], None]) -> None:
+        self._store = store
+        self._warn = warn
+        self._tables: dict[str, _BufferedTable] = {}
         self._since = math.inf
         self._lock = threading.Lock()
 
@@ -110,7 +113,7 @@ class Tables:
         when = math.ceil(record.time * 1000)
         with self._lock:
             if record.key not in self._tables:
-                self._tables[record.key] = _Table(self._store.spans(record.key))
+                self._tables[record.key] = _BufferedTable(self._store.spans(record.key))
             table = self._tables[record.key]
             known = table.spans_from(record.offset, when)
             for offset, row in enumerate(record.rows, record.offset):
@@ -154,8 +157,10 @@ class Tables:
         if not self.is_empty:
             raise Incompatible("it has not taken a table's last rows, which `ranktrack sync` offers again")
 
-    def _put(self, key: str, table: _Table) -> None:
+    def _put(self, key: str, table: _BufferedTable) -> None:
         if table.rows:
             end = table.first + len(table.rows)
-            self._store.put(Part(key, table.rows, Span(table.first, end - 1, table.time)))
-            table.rows, table.first, table.characters = [], end, 0
+            self._store.put(TablePart(key, table.rows, RowSpan(table.first, end - 1, table.time)))
+            table.rows = []
+            table.first = end
+            table.characters = 0

@@ -11,10 +11,10 @@ import urllib.request
 from collections.abc import Sequence
 from typing import Any
 
+from ranktrack._model.backend import Incompatible, Throttled
 from ranktrack._model.records import Notice, Record, RunInfo, Status, Text, TrackerError
-from ranktrack._model.refusals import Incompatible, Throttled
-from ranktrack.backends import _json_file
-from ranktrack.backends._findings import alert_id, describe
+from ranktrack.backends import _files
+from ranktrack.backends._conversions import alert_id, finding_text
 from ranktrack.backends._names import shorten
 from ranktrack.backends._text import for_slack
 
@@ -22,7 +22,9 @@ __all__ = ["WebhookBackend"]
 
 _WHERE = 'RANKTRACK_WEBHOOK_URL or options={"webhook": {"url": ...}}'
 _URL = r"(?=[!-~]+$)https?://(\[[\da-fA-F:]+\]|[\w-]{1,63}(\.[\w-]{1,63})*\.?)(:\d{1,5})?([/?].*)?"
-_TIMEOUT, _PAUSE, _LONGEST_TEXT = 10.0, 5.0, 3000
+_TIMEOUT = 10.0
+_PAUSE = 5.0
+_LONGEST_TEXT = 3000
 
 
 class WebhookBackend:
@@ -44,7 +46,7 @@ class WebhookBackend:
         self._title = shorten(f"{info.project}/{name}" if info.project else name, 300)
         self._file, self._warn = info.dir / "webhook" / "posted.json", info.warn
         self._posted: dict[str, Any] = {"alerts": [], "resolutions": [], "status": None, "time": 0.0}
-        self._posted |= _json_file.load(self._file)
+        self._posted |= _files.load_json(self._file)
         self._latest = 0.0
 
     def write(self, records: Sequence[Record]) -> None:
@@ -69,9 +71,10 @@ class WebhookBackend:
             self._remember(status=status, time=self._latest)
 
     def _announce(self, notice: Notice) -> None:
-        id, is_resolved = alert_id(notice), notice.finding.resolved
+        id = alert_id(notice)
+        is_resolved = notice.finding.resolved
         if notice.alerts or (is_resolved and id in self._posted["alerts"]):
-            self._post_once("resolutions" if is_resolved else "alerts", id, describe(notice.finding))
+            self._post_once("resolutions" if is_resolved else "alerts", id, finding_text(notice.finding))
 
     def _post_once(self, kind: str, id: str, text: str) -> None:
         if id not in self._posted[kind]:
@@ -81,7 +84,7 @@ class WebhookBackend:
     def _remember(self, **posted: object) -> None:
         self._posted |= posted
         try:
-            _json_file.save(self._file, self._posted)
+            _files.save_json(self._file, self._posted)
         except OSError as error:  # a full disk is when alerts matter
             self._warn(f"could not note what was posted, so it may be posted again: {error.strerror}")
 

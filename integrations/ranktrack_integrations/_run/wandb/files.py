@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import psutil
 
 from ranktrack import Tracker
-from ranktrack_integrations._run.reports import reporting
-from ranktrack_integrations._saved_files import versions_in
+from ranktrack_integrations._adapters.checkpoints import versions_in
+from ranktrack_integrations._run.patching import reporting
 
 Version = tuple[int, int]
 """A file's time and size."""
@@ -27,7 +27,7 @@ _BYTES_PER_SECOND = 10 << 20  # the average at which a file that keeps changing 
 _LONGEST_PAUSE = 600.0
 
 
-class Saved(NamedTuple):
+class SaveCall(NamedTuple):
     """A call of `wandb.save`, with absolute paths."""
 
     pattern: str
@@ -35,7 +35,7 @@ class Saved(NamedTuple):
     policy: str
 
 
-class Found(NamedTuple):
+class FoundFile(NamedTuple):
     path: Path
     version: Version
 
@@ -46,7 +46,7 @@ class _Copy(NamedTuple):
     next_at: float
 
 
-class SavedFiles:
+class RunFiles:
     """Copies a file again whenever it has changed and is whole. Any thread may call it.
 
     A file is whole once it has stayed the same between two looks, and the job no longer has it open for
@@ -56,9 +56,9 @@ class SavedFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._lock = threading.RLock()
-        self._saved: dict[Saved, None] = {}
+        self._saved: dict[SaveCall, None] = {}
         self._media: set[Path] = set()
-        self._seen: dict[str, Found] = {}
+        self._seen: dict[str, FoundFile] = {}
         self._copies: dict[str, _Copy] = {}
         self._is_closed = False
 
@@ -71,17 +71,17 @@ class SavedFiles:
         """The SDK keeps the file of each logged image and table in the run's folder."""
         self._media.add(media)
 
-    def save(self, tracker: Tracker, saved: Saved) -> None:
+    def save(self, tracker: Tracker, saved: SaveCall) -> None:
         if saved.policy != "now":
             self._saved[saved] = None
         if saved.policy != "end":
             files = self._changed(_matches(saved, with_folders=True))
             self.store(tracker, files, is_last_chance=saved.policy == "now")
 
-    def find_the_rest(self) -> dict[str, Found]:
+    def find_the_rest(self) -> dict[str, FoundFile]:
         return self._changed(self._find(is_end=True))
 
-    def store(self, tracker: Tracker, files: dict[str, Found], *, is_last_chance: bool) -> None:
+    def store(self, tracker: Tracker, files: dict[str, FoundFile], *, is_last_chance: bool) -> None:
         """For when the script is waiting. At the last chance, half of a file is better than none."""
         whole = _whole(files)
         for name, found in files.items():
@@ -102,16 +102,16 @@ class SavedFiles:
             with self._lock, reporting(f"the file {name!r}"), contextlib.suppress(FileNotFoundError):
                 self._store_if_steady(tracker, name, found)
 
-    def _store_if_steady(self, tracker: Tracker, name: str, found: Found) -> None:
+    def _store_if_steady(self, tracker: Tracker, name: str, found: FoundFile) -> None:
         """The script may begin to write it again during the copy, and then the earlier copy must stay."""
         if self._is_closed or not self._changed({name: found}):
             return
         with tempfile.TemporaryDirectory(dir=self.folder.parent) as folder:
             snapshot = Path(shutil.copy(found.path, folder))
             if _version(found.path) == found.version or _is_log(snapshot):
-                self._store(tracker, name, Found(snapshot, found.version))
+                self._store(tracker, name, FoundFile(snapshot, found.version))
 
-    def _store(self, tracker: Tracker, name: str, found: Found) -> None:
+    def _store(self, tracker: Tracker, name: str, found: FoundFile) -> None:
         now = time.monotonic()
         first_at = self._copies[name].first_at if name in self._copies else now
         # A log changes at every look, so its copies must thin out as the run gets older.
@@ -120,14 +120,14 @@ class SavedFiles:
         self._copies[name] = _Copy(found.version, first_at, now + pause)
         tracker.log_artifact(found.path, name, any_rank=True)
 
-    def _changed(self, files: dict[str, Found]) -> dict[str, Found]:
+    def _changed(self, files: dict[str, FoundFile]) -> dict[str, FoundFile]:
         return {
             name: found
             for name, found in files.items()
             if name not in self._copies or self._copies[name].version != found.version
         }
 
-    def _find(self, *, is_end: bool) -> dict[str, Found]:
+    def _find(self, *, is_end: bool) -> dict[str, FoundFile]:
         """`wandb.save` leaves a link in the folder, which counts only by the policy that it was given.
 
         A saved folder is not followed live, since it may hold the run's own copies.
@@ -137,24 +137,24 @@ class SavedFiles:
             if (is_end or entry.name != "media") and not entry.is_symlink():
                 for path, version in versions_in(entry).items():
                     if path not in self._media and not path.is_symlink():
-                        files[path.relative_to(self.folder).as_posix()] = Found(path, version)
+                        files[path.relative_to(self.folder).as_posix()] = FoundFile(path, version)
         for saved in list(self._saved):
             if is_end or saved.policy == "live":
                 files.update(_matches(saved, with_folders=is_end))
         return files
 
 
-def _matches(saved: Saved, *, with_folders: bool) -> dict[str, Found]:
+def _matches(saved: SaveCall, *, with_folders: bool) -> dict[str, FoundFile]:
     """A folder counts only if the script has named it, and not if a wildcard has."""
     files = {}
     for match in sorted(glob.glob(saved.pattern)):  # noqa: PTH207 - Path.glob takes no absolute pattern
         if not Path(match).is_dir() or (with_folders and match == saved.pattern):
             for path, version in versions_in(Path(match)).items():
-                files[path.relative_to(saved.base).as_posix()] = Found(path, version)
+                files[path.relative_to(saved.base).as_posix()] = FoundFile(path, version)
     return files
 
 
-def _whole(files: dict[str, Found]) -> dict[str, Found]:
+def _whole(files: dict[str, FoundFile]) -> dict[str, FoundFile]:
     being_written = _open_for_writing() if files else set()
     return {
         name: found
@@ -187,7 +187,7 @@ def _open_for_writing() -> set[str]:
     return paths
 
 
-class Artifact(NamedTuple):
+class PlainArtifact(NamedTuple):
     """A `wandb.Artifact`, as plain data."""
 
     name: str
@@ -199,7 +199,7 @@ class Artifact(NamedTuple):
     """Whether other ranks add to it, by `upsert_artifact`."""
 
 
-class Artifacts:
+class ArtifactVersions:
     """W&B keeps every version of an artifact, so the second is stored as NAME-v1, and so on."""
 
     def __init__(self, names: Iterable[str] = ()) -> None:
@@ -208,7 +208,7 @@ class Artifacts:
         self._latest: dict[str, tuple[str, int]] = {}
         """The digest and the version."""
 
-    def add(self, tracker: Tracker, artifact: Artifact) -> int:
+    def add(self, tracker: Tracker, artifact: PlainArtifact) -> int:
         """Returns its version."""
         digest, version = self._latest.get(artifact.name, (None, 0))
         if digest != artifact.digest:
@@ -227,7 +227,7 @@ def _versioned(name: str, version: int) -> str:
     return f"{name}-v{version}" if version else name
 
 
-def _store_entries(tracker: Tracker, name: str, artifact: Artifact) -> None:
+def _store_entries(tracker: Tracker, name: str, artifact: PlainArtifact) -> None:
     for path, uri in artifact.references.items():
         tracker.log_artifact(uri, f"{name}/{path}", copy=False)
     if artifact.is_part:  # one folder would supersede the other ranks' parts

@@ -5,21 +5,21 @@ from __future__ import annotations
 import time
 from typing import Any, NamedTuple
 
-from ranktrack_integrations._run.wandb.summary import OWN_KEYS, KeyPath, Summary
+from ranktrack_integrations._run.wandb.summary import OWN_KEYS, KeyPath, WandbSummary
 
-Values = dict[KeyPath, Any]
+LoggedValues = dict[KeyPath, Any]
 """What one call of `wandb.log` holds, as JSON would."""
 NUMBERS = frozenset((float, int, bool))
 
 
-class Row(NamedTuple):
+class WandbRow(NamedTuple):
     numbers: dict[str, Any]
     step: int
     is_counted: bool
     """Whether its step comes from W&B's counter, because no call behind it gave one."""
 
 
-class Definition(NamedTuple):
+class WandbDefinition(NamedTuple):
     """What `define_metric` has said about a name or a pattern."""
 
     axis: str | None = None
@@ -28,7 +28,7 @@ class Definition(NamedTuple):
     summaries: frozenset[str] = frozenset()
 
 
-class History:
+class WandbHistory:
     """Owns the step counter, the row that is not committed yet, the definitions and the summary.
 
     A row waits here because a later value for its key and step replaces the earlier one. There is no I/O and
@@ -37,13 +37,13 @@ class History:
 
     def __init__(self) -> None:
         self.step = 0
-        self.summary = Summary()
-        self.definitions: dict[str, Definition] = {}
+        self.summary = WandbSummary()
+        self.definitions: dict[str, WandbDefinition] = {}
         """By the name or pattern that the script gave."""
-        self._of_key: dict[str, Definition] = {}
+        self._of_key: dict[str, WandbDefinition] = {}
         self._axes: dict[str, Any] = {}
         """The latest value of each, since it was first named as an axis."""
-        self._held: Values = {}
+        self._held: LoggedValues = {}
         self._is_counted = True
         self._inherited_steps = 0
         self._began = time.time()
@@ -58,7 +58,7 @@ class History:
         """Whether W&B drops what is logged for this step."""
         return step is not None and step < self.step - self._inherited_steps
 
-    def add(self, values: Values, step: int | None, commit: bool | None) -> list[Row]:
+    def add(self, values: LoggedValues, step: int | None, commit: bool | None) -> list[WandbRow]:
         """One call, whose step has not passed. Returns the rows that it finishes."""
         rows = []
         if step is not None:
@@ -73,11 +73,11 @@ class History:
             self.step += 1
         return rows
 
-    def held_row(self) -> Row:
+    def held_row(self) -> WandbRow:
         """The waiting row. Its axes are left out, since a definition may yet change which it gets."""
         return self._row(self._held)
 
-    def release(self) -> list[Row]:
+    def release(self) -> list[WandbRow]:
         """Finishes the waiting row, if there is one."""
         if not self._held:
             return []
@@ -92,7 +92,7 @@ class History:
             self.summary.add(path, value)
         return [row]
 
-    def define(self, name: str, new: Definition, *, overwrite: bool) -> dict[str, Definition]:
+    def define(self, name: str, new: WandbDefinition, *, overwrite: bool) -> dict[str, WandbDefinition]:
         """A second definition adds to the first.
 
         Returns the result, and after a pattern's the definitions of the keys that it comes too late for.
@@ -100,7 +100,7 @@ class History:
         is_pattern = name.endswith("*")
         old = (self.definitions if is_pattern else self._of_key).get(name)
         if old and not overwrite:
-            new = Definition(new.axis or old.axis, new.syncs or old.syncs, new.summaries | old.summaries)
+            new = WandbDefinition(new.axis or old.axis, new.syncs or old.syncs, new.summaries | old.summaries)
         self.definitions[name] = new
         if not is_pattern:
             self._apply(name, new)
@@ -109,11 +109,11 @@ class History:
         known = self._of_key.items() if is_pattern else ()
         return {name: new} | {key: kept for key, kept in known if key.startswith(name[:-1])}
 
-    def _apply(self, key: str, definition: Definition) -> None:
+    def _apply(self, key: str, definition: WandbDefinition) -> None:
         self._of_key[key] = definition
         self.summary.show_as(key, definition.summaries)
 
-    def _definition(self, key: str) -> Definition | None:
+    def _definition(self, key: str) -> WandbDefinition | None:
         """A key keeps what a pattern said when they first met."""
         if key not in self._of_key and key not in OWN_KEYS:
             patterns = [name for name in self.definitions if name.endswith("*") and key.startswith(name[:-1])]
@@ -121,7 +121,7 @@ class History:
                 self._apply(key, self.definitions[max(patterns, key=len)])
         return self._of_key.get(key)
 
-    def _with_axes(self, values: Values) -> Values:
+    def _with_axes(self, values: LoggedValues) -> LoggedValues:
         values = dict(values)
         if self.definitions:
             keys = list(map(".".join, values))
@@ -130,10 +130,10 @@ class History:
                     values[tuple(definition.axis.split("."))] = self._axes[definition.axis]
         return values
 
-    def _row(self, values: Values) -> Row:
+    def _row(self, values: LoggedValues) -> WandbRow:
         numbers = {
             ".".join(path): value
             for path, value in values.items()
             if type(value) in NUMBERS and path[0] not in OWN_KEYS
         }
-        return Row(numbers, self.step, self._is_counted)
+        return WandbRow(numbers, self.step, self._is_counted)

@@ -74,7 +74,7 @@ def hook(name: str, wrapper: Callable[..., Any]) -> None:
         wrap(owner, attribute, wrapper)
 
 
-class Answer(MailboxHandle[Any]):
+class ReadyResult(MailboxHandle[Any]):
     """A result that is there already."""
 
     def __init__(self, result: Any) -> None:
@@ -271,7 +271,8 @@ def rows_logged(value: Any) -> int:
 
 
 def file_of(media: Any) -> str:
-    if not (path := getattr(media, "_path", None)):
+    path = getattr(media, "_path", None)
+    if not path:
         raise TrackerError(f"a wandb.{type(media).__name__} has no file")
     return str(Path(path).absolute())
 
@@ -313,11 +314,11 @@ def mark_logged(artifact: Any, settings: Any, version: int, aliases: list[str]) 
     result = pb.Result()
     about = [settings.entity or "", settings.project, f"v{version}", sorted(aliases)]
     result.response.log_artifact_response.artifact_id = _LOGGED_HERE + json.dumps(about)
-    artifact._save_handle = Answer(result)
+    artifact._save_handle = ReadyResult(result)
 
 
 def was_logged_here(artifact: Any) -> bool:
-    return isinstance(artifact._save_handle, Answer)
+    return isinstance(artifact._save_handle, ReadyResult)
 
 
 def fill_in_logged(fetch: Callable[[Any, str], None], artifact: Any, artifact_id: str) -> None:

@@ -12,11 +12,11 @@ from typing import Any
 
 import wandb
 
-from ranktrack_integrations._run.reports import report, reporting
+from ranktrack_integrations._run.patching import report, reporting
 from ranktrack_integrations._run.wandb import sdk, starting, streams, values
-from ranktrack_integrations._run.wandb.files import Artifact, Saved
-from ranktrack_integrations._run.wandb.history import Definition
-from ranktrack_integrations._run.wandb.stream import Stream
+from ranktrack_integrations._run.wandb.files import PlainArtifact, SaveCall
+from ranktrack_integrations._run.wandb.history import WandbDefinition
+from ranktrack_integrations._run.wandb.stream import RunStream
 from ranktrack_integrations._run.wandb.summary import STATISTICS
 
 _TABLE_TYPES = ("run_table", "wandb-run-incremental-table")
@@ -40,7 +40,7 @@ class Service:
 
     def inform_attach(self, attach_id: str) -> tuple[Any, Any]:
         try:
-            attachment, _ = streams.ask(attach_id, Stream.attachment)
+            attachment, _ = streams.ask(attach_id, RunStream.attachment)
         except (OSError, EOFError):
             return self._connect().inform_attach(attach_id=attach_id)  # type: ignore[no-any-return]
         assert attachment
@@ -69,13 +69,14 @@ class Interface(sdk.InterfaceShared):
         except wandb.errors.UsageError as error:
             result.run_result.error.code = sdk.pb.ErrorInfo.USAGE
             result.run_result.error.message = str(error)
-            return sdk.Answer(result)
+            return sdk.ReadyResult(result)
         if started.run_id:
             sdk.change_id(run, started.run_id)
         self.key = settings.run_id
         record = self._make_run(run)
         record.ClearField("config")
-        if earlier := started.resumed:
+        earlier = started.resumed
+        if earlier:
             record.resumed = not settings.resume_from
             record.display_name = record.display_name or earlier.name or ""
             record.notes = record.notes or earlier.notes or ""
@@ -89,18 +90,18 @@ class Interface(sdk.InterfaceShared):
         if settings.save_code and settings.program_abspath:
             with reporting("the script's code"):
                 sdk.keep_program(settings)
-        return sdk.Answer(result)
+        return sdk.ReadyResult(result)
 
     def publish_run(self, run: Any) -> None:
         streams.tell(
-            self.key, Stream.update_record, sdk.attachment(sdk.settings_of(run), self._make_run(run))
+            self.key, RunStream.update_record, sdk.attachment(sdk.settings_of(run), self._make_run(run))
         )
 
     def publish_config(self, data: Any = None, key: Any = None, val: Any = None) -> None:
         changed = dict(data or {})
         if isinstance(key, str):  # a nested key is the SDK's own, under `_wandb`
             changed[key] = val
-        streams.tell(self.key, Stream.update_config, sdk.decode_config(sdk.encode_config(changed)))
+        streams.tell(self.key, RunStream.update_config, sdk.decode_config(sdk.encode_config(changed)))
 
     def publish_partial_history(
         self,
@@ -117,7 +118,7 @@ class Interface(sdk.InterfaceShared):
             step = None
         elif step is not None and type(step) is not int:
             step = sdk.pb.HistoryStep(num=step).num  # it refuses what W&B refuses
-        self._send(items, Stream.log, row, items, step, flush)
+        self._send(items, RunStream.log, row, items, step, flush)
 
     def publish_summary(self, run: Any, summary_record: Any) -> None:
         changed = {}
@@ -126,24 +127,24 @@ class Interface(sdk.InterfaceShared):
             changed[tuple(update.key)], found = values.of_summary(run, tuple(update.key), update.value)
             items += found
         removed = [tuple(item.key) for item in summary_record.remove]
-        self._send(items, Stream.change_summary, changed, removed, items)
+        self._send(items, RunStream.change_summary, changed, removed, items)
 
     def publish_artifact(self, run: Any, artifact: Any, aliases: Any, *_: Any, **__: Any) -> None:
         version = 0
         if artifact.type not in _TABLE_TYPES and artifact.is_draft():  # a table's rows come with its `log`
             report("a W&B artifact is stored with the run's files: use_artifact will not find it by its name")
             with reporting(f"the artifact {artifact.name!r}"):
-                version = streams.ask(self.key, Stream.add_artifact, _as_plain(artifact, aliases))
+                version = streams.ask(self.key, RunStream.add_artifact, _as_plain(artifact, aliases))
         sdk.mark_logged(artifact, sdk.settings_of(run), version, list(aliases))
 
     def publish_python_packages(self, working_set: Any) -> None:
         """Listing them is slow, and the tracker has its own provenance."""
 
-    def publish_saved(self, saved: Saved) -> None:
+    def publish_saved(self, saved: SaveCall) -> None:
         """The SDK's record lacks the pattern, which later files may match."""
-        streams.tell(self.key, Stream.save, saved)
+        streams.tell(self.key, RunStream.save, saved)
 
-    def _send(self, items: list[values.Item], method: Any, *args: Any) -> None:
+    def _send(self, items: list[values.LoggedObject], method: Any, *args: Any) -> None:
         """A child's temporary files end with it, so it waits until its parent has copied them."""
         if any(item.has_files for item in items):
             with reporting("a logged file"):
@@ -158,13 +159,13 @@ class Interface(sdk.InterfaceShared):
             case "metric":
                 metric = record.metric
                 kinds = frozenset(kind for kind in (*STATISTICS, "none") if getattr(metric.summary, kind))
-                definition = Definition(metric.step_metric or None, metric.options.step_sync, kinds)
+                definition = WandbDefinition(metric.step_metric or None, metric.options.step_sync, kinds)
                 name = metric.name or metric.glob_name
-                streams.tell(self.key, Stream.define, name, definition, metric._control.overwrite)
+                streams.tell(self.key, RunStream.define, name, definition, metric._control.overwrite)
             case "alert":
                 alert = record.alert
                 pause = alert.wait_duration / 1000
-                streams.tell(self.key, Stream.alert, alert.title, alert.text, alert.level.lower(), pause)
+                streams.tell(self.key, RunStream.alert, alert.title, alert.text, alert.level.lower(), pause)
             case "output_logger":
                 sys.stderr.write(record.output_logger.line)
             case "preempting":
@@ -179,16 +180,16 @@ class Interface(sdk.InterfaceShared):
         with contextlib.suppress(OSError, EOFError):  # the parent has gone
             match record.request.WhichOneof("request_type"):
                 case "history_step":
-                    result.response.history_step_response.step = streams.ask(self.key, Stream.step)
+                    result.response.history_step_response.step = streams.ask(self.key, RunStream.step)
                 case "get_summary":
-                    for key, value in streams.ask(self.key, Stream.summary).items():
+                    for key, value in streams.ask(self.key, RunStream.summary).items():
                         result.response.get_summary_response.item.add(key=key, value_json=json.dumps(value))
                 case "attach":
-                    attachment, config = streams.ask(self.key, Stream.attachment)
+                    attachment, config = streams.ask(self.key, RunStream.attachment)
                     assert attachment
                     result.response.attach_response.run.MergeFromString(attachment.record)
                     self._fill_config(result.response.attach_response.run, config)
-        return sdk.Answer(result)
+        return sdk.ReadyResult(result)
 
     async def deliver_async(self, record: Any) -> Any:
         return self._deliver(record)
@@ -204,9 +205,9 @@ def interface_of(run: Any) -> Interface | None:
     return interface if isinstance(interface, Interface) else None
 
 
-def _as_plain(artifact: Any, aliases: list[str]) -> Artifact:
+def _as_plain(artifact: Any, aliases: list[str]) -> PlainArtifact:
     entries = artifact.manifest.entries.values()
-    return Artifact(
+    return PlainArtifact(
         name=artifact.name,
         digest=artifact.digest,
         files={

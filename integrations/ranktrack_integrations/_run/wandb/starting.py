@@ -11,22 +11,22 @@ from typing import Any, NamedTuple
 import wandb
 
 from ranktrack import TrackerError
-from ranktrack._model.earlier import Earlier
-from ranktrack_integrations._run.reports import report
+from ranktrack._model.earlier import EarlierRun
+from ranktrack_integrations._run.patching import report
 from ranktrack_integrations._run.tracking import Labels, tracking, variable
 from ranktrack_integrations._run.wandb import sdk, streams
-from ranktrack_integrations._run.wandb.files import Artifacts
-from ranktrack_integrations._run.wandb.stream import State, Stream
+from ranktrack_integrations._run.wandb.files import ArtifactVersions
+from ranktrack_integrations._run.wandb.stream import RunState, RunStream
 from ranktrack_integrations._run.wandb.summary import OWN_KEYS
 
 _WAIT_FOR_SERVER = 20
 
 
-class Started(NamedTuple):
-    stream: Stream
+class StartedRun(NamedTuple):
+    stream: RunStream
     run_id: str | None
     """None on a rank that has yet to hear it."""
-    resumed: Earlier | None
+    resumed: EarlierRun | None
     """The earlier run, if the script has asked for it."""
 
 
@@ -53,7 +53,7 @@ def scripts_mode(given: dict[str, Any]) -> str | None:
     return given.get("mode") or (mode if mode != tracking.launch.wandb_mode else None)
 
 
-def start(settings: Any, given: dict[str, Any], config: dict[str, Any]) -> Started:
+def start(settings: Any, given: dict[str, Any], config: dict[str, Any]) -> StartedRun:
     """`settings` are the run's, and `given` are those among them that the script passed to `wandb.init`.
 
     Raises `wandb.errors.UsageError` where W&B's server would refuse.
@@ -63,19 +63,19 @@ def start(settings: Any, given: dict[str, Any], config: dict[str, Any]) -> Start
     labels = _labels(settings, given, config)
     with tracking.lock:
         is_separate = any(not (other.is_finished or other.is_separate) for other in streams.own())
-        state = State(labels, Path(settings.files_dir), bool(wandb.patched["tensorboard"]), config)
+        state = RunState(labels, Path(settings.files_dir), bool(wandb.patched["tensorboard"]), config)
         resumed = None
         if labels["run_id"] or labels["fork"] or not is_separate:
             resumed = _continue_earlier_run(state, settings)
-        stream = Stream(state, is_separate=is_separate)
+        stream = RunStream(state, is_separate=is_separate)
         run_id = stream.start(int(settings.resume_from.value) if settings.resume_from else None)
         if resumed and set(resumed.tags) - set(settings.run_tags or resumed.tags):
             stream.relabel(tags=settings.run_tags)  # On W&B, a resume's tags replace the earlier ones.
         streams.add(run_id or settings.run_id, stream)
-    return Started(stream, run_id, resumed)
+    return StartedRun(stream, run_id, resumed)
 
 
-def _continue_earlier_run(state: State, settings: Any) -> Earlier | None:
+def _continue_earlier_run(state: RunState, settings: Any) -> EarlierRun | None:
     """Lets `state` go on from the run that it continues. Returns it, if the script is to see it."""
     labels = state.labels
     point = settings.resume_from or settings.fork_from
@@ -93,7 +93,7 @@ def _continue_earlier_run(state: State, settings: Any) -> Earlier | None:
 
     is_asked_for = has_id and (settings.resume or settings.resume_from)
     state.history.continue_at(int(point.value) + 1 if point else earlier.next_step)
-    state.artifacts = finished.state.artifacts if finished else Artifacts(earlier.artifacts)
+    state.artifacts = finished.state.artifacts if finished else ArtifactVersions(earlier.artifacts)
     if is_asked_for or point:
         state.config = earlier.config | state.config
     if not is_asked_for:
@@ -106,7 +106,7 @@ def _continue_earlier_run(state: State, settings: Any) -> Earlier | None:
     return earlier
 
 
-def _look_up(labels: Labels, up_to_step: int | None) -> Earlier | None:
+def _look_up(labels: Labels, up_to_step: int | None) -> EarlierRun | None:
     with contextlib.suppress(TrackerError):  # The labels are wrong, which the run's start will report.
         return tracking.look_up(labels, up_to_step)
     return None
@@ -168,7 +168,7 @@ def _labels(settings: Any, given: dict[str, Any], config: dict[str, Any]) -> Lab
     return labels
 
 
-def _finished_here(run_id: str | None) -> Stream | None:
+def _finished_here(run_id: str | None) -> RunStream | None:
     """Its folder may not have all of it yet, or be on another node."""
     finished = [
         stream for stream in streams.own() if stream.is_finished and run_id and stream.run_id() == run_id
@@ -176,9 +176,9 @@ def _finished_here(run_id: str | None) -> Stream | None:
     return finished[-1] if finished else None
 
 
-def _as_earlier(stream: Stream) -> Earlier:
+def _as_earlier(stream: RunStream) -> EarlierRun:
     state = stream.state
-    return Earlier(
+    return EarlierRun(
         run_id=str(stream.run_id()),
         **sdk.labels_of(state.attachment),
         next_step=stream.summary().get("_step", state.history.step - 1) + 1,
@@ -191,15 +191,15 @@ def _as_earlier(stream: Stream) -> Earlier:
     )
 
 
-def _on_the_server(settings: Any, run_id: str) -> Earlier | None:
+def _on_the_server(settings: Any, run_id: str) -> EarlierRun | None:
     """A run that began without ranktrack, or on a disk that is gone. An outage counts as not knowing it."""
-    found: list[Earlier] = []
+    found: list[EarlierRun] = []
 
     def fetch() -> None:
         try:
             run = sdk.fetch_run(settings, variable("project") or settings.project, run_id, _WAIT_FOR_SERVER)
             summary = dict(run.summary_metrics)
-            earlier = Earlier(
+            earlier = EarlierRun(
                 run_id=run_id,
                 name=run.name,
                 tags=list(run.tags or ()),

@@ -14,14 +14,14 @@ from typing import Any, cast
 from ranktrack import Tracker, TrackerError
 from ranktrack._api.sources import WandbSource
 from ranktrack._api.tracker import RankTracker
-from ranktrack._journal.earlier import read_earlier
-from ranktrack_integrations._run.reports import report, reporting
+from ranktrack._journal.read.earlier import read_earlier
+from ranktrack_integrations._run.patching import report, reporting
 from ranktrack_integrations._run.tracking import Labels, tracking, variable
 from ranktrack_integrations._run.wandb import sdk
-from ranktrack_integrations._run.wandb.files import Artifact, Artifacts, Saved, SavedFiles
-from ranktrack_integrations._run.wandb.history import Definition, History, Row, Values
+from ranktrack_integrations._run.wandb.files import ArtifactVersions, PlainArtifact, RunFiles, SaveCall
+from ranktrack_integrations._run.wandb.history import LoggedValues, WandbDefinition, WandbHistory, WandbRow
 from ranktrack_integrations._run.wandb.summary import KeyPath
-from ranktrack_integrations._run.wandb.values import Item
+from ranktrack_integrations._run.wandb.values import LoggedObject
 
 _WAIT_FOR_ID = 5.0
 _WAIT_FOR_URL = 15.0
@@ -30,7 +30,7 @@ _LOOKS_FOR_EACH_SCAN = 4  # of the config and the files, which costs more
 
 
 @dataclasses.dataclass
-class State:
+class RunState:
     """What a run takes along when ranks that its process has spawned continue it."""
 
     labels: Labels
@@ -39,12 +39,12 @@ class State:
     syncs_tensorboard: bool
     config: dict[str, Any]
     """As JSON would hold it."""
-    history: History = dataclasses.field(default_factory=History)
-    artifacts: Artifacts = dataclasses.field(default_factory=Artifacts)
+    history: WandbHistory = dataclasses.field(default_factory=WandbHistory)
+    artifacts: ArtifactVersions = dataclasses.field(default_factory=ArtifactVersions)
     attachment: sdk.Attachment | None = None
 
 
-class Stream:
+class RunStream:
     """Owns a W&B run's state and its way into a tracker.
 
     The script's threads call it, as does the thread that answers the children. A thread of its own stores
@@ -52,7 +52,7 @@ class Stream:
     any time, so each method asks `_connect` for it, and does so before it takes the lock.
     """
 
-    def __init__(self, state: State, *, is_separate: bool = False) -> None:
+    def __init__(self, state: RunState, *, is_separate: bool = False) -> None:
         """A separate run has a tracker to itself, since the process's tracker has another W&B run."""
         self.state = state
         self.is_separate = is_separate
@@ -60,7 +60,7 @@ class Stream:
         self.process_id = os.getpid()
         self._lock = threading.RLock()
         self._source: WandbSource | None = None
-        self._files = SavedFiles(state.folder)
+        self._files = RunFiles(state.folder)
         self._scripts_config: dict[str, Any] = {}
         self._config_as_seen: dict[str, str] = {}
         self._annotations: dict[str, str] = {}
@@ -96,7 +96,7 @@ class Stream:
         with contextlib.suppress(RuntimeError):  # with no thread to spare, the end of the run does it all
             threading.Thread(target=self._keep_looking, name="ranktrack-wandb", daemon=True).start()
 
-    def lend(self) -> State:
+    def lend(self) -> RunState:
         """Gives the run up to the ranks that this process has spawned. Its next call takes it back."""
         if self._is_connected:
             self.state.labels |= {"run_id": self.run_id(), "outer_id": None, "fork": None, "params": None}
@@ -113,7 +113,8 @@ class Stream:
             if self._source and self._is_connected:
                 self._scan_config(self._source)
                 self._store_summary(self._source)
-            if files := self._files.find_the_rest():
+            files = self._files.find_the_rest()
+            if files:
                 self._files.store(self._connect().tracker, files, is_last_chance=True)
 
     def store_the_rest(self) -> None:
@@ -140,7 +141,9 @@ class Stream:
 
     # What the script logs
 
-    def log(self, values: Values, items: list[Item], step: int | None, commit: bool | None) -> None:
+    def log(
+        self, values: LoggedValues, items: list[LoggedObject], step: int | None, commit: bool | None
+    ) -> None:
         source = self._connect()
         history = self.state.history
         if values.pop(("",), None) is not None:
@@ -155,14 +158,16 @@ class Stream:
             self._has_news = True
         self._store_items(source, items, at, is_counted=step is None)
 
-    def define(self, name: str, definition: Definition, overwrite: bool) -> None:
+    def define(self, name: str, definition: WandbDefinition, overwrite: bool) -> None:
         source = self._connect()
         with self._lock:
             for key, result in self.state.history.define(name, definition, overwrite=overwrite).items():
                 self._store_definition(source, key, result)
             self._has_news = True
 
-    def change_summary(self, changed: Values, removed: list[KeyPath], items: list[Item]) -> None:
+    def change_summary(
+        self, changed: LoggedValues, removed: list[KeyPath], items: list[LoggedObject]
+    ) -> None:
         source = self._connect()
         summary = self.state.history.summary
         with self._lock:
@@ -194,13 +199,13 @@ class Stream:
         elif labels:
             tracking.relabel(**labels)
 
-    def save(self, saved: Saved) -> None:
+    def save(self, saved: SaveCall) -> None:
         self._files.save(self._connect().tracker, saved)
 
     def leave_out(self, media: Path) -> None:
         self._files.leave_out(media)
 
-    def add_artifact(self, artifact: Artifact) -> int:
+    def add_artifact(self, artifact: PlainArtifact) -> int:
         return self.state.artifacts.add(self._connect().tracker, artifact)
 
     def alert(self, title: str, text: str, level: Any, pause: float) -> None:
@@ -297,14 +302,16 @@ class Stream:
                 self.state.history.summary.resume(earlier)
                 self.state.config = self.state.config | earlier.config
 
-    def _store_rows(self, source: WandbSource, rows: list[Row]) -> None:
+    def _store_rows(self, source: WandbSource, rows: list[WandbRow]) -> None:
         for numbers, step, is_counted in rows:
             try:  # `reporting` would cost a microsecond.
                 source.log_row(numbers, step, is_counted=is_counted)
             except TrackerError as error:
                 report(f"a value of wandb.log is not carried over: {error}", "a bad value")
 
-    def _store_items(self, source: WandbSource, items: list[Item], step: int, *, is_counted: bool) -> None:
+    def _store_items(
+        self, source: WandbSource, items: list[LoggedObject], step: int, *, is_counted: bool
+    ) -> None:
         for item in items:
             with reporting(f"the value of {item.name!r}"):
                 key = source.key(item.name)
@@ -323,7 +330,7 @@ class Stream:
         with reporting("the config"):
             source.set_config(self.state.config)
 
-    def _store_definition(self, source: WandbSource, name: str, definition: Definition) -> None:
+    def _store_definition(self, source: WandbSource, name: str, definition: WandbDefinition) -> None:
         best: Any = next((kind for kind in ("min", "max") if kind in definition.summaries), None)
         pattern = glob.escape(name[:-1]) + "*" if name.endswith("*") else glob.escape(name)
         axis = definition.axis and source.axis_key(definition.axis)

@@ -1,4 +1,4 @@
-"""Finds the process that has a W&B run, and calls the run's `Stream` there.
+"""Finds the process that has a W&B run, and calls the run's `RunStream` there.
 
 A run belongs to the process that has started it. Ranks that this process spawns take the run over while they
 live, and any other child logs through its parent. Runs are known here by the SDK's `settings.run_id`.
@@ -11,40 +11,41 @@ from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from ranktrack_integrations._run import parent
-from ranktrack_integrations._run.reports import report
+from ranktrack_integrations._run.patching import report
 from ranktrack_integrations._run.tracking import tracking
-from ranktrack_integrations._run.wandb.stream import Stream
+from ranktrack_integrations._run.wandb.stream import RunStream
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-_streams: dict[str, Stream] = {}
+_streams: dict[str, RunStream] = {}
 
 
-def add(key: str, stream: Stream) -> None:
+def add(key: str, stream: RunStream) -> None:
     _streams[key] = stream
 
 
-def own() -> list[Stream]:
+def own() -> list[RunStream]:
     """Those of this process, also finished ones. A fork has copies of its parent's, which it must not use."""
     return [stream for stream in list(_streams.values()) if stream.process_id == os.getpid()]
 
 
-def own_by_key(key: str) -> Stream | None:
+def own_by_key(key: str) -> RunStream | None:
     stream = _streams.get(key)
     return stream if stream and stream.process_id == os.getpid() else None
 
 
 def tell(
     key: str,
-    method: Callable[Concatenate[Stream, _Arguments], object],
+    method: Callable[Concatenate[RunStream, _Arguments], object],
     *args: _Arguments.args,
     **kwargs: _Arguments.kwargs,
 ) -> None:
     """It neither raises, nor waits for a parent."""
     try:
         parent.catch_up()
-        if stream := find(key):
+        stream = find(key)
+        if stream:
             method(stream, *args, **kwargs)
         else:
             tracking.tell_parent(tell, key, method, *args, **kwargs)
@@ -54,13 +55,14 @@ def tell(
 
 def ask(
     key: str,
-    method: Callable[Concatenate[Stream, _Arguments], _Result],
+    method: Callable[Concatenate[RunStream, _Arguments], _Result],
     *args: _Arguments.args,
     **kwargs: _Arguments.kwargs,
 ) -> _Result:
     """Raises `OSError` or `EOFError` if no living process has the run."""
     parent.catch_up()
-    if stream := find(key):
+    stream = find(key)
+    if stream:
         return method(stream, *args, **kwargs)
     result: Any = tracking.ask_parent(ask, key, method, *args, **kwargs)
     return result  # type: ignore[no-any-return]
@@ -69,20 +71,22 @@ def ask(
 def finish(key: str, exit_code: int) -> None:
     """A child that only logs through its parent cannot end the run."""
     parent.catch_up()
-    if stream := find(key):
+    stream = find(key)
+    if stream:
         stream.finish(exit_code)
 
 
-def find(key: str) -> Stream | None:
+def find(key: str) -> RunStream | None:
     """The stream, if it is in this process. A rank takes it over from its parent."""
-    if stream := own_by_key(key):
+    stream = own_by_key(key)
+    if stream:
         return stream
     if not (tracking.has_group and tracking.tracker) or tracking.is_made_by_script:
         return None
     with tracking.lock:
         if not own_by_key(key):
-            state = tracking.ask_parent(ask, key, Stream.lend)
-            _streams[key] = Stream(state)
+            state = tracking.ask_parent(ask, key, RunStream.lend)
+            _streams[key] = RunStream(state)
             _streams[key].start()
             _streams[key].watch(state.folder, {})
         return _streams[key]

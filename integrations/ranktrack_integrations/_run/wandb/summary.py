@@ -8,7 +8,7 @@ import time
 from collections.abc import Container, Iterator
 from typing import Any
 
-from ranktrack._model.earlier import Earlier
+from ranktrack._model.earlier import EarlierRun
 
 KeyPath = tuple[str, ...]
 """A key and the keys of the dictionaries around it. `{"a.b": 1}` and `{"a": {"b": 1}}` differ on W&B."""
@@ -19,7 +19,7 @@ _LARGEST_WHOLE = 2**53
 
 
 @dataclasses.dataclass(slots=True)
-class _Leaf:
+class _SummaryValue:
     """One key's latest value, and the statistics of its numbers."""
 
     last: Any = None
@@ -51,7 +51,7 @@ class _Leaf:
             self.total += value
             self.count += 1
 
-    def after(self, past: _Leaf | None) -> _Leaf:
+    def after(self, past: _SummaryValue | None) -> _SummaryValue:
         """The statistics of both."""
         if not (past and past.count and self.count):
             return self
@@ -73,14 +73,14 @@ class _Leaf:
         return self.statistics() or self.last
 
 
-class Summary:
+class WandbSummary:
     """A tree of the latest values. It does no I/O, and its owner does the locking."""
 
     def __init__(self) -> None:
         self._tree: dict[str, Any] = {}
         self._annotated: set[KeyPath] = set()
         """The values that are not simply the last point of a metric."""
-        self._hidden_past: dict[KeyPath, _Leaf] = {}
+        self._hidden_past: dict[KeyPath, _SummaryValue] = {}
         """The statistics of earlier attempts that the script does not know of."""
 
     def add(self, path: KeyPath, value: Any) -> None:
@@ -144,7 +144,7 @@ class Summary:
                     shapes.append(shape)
         return shapes
 
-    def resume(self, earlier: Earlier) -> None:
+    def resume(self, earlier: EarlierRun) -> None:
         shape_of = {".".join(shape["path"]): shape for shape in earlier.kept.get("shapes", ())}
         derived = {f"{name}.{kind}" for name, shape in shape_of.items() for kind in shape["shown_as"]}
         for name, value in (earlier.last | earlier.annotated).items():
@@ -155,7 +155,8 @@ class Summary:
             self.add(path, value)
             if name in earlier.annotated:
                 self._annotated.add(path)
-            if isinstance(leaf := self._find(path), _Leaf) and name in earlier.lowest:
+            leaf = self._find(path)
+            if isinstance(leaf, _SummaryValue) and name in earlier.lowest:
                 leaf.min = earlier.lowest[name]
                 leaf.max = earlier.highest[name]
                 leaf.shown_as = frozenset(shape.get("shown_as", ()))
@@ -166,9 +167,9 @@ class Summary:
             self.add(("_runtime",), 0)
             self.add(("_timestamp",), time.time())
 
-    def inherit(self, earlier: Earlier) -> None:
+    def inherit(self, earlier: EarlierRun) -> None:
         """For a run that goes on without the script's knowledge."""
-        past = Summary()
+        past = WandbSummary()
         past.resume(earlier)
         self._hidden_past = dict(_walk(past._tree))
         self._annotated |= past._annotated  # A value that is logged now must replace the one that was set.
@@ -182,7 +183,7 @@ class Summary:
             node = node.get(key) if isinstance(node, dict) else None
         return node
 
-    def _leaf(self, path: KeyPath) -> _Leaf:
+    def _leaf(self, path: KeyPath) -> _SummaryValue:
         """A value replaces a section of its name, and a section replaces a value."""
         section = self._tree
         for key in path[:-1]:
@@ -190,8 +191,8 @@ class Summary:
                 section[key] = {}
             section = section[key]
         leaf = section.get(path[-1])
-        if not isinstance(leaf, _Leaf):
-            leaf = section[path[-1]] = _Leaf()
+        if not isinstance(leaf, _SummaryValue):
+            leaf = section[path[-1]] = _SummaryValue()
         return leaf
 
 
@@ -210,7 +211,7 @@ def leaves(value: Any, path: KeyPath = (), *, into_media: bool = True) -> Iterat
         yield path, value
 
 
-def _walk(section: dict[str, Any], path: KeyPath = ()) -> Iterator[tuple[KeyPath, _Leaf]]:
+def _walk(section: dict[str, Any], path: KeyPath = ()) -> Iterator[tuple[KeyPath, _SummaryValue]]:
     for key, node in section.items():
         if isinstance(node, dict):
             yield from _walk(node, (*path, key))

@@ -15,13 +15,12 @@ import wandb
 
 from ranktrack._model.secrets import process_masker
 from ranktrack_integrations._run import parent
-from ranktrack_integrations._run.patching import wrap
-from ranktrack_integrations._run.reports import report, reporting
+from ranktrack_integrations._run.patching import report, reporting, wrap
 from ranktrack_integrations._run.tracking import at_end, tracking, when_grouped
 from ranktrack_integrations._run.wandb import sdk, starting, streams
-from ranktrack_integrations._run.wandb.files import Saved
+from ranktrack_integrations._run.wandb.files import SaveCall
 from ranktrack_integrations._run.wandb.service import Interface, Service, interface_of
-from ranktrack_integrations._run.wandb.stream import Stream
+from ranktrack_integrations._run.wandb.stream import RunStream
 
 Original = Callable[..., Any]
 
@@ -66,7 +65,8 @@ def _if_tapped(hook: Original) -> Original:
 
     def choose(original: Original, run: Any, *args: Any, **kwargs: Any) -> Any:
         sdk.attach_if_needed(run)
-        if interface := interface_of(run):
+        interface = interface_of(run)
+        if interface:
             return hook(original, interface, run, *args, **kwargs)
         return original(run, *args, **kwargs)
 
@@ -140,7 +140,8 @@ def _store_changes() -> None:
 
 def _unpickle_run(set_state: Original, run: Any, state: Any) -> None:
     set_state(run, state)
-    if key := sdk.key_of_open(run):
+    key = sdk.key_of_open(run)
+    if key:
         _unpickled.add(key)
 
 
@@ -162,7 +163,8 @@ def _wrap_property(name: str, read: Callable[[Interface, Any, Any], Any]) -> Non
     @functools.wraps(original.fget)
     def get(run: Any) -> Any:
         value = original.fget(run)
-        if interface := interface_of(run):
+        interface = interface_of(run)
+        if interface:
             with reporting(f"run.{name}"):
                 return read(interface, run, value)
         return value
@@ -171,7 +173,8 @@ def _wrap_property(name: str, read: Callable[[Interface, Any, Any], Any]) -> Non
 
 
 def _id(interface: Interface, run: Any, own: str) -> str:
-    if stream := streams.own_by_key(interface.key):
+    stream = streams.own_by_key(interface.key)
+    if stream:
         return stream.run_id() or own
     return own
 
@@ -184,7 +187,7 @@ def _entity(interface: Interface, run: Any, own: str) -> str:
     """Only the W&B backend knows the account's default, which begins the path of the run's page."""
     if own or run.offline or not (starting.reaches_wandb() and sdk.has_account(sdk.settings_of(run))):
         return own
-    page = urlsplit(streams.ask(interface.key, Stream.urls, True).get("wandb", ""))
+    page = urlsplit(streams.ask(interface.key, RunStream.urls, True).get("wandb", ""))
     return unquote(page.path.split("/")[-4]) if page.scheme.startswith("http") else own
 
 
@@ -193,7 +196,7 @@ def _url(interface: Interface, run: Any, own: str | None) -> str | None:
     if run.offline:
         return own
     backends = starting.chosen_backends() or {"wandb"}
-    urls = streams.ask(interface.key, Stream.urls, starting.is_online() and bool(backends - _WITHOUT_PAGE))
+    urls = streams.ask(interface.key, RunStream.urls, starting.is_online() and bool(backends - _WITHOUT_PAGE))
     pages = (url for url in [urls.get("wandb", ""), *urls.values()] if url.startswith("http"))
     return next(pages, Path(tracking.launch.root, run.id).as_uri())
 
@@ -207,12 +210,12 @@ def _save(
     links = save(run, pattern, base, policy, is_glob)
     text = str(pattern) if is_glob else glob.escape(str(pattern))
     folder = Path(run.dir)
-    interface.publish_saved(Saved(text, folder if pattern.is_relative_to(folder) else Path(base), policy))
+    interface.publish_saved(SaveCall(text, folder if pattern.is_relative_to(folder) else Path(base), policy))
     return links
 
 
 def _publish_media(_: Original, interface: Interface, run: Any, name: str) -> None:
-    streams.tell(interface.key, Stream.leave_out, Path(run.dir, name))
+    streams.tell(interface.key, RunStream.leave_out, Path(run.dir, name))
 
 
 def _restore(restore: Original, *args: Any, **kwargs: Any) -> Any:

@@ -11,13 +11,13 @@ from typing import Any, Literal, NamedTuple
 import wandb
 
 from ranktrack import Histogram, Tracker
-from ranktrack_integrations._run.reports import report, reporting
+from ranktrack_integrations._run.patching import report, reporting
 from ranktrack_integrations._run.wandb import sdk
-from ranktrack_integrations._run.wandb.history import NUMBERS, Values
+from ranktrack_integrations._run.wandb.history import NUMBERS, LoggedValues
 from ranktrack_integrations._run.wandb.summary import OWN_KEYS, KeyPath, is_media, leaves
 
 
-class Item(NamedTuple):
+class LoggedObject(NamedTuple):
     """Anything logged that is not a number."""
 
     kind: Literal["rows", "histogram", "images", "media", "file"]
@@ -44,12 +44,12 @@ class Item(NamedTuple):
                 tracker.log_artifact(self.content, name, any_rank=True)
 
 
-def of_row(run: Any, data: dict[str, Any], step: int) -> tuple[Values, list[Item]]:
+def of_row(run: Any, data: dict[str, Any], step: int) -> tuple[LoggedValues, list[LoggedObject]]:
     """The SDK encodes each value, so it raises for whatever it would refuse under `python`."""
     if NUMBERS.issuperset(map(type, data.values())):
         return {(key,): value for key, value in data.items()}, []
-    values: Values = {}
-    items: list[Item] = []
+    values: LoggedValues = {}
+    items: list[LoggedObject] = []
     for path, given in leaves(data):
         if type(given) in NUMBERS:
             values[path] = given
@@ -60,11 +60,11 @@ def of_row(run: Any, data: dict[str, Any], step: int) -> tuple[Values, list[Item
         if is_media(encoded):
             items += _items(path, value, encoded, first_row)
         elif isinstance(encoded, str | list) and path[0] not in OWN_KEYS:
-            items.append(Item("rows", ".".join(path), [{"value": encoded}]))
+            items.append(LoggedObject("rows", ".".join(path), [{"value": encoded}]))
     return values, items
 
 
-def of_summary(run: Any, path: KeyPath, given: Any) -> tuple[Any, list[Item]]:
+def of_summary(run: Any, path: KeyPath, given: Any) -> tuple[Any, list[LoggedObject]]:
     """The same for `run.summary[key] = given`."""
     if isinstance(given, dict):
         parts = {str(key): of_summary(run, (*path, str(key)), value) for key, value in given.items()}
@@ -86,7 +86,7 @@ def _as_wandb_object(value: Any) -> Any:
     return value
 
 
-def _items(path: KeyPath, value: Any, encoded: Any, first_row: int) -> list[Item]:
+def _items(path: KeyPath, value: Any, encoded: Any, first_row: int) -> list[LoggedObject]:
     name = ".".join(path)
     with reporting(f"the value of {name!r}"):
         if isinstance(value, wandb.Table):
@@ -97,7 +97,7 @@ def _items(path: KeyPath, value: Any, encoded: Any, first_row: int) -> list[Item
     return []
 
 
-def _objects(name: str, value: Any) -> Iterator[Item]:
+def _objects(name: str, value: Any) -> Iterator[LoggedObject]:
     if isinstance(value, list | tuple):
         if all(isinstance(item, wandb.Image) for item in value):
             yield from _images(name, value)
@@ -111,29 +111,29 @@ def _objects(name: str, value: Any) -> Iterator[Item]:
     elif isinstance(value, wandb.Histogram):
         yield _histogram(name, list(value.histogram), list(value.bins))
     elif isinstance(value, wandb.Video | wandb.Audio | wandb.Html):
-        yield Item("media", name, sdk.file_of(value), sdk.caption_of(value))
+        yield LoggedObject("media", name, sdk.file_of(value), sdk.caption_of(value))
     elif type(value).__module__.startswith("plotly."):
         yield from _objects(name, wandb.Html(value.to_html(include_plotlyjs="cdn"), inject=False))
     else:
         file = sdk.file_of(value)
         report(f"a wandb.{type(value).__name__} is not drawn: its file is an artifact under media/")
-        yield Item("file", name, file)
+        yield LoggedObject("file", name, file)
 
 
-def _images(name: str, images: Sequence[Any]) -> Iterator[Item]:
+def _images(name: str, images: Sequence[Any]) -> Iterator[LoggedObject]:
     """A mask is an image of class ids, and boxes are rows. Both say which picture they belong to."""
-    yield Item("images", name, list(map(sdk.file_of, images)), list(map(sdk.caption_of, images)))
+    yield LoggedObject("images", name, list(map(sdk.file_of, images)), list(map(sdk.caption_of, images)))
     for number, image in enumerate(images):
         for layer, (file, labels) in sdk.masks_of(image).items():
             caption = json.dumps({"image": number, "class_labels": labels})
-            yield Item("images", f"{name}/masks/{layer}", [file], [caption])
+            yield LoggedObject("images", f"{name}/masks/{layer}", [file], [caption])
         for layer, (boxes, labels) in sdk.boxes_of(image).items():
             rows = [{"image": number, "label": labels.get(box.get("class_id")), **box} for box in boxes]
             rows = [{".".join(path): _cell(value) for path, value in leaves(row)} for row in rows]
-            yield Item("rows", f"{name}/boxes/{layer}", rows)
+            yield LoggedObject("rows", f"{name}/boxes/{layer}", rows)
 
 
-def _table(name: str, table: Any, first_row: int) -> Iterator[Item]:
+def _table(name: str, table: Any, first_row: int) -> Iterator[LoggedObject]:
     """The pictures and other files in a column are logged as KEY/COLUMN, in the order of the rows."""
     rows = [dict(zip(table.columns, row, strict=True)) for row in table.data[first_row:]]
     for column in table.columns:
@@ -147,7 +147,7 @@ def _table(name: str, table: Any, first_row: int) -> Iterator[Item]:
         if files:
             with reporting(f"the column {column!r} of {name!r}"):
                 yield from _objects(f"{name}/{column}", files)
-    yield Item("rows", name, list(map(_cells, rows)))
+    yield LoggedObject("rows", name, list(map(_cells, rows)))
 
 
 def _cells(row: dict[Any, Any]) -> dict[str, Any]:
@@ -170,14 +170,16 @@ def _cell(value: Any) -> Any:
     return str(value)
 
 
-def _histogram(name: str, counts: Sequence[float], edges: Sequence[float]) -> Item:
+def _histogram(name: str, counts: Sequence[float], edges: Sequence[float]) -> LoggedObject:
     """A tracker's histogram has counts, so densities and weights become the rows of a table."""
     bins = list(zip(counts, edges, edges[1:], strict=False))
     if not all(float(count).is_integer() and count >= 0 for count in counts):
-        return Item("rows", name, [{"low": low, "high": high, "value": value} for value, low, high in bins])
+        return LoggedObject(
+            "rows", name, [{"low": low, "high": high, "value": value} for value, low, high in bins]
+        )
     whole = tuple(map(int, counts))
     total = sum(count * (low + high) / 2 for count, low, high in bins)
     histogram = Histogram(
         count=sum(whole), sum=total, min=edges[0], max=edges[-1], edges=tuple(edges), counts=whole
     )
-    return Item("histogram", name, histogram)
+    return LoggedObject("histogram", name, histogram)

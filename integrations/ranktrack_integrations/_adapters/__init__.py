@@ -1,0 +1,44 @@
+"""Imports of packages that ranktrack does not require."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from numbers import Real
+from typing import Any
+
+
+@contextmanager
+def needs(module: str, requirement: str | None = None) -> Iterator[None]:
+    """Add the install command to the error that a missing `module` raises in this block."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != module:
+            raise  # it is installed, but something that it imports is not
+        message = f"{module} is not installed. Run: pip install {requirement or module}"
+        raise ModuleNotFoundError(message, name=module) from None
+
+
+# MERGED from _scalars: Picks what a tracker can take out of what a framework reports.
+
+
+def scalars(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The numbers in `values`. Frameworks let users report anything, so the rest is no error here."""
+    found: dict[str, Any] = {}
+    for key, value in values.items():
+        name = f"{prefix}{key}"
+        if isinstance(value, Mapping):
+            found.update(scalars(value, f"{name}/"))
+        elif isinstance(value, Real) or _holds_one_number(value):
+            found[name] = value
+        elif value is not None:
+            warnings.warn(f"ranktrack skips {name!r}: it is not a single number.", stacklevel=1)
+    return found
+
+
+def _holds_one_number(value: Any) -> bool:
+    is_real = re.match(r"(torch\.)?(b?float|u?int|bool)", str(getattr(value, "dtype", "")))
+    return bool(is_real) and all(size == 1 for size in getattr(value, "shape", [0]))

@@ -1,0 +1,78 @@
+"""Finds and logs the checkpoints that a framework saves."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from stat import S_ISREG
+from typing import Literal
+
+from ranktrack import Tracker, TrackerError
+
+Checkpoints = bool | Literal["reference"]
+"""Whether an adapter copies checkpoints into the run, leaves them out, or records only where they are."""
+
+
+def checked_choice(checkpoints: Checkpoints) -> Checkpoints:
+    if isinstance(checkpoints, str) and checkpoints != "reference":
+        raise TrackerError(f"checkpoints={checkpoints!r} is not known: choose from True, False, 'reference'.")
+    return checkpoints
+
+
+def log_checkpoint(tracker: Tracker, path: str | Path, name: str, checkpoints: Checkpoints) -> None:
+    if checkpoints and tracker.is_writer:  # a reference would count from every rank
+        tracker.log_artifact(path, name, copy=checkpoints != "reference")
+
+
+def versions_in(path: Path) -> dict[Path, tuple[int, int]]:
+    """The time and size of a file, or of each file below a folder. Other ranks may be rotating theirs."""
+    found = {}
+    # Unlike `Path.rglob`, `os.walk` goes on if a folder vanishes.
+    for file in (path, *(Path(parent, name) for parent, _, names in os.walk(path) for name in names)):
+        with suppress(OSError):
+            stat = file.stat()
+            if S_ISREG(stat.st_mode):
+                found[file] = stat.st_mtime_ns, stat.st_size
+    return found
+
+
+class SavedFiles:
+    """Logs the files that appear or change in a folder, for frameworks that do not announce them."""
+
+    def __init__(
+        self,
+        tracker: Tracker,
+        folder: str | Path,
+        patterns: str | Sequence[str],
+        checkpoints: Checkpoints = True,
+    ) -> None:
+        self._tracker = tracker
+        self._folder = Path(folder)
+        self._checkpoints = checkpoints
+        self._patterns = [patterns] if isinstance(patterns, str) else patterns
+        self._seen = dict(self._scan())  # what is there already belongs to an earlier run
+
+    def log_new(self) -> None:
+        for path, version in self._scan():
+            if self._seen.get(path) != version:
+                self._seen[path] = version
+                name = path.relative_to(self._folder).as_posix()
+                try:
+                    log_checkpoint(self._tracker, path, name, self._checkpoints)
+                except TrackerError as error:  # the user never asked for this file, and it may be gone
+                    warnings.warn(f"ranktrack skips a checkpoint: {error}", stacklevel=1)
+
+    def _scan(self) -> Iterator[tuple[Path, tuple[int, int]]]:
+        if self._tracker.run_dir is None:  # off rank 0, or disabled
+            return
+        own = self._tracker.run_dir.resolve()  # its copies may lie within the folder, under the same names
+        for (parent, _, _), pattern in itertools.product(os.walk(self._folder), self._patterns):
+            with suppress(OSError):  # the folder has vanished
+                for match in Path(parent).glob(pattern):
+                    for path, version in versions_in(match).items():
+                        if not path.resolve().is_relative_to(own):
+                            yield path, version

@@ -1,0 +1,149 @@
+"""The hooks that save the best model and resume training. Both keep their files in rank 0's run folder."""
+
+from __future__ import annotations
+
+import glob
+import math
+import os
+import warnings
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ranktrack import Tracker, TrackerError, read_run
+from ranktrack_integrations._trainer.loop import Hook, State, rank_and_size
+
+
+class SaveBest(Hook):
+    """Logs the artifact `model.pt` whenever the all-reduced value of `key` is the best of the run so far."""
+
+    def __init__(self, tracker: Tracker, key: str = "val/accuracy", mode: Literal["max", "min"] = "max"):
+        if mode not in ("max", "min"):
+            raise TrackerError(f"SaveBest's mode is 'max' or 'min', not {mode!r}.")
+        self._tracker = tracker
+        self._key = key
+        self._mode = mode
+        self._sign = 1 if mode == "max" else -1
+        self._best = -math.inf
+
+    def on_start(self, state: State) -> None:
+        self._tracker.define_metric(glob.escape(self._key), best=self._mode)
+        path = _path(self._tracker, "model.pt")
+        if path and path.exists():
+            saved = _load(path)["scores"]
+            if self._key in saved:
+                self._best = self._sign * saved[self._key]
+            self._tracker.log_artifact(path)  # the last attempt may have died between saving and logging
+
+    def on_epoch_end(self, state: State) -> None:
+        if self._key not in state.scores:
+            raise TrackerError(
+                f"SaveBest needs {self._key!r}, but the epoch's scores are {sorted(state.scores)}. "
+                "Put LogMetrics before it, and choose a key that is logged, "
+                "as in SaveBest(tracker, 'val/loss', 'min')."
+            )
+        score = self._sign * state.scores[self._key]
+        path = _path(self._tracker, "model.pt")
+        if path and score > self._best and _save(_snapshot(state), path):
+            self._best = score
+            self._tracker.log_artifact(path)
+
+
+class Resume(Hook):
+    """Saves the training state after each epoch, and restores it when the same run starts again.
+
+    What the run's earlier attempts logged after that state is abandoned.
+    """
+
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+        self._starts_afresh = False
+        self._parent: tuple[str, int] | None = None
+
+    def on_start(self, state: State) -> None:
+        path = _path(self._tracker, "last.pt")
+        saved = _load(path) if path and path.exists() else None
+        message: list[Any] = [saved, read_run(path.parents[1]).parent if path and saved is None else None]
+        rank, size = rank_and_size()
+        if size > 1:
+            dist.broadcast_object_list(message, 0)  # the other nodes may not see rank 0's folder
+        saved = message[0]
+        if saved is None:
+            self._starts_afresh, self._parent = True, message[1]
+            return
+        try:
+            state.model.load_state_dict(saved["model"])
+            state.optimizer.load_state_dict(saved["optimizer"])
+        except (RuntimeError, ValueError) as error:
+            raise TrackerError(
+                f"This run's checkpoint is of another model or optimizer: use a new run id. {error}"
+            ) from error
+        if state.scheduler is not None and saved["scheduler"] is not None:
+            state.scheduler.load_state_dict(saved["scheduler"])
+        state.epoch, state.step, state.scores = saved["epoch"], saved["step"], saved["scores"]
+        self._tracker.rewind(state.step)
+        if rank == 0:
+            print(f"Resuming after epoch {state.epoch} of {state.epochs}.", flush=True)
+
+    def on_epoch_start(self, state: State) -> None:
+        # Not in `on_start`, after which another hook may still load a checkpoint of its own.
+        if self._starts_afresh:
+            self._starts_afresh = False
+            if self._parent and state.step == 0 < self._parent[1]:
+                raise TrackerError(
+                    f"This run is a fork of {self._parent[0]}, but has no checkpoint: load one in a hook's "
+                    "on_start, and set state.step and state.epoch."
+                )
+            self._tracker.rewind(state.step)
+
+    def on_epoch_end(self, state: State) -> None:
+        path = _path(self._tracker, "last.pt")
+        if path:
+            scheduler = None if state.scheduler is None else state.scheduler.state_dict()
+            _save(
+                {**_snapshot(state), "optimizer": state.optimizer.state_dict(), "scheduler": scheduler}, path
+            )
+
+
+def _path(tracker: Tracker, name: str) -> Path | None:
+    """None off rank 0 and in disabled mode."""
+    return None if tracker.run_dir is None else tracker.run_dir / "trainer" / name
+
+
+def _snapshot(state: State) -> dict[str, Any]:
+    return {
+        "model": state.model.state_dict(),
+        "epoch": state.epoch,
+        "step": state.step,
+        "scores": state.scores,
+    }
+
+
+def _load(path: Path) -> Any:
+    # Learning rates are often NumPy scalars, which torch's safe loader does not know.
+    scalars: list[Any] = [np.float64().__reduce__()[0], np.dtype, *(type(np.dtype(code)) for code in "fdil?")]
+    try:
+        with torch.serialization.safe_globals(scalars):
+            return torch.load(path, map_location="cpu")
+    except Exception as error:  # a damaged archive raises almost anything
+        raise TrackerError(f"Cannot read {path}; delete it to go on without it. {error}") from error
+
+
+def _save(content: dict[str, Any], path: Path) -> bool:
+    """Replace `path` whole or not at all. A full disk is no reason to stop training."""
+    partial = path.with_suffix(".partial")
+    try:
+        path.parent.mkdir(exist_ok=True)
+        with partial.open("wb") as file:
+            torch.save(content, file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:  # torch reports a short write as a RuntimeError
+        partial.unlink(missing_ok=True)
+        warnings.warn(f"Could not save {path}: {error.__context__ or error}", stacklevel=2)
+        return False
+    return True

@@ -1,0 +1,166 @@
+"""The MNIST command's hook that shows what the model gets wrong."""
+
+from __future__ import annotations
+
+import math
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, TensorDataset
+
+from ranktrack import Tracker, TrackerError, read_run
+from ranktrack_integrations._trainer.loop import Batch, Hook, State, rank_and_size
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_CLASSES = 10
+_IMAGES = 32
+_ZOOM = 4
+_TABLE = "val/confusion"
+_COLUMNS = [f"read as {guess}" for guess in range(_CLASSES)]
+_LAST_WAIT = 10.0
+
+
+class LogMistakes(Hook):
+    """After each epoch, every rank logs its own counts of the confusion matrix and some misclassified images.
+
+    The tracker joins the counts in one table. Rank 0 draws an epoch's matrix once the table has all of it.
+    """
+
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+        self._counts = torch.zeros(_CLASSES, _CLASSES, dtype=torch.int64)
+        self._images: list[Tensor] = []
+        self._captions: list[str] = []
+        self._undrawn: list[int] = []
+
+    def on_epoch_start(self, state: State) -> None:
+        self._counts.zero_()
+        self._images = []
+        self._captions = []
+
+    def on_val_batch(self, state: State, batch: Batch) -> None:
+        tracker = self._tracker
+        labels = batch.targets.cpu()
+        outputs = batch.outputs.cpu()
+        guesses = outputs.argmax(1)
+        self._counts.index_put_((labels, guesses), torch.tensor(1), accumulate=True)
+        tracker.log_histogram(
+            "val/true_probability", outputs.softmax(1).gather(1, labels[:, None]), state.step
+        )
+        room = len(range(tracker.rank, _IMAGES, tracker.world_size)) - len(self._images)
+        for index in (labels != guesses).nonzero()[:room, 0].tolist():
+            dark_on_white = (1 - batch.inputs[index, 0].cpu()) / 2
+            self._images.append(dark_on_white.kron(torch.ones(_ZOOM, _ZOOM)))
+            self._captions.append(f"{labels[index]} read as {guesses[index]}")
+
+    def on_epoch_end(self, state: State) -> None:
+        counts = dict(zip(_COLUMNS, self._counts.T, strict=True))
+        self._tracker.log_table(_TABLE, {"label": range(_CLASSES), **counts}, state.step)
+        if self._images:
+            self._tracker.log_image(
+                "val/misclassified", self._images, state.step, caption=self._captions, any_rank=True
+            )
+        if self._tracker.run_dir:  # off rank 0, or disabled, nobody would see the drawing
+            self._draw_whole_epochs()
+            self._undrawn.append(state.step)
+
+    def on_end(self, state: State) -> None:
+        deadline = time.monotonic() + _LAST_WAIT  # a rank may have died
+        while self._undrawn and time.monotonic() < deadline:
+            time.sleep(0.2)
+            self._draw_whole_epochs()
+
+    def _draw_whole_epochs(self) -> None:
+        tracker = self._tracker
+        table = []
+        if self._undrawn and tracker.run_dir:
+            with suppress(OSError, TrackerError):  # a lost run folder is no reason to stop training
+                table = read_run(tracker.run_dir).tables.get(_TABLE, [])
+        for step in list(self._undrawn):
+            rows = [[row[column] for column in _COLUMNS] for row in table if row["step"] == step]
+            if len(rows) == _CLASSES * tracker.world_size:
+                self._undrawn.remove(step)
+                counts = torch.tensor(rows).view(-1, _CLASSES, _CLASSES).sum(0).tolist()
+                tracker.log_text(
+                    "confusion_matrix.csv", "".join(f"{','.join(map(str, r))}\n" for r in counts)
+                )
+                tracker.log_image("val/confusion_matrix", _draw_matrix(counts), step)
+
+
+def _draw_matrix(counts: list[list[int]]) -> Figure:
+    from matplotlib.figure import Figure  # slow to import, and only rank 0 draws
+
+    figure = Figure(figsize=(5.5, 5.5))
+    axes = figure.add_axes((0.1, 0.1, 0.87, 0.87))
+    axes.imshow(counts, cmap="Blues")
+    axes.set(xlabel="predicted", ylabel="true", xticks=range(_CLASSES), yticks=range(_CLASSES))
+    dark = max(map(max, counts)) / 2
+    for y, row in enumerate(counts):
+        for x, count in enumerate(row):
+            if count:
+                axes.text(x, y, str(count), ha="center", va="center", color="w" if count > dark else "k")
+    return figure
+
+
+# MERGED from _faults: The faults that the MNIST command can give one rank, to show each kind of finding.
+
+
+FAULTS = {
+    "stall": "hang for 18 s while it reads a sample",
+    "straggler": "read its samples slowly, for 35 s in all",
+    "nonfinite": "read an image that is NaN",
+    "outlier": "read wrong labels",
+    "mismatch": "change its own weights",
+}
+FEWEST_RANKS = 3
+"""Of two ranks that disagree, either may be the wrong one."""
+_STALL_SECONDS = 18
+_STRAGGLING_SECONDS = 35
+_ONSET = 20  # steps, so that the run shows healthy ones first
+
+
+class Fault(Hook, Dataset[tuple[Tensor, Tensor]]):
+    """The training set, spoilt on the last rank. It is also a hook, to follow the steps."""
+
+    def __init__(self, kind: str, data: TensorDataset) -> None:
+        rank, size = rank_and_size()
+        self._kind = kind if rank == size - 1 else None
+        self._data = data
+        self._onset = 0
+        self._delay = 0.0
+        self._has_begun = False
+        if rank == 0:
+            print(f"Rank {size - 1} will {FAULTS[kind]}. Afterwards, run: ranktrack why latest", flush=True)
+
+    def on_start(self, state: State) -> None:
+        epochs = max(state.epochs - state.epoch, 1)
+        self._onset = state.step + max(1, min(_ONSET, epochs * (state.steps_per_epoch or 0) // 4))
+        self._delay = _STRAGGLING_SECONDS * rank_and_size()[1] / (epochs * len(self))
+
+    def on_train_batch(self, state: State, batch: Batch) -> None:
+        self._has_begun = state.step >= self._onset
+        if self._has_begun and self._kind == "mismatch":
+            self._kind = None
+            with torch.no_grad():
+                next(state.model.parameters()).mul_(1.001)
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        image, label = self._data[index]
+        if self._kind == "straggler":
+            time.sleep(self._delay)
+        elif self._has_begun and self._kind == "stall":
+            self._kind = None
+            time.sleep(_STALL_SECONDS)
+        elif self._has_begun and self._kind == "nonfinite":
+            self._kind, image = None, image * math.nan
+        elif self._has_begun and self._kind == "outlier":
+            label = torch.randint(10, ())
+        return image, label

@@ -1,1 +1,0 @@
-"""How a worker reaches a coordinator: in its own process, or through the store."""

@@ -1,0 +1,358 @@
+"""Turns what the user asks for into a plan for one run, and opens that run's folder."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import errno
+import hashlib
+import math
+import multiprocessing
+import os
+import secrets
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from ranktrack._coordinator.runs import choice
+from ranktrack._coordinator.runs.choice import LaunchMarks, StoredRun
+from ranktrack._delivery.cursors import DELIVERY
+from ranktrack._journal import layout, lines
+from ranktrack._journal.layout import JOURNAL, is_run
+from ranktrack._journal.read import search, summary
+from ranktrack._journal.read.earlier import read_earlier
+from ranktrack._journal.read.replay import Replay
+from ranktrack._journal.write.folder import RunFolder, lock_new, wait_for_lock
+from ranktrack._journal.write.forking import ForkParent
+from ranktrack._model.backend import Backend
+from ranktrack._model.earlier import EarlierRun
+from ranktrack._model.entries import RunSummary
+from ranktrack._model.history import Fork
+from ranktrack._model.messages import NextSteps
+from ranktrack._model.records import TrackerError
+from ranktrack._model.run_config import RunConfig
+from ranktrack._runtime.warnings import is_shortage, say
+
+_ID_OPTIONS = ("id", "run_id", "experiment_key")
+"""The vendors' options that name a run. Like `run_id`, they are for a tracker's first run alone."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunPlan:
+    """All that is needed to open a run, and to deliver it."""
+
+    root: Path
+    run_id: str
+    config: RunConfig = field(default_factory=RunConfig)
+    marks: LaunchMarks = field(default_factory=LaunchMarks)
+    parent: ForkParent | None = None
+    """For a fork that has yet to be made."""
+    is_pending: bool = False
+    """A pending run is always new, and may yet get another id or be copied into another run."""
+    is_named: bool = True
+    """False if the run opens for want of a `start_run`."""
+    instances: Mapping[str, Backend] = field(default_factory=dict)
+    """The backends that were given as objects, by name."""
+    mode: str = "online"
+    finish_timeout: float = 60.0
+    cwd: Path | None = None
+    """For the backends' relative paths, if the program may have left it by the time that they open."""
+    notice: str | None = None
+    """What the user must be told if the plan is carried out."""
+
+    @property
+    def folder(self) -> Path:
+        return self.root / self.run_id
+
+    @property
+    def is_id_given(self) -> bool:
+        return self.run_id in (self.config.run_id, self.config.outer_id)
+
+    def read_earlier(self, up_to_step: int | None) -> EarlierRun | None:
+        """What the run will hold from before. An attempt that ended before it had a name does not count."""
+        if self.parent and self.config.fork:
+            return read_earlier(search.find_run(self.config.fork.run, self.root), self.config.fork.step)
+        if is_run(self.folder) and summary.load(self.folder).is_named:
+            return read_earlier(self.folder, up_to_step)
+        return None
+
+    def preview_steps(self) -> list[NextSteps]:
+        """Where automatic steps will go on, if that can be told without opening the run."""
+        if self.parent:
+            return []
+        if not is_run(self.folder) or summary.load(self.folder).is_pending:
+            return [NextSteps({})]
+        last = Replay(self.folder, read_only=True).advance().metrics.last()
+        return [NextSteps({key: step + 1 for key, (step, _) in last.items()}, rewound_to=math.inf)]
+
+
+class Planner:
+    """Plans the runs of one tracker. It only reads, so any thread may call it.
+
+    `first` is the plan that the tracker's settings alone give. Its id is that of the first run, unless that
+    run turns out to have or to continue another.
+    """
+
+    def __init__(
+        self,
+        first: RunPlan,
+        command: Sequence[str],
+        rank: Callable[[], int | None],
+        *,
+        has_group: Callable[[], bool] = lambda: False,
+        number: int = 0,
+        beside: int = 0,
+        marks: LaunchMarks | None = None,
+    ) -> None:
+        """With `marks`, the first run keeps those of the tracker that this one has replaced."""
+        self._first = first
+        self._command = command
+        self._rank = rank
+        self._has_group = has_group
+        self._number = number
+        self._beside = beside
+        self._first_marks = marks
+        self._new_ids = defaultdict[int, str](new_run_id, {0: first.run_id})
+        self._fork_ids = defaultdict[int, str](new_run_id)
+
+    def plan(self, index: int, asked: RunConfig | None = None, *, own: str | None = None) -> RunPlan:
+        """The tracker's run number `index`, from 0. Raises `TrackerError` if it cannot be forked.
+
+        `asked` is from `start_run`. `own` is the id under which the run is stored so far.
+        """
+        config = self._config(index, asked)
+        marks = self._marks(index, config)
+        stored = []
+        if choice.needs_stored_runs(config.run_id, marks):
+            stored = _stored_runs(self._first.root, marks, leave_out=own or self._new_ids[index])
+        run_id, passed_over = choice.choose_run(config.run_id, marks, stored)
+        parent = None
+        if config.fork and not self._is_continued_fork(run_id, config):
+            parent = _parent(config.fork, self._first.root)
+            run_id = run_id if run_id and not is_run(self._first.root / run_id) else None
+        notice = None
+        if passed_over:
+            notice = (
+                f"this job was restarted, but this is not plainly the trial of its run {passed_over[-1]}, "
+                "so it is a new run. To continue a run whatever its name and params, give its id"
+            )
+        if run_id is None and parent:  # A fork begins with its history, so it needs a folder of its own.
+            run_id = self._fork_ids[index]
+        run_id = run_id or own or self._new_ids[index]
+        return dataclasses.replace(
+            self._first, run_id=run_id, config=config, marks=marks, parent=parent, notice=notice
+        )
+
+    def plan_pending(self, index: int) -> RunPlan:
+        """It takes the id that the run is likely to get, so that its folder seldom has to be renamed."""
+        config = self._config(index, None)
+        is_first = index == 0 and self._number == 0
+        likely_id = config.run_id or (config.outer_id if is_first else None)
+        if config.fork or self._rank():
+            likely_id = None
+        # No restart may continue a fork that lacks its history, or a rank's safety copy.
+        marks = LaunchMarks() if config.fork or self._rank() else self._marks(index, config)
+        return dataclasses.replace(
+            self._first,
+            run_id=likely_id or self._new_ids[index],
+            config=config,
+            marks=replace(marks, start=_this_start()),
+            is_pending=True,
+            is_named=False,
+        )
+
+    def plan_substitute(self, index: int, asked: RunConfig | None) -> RunPlan:
+        """A new run with the same labels, for when the one that was asked for cannot be had."""
+        config = replace(self._config(index, asked), run_id=None, outer_id=None, fork=None)
+        return dataclasses.replace(
+            self._first, run_id=new_run_id(), config=config, marks=self._marks(index, config)
+        )
+
+    def _config(self, index: int, asked: RunConfig | None) -> RunConfig:
+        config = self._first.config
+        if index:
+            options = {
+                backend: {name: value for name, value in some.items() if name not in _ID_OPTIONS}
+                for backend, some in config.options.items()
+            }
+            config = replace(config, run_id=None, fork=None, params={}, options=options)
+        return config.updated(asked) if asked else config
+
+    def _marks(self, index: int, config: RunConfig) -> LaunchMarks:
+        if self._first_marks and not index:
+            return self._first_marks
+        return choice.marks_of(
+            os.environ,
+            self._command,
+            config,
+            start=_this_start(),
+            process_id=os.getpid(),
+            has_group=self._has_group(),
+            rank=self._rank() or 0,
+            number=self._number + index,
+            beside=self._beside,
+        )
+
+    def _is_continued_fork(self, run_id: str | None, config: RunConfig) -> bool:
+        root = self._first.root
+        if not (run_id and config.fork and is_run(root / run_id)):
+            return False
+        if _is_fork(summary.load(root / run_id), config.fork, root):
+            return True
+        if run_id in (config.run_id, config.outer_id):
+            raise TrackerError(
+                f"the run {run_id} exists, and is no fork of {config.fork}: give the fork another run_id or "
+                "none, or leave out fork= and RANKTRACK_FORK to continue that run"
+            )
+        return False
+
+
+def new_run_id() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+
+
+def _this_start() -> str:
+    """`multiprocessing` gives each program a random key, which its children inherit."""
+    process = multiprocessing.parent_process() or multiprocessing.current_process()
+    return hashlib.sha256(
+        b"%d %b" % (process.pid or 0, multiprocessing.current_process().authkey)
+    ).hexdigest()[:16]
+
+
+def _stored_runs(root: Path, marks: LaunchMarks, leave_out: str) -> list[StoredRun]:
+    runs = summary.load_all(root, skipped=lambda message: None)
+    originals = {run.id for folder, run in runs if folder.name == run.id}
+    found = []
+    for folder, run in runs:
+        theirs = msgspec.convert(run.launch, LaunchMarks)
+        if folder.name != run.id and run.id in originals:
+            theirs = LaunchMarks()  # A copy takes up its id, but is no job's run.
+        is_own_earlier = theirs.process_id == marks.process_id and theirs.number < marks.number
+        is_siblings_pending = theirs.start == marks.start and run.is_pending and not is_own_earlier
+        if folder.name != leave_out and not is_siblings_pending:
+            found.append(StoredRun(folder.name, theirs, run.outcome == "finished"))
+    return found
+
+
+def _parent(fork: Fork, root: Path) -> ForkParent:
+    try:
+        return ForkParent(search.find_run(fork.run, root), fork.step)
+    except TrackerError as error:
+        raise TrackerError(f"cannot fork {fork}: {error}") from None
+
+
+def _is_fork(run: RunSummary, fork: Fork, root: Path) -> bool:
+    """Whether a run is what `fork` asks for. By now its parent may be gone, or no longer the latest."""
+    if run.parent is None or run.parent[1] != fork.step:
+        return False
+    if not is_run(root / run.parent[0]):
+        return True
+    with contextlib.suppress(TrackerError):
+        return fork.run == "latest" or summary.load(search.find_run(fork.run, root)).id in (
+            run.parent[0],
+            run.id,
+        )
+    return True
+
+
+def check_id(folder: Path) -> None:
+    """Refuses a copy beside its original. Any other folder with a new name takes that as its id."""
+    layout.require_room(folder)
+    if not is_run(folder):
+        return
+    run = summary.load(folder)
+    if run.id == folder.name:
+        return
+    if is_run(folder.parent / run.id):
+        fork = Fork(folder.name, run.last_step or 0)
+        raise TrackerError(
+            f"{folder} is a copy of the run {run.id}. To branch from it, pass fork={str(fork)!r} with "
+            f"another run_id or none. To continue the original, pass run_id={run.id!r}"
+        )
+    say(f"{folder} holds the run {run.id}. It goes on as {folder.name}, which is a new run on the backends")
+
+
+def open_run(plan: RunPlan, world_size: int) -> tuple[RunFolder, RunSummary | None, RunSummary]:
+    """Makes the run, or continues the one with its id. Gives its summary as it was, and as it is now.
+
+    After an error nothing is left open.
+    """
+    try:
+        return _open_on_disk(plan, world_size)
+    except OSError as error:
+        if is_shortage(error):
+            raise
+        is_new = not plan.parent and not is_run(plan.folder)
+        if error.errno in (errno.ENOSPC, errno.EDQUOT) and is_new:
+            return RunFolder.in_memory(plan.folder), None, new_summary(plan, plan.run_id, world_size)
+        raise TrackerError(
+            f"cannot create the run folder {plan.folder}: {error.strerror}. "
+            "Choose another place with dir= or RANKTRACK_DIR"
+        ) from error
+
+
+def _open_on_disk(plan: RunPlan, world_size: int) -> tuple[RunFolder, RunSummary | None, RunSummary]:
+    layout.require_room(plan.folder)
+    path, lock = lock_new(plan.folder) if plan.is_pending else (plan.folder, wait_for_lock(plan.folder))
+    try:
+        old = None
+        run = new_summary(plan, path.name, world_size)
+        if (path / JOURNAL).exists():  # It is asked only now, since a pending run may have been there.
+            old = summary.load(path)
+            # Under its old id, a copy would write into its original's runs on the backends.
+            run = continued(replace(old, id=run.id) if plan.is_id_given else old, run)
+            if old.is_named and (path / DELIVERY).exists():  # Having no project is a place on a backend too.
+                run = replace(run, project=old.project)
+        elif plan.parent:
+            project = run.project or plan.parent.run.project
+            run = replace(run, parent=(plan.parent.run.id, plan.parent.step), project=project)
+            run = replace(run, last_step=plan.parent.last_step)
+            plan.parent.copy_to(path, run, plan.config.params)
+    except BaseException:
+        lock.close()
+        raise
+    return RunFolder(path, lock), old, run
+
+
+def new_summary(plan: RunPlan, run_id: str, world_size: int) -> RunSummary:
+    config = plan.config
+    return RunSummary(
+        format=lines.FORMAT,
+        id=run_id,
+        name=config.name,
+        project=config.project,
+        tags=list(config.tags),
+        group=config.group,
+        notes=config.notes,
+        backends=[name for name in config.backends or () if name not in plan.instances],
+        started=time.time(),
+        host=socket.gethostname(),
+        world_size=world_size,
+        launch=asdict(plan.marks),
+        is_pending=plan.is_pending,
+        is_named=plan.is_named,
+    )
+
+
+def continued(old: RunSummary, new: RunSummary) -> RunSummary:
+    """A run keeps the labels that are not given anew."""
+    return replace(
+        new,
+        id=old.id,
+        name=new.name or old.name,
+        project=old.project or new.project,  # On a backend, another project would be another run.
+        tags=list(dict.fromkeys(old.tags + new.tags)),
+        group=new.group or old.group,
+        notes=new.notes or old.notes,
+        backends=list(dict.fromkeys(old.backends + new.backends)),
+        parent=old.parent,
+        started=old.started,
+        last_step=old.last_step,
+        is_named=old.is_named or new.is_named,
+    )

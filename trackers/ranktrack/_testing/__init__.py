@@ -1,1 +1,0 @@
-"""What `ranktrack.testing` offers."""

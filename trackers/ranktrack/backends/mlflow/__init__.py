@@ -1,0 +1,374 @@
+"""MLflow, through `MlflowClient`. Repeating a write changes nothing."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ranktrack._model.backend import KindRefused
+from ranktrack._model.records import (
+    Annotation,
+    Artifact,
+    Console,
+    Distribution,
+    Image,
+    Media,
+    MetricDefinition,
+    Notice,
+    Params,
+    Point,
+    Provenance,
+    Record,
+    Reference,
+    Rows,
+    RunInfo,
+    Status,
+    Text,
+    TrackerError,
+)
+from ranktrack.backends._conversions import (
+    FindingTracker,
+    axis_texts,
+    histogram_scalars,
+    summary_points,
+    summary_texts,
+)
+from ranktrack.backends._names import NOT_A_PATH, AdaptedNames, NameRule, digest, shorten
+from ranktrack.backends._sdk import MLFLOW, OpensInBackground
+from ranktrack.backends._tables import TableBuffer
+from ranktrack.backends._text import verbatim, without_nul
+from ranktrack.backends.mlflow._artifacts import ConsoleLog, MlflowFiles, TableFiles
+from ranktrack.backends.mlflow._store import (
+    ID,
+    NAME,
+    chosen_experiment,
+    create_database,
+    explained,
+    find_or_create_run,
+    given_run,
+    outside_id,
+    run_exists,
+    stored_run,
+    tracking_uri,
+)
+from ranktrack.backends.mlflow._values import CHANGED, ParamHistory, SummaryStamps, Timestamps, is_stored_as
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+__all__ = ["MlflowBackend"]
+
+_REFUSED = r"[^\w./: -]"
+_KEY = NameRule("key", 250, _REFUSED, NOT_A_PATH)
+_HISTOGRAM = NameRule("key", 230, _REFUSED, NOT_A_PATH)
+"""Adapted before the names of its scalars are added, so that those stay together."""
+_PARAM = NameRule("param", 210, _REFUSED, f"{NOT_A_PATH}|{CHANGED}")
+_TAG = NameRule("tag", 250, _REFUSED, rf"{NOT_A_PATH}|^(mlflow|ranktrack)\.")
+_NOTES = "mlflow.note.content"
+_CLAIMANT = "ranktrack.claimed_by"
+_DROPPED = "(removed)"
+"""Stands for a param that the run no longer has, since MLflow cannot delete one."""
+
+_VARIABLES = {
+    # The SDK would try each call for four minutes; the uploader tries again by itself, and tells the user.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+    # Ending a run would print an emoji first, which raises unless the locale is UTF-8.
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+_PARAMS_PER_REQUEST = 100
+_MOST_FAILURES = 5
+"""Of values that are sent one by one. More failures than this are not caused by the values."""
+_OUR_OPTIONS = ("tracking_uri", "run_id", "experiment_id", "artifact_location")
+
+
+class MlflowBackend(OpensInBackground):
+    """After `open`, `client` is the `MlflowClient` and `run_id` is MLflow's id of the run."""
+
+    url: str | None = None
+    is_new_run = False
+    points_per_write = 1000
+    histograms_per_write = 100
+    takes_axes_as_steps = True
+    files_in_parallel = True
+
+    def destination(self, info: RunInfo) -> str:
+        MLFLOW.require()
+        return f"{tracking_uri(info)} {given_run(info) or chosen_experiment(info)}"
+
+    def has_run(self, info: RunInfo) -> bool:
+        with explained(tracking_uri(info)):
+            return run_exists(_client(info), info)
+
+    def offered_id(self, info: RunInfo) -> str | None:
+        return outside_id(info)
+
+    def claimant(self, info: RunInfo) -> str | None:
+        run_id = outside_id(info)
+        with explained(tracking_uri(info)):
+            run = stored_run(_client(info), run_id) if run_id else None
+        return run.data.tags.get(_CLAIMANT) if run else None
+
+    def open(self, info: RunInfo) -> None:
+        MLFLOW.require()
+        uri = self._uri = tracking_uri(info)
+        with explained(uri):
+            self.client = _client(info)
+            run = find_or_create_run(self.client, info)
+            self.run_id = run.info.run_id
+            name = info.name and AdaptedNames(NAME, info.warn)[info.name]
+            if run.info.status != "RUNNING" or (name and name != run.info.run_name):
+                self.client.update_run(self.run_id, "RUNNING", name)
+        # Console offsets count within one journal, and several journals may continue one MLflow run.
+        journal = digest(f"{info.id} {info.time}")
+        self._tags = AdaptedNames(_TAG, info.warn)
+        tags = {"ranktrack.id": ID.adapt(info.id), "ranktrack.journal": journal}
+        if "ranktrack.journal" not in run.data.tags and given_run(info) and self._has_console_log():
+            tags["ranktrack.journal"] = "none"  # The file is the user's, so no journal may continue it.
+        if outside_id(info):
+            tags[_CLAIMANT] = info.id
+        tags |= {self._tags[tag]: "" for tag in info.tags}
+        labels = _notes(info.notes) | ({"ranktrack.group": info.group} if info.group else {})
+        self._warn = info.warn
+        self._set_first_tags(
+            {key: value for key, value in tags.items() if key not in run.data.tags} | labels, info.id
+        )
+        with explained(uri):
+            for tag in run.data.tags.keys() & map(_TAG.adapt, info.removed_tags):
+                self.client.delete_tag(self.run_id, tag)
+        # Judged by its content, since an earlier try may have created the run and then failed.
+        has_provenance = any(
+            key.startswith("ranktrack.") and key not in tags | labels for key in run.data.tags
+        )
+        self.is_new_run = not (run.data.metrics or run.data.params or has_provenance)
+        is_first = (tags | run.data.tags)["ranktrack.journal"] == journal
+        self._console = ConsoleLog(self.client, self.run_id, "console" if is_first else f"console-{journal}")
+        self._files = MlflowFiles(self.client, self.run_id, info.warn, is_shared=bool(given_run(info)))
+        self._table_files = TableFiles(self.client, self.run_id, self._files, run.data.tags, info.warn)
+        self._tables, self._findings = TableBuffer(self._table_files, info.warn), FindingTracker()
+        self._summary_stamps = SummaryStamps(lambda key: self.client.get_metric_history(self.run_id, key))
+        self._keys, self._param_keys = AdaptedNames(_KEY, info.warn), AdaptedNames(_PARAM, info.warn)
+        self._histogram_keys = AdaptedNames(_HISTOGRAM, info.warn)
+        self._params, self._timestamps = ParamHistory(run.data.params), Timestamps()
+        self._end = 0
+        if uri.startswith("http"):
+            self.url = f"{uri.rstrip('/')}/#/experiments/{run.info.experiment_id}/runs/{self.run_id}"
+        else:
+            self.url = f"mlflow ui --backend-store-uri {shlex.quote(uri)}"
+        self._has_opened = True
+
+    def write(self, records: Sequence[Record]) -> None:
+        points = [record for record in records if isinstance(record, Point)]
+        self._log_points(points, self._timestamps.of(points))
+        self._log_histograms([record for record in records if isinstance(record, Distribution)])
+        for record in records:
+            if not isinstance(record, Point | Distribution):
+                self._write_one(record)
+        lines = [record for record in records if isinstance(record, Console)]
+        if lines:
+            with self._artifact_store():
+                self._console.add(lines)
+        for record in records[-1:]:
+            self._end = max(self._end, int(getattr(record, "time", 0) * 1000))
+
+    def flush(self) -> bool:
+        now = self._tables.is_due
+        if now:  # the console too, or the two might never be confirmed together
+            self._flush_tables()
+        with self._artifact_store():
+            return self._console.flush(now=now) and self._tables.is_empty
+
+    def show_last_values(self, values: Mapping[str, float]) -> None:
+        """Logs each value again at its key's highest step, unless the list of runs shows it already."""
+        with explained(self._uri):
+            data: Any = self.client.get_run(self.run_id).data
+        shown = {metric.key: metric for metric in data.to_proto().metrics}
+        points = []
+        stamps = []
+        for key, value in values.items():
+            metric = shown.get(self._keys[key])
+            if metric and not is_stored_as(value, metric.value):
+                points.append(Point(key=key, step=metric.step, value=value, time=0))
+                stamps.append(max(self._end, metric.timestamp + 1))
+        if points:
+            self._log_points(points, stamps)
+
+    def close(self, status: Status) -> None:
+        if status != "running":  # first, so that a failing artifact store cannot leave the run open
+            with explained(self._uri):
+                self.client.set_terminated(self.run_id, status.upper(), self._end or None)
+        self._flush_tables()
+        try:
+            with self._artifact_store():
+                self._console.flush(now=True)
+        finally:  # a refusal of the console alone would confirm the rows
+            self._tables.require_stored()
+
+    def _has_console_log(self) -> bool:
+        try:
+            with self._artifact_store():
+                return any(file.path == "console.log" for file in self.client.list_artifacts(self.run_id))
+        except KindRefused:  # A store that cannot be listed may have one.
+            return True
+
+    def _write_one(self, record: Record) -> None:
+        match record:
+            case Params():
+                self._log_params(record)
+            case Provenance():
+                self._set_our_tags(record.values)
+            case MetricDefinition():
+                self._set_our_tags(axis_texts(record))
+            case Annotation():
+                self._annotate(record)
+            case Notice():
+                self._set_finding_tag(*self._findings.tag(record))
+                self._write_one(self._findings.text(record))
+            case _:
+                with self._artifact_store():
+                    self._write_file(record)
+
+    def _write_file(self, record: Record) -> None:
+        match record:
+            case Artifact():
+                self._files.add_artifact(record)
+            case Reference():
+                self._files.add_reference(record)
+            case Image():
+                name = self._files.add_image(record)
+                if record.caption:
+                    self._tables.add(self._table_files.captioned(record, name))
+            case Media():
+                self._files.add_media(record)
+            case Text():
+                self._files.add_text(record)
+            case Rows():
+                self._tables.add(self._table_files.in_folder(record))
+
+    def _flush_tables(self) -> None:
+        with self._tables.kept_if_refused(), self._artifact_store():
+            self._tables.flush()
+
+    def _log_points(self, points: list[Point], stamps: list[int]) -> None:
+        from mlflow.entities import Metric
+
+        metrics = [Metric(self._keys[p.key], p.value, t, p.step) for p, t in zip(points, stamps, strict=True)]
+        with explained(self._uri):
+            self.client.log_batch(self.run_id, metrics, synchronous=True)
+
+    def _log_histograms(self, records: list[Distribution]) -> None:
+        renamed = [replace(record, key=self._histogram_keys[record.key]) for record in records]
+        points = [point for record in renamed for point in histogram_scalars(record, is_drawn=False)]
+        if points:
+            self._log_points(points, [int(point.time * 1000) for point in points])
+
+    def _annotate(self, record: Annotation) -> None:
+        points = summary_points(record)
+        with explained(self._uri):
+            stamps = [self._summary_stamps.of(self._keys[point.key], point) for point in points]
+        self._log_points(points, stamps)
+        self._set_our_tags(summary_texts(record))
+        self._set_tags({self._tags[tag]: "" for tag in record.tags} | _notes(record.notes))
+
+    def _set_finding_tag(self, tag: str, is_wanted: bool) -> None:
+        self._set_tags({tag: ""})  # also before deleting it, which fails for a tag that is not there
+        if not is_wanted:
+            with explained(self._uri):
+                self.client.delete_tag(self.run_id, tag)
+
+    def _set_our_tags(self, values: Mapping[str, str]) -> None:
+        self._set_tags({_KEY.adapt(f"ranktrack.{key}"): value for key, value in values.items()})
+
+    def _artifact_store(self) -> AbstractContextManager[None]:
+        return explained(self._uri, ask_server=lambda: self.client.get_run(self.run_id))
+
+    def _set_first_tags(self, tags: dict[str, str], run_id: str) -> None:
+        """A label that the server rejects, in whatever way, must not keep the run from opening."""
+        try:
+            self._set_tags(tags)
+        except (KindRefused, ConnectionError) as error:
+            if isinstance(error, ConnectionError):
+                self._send_tags({"ranktrack.id": ID.adapt(run_id)})  # This raises if no tag can be set.
+            self._warn(f"skipped a tag: {error}")
+
+    def _set_tags(self, tags: dict[str, str]) -> None:
+        self._send_each("tag", tags, self._send_tags)
+
+    def _send_each(self, what: str, values: dict[str, str], send: Callable[[dict[str, str]], None]) -> None:
+        """One bad value rejects its whole batch, so after a failure each value is sent by itself."""
+        try:
+            send(values)
+            return
+        except (TrackerError, KindRefused, ConnectionError):
+            with explained(self._uri):
+                self.client.get_run(self.run_id)  # This raises if the cause is an outage.
+        failures: list[Exception] = []
+        for key, value in values.items():
+            try:
+                send({key: value})
+            except TrackerError as error:
+                self._warn(f"skipped the {what} {key!r}: {error}")
+            except (KindRefused, ConnectionError) as error:
+                failures.append(error)
+                if len(failures) > _MOST_FAILURES:
+                    break
+        if failures:
+            raise failures[0]
+
+    def _send_tags(self, tags: dict[str, str]) -> None:
+        from mlflow.entities import RunTag
+
+        entities = [RunTag(key, shorten(without_nul(value), 5000)) for key, value in tags.items()]
+        with explained(self._uri):
+            self.client.log_batch(self.run_id, tags=entities, synchronous=True)
+
+    def _log_params(self, record: Params) -> None:
+        values = {self._param_keys[key]: _DROPPED for key in record.dropped}
+        values |= {self._param_keys[key]: without_nul(str(value)) for key, value in record.values.items()}
+        entries = list(self._params.entries(values, record.time).items())
+        changed = [key for key, _ in entries if key not in values]
+        if changed:
+            self._warn(
+                f"MLflow cannot change a param, so a new value gets a key such as {changed[0]!r}, "
+                "and the latest one is in a tag under 'ranktrack.current.'"
+            )
+        failures: list[Exception] = []
+        for start in range(0, len(entries), _PARAMS_PER_REQUEST):
+            try:
+                self._send_each(
+                    "param", dict(entries[start : start + _PARAMS_PER_REQUEST]), self._send_params
+                )
+            except (KindRefused, ConnectionError) as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
+        current = self._params.current(values)
+        if current:
+            self._set_our_tags({f"current.{key}": value for key, value in current.items()})
+
+    def _send_params(self, entries: dict[str, str]) -> None:
+        from mlflow.entities import Param
+
+        with explained(self._uri):
+            params = [Param(*entry) for entry in entries.items()]
+            self.client.log_batch(self.run_id, params=params, synchronous=True)
+        self._params.add(entries)
+
+
+def _client(info: RunInfo) -> MlflowClient:
+    from mlflow import MlflowClient
+
+    for variable, value in _VARIABLES.items():
+        os.environ.setdefault(variable, value)
+    uri = tracking_uri(info)
+    create_database(uri)
+    return MlflowClient(uri, **{key: value for key, value in info.options.items() if key not in _OUR_OPTIONS})
+
+
+def _notes(notes: str | None) -> dict[str, str]:
+    """The run's description, which the UI reads as Markdown."""
+    return {} if notes is None else {_NOTES: verbatim(notes)}

@@ -1,0 +1,342 @@
+"""What MLflow keeps as a run's files: artifacts, references, images, media and text."""
+
+from __future__ import annotations
+
+import json
+import math
+import posixpath
+import re
+import tempfile
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ranktrack._model.records import Artifact, Console, Image, Media, Reference, Rows, Text
+from ranktrack.backends._files import UploadProgress, files_in, temporary_file
+from ranktrack.backends._names import NOT_A_PATH, AdaptedNames, NameRule, media_file
+from ranktrack.backends._tables import RowSpan, TablePart, spans_in
+from ranktrack.backends._text import for_json
+from ranktrack.backends.mlflow._store import is_overwrite_refused, is_throttled
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+_REFUSED = r"[^\w./ ,=+@()\[\]-]"
+_OURS = (
+    r"^(images|texts|ranktrack-(tables|captions|media|references)|console(-[0-9a-f]{8})?(\.\d+)?\.log)(/|$)"
+)
+FILE = NameRule("artifact", 200, _REFUSED, f"{NOT_A_PATH}|{_OURS}", file=True)
+TEXT = NameRule("text name", 200, _REFUSED, rf"{NOT_A_PATH}|\.txt/", file=True)
+FOLDER = NameRule("key", 150, _REFUSED, rf"{NOT_A_PATH}|^README\.txt", file=True)
+TABLE = replace(FOLDER, what="table key", refused=r"[^\w./ =+@()-]")
+"""`load_table` refuses a path that has a comma or a bracket."""
+IMAGE = NameRule("image key", 100, r"[^A-Za-z0-9_./ -]", NOT_A_PATH)
+
+
+class MlflowFiles:
+    """One thread may add artifacts and images while another adds text."""
+
+    def __init__(
+        self, client: MlflowClient, run_id: str, warn: Callable[[str], None], *, is_shared: bool
+    ) -> None:
+        """A run `is_shared` if it was made by someone else, who may have put files into it."""
+        self._client = client
+        self._id = run_id
+        self._warn = warn
+        self._is_shared = is_shared
+        self._created: set[str] = set()
+        self._files, self._texts, self._images = (AdaptedNames(rule, warn) for rule in (FILE, TEXT, IMAGE))
+        self._folders = AdaptedNames(FOLDER, warn)
+        self._progress = UploadProgress()
+        self._has_warned = False
+        self._has_images = False
+
+    def add_artifact(self, artifact: Artifact) -> None:
+        name = self._files[artifact.name]
+        if not self._progress.has_begun((name, artifact.time)):
+            folder = posixpath.dirname(name) or None
+            old = [file for file in self._client.list_artifacts(self._id, folder) if file.path == name]
+            if not old:
+                self._created.add(name)
+            elif old[0].is_dir or artifact.path.is_dir():
+                if self._is_shared and name not in self._created:
+                    self._warn(f"the run already has {name!r}, whose other files are left as they are")
+                else:
+                    self._delete(name)
+        self._replace(name, artifact.path, artifact.time)
+
+    def add_text(self, text: Text) -> None:
+        self._replace_text(f"texts/{self._texts[text.name]}.txt", text.text, text.time)
+
+    def add_reference(self, reference: Reference) -> None:
+        name = f"ranktrack-references/{self._texts[reference.name]}.txt"
+        self._replace_text(name, reference.uri, reference.time)
+
+    def add_media(self, media: Media) -> None:
+        name = f"ranktrack-media/{media_file(self._folders[media.key], media)}"
+        self._replace(name, media.path, media.time)
+        if media.caption:
+            self._replace_text(f"{name}.txt", media.caption, media.time)
+
+    def add_bytes(self, name: str, content: bytes) -> None:
+        """For a name that only this content can have."""
+        with temporary_file(content) as file:
+            self._add_once(name, file, 0)
+
+    def add_image(self, image: Image) -> str:
+        """As `log_image(key=, step=)` does, but without a random name, which would show a repeat twice.
+
+        Returns its name, without a suffix.
+        """
+        import PIL.Image
+
+        key = self._images[image.key].replace("/", "~")
+        unique = uuid.uuid5(uuid.NAMESPACE_OID, f"{key} {image.step} {image.time}")
+        stamp = int(image.time * 1000) + image.index  # keeps a batch apart, and in order
+        name = f"images/{key}+step+{image.step}+timestamp+{stamp}+{unique}"
+        with PIL.Image.open(image.path) as picture, tempfile.TemporaryDirectory() as scratch:
+            picture.thumbnail((256, 256))
+            picture.save(small := Path(scratch, "small.webp"))
+            self._add_once(f"{name}.png", image.path, image.time)
+            self._add_once(f"{name}+compressed.webp", small, image.time)
+        if not self._has_images:
+            self._client.set_tag(self._id, "mlflow.loggedImages", True, synchronous=True)
+            self._has_images = True
+        return name
+
+    def _replace_text(self, name: str, text: str, time: float) -> None:
+        with temporary_file(text.encode()) as file:
+            self._replace(name, file, time)
+
+    def _replace(self, name: str, path: Path, time: float) -> None:
+        dated = _dated(name, time)
+        if not self._progress.has_begun((dated, time)):
+            try:
+                for file in self._progress.remaining((name, time), files_in(path)):
+                    self._upload(file, name / file.relative_to(path))
+                return
+            except Exception as error:
+                if not is_overwrite_refused(error):
+                    raise
+        if not self._has_warned:
+            self._has_warned = True
+            self._warn(f"MLflow's store cannot overwrite, so a new version gets a name such as {dated!r}")
+        self._add_once(dated, path, time)
+
+    def _add_once(self, name: str, path: Path, time: float) -> None:
+        """For a name that only this content can have, so that a file which exists is a repeat."""
+        for file in self._progress.remaining((name, time), files_in(path)):
+            try:
+                self._upload(file, name / file.relative_to(path))
+            except Exception as error:
+                if not is_overwrite_refused(error):
+                    raise
+
+    def _upload(self, file: Path, name: Path) -> None:
+        with tempfile.TemporaryDirectory() as scratch:  # MLflow names an artifact after its file
+            link = Path(scratch, name.name)
+            link.symlink_to(file.absolute())
+            self._client.log_artifact(self._id, str(link), posixpath.dirname(name) or None)
+
+    def _delete(self, name: str) -> None:
+        try:
+            delete_artifact(self._client, self._id, name)
+        except Exception as error:
+            if is_throttled(error):
+                raise
+            self._client.list_artifacts(self._id)  # raises if the cause is an outage
+            self._warn(f"files of an older {name!r} remain, since MLflow could not delete them: {error}")
+
+
+def _dated(name: str, time: float) -> str:
+    stem, extension = posixpath.splitext(name)
+    return f"{stem}-{datetime.fromtimestamp(time, timezone.utc):%Y%m%dT%H%M%S.%fZ}{extension}"
+
+
+def delete_artifact(client: Any, run_id: str, name: str) -> None:
+    """Private API: the client has no call for this."""
+    client._tracking_client._get_artifact_repo(run_id).delete_artifacts(name)
+
+
+# MERGED from _mlflow_tables: MLflow's tables. Its `log_table` downloads and uploads the whole table, so
+# each part is one of its own.
+
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+_LISTED = "mlflow.loggedArtifacts"
+"""The tag that lists the files which the UI shows as tables."""
+_LONGEST_TAG = 5000
+_README = b"Each folder is one table. Its files are named after their first and last row, and their time.\n"
+
+
+class TableFiles:
+    """The `Store` of a run's tables. The keys that it sees are folders, from `in_folder` and `captioned`."""
+
+    def __init__(
+        self,
+        client: MlflowClient,
+        run_id: str,
+        files: MlflowFiles,
+        tags: Mapping[str, str],
+        warn: Callable[[str], None],
+    ) -> None:
+        self._client = client
+        self._id = run_id
+        self._files = files
+        self._names = AdaptedNames(TABLE, warn)
+        self._listed: list[dict[str, str]] = json.loads(tags.get(_LISTED, "[]"))
+        self._has_readme = False
+
+    def in_folder(self, record: Rows) -> Rows:
+        if not self._has_readme:  # also finds a store that cannot be written before rows are held back
+            self._files.add_bytes("ranktrack-tables/README.txt", _README)
+            self._has_readme = True
+        folder = f"ranktrack-tables/{self._names[record.key]}"
+        return Rows(key=folder, rows=record.rows, offset=record.offset, time=record.time)
+
+    def captioned(self, image: Image, name: str) -> Rows:
+        """The image grid has no captions, but a table can show a picture beside one."""
+        cell = {"type": "image", "filepath": f"{name}.png", "compressed_filepath": f"{name}+compressed.webp"}
+        folder = f"ranktrack-captions/{self._names[image.key]}/step-{image.step}"
+        row = {"step": image.step, "image": cell, "caption": image.caption}
+        return Rows(key=folder, rows=[row], offset=image.index, time=image.time)
+
+    def spans(self, key: str) -> list[RowSpan]:
+        return spans_in(file.path for file in self._client.list_artifacts(self._id, key))
+
+    def put(self, part: TablePart) -> None:
+        path = f"{part.key}/{part.span.name}.json"
+        columns = part.columns
+        # Listed first: a file that exists is not stored again, and so would never be listed.
+        entry = {"path": path, "type": "table"}
+        if entry not in self._listed:
+            listed = _fitted([*self._listed, entry])
+            self._client.set_tag(self._id, _LISTED, json.dumps(listed), synchronous=True)
+            self._listed = listed
+        table = {"columns": columns, "data": part.cells(columns, for_json)}
+        self._files.add_bytes(path, json.dumps(table, ensure_ascii=False).encode())
+
+
+def _fitted(listed: list[dict[str, str]]) -> list[dict[str, str]]:
+    """Leaves out the oldest parts of the tables that have the most."""
+    while len(json.dumps(listed)) > _LONGEST_TAG:
+        tables = [re.sub(r"/step--?\d+$", "", posixpath.dirname(entry["path"])) for entry in listed]
+        del listed[tables.index(Counter(tables).most_common(1)[0][0])]
+    return listed
+
+
+# MERGED from _mlflow_console: The console log, in a store that cannot append: `console.log`,
+# `console.2.log` and so on.
+
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+SMALL = 32_000
+LARGE = 4_000_000
+"""Bytes. A small file may be uploaded again for any new text, and a large one never is."""
+LONGEST_CONSOLE_WAIT = 60.0
+"""Seconds for which text is held back."""
+
+
+class ConsoleLog:
+    """Uploads the last file again only once it has grown by a quarter, so traffic follows the text.
+
+    Text that has waited too long for that goes into a new file, unless the last one is small.
+    """
+
+    def __init__(self, client: MlflowClient, run_id: str, stem: str) -> None:
+        self._client = client
+        self._id = run_id
+        self._stem = stem
+        self._number, self._stored = 1, b""  # the last file
+        self._waiting = b""
+        self._uploaded_at = -math.inf
+        self._offset: int | None = None  # of the next record
+        self._ahead = b""  # what an earlier uploader stored from that offset on
+        self._can_overwrite = True
+
+    def add(self, records: Sequence[Console]) -> None:
+        """If this raises, none of the records was taken."""
+        if self._offset is None:
+            self._load(records[0].offset)
+        records = [record for record in records if record.offset >= (self._offset or 0)]
+        if not records:
+            return
+        text = "".join(record.text for record in records).encode()
+        # Offsets alone cannot tell a repeat: a journal that lost its end gives them to new text.
+        repeated = min(len(text), len(self._ahead))
+        is_repeat = _is_same(text[:repeated], self._ahead[:repeated])
+        waiting = self._waiting + (text[repeated:] if is_repeat else text)
+        self._waiting = b"" if self._upload_if_due(waiting) else waiting
+        self._ahead = self._ahead[repeated:] if is_repeat else b""
+        self._offset = records[-1].offset + len(records[-1].text.encode())
+
+    def flush(self, *, now: bool = False) -> bool:
+        """Returns whether all text is stored."""
+        if self._upload_if_due(self._waiting, now=now):
+            self._waiting = b""
+        return not self._waiting
+
+    def _upload_if_due(self, text: bytes, *, now: bool = False) -> bool:
+        # Where nothing can be overwritten, each upload makes a file.
+        is_worth_it = len(text) >= (len(self._stored) / 4 if self._can_overwrite else SMALL)
+        if not text or not (
+            now or is_worth_it or time.monotonic() - self._uploaded_at > LONGEST_CONSOLE_WAIT
+        ):
+            return False
+        extends = (
+            self._can_overwrite and len(self._stored) < LARGE and (is_worth_it or len(self._stored) < SMALL)
+        )
+        number, content = (self._number, self._stored + text) if extends else (self._number + 1, text)
+        try:
+            with temporary_file(content, self._name(number)) as file:
+                self._client.log_artifact(self._id, str(file))
+        except Exception as error:
+            if not is_overwrite_refused(error):
+                raise
+            # The file may also be from an upload whose answer was lost, and then it has some of the text.
+            self._number, self._stored, self._can_overwrite = number, self._download(number), False
+            self._upload_if_due(content[len(self._stored) :], now=True)
+            return True
+        self._number, self._stored, self._uploaded_at = number, content, time.monotonic()
+        return True
+
+    def _load(self, offset: int) -> None:
+        sizes = {file.path: file.file_size or 0 for file in self._client.list_artifacts(self._id)}
+        number = 1
+        end = 0
+        stored = b""
+        ahead = b""
+        while self._name(number) in sizes:
+            begin = end
+            end = end + sizes[self._name(number)]
+            if end > offset or self._name(number + 1) not in sizes:
+                stored = self._download(number)
+                ahead += stored[max(0, offset - begin) :]
+            number += 1
+        self._number = max(1, number - 1)
+        self._stored = stored
+        self._ahead = ahead
+        self._offset = offset
+
+    def _download(self, number: int) -> bytes:
+        with tempfile.TemporaryDirectory() as scratch:
+            return Path(self._client.download_artifacts(self._id, self._name(number), scratch)).read_bytes()
+
+    def _name(self, number: int) -> str:
+        return f"{self._stem}.{number}.log" if number > 1 else f"{self._stem}.log"
+
+
+def _is_same(text: bytes, stored: bytes) -> bool:
+    """A secret that became known in between has a star for each byte in one of them."""
+    return text == stored or all(
+        new == old or ord("*") in (new, old) for new, old in zip(text, stored, strict=True)
+    )

@@ -1,0 +1,274 @@
+"""Weights & Biases, online or as offline run folders."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ranktrack._model.records import (
+    Annotation,
+    Artifact,
+    Console,
+    Distribution,
+    Image,
+    Media,
+    MetricDefinition,
+    Notice,
+    Params,
+    Point,
+    Provenance,
+    Record,
+    Reference,
+    Rows,
+    RunInfo,
+    Status,
+    Text,
+    TrackerError,
+)
+from ranktrack.backends._conversions import FindingTracker, histogram_scalars
+from ranktrack.backends._names import AdaptedNames, NameRule, shorten
+from ranktrack.backends._sdk import EXPLAINED, WANDB, OpensInBackground
+from ranktrack.backends._tables import TableBuffer
+from ranktrack.backends.wandb._confirmation import Confirmation
+from ranktrack.backends.wandb._labels import ResumeState, WandbAxes, WandbLabels
+from ranktrack.backends.wandb._media import IncrementalTables, WandbArtifacts, WandbMedia
+from ranktrack.backends.wandb._private_api import (
+    gave_up,
+    has_credentials,
+    helper_died,
+    log_rows,
+    remove_params,
+    start,
+    stored_summary,
+)
+from ranktrack.backends.wandb._settings import KEY, STEP, HistoryKeys, arguments, outside_id
+
+__all__ = ["WandbBackend"]
+
+_PARAM = NameRule("param", 1024, reserved=r"^-|-$|^_wandb|^wandb_version$")
+_ONLINE = "online", "run", "shared"
+_KINDS = {Image: "image", Media: "media", Rows: "table", Distribution: "histogram"}
+_CLAIMANT = "_ranktrack_claimed_by"
+
+
+class WandbBackend(OpensInBackground):
+    """After `open`, `run` is the SDK's object."""
+
+    url: str | None = None
+    is_new_run = files_in_parallel = False
+
+    def destination(self, info: RunInfo) -> str:
+        init, settings = arguments(info)
+        place = Path(init["dir"]).absolute() if init["mode"] in ("offline", "dryrun") else settings.base_url
+        return f"{init['mode']} {place} {init['entity']} {init['project']} {init['id']}"
+
+    def has_run(self, info: RunInfo) -> bool:
+        init, settings = arguments(info)
+        if init["mode"] not in _ONLINE:
+            return True
+        _require_key(settings)
+        return stored_summary(settings, init["entity"], init["project"], _ids(init["id"])) is not None
+
+    def offered_id(self, info: RunInfo) -> str | None:
+        return outside_id(info)
+
+    def claimant(self, info: RunInfo) -> str | None:
+        init, settings = arguments(info)
+        if init["mode"] not in _ONLINE or not outside_id(info):
+            return None
+        _require_key(settings)
+        summary = stored_summary(settings, init["entity"], init["project"], [init["id"]])
+        return summary.get(_CLAIMANT) if summary else None
+
+    def open(self, info: RunInfo) -> None:
+        init, settings = arguments(info)
+        self._online = init["mode"] in _ONLINE
+        self._server, self._warn = settings.base_url, info.warn
+        with self._explained():
+            if self._online:
+                _require_key(settings)
+            self.run: Any = _start_undeleted(init)
+            self.run.define_metric("*", step_metric=STEP, step_sync=False)
+        self.is_new_run, self.files_in_parallel = self._online and not self.run.resumed, self._online
+        self._keys, self._params = HistoryKeys(KEY, info.warn), AdaptedNames(_PARAM, info.warn)
+        self._files, self._findings = (
+            WandbArtifacts(self.run, info.warn, online=self._online),
+            FindingTracker(),
+        )
+        self._gallery = WandbMedia(self.run, self._files, info.warn)
+        self._tables = TableBuffer(
+            IncrementalTables(self.run, self._files, info.warn, online=self._online), info.warn
+        )
+        self._confirmation = Confirmation(self.run, settings if self._online else None, info.warn)
+        if self.run.disabled:
+            info.warn("W&B is disabled by its own settings, so nothing is sent")
+        else:
+            with self._explained():
+                state = ResumeState(self.run, online=self._online)
+                self._labels = WandbLabels(self.run, state, info.warn)
+                for tag in info.removed_tags:
+                    self._labels.remove_tag(tag)
+                if outside_id(info):
+                    self.run.summary[_CLAIMANT] = info.id
+                self._axes = WandbAxes(self.run, state, self._keys)
+            folder = shlex.quote(self.run.settings.sync_dir)
+            self.url = self.run.url if self._online else f"wandb sync {folder}"
+        self._has_opened = True
+
+    def write(self, records: Sequence[Record]) -> None:
+        if self.run.disabled:
+            return
+        with self._explained(), self._confirmation.writing():
+            self._log_points([record for record in records if isinstance(record, Point)])
+            for record in records:
+                if not isinstance(record, Point):
+                    self._write_one(record)
+
+    def flush(self) -> bool:
+        # Each increment counts against a table's limit, so rows wait. All is sent before the server is asked.
+        if self._tables.is_due or (self._online and self._confirmation.is_due):
+            self._send_waiting()
+        elif self._gallery.is_due:
+            with self._explained(), self._confirmation.writing():
+                self._gallery.flush()
+        if self._confirmation.is_due:
+            self._check_uploading(ended=False)
+            with self._explained():
+                self._confirmation.wait()
+        return self._confirmation.is_complete and self._tables.is_empty and self._gallery.is_empty
+
+    def close(self, status: Status) -> None:
+        self._send_waiting()
+        try:
+            with self._explained(), self._confirmation.finishing():
+                if status == "running":
+                    self.run.mark_preempting()
+                self.run.finish({"finished": 0, "killed": 255}.get(status, 1))
+        except Exception as error:  # a second `finish` would succeed without doing anything
+            raise BrokenPipeError(str(error)) from error
+        self._check_uploading(ended=True)
+        self._tables.require_stored()
+
+    def _send_waiting(self) -> None:
+        if not (self._tables.is_empty and self._gallery.is_empty):
+            with self._tables.kept_if_refused(), self._explained(), self._confirmation.writing():
+                self._gallery.flush()
+                self._tables.flush()
+
+    def _log_points(self, points: list[Point]) -> None:
+        if points:
+            log_rows(self.run, self._axes.rows(points), STEP)
+
+    def _apart_from_metrics(self, key: str, kind: str) -> str:
+        """All kinds share one history, and anything else under a metric's key would replace its summary."""
+        return f"{key} ({kind})" if self._axes.is_metric(key) else key
+
+    def _write_one(self, record: Record) -> None:
+        if isinstance(record, Image | Media | Rows | Distribution):
+            record = replace(record, key=self._apart_from_metrics(record.key, _KINDS[type(record)]))
+        match record:
+            case Params():
+                self._log_params(record)
+            case Provenance():
+                self.run.summary.update({f"ranktrack/{key}": value for key, value in record.values.items()})
+            case Console():
+                self.run.write_logs(record.text)
+            case Artifact() | Reference():
+                self._files.add(record)
+            case Image() | Media():
+                self._gallery.add(record)
+            case Text():
+                self._labels.alert(record)
+                self._gallery.add_text(replace(record, name=self._apart_from_metrics(record.name, "text")))
+            case Rows():
+                self._tables.add(record)
+            case Distribution():
+                self._gallery.add_histogram(record, self._keys[record.key])
+                self._log_points(histogram_scalars(record, is_drawn=True))
+            case MetricDefinition():
+                self._axes.define(record)
+            case Annotation():
+                self._labels.annotate(record)
+                self.run.summary.update({self._keys[key]: _storable(x) for key, x in record.summary.items()})
+            case Notice():
+                self._labels.alert(record)
+                self._labels.set_tag(*self._findings.tag(record))
+                self._gallery.add_text(self._findings.text(record))
+
+    def _log_params(self, record: Params) -> None:
+        dropped = [self._params[key] for key in record.dropped]
+        if dropped:
+            remove_params(self.run, dropped)
+            self._confirmation.forget_config(dropped)
+        config = self.run.config
+        values = {self._params[key]: _storable(value) for key, value in record.values.items()}
+        config.update(values, allow_val_change=True)
+        locked = [key for key, value in values.items() if config[key] != value]
+        if locked:
+            self._warn(f"the sweep locks {locked[0]!r}, so the logged value is in '{locked[0]} (logged)'")
+            values |= {f"{key} (logged)": values.pop(key) for key in locked}
+            config.update(values, allow_val_change=True)
+        self._confirmation.expect_config(values)
+
+    def _check_uploading(self, *, ended: bool) -> None:
+        if self._online and gave_up(self.run, ended=ended):
+            self.run.finish(1)
+            raise BrokenPipeError(f"W&B at {self._server} refused the run's data. Check WANDB_API_KEY.")
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        """Only a refusal of the data itself may leave as an error that makes the uploader skip it."""
+        import wandb
+
+        try:
+            with WANDB.blamed():
+                yield
+        except EXPLAINED:
+            raise
+        except Exception as error:
+            text = shorten(str(error) or type(error).__name__, 400)
+            if helper_died(error):
+                with contextlib.suppress(Exception, SystemExit):
+                    wandb.teardown(1)  # or the next `init` would use the dead one
+                raise BrokenPipeError(f"W&B's helper process stopped: {text}") from error
+            if not self._online:
+                raise
+            cure = "Check the network, WANDB_API_KEY and WANDB_ENTITY"
+            raise ConnectionError(f"W&B at {self._server} failed: {text}. {cure}.") from error
+
+
+def _require_key(settings: Any) -> None:
+    if not (settings.api_key or has_credentials(settings.base_url)):
+        raise TrackerError("W&B has no API key: set WANDB_API_KEY, or run `wandb login`")
+
+
+def _ids(first: str) -> list[str]:
+    """W&B never gives out the id of a deleted run again, so its successors are `<id>-2`, `<id>-3`, ..."""
+    return [first, *(f"{first}-{number}" for number in range(2, 20))]
+
+
+def _start_undeleted(init: dict[str, Any]) -> Any:
+    import wandb
+
+    for run_id in _ids(init["id"]):
+        try:
+            return start(init | {"id": run_id})
+        except wandb.Error as error:
+            if "previously created and deleted" not in str(error):
+                raise
+    raise TrackerError(f"W&B's run {init['id']!r} was deleted too often: give another `id` in `options`")
+
+
+def _storable(value: Any) -> Any:
+    """W&B stores NaN as null, and would download what a "wandb-artifact://" string names."""
+    if isinstance(value, list):
+        return [_storable(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return json.dumps(value) if isinstance(value, str) and value.startswith("wandb-artifact://") else value
