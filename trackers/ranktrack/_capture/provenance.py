@@ -1,4 +1,4 @@
-"""Where a run came from."""
+"""Finds out where a run came from: its command, its software versions and its git commit."""
 
 from __future__ import annotations
 
@@ -11,24 +11,29 @@ from pathlib import Path
 
 from ranktrack._model.secrets import MAX_VALUE_LENGTH
 from ranktrack._model.text import cut, encodable
+from ranktrack._runtime import timeouts
+from ranktrack._runtime.threads import start_thread
+from ranktrack._runtime.warnings import Warnings
 
 
 def command() -> list[str]:
+    """Return the words that followed `python`, with `-m` and the module's name if it was run that way."""
     spec = getattr(sys.modules.get("__main__"), "__spec__", None)
     return ["-m", spec.name.removesuffix(".__main__"), *sys.argv[1:]] if spec else list(sys.argv)
 
 
 def of_process(masked_command: list[str]) -> dict[str, str]:
+    """Return what is known at once: the command, and the versions of Python, torch and CUDA."""
     found = {"command": encodable(cut(shlex.join(["python", *masked_command]), MAX_VALUE_LENGTH))}
     return found | _main_versions()
 
 
 def versions() -> dict[str, str]:
-    """Of the software that all ranks should share, as far as it is loaded. It makes no CUDA call."""
-    from importlib import metadata  # it is slow to import, and one rank alone has no need of it
+    """Return the versions that all ranks should share. It imports no torch, and makes no CUDA call."""
+    from importlib import metadata  # It is slow to import, and a job of one rank never needs it.
 
     found = _main_versions()
-    with contextlib.suppress(KeyError, AttributeError):  # no torch, or one without NCCL
+    with contextlib.suppress(KeyError, AttributeError):  # There is no torch, or one without NCCL.
         found["nccl"] = ".".join(map(str, sys.modules["torch"].cuda.nccl.version()))
     with contextlib.suppress(metadata.PackageNotFoundError):
         found["ranktrack"] = metadata.version("ranktrack")
@@ -37,35 +42,67 @@ def versions() -> dict[str, str]:
 
 def _main_versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
-    with contextlib.suppress(KeyError, AttributeError):  # no torch, or another thread is importing it
+    with contextlib.suppress(KeyError, AttributeError):  # There is no torch, or a thread is importing it.
         version = sys.modules["torch"].version
         found |= {"torch": str(version.__version__), "cuda": version.cuda or "none"}
     return found
 
 
+class GitQuery:
+    """Asks git for the script's commit, on a thread of its own, since git can take seconds.
+
+    One thread at a time may `take` the result.
+    """
+
+    def __init__(self, cwd: Path, warn: Warnings, *, with_status: bool) -> None:
+        """`with_status` also finds out whether files were edited. That is too slow for many nodes at once."""
+        self._found: dict[str, str] = {}
+
+        def ask_git() -> None:
+            self._found = of_checkout(cwd) if with_status else of_commit(cwd)
+
+        self._thread = start_thread("git", ask_git, warn)
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread.is_alive()
+
+    def take(self) -> dict[str, str]:
+        """Return the result, once. It is empty until git has answered, and outside a repository."""
+        found = self._found
+        if found:
+            self._found = {}
+        return found
+
+
 def of_checkout(cwd: Path) -> dict[str, str]:
-    """The commit that the script is in, or else the working folder. This can take seconds."""
+    """Return the commit, and whether any tracked file differs from it. Git looks at every file for this."""
     lines = _git(cwd, "status", "--porcelain=v2", "--branch", "--untracked-files=no")
     if not lines:
         return {}
-    dirty = any(not line.startswith("#") for line in lines)
-    return {"git_commit": lines[0].split()[-1], "git_dirty": str(dirty).lower()}
+    # The first line is "# branch.oid COMMIT", and each line without a "#" is a changed file.
+    is_dirty = any(not line.startswith("#") for line in lines)
+    return {"git_commit": lines[0].split()[-1], "git_dirty": str(is_dirty).lower()}
 
 
 def of_commit(cwd: Path) -> dict[str, str]:
-    """The same commit, without a look at every file, which many nodes at once would be slow to take."""
     lines = _git(cwd, "rev-parse", "HEAD")
     return {"git_commit": lines[0]} if lines else {}
 
 
 def _git(cwd: Path, *arguments: str) -> list[str]:
+    """Run git in the script's repository, or else in that of `cwd`. Returns its lines, if it succeeds."""
     script = Path(cwd, sys.argv[0] if sys.argv else "")
-    installed = "site-packages" in script.parts or not script.is_file()
-    git = ["git", "--no-optional-locks", *arguments]
-    for folder in [cwd] if installed else [script.parent, cwd]:
+    is_users_script = "site-packages" not in script.parts and script.is_file()
+    folders = [script.parent, cwd] if is_users_script else [cwd]
+    for folder in folders:
         try:
             result = subprocess.run(
-                git, cwd=folder, capture_output=True, stdin=subprocess.DEVNULL, timeout=30
+                ["git", "--no-optional-locks", *arguments],
+                cwd=folder,
+                capture_output=True,
+                stdin=subprocess.DEVNULL,
+                timeout=timeouts.GIT_COMMAND,
             )
         except (OSError, subprocess.TimeoutExpired):
             return []

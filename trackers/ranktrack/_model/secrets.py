@@ -7,16 +7,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import html
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote, quote_plus
+
+import msgspec
 
 from ranktrack._model.secret_names import is_secret, looks_generated
 from ranktrack._model.text import encodable, printable
+
+_Record = TypeVar("_Record")
 
 MASK = "***"
 MAX_VALUE_LENGTH = 1_000_000
@@ -101,22 +106,8 @@ class KnownSecrets:
         return text
 
     def data(self, value: Any) -> Any:
-        """Masks every text in nested mappings and lists, and the mappings' keys."""
-        if isinstance(value, str):
-            return self.text(value)
-        if isinstance(value, list | tuple):
-            return type(value)(map(self.data, value))
-        if not isinstance(value, Mapping):
-            return value
-        masked: dict[str, Any] = {}
-        for key, item in value.items():
-            name = unique = self.text(key)
-            count = 1
-            while unique in masked or (unique != key and unique in value):
-                count += 1
-                unique = f"{name}#{count}"
-            masked[unique] = self.data(item)
-        return masked
+        """Mask every text in nested mappings and lists, the mappings' keys included."""
+        return masked_texts(value, self.text)
 
 
 class Masker:
@@ -247,6 +238,49 @@ class Masker:
 
 process_masker = Masker()
 """The one place where this process learns of secrets."""
+
+
+def masked_texts(value: Any, mask: Callable[[str], str]) -> Any:
+    """Apply `mask` to every text in nested mappings, lists and tuples, the mappings' keys included.
+
+    Keys that masking makes equal are told apart by "#2", "#3" and so on.
+    """
+    if isinstance(value, str):
+        return mask(value)
+    if isinstance(value, list | tuple):
+        return type(value)([masked_texts(item, mask) for item in value])
+    if not isinstance(value, Mapping):
+        return value
+    masked: dict[str, Any] = {}
+    for key, item in value.items():
+        name = mask(key)
+        unique = name
+        count = 1
+        while unique in masked or (unique != key and unique in value):
+            count += 1
+            unique = f"{name}#{count}"
+        masked[unique] = masked_texts(item, mask)
+    return masked
+
+
+def masked_fields(record: _Record, names: Iterable[str], mask: Callable[[str], str]) -> _Record:
+    """Apply `masked_texts` to those of the fields `names` that a struct or a dataclass has.
+
+    It returns `record` itself if nothing changes. Tags that masking makes equal are kept once.
+    """
+    changes = {}
+    for name in names:
+        value = getattr(record, name, None)
+        masked = masked_texts(value, mask)
+        if name == "tags" and masked:
+            masked = type(masked)(dict.fromkeys(masked))
+        if masked != value:
+            changes[name] = masked
+    if not changes:
+        return record
+    replace: Any = msgspec.structs.replace if isinstance(record, msgspec.Struct) else dataclasses.replace
+    changed: _Record = replace(record, **changes)
+    return changed
 
 
 class NewSecrets:

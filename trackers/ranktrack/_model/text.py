@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
 from ranktrack._model.records import TrackerError
@@ -43,6 +44,11 @@ def head(text: str, limit: int) -> str:
 def words_of(name: str) -> list[str]:
     """`valGPU_loss2` has val, gpu and loss."""
     return [word.lower() for word in _WORD.findall(name)]
+
+
+def matches_pattern(key: str, pattern: str) -> bool:
+    """Match a key against a shell pattern. A key always matches itself, even one such as "acc[top5]"."""
+    return key == pattern or fnmatchcase(key, pattern)
 
 
 def checked_key(key: object, what: str) -> str:
