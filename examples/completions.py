@@ -12,7 +12,8 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from ranktrack import make_tracker
 from ranktrack_integrations import WatchModel, process_group
 
-LETTERS, LENGTH = "abcdefgh=", 4
+LETTERS = "abcdefgh="
+LENGTH = 4
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--steps", type=int, default=200)
@@ -30,7 +31,7 @@ def texts(tokens: torch.Tensor) -> list[str]:
 
 
 with process_group() as device, make_tracker(project="reverse", params=args) as tracker:
-    torch.manual_seed(tracker.rank)  # each rank has its own data; DDP starts all from rank 0's weights
+    torch.manual_seed(tracker.rank)  # Each rank has its own data. DDP gives all of them rank 0's weights.
     config = GPT2Config(
         vocab_size=len(LETTERS), n_embd=32, n_layer=1, n_head=4, bos_token_id=None, eos_token_id=None
     )

@@ -21,7 +21,7 @@ from ranktrack_integrations.mnist import load_data, make_model
 def task(args: argparse.Namespace, *v5: Any, tracker: Tracker, **v6: Any) -> None:
     local_rank = v5[1] if v5 else v6["local_rank"]
     device = torch.device("cuda", local_rank) if torch.cuda.is_available() else torch.device("cpu")
-    with torch.device("cpu"):  # ddpw 6 makes the GPU the default, where samplers cannot shuffle
+    with torch.device("cpu"):  # ddpw 6 makes the GPU the default, where samplers cannot shuffle.
         train_data, _ = load_data(args.data, args.data_dir)
         sampler: DistributedSampler[Any] = DistributedSampler(train_data, tracker.world_size, tracker.rank)
         model = make_model().to(device)
@@ -54,7 +54,7 @@ def main() -> None:
     args = parser.parse_args()
 
     gpus = torch.cuda.device_count()
-    count = "n_gpus" if hasattr(Platform, "n_gpus") else "n_gpus_per_node"  # renamed in ddpw 6
+    count = "n_gpus" if hasattr(Platform, "n_gpus") else "n_gpus_per_node"  # ddpw 6 has renamed it.
     platform = Platform(device="gpu" if gpus else "cpu", spawn_method="spawn", **{count: max(gpus, 1)})
     Wrapper(platform).start(tracked(partial(task, args), project="mnist", params=args))
 

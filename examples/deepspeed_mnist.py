@@ -29,7 +29,7 @@ def main() -> None:
     parser.add_argument("--local_rank", type=int, help="passed by the deepspeed launcher")
     args = parser.parse_args()
     train_data, _ = load_data(args.data, args.data_dir)
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # on a CPU, saves compiling it
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # On a CPU, this saves compiling it.
 
     torch.manual_seed(0)
     model = make_model()

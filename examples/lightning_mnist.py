@@ -20,7 +20,7 @@ class Classifier(L.LightningModule):
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
         x, y = batch
         loss = cross_entropy(self.model(x), y)
-        self.log("train/loss", loss)  # no sync_dist: the logger averages over the ranks
+        self.log("train/loss", loss)  # The logger averages over the ranks, without sync_dist.
         return loss
 
     def test_step(self, batch: list[torch.Tensor]) -> None:

@@ -20,7 +20,8 @@ parser.add_argument("--data", choices=["sample", "mnist", "fashion"], default="s
 parser.add_argument("--data-dir", default="data")
 args = parser.parse_args()
 train_data, val_data = load_data(args.data, args.data_dir)
-group, folders = time.strftime("search-%Y%m%d-%H%M%S"), {}
+group = time.strftime("search-%Y%m%d-%H%M%S")
+folders = {}
 
 
 class KeepScores(Hook):
@@ -37,7 +38,8 @@ def objective(trial: optuna.Trial) -> float:
     with make_tracker(project="mnist", group=group, name=f"trial-{trial.number}", params=args) as tracker:
         folders[trial.number] = tracker.run_dir
         torch.manual_seed(0)
-        model, scores = make_model().to(device), KeepScores()
+        model = make_model().to(device)
+        scores = KeepScores()
         optimizer = torch.optim.Adam(model.parameters(), lr)
         hooks = [*default_hooks(tracker), scores]
         fit(model, optimizer, train_data, val_data, epochs=args.epochs, batch_size=batch_size, hooks=hooks)
@@ -50,8 +52,10 @@ with process_group() as device:
     study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=0))
     study.optimize(objective, n_trials=args.trials)
 
-if folder := folders[study.best_trial.number]:  # on rank 0
-    run, model = read_run(folder), make_model().eval()
+folder = folders[study.best_trial.number]
+if folder:  # Only rank 0 has the folder.
+    run = read_run(folder)
+    model = make_model().eval()
     model.load_state_dict(torch.load(run.artifacts["model.pt"], map_location="cpu")["model"])
     images, labels = val_data.tensors
     accuracy = (model(images).argmax(1) == labels).double().mean()

@@ -27,8 +27,9 @@ with process_group() as device, make_tracker(project="mnist", params=args) as tr
     model = DistributedDataParallel(make_model().to(device))
     optimizer = torch.optim.Adam(model.parameters(), 0.003)
     sampler: DistributedSampler[torch.Tensor] = DistributedSampler(train_data)
-    shard = range(tracker.rank, len(val_data), tracker.world_size)  # each sample once, with no padding
-    step, best = 0, 0.0
+    shard = range(tracker.rank, len(val_data), tracker.world_size)  # No sample is repeated as padding.
+    step = 0
+    best = 0.0
 
     for epoch in range(args.epochs):
         sampler.set_epoch(epoch)
@@ -44,11 +45,11 @@ with process_group() as device, make_tracker(project="mnist", params=args) as tr
         model.eval()
         with torch.no_grad():
             for x, y in DataLoader(val_data, 256, sampler=shard):
-                # Past the wrapper, whose forward can be a collective: the shards are uneven.
+                # This bypasses DDP, whose forward can be a collective, since the shards are uneven.
                 right = model.module(x.to(device)).argmax(1) == y.to(device)
                 tracker.log_metrics({"val/accuracy": right.double().mean()}, step, weight=len(y))
 
-        scores = tracker.all_reduce()  # the same numbers on every rank
+        scores = tracker.all_reduce()  # Every rank gets the same numbers.
         if tracker.is_writer and scores["val/accuracy"] > best:
             best = scores["val/accuracy"]
             print(f"epoch {epoch + 1}: accuracy {best:.3f}")

@@ -24,7 +24,8 @@ class SqliteBackend:
         return str(Path(info.options.get("path", "runs.sqlite")).absolute())
 
     def open(self, info: RunInfo) -> None:
-        self.url, self._run = self.destination(info), info.id
+        self.url = self.destination(info)
+        self._run = info.id
         self._db = sqlite3.connect(self.url)
         self._db.executescript(TABLES)
         with self._db:

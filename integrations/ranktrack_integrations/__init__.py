@@ -1,4 +1,14 @@
-"""A reference DDP trainer and its hooks. Each adapter for a framework is a module named after it."""
+"""A reference DDP trainer with its hooks, and the adapters for training frameworks.
+
+    accelerate, ddpw, deepspeed, dmlcloud,   one adapter each, named after its framework
+    lightning, ppe, transformers
+    mnist                                    the command that trains on MNIST with the reference trainer
+    _adapters/                               what the adapters share
+    _trainer/                                the reference trainer, whose names are exported here
+    _run/                                    the launcher behind `ranktrack run`
+
+All but the launcher use only ranktrack's public API, and its table of launchers.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -34,11 +44,15 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """They import torch, which under `ranktrack run` must wait until the script has set its variables."""
+    """Imports the trainer's names on first use.
+
+    They import torch, which under `ranktrack run` must wait until the script has set its variables.
+    """
     if name in __all__:
         for part in ("loop", "hooks", "checkpoints", "launch", "watch"):
-            if name in (found := vars(importlib.import_module(f"{__name__}._trainer.{part}"))):
-                return found[name]
+            module = importlib.import_module(f"{__name__}._trainer.{part}")
+            if hasattr(module, name):
+                return getattr(module, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -1,4 +1,10 @@
-"""Tracks a loop that uses Accelerate. Importing this module makes `log_with="ranktrack"` work."""
+"""Tracks a loop that uses Accelerate. Importing this module makes `log_with="ranktrack"` work.
+
+With that name, `init_trackers` starts the run, and `init_kwargs={"ranktrack": ...}` holds `make_tracker`'s
+arguments. Accelerate makes and calls trackers only on the main process, so four methods of `Accelerator` are
+wrapped to give every other process a tracker that follows that run. `accelerator.log` then stores the mean
+over the ranks that call it.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +24,8 @@ __all__ = ["RanktrackTracker"]
 
 
 class RanktrackTracker(GeneralTracker):  # type: ignore[misc]
-    """For `Accelerator(log_with=RanktrackTracker(tracker))`, on every rank.
+    """Hands a tracker of yours to Accelerate: `Accelerator(log_with=RanktrackTracker(tracker))`, on every
+    rank.
 
     Accelerate calls such an object only on rank 0. For a value over all ranks, call `tracker.log_metrics`.
     """
@@ -35,7 +42,10 @@ class RanktrackTracker(GeneralTracker):  # type: ignore[misc]
         self.tracker.log_params(values)
 
     def log(self, values: dict[str, Any], step: int | None = None, **kwargs: Any) -> None:
-        """`kwargs` are those of `Tracker.log_metrics`. Strings are logged as text."""
+        """Logs the numbers as metrics and the strings as texts.
+
+        `kwargs` are those of `Tracker.log_metrics`.
+        """
         texts = {key: value for key, value in values.items() if isinstance(value, str)}
         for name, text in texts.items():
             self.tracker.log_text(name, text)
@@ -46,8 +56,8 @@ class RanktrackTracker(GeneralTracker):  # type: ignore[misc]
         self.tracker.finish()
 
 
-class _MainTracker(RanktrackTracker):
-    """What `init_trackers` makes for `log_with="ranktrack"`. It does so on the main process only."""
+class _MainProcessTracker(RanktrackTracker):
+    """The tracker that `init_trackers` makes for `log_with="ranktrack"`, on the main process only."""
 
     def __init__(self, project_name: str, /, **settings: Any) -> None:
         # Deferred trackers pair up without knowing the project, which the other ranks are never told.
@@ -59,17 +69,18 @@ class _MainTracker(RanktrackTracker):
 
 @functools.cache
 def _follower() -> RanktrackTracker:
-    """The tracker of any other process, until `end_training`."""
+    """Returns the tracker of a process other than the main one. It is the same one until `end_training`."""
     return RanktrackTracker(make_tracker(defer=True))
 
 
 def _follows(accelerator: Any) -> bool:
+    """Whether this process needs a tracker that follows the main process's run."""
     return "ranktrack" in getattr(accelerator, "log_with", ()) and not accelerator.is_main_process
 
 
 def _init(init: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
     init(self, *args, **kwargs)
-    if _follows(self):  # now, since many scripts call nothing below on this rank
+    if _follows(self):  # Many scripts call none of the other methods on this rank.
         _follower()
 
 
@@ -94,8 +105,8 @@ def _end_training(end_training: Callable[..., None], self: Any) -> None:
     end_training(self)
 
 
-LOGGER_TYPE_TO_CLASS["ranktrack"] = _MainTracker
-# Accelerate has no hook off the main process.
+LOGGER_TYPE_TO_CLASS["ranktrack"] = _MainProcessTracker
+# Accelerate has no hook for the other processes.
 wrap(Accelerator, "__init__", _init)
 wrap(Accelerator, "log", _log)
 wrap(Accelerator, "get_tracker", _get_tracker)

@@ -19,9 +19,10 @@ __all__ = ["tracked"]
 
 
 def tracked(task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Callable[..., Any]:
-    """Wrap `task` for `Wrapper.start`. It gets one more keyword argument, `tracker`.
+    """Wraps `task` for `Wrapper.start`. The task gets one more keyword argument, `tracker`.
 
-    The other arguments are `make_tracker`'s. The tracker is made in each worker and ends with the task.
+    The other arguments are `make_tracker`'s. The tracker is made in each worker and ends with the task, so a
+    crash fails the run although ddpw 5 then returns normally.
     """
     # A mistake should show now, not once the job has waited in Slurm's queue.
     settings = inspect.signature(make_tracker).bind(*args, **kwargs).arguments
@@ -29,11 +30,14 @@ def tracked(task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Callable[
         inspect.signature(task).bind_partial(tracker=None)
     except TypeError as error:
         raise TypeError(f"{task!r} must be a function that takes the keyword argument `tracker`.") from error
-    return partial(_run, task, dict(settings))  # unlike a closure, it can be pickled
+    return partial(_run, task, dict(settings))  # Unlike a closure, this can be pickled.
 
 
 def _run(task: Callable[..., Any], settings: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not dist.is_initialized():  # then only ddpw knows: version 6 says so by keyword, version 5 first
-        settings = {"rank": kwargs["global_rank"] if "global_rank" in kwargs else args[0], **settings}
+    """Runs the task in a worker, with that worker's tracker."""
+    if not dist.is_initialized():
+        # Only ddpw knows the rank. Version 6 passes it by keyword, and version 5 as the first argument.
+        rank = kwargs["global_rank"] if "global_rank" in kwargs else args[0]
+        settings = {"rank": rank, **settings}
     with make_tracker(**settings) as tracker:
         return task(*args, **kwargs, tracker=tracker)

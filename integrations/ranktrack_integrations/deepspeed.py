@@ -1,4 +1,8 @@
-"""Tracks a DeepSpeed engine."""
+"""Tracks a DeepSpeed engine, by wrapping methods of that one object.
+
+Any monitor makes DeepSpeed read the loss at each step, which waits for the device. So the adapter acts as a
+monitor only if the config already makes DeepSpeed wait. Otherwise it logs the same keys itself.
+"""
 
 from __future__ import annotations
 
@@ -23,14 +27,21 @@ _LOSS = "Train/Samples/train_loss"
 
 
 def track(engine: DeepSpeedEngine, tracker: Tracker, *, checkpoints: Checkpoints = True) -> None:
-    """Log the engine's config, monitor events, global loss and checkpoints. Call it on every rank."""
+    """Logs the engine's config, monitor events, global loss and checkpoints. Call it on every rank.
+
+    As in DeepSpeed's own monitors, the step counts samples. `Train/Samples/train_loss` is the mean over all
+    ranks and all micro-batches of an optimizer step; other events are as rank 0 reports them.
+
+    Each saved folder becomes the artifact `checkpoint`, and supersedes the last. `checkpoints="reference"`
+    records only where it is, which also works if DeepSpeed writes it in the background.
+    """
     if not isinstance(engine, DeepSpeedEngine):
         raise TypeError(f"Pass the engine, the first result of deepspeed.initialize, not a {type(engine)}.")
     checked_choice(checkpoints)
     tracker.log_params(_config(engine))
-    monitor = _Monitor(tracker, engine.monitor)
-    # With a monitor, DeepSpeed waits for the device at each step. So ours is used only where it waits anyway.
-    if engine.monitor.enabled or engine.wall_clock_breakdown() or engine.flops_profiler_enabled():
+    monitor = _TrackerMonitor(tracker, engine.monitor)
+    waits_anyway = engine.monitor.enabled or engine.wall_clock_breakdown() or engine.flops_profiler_enabled()
+    if waits_anyway:
         engine.monitor = monitor
     else:
         _log_without_monitor(engine, tracker)
@@ -40,14 +51,14 @@ def track(engine: DeepSpeedEngine, tracker: Tracker, *, checkpoints: Checkpoints
     @wraps(backward)
     def backward_and_log(loss: Any, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Any:
         # `global_samples` stands still while gradients accumulate, so the micro-batches make one point.
-        whole = loss if scale_wrt_gas else loss.detach() * engine.gradient_accumulation_steps()
-        tracker.log_metrics({_LOSS: whole}, engine.global_samples)
+        batch_loss = loss if scale_wrt_gas else loss.detach() * engine.gradient_accumulation_steps()
+        tracker.log_metrics({_LOSS: batch_loss}, engine.global_samples)
         monitor.has_loss = True
         return backward(loss, retain_graph=retain_graph, scale_wrt_gas=scale_wrt_gas)
 
     @wraps(save_checkpoint)
     def save_and_log(save_dir: str, tag: Any = None, *args: Any, **kwargs: Any) -> Any:
-        result = save_checkpoint(save_dir, tag, *args, **kwargs)  # it ends with a barrier
+        result = save_checkpoint(save_dir, tag, *args, **kwargs)  # This ends with a barrier.
         if engine.checkpoint_engine.is_decoupled() and checkpoints != "reference":
             message = "ranktrack skips checkpoints that are written in the background"
             warnings.warn(f"{message}: checkpoints='reference' records where they are.", stacklevel=2)
@@ -62,7 +73,7 @@ def track(engine: DeepSpeedEngine, tracker: Tracker, *, checkpoints: Checkpoints
 
 
 def _log_without_monitor(engine: DeepSpeedEngine, tracker: Tracker) -> None:
-    """Logs what a monitor would be told, under the same names and steps, but leaves tensors unread."""
+    """Logs what a monitor would get, under the same names and steps, but leaves tensors unread."""
 
     def log_after(method: str, loss_name: str | None, *, trains: bool) -> None:
         original = getattr(engine, method)
@@ -72,7 +83,7 @@ def _log_without_monitor(engine: DeepSpeedEngine, tracker: Tracker) -> None:
             samples = engine.global_samples
             result = original(*args, **kwargs)
             values = _optimizer_state(engine) if trains and engine.global_samples != samples else {}
-            loss = result[0] if isinstance(result, tuple) else result  # it may come with the logits
+            loss = result[0] if isinstance(result, tuple) else result  # The loss may come with the logits.
             if loss_name and kwargs.get("compute_loss", True) and isinstance(loss, torch.Tensor):
                 values[loss_name] = loss.detach().mean()
             if values and engine.global_rank == 0:
@@ -89,13 +100,16 @@ def _log_without_monitor(engine: DeepSpeedEngine, tracker: Tracker) -> None:
 
 
 def _optimizer_state(engine: DeepSpeedEngine) -> dict[str, Any]:
-    """The loss scale has no public name that holds for all of DeepSpeed's optimizers."""
+    """Returns the learning rate and the loss scale. No public name gives the scale for every optimizer."""
     scale = engine._get_optimizer_loss_scale() if engine.fp16_enabled() else None
     return {"Train/Samples/lr": engine.get_lr()[0], "Train/Samples/loss_scale": scale}
 
 
 def _config(engine: DeepSpeedEngine) -> dict[str, Any]:
-    """The public `engine.config` may be only a path, and lacks the batch sizes that DeepSpeed worked out."""
+    """Returns the engine's config, from a private attribute.
+
+    The public `engine.config` may be only a path, and lacks the batch sizes that DeepSpeed has worked out.
+    """
     return {
         **engine._config._param_dict,
         "train_batch_size": engine.train_batch_size(),
@@ -104,8 +118,8 @@ def _config(engine: DeepSpeedEngine) -> dict[str, Any]:
     }
 
 
-class _Monitor:
-    """Stands in front of the engine's own monitor. DeepSpeed calls it on rank 0 only."""
+class _TrackerMonitor:
+    """Logs the engine's events, and passes them on to its own monitor. DeepSpeed calls it on rank 0 only."""
 
     enabled = True
 

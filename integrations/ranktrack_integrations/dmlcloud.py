@@ -14,22 +14,27 @@ with needs("dmlcloud"):
 
 __all__ = ["RanktrackCallback"]
 
-_CHECKPOINTS = ("*.pt", "*.pth", "*.ckpt", "*.safetensors")
+_CHECKPOINT_PATTERNS = ("*.pt", "*.pth", "*.ckpt", "*.safetensors")
 
 
 class RanktrackCallback(Callback):  # type: ignore[misc]
-    """Add it on every rank with `pipe.add_callback`, in place of `pipe.enable_wandb()`.
+    """Logs a pipeline. Add it on every rank with `pipe.add_callback`, in place of `pipe.enable_wandb()`.
 
-    `checkpoints` is a switch, "reference", or glob patterns within `pipe.run_dir`. The whole folder is not
-    taken, because dmlcloud writes every environment variable into it.
+    `pipe.config` becomes the params. Epoch metrics keep their names, at the number of epochs completed. Step
+    metrics go under `step/`, at the number of `finish_step()` calls. Both counts run on over all stages.
+
+    `checkpoints` is a switch, "reference", or glob patterns within `pipe.run_dir`, whose files are logged
+    after each epoch. Keep patterns narrow, because dmlcloud writes every environment variable into that
+    folder.
     """
 
     def __init__(self, tracker: Tracker, *, checkpoints: Checkpoints | Sequence[str] = True) -> None:
         self._tracker = tracker
         self._checkpoints: Checkpoints = "reference" if checkpoints == "reference" else True
-        self._patterns = (
-            _CHECKPOINTS if checkpoints is True or checkpoints == "reference" else checkpoints or ()
-        )
+        if checkpoints is True or checkpoints == "reference":
+            self._patterns: Sequence[str] = _CHECKPOINT_PATTERNS
+        else:
+            self._patterns = checkpoints or ()
         self._files: SavedFiles | None = None
         self._rows = 0
 
@@ -42,7 +47,7 @@ class RanktrackCallback(Callback):  # type: ignore[misc]
         self._rows = stage.step_history.num_steps
 
     def post_step(self, stage: Stage) -> None:
-        if stage.step_history.num_steps > self._rows:  # it gains a row only every 50 steps
+        if stage.step_history.num_steps > self._rows:  # The history gains a row only every 50 steps.
             self._rows = stage.step_history.num_steps
             # Counts run on across stages, which often share keys.
             step = sum(each.global_step for each in stage.pipe.stages)
@@ -51,17 +56,17 @@ class RanktrackCallback(Callback):  # type: ignore[misc]
     def post_epoch(self, stage: Stage) -> None:
         epoch = sum(each.current_epoch for each in stage.pipe.stages)
         self._tracker.log_metrics(scalars(stage.history.last()), epoch)
-        self._hand_on()
+        self._log_files_and_flush()
 
     def post_stage(self, stage: Stage) -> None:
-        self.post_step(stage)  # the steps since the last row have just been reduced
+        self.post_step(stage)  # The steps since the last row have just been reduced.
 
     def cleanup(self, pipe: Pipeline, exc_type: Any, exc_value: Any, traceback: Any) -> None:
-        self._hand_on()
-        if exc_type is KeyboardInterrupt:  # the pipeline swallows it, so nobody else will see it
+        self._log_files_and_flush()
+        if exc_type is KeyboardInterrupt:  # The pipeline swallows it, so nobody else will see it.
             self._tracker.finish("killed")
 
-    def _hand_on(self) -> None:
+    def _log_files_and_flush(self) -> None:
         if self._files:
             self._files.log_new()
         self._tracker.flush()

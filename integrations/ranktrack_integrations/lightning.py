@@ -1,9 +1,12 @@
-"""Tracks a Lightning `Trainer` or Fabric."""
+"""Tracks a Lightning `Trainer` or Fabric.
+
+Importing this also changes `Trainer.log_dir` for this logger, to DEFAULT_ROOT_DIR/PROJECT/RUN_ID, which is
+where LightningCLI saves its config.
+"""
 
 from __future__ import annotations
 
 import inspect
-import itertools
 import os
 import secrets
 import sys
@@ -39,14 +42,24 @@ with needs("lightning"):
 __all__ = ["RanktrackLogger"]
 
 _idle: list[RanktrackLogger] = []
-"""Loggers with an open run whose last fit, validate or test has ended well."""
+"""The loggers with an open run whose last fit, validate or test has ended well."""
 
 
 class RanktrackLogger(Logger):
-    """Takes `make_tracker`'s arguments, and makes the tracker once Lightning has started the ranks.
+    """A logger that takes `make_tracker`'s arguments, and makes the tracker once Lightning has started the
+    ranks.
 
-    Lightning never says that it is done with a logger. So a run stays open until the process ends or
-    another logger takes over, as with one for each fold. If the first is used again, its run continues.
+    A value from `self.log` is stored as the plain mean over the ranks. Use `sync_dist=True` for sums, for
+    values that a callback monitors, and when ranks have unequal amounts of data. `ModelCheckpoint`'s files
+    become the artifacts `last.ckpt` and `best-MONITOR.ckpt`.
+
+    Lightning never says that it is done with a logger. So a run stays open until the process ends, a stage
+    fails, or another logger takes over, as with one for each fold. If the first is used again, its run
+    continues. Under `ddp_spawn`, each of fit, validate and test closes the run, and the next one resumes it.
+
+    After `fit(ckpt_path=...)`, the run is rewound to the last step that Lightning logged before the
+    checkpoint. Call `logger.experiment.rewind` yourself if you use Fabric, set
+    `enable_autolog_hparams=False`, never call `self.log`, or set the step with `self.log("step", ...)`.
     """
 
     _closed_id: str | None = None
@@ -66,7 +79,7 @@ class RanktrackLogger(Logger):
         mode: str | None = None,
         dir: str | os.PathLike[str] | None = None,
         rank: int | None = None,
-        console: str | bool | None = None,  # YAML reads a bare `off` as False
+        console: str | bool | None = None,  # YAML reads a bare `off` as False.
         system_metrics: bool | None = None,
         options: Mapping[str, Mapping[str, Any]] | None = None,
         group: str | None = None,
@@ -86,10 +99,10 @@ class RanktrackLogger(Logger):
         self._steps = StepFollower()
         self._tracker: Tracker | None = None
         self._early_params: list[Any] = []
-        self._saved: dict[str, tuple[str, object]] = {}
+        self._logged_checkpoints: dict[str, tuple[str, object]] = {}
         # ddp_spawn starts new workers for each of fit and test. They continue one run by this id.
         self._spawn_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-        self._parent = os.getpid()
+        self._parent_pid = os.getpid()
         self._has_spawned = False
         _close_idle_runs()
 
@@ -102,15 +115,15 @@ class RanktrackLogger(Logger):
             if self._closed_id:
                 settings = {**settings, "run_id": self._closed_id}
             elif not (settings.get("run_id") or os.environ.get("RANKTRACK_RUN_ID")):
-                if os.getpid() != self._parent:
-                    # Not as an argument, which would have to be equal on all nodes.
+                if os.getpid() != self._parent_pid:
+                    # An argument would have to be equal on all nodes, and a variable need not be.
                     os.environ["RANKTRACK_RUN_ID"] = self._spawn_id
                 elif self._has_spawned:
                     settings = {**settings, "run_id": self._spawn_id}
             self._tracker = make_tracker(**settings)
             while self._early_params:
                 self._tracker.log_params(self._early_params.pop(0))
-            if self._is_spawn_parent:  # only the workers hear that a stage has ended
+            if self._is_spawn_parent:  # Only the workers are told that a stage has ended.
                 _idle.append(self)
         return self._tracker
 
@@ -120,12 +133,15 @@ class RanktrackLogger(Logger):
 
     @property
     def version(self) -> str:
-        """With `name`, the default folder for checkpoints."""
+        """The run's id. Together with `name`, it gives the default folder for checkpoints."""
         return (self._tracker and self._tracker.run_id) or self._closed_id or self._spawn_id
 
     @property
     def log_dir(self) -> str | None:
-        """The `Trainer`'s, from its first stage on. `save_dir` stays None, or checkpoints would move."""
+        """The `Trainer`'s folder, from its first stage on.
+
+        `save_dir` stays None, or checkpoints would move.
+        """
         return self._log_dir
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
@@ -138,13 +154,14 @@ class RanktrackLogger(Logger):
         if self in _idle and not self._is_spawn_parent:
             _idle.remove(self)
         trainer = self._trainer and self._trainer()
-        if trainer and (last_kept := self._steps.step_to_rewind_to(trainer, metrics, step)) is not None:
+        last_kept = self._steps.step_to_rewind_to(trainer, metrics, step) if trainer else None
+        if last_kept is not None:
             self.experiment.rewind(last_kept)
         self.experiment.log_metrics(scalars(metrics), step)
 
     def log_graph(self, model: Any, input_array: Any = None) -> None:
         """Logs no graph. It is the one call by which a logger can reach its `Trainer`."""
-        with suppress(AttributeError, RuntimeError):  # the module may have none
+        with suppress(AttributeError, RuntimeError):  # The module may have no trainer.
             trainer = model.trainer
             if isinstance(trainer, Trainer):
                 self._trainer = weakref.ref(trainer)
@@ -153,7 +170,10 @@ class RanktrackLogger(Logger):
 
     @rank_zero_only
     def log_image(self, key: str, images: list[Any], step: int | None = None, **kwargs: Any) -> None:
-        """As `WandbLogger`'s, so rank 0's call alone counts. Of the lists in `kwargs`, it keeps `caption`."""
+        """Logs images as `WandbLogger` does, so only rank 0's call counts.
+
+        Of `kwargs`, it keeps only `caption`.
+        """
         caption = kwargs.pop("caption", None)
         if kwargs:
             warnings.warn(f"ranktrack logs the images {key!r} without {', '.join(kwargs)}.", stacklevel=3)
@@ -171,7 +191,7 @@ class RanktrackLogger(Logger):
         dataframe: Any = None,
         step: int | None = None,
     ) -> None:
-        """As `WandbLogger`'s, so rank 0's call alone counts. The rows are added to those of earlier calls."""
+        """Adds rows to a table. The signature is `WandbLogger`'s, and likewise only rank 0's call counts."""
         rows = _rows(key, columns, data) if dataframe is None else dataframe
         self.experiment.log_table(key, rows, self._current_step if step is None else step)
 
@@ -183,14 +203,15 @@ class RanktrackLogger(Logger):
         dataframe: Any = None,
         step: int | None = None,
     ) -> None:
-        """A table of texts, as in `WandbLogger`."""
+        """Adds rows to a table of texts, as `WandbLogger` does."""
         self.log_table(key, columns, data, dataframe, step)
 
     def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
+        """Logs the last and the best checkpoint, if they have changed."""
         if not self._checkpoints:
             return
         monitor = checkpoint_callback.monitor
-        # Fixed names, so that each supersedes the one before. Without a monitor, "best" is the latest.
+        # The names are fixed, so that each supersedes the last. Without a monitor, "best" is the latest.
         best = f"best-{monitor.replace('/', '-')}.ckpt" if monitor else "last.ckpt"
         paths = {"last.ckpt": checkpoint_callback.last_model_path}
         paths[best] = checkpoint_callback.best_model_path or paths.get(best)
@@ -208,12 +229,12 @@ class RanktrackLogger(Logger):
                 )
                 warnings.warn(f"{message}: checkpoints='reference' records where they are.", stacklevel=1)
                 continue
-            if self._saved.get(name) != version:
-                self._saved[name] = version
+            if self._logged_checkpoints.get(name) != version:
+                self._logged_checkpoints[name] = version
                 log_checkpoint(self.experiment, path, name, self._checkpoints)
 
     def finalize(self, status: str) -> None:
-        """Called after each of fit, validate and test. Unless one fails, the run stays open."""
+        """Ends a fit, validate or test. The run stays open unless the stage has failed."""
         if status != "failed":
             if self._tracker or self._early_params:
                 # Testing twice, say with two checkpoints, repeats a step. The results must not be averaged.
@@ -222,10 +243,15 @@ class RanktrackLogger(Logger):
                 if self not in _idle:
                     _idle.append(self)
         elif self._tracker:
-            # Lightning turns both of these into an ordinary exit.
-            stopped = isinstance(sys.exc_info()[1], KeyboardInterrupt | SIGTERMException)
-            self._tracker.finish("killed" if stopped else None if sys.exc_info()[1] else "failed")
-            self._tracker = self._closed_id = None
+            error = sys.exc_info()[1]
+            if isinstance(error, KeyboardInterrupt | SIGTERMException):
+                self._tracker.finish("killed")  # Lightning turns both of these into an ordinary exit.
+            elif error:
+                self._tracker.finish()  # The tracker takes the status and the traceback from the error.
+            else:
+                self._tracker.finish("failed")
+            self._tracker = None
+            self._closed_id = None
             if self in _idle:
                 _idle.remove(self)
 
@@ -237,15 +263,24 @@ class RanktrackLogger(Logger):
 
     @property
     def _is_spawn_parent(self) -> bool:
-        return self._has_spawned and os.getpid() == self._parent
+        """Whether this process has spawned the workers, and does not train itself."""
+        return self._has_spawned and os.getpid() == self._parent_pid
 
     def _share_log_dir(self, trainer: Trainer) -> str | None:
-        """Every rank must call it. LightningCLI refuses a used folder, so a resumed run gets a new one."""
-        _ = self.experiment  # its id is the version
+        """Chooses the `Trainer`'s folder on rank 0, and broadcasts it. Every rank must call it.
+
+        LightningCLI refuses a used folder, so a resumed run gets the subfolder `attempt-2`, and so on.
+        """
+        _ = self.experiment  # This makes the tracker, whose id is the version.
         folder = f"{trainer.default_root_dir.rstrip('/')}/{self.name}/{self.version}"
         if trainer.is_global_zero and not f"{self._log_dir}/".startswith(f"{folder}/"):
-            choices = itertools.chain([folder], (f"{folder}/attempt-{n}" for n in itertools.count(2)))
-            self._log_dir = next(itertools.filterfalse(get_filesystem(folder).exists, choices))
+            filesystem = get_filesystem(folder)
+            unused = folder
+            attempt = 1
+            while filesystem.exists(unused):
+                attempt += 1
+                unused = f"{folder}/attempt-{attempt}"
+            self._log_dir = unused
         self._log_dir = trainer.strategy.broadcast(self._log_dir)
         return self._log_dir
 
@@ -257,9 +292,10 @@ class RanktrackLogger(Logger):
             self._closed_id = None if self._is_spawn_parent else tracker.run_id
 
     def __getstate__(self) -> dict[str, Any]:
+        """Leaves the tracker out of a copy. If the copy is for a spawned worker, the run is handed to it."""
         if get_spawning_popen():
             self._has_spawned = True
-            if self._tracker:  # a run has one writer at a time
+            if self._tracker:  # A run has one writer at a time.
                 self._spawn_id = self.version
                 self._tracker.finish()
                 self._tracker = None
@@ -267,9 +303,10 @@ class RanktrackLogger(Logger):
 
 
 def _rows(key: str, columns: Sequence[str] | None, data: Any) -> Any:
-    if hasattr(data, "columns"):  # W&B takes a DataFrame here too
+    """Returns the rows of a table that is given as in `WandbLogger`."""
+    if hasattr(data, "columns"):  # W&B takes a DataFrame here too.
         return data
-    names = ["Input", "Output", "Expected"] if columns is None else columns  # W&B's default
+    names = ["Input", "Output", "Expected"] if columns is None else columns  # This is W&B's default.
     rows = [] if data is None else list(data)
     if len(set(names)) < len(names) or any(isinstance(row, str) or len(row) != len(names) for row in rows):
         raise TrackerError(
@@ -285,7 +322,10 @@ def _close_idle_runs() -> None:
 
 
 def _give_trainers_a_log_dir() -> None:
-    """Lightning takes `log_dir` from the logger's `save_dir`, which also replaces `default_root_dir`."""
+    """Makes `Trainer.log_dir` ask this logger for the folder.
+
+    Lightning would take it from the logger's `save_dir`, but setting that also replaces `default_root_dir`.
+    """
     original = vars(Trainer)["log_dir"]
 
     def log_dir(trainer: Trainer) -> Any:

@@ -1,4 +1,7 @@
-"""The MNIST command, and the data and model that the examples share with it."""
+"""The MNIST command, and the data and model that the examples share with it.
+
+`main` checks the options, and either trains as one rank or starts itself again under torchrun.
+"""
 
 from __future__ import annotations
 
@@ -21,17 +24,29 @@ __all__ = ["load_data", "main", "make_model"]
 
 _COUNT = click.IntRange(min=1)
 _PROJECT_VARIABLES = (
-    *("RANKTRACK_PROJECT", "COMET_PROJECT_NAME", "WANDB_PROJECT"),
-    *("MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID"),
+    "RANKTRACK_PROJECT",
+    "COMET_PROJECT_NAME",
+    "WANDB_PROJECT",
+    "MLFLOW_EXPERIMENT_NAME",
+    "MLFLOW_EXPERIMENT_ID",
 )
+"""The project is "mnist" unless one of these names another."""
 
 
 def make_model() -> nn.Module:
-    """A small convolutional network from 1x28x28 images to ten scores."""
+    """Returns a small convolutional network from 1x28x28 images to ten scores."""
     return nn.Sequential(
-        *(nn.Conv2d(1, 16, 5, stride=2), nn.BatchNorm2d(16), nn.ReLU()),
-        *(nn.Conv2d(16, 32, 3, stride=2), nn.BatchNorm2d(32), nn.ReLU()),
-        *(nn.Flatten(), nn.Linear(800, 64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 10)),
+        nn.Conv2d(1, 16, 5, stride=2),
+        nn.BatchNorm2d(16),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 3, stride=2),
+        nn.BatchNorm2d(32),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(800, 64),
+        nn.ReLU(),
+        nn.Dropout(0.1),
+        nn.Linear(64, 10),
     )
 
 
@@ -39,11 +54,27 @@ def make_model() -> nn.Module:
 @click.option(
     "--nproc", type=_COUNT, help="Start this many ranks here. Leave out under torchrun, mpirun, srun."
 )
-@click.option("--epochs", type=_COUNT, default=3)
+@click.option("--epochs", type=_COUNT, default=3, help="The total, including those done before a resume.")
 @click.option("--batch-size", type=_COUNT, default=32, help="Per rank.")
-@click.option("--lr", type=click.FloatRange(min=0, min_open=True), default=0.003, help="The first epoch's.")
-@click.option("--seed", type=click.IntRange(0, 2**63 - 1), default=0, metavar="INTEGER")
-@click.option("--data", type=click.Choice(DATASETS), default="sample", help="`sample` needs no download.")
+@click.option(
+    "--lr",
+    type=click.FloatRange(min=0, min_open=True),
+    default=0.003,
+    help="Adam's rate in the first epoch. It shrinks by a fifth each epoch.",
+)
+@click.option(
+    "--seed",
+    type=click.IntRange(0, 2**63 - 1),
+    default=0,
+    metavar="INTEGER",
+    help="For the weights, the shuffling and dropout.",
+)
+@click.option(
+    "--data",
+    type=click.Choice(DATASETS),
+    default="sample",
+    help="`sample` is 5,000 digits, and needs no download.",
+)
 @click.option(
     "--data-dir", type=click.Path(file_okay=False), default="data", help="Where downloads are kept."
 )
@@ -63,12 +94,13 @@ def main(nproc: int | None, **options: Any) -> None:
     in ./runs too. RANKTRACK_RUN_ID continues an earlier run from its last checkpoint.
     """
     try:
-        launched = find_layout(os.environ).size
-        if nproc and launched > 1:
+        launched_ranks = find_layout(os.environ).size
+        if nproc and launched_ranks > 1:
             raise click.UsageError("A launcher has already started several ranks: leave out --nproc.")
         if options["fault"]:
-            nproc = nproc or (FEWEST_RANKS if launched == 1 else None)
-            if (nproc or launched) < FEWEST_RANKS:
+            if not nproc and launched_ranks == 1:
+                nproc = FEWEST_RANKS
+            if (nproc or launched_ranks) < FEWEST_RANKS:
                 raise click.UsageError(f"--fault needs at least {FEWEST_RANKS} ranks, for one to stand out.")
         if nproc and nproc > 1:
             _start_ranks(nproc, options)
@@ -89,12 +121,14 @@ def _train(
     watch: int | None,
     fault: str | None,
 ) -> None:
+    """Trains as one rank of the job."""
     train_data, val_data = load_data(data, data_dir, mirror=mirror)
     project = None if any(map(os.environ.get, _PROJECT_VARIABLES)) else "mnist"
     with process_group() as device, ExitStack() as stack:
         torch.manual_seed(seed)
         model = make_model().to(device)
-        # Before the tracker: an optimizer imports much of torch, which a busy machine makes look stalled.
+        # The optimizer comes before the tracker because it imports much of torch, which on a busy machine
+        # would look like a stall.
         optimizer = torch.optim.Adam(model.parameters(), lr)
         tracker = stack.enter_context(make_tracker(project=project, params={"data": data}))
         hooks = [LogMistakes(tracker), *default_hooks(tracker)]
@@ -118,7 +152,7 @@ def _train(
 
 
 def _start_ranks(nproc: int, options: dict[str, Any]) -> None:
-    """Run this command under torchrun, on loopback and on a free port."""
+    """Runs this command under torchrun, on loopback and on a free port."""
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import parse_args, run
@@ -131,9 +165,9 @@ def _start_ranks(nproc: int, options: dict[str, Any]) -> None:
     try:
         run(parse_args([*launch.split(), "--module", "--", "ranktrack_integrations.mnist", *flags]))
     except ChildFailedError:
-        sys.exit(1)  # the rank has printed its own error
+        sys.exit(1)  # The rank has printed its own error.
     except SignalException as error:
-        sys.exit(128 + error.sigval)
+        sys.exit(128 + error.sigval)  # A shell reports a signal in this way.
 
 
 if __name__ == "__main__":

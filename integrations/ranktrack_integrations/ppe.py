@@ -20,12 +20,17 @@ __all__ = ["RanktrackExtension"]
 class RanktrackExtension(Extension):
     """Logs each iteration's reported values, and snapshots. Add it on every rank with `manager.extend`.
 
-    Snapshot triggers see a key in `sync` only at `sync_trigger`, as its mean over all ranks since the
-    last one, so a best-value trigger fires on all ranks or on none. `snapshots` are glob patterns
-    within the manager's `out_dir`; with `checkpoints="reference"` their files are not copied.
+    A value is stored at its iteration as the mean over the ranks, and a `(value, weight)` pair is weighted.
+    `snapshots` are glob patterns within the manager's `out_dir`; with `checkpoints="reference"` their files
+    are not copied.
+
+    `sync` prevents a deadlock. If a best-value trigger sees a different number on each rank, one rank can
+    enter the snapshot's barrier while another goes on to `backward`. So triggers see a key in `sync` only at
+    `sync_trigger`, as its mean over all ranks since the last one. Give the best-value trigger the same
+    interval. Extensions with a priority above 99, such as `LogReport`, still see this rank's own values.
     """
 
-    priority = 99  # after evaluators and reports, before snapshots
+    priority = 99  # It runs after evaluators and reports, and before snapshots.
 
     def __init__(
         self,
@@ -54,14 +59,16 @@ class RanktrackExtension(Extension):
     def __call__(self, manager: Any) -> None:
         observation = manager.observation
         for key, reported in observation.items():
-            value, weight = reported if isinstance(reported, tuple) and len(reported) == 2 else (reported, 1)
+            is_weighted = isinstance(reported, tuple) and len(reported) == 2
+            value = reported[0] if is_weighted else reported
+            weight = reported[1] if is_weighted else 1
             value = value() if callable(value) else value
             self._tracker.log_metrics(scalars({key: value}), manager.iteration, weight=weight)
 
         # A trigger averages all that it sees, so it must never see this rank's own values.
         for key in self._sync:
             observation.pop(key, None)
-        # Decided by the iteration alone, never by what was reported: all ranks get here together.
+        # This depends on the iteration alone, never on what was reported, so all ranks get here together.
         if self._sync and self._sync_trigger(manager):
             scores = self._tracker.all_reduce()
             observation.update({key: scores[key] for key in self._sync if key in scores})
@@ -75,7 +82,7 @@ class RanktrackExtension(Extension):
         self._log_snapshots()
 
     def finalize(self, manager: Any) -> None:
-        manager.writer.finalize()  # an asynchronous one may still be saving
+        manager.writer.finalize()  # An asynchronous writer may still be saving.
         self._log_snapshots()
         self._tracker.flush()
 

@@ -1,4 +1,8 @@
-"""Tracks a Hugging Face `Trainer`. Importing this module makes `report_to="ranktrack"` work."""
+"""Tracks a Hugging Face `Trainer`. Importing this module makes `report_to="ranktrack"` work.
+
+With that name, `run_name` names the run, all else comes from the RANKTRACK_ variables, and checkpoints are
+recorded as references. To copy them or to use the tracker yourself, pass `RanktrackCallback` instead.
+"""
 
 from __future__ import annotations
 
@@ -20,31 +24,40 @@ __all__ = ["RanktrackCallback"]
 
 
 class RanktrackCallback(TrainerCallback):
-    """For `Trainer(callbacks=[...])`, on every rank. The run stays open after `train`, for `evaluate`.
+    """Logs a `Trainer`. Pass it in `Trainer(callbacks=[...])`, on every rank.
+
+    The `TrainingArguments` become params, and the model's config goes under `model.`. Logs, evaluations and
+    predictions are stored at `global_step`. The run stays open after `train`, for `evaluate`, and a `train`
+    from a checkpoint rewinds the run to that step.
+
+    Each checkpoint folder becomes the artifact `checkpoint` one step after it is saved, and the best one
+    `best-checkpoint` at the end. It includes `training_args.bin`, which holds `hub_token` if that is set.
 
     Given a function that makes a tracker, it starts a run for each trial of `hyperparameter_search`.
     """
 
     def __init__(self, tracker: Tracker | Callable[[], Tracker], *, checkpoints: Checkpoints = True) -> None:
-        self._make: Callable[[], Tracker] | None = tracker if callable(tracker) else None
+        self._make_tracker: Callable[[], Tracker] | None = tracker if callable(tracker) else None
         self._current: Tracker | None = None if callable(tracker) else tracker
         self._checkpoints = checked_choice(checkpoints)
-        self._saved: Path | None = None
-        self._is_trial = self._is_training = False
+        self._unlogged_checkpoint: Path | None = None
+        self._is_trial = False
+        self._is_training = False
 
     @property
     def _tracker(self) -> Tracker:
         if self._current is None:
-            assert self._make
-            self._current = self._make()
+            assert self._make_tracker
+            self._current = self._make_tracker()
         return self._current
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
-        if self._make and self._current and (self._is_trial or state.is_hyper_param_search):
+        if self._make_tracker and self._current and (self._is_trial or state.is_hyper_param_search):
             # A search that catches a trial's error goes on without `on_train_end`.
             self._current.finish("failed" if self._is_training else "finished")
-            self._current = self._saved = None
-        elif state.is_hyper_param_search and not self._make:
+            self._current = None
+            self._unlogged_checkpoint = None
+        elif state.is_hyper_param_search and not self._make_tracker:
             warnings.warn(
                 "ranktrack stores all trials of this search in one run. For a run per trial, pass a function "
                 "that makes the tracker: RanktrackCallback(lambda: make_tracker(...)).",
@@ -53,7 +66,7 @@ class RanktrackCallback(TrainerCallback):
         self._is_trial = state.is_hyper_param_search
         self._is_training = True
         self._log_params(args, state, model)
-        if state.global_step:  # from a checkpoint, which is saved after that step's logs and evaluation
+        if state.global_step:  # A checkpoint is saved after its step's logs and evaluation.
             self._tracker.rewind(state.global_step)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
@@ -72,16 +85,16 @@ class RanktrackCallback(TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # Other ranks may still be writing their part. They are done once they have joined another step.
         name = f"checkpoint-{state.global_step}"
-        if state.is_hyper_param_search:  # callbacks are not told the name of the trial's folder
+        if state.is_hyper_param_search:  # Callbacks are not told the name of the trial's folder.
             found = Path(args.output_dir).glob(f"{glob.escape(state.trial_name or '') or 'run-*'}/{name}")
-            self._saved = max(found, key=lambda folder: folder.stat().st_mtime_ns, default=None)
+            self._unlogged_checkpoint = max(found, key=lambda folder: folder.stat().st_mtime_ns, default=None)
         else:
-            self._saved = Path(args.output_dir, name)
+            self._unlogged_checkpoint = Path(args.output_dir, name)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._saved:
-            self._log_folder(self._saved, "checkpoint")
-            self._saved = None
+        if self._unlogged_checkpoint:
+            self._log_folder(self._unlogged_checkpoint, "checkpoint")
+            self._unlogged_checkpoint = None
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._is_training = False
@@ -100,7 +113,7 @@ class RanktrackCallback(TrainerCallback):
         self._tracker.log_params(params)
 
     def _log_folder(self, folder: Path, name: str) -> None:
-        if folder.is_dir():  # `save_total_limit` may have removed it
+        if folder.is_dir():  # `save_total_limit` may have removed it.
             log_checkpoint(self._tracker, folder, name, self._checkpoints)
 
 
@@ -123,25 +136,26 @@ class _ReportToRanktrack(RanktrackCallback):
         super().on_train_begin(args, state, control, model, **kwargs)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        if self._current is None:  # `evaluate` or `predict`, perhaps in another Trainer's callback
+        if self._current is None:  # This is `evaluate` or `predict`, perhaps in another Trainer's callback.
             self._take_over(args, also_from_training=False)
             self._log_params(args, state, kwargs.get("model"))
         super().on_log(args, state, control, logs, **kwargs)
 
     def _take_over(self, args: Any, *, also_from_training: bool) -> None:
+        """Closes the runs of the other `Trainer`s, before this one starts its own."""
         self._name = args.run_name
-        for other in _open - {self}:
+        for other in _with_open_run - {self}:
             if also_from_training or not other._is_training:
                 other._close_run()
 
     def _start_run(self) -> Tracker:
         tracker = make_tracker(name=self._name, run_id=self._closed_id)
         self._closed_id = None
-        _open.add(self)
+        _with_open_run.add(self)
         return tracker
 
     def _close_run(self) -> None:
-        _open.remove(self)
+        _with_open_run.remove(self)
         tracker = self._current
         if tracker:
             # A `train` that has not ended has raised an error, which the script has caught.
@@ -151,5 +165,5 @@ class _ReportToRanktrack(RanktrackCallback):
             self._is_training = False
 
 
-_open: set[_ReportToRanktrack] = set()
+_with_open_run: set[_ReportToRanktrack] = set()
 INTEGRATION_TO_CALLBACK["ranktrack"] = _ReportToRanktrack

@@ -1,4 +1,11 @@
-"""Imports of packages that ranktrack does not require."""
+"""What the adapters share: importing a framework that may be missing, and picking the numbers out of its
+reports.
+
+`checkpoints` logs the files that a framework saves, and `lightning_steps` belongs to the Lightning adapter.
+
+Every adapter is used on every rank, with no `if rank == 0`. A value that the framework has already reduced is
+equal on all ranks, so the tracker's mean leaves it unchanged.
+"""
 
 from __future__ import annotations
 
@@ -12,21 +19,21 @@ from typing import Any
 
 @contextmanager
 def needs(module: str, requirement: str | None = None) -> Iterator[None]:
-    """Add the install command to the error that a missing `module` raises in this block."""
+    """Adds the install command to the error that a missing `module` raises in this block."""
     try:
         yield
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != module:
-            raise  # it is installed, but something that it imports is not
+            raise  # The module is installed, but something that it imports is not.
         message = f"{module} is not installed. Run: pip install {requirement or module}"
         raise ModuleNotFoundError(message, name=module) from None
 
 
-# MERGED from _scalars: Picks what a tracker can take out of what a framework reports.
-
-
 def scalars(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """The numbers in `values`. Frameworks let users report anything, so the rest is no error here."""
+    """Returns the numbers in `values`, with nested keys joined by "/".
+
+    Frameworks let users report anything, so another value is skipped with a warning and is no error.
+    """
     found: dict[str, Any] = {}
     for key, value in values.items():
         name = f"{prefix}{key}"
@@ -40,5 +47,6 @@ def scalars(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _holds_one_number(value: Any) -> bool:
+    """Whether `value` is a tensor or an array of one real number. It does not wait for a GPU."""
     is_real = re.match(r"(torch\.)?(b?float|u?int|bool)", str(getattr(value, "dtype", "")))
     return bool(is_real) and all(size == 1 for size in getattr(value, "shape", [0]))

@@ -1,4 +1,8 @@
-"""Finds and logs the checkpoints that a framework saves."""
+"""Finds and logs the checkpoints that a framework saves.
+
+Rank 0 copies them, on the training thread. If several nodes write one checkpoint, the copy is complete only
+on a shared file system.
+"""
 
 from __future__ import annotations
 
@@ -18,25 +22,31 @@ Checkpoints = bool | Literal["reference"]
 
 
 def checked_choice(checkpoints: Checkpoints) -> Checkpoints:
+    """Returns an adapter's `checkpoints` argument, or raises `TrackerError` if it is not known."""
     if isinstance(checkpoints, str) and checkpoints != "reference":
         raise TrackerError(f"checkpoints={checkpoints!r} is not known: choose from True, False, 'reference'.")
     return checkpoints
 
 
 def log_checkpoint(tracker: Tracker, path: str | Path, name: str, checkpoints: Checkpoints) -> None:
-    if checkpoints and tracker.is_writer:  # a reference would count from every rank
+    """Logs a file or folder as the artifact `name`, in the way that `checkpoints` asks for."""
+    if checkpoints and tracker.is_writer:  # The tracker would take a reference from every rank.
         tracker.log_artifact(path, name, copy=checkpoints != "reference")
 
 
 def versions_in(path: Path) -> dict[Path, tuple[int, int]]:
-    """The time and size of a file, or of each file below a folder. Other ranks may be rotating theirs."""
+    """Returns the modification time and size of a file, or of each file below a folder.
+
+    A file that vanishes meanwhile is left out, since other ranks may be deleting their old checkpoints.
+    """
     found = {}
     # Unlike `Path.rglob`, `os.walk` goes on if a folder vanishes.
-    for file in (path, *(Path(parent, name) for parent, _, names in os.walk(path) for name in names)):
+    below = [Path(parent, name) for parent, _, names in os.walk(path) for name in names]
+    for file in [path, *below]:
         with suppress(OSError):
             stat = file.stat()
             if S_ISREG(stat.st_mode):
-                found[file] = stat.st_mtime_ns, stat.st_size
+                found[file] = (stat.st_mtime_ns, stat.st_size)
     return found
 
 
@@ -54,24 +64,27 @@ class SavedFiles:
         self._folder = Path(folder)
         self._checkpoints = checkpoints
         self._patterns = [patterns] if isinstance(patterns, str) else patterns
-        self._seen = dict(self._scan())  # what is there already belongs to an earlier run
+        self._seen = dict(self._scan())  # The files that are there already belong to an earlier run.
 
     def log_new(self) -> None:
+        """Logs the matching files that are new or have changed since the last call."""
         for path, version in self._scan():
             if self._seen.get(path) != version:
                 self._seen[path] = version
                 name = path.relative_to(self._folder).as_posix()
                 try:
                     log_checkpoint(self._tracker, path, name, self._checkpoints)
-                except TrackerError as error:  # the user never asked for this file, and it may be gone
+                except TrackerError as error:  # The user never asked for this file, and it may be gone.
                     warnings.warn(f"ranktrack skips a checkpoint: {error}", stacklevel=1)
 
     def _scan(self) -> Iterator[tuple[Path, tuple[int, int]]]:
-        if self._tracker.run_dir is None:  # off rank 0, or disabled
+        """Yields the path and the version of each file that matches a pattern, at any depth."""
+        if self._tracker.run_dir is None:  # This is not rank 0, or tracking is disabled.
             return
-        own = self._tracker.run_dir.resolve()  # its copies may lie within the folder, under the same names
+        # The run's own copies may lie within the folder, under the same names.
+        own = self._tracker.run_dir.resolve()
         for (parent, _, _), pattern in itertools.product(os.walk(self._folder), self._patterns):
-            with suppress(OSError):  # the folder has vanished
+            with suppress(OSError):  # The folder has vanished.
                 for match in Path(parent).glob(pattern):
                     for path, version in versions_in(match).items():
                         if not path.resolve().is_relative_to(own):

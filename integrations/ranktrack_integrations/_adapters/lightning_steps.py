@@ -9,12 +9,15 @@ from lightning.pytorch import Callback, Trainer
 
 
 def logging_step(trainer: Trainer) -> int:
-    """Private API. It counts from 0 and once per batch that stepped, which `global_step` does not."""
+    """Returns the step at which Lightning logs now, from a private attribute.
+
+    It counts from 0, and once for each batch that stepped, which `global_step` does not.
+    """
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
 class StepFollower(Callback):
-    """Notes the step of a fit's latest batch, and where the fit goes on after it has loaded a checkpoint."""
+    """Owns the step of a fit's latest batch, and the last step that the fit's checkpoint covers."""
 
     def __init__(self) -> None:
         self._has_loaded = False
@@ -25,12 +28,13 @@ class StepFollower(Callback):
         self._has_loaded = trainer.ckpt_path is not None
         self._last_kept = None
         self._latest = None
-        # Saved between epochs, the count is right as it is: with `max_steps`, Lightning goes on to skip one.
+        # A checkpoint from between two epochs has the right count now. With `max_steps`, Lightning goes on
+        # to skip a step.
         if not trainer.fit_loop.restarted_mid_epoch:
             self._note_checkpoint(trainer)
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
-        # Saved within an epoch, the count may lack the last batch, which Lightning has added by now.
+        # The count in a checkpoint from within an epoch may lack the last batch, which Lightning adds by now.
         self._note_checkpoint(trainer)
         self._latest = logging_step(trainer)
 
@@ -38,21 +42,26 @@ class StepFollower(Callback):
         self._latest = None
 
     def current(self, trainer: Trainer) -> int:
-        """Where `self.log` would put a value. In `on_train_epoch_end` the count itself is one ahead."""
+        """Returns the step at which `self.log` would put a value.
+
+        In `on_train_epoch_end`, Lightning's own count is already one ahead of that.
+        """
         return logging_step(trainer) if self._latest is None else self._latest
 
     def _note_checkpoint(self, trainer: Trainer) -> None:
         if self._has_loaded:
-            self._has_loaded, self._last_kept = False, logging_step(trainer) - 1
+            self._has_loaded = False
+            self._last_kept = logging_step(trainer) - 1
 
     def step_to_rewind_to(self, trainer: Trainer, metrics: Mapping[str, Any], step: int | None) -> int | None:
-        """Once for each resume, when what is logged shows that the run's steps are Lightning's own.
+        """Returns the last step before the checkpoint, once after each resume, and otherwise None.
 
-        After `self.log("step", ...)` they are in the user's units, which the checkpoint does not tell.
+        It waits until the logged values show that the run's steps are Lightning's own. After
+        `self.log("step", ...)` they are in the user's units, which the checkpoint does not tell.
         """
         if self._last_kept is None:
             return None
-        if step == logging_step(trainer) and "epoch" in metrics:  # Lightning adds that key to its own steps
+        if step == logging_step(trainer) and "epoch" in metrics:  # Lightning adds "epoch" to its own steps.
             last_kept = self._last_kept
             self._last_kept = None
             return last_kept

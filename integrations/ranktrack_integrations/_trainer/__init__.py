@@ -1,0 +1,10 @@
+"""The reference trainer: a small DDP loop, and the hooks that track it.
+
+loop         `fit`, and the `State`, `Batch` and `Hook` that it shares with the hooks
+hooks        the hooks for params, metrics, diagnosis and progress, and `default_hooks`
+checkpoints  the hooks that save the best model and resume
+watch        the hook that logs weights and gradients
+launch       `process_group`, which joins the ranks of torchrun, mpirun or srun
+mnist_data   the data of the MNIST command
+mnist_hooks  that command's own hooks, for the model's mistakes and for injected faults
+"""

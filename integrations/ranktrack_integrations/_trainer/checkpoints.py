@@ -1,4 +1,8 @@
-"""The hooks that save the best model and resume training. Both keep their files in rank 0's run folder."""
+"""The hooks that save the best model and resume training.
+
+Both keep their files under `trainer/` in rank 0's run folder, so a run holds one training: give each fold or
+stage a tracker of its own. In disabled mode they write nothing.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,11 @@ from ranktrack_integrations._trainer.loop import Hook, State, rank_and_size
 
 
 class SaveBest(Hook):
-    """Logs the artifact `model.pt` whenever the all-reduced value of `key` is the best of the run so far."""
+    """Logs the artifact `model.pt` whenever the all-reduced value of `key` is the best of the run so far.
+
+    The file is a dict of `model` (the state dict), `epoch`, `step` and `scores`. The run's summary gets
+    `KEY.best`.
+    """
 
     def __init__(self, tracker: Tracker, key: str = "val/accuracy", mode: Literal["max", "min"] = "max"):
         if mode not in ("max", "min"):
@@ -36,7 +44,7 @@ class SaveBest(Hook):
             saved = _load(path)["scores"]
             if self._key in saved:
                 self._best = self._sign * saved[self._key]
-            self._tracker.log_artifact(path)  # the last attempt may have died between saving and logging
+            self._tracker.log_artifact(path)  # The last attempt may have died between saving and logging.
 
     def on_epoch_end(self, state: State) -> None:
         if self._key not in state.scores:
@@ -55,24 +63,29 @@ class SaveBest(Hook):
 class Resume(Hook):
     """Saves the training state after each epoch, and restores it when the same run starts again.
 
-    What the run's earlier attempts logged after that state is abandoned.
+    The model, the optimizer and the scheduler come from `trainer/last.pt`, which only rank 0 needs to see.
+    What the run's earlier attempts logged after that state is abandoned. A fork inherits no state, so the
+    hook raises unless another hook's `on_start` loads one and sets `state.step`.
     """
 
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
         self._starts_afresh = False
-        self._parent: tuple[str, int] | None = None
+        self._fork_parent: tuple[str, int] | None = None
+        """The id of the run that this one was forked from, and the step of the fork."""
 
     def on_start(self, state: State) -> None:
         path = _path(self._tracker, "last.pt")
         saved = _load(path) if path and path.exists() else None
-        message: list[Any] = [saved, read_run(path.parents[1]).parent if path and saved is None else None]
+        fork_parent = read_run(path.parents[1]).parent if path and saved is None else None
         rank, size = rank_and_size()
-        if size > 1:
-            dist.broadcast_object_list(message, 0)  # the other nodes may not see rank 0's folder
-        saved = message[0]
+        if size > 1:  # The other nodes may not see rank 0's folder.
+            shared: list[Any] = [saved, fork_parent]
+            dist.broadcast_object_list(shared, 0)
+            saved, fork_parent = shared
         if saved is None:
-            self._starts_afresh, self._parent = True, message[1]
+            self._starts_afresh = True
+            self._fork_parent = fork_parent
             return
         try:
             state.model.load_state_dict(saved["model"])
@@ -83,19 +96,21 @@ class Resume(Hook):
             ) from error
         if state.scheduler is not None and saved["scheduler"] is not None:
             state.scheduler.load_state_dict(saved["scheduler"])
-        state.epoch, state.step, state.scores = saved["epoch"], saved["step"], saved["scores"]
+        state.epoch = saved["epoch"]
+        state.step = saved["step"]
+        state.scores = saved["scores"]
         self._tracker.rewind(state.step)
         if rank == 0:
             print(f"Resuming after epoch {state.epoch} of {state.epochs}.", flush=True)
 
     def on_epoch_start(self, state: State) -> None:
-        # Not in `on_start`, after which another hook may still load a checkpoint of its own.
+        # This cannot be done in `on_start`, since a later hook may still load a checkpoint of its own.
         if self._starts_afresh:
             self._starts_afresh = False
-            if self._parent and state.step == 0 < self._parent[1]:
+            if self._fork_parent and self._fork_parent[1] > 0 and state.step == 0:
                 raise TrackerError(
-                    f"This run is a fork of {self._parent[0]}, but has no checkpoint: load one in a hook's "
-                    "on_start, and set state.step and state.epoch."
+                    f"This run is a fork of {self._fork_parent[0]}, but has no checkpoint: load one in a "
+                    "hook's on_start, and set state.step and state.epoch."
                 )
             self._tracker.rewind(state.step)
 
@@ -109,7 +124,7 @@ class Resume(Hook):
 
 
 def _path(tracker: Tracker, name: str) -> Path | None:
-    """None off rank 0 and in disabled mode."""
+    """Returns the path of a hook's file, or None on ranks other than 0 and in disabled mode."""
     return None if tracker.run_dir is None else tracker.run_dir / "trainer" / name
 
 
@@ -128,12 +143,15 @@ def _load(path: Path) -> Any:
     try:
         with torch.serialization.safe_globals(scalars):
             return torch.load(path, map_location="cpu")
-    except Exception as error:  # a damaged archive raises almost anything
+    except Exception as error:  # A damaged archive raises almost anything.
         raise TrackerError(f"Cannot read {path}; delete it to go on without it. {error}") from error
 
 
 def _save(content: dict[str, Any], path: Path) -> bool:
-    """Replace `path` whole or not at all. A full disk is no reason to stop training."""
+    """Replaces `path` atomically, and returns whether that worked.
+
+    A full disk is no reason to stop training.
+    """
     partial = path.with_suffix(".partial")
     try:
         path.parent.mkdir(exist_ok=True)
@@ -142,7 +160,7 @@ def _save(content: dict[str, Any], path: Path) -> bool:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    except (OSError, RuntimeError) as error:  # torch reports a short write as a RuntimeError
+    except (OSError, RuntimeError) as error:  # torch reports a short write as a RuntimeError.
         partial.unlink(missing_ok=True)
         warnings.warn(f"Could not save {path}: {error.__context__ or error}", stacklevel=2)
         return False

@@ -1,4 +1,4 @@
-"""The hooks that log hyperparameters, metrics and evidence for findings, and the usual set of all hooks."""
+"""The hooks for params, metrics, evidence for findings and progress, and the usual set of all hooks."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ranktrack_integrations._trainer.loop import Batch, Hook, State, checked_int
 
 
 class LogParams(Hook):
-    """Logs the settings of the loop, the optimizer and the job."""
+    """Logs the settings of the loop, the optimizer and the job, and `state.params`."""
 
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
@@ -35,15 +35,21 @@ class LogParams(Hook):
 
 
 class LogMetrics(Hook):
-    """Logs every batch of every rank, and puts each epoch's all-reduced values in `state.scores`."""
+    """Logs every batch of every rank, and puts each epoch's all-reduced values in `state.scores`.
+
+    The keys are `loss` and `accuracy` under `train/` and `val/`, `train/lr`, and `train/samples_per_second`
+    for all ranks together. It hands tensors to the tracker, and so never waits for the GPU during an epoch.
+    """
 
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
         self._samples = 0
-        self._began = self._trained = time.perf_counter()
+        self._epoch_began = time.perf_counter()
+        self._last_batch_ended = self._epoch_began
 
     def on_epoch_start(self, state: State) -> None:
-        self._samples, self._began = 0, time.perf_counter()
+        self._samples = 0
+        self._epoch_began = time.perf_counter()
 
     def on_train_batch(self, state: State, batch: Batch) -> None:
         values = {
@@ -54,7 +60,7 @@ class LogMetrics(Hook):
         samples = len(batch.targets)
         self._tracker.log_metrics(values, state.step, weight=samples)
         self._samples += samples
-        self._trained = time.perf_counter()
+        self._last_batch_ended = time.perf_counter()
 
     def on_val_batch(self, state: State, batch: Batch) -> None:
         values = {"val/loss": batch.loss, "val/accuracy": _accuracy(batch)}
@@ -62,20 +68,20 @@ class LogMetrics(Hook):
 
     def on_epoch_end(self, state: State) -> None:
         if self._samples:
-            rate = self._samples / (self._trained - self._began)
+            rate = self._samples / (self._last_batch_ended - self._epoch_began)
             self._tracker.log_metrics({"train/samples_per_second": rate}, state.step, reduce="sum")
         state.scores = self._tracker.all_reduce()
 
 
 def _accuracy(batch: Batch) -> torch.Tensor | None:
-    """None, which is not logged, unless the targets are class numbers."""
+    """Returns the batch's accuracy. Unless the targets are class numbers it is None, which is not logged."""
     if batch.targets.is_floating_point() or batch.outputs.ndim != batch.targets.ndim + 1:
         return None
     return batch.outputs.argmax(1).eq(batch.targets).mean(dtype=torch.float64)
 
 
 class Diagnose(Hook):
-    """Times the loop's phases. Every so many steps, and after the last, checks that the weights agree."""
+    """Times the loop's phases, and checks every `every` steps and at the end that the weights agree."""
 
     def __init__(self, tracker: Tracker, every: int = 100) -> None:
         self._tracker = tracker
@@ -94,8 +100,12 @@ class Diagnose(Hook):
 
 
 def default_hooks(tracker: Tracker) -> list[Hook]:
-    """The usual hooks. An epoch counts as done only once its best model is saved, so `Resume` comes late."""
-    # LogParams follows Resume so as to record the learning rate that is really used.
+    """Returns the usual hooks, in the order in which they must run.
+
+    An epoch counts as done only once its best model is saved, so `Resume` follows `SaveBest`. `LogParams`
+    follows `Resume` in order to record the learning rate that is really used. If the targets are not class
+    numbers, list the hooks yourself, with `SaveBest(tracker, "val/loss", "min")`.
+    """
     return [
         LogMetrics(tracker),
         SaveBest(tracker),
@@ -104,9 +114,6 @@ def default_hooks(tracker: Tracker) -> list[Hook]:
         LogParams(tracker),
         Diagnose(tracker),
     ]
-
-
-# MERGED from _progress: The hook that shows progress.
 
 
 _COLUMNS = ("train/loss", "train/accuracy", "val/loss", "val/accuracy", "train/samples_per_second")
@@ -140,7 +147,7 @@ class ShowProgress(Hook):
         for key in self._keys:
             value = state.scores.get(key)
             if value is not None:
-                title = key.replace("train/samples_per_second", "samples/s")  # to fit 80 columns
+                title = key.replace("train/samples_per_second", "samples/s")  # The row then fits 80 columns.
                 cells[title.rjust(9)] = f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4f}"
         if list(cells) != self._header:
             self._header = list(cells)

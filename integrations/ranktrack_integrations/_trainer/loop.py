@@ -22,7 +22,7 @@ class State:
     """Where training stands. The loop and all hooks share one."""
 
     model: nn.Module
-    """Without its DDP wrapper."""
+    """The model, without its DDP wrapper."""
     optimizer: Optimizer
     scheduler: LRScheduler | None = None
     epochs: int
@@ -30,13 +30,13 @@ class State:
     params: dict[str, Any] = field(default_factory=dict)
     """The loop's own settings, such as the batch size."""
     epoch: int = 0
-    """Epochs completed. In `on_epoch_end` it includes the one that has just ended."""
+    """The number of epochs completed. In `on_epoch_end` it includes the one that has just ended."""
     step: int = 0
-    """Optimizer steps completed."""
+    """The number of optimizer steps completed."""
     scores: dict[str, float] = field(default_factory=dict)
     """The last epoch's metrics over all ranks. `LogMetrics` fills it in."""
     phase: Callable[[str], AbstractContextManager[object]] = field(default=nullcontext, repr=False)
-    """The loop runs each part of a step in `with state.phase(name)`. `Diagnose` makes that time it."""
+    """The loop runs each part of a step in `with state.phase(name)`. `Diagnose` puts a timer here."""
 
 
 @dataclass(kw_only=True, slots=True)
@@ -52,38 +52,50 @@ class Batch:
 
 @runtime_checkable
 class Hook(Protocol):
-    """Called on every rank, in the order given. Subclass it to write only the methods that you need."""
+    """What `fit` calls, on every rank and in the order given. Subclass it, and write the methods that you
+    need.
+
+    A method may use collectives unless its docstring says otherwise.
+    """
 
     def on_start(self, state: State) -> None:
-        """Before the first epoch. Changing `state.epoch` skips epochs."""
+        """Called before the first epoch. Changing `state.epoch` skips epochs."""
         return
 
     def on_epoch_start(self, state: State) -> None:
-        """Before an epoch's first batch."""
+        """Called before an epoch's first batch."""
         return
 
     def on_train_batch(self, state: State, batch: Batch) -> None:
-        """After each optimizer step."""
+        """Called after each optimizer step, while the gradients are still there."""
         return
 
     def on_val_batch(self, state: State, batch: Batch) -> None:
-        """After each validation batch. Ranks may have different numbers of them: use no collective."""
+        """Called after each validation batch.
+
+        Use no collective: ranks may have different numbers of batches.
+        """
         return
 
     def on_epoch_end(self, state: State) -> None:
-        """After validation."""
+        """Called after validation. Setting `state.epochs = state.epoch` on every rank stops the training."""
         return
 
     def on_end(self, state: State) -> None:
-        """For cleaning up. It also runs after an error on this rank alone: use no collective."""
+        """Called at the end, to clean up.
+
+        Use no collective: it also runs after an error on this rank alone.
+        """
         return
 
 
 def rank_and_size() -> tuple[int, int]:
+    """Returns this rank and the world size, which are 0 and 1 without a process group."""
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
 def checked_interval(every: int, hook: str) -> int:
+    """Returns a hook's `every` argument, or raises `ValueError` if it is no number of steps."""
     if not isinstance(every, int | np.integer) or every < 1:
         raise ValueError(f"{hook}'s `every` is a number of steps, at least 1, not {every!r:.40}.")
     return every
@@ -103,9 +115,13 @@ def fit(
     seed: int = 0,
     workers: int = 0,
 ) -> State:
-    """Train on the model's device, over the default process group if there is one.
+    """Trains on the model's device, over the default process group if there is one. Returns the last state.
 
     The datasets hold (input, target) pairs, `batch_size` is per rank, and `scheduler` steps once an epoch.
+    `loss_fn` must return the mean over the batch, and `workers` is for the data loaders.
+
+    Validation counts every sample exactly once, and uses rank 0's batch-norm statistics on all ranks.
+    Training repeats a few samples if the ranks do not divide the set.
     """
     hooks = list(hooks)
     for hook in hooks:
@@ -161,11 +177,12 @@ def fit(
     @torch.no_grad()
     def validate() -> None:
         # Batch-norm statistics differ between ranks, and it is rank 0's that get saved.
-        for buffer in model.buffers() if size > 1 else ():
-            dist.broadcast(buffer, 0)
+        if size > 1:
+            for buffer in model.buffers():
+                dist.broadcast(buffer, 0)
         parallel.eval()
         for pair in val_loader:
-            batch = forward(model, pair)  # DDP's forward can be a collective, and shards are uneven
+            batch = forward(model, pair)  # DDP's forward can be a collective, and the shards are uneven.
             for hook in hooks:
                 hook.on_val_batch(state, batch)
 

@@ -1,4 +1,8 @@
-"""The MNIST command's hook that shows what the model gets wrong."""
+"""The MNIST command's own hooks.
+
+`LogMistakes` shows what the model gets wrong, with a table, a histogram and images. `Fault` gives one rank a
+fault, to show each kind of finding.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +22,15 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _CLASSES = 10
-_IMAGES = 32
+_MAX_IMAGES = 32
+"""The ranks together log at most this many misclassified images in an epoch."""
 _ZOOM = 4
+"""A digit of 28 pixels is too small to see in a backend's page."""
 _TABLE = "val/confusion"
 _COLUMNS = [f"read as {guess}" for guess in range(_CLASSES)]
-_LAST_WAIT = 10.0
+_LAST_TABLE_WAIT = 10.0
+"""At the end, rank 0 waits this many seconds for the other ranks' counts. One of them may have died."""
+_POLL_SECONDS = 0.2
 
 
 class LogMistakes(Hook):
@@ -36,7 +44,7 @@ class LogMistakes(Hook):
         self._counts = torch.zeros(_CLASSES, _CLASSES, dtype=torch.int64)
         self._images: list[Tensor] = []
         self._captions: list[str] = []
-        self._undrawn: list[int] = []
+        self._undrawn_steps: list[int] = []
 
     def on_epoch_start(self, state: State) -> None:
         self._counts.zero_()
@@ -52,7 +60,8 @@ class LogMistakes(Hook):
         tracker.log_histogram(
             "val/true_probability", outputs.softmax(1).gather(1, labels[:, None]), state.step
         )
-        room = len(range(tracker.rank, _IMAGES, tracker.world_size)) - len(self._images)
+        own_share = len(range(tracker.rank, _MAX_IMAGES, tracker.world_size))
+        room = own_share - len(self._images)
         for index in (labels != guesses).nonzero()[:room, 0].tolist():
             dark_on_white = (1 - batch.inputs[index, 0].cpu()) / 2
             self._images.append(dark_on_white.kron(torch.ones(_ZOOM, _ZOOM)))
@@ -65,26 +74,27 @@ class LogMistakes(Hook):
             self._tracker.log_image(
                 "val/misclassified", self._images, state.step, caption=self._captions, any_rank=True
             )
-        if self._tracker.run_dir:  # off rank 0, or disabled, nobody would see the drawing
-            self._draw_whole_epochs()
-            self._undrawn.append(state.step)
+        if self._tracker.run_dir:  # On other ranks, or in disabled mode, nobody would see the drawing.
+            self._draw_complete_epochs()
+            self._undrawn_steps.append(state.step)
 
     def on_end(self, state: State) -> None:
-        deadline = time.monotonic() + _LAST_WAIT  # a rank may have died
-        while self._undrawn and time.monotonic() < deadline:
-            time.sleep(0.2)
-            self._draw_whole_epochs()
+        deadline = time.monotonic() + _LAST_TABLE_WAIT
+        while self._undrawn_steps and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            self._draw_complete_epochs()
 
-    def _draw_whole_epochs(self) -> None:
+    def _draw_complete_epochs(self) -> None:
+        """Draws the matrix of each epoch for which the run's table has the rows of all ranks."""
         tracker = self._tracker
         table = []
-        if self._undrawn and tracker.run_dir:
-            with suppress(OSError, TrackerError):  # a lost run folder is no reason to stop training
+        if self._undrawn_steps and tracker.run_dir:
+            with suppress(OSError, TrackerError):  # A lost run folder is no reason to stop training.
                 table = read_run(tracker.run_dir).tables.get(_TABLE, [])
-        for step in list(self._undrawn):
+        for step in list(self._undrawn_steps):
             rows = [[row[column] for column in _COLUMNS] for row in table if row["step"] == step]
             if len(rows) == _CLASSES * tracker.world_size:
-                self._undrawn.remove(step)
+                self._undrawn_steps.remove(step)
                 counts = torch.tensor(rows).view(-1, _CLASSES, _CLASSES).sum(0).tolist()
                 tracker.log_text(
                     "confusion_matrix.csv", "".join(f"{','.join(map(str, r))}\n" for r in counts)
@@ -93,7 +103,7 @@ class LogMistakes(Hook):
 
 
 def _draw_matrix(counts: list[list[int]]) -> Figure:
-    from matplotlib.figure import Figure  # slow to import, and only rank 0 draws
+    from matplotlib.figure import Figure  # It is slow to import, and only rank 0 draws.
 
     figure = Figure(figsize=(5.5, 5.5))
     axes = figure.add_axes((0.1, 0.1, 0.87, 0.87))
@@ -107,9 +117,6 @@ def _draw_matrix(counts: list[list[int]]) -> Figure:
     return figure
 
 
-# MERGED from _faults: The faults that the MNIST command can give one rank, to show each kind of finding.
-
-
 FAULTS = {
     "stall": "hang for 18 s while it reads a sample",
     "straggler": "read its samples slowly, for 35 s in all",
@@ -120,16 +127,19 @@ FAULTS = {
 FEWEST_RANKS = 3
 """Of two ranks that disagree, either may be the wrong one."""
 _STALL_SECONDS = 18
+"""This and the straggling are long enough for a finding, and short enough for a demonstration."""
 _STRAGGLING_SECONDS = 35
-_ONSET = 20  # steps, so that the run shows healthy ones first
+_HEALTHY_STEPS = 20
+"""A fault begins after this many steps, or after a quarter of a shorter run."""
 
 
 class Fault(Hook, Dataset[tuple[Tensor, Tensor]]):
-    """The training set, spoilt on the last rank. It is also a hook, to follow the steps."""
+    """The training set, with a fault on the last rank. It is also a hook, in order to follow the steps."""
 
     def __init__(self, kind: str, data: TensorDataset) -> None:
         rank, size = rank_and_size()
         self._kind = kind if rank == size - 1 else None
+        """The fault that is still to come on this rank. One that happens once is then set to None."""
         self._data = data
         self._onset = 0
         self._delay = 0.0
@@ -139,7 +149,7 @@ class Fault(Hook, Dataset[tuple[Tensor, Tensor]]):
 
     def on_start(self, state: State) -> None:
         epochs = max(state.epochs - state.epoch, 1)
-        self._onset = state.step + max(1, min(_ONSET, epochs * (state.steps_per_epoch or 0) // 4))
+        self._onset = state.step + max(1, min(_HEALTHY_STEPS, epochs * (state.steps_per_epoch or 0) // 4))
         self._delay = _STRAGGLING_SECONDS * rank_and_size()[1] / (epochs * len(self))
 
     def on_train_batch(self, state: State, batch: Batch) -> None:
@@ -160,7 +170,8 @@ class Fault(Hook, Dataset[tuple[Tensor, Tensor]]):
             self._kind = None
             time.sleep(_STALL_SECONDS)
         elif self._has_begun and self._kind == "nonfinite":
-            self._kind, image = None, image * math.nan
+            self._kind = None
+            image = image * math.nan
         elif self._has_begun and self._kind == "outlier":
             label = torch.randint(10, ())
         return image, label

@@ -15,15 +15,26 @@ from torch.nn.parallel import DistributedDataParallel
 from ranktrack import Tracker, TrackerError
 from ranktrack_integrations._trainer.loop import Batch, Hook, State, checked_interval
 
-_CHUNK = 1 << 22  # bounds the memory that float64 takes
-_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")  # of torch.compile and checkpointing
+_CHUNK_ELEMENTS = 1 << 22
+"""A tensor is squared in chunks of this size, which bounds the memory that float64 takes."""
+_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
+"""What `torch.compile` and activation checkpointing put into the names of parameters."""
 
 
 class WatchModel(Hook):
     """Every so many steps, logs a histogram and the norm of each trained parameter and of its gradient.
 
-    Give it to `fit`, or call `log` from any loop, on every rank. Of the ranks that hold the same values only
-    the first logs them. A parameter that is no DTensor is taken to be the same on all ranks of `group`.
+    Give it to `fit`, or call `log` from any loop, on every rank. It makes no collective, and reads no tensor
+    on the host. The histograms are `weights/NAME` and `gradients/NAME` after `prefix`, with each parameter's
+    name in the bare model. Of the ranks that hold the same values, only the first logs them:
+
+    - A plain tensor is taken to be the same on all ranks of `group`, and gets the metric `KEY/norm`. In a
+      pipeline, pass the stage's data-parallel group.
+    - A replicated DTensor gets `KEY/norm` too.
+    - A sharded DTensor gets `KEY/squared_norm`, which the tracker adds up over the shards in float64.
+
+    The shards of FSDP1, ZeRO-3 and Megatron are skipped with a warning, as are sparse, complex and partial
+    tensors. Under a `GradScaler`, the gradients are scaled until its `unscale_` or `step`.
     """
 
     def __init__(
@@ -38,7 +49,10 @@ class WatchModel(Hook):
         self.log(state.model, state.step)
 
     def log(self, model: nn.Module, step: int) -> None:
-        """Call it between `backward` and `zero_grad`. It does nothing unless `every` divides `step`."""
+        """Logs the model if `every` divides `step`.
+
+        Call it after the last `backward`, and before `zero_grad`.
+        """
         if not isinstance(model, nn.Module):
             raise TrackerError(f"WatchModel.log takes the model and the step, not a {type(model).__name__}.")
         if step % self._every:
@@ -59,8 +73,9 @@ class WatchModel(Hook):
         self._tracker.log_metrics(squares, step, reduce="sum")
 
     def _tensors(self, model: nn.Module) -> Iterator[tuple[str, Any]]:
-        """Under the names that they have in the bare model."""
-        wrapper = "module." * any(isinstance(each, DistributedDataParallel) for each in model.modules())
+        """Yields the key and the tensor of each weight and gradient that can be logged."""
+        has_ddp = any(isinstance(each, DistributedDataParallel) for each in model.modules())
+        wrapper = "module." if has_ddp else ""
         for full_name, parameter in model.named_parameters():
             if not parameter.requires_grad or nn.parameter.is_lazy(parameter):
                 continue
@@ -79,25 +94,28 @@ class WatchModel(Hook):
                     yield f"{self._prefix}{kind}/{name}", tensor.detach()
 
     def _is_first_holder(self, tensor: Any) -> bool:
+        """Whether this is the first of the ranks that hold the same values of `tensor`."""
         if not _is_dtensor(tensor):
             return self._tracker.rank == 0 if self._group is None else dist.get_rank(self._group) == 0
-        place = tensor.device_mesh.get_coordinate()
-        return place is not None and not any(
-            index and each.is_replicate() for index, each in zip(place, tensor.placements, strict=True)
+        coordinate = tensor.device_mesh.get_coordinate()
+        return coordinate is not None and not any(
+            index and each.is_replicate() for index, each in zip(coordinate, tensor.placements, strict=True)
         )
 
 
 def _sum_of_squares(tensor: Tensor) -> Tensor:
-    return torch.stack([chunk.double().square().sum() for chunk in tensor.reshape(-1).split(_CHUNK)]).sum()
+    return torch.stack(
+        [chunk.double().square().sum() for chunk in tensor.reshape(-1).split(_CHUNK_ELEMENTS)]
+    ).sum()
 
 
 def _is_dtensor(tensor: Tensor) -> bool:
-    """Without importing its module, which takes a second."""
+    """Whether `tensor` is a DTensor. It goes by the name, since importing that class takes a second."""
     return type(tensor).__name__ == "DTensor"
 
 
 def _is_marked_as_shard(parameter: Tensor) -> bool:
-    """By the private marks of FullyShardedDataParallel, DeepSpeed's ZeRO-3 and Megatron."""
+    """Whether `parameter` has a private mark of FullyShardedDataParallel, ZeRO-3 or Megatron."""
     marks = "_fsdp_flattened", "_is_flat_param", "ds_id", "tensor_model_parallel"
     return any(vars(parameter).get(mark, False) is not False for mark in marks)
 
