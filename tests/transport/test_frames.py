@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from ranktrack._model.entries import CauseEntry, ConsoleEntry, TextEntry
 from ranktrack._model.messages import NextSteps, Poll, Welcome, decode_messages
+from ranktrack._runtime import timeouts
 from ranktrack._transport import outbox, receiver, wire
 from ranktrack._transport.outbox import Outbox
 from ranktrack._transport.receiver import Receiver
@@ -38,7 +39,8 @@ class Unreliable:
                 raise RuntimeError("broken")
             if fault in ("lost", "delayed") and method in ("set", "multi_set"):
                 self._is_broken = True
-                self._delayed += [lambda: getattr(self._store, method)(*arguments)] * (fault == "delayed")
+                if fault == "delayed":
+                    self._delayed.append(lambda: getattr(self._store, method)(*arguments))
                 return None
             result = getattr(self._store, method)(*arguments)
             if fault:
@@ -56,7 +58,7 @@ class Job:
         self.receiver = Receiver(size, "node0", self.requests)
         self._stores = [Unreliable(store, self.draw, failure_rate) for _ in range(size)]
 
-    def turn(self, take=True, is_closed=False):
+    def tick(self, take=True, is_closed=False):
         with contextlib.suppress(RuntimeError):
             self.receiver.exchange(self._stores[0], is_closed=is_closed, may_have_lost_writes=True)
         for rank, sender in self.senders.items():
@@ -65,9 +67,9 @@ class Job:
         for rank, batch in self.receiver.take() if take else ():
             self.received[rank] += decode_messages(batch)
 
-    def settle(self):
+    def tick_until_all_arrived(self):
         for _ in range(500):
-            self.turn()
+            self.tick()
             asked = all(len(sender.requests) == len(self.requests) for sender in self.senders.values())
             if asked and all(box.confirmed == box.end for box in self.outboxes.values()):
                 return
@@ -76,7 +78,7 @@ class Job:
 
 @pytest.fixture
 def store(monkeypatch):
-    monkeypatch.setattr(wire, "RESEND_AFTER", 0)
+    monkeypatch.setattr(timeouts, "STORE_RESEND", 0)
     return dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
 
 
@@ -89,14 +91,15 @@ def text(content):
 def test_every_message_and_request_arrives_once_and_in_order(store, monkeypatch, size, failure_rate):
     monkeypatch.setattr(wire, "frame_bytes", lambda world_size: 300)
     job, sent = Job(store, size, failure_rate), defaultdict(list)
-    for turn in range(3000 // size):
+    for tick in range(3000 // size):
         for rank, box in job.outboxes.items():
-            for _ in range(job.draw.randrange(3) if size > 5 or turn % 10 == 0 else 0):
+            for _ in range(job.draw.randrange(3) if size > 5 or tick % 10 == 0 else 0):
                 sent[rank].append(text(f"{rank} {len(sent[rank])}".ljust(job.draw.choice([1, 1, 700]))))
                 box.put(sent[rank][-1])
-        job.requests += [Welcome(str(turn))] * (turn < 20)
-        job.turn()
-    job.settle()
+        if tick < 20:
+            job.requests.append(Welcome(str(tick)))
+        job.tick()
+    job.tick_until_all_arrived()
     assert job.received == sent
     assert all(list(sender.requests) == list(enumerate(job.requests, 1)) for sender in job.senders.values())
     leaders = [rank // 8 for rank, sender in job.senders.items() if sender.leads_node]
@@ -107,7 +110,7 @@ def test_a_message_and_a_request_may_be_larger_than_the_store_takes(store):
     job, large = Job(store, 2), "x" * (20 << 20)
     job.outboxes[1].put(text(large))
     job.requests.append(NextSteps({large: 1}))
-    job.settle()
+    job.tick_until_all_arrived()
     assert (job.received[1], list(job.senders[1].requests)) == ([text(large)], [(1, NextSteps({large: 1}))])
 
 
@@ -119,26 +122,26 @@ def test_rank_zero_holds_a_bounded_amount_while_it_is_busy_and_gets_the_rest_lat
     for box in job.outboxes.values():
         box.put(text("x" * 10_000))
     for _ in range(20):
-        job.turn(take=False)
+        job.tick(take=False)
     assert sum(box.confirmed > 0 for box in job.outboxes.values()) < 10
-    job.settle()
+    job.tick_until_all_arrived()
     assert list(job.received.values()) == [[text("x" * 10_000)]] * 199
 
 
 def test_a_restarted_job_believes_nothing_that_the_one_before_left_in_the_store(store):
     old = Job(store, 3)
     old.requests += [Welcome("old"), Poll(wants_stack=True)]
-    old.settle()
+    old.tick_until_all_arrived()
     old.outboxes[1].put(text("old"))
-    old.turn()
-    old.turn(is_closed=True)
+    old.tick()
+    old.tick(is_closed=True)
 
     new = Job(store, 3, seed=1)
     new.outboxes[1].put(text("new"))
     new.senders[1].exchange(store)  # before its own rank 0 is up
     assert not new.senders[1].has_joined
     new.requests.append(Welcome("new"))
-    new.settle()
+    new.tick_until_all_arrived()
     old.senders[2].exchange(store)
     assert (new.received, list(new.senders[1].requests)) == ({1: [text("new")]}, [(1, Welcome("new"))])
     assert (new.senders[1].board_is_closed, old.senders[2].board_is_closed) == (False, True)
@@ -147,10 +150,10 @@ def test_a_restarted_job_believes_nothing_that_the_one_before_left_in_the_store(
 def test_nothing_is_acknowledged_once_rank_zero_has_closed(store):
     job = Job(store, 2)
     job.requests.append(Welcome("run"))
-    job.settle()
+    job.tick_until_all_arrived()
     job.outboxes[1].put(text("late"))
     for _ in range(3):
-        job.turn(is_closed=True)
+        job.tick(is_closed=True)
     assert (job.received, job.outboxes[1].confirmed, job.receiver.present) == ({}, 0, {1})
     job.senders[1].say_goodbye(store)
     job.receiver.exchange(store, is_closed=True)

@@ -156,6 +156,10 @@ class RankTracker:
         """For the launcher: what the run that `start` would give now holds from before."""
         return self._recording.look_up(config, up_to_step) if self._recording else None
 
+    def keep_status(self, since: float | None) -> None:
+        if self._recording:
+            self._recording._watch.keeps_status_since = math.inf if since is None else since
+
     def relabel(self, name: str | None, tags: Iterable[str] | None) -> None:
         """For the launcher: gives the run another name, or other tags in place of all that it has."""
         config = start_run_config(name=name, tags=tags)

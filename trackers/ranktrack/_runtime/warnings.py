@@ -1,4 +1,8 @@
-"""MERGED: write a docstring."""
+"""Tells the user of problems on stderr, without ever raising or flooding the terminal.
+
+`say` prints one line. `Warnings` prints each line only once, and turns ranktrack's own errors into such
+lines. Neither takes a lock, so any thread or signal handler may use them.
+"""
 
 from __future__ import annotations
 
@@ -14,79 +18,89 @@ from ranktrack._model.sources import without_sources
 from ranktrack._model.text import printable
 
 MAX_ALIKE = 20
+"""Of the warnings that differ only in names and numbers, this many are shown."""
 MAX_FORMS = 1000
+"""This many kinds of warning are remembered, so that memory stays bounded. Further kinds are not shown."""
 
-_PARTICULARS = re.compile(r"'[^']*'|\"[^\"]*\"|\S*[\d/_]\S*")
-
-_unbuffered = False
+_FORM_LENGTH = 200  # Only this many characters decide whether two warnings are alike.
+_NAMES_AND_NUMBERS = re.compile(r"'[^']*'|\"[^\"]*\"|\S*[\d/_]\S*")
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
 
 
 class _Output(threading.local):
     is_uncaptured = False
-    """Whether what this thread writes now is for the terminal only, through however many wrappers."""
+    """Whether what this thread writes now is for the terminal only, so that console capture must skip it."""
 
 
 output = _Output()
+_avoids_stream_locks = False
 
 
 def say(message: str) -> None:
-    """Print to stderr, past console capture. A closed or full stream is not the training's problem."""
+    """Prints a line to stderr, past console capture. A closed or full stream raises nothing."""
     line = f"ranktrack: {printable(message)}\n"
-    before = output.is_uncaptured
+    was_uncaptured = output.is_uncaptured
     with contextlib.suppress(Exception):
         try:
             output.is_uncaptured = True
-            if _unbuffered:
+            if _avoids_stream_locks:
                 os.write(2, line.encode())
             else:
                 sys.stderr.write(line)
                 sys.stderr.flush()
         finally:
-            output.is_uncaptured = before
+            output.is_uncaptured = was_uncaptured
 
 
 def avoid_stream_locks() -> None:
-    """From now on `say` bypasses `sys.stderr`, in which the main thread may have been stopped."""
-    global _unbuffered
-    _unbuffered = True
+    """Makes `say` bypass `sys.stderr` from now on, since a signal may have stopped the main thread in it."""
+    global _avoids_stream_locks
+    _avoids_stream_locks = True
 
 
 class Warnings:
-    """Says each thing once, from any thread. `copy_to` lets the run's log have it too."""
+    """A function that prints each warning once. Each tracker has its own, and any thread may call it."""
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        self._said: dict[bool, dict[str, set[str]]] = {False: {}, True: {}}
-        """The topics of each form. Messages that name no topic have their own room, and crowd none out."""
-        self._copy: Callable[[str], None] = lambda line: None
+        """Forgets what was said, and stops copying."""
+        # Both map a form, which is a topic without its names and numbers, to the topics that were said.
+        # They are kept apart so that a flood of warnings without a topic cannot silence those that have one.
+        self._said_with_topic: dict[str, set[str]] = {}
+        self._said_without_topic: dict[str, set[str]] = {}
+        self._copy: Callable[[str], None] | None = None
 
     def copy_to(self, copy: Callable[[str], None]) -> None:
+        """Passes each line that is printed to `copy` too, as for the run's log."""
         self._copy = copy
 
     def __call__(self, message: str, topic: str | None = None) -> None:
-        """Of the messages with the same `topic`, only the first is said.
+        """Prints `message`, unless one with the same `topic` was printed. The default topic is the message.
 
-        So are only the first few that differ in nothing but names and numbers.
+        Of the topics that differ in nothing but names and numbers, only the first few are printed.
         """
         message = without_sources(message)
-        forms = self._said[topic is not None]
+        said = self._said_without_topic if topic is None else self._said_with_topic
         topic = topic or message
-        form = _PARTICULARS.sub("", topic[:200])
-        if form not in forms and len(forms) >= MAX_FORMS:
+        form = _NAMES_AND_NUMBERS.sub("", topic[:_FORM_LENGTH])
+        if form not in said and len(said) >= MAX_FORMS:
             return
-        alike = forms.setdefault(form, set())
-        if topic not in alike and len(alike) < MAX_ALIKE:
-            alike.add(topic)
-            message += " (more warnings like this one are not shown)" * (len(alike) == MAX_ALIKE)
-            say(message)
+        alike = said.setdefault(form, set())
+        if topic in alike or len(alike) >= MAX_ALIKE:
+            return
+        alike.add(topic)
+        if len(alike) == MAX_ALIKE:
+            message += " (more warnings like this one are not shown)"
+        say(message)
+        if self._copy:
             with contextlib.suppress(Exception):
                 self._copy(f"ranktrack: {message}")
 
     @contextlib.contextmanager
     def on_error(self, doing: str) -> Iterator[None]:
-        """Turns an error of ours into a warning, so that the work after the block still gets done."""
+        """Turns an error in the block into a warning, so that the work after the block still gets done."""
         try:
             yield
         except Exception as error:
@@ -99,6 +113,7 @@ class Warnings:
                 )
 
     def of_shortage(self, error: BaseException) -> None:
+        """Warns that the process has run out of threads, file descriptors or memory."""
         self(
             f"this process is short of threads, file descriptors or memory ({error!r}): raise its limits. "
             "Training goes on, but the run may be stored late or in part",
@@ -107,6 +122,5 @@ class Warnings:
 
 
 def is_shortage(error: BaseException) -> bool:
-    """Whether the process has run out of something that may be there again later."""
-    shortages = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN
-    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in shortages)
+    """Returns whether the process has run out of something that may be there again later."""
+    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _SHORTAGES)

@@ -13,40 +13,64 @@ from ranktrack._model.entries import CauseEntry, ConsoleEntry
 from ranktrack._model.evidence import Heartbeat
 
 MAX_BYTES = 128 << 20
-"""Past this, console text and values are dropped. Past twice this, other records are too."""
-_OVERHEAD = 100  # what a message costs in memory beside its bytes
+"""Past this many unsent bytes, console text and values are dropped. Past twice this, other records are too.
 
-_EXPENDABLE = ConsoleEntry, messages.SystemSample, messages.WriteNow, messages.NewRound, Heartbeat
-# The encoder bounds its own messages, and a rank sends only a few of the others.
+It holds a million steps of ten keys.
+"""
+_MESSAGE_OVERHEAD = 100
+"""A queued message takes about this many bytes of memory beside its encoding."""
+
+# These are dropped first, since a later one makes up for them, or since they can come in floods.
+_EXPENDABLE = (ConsoleEntry, messages.SystemSample, messages.WriteNow, messages.NewRound, Heartbeat)
+# These are never dropped here. The channel bounds those of metrics, and a rank sends only a few others.
 _ESSENTIAL = (
-    *(messages.NewKeys, messages.Values, messages.Moves, messages.Dropped),
-    *(messages.Join, messages.PollAnswer, messages.NewRun, messages.Follow, messages.Finished, CauseEntry),
+    messages.NewKeys,
+    messages.Values,
+    messages.Moves,
+    messages.Dropped,
+    messages.Join,
+    messages.PollAnswer,
+    messages.NewRun,
+    messages.Follow,
+    messages.Finished,
     messages.Secrets,
     messages.LookUp,
+    CauseEntry,
 )
 
 
 class Outbox:
-    """A queue, bounded in bytes. The worker puts, and one other thread takes and confirms, without a lock.
+    """A queue of encoded messages, bounded in bytes.
 
-    `end`, `taken` and `confirmed` count the bytes so far that were put, were taken, and reached rank 0.
+    The worker's thread puts. One other thread takes and confirms: the sender's or, on rank 0, the
+    coordinator's. Each counter has only one writer, so there is no lock, and any thread may read them.
     """
 
     def __init__(self, warn: Callable[[str, str], None]) -> None:
-        self.end = self.taken = self.confirmed = 0
+        self.end = 0
+        """This many bytes have been put so far."""
+        self.taken = 0
+        """This many of them have been taken."""
+        self.confirmed = 0
+        """This many of them are known to have reached rank 0."""
         self.delay = 0.0
-        """How long the oldest message of the last batch had waited."""
+        """The oldest message of the last batch had waited for this many seconds."""
         self._encoded: deque[bytes] = deque()
         self._times: deque[float] = deque()
-        self._last_batch: bytes | None = None  # until it is confirmed
+        self._unconfirmed_batch: bytes | None = None
         self._warn = warn
 
     @property
+    def unsent_bytes(self) -> int:
+        return self.end - self.taken
+
+    @property
     def fullness(self) -> float:
-        """1 at `MAX_BYTES`."""
-        return (self.end - self.taken) / MAX_BYTES
+        """The unsent bytes as a share of `MAX_BYTES`."""
+        return self.unsent_bytes / MAX_BYTES
 
     def put(self, message: messages.Message) -> None:
+        """Appends a message, or drops it with a warning if there is no room for its kind."""
         room = MAX_BYTES if isinstance(message, _EXPENDABLE) else 2 * MAX_BYTES
         if self.end - self.taken >= room and not isinstance(message, _ESSENTIAL):
             self._warn(f"over {room >> 20} MiB wait for rank 0; newer records are dropped", f"outbox {room}")
@@ -54,27 +78,35 @@ class Outbox:
         encoded = messages.encode(message)
         self._times.append(time.monotonic())
         self._encoded.append(encoded)
-        self.end += len(encoded) + _OVERHEAD
+        self.end += len(encoded) + _MESSAGE_OVERHEAD
 
     def take(self, limit: int) -> bytes | None:
-        """A batch for `decode_messages`: the oldest message, and those after it that fit in `limit` bytes."""
-        batch = list[msgspec.Raw]()
+        """Takes the oldest message, and those after it that fit in `limit` bytes.
+
+        Returns them as one batch for `decode_messages`, or None if the outbox is empty.
+        """
+        batch: list[msgspec.Raw] = []
         size = 0
         self.delay = time.monotonic() - self._times[0] if self._encoded else 0
-        while self._encoded and (not batch or size + len(self._encoded[0]) + _OVERHEAD <= limit):
+        while self._encoded:
+            next_size = len(self._encoded[0]) + _MESSAGE_OVERHEAD
+            if batch and size + next_size > limit:
+                break
             batch.append(msgspec.Raw(self._encoded.popleft()))
             self._times.popleft()
-            size += len(batch[-1]) + _OVERHEAD
+            size += next_size
         self.taken += size
-        self._last_batch = messages.encode(batch) if batch else None
-        return self._last_batch
+        self._unconfirmed_batch = messages.encode(batch) if batch else None
+        return self._unconfirmed_batch
 
     def confirm(self) -> None:
-        """Rank 0 has all that was taken."""
+        """Notes that rank 0 has all that was taken."""
         self.confirmed = self.taken
-        self._last_batch = None
+        self._unconfirmed_batch = None
 
     def unconfirmed(self) -> list[messages.Message]:
-        """What a sender, which has one batch under way at a time, has left when it ends."""
-        batches = self._last_batch, messages.encode(list(map(msgspec.Raw, list(self._encoded))))
-        return [message for batch in batches if batch for message in messages.decode_messages(batch)]
+        """Returns the messages that a sender has left at its end: its last batch, and all after that."""
+        last_batch = self._unconfirmed_batch
+        unsent = messages.encode([msgspec.Raw(encoded) for encoded in list(self._encoded)])
+        under_way = messages.decode_messages(last_batch) if last_batch else []
+        return under_way + messages.decode_messages(unsent)

@@ -1,4 +1,9 @@
-"""What is known of the process groups, without importing torch when nobody else has."""
+"""Torch's key-value store: finding it, and calling it from a thread that cannot hang the job.
+
+`default_group` finds the store of the default process group. `StoreLoop` runs a sender, a receiver or the
+agreement of `all_reduce` against it, on a connection that is replaced when it breaks or goes silent.
+Nothing here imports torch before the program has.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +17,28 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import Loop, wait_until
 from ranktrack._runtime.warnings import Warnings
 
-Store = Any  # torch.distributed.Store, whose stubs lack half of its methods
+Store = Any
+"""It stands for `torch.distributed.Store`, whose stubs lack half of its methods."""
+Address = tuple[str, int]
+StoreSource = Store | Address
+"""A connection is made from a store that can be cloned, or from the address at which its server listens."""
+StoreTick = Callable[[Store], float | None]
+"""It visits the store once, and returns the seconds until the next visit, or None after the last."""
+
+_PART_BYTES = 2 << 20  # A `set` of 8 MiB kills the connection.
+_IDLE_SLEEP = 60.0  # A loop without work sleeps for these seconds, unless it is woken.
+_RETRY_GROWTH = 3
+_TORCH_DEFAULT_TIMEOUT = timedelta(minutes=5)
 
 
 @dataclass(frozen=True)
 class ProcessGroup:
+    """This process's part in a process group."""
+
     rank: int
     size: int
     store: Store
@@ -27,130 +46,80 @@ class ProcessGroup:
 
 
 def default_group() -> ProcessGroup | None:
+    """Returns torch's default process group, if there is one now. Any thread may ask."""
     dist: Any = sys.modules.get("torch.distributed")
     try:
         if dist is not None and dist.is_initialized():
             return ProcessGroup(dist.get_rank(), dist.get_world_size(), default_store(dist))
     except (AttributeError, KeyError, ValueError, RuntimeError):
-        pass  # another thread is importing torch, or destroying the group
+        pass  # Another thread is importing torch, or destroying the group.
     return None
 
 
 def default_store(dist: Any) -> Store:
-    """Private to torch, which has no public way to the store."""
+    """Returns the default group's store. Torch has only a private function for that."""
     return dist.distributed_c10d._get_default_store()
 
 
-# MERGED from connection: A connection to the store that is replaced when it breaks or goes silent.
-
-
-Address = tuple[str, int]
-StoreSource = Store | Address
-"""A store to clone, or where its server listens."""
-
-SILENCE = 10.0
-"""A call that takes this long is given up. It doubles while that keeps happening."""
-_SLOW_CALL = 2.0
-_PART_BYTES = 2 << 20  # a `set` of 8 MiB kills the connection
-_FIRST_RETRY = 0.02
-_LAST_RETRY = 1.0
-
-
-class _Abandoned(Exception):
-    """Ends a thread whose call came back after another thread had taken its place."""
-
-
-class _Client:
-    """A store for one thread. It is our own, since a blocking call holds up all who share one."""
-
-    def __init__(self, source: StoreSource, prefix: str, *, probe: bool) -> None:
-        self._source = source
-        self._prefix = prefix
-        self._probe = probe
-        self._store: Store = None
-        self._calls: dict[str, float] = {}  # when the call in progress began; a dict, since `pop` is atomic
-
-    def __getattr__(self, method: str) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
-            self._calls["began"] = time.monotonic()
-            try:
-                self._store = self._store or _connect(self._source, self._prefix, probe=self._probe)
-                return getattr(self._store, method)(*arguments)
-            except (RuntimeError, OSError):
-                self._store = None
-                self._probe = True
-                raise
-            finally:
-                if self._calls.pop("began", None) is None:
-                    raise _Abandoned
-
-        return call
-
-    @property
-    def waited(self) -> float:
-        """How long the call in progress has taken so far."""
-        return time.monotonic() - self._calls.get("began", math.inf)
-
-    def abandon_after(self, seconds: float) -> bool:
-        """Returns whether a call had taken that long. Only one of the two threads can pop its entry."""
-        return self.waited > seconds and self._calls.pop("began", None) is not None
-
-
 class StoreLoop:
-    """A `Loop` whose turns get a store. A turn that is cut short by a broken connection must be repeatable.
+    """A `Loop` whose ticks get a store. A tick that a broken connection cuts short must be safe to repeat.
 
-    Nothing bounds a call to a frozen server, or over a link that has lost the reply. So whoever waits
-    for the loop calls `supervise`, which leaves such a thread behind and starts another.
+    It owns one thread and that thread's connection. Nothing bounds a call to a frozen server, or over a link
+    that has lost the reply. So whoever depends on the loop calls `supervise` now and then, which leaves such
+    a thread behind and starts another. Any thread may read the properties.
     """
 
     def __init__(self, name: str, prefix: str, warn: Warnings) -> None:
+        """`name` is the thread's, and `prefix` goes before every key."""
         self.breaks = 0
-        """How many connections were lost. A write just before that may never have arrived."""
+        """This many connections were lost. A write just before a break may never have arrived."""
         self.error: str | None = None
-        """Why the last turn failed, if it did."""
+        """It says why the last tick failed, if it did."""
         self.server_has_ended = False
         """Whether nobody listens any more, as opposed to a link that is down."""
         self._name = name
         self._prefix = prefix
         self._warn = warn
-        self._work: tuple[StoreSource, Callable[[Store], float | None]] | None = None
-        self._finished: object = None
+        # `run` sets the first of these and the thread the second, so neither can undo the other's change.
+        self._work: tuple[StoreSource, StoreTick] | None = None
+        self._finished_work: object = None
         self._client: _Client | None = None
-        self._retry_after = _FIRST_RETRY
-        self._silence = SILENCE
+        self._retry_after = timeouts.STORE_FIRST_RETRY
+        self._longest_call = timeouts.STORE_SILENCE
         self._is_stopped = False
         self._supervising = threading.Lock()
-        self._started = time.monotonic()
-        self._loop = Loop(name, self._turn, warn)
+        self._started_at = time.monotonic()
+        self._loop = Loop(name, self._tick, warn)
 
     @property
     def is_running(self) -> bool:
-        """Whether the last `run` may still succeed. A broken link may come back, an ended server not."""
+        """Whether the last `run` may still succeed. A broken link may come back, but an ended server not."""
         return (
             self._work is not None
-            and self._work is not self._finished
+            and self._work is not self._finished_work
             and self.has_thread
             and not self.server_has_ended
         )
 
     @property
     def is_healthy(self) -> bool:
-        """Whether the store answers, so that silence means that the other end has nothing to say."""
+        """Whether the store answers, so that silence means that the other end has sent nothing."""
         client = self._client
-        return self.is_running and not self.error and not (client and client.waited > _SLOW_CALL)
+        is_slow = client is not None and client.call_seconds > timeouts.STORE_SLOW_CALL
+        return self.is_running and not self.error and not is_slow
 
     @property
     def has_thread(self) -> bool:
         return self._loop.has_thread
 
     def start_thread(self) -> None:
-        """It waits for `run`. Starting it early matters because Python 3.12 starts none at exit."""
-        self._started = time.monotonic()
+        """Starts the thread, which idles until `run`. Do so early, since Python 3.12 starts none at exit."""
+        self._started_at = time.monotonic()
         self._loop.start()
 
-    def run(self, source: StoreSource, turn: Callable[[Store], float | None]) -> None:
-        """`turn` returns the seconds until the next one, or None after the last."""
-        self._work = (source, turn)
+    def run(self, source: StoreSource, tick: StoreTick) -> None:
+        """Has the thread call `tick` until that returns None, in place of any earlier work."""
+        self._work = (source, tick)
         self.server_has_ended = False
         self._loop.wake()
 
@@ -160,56 +129,61 @@ class StoreLoop:
     def run_tick_if_no_thread(self) -> None:
         self._loop.run_tick_if_no_thread()
 
-    def stop(self, *, wait: float) -> None:
-        """End the thread and the connection, and let go of the source."""
+    def stop(self) -> None:
+        """Ends the thread and its connection, and lets go of the source."""
         self._is_stopped = True
         self._work = None
-        self._finished = None
+        self._finished_work = None
         self._loop.wake()
-        wait_until(lambda: not self.has_thread, wait)
+        wait_until(lambda: not self.has_thread, timeouts.STORE_THREAD_STOP)
 
     def supervise(self, *, at_once: bool = False) -> None:
-        """With `at_once`, the call in progress is given up however short it has been."""
+        """Replaces a thread that is stuck in a call, and tries again to start one that could not be started.
+
+        With `at_once`, the call in progress is abandoned however short it has been.
+        """
         if self._is_stopped or not self._supervising.acquire(blocking=False):
             return
         try:
-            if self._client and self._client.abandon_after(0 if at_once else self._silence):
+            if self._client and self._client.abandon_after(0 if at_once else self._longest_call):
                 self._note_break("the store does not answer")
-                self._client, self._silence = None, 2 * self._silence
-                successor = Loop(self._name, self._turn, self._warn)
-                successor.start()  # first, or another thread could find none running and give up
+                self._client = None
+                self._longest_call *= 2
+                successor = Loop(self._name, self._tick, self._warn)
+                successor.start()  # It starts first, or another thread could find none running and give up.
                 self._loop = successor
-            elif not self.has_thread and time.monotonic() - self._started > _LAST_RETRY:
+            elif not self.has_thread and time.monotonic() - self._started_at > timeouts.STORE_LAST_RETRY:
                 self.start_thread()
         finally:
             self._supervising.release()
 
-    def _turn(self) -> float | None:
+    def _tick(self) -> float | None:
         work = self._work
         if self._is_stopped:
             self._client = None
             return None
-        if work is None or work is self._finished:
-            return 60
-        source, turn = work
+        if work is None or work is self._finished_work:
+            return _IDLE_SLEEP
+
+        source, tick = work
         self._client = self._client or _Client(source, self._prefix, probe=self.breaks > 0)
         try:
-            pause = turn(self._client)
+            pause = tick(self._client)
         except _Abandoned:
             return None
         except (RuntimeError, OSError) as error:
             self._note_break(str(error).partition("\n")[0])
-            self.server_has_ended = (
-                isinstance(error, ConnectionRefusedError) and self._retry_after >= _LAST_RETRY
-            )
-            self._retry_after = min(3 * self._retry_after, _LAST_RETRY)
+            has_retried = self._retry_after >= timeouts.STORE_LAST_RETRY
+            self.server_has_ended = has_retried and isinstance(error, ConnectionRefusedError)
+            self._retry_after = min(_RETRY_GROWTH * self._retry_after, timeouts.STORE_LAST_RETRY)
             return self._retry_after
+
         self.error = None
         self.server_has_ended = False
-        self._retry_after = _FIRST_RETRY
-        self._silence = SILENCE
+        self._retry_after = timeouts.STORE_FIRST_RETRY
+        self._longest_call = timeouts.STORE_SILENCE
         if pause is None:
-            self._finished = work
+            self._finished_work = work
         return pause or 0
 
     def _note_break(self, error: str) -> None:
@@ -217,7 +191,53 @@ class StoreLoop:
         self.error = error
 
 
+class _Abandoned(Exception):
+    """Ends a thread whose call came back after another thread had taken its place."""
+
+
+class _Client:
+    """Stands in for a store on one thread: it connects on demand, and times each call.
+
+    The connection is not the process group's, since a blocking call holds up all who share one.
+    """
+
+    def __init__(self, source: StoreSource, prefix: str, *, probe: bool) -> None:
+        self._source = source
+        self._prefix = prefix
+        self._probe = probe
+        self._store: Store = None
+        # During a call, "began" holds its start. The calling thread and the supervising one both try to pop
+        # it, and since `pop` is atomic, exactly one of them decides whether the call counts.
+        self._call: dict[str, float] = {}
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            self._call["began"] = time.monotonic()
+            try:
+                self._store = self._store or _connect(self._source, self._prefix, probe=self._probe)
+                return getattr(self._store, method)(*arguments)
+            except (RuntimeError, OSError):
+                self._store = None
+                self._probe = True
+                raise
+            finally:
+                if self._call.pop("began", None) is None:
+                    raise _Abandoned
+
+        return call
+
+    @property
+    def call_seconds(self) -> float:
+        """How long the call in progress has taken so far. It is negative if there is none."""
+        return time.monotonic() - self._call.get("began", math.inf)
+
+    def abandon_after(self, seconds: float) -> bool:
+        """Abandons the call in progress if it has taken over `seconds`, and returns whether it did."""
+        return self.call_seconds > seconds and self._call.pop("began", None) is not None
+
+
 def set_large(store: Store, key: str, value: bytes) -> None:
+    """Stores a value of any size, in parts that the store accepts."""
     starts = range(0, len(value), _PART_BYTES)
     for index, start in enumerate(starts):
         store.set(f"{key}/{index}", value[start : start + _PART_BYTES])
@@ -225,30 +245,32 @@ def set_large(store: Store, key: str, value: bytes) -> None:
 
 
 def get_large(store: Store, key: str) -> bytes:
-    return b"".join(store.get(f"{key}/{index}") for index in range(int(store.get(key))))
+    """Reads a value that `set_large` has stored."""
+    parts = int(store.get(key))
+    return b"".join(store.get(f"{key}/{index}") for index in range(parts))
 
 
 def server_address(source: StoreSource) -> Address | None:
-    """None for a store that is not torch's TCP server, such as a file."""
+    """Returns where the store's TCP server listens, or None for another kind of store, such as a file."""
     if isinstance(source, tuple):
         return source
-    dist = sys.modules["torch.distributed"]  # a store exists, so it has been imported
+    dist = sys.modules["torch.distributed"]  # A store exists, so this has been imported.
     while isinstance(source, dist.PrefixStore):
         source = source.underlying_store
     return (source.host, source.port) if isinstance(source, dist.TCPStore) else None
 
 
 def _connect(source: StoreSource, prefix: str, *, probe: bool) -> Store:
-    import torch  # first: this waits if the main thread is still importing it
+    """Opens a connection of our own. With `probe`, it first checks that the server is there."""
+    import torch  # This comes first, since it waits if the main thread is still importing torch.
 
     dist: Any = torch.distributed
     address = server_address(source)
-    if probe and address:  # torch would try for minutes, and print each failure
-        socket.create_connection(address, timeout=2).close()
-    clone = getattr(source, "clone", None)
-    if clone:
-        return dist.PrefixStore(prefix, clone())
-    # torch 2.6 cannot clone. A new connection lacks the group's prefix, which is the same on every rank.
+    if probe and address:  # Torch would try for minutes, and print each failure.
+        socket.create_connection(address, timeout=timeouts.STORE_CONNECT).close()
+    if hasattr(source, "clone"):
+        return dist.PrefixStore(prefix, source.clone())
+    # Torch 2.6 cannot clone. A new connection lacks the group's prefix, but does so on every rank alike.
     if address:
-        source = dist.TCPStore(*address, is_master=False, timeout=timedelta(minutes=5))
+        source = dist.TCPStore(*address, is_master=False, timeout=_TORCH_DEFAULT_TIMEOUT)
     return dist.PrefixStore(prefix, source)

@@ -13,7 +13,7 @@ from ranktrack._model.entries import Logged, Result
 from ranktrack._model.messages import LookUpAnswer, Message, NextSteps, Request, Welcome
 from ranktrack._transport.outbox import Outbox
 from ranktrack._transport.placement import WAIT_FOR_GROUP, Placement
-from ranktrack._transport.sender import Sender, SenderLoop
+from ranktrack._transport.sender import Sender
 from ranktrack._transport.store import StoreLoop
 from ranktrack._worker.channel import Channel, is_record
 from ranktrack._worker.session import Session
@@ -55,7 +55,7 @@ class LocalLink:
         self.coordinator.notify(hurry=hurry)
 
     def close(self, timeout: float) -> None:
-        self._store_loop.stop(wait=0.2)
+        self._store_loop.stop()
 
     def why_not_reduced(self) -> str | None:
         placement = self._placement
@@ -86,7 +86,6 @@ class RemoteLink:
         self._channel = channel
         self._store_loop = store_loop
         self._sender: Sender | None = None
-        self._sender_loop: SenderLoop | None = None
 
     @property
     def leads_node(self) -> bool:
@@ -113,19 +112,19 @@ class RemoteLink:
                 return []
             self._sender = Sender(placement.rank or 0, placement.world_size or 1, node_name(), outbox)
             wake = self._session.intake.wake
-            self._sender_loop = SenderLoop(self._store_loop, source, self._sender, outbox, wake)
+            self._sender.start(self._store_loop, source, wake)
         self._store_loop.supervise()
         _rank_zero_has_answered |= self._sender.has_joined
         return self._sender.take_requests()
 
     def notify(self, *, hurry: bool) -> None:
-        if self._sender_loop:
-            self._sender_loop.notify(hurry=hurry)
+        if self._sender:
+            self._sender.notify(flush=hurry)
 
     def close(self, timeout: float) -> None:
-        if self._sender_loop:
-            self._sender_loop.close(timeout)
-        self._store_loop.stop(wait=0.2)
+        if self._sender:
+            self._sender.close(timeout)
+        self._store_loop.stop()
 
     def why_not_reduced(self) -> str | None:
         placement = self._session.placement

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -35,6 +36,7 @@ class ProcessWatch:
     ) -> None:
         global _exit_hook
         self._before_finish = before_finish
+        self.keeps_status_since = math.inf
         self.worker = worker
         self._session = session
         self._on_closed = on_closed
@@ -50,7 +52,7 @@ class ProcessWatch:
         """On a thread of the user's, which alone can read the times that a GPU still owes."""
         self._call_before_finish()
         self._session.phases.collect()
-        self.worker.begin_finish(cause)
+        self.worker.begin_finish(cause if cause and cause.time <= self.keeps_status_since else None)
 
     def finish_abruptly(self, cause: CauseEntry) -> None:
         """The user's function may need a lock or a GPU that is stuck, so it gets a time limit."""
@@ -59,7 +61,7 @@ class ProcessWatch:
                 thread = threading.Thread(target=self._call_before_finish, daemon=True)
                 thread.start()
                 thread.join(_TIME_FOR_USER)
-        self.worker.begin_finish(cause)
+        self.worker.begin_finish(cause if cause and cause.time <= self.keeps_status_since else None)
 
     def wait_until_closed(self) -> None:
         self.worker.wait_until_closed()

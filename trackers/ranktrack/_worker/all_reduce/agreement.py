@@ -104,7 +104,7 @@ class Agreement:
             if (has_verdict or round.is_over()) and self._find_attempt(store, group.rank) == attempt:
                 break
         if verdict is None:
-            has_verdict = has_verdict or store.check([f"{key}/verdict"])
+            has_verdict = has_verdict or store.check([f"{key}/decision"])
             absent = [] if has_verdict else _absent(_arrivals(store, key, group.size))
             verdict = _propose(store, key, Missing(absent or [group.rank]))
         if isinstance(verdict, Go):
@@ -114,7 +114,7 @@ class Agreement:
     def delete_before(self, store: Store, round: Round) -> None:
         """For one rank to call after a `Go`, which shows that all are past the earlier rounds."""
         while self._oldest_round < round.number:
-            for name in ("here", "count", "verdict"):
+            for name in ("here", "count", "decision"):
                 store.delete_key(f"{self._attempt}/{self._oldest_round}/{name}")
             self._oldest_round += 1
 
@@ -183,7 +183,7 @@ def _check_in(store: Store, key: str, group: ProcessGroup, check_in: CheckIn) ->
 
 def _wait(store: Store, key: str, round: Round, *, may_block: bool) -> bool:
     """Returns whether a verdict came in time. When it polls, it returns after a second at the latest."""
-    keys = [f"{key}/verdict"]
+    keys = [f"{key}/decision"]
     round.is_blocked = may_block  # before `is_over` is asked, so that whoever ends the round sees it
     if may_block and not round.is_over():
         store.wait(keys, _NEVER)
@@ -195,7 +195,7 @@ def _wait(store: Store, key: str, round: Round, *, may_block: bool) -> bool:
 
 def _propose(store: Store, key: str, verdict: Decision) -> Decision:
     """Returns the verdict that stands."""
-    standing: Decision = _decode(store.compare_set(f"{key}/verdict", "", msgspec.msgpack.encode(verdict)))
+    standing: Decision = _decode(store.compare_set(f"{key}/decision", "", msgspec.msgpack.encode(verdict)))
     return standing
 
 

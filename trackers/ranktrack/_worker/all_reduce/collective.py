@@ -69,7 +69,7 @@ class RoundRunner:
         loop = self._loop
         self._loop = None
         if loop:
-            loop.stop(wait=0.2)
+            loop.stop()
 
     def _take_part(
         self, group: ProcessGroup, round: Round, check_in: CheckIn, timeout: float, enter: Enter

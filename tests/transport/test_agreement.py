@@ -35,7 +35,7 @@ def reach(store, rank, size, round, agreement=None):
     return (agreement or Agreement()).reach(store, ProcessGroup(rank, size, None), round, may_block=False)
 
 
-def verdict_of(store, check_ins, number=1):
+def decision_of(store, check_ins, number=1):
     """All ranks check in at once and block, except where a check-in is None."""
     rounds = [Round(number, check_in, math.inf if check_in else 0) for check_in in check_ins]
 
@@ -51,23 +51,23 @@ def verdict_of(store, check_ins, number=1):
 
 def test_the_first_rank_with_each_set_of_keys_sends_it(store):
     other = CheckIn(2**64 - 1, 30, ())
-    assert verdict_of(store, [other, PLAIN, other, PLAIN]).senders == [(0, 30), (1, 10)]
+    assert decision_of(store, [other, PLAIN, other, PLAIN]).senders == [(0, 30), (1, 10)]
 
 
 def test_nobody_sends_keys_that_all_ranks_know(store):
-    digest = verdict_of(store, [PLAIN] * 3).digest
+    digest = decision_of(store, [PLAIN] * 3).digest
     knowing = PLAIN._replace(known=(5, digest))
-    assert verdict_of(store, [knowing] * 3, 2) == Go(digest, [], know_the_same=True)
-    assert verdict_of(store, [knowing, PLAIN, knowing], 3) == Go(digest, [(0, 10)], know_the_same=False)
+    assert decision_of(store, [knowing] * 3, 2) == Go(digest, [], know_the_same=True)
+    assert decision_of(store, [knowing, PLAIN, knowing], 3) == Go(digest, [(0, 10)], know_the_same=False)
 
 
 def test_ranks_that_swap_their_keys_get_another_digest(store):
     other = CheckIn(8, 10, ())
-    assert verdict_of(store, [PLAIN, other]).digest != verdict_of(store, [other, PLAIN], 2).digest
+    assert decision_of(store, [PLAIN, other]).digest != decision_of(store, [other, PLAIN], 2).digest
 
 
 def test_a_rank_that_gives_up_before_its_check_in_releases_the_others(store):
-    assert 1 in verdict_of(store, [PLAIN, None, PLAIN]).ranks
+    assert 1 in decision_of(store, [PLAIN, None, PLAIN]).ranks
 
 
 def test_a_repeated_check_in_does_not_stand_in_for_a_missing_rank(store):
@@ -80,19 +80,19 @@ def test_a_repeated_check_in_does_not_stand_in_for_a_missing_rank(store):
     assert reach(store, 1, 2, Round(1, PLAIN)) == Missing([1])
 
 
-def test_the_verdict_for_16384_ranks_with_the_same_keys_is_small(store):
+def test_the_decision_for_16384_ranks_with_the_same_keys_is_small(store):
     size = 16384
     store.append("0/1/here", b"".join(encode_check_in(rank, PLAIN) for rank in range(1, size)))
     store.add("0/1/count", size - 1)
     assert reach(store, 0, size, Round(1, PLAIN)).senders == [(0, 10)]
-    assert len(store.get("0/1/verdict")) < 100 and len(store.get("0/1/here")) < 1 << 20
+    assert len(store.get("0/1/decision")) < 100 and len(store.get("0/1/here")) < 1 << 20
 
 
 def test_rounds_that_failed_are_deleted_too(store):
     agreement, before = Agreement(), store.num_keys()
     for number in range(1, 6):
         assert reach(store, 0, 2, Round(number, PLAIN), agreement) == Missing([1])
-    assert isinstance(verdict_of(store, [PLAIN] * 2, 6), Go)
+    assert isinstance(decision_of(store, [PLAIN] * 2, 6), Go)
     agreement.delete_before(store, Round(6))
     assert store.num_keys() - before == 3
 
