@@ -384,3 +384,7 @@ LAUNCHER_RUN_URL = 15.0
 
 LAUNCHER_WANDB_TICK = 0.5
 """How often the W&B tap stores changes to the summary and the uncommitted row."""
+
+WORKER_TASK_POLL = 0.05
+"""How often a thread that waits for the result of a task checks whether the worker has ended, so that it
+must run the task itself."""
