@@ -388,3 +388,7 @@ LAUNCHER_WANDB_TICK = 0.5
 WORKER_TASK_POLL = 0.05
 """How often a thread that waits for the result of a task checks whether the worker has ended, so that it
 must run the task itself."""
+
+COORDINATOR_SAVE_SUMMARY = 5.0
+"""How often the coordinator saves `run.json` when nothing urgent has changed, which keeps its last step
+fresh."""
