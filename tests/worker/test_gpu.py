@@ -14,6 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ranktrack import TrackerError, make_tracker
+from ranktrack._runtime import timeouts
 from ranktrack._worker import device
 from ranktrack._worker.metrics import buffer as buffers
 from ranktrack._worker.metrics import intake
@@ -43,7 +44,7 @@ class Gpu:
         patch(device, "_current_stream", self._current_stream)
         patch(device, "_pinned", self._pin)
         patch(device, "_send", self._send)
-        patch(device, "_rings", {})
+        patch(device, "_pools", {})
 
     def _current_stream(self, _):
         self.threads.add(threading.current_thread())
@@ -147,14 +148,14 @@ def test_a_reused_slot_never_gives_its_old_values(gpu, buffer, monkeypatch):
     monkeypatch.setattr(device, "_BLOCK_SLOTS", 1)
     for step in range(40):
         values = [step, -step, 0.5, 7][: 3 + step % 2]
-        buffer.log({str(place): torch.tensor(float(value)) for place, value in enumerate(values)})
+        buffer.log({str(index): torch.tensor(float(value)) for index, value in enumerate(values)})
         assert taken(buffer) == []
         gpu.stream.run()
         assert taken(buffer) == values
     assert len(gpu.pinned) == 2
 
 
-def test_a_full_ring_grows_and_loses_nothing(gpu, buffer):
+def test_a_full_pool_grows_and_loses_nothing(gpu, buffer):
     for step in range(600):
         buffer.log({"a": torch.tensor(step)})
     gpu.stream.run()
@@ -223,10 +224,10 @@ def test_all_reduce_does_not_wait_for_a_device_that_has_failed(gpu, capsys):
 
 
 def test_behind_a_stuck_device_the_buffer_is_bounded_and_recovers(gpu, monkeypatch, capsys):
-    monkeypatch.setattr(buffers, "FULL", 4000)
+    monkeypatch.setattr(buffers, "FULL_BYTES", 4000)
     monkeypatch.setattr(buffers, "MAX_BYTES", 20_000)
-    monkeypatch.setattr(intake, "BEHIND", 10_000)
-    monkeypatch.setattr(intake, "PATIENCE", 0.01)
+    monkeypatch.setattr(intake, "BACKPRESSURE_BYTES", 10_000)
+    monkeypatch.setattr(timeouts, "WORKER_BACKPRESSURE", 0.01)
     with make_tracker(mode="disabled") as tracker:
         for step in range(100):
             tracker.log_metrics({"a": torch.tensor(1)}, step, reduce="sum")

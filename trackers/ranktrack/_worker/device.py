@@ -1,9 +1,19 @@
-"""Takes the values of GPU tensors without making the training thread wait for the GPU.
+"""Copies the values of GPU tensors to the host, without making any thread wait for the GPU.
 
-The thread that logs queues three operations on its current stream for each device and dtype in a call: it
-stacks the tensors into a slot on the device, copies that to pinned memory, and then copies a sequence number
-there. A stream keeps their order, so a reader that sees the number has the values. The reader only looks at
-host memory: even an event's query from another thread would break a graph capture.
+The thread that logs makes a `Snapshot` of a call's scalars, or an `ArraySnapshot` of larger tensors. For each
+device and dtype, that queues three operations on the thread's current stream:
+
+1. It joins the tensors into one on the device, so that a later in-place change cannot reach the values.
+2. It copies that to a *slot* of pinned host memory.
+3. It copies a sequence number to the slot.
+
+A stream keeps their order, so a reader that sees the number has the values. The reader looks only at host
+memory, since even querying an event from another thread would break the capture of a CUDA graph.
+
+The order holds only on the current stream. As for any other use, a tensor from another stream needs the
+current one to wait for it first. A tensor on an accelerator other than CUDA is read at once, which waits.
+
+`_current_stream`, `_pinned`, `_send` and `is_on_device` are all that the tests replace to run without a GPU.
 """
 
 from __future__ import annotations
@@ -16,16 +26,110 @@ from collections import deque
 from operator import attrgetter
 from typing import Any
 
-_BLOCK_SLOTS, _BLOCK_VALUES = 256, 16_384  # a ring grows by the smaller of the two
+# A pool grows by this many slots at a time, or by fewer if they would hold over this many values.
+_BLOCK_SLOTS = 256
+_SCALAR_BLOCK_VALUES = 16_384
 _ARRAY_BLOCK_VALUES = 1 << 18
-_SLOT_BYTES = 2048  # what the objects of a slot take on the host
-_SEQUENCE = 16  # a slot's numbers come round after this many uses
+# These estimate what a slot's Python objects take on the host, and what each of its scalars adds.
+_SLOT_BYTES = 2048
+_SCALAR_BYTES = 64
+_SEQUENCE_NUMBERS = 16  # A slot's number need only differ from that of its last use, so a few are enough.
 
 is_on_device = attrgetter("is_cuda")
 
 
 class GraphIsCapturing(Exception):
-    """The stream is being captured into a graph, so nothing that is queued on it runs."""
+    """The stream is being captured into a CUDA graph, so nothing that is queued on it runs."""
+
+
+class Snapshot:
+    """A row of numbers and one-element GPU tensors as they are now. It holds none of the tensors.
+
+    The thread that logs makes it, which may raise `GraphIsCapturing`. One thread at a time may `read`.
+    """
+
+    def __init__(self, row: list[Any]) -> None:
+        import torch
+
+        self.numbers: list[float] = []
+        """The row, with 0 for each tensor that has not been read."""
+        self.size = 0
+        """The bytes that it holds on the host, beside the numbers."""
+        groups: dict[tuple[Any, Any], list[int]] = {}
+        for index, value in enumerate(row):
+            if isinstance(value, torch.Tensor):
+                groups.setdefault((value.device, value.dtype), []).append(index)
+                value = 0
+            self.numbers.append(float(value))
+        self.device = next(iter(groups))[0]
+        # All streams are found first, so that no slot has been taken if one of them is capturing.
+        streams = {device: _current_stream(device) for device in {device for device, _ in groups}}
+        self._thread = threading.get_ident()
+        self._unread: list[tuple[_ScalarSlot, list[int]]] = []
+        for (device, dtype), indexes in groups.items():
+            width = 1 << (len(indexes) - 1).bit_length()  # Powers of two need few pools.
+            slot = _take_slot(_ScalarPool, device, streams[device], dtype, width)
+            tensors = [row[index].detach() for index in indexes]
+            slot.fill([tensor.reshape(()) if tensor.dim() else tensor for tensor in tensors])
+            self._unread.append((slot, indexes))
+            self.size += _SLOT_BYTES + _SCALAR_BYTES * len(indexes)
+
+    def read(self) -> bool:
+        """Put what has arrived into `numbers`, and return whether that is all. It makes no CUDA call."""
+        while self._unread:
+            slot, indexes = self._unread[-1]
+            values = slot.read()
+            if values is None:
+                return False
+            for index, value in zip(indexes, values, strict=True):
+                self.numbers[index] = float(value)
+            self._unread.pop()
+            slot.pool.free.append(slot)
+        return True
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether `check` has found that the values will never arrive."""
+        return any(slot.pool.has_failed for slot, _ in self._unread)
+
+    def check(self) -> None:
+        """Ask CUDA whether the values can still arrive. Only the thread that logged them asks."""
+        if threading.get_ident() == self._thread:
+            for slot, _ in list(self._unread):
+                slot.pool.check()
+
+
+class ArraySnapshot:
+    """Tensors of one device and dtype as they are now, joined into one flat array. It holds none of them.
+
+    The thread that logs makes it, which may raise `GraphIsCapturing`. One thread at a time may `read`.
+    """
+
+    def __init__(self, tensors: list[Any]) -> None:
+        import torch
+
+        stream = _current_stream(tensors[0].device)
+        flat = for_numpy(torch.cat([tensor.detach().reshape(-1) for tensor in tensors]))
+        width = _rounded_width(len(flat))
+        self._slot: _ArraySlot = _take_slot(_ArrayPool, flat.device, stream, flat.dtype, width)
+        self._slot.fill(flat)
+        self._values: Any = None
+        self.size: int = _SLOT_BYTES + width * flat.element_size()
+        """The bytes that it holds on the host."""
+
+    def read(self) -> Any:
+        """Return the values as a NumPy array, or None until they have arrived. It makes no CUDA call."""
+        if self._values is None:
+            self._values = self._slot.read()
+            if self._values is not None:
+                self._slot.pool.free.append(self._slot)
+        return self._values
+
+
+def _rounded_width(count: int) -> int:
+    """Round up by at most a quarter or 64 values, so that there are few widths and slots are used again."""
+    unit = 1 << max(count.bit_length() - 3, 6)
+    return (count // unit + 1) * unit
 
 
 def is_device_tensor(value: object) -> bool:
@@ -34,12 +138,152 @@ def is_device_tensor(value: object) -> bool:
 
 
 def for_numpy(tensor: Any) -> Any:
-    """NumPy lacks bfloat16 and the 8-bit floats, and float32 holds them all exactly."""
+    """Widen small floats. NumPy lacks bfloat16 and the 8-bit floats, and float32 holds them all exactly."""
     return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
 
 
 def check_not_capturing(tensor: Any) -> None:
+    """Raise `GraphIsCapturing` if work on `tensor` would now be captured into a graph."""
     _current_stream(tensor.device)
+
+
+# Slots and their pools
+
+
+class _ScalarSlot:
+    """Room for one call's scalars of one dtype, on the device and on the host."""
+
+    def __init__(self, pool: _Pool, staged: Any, pinned: Any, arrived: Any) -> None:
+        self.pool = pool
+        self._all_staged = staged
+        self._all_pinned = pinned
+        # These are views of the first `_count` values. They are kept, since slicing a tensor is slow.
+        self._staged = staged
+        self._pinned = pinned
+        self._count = len(staged)
+        self._arrived = arrived  # The sequence number is copied here.
+        self._arrived_array = arrived.numpy()
+        self._sequence = 0
+
+    def fill(self, scalars: list[Any]) -> None:
+        import torch
+
+        if len(scalars) != self._count:
+            self._count = len(scalars)
+            self._staged = self._all_staged[: self._count]
+            self._pinned = self._all_pinned[: self._count]
+        self._sequence = (self._sequence + 1) % _SEQUENCE_NUMBERS
+        torch.stack(scalars, out=self._staged)
+        _send(self._pinned, self._staged)
+        _send(self._arrived, self.pool.sequence_numbers[self._sequence])
+
+    def read(self) -> list[float] | None:
+        return self._pinned.tolist() if self._arrived_array[0] == self._sequence else None
+
+
+class _ArraySlot:
+    """Room on the host for one flat tensor. It needs none on the device, since that tensor is a copy."""
+
+    def __init__(self, pool: _Pool, pinned: Any, arrived: Any) -> None:
+        self.pool = pool
+        self._pinned = pinned
+        self._pinned_array = pinned.numpy()
+        self._count = 0
+        self._arrived = arrived
+        self._arrived_array = arrived.numpy()
+        self._sequence = 0
+
+    def fill(self, flat: Any) -> None:
+        self._count = len(flat)
+        self._sequence = (self._sequence + 1) % _SEQUENCE_NUMBERS
+        _send(self._pinned[: self._count], flat)
+        _send(self._arrived, self.pool.sequence_numbers[self._sequence])
+
+    def read(self) -> Any:
+        return self._pinned_array[: self._count].copy() if self._arrived_array[0] == self._sequence else None
+
+
+class _Pool:
+    """Owns the slots of one stream, dtype and width. Threads that log take them, and readers give them back.
+
+    It grows when all are in use, since waiting for one would be waiting for the GPU. It never frees any,
+    because freeing pinned memory is a CUDA call, which any thread's garbage collection might then make.
+    """
+
+    def __init__(self, device: Any, stream: Any, dtype: Any, width: int) -> None:
+        import torch
+
+        self.free: deque[Any] = deque()
+        self.has_failed = False
+        self.sequence_numbers = torch.arange(_SEQUENCE_NUMBERS, dtype=torch.int32, device=device).split(1)
+        self._device = device
+        self._stream = stream
+        self._dtype = dtype
+        self._width = width
+        self._blocks: list[tuple[Any, ...]] = []  # This keeps the memory of all slots alive.
+
+    def take(self) -> Any:
+        while True:
+            try:
+                return self.free.popleft()
+            except IndexError:
+                self._grow()
+
+    def check(self) -> None:
+        """Ask CUDA whether the stream has failed, unless a graph is being captured."""
+        try:
+            _current_stream(self._device)
+            self._stream.query()
+        except GraphIsCapturing:
+            pass
+        except RuntimeError:  # A CUDA error is sticky, so the training still gets it from its next call.
+            self.has_failed = True
+
+    def _grow(self) -> None:
+        import torch
+
+        with torch.inference_mode(False):  # Otherwise the slots could be written only in inference mode.
+            self.free.extend(self._new_slots())
+
+    def _new_slots(self) -> list[Any]:
+        raise NotImplementedError
+
+
+class _ScalarPool(_Pool):
+    def _new_slots(self) -> list[_ScalarSlot]:
+        import torch
+
+        count = max(1, min(_BLOCK_SLOTS, _SCALAR_BLOCK_VALUES // self._width))
+        staged = torch.empty((count, self._width), dtype=self._dtype, device=self._device)
+        pinned = _pinned((count, self._width), self._dtype, self._device)
+        arrived = _pinned((count, 1), torch.int32, self._device)
+        self._blocks.append((staged, pinned, arrived))
+        return [_ScalarSlot(self, *rows) for rows in zip(staged, pinned, arrived, strict=True)]
+
+
+class _ArrayPool(_Pool):
+    def _new_slots(self) -> list[_ArraySlot]:
+        import torch
+
+        count = max(1, min(_BLOCK_SLOTS, _ARRAY_BLOCK_VALUES // self._width))
+        pinned = _pinned((count, self._width), self._dtype, self._device)
+        arrived = _pinned((count, 1), torch.int32, self._device)
+        self._blocks.append((pinned, arrived))
+        return [_ArraySlot(self, *rows) for rows in zip(pinned, arrived, strict=True)]
+
+
+_pools: dict[tuple[Any, ...], _Pool] = {}
+"""All trackers share the pools, until the process ends."""
+
+
+def _take_slot(kind: type[_Pool], device: Any, stream: Any, dtype: Any, width: int) -> Any:
+    # Each stream has its own pools, since new device memory is safe only on the stream that allocated it.
+    name = kind, device, stream, dtype, width
+    pool = _pools.get(name) or _pools.setdefault(name, kind(device, stream, dtype, width))
+    return pool.take()
+
+
+# The calls into CUDA
 
 
 def _current_stream(device: Any) -> Any:
@@ -54,7 +298,7 @@ def _current_stream(device: Any) -> Any:
 def _pinned(shape: tuple[int, int], dtype: Any, device: Any) -> Any:
     import torch
 
-    with torch.cuda.device(device):  # or pinning might open a context on device 0
+    with torch.cuda.device(device):  # Otherwise pinning might open a context on device 0.
         return torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=True)
 
 
@@ -62,216 +306,18 @@ def _send(pinned: Any, source: Any) -> None:
     pinned.copy_(source, non_blocking=True)
 
 
-class _Slot:
-    """Room for one call's tensors of one dtype. It belongs to one snapshot, or to its ring."""
-
-    def __init__(self, ring: _Ring, staged: Any, pinned: Any, arrived: Any) -> None:
-        self.ring = ring
-        self._whole = self._staged, self._pinned = staged, pinned
-        self._arrived = arrived
-        self._arrived_array = arrived.numpy()
-        self._count = len(staged)
-        self._sequence = 0
-
-    def fill(self, scalars: list[Any]) -> None:
-        import torch
-
-        if len(scalars) != self._count:
-            self._count = len(scalars)
-            self._staged, self._pinned = (whole[: self._count] for whole in self._whole)
-        self._sequence = (self._sequence + 1) % _SEQUENCE
-        torch.stack(scalars, out=self._staged)  # in stream order, so later in-place changes come too late
-        _send(self._pinned, self._staged)
-        _send(self._arrived, self.ring.sequence_numbers[self._sequence])
-
-    def read(self) -> list[float] | None:
-        return self._pinned.tolist() if self._arrived_array[0] == self._sequence else None
-
-
-class _ArraySlot:
-    """Room for one flat tensor. It needs none on the device, since the tensor is a copy already."""
-
-    def __init__(self, ring: _ArrayRing, pinned: Any, arrived: Any) -> None:
-        self.ring = ring
-        self._pinned = pinned
-        self._pinned_array = pinned.numpy()
-        self._arrived = arrived
-        self._arrived_array = arrived.numpy()
-        self._count = self._sequence = 0
-
-    def fill(self, flat: Any) -> None:
-        self._count, self._sequence = len(flat), (self._sequence + 1) % _SEQUENCE
-        _send(self._pinned[: self._count], flat)
-        _send(self._arrived, self.ring.sequence_numbers[self._sequence])
-
-    def read(self) -> Any:
-        return self._pinned_array[: self._count].copy() if self._arrived_array[0] == self._sequence else None
-
-
-class _Ring:
-    """Owns the slots of one stream, dtype and width. Threads that log take them; the reader gives them back.
-
-    It grows when all are in use, since waiting for one would be waiting for the GPU. It never frees any,
-    because freeing pinned memory is a CUDA call, which any thread's garbage collection might then make.
-    """
-
-    def __init__(self, device: Any, stream: Any, dtype: Any, width: int) -> None:
-        import torch
-
-        self.free: deque[Any] = deque()
-        self.has_failed = False
-        self.sequence_numbers = torch.arange(_SEQUENCE, dtype=torch.int32, device=device).split(1)
-        self._device = device
-        self._stream = stream
-        self._dtype = dtype
-        self._width = width
-        self._blocks: list[tuple[Any, ...]] = []
-
-    def take(self) -> Any:
-        while True:
-            try:
-                return self.free.popleft()
-            except IndexError:
-                self._grow()
-
-    def check(self) -> None:
-        try:
-            _current_stream(self._device)
-            self._stream.query()
-        except GraphIsCapturing:
-            pass
-        except RuntimeError:  # it lasts, so the training gets it too, from its next CUDA call
-            self.has_failed = True
-
-    def _grow(self) -> None:
-        import torch
-
-        count = max(1, min(_BLOCK_SLOTS, _BLOCK_VALUES // self._width))
-        with torch.inference_mode(False):  # or the slots could be written only in inference mode
-            block = (
-                torch.empty((count, self._width), dtype=self._dtype, device=self._device),
-                _pinned((count, self._width), self._dtype, self._device),
-                _pinned((count, 1), torch.int32, self._device),
-            )
-            self._blocks.append(block)
-            self.free.extend([_Slot(self, *parts) for parts in zip(*block, strict=True)])
-
-
-class _ArrayRing(_Ring):
-    def _grow(self) -> None:
-        import torch
-
-        count = max(1, min(_BLOCK_SLOTS, _ARRAY_BLOCK_VALUES // self._width))
-        with torch.inference_mode(False):
-            block = (
-                _pinned((count, self._width), self._dtype, self._device),
-                _pinned((count, 1), torch.int32, self._device),
-            )
-            self._blocks.append(block)
-            self.free.extend([_ArraySlot(self, *parts) for parts in zip(*block, strict=True)])
-
-
-_rings: dict[tuple[Any, ...], _Ring] = {}
-"""All trackers share them, until the process ends."""
-
-
-def _take_slot(kind: type[_Ring], device: Any, stream: Any, dtype: Any, width: int) -> Any:
-    name = kind, device, stream, dtype, width
-    return (_rings.get(name) or _rings.setdefault(name, kind(device, stream, dtype, width))).take()
-
-
-class Snapshot:
-    """Numbers and one-element tensors as they are now, readable once the devices get that far.
-
-    The thread that logs makes it, and one reader at a time may `read`. It holds none of the tensors.
-    """
-
-    def __init__(self, row: list[Any]) -> None:
-        import torch
-
-        self.numbers: list[float] = []
-        """With 0 for each tensor that has not been read."""
-        self.size = 0
-        """The bytes that it holds on the host, beside the numbers."""
-        alike: dict[tuple[Any, Any], list[int]] = {}
-        for place, value in enumerate(row):
-            if isinstance(value, torch.Tensor):
-                alike.setdefault((value.device, value.dtype), []).append(place)
-                value = 0
-            self.numbers.append(float(value))
-        self.device = next(iter(alike))[0]
-        streams = {device: _current_stream(device) for device in {device for device, _ in alike}}
-        self._thread = threading.get_ident()
-        self._unread: list[tuple[_Slot, list[int]]] = []
-        for (device, dtype), places in alike.items():
-            # Each stream has its own rings: new device memory is safe only on the stream that allocated it.
-            slot = _take_slot(_Ring, device, streams[device], dtype, 1 << (len(places) - 1).bit_length())
-            tensors = [row[place].detach() for place in places]
-            slot.fill([tensor.reshape(()) if tensor.dim() else tensor for tensor in tensors])
-            self._unread.append((slot, places))
-            self.size += _SLOT_BYTES + 64 * len(places)
-
-    @property
-    def has_failed(self) -> bool:
-        return any(slot.ring.has_failed for slot, _ in self._unread)
-
-    def check(self) -> None:
-        """Ask CUDA whether the values can still come. Only the thread that logged them does so."""
-        if threading.get_ident() == self._thread:
-            for slot, _ in list(self._unread):
-                slot.ring.check()
-
-    def read(self) -> bool:
-        """Put into `numbers` what has arrived, with no CUDA call. Returns whether that is all."""
-        while self._unread:
-            slot, places = self._unread[-1]
-            values = slot.read()
-            if values is None:
-                return False
-            for place, value in zip(places, values, strict=True):
-                self.numbers[place] = float(value)
-            self._unread.pop()
-            slot.ring.free.append(slot)
-        return True
-
-
-class ArraySnapshot:
-    """Tensors of one device and dtype as they are now, joined into one flat array. It holds none of them.
-
-    The thread that logs makes it, and one reader at a time may `read`.
-    """
-
-    def __init__(self, tensors: list[Any]) -> None:
-        import torch
-
-        stream = _current_stream(tensors[0].device)
-        flat = for_numpy(torch.cat([tensor.detach().reshape(-1) for tensor in tensors]))
-        unit = 1 << max(len(flat).bit_length() - 3, 6)  # few widths, so that slots are used again
-        width = (len(flat) // unit + 1) * unit
-        self._slot: _ArraySlot = _take_slot(_ArrayRing, flat.device, stream, flat.dtype, width)
-        self._slot.fill(flat)
-        self._values: Any = None
-        self.size: int = _SLOT_BYTES + width * flat.element_size()
-        """The bytes that it holds on the host."""
-
-    def read(self) -> Any:
-        """A NumPy array, or None until it has arrived. It makes no CUDA call."""
-        if self._values is None:
-            self._values = self._slot.read()
-            if self._values is not None:
-                self._slot.ring.free.append(self._slot)
-        return self._values
+# Forked children
 
 
 def never_free(objects: list[Any]) -> None:
-    """Freeing CUDA's memory or events aborts a forked child, so they must outlive even its interpreter."""
+    """Leak `objects` on purpose. Freeing CUDA's memory or events aborts a forked child, even at its exit."""
     if objects:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
 
 
-def _abandon_rings() -> None:
-    never_free(list(_rings.values()))
-    _rings.clear()
+def _abandon_pools() -> None:
+    never_free(list(_pools.values()))
+    _pools.clear()
 
 
-os.register_at_fork(after_in_child=_abandon_rings)
+os.register_at_fork(after_in_child=_abandon_pools)

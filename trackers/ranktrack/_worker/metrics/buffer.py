@@ -1,4 +1,12 @@
-"""The hot path: `log_metrics` packs one row and appends it, with no lock and no I/O."""
+"""The hot path: `log_metrics` packs one row and appends it to a list, with no lock and no I/O.
+
+`Buffer.log` is `log_metrics` itself, and takes a few microseconds. It is written for speed: it is one flat
+function, it compares exact types, and it leaves the wording of errors to a slower path. Measure any change to
+it with `benchmarks/calls.py`. `calls.py` describes the rows.
+
+No lock is needed, since every change to the list is one operation that the GIL makes atomic. None could be
+used, since a signal handler may log while the thread that it has interrupted is inside `log`.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +23,7 @@ import numpy as np
 from ranktrack._model.aggregations import AGGREGATIONS, Reduce
 from ranktrack._model.records import TrackerError
 from ranktrack._model.text import checked_key
+from ranktrack._runtime import timeouts
 from ranktrack._worker import checks
 from ranktrack._worker.checks import NUMBERS
 from ranktrack._worker.compiling import never_traced
@@ -35,22 +44,23 @@ from ranktrack._worker.metrics.calls import (
     unpack,
 )
 
-AUTO = math.nan
-"""Stands for a step that was not given."""
-FULL = 1 << 20
+NO_STEP = math.nan
+"""Stands for a step that was not given. `steps.py` fills it in."""
+FULL_BYTES = 1 << 20
 """`on_full` is called when this many bytes wait, and again for each further quarter of it."""
-PIECE = 2 << 20
-"""`take` hands over about this many bytes at most, or one call."""
+BATCH_BYTES = 2 << 20
+"""`take` hands over at most about this many bytes, or one call, which bounds the size of later arrays."""
 MAX_BYTES = 128 << 20
-"""While this many bytes wait, further calls are dropped, until all those have been taken."""
+"""Once this many bytes wait, further calls are dropped until all of them have been taken."""
 
-_WIDE = 100  # from this many values on, `pack_floats` is faster than a loop
+_WIDE_CALL = 100  # From this many values on, `pack_floats` is faster than a loop.
+# These are globals so that the hot path looks up no attribute.
 _MIN_STEP = -checks.MAX_STEP
 _MAX_STEP = checks.MAX_STEP
 _INF = math.inf
-_ONE = 1
+_DEFAULT_WEIGHT = 1
 _pack_head = packer(0)
-# What a quick path raises for a call that is not for it. A signal handler's own error must get through.
+
 _NOT_QUICK = (
     ArithmeticError,
     AttributeError,
@@ -61,94 +71,79 @@ _NOT_QUICK = (
     ValueError,
     struct.error,
 )
+"""What a quick path raises for a call that it cannot take. A signal handler's own error must get through."""
 
 
 class Buffer:
-    """Owns the calls that have not been processed yet. Any thread may `log`; one at a time may `take`.
+    """Owns the calls that have been logged and not yet taken.
 
-    A call takes the first of three paths that fits: `log` itself for a flat mapping of numbers, `_log_mixed`
-    for other forms, and `_log_carefully` for odd keys and for mistakes.
+    Any thread may `log`. One thread at a time may `take`, which is normally the worker's.
+
+    A call takes the first of three paths that fits, and all three give the same rows:
+
+    - `log` itself takes a flat mapping of plain numbers.
+    - `_log_mixed` takes nested mappings, None and tensors.
+    - `_log_carefully` takes unusual keys, and raises the errors that users see.
     """
 
     def __init__(self, warn: Callable[[str, str], None], on_full: Callable[[], None]) -> None:
+        """`on_full` runs on the thread that logs, to wake the reader or to wait for it."""
         self.keys = Keys(warn)
         self.device: Any = None
         """The GPU that the last logged tensor was on."""
         self.size = 0
-        """The bytes that wait."""
+        """The bytes that wait. It is an estimate, since threads that log at once may lose an update."""
         self.taken = 0
         """How many rows `take` has handed over."""
-        self._dropped = DroppedCalls()
-        # Each row's codes and then its numbers. `+=`, slicing and `del` are atomic, and need no loop.
+        self._dropped = _DroppedCalls()
+        # Each row is two items: its codes, and then its packed numbers or a `Snapshot` of GPU tensors.
         self._rows: list[Any] = []
         self._layouts = self.keys.layouts
         self._shapes = self.keys.shapes
-        self._full = self._next_full = FULL
+        self._full = FULL_BYTES
+        self._next_full = FULL_BYTES  # Below this size, the hot path appends with no further check.
         self._warn = warn
         self._on_full = on_full
 
-    @property
-    def waiting(self) -> int:
-        """How many rows have not been taken."""
-        return len(self._rows) // 2
-
-    def set_limit(self, size: int) -> None:
-        self._full = self._next_full = size
-
-    def clear(self) -> None:
-        self._rows.clear()
-        self.size = 0
-
-    def has_taken_all_before(self, moment: float) -> bool:
-        return (self.oldest_time() or moment) >= moment
-
-    def oldest_time(self) -> float | None:
-        """When the first row that has not been taken was logged."""
-        first = self._rows[1:2]
-        return _head(first[0])[TIME] if first else None
-
-    def newest_time(self) -> float | None:
-        last = self._rows[-1:]
-        return _head(last[0])[TIME] if last else None
-
-    def check_device(self) -> None:
-        """If the oldest row has waited a second for its GPU, find out whether that has failed."""
-        for row in self._rows[1:2]:
-            if isinstance(row, Snapshot) and row.numbers[TIME] < time() - 1:
-                row.check()
+    # Logging, on any thread
 
     @never_traced
     def log(
-        self, values: Mapping[str, Any], step: Any = None, *, weight: Any = _ONE, reduce: Reduce = "mean"
+        self,
+        values: Mapping[str, Any],
+        step: Any = None,
+        *,
+        weight: Any = _DEFAULT_WEIGHT,
+        reduce: Reduce = "mean",
     ) -> None:
         try:
             if type(step) is int and _MIN_STEP < step < _MAX_STEP:
-                at: float = step
+                row_step: float = step
             else:
-                at = AUTO if step is None else checks.checked_step(step, "")
+                row_step = NO_STEP if step is None else checks.checked_step(step, "")
             packed = None
-            if weight is _ONE or (type(weight) in NUMBERS and 0 <= weight < _INF):
+            if weight is _DEFAULT_WEIGHT or (type(weight) in NUMBERS and 0 <= weight < _INF):
                 row = values.values()
-                if len(row) < _WIDE or (floats := pack_floats(list(row))) is None:
-                    for value in row:  # packing a GPU tensor would wait for it
+                if len(row) < _WIDE_CALL or (floats := pack_floats(list(row))) is None:
+                    for value in row:  # The types are checked, since packing a GPU tensor would wait for it.
                         if type(value) is not float and type(value) not in NUMBERS:
                             break
                     else:
                         keys = tuple(values)
                         codes, pack, size = self._layouts[reduce].get(keys) or self.keys.layout(keys, reduce)
-                        packed = pack(at, time(), weight, *row)
+                        packed = pack(row_step, time(), weight, *row)
                 else:
                     keys = tuple(values)
                     codes, _, size = self._layouts[reduce].get(keys) or self.keys.layout(keys, reduce)
-                    packed = _pack_head(at, time(), weight) + floats
-                    if len(packed) != 2 * len(codes):  # another thread has changed the mapping
+                    packed = _pack_head(row_step, time(), weight) + floats
+                    if len(packed) != 2 * len(codes):  # Another thread has changed the mapping.
                         raise ValueError
         except _NOT_QUICK:
-            pass  # not handled here, so that an error for the user has no confusing context
+            pass  # The careful path runs outside this block, so that its error has no confusing context.
         else:
             if packed is None:
-                self._log_mixed(values, step, weight, reduce, at)
-            elif (total := self.size + size) < self._next_full:
+                self._log_mixed(values, step, weight, reduce, row_step)
+            elif (total := self.size + size) < self._next_full:  # This is `_append`, without the call.
                 self.size = total
                 self._rows += codes, packed
             else:
@@ -157,14 +152,15 @@ class Buffer:
         self._log_carefully(values, step, weight, reduce)
 
     def log_phase(self, layout: Layout, seconds: float | None) -> None:
-        """At the key's next step. None only counts the step."""
+        """Log a phase's duration at its key's next step. With None, only the step is counted."""
         if seconds is None:
-            self._append_absent(layout, AUTO, time())
+            self._append_absent(layout, NO_STEP, time())
         else:
-            self._append(layout[0], layout[1](AUTO, time(), 1.0, seconds), layout[2])
+            codes, pack, size = layout
+            self._append(codes, pack(NO_STEP, time(), 1.0, seconds), size)
 
-    def _log_mixed(self, values: Any, step: object, weight: Any, reduce: Reduce, at: float) -> None:
-        """Nested mappings, None and tensors. `at` is the checked step."""
+    def _log_mixed(self, values: Any, step: object, weight: Any, reduce: Reduce, row_step: float) -> None:
+        """Take a call with nested mappings, None or tensors. `row_step` is `step`, already checked."""
         parts: list[Any] = []
         numbers: list[Any] = []
         packed: bytes | Snapshot | None = None
@@ -172,49 +168,55 @@ class Buffer:
             on_gpu = take_apart(values, parts, numbers, 0)
             shape = tuple(parts)
             given, absent = self._shapes[reduce].get(shape) or self.keys.layouts_of_shape(shape, reduce)
-            if weight is not _ONE:
+            if weight is not _DEFAULT_WEIGHT:
                 weight = checks.checked_weight(weight, "")
                 on_gpu |= type(weight) is not float
             now = time()
-            if given and not on_gpu:
-                packed = given[1](at, now, weight, *numbers)
-            elif given:
-                packed = self._snapshot(given[0], [at, now, weight, *numbers])
+            if given:
+                codes, pack, size = given
+                if on_gpu:
+                    packed = self._snapshot(codes, [row_step, now, weight, *numbers])
+                else:
+                    packed = pack(row_step, now, weight, *numbers)
         except _NOT_QUICK:
             pass
         else:
-            if given and packed:
-                self._append(given[0], packed, given[2])
+            if packed:
+                self._append(codes, packed, size)
             if absent:
-                self._append_absent(absent, at, now)
+                self._append_absent(absent, row_step, now)
             return
         self._log_carefully(values, step, weight, reduce)
 
     def _log_carefully(self, values: object, step: object, weight: Any, reduce: Reduce) -> None:
-        """Takes any call, slowly, and names what is wrong with it."""
+        """Take any call, slowly, or raise a `TrackerError` that says what is wrong with it."""
         flat = {checked_key(key, "metric key"): value for key, value in checks.flatten(values).items()}
-        named = repr(next(iter(flat), "no metric")) + (" and others" if len(flat) > 1 else "")
+        named = repr(next(iter(flat), "no metric"))
+        if len(flat) > 1:
+            named += " and others"
         if not isinstance(reduce, str) or reduce not in AGGREGATIONS:
             raise TrackerError(f"reduce={reduce!r} for {named}: choose from {', '.join(AGGREGATIONS)}")
         weight = checks.checked_weight(weight, named)
-        at = AUTO if step is None else checks.checked_step(step, named)
+        row_step = NO_STEP if step is None else checks.checked_step(step, named)
         given = {k: checks.number(v, f"the metric {k!r}") for k, v in flat.items() if v is not None}
-        keys = tuple(key for key in given if self.keys.add(key, reduce))
-        if keys:
-            codes, pack, size = self.keys.layout(keys, reduce)
-            numbers = [at, time(), weight, *map(given.get, keys)]
+
+        given_keys = tuple(key for key in given if self.keys.add(key, reduce))
+        if given_keys:
+            codes, pack, size = self.keys.layout(given_keys, reduce)
+            numbers = [row_step, time(), weight, *map(given.get, given_keys)]
             on_gpu = not NUMBERS.issuperset(map(type, numbers))
             packed = self._snapshot(codes, numbers) if on_gpu else pack(*numbers)
             if packed:
                 self._append(codes, packed, size)
-        keys = tuple(key for key in flat if key not in given and self.keys.add(key, reduce))
-        if keys:
-            self._append_absent(self.keys.layout(keys, reduce), at, time())
+        absent_keys = tuple(key for key in flat if key not in given and self.keys.add(key, reduce))
+        if absent_keys:
+            self._append_absent(self.keys.layout(absent_keys, reduce), row_step, time())
 
     def _snapshot(self, codes: bytes, numbers: list[Any]) -> Snapshot | None:
-        if 4 * len(numbers) != len(codes):  # another thread has changed the mapping
+        """Start to copy a row's GPU tensors to the host. Returns None if the call is dropped or skipped."""
+        if 4 * len(numbers) != len(codes):  # Another thread has changed the mapping.
             raise ValueError
-        if self._must_drop():  # here, since a snapshot that is dropped would hold its slots for ever
+        if self._must_drop():  # A snapshot that was made and then dropped would hold its slots for ever.
             self._drop(codes, numbers[STEP])
             return None
         try:
@@ -229,10 +231,10 @@ class Buffer:
         self.device = snapshot.device
         return snapshot
 
-    def _append_absent(self, layout: Layout, at: float, now: float) -> None:
-        """None becomes a weight of 0: the step is counted, and nobody waits for this rank's value."""
+    def _append_absent(self, layout: Layout, step: float, now: float) -> None:
+        """Append Nones as a row of weight 0. Its step counts, so nobody waits for this rank's values."""
         codes, _, size = layout
-        self._append(codes, _pack_head(at, now, 0.0).ljust(2 * len(codes), b"\0"), size)
+        self._append(codes, _pack_head(step, now, 0.0).ljust(2 * len(codes), b"\0"), size)
 
     def _append(self, codes: bytes, packed: bytes | Snapshot, size: int) -> None:
         if isinstance(packed, Snapshot):
@@ -243,10 +245,11 @@ class Buffer:
         self.size += size
         self._rows += codes, packed
         if self.size >= self._next_full:
-            self._next_full = min(self.size + FULL // 4, MAX_BYTES)
+            self._next_full = min(self.size + FULL_BYTES // 4, MAX_BYTES)
             self._on_full()
 
     def _must_drop(self) -> bool:
+        """Dropping goes on until the buffer is empty, so that it leaves one gap and keeps the order."""
         return self.size >= MAX_BYTES or bool(self._dropped)
 
     def _drop(self, codes: bytes, step: float) -> None:
@@ -258,22 +261,56 @@ class Buffer:
         )
         self._on_full()
 
-    def take(self, *, skip_stuck: bool = False) -> Calls | None:
-        """The oldest calls, up to `PIECE` bytes and up to the first that a GPU has not reached.
+    def _first_key(self, codes: bytes) -> str:
+        key, _ = self.keys.by_number[key_numbers(codes)[0]]
+        return key
 
-        With `skip_stuck`, such a call is handed over with a weight of 0.
+    # Looking at what waits, on any thread. A slice cannot fail if another thread has just emptied the list.
+
+    @property
+    def waiting(self) -> int:
+        """How many rows have not been taken."""
+        return len(self._rows) // 2
+
+    def oldest_time(self) -> float | None:
+        """Return when the oldest row that waits was logged, or None if no row waits."""
+        oldest = self._rows[1:2]
+        return _head(oldest[0])[TIME] if oldest else None
+
+    def newest_time(self) -> float | None:
+        newest = self._rows[-1:]
+        return _head(newest[0])[TIME] if newest else None
+
+    def has_taken_all_before(self, moment: float) -> bool:
+        """Return whether all that was logged before `moment`, a `time.time()`, has been taken."""
+        oldest = self.oldest_time()
+        return oldest is None or oldest >= moment
+
+    def check_device(self) -> None:
+        """If the oldest row has waited long for its GPU, find out whether that GPU has failed."""
+        for row in self._rows[1:2]:
+            if isinstance(row, Snapshot) and row.numbers[TIME] < time() - timeouts.WORKER_GPU_HEALTH_CHECK:
+                row.check()
+
+    # Taking, on one thread at a time
+
+    def take(self, *, skip_stuck: bool = False) -> Calls | None:
+        """Remove and return the oldest calls, or None if none is ready.
+
+        It stops at `BATCH_BYTES`, and at the first call whose GPU has not delivered its values. With
+        `skip_stuck`, such a call is handed over with a weight of 0.
         """
         rows = self._rows
-        piece = rows[: 2 * (PIECE // ROW_OVERHEAD)]
-        codes = piece[::2]
-        packed = piece[1::2]
-        if self.size > PIECE:
+        batch = rows[: 2 * (BATCH_BYTES // ROW_OVERHEAD)]
+        codes = batch[::2]
+        packed = batch[1::2]
+        if self.size > BATCH_BYTES:
             sizes = itertools.accumulate(map(row_bytes, codes))
-            del packed[max(1, bisect.bisect(list(sizes), PIECE)) :]
+            del packed[max(1, bisect.bisect(list(sizes), BATCH_BYTES)) :]
+        size = 0
         try:
             numbers = b"".join(packed)
-            size = 0
-        except TypeError:  # there are snapshots among them
+        except TypeError:  # Some rows are snapshots. Trying is quicker than looking for them.
             size = self._read_snapshots(codes, packed, skip_stuck)
             numbers = b"".join(packed)
         count = len(packed)
@@ -283,60 +320,73 @@ class Buffer:
         del rows[: 2 * count]
         self.taken += count
         size += len(joined_codes) + len(numbers) + count * ROW_OVERHEAD
-        # The sum takes no lock, so it starts anew whenever it can.
+        # The size may have drifted, since no lock guards it, so it starts from 0 whenever it can.
         self.size = self.size - size if rows else 0
-        self._next_full = 0 if self._dropped else self._full  # so that the quickest path drops too
+        # While calls are dropped, a limit of 0 sends the hot path through `_append`, which drops them.
+        self._next_full = 0 if self._dropped else self._full
         return unpack(joined_codes, numbers)
 
     def take_dropped(self) -> Calls | None:
-        """The keys and steps of the calls that were dropped, once all before them have been taken."""
+        """Return the keys and steps of the dropped calls, once all calls before them have been taken."""
         if self._rows or not self._dropped:
             return None
-        dropped, self._dropped, self._next_full = self._dropped, DroppedCalls(), self._full
+        dropped = self._dropped
+        self._dropped = _DroppedCalls()
+        self._next_full = self._full
         return dropped.as_calls()
 
+    def set_limit(self, size: int) -> None:
+        """Have `on_full` called when `size` bytes wait. With 0, the very next call triggers it."""
+        self._full = size
+        self._next_full = size
+
+    def clear(self) -> None:
+        self._rows.clear()
+        self.size = 0
+
     def _read_snapshots(self, codes: list[bytes], packed: list[Any], skip_stuck: bool) -> int:
-        """Pack them in place, and cut `packed` at the first that must wait. Returns the bytes they held."""
+        """Replace the snapshots in `packed` by bytes, and cut the list at the first that must still wait.
+
+        Returns the bytes that the replaced snapshots held.
+        """
         size = 0
-        for place, row in enumerate(packed):
+        for index, row in enumerate(packed):
             if not isinstance(row, Snapshot):
                 continue
             numbers = row.numbers
             if row.read():
-                if not checks.is_valid_weight(numbers[WEIGHT]):
-                    key = self._first_key(codes[place])
+                if not checks.is_valid_weight(numbers[WEIGHT]):  # A GPU weight can be checked only here.
+                    key = self._first_key(codes[index])
                     self._warn(
                         f"skipped a value of {key!r} with the weight {numbers[WEIGHT]}", f"weight {key}"
                     )
                     numbers[WEIGHT] = 0
             elif skip_stuck or row.has_failed:
-                key = self._first_key(codes[place])
+                key = self._first_key(codes[index])
                 self._warn(f"dropped values that the GPU never finished, first of {key!r}", "gpu")
                 numbers[WEIGHT] = 0
             else:
-                del packed[place:]
+                del packed[index:]
                 break
-            packed[place] = struct.pack(f"{len(numbers)}d", *numbers)
+            packed[index] = struct.pack(f"{len(numbers)}d", *numbers)
             size += row.size
         return size
 
-    def _first_key(self, codes: bytes) -> str:
-        return self.keys.by_number[key_numbers(codes)[0]][0]
-
 
 def _head(row: bytes | Snapshot) -> list[float]:
+    """Return a list that begins with the row's step, time and weight."""
     return row.numbers if isinstance(row, Snapshot) else list(struct.unpack_from("3d", row))
 
 
-# MERGED from dropped: What is kept of the calls that a full buffer drops, so that later steps and points
-# stay right.
+class _DroppedCalls:
+    """Counts the values that a full buffer drops, so that later automatic steps and points stay right.
 
-
-class DroppedCalls:
-    """The threads that log add to it, until the buffer hands it over to be read."""
+    The threads that log add to it, until the buffer hands it over to be read.
+    """
 
     def __init__(self) -> None:
-        self._by_key: dict[int, tuple[int, float, float]] = {}  # how many, the first step and the last
+        # For each key, this has the number of values, the first step and the last step.
+        self._by_key: dict[int, tuple[int, float, float]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._by_key)
@@ -347,11 +397,21 @@ class DroppedCalls:
             self._by_key[key] = count + 1, first, step
 
     def as_calls(self) -> Calls:
-        """A call of weight 0 for each value. Those before a key's last are all put at its first step."""
-        keys, (counts, firsts, lasts) = list(self._by_key), np.array(list(self._by_key.values())).T
+        """Make a call of weight 0 for each value. All but a key's last one are put at its first step."""
+        keys = list(self._by_key)
+        counts, firsts, lasts = np.array(list(self._by_key.values())).T
         counts = counts.astype(np.intp)
         steps = firsts.repeat(counts)
         steps[counts.cumsum() - 1] = lasts
         zeros = np.zeros(len(steps))
-        places = np.arange(len(steps))
-        return Calls(steps, zeros, zeros, places, places, places, np.repeat(keys, counts), zeros)
+        indexes = np.arange(len(steps))
+        return Calls(
+            step=steps,
+            time=zeros,
+            weight=zeros,
+            layout=indexes,  # No two calls may seem to have one layout, since their keys may differ.
+            reduction=indexes,  # Nothing reads the reduction of a dropped call.
+            call=indexes,
+            key=np.repeat(keys, counts),
+            value=zeros,
+        )

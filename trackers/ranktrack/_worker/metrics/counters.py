@@ -1,26 +1,27 @@
-"""Which epoch each call is in, when a script's steps begin again, as batch numbers do.
+"""Decides which keys share a step variable, so that they begin a new epoch together.
 
-A key that is logged in few calls cannot tell by its own steps. So keys that are logged together share a
-`StepCounter`, which stands for the script's variable, and they go back together:
+A key that is logged in few calls cannot tell from its own steps that the batch number has begun again. So
+keys that are logged together share a `StepCounter`, which stands for the script's variable:
 
-- Keys are together if they are in one call, or in calls that follow each other with the same step.
-- Only a key whose own step goes back takes its counter back.
-- A key that is out of step with its counter has another variable, and gets a counter of its own.
-- A steady key, one that is logged often or regularly, knows its own epochs. If its counter goes back without
-  it, it stays behind on a copy, and the two join again only if they come to the same visit.
-- So a call can have two counters, as when training and validation share a key. The call's other keys follow
-  the one that has gone back less often.
+1. Keys are together if they are in one call, or in consecutive calls with the same step.
+2. A counter goes back only with a key whose own step goes back.
+3. A key that is out of step with its counter has another variable, and gets a counter of its own.
+4. A *steady* key, which is one that is logged often or regularly, knows its own epochs. If its counter goes
+   back without it, the key stays behind on a copy. The two merge again only if they reach the same visit.
+5. So one call can have two counters, as when training and validation share a key. The call's other keys
+   follow the counter that has gone back less often.
 
-    a new epoch   steps  0 1 3 4   0 1 2 3 4 5        a rollback   steps  0 ... 7 8 9   8 9   10 11
-                  visits 0 0 0 0   1 1 1 1 1 1                     visits 0 ... 0 0 0   1 1    0  0
+A rank knows of an epoch only through what it logs. So points can be paired wrongly if a rank logs next to
+nothing in an epoch, skips a steady key for a whole epoch, or shares a key between loops that only some ranks
+run. Such a script should count its steps across epochs, or call `all_reduce` between them.
 
-Ranks that disagree on whether an epoch has begun would split all later points. So in doubt it is a rollback,
-and steps far beyond all earlier ones are first visits in any case.
+`StepCounters.follow_call` applies these rules to one call, and is the place to change them. The second half
+of the class is shortcuts for many calls at once. Each gives up unless all steps simply rise, and
+`tests/coordinator` checks their results against `follow_call` on random scripts.
 """
 
 from __future__ import annotations
 
-import copy
 import itertools
 import math
 from typing import NamedTuple
@@ -29,498 +30,409 @@ import numpy as np
 
 from ranktrack._model.arrays import Floats, Indexes, lengths_of, sort_order, starts_of, widened
 from ranktrack._worker.metrics.calls import Calls
-from ranktrack._worker.metrics.visits import RECENT, AscendingSteps
+from ranktrack._worker.metrics.visits import MAX_FIRST_STEP, RECENT, StepCounter
 
 VISIT, EPOCH = range(2)
-"""The rows that `StepCounters.follow` returns. A value whose visit is the higher may yet be a stray one."""
+"""The two rows of what `StepCounters.follow` returns: each value's `StepCounter.visit` and `.epoch`."""
 
-_START_STRIDES, _START_SHARE = 4.5, 0.25  # An epoch begins within both of these of the lowest step.
-# Shuffled steps hardly ever ascend for this long, or for the shorter length with few gaps.
-_ORDERLY_LENGTH = 6
-_ORDERLY_LENGTH_IF_DENSE = 4
-_FIRST_STEPS = 1  # All counters begin at 0 or 1, so meeting there shows nothing.
-_NEW_CALLS = 2  # A counter with no more calls than this has had no chance to see the epochs.
+_NONE = -1  # It stands for no counter, or for no layout.
 _REGULAR_LENGTH = 4  # A rare key hardly ever has this many steps spread evenly over an epoch.
-_MAX_LATEST = 8
-_MAX_PLAIN_COUNTERS = 64
-_FEW_LAYOUTS = 8
-_MAX_UNNOTED = 256
-_FEW_CALLS = 16
-_FEW_KEYS = 100
-_NONE = -1
+_MAX_LATEST = 8  # A new key looks for its counter among this many that were used last.
+
+# These only choose the quickest way, and change no result.
+_MAX_SHORTCUT_COUNTERS = 64  # Each counter in a shortcut costs a pass over all values.
+_MAX_SHORTCUT_LAYOUTS = 8  # Each layout in a shortcut costs a pass over all calls.
+_MAX_DEFERRED_BATCHES = 256  # This bounds the steps that `_follow_one_layout` keeps in memory.
+_FEW_CALLS = 16  # So few calls are followed one by one rather than halved again.
+_FEW_KEYS = 100  # For so few keys, a set is quicker than two NumPy calls.
 
 
-class StepCounter:
-    """The steps that one of the script's variables has had."""
-
-    def __init__(self, step: float) -> None:
-        self.calls = 0
-        self.visit = 0
-        """That of the calls at the present step."""
-        self.epoch = 0
-        """How many new epochs have gone on for long enough to be certain."""
-        self.is_firm = False
-        """Whether it has parted from another counter, and so cannot be talked into that one's visit."""
-        self.stretch = AscendingSteps.at(step)
-        """Its steps since it last went back."""
-        self._lowest = step
-        self._highest = -math.inf  # of the earlier stretches
-        self._is_certain_from: float | None = None  # Until this step, a new epoch may be a stray value.
-        self._epoch_ends_at = -math.inf  # Beyond this step, even a new epoch gives first visits.
-        self._is_shuffled = False  # It has gone back to a new step, with no long ascent since.
-
-    @property
-    def step(self) -> float:
-        return self.stretch.last
-
-    @property
-    def progress(self) -> tuple[int, int]:
-        """Equal for counters that give the same visit now, and will after they next go back."""
-        return max(self.visit, self.epoch), self.visit
-
-    def plain_steps(self, steps: Floats) -> Floats | None:
-        """The new ones among these calls' steps, or None unless the calls change nothing but the step."""
-        if self.visit > self.epoch or (self.visit and steps[-1] > self._highest):
-            return None
-        moves = steps - np.concatenate([[self.step], steps[:-1]])
-        return steps[moves > 0] if moves.min() >= 0 else None
-
-    def is_near(self, step: float) -> bool:
-        """Whether the counter could come to `step` next."""
-        span = max(self._highest, self.step) - self._lowest
-        return 0 <= step - self.step <= max(span / 2, 1)
-
-    def has_gone_back_without(self, step: float) -> bool:
-        """Whether a key at `step` has gone on from where the counter was before it went back."""
-        return self.visit > 0 and step > max(self._highest, self.step) and not self.is_near(step)
-
-    def is_apart(self, other: StepCounter) -> bool:
-        return self.is_firm and other.is_firm and self.progress != other.progress
-
-    def has_met(self, previous: StepCounter) -> bool:
-        """Whether this counter and that of the previous call are one variable of the script.
-
-        If they are in different epochs, they meet by chance, unless one is too new to have seen the epochs.
-        """
-        if self.step != previous.step or self.is_apart(previous):
-            return False
-        if self.step <= _FIRST_STEPS:
-            return self.calls <= _NEW_CALLS and previous.visit > 0
-        return self.progress == previous.progress or min(self.calls, previous.calls) <= _NEW_CALLS
-
-    def extend(self, plain_steps: Floats, calls: int) -> None:
-        self.calls += calls
-        self.stretch.length += max(len(plain_steps) - RECENT, 0)
-        self.stretch.extend(plain_steps[-RECENT:].tolist())
-
-    def move(self, step: float) -> None:
-        self.calls += 1
-        if step < self.step:
-            self._go_back(step)
-        elif step > self.step:
-            self._go_on(step)
-
-    def copy(self) -> StepCounter:
-        other = copy.copy(self)
-        other.stretch = copy.copy(self.stretch)
-        return other
-
-    def branch(self, step: float, visit: int) -> StepCounter:
-        """A copy for keys that are out of step. `visit` is the one with which they last went back."""
-        other = self.copy()
-        other.calls = max(self.calls, _NEW_CALLS)  # With the present call, it is no longer new.
-        other.is_firm = False
-        if visit < self.visit:
-            other.visit = other.epoch = visit
-            other._is_certain_from = None
-        if step < self.step:
-            other.stretch = AscendingSteps.at(step)
-        return other
-
-    def _go_on(self, step: float) -> None:
-        self.stretch.extend([step])
-        if step > self._highest:
-            self._is_certain_from = None
-            self.visit = self.epoch if step <= self._epoch_ends_at else 0
-        elif self._is_certain_from is not None and (
-            step >= self._is_certain_from or self.stretch.length >= RECENT
-        ):
-            self._is_certain_from = None
-            self.epoch = self.visit
-            span = self._highest - self._lowest
-            self._epoch_ends_at = self._highest + max(span, RECENT * _stride(self.stretch))
-
-    def _go_back(self, step: float) -> None:
-        stretch = self.stretch
-        self._highest = max(self._highest, stretch.last)
-        if stretch.length >= RECENT:
-            self._is_shuffled = False
-        is_repeat = stretch.holds(step) or (self._lowest <= step < stretch.first and not self._is_shuffled)
-        leeway = _START_STRIDES * _stride(stretch)
-        share = _START_SHARE * (self._highest - self._lowest)
-        is_at_start = self._lowest - leeway <= step <= self._lowest + min(leeway, share)
-        is_plausible = is_repeat or _is_orderly(stretch) or self.epoch > 0
-        is_new_epoch = is_at_start and is_plausible and not self._is_shuffled
-        if not (is_new_epoch or is_repeat):
-            self._is_shuffled = True
-            self.visit = self.epoch
-        elif stretch.length > 1:
-            self.visit = max(self.visit, self.epoch) + 1
-        else:  # One stray value was no epoch.
-            self.visit = max(self.visit, self.epoch + 1)
-        self._is_certain_from = (step + self._highest) / 2 if is_new_epoch else None
-        self._lowest = min(self._lowest, step)
-        self.stretch = AscendingSteps.at(step)
-
-
-def _stride(stretch: AscendingSteps) -> float:
-    """On average."""
-    return (stretch.last - stretch.first) / max(stretch.length - 1, 1)
-
-
-def _is_orderly(stretch: AscendingSteps) -> bool:
-    if stretch.length >= _ORDERLY_LENGTH:
-        return True
-    gaps = (b - a for a, b in itertools.pairwise(stretch.recent))
-    return stretch.length >= _ORDERLY_LENGTH_IF_DENSE and _stride(stretch) < 1.7 * min(gaps)
-
-
-class _Ascent(NamedTuple):
-    """The steps of some keys in some calls. Each field is one number for all keys, or has one for each."""
+class _KeySteps(NamedTuple):
+    """Sums up the rising steps of some keys. Each field is one number for all keys, or has one for each."""
 
     first: Floats | float
     last: Floats | float
     length: Indexes | int = 1
-    least_gap: Floats | float = math.inf
+    smallest_gap: Floats | float = math.inf
 
     @classmethod
-    def of(cls, steps: Floats) -> _Ascent:
+    def of(cls, steps: Floats) -> _KeySteps:
         gaps = steps[1:] - steps[:-1]
         gaps = gaps[gaps > 0]
         return cls(steps[0], steps[-1], len(gaps) + 1, gaps.min(initial=np.inf))
 
 
 class StepCounters:
-    """Knows each key's counter on one rank. Only the worker's thread calls it.
-
-    `follow_call` has the rules. The other ways to follow calls are shortcuts for those that only go on.
-    """
+    """Owns one rank's counters, and knows which one each key has. Only the worker's thread calls it."""
 
     def __init__(self) -> None:
-        self._counters: dict[int, StepCounter] = {}  # by number, those that have had a call in this round
-        self._numbers = itertools.count()
-        self._latest: dict[int, None] = {}  # the counters of the latest calls, the newest last
+        # A counter is known by its id, and is here only if it has had a call in this round.
+        self._counters: dict[int, StepCounter] = {}
+        self._ids = itertools.count()
+        self._latest: dict[int, None] = {}  # This ordered set has the latest calls' counters, newest last.
         self._call_count = 0
-        # The latest calls, if they had one layout. Noting them for each key can wait.
-        self._alike_layout = _NONE
-        self._alike_keys = np.empty(0, np.intp)
-        self._alike_steps: list[Floats] = []
-        self._number_of = np.empty(0, np.intp)  # by key, as are the rest
+
+        # These arrays have an item for each key number.
+        self._counter_of = np.empty(0, np.intp)
         self._last_step = np.empty(0)
         self._last_call = np.empty(0, np.intp)
-        self._length = np.empty(0, np.intp)  # This and the next are of its steps since it went back.
-        self._least_gap = np.empty(0)
-        self._visit_on_return = np.empty(0, np.intp)
+        self._length = np.empty(0, np.intp)  # It counts the key's steps since it last went back.
+        self._smallest_gap = np.empty(0)  # It is the smallest gap between those steps.
+        self._visit_on_return = np.empty(0, np.intp)  # It is the visit with which the key last went back.
+
+        # While all calls have one layout, their steps wait here, and the arrays above lag behind.
+        self._deferred_layout = _NONE
+        self._deferred_keys = np.empty(0, np.intp)
+        self._deferred_steps: list[Floats] = []
 
     def start_round(self) -> None:
-        """The steps so far no longer count. Keys that were together still are."""
-        self._note_alike()
+        """Forget the steps so far. Keys that shared a counter still do."""
+        self._note_deferred()
         self._counters.clear()
         self._latest.clear()
         self._last_step.fill(-np.inf)
         self._length.fill(0)
-        self._least_gap.fill(np.inf)
+        self._smallest_gap.fill(np.inf)
         self._visit_on_return.fill(0)
 
     def make_room(self, key_count: int) -> None:
-        self._number_of = widened(self._number_of, key_count, _NONE)
+        self._counter_of = widened(self._counter_of, key_count, _NONE)
         self._last_step = widened(self._last_step, key_count, -np.inf)
         self._last_call = widened(self._last_call, key_count, 0)
         self._length = widened(self._length, key_count, 0)
-        self._least_gap = widened(self._least_gap, key_count, np.inf)
+        self._smallest_gap = widened(self._smallest_gap, key_count, np.inf)
         self._visit_on_return = widened(self._visit_on_return, key_count, 0)
 
     def follow(self, calls: Calls) -> Floats:
-        """Each value's `VISIT` and `EPOCH`, or one column for all. Without a step, both are 0."""
+        """Move the counters through `calls`, by the quickest way that fits.
+
+        Returns the rows `VISIT` and `EPOCH`, with a column for each value or one column for all. Both are 0
+        for a call that was given no step.
+        """
         has_step = ~np.isnan(calls.step)
-        is_alike = has_step.all() and (calls.layout == calls.layout[0]).all()
-        if is_alike and (found := self._follow_alike(calls)) is not None:
-            return found
+        if has_step.all() and (calls.layout == calls.layout[0]).all():
+            found = self._follow_one_layout(calls)
+            if found is not None:
+                return found
         if not has_step.any():
             return np.zeros((2, 1))
-        self._note_alike()
+        self._note_deferred()
         self.make_room(calls.key.max() + 1)
         bounds = calls.call.searchsorted(np.arange(len(has_step) + 1))
         widths = np.diff(bounds)
         if has_step.all():
-            found = self._follow_layouts(calls, bounds)
-            return self._follow_some(calls.step, calls.key, widths) if found is None else found
+            found = self._follow_few_layouts(calls, bounds)
+            return self._follow_any(calls.step, calls.key, widths) if found is None else found
         chosen = has_step.repeat(widths)
         found = np.zeros((2, len(chosen)))
-        found[:, chosen] = self._follow_some(calls.step[has_step], calls.key[chosen], widths[has_step])
+        found[:, chosen] = self._follow_any(calls.step[has_step], calls.key[chosen], widths[has_step])
         return found
 
-    def follow_call(self, step: float, keys: Indexes) -> Floats:
-        """Each key's `VISIT` and `EPOCH`."""
-        is_returning = self._last_step[keys] > step
-        going_back = _distinct(self._number_of[keys[is_returning]])
-        known = [number for number in _distinct(self._number_of[keys]) if number != _NONE]
-        together = [number for number in known if self._is_in_step(number, step, number in going_back)]
-        if not together:
-            together = [self._branch(known[0], step, keys) if known else self._find_for_new_keys(step)]
-        for number in together.copy():
-            if step < self._counters[number].step and self._leave_behind(number, keys):
-                together += self._set_strangers_apart(together, step, keys)
-        for number in together:
-            self._counters[number].move(step)
-        *ahead, main = self._join(together)
-        for number in (*ahead, main):
-            self._note_latest(number)
+    # The rules, for one call
 
+    def follow_call(self, step: float, keys: Indexes) -> Floats:
+        """Apply the module's rules to one call. Returns `VISIT` and `EPOCH`, with a column for each key."""
+        # Rules 2 and 3: find the keys' counters that fit the step, or else give the keys another counter.
+        is_returning = self._last_step[keys] > step
+        going_back = _distinct(self._counter_of[keys[is_returning]])
+        known = [each for each in _distinct(self._counter_of[keys]) if each != _NONE]
+        in_step = [each for each in known if self._is_in_step(each, step, each in going_back)]
+        if not in_step:
+            in_step = [self._branch(known[0], step, keys) if known else self._find_for_new_keys(step)]
+
+        # Rule 4: a counter that goes back leaves its absent steady keys behind.
+        for counter_id in in_step.copy():
+            if step < self._counters[counter_id].step:
+                is_other_loop = self._leave_steady_keys_behind(counter_id, keys)
+                if is_other_loop:
+                    in_step += self._split_other_loop(in_step, step, keys)
+
+        # Rule 1: the counters move, and then merge where they can.
+        for counter_id in in_step:
+            self._counters[counter_id].move(step)
+        *ahead, main = self._join(in_step)
+        for counter_id in (*ahead, main):
+            self._note_latest(counter_id)
+
+        # Rule 5: keys whose counter is ahead keep it, and all the others follow the main one.
         found = np.empty((2, len(keys)))
-        numbers = self._number_of[keys]
-        self._number_of[keys] = main
-        found.T[:] = self._counters[main].visit, self._counters[main].epoch
-        for number in ahead:
-            self._number_of[keys[numbers == number]] = number
-            found.T[numbers == number] = self._counters[number].visit, self._counters[number].epoch
-        self._note_values(keys, _Ascent(step, step), found[VISIT])
+        ids_before = self._counter_of[keys]
+        self._counter_of[keys] = main
+        found.T[:] = self._visit_and_epoch(main)
+        for counter_id in ahead:
+            self._counter_of[keys[ids_before == counter_id]] = counter_id
+            found.T[ids_before == counter_id] = self._visit_and_epoch(counter_id)
+
+        self._note_steps(keys, _KeySteps(step, step), found[VISIT])
         self._call_count += 1
         self._last_call[keys] = self._call_count
         return found
 
-    def _follow_alike(self, calls: Calls) -> Floats | None:
-        """The usual case, with no work for each value: all calls have the same keys, and nothing changes."""
-        if calls.layout[0] != self._alike_layout or len(self._alike_steps) >= _MAX_UNNOTED:
-            self._note_alike()
+    def _is_in_step(self, counter_id: int, step: float, has_returning_key: bool) -> bool:
+        """Return whether a counter can have given `step`. Its first call in a round starts it there."""
+        if counter_id not in self._counters:
+            self._counters[counter_id] = StepCounter(step)
+        counter = self._counters[counter_id]
+        return has_returning_key if step < counter.step else not counter.has_gone_back_without(step)
+
+    def _branch(self, counter_id: int, step: float, keys: Indexes) -> int:
+        visit = int(self._visit_on_return[keys].max())
+        return self._add(self._counters[counter_id].branch(step, visit))
+
+    def _find_for_new_keys(self, step: float) -> int:
+        """Return the most recently used counter that could have given `step`, or else a new one."""
+        for counter_id in reversed(self._latest):
+            counter = self._counters[counter_id]
+            if counter.is_near(step) and (step > MAX_FIRST_STEP or counter.visit):
+                return counter_id
+        return self._add(StepCounter(step))
+
+    def _leave_steady_keys_behind(self, counter_id: int, keys: Indexes) -> bool:
+        """Before a counter goes back with `keys`, give a copy to its steady keys that are not among them.
+
+        Returns whether another loop has begun, as validation does after training. The sign of that is a key
+        that is new to this counter, in place of one that was at every step. Then rare keys stay behind too.
+        """
+        counter = self._counters[counter_id]
+        sequence = counter.sequence
+        has_counter = self._counter_of == counter_id
+        is_absent = np.ones(len(has_counter), bool)
+        is_absent[keys] = False
+        was_at_every_step = (self._last_step == sequence.last) & (self._length >= max(sequence.length, 2))
+
+        has_foreign_key = not has_counter[keys].all()
+        previous_call = self._last_call[keys[has_counter[keys]]].max(initial=0)
+        is_other_loop = has_foreign_key and previous_call in self._last_call[was_at_every_step & is_absent]
+
+        stays = has_counter & is_absent
+        if not is_other_loop:
+            is_regular = self._smallest_gap > (sequence.last - sequence.first) / np.maximum(self._length, 1)
+            stays &= was_at_every_step | (self._length >= np.where(is_regular, _REGULAR_LENGTH, RECENT))
+        if stays.any():
+            counter.is_split = True
+            self._counter_of[stays] = self._add(counter.copy())
+        return is_other_loop
+
+    def _split_other_loop(self, in_step: list[int], step: float, keys: Indexes) -> list[int]:
+        """Keep the other loop's own keys out of the shared keys' epochs. Returns any counter that it adds."""
+        has_counter = np.isin(self._counter_of[keys], in_step)
+        new = [self._add(StepCounter(step))] if len(in_step) == 1 and not has_counter.all() else []
+        for counter_id in in_step + new:
+            self._counters[counter_id].is_split = True
+        return new
+
+    def _join(self, ids: list[int]) -> list[int]:
+        """Merge a call's counters, and the previous call's if they have met, except those that are apart.
+
+        Returns the counters that are left. The last of them has gone back least often.
+        """
+        previous = next(reversed(self._latest), ids[0])
+        if previous not in ids and self._counters[ids[0]].has_met(self._counters[previous]):
+            ids = [*ids, previous]
+        if len(ids) == 1:
+            return ids
+        split: dict[tuple[int, int], list[int]] = {}
+        for counter_id in ids:
+            counter = self._counters[counter_id]
+            if counter.is_split:
+                split.setdefault(counter.progress, []).append(counter_id)
+        groups = [split[progress] for progress in sorted(split, reverse=True)] or [[]]
+        groups[-1] += [each for each in ids if not self._counters[each].is_split]
+        return [self._merge(group) for group in groups]
+
+    def _merge(self, ids: list[int]) -> int:
+        """Keep a counter that has been split, or else the one that has seen the most. Returns its id."""
+
+        def precedence(counter_id: int) -> tuple[bool, int, int]:
+            counter = self._counters[counter_id]
+            return counter.is_split, counter.visit, counter.calls
+
+        kept = max(ids, key=precedence)
+        for counter_id in ids:
+            if counter_id != kept:
+                self._counter_of[self._counter_of == counter_id] = kept
+                del self._counters[counter_id]
+                self._latest.pop(counter_id, None)
+        return kept
+
+    def _add(self, counter: StepCounter) -> int:
+        if len(self._counters) > 2 * len(self._counter_of):  # Over half of them have lost all their keys.
+            used = {*self._counter_of.tolist(), *self._latest}
+            self._counters = {each: kept for each, kept in self._counters.items() if each in used}
+        counter_id = next(self._ids)
+        self._counters[counter_id] = counter
+        return counter_id
+
+    def _visit_and_epoch(self, counter_id: int) -> tuple[int, int]:
+        counter = self._counters[counter_id]
+        return counter.visit, counter.epoch
+
+    def _newest_id(self) -> int:
+        """Return the counter of the previous call. There must have been one in this round."""
+        return next(reversed(self._latest))
+
+    def _note_latest(self, counter_id: int) -> None:
+        self._latest.pop(counter_id, None)
+        self._latest[counter_id] = None
+        if len(self._latest) > _MAX_LATEST:
+            del self._latest[next(iter(self._latest))]
+
+    def _note_steps(self, keys: Indexes, steps: _KeySteps, visit: Floats | float) -> None:
+        """Update what is known of each key's own steps, by which it is judged steady."""
+        gap = steps.first - self._last_step[keys]
+        is_returning = gap < 0
+        if is_returning.any():
+            self._length[keys[is_returning]] = 0
+            self._smallest_gap[keys[is_returning]] = np.inf
+            self._visit_on_return[keys] = np.where(is_returning, visit, self._visit_on_return[keys])
+        self._length[keys] += np.where(gap == 0, steps.length - 1, steps.length)
+        smallest_gap = np.minimum(np.where(gap > 0, gap, np.inf), steps.smallest_gap)
+        self._smallest_gap[keys] = np.minimum(self._smallest_gap[keys], smallest_gap)
+        self._last_step[keys] = steps.last
+
+    # Shortcuts for many calls, the quickest first. One that returns None has moved no counter.
+
+    def _follow_one_layout(self, calls: Calls) -> Floats | None:
+        """Take the usual case with no work for each key: all calls have the previous call's keys."""
+        if calls.layout[0] != self._deferred_layout or len(self._deferred_steps) >= _MAX_DEFERRED_BATCHES:
+            self._note_deferred()
             keys = calls.key[: len(calls.key) // len(calls.step)]
             self.make_room(keys.max() + 1)
-            if not self._latest or (self._number_of[keys] != next(reversed(self._latest))).any():
+            if not self._latest or (self._counter_of[keys] != self._newest_id()).any():
                 return None
-            self._alike_layout = int(calls.layout[0])
-            self._alike_keys = keys.copy()
-        counter = self._counters[next(reversed(self._latest))]
-        new = counter.plain_steps(calls.step)
-        if new is None:
+            self._deferred_layout = int(calls.layout[0])
+            self._deferred_keys = keys.copy()
+        counter = self._counters[self._newest_id()]
+        new_steps = counter.plain_steps(calls.step)
+        if new_steps is None:
             return None
-        counter.extend(new, len(calls.step))
+        counter.extend(new_steps, len(calls.step))
         self._call_count += len(calls.step)
-        self._alike_steps.append(calls.step)
+        self._deferred_steps.append(calls.step)
         return np.array([[counter.visit], [counter.epoch]], float)
 
-    def _follow_layouts(self, calls: Calls, bounds: Indexes) -> Floats | None:
-        """For a few layouts that share no key and have one counter each. `bounds` part the calls' values."""
-        _, firsts, layouts = np.unique(calls.layout, return_index=True, return_inverse=True)
-        if len(firsts) > _FEW_LAYOUTS:
+    def _note_deferred(self) -> None:
+        """Bring the keys' arrays up to date with the calls that `_follow_one_layout` has taken."""
+        if self._deferred_steps:
+            steps = _KeySteps.of(np.concatenate(self._deferred_steps))
+            self._note_steps(self._deferred_keys, steps, self._counters[self._newest_id()].visit)
+            self._last_call[self._deferred_keys] = self._call_count
+        self._deferred_layout = _NONE
+        self._deferred_steps.clear()
+
+    def _follow_few_layouts(self, calls: Calls, bounds: Indexes) -> Floats | None:
+        """Take a few layouts that share no key and have one counter each.
+
+        The values of call `i` lie from `bounds[i]` to `bounds[i + 1]`.
+        """
+        _, first_calls, layouts = np.unique(calls.layout, return_index=True, return_inverse=True)
+        if len(first_calls) > _MAX_SHORTCUT_LAYOUTS:
             return None
-        keys_of = [calls.key[bounds[first] : bounds[first + 1]] for first in firsts]
-        numbers = [_distinct(self._number_of[keys]) for keys in keys_of]
-        if max(map(len, numbers)) > 1 or np.bincount(np.concatenate(keys_of)).max() > 1:
+        keys_of_layouts = [calls.key[bounds[first] : bounds[first + 1]] for first in first_calls]
+        ids = [_distinct(self._counter_of[keys]) for keys in keys_of_layouts]
+        if max(map(len, ids)) > 1 or np.bincount(np.concatenate(keys_of_layouts)).max() > 1:
             return None
-        found = self._extend(np.ravel(numbers)[layouts], np.arange(len(layouts)), calls.step)
+        found = self._extend(np.ravel(ids)[layouts], np.arange(len(layouts)), calls.step)
         if found is None:
             return None
-        for layout, keys in enumerate(keys_of):
-            theirs = np.flatnonzero(layouts == layout)
-            self._note_values(keys, _Ascent.of(calls.step[theirs]), found[VISIT, theirs[0]])
-            self._last_call[keys] = self._call_count + 1 + theirs[-1]
+        for layout, keys in enumerate(keys_of_layouts):
+            own_calls = np.flatnonzero(layouts == layout)
+            self._note_steps(keys, _KeySteps.of(calls.step[own_calls]), found[VISIT, own_calls[0]])
+            self._last_call[keys] = self._call_count + 1 + own_calls[-1]
         self._call_count += len(layouts)
         return found[:, :1] if (found == found[:, :1]).all() else found.repeat(np.diff(bounds), axis=1)
 
-    def _follow_some(self, steps: Floats, keys: Indexes, widths: Indexes) -> Floats:
-        """Each call has a step, and as many of the keys as its width says."""
-        found = self._follow_plain(steps, keys, widths)
+    def _follow_any(self, steps: Floats, keys: Indexes, widths: Indexes) -> Floats:
+        """Take any calls, by halving them until each part simply rises or is small.
+
+        Each call has one of `steps`, and as many of `keys` as its item in `widths` says.
+        """
+        found = self._follow_rising(steps, keys, widths)
         if found is not None:
             return found
         if len(steps) > _FEW_CALLS:
             half = len(steps) // 2
-            end = widths[:half].sum()
-            first = self._follow_some(steps[:half], keys[:end], widths[:half])
-            return np.hstack([first, self._follow_some(steps[half:], keys[end:], widths[half:])])
-        places = itertools.pairwise([0, *widths.cumsum().tolist()])
-        calls = zip(steps.tolist(), places, strict=True)
+            middle = widths[:half].sum()
+            first = self._follow_any(steps[:half], keys[:middle], widths[:half])
+            second = self._follow_any(steps[half:], keys[middle:], widths[half:])
+            return np.hstack([first, second])
+        bounds = itertools.pairwise([0, *widths.cumsum().tolist()])
+        calls = zip(steps.tolist(), bounds, strict=True)
         return np.hstack([self.follow_call(step, keys[start:end]) for step, (start, end) in calls])
 
-    def _follow_plain(self, steps: Floats, keys: Indexes, widths: Indexes) -> Floats | None:
-        numbers = self._number_of[keys]
+    def _follow_rising(self, steps: Floats, keys: Indexes, widths: Indexes) -> Floats | None:
+        """Take calls of any layouts, provided that the steps of each counter simply rise."""
+        ids = self._counter_of[keys]
         calls = np.arange(len(steps)).repeat(widths)
-        runs = starts_of(calls, numbers)
-        found = self._extend(numbers[runs], calls[runs], steps)
+        starts = starts_of(calls, ids)
+        found = self._extend(ids[starts], calls[starts], steps)
         if found is None:
             return None
-        found = found.repeat(lengths_of(runs, len(keys)), axis=1)
+        found = found.repeat(lengths_of(starts, len(keys)), axis=1)
         self._note_calls(steps, keys, calls, found[VISIT])
         return found
 
-    def _extend(self, numbers: Indexes, calls: Indexes, steps: Floats) -> Floats | None:
-        """Takes each of these counters to the step of its call, and returns its `VISIT` and `EPOCH`.
+    def _extend(self, ids: Indexes, calls: Indexes, steps: Floats) -> Floats | None:
+        """Move each counter `ids[i]` to `steps[calls[i]]`, and return its `VISIT` and `EPOCH` in column `i`.
 
-        Returns None, having done nothing, unless all keys stay with their counters and these only go on.
+        Returns None unless all keys stay with their counters, and no counter's visit can change.
         """
-        distinct = _distinct(numbers)
-        if len(distinct) > _MAX_PLAIN_COUNTERS or not self._counters.keys() >= set(distinct):
+        distinct = _distinct(ids)
+        if len(distinct) > _MAX_SHORTCUT_COUNTERS or not self._counters.keys() >= set(distinct):
             return None
-        if self._may_join(numbers, steps[calls]):
+        if self._may_join(ids, steps[calls]):
             return None
-        found = np.empty((2, len(numbers)))
-        moves = {}
-        for number in distinct:
-            counter = self._counters[number]
-            theirs = calls[numbers == number]
-            new = counter.plain_steps(steps[theirs])
-            if new is None:
+        found = np.empty((2, len(ids)))
+        calls_of = {}
+        new_steps_of = {}
+        for counter_id in distinct:
+            calls_of[counter_id] = calls[ids == counter_id]
+            new_steps = self._counters[counter_id].plain_steps(steps[calls_of[counter_id]])
+            if new_steps is None:
                 return None
-            found.T[numbers == number] = counter.visit, counter.epoch
-            moves[number] = theirs, new
-        # As after `follow_call`, the newest is the one of the last call that has gone back least often.
-        distinct.sort(key=lambda number: self._counters[number].progress, reverse=True)
-        for number in sorted(distinct, key=lambda number: moves[number][0][-1]):
-            theirs, new = moves[number]
-            self._counters[number].extend(new, len(starts_of(theirs)))
-            self._note_latest(number)
+            new_steps_of[counter_id] = new_steps
+            found.T[ids == counter_id] = self._visit_and_epoch(counter_id)
+        # `_latest` must end as `follow_call` would leave it: by the last call, and then by falling progress.
+        distinct.sort(key=lambda each: self._counters[each].progress, reverse=True)
+        distinct.sort(key=lambda each: calls_of[each][-1])
+        for counter_id in distinct:
+            call_count = len(starts_of(calls_of[counter_id]))
+            self._counters[counter_id].extend(new_steps_of[counter_id], call_count)
+            self._note_latest(counter_id)
         return found
 
-    def _may_join(self, numbers: Indexes, steps: Floats) -> bool:
-        """Whether any counters that are not apart follow each other with one step."""
-        previous = next(reversed(self._latest))
-        numbers = np.append(previous, numbers)
-        meets = (np.diff(numbers) != 0) & (np.diff(steps, prepend=self._counters[previous].step) == 0)
-        meeting = [self._counters[number] for number in {*numbers[1:][meets], *numbers[:-1][meets]}]
-        return not all(a.is_apart(b) for a, b in itertools.combinations(meeting, 2))
-
-    def _note_alike(self) -> None:
-        if self._alike_steps:
-            visit = self._counters[next(reversed(self._latest))].visit
-            self._note_values(self._alike_keys, _Ascent.of(np.concatenate(self._alike_steps)), visit)
-            self._last_call[self._alike_keys] = self._call_count
-        self._alike_layout = _NONE
-        self._alike_steps.clear()
+    def _may_join(self, ids: Indexes, steps: Floats) -> bool:
+        """Return whether two counters that are not apart follow each other with the same step."""
+        previous = self._newest_id()
+        ids = np.append(previous, ids)
+        meets = (np.diff(ids) != 0) & (np.diff(steps, prepend=self._counters[previous].step) == 0)
+        meeting = [self._counters[each] for each in {*ids[1:][meets], *ids[:-1][meets]}]
+        return not all(one.is_apart(other) for one, other in itertools.combinations(meeting, 2))
 
     def _note_calls(self, steps: Floats, keys: Indexes, calls: Indexes, visits: Floats) -> None:
-        """`steps` has one for each call, and the rest one for each value. Each key's steps ascend."""
+        """Update the keys' arrays for calls in which each key's steps rise.
+
+        `steps` has an item for each call, and the other arguments have one for each value.
+        """
         order = sort_order([keys])
         starts = starts_of(keys[order])
         firsts = order[starts]
         lasts = order[np.append(starts[1:], len(keys)) - 1]
         gaps = np.diff(steps[calls[order]], prepend=0)
         gaps[starts] = 0
-        lengths = np.add.reduceat(gaps > 0, starts) + 1
-        least_gaps = np.minimum.reduceat(np.where(gaps > 0, gaps, np.inf), starts)
-        ascent = _Ascent(steps[calls[firsts]], steps[calls[lasts]], lengths, least_gaps)
-        self._note_values(keys[firsts], ascent, visits[firsts])
+        key_steps = _KeySteps(
+            first=steps[calls[firsts]],
+            last=steps[calls[lasts]],
+            length=np.add.reduceat(gaps > 0, starts) + 1,
+            smallest_gap=np.minimum.reduceat(np.where(gaps > 0, gaps, np.inf), starts),
+        )
+        self._note_steps(keys[firsts], key_steps, visits[firsts])
         self._last_call[keys[firsts]] = self._call_count + 1 + calls[lasts]
         self._call_count += len(steps)
 
-    def _note_values(self, keys: Indexes, ascent: _Ascent, visit: Floats | float) -> None:
-        gap = ascent.first - self._last_step[keys]
-        is_returning = gap < 0
-        if is_returning.any():
-            self._length[keys[is_returning]] = 0
-            self._least_gap[keys[is_returning]] = np.inf
-            self._visit_on_return[keys] = np.where(is_returning, visit, self._visit_on_return[keys])
-        self._length[keys] += np.where(gap == 0, ascent.length - 1, ascent.length)
-        least_gap = np.minimum(np.where(gap > 0, gap, np.inf), ascent.least_gap)
-        self._least_gap[keys] = np.minimum(self._least_gap[keys], least_gap)
-        self._last_step[keys] = ascent.last
 
-    def _leave_behind(self, number: int, keys: Indexes) -> bool:
-        """Before a counter goes back with `keys`, gives a copy to its steady keys that are not among them.
-
-        Returns whether another loop has begun: the call has a key of another counter or a new one, in place
-        of one that was at every step. Then the rare keys stay behind too.
-        """
-        counter = self._counters[number]
-        is_its = self._number_of == number
-        their_last_call = self._last_call[keys[is_its[keys]]].max(initial=0)
-        is_absent = np.ones(len(is_its), bool)
-        is_absent[keys] = False
-        stretch = counter.stretch
-        is_constant = (self._last_step == stretch.last) & (self._length >= max(stretch.length, 2))
-        is_other_loop = not is_its[keys].all() and their_last_call in self._last_call[is_constant & is_absent]
-        stays = is_its & is_absent
-        if not is_other_loop:
-            is_regular = self._least_gap > (stretch.last - stretch.first) / np.maximum(self._length, 1)
-            stays &= is_constant | (self._length >= np.where(is_regular, _REGULAR_LENGTH, RECENT))
-        if stays.any():
-            counter.is_firm = True
-            self._number_of[stays] = self._add(counter.copy())
-        return is_other_loop
-
-    def _set_strangers_apart(self, together: list[int], step: float, keys: Indexes) -> list[int]:
-        """Keeps the other loop's own keys from the shared keys' epochs. Returns the counters that it adds."""
-        is_known = np.isin(self._number_of[keys], together)
-        new = [self._add(StepCounter(step))] if len(together) == 1 and not is_known.all() else []
-        for number in together + new:
-            self._counters[number].is_firm = True
-        return new
-
-    def _join(self, numbers: list[int]) -> list[int]:
-        """Merges a call's counters, and the previous call's, but for those that are apart.
-
-        Returns what is left of them, the one that has gone back least often last.
-        """
-        previous = next(reversed(self._latest), numbers[0])
-        if previous not in numbers and self._counters[numbers[0]].has_met(self._counters[previous]):
-            numbers = [*numbers, previous]
-        if len(numbers) == 1:
-            return numbers
-        firm: dict[tuple[int, int], list[int]] = {}
-        for number in numbers:
-            if self._counters[number].is_firm:
-                firm.setdefault(self._counters[number].progress, []).append(number)
-        groups = [firm[progress] for progress in sorted(firm, reverse=True)] or [[]]
-        groups[-1] += [number for number in numbers if not self._counters[number].is_firm]
-        return [self._merge(group) for group in groups]
-
-    def _is_in_step(self, number: int, step: float, goes_back: bool) -> bool:
-        """A counter's first call in a round is in step, whatever its step."""
-        if number not in self._counters:
-            self._counters[number] = StepCounter(step)
-        counter = self._counters[number]
-        return goes_back if step < counter.step else not counter.has_gone_back_without(step)
-
-    def _branch(self, number: int, step: float, keys: Indexes) -> int:
-        return self._add(self._counters[number].branch(step, int(self._visit_on_return[keys].max())))
-
-    def _find_for_new_keys(self, step: float) -> int:
-        """The counter that was used last of those that could have given the step, or else a new one."""
-        for number in reversed(self._latest):
-            counter = self._counters[number]
-            if counter.is_near(step) and (step > _FIRST_STEPS or counter.visit):
-                return number
-        return self._add(StepCounter(step))
-
-    def _merge(self, numbers: list[int]) -> int:
-        """Keeps a firm counter, or else the one that has seen the most, and returns its number."""
-        kept = max(numbers, key=lambda number: _standing(self._counters[number]))
-        for number in numbers:
-            if number != kept:
-                self._number_of[self._number_of == number] = kept
-                del self._counters[number]
-                self._latest.pop(number, None)
-        return kept
-
-    def _add(self, counter: StepCounter) -> int:
-        if len(self._counters) > 2 * len(self._number_of):  # Over half of them have lost all their keys.
-            used = {*self._number_of.tolist(), *self._latest}
-            self._counters = {number: one for number, one in self._counters.items() if number in used}
-        number = next(self._numbers)
-        self._counters[number] = counter
-        return number
-
-    def _note_latest(self, number: int) -> None:
-        self._latest.pop(number, None)
-        self._latest[number] = None
-        if len(self._latest) > _MAX_LATEST:
-            del self._latest[next(iter(self._latest))]
-
-
-def _standing(counter: StepCounter) -> tuple[bool, int, int]:
-    return counter.is_firm, counter.visit, counter.calls
-
-
-def _distinct(numbers: Indexes) -> list[int]:
-    """Ascending. Thousands of keys mostly have one counter, which needs no set."""
-    if len(numbers) > _FEW_KEYS and numbers.min() == numbers.max():
-        return [int(numbers[0])]
-    return sorted(set(numbers.tolist()))
+def _distinct(ids: Indexes) -> list[int]:
+    """Return the distinct ids, ascending. Thousands of keys mostly have one counter, which needs no set."""
+    if len(ids) > _FEW_KEYS and ids.min() == ids.max():
+        return [int(ids[0])]
+    return sorted(set(ids.tolist()))

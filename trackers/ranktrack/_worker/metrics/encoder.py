@@ -1,4 +1,13 @@
-"""Turns a rank's calls into messages: its values, and how far it has got with each key."""
+"""Turns a rank's calls into messages for the coordinator.
+
+The coordinator needs three things, and gets them in this order:
+
+- `NewKeys` gives a key's name, once. All later messages use its 8-byte id.
+- `Values` carries values with their step, lap and visit. Calls of one layout become a table, whose keys
+  share each row's step, time and weight. Other values have a row each.
+- `Moves` gives the rank's old and new position in each key. The coordinator counts the ranks at each
+  position, and so knows when all have passed a point.
+"""
 
 from __future__ import annotations
 
@@ -23,59 +32,69 @@ from ranktrack._worker.metrics.calls import REDUCTIONS, Calls, Keys
 from ranktrack._worker.metrics.counters import StepCounters
 from ranktrack._worker.metrics.steps import Stamper, Stamps
 
-_MAX_TABLES = 16  # the values of further or rarer layouts go one to a row, since each table costs NumPy calls
-_MAX_SHORTCUTS = 4  # up to this many layouts, each is tried with `_encode_together`
-_FLUSHED = 3  # in a position, after the three that name a point
+_MAX_TABLES = 16  # Each table costs NumPy calls on both sides, so further or rarer layouts get none.
+_MAX_SHORTCUT_LAYOUTS = 4  # Up to this many layouts, it pays to try `_encode_together` on each.
+_POINT_SIZE = 3  # A position begins with the round, the visit and the step, which name a point.
+_FLUSHED = 3  # This item of a position is 1 if the rank has flushed there. The lap comes last.
 
 
 class Encoder:
-    """Remembers what rank 0 has been told: which keys, and the rank's position with each.
+    """Owns the steps of one rank in one run, and remembers what the coordinator has been told of them.
 
-    Only the worker's thread calls it.
+    Only the worker's thread calls it. Its methods are generators, which do nothing until they are consumed.
     """
 
     def __init__(self, keys: Keys) -> None:
         self.last_step: int | None = None
-        """Of one of the keys in the latest calls."""
+        """The step of one of the keys in the latest calls."""
         self._keys = keys
         self._next_steps: Mapping[str, int] = {}
         self._counters = StepCounters()
         self._stamper = Stamper(
             first_step=lambda key: self._next_steps.get(keys.by_number[key][0], 0),
-            is_single=lambda key: is_of_writer(keys.by_number[key][0]),
+            keeps_repeats=lambda key: is_of_writer(keys.by_number[key][0]),
         )
-        self._ids = np.empty(0, "<i8")  # 0 until the key has been announced
+        # The last axis of these arrays is the key's number.
+        self._ids = np.empty(0, "<i8")  # An id is 0 until the key has been announced.
         self._positions = np.empty((POSITION_SIZE, 0))
-        self._gap = np.empty((2, _FLUSHED, 0))  # each key's first and last position that was dropped
+        self._gap = np.empty((2, _POINT_SIZE, 0))  # It has the first and the last point that was dropped.
 
     @property
     def is_dropping(self) -> bool:
+        """Whether values have been dropped, and the coordinator has yet to be told."""
         return self._gap.size > 0
+
+    def encode(self, calls: Calls, round: int) -> Iterator[MetricMessage]:
+        """Give the calls' values their points, and yield the messages that carry them."""
+        yield from self._end_gap()
+        for part, call_visits in _split_by_layout(calls, self._counters.follow(calls)):
+            messages = self._encode_together(part, call_visits, round)
+            yield from messages or self._encode_each(part, call_visits, round)
+
+    def drop(self, calls: Calls, round: int) -> Iterator[NewKeys]:
+        """Count the calls' steps without sending their values. A later `Dropped` reports the whole gap."""
+        stamps = self._stamp(calls, self._counters.follow(calls), round)
+        yield from self._announce(stamps.keys)
+        self._gap = widened(self._gap, len(self._ids), np.nan)
+        firsts, lasts = self._gap
+        is_new = np.isnan(firsts[0, stamps.keys])
+        firsts[:, stamps.keys[is_new]] = _points(stamps, stamps.first[is_new], round)
+        lasts[:, stamps.keys] = _points(stamps, stamps.last, round)
+
+    def continue_from(self, next_steps: Mapping[str, int]) -> None:
+        """Set where the automatic steps of new keys begin, in a run that has earlier attempts."""
+        self._next_steps = next_steps
 
     def start_round(self, round: int) -> Iterator[MetricMessage]:
         self._counters.start_round()
         yield from self._end_gap()
         yield NewRound(round)
 
-    def continue_from(self, next_steps: Mapping[str, int]) -> None:
-        self._next_steps = next_steps
-
-    def encode(self, calls: Calls, round: int) -> Iterator[MetricMessage]:
-        yield from self._end_gap()
-        for some, counted in _split_by_layout(calls, self._counters.follow(calls)):
-            yield from self._encode_together(some, counted, round) or self._encode_each(some, counted, round)
-
-    def drop(self, calls: Calls, round: int) -> Iterator[NewKeys]:
-        """Count the calls' steps, and note for rank 0 that their points lack this rank's values."""
-        stamps = self._stamp(calls, self._counters.follow(calls), round)
-        yield from self._announce(stamps.keys)
-        self._gap = widened(self._gap, len(self._ids), np.nan)
-        is_new = np.isnan(self._gap[0, 0, stamps.keys])
-        self._gap[0][:, stamps.keys[is_new]] = _points(stamps, stamps.first[is_new], round)
-        self._gap[1][:, stamps.keys] = _points(stamps, stamps.last, round)
-
     def release_points(self, *, for_good: bool) -> Iterator[MetricMessage]:
-        """The points in progress need not wait for this rank. With `for_good`, it will not add to them."""
+        """Say that the points in progress need not wait for this rank.
+
+        With `for_good`, the rank's later values at the same steps start new points.
+        """
         if for_good:
             self._stamper.end_points()
         keys = np.flatnonzero(self._positions[_FLUSHED] == 0)
@@ -85,39 +104,54 @@ class Encoder:
         yield from self._move(keys, positions)
 
     def leave(self) -> Iterator[MetricMessage]:
-        """No point need wait for this rank any more."""
+        """Give up all positions, so that no point waits for this rank any more."""
         keys = np.flatnonzero(self._ids)
         yield from self._end_gap()
         yield from self._move(keys, np.full((POSITION_SIZE, len(keys)), -np.inf))
 
-    def _encode_together(self, calls: Calls, counted: Floats, round: int) -> list[MetricMessage] | None:
-        """The usual case, with no work for each value: the same keys in every call, at ascending steps."""
+    def _encode_together(self, calls: Calls, call_visits: Floats, round: int) -> list[MetricMessage] | None:
+        """Take the usual case with no work for each value: every call has the same keys, at rising steps.
+
+        Returns None for any other calls.
+        """
+        if not ((calls.layout == calls.layout[0]).all() and calls.weight.all()):
+            return None
         keys = calls.key[: len(calls.key) // len(calls.step)]
-        is_uniform = (calls.layout == calls.layout[0]).all() and calls.weight.all()
-        if not (is_uniform and (stamped := self._stamper.stamp_together(keys, calls.step, counted, round))):
+        stamped = self._stamper.stamp_together(keys, calls.step, call_visits, round)
+        if stamped is None:
             return None
         steps, lap, visit = stamped
         self.last_step = int(steps[-1])
         rows = np.empty((len(steps), len(VALUE_COLUMNS)))
         rows.T[:] = np.broadcast_arrays(steps, calls.time, calls.weight, lap, visit)
-        announced = list(self._announce(keys))
-        reduce = REDUCTIONS[calls.reduction[0]]
-        values = Values(reduce, round, True, self._ids[keys].tobytes(), rows.tobytes(), calls.value.tobytes())
-        position = np.array([[round], [visit], [steps[-1]], [0], [lap]]).repeat(len(keys), axis=1)
-        return [*announced, values, *self._move(keys, position)]
+        announcements = list(self._announce(keys))
+        values = Values(
+            reduce=REDUCTIONS[calls.reduction[0]],
+            round=round,
+            is_table=True,
+            key_ids=self._ids[keys].tobytes(),
+            rows=rows.tobytes(),
+            values=calls.value.tobytes(),
+        )
+        positions = np.array([[round], [visit], [steps[-1]], [0], [lap]]).repeat(len(keys), axis=1)
+        return [*announcements, values, *self._move(keys, positions)]
 
-    def _encode_each(self, calls: Calls, counted: Floats, round: int) -> Iterator[MetricMessage]:
-        stamps = self._stamp(calls, counted, round)
+    def _encode_each(self, calls: Calls, call_visits: Floats, round: int) -> Iterator[MetricMessage]:
+        """Take any calls, with a stamp for each value."""
+        stamps = self._stamp(calls, call_visits, round)
         yield from self._announce(stamps.keys)
         yield from self._values(calls, stamps, round)
-        (lap, visit, step), zeros = stamps.reached, np.zeros(len(stamps.keys))
-        self.last_step = int(step[0])
-        yield from self._move(stamps.keys, np.array([zeros + round, visit, step, zeros, lap]))
+        laps, visits, steps = stamps.reached
+        self.last_step = int(steps[0])
+        rounds = np.full(len(steps), round)
+        not_flushed = np.zeros(len(steps))
+        yield from self._move(stamps.keys, np.array([rounds, visits, steps, not_flushed, laps]))
 
-    def _stamp(self, calls: Calls, counted: Floats, round: int) -> Stamps:
-        return self._stamper.stamp(calls.key, calls.step[calls.call], counted, round)
+    def _stamp(self, calls: Calls, call_visits: Floats, round: int) -> Stamps:
+        return self._stamper.stamp(calls.key, calls.step[calls.call], call_visits, round)
 
     def _announce(self, keys: Indexes) -> Iterator[NewKeys]:
+        """Name those of `keys` that the coordinator has not been told of."""
         self._ids = widened(self._ids, keys.max() + 1, 0)
         self._positions = widened(self._positions, len(self._ids), -np.inf)
         new = keys[self._ids[keys] == 0]
@@ -126,14 +160,55 @@ class Encoder:
             self._ids[new] = np.frombuffer(b"".join(key_id(*key) for key in named), "<i8")
             yield NewKeys(named)
 
-    def _end_gap(self) -> Iterator[Dropped]:
-        if self.is_dropping:
-            gap = self._gap
-            self._gap = self._gap[..., :0]
-            keys = np.flatnonzero(~np.isnan(gap[0, 0]))
-            yield Dropped(self._ids[keys].tobytes(), gap[..., keys].tobytes())
+    def _values(self, calls: Calls, stamps: Stamps, round: int) -> Iterator[Values]:
+        """Yield a table for each of the commonest layouts, and then the other values for each reduction."""
+
+        def message(reduction: int, keys: Indexes, rows: Indexes, values: Floats) -> Values:
+            """`rows` has, for each row of the message, the index of a value with that row's stamp."""
+            call = calls.call[rows]
+            columns = (
+                stamps.step[rows],
+                calls.time[call],
+                calls.weight[call],
+                stamps.lap[rows],
+                stamps.visit[rows],
+            )
+            return Values(
+                reduce=REDUCTIONS[reduction],
+                round=round,
+                is_table=values.ndim == 2,
+                key_ids=self._ids[keys].tobytes(),
+                rows=np.array(columns).T.tobytes(),
+                values=values.tobytes(),
+            )
+
+        # A call can be a row of a table only if all its values have the same stamp.
+        starts = starts_of(calls.call)
+        widths = lengths_of(starts, len(calls.call))
+        differs = changes([stamps.step, stamps.lap, stamps.visit])
+        differs[starts] = False
+        has_one_stamp: Mask = ~np.logical_or.reduceat(differs, starts)
+        is_unsent = calls.weight > 0
+
+        first_calls, layouts = groups([calls.layout])
+        sizes = np.bincount(layouts, widths * (is_unsent & has_one_stamp))
+        too_small = 0.0  # The largest layout gets a table whatever its share.
+        for layout in np.argsort(-sizes, kind="stable")[:_MAX_TABLES].tolist():
+            if sizes[layout] <= too_small:
+                break
+            too_small = sizes.sum() / (2 * _MAX_TABLES)
+            call = first_calls[layout]
+            chosen = is_unsent & has_one_stamp & (layouts == layout)
+            indexes = starts[chosen, None] + np.arange(widths[call])
+            yield message(calls.reduction[call], calls.key[indexes[0]], starts[chosen], calls.value[indexes])
+            is_unsent &= ~chosen
+
+        for reduction in np.flatnonzero(np.bincount(calls.reduction[is_unsent])).tolist():
+            indexes = np.flatnonzero((is_unsent & (calls.reduction == reduction))[calls.call])
+            yield message(reduction, calls.key[indexes], indexes, calls.value[indexes])
 
     def _move(self, keys: Indexes, positions: Floats) -> Iterator[Moves]:
+        """Report new positions. Neighbouring keys that make the same move share one row of the message."""
         if len(keys):
             moves = np.concatenate([self._positions.take(keys, axis=1), positions])
             self._positions[:, keys] = positions
@@ -141,63 +216,52 @@ class Encoder:
             counts = lengths_of(starts, len(keys))
             yield Moves(self._ids[keys].tobytes(), np.vstack([counts, moves[:, starts]]).T.tobytes())
 
-    def _values(self, calls: Calls, stamps: Stamps, round: int) -> Iterator[Values]:
-        """The calls with the commonest layouts become tables, unless their keys differ in step or visit."""
-
-        def message(reduction: int, keys: Indexes, rows: Indexes, values: Floats) -> Values:
-            call = calls.call[rows]
-            step = stamps.step[rows]
-            lap = stamps.lap[rows]
-            visit = stamps.visit[rows]
-            table = step, calls.time[call], calls.weight[call], lap, visit
-            ids = self._ids[keys].tobytes()
-            packed = np.array(table).T.tobytes()
-            return Values(REDUCTIONS[reduction], round, values.ndim == 2, ids, packed, values.tobytes())
-
-        starts = starts_of(calls.call)  # each call's first value
-        differs = changes([stamps.step, stamps.lap, stamps.visit])
-        differs[starts] = False
-        is_even: Mask = ~np.logical_or.reduceat(differs, starts)
-        is_left = calls.weight > 0
-        widths = lengths_of(starts, len(calls.call))
-        first_calls, layouts = groups([calls.layout])
-        sizes = np.bincount(layouts, widths * (is_left & is_even))
-        for place, layout in enumerate(np.argsort(-sizes, kind="stable")[:_MAX_TABLES].tolist()):
-            if sizes[layout] > (sizes.sum() / (2 * _MAX_TABLES) if place else 0):
-                call = first_calls[layout]
-                chosen = is_left & is_even & (layouts == layout)
-                places = starts[chosen, None] + np.arange(widths[call])
-                yield message(
-                    calls.reduction[call], calls.key[places[0]], starts[chosen], calls.value[places]
-                )
-                is_left &= ~chosen
-        for reduction in np.flatnonzero(np.bincount(calls.reduction[is_left])).tolist():
-            places = np.flatnonzero((is_left & (calls.reduction == reduction))[calls.call])
-            yield message(reduction, calls.key[places], places, calls.value[places])
+    def _end_gap(self) -> Iterator[Dropped]:
+        """Report the values that have been dropped since the last message, if there are any."""
+        if self.is_dropping:
+            gap = self._gap
+            self._gap = gap[..., :0]
+            keys = np.flatnonzero(~np.isnan(gap[0, 0]))
+            yield Dropped(self._ids[keys].tobytes(), gap[..., keys].tobytes())
 
 
 def _points(stamps: Stamps, values: Indexes, round: int) -> Floats:
+    """Return the round, the visit and the step of the values with these indexes."""
     return np.array([np.full(len(values), round), stamps.visit[values], stamps.step[values]])
 
 
-def _split_by_layout(calls: Calls, counted: Floats) -> list[tuple[Calls, Floats]]:
-    """One part for each layout, if there are few and they share no key, so that their order is no matter."""
+def _split_by_layout(calls: Calls, call_visits: Floats) -> list[tuple[Calls, Floats]]:
+    """Make one part for each layout, so that each part can take the shortcut.
+
+    The calls stay together if there are many layouts, or if two share a key, whose order would then be lost.
+    """
+    unsplit = [(calls, call_visits)]
     if (calls.layout == calls.layout[0]).all():
-        return [(calls, counted)]
-    firsts, numbers = groups([calls.layout])
-    if len(firsts) > _MAX_SHORTCUTS:
-        return [(calls, counted)]
-    is_first = np.zeros(len(numbers), bool)
-    is_first[firsts] = True
+        return unsplit
+    first_calls, layouts = groups([calls.layout])
+    if len(first_calls) > _MAX_SHORTCUT_LAYOUTS:
+        return unsplit
+    is_first = np.zeros(len(layouts), bool)
+    is_first[first_calls] = True
     if np.bincount(calls.key[is_first[calls.call]]).max() > 1:
-        return [(calls, counted)]
+        return unsplit
+
     parts = []
-    for chosen in (numbers == number for number in range(len(firsts))):
-        values = chosen[calls.call]
-        count = int(chosen.sum())
-        step, time, weight, layout, reduction = (column[chosen] for column in calls[:5])
-        keys = calls.key[values]
-        call = np.arange(count).repeat(len(keys) // count)
-        part = Calls(step, time, weight, layout, reduction, call, keys, calls.value[values])
-        parts.append((part, counted if counted.shape[1] == 1 else counted.compress(values, axis=1)))
+    for layout in range(len(first_calls)):
+        own_calls = layouts == layout
+        own_values = own_calls[calls.call]
+        count = int(own_calls.sum())
+        keys = calls.key[own_values]
+        part = Calls(
+            step=calls.step[own_calls],
+            time=calls.time[own_calls],
+            weight=calls.weight[own_calls],
+            layout=calls.layout[own_calls],
+            reduction=calls.reduction[own_calls],
+            call=np.arange(count).repeat(len(keys) // count),
+            key=keys,
+            value=calls.value[own_values],
+        )
+        is_shared = call_visits.shape[1] == 1
+        parts.append((part, call_visits if is_shared else call_visits.compress(own_values, axis=1)))
     return parts

@@ -1,30 +1,58 @@
-"""Which of a key's points at a step a value belongs to, once the rank has come back to earlier steps.
+"""The rules that give a value its visit, when a script's steps go back. `steps.py` says what a visit is.
 
-Each rank decides alone, and values with equal visits make one point. A value's visit is that of its key's
-counter (see `counters.py`), or else the next one that the key has not used at this step on this rank.
+The rules have two levels, and both are plain Python that sees one step at a time:
 
-    counter's visit    0 0 0   1 1 1 1      0 0 0 0 0
-    the key's steps    0 3 4   1 2 3 4      7 8 8 9 10    with `end_points` between the two at 8
-    its visits         0 0 0   1 1 1 1      0 0 1 0 0
+- `StepCounter` follows one of the script's step variables, such as its batch number. It decides whether a
+  step back is a new epoch, a rollback or logging out of order, and gives each *call* a visit.
+- `KeyVisits` follows one key. A *value* gets the visit of its call, or a higher one if the key has already
+  used that visit at that step.
+
+The thresholds here are heuristics. Ranks that disagree on whether an epoch has begun would split all later
+points, whereas a rollback ends as soon as the highest step is passed. So in doubt a step back is a rollback.
+
+| The step goes back                        | It is taken as       | Its values go to                        |
+|-------------------------------------------|----------------------|-----------------------------------------|
+| to within about four steps of the lowest  | a new epoch          | new points, also where it skipped steps |
+| less far                                  | a rollback           | new points, until the highest is passed |
+| to a step that this rank has not logged   | logging out of order | that step's first point                 |
 """
 
 from __future__ import annotations
 
+import copy
+import itertools
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
+from ranktrack._model.arrays import Floats
+
 RECENT = 16
-"""How many of a stretch's last steps are known exactly."""
-_MAX_STRETCHES = 256
+"""How many of the last steps of an ascending sequence are remembered exactly."""
+MAX_FIRST_STEP = 1
+"""All counters begin at step 0 or 1, so two that meet there need not be one variable."""
+
+# A new epoch begins within this many strides of the lowest step, and within this share of the steps' range.
+_EPOCH_START_STRIDES = 4.5
+_EPOCH_START_SHARE = 0.25
+# Shuffled steps hardly ever ascend this many times in a row. Fewer suffice if the steps are dense, which
+# means that their mean gap is less than this many times their smallest.
+_ORDERLY_LENGTH = 6
+_ORDERLY_LENGTH_IF_DENSE = 4
+_DENSE_GAP_RATIO = 1.7
+_MAX_CALLS_WHILE_NEW = 2  # A counter with no more calls than this has had no chance to see the epochs.
+_MAX_EARLIER_SEQUENCES = 256  # A key's oldest sequences are merged beyond this, which bounds its memory.
 
 
 @dataclass(slots=True)
 class AscendingSteps:
-    """Ascending steps that were logged one after another."""
+    """A sequence of rising steps that were logged one after another, in constant memory."""
 
     first: float
     length: float
     recent: list[float]
+    """The last `RECENT` steps."""
 
     @classmethod
     def at(cls, step: float) -> AscendingSteps:
@@ -34,75 +62,239 @@ class AscendingSteps:
     def last(self) -> float:
         return self.recent[-1]
 
+    @property
+    def stride(self) -> float:
+        """The mean gap between two steps."""
+        return (self.last - self.first) / max(self.length - 1, 1)
+
     def holds(self, step: float) -> bool:
-        """Before the recent steps, it is taken to hold all."""
+        """Return whether `step` was logged. Before the recent steps, every step is taken to have been."""
         return step in self.recent or (self.length > len(self.recent) and self.first <= step < self.recent[0])
+
+    def is_orderly(self) -> bool:
+        """Return whether the sequence is too long to have risen by chance among shuffled steps."""
+        if self.length >= _ORDERLY_LENGTH:
+            return True
+        gaps = (later - earlier for earlier, later in itertools.pairwise(self.recent))
+        return self.length >= _ORDERLY_LENGTH_IF_DENSE and self.stride < _DENSE_GAP_RATIO * min(gaps)
 
     def extend(self, steps: list[float]) -> None:
         self.length += len(steps)
         self.recent = (self.recent + steps)[-RECENT:]
 
 
-class KeyVisits:
-    """The steps of one key on one rank, in one round."""
+class StepCounter:
+    """Follows one of the script's step variables, and gives the calls that use it their visit.
 
-    def __init__(self, stretch: AscendingSteps, visit: int) -> None:
-        self.stretch = stretch
-        """The latest steps, which were all logged as `visit`. While `is_plain`, the caller may extend it."""
+        a new epoch   step   0 1 3 4   0 1 2 3 4 5       a rollback   step   0 ... 7 8 9   8 9   10 11
+                      visit  0 0 0 0   1 1 1 1 1 1                    visit  0 ... 0 0 0   1 1    0  0
+                      epoch  0 0 0 0   0 0 1 1 1 1                    epoch  0 ... 0 0 0   0 0    0  0
+
+    Either kind of step back raises `visit`. If the step was near the lowest one, and the steps then rise
+    halfway to the highest or `RECENT` times, `epoch` catches up and the new visit lasts. Otherwise the visit
+    falls back once the highest step is passed. Steps far beyond all earlier ones have visit 0 in any case.
+    """
+
+    def __init__(self, step: float) -> None:
+        self.calls = 0
+        self.visit = 0
+        """The visit of the calls at the present step."""
+        self.epoch = 0
+        """The visit of the last new epoch that went on for long enough to be certain."""
+        self.is_split = False
+        """Whether it has been split from another counter. Two such merge only if their `progress` agrees."""
+        self.sequence = AscendingSteps.at(step)
+        """Its steps since it last went back."""
+        self._lowest = step
+        self._highest = -math.inf  # This is the highest step before the present sequence.
+        self._epoch_certain_at: float | None = None  # Before this step, a new epoch may be one stray value.
+        self._epoch_ends_at = -math.inf  # Beyond this step, even a new epoch gives visit 0.
+        self._is_shuffled = False  # It has gone back to a new step, and has not risen for long since.
+
+    @property
+    def step(self) -> float:
+        return self.sequence.last
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """This is equal for counters that give the same visit now, and will after they next go back."""
+        return max(self.visit, self.epoch), self.visit
+
+    def move(self, step: float) -> None:
+        """Count one call at `step`, and update `visit` and `epoch`."""
+        self.calls += 1
+        if step < self.step:
+            self._go_back(step)
+        elif step > self.step:
+            self._go_forward(step)
+
+    def _go_forward(self, step: float) -> None:
+        self.sequence.extend([step])
+        if step > self._highest:
+            self._epoch_certain_at = None
+            self.visit = self.epoch if step <= self._epoch_ends_at else 0
+        elif self._epoch_certain_at is not None and (
+            step >= self._epoch_certain_at or self.sequence.length >= RECENT
+        ):
+            self._epoch_certain_at = None
+            self.epoch = self.visit
+            # An epoch may be longer than the earlier ones, but by no more than this.
+            extra_length = max(self._highest - self._lowest, RECENT * self.sequence.stride)
+            self._epoch_ends_at = self._highest + extra_length
+
+    def _go_back(self, step: float) -> None:
+        sequence = self.sequence
+        self._highest = max(self._highest, sequence.last)
+        if sequence.length >= RECENT:
+            self._is_shuffled = False
+        is_repeat = sequence.holds(step) or (self._lowest <= step < sequence.first and not self._is_shuffled)
+        leeway = _EPOCH_START_STRIDES * sequence.stride
+        share = _EPOCH_START_SHARE * (self._highest - self._lowest)
+        is_at_start = self._lowest - leeway <= step <= self._lowest + min(leeway, share)
+        is_plausible = is_repeat or sequence.is_orderly() or self.epoch > 0
+        is_new_epoch = is_at_start and is_plausible and not self._is_shuffled
+        if not (is_new_epoch or is_repeat):  # The script logs out of order, so this step is a first visit.
+            self._is_shuffled = True
+            self.visit = self.epoch
+        elif sequence.length > 1:
+            self.visit = max(self.visit, self.epoch) + 1
+        else:  # The last sequence was one stray value, which uses up no visit.
+            self.visit = max(self.visit, self.epoch + 1)
+        self._epoch_certain_at = (step + self._highest) / 2 if is_new_epoch else None
+        self._lowest = min(self._lowest, step)
+        self.sequence = AscendingSteps.at(step)
+
+    # A shortcut for many calls that change nothing but the step
+
+    def plain_steps(self, steps: Floats) -> Floats | None:
+        """Return the new steps among those of some calls, or None if any call might change the visit."""
+        if self.visit > self.epoch or (self.visit and steps[-1] > self._highest):
+            return None
+        moves = steps - np.concatenate([[self.step], steps[:-1]])
+        return steps[moves > 0] if moves.min() >= 0 else None
+
+    def extend(self, plain_steps: Floats, calls: int) -> None:
+        """Do what `move` would for each of `calls` calls, given the result of `plain_steps`."""
+        self.calls += calls
+        self.sequence.length += max(len(plain_steps) - RECENT, 0)
+        self.sequence.extend(plain_steps[-RECENT:].tolist())
+
+    # What `StepCounters` needs to decide which keys share a counter
+
+    def is_near(self, step: float) -> bool:
+        """Return whether the counter could come to `step` next."""
+        span = max(self._highest, self.step) - self._lowest
+        return 0 <= step - self.step <= max(span / 2, 1)
+
+    def has_gone_back_without(self, step: float) -> bool:
+        """Return whether a key at `step` has gone on from where the counter was before it went back."""
+        return self.visit > 0 and step > max(self._highest, self.step) and not self.is_near(step)
+
+    def is_apart(self, other: StepCounter) -> bool:
+        """Return whether the two counters must not be merged."""
+        return self.is_split and other.is_split and self.progress != other.progress
+
+    def has_met(self, previous: StepCounter) -> bool:
+        """Return whether this counter and that of the previous call are one variable of the script.
+
+        Counters in different epochs have equal steps only by chance, unless one of them is too new to have
+        seen the epochs.
+        """
+        if self.step != previous.step or self.is_apart(previous):
+            return False
+        if self.step <= MAX_FIRST_STEP:
+            return self.calls <= _MAX_CALLS_WHILE_NEW and previous.visit > 0
+        return self.progress == previous.progress or min(self.calls, previous.calls) <= _MAX_CALLS_WHILE_NEW
+
+    def copy(self) -> StepCounter:
+        other = copy.copy(self)
+        other.sequence = copy.copy(self.sequence)
+        return other
+
+    def branch(self, step: float, visit: int) -> StepCounter:
+        """Make a copy for keys that are out of step. `visit` is the one with which they last went back."""
+        other = self.copy()
+        other.calls = max(self.calls, _MAX_CALLS_WHILE_NEW)  # With the present call, it will not be new.
+        other.is_split = False
+        if visit < self.visit:
+            other.visit = visit
+            other.epoch = visit
+            other._epoch_certain_at = None
+        if step < self.step:
+            other.sequence = AscendingSteps.at(step)
+        return other
+
+
+class KeyVisits:
+    """Follows one key through one round, so that no two of its points get the same step and visit.
+
+    the call's visit    0 0 0   1 1 1 1      0 0 0 0 0
+    the key's step      0 3 4   1 2 3 4      7 8 8 9 10    with `end_points` between the two at 8
+    the value's visit   0 0 0   1 1 1 1      0 0 1 0 0
+    """
+
+    def __init__(self, sequence: AscendingSteps, visit: int) -> None:
+        self.sequence = sequence
+        """The latest steps, which all have the visit `visit`. While `is_plain`, the caller may extend it."""
         self.visit = visit
         self.lap = visit
-        """How often the key has gone back, or its calls have if that is more often."""
-        self._earlier: list[tuple[int, AscendingSteps]] = []  # each with its visit
-        self._highest_step = -math.inf  # of the earlier stretches, as is the next
-        self._highest_visit = -1
+        """How often the key has gone back, or the visit of its calls if that is higher."""
+        self._earlier: list[tuple[int, AscendingSteps]] = []  # Each sequence is kept with its visit.
+        self._highest_earlier_step = -math.inf
+        self._highest_earlier_visit = -1
 
-    def is_plain(self, least: int) -> bool:
-        """Whether all higher steps will simply extend `stretch`, as long as their calls have that visit."""
-        is_clear = self.visit > self._highest_visit or self.stretch.last >= self._highest_step
-        return is_clear and self.visit == least
+    def is_plain(self, call_visit: int) -> bool:
+        """Return whether any higher step would simply extend `sequence`, in a call with that visit."""
+        is_clear_of_earlier = (
+            self.visit > self._highest_earlier_visit or self.sequence.last >= self._highest_earlier_step
+        )
+        return is_clear_of_earlier and self.visit == call_visit
 
-    def move(self, step: float, least: int, *, is_rollback: bool) -> None:
-        """Goes on to a new point, in a call whose visit is `least`.
+    def move(self, step: float, call_visit: int, *, is_rollback: bool) -> None:
+        """Go on to a new point at `step`, and update `visit` and `lap`.
 
-        A rollback keeps its visit where an earlier one had no value, since other ranks may have had one.
+        A rollback keeps its visit even at a step that this rank skipped before, since other ranks may not
+        have skipped it.
         """
-        goes_on = step > self.stretch.last
-        if not goes_on:
-            visit = self._unused_visit(
-                step, max(least, self.visit + 1) if self.stretch.holds(step) else least
-            )
-        elif step > self._highest_step:
-            visit = least
+        goes_forward = step > self.sequence.last
+        if goes_forward and step > self._highest_earlier_step:
+            visit = call_visit
+        elif goes_forward and is_rollback:
+            visit = self._unused_visit(step, max(call_visit, self.visit))
+        elif not goes_forward and self.sequence.holds(step):
+            visit = self._unused_visit(step, max(call_visit, self.visit + 1))
         else:
-            visit = self._unused_visit(step, max(least, self.visit) if is_rollback else least)
-        if step < self.stretch.last:
+            visit = self._unused_visit(step, call_visit)
+        if step < self.sequence.last:
             self.lap += 1
-        self.lap = max(self.lap, least)
-        if goes_on and visit == self.visit:
-            self.stretch.extend([step])
+        self.lap = max(self.lap, call_visit)
+        if goes_forward and visit == self.visit:
+            self.sequence.extend([step])
         else:
-            self._end_stretch(least)
-            self.stretch = AscendingSteps.at(step)
+            self._end_sequence(call_visit)
+            self.sequence = AscendingSteps.at(step)
             self.visit = visit
 
-    def _unused_visit(self, step: float, least: int) -> int:
-        if least > self._highest_visit:
-            return least
-        used = (visit for visit, stretch in self._earlier if visit >= least and stretch.holds(step))
-        return max(used, default=least - 1) + 1
+    def _unused_visit(self, step: float, lowest: int) -> int:
+        """Return the first visit from `lowest` on that is above all those that `step` has had before."""
+        if lowest > self._highest_earlier_visit:
+            return lowest
+        used = (visit for visit, sequence in self._earlier if visit >= lowest and sequence.holds(step))
+        return max(used, default=lowest - 1) + 1
 
-    def _end_stretch(self, least: int) -> None:
-        self._highest_step = max(self._highest_step, self.stretch.last)
-        self._highest_visit = max(self._highest_visit, self.visit)
-        self._earlier.append((self.visit, self.stretch))
-        if least > self._highest_visit:  # The gaps of past epochs no longer matter.
+    def _end_sequence(self, call_visit: int) -> None:
+        self._highest_earlier_step = max(self._highest_earlier_step, self.sequence.last)
+        self._highest_earlier_visit = max(self._highest_earlier_visit, self.visit)
+        self._earlier.append((self.visit, self.sequence))
+        if call_visit > self._highest_earlier_visit:  # The steps that past epochs skipped cannot matter.
             self._merge_oldest(len(self._earlier))
-        elif len(self._earlier) > _MAX_STRETCHES:
+        elif len(self._earlier) > _MAX_EARLIER_SEQUENCES:
             self._merge_oldest(2)
 
     def _merge_oldest(self, count: int) -> None:
-        """They become one stretch that holds all steps between them."""
+        """Replace the oldest sequences by one that holds every step between their lowest and highest."""
         oldest = self._earlier[:count]
-        first = min(stretch.first for _, stretch in oldest)
-        last = max(stretch.last for _, stretch in oldest)
-        self._earlier[:count] = [(max(visit for visit, _ in oldest), AscendingSteps(first, math.inf, [last]))]
+        first = min(sequence.first for _, sequence in oldest)
+        last = max(sequence.last for _, sequence in oldest)
+        visit = max(visit for visit, _ in oldest)
+        self._earlier[:count] = [(visit, AscendingSteps(first, math.inf, [last]))]

@@ -1,4 +1,11 @@
-"""Counts any values that a user may hold into buckets. On a GPU it only queues the work."""
+"""Counts the values of `log_histogram` into the buckets of `_model/buckets.py`.
+
+`checked_parts` checks the input, and `PendingHistogram` counts it. Each part takes the cheapest way:
+
+- A few values are copied, and the worker's thread counts them later.
+- Many values on the host are counted at once, since a copy would take too much memory.
+- Many values on a GPU are counted there. The caller only queues that work, and the counts are copied.
+"""
 
 from __future__ import annotations
 
@@ -17,14 +24,18 @@ from ranktrack._model.records import Histogram, TrackerError
 from ranktrack._worker import checks, device
 from ranktrack._worker.device import ArraySnapshot
 
-_FEW = 1 << 14  # so many values take less room than their buckets would, and travel as they are
-_CHUNK = 1 << 22  # bounds the memory that the work takes
-_ALL_CODES = range(PER_OCTAVE, SIGN - PER_OCTAVE)
+_FEW_VALUES = 1 << 14  # So few values take less room than the table that would count them.
+_CHUNK_VALUES = 1 << 22  # A tensor is converted in chunks of this size, which bounds the memory needed.
+_BUCKET_BYTES = 16  # A bucket's number and its count are an int64 each.
+
+# These are the codes of the finite values other than zero. A float64's exponent has a bias of 1023, and the
+# exponents of a float32, which holds all smaller types too, run from -149 to 127.
+_FLOAT64_CODES = range(PER_OCTAVE, SIGN - PER_OCTAVE)
 _FLOAT32_CODES = range((1023 - 149) * PER_OCTAVE, (1023 + 128) * PER_OCTAVE)
 
 
 def checked_parts(values: Any, key: str) -> list[Any]:
-    """The arrays, tensors and buckets that `values` is made of. Nothing is copied yet."""
+    """Check `values`, and return the arrays, tensors and `Buckets` that it is made of. It copies no array."""
     torch = sys.modules.get("torch")
     what = f"the histogram {key!r}"
     if isinstance(values, Histogram):
@@ -51,6 +62,7 @@ def checked_parts(values: Any, key: str) -> list[Any]:
 
 
 def _checked_bins(histogram: Histogram, what: str) -> Buckets:
+    """Check and convert a histogram that was counted elsewhere."""
     numbers = [*histogram.edges, histogram.min, histogram.max]
     if len(histogram.edges) != len(histogram.counts) + 1 or min(histogram.counts, default=0) < 0:
         raise TrackerError(f"{what} needs one more edge than counts, and no count below 0")
@@ -60,87 +72,93 @@ def _checked_bins(histogram: Histogram, what: str) -> Buckets:
 
 
 def _own_shard(tensor: Any, what: str) -> list[Any]:
-    """Of the ranks that hold the same shard, the first one counts it."""
+    """Return this rank's shard of a DTensor. Of the ranks that hold the same shard, only one gets it."""
     if any(placement.is_partial() for placement in tensor.placements):
         raise TrackerError(f"{what} is a partial DTensor: call .full_tensor() on it first, on every rank")
-    place = tensor.device_mesh.get_coordinate()
-    is_copy = place is None or any(
-        index and placement.is_replicate() for index, placement in zip(place, tensor.placements, strict=True)
-    )
-    return [] if is_copy else [tensor.detach().to_local()]
+    coordinate = tensor.device_mesh.get_coordinate()
+    if coordinate is None:  # This rank is not in the mesh.
+        return []
+    for index, placement in zip(coordinate, tensor.placements, strict=True):
+        if index > 0 and placement.is_replicate():
+            return []
+    return [tensor.detach().to_local()]
 
 
 class PendingHistogram:
-    """The buckets of some arrays and tensors as they are now. It holds none of them.
+    """Owns the copies and the counts of one call's values, and holds none of the caller's tensors.
 
-    The thread that logs makes it, which raises `Capturing` during a graph capture. The worker's may `read`.
+    The thread that logs makes it, which may raise `GraphIsCapturing`. The worker's thread calls `read`.
     """
 
     def __init__(self, parts: list[Any]) -> None:
         self._counted: list[Buckets] = []
-        self._owed: list[ArraySnapshot | _DeviceCounts] = []
-        few = [np.empty(0)]
-        few_on_device = defaultdict(list)
+        self._on_gpu: list[ArraySnapshot | _GpuCounts] = []
+        few_on_host = [np.empty(0)]
+        few_on_gpu = defaultdict(list)
         for part in parts:
             if isinstance(part, Buckets):
                 self._counted.append(part)
             elif device.is_device_tensor(part):
-                if part.numel() > _FEW:
-                    self._owed.append(_DeviceCounts(part))
+                if part.numel() > _FEW_VALUES:
+                    self._on_gpu.append(_GpuCounts(part))
                 else:
-                    few_on_device[part.device, part.dtype].append(part)
-            elif math.prod(part.shape) > _FEW:
-                self._counted += map(buckets.of_values, _arrays(part))
+                    few_on_gpu[part.device, part.dtype].append(part)
+            elif math.prod(part.shape) > _FEW_VALUES:
+                self._counted += map(buckets.of_values, _flat_arrays(part))
             else:
-                few += _arrays(part)
-        # Copying a few values is far quicker than counting them, which can wait for the worker.
-        self._values = np.concatenate(few)
-        self._owed += map(ArraySnapshot, few_on_device.values())
-        counted = sum(16 * len(part.numbers) for part in self._counted)
-        self.size = self._values.nbytes + counted + sum(owed.size for owed in self._owed)
+                few_on_host += _flat_arrays(part)
+        self._uncounted = np.concatenate(few_on_host)
+        self._on_gpu += map(ArraySnapshot, few_on_gpu.values())
+        counted_bytes = sum(_BUCKET_BYTES * len(part.numbers) for part in self._counted)
+        self.size = self._uncounted.nbytes + counted_bytes + sum(part.size for part in self._on_gpu)
         """The bytes that it holds on the host."""
 
     def read(self) -> Buckets | None:
-        """None until the GPUs have given all. It makes no CUDA call."""
-        while self._owed:
-            found = self._owed[-1].read()
+        """Return the buckets of all parts, or None while a GPU has yet to deliver. It makes no CUDA call."""
+        while self._on_gpu:
+            found = self._on_gpu[-1].read()
             if found is None:
                 return None
             self._counted.append(found if isinstance(found, Buckets) else buckets.of_values(found))
-            self._owed.pop()
-        return buckets.merged([*self._counted, buckets.of_values(self._values)])
+            self._on_gpu.pop()
+        return buckets.merged([*self._counted, buckets.of_values(self._uncounted)])
 
 
-def _arrays(part: Any) -> Iterator[Any]:
+def _flat_arrays(part: Any) -> Iterator[Any]:
+    """Yield the values of an array or a CPU tensor as flat NumPy arrays."""
     if isinstance(part, np.ndarray):
         yield np.asarray(part).reshape(-1)
     else:
-        for chunk in part.reshape(-1).split(_CHUNK):
+        for chunk in part.reshape(-1).split(_CHUNK_VALUES):
             yield device.for_numpy(chunk.cpu()).numpy()
 
 
-class _DeviceCounts:
-    """Counts into a table of all buckets that the dtype can reach.
+class _GpuCounts:
+    """Counts a tensor on its GPU, into a table of all the buckets that its dtype can reach.
 
-    `bincount`, `unique` and a boolean index would each wait for the GPU, to learn the size of their result.
-    For each sign the table has a place for zero, one for each code, and one for what is not finite.
+    The table has a fixed size, since `bincount`, `unique` and a boolean index would each wait for the GPU to
+    learn the size of their result. It has a row for each sign. A row has one column for zero, one for each
+    code, and a last one for the values that are not finite.
     """
 
     def __init__(self, tensor: Any) -> None:
         import torch
 
         device.check_not_capturing(tensor)
-        self._codes = _ALL_CODES if tensor.dtype == torch.float64 else _FLOAT32_CODES
+        self._codes = _FLOAT64_CODES if tensor.dtype == torch.float64 else _FLOAT32_CODES
         width = len(self._codes) + 2
-        kind = torch.int32 if tensor.numel() < 2**31 else torch.int64
-        table = torch.zeros(2 * width, dtype=kind, device=tensor.device)
+        count_type = torch.int32 if tensor.numel() < 2**31 else torch.int64
+        table = torch.zeros(2 * width, dtype=count_type, device=tensor.device)
         one = table.new_ones(1)
         figures = []
-        for chunk in tensor.reshape(-1).split(_CHUNK):
+        for chunk in tensor.reshape(-1).split(_CHUNK_VALUES):
             values = chunk.double()
             bits = values.view(torch.int64)
-            places = (bits >> SHIFT).bitwise_and_(SIGN - 1).sub_(self._codes.start - 1).clamp_(0, width - 1)
-            table.scatter_add_(0, places.add_(bits < 0, alpha=width), one.expand(len(places)))
+            unsigned_codes = (bits >> SHIFT).bitwise_and_(SIGN - 1)
+            columns = unsigned_codes.sub_(self._codes.start - 1).clamp_(0, width - 1)
+            indexes = columns.add_(bits < 0, alpha=width)  # Negative values go to the second row.
+            table.scatter_add_(0, indexes, one.expand(len(indexes)))
+            # These are the sum, the minimum and the maximum of the finite values, and the number of NaNs.
             figures += [
                 values.nan_to_num(0, 0, 0).sum(),
                 values.nan_to_num(math.inf, math.inf, math.inf).amin(),
@@ -153,17 +171,20 @@ class _DeviceCounts:
 
     def read(self) -> Buckets | None:
         figures = self._figures.read()
-        if figures is None or (table := self._table.read()) is None:
+        table = None if figures is None else self._table.read()
+        if table is None:
             return None
         sums, lows, highs, nans = figures.reshape(-1, 4).T.tolist()
         table = table.reshape(2, -1).astype(np.int64)
-        signs, places = np.nonzero(table[:, :-1])
-        codes = signs * SIGN + np.where(places, places + self._codes.start - 1, 0)
+        signs, columns = np.nonzero(table[:, :-1])
+        codes = signs * SIGN + np.where(columns, columns + self._codes.start - 1, 0)
+        numbers, counts = buckets.of_codes(codes, table[signs, columns])
         return Buckets(
-            *buckets.of_codes(codes, table[signs, places]),
-            sum(sums),
-            min(lows),
-            max(highs),
-            int(sum(nans)),
-            int(table[:, -1].sum() - sum(nans)),
+            numbers,
+            counts,
+            sum=sum(sums),
+            min=min(lows),
+            max=max(highs),
+            nans=int(sum(nans)),
+            infinities=int(table[:, -1].sum() - sum(nans)),
         )

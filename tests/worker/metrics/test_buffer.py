@@ -16,6 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ranktrack import TrackerError, make_tracker
+from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import Loop
 from ranktrack._runtime.warnings import Warnings
 from ranktrack._worker.metrics import buffer as buffers
@@ -58,7 +59,7 @@ def mappings(values):
 
 LEAVES = st.floats() | st.sampled_from(GOOD * 4 + [None] * 15 + BAD)
 WIDE = st.builds(
-    lambda some, place: {f"w{index}": some if index == place else index / 7 for index in range(120)},
+    lambda some, odd_index: {f"w{index}": some if index == odd_index else index / 7 for index in range(120)},
     LEAVES,
     st.sampled_from([0, 60, 119]),
 )
@@ -128,13 +129,13 @@ def test_the_error_of_a_signal_handler_is_not_swallowed(monkeypatch):
         buffer.log({"a": 1})
 
 
-def test_take_hands_over_bounded_pieces_in_order():
+def test_take_hands_over_bounded_batches_in_order():
     buffer, values = new_buffer(), {f"key{index}": 0.5 for index in range(5000)}
     for step in range(100):
         buffer.log(values, step)
-    pieces = list(iter(buffer.take, None))
-    assert max(12 * len(piece.value) for piece in pieces) <= buffers.PIECE
-    assert np.concatenate([piece.step for piece in pieces]).tolist() == list(range(100))
+    batches = list(iter(buffer.take, None))
+    assert max(12 * len(batch.value) for batch in batches) <= buffers.BATCH_BYTES
+    assert np.concatenate([batch.step for batch in batches]).tolist() == list(range(100))
     assert buffer.size == 0
 
 
@@ -160,7 +161,7 @@ def test_disabled_mode_is_bounded_with_50_000_keys_a_call():
 @pytest.mark.parametrize("as_none", [False, True])
 def test_disabled_mode_is_bounded_when_three_of_2000_keys_are_missing_at_random(as_none, monkeypatch):
     monkeypatch.setattr(keys, "MAX_LAYOUT_BYTES", 1 << 18)
-    monkeypatch.setattr(buffers, "FULL", 1 << 16)
+    monkeypatch.setattr(buffers, "FULL_BYTES", 1 << 16)
     ones, chance = {f"key{index}": 1.0 for index in range(2000)}, random.Random(0)
     expected = dict.fromkeys(ones, 151)
 
@@ -182,25 +183,25 @@ def test_disabled_mode_is_bounded_when_three_of_2000_keys_are_missing_at_random(
 
 
 class SlowWorker:
-    """A real loop, which records one piece each time that it is let."""
+    """A real loop, which records one batch each time that it is let."""
 
     def __init__(self, monkeypatch):
-        for name, size in {"FULL": 1000, "PIECE": 2000, "MAX_BYTES": 20_000}.items():
+        for name, size in {"FULL_BYTES": 1000, "BATCH_BYTES": 2000, "MAX_BYTES": 20_000}.items():
             monkeypatch.setattr(buffers, name, size)
-        monkeypatch.setattr(intakes, "BEHIND", 5000)
-        monkeypatch.setattr(intakes, "PATIENCE", 0.1)
+        monkeypatch.setattr(intakes, "BACKPRESSURE_BYTES", 5000)
+        monkeypatch.setattr(timeouts, "WORKER_BACKPRESSURE", 0.1)
         self.intake, self.steps, self.pause = Intake(Warnings()), [], threading.Event()
-        self.seconds_per_piece, self._is_over, self.dropped_steps = 0.0, False, []
-        self._loop = Loop("test", self._turn, Warnings())
+        self.seconds_per_batch, self._is_over, self.dropped_steps = 0.0, False, []
+        self._loop = Loop("test", self._tick, Warnings())
         self.intake.attach(self._loop)
         self._loop.start()
 
-    def _turn(self):
-        self.intake.turn(self._record)
+    def _tick(self):
+        self.intake.tick(self._record)
         return None if self._is_over else 60
 
     def _record(self, calls, is_dropped):
-        self.pause.wait(self.seconds_per_piece)
+        self.pause.wait(self.seconds_per_batch)
         (self.dropped_steps if is_dropped else self.steps).extend(calls.step.tolist())
 
     def finish(self):
@@ -211,7 +212,7 @@ class SlowWorker:
 
 def test_a_caller_waits_for_a_slow_worker_and_is_told_once(monkeypatch, capsys):
     worker = SlowWorker(monkeypatch)
-    worker.seconds_per_piece = 0.01
+    worker.seconds_per_batch = 0.01
     for step in range(500):
         worker.intake.buffer.log({"a": 1}, step)
     assert worker.finish() == list(range(500))
@@ -220,7 +221,7 @@ def test_a_caller_waits_for_a_slow_worker_and_is_told_once(monkeypatch, capsys):
 
 def test_a_stuck_worker_hangs_neither_training_nor_a_signal_handler(monkeypatch, capsys):
     worker = SlowWorker(monkeypatch)
-    worker.seconds_per_piece, buffer = 60, worker.intake.buffer
+    worker.seconds_per_batch, buffer = 60, worker.intake.buffer
     previous = signal.signal(signal.SIGUSR1, lambda *_: buffer.log({"b": 1}))
     try:
         for step in range(500):
