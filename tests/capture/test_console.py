@@ -58,9 +58,9 @@ def test_redrawn_output_becomes_what_the_terminal_would_show(written, left):
 
 def test_a_flood_is_cut_and_counted(monkeypatch):
     monkeypatch.setattr(screen, "BURST_CHARACTERS", 100)
-    allowance = ConsoleRateLimit()
-    assert allowance.filter(["x" * 30] * 10, 0)[2:] == ["ranktrack: 8 lines dropped: too much output"]
-    assert allowance.filter(["later"], 1) == ["later"]
+    rate_limit = ConsoleRateLimit()
+    assert rate_limit.filter(["x" * 30] * 10, 0)[2:] == ["ranktrack: 8 lines dropped: too much output"]
+    assert rate_limit.filter(["later"], 1) == ["later"]
 
 
 def test_what_many_ranks_repeat_is_folded():

@@ -146,4 +146,4 @@ def test_nccl_alone_reduces_and_no_rank_touches_anothers_gpu(tmp_path, mode):
 
 @needs_gpus(1)
 def test_nvml_reports_each_gpu():
-    assert 0 <= hardware._gpus(hardware._open_nvml())["gpu/0/memory_percent"] <= 100
+    assert 0 <= hardware._sample_gpus(hardware._open_nvml())["gpu/0/memory_percent"] <= 100

@@ -1,4 +1,8 @@
-"""Copies what the process prints, for each tracker that listens."""
+"""Turns what the process prints into console entries, for each tracker that listens.
+
+`streams.py` intercepts the writes, and a `ConsoleListener` queues their text. On the worker's thread, a
+`Screen` then reduces the text to the lines that a terminal would show, and a `ConsoleRateLimit` cuts a flood.
+"""
 
 from __future__ import annotations
 
@@ -13,26 +17,47 @@ from collections.abc import Iterator
 from ranktrack._capture.streams import DescriptorCapture, StreamCapture
 from ranktrack._model.entries import ConsoleEntry, Stream
 from ranktrack._model.text import encodable, head
+from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import drain
 
-_ENTRY_CHARACTERS = 64_000
-_TAPS: dict[str, type[StreamCapture | DescriptorCapture]] = {
-    "python": StreamCapture,
-    "native": DescriptorCapture,
-}
-_taps: dict[str, StreamCapture | DescriptorCapture] = {}
-_listeners: dict[str, list[ConsoleListener]] = {mode: [] for mode in _TAPS}
-_lock = threading.RLock()
+MAX_LINE_LENGTH = 32_000
+"""A longer line is cut, so that output with no line ends takes bounded memory."""
+BURST_CHARACTERS = 16_000_000
+"""This much output is stored however fast it comes."""
+CHARACTERS_PER_SECOND = 200_000
+"""After a burst, output beyond this rate is dropped and counted."""
+_LINE_COST = 20  # A line counts for this many characters beside its text, so that empty ones count too.
+_ENTRY_CHARACTERS = 64_000  # An entry ends with the first line that passes this size.
+_MAX_REDRAWN_LINES = 100  # No more lines than a tall terminal has are held back for redrawing.
+_REDRAW_SECONDS = 2.0  # Lines are final once the cursor has not moved up for this long.
+
+# This matches \r, \n, a control sequence such as a colour or a cursor movement, and a window title.
+_CONTROL = re.compile(r"(\r|\n|\x1b\[[0-?]{0,32}[ -/]?[@-~]|\x1b\][^\x07\x1b]{0,2048}(?:\x07|\x1b\\))")
+_UNFINISHED_CONTROL = re.compile(r"\x1b(\[[0-?]{0,32})?\Z")
+_MAX_UNFINISHED_LENGTH = 40  # No match of that pattern is longer.
+_TO_LINE_START = "\r", "\x1b[G", "\x1b[0G", "\x1b[1G"
+_ERASE_LINE = "\x1b[2K"
+_ERASE_TO_LINE_END = "\x1b[K", "\x1b[0K"
+
+_Capture = StreamCapture | DescriptorCapture
+_CAPTURE_OF_MODE: dict[str, type[_Capture]] = {"python": StreamCapture, "native": DescriptorCapture}
+# The process has at most one capture for each mode, which all listeners of that mode share.
+_captures: dict[str, _Capture] = {}
+_listeners: dict[str, list[ConsoleListener]] = {mode: [] for mode in _CAPTURE_OF_MODE}
+_lock = threading.RLock()  # It guards opening and closing. A thread that prints never takes it.
 
 
 class ConsoleListener:
-    """Owns one tracker's copy of the output. Whoever prints adds to it, and the worker's thread takes."""
+    """Owns one tracker's copy of the output.
+
+    A thread that prints only appends to a queue, and takes no lock. The worker's thread calls `take`.
+    """
 
     def __init__(self, mode: str) -> None:
         self._mode = mode
         self._written: deque[tuple[Stream, str]] = deque()
         self._screens: dict[Stream, Screen] = {"stdout": Screen(), "stderr": Screen()}
-        self._allowance = ConsoleRateLimit()
+        self._rate_limit = ConsoleRateLimit()
         listeners = _listeners[mode]
 
         def publish(stream: Stream, text: str) -> None:
@@ -40,24 +65,25 @@ class ConsoleListener:
                 listener._written.append((stream, text))
 
         with _lock:
-            if mode not in _taps:
-                _taps[mode] = _TAPS[mode](publish)
+            if mode not in _captures:
+                _captures[mode] = _CAPTURE_OF_MODE[mode](publish)
             listeners.append(self)
 
     def close(self) -> None:
-        """The last listener restores the streams."""
-        if _lock.acquire(timeout=2):
+        """Stop listening. The last listener restores the streams. `take` still gives what came before."""
+        if _lock.acquire(timeout=timeouts.CONSOLE_LOCK):
             try:
                 if _listeners[self._mode] == [self]:
-                    _taps.pop(self._mode).close()
+                    _captures.pop(self._mode).close()
                 _listeners[self._mode].remove(self)
             finally:
                 _lock.release()
 
     def take(self, *, everything: bool = False) -> Iterator[ConsoleEntry]:
-        tap = _taps.get(self._mode)
-        if isinstance(tap, StreamCapture):
-            tap.follow_reopened_streams()
+        """Yield the finished lines as entries. With `everything`, unfinished lines count too."""
+        capture = _captures.get(self._mode)
+        if isinstance(capture, StreamCapture):
+            capture.follow_reopened_streams()
         now = time.monotonic()
         for stream, pieces in itertools.groupby(drain(self._written), operator.itemgetter(0)):
             self._screens[stream].write("".join(map(operator.itemgetter(1), pieces)), now)
@@ -67,7 +93,7 @@ class ConsoleListener:
 
     def _entries(self, stream: Stream, now: float, *, everything: bool) -> Iterator[ConsoleEntry]:
         lines = self._screens[stream].take(now, everything=everything)
-        text = "".join(f"{line}\n" for line in self._allowance.filter(lines, now)) if lines else ""
+        text = "".join(f"{line}\n" for line in self._rate_limit.filter(lines, now)) if lines else ""
         start = 0
         while start < len(text):
             end = text.find("\n", start + _ENTRY_CHARACTERS) + 1 or len(text)
@@ -76,92 +102,93 @@ class ConsoleListener:
 
 
 def forget_in_child() -> None:
+    """Stop capturing in a forked child, which has no worker to take its output."""
     global _lock
     _lock = threading.RLock()
-    while _taps:
-        _taps.popitem()[1].forget()
+    while _captures:
+        _, capture = _captures.popitem()
+        capture.forget()
     for listeners in _listeners.values():
         listeners.clear()
 
 
-# MERGED from screen: Turns what was written to a terminal into the lines that would be left on it.
-
-
-MAX_LINE_LENGTH = 32_000
-BURST_CHARACTERS = 16_000_000
-CHARACTERS_PER_SECOND = 200_000
-_LINE_COST = 20
-_MAX_HEIGHT = 100
-_REDRAWING = 2.0
-_TOKEN = re.compile(r"(\r|\n|\x1b\[[0-?]{0,32}[ -/]?[@-~]|\x1b\][^\x07\x1b]{0,2048}(?:\x07|\x1b\\))")
-_UNFINISHED = re.compile(r"\x1b(\[[0-?]{0,32})?\Z")
-
-
 class Screen:
-    """Keeps a progress bar's last state only, be it redrawn with \\r or by moving up. Colours are dropped."""
+    """Keeps the lines that a terminal would be left with, so a progress bar has only its last state.
+
+    It follows redrawing by \\r and by moving up, and drops colours. It has no column: text that comes after
+    the cursor has returned replaces the whole line.
+    """
 
     def __init__(self) -> None:
-        self._rows = [""]
-        self._row = self._height = 0
-        self._overwrite = False
-        self._moved_up = -_REDRAWING
-        self._unfinished = ""
+        self._lines = [""]
+        self._cursor = 0  # This is an index into `_lines`.
+        self._is_at_line_start = False
+        self._redrawn_lines = 0  # The cursor has lately moved up over this many lines.
+        self._moved_up_at = -_REDRAW_SECONDS
+        self._unfinished = ""  # This is the start of a control sequence that the next write completes.
 
     def write(self, text: str, now: float) -> None:
         text = self._unfinished + text
-        escape = _UNFINISHED.search(text[-40:])
-        self._unfinished = escape[0] if escape else ""
-        rows = self._rows
-        for index, token in enumerate(_TOKEN.split(text[: len(text) - len(self._unfinished)])):
-            if index % 2 == 0:
+        unfinished = _UNFINISHED_CONTROL.search(text[-_MAX_UNFINISHED_LENGTH:])
+        self._unfinished = unfinished[0] if unfinished else ""
+        lines = self._lines
+        for index, token in enumerate(_CONTROL.split(text[: len(text) - len(self._unfinished)])):
+            if index % 2 == 0:  # `split` gives plain text and controls in turn.
                 if token:
-                    before = "" if self._overwrite else rows[self._row]
+                    before = "" if self._is_at_line_start else lines[self._cursor]
                     if len(before) <= MAX_LINE_LENGTH:
-                        rows[self._row] = before + token[: MAX_LINE_LENGTH + 1]
-                    self._overwrite = False
+                        lines[self._cursor] = before + token[: MAX_LINE_LENGTH + 1]
+                    self._is_at_line_start = False
             elif token == "\n":
-                self._row += 1
-                self._overwrite = True
-                if self._row == len(rows):
-                    rows.append("")
-            elif token in ("\r", "\x1b[G", "\x1b[0G", "\x1b[1G"):
-                self._overwrite = True
-            elif token == "\x1b[2K" or (token in ("\x1b[K", "\x1b[0K") and self._overwrite):
-                rows[self._row] = ""
+                self._cursor += 1
+                self._is_at_line_start = True
+                if self._cursor == len(lines):
+                    lines.append("")
+            elif token in _TO_LINE_START:
+                self._is_at_line_start = True
+            elif token == _ERASE_LINE or (token in _ERASE_TO_LINE_END and self._is_at_line_start):
+                lines[self._cursor] = ""
             elif token[1] == "[" and token[-1] in "AF":
-                self._row = max(0, self._row - (int(token[2:-1]) if token[2:-1].isdecimal() else 1))
-                self._height = min(max(self._height, len(rows) - 1 - self._row), _MAX_HEIGHT)
-                self._moved_up = now
+                count = token[2:-1]
+                self._move_up(int(count) if count.isdecimal() else 1, now)
 
     def take(self, now: float, *, everything: bool = False) -> list[str]:
-        """The lines that can no longer change."""
-        if now - self._moved_up > _REDRAWING:
-            self._height = 0
-        count = max(0, min(self._row, len(self._rows) - 1 - self._height))
+        """Remove and return the lines that cannot change any more or, with `everything`, all lines."""
+        if now - self._moved_up_at > _REDRAW_SECONDS:
+            self._redrawn_lines = 0
         if everything:
-            count = max([self._row, *(i + 1 for i, row in enumerate(self._rows) if row.strip())])
-        lines = self._rows[:count]
-        self._rows = self._rows[count:] or [""]
-        self._row = max(0, self._row - count)
+            count = max([self._cursor, *(i + 1 for i, line in enumerate(self._lines) if line.strip())])
+        else:
+            count = max(0, min(self._cursor, len(self._lines) - 1 - self._redrawn_lines))
+        taken = self._lines[:count]
+        self._lines = self._lines[count:] or [""]
+        self._cursor = max(0, self._cursor - count)
         return [
             line if len(line) <= MAX_LINE_LENGTH else f"{head(line, MAX_LINE_LENGTH)}... [cut]"
-            for line in lines
+            for line in taken
         ]
+
+    def _move_up(self, count: int, now: float) -> None:
+        self._cursor = max(0, self._cursor - count)
+        lines_below = len(self._lines) - 1 - self._cursor
+        self._redrawn_lines = min(max(self._redrawn_lines, lines_below), _MAX_REDRAWN_LINES)
+        self._moved_up_at = now
 
 
 class ConsoleRateLimit:
-    """Lets a burst through, and a steady rate after it. What is over becomes a count."""
+    """A token bucket for console output. Each rank has one, and the coordinator has one for all of them."""
 
     def __init__(self) -> None:
-        self._left = float(BURST_CHARACTERS)
-        self._refilled: float | None = None
+        self._characters_left = float(BURST_CHARACTERS)
+        self._refilled_at: float | None = None
 
     def filter(self, lines: list[str], now: float) -> list[str]:
-        earned = 0 if self._refilled is None else (now - self._refilled) * CHARACTERS_PER_SECOND
-        self._left = min(self._left + earned, BURST_CHARACTERS)
-        self._refilled = now
+        """Return the lines that are within the limit, and then a line that counts the others."""
+        earned = 0 if self._refilled_at is None else (now - self._refilled_at) * CHARACTERS_PER_SECOND
+        self._characters_left = min(self._characters_left + earned, BURST_CHARACTERS)
+        self._refilled_at = now
         for index, line in enumerate(lines):
-            if self._left <= 0:
+            if self._characters_left <= 0:
                 return [*lines[:index], f"ranktrack: {len(lines) - index} lines dropped: too much output"]
-            self._left -= len(line) + _LINE_COST
+            self._characters_left -= len(line) + _LINE_COST
         return lines

@@ -1,4 +1,9 @@
-"""Samples the job's share of one node: its CPUs, memory and GPUs."""
+"""Samples the job's share of one node: its CPUs, its memory and its GPUs.
+
+`HardwareSampler` runs the thread. GPUs are read through NVML, which creates no CUDA context. `CgroupUsage`
+reads the CPUs and the memory, relative to the limits that Slurm or a container has set. The coordinator
+combines the nodes' samples into the keys under `system/`.
+"""
 
 from __future__ import annotations
 
@@ -15,60 +20,91 @@ from typing import Any
 
 import psutil
 
+from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import Wakeup, start_thread
 from ranktrack._runtime.warnings import Warnings
 
-FIRST_SAMPLE = 1.0
-INTERVAL = 10.0
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
-_THROTTLES = {0x04: "its power limit", 0x60: "heat", 0x88: "a hardware slowdown"}  # NVML's flags
+_VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
+_THROTTLE_REASONS = {0x04: "its power limit", 0x60: "heat", 0x88: "a hardware slowdown"}
+"""What NVML's flags mean. The other flags, such as that of an idle GPU, are harmless."""
 
 
 def node_name() -> str:
-    """Launchers number their nodes, and containers on two of them may share a host name."""
+    """Name this node. Containers on two nodes may share a host name, so the launcher's number is added."""
     number = os.environ.get("GROUP_RANK") or os.environ.get("NODE_RANK") or ""
     return f"{socket.gethostname()}/{number}"
 
 
 class HardwareSampler:
-    """It has a thread of its own, since a GPU driver can block."""
+    """Owns the thread that samples, and calls `report` on it. The worker's thread starts and stops it.
+
+    It needs a thread of its own because a GPU driver can block.
+    """
 
     def __init__(self, report: Callable[[dict[str, float]], None], warn: Warnings) -> None:
         self._report = report
         self._warn = warn
         self._wakeup = Wakeup()
-        self._started = self._stopped = self._leads_node = False
+        self._has_started = self._is_stopped = self._leads_node = False
 
     def start(self, *, leads_node: bool) -> None:
-        """Once only, and not after `stop`.
+        """Start sampling, unless it has been started or stopped before.
 
-        One rank samples the node. Another takes part only if it was given a single GPU, which the
-        first then cannot see.
+        The rank that leads a node samples it. Another rank takes part only if it was given a single GPU,
+        which the leader then cannot see.
         """
         self._leads_node = leads_node
-        visible = os.environ.get(_VISIBLE, "")
-        if (leads_node or (visible and "," not in visible)) and not (self._started or self._stopped):
-            self._started = True
+        visible = os.environ.get(_VISIBLE_DEVICES, "")
+        has_own_gpu = bool(visible) and "," not in visible
+        if (leads_node or has_own_gpu) and not (self._has_started or self._is_stopped):
+            self._has_started = True
             start_thread("hardware", self._run, self._warn)
 
     def stop(self) -> None:
-        self._stopped = True
+        self._is_stopped = True
         self._wakeup.wake()
 
     def _run(self) -> None:
         usage = CgroupUsage()
-        self._wakeup.sleep(FIRST_SAMPLE)
-        nvml = None if self._stopped else _open_nvml()
-        while not self._stopped:
+        self._wakeup.sleep(timeouts.HARDWARE_FIRST_SAMPLE)
+        nvml = None if self._is_stopped else _open_nvml()
+        while not self._is_stopped:
             with self._warn.on_error("sampling the hardware"):
-                sample = (usage.sample() if self._leads_node else {}) | (_gpus(nvml) if nvml else {})
+                sample = usage.sample() if self._leads_node else {}
+                if nvml:
+                    sample |= _sample_gpus(nvml)
                 if sample:
                     self._report(sample)
-            self._wakeup.sleep(INTERVAL)
+            self._wakeup.sleep(timeouts.HARDWARE_TICK)
+
+
+# GPUs
+
+
+def _sample_gpus(nvml: Any) -> dict[str, float]:
+    """Read the load, the memory and the power of each visible GPU, as far as it reports them."""
+
+    def memory(gpu: Any) -> float:
+        info = nvml.nvmlDeviceGetMemoryInfo(gpu)
+        return float(100 * info.used / info.total)
+
+    readers: dict[str, Callable[[Any], float]] = {
+        "load_percent": lambda gpu: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu,
+        "memory_percent": memory,
+        "power_watts": lambda gpu: nvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
+    }
+
+    sample = {}
+    with contextlib.suppress(nvml.NVMLError):
+        for index in visible_gpus(os.environ.get(_VISIBLE_DEVICES), _uuids(nvml)):
+            for name, read in readers.items():
+                with contextlib.suppress(nvml.NVMLError):  # A MIG device, for one, reports no load.
+                    sample[f"gpu/{index}/{name}"] = read(nvml.nvmlDeviceGetHandleByIndex(index))
+    return sample
 
 
 def visible_gpus(variable: str | None, uuids: Sequence[str]) -> list[int]:
-    """The numbers of the node's GPUs that CUDA_VISIBLE_DEVICES names, by number or by the start of a UUID.
+    """Return the numbers of the node's GPUs that CUDA_VISIBLE_DEVICES names, by number or by UUID prefix.
 
     As in CUDA, the list ends at the first entry that names none. A MIG instance names none, because its
     card's figures include other people's instances.
@@ -89,28 +125,26 @@ def visible_gpus(variable: str | None, uuids: Sequence[str]) -> list[int]:
 
 
 def why_throttled() -> str | None:
-    """What slows down the one GPU on which this process has memory. It makes no CUDA call."""
+    """Say what slows down the GPU on which this process has memory, if anything. It makes no CUDA call."""
     torch: Any = sys.modules.get("torch")
     if not (torch and torch.cuda.is_initialized() and (nvml := _open_nvml())):
         return None
     used = [index for index in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(index)]
     with contextlib.suppress(nvml.NVMLError, IndexError):
-        index = visible_gpus(os.environ.get(_VISIBLE), _uuids(nvml))[used[0]]
+        index = visible_gpus(os.environ.get(_VISIBLE_DEVICES), _uuids(nvml))[used[0]]
         gpu = nvml.nvmlDeviceGetHandleByIndex(index)
         flags = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu)
-        clock, most = (
-            read(gpu, nvml.NVML_CLOCK_SM)
-            for read in (nvml.nvmlDeviceGetClockInfo, nvml.nvmlDeviceGetMaxClockInfo)
-        )
-        reasons = [reason for mask, reason in _THROTTLES.items() if flags & mask]
+        clock = nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM)
+        max_clock = nvml.nvmlDeviceGetMaxClockInfo(gpu, nvml.NVML_CLOCK_SM)
+        reasons = [reason for mask, reason in _THROTTLE_REASONS.items() if flags & mask]
         if reasons:
-            return f"{' and '.join(reasons)}, at {clock} of {most} MHz"
+            return f"{' and '.join(reasons)}, at {clock} of {max_clock} MHz"
     return None
 
 
 def _uuids(nvml: Any) -> list[str]:
     def uuid(index: int) -> str:
-        with contextlib.suppress(nvml.NVMLError):  # one broken GPU must not hide the others
+        with contextlib.suppress(nvml.NVMLError):  # One broken GPU must not hide the others.
             return str(nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetHandleByIndex(index)))
         return ""
 
@@ -118,7 +152,7 @@ def _uuids(nvml: Any) -> list[str]:
 
 
 def _open_nvml() -> Any:
-    """NVML creates no CUDA context."""
+    """Return the initialised `pynvml` module, or None where there is no NVIDIA driver."""
     import pynvml
 
     try:
@@ -128,87 +162,72 @@ def _open_nvml() -> Any:
     return pynvml
 
 
-def _gpus(nvml: Any) -> dict[str, float]:
-    def memory(gpu: Any) -> float:
-        info = nvml.nvmlDeviceGetMemoryInfo(gpu)
-        return float(100 * info.used / info.total)
-
-    readers: dict[str, Callable[[Any], float]] = {
-        "load_percent": lambda gpu: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu,
-        "memory_percent": memory,
-        "power_watts": lambda gpu: nvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
-    }
-
-    sample = {}
-    with contextlib.suppress(nvml.NVMLError):
-        for index in visible_gpus(os.environ.get(_VISIBLE), _uuids(nvml)):
-            for name, read in readers.items():
-                with contextlib.suppress(nvml.NVMLError):  # MIG devices, for one, report no load
-                    sample[f"gpu/{index}/{name}"] = read(nvml.nvmlDeviceGetHandleByIndex(index))
-    return sample
-
-
-# MERGED from cgroups: How much of its memory and CPUs a job uses, where Slurm or a container gives it a
-# part of a node.
+# CPUs and memory
 
 
 class CgroupUsage:
     """Reads the process's control groups, of version 1 or 2. What they do not limit is the whole node's.
 
-    Only the sampler's thread calls it.
+    Where two files are tried in turn, they are those of the two versions. Only the sampler's thread calls it.
     """
 
     def __init__(self, proc: Path = Path("/proc/self")) -> None:
         self._groups = {name: _groups(proc, name) for name in ("memory", "cpu", "cpuacct", "cpuset")}
-        self._last = time.monotonic(), self._quota()[1]
-        psutil.cpu_percent(percpu=True)  # the next call gives the load since this one
+        self._sampled_at = time.monotonic()
+        _, self._cpu_seconds = self._quota()
+        psutil.cpu_percent(percpu=True)  # The next call gives the load since this one.
 
     def sample(self) -> dict[str, float]:
-        """The CPU load is that since the last sample."""
+        """Return the present use of memory, and the CPU load since the last sample."""
         return {"cpu_percent": self._cpu_percent(), "memory_percent": self._memory_percent()}
 
     def _memory_percent(self) -> float:
+        """Return the use of memory as a share of the tightest limit."""
         node = psutil.virtual_memory()
         limit = float(node.total)
         percent = float(node.percent)
-        # From the outside in, so that of equal limits the job's counts and not one task's.
+        # The outermost group comes first, so that of equal limits the job's counts and not one task's.
         for group in self._groups["memory"].values():
-            own_limit = _number(group / "memory.max") or _number(group / "memory.limit_in_bytes")
+            own_limit = _read_number(group / "memory.max") or _read_number(group / "memory.limit_in_bytes")
             if 0 < own_limit < limit:
-                used = _number(group / "memory.current") or _number(group / "memory.usage_in_bytes")
+                used = _read_number(group / "memory.current") or _read_number(group / "memory.usage_in_bytes")
                 # Reading a data set fills the limit with cached files, which the kernel frees when needed.
-                stat = _table(group / "memory.stat")
+                stat = _read_table(group / "memory.stat")
                 cached = sum(stat.get(f"total_{k}", stat.get(k, 0)) for k in ("active_file", "inactive_file"))
                 limit = own_limit
                 percent = 100 * max(used - cached, 0) / own_limit
         return percent
 
     def _cpu_percent(self) -> float:
-        loads = psutil.cpu_percent(percpu=True)
+        """Return the share of the job's quota that it has used, or else the mean load of its CPUs."""
+        all_loads = psutil.cpu_percent(percpu=True)
         cpus = self._cpus()
-        loads = [load for cpu, load in enumerate(loads) if cpu in cpus] or loads
-        quota, used = self._quota()
-        (then, used_then), now = self._last, time.monotonic()
-        self._last = now, used
+        loads = [load for cpu, load in enumerate(all_loads) if cpu in cpus] or all_loads
+        quota, cpu_seconds = self._quota()
+        now = time.monotonic()
+        used = cpu_seconds - self._cpu_seconds
+        elapsed = now - self._sampled_at
+        self._cpu_seconds = cpu_seconds
+        self._sampled_at = now
         if quota < len(loads):
-            return min(max(100 * (used - used_then) / (now - then) / quota, 0), 100)
+            return min(max(100 * used / elapsed / quota, 0), 100)
         return statistics.fmean(loads)
 
     def _quota(self) -> tuple[float, float]:
-        """How many CPUs' worth of time the job may use, and the seconds that it has used."""
+        """Return how many CPUs' worth of time the job may use, and the CPU seconds that it has used."""
         quota = math.inf
         used = 0.0
         for name, group in self._groups["cpu"].items():
-            allowed = _number(group / "cpu.max") or _number(group / "cpu.cfs_quota_us")
-            period = _number(group / "cpu.max", 1) or _number(group / "cpu.cfs_period_us")
+            allowed = _read_number(group / "cpu.max") or _read_number(group / "cpu.cfs_quota_us")
+            period = _read_number(group / "cpu.max", 1) or _read_number(group / "cpu.cfs_period_us")
             if allowed and period and allowed / period < quota:
-                nanoseconds = _number(self._groups["cpuacct"].get(name, group) / "cpuacct.usage")
+                nanoseconds = _read_number(self._groups["cpuacct"].get(name, group) / "cpuacct.usage")
                 quota = allowed / period
-                used = nanoseconds / 1e9 or _table(group / "cpu.stat").get("usage_usec", 0) / 1e6
+                used = nanoseconds / 1e9 or _read_table(group / "cpu.stat").get("usage_usec", 0) / 1e6
         return quota, used
 
     def _cpus(self) -> set[int]:
-        """Not the process's affinity: a launcher binds each rank to only a few of the job's CPUs."""
+        """Return the job's CPUs. The process's affinity would not do: a launcher binds a rank to a few."""
         for group in reversed(self._groups["cpuset"].values()):
             listed = _read(group / "cpuset.cpus.effective") or _read(group / "cpuset.effective_cpus")
             if listed:
@@ -218,7 +237,7 @@ class CgroupUsage:
 
 
 def _groups(proc: Path, controller: str) -> dict[Path, Path]:
-    """The folder of each group that the process is in, by the group's name, from the outermost."""
+    """Map each control group that the process is in to its folder, from the outermost inwards."""
     memberships = [line.split(":", 2) for line in _read(proc / "cgroup").splitlines()]
     names = {each: Path(name) for _, controllers, name in memberships for each in controllers.split(",")}
     is_version_1 = controller in names
@@ -227,26 +246,27 @@ def _groups(proc: Path, controller: str) -> dict[Path, Path]:
         return {}
     for line in _read(proc / "mountinfo").splitlines():
         _, _, _, root, folder, *_, kind, _, options = line.split(" ")
-        serves = kind == "cgroup" and controller in options.split(",") if is_version_1 else kind == "cgroup2"
-        if serves and name.is_relative_to(root):  # a container sees only its own part of the tree
+        serves_version_1 = kind == "cgroup" and controller in options.split(",")
+        serves = serves_version_1 if is_version_1 else kind == "cgroup2"
+        if serves and name.is_relative_to(root):  # A container sees only its own part of the tree.
             visible = [group for group in (*reversed(name.parents), name) if group.is_relative_to(root)]
             return {group: folder / group.relative_to(root) for group in visible}
     return {}
 
 
 def _read(file: Path) -> str:
-    """Which files exist depends on the version and on the controllers that are switched on."""
+    """Return a file's text, or none. Which files exist depends on the version and the active controllers."""
     try:
         return file.read_text(errors="replace").strip()
     except OSError:
         return ""
 
 
-def _number(file: Path, position: int = 0) -> float:
-    """0 where there is none, as for the "max" or -1 that mean no limit."""
-    word = "".join(_read(file).split()[position : position + 1])
+def _read_number(file: Path, index: int = 0) -> float:
+    """Return a number from a file, or 0 if there is none, as for the "max" or -1 that mean no limit."""
+    word = "".join(_read(file).split()[index : index + 1])
     return float(word) if word.isdecimal() else 0.0
 
 
-def _table(file: Path) -> dict[str, float]:
+def _read_table(file: Path) -> dict[str, float]:
     return {name: float(value) for name, value in map(str.split, _read(file).splitlines())}

@@ -1,4 +1,12 @@
-"""Captures what Python code writes to the standard streams, whatever wraps or replaces them."""
+"""Intercepts what the process writes to stdout and stderr. The terminal still gets all of it.
+
+There is a class for each mode of `console`, and `console.py` turns their text into entries:
+
+- `StreamCapture`, for "python", patches the stream objects. It misses C code, subprocesses, `os.write`,
+  binary data, and what a later `redirect_stdout` diverts.
+- `DescriptorCapture`, for "native", leads descriptors 1 and 2 through the helper process in `tee.py`. It
+  misses nothing.
+"""
 
 from __future__ import annotations
 
@@ -21,39 +29,41 @@ from typing import Any
 from ranktrack._capture import tee
 from ranktrack._capture.exits import ipython_shell
 from ranktrack._model.entries import Stream
+from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import start_thread, wait_until
 from ranktrack._runtime.warnings import output
 
 _Publish = Callable[[Stream, str], None]
 _NAMES: tuple[Stream, Stream] = "stdout", "stderr"
-_FILES = (io.TextIOWrapper, io.BufferedWriter, io.FileIO)
+_FILE_LAYERS = (io.TextIOWrapper, io.BufferedWriter, io.FileIO)
 """The layers of a file, from the top. Each holds back what it is given, until it hands that to the next."""
-_FLUSH_TIME = 1.0
+_DESCRIPTORS: dict[int, Stream] = {1: "stdout", 2: "stderr"}
+_RECEIVE_BYTES = 1 << 20  # Large reads let the reader keep up with a flood of output.
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
     writes = 0
-    """To any patched stream. If it grows during a write, that stream has passed its text on."""
+    """Counts the writes to any patched stream. If it grows during one, that stream has passed its text on."""
 
 
-_thread = _Thread()
+_this_thread = _ThreadState()
 
 
 class StreamCapture:
     """Patches the stream objects themselves: the interpreter's own, and those that stand in for them.
 
-    So `logging` handlers that already hold a stream are caught, as is all that a later wrapper passes
-    on, and `input` and pdb keep line editing. A stream that the program builds later writes into a patched
-    buffer: either the old one, or one that `open` has made for the same file.
+    Replacing `sys.stdout` would miss `logging` handlers that already hold a stream, and would cost `input`
+    and pdb their line editing. A stream that the program builds later writes into a patched buffer: either
+    the old one, or one that `open` has made for the same file.
 
-    The user's threads write; a worker's follows and closes.
+    The program's threads call `publish` as they write. The worker's thread calls the public methods.
     """
 
     def __init__(self, publish: _Publish) -> None:
         self._publish: _Publish | None = publish
-        self._patches: dict[int, _Patch] = {}
+        self._patches: dict[int, _StreamPatch] = {}
         self._patch_current()
-        self._opens = {module: _Open(module.open, self._patch_opened) for module in (builtins, io)}
+        self._opens = {module: _OpenWrapper(module.open, self._patch_opened) for module in (builtins, io)}
         if builtins.open is io.open:
             self._opens[io] = self._opens[builtins]
         for module, ours in self._opens.items():
@@ -64,24 +74,26 @@ class StreamCapture:
             self._shell.events.register("pre_run_cell", self._patch_current)
 
     def follow_reopened_streams(self) -> None:
-        """Patches the top of a new standard stream too, so that its lines need not wait for a flush."""
+        """Patch the top layer of a new standard stream too, so that its lines need not wait for a flush."""
         self._flush_backlogs()
         for key, patch in list(self._patches.items()):
             if patch.is_closed:
                 self._patches.pop(key, None)
         for name in _NAMES:
             stream = getattr(sys, name)
-            with contextlib.suppress(OSError, ValueError):  # it is closed, or has no descriptor
+            with contextlib.suppress(OSError, ValueError):  # The stream is closed, or has no descriptor.
                 is_new = type(stream) is io.TextIOWrapper and id(stream) not in self._patches
                 if is_new and _standard_stream(stream):
                     self._patch_file(name, stream, has_backlog=True)
 
     def close(self) -> None:
+        """Publish what the streams still hold, and remove the patches."""
         self.follow_reopened_streams()
         self._flush_backlogs()
         self.forget()
 
     def forget(self) -> None:
+        """Remove the patches without flushing anything, as a forked child must."""
         for patch in reversed(list(self._patches.values())):
             patch.remove()
         self._publish = None
@@ -92,21 +104,18 @@ class StreamCapture:
             self._shell.events.unregister("pre_run_cell", self._patch_current)
 
     def _flush_backlogs(self) -> None:
-        """Of the streams that nobody has written to since. A flush may block, so it gets a thread."""
+        """Flush the newly patched streams that nobody has written to since."""
         for patch in list(self._patches.values()):
             if patch.has_backlog:
-                flushing = start_thread("flush", patch.flush_backlog)
-                if flushing.ident:
-                    flushing.join(_FLUSH_TIME)
-                else:
-                    patch.flush_backlog()
+                _flush_with_timeout(patch.flush_backlog)
 
     def _patch_current(self, cell: object = None) -> None:
+        """Patch the present standard streams. IPython calls it before each cell, and passes `cell`."""
         for name in _NAMES:
             self._patch_file(name, getattr(sys, f"__{name}__"))
         for name in _NAMES:
             current = getattr(sys, name)
-            if cell and isinstance(current, io.StringIO):  # %%capture keeps this cell's output from view
+            if cell and isinstance(current, io.StringIO):  # %%capture is hiding this cell's output.
                 continue
             # Under a wrapper in a notebook lies the notebook's stream, which earlier handlers hold.
             for held in list(getattr(current, "__dict__", {}).values()):
@@ -115,14 +124,18 @@ class StreamCapture:
             self._patch_file(name, current)
 
     def _patch_opened(self, file: Any) -> None:
-        """The top layer is left alone, since a reference to it would keep it from closing when dropped."""
+        """Patch a file that has just been opened, if it leads to stdout or stderr.
+
+        Its top layer is left alone, since our reference would keep it from closing when it is dropped.
+        """
         with contextlib.suppress(OSError, ValueError):
-            name = _standard_stream(file) if type(file) in _FILES and file.writable() else None
+            name = _standard_stream(file) if type(file) in _FILE_LAYERS and file.writable() else None
             if name:
                 self._patch(name, getattr(file, "buffer", None) or getattr(file, "raw", file))
 
     def _patch_file(self, name: Stream, stream: Any, *, has_backlog: bool = False) -> None:
-        if type(stream) is io.TextIOWrapper and type(stream.buffer) in _FILES:
+        """Patch a stream, and also its `buffer` if it is an ordinary text file."""
+        if type(stream) is io.TextIOWrapper and type(stream.buffer) in _FILE_LAYERS:
             self._patch(name, stream.buffer, has_backlog=has_backlog)
         self._patch(name, stream, has_backlog=has_backlog)
 
@@ -136,25 +149,29 @@ class StreamCapture:
         if self._publish and not (earlier and earlier.is_in_place):
             if earlier:
                 earlier.remove()
-            with contextlib.suppress(AttributeError, TypeError):  # no stream, or one that takes no attributes
-                self._patches[id(stream)] = _Patch(stream, publish, has_backlog=has_backlog)
+            with contextlib.suppress(
+                AttributeError, TypeError
+            ):  # The stream is None, or takes no attributes.
+                self._patches[id(stream)] = _StreamPatch(stream, publish, has_backlog=has_backlog)
 
 
 def _standard_stream(file: Any) -> Stream | None:
-    """Which of the two the file leads to, if either."""
+    """Return which standard stream `file` leads to, if either."""
     number = file.fileno()
     is_stdout = os.path.sameopenfile(number, 1)
     is_stderr = os.path.sameopenfile(number, 2)
     if is_stdout and is_stderr:
         return "stderr" if file.name in (2, "/dev/stderr") else "stdout"
-    return "stdout" if is_stdout else "stderr" if is_stderr else None
+    if is_stdout:
+        return "stdout"
+    return "stderr" if is_stderr else None
 
 
-class _Open:
-    """Stands in for `open`, and tells of each file opened by a descriptor or as a device.
+class _OpenWrapper:
+    """Stands in for `open`, and reports each file that is opened by a descriptor or as a device.
 
-    Nothing else reveals `sys.stdout = open(1, "w")` before its first line. Like the original, and unlike a
-    function, it does not become a method when a class holds it.
+    Nothing else reveals `sys.stdout = open(1, "w")` before its first line. It is an object and not a
+    function, so that like the original it does not become a method when a class holds it.
     """
 
     def __init__(self, original: Callable[..., Any], on_opened: Callable[[Any], None]) -> None:
@@ -162,14 +179,15 @@ class _Open:
         self.__module__ = "io"
         self.original = original
         self._on_opened = on_opened
-        if original.__module__ == "io":  # pickle must still find it, and from Python 3.12 on it says this
+        # Pickle must still find the original. It is in `_io` too, and says so itself from Python 3.12 on.
+        if original.__module__ == "io":
             original.__module__ = "_io"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
             file = self.original(*args, **kwargs)
         except BaseException as error:
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # hides this frame
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # This hides our frame.
             raise
         name = args[0] if args else kwargs.get("file")
         if isinstance(name, int) or (isinstance(name, str) and name.startswith(("/dev/", "/proc/self/fd/"))):
@@ -180,11 +198,12 @@ class _Open:
         return "open" if vars(io)["open"] is self else (pkgutil.resolve_name, ("io:open",))
 
 
-class _Patch:
+class _StreamPatch:
     """Stands in for one stream's `write` and `flush`.
 
-    Streams wrap each other, and a line must be published by just one. That is the innermost, which sees
-    what the terminal will. So a stream publishes only once it has kept a line from the other streams.
+    Streams wrap each other, as with tees, tqdm, colorama and rich, and only one of them may publish a line.
+    That is the innermost, which sees what the terminal will. An ordinary file is known to be innermost. Any
+    other stream counts as such once it has taken a whole line without passing it to another patched stream.
     """
 
     def __init__(self, stream: Any, publish: Callable[[str], None], *, has_backlog: bool) -> None:
@@ -192,11 +211,11 @@ class _Patch:
         """Whether it may hold text from before the patch, which the layer under it has to publish."""
         self._stream = stream
         self._publish = publish
-        self._is_innermost = type(stream) in _FILES
+        self._is_innermost = type(stream) in _FILE_LAYERS
         self._is_binary = type(stream) in (io.BufferedWriter, io.FileIO)
         self._decoders: dict[str, codecs.IncrementalDecoder] = {}
         self._is_removed = False
-        self._kept: list[str] = []  # a wrapper may yet pass this on, with the rest of its line
+        self._kept: list[str] = []  # A wrapper may yet pass this text on, with the rest of its line.
         self._before = dict(vars(stream))
         self._write = stream.write
         self._flush = getattr(stream, "flush", lambda: None)
@@ -212,7 +231,7 @@ class _Patch:
     def is_closed(self) -> bool:
         try:
             return self._is_binary and self._stream.closed
-        except ValueError:  # it has been detached
+        except ValueError:  # The buffer has been detached.
             return True
 
     def flush_backlog(self) -> None:
@@ -230,29 +249,32 @@ class _Patch:
         self._is_removed = True
         self._publish_kept()
         for name, method in self._methods.items():
-            if vars(self._stream).get(name) is method:  # else someone has patched on top, and still calls it
+            # If someone has patched on top of ours, theirs stays, and ours just passes the calls on.
+            if vars(self._stream).get(name) is method:
                 delattr(self._stream, name)
                 if name in self._before:
                     setattr(self._stream, name, self._before[name])
 
     def _text_of(self, data: Any) -> str:
+        """Return the text to publish for an argument of `write`, which is empty if there is none."""
         if not self._is_binary:
             return data if isinstance(data, str) else ""
         if output.is_uncaptured or not isinstance(data, bytes | bytearray | memoryview):
             return ""
         data = bytes(data)
-        if b"\0" in data:  # the program pipes out a file
+        if b"\0" in data:  # The program is piping out a binary file.
             return ""
-        above = (
-            s for s in (sys.stdout, sys.stderr) if type(s) is io.TextIOWrapper and s.buffer is self._stream
-        )
-        encoding = next((stream.encoding for stream in above), "utf-8")
+        encoding = "utf-8"
+        for above in (sys.stdout, sys.stderr):
+            if type(above) is io.TextIOWrapper and above.buffer is self._stream:
+                encoding = above.encoding
+                break
         if encoding not in self._decoders:
             self._decoders[encoding] = codecs.getincrementaldecoder(encoding)("replace")
         return self._decoders[encoding].decode(data)
 
     def _call(self, original: Callable[[], Any], text: str | None) -> Any:
-        """`text` is None for a flush."""
+        """Call the stream's own method, and publish `text` if this is the innermost. A flush has None."""
         # A backend instance that prints its records would be fed its own output.
         if (
             self._is_removed
@@ -263,18 +285,18 @@ class _Patch:
         if self.has_backlog:
             self.flush_backlog()
         if text:
-            _thread.writes += 1
+            _this_thread.writes += 1
         if self._is_innermost:
             if text:
                 self._publish(text)
             try:
-                output.is_uncaptured = True  # a wrapper that buffers passes on what is published already
+                output.is_uncaptured = True  # The layers below must not publish this text again.
                 return original()
             finally:
                 output.is_uncaptured = False
-        writes = _thread.writes
+        writes = _this_thread.writes
         result = original()
-        if _thread.writes > writes:
+        if _this_thread.writes > writes:  # Another patched stream has got the text.
             self._kept.clear()
             return result
         if text:
@@ -291,79 +313,77 @@ class _Patch:
             self._publish("".join(kept))
 
 
-# MERGED from native: Captures descriptors 1 and 2, and so C code and subprocesses too.
-
-
-_STREAMS: dict[int, Stream] = {1: "stdout", 2: "stderr"}
-
-
 class DescriptorCapture:
-    """Owns the helper process that the descriptors lead to, and a thread that publishes its copy."""
+    """Leads descriptors 1 and 2 through a helper process, and so captures C code and subprocesses too.
+
+    It owns that process, and a thread that reads the helper's copy of the output and calls `publish`.
+    """
 
     def __init__(self, publish: Callable[[Stream, str], None]) -> None:
         _flush_standard_streams()
-        self._saved = {number: os.dup(number) for number in _STREAMS}
-        # One channel for both if they lead to one place, or their order would be lost.
-        shared = os.path.sameopenfile(1, 2)
-        channels = {number: _channel(number) for number in ([1] if shared else _STREAMS)}
-        self._copy, theirs = socket.socketpair()
-        routes = [(source, self._saved[number], number) for number, (source, _) in channels.items()]
-        with theirs:
+        self._saved = {number: os.dup(number) for number in _DESCRIPTORS}
+        # Both streams get one pipe if they lead to one place, or the order of their lines would be lost.
+        is_shared = os.path.sameopenfile(1, 2)
+        pipes = {number: _open_pipe(number) for number in ([1] if is_shared else _DESCRIPTORS)}
+        self._copy, helpers_end = socket.socketpair()
+        with helpers_end:
+            arguments = [str(helpers_end.fileno())]
+            inherited = [helpers_end.fileno()]
+            for number, (read_end, _) in pipes.items():
+                arguments.append(f"{read_end}:{self._saved[number]}:{number}")
+                inherited += [read_end, self._saved[number]]
             self._helper = subprocess.Popen(
-                [sys.executable, "-I", "-S", tee.__file__, str(theirs.fileno())]
-                + [":".join(map(str, route)) for route in routes],
-                pass_fds=[theirs.fileno(), *(fd for route in routes for fd in route[:2])],
+                [sys.executable, "-I", "-S", tee.__file__, *arguments],
+                pass_fds=inherited,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
-        for number in _STREAMS:
-            os.dup2(channels[1 if shared else number][1], number)
-        for ends in channels.values():
+        for number in _DESCRIPTORS:
+            _, write_end = pipes[1 if is_shared else number]
+            os.dup2(write_end, number)
+        for ends in pipes.values():
             for end in ends:
                 os.close(end)
         self._reader = start_thread("console", lambda: self._read(publish))
 
     def _read(self, publish: Callable[[Stream, str], None]) -> None:
-        decoders = {number: codecs.getincrementaldecoder("utf-8")("replace") for number in _STREAMS}
+        """Publish each frame that the helper sends, until it closes the socket."""
+        decoders = {number: codecs.getincrementaldecoder("utf-8")("replace") for number in _DESCRIPTORS}
         data = bytearray()
-        while more := self._copy.recv(1 << 20):
-            data += more
+        for received in iter(lambda: self._copy.recv(_RECEIVE_BYTES), b""):
+            data += received
             while len(data) >= tee.FRAME.size:
                 number, size = tee.FRAME.unpack_from(data)
-                if len(data) < tee.FRAME.size + size:
+                end = tee.FRAME.size + size
+                if len(data) < end:
                     break
-                publish(
-                    _STREAMS[number], decoders[number].decode(data[tee.FRAME.size : tee.FRAME.size + size])
-                )
-                del data[: tee.FRAME.size + size]
+                publish(_DESCRIPTORS[number], decoders[number].decode(data[tee.FRAME.size : end]))
+                del data[:end]
 
     def close(self) -> None:
-        """Does not wait for EOF: DataLoader workers may keep the pipes open, and the helper then stays."""
-        flushing = start_thread(
-            "flush", _flush_standard_streams
-        )  # the main thread may have been stopped inside a print
-        if flushing.ident:
-            flushing.join(1)
-        else:
-            _flush_standard_streams()
+        """Restore the descriptors, and publish what was written before.
+
+        It does not wait for the pipes to close. DataLoader workers may keep them open, and the helper stays.
+        """
+        _flush_with_timeout(_flush_standard_streams)
         for number, saved in self._saved.items():
             os.dup2(saved, number)
             os.close(saved)
         with contextlib.suppress(OSError):
             self._copy.shutdown(socket.SHUT_WR)
-        self._reader.join(2)
+        self._reader.join(timeouts.CONSOLE_LAST_OUTPUT)
         self._copy.close()
-        wait_until(lambda: self._helper.poll() is not None, 0.2)
+        wait_until(lambda: self._helper.poll() is not None, timeouts.CONSOLE_HELPER_EXIT)
 
     def forget(self) -> None:
-        """In a forked child, whose output still goes through the helper."""
+        """Stop listening in a forked child, whose output still goes through the helper."""
         self._copy.close()
 
 
-def _channel(number: int) -> tuple[int, int]:
-    """The ends to read and to write; a pty if the program now writes to a terminal."""
+def _open_pipe(number: int) -> tuple[int, int]:
+    """Return the read end and the write end for a descriptor. A terminal gets a pty, so that it stays one."""
     if not os.isatty(number):
         return os.pipe()
     source, sink = os.openpty()
@@ -373,7 +393,17 @@ def _channel(number: int) -> tuple[int, int]:
 
 
 def _flush_standard_streams() -> None:
+    """Flush Python's streams, and those of the C library."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
     ctypes.CDLL(None).fflush(None)
+
+
+def _flush_with_timeout(flush: Callable[[], None]) -> None:
+    """Flush on another thread. The main thread may have been stopped in a print, with the stream's lock."""
+    thread = start_thread("flush", flush)
+    if thread.ident:
+        thread.join(timeouts.CONSOLE_FLUSH)
+    else:  # No thread could be started.
+        flush()
