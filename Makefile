@@ -6,22 +6,25 @@ export TEST_DDPW6 := $(abspath $(VENV))/ddpw6
 OLD_SDKS := $(abspath $(VENV))/oldest-sdks
 OLD_TORCH := $(abspath $(VENV))/oldest-torch
 
-.PHONY: demo test quick bytecode oldest oldest-sdks oldest-torch install-oldest-sdks lint bench faults incidents gpu
+.PHONY: demo test quick oldest oldest-sdks oldest-torch install-oldest-sdks lint bench faults incidents gpu
 
 demo: $(VENV)/.demo
 	RANKTRACK_BACKEND=mlflow $(BIN)/python -m ranktrack_integrations.mnist --nproc 2 --epochs 3
 	@echo "To open the run in MLflow:"
 	@echo "  $(BIN)/mlflow ui --backend-store-uri $${MLFLOW_TRACKING_URI:-sqlite:///$(CURDIR)/mlflow.db}"
 
-test: bytecode
-	$(BIN)/pytest -n 2 --dist worksteal
+# The tests wait for other processes for much of their time, so there are more workers than cores.
+WORKERS ?= 4
+PYTEST = $(BIN)/pytest -n $(WORKERS) --dist worksteal
+# With it, each process that a test starts would compile ranktrack and the test's module again.
+unexport PYTHONDONTWRITEBYTECODE
 
-quick: bytecode
-	$(BIN)/pytest -n 2 -m "not slow"
+test: $(VENV)/.dev
+	$(PYTEST)
 
-# Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package again.
-bytecode: $(VENV)/.dev
-	$(BIN)/python -m compileall -q trackers integrations
+quick: WORKERS = 2
+quick: $(VENV)/.dev
+	$(PYTEST) -m "not slow"
 
 # The oldest supported versions go into folders of their own, which come first on the path.
 oldest: oldest-sdks oldest-torch

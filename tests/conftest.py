@@ -1,5 +1,7 @@
 """Keeps every test, and every process that it starts, on this machine and in its own folder."""
 
+import contextlib
+import gc
 import os
 import signal
 import sys
@@ -9,6 +11,7 @@ import pytest
 from hypothesis import settings
 
 from ranktrack._model.secrets import process_masker
+from tests.support.forking import fork_servers
 from tests.support.isolation import isolate
 from tests.support.jobs import ROOT, Jobs
 from tests.support.ledger import Ledger
@@ -23,6 +26,31 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "preloaded(server): the jobs' programs are forked, not started afresh")
+    if not hasattr(config, "workerinput"):  # xdist's workers use the servers of the main process.
+        stack = contextlib.ExitStack()
+        config.add_cleanup(stack.close)
+        stack.enter_context(fork_servers())
+
+
+def pytest_collection(session):
+    """Spares the garbage collector the modules that collecting the tests imports, torch among them."""
+    gc.disable()
+
+
+def pytest_collection_finish(session):
+    gc.freeze()
+    gc.enable()
+
+
+@pytest.fixture(autouse=True)
+def _fork_ranks_if_marked(request, monkeypatch):
+    marker = request.node.get_closest_marker("preloaded")
+    if marker:
+        monkeypatch.setenv("TEST_PRELOADED", marker.args[0])
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ from tests.support.connections import Proxy, reset_connections
 from tests.support.jobs import ROOT, free_port, torchrun, until
 from tests.support.runs import the_run
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.preloaded("torch")]
 
 UNDER_TORCHRUN = """
     import os, pathlib, pickle, torch.distributed as dist

@@ -11,7 +11,7 @@ from ranktrack_integrations.mnist import load_data
 from tests.integrations.common import only_run
 from tests.support.jobs import free_port
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.preloaded("torch")]
 
 
 @pytest.fixture

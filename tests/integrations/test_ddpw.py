@@ -10,7 +10,7 @@ import pytest
 from tests.integrations.common import EXAMPLES, assert_example_learned, whole_then_crashed
 from tests.support.jobs import free_port, require
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.preloaded("torch")]
 
 DDPW6 = os.environ.get("TEST_DDPW6") and Path(os.environ["TEST_DDPW6"]).resolve()
 

@@ -7,7 +7,7 @@ from ranktrack import read_run
 from tests.integrations.common import EXAMPLES, assert_example_learned, whole_then_crashed
 from tests.support.jobs import free_port, torchrun
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.preloaded("deepspeed")]
 
 CONFIG = {
     "train_micro_batch_size_per_gpu": 1,

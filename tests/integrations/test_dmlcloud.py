@@ -4,7 +4,7 @@ from ranktrack import list_runs
 from tests.integrations.common import EXAMPLES, assert_example_learned, only_run, values, whole_then_crashed
 from tests.support.jobs import torchrun
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.preloaded("torch")]
 
 SCRIPT = """
 import dmlcloud as dml, torch

@@ -13,7 +13,7 @@ from tests.integrations.common import (
     whole_then_crashed,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.preloaded("lightning")]
 
 MODULE = """
 import os, signal, sys, lightning as L, torch

@@ -40,6 +40,7 @@ def browsing(url):
 
 
 @pytest.mark.slow
+@pytest.mark.preloaded("torch")
 def test_the_demos_params_curves_tables_images_and_log_are_in_the_mlflow_ui(jobs):
     require_program("chromium", "chromium")
     demo = sys.executable, "-m", "ranktrack_integrations.mnist", "--nproc", 2, "--epochs", 2

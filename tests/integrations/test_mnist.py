@@ -14,6 +14,8 @@ from tests.support.jobs import require_program, torchrun
 from tests.support.readback import read_comet, read_mlflow, read_wandb
 from tests.support.slurm import in_slurm
 
+pytestmark = pytest.mark.preloaded("torch")
+
 MNIST = ["-m", "ranktrack_integrations.mnist"]
 METRICS = {f"{part}/{name}" for part in ("train", "val") for name in ("loss", "accuracy")}
 METRICS |= {"train/lr", "train/samples_per_second"}

@@ -37,6 +37,7 @@ trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(2, 1)))
 
 
 @pytest.mark.slow
+@pytest.mark.preloaded("torch")
 def test_a_checkpoint_that_both_ranks_wrote_can_be_loaded_from_the_run(jobs):
     jobs.run(*torchrun(), jobs.script(SCRIPT))
     folder = the_run().artifacts["last.ckpt"]

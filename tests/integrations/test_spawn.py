@@ -8,7 +8,7 @@ from tests.integrations.common import EXAMPLES, assert_example_learned, whole_th
 from tests.support.jobs import free_port
 from tests.support.readback import read_comet
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.preloaded("torch")]
 
 SCRIPT = """
 import sys, torch.distributed as dist, torch.multiprocessing as mp

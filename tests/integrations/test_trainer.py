@@ -25,7 +25,7 @@ from ranktrack_integrations import (
 from tests.integrations.common import EXAMPLES, assert_healthy, assert_loss_falls, only_run, values
 from tests.support.jobs import torchrun
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.preloaded("torch")]
 
 SET_UP = """
 import json, os, torch

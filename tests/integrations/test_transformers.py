@@ -12,7 +12,7 @@ from tests.integrations.common import (
 )
 from tests.support.jobs import torchrun
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.preloaded("transformers")]
 
 SCRIPT = """
 import torch

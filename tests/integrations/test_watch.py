@@ -9,7 +9,7 @@ from ranktrack_integrations import WatchModel, fit
 from tests.integrations.common import EXAMPLES, assert_healthy, assert_loss_falls, only_run, values
 from tests.support.jobs import torchrun
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.preloaded("torch")]
 
 SCRIPT = """
 import pytest, torch, torch.distributed as dist

@@ -14,6 +14,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support import forking
+
 ROOT = Path(__file__).parents[2]
 TIMEOUT = 240
 GIT = ["git", "-c", "user.name=t", "-c", "user.email=t@example.com", "-c", "commit.gpgsign=false"]
@@ -99,6 +101,8 @@ class Jobs:
         """`env` adds variables; None as a value removes one."""
         merged = {**os.environ, "TEST_JOB_MARK": self._mark, **(env or {})}
         merged = {name: str(value) for name, value in merged.items() if value is not None}
+        folders = [merged.get("PYTHONPATH"), str(forking.FOLDER)]
+        merged["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
         log = self.folder / f".job-{len(self._jobs)}.log"
         self._jobs.append(Job(command, log, env=merged, cwd=cwd or self.folder))
         return self._jobs[-1]

@@ -1,5 +1,6 @@
 """Runs a function on several ranks: real processes in a real group, forked from one that has torch loaded."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -11,14 +12,13 @@ import cloudpickle
 from tests.support.jobs import free_port, until
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["torch", "torch.distributed", "ranktrack._api.factory", "pytest", "cloudpickle"]
-)
+_context.set_forkserver_preload(["torch", "torch._dynamo", "ranktrack._api.factory", "pytest", "cloudpickle"])
 
 
 def _main(work, rank, size, port, backend, folder, environ, path):
     import torch.distributed as dist
 
+    gc.freeze()  # Collecting the preloaded modules would be slow, and would copy their pages.
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environ)
