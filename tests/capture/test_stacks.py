@@ -59,13 +59,13 @@ def location(locator):
 @pytest.mark.parametrize("program", ["train.py", "site-packages/trainer/train.py"])
 def test_of_a_launched_program_only_its_own_lines_count_as_the_users(tmp_path, program, launcher):
     seen = launch(tmp_path / program, location, launcher=launcher)
-    assert seen.place == "train.py:2 in fit"
-    assert seen.stack.splitlines()[1:] == ["table.py:2 in call", seen.place, "train.py:3 in <module>"]
+    assert seen.where == "train.py:2 in fit"
+    assert seen.stack.splitlines()[1:] == ["table.py:2 in call", seen.where, "train.py:3 in <module>"]
 
 
 def test_the_launcher_does_not_make_the_other_integrations_the_users(tmp_path):
     adapter = "/env/site-packages/ranktrack_integrations/lightning.py"
-    assert launch(tmp_path / "train.py", location, library=adapter).place == "train.py:2 in fit"
+    assert launch(tmp_path / "train.py", location, library=adapter).where == "train.py:2 in fit"
 
 
 def test_the_main_stack_starts_at_the_launched_program(tmp_path):

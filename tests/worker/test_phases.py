@@ -9,7 +9,6 @@ import torch
 
 from ranktrack import TrackerError, make_tracker
 from ranktrack._worker import phases
-from ranktrack._worker import phases as events
 from tests.support.runs import the_run
 
 
@@ -82,9 +81,9 @@ def gpu(monkeypatch):
         def elapsed_time(self, later):
             return 1000 * (later.at - self.at)
 
-    monkeypatch.setattr(events, "used_gpu", lambda: 0)
-    monkeypatch.setattr(events, "_events", [])
-    monkeypatch.setattr(events, "_free", {0: []})
+    monkeypatch.setattr(phases, "used_gpu", lambda: 0)
+    monkeypatch.setattr(phases, "_events", [])
+    monkeypatch.setattr(phases, "_free", {0: []})
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: gpu.is_capturing)
@@ -111,7 +110,7 @@ def test_device_times_are_read_later_by_one_thread_with_reused_events_and_never_
             False,
         )
     assert the_run().metrics["time/a"] == [(step, step + 1) for step in range(20)]
-    assert len(events._events) == 4 and gpu.threads == {threading.current_thread()}
+    assert len(phases._events) == 4 and gpu.threads == {threading.current_thread()}
 
 
 def test_times_that_are_given_up_keep_their_steps_and_all_reduce_takes_the_rest(gpu, monkeypatch):
@@ -123,7 +122,7 @@ def test_times_that_are_given_up_keep_their_steps_and_all_reduce_takes_the_rest(
         gpu.done = gpu.queued
         assert tracker.all_reduce() == {}
         assert tracker._session.phases.totals()["a"].count == 2
-    assert the_run().metrics["time/a"] == [(8, 1), (9, 1)] and len(events._events) == 6
+    assert the_run().metrics["time/a"] == [(8, 1), (9, 1)] and len(phases._events) == 6
 
 
 @pytest.mark.slow

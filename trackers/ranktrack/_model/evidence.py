@@ -1,6 +1,11 @@
-"""What each rank tells rank 0 about where it is and where its time goes.
+"""The messages and requests of diagnosis.
 
-`RankState` and the structs in it are also stored, in ranks.json: their fields are part of the format.
+There are three groups. *Evidence* tells rank 0 where a rank is and where its time goes. *Evidence requests*
+go from rank 0 to the ranks, and ask for more of it. *Consistency reports* describe things that should be
+equal on all ranks.
+
+`RankState` and the structs in it are also stored, in ranks.json. Their tags and the encoded names and order
+of their fields are part of the run folder's format.
 """
 
 from __future__ import annotations
@@ -13,36 +18,56 @@ import msgspec
 
 from ranktrack._model.entries import Tagged
 
+RECURRING_PAUSES = 3
+"""From this many pauses in one profile on, they count as a pattern and not as a single event."""
+PART_BYTES = 2
+"""A module's fingerprint has this many bytes for each parameter, enough to point at one that differs."""
+WORLD_GROUP = "0"
+"""This is torch's name for the default process group."""
+
 ProcessId = tuple[str | None, int]
-"""A name for the space in which process ids are unique, if it is known, and the id."""
+"""A process is named by the space in which process ids are unique, if that is known, and by its id."""
+Activity = Literal["working", "communicating", "synchronizing"]
+"""A thread that is "synchronizing", in a backward pass or with a GPU, may be waiting for other ranks."""
+
+
+class Location(msgspec.Struct, frozen=True, gc=False, array_like=True):
+    """The line of code that a training thread is in, and what it does there."""
+
+    where: str
+    """This is the innermost frame of the user's own code, as in "data.py:41 in read_shard"."""
+    stack: str
+    """It has a line for each of the user's frames and for the library call in them, the innermost first."""
+    activity: Activity
+
+    @property
+    def place(self) -> str:  # OLD FORM
+        return self.where
+
+
+class CollectiveCall(msgspec.Struct, frozen=True, gc=False, array_like=True):
+    """One call of a collective, as torch's flight recorder describes it."""
+
+    operation: str
+    number: int
+    """The collectives of each process group are numbered from 1."""
+    group: str
+    sizes: str
+
+    @property
+    def label(self) -> str:
+        """Names the call for a person, as in "all_reduce #9120"."""
+        return f"{self.operation} #{self.number}"
 
 
 class PhaseTotal(msgspec.Struct, frozen=True, gc=False, array_like=True):
-    """Of all the times that a rank has been in a phase."""
+    """The sum of all the times that a rank has been in one phase."""
 
     seconds: float
     count: int
     is_device_time: bool
     has_collectives: bool
-    """If so, it includes waiting for other ranks."""
-
-
-class Location(msgspec.Struct, frozen=True, gc=False, array_like=True):
-    """Where a training thread is."""
-
-    place: str
-    """The innermost frame of the user's own code, as in "data.py:41 in read_shard"."""
-    stack: str
-    """A line for each of the user's frames, and for the library call in them, the innermost first."""
-    activity: Literal["working", "communicating", "synchronizing"]
-    """A thread that is "synchronizing", in a backward pass or with a GPU, may be waiting for other ranks."""
-
-
-class CollectiveCall(msgspec.Struct, frozen=True, gc=False, array_like=True):
-    operation: str
-    number: int
-    group: str
-    sizes: str
+    """If the phase has collectives, its time includes the waiting for other ranks."""
 
 
 class BusyShare(msgspec.Struct, frozen=True, gc=False, array_like=True):
@@ -53,66 +78,67 @@ class BusyShare(msgspec.Struct, frozen=True, gc=False, array_like=True):
 
 
 class Profile(msgspec.Struct, frozen=True, gc=False, array_like=True):
-    """Where a rank's time has gone, over `seconds`."""
+    """Where a rank's time has gone, over `seconds`. A pause is an unusually long time without progress."""
 
     seconds: float
     busy: BusyShare
     steady: BusyShare
-    """Without the `pauses`, the stretches with no progress that are far longer than usual."""
+    """This is like `busy`, but leaves out the pauses."""
     pauses: int
-    places: dict[str, float]
-    """The places where it worked most, with their shares of the time."""
+    code_lines: dict[str, float]
+    """These are the lines in which the rank worked most, each with its share of the time."""
     waits_in: str | None
+    """This is the line in which the rank waited most."""
     phases: dict[str, PhaseTotal]
 
 
 class Heartbeat(Tagged, tag="Pulse", frozen=True, kw_only=True, omit_defaults=True):
-    """Each rank sends one about every second. Progress is a call that logs, or a collective."""
+    """What each rank sends about once a second. *Progress* is a call that logs, or a collective."""
 
     location: Location
     idle: float
-    """Seconds since its last progress."""
+    """This many seconds have passed since the rank's last progress."""
     usual_gap: float | None = None
-    """The usual time from one progress to the next. None until it has made some."""
+    """This is the usual time from one progress to the next. It is None until the rank has made some."""
     step: int | None = None
     step_seconds: float | None = None
     is_waiting: bool = False
-    """Whether it waits for other ranks, as far as it can tell."""
+    """This is true if the rank waits for other ranks, as far as it can tell."""
     collective: CollectiveCall | None = None
-    """The one that it has long been in."""
+    """It is set only once the rank has been in that collective for an unusually long time."""
     profile: Profile | None = None
     is_pipelined: bool = False
 
 
 class DetailedProfile(Tagged, frozen=True):
-    """The answer to a `ProfileRequest`."""
+    """The answer to the `ProfileRequest` with the same `number`."""
 
-    look: int
+    number: int
     profile: Profile
     gradient_group: str | None
-    """In a pipeline: the group in which it reduces gradients, whose ranks all run the same stage."""
+    """In a pipeline, this is the group in which the rank reduces gradients. Its ranks run the same stage."""
     throttled: str | None
-    """Why its GPU is slowed down, if it is."""
+    """If the rank's GPU is slowed down, this says why."""
 
 
 class Beacon(Tagged, frozen=True):
-    """How another process on its node can look into a rank that does not answer."""
+    """What another process on the same node needs in order to inspect a rank that does not answer."""
 
     process: ProcessId
     descriptor: int | None
-    """Of the file that has its heartbeat, and that gets its stacks."""
+    """This open file holds the time of the rank's last sign of life, and receives its stacks."""
     observer_thread: int
-    """The kernel's id of the thread that may be signalled."""
+    """This is the kernel's id of the one thread that may be signalled."""
     training_thread: int
-    """Python's id."""
+    """This is Python's id of the thread whose stack is wanted."""
 
 
 class Inspection(Tagged, frozen=True):
-    """What a neighbour has seen of the rank `of`, which does not answer."""
+    """What a neighbour on its node has seen of the rank `of`, which does not answer."""
 
     of: int
     state: Literal["dead", "stopped", "blocked", "well"]
-    """A "blocked" one runs, but none of its Python threads get a turn. A "well" one is only cut off."""
+    """A "blocked" process runs, but one of its threads holds the GIL. A "well" one is only cut off."""
     location: Location | None = None
 
 
@@ -120,26 +146,26 @@ class CollectiveCounts(Tagged, frozen=True):
     """How far a rank has come in its process groups. It is sent at the end, and on request."""
 
     begun: dict[str, int]
-    """The number of its latest collective in each group, by the group's name."""
+    """This maps each group's name to the number of the rank's latest collective in it."""
     latest: CollectiveCall | None
     pending: CollectiveCall | None
     has_left: bool
-    """Whether it can make no more, since its process is exiting or has destroyed its groups."""
+    """This is true if the rank can make no more collectives: it is exiting or has destroyed its groups."""
 
 
 Evidence = Heartbeat | DetailedProfile | Beacon | Inspection | CollectiveCounts
 
 
 class ProfileRequest(Tagged, frozen=True):
-    """Asks each rank to take many samples for a while."""
+    """Asks each rank to sample faster for `seconds`, and then to send a `DetailedProfile`."""
 
-    look: int
+    number: int
     seconds: float
     wants_group: bool
 
 
 class InspectRequest(Tagged, frozen=True):
-    """Asks the rank `by` for an `Inspection`."""
+    """Asks the rank `by` for an `Inspection` of the rank `of`."""
 
     by: int
     of: int
@@ -147,7 +173,7 @@ class InspectRequest(Tagged, frozen=True):
 
 
 class WatchdogRequest(Tagged, frozen=True):
-    """Asks rank 1 to speak up if rank 0 freezes."""
+    """Asks rank 1 to report a stall if rank 0 freezes. The fields describe rank 0 and its run."""
 
     folder: bytes
     host: str
@@ -162,76 +188,87 @@ EvidenceRequest = ProfileRequest | InspectRequest | WatchdogRequest | Collective
 
 
 class RankState(msgspec.Struct, gc=False, omit_defaults=True):
-    """All that rank 0 knows of a rank."""
+    """All that rank 0 knows of one rank."""
 
     rank: int
     host: str
-    pulse: Heartbeat | None = None
+    heartbeat: Heartbeat | None = msgspec.field(default=None, name="pulse")
+    """Only the latest is kept, since each rank does its own counting."""
     silence: float = 0.0
-    """Seconds since anything came from it."""
+    """This many seconds have passed since any message came from the rank."""
     is_silent: bool = False
     inspection: Inspection | None = None
     ending: Literal["finished", "failed", "killed"] | None = None
     distance: tuple[str, float] | None = None
-    """The key in which it is furthest from the median, and by what share of the median."""
+    """This is the key in which the rank is furthest from the median, and by what share of the median."""
 
     @property
     def location(self) -> Location | None:
-        """Where it is, if that is known. A silent rank's last pulse does not tell."""
-        source = self.inspection if self.is_silent else self.pulse
-        return source.location if source else None
+        """Returns where the rank is, if that is known. A silent rank has left its last known location."""
+        seen = self.inspection if self.is_silent else self.heartbeat
+        return seen.location if seen else None
 
+    @property
+    def profile(self) -> Profile | None:
+        return self.heartbeat.profile if self.heartbeat else None
 
-# MERGED from claims: What a rank tells rank 0 about things that should be equal on all ranks.
+    @property
+    def idle_seconds(self) -> float:
+        """Returns the time since the rank's last progress. A silent rank is taken to have made none."""
+        idle = self.heartbeat.idle if self.heartbeat else 0
+        return idle + self.silence if self.is_silent else idle
 
+    @property
+    def is_waiting(self) -> bool:
+        """Returns whether the rank is known to be waiting for other ranks."""
+        return self.heartbeat is not None and self.heartbeat.is_waiting and not self.is_silent
 
-PART_BYTES = 2
 
 CallId = tuple[int, int, int]
-"""Which call of a key it is: how often its steps have gone back, the step, and the calls before at it."""
+"""A call of `check_same` is named by its key's lap, its step, and the number of earlier calls at that step.
+
+The lap is how often the key's steps have gone back. Calls with equal ids on different ranks are compared.
+"""
 ParamChange = tuple[str, int]
-"""A param's name, and how often the rank had changed it before."""
+"""A value of a param is named by the param's name, and by how often the rank had changed it before."""
 
 
 class Fingerprint(Tagged, frozen=True):
-    """One call of `check_same`."""
+    """What one rank passed to one call of `check_same`."""
 
     key: str
-    position: CallId
+    call_id: CallId
     value: str
-    """A number in full, or else what kind of thing it is. It is compared, and shown."""
+    """This is a number in full, or else says what kind of thing was passed. It is compared, and shown."""
     digest: bytes = b""
     parts: bytes = b""
-    """For a module, `PART_BYTES` for each parameter."""
+    """For a module, this has `PART_BYTES` for each parameter."""
     names: tuple[str, ...] = ()
-    """The parameters' names, from rank 0 alone."""
+    """Only rank 0 sends the names of the parameters."""
     time: float = 0.0
-    """Of the call."""
 
 
 class Versions(Tagged, frozen=True):
-    """Each rank sends one."""
+    """The versions of a rank's Python and packages, and its commit. Each rank sends one."""
 
     values: dict[str, str]
 
 
 class ParamValues(Tagged, frozen=True):
-    """Packed, so that rank 0 needs no object for each value of each rank."""
+    """The params that a rank has set or changed, packed so that rank 0 needs no object for each value."""
 
-    settings: bytes
+    changes: bytes
+    """This is a compressed list of `ParamChange`. It is equal on ranks that have set the same params."""
     values: str
-    """A line for each."""
+    """This has one line for each change."""
 
     @classmethod
     def of(cls, values: Mapping[ParamChange, str]) -> ParamValues:
-        return cls(zlib.compress(msgspec.msgpack.encode(list(values))), "\n".join(values.values()))
+        changes = zlib.compress(msgspec.msgpack.encode(list(values)))
+        return cls(changes, "\n".join(values.values()))
 
-    def unpack_settings(self) -> list[ParamChange]:
-        return msgspec.msgpack.decode(zlib.decompress(self.settings), type=list[ParamChange])
+    def unpack_changes(self) -> list[ParamChange]:
+        return msgspec.msgpack.decode(zlib.decompress(self.changes), type=list[ParamChange])
 
 
 ConsistencyReport = Fingerprint | Versions | ParamValues
-
-
-RECURRING_PAUSES = 3
-"""With this many pauses in one profile, they count as a pattern."""

@@ -1,4 +1,12 @@
-"""Tells rank 0 what this rank has that should be equal on all ranks."""
+"""Tells rank 0 what this rank has that should be equal on all ranks: versions, params and `check_same`.
+
+`ConsistencyReporter` makes the reports, and `_diagnosis/rules/consistency.py` compares them.
+
+The functions after it make the fingerprint of a number, tensor, array or module, on the device that holds it.
+Each piece of a tensor gives the sum of its elements' bits, each times an odd weight that depends on its
+index. Integers wrap around alike on every device and in any order of addition, so the sum is exact. The host
+then hashes the sums.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +19,9 @@ import reprlib
 import sys
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -21,41 +29,55 @@ from msgspec.structs import replace
 from ranktrack._capture import provenance
 from ranktrack._model import launchers
 from ranktrack._model.evidence import PART_BYTES, CallId, Fingerprint, ParamChange, ParamValues, Versions
+from ranktrack._model.messages import Message
 from ranktrack._model.params import MAX_VALUES
 from ranktrack._model.records import TrackerError
 from ranktrack._model.secrets import MASK
 from ranktrack._model.sources import tag_of
 from ranktrack._model.text import checked_key
-from ranktrack._runtime.threads import start_thread
+from ranktrack._runtime import timeouts
 from ranktrack._runtime.warnings import Warnings
-from ranktrack._worker import device, phases
+from ranktrack._transport.placement import Placement
+from ranktrack._worker import device
 from ranktrack._worker.checks import checked_step, is_dtensor
 from ranktrack._worker.compiling import never_traced
 from ranktrack._worker.device import GraphIsCapturing
-from ranktrack._worker.pending import Later
+from ranktrack._worker.phases import is_capturing
 
-MAX_KEYS = 10_000
-_GIT_TIME = 10.0
-_HALF_A_VALUE = 50  # of a longer param, this many characters of each end travel
+_PendingReport = Callable[[], Sequence[Message] | None]
+"""The worker's thread calls this until it gives the messages, which may first need a GPU or git."""
+_Parts = dict[str, Any]
+"""This has a module's parameters by name, or one value under the name ""."""
 
-
-class Place(Protocol):
-    rank: int | None
-    world_size: int | None
+_MOST_KEYS = 10_000
+"""This bounds the memory of a script that puts the step into the key of `check_same`."""
+_PARAM_END_LENGTH = 50
+"""Of a long param, this many characters of each end are sent, with a checksum of the whole."""
+PIECE = 1 << 21
+"""This many elements of a tensor are worked on at once. Each needs at most about 50 bytes meanwhile."""
+_EXACT_IN_FLOAT64 = (1 << 53) - 1
+"""Sums are cut to these bits, since they come back from the GPU as float64."""
+_MULTIPLIERS = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
+"""These odd numbers scramble an element's index into its weight."""
+_MARKS_OF_SHARDS = "_fsdp_flattened", "_is_flat_param", "ds_id", "tensor_model_parallel"
 
 
 class ConsistencyReporter:
-    """Owns where this rank is with each key and each param. The user's threads call it."""
+    """Owns this rank's last call of each `check_same` key, and its last value of each param.
 
-    def __init__(self, place: Place, warn: Warnings) -> None:
-        self._place = place
+    The user's threads call it. The reports are finished on the worker's thread.
+    """
+
+    def __init__(self, placement: Placement, warn: Warnings) -> None:
+        self._placement = placement
         self._warn = warn
-        self._send_later: Callable[[Later], None] | None = None
-        self._positions: dict[str, CallId] = {}
-        self._params: dict[str, tuple[str, int]] = {}  # only the worker's thread touches it
+        self._send_later: Callable[[_PendingReport], None] | None = None
+        self._last_calls: dict[str, CallId] = {}
+        self._params: dict[str, tuple[str, int]] = {}
+        """This has each param's text, and how often it has changed. Only the worker's thread touches it."""
 
-    def attach(self, send_later: Callable[[Later], None]) -> None:
-        """From now on claims are sent. Until then, as in disabled mode, they are only checked."""
+    def attach(self, send_later: Callable[[_PendingReport], None]) -> None:
+        """Begins to send reports. Until then, as in disabled mode, only the arguments are checked."""
         self._send_later = send_later
         send = self._sender()
         if send:
@@ -66,6 +88,7 @@ class ConsistencyReporter:
 
     @never_traced
     def check_same(self, key: str, value: Any, step: int) -> None:
+        """Reports the value's fingerprint. A bad argument is an error, and any other trouble a warning."""
         key = checked_key(key, "check_same key")
         step = checked_step(step, repr(key))
         parts, left_out = comparable_parts(key, value)
@@ -74,83 +97,100 @@ class ConsistencyReporter:
             return
         if left_out or not parts:
             self._warn(_why_left_out(key, left_out, len(parts)), f"check_same parts {key!r}")
-        if not parts or not (position := self._advance(key, step)):
+        call_id = self._next_call(key, step) if parts else None
+        if call_id is None:
             return
         try:
-            finish = begin_fingerprint(key, position, parts, with_names=not self._place.rank)
+            finish = begin_fingerprint(key, call_id, parts, with_names=not self._placement.rank)
         except GraphIsCapturing:
             why = "a CUDA graph is being captured: call it between replays"
             self._warn(f"check_same skipped {key!r}, since {why}", "check_same capture")
-        except (RuntimeError, TypeError, KeyError) as error:  # a sparse tensor, say, or no memory left
+            return
+        except (RuntimeError, TypeError, KeyError) as error:  # The tensor may be sparse, or memory short.
             why = f"{type(error).__name__}: {str(error).partition('.')[0][:200]}"
             cure = "it needs dense tensors, and some free memory on their device"
             self._warn(f"check_same skipped {key!r} ({why}): {cure}", f"check_same failed {key!r}")
-        else:
-            called = time.time()
-            send(lambda: [replace(claim, time=called)] if (claim := finish()) else None)
+            return
+        called_at = time.time()
+
+        def report() -> list[Fingerprint] | None:
+            fingerprint = finish()
+            return [replace(fingerprint, time=called_at)] if fingerprint else None
+
+        send(report)
 
     def add_params(self, values: Mapping[str, Any]) -> None:
-        """Flat and masked."""
-        if values and (send := self._sender()):
-            send(lambda: [ParamValues.of(changed)] if (changed := self._changed(values)) else [])
+        """Reports the params that have changed. They must be flat, and their secrets masked."""
+        send = self._sender()
+        if values and send:
+            send(lambda: self._report_params(values))
 
-    def _sender(self) -> Callable[[Later], None] | None:
-        """None if there is nobody to compare with."""
-        return None if self._place.world_size == 1 else self._send_later
+    def _sender(self) -> Callable[[_PendingReport], None] | None:
+        """Returns how to send a report, or None if there is nobody to compare with."""
+        return None if self._placement.world_size == 1 else self._send_later
 
-    def _advance(self, key: str, step: int) -> CallId | None:
-        position = 0, step, 0
-        before = self._positions.get(key)
-        if before:
-            lap, last, repeat = before
-            position = lap + (step < last), step, repeat + 1 if step == last else 0
-        elif len(self._positions) >= MAX_KEYS:
-            self._warn(f"over {MAX_KEYS} check_same keys: {key!r} and further ones are skipped", "same keys")
+    def _next_call(self, key: str, step: int) -> CallId | None:
+        """Returns the id of a new call, or None if there are too many keys."""
+        lap = 0
+        repeats = 0
+        if key in self._last_calls:
+            lap, last_step, last_repeats = self._last_calls[key]
+            if step < last_step:
+                lap += 1
+            elif step == last_step:
+                repeats = last_repeats + 1
+        elif len(self._last_calls) >= _MOST_KEYS:
+            self._warn(
+                f"over {_MOST_KEYS} check_same keys: {key!r} and further ones are skipped", "same keys"
+            )
             return None
-        self._positions[key] = position
-        return position
+        call_id = lap, step, repeats
+        self._last_calls[key] = call_id
+        return call_id
 
-    def _changed(self, values: Mapping[str, Any]) -> dict[ParamChange, str]:
-        changed = {}
+    def _report_params(self, values: Mapping[str, Any]) -> list[ParamValues]:
+        changed: dict[ParamChange, str] = {}
         for key, value in values.items():
             name = tag_of(key)
-            text, (before, changes) = _param_text(value), self._params.get(name, (None, -1))
-            if text != before and (before or len(self._params) < MAX_VALUES):
-                self._params[name] = text, changes + 1
-                changed[name, changes + 1] = text
-        return changed
+            text = _param_text(value)
+            old_text, change_count = self._params.get(name, (None, -1))
+            if text != old_text and (old_text or len(self._params) < MAX_VALUES):
+                self._params[name] = text, change_count + 1
+                changed[name, change_count + 1] = text
+        return [ParamValues.of(changed)] if changed else []
 
-    def _begin_versions(self) -> Later:
-        commit: dict[str, str] = {}
+    def _begin_versions(self) -> _PendingReport:
+        """Starts the report of versions. Only one rank of each node adds the commit, which needs git."""
         git = None
-        cwd = Path.cwd()
-        end = time.monotonic() + _GIT_TIME
         if _may_lead_node(os.environ):
-            git = start_thread("commit", lambda: commit.update(provenance.of_commit(cwd)), self._warn)
+            git = provenance.GitQuery(Path.cwd(), self._warn, with_status=False)
+        deadline = time.monotonic() + timeouts.WORKER_GIT_COMMIT
 
-        def finish() -> list[Versions] | None:
-            if git and git.is_alive() and time.monotonic() < end:
+        def report() -> list[Versions] | None:
+            if git and git.is_running and time.monotonic() < deadline:
                 return None
-            return [Versions(provenance.versions() | commit)]
+            return [Versions(provenance.versions() | (git.take() if git else {}))]
 
-        return finish
+        return report
 
 
 def _may_lead_node(environ: Mapping[str, str]) -> bool:
+    """Returns whether this process's local rank is 0, or unknown."""
     launcher = next(launchers.present(environ), None)
-    return not environ.get((launcher and launcher.local_rank) or "LOCAL_RANK", "").strip("0 ").isdecimal()
+    variable = (launcher and launcher.local_rank) or "LOCAL_RANK"
+    return not environ.get(variable, "").strip("0 ").isdecimal()
 
 
 def _param_text(value: Any) -> str:
-    """One short line, equal for equal values."""
-    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+    """Returns one short line that is equal for equal values, such as 1 and 1.0."""
+    if isinstance(value, float) and value.is_integer() and abs(value) <= _EXACT_IN_FLOAT64:
         value = int(value)
     text = json.dumps(value, ensure_ascii=False)
     if MASK in text:
         return MASK
-    if len(text) <= 2 * _HALF_A_VALUE:
+    if len(text) <= 2 * _PARAM_END_LENGTH:
         return text
-    return f"{text[:_HALF_A_VALUE]}...{zlib.crc32(text.encode()):08x}...{text[-_HALF_A_VALUE:]}"
+    return f"{text[:_PARAM_END_LENGTH]}...{zlib.crc32(text.encode()):08x}...{text[-_PARAM_END_LENGTH:]}"
 
 
 def _why_left_out(key: str, left_out: list[str], compared: int) -> str:
@@ -164,49 +204,40 @@ def _why_left_out(key: str, left_out: list[str], compared: int) -> str:
     return f"check_same cannot compare {key!r}, which is {why}: pass something that each rank holds whole"
 
 
-# MERGED from fingerprints: Boils a number, tensor, array or module down to a few bytes, on the device that
-# holds it.
-# MERGED from fingerprints: Each piece of a tensor gives the sum of its elements' bits, each times an odd
-# weight that depends on its
-# MERGED from fingerprints: place. Integers wrap around alike on every device and in any order of addition,
-# so the sum is exact. The host
-# MERGED from fingerprints: then hashes the sums.
+# The remaining functions make fingerprints.
 
 
-PIECE = 1 << 21
-"""The elements that are worked on at once. Each needs about 50 bytes at most meanwhile."""
-_EXACT = (1 << 53) - 1  # a snapshot's numbers are float64
-_MULTIPLIERS = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
-_MARKS_OF_SHARDS = "_fsdp_flattened", "_is_flat_param", "ds_id", "tensor_model_parallel"
-
-Parts = dict[str, Any]
-"""A module's parameters by name, or one value under the name ""."""
-
-
-def comparable_parts(key: str, value: Any) -> tuple[Parts, list[str]]:
-    """Also returns the names of those that are left out, since this rank does not hold all of them."""
-    torch = sys.modules.get("torch")
-    if isinstance(value, numbers.Real | np.bool_) or (
-        isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
-    ):
+def comparable_parts(key: str, value: Any) -> tuple[_Parts, list[str]]:
+    """Returns the parts of a value to compare, and the names of those that this rank holds only in part."""
+    is_array = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+    if is_array or isinstance(value, numbers.Real | np.bool_):
         return {"": value}, []
+    torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor | torch.nn.Module):
         raise TrackerError(
             f"check_same got the {type(value).__name__} {reprlib.repr(value)} for {key!r}: "
             "pass a real number, a tensor, an array of numbers or a module"
         )
     tensors = {"": value} if isinstance(value, torch.Tensor) else dict(value.named_parameters())
-    parts = {name: whole for name, tensor in tensors.items() if (whole := _whole(tensor)) is not None}
-    return parts, [name for name in tensors if name not in parts]
+    parts = {}
+    left_out = []
+    for name, tensor in tensors.items():
+        replica = _full_replica(tensor)
+        if replica is None:
+            left_out.append(name)
+        else:
+            parts[name] = replica
+    return parts, left_out
 
 
 def is_marked_as_shard(tensor: Any) -> bool:
-    """By the private marks of FullyShardedDataParallel, DeepSpeed's ZeRO-3 and Megatron."""
+    """Returns whether FullyShardedDataParallel, DeepSpeed's ZeRO-3 or Megatron has privately marked it."""
     marks = vars(tensor)
     return any(marks.get(name, False) is not False for name in _MARKS_OF_SHARDS)
 
 
-def _whole(tensor: Any) -> Any:
+def _full_replica(tensor: Any) -> Any:
+    """Returns a plain tensor with all of the values, or None if this rank does not have them."""
     import torch
 
     if is_marked_as_shard(tensor) or torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
@@ -218,76 +249,65 @@ def _whole(tensor: Any) -> Any:
 
 
 def begin_fingerprint(
-    key: str, position: CallId, parts: Parts, *, with_names: bool
+    key: str, call_id: CallId, parts: _Parts, *, with_names: bool
 ) -> Callable[[], Fingerprint | None]:
-    """Queues the work. The result gives None until a GPU has done it, holds no tensor and makes no CUDA call.
+    """Queues the work, and returns a function that gives the fingerprint, or None until a GPU has done it.
 
-    Raises `Capturing` while a graph is captured.
+    That function holds no tensor and makes no CUDA call. This one raises `GraphIsCapturing` during a capture.
     """
-    if any(getattr(part, "is_cuda", False) for part in parts.values()) and phases.is_capturing():
-        raise device.GraphIsCapturing
-    single = parts.get("")
-    if single is not None and _is_one_number(single):
-        read_number = _begin_number(single)
-        return lambda: None if (text := read_number()) is None else Fingerprint(key, position, text)
+    if any(getattr(part, "is_cuda", False) for part in parts.values()) and is_capturing():
+        raise GraphIsCapturing
+    is_module = "" not in parts
+    if not is_module and _is_one_number(parts[""]):
+        return _begin_number(key, call_id, parts[""])
 
     kinds = [f"{_dtype_name(part)} {list(part.shape)}" for part in parts.values()]
-    names = tuple(parts) if with_names and single is None else ()
-    value = kinds[0] if single is not None else f"{len(parts):,} parameters"
-    is_module = single is None
-    sums = _sums(list(parts.values()))
-    counts = [len(its) for its in sums]
-    read = _reader([one for its in sums for one in its])
+    description = f"{len(parts):,} parameters" if is_module else kinds[0]
+    names = tuple(parts) if with_names and is_module else ()
+    sums_by_part = _weighted_sums(list(parts.values()))
+    counts = [len(sums) for sums in sums_by_part]
+    read = _begin_reading([one for sums in sums_by_part for one in sums])
 
     def finish() -> Fingerprint | None:
         arrived = read()
         if arrived is None:
             return None
-        each = iter(arrived)
+        sums = iter(arrived)
         digests = [
-            _hash(f"{kind} {[int(next(each)) for _ in range(count)]}".encode())
+            _hash(f"{kind} {[int(next(sums)) for _ in range(count)]}".encode())
             for kind, count in zip(kinds, counts, strict=True)
         ]
-        short = b"".join(digest[:PART_BYTES] for digest in digests) if is_module else b""
-        return Fingerprint(key, position, value, _hash(b"".join(digests)), short, names)
+        of_parts = b"".join(digest[:PART_BYTES] for digest in digests) if is_module else b""
+        return Fingerprint(key, call_id, description, _hash(b"".join(digests)), of_parts, names)
 
     return finish
 
 
-def _hash(data: bytes) -> bytes:
-    return hashlib.blake2b(data, digest_size=8).digest()
-
-
-def _dtype_name(part: Any) -> str:
-    return str(part.dtype.name if isinstance(part, np.ndarray) else part.dtype).removeprefix("torch.")
-
-
-def _is_one_number(value: Any) -> bool:
-    return not hasattr(value, "shape") or (
-        math.prod(value.shape) == 1 and "complex" not in _dtype_name(value)
-    )
-
-
-def _begin_number(value: Any) -> Callable[[], str | None]:
+def _begin_number(key: str, call_id: CallId, value: Any) -> Callable[[], Fingerprint | None]:
+    """Begins the fingerprint of one number, which is its text, so that a finding can show it."""
     if not device.is_device_tensor(value):
-        text = _number_text(value.item() if hasattr(value, "item") else value)
-        return lambda: text
-    if value.is_floating_point():
-        read = _reader([value.double()])
-        return lambda: None if (got := read()) is None else _number_text(got[0])
-    whole = value.long()
-    read = _reader([whole >> 32, whole & 0xFFFFFFFF])  # one float64 would round it
-    return lambda: None if (got := read()) is None else str((int(got[0]) << 32) + int(got[1]))
+        number = value.item() if hasattr(value, "item") else value
+        fingerprint = Fingerprint(key, call_id, _number_text(number))
+        return lambda: fingerprint
+    is_float = value.is_floating_point()
+    if is_float:
+        read = _begin_reading([value.double()])
+    else:  # An integer comes in two halves, since one float64 would round it.
+        integer = value.long()
+        read = _begin_reading([integer >> 32, integer & 0xFFFFFFFF])
+
+    def finish() -> Fingerprint | None:
+        arrived = read()
+        if arrived is None:
+            return None
+        number = arrived[0] if is_float else (int(arrived[0]) << 32) + int(arrived[1])
+        return Fingerprint(key, call_id, _number_text(number))
+
+    return finish
 
 
-def _number_text(number: Any) -> str:
-    """Equal numbers of any type read alike, and so do all NaNs."""
-    if isinstance(number, numbers.Integral) or (float(number).is_integer() and abs(number) < 2**64):
-        return str(int(number))
-    return repr(float(number))
-
-
-def _reader(scalars: list[Any]) -> Callable[[], list[float] | None]:
+def _begin_reading(scalars: list[Any]) -> Callable[[], list[float] | None]:
+    """Starts to copy one-element tensors to the host. The result gives their numbers once they are there."""
     row = [scalar if device.is_device_tensor(scalar) else scalar.item() for scalar in scalars]
     if not any(map(device.is_device_tensor, row)):
         return lambda: row
@@ -295,38 +315,41 @@ def _reader(scalars: list[Any]) -> Callable[[], list[float] | None]:
     return lambda: snapshot.numbers if snapshot.read() else None
 
 
-def _sums(parts: list[Any]) -> list[list[Any]]:
-    """For each part, a one-element tensor for each of its pieces."""
+def _weighted_sums(parts: list[Any]) -> list[list[Any]]:
+    """Returns for each part the sums of its pieces, as one-element tensors on its device."""
     import torch
 
-    size = min(PIECE, max(math.prod(part.shape) for part in parts))
-    weights: dict[Any, Any] = {}
+    largest_piece = min(PIECE, max(math.prod(part.shape) for part in parts))
+    weights_by_device: dict[Any, Any] = {}
 
-    def weighted_sums(piece: Any) -> list[Any]:
-        if isinstance(piece, np.ndarray):  # copied, since torch takes no read-only or reversed array
+    def sums_of(piece: Any) -> list[Any]:
+        if isinstance(piece, np.ndarray):  # It is copied, since torch takes no read-only or reversed array.
             piece = torch.from_numpy(np.array(piece, piece.dtype.newbyteorder("="), order="C"))
-        if piece.device not in weights:
-            weights[piece.device] = _weights(size, piece.device)
-        its_weights = weights[piece.device][: piece.numel()]
-        return [(words * its_weights).sum() & _EXACT for words in _words(piece)]
+        if piece.device not in weights_by_device:
+            weights_by_device[piece.device] = _weights(largest_piece, piece.device)
+        weights = weights_by_device[piece.device][: piece.numel()]
+        return [(bits * weights).sum() & _EXACT_IN_FLOAT64 for bits in _bits(piece)]
 
-    return [[one for piece in _pieces(part) for one in weighted_sums(piece)] for part in parts]
+    return [[one for piece in _pieces(part) for one in sums_of(piece)] for part in parts]
 
 
 def _pieces(part: Any) -> Iterator[Any]:
-    """Views that depend on the shape alone, so that the layout in memory makes no difference."""
+    """Gives views that depend on the shape alone, so that the layout in memory makes no difference."""
     size = math.prod(part.shape)
     if size <= PIECE:
         yield part
-    elif rows := PIECE // (size // len(part)):
-        yield from (part[start : start + rows] for start in range(0, len(part), rows))
+        return
+    rows_per_piece = PIECE // (size // len(part))
+    if rows_per_piece:
+        for start in range(0, len(part), rows_per_piece):
+            yield part[start : start + rows_per_piece]
     else:
         for row in part:
             yield from _pieces(row)
 
 
-def _words(piece: Any) -> Iterator[Any]:
-    """The elements' bits, at most 32 at a time, so that none is cut off the sum."""
+def _bits(piece: Any) -> Iterator[Any]:
+    """Gives the elements' bits as integers, at most 32 at a time, so that none is cut off the sum."""
     import torch
 
     for real in (piece.real, piece.imag) if piece.is_complex() else (piece,):
@@ -334,15 +357,37 @@ def _words(piece: Any) -> Iterator[Any]:
         width = real.element_size()
         bits = flat.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[width])
         if flat.is_floating_point():
-            bits = bits.masked_fill(flat.isnan(), -1)  # NaNs come with many patterns of bits
+            bits = bits.masked_fill(flat.isnan(), -1)  # NaNs come with many patterns of bits.
         yield from (bits.int(), (bits >> 32).int()) if width == 8 else (bits,)
 
 
-def _weights(size: int, where: Any) -> Any:
+def _weights(size: int, on_device: Any) -> Any:
+    """Returns pseudo-random odd weights that are the same on every rank, without any random generator."""
     import torch
 
-    weights = torch.arange(1, size + 1, dtype=torch.int64, device=where)
+    weights = torch.arange(1, size + 1, dtype=torch.int64, device=on_device)
     for multiplier in _MULTIPLIERS:
         weights *= multiplier
         weights ^= weights >> 31
     return weights.bitwise_or_(1)
+
+
+def _is_one_number(value: Any) -> bool:
+    if not hasattr(value, "shape"):
+        return True
+    return math.prod(value.shape) == 1 and "complex" not in _dtype_name(value)
+
+
+def _number_text(number: Any) -> str:
+    """Returns a text that is equal for equal numbers of any type, and for all NaNs."""
+    if isinstance(number, numbers.Integral) or (float(number).is_integer() and abs(number) < 2**64):
+        return str(int(number))
+    return repr(float(number))
+
+
+def _dtype_name(part: Any) -> str:
+    return str(part.dtype.name if isinstance(part, np.ndarray) else part.dtype).removeprefix("torch.")
+
+
+def _hash(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=8).digest()

@@ -17,7 +17,7 @@ from ranktrack._cli.render import findings as rank_states
 from ranktrack._cli.render import terminal
 from ranktrack._cli.render.findings import condition
 from ranktrack._cli.runs import RunDetails
-from ranktrack._diagnosis.rules.stalls import SHORTEST_STALL, idle_seconds
+from ranktrack._diagnosis.rules.stalls import SHORTEST_STALL
 from ranktrack._diagnosis.rules.wording import some_ranks
 from ranktrack._journal.read import series
 from ranktrack._model.evidence import Profile, RankState
@@ -74,7 +74,7 @@ def ranks_as_json(report: RunDetails) -> dict[str, Any]:
 
 
 def _rank_as_json(state: RankState, is_suspect: bool) -> dict[str, Any]:
-    pulse = state.pulse
+    pulse = state.heartbeat
     location = rank_states.last_location(state)
     profile, collective = (pulse.profile, pulse.collective) if pulse else (None, None)
     key, share = state.distance or (None, 0.0)
@@ -85,12 +85,12 @@ def _rank_as_json(state: RankState, is_suspect: bool) -> dict[str, Any]:
         "suspect": is_suspect,
         "step": pulse and pulse.step,
         "silence": state.silence,
-        "idle": idle_seconds(state) if pulse else None,
-        "where": location and location.place,
+        "idle": state.idle_seconds if pulse else None,
+        "where": location and location.where,
         "stack": location.stack.splitlines() if location else [],
         "collective": collective and f"{collective.operation} #{collective.number}",
         "waiting": profile and 1 - profile.busy.share,
-        "places": profile.places if profile else {},
+        "places": profile.code_lines if profile else {},
         "phases": _phases(profile) if profile else {},
         "distance": key and {"key": key, "share": terminal.json_number(share)},
     }
@@ -161,7 +161,7 @@ def _cells(row: _Row) -> dict[str, str]:
     states = row.states
     waits = _waits(row.states)
     numbers = rank_ranges(state.rank for state in states).partition(" ")[2].replace(" ", "")
-    steps = [state.pulse.step for state in states if state.pulse and state.pulse.step is not None]
+    steps = [state.heartbeat.step for state in states if state.heartbeat and state.heartbeat.step is not None]
     live = [state for state in states if state.ending != "finished"]
     distances = [state.distance for state in states if state.distance]
     key, share = max(distances, key=lambda distance: abs(distance[1]), default=("", 0.0))
@@ -170,7 +170,7 @@ def _cells(row: _Row) -> dict[str, str]:
         "HOST": row.host or "-",
         "STATE": Counter(map(condition, states)).most_common(1)[0][0],
         "STEP": str(min(steps, default="-")),
-        "IDLE": terminal.span(max(map(idle_seconds, live))) if live else "-",
+        "IDLE": terminal.span(max(state.idle_seconds for state in live)) if live else "-",
         "SILENT": terminal.span(max(state.silence for state in live)) if live else "-",
         "WAITS": "-" if waits is None else f"{waits:.0%}",
         "FROM MEDIAN": f"{_percent(share)} {key}" if key else "-",
@@ -185,7 +185,7 @@ def _percent(share: float) -> str:
 def _time(states: Sequence[RankState], width: int) -> Text:
     """The largest places and phases, as many as fit."""
     profiles = _profiles(states)
-    places = [f"{share:.0%} {place}" for place, share in _means([p.places for p in profiles])]
+    places = [f"{share:.0%} {place}" for place, share in _means([p.code_lines for p in profiles])]
     phases = [f"{share:.0%} phase {name}" for name, share in _means([_phases(p) for p in profiles])]
     text = Text()
     for count in range(1, len(places) + len(phases) + 1):
@@ -199,7 +199,7 @@ def _time(states: Sequence[RankState], width: int) -> Text:
 
 
 def _profiles(states: Iterable[RankState]) -> list[Profile]:
-    return [state.pulse.profile for state in states if state.pulse and state.pulse.profile]
+    return [state.heartbeat.profile for state in states if state.heartbeat and state.heartbeat.profile]
 
 
 def _waits(states: Iterable[RankState]) -> float | None:
@@ -331,11 +331,11 @@ def _beyond(
 
 
 def _idle(state: RankState) -> float | None:
-    return None if state.ending else idle_seconds(state)
+    return None if state.ending else state.idle_seconds
 
 
 def _busy(state: RankState) -> float | None:
-    return state.pulse.profile.busy.share if state.pulse and state.pulse.profile else None
+    return state.heartbeat.profile.busy.share if state.heartbeat and state.heartbeat.profile else None
 
 
 def _distance(state: RankState) -> float | None:

@@ -14,7 +14,7 @@ from ranktrack._cli.commands import ranks as rank_table
 from ranktrack._cli.render import findings, terminal
 from ranktrack._cli.render.findings import absent, condition, last_location
 from ranktrack._cli.runs import RunDetails
-from ranktrack._diagnosis.rules.stalls import SHORTEST_STALL, idle_seconds
+from ranktrack._diagnosis.rules.stalls import SHORTEST_STALL
 from ranktrack._diagnosis.rules.wording import ranks_on_hosts, some_ranks
 from ranktrack._journal.diagnosis_files import RankSnapshot
 from ranktrack._model.evidence import CollectiveCall, RankState
@@ -144,17 +144,17 @@ def _stack(state: RankState) -> str:
     location = last_location(state)
     if not location:
         return ""
-    return location.stack[max(0, location.stack.find(location.place)) :] if state.ending else location.stack
+    return location.stack[max(0, location.stack.find(location.where)) :] if state.ending else location.stack
 
 
 def _collective(state: RankState) -> CollectiveCall | None:
-    return state.pulse.collective if state.pulse and not (state.ending or state.is_silent) else None
+    return state.heartbeat.collective if state.heartbeat and not (state.ending or state.is_silent) else None
 
 
 def _heading(states: Sequence[RankState]) -> str:
     who = ranks_on_hosts([state.rank for state in states], {state.rank: state.host for state in states})
     first = states[0]
-    pulses = [state.pulse for state in states if state.pulse]
+    pulses = [state.heartbeat for state in states if state.heartbeat]
     facts = [condition(first)]
     collective = _collective(first)
     if collective:
@@ -163,9 +163,9 @@ def _heading(states: Sequence[RankState]) -> str:
     steps = sorted({pulse.step for pulse in pulses if pulse.step is not None})
     if steps:
         facts.append(f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}")
-    if first.is_silent and first.pulse and not first.location:
+    if first.is_silent and first.heartbeat and not first.location:
         facts.append(f"last seen {terminal.span(min(state.silence for state in states))} earlier")
-    elif (idle := min(map(idle_seconds, states))) >= SHORTEST_STALL:
+    elif (idle := min(state.idle_seconds for state in states)) >= SHORTEST_STALL:
         facts.append(f"idle {terminal.span(idle)}")
     return f"{who}: {', '.join(facts)}"
 
@@ -174,7 +174,7 @@ def _frames(state: RankState, most: int, width: int) -> list[Text]:
     """The innermost first. The user's own innermost frame stays, whatever library frames come before it."""
     frames = _stack(state).splitlines()
     location = last_location(state)
-    own = frames.index(location.place) if location and location.place in frames else 0
+    own = frames.index(location.where) if location and location.where in frames else 0
     start = max(0, own - most + 1)
     shown = frames[start : start + most]
     outer = max(0, len(frames) - start - most)

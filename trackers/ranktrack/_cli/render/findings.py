@@ -102,12 +102,12 @@ def condition(state: RankState) -> str:
         return state.ending
     if state.is_silent:
         return _SILENCES[state.inspection.state if state.inspection else None]
-    return "starting" if not state.pulse else "waiting" if state.pulse.is_waiting else "working"
+    return "starting" if not state.heartbeat else "waiting" if state.heartbeat.is_waiting else "working"
 
 
 def last_location(state: RankState) -> Location | None:
     """Of a silent rank that nobody could look into, the last that it sent."""
-    return state.location or (state.pulse.location if state.pulse else None)
+    return state.location or (state.heartbeat.location if state.heartbeat else None)
 
 
 def absent(ranks: RankSnapshot) -> list[int]:

@@ -1,4 +1,9 @@
-"""Tells from a thread's frames where it is in the user's code, and whether it waits for other ranks."""
+"""Tells from a thread's frames where it is in the user's code, and whether it waits for other ranks.
+
+Each frame's file has one of three origins. The innermost *user* frame is the line that findings name.
+The innermost frame that is not *plumbing*, such as the standard library or a decorator of torch's, shows what
+the thread is doing. All other files are *libraries*.
+"""
 
 from __future__ import annotations
 
@@ -13,97 +18,122 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from ranktrack._capture.stacks import Frame
-from ranktrack._model.evidence import Location
+from ranktrack._model.evidence import Activity, Location
 from ranktrack._model.text import cut, printable
 
-Origin = Literal["user", "library", "plumbing"]
+_Origin = Literal["user", "library", "plumbing"]
 
-_MOST_LINES = 10
-_OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep  # noqa: PTH120 - as the frames spell it
-_PYTHON = os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep  # noqa: PTH120
-_PACKAGE = re.compile(r".*/(?:site|dist)-packages/([^/]+)")
-_NEVER_OWN = {"torch", "ranktrack", "click"}
-_LAUNCHER = re.compile(r"/ranktrack_integrations/_run/|/bin/ranktrack$")  # `ranktrack run`
-_PLUMBING = re.compile(r"/torch/(_ops|_tensor|overrides|utils/_contextlib)\.py$")
-_GENERATED = re.compile(r"^<eval_with_key>|/torchinductor")
+_MOST_FRAMES = 10
+_LONGEST_FRAME = 200
+"""A location shows at most so many frames of so many characters, since every heartbeat carries one."""
+
+# Paths are compared as the frames spell them, so they are not resolved.
+_RANKTRACK_FOLDER = __file__.rsplit(os.sep, 3)[0] + os.sep
+_PYTHON_FOLDERS = os.path.dirname(os.__file__) + os.sep, sysconfig.get_path("stdlib") + os.sep  # noqa: PTH120
+_INSTALLED_PACKAGE = re.compile(r".*/(?:site|dist)-packages/([^/]+)")
+_NEVER_THE_USERS = {"torch", "ranktrack", "click"}
+_RANKTRACK_RUN = re.compile(r"/ranktrack_integrations/_run/|/bin/ranktrack$")
+_PLUMBING = re.compile(
+    rf"/torch/(_ops|_tensor|overrides|utils/_contextlib)\.py$|^{re.escape(_RANKTRACK_FOLDER)}_runtime/"
+)
+_GENERATED_BY_TORCH = re.compile(r"^<eval_with_key>|/torchinductor")
+
+# These patterns match the files in which a thread waits for other ranks, or may do so.
 _COMMUNICATING = re.compile(
     r"/torch/distributed/(?!checkpoint/)|/torch/nn/parallel/distributed\.py$|/deepspeed/comm/"
-    rf"|^{re.escape(_OURS)}_transport/(collective|verdict)\.py$"
+    rf"|^{re.escape(_RANKTRACK_FOLDER)}_worker/all_reduce/(collective|agreement)\.py$"
 )
 _SYNCHRONIZING = re.compile(r"/torch/(autograd/(graph|__init__)|cuda/(__init__|streams))\.py$")
-_PIPELINE = re.compile(r"/torch/distributed/pipelining/|/deepspeed/runtime/pipe/|/pipeline_parallel/")
-_JOINED = re.compile(r"^join\.py:\d+ in __exit__$", re.MULTILINE)
-_POINT_TO_POINT = frozenset(["send", "recv", "isend", "irecv", "batch_isend_irecv"])
-# These are written in C, so they have no frame, and only the line that calls them shows them.
-_WAITS = re.compile(r"\.wait\(")
-_WAITS_FOR_GPU = re.compile(
+_PRINTS_A_TENSOR = re.compile(r"/torch/_tensor(_str)?\.py$")
+
+# These patterns match the text of a line. What it calls is written in C, and so has no frame of its own.
+_CALLS_WAIT = re.compile(r"\.wait\(")
+_READS_FROM_GPU = re.compile(
     r"\.(item|cpu|tolist|numpy|to|cuda|any|all)\(|\b(float|int|bool|isnan|isinf|isfinite)\("
 )
-_READS_A_TENSOR = re.compile(r"/torch/_tensor(_str)?\.py$")  # to print it, for one
+
+_PIPELINE = re.compile(r"/torch/distributed/pipelining/|/deepspeed/runtime/pipe/|/pipeline_parallel/")
+_POINT_TO_POINT = frozenset(["send", "recv", "isend", "irecv", "batch_isend_irecv"])
+_LEAVING_JOIN = re.compile(r"^join\.py:\d+ in __exit__$", re.MULTILINE)
 
 
 class Locator:
-    """Make it on the training thread. After that only the observer's thread calls it.
+    """Turns stacks into locations, and caches them. Make it on the training thread.
 
-    An installed package counts as the user's if it was on the stack then, or once it runs as `__main__`.
+    After that only the observer's thread calls it. An installed package counts as the user's own code if it
+    was on the stack when the locator was made, or once it runs as `__main__`.
     """
 
     def __init__(self) -> None:
-        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
-        self._own_packages = _packages_of(files)
-        self._origin = functools.lru_cache(4096)(self._find_origin)
-        self._locate = functools.lru_cache(1024)(self._find_location)
         self.has_seen_pipeline = False
+        """This turns true once any stack has shown pipeline parallelism, in which ranks differ by design."""
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+        self._users_packages = _packages_of(files)
+        self._origin = functools.lru_cache(4096)(self._find_origin)
+        self._location = functools.lru_cache(1024)(self._find_location)
 
     def locate(self, frames: Sequence[Frame]) -> Location:
+        """Returns the location of a stack whose innermost frame comes first."""
         main = getattr(sys.modules.get("__main__"), "__file__", None)
-        new = _packages_of([str(main)]) - self._own_packages
-        if new:
-            self._own_packages |= new
+        new_packages = _packages_of([str(main)]) - self._users_packages
+        if new_packages:
+            self._users_packages |= new_packages
             self._origin.cache_clear()
-            self._locate.cache_clear()
-        is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)
-        return self._locate(tuple(frames), is_initialized())
+            self._location.cache_clear()
+        is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
+        return self._location(tuple(frames), bool(is_initialized and is_initialized()))
 
     def _find_location(self, frames: Sequence[Frame], has_gpu: bool) -> Location:
-        own = [index for index, frame in enumerate(frames) if self._origin(frame[0]) == "user"]
-        first = own[0] if own else 0
-        inner = next((frame for frame in frames if self._origin(frame[0]) != "plumbing"), frames[0])
         self.has_seen_pipeline |= any(_is_in_pipeline(frame) for frame in frames)
-        shown = sorted({0, max(first - 1, 0), *own})[:_MOST_LINES]
+        users = [index for index, (file, _, _) in enumerate(frames) if self._origin(file) == "user"]
+        innermost = users[0] if users else 0
+        # The stack shows the innermost frame of all, the call that the user made, and the user's frames.
+        shown = sorted({0, max(innermost - 1, 0), *users})[:_MOST_FRAMES]
         stack = "\n".join(_describe(frames[index]) for index in shown)
-        line = linecache.getline(*inner[:2]) if inner is frames[0] else ""
-        if any(file.startswith("<frozen importlib") for file, _, _ in (frames[:first] if own else frames)):
-            return Location(_describe(frames[first]), stack, "working")
-        if _COMMUNICATING.search(inner[0]) or _WAITS.search(line):
-            return Location(_describe(frames[first]), stack, "communicating")
-        reads_gpu = has_gpu and (_WAITS_FOR_GPU.search(line) or _READS_A_TENSOR.search(frames[0][0]))
-        may_wait = reads_gpu or _SYNCHRONIZING.search(inner[0])
-        return Location(_describe(frames[first]), stack, "synchronizing" if may_wait else "working")
 
-    def _find_origin(self, file: str) -> Origin:
-        if _PLUMBING.search(file) or file == f"{_OURS}_runtime.py":
+        # A thread that imports torch.distributed is inside its files, but waits for nobody.
+        called = frames[:innermost] if users else frames
+        is_importing = any(file.startswith("<frozen importlib") for file, _, _ in called)
+        activity = "working" if is_importing else self._activity(frames, has_gpu)
+        return Location(_describe(frames[innermost]), stack, activity)
+
+    def _activity(self, frames: Sequence[Frame], has_gpu: bool) -> Activity:
+        active = next((frame for frame in frames if self._origin(frame[0]) != "plumbing"), frames[0])
+        file, line_number, _ = active
+        line = linecache.getline(file, line_number) if active is frames[0] else ""
+        if _COMMUNICATING.search(file) or _CALLS_WAIT.search(line):
+            return "communicating"
+        if has_gpu and (_READS_FROM_GPU.search(line) or _PRINTS_A_TENSOR.search(frames[0][0])):
+            return "synchronizing"
+        return "synchronizing" if _SYNCHRONIZING.search(file) else "working"
+
+    def _find_origin(self, file: str) -> _Origin:
+        if _PLUMBING.search(file):
             return "plumbing"
-        if _LAUNCHER.search(file):
+        if _RANKTRACK_RUN.search(file):
             return "library"
-        package = _PACKAGE.match(file)
+        package = _INSTALLED_PACKAGE.match(file)
         if package:
-            return "user" if package[1] in self._own_packages else "library"
-        if file.startswith(_PYTHON) or file.startswith("<frozen "):
+            return "user" if package[1] in self._users_packages else "library"
+        if file.startswith((*_PYTHON_FOLDERS, "<frozen ")):
             return "plumbing"
-        torch = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", None) or _OURS)  # noqa: PTH120
-        return "library" if file.startswith((_OURS, torch + os.sep)) or _GENERATED.search(file) else "user"
+        # ranktrack and torch may run from a checkout, outside site-packages.
+        torch_file = getattr(sys.modules.get("torch"), "__file__", None)
+        is_torch = torch_file and file.startswith(os.path.dirname(torch_file) + os.sep)  # noqa: PTH120
+        if is_torch or file.startswith(_RANKTRACK_FOLDER) or _GENERATED_BY_TORCH.search(file):
+            return "library"
+        return "user"
 
 
 def has_run_out_of_data(location: Location) -> bool:
-    """Under torch's `Join`, such a rank only answers the others' collectives until the epoch ends."""
-    return location.activity == "communicating" and _JOINED.search(location.stack) is not None
+    """Returns whether the rank, under torch's `Join`, only answers the others until the epoch ends."""
+    return location.activity == "communicating" and _LEAVING_JOIN.search(location.stack) is not None
 
 
 def _packages_of(files: Iterable[str]) -> set[str]:
-    """The installed packages that hold these files, and that may be the user's."""
-    matches = (_PACKAGE.match(file) for file in files if not _LAUNCHER.search(file))
-    return {match[1] for match in matches if match} - _NEVER_OWN
+    """Returns the installed packages that hold these files, and that may be the user's."""
+    matches = (_INSTALLED_PACKAGE.match(file) for file in files if not _RANKTRACK_RUN.search(file))
+    return {match[1] for match in matches if match} - _NEVER_THE_USERS
 
 
 def _is_in_pipeline(frame: Frame) -> bool:
@@ -112,5 +142,7 @@ def _is_in_pipeline(frame: Frame) -> bool:
 
 
 def _describe(frame: Frame) -> str:
+    """Returns one printable line, as in "data.py:41 in read_shard"."""
     file, line, function = frame
-    return printable(cut(f"{file.rpartition(os.sep)[2]}:{line} in {function}", 200)).replace("\n", " ")
+    text = f"{file.rpartition(os.sep)[2]}:{line} in {function}"
+    return printable(cut(text, _LONGEST_FRAME)).replace("\n", " ")

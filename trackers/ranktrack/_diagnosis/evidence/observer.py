@@ -1,19 +1,26 @@
-"""The thread that tells rank 0 where this rank is, also while the training hangs."""
+"""The thread that tells rank 0 where this rank is, also while the training hangs.
+
+At each tick it samples the training thread's stack, and about once a second it turns the samples into a
+`Heartbeat`. It also answers rank 0's requests. It sends nothing itself: the worker takes its messages.
+"""
 
 from __future__ import annotations
 
+import functools
 import random
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
+
+from typing import Any
 
 from typing_extensions import assert_never
 
 from ranktrack._capture import exits, hardware
 from ranktrack._diagnosis.evidence import collectives, watchdog
-from ranktrack._diagnosis.evidence.sampling import StackSample, StackSampler
-from ranktrack._diagnosis.evidence.watchdog import Watchdog
+from ranktrack._diagnosis.evidence.sampling import PhaseTotals, StackSample, StackSampler
+from ranktrack._model.arrays import Floats
 from ranktrack._model.evidence import (
     Beacon,
     CollectiveCountsRequest,
@@ -21,153 +28,181 @@ from ranktrack._model.evidence import (
     EvidenceRequest,
     Heartbeat,
     InspectRequest,
-    PhaseTotal,
     ProfileRequest,
     WatchdogRequest,
 )
 from ranktrack._model.messages import Message
+from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import Loop, drain
 from ranktrack._runtime.warnings import Warnings
 from ranktrack._transport import wire
 from ranktrack._transport.outbox import Outbox
-from ranktrack._worker.metrics.calls import Calls
-from ranktrack._worker.metrics.intake import Intake
-from ranktrack._worker.phases import Phases
+from ranktrack._transport.placement import Placement
 
-_BETWEEN_SAMPLES = 0.2
-_SAMPLES_PER_LOOK = 500
-_BETWEEN_BEATS = 0.8
-_STOP_TIME = 2.0
+_SAMPLES_PER_DETAILED_PROFILE = 500
+"""This many samples give a busy share to about two percentage points."""
+_SIGN_OF_LIFE_INTERVAL = 0.8
+"""The beacon is refreshed this often, so that three refreshes are missed before it counts as stale."""
 
 
 @dataclass
-class _Look:
+class _Profiling:
+    """A `ProfileRequest` whose samples are being taken."""
+
     request: ProfileRequest
-    end: float
-    totals: Mapping[str, PhaseTotal]
+    ends_at: float
+    phases_at_start: PhaseTotals
     samples: list[StackSample] = field(default_factory=list)
 
 
 class Observer:
-    """Make it on the training thread. The worker's thread calls the public methods.
+    """Owns the observer's thread, this rank's sampler and beacon, and on rank 1 the watchdog.
 
-    `place` gives the rank and the world size, as far as they are known.
+    Make it on the training thread, which is the one that it then samples. The worker's thread calls the
+    public methods, and the observer's thread runs the rest.
+
+    `last_logged` and `phase_totals` read two of the training thread's counters. They are read directly, and
+    not passed on by the worker, so that a worker which has fallen behind is not mistaken for a stall.
     """
 
     def __init__(
         self,
-        place: Callable[[], tuple[int | None, int | None]],
-        intake: Intake,
-        phases: Phases,
+        placement: Placement | Any,
+        last_logged: Callable[[], float] | Any,
+        phase_totals: Callable[[], PhaseTotals] | Any,
         outbox: Outbox,
         warn: Warnings,
     ) -> None:
-        self._place = place
-        self._phase_totals = phases.totals
+        if callable(placement):  # OLD FORM
+            intake = last_logged
+            last_logged = functools.partial(getattr, intake, "last_logged")
+            phase_totals = phase_totals.totals  # type: ignore[union-attr]
+            placement = placement.__closure__[0].cell_contents  # type: ignore[index]
+        self._placement = placement
+        self._phase_totals = phase_totals
         self._outbox = outbox
         self._warn = warn
-        self._sampling = StackSampler(intake, phases)
-        self._inquiries: deque[EvidenceRequest] = deque()
+        self._sampler = StackSampler(last_logged, phase_totals)
+        self._requests: deque[EvidenceRequest] = deque()
         self._messages: deque[Message] = deque()
         self._beacon: Beacon | None = None
-        self._deputy: Watchdog | None = None
-        self._look: _Look | None = None
-        self._random = random.Random()  # the module's own belongs to the training
-        self._beat_at = self._pulse_at = 0.0
+        self._watchdog: watchdog.Watchdog | None = None
+        self._profiling: _Profiling | None = None
+        self._random = random.Random()  # The module's own generator belongs to the training.
+        self._sign_of_life_due = 0.0
+        self._heartbeat_due = 0.0
         self._is_stopped = False
-        self._loop = Loop("observer", self._turn, warn)
+        self._loop = Loop("observer", self._tick, warn)
         self._loop.start()
 
-    def add_calls(self, calls: Calls, automatic_step: int | None) -> None:
-        self._sampling.add_calls(calls, automatic_step)
+    def note_calls(self, times: Floats, steps: Floats, automatic_step: int | None) -> None:
+        """Counts calls of `log_metrics` as progress. `steps` has NaN for a call that gave none."""
+        self._sampler.note_calls(times, steps, automatic_step)
 
-    def ask(self, inquiry: EvidenceRequest) -> None:
-        self._inquiries.append(inquiry)
+    def add_calls(self, calls: Any, automatic_step: int | None) -> None:  # OLD FORM
+        self.note_calls(calls.time, calls.step, automatic_step)
+
+    def ask(self, request: EvidenceRequest) -> None:
+        """Hands a request of rank 0's to the observer's thread."""
+        self._requests.append(request)
         self._loop.wake()
 
     def take(self, *, has_coordinator: bool) -> list[Message]:
-        self._beat()  # also here, so that a stale heartbeat never means only that the observer is stuck
-        if not has_coordinator:
-            self._deputy = None
-        return [each for each in drain(self._messages) if has_coordinator or not isinstance(each, Heartbeat)]
+        """Returns the messages for rank 0. Without a coordinator, the heartbeats are dropped."""
+        # The worker refreshes the beacon too, so a stale one never means only that the observer is stuck.
+        self._refresh_beacon()
+        messages = drain(self._messages)
+        if has_coordinator:
+            return messages
+        self._watchdog = None
+        return [message for message in messages if not isinstance(message, Heartbeat)]
 
     def stop(self) -> None:
-        """It says once more where the rank last was."""
+        """Ends the thread, after a last heartbeat that says where the rank last was."""
         self._is_stopped = True
         self._loop.wake()
-        self._loop.wait_until(lambda: self._loop.has_ended, _STOP_TIME)
+        self._loop.wait_until(lambda: self._loop.has_ended, timeouts.OBSERVER_STOP)
 
-    def _turn(self) -> float | None:
+    def _tick(self) -> float | None:
         if self._is_stopped:
             with self._warn.on_error("observing the training"):
-                self._send_pulse(is_last=True)
-                self._send_collectives()
+                self._send_heartbeat(is_last=True)
+                self._send_collective_counts()
             return None
         now = time.monotonic()
         with self._warn.on_error("observing the training"):
             self._observe(now)
-        for _ in range(len(self._inquiries)):
-            self._answer(self._inquiries.popleft(), now)
-        pause = self._look.request.seconds / _SAMPLES_PER_LOOK if self._look else _BETWEEN_SAMPLES
-        return min(pause, _BETWEEN_SAMPLES) * self._random.uniform(0.5, 1.5)  # out of step with the training
+        for _ in range(len(self._requests)):
+            self._answer(self._requests.popleft(), now)
+
+        pause = timeouts.OBSERVER_TICK
+        if self._profiling:
+            pause = min(pause, self._profiling.request.seconds / _SAMPLES_PER_DETAILED_PROFILE)
+        # Without the jitter, the samples could keep falling on the same part of a step.
+        return pause * self._random.uniform(0.5, 1.5)
 
     def _observe(self, now: float) -> None:
-        sample = self._sampling.sample(now)
+        sample = self._sampler.sample(now)
         if self._beacon is None:
-            self._beacon = watchdog.make_beacon(self._sampling.thread)
+            self._beacon = watchdog.make_beacon(self._sampler.thread)
             self._messages.append(self._beacon)
-        self._beat()
-        look = self._look
-        if look and sample:
-            look.samples.append(sample)
-            if now >= look.end:
-                self._look = None
-                self._send_look(look)
-        if now >= self._pulse_at:
-            self._pulse_at = now + wire.heartbeat_interval(self._place()[1] or 1) - _BETWEEN_SAMPLES / 2
-            self._send_pulse(is_last=False)
+        self._refresh_beacon()
 
-    def _beat(self) -> None:
-        if self._beacon and time.monotonic() >= self._beat_at:
-            self._beat_at = time.monotonic() + _BETWEEN_BEATS
-            watchdog.beat(self._beacon)
+        profiling = self._profiling
+        if profiling and sample:
+            profiling.samples.append(sample)
+            if now >= profiling.ends_at:
+                self._profiling = None
+                self._send_detailed_profile(profiling)
 
-    def _send_pulse(self, *, is_last: bool) -> None:
-        pulse = self._sampling.pulse(is_last=is_last)
-        if pulse:
-            self._messages.append(pulse)
-            deputy = self._deputy
-            if deputy and not is_last:
-                self._messages.extend(deputy.update(pulse))
+        if now >= self._heartbeat_due:
+            interval = wire.heartbeat_interval(self._placement.world_size or 1)
+            # The next tick after that moment comes half a tick later, on average.
+            self._heartbeat_due = now + interval - timeouts.OBSERVER_TICK / 2
+            self._send_heartbeat(is_last=False)
 
-    def _send_collectives(self) -> None:
-        if (self._place()[1] or 1) > 1:
-            self._messages.append(collectives.collective_counts(is_exiting=exits.is_ending()))
-
-    def _send_look(self, look: _Look) -> None:
-        profile = self._sampling.profile(look.samples[1:], look.totals)
-        if profile:
-            group = collectives.gradient_group() if look.request.wants_group else None
-            self._messages.append(
-                DetailedProfile(look.request.look, profile, group, hardware.why_throttled())
-            )
-
-    def _answer(self, inquiry: EvidenceRequest, now: float) -> None:
-        rank, world_size = self._place()
-        locate = self._sampling.locator.locate
-        match inquiry:
+    def _answer(self, request: EvidenceRequest, now: float) -> None:
+        locator = self._sampler.locator
+        match request:
             case ProfileRequest():
-                self._look = _Look(inquiry, now + inquiry.seconds, self._phase_totals())
+                self._profiling = _Profiling(request, now + request.seconds, self._phase_totals())
             case InspectRequest():
-                if inquiry.by == rank and (
-                    inspection := watchdog.inspect(inquiry.of, inquiry.beacon, locate)
-                ):
-                    self._messages.append(inspection)
+                if request.by == self._placement.rank:
+                    inspection = watchdog.inspect(request.of, request.beacon, locator)
+                    if inspection:
+                        self._messages.append(inspection)
             case WatchdogRequest():
-                if rank == 1:
-                    self._deputy = Watchdog(inquiry, world_size or 2, self._outbox, locate)
+                if self._placement.rank == 1:
+                    world_size = self._placement.world_size or 2
+                    self._watchdog = watchdog.Watchdog(request, world_size, self._outbox, locator)
             case CollectiveCountsRequest():
                 if collectives.may_have_pending_collective() or collectives.has_no_group():
-                    self._send_collectives()
+                    self._send_collective_counts()
             case _:
-                assert_never(inquiry)
+                assert_never(request)
+
+    def _refresh_beacon(self) -> None:
+        if self._beacon and time.monotonic() >= self._sign_of_life_due:
+            self._sign_of_life_due = time.monotonic() + _SIGN_OF_LIFE_INTERVAL
+            watchdog.refresh_beacon(self._beacon)
+
+    def _send_heartbeat(self, *, is_last: bool) -> None:
+        heartbeat = self._sampler.heartbeat(is_last=is_last)
+        if heartbeat is None:
+            return
+        self._messages.append(heartbeat)
+        watching = self._watchdog  # The worker's thread may drop it at any moment.
+        if watching and not is_last:
+            self._messages.extend(watching.update(heartbeat))
+
+    def _send_collective_counts(self) -> None:
+        if (self._placement.world_size or 1) > 1:
+            self._messages.append(collectives.collective_counts(is_exiting=exits.is_ending()))
+
+    def _send_detailed_profile(self, profiling: _Profiling) -> None:
+        # The first sample stands for the time before the request came.
+        profile = self._sampler.profile(profiling.samples[1:], profiling.phases_at_start)
+        if profile:
+            request = profiling.request
+            group = collectives.gradient_group() if request.wants_group else None
+            self._messages.append(DetailedProfile(request.number, profile, group, hardware.why_throttled()))

@@ -1,22 +1,27 @@
-"""Samples where one rank's training thread is, and notes its progress."""
+"""Samples where one rank's training thread is, and tracks whether it makes progress.
+
+*Progress* is a call that logs or a collective, so a script that logs on one rank only still shows progress on
+all. `StackSampler` gathers both and makes the heartbeats. `ProgressHistory` knows the rank's usual pace, and
+`build_profile` adds samples up to where the time went.
+"""
 
 from __future__ import annotations
 
 import bisect
 import heapq
+import math
 import statistics
 import sys
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ranktrack._capture.stacks import frames_of
 from ranktrack._diagnosis.evidence import collectives
-from ranktrack._diagnosis.evidence.collectives import collective_count
 from ranktrack._diagnosis.evidence.locations import Locator, has_run_out_of_data
 from ranktrack._model.arrays import Floats
 from ranktrack._model.evidence import (
@@ -29,179 +34,235 @@ from ranktrack._model.evidence import (
     Profile,
 )
 from ranktrack._runtime.threads import users_thread
-from ranktrack._worker.metrics.calls import Calls
-from ranktrack._worker.metrics.intake import Intake
-from ranktrack._worker.phases import Phases
 
-_WINDOW = 30.0
-_FROZEN = 5.0
-_BETWEEN_PROFILES = 2.5  # a profile is most of what a pulse costs
-_MOST_MOMENTS = 8  # of each batch of calls
+PhaseTotals = Mapping[str, PhaseTotal]
+"""This maps the name of each phase to its total since the tracker was made."""
+
+_PROFILE_WINDOW = 30.0
+"""A heartbeat's profile covers this many seconds."""
+_PROFILE_INTERVAL = 2.5
+"""The profile is rebuilt only this often, since it is most of what a heartbeat costs."""
+_SUSPENDED_AFTER = 5.0
+"""If two samples are further apart than this, the whole process stood still between them."""
+_MOMENTS_PER_BATCH = 8
+"""About this many calls of each batch count as progress, which bounds the cost of fast logging."""
 _SHORTEST_WAIT = 1.5
-_AFTER_A_WAIT = 5.0
+"""A rank must have been idle for this long before it finds out which collective it waits in."""
+_WAIT_LINGERS = 5.0
+"""A wait is reported this much longer than it lasts, so that a rank which times out still shows it."""
+
+_SAME_MOMENT = 0.001
+"""Signs of progress that are closer together than this count as one."""
+_FEWEST_GAPS = 3
+"""The usual pace is unknown until the rank has shown this many gaps."""
+_PAUSE_FACTOR = 1.6
+"""A gap is a pause if it is this many times the longest gap of an ordinary step."""
+_SHORTEST_PAUSE = 0.1
+"""A shorter gap is never a pause, since the scheduler alone can cause it."""
+_LONG_PAUSE = 5.0
+"""A pause of this length is left out of every profile, since it is a matter for the stall rule."""
+
+_MOST_CODE_LINES = 6
+_MOST_PHASES = 16
+"""A profile names only the largest lines and phases, so that a heartbeat stays small."""
 
 
-class _Wait(NamedTuple):
+class StackSample(NamedTuple):
+    time: float
+    seconds: float
+    """The sample stands for the time since the one before, which is long if the GIL was held meanwhile."""
+    location: Location
+
+
+class _LongWait(NamedTuple):
+    """A wait for other ranks that has lasted unusually long."""
+
     since: float
-    until: float
+    last_seen: float
     location: Location
     collective: CollectiveCall | None
 
 
-class _Logged(NamedTuple):
+class _LoggedCalls(NamedTuple):
     times: Floats
     steps: Floats
     automatic_step: int | None
 
 
-def _loaded() -> tuple[int, bool]:
-    """It changes while the program imports, which can take minutes, and when it joins the job."""
-    return len(sys.modules), getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)()
-
-
 class StackSampler:
-    """Make it on the training thread. The worker's thread calls `add_calls`, and the observer's the rest."""
+    """Owns one rank's recent samples and its progress. Times are those of `time.monotonic`.
 
-    def __init__(self, intake: Intake, phases: Phases) -> None:
+    Make it on the training thread. The worker's thread calls `note_calls`, and the observer's the rest.
+    """
+
+    def __init__(self, last_logged: Callable[[], float], phase_totals: Callable[[], PhaseTotals]) -> None:
         self.locator = Locator()
         self.thread = users_thread()
-        self._intake = intake
-        self._phase_totals = phases.totals
-        self._pace = ProgressHistory(time.monotonic())
-        self._logged: deque[_Logged] = deque(maxlen=256)
+        self._last_logged = last_logged
+        self._phase_totals = phase_totals
+        self._progress = ProgressHistory(time.monotonic())
         self._samples: deque[StackSample] = deque()
-        self._totals: deque[tuple[float, Mapping[str, PhaseTotal]]] = deque()
-        self._progress: list[float] = []
-        self._count = collective_count()
+        self._phase_history: deque[tuple[float, PhaseTotals]] = deque()
+
+        # These two hold the progress that `_update_progress` has yet to enter into the history.
+        self._logged: deque[_LoggedCalls] = deque(maxlen=256)
+        self._collective_moments: list[float] = []
+
+        self._collective_count = collectives.collective_count()
         self._has_explicit_steps = False
-        self._loaded = _loaded()
+        self._startup_state = _startup_state()
         self._profile: Profile | None = None
         self._profile_due = 0.0
-        self._wait: _Wait | None = None
-        self._pending: tuple[float, CollectiveCall | None] = 0, None  # and after which progress
+        self._wait: _LongWait | None = None
+        self._pending_collective: CollectiveCall | None = None
+        self._pending_asked_after = 0.0
 
-    def add_calls(self, calls: Calls, automatic_step: int | None) -> None:
-        self._logged.append(_Logged(calls.time, calls.step, automatic_step))
+    def note_calls(self, times: Floats, steps: Floats, automatic_step: int | None) -> None:
+        self._logged.append(_LoggedCalls(times, steps, automatic_step))
 
     def sample(self, now: float) -> StackSample | None:
+        """Samples the training thread, or the main thread if that one has ended."""
         frames = frames_of(self.thread) or frames_of(threading.main_thread().ident)
-        # After the process was suspended, the time that has gone by says nothing about the training.
-        has_thawed = bool(self._samples) and now - self._samples[-1].time > _FROZEN
-        count = collective_count()
-        if count != self._count or has_thawed:
-            self._count = count
-            self._progress.append(now)
-        if self._pace.step is None and (loaded := _loaded()) != self._loaded:
-            self._loaded = loaded
-            self._pace.note_starting(now)
+        self._look_for_progress(now)
         if not frames:
             return None
         location = self.locator.locate(frames)
-        counts = self._samples and not has_run_out_of_data(location)  # or uneven shards would make stragglers
-        self._samples.append(StackSample(now, now - self._samples[-1].time if counts else 0, location))
+        seconds = 0.0
+        # If a rank's wait for the end of the epoch counted, uneven shards would make stragglers.
+        if self._samples and not has_run_out_of_data(location):
+            seconds = now - self._samples[-1].time
+        self._samples.append(StackSample(now, seconds, location))
         return self._samples[-1]
 
-    def pulse(self, *, is_last: bool = False) -> Heartbeat | None:
-        """As of the latest sample. With `is_last`, the rank may have left that place since."""
+    def heartbeat(self, *, is_last: bool = False) -> Heartbeat | None:
+        """Describes the rank as of the latest sample. With `is_last`, it may have moved on since."""
         if not self._samples:
             return None
-        pace, (now, _, location) = self._pace, self._samples[-1]
-        self._catch_up()
+        progress = self._progress
+        now, _, location = self._samples[-1]
+        self._update_progress()
         if now >= self._profile_due or is_last:
-            self._profile_due = now + _BETWEEN_PROFILES
+            self._profile_due = now + _PROFILE_INTERVAL
             self._renew_profile(now)
-        wait = self._long_wait(now, location, may_ask=not is_last)
+        wait = self._long_wait(now, location, may_ask_torch=not is_last)
         return Heartbeat(
             location=wait.location if wait else location,
-            idle=max(now - pace.last, 0),
-            usual_gap=pace.usual_gap,
-            step=pace.step,
-            step_seconds=pace.step_seconds,
-            is_waiting=wait is not None if self._is_paused(now) else location.activity != "working",
+            idle=max(now - progress.last, 0),
+            usual_gap=progress.usual_gap,
+            step=progress.step,
+            step_seconds=progress.step_seconds,
+            is_waiting=wait is not None if self._is_idle(now) else location.activity != "working",
             collective=wait.collective if wait else None,
             profile=self._profile,
             is_pipelined=self.locator.has_seen_pipeline,
         )
 
-    def profile(self, samples: list[StackSample], earlier: Mapping[str, PhaseTotal]) -> Profile | None:
-        """`earlier` is the phases' totals at the first sample."""
-        self._catch_up()
-        return build_profile(samples, self._pace, self._phase_totals(), earlier)
+    def profile(self, samples: list[StackSample], phases_at_start: PhaseTotals) -> Profile | None:
+        """Returns the profile of `samples`, which must reach up to the present."""
+        self._update_progress()
+        return build_profile(samples, self._progress, self._phase_totals(), phases_at_start)
+
+    def _look_for_progress(self, now: float) -> None:
+        """Notes the progress that does not come through the worker: collectives, and starting up."""
+        # After the process was suspended, the time that has gone by says nothing about the training.
+        was_suspended = bool(self._samples) and now - self._samples[-1].time > _SUSPENDED_AFTER
+        count = collectives.collective_count()
+        if count != self._collective_count or was_suspended:
+            self._collective_count = count
+            self._collective_moments.append(now)
+        if self._progress.step is None:
+            state = _startup_state()
+            if state != self._startup_state:
+                self._startup_state = state
+                self._progress.note_starting(now)
+
+    def _update_progress(self) -> None:
+        """Enters the collectives and the calls since the last time into the history."""
+        moments = self._collective_moments
+        self._collective_moments = []
+        to_monotonic = time.monotonic() - time.time()
+        for _ in range(len(self._logged)):
+            moments += self._enter_steps(self._logged.popleft(), to_monotonic)
+        if moments:
+            self._progress.add_progress(moments)
+        if self._is_idle(time.monotonic()):
+            # If the buffer has a much later call, the training goes on and it is the worker that is behind.
+            logged = self._last_logged() + to_monotonic
+            if logged > self._progress.last + 1:
+                self._progress.add_progress([logged])
+
+    def _enter_steps(self, calls: _LoggedCalls, to_monotonic: float) -> list[float]:
+        """Notes the latest step of some calls, and returns the moments of a few of them, the latest first."""
+        stride = -max(1, len(calls.times) // _MOMENTS_PER_BATCH)
+        moments = [moment + to_monotonic for moment in calls.times[::stride].tolist()]
+        for step, moment in zip(calls.steps[::stride].tolist(), moments, strict=True):
+            if not math.isnan(step):
+                self._has_explicit_steps = True
+                self._progress.add_step(int(step), moment)
+                break
+        if calls.automatic_step is not None and not self._has_explicit_steps:
+            self._progress.add_step(calls.automatic_step, moments[0])
+        return moments
 
     def _renew_profile(self, now: float) -> None:
-        while self._samples[0].time < now - _WINDOW:
+        while self._samples[0].time < now - _PROFILE_WINDOW:
             self._samples.popleft()
-        self._totals.append((now, totals := self._phase_totals()))
-        while self._totals[0][0] < self._samples[0].time:
-            self._totals.popleft()
-        pace = self._pace
-        earlier = self._totals[0][1]
-        self._profile = build_profile(list(self._samples), pace, totals, earlier) if pace.usual_gap else None
+        phases = self._phase_totals()
+        self._phase_history.append((now, phases))
+        while self._phase_history[0][0] < self._samples[0].time:
+            self._phase_history.popleft()
+        _, phases_at_start = self._phase_history[0]
+        self._profile = None
+        if self._progress.usual_gap:
+            self._profile = build_profile(list(self._samples), self._progress, phases, phases_at_start)
 
-    def _is_paused(self, now: float) -> bool:
-        return now - self._pace.last > max(_SHORTEST_WAIT, 2 * (self._pace.usual_gap or 0))
+    def _is_idle(self, now: float) -> bool:
+        """Returns whether the rank has made no progress for unusually long."""
+        return now - self._progress.last > max(_SHORTEST_WAIT, 2 * (self._progress.usual_gap or 0))
 
-    def _long_wait(self, now: float, location: Location, *, may_ask: bool) -> _Wait | None:
-        """It counts a little longer than it lasts: the rank is then on its way to progress, or failing."""
-        wait = self._wait if self._wait and self._wait.since == self._pace.last else None
-        if may_ask and self._is_paused(now):
+    def _long_wait(self, now: float, location: Location, *, may_ask_torch: bool) -> _LongWait | None:
+        """Returns the wait for other ranks that keeps this rank idle, if there is one."""
+        wait = self._wait
+        if wait and wait.since != self._progress.last:
+            wait = None
+        if may_ask_torch and self._is_idle(now):
             is_pending = collectives.may_have_pending_collective()
-            collective = self._pending_collective() if is_pending else None
+            collective = self._collective_of_wait() if is_pending else None
+            # Without a flight recorder, a backward pass that takes this long is taken to be waiting.
             may_wait = location.activity == "synchronizing" and is_pending is None
             if collective or may_wait or location.activity == "communicating":
-                wait = _Wait(self._pace.last, now, location, collective)
-        if wait and now - wait.until > _AFTER_A_WAIT:
-            self._pace.add_progress([wait.until])
+                wait = _LongWait(self._progress.last, now, location, collective)
+        if wait and now - wait.last_seen > _WAIT_LINGERS:
+            self._progress.add_progress([wait.last_seen])
             wait = None
         self._wait = wait
         return wait
 
-    def _pending_collective(self) -> CollectiveCall | None:
-        """Asked for once in a pause, since that holds up the training."""
-        if self._pending[0] != self._pace.last:
-            self._pending = self._pace.last, collectives.pending_collective()
-        return self._pending[1]
-
-    def _catch_up(self) -> None:
-        moments, self._progress, offset = self._progress, [], time.monotonic() - time.time()
-        for _ in range(len(self._logged)):
-            times, steps, automatic_step = self._logged.popleft()
-            stride = -max(1, len(times) // _MOST_MOMENTS)
-            some = [moment + offset for moment in times[::stride].tolist()]
-            moments += some
-            explicit = [(s, t) for s, t in zip(steps[::stride].tolist(), some, strict=True) if s == s]
-            self._has_explicit_steps |= bool(explicit)
-            if explicit:
-                self._pace.add_step(int(explicit[0][0]), explicit[0][1])
-            elif automatic_step is not None and not self._has_explicit_steps:
-                self._pace.add_step(automatic_step, some[0])
-        if moments:
-            self._pace.add_progress(moments)
-        if not self._is_paused(time.monotonic()):
-            return
-        logged = self._intake.last_logged + offset
-        if logged > self._pace.last + 1:
-            self._pace.add_progress([logged])  # the training goes on, and it is the worker that is behind
+    def _collective_of_wait(self) -> CollectiveCall | None:
+        """Returns the pending collective. torch is asked once for each wait, since that holds the GIL."""
+        if self._pending_asked_after != self._progress.last:
+            self._pending_collective = collectives.pending_collective()
+            self._pending_asked_after = self._progress.last
+        return self._pending_collective
 
 
-# MERGED from pace: How often a rank makes progress, and so what counts as a pause for it.
-
-
-_SAME_MOMENT = 0.001
-_FEWEST_GAPS = 3
-_PAUSE_FACTOR = 1.6
-_SHORTEST_PAUSE = 0.1
+def _startup_state() -> tuple[int, bool]:
+    """Returns a value that changes while the program imports, which can take minutes, or joins its group."""
+    return len(sys.modules), collectives.has_no_group()
 
 
 class ProgressHistory:
-    """Takes the moments of a rank's progress, and of its steps."""
+    """Learns how often a rank makes progress and takes a step, and so what counts as a pause for it.
+
+    A *gap* is the time from one progress to the next.
+    """
 
     def __init__(self, start: float) -> None:
         self.last = start
-        """The moment of the latest progress."""
+        """This is the moment of the latest progress."""
         self.step: int | None = None
         self.pauses: deque[tuple[float, float]] = deque(maxlen=256)
-        """The beginning and end of the latest ones."""
+        """These are the beginnings and ends of the latest pauses."""
         self._has_begun = False
         self._gaps: deque[float] = deque(maxlen=128)
         self._step_times: deque[float] = deque(maxlen=32)
@@ -209,8 +270,10 @@ class ProgressHistory:
 
     @property
     def usual_gap(self) -> float | None:
-        """The upper quartile, since a step often shows several signs of progress close together."""
-        return sorted(self._gaps)[len(self._gaps) * 3 // 4] if len(self._gaps) >= _FEWEST_GAPS else None
+        """Returns the upper quartile, since a step often shows several signs of progress close together."""
+        if len(self._gaps) < _FEWEST_GAPS:
+            return None
+        return sorted(self._gaps)[len(self._gaps) * 3 // 4]
 
     @property
     def step_seconds(self) -> float | None:
@@ -218,12 +281,17 @@ class ProgressHistory:
 
     @property
     def longest_without_pause(self) -> float:
-        """Well over the longest gap that most steps have."""
+        """Returns the length from which a gap is a pause: well over the longest gap that most steps have."""
         gaps = sorted(self._gaps, reverse=True)
-        step = self.step_seconds
-        steps = sum(gaps) / step if step else 0  # few, if what is logged as a step is an epoch
-        place = int(min(steps / 2, len(gaps) / 4) if steps >= _FEWEST_GAPS else len(gaps) / 4)
-        return max(_PAUSE_FACTOR * gaps[place], _SHORTEST_PAUSE) if gaps else _SHORTEST_PAUSE
+        if not gaps:
+            return _SHORTEST_PAUSE
+        step_seconds = self.step_seconds
+        steps = sum(gaps) / step_seconds if step_seconds else 0
+        index = len(gaps) / 4
+        if steps >= _FEWEST_GAPS:  # There are fewer if what is logged as a step is an epoch.
+            # Each step has one longest gap, so the typical one of those is halfway down that many.
+            index = min(index, steps / 2)
+        return max(_PAUSE_FACTOR * gaps[int(index)], _SHORTEST_PAUSE)
 
     def add_progress(self, moments: Iterable[float]) -> None:
         longest = self.longest_without_pause
@@ -237,7 +305,7 @@ class ProgressHistory:
             self._has_begun = True
 
     def note_starting(self, moment: float) -> None:
-        """A sign of life before the training, which says nothing about its pace."""
+        """Notes a sign of life before the training, which says nothing about its pace."""
         self.last = max(self.last, moment)
 
     def add_step(self, step: int, moment: float) -> None:
@@ -248,83 +316,84 @@ class ProgressHistory:
             self._stepped_at = moment
 
 
-# MERGED from profiles: Turns samples of a rank's location into where its time goes.
-
-
-_MOST_PLACES = 6
-_MOST_PHASES = 16
-_LONG_PAUSE = 5.0  # from here on it is a matter for the stall rules, and in no profile
-
-
-class StackSample(NamedTuple):
-    time: float
-    seconds: float
-    """Since the sample before, which is long ago if the GIL was held meanwhile."""
-    location: Location
-
-
 def build_profile(
     samples: Sequence[StackSample],
-    pace: ProgressHistory,
-    phases: Mapping[str, PhaseTotal],
-    earlier: Mapping[str, PhaseTotal],
+    progress: ProgressHistory,
+    phases: PhaseTotals,
+    phases_at_start: PhaseTotals,
 ) -> Profile | None:
-    """`phases` and `earlier` are the totals at the last sample and at the first."""
+    """Adds the samples up to where the time went. It returns None if all of them fall into pauses."""
     if not samples:
         return None
-    pauses = [pause for pause in pace.pauses if pause[1] > samples[0].time]
-    if samples[-1].time - pace.last > pace.longest_without_pause:
-        pauses.append((pace.last, samples[-1].time + 1e-6))
-    times = [sample.time for sample in samples]
-    kept = list[StackSample]()
-    steady = list[StackSample]()
-    start = 0
-    for begin, end in pauses:
-        first = bisect.bisect(times, begin)
-        last = bisect.bisect(times, end)
-        steady += samples[start:first]
-        kept += samples[start : last if end - begin < _LONG_PAUSE else first]
-        start = last
-    kept = [*kept, *samples[start:]]
-    steady = [*steady, *samples[start:]]
+    pauses = [(begin, end) for begin, end in progress.pauses if end > samples[0].time]
+    if samples[-1].time - progress.last > progress.longest_without_pause:
+        pauses.append((progress.last, samples[-1].time + 1e-6))  # This pause is still going on.
+    steady, with_short_pauses = _without_pauses(samples, pauses)
     if not any(sample.seconds for sample in steady):
         return None
-    working = defaultdict[str, float](float)
-    waiting = defaultdict[str, float](float)
-    # Places in a pause that happens only now and then would explain nothing.
-    shown = kept if len(pauses) >= RECURRING_PAUSES else steady
-    total = sum(sample.seconds for sample in shown)
-    for _, seconds, location in shown:
-        (working if location.activity == "working" else waiting)[location.place] += seconds
-    busy = _busy(kept)
+
+    # The lines of a pause that happens only now and then would explain nothing.
+    counted = with_short_pauses if len(pauses) >= RECURRING_PAUSES else steady
+    total = sum(sample.seconds for sample in counted)
+    working: dict[str, float] = defaultdict(float)
+    waiting: dict[str, float] = defaultdict(float)
+    for _, seconds, location in counted:
+        by_line = working if location.activity == "working" else waiting
+        by_line[location.where] += seconds
+    largest = heapq.nlargest(_MOST_CODE_LINES, working, working.__getitem__)
+
+    busy = _busy_share(with_short_pauses)
     return Profile(
-        seconds=times[-1] - times[0],
+        seconds=samples[-1].time - samples[0].time,
         busy=busy,
-        steady=_busy(steady) if pauses else busy,
+        steady=_busy_share(steady) if pauses else busy,
         pauses=len(pauses),
-        places={
-            place: round(working[place] / total, 3)
-            for place in heapq.nlargest(_MOST_PLACES, working, working.__getitem__)
-        },
+        code_lines={where: round(working[where] / total, 3) for where in largest},
         waits_in=max(waiting, key=waiting.__getitem__, default=None),
-        phases=_since(phases, earlier),
+        phases=_phases_since(phases, phases_at_start),
     )
 
 
-def _busy(samples: Sequence[StackSample]) -> BusyShare:
-    total = squares = working = 0.0
+def _without_pauses(
+    samples: Sequence[StackSample], pauses: Sequence[tuple[float, float]]
+) -> tuple[list[StackSample], list[StackSample]]:
+    """Returns the samples that are outside all pauses, and those that are outside the long ones."""
+    times = [sample.time for sample in samples]
+    steady: list[StackSample] = []
+    with_short_pauses: list[StackSample] = []
+    start = 0
+    for begin, end in pauses:
+        first = bisect.bisect(times, begin)
+        after = bisect.bisect(times, end)
+        steady += samples[start:first]
+        with_short_pauses += samples[start : after if end - begin < _LONG_PAUSE else first]
+        start = after
+    steady += samples[start:]
+    with_short_pauses += samples[start:]
+    return steady, with_short_pauses
+
+
+def _busy_share(samples: Sequence[StackSample]) -> BusyShare:
+    total = 0.0
+    squares = 0.0
+    working = 0.0
     for _, seconds, location in samples:
         total += seconds
         squares += seconds * seconds
-        working += seconds * (location.activity == "working")
-    return BusyShare(working / total, total * total / squares) if squares else BusyShare(0, 0)
+        if location.activity == "working":
+            working += seconds
+    if not squares:
+        return BusyShare(0, 0)
+    # Samples of uneven weight are worth fewer even ones. This is Kish's effective sample size.
+    return BusyShare(working / total, total * total / squares)
 
 
-def _since(phases: Mapping[str, PhaseTotal], earlier: Mapping[str, PhaseTotal]) -> dict[str, PhaseTotal]:
-    found = dict(phases)
-    for name in found.keys() & earlier.keys():
-        total = found[name]
-        old = earlier[name]
-        found[name] = replace(total, seconds=total.seconds - old.seconds, count=total.count - old.count)
-    longest = sorted(found, key=lambda name: -found[name].seconds)[:_MOST_PHASES]
-    return {name: found[name] for name in longest if found[name].count}
+def _phases_since(phases: PhaseTotals, at_start: PhaseTotals) -> dict[str, PhaseTotal]:
+    """Returns by how much the longest phases have grown."""
+    grown = dict(phases)
+    for name in grown.keys() & at_start.keys():
+        new = grown[name]
+        old = at_start[name]
+        grown[name] = replace(new, seconds=new.seconds - old.seconds, count=new.count - old.count)
+    longest = sorted(grown, key=lambda name: -grown[name].seconds)[:_MOST_PHASES]
+    return {name: grown[name] for name in longest if grown[name].count}

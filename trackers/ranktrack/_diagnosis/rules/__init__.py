@@ -1,0 +1,33 @@
+"""The rules that turn evidence into findings. They do no I/O, and read no clock: they are told the time.
+
+| File           | Finds                                                                 |
+|----------------|-----------------------------------------------------------------------|
+| stalls.py      | `stall`: a job that makes no progress, and the rank that it waits for |
+| departures.py  | `stall`: a rank that left the job early. It is looked for at the end  |
+| stragglers.py  | `straggler`: a rank that keeps the others waiting                     |
+| consistency.py | `mismatch`: in `check_same`, and through settings.py in the rest      |
+| settings.py    | `mismatch`: in versions, commits and params                           |
+| nonfinite.py   | `nonfinite`: a key's first NaN or infinity                            |
+| outliers.py    | `outlier`: a rank whose values stay far from the others'              |
+
+`base.py` has what all rules share, and `wording.py` their phrases. The last two rules read the logged values:
+`values.py` runs them, on the arrays that `batches.py` describes.
+
+To add a rule, write a class like this one, and add one line to `Diagnoser._rules` in `../diagnoser.py`:
+
+    class SlowStepRule(Rule):
+        def __init__(self) -> None:
+            self._reported: set[int] = set()
+
+        def check(self, job: JobState) -> Iterator[Finding]:
+            for state in job.states:
+                seconds = state.heartbeat and state.heartbeat.step_seconds
+                if seconds and seconds > 60 and state.rank not in self._reported:
+                    self._reported.add(state.rank)
+                    text = f"a step takes {duration(seconds)} on rank {state.rank}"
+                    yield Finding(kind="straggler", ranks=(state.rank,), text=text, time=job.wall_time)
+
+Its findings are then printed, stored, delivered, and shown by `ranktrack why`. A new `kind` must also be
+added to `FindingKind` in `_model/records.py`. A rule about logged values is a `ValueRule` instead, and its
+line goes into `VALUE_RULES` in `values.py`.
+"""

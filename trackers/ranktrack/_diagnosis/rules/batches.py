@@ -1,4 +1,9 @@
-"""The ranks' values as they arrived, and how the rules get at those of a few keys."""
+"""What the rules about logged values work on.
+
+A `ValueBatch` wraps the ranks' messages as they arrived, without copying them. A rule asks it for the
+*samples* of the few keys that it cares about. Samples are an array with a column for each logged value, and
+the rows that are named below. The functions at the end tell from a key's name what to expect of its values.
+"""
 
 from __future__ import annotations
 
@@ -9,39 +14,73 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ranktrack._diagnosis.rules.base import JobState
 from ranktrack._model import messages
+from ranktrack._model.aggregations import Reduce
 from ranktrack._model.arrays import Floats, Indexes, Mask
+from ranktrack._model.entries import TextEntry
+from ranktrack._model.records import Finding
 from ranktrack._model.text import words_of
 
-KEY, ROUND, LAP, STEP, VISIT, RANK, TIME, WEIGHT, VALUE = FIELDS = range(9)
-"""The rows of an array of samples, which has a column for each logged value."""
+FIELDS = range(9)
+KEY, ROUND, LAP, STEP, VISIT, RANK, TIME, WEIGHT, VALUE = FIELDS
+"""These are the rows of an array of samples."""
 ORDER = slice(ROUND, VISIT + 1)
-"""These put a key's values in the order in which they were logged."""
+"""These rows put a key's values into the order in which they were logged."""
 
 MAX_HISTORY_BYTES = 32 << 20
-_MAX_BATCHES = 16
-_MAX_LAYOUTS = 64
-_MESSAGE_BYTES = 300  # beside its arrays
-_AT_ONCE = 128 << 10  # bytes: larger temporaries cost more in page faults than they save
-_SENT = np.array([STEP, TIME, WEIGHT, LAP, VISIT])  # as in `messages.VALUE_COLUMNS`
-_ROW_BYTES = 8 * len(_SENT)
+_MOST_BATCHES = 16
+_MOST_LAYOUTS = 64
+"""The history keeps at most so many bytes, so many batches of each layout, and so many layouts."""
+_SENT_FIELDS = np.array([STEP, TIME, WEIGHT, LAP, VISIT])
+"""Each row of a message has these fields, in the order of `messages.VALUE_COLUMNS`."""
+_ROW_BYTES = 8 * len(_SENT_FIELDS)
+_VALUE_BYTES = 24
+"""Outside a table, each value takes this much beside its row: itself, its key's id and its key's number."""
+_MESSAGE_BYTES = 300
+"""Python takes about this much for a message, beside its arrays."""
+_PIECE_BYTES = 128 << 10
+"""Values are scanned in pieces of this size. Larger temporaries cost more in page faults than they save."""
+_GOLDEN_RATIO = 0.6180339887
+"""The fractions of its multiples are spread evenly, whatever the stride of the steps."""
+
+
+class ValueRule:
+    """Finds one kind of trouble in the logged values. Each run has its own, and one thread calls it."""
+
+    def __init__(self, names: Sequence[str], reductions: Sequence[Reduce]) -> None:
+        """Both sequences are indexed by the keys' numbers, and grow as keys are added."""
+        self._names = names
+        self._reductions = reductions
+
+    def check(self, batches: Sequence[ValueBatch], job: JobState) -> Iterable[Finding | TextEntry]:
+        """Takes the values since the last check. It gives new or changed findings, and texts to store.
+
+        A finding replaces the earlier one with its kind and key. Its `key` must come from `self._names`, and
+        its `time` says when its first value was logged.
+        """
+        raise NotImplementedError
 
 
 class ValueBatch(NamedTuple):
-    """Messages and their ranks: either tables that all have these keys, or values with a key each."""
+    """Some messages with values, and their senders.
+
+    Either all messages are *dense*, with a value in each row for each of the same `keys`. Or none is, and
+    `keys` has an item for each value.
+    """
 
     keys: Indexes
     ranks: list[int]
     sent: list[messages.Values]
     is_finite: bool
-    """True if all values are known to be finite."""
+    """This is true if all values are known to be finite, which spares a scan."""
 
     @classmethod
     def joined(cls, batches: Sequence[ValueBatch]) -> ValueBatch:
-        """For batches of one layout."""
+        """Joins batches that have the same layout."""
         keys = batches[0].keys if batches[0].layout else np.concatenate([batch.keys for batch in batches])
-        ranks = list[int]()
-        sent = list[messages.Values]()
+        ranks: list[int] = []
+        sent: list[messages.Values] = []
         for batch in batches:
             ranks += batch.ranks
             sent += batch.sent
@@ -49,128 +88,152 @@ class ValueBatch(NamedTuple):
 
     @property
     def layout(self) -> bytes:
-        """Stands for the keys of a table; empty if these are no tables."""
+        """Returns what identifies the keys of a dense batch. It is empty for any other batch."""
         return self.sent[0].key_ids if self.sent[0].is_table else b""
 
     @property
     def nbytes(self) -> int:
-        """Roughly, for tables: a few messages stand for all, since there may be many thousands."""
+        """Estimates the memory that it keeps alive. About 64 dense messages stand for all the thousands."""
         if not self.layout:
-            return len(self.keys) * (_ROW_BYTES + 24) + len(self.sent) * _MESSAGE_BYTES
+            return len(self.keys) * (_ROW_BYTES + _VALUE_BYTES) + len(self.sent) * _MESSAGE_BYTES
         some = self.sent[:: 1 + len(self.sent) // 64]
-        sizes = (len(m.values) + len(m.rows) + len(m.key_ids) + _MESSAGE_BYTES for m in some)
+        sizes = (len(each.values) + len(each.rows) + len(each.key_ids) + _MESSAGE_BYTES for each in some)
         return sum(sizes) * len(self.sent) // len(some)
 
     def nonfinite_keys(self) -> Indexes:
-        """A key may be named more than once."""
-        found = [self.keys[:0]]
+        """Returns the keys that have a NaN or an infinity. A key may be named more than once."""
+        found = []
         start = 0
-        for values in self._values():
+        for values in self._value_pieces():
             is_finite = np.isfinite(values)
             if not is_finite.all():
-                keys = self.keys if self.layout else self.keys[start : start + len(values)]
-                found.append(keys[~is_finite.all(0 if self.layout else 1)])
+                if self.layout:
+                    found.append(self.keys[~is_finite.all(0)])
+                else:
+                    found.append(self.keys[start : start + len(values)][~is_finite.all(1)])
             start += len(values)
-        return np.concatenate(found) if found[1:] else found[0]
+        return np.concatenate(found) if found else self.keys[:0]
 
     def first_nonfinite(self, is_wanted: Mask) -> Floats:
-        """Samples that include the earliest NaN or infinity of each wanted key."""
+        """Returns samples that include the earliest NaN or infinity of each wanted key."""
         if not self.layout:
-            found = self.samples(is_wanted)
-            return found[:, ~np.isfinite(found[VALUE])]
-        rows = self._rows()
-        order = np.lexsort(rows[ORDER][::-1])
-        is_bad = np.concatenate([~np.isfinite(values) for values in self._values()])[order]
+            samples = self.samples(is_wanted)
+            return samples[:, ~np.isfinite(samples[VALUE])]
+        rows = self._blank_samples()
+        order = logging_order(rows)
+        is_bad = np.concatenate([~np.isfinite(values) for values in self._value_pieces()])[order]
         columns = np.flatnonzero(is_wanted[self.keys] & is_bad.any(0))
-        found = rows[:, order[is_bad[:, columns].argmax(0)]]
-        found[KEY] = self.keys[columns]
-        return found
+        samples = rows[:, order[is_bad[:, columns].argmax(0)]]
+        samples[KEY] = self.keys[columns]
+        return samples
 
     def samples(self, is_wanted: Mask, most_steps: int | None = None) -> Floats:
-        """Each rank's are in order. `is_wanted` has a place for each key's number.
+        """Returns the samples of the wanted keys, each rank's in order. `is_wanted` is by the keys' numbers.
 
-        With `most_steps`, tables are thinned to about so many rows a message, at the same steps on all ranks.
+        With `most_steps`, dense messages are thinned to about so many rows, at the same steps on all ranks.
         """
-        places = is_wanted[self.keys].nonzero()[0]
-        if not len(places):
-            return np.empty((len(FIELDS), 0))
+        wanted = is_wanted[self.keys].nonzero()[0]
+        if not len(wanted):
+            return no_samples()
         if not self.layout:
-            found = self._rows(places)
-            found[KEY], found[VALUE] = self.keys[places], np.concatenate(list(self._values()))[places, 0]
-            return found
-        values = np.concatenate([values.take(places, 1) for values in self._values()])
-        chosen = None
-        if most_steps and (halvings := ((len(values) - 1) // (most_steps * len(self.sent))).bit_length()):
-            # Multiples of the golden ratio spread evenly, whatever the stride of the steps.
-            chosen = (self._sent_rows()[:, messages.STEP] * 0.6180339887 % 1 < 0.5**halvings).nonzero()[0]
-            values = values[chosen]
-        found = np.empty((len(FIELDS), len(places), len(values)))
-        found[:] = self._rows(chosen)[:, None]
-        found[KEY], found[VALUE] = self.keys[places, None], values.T
-        return found.reshape(len(FIELDS), -1)
+            samples = self._blank_samples(wanted)
+            samples[KEY] = self.keys[wanted]
+            samples[VALUE] = np.concatenate(list(self._value_pieces()))[wanted, 0]
+            return samples
 
-    def _values(self) -> Iterator[Floats]:
-        """A piece at a time, with a row for each row that was sent."""
+        values = np.concatenate([values.take(wanted, 1) for values in self._value_pieces()])
+        kept_rows = None
+        if most_steps and len(values) > most_steps * len(self.sent):
+            # The share that is kept is a power of two, so that batches of different sizes share steps.
+            halvings = ((len(values) - 1) // (most_steps * len(self.sent))).bit_length()
+            steps = self._sent_rows()[:, messages.STEP]
+            kept_rows = (steps * _GOLDEN_RATIO % 1 < 0.5**halvings).nonzero()[0]
+            values = values[kept_rows]
+        samples = np.empty((len(FIELDS), len(wanted), len(values)))
+        samples[:] = self._blank_samples(kept_rows)[:, None]
+        samples[KEY] = self.keys[wanted, None]
+        samples[VALUE] = values.T
+        return samples.reshape(len(FIELDS), -1)
+
+    def _value_pieces(self) -> Iterator[Floats]:
+        """Gives the values of a few messages at a time, with a row for each row that was sent."""
         width = len(self.keys) if self.layout else 1
-        count = max(1, _AT_ONCE // len(self.sent[-1].values))
+        count = max(1, _PIECE_BYTES // len(self.sent[-1].values))
         for start in range(0, len(self.sent), count):
             packed = b"".join([message.values for message in self.sent[start : start + count]])
             yield np.frombuffer(packed).reshape(-1, width)
 
     def _sent_rows(self) -> Floats:
-        return np.frombuffer(b"".join([message.rows for message in self.sent])).reshape(-1, len(_SENT))
+        packed = b"".join([message.rows for message in self.sent])
+        return np.frombuffer(packed).reshape(-1, len(_SENT_FIELDS))
 
-    def _rows(self, chosen: Indexes | None = None) -> Floats:
-        """A sample for each row that was sent, with no key and no value yet."""
+    def _blank_samples(self, rows: Indexes | None = None) -> Floats:
+        """Returns a sample for each of these sent rows, or for all, with no key and no value yet."""
         ends = np.array([len(message.rows) for message in self.sent]).cumsum() // _ROW_BYTES
-        chosen = np.arange(ends[-1]) if chosen is None else chosen
-        senders = np.array([self.ranks, [message.round for message in self.sent]])
-        found = np.empty((len(FIELDS), len(chosen)))
-        found[_SENT] = self._sent_rows().take(chosen, 0).T
-        found[RANK], found[ROUND] = senders.take(ends.searchsorted(chosen, "right"), 1)
-        return found
-
-
-def samples_of(batches: Iterable[ValueBatch], key: int, key_count: int) -> Floats:
-    is_wanted = np.zeros(key_count, bool)
-    is_wanted[key] = True
-    return np.concatenate([np.empty((len(FIELDS), 0)), *(b.samples(is_wanted) for b in batches)], axis=1)
-
-
-def is_placeholder(values: Floats | float) -> Mask:
-    """What pipeline stages log for a loss that they do not have."""
-    found: Mask = np.equal(values, 0) | np.equal(values, -1)
-    return found
+        if rows is None:
+            rows = np.arange(ends[-1])
+        ranks_and_rounds = np.array([self.ranks, [message.round for message in self.sent]])
+        samples = np.empty((len(FIELDS), len(rows)))
+        samples[_SENT_FIELDS] = self._sent_rows().take(rows, 0).T
+        samples[RANK], samples[ROUND] = ranks_and_rounds.take(ends.searchsorted(rows, "right"), 1)
+        return samples
 
 
 class BatchHistory:
-    """The latest batches of each layout, so that a key that is seldom logged has a past too."""
+    """Keeps the latest batches of each layout, so that a key which is seldom logged has a past too."""
 
     def __init__(self) -> None:
-        self.nbytes = 0
-        self._layouts: dict[bytes, deque[tuple[ValueBatch, int]]] = {}  # the least recently used first
+        self._nbytes = 0
+        self._layouts: dict[bytes, deque[tuple[ValueBatch, int]]] = {}
+        """Each batch is kept with its size. The least recently used layout comes first."""
 
     def __iter__(self) -> Iterator[ValueBatch]:
         return (batch for batches in self._layouts.values() for batch, _ in batches)
 
     def add(self, batch: ValueBatch) -> None:
-        batches = self._layouts[batch.layout] = self._layouts.pop(batch.layout, deque())
-        batches.append((batch, size := batch.nbytes))
-        self.nbytes += size
-        if len(batches) > _MAX_BATCHES:
+        size = batch.nbytes
+        batches = self._layouts.pop(batch.layout, deque())
+        batches.append((batch, size))
+        self._layouts[batch.layout] = batches
+        self._nbytes += size
+        if len(batches) > _MOST_BATCHES:
             self._forget_oldest(batch.layout)
-        while len(self._layouts) > _MAX_LAYOUTS:
+        while len(self._layouts) > _MOST_LAYOUTS:
             self._forget_oldest(next(iter(self._layouts)))
-        while self.nbytes > MAX_HISTORY_BYTES:
-            self._forget_oldest(max(self._layouts, key=lambda layout: self._layouts[layout][0][1]))
+        while self._nbytes > MAX_HISTORY_BYTES:
+            self._forget_oldest(max(self._layouts, key=self._size_of_oldest))
+
+    def _size_of_oldest(self, layout: bytes) -> int:
+        _, size = self._layouts[layout][0]
+        return size
 
     def _forget_oldest(self, layout: bytes) -> None:
-        self.nbytes -= self._layouts[layout].popleft()[1]
+        _, size = self._layouts[layout].popleft()
+        self._nbytes -= size
         if not self._layouts[layout]:
             del self._layouts[layout]
 
 
-# MERGED from key_names: What a key's name says about whether its values should be alike on all ranks.
+def no_samples() -> Floats:
+    return np.empty((len(FIELDS), 0))
+
+
+def samples_of(batches: Iterable[ValueBatch], key: int, key_count: int) -> Floats:
+    """Returns all samples of one key."""
+    is_wanted = np.zeros(key_count, bool)
+    is_wanted[key] = True
+    return np.concatenate([no_samples(), *(batch.samples(is_wanted) for batch in batches)], axis=1)
+
+
+def logging_order(samples: Floats) -> Indexes:
+    """Returns the indexes that sort samples by `ORDER`."""
+    return np.lexsort(samples[ORDER][::-1])
+
+
+def is_placeholder(values: Floats | float) -> Mask:
+    """Returns whether each value is 0 or -1, which pipeline stages log for a loss that they do not have."""
+    found: Mask = np.equal(values, 0) | np.equal(values, -1)
+    return found
 
 
 def _any_of(words: str) -> re.Pattern[str]:
@@ -179,25 +242,27 @@ def _any_of(words: str) -> re.Pattern[str]:
 
 _QUALITY_WORDS = "loss losses nll ppl perplexity entropy mse rmse mae bpb bpc acc accuracy"
 _QUALITY = _any_of(rf"\w*loss {_QUALITY_WORDS}")
-_MAYBE_QUALITY = re.compile(_QUALITY_WORDS.replace(" ", "|"))  # quick, for runs with many thousands of keys
+_MAYBE_QUALITY = re.compile(_QUALITY_WORDS.replace(" ", "|"))
+_NOT_QUALITY = _any_of(r"\w*time timer timing duration sec second ms \w*mem memory sum count num stage")
 _PER_RANK = _any_of(
     r"\w*time timer timing duration elapsed latency wait eta sec second ms us speed throughput per fps sps "
     r"tps wps mfu \w*flop perf system sys cpu gpu cuda \w*mem memory ram vram rss alloc allocated reserved "
     r"byte [kmg]i?b util utilization power temp temperature disk io net queue rank index idx id seed stage "
     r"shard count num sum size len length seen"
 )
-_NOT_QUALITY = _any_of(r"\w*time timer timing duration sec second ms \w*mem memory sum count num stage")
 
 
 def is_quality(key: str) -> bool:
-    """Whether it measures the model, as a loss does, and so should be alike from the first step on."""
-    return bool(_MAYBE_QUALITY.search(key.lower())) and _has(_QUALITY, key) and not _has(_NOT_QUALITY, key)
+    """Returns whether a key measures the model, as a loss does, and so should be alike on all ranks."""
+    if not _MAYBE_QUALITY.search(key.lower()):  # This quick test matters with many thousands of keys.
+        return False
+    return _has_word(key, _QUALITY) and not _has_word(key, _NOT_QUALITY)
 
 
 def may_be_alike(key: str) -> bool:
-    """False for timings, resources and counts."""
-    return is_quality(key) or not _has(_PER_RANK, key)
+    """Returns False for timings, resources and counts, which differ between healthy ranks."""
+    return is_quality(key) or not _has_word(key, _PER_RANK)
 
 
-def _has(words: re.Pattern[str], key: str) -> bool:
+def _has_word(key: str, words: re.Pattern[str]) -> bool:
     return any(map(words.fullmatch, words_of(key)))

@@ -1,4 +1,8 @@
-"""Finds ranks that should agree and do not."""
+"""Finds ranks that should agree and do not.
+
+`ConsistencyRule` hands each consistency report to one of three checks. The check of `check_same`'s
+fingerprints is here, and those of versions and params are in `settings.py`.
+"""
 
 from __future__ import annotations
 
@@ -10,16 +14,16 @@ from typing import NamedTuple
 
 from typing_extensions import assert_never
 
+from ranktrack._diagnosis.rules.base import JobState, Rule
 from ranktrack._diagnosis.rules.settings import (
     ParamCheck,
     VersionCheck,
     largest_first,
     minority,
-    one_line,
     where_it_differs,
     who_has_what,
 )
-from ranktrack._diagnosis.rules.wording import Hosts
+from ranktrack._diagnosis.rules.wording import one_line, paragraph
 from ranktrack._model.evidence import (
     PART_BYTES,
     CallId,
@@ -30,201 +34,228 @@ from ranktrack._model.evidence import (
 )
 from ranktrack._model.records import Finding
 
-
-class ConsistencyRule:
-    """Hands each claim to the rule for its kind. Only the coordinator's thread calls it."""
-
-    def __init__(self) -> None:
-        self._sameness = FingerprintCheck()
-        self._versions = VersionCheck()
-        self._params = ParamCheck()
-        self._rule_of_key: dict[str | None, str] = {}
-
-    def add(self, rank: int, claim: ConsistencyReport, now: float) -> None:
-        match claim:
-            case Fingerprint():
-                self._sameness.add(rank, claim, now)
-            case Versions():
-                self._versions.add(rank, claim, now)
-            case ParamValues():
-                self._params.add(rank, claim)
-            case _:
-                assert_never(claim)
-
-    def take_findings(self, world_size: int, hosts: Hosts, now: float, *, final: bool) -> list[Finding]:
-        """New ones, and changes to earlier ones with the same key."""
-        by_rule = {
-            "version": self._versions.take(world_size, hosts, now, final=final),
-            "param": self._params.take(world_size, hosts),
-            "check_same": self._sameness.take(world_size, hosts, now, final=final),
-        }
-        return [self._with_own_key(finding, rule) for rule, found in by_rule.items() for finding in found]
-
-    def _with_own_key(self, finding: Finding, rule: str) -> Finding:
-        """A param may be named like a key of `check_same`, and one finding must not replace the other."""
-        if self._rule_of_key.setdefault(finding.key, rule) == rule:
-            return finding
-        return dataclasses.replace(finding, key=f"{finding.key} ({rule})")
-
-
-# MERGED from sameness: Compares the ranks' calls of `check_same`.
-
-
 CALL_TIMEOUT = 10.0
 """After this many seconds a call is judged without the ranks that have not made it, and again if they do."""
 MAX_BYTES = 32 << 20
-"""When the calls that some rank has yet to make take more, the oldest are forgotten."""
-MAX_KEYS = 10_000
+"""When the calls that some rank has yet to make take more memory than this, the oldest are forgotten."""
+_MOST_KEYS = 10_000
+"""Further keys are ignored. Each rank has the same limit, and warns about it."""
 _CALL_BYTES = 600
 _SIDE_BYTES = 400
 _RANK_BYTES = 4
+"""These estimate the memory that a call, each of its sides and each of its ranks take."""
+
+
+class ConsistencyRule(Rule):
+    """Owns the three checks, and keeps their findings apart."""
+
+    subscribes_to = (Fingerprint, Versions, ParamValues)
+    reads_states = False
+
+    def __init__(self) -> None:
+        self._fingerprints = FingerprintCheck()
+        self._versions = VersionCheck()
+        self._params = ParamCheck()
+        self._check_of_key: dict[str | None, str] = {}
+
+    def add(self, rank: int, message: ConsistencyReport, now: float) -> None:
+        match message:
+            case Fingerprint():
+                self._fingerprints.add(rank, message, now)
+            case Versions():
+                self._versions.add(rank, message, now)
+            case ParamValues():
+                self._params.add(rank, message)
+            case _:
+                assert_never(message)
+
+    def check(self, job: JobState) -> list[Finding]:
+        by_check = {
+            "version": self._versions.check(job),
+            "param": self._params.check(job),
+            "check_same": self._fingerprints.check(job),
+        }
+        return [self._with_own_key(finding, check) for check, found in by_check.items() for finding in found]
+
+    def _with_own_key(self, finding: Finding, check: str) -> Finding:
+        """Changes the key if another check has used it, since one finding would replace the other."""
+        if self._check_of_key.setdefault(finding.key, check) == check:
+            return finding
+        return dataclasses.replace(finding, key=f"{finding.key} ({check})")
 
 
 class _Side(NamedTuple):
+    """The part of a fingerprint that is compared."""
+
     value: str
     digest: bytes
     parts: bytes
 
 
-class _Call:
-    """What each rank had in one call."""
+class _CheckSameCall:
+    """What each rank had in one call of `check_same`."""
 
-    def __init__(self, arrived: float) -> None:
+    def __init__(self, arrived_at: float) -> None:
+        self.arrived_at = arrived_at
+        self.first_made_at = math.inf
         self.sides: dict[_Side, array[int]] = {}
-        self.arrived = arrived
-        self.count = 0
-        self.size = 0
-        self.time = math.inf  # when the first rank made it
+        self.rank_count = 0
+        self.nbytes = 0
 
 
-class _Outcome(NamedTuple):
-    position: CallId
+class _JudgedCall(NamedTuple):
+    call_id: CallId
     ranks: frozenset[int] | None
-    """Those that took part. None stands for all."""
+    """These ranks took part. None stands for all."""
 
-    def supersedes(self, earlier: _Outcome) -> bool:
-        """Whether it came later, and had at least the same ranks."""
+    def supersedes(self, earlier: _JudgedCall) -> bool:
+        """Returns whether this call came later, and had at least the same ranks."""
         has_all = self.ranks is None or (earlier.ranks is not None and self.ranks >= earlier.ranks)
-        return has_all and self.position > earlier.position
+        return has_all and self.call_id > earlier.call_id
 
 
 @dataclasses.dataclass
-class _Key:
-    names: tuple[str, ...] = ()
+class _KeyHistory:
+    """What has been judged for one key. Calls may be judged out of order, since ranks may skip some."""
+
+    parameter_names: tuple[str, ...] = ()
     finding: Finding | None = None
-    shown: CallId = (0, 0, 0)
-    """The call that the finding describes."""
-    differed: _Outcome | None = None
-    """The latest call that differed."""
-    agreed: _Outcome | None = None
-    """The latest call that all ranks made alike."""
+    call_of_finding: CallId = (0, 0, 0)
+    last_different: _JudgedCall | None = None
+    last_agreed: _JudgedCall | None = None
+    """This is the latest call that all ranks of the job made alike."""
 
 
 class FingerprintCheck:
-    """Owns the calls that some rank has yet to make, and one finding for each key."""
+    """Owns the calls of `check_same` that some rank has yet to make, and one finding for each key."""
 
     def __init__(self) -> None:
-        self._keys: dict[str, _Key] = {}
-        self._calls: OrderedDict[tuple[str, CallId], _Call] = OrderedDict()
-        self._unjudged: dict[tuple[str, CallId], _Call] = {}
-        self.size = 0
-        """About how many bytes the calls take."""
+        self.nbytes = 0
+        """The calls take about this much memory."""
+        self._keys: dict[str, _KeyHistory] = {}
+        self._calls: OrderedDict[tuple[str, CallId], _CheckSameCall] = OrderedDict()
+        self._unjudged: dict[tuple[str, CallId], _CheckSameCall] = {}
+        """These calls have got a fingerprint since they were last judged."""
 
-    def add(self, rank: int, claim: Fingerprint, now: float) -> None:
-        if claim.key not in self._keys:
-            if len(self._keys) >= MAX_KEYS:
+    def add(self, rank: int, fingerprint: Fingerprint, now: float) -> None:
+        key = fingerprint.key
+        if key not in self._keys:
+            if len(self._keys) >= _MOST_KEYS:
                 return
-            self._keys[claim.key] = _Key()
-        if claim.names:
-            self._keys[claim.key].names = claim.names
-        which = (claim.key, claim.position)
-        side = _Side(claim.value, claim.digest, claim.parts)
-        size = _RANK_BYTES
+            self._keys[key] = _KeyHistory()
+        if fingerprint.names:
+            self._keys[key].parameter_names = fingerprint.names
+
+        added_bytes = _RANK_BYTES
+        which = key, fingerprint.call_id
         call = self._calls.get(which)
         if call is None:
-            call = self._calls[which] = _Call(now)
-            size += _CALL_BYTES
+            call = _CheckSameCall(now)
+            self._calls[which] = call
+            added_bytes += _CALL_BYTES
+        side = _Side(fingerprint.value, fingerprint.digest, fingerprint.parts)
         ranks = call.sides.get(side)
         if ranks is None:
-            ranks = call.sides[side] = array("i")
-            size += _SIDE_BYTES + len(side.parts)
+            ranks = array("i")
+            call.sides[side] = ranks
+            added_bytes += _SIDE_BYTES + len(side.parts)
         ranks.append(rank)
-        call.count += 1
-        call.time = min(call.time, claim.time)
-        call.size += size
-        self.size += size
+        call.rank_count += 1
+        call.first_made_at = min(call.first_made_at, fingerprint.time)
+        call.nbytes += added_bytes
+        self.nbytes += added_bytes
         self._unjudged[which] = call
 
-    def take(self, world_size: int, hosts: Hosts, now: float, *, final: bool) -> list[Finding]:
-        before: dict[str, Finding | None] = {}
+    def check(self, job: JobState) -> list[Finding]:
+        """Judges the calls that are complete, overdue or about to be forgotten. Returns what has changed."""
         due = {
             which: call
             for which, call in self._unjudged.items()
-            if final or call.count >= world_size > 1 or now - call.arrived >= CALL_TIMEOUT
+            if job.is_final
+            or call.rank_count >= job.world_size > 1
+            or job.now - call.arrived_at >= CALL_TIMEOUT
         }
         for which, call in due.items():
-            if call.count >= world_size:
-                self.size -= self._calls.pop(which).size
-        while self.size > MAX_BYTES and len(self._calls) > 1:
+            if call.rank_count >= job.world_size:
+                self.nbytes -= self._calls.pop(which).nbytes
+        while self.nbytes > MAX_BYTES and len(self._calls) > 1:
             which, call = self._calls.popitem(last=False)
-            self.size -= call.size
+            self.nbytes -= call.nbytes
             if which in self._unjudged:
                 due[which] = call
-        for (key, position), call in sorted(due.items(), key=lambda item: item[0]):
-            del self._unjudged[key, position]
+
+        before: dict[str, Finding | None] = {}
+        for key, call_id in sorted(due):
             before.setdefault(key, self._keys[key].finding)
-            self._judge(key, position, call, world_size, hosts)
-        changed = [new for key, old in before.items() if (new := self._keys[key].finding) and new != old]
+            self._judge(key, call_id, self._unjudged.pop((key, call_id)), job)
+        changed = []
+        for key, old in before.items():
+            new = self._keys[key].finding
+            if new and new != old:
+                changed.append(new)
         return sorted(changed, key=lambda finding: finding.time)
 
-    def _judge(self, key: str, position: CallId, call: _Call, world_size: int, hosts: Hosts) -> None:
-        state = self._keys[key]
-        is_whole = call.count >= world_size
-        took_part = None if is_whole else frozenset(rank for ranks in call.sides.values() for rank in ranks)
-        outcome = _Outcome(position, took_part)
-        old = state.finding
+    def _judge(self, key: str, call_id: CallId, call: _CheckSameCall, job: JobState) -> None:
+        history = self._keys[key]
+        old = history.finding
+        is_complete = call.rank_count >= job.world_size
+        ranks = None if is_complete else frozenset(rank for side in call.sides.values() for rank in side)
+        judged = _JudgedCall(call_id, ranks)
+
         if len(call.sides) == 1:
-            if is_whole and not (state.agreed and state.agreed.position > position):
-                state.agreed = outcome
-            if old and state.differed and outcome.supersedes(state.differed):
-                state.finding = dataclasses.replace(old, resolved=True)
+            if is_complete and not (history.last_agreed and history.last_agreed.call_id > call_id):
+                history.last_agreed = judged
+            if old and history.last_different and judged.supersedes(history.last_different):
+                history.finding = dataclasses.replace(old, resolved=True)
             return
-        is_latest = not state.differed or position >= state.differed.position
-        is_over = state.agreed is not None and state.agreed.supersedes(outcome)
-        if is_latest:
-            state.differed = outcome
-        resolved = is_over if is_latest or not old else old.resolved
+
+        is_resolved = history.last_agreed is not None and history.last_agreed.supersedes(judged)
+        if not history.last_different or call_id >= history.last_different.call_id:
+            history.last_different = judged
+        elif old:  # Only the latest difference can say whether the trouble is over.
+            is_resolved = old.resolved
         # The first difference shows the cause, and later ones only how it has spread.
-        if not old or position <= state.shown or (old.resolved and not resolved):
-            new = _describe(key, position[1], call, state.names, world_size, hosts)
-            state.shown = position
-            state.finding = dataclasses.replace(new, resolved=resolved)
+        if not old or call_id <= history.call_of_finding or (old.resolved and not is_resolved):
+            _, step, _ = call_id
+            finding = _describe(key, step, call, history.parameter_names, job)
+            history.finding = dataclasses.replace(finding, resolved=is_resolved)
+            history.call_of_finding = call_id
 
 
-def _describe(key: str, step: int, call: _Call, names: tuple[str, ...], size: int, hosts: Hosts) -> Finding:
-    suspects = minority(call.sides, size)
-    order = largest_first(call.sides)
-    lines = [f"'{one_line(key)}' differs {where_it_differs(suspects, hosts)} at step {step}"]
-    if len({side.value for side in order}) == len(order):
-        lines.append(who_has_what(call.sides, lambda side: side.value))
+def _describe(key: str, step: int, call: _CheckSameCall, names: tuple[str, ...], job: JobState) -> Finding:
+    suspects = minority(call.sides, job.world_size)
+    sides = largest_first(call.sides)
+    if len({side.value for side in sides}) == len(sides):
+        values = who_has_what(call.sides, lambda side: side.value)
     else:
-        lines.append(who_has_what(call.sides, lambda s: f"{s.value} with fingerprint {s.digest[:3].hex()}"))
-    if call.count < size:
-        lines[-1] += f"; nothing from {size - call.count:,} of {size:,} ranks"
-    usual = order[0].parts
-    odd = order[1].parts
-    if len(usual) == len(odd) == PART_BYTES * len(names):
-        starts = range(0, len(usual), PART_BYTES)
-        differ = [at for at in starts if usual[at : at + PART_BYTES] != odd[at : at + PART_BYTES]]
-        if differ:
-            first = one_line(names[differ[0] // PART_BYTES])
-            lines.append(
-                f"the first parameter that differs is {first} ({len(differ):,} of {len(names):,} do)"
-            )
-    lines.append(
-        "look for a seed or checkpoint that differs, or an update that not every rank makes"
-        if usual
-        else "look at how each rank computes it, or broadcast it from one"
+        values = who_has_what(
+            call.sides, lambda side: f"{side.value} with fingerprint {side.digest[:3].hex()}"
+        )
+    if call.rank_count < job.world_size:
+        values += f"; nothing from {job.world_size - call.rank_count:,} of {job.world_size:,} ranks"
+    if sides[0].parts:
+        advice = "look for a seed or checkpoint that differs, or an update that not every rank makes"
+    else:
+        advice = "look at how each rank computes it, or broadcast it from one"
+    text = paragraph(
+        f"'{one_line(key)}' differs {where_it_differs(suspects, job.hosts)} at step {step}",
+        values,
+        _first_different_parameter(sides[0].parts, sides[1].parts, names),
+        advice,
     )
-    text = "\n  ".join(lines)
-    return Finding(kind="mismatch", ranks=suspects, step=step, key=key, text=text, time=call.time)
+    return Finding(kind="mismatch", ranks=suspects, step=step, key=key, text=text, time=call.first_made_at)
+
+
+def _first_different_parameter(usual: bytes, odd: bytes, names: tuple[str, ...]) -> str:
+    """Returns a line that names it, or "" unless both sides are modules like rank 0's."""
+    if not len(usual) == len(odd) == PART_BYTES * len(names):
+        return ""
+    different = [
+        name
+        for name, start in zip(names, range(0, len(usual), PART_BYTES), strict=True)
+        if usual[start : start + PART_BYTES] != odd[start : start + PART_BYTES]
+    ]
+    if not different:
+        return ""
+    counts = f"{len(different):,} of {len(names):,} do"
+    return f"the first parameter that differs is {one_line(different[0])} ({counts})"

@@ -1,15 +1,21 @@
-"""Notices keys that turn NaN or infinite, and decides which of them to report, and when."""
+"""Finds each key's first NaN or infinity, and the ranks that had it first. Such a value is called *bad*.
+
+A bad value spreads to all ranks with the next gradient reduction, and to most keys. So the rule looks for the
+earliest one, which may arrive last. An `_Onset` follows one key from its first bad value until it is finite
+again. `NonfiniteRule` decides which keys get an onset, and in which order they are reported.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import re
 import zlib
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from ranktrack._diagnosis.rules.base import JobState
 from ranktrack._diagnosis.rules.batches import (
     KEY,
     ORDER,
@@ -21,253 +27,289 @@ from ranktrack._diagnosis.rules.batches import (
     VISIT,
     BatchHistory,
     ValueBatch,
+    ValueRule,
     is_placeholder,
     is_quality,
+    logging_order,
+    no_samples,
     samples_of,
 )
-from ranktrack._diagnosis.rules.wording import Hosts, quoted, ranks_on_hosts, some_ranks
+from ranktrack._diagnosis.rules.wording import paragraph, quoted, ranks_on_hosts, some_ranks
+from ranktrack._model.aggregations import Reduce
 from ranktrack._model.arrays import Floats, Indexes, Mask, groups, lowest, precedes, widened
 from ranktrack._model.entries import TextEntry
 from ranktrack._model.records import Finding
 
+_BURST_SECONDS = 10.0
 MAX_AT_ONCE = 20
+"""Of the keys that go bad within one burst, only the earliest so many get a finding. The rest never do."""
+_MOST_RANKS_TIMES_KEYS = 1 << 16
+"""A large job gets fewer findings in a burst, since an onset keeps samples of every rank."""
+_EXTRA_FOR_LOSSES = 2
+"""This many losses get a finding even when the burst is full."""
 MAX_KEYS = 200
-_MAX_RANKS_TIMES_KEYS = 1 << 16
-_MORE_FOR_LOSSES = 2
-_BURST = 10.0
+"""A run gets findings about at most this many keys."""
+
+_STEPS_AROUND = 10
+"""The text that is stored with a finding has every rank's values for so many steps before and after."""
+_FINITE_VALUES_TO_RESOLVE = 10
+_SECONDS_TO_RESOLVE = 10.0
+"""An onset is resolved after so many finite values on each rank that had it, and so many seconds."""
+_WAIT_FOR_RANKS = 1.9
+_WAIT_PER_RANK = 1 / 4000
+"""A finding waits so many seconds for ranks that have not been heard. Large jobs send less often."""
+_LONGEST_GATHERING = 120.0
+"""After this many seconds a finding is final, even if some rank has still not been heard."""
+_LASTING_BAD_VALUES = 3
+"""A key that has recovered before is reported again only after so many bad values on one rank."""
+_MOST_SAMPLES = 1 << 18
+_MOST_SHOWN = 1 << 16
+"""These bound the samples that an onset keeps, and those that go into its text."""
 
 
-class NonfiniteRule:
-    """Of keys that turn within `_BURST` seconds, the earliest `MAX_AT_ONCE` get a finding, the rest none."""
+class _FirstBad(NamedTuple):
+    """Where a key had its first bad value, and when."""
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self._names = names
+    order: tuple[float, ...]
+    """This has the sample's round, lap, step and visit."""
+    time: float
+
+
+class NonfiniteRule(ValueRule):
+    """Owns the onsets that are not resolved, and the recent batches from which a new one gets its past."""
+
+    def __init__(self, names: Sequence[str], reductions: Sequence[Reduce]) -> None:
+        super().__init__(names, reductions)
         self._history = BatchHistory()
-        self._onsets: dict[int, Onset] = {}  # by key, until they are resolved
-        self._earlier: dict[int, int] = {}  # for keys that were resolved, the step of their first onset
+        self._onsets: dict[int, _Onset] = {}
+        self._resolved_at_step: dict[int, int] = {}
+        """For each key that has recovered, this has the step of its first onset."""
+        self._passed_over: set[int] = set()
+        """These keys went bad when there was no room. They may yet get an onset before the next report."""
         self._is_ignored: Mask = np.empty(0, bool)
-        self._passed_over: set[int] = set()  # keys that turned when there was no room for them
 
-    def take(
-        self,
-        batches: Sequence[ValueBatch],
-        size: int,
-        finished: Set[int],
-        hosts: Hosts,
-        now: float,
-        *,
-        final: bool,
-    ) -> list[Finding | TextEntry]:
-        spoiled = [(b, keys) for b in batches if not b.is_finite and len(keys := b.nonfinite_keys())]
-        if spoiled or self._onsets:
+    def check(self, batches: Sequence[ValueBatch], job: JobState) -> list[Finding | TextEntry]:
+        bad_batches = []
+        bad_keys = []
+        for batch in batches:
+            if not batch.is_finite:
+                keys = batch.nonfinite_keys()
+                if len(keys):
+                    bad_batches.append(batch)
+                    bad_keys.append(keys)
+
+        if bad_batches or self._onsets:
             is_bad = np.zeros(len(self._names), bool)
-            for _, keys in spoiled:
+            for keys in bad_keys:
                 is_bad[keys] = True
             for key, onset in self._onsets.items():
-                if is_bad[key] and not (onset.is_gathering or final):
-                    onset.relapse(now)
+                if is_bad[key] and not (onset.is_gathering or job.is_final):
+                    onset.note_still_bad(job.now)
                 else:
-                    onset.add(samples_of(batches, key, len(is_bad)), now)
-            self._open([batch for batch, _ in spoiled], is_bad, [*self._history, *batches], size, now)
+                    onset.add(samples_of(batches, key, len(is_bad)), job.now)
+            first_bads = self._first_bads_of_new_keys(bad_batches, is_bad)
+            if first_bads:
+                self._open_onsets(first_bads, [*self._history, *batches], job)
         for batch in batches:
             self._history.add(batch)
-        return self._report(finished, hosts, now, final) if self._onsets else []
+        return self._report(job) if self._onsets else []
 
-    def _open(
-        self, spoiled: list[ValueBatch], is_bad: Mask, known: list[ValueBatch], size: int, now: float
-    ) -> None:
+    def _first_bads_of_new_keys(self, bad_batches: list[ValueBatch], is_bad: Mask) -> dict[int, _FirstBad]:
         self._is_ignored = widened(self._is_ignored, len(is_bad), False)
         is_new = is_bad & ~self._is_ignored[: len(is_bad)]
         is_new[list(self._onsets)] = False
         if not is_new.any():
-            return
-        firsts = np.concatenate([batch.first_nonfinite(is_new) for batch in spoiled], axis=1)
-        firsts = firsts[:, np.lexsort(firsts[ORDER][::-1])]
-        firsts = firsts[:, groups([firsts[KEY]])[0]]
-        turns = {int(first[KEY]): Turn(tuple(first[ORDER]), first[TIME]) for first in firsts.T.tolist()}
-        # Until it is reported, a key gives way to one that turned earlier on a rank that was heard later.
-        waiting = {key: onset.turn for key, onset in self._onsets.items() if onset.is_awaited}
-        began = _beginnings(turns | waiting)
-        recent = sum(now - onset.seen < _BURST for onset in self._onsets.values()) - len(waiting)
-        in_burst = min(MAX_AT_ONCE, max(2, _MAX_RANKS_TIMES_KEYS // size)) - recent
-        room = min(in_burst, MAX_KEYS - len(self._onsets.keys() | self._earlier) + len(waiting))
-        for key in sorted(began, key=lambda k: (began[k], not is_quality(self._names[k]), k)):
-            if room + _MORE_FOR_LOSSES * is_quality(self._names[key]) > 0 or key in self._earlier:
+            return {}
+        samples = np.concatenate([batch.first_nonfinite(is_new) for batch in bad_batches], axis=1)
+        samples = samples[:, logging_order(samples)]
+        first_of_each_key, _ = groups([samples[KEY]])
+        return {
+            int(sample[KEY]): _FirstBad(tuple(sample[ORDER]), sample[TIME])
+            for sample in samples[:, first_of_each_key].T.tolist()
+        }
+
+    def _open_onsets(
+        self, first_bads: dict[int, _FirstBad], batches: list[ValueBatch], job: JobState
+    ) -> None:
+        """Gives onsets to the earliest keys, as far as there is room.
+
+        Until it is reported, a key gives way to one that went bad earlier on a rank that was heard later.
+        """
+        unreported = {key: onset.first_bad for key, onset in self._onsets.items() if onset.needs_report}
+        began = _beginnings(first_bads | unreported)
+        in_burst = sum(job.now - onset.opened_at < _BURST_SECONDS for onset in self._onsets.values())
+        room_in_burst = min(MAX_AT_ONCE, max(2, _MOST_RANKS_TIMES_KEYS // job.world_size)) - in_burst
+        room_in_run = MAX_KEYS - len(self._onsets.keys() | self._resolved_at_step)
+        room = min(room_in_burst, room_in_run) + len(unreported)
+
+        for key in sorted(began, key=lambda key: (began[key], not is_quality(self._names[key]), key)):
+            extra = _EXTRA_FOR_LOSSES if is_quality(self._names[key]) else 0
+            if room + extra > 0 or key in self._resolved_at_step:
                 room -= 1
                 self._passed_over.discard(key)
                 if key not in self._onsets:
-                    past = samples_of(known, key, len(is_bad))
-                    self._onsets[key] = Onset(self._names[key], size, past, now, self._earlier.get(key))
+                    samples = samples_of(batches, key, len(self._names))
+                    self._onsets[key] = _Onset(
+                        self._names[key], samples, self._resolved_at_step.get(key), job
+                    )
             else:
                 self._onsets.pop(key, None)
                 self._passed_over.add(key)
 
-    def _report(self, finished: Set[int], hosts: Hosts, now: float, final: bool) -> list[Finding | TextEntry]:
+    def _report(self, job: JobState) -> list[Finding | TextEntry]:
+        """Reports the onsets in the order in which they began, since only a burst's first is printed."""
         found: list[Finding | TextEntry] = []
-        is_held = False  # an earlier one is not ready, and the first of a burst is the one that people see
-        began = _beginnings({key: onset.turn for key, onset in self._onsets.items()})
+        is_held_up = False
+        began = _beginnings({key: onset.first_bad for key, onset in self._onsets.items()})
         # At one step, the key that the fewest ranks had is the nearest to the cause.
-        for key in sorted(began, key=lambda k: (began[k], self._onsets[k].ranks_at_first)):
+        for key in sorted(began, key=lambda key: (began[key], self._onsets[key].first_rank_count)):
             onset = self._onsets[key]
-            if onset.is_awaited:
-                is_overdue = final or onset.is_overdue(now)
-                if not is_overdue and (is_held := is_held or not onset.has_heard_all(finished)):
-                    continue
-            further_keys = self._ignore_passed_over() if onset.is_awaited else 0
-            found += onset.report(finished, hosts, now, began[key], further_keys, final=final)
+            if onset.needs_report:
+                if not (job.is_final or onset.is_overdue(job.now)):
+                    is_held_up = is_held_up or not onset.has_heard_all(job)
+                    if is_held_up:
+                        continue
+                onset.further_keys += self._ignore_passed_over()
+            found += onset.report(job, began[key])
             if onset.is_resolved:
-                self._earlier.setdefault(key, onset.step)
+                self._resolved_at_step.setdefault(key, onset.step)
                 del self._onsets[key]
-        if not any(onset.is_awaited for onset in self._onsets.values()):
+        if not any(onset.needs_report for onset in self._onsets.values()):
             self._ignore_passed_over()
         return found
 
     def _ignore_passed_over(self) -> int:
-        """For good. Returns how many keys that is."""
+        """Gives up for good on the keys that found no room, and returns how many they are."""
         keys = list(self._passed_over)
-        self._passed_over = set()
+        self._passed_over.clear()
         self._is_ignored[keys] = True
         return len(keys)
 
 
-def _beginnings(turns: Mapping[int, Turn]) -> dict[int, float]:
-    """When each key began. Keys that turned at one step began together, whichever was logged first.
+def _beginnings(first_bads: Mapping[int, _FirstBad]) -> dict[int, float]:
+    """Returns the time at which each key went bad. Keys that did so at one step began together.
 
     Steps cannot put keys in order, since one may count epochs and another batches.
     """
     earliest: dict[tuple[float, ...], float] = {}
-    for place, time in turns.values():
-        earliest[place] = min(time, earliest.get(place, time))
-    return {key: earliest[turn.place] for key, turn in turns.items()}
+    for order, time in first_bads.values():
+        earliest[order] = min(time, earliest.get(order, time))
+    return {key: earliest[first_bad.order] for key, first_bad in first_bads.items()}
 
 
-# MERGED from onset: One key's turn to NaN or infinity: who had it first, the values around it, and whether
-# it has passed.
+class _OnsetFacts(NamedTuple):
+    """What one key's samples show."""
 
-
-STEPS_AROUND = 10
-CLEAN_VALUES = 10
-CLEAN_SECONDS = 10.0
-"""It has passed when each rank that had it has logged so many finite values, and so long has gone by."""
-_WAIT, _WAIT_PER_RANK = 1.9, 1 / 4000  # for ranks that have not been heard; in a larger world they send less
-_GATHER_AT_MOST = 120.0
-_LASTING = 3  # bad values on one rank
-_MAX_SAMPLES = 1 << 18
-_MAX_SHOWN = 1 << 16
-
-
-class Turn(NamedTuple):
-    """Where a key had its first bad value, and when."""
-
-    place: tuple[float, ...]
-    time: float
-
-
-class _Facts(NamedTuple):
-    """What one key's samples show. A value is bad if it is NaN or infinite."""
-
-    turn: Turn
-    """Its time is the earliest of all ranks at that place, so that one fast clock does not shift it."""
+    first_bad: _FirstBad
+    """Its time is the earliest of all ranks at that step, so that one fast clock does not shift it."""
     is_nan: bool
-    lasts: bool
-    time: float
-    """Of the latest sample."""
+    is_lasting: bool
+    latest_time: float
     logging: set[int]
-    """The ranks that log the key. Of those, `first` had a bad value at `turn`, and `later` only after it."""
-    first: set[int]
-    later: set[int]
-    later_step: int
-    near: set[int]
-    """The ranks that logged just before `turn`, those that have got to it, and those that are well past."""
-    heard: set[int]
+    """These ranks log the key. The next five sets are parts of this one."""
+    bad_first: set[int]
+    bad_later: set[int]
+    just_before: set[int]
+    """These ranks logged the step before the first bad value."""
+    arrived: set[int]
+    """These ranks have logged the step of the first bad value, or a later one."""
     well_past: set[int]
-    has_witness: bool
-    """Whether a rank was still fine at `turn` or after it; and whether with more than a placeholder."""
-    has_true_witness: bool
+    """These ranks have logged all the steps that go into the text."""
+    spread_by_step: int
+    """By this step, all of `bad_later` had a bad value."""
+    was_fine_elsewhere: bool
+    """Some rank still had a finite value at the step of the first bad one, or after it."""
+    was_real_elsewhere: bool
+    """Such a value was more than a placeholder."""
 
 
-class Onset:
-    """Gathers every rank's samples until all are well past the first bad one, and then only counts.
+class _Onset:
+    """Follows one key from its first bad value until it has recovered.
 
-    A rank is named only if the others could have had it at that step too, and did not.
+    It gathers every rank's samples until all ranks are well past that value, and after that only counts
+    finite values. A rank is named only if the others could have had one at that step too, and did not.
     """
 
-    def __init__(self, key: str, size: int, samples: Floats, now: float, earlier: int | None) -> None:
-        """`samples` hold a bad value. `earlier` is the step of the key's first onset, if that has passed."""
-        self.seen = now
+    def __init__(self, key: str, samples: Floats, earlier_step: int | None, job: JobState) -> None:
+        """`samples` hold a bad value. `earlier_step` is that of the key's first onset, if it has had one."""
+        self.opened_at = job.now
         self.is_gathering = True
         self.is_resolved = False
+        self.further_keys = 0
+        """So many keys went bad with this one, and get no finding of their own."""
         self._key = key
-        self._size = size
-        self._earlier = earlier
-        self._samples = samples[:, :0]
-        self._clean: Floats = np.full(size, np.inf)  # each rank's finite values since its last bad one
-        self._shown: Mask = np.empty(0, bool)  # which samples go into the text
-        self._bad_at = now
+        self._world_size = job.world_size
+        self._earlier_step = earlier_step
+        self._samples = no_samples()
+        self._is_shown: Mask = np.empty(0, bool)
+        """This says which of the samples go into the text."""
+        self._shown_in_last_text = 0
+        self._finite_in_a_row: Floats = np.full(job.world_size, np.inf)
+        """This counts each rank's values since its last bad one. It is infinite if the rank has had none."""
+        self._last_bad_at = job.now
         self._finding: Finding | None = None
-        self._further_keys = self._saved = 0  # `_saved` counts the samples in the last text
-        self.add(samples, now)
+        self.add(samples, job.now)
 
     @property
-    def is_awaited(self) -> bool:
-        """Whether it has yet to be reported. One that comes again, as overflows do, counts if it lasts."""
-        return self._finding is None and (self._earlier is None or self._facts.lasts)
+    def needs_report(self) -> bool:
+        """Returns whether a first finding is due. A key that goes bad a second time must stay so."""
+        return self._finding is None and (self._earlier_step is None or self._facts.is_lasting)
 
     @property
-    def turn(self) -> Turn:
-        return self._facts.turn
+    def first_bad(self) -> _FirstBad:
+        return self._facts.first_bad
 
     @property
     def step(self) -> int:
-        return int(self.turn.place[STEP - ORDER.start])
+        return int(self.first_bad.order[STEP - ORDER.start])
 
     @property
-    def ranks_at_first(self) -> int:
-        """How many may have had it at `turn`."""
-        return len(self._facts.first) if self._facts.has_witness else self._size
+    def first_rank_count(self) -> int:
+        """Returns how many ranks may have had the first bad value."""
+        return len(self._facts.bad_first) if self._facts.was_fine_elsewhere else self._world_size
+
+    def has_heard_all(self, job: JobState) -> bool:
+        return len(job.finished | self._facts.arrived) >= self._world_size
+
+    def is_overdue(self, now: float) -> bool:
+        return now - self.opened_at >= _WAIT_FOR_RANKS + _WAIT_PER_RANK * self._world_size
 
     def add(self, samples: Floats, now: float) -> None:
         if not samples.size:
             return
-        self._count(samples[:, np.lexsort(samples[ORDER][::-1])], now)
+        self._count_finite(samples[:, logging_order(samples)], now)
         if self.is_gathering:
             self._examine(np.concatenate([self._samples, samples], axis=1))
 
-    def relapse(self, now: float) -> None:
-        """In place of `add`, and cheaper, for samples that are known to hold a bad value."""
-        self._clean[self._clean < np.inf], self._bad_at = 0, now
+    def note_still_bad(self, now: float) -> None:
+        """Stands in for `add`, and is cheaper, for samples that are known to hold a bad value."""
+        self._finite_in_a_row[self._finite_in_a_row < np.inf] = 0
+        self._last_bad_at = now
 
-    def has_heard_all(self, finished: Set[int]) -> bool:
-        return len(finished | self._facts.heard) >= self._size
-
-    def is_overdue(self, now: float) -> bool:
-        return now - self.seen >= _WAIT + _WAIT_PER_RANK * self._size
-
-    def report(
-        self, finished: Set[int], hosts: Hosts, now: float, began: float, further_keys: int, *, final: bool
-    ) -> list[Finding | TextEntry]:
-        """What has changed. `further_keys` turned with this one, and get no finding of their own."""
-        is_clean = self._clean.min() >= CLEAN_VALUES
-        self.is_resolved = bool(is_clean and (final or now - self._bad_at >= CLEAN_SECONDS))
-        if not (self._finding or self.is_awaited or (final and not self._clean.min())):
+    def report(self, job: JobState, began: float) -> list[Finding | TextEntry]:
+        """Returns the finding and its text, as far as they have changed."""
+        fewest_finite = self._finite_in_a_row.min()
+        has_waited = job.is_final or job.now - self._last_bad_at >= _SECONDS_TO_RESOLVE
+        self.is_resolved = bool(fewest_finite >= _FINITE_VALUES_TO_RESOLVE and has_waited)
+        ends_bad = job.is_final and fewest_finite == 0
+        if not (self._finding or self.needs_report or ends_bad):
             return []
-        self._further_keys += further_keys
+
         found: list[Finding | TextEntry] = []
         finding = self._finding
         if self.is_gathering:
-            is_complete = self._facts.logging <= finished | self._facts.well_past
-            is_old = now - self.seen > _GATHER_AT_MOST
-            ends = final or is_old or self.is_resolved or (is_complete and self.has_heard_all(finished))
-            finding = self._describe(finished, hosts, began)
-            before = self._finding
-            is_news = not before or (finding.step, finding.ranks) != (before.step, before.ranks)
-            if is_news or (ends and self._saved != self._shown.sum()):
-                self._saved = int(self._shown.sum())
-                found.append(TextEntry(self._text_name, self._csv(), self._facts.time))
-            elif not ends:
-                finding = before
-            if ends:
-                self.is_gathering, self._samples = False, self._samples[:, :0].copy()
+            is_done = self._is_done_gathering(job)
+            latest = self._describe(job, began)
+            is_news = not finding or (latest.step, latest.ranks) != (finding.step, finding.ranks)
+            if is_news or is_done:
+                finding = latest
+                shown = int(self._is_shown.sum())
+                if is_news or shown != self._shown_in_last_text:
+                    self._shown_in_last_text = shown
+                    found.append(TextEntry(self._text_name, self._csv(), self._facts.latest_time))
+            if is_done:
+                self.is_gathering = False
+                self._samples = no_samples()
         assert finding
         finding = dataclasses.replace(finding, resolved=self.is_resolved)
         if finding != self._finding:
@@ -275,109 +317,130 @@ class Onset:
             found.append(finding)
         return found
 
-    def _count(self, samples: Floats, now: float) -> None:
+    def _is_done_gathering(self, job: JobState) -> bool:
+        if job.is_final or self.is_resolved or job.now - self.opened_at > _LONGEST_GATHERING:
+            return True
+        return self._facts.logging <= job.finished | self._facts.well_past and self.has_heard_all(job)
+
+    def _count_finite(self, samples: Floats, now: float) -> None:
+        """Updates each rank's count of finite values in a row, from samples that are in order."""
         ranks = samples[RANK].astype(np.intp)
         is_bad = ~np.isfinite(samples[VALUE])
-        self._clean = widened(self._clean, ranks.max() + 1, np.inf)
-        last_bad = np.full(len(self._clean), -1)
+        self._finite_in_a_row = widened(self._finite_in_a_row, ranks.max() + 1, np.inf)
+        last_bad = np.full(len(self._finite_in_a_row), -1)
         np.maximum.at(last_bad, ranks[is_bad], is_bad.nonzero()[0])
-        self._clean[last_bad >= 0] = 0
-        self._clean += np.bincount(ranks[np.arange(len(ranks)) > last_bad[ranks]], minlength=len(last_bad))
+        is_after_last_bad = np.arange(len(ranks)) > last_bad[ranks]
+        self._finite_in_a_row[last_bad >= 0] = 0
+        self._finite_in_a_row += np.bincount(ranks[is_after_last_bad], minlength=len(last_bad))
         if is_bad.any():
-            self._bad_at = now
+            self._last_bad_at = now
 
     def _examine(self, samples: Floats) -> None:
+        """Works out the facts from all samples so far, and keeps those samples that may still matter."""
         ranks = samples[RANK].astype(np.intp)
         is_bad = ~np.isfinite(samples[VALUE])
         first = lowest(samples[ORDER][:, is_bad])
-        # Laps only order values: a rank that skipped an epoch has another lap at the same point.
-        same = [ROUND, STEP, VISIT]
-        is_at = (samples[same] == first[np.subtract(same, ORDER.start)]).all(0)
-        is_first = is_at & is_bad
-        is_reached = is_at | precedes(first, samples[ORDER])
-        numbers = groups(samples[ORDER])[1]
-        here = numbers[is_first].min()
-        turned = np.full(ranks.max() + 1, len(numbers))  # where each rank had its own first bad value
-        np.minimum.at(turned, ranks[is_bad], numbers[is_bad])
-        is_witness = is_reached & (numbers < turned[ranks])
-        is_later = is_bad & ~is_at & (numbers == turned[ranks])
-        self._facts = _Facts(
-            turn=Turn(tuple(first[:, 0].tolist()), float(samples[TIME][is_at].min())),
-            is_nan=bool(np.isnan(samples[VALUE][is_first]).any()),
-            lasts=np.bincount(ranks[is_bad]).max() >= _LASTING,
-            time=float(samples[TIME].max()),
-            logging=_set(ranks),
-            first=_set(ranks[is_first]),
-            later=_set(ranks[is_later]) - _set(ranks[is_first]),
-            later_step=int(samples[STEP][is_later][numbers[is_later].argmax()]) if is_later.any() else 0,
-            near=_set(ranks[numbers == here - 1]),
-            heard=_set(ranks[is_reached]),
-            well_past=_set(ranks[numbers >= here + STEPS_AROUND]),
-            has_witness=bool(is_witness.any()),
-            has_true_witness=bool((~is_placeholder(samples[VALUE][is_witness])).any()),
-        )
-        around = min(STEPS_AROUND, max(1, _MAX_SHOWN // (2 * len(self._facts.logging))))
-        self._samples, self._shown = samples, is_at | (abs(numbers - here) <= around)
-        if len(numbers) > _MAX_SAMPLES:
-            is_kept = self._shown | (numbers == turned[ranks])
-            is_kept[::-1][groups([ranks[::-1]])[0]] = True  # each rank's latest
-            self._samples, self._shown = samples[:, is_kept], self._shown[is_kept]
+        # The lap is left out, since a rank that skipped an epoch has another lap at the same position.
+        position = [ROUND, STEP, VISIT]
+        is_at_first = (samples[position] == first[np.subtract(position, ORDER.start)]).all(0)
+        is_first_bad = is_at_first & is_bad
+        has_arrived = is_at_first | precedes(first, samples[ORDER])
 
-    def _describe(self, finished: Set[int], hosts: Hosts, began: float) -> Finding:
-        facts = self._facts
-        first = facts.first
-        others = facts.logging - facts.first
-        unheard = others - facts.heard - finished
-        # The others ended just before that step, as when the first rank raises an error on seeing it.
-        have_stopped = not unheard and others.isdisjoint(facts.heard) and not others.isdisjoint(facts.near)
-        # A placeholder shows nothing about a rank that has not been heard.
-        is_named = facts.has_true_witness or (facts.has_witness and not unheard) or have_stopped
-        what = f"{quoted(self._key)} is {'NaN' if facts.is_nan else 'infinite'} at step {self.step}"
-        advice = "Look at that batch, and at that GPU if it happens there again."
-        if self._size == 1:
-            is_named = True
-            head = what
-            evidence = ""
-            advice = "Look at that batch, the learning rate and the loss scale."
-        elif is_named:
-            head = f"{what}, first on {ranks_on_hosts(first, hosts)}"
-            evidence = "No other rank has reported it."
-            if facts.later:
-                evidence = f"It reached {some_ranks(facts.later)} by step {facts.later_step}."
-        else:
-            head = f"{what} on {'all ranks at once' if len(first) >= self._size else some_ranks(first)}"
-            evidence = "" if len(first) >= self._size else "No other rank has logged it at that step."
-            advice = "Nothing singles out a rank: look at the learning rate, the loss scale and shared data."
-        if self._earlier is not None:
-            evidence += f" It had happened at step {self._earlier} too, and passed."
-        if self._further_keys:
-            evidence += f" {self._further_keys:,} more keys turned with it, and get no finding of their own."
-        lines = [evidence.strip(), f"The values around it are in the text {self._text_name}.", advice]
-        return Finding(
-            kind="nonfinite",
-            ranks=tuple(sorted(first)) if is_named else (),
-            step=self.step,
-            key=self._key,
-            text="\n  ".join([head, *filter(None, lines)]),
-            time=began,
+        # The distinct steps are numbered in the order in which they were logged.
+        _, numbers = groups(samples[ORDER])
+        first_number = numbers[is_first_bad].min()
+        first_of_rank = np.full(ranks.max() + 1, len(numbers))
+        np.minimum.at(first_of_rank, ranks[is_bad], numbers[is_bad])
+        is_ranks_first = numbers == first_of_rank[ranks]
+        is_still_fine = has_arrived & (numbers < first_of_rank[ranks])
+        is_later = is_bad & ~is_at_first & is_ranks_first
+
+        self._facts = _OnsetFacts(
+            first_bad=_FirstBad(tuple(first[:, 0].tolist()), float(samples[TIME][is_at_first].min())),
+            is_nan=bool(np.isnan(samples[VALUE][is_first_bad]).any()),
+            is_lasting=np.bincount(ranks[is_bad]).max() >= _LASTING_BAD_VALUES,
+            latest_time=float(samples[TIME].max()),
+            logging=_distinct(ranks),
+            bad_first=_distinct(ranks[is_first_bad]),
+            bad_later=_distinct(ranks[is_later]) - _distinct(ranks[is_first_bad]),
+            just_before=_distinct(ranks[numbers == first_number - 1]),
+            arrived=_distinct(ranks[has_arrived]),
+            well_past=_distinct(ranks[numbers >= first_number + _STEPS_AROUND]),
+            spread_by_step=int(samples[STEP][is_later][numbers[is_later].argmax()]) if is_later.any() else 0,
+            was_fine_elsewhere=bool(is_still_fine.any()),
+            was_real_elsewhere=bool((~is_placeholder(samples[VALUE][is_still_fine])).any()),
         )
+
+        around = min(_STEPS_AROUND, max(1, _MOST_SHOWN // (2 * len(self._facts.logging))))
+        self._samples = samples
+        self._is_shown = is_at_first | (abs(numbers - first_number) <= around)
+        if len(numbers) > _MOST_SAMPLES:
+            is_kept = self._is_shown | is_ranks_first
+            latest_from_end, _ = groups([ranks[::-1]])
+            is_kept[::-1][latest_from_end] = True  # Each rank's latest sample shows how far it has come.
+            self._samples = samples[:, is_kept]
+            self._is_shown = self._is_shown[is_kept]
+
+    def _singles_out_ranks(self, job: JobState) -> bool:
+        """Returns whether the evidence shows that the other ranks did not have the first bad value."""
+        facts = self._facts
+        if facts.was_real_elsewhere:
+            return True
+        others = facts.logging - facts.bad_first
+        if others - facts.arrived - job.finished:  # A rank that has not been heard may yet have had it.
+            return False
+        # The others may have ended just before that step, as when the first rank raises an error.
+        have_stopped = others.isdisjoint(facts.arrived) and not others.isdisjoint(facts.just_before)
+        return facts.was_fine_elsewhere or have_stopped
+
+    def _describe(self, job: JobState, began: float) -> Finding:
+        facts = self._facts
+        headline = f"{quoted(self._key)} is {'NaN' if facts.is_nan else 'infinite'} at step {self.step}"
+        suspects = tuple(sorted(facts.bad_first))
+        evidence = []
+        if self._world_size == 1:
+            advice = "Look at that batch, the learning rate and the loss scale."
+        elif self._singles_out_ranks(job):
+            headline += f", first on {ranks_on_hosts(suspects, job.hosts)}"
+            if facts.bad_later:
+                evidence.append(f"It reached {some_ranks(facts.bad_later)} by step {facts.spread_by_step}.")
+            else:
+                evidence.append("No other rank has reported it.")
+            advice = "Look at that batch, and at that GPU if it happens there again."
+        else:
+            suspects = ()
+            if len(facts.bad_first) >= self._world_size:
+                headline += " on all ranks at once"
+            else:
+                headline += f" on {some_ranks(facts.bad_first)}"
+                evidence.append("No other rank has logged it at that step.")
+            advice = "Nothing singles out a rank: look at the learning rate, the loss scale and shared data."
+        if self._earlier_step is not None:
+            evidence.append(f"It had happened at step {self._earlier_step} too, and passed.")
+        if self.further_keys:
+            evidence.append(
+                f"{self.further_keys:,} more keys turned with it, and get no finding of their own."
+            )
+        pointer = f"The values around it are in the text {self._text_name}."
+        text = paragraph(headline, " ".join(evidence), pointer, advice)
+        return Finding(kind="nonfinite", ranks=suspects, step=self.step, key=self._key, text=text, time=began)
 
     @property
     def _text_name(self) -> str:
-        """Backends make a file of it. A checksum keeps apart the keys that had to be changed for that."""
+        """Returns a name that backends can use for a file. A checksum keeps apart keys that had to change."""
         plain = re.sub(r"[^A-Za-z0-9_-]", "_", self._key)[:60]
         mark = "" if plain == self._key else f"-{zlib.crc32(self._key.encode(errors='replace')):08x}"
         return f"nonfinite/{plain}{mark}.csv"
 
     def _csv(self) -> str:
-        shown = self._samples[:, self._shown]
+        shown = self._samples[:, self._is_shown]
         shown = shown[:, np.lexsort([shown[RANK], *shown[ORDER][::-1]])]
-        if shown.shape[1] > 2 * _MAX_SHOWN:  # many values at each step: those around the first bad one
-            middle = int(np.isfinite(shown[VALUE]).argmin())
-            shown = shown[:, max(0, middle - _MAX_SHOWN) : middle + _MAX_SHOWN]
+        if shown.shape[1] > 2 * _MOST_SHOWN:  # There are many values at each step.
+            first_bad = int(np.isfinite(shown[VALUE]).argmin())
+            shown = shown[:, max(0, first_bad - _MOST_SHOWN) : first_bad + _MOST_SHOWN]
         rows = shown[[STEP, RANK, VALUE]].T.tolist()
         return "step,rank,value\n" + "".join(f"{step:.0f},{rank:.0f},{value}\n" for step, rank, value in rows)
 
 
-def _set(ranks: Indexes) -> set[int]:
+def _distinct(ranks: Indexes) -> set[int]:
     return set(np.bincount(ranks).nonzero()[0].tolist())

@@ -1,4 +1,8 @@
-"""Compares the ranks' versions and commits."""
+"""Compares what the ranks were started with: their versions, their commits and their params.
+
+Each comparison is a vote. The ranks with one value are a *side*, and if one side has over half of the ranks,
+the rest are the suspects. The functions at the end count and describe such votes, also for `check_same`.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +10,53 @@ import dataclasses
 import itertools
 import operator
 import re
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from ranktrack._diagnosis.rules.wording import Hosts, ranks_on_hosts, some_ranks
+from ranktrack._diagnosis.rules.base import Hosts, JobState
+from ranktrack._diagnosis.rules.wording import one_line, paragraph, ranks_on_hosts, some_ranks
 from ranktrack._model.evidence import ParamChange, ParamValues, Versions
 from ranktrack._model.records import Finding
 from ranktrack._model.secrets import MASK
-from ranktrack._model.text import printable, words_of
+from ranktrack._model.text import words_of
+
+T = TypeVar("T")
 
 VERSIONS_TIMEOUT = 30.0
 """After this many seconds, versions are compared without the ranks that have sent none."""
+_MOST_OPEN_VOTES = 100_000
+"""This bounds the memory for params that some rank never logs. Beyond it, the oldest are forgotten."""
+_MOST_PARAM_FINDINGS = 20
+"""Further findings about params would tell a reader nothing new."""
+_MOST_VALUES = 16
+"""A param with more values than this is taken to differ by design."""
+_MOST_SENDER_GROUPS = 64
+"""The groups of senders are counted early when there are this many, which bounds their memory."""
+_MOST_SIDES = 3
+_MOST_OTHER_NAMES = 4
+"""A finding shows so many sides of one difference, and names so many other differences."""
+
+# These patterns match the words of a param's name, or its value.
+_PER_RANK_WORDS = re.compile(
+    r"\b((?<!lora )rank|device|gpu|cuda|host\w*|node|ip|pid|port|stage|shard|is|main|master|verbos\w+)\b"
+)
+_TRAINING_WORDS = re.compile(
+    r"\b(lr|learning|batch|decay|momentum|dropout|warmup|clip|accum\w*|hidden|layers)\b"
+)
+_HOUSEKEEPING_WORDS = re.compile(
+    r"\b(log\w*|print|eval\w*|val\w*|test|save|sample|out\w*|work\w*|run|id|mode|level|wandb|report|tags?|seed)\b"
+)
+_TIMESTAMP = re.compile(r"\d\d:\d\d:\d\d|20\d\d[-_.]?\d\d[-_.]?\d\d[ _T/-]?\d\d|\b1[6-9]\d{8}\b")
+_SWITCH_VALUES = frozenset(["null", "true", "false", "0", '""', "[]"])
+
+
+class _Difference(NamedTuple):
+    """One version or param in which the ranks differ."""
+
+    name: str
+    sides: Mapping[str, Sequence[int]]
+    suspects: tuple[int, ...]
 
 
 class VersionCheck:
@@ -26,216 +64,230 @@ class VersionCheck:
 
     def __init__(self) -> None:
         self._sides: dict[str, dict[str, list[int]]] = {}
-        self._count = self._judged = 0
-        self._last = 0.0
-        self._findings: dict[str | None, Finding] = {}
+        """For each package, this has the ranks with each version."""
+        self._received = 0
+        self._compared = 0
+        self._last_received_at = 0.0
+        self._findings: dict[str, Finding] = {}
 
-    def add(self, rank: int, claim: Versions, now: float) -> None:
-        self._count = self._count + 1
-        self._last = now
-        for name, value in claim.values.items():
+    def add(self, rank: int, report: Versions, now: float) -> None:
+        self._received += 1
+        self._last_received_at = now
+        for name, value in report.values.items():
             self._sides.setdefault(name, {}).setdefault(value, []).append(rank)
 
-    def take(self, world_size: int, hosts: Hosts, now: float, *, final: bool) -> list[Finding]:
-        missing = max(0, world_size - self._count)
-        if self._judged == self._count or (missing and not final and now - self._last < VERSIONS_TIMEOUT):
+    def check(self, job: JobState) -> list[Finding]:
+        """Returns at most two new or changed findings: one for all versions, and one for the commit."""
+        missing = max(0, job.world_size - self._received)
+        more_may_come = missing and not job.is_final and job.now - self._last_received_at < VERSIONS_TIMEOUT
+        if self._compared == self._received or more_may_come:
             return []
-        self._judged = self._count
-        changed = []
-        found = [
-            Difference(name, sides, minority(sides, sum(map(len, sides.values())) + missing))
+        self._compared = self._received
+        differences = [
+            _Difference(name, sides, minority(sides, sum(map(len, sides.values())) + missing))
             for name, sides in self._sides.items()
             if len(sides) > 1
         ]
-        for key, what, cure in (
-            ("versions", "the version of", "start every node from the same environment or image"),
-            ("git_commit", "the code's", "check out the same commit on every node"),
+        of_versions = [difference for difference in differences if difference.name != "git_commit"]
+        of_commit = [difference for difference in differences if difference.name == "git_commit"]
+        changed = []
+        for key, what, some, cure in (
+            (
+                "versions",
+                "the version of",
+                of_versions,
+                "start every node from the same environment or image",
+            ),
+            ("git_commit", "the code's", of_commit, "check out the same commit on every node"),
         ):
-            alike = [each for each in found if (each.name == "git_commit") == (key == "git_commit")]
-            if alike:
-                new = mismatch(key, what, alike, cure, hosts)
+            if some:
                 old = self._findings.get(key)
-                new = self._findings[key] = dataclasses.replace(new, time=(old or new).time)
-                changed += [new] * (new != old)
+                new = _mismatch(key, what, some, cure, job.hosts, old.time if old else job.wall_time)
+                self._findings[key] = new
+                if new != old:
+                    changed.append(new)
         return changed
 
 
-# MERGED from params: Compares the ranks' params, except those that may differ by design.
+class _Vote:
+    """The ranks' values for one change of a param.
 
+    The ranks that have the first value to arrive are only counted, so that agreement costs no memory.
+    """
 
-MAX_SETTINGS = 100_000
-"""Of those that some rank has yet to log. Beyond it, the oldest are forgotten."""
-MAX_FINDINGS = 20
-_MOST_VALUES = 16  # a param with more is taken to differ by design
-_MOST_UNCOUNTED = 64
+    __slots__ = ("count", "first_value", "others")
 
-_PER_RANK_WORDS = re.compile(
-    r"\b((?<!lora )rank|device|gpu|cuda|host\w*|node|ip|pid|port|stage|shard|is|main|master|verbos\w+)\b"
-)
-_TIMESTAMP = re.compile(r"\d\d:\d\d:\d\d|20\d\d[-_.]?\d\d[-_.]?\d\d[ _T/-]?\d\d|\b1[6-9]\d{8}\b")
-_TRAINING_WORDS = re.compile(
-    r"\b(lr|learning|batch|decay|momentum|dropout|warmup|clip|accum\w*|hidden|layers)\b"
-)
-_HOUSEKEEPING_WORDS = re.compile(
-    r"\b(log\w*|print|eval\w*|val\w*|test|save|sample|out\w*|work\w*|run|id|mode|level|wandb|report|tags?|seed)\b"
-)
-_SWITCH_VALUES = frozenset(["null", "true", "false", "0", '""', "[]"])
-
-
-class _Tally:
-    """One setting. The ranks with the value that came first are only counted."""
-
-    __slots__ = ("count", "first", "others")
-
-    def __init__(self, first: str) -> None:
-        self.first = first
+    def __init__(self, first_value: str) -> None:
+        self.first_value = first_value
         self.count = 0
         self.others: dict[str, list[int]] = {}
 
 
-class _Senders:
-    """The ranks that have lately sent the same settings. They are counted together."""
+class _SenderGroup:
+    """The ranks that have lately sent the same list of changes.
 
-    def __init__(self, tallies: dict[ParamChange, _Tally]) -> None:
-        self.tallies = tallies
+    They are added to each vote's count all at once, so a rank that agrees costs one comparison of strings
+    for each param, and no Python loop.
+    """
+
+    def __init__(self, votes: dict[ParamChange, _Vote]) -> None:
+        self.votes = votes
+        self.votes_in_order = list(votes.values())
+        self.first_values = [vote.first_value for vote in votes.values()]
         self.count = 0
-        self.in_order = list(tallies.values())
-        self.firsts = [tally.first for tally in tallies.values()]
 
 
 class ParamCheck:
-    """Owns the settings that some rank has yet to log. Each is judged once, when all ranks have.
+    """Owns the votes on the params that some rank has yet to log. Each is judged once, when all ranks have.
 
     A rank's second value of a param is compared with the others' second, however late either comes.
     """
 
     def __init__(self) -> None:
-        self._tallies: OrderedDict[ParamChange, _Tally] = OrderedDict()
-        self._senders: dict[bytes, _Senders] = {}
-        self._counted: dict[ParamChange, _Tally] = {}
-        self._findings: dict[str, tuple[Finding, set[str]]] = {}  # with the names that still differ
+        self._votes: OrderedDict[ParamChange, _Vote] = OrderedDict()
+        self._groups: dict[bytes, _SenderGroup] = {}
+        self._newly_counted: dict[ParamChange, _Vote] = {}
+        self._findings: dict[str, Finding] = {}
+        self._still_different: dict[str, set[str]] = {}
+        """For the key of each finding, this names its params that the ranks do not yet agree on."""
 
-    def add(self, rank: int, claim: ParamValues) -> None:
-        values = claim.values.split("\n")
-        senders = self._senders.get(claim.settings)
-        if senders is None:
-            if len(self._senders) >= _MOST_UNCOUNTED:
-                self._count_senders()
-            pairs = zip(claim.unpack_settings(), values, strict=True)
-            tallies = {
-                setting: self._tallies.get(setting) or self._tallies.setdefault(setting, _Tally(value))
-                for setting, value in pairs
-            }
-            senders = self._senders[claim.settings] = _Senders(tallies)
-        senders.count += 1
-        for place in itertools.compress(itertools.count(), map(operator.ne, values, senders.firsts)):
-            others = senders.in_order[place].others
+    def add(self, rank: int, report: ParamValues) -> None:
+        values = report.values.split("\n")
+        group = self._groups.get(report.changes) or self._new_group(report, values)
+        group.count += 1
+        differs = map(operator.ne, values, group.first_values)
+        for index in itertools.compress(itertools.count(), differs):
+            others = group.votes_in_order[index].others
             if len(others) < _MOST_VALUES:
-                others.setdefault(values[place], []).append(rank)
+                others.setdefault(values[index], []).append(rank)
 
-    def take(self, world_size: int, hosts: Hosts) -> list[Finding]:
-        self._count_senders()
-        counted = self._counted
-        self._counted = {}
-        whole = [(setting, tally) for setting, tally in counted.items() if tally.count >= world_size > 1]
-        by_suspects: dict[tuple[int, ...], list[Difference]] = {}
+    def check(self, job: JobState) -> list[Finding]:
+        """Judges the votes that have become complete, and returns the new or changed findings."""
+        self._count_groups()
+        # Every param's first value is judged, then every second one, and so on.
+        by_change_count: dict[int, dict[str, _Vote]] = {}
+        for change, vote in self._newly_counted.items():
+            if vote.count >= job.world_size > 1:
+                name, change_count = change
+                by_change_count.setdefault(change_count, {})[name] = vote
+                self._votes.pop(change, None)
+        self._newly_counted = {}
+
         changed: dict[str, Finding] = {}
-        whole.sort(key=lambda item: item[0][1])  # every param's first value, then every second one, and so on
-        for _, tallies in itertools.groupby(whole, lambda item: item[0][1]):
+        for _, votes in sorted(by_change_count.items()):
             agreed = set()
-            for setting, tally in tallies:
-                self._tallies.pop(setting, None)
-                if not tally.others:
-                    agreed.add(setting[0])
-                elif difference := _unintended(setting[0], tally, world_size, hosts):
+            by_suspects: dict[tuple[int, ...], list[_Difference]] = {}
+            for name, vote in votes.items():
+                if not vote.others:
+                    agreed.add(name)
+                    continue
+                difference = _unintended_difference(name, vote, job)
+                if difference:
                     by_suspects.setdefault(difference.suspects, []).append(difference)
-            while by_suspects:
-                changed |= self._report(by_suspects.popitem()[1], hosts)
+            for differences in reversed(by_suspects.values()):
+                changed |= self._report(differences, job)
             changed |= self._resolve(agreed)
         return list(changed.values())
 
-    def _count_senders(self) -> None:
-        for senders in self._senders.values():
-            self._counted |= senders.tallies
-            for tally in senders.in_order:
-                tally.count += senders.count
-        self._senders.clear()
-        while len(self._tallies) > MAX_SETTINGS:
-            self._counted.pop(self._tallies.popitem(last=False)[0], None)
+    def _new_group(self, report: ParamValues, values: Sequence[str]) -> _SenderGroup:
+        if len(self._groups) >= _MOST_SENDER_GROUPS:
+            self._count_groups()
+        votes = {}
+        for change, value in zip(report.unpack_changes(), values, strict=True):
+            if change not in self._votes:
+                self._votes[change] = _Vote(value)
+            votes[change] = self._votes[change]
+        self._groups[report.changes] = _SenderGroup(votes)
+        return self._groups[report.changes]
 
-    def _report(self, alike: list[Difference], hosts: Hosts) -> dict[str, Finding]:
-        """One finding for all params in which the same ranks differ, as after a wrong config file."""
-        known = {name for _, names in self._findings.values() for name in names}
-        alike = [each for each in alike if each.name not in known]
-        if not alike:
+    def _count_groups(self) -> None:
+        for group in self._groups.values():
+            self._newly_counted |= group.votes
+            for vote in group.votes_in_order:
+                vote.count += group.count
+        self._groups.clear()
+        while len(self._votes) > _MOST_OPEN_VOTES:
+            oldest, _ = self._votes.popitem(last=False)
+            self._newly_counted.pop(oldest, None)
+
+    def _report(self, differences: list[_Difference], job: JobState) -> dict[str, Finding]:
+        """Makes one finding for all params in which the same ranks differ, as after a wrong config file."""
+        known = {name for names in self._still_different.values() for name in names}
+        differences = [difference for difference in differences if difference.name not in known]
+        if not differences:
             return {}
-        key = alike[0].name
-        if key not in self._findings and len(self._findings) >= MAX_FINDINGS:
+        key = differences[0].name
+        old = self._findings.get(key)
+        if not old and len(self._findings) >= _MOST_PARAM_FINDINGS:
             return {}
-        new = mismatch(key, "the param", alike, "give every rank the same arguments and config files", hosts)
-        old, names = self._findings.get(key, (new, set()))
-        new = dataclasses.replace(new, time=old.time)
-        self._findings[key] = new, names | {each.name for each in alike}
-        return {key: new}
+        cure = "give every rank the same arguments and config files"
+        began = old.time if old else job.wall_time
+        self._findings[key] = _mismatch(key, "the param", differences, cure, job.hosts, began)
+        self._still_different.setdefault(key, set()).update(difference.name for difference in differences)
+        return {key: self._findings[key]}
 
     def _resolve(self, agreed: set[str]) -> dict[str, Finding]:
         changed = {}
-        for key, (finding, names) in self._findings.items():
+        for key, names in self._still_different.items():
             names -= agreed
-            if not names and not finding.resolved:
-                changed[key] = dataclasses.replace(finding, resolved=True)
-                self._findings[key] = changed[key], names
+            if not names and not self._findings[key].resolved:
+                self._findings[key] = dataclasses.replace(self._findings[key], resolved=True)
+                changed[key] = self._findings[key]
         return changed
 
 
-def _unintended(name: str, tally: _Tally, world_size: int, hosts: Hosts) -> Difference | None:
-    """None for what may well differ by design: a wrong name is worse than none."""
-    words = " ".join(words_of(name.rpartition(".")[2]))
-    if len(tally.others) >= _MOST_VALUES or _PER_RANK_WORDS.search(words):
+def _unintended_difference(name: str, vote: _Vote, job: JobState) -> _Difference | None:
+    """Returns the difference unless it may well be by design, since a wrong accusation is worse than none.
+
+    It takes one rank, or at most a quarter of them, to be a suspect.
+    """
+    last_words = " ".join(words_of(name.rpartition(".")[2]))
+    if len(vote.others) >= _MOST_VALUES or _PER_RANK_WORDS.search(last_words):
         return None
-    values = [tally.first, *tally.others]
+    values = [vote.first_value, *vote.others]
     # What one rank has masked, another may not know to be a secret.
     if MASK in values or all(map(_TIMESTAMP.search, values)):
         return None
-    rest = set(range(world_size)).difference(*tally.others.values())
-    sides = {tally.first: sorted(rest), **tally.others}
-    suspects = minority(sides, world_size)
-    if not 0 < len(suspects) <= max(1, world_size // 4):
+    with_first_value = set(range(job.world_size)).difference(*vote.others.values())
+    sides = {vote.first_value: sorted(with_first_value), **vote.others}
+    suspects = minority(sides, job.world_size)
+    if not 0 < len(suspects) <= max(1, job.world_size // 4):
         return None
-    is_switch = not _SWITCH_VALUES.isdisjoint(values) and not _TRAINING_WORDS.search(words)
+    is_switch = not _SWITCH_VALUES.isdisjoint(values) and not _TRAINING_WORDS.search(last_words)
     is_housekeeping = _HOUSEKEEPING_WORDS.search(" ".join(words_of(name)))
-    if (is_switch or is_housekeeping) and _sets_leaders_apart(suspects, hosts):
+    if (is_switch or is_housekeeping) and _sets_leaders_apart(suspects, job.hosts):
         return None
-    return Difference(name, sides, suspects)
+    return _Difference(name, sides, suspects)
 
 
 def _sets_leaders_apart(ranks: tuple[int, ...], hosts: Hosts) -> bool:
-    """Whether one side is rank 0 alone, or the first rank of each node, which programs set up differently."""
-    firsts = set({host: rank for rank, host in sorted(hosts.items(), reverse=True)}.values())
+    """Returns whether one side is rank 0 alone or each node's first rank, which programs treat specially."""
+    leaders = set({host: rank for rank, host in sorted(hosts.items(), reverse=True)}.values())
     # Nodes can share a host name, as containers do. Their first ranks are still evenly spaced.
-    is_regular = ranks == (0,) or (len(ranks) > 1 and ranks == tuple(range(0, len(hosts), ranks[1])))
-    return is_regular or set(ranks) in (firsts, hosts.keys() - firsts)
+    are_evenly_spaced = len(ranks) > 1 and ranks == tuple(range(0, len(hosts), ranks[1]))
+    return ranks == (0,) or are_evenly_spaced or set(ranks) in (leaders, hosts.keys() - leaders)
 
 
-# MERGED from votes: Says who is in the minority, and words what each side has.
-
-
-T = TypeVar("T")
-
-_MOST_SIDES = 3
-
-
-class Difference(NamedTuple):
-    """In one version or param."""
-
-    name: str
-    sides: Mapping[str, Sequence[int]]
-    """The ranks that have each value."""
-    suspects: tuple[int, ...]
+def _mismatch(
+    key: str, what: str, differences: Sequence[_Difference], cure: str, hosts: Hosts, began: float
+) -> Finding:
+    """Makes a finding that shows the first difference, and only names the others."""
+    first, *others = differences
+    also = ""
+    if others:
+        also = "also different: " + ", ".join(one_line(other.name) for other in others[:_MOST_OTHER_NAMES])
+    if len(others) > _MOST_OTHER_NAMES:
+        also += f" and {len(others) - _MOST_OTHER_NAMES:,} more"
+    headline = f"{what} {one_line(first.name)} differs {where_it_differs(first.suspects, hosts)}"
+    text = paragraph(headline, who_has_what(first.sides), also, cure)
+    return Finding(kind="mismatch", ranks=first.suspects, key=key, text=text, time=began)
 
 
 def minority(sides: Mapping[T, Sequence[int]], voters: int) -> tuple[int, ...]:
-    """Nobody unless over half of the `voters` agree, so that those still to come cannot overturn it."""
+    """Returns the ranks outside the largest side.
+
+    There are none unless that side has over half of the `voters`, so that late ranks cannot overturn it.
+    """
     largest = max(sides.values(), key=len)
     if 2 * len(largest) <= voters:
         return ()
@@ -251,25 +303,9 @@ def where_it_differs(suspects: Sequence[int], hosts: Hosts) -> str:
 
 
 def who_has_what(sides: Mapping[T, Sequence[int]], label: Callable[[T], str] = str) -> str:
-    """As in "0.1 on ranks 0-2; 0.5 on rank 3"."""
+    """Returns a phrase such as "0.1 on ranks 0-2; 0.5 on rank 3"."""
     largest = largest_first(sides)[:_MOST_SIDES]
     shown = [f"{one_line(label(side), 120)} on {some_ranks(sides[side])}" for side in largest]
     if len(sides) > _MOST_SIDES:
         shown.append(f"and {len(sides) - _MOST_SIDES:,} more")
     return "; ".join(shown)
-
-
-def mismatch(key: str, what: str, differences: Sequence[Difference], cure: str, hosts: Hosts) -> Finding:
-    """It shows the first difference, and only names the others."""
-    (name, sides, suspects), *others = differences
-    lines = [f"{what} {one_line(name)} differs {where_it_differs(suspects, hosts)}", who_has_what(sides)]
-    if others:
-        names = ", ".join(one_line(other.name) for other in others[:4])
-        lines.append(f"also different: {names}" + f" and {len(others) - 4:,} more" * (len(others) > 4))
-    text = "\n  ".join([*lines, cure])
-    return Finding(kind="mismatch", ranks=suspects, key=key, text=text, time=time.time())
-
-
-def one_line(text: str, limit: int = 80) -> str:
-    text = printable(text).replace("\n", "\\n")
-    return text if len(text) <= limit else f"{text[: limit // 2]}...{text[-limit // 2 :]}"

@@ -1,57 +1,239 @@
-"""Finds the first NaN of each key, and ranks whose values stay apart."""
+"""Runs the rules about logged values for one run, and puts their findings into the script's terms.
+
+The reducer hands `ValueWatch` each batch of values. The rules know a key by its number, and its steps as they
+were logged. The user knows it by its name, which can change when another source logs the same one, and may
+have declared another key as its x axis. `_KeyNames` and `_DeclaredAxes` translate the one into the other.
+"""
 
 from __future__ import annotations
 
+import bisect
+import dataclasses
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from ranktrack._diagnosis.rules.batches import ValueBatch
+import numpy as np
+from msgspec.structs import replace
+
+from ranktrack._diagnosis.rules.base import Hosts, JobState
+from ranktrack._diagnosis.rules.batches import KEY, STEP, VALUE, VISIT, ValueBatch, ValueRule
 from ranktrack._diagnosis.rules.nonfinite import NonfiniteRule
 from ranktrack._diagnosis.rules.outliers import OutlierRule
-from ranktrack._diagnosis.rules.wording import Hosts
+from ranktrack._diagnosis.rules.wording import quoted
 from ranktrack._model.aggregations import Reduce
-from ranktrack._model.entries import TextEntry
+from ranktrack._model.entries import DefinitionEntry, TextEntry
+from ranktrack._model.iterations import UNPAIRED_VISITS
+from ranktrack._model.names import requoted
 from ranktrack._model.records import Finding
+from ranktrack._model.sources import TRACKER, is_own, source_of, stored_key, tag_of
+from ranktrack._model.text import matches_pattern
+
+VALUE_RULES: list[type[ValueRule]] = [
+    NonfiniteRule,
+    OutlierRule,
+]
+
+MAX_AXIS_STEPS = 100_000
+"""An axis remembers its value at this many steps. Beyond that, the older half is forgotten."""
+_STEP_IN_TEXT = re.compile(r"(?<=\bstep )-?\d+")
+_STEP_IN_CSV = re.compile(r"^-?\d+(?=,)", re.MULTILINE)
 
 
 class ValueWatch:
-    """Only collects what the reducer adds, and does all the work in `take`, since NumPy calls are what costs.
+    """Owns one run's value rules. Only the coordinator's thread calls it.
 
-    Only the coordinator's thread calls it. A finding's `time` is when its first value was logged.
+    `add` only collects, and `take` does all the work, since the number of NumPy calls is what costs.
     """
 
-    def __init__(self, names: Sequence[str], reductions: Sequence[Reduce]) -> None:
-        """Both are by the keys' numbers, and grow as keys are added."""
-        self._nonfinite = NonfiniteRule(names)
-        self._outliers = OutlierRule(names, reductions, 1)
-        self._names = names
-        self._reductions = reductions
-        self._added: dict[bytes, list[ValueBatch]] = defaultdict(list)
+    def __init__(
+        self, keys: Sequence[str], reductions: Sequence[Reduce], name_of: Callable[[str], str]
+    ) -> None:
+        """`keys` and `reductions` are by the keys' numbers, and grow. `name_of` gives a key's name."""
+        self._name_of = name_of
+        self._rules = [rule(_KeyNames(keys, name_of), reductions) for rule in VALUE_RULES]
+        self._axes = _DeclaredAxes(keys)
+        self._by_layout: dict[bytes, list[ValueBatch]] = defaultdict(list)
         self._world_size = 1
-        self._finished = set[int]()
-
-    def add(self, batch: ValueBatch) -> None:
-        self._added[batch.layout].append(batch)
+        self._finished: set[int] = set()
+        self._key_of_text: dict[str, str] = {}
 
     def set_world_size(self, size: int) -> None:
-        if size != self._world_size:
-            self._world_size, self._outliers = size, OutlierRule(self._names, self._reductions, size)
+        self._world_size = size
+
+    def define(self, definition: DefinitionEntry) -> None:
+        self._axes.define(definition)
+
+    def add(self, batch: ValueBatch) -> None:
+        self._by_layout[batch.layout].append(batch)
+        self._axes.add(batch)
 
     def finish(self, rank: int) -> None:
-        """The rank has sent all of its values."""
+        """Notes that a rank has sent all of its values."""
         self._finished.add(rank)
 
     def take(self, hosts: Hosts, now: float, *, final: bool) -> list[Finding | TextEntry]:
-        """New findings, changes to earlier ones with the same kind and key, and the values behind them."""
-        batches = list(map(ValueBatch.joined, self._added.values()))
-        size = self._world_size
-        self._added.clear()
-        found = self._nonfinite.take(batches, size, self._finished, hosts, now, final=final)
-        return [*found, *self._outliers.take(batches, hosts, now, final=final)] if size > 1 else found
+        """Runs the rules. It returns new or changed findings, and the texts with the values behind them.
+
+        A finding's text has the key's present name, but its `key` is the stored one, with its source.
+        """
+        batches = list(map(ValueBatch.joined, self._by_layout.values()))
+        self._by_layout.clear()
+        job = JobState(
+            world_size=self._world_size, hosts=hosts, finished=self._finished, now=now, is_final=final
+        )
+        found = [item for rule in self._rules for item in rule.check(batches, job)]
+
+        text_names = [item.name for item in found if isinstance(item, TextEntry)]
+        for item in found:
+            if isinstance(item, Finding) and isinstance(item.key, _KeyName):
+                self._key_of_text.update((name, item.key.key) for name in text_names if name in item.text)
+        return [
+            self._translate_finding(item) if isinstance(item, Finding) else self._translate_text(item)
+            for item in found
+        ]
 
     def distances(self) -> dict[int, tuple[str, float]]:
-        """For each rank, the key in which it is furthest from the median, and by what share of the median.
+        """Returns for each rank the key in which it is furthest from the median, and by what share of it.
 
         The share is negative below the median. Only keys that should be alike on all ranks count.
         """
-        return self._outliers.distances()
+        outliers = next(rule for rule in self._rules if isinstance(rule, OutlierRule))
+        return {
+            rank: (self._name_of(name.key) if isinstance(name, _KeyName) else name, share)
+            for rank, (name, share) in outliers.distances().items()
+        }
+
+    def on_common_axis(self, finding: Finding) -> Finding:
+        """Translates the step of a finding about no key, such as a stall, if all keys have the same axis."""
+        if finding.key is not None or finding.step is None:
+            return finding
+        axis = self._axes.common()
+        if not axis:
+            return finding
+        return dataclasses.replace(finding, step=axis.at(finding.step), text=axis.translate(finding.text))
+
+    def _translate_finding(self, finding: Finding) -> Finding:
+        name = finding.key
+        if not isinstance(name, _KeyName):
+            return finding
+        text = finding.text
+        step = finding.step
+        axis = self._axes.of(name.key)
+        if step is not None and axis:
+            step = axis.at(step)
+            # The key's own name is left alone, even if it reads like "step 3".
+            text = quoted(name).join(map(axis.translate, text.split(quoted(name))))
+        text = requoted(text, name, self._name_of(name.key))
+        return dataclasses.replace(finding, key=name.key, step=step, text=text)
+
+    def _translate_text(self, entry: TextEntry) -> TextEntry:
+        """Translates the steps in the first column of the values around a finding."""
+        key = self._key_of_text.get(entry.name)
+        axis = self._axes.of(key) if key else None
+        return replace(entry, text=axis.translate(entry.text, _STEP_IN_CSV)) if axis else entry
+
+
+class _KeyName(str):
+    """A key's name at the time when a rule asked for it. The name may pass to another key later."""
+
+    key: str
+
+
+class _KeyNames(Sequence[str]):
+    """The keys' present names, by their numbers."""
+
+    def __init__(self, keys: Sequence[str], name_of: Callable[[str], str]) -> None:
+        self._keys = keys
+        self._name_of = name_of
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __getitem__(self, number: Any) -> Any:
+        name = _KeyName(self._name_of(self._keys[number]))
+        name.key = self._keys[number]
+        return name
+
+
+class _AxisValues:
+    """The latest values of one key that is declared as an x axis."""
+
+    def __init__(self) -> None:
+        self.is_integer = True
+        """Only an axis of whole numbers can stand in for a finding's step."""
+        self._steps: list[float] = []
+        self._values: list[float] = []
+        self._answers: dict[int, int] = {}
+        """Earlier answers are kept, so that a finding keeps its step once the values are forgotten."""
+
+    def add(self, steps: Sequence[float], values: Sequence[float]) -> None:
+        for step, value in dict(zip(steps, values, strict=True)).items():
+            self.is_integer = self.is_integer and value.is_integer()
+            index = bisect.bisect_left(self._steps, step)
+            if self._steps[index : index + 1] == [step]:
+                self._values[index] = value
+            else:
+                self._steps.insert(index, step)
+                self._values.insert(index, value)
+        if len(self._steps) > MAX_AXIS_STEPS:
+            del self._steps[: MAX_AXIS_STEPS // 2]
+            del self._values[: MAX_AXIS_STEPS // 2]
+
+    def at(self, step: int) -> int:
+        """Returns the value at a step, or else the latest before it. Before the first, it is the step."""
+        index = bisect.bisect_right(self._steps, step)
+        if index:
+            self._answers[step] = int(self._values[index - 1])
+        return self._answers.get(step, step)
+
+    def translate(self, text: str, steps: re.Pattern[str] = _STEP_IN_TEXT) -> str:
+        """Replaces each step in a text by the axis's value."""
+        return steps.sub(lambda step: str(self.at(int(step[0]))), text)
+
+
+class _DeclaredAxes:
+    """Knows which key is the x axis of which, by `define_metric`, and follows the axes' values."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        self._keys = keys
+        self._axis_of_pattern: dict[str, str] = {}
+        """The latest definition comes last, and wins."""
+        self._values: defaultdict[str, _AxisValues] = defaultdict(_AxisValues)
+        self._is_axis = np.empty(0, bool)
+
+    def define(self, definition: DefinitionEntry) -> None:
+        if definition.x:
+            self._axis_of_pattern.pop(definition.pattern, None)
+            self._axis_of_pattern[definition.pattern] = stored_key(definition.x)
+            self._is_axis = np.empty(0, bool)
+
+    def add(self, batch: ValueBatch) -> None:
+        if not self._axis_of_pattern:
+            return
+        if len(self._is_axis) != len(self._keys):
+            axes = set(self._axis_of_pattern.values())
+            self._is_axis = np.array([key in axes for key in self._keys], bool)
+        samples = batch.samples(self._is_axis)
+        for number in np.unique(samples[KEY]).astype(int).tolist():
+            own = samples[:, (samples[KEY] == number) & (samples[VISIT] < UNPAIRED_VISITS)]
+            self._values[self._keys[number]].add(own[STEP].tolist(), own[VALUE].tolist())
+
+    def of(self, key: str) -> _AxisValues | None:
+        """Returns a key's axis. One counts only for its own source's keys, since no other has its steps."""
+        if is_own(key):
+            return None
+        for pattern, axis_key in reversed(self._axis_of_pattern.items()):
+            is_same_source = (source_of(pattern) or TRACKER) == (source_of(key) or TRACKER)
+            if is_same_source and matches_pattern(tag_of(key), tag_of(pattern)):
+                axis = self._values.get(axis_key)
+                return axis if axis and axis.is_integer and axis_key != key else None
+        return None
+
+    def common(self) -> _AxisValues | None:
+        """Returns the axis of all the script's keys, if they have the same one."""
+        if not self._axis_of_pattern:
+            return None
+        axes = {self.of(key) for key in self._keys if not is_own(key) and key not in self._values}
+        return axes.pop() if len(axes) == 1 else None

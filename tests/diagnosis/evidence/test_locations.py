@@ -24,9 +24,9 @@ USER = [("/home/me/data.py", 41, "read_shard"), ("/home/me/train.py", 88, "main"
         ([f"{TORCH}/_ops.py", f"{TORCH}/distributed/_functional_collectives.py"], "communicating"),
     ],
 )
-def test_the_place_is_the_users_innermost_line_and_the_activity_is_the_librarys(inner, activity):
+def test_the_location_is_the_users_innermost_line_and_the_activity_is_the_librarys(inner, activity):
     location = Locator().locate([*((file, 1, "call") for file in inner), *USER])
-    assert (location.place, location.activity) == ("data.py:41 in read_shard", activity)
+    assert (location.where, location.activity) == ("data.py:41 in read_shard", activity)
     assert location.stack.endswith("data.py:41 in read_shard\ntrain.py:88 in main")
 
 
@@ -40,10 +40,10 @@ def test_a_rank_that_has_joined_is_told_from_one_that_waits():
 def test_a_line_that_waits_in_c_is_told_by_its_text(tmp_path):
     (script := tmp_path / "loop\x1b.py").write_text("work.wait()\n")
     location = Locator().locate([(str(script), 1, "main")])
-    assert (location.place, location.activity) == (r"loop\x1b.py:1 in main", "communicating")
+    assert (location.where, location.activity) == (r"loop\x1b.py:1 in main", "communicating")
 
 
 def test_an_installed_program_counts_as_the_users_own_code():
     file, names = "/env/site-packages/trainer/loop.py", {"Locator": Locator}
     exec(compile("locator = Locator()", file, "exec"), names)
-    assert names["locator"].locate([(file, 5, "fit"), *USER]).place == "loop.py:5 in fit"
+    assert names["locator"].locate([(file, 5, "fit"), *USER]).where == "loop.py:5 in fit"

@@ -15,7 +15,10 @@ from ranktrack._worker.consistency import ConsistencyReporter
 
 class Job:
     def __init__(self, size, per_node=8):
-        self.size, self.now, self.agreement, self._claims = size, 0.0, ConsistencyRule(), {}
+        self.size = size
+        self.now = 0.0
+        self.rule = ConsistencyRule()
+        self._reporters = {}
         self.hosts = {rank: f"node{rank // per_node}" for rank in range(size)}
 
     def __getitem__(self, rank):
@@ -41,7 +44,8 @@ class Job:
 
     def take(self, after=1, final=False):
         self.now += after
-        found = self.agreement.take_findings(self.size, self.hosts, self.now, final=final)
+        job = JobState(world_size=self.size, hosts=self.hosts, now=self.now, wall_time=self.now, is_final=final)
+        found = self.rule.check(job)
         assert all(each.kind == "mismatch" and each.text.count("\n") <= 3 for each in found)
         assert all(len(each.text) < 600 for each in found)
         return found
