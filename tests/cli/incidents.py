@@ -47,7 +47,7 @@ def state(rank, stack=WAITING, busy=0.6, idle=0.0, places=None, **fields):
     is_waiting = stack is WAITING
     phases = {"forward": PhaseTotal(6.0, 70, True, False)}
     places = places or {"model.py:12 in forward": busy}
-    pulse = Heartbeat(
+    heartbeat = Heartbeat(
         location=Location(stack[is_waiting], "\n".join(stack), "synchronizing" if is_waiting else "working"),
         idle=idle,
         step=4812,
@@ -55,7 +55,7 @@ def state(rank, stack=WAITING, busy=0.6, idle=0.0, places=None, **fields):
         collective=CollectiveCall("all_reduce", 9120, "0", "[[8]]") if is_waiting and idle else None,
         profile=Profile(30.0, BusyShare(busy, 150), BusyShare(busy, 150), 0, places, WAITING[1], phases),
     )
-    return RankState(rank, **{"host": f"node{rank // 8}", "pulse": pulse} | fields)
+    return RankState(rank, **{"host": f"node{rank // 8}", "heartbeat": heartbeat} | fields)
 
 
 def stalled(world_size, suspect=37):

@@ -131,21 +131,23 @@ def test_a_real_run_is_healthy_or_not_diagnosed(cli):
     assert "diagnose=False" in cli("ranks", "off", status=1).stderr
 
 
-def test_a_frozen_rank_0_shows_through_its_deputy(cli):
+def test_a_frozen_rank_0_shows_through_the_watchdog(cli):
     folder = build("a", states=stalled(4), age=1)
     diagnosis_files.append_stall(folder, finding(ranks=(0,), ago=-1, lasted=200))
     assert re.search(r"a +stalled 3m\d\ds ", cli("ls").stdout)
     assert "ago; rank 0 has stopped updating this" in cli("why", "a").stdout
     about = json.loads((folder / "run.json").read_text())
     (folder / "run.json").write_text(json.dumps(about | {"updated": time.time() - 100}))
-    assert "stalled" in cli("ls").stdout  # rank 1 vouches for it
+    assert "stalled" in cli("ls").stdout  # rank 1 confirms that it is alive
     os.utime(folder / STALLS, (0, 0))
     assert "rank 0 may only be frozen" in cli("why", "a").stdout
 
 
 def test_silent_ended_and_absent_ranks_are_told_apart(cli):
     ends = [Location(READING[0], f"exit.py:{rank} in report\n{READING[0]}", "working") for rank in range(2)]
-    states = [state(rank, pulse=Heartbeat(location=ends[rank], idle=0), ending="failed") for rank in range(2)]
+    states = [
+        state(rank, heartbeat=Heartbeat(location=ends[rank], idle=0), ending="failed") for rank in range(2)
+    ]
     seen = Inspection(3, "blocked", state(3, READING).location)
     states += [state(2, is_silent=True, silence=20), state(3, is_silent=True, inspection=seen)]
     build("a", states=states, status="failed", world_size=6)

@@ -25,8 +25,16 @@ def check(diagnoser, folder, now, final=False):
 
 
 def test_the_example_of_a_new_rule_is_printed_and_stored_once(tmp_path, capsys):
-    example = textwrap.dedent(rules.__doc__.partition("`../diagnoser.py`:\n")[2].partition("\nIts findings")[0])
-    names = {"Rule": Rule, "JobState": JobState, "Finding": Finding, "Iterator": Iterator, "duration": duration}
+    example = textwrap.dedent(
+        rules.__doc__.partition("`../diagnoser.py`:\n")[2].partition("\nIts findings")[0]
+    )
+    names = {
+        "Rule": Rule,
+        "JobState": JobState,
+        "Finding": Finding,
+        "Iterator": Iterator,
+        "duration": duration,
+    }
     exec(example, names)
     diagnoser = Diagnoser(ValueWatch([], [], str), Warnings())
     diagnoser._rules.append(names["SlowStepRule"]())

@@ -5,11 +5,11 @@ from ranktrack._model.records import Finding
 
 
 def test_the_time_found_stays_through_corrections_and_is_new_when_the_trouble_returns():
-    book = FindingRegistry()
+    registry = FindingRegistry()
 
     def enter(began, now, resolved=False):
         finding = Finding(kind="nonfinite", ranks=(), key="loss", text="", resolved=resolved, time=began)
-        entry, _ = book.enter(book.report_of(finding, now), now)
+        entry, _ = registry.enter(registry.update_for(finding, now), now)
         return entry.began, entry.finding.time
 
     assert enter(began=1001, now=1003) == (1001, 1003)

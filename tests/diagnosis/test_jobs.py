@@ -21,6 +21,7 @@ from ranktrack._diagnosis.rules import stalls
 from ranktrack._journal import diagnosis_files as ranks_file
 from ranktrack._journal.diagnosis_files import stalled_since
 from ranktrack._journal.read import summary
+from ranktrack._runtime import timeouts
 from tests.support.jobs import until
 
 pytestmark = pytest.mark.slow
@@ -142,7 +143,7 @@ def test_a_straggler_is_named_in_a_ddp_loop_and_in_the_system_metrics(ranks, mon
         time.sleep(seconds)
 
     def work(rank):
-        hardware.INTERVAL = 0.5
+        hardware.INTERVAL = timeouts.HARDWARE_TICK = 0.5
         model, is_over = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4)), torch.zeros(())
         with make_tracker(run_id="run") as tracker:
             while not is_over:

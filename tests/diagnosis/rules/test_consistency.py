@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from ranktrack._diagnosis.rules import consistency, settings
+from ranktrack._diagnosis.rules.base import JobState
 from ranktrack._diagnosis.rules.consistency import ConsistencyRule
 from ranktrack._model import messages
 from ranktrack._model.evidence import Fingerprint, ParamValues, Versions
@@ -22,16 +23,16 @@ class Job:
         self.hosts = {rank: f"node{rank // per_node}" for rank in range(size)}
 
     def __getitem__(self, rank):
-        if rank not in self._claims:
-            place = SimpleNamespace(rank=rank, world_size=1)  # so that it sends no versions
-            self._claims[rank] = ConsistencyReporter(place, Warnings())
-            self._claims[rank].attach(lambda later: self.send(rank, *later()))
-            place.world_size = self.size
-        return self._claims[rank]
+        if rank not in self._reporters:
+            placement = SimpleNamespace(rank=rank, world_size=1)  # so that it sends no versions
+            self._reporters[rank] = ConsistencyReporter(placement, Warnings())
+            self._reporters[rank].attach(lambda later: self.send(rank, *later()))
+            placement.world_size = self.size
+        return self._reporters[rank]
 
-    def send(self, rank, *claims):
-        for claim in messages.decode_messages(messages.encode(claims)):
-            self.agreement.add(rank, claim, self.now)
+    def send(self, rank, *reports):
+        for report in messages.decode_messages(messages.encode(reports)):
+            self.rule.add(rank, report, self.now)
 
     def check(self, step, values, key="w"):
         for rank, value in enumerate(values):
@@ -44,7 +45,9 @@ class Job:
 
     def take(self, after=1, final=False):
         self.now += after
-        job = JobState(world_size=self.size, hosts=self.hosts, now=self.now, wall_time=self.now, is_final=final)
+        job = JobState(
+            world_size=self.size, hosts=self.hosts, now=self.now, wall_time=self.now, is_final=final
+        )
         found = self.rule.check(job)
         assert all(each.kind == "mismatch" and each.text.count("\n") <= 3 for each in found)
         assert all(len(each.text) < 600 for each in found)
@@ -120,8 +123,8 @@ def test_a_rank_that_never_calls_costs_bounded_memory_and_hides_nothing(monkeypa
     for step in range(500):
         for rank in range(4):
             rule.add(rank, Fingerprint("w", (0, step, 0), str(step >= 7 and rank == 2)), 0)
-    assert [(each.ranks, each.step) for each in rule.take(5, {}, 0, final=False)] == [((2,), 7)]
-    assert rule.size <= 20_000
+    assert [(each.ranks, each.step) for each in rule.check(JobState(world_size=5))] == [((2,), 7)]
+    assert rule.nbytes <= 20_000
 
 
 def test_a_module_names_its_first_parameter_that_differs_and_ignores_its_buffers():
@@ -221,6 +224,6 @@ def test_findings_stay_short_with_16384_ranks():
     job = Job(16_384)
     usual, odd = (ParamValues.of({("data", 0): value}) for value in "ab")
     for rank in range(job.size):
-        job.agreement.add(rank, odd if rank % 100 == 7 else usual, 0)
-        job.agreement.add(rank, Fingerprint("w", (0, 0, 0), str(rank)), 0)
+        job.rule.add(rank, odd if rank % 100 == 7 else usual, 0)
+        job.rule.add(rank, Fingerprint("w", (0, 0, 0), str(rank)), 0)
     assert [len(each.ranks) for each in job.take()] == [164, 0]

@@ -187,7 +187,7 @@ def test_a_flood_is_cut_and_led_by_its_earliest_key_and_a_later_key_still_counts
     assert said(world)[-1] == ("late", 90, (1,), False)
 
 
-def test_a_flood_that_counts_epochs_does_not_crowd_out_its_cause():
+def test_a_flood_that_counts_epochs_leaves_room_for_its_cause():
     world = World(4)
     train(world, range(1, 26), spreading, every=100)
     train(world, [0], lambda step, rank: {f"val/loss{index}": NAN for index in range(100)}, heard=[])

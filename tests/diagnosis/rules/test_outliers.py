@@ -11,7 +11,7 @@ from tests.support.world import World
 
 
 def run(size, values, steps=200, every=10, weight=lambda rank: 1, reduce="mean"):
-    """`values(step, rank, noise)` gives the metrics. One rank's batches are always a turn late."""
+    """`values(step, rank, noise)` gives the metrics. One rank's batches are always a tick late."""
     world, draw = World(size), random.Random(size)
     for step in range(steps):
         for rank in range(size):
@@ -69,8 +69,8 @@ def test_scattered_values_of_a_few_ranks_and_their_return(monkeypatch):
     assert said(run(8, values)) == [("outlier", "score", (2, 5), resolved) for resolved in (False, True)]
 
 
-def test_a_large_world_that_is_thinned_and_rests_still_finds_it(monkeypatch):
-    monkeypatch.setattr(outliers, "_LARGE", 2)
+def test_a_large_world_that_is_thinned_and_skips_periods_still_finds_it(monkeypatch):
+    monkeypatch.setattr(outliers, "_LARGE_JOB", 2)
     monkeypatch.setattr(outliers, "_ROWS_AT_ONCE", 20)
 
     def values(step, rank, noise):

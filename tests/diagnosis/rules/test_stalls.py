@@ -3,6 +3,7 @@
 import pytest
 
 from ranktrack._diagnosis.findings import FindingRegistry
+from ranktrack._diagnosis.rules.base import JobState
 from ranktrack._diagnosis.rules.stalls import StallRule
 from ranktrack._model.evidence import CollectiveCall, Heartbeat, Inspection, Location, RankState
 
@@ -14,10 +15,10 @@ LOADER, BACKWARD = "data.py:41 in read_shard", "train.py:88 in main"
 
 
 def state(
-    rank, place=LOADER, *, idle=12, collective=None, waits=False, gap=0.4, step=4812, pipe=False, **rest
+    rank, where=LOADER, *, idle=12, collective=None, waits=False, gap=0.4, step=4812, pipe=False, **rest
 ):
-    pulse = Heartbeat(
-        location=Location(place, place, "working"),
+    heartbeat = Heartbeat(
+        location=Location(where, where, "working"),
         idle=idle,
         usual_gap=gap,
         step=step,
@@ -26,23 +27,27 @@ def state(
         collective=collective,
         is_pipelined=pipe,
     )
-    return RankState(rank, f"node{rank // 8 + 1}", pulse, **rest)
+    return RankState(rank, f"node{rank // 8 + 1}", heartbeat, **rest)
 
 
 def job(size, *odd, **waiting):
     given = {some.rank: some for some in odd}
-    waiting = {"place": BACKWARD, "collective": ALL_REDUCE} | waiting
+    waiting = {"where": BACKWARD, "collective": ALL_REDUCE} | waiting
     return [given.get(rank) or state(rank, **waiting) for rank in range(size)]
 
 
-def silent(rank, seen=None, place=None):
-    inspection = seen and Inspection(rank, seen, place and Location(place, place, "working"))
+def silent(rank, seen=None, where=None):
+    inspection = seen and Inspection(rank, seen, where and Location(where, where, "working"))
     return state(rank, BACKWARD, idle=0, waits=True, silence=12, is_silent=True, inspection=inspection)
 
 
+def check(rule, states, world_size, now):
+    return rule.check(JobState(world_size=world_size, states=states, wall_time=now))
+
+
 def found(states, size=None):
-    reports = StallRule().update(states, size or len(states), 1000)
-    return reports[0].finding if reports else None
+    updates = check(StallRule(), states, size or len(states), 1000)
+    return updates[0].finding if updates else None
 
 
 def test_the_rank_that_does_not_wait_is_named_with_its_line():
@@ -77,21 +82,21 @@ def test_a_lone_process_gets_time_for_the_ranks_that_it_starts(idle, is_found):
 
 def test_the_wait_for_ranks_that_have_just_joined_is_no_stall():
     stalls, waiting = StallRule(), [state(0, idle=30, waits=True, gap=None, step=None)]
-    assert stalls.update(waiting, 1, 1000) == stalls.update(waiting, 2, 1001) == []
-    assert stalls.update(waiting, 2, 1010)
+    assert check(stalls, waiting, 1, 1000) == check(stalls, waiting, 2, 1001) == []
+    assert check(stalls, waiting, 2, 1010)
 
 
 @pytest.mark.parametrize(
-    ("seen", "place", "words"),
+    ("seen", "where", "words"),
     [(None, None, "does not answer"), ("blocked", LOADER, "holds the GIL"), ("stopped", None, "is stopped")],
 )
-def test_a_silent_rank_is_named_but_its_last_known_place_is_not(seen, place, words):
-    finding = found(job(4, silent(3, seen, place)))
-    assert (finding.ranks, finding.where) == ((3,), place)
+def test_a_silent_rank_is_named_but_its_last_known_location_is_not(seen, where, words):
+    finding = found(job(4, silent(3, seen, where)))
+    assert (finding.ranks, finding.where) == ((3,), where)
     assert words in finding.text
 
 
-def test_a_rank_that_froze_before_its_first_pulse_is_named():
+def test_a_rank_that_froze_before_its_first_heartbeat_is_named():
     assert found(job(4, RankState(2, "node1", silence=12, is_silent=True))).ranks == (2,)
 
 
@@ -149,14 +154,14 @@ def test_a_report_on_a_huge_job_stays_short():
 
 def pauses(lengths, rank):
     """What is noted, printed and alerted, for each pause of one rank."""
-    stalls, book, now, seen = StallRule(), FindingRegistry(), 0, []
+    stalls, registry, now, seen = StallRule(), FindingRegistry(), 0, []
     for number, length in enumerate(lengths):
-        reports = []
+        updates = []
         for idle in [*range(length + 1), 0]:
             now += 1
             states = job(4, state(rank, f"model.py:{number} in forward", idle=idle), idle=idle)
-            reports += stalls.update(states, 4, now)
-        entered = [book.enter(report, now) for report in reports]
+            updates += check(stalls, states, 4, now)
+        entered = [registry.enter(update, now) for update in updates]
         assert not entered or entered[-1][0].resolved
         assert len({entry.id for entry, _ in entered}) <= 1
         seen.append((bool(entered), sum(p for _, p in entered), sum(entry.alerts for entry, _ in entered)))
@@ -168,12 +173,12 @@ def test_a_pause_on_rank_0_is_printed_once_and_alerts_only_when_far_longer_than_
     assert pauses([30, 30, 31, 30, 100], rank=0) == [(True, 1, 0), noted, noted, routine, (True, 1, 1)]
 
 
-def test_the_end_of_a_pause_of_all_blames_nobody_for_an_older_pulse():
+def test_the_end_of_a_pause_of_all_blames_nobody_for_an_older_heartbeat():
     stalls = StallRule()
-    reports = stalls.update([state(rank, idle=20) for rank in range(4)], 4, 100)
-    reports += stalls.update([state(rank, idle=21 * (rank > 1)) for rank in range(4)], 4, 101)
-    reports += stalls.update([state(rank, idle=0) for rank in range(4)], 4, 102)
-    assert [(r.finding.ranks, r.finding.resolved, r.alerts) for r in reports] == [
+    updates = check(stalls, [state(rank, idle=20) for rank in range(4)], 4, 100)
+    updates += check(stalls, [state(rank, idle=21 * (rank > 1)) for rank in range(4)], 4, 101)
+    updates += check(stalls, [state(rank, idle=0) for rank in range(4)], 4, 102)
+    assert [(r.finding.ranks, r.finding.resolved, r.alerts) for r in updates] == [
         ((), False, False),
         ((), True, False),
     ]
@@ -188,7 +193,7 @@ def test_the_end_of_a_pause_of_all_blames_nobody_for_an_older_pulse():
     ],
 )
 def test_a_rank_that_is_merely_last_does_not_alert_at_once(states, alerts):
-    assert [report.alerts for report in StallRule().update(states, 4, 1000)] == [alerts]
+    assert [update.alerts for update in check(StallRule(), states, 4, 1000)] == [alerts]
 
 
 def test_a_first_stall_of_another_rank_alerts_at_once():

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from ranktrack._diagnosis.evidence.sampling import ProgressHistory, StackSample, build_profile
-from ranktrack._diagnosis.rules.base import FindingUpdate
+from ranktrack._diagnosis.rules.base import FindingUpdate, JobState
 from ranktrack._diagnosis.rules.stragglers import StragglerRule
 from ranktrack._model.evidence import DetailedProfile, Heartbeat, Location, PhaseTotal, RankState
 
@@ -18,9 +18,9 @@ class Job:
 
     def __init__(self, size, work, *, groups=None, phases=lambda rank, now: {}, seed=0):
         self.size, self.work, self.groups, self.phases = size, work, groups, phases
-        self.random, self.rules = random.Random(seed), StragglerRule()
+        self.random, self.rule = random.Random(seed), StragglerRule()
         self.paces, self.samples = [ProgressHistory(0) for _ in range(size)], [[] for _ in range(size)]
-        self.now, self.step, self.look, self.looks, self.findings = 0.0, 0, None, 0, []
+        self.now, self.step, self.survey, self.surveys, self.findings = 0.0, 0, None, 0, []
 
     def run(self, seconds):
         end = self.now + seconds
@@ -42,7 +42,7 @@ class Job:
         for work, samples, pace in zip(works, self.samples, self.paces, strict=True):
             moment = samples[-1].time if samples else 0
             while moment < end:
-                gap = (0.02 if self.look else 0.2) * self.random.uniform(0.5, 1.5)
+                gap = (0.02 if self.survey else 0.2) * self.random.uniform(0.5, 1.5)
                 samples.append(StackSample(moment := moment + gap, gap, WAITING))
             for index in range(len(samples) - 1, -1, -1):
                 if (into := samples[index].time - self.now) < 0:
@@ -62,12 +62,14 @@ class Job:
         )
 
     def _judge(self):
-        if self.look and self.now >= self.look[1] + self.look[0].seconds:
-            (request, since), self.look = self.look, None
+        if self.survey and self.now >= self.survey[1] + self.survey[0].seconds:
+            (request, since), self.survey = self.survey, None
             for rank in range(self.size):
                 group = self.groups[rank] if self.groups else None
-                self.rules.add(rank, DetailedProfile(request.look, self._profile(rank, since), group, None))
-        pulses = (
+                self.rule.add(
+                    rank, DetailedProfile(request.number, self._profile(rank, since), group, None), 0
+                )
+        heartbeats = (
             Heartbeat(
                 location=WAITING,
                 idle=0,
@@ -79,11 +81,13 @@ class Job:
             )
             for rank, pace in enumerate(self.paces)
         )
-        for item in self.rules.update([RankState(r, "node", p) for r, p in enumerate(pulses)], self.now, 2):
+        states = [RankState(rank, "node", heartbeat) for rank, heartbeat in enumerate(heartbeats)]
+        job = JobState(world_size=self.size, states=states, wall_time=self.now, message_delay=2)
+        for item in self.rule.check(job):
             if isinstance(item, FindingUpdate):
                 self.findings.append(item.finding)
             else:
-                self.look, self.looks = (item, self.now), self.looks + 1
+                self.survey, self.surveys = (item, self.now), self.surveys + 1
 
 
 def slow(ranks, start=0, end=1e9, forward=lambda rank: 0.14):
@@ -99,7 +103,7 @@ def test_a_straggler_is_named_within_a_minute_with_its_line_and_cost(size, ranks
     job = Job(size, slow(ranks, start=30)).run(90)
     [finding] = job.open
     assert (finding.kind, finding.ranks, finding.where) == ("straggler", ranks, LOADER)
-    assert job.rules.share == pytest.approx(0.2, abs=0.08)
+    assert job.rule.share == pytest.approx(0.2, abs=0.08)
     assert "the others wait for it in train.py:88" in finding.text
 
 
@@ -138,10 +142,10 @@ def test_a_rank_that_hiccups_now_and_then_is_a_straggler():
         lambda rank, step, now: {FORWARD: 0.1, LOADER: 4 * (rank == 1 and step == 100)},
     ],
 )
-def test_a_healthy_job_has_no_straggler_and_few_close_looks(work):
+def test_a_healthy_job_has_no_straggler_and_few_surveys(work):
     job = Job(4, work).run(200)
     assert job.findings == []
-    assert job.looks <= 6
+    assert job.surveys <= 6
 
 
 def test_in_a_pipeline_a_rank_is_compared_with_its_own_stage_or_its_own_past():

@@ -105,7 +105,7 @@ def _sync(folder: Path, to: Sequence[str], patience: float, signals: list[int]) 
             except TrackerError as error:
                 say(f"{folder.name} to {backend}: {error}")
                 continue
-            uploads.append(_Upload(UploadTask(folder, backend, options={}, attempt=None, patience=patience)))
+            uploads.append(_Upload(UploadTask(folder, backend, {}, None, patience)))
             stack.callback(uploads[-1].delivery.close)
         _wait(uploads, (folder / JOURNAL).stat().st_size, signals)
     is_live = summary.writer_is_alive(summary.load(folder), folder)

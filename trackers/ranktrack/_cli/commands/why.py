@@ -14,6 +14,7 @@ from ranktrack._cli.commands import ranks as rank_table
 from ranktrack._cli.render import findings, terminal
 from ranktrack._cli.render.findings import absent, condition, last_location
 from ranktrack._cli.runs import RunDetails
+from ranktrack._diagnosis.findings import ERROR_AFTER_FINISH
 from ranktrack._diagnosis.rules.stalls import SHORTEST_STALL
 from ranktrack._diagnosis.rules.wording import ranks_on_hosts, some_ranks
 from ranktrack._journal.diagnosis_files import RankSnapshot
@@ -57,7 +58,12 @@ def _summary(report: RunDetails, width: int) -> list[Text]:
         if not run.ended and run.host != socket.gethostname() and report.suspect_ranks.get(0) == "stall":
             note = f"rank 0 may only be frozen: run this on {run.host} to tell"
             lines += terminal.wrapped(note, width, "yellow")
-    if not report.current:
+    error_after_finish = report.replay.contents.texts.get(ERROR_AFTER_FINISH)
+    if error_after_finish:
+        lines += terminal.wrapped("The process failed after the script had finished this run:", width, "red")
+        lines += terminal.wrapped(_error(error_after_finish), width, indent=2)[:_ERROR_LINES]
+        lines.append(Text("  --json has the whole text", "dim"))
+    elif not report.current:
         lines += terminal.wrapped(_nothing_found(report), width)
     return lines if len(lines) > 1 else []
 
@@ -84,7 +90,12 @@ def _nothing_found(report: RunDetails) -> str:
 
 
 def _as_json(report: RunDetails) -> dict[str, Any]:
-    return report.overview.as_json() | findings.findings_as_json(report) | rank_table.ranks_as_json(report)
+    return (
+        {"error_after_finish": report.replay.contents.texts.get(ERROR_AFTER_FINISH)}
+        | report.overview.as_json()
+        | findings.findings_as_json(report)
+        | rank_table.ranks_as_json(report)
+    )
 
 
 # MERGED from stacks: Where the ranks are, with equal stacks folded, in a given number of lines.

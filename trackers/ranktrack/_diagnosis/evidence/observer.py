@@ -12,7 +12,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-
 from typing import Any
 
 from typing_extensions import assert_never
@@ -77,7 +76,7 @@ class Observer:
             intake = last_logged
             last_logged = functools.partial(getattr, intake, "last_logged")
             phase_totals = phase_totals.totals  # type: ignore[union-attr]
-            placement = placement.__closure__[0].cell_contents  # type: ignore[index]
+            placement = placement.__closure__[0].cell_contents
         self._placement = placement
         self._phase_totals = phase_totals
         self._outbox = outbox
