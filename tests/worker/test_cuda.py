@@ -80,7 +80,7 @@ def survives_forked_workers(rank):
     assert the_run().metrics["a"] == [(step, step) for step in range(3)]
 
 
-def leaves_a_graph_capture_whole(rank):
+def leaves_a_graph_capture_intact(rank):
     value, graph = torch.zeros((), device="cuda"), torch.cuda.CUDAGraph()
     with make_tracker(rank=0) as tracker:
         value += 0  # loads the kernel before the capture
@@ -88,7 +88,7 @@ def leaves_a_graph_capture_whole(rank):
         with torch.cuda.graph(graph):
             value += 1
             tracker.log_metrics({"captured": value}, 0)
-            time.sleep(0.5)  # the worker takes turns meanwhile
+            time.sleep(0.5)  # The worker runs its ticks meanwhile.
         for step in (1, 2):
             graph.replay()
             tracker.log_metrics({"a": value}, step)
@@ -130,7 +130,7 @@ def run(work, folder, *arguments, size=1):
         pytest.param(neither_waits_nor_allocates_once_warm, marks=needs_gpus(1)),
         pytest.param(follows_each_stream, marks=needs_gpus(1)),
         pytest.param(survives_forked_workers, marks=needs_gpus(1)),
-        pytest.param(leaves_a_graph_capture_whole, marks=needs_gpus(1)),
+        pytest.param(leaves_a_graph_capture_intact, marks=needs_gpus(1)),
         pytest.param(takes_two_devices_in_one_call, marks=needs_gpus(2)),
     ],
 )

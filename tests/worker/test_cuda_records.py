@@ -82,7 +82,7 @@ def works_with_deterministic_algorithms_and_forked_workers(rank):
     assert [histogram.count for _, histogram in the_run().histograms["h"]] == [100_000] * 2
 
 
-def leaves_a_graph_capture_whole(rank):
+def leaves_a_graph_capture_intact(rank):
     values, graph = torch.ones(100_000, device="cuda"), torch.cuda.CUDAGraph()
     with make_tracker(rank=0) as tracker:
         log_all(tracker, values)
@@ -101,7 +101,7 @@ def leaves_a_graph_capture_whole(rank):
         histograms_equal_the_hosts_and_never_synchronise,
         nothing_waits_for_a_busy_gpu,
         works_with_deterministic_algorithms_and_forked_workers,
-        leaves_a_graph_capture_whole,
+        leaves_a_graph_capture_intact,
     ],
 )
 def test_logging(work, tmp_path):

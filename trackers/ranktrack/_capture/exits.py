@@ -37,6 +37,7 @@ from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import start_thread, wait_until
 
 _MAX_TRACEBACK = 200_000  # A longer traceback keeps its start and its end.
+_BEFORE_OTHER_FINALIZERS = 100  # A higher priority runs earlier, and those of `multiprocessing` are lower.
 _METH_VARARGS_AND_KEYWORDS = 3  # These are CPython's flags for a function that takes any arguments.
 # These attributes of an exception hold when it was first seen, and a text in place of its traceback.
 _SEEN = "_ranktrack_seen"
@@ -70,10 +71,11 @@ class ExitHook:
             return  # The finalizer of `run_hooks_last` runs this hook.
         atexit.register(self._run)
         if is_child():  # A child never runs `sys.excepthook`, and a forked one never runs `atexit`.
-            multiprocessing.util.Finalize(None, self._run, exitpriority=100)
+            multiprocessing.util.Finalize(None, self._run, exitpriority=_BEFORE_OTHER_FINALIZERS)
             _before_threads_are_joined(self._run)
 
     def call(self, error: BaseException | None, *, is_urgent: bool) -> None:
+        """Call the callback now, and note that the process is ending."""
         global _ending_process
         _ending_process = os.getpid()
         self._callback(error, is_urgent)
@@ -84,6 +86,7 @@ class ExitHook:
             _hooks.remove(self)
 
     def _run(self) -> None:
+        """Call the callback from one of Python's own hooks, unless it has been cancelled."""
         error = current_error()
         # Newer Pythons get here after a child's exception is gone, and only its exit code is left.
         code = caller_variable("multiprocessing.process", "_bootstrap", "exitcode") if error is None else None
@@ -132,9 +135,9 @@ def release_held_values() -> None:
 def intercept() -> None:
     """Make exit hooks see an uncaught `SystemExit`, and run before `os._exit` and `os.exec*`."""
     _watch_final_exit(_note_final_exit)
-    leave = os._exit
+    original_exit = os._exit
 
-    @functools.wraps(leave)
+    @functools.wraps(original_exit)
     def _exit(status: int) -> None:
         try:
             if isinstance(status, int):
@@ -143,7 +146,7 @@ def intercept() -> None:
                 vars(error)[_TEXT] = f"os._exit({status}) was called at:\n{stack}"
                 _run_hooks(error, is_urgent=status != 0)
         finally:
-            leave(status)
+            original_exit(status)
 
     _exit.__module__ = "os"  # Pickle looks for it there.
     vars(os).update(_exit=_exit, execv=_after_hooks(os.execv), execve=_after_hooks(os.execve))

@@ -127,7 +127,8 @@ def visible_gpus(variable: str | None, uuids: Sequence[str]) -> list[int]:
 def why_throttled() -> str | None:
     """Say what slows down the GPU on which this process has memory, if anything. It makes no CUDA call."""
     torch: Any = sys.modules.get("torch")
-    if not (torch and torch.cuda.is_initialized() and (nvml := _open_nvml())):
+    nvml = _open_nvml() if torch and torch.cuda.is_initialized() else None
+    if not nvml:
         return None
     used = [index for index in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(index)]
     with contextlib.suppress(nvml.NVMLError, IndexError):

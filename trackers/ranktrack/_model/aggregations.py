@@ -1,4 +1,8 @@
-"""How values are reduced, for points and for `all_reduce` alike."""
+"""The arithmetic of `mean`, `sum`, `min` and `max`, which points and `all_reduce` share.
+
+All of it is in float64, and works on many keys or points at once. A NaN makes its result NaN. NumPy's
+warnings are silenced, since an overflow or a NaN is the user's data and no fault of ours.
+"""
 
 from __future__ import annotations
 
@@ -14,13 +18,13 @@ Reduce = Literal["mean", "sum", "min", "max"]
 
 
 class Partials(NamedTuple):
-    """Partial results, one in each row."""
+    """Partial results, one in each row. Merging two gives the partial result of both their values."""
 
     total: Floats
-    """It has a column for each key if several keys share the row's weight and rank."""
+    """The combined values, weighted for a mean. Keys that share weight and rank have a column each."""
     weight: Floats
     rank: Floats
-    """The lowest rank that gave a value, by which a late one is named."""
+    """The lowest rank that gave a value, by which a warning names a late value."""
 
     def select(self, rows: Indexes | Mask) -> Partials:
         return Partials(self.total[rows], self.weight[rows], self.rank[rows])
@@ -28,17 +32,21 @@ class Partials(NamedTuple):
 
 @dataclass(frozen=True)
 class Aggregation:
-    """`start` turns values into partial results, `merge` combines those, and `finish` gives the numbers."""
+    """One kind of reduction.
+
+    `start` turns values into partial results, `merge` combines those, and `finish` gives the final numbers.
+    """
 
     combine: np.ufunc
     identity: float
     is_weighted: bool = False
 
     def empty(self, rows: int, *keys: int) -> Partials:
+        """Make partial results of no values. With a count of `keys`, each row has so many columns."""
         return Partials(np.full((rows, *keys), self.identity), np.zeros(rows), np.full(rows, np.inf))
 
     def start(self, values: Floats, weights: Floats, ranks: Floats) -> Partials:
-        """`weights` must be positive, and `ranks` says where each row of `values` came from."""
+        """Make a partial result of each row of `values`. It has a positive weight, and came from a rank."""
         if self.is_weighted and (weights != 1).any():
             with np.errstate(all="ignore"):
                 values = (values.T * weights).T
@@ -55,12 +63,16 @@ class Aggregation:
     def merge_spans(
         self, into: Partials, rows: Indexes, spans: Iterable[Floats], weights: Floats, ranks: Floats
     ) -> None:
-        """As `start` and `merge`, several times faster, for spans of values that each go to adjacent rows."""
+        """Do `start` and `merge` in one, several times faster, for values that go to adjacent rows.
+
+        Each of `spans` is a table of such values. The other arguments have an item for each of their rows.
+        """
         is_weighted = self.is_weighted and (weights != 1).any()
         start = 0
         with np.errstate(all="ignore"):
             for values in spans:
-                first, end = rows.item(start), start + len(values)
+                first = rows.item(start)
+                end = start + len(values)
                 total = into.total[first : first + len(values)]
                 self.combine(total, values * weights[start:end, None] if is_weighted else values, out=total)
                 start = end
@@ -81,9 +93,9 @@ AGGREGATIONS: dict[Reduce, Aggregation] = {
 
 
 class MetricNames:
-    """Holds each key to its first reduction: values with another one are named `key:reduction`.
+    """Holds each key to its first reduction. Values with another one are named `key:reduction`.
 
-    Rank 0's coordinator and its `all_reduce` share one, from their own threads, and so agree.
+    Rank 0's coordinator and its `all_reduce` share one, from their own threads, and so agree on the names.
     """
 
     def __init__(self, warn: Callable[[str], None]) -> None:
@@ -91,10 +103,13 @@ class MetricNames:
         self._warn = warn
 
     def name(self, key: str, reduce: Reduce) -> str:
-        while (first := self._first.setdefault(key, reduce)) != reduce:
+        """Return the name under which values of `key` with this reduction are kept."""
+        while True:
+            first = self._first.setdefault(key, reduce)  # This is atomic, so no lock is needed.
+            if first == reduce:
+                return key
             self._warn(
                 f"{key!r} is logged with both reduce={first!r} and reduce={reduce!r}; "
                 f"the latter is kept as '{key}:{reduce}'. Use one reduction per key"
             )
             key = f"{key}:{reduce}"
-        return key

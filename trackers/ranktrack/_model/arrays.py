@@ -1,4 +1,8 @@
-"""Sorting and grouping for tables that are kept as one NumPy array per column."""
+"""Sorts, groups and compares the rows of data that is kept as one NumPy array for each column.
+
+A `Columns` is a sequence of equally long arrays, or a two-dimensional array whose first axis is the column.
+"Row" always means the items at one index of all those arrays.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +17,11 @@ Indexes = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 Columns = Sequence[NDArray[Any]] | NDArray[Any]
 
-_MANY_ROWS = 5000
+_MANY_ROWS = 5000  # Above this many rows, it pays to try grouping without a sort.
 
 
 def changes(columns: Columns) -> Mask:
-    """True for the first row, and for each that differs from the row before it."""
+    """Mark the first row, and each row that differs from the one before it."""
     differs = np.ones(len(columns[0]), bool)
     if isinstance(columns, np.ndarray):
         differs[1:] = (columns[:, 1:] != columns[:, :-1]).any(0)
@@ -29,41 +33,48 @@ def changes(columns: Columns) -> Mask:
 
 
 def starts_of(*columns: NDArray[Any]) -> Indexes:
-    """Where each stretch of equal rows begins."""
+    """Return where each series of equal rows begins. For [7, 7, 3, 7] that is [0, 2, 3]."""
     return changes(columns).nonzero()[0]
 
 
 def lengths_of(starts: Indexes, end: int) -> Indexes:
-    """Of the stretches that begin at `starts`. The last one goes up to `end`."""
+    """Return the lengths of the series that begin at `starts`. The last one goes up to `end`."""
     ends: Indexes = np.append(starts[1:], end)
     return ends - starts
 
 
 def flat_indexes(rows: Indexes, width: int) -> Indexes:
-    """Where the cells of these rows are in the flattened table. `ufunc.at` is quick in one dimension only."""
+    """Return the indexes of these rows' cells in a flattened matrix. `ufunc.at` is quick only on those."""
     return (rows[:, None] * width + np.arange(width)).ravel()
 
 
 def is_last(*columns: NDArray[Any]) -> Mask:
-    """Whether each row is the last of a stretch of equal ones."""
+    """Mark the last row of each series of equal rows."""
     return np.roll(changes(columns), -1)
 
 
 def sort_order(columns: Columns) -> Indexes:
-    """A stable order of rows of whole numbers, by the first column and then by each next one."""
+    """Return the stable order of rows of whole numbers: by the first column, and then by each next one."""
+    if not len(columns[0]):
+        return np.arange(0)
     varying = []
-    for column in columns[::-1] if len(columns[0]) else ():
+    for column in columns[::-1]:  # `lexsort` takes the most significant column last.
         low = column.min()
         high = column.max()
-        if low != high:  # as 16 bits if they fit, which NumPy sorts in linear time
+        if low != high:  # NumPy sorts 16-bit numbers in linear time, so those are used if they fit.
             varying.append((column - low).astype(np.uint16) if high - low < 1 << 16 else column)
     return np.lexsort(varying) if varying else np.arange(len(columns[0]))
 
 
 def groups(columns: Columns) -> tuple[Indexes, Indexes]:
-    """Numbers the distinct rows in sorted order. Gives each one's first row, and each row's number."""
-    if len(columns[0]) > _MANY_ROWS and (found := _groups_without_sorting(columns)):
-        return found
+    """Number the distinct rows in sorted order. Returns each group's first row, and each row's group.
+
+    For the one column [7, 7, 3, 7] that is [2, 0] and [1, 1, 0, 1].
+    """
+    if len(columns[0]) > _MANY_ROWS:
+        found = _groups_without_sorting(columns)
+        if found:
+            return found
     order = sort_order(columns)
     is_first = changes([column[order] for column in columns])
     numbers = np.empty_like(order)
@@ -72,7 +83,7 @@ def groups(columns: Columns) -> tuple[Indexes, Indexes]:
 
 
 def precedes(left: Columns, right: Columns) -> Mask:
-    """Compares row with row, as Python compares tuples."""
+    """Mark the rows of `left` that come before the same row of `right`, as Python compares tuples."""
     result: Mask = left[-1] < right[-1]
     for ours, theirs in zip(left[-2::-1], right[-2::-1], strict=True):
         result = np.where(ours == theirs, result, ours < theirs)
@@ -80,7 +91,7 @@ def precedes(left: Columns, right: Columns) -> Mask:
 
 
 def lowest(columns: Floats) -> Floats:
-    """The row that precedes all others, as a table of one row."""
+    """Return the row that precedes all others, as columns of length 1."""
     if (columns == columns[:, :1]).all():
         return columns[:, :1]
     for index in range(len(columns)):
@@ -89,17 +100,21 @@ def lowest(columns: Floats) -> Floats:
 
 
 def highest(columns: Floats) -> Floats:
+    """Return the row that all others precede, as columns of length 1."""
     return -lowest(-columns)
 
 
 def is_among(values: Floats, ascending: Floats) -> Mask:
-    """As `np.isin`, which would first spend 0.1 s importing `numpy.ma`."""
+    """Do what `np.isin` does, which would first spend 0.1 s importing `numpy.ma`."""
     found: Mask = ascending.take(ascending.searchsorted(values), mode="clip") == values
     return found
 
 
 def widened(table: NDArray[Any], size: int, fill: Any) -> NDArray[Any]:
-    """`table` with at least `size` places along its last axis. New ones hold `fill`."""
+    """Return `table`, or a copy whose last axis has at least `size` items. The new ones hold `fill`.
+
+    The size at least doubles, so that repeated growth takes linear time.
+    """
     have = table.shape[-1]
     if have >= size:
         return table
@@ -109,7 +124,10 @@ def widened(table: NDArray[Any], size: int, fill: Any) -> NDArray[Any]:
 
 
 def _groups_without_sorting(columns: Columns) -> tuple[Indexes, Indexes] | None:
-    """If only the last column varies, and within a narrow range, as the steps of many ranks do."""
+    """Do what `groups` does in linear time, or return None.
+
+    It works if only the last column varies, and within a narrow range, as the steps of many ranks do.
+    """
     last = columns[-1]
     low = columns[-1].min()
     if last.max() - low > len(last) or any(column.min() != column.max() for column in columns[:-1]):

@@ -1,8 +1,13 @@
-"""The one scheme of buckets, which lets histograms from any ranks and devices merge exactly.
+"""The one scheme of histogram buckets, which lets histograms from any ranks and devices merge exactly.
 
-Each power of two is cut into 64 equal buckets, so a bucket's middle is within 0.8% of all that is in it. Its
-number is then simply the float64's exponent and first six bits, with the value's sign: no logarithm is taken,
-which two devices might round differently. Bucket 0 has the zeros, and what is below 2.3e-308.
+Each power of two is cut into 64 equal buckets, so a bucket's middle is within 0.8% of every value in it. No
+logarithm is taken, which two devices might round differently. Instead the bucket is read off the float64:
+
+    sign (1 bit)   exponent (11 bits)   first 6 bits of the fraction   the other 46 bits
+    |------------------------- the value's code -------------------|
+
+A bucket's *number* is the code without its sign bit, negated for negative values, so numbers ascend as the
+values do. Bucket 0 has the zeros, and the values below 2.3e-308 in size. Journals store these numbers.
 """
 
 from __future__ import annotations
@@ -22,16 +27,17 @@ from ranktrack._model.records import Histogram
 Ints = NDArray[np.int64]
 
 PER_OCTAVE = 64
+"""How many buckets each power of two has."""
 SHIFT = 46
-"""A float64's bits, shifted right by this many, are its code: the sign and the bucket."""
+"""A float64's bits, shifted right by this many, are its code."""
 SIGN = 1 << 17
-"""What the sign adds to a code."""
-_CHUNK = 1 << 16  # stays in the processor's cache
+"""A negative value's code is greater by this much."""
+_CHUNK = 1 << 16  # This many values stay in the processor's cache.
 _NONE: Ints = np.empty(0, np.int64)
 
 
 class Buckets(NamedTuple):
-    """The buckets that hold anything, ascending, and the exact figures of their values."""
+    """The buckets that hold any value, ascending, and the exact figures of those values."""
 
     numbers: Ints = _NONE
     counts: Ints = _NONE
@@ -46,19 +52,23 @@ class Buckets(NamedTuple):
         return not (len(self.numbers) or self.nans or self.infinities)
 
     def encoded(self) -> bytes:
+        """Compress the buckets for a message or the journal. `decoded` reverses this."""
         gaps = np.diff(self.numbers, prepend=0)
         return zlib.compress(msgspec.msgpack.encode([gaps.tolist(), self.counts.tolist(), *self[2:]]), 1)
 
     def histogram(self) -> Histogram:
+        """Convert to the `Histogram` that users and backends get, whose buckets leave no gaps."""
         edges = np.empty(0)
         counts = _NONE
         if len(self.numbers):
+            # A bucket's edge nearer to zero is its own number as a float, and the other is the next number.
             inner = np.abs(self.numbers)
             outer = inner + (inner > 0)
-            sides = np.copysign((np.array([inner, outer]) << SHIFT).view(np.float64), self.numbers) + 0.0
+            sides = np.copysign((np.array([inner, outer]) << SHIFT).view(np.float64), self.numbers)
+            sides += 0.0  # This turns -0.0 into 0.0.
             edges = np.sort(sides, axis=0).T.ravel()
-            counts = np.column_stack([self.counts, 0 * self.counts]).ravel()[:-1]
-            # What lies between two buckets is an empty one, unless they touch.
+            # An empty bucket is put between each two, and is then left out if those two touch.
+            counts = np.column_stack([self.counts, np.zeros_like(self.counts)]).ravel()[:-1]
             is_kept = (counts > 0) | (edges[1:] > edges[:-1])
             edges = edges[np.append(True, is_kept)].clip(self.min, self.max)
             counts = counts[is_kept]
@@ -81,6 +91,7 @@ def decoded(data: bytes) -> Buckets:
 
 
 def merged(parts: Sequence[Buckets]) -> Buckets:
+    """Add up the buckets of one or more parts."""
     if len(parts) == 1:
         return parts[0]
     return Buckets(
@@ -94,14 +105,15 @@ def merged(parts: Sequence[Buckets]) -> Buckets:
 
 
 def of_codes(codes: Ints, counts: Ints) -> tuple[Ints, Ints]:
-    """The `numbers` and `counts` of `Buckets`."""
+    """Turn counts by code into the `numbers` and `counts` of `Buckets`."""
     numbers = codes % SIGN
-    numbers[numbers < PER_OCTAVE] = 0
+    numbers[numbers < PER_OCTAVE] = 0  # The subnormal numbers count as zero.
     return _added(np.where(codes < SIGN, numbers, -numbers), counts)
 
 
 def of_values(values: NDArray[Any]) -> Buckets:
-    """For a flat array of real numbers of any type."""
+    """Count a flat array of real numbers of any type."""
+    # For one chunk a sort is quickest. More are counted into a table of all codes.
     table = np.zeros(2 * SIGN, np.int64) if len(values) > _CHUNK else None
     codes = counts = _NONE
     total = 0.0
@@ -112,13 +124,15 @@ def of_values(values: NDArray[Any]) -> Buckets:
     with np.errstate(all="ignore"):
         for start in range(0, len(values), _CHUNK):
             chunk: Floats = values[start : start + _CHUNK].astype(np.float64, copy=False)
-            if not math.isfinite(subtotal := chunk.sum()):
+            subtotal = chunk.sum()
+            if not math.isfinite(subtotal):  # The sum shows cheaply whether any value is not finite.
                 nans += int(np.isnan(chunk).sum())
                 infinities += int(np.isinf(chunk).sum())
                 chunk = chunk[np.isfinite(chunk)]
                 subtotal = chunk.sum()
             total += float(subtotal)
-            low, high = float(chunk.min(initial=low)), float(chunk.max(initial=high))
+            low = float(chunk.min(initial=low))
+            high = float(chunk.max(initial=high))
             codes = (chunk.view(np.uint64) >> np.uint64(SHIFT)).view(np.int64)
             if table is None:
                 codes, counts = np.unique(codes, return_counts=True)
@@ -131,7 +145,7 @@ def of_values(values: NDArray[Any]) -> Buckets:
 
 
 def of_histogram(histogram: Histogram) -> Buckets:
-    """For values that were counted elsewhere. Those of a bin go into the bucket of its middle."""
+    """Convert values that were counted elsewhere. Those of a bin go into the bucket of its middle."""
     edges = np.array(histogram.edges, np.float64)
     counts = np.array(histogram.counts, np.int64)
     middles = (edges[:-1] / 2 + edges[1:] / 2)[counts > 0].clip(histogram.min, histogram.max)
@@ -141,7 +155,8 @@ def of_histogram(histogram: Histogram) -> Buckets:
 
 
 def _added(numbers: Ints, counts: Ints) -> tuple[Ints, Ints]:
-    distinct, places = np.unique(numbers, return_inverse=True)
+    """Return the distinct numbers, ascending, and the sum of each one's counts."""
+    distinct, indexes = np.unique(numbers, return_inverse=True)
     totals = np.zeros(len(distinct), np.int64)
-    np.add.at(totals, places, counts)
+    np.add.at(totals, indexes, counts)
     return distinct, totals

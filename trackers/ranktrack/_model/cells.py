@@ -1,4 +1,15 @@
-"""The cells of tables and annotations as they are stored: masked, bounded, and fit for strict JSON."""
+"""Converts the cells of tables and summaries to the form that is stored: masked, bounded and strict JSON.
+
+| Cell                                            | Stored as                           |
+|-------------------------------------------------|-------------------------------------|
+| text, a number, a boolean, None, or their list  | itself                              |
+| NaN or an infinity, which JSON lacks            | {"float": "nan"}, and so on         |
+| an integer beyond 64 bits                       | text                                |
+| a mapping, or a list that has one               | JSON text, as for chat messages     |
+
+Secrets are judged as in params, with two differences. Tables often hold the tokens of a text under names such
+as "token", so there are exceptions for those. And a cell never teaches the masker a secret.
+"""
 
 from __future__ import annotations
 
@@ -10,19 +21,28 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ranktrack._model.secret_names import is_piece_of_text, is_secret, may_name_a_piece_of_text
-from ranktrack._model.secrets import LABELS, MASK, Masker, assignment, is_pair
+from ranktrack._model.secrets import (
+    LABEL_KEYS,
+    MASK,
+    MAX_NAME_LENGTH,
+    MIN_SECRET_LENGTH,
+    MIN_TOKEN_LENGTH,
+    VALUE_KEYS,
+    Masker,
+    assignment,
+    is_pair,
+)
 from ranktrack._model.text import cut, encodable
 
 MAX_CELL_LENGTH = 1_000_000
-"""Characters of a text, or items of a list."""
-_LONGEST_WORD = 20
-_MAX_DECIMAL_BITS = 100_000  # the time to find decimal digits grows with the square of their number
+"""The most characters of a text, beyond which it is cut, and the most items of a list."""
+_MAX_DECIMAL_BITS = 100_000  # Larger integers are written in hex, since decimal takes quadratic time.
 
 
 def stored(name: str, cell: Any, masker: Masker) -> Any:
-    """`cell` is made of built-in types. JSON has no NaN or infinity, so they become {"float": "nan"}."""
+    """Convert a cell of the column `name`. The cell must be made of built-in types."""
     if isinstance(cell, dict) or (isinstance(cell, list) and dict in map(type, cell)):
-        cell = json.dumps(_masked(name, cell, masker), ensure_ascii=False)
+        cell = json.dumps(_masked_within_mapping(name, cell, masker), ensure_ascii=False)
         return encodable(masker.text(cell, MAX_CELL_LENGTH) if len(cell) > MAX_CELL_LENGTH else cell)
     if _is_secret(name, cell):
         return MASK
@@ -30,18 +50,18 @@ def stored(name: str, cell: Any, masker: Masker) -> Any:
         return encodable(masker.text(cell, MAX_CELL_LENGTH))
     if isinstance(cell, list):
         if {int, float}.issuperset(map(type, cell)):
-            return list(map(_number, cell))
-        return _items(cell, lambda item: stored("", item, masker))
-    return _number(cell)
+            return list(map(_stored_number, cell))
+        return _converted_items(cell, lambda item: stored("", item, masker))
+    return _stored_number(cell)
 
 
 def restored(cells: Mapping[str, Any]) -> dict[str, Any]:
-    """The reverse of what `stored` does to numbers."""
+    """Turn the stored forms of NaN and the infinities back into floats."""
     return {name: _restored(cell) for name, cell in cells.items()}
 
 
 def size(cell: Any) -> int:
-    """Roughly the bytes that it takes on its way."""
+    """Estimate the bytes that a cell takes on its way, for the limits on what may wait."""
     if isinstance(cell, str):
         return 8 + len(cell) * (1 if cell.isascii() else 3)
     if isinstance(cell, dict):
@@ -55,57 +75,63 @@ def size(cell: Any) -> int:
 
 
 def integer_text(value: int) -> str:
-    """`str` refuses over 4,300 digits."""
+    """Write out an integer of any size, which `str` refuses to do beyond 4,300 digits."""
     is_huge = value.bit_length() > _MAX_DECIMAL_BITS
     return cut(hex(value), MAX_CELL_LENGTH) if is_huge else str(decimal.Decimal(value))
 
 
 def _is_secret(name: str, cell: Any) -> bool:
-    """In a table, unlike a config, "token" and "pred_token" hold the pieces of a text."""
+    """Judge a cell by its name. In a table, unlike a config, "token" and "pred_token" hold pieces of text."""
     if isinstance(cell, str) and may_name_a_piece_of_text(name):
-        longest = _LONGEST_WORD if name.lower() == "token" else 8
-        if len(cell) < longest or is_piece_of_text(cell):
+        shortest = MIN_TOKEN_LENGTH if name.lower() == "token" else MIN_SECRET_LENGTH
+        if len(cell) < shortest or is_piece_of_text(cell):
             return False
     return is_secret(name, cell)
 
 
-def _items(items: list[Any], convert: Callable[[Any], Any]) -> list[Any]:
-    """Masks pairs as params do, except in a tokenized text, where "password" is followed by "Ġis"."""
+def _converted_items(items: list[Any], convert: Callable[[Any], Any]) -> list[Any]:
+    """Apply `convert` to a list's items, and mask `name=value` and a value that follows a secret's name.
+
+    A tokenized text is left alone, in which "password" may be followed by "Ġis".
+    """
 
     def converted(text: str) -> Any:
         assigned = "=" in text and assignment(text)
         return convert(f"{assigned[0]}={MASK}" if assigned and _is_secret(*assigned) else text)
 
+    # Each distinct text is masked once, since a tokenized text repeats most of them.
     texts = {text: converted(text) for text in {item for item in items if isinstance(item, str)}}
     found = [texts[item] if isinstance(item, str) else convert(item) for item in items]
-    for place, (name, value) in enumerate(itertools.pairwise(items), 1):
+    for index, (name, value) in enumerate(itertools.pairwise(items), 1):
         if is_pair("", name, value) and (name.startswith("--") or not is_piece_of_text(value)):
-            found[place] = MASK
+            found[index] = MASK
     return found
 
 
-def _masked(name: str, value: Any, masker: Masker) -> Any:
-    """Within a mapping, such as a chat message."""
+def _masked_within_mapping(name: str, value: Any, masker: Masker) -> Any:
+    """Mask a value within a mapping, such as a chat message. `name` is its dotted path."""
     if isinstance(value, dict):
         return {
-            masker.text(key): _masked(f"{name}.{_meaning(key, value)}", item, masker)
+            masker.text(key): _masked_within_mapping(f"{name}.{_judged_name(key, value)}", item, masker)
             for key, item in value.items()
         }
     if _is_secret(name, value):
         return MASK
     if isinstance(value, list):
-        return _items(value, lambda item: _masked(name, item, masker))
+        return _converted_items(value, lambda item: _masked_within_mapping(name, item, masker))
     if isinstance(value, int):
-        return _number(value)
+        return _stored_number(value)
     return masker.text(value, MAX_CELL_LENGTH) if isinstance(value, str) else value
 
 
-def _meaning(key: str, mapping: Mapping[str, Any]) -> str:
-    labels = map(mapping.get, LABELS) if key in ("value", "Value") else ()
-    return next((label[-200:] for label in labels if isinstance(label, str)), key)
+def _judged_name(key: str, mapping: Mapping[str, Any]) -> str:
+    """Return the name to judge a value by. In {"name": "HF_TOKEN", "value": ...} a neighbour has it."""
+    labels = map(mapping.get, LABEL_KEYS) if key in VALUE_KEYS else ()
+    return next((label[-MAX_NAME_LENGTH:] for label in labels if isinstance(label, str)), key)
 
 
-def _number(value: Any) -> Any:
+def _stored_number(value: Any) -> Any:
+    """Return the stored form of a number, a boolean or None."""
     if isinstance(value, float):
         return value if math.isfinite(value) else {"float": str(value)}
     return integer_text(value) if isinstance(value, int) and not -(2**63) <= value < 2**63 else value

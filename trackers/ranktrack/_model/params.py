@@ -1,4 +1,12 @@
-"""Flattens any configuration object to dotted names and JSON values that read alike on every launch."""
+"""Flattens any configuration object to dotted names and JSON values, with its secrets masked.
+
+`flatten` works in three passes. `_Converter` turns the object into a tree of built-in values, for which
+`fields` finds the named values of each kind of object. `_leaves` lists the tree's values with their paths.
+Then each value is masked under its dotted name.
+
+A value that JSON cannot hold becomes a text that is the same on every launch and every rank, so that params
+can be compared. A value that cannot be resolved does not affect the others.
+"""
 
 from __future__ import annotations
 
@@ -17,20 +25,34 @@ from typing import Any
 
 from ranktrack._model.cells import integer_text
 from ranktrack._model.records import TrackerError
-from ranktrack._model.secrets import LABELS, MAX_VALUE_LENGTH, Masker
+from ranktrack._model.secrets import LABEL_KEYS, MAX_NAME_LENGTH, MAX_VALUE_LENGTH, VALUE_KEYS, Masker
 from ranktrack._model.text import MAX_KEY_LENGTH, cut, encodable
 
+# What lies beyond these three limits is cut, so that no object can stall the training or fill the journal.
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 MAX_LIST_LENGTH = 10_000
+
 BACKEND_VALUE_LENGTH = 1000
+"""Backends get this many characters of a value, since no vendor takes much more."""
 LONG_PARAMS_ARTIFACT = "long-params.json"
-_NAME_LENGTH = MAX_KEY_LENGTH - 8  # room for the number that tells equal names apart
+"""This artifact gives backends the longer values in full."""
+
+_NAME_LENGTH = MAX_KEY_LENGTH - 8  # This leaves room for the number that tells equal names apart.
+_MAX_INDEX_DIGITS = 8  # A name with more digits is no index into a list.
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_CONFIG_CLASS = re.compile(
+    r"(?i:config|configuration|cfg|conf|args|arguments|options|opts|settings|params|parameters)\d*$"
+)
+
 _Leaf = tuple[tuple[str, ...], Any]
+"""The path to a single value, and that value."""
+Fields = tuple[Sequence[Any], Callable[[Any], Any]]
+"""An object's names, and a function that gets each one's value. That may fail, as an interpolation can."""
 
 
 def flatten(params: object, masker: Masker) -> dict[str, Any]:
+    """Return `params` as in {"optimizer.lr": 0.1}. The masker learns the secrets among them."""
     if fields(params, is_root=True) is None:
         raise TrackerError(
             f"params must be a mapping or an object with attributes, such as a dataclass or a Namespace, "
@@ -38,42 +60,47 @@ def flatten(params: object, masker: Masker) -> dict[str, Any]:
         )
     tree = _Converter().convert(params, ())
     leaves = list(_leaves((), tree)) if tree else []
-    meanings = _meanings(leaves)
+    judged_names = _judged_names(leaves)
     # Secrets are learnt first, since one may stand in another value before it stands under its own name.
-    for meaning, (_, value) in zip(meanings, leaves, strict=True):
-        masker.value(meaning, value)
+    for judged_name, (_, value) in zip(judged_names, leaves, strict=True):
+        masker.value(judged_name, value)
     masked_part = functools.cache(lambda part: masker.text(part, _NAME_LENGTH))
     flat: dict[str, Any] = {}
-    for meaning, (path, value) in zip(meanings, leaves, strict=True):
-        name = unique = cut(".".join(map(masked_part, path)) or "(empty)", _NAME_LENGTH)
+    for judged_name, (path, value) in zip(judged_names, leaves, strict=True):
+        name = cut(".".join(map(masked_part, path)) or "(empty)", _NAME_LENGTH)
+        unique = name
         count = 1
-        while unique in flat:  # {"a.b": 1, "a": {"b": 2}} has two values
+        while unique in flat:  # {"a.b": 1, "a": {"b": 2}} has two values of one name.
             count += 1
             unique = f"{name}#{count}"
-        flat[unique] = masker.value(meaning, value)
+        flat[unique] = masker.value(judged_name, value)
     return flat
 
 
 def is_long(value: object) -> bool:
+    """Return whether backends get only the start of `value`."""
     return len(str(value)) > BACKEND_VALUE_LENGTH
 
 
 def shortened(params: Mapping[str, Any]) -> dict[str, Any]:
-    """The params as backends get them: no vendor takes much longer values."""
+    """Return the params as backends get them, with long values cut."""
     note = f", whole in {LONG_PARAMS_ARTIFACT}"
     return {k: cut(str(v), BACKEND_VALUE_LENGTH, note) if is_long(v) else v for k, v in params.items()}
 
 
 class _Fields(list[tuple[str, Any]]):
-    """A converted mapping. Not a dict, since the keys 1 and "1" both read "1"."""
+    """A converted mapping, as pairs. It is not a dict, since the keys 1 and "1" both read "1"."""
 
 
 class _Converter:
+    """Turns one object into a tree of `_Fields`, lists and JSON values, all within the limits."""
+
     def __init__(self) -> None:
-        self._room = MAX_VALUES
+        self._values_left = MAX_VALUES
         self._characters = 0
 
     def convert(self, value: Any, parents: tuple[int, ...]) -> Any:
+        """Convert `value`. `parents` has the ids of the objects that it lies in."""
         if id(value) in parents:
             return "<contains itself>"
         if len(parents) > MAX_DEPTH:
@@ -92,7 +119,8 @@ class _Converter:
                 return f"{type(value).__name__}(shape={tuple(value.shape)}, dtype={value.dtype})"
             return self.convert(value.tolist(), inside)
         scalar = _scalar(value)
-        self._characters += len(scalar) if isinstance(scalar, str) else 0
+        if isinstance(scalar, str):
+            self._characters += len(scalar)
         return scalar
 
     def _list(self, values: Sequence[Any], parents: tuple[int, ...]) -> list[Any]:
@@ -102,19 +130,22 @@ class _Converter:
             items.append(item)
             if self._characters - start > MAX_VALUE_LENGTH and not _has_fields(item):
                 break
-        return items + [f"<cut from {len(values)} items>"] * (len(items) < len(values))
+        if len(items) < len(values):
+            items.append(f"<cut from {len(values)} items>")
+        return items
 
     def _each(
         self, names: Sequence[Any], get: Callable[[Any], Any], parents: tuple[int, ...]
     ) -> Iterator[tuple[Any, Any]]:
+        """Yield each name with its converted value, until `MAX_VALUES` is reached."""
         for name in names:
-            if self._room <= 0:
+            if self._values_left <= 0:
                 yield "...", f"<cut: over {MAX_VALUES} values>"
                 return
-            self._room -= 1
+            self._values_left -= 1
             try:
                 item = self.convert(get(name), parents)
-            except Exception as error:  # an interpolation or property that fails costs only its own value
+            except Exception as error:  # An interpolation that fails costs only its own value.
                 item = f"<unresolved: {type(error).__name__}>"
             yield name, item
 
@@ -124,6 +155,7 @@ def _name(key: object) -> str:
 
 
 def _scalar(value: object) -> object:
+    """Convert a single value to one that strict JSON can hold."""
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"
     if value is None or isinstance(value, bool):
@@ -136,6 +168,7 @@ def _scalar(value: object) -> object:
 
 
 def _describe(value: Any) -> str:
+    """Describe any object without its address, so that the text is the same in every process."""
     if isinstance(value, str | os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, functools.partial):
@@ -158,45 +191,46 @@ def _has_fields(value: object) -> bool:
 
 
 def _leaves(path: tuple[str, ...], value: Any) -> Iterator[_Leaf]:
+    """Yield the single values under `path`. A list counts as one, unless there is a mapping in it."""
     if not _has_fields(value):
         yield path, value
     elif not value:
         yield path, "{}"
     else:
-        for name, item in value if isinstance(value, _Fields) else enumerate(value):
+        children = value if isinstance(value, _Fields) else enumerate(value)
+        for name, item in children:
             yield from _leaves((*path, str(name)), item)
 
 
-def _meanings(leaves: Sequence[_Leaf]) -> list[str]:
-    """The name by which each value is judged. In {"name": "HF_TOKEN", "value": ...} a neighbour has it."""
+def _judged_names(leaves: Sequence[_Leaf]) -> list[str]:
+    """Return, for each leaf, the dotted name by which it is judged to be a secret.
+
+    That is its own path, unless a neighbour names it, as in {"name": "HF_TOKEN", "value": ...} or in
+    ["--api-key", ...].
+    """
     texts = {path: value for path, value in leaves if isinstance(value, str)}
-    meanings = []
+    judged_names = []
     for path, _ in leaves:
         parent = path[:-1]
         last = path[-1]
-        if last in ("value", "Value"):
-            last = next(filter(None, (texts.get((*parent, key)) for key in LABELS)), last)
-        elif last.isdecimal() and len(last) < 9:  # in a list that also holds mappings
+        if last in VALUE_KEYS:
+            last = next(filter(None, (texts.get((*parent, key)) for key in LABEL_KEYS)), last)
+        elif last.isdecimal() and len(last) <= _MAX_INDEX_DIGITS:  # Its list also holds mappings.
             before = texts.get((*parent, str(int(last) - 1)), "")
             last = before if before.startswith("--") else last
-        meanings.append(".".join(part[-200:] for part in (*parent, last)))
-    return meanings
+        judged_names.append(".".join(part[-MAX_NAME_LENGTH:] for part in (*parent, last)))
+    return judged_names
 
 
-# MERGED from fields: Finds the named values in any kind of configuration object, without importing its
-# library.
-
-
-Fields = tuple[Sequence[Any], Callable[[Any], Any]]
-"""The names, and how to get each one's value. Getting one may fail, as an interpolation can."""
-
-_CONFIG_CLASS = re.compile(
-    r"(?i:config|configuration|cfg|conf|args|arguments|options|opts|settings|params|parameters)\d*$"
-)
+# Finding the named values of an object, without importing its library
 
 
 def is_mapping(value: Any) -> bool:
-    """ml_collections' and W&B's configs are no `Mapping`. Data frames and `ModuleDict` only look like one."""
+    """Return whether `value` is a mapping of settings.
+
+    The configs of ml_collections and W&B are, though they are no `Mapping`. Data frames and `ModuleDict` only
+    look like one.
+    """
     kind = type(value)
     if isinstance(value, Mapping):
         return True
@@ -206,10 +240,14 @@ def is_mapping(value: Any) -> bool:
 
 
 def fields(value: Any, *, is_root: bool = False) -> Fields | None:
-    """None for what is a single value.
+    """Return the named values of `value`, or None if it is a single value.
 
-    An ordinary object is opened only if it is the root or is named like a config: a model or a data
-    loader among the params would lead to all that the program holds.
+    - A mapping, an OmegaConf or ml_collections config, a Namespace or a named tuple gives every entry.
+    - A dataclass, or an attrs, msgspec or pydantic object, gives its fields and any extra attributes.
+    - Any other object gives its attributes and those of its class, but only if it is the root or is named
+      like a config. A model or a data loader among the params would lead to all that the program holds.
+
+    Properties are not read, nor are undeclared attributes that begin with an underscore.
     """
     kind = type(value)
     if is_mapping(value):
@@ -217,7 +255,7 @@ def fields(value: Any, *, is_root: bool = False) -> Fields | None:
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return fields(value._asdict())
     if any(base.__name__ == "BaseModel" and "pydantic" in base.__module__ for base in kind.__mro__):
-        stored = dict(iter(value))  # with the extra ones
+        stored = dict(iter(value))  # This includes the extra fields.
         names = [*stored, *getattr(kind, "model_computed_fields", ())]
         return names, lambda name: stored[name] if name in stored else getattr(value, name)
     if isinstance(value, type):
@@ -237,6 +275,7 @@ def fields(value: Any, *, is_root: bool = False) -> Fields | None:
 
 
 def _declared(value: Any) -> list[str] | None:
+    """Return the names of the fields that the object's class declares, or None if it is no such class."""
     kind = type(value)
     if dataclasses.is_dataclass(kind):
         return [field.name for field in dataclasses.fields(kind)]
@@ -248,7 +287,7 @@ def _declared(value: Any) -> list[str] | None:
 
 
 def _attributes(value: Any, declared: list[str]) -> Fields:
-    """What is declared, and the public attributes that were set beside it."""
+    """Return the declared fields, the public attributes beside them, and what the class adds."""
     kind = type(value)
     slots = [name for name, _ in inspect.getmembers(kind, inspect.ismemberdescriptor) if hasattr(value, name)]
     own = dict.fromkeys([*declared, *filter(_is_public, [*getattr(value, "__dict__", ()), *slots])])
@@ -256,7 +295,7 @@ def _attributes(value: Any, declared: list[str]) -> Fields:
         # A class with `to_dict`, as in Transformers, knows which of its other attributes are settings.
         exports = hasattr(kind, "to_dict") and not isinstance(value, Sized)
         rest = dict(value.to_dict()) if exports else _class_attributes(kind)
-    except Exception:  # its own attributes are still worth having
+    except Exception:  # The object's own attributes are still worth having.
         rest = _class_attributes(kind)
 
     def get(name: Any) -> Any:
@@ -267,13 +306,14 @@ def _attributes(value: Any, declared: list[str]) -> Fields:
 
 
 def _class_attributes(kind: type) -> dict[str, Any]:
-    """As in `class Config: lr = 0.1`, where an inner class is a section."""
+    """Return the settings of a class such as `class Config: lr = 0.1`. An inner class is a section."""
     found = {}
     for base in reversed(kind.__mro__):
         for name, value in vars(base).items():
-            if _is_public(name) and not hasattr(type(value), "__get__"):  # no method or property
+            if _is_public(name) and not hasattr(type(value), "__get__"):  # It is no method or property.
                 is_inner = isinstance(value, type) and value.__qualname__ == f"{base.__qualname__}.{name}"
-                found[name] = (is_inner and _class_attributes(value)) or value
+                section = _class_attributes(value) if is_inner else None
+                found[name] = section or value
     return found
 
 

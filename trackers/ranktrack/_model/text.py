@@ -1,4 +1,8 @@
-"""Keeps users' text from being anything but text."""
+"""Checks, escapes, shortens and matches text.
+
+Keys, paths and messages come from users, and end up in files, on servers and on terminals. The functions here
+keep such text from breaking an encoder, leaving its folder or commanding a terminal.
+"""
 
 from __future__ import annotations
 
@@ -11,23 +15,26 @@ from pathlib import PurePosixPath
 from ranktrack._model.records import TrackerError
 
 MAX_KEY_LENGTH = 1024
-_LONGEST_WORD = 4096
+"""A longer key, name or tag is an error, since it is repeated in many entries and messages."""
+_MAX_FILE_NAME_BYTES = 255  # Common file systems take no longer name.
+_LONGEST_WORD = 4096  # `head` gives up no more characters than this to keep a word in one piece.
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+# These are the control characters, and the marks that change the direction of writing.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def encodable(text: str) -> str:
-    """A plain `str`, with lone surrogates spelled out, since no file or server takes them."""
+    """Return a plain `str` with lone surrogates escaped, since no file or server takes them."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def printable(text: str) -> str:
-    """Spell out what a terminal would obey. Tabs and newlines stay."""
+    """Escape the characters that a terminal would obey. Tabs and newlines stay."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], encodable(text))
 
 
 def cut(text: str, limit: int, note: str = "") -> str:
-    """At most `limit` characters, ending in a notice if any were left out."""
+    """Shorten `text` to at most `limit` characters, which end in a notice if any were left out."""
     if len(text) <= limit:
         return text
     notice = f"... [cut from {len(text)} characters{note}]"
@@ -35,14 +42,17 @@ def cut(text: str, limit: int, note: str = "") -> str:
 
 
 def head(text: str, limit: int) -> str:
-    """The start of a text that is masked later. Half a secret would be missed, so words stay whole."""
+    """Return the start of a text that will be masked later.
+
+    It ends between two words where it can, since half a secret would not be recognised.
+    """
     kept = text[:limit]
     end = max(map(kept.rfind, " \t\n,'\"")) + 1
     return kept[:end] if len(text) > limit and end > limit - _LONGEST_WORD else kept
 
 
 def words_of(name: str) -> list[str]:
-    """`valGPU_loss2` has val, gpu and loss."""
+    """Split a name into lower-case words. `valGPU_loss2` gives val, gpu and loss."""
     return [word.lower() for word in _WORD.findall(name)]
 
 
@@ -52,6 +62,7 @@ def matches_pattern(key: str, pattern: str) -> bool:
 
 
 def checked_key(key: object, what: str) -> str:
+    """Return `key` fit for storing, or raise a `TrackerError` that calls it a `what`."""
     if not isinstance(key, str) or not key:
         raise TrackerError(f"a {what} must be a non-empty string, not {key!r}")
     if len(key) > MAX_KEY_LENGTH:
@@ -60,21 +71,26 @@ def checked_key(key: object, what: str) -> str:
 
 
 def checked_path(name: object, what: str) -> str:
-    """A relative POSIX path that cannot leave the folder it is joined to."""
+    """Return `name` as a relative POSIX path that cannot leave the folder it is joined to, or raise."""
     text = checked_key(name, what)
     path = PurePosixPath(text)
     if path.is_absolute() or not path.parts or ".." in text.replace("\\", "/").split("/"):
         raise TrackerError(f"the {what} {text!r} must be a relative path without '..', such as 'model.pt'")
-    if not text.isprintable() or any(len(part.encode()) > 255 for part in path.parts):
+    if not text.isprintable() or any(len(part.encode()) > _MAX_FILE_NAME_BYTES for part in path.parts):
         raise TrackerError(f"the {what} {text!r} must be printable, with at most 255 bytes between slashes")
     return str(path)
 
 
 def rank_ranges(ranks: Iterable[int]) -> str:
-    """As in "rank 3" or "ranks 1, 2, 5-9"."""
+    """Name ranks briefly, as in "rank 3" or "ranks 1, 2, 5-9"."""
     ordered = sorted(ranks)
     parts = list[str]()
+    # Consecutive ranks all differ from their index by the same amount.
     for _, pairs in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
-        run = [rank for _, rank in pairs]
-        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)
-    return f"rank{'s' * (len(ordered) > 1)} {', '.join(parts)}"
+        consecutive = [rank for _, rank in pairs]
+        if len(consecutive) > 2:
+            parts.append(f"{consecutive[0]}-{consecutive[-1]}")
+        else:
+            parts += map(str, consecutive)
+    noun = "ranks" if len(ordered) > 1 else "rank"
+    return f"{noun} {', '.join(parts)}"

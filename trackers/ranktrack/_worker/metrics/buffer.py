@@ -116,6 +116,7 @@ class Buffer:
         weight: Any = _DEFAULT_WEIGHT,
         reduce: Reduce = "mean",
     ) -> None:
+        """Append one call. `Tracker.log_metrics` says what the arguments mean."""
         try:
             if type(step) is int and _MIN_STEP < step < _MAX_STEP:
                 row_step: float = step

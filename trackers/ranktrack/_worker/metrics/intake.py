@@ -102,9 +102,8 @@ class Intake:
     def call(self, task: Callable[[], T]) -> T:
         """Run `task` as `post` does, wait for it, and return its result or raise its error."""
         self.buffer.check_device()
-        results: queue.SimpleQueue[Any] = (
-            queue.SimpleQueue()
-        )  # It is the one queue that is safe in a handler.
+        # Unlike other queues and events, a `SimpleQueue` is safe to use in a signal handler.
+        results: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
         def run() -> None:
             try:
@@ -137,9 +136,8 @@ class Intake:
     def detach(self, warning: str) -> None:
         """Leave the ticks to the callers again, and have the next `log_metrics` give `warning`."""
         self._warning_at_next_call = warning
-        self.buffer.set_limit(
-            0
-        )  # This reaches `_on_full` at once, so the hot path needs no check of its own.
+        # A limit of 0 leads the next call to `_on_full`, so the hot path needs no check of its own.
+        self.buffer.set_limit(0)
         self._loop = self._loop_without_thread()
 
     def clear(self) -> None:
@@ -223,9 +221,8 @@ class Totals:
         for reduction in np.bincount(calls.reduction).nonzero()[0].tolist():
             reduce = REDUCTIONS[reduction]
             chosen_calls = (calls.reduction == reduction) & is_counted
-            chosen = (
-                slice(None) if chosen_calls.all() else chosen_calls[calls.call]
-            )  # A slice copies nothing.
+            # Indexing by a slice copies nothing.
+            chosen = slice(None) if chosen_calls.all() else chosen_calls[calls.call]
             weights = calls.weight[calls.call[chosen]]
             parts = AGGREGATIONS[reduce].start(calls.value[chosen], weights, np.zeros(len(weights)))
             self._merge(reduce, calls.key[chosen], parts)
