@@ -104,7 +104,7 @@ class Rank:
             collective=CollectiveCall("all_reduce", 9120, "0", "[[6553600]]")
             if idle and is_waiting
             else None,
-            profile=Profile(30, busy, busy, 0, PLACES, BACKWARD.place, {}),
+            profile=Profile(30, busy, busy, 0, PLACES, BACKWARD.where, {}),
         )
 
     def finish(self) -> None:
@@ -195,7 +195,7 @@ def report_hang(load: Load, own: Rank, began: float) -> None:
         own.log_until(second)
     share = (time.process_time() - time.thread_time() - cpu) / (time.time() - hung_at)
     [finding] = read_run(str(load.ranks)).findings
-    assert (finding.ranks, finding.where) == ((load.faulty,), LOADER.place), finding
+    assert (finding.ranks, finding.where) == ((load.faulty,), LOADER.where), finding
     command = [sys.executable, "-m", "ranktrack", "why", str(Path(str(load.ranks)).absolute())]
     report = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     show(
