@@ -6,7 +6,7 @@ export TEST_DDPW6 := $(abspath $(VENV))/ddpw6
 OLD_SDKS := $(abspath $(VENV))/oldest-sdks
 OLD_TORCH := $(abspath $(VENV))/oldest-torch
 
-.PHONY: demo test quick oldest oldest-sdks oldest-torch install-oldest-sdks lint bench faults incidents gpu
+.PHONY: demo test quick oldest oldest-sdks oldest-torch install install-oldest-sdks lint bench faults incidents gpu
 
 demo: $(VENV)/.demo
 	RANKTRACK_BACKEND=mlflow $(BIN)/python -m ranktrack_integrations.mnist --nproc 2 --epochs 3
@@ -29,12 +29,13 @@ quick: $(VENV)/.dev
 # The oldest supported versions go into folders of their own, which come first on the path.
 oldest: oldest-sdks oldest-torch
 
-oldest-sdks: install-oldest-sdks
+oldest-sdks: install install-oldest-sdks
 	PYTHONPATH=$(OLD_SDKS) $(BIN)/pytest -n 2 tests/backends/test_contract.py -k "each_backend and not tensorboard"
 
 oldest-torch: $(VENV)/.oldest-torch
-	PYTHONPATH=$(OLD_TORCH) $(BIN)/pytest -n 2 --dist worksteal \
-		tests/api tests/coordinator tests/faults tests/transport tests/worker
+	PYTHONPATH=$(OLD_TORCH) $(PYTEST) tests/api tests/coordinator tests/faults tests/transport tests/worker
+
+install: $(VENV)/.dev
 
 install-oldest-sdks: $(VENV)/.oldest-sdks
 
@@ -73,7 +74,7 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --ignore-requires-python --target $(TEST_DDPW6) "ddpw==6.2.*"
 	touch $@
 
-$(VENV)/.oldest-sdks: Makefile $(VENV)/.dev
+$(VENV)/.oldest-sdks: Makefile | $(BIN)/python
 	@# They share the other dependencies with the newest SDKs, except for what mlflow 2 lacks or finds too new.
 	@# wandb 0.28.0 overwrites the console of a resumed run, which the contract would notice.
 	rm -rf $(OLD_SDKS)

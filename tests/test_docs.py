@@ -10,12 +10,13 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SAMPLES = [
     pytest.param(code, id=f"{page.stem}-{index}")
     for page in PAGES
-    if page.name != "metrics.md"  # its recipes run on two ranks, in test_recipes.py
     for index, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M), 1)
+    if not code.startswith("def ")  # These recipes run on two ranks, in api/test_recipes.py.
 ]
 
 
 @pytest.mark.slow
+@pytest.mark.preloaded("torch")
 @pytest.mark.parametrize("code", SAMPLES)
 def test_a_sample_runs(jobs, code):
     assert "Traceback" not in jobs.python(code).output

@@ -1,4 +1,4 @@
-"""The recipes of docs/metrics.md, as printed there, on two ranks."""
+"""The recipes of docs/logging.md, as printed there, on two ranks."""
 
 import re
 
@@ -13,11 +13,13 @@ from tests.support.runs import the_run
 @pytest.fixture
 def follow(ranks):
     """Runs `use(recipe, tracker, rank)` on two ranks, and gives the stored metrics."""
-    source = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/metrics.md").read_text(), re.S))
+    page = (ROOT / "docs/logging.md").read_text()
+    source = "\n".join(re.findall(r"```python\n(def .*?)```", page, re.S))
 
     def run(name, use):
         def work(rank):
-            exec(source, recipes := {})
+            recipes = {}
+            exec(source, recipes)
             with make_tracker() as tracker:
                 use(recipes[name], tracker, rank)
 
