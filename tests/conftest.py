@@ -1,4 +1,15 @@
-"""Keeps every test, and every process that it starts, on this machine and in its own folder."""
+"""Keeps every test, and every process that it starts, on this machine and in its own folder.
+
+A test has three ways to run code, from the cheapest to the most real:
+
+- `World` (support/world.py) simulates ranks in the test's own process, with no threads and no clock.
+- The `ranks` fixture runs a function in real processes that form a real process group.
+- The `jobs` fixture runs commands, such as a script under torchrun. In a test that is marked
+  `preloaded("torch")`, the programs are forked with torch already imported (support/forking).
+
+To shorten a wait, set it in `ranktrack._runtime.timeouts`: with `monkeypatch` in the test's own process, or
+by plain assignment in the function that a rank runs.
+"""
 
 import contextlib
 import gc
@@ -20,7 +31,8 @@ from tests.support.ranks import Ranks
 
 isolate(os.environ)
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-os.environ["RANKTRACK_SYSTEM_METRICS"] = "0"  # so that tests can compare `metrics` whole
+# Without hardware samples, a test can compare all of a run's metrics with what it has logged.
+os.environ["RANKTRACK_SYSTEM_METRICS"] = "0"
 # A shell starts background jobs with SIGINT ignored, and the processes under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -36,14 +48,15 @@ def pytest_configure(config):
         stack.enter_context(fork_servers())
 
 
-def pytest_collection(session):
-    """Spares the garbage collector the modules that collecting the tests imports, torch among them."""
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Hides from the garbage collector what collecting the tests imports, since torch makes it slow."""
     gc.disable()
-
-
-def pytest_collection_finish(session):
-    gc.freeze()
-    gc.enable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)
@@ -65,9 +78,15 @@ def _no_earlier_secrets():
     process_masker.forget()
 
 
+@pytest.fixture(autouse=True)
+def _broken_pipes_raise():
+    """A command that has run in this process leaves SIGPIPE fatal, and a closed socket would end pytest."""
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
+
+
 @pytest.fixture
 def jobs(tmp_path):
-    """Starts real processes in the test's folder, and ends whatever is left of them."""
+    """Starts commands in the test's folder, and ends whatever is left of them."""
     started = Jobs(tmp_path)
     yield started
     started.clean_up()
@@ -75,6 +94,7 @@ def jobs(tmp_path):
 
 @pytest.fixture
 def ranks(tmp_path):
+    """`ranks(work)` runs `work(rank)` on two ranks, and returns the results."""
     started = Ranks(tmp_path)
     yield started
     started.clean_up()
@@ -82,6 +102,7 @@ def ranks(tmp_path):
 
 @pytest.fixture
 def two_nodes(jobs):
+    """Gives two command prefixes, each of which runs its command on a node of its own."""
     with joined_nodes(jobs) as prefixes:
         yield prefixes
 
@@ -90,12 +111,13 @@ def two_nodes(jobs):
 def ledger(tmp_path, monkeypatch):
     """Installs the "ledger" backend for this test and the processes that it starts."""
     site = tmp_path / ".site"
-    (about := site / "ledger-1.dist-info").mkdir(parents=True)
-    (about / "METADATA").write_text("Metadata-Version: 2.1\nName: ledger\nVersion: 1\n")
-    (about / "entry_points.txt").write_text(
+    distribution = site / "ledger-1.dist-info"
+    distribution.mkdir(parents=True)
+    (distribution / "METADATA").write_text("Metadata-Version: 2.1\nName: ledger\nVersion: 1\n")
+    (distribution / "entry_points.txt").write_text(
         "[ranktrack.backends]\nledger = tests.support.ledger:LedgerBackend\n"
     )
     monkeypatch.syspath_prepend(site)
     monkeypatch.syspath_prepend(ROOT)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(site), str(ROOT)]))
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(site), str(ROOT)]), prepend=os.pathsep)
     return Ledger(tmp_path / "ledger")

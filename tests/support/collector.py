@@ -2,12 +2,16 @@
 
 
 class Collector:
+    """Pass an instance to `make_tracker`. It then runs in a thread of the same process."""
+
     url = "collector://run"
 
     def __init__(self):
-        self.info, self.records = None, []
+        self.info = None
+        self.records = []
 
     def of(self, kind):
+        """Returns the records of one class."""
         return [record for record in self.records if isinstance(record, kind)]
 
     def open(self, info):

@@ -12,11 +12,12 @@ from tests.support.jobs import until
 
 
 def reset_connections(port):
-    """Shut down this process's connections to `port`. Returns how many there were."""
+    """Shuts down this process's connections to `port`, and returns how many there were."""
     count = 0
     for connection in psutil.Process().net_connections("tcp"):
         with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as copy:
-            if copy.getpeername()[1] == port:  # asked of the copy, since the number may have been reused
+            # The copy is asked for its peer, since the descriptor's number may have been reused.
+            if copy.getpeername()[1] == port:
                 copy.shutdown(socket.SHUT_RDWR)
                 count += 1
     return count
@@ -33,7 +34,7 @@ class Proxy:
         threading.Thread(target=self._accept, daemon=True).start()
 
     def silence(self):
-        """The connections so far stay open and carry nothing more. New ones work."""
+        """Makes the present connections carry nothing more, though they stay open. New ones work."""
         self._silences += 1
 
     def _accept(self):
@@ -42,7 +43,7 @@ class Proxy:
             threading.Thread(target=self._forward, args=(client, self._silences), daemon=True).start()
 
     def _connect(self):
-        with contextlib.suppress(ConnectionRefusedError):  # rank 0 has yet to start the store
+        with contextlib.suppress(ConnectionRefusedError):  # Rank 0 has yet to start the store.
             return socket.create_connection(("127.0.0.1", self._target))
 
     def _forward(self, client, silences):
@@ -53,6 +54,8 @@ class Proxy:
                 source = select.select([client, server], [], [])[0][0]
                 if self._silences != silences:
                     threading.Event().wait()
-                if not (data := source.recv(1 << 16)):
+                data = source.recv(1 << 16)
+                if not data:
                     return
-                (server if source is client else client).sendall(data)
+                target = server if source is client else client
+                target.sendall(data)

@@ -3,6 +3,7 @@
 import os
 
 NOWHERE = "http://127.0.0.1:9"
+"""Nothing listens on this port, so an SDK that no test has given a server is refused at once."""
 SETTINGS = {
     "COMET_AUTO_LOG_ENV_DETAILS": "false",
     "COMET_CONFIG": os.devnull,
@@ -29,6 +30,7 @@ SETTINGS = {
 
 
 def isolate(environ):
+    """Removes the developer's own settings and proxies from `environ`, and adds ours."""
     for name in list(environ):
         ours = name.startswith(("RANKTRACK_", "COMET_", "WANDB_", "MLFLOW_", "SLURM_", "TRACKIO_"))
         if ours or name.lower() in ("http_proxy", "https_proxy", "all_proxy"):

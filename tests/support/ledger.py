@@ -1,4 +1,8 @@
-"""A small real plugin, "ledger": it appends what it gets to ./ledger/, and files there switch on faults."""
+"""A small real plugin, "ledger", which runs in an uploader process as any named backend does.
+
+It appends the records that it gets to ./ledger/records.jsonl. Files in that folder switch on faults: with
+`no-key` it cannot open, with `down` every later call raises, and with `hang` every later call blocks.
+"""
 
 import dataclasses
 import json
@@ -10,6 +14,8 @@ from ranktrack import Artifact, Point, TrackerError
 
 
 class LedgerBackend:
+    """Holds records until a flush, so that a killed uploader loses some, as it would with a real SDK."""
+
     def destination(self, info):
         self._folder = Path("ledger").absolute()
         return str(self._folder)
@@ -51,16 +57,20 @@ class LedgerBackend:
 
 
 class Ledger:
-    """The test's view of it."""
+    """The test's side of the ledger, which reads what has arrived and switches the faults."""
 
     def __init__(self, folder):
         self.folder = folder
         folder.mkdir(exist_ok=True)
 
     def switch(self, fault, on=True):
-        (self.folder / fault).touch() if on else (self.folder / fault).unlink()
+        if on:
+            (self.folder / fault).touch()
+        else:
+            (self.folder / fault).unlink()
 
     def records(self, kind):
+        """Returns as dicts the records of one class, such as "Point", or the calls "open" or "close"."""
         path = self.folder / "records.jsonl"
         lines = path.read_text().split("\n")[:-1] if path.exists() else []
         return [entry for entry in map(json.loads, lines) if entry["kind"] == kind]
@@ -78,5 +88,6 @@ class Ledger:
 
     @property
     def pid(self):
+        """The process id of the uploader that opened the ledger last, or 0 if none has."""
         path = self.folder / "pid"
         return int(path.read_text() or 0) if path.exists() else 0

@@ -8,7 +8,7 @@ from tests.support.jobs import require_namespaces
 
 @contextlib.contextmanager
 def joined_nodes(jobs):
-    """Two network namespaces, 10.77.0.1 and 10.77.0.2 on `eth0`, as the command prefix of each."""
+    """Makes two network namespaces, at 10.77.0.1 and 10.77.0.2, and yields a command prefix for each."""
     require_namespaces()
     names = [f"rt{uuid.uuid4().hex[:8]}" for _ in range(2)]
     try:

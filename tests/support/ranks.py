@@ -1,4 +1,8 @@
-"""Runs a function on several ranks: real processes in a real group, forked from one that has torch loaded."""
+"""Runs a function on several ranks, which are real processes in a real process group.
+
+They are forked from `multiprocessing`'s fork server, which has torch and ranktrack loaded, so that a rank
+starts in milliseconds. The function travels by cloudpickle, so it may be a closure.
+"""
 
 import gc
 import multiprocessing
@@ -11,11 +15,15 @@ import cloudpickle
 
 from tests.support.jobs import free_port, until
 
+TIMEOUT = 150
+"""A test fails if its ranks still run after this many seconds."""
+
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "ranktrack._api.factory", "pytest", "cloudpickle"])
 
 
 def _main(work, rank, size, port, backend, folder, environ, path):
+    """Runs in a rank's process, which first takes over the folder and the settings of its test."""
     import torch.distributed as dist
 
     gc.freeze()  # Collecting the preloaded modules would be slow, and would copy their pages.
@@ -34,7 +42,7 @@ def _main(work, rank, size, port, backend, folder, environ, path):
 
 
 class Ranks:
-    """Call it to get what `work(rank)` returns on each rank."""
+    """The ranks of one test. `processes` holds those of the latest start, in the order of their ranks."""
 
     def __init__(self, folder):
         self._folder = folder
@@ -42,10 +50,12 @@ class Ranks:
         self.processes = []
 
     def __call__(self, work, size=2, backend="gloo"):
+        """Returns what `work(rank)` returns on each rank. Every rank must exit with 0."""
         assert self.start(work, size, backend).exit_codes() == [0] * size, self.output()
         return [pickle.loads((self._folder / f".rank-{rank}.result").read_bytes()) for rank in range(size)]
 
     def start(self, work, size=2, backend="gloo"):
+        """Starts `work(rank)` on each rank. With None as the backend, the ranks form no process group."""
         shared = size, free_port(), backend, self._folder, dict(os.environ), sys.path
         work = cloudpickle.dumps(work)
         self.processes = [_context.Process(target=_main, args=(work, rank, *shared)) for rank in range(size)]
@@ -55,10 +65,12 @@ class Ranks:
         return self
 
     def exit_codes(self):
-        until(lambda: not any(process.is_alive() for process in self.processes), timeout=150)
+        """Waits for the ranks to end, and returns their exit codes."""
+        until(lambda: not any(process.is_alive() for process in self.processes), timeout=TIMEOUT)
         return [process.exitcode for process in self.processes]
 
     def output(self, rank="*"):
+        """Returns what one rank, or else every rank, has printed in this test."""
         return "".join(log.read_text() for log in sorted(self._folder.glob(f".rank-{rank}.log")))
 
     def clean_up(self):

@@ -7,23 +7,24 @@ import numpy as np
 
 K = "q7Zr2Lm9Xw4Tb8Nc5Vd1Hs6Jf"
 HIDDEN = "*" * len(K)
-"""In console text that was stored before the secret became known."""
+"""This replaces `K` in console text that was stored before it became known, so that no offset moves."""
 
 
 def holding(secret, folder="runs"):
-    """The names of the files that hold it, in their name or their contents."""
+    """Returns the names of the files that hold the secret, in their path or their contents."""
     found = []
     for root, _, names in os.walk(folder):
         for path in (Path(root, name) for name in names):
             try:
                 if secret in str(path.relative_to(folder)) or secret.encode() in path.read_bytes():
                     found.append(path.name)
-            except FileNotFoundError:  # the run is live
+            except FileNotFoundError:  # A live run replaces its files.
                 pass
     return sorted(found)
 
 
 def set_briefly(secret):
+    """Makes the secret known to ranktrack, by a variable that exists only for an instant."""
     os.environ["BRIEF_API_KEY"] = secret
     del os.environ["BRIEF_API_KEY"]
 

@@ -11,12 +11,15 @@ from pathlib import Path
 
 import psutil
 
+from tests.support import forking
 from tests.support.jobs import free_port, require, until
 
-LEAN = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}  # several more processes, which tracking does not need
+LEAN = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+"""This keeps MLflow's server from starting several more processes, which tracking does not need."""
 
 
 def answers(url):
+    """Returns whether an MLflow server is up at `url`."""
     with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}/health", timeout=5):
         return True
     return False
@@ -45,10 +48,11 @@ def postgresql():
 
 
 class MlflowServer:
-    """Use it in a `with` block. `stop` and `start` keep its port and its data."""
+    """An MLflow server for a `with` block. `stop` and `start` keep its port and its data."""
 
     def __init__(self, folder):
-        self.folder, self.port = folder, free_port()
+        self.folder = folder
+        self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._process = None
 
@@ -66,7 +70,8 @@ class MlflowServer:
         self.folder.mkdir(parents=True, exist_ok=True)
         command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(self.port)]
         command += ["--workers", "1", "--backend-store-uri", f"sqlite:///{self.folder}/server.db"]
-        env = {**os.environ, **LEAN, "PYTHONPATH": ""}  # today's server, also for the oldest client
+        # PYTHONPATH may name the oldest SDKs, but they too are tested against the newest server.
+        env = {**os.environ, **LEAN, "PYTHONPATH": str(forking.FOLDER)}
         with (self.folder / "server.log").open("ab") as log:
             self._process = subprocess.Popen(
                 command, cwd=self.folder, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
@@ -75,7 +80,7 @@ class MlflowServer:
         return self
 
     def stop(self):
-        """Kill it without notice, as an outage would."""
+        """Kills the server without notice, as an outage would."""
         if self._process and self._process.poll() is None:
             workers = psutil.Process(self._process.pid).children(recursive=True)
             self._process.kill()

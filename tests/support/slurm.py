@@ -30,7 +30,7 @@ PartitionName=test Nodes={host} Default=YES MaxTime=INFINITE State=UP
 _SESSION = """\
 set -eu
 ip link set lo up
-ip addr add 127.0.0.2/8 dev lo  # with 127.0.0.1 alone, the daemons' getaddrinfo fails
+ip addr add 127.0.0.2/8 dev lo  # With 127.0.0.1 alone, the daemons' getaddrinfo fails.
 mkdir "$1/saved" "$1/spool"
 mungekey -c -k "$1/key"
 munged -F --force --key-file="$1/key" --socket="$1/munge.sock" --pid-file="$1/munge.pid" \
@@ -45,12 +45,12 @@ bash -ec "$3"
 
 
 def in_slurm(jobs, script, **run):
-    """Run the bash `script`, in which srun and sbatch work. Arguments are those of `Jobs.run`."""
+    """Runs the bash `script`, in which srun and sbatch work. The other arguments are those of `Jobs.run`."""
     require_program("slurmctld", "slurm-wlm")
     require_program("munged", "munge")
     require_namespaces()
     host = socket.gethostname().split(".")[0]
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as state:  # short, for a socket's name
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as state:  # A socket's path must be short.
         Path(state).chmod(0o755)
         Path(state, "slurm.conf").write_text(_CONFIG.format(host=host, state=state))
         env = {**run.pop("env", {}), "SLURM_CONF": f"{state}/slurm.conf"}

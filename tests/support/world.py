@@ -9,13 +9,21 @@ from ranktrack._worker.metrics.buffer import Buffer
 
 
 class World:
-    """The test decides what arrives when."""
+    """A job in which the test decides what arrives when.
+
+    The ranks log into their buffers, and nothing reaches the reducer until the test calls `tick`.
+    """
 
     def __init__(self, size, diagnose=True):
-        self.warnings, self.delivered, self.points = [], [], {}
-        self.blocks, self.reports, self.texts = [], [], {}
+        self.warnings = []
+        self.blocks = []
+        self.points = {}  # It maps (key, round, lap, visit, step) to the latest value.
+        self.delivered = []  # It lists the complete points, as (key, step, value).
+        self.reports = []  # It lists every version of every finding.
+        self.texts = {}
         self.reducer = Reducer(MetricNames(self._warn), self._warn, diagnose=diagnose)
-        self._now, self._round = 0.0, 0
+        self._now = 0.0
+        self._round = 0
         self._buffers = [Buffer(self._warn, lambda: None) for _ in range(size)]
         self._channels = [Channel(buffer.keys, self._warn) for buffer in self._buffers]
         for channel in self._channels:
@@ -24,7 +32,7 @@ class World:
 
     @property
     def findings(self):
-        """The latest version of each."""
+        """The latest version of each finding."""
         return list({(finding.kind, finding.key): finding for finding in self.reports}.values())
 
     def log(self, rank, *args, **kwargs):
@@ -43,6 +51,7 @@ class World:
             channel.start_round(self._round)
 
     def tick(self, ranks=None, seconds=0.0, limit=1 << 30, final=False):
+        """Lets `seconds` pass, gives the reducer up to `limit` bytes from each of `ranks`, and reduces."""
         self._now += seconds
         for rank in range(len(self._channels)) if ranks is None else ranks:
             batch = self._channel(rank).outbox.take(limit)
@@ -66,10 +75,11 @@ class World:
                 self.reports.append(item)
 
     def drain(self):
+        """Takes all that is left, as at the end of a run."""
         self.tick(final=True)
 
     def _channel(self, rank):
-        """With all that the rank has logged."""
+        """Returns the rank's channel, after moving into it all that the rank has logged."""
         while calls := self._buffers[rank].take():
             self._channels[rank].add_calls(calls, self._round)
         return self._channels[rank]
