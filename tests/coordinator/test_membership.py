@@ -2,8 +2,9 @@
 
 import pytest
 
-from ranktrack._coordinator.membership import QUIET, Membership
+from ranktrack._coordinator.membership import Membership
 from ranktrack._model.messages import Join, PollAnswer
+from ranktrack._runtime.timeouts import COORDINATOR_QUIET as QUIET
 
 SIZE, LIMIT, POLL = 500, 60, 3
 
@@ -18,7 +19,7 @@ class Ending:
         )
         for rank in range(joined):
             self.membership.join(rank, Join(f"host{rank // 8}", f"node{rank // 8}", ("space", rank)), 0)
-            self.membership.hear(rank, 99, has_values=rank in logging)
+            self.membership.note_batch(rank, 99, has_values=rank in logging)
         self.membership.finish(0)
         self.membership.begin_waiting(self.now)
         self._joined = joined
@@ -30,8 +31,8 @@ class Ending:
             self.now += 0.5
             for rank in set(range(self._joined)) - self.membership.finished - self.dead:
                 if doing := does(rank, self.now - began):
-                    self.membership.hear(rank, self.now, has_values=False)
-                    self.membership.answer(rank, PollAnswer(POLL, doing == "wait", ""), self.now)
+                    self.membership.note_batch(rank, self.now, has_values=False)
+                    self.membership.note_answer(rank, PollAnswer(POLL, doing == "wait", ""), self.now)
                 if doing == "finish":
                     self.membership.finish(rank)
         return self.now - began

@@ -17,7 +17,7 @@ from ranktrack._coordinator.writer.run_writer import RunWriter
 from ranktrack._journal import files
 from ranktrack._model.earlier import EarlierRun
 from ranktrack._model.entries import ArtifactEntry, ConsoleEntry, FileChunk, Logged, NewMedia, SentFile
-from ranktrack._model.messages import LookUp, Message, NewRun, Request, encode
+from ranktrack._model.messages import LookUp, Message, NewRun, encode
 from ranktrack._model.records import Status, TrackerError
 from ranktrack._model.run_config import RunConfig
 from ranktrack._model.text import cut, encodable
@@ -36,6 +36,27 @@ _OPENING_TIME = 30.0
 _WELCOME_TIME = 3.0
 _CHUNK_BYTES = 1 << 20
 _MOST_DELIVERING = 4  # runs that are over, each with a process for each backend
+
+
+class _BridgedDeadline(Deadline):
+    """Passes the worker's limit on to the coordinator, until the worker's shutdown does so itself."""
+
+    coordinator: Coordinator | None = None
+
+    @property
+    def own_left(self) -> float:
+        return super().left
+
+    @property
+    def left(self) -> float:
+        if self.coordinator and not self.coordinator.has_ended:
+            return max(self.own_left, self.coordinator.seconds_left)
+        return self.own_left
+
+    def shorten_to(self, seconds: float) -> None:
+        super().shorten_to(seconds)
+        if self.coordinator:
+            self.coordinator.limit_shutdown(seconds, seconds)
 
 
 class Accepting(Protocol):
@@ -73,7 +94,7 @@ class Recording:
         self._given_id = run_id
         self._taken_over = pending
         self._staging = files.Staging()
-        self._deadline = deadline = Deadline()
+        self._deadline = deadline = _BridgedDeadline()
         self._is_alone: Callable[[], bool] = lambda: False
         self._router = router = Connection(session, self._make_coordinator, is_deferred=settings.defer)
         self._is_alone = lambda: router.is_alone
@@ -294,27 +315,31 @@ class Recording:
                 return session.placement.world_size
             return 1 if self._is_alone() else None
 
-        def open_runs(request: Callable[[Request], None]) -> Runs:
-            return Runs(
-                self._planner,
-                lambda plan: RunWriter(plan, world_size() or 1, session.warn),
-                request,
-                session.warn,
-                is_deferred=self.settings.defer,
-                waits_for_group=waits_for_group,
-                taken_over=self._taken_over,
-            )
+        deadline = self._deadline
 
-        return Coordinator(
-            open_runs,
+        class Bridged(Coordinator):
+            def stop_waiting_for_group(self) -> None:
+                self.world_size = world_size()
+                super().stop_waiting_for_group()
+
+            def notify(self, *, flush: bool) -> None:
+                self.world_size = world_size()
+                super().notify(flush=flush)
+
+        deadline.coordinator = Bridged(
+            self._planner,
             outbox,
-            world_size,
             session.names,
-            self._deadline,
             session.warn,
-            session.intake.wake,
+            world_size=world_size(),
+            is_deferred=self.settings.defer,
+            waits_for_group=waits_for_group,
             diagnose=self.settings.diagnose,
+            wake_worker=session.intake.wake,
+            taken_over=self._taken_over,
         )
+        deadline.coordinator.limit_shutdown(deadline.own_left, deadline.limit)
+        return deadline.coordinator
 
     @property
     def _runs(self) -> Runs | None:

@@ -1,104 +1,113 @@
-"""Rank 0's life cycle, from opening the run to closing it."""
+"""The coordinator's thread on rank 0, and the interface that rank 0's worker has to it.
+
+Its life has three parts, which `Coordinator._tick` shows in order. It opens the run. Then each tick lets the
+`Dispatcher` store what the ranks have sent. Once rank 0's own worker has sent `Finished`, each tick advances
+`shutdown.shut_down` instead.
+"""
 
 from __future__ import annotations
 
-import enum
-import math
-import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
-from ranktrack._capture.hardware import node_name
-from ranktrack._capture.liveness import is_alive
 from ranktrack._coordinator.dispatcher import Dispatcher
-from ranktrack._coordinator.membership import Membership
+from ranktrack._coordinator.mailbox import Mailbox
+from ranktrack._coordinator.runs.plan import Planner
 from ranktrack._coordinator.runs.runs import Runs
+from ranktrack._coordinator.shutdown import ShutdownLimit, shut_down
+from ranktrack._coordinator.writer.run_writer import RunWriter
 from ranktrack._model.aggregations import MetricNames
-from ranktrack._model.entries import ConsoleEntry, StepsWanted
-from ranktrack._model.evidence import EvidenceRequest
-from ranktrack._model.messages import Poll, Request
-from ranktrack._model.records import Status, TrackerError
-from ranktrack._model.text import rank_ranges
-from ranktrack._runtime.threads import Deadline, Loop
+from ranktrack._model.messages import Request
+from ranktrack._model.records import TrackerError
+from ranktrack._runtime import timeouts
+from ranktrack._runtime.threads import Loop
 from ranktrack._runtime.warnings import Warnings, is_shortage
-from ranktrack._transport import wire
 from ranktrack._transport.outbox import Outbox
-from ranktrack._transport.receiver import Receiver, ReceiverLoop
 from ranktrack._transport.store import StoreLoop, StoreSource
-
-_IDLE = 0.25
-_BRIEFLY = 0.002
-_OWN_BATCH = 1 << 20  # keeps a turn short
-_POLL_EVERY = 1.0
-_SHARE_FOR_UPLOADS, _MOST_FOR_UPLOADS = 0.25, 5.0  # of the time limit, and in seconds
-
-
-class Stage(enum.Enum):
-    OPENING = enum.auto()
-    """The run is opened, and its earlier attempts are read."""
-    RUNNING = enum.auto()
-    """Until rank 0's own worker has finished."""
-    GATHERING = enum.auto()
-    """It polls the other ranks, and waits for them as long as `Membership` says."""
-    DELIVERING = enum.auto()
-    """The journal has ended. It waits for the backends."""
-    CLOSED = enum.auto()
 
 
 class Coordinator:
-    """Owns the runs, and takes the batches of rank 0's `outbox` and of the other ranks on one thread.
+    """Owns the mailbox, the runs and the dispatcher, and the thread that drives them.
 
-    The worker calls the public methods. It reads `requests` too, as the other ranks do through the store.
+    The worker's thread calls the methods, which only leave a note for the next tick unless they say
+    otherwise. Any thread may read the properties, and call `add_warning` and `limit_shutdown`.
     """
-
-    _dispatcher: Dispatcher  # from RUNNING on
 
     def __init__(
         self,
-        open_runs: Callable[[Callable[[Request], None]], Runs],
+        planner: Planner,
         outbox: Outbox,
-        world_size: Callable[[], int | None],
         names: MetricNames,
-        deadline: Deadline,
         warn: Warnings,
-        wake_worker: Callable[[], None],
         *,
+        world_size: int | None,
+        is_deferred: bool,
+        waits_for_group: bool,
         diagnose: bool,
+        wake_worker: Callable[[], None],
+        taken_over: RunWriter | None = None,
     ) -> None:
-        """`open_runs` gets the function by which it can answer the ranks."""
-        self._stage = Stage.OPENING
-        self._diagnose = diagnose
+        """`outbox` is rank 0's own. `Runs` explains `is_deferred`, `waits_for_group` and `taken_over`."""
         self.runs: Runs | None = None
+        """It is None until the first run is open."""
         self.has_tried_to_open = False
-        self.requests: list[Request] = []
-        self._open_runs = open_runs
-        self._outbox = outbox
-        self._world_size = world_size
+        self._planner = planner
         self._names = names
-        self._deadline = deadline
         self._warn = warn
+        self._is_deferred = is_deferred
+        self._waits_for_group = waits_for_group
+        self._diagnose = diagnose
         self._wake_worker = wake_worker
-        self._membership = Membership(is_alive)
-        self._receiver_loop: ReceiverLoop | None = None
-        self._warnings: deque[str] = deque()
-        self.is_handed_over = False
-        """Whether it has ended and left its pending run open, for the tracker that replaces this one."""
+        self._taken_over = taken_over
+        self._mailbox = Mailbox(outbox, world_size, wake_worker)
+        self._dispatcher: Dispatcher | None = None
+        self._limit = ShutdownLimit()
+        self._shutdown: Iterator[float] | None = None
         self._hands_over_if_unused = False
         self._is_discarded = False
-        self._has_stopped_waiting = False
-        self._should_hurry = False
-        self._polled: tuple[Status | None, float] = None, -math.inf
-        self._kept_for_uploads = 0.0
-        self._loop = Loop("coordinator", self._turn, warn)
+        self._loop = Loop("coordinator", self._tick, warn)
+
+    @property
+    def world_size(self) -> int | None:
+        """The number of ranks, or None while it is unknown. The worker sets it whenever it changes."""
+        return self._mailbox.world_size
+
+    @world_size.setter
+    def world_size(self, size: int | None) -> None:
+        self._mailbox.world_size = size
+
+    @property
+    def requests(self) -> Sequence[Request]:
+        """All requests so far, which rank 0's worker reads here and the other ranks get through the store."""
+        return self._mailbox.requests
 
     @property
     def has_ended(self) -> bool:
         return self._loop.has_ended
 
+    @property
+    def is_handed_over(self) -> bool:
+        """Whether shutdown has left the pending run open, for the tracker that replaces this one."""
+        return self.runs is not None and self.runs.is_handed_over
+
+    @property
+    def seconds_left(self) -> float:
+        """What remains of shutdown's time limit. It is infinite before `limit_shutdown`."""
+        return self._limit.seconds_left
+
     def open(self) -> None:
-        """Raises `TrackerError` if the run cannot be written. If nobody calls it, the first turn does."""
+        """Opens the first run on the caller's thread. Raises `TrackerError` if it cannot be written.
+
+        If nobody calls it, the first tick does, and an error is then only a warning.
+        """
         try:
-            self.runs = self._open_runs(self._request)
+            self.runs = Runs(
+                self._planner,
+                self._mailbox,
+                self._warn,
+                is_deferred=self._is_deferred,
+                waits_for_group=self._waits_for_group,
+                taken_over=self._taken_over,
+            )
         except OSError as error:
             if not is_shortage(error):
                 raise
@@ -110,177 +119,108 @@ class Coordinator:
         self._loop.start()
 
     def connect(self, loop: StoreLoop, source: StoreSource, world_size: int) -> None:
-        self._receiver_loop = ReceiverLoop(
-            loop, source, Receiver(world_size, node_name(), self.requests), self._loop.wake
-        )
+        """Starts to receive from the other ranks, through the store that `source` leads to."""
+        self._mailbox.connect(loop, source, world_size, self._loop.wake)
 
-    def notify(self, *, hurry: bool) -> None:
-        """There may be news in the outbox. With other ranks, routine news waits until theirs arrives."""
-        self._should_hurry |= hurry
-        if hurry or (self._outbox.taken < self._outbox.end and not self._receiver_loop):
+    def notify(self, *, flush: bool) -> None:
+        """Reports that rank 0's outbox may hold new messages. With `flush`, somebody waits for them.
+
+        With other ranks, routine messages wait until a batch of theirs wakes the thread, so that one tick
+        serves them all.
+        """
+        mailbox = self._mailbox
+        if flush:
+            mailbox.is_flushing = True
+        if flush or (mailbox.has_own_batch and not mailbox.other_ranks):
             self._loop.wake()
         self._loop.run_tick_if_no_thread()
 
     def add_warning(self, line: str) -> None:
-        """For the run's log. Unlike a message, it gets there even if the last turn gives rise to it."""
-        self._warnings.append(line)
-
-    def discard(self) -> None:
-        """Removes the pending run, since this process is not rank 0 after all, and waits for that."""
-        self._is_discarded = True
-        self._loop.wake()
-        self._loop.wait_until(lambda: self.has_ended, 5)
+        """Adds a line to the run's log. Unlike a message, it gets there even if the last tick causes it."""
+        self._mailbox.warnings.append(line)
 
     def stop_waiting_for_group(self) -> None:
-        """This process has turned out to be rank 0, or alone, so its pending run may be settled."""
-        self._has_stopped_waiting = True
+        """Allows the pending run to be committed, since this process has turned out to be rank 0 or alone."""
+        self._waits_for_group = False
         self._loop.wake()
 
+    def discard(self) -> None:
+        """Removes the pending run and waits for that, since this process is not rank 0 after all."""
+        self._is_discarded = True
+        self._loop.wake()
+        self._loop.wait_until(lambda: self.has_ended, timeouts.COORDINATOR_DISCARD)
+
     def hand_over_if_unused(self) -> None:
-        """When rank 0 finishes, a pending run in which nothing was logged is left open."""
+        """Has shutdown leave the pending run open for the next tracker, if nothing was logged into it."""
         self._hands_over_if_unused = True
 
-    def _turn(self) -> float | None:
+    def limit_shutdown(self, seconds_left: float, full_limit: float) -> None:
+        """Sets shutdown's time limit, or shortens it. It is safe in a signal handler.
+
+        `full_limit` is the whole limit, of which the worker's own shutdown has left `seconds_left`.
+        """
+        self._limit.shorten(seconds_left, full_limit)
+
+    def _tick(self) -> float | None:
+        """Does one tick's work. Returns the seconds until the next tick, or None after the last."""
         runs = self.runs
         if runs is None:
             return self._try_to_open()
-        if self._has_stopped_waiting:
-            runs.waits_for_group = False
-        if self._is_discarded and self._stage is not Stage.CLOSED:
-            self._stage = Stage.CLOSED
-            runs.latest.discard()
-        match self._stage:
-            case Stage.OPENING:
-                self._begin_running(runs)
-            case Stage.RUNNING:
-                self._receive(runs)
-                if 0 in self._membership.finished:
-                    self._begin_gathering(runs)
-            case Stage.GATHERING:
-                self._receive(runs)
-                if not self._poll_and_should_wait(runs.latest.verdict.status):
-                    self._end_journal(runs)
-            case Stage.DELIVERING:
-                if self._deadline.left <= 0 or self._is_delivered(runs):
-                    self._stage = Stage.CLOSED
-                    runs.close()
-                    self._dispatcher.inbox.close()
-            case Stage.CLOSED:
-                self._wake_worker()
-                return None
+        runs.waits_for_group = self._waits_for_group
+        if self._is_discarded:
+            return self._end_by_discarding(runs)
+        if self._dispatcher is None:
+            self._begin(runs)
+        elif 0 not in self._dispatcher.membership.finished:
+            self._receive(self._dispatcher)
+        else:
+            return self._advance_shutdown(runs, self._dispatcher)
         return self._pause()
 
-    def _pause(self) -> float:
-        has_batches = self._receiver_loop and self._receiver_loop.receiver.has_batches
-        if self._stage in (Stage.RUNNING, Stage.GATHERING) and (
-            has_batches or self._outbox.taken < self._outbox.end
-        ):
-            return 0
-        if self._stage is Stage.RUNNING:
-            return _BRIEFLY if self._should_hurry else _IDLE
-        return 0 if self._stage is Stage.CLOSED else wire.flush_tick(wire.tick(self._world_size() or 1))
-
     def _try_to_open(self) -> float | None:
+        """Opens the run. If the process is short of resources, later ticks try again until time is up."""
+        if self._is_discarded or self._limit.seconds_left <= -timeouts.COORDINATOR_OPEN_OVERTIME:
+            return None
         try:
-            if not self._is_discarded and self._deadline.left > -1:
-                self.open()
-                return 0 if self.runs else _IDLE
+            self.open()
         except TrackerError as error:
             self._warn(f"{error}. Training goes on, but nothing is stored")
-        self._stage = Stage.CLOSED
-        return None
+            return None
+        return 0 if self.runs else timeouts.COORDINATOR_TICK
 
-    def _begin_running(self, runs: Runs) -> None:
-        ask = self._request if self._diagnose else None
-        self._dispatcher = Dispatcher(runs, self._membership, self._names, ask, self._warn)
-        self._stage = Stage.RUNNING
+    def _begin(self, runs: Runs) -> None:
+        """Reads the run's earlier attempts, which may take long and so is not left to `open`."""
+        self._dispatcher = Dispatcher(self._mailbox, runs, self._names, self._warn, diagnose=self._diagnose)
         runs.read_history()
         runs.send_next_steps()
 
-    def _request(self, request: Request) -> None:
-        self.requests.append(request)
-        self._wake_worker()
-        if self._receiver_loop and not isinstance(request, EvidenceRequest):
-            self._receiver_loop.hurry(_POLL_EVERY)
+    def _receive(self, dispatcher: Dispatcher) -> None:
+        if self._mailbox.has_own_batch:
+            self._limit.extend_to_now()
+        dispatcher.tick()
+        self._limit.restart_at(dispatcher.bulk_arrived_at)
 
-    def _receive(self, runs: Runs, *, final: bool = False) -> None:
-        if runs.is_written:
-            self._outbox.confirm()
-            self._should_hurry &= self._outbox.confirmed < self._outbox.end
-        now = time.monotonic()
-        own = self._outbox.take(_OWN_BATCH)
-        if own and self._stage is Stage.RUNNING:
-            self._deadline.extend_to_now()  # the limit is for waiting, not for writing what is here
-        batches = [(0, own)] if own else []
-        batches += self._receiver_loop.receiver.take() if self._receiver_loop else []
-        with self._warn.on_error("receiving messages"):
-            for rank, batch in batches:
-                self._dispatcher.receive(rank, batch, now)
-        if self._dispatcher.bulk_arrived_at == now and runs.latest.verdict.status == "finished":
-            self._deadline.restart()  # The limit is for waiting, and not for taking what is on its way.
-        with self._warn.on_error("opening the run"):
-            runs.settle(math.inf if final else now)
-        runs.send_next_steps()
-        with self._warn.on_error("storing the results"):
-            delay = max(self._outbox.delay, self._receiver_loop.receiver.delay if self._receiver_loop else 0)
-            self._dispatcher.store_results(self._world_size(), now, delay, final=final)
-            for _ in range(len(self._warnings)):
-                runs.latest.add(ConsoleEntry("stderr", self._warnings.popleft() + "\n", time.time()))
-        with self._warn.on_error("writing the journal"):
-            runs.commit()
+    def _pause(self) -> float:
+        is_finishing = self._dispatcher is not None and 0 in self._dispatcher.membership.finished
+        if is_finishing or self._mailbox.has_batches:
+            return 0
+        return timeouts.COORDINATOR_FLUSH_TICK if self._mailbox.is_flushing else timeouts.COORDINATOR_TICK
 
-    def _begin_gathering(self, runs: Runs) -> None:
-        self._stage = Stage.GATHERING
-        if self._hands_over_if_unused and runs.is_unused:
-            if self._receiver_loop:  # What was acknowledged is in the run, and the ranks keep the rest.
-                self._receiver_loop.close()
-                self._receive(runs)
-            if runs.is_unused:
-                self.is_handed_over = True
-                self._stage = Stage.CLOSED
-                return
-        runs.latest.add(StepsWanted())  # there may be no time left to ask
-        self._kept_for_uploads = min(self._deadline.left * _SHARE_FOR_UPLOADS, _MOST_FOR_UPLOADS)
-        self._membership.begin_waiting(time.monotonic(), wire.tick(self._world_size() or 1))
-
-    def _poll_and_should_wait(self, status: Status) -> bool:
-        receiver_loop = self._receiver_loop
-        now = time.monotonic()
-        if not (receiver_loop and receiver_loop.is_up and self._deadline.left > self._kept_for_uploads):
-            return False
-        polled_status, polled_at = self._polled
-        if status != polled_status or now - polled_at > _POLL_EVERY:
-            self._polled = status, now
-            self._request(Poll(wants_stack=status != "finished"))
-            if status not in ("finished", polled_status):
-                self._membership.note_fault(len(self.requests), now)
-        if status == "finished" and not receiver_loop.is_healthy:  # the silence is not the other ranks'
-            self._membership.begin_waiting(now, wire.tick(receiver_loop.receiver.world_size))
-        return self._membership.should_wait(receiver_loop.receiver.world_size, now)
-
-    def _end_journal(self, runs: Runs) -> None:
-        self._stage = Stage.DELIVERING
-        if self._receiver_loop:
-            with self._warn.on_error("letting the other ranks go"):
-                self._account_for_ranks(runs, self._receiver_loop)
-        self._receive(runs, final=True)
-        runs.end_all(self._deadline.left)
-
-    def _account_for_ranks(self, runs: Runs, receiver_loop: ReceiverLoop) -> None:
-        could_hear = receiver_loop.is_healthy
-        receiver_loop.close()
-        self._receive(runs)
-        verdict = runs.latest.verdict
-        vanished = self._membership.vanished(time.monotonic()) if could_hear else {}
-        for rank, moment in vanished.items():
-            self._dispatcher.add_cause(verdict.vanished(rank, moment + time.time() - time.monotonic()))
-        late = set(range(receiver_loop.receiver.world_size)) - self._membership.finished - vanished.keys()
-        if late and verdict.status == "finished":
-            self._warn(
-                f"the run is closed, but {rank_ranges(late)} did not finish: later values are not in it"
-            )
-
-    def _is_delivered(self, runs: Runs) -> bool:
-        return runs.poll_end(self._deadline.left) and (
-            self._receiver_loop is None or self._receiver_loop.has_ended
+    def _advance_shutdown(self, runs: Runs, dispatcher: Dispatcher) -> float | None:
+        steps = self._shutdown or shut_down(
+            self._mailbox, dispatcher, runs, self._limit, self._warn, may_hand_over=self._hands_over_if_unused
         )
+        # An exception ends a generator, as Ctrl-C can when the user's thread runs the ticks. The next tick
+        # then starts shutdown again, so that the run still gets its end.
+        self._shutdown = None
+        pause = next(steps, None)
+        self._shutdown = steps
+        if pause is None:
+            self._wake_worker()
+        return pause
+
+    def _end_by_discarding(self, runs: Runs) -> float | None:
+        with self._warn.on_error("removing the pending run"):
+            runs.latest.discard()
+        self._wake_worker()
+        return None

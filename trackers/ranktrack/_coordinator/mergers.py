@@ -1,20 +1,27 @@
-"""Lets what several ranks say alike about the run count once. No I/O."""
+"""Combines what several ranks log, other than metrics, so that the run has each thing once.
+
+- `Deduplicator` lets params, definitions, annotations and references count once, however many ranks log them.
+- `HistogramMerger` adds up the ranks' histograms of one key and step.
+- `ConsoleMerger` marks each line with its rank, and folds the lines that many ranks print.
+- `SystemMerger` turns the nodes' hardware samples into one set of series.
+
+Each `RunWriter` has the first two, and the `Dispatcher` the last two. Only the coordinator's thread calls
+them. They do no I/O and read no clock.
+"""
 
 from __future__ import annotations
 
 import itertools
-import math
 import re
 import statistics
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from ranktrack._capture.console import ConsoleRateLimit
-from ranktrack._coordinator.reducer.points import PATIENCE
 from ranktrack._model import buckets
 from ranktrack._model.entries import (
     AnnotationEntry,
@@ -27,314 +34,379 @@ from ranktrack._model.entries import (
     WandbStateEntry,
 )
 from ranktrack._model.text import rank_ranges
+from ranktrack._runtime import timeouts
+
+MAX_OPEN_BYTES = 32 << 20
+"""Beyond this much memory, the longest untouched histograms count as complete."""
+MAX_ARCHIVE_BYTES = 32 << 20
+"""This much memory is spent on complete histograms, so that a late rank can still add to one."""
+_HISTOGRAM_OVERHEAD_BYTES = 500
+"""What a histogram costs in memory beside its buckets."""
+FOLD_FROM = 4
+"""A line that this many ranks print is shown once. With fewer, each rank's lines stay in their own order."""
 
 _Definition = tuple[str, str | None, str | None]
+"""The pattern, `x` and `best` of a `define_metric`."""
 _DROPPED = object()
+"""It stands for the value of a param that was removed."""
 
 
 class Deduplicator:
-    """Owns what this attempt's ranks have set, defined, annotated and referred to, and who said it."""
+    """Owns what this attempt's ranks have set, defined, annotated and referred to, and which rank did.
+
+    Where ranks disagree, the lowest one wins, whichever comes first.
+    """
 
     def __init__(self, tags: Iterable[str]) -> None:
         self._tags = set(tags)
         self._times_by_rank: Counter[tuple[_Definition, int]] = Counter()
         self._most_times: Counter[_Definition] = Counter()
-        self._definitions: list[_Definition] = []  # the latest is last
-        self._values: dict[str | None, tuple[int, Any]] = {}  # by name; the notes have none
-        self._params: dict[str, tuple[int, Any]] = {}
+        self._definitions: list[_Definition] = []
+        """The definitions that were journaled, with the latest last."""
         self._references: dict[tuple[str, str], int] = {}
-        self._not_of_config: set[str] = set()
-        self._configs: dict[int, set[str]] = {}  # the names of each rank's W&B config
+        """The first rank to refer to each name and URI."""
+        self._annotations = _LowestRankWins()
+        """The summary's values by their names, and the notes under None."""
+        self._states = _LowestRankWins()
+        self._params = _LowestRankWins()
+        self._params_outside_config: set[str] = set()
+        """The params that were logged by other means than a W&B config, which therefore cannot drop them."""
+        self._config_of_rank: dict[int, set[str]] = {}
+        """The params that each rank's W&B config has."""
         self._earlier_config: set[str] = set()
-        self._latest: dict[str, tuple[int, Any]] = {}
 
     def resume(self, config: Iterable[str]) -> None:
-        """`config` has the params that are an earlier attempt's W&B config."""
+        """Notes the params that are an earlier attempt's W&B config."""
         self._earlier_config = set(config)
 
     def is_new_definition(self, entry: DefinitionEntry) -> bool:
-        """The nth time that a rank makes a definition counts if no other rank has made it n times."""
-        definition = entry.pattern, entry.x, entry.best
+        """Returns whether to journal it. A rank's Nth use of a definition counts if no other has had N."""
+        definition = (entry.pattern, entry.x, entry.best)
         self._times_by_rank[definition, entry.rank] += 1
         if self._times_by_rank[definition, entry.rank] <= self._most_times[definition]:
             return False
         self._most_times[definition] += 1
         if self._most_times[definition] > 1:
-            place = self._definitions.index(definition)
-            if not any(_may_override(later, definition) for later in self._definitions[place + 1 :]):
-                return False  # as when a loop repeats its definitions at every step
-            del self._definitions[place]
+            # A loop may repeat its definitions at every step. A repeat matters only after an override.
+            index = self._definitions.index(definition)
+            if not any(_may_override(later, definition) for later in self._definitions[index + 1 :]):
+                return False
+            del self._definitions[index]
         self._definitions.append(definition)
         return True
 
     def is_new_reference(self, entry: ReferenceEntry) -> bool:
-        """The same rank may name a place again, since what is there may have changed."""
+        """Returns whether to journal it. The same rank may repeat one, as its target may have changed."""
         return self._references.setdefault((entry.name, entry.uri), entry.rank) == entry.rank
 
-    def params_in(self, entry: ParamsEntry) -> ParamsEntry | None:
-        """All of rank 0's, and what another rank adds or changes that no lower one has set."""
-        values = {
-            name: value
-            for name, value in entry.values.items()
-            if _set(self._params, name, value, entry.rank) or entry.rank == 0
-        }
-        if not entry.of_config:
-            self._not_of_config.update(entry.values)
-        dropped = tuple(
-            name
-            for name in entry.dropped
-            if name not in self._not_of_config and _set(self._params, name, _DROPPED, entry.rank)
-        )
-        return replace(entry, values=values, dropped=dropped) if values or dropped else None
+    def is_new_state(self, entry: ConfigEntry | WandbStateEntry) -> bool:
+        """Returns whether to journal an entry of a kind of which only the latest counts."""
+        state = entry.leaves if isinstance(entry, ConfigEntry) else entry.state
+        return self._states.set(type(entry).__name__, state, entry.rank)
 
-    def dropped_by(self, entry: ConfigEntry) -> ParamsEntry | None:
-        """What this rank's config had before and has no longer."""
+    def new_params(self, entry: ParamsEntry) -> ParamsEntry | None:
+        """Returns the params to journal: all of rank 0's, and those of another rank that change anything."""
+        values = {}
+        for name, value in entry.values.items():
+            is_change = self._params.set(name, value, entry.rank)
+            if is_change or entry.rank == 0:
+                values[name] = value
+        if not entry.of_config:
+            self._params_outside_config.update(entry.values)
+        dropped = []
+        for name in entry.dropped:
+            if name not in self._params_outside_config and self._params.set(name, _DROPPED, entry.rank):
+                dropped.append(name)
+        return replace(entry, values=values, dropped=tuple(dropped)) if values or dropped else None
+
+    def params_dropped_by(self, entry: ConfigEntry) -> ParamsEntry | None:
+        """Returns an entry that drops the params which have gone from this rank's config."""
         names = {leaf.param for leaf in entry.leaves}
-        gone = self._configs.get(entry.rank, set()) - names
-        self._configs[entry.rank] = names
-        return self.params_in(ParamsEntry({}, entry.time, entry.rank, tuple(sorted(gone))))
+        gone = self._config_of_rank.get(entry.rank, set()) - names
+        self._config_of_rank[entry.rank] = names
+        return self.new_params(ParamsEntry({}, entry.time, entry.rank, tuple(sorted(gone))))
 
     def take_stale_config(self) -> tuple[str, ...]:
-        """The params of an earlier attempt's config that this attempt's does not have."""
-        if not self._configs:
+        """Returns, once, the params of an earlier attempt's config that this attempt's does not have."""
+        if not self._config_of_rank:
             return ()
-        stale = self._earlier_config - self._params.keys()
+        stale = self._earlier_config - self._params.values.keys()
         self._earlier_config = set()
         return tuple(sorted(stale))
 
-    def is_new_state(self, entry: ConfigEntry | WandbStateEntry) -> bool:
-        """For the kinds of which the lowest rank's latest one counts."""
-        state = entry.leaves if isinstance(entry, ConfigEntry) else entry.state
-        return _set(self._latest, type(entry).__name__, state, entry.rank)
-
-    def news_in(self, entry: AnnotationEntry) -> AnnotationEntry | None:
+    def new_annotation(self, entry: AnnotationEntry) -> AnnotationEntry | None:
+        """Returns the part of an annotation that changes anything."""
         tags = tuple(tag for tag in entry.tags if tag not in self._tags)
-        notes = entry.notes
         self._tags.update(tags)
-        if notes is not None and not _set(self._values, None, notes, entry.rank):
+        notes = entry.notes
+        if notes is not None and not self._annotations.set(None, notes, entry.rank):
             notes = None
-        summary = {name: x for name, x in entry.summary.items() if _set(self._values, name, x, entry.rank)}
-        is_news = tags or summary or notes is not None
-        return replace(entry, tags=tags, notes=notes, summary=summary) if is_news else None
+        summary = {}
+        for name, value in entry.summary.items():
+            if self._annotations.set(name, value, entry.rank):
+                summary[name] = value
+        is_change = tags or summary or notes is not None
+        return replace(entry, tags=tags, notes=notes, summary=summary) if is_change else None
 
 
-def _set(values: dict[Any, tuple[int, Any]], name: str | None, value: Any, rank: int) -> bool:
-    """Returns whether that changes it. Where ranks disagree the lowest one wins, whichever comes first."""
-    old = values.get(name)
-    if old and old[0] < rank:
-        return False
-    values[name] = rank, value
-    return old is None or old[1] != value
+class _LowestRankWins:
+    """Named values, of which a rank can change only those that no lower rank has set."""
+
+    def __init__(self) -> None:
+        self.values: dict[str | None, tuple[int, Any]] = {}
+
+    def set(self, name: str | None, value: Any, rank: int) -> bool:
+        """Returns whether the value has changed."""
+        old = self.values.get(name)
+        if old and old[0] < rank:
+            return False
+        self.values[name] = (rank, value)
+        return old is None or old[1] != value
 
 
 def _may_override(later: _Definition, earlier: _Definition) -> bool:
-    """Two patterns can match the same key only if they agree up to the first wildcard."""
+    """Returns whether `later` may give a key of `earlier` another axis or another best side.
+
+    Two patterns can match the same key only if they agree up to the first wildcard.
+    """
     first, second = (re.split(r"[*?\[]", definition[0])[0] for definition in (later, earlier))
     differs = any(new and old and new != old for new, old in zip(later[1:], earlier[1:], strict=True))
     return differs and (first.startswith(second) or second.startswith(first))
 
 
-# MERGED from histograms: Merges the ranks' histograms. No I/O, and no clock of its own.
-
-
-MAX_OPEN_BYTES = MAX_ARCHIVE_BYTES = 32 << 20
-_HISTOGRAM_OVERHEAD = 500  # what a histogram costs in memory beside its buckets
-
-_Series = tuple[str, int]
-"""A key, and how often its source had been rewound in this attempt."""
-_Name = tuple[_Series, int]
+_HistogramSeries = tuple[str, int]
+"""A key, and how often its source had been purged in this attempt."""
+_HistogramId = tuple[_HistogramSeries, int]
+"""A series and a step."""
 
 
 @dataclass
-class _Merged:
+class _MergedHistogram:
     id: int
+    """A later journal entry with the same id replaces an earlier one."""
     time: float
     parts: list[bytes] = field(default_factory=list)
-    """Encoded buckets. `take` leaves one."""
+    """The ranks' encoded buckets. `HistogramMerger.take` merges them into one."""
     touched: float = 0.0
 
     @property
     def size(self) -> int:
-        return _HISTOGRAM_OVERHEAD + sum(map(len, self.parts))
+        return _HISTOGRAM_OVERHEAD_BYTES + sum(map(len, self.parts))
 
 
 class HistogramMerger:
-    """Owns the open histograms, and the latest whole ones for the ranks that come late.
+    """Owns the open histograms, and an archive of the latest complete ones for the ranks that come late.
 
-    A histogram is whole once every rank has logged its key at a later step, or when nothing has been added
-    for `PATIENCE`. Until then each change is written as a provisional entry, so that a crash loses none.
+    A histogram is complete once every rank has logged its key at a later step, or when nothing has been added
+    for a while. Until then each change is written as a provisional entry, so that a crash loses none.
     """
 
     def __init__(self) -> None:
-        self._open: OrderedDict[_Name, _Merged] = OrderedDict()  # the longest untouched first
-        self._archive: OrderedDict[_Name, _Merged] = OrderedDict()
-        self._open_bytes = self._archive_bytes = 0
-        self._open_steps: defaultdict[_Series, set[int]] = defaultdict(set)
-        self._reached: defaultdict[_Series, dict[int, int]] = defaultdict(dict)  # each rank's last step
-        self._changed: dict[_Name, None] = {}
-        self._moved: set[_Series] = set()
+        self._open: OrderedDict[_HistogramId, _MergedHistogram] = OrderedDict()
+        """The longest untouched histogram comes first."""
+        self._archive: OrderedDict[_HistogramId, _MergedHistogram] = OrderedDict()
+        self._open_bytes = 0
+        self._archive_bytes = 0
+        self._open_steps: defaultdict[_HistogramSeries, set[int]] = defaultdict(set)
+        self._last_steps: defaultdict[_HistogramSeries, dict[int, int]] = defaultdict(dict)
+        """Each rank's last step in each series."""
+        self._changed: dict[_HistogramId, None] = {}
+        """The histograms that have changed since the last `take`, as an ordered set."""
+        self._advanced: set[_HistogramSeries] = set()
         self._ids = itertools.count()
 
     @property
     def has_changes(self) -> bool:
         return bool(self._changed)
 
-    def add(self, part: HistogramEntry, step: int, now: float, rewinds: int = 0) -> None:
-        series = part.key, rewinds
-        name = series, step
-        self._reached[series][part.rank] = step
-        self._moved.add(series)
+    def add(self, part: HistogramEntry, step: int, now: float, purges: int = 0) -> None:
+        """Adds one rank's histogram. `purges` keeps apart those from before and after a `purge_step`."""
+        series = (part.key, purges)
+        name = (series, step)
+        self._last_steps[series][part.rank] = step
+        self._advanced.add(series)
         if not part.buckets:
             return
-        merged = self._open.pop(name, None)
-        if merged is None:
-            merged = self._archive.pop(name, None)
-            if merged:
-                self._archive_bytes -= merged.size
-            merged = merged or _Merged(next(self._ids), part.time)
-            self._open_bytes += merged.size
+        merged = self._open.pop(name, None) or self._open_histogram(name, part.time)
         merged.parts.append(part.buckets)
         merged.touched = now
         self._open_bytes += len(part.buckets)
-        self._open[name], self._changed[name] = merged, None
+        self._open[name] = merged
+        self._changed[name] = None
         self._open_steps[series].add(step)
 
     def take(self, world_size: int, now: float) -> list[HistogramEntry]:
-        """The entries to write. With an infinite `now`, all become whole."""
+        """Returns the entries to write. With an infinite `now`, all histograms become complete."""
         changed = self._changed
         self._changed = {}
         for name in changed:
-            merged = self._open[name]
-            if len(merged.parts) > 1:
-                self._open_bytes -= merged.size
-                merged.parts = [buckets.merged(list(map(buckets.decoded, merged.parts))).encoded()]
-                self._open_bytes += merged.size
-        entries = []
-        while self._moved:
-            reached = self._reached[key := self._moved.pop()]
-            passed = min(reached.values()) if len(reached) >= world_size else -math.inf
-            entries += [self._close((key, step)) for step in list(self._open_steps[key]) if step < passed]
-        while self._open:
-            name, merged = next(iter(self._open.items()))
-            if merged.touched > now - PATIENCE and self._open_bytes <= MAX_OPEN_BYTES:
-                break
-            entries.append(self._close(name))
-        entries += [_entry(name, self._open[name], whole=False) for name in changed if name in self._open]
+            self._merge_parts(self._open[name])
+        entries = [*self._close_passed(world_size), *self._close_idle(now)]
+        for name in changed:
+            if name in self._open:
+                entries.append(_histogram_entry(name, self._open[name], is_complete=False))
         return sorted(entries, key=lambda entry: entry.id)
 
-    def _close(self, name: _Name) -> HistogramEntry:
-        merged = self._archive[name] = self._open.pop(name)
-        self._open_steps[name[0]].remove(name[1])
+    def _open_histogram(self, name: _HistogramId, logged_at: float) -> _MergedHistogram:
+        """Takes a histogram back from the archive, or begins it."""
+        merged = self._archive.pop(name, None)
+        if merged:
+            self._archive_bytes -= merged.size
+        else:
+            merged = _MergedHistogram(next(self._ids), logged_at)
+        self._open_bytes += merged.size
+        return merged
+
+    def _merge_parts(self, merged: _MergedHistogram) -> None:
+        if len(merged.parts) > 1:
+            self._open_bytes -= merged.size
+            merged.parts = [buckets.merged(list(map(buckets.decoded, merged.parts))).encoded()]
+            self._open_bytes += merged.size
+
+    def _close_passed(self, world_size: int) -> Iterator[HistogramEntry]:
+        """Completes the histograms whose steps all ranks have passed."""
+        while self._advanced:
+            series = self._advanced.pop()
+            last_steps = self._last_steps[series]
+            if len(last_steps) >= world_size:
+                slowest = min(last_steps.values())
+                for step in [step for step in self._open_steps[series] if step < slowest]:
+                    yield self._close((series, step))
+
+    def _close_idle(self, now: float) -> Iterator[HistogramEntry]:
+        """Completes the histograms that have waited too long, or take too much memory."""
+        while self._open:
+            name, merged = next(iter(self._open.items()))
+            if merged.touched > now - timeouts.COORDINATOR_IDLE_POINT and self._open_bytes <= MAX_OPEN_BYTES:
+                return
+            yield self._close(name)
+
+    def _close(self, name: _HistogramId) -> HistogramEntry:
+        series, step = name
+        merged = self._open.pop(name)
+        self._open_steps[series].remove(step)
         self._open_bytes -= merged.size
+        self._archive[name] = merged
         self._archive_bytes += merged.size
         while self._archive_bytes > MAX_ARCHIVE_BYTES:
-            self._archive_bytes -= self._archive.popitem(last=False)[1].size
-        return _entry(name, merged, whole=True)
+            _, oldest = self._archive.popitem(last=False)
+            self._archive_bytes -= oldest.size
+        return _histogram_entry(name, merged, is_complete=True)
 
 
-def _entry(name: _Name, merged: _Merged, *, whole: bool) -> HistogramEntry:
+def _histogram_entry(name: _HistogramId, merged: _MergedHistogram, *, is_complete: bool) -> HistogramEntry:
     (key, _), step = name
-    return HistogramEntry(key, step, merged.parts[0], merged.time, id=merged.id, whole=whole)
+    return HistogramEntry(key, step, merged.parts[0], merged.time, id=merged.id, whole=is_complete)
 
 
-# MERGED from console: Marks other ranks' console lines, folds what many of them repeat, and caps floods.
-
-
-FOLD_FROM = 4
+class _ConsoleLine(NamedTuple):
+    stream: Stream
+    text: str
+    occurrence: int
+    """A rank's second printing of a text is folded with the other ranks' second, and so is not lost."""
 
 
 class ConsoleMerger:
-    """Collects one turn's console text of all ranks. Only the coordinator's thread calls it."""
+    """Collects one tick's console text of all ranks, and limits the rate of all but rank 0's."""
 
     def __init__(self) -> None:
-        self._allowance = ConsoleRateLimit()
-        self._lines: list[tuple[int, Stream, str]] = []
+        self._rate_limit = ConsoleRateLimit()
+        self._texts: list[tuple[int, Stream, str]] = []
         self._reports: list[tuple[int, str]] = []
 
     def add(self, rank: int, stream: Stream, lines: str) -> None:
-        self._lines.append((rank, stream, lines))
+        self._texts.append((rank, stream, lines))
 
     def add_report(self, rank: int, text: str) -> None:
-        """A traceback or a stack. It is never capped, and folded only with those equal to it."""
+        """Adds a traceback or a stack. It is never cut, and is folded only with those that equal it."""
         if text:
             self._reports.append((rank, text))
 
     def take(self, now: float) -> list[tuple[Stream, str]]:
-        """Whole lines. Those that rank 0 printed are left as they are."""
-        lines = self._lines
+        """Returns the text to store, in entire lines. Those that rank 0 printed are left as they are."""
+        texts = self._texts
         reports = self._reports
-        self._lines = []
+        self._texts = []
         self._reports = []
-        return [*self._merge(lines, now), *(("stderr", text) for text in _folded(reports))]
-
-    def _merge(self, texts: Sequence[tuple[int, Stream, str]], now: float) -> Iterator[tuple[Stream, str]]:
-        ranks_of: dict[tuple[Stream, str, int], list[int]] = defaultdict(list)
-        repeats: Counter[tuple[int, str, str]] = Counter()
-        lines = []
-        for rank, stream, text in texts:
-            if rank == 0:
-                yield stream, text
-                continue
-            for line in text.split("\n")[:-1]:
-                repeats[rank, stream, line] += 1
-                name = stream, line, repeats[rank, stream, line]
-                ranks_of[name].append(rank)
-                lines.append((rank, name))
-        marked: dict[Stream, list[str]] = defaultdict(list)
-        for rank, name in lines:
-            ranks = ranks_of[name] if len(ranks_of[name]) >= FOLD_FROM else [rank]
-            if rank == ranks[0]:
-                marked[name[0]].append(f"[{rank_ranges(ranks)}] {name[1]}")
-        for stream, some in marked.items():
-            allowed = self._allowance.filter(some, now)
+        found = [(stream, text) for rank, stream, text in texts if rank == 0]
+        for stream, lines in _marked_lines(texts).items():
+            allowed = self._rate_limit.filter(lines, now)
             if allowed:
-                yield stream, "\n".join(allowed) + "\n"
+                found.append((stream, "\n".join(allowed) + "\n"))
+        found += [("stderr", text) for text in _marked_reports(reports)]
+        return found
 
 
-def _folded(texts: Sequence[tuple[int, str]]) -> Iterator[str]:
+def _marked_lines(texts: Sequence[tuple[int, Stream, str]]) -> dict[Stream, list[str]]:
+    """Returns the lines of the ranks other than 0, each after the rank or the ranks that printed it."""
+    ranks_of: dict[_ConsoleLine, list[int]] = defaultdict(list)
+    occurrences: Counter[tuple[int, str, str]] = Counter()
+    printed = []
+    for rank, stream, lines in texts:
+        if rank == 0:
+            continue
+        for text in lines.split("\n")[:-1]:
+            occurrences[rank, stream, text] += 1
+            line = _ConsoleLine(stream, text, occurrences[rank, stream, text])
+            ranks_of[line].append(rank)
+            printed.append((rank, line))
+    marked: dict[Stream, list[str]] = defaultdict(list)
+    for rank, line in printed:
+        ranks = ranks_of[line] if len(ranks_of[line]) >= FOLD_FROM else [rank]
+        if rank == ranks[0]:
+            marked[line.stream].append(f"[{rank_ranges(ranks)}] {line.text}")
+    return marked
+
+
+def _marked_reports(reports: Sequence[tuple[int, str]]) -> Iterator[str]:
     ranks_of: dict[str, list[int]] = defaultdict(list)
-    for rank, text in texts:
+    for rank, text in reports:
         ranks_of[text].append(rank)
     for text, ranks in ranks_of.items():
         groups = [ranks] if len(ranks) >= FOLD_FROM else [[rank] for rank in ranks]
         yield "".join(f"[{mark}] {line}\n" for mark in map(rank_ranges, groups) for line in text.splitlines())
 
 
-# MERGED from system: Turns every node's hardware sample into a fixed set of series.
-
-
-_WAIT_FOR_NODES = 2.0
-
-
 class SystemMerger:
-    """Owns the samples since the last `take`. Only the coordinator's thread calls it."""
+    """Turns the nodes' hardware samples into a set of series that does not grow with the number of nodes."""
 
     def __init__(self) -> None:
-        self._fresh: dict[int, Mapping[str, float]] = {}
-        self._nodes: set[int] = set()
-        self._since = 0.0
+        self._samples: dict[int, Mapping[str, float]] = {}
+        """Each rank's latest sample since the last `take`."""
+        self._node_samplers: set[int] = set()
+        """The ranks among them whose sample covers a node."""
+        self._first_arrived_at = 0.0
 
     def add(self, rank: int, sample: Mapping[str, float], now: float) -> None:
-        """One rank's sample covers its node. Other ranks may add a GPU that only they can see."""
+        """Adds a sample. One rank's covers its node, and other ranks may add a GPU that only they can see."""
         if "cpu_percent" in sample:
-            self._since = self._since if self._nodes else now
-            self._nodes.add(rank)
-        self._fresh[rank] = sample
+            if not self._node_samplers:
+                self._first_arrived_at = now
+            self._node_samplers.add(rank)
+        self._samples[rank] = sample
 
     def take(self, nodes: int, now: float, *, final: bool) -> dict[str, float]:
-        """Means over the nodes, and the extremes that a mean would hide; empty until all have reported."""
-        if not self._nodes or not (final or len(self._nodes) >= nodes or now - self._since > _WAIT_FOR_NODES):
+        """Returns the means over the nodes, and the extremes that a mean would hide.
+
+        The result is empty until all `nodes` have reported, or have had the time to.
+        """
+        reported = len(self._node_samplers)
+        is_overdue = final or now - self._first_arrived_at > timeouts.COORDINATOR_SYSTEM_SAMPLES
+        if not reported or not (reported >= nodes or is_overdue):
             return {}
-        found: dict[str, list[float]] = defaultdict(list)
-        for sample in self._fresh.values():
+        readings: dict[str, list[float]] = defaultdict(list)
+        for sample in self._samples.values():
             for name, value in sample.items():
-                found[name].append(value)
-        values = {"nodes": float(len(self._nodes))} | {name: statistics.fmean(v) for name, v in found.items()}
-        self._fresh, self._nodes = {}, set()
+                readings[name].append(value)
+        self._samples = {}
+        self._node_samplers = set()
+
+        values = {"nodes": float(reported)}
+        values |= {name: statistics.fmean(of_nodes) for name, of_nodes in readings.items()}
         for name in ("cpu_percent", "memory_percent"):
-            values[f"{name}_max"] = max(found[name])
+            values[f"{name}_max"] = max(readings[name])
         for name, pick in (("load_percent", min), ("memory_percent", max)):
-            of_all = [v for key, some in found.items() if key.endswith(f"/{name}") for v in some]
-            if of_all:
-                values[f"gpu/{name}_{pick.__name__}"] = pick(of_all)
+            of_gpus = [value for key in readings if key.endswith(f"/{name}") for value in readings[key]]
+            if of_gpus:
+                values[f"gpu/{name}_{pick.__name__}"] = pick(of_gpus)
         return values

@@ -1,4 +1,9 @@
-"""Fails a run after it was closed, if rank 0 then leaves the other ranks waiting."""
+"""Marks a run as failed after it was closed, if rank 0 then leaves the other ranks waiting.
+
+Rank 0 may finish its tracker while the other ranks wait for it in a collective. That is healthy if it goes on
+to the collective, as with a barrier after `finish`, and a fault if its process ends instead. Only time tells
+which, so the run is closed as finished, and a failure is added later as a further attempt.
+"""
 
 from __future__ import annotations
 
@@ -8,64 +13,63 @@ from collections.abc import Callable
 
 from ranktrack._capture import exits, signals
 from ranktrack._coordinator.writer.run_writer import RunWriter
-from ranktrack._diagnosis.evidence import collectives
+from ranktrack._diagnosis.evidence.collectives import has_no_group, recorded_operations
 from ranktrack._model.entries import CauseEntry
+from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import Loop, wait_until
 from ranktrack._runtime.warnings import Warnings
 
-_TIME_LIMIT = 20.0  # launchers send SIGKILL 30 s after the others have failed
-_BETWEEN_LOOKS = 1.0
-
 
 class Reopening:
-    """For a run that rank 0 finishes while other ranks wait for it in a collective.
+    """Watches rank 0 from the end of its run until it joins a collective or its process ends.
 
-    That is healthy if rank 0 goes on to the collective, as with a barrier after `finish`. Only the end of the
-    process tells, so that is when `add_failure` is called, with a further attempt of the run.
+    It owns a thread for that, since a signal may stop the main thread in the middle of its exit hooks. That
+    thread calls `add_failure` with the writer of the further attempt.
     """
 
     def __init__(
-        self, storage: RunWriter, world_size: int, add_failure: Callable[[RunWriter], None], warn: Warnings
+        self, closed: RunWriter, world_size: int, add_failure: Callable[[RunWriter], None], warn: Warnings
     ) -> None:
-        self._storage = storage
+        self._closed = closed
         self._world_size = world_size
         self._add_failure = add_failure
         self._warn = warn
-        self._recorded = collectives.recorded_operations()
-        self._has_left = False
-        # It has a thread of its own, since a signal may stop the main thread in the middle of its exit hooks.
-        self._loop = Loop("reopening", self._turn, warn)
+        self._operations_at_close = recorded_operations()
+        self._is_leaving = False
+        self._loop = Loop("reopening", self._tick, warn)
         exits.ExitHook(lambda error, is_urgent: self._leave())
         signals.watch(self._on_signal, warn)
         self._loop.start()
 
     def _on_signal(self, cause: CauseEntry) -> None:
-        """The others fail once the group is destroyed, and the launcher then ends this process too."""
-        if not cause.handled and (collectives.has_no_group() or exits.is_ending()):
+        """The other ranks fail once the group is destroyed, and the launcher then ends this process too."""
+        if not cause.handled and (has_no_group() or exits.is_ending()):
             self._leave()
 
     def _leave(self) -> None:
-        self._has_left = True
+        """Holds up the end of the process until the run is marked."""
+        self._is_leaving = True
         self._loop.wake()
-        self._loop.wait_until(lambda: self._loop.has_ended, _TIME_LIMIT)
+        self._loop.wait_until(lambda: self._loop.has_ended, timeouts.COORDINATOR_REOPEN)
 
-    def _turn(self) -> float | None:
-        has_left = self._has_left
-        if collectives.recorded_operations() == self._recorded:
-            if not has_left:
-                return _BETWEEN_LOOKS
-            with self._warn.on_error("marking the run as failed"):
-                self._reopen()
+    def _tick(self) -> float | None:
+        is_leaving = self._is_leaving  # It is read first, so that a collective just before the exit counts.
+        if recorded_operations() != self._operations_at_close:
+            return None
+        if not is_leaving:
+            return timeouts.COORDINATOR_REOPEN_TICK
+        with self._warn.on_error("marking the run as failed"):
+            self._reopen()
         return None
 
     def _reopen(self) -> None:
-        plan = dataclasses.replace(self._storage.plan, run_id=self._storage.folder.name, parent=None)
-        storage = RunWriter(plan, self._world_size, self._warn)
+        plan = dataclasses.replace(self._closed.plan, run_id=self._closed.folder.name, parent=None)
+        writer = RunWriter(plan, self._world_size, self._warn)
         try:
-            storage.read_history()
-            self._add_failure(storage)
-            storage.end()
-            end = time.monotonic() + min(plan.finish_timeout, _TIME_LIMIT)
-            wait_until(lambda: storage.poll_end(end - time.monotonic()))
+            writer.read_history()
+            self._add_failure(writer)
+            writer.end()
+            give_up_at = time.monotonic() + min(plan.finish_timeout, timeouts.COORDINATOR_REOPEN)
+            wait_until(lambda: writer.poll_end(give_up_at - time.monotonic()))
         finally:
-            storage.close()
+            writer.close()

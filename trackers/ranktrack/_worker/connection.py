@@ -52,7 +52,7 @@ class LocalLink:
         return new
 
     def notify(self, *, hurry: bool) -> None:
-        self.coordinator.notify(hurry=hurry)
+        self.coordinator.notify(flush=hurry)
 
     def close(self, timeout: float) -> None:
         self._store_loop.stop()

@@ -78,7 +78,7 @@ class Reducer:
         if not self.iterations.holds(rank, message):
             self._add(rank, message)
 
-    def passed(self, entry: Logged) -> Logged:
+    def observe(self, entry: Logged) -> Logged:
         """Every other entry of the run passes through here. Returns it as it is to be stored."""
         if isinstance(entry, HistogramEntry):
             return self.iterations.paired(entry)

@@ -1,8 +1,11 @@
-"""Turns what the user asks for into a plan for one run, and opens that run's folder."""
+"""Turns what the user asks for into the plan for one run, and opens that run's folder.
+
+The `Planner` gathers what the rule in `choice.py` needs, from the environment and from the stored runs, and
+only reads. `open_run` carries a plan out on the disk, for a `RunWriter`.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import errno
 import hashlib
@@ -20,14 +23,14 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import asdict, replace
 
-from ranktrack._coordinator.runs import choice
-from ranktrack._coordinator.runs.choice import LaunchMarks, StoredRun
+from ranktrack._coordinator.runs.choice import LaunchMarks, StoredRun, choose_run, marks_of, needs_stored_runs
 from ranktrack._delivery.cursors import DELIVERY
-from ranktrack._journal import layout, lines
-from ranktrack._journal.layout import JOURNAL, is_run
-from ranktrack._journal.read import search, summary
+from ranktrack._journal import lines
+from ranktrack._journal.layout import JOURNAL, is_run, require_room
+from ranktrack._journal.read import summary
 from ranktrack._journal.read.earlier import read_earlier
 from ranktrack._journal.read.replay import Replay
+from ranktrack._journal.read.search import find_run
 from ranktrack._journal.write.folder import RunFolder, lock_new, wait_for_lock
 from ranktrack._journal.write.forking import ForkParent
 from ranktrack._model.backend import Backend
@@ -37,6 +40,7 @@ from ranktrack._model.history import Fork
 from ranktrack._model.messages import NextSteps
 from ranktrack._model.records import TrackerError
 from ranktrack._model.run_config import RunConfig
+from ranktrack._runtime import timeouts
 from ranktrack._runtime.warnings import is_shortage, say
 
 _ID_OPTIONS = ("id", "run_id", "experiment_key")
@@ -48,21 +52,23 @@ class RunPlan:
     """All that is needed to open a run, and to deliver it."""
 
     root: Path
+    """The folder that holds the run folders."""
     run_id: str
+    """The run with this id is continued if there is one, and made otherwise."""
     config: RunConfig = field(default_factory=RunConfig)
     marks: LaunchMarks = field(default_factory=LaunchMarks)
     parent: ForkParent | None = None
-    """For a fork that has yet to be made."""
+    """The run to copy the history from, for a fork that has yet to be made."""
     is_pending: bool = False
     """A pending run is always new, and may yet get another id or be copied into another run."""
     is_named: bool = True
-    """False if the run opens for want of a `start_run`."""
+    """It is False for a deferred tracker's run for which no rank has called `start_run`."""
     instances: Mapping[str, Backend] = field(default_factory=dict)
     """The backends that were given as objects, by name."""
     mode: str = "online"
-    finish_timeout: float = 60.0
+    finish_timeout: float = timeouts.SHUTDOWN_DEFAULT_LIMIT
     cwd: Path | None = None
-    """For the backends' relative paths, if the program may have left it by the time that they open."""
+    """The base of the backends' relative paths, since the program may have left it when they open."""
     notice: str | None = None
     """What the user must be told if the plan is carried out."""
 
@@ -72,18 +78,19 @@ class RunPlan:
 
     @property
     def is_id_given(self) -> bool:
+        """Whether the id is the user's, from the program or from a variable."""
         return self.run_id in (self.config.run_id, self.config.outer_id)
 
     def read_earlier(self, up_to_step: int | None) -> EarlierRun | None:
-        """What the run will hold from before. An attempt that ended before it had a name does not count."""
+        """Returns what the run will hold from before. An attempt that never got a name does not count."""
         if self.parent and self.config.fork:
-            return read_earlier(search.find_run(self.config.fork.run, self.root), self.config.fork.step)
+            return read_earlier(find_run(self.config.fork.run, self.root), self.config.fork.step)
         if is_run(self.folder) and summary.load(self.folder).is_named:
             return read_earlier(self.folder, up_to_step)
         return None
 
     def preview_steps(self) -> list[NextSteps]:
-        """Where automatic steps will go on, if that can be told without opening the run."""
+        """Returns where automatic steps will go on, or nothing if only opening the run can tell."""
         if self.parent:
             return []
         if not is_run(self.folder) or summary.load(self.folder).is_pending:
@@ -93,11 +100,7 @@ class RunPlan:
 
 
 class Planner:
-    """Plans the runs of one tracker. It only reads, so any thread may call it.
-
-    `first` is the plan that the tracker's settings alone give. Its id is that of the first run, unless that
-    run turns out to have or to continue another.
-    """
+    """Plans the runs of one tracker, which it counts by an index from 0. Any thread may call it."""
 
     def __init__(
         self,
@@ -110,7 +113,13 @@ class Planner:
         beside: int = 0,
         marks: LaunchMarks | None = None,
     ) -> None:
-        """With `marks`, the first run keeps those of the tracker that this one has replaced."""
+        """`first` is the plan that the tracker's settings alone give.
+
+        Its id is that of the first run, unless that run turns out to have or to continue another. `rank` and
+        `has_group` are functions, since the process may learn both after its tracker is made. `number` counts
+        the runs that the process had before this tracker, and `beside` its other open trackers. With `marks`,
+        the first run keeps those of the tracker that this one has replaced.
+        """
         self._first = first
         self._command = command
         self._rank = rank
@@ -118,46 +127,56 @@ class Planner:
         self._number = number
         self._beside = beside
         self._first_marks = marks
+        # A run is planned several times, and must get the same new id each time.
         self._new_ids = defaultdict[int, str](new_run_id, {0: first.run_id})
         self._fork_ids = defaultdict[int, str](new_run_id)
 
-    def plan(self, index: int, asked: RunConfig | None = None, *, own: str | None = None) -> RunPlan:
-        """The tracker's run number `index`, from 0. Raises `TrackerError` if it cannot be forked.
+    def plan(self, index: int, asked: RunConfig | None = None, *, current_id: str | None = None) -> RunPlan:
+        """Returns the plan for a run. Raises `TrackerError` if it asks for a fork that cannot be made.
 
-        `asked` is from `start_run`. `own` is the id under which the run is stored so far.
+        `asked` is from `start_run`. `current_id` is the id under which the run is stored while it is pending.
         """
+        root = self._first.root
         config = self._config(index, asked)
         marks = self._marks(index, config)
+        new_id = current_id or self._new_ids[index]
         stored = []
-        if choice.needs_stored_runs(config.run_id, marks):
-            stored = _stored_runs(self._first.root, marks, leave_out=own or self._new_ids[index])
-        run_id, passed_over = choice.choose_run(config.run_id, marks, stored)
+        if needs_stored_runs(config.run_id, marks):
+            stored = _stored_runs(root, marks, leave_out=new_id)
+        run_id, passed_over = choose_run(config.run_id, marks, stored)
+
         parent = None
         if config.fork and not self._is_continued_fork(run_id, config):
-            parent = _parent(config.fork, self._first.root)
-            run_id = run_id if run_id and not is_run(self._first.root / run_id) else None
+            parent = _fork_parent(config.fork, root)
+            # A fork begins with its parent's history, so it needs a folder that holds no run yet.
+            if not run_id or is_run(root / run_id):
+                run_id = self._fork_ids[index]
+
         notice = None
         if passed_over:
             notice = (
                 f"this job was restarted, but this is not plainly the trial of its run {passed_over[-1]}, "
                 "so it is a new run. To continue a run whatever its name and params, give its id"
             )
-        if run_id is None and parent:  # A fork begins with its history, so it needs a folder of its own.
-            run_id = self._fork_ids[index]
-        run_id = run_id or own or self._new_ids[index]
         return dataclasses.replace(
-            self._first, run_id=run_id, config=config, marks=marks, parent=parent, notice=notice
+            self._first, run_id=run_id or new_id, config=config, marks=marks, parent=parent, notice=notice
         )
 
     def plan_pending(self, index: int) -> RunPlan:
-        """It takes the id that the run is likely to get, so that its folder seldom has to be renamed."""
+        """Returns the plan for storing a run while it is pending.
+
+        It takes the id that the run is likely to get, so that its folder seldom has to be renamed.
+        """
         config = self._config(index, None)
-        is_first = index == 0 and self._number == 0
-        likely_id = config.run_id or (config.outer_id if is_first else None)
         if config.fork or self._rank():
+            # No restart may continue a fork that lacks its history, or what a rank other than 0 stores while
+            # it waits for its group. So these get neither the id nor the marks.
             likely_id = None
-        # No restart may continue a fork that lacks its history, or a rank's safety copy.
-        marks = LaunchMarks() if config.fork or self._rank() else self._marks(index, config)
+            marks = LaunchMarks()
+        else:
+            is_first = index == 0 and self._number == 0
+            likely_id = config.run_id or (config.outer_id if is_first else None)
+            marks = self._marks(index, config)
         return dataclasses.replace(
             self._first,
             run_id=likely_id or self._new_ids[index],
@@ -168,18 +187,18 @@ class Planner:
         )
 
     def plan_substitute(self, index: int, asked: RunConfig | None) -> RunPlan:
-        """A new run with the same labels, for when the one that was asked for cannot be had."""
+        """Plans a new run with the same labels, for when the one that was asked for cannot be had."""
         config = replace(self._config(index, asked), run_id=None, outer_id=None, fork=None)
-        return dataclasses.replace(
-            self._first, run_id=new_run_id(), config=config, marks=self._marks(index, config)
-        )
+        marks = self._marks(index, config)
+        return dataclasses.replace(self._first, run_id=new_run_id(), config=config, marks=marks)
 
     def _config(self, index: int, asked: RunConfig | None) -> RunConfig:
+        """Adds what `start_run` asks to the tracker's settings. Later runs lack their id, fork and params."""
         config = self._first.config
         if index:
             options = {
-                backend: {name: value for name, value in some.items() if name not in _ID_OPTIONS}
-                for backend, some in config.options.items()
+                backend: {name: value for name, value in given.items() if name not in _ID_OPTIONS}
+                for backend, given in config.options.items()
             }
             config = replace(config, run_id=None, fork=None, params={}, options=options)
         return config.updated(asked) if asked else config
@@ -187,7 +206,7 @@ class Planner:
     def _marks(self, index: int, config: RunConfig) -> LaunchMarks:
         if self._first_marks and not index:
             return self._first_marks
-        return choice.marks_of(
+        return marks_of(
             os.environ,
             self._command,
             config,
@@ -200,6 +219,7 @@ class Planner:
         )
 
     def _is_continued_fork(self, run_id: str | None, config: RunConfig) -> bool:
+        """Returns whether the fork exists already, as after a restart, so that it is not made again."""
         root = self._first.root
         if not (run_id and config.fork and is_run(root / run_id)):
             return False
@@ -218,21 +238,24 @@ def new_run_id() -> str:
 
 
 def _this_start() -> str:
-    """`multiprocessing` gives each program a random key, which its children inherit."""
+    """Returns an id that this process shares with its `multiprocessing` parent and siblings.
+
+    `multiprocessing` gives each program a random key, which its children inherit.
+    """
     process = multiprocessing.parent_process() or multiprocessing.current_process()
-    return hashlib.sha256(
-        b"%d %b" % (process.pid or 0, multiprocessing.current_process().authkey)
-    ).hexdigest()[:16]
+    identity = b"%d %b" % (process.pid or 0, multiprocessing.current_process().authkey)
+    return hashlib.sha256(identity).hexdigest()[:16]
 
 
 def _stored_runs(root: Path, marks: LaunchMarks, leave_out: str) -> list[StoredRun]:
+    """Returns the runs to choose from. The pending runs of sibling processes are left out, as they may go."""
     runs = summary.load_all(root, skipped=lambda message: None)
     originals = {run.id for folder, run in runs if folder.name == run.id}
     found = []
     for folder, run in runs:
         theirs = msgspec.convert(run.launch, LaunchMarks)
         if folder.name != run.id and run.id in originals:
-            theirs = LaunchMarks()  # A copy takes up its id, but is no job's run.
+            theirs = LaunchMarks()  # A copy of a folder takes up an id, but is no job's run.
         is_own_earlier = theirs.process_id == marks.process_id and theirs.number < marks.number
         is_siblings_pending = theirs.start == marks.start and run.is_pending and not is_own_earlier
         if folder.name != leave_out and not is_siblings_pending:
@@ -240,30 +263,34 @@ def _stored_runs(root: Path, marks: LaunchMarks, leave_out: str) -> list[StoredR
     return found
 
 
-def _parent(fork: Fork, root: Path) -> ForkParent:
+def _fork_parent(fork: Fork, root: Path) -> ForkParent:
     try:
-        return ForkParent(search.find_run(fork.run, root), fork.step)
+        return ForkParent(find_run(fork.run, root), fork.step)
     except TrackerError as error:
         raise TrackerError(f"cannot fork {fork}: {error}") from None
 
 
 def _is_fork(run: RunSummary, fork: Fork, root: Path) -> bool:
-    """Whether a run is what `fork` asks for. By now its parent may be gone, or no longer the latest."""
-    if run.parent is None or run.parent[1] != fork.step:
+    """Returns whether a run is what `fork` asks for. Its parent may be gone, or no longer be the latest."""
+    if run.parent is None:
         return False
-    if not is_run(root / run.parent[0]):
+    parent_id, parent_step = run.parent
+    if parent_step != fork.step:
+        return False
+    if fork.run == "latest" or not is_run(root / parent_id):
         return True
-    with contextlib.suppress(TrackerError):
-        return fork.run == "latest" or summary.load(search.find_run(fork.run, root)).id in (
-            run.parent[0],
-            run.id,
-        )
-    return True
+    try:
+        return summary.load(find_run(fork.run, root)).id in (parent_id, run.id)
+    except TrackerError:
+        return True
 
 
 def check_id(folder: Path) -> None:
-    """Refuses a copy beside its original. Any other folder with a new name takes that as its id."""
-    layout.require_room(folder)
+    """Raises `TrackerError` if the run in `folder` is a copy that lies beside its original.
+
+    Any other folder that was renamed takes its new name as its id, and the user is told so.
+    """
+    require_room(folder)
     if not is_run(folder):
         return
     run = summary.load(folder)
@@ -279,9 +306,9 @@ def check_id(folder: Path) -> None:
 
 
 def open_run(plan: RunPlan, world_size: int) -> tuple[RunFolder, RunSummary | None, RunSummary]:
-    """Makes the run, or continues the one with its id. Gives its summary as it was, and as it is now.
+    """Makes the run, or continues the one with its id. Returns its folder, and its old and its new summary.
 
-    After an error nothing is left open.
+    On a full disk, a new run begins in memory. After an error nothing is left open.
     """
     try:
         return _open_on_disk(plan, world_size)
@@ -298,22 +325,30 @@ def open_run(plan: RunPlan, world_size: int) -> tuple[RunFolder, RunSummary | No
 
 
 def _open_on_disk(plan: RunPlan, world_size: int) -> tuple[RunFolder, RunSummary | None, RunSummary]:
-    layout.require_room(plan.folder)
-    path, lock = lock_new(plan.folder) if plan.is_pending else (plan.folder, wait_for_lock(plan.folder))
+    require_room(plan.folder)
+    if plan.is_pending:
+        path, lock = lock_new(plan.folder)  # It takes a similar name if the folder holds a run.
+    else:
+        path = plan.folder
+        lock = wait_for_lock(path)
     try:
         old = None
         run = new_summary(plan, path.name, world_size)
-        if (path / JOURNAL).exists():  # It is asked only now, since a pending run may have been there.
+        # This is checked only under the lock, since a pending run may have had the folder until then.
+        if (path / JOURNAL).exists():
             old = summary.load(path)
-            # Under its old id, a copy would write into its original's runs on the backends.
-            run = continued(replace(old, id=run.id) if plan.is_id_given else old, run)
-            if old.is_named and (path / DELIVERY).exists():  # Having no project is a place on a backend too.
+            # Under its old id, a renamed copy would write into its original's runs on the backends.
+            run = continued_summary(replace(old, id=run.id) if plan.is_id_given else old, run)
+            if old.is_named and (path / DELIVERY).exists():
+                # A backend may have the run, so even a run without a project cannot get one.
                 run = replace(run, project=old.project)
         elif plan.parent:
-            project = run.project or plan.parent.run.project
-            run = replace(run, parent=(plan.parent.run.id, plan.parent.step), project=project)
-            run = replace(run, last_step=plan.parent.last_step)
-            plan.parent.copy_to(path, run, plan.config.params)
+            parent = plan.parent
+            project = run.project or parent.run.project
+            run = replace(
+                run, parent=(parent.run.id, parent.step), project=project, last_step=parent.last_step
+            )
+            parent.copy_to(path, run, plan.config.params)
     except BaseException:
         lock.close()
         raise
@@ -321,6 +356,7 @@ def _open_on_disk(plan: RunPlan, world_size: int) -> tuple[RunFolder, RunSummary
 
 
 def new_summary(plan: RunPlan, run_id: str, world_size: int) -> RunSummary:
+    """Returns the summary that the run would have if it were new."""
     config = plan.config
     return RunSummary(
         format=lines.FORMAT,
@@ -340,8 +376,8 @@ def new_summary(plan: RunPlan, run_id: str, world_size: int) -> RunSummary:
     )
 
 
-def continued(old: RunSummary, new: RunSummary) -> RunSummary:
-    """A run keeps the labels that are not given anew."""
+def continued_summary(old: RunSummary, new: RunSummary) -> RunSummary:
+    """Returns the summary of a run that is continued. It keeps the labels that are not given anew."""
     return replace(
         new,
         id=old.id,

@@ -1,4 +1,20 @@
-"""The sources and keys of one run, over all of its attempts. No I/O."""
+"""Gives each source's keys their stored form and their names, over all attempts of a run.
+
+A *tag* is what the script called a key, such as "loss". A *stored key* is the tag after its source's id, such
+as "<1>/loss" (see `_model/sources.py`), and never changes. A *name* is what readers and backends show, such
+as "wandb/loss". It may change when another source turns up, so the journal records names apart from the data.
+
+The rule for names depends on what a run has had, and never on the order in which that came:
+
+1. The tracker's keys keep their tags.
+2. W&B's get "wandb/" in front beside a script's own tracker, and where the tracker has the same tag.
+3. A writer's get "tensorboard/" in the same cases, and beside a W&B run that does not sync TensorBoard or has
+   the same tag. Where several writers have one tag, each gets the name of its folder too.
+4. Of keys that would still share a name, the first in this order keeps it. ranktrack's own series come last.
+
+`NamingRule` is parts 1 to 3, and `KeyNamespace` part 4. `RunKeys` applies both, and journals the result. A
+*writer* is a TensorBoard `SummaryWriter` in this module.
+"""
 
 from __future__ import annotations
 
@@ -12,25 +28,40 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from ranktrack._journal.read.replay import Replay
-from ranktrack._model import sources
-from ranktrack._model import sources as writer_folders
 from ranktrack._model.blocks import Block
 from ranktrack._model.entries import FindingEntry, NamesEntry, SourceEntry
 from ranktrack._model.names import FINDINGS_ABOUT_METRICS, KeyNames, Namespace, requoted, with_keys
-from ranktrack._model.sources import TRACKER, WANDB, is_own, source_of, tag_of
+from ranktrack._model.sources import (
+    OWN_PREFIXES,
+    TRACKER,
+    WANDB,
+    folder_labels,
+    folder_shape,
+    is_of_writer,
+    is_own,
+    may_continue_writer,
+    sent_key,
+    source_of,
+    tag_of,
+    writer_id,
+)
 
 T = TypeVar("T")
 
-_SPACES: tuple[Namespace, ...] = "keys", "params", "patterns"
+_NAMESPACES: tuple[Namespace, ...] = ("keys", "params", "patterns")
+_OF_TRACKER = frozenset(["", TRACKER])
+"""The tracker's keys have no id, unless they begin as ranktrack's own series do."""
 
 
 class RunKeys:
     """Finds the stored key for each key of this attempt, and journals the sources and the names.
 
     A key is stored as it came, with two exceptions. A writer that continues one of an earlier attempt takes
-    its id. And in a run that began before format 3, a key continues the old one that had its name.
+    that one's id. And in a run that began before format 3, when keys had no ids, a key continues the old key
+    that had its name.
 
-    Only the coordinator's thread calls it. `write` returns whether the journal had room.
+    Only the coordinator's thread calls it. `write` adds an entry to the journal, and returns whether there
+    was room for it.
     """
 
     def __init__(self, write: Callable[[SourceEntry | NamesEntry], bool]) -> None:
@@ -41,22 +72,29 @@ class RunKeys:
         self._sources: dict[str, SourceEntry] = {}
         self._rule = NamingRule({})
         self._earlier_writers: set[str] = set()
-        self._ids: dict[str, str] = {}  # for each writer of this attempt, the id that it is stored under
+        self._stored_ids: dict[str, str] = {}
+        """For each source of this attempt, the id under which it is stored."""
         self._namespaces = {"keys": KeyNamespace(), "params": KeyNamespace()}
         self._patterns: set[str] = set()
-        self._stored: dict[Namespace, dict[str, str]] = {space: {} for space in _SPACES}
-        self._continued: dict[str, str] = {}  # the inverse of `names.adopted`
-        self._unclaimed: set[str] = set()  # keys of an old format that no source has continued yet
-        self._changes: dict[Namespace, dict[str, str]] = {space: {} for space in _SPACES}
-        self._adopted: dict[str, str] = {}
+        """The patterns and x axes of `define_metric`, which are renamed with the keys that they refer to."""
+        self._stored_keys: dict[Namespace, dict[str, str]] = {space: {} for space in _NAMESPACES}
+
+        # These two are for a run that began before format 3.
+        self._old_key_of: dict[str, str] = {}
+        """The inverse of `names.adopted`."""
+        self._unclaimed_old_keys: set[str] = set()
+        """The old keys that no source has continued yet."""
+
+        # These three make up the next `NamesEntry`.
+        self._new_names: dict[Namespace, dict[str, str]] = {space: {} for space in _NAMESPACES}
+        self._newly_adopted: dict[str, str] = {}
         self._is_rename = False
 
     def resume(self, history: Replay) -> None:
-        """`history` has the stored keys."""
+        """Takes over the sources and keys of earlier attempts. `history` must show the stored keys."""
         contents = history.contents
-        self.names = KeyNames(
-            **{field: dict(getattr(contents.names, field)) for field in KeyNames.__struct_fields__}
-        )
+        copies = {field: dict(getattr(contents.names, field)) for field in KeyNames.__struct_fields__}
+        self.names = KeyNames(**copies)
         self._sources = dict(contents.sources)
         self._rule = NamingRule(self._sources)
         self._earlier_writers = self._sources.keys() - {WANDB}
@@ -66,15 +104,18 @@ class RunKeys:
         for name in contents.params:
             self._namespaces["params"].add(name, self._rule)
         self._patterns = {key for each in contents.definitions for key in (each.pattern, each.x) if key}
-        self._continued = {key: old for old, key in self.names.adopted.items()}
+        self._old_key_of = {key: old for old, key in self.names.adopted.items()}
         if contents.has_keys_without_sources:
-            self._unclaimed = {key for key in keys if not source_of(key)} - self.names.adopted.keys()
+            self._unclaimed_old_keys = {key for key in keys if not source_of(key)} - self.names.adopted.keys()
 
     def add_source(self, entry: SourceEntry) -> None:
-        """Each rank that uses a source announces it. The lowest one's folder names a writer."""
-        if entry.id not in self._ids:
-            self._ids[entry.id] = WANDB if entry.id == WANDB else self._id_for_writer(entry)
-        new = replace(entry, id=self._ids[entry.id])
+        """Journals a source, and renames the keys that it affects.
+
+        Each rank that uses a source announces it. The lowest rank's folder names a writer.
+        """
+        if entry.id not in self._stored_ids:
+            self._stored_ids[entry.id] = WANDB if entry.id == WANDB else self._id_for_writer(entry)
+        new = replace(entry, id=self._stored_ids[entry.id])
         old = self._sources.get(new.id)
         if old:
             is_lower = new.rank < old.rank and new.id not in self._earlier_writers
@@ -87,166 +128,164 @@ class RunKeys:
             self._sources[new.id] = new
             self._write(new)
             self._rule = NamingRule(self._sources)
-            self._note("keys", self._namespaces["keys"].rename_all(self._rule))
-            self._note("params", self._namespaces["params"].rename_all(self._rule))
-            self._note("patterns", self._pattern_names(self._patterns))
+            self._set_names("keys", self._namespaces["keys"].rename_all(self._rule))
+            self._set_names("params", self._namespaces["params"].rename_all(self._rule))
+            self._set_names("patterns", self._pattern_names(self._patterns))
             self.write_names()
 
     def stored_entry(self, entry: T) -> T:
-        """The entry as the journal is to have it. The names that it needs are written first."""
+        """Returns the entry with its stored keys. Their names are journaled first."""
         if isinstance(entry, FindingEntry) and entry.key and entry.what in FINDINGS_ABOUT_METRICS:
+            # The stored text quotes the key, which readers replace by whatever its name is by then.
             entry = replace(entry, text=requoted(entry.text, self.name_of(entry.key), entry.key))
-        stored = with_keys(entry, self._store)
+        stored = with_keys(entry, self._stored_key)
         self.write_names()
         return stored
 
     def stored_block(self, block: Block) -> Block:
+        """Returns the block with its stored keys. If none is new, that takes no Python call per key."""
         try:
-            keys = tuple(map(self._stored["keys"].__getitem__, block.keys))
+            keys = tuple(map(self._stored_keys["keys"].__getitem__, block.keys))
         except KeyError:
-            keys = tuple(self._store("keys", key) for key in block.keys)
+            keys = tuple(self._stored_key("keys", key) for key in block.keys)
             self.write_names()
         return block._replace(keys=keys)
 
     def name_of(self, metric: str) -> str:
-        """The present name of a metric of this attempt."""
-        stored = self._store("keys", metric)
+        """Returns the present name of a metric of this attempt."""
+        stored = self._stored_key("keys", metric)
         self.write_names()
         return self.names.name("keys", stored)
 
     def stored_id(self, source: str) -> str:
-        return self._ids.get(source, source)
+        return self._stored_ids.get(source, source)
 
     def keys_of(self, source: str) -> tuple[str, ...]:
-        """The stored keys that a source of this attempt has had so far, in any attempt."""
+        """Returns the stored keys that a source of this attempt has had so far, in any attempt."""
         stored_id = self.stored_id(source)
         found = [key for key in self._namespaces["keys"].wanted if source_of(key) == stored_id]
         found += [old for old, sent in self.names.adopted.items() if source_of(sent) == stored_id]
+        # An old key does not say its source, so it counts if it has the prefix that this source would give.
         prefix = self._rule.prefix(stored_id, ())
-        others = ("wandb/", "tensorboard/", *sources.OWN_PREFIXES)
-        for old in self._unclaimed:
-            if old.startswith(prefix) if prefix else not old.startswith(others):
-                found.append(old)
+        if prefix:
+            found += [old for old in self._unclaimed_old_keys if old.startswith(prefix)]
+        else:
+            other_prefixes = ("wandb/", "tensorboard/", *OWN_PREFIXES)
+            found += [old for old in self._unclaimed_old_keys if not old.startswith(other_prefixes)]
         return tuple(sorted(found))
 
     def for_ranks(self, by_stored_key: Mapping[str, T]) -> dict[str, T]:
-        """The same, by the keys that the ranks send."""
-        found = {key: by_stored_key[key] for key in self._unclaimed & by_stored_key.keys()}
+        """Returns the mapping with the keys that the ranks send in place of the stored ones."""
+        found = {key: by_stored_key[key] for key in self._unclaimed_old_keys & by_stored_key.keys()}
         for key, value in by_stored_key.items():
-            found[sources.sent_key(self.names.adopted.get(key, key))] = value
+            found[sent_key(self.names.adopted.get(key, key))] = value
         return found
 
     def write_names(self) -> None:
-        """What finds no room in the journal is written with the next call."""
-        if not (self._adopted or any(self._changes.values())):
+        """Journals the names that have changed. What finds no room is written by the next call."""
+        if not (self._newly_adopted or any(self._new_names.values())):
             return
-        self._note("patterns", self._pattern_names(self._patterns))
-        changes = self._changes
+        self._set_names("patterns", self._pattern_names(self._patterns))
         entry = NamesEntry(
             time=time.time(),
-            keys=changes["keys"],
-            params=changes["params"],
-            patterns=changes["patterns"],
-            adopted=self._adopted,
+            keys=self._new_names["keys"],
+            params=self._new_names["params"],
+            patterns=self._new_names["patterns"],
+            adopted=self._newly_adopted,
             is_rename=self._is_rename,
         )
         if self._write(entry):
-            self._changes = {space: {} for space in _SPACES}
-            self._adopted = {}
+            self._new_names = {space: {} for space in _NAMESPACES}
+            self._newly_adopted = {}
             self._is_rename = False
 
     def _id_for_writer(self, entry: SourceEntry) -> str:
-        shapes = {id: writer_folders.folder_shape(one.folder, one.host) for id, one in self._sources.items()}
-        shape = writer_folders.folder_shape(entry.folder, entry.host)
+        """Returns the id of the earlier attempt's writer that this one continues, or else an unused id."""
+        shapes = {id: folder_shape(source.folder, source.host) for id, source in self._sources.items()}
+        shape = folder_shape(entry.folder, entry.host)
         candidates = [
             id
-            for id in self._earlier_writers - set(self._ids.values())
-            if writer_folders.may_continue_writer(shape, shapes[id], list(shapes.values()))
+            for id in self._earlier_writers - set(self._stored_ids.values())
+            if may_continue_writer(shape, shapes[id], list(shapes.values()))
         ]
         if candidates:
+            # The very same folder is the best sign, and after that the same place in the order of creation.
             return min(
                 candidates, key=lambda id: (self._sources[id].folder != entry.folder, id != entry.id, id)
             )
-        unused = itertools.chain([entry.id], map(sources.writer_id, itertools.count()))
-        return next(id for id in unused if id not in self._sources)
+        ids = itertools.chain([entry.id], map(writer_id, itertools.count()))
+        return next(id for id in ids if id not in self._sources)
 
-    def _store(self, space: Namespace, key: str) -> str:
-        stored = self._stored[space].get(key)
+    def _stored_key(self, space: Namespace, key: str) -> str:
+        """Returns the stored key for one that a rank has sent. A new one gets its name."""
+        stored = self._stored_keys[space].get(key)
         if stored:
             return stored
-        source = source_of(key)
-        stored = self.stored_id(source) + tag_of(key)
+        stored = self.stored_id(source_of(key)) + tag_of(key)
         if space == "keys":
-            stored = self._continued.get(stored) or self._continue_old_key(stored)
-        self._stored[space][key] = stored
+            stored = self._old_key_of.get(stored) or self._continue_old_key(stored)
+        self._stored_keys[space][key] = stored
         if space == "patterns":
             self._patterns.add(stored)
-            self._note(space, self._pattern_names([stored]), new=stored)
-        elif stored not in (namespace := self._namespaces[space]).wanted:
-            self._note(space, namespace.add(stored, self._rule), new=stored)
+            self._set_names(space, self._pattern_names([stored]), new_key=stored)
+        elif stored not in self._namespaces[space].wanted:
+            self._set_names(space, self._namespaces[space].add(stored, self._rule), new_key=stored)
             # A pattern follows the key that it names, also when that key is new and keeps its tag.
             if stored in self._patterns:
-                self._note("patterns", self._pattern_names([stored]))
+                self._set_names("patterns", self._pattern_names([stored]))
         return stored
 
     def _continue_old_key(self, key: str) -> str:
-        """Before format 3, keys were stored under their names. Each goes to the first source to log it."""
+        """Returns the key from before format 3 that `key` continues, or else `key`.
+
+        Such keys were stored under their names. Each goes to the first source that logs it.
+        """
         source = source_of(key)
-        tag = tag_of(key)
         if not source:
-            self._unclaimed.discard(key)
-            return stepped_aside(key) if is_own(key) and key in self.names.adopted else key
-        if not self._unclaimed or key in self._namespaces["keys"].wanted:
+            self._unclaimed_old_keys.discard(key)
+            return name_of_displaced_series(key) if is_own(key) and key in self.names.adopted else key
+        if not self._unclaimed_old_keys or key in self._namespaces["keys"].wanted:
             return key
         prefix = self._rule.prefix(source, ())
-        names = [prefix + tag]
-        if sources.is_of_writer(key) and source in self._sources:
-            names.insert(0, f"{prefix}{self._sources[source].folder.rpartition('/')[2]}/{tag}")
-        for old in filter(self._unclaimed.__contains__, names):
-            self._unclaimed.remove(old)
-            self.names.adopted[old] = self._adopted[old] = key
-            self._continued[key] = old
-            return old
+        old_names = [prefix + tag_of(key)]
+        if is_of_writer(key) and source in self._sources:
+            folder_name = self._sources[source].folder.rpartition("/")[2]
+            old_names.insert(0, f"{prefix}{folder_name}/{tag_of(key)}")
+        for old in old_names:
+            if old in self._unclaimed_old_keys:
+                self._unclaimed_old_keys.remove(old)
+                self.names.adopted[old] = key
+                self._newly_adopted[old] = key
+                self._old_key_of[key] = old
+                return old
         return key
 
     def _pattern_names(self, patterns: Iterable[str]) -> dict[str, str]:
+        """Returns the names of the taps' patterns. One that is a key has that key's name."""
         found = {}
         for pattern in patterns:
             source = source_of(pattern)
-            if source:
-                is_key = pattern in self._namespaces["keys"].wanted
-                general = self._rule.prefix(source, ()) + tag_of(pattern)
-                found[pattern] = self.names.name("keys", pattern) if is_key else general
+            if not source:
+                continue
+            if pattern in self._namespaces["keys"].wanted:
+                found[pattern] = self.names.name("keys", pattern)
+            else:
+                found[pattern] = self._rule.prefix(source, ()) + tag_of(pattern)
         return found
 
-    def _note(self, space: Namespace, names: Mapping[str, str], *, new: str | None = None) -> None:
-        """`new` is the one key among them that nothing has been stored for."""
+    def _set_names(self, space: Namespace, names: Mapping[str, str], *, new_key: str | None = None) -> None:
+        """Applies names, and notes them for `write_names`. For all but `new_key`, a change is a rename."""
         for key, name in names.items():
             if name != self.names.name(space, key):
-                getattr(self.names, space)[key] = self._changes[space][key] = name
-                if key != new:
+                getattr(self.names, space)[key] = name
+                self._new_names[space][key] = name
+                if key != new_key:
                     self._is_rename = True
                     self.renames += 1
 
 
-# MERGED from naming: The rule by which keys get their names. It depends on what a run has had, and never on
-# the order. No I/O.
-# MERGED from naming: 1. The tracker's keys keep their names.
-# MERGED from naming: 2. W&B's get "wandb/" in front beside a script's own tracker, and where the tracker
-# has the same key.
-# MERGED from naming: 3. A writer's get "tensorboard/" in the same cases, and beside a W&B run that does not
-# sync TensorBoard or has
-# MERGED from naming:    the same key. Where several writers have one tag, each gets the name of its folder
-# too.
-# MERGED from naming: 4. Of keys that would still share a name, the first in this order keeps it.
-# ranktrack's own series come last.
-
-
-_OF_TRACKER = frozenset(["", TRACKER])
-
-
 class NamingRule:
-    """Parts 1 to 3, for one set of sources."""
+    """Parts 1 to 3 of the rule, for one set of sources."""
 
     def __init__(self, sources: Mapping[str, SourceEntry]) -> None:
         self._sources = dict(sources)
@@ -254,52 +293,56 @@ class NamingRule:
         self._is_beside_wandb = WANDB in sources and not sources[WANDB].syncs_tensorboard
         self._labels = functools.cache(self._find_labels)
 
-    def prefix(self, source: str, users: Collection[str]) -> str:
-        """What stands before a tag of `source`. `users` are all the sources that have this tag."""
+    def prefix(self, source: str, sharing: Collection[str]) -> str:
+        """Returns what stands before a tag of `source`. `sharing` are all the sources that have this tag."""
         if source in _OF_TRACKER:
             return ""
-        is_beside_tracker = self._is_beside_tracker or not _OF_TRACKER.isdisjoint(users)
+        is_beside_tracker = self._is_beside_tracker or not _OF_TRACKER.isdisjoint(sharing)
         if source == WANDB:
             return "wandb/" if is_beside_tracker else ""
-        prefix = "tensorboard/" if is_beside_tracker or self._is_beside_wandb or WANDB in users else ""
-        writers = tuple(sorted(set(users) - _OF_TRACKER - {WANDB}))
+        prefix = "tensorboard/" if is_beside_tracker or self._is_beside_wandb or WANDB in sharing else ""
+        writers = tuple(sorted(set(sharing) - _OF_TRACKER - {WANDB}))
         return f"{prefix}{self._labels(writers)[source]}/" if len(writers) > 1 else prefix
 
     def _find_labels(self, writers: tuple[str, ...]) -> dict[str, str]:
+        """Returns a short label for each of these writers that tells it from the others."""
         known = [self._sources.get(writer) for writer in writers]
         folders = [source.folder if source else "writer" for source in known]
         hosts = [source.host if source else "" for source in known]
-        return dict(zip(writers, writer_folders.folder_labels(folders, hosts), strict=True))
+        return dict(zip(writers, folder_labels(folders, hosts), strict=True))
 
 
 class KeyNamespace:
-    """Owns stored keys and their names. A new key costs work only for those that it collides with."""
+    """Gives stored keys distinct names. A new key costs work only for those that it collides with."""
 
     def __init__(self) -> None:
         self.wanted: dict[str, str] = {}
-        """Each key's name by the `NamingRule`, which is not always its own."""
-        self._users: defaultdict[str, set[str]] = defaultdict(set)  # the sources of each tag
-        self._rivals: defaultdict[str, set[str]] = defaultdict(set)  # the keys that want each name
+        """Each key's name by the `NamingRule`, which it gets unless a rival takes precedence."""
+        self._sources_of_tag: defaultdict[str, set[str]] = defaultdict(set)
+        self._rivals: defaultdict[str, set[str]] = defaultdict(set)
+        """The keys that want each name."""
 
     def add(self, key: str, rule: NamingRule) -> dict[str, str]:
-        """Returns the names of this key and of all that it may have changed."""
+        """Adds a key. Returns its name, and those of all keys whose names it may have changed."""
         if is_own(key):
-            return self._settle({key: key})
+            return self._assign({key: key})
         tag = tag_of(key)
-        self._users[tag].add(source_of(key))
-        return self._settle(self._wanted_for(tag, rule))
+        self._sources_of_tag[tag].add(source_of(key))
+        return self._assign(self._wanted_for(tag, rule))
 
     def rename_all(self, rule: NamingRule) -> dict[str, str]:
+        """Returns the keys' names under a new rule."""
         wanted: dict[str, str] = {}
-        for tag in self._users:
+        for tag in self._sources_of_tag:
             wanted |= self._wanted_for(tag, rule)
-        return self._settle(wanted)
+        return self._assign(wanted)
 
     def _wanted_for(self, tag: str, rule: NamingRule) -> dict[str, str]:
-        users = self._users[tag]
-        return {source + tag: rule.prefix(source, users) + tag for source in users}
+        sharing = self._sources_of_tag[tag]
+        return {source + tag: rule.prefix(source, sharing) + tag for source in sharing}
 
-    def _settle(self, wanted: Mapping[str, str]) -> dict[str, str]:
+    def _assign(self, wanted: Mapping[str, str]) -> dict[str, str]:
+        """Notes what these keys want. Returns the names of the keys and of their old and new rivals."""
         contested = set(wanted.values())
         for key, name in wanted.items():
             old = self.wanted.get(key)
@@ -309,25 +352,24 @@ class KeyNamespace:
             self._rivals[name].add(key)
         self.wanted.update(wanted)
         return {
-            key: _name_in_place(key, name, place)
+            key: _name_among_rivals(key, name, index)
             for name in contested
-            for place, key in enumerate(sorted(self._rivals[name], key=_precedence))
+            for index, key in enumerate(sorted(self._rivals[name], key=_precedence))
         }
 
 
-def stepped_aside(own: str) -> str:
-    """The name of a system metric or phase when the script has taken the usual one."""
+def name_of_displaced_series(own: str) -> str:
+    """Returns the name of a system metric or phase whose usual name the script has taken."""
     return own.replace("/", "/ranktrack/", 1)
 
 
-def _name_in_place(key: str, wanted: str, place: int) -> str:
-    if not place:
+def _name_among_rivals(key: str, wanted: str, index: int) -> str:
+    if index == 0:
         return wanted
-    return stepped_aside(wanted) if is_own(key) else f"{wanted}#{place + 1}"
+    return name_of_displaced_series(wanted) if is_own(key) else f"{wanted}#{index + 1}"
 
 
 def _precedence(key: str) -> tuple[bool, int, int, str]:
-    """Among writers, one whose own tag is the name comes before one that got it by its folder."""
-    source = source_of(key)
-    order = 0 if source in _OF_TRACKER else 1 if source == WANDB else 2
-    return is_own(key), order, -len(tag_of(key)), key
+    """Orders rivals. A writer whose own tag is the name comes before one that got it by its folder."""
+    order_of_source = {"": 0, TRACKER: 0, WANDB: 1}.get(source_of(key), 2)
+    return is_own(key), order_of_source, -len(tag_of(key)), key
