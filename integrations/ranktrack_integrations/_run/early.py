@@ -20,22 +20,26 @@ from ranktrack._capture import signals
 from ranktrack._capture.console import ConsoleListener
 from ranktrack._model.entries import CauseEntry
 from ranktrack._model.records import TrackerError
+from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import Wakeup, start_thread
 from ranktrack._runtime.warnings import Warnings
 from ranktrack._transport.placement import Placement
 from ranktrack._worker.settings import Settings
 from ranktrack_integrations._run.patching import after_import
 
-_FIRST_LINES = 0.5
-"""Seconds after which a script that is importing nothing is taken to need no NumPy."""
-_WAIT_AT_A_SIGNAL = 5.0
+TRACKER_MODULE = "ranktrack._api.factory"
+"""The module that has `make_tracker`. Importing it loads NumPy."""
 
 
 class EarlyStart:
-    """Owns what a tracker must know of the launch, and the output so far."""
+    """Owns the settings and the placement for the first tracker, and the output until that is made.
+
+    The main thread makes it. Its own thread, "start", waits for the end of the first lines, and the signal
+    watcher calls `_on_signal`.
+    """
 
     def __init__(self, root: str, rank: int | None) -> None:
-        """Raises `TrackerError` if the launch line or the variables are wrong."""
+        """Starts to keep the output. Raises `TrackerError` if the launch line or a variable is wrong."""
         self.placement = Placement(rank, keeps_store=True)
         settings = resolve_settings(dir=root)
         listener = None
@@ -48,10 +52,10 @@ class EarlyStart:
         self._thread: threading.Thread | None = None
 
     def watch(self, make_tracker: Callable[[], object]) -> None:
-        """Has another thread call `make_tracker` as soon as it may, or when a signal comes."""
+        """Has another thread call `make_tracker` once the first lines are over, or when a signal comes."""
 
         def make_when_allowed() -> None:
-            while not self._wakeup.sleep(_FIRST_LINES) and _is_importing():
+            while not self._wakeup.sleep(timeouts.LAUNCHER_FIRST_LINES) and _is_importing():
                 pass
             load_tracker()
             make_tracker()
@@ -61,42 +65,51 @@ class EarlyStart:
         self._thread = start_thread("start", make_when_allowed)
 
     def stop_watching(self) -> None:
+        """Leaves the signals to the tracker, which now exists."""
         signals.unwatch(self._on_signal)
 
     def _on_signal(self, cause: CauseEntry) -> None:
-        """The script is held still meanwhile, perhaps in an import that the tracker needs too."""
+        """Has the tracker made at once, so that the run gets the output and the signal.
+
+        The wait is limited because the script is held still meanwhile, perhaps in an import that the tracker
+        needs too.
+        """
         self._wakeup.wake()
         if self._thread:
-            self._thread.join(_WAIT_AT_A_SIGNAL)
+            self._thread.join(timeouts.LAUNCHER_START_AT_SIGNAL)
 
 
 def load_tracker() -> None:
     """Imports the tracker's code, and with it NumPy."""
-    importlib.import_module("ranktrack._api.factory")
+    importlib.import_module(TRACKER_MODULE)
 
 
 def _is_importing() -> bool:
+    """Whether the main thread is inside an import, which may yet come to NumPy."""
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     stack = traceback.walk_stack(frame) if frame else ()
     return any(frame.f_code.co_filename.startswith("<frozen importlib") for frame, _ in stack)
 
 
 def _check_run(settings: Settings) -> None:
-    """Reading a run takes NumPy, so another process does that, and only if the launch names one."""
+    """Raises `TrackerError` if the run cannot be written, continued or forked.
+
+    Reading a run takes NumPy, so another process does that, and only if the launch names an earlier run.
+    """
     nearest = next(folder for folder in [settings.root, *settings.root.parents] if folder.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise TrackerError(f"cannot write to {nearest}: choose another place with --dir or RANKTRACK_DIR")
     config = settings.config
     if config.fork or (config.outer_id and (settings.root / config.outer_id).exists()):
-        command = [sys.executable, "-I", "-c", _CHECK, str(settings.root), *sys.path]
+        command = [sys.executable, "-I", "-c", _CHECK_SCRIPT, str(settings.root), *sys.path]
         refusal = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True).stdout
         if refusal:
             raise TrackerError(refusal.strip())
 
 
-_CHECK = """
+_CHECK_SCRIPT = """
 import sys
 sys.path[:] = sys.argv[2:]
 from ranktrack._api.factory import why_run_cannot_open
-print(refusal_of_run(sys.argv[1]), end="")
+print(why_run_cannot_open(sys.argv[1]), end="")
 """

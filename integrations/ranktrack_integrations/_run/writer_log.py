@@ -1,4 +1,4 @@
-"""What the run gets from the `SummaryWriter`s of one folder.
+"""Turns what the `SummaryWriter`s of one folder write into calls of the tracker.
 
 TensorBoard shows a metric beside the hparams only if it was declared with them. So scripts declare it with a
 placeholder before they train, just as others give a result afterwards. What follows tells which it was:
@@ -28,75 +28,88 @@ from ranktrack._api.sources import WriterSource
 from ranktrack._capture.exits import is_failure
 from ranktrack_integrations._run import parent
 from ranktrack_integrations._run.patching import reporting
-from ranktrack_integrations._run.tracking import at_end, tracking
+from ranktrack_integrations._run.tracking import tracking
 
 P = ParamSpec("P")
 
-_LIGHTNING_PLACEHOLDER = "hp_metric", -1
+_LIGHTNING_PLACEHOLDER = ("hp_metric", -1)
+"""Lightning declares this metric with every set of hparams. It is never a result."""
 
 _logs: dict[str, WriterLog] = {}
 _sources: dict[str, WriterSource] = {}
 
 
 class WriterLog:
-    """Owns the values that may be placeholders, in the writer's process. Any thread may call it."""
+    """Owns the values of one folder that may be placeholders, in the writer's process.
+
+    Any thread may call it.
+    """
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._has_scalars = False
-        self._counted: set[str] = set()
+        self._tags_without_step: set[str] = set()
         """The tags that have had a point without a step."""
         self._declared: set[str] = set()
-        """Metrics of hparams whose value is still to come, as a scalar without a step."""
-        self._undeclared: dict[str, float] = {}
+        """The metrics of hparams whose value is still to come, as a scalar without a step."""
+        self._blank_scalars: dict[str, float] = {}
         """Blank scalars without a step, which the next event may declare as metrics of hparams."""
         self._results: dict[str, float] = {}
-        self._given: set[str] = set()
-        """The tags whose results the run has."""
-        self._outdated: dict[str, float] = {}
-        """The last scalars that have followed those results."""
+        """The values that came with hparams, and may yet turn out to be placeholders."""
+        self._result_tags: set[str] = set()
+        """The tags whose results have been logged into the run's summary."""
+        self._newer_than_results: dict[str, float] = {}
+        """The last scalar of each such tag since its result. It replaces that result in the summary."""
         self._params: dict[str, Any] = {}
         self._trials = _Repeats()
         self._texts: dict[str, _Repeats] = {}
 
     def scalar(self, tag: str, value: float, step: int | None) -> None:
-        if step is None and tag not in self._counted:
+        """Logs a scalar, or holds it if it may belong to hparams."""
+        if step is None and tag not in self._tags_without_step:
             if tag in self._declared:
                 self._declared.remove(tag)
                 self._hold_results({tag: value})
                 return
-            if _is_blank(value) and tag not in self._undeclared:
-                self._undeclared[tag] = value
+            if _is_blank(value) and tag not in self._blank_scalars:
+                self._blank_scalars[tag] = value
                 return
-        self._release_undeclared()
+        self._release_blank_scalars()
         self._point(tag, value, step)
 
     def declare(self, tags: Collection[str]) -> None:
-        """An event has named the metrics of hparams. Their values came just before it, or come next."""
-        given = {tag: self._undeclared.pop(tag) for tag in tags if tag in self._undeclared}
-        self._release_undeclared()
+        """Notes that an event has named the metrics of hparams.
+
+        Their values came just before it, or come next.
+        """
+        given = {tag: self._blank_scalars.pop(tag) for tag in tags if tag in self._blank_scalars}
+        self._release_blank_scalars()
         self._declared = set(tags) - set(given)
         if self._has_scalars:
             self._hold_results(given)
 
     def trial(self, params: Mapping[str, Any], results: dict[str, float]) -> None:
-        """A call of `add_hparams`."""
+        """Logs a call of `add_hparams`, and holds its results until they are known to be no placeholders."""
         self.release()
         self.params(params)
         self._hold_results(results)
 
     def params(self, params: Mapping[str, Any]) -> None:
         self._params = {name: _copied(value) for name, value in params.items()}
-        self._send_later(_log_params, self._params)
+        self._send_when_used(_log_params, self._params)
 
     def text(self, tag: str, text: str, step: int | None) -> None:
-        """A run's text has no step and supersedes the one before, so the others are rows of a table."""
+        """Logs a text. One with a step is a row of a table.
+
+        A run's text has no step and supersedes the one before, so a text that changes also makes a table of
+        all its versions.
+        """
         if step is not None:
-            self._send_later(_log_row, tag, {"text": text}, step)
+            self._send_when_used(_log_row, tag, {"text": text}, step)
             return
-        self._send_later(_log_text, tag, text)
+        self._send_when_used(_log_text, tag, text)
         for row in self._texts.setdefault(tag, _Repeats()).add({"text": text}):
-            self._send_later(_log_row, tag, row, None)
+            self._send_when_used(_log_row, tag, row, None)
 
     def histogram(self, tag: str, values: Any, step: int | None) -> None:
         self._send(_log_histogram, tag, values, step)
@@ -108,30 +121,31 @@ class WriterLog:
         self._send(_log_media, tag, content, suffix, step)
 
     def purge(self, step: int) -> None:
-        """TensorBoard hides what the folder has from `step` on."""
+        """Rewinds this writer's keys, since TensorBoard hides what the folder has from `step` on."""
         parent.catch_up()  # A child may have written to this folder.
-        self._send_later(WriterSource.rewind, step - 1)
+        self._send_when_used(WriterSource.rewind, step - 1)
 
     def release(self) -> None:
-        """No scalar follows, so what is held was no placeholder."""
-        self._release_undeclared()
-        outdated = self._outdated
+        """Logs all that is held. No scalar is going to follow, so none of it was a placeholder."""
+        self._release_blank_scalars()
+        outdated = self._newer_than_results
         if outdated:
-            self._outdated = {}
-            self._send_later(_log_results, outdated)
+            self._newer_than_results = {}
+            self._send_when_used(_log_results, outdated)
         self._release_results()
 
     def _point(self, tag: str, value: float, step: int | None) -> None:
+        """Logs a scalar as a point, and drops the held results that it shows to be placeholders."""
         self._has_scalars = True
         self._declared.clear()
         if step is None:
-            self._counted.add(tag)
+            self._tags_without_step.add(tag)
         if self._results:
             if all(map(_is_blank, self._results.values())):
                 self._results = {}
             self._results.pop(tag, None)
-        if tag in self._given:
-            self._outdated[tag] = value
+        if tag in self._result_tags:
+            self._newer_than_results[tag] = value
         self._send(_log_scalar, tag, value, step)
 
     def _hold_results(self, results: Mapping[str, float]) -> None:
@@ -140,35 +154,41 @@ class WriterLog:
             self._release_results()  # The training came first, so they are its results.
 
     def _release_results(self) -> None:
-        """A run has one set of params and results, so those of several trials also make a table."""
+        """Logs the held results into the summary.
+
+        A run has only one set of params and results, so those of several trials also make the table
+        `hparams`.
+        """
         results = self._results
         self._results = {}
         is_doubtful = not self._has_scalars and all(map(_is_blank, results.values()))
         if not results or (is_doubtful and is_failure(sys.exc_info()[1])):
             return
-        self._given.update(results)
-        self._outdated = {tag: value for tag, value in self._outdated.items() if tag not in results}
-        self._send_later(_log_results_of_rank_zero if is_doubtful else _log_results, results)
+        self._result_tags.update(results)
+        self._newer_than_results = {
+            tag: value for tag, value in self._newer_than_results.items() if tag not in results
+        }
+        self._send_when_used(_log_results_of_rank_zero if is_doubtful else _log_results, results)
         for row in self._trials.add(self._params | results):
-            self._send_later(_log_row, "hparams", row, None)
+            self._send_when_used(_log_row, "hparams", row, None)
 
-    def _release_undeclared(self) -> None:
-        while self._undeclared:
-            tag, value = self._undeclared.popitem()
+    def _release_blank_scalars(self) -> None:
+        while self._blank_scalars:
+            tag, value = self._blank_scalars.popitem()
             self._point(tag, value, None)
 
     def _send(self, log: Callable[Concatenate[WriterSource, P], None], *args: P.args, **_: P.kwargs) -> None:
-        _send(self._folder, log, args, opens_run=True)
+        _send(self._folder, log, args, uses_run=True)
 
-    def _send_later(
+    def _send_when_used(
         self, log: Callable[Concatenate[WriterSource, P], None], *args: P.args, **_: P.kwargs
     ) -> None:
-        """For what scripts log while they set up, which must not open a run that is yet to be named."""
-        _send(self._folder, log, args, opens_run=False)
+        """Sends what scripts log while they set up, which must not put the run in use."""
+        _send(self._folder, log, args, uses_run=False)
 
 
 class _Repeats:
-    """Rows that are needed only once a second, different one has come."""
+    """Holds the first row of a table back, since the table is needed only once a different row has come."""
 
     def __init__(self) -> None:
         self._first: dict[str, Any] | None = None
@@ -186,50 +206,53 @@ class _Repeats:
 
 
 def log_of(folder: str) -> WriterLog:
-    """`folder` is an absolute path or a URL."""
+    """Returns the log of `folder`, which is an absolute path or a URL."""
     return _logs.get(folder) or _logs.setdefault(folder, WriterLog(folder))
 
 
-def _release_all() -> None:
+def flush_all() -> None:
+    """Logs what the logs of all folders hold, since the script has ended."""
     for log in list(_logs.values()):
         with reporting("what a SummaryWriter logged last"):
             log.release()
 
 
 def _forget_all() -> None:
-    """In a forked child, since its parent releases what was held."""
+    """Forgets the logs in a forked child, since its parent releases what they hold."""
     _logs.clear()
     _sources.clear()
 
 
-at_end.append(_release_all)
 os.register_at_fork(after_in_child=_forget_all)
 
 
 def _is_blank(value: float) -> bool:
+    """Whether scripts commonly use this value as a placeholder."""
     return value in (0, -1) or not math.isfinite(value)
 
 
 def _copied(value: Any) -> Any:
-    """A param that a child can send, and that stays as it is while it waits for the run."""
+    """Returns a param in a form that a child can send, and that stays as it is while it waits for the run."""
     if callable(value):
         return getattr(value, "__name__", str(value))
     return value.tolist() if hasattr(value, "tolist") else copy.deepcopy(value)
 
 
-# The rest runs in the process that has the tracker. The functions and their arguments can be pickled.
+# `_send` finds the process that has the tracker, and the functions after it run there. So they and their
+# arguments can be pickled.
 
 
-def _send(folder: str, log: Callable[..., None], args: tuple[Any, ...], *, opens_run: bool) -> None:
+def _send(folder: str, log: Callable[..., None], args: tuple[Any, ...], *, uses_run: bool) -> None:
     if tracking.logs_through_parent:
-        tracking.tell_parent(_send, folder, log, args, opens_run=opens_run)
-    elif opens_run:
+        tracking.tell_parent(_send, folder, log, args, uses_run=uses_run)
+    elif uses_run:
         _log(folder, log, args, tracking.use())
     else:
         tracking.when_used(functools.partial(_log, folder, log, args))
 
 
 def _log(folder: str, log: Callable[..., None], args: tuple[Any, ...], tracker: Tracker) -> None:
+    """Calls `log` with the folder's source in the present tracker."""
     source = _sources.get(folder)
     if source is None or source.tracker is not tracker:
         began_in = tracking.launch.cwd
@@ -247,7 +270,7 @@ def _log_histogram(source: WriterSource, tag: str, values: Any, step: int | None
 
 
 def _log_image(source: WriterSource, tag: str, content: bytes, step: int | None) -> None:
-    from PIL import Image  # At the top, every rank and every spawned worker would pay for it.
+    from PIL import Image  # It is slow to import, and few ranks and children need it.
 
     source.tracker.log_image(source.key(tag), Image.open(io.BytesIO(content)), step, any_rank=True)
 

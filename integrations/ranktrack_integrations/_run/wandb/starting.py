@@ -1,8 +1,16 @@
-"""Turns a call of `wandb.init` into a run's labels, and decides what the script learns of an earlier run."""
+"""Turns a call of `wandb.init` into a run's labels, and decides what the script learns of an earlier run.
+
+The project, name, config, group, tags, notes and id go to every backend, and the entity, job type, mode and
+dir to the W&B backend. An option of the launch line wins over the script's argument.
+
+A script that asks to resume gets its config, summary and step back. If only a restart or `--run-id` continues
+the run, the script sees a new run, in which just the step counter goes on.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import threading
 from pathlib import Path
@@ -12,25 +20,28 @@ import wandb
 
 from ranktrack import TrackerError
 from ranktrack._model.earlier import EarlierRun
+from ranktrack._runtime import timeouts
 from ranktrack_integrations._run.patching import report
-from ranktrack_integrations._run.tracking import Labels, tracking, variable
+from ranktrack_integrations._run.tracking import tracking, variable
+from ranktrack_integrations._run.trials import Labels
 from ranktrack_integrations._run.wandb import sdk, streams
 from ranktrack_integrations._run.wandb.files import ArtifactVersions
 from ranktrack_integrations._run.wandb.stream import RunState, RunStream
 from ranktrack_integrations._run.wandb.summary import OWN_KEYS
 
-_WAIT_FOR_SERVER = 20
-
 
 class StartedRun(NamedTuple):
+    """The result of `wandb.init`."""
+
     stream: RunStream
     run_id: str | None
-    """None on a rank that has yet to hear it."""
+    """The run's id, or None on a rank to which rank 0 has not yet sent it."""
     resumed: EarlierRun | None
     """The earlier run, if the script has asked for it."""
 
 
 def chosen_backends() -> set[str]:
+    """Returns the backends that the launch line or RANKTRACK_BACKEND names."""
     return {name.strip().lower() for name in (variable("backend") or "").split(",")} - {""}
 
 
@@ -39,24 +50,34 @@ def is_online() -> bool:
 
 
 def reaches_wandb() -> bool:
+    """Whether the run is delivered to W&B while it runs. With no backend chosen, a W&B script's run is."""
     return is_online() and bool(not chosen_backends() or chosen_backends() & {"wandb", "w&b"})
 
 
 def is_tapped() -> bool:
-    """A script with its own tracker has chosen its backends, so its W&B calls are for W&B."""
+    """Whether the tap takes the next `wandb.init`.
+
+    A script with its own tracker has chosen its backends, so its W&B calls are meant for W&B itself, unless
+    the launch names a backend.
+    """
     return not tracking.is_made_by_script or bool(chosen_backends())
 
 
 def scripts_mode(given: dict[str, Any]) -> str | None:
-    """The script's own choice. A variable from before the launch concerns only the W&B backend."""
+    """Returns the mode that the script has chosen.
+
+    One from before the launch concerns only the W&B backend.
+    """
     mode = os.environ.get("WANDB_MODE")
     return given.get("mode") or (mode if mode != tracking.launch.wandb_mode else None)
 
 
 def start(settings: Any, given: dict[str, Any], config: dict[str, Any]) -> StartedRun:
-    """`settings` are the run's, and `given` are those among them that the script passed to `wandb.init`.
+    """Starts the run for a call of `wandb.init`.
 
-    Raises `wandb.errors.UsageError` where W&B's server would refuse.
+    `settings` are the run's, and `given` are those among them that the script passed. A run that starts while
+    another is open, by `reinit="create_new"`, is separate: it belongs to this process alone. Raises
+    `wandb.errors.UsageError` where W&B's server would refuse.
     """
     if settings.sweep_id and not reaches_wandb():
         report("the sweep gets no results, since W&B is not an online backend of this run")
@@ -76,25 +97,31 @@ def start(settings: Any, given: dict[str, Any], config: dict[str, Any]) -> Start
 
 
 def _continue_earlier_run(state: RunState, settings: Any) -> EarlierRun | None:
-    """Lets `state` go on from the run that it continues. Returns it, if the script is to see it."""
+    """Makes `state` go on from the run that it resumes, rewinds or forks, if there is one.
+
+    Returns that run if the script has asked to resume it, and is therefore to see its labels and its config.
+    """
     labels = state.labels
-    point = settings.resume_from or settings.fork_from
-    has_id = bool(point or labels["run_id"] or labels["outer_id"] or variable("run_id"))
-    wanted_id = point.run if point else variable("run_id") or settings.run_id
-    finished = None if point else _finished_here(labels["run_id"])
-    earlier = _as_earlier(finished) if finished else _look_up(labels, point and int(point.value))
-    if not earlier and has_id and (point or settings.resume):
+    branch_point = settings.resume_from or settings.fork_from
+    has_id = bool(branch_point or labels["run_id"] or labels["outer_id"] or variable("run_id"))
+    wanted_id = branch_point.run if branch_point else variable("run_id") or settings.run_id
+    finished = None if branch_point else _finished_here(labels["run_id"])
+    if finished:
+        earlier: EarlierRun | None = _as_earlier(finished)
+    else:
+        earlier = _look_up(labels, int(branch_point.value) if branch_point else None)
+    if not earlier and has_id and (branch_point or settings.resume):
         earlier = _on_the_server(settings, wanted_id)
         labels["fork"] = None
     if not tracking.is_made_by_script:  # Otherwise the script's tracker has chosen the run.
-        _check(settings, wanted_id, is_known=has_id and bool(earlier))
+        _check_resume(settings, wanted_id, is_known=has_id and bool(earlier))
     if not earlier:
         return None
 
     is_asked_for = has_id and (settings.resume or settings.resume_from)
-    state.history.continue_at(int(point.value) + 1 if point else earlier.next_step)
+    state.history.continue_at(int(branch_point.value) + 1 if branch_point else earlier.next_step)
     state.artifacts = finished.state.artifacts if finished else ArtifactVersions(earlier.artifacts)
-    if is_asked_for or point:
+    if is_asked_for or branch_point:
         state.config = earlier.config | state.config
     if not is_asked_for:
         state.history.summary.inherit(earlier)
@@ -112,7 +139,8 @@ def _look_up(labels: Labels, up_to_step: int | None) -> EarlierRun | None:
     return None
 
 
-def _check(settings: Any, run_id: str, *, is_known: bool) -> None:
+def _check_resume(settings: Any, run_id: str, *, is_known: bool) -> None:
+    """Raises W&B's error if the script's arguments need an earlier run and there is none, or the reverse."""
     needs = {
         "resume='must'": settings.resume == "must",
         "resume_from": settings.resume_from,
@@ -132,7 +160,10 @@ def _check(settings: Any, run_id: str, *, is_known: bool) -> None:
 
 
 def _labels(settings: Any, given: dict[str, Any], config: dict[str, Any]) -> Labels:
-    """A RANKTRACK_ variable wins, since the launch line is all that the user edits."""
+    """Returns the run's labels.
+
+    A RANKTRACK_ variable wins, since the launch line is all that the user edits.
+    """
     # With resume="auto", the SDK has read the id from a file of its own, or has just written it there.
     is_scripts_id = (
         given.get("run_id") or settings.sweep_id or settings.resume_from or settings.resume == "auto"
@@ -140,7 +171,7 @@ def _labels(settings: Any, given: dict[str, Any], config: dict[str, Any]) -> Lab
     outer_id = None if is_scripts_id else sdk.id_from_environment()
     fork = settings.fork_from
     mode = scripts_mode(given)
-    scripts = {
+    scripts_labels = {
         "backend": None if os.environ.get("WANDB_MODE") == "disabled" and not mode else "wandb",
         "project": None if settings.project == "uncategorized" else settings.project,
         "name": settings.run_name,
@@ -149,7 +180,7 @@ def _labels(settings: Any, given: dict[str, Any], config: dict[str, Any]) -> Lab
         "run_id": settings.run_id if is_scripts_id else None,
         "fork": fork and f"{fork.run}@{int(fork.value)}",
     }
-    labels = {key: None if variable(key) else value for key, value in scripts.items()}
+    labels = {key: None if variable(key) else value for key, value in scripts_labels.items()}
     options = {
         "entity": settings.entity,
         "job_type": settings.run_job_type,
@@ -159,17 +190,17 @@ def _labels(settings: Any, given: dict[str, Any], config: dict[str, Any]) -> Lab
     }
     options = {key: value for key, value in options.items() if value}
     labels.update(outer_id=outer_id, tags=settings.run_tags, params=config, options={"wandb": options})
-    if (
-        tracking.launch.parent
-        and not tracking.has_group
-        and not (is_scripts_id or outer_id or variable("run_id"))
-    ):
-        labels["run_id"] = settings.run_id  # the tracker has none until it knows its rank
+    has_id = is_scripts_id or outer_id or variable("run_id")
+    if tracking.launch.parent and not tracking.has_group and not has_id:
+        labels["run_id"] = settings.run_id  # The tracker has no id until it knows its rank.
     return labels
 
 
 def _finished_here(run_id: str | None) -> RunStream | None:
-    """Its folder may not have all of it yet, or be on another node."""
+    """Returns the stream in which this process has finished that run, if it has.
+
+    The stream is asked because the run's folder may not have all of the run yet, or may be on another node.
+    """
     finished = [
         stream for stream in streams.own() if stream.is_finished and run_id and stream.run_id() == run_id
     ]
@@ -177,6 +208,7 @@ def _finished_here(run_id: str | None) -> RunStream | None:
 
 
 def _as_earlier(stream: RunStream) -> EarlierRun:
+    """Describes a stream's run as an earlier run. The caller takes the summary from the stream itself."""
     state = stream.state
     return EarlierRun(
         run_id=str(stream.run_id()),
@@ -192,12 +224,16 @@ def _as_earlier(stream: RunStream) -> EarlierRun:
 
 
 def _on_the_server(settings: Any, run_id: str) -> EarlierRun | None:
-    """A run that began without ranktrack, or on a disk that is gone. An outage counts as not knowing it."""
+    """Asks W&B's server for a run that began without ranktrack, or on a disk that is gone.
+
+    An outage counts as not knowing the run. The SDK retries for a long time, so a thread makes the call.
+    """
     found: list[EarlierRun] = []
 
     def fetch() -> None:
+        project = variable("project") or settings.project
         try:
-            run = sdk.fetch_run(settings, variable("project") or settings.project, run_id, _WAIT_FOR_SERVER)
+            run = sdk.fetch_run(settings, project, run_id, math.ceil(timeouts.LAUNCHER_WANDB_SERVER))
             summary = dict(run.summary_metrics)
             earlier = EarlierRun(
                 run_id=run_id,
@@ -212,12 +248,12 @@ def _on_the_server(settings: Any, run_id: str) -> EarlierRun | None:
                 annotated={},
                 artifacts=[],
             )
-        except Exception:  # the SDK has no one error for a run that is not there
+        except Exception:  # The SDK has no single error for a run that is not there.
             return
         found.append(earlier)
 
     if reaches_wandb() and not sdk.is_offline(settings) and sdk.has_account(settings):
         thread = threading.Thread(target=fetch, name="ranktrack-wandb-resume", daemon=True)
         thread.start()
-        thread.join(_WAIT_FOR_SERVER)
+        thread.join(timeouts.LAUNCHER_WANDB_SERVER)
     return found[0] if found else None

@@ -1,4 +1,9 @@
-"""Puts `Service` in the place of W&B's helper process, and a detour around each use of W&B's server."""
+"""Puts the tap's hooks into W&B's SDK.
+
+The main hook puts `Service` in the place of the SDK's helper process. Each of the others replaces one use of
+W&B's server, so that a script needs no account and no network. `wandb.Api`, `use_artifact` and sweeps still
+talk to W&B.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +21,7 @@ import wandb
 from ranktrack._model.secrets import process_masker
 from ranktrack_integrations._run import parent
 from ranktrack_integrations._run.patching import report, reporting, wrap
-from ranktrack_integrations._run.tracking import at_end, tracking, when_grouped
+from ranktrack_integrations._run.tracking import tracking
 from ranktrack_integrations._run.wandb import sdk, starting, streams
 from ranktrack_integrations._run.wandb.files import SaveCall
 from ranktrack_integrations._run.wandb.service import Interface, Service, interface_of
@@ -24,12 +29,13 @@ from ranktrack_integrations._run.wandb.stream import RunStream
 
 Original = Callable[..., Any]
 
-_WITHOUT_PAGE = {"local", "disabled", "none", "off", "webhook"}
+_BACKENDS_WITHOUT_PAGE = {"local", "disabled", "none", "off", "webhook"}
 _unpickled: set[str] = set()
-"""The runs that this process was handed."""
+"""The keys of the runs that another process has pickled and handed to this one."""
 
 
 def install() -> None:
+    """Installs all hooks. Raises `TrackerError`, and installs none, if this version of the SDK lacks one."""
     sdk.check_hooks()
     sdk.hook("connect", lambda connect, setup: Service(functools.partial(connect, setup)))
     sdk.hook("connection", lambda connection, setup: Service(functools.partial(connection, setup)))
@@ -56,12 +62,36 @@ def install() -> None:
     wrap(wandb.Run, "link_model", _if_tapped(_link_model))
     for name, read in {"id": _id, "entity": _entity, "path": _path, "url": _url}.items():
         _wrap_property(name, read)
-    when_grouped.append(_take_over)
-    at_end.append(_store_changes)
+
+
+def take_over_parents_run() -> None:
+    """Lets rank 0 take over a W&B run that it has from its parent. The other ranks then follow it."""
+    if not (tracking.launch.parent and tracking.tracker and tracking.tracker.is_writer):
+        return
+    inherited_key = sdk.key_of_open(wandb.run) if wandb.run else None
+    for key in filter(None, {*_unpickled, inherited_key}):
+        with reporting("the parent's W&B run"):
+            streams.find(key)
+
+
+def flush() -> None:
+    """Stores what the runs hold back, since the script has ended.
+
+    The uncommitted row of the process's run stays, because an exit hook may add to it. The tracker asks for
+    it as it ends, which the tracker of a separate run does not.
+    """
+    for stream in streams.own():
+        if stream.is_separate:
+            stream.store_the_rest()
+        else:
+            stream.store_changes()
 
 
 def _if_tapped(hook: Original) -> Original:
-    """For a method of `Run`. The hook gets the original, the run's interface, and then the arguments."""
+    """Returns a wrapper for a method of `Run` that calls `hook` only for a run that the tap has.
+
+    The hook gets the original, the run's interface, and then the arguments.
+    """
 
     def choose(original: Original, run: Any, *args: Any, **kwargs: Any) -> Any:
         sdk.attach_if_needed(run)
@@ -74,6 +104,7 @@ def _if_tapped(hook: Original) -> Original:
 
 
 def _unless_tapped(original: Original, run: Any, *args: Any, **kwargs: Any) -> None:
+    """Wraps a method of `Run` that is to do nothing for a run that the tap has."""
     if not interface_of(run):
         original(run, *args, **kwargs)
 
@@ -82,24 +113,32 @@ def _unless_tapped(original: Original, run: Any, *args: Any, **kwargs: Any) -> N
 
 
 def _log_in_for_init(log_in: Original, *args: Any) -> None:
-    """The W&B backend logs in for itself, and waits if it cannot."""
+    """Skips the login of `wandb.init`. The W&B backend logs in for itself, and waits if it cannot."""
     if not starting.is_tapped():
         log_in(*args)
 
 
 def _login(login: Original, *args: Any, **kwargs: Any) -> Any:
-    """Without W&B among the backends, nobody needs an account."""
+    """Wraps `wandb.login`, which does nothing unless W&B is among the backends."""
     process_masker.remember([inspect.signature(login).bind(*args, **kwargs).arguments.get("key")])
     return login(*args, **kwargs) if starting.reaches_wandb() or sdk.is_offline() else True
 
 
 def _take_key(take: Original, *args: Any, **kwargs: Any) -> None:
-    """Every key passes here on its way to the server, whether from `wandb.Api`, `wandb.setup` or netrc."""
+    """Tells the masker of an API key.
+
+    Every key passes here, whether from `wandb.Api`, `wandb.setup` or netrc.
+    """
     process_masker.remember([kwargs.get("api_key")])
     take(*args, **kwargs)
 
 
 def _make_settings(make: Original, init: Any, given: Any) -> Any:
+    """Notes the arguments of `wandb.init`, and decides whether the run is disabled.
+
+    Only the script can disable a run. WANDB_MODE=disabled from the shell turns off just the W&B backend, and
+    the script then sees an offline run.
+    """
     settings, warnings = make(init, given)
     process_masker.remember([settings.api_key])
     sdk.note_given_settings(given)
@@ -113,29 +152,23 @@ def _make_settings(make: Original, init: Any, given: Any) -> Any:
 
 
 def _newest_version(ask_server: Original) -> Any:
+    """Answers for the server that this SDK is new enough."""
     return wandb.__version__ if starting.is_tapped() else ask_server()
 
 
 def _print_footer(print_footer: Original, *args: Any, **kwargs: Any) -> None:
-    """It would tell the user to sync a file that does not exist."""
+    """Leaves W&B's footer out, since it would tell the user to sync a file that does not exist."""
     if not starting.is_tapped():
         print_footer(*args, **kwargs)
 
 
 def _teardown(teardown: Original, setup: Any, exit_code: int | None = None) -> None:
+    """Finishes this process's runs at `wandb.teardown`, as wandb-core would."""
     parent.catch_up()
     for stream in streams.own():
         with reporting("the end of the run"):
             stream.finish(exit_code or 0)
     teardown(setup, exit_code=exit_code)
-
-
-def _store_changes() -> None:
-    for stream in streams.own():
-        if stream.is_separate:
-            stream.store_the_rest()
-        else:
-            stream.store_changes()
 
 
 def _unpickle_run(set_state: Original, run: Any, state: Any) -> None:
@@ -145,19 +178,11 @@ def _unpickle_run(set_state: Original, run: Any, state: Any) -> None:
         _unpickled.add(key)
 
 
-def _take_over() -> None:
-    """Rank 0 takes over a run that it has from its parent, and the other ranks follow it."""
-    if tracking.launch.parent and tracking.tracker and tracking.tracker.is_writer:
-        for key in filter(None, {*_unpickled, sdk.key_of_open(wandb.run) if wandb.run else None}):
-            with reporting("the parent's W&B run"):
-                streams.find(key)
-
-
 # What W&B's server would tell
 
 
 def _wrap_property(name: str, read: Callable[[Interface, Any, Any], Any]) -> None:
-    """`read` gets the interface, the run and what the SDK says."""
+    """Replaces a property of `Run`. `read` gets the interface, the run and the SDK's own value."""
     original = vars(wandb.Run)[name]
 
     @functools.wraps(original.fget)
@@ -184,19 +209,22 @@ def _path(interface: Interface, run: Any, own: str) -> str:
 
 
 def _entity(interface: Interface, run: Any, own: str) -> str:
-    """Only the W&B backend knows the account's default, which begins the path of the run's page."""
+    """Returns the run's entity. Only the W&B backend knows the account's default, from the run's page."""
     if own or run.offline or not (starting.reaches_wandb() and sdk.has_account(sdk.settings_of(run))):
         return own
     page = urlsplit(streams.ask(interface.key, RunStream.urls, True).get("wandb", ""))
-    return unquote(page.path.split("/")[-4]) if page.scheme.startswith("http") else own
+    if not page.scheme.startswith("http"):
+        return own
+    return unquote(page.path.split("/")[-4])  # The path ends with ENTITY/PROJECT/runs/ID.
 
 
 def _url(interface: Interface, run: Any, own: str | None) -> str | None:
-    """A backend's page, or else the run's folder."""
+    """Returns the run's page on a backend, or else the URL of the run's folder."""
     if run.offline:
         return own
     backends = starting.chosen_backends() or {"wandb"}
-    urls = streams.ask(interface.key, RunStream.urls, starting.is_online() and bool(backends - _WITHOUT_PAGE))
+    expects_page = starting.is_online() and bool(backends - _BACKENDS_WITHOUT_PAGE)
+    urls = streams.ask(interface.key, RunStream.urls, expects_page)
     pages = (url for url in [urls.get("wandb", ""), *urls.values()] if url.startswith("http"))
     return next(pages, Path(tracking.launch.root, run.id).as_uri())
 
@@ -207,6 +235,7 @@ def _url(interface: Interface, run: Any, own: str | None) -> str | None:
 def _save(
     save: Original, interface: Interface, run: Any, pattern: Any, base: Any, policy: str, is_glob: bool = True
 ) -> Any:
+    """Wraps `wandb.save`, and passes its pattern on, since later files may match it."""
     links = save(run, pattern, base, policy, is_glob)
     text = str(pattern) if is_glob else glob.escape(str(pattern))
     folder = Path(run.dir)
@@ -215,15 +244,19 @@ def _save(
 
 
 def _publish_media(_: Original, interface: Interface, run: Any, name: str) -> None:
+    """Keeps the file of a logged image or table from being stored again as a file of `run.dir`."""
     streams.tell(interface.key, RunStream.leave_out, Path(run.dir, name))
 
 
 def _restore(restore: Original, *args: Any, **kwargs: Any) -> Any:
-    """A file that a launched script has saved is in its run's folder, and is no file of the run on W&B."""
+    """Wraps `wandb.restore`, and looks in the run's folder first.
+
+    A file that a launched script has saved is there, and is no file of the run on W&B.
+    """
     call = inspect.signature(restore).bind(*args, **kwargs).arguments
     run = wandb.run if wandb.run and interface_of(wandb.run) else None
     run_path = call.get("run_path") or (run.id if run else "")
-    stored = tracking.read(run_path.rpartition("/")[2])
+    stored = tracking.launch.read_run(run_path.rpartition("/")[2])
     if not stored:
         return restore(*args, **kwargs)
     path = Path(call.get("root") or (run.dir if run else Path.cwd()), call["name"])
@@ -246,6 +279,7 @@ def _log_artifact(log: Original, _: Interface, run: Any, *args: Any, **kwargs: A
 
 
 def _use_artifact(use: Original, _: Interface, run: Any, *args: Any, **kwargs: Any) -> Any:
+    """Fetches an artifact from W&B, without recording on W&B that this run has used it."""
     call = inspect.signature(use).bind(run, *args, **kwargs).arguments
     wanted = call["artifact_or_name"]
     if run.offline or not sdk.key_of_open(run) or not isinstance(wanted, str | wandb.Artifact):
@@ -259,6 +293,7 @@ def _use_artifact(use: Original, _: Interface, run: Any, *args: Any, **kwargs: A
 
 
 def _link_artifact(link: Original, _: Interface, run: Any, artifact: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stores an artifact that is not on W&B with the run's files, since no registry can link to it."""
     is_on_wandb = not (artifact.is_draft() or sdk.was_logged_here(artifact))
     if run.offline or not sdk.key_of_open(run) or is_on_wandb:
         return link(run, artifact, *args, **kwargs)
