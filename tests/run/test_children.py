@@ -142,7 +142,8 @@ for trial in range(2):
 
 
 def test_ranks_that_only_their_groups_reveal_share_each_run(jobs):
-    script, port = jobs.script(BY_HAND), free_port()
+    script = jobs.script(BY_HAND)
+    port = free_port()
     command = [sys.executable, "-m", "ranktrack", "run", "--backend", "local", script]
 
     for job in [jobs.start(*command, rank, port) for rank in range(2)]:

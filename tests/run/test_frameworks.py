@@ -25,7 +25,8 @@ def _on_the_cpu(monkeypatch):
 
 def compare(jobs, name, *arguments, start=None, axis=None):
     """Returns MLflow's run, whose steps are the values of `axis` if the framework declares one."""
-    start, uri = start or torchrun(2), f"sqlite:///{Path.cwd()}/mlflow.db"
+    start = start or torchrun(2)
+    uri = f"sqlite:///{Path.cwd()}/mlflow.db"
     jobs.run(*start, SCRIPTS / name, *arguments, env={"WANDB_MODE": "offline"})
     expected = wandb_points(".")
 

@@ -171,7 +171,8 @@ time.sleep(200)
 def test_a_script_that_logs_nothing_gets_every_console_and_the_crashing_ranks_traceback(jobs):
     launch(jobs, CRASH, start=torchrun(2), check=False, env={"RANKTRACK_SYSTEM_METRICS": 1})
 
-    run, shown = the_run(), jobs.run("ranktrack", "show", "latest").output
+    run = the_run()
+    shown = jobs.run("ranktrack", "show", "latest").output
     assert run.status == "failed"
     assert "hello from 0" in run.console and "hello from 1" in run.console
     assert "rank 1" in shown and "ValueError: a bad shard" in shown

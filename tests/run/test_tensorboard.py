@@ -44,7 +44,8 @@ dist.destroy_process_group()
 def test_the_writers_calls_are_taken_from_every_rank(jobs):
     job = launch(jobs, WRITERS, start=torchrun(2))
 
-    run, mean = the_run(), pytest.approx(0.6, rel=1e-15)
+    run = the_run()
+    mean = pytest.approx(0.6, rel=1e-15)
     assert run.metrics == {
         "train/loss": [(0, mean), (1, mean)],
         "val/loss": [(0, 3), (1, 3)],

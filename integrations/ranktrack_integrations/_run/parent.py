@@ -20,20 +20,26 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ranktrack._model.secrets import NewSecrets, process_masker
+from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import start_thread
 from ranktrack_integrations._run.patching import reporting
 
 _Result = TypeVar("_Result")
-_HEADER = struct.Struct("<Q?")  # the size of the pickle that follows, and whether an answer is wanted
-_LONGEST_WAIT = 120.0  # The parent may be delivering its run.
-_LONGEST_CATCH_UP = 10.0
+_HEADER = struct.Struct("<Q?")
+"""What begins each frame: the size of the pickle that follows, and whether an answer is wanted."""
 _MAX_UNSENT_BYTES = 64 << 20
+"""A child with more than this unsent waits for its parent, so that its memory stays bounded."""
+_READ_BYTES = 1 << 22
+"""One read takes all that a socket holds, since each read costs a wait for the GIL."""
+_MAX_WAITING_CONNECTIONS = 1024
+"""All the workers of a large pool may connect while the parent is busy."""
 
-_servers: dict[int, _ChildServer] = {}  # by process id, since a fork inherits them but not their threads
+_servers: dict[int, _ChildServer] = {}
+"""This process's server, by process id, since a fork inherits its parent's server but not its thread."""
 
 
 def own_address() -> str:
-    """The address for this process's children. The first call starts to listen."""
+    """Returns the address for this process's children. The first call starts to listen."""
     if os.getpid() not in _servers:
         _servers[os.getpid()] = _ChildServer()
     return _servers[os.getpid()].address
@@ -41,18 +47,21 @@ def own_address() -> str:
 
 def catch_up() -> None:
     """Makes the calls that this process's children have sent so far. The caller must hold no lock."""
-    if _servers and (server := _servers.get(os.getpid())):
-        server.catch_up()
+    if _servers and os.getpid() in _servers:  # Each `wandb.log` comes here, and few scripts have children.
+        _servers[os.getpid()].catch_up()
 
 
 def tell(address: str, function: Callable[..., object], *args: Any, **kwargs: Any) -> None:
-    """Does not wait for the call. Raises `OSError` if the parent has gone."""
-    _client(address, os.getpid()).tell(functools.partial(function, *args, **kwargs))
+    """Has the parent call `function`, and does not wait. Raises `OSError` if the parent has gone."""
+    _connection(address, os.getpid()).tell(functools.partial(function, *args, **kwargs))
 
 
 def ask(address: str, function: Callable[..., _Result], *args: Any, **kwargs: Any) -> _Result:
-    """Raises what the function does, and `OSError` or `EOFError` if the parent has gone."""
-    result: _Result = _client(address, os.getpid()).ask(functools.partial(function, *args, **kwargs))
+    """Has the parent call `function`, and returns the result.
+
+    Raises what the function raises, and `OSError` or `EOFError` if the parent has gone.
+    """
+    result: _Result = _connection(address, os.getpid()).ask(functools.partial(function, *args, **kwargs))
     if isinstance(result, Exception):
         raise result
     return result
@@ -64,17 +73,18 @@ def _frame(content: object, *, wants_answer: bool = False) -> bytes:
 
 
 class _ParentConnection:
-    """A child's connection. Any of its threads may call it."""
+    """Owns a child's socket to its parent, and what is still to be sent. Any thread may call it."""
 
     def __init__(self, address: str) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.connect(address)
         self._answers = self._socket.makefile("rb")
         self._unsent = bytearray()
-        """What the socket had no room for. A thread sends it."""
+        """The bytes that the socket had no room for. The thread "parent" sends them."""
         self._has_sender = False
         self._secrets = NewSecrets()
         self._lock = threading.RLock()
+        # This runs after the tracker's exit hook, whose priority is -1.
         multiprocessing.util.Finalize(None, self._send_rest, exitpriority=-3)
 
     def tell(self, call: Callable[[], object]) -> None:
@@ -94,20 +104,20 @@ class _ParentConnection:
             self._queue(frame)
             self._send_all()
             try:
-                if not _wait_for([self._socket], select.POLLIN, _LONGEST_WAIT):
+                if not _wait_for([self._socket], select.POLLIN, timeouts.LAUNCHER_PARENT_ANSWER):
                     raise TimeoutError("the parent process does not answer")
                 header = self._answers.read(_HEADER.size)
                 if len(header) < _HEADER.size:
                     raise EOFError("the parent process has gone")
                 return pickle.loads(self._answers.read(_HEADER.unpack(header)[0]))
             except BaseException:  # The answer may yet come, and must not be taken for the next one's.
-                _client.cache_clear()
+                _connection.cache_clear()
                 raise
 
     def _queue(self, frame: bytes) -> None:
         secrets = self._secrets.take()
         if secrets:  # They go first, since the call may quote one.
-            self._unsent += _frame(functools.partial(_remember, secrets))
+            self._unsent += _frame(functools.partial(_remember_secrets, secrets))
         self._unsent += frame
 
     def _send_what_fits(self) -> None:
@@ -116,14 +126,14 @@ class _ParentConnection:
 
     def _send_all(self) -> None:
         while self._unsent:
-            if not _wait_for([self._socket], select.POLLOUT, _LONGEST_WAIT):
+            if not _wait_for([self._socket], select.POLLOUT, timeouts.LAUNCHER_PARENT_ANSWER):
                 raise TimeoutError("the parent process does not answer")
             self._send_what_fits()
 
     def _keep_sending(self) -> None:
         with reporting("what this process logs"):
             while self._has_sender:
-                _wait_for([self._socket], select.POLLOUT, _LONGEST_WAIT)
+                _wait_for([self._socket], select.POLLOUT, timeouts.LAUNCHER_PARENT_ANSWER)
                 with self._lock:
                     self._send_what_fits()
                     self._has_sender = bool(self._unsent)
@@ -134,20 +144,27 @@ class _ParentConnection:
 
 
 @functools.cache
-def _client(address: str, _process_id: int) -> _ParentConnection:
+def _connection(address: str, _process_id: int) -> _ParentConnection:
+    """Returns this process's connection. The process id is in the cache's key so that a fork gets its own."""
     return _ParentConnection(address)
 
 
-def _remember(secrets: list[str]) -> None:
+def _remember_secrets(secrets: list[str]) -> None:
     process_masker.remember(secrets)
 
 
 class _ChildServer:
-    """Makes the children's calls: on a thread of its own, and on any that wants to catch up."""
+    """Owns a parent's sockets to its children, and makes their calls.
+
+    Its thread, "children", makes the calls as they come. Any other thread makes them too when it catches up,
+    so that what a child logged earlier is stored before what the parent logs next.
+    """
 
     def __init__(self) -> None:
         self.address = str(Path(multiprocessing.util.get_temp_dir(), f"ranktrack-{os.getpid()}"))
-        self._listener = socket.create_server(self.address, family=socket.AF_UNIX, backlog=1024)
+        self._listener = socket.create_server(
+            self.address, family=socket.AF_UNIX, backlog=_MAX_WAITING_CONNECTIONS
+        )
         self._received: dict[socket.socket, bytearray] = {}
         self._is_serving = False
         self._lock = threading.RLock()
@@ -156,10 +173,10 @@ class _ChildServer:
         start_thread("children", self._run)
 
     def catch_up(self) -> None:
-        if not self._lock.acquire(timeout=_LONGEST_CATCH_UP):
+        if not self._lock.acquire(timeout=timeouts.LAUNCHER_CHILDREN_CATCH_UP):
             return
         try:
-            if not self._is_serving:  # Otherwise it is one of the children's own calls that asks.
+            if not self._is_serving:  # A child's call may itself ask to catch up.
                 self._is_serving = True
                 try:
                     self._serve()
@@ -178,21 +195,22 @@ class _ChildServer:
             self.catch_up()
 
     def _serve(self) -> None:
+        """Accepts new children, and makes the calls that have arrived. It does not wait for more."""
         while _wait_for([self._listener], select.POLLIN, 0):
             self._received[self._listener.accept()[0]] = bytearray()
             self._wakeup_writer.send(b".")
         for child in _wait_for(list(self._received), select.POLLIN, 0):
-            # One read takes all that is there, since each costs a wait for the GIL.
             data = b""
             with contextlib.suppress(OSError):
-                data = child.recv(1 << 22)
+                data = child.recv(_READ_BYTES)
             self._received[child] += data
             self._make_calls(child, self._received[child])
-            if not data:
+            if not data:  # The child has ended.
                 del self._received[child]
                 child.close()
 
     def _make_calls(self, child: socket.socket, received: bytearray) -> None:
+        """Makes the call in each complete frame, and leaves the start of an incomplete one in `received`."""
         while len(received) >= _HEADER.size:
             size, wants_answer = _HEADER.unpack_from(received)
             end = _HEADER.size + size
@@ -208,6 +226,7 @@ class _ChildServer:
 
 
 def _answer(data: bytearray) -> bytes:
+    """Makes a call, and returns the frame with its result or its error."""
     try:
         return _frame(pickle.loads(data)())
     except Exception as error:
@@ -215,7 +234,7 @@ def _answer(data: bytearray) -> bytes:
 
 
 def _wait_for(sockets: list[socket.socket], event: int, seconds: float | None) -> list[socket.socket]:
-    """The sockets that are ready. Unlike `select.select`, it takes descriptors above 1,023."""
+    """Returns the sockets that are ready. Unlike `select.select`, it takes descriptors above 1,023."""
     by_descriptor = {each.fileno(): each for each in sockets if each.fileno() >= 0}
     poller = select.poll()
     for descriptor in by_descriptor:

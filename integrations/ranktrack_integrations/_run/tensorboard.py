@@ -3,6 +3,15 @@
 The library does all that it would under `python`, and the tap reads the events that it has written. So the
 run gets what the event files get, at their steps. Only what an event rounds or drops is read from the call
 itself: a scalar's 64 bits, a histogram's values, the types of hparams, and the tag as the script spelled it.
+The tap hands all of that to the `WriterLog` of the writer's folder.
+
+    add_scalar, add_scalars    a point for each call, under TAG or MAIN/TAG, at the time of the call
+    add_histogram(_raw)        one histogram of all the values for a tag and step
+    images, video, audio       images and media
+    add_text                   a row of a table if it has a step, and otherwise a text
+    add_hparams                params, and the metrics as results in the summary
+    purge_step                 a rewind of that writer's keys
+    graphs, embeddings, other  nothing: they stay in the writer's files, and are reported once
 
 The tap keeps nothing on the library's objects, so they look, pickle and copy as before.
 """
@@ -24,17 +33,19 @@ from ranktrack_integrations._run.writer_log import WriterLog, log_of
 
 
 class WrittenValue(NamedTuple):
-    """One value of an event."""
+    """One value of an event that the library has written."""
 
     value: Any
     """A `Summary.Value` of either library."""
     step: int | None
-    """None if the script gave none."""
+    """The step, or None if the script gave none."""
 
 
 class _WriterCall(threading.local):
+    """The state of the thread's present call of a `SummaryWriter`."""
+
     written: list[WrittenValue] | None = None
-    """What has been written so far by the method of `_READERS` that this thread is in, if it is in one."""
+    """The values that the call has written so far, or None outside the methods of `_READERS`."""
 
 
 _call = _WriterCall()
@@ -42,13 +53,13 @@ _folders: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def install(module: ModuleType) -> None:
-    """`module` is the library's `writer`."""
+    """Wraps the classes of `module`, which is the library's `writer`."""
     wrap(module.FileWriter, "__init__", _open)
     wrap(module.FileWriter, "add_event", _add_event)
     wrap(module.FileWriter, "close", _close)
     wrap(module.SummaryWriter, "add_embedding", _add_embedding)
     for name in _READERS:
-        wrap(module.SummaryWriter, name, functools.partial(_add, name))
+        wrap(module.SummaryWriter, name, functools.partial(_add_and_read, name))
 
 
 def _open(init: Callable[..., None], file_writer: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -70,6 +81,7 @@ def _add_embedding(add: Callable[..., None], /, *args: Any, **kwargs: Any) -> No
 
 
 def _folder_of(file_writer: Any) -> str:
+    """Returns the writer's folder, as an absolute path or a URL."""
     if file_writer not in _folders:
         folder = str(file_writer.get_logdir())
         _folders[file_writer] = folder if "://" in folder else str(Path(folder).resolve())
@@ -83,6 +95,7 @@ def _log_of(file_writer: Any) -> WriterLog:
 def _add_event(
     add: Callable[..., None], file_writer: Any, /, event: Any, step: Any = None, *args: Any, **kwargs: Any
 ) -> None:
+    """Wraps `FileWriter.add_event`, through which every event passes."""
     add(file_writer, event, step, *args, **kwargs)
     with reporting("an event of a SummaryWriter"):
         match event.WhichOneof("what"):
@@ -102,7 +115,10 @@ def _add_event(
 
 
 def _default_step(file_writer: Any) -> Any:
-    """The step of tensorboardX's `use_metadata`, which is private. An event cannot tell step 0 from none."""
+    """Returns the step of tensorboardX's `use_metadata`, from a private attribute.
+
+    It is needed because an event cannot tell step 0 from no step.
+    """
     return getattr(file_writer, "_default_metadata", {}).get("global_step")
 
 
@@ -113,6 +129,7 @@ def _read_events(log: WriterLog, written: Sequence[WrittenValue]) -> None:
 
 
 def _read_event(log: WriterLog, value: Any, step: int | None) -> None:
+    """Logs one value of an event, according to its type."""
     plugin = value.metadata.plugin_data.plugin_name
     match value.WhichOneof("value"):
         case "simple_value":
@@ -123,7 +140,7 @@ def _read_event(log: WriterLog, value: Any, step: int | None) -> None:
             for text in value.tensor.string_val:
                 log.text(value.tag.removesuffix("/text_summary"), text.decode(errors="replace"), step)
         case "histo":
-            log.histogram(value.tag, _counted(value.histo), step)
+            log.histogram(value.tag, _as_histogram(value.histo), step)
         case "image" if value.image.encoded_image_string.startswith(b"GIF"):
             log.media(value.tag, value.image.encoded_image_string, ".gif", step)
         case "image":
@@ -145,7 +162,8 @@ def _scalar_in(value: Any) -> float:
     return float((value.tensor.double_val or value.tensor.float_val)[0])
 
 
-def _counted(histo: Any) -> Histogram:
+def _as_histogram(histo: Any) -> Histogram:
+    """Converts the bins of a `HistogramProto`. Its outer edges may lie far beyond the values."""
     edges = tuple(min(max(edge, histo.min), histo.max) for edge in [histo.min, *histo.bucket_limit])
     counts = tuple(map(int, histo.bucket))
     return Histogram(
@@ -154,7 +172,10 @@ def _counted(histo: Any) -> Histogram:
 
 
 def _read_hparams_event(log: WriterLog, value: Any) -> None:
-    """Lightning's logger writes these itself, and gives their metrics to `add_scalar`."""
+    """Reads an hparams event that did not come from `add_hparams`.
+
+    Lightning's logger writes these events itself, and gives their metrics to `add_scalar`.
+    """
     if type(value).DESCRIPTOR.file.package == "tensorboardX":
         from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData
     else:
@@ -163,29 +184,38 @@ def _read_hparams_event(log: WriterLog, value: Any) -> None:
     data = HParamsPluginData.FromString(value.metadata.plugin_data.content)
     if data.HasField("experiment"):
         log.declare([metric.name.tag for metric in data.experiment.metric_infos])
-    elif params := data.session_start_info.hparams:
+    elif data.session_start_info.hparams:
+        params = data.session_start_info.hparams
         log.params(
             {name: getattr(one, one.WhichOneof("kind") or "null_value") for name, one in params.items()}
         )
 
 
-def _add(name: str, add: Callable[..., Any], writer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Stands for the methods of `_READERS`. What one has written counts even if it then raises."""
+def _add_and_read(name: str, add: Callable[..., Any], writer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Wraps the method `name` of `_READERS`: collects the values that it writes, and gives them to its
+    reader.
+
+    What the method has written counts even if it then raises.
+    """
     outer = _call.written
-    written = _call.written = []
+    written: list[WrittenValue] = []
+    _call.written = written
     try:
         return add(writer, *args, **kwargs)
     finally:
         _call.written = outer
         if outer and _is_of_hparams(outer):
             outer += written
-        elif written and hasattr(writer.file_writer, "event_writer"):  # It has none if told to write nothing.
+        elif written and hasattr(writer.file_writer, "event_writer"):  # `write_to_disk=False` has none.
             with reporting(f"a call of SummaryWriter.{name}"):
                 _READERS[name](_log_of(writer.file_writer), written, *args, **kwargs)
 
 
 def _is_of_hparams(written: Sequence[WrittenValue]) -> bool:
-    """`add_hparams` calls `add_scalar` after its own events. Other nested calls are a signal handler's."""
+    """Whether these values were written by `add_hparams`, which goes on to call `add_scalar`.
+
+    Any other nested call comes from a signal handler, and is logged by itself.
+    """
     return bool(written[0].value.metadata.plugin_data.plugin_name == "hparams")
 
 
@@ -216,7 +246,7 @@ def _read_histogram(
 ) -> None:
     value, step = written[0]
     # A child sends only the writer's bins, since the values may be large, on a GPU, or about to change.
-    log.histogram(tag, _counted(value.histo) if tracking.logs_through_parent else values, step)
+    log.histogram(tag, _as_histogram(value.histo) if tracking.logs_through_parent else values, step)
 
 
 def _read_hparams(
@@ -236,7 +266,10 @@ def _read_hparams(
 
 
 def _exact(given: Any, written: WrittenValue) -> float:
-    """An event has only 32 bits. It stands in for the rare forms that only the library can read."""
+    """Returns the number that the script gave, since an event has only 32 bits of it.
+
+    The event's value stands in for the rare forms that only the library can read.
+    """
     try:
         return float(given.item() if hasattr(given, "item") else given)
     except (TypeError, ValueError, RuntimeError):

@@ -8,7 +8,9 @@ import torch.distributed as dist
 import wandb
 
 dist.init_process_group("gloo")
-rank, logger, hangs = dist.get_rank(), int(sys.argv[1]), len(sys.argv) > 2
+rank = dist.get_rank()
+logger = int(sys.argv[1])
+hangs = len(sys.argv) > 2
 torch.manual_seed(rank)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

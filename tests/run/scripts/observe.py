@@ -72,7 +72,8 @@ def observe(line, names):
         seen = repr(plain(eval(code, names)))
     except Exception as error:
         seen = f"raises {type(error).__name__}"
-    if run := names.get("run"):
+    run = names.get("run")
+    if run:
         seen = seen.replace(run.id, "ID")
     return re.sub(r"\d{8}_\d{6}(-ID)(-\d+)?", r"TIME\1", seen.replace(str(Path.cwd()), "."))
 

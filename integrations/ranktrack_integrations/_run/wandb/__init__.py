@@ -1,13 +1,22 @@
-"""Takes the script's W&B calls. It is imported only after the script has imported `wandb`.
+"""The tap that takes a script's W&B calls. It is imported only after the script has imported `wandb`.
 
-The script gets the SDK's own `Run`, `Config` and `Summary`. The SDK hands all that they are told to a helper
-process, wandb-core, and this package takes that process's place. Calls run one way:
+The script gets the SDK's own `Run`, `Config` and `Summary`, so its calls return, raise and pickle as under
+`python`. The SDK hands all that those objects are told to a helper process, wandb-core, and this package
+takes that process's place. Imports and calls run down this list:
 
-    tap        puts the hooks into the SDK
-    service    receives the SDK's records, and `values` turns what is logged into plain data
-    starting   turns `wandb.init` into a run's labels, and finds the run that it continues
-    streams    finds the process that has the run
-    stream     logs one run into a tracker, by the rules in `history`, `summary` and `files`
+    tap                      puts the hooks into the SDK
+    service                  receives what the SDK publishes
+    starting                 turns `wandb.init` into a run's labels, and finds the run that it continues
+    streams                  finds the process that has the run
+    stream                   logs one run into a tracker
+    values, files            turn logged objects into plain data; copy saved files and artifacts
+    history, summary         W&B's rules for steps, rows and the summary, without any I/O
+    sdk                      names every private part of W&B that the others use
 
-`sdk` names every private part of W&B that they use.
+Three calls show the way:
+
+    wandb.init    Interface.deliver_run -> starting.start -> RunStream.start -> tracking.start_run
+    wandb.log     Interface.publish_partial_history -> streams.tell -> RunStream.log, which asks
+                  WandbHistory.add for the rows that are complete, and logs them into the tracker
+    wandb.finish  Interface._deliver -> streams.finish -> RunStream.finish -> tracking.end_run
 """

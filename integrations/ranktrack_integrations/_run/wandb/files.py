@@ -1,4 +1,9 @@
-"""The files of a W&B run: those that are saved, those in its folder, and its artifacts."""
+"""Stores the files of a W&B run as artifacts: those of `wandb.save`, those in `run.dir`, and
+`wandb.Artifact`s.
+
+`RunFiles` follows the first two kinds, which may change while the script runs. `ArtifactVersions` stores the
+third.
+"""
 
 from __future__ import annotations
 
@@ -21,10 +26,16 @@ from ranktrack_integrations._adapters.checkpoints import versions_in
 from ranktrack_integrations._run.patching import reporting
 
 Version = tuple[int, int]
-"""A file's time and size."""
+"""A file's modification time in nanoseconds, and its size."""
 
-_BYTES_PER_SECOND = 10 << 20  # the average at which a file that keeps changing is copied
+_BYTES_PER_SECOND = 10 << 20
+"""A file that keeps changing is copied at no more than this average rate, to leave the disk to the job."""
+_LOG_PAUSE_SHARE = 0.1
+"""A log changes at every look, so the pause between its copies grows, as this share of its age."""
 _LONGEST_PAUSE = 600.0
+"""A file that has changed is copied within this many seconds, however large or old it is."""
+_LOG_TAIL_BYTES = 4096
+"""This much of a file's end is read to tell a text log from a binary file."""
 
 
 class SaveCall(NamedTuple):
@@ -33,6 +44,7 @@ class SaveCall(NamedTuple):
     pattern: str
     base: Path
     policy: str
+    """When the files are stored: "now", "live" or "end"."""
 
 
 class FoundFile(NamedTuple):
@@ -41,16 +53,18 @@ class FoundFile(NamedTuple):
 
 
 class _Copy(NamedTuple):
+    """A file's last copied version, the time of its first copy, and the earliest time for its next."""
+
     version: Version
     first_at: float
     next_at: float
 
 
 class RunFiles:
-    """Copies a file again whenever it has changed and is whole. Any thread may call it.
+    """Copies a file of the run again whenever it has changed and is complete. Any thread may call it.
 
-    A file is whole once it has stayed the same between two looks, and the job no longer has it open for
-    writing. A log, which is text that ends with a line's end, is whole at any time.
+    A file is complete once it has stayed the same between two looks, and the job no longer has it open for
+    writing. A log, which is text that ends with a newline, is complete at any time.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -63,15 +77,16 @@ class RunFiles:
         self._is_closed = False
 
     def close(self) -> None:
-        """Waits for a copy in progress, since the tracker may go on to another run."""
+        """Stops copying. It waits for a copy in progress, since the tracker may go on to another run."""
         with self._lock:
             self._is_closed = True
 
     def leave_out(self, media: Path) -> None:
-        """The SDK keeps the file of each logged image and table in the run's folder."""
+        """Ignores the file of a logged image or table, which the SDK keeps in the run's folder."""
         self._media.add(media)
 
     def save(self, tracker: Tracker, saved: SaveCall) -> None:
+        """Takes a call of `wandb.save`."""
         if saved.policy != "now":
             self._saved[saved] = None
         if saved.policy != "end":
@@ -79,13 +94,17 @@ class RunFiles:
             self.store(tracker, files, is_last_chance=saved.policy == "now")
 
     def find_the_rest(self) -> dict[str, FoundFile]:
+        """Returns the files that have changed since their last copy, for the end of the run."""
         return self._changed(self._find(is_end=True))
 
     def store(self, tracker: Tracker, files: dict[str, FoundFile], *, is_last_chance: bool) -> None:
-        """For when the script is waiting. At the last chance, half of a file is better than none."""
-        whole = _whole(files)
+        """Copies the complete ones among `files`, while the script waits.
+
+        At the last chance, a file that has no copy yet is stored even if it is incomplete.
+        """
+        complete = _complete(files)
         for name, found in files.items():
-            if name in whole or (is_last_chance and name not in self._copies):
+            if name in complete or (is_last_chance and name not in self._copies):
                 with self._lock, reporting(f"the file {name!r}"):
                     self._store(tracker, name, found)
 
@@ -98,12 +117,12 @@ class RunFiles:
             if is_steady and (name not in self._copies or time.monotonic() >= self._copies[name].next_at):
                 due[name] = found
         self._seen = files
-        for name, found in _whole(due).items():
+        for name, found in _complete(due).items():
             with self._lock, reporting(f"the file {name!r}"), contextlib.suppress(FileNotFoundError):
                 self._store_if_steady(tracker, name, found)
 
     def _store_if_steady(self, tracker: Tracker, name: str, found: FoundFile) -> None:
-        """The script may begin to write it again during the copy, and then the earlier copy must stay."""
+        """Stores a snapshot of a file, unless the script has begun to write the file again meanwhile."""
         if self._is_closed or not self._changed({name: found}):
             return
         with tempfile.TemporaryDirectory(dir=self.folder.parent) as folder:
@@ -114,9 +133,9 @@ class RunFiles:
     def _store(self, tracker: Tracker, name: str, found: FoundFile) -> None:
         now = time.monotonic()
         first_at = self._copies[name].first_at if name in self._copies else now
-        # A log changes at every look, so its copies must thin out as the run gets older.
-        pause = (now - first_at) / 10 if _is_log(found.path) else 0
-        pause = min(max(pause, found.version[1] / _BYTES_PER_SECOND), _LONGEST_PAUSE)
+        pause = (now - first_at) * _LOG_PAUSE_SHARE if _is_log(found.path) else 0
+        _, size = found.version
+        pause = min(max(pause, size / _BYTES_PER_SECOND), _LONGEST_PAUSE)
         self._copies[name] = _Copy(found.version, first_at, now + pause)
         tracker.log_artifact(found.path, name, any_rank=True)
 
@@ -128,9 +147,10 @@ class RunFiles:
         }
 
     def _find(self, *, is_end: bool) -> dict[str, FoundFile]:
-        """`wandb.save` leaves a link in the folder, which counts only by the policy that it was given.
+        """Returns the saved files and those in the run's folder, by their names in the run.
 
-        A saved folder is not followed live, since it may hold the run's own copies.
+        `wandb.save` leaves a link in the folder, which counts only by the policy that it was given. A saved
+        folder is not followed live, since it may hold the run's own copies.
         """
         files = {}
         for entry in self.folder.glob("*"):
@@ -145,7 +165,10 @@ class RunFiles:
 
 
 def _matches(saved: SaveCall, *, with_folders: bool) -> dict[str, FoundFile]:
-    """A folder counts only if the script has named it, and not if a wildcard has."""
+    """Returns the files of a `wandb.save`.
+
+    A folder counts only if the script, and not a wildcard, has named it.
+    """
     files = {}
     for match in sorted(glob.glob(saved.pattern)):  # noqa: PTH207 - Path.glob takes no absolute pattern
         if not Path(match).is_dir() or (with_folders and match == saved.pattern):
@@ -154,7 +177,8 @@ def _matches(saved: SaveCall, *, with_folders: bool) -> dict[str, FoundFile]:
     return files
 
 
-def _whole(files: dict[str, FoundFile]) -> dict[str, FoundFile]:
+def _complete(files: dict[str, FoundFile]) -> dict[str, FoundFile]:
+    """Returns the files that are logs, or that the job does not have open for writing."""
     being_written = _open_for_writing() if files else set()
     return {
         name: found
@@ -169,15 +193,19 @@ def _version(path: Path) -> Version:
 
 
 def _is_log(path: Path) -> bool:
+    """Whether the file is text that ends with a newline."""
     with contextlib.suppress(OSError), path.open("rb") as file:
-        file.seek(max(path.stat().st_size - 4096, 0))
+        file.seek(max(path.stat().st_size - _LOG_TAIL_BYTES, 0))
         end = file.read()
         return end.endswith(b"\n") and b"\0" not in end
     return False
 
 
 def _open_for_writing() -> set[str]:
-    """By this process or its children. Only Linux tells the mode."""
+    """Returns the files that this process or its children have open for writing.
+
+    Only Linux tells the mode.
+    """
     paths = set()
     with contextlib.suppress(psutil.Error):
         me = psutil.Process()
@@ -200,16 +228,19 @@ class PlainArtifact(NamedTuple):
 
 
 class ArtifactVersions:
-    """W&B keeps every version of an artifact, so the second is stored as NAME-v1, and so on."""
+    """Owns the versions of a run's artifacts.
+
+    W&B keeps every version, so the first is stored as NAME, the second as NAME-v1, and so on.
+    """
 
     def __init__(self, names: Iterable[str] = ()) -> None:
-        """`names` are those that the run has already."""
+        """`names` are the artifacts that the run has from earlier attempts."""
         self.names = set(names)
         self._latest: dict[str, tuple[str, int]] = {}
-        """The digest and the version."""
+        """The digest and the version that each artifact last had."""
 
     def add(self, tracker: Tracker, artifact: PlainArtifact) -> int:
-        """Returns its version."""
+        """Stores the artifact unless it is the same as its last version. Returns its version."""
         digest, version = self._latest.get(artifact.name, (None, 0))
         if digest != artifact.digest:
             while _versioned(artifact.name, version) in self.names and not artifact.is_part:
@@ -230,7 +261,7 @@ def _versioned(name: str, version: int) -> str:
 def _store_entries(tracker: Tracker, name: str, artifact: PlainArtifact) -> None:
     for path, uri in artifact.references.items():
         tracker.log_artifact(uri, f"{name}/{path}", copy=False)
-    if artifact.is_part:  # one folder would supersede the other ranks' parts
+    if artifact.is_part:  # One folder would supersede the other ranks' parts.
         for path, file in artifact.files.items():
             tracker.log_artifact(file, f"{name}/{path}", any_rank=True)
     elif artifact.files:

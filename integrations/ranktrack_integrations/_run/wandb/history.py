@@ -1,4 +1,9 @@
-"""W&B's rules for which values make a row, and which step that row has."""
+"""W&B's rules for which values make a row, and which step that row has.
+
+A run has one step counter. Calls add to one uncommitted row, in which the last value of a key wins. A call
+without a step commits the row unless it says `commit=False`, a higher step commits the row before it, and a
+step that has passed is dropped. Nested keys become `a.b`.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +13,13 @@ from typing import Any, NamedTuple
 from ranktrack_integrations._run.wandb.summary import OWN_KEYS, KeyPath, WandbSummary
 
 LoggedValues = dict[KeyPath, Any]
-"""What one call of `wandb.log` holds, as JSON would."""
+"""The values of one call of `wandb.log`, as JSON would hold them."""
 NUMBERS = frozenset((float, int, bool))
 
 
 class WandbRow(NamedTuple):
+    """The numbers of one row, by the names that they get in the run."""
+
     numbers: dict[str, Any]
     step: int
     is_counted: bool
@@ -20,12 +27,13 @@ class WandbRow(NamedTuple):
 
 
 class WandbDefinition(NamedTuple):
-    """What `define_metric` has said about a name or a pattern."""
+    """What `define_metric` has set for a name or a pattern."""
 
     axis: str | None = None
     syncs: bool = False
     """Whether a row that has the key gets the axis's latest value too."""
     summaries: frozenset[str] = frozenset()
+    """The statistics that the summary shows for the key, such as "min"."""
 
 
 class WandbHistory:
@@ -39,17 +47,22 @@ class WandbHistory:
         self.step = 0
         self.summary = WandbSummary()
         self.definitions: dict[str, WandbDefinition] = {}
-        """By the name or pattern that the script gave."""
-        self._of_key: dict[str, WandbDefinition] = {}
+        """The definitions, by the name or pattern that the script gave."""
+        self._definition_of_key: dict[str, WandbDefinition] = {}
         self._axes: dict[str, Any] = {}
-        """The latest value of each, since it was first named as an axis."""
+        """The latest value of each axis, since it was first named as one."""
         self._held: LoggedValues = {}
         self._is_counted = True
         self._inherited_steps = 0
+        """How much of `step` comes from earlier attempts, until the script gives a step of its own."""
         self._began = time.time()
 
     def continue_at(self, step: int) -> None:
-        """Counts on from an earlier attempt. A step that the script gives may go back to its own count."""
+        """Makes the counter go on from an earlier attempt.
+
+        The script's own steps may still start lower, as after it has loaded a checkpoint, and are then not
+        dropped.
+        """
         if step > self.step:
             self._inherited_steps += step - self.step
             self.step = step
@@ -59,7 +72,7 @@ class WandbHistory:
         return step is not None and step < self.step - self._inherited_steps
 
     def add(self, values: LoggedValues, step: int | None, commit: bool | None) -> list[WandbRow]:
-        """One call, whose step has not passed. Returns the rows that it finishes."""
+        """Takes one call, whose step has not passed. Returns the rows that it commits."""
         rows = []
         if step is not None:
             if step > self.step - self._inherited_steps:
@@ -74,11 +87,14 @@ class WandbHistory:
         return rows
 
     def held_row(self) -> WandbRow:
-        """The waiting row. Its axes are left out, since a definition may yet change which it gets."""
+        """Returns the uncommitted row.
+
+        Its axes are left out, since a definition may yet change which it gets.
+        """
         return self._row(self._held)
 
     def release(self) -> list[WandbRow]:
-        """Finishes the waiting row, if there is one."""
+        """Commits the uncommitted row and returns it, if there is one."""
         if not self._held:
             return []
         values = self._with_axes(self._held)
@@ -93,12 +109,13 @@ class WandbHistory:
         return [row]
 
     def define(self, name: str, new: WandbDefinition, *, overwrite: bool) -> dict[str, WandbDefinition]:
-        """A second definition adds to the first.
+        """Takes a call of `define_metric`. A second definition of a name adds to the first.
 
-        Returns the result, and after a pattern's the definitions of the keys that it comes too late for.
+        Returns the definitions to give to the tracker, in order. After a pattern's come those of the matching
+        keys that already have a definition, since they keep it.
         """
         is_pattern = name.endswith("*")
-        old = (self.definitions if is_pattern else self._of_key).get(name)
+        old = (self.definitions if is_pattern else self._definition_of_key).get(name)
         if old and not overwrite:
             new = WandbDefinition(new.axis or old.axis, new.syncs or old.syncs, new.summaries | old.summaries)
         self.definitions[name] = new
@@ -106,22 +123,23 @@ class WandbHistory:
             self._apply(name, new)
         if new.axis:
             self._axes.setdefault(new.axis, 0)
-        known = self._of_key.items() if is_pattern else ()
+        known = self._definition_of_key.items() if is_pattern else ()
         return {name: new} | {key: kept for key, kept in known if key.startswith(name[:-1])}
 
     def _apply(self, key: str, definition: WandbDefinition) -> None:
-        self._of_key[key] = definition
+        self._definition_of_key[key] = definition
         self.summary.show_as(key, definition.summaries)
 
     def _definition(self, key: str) -> WandbDefinition | None:
-        """A key keeps what a pattern said when they first met."""
-        if key not in self._of_key and key not in OWN_KEYS:
+        """Returns a key's definition. A key keeps that of the longest pattern that first matched it."""
+        if key not in self._definition_of_key and key not in OWN_KEYS:
             patterns = [name for name in self.definitions if name.endswith("*") and key.startswith(name[:-1])]
             if patterns:
                 self._apply(key, self.definitions[max(patterns, key=len)])
-        return self._of_key.get(key)
+        return self._definition_of_key.get(key)
 
     def _with_axes(self, values: LoggedValues) -> LoggedValues:
+        """Returns the values, with the latest value of each axis that one of their keys syncs with."""
         values = dict(values)
         if self.definitions:
             keys = list(map(".".join, values))

@@ -1,4 +1,8 @@
-"""W&B's private API. `service.Interface` also overrides methods of the private class that it extends."""
+"""Every use of W&B's private API, in one place, so that a new version of the SDK is easy to check against.
+
+The only exception is `service.Interface`, which overrides methods of the private class that it extends.
+tests/run/test_wandb_differential.py compares the tap with the real SDK, and fails when one of these moves.
+"""
 
 from __future__ import annotations
 
@@ -57,25 +61,28 @@ HOOKS: dict[str, tuple[Any, str]] = {
 _ONLY_IN_OLD_VERSIONS = {"newest version on the server"}
 
 _LOGGED_HERE = "ranktrack:"
+"""This begins the id of an artifact that the tap has stored, and that W&B's server does not know."""
 _calls = threading.local()
 _staged = weakref.WeakKeyDictionary[Any, list[Path]]()
+"""The copies that the SDK has made of each artifact's files, for an upload."""
 
 
 def check_hooks() -> None:
-    """Before the first is put in, so that an SDK which lacks one is left to itself."""
+    """Raises `TrackerError` if the SDK lacks a function in `HOOKS`, before any is wrapped."""
     for name, (owner, attribute) in HOOKS.items():
         if not hasattr(owner, attribute) and name not in _ONLY_IN_OLD_VERSIONS:
             raise TrackerError(f"wandb {wandb.__version__} has no {attribute}: use a version that has")
 
 
 def hook(name: str, wrapper: Callable[..., Any]) -> None:
+    """Wraps the function that `HOOKS` has under `name`."""
     owner, attribute = HOOKS[name]
     if hasattr(owner, attribute):
         wrap(owner, attribute, wrapper)
 
 
 class ReadyResult(MailboxHandle[Any]):
-    """A result that is there already."""
+    """The SDK's handle for an answer from wandb-core, with an answer that is there already."""
 
     def __init__(self, result: Any) -> None:
         self.result = result
@@ -98,31 +105,37 @@ class ReadyResult(MailboxHandle[Any]):
 
 
 def has_core() -> bool:
+    """Whether the real wandb-core has been started."""
     return wandb_setup.singleton()._connection is not None
 
 
 def is_offline(settings: Any = None) -> bool:
-    """It does not load the process's settings, since the SDK then ignores later changes to its variables."""
+    """Whether these settings, or else the process's, are for an offline run.
+
+    It does not load the process's settings, since the SDK then ignores later changes to its variables.
+    """
     settings = settings or wandb_setup.singleton().settings_if_loaded
     mode = settings.mode if settings else os.environ.get("WANDB_MODE")
     return mode in ("offline", "dryrun")
 
 
 def id_from_environment() -> str | None:
+    """Returns the run id that WANDB_RUN_ID or `wandb.setup` has set."""
     return wandb_setup.singleton().settings.run_id
 
 
 def note_given_settings(given: Any) -> None:
+    """Keeps the settings that this thread is passing to `wandb.init`, for `given_settings`."""
     _calls.given = {name: getattr(given, name) for name in given.model_fields_set}
 
 
 def given_settings() -> dict[str, Any]:
-    """What this thread passed to its last `wandb.init`, as arguments or as settings."""
+    """Returns what this thread passed to its last `wandb.init`, as arguments or as settings."""
     return dict(_calls.given)
 
 
 def has_account(settings: Any) -> bool:
-    """Without one, the SDK would prompt for a key."""
+    """Whether the SDK has credentials. Without them, a call to the server would prompt for a key."""
     if settings.api_key or settings.identity_token_file or os.environ.get("WANDB_API_KEY"):
         return True
     with contextlib.suppress(wandb.Error):
@@ -164,12 +177,12 @@ def labels_of(attachment: Attachment | None) -> dict[str, Any]:
 
 
 def settings_of(run: Any) -> Any:
-    """Not a copy, unlike `run.settings`."""
+    """Returns the run's settings themselves. `run.settings` would return a copy."""
     return run._settings
 
 
 def config_of(run: Any) -> dict[str, Any]:
-    """The dictionary itself, in which the script's edits show."""
+    """Returns the dictionary behind `run.config`, in which the script's edits show."""
     items: dict[str, Any] = run._config._as_dict()
     return items
 
@@ -179,43 +192,44 @@ def interface_of(run: Any) -> Any:
 
 
 def key_of_open(run: Any) -> str | None:
-    """The id by which other processes attach, unless the run is finished or disabled."""
+    """Returns the id by which other processes attach, or None if the run is finished or disabled."""
     return None if vars(run).get("_is_finished") else vars(run).get("_attach_id")
 
 
 def attach_if_needed(run: Any) -> None:
-    """In a child, the SDK connects a run when one of its properties is first read."""
+    """Connects a run in a child, which the SDK does when one of the run's properties is first read."""
     if vars(run).get("_attach_pid") != os.getpid():
         _ = run.dir
 
 
 def offline_twin(run: Any) -> Any:
-    """The same run, which checks an artifact as ever but then asks no server about it."""
+    """Returns an offline copy of the run, which checks an artifact as usual but asks no server about it."""
     twin = object.__new__(wandb.Run)
     vars(twin).update(vars(run), _settings=run._settings.model_copy(update={"mode": "offline"}))
     return twin
 
 
 def change_id(run: Any, run_id: str) -> None:
-    """The SDK has made an id up, and has named the run's folder after it."""
+    """Gives the SDK's run the tracker's id, and renames the folder that has the id which the SDK made up."""
     settings = run._settings
     if run_id == settings.run_id:
         return
     folder = Path(settings.sync_dir)
-    settings.run_id = run._attach_id = run_id
+    settings.run_id = run_id
+    run._attach_id = run_id
     for number in itertools.count(1):
         try:
             Path(settings.sync_dir).mkdir()
-        except FileExistsError:  # another rank has it
+        except FileExistsError:  # Another rank has that folder.
             settings.x_sync_dir_suffix = str(number)
         else:
             break
     folder.rename(settings.sync_dir)
-    for link in map(
-        Path, [settings.sync_symlink_latest, settings.log_symlink_user, settings.log_symlink_internal]
-    ):
+    for name in (settings.sync_symlink_latest, settings.log_symlink_user, settings.log_symlink_internal):
+        link = Path(name)
         with contextlib.suppress(OSError):
-            if folder.name in (target := str(link.readlink())):
+            target = str(link.readlink())
+            if folder.name in target:
                 link.unlink()
                 link.symlink_to(target.replace(folder.name, Path(settings.sync_dir).name))
     if settings.resume == "auto":
@@ -223,7 +237,7 @@ def change_id(run: Any, run_id: str) -> None:
 
 
 def keep_program(settings: Any) -> None:
-    """As wandb-core does for `save_code`."""
+    """Copies the script into the run's folder, as wandb-core does for `save_code`."""
     name = settings.program_relpath or Path(settings.program_abspath).name
     copy = Path(settings.files_dir, "code", name)
     copy.parent.mkdir(parents=True, exist_ok=True)
@@ -234,7 +248,7 @@ def keep_program(settings: Any) -> None:
 
 
 def encode_config(items: dict[str, Any]) -> dict[str, str]:
-    """Each of the script's keys, as JSON. An artifact stands there by its name."""
+    """Returns each of the script's config values as JSON. An artifact is replaced by its name."""
     encoded = {}
     for key, value in list(items.items()):
         if isinstance(value, wandb.Artifact):
@@ -249,18 +263,19 @@ def decode_config(encoded: dict[str, str]) -> dict[str, Any]:
 
 
 def encode_for_history(run: Any, key: str, value: Any, step: int) -> Any:
-    """It also moves a media file into the run's folder."""
+    """Returns a value as W&B's history would hold it. It also moves a media file into the run's folder."""
     described = val_to_json(run, key, value, namespace=step, ignore_copy_err=True)
     return json.loads(util.json_dumps_safer_history(described))
 
 
 def encode_for_summary(run: Any, key: str, value: Any) -> Any:
+    """Returns a value as W&B's summary would hold it."""
     described = util.json_friendly(run._interface._summary_encode(value, key, run=run))[0]
     return json.loads(json.dumps(described, cls=util.WandBJSONEncoderOld))
 
 
 def rows_logged(value: Any) -> int:
-    """How many rows of an incremental table earlier calls have taken."""
+    """Returns how many rows of an incremental table earlier calls have logged."""
     if (
         isinstance(value, wandb.Table)
         and value.log_mode == "INCREMENTAL"
@@ -282,7 +297,7 @@ def caption_of(media: Any) -> str | None:
 
 
 def masks_of(image: Any) -> dict[str, tuple[str, Any]]:
-    """The file and the class labels of each."""
+    """Returns the file and the class labels of each of the image's masks."""
     masks = image._masks or {}
     return {
         name: (file_of(mask), getattr(mask, "_val", {}).get("class_labels")) for name, mask in masks.items()
@@ -290,7 +305,7 @@ def masks_of(image: Any) -> dict[str, tuple[str, Any]]:
 
 
 def boxes_of(image: Any) -> dict[str, tuple[list[dict[str, Any]], Any]]:
-    """The boxes and the class labels of each."""
+    """Returns the boxes and the class labels of each of the image's layers of boxes."""
     return {name: (boxes._val, boxes._class_labels) for name, boxes in (image._boxes or {}).items()}
 
 
@@ -298,14 +313,18 @@ def boxes_of(image: Any) -> dict[str, tuple[list[dict[str, Any]], Any]]:
 
 
 def stage_file(stage: Callable[..., Any], artifact: Any, *args: Any, **kwargs: Any) -> Any:
-    """The SDK copies a table's file twice, and its manifest names only one of the copies."""
+    """Wraps the SDK's copying of a file into an artifact, and notes the copy so that it can be deleted.
+
+    The manifest is not enough for that: the SDK copies a table's file twice, and names only one of the
+    copies.
+    """
     entry = stage(artifact, *args, **kwargs)
     _staged.setdefault(artifact, []).append(Path(entry.local_path))
     return entry
 
 
 def mark_logged(artifact: Any, settings: Any, version: int, aliases: list[str]) -> None:
-    """Lets `wait` return, and deletes the staged copies, as W&B's uploader would."""
+    """Lets `artifact.wait` return, and deletes the staged copies, as W&B's uploader would."""
     if not artifact.is_draft():
         return
     for path in _staged.pop(artifact, ()):
@@ -330,10 +349,11 @@ def fill_in_logged(fetch: Callable[[Any, str], None], artifact: Any, artifact_id
     artifact._digest = artifact.digest
     artifact._size = artifact.size
     artifact._file_count = len(artifact.manifest.entries)
-    artifact._entity = artifact._source_entity = entity
-    artifact._project = artifact._source_project = project
-    artifact._version = artifact._source_version = version
-    artifact._id = artifact._name = artifact._source_name = f"{artifact.name}:{version}"
+    artifact._id = f"{artifact.name}:{version}"
+    fields = {"entity": entity, "project": project, "version": version, "name": artifact._id}
+    for field, value in fields.items():
+        setattr(artifact, f"_{field}", value)
+        setattr(artifact, f"_source_{field}", value)
     artifact._aliases = aliases
     artifact._saved_aliases = list(aliases)
     artifact._state = ArtifactState.COMMITTED

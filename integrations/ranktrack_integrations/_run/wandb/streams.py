@@ -22,11 +22,15 @@ _streams: dict[str, RunStream] = {}
 
 
 def add(key: str, stream: RunStream) -> None:
+    """Registers a run that this process has started."""
     _streams[key] = stream
 
 
 def own() -> list[RunStream]:
-    """Those of this process, also finished ones. A fork has copies of its parent's, which it must not use."""
+    """Returns this process's streams, also the finished ones.
+
+    A fork has copies of its parent's streams, which it must not use.
+    """
     return [stream for stream in list(_streams.values()) if stream.process_id == os.getpid()]
 
 
@@ -41,7 +45,10 @@ def tell(
     *args: _Arguments.args,
     **kwargs: _Arguments.kwargs,
 ) -> None:
-    """It neither raises, nor waits for a parent."""
+    """Calls a method of the run's stream, here or in the parent.
+
+    It neither raises nor waits for the parent.
+    """
     try:
         parent.catch_up()
         stream = find(key)
@@ -59,7 +66,10 @@ def ask(
     *args: _Arguments.args,
     **kwargs: _Arguments.kwargs,
 ) -> _Result:
-    """Raises `OSError` or `EOFError` if no living process has the run."""
+    """Calls a method of the run's stream, here or in the parent, and returns the result.
+
+    Raises `OSError` or `EOFError` if no living process has the run.
+    """
     parent.catch_up()
     stream = find(key)
     if stream:
@@ -69,7 +79,7 @@ def ask(
 
 
 def finish(key: str, exit_code: int) -> None:
-    """A child that only logs through its parent cannot end the run."""
+    """Finishes the run if this process has it. A child that only logs through its parent cannot end it."""
     parent.catch_up()
     stream = find(key)
     if stream:
@@ -77,7 +87,7 @@ def finish(key: str, exit_code: int) -> None:
 
 
 def find(key: str) -> RunStream | None:
-    """The stream, if it is in this process. A rank takes it over from its parent."""
+    """Returns the run's stream if it is in this process. A rank takes the run over from its parent."""
     stream = own_by_key(key)
     if stream:
         return stream

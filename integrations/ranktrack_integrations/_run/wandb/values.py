@@ -1,4 +1,12 @@
-"""Turns the objects that a script logs into plain data, which any process can give to a tracker."""
+"""Turns the objects that a script logs into plain data, which any process can give to a tracker.
+
+images, figures      images; their masks are the images KEY/masks/NAME, their boxes the table KEY/boxes/NAME
+Video, Audio, Html   media
+histograms           histograms, or rows of a table if they hold densities
+tables, data frames  rows of a table; a column of images or media is stored as KEY/COLUMN
+texts, lists         rows of a table
+any other type       its file, as an artifact under media/
+"""
 
 from __future__ import annotations
 
@@ -18,7 +26,7 @@ from ranktrack_integrations._run.wandb.summary import OWN_KEYS, KeyPath, is_medi
 
 
 class LoggedObject(NamedTuple):
-    """Anything logged that is not a number."""
+    """Anything logged that is not a number. It can be pickled."""
 
     kind: Literal["rows", "histogram", "images", "media", "file"]
     name: str
@@ -30,6 +38,7 @@ class LoggedObject(NamedTuple):
         return self.kind not in ("rows", "histogram")
 
     def store(self, tracker: Tracker, key: str, step: int) -> None:
+        """Logs the object under `key`, which is its name as the run's source spells it."""
         match self.kind:
             case "rows":
                 tracker.log_table(key, self.content, step)
@@ -45,8 +54,11 @@ class LoggedObject(NamedTuple):
 
 
 def of_row(run: Any, data: dict[str, Any], step: int) -> tuple[LoggedValues, list[LoggedObject]]:
-    """The SDK encodes each value, so it raises for whatever it would refuse under `python`."""
-    if NUMBERS.issuperset(map(type, data.values())):
+    """Returns the values of one call of `wandb.log` as W&B would encode them, and the objects among them.
+
+    The SDK does the encoding, so this raises for whatever W&B would refuse under `python`.
+    """
+    if NUMBERS.issuperset(map(type, data.values())):  # Most calls have only plain numbers.
         return {(key,): value for key, value in data.items()}, []
     values: LoggedValues = {}
     items: list[LoggedObject] = []
@@ -56,7 +68,8 @@ def of_row(run: Any, data: dict[str, Any], step: int) -> tuple[LoggedValues, lis
             continue
         value = _as_wandb_object(given)
         first_row = sdk.rows_logged(value)
-        encoded = values[path] = sdk.encode_for_history(run, path[-1], value, step)
+        encoded = sdk.encode_for_history(run, path[-1], value, step)
+        values[path] = encoded
         if is_media(encoded):
             items += _items(path, value, encoded, first_row)
         elif isinstance(encoded, str | list) and path[0] not in OWN_KEYS:
@@ -65,7 +78,7 @@ def of_row(run: Any, data: dict[str, Any], step: int) -> tuple[LoggedValues, lis
 
 
 def of_summary(run: Any, path: KeyPath, given: Any) -> tuple[Any, list[LoggedObject]]:
-    """The same for `run.summary[key] = given`."""
+    """Returns the encoded value and the objects of `run.summary[key] = given`, as `of_row` does for a row."""
     if isinstance(given, dict):
         parts = {str(key): of_summary(run, (*path, str(key)), value) for key, value in given.items()}
         items = [item for _, found in parts.values() for item in found]
@@ -73,11 +86,16 @@ def of_summary(run: Any, path: KeyPath, given: Any) -> tuple[Any, list[LoggedObj
     value = _as_wandb_object(given)
     first_row = sdk.rows_logged(value)
     encoded = sdk.encode_for_summary(run, ".".join(path), value)
-    return encoded, _items(path, value, encoded, first_row) if is_media(encoded) else []
+    if not is_media(encoded):
+        return encoded, []
+    return encoded, _items(path, value, encoded, first_row)
 
 
 def _as_wandb_object(value: Any) -> Any:
-    """W&B turns a matplotlib figure into a Plotly chart, which no other backend could show."""
+    """Wraps a matplotlib figure or a data frame in W&B's type for it.
+
+    W&B itself would turn a figure into a Plotly chart, which no other backend could show.
+    """
     module = type(value).__module__
     if module.startswith("matplotlib.") or value is sys.modules.get("matplotlib.pyplot", ...):
         return wandb.Image(value)
@@ -87,6 +105,7 @@ def _as_wandb_object(value: Any) -> Any:
 
 
 def _items(path: KeyPath, value: Any, encoded: Any, first_row: int) -> list[LoggedObject]:
+    """Returns the objects in a value that W&B has encoded as media. A table's rows start at `first_row`."""
     name = ".".join(path)
     with reporting(f"the value of {name!r}"):
         if isinstance(value, wandb.Table):
@@ -121,7 +140,10 @@ def _objects(name: str, value: Any) -> Iterator[LoggedObject]:
 
 
 def _images(name: str, images: Sequence[Any]) -> Iterator[LoggedObject]:
-    """A mask is an image of class ids, and boxes are rows. Both say which picture they belong to."""
+    """Yields the images, each mask as an image of class ids, and the boxes as rows.
+
+    Masks and boxes have the number of the image that they belong to.
+    """
     yield LoggedObject("images", name, list(map(sdk.file_of, images)), list(map(sdk.caption_of, images)))
     for number, image in enumerate(images):
         for layer, (file, labels) in sdk.masks_of(image).items():
@@ -134,7 +156,10 @@ def _images(name: str, images: Sequence[Any]) -> Iterator[LoggedObject]:
 
 
 def _table(name: str, table: Any, first_row: int) -> Iterator[LoggedObject]:
-    """The pictures and other files in a column are logged as KEY/COLUMN, in the order of the rows."""
+    """Yields a table's rows.
+
+    The images and other files in a column come first, as KEY/COLUMN, in row order.
+    """
     rows = [dict(zip(table.columns, row, strict=True)) for row in table.data[first_row:]]
     for column in table.columns:
         files: list[Any] = []
@@ -155,7 +180,7 @@ def _cells(row: dict[Any, Any]) -> dict[str, Any]:
 
 
 def _cell(value: Any) -> Any:
-    """W&B takes any object, as its text."""
+    """Returns a cell as plain data. An unknown object becomes its text, since W&B takes any object."""
     if value is None or type(value) in NUMBERS or type(value) is str:
         return value
     if isinstance(value, dict):
@@ -171,15 +196,20 @@ def _cell(value: Any) -> Any:
 
 
 def _histogram(name: str, counts: Sequence[float], edges: Sequence[float]) -> LoggedObject:
-    """A tracker's histogram has counts, so densities and weights become the rows of a table."""
+    """Converts W&B's bins. A tracker's histogram has counts, so densities and weights become a table."""
     bins = list(zip(counts, edges, edges[1:], strict=False))
     if not all(float(count).is_integer() and count >= 0 for count in counts):
         return LoggedObject(
             "rows", name, [{"low": low, "high": high, "value": value} for value, low, high in bins]
         )
-    whole = tuple(map(int, counts))
+    integer_counts = tuple(map(int, counts))
     total = sum(count * (low + high) / 2 for count, low, high in bins)
     histogram = Histogram(
-        count=sum(whole), sum=total, min=edges[0], max=edges[-1], edges=tuple(edges), counts=whole
+        count=sum(integer_counts),
+        sum=total,
+        min=edges[0],
+        max=edges[-1],
+        edges=tuple(edges),
+        counts=integer_counts,
     )
     return LoggedObject("histogram", name, histogram)
