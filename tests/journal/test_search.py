@@ -10,8 +10,7 @@ from ranktrack import TrackerError, make_tracker, read_run, search_runs
 from ranktrack._journal.layout import JOURNAL, SYNOPSIS, WRITER_LOCK
 from ranktrack._journal.locks import Lock
 from ranktrack._journal.read import query, summary
-from ranktrack._journal.read import summary as synopsis
-from ranktrack._journal.write import background_sync
+from ranktrack._runtime import timeouts
 from tests.cli.runs import own, record, start_live
 from tests.journal.storages import Journal, block
 from tests.support.jobs import until
@@ -202,26 +201,26 @@ def test_a_long_run_may_lag_only_while_its_writer_lives(tmp_path):
     journal = Journal(tmp_path / "a")
     folder = journal.commit(block({"loss": range(10_000)}))
     run = summary.load(folder)
-    assert synopsis.load_synopsis(folder, run, print).last_step == 9999
+    assert summary.load_synopsis(folder, run, print).last_step == 9999
     journal.commit(block({"loss": [1]}, [10_000]))
     lock = Lock(folder / WRITER_LOCK)
     assert lock.acquire()
-    assert synopsis.load_synopsis(folder, run, print).last_step == 9999
+    assert summary.load_synopsis(folder, run, print).last_step == 9999
     lock.close()
     run = replace(run, updated=0.0)
-    assert synopsis.load_synopsis(folder, run, print).last_step == 10_000
+    assert summary.load_synopsis(folder, run, print).last_step == 10_000
 
 
 @pytest.mark.slow
 def test_the_writer_keeps_the_synopsis_fresh(monkeypatch):
-    monkeypatch.setattr(background_sync, "SYNOPSIS_EVERY", 0)
+    monkeypatch.setattr(timeouts, "JOURNAL_SYNOPSIS_INTERVAL", 0)
     with make_tracker(console="off") as tracker:
         for step in (5, 6):
             tracker.log_metrics({"loss": 1.0}, step)
             tracker.flush()
             until(
                 lambda step=step: (
-                    (found := synopsis._saved_synopsis(tracker.run_dir)) and found.last_step == step
+                    (found := summary._saved_synopsis(tracker.run_dir)) and found.last_step == step
                 )
             )
 

@@ -98,7 +98,7 @@ SHORT = """
     {after}
     storage.add_points(block({{"a": [1.0, 2.0]}}))
     storage.commit()
-    storage.add(Cause("killed", "by a test", 0))
+    storage.add(CauseEntry("killed", "by a test", 0))
     storage.close()
 """
 

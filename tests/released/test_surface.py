@@ -8,6 +8,9 @@ import pytest
 
 HERE = Path(__file__).parent
 
+REMOVED = {", version=1": "call ranktrack.testing.check_backend("}
+"""Parameters that were removed on purpose, each with its call. The changelog gives the upgrade steps."""
+
 
 def parameters(line):
     return inspect.signature(eval(f"lambda {line.partition('(')[2][:-1]}: None")).parameters
@@ -27,6 +30,13 @@ def accepts_the_same_calls(old_line, new_line):
     )
 
 
+def without_removed(line):
+    for parameter, call in REMOVED.items():
+        if line.startswith(call):
+            line = line.replace(parameter, "")
+    return line
+
+
 def lost(old_lines, new_lines):
     by_name = {line.partition("(")[0]: line for line in new_lines}
 
@@ -42,6 +52,7 @@ def test_no_released_name_signature_variable_flag_or_field_has_gone(jobs):
     jobs.run(sys.executable, HERE / "surface.py", "now.txt", env={"CUDA_VISIBLE_DEVICES": ""})
     released = [line for path in HERE.glob("surface-*.txt") for line in path.read_text().splitlines()]
     assert released
+    released = [without_removed(line) for line in released]
     assert lost(released, Path("now.txt").read_text().splitlines()) == []
 
 

@@ -1,4 +1,11 @@
-"""The run's own copies of logged files, each at files/<random>/<name>."""
+"""Keeps the run's own copies of logged files and folders, each at files/<random>/<name>.
+
+Every copy has a folder to itself, so names never collide, and a copy can be renamed to mask a secret.
+
+The module has four parts. `store` makes a copy, in the run folder or in `Staging`. `copy`, `link` and `write`
+are the ways to fill one. `locate` finds the copy that an entry names. `Copies` deletes those of an artifact
+that a newer one has superseded.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +21,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from ranktrack._journal import masking
-from ranktrack._journal.layout import FILES, JOURNAL
+from ranktrack._journal.layout import FILES, JOURNAL, SUMMARY
 from ranktrack._model.entries import ArtifactEntry, FileEntry, FilePart, ImageEntry, MediaEntry
 from ranktrack._model.records import TrackerError
 from ranktrack._model.secrets import MASK, process_masker
@@ -22,25 +29,39 @@ from ranktrack._model.text import checked_path
 from ranktrack._runtime.warnings import is_shortage
 
 MAX_WAITING_BYTES = 10 << 30
+"""Superseded copies that wait for a slow backend may take this much, so that they never fill the disk."""
 MAX_WAITING_SHARE = 0.25
-"""For superseded copies. The share is of the room that the disk would have without them."""
+"""They may also take only this share of the room that the disk would have without them."""
 MASKING_TOPIC = "secrets in files"
-_STORES = "mlruns", "mlflow.db", "mlflow.db.lock", "mlflow.db-*", ".cometml-runs"
+"""The topic of `masking_notice`, under which the user is warned once."""
+
+_SDK_STORES = "mlruns", "mlflow.db", "mlflow.db.lock", "mlflow.db-*", ".cometml-runs"
 _FICLONE = 0x40049409
+"""This is Linux's ioctl that lets a new file share the blocks of another."""
+_COPY_CHUNK_BYTES = 1 << 22
+"""A long copy reports progress after each chunk, so that its disk does not count as frozen."""
+
+
+# Making a copy.
 
 
 def new_path(name: str) -> str:
+    """Returns a path for a new copy, relative to the run folder. It keeps the last part of `name`."""
     return f"{FILES}/{secrets.token_hex(6)}/{process_masker.text(PurePosixPath(name).name)}"
 
 
 def store(root: Path, relative: str, write: Callable[[Path], object]) -> str:
-    """Have `write` fill a `new_path` under `root`, and return that path. No half copy stays."""
+    """Has `write` make a file or folder at a `new_path` under `root`, and returns `relative`.
+
+    If that fails, no half copy stays.
+    """
     target = _on_disk(root, relative)
     try:
-        (root / FILES).mkdir(exist_ok=True)  # but not `root`: if that has been moved, it must not come back
-        target.parent.mkdir(0o700)  # private until the copy has its own permissions
+        # `root` itself is not made. If the run folder has been moved, it must not come back.
+        (root / FILES).mkdir(exist_ok=True)
+        target.parent.mkdir(0o700)  # The folder is private until the copy has its own permissions.
         write(target)
-        with contextlib.suppress(OSError):  # some file systems have no permissions
+        with contextlib.suppress(OSError):  # Some file systems have no permissions.
             shutil.copymode(root / FILES, target.parent)
     except BaseException:
         delete(target)
@@ -48,16 +69,24 @@ def store(root: Path, relative: str, write: Callable[[Path], object]) -> str:
     return relative
 
 
+def delete(stored: Path) -> None:
+    """Deletes a copy, with the folder that it has to itself."""
+    shutil.rmtree(stored.parent, ignore_errors=True)
+
+
 def mask_new(root: Path, entry: FileEntry, progress: Callable[[], object]) -> list[str]:
-    """Masks the entry's file or folder, or else deletes it. Returns the files that held a secret."""
-    copy = None if isinstance(entry, ImageEntry) else locate(root, entry)
-    if copy is None:
+    """Masks the secrets in the entry's new copy, and returns the names of the files that held one.
+
+    A copy that cannot be masked is deleted, and the OSError is raised.
+    """
+    stored = None if isinstance(entry, ImageEntry) else locate(root, entry)
+    if stored is None:
         return []
     try:
-        return masking.mask_new_copy(copy, progress)
+        return masking.mask_new_copy(stored, progress)
     except OSError as error:
-        if not is_shortage(error):  # which passes, so that it can be tried again
-            delete(copy)
+        if not is_shortage(error):  # A shortage passes, so the caller can try again.
+            delete(stored)
         raise
 
 
@@ -68,30 +97,12 @@ def masking_notice(name: str) -> str:
     )
 
 
-def follow_renaming(copy: Path) -> Path:
-    """A copy is renamed once its name turns out to hold a secret. It is alone in its folder."""
-    if not copy.exists():
-        with contextlib.suppress(OSError):
-            for other in copy.parent.iterdir():
-                if (MASK in other.name or MASK in copy.name) and other.name != masking.DRAFT:
-                    return other
-    return copy
-
-
-def _on_disk(root: Path, relative: str) -> Path:
-    """Names are UTF-8 whatever the locale, which may not be able to encode them."""
-    return root / os.fsdecode(relative.encode(errors="surrogateescape"))
-
-
-def delete(stored: Path) -> None:
-    shutil.rmtree(stored.parent, ignore_errors=True)
-
-
 class Staging:
     """A temporary folder for files that the run folder cannot take yet. Any thread may store in it."""
 
     def __init__(self) -> None:
-        self._roots: list[Path] = []  # two threads may each make one; a lock is not safe in a signal handler
+        # Two threads may each make a folder. A lock would prevent that, but is unsafe in a signal handler.
+        self._roots: list[Path] = []
 
     def store_file(self, name: str, write: Callable[[Path], object]) -> str:
         """Has `write` make a file or folder, and returns its absolute path."""
@@ -101,56 +112,16 @@ class Staging:
         return str(root / store(root, new_path(name), write))
 
     def close(self) -> None:
+        """Deletes all that was staged."""
         while self._roots:
             shutil.rmtree(self._roots.pop(), ignore_errors=True)
 
 
-def parts_of(source: Path, size: int) -> Iterator[FilePart]:
-    """A file or folder in parts of up to `size` bytes, for `append` on another rank."""
-    for path in _walk(source):
-        relative = os.fsencode(path.relative_to(source))
-        mode = path.stat().st_mode
-        if path.is_dir():
-            yield FilePart(relative, mode, None)
-            continue
-        with path.open("rb") as file:
-            yield FilePart(relative, mode, file.read(size))
-            while data := file.read(size):
-                yield FilePart(relative, mode, data)
-
-
-def append(path: Path, part: FilePart) -> None:
-    if part.data is None:
-        path.mkdir()
-    else:
-        with path.open("ab") as file:
-            file.write(part.data)
-    _restrict(path, part.mode)
-
-
-def write(parts: Iterable[FilePart], target: Path) -> None:
-    for part in parts:
-        append(target / os.fsdecode(part.path), part)
-
-
-def link(source: Path, target: Path, progress: Callable[[], object]) -> None:
-    """Gives a staged file or folder a second name; on another file system, a copy."""
-    if source.is_dir():
-        target.mkdir()
-        for child in source.iterdir():
-            link(child, target / child.name, progress)
-    else:
-        try:
-            os.link(source, target)
-        except OSError:
-            with source.open("rb") as old, target.open("wb") as new:
-                while new.write(old.read(1 << 22)):
-                    progress()
-    _restrict(target, source.stat().st_mode)
-    progress()
+# Filling a copy.
 
 
 def copy(source: Path, target: Path) -> None:
+    """Copies the user's file or folder."""
     for old in _walk(source, frozenset([target.resolve()])):
         new = target / old.relative_to(source)
         if old.is_dir():
@@ -160,120 +131,211 @@ def copy(source: Path, target: Path) -> None:
         _restrict(new, old.stat().st_mode)
 
 
+def link(source: Path, target: Path, progress: Callable[[], object]) -> None:
+    """Makes hard links to a staged file or folder, or a copy if it is on another file system."""
+    if source.is_dir():
+        target.mkdir()
+        for child in source.iterdir():
+            link(child, target / child.name, progress)
+    else:
+        try:
+            os.link(source, target)
+        except OSError:
+            with source.open("rb") as old, target.open("wb") as new:
+                while new.write(old.read(_COPY_CHUNK_BYTES)):
+                    progress()
+    _restrict(target, source.stat().st_mode)
+    progress()
+
+
+def parts_of(source: Path, size: int) -> Iterator[FilePart]:
+    """Reads a file or folder in parts of up to `size` bytes, which a rank can send to rank 0."""
+    for path in _walk(source):
+        relative = os.fsencode(path.relative_to(source))
+        mode = path.stat().st_mode
+        if path.is_dir():
+            yield FilePart(relative, mode, None)
+            continue
+        with path.open("rb") as file:
+            yield FilePart(relative, mode, file.read(size))  # Even an empty file has one part.
+            while data := file.read(size):
+                yield FilePart(relative, mode, data)
+
+
+def write(parts: Iterable[FilePart], target: Path) -> None:
+    """Puts a file or folder together from its parts."""
+    for part in parts:
+        append(target / os.fsdecode(part.path), part)
+
+
+def append(path: Path, part: FilePart) -> None:
+    """Makes the folder, or appends to the file, that one part belongs to."""
+    if part.data is None:
+        path.mkdir()
+    else:
+        with path.open("ab") as file:
+            file.write(part.data)
+    _restrict(path, part.mode)
+
+
 def _walk(source: Path, leave_out: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """A file, or a folder and then all in it, following links. Stores of runs inside it are left out."""
+    """Yields a file, or a folder and then all in it, following links. Stores of runs in it are left out."""
     if source.is_file():
         yield source
     elif source.is_dir():
         yield source
-        leave_out |= {source.resolve()}  # a link may lead back to it
+        leave_out |= {source.resolve()}  # A link may lead back to this folder.
         for child in source.iterdir():
-            is_copies = child.name == FILES and (source / JOURNAL).exists()  # they would double with each run
-            if child.exists() and not (is_copies or _is_store(child) or child.resolve() in leave_out):
+            # If a run folder itself is logged, its copies would double each time.
+            has_copies = child.name == FILES and (source / JOURNAL).exists()
+            if child.exists() and not (has_copies or _is_store(child) or child.resolve() in leave_out):
                 yield from _walk(child, leave_out)
 
 
 def _is_store(path: Path) -> bool:
-    """Whether it is a run folder, or where an SDK keeps runs by default."""
-    if path.name == "wandb":  # also a common name for a folder of configs
+    """Returns whether this is a run folder, or where an SDK keeps its runs by default."""
+    if path.name == "wandb":  # This is also a common name for a folder of configs.
         return any(path.glob("*run-*"))
-    return any(map(path.match, _STORES)) or ((path / JOURNAL).exists() and (path / "run.json").exists())
+    return any(map(path.match, _SDK_STORES)) or ((path / JOURNAL).exists() and (path / SUMMARY).exists())
 
 
 def _restrict(target: Path, source_mode: int) -> None:
-    """Others may do no more with the copy than with its source. Its owner must be able to delete it."""
-    with contextlib.suppress(OSError):  # some file systems have no permissions
+    """Lets others do no more with a copy than with its source. The owner stays able to delete it."""
+    with contextlib.suppress(OSError):  # Some file systems have no permissions.
         target.chmod(target.stat().st_mode & (source_mode | 0o700) & 0o7777)
 
 
-def _size(path: Path | None) -> int:
-    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file()) if path else 0
-
-
 def _clone(source: Path, target: Path) -> bool:
-    """Share the blocks, copy-on-write, where the file system can (XFS, Btrfs, ZFS)."""
+    """Makes a copy-on-write copy, and returns whether the file system can, as XFS, Btrfs and ZFS do."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError), source.open("rb") as old, target.open("wb") as new:
             fcntl.ioctl(new, _FICLONE, old.fileno())
             return True
-        # ext4 writes a truncated file out at close, so the plain copy must start from no file.
+        # ext4 writes a truncated file out when it is closed, so the plain copy must start from no file.
         target.unlink(missing_ok=True)
     return False
 
 
+# Finding a copy.
+
+
 def locate(folder: Path, entry: FileEntry) -> Path | None:
-    """The entry's file, unless it is gone or, in a folder from elsewhere, lies outside the run."""
+    """Returns the entry's copy, or None if that is gone.
+
+    A journal from elsewhere is not trusted, so a path that leads out of the run's files gives None too.
+    """
     try:
         path = follow_renaming(_on_disk(folder, checked_path(entry.path, "path")))
         if isinstance(entry, ArtifactEntry):
             checked_path(entry.name, "name")
     except TrackerError:
         return None
-    inside = Path(os.path.realpath(path)).is_relative_to((folder / FILES).resolve())
-    return path if inside and path.exists() else None
+    is_inside = Path(os.path.realpath(path)).is_relative_to((folder / FILES).resolve())
+    return path if is_inside and path.exists() else None
 
 
 def existing(folder: Path, entries: Iterable[ImageEntry | MediaEntry]) -> Iterator[tuple[int, Path]]:
-    """The step and the file of those that have one."""
-    return ((entry.step, path) for entry in entries if (path := locate(folder, entry)))
+    """Yields the step and the copy of each entry whose copy still exists."""
+    for entry in entries:
+        path = locate(folder, entry)
+        if path:
+            yield entry.step, path
+
+
+def follow_renaming(stored: Path) -> Path:
+    """Returns where a copy is, which may have been renamed because its name held a secret."""
+    if not stored.exists():
+        with contextlib.suppress(OSError):
+            for other in stored.parent.iterdir():
+                if (MASK in other.name or MASK in stored.name) and other.name != masking.DRAFT:
+                    return other
+    return stored
 
 
 def label(entry: FileEntry) -> str:
+    """Returns the name or the key under which the user has logged the file."""
     return entry.name if isinstance(entry, ArtifactEntry) else entry.key
 
 
+def _on_disk(root: Path, relative: str) -> Path:
+    """Joins the paths. Names on disk are UTF-8 whatever the locale, which may be unable to encode them."""
+    return root / os.fsdecode(relative.encode(errors="surrogateescape"))
+
+
+# Deleting copies.
+
+
 class Copies:
-    """The logged files that a run folder should hold. Older copies of an artifact wait here to be deleted."""
+    """Tracks the latest copy under each name, and the older copies of artifacts, which wait to be deleted.
+
+    One thread calls it: the disk thread, or that of `ranktrack sync`.
+    """
 
     def __init__(self, artifacts: Iterable[tuple[ArtifactEntry, int]] = ()) -> None:
+        # Each entry is kept with the offset at which it ends in the journal.
         self._latest: dict[tuple[type, str], tuple[FileEntry, int]] = {}
         self._superseded: deque[tuple[FileEntry, int]] = deque()
         self._sizes: dict[str, int] = {}
+        """The sizes of the superseded copies, by path, so that each is measured once."""
         for entry, end in artifacts:
             self.add(entry, end)
 
     def add(self, entry: FileEntry, end: int) -> None:
-        """`end` is where the entry ends in the journal."""
-        name = type(entry), label(entry)
+        """Notes a new copy. `end` is the offset at which its entry ends in the journal."""
+        name = (type(entry), label(entry))
         if isinstance(entry, ArtifactEntry) and name in self._latest:
             self._superseded.append(self._latest[name])
-        self._latest[name] = entry, end
+        self._latest[name] = (entry, end)
 
     def delete_superseded(self, folder: Path, delivered: float) -> None:
-        """Those that all backends have."""
+        """Deletes the superseded copies that all backends have, which is up to the offset `delivered`."""
         for _ in range(len(self._superseded)):
             entry, end = self._superseded.popleft()
             if end > delivered:
                 self._superseded.append((entry, end))
-            elif (path := locate(folder, entry)) and self._has_successor(folder, entry):
-                delete(path)
+            else:
+                self._delete_if_replaced(folder, entry)
 
     def give_up_excess(self, folder: Path) -> set[str]:
         """Deletes the oldest superseded copies while they take too much room, and returns their names."""
-        self._sizes = {
-            entry.path: self._sizes[entry.path] if entry.path in self._sizes else _size(locate(folder, entry))
-            for entry, _ in self._superseded
-        }
-        names: set[str] = set()
+        self._sizes = {entry.path: self._size_of(folder, entry) for entry, _ in self._superseded}
         waiting = sum(self._sizes.values())
-        if waiting:
-            limit = min(MAX_WAITING_BYTES, (shutil.disk_usage(folder).free + waiting) * MAX_WAITING_SHARE)
-            for entry, end in list(self._superseded):
-                if waiting > limit and (path := locate(folder, entry)) and self._has_successor(folder, entry):
-                    delete(path)
-                    self._superseded.remove((entry, end))
-                    waiting -= self._sizes[entry.path]
-                    names.add(label(entry))
+        names: set[str] = set()
+        if not waiting:
+            return names
+        limit = min(MAX_WAITING_BYTES, (shutil.disk_usage(folder).free + waiting) * MAX_WAITING_SHARE)
+        for entry, end in list(self._superseded):
+            if waiting > limit and self._delete_if_replaced(folder, entry):
+                self._superseded.remove((entry, end))
+                waiting -= self._sizes[entry.path]
+                names.add(label(entry))
         return names
 
-    def _has_successor(self, folder: Path, entry: FileEntry) -> bool:
-        """A newer entry may name a file that could not be kept."""
-        latest = self._latest.get((type(entry), label(entry)))
-        return latest is not None and locate(folder, latest[0]) is not None
-
     def forget_lost(self, folder: Path, *, thorough: bool) -> list[str]:
-        """The names whose latest file is gone. Unless `thorough`, only the loss of all files is noticed."""
+        """Forgets the names whose latest copy someone has deleted, and returns them.
+
+        Unless `thorough`, it makes one call to the disk, and notices only the loss of all copies.
+        """
         if not self._latest or (not thorough and (folder / FILES).exists()):
             return []
         lost = [name for name, (entry, _) in self._latest.items() if not locate(folder, entry)]
-        return [label(self._latest.pop(name)[0]) for name in lost]
+        for name in lost:
+            del self._latest[name]
+        return [name for _, name in lost]
+
+    def _delete_if_replaced(self, folder: Path, entry: FileEntry) -> bool:
+        """Deletes a superseded copy, unless the latest entry names a file that could not be kept."""
+        path = locate(folder, entry)
+        latest = self._latest.get((type(entry), label(entry)))
+        if path is None or latest is None or locate(folder, latest[0]) is None:
+            return False
+        delete(path)
+        return True
+
+    def _size_of(self, folder: Path, entry: FileEntry) -> int:
+        if entry.path in self._sizes:
+            return self._sizes[entry.path]
+        path = locate(folder, entry)
+        if path is None:
+            return 0
+        return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())

@@ -1,56 +1,102 @@
-"""Finds the folder that holds the runs. It loads no NumPy, which the launcher leaves to its script."""
+"""Names the files in a run folder, and tells ranktrack's files from the script's, which may be there too.
+
+The launcher imports this module before it may load NumPy, so it must not import the rest of the package.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import shutil
 from pathlib import Path
 
 from ranktrack._model.records import TrackerError
 
+JOURNAL = "journal.jsonl"
+SUMMARY = "run.json"
+SYNOPSIS = "synopsis"
+INDEX = "index"
+FILES = "files"
+RANKS = "ranks.json"
+STALLS = "stalls.jsonl"
+MASKED = ".journal.masked"
+RESERVE = ".reserve"
+WRITER_LOCK = "writer.lock"
 
-def runs_folder(given: str | os.PathLike[str] | None = None) -> Path:
-    return Path(given or os.environ.get("RANKTRACK_DIR") or "runs").expanduser().absolute()
+_OVERWRITTEN = (JOURNAL, SUMMARY, RANKS, STALLS, SYNOPSIS)
+"""A new run would overwrite files of these names, which a script might use as well."""
 
+_RANDOM = "[0-9a-f]" * 12
 
-# MERGED from ownership: Tells ranktrack's files in a run folder from those of the script, which may write
-# there too.
-
-
-_HEX = "[0-9a-f]" * 12
-# The journal comes first, since without it no reader takes the folder for a run.
-_OVERWRITTEN = ("journal.jsonl", "run.json", "ranks.json", "stalls.jsonl", "synopsis")
-_OURS = (
+_RUN_FILES = (
+    # The journal is removed first, since without it no reader takes the folder for a run.
     *_OVERWRITTEN,
-    ".reserve",
-    ".journal.jsonl.new",
-    ".run.json.new",
-    ".ranks.json.new",
-    ".synopsis.new",
-    ".journal.masked",
-    ".journal.masked.new",
-    f"files/{_HEX}",
-    "index/state",
-    "index/state.new",
-    "index/lock",
-    f"index/segments-{_HEX}",
+    *(f".{name}.new" for name in (JOURNAL, SUMMARY, RANKS, SYNOPSIS)),
+    RESERVE,
+    MASKED,
+    f"{MASKED}.new",
+    f"{FILES}/{_RANDOM}",
+    f"{INDEX}/state",
+    f"{INDEX}/state.new",
+    f"{INDEX}/lock",
+    f"{INDEX}/segments-{_RANDOM}",
     "delivery/*/????????????????.*",
     "delivery/*/outside-ids",
     "webhook/posted.json",
-    # The lock comes last, so that the next writer finds no remains.
-    "writer.lock",
+    # The lock is removed last, so that the next writer finds no remains.
+    WRITER_LOCK,
 )
+"""These glob patterns match the run itself, which `remove_own` deletes."""
+
+_TENSORBOARD_MANIFEST = "tensorboard/.ranktrack-files"
+
+_OUTPUT_FILES = (
+    "trainer/model.pt",
+    "trainer/model.partial",
+    "trainer/last.pt",
+    "trainer/last.partial",
+    _TENSORBOARD_MANIFEST,
+    # A `SummaryWriter` has its host's name where the backend has six digits.
+    "tensorboard/events.out.tfevents.[0-9]*.[0-9][0-9][0-9][0-9][0-9][0-9].[0-9]*",
+    "tensorboard/media/**/step-*-[0-9]*",
+    "tensorboard/tables/**/rows-[0-9]*-[0-9]*-[0-9]*.csv",
+    "tensorboard/**/.*.ranktrack-new",
+)
+"""These glob patterns match what the reference trainer and the TensorBoard backend write.
+
+They must stay apart from `_RUN_FILES`. When a pending run is copied into another and then removed, its
+checkpoints are not copied, so removing them would lose them.
+"""
 
 
-def own_paths(folder: Path) -> list[Path]:
-    """The files and folders that ranktrack has written into `folder`."""
-    return [path for pattern in _OURS for path in folder.glob(pattern)]
+def runs_folder(given: str | os.PathLike[str] | None = None) -> Path:
+    """Returns the folder that holds the run folders."""
+    return Path(given or os.environ.get("RANKTRACK_DIR") or "runs").expanduser().absolute()
+
+
+def is_run(folder: Path) -> bool:
+    """Returns whether the folder has a journal."""
+    # pathlib is several times slower, which counts in a list of thousands of runs.
+    return os.path.isfile(f"{folder}/{JOURNAL}")  # noqa: PTH113
+
+
+def require_room(folder: Path) -> None:
+    """Raises `TrackerError` if a new run in `folder` would overwrite a file that is not ranktrack's."""
+    if (folder / WRITER_LOCK).exists() or _begins_like_a_journal(folder / JOURNAL):
+        return
+    for name in _OVERWRITTEN:
+        # The lock is checked again, since a writer may be just beginning. It makes its lock first.
+        if (folder / name).exists() and not (folder / WRITER_LOCK).exists():
+            raise TrackerError(
+                f"{folder / name} was not written by ranktrack, and a run there would overwrite it: "
+                "choose another run_id, or another place with dir= or RANKTRACK_DIR"
+            )
 
 
 def other_files(folder: Path) -> list[Path]:
-    """The files and links in `folder` that something else has written."""
-    ours = set(own_paths(folder))
+    """Returns the files and links in `folder` that no part of ranktrack has written."""
+    ours = {*_matching(folder, _RUN_FILES), *_matching(folder, _OUTPUT_FILES), *_in_manifest(folder)}
     found = []
     waiting = [folder]
     while waiting:
@@ -63,8 +109,8 @@ def other_files(folder: Path) -> list[Path]:
 
 
 def remove_own(folder: Path) -> None:
-    """Removes a run, and the folders that this leaves empty. All other files stay."""
-    for path in own_paths(folder):
+    """Removes a run, and the subfolders that this leaves empty. Checkpoints and all other files stay."""
+    for path in _matching(folder, _RUN_FILES):
         if path.is_dir():
             shutil.rmtree(path, ignore_errors=True)
         else:
@@ -78,59 +124,52 @@ def remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def require_room(folder: Path) -> None:
-    """Raises `TrackerError` if a new run in `folder` would overwrite a file that is not ranktrack's."""
-    if (folder / "writer.lock").exists() or _begins_a_journal(folder / "journal.jsonl"):
-        return
-    for name in _OVERWRITTEN:
-        # A writer that is just beginning makes its lock first.
-        if (folder / name).exists() and not (folder / "writer.lock").exists():
-            raise TrackerError(
-                f"{folder / name} was not written by ranktrack, and a run there would overwrite it: "
-                "choose another run_id, or another place with dir= or RANKTRACK_DIR"
-            )
+def draft_of(path: Path) -> Path:
+    """Returns the hidden file in which new contents are written before they replace `path`."""
+    return path.with_name(f".{path.name}.new")
 
 
-def _begins_a_journal(path: Path) -> bool:
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        return file.read(8) == b'{"crc":"'
-    return False
-
-
-JOURNAL = "journal.jsonl"
+def replace_file(path: Path, data: bytes) -> None:
+    """Writes a file so that a reader sees the old contents or the new ones, and never a part."""
+    draft = draft_of(path)
+    draft.write_bytes(data)
+    draft.replace(path)
 
 
 def is_at(descriptor: int, path: Path) -> bool:
-    """Whether `path` still names the open file."""
+    """Returns whether `path` still names the open file."""
     try:
         return os.path.samestat(os.fstat(descriptor), path.stat())
     except OSError:
         return False
 
 
-SUMMARY = "run.json"
-
-WRITER_LOCK = "writer.lock"
-
-
-def replace_file(path: Path, data: bytes) -> None:
-    """A reader sees the old contents or the new ones, never a part."""
-    draft = path.with_name(f".{path.name}.new")
-    draft.write_bytes(data)
-    draft.replace(path)
+def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return [path for pattern in patterns for path in folder.glob(pattern)]
 
 
-def is_run(folder: Path) -> bool:
-    return os.path.isfile(f"{folder}/{JOURNAL}")  # noqa: PTH113 (as for `read_file`)
+def _in_manifest(folder: Path) -> list[Path]:
+    """Returns the files with ordinary names, such as console.log, that the TensorBoard backend has written.
+
+    Its manifest maps each to a stamp that begins with the file's size, or to None while it is being written.
+    A file of another size has been overwritten by the script.
+    """
+    manifest = folder / _TENSORBOARD_MANIFEST
+    try:
+        stamps = dict(json.loads(manifest.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return []
+    found = []
+    for name, stamp in stamps.items():
+        path = manifest.parent / str(name)
+        with contextlib.suppress(OSError, ValueError):
+            if stamp is None or str(stamp).startswith(f"{path.stat().st_size} "):
+                found.append(path)
+    return found
 
 
-FILES = "files"
-
-
-SYNOPSIS = "synopsis"
-
-
-RANKS = "ranks.json"
-
-
-STALLS = "stalls.jsonl"
+def _begins_like_a_journal(path: Path) -> bool:
+    beginning = b'{"crc":"'
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(len(beginning)) == beginning
+    return False

@@ -1,4 +1,13 @@
-"""The journal's format: one JSON object per line, whose first field is a checksum of the rest."""
+"""Encodes and decodes the journal's lines: JSON objects whose first field is a checksum of the rest.
+
+`encode` makes a line, and `JournalReader` reads lines between two byte offsets. Offsets are how the index,
+the uploaders and packed points refer to a line, so no line ever moves or changes its length.
+
+A line is overwritten only to mask a secret. The last part of this module makes that safe for readers, through
+the file .journal.masked. The writer lists the new lines there first, so a reader that finds a line half
+overwritten, for an instant or because the writer was killed, takes it from that list. The file begins with a
+random *mark* that changes with every rewrite, by which the caches know that they may still hold the secret.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +25,7 @@ from typing import get_args
 import msgspec
 import numpy as np
 
-from ranktrack._journal.layout import JOURNAL, is_at
+from ranktrack._journal.layout import JOURNAL, MASKED, is_at
 from ranktrack._journal.packing import UnknownKey, Unpacker
 from ranktrack._model.entries import (
     CompleteEntry,
@@ -32,28 +41,47 @@ from ranktrack._model.records import TrackerError
 from ranktrack._runtime.warnings import is_shortage
 
 FORMAT = 3
+"""The format that this release writes. It reads all earlier ones too."""
 
-_PREFIX = b'{"crc":"%08x",'
-_BODY = len(_PREFIX % 0)
-_KINDS = [kind.__struct_config__.tag for kind in get_args(Line)]
+_CHECKSUM = b'{"crc":"%08x",'
+BODY_OFFSET = len(_CHECKSUM % 0)
+"""Where in a line the body begins, which is the part that the checksum covers."""
+
+# A body begins with its kind, so lines can be picked or skipped without being decoded.
 _POINTS = b'"kind":"pack"', b'"kind":"whole"', b'"kind":"points"'
-_NAMES = b'"kind":"pack","names"'
-_KEY_NAMES = b'"kind":"names"'
+_PACK_WITH_KEYS = b'"kind":"pack","names"'
+_NAMES = b'"kind":"names"'
+
+_KNOWN_KINDS = [kind.__struct_config__.tag for kind in get_args(Line)]
 _DAMAGE = ValueError, zlib.error, msgspec.DecodeError
-_CHUNK = 1 << 20
+
+_FIRST_READ_BYTES = 1 << 13
+"""Reads begin small, since many callers want one line, and grow up to `_LARGEST_READ_BYTES`."""
+_LARGEST_READ_BYTES = 1 << 20
+_MARK_LENGTH = 16
+"""The mark has this many hexadecimal digits."""
+
 _decoder: msgspec.json.Decoder[Line] = msgspec.json.Decoder(Line)
-# Unlike msgspec's encoder, it writes only ASCII, and takes lone surrogates.
+# Unlike msgspec's encoder, this one writes only ASCII, and takes lone surrogates.
 _dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
 def encode(entry: Line) -> bytes:
-    is_pack = isinstance(entry, PackEntry)  # it holds no text, and speed matters
-    whole = msgspec.json.encode(entry) if is_pack else _dumps(msgspec.to_builtins(entry)).encode()
-    body = memoryview(whole)[1:]
-    return b"".join([_PREFIX % zlib.crc32(body), body, b"\n"])
+    """Returns the entry's line, with its checksum and its newline."""
+    # Points take the quicker encoder, which is safe since they hold no text.
+    is_pack = isinstance(entry, PackEntry)
+    text = msgspec.json.encode(entry) if is_pack else _dumps(msgspec.to_builtins(entry)).encode()
+    body = memoryview(text)[1:]
+    return b"".join([checksum_field(body), body, b"\n"])
+
+
+def checksum_field(body: bytes | memoryview) -> bytes:
+    """Returns what comes before `body` in its line: the opening brace and the checksum."""
+    return _CHECKSUM % zlib.crc32(body)
 
 
 def check_format(found: object, folder: Path) -> None:
+    """Raises `TrackerError` unless this release can read the format."""
     if found not in range(1, FORMAT + 1):
         raise TrackerError(
             f"{folder} has run format {found!r}, and this ranktrack reads formats 1 to {FORMAT}: "
@@ -61,14 +89,11 @@ def check_format(found: object, folder: Path) -> None:
         )
 
 
-def damage_note(folder: Path, begin: int, end: int) -> str:
-    return f"skipped a damaged line of {folder / JOURNAL}, bytes {begin} to {end}"
-
-
 class JournalReader:
-    """Holds a journal open, so that it reads the same file whatever happens to the folder.
+    """Reads entries from a journal, which it holds open, whatever happens to the folder.
 
-    It gives the points of every format as `PointBatch`. `damaged` gets the offsets of each skipped line.
+    It gives the points of every format as a `PointBatch`. It skips a damaged line, and calls `damaged` with
+    the offsets at which that begins and ends. One thread at a time may use it.
     """
 
     def __init__(self, folder: Path, damaged: Callable[[int, int], None]) -> None:
@@ -81,40 +106,48 @@ class JournalReader:
                 raise
             raise TrackerError(f"cannot read {self._path}: {error.strerror}") from error
         self._unpacker = Unpacker()
-        self._searched = 0
+        self._searched_to = 0
+        """How far `_unpack` has searched for the lines that name keys."""
         self._provisional: dict[int, PointBatch] = {}
-        """The latest such entry by its offset, since a "whole" entry most often means that one."""
+        """The latest provisional points, by their offset. A `CompleteEntry` usually refers to these."""
 
     @property
     def is_in_place(self) -> bool:
+        """Whether the open journal is still at its path, and has not been moved or deleted."""
         return is_at(self._file.fileno(), self._path)
 
     def stat(self) -> os.stat_result:
         return os.fstat(self._file.fileno())
 
     def crc(self, begin: int, end: int, crc: int = 0) -> int:
-        for start in range(begin, end, _CHUNK):
-            crc = zlib.crc32(os.pread(self._file.fileno(), min(_CHUNK, end - start), start), crc)
+        """Returns the CRC-32 of the bytes between two offsets, continuing from `crc`."""
+        for start in range(begin, end, _LARGEST_READ_BYTES):
+            size = min(_LARGEST_READ_BYTES, end - start)
+            crc = zlib.crc32(os.pread(self._file.fileno(), size, start), crc)
         return crc
 
     def read(
         self, start: int = 0, stop: float = math.inf, *, with_points: bool = True
     ) -> Iterator[tuple[Entry, int, int]]:
-        """Each entry between two offsets, with where it begins and ends. A torn last line is left alone."""
+        """Yields each entry between two offsets, with the offsets at which its line begins and ends.
+
+        A torn last line is left for a later call, since the writer may be in the middle of it.
+        """
         for line, begin in self._lines(start, stop):
-            if with_points or not line.startswith(_POINTS, _BODY):
-                try:
-                    entry = self._entry(line, begin)
-                except _DAMAGE:
-                    self._damaged(begin, begin + len(line))
-                else:
-                    if entry is not None:
-                        yield entry, begin, begin + len(line)
+            if not with_points and line.startswith(_POINTS, BODY_OFFSET):
+                continue
+            try:
+                entry = self._entry(line, begin)
+            except _DAMAGE:
+                self._damaged(begin, begin + len(line))
+                continue
+            if entry is not None:
+                yield entry, begin, begin + len(line)
 
     def read_names(self) -> Iterator[tuple[NamesEntry, int]]:
-        """Each with where it ends. It decodes no other line, and reports no damage."""
+        """Yields each `NamesEntry` with where it ends. It decodes no other line, and reports no damage."""
         for line, begin in self._lines(0, math.inf):
-            if line.startswith(_KEY_NAMES, _BODY):
+            if line.startswith(_NAMES, BODY_OFFSET):
                 with contextlib.suppress(*_DAMAGE):
                     entry = self._decode(line)
                     if isinstance(entry, NamesEntry):
@@ -124,76 +157,82 @@ class JournalReader:
         self._file.close()
 
     def _lines(self, begin: int, stop: float) -> Iterator[tuple[bytes, int]]:
-        """A line is always taken from one read: the torn end of an earlier one may have been replaced."""
-        size = 1 << 13
+        """Yields each line that has its newline, with its offset.
+
+        No line is put together from two reads, since a new attempt may have replaced a torn end in between.
+        """
+        size = _FIRST_READ_BYTES
         while begin < stop:
             chunk = os.pread(self._file.fileno(), int(min(size, stop - begin)), begin)
-            whole = chunk.rfind(b"\n") + 1
-            for line in io.BytesIO(chunk[:whole]):
+            end_of_lines = chunk.rfind(b"\n") + 1
+            for line in io.BytesIO(chunk[:end_of_lines]):
                 yield line, begin
                 begin += len(line)
-            if not whole and len(chunk) < size:
+            if end_of_lines:
+                size = min(4 * size, _LARGEST_READ_BYTES)
+            elif len(chunk) == size:  # The line is longer than the read.
+                size *= 4
+            else:
                 return
-            size = min(4 * size, _CHUNK) if whole else 4 * size
 
     def _entry(self, line: bytes, begin: int) -> Entry | None:
+        """Decodes a line, and unpacks its points. Raises one of `_DAMAGE` if it is damaged."""
         try:
             found = self._decode(line)
-        except ValueError:  # a secret in it may be half masked
+        except ValueError:  # The writer may be masking a secret in this line.
             line = reread_line(self._path.parent, self._file.fileno(), begin, len(line))
             found = self._decode(line)
         match found:
             case PackEntry():
-                tables = _checked(self._unpack(found, begin))
-                if not tables.whole:
-                    self._provisional = {begin: tables}
-                return tables
+                batch = _checked(self._unpack(found, begin))
+                if not batch.complete:
+                    self._provisional = {begin: batch}
+                return batch
             case CompleteEntry():
-                return self._provisional_at(begin - found.back, begin)._replace(whole=True)
+                return self._provisional_at(begin - found.back, begin)._replace(complete=True)
             case PointsEntry():
-                height = len(found.steps)
-                width = len(found.keys)
-                values = np.frombuffer(found.values, "<f8").reshape(width, height).T.tobytes()
-                shape = *found.position, width, height
-                return _checked(PointBatch(found.whole, [shape], found.keys, found.steps, found.us, values))
+                return _checked(_from_format_1(found))
             case StartEntry():
                 check_format(found.format, self._path.parent)
         return found
 
     def _decode(self, line: bytes) -> Line | None:
-        """None for a kind that a later release has added."""
-        if line[:_BODY] != _PREFIX % zlib.crc32(line[_BODY:].rstrip(b"\r\n")):
+        """Checks and decodes a line. Returns None for a kind that a later release has added."""
+        if line[:BODY_OFFSET] != _CHECKSUM % zlib.crc32(line[BODY_OFFSET:].rstrip(b"\r\n")):
             raise ValueError("wrong checksum")
         try:
             return _decoder.decode(line)
-        except msgspec.DecodeError:  # an unknown kind, a newer format or a lone surrogate
+        except msgspec.DecodeError:  # The line has an unknown kind, a newer format or a lone surrogate.
             fields = json.loads(line)
-            if fields.get("kind") not in _KINDS:
+            if fields.get("kind") not in _KNOWN_KINDS:
                 return None
             check_format(fields.get("format", FORMAT), self._path.parent)
             entry: Line = msgspec.convert(fields, Line)
             return entry
 
     def _unpack(self, entry: PackEntry, begin: int) -> PointBatch:
-        since = self._unpacker.since
-        try:
+        """Unpacks points. If reading began after the lines that name their keys, it goes back for those."""
+        known_since = self._unpacker.since
+        with contextlib.suppress(UnknownKey):
             return self._unpacker.unpack(entry, begin)
-        except UnknownKey:  # reading began after the lines with the names
-            start = max(since, self._searched) if since == self._unpacker.since else self._unpacker.since
-        for line, at in self._lines(max(start, 0), begin):
-            self._searched = at + len(line)
-            if line.startswith(_NAMES, _BODY):
-                with contextlib.suppress(*_DAMAGE):  # or a name is in a later line still
-                    named = self._decode(line)
-                    if isinstance(named, PackEntry):
-                        self._unpacker.learn(named)
+
+        start = self._unpacker.since
+        if start == known_since:  # The numbering is the same, so what earlier searches found still holds.
+            start = max(start, self._searched_to)
+        for line, offset in self._lines(max(start, 0), begin):
+            self._searched_to = offset + len(line)
+            if line.startswith(_PACK_WITH_KEYS, BODY_OFFSET):
+                with contextlib.suppress(*_DAMAGE):  # This includes `UnknownKey`, so the search goes on.
+                    earlier = self._decode(line)
+                    if isinstance(earlier, PackEntry):
+                        self._unpacker.learn(earlier)
                         return self._unpacker.unpack(entry, begin)
         raise UnknownKey
 
     def _provisional_at(self, begin: int, stop: int) -> PointBatch:
-        tables = self._provisional.get(begin)
-        if tables:
-            return tables
+        """Returns the points of the earlier line that begins at `begin`."""
+        if begin in self._provisional:
+            return self._provisional[begin]
         line, _ = next(self._lines(max(begin, 0), stop), (b"", 0))
         entry = self._decode(line)
         if not isinstance(entry, PackEntry):
@@ -201,24 +240,8 @@ class JournalReader:
         return _checked(self._unpack(entry, begin))
 
 
-def _checked(tables: PointBatch) -> PointBatch:
-    keys = steps = values = 0
-    for _, _, _, width, height in tables.shapes:
-        if width < 1 or height < 1:
-            raise ValueError("an empty table")
-        keys = keys + width
-        steps = steps + height
-        values = values + width * height
-    found = len(tables.keys), len(tables.steps), len(tables.us), len(tables.values)
-    if not values or found != (keys, steps, steps, 8 * values):
-        raise ValueError("the sizes do not match")
-    if len(tables.ranks) / values not in (0, 1, 2, 4, 8):
-        raise ValueError("the ranks do not match the values")
-    return tables
-
-
 def open_reader(folder: Path, skipped: Callable[[str], None]) -> JournalReader:
-    """`skipped` gets a note about each damaged line."""
+    """Opens a reader that calls `skipped` with a message about each damaged line."""
     return JournalReader(folder, lambda begin, end: skipped(damage_note(folder, begin, end)))
 
 
@@ -229,58 +252,86 @@ def read(
     *,
     with_points: bool = True,
 ) -> Iterator[tuple[Entry, int, int]]:
-    """As `JournalReader.read`, for one pass."""
+    """Opens the journal, yields what `JournalReader.read` does, and closes it."""
     with contextlib.closing(open_reader(folder, skipped)) as reader:
         yield from reader.read(start, with_points=with_points)
 
 
-# MERGED from rewrites: .journal.masked: the file that makes it safe to overwrite lines of the journal while
-# others read it.
-# MERGED from rewrites: The writer puts the new lines here first. A reader that finds a line half
-# overwritten, be it for an
-# MERGED from rewrites: instant or because the writer was killed, takes it from here. The file begins with a
-# mark that changes
-# MERGED from rewrites: with every rewrite, by which the caches know that they may hold what is now masked.
+def damage_note(folder: Path, begin: int, end: int) -> str:
+    """Returns the message that tells the user of a damaged line."""
+    return f"skipped a damaged line of {folder / JOURNAL}, bytes {begin} to {end}"
 
 
-MASKED = ".journal.masked"
-_MARK_LENGTH = 16
+def _from_format_1(entry: PointsEntry) -> PointBatch:
+    """Transposes the values, which format 1 stored key by key."""
+    key_count = len(entry.keys)
+    step_count = len(entry.steps)
+    values = np.frombuffer(entry.values, "<f8").reshape(key_count, step_count).T.tobytes()
+    shape = (*entry.position, key_count, step_count)
+    return PointBatch(entry.complete, [shape], entry.keys, entry.steps, entry.us, values)
+
+
+def _checked(batch: PointBatch) -> PointBatch:
+    """Raises `ValueError` unless the lengths of the fields fit the shapes, which all readers count on."""
+    keys = 0
+    steps = 0
+    values = 0
+    for _, _, _, key_count, step_count in batch.shapes:
+        if key_count < 1 or step_count < 1:
+            raise ValueError("an empty block")
+        keys += key_count
+        steps += step_count
+        values += key_count * step_count
+    lengths = (len(batch.keys), len(batch.steps), len(batch.us), len(batch.values))
+    if not values or lengths != (keys, steps, steps, 8 * values):
+        raise ValueError("the sizes do not match")
+    if len(batch.ranks) / values not in (0, 1, 2, 4, 8):
+        raise ValueError("the ranks do not match the values")
+    return batch
+
+
+# Overwriting lines while others read them.
 
 
 def announce_rewrite(folder: Path, lines: Mapping[int, bytes]) -> None:
-    """`lines` are by their offset, and end in a newline. Call it with none once they are written."""
-    listed = b"".join(b"%d %b" % item for item in lines.items())
+    """Lists the lines that the writer is about to overwrite, under a new mark.
+
+    `lines` has each new line, with its newline, by its offset. Call it again with none once they are written.
+    """
+    mark = secrets.token_hex(_MARK_LENGTH // 2).encode()
+    listed = b"".join(b"%d %b" % (offset, line) for offset, line in lines.items())
     draft = folder / f"{MASKED}.new"
-    draft.write_bytes(secrets.token_hex(_MARK_LENGTH // 2).encode() + b"\n" + listed)
+    draft.write_bytes(mark + b"\n" + listed)
     draft.replace(folder / MASKED)
 
 
 def rewrite_mark(folder: Path) -> str:
-    """Empty if no line was ever overwritten."""
-    return _read(folder, _MARK_LENGTH).decode(errors="replace")
+    """Returns the present mark, which is empty if no line was ever overwritten."""
+    return _read_announcement(folder, _MARK_LENGTH).decode(errors="replace")
 
 
 def announced_lines(folder: Path) -> dict[int, bytes]:
+    """Returns the lines of a rewrite that has begun and not ended, by their offset."""
     found = {}
-    for item in _read(folder).split(b"\n")[1:-1]:
+    for item in _read_announcement(folder).split(b"\n")[1:-1]:
         offset, _, line = item.partition(b" ")
         with contextlib.suppress(ValueError):
             found[int(offset)] = line + b"\n"
     return found
 
 
-def reread_line(folder: Path, journal: int, begin: int, size: int) -> bytes:
-    """For a line that has failed its checksum. `journal` is a descriptor."""
+def reread_line(folder: Path, descriptor: int, begin: int, size: int) -> bytes:
+    """Reads a line that has failed its checksum once more, in a way that no rewrite can disturb."""
     while True:
-        before = rewrite_mark(folder)
+        mark = rewrite_mark(folder)
         line = announced_lines(folder).get(begin, b"")
         if len(line) != size:
-            line = os.pread(journal, size, begin)
-        if rewrite_mark(folder) == before:
+            line = os.pread(descriptor, size, begin)
+        if rewrite_mark(folder) == mark:
             return line
 
 
-def _read(folder: Path, size: int = -1) -> bytes:
+def _read_announcement(folder: Path, size: int = -1) -> bytes:
     try:
         with (folder / MASKED).open("rb") as file:
             return file.read(size)

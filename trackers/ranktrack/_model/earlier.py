@@ -1,4 +1,9 @@
-"""What a continued run holds already, for a W&B script that reads it back."""
+"""Defines what a W&B script gets back when it continues a run, including its nested config.
+
+The journal stores a config as flat params, which do not tell its shape: a name may have dots, and a section
+may be empty. So `leaves_of` notes where each param lies when the config is logged, and `config_of` puts the
+config together again. `_journal/read/earlier.py` fills an `EarlierRun` from a run folder.
+"""
 
 from __future__ import annotations
 
@@ -13,9 +18,14 @@ from ranktrack._model.entries import ConfigLeaf
 from ranktrack._model.params import MAX_DEPTH
 from ranktrack._model.secrets import Masker
 
+_Path = tuple[str | int, ...]
+
 
 class EarlierRun(msgspec.Struct, frozen=True, kw_only=True):
-    """Keys have W&B's names. What a rewind abandons, or a fork leaves behind, does not count."""
+    """What a continued run holds already, under W&B's names for the keys.
+
+    What a rewind abandons, or a fork leaves behind, does not count.
+    """
 
     run_id: str
     name: str | None
@@ -23,7 +33,7 @@ class EarlierRun(msgspec.Struct, frozen=True, kw_only=True):
     notes: str | None
     next_step: int
     config: dict[str, Any]
-    """Nested, as the script had it."""
+    """The config is nested, as the script had it."""
     last: dict[str, Any]
     """Each metric's last value."""
     lowest: dict[str, float]
@@ -32,21 +42,19 @@ class EarlierRun(msgspec.Struct, frozen=True, kw_only=True):
     """The summary values that the script has set."""
     artifacts: list[str]
     kept: dict[str, Any] = {}
-    """What the tap last gave to `WandbSource.keep`."""
-
-
-# MERGED from config_shape: A W&B config's shape, which its flat params do not tell: a name may have dots,
-# and a section be empty.
-
-
-_Path = tuple[str | int, ...]
+    """The state that the tap last stored in a `WandbStateEntry`."""
 
 
 def leaves_of(config: Mapping[str, Any], params: Mapping[str, Any], masker: Masker) -> list[ConfigLeaf]:
-    """`params` is the flattened config. One that no plain value accounts for has a section for each dot."""
+    """Returns where in `config` each of `params` lies, which are that config flattened.
+
+    A param that came from an object, and not from a plain value, gets a section for each dot in its name.
+    """
     found: dict[str, ConfigLeaf] = {}
     counts = Counter[str]()
-    for path, value in _leaves((), config) if config else ():
+    leaves = _leaves((), config) if config else ()
+    for path, value in leaves:
+        # The names must come out as flattening makes them: masked, and numbered if they collide.
         path = tuple(masker.text(part) if isinstance(part, str) else part for part in path)
         name = ".".join(map(str, path))
         counts[name] += 1
@@ -57,15 +65,16 @@ def leaves_of(config: Mapping[str, Any], params: Mapping[str, Any], masker: Mask
             found[param] = ConfigLeaf(param, path, "float")
         else:
             found[param] = ConfigLeaf(param, path, "value")
-    return [found.get(param) or _by_dots(param) for param in params]
+    return [found.get(param) or _leaf_by_dots(param) for param in params]
 
 
 def guessed_leaves(params: Mapping[str, Any]) -> list[ConfigLeaf]:
-    """For a run from before shapes were stored."""
-    return [_by_dots(param) for param in params]
+    """Guesses the shape from the dots in the names, for a run whose format stored no `ConfigEntry`."""
+    return [_leaf_by_dots(param) for param in params]
 
 
 def config_of(leaves: Sequence[ConfigLeaf], params: Mapping[str, Any]) -> dict[str, Any]:
+    """Puts a nested config together from its flat params."""
     tree: dict[Any, Any] = {}
     for param, (*sections, last), kind in leaves:
         if param not in params:
@@ -75,20 +84,21 @@ def config_of(leaves: Sequence[ConfigLeaf], params: Mapping[str, Any]) -> dict[s
             if not isinstance(section.get(part), dict):
                 section[part] = {}
             section = section[part]
-        section[last] = params[param]
-        if kind == "section" and params[param] == "{}":
-            section[last] = {}
-        elif kind == "float" and params[param] in ("nan", "inf", "-inf"):
-            section[last] = float(params[param])
+        value = params[param]
+        if kind == "section" and value == "{}":
+            value = {}
+        elif kind == "float" and value in ("nan", "inf", "-inf"):
+            value = float(value)
+        section[last] = value
     return {name: _with_lists(value) for name, value in tree.items()}
 
 
-def _by_dots(param: str) -> ConfigLeaf:
+def _leaf_by_dots(param: str) -> ConfigLeaf:
     return ConfigLeaf(param, tuple(param.split(".")), "value")
 
 
 def _leaves(path: _Path, value: Any) -> Iterator[tuple[_Path, Any]]:
-    """As `params.flatten` does, it takes a list apart only if there is a mapping in it."""
+    """Yields each leaf with its path. Like flattening, it takes a list apart only if that has a mapping."""
     if isinstance(value, Mapping) and value and len(path) <= MAX_DEPTH:
         for name, item in value.items():
             yield from _leaves((*path, str(name)), item)
@@ -106,6 +116,7 @@ def _has_mapping(value: Any, depth: int) -> bool:
 
 
 def _with_lists(value: Any) -> Any:
+    """Turns each section whose names are all numbers back into a list."""
     if not isinstance(value, dict):
         return value
     items = {name: _with_lists(item) for name, item in value.items()}

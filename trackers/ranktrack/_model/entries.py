@@ -1,7 +1,23 @@
-"""What the journal holds. A rank sends the `Logged` kinds to rank 0, which fills in what only it knows.
+"""Defines the entries: everything that a run's journal can hold.
 
-The tag is the entry's "kind" in the journal, so tags and field names belong to the run folder's format.
-Times are seconds since the Unix epoch.
+An entry is usually the same struct all the way from the user's call, through the transport, to the journal.
+Rank 0 fills in what only it knows, such as the sender's `rank`. The file has the entries by topic, then the
+few messages that rank 0 turns into entries, and at its end the unions that say which kind goes where.
+
+Tags and field names are the run folder's format (docs/run-folder.md), so they never change, and a new
+field needs a default. All times are seconds since the Unix epoch.
+
+To add a kind of record:
+
+1. Add a struct like `ReferenceEntry`, with a `time` and an explicit `tag`, which is its "kind" in the
+   journal. Without one, msgspec would store the name of the class.
+2. Add it to `_SentAndStored`, or to `_StoredOnly` if rank 0 makes it. The transport and the journal then
+   carry it, and older releases skip it.
+3. Run mypy. It names each `match` that needs a case: the coordinator's, which stores the entry,
+   `Contents.add`, which replays it, and the uploader's, which turns it into a record for the backends.
+4. Decide what mypy cannot ask. If it has a `key` and a `step`, add it to `AtStep`, so that rewinds and
+   forks cut it off. If it has no step, a fork inherits it only if it is in `InheritedByTime`. If a tap can
+   log it under a key, add a case to `names.with_keys`.
 """
 
 from __future__ import annotations
@@ -21,253 +37,55 @@ class Tagged(msgspec.Struct, tag_field="kind", frozen=True, gc=False):
     """The base of entries and messages. They hold no cycles, so the garbage collector may skip them."""
 
 
-class ParamsEntry(Tagged, tag="params", frozen=True, omit_defaults=True):
-    values: dict[str, Any]
-    time: float
-    rank: int = 0
-    dropped: tuple[str, ...] = ()
-    """The names of params that the run no longer has."""
-    of_config: bool = False
-    """Whether the values are those of a W&B config, which may drop them again."""
+# The beginning and the end of an attempt.
 
 
-class ConfigLeaf(NamedTuple):
-    param: str
-    path: tuple[str | int, ...]
-    """A number is a place in a list."""
-    kind: Literal["value", "section", "float"]
-    """An empty section, and a float that is not finite, are texts among the params."""
+class RunSummary(msgspec.Struct, frozen=True, kw_only=True):
+    """What a list of runs needs to know of one run. These are the fields of run.json."""
 
-
-class ConfigEntry(Tagged, tag="config", frozen=True):
-    """Which params a W&B config has now, and where in it."""
-
-    leaves: list[ConfigLeaf]
-    time: float
-    rank: int = 0
-
-
-class WandbStateEntry(Tagged, tag="wandb_state", frozen=True):
-    """What else the W&B tap needs to resume the run. A later one replaces it."""
-
-    state: dict[str, Any]
-    """Its leaves are as `cells.stored` makes them."""
-    time: float
-    rank: int = 0
-
-
-class SourceEntry(Tagged, tag="source", frozen=True, kw_only=True, omit_defaults=True):
-    """A W&B run or a `SummaryWriter`, whose keys begin with `id`. A later one with that id replaces it."""
-
+    format: int
     id: str
-    time: float
-    rank: int = 0
-    folder: str = ""
-    """A writer's, as `writer_folders.portable` gives it."""
+    name: str | None = None
+    project: str | None = None
+    tags: list[str] = []
+    group: str | None = None
+    notes: str | None = None
+    parent: tuple[str, int] | None = None
+    """For a fork, this is the id of the run that it came from, and the step."""
+    backends: list[str] = []
+    started: float
+    updated: float = 0.0
     host: str = ""
-    syncs_tensorboard: bool = False
-    is_beside_own_tracker: bool = False
+    world_size: int = 1
+    last_step: int | None = None
+    ended: bool = False
+    outcome: Status = "failed"
+    """The status that the run ended with, or that it will have if its writer dies now."""
+    launch: dict[str, Any] = {}
+    """The hashes by which a restarted or requeued job finds this run again."""
+    stalled_since: float | None = None
+    is_pending: bool = False
+    """Whether the run may yet get another id, or be copied into the run that it turns out to continue."""
+    is_named: bool = True
+    """This is False while every attempt was that of a deferred tracker which never got a `start_run`."""
 
 
-class NamesEntry(Tagged, tag="names", frozen=True, kw_only=True, omit_defaults=True):
-    """The names of stored keys. The latest name holds for the whole journal, also for what came before."""
+class StartEntry(RunSummary, tag_field="kind", tag="start", frozen=True, kw_only=True):
+    """Begins an attempt. A resumed run has several."""
 
     time: float
-    keys: dict[str, str] = {}
-    params: dict[str, str] = {}
-    patterns: dict[str, str] = {}
-    """For the patterns and axes of definitions."""
-    adopted: dict[str, str] = {}
-    """Keys from before format 3, each with the key of a source that is stored under it from now on."""
-    is_rename: bool = False
-    """Whether the journal has any of these keys already."""
+    inherited: bool = False
+    """Whether a fork has copied this attempt from its parent."""
 
 
-class ProvenanceEntry(Tagged, tag="provenance", frozen=True):
-    values: dict[str, str]
+class LabelsEntry(RunSummary, tag_field="kind", tag="labels", frozen=True, kw_only=True):
+    """Replaces the fields of the attempt's `StartEntry`, as when a pending run gets its name."""
+
     time: float
-
-
-class ConsoleEntry(Tagged, tag="console", frozen=True):
-    stream: Stream
-    text: str
-    """Whole lines."""
-    time: float
-
-
-class TextEntry(Tagged, tag="text", frozen=True, omit_defaults=True):
-    name: str
-    text: str
-    time: float
-    alert: AlertLevel | None = None
-
-
-class ArtifactEntry(Tagged, tag="artifact", frozen=True):
-    name: str
-    path: str
-    """Relative to the run folder. On its way to the journal it may still be absolute, in a staging folder."""
-    time: float
-
-
-class FilePart(NamedTuple):
-    """A folder, or the next bytes of a file, of what another rank sends. A folder comes before its files."""
-
-    path: bytes
-    """Relative, so that b"." is the whole."""
-    mode: int
-    data: bytes | None
-    """None for a folder."""
-
-
-class FileChunk(Tagged, frozen=True):
-    """A piece of a file or folder on its way to rank 0."""
-
-    name: str
-    part: FilePart
-    is_first: bool
-
-
-class ReferenceEntry(Tagged, tag="reference", frozen=True):
-    name: str
-    uri: str
-    time: float
-    rank: int = 0
-
-
-class ImageEntry(Tagged, tag="image", frozen=True):
-    key: str
-    step: int
-    path: str
-    """As for an artifact."""
-    time: float
-    caption: str | None = None
-    index: int = 0
-    """Its place among the key's files at this step."""
-    rank: int = 0
-
-
-class MediaEntry(Tagged, tag="media", frozen=True):
-    """As an `ImageEntry`. The suffix of `path` says what it is."""
-
-    key: str
-    step: int
-    path: str
-    time: float
-    caption: str | None = None
-    index: int = 0
-    rank: int = 0
-
-
-class NewFile(NamedTuple):
-    path: str
-    """As for an artifact; or, with `data`, only the name of the file to make."""
-    data: bytes | None = None
-    caption: str | None = None
-    mode: int = 0o777
-    """With `data`: the copy gets no wider permissions."""
-
-
-class NewMedia(Tagged, frozen=True):
-    """The files of one call, on their way to rank 0. Each becomes an `ImageEntry` or a `MediaEntry`."""
-
-    key: str
-    step: int | None
-    what: Literal["image", "media"]
-    files: list[NewFile]
-    time: float
-    rank: int = 0
-
-
-class SentFile(Tagged, frozen=True):
-    """Follows the chunks of a file or folder. Rank 0 fills in the entry's path."""
-
-    entry: ArtifactEntry | NewMedia
-
-
-class RowsEntry(Tagged, tag="rows", frozen=True):
-    key: str
-    step: int | None
-    """None only on its way to the journal, which then gives it the rank's next step for the key."""
-    rows: list[dict[str, Any]]
-    """Cells are as `cells.stored` makes them."""
-    time: float
-    rank: int = 0
-    offset: int = 0
-    """How many rows the table had before."""
-    has_more: bool | msgspec.UnsetType = msgspec.UNSET
-    """Only on its way to the journal: whether more rows of the same call follow."""
-
-
-class HistogramEntry(Tagged, tag="histogram", frozen=True, omit_defaults=True):
-    """On its way to rank 0, the values of one call. In the journal, those of all ranks so far."""
-
-    key: str
-    step: int | None
-    """As for rows."""
-    buckets: bytes
-    """From `Buckets.encoded`. A call that had no values sends none."""
-    time: float
-    rank: int = 0
-    id: int = 0
-    """Within an attempt, a later entry with the same `id` replaces this one."""
-    whole: bool = False
-
-
-class DefinitionEntry(Tagged, tag="definition", frozen=True):
-    pattern: str
-    x: str | None
-    best: Best | None
-    time: float
-    rank: int = 0
-
-
-class AnnotationEntry(Tagged, tag="annotation", frozen=True):
-    tags: tuple[str, ...]
-    notes: str | None
-    summary: dict[str, Any]
-    """Values are as `cells.stored` makes them."""
-    time: float
-    rank: int = 0
-
-
-class BestEntry(Tagged, tag="best", frozen=True):
-    """The best values that have changed, for the backends. A reader finds them in the points."""
-
-    values: dict[str, Any]
-    """By key, as `cells.stored` makes them."""
-    steps: dict[str, int]
-    time: float
-
-
-class LastEntry(Tagged, tag="last", frozen=True):
-    """As a `BestEntry`: the last values that have changed, of the keys that have abandoned points."""
-
-    values: dict[str, Any]
-    time: float
-
-
-class RewindEntry(Tagged, tag="rewind", frozen=True, omit_defaults=True):
-    """What the attempts before this one logged beyond `step` is abandoned."""
-
-    step: int
-    time: float
-    source: str | None = None
-    """The id of a source, if only its keys go back."""
-    keys: tuple[str, ...] | None = None
-    """With a `source`, its stored keys. Rank 0 fills them in."""
-    before: float | None = None
-    """With a `source`: what this attempt has logged before this time goes back too."""
-    before_on_ranks: tuple[tuple[int, float], ...] = ()
-    """Ranks, each with the time that counts for its rows and files."""
-    rank: int = 0
-
-
-class StepsWanted(Tagged, frozen=True):
-    """A rank has its first automatic step, and asks where a resumed run goes on. It is not stored."""
 
 
 class CauseEntry(Tagged, tag="cause", frozen=True):
-    """Why a rank ended, or, if `handled`, a signal that it may yet survive."""
+    """Records why a rank ended or, if `handled`, a signal that the rank may yet survive."""
 
     status: Status
     text: str
@@ -276,11 +94,247 @@ class CauseEntry(Tagged, tag="cause", frozen=True):
     handled: bool = False
 
 
+class EndEntry(Tagged, tag="end", frozen=True):
+    """Ends an attempt. An attempt whose writer died has none."""
+
+    status: Status
+    time: float
+    dropped: int = 0
+    """How many entries found no room, on the disk or in memory."""
+
+
+class RewindEntry(Tagged, tag="rewind", frozen=True, omit_defaults=True):
+    """Abandons what earlier attempts logged beyond `step`. `history.Rewind` has the exact rule."""
+
+    step: int
+    time: float
+    source: str | None = None
+    """The id of a source, if only that source's keys go back."""
+    keys: tuple[str, ...] | None = None
+    """The stored keys of `source`, which rank 0 fills in."""
+    before: float | None = None
+    """With a `source`, what this very attempt logged before this time goes back too."""
+    before_on_ranks: tuple[tuple[int, float], ...] = ()
+    """Pairs of a rank and the time that replaces `before` for its rows and files."""
+    rank: int = 0
+
+
+# Points.
+
+
+class PackEntry(Tagged, tag="pack", frozen=True, kw_only=True, omit_defaults=True):
+    """Holds many blocks of points, as `_journal/packing.py` encodes them."""
+
+    names: bytes = b""
+    data: bytes
+    ranks: bytes = b""
+
+
+class CompleteEntry(Tagged, tag="whole", frozen=True):
+    """Marks as complete the provisional points of the line that begins `back` bytes before this one."""
+
+    back: int
+
+
+class PointsEntry(Tagged, tag="points", frozen=True):
+    """Holds one block of points, as format 1 wrote them. It is only read."""
+
+    complete: bool = msgspec.field(name="whole")
+    position: tuple[int, int, int] = msgspec.field(name="pass")
+    """The round, lap and visit, as in a `Block`."""
+    keys: tuple[str, ...]
+    steps: list[int]
+    us: list[int]
+    """When each step's first value was logged, in microseconds."""
+    values: bytes
+    """Little-endian float64: all steps of the first key, then those of the second, and so on."""
+
+
+class PointBatch(NamedTuple):
+    """The points of one line, which a reader gets in place of any of the three entries above.
+
+    A line has several blocks of keys by steps. Each field has the first block's part, then the second's,
+    and so on.
+    """
+
+    complete: bool
+    shapes: Sequence[tuple[int, int, int, int, int]]
+    """Each block's round, lap and visit, and how many keys and steps it has."""
+    keys: tuple[str, ...]
+    steps: Sequence[int]
+    us: Sequence[int]
+    """When each step's first value was logged, in microseconds."""
+    values: bytes
+    """Little-endian float64: all of a block's keys at its first step, then at its second, and so on."""
+    ranks: bytes = b""
+    """Which ranks had each point's lowest and highest value. `packing.unpack_ranks` decodes it."""
+
+    @property
+    def whole(self) -> bool:  # TEMPORARY
+        return self.complete
+
+
+class DefinitionEntry(Tagged, tag="definition", frozen=True):
+    """Records a call of `define_metric`."""
+
+    pattern: str
+    x: str | None
+    best: Best | None
+    time: float
+    rank: int = 0
+
+
+class BestEntry(Tagged, tag="best", frozen=True):
+    """Lists the best values that have changed, for the backends. Readers compute them from the points."""
+
+    values: dict[str, Any]
+    """The values by key, as `cells.stored` makes them."""
+    steps: dict[str, int]
+    time: float
+
+
+class LastEntry(Tagged, tag="last", frozen=True):
+    """Lists the changed last values of the keys that have abandoned points, also for the backends."""
+
+    values: dict[str, Any]
+    time: float
+
+
+# Records that have a key and a step.
+
+
+class RowsEntry(Tagged, tag="rows", frozen=True):
+    """Adds rows to a table."""
+
+    key: str
+    step: int | None
+    """This is None only on the way to rank 0, which fills in the rank's next step for the key."""
+    rows: list[dict[str, Any]]
+    """The cells are as `cells.stored` makes them."""
+    time: float
+    rank: int = 0
+    offset: int = 0
+    """How many rows the table had before."""
+    has_more: bool | msgspec.UnsetType = msgspec.UNSET
+    """Whether more rows of the same call follow. It is set only on the way to rank 0."""
+
+
+class HistogramEntry(Tagged, tag="histogram", frozen=True, omit_defaults=True):
+    """Holds the values of one call on the way to rank 0, and those of all ranks so far in the journal."""
+
+    key: str
+    step: int | None
+    """This is None only on the way to rank 0, as for rows."""
+    buckets: bytes
+    """The result of `Buckets.encoded`. It is empty for a call that had no values."""
+    time: float
+    rank: int = 0
+    id: int = 0
+    """Within an attempt, a later entry with the same `id` replaces this one."""
+    whole: bool = False
+    """Whether the histogram is complete. If not, some rank may still add to it."""
+
+
+class ImageEntry(Tagged, tag="image", frozen=True):
+    """Names the run's copy of an image."""
+
+    key: str
+    step: int
+    path: str
+    """The path has the same form as an artifact's."""
+    time: float
+    caption: str | None = None
+    index: int = 0
+    """The image's index among the key's files at this step."""
+    rank: int = 0
+
+
+class MediaEntry(Tagged, tag="media", frozen=True):
+    """Has the fields of an `ImageEntry`, for other media. The suffix of `path` gives the type."""
+
+    key: str
+    step: int
+    path: str
+    time: float
+    caption: str | None = None
+    index: int = 0
+    rank: int = 0
+
+
+# Records that have no step.
+
+
+class ParamsEntry(Tagged, tag="params", frozen=True, omit_defaults=True):
+    """Updates the run's params."""
+
+    values: dict[str, Any]
+    time: float
+    rank: int = 0
+    dropped: tuple[str, ...] = ()
+    """The names of the params that this entry removes."""
+    of_config: bool = False
+    """Whether the values are those of a W&B config, which may drop them again."""
+
+
+class ProvenanceEntry(Tagged, tag="provenance", frozen=True):
+    """Updates the facts about where the run came from, such as its command and its git commit."""
+
+    values: dict[str, str]
+    time: float
+
+
+class ConsoleEntry(Tagged, tag="console", frozen=True):
+    """Holds whole lines that the job has printed."""
+
+    stream: Stream
+    text: str
+    time: float
+
+
+class TextEntry(Tagged, tag="text", frozen=True, omit_defaults=True):
+    """Holds a named text, which replaces an earlier one of that name."""
+
+    name: str
+    text: str
+    time: float
+    alert: AlertLevel | None = None
+
+
+class ArtifactEntry(Tagged, tag="artifact", frozen=True):
+    """Names the run's copy of a file or folder, which supersedes an earlier one of that name."""
+
+    name: str
+    path: str
+    """The path is relative to the run folder. On the way there it may be absolute, in a staging folder."""
+    time: float
+
+
+class ReferenceEntry(Tagged, tag="reference", frozen=True):
+    """Names something that is stored elsewhere, and is not copied."""
+
+    name: str
+    uri: str
+    time: float
+    rank: int = 0
+
+
+class AnnotationEntry(Tagged, tag="annotation", frozen=True):
+    """Adds tags, replaces the notes unless they are None, and sets summary values."""
+
+    tags: tuple[str, ...]
+    notes: str | None
+    summary: dict[str, Any]
+    """The values are as `cells.stored` makes them."""
+    time: float
+    rank: int = 0
+
+
 class FindingEntry(Tagged, tag="finding", frozen=True, kw_only=True):
-    """A `Finding`. A later entry with the same `id` replaces it."""
+    """Stores a `Finding`. A later entry with the same `id` replaces it."""
 
     id: str
     what: FindingKind
+    """The finding's `kind`. That name is taken by the entry's tag."""
     ranks: tuple[int, ...]
     step: int | None
     key: str | None
@@ -297,6 +351,7 @@ class FindingEntry(Tagged, tag="finding", frozen=True, kw_only=True):
     def of(
         cls, finding: Finding, id: str, time: float, *, alerts: bool, began: float | None = None
     ) -> FindingEntry:
+        """Makes the entry for a finding. By default the trouble began when it was found."""
         shared = {name: getattr(finding, name) for name in _FINDING_FIELDS}
         began = finding.time if began is None else began
         return cls(
@@ -305,12 +360,125 @@ class FindingEntry(Tagged, tag="finding", frozen=True, kw_only=True):
 
     @property
     def finding(self) -> Finding:
-        return Finding(
-            kind=self.what, time=self.found, **{name: getattr(self, name) for name in _FINDING_FIELDS}
-        )
+        """The finding as users and backends see it."""
+        shared = {name: getattr(self, name) for name in _FINDING_FIELDS}
+        return Finding(kind=self.what, time=self.found, **shared)
 
 
 _FINDING_FIELDS = "ranks", "step", "key", "where", "text", "resolved"
+
+
+# What the taps of W&B and of `SummaryWriter` add.
+
+
+class SourceEntry(Tagged, tag="source", frozen=True, kw_only=True, omit_defaults=True):
+    """Describes a W&B run or a writer, whose keys begin with `id`. A later entry for that id replaces it."""
+
+    id: str
+    time: float
+    rank: int = 0
+    folder: str = ""
+    """A writer's folder, in a form that stays the same when the project is moved."""
+    host: str = ""
+    syncs_tensorboard: bool = False
+    is_beside_own_tracker: bool = False
+
+
+class NamesEntry(Tagged, tag="names", frozen=True, kw_only=True, omit_defaults=True):
+    """Gives names to stored keys. The latest name holds for the whole journal, also for what came before."""
+
+    time: float
+    keys: dict[str, str] = {}
+    params: dict[str, str] = {}
+    patterns: dict[str, str] = {}
+    """The names for the patterns and axes of definitions."""
+    adopted: dict[str, str] = {}
+    """Maps a key from before format 3 to the key of a source whose values are stored under that old key."""
+    is_rename: bool = False
+    """Whether the journal has any of these keys already."""
+
+
+class ConfigLeaf(NamedTuple):
+    """Where in a nested W&B config one flat param lies."""
+
+    param: str
+    path: tuple[str | int, ...]
+    """A number in the path is an index into a list."""
+    kind: Literal["value", "section", "float"]
+    """Params store an empty section, and a float that is not finite, as text. The kind restores them."""
+
+
+class ConfigEntry(Tagged, tag="config", frozen=True):
+    """Lists the params that a W&B config has at present, and where in it each one lies."""
+
+    leaves: list[ConfigLeaf]
+    time: float
+    rank: int = 0
+
+
+class WandbStateEntry(Tagged, tag="wandb_state", frozen=True):
+    """Holds whatever else the W&B tap needs to resume the run. A later entry replaces it."""
+
+    state: dict[str, Any]
+    """The leaves are as `cells.stored` makes them."""
+    time: float
+    rank: int = 0
+
+
+# Messages to rank 0 that are not stored as they are. Their tags are their class names.
+
+
+class FilePart(NamedTuple):
+    """A folder, or the next bytes of a file, in what another rank sends. A folder comes before its files."""
+
+    path: bytes
+    """The path is relative to what is being sent, so b"." is that file or folder itself."""
+    mode: int
+    data: bytes | None
+    """This is None for a folder."""
+
+
+class FileChunk(Tagged, frozen=True):
+    """Carries a part of a file or folder to rank 0."""
+
+    name: str
+    part: FilePart
+    is_first: bool
+
+
+class NewFile(NamedTuple):
+    """One file of a `NewMedia`: either a stored copy, or the contents for one."""
+
+    path: str
+    """The path has the form of an artifact's. With `data`, it is only the name of the file to make."""
+    data: bytes | None = None
+    caption: str | None = None
+    mode: int = 0o777
+    """A file that is made from `data` gets no wider permissions than these."""
+
+
+class NewMedia(Tagged, frozen=True):
+    """Carries the files of one call to rank 0. Each becomes an `ImageEntry` or a `MediaEntry`."""
+
+    key: str
+    step: int | None
+    what: Literal["image", "media"]
+    files: list[NewFile]
+    time: float
+    rank: int = 0
+
+
+class SentFile(Tagged, frozen=True):
+    """Follows the last `FileChunk` of a file or folder. Rank 0 fills in the entry's path."""
+
+    entry: ArtifactEntry | NewMedia
+
+
+class StepsWanted(Tagged, frozen=True):
+    """Asks where the steps of a resumed run go on. A rank sends it at its first automatic step."""
+
+
+# Which kind goes where.
 
 _SentAndStored = (
     ParamsEntry
@@ -330,126 +498,40 @@ _SentAndStored = (
     | ConfigEntry
     | WandbStateEntry
 )
+"""The kinds that a rank sends, and that rank 0 stores as the same struct. A new kind usually goes here."""
+
+_StoredOnly = (
+    StartEntry | LabelsEntry | EndEntry | NamesEntry | ImageEntry | MediaEntry | BestEntry | LastEntry
+)
+"""The kinds that only rank 0 makes, apart from points."""
+
 Logged = _SentAndStored | NewMedia | StepsWanted
+"""What a rank can hand to rank 0 for the run, apart from values."""
+
+Line = _SentAndStored | _StoredOnly | PackEntry | CompleteEntry | PointsEntry
+"""What a line of the journal can hold."""
+
+Entry = _SentAndStored | _StoredOnly | PointBatch
+"""What a reader gets for a line."""
+
+FileEntry = ArtifactEntry | ImageEntry | MediaEntry
+"""The kinds that name a file in the run folder."""
+
+AtStep = RowsEntry | HistogramEntry | ImageEntry | MediaEntry
+"""The kinds that a rewind or a fork cuts off by their step, as it does points."""
+
+InheritedByTime = ConsoleEntry | TextEntry | ArtifactEntry | ReferenceEntry
+"""The kinds without a step that a fork inherits, if they were logged before its parent passed the step."""
+
 Result = RowsEntry | HistogramEntry | NewMedia | ArtifactEntry | SentFile
-"""What shows, as a metric does, that the program has begun its work."""
-
-
-class RunSummary(msgspec.Struct, frozen=True, kw_only=True):
-    """What a list of runs needs to know of one: the fields of run.json."""
-
-    format: int
-    id: str
-    name: str | None = None
-    project: str | None = None
-    tags: list[str] = []
-    group: str | None = None
-    notes: str | None = None
-    parent: tuple[str, int] | None = None
-    """For a fork, the id of the run that it came from, and the step."""
-    backends: list[str] = []
-    started: float
-    updated: float = 0.0
-    host: str = ""
-    world_size: int = 1
-    last_step: int | None = None
-    ended: bool = False
-    outcome: Status = "failed"
-    """The status once the run has ended, or if its writer dies now."""
-    launch: dict[str, Any] = {}
-    """Hashes by which a restarted or requeued job finds this run again."""
-    stalled_since: float | None = None
-    is_pending: bool = False
-    """Whether it may yet get another id, or be copied into the run that it turns out to continue."""
-    is_named: bool = True
-    """False while every attempt was a deferred tracker's that never got a `start_run`."""
-
-
-class StartEntry(RunSummary, tag_field="kind", tag="start", frozen=True, kw_only=True):
-    """Begins an attempt. A resumed run has several."""
-
-    time: float
-    inherited: bool = False
-    """Whether a fork has this attempt from its parent."""
-
-
-class LabelsEntry(RunSummary, tag_field="kind", tag="labels", frozen=True, kw_only=True):
-    """Replaces what the attempt's `StartEntry` has said, as when a pending run gets its name."""
-
-    time: float
-
-
-class PointsEntry(Tagged, tag="points", frozen=True):
-    """One table of keys by steps, as format 1 wrote points."""
-
-    whole: bool
-    position: tuple[int, int, int] = msgspec.field(name="pass")
-    """Round, lap and visit, as in a `Block`."""
-    keys: tuple[str, ...]
-    steps: list[int]
-    us: list[int]
-    """When each step's first value was logged, in microseconds."""
-    values: bytes
-    """Little-endian float64: all steps of the first key, then of the second, and so on."""
-
-
-class PackEntry(Tagged, tag="pack", frozen=True, kw_only=True, omit_defaults=True):
-    """Tables of points, as `_journal/packing.py` writes them."""
-
-    names: bytes = b""
-    data: bytes
-    ranks: bytes = b""
-
-
-class CompleteEntry(Tagged, tag="whole", frozen=True):
-    """The provisional points in the line that begins `back` bytes before this one have become whole."""
-
-    back: int
-
-
-class PointBatch(NamedTuple):
-    """The points of one line, whichever way it was written. Each field has all tables' parts, in turn."""
-
-    whole: bool
-    shapes: Sequence[tuple[int, int, int, int, int]]
-    """For each table: round, lap and visit, and how many keys and steps it has."""
-    keys: tuple[str, ...]
-    steps: Sequence[int]
-    us: Sequence[int]
-    values: bytes
-    """Little-endian float64: all keys at the first step, then at the second, and so on."""
-    ranks: bytes = b""
-    """Which ranks had each point's lowest and highest value, as `_journal/extremes.py` writes them."""
-
-
-class EndEntry(Tagged, tag="end", frozen=True):
-    status: Status
-    time: float
-    dropped: int = 0
-    """How many entries found no room, on the disk or in memory."""
-
+"""The kinds that show, as a metric does, that the program has begun its work."""
 
 _AnySummary = TypeVar("_AnySummary", bound=RunSummary)
-FileEntry = ArtifactEntry | ImageEntry | MediaEntry
-AtStep = RowsEntry | HistogramEntry | ImageEntry | MediaEntry
-"""Beside points, what a rewind can abandon."""
-_Stored = (
-    _SentAndStored
-    | NamesEntry
-    | ImageEntry
-    | MediaEntry
-    | BestEntry
-    | LastEntry
-    | StartEntry
-    | LabelsEntry
-    | EndEntry
-)
-Line = _Stored | PackEntry | CompleteEntry | PointsEntry
-"""What a line of the journal can hold."""
-Entry = _Stored | PointBatch
-"""What a reader gets."""
 
 
 def annotated(run: _AnySummary, annotation: AnnotationEntry) -> _AnySummary:
-    notes = run.notes if annotation.notes is None else annotation.notes or None
-    return msgspec.structs.replace(run, tags=list(dict.fromkeys([*run.tags, *annotation.tags])), notes=notes)
+    """Returns `run` with the annotation's tags and notes. Empty notes remove the old ones."""
+    tags = list(dict.fromkeys([*run.tags, *annotation.tags]))
+    if annotation.notes is None:
+        return msgspec.structs.replace(run, tags=tags)
+    return msgspec.structs.replace(run, tags=tags, notes=annotation.notes or None)

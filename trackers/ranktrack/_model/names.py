@@ -1,9 +1,14 @@
-"""From the keys that a journal stores to the names that readers and backends see."""
+"""Turns the keys that a journal stores into the names that readers and backends see.
+
+A *stored key* begins with the id of its source, as in "<1>/loss", so that two sources never share a series.
+Its *name* is usually the rest, "loss". The coordinator chooses another name where two would collide, and
+journals its choices as `NamesEntry`s, which `KeyNames` adds up. `with_keys` knows where in each kind of
+entry the keys are. The end of the file names the summary values that are derived from a key.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Literal, TypeVar
 
 import msgspec
@@ -12,26 +17,28 @@ from msgspec.structs import replace
 from ranktrack._model import entries
 from ranktrack._model.entries import Best, DefinitionEntry, NamesEntry
 from ranktrack._model.sources import is_own, source_of, tag_of
-from ranktrack._model.text import cut
+from ranktrack._model.text import cut, matches_pattern
 
 T = TypeVar("T")
 
 Namespace = Literal["keys", "params", "patterns"]
-"""Names collide only within one. A definition's pattern and axis refer to keys, and take no name."""
+"""Names collide only within one namespace. "patterns" is for the patterns and axes of definitions."""
 Convert = Callable[[Namespace, str], str]
 
 FINDINGS_ABOUT_METRICS = "nonfinite", "outlier"
-"""The kinds of finding whose key is a metric."""
+"""The kinds of finding whose `key` is a metric."""
+
+_QUOTED_KEY_LENGTH = 100
+"""A finding's text quotes at most this many characters of its key."""
 
 
 class KeyNames(msgspec.Struct):
-    """What the `NamesEntry`s of a journal add up to. A key that none lists is named without its source."""
+    """The sum of a journal's `NamesEntry`s, whose fields it has. The index saves it."""
 
     keys: dict[str, str] = {}
     params: dict[str, str] = {}
     patterns: dict[str, str] = {}
     adopted: dict[str, str] = {}
-    """As in `NamesEntry`."""
 
     def add(self, entry: NamesEntry) -> None:
         self.keys.update(entry.keys)
@@ -40,11 +47,16 @@ class KeyNames(msgspec.Struct):
         self.adopted.update(entry.adopted)
 
     def name(self, space: Namespace, stored: str) -> str:
+        """Returns a stored key's name. A key that no entry lists is named without its source's id."""
         listed: dict[str, str] = getattr(self, space)
         return listed.get(stored) or tag_of(stored)
 
     def of_metrics(self, stored: Sequence[str]) -> list[str]:
-        """They are distinct even if a `NamesEntry` was lost: a key whose name is taken keeps its source."""
+        """Returns a distinct name for each metric.
+
+        Two names can be equal if a `NamesEntry` was lost. Then one key gets the name, preferably a key of the
+        tracker's, and the others keep their source's id.
+        """
         names = [self.name("keys", key) for key in stored]
         if len(set(names)) == len(names):
             return names
@@ -53,15 +65,19 @@ class KeyNames(msgspec.Struct):
         return [name if owners[name] == key else key for name, key in zip(names, stored, strict=True)]
 
     def apply(self, entry: T) -> T:
+        """Returns the entry with names in place of its stored keys."""
         return with_keys(entry, self.name)
 
     def counts_own_steps(self, stored: str) -> bool:
-        """Whether the metric's steps are not the training's, so that no step abandons them."""
+        """Returns whether this is a system metric or a phase.
+
+        Their steps are not the training's, so no rewind abandons them.
+        """
         return is_own(stored) and stored not in self.adopted
 
 
 def with_keys(entry: T, convert: Convert) -> T:
-    """The entry, with every key in it converted. One that has no key is returned as it is."""
+    """Returns the entry with every key in it converted. An entry that has no key is returned as it is."""
 
     def metric(key: str) -> str:
         return convert("keys", key)
@@ -69,7 +85,7 @@ def with_keys(entry: T, convert: Convert) -> T:
     def param(name: str) -> str:
         return convert("params", name)
 
-    def other(key: str) -> str:
+    def record(key: str) -> str:
         return record_key(key, convert)
 
     match entry:
@@ -82,11 +98,11 @@ def with_keys(entry: T, convert: Convert) -> T:
             | entries.ImageEntry()
             | entries.MediaEntry()
         ):
-            return replace(entry, key=other(entry.key))
+            return replace(entry, key=record(entry.key))
         case entries.TextEntry():
-            return replace(entry, name=other(entry.name))
+            return replace(entry, name=record(entry.name))
         case entries.AnnotationEntry():
-            return replace(entry, summary=rekeyed(entry.summary, other))
+            return replace(entry, summary=rekeyed(entry.summary, record))
         case entries.BestEntry():
             return replace(entry, values=rekeyed(entry.values, metric), steps=rekeyed(entry.steps, metric))
         case entries.LastEntry():
@@ -104,7 +120,10 @@ def with_keys(entry: T, convert: Convert) -> T:
 
 
 def record_key(key: str, convert: Convert) -> str:
-    """For all but metrics. ranktrack's own series are only metrics, so here their prefixes mean nothing."""
+    """Converts the key of a record that is no metric.
+
+    Only metrics have the prefixes "system/" and "time/" reserved, so a record keeps such a key unchanged.
+    """
     return key if is_own(key) else convert("keys", key)
 
 
@@ -113,24 +132,23 @@ def rekeyed(values: Mapping[str, T], convert: Callable[[str], str]) -> dict[str,
 
 
 def requoted(text: str, old: str, new: str) -> str:
-    """A finding's text, with another name for its key."""
-    return text.replace(repr(cut(old, 100)), repr(cut(new, 100)))
-
-
-# MERGED from definitions: What the calls of `define_metric` add up to.
+    """Returns a finding's text with another name for the key that it quotes."""
+    return text.replace(repr(cut(old, _QUOTED_KEY_LENGTH)), repr(cut(new, _QUOTED_KEY_LENGTH)))
 
 
 def best_of(key: str, definitions: Sequence[DefinitionEntry]) -> Best | None:
-    """The latest definition that says so wins. A key such as "recall[cat]" also matches itself."""
+    """Returns whether the key's best value is its "min" or its "max", by the latest definition that says."""
     for definition in reversed(definitions):
-        if definition.best and (key == definition.pattern or fnmatchcase(key, definition.pattern)):
+        if definition.best and matches_pattern(key, definition.pattern):
             return definition.best
     return None
 
 
 def best_name(key: str) -> str:
+    """Returns the name of the summary value that holds the key's best value."""
     return f"{key}.best"
 
 
 def last_name(key: str) -> str:
+    """Returns the name under which backends get the last surviving value of a key that was rewound."""
     return f"{key}.last"

@@ -1,0 +1,9 @@
+"""Reads run folders, whether they are live or ended. Start with `replay`.
+
+A `Replay` adds a journal up: points go into a `point_store`, which sorts them into `segments`, and all else
+into `contents`. The `index` is a saved replay, so that a long run opens as quickly as a short one.
+
+`series` (points), `scanning` (rows, histograms and findings) and `earlier` (a resumed W&B script) answer
+questions from a replay, and `run` is the public `read_run`. Lists of runs need no replay: `search` reads the
+two small files of `summary`, and applies the conditions of `query`.
+"""

@@ -1,4 +1,9 @@
-"""What a journal's entries add up to, but for the points."""
+"""Adds up a journal's entries, except for those that are too bulky to hold.
+
+Points go to the `PointStore`. Of rows and histograms only counts and steps are kept, and of the console
+nothing, since `scanning` reads those from the journal on demand. `Contents.add` has a case for every kind of
+entry.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +46,7 @@ from ranktrack._model.entries import (
     WandbStateEntry,
     annotated,
 )
-from ranktrack._model.history import Attempt, Cut
+from ranktrack._model.history import Attempt, Rewind
 from ranktrack._model.names import KeyNames, record_key, rekeyed
 from ranktrack._model.outcome import Outcome
 from ranktrack._model.records import Status
@@ -49,12 +54,14 @@ from ranktrack._model.records import Status
 T = TypeVar("T")
 
 _FIRST_FORMAT_WITH_SOURCES = 3
+"""Earlier formats stored names, with no id of a source in front."""
 
 
 class Contents(msgspec.Struct):
-    """Of the journal as far as `offset`. A `Replay` fills it, and the index saves it as it is.
+    """What a journal holds up to `offset`, under the stored keys. Readers get the copy that `named` makes.
 
-    It has the stored keys. Readers get the copy that `named` makes.
+    A `Replay` fills it, and the index saves it as it is. An index with other fields is ignored, so a new
+    field needs only a default.
     """
 
     offset: int = 0
@@ -67,55 +74,52 @@ class Contents(msgspec.Struct):
     provenance: dict[str, str] = {}
     texts: dict[str, str] = {}
     artifacts: list[tuple[ArtifactEntry, int]] = []
-    """Each with where it ends in the journal."""
+    """Every artifact's entry, with the offset at which that ends."""
     images: dict[str, list[ImageEntry]] = {}
-    """Those that survive, as for `media`."""
+    """A rewind removes what it abandons from here, and from `media`."""
     media: dict[str, list[MediaEntry]] = {}
     new_files: set[str] = set()
-    """The paths of the last attempt's images and media, which its own rewinds leave alone."""
+    """The paths of the last attempt's images and media, since a rewind treats its own attempt differently."""
     references: dict[str, str] = {}
     definitions: list[DefinitionEntry] = []
     annotated: dict[str, Any] = {}
-    """Values are as `cells.stored` makes them."""
+    """The summary values that were set, as `cells.stored` makes them."""
     row_counts: dict[str, int] = {}
+    """How many rows each table has. This and the next two fields count what is abandoned too."""
     table_steps: dict[str, int] = {}
-    """Each table's highest step, as `histogram_steps` has each histogram's. They may be abandoned."""
+    """Each table's highest step."""
     histogram_steps: dict[str, int] = {}
+    """Each histogram's highest step."""
     findings: dict[str, FindingEntry] = {}
     attempts: list[Attempt] = []
-    """In order, with when each began and ended, and how far it survives."""
     start: StartEntry | None = None
-    """Of the last attempt, as are `causes` and `end`."""
+    """This is the last attempt's, as are `causes`, `end` and `is_left`."""
     causes: list[CauseEntry] = []
     end: EndEntry | None = None
     is_left: bool = False
-    """Whether its ranks have gone on to a later run, so that the writer's death is no failure of this one."""
+    """Whether the ranks have gone on to a later run, so that the writer's death is no failure of this one."""
     time: float = 0.0
-    """The latest of any entry."""
+    """The latest time of any entry."""
     damaged: list[tuple[int, int]] = []
-    """Where each line that was skipped begins and ends."""
+    """The offsets at which each skipped line begins and ends."""
     metrics: SavedPoints = msgspec.field(default_factory=SavedPoints)
-    """As of the index. The present state is `Replay.metrics`."""
+    """The points as the index had them. Their present state is in `Replay.metrics`."""
 
     def add(self, entry: Entry, end: int) -> None:
-        """`end` is where the entry ends in the journal."""
+        """Takes in the next entry. `end` is the offset at which its line ends."""
         time = entry.us[-1] / 1e6 if isinstance(entry, PointBatch) else entry.time
-        self.offset, self.time = end, max(self.time, time)
+        self.offset = end
+        self.time = max(self.time, time)
         match entry:
             case StartEntry():
-                self.start = entry
-                self.causes = []
-                self.end = None
-                self.is_left = False
-                self.new_files = set()
-                self.attempts.append(Attempt(time, time, entry.inherited, format=entry.format))
+                self._begin_attempt(entry)
             case LabelsEntry():
                 self.start = StartEntry(**msgspec.structs.asdict(entry))
                 self.is_left = entry.outcome == "finished"
             case EndEntry():
                 self.end = entry
-                for attempt in self.attempts[-1:]:
-                    attempt.status = entry.status
+                if self.attempts:
+                    self.attempts[-1].status = entry.status
             case RewindEntry():
                 self.rewind(entry)
             case CauseEntry():
@@ -152,61 +156,57 @@ class Contents(msgspec.Struct):
                 self.definitions.append(entry)
             case AnnotationEntry():
                 self.annotated.update(entry.summary)
-                self.start = self.start and annotated(self.start, entry)
+                if self.start:
+                    self.start = annotated(self.start, entry)
             case RowsEntry():
                 self.row_counts[entry.key] = entry.offset + len(entry.rows)
-                step = entry.step or 0
-                self.table_steps[entry.key] = max(step, self.table_steps.get(entry.key, step))
+                note_highest_step(self.table_steps, entry)
             case HistogramEntry():
-                # They are not written in the order of their steps.
-                step = entry.step or 0
-                self.histogram_steps[entry.key] = max(step, self.histogram_steps.get(entry.key, step))
+                note_highest_step(self.histogram_steps, entry)
             case PointBatch() | ConsoleEntry() | BestEntry() | LastEntry():
-                pass  # `Replay` keeps the points, and finds the rest on demand
+                pass
             case _:
                 assert_never(entry)
         if self.attempts and time > self.attempts[-1].ended:
             self.attempts[-1].ended = time
 
+    def _begin_attempt(self, entry: StartEntry) -> None:
+        self.attempts.append(Attempt(entry.time, entry.time, entry.inherited, format=entry.format))
+        self.start = entry
+        self.causes = []
+        self.end = None
+        self.is_left = False
+        self.new_files = set()
+
     def rewind(self, entry: RewindEntry) -> None:
-        keys = None if entry.keys is None else frozenset(entry.keys)
+        """Notes a rewind of the last attempt's in all attempts, and drops the files that it abandons."""
+        rewind = Rewind.of(entry)
         for attempt in self.attempts[:-1]:
-            attempt.rewind(Cut(entry.step), keys)
-        own_cut = None if entry.before is None else Cut(entry.step, entry.before, entry.before_on_ranks)
-        if own_cut and self.attempts:
-            self.attempts[-1].rewind(own_cut, keys)
+            attempt.add_cut(rewind.earlier_cut, rewind.keys)
+        if self.attempts and rewind.own_cut:
+            self.attempts[-1].add_cut(rewind.own_cut, rewind.keys)
 
         def survives(file: ImageEntry | MediaEntry) -> bool:
-            cut = own_cut if file.path in self.new_files else Cut(entry.step)
-            return not (cut and cut.abandons(file))
+            cut = rewind.cut(file.key, is_own_attempt=file.path in self.new_files)
+            return cut is None or not cut.abandons_entry(file)
 
-        by_key: list[tuple[str, list[Any]]] = [*self.images.items(), *self.media.items()]
-        for key, of_key in by_key:
-            if keys is None or key in keys:
-                of_key[:] = filter(survives, of_key)
-
-    @property
-    def has_keys_without_sources(self) -> bool:
-        """Whether an attempt is from before keys said who logged them."""
-        return any(attempt.format < _FIRST_FORMAT_WITH_SOURCES for attempt in self.attempts)
-
-    def record_keys(self) -> Iterator[str]:
-        """Of all but metrics and params."""
-        for by_key in (self.texts, self.images, self.media, self.annotated, self.row_counts):
-            yield from by_key
-        yield from self.histogram_steps
+        for images in self.images.values():
+            images[:] = filter(survives, images)
+        for media in self.media.values():
+            media[:] = filter(survives, media)
 
     def named(self, names: KeyNames) -> Contents:
-        """A copy with names in place of the stored keys."""
+        """Returns a copy with names in place of the stored keys."""
 
         def renamed(by_key: Mapping[str, T]) -> dict[str, T]:
             return rekeyed(by_key, lambda key: record_key(key, names.name))
 
         def renamed_files(by_key: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
-            return {
-                name: some if not some or some[0].key == name else list(map(names.apply, some))
-                for name, some in renamed(by_key).items()
-            }
+            by_name = renamed(by_key)
+            for name, entries in by_name.items():
+                if entries and entries[0].key != name:
+                    by_name[name] = list(map(names.apply, entries))
+            return by_name
 
         return msgspec.structs.replace(
             self,
@@ -222,14 +222,22 @@ class Contents(msgspec.Struct):
             findings={id: names.apply(finding) for id, finding in self.findings.items()},
         )
 
-    def cause(self, writer_is_alive: bool) -> CauseEntry | None:
-        verdict = Outcome()
-        for cause in self.causes:
-            verdict.add(cause)
-        has_died = not (self.end or writer_is_alive or self.is_left)
-        return verdict.if_writer_died(self.time) if has_died else verdict.first
+    @property
+    def has_keys_without_sources(self) -> bool:
+        """Whether any attempt has a format whose keys do not say which source logged them."""
+        return any(attempt.format < _FIRST_FORMAT_WITH_SOURCES for attempt in self.attempts)
+
+    def record_keys(self) -> Iterator[str]:
+        """Yields the keys of all records but metrics and params. A key may come several times."""
+        yield from self.texts
+        yield from self.images
+        yield from self.media
+        yield from self.annotated
+        yield from self.row_counts
+        yield from self.histogram_steps
 
     def status(self, writer_is_alive: bool) -> Status:
+        """Returns the last attempt's status. Without an end entry, that depends on whether it is live."""
         if self.end:
             return self.end.status
         if writer_is_alive:
@@ -237,9 +245,23 @@ class Contents(msgspec.Struct):
         cause = self.cause(writer_is_alive)
         return cause.status if cause else "finished"
 
+    def cause(self, writer_is_alive: bool) -> CauseEntry | None:
+        """Returns why the last attempt has failed or was killed, if it was."""
+        outcome = Outcome()
+        for cause in self.causes:
+            outcome.add(cause)
+        has_died = not (self.end or writer_is_alive or self.is_left)
+        return outcome.if_writer_died(self.time) if has_died else outcome.first
+
     def artifact_paths(self, folder: Path) -> dict[str, Path]:
-        """The latest copy that exists under each name."""
+        """Returns the latest copy that still exists under each name, in the order of first logging."""
         found: dict[str, Path | None] = dict.fromkeys(entry.name for entry, _ in self.artifacts)
         for entry, _ in reversed(self.artifacts):
             found[entry.name] = found[entry.name] or files.locate(folder, entry)
         return {name: path for name, path in found.items() if path}
+
+
+def note_highest_step(highest: dict[str, int], entry: RowsEntry | HistogramEntry) -> None:
+    """Raises the key's highest step to the entry's. Entries do not come in the order of their steps."""
+    step = entry.step or 0
+    highest[entry.key] = max(step, highest.get(entry.key, step))

@@ -1,27 +1,50 @@
-"""Reading a run back."""
+"""Provides the public way to read runs back: `read_run`, `list_runs`, and the `Run` that they return."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ranktrack._journal import files
 from ranktrack._journal.layout import JOURNAL, runs_folder
 from ranktrack._journal.read import index, scanning, series, summary
 from ranktrack._journal.read.replay import Replay
 from ranktrack._journal.read.series import Series
-from ranktrack._model.entries import ConsoleEntry, Entry, ImageEntry, MediaEntry, RunSummary
+from ranktrack._model.entries import ConsoleEntry, ImageEntry, MediaEntry, RunSummary
 from ranktrack._model.records import Finding, Histogram, Status, TrackerError
 from ranktrack._runtime.warnings import say
 
-T = TypeVar("T")
+
+def read_run(folder: str | os.PathLike[str]) -> Run:
+    """Reads a run as it is at this moment, also while it is being written. It needs no torch.
+
+    Damaged lines are skipped, and named on stderr. If the journal has 1 MiB or more, the points, the console,
+    tables, histograms, images and media are read on first use, so the folder must still exist then.
+    """
+    path = Path(folder).expanduser().absolute()
+    run = Run(path, summary.load(path))
+    # Touching a cached property reads it now, so that it outlasts later changes to the folder.
+    _ = run.artifacts, run.findings
+    if (path / JOURNAL).stat().st_size < index.SMALLEST_JOURNAL:
+        _ = run.console, run.images, run.media, run.tables, run.histograms
+    return run
+
+
+def list_runs(dir: str | os.PathLike[str] | None = None) -> list[Run]:
+    """Lists the runs in `dir` (default: RANKTRACK_DIR or ./runs), oldest first. Each is read on first use."""
+    return [Run(folder, about) for folder, about in summary.load_all(runs_folder(dir), skipped=say)]
 
 
 class Run:
-    """A run as it was when its folder was read. Get one from `read_run` or `list_runs`."""
+    """A run as it was when its folder was read. Get one from `read_run` or `list_runs`.
+
+    Its labels are the attributes `id`, `name`, `project`, `tags`, `group` and `notes`. Its folder is `dir`.
+    What a rewind has abandoned is left out everywhere, except in `metrics`. A rewind does not affect params,
+    texts, artifacts, annotations, findings, the console, system metrics or phases.
+    """
 
     def __init__(self, folder: Path, about: RunSummary) -> None:
         self.dir = folder
@@ -32,7 +55,7 @@ class Run:
         self.group = about.group
         self.notes = about.notes
         self.parent = about.parent
-        """For a fork, the id of the run that it came from, and the step."""
+        """For a fork, this is the id of the run that it came from, and the step."""
         self._about = about
 
     def __repr__(self) -> str:
@@ -40,16 +63,20 @@ class Run:
 
     @property
     def status(self) -> Status:
-        """A run whose writer died is never "running"."""
+        """One of "running", "finished", "failed" and "killed". A run whose writer died is not "running"."""
         return self._replay.contents.status(self._writer_is_alive)
 
     @property
     def params(self) -> dict[str, Any]:
+        """The latest value of each param, under its flattened name."""
         return self._replay.contents.params
 
     @cached_property
     def metrics(self) -> dict[str, list[tuple[int, float]]]:
-        """Each key's (step, value) pairs in order, also those that are abandoned or wait for a rank."""
+        """Each key's (step, value) pairs in order, including those that are abandoned or wait for a rank.
+
+        It reads all points of the run. For a long run, `series` and `summary` are much quicker.
+        """
         found: dict[str, list[tuple[int, float]]] = {key: [] for key in self._replay.metrics.keys}
         for key, part in series.parts(self._replay, list(found)):
             found[key] += zip(part.steps.tolist(), part.values.tolist(), strict=True)
@@ -64,14 +91,18 @@ class Run:
         return self._replay.summary()
 
     def series(self, key: str) -> Series:
-        """One key's surviving points as the NumPy arrays `steps`, `values` and `times`. It reads no other."""
+        """Returns one key's surviving points as the NumPy arrays `steps`, `values` and `times`.
+
+        It reads no other key's points. An unknown key raises `TrackerError`.
+        """
         if key not in self._replay.metrics.keys:
             raise TrackerError(f"the run {self.id} has no metric {key!r}: its `summary` has all keys")
         return series.of_key(self._replay, key)
 
     @cached_property
     def console(self) -> str:
-        return self._scan(lambda found: "".join(one.text for one in found if isinstance(one, ConsoleEntry)))
+        """What all ranks have printed, over all of the run's attempts."""
+        return "".join(entry.text for entry in self._replay.entries() if isinstance(entry, ConsoleEntry))
 
     @cached_property
     def artifacts(self) -> dict[str, Path]:
@@ -80,10 +111,12 @@ class Run:
 
     @cached_property
     def images(self) -> dict[str, list[tuple[int, Path]]]:
+        """Each key's (step, file) pairs in order, with a pair for each picture of a batch."""
         return self._existing(self._replay.contents.images)
 
     @cached_property
     def media(self) -> dict[str, list[tuple[int, Path]]]:
+        """Each key's (step, file) pairs in order."""
         return self._existing(self._replay.contents.media)
 
     @property
@@ -93,13 +126,17 @@ class Run:
 
     @cached_property
     def tables(self) -> dict[str, list[dict[str, Any]]]:
-        """Each table's rows, ordered by their `step` and `rank`."""
-        return self._scan(scanning.all_tables) if self._replay.contents.row_counts else {}
+        """Each table's rows, as dicts, ordered by their `step` and `rank`."""
+        if not self._replay.contents.row_counts:
+            return {}
+        return scanning.all_tables(self._replay.entries())
 
     @cached_property
     def histograms(self) -> dict[str, list[tuple[int, Histogram]]]:
-        """Each key's (step, histogram) pairs in order, with those that still wait for a rank."""
-        return self._scan(scanning.all_histograms) if self._replay.contents.histogram_steps else {}
+        """Each key's (step, histogram) pairs by attempt and step, including those that wait for a rank."""
+        if not self._replay.contents.histogram_steps:
+            return {}
+        return scanning.all_histograms(self._replay.entries())
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -108,39 +145,26 @@ class Run:
 
     @property
     def texts(self) -> dict[str, str]:
+        """The latest text under each name."""
         return self._replay.contents.texts
 
     @property
     def provenance(self) -> dict[str, str]:
+        """Where the run came from.
+
+        That is the command, the hosts, the world size, the git commit, whether tracked files were changed,
+        and the versions of Python, torch and CUDA.
+        """
         return self._replay.contents.provenance
 
     def _existing(
         self, by_key: Mapping[str, Sequence[ImageEntry | MediaEntry]]
     ) -> dict[str, list[tuple[int, Path]]]:
         found = {key: list(files.existing(self.dir, entries)) for key, entries in by_key.items()}
-        return {key: some for key, some in found.items() if some}
-
-    def _scan(self, collect: Callable[[Iterator[Entry]], T]) -> T:
-        return collect(self._replay.entries())
+        return {key: pairs for key, pairs in found.items() if pairs}
 
     @cached_property
     def _replay(self) -> Replay:
-        # First: a writer that is found dead has written all that it will.
+        # This is checked before reading, since a writer that is found dead has written all that it will.
         self._writer_is_alive = summary.writer_is_alive(self._about, self.dir)
         return Replay(self.dir, skipped=say).advance()
-
-
-def read_run(folder: str | os.PathLike[str]) -> Run:
-    """Read a run folder, also while it is being written. Damaged lines are skipped and named on stderr."""
-    path = Path(folder).expanduser().absolute()
-    run = Run(path, summary.load(path))
-    _ = run.artifacts, run.findings  # reads the journal now
-    if (path / JOURNAL).stat().st_size < index.SMALLEST_JOURNAL:
-        # A long run's are read on first use, as are its points.
-        _ = run.console, run.images, run.media, run.tables, run.histograms
-    return run
-
-
-def list_runs(dir: str | os.PathLike[str] | None = None) -> list[Run]:
-    """The runs in `dir` (default: RANKTRACK_DIR or ./runs), oldest first. Each is read on first use."""
-    return [Run(folder, about) for folder, about in summary.load_all(runs_folder(dir), skipped=say)]

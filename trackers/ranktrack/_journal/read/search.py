@@ -1,4 +1,8 @@
-"""Finding runs by their params and results, for `search_runs` and `ranktrack ls`."""
+"""Finds runs among those in one folder.
+
+`Search` filters and sorts them by their params and results, for `search_runs` and `ranktrack ls`. `find_run`
+finds the one run that a user names. `follow_run` finds a live run again after its folder has changed.
+"""
 
 from __future__ import annotations
 
@@ -14,59 +18,16 @@ from typing import Any, NamedTuple, TypeVar, get_args
 from ranktrack._journal import lines
 from ranktrack._journal.layout import JOURNAL, is_run, runs_folder
 from ranktrack._journal.read import query, summary
-from ranktrack._journal.read import summary as synopsis
 from ranktrack._journal.read.query import Column, Columns, Condition, RunRow
 from ranktrack._model.entries import LabelsEntry, RunSummary
 from ranktrack._model.history import Fork
 from ranktrack._model.records import Status, TrackerError
 from ranktrack._runtime.warnings import Warnings, say
 
+T = TypeVar("T")
 
-class ListedRun(NamedTuple):
-    folder: Path
-    run: RunSummary
-    row: RunRow
-
-
-class Search:
-    """The runs in `root` that meet all conditions, in order."""
-
-    def __init__(self, root: Path, where: Iterable[str], sort: Iterable[str], columns: Sequence[str]) -> None:
-        wanted = [query.parse_condition(text) for text in where]
-        self.runs = _load(root)
-        self.total = len(self.runs)
-        self.chosen: dict[str, Column] = {}
-        """What `columns` names, by heading."""
-        self.used: dict[str, Column] = {}
-        """What `where` and `sort` name."""
-        if self.runs:  # or else every name would be unknown
-            names = Columns([listed.row for listed in self.runs], Warnings())
-            self.chosen = names.chosen(columns)
-            for condition in wanted:
-                self._filter(condition, names)
-            self._sort(list(names.split(sort)), names)
-
-    def table(self) -> tuple[list[str], list[dict[str, Any]]]:
-        """The headings and the rows. Without chosen columns, it has all that these runs have."""
-        rows = [listed.row for listed in self.runs]
-        columns: Mapping[str, Column] = (
-            {"id": Column("fields", "id")} | self.chosen if self.chosen else Columns(rows, say).all()
-        )
-        return list(columns), [{name: column.of(row) for name, column in columns.items()} for row in rows]
-
-    def _filter(self, condition: Condition, names: Columns) -> None:
-        is_text = not condition.is_order and query.as_number(condition.value) is None
-        column = self.used[condition.name] = names.find(condition.name, for_text=is_text)
-        test = _field_test(condition, column.key) if column.source == "fields" else condition.test()
-        self.runs = [listed for listed in self.runs if test(column.of(listed.row))]
-
-    def _sort(self, keys: Sequence[str], names: Columns) -> None:
-        self.used |= {name: names.find(name) for name in (key.removeprefix("-") for key in keys)}
-        for key in reversed(keys):
-            self._sort_by(self.used[key.removeprefix("-")], descends=key.startswith("-"))
-
-    def _sort_by(self, column: Column, *, descends: bool) -> None:
-        self.runs.sort(key=lambda run: query.sort_key(column.of(run.row), descends), reverse=descends)
+_MOST_LISTED = 5
+"""The error for an ambiguous name lists this many of the newest runs that it fits."""
 
 
 def search_runs(
@@ -76,33 +37,107 @@ def search_runs(
     sort: str | Iterable[str] = (),
     columns: str | Iterable[str] = (),
 ) -> list[dict[str, Any]]:
-    """One flat row for each run in `dir` (default: RANKTRACK_DIR or ./runs), for `pandas.DataFrame`.
+    """Returns one flat row for each run in `dir` (default: RANKTRACK_DIR or ./runs), for `pandas.DataFrame`.
 
-    `where`, `sort` and `columns` are those of `ranktrack ls`, such as "lr<0.01", "-val/acc" and "val/*".
-    Without `columns`, a row has the run's fields, "params.NAME" and "summary.KEY". What a run lacks is None.
+    Without `columns`, a row has the run's fields, "params.NAME" and "summary.KEY". With them, it has "id" and
+    those. What a run lacks is None. The arguments take the same texts as `ranktrack ls`, singly or in lists:
+
+    - `where` has conditions of the form NAME OP VALUE, all of which a run must meet. OP is =, ==, !=, <, <=,
+      > or >=. They are never evaluated as code.
+    - `sort` has names, and "-NAME" descends. In both directions numbers come first, then texts, then NaN,
+      and then the runs that lack the value.
+    - `columns` has names and shell patterns, such as "val/*".
+
+    A name is looked up as a field (id, name, project, group, tags, parent, status, started, duration,
+    world_size, last_step, dir), then as a param, and then in `Run.summary`. "params.NAME" and "summary.KEY"
+    say which is meant. These conditions show the forms of values:
+
+        lr<1e-2                    a number, even if a param holds it as text; NaN is neither less nor greater
+        loss=nan  amp=true         NaN, and a boolean
+        betas=[0.9,0.95]           an entire list
+        tag=base                   a list that has the item
+        name=trial-*  name="a*b"   a shell pattern, and a literal text
+        group=none                 the runs that lack it
+        opt.name!=adam             exactly the runs that = does not match, so also those that lack it
+        started>2026-12-24T18:30   by local time; a date is enough
+        "a<b"=1                    a name with an operator in it
     """
     if isinstance(dir, str) and set(dir) & set("<>=") and not Path(dir).expanduser().exists():
         raise TrackerError(f"there is no folder {dir!r}. If it is a condition, pass it as where={dir!r}")
-    options = _texts("where", where), _texts("sort", sort), _texts("columns", columns)
-    return Search(runs_folder(dir), *options).table()[1]
+    found = Search(runs_folder(dir), _texts("where", where), _texts("sort", sort), _texts("columns", columns))
+    _, rows = found.table()
+    return rows
 
 
 def _texts(name: str, given: Any) -> list[str]:
-    texts: list[Any] = (
-        [given] if isinstance(given, str | Mapping) or not isinstance(given, Iterable) else list(given)
-    )
+    """Checks an argument that is one string or several, and returns it as a list."""
+    is_single = isinstance(given, str | Mapping) or not isinstance(given, Iterable)
+    texts: list[Any] = [given] if is_single else list(given)
     if not all(isinstance(text, str) for text in texts):
         raise TrackerError(f"{name} must be a string or a list of strings, not {given!r}")
     return texts
 
 
-def _load(root: Path) -> list[ListedRun]:
+class ListedRun(NamedTuple):
+    """One run as a search sees it."""
+
+    folder: Path
+    run: RunSummary
+    row: RunRow
+
+
+class Search:
+    """The result of one search: the `runs` in `root` that meet all conditions, in order."""
+
+    def __init__(self, root: Path, where: Iterable[str], sort: Iterable[str], columns: Sequence[str]) -> None:
+        conditions = [query.parse_condition(text) for text in where]
+        self.runs = _load_runs(root)
+        self.total = len(self.runs)
+        """How many runs there were before the conditions."""
+        self.chosen: dict[str, Column] = {}
+        """The columns that `columns` names, by heading."""
+        self.used: dict[str, Column] = {}
+        """The columns that `where` and `sort` name."""
+        if self.runs:  # Without any run, every name would be an error.
+            known = Columns([listed.row for listed in self.runs], Warnings())
+            self.chosen = known.chosen(columns)
+            for condition in conditions:
+                self._filter(condition, known)
+            self._sort(list(known.split(sort)), known)
+
+    def table(self) -> tuple[list[str], list[dict[str, Any]]]:
+        """Returns the headings and the rows. If no columns were chosen, it has all that these runs have."""
+        rows = [listed.row for listed in self.runs]
+        columns = {"id": Column("fields", "id")} | self.chosen if self.chosen else Columns(rows, say).all()
+        return list(columns), [{name: column.of(row) for name, column in columns.items()} for row in rows]
+
+    def _filter(self, condition: Condition, known: Columns) -> None:
+        is_text = not condition.is_order and query.as_number(condition.value) is None
+        column = known.find(condition.name, for_text=is_text)
+        self.used[condition.name] = column
+        test = _field_test(condition, column.key) if column.source == "fields" else condition.test()
+        self.runs = [listed for listed in self.runs if test(column.of(listed.row))]
+
+    def _sort(self, keys: Sequence[str], known: Columns) -> None:
+        """Sorts by several names, of which those that begin with "-" descend."""
+        for key in keys:
+            name = key.removeprefix("-")
+            self.used[name] = known.find(name)
+        for key in reversed(keys):  # The sort is stable, so the name that is applied last counts most.
+            self._sort_by(self.used[key.removeprefix("-")], descends=key.startswith("-"))
+
+    def _sort_by(self, column: Column, *, descends: bool) -> None:
+        self.runs.sort(key=lambda listed: query.sort_key(column.of(listed.row), descends), reverse=descends)
+
+
+def _load_runs(root: Path) -> list[ListedRun]:
     found = []
     for folder, run in summary.load_all(root, skipped=say):
         try:
-            status = summary.status(run, folder)  # first: a writer that is found dead has written all
-            values = synopsis.load_synopsis(folder, run, skipped=say)
-        except (TrackerError, FileNotFoundError) as error:  # unreadable, or just deleted
+            # The status comes first, since a writer that is found dead has written all that it will.
+            status = summary.status(run, folder)
+            synopsis = summary.load_synopsis(folder, run, skipped=say)
+        except (TrackerError, FileNotFoundError) as error:  # The run is unreadable, or was just deleted.
             say(str(error))
             continue
         fields = {
@@ -116,26 +151,26 @@ def _load(root: Path) -> list[ListedRun]:
             "started": run.started,
             "duration": summary.duration(run, status),
             "world_size": run.world_size,
-            "last_step": values.last_step,
+            "last_step": synopsis.last_step,
             "dir": str(folder),
         }
-        found.append(
-            ListedRun(folder, run, {"fields": fields, "params": values.params, "summary": values.summary})
-        )
+        row: RunRow = {"fields": fields, "params": synopsis.params, "summary": synopsis.summary}
+        found.append(ListedRun(folder, run, row))
     return found
 
 
 def _field_test(condition: Condition, field: str) -> Callable[[Any], bool]:
+    """Returns the test for one of a run's own fields, some of which take values of their own form."""
     if field == "status" and condition.value not in get_args(Status):
         raise TrackerError(
             f"there is no status {condition.value!r}: choose from {', '.join(get_args(Status))}"
         )
-    if field == "parent" and "@" not in condition.value:
-        of_id = condition.test(is_label=True)
-        return lambda parent: of_id(parent and parent.rpartition("@")[0])
-    if field == "started" and re.fullmatch(r"\d{4}-\d\d-\d\d", condition.value):  # the whole day
-        of_day = condition._replace(value=condition.value.replace("-", "")).test(is_label=True)
-        return lambda moment: of_day(int(time.strftime("%Y%m%d", time.localtime(moment))))
+    if field == "parent" and "@" not in condition.value:  # A parent without a step matches at any step.
+        test_id = condition.test(is_label=True)
+        return lambda parent: test_id(parent and parent.rpartition("@")[0])
+    if field == "started" and re.fullmatch(r"\d{4}-\d\d-\d\d", condition.value):  # A date is its whole day.
+        test_day = condition._replace(value=condition.value.replace("-", "")).test(is_label=True)
+        return lambda moment: test_day(int(time.strftime("%Y%m%d", time.localtime(moment))))
     if field == "started" and query.as_number(condition.value) is None:
         try:
             condition = condition._replace(value=str(datetime.fromisoformat(condition.value).timestamp()))
@@ -146,55 +181,56 @@ def _field_test(condition: Condition, field: str) -> Callable[[Any], bool]:
     return condition.test(is_label=True)
 
 
-# MERGED from lookup: From what a user calls a run to its folder.
-
-
 def find_run(given: str, root: Path, *, by_beginning: bool = True) -> Path:
-    """`given` is a folder, "latest", an id, a name, or the beginning of an id; in that order."""
-    for folder in (
-        (Path(given).expanduser() if given.startswith("~/") else Path(given)).absolute(),
-        root / given,
-    ):
+    """Returns the folder of the run that a user means. Raises `TrackerError` if none or several fit.
+
+    `given` is tried as a folder, as "latest", as an id, as a name, and as the beginning of an id.
+    """
+    path = Path(given).expanduser() if given.startswith("~/") else Path(given)
+    for folder in (path.absolute(), root / given):
         if is_run(folder):
             return folder
     runs = summary.load_all(root, skipped=say)
     if given == "latest" and runs:
         return runs[-1][0]
-    for found, how in (
-        ([folder for folder, run in runs if run.id == given], "have the id"),  # a folder may be renamed
-        ([folder for folder, run in runs if run.name == given], "have the name"),
-        (
-            [folder for folder, run in runs if by_beginning and given and run.id.startswith(given)],
-            "begin with",
-        ),
-    ):
+
+    # A run's id differs from its folder's name if the user has renamed the folder.
+    matches = {
+        "have the id": [folder for folder, run in runs if run.id == given],
+        "have the name": [folder for folder, run in runs if run.name == given],
+    }
+    if by_beginning and given:
+        matches["begin with"] = [folder for folder, run in runs if run.id.startswith(given)]
+    for how, found in matches.items():
         if len(found) == 1:
             return found[0]
         if found:
-            raise TrackerError(f"{len(found)} runs {how} {given!r}: choose from {_some(found)}")
+            raise TrackerError(f"{len(found)} runs {how} {given!r}: choose from {_newest_names(found)}")
+
     if "/" in given or not given:
         raise TrackerError(f"{given!r} is not a run folder: it has no {JOURNAL}")
-    raise TrackerError(
-        f"there is no run {given!r} in {root}: see `ranktrack ls`" if runs else no_runs_message(root)
-    )
+    if not runs:
+        raise TrackerError(no_runs_message(root))
+    raise TrackerError(f"there is no run {given!r} in {root}: see `ranktrack ls`")
 
 
 def no_runs_message(root: Path) -> str:
     return f"there are no runs in {root}: name another folder with --dir or RANKTRACK_DIR"
 
 
-def _some(folders: list[Path]) -> str:
-    return "..., " * (len(folders) > 5) + ", ".join(folder.name for folder in folders[-5:])
-
-
-# MERGED from following: Follows a live run, also when it gets its id or turns out to continue another run.
-
-
-T = TypeVar("T")
+def _newest_names(folders: list[Path]) -> str:
+    names = [folder.name for folder in folders]
+    if len(names) > _MOST_LISTED:
+        names = ["...", *names[-_MOST_LISTED:]]
+    return ", ".join(names)
 
 
 def follow_run(folder: Path, watch: Callable[[Path, lines.JournalReader], T]) -> T:
-    """Calls `watch` anew for each folder that the run has. It must return once its journal has gone."""
+    """Calls `watch` for a live run's folder, and again for each folder that the run moves to.
+
+    A pending run moves when it gets its id, or turns out to continue another run. `watch` must return, or
+    raise, once its journal is no longer in place.
+    """
     while True:
         with contextlib.closing(lines.open_reader(folder, Warnings())) as journal:
             try:
@@ -209,7 +245,7 @@ def follow_run(folder: Path, watch: Callable[[Path, lines.JournalReader], T]) ->
 
 
 def _next_folder(folder: Path, journal: lines.JournalReader) -> Path:
-    """The open journal says where its run has gone."""
+    """Returns where a run has gone, by the last id in its journal, which stays readable while it is open."""
     ids = [entry.id for entry, _, _ in journal.read(with_points=False) if isinstance(entry, LabelsEntry)]
     found = folder.with_name(Path(ids[-1]).name) if ids else folder
     if not is_run(found):

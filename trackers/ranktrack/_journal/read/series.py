@@ -1,4 +1,9 @@
-"""A replay's points as the series of single keys."""
+"""Answers questions about a replay's points.
+
+The first part gives the points of single keys as arrays, for `Run`, for export and for charts. The second
+finds how far the training has come, and what rewinds have cost it. `read_extremes`, at the end, looks up
+which ranks were the lowest and the highest.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +17,14 @@ from ranktrack._journal import lines
 from ranktrack._journal.packing import unpack_ranks
 from ranktrack._journal.read.replay import Replay
 from ranktrack._journal.read.segments import ATTEMPT, STEP, US, PointArrays
-from ranktrack._model.arrays import Floats, starts_of
+from ranktrack._model.arrays import Floats, Indexes, starts_of
 from ranktrack._model.blocks import Ints, Numbering
 from ranktrack._model.entries import PointBatch, StartEntry
 
 BATCH = 1 << 17
+"""About this many points are read at a time, which bounds the memory that a long series takes."""
+_MANY_KEYS = 100
+"""A batch with this many short series touches every segment, so fewer and larger batches are quicker."""
 
 
 class Series(NamedTuple):
@@ -29,7 +37,7 @@ class Series(NamedTuple):
 
 
 class SeriesPart(NamedTuple):
-    """Neighbouring points of one key, which may be joined by a line."""
+    """Neighbouring points of one key, which a chart may join by a line."""
 
     attempt: int
     """An index into `replay.contents.attempts`."""
@@ -41,37 +49,41 @@ class SeriesPart(NamedTuple):
 def parts(
     replay: Replay, keys: Sequence[str], *, with_abandoned: bool = True
 ) -> Iterator[tuple[str, Series]]:
-    """Key by key, without holding all points. A long series comes in several parts."""
-    # A batch of many short series touches every segment, so fewer and larger batches are quicker.
-    for points in replay.batches(keys, BATCH * (1 if len(keys) < 100 else 4)):
+    """Yields the points key by key, without holding all of them. A long series comes in several parts."""
+    size = BATCH if len(keys) < _MANY_KEYS else 4 * BATCH
+    for points in replay.batches(keys, size):
         if not with_abandoned:
             points = points.take(~replay.metrics.is_abandoned(points, keys))
         steps = points.column(STEP)
         times = points.column(US) / 1e6
-        starts = starts_of(points.keys).tolist()
-        for start, stop in zip(starts, [*starts[1:], None], strict=False):
-            part = slice(start, stop)
-            yield keys[points.keys[start]], Series(steps[part], points.values[part], times[part])
+        for part in _slices(starts_of(points.keys)):
+            key = keys[points.keys[part.start]]
+            yield key, Series(steps[part], points.values[part], times[part])
 
 
 def of_key(replay: Replay, key: str) -> Series:
-    """The points that survive."""
-    found = [part for _, part in parts(replay, [key], with_abandoned=False)]
-    steps, values, times = zip(Series(np.empty(0, np.int64), np.empty(0), np.empty(0)), *found, strict=True)
-    return Series(np.concatenate(steps), np.concatenate(values), np.concatenate(times))
+    """Returns a key's surviving points."""
+    found = [Series(np.empty(0, np.int64), np.empty(0), np.empty(0))]
+    found += [part for _, part in parts(replay, [key], with_abandoned=False)]
+    return Series(
+        np.concatenate([part.steps for part in found]),
+        np.concatenate([part.values for part in found]),
+        np.concatenate([part.times for part in found]),
+    )
 
 
 def curve_parts(replay: Replay, key: str, *, reduced: bool = False) -> list[SeriesPart]:
-    """All of a key's points in order, split wherever the attempt changes, or whether they are abandoned.
+    """Returns all of a key's points in order, split at each new attempt and around what is abandoned.
 
-    `reduced` gives only the lowest and the highest point of each page, and reads next to no others.
+    With `reduced`, it gives only the lowest and the highest point of each page, and reads next to no others.
     """
     if reduced:
         pages = replay.pages([key], with_abandoned=True)
-        pairs = np.column_stack([pages["min_step"], pages["max_step"]])
-        order = pairs.argsort(axis=1)
-        steps = np.take_along_axis(pairs, order, axis=1).ravel()
-        values = np.take_along_axis(np.column_stack([pages["min"], pages["max"]]), order, axis=1).ravel()
+        step_pairs = np.column_stack([pages["min_step"], pages["max_step"]])
+        value_pairs = np.column_stack([pages["min"], pages["max"]])
+        order = step_pairs.argsort(axis=1)
+        steps = np.take_along_axis(step_pairs, order, axis=1).ravel()
+        values = np.take_along_axis(value_pairs, order, axis=1).ravel()
         attempts = pages["first"][:, ATTEMPT].repeat(2)
         is_abandoned = pages["abandoned"].repeat(2)
     else:
@@ -80,25 +92,31 @@ def curve_parts(replay: Replay, key: str, *, reduced: bool = False) -> list[Seri
             for some in replay.batches([key], BATCH)
         ]
         attempts, is_abandoned, steps, values = map(np.concatenate, zip(*batches, strict=True))
-    starts = starts_of(attempts, is_abandoned).tolist()
     return [
-        SeriesPart(int(attempts[start]) - 1, bool(is_abandoned[start]), steps[start:stop], values[start:stop])
-        for start, stop in zip(starts, [*starts[1:], None], strict=False)
+        SeriesPart(int(attempts[part.start]) - 1, bool(is_abandoned[part.start]), steps[part], values[part])
+        for part in _slices(starts_of(attempts, is_abandoned))
     ]
 
 
+def _slices(starts: Indexes) -> list[slice]:
+    """Returns a slice from each start to the next. The last one goes on to the end."""
+    firsts = starts.tolist()
+    return [slice(start, stop) for start, stop in zip(firsts, [*firsts[1:], None], strict=False)]
+
+
 def training_keys(replay: Replay) -> list[str]:
+    """Returns all keys but the system metrics and the phases, which count their own steps."""
     return [key for key in replay.metrics.keys if not replay.metrics.counts_own_steps(key)]
 
 
 def last_step(replay: Replay) -> int | None:
-    """The highest of the training keys' last steps that survive."""
+    """Returns the highest among the training keys' last surviving steps."""
     last = replay.metrics.last()
     return max((last[key][0] for key in training_keys(replay) if key in last), default=None)
 
 
 def after_rewinds(replay: Replay) -> tuple[int | None, list[str]]:
-    """The highest step that survives, and the keys that have abandoned points."""
+    """Returns the highest step that survives, and the keys that have abandoned points."""
     keys = training_keys(replay)
     pages = replay.pages(keys, with_abandoned=True)
     is_abandoned = pages["abandoned"] == 1
@@ -107,30 +125,30 @@ def after_rewinds(replay: Replay) -> tuple[int | None, list[str]]:
 
 
 def abandoned_spans(replay: Replay) -> list[tuple[float, float]]:
-    """The wall time spent on abandoned steps: a beginning and an end for each attempt that has any.
+    """Returns the wall time that was spent on abandoned steps, as a beginning and an end for each attempt.
 
-    It lasts from the point before the attempt's first abandoned one to its last abandoned one.
+    A span lasts from the point before the attempt's first abandoned one to its last abandoned one.
     """
     if not replay.metrics.is_rewound:
         return []
     pages = replay.pages(training_keys(replay), with_abandoned=True)
-    spans = []
     attempts = pages["first"][:, ATTEMPT]
-    is_abandoned = pages["abandoned"] == 1
-    for attempt in np.unique(attempts[is_abandoned]):
-        lost = pages[is_abandoned & (attempts == attempt)]
-        ends = pages["last_us"][attempts == attempt]
-        first = lost["first_us"].min()
-        before = ends[ends < first]
-        spans.append((int(before.max() if len(before) else first) / 1e6, int(lost["last_us"].max()) / 1e6))
+    spans = []
+    for attempt in np.unique(attempts[pages["abandoned"] == 1]):
+        own = pages[attempts == attempt]
+        abandoned = own[own["abandoned"] == 1]
+        first_us = abandoned["first_us"].min()
+        earlier_us = own["last_us"][own["last_us"] < first_us]
+        begin_us = earlier_us.max() if len(earlier_us) else first_us
+        spans.append((int(begin_us) / 1e6, int(abandoned["last_us"].max()) / 1e6))
     return spans
 
 
-# MERGED from extremes: Looks up which ranks logged the lowest and the highest value of each point of a key.
-
-
 class Extremes(NamedTuple):
-    """A rank is -1 where none was stored: in a world of one, with `diagnose=False`, or for a system key."""
+    """A key's points, with the ranks that logged the lowest and the highest value of each.
+
+    A rank is -1 where none was stored: in a world of one, with `diagnose=False`, or for a system metric.
+    """
 
     steps: Ints
     values: Floats
@@ -139,21 +157,27 @@ class Extremes(NamedTuple):
 
 
 def read_extremes(folder: Path, key: str) -> Extremes:
-    """The key's points as in `Run.metrics`; none for an unknown key. It scans the whole journal."""
+    """Returns the same points as `Run.metrics`, with their ranks, and none for an unknown key.
+
+    The index has no ranks, so this scans the whole journal.
+    """
     key = Replay(folder).advance().metrics.stored_key(key)
-    parts = list[PointArrays]()
-    ranks = [np.empty((2, 0), np.int64)]
     numbers = Numbering([key])
+    found: list[PointArrays] = []
+    ranks = [np.empty((2, 0), np.int64)]
     attempt = 0
     for entry, _, _ in lines.read(folder):
         if isinstance(entry, StartEntry):
             attempt += 1
         elif isinstance(entry, PointBatch) and key in entry.keys:
             points = PointArrays.of([entry], attempt, numbers)
-            is_wanted = points.keys == 0
-            parts.append(points.take(is_wanted).trimmed())
+            is_wanted = points.keys == numbers[key]
+            found.append(points.take(is_wanted).trimmed())
             ranks.append(unpack_ranks(entry)[:, is_wanted])
-    points = PointArrays.joined(parts)
-    # With their own indexes for values, the points that stay tell which they are.
-    kept = points._replace(values=np.arange(len(points.keys), dtype=float)).resolved().values.astype(np.intp)
-    return Extremes(points.column(STEP)[kept], points.values[kept], *np.concatenate(ranks, axis=1)[:, kept])
+    points = PointArrays.joined(found)
+
+    # Each point gets its own index for a value, so that resolving them shows which ones are kept.
+    numbered = points._replace(values=np.arange(len(points.keys), dtype=float))
+    kept = numbered.resolved().values.astype(np.intp)
+    lowest, highest = np.concatenate(ranks, axis=1)[:, kept]
+    return Extremes(points.column(STEP)[kept], points.values[kept], lowest, highest)

@@ -1,4 +1,10 @@
-"""run.json: what a list of runs needs, so that no journal has to be read for it."""
+"""Reads the two small files that let a list or a search of thousands of runs open no journal.
+
+run.json holds a `RunSummary`: the run's labels and status. The writer replaces it every few seconds, so its
+age also shows whether that writer lives. The *synopsis* holds the params and the last values. The writer
+renews it now and then, and so does any reader that finds it outdated. If either is lost, a replay of the
+journal stands in.
+"""
 
 from __future__ import annotations
 
@@ -23,41 +29,39 @@ from ranktrack._model.entries import RunSummary
 from ranktrack._model.records import Status, TrackerError
 from ranktrack._runtime.warnings import is_shortage
 
-HEARTBEAT = 5.0
-_PRESUMED_DEAD = 60.0
+HEARTBEAT = 5.0  # TEMPORARY
+_PRESUMED_DEAD_AFTER = 60.0
+"""Where no lock can tell, a writer counts as dead once run.json is this many seconds old."""
+_LONGEST_LAG = 30.0
+"""A live run's synopsis is still used when it is this many seconds older than the journal."""
+_SHORT_JOURNAL = 1 << 16
+"""A live run of fewer bytes is replayed instead. That is quick, and its params may still be arriving."""
+_SYNOPSIS_VERSION = 1
+_CHECKSUM_BYTES = 4
 
 
-def read_file(folder: Path, name: str) -> bytes:
-    """Several times quicker than `Path.read_bytes`, which counts in a list of thousands of runs."""
-    with io.FileIO(f"{folder}/{name}") as file:
-        return file.readall()
-
-
-def writer_is_alive(run: RunSummary, folder: Path) -> bool:
-    held = locks.is_held(folder / WRITER_LOCK)
-    # Some cluster file systems have no locks, or keep them to one host.
-    unsure = held is None or run.host != socket.gethostname()
-    if held or run.ended or not unsure:
-        return bool(held)
-    return time.time() - max(run.updated, diagnosis_files.confirmed_alive_at(folder)) < _PRESUMED_DEAD
-
-
-def status(run: RunSummary, folder: Path) -> Status:
-    if run.ended:
-        return run.outcome
-    # Read again if the writer is gone: it may have ended well since this summary was loaded.
-    return "running" if writer_is_alive(run, folder) else load(folder).outcome
-
-
-def duration(run: RunSummary, status: Status) -> float:
-    return max(0.0, (time.time() if status == "running" else run.updated) - run.started)
+# run.json.
 
 
 def load(folder: Path) -> RunSummary:
-    """The folder's summary; rebuilt from the journal if a dying node left it empty."""
+    """Returns a run's summary. Raises `TrackerError` if the folder is no run, or has a newer format."""
     if not is_run(folder):
         raise TrackerError(f"{folder} is not a run folder: it has no {JOURNAL}")
     return _load(folder)
+
+
+def load_all(root: Path, skipped: Callable[[str], None]) -> list[tuple[Path, RunSummary]]:
+    """Returns the runs in `root`, oldest first. `skipped` gets a message for each unreadable one."""
+    found = []
+    for folder in filter(is_run, root.glob("*")):
+        try:
+            found.append((folder, _load(folder)))
+        except FileNotFoundError:  # The run has just been removed.
+            pass
+        except TrackerError as error:
+            if not isinstance(error.__cause__, FileNotFoundError):
+                skipped(str(error))
+    return sorted(found, key=lambda pair: (pair[1].started, pair[1].id))
 
 
 def _load(folder: Path) -> RunSummary:
@@ -68,47 +72,65 @@ def _load(folder: Path) -> RunSummary:
     except (OSError, ValueError, KeyError, TypeError, msgspec.ValidationError) as error:
         if is_shortage(error):
             raise
-    replay = Replay(folder).advance()
-    changed = (folder / JOURNAL).stat().st_mtime
-    fields = {"format": lines.FORMAT, "id": folder.name, "started": changed}
-    fields |= msgspec.structs.asdict(start) if (start := replay.contents.start) else {}
-    fields |= {
-        "updated": changed,
-        "ended": bool(replay.contents.end),
-        "outcome": replay.contents.status(writer_is_alive=False),
-    }
+    return _from_journal(folder)
+
+
+def _from_journal(folder: Path) -> RunSummary:
+    """Makes the summary again, since a dying node has left run.json empty, or the script has replaced it."""
+    contents = Replay(folder).advance().contents
+    modified = (folder / JOURNAL).stat().st_mtime
+    fields = {"format": lines.FORMAT, "id": folder.name, "started": modified}
+    if contents.start:
+        fields |= msgspec.structs.asdict(contents.start)
+    fields["updated"] = modified
+    fields["ended"] = contents.end is not None
+    fields["outcome"] = contents.status(writer_is_alive=False)
     return msgspec.convert(fields, RunSummary)
 
 
-def load_all(root: Path, skipped: Callable[[str], None]) -> list[tuple[Path, RunSummary]]:
-    """The runs in `root`, oldest first."""
-    found = []
-    for folder in filter(is_run, root.glob("*")):
-        try:
-            found.append((folder, _load(folder)))
-        except FileNotFoundError:  # it has just been removed
-            pass
-        except TrackerError as error:
-            if not isinstance(error.__cause__, FileNotFoundError):
-                skipped(str(error))
-    return sorted(found, key=lambda run: (run[1].started, run[1].id))
+def read_file(folder: Path, name: str) -> bytes:
+    """Reads a small file several times quicker than `Path.read_bytes`, which counts with many runs."""
+    with io.FileIO(f"{folder}/{name}") as file:
+        return file.readall()
 
 
-# MERGED from synopsis: synopsis: a run's params and last values, so that a search reads no journal. It is
-# only a cache.
+def writer_is_alive(run: RunSummary, folder: Path) -> bool:
+    """Returns whether the run is live: by its lock if that can tell, and else by the age of its files."""
+    is_held = locks.is_held(folder / WRITER_LOCK)
+    if is_held:
+        return True
+    # Some cluster file systems have no locks, or keep them to one host.
+    can_lock_tell = is_held is not None and run.host == socket.gethostname()
+    if run.ended or can_lock_tell:
+        return False
+    last_sign = max(run.updated, diagnosis_files.confirmed_alive_at(folder))
+    return time.time() - last_sign < _PRESUMED_DEAD_AFTER
 
 
-LONGEST_LAG = 30.0
-"""Seconds by which a live run's synopsis may be older than its journal, and still be used."""
-SHORT_JOURNAL = 1 << 16
-"""A live run this short is read instead: that is quick, and its params may still be arriving."""
-_VERSION = 1
+def status(run: RunSummary, folder: Path) -> Status:
+    """Returns the run's status at this moment."""
+    if run.ended:
+        return run.outcome
+    if writer_is_alive(run, folder):
+        return "running"
+    return load(folder).outcome  # The run may have ended well since `run` was loaded.
+
+
+def duration(run: RunSummary, status: Status) -> float:
+    """Returns the seconds from the run's start to its last sign of life."""
+    end = time.time() if status == "running" else run.updated
+    return max(0.0, end - run.started)
+
+
+# The synopsis.
 
 
 class Synopsis(msgspec.Struct, frozen=True, gc=False):
+    """A run's params and last values. It is stored as MessagePack, which unlike JSON has NaN and infinity."""
+
     version: int
     size: int
-    """Of the journal that it was made from."""
+    """The size of the journal that the synopsis was made from."""
     modified: float
     """When that journal had last been written."""
     last_step: int | None
@@ -116,12 +138,13 @@ class Synopsis(msgspec.Struct, frozen=True, gc=False):
     summary: dict[str, Any]
 
 
-_decode = msgspec.msgpack.Decoder(Synopsis).decode  # unlike JSON, it has NaN and infinity
+_decode_synopsis = msgspec.msgpack.Decoder(Synopsis).decode
 
 
 def load_synopsis(folder: Path, run: RunSummary, skipped: Callable[[str], None]) -> Synopsis:
-    """The saved one if it is good, or else a new one from the journal."""
-    saved, journal = _saved_synopsis(folder), os.stat(f"{folder}/{JOURNAL}")  # noqa: PTH116 (a search makes thousands)
+    """Returns the saved synopsis if that is recent enough, or else makes a new one from the journal."""
+    saved = _saved_synopsis(folder)
+    journal = os.stat(f"{folder}/{JOURNAL}")  # noqa: PTH116 (pathlib is slower, as for `read_file`.)
     if saved and (saved.size == journal.st_size or _is_kept_fresh(saved, journal, run, folder)):
         return saved
     mark = lines.rewrite_mark(folder)
@@ -129,39 +152,50 @@ def load_synopsis(folder: Path, run: RunSummary, skipped: Callable[[str], None])
 
 
 def renew_synopsis(replay: Replay, mark: str) -> Synopsis:
-    """Advances the replay, and saves the result if the folder takes it.
+    """Advances the replay, makes its synopsis, and saves that if the folder can be written.
 
-    `mark` is `rewrites.mark` from before the replay began.
+    `mark` is the `rewrite_mark` from before the replay began.
     """
-    journal = (replay.folder / JOURNAL).stat()  # first: it may grow while it is read
+    journal = (replay.folder / JOURNAL).stat()  # This comes first, since the journal may grow meanwhile.
     replay.advance()
-    values = series.last_step(replay), replay.contents.params, replay.summary()
-    made = Synopsis(_VERSION, journal.st_size, journal.st_mtime, *values)
+    synopsis = Synopsis(
+        version=_SYNOPSIS_VERSION,
+        size=journal.st_size,
+        modified=journal.st_mtime,
+        last_step=series.last_step(replay),
+        params=replay.contents.params,
+        summary=replay.summary(),
+    )
     with contextlib.suppress(OSError, UnicodeEncodeError, OverflowError):
-        body = msgspec.msgpack.encode(made)
+        body = msgspec.msgpack.encode(synopsis)
         replace_file(replay.folder / SYNOPSIS, _checksum(body) + body)
-        if lines.rewrite_mark(replay.folder) != mark:  # the params may hold a secret that is masked by now
+        if lines.rewrite_mark(replay.folder) != mark:  # The params may hold a secret that has been masked.
             (replay.folder / SYNOPSIS).unlink()
-    return made
+    return synopsis
+
+
+def _saved_synopsis(folder: Path) -> Synopsis | None:
+    """Reads the file. Returns None if it is missing, damaged or of another version."""
+    try:
+        data = read_file(folder, SYNOPSIS)
+        body = data[_CHECKSUM_BYTES:]
+        if data[:_CHECKSUM_BYTES] != _checksum(body):
+            return None
+        found = _decode_synopsis(body)
+    except (OSError, msgspec.DecodeError):
+        return None
+    return found if found.version == _SYNOPSIS_VERSION else None
 
 
 def _is_kept_fresh(saved: Synopsis, journal: os.stat_result, run: RunSummary, folder: Path) -> bool:
+    """Returns whether the synopsis lags only a little behind a live writer, which will renew it."""
     return (
-        SHORT_JOURNAL <= saved.size < journal.st_size
-        and journal.st_mtime - saved.modified <= LONGEST_LAG
+        _SHORT_JOURNAL <= saved.size < journal.st_size
+        and journal.st_mtime - saved.modified <= _LONGEST_LAG
         and not run.ended
         and writer_is_alive(run, folder)
     )
 
 
-def _saved_synopsis(folder: Path) -> Synopsis | None:
-    try:
-        data = read_file(folder, SYNOPSIS)
-        found = _decode(data[4:]) if data[:4] == _checksum(data[4:]) else None
-    except (OSError, msgspec.DecodeError):
-        return None
-    return found if found and found.version == _VERSION else None
-
-
 def _checksum(body: bytes) -> bytes:
-    return zlib.crc32(body).to_bytes(4, "little")
+    return zlib.crc32(body).to_bytes(_CHECKSUM_BYTES, "little")

@@ -1,4 +1,15 @@
-"""Begins a new run's folder with the history of another, which is only read."""
+"""Begins a fork: fills a new run's folder with the history of its parent, up to a step.
+
+The parent is only read, and may be live or itself a fork. The fork gets its own copy of everything, so that
+either run can be deleted later. Files that the journal does not name, such as the reference trainer's
+checkpoints, are not copied.
+
+- Points, rows, histograms and images are inherited if they survive and are not beyond the step.
+- The console, texts, artifacts, references and system metrics have no step of the training's. They are
+  inherited if they were logged before their attempt went beyond what is kept.
+- Params, definitions and names are inherited in their latest state, at the start of the journal.
+- Findings, alerts, causes, annotations and labels are about the parent's job, and stay with it.
+"""
 
 from __future__ import annotations
 
@@ -6,95 +17,89 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from msgspec.structs import asdict, replace
 
 from ranktrack._journal import files, lines
-from ranktrack._journal.layout import JOURNAL
+from ranktrack._journal.layout import JOURNAL, draft_of
 from ranktrack._journal.packing import Packer
 from ranktrack._journal.read import series, summary
 from ranktrack._journal.read.replay import Replay
-from ranktrack._journal.read.segments import ATTEMPT
+from ranktrack._journal.read.segments import ATTEMPT, Pages
+from ranktrack._model.arrays import Mask
 from ranktrack._model.entries import (
-    ArtifactEntry,
     AtStep,
     ConfigEntry,
-    ConsoleEntry,
     EndEntry,
     Entry,
     FileEntry,
+    InheritedByTime,
     Line,
     NamesEntry,
     ParamsEntry,
     PointBatch,
     ProvenanceEntry,
-    ReferenceEntry,
     RowsEntry,
     RunSummary,
     StartEntry,
     TextEntry,
     WandbStateEntry,
 )
-from ranktrack._model.history import Cut
+from ranktrack._model.history import Attempt, Cut
 from ranktrack._model.records import TrackerError
 from ranktrack._runtime.warnings import say
 
-_Stepless = ConsoleEntry | TextEntry | ArtifactEntry | ReferenceEntry
+_KeyCuts = tuple[Cut, ...] | None
+"""The cuts that apply to a key, or None for a key that counts its own steps, and is inherited by time."""
 
 
 class ForkParent:
-    """A run up to a step, as it is now. Raises `TrackerError` if it has no such step."""
+    """A run up to a step, as it is when this object is made. Raises `TrackerError` if it has no such step."""
 
     def __init__(self, folder: Path, step: int) -> None:
         self.run = summary.load(folder)
         self.step = step
         self._folder = folder
         replay = Replay(folder, skipped=say, read_only=True).advance().with_stored_keys()
+        self._contents = replay.contents
         keys = series.training_keys(replay)
-        pages = replay.pages(keys)
+        self._check_step(replay.pages(keys), replay.metrics.is_rewound)
+
+        pages = replay.pages(keys, kept_to=step, with_abandoned=True)
+        self.last_step = int(pages["high_step"][pages["abandoned"] == 0].max())
+        """The highest step that the fork inherits."""
+        self._end_times = _end_times(pages, self._contents.attempts, step)
+        self._copied: list[str] = []
+        """The paths of the files that have been copied into the fork."""
+
+    def _check_step(self, pages: Pages, is_rewound: bool) -> None:
         if not len(pages):
             raise TrackerError(f"the run {self.run.id} has no step to fork from: it has logged no metric")
         low = pages["low_step"].min()
         high = pages["high_step"].max()
-        if not low <= step <= high:
+        if not low <= self.step <= high:
+            hint = " (a rewind has abandoned the others)" if is_rewound else ""
             raise TrackerError(
-                f"the run {self.run.id} has no step {step} to fork from: choose one from {low} to {high}"
-                + " (a rewind has abandoned the others)" * replay.metrics.is_rewound
+                f"the run {self.run.id} has no step {self.step} to fork from: "
+                f"choose one from {low} to {high}{hint}"
             )
-        self._contents = replay.contents
-        self._copied = list[str]()
-        pages = replay.pages(keys, kept_to=step, with_abandoned=True)
-        attempts = pages["first"][:, ATTEMPT] - 1
-        is_left_out = pages["abandoned"] == 1
-        last = attempts[~is_left_out].max()
-        self.last_step = int(pages["high_step"][~is_left_out].max())
-        """The highest step that the fork inherits."""
-        limits = [
-            step if each.kept_to is None else min(step, each.kept_to) for each in replay.contents.attempts
-        ]
-        is_left_out &= pages["high_step"] > np.array(limits)[attempts]  # one source's rewind ends no attempt
-        times = pages["first_us"] / 1e6
-        self._until = [
-            float(times[is_left_out & (attempts == number)].min(initial=math.inf))
-            if number <= last
-            else -math.inf
-            for number in range(len(replay.contents.attempts))
-        ]
-        """When each attempt went beyond what is kept. That decides for all that has no step."""
 
     def copy_to(self, folder: Path, fork: RunSummary, overridden: Collection[str]) -> None:
-        """The journal appears whole or not at all. The params named in `overridden` are left out."""
-        draft = folder / f".{JOURNAL}.new"
+        """Writes the fork's journal, which appears entirely or not at all, and copies the files.
+
+        The params that `overridden` names are left out.
+        """
+        draft = draft_of(folder / JOURNAL)
         packer = Packer()
         try:
             with draft.open("wb") as file:
                 for entry in self._history(folder, fork, overridden):
                     line = packer.repack(entry, file.tell()) if isinstance(entry, PointBatch) else entry
                     file.write(lines.encode(line))
-        except BaseException:  # it may have filled the disk
+        except BaseException:  # The copy may have filled the disk.
             draft.unlink(missing_ok=True)
             for path in self._copied:
                 files.delete(folder / path)
@@ -104,9 +109,11 @@ class ForkParent:
     def _history(
         self, folder: Path, fork: RunSummary, overridden: Collection[str]
     ) -> Iterator[Line | PointBatch]:
+        """Yields the entries of the fork's journal."""
         attempt = -1
-        opening = list[Line]()
-        first = list(self._settings(overridden))
+        settings = list(self._settings(overridden))
+        # An attempt's start waits here for its first kept entry, so that an attempt without any is left out.
+        start: StartEntry | None = None
         row_counts: dict[str, int] = {}
         for entry, _, end in lines.read(self._folder):
             if end > self._contents.offset:
@@ -115,104 +122,162 @@ class ForkParent:
                 attempt += 1
                 # An attempt keeps its format, which says whether its keys have sources.
                 about = asdict(replace(fork, format=entry.format))
-                opening = [StartEntry(**about, time=entry.time, inherited=True), *first]
-            elif isinstance(entry, EndEntry):
-                if not opening and attempt >= 0:
+                start = StartEntry(**about, time=entry.time, inherited=True)
+                continue
+            if attempt < 0:  # The first line is damaged.
+                continue
+            if isinstance(entry, EndEntry):
+                if start is None:
                     began = self._contents.attempts[attempt].began
-                    yield replace(entry, time=max(began, min(entry.time, self._until[attempt])))
-            elif attempt >= 0 and (kept := self._kept(entry, attempt)):
-                yield from opening  # only now: an attempt of which nothing is kept is left out
-                opening = []
-                first = []
-                if isinstance(kept, RowsEntry):
-                    kept = replace(kept, offset=row_counts.get(kept.key, 0))
-                    row_counts[kept.key] = kept.offset + len(kept.rows)
-                yield from self._with_own_file(kept, folder) if isinstance(kept, FileEntry) else [kept]
+                    yield replace(entry, time=max(began, min(entry.time, self._end_times[attempt])))
+                continue
+
+            kept = self._kept(entry, attempt)
+            if kept is None:
+                continue
+            if start is not None:
+                yield start
+                yield from settings
+                start = None
+                settings = []
+            if isinstance(kept, RowsEntry):
+                kept = replace(kept, offset=row_counts.get(kept.key, 0))
+                row_counts[kept.key] = kept.offset + len(kept.rows)
+            if isinstance(kept, FileEntry):
+                kept = self._with_own_file(kept, folder)
+            if kept is not None:
+                yield kept
 
     def _settings(self, overridden: Collection[str]) -> Iterator[Line]:
-        time = self._contents.attempts[0].began
+        """Yields the entries that follow the first start: whatever is inherited in its latest state."""
+        contents = self._contents
+        time = contents.attempts[0].began
         yield ProvenanceEntry({"parent": f"{self.run.id}@{self.step}"}, time)
-        yield from (replace(source, time=time) for source in self._contents.sources.values())
-        names = asdict(self._contents.names)
+        for source in contents.sources.values():
+            yield replace(source, time=time)
+        names = asdict(contents.names)
         if any(names.values()):
             yield NamesEntry(time=time, **names)
-        # All at once, and none that is about to change: MLflow keeps a param's first value.
-        params = {name: value for name, value in self._contents.params.items() if name not in overridden}
+        # MLflow keeps a param's first value, so the fork gets neither older values nor those about to change.
+        params = {name: value for name, value in contents.params.items() if name not in overridden}
         if params:
             yield ParamsEntry(params, time)
-        yield from (replace(definition, time=time) for definition in self._contents.definitions)
-        if self._contents.config is not None:
-            yield ConfigEntry(self._contents.config, time)
-            yield WandbStateEntry(self._contents.wandb_state, time)
+        for definition in contents.definitions:
+            yield replace(definition, time=time)
+        if contents.config is not None:
+            yield ConfigEntry(contents.config, time)
+            yield WandbStateEntry(contents.wandb_state, time)
 
     def _kept(self, entry: Entry, attempt: int) -> Entry | None:
-        """Findings, alerts, causes and final values are about the parent's job, and stay with it."""
-        until = self._until[attempt]
-        logged = self._contents.attempts[attempt]
-
-        def cuts(key: str) -> tuple[Cut, ...] | None:
-            return None if self._contents.names.counts_own_steps(key) else (Cut(self.step), *logged.cuts(key))
-
+        """Returns what the fork inherits of an entry, if anything."""
         if isinstance(entry, PointBatch):
-            return _points_up_to(entry, cuts, until)
+            return self._kept_points(entry, attempt)
         if isinstance(entry, AtStep):
-            is_kept = (entry.step or 0) <= self.step and not logged.abandons(entry)
-            return entry if is_kept else None
-        if isinstance(entry, TextEntry):
-            entry = replace(entry, alert=None)
-        return entry if isinstance(entry, _Stepless) and entry.time < until else None
+            is_abandoned = any(cut.abandons_entry(entry) for cut in self._cuts(entry.key, attempt))
+            return None if is_abandoned else entry
+        if isinstance(entry, InheritedByTime) and entry.time < self._end_times[attempt]:
+            return replace(entry, alert=None) if isinstance(entry, TextEntry) else entry
+        return None
 
-    def _with_own_file(self, entry: FileEntry, folder: Path) -> Iterator[FileEntry]:
-        """Nothing if the file is gone, as an artifact's older copies are, perhaps only just now."""
+    def _cuts(self, key: str, attempt: int) -> tuple[Cut, ...]:
+        """Returns the cuts in a key: that of the fork, and those of the parent's own rewinds."""
+        return Cut(self.step), *self._contents.attempts[attempt].cuts(key)
+
+    def _kept_points(self, batch: PointBatch, attempt: int) -> PointBatch | None:
+        counts_own_steps = self._contents.names.counts_own_steps
+        cuts_of_key = {
+            key: None if counts_own_steps(key) else self._cuts(key, attempt) for key in set(batch.keys)
+        }
+        # Most keys have the same cuts, so the steps are tested once for each distinct set.
+        steps = np.array(batch.steps)
+        times = np.array(batch.us) / 1e6
+        kept_steps: dict[_KeyCuts, Mask] = {}
+        for cuts in set(cuts_of_key.values()):
+            if cuts is None:
+                kept_steps[cuts] = times < self._end_times[attempt]
+            else:
+                kept_steps[cuts] = ~np.any([cut.abandons(steps, times) for cut in cuts], axis=0)
+        if all(is_kept.all() for is_kept in kept_steps.values()):
+            return batch
+        if not any(is_kept.any() for is_kept in kept_steps.values()):
+            return None
+        return _select_points(batch, cuts_of_key, kept_steps)
+
+    def _with_own_file(self, entry: FileEntry, folder: Path) -> FileEntry | None:
+        """Copies the entry's file into the fork, and returns the entry for that copy.
+
+        It returns None if the file is gone, as a superseded artifact is, even in the middle of the copy.
+        """
         with contextlib.suppress(FileNotFoundError):
             source = files.locate(self._folder, entry)
             if source:
                 path = files.store(folder, files.new_path(entry.path), functools.partial(files.copy, source))
                 self._copied.append(path)
-                yield replace(entry, path=path)
-
-
-def _points_up_to(
-    tables: PointBatch, cuts_of: Callable[[str], tuple[Cut, ...] | None], until: float
-) -> PointBatch | None:
-    """Keys that count their own steps have None for their cuts, and are kept up to the time `until`."""
-    all_steps = np.array(tables.steps)
-    times = np.array(tables.us) / 1e6
-    cuts = {key: cuts_of(key) for key in set(tables.keys)}
-    kept_rows = {
-        some: times < until
-        if some is None
-        else np.all([(all_steps <= cut.step) | (times >= cut.before) for cut in some], axis=0)
-        for some in set(cuts.values())
-    }
-    if all(is_kept.all() for is_kept in kept_rows.values()):
-        return tables
-    if not any(is_kept.any() for is_kept in kept_rows.values()):
+                return replace(entry, path=path)
         return None
+
+
+def _end_times(pages: Pages, attempts: Sequence[Attempt], step: int) -> list[float]:
+    """Returns when each attempt first went beyond the steps that a fork at `step` inherits of it.
+
+    That is infinity if it never did, and minus infinity for the attempts after the last inherited point. In
+    `pages`, all that the fork leaves out must be marked as abandoned.
+    """
+    attempt_of_page = pages["first"][:, ATTEMPT] - 1
+    is_left_out = pages["abandoned"] == 1
+    last_inherited = attempt_of_page[~is_left_out].max()
+    times = pages["first_us"] / 1e6
+    found = []
+    for number, attempt in enumerate(attempts):
+        if number > last_inherited:
+            found.append(-math.inf)
+            continue
+        # What only one source has rewound is left out too, but does not end the attempt.
+        limit = step if attempt.kept_to is None else min(step, attempt.kept_to)
+        is_beyond = (attempt_of_page == number) & is_left_out & (pages["high_step"] > limit)
+        found.append(float(times[is_beyond].min(initial=math.inf)))
+    return found
+
+
+def _select_points(
+    batch: PointBatch, cuts_of_key: Mapping[str, _KeyCuts], kept_steps: Mapping[_KeyCuts, Mask]
+) -> PointBatch | None:
+    """Returns the points that are kept, if any. A block is split where its keys have different cuts."""
     shapes = []
-    keys = list[str]()
-    rows = list[int]()
-    cells = list[int]()
-    key = row = cell = 0
-    for round, lap, visit, width, height in tables.shapes:
-        for own_cuts in dict.fromkeys(cuts[name] for name in tables.keys[key : key + width]):
-            is_kept = kept_rows[own_cuts]
-            columns = [c for c in range(width) if cuts[tables.keys[key + c]] == own_cuts]
-            some = [r for r in range(height) if is_kept[row + r]]
-            if columns and some:
-                shapes.append((round, lap, visit, len(columns), len(some)))
-                keys += [tables.keys[key + c] for c in columns]
-                rows += [row + r for r in some]
-                cells += [cell + r * width + c for r, c in itertools.product(some, columns)]
-        key = key + width
-        row = row + height
-        cell = cell + width * height
+    keys: list[str] = []
+    step_indexes: list[int] = []
+    value_indexes: list[int] = []
+    # These are the indexes at which the present block begins in the batch's fields.
+    first_key = 0
+    first_step = 0
+    first_value = 0
+    for round, lap, visit, key_count, step_count in batch.shapes:
+        block_keys = batch.keys[first_key : first_key + key_count]
+        for cuts in dict.fromkeys(cuts_of_key[key] for key in block_keys):
+            columns = [column for column, key in enumerate(block_keys) if cuts_of_key[key] == cuts]
+            rows = np.flatnonzero(kept_steps[cuts][first_step : first_step + step_count]).tolist()
+            if rows:
+                shapes.append((round, lap, visit, len(columns), len(rows)))
+                keys += [block_keys[column] for column in columns]
+                step_indexes += [first_step + row for row in rows]
+                cells = itertools.product(rows, columns)
+                value_indexes += [first_value + row * key_count + column for row, column in cells]
+        first_key += key_count
+        first_step += step_count
+        first_value += key_count * step_count
     if not shapes:
         return None
-    values, ranks = (
-        np.frombuffer(data, np.uint8).reshape(cell, -1)[cells].tobytes() if data else b""
-        for data in (tables.values, tables.ranks)
+
+    def selected(data: bytes) -> bytes:
+        """Selects from a field that has the same number of bytes for each point."""
+        return np.frombuffer(data, np.uint8).reshape(len(batch.values) // 8, -1)[value_indexes].tobytes()
+
+    return PointBatch(
+        complete=batch.complete,
+        shapes=shapes,
+        keys=tuple(keys),
+        steps=[batch.steps[index] for index in step_indexes],
+        us=[batch.us[index] for index in step_indexes],
+        values=selected(batch.values),
+        ranks=selected(batch.ranks) if batch.ranks else b"",
     )
-    steps = [tables.steps[r] for r in rows]
-    us = [tables.us[r] for r in rows]
-    return PointBatch(tables.whole, shapes, tuple(keys), steps, us, values, ranks)

@@ -1,388 +1,242 @@
-"""The disk thread: it takes entries without ever making the caller wait, and writes them."""
+"""Takes a live run's entries from the coordinator, without ever making it wait for the disk.
+
+`JournalWriter` is the coordinator's side of writing. It encodes each entry, puts the line into a
+`WriteQueue`, and returns. The `DiskThread` does all work on the folder. While the disk is full or does not
+answer, lines wait in memory, up to a limit beyond which new ones are dropped and counted.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import shutil
 import tempfile
-import threading
-import time
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ranktrack._journal import files, lines, masking, packing
 from ranktrack._journal.layout import FILES
-from ranktrack._journal.write.background_sync import BackgroundSync
-from ranktrack._journal.write.disk import StallClock
+from ranktrack._journal.write.disk import DiskThread
 from ranktrack._journal.write.folder import FolderAddress, FolderGuard, RunFolder
-from ranktrack._journal.write.scrubber import Scrubber
+from ranktrack._journal.write.write_queue import (
+    MAX_BURST_BYTES,
+    MAX_WAITING_BYTES,
+    DiskRequests,
+    QueuedFile,
+    WriteQueue,
+)
 from ranktrack._model.blocks import Block
 from ranktrack._model.entries import ArtifactEntry, EndEntry, FileEntry, FilePart, Line, RunSummary
 from ranktrack._model.secrets import process_masker
-from ranktrack._runtime.threads import Loop, wait_until
-from ranktrack._runtime.warnings import Warnings, is_shortage
-
-MAX_WAITING_BYTES = 64 << 20
-MAX_BURST_BYTES = 1 << 30
-"""While the disk takes what it is given, this much may wait: a few long texts can come at once."""
-FROZEN_AFTER = 5.0
-_CHECK_EVERY = 0.5
-_PAUSE_IN_MASKING = 0.01
-_LINES_PER_WRITE = 256
-
-
-class _File(NamedTuple):
-    """An entry that names a file. With `write`, the file has yet to be made in the run folder."""
-
-    entry: FileEntry
-    line: bytes
-    write: Callable[[Path], object] | None = None
-    staged: Path | None = None
-    """Deleted once the run has its own copy."""
-    size: int = 0
-    """Of the contents, if they wait in memory."""
+from ranktrack._runtime import timeouts
+from ranktrack._runtime.warnings import Warnings
 
 
 class JournalWriter:
-    """Owns the entries that wait for the run folder, and the folder's `FolderGuard`.
+    """Encodes one attempt's entries, and owns the queue and the thread that bring them to the run folder.
 
-    One thread adds entries, and any may read the properties. All work on the folder is done by the
-    disk thread, or in `commit` if no thread can be started. While the disk refuses or does not
-    answer, entries wait in memory.
-
-    All that it writes is masked with the secrets that are known at that moment, and its `Scrubber`
-    masks those that become known later.
+    The coordinator's thread calls the methods, and any thread may read the properties. Only `start`, `close`
+    and `rescue` wait for the disk, and `submit` if the process could not start the disk thread.
     """
 
     def __init__(self, folder: RunFolder, run: RunSummary, warn: Warnings, moves: int = 0) -> None:
-        self._keeper = FolderGuard(folder, warn, moves)
-        self._summary = run
+        """`moves` is where `address.moves` begins to count."""
         self._warn = warn
-        self._has_written_end = False
-        self._queue: deque[bytes | _File] = deque()
-        self._size = folder.size  # where the queue's first item goes
-        self._dequeuing = threading.RLock()  # keeps those two in step for `rescue`
-        self._offset = folder.size  # where the next item goes: packed points refer to earlier lines
+        self._guard = FolderGuard(folder, warn, moves)
+        self._queue = WriteQueue(folder.size)
+        self._requests = DiskRequests(run)
+        self._disk = DiskThread(self._guard, self._queue, self._requests, warn)
         self._packer = packing.Packer()
-        self._cuts = 0
-        self._added = self._handled = self._dropped = 0
-        self._contents_added = self._contents_written = 0  # bytes of the files that wait in memory
-        self._end: EndEntry | None = None
-        self._settles_at: Path | None = None
-        self._delivered = 0.0
-        self._stall = StallClock()
-        self._checked = time.monotonic()
-        self._is_refused = self._is_closing = self._is_discarding = self._is_abandoned = False
-        self._disk = Loop("disk", self._turn, warn)
-        self._upkeep = BackgroundSync(lambda: self._folder, warn)
-        self._scrubber = Scrubber(folder, warn, self._stall.restart)
-        self._masked_summary = masking.MaskedSummary()
-        self._known = process_masker.known
-        """As of the last `commit`."""
+        self._truncations = 0
+        """The guard's count when `_packer` was made."""
+        self._known_secrets = process_masker.known
+        """The secrets that were known at the last `submit`."""
 
     def start(self) -> None:
-        """Writes what has been added on this thread, and leaves the rest to the disk thread."""
-        self._disk.run_tick_if_no_thread()
+        """Writes what has been added so far on this thread, and then starts the disk thread."""
         self._disk.start()
-        self._upkeep.start()
 
-    @property
-    def place(self) -> FolderAddress:
-        return self._keeper.place
-
-    @property
-    def has_ended(self) -> bool:
-        """Whether the disk thread is done with the end entry, and with masking."""
-        return self._has_written_end and (self._scrubber.is_done or self._is_closing)
-
-    @property
-    def _folder(self) -> RunFolder:
-        return self._keeper.folder
-
-    @property
-    def is_in_memory(self) -> bool:
-        return self._folder.is_in_memory
-
-    @property
-    def has_caught_up(self) -> bool:
-        """Whether the disk thread has tried all that it was asked for."""
-        return self._handled == self._added
-
-    @property
-    def stalled_for(self) -> float:
-        """Seconds for which the file system has not answered."""
-        return self._stall.seconds()
-
-    @property
-    def is_frozen(self) -> bool:
-        return self.stalled_for > FROZEN_AFTER
-
-    @property
-    def is_written(self) -> bool:
-        return self._handled == self._added or self._is_refused or self.is_frozen
+    # Adding entries.
 
     def add(self, entry: Line) -> bool:
-        """Returns whether there was room for it."""
-        has_room = self._has_room()
+        """Adds an entry that names no file. Returns whether there was room for it."""
+        has_room = self._check_room()
         if has_room:
             self._put(_encode(entry))
         return has_room
 
     def add_points(self, blocks: Iterable[Block]) -> None:
-        if self._cuts != self._keeper.cuts:  # the lines that name the keys may be gone
-            self._cuts, self._packer = self._keeper.cuts, packing.Packer()
-        for some in packing.lines_of(blocks):
-            if self._has_room():
+        if self._truncations != self._guard.truncations:  # The lines that name the keys may be gone.
+            self._truncations = self._guard.truncations
+            self._packer = packing.Packer()
+        for blocks_of_line in packing.lines_of(blocks):
+            if self._check_room():
                 try:
-                    self._put(lines.encode(self._packer.pack(some, self._offset)))
-                except BaseException:  # later lines must not count on the names in this one
+                    self._put(lines.encode(self._packer.pack(blocks_of_line, self._queue.end_offset)))
+                except BaseException:  # Later lines must not count on the names in this one.
                     self._packer = packing.Packer()
                     raise
 
     def add_file(
         self, entry: FileEntry, write: Callable[[Path], object] | None = None, staged: Path | None = None
     ) -> None:
-        """With `write`, the file is first made in the run folder, under the name that ends `entry.path`."""
-        entry = replace(entry, path=files.new_path(entry.path)) if write else entry
-        self._put(_File(entry, _encode(entry), write, staged))
+        """Adds an entry whose copy is in the run folder already, or is to be made there by `write`.
 
-    def add_contents(self, entry: FileEntry, parts: Sequence[FilePart]) -> None:
-        """Makes the file, or the folder of files, too: under the name that ends `entry.path`."""
-        if self._has_room():
-            size = sum(len(part.data or b"") for part in parts)
+        A new copy gets the name that ends `entry.path`. `staged` is deleted once that copy exists.
+        """
+        if write:
             entry = replace(entry, path=files.new_path(entry.path))
-            self._put(_File(entry, _encode(entry), lambda to: files.write(parts, to), size=size))
+        self._put(QueuedFile(entry, _encode(entry), write, staged))
 
     def add_staged(self, entry: FileEntry, *, keep: bool) -> None:
-        """For an entry whose path is absolute. Unless `keep`, the file is moved."""
+        """Adds an entry whose path is absolute, in a staging folder. Unless `keep`, the file is moved."""
         source = Path(entry.path)
-        self.add_file(entry, lambda to: files.link(source, to, self._stall.restart), None if keep else source)
+
+        def link(target: Path) -> None:
+            files.link(source, target, self._disk.clock.restart)
+
+        self.add_file(entry, link, None if keep else source)
+
+    def add_contents(self, entry: FileEntry, parts: Sequence[FilePart]) -> None:
+        """Adds an entry whose file or folder is given in memory. It gets the name that ends `entry.path`."""
+        if self._check_room():
+            size = sum(len(part.data or b"") for part in parts)
+            entry = replace(entry, path=files.new_path(entry.path))
+            self._put(QueuedFile(entry, _encode(entry), lambda target: files.write(parts, target), size=size))
+
+    def _put(self, item: bytes | QueuedFile) -> None:
+        self._queue.put(item)
+        self._requests.count += 1
+
+    def _check_room(self) -> bool:
+        """Returns whether another entry may wait. If not, it counts that entry as dropped, and warns."""
+        waiting = self._queue.waiting_bytes
+        if waiting <= MAX_WAITING_BYTES:
+            return True
+        if waiting <= MAX_BURST_BYTES and not (self._disk.is_refused or self.is_frozen):
+            return True
+        self._requests.dropped += 1
+        path = self.address.path
+        self._warn(f"{path} is too far behind: what is logged is lost until it catches up", "lost")
+        return False
+
+    # Other requests to the disk thread.
 
     def take_over(self, artifacts: Iterable[tuple[ArtifactEntry, int]]) -> None:
-        """Earlier attempts' artifacts, to be deleted when superseded. Call it before any `add_file`."""
-        self._keeper.take_over(files.Copies(artifacts))
+        """Has earlier attempts' artifacts deleted when they are superseded. Call it before adding a file."""
+        # The object is replaced and not changed, since the disk thread may be going through it.
+        self._guard.copies = files.Copies(artifacts)
 
     def save_summary(self, run: RunSummary) -> None:
-        self._summary = run
-        self._added += 1
+        """Has run.json replaced."""
+        self._requests.summary = run
+        self._requests.count += 1
 
     def commit_at(self, path: Path) -> None:
-        """As `FolderGuard.commit_at`, after what has been added so far."""
-        self._settles_at = path
-        self._added += 1
+        """Has a pending run's folder renamed to `path`, after what was added so far has been written.
+
+        If something else is there, the folder stays, and `address` shows that.
+        """
+        self._requests.commit_path = path
+        self._requests.count += 1
 
     def end(self, entry: EndEntry, run: RunSummary) -> None:
-        self._summary = run
-        self._end = entry
-        self._added += 1
+        """Has the last entry and the last run.json written. `has_ended` shows when that is done."""
+        self._requests.summary = run
+        self._requests.end = entry
+        self._requests.count += 1
 
-    def commit(self, delivered: float) -> None:
-        """`delivered` is how far all of the run's backends have confirmed the journal."""
-        self._delivered = delivered
-        if self._known is not process_masker.known:  # a flush then waits for the first slice of masking
-            self._known = process_masker.known
-            self._added += 1
-        if self._handled != self._added:
-            self._disk.wake()
-        self._disk.run_tick_if_no_thread()
+    def submit(self, delivered: float) -> None:
+        """Wakes the disk thread for all that was added or requested, and warns if the disk is frozen.
+
+        `delivered` is the offset up to which all of the run's backends have confirmed the journal.
+        """
+        self._requests.delivered = delivered
+        if self._known_secrets is not process_masker.known:
+            # A new secret counts as a request, so that a flush waits for the first slice of masking.
+            self._known_secrets = process_masker.known
+            self._requests.count += 1
+        self._disk.wake()
         if self.is_frozen:
             self._warn(
-                f"{self.place.path} has not answered for {FROZEN_AFTER:.0f} s: its file system is frozen or "
-                f"overloaded. Training goes on, and up to {MAX_WAITING_BYTES >> 20} MiB wait in memory, "
-                "neither stored nor delivered",
+                f"{self.address.path} has not answered for {timeouts.JOURNAL_FROZEN_AFTER:.0f} s: its file "
+                f"system is frozen or overloaded. Training goes on, and up to {MAX_WAITING_BYTES >> 20} MiB "
+                "wait in memory, neither stored nor delivered",
                 "frozen",
             )
 
+    commit = submit  # TEMPORARY
+
     def close(self, timeout: float, *, discard: bool = False) -> bool:
-        """Returns whether the folder was closed in time. If not, it is closed when the disk answers."""
-        self._is_discarding = discard
-        self._is_closing = True
-        self._disk.wake()
-        self._disk.run_tick_if_no_thread()
-        wait_until(lambda: self._disk.has_ended or self.is_frozen, timeout)
-        return self._disk.has_ended
+        """Closes the folder, and with `discard` removes the run. Returns whether that was done in time.
+
+        If not, it is done when the disk answers.
+        """
+        self._requests.should_discard = discard
+        self._requests.should_close = True
+        return self._disk.wait_for_close(timeout)
 
     def rescue(self, subfolders: Iterable[str]) -> JournalWriter:
-        """Gives up on a frozen folder. Returns the writer of a temporary copy, which has all that waited."""
-        with self._dequeuing:
-            self._is_abandoned = True
-            size, waiting = self._size, list(self._queue)
-        old = self._folder
+        """Gives up on a frozen folder, and returns the writer of a copy in a temporary folder.
+
+        A frozen file system can still be read. The copy gets the journal, all that waited, and `subfolders`.
+        """
+        size, waiting = self._queue.give_up()
+        old = self._guard.folder
         path = Path(tempfile.mkdtemp(prefix="ranktrack-")) / old.path.name
-        writer = JournalWriter(old.copy(path, size), self._summary, self._warn, self.place.moves + 1)
+        writer = JournalWriter(
+            old.copy(path, size), self._requests.summary, self._warn, self.address.moves + 1
+        )
         (path / FILES).mkdir()
-        writer._inherit(self, waiting)
-        writer.start()  # before the files, which may take longer than there is time
+        for item in waiting:
+            writer._put(item)
+        writer._requests.end = self._requests.end
+        writer._requests.dropped = self._requests.dropped
+        writer.start()  # The journal comes first, since the files may take longer than there is time.
         for name in subfolders:
             with contextlib.suppress(OSError):
                 shutil.copytree(old.path / name, path / name, dirs_exist_ok=True)
         return writer
 
-    def _inherit(self, old: JournalWriter, waiting: Iterable[bytes | _File]) -> None:
-        for item in waiting:
-            self._put(item)
-        self._end, self._dropped = old._end, old._dropped
+    # The state of the disk.
 
-    def _has_room(self) -> bool:
-        waiting = self._offset - self._size + self._contents_added - self._contents_written
-        if waiting <= MAX_WAITING_BYTES or (
-            waiting <= MAX_BURST_BYTES and not (self._is_refused or self.is_frozen)
-        ):
-            return True
-        self._dropped += 1
-        self._warn(f"{self.place.path} is too far behind: what is logged is lost until it catches up", "lost")
-        return False
+    @property
+    def address(self) -> FolderAddress:
+        """Where the run is now."""
+        return self._guard.address
 
-    def _put(self, item: bytes | _File) -> None:
-        self._offset += len(item.line if isinstance(item, _File) else item)
-        self._contents_added += item.size if isinstance(item, _File) else 0
-        self._queue.append(item)
-        self._added += 1
+    place = address  # TEMPORARY
 
-    # The disk thread.
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether the disk has had no room even for the folder."""
+        return self._guard.folder.is_in_memory
 
-    def _turn(self) -> float | None:
-        added = self._added
-        end = self._end
-        run = self._summary
-        is_last = self._is_closing
-        self._stall.restart()
-        try:
-            if not (self._is_discarding or self._is_abandoned):
-                with self._warn.on_error("writing the run folder"):
-                    self._work(end, run, check=is_last or added != self._handled)
-            if is_last or self._is_abandoned:
-                with self._warn.on_error("closing the run folder"):
-                    self._close_folder()
-                return None
-        finally:
-            self._stall.stop()
-            self._handled = added
-        return _CHECK_EVERY if self._scrubber.is_done else _PAUSE_IN_MASKING
+    @property
+    def stalled_for(self) -> float:
+        """For how many seconds the file system has not answered."""
+        return self._disk.clock.seconds()
 
-    def _work(self, end: EndEntry | None, run: RunSummary, *, check: bool) -> None:
-        is_due = time.monotonic() - self._checked >= _CHECK_EVERY
-        if is_due:
-            self._checked = time.monotonic()
-        if is_due and not self._has_written_end:
-            with contextlib.suppress(OSError):
-                self._folder.touch()
-        if is_due or check:
-            with contextlib.suppress(OSError):  # the next turn tries again
-                self._keeper.mend(self._stall.restart, has_ended=self._has_written_end)
-        settles_at = self._settles_at
-        self._is_refused = not self._try(self._write_queue)
-        if self._is_abandoned:
-            return
-        if settles_at:
-            self._settles_at = None
-            self._keeper.commit_at(settles_at)
-        self._scrubber.work(self._folder)
-        if end and not self._has_written_end:
-            self._write_end(end)
-        if not self._queue:  # or the journal on disk might name only a deleted copy
-            self._keeper.copies.delete_superseded(self._folder.path, self._delivered)
-        self._keeper.bound_copies()
-        if self._has_written_end or not run.ended:
-            self._keeper.save_summary(self._masked_summary.of(run))
+    @property
+    def is_frozen(self) -> bool:
+        """Whether the file system has not answered for so long that nobody should wait for it."""
+        return self._disk.is_frozen
 
-    def _try(self, write: Callable[[], object]) -> bool:
-        try:
-            write()
-        except OSError as error:
-            if is_shortage(error):
-                self._warn.of_shortage(error)
-            else:
-                self._warn(
-                    f"cannot write to {self._folder.path}: {error.strerror}. Training goes on, "
-                    f"and up to {MAX_WAITING_BYTES >> 20} MiB wait in memory for room",
-                    "disk",
-                )
-            return False
-        return True
+    @property
+    def has_caught_up(self) -> bool:
+        """Whether the disk thread has tried all that it was asked for."""
+        return self._disk.has_caught_up
 
-    def _write_queue(self) -> None:
-        stop = self._offset  # what is added meanwhile waits for the next turn
-        while self._queue and self._size < stop and not self._is_abandoned:
-            self._stall.restart()
-            first = self._queue[0]
-            if isinstance(first, _File):
-                self._write_file(first)
-                continue
-            batch = []
-            for index in range(min(len(self._queue), _LINES_PER_WRITE)):
-                line = self._queue[index]
-                if not isinstance(line, bytes):
-                    break
-                batch.append(line)
-            data = masking.mask_lines(b"".join(batch), process_masker.known)
-            written = self._folder.append(data)
-            self._dequeue(len(batch) if written == len(data) else data.count(b"\n", 0, written))
+    @property
+    def is_written(self) -> bool:
+        """Whether a flush can return, because all is written or because the disk is full or frozen."""
+        return self.has_caught_up or self._disk.is_refused or self.is_frozen
 
-    def _write_file(self, file: _File) -> None:
-        if file.write:
-            self._contents_written += file.size
-            try:
-                files.store(self._folder.path, file.entry.path, file.write)
-            except OSError as error:
-                self._warn(f"could not keep {files.label(file.entry)!r}: {error}. Training goes on")
-                # Its line is written all the same, since the offsets of later ones count on it.
-                self._queue[0] = file.line
-                return
-            with self._dequeuing:
-                self._queue[0] = _File(file.entry, file.line)
-                if self._is_abandoned:
-                    return
-            if file.staged:
-                files.delete(file.staged)
-        self._mask_copy(file.entry)
-        self._folder.append(masking.mask_lines(file.line, process_masker.known))
-        self._dequeue(1)
-        self._keeper.copies.add(file.entry, self._size)
-
-    def _mask_copy(self, entry: FileEntry) -> None:
-        try:
-            masked = files.mask_new(self._folder.path, entry, self._stall.restart)
-            if masked:
-                self._warn(files.masking_notice(masked[0]), files.MASKING_TOPIC)
-        except OSError as error:
-            if is_shortage(error):
-                raise
-            self._warn(f"could not keep {files.label(entry)!r}: {error}. Training goes on")
-
-    def _dequeue(self, count: int) -> None:
-        with self._dequeuing:
-            self._size = self._folder.size
-            for _ in range(count):
-                self._queue.popleft()
-
-    def _write_end(self, end: EndEntry) -> None:
-        """What the disk has still not taken is given up, to make room for the last entry."""
-        run = self._masked_summary.of(self._summary)
-        dropped = self._dropped + len(self._queue)
-        if dropped:
-            self._warn(f"{dropped} journal entries found no room on the disk, and are lost")
-        self._dequeue(len(self._queue))
-        is_drafted = self._try(lambda: self._folder.release_reserve(run))
-        self._try(lambda: self._folder.append(lines.encode(replace(end, dropped=dropped))))
-        if is_drafted:
-            self._keeper.publish_last_summary(run)
-        self._has_written_end = True
-        self._upkeep.finish()
-
-    def _close_folder(self) -> None:
-        self._upkeep.finish(cancel=self._is_discarding or self._is_abandoned)
-        self._upkeep.wait(1)
-        if self._is_discarding:
-            self._folder.remove()
-            return
-        if not self._is_abandoned:
-            self._scrubber.finish()
-        self._folder.close()
+    @property
+    def has_ended(self) -> bool:
+        """Whether the disk thread is done with the end entry, and with masking."""
+        return self._disk.has_ended_run
 
 
 def _encode(entry: Line) -> bytes:
