@@ -14,7 +14,7 @@ from tests.backends.places import LOCAL, NOW, ONLINE, at, points
 
 def test_the_memory_backend_passes_the_contract():
     memory = MemoryBackend()
-    check_backend(lambda: memory, lambda info: memory, version=2)
+    check_backend(lambda: memory, lambda info: memory)
     assert all(vars(memory)[field] for field in vars(Stored()))
 
 
@@ -35,7 +35,7 @@ def test_the_contract_names_what_a_backend_loses():
 @at(*LOCAL, *ONLINE, "mlflow-hosted")
 def test_each_backend_passes_the_contract(place):
     options = {"log_dir": place.folder} if place.name == "tensorboard" else {}
-    check_backend(place.make, lambda info: place.run, options=options, version=2)
+    check_backend(place.make, lambda info: place.run, options=options)
     assert place.run.finding_tags == ["finding:nonfinite"]
     assert place.run.alerts == (["NaN\n  on rank 1"] if place.name == "wandb" else [])
 

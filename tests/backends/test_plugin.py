@@ -27,7 +27,8 @@ def read(info=None):
 
 def test_the_example_passes_the_contract_for_what_it_stores():
     backend = runpy.run_path(str(PLUGIN / "ranktrack_sqlite.py"))["SqliteBackend"]
-    lacks = ["project", "tags", "provenance", "console", "artifacts", "images", "texts"]
+    lacks = ["project", "tags", "provenance", "console", "artifacts", "images", "texts", "group", "notes"]
+    lacks += ["summary", "axes", "tables", "histograms", "media", "captions", "references", "findings"]
     check_backend(backend, read, skip=lacks)
 
 

@@ -1,4 +1,4 @@
-"""What a backend holds, and a backend that holds it in memory."""
+"""`Stored`, which describes what a backend holds for one run, and a backend that holds it in memory."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Stored:
     tags: list[str] = field(default_factory=list)
     status: str | None = None
     params: dict[str, Any] = field(default_factory=dict)
-    """The latest value of each."""
+    """The latest value of each param."""
     provenance: dict[str, str] = field(default_factory=dict)
     metrics: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
     times: dict[str, list[float]] = field(default_factory=dict)
@@ -50,27 +50,30 @@ class Stored:
     artifacts: dict[str, bytes] = field(default_factory=dict)
     """The latest content of each file. Those in a folder are named `<artifact>/<path>`."""
     images: dict[str, list[tuple[int, bytes]]] = field(default_factory=dict)
-    """Steps and PNG files."""
+    """The step and the PNG file of each image, by its key."""
     texts: dict[str, str] = field(default_factory=dict)
     group: str | None = None
     notes: str | None = None
     summary: dict[str, Any] = field(default_factory=dict)
-    """The latest value of each that was annotated."""
+    """The latest value of each key that was annotated."""
     axes: dict[str, str] = field(default_factory=dict)
     """The x axis of each pattern that has one."""
     tables: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     histograms: dict[str, dict[int, Histogram]] = field(default_factory=dict)
-    """The latest for each step."""
+    """The latest histogram of each key and step."""
     media: dict[str, list[tuple[int, bytes]]] = field(default_factory=dict)
     captions: dict[str, list[tuple[int, str]]] = field(default_factory=dict)
-    """Of the images and media that have one."""
+    """The step and the caption of each image or other media that has one, by its key."""
     references: dict[str, str] = field(default_factory=dict)
     findings: dict[str, bool] = field(default_factory=dict)
     """The latest text of each finding, and whether it is resolved."""
 
 
 class MemoryBackend(Stored):
-    """Pass one to `make_tracker`, and after `finish` look at the fields that it has from `Stored`."""
+    """A backend for tests.
+
+    Pass one to `make_tracker`, and after `finish` look at its fields from `Stored`.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -78,6 +81,7 @@ class MemoryBackend(Stored):
         self._findings: dict[str, Finding] = {}
 
     def destination(self, info: RunInfo) -> str:
+        """Returns a name that no other instance has, so that each gets the whole run."""
         return self._destination
 
     def open(self, info: RunInfo) -> None:
@@ -134,6 +138,7 @@ class MemoryBackend(Stored):
         self.notes = self.notes if notes is None else notes
 
     def _replace(self, name: PurePosixPath, path: Path) -> None:
+        """Replaces all files of the artifact `name` by those at `path`."""
         for old in [file for file in self.artifacts if PurePosixPath(file).is_relative_to(name)]:
             del self.artifacts[old]
         for file in files_in(path):
