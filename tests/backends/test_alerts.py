@@ -32,7 +32,7 @@ def wandb_alerts(place):
 @at("wandb-offline", "wandb-online")
 def test_wandb_raises_each_alert_once_with_its_title_and_level(place):
     place.deliver(*([text] for text in TEXTS), status="running")
-    place.deliver(*([text] for text in TEXTS))  # as after a lost position
+    place.deliver(*([text] for text in TEXTS))  # as after a lost cursor
     assert wandb_alerts(place) == [(*ESCAPED, "WARN"), (*ESCAPED, "ERROR"), ("n" * 60 + "...", "", "INFO")]
     assert LOW.text in place.run.texts.values()
 
@@ -40,7 +40,7 @@ def test_wandb_raises_each_alert_once_with_its_title_and_level(place):
 def test_the_webhook_posts_each_alert_once_with_its_title_and_level(tmp_path):
     place = Place("webhook", None, tmp_path)
     with Webhook() as server:
-        for _ in range(2):  # as after a lost position
+        for _ in range(2):  # as after a lost cursor
             (backend := WebhookBackend()).open(place.info(id="a", options={"url": server.address}))
             backend.write(TEXTS)
     low = "\n".join(ESCAPED)

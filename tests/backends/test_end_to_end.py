@@ -12,7 +12,7 @@ from ranktrack.testing import MemoryBackend
 from tests.backends.places import LOCAL, ONLINE
 from tests.support.jobs import until
 
-PATIENT = {"RANKTRACK_FINISH_TIMEOUT": 200}
+LONG_TIMEOUT = {"RANKTRACK_FINISH_TIMEOUT": 200}
 
 
 def test_a_memory_backend_shows_a_users_test_what_was_logged(tmp_path):
@@ -46,7 +46,7 @@ def test_a_failed_run_is_resumed_as_one_run_on_all_backends_at_once(names, place
             tracker.log_text("notes", f"note {attempt}")
             assert attempt, "out of memory"
     """)
-    env = PATIENT | {"RANKTRACK_BACKEND": ",".join(place.name for place in everywhere)}
+    env = LONG_TIMEOUT | {"RANKTRACK_BACKEND": ",".join(place.name for place in everywhere)}
     first = jobs.run(sys.executable, script, 0, env=env, check=False)
     assert [place.run.status for place in everywhere] == ["failed"] * len(names), first.output
     assert first.output.count("'recall@5' is stored as") == 1
@@ -106,7 +106,7 @@ def test_without_keys_the_job_ends_and_a_copy_of_its_run_is_synced_once(places, 
         with make_tracker("comet,wandb", run_id="keyless") as tracker:
             tracker.log_metrics({"loss": 1.0}, 0)
     """
-    output = jobs.python(script, env=PATIENT | {"COMET_API_KEY": None, "WANDB_API_KEY": None}).output
+    output = jobs.python(script, env=LONG_TIMEOUT | {"COMET_API_KEY": None, "WANDB_API_KEY": None}).output
     assert "set COMET_API_KEY" in output and "set WANDB_API_KEY" in output and "ranktrack sync" in output
     assert not any(place.server.seen for place in everywhere)
     copy = shutil.copytree(tmp_path / "runs" / "keyless", tmp_path / "elsewhere" / "keyless")
@@ -144,7 +144,7 @@ def test_mlflow_gets_all_else_while_files_fail_and_sync_brings_those_that_the_lo
             tracker.flush()
             tracker.log_metrics({"loss": 1.0}, 0)
     """
-    output = jobs.python(script, env=PATIENT).output
+    output = jobs.python(script, env=LONG_TIMEOUT).output
     assert "artifact store" in output and "ranktrack sync" in output
     assert (place.run.status, place.run.metrics) == ("finished", {"loss": [(0, 1.0)]})
     place.server.fail = lambda request: None
@@ -176,7 +176,7 @@ def test_tables_media_and_best_values_reach_every_backend_by_a_later_sync(places
     """
     jobs.python(script)
     to = ",".join(place.name for place in everywhere)
-    jobs.run(sys.executable, "-m", "ranktrack", "sync", "a", "--to", to, env=PATIENT, timeout=300)
+    jobs.run(sys.executable, "-m", "ranktrack", "sync", "a", "--to", to, env=LONG_TIMEOUT, timeout=300)
     for place in everywhere:
         run = place.run
         assert (run.group, run.notes, run.tags) == ("trials", "*done*", ["good"]), place.name

@@ -41,7 +41,7 @@ def test_equal_points_of_one_millisecond_get_timestamps_that_a_repeat_gets_too(v
 @pytest.mark.slow
 @at("mlflow-online")
 def test_delivering_everything_again_shows_nothing_twice(place, tmp_path, monkeypatch):
-    monkeypatch.setattr(_artifacts, "LARGE", 10)
+    monkeypatch.setattr(_artifacts, "LARGE_LOG", 10)
     PIL.Image.new("RGB", (2, 2)).save(tmp_path / "a.png")
     batches = [
         points("a", [0, 1, 1]),
@@ -61,7 +61,7 @@ def test_delivering_everything_again_shows_nothing_twice(place, tmp_path, monkey
 @pytest.mark.parametrize("wait", [0, 3600], ids=["slow", "fast"])
 def test_console_traffic_is_in_proportion_to_the_text(place, monkeypatch, wait):
     monkeypatch.setattr(_artifacts, "LONGEST_CONSOLE_WAIT", wait)
-    monkeypatch.setattr(_artifacts, "SMALL", 300)
+    monkeypatch.setattr(_artifacts, "SMALL_LOG", 300)
     lines = [line(f"{number:99}\n", 100 * number) for number in range(60)]
     backend = place.open()
     for record in lines:
@@ -88,7 +88,7 @@ def test_a_console_that_was_cut_within_a_line_goes_on_and_new_text_is_never_take
 @pytest.mark.slow
 @at("mlflow-online")
 def test_records_of_many_requests_get_through_a_rate_limit_with_nothing_stored_twice(place, tmp_path):
-    def patiently(call, *arguments):
+    def retried(call, *arguments):
         for _ in range(10):
             with contextlib.suppress(Throttled):
                 return call(*arguments)
@@ -100,11 +100,11 @@ def test_records_of_many_requests_get_through_a_rate_limit_with_nothing_stored_t
     answers, passed = itertools.cycle([None] * 5 + [429] * 2), []
     place.server.fail, place.server.lose = lambda request: next(answers), passed.append
     backend = place.make()
-    patiently(backend.open, place.info())
+    retried(backend.open, place.info())
     assert backend.is_new_run
-    patiently(backend.write, [Params(values={f"p{n}": n for n in range(700)}, time=NOW)])
-    patiently(backend.write, [Artifact(name="set", path=tmp_path / "set", time=NOW)])
-    patiently(backend.close, "finished")
+    retried(backend.write, [Params(values={f"p{n}": n for n in range(700)}, time=NOW)])
+    retried(backend.write, [Artifact(name="set", path=tmp_path / "set", time=NOW)])
+    retried(backend.close, "finished")
     run = place.run
     assert (run.status, len(run.params), len(run.artifacts)) == ("finished", 700, 12)
     writes = [(request.target, request.body) for request in passed if request.method != "GET"]

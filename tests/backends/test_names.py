@@ -15,7 +15,7 @@ from ranktrack.backends.tensorboard import _folder
 from ranktrack.backends.wandb import _media, _settings
 
 RULES = {
-    f"{module.__name__.rpartition('.')[2]}.{name}": rule
+    f"{module.__name__}.{name}": rule
     for module in (
         *(comet, _assets, _comet_settings),
         *(mlflow, _artifacts, _store),

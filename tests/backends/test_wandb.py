@@ -1,10 +1,14 @@
 import itertools
 import json
+import threading
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from ranktrack._model.records import Artifact, Params, TrackerError
 from ranktrack.backends.wandb import _confirmation
+from ranktrack.backends.wandb._private_api import is_exit_on_disk
 from tests.backends.places import NOW, at, line, points, wandb_helpers
 from tests.support.jobs import until
 from tests.support.readback import wandb_records
@@ -15,7 +19,7 @@ QUICK = {"settings": {"x_file_stream_transmit_interval": 1, "x_file_stream_retry
 
 @pytest.fixture
 def eager(monkeypatch):
-    for name, seconds in {"EVERY": 0, "ASK_EVERY": 0.2, "FIRST_WAIT": 0.5}.items():
+    for name, seconds in {"CONFIRM_EVERY": 0, "ASK_EVERY": 0.2, "FIRST_WAIT": 0.5}.items():
         monkeypatch.setattr(_confirmation, name, seconds)
 
 
@@ -171,3 +175,28 @@ def test_our_rows_are_stored_as_those_of_the_public_call_are(place, tmp_path):
     assert ours | {"_step": 1, "_runtime": theirs["_runtime"]} == theirs
     assert [record.run.run_group for record in records if record.HasField("run")] == ["sweep-1"]
     assert not {"environment", "stats", "files"} & {record.WhichOneof("record_type") for record in records}
+
+
+@at("wandb-offline")
+def test_closing_an_offline_run_waits_until_its_file_has_the_status(place, monkeypatch):
+    backend = place.open()
+    file = Path(backend.run.settings.sync_file)
+    backend.write([line("x" * 50_000 + "\n")])  # This record spans two blocks of the file.
+    until(backend.flush)
+    without_exit = file.read_bytes()
+    backend.close("killed")
+    with_exit = file.read_bytes()
+    assert is_exit_on_disk(file, 0) and is_exit_on_disk(file, len(without_exit))
+
+    # The same file is written again, as by a helper process that lags behind `finish`.
+    run = SimpleNamespace(disabled=False, settings=SimpleNamespace(sync_file=file))
+    confirmation = _confirmation.Confirmation(run, None, print)
+    file.write_bytes(without_exit)
+    with confirmation.finishing():
+        threading.Timer(0.3, file.write_bytes, [with_exit]).start()
+    assert place.run.status == "killed"
+
+    monkeypatch.setattr(_confirmation, "FIRST_WAIT", 0.1)
+    file.write_bytes(without_exit)
+    with pytest.raises(BrokenPipeError, match="disk full"), confirmation.finishing():
+        file.write_bytes(with_exit[:-1])

@@ -39,7 +39,7 @@ def test_alerts_their_resolutions_and_each_ending_are_posted_once(server, opened
     attempts = [
         ([*quiet, ALERT], "running"),
         ([*quiet, ALERT, RESOLVED], "failed"),
-        ([*quiet, ALERT, RESOLVED], "failed"),  # as after a lost position
+        ([*quiet, ALERT, RESOLVED], "failed"),  # as after a lost cursor
         (points("loss", [5000]), "failed"),
     ]
     for records, status in attempts:

@@ -1,4 +1,9 @@
-"""Gathers a table's rows into parts. Each part is stored once, so a write costs the same at any size."""
+"""Buffers a table's rows, and stores them in parts.
+
+No vendor can append to a table. So a `TableBuffer` gathers rows into parts, and gives each part once to the
+vendor's `TableStore`, which makes a write cost the same at any size of table. A part's name says which rows
+it has, so that rows which are delivered again can be left out.
+"""
 
 from __future__ import annotations
 
@@ -18,36 +23,45 @@ from ranktrack._model.records import Rows, TrackerError
 from ranktrack.backends._text import for_csv
 
 LONGEST_WAIT = 30.0
-"""Seconds for which rows are held back."""
+"""The seconds for which rows are held back, so that a table does not become a file for each row."""
 PART_ROWS = 10_000
+"""The most rows in one part. W&B cuts a table's file at that many."""
 PART_CHARACTERS = 8_000_000
-"""W&B cuts a table's file at that many rows."""
+"""The size at which a part with long cells is stored, which bounds the memory that it takes."""
 
 
 class RowSpan(NamedTuple):
-    """Which rows are stored."""
+    """An unbroken series of a table's rows, by the offsets of the first and the last."""
 
     first: int
     last: int
     time: int
-    """Of the newest, in milliseconds. A journal that lost its end gives the same offsets to later rows."""
+    """The time of the newest row, in milliseconds.
+
+    It matters because a journal that lost its end gives the same offsets to later rows.
+    """
 
     @property
     def name(self) -> str:
+        """The name of the file that holds these rows, without a suffix. `spans_in` reads it back."""
         return f"rows-{self.first:09}-{self.last:09}-{self.time}"
 
 
 @dataclass(frozen=True)
 class TablePart:
+    """Consecutive rows of one table, which are stored as one file."""
+
     key: str
     rows: list[Mapping[str, Any]]
     span: RowSpan
 
     @property
     def columns(self) -> list[str]:
+        """The columns that any row has, in the order in which they first appear."""
         return list(dict.fromkeys(column for row in self.rows for column in row))
 
     def cells(self, columns: list[str], convert: Callable[[Any], Any]) -> list[list[Any]]:
+        """Returns the rows as lists of converted cells. A missing cell is converted from None."""
         return [[convert(row.get(column)) for column in columns] for row in self.rows]
 
     def csv(self) -> bytes:
@@ -58,58 +72,37 @@ class TablePart:
 
 
 class TableStore(Protocol):
+    """The place where one vendor keeps the parts of tables."""
+
     def spans(self, key: str) -> Iterable[RowSpan]:
-        """What earlier uploaders have stored of this table. Asked once, before its first part."""
+        """Returns what earlier uploaders have stored of this table. It is asked before the first part."""
 
-    def put(self, part: TablePart) -> None: ...
-
-
-def spans_in(names: Iterable[str]) -> list[RowSpan]:
-    """From the names of a table's files."""
-    found = (re.search(r"rows-(\d+)-(\d+)-(\d+)\.\w+$", name) for name in names)
-    return [RowSpan(*map(int, match.groups())) for match in found if match]
-
-
-class _BufferedTable:
-    def __init__(self, stored: Iterable[RowSpan]) -> None:
-        self.stored = list(stored)
-        self.rows: list[Mapping[str, Any]] = []
-        self.first = self.time = self.characters = 0
-        self.taken: RowSpan | None = None
-        """The latest unbroken series of rows that this uploader has taken."""
-
-    def spans_from(self, offset: int, when: int) -> list[RowSpan]:
-        """Those that may hold rows of a record. Records come in order, so the ones before it are dropped."""
-        self.stored = [span for span in self.stored if span.last >= offset]
-        return [s for s in (*self.stored, self.taken) if s and s.last >= offset and when <= s.time]
-
-    def append(self, offset: int, row: Mapping[str, Any], when: int) -> None:
-        self.rows.append(row)
-        self.characters += len(str(row))
-        self.time = max(self.time, when)
-        first = self.taken.first if self.taken and self.taken.last == offset - 1 else offset
-        self.taken = RowSpan(first, offset, self.time)
+    def put(self, part: TablePart) -> None:
+        """Stores one part. After a failure, the same part may come again."""
 
 
 class TableBuffer:
-    """Owns the rows that wait. The follower's thread and the file thread may call it."""
+    """Owns the rows that wait to be stored. The uploader's thread and its file thread may call it."""
 
     def __init__(self, store: TableStore, warn: Callable[[str], None]) -> None:
         self._store = store
         self._warn = warn
         self._tables: dict[str, _BufferedTable] = {}
-        self._since = math.inf
+        self._waiting_since = math.inf
+        """When the oldest waiting row came. It is infinite while no row waits."""
         self._lock = threading.Lock()
 
     @property
     def is_empty(self) -> bool:
-        return self._since == math.inf
+        return self._waiting_since == math.inf
 
     @property
     def is_due(self) -> bool:
-        return time.monotonic() - self._since >= LONGEST_WAIT
+        """Whether rows have waited long enough for `flush` to be called."""
+        return time.monotonic() - self._waiting_since >= LONGEST_WAIT
 
     def add(self, record: Rows) -> None:
+        """Takes the rows that are not repeats. A part that is full, or that a gap ends, is stored at once."""
         when = math.ceil(record.time * 1000)
         with self._lock:
             if record.key not in self._tables:
@@ -124,9 +117,10 @@ class TableBuffer:
                     self._put(record.key, table)
                     table.first = offset
                 table.append(offset, row, when)
-                self._since = min(self._since, time.monotonic())
+                self._waiting_since = min(self._waiting_since, time.monotonic())
 
     def flush(self) -> None:
+        """Stores all waiting rows. After one failure the other tables are tried; a second means an outage."""
         with self._lock:
             failures = []
             for key, table in self._tables.items():
@@ -138,11 +132,15 @@ class TableBuffer:
                         break
             if failures:
                 raise failures[0]
-            self._since = math.inf
+            self._waiting_since = math.inf
 
     @contextlib.contextmanager
     def kept_if_refused(self) -> Iterator[None]:
-        """Around `flush`, whose failure would hold up all other records, or be taken for the console's."""
+        """Wraps `flush`, and turns a refusal into a warning. The rows wait for the next flush.
+
+        If the error were raised, it would hold up all other records, or be taken for a refusal of the
+        console.
+        """
         try:
             yield
         except BrokenPipeError:
@@ -150,10 +148,13 @@ class TableBuffer:
         except (KindRefused, TrackerError, ConnectionError) as error:
             self._warn(f"a table's rows could not be stored, and are kept: {error}")
             with self._lock:
-                self._since = time.monotonic()
+                self._waiting_since = time.monotonic()
 
     def require_stored(self) -> None:
-        """At the end of `close`. The saved position then stays before the rows, and `finish` goes on."""
+        """Raises if rows still wait. A backend calls it at the end of `close`.
+
+        The saved cursor then stays before the rows, and `finish` does not wait for them.
+        """
         if not self.is_empty:
             raise Incompatible("it has not taken a table's last rows, which `ranktrack sync` offers again")
 
@@ -164,3 +165,40 @@ class TableBuffer:
             table.rows = []
             table.first = end
             table.characters = 0
+
+
+class _BufferedTable:
+    """The rows of one table that wait, and the spans by which a repeated row is recognised."""
+
+    def __init__(self, stored: Iterable[RowSpan]) -> None:
+        self.stored = list(stored)
+        """The rows that earlier uploaders have stored."""
+        self.rows: list[Mapping[str, Any]] = []
+        self.first = 0
+        """The offset of the first of `rows`."""
+        self.time = 0
+        """The time of the newest row, in milliseconds."""
+        self.characters = 0
+        self.taken: RowSpan | None = None
+        """The latest unbroken series of rows that this uploader has taken."""
+
+    def spans_from(self, offset: int, when: int) -> list[RowSpan]:
+        """Returns the spans that may already hold rows of the record with this offset and time.
+
+        Records come in order, so the spans before `offset` are forgotten.
+        """
+        self.stored = [span for span in self.stored if span.last >= offset]
+        return [s for s in (*self.stored, self.taken) if s and s.last >= offset and when <= s.time]
+
+    def append(self, offset: int, row: Mapping[str, Any], when: int) -> None:
+        self.rows.append(row)
+        self.characters += len(str(row))
+        self.time = max(self.time, when)
+        first = self.taken.first if self.taken and self.taken.last == offset - 1 else offset
+        self.taken = RowSpan(first, offset, self.time)
+
+
+def spans_in(names: Iterable[str]) -> list[RowSpan]:
+    """Returns the spans that the names of a table's files stand for."""
+    found = (re.search(r"rows-(\d+)-(\d+)-(\d+)\.\w+$", name) for name in names)
+    return [RowSpan(*map(int, match.groups())) for match in found if match]

@@ -10,27 +10,35 @@ from typing import Any
 
 
 def verbatim(text: str) -> str:
-    """For Markdown, in which indented lines are shown as they are."""
+    """Returns Markdown that shows the text as it is, by indenting every line."""
     return textwrap.indent(text, "    ", lambda line: True)
 
 
 def for_slack(text: str) -> str:
-    """Services that imitate Slack obey a bare "@channel", so a space of no width follows each "@"."""
+    """Escapes Slack's markup and mentions.
+
+    Services that imitate Slack obey a bare "@channel", so a space of no width follows each "@".
+    """
     return html.escape(text, quote=False).replace("@", "@\u200b")
 
 
 def without_nul(text: str) -> str:
-    """PostgreSQL refuses any text that has a NUL character, and so do readers of CSV."""
+    """Spells out NUL characters, which PostgreSQL and readers of CSV refuse."""
     return text.replace("\0", "\\x00")
 
 
 def for_csv(cell: Any) -> str:
-    """An apostrophe makes a cell text. A text that begins with one gets another, so that no two merge."""
+    """Returns a cell as text that a spreadsheet does not run as a formula.
+
+    A leading apostrophe does that. A text that begins with one gets another, so that no two texts merge.
+    """
+    text = without_nul(as_text(cell))
     is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@", "'"))
-    return "'" * is_formula + without_nul(as_text(cell))
+    return f"'{text}" if is_formula else text
 
 
 def as_text(value: Any) -> str:
+    """Returns a string as it is, None as an empty string, and any other value as JSON."""
     if value is None:
         return ""
     value = for_json(value)
@@ -38,7 +46,7 @@ def as_text(value: Any) -> str:
 
 
 def for_json(value: Any) -> Any:
-    """A browser cannot parse JSON that has NaN or infinity, so they become text."""
+    """Turns NaN and infinity into text, since a browser cannot parse JSON that has them."""
     if isinstance(value, list):
         return [for_json(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

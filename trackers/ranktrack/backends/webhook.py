@@ -1,4 +1,9 @@
-"""Posts alerts and the run's final status to a URL, in the JSON that Slack accepts."""
+"""Posts alerts and the run's final status to a URL, as the JSON that Slack's incoming webhooks accept.
+
+A message cannot mention anyone. A post is repeated after an outage or a 429, and so appears twice if its
+answer was lost. A message that gets 400, 413 or 422 is skipped. Any other refusal, or a redirect, is reported
+once.
+"""
 
 from __future__ import annotations
 
@@ -20,18 +25,24 @@ from ranktrack.backends._text import for_slack
 
 __all__ = ["WebhookBackend"]
 
-_WHERE = 'RANKTRACK_WEBHOOK_URL or options={"webhook": {"url": ...}}'
+_URL_SETTINGS = 'RANKTRACK_WEBHOOK_URL or options={"webhook": {"url": ...}}'
 _URL = r"(?=[!-~]+$)https?://(\[[\da-fA-F:]+\]|[\w-]{1,63}(\.[\w-]{1,63})*\.?)(:\d{1,5})?([/?].*)?"
-_TIMEOUT = 10.0
-_PAUSE = 5.0
+_REQUEST_TIMEOUT = 10.0
+"""The seconds that one post may take. The uploader repeats one that takes longer."""
+_DEFAULT_PAUSE = 5.0
+"""The seconds to wait after a 429 that names none."""
 _LONGEST_TEXT = 3000
+"""The characters of a message that are posted, which keeps it within what Slack shows as one."""
+_LONGEST_TITLE = 300
+"""The characters of the run's name that are put before each message."""
 
 
 class WebhookBackend:
-    """The URL is a secret, so no error quotes it.
+    """Posts each alert, its resolution and the run's final status once. It ignores all other records.
 
-    All URLs count as one destination: a run is not announced again because its URL was replaced.
-    A webhook cannot be asked what it has, so `webhook/posted.json` in the run folder says that.
+    The URL is a secret, so no error quotes it. All URLs count as one destination: a run is not announced
+    again because its URL was replaced. A webhook cannot be asked what it has, so `webhook/posted.json` in the
+    run folder lists what was posted.
     """
 
     def open(self, info: RunInfo) -> None:
@@ -39,19 +50,21 @@ class WebhookBackend:
             raise TrackerError("the webhook's only option is 'url'")
         self._url = str(info.options.get("url") or os.environ.get("RANKTRACK_WEBHOOK_URL", "")).strip()
         if not self._url:
-            raise TrackerError(f"the webhook has no URL: set {_WHERE}")
+            raise TrackerError(f"the webhook has no URL: set {_URL_SETTINGS}")
         if not re.fullmatch(_URL, self._url):
-            raise TrackerError(f"the webhook's URL must have the form https://HOST/PATH: check {_WHERE}")
+            raise TrackerError(
+                f"the webhook's URL must have the form https://HOST/PATH: check {_URL_SETTINGS}"
+            )
         name = f"{info.name} ({info.id})" if info.name else info.id
-        self._title = shorten(f"{info.project}/{name}" if info.project else name, 300)
+        self._title = shorten(f"{info.project}/{name}" if info.project else name, _LONGEST_TITLE)
         self._file, self._warn = info.dir / "webhook" / "posted.json", info.warn
         self._posted: dict[str, Any] = {"alerts": [], "resolutions": [], "status": None, "time": 0.0}
         self._posted |= _files.load_json(self._file)
-        self._latest = 0.0
+        self._latest_record_time = 0.0
 
     def write(self, records: Sequence[Record]) -> None:
         for record in records:
-            self._latest = max(self._latest, record.time)
+            self._latest_record_time = max(self._latest_record_time, record.time)
             if isinstance(record, Notice):
                 self._announce(record)
             elif isinstance(record, Text) and record.alert:
@@ -59,24 +72,27 @@ class WebhookBackend:
                 self._post_once("alerts", alert_id(record), text)
 
     def flush(self) -> None:
-        """Each `write` has posted already."""
+        """Does nothing, since each `write` has posted already."""
 
     def close(self, status: Status) -> None:
-        is_news = status != self._posted["status"] or self._latest > self._posted["time"]
+        """Posts how the run ended, unless that was posted before and nothing has been logged since."""
+        is_news = status != self._posted["status"] or self._latest_record_time > self._posted["time"]
         if status != "running" and is_news:
             try:
                 self._post("The run was killed." if status == "killed" else f"The run has {status}.")
             except TrackerError as error:
-                raise Incompatible(f"{error}: check {_WHERE}") from None
-            self._remember(status=status, time=self._latest)
+                raise Incompatible(f"{error}: check {_URL_SETTINGS}") from None
+            self._remember(status=status, time=self._latest_record_time)
 
     def _announce(self, notice: Notice) -> None:
+        """Posts a finding that alerts, and the resolution of one that has alerted."""
         id = alert_id(notice)
         is_resolved = notice.finding.resolved
         if notice.alerts or (is_resolved and id in self._posted["alerts"]):
             self._post_once("resolutions" if is_resolved else "alerts", id, finding_text(notice.finding))
 
     def _post_once(self, kind: str, id: str, text: str) -> None:
+        """Posts the text, unless the list `kind` of what was posted has this id."""
         if id not in self._posted[kind]:
             self._post(text)
             self._remember(**{kind: [*self._posted[kind], id]})
@@ -85,7 +101,7 @@ class WebhookBackend:
         self._posted |= posted
         try:
             _files.save_json(self._file, self._posted)
-        except OSError as error:  # a full disk is when alerts matter
+        except OSError as error:  # Alerts must still go out when the disk is full.
             self._warn(f"could not note what was posted, so it may be posted again: {error.strerror}")
 
     def _post(self, text: str) -> None:
@@ -94,28 +110,30 @@ class WebhookBackend:
         headers = {"Content-Type": "application/json", "User-Agent": "ranktrack"}
         try:
             request = urllib.request.Request(self._url, body, headers)
-            urllib.request.build_opener(_NoRedirects).open(request, timeout=_TIMEOUT).close()
+            urllib.request.build_opener(_NoRedirects).open(request, timeout=_REQUEST_TIMEOUT).close()
         except urllib.error.HTTPError as error:
             with error:
-                raise _meaning(error.code, error.headers.get("Retry-After", "")) from None
+                raise _error_for(error.code, error.headers.get("Retry-After", "")) from None
         except (OSError, ValueError, http.client.HTTPException) as error:
-            cause = type(getattr(error, "reason", error)).__name__  # its text may quote the URL
+            # Only the error's type is named, because its text may quote the URL.
+            cause = type(getattr(error, "reason", error)).__name__
             raise ConnectionError(f"the webhook cannot be reached ({cause}). Check the network") from None
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """A redirected POST becomes a GET, which would succeed without the message."""
+    """Refuses redirects. A redirected POST becomes a GET, which would succeed without the message."""
 
     def redirect_request(self, *args: object, **kwargs: object) -> None:
         return None
 
 
-def _meaning(status: int, retry_after: str) -> Exception:
+def _error_for(status: int, retry_after: str) -> Exception:
+    """Returns the error that tells the uploader what to do about this HTTP status."""
     if status == 429:
-        seconds = float(retry_after) if re.fullmatch(r"\d+(\.\d+)?", retry_after) else _PAUSE
+        seconds = float(retry_after) if re.fullmatch(r"\d+(\.\d+)?", retry_after) else _DEFAULT_PAUSE
         return Throttled("the webhook limits the rate of messages", seconds)
     if status == 408 or status >= 500:
         return ConnectionError(f"the webhook answered with status {status}")
     if status in (400, 413, 422):  # Other messages may well be accepted.
         return TrackerError(f"the webhook answered with status {status}")
-    return Incompatible(f"the webhook answered with status {status}: check {_WHERE}")
+    return Incompatible(f"the webhook answered with status {status}: check {_URL_SETTINGS}")

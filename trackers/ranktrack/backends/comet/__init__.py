@@ -1,4 +1,16 @@
-"""Comet, online or as offline archives."""
+"""Comet, online or as offline archives.
+
+`CometBackend` sends each record to a *sink*: a `CometServer` online, or a `CometArchive` offline, which have
+the same methods (`_private_api`). `_assets` deals with all that Comet keeps as a file, and `_settings` works
+out the arguments of `comet_ml.start`.
+
+An archive is safe only once it is closed, and holds a limited number of points. So a long offline run fills
+one archive after another, and they all join one experiment when they are uploaded.
+
+Params, points and the console have their own tabs. The group, notes, provenance, axes and annotated texts
+are entries on the "Other" tab. Comet has no axes, so a declared one becomes the step. After a crash, what
+was sent since the last flush appears twice, and so does a request whose answer was lost.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +56,7 @@ from ranktrack.backends._conversions import (
 )
 from ranktrack.backends._files import UploadProgress
 from ranktrack.backends._names import AdaptedNames, NameRule, shorten
-from ranktrack.backends._sdk import COMET, EXPLAINED, OpensInBackground
+from ranktrack.backends._sdk import COMET, EXPLAINED, LONGEST_ERROR, OpensInBackground
 from ranktrack.backends._tables import TableBuffer
 from ranktrack.backends.comet._assets import CometAssets
 from ranktrack.backends.comet._private_api import CometArchive, CometServer, end
@@ -53,34 +65,51 @@ from ranktrack.backends.comet._settings import NAME, outside_id, settings
 __all__ = ["CometBackend"]
 
 _KEY = NameRule("key", 100, reserved=r"^~")
-_CLAIMANT = "ranktrack.claimed_by"
+_CLAIMED_BY = "ranktrack.claimed_by"
+"""The entry that names the run which has used an experiment key from outside."""
 _DROPPED = "(removed)"
-"""Stands for a param that the run no longer has, since an offline archive cannot delete one."""
+"""The value of a param that the run no longer has, since an offline archive cannot delete one."""
 
-_BATCH = 1000
+_RECORDS_PER_REQUEST = 1000
+"""The most points or console records in one request."""
 _PARALLEL_UPLOADS = 8
+"""How many histograms are uploaded at once, since each takes a request of its own."""
 _POINTS_PER_MINUTE = 12_000
 """The limit that Comet documents, per experiment."""
 _ARCHIVE_POINTS = 15_000
-"""Per key. `comet upload` keeps only a sample of what one archive holds beyond that."""
+"""The most points of one key in one archive. `comet upload` keeps only a sample beyond that."""
 _ARCHIVE_SECONDS = 1800
+"""The age at which an archive is closed. Until then nothing in it is safe."""
 _ARCHIVE_ARTIFACTS = 20
-"""When an offline archive is closed. Until then nothing in it is safe, and superseded artifacts stay."""
+"""The number of artifacts at which an archive is closed. Until then their superseded copies stay on disk."""
+_LONGEST_VALUE = 1000
+"""The characters that Comet keeps of an entry on an experiment's "Other" tab."""
+_DEFAULT_PAUSE = 60
+"""The seconds to wait after a 429 that names none, which is the SDK's own default."""
+_SUMMARY_GAP = 0.002
+"""The seconds by which a summary is dated after the one before, so that Comet shows it as the latest."""
 
 
 class CometBackend(OpensInBackground):
-    """After `open`, `experiment` is the SDK's object. Offline, each archive has a new one."""
+    """Delivers a run to one Comet experiment.
+
+    After `open`, `experiment` is the SDK's object. Offline, each archive has a new one. Online, the
+    uploader's file thread calls `write` too.
+    """
 
     url: str | None = None
-    is_new_run = files_in_parallel = _has_created = False
-    points_per_write = _BATCH
+    is_new_run = False
+    files_in_parallel = False
+    points_per_write = _RECORDS_PER_REQUEST
     histograms_per_write = 100
     takes_axes_as_steps = True
     points_per_minute: int | None = None
+    _has_created = False
+    """Whether a try to open has created the experiment. It outlasts a try that fails afterwards."""
 
     def destination(self, info: RunInfo) -> str:
-        start, config, place = settings(info)
-        return "disabled" if config.disabled else f"{place} {start['experiment_key']}"
+        start, config, address = settings(info)
+        return "disabled" if config.disabled else f"{address} {start['experiment_key']}"
 
     def has_run(self, info: RunInfo) -> bool:
         start, config, _ = settings(info)
@@ -96,50 +125,42 @@ class CometBackend(OpensInBackground):
         if config.disabled or not (start["online"] and start["api_key"] and outside_id(info)):
             return None
         experiment = _stored_experiment(start)
-        values: list[str] = experiment.get_others_summary(_CLAIMANT) if experiment else []
+        values: list[str] = experiment.get_others_summary(_CLAIMED_BY) if experiment else []
         return values[0] if values else None
 
     def open(self, info: RunInfo) -> None:
-        self._start, self._config, self._place = settings(info)
-        self._online = self._start["online"]
-        self._keys, self._tags = AdaptedNames(_KEY, info.warn), AdaptedNames(NAME, info.warn)
+        self._start_arguments, self._config, self._address = settings(info)
+        self._online = self._start_arguments["online"]
+        self._keys = AdaptedNames(_KEY, info.warn)
+        self._tags = AdaptedNames(NAME, info.warn)
         self._assets = CometAssets(self._open_sink, self._keys, info.warn)
-        self._tables, self._findings = TableBuffer(self._assets, info.warn), FindingTracker()
+        self._tables = TableBuffer(self._assets, info.warn)
+        self._findings = FindingTracker()
         self._finding_tags: list[str] = []
+        """The tags of unresolved findings, which wait for the last archive."""
         self._summary_time = 0.0
         self._sink: CometServer | CometArchive | None = None
         self._sent: dict[int, Record] = {}
+        """The records that a `write` had sent before it failed, by their `id()`."""
         self._progress = UploadProgress()
-        self._counts: Counter[str] = Counter()
-        self._deadline = float("inf")
-        self._artifacts = 0
+        self._archive_points: Counter[str] = Counter()
+        self._archive_artifacts = 0
+        self._archive_deadline = float("inf")
         if self._config.disabled:
             info.warn("Comet is disabled by its own settings, so nothing is sent")
             return
-        if self._online and not self._start["api_key"]:
+        if self._online and not self._start_arguments["api_key"]:
             raise TrackerError("Comet has no API key: set COMET_API_KEY, or run `comet login`")
         if not self._online:
-            Path(self._place).mkdir(parents=True, exist_ok=True)
+            Path(self._address).mkdir(parents=True, exist_ok=True)
         with self._explained():
             sink = self._connect()
-            if outside_id(info):
-                sink.other(_CLAIMANT, info.id)
-            if isinstance(sink, CometServer):  # An archive cannot take back the tag of an earlier one.
-                for tag in info.removed_tags:
-                    sink.untag(NAME.adapt(tag))
-        for key, value in {"Group": info.group, "Notes": info.notes}.items():
-            try:
-                with self._explained():
-                    if value is not None:
-                        sink.other(key, shorten(value, 1000))
-            except (KindRefused, TrackerError) as error:
-                info.warn(f"skipped the {key.lower()}: {error}")
-        # An earlier try may have created the experiment and then failed.
+        self._send_labels(sink, info)
         self.is_new_run = self._has_created
         self._has_created = False
         self.files_in_parallel = self._online
         self.points_per_minute = _POINTS_PER_MINUTE if self._online else None
-        archives = shlex.quote(f"{self._place}/{self._start['experiment_key']}")
+        archives = shlex.quote(f"{self._address}/{self._start_arguments['experiment_key']}")
         self.url = self.experiment.url if self._online else f"comet upload {archives}-*.zip"
         self._has_opened = True
 
@@ -150,16 +171,22 @@ class CometBackend(OpensInBackground):
         unsent = [record for record in records if id(record) not in self._sent]
         with self._explained():
             for _, group in itertools.groupby(unsent, type):
-                while batch := list(itertools.islice(group, _BATCH)):
+                of_one_kind = list(group)
+                for start in range(0, len(of_one_kind), _RECORDS_PER_REQUEST):
+                    batch = of_one_kind[start : start + _RECORDS_PER_REQUEST]
                     self._send(batch)
                     self._sent.update((id(record), record) for record in batch)
         for record in records:
             self._sent.pop(id(record), None)
 
     def flush(self) -> bool:
-        nearly_full = max(self._counts.values(), default=0) > _ARCHIVE_POINTS * 2 / 3
+        """Stores the rows and closes the archive if they are due. Returns whether nothing is held back."""
+        # An archive that is closed here is confirmed at once, unlike one that overflows in `write`.
+        nearly_full = max(self._archive_points.values(), default=0) > _ARCHIVE_POINTS * 2 / 3
         is_archive_due = not self._online and (
-            nearly_full or self._artifacts >= _ARCHIVE_ARTIFACTS or time.monotonic() > self._deadline
+            nearly_full
+            or self._archive_artifacts >= _ARCHIVE_ARTIFACTS
+            or time.monotonic() > self._archive_deadline
         )
         if self._tables.is_due or is_archive_due:
             self._flush_tables()
@@ -181,12 +208,14 @@ class CometBackend(OpensInBackground):
             self._tables.flush()
 
     def _open_sink(self) -> CometServer | CometArchive:
+        """Returns the sink, and begins a new archive if the last one was closed."""
         return self._sink or self._connect()
 
     def _connect(self) -> CometServer | CometArchive:
+        """Starts or continues the experiment, and returns its sink."""
         import comet_ml
 
-        self.experiment: Any = comet_ml.start(**self._start, experiment_config=self._config)
+        self.experiment: Any = comet_ml.start(**self._start_arguments, experiment_config=self._config)
         self._has_created |= self._online and not isinstance(self.experiment, comet_ml.ExistingExperiment)
         try:
             if not self.experiment.alive:
@@ -201,12 +230,29 @@ class CometBackend(OpensInBackground):
         except Exception:
             end(self.experiment)
             raise
-        self._sink, self._deadline = sink, time.monotonic() + _ARCHIVE_SECONDS
+        self._sink, self._archive_deadline = sink, time.monotonic() + _ARCHIVE_SECONDS
         return sink
 
+    def _send_labels(self, sink: CometServer | CometArchive, info: RunInfo) -> None:
+        """Sends the labels that `comet_ml.start` does not take. A refused group or note is only reported."""
+        with self._explained():
+            if outside_id(info):
+                sink.other(_CLAIMED_BY, info.id)
+            if isinstance(sink, CometServer):  # An archive cannot take back the tag of an earlier one.
+                for tag in info.removed_tags:
+                    sink.untag(NAME.adapt(tag))
+        for key, value in {"Group": info.group, "Notes": info.notes}.items():
+            try:
+                with self._explained():
+                    if value is not None:
+                        sink.other(key, shorten(value, _LONGEST_VALUE))
+            except (KindRefused, TrackerError) as error:
+                info.warn(f"skipped the {key.lower()}: {error}")
+
     def _send(self, batch: list[Any]) -> None:
+        """Sends records of one kind."""
         if not self._online and isinstance(batch[0], Point):
-            self._make_room(Counter(point.key for point in batch))
+            self._make_room_in_archive(Counter(point.key for point in batch))
         sink = self._open_sink()
         if isinstance(batch[0], Point):
             sink.points(batch, self._keys)
@@ -219,7 +265,7 @@ class CometBackend(OpensInBackground):
                 self._send_one(sink, record)
 
     def _send_histograms(self, sink: CometServer | CometArchive, batch: list[Distribution]) -> None:
-        """Each is one request, and a watched model has hundreds at a step. So several are sent at once."""
+        """Sends several histograms at once, since each is one request and a watched model has hundreds."""
 
         def send(record: Distribution) -> None:
             points = histogram_scalars(record, is_drawn=True)
@@ -243,7 +289,7 @@ class CometBackend(OpensInBackground):
             case Provenance():
                 self._send_others(sink, record.values, record.time)
             case Artifact():
-                self._artifacts += 1
+                self._archive_artifacts += 1
                 self._assets.add_artifact(record)
             case Reference():
                 self._assets.add_reference(record)
@@ -264,43 +310,53 @@ class CometBackend(OpensInBackground):
                 self._assets.add_text(self._findings.text(record))
 
     def _send_others(self, sink: CometServer | CometArchive, values: Mapping[str, str], when: float) -> None:
+        """Sends named texts to the experiment's "Other" tab, one request each."""
         for key, value in self._progress.remaining((when, *values), list(values.items())):
-            sink.other(_KEY.adapt(f"ranktrack.{key}"), shorten(value, 1000))
+            sink.other(_KEY.adapt(f"ranktrack.{key}"), shorten(value, _LONGEST_VALUE))
 
     def _annotate(self, sink: CometServer | CometArchive, record: Annotation) -> None:
         if record.tags:
             sink.tags([self._tags[tag] for tag in record.tags])
         if record.notes is not None:
-            sink.other("Notes", shorten(record.notes, 1000))
+            sink.other("Notes", shorten(record.notes, _LONGEST_VALUE))
         self._send_others(sink, summary_texts(record), record.time)
-        self._summary_time = max(record.time, self._summary_time + 0.002)  # the latest must be the last
+        self._summary_time = max(record.time, self._summary_time + _SUMMARY_GAP)
         points = summary_points(replace(record, time=self._summary_time))
         if points:
             sink.points(points, self._keys)
 
     def _set_finding_tag(self, sink: CometServer | CometArchive, tag: str, is_wanted: bool) -> None:
-        if isinstance(sink, CometArchive):  # a later archive cannot take a tag back, so it waits for the last
+        # A later archive cannot take a tag back, so the tag waits for the last one.
+        if isinstance(sink, CometArchive):
             self._finding_tags = retagged(self._finding_tags, tag, is_wanted)
         elif is_wanted:
             sink.tags([tag])
         else:
             sink.untag(tag)
 
-    def _make_room(self, counts: Counter[str]) -> None:
-        if any(self._counts[key] + count > _ARCHIVE_POINTS for key, count in counts.items()):
+    def _make_room_in_archive(self, counts: Counter[str]) -> None:
+        """Begins a new archive if these counts of points by key do not fit into the open one."""
+        if any(self._archive_points[key] + count > _ARCHIVE_POINTS for key, count in counts.items()):
             self._end_archive()
             self._connect()
-            self._deadline = 0  # the saved position lags behind that archive until this one ends too
-        self._counts.update(counts)
+            # The closed archive is confirmed only with this one, so the next flush closes this one too.
+            self._archive_deadline = 0
+        self._archive_points.update(counts)
 
     def _end_archive(self) -> None:
         if self._sink:
             self._sink.close("running")
-        self._sink, self._counts, self._artifacts, self._deadline = None, Counter(), 0, float("inf")
+        self._sink = None
+        self._archive_points = Counter()
+        self._archive_artifacts = 0
+        self._archive_deadline = float("inf")
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
-        """Only a refusal of the data itself may leave as an error that makes the uploader skip it."""
+        """Turns the SDK's errors into those that tell the uploader what to do.
+
+        Only a refusal of the data itself may leave as an error that makes the uploader skip it.
+        """
         try:
             with COMET.blamed():
                 yield
@@ -308,25 +364,25 @@ class CometBackend(OpensInBackground):
             raise
         except Exception as error:
             if not self._online:
-                if isinstance(error, OSError):  # the archive may end in half a line
+                if isinstance(error, OSError):  # The archive may end in half a line.
                     raise BrokenPipeError(f"Comet could not write its offline archive: {error}") from error
                 raise
-            text = shorten(str(error) or type(error).__name__, 400)
+            text = shorten(str(error) or type(error).__name__, LONGEST_ERROR)
             response: Any = getattr(error, "response", None)
             status = getattr(response, "status_code", None)
             if status == 429:
-                seconds = float(response.headers.get("Retry-After-Custom") or 60)  # the SDK's own default
+                seconds = float(response.headers.get("Retry-After-Custom") or _DEFAULT_PAUSE)
                 raise Throttled("Comet's rate limit is reached", seconds) from error
             if status in (402, 507) or (status in (400, 403) and "quota" in text.lower()):
                 raise KindRefused(f"Comet takes no more of them: {text}") from error
             if status in (400, 413, 422) and "api key" not in text.lower():
                 raise TrackerError(f"Comet refused it: {text}") from error
             cure = "Check the network, COMET_API_KEY and COMET_WORKSPACE"
-            raise ConnectionError(f"Comet at {self._place} failed: {text}. {cure}.") from error
+            raise ConnectionError(f"Comet at {self._address} failed: {text}. {cure}.") from error
 
 
 def _stored_experiment(start: Mapping[str, Any]) -> Any:
-    """Comet's `APIExperiment`, or None if the server has no such experiment."""
+    """Returns Comet's `APIExperiment`, or None if the server has no such experiment."""
     import comet_ml
 
     api: Any = comet_ml.API

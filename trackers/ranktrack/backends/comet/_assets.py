@@ -18,24 +18,30 @@ from ranktrack.backends.comet._private_api import CometArchive, CometServer, Lim
 FILE = NameRule("artifact", 250, reserved=f"{NOT_A_PATH}|^~", file=True)
 FOLDER = NameRule("key", 150, reserved=NOT_A_PATH, file=True)
 _TEXT_SAMPLES = 500
-"""The limit that Comet documents, per experiment."""
+"""The number of texts that Comet keeps in one experiment, as it documents."""
 _VIDEOS = (".mp4", ".mov", ".wmv", ".gif")
+"""The kinds of video that Comet plays."""
 
 
 class CometAssets:
-    """Also the `Store` of the tables. `sink` gives the server, or the archive that is open now."""
+    """Uploads an experiment's assets, and is the `TableStore` of its tables.
+
+    Comet limits how many images, videos and texts an experiment has. Those beyond a limit become plain
+    assets.
+    """
 
     def __init__(
         self, sink: Callable[[], CometServer | CometArchive], keys: AdaptedNames, warn: Callable[[str], None]
     ) -> None:
+        """Takes `sink`, which returns the server, or the archive that is open at that moment."""
         self._sink = sink
         self._keys = keys
         self._warn = warn
         self._files = AdaptedNames(FILE, warn)
         self._folders = AdaptedNames(FOLDER, warn)
         self._progress = UploadProgress()
-        self._texts: int | None = None
-        self._full: set[str] = set()
+        self._text_count: int | None = None
+        self._full_types: set[str] = set()
         """The types of asset of which Comet takes no more."""
 
     def add_artifact(self, record: Artifact) -> None:
@@ -48,9 +54,8 @@ class CometAssets:
     def add_image(self, record: Image) -> None:
         sink = self._sink()
         metadata = _metadata(record)
-        if not self._within_limit(
-            "image", sink.image, record.path, self._keys[record.key], record.step, metadata
-        ):
+        name = self._keys[record.key]
+        if not self._upload_within_limit("image", sink.image, record.path, name, record.step, metadata):
             sink.file(record.path, self._media_name(record), None, record.step, metadata)
 
     def add_media(self, record: Media) -> None:
@@ -58,9 +63,10 @@ class CometAssets:
             self._sink().file(record.path, self._media_name(record), kind, record.step, _metadata(record))
 
         is_played = record.kind == "audio" or record.path.suffix.lower() in _VIDEOS
-        if not (is_played and self._within_limit(record.kind, upload, record.kind)):
+        if not (is_played and self._upload_within_limit(record.kind, upload, record.kind)):
             upload(None)
-        if record.kind == "html":  # the tab is one page, so each gets a frame that it cannot reach out of
+        # Comet's HTML tab is one page, so each record gets a frame that it cannot reach out of.
+        if record.kind == "html":
             title = html.escape(f"{record.key}, step {record.step}. {record.caption or ''}")
             page = html.escape(record.path.read_text("utf-8", "replace"))
             frame = f'<iframe sandbox="allow-scripts" width="100%" height="500" srcdoc="{page}"></iframe>'
@@ -73,11 +79,11 @@ class CometAssets:
 
     def add_text(self, record: Text) -> None:
         sink = self._sink()
-        if self._texts is None:
-            self._texts = sink.count_texts()
-        has_room = self._texts < _TEXT_SAMPLES
-        if has_room and self._within_limit("text", sink.text, record.text, self._keys[record.name]):
-            self._texts += 1
+        if self._text_count is None:
+            self._text_count = sink.count_texts()
+        has_room = self._text_count < _TEXT_SAMPLES
+        if has_room and self._upload_within_limit("text", sink.text, record.text, self._keys[record.name]):
+            self._text_count += 1
             return
         self._warn(f"Comet keeps {_TEXT_SAMPLES} texts, so later ones are assets in ranktrack-texts/")
         with temporary_file(record.text.encode()) as file:
@@ -88,21 +94,21 @@ class CometAssets:
         return spans_in(name for name in self._sink().file_names() if posixpath.dirname(name) == folder)
 
     def put(self, part: TablePart) -> None:
-        """Comet's own `log_table` makes a CSV asset too."""
+        """Stores a part as a CSV asset, as Comet's own `log_table` does."""
         with temporary_file(part.csv()) as file:
             self._sink().file(file, f"ranktrack-tables/{self._folders[part.key]}/{part.span.name}.csv")
 
     def _media_name(self, record: Image | Media) -> str:
         return f"ranktrack-media/{media_file(self._folders[record.key], record)}"
 
-    def _within_limit(self, kind: str, upload: Callable[..., None], *arguments: object) -> bool:
+    def _upload_within_limit(self, kind: str, upload: Callable[..., None], *arguments: object) -> bool:
         """Uploads an asset, or returns False if the experiment can have no more of its kind."""
-        if kind in self._full:
+        if kind in self._full_types:
             return False
         try:
             upload(*arguments)
         except LimitReached:
-            self._full.add(kind)
+            self._full_types.add(kind)
             self._warn(f"Comet takes no more {kind}s in this experiment, so later ones are plain assets")
             return False
         return True
@@ -113,7 +119,11 @@ def _metadata(record: Image | Media) -> dict[str, object]:
 
 
 def _in_comets_buckets(histogram: Histogram) -> bytes:
-    """They are a tenth wide. The SDK's `add` misplaces values below 1e-12 and drops those above 1e20."""
+    """Returns the JSON of the histogram in Comet's buckets, each of which is a tenth wider than the last.
+
+    The counts are placed by hand, since the SDK's `add` misplaces values below 1e-12 and drops those above
+    1e20.
+    """
     import comet_ml
 
     theirs = comet_ml.Histogram()  # type: ignore[attr-defined,no-untyped-call,unused-ignore]

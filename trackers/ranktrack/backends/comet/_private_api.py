@@ -21,64 +21,24 @@ from ranktrack._model.records import Console, Point, Status
 from ranktrack.backends._files import temporary_file
 
 Metadata = dict[str, Any] | None
-_ERRORS = {"failed": "The run failed.", "killed": "The run was killed."}  # Comet has one state for both
+_ERRORS = {"failed": "The run failed.", "killed": "The run was killed."}
+"""Comet has one state for both endings, so the error's text tells them apart."""
 _LIMIT_CODES = 7000001, 7000012, 7000013, 7000018
-"""The `sdk_error_code` for too many images, texts, histograms and videos. The status is that of a pause."""
+"""The `sdk_error_code` for too many images, texts, histograms and videos.
+
+They come with the status of a rate limit, so only the code tells them from one.
+"""
 
 
 class LimitReached(KindRefused):
     """The experiment has as many assets of one type as Comet allows."""
 
 
-def resolve(options: Mapping[str, Any]) -> tuple[Any, str]:
-    """What `comet_ml.start` would make of its arguments, variables and files; and the server."""
-    from comet_ml.comet_start.init_parameters import InitParameters
-    from comet_ml.config import get_backend_address  # type: ignore[attr-defined]
-
-    return InitParameters(**options), get_backend_address()
-
-
-def end(experiment: Any) -> bool:
-    """`experiment.end()`, without its "process duration" metric, which would time the uploader."""
-    experiment._log_metric = lambda *args, **kwargs: None
-    return bool(experiment._on_end(wait=True))
-
-
-def _metrics(points: Sequence[Point], keys: Mapping[str, str]) -> list[Any]:
-    from comet_ml.messages import MetricMessage
-
-    messages: list[Any] = [MetricMessage(timestamp=int(point.time * 1000)) for point in points]
-    for message, point in zip(messages, points, strict=True):
-        message.set_metric(keys[point.key], point.value, point.step)
-    return messages
-
-
-def _params(values: Mapping[str, Any], time: float) -> list[Any]:
-    from comet_ml.messages import ParameterMessage
-
-    messages = [ParameterMessage(timestamp=int(time * 1000)) for _ in values]
-    for message, (key, value) in zip(messages, values.items(), strict=True):
-        put = message.set_params if isinstance(value, list) else message.set_param
-        put(key, value, source="manual")
-    return messages
-
-
-def _lines(records: Sequence[Console]) -> list[Any]:
-    from comet_ml.messages import StandardOutputMessage
-
-    return [
-        StandardOutputMessage(r.text, r.stream == "stderr", timestamp=int(r.time * 1000)) for r in records
-    ]
-
-
-def _batch(messages: list[Any]) -> list[Any]:
-    from comet_ml.batch_utils import MessageBatchItem
-
-    return [MessageBatchItem(message) for message in messages]
-
-
 class CometServer:
-    """Each call returns when the server has answered that it has the data."""
+    """The sink of an online experiment.
+
+    Each call returns when the server has answered that it has the data.
+    """
 
     def __init__(self, experiment: Any) -> None:
         self._experiment = experiment
@@ -88,15 +48,16 @@ class CometServer:
         self._figure_numbers = itertools.count()
 
     def points(self, points: Sequence[Point], keys: Mapping[str, str]) -> None:
-        self._connection.log_metrics_batch(_batch(_metrics(points, keys)))
+        self._connection.log_metrics_batch(_batch(_metric_messages(points, keys)))
 
     def params(self, values: Mapping[str, Any], time: float) -> None:
-        self._connection.log_parameters_batch(_batch(_params(values, time)))
+        self._connection.log_parameters_batch(_batch(_param_messages(values, time)))
 
     def console(self, records: Sequence[Console]) -> None:
-        self._rest.send_stdout_batch(_batch(_lines(records)), self._key, timestamp=records[0].time)
+        self._rest.send_stdout_batch(_batch(_console_messages(records)), self._key, timestamp=records[0].time)
 
     def other(self, key: str, value: str) -> None:
+        """Sets an entry on the experiment's "Other" tab."""
         self._rest.log_experiment_other(self._key, key, value)
 
     def tags(self, tags: list[str]) -> None:
@@ -115,6 +76,7 @@ class CometServer:
         *,
         overwrite: bool = True,
     ) -> None:
+        """Uploads a file as an asset. `kind` is Comet's type of asset, which decides where it is shown."""
         params = {"fileName": name, "type": kind, "step": step, "overwrite": overwrite}
         params |= {"assetId": uuid.uuid4().hex, "extension": Path(name).suffix[1:] or None}
         self._upload(kind or "asset", params, metadata, file_path=str(path))
@@ -125,6 +87,7 @@ class CometServer:
         self._upload("visualization", params, metadata, file_path=str(path))
 
     def link(self, uri: str, name: str) -> None:
+        """Adds an asset that stays at its URI."""
         params = {"fileName": name, "isRemote": True, "overwrite": True, "assetId": uuid.uuid4().hex}
         self._upload("asset", params, None, remote_uri=uri)
 
@@ -147,12 +110,12 @@ class CometServer:
         self._rest.update_experiment_error_status(self._key, status == "running", error, bool(error))
 
     def _upload(self, kind: str, params: dict[str, Any], metadata: Metadata, **content: str) -> None:
-        """By the route of the SDK's own uploads, since the REST API takes only 15,000 requests an hour."""
+        """Uploads as the SDK's own thread does, since the REST API takes only 15,000 requests an hour."""
         from comet_ml.exceptions import CometRestApiException
 
         try:
             uploads: Any = importlib.import_module("comet_ml.connection.connection_upload")
-        except ModuleNotFoundError:  # comet-ml 3.49
+        except ModuleNotFoundError:  # In comet-ml 3.49 the module is a level higher.
             uploads = importlib.import_module("comet_ml.connection_upload")
         experiment = self._experiment
         options = SimpleNamespace(
@@ -179,19 +142,19 @@ class CometServer:
 
 
 class CometArchive:
-    """Fills one offline zip, which is whole only after `close`."""
+    """The sink of an offline experiment. It fills one zip file, which is complete only after `close`."""
 
     def __init__(self, experiment: Any) -> None:
         self._experiment = experiment
 
     def points(self, points: Sequence[Point], keys: Mapping[str, str]) -> None:
-        self._store(_metrics(points, keys))
+        self._store(_metric_messages(points, keys))
 
     def params(self, values: Mapping[str, Any], time: float) -> None:
-        self._store(_params(values, time))
+        self._store(_param_messages(values, time))
 
     def console(self, records: Sequence[Console]) -> None:
-        self._store(_lines(records))
+        self._store(_console_messages(records))
 
     def other(self, key: str, value: str) -> None:
         self._experiment.log_other(key, value)
@@ -209,15 +172,16 @@ class CometArchive:
         *,
         overwrite: bool = True,
     ) -> None:
-        with self._at(step):
+        with self._at_step(step):
             how = {"asset_type": kind or "asset", "metadata": metadata}
             if self._experiment._log_asset(str(path), name, overwrite, **how) is None:
                 raise ValueError(f"Comet refused the file {name!r}; it may be too large")
 
     def image(self, path: Path, name: str, step: int, metadata: Metadata) -> None:
-        with self._at(step):
+        with self._at_step(step):
             stored = self._experiment.log_image(str(path), name, metadata=metadata)
         if stored is None:
+            # The SDK has noted the refusal as the experiment's error, which would mark the run as failed.
             self._experiment.customer_error_reported = False
             self._experiment.customer_error_message = None
             raise ValueError(f"Comet refused the image {name!r}; it may be too large")
@@ -229,10 +193,11 @@ class CometArchive:
         self._experiment.log_html(page)
 
     def file_names(self) -> list[str]:
-        return []  # those of earlier archives are out of reach
+        """Returns no names, because the files of earlier archives are out of reach."""
+        return []
 
     def count_texts(self) -> int:
-        """Counts those in the experiment's earlier archives, since they all join it."""
+        """Counts the texts in the experiment's earlier archives, since they all join it."""
         count = 0
         for path in Path(self._experiment.offline_directory).glob(f"{self._experiment.get_key()}*.zip"):
             with (
@@ -258,10 +223,14 @@ class CometArchive:
             )
 
     @contextlib.contextmanager
-    def _at(self, step: int | None) -> Iterator[None]:
-        """Given a step, the SDK would add a param `curr_step`, and keep the step for all later assets."""
+    def _at_step(self, step: int | None) -> Iterator[None]:
+        """Gives this step to the assets that are logged in the block.
+
+        If the step were passed as an argument, the SDK would add a param `curr_step`, and keep the step for
+        all later assets.
+        """
         experiment = self._experiment
-        before = self._experiment.curr_step
+        before = experiment.curr_step
         experiment.curr_step = step
         experiment._set_step = lambda *args, **kwargs: None
         try:
@@ -271,10 +240,59 @@ class CometArchive:
             del experiment._set_step
 
     def _store(self, messages: list[Any]) -> None:
-        """Past the SDK's queue, which has no bound and gives up on what it holds after two minutes."""
+        """Writes messages directly, since the SDK's queue has no bound and gives up on them after two
+        minutes.
+        """
         streamer = self._experiment.streamer
         for message in messages:
             if hasattr(streamer, "message_handler"):
                 streamer.message_handler.handle(message, streamer._current_handler_context())
-            else:  # comet-ml 3.49
+            else:  # comet-ml 3.49 has no message handler.
                 streamer._process_message(message)
+
+
+def resolve(options: Mapping[str, Any]) -> tuple[Any, str]:
+    """Returns what `comet_ml.start` would make of its arguments, variables and files, and the server."""
+    from comet_ml.comet_start.init_parameters import InitParameters
+    from comet_ml.config import get_backend_address  # type: ignore[attr-defined]
+
+    return InitParameters(**options), get_backend_address()
+
+
+def end(experiment: Any) -> bool:
+    """Ends the experiment, without the SDK's "process duration" metric, which would time the uploader."""
+    experiment._log_metric = lambda *args, **kwargs: None
+    return bool(experiment._on_end(wait=True))
+
+
+def _metric_messages(points: Sequence[Point], keys: Mapping[str, str]) -> list[Any]:
+    from comet_ml.messages import MetricMessage
+
+    messages: list[Any] = [MetricMessage(timestamp=int(point.time * 1000)) for point in points]
+    for message, point in zip(messages, points, strict=True):
+        message.set_metric(keys[point.key], point.value, point.step)
+    return messages
+
+
+def _param_messages(values: Mapping[str, Any], time: float) -> list[Any]:
+    from comet_ml.messages import ParameterMessage
+
+    messages = [ParameterMessage(timestamp=int(time * 1000)) for _ in values]
+    for message, (key, value) in zip(messages, values.items(), strict=True):
+        put = message.set_params if isinstance(value, list) else message.set_param
+        put(key, value, source="manual")
+    return messages
+
+
+def _console_messages(records: Sequence[Console]) -> list[Any]:
+    from comet_ml.messages import StandardOutputMessage
+
+    return [
+        StandardOutputMessage(r.text, r.stream == "stderr", timestamp=int(r.time * 1000)) for r in records
+    ]
+
+
+def _batch(messages: list[Any]) -> list[Any]:
+    from comet_ml.batch_utils import MessageBatchItem
+
+    return [MessageBatchItem(message) for message in messages]

@@ -1,4 +1,4 @@
-"""What `comet_ml.start` is called with."""
+"""Works out the arguments of `comet_ml.start` from the run, the user's options and Comet's own settings."""
 
 from __future__ import annotations
 
@@ -12,6 +12,10 @@ from ranktrack.backends._sdk import COMET
 from ranktrack.backends.comet._private_api import resolve
 
 NAME = NameRule("name", 100)
+_LONGEST_RUN_NAME = 1000
+"""The characters that Comet keeps of an experiment's name."""
+_KEY_LENGTH = 32
+"""The fewest characters that Comet accepts as an experiment's key."""
 
 _VARIABLES = {
     "COMET_DISABLE_AUTO_LOGGING": "1",
@@ -20,30 +24,24 @@ _VARIABLES = {
     "COMET_GET_OR_ADD_EXPERIMENT_RETRY_TOTAL": "0",
 }
 _START_OPTIONS = ("api_key", "workspace", "project_name", "experiment_key", "mode", "online")
-_OFF = ("log_code", "log_graph", "log_env_details", "log_git_metadata", "log_git_patch", "parse_args")
-_OFF_TOO = ("auto_output_logging", "auto_param_logging", "auto_metric_logging", "auto_log_co2")
-
-
-def _load_sdk() -> None:
-    for variable, value in _VARIABLES.items():
-        os.environ.setdefault(variable, value)
-    COMET.require()
-
-
-def outside_id(info: RunInfo) -> str | None:
-    """The key in Comet's variables or files, or the one claimed from them, unless the options have one."""
-    if info.options.get("experiment_key"):
-        return None
-    if info.outside_id is not None:
-        return info.outside_id
-    _load_sdk()
-    with COMET.blamed():
-        key: str | None = resolve({"mode": "get_or_create"})[0].experiment_key
-    return key
+"""The options that go to `comet_ml.start`. All others go to its `ExperimentConfig`."""
+_AUTOMATIC_LOGGING = (
+    "log_code",
+    "log_graph",
+    "log_env_details",
+    "log_git_metadata",
+    "log_git_patch",
+    "parse_args",
+    "auto_output_logging",
+    "auto_param_logging",
+    "auto_metric_logging",
+    "auto_log_co2",
+)
+"""These are off unless the user's options say otherwise, since they would describe the uploader."""
 
 
 def settings(info: RunInfo) -> tuple[dict[str, Any], Any, str]:
-    """The arguments of `comet_ml.start`, its `ExperimentConfig`, and the server or offline folder."""
+    """Returns the arguments of `comet_ml.start`, its `ExperimentConfig`, and the server or offline folder."""
     _load_sdk()
     import comet_ml
 
@@ -54,19 +52,40 @@ def settings(info: RunInfo) -> tuple[dict[str, Any], Any, str]:
         chosen, server = resolve(given)
     # Keys are unique across all of Comet, where a run id such as "baseline" is not.
     given_key = info.options.get("experiment_key") or outside_id(info)
-    key = given_key or digest(repr((chosen.workspace, chosen.project, info.id)), 32)
+    key = given_key or digest(repr((chosen.workspace, chosen.project, info.id)), _KEY_LENGTH)
     start = given | {"api_key": chosen.api_key, "online": chosen.online, "experiment_key": key}
-    # The mode "create" could not be continued.
+    # The mode "create" is never passed on, since a later attempt could not continue the experiment.
     start["mode"] = "get" if chosen.mode == "get" and given_key else "get_or_create"
 
-    options: dict[str, Any] = dict.fromkeys(_OFF + _OFF_TOO, False) | {"display_summary_level": 0}
+    options: dict[str, Any] = dict.fromkeys(_AUTOMATIC_LOGGING, False) | {"display_summary_level": 0}
     options |= {key: value for key, value in info.options.items() if key not in _START_OPTIONS}
     with COMET.blamed():
         config = comet_ml.ExperimentConfig(**options)
-    config.name = shorten(info.name, 1000) if info.name else config.name
+    config.name = shorten(info.name, _LONGEST_RUN_NAME) if info.name else config.name
     tags = AdaptedNames(NAME, info.warn)
     config.tags = [*(config.tags or []), *(tags[tag] for tag in info.tags)]
     if chosen.online:
         return start, config, server
     config.offline_directory = str(Path(config.offline_directory or ".cometml-runs").expanduser().absolute())
     return start, config, config.offline_directory
+
+
+def outside_id(info: RunInfo) -> str | None:
+    """Returns the key in Comet's variables or files, or the one claimed from them.
+
+    A key in the options overrules both, and gives None.
+    """
+    if info.options.get("experiment_key"):
+        return None
+    if info.outside_id is not None:
+        return info.outside_id
+    _load_sdk()
+    with COMET.blamed():
+        key: str | None = resolve({"mode": "get_or_create"})[0].experiment_key
+    return key
+
+
+def _load_sdk() -> None:
+    for variable, value in _VARIABLES.items():
+        os.environ.setdefault(variable, value)
+    COMET.require()

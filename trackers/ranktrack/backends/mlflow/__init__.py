@@ -1,4 +1,13 @@
-"""MLflow, through `MlflowClient`. Repeating a write changes nothing."""
+"""MLflow, through `MlflowClient`. Repeating a write changes nothing, so a crash leaves no duplicates.
+
+Points, params and tags go to the tracking store, and everything else to the run's artifacts. `_store` finds
+the run and says what MLflow's errors mean, `_values` fits changing values into a store that cannot change
+them, and `_artifacts` keeps files, tables and the console.
+
+A project is an experiment, and notes are the run's description. The group, provenance, axes and annotated
+texts are tags under `ranktrack.`. MLflow has no axes, so a declared one becomes the step. A hosted server
+may have quotas, or an artifact store that cannot be written: that kind of record is then held back.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +50,7 @@ from ranktrack.backends._names import NOT_A_PATH, AdaptedNames, NameRule, digest
 from ranktrack.backends._sdk import MLFLOW, OpensInBackground
 from ranktrack.backends._tables import TableBuffer
 from ranktrack.backends._text import verbatim, without_nul
-from ranktrack.backends.mlflow._artifacts import ConsoleLog, MlflowFiles, TableFiles
+from ranktrack.backends.mlflow._artifacts import LONGEST_TAG, ConsoleLog, MlflowFiles, TableFiles
 from ranktrack.backends.mlflow._store import (
     ID,
     NAME,
@@ -65,13 +74,15 @@ __all__ = ["MlflowBackend"]
 _REFUSED = r"[^\w./: -]"
 _KEY = NameRule("key", 250, _REFUSED, NOT_A_PATH)
 _HISTOGRAM = NameRule("key", 230, _REFUSED, NOT_A_PATH)
-"""Adapted before the names of its scalars are added, so that those stay together."""
+"""A histogram's key is adapted before the names of its scalars are added, so that those stay together."""
 _PARAM = NameRule("param", 210, _REFUSED, f"{NOT_A_PATH}|{CHANGED}")
+"""A param's name leaves room for the time that `ParamHistory` may add."""
 _TAG = NameRule("tag", 250, _REFUSED, rf"{NOT_A_PATH}|^(mlflow|ranktrack)\.")
 _NOTES = "mlflow.note.content"
-_CLAIMANT = "ranktrack.claimed_by"
+_CLAIMED_BY = "ranktrack.claimed_by"
+"""The tag that names the run which has used a run id from outside."""
 _DROPPED = "(removed)"
-"""Stands for a param that the run no longer has, since MLflow cannot delete one."""
+"""The value of a param that the run no longer has, since MLflow cannot delete one."""
 
 _VARIABLES = {
     # The SDK would try each call for four minutes; the uploader tries again by itself, and tells the user.
@@ -81,13 +92,18 @@ _VARIABLES = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
 _PARAMS_PER_REQUEST = 100
+"""MLflow's limit for one batch."""
 _MOST_FAILURES = 5
-"""Of values that are sent one by one. More failures than this are not caused by the values."""
+"""If more values than this fail when they are sent one by one, the values are not the cause."""
 _OUR_OPTIONS = ("tracking_uri", "run_id", "experiment_id", "artifact_location")
+"""The options that this backend reads itself. All others go to `MlflowClient`."""
 
 
 class MlflowBackend(OpensInBackground):
-    """After `open`, `client` is the `MlflowClient` and `run_id` is MLflow's id of the run."""
+    """Delivers a run to one MLflow run. The uploader's thread calls it, and its file thread calls `write`.
+
+    After `open`, `client` is the `MlflowClient` and `run_id` is MLflow's id of the run.
+    """
 
     url: str | None = None
     is_new_run = False
@@ -111,11 +127,14 @@ class MlflowBackend(OpensInBackground):
         run_id = outside_id(info)
         with explained(tracking_uri(info)):
             run = stored_run(_client(info), run_id) if run_id else None
-        return run.data.tags.get(_CLAIMANT) if run else None
+        return run.data.tags.get(_CLAIMED_BY) if run else None
 
     def open(self, info: RunInfo) -> None:
         MLFLOW.require()
-        uri = self._uri = tracking_uri(info)
+        uri = tracking_uri(info)
+        self._uri = uri
+        self._warn = info.warn
+        self._tags = AdaptedNames(_TAG, info.warn)
         with explained(uri):
             self.client = _client(info)
             run = find_or_create_run(self.client, info)
@@ -123,38 +142,31 @@ class MlflowBackend(OpensInBackground):
             name = info.name and AdaptedNames(NAME, info.warn)[info.name]
             if run.info.status != "RUNNING" or (name and name != run.info.run_name):
                 self.client.update_run(self.run_id, "RUNNING", name)
-        # Console offsets count within one journal, and several journals may continue one MLflow run.
+
+        # Console offsets count within one journal, and several journals may continue one MLflow run. The tag
+        # "ranktrack.journal" names the one that writes `console.log`.
         journal = digest(f"{info.id} {info.time}")
-        self._tags = AdaptedNames(_TAG, info.warn)
-        tags = {"ranktrack.id": ID.adapt(info.id), "ranktrack.journal": journal}
-        if "ranktrack.journal" not in run.data.tags and given_run(info) and self._has_console_log():
-            tags["ranktrack.journal"] = "none"  # The file is the user's, so no journal may continue it.
-        if outside_id(info):
-            tags[_CLAIMANT] = info.id
-        tags |= {self._tags[tag]: "" for tag in info.tags}
-        labels = _notes(info.notes) | ({"ranktrack.group": info.group} if info.group else {})
-        self._warn = info.warn
-        self._set_first_tags(
-            {key: value for key, value in tags.items() if key not in run.data.tags} | labels, info.id
-        )
-        with explained(uri):
-            for tag in run.data.tags.keys() & map(_TAG.adapt, info.removed_tags):
-                self.client.delete_tag(self.run_id, tag)
-        # Judged by its content, since an earlier try may have created the run and then failed.
-        has_provenance = any(
-            key.startswith("ranktrack.") and key not in tags | labels for key in run.data.tags
-        )
+        sent_tags = self._send_labels(info, run.data.tags, journal)
+        is_first_journal = (sent_tags | run.data.tags)["ranktrack.journal"] == journal
+        console_name = "console" if is_first_journal else f"console-{journal}"
+
+        # A run counts as new if it is empty, since an earlier try may have created it and then failed.
+        has_provenance = any(key.startswith("ranktrack.") and key not in sent_tags for key in run.data.tags)
         self.is_new_run = not (run.data.metrics or run.data.params or has_provenance)
-        is_first = (tags | run.data.tags)["ranktrack.journal"] == journal
-        self._console = ConsoleLog(self.client, self.run_id, "console" if is_first else f"console-{journal}")
+
+        self._console = ConsoleLog(self.client, self.run_id, console_name)
         self._files = MlflowFiles(self.client, self.run_id, info.warn, is_shared=bool(given_run(info)))
         self._table_files = TableFiles(self.client, self.run_id, self._files, run.data.tags, info.warn)
-        self._tables, self._findings = TableBuffer(self._table_files, info.warn), FindingTracker()
+        self._tables = TableBuffer(self._table_files, info.warn)
+        self._findings = FindingTracker()
         self._summary_stamps = SummaryStamps(lambda key: self.client.get_metric_history(self.run_id, key))
-        self._keys, self._param_keys = AdaptedNames(_KEY, info.warn), AdaptedNames(_PARAM, info.warn)
+        self._keys = AdaptedNames(_KEY, info.warn)
+        self._param_keys = AdaptedNames(_PARAM, info.warn)
         self._histogram_keys = AdaptedNames(_HISTOGRAM, info.warn)
-        self._params, self._timestamps = ParamHistory(run.data.params), Timestamps()
-        self._end = 0
+        self._params = ParamHistory(run.data.params)
+        self._timestamps = Timestamps()
+        self._end_time_ms = 0
+        """The time of the latest record, which becomes the run's end however late it is delivered."""
         if uri.startswith("http"):
             self.url = f"{uri.rstrip('/')}/#/experiments/{run.info.experiment_id}/runs/{self.run_id}"
         else:
@@ -172,15 +184,17 @@ class MlflowBackend(OpensInBackground):
         if lines:
             with self._artifact_store():
                 self._console.add(lines)
-        for record in records[-1:]:
-            self._end = max(self._end, int(getattr(record, "time", 0) * 1000))
+        if records:
+            self._end_time_ms = max(self._end_time_ms, int(getattr(records[-1], "time", 0) * 1000))
 
     def flush(self) -> bool:
-        now = self._tables.is_due
-        if now:  # the console too, or the two might never be confirmed together
+        """Stores the rows and the console text that are due. Returns whether nothing is held back."""
+        are_rows_due = self._tables.is_due
+        if are_rows_due:
             self._flush_tables()
+        # The console goes with the rows, or the two might never be confirmed together.
         with self._artifact_store():
-            return self._console.flush(now=now) and self._tables.is_empty
+            return self._console.flush(now=are_rows_due) and self._tables.is_empty
 
     def show_last_values(self, values: Mapping[str, float]) -> None:
         """Logs each value again at its key's highest step, unless the list of runs shows it already."""
@@ -193,20 +207,39 @@ class MlflowBackend(OpensInBackground):
             metric = shown.get(self._keys[key])
             if metric and not is_stored_as(value, metric.value):
                 points.append(Point(key=key, step=metric.step, value=value, time=0))
-                stamps.append(max(self._end, metric.timestamp + 1))
+                stamps.append(max(self._end_time_ms, metric.timestamp + 1))
         if points:
             self._log_points(points, stamps)
 
     def close(self, status: Status) -> None:
-        if status != "running":  # first, so that a failing artifact store cannot leave the run open
+        # The status goes first, so that a failing artifact store cannot leave the run open.
+        if status != "running":
             with explained(self._uri):
-                self.client.set_terminated(self.run_id, status.upper(), self._end or None)
+                self.client.set_terminated(self.run_id, status.upper(), self._end_time_ms or None)
         self._flush_tables()
         try:
             with self._artifact_store():
                 self._console.flush(now=True)
-        finally:  # a refusal of the console alone would confirm the rows
+        finally:  # A refusal of the console alone would tell the uploader that the rows are stored.
             self._tables.require_stored()
+
+    def _send_labels(self, info: RunInfo, stored: Mapping[str, str], journal: str) -> dict[str, str]:
+        """Brings the tags that identify and describe the run up to date, and returns them all."""
+        tags = {"ranktrack.id": ID.adapt(info.id), "ranktrack.journal": journal}
+        if "ranktrack.journal" not in stored and given_run(info) and self._has_console_log():
+            tags["ranktrack.journal"] = "none"  # The file is the user's, so no journal may continue it.
+        if outside_id(info):
+            tags[_CLAIMED_BY] = info.id
+        tags |= {self._tags[tag]: "" for tag in info.tags}
+        missing = {key: value for key, value in tags.items() if key not in stored}
+        replaced = _notes(info.notes)
+        if info.group:
+            replaced["ranktrack.group"] = info.group
+        self._set_first_tags(missing | replaced, info.id)
+        with explained(self._uri):
+            for tag in stored.keys() & map(_TAG.adapt, info.removed_tags):
+                self.client.delete_tag(self.run_id, tag)
+        return tags | replaced
 
     def _has_console_log(self) -> bool:
         try:
@@ -216,6 +249,7 @@ class MlflowBackend(OpensInBackground):
             return True
 
     def _write_one(self, record: Record) -> None:
+        """Writes a record that is sent by itself. `write` batches points, histograms and console text."""
         match record:
             case Params():
                 self._log_params(record)
@@ -233,6 +267,7 @@ class MlflowBackend(OpensInBackground):
                     self._write_file(record)
 
     def _write_file(self, record: Record) -> None:
+        """Writes a record that MLflow keeps among the run's artifacts."""
         match record:
             case Artifact():
                 self._files.add_artifact(record)
@@ -256,11 +291,13 @@ class MlflowBackend(OpensInBackground):
     def _log_points(self, points: list[Point], stamps: list[int]) -> None:
         from mlflow.entities import Metric
 
-        metrics = [Metric(self._keys[p.key], p.value, t, p.step) for p, t in zip(points, stamps, strict=True)]
+        stamped = zip(points, stamps, strict=True)
+        metrics = [Metric(self._keys[point.key], point.value, stamp, point.step) for point, stamp in stamped]
         with explained(self._uri):
             self.client.log_batch(self.run_id, metrics, synchronous=True)
 
     def _log_histograms(self, records: list[Distribution]) -> None:
+        """Logs each histogram as a few scalars, since MLflow draws none."""
         renamed = [replace(record, key=self._histogram_keys[record.key]) for record in records]
         points = [point for record in renamed for point in histogram_scalars(record, is_drawn=False)]
         if points:
@@ -275,7 +312,8 @@ class MlflowBackend(OpensInBackground):
         self._set_tags({self._tags[tag]: "" for tag in record.tags} | _notes(record.notes))
 
     def _set_finding_tag(self, tag: str, is_wanted: bool) -> None:
-        self._set_tags({tag: ""})  # also before deleting it, which fails for a tag that is not there
+        # The tag is set even before it is deleted, since deleting a tag that is not there fails.
+        self._set_tags({tag: ""})
         if not is_wanted:
             with explained(self._uri):
                 self.client.delete_tag(self.run_id, tag)
@@ -284,10 +322,14 @@ class MlflowBackend(OpensInBackground):
         self._set_tags({_KEY.adapt(f"ranktrack.{key}"): value for key, value in values.items()})
 
     def _artifact_store(self) -> AbstractContextManager[None]:
+        """Wraps calls to the artifact store, whose failure must not hold up the points."""
         return explained(self._uri, ask_server=lambda: self.client.get_run(self.run_id))
 
     def _set_first_tags(self, tags: dict[str, str], run_id: str) -> None:
-        """A label that the server rejects, in whatever way, must not keep the run from opening."""
+        """Sets the tags of `open`.
+
+        One that is rejected, in whatever way, must not keep the run from opening.
+        """
         try:
             self._set_tags(tags)
         except (KindRefused, ConnectionError) as error:
@@ -299,7 +341,9 @@ class MlflowBackend(OpensInBackground):
         self._send_each("tag", tags, self._send_tags)
 
     def _send_each(self, what: str, values: dict[str, str], send: Callable[[dict[str, str]], None]) -> None:
-        """One bad value rejects its whole batch, so after a failure each value is sent by itself."""
+        """Sends the values as a batch, and after a failure one by one, since one bad value rejects a
+        batch.
+        """
         try:
             send(values)
             return
@@ -322,11 +366,12 @@ class MlflowBackend(OpensInBackground):
     def _send_tags(self, tags: dict[str, str]) -> None:
         from mlflow.entities import RunTag
 
-        entities = [RunTag(key, shorten(without_nul(value), 5000)) for key, value in tags.items()]
+        entities = [RunTag(key, shorten(without_nul(value), LONGEST_TAG)) for key, value in tags.items()]
         with explained(self._uri):
             self.client.log_batch(self.run_id, tags=entities, synchronous=True)
 
     def _log_params(self, record: Params) -> None:
+        """Logs the params that are new or have changed. A failing batch does not stop the later ones."""
         values = {self._param_keys[key]: _DROPPED for key in record.dropped}
         values |= {self._param_keys[key]: without_nul(str(value)) for key, value in record.values.items()}
         entries = list(self._params.entries(values, record.time).items())
@@ -338,10 +383,9 @@ class MlflowBackend(OpensInBackground):
             )
         failures: list[Exception] = []
         for start in range(0, len(entries), _PARAMS_PER_REQUEST):
+            batch = dict(entries[start : start + _PARAMS_PER_REQUEST])
             try:
-                self._send_each(
-                    "param", dict(entries[start : start + _PARAMS_PER_REQUEST]), self._send_params
-                )
+                self._send_each("param", batch, self._send_params)
             except (KindRefused, ConnectionError) as error:
                 failures.append(error)
         if failures:
@@ -360,6 +404,7 @@ class MlflowBackend(OpensInBackground):
 
 
 def _client(info: RunInfo) -> MlflowClient:
+    """Returns a client of the run's tracking store, and first creates that if it is a new SQLite file."""
     from mlflow import MlflowClient
 
     for variable, value in _VARIABLES.items():
@@ -370,5 +415,5 @@ def _client(info: RunInfo) -> MlflowClient:
 
 
 def _notes(notes: str | None) -> dict[str, str]:
-    """The run's description, which the UI reads as Markdown."""
+    """Returns the tag for the run's description, which the UI reads as Markdown."""
     return {} if notes is None else {_NOTES: verbatim(notes)}

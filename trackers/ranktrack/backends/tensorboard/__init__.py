@@ -1,4 +1,12 @@
-"""TensorBoard event files, written without TensorFlow or torch."""
+"""TensorBoard's event files, written without TensorFlow or torch.
+
+`_events` writes what TensorBoard shows. It has no place for artifacts, most media or whole tables, so
+`_folder` keeps those as plain files beside the events. Params, labels and the like become texts under
+`ranktrack/`.
+
+TensorBoard has no axes, so a declared one becomes the step. Values are stored as 32-bit floats. Steps that
+go back are all kept in the file, but the UI shows only the last pass.
+"""
 
 from __future__ import annotations
 
@@ -51,7 +59,10 @@ _FOLDER = NameRule("run id", 200, refused="/", reserved=NOT_A_PATH, file=True)
 
 
 class TensorBoardBackend:
-    """Writes to `tensorboard/` in the run folder, or with the option `log_dir` to `<log_dir>/<run id>`."""
+    """Writes to `tensorboard/` in the run folder, or with the option `log_dir` to `<log_dir>/<run id>`.
+
+    Only the uploader's thread calls it.
+    """
 
     url: str | None = None
     is_new_run = False
@@ -59,13 +70,13 @@ class TensorBoardBackend:
 
     def destination(self, info: RunInfo) -> str:
         # The default folder moves with the run, so a copy of the run must not fill it again.
-        return str(_folder(info)) if info.options.get("log_dir") else "the run folder"
+        return str(_log_folder(info)) if info.options.get("log_dir") else "the run folder"
 
     def has_run(self, info: RunInfo) -> bool:
-        return bool(own_event_files(_folder(info)))
+        return bool(own_event_files(_log_folder(info)))
 
     def open(self, info: RunInfo) -> None:
-        self._folder = _folder(info)
+        self._folder = _log_folder(info)
         self._events = EventFile(self._folder, info.time)
         self._folder.mkdir(parents=True, exist_ok=True)
         self.is_new_run = not self.has_run(info)
@@ -77,7 +88,7 @@ class TensorBoardBackend:
         self._tables = TableBuffer(self._files, info.warn)
         # An uploader that is restarted begins past the params and the annotations, and needs them at the end.
         self._params = self._files.load_json("params.json")
-        self._about = {"id": info.id, "name": info.name, "project": info.project, "group": info.group}
+        self._identity = {"id": info.id, "name": info.name, "project": info.project, "group": info.group}
         self._labels: dict[str, Any] = {"tags": [], "notes": None}
         self._labels |= self._files.load_json("labels.json")
         kept_tags = [tag for tag in self._labels["tags"] if tag not in info.removed_tags]
@@ -99,8 +110,9 @@ class TensorBoardBackend:
         self._events.flush()
 
     def close(self, status: Status) -> None:
-        self._add_json("run", {**self._about, **self._labels, "status": status}, time.time())
-        if self._params:  # the HParams tab reads only a run's first entry, so this waits for all params
+        self._add_json("run", {**self._identity, **self._labels, "status": status}, time.time())
+        # The HParams tab reads only a run's first entry, so it is written once all params are known.
+        if self._params:
             self._events.add_hparams(self._params)
         self.flush()
 
@@ -108,6 +120,7 @@ class TensorBoardBackend:
         mask_folder(self._folder, self._files.own, overwrite, mask_file)
 
     def _write_one(self, record: Record) -> None:
+        """Writes a record that is no point. `write` has dealt with those, and deals with console text."""
         match record:
             case Params():
                 for name in record.dropped:
@@ -146,6 +159,7 @@ class TensorBoardBackend:
             self._events.add_scalars(row)
 
     def _add_media(self, record: Image | Media) -> None:
+        """Adds an event for the formats that TensorBoard shows. Media is also kept as a file."""
         key = self._keys[record.key]
         suffix = record.path.suffix.lower()
         if isinstance(record, Media):
@@ -159,11 +173,12 @@ class TensorBoardBackend:
             self._events.add_text(name, record.caption, record.time, record.step)
 
     def _relabel(self, tags: list[str], notes: str | None, when: float) -> None:
+        """Saves the run's tags and notes, and shows them. None leaves the notes as they are."""
         self._labels["tags"] = list(dict.fromkeys(tags))
         if notes is not None:
             self._labels["notes"] = notes
         self._files.save_json("labels.json", self._labels)
-        self._add_json("run", {**self._about, **self._labels, "status": "running"}, when)
+        self._add_json("run", {**self._identity, **self._labels, "status": "running"}, when)
 
     def _add_json(self, name: str, values: dict[str, Any], when: float) -> None:
         self._add_texts({name: json.dumps(values, indent=1, ensure_ascii=False)}, when)
@@ -173,7 +188,8 @@ class TensorBoardBackend:
             self._events.add_text(f"ranktrack/{name}", text, when)
 
 
-def _folder(info: RunInfo) -> Path:
+def _log_folder(info: RunInfo) -> Path:
+    """Returns the folder for the run's events, and checks the options."""
     log_dir = info.options.get("log_dir")
     unknown = sorted(set(info.options) - {"log_dir"})
     if unknown:

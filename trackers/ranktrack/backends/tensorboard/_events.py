@@ -1,4 +1,4 @@
-"""One event file, and the kinds of summary that go into it."""
+"""Writes one of TensorBoard's event files, with the kinds of summary that go into it."""
 
 from __future__ import annotations
 
@@ -17,10 +17,14 @@ from ranktrack.backends._sdk import TENSORBOARD
 from ranktrack.backends._text import verbatim
 
 _CRC_MASK = 0xA282EAD8
+"""The constant that the TFRecord format adds to each checksum."""
 
 
 class EventFile:
-    """Events wait here for `flush`, so those that a crash makes us repeat never reached the file."""
+    """One uploader's event file.
+
+    Events wait in memory for `flush`, so those that are delivered again after a crash never reached the file.
+    """
 
     def __init__(self, folder: Path, start: float) -> None:
         with TENSORBOARD.blamed():
@@ -54,12 +58,18 @@ class EventFile:
         self._add_strings(name, flat, [len(cells), len(cells[0])], when, None)
 
     def add_picture(self, key: str, record: Image | Media) -> None:
-        """A PNG or a GIF. TensorBoard shows one picture for a tag and step, so a batch needs several tags."""
+        """Adds a PNG or a GIF.
+
+        TensorBoard shows one picture for a tag and step, so a batch gets several tags.
+        """
         data = record.path.read_bytes()
+        # Both formats have the picture's size at a fixed offset in their header.
         if isinstance(record, Image):
-            kind, (width, height) = "image", struct.unpack(">II", data[16:24])
+            kind = "image"
+            width, height = struct.unpack(">II", data[16:24])
         else:
-            kind, (width, height) = "video", struct.unpack("<HH", data[6:10].ljust(4, b"\0"))
+            kind = "video"
+            width, height = struct.unpack("<HH", data[6:10].ljust(4, b"\0"))
         image = {"width": width, "height": height, "encoded_image_string": data}
         self._add_value(record.time, record.step, tag=_tag(key, kind, record.index), image=image)
 
@@ -68,14 +78,15 @@ class EventFile:
         self._add_value(record.time, record.step, tag=_tag(key, "audio", record.index), audio=audio)
 
     def add_histogram(self, key: str, record: Distribution) -> None:
-        whole = record.histogram
-        if whole.count:
-            edges, counts = coarsened(whole)
-            histo = {"min": whole.min, "max": whole.max, "num": whole.count, "sum": whole.sum}
+        histogram = record.histogram
+        if histogram.count:
+            edges, counts = coarsened(histogram)
+            histo = {"min": histogram.min, "max": histogram.max, "num": histogram.count, "sum": histogram.sum}
             buckets = {"bucket_limit": edges[1:], "bucket": counts}
             self._add_value(record.time, record.step, tag=_tag(key, "histogram"), histo=histo | buckets)
 
     def add_hparams(self, params: dict[str, Any]) -> None:
+        """Adds the entry of the HParams tab. A value that a float cannot hold exactly becomes text."""
         from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
         data = HParamsPluginData(session_start_info={"start_time_secs": self._start})
@@ -91,8 +102,11 @@ class EventFile:
     def _add_strings(
         self, name: str, texts: list[str], shape: list[int], when: float, step: int | None
     ) -> None:
-        if step is None:  # TensorBoard hides all but the last text of a step: use the run's age in ms
-            step = self._text_step = max(self._text_step + 1, int((when - self._start) * 1000))
+        """Adds a text summary, which is one text if `shape` is empty and a table if it has two sizes."""
+        if step is None:
+            # TensorBoard hides all but the last text of a step, so the step is the run's age in milliseconds.
+            step = max(self._text_step + 1, int((when - self._start) * 1000))
+            self._text_step = step
         tensor = {
             "dtype": "DT_STRING",
             "tensor_shape": {"dim": [{"size": size} for size in shape]},
@@ -107,13 +121,17 @@ class EventFile:
         self._add(event)
 
     def _add(self, event: Any) -> None:
-        """As a TFRecord. TensorBoard's own writer spends most of its time on checksums, in pure Python."""
+        """Frames an event as a TFRecord: its length and its data, each followed by a checksum.
+
+        TensorBoard's own writer spends most of its time on those checksums, in pure Python.
+        """
         data = event.SerializeToString()
         for part in (len(data).to_bytes(8, "little"), data):
             self._buffer += part + checksum(part)
 
 
 def checksum(part: bytes) -> bytes:
+    """Returns the masked CRC-32C that follows each part of a TFRecord."""
     crc = google_crc32c.value(part)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + _CRC_MASK) & 0xFFFFFFFF)
 
@@ -123,7 +141,10 @@ def _tag(key: str, kind: str, index: int = 0) -> str:
 
 
 def write_at(path: Path, offset: int, data: bytes | bytearray) -> None:
-    """Unlike an append, this can be repeated after a crash or a full disk."""
+    """Writes data at an offset of a file.
+
+    Unlike an append, this can be repeated after a crash or a full disk.
+    """
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
         file.seek(offset)
         file.write(data)

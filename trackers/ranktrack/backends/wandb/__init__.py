@@ -1,4 +1,20 @@
-"""Weights & Biases, online or as offline run folders."""
+"""Weights & Biases, online or as offline run folders.
+
+The SDK hands everything to its helper process, wandb-core, and confirms nothing before `finish`. The parts
+are:
+
+- `_settings`: the arguments of `wandb.init`, and the names that W&B accepts.
+- `_labels`: tags, notes, alerts and x axes.
+- `_media`: artifacts, images and other media, and tables.
+- `_confirmation`: finds out whether what was written is safe.
+- `_private_api`: every use of the SDK's private API.
+
+Params are the run's config, and provenance and annotated values are in its summary. A param that a sweep has
+locked keeps the sweep's value, and ours is stored as `KEY (logged)`. After a crash, all since the last
+confirmation appears twice, which online is usually two minutes. While the server is unreachable, the SDK
+queues on disk and keeps trying. With wandb 0.28.0, a resume overwrites the start of the Logs tab, and on a
+server of one's own, tables need version 0.70.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +49,7 @@ from ranktrack._model.records import (
 )
 from ranktrack.backends._conversions import FindingTracker, histogram_scalars
 from ranktrack.backends._names import AdaptedNames, NameRule, shorten
-from ranktrack.backends._sdk import EXPLAINED, WANDB, OpensInBackground
+from ranktrack.backends._sdk import EXPLAINED, LONGEST_ERROR, WANDB, OpensInBackground
 from ranktrack.backends._tables import TableBuffer
 from ranktrack.backends.wandb._confirmation import Confirmation
 from ranktrack.backends.wandb._labels import ResumeState, WandbAxes, WandbLabels
@@ -52,43 +68,55 @@ from ranktrack.backends.wandb._settings import KEY, STEP, HistoryKeys, arguments
 __all__ = ["WandbBackend"]
 
 _PARAM = NameRule("param", 1024, reserved=r"^-|-$|^_wandb|^wandb_version$")
-_ONLINE = "online", "run", "shared"
-_KINDS = {Image: "image", Media: "media", Rows: "table", Distribution: "histogram"}
-_CLAIMANT = "_ranktrack_claimed_by"
+_ONLINE_MODES = "online", "run", "shared"
+_KIND_NAMES = {Image: "image", Media: "media", Rows: "table", Distribution: "histogram"}
+_CLAIMED_BY = "_ranktrack_claimed_by"
+"""The summary's entry that names the run which has used a run id from outside."""
+_EXIT_CODES = {"finished": 0, "failed": 1, "killed": 255, "running": 1}
+"""W&B takes a run's state from its exit code. A run that is left running is also marked as preempted."""
+_MOST_IDS = 19
+"""How many ids are tried for a run that keeps being deleted. Each may cost a request."""
 
 
 class WandbBackend(OpensInBackground):
-    """After `open`, `run` is the SDK's object."""
+    """Delivers a run to one W&B run. After `open`, `run` is the SDK's object.
+
+    The uploader's thread calls it. Online, the uploader's file thread calls `write` too.
+    """
 
     url: str | None = None
-    is_new_run = files_in_parallel = False
+    is_new_run = False
+    files_in_parallel = False
 
     def destination(self, info: RunInfo) -> str:
         init, settings = arguments(info)
-        place = Path(init["dir"]).absolute() if init["mode"] in ("offline", "dryrun") else settings.base_url
-        return f"{init['mode']} {place} {init['entity']} {init['project']} {init['id']}"
+        address = Path(init["dir"]).absolute() if init["mode"] in ("offline", "dryrun") else settings.base_url
+        return f"{init['mode']} {address} {init['entity']} {init['project']} {init['id']}"
 
     def has_run(self, info: RunInfo) -> bool:
         init, settings = arguments(info)
-        if init["mode"] not in _ONLINE:
+        if init["mode"] not in _ONLINE_MODES:
             return True
         _require_key(settings)
-        return stored_summary(settings, init["entity"], init["project"], _ids(init["id"])) is not None
+        return (
+            stored_summary(settings, init["entity"], init["project"], _id_and_successors(init["id"]))
+            is not None
+        )
 
     def offered_id(self, info: RunInfo) -> str | None:
         return outside_id(info)
 
     def claimant(self, info: RunInfo) -> str | None:
         init, settings = arguments(info)
-        if init["mode"] not in _ONLINE or not outside_id(info):
+        if init["mode"] not in _ONLINE_MODES or not outside_id(info):
             return None
         _require_key(settings)
         summary = stored_summary(settings, init["entity"], init["project"], [init["id"]])
-        return summary.get(_CLAIMANT) if summary else None
+        return summary.get(_CLAIMED_BY) if summary else None
 
     def open(self, info: RunInfo) -> None:
         init, settings = arguments(info)
-        self._online = init["mode"] in _ONLINE
+        self._online = init["mode"] in _ONLINE_MODES
         self._server, self._warn = settings.base_url, info.warn
         with self._explained():
             if self._online:
@@ -97,13 +125,13 @@ class WandbBackend(OpensInBackground):
             self.run.define_metric("*", step_metric=STEP, step_sync=False)
         self.is_new_run, self.files_in_parallel = self._online and not self.run.resumed, self._online
         self._keys, self._params = HistoryKeys(KEY, info.warn), AdaptedNames(_PARAM, info.warn)
-        self._files, self._findings = (
+        self._artifacts, self._findings = (
             WandbArtifacts(self.run, info.warn, online=self._online),
             FindingTracker(),
         )
-        self._gallery = WandbMedia(self.run, self._files, info.warn)
+        self._media = WandbMedia(self.run, self._artifacts, info.warn)
         self._tables = TableBuffer(
-            IncrementalTables(self.run, self._files, info.warn, online=self._online), info.warn
+            IncrementalTables(self.run, self._artifacts, info.warn, online=self._online), info.warn
         )
         self._confirmation = Confirmation(self.run, settings if self._online else None, info.warn)
         if self.run.disabled:
@@ -115,7 +143,7 @@ class WandbBackend(OpensInBackground):
                 for tag in info.removed_tags:
                     self._labels.remove_tag(tag)
                 if outside_id(info):
-                    self.run.summary[_CLAIMANT] = info.id
+                    self.run.summary[_CLAIMED_BY] = info.id
                 self._axes = WandbAxes(self.run, state, self._keys)
             folder = shlex.quote(self.run.settings.sync_dir)
             self.url = self.run.url if self._online else f"wandb sync {folder}"
@@ -131,17 +159,19 @@ class WandbBackend(OpensInBackground):
                     self._write_one(record)
 
     def flush(self) -> bool:
-        # Each increment counts against a table's limit, so rows wait. All is sent before the server is asked.
+        """Sends the rows and media that are due, and returns whether all that was written is confirmed."""
+        # Rows wait, since each increment counts against a table's limit. They go before the server is asked,
+        # or its answer could confirm nothing.
         if self._tables.is_due or (self._online and self._confirmation.is_due):
             self._send_waiting()
-        elif self._gallery.is_due:
+        elif self._media.is_due:
             with self._explained(), self._confirmation.writing():
-                self._gallery.flush()
+                self._media.flush()
         if self._confirmation.is_due:
             self._check_uploading(ended=False)
             with self._explained():
                 self._confirmation.wait()
-        return self._confirmation.is_complete and self._tables.is_empty and self._gallery.is_empty
+        return self._confirmation.is_complete and self._tables.is_empty and self._media.is_empty
 
     def close(self, status: Status) -> None:
         self._send_waiting()
@@ -149,16 +179,17 @@ class WandbBackend(OpensInBackground):
             with self._explained(), self._confirmation.finishing():
                 if status == "running":
                     self.run.mark_preempting()
-                self.run.finish({"finished": 0, "killed": 255}.get(status, 1))
-        except Exception as error:  # a second `finish` would succeed without doing anything
+                self.run.finish(_EXIT_CODES.get(status, 1))
+        except Exception as error:  # A second `finish` would succeed without doing anything.
             raise BrokenPipeError(str(error)) from error
         self._check_uploading(ended=True)
         self._tables.require_stored()
 
     def _send_waiting(self) -> None:
-        if not (self._tables.is_empty and self._gallery.is_empty):
+        """Sends the media and the rows that are held back."""
+        if not (self._tables.is_empty and self._media.is_empty):
             with self._tables.kept_if_refused(), self._explained(), self._confirmation.writing():
-                self._gallery.flush()
+                self._media.flush()
                 self._tables.flush()
 
     def _log_points(self, points: list[Point]) -> None:
@@ -166,12 +197,16 @@ class WandbBackend(OpensInBackground):
             log_rows(self.run, self._axes.rows(points), STEP)
 
     def _apart_from_metrics(self, key: str, kind: str) -> str:
-        """All kinds share one history, and anything else under a metric's key would replace its summary."""
+        """Returns the key, with its kind added if a metric has the same key.
+
+        All kinds share one history, and anything else under a metric's key would replace the metric's
+        summary.
+        """
         return f"{key} ({kind})" if self._axes.is_metric(key) else key
 
     def _write_one(self, record: Record) -> None:
         if isinstance(record, Image | Media | Rows | Distribution):
-            record = replace(record, key=self._apart_from_metrics(record.key, _KINDS[type(record)]))
+            record = replace(record, key=self._apart_from_metrics(record.key, _KIND_NAMES[type(record)]))
         match record:
             case Params():
                 self._log_params(record)
@@ -180,16 +215,16 @@ class WandbBackend(OpensInBackground):
             case Console():
                 self.run.write_logs(record.text)
             case Artifact() | Reference():
-                self._files.add(record)
+                self._artifacts.add(record)
             case Image() | Media():
-                self._gallery.add(record)
+                self._media.add(record)
             case Text():
                 self._labels.alert(record)
-                self._gallery.add_text(replace(record, name=self._apart_from_metrics(record.name, "text")))
+                self._media.add_text(replace(record, name=self._apart_from_metrics(record.name, "text")))
             case Rows():
                 self._tables.add(record)
             case Distribution():
-                self._gallery.add_histogram(record, self._keys[record.key])
+                self._media.add_histogram(record, self._keys[record.key])
                 self._log_points(histogram_scalars(record, is_drawn=True))
             case MetricDefinition():
                 self._axes.define(record)
@@ -199,7 +234,7 @@ class WandbBackend(OpensInBackground):
             case Notice():
                 self._labels.alert(record)
                 self._labels.set_tag(*self._findings.tag(record))
-                self._gallery.add_text(self._findings.text(record))
+                self._media.add_text(self._findings.text(record))
 
     def _log_params(self, record: Params) -> None:
         dropped = [self._params[key] for key in record.dropped]
@@ -212,18 +247,23 @@ class WandbBackend(OpensInBackground):
         locked = [key for key, value in values.items() if config[key] != value]
         if locked:
             self._warn(f"the sweep locks {locked[0]!r}, so the logged value is in '{locked[0]} (logged)'")
-            values |= {f"{key} (logged)": values.pop(key) for key in locked}
+            for key in locked:
+                values[f"{key} (logged)"] = values.pop(key)
             config.update(values, allow_val_change=True)
         self._confirmation.expect_config(values)
 
     def _check_uploading(self, *, ended: bool) -> None:
+        """Raises if the helper process has stopped uploading, so that the uploader opens the run again."""
         if self._online and gave_up(self.run, ended=ended):
             self.run.finish(1)
             raise BrokenPipeError(f"W&B at {self._server} refused the run's data. Check WANDB_API_KEY.")
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
-        """Only a refusal of the data itself may leave as an error that makes the uploader skip it."""
+        """Turns the SDK's errors into those that tell the uploader what to do.
+
+        Only a refusal of the data itself may leave as an error that makes the uploader skip it.
+        """
         import wandb
 
         try:
@@ -232,10 +272,10 @@ class WandbBackend(OpensInBackground):
         except EXPLAINED:
             raise
         except Exception as error:
-            text = shorten(str(error) or type(error).__name__, 400)
+            text = shorten(str(error) or type(error).__name__, LONGEST_ERROR)
             if helper_died(error):
                 with contextlib.suppress(Exception, SystemExit):
-                    wandb.teardown(1)  # or the next `init` would use the dead one
+                    wandb.teardown(1)  # Otherwise the next `init` would use the dead helper.
                 raise BrokenPipeError(f"W&B's helper process stopped: {text}") from error
             if not self._online:
                 raise
@@ -248,15 +288,16 @@ def _require_key(settings: Any) -> None:
         raise TrackerError("W&B has no API key: set WANDB_API_KEY, or run `wandb login`")
 
 
-def _ids(first: str) -> list[str]:
-    """W&B never gives out the id of a deleted run again, so its successors are `<id>-2`, `<id>-3`, ..."""
-    return [first, *(f"{first}-{number}" for number in range(2, 20))]
+def _id_and_successors(first: str) -> list[str]:
+    """Returns `<id>`, `<id>-2`, `<id>-3` and so on, since W&B never gives out a deleted run's id again."""
+    return [first, *(f"{first}-{number}" for number in range(2, _MOST_IDS + 1))]
 
 
 def _start_undeleted(init: dict[str, Any]) -> Any:
+    """Starts the run under the first of its ids that has not been deleted."""
     import wandb
 
-    for run_id in _ids(init["id"]):
+    for run_id in _id_and_successors(init["id"]):
         try:
             return start(init | {"id": run_id})
         except wandb.Error as error:
@@ -266,7 +307,10 @@ def _start_undeleted(init: dict[str, Any]) -> Any:
 
 
 def _storable(value: Any) -> Any:
-    """W&B stores NaN as null, and would download what a "wandb-artifact://" string names."""
+    """Returns a value that W&B stores as it is.
+
+    W&B would store NaN as null, and download what a "wandb-artifact://" string names.
+    """
     if isinstance(value, list):
         return [_storable(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):

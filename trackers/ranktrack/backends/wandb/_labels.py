@@ -1,4 +1,7 @@
-"""What describes a W&B run: its tags, notes, alerts and x axes."""
+"""What describes a W&B run: its tags, notes, alerts and x axes.
+
+W&B does not give all of these back when a run is resumed, so `ResumeState` keeps them too.
+"""
 
 from __future__ import annotations
 
@@ -15,40 +18,49 @@ from ranktrack.backends._names import AdaptedNames, shorten
 from ranktrack.backends._text import for_slack
 from ranktrack.backends.wandb._settings import KEY, TAG
 
-_STATE = "_ranktrack_state"
+_STATE_KEY = "_ranktrack_state"
 _ALERTS_KEPT = 100
+"""How many ids of alerts are remembered. Only those since the last confirmation can come again."""
 _LONGEST_TITLE = 63
+"""W&B refuses an alert with a longer title."""
+_LONGEST_ALERT = 4000
+"""W&B refuses an alert whose text has more than 4,096 characters."""
 _ALERT_GAP = 0.001
-"""Seconds within which W&B drops an alert that repeats a title. The SDK takes 0 for a minute."""
+"""The seconds within which W&B drops an alert that repeats a title. The SDK would take 0 for a minute."""
 _NO_TAGS = "findings-resolved"
 """The SDK does not send an empty list, so a finding's tag that was the only one is replaced by this."""
 
 
 class ResumeState:
-    """What a resume must know and W&B does not give back. It is in the summary, or offline in a file."""
+    """Keeps what a resume must know and W&B does not give back: in the summary, or offline in a file."""
 
     def __init__(self, run: Any, *, online: bool) -> None:
         self._run = run
         self._file = None if online else Path(run.settings.sync_dir).with_name(f"ranktrack-{run.id}.json")
         if self._file:
             self.values = _files.load_json(self._file)
+        elif run.resumed:
+            self.values = json.loads(run.summary.get(_STATE_KEY) or "{}")
         else:
-            self.values = json.loads((run.resumed and run.summary.get(_STATE)) or "{}")
+            self.values = {}
 
     def update(self, **values: object) -> None:
         self.values |= values
         if self._file:
             _files.save_json(self._file, self.values)
         else:
-            self._run.summary[_STATE] = json.dumps(self.values)
+            self._run.summary[_STATE_KEY] = json.dumps(self.values)
 
 
 class WandbLabels:
+    """Sets a run's tags and notes, and sends its alerts."""
+
     def __init__(self, run: Any, state: ResumeState, warn: Callable[[str], None]) -> None:
         self._run = run
         self._state = state
         self._tags = AdaptedNames(TAG, warn)
-        self._retag([*run.tags, *state.values.get("tags", ())])  # `init` replaces a resumed run's tags
+        # `wandb.init` replaces a resumed run's tags, so those that were added later are set again.
+        self._retag([*run.tags, *state.values.get("tags", ())])
 
     def annotate(self, record: Annotation) -> None:
         for tag in record.tags:
@@ -64,7 +76,7 @@ class WandbLabels:
         self._retag(retagged(self._run.tags, tag, is_wanted))
 
     def alert(self, record: Notice | Text) -> None:
-        """If the record asks for it, and is no repeat of one of the latest that did."""
+        """Sends an alert if the record asks for one, and is no repeat of one of the latest that did."""
         if isinstance(record, Text) and record.alert:
             self._alert_once(alert_id(record), record.name, record.text, record.alert)
         elif isinstance(record, Notice) and record.alerts:
@@ -72,10 +84,11 @@ class WandbLabels:
             self._alert_once(alert_id(record), text.partition("\n")[0], text, "warn")
 
     def _alert_once(self, id: str, title: str, text: str, level: str) -> None:
-        if id not in (alerted := self._state.values.get("alerts", [])):
+        alerted = self._state.values.get("alerts", [])
+        if id not in alerted:
             # W&B passes both on to Slack.
             title = shorten(for_slack(title), _LONGEST_TITLE)
-            self._run.alert(title, shorten(for_slack(text), 4000), level.upper(), _ALERT_GAP)
+            self._run.alert(title, shorten(for_slack(text), _LONGEST_ALERT), level.upper(), _ALERT_GAP)
             self._state.update(alerts=[*alerted, id][-_ALERTS_KEPT:])
 
     def _retag(self, tags: list[str]) -> None:
@@ -84,57 +97,71 @@ class WandbLabels:
 
 
 class WandbAxes:
-    """W&B's own patterns can only end in `*`, so each key is defined by its name when it is first seen."""
+    """Declares each key's x axis, and adds the axis's value to the key's rows.
+
+    W&B's own patterns can only end in `*`, so each key is defined by its name when it is first seen.
+    """
 
     def __init__(self, run: Any, state: ResumeState, keys: Mapping[str, str]) -> None:
         self._run = run
         self._state = state
         self._keys = keys
         self._patterns: dict[str, str] = dict(state.values.get("axes", ()))
+        """The axis of each pattern, in the order of their definitions."""
         self._axis_of: dict[str, str | None] = {}
-        """By the key's name at W&B, as are the axes here and in `_latest`."""
-        self._seen: set[str] = set()
+        """The axis that W&B has been told for each key. Both have their names at W&B, as in `_latest`."""
+        self._seen_keys: set[str] = set()
         self._latest: dict[str, float] = {}
+        """The latest value of each key, for a row whose axis has no value at its step."""
         summary = dict(run.summary) if run.resumed else {}
         self._earlier_metrics = {key for key, value in summary.items() if isinstance(value, int | float)}
-        for axis in (keys[x] for x in self._patterns.values() if run.resumed):
-            value = run.summary.get(axis)
-            if isinstance(value, int | float):
-                self._latest[axis] = value
+        if run.resumed:
+            for axis in self._patterns.values():
+                value = run.summary.get(keys[axis])
+                if isinstance(value, int | float):
+                    self._latest[keys[axis]] = value
 
     def is_metric(self, key: str) -> bool:
-        """Whether the key has had a number, from this uploader or in the resumed run's summary."""
-        return key in self._seen or KEY.adapt(key) in self._earlier_metrics
+        """Returns whether the key has had a number, from this uploader or in the resumed run's summary."""
+        return key in self._seen_keys or KEY.adapt(key) in self._earlier_metrics
 
     def define(self, record: MetricDefinition) -> None:
         if record.x:
-            self._patterns.pop(record.pattern, None)  # the later definition comes last
+            self._patterns.pop(record.pattern, None)  # The later definition must come last.
             self._patterns[record.pattern] = record.x
             self._state.update(axes=list(self._patterns.items()))
-            for key in self._seen:
+            for key in self._seen_keys:
                 self._define_key(key)
 
     def rows(self, points: Sequence[Point]) -> list[PointRow]:
-        """W&B draws a value only if its row has the axis too."""
-        for key in {point.key for point in points} - self._seen:
-            self._seen.add(key)
+        """Groups points into rows, each with its keys' axes.
+
+        W&B draws a value only if its row has the axis.
+        """
+        for key in {point.key for point in points} - self._seen_keys:
+            self._seen_keys.add(key)
             self._define_key(key)
         found = group_into_rows(points, self._keys)
         axes = {self._keys[x] for x in self._patterns.values()}
         at_step = {(x, row.step): row.values[x] for x in axes for row in found if x in row.values}
         for row in found:
             self._latest |= row.values
-            for axis in {self._axis_of.get(key) for key in row.values} if axes else ():
-                if axis and (value := at_step.get((axis, row.step), self._latest.get(axis))) is not None:
+            if not axes:
+                continue
+            for axis in filter(None, {self._axis_of.get(key) for key in row.values}):
+                value = at_step.get((axis, row.step), self._latest.get(axis))
+                if value is not None:
                     row.values.setdefault(axis, value)
         return found
 
     def _define_key(self, key: str) -> None:
+        """Tells W&B the key's axis, which is that of the last pattern that matches."""
         matches = [
             x for pattern, x in self._patterns.items() if key == pattern or fnmatch.fnmatchcase(key, pattern)
         ]
         name = self._keys[key]
-        if matches and matches[-1] != key and "*" not in name:  # W&B would take that for a pattern
+        # W&B would take a name with a `*` for a pattern.
+        if matches and matches[-1] != key and "*" not in name:
             axis = self._keys[matches[-1]]
             if axis != self._axis_of.get(name):
                 self._run.define_metric(name, step_metric=axis, step_sync=False, overwrite=True)

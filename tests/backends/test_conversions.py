@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from ranktrack import Distribution, Finding, Histogram, Notice, Rows, TrackerError
 from ranktrack._model.backend import Incompatible, KindRefused
 from ranktrack.backends import _tables
-from ranktrack.backends._conversions import BINS, FindingTracker, coarsened, histogram_scalars
+from ranktrack.backends._conversions import MOST_BINS, FindingTracker, coarsened, histogram_scalars
 from ranktrack.backends._tables import RowSpan, TableBuffer, TablePart, spans_in
-from ranktrack.backends.mlflow._artifacts import _fitted
+from ranktrack.backends.mlflow._artifacts import _fitted_into_tag
 from ranktrack.backends.wandb import WandbBackend
 
 
@@ -26,7 +26,7 @@ def test_a_coarse_histogram_counts_exactly_what_lies_between_its_edges(edges):
     counts = tuple(range(1, len(edges)))
     whole = Histogram(count=sum(counts), sum=0, min=edges[0], max=edges[-1], edges=edges, counts=counts)
     coarse_edges, coarse = coarsened(whole)
-    assert len(coarse) <= BINS and (coarse_edges[0], coarse_edges[-1]) == (whole.min, whole.max)
+    assert len(coarse) <= MOST_BINS and (coarse_edges[0], coarse_edges[-1]) == (whole.min, whole.max)
     assert np.cumsum(coarse).tolist() == [sum(counts[: edges.index(edge)]) for edge in coarse_edges[1:]]
 
 
@@ -117,7 +117,7 @@ def test_no_cell_or_column_of_a_csv_file_is_a_formula():
 
 def test_a_long_table_does_not_push_a_short_one_off_mlflows_list():
     listed = [{"path": path} for path in ("short/0.json", *(f"long/{n}.json" for n in range(300)))]
-    kept = [entry["path"] for entry in _fitted(listed)]
+    kept = [entry["path"] for entry in _fitted_into_tag(listed)]
     assert (kept[0], kept[-1]) == ("short/0.json", "long/299.json") and "long/0.json" not in kept
 
 
