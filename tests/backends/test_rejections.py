@@ -8,11 +8,10 @@ import pytest
 
 from ranktrack import Image, Media, Rows, Text, make_tracker, read_run
 from ranktrack._delivery import destination
-from ranktrack._delivery.reports import UploadTask
-from ranktrack._delivery.uploader import Uploader
 from ranktrack.backends.comet import _assets
 from ranktrack.backends.mlflow import MlflowBackend
 from tests.backends.places import NOW, at
+from tests.delivery.syncing import sync_to
 from tests.support.readback import read_mlflow
 from tests.support.servers import postgresql
 
@@ -20,7 +19,7 @@ pytestmark = pytest.mark.slow
 
 
 def sync(name, make):
-    return Uploader(UploadTask(Path("runs/r").absolute(), name, {}, None, 60), print).run(make)
+    return sync_to(make, name)
 
 
 def test_nul_characters_in_any_text_reach_mlflow_on_postgresql(monkeypatch):

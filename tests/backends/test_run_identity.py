@@ -9,10 +9,9 @@ import pytest
 
 from ranktrack import Params, make_tracker
 from ranktrack._delivery import outside_ids
-from ranktrack._delivery.reports import UploadTask
-from ranktrack._delivery.uploader import Uploader
 from ranktrack.testing import MemoryBackend
 from tests.backends.places import LOCAL, NOW, ONLINE, at, points
+from tests.delivery.syncing import sync_to
 from tests.support.jobs import until
 from tests.support.readback import wandb_records
 
@@ -35,7 +34,7 @@ def train(backend, value, step=0, **settings):
 
 
 def sync(place, folder):
-    return Uploader(UploadTask(Path(folder).absolute(), place.name, {}, None, 60), print).run(place.make)
+    return sync_to(place.make, place.name, folder=folder)
 
 
 def losses(place, outside_id):
@@ -118,5 +117,5 @@ def test_a_run_that_is_relabelled_while_live_loses_its_old_tags_also_in_a_later_
         until(lambda: live.name == "new")
     assert live.tags == ["added by hand", "kept", "new"]
     train(None, 1, run_id="r", notes="new")
-    assert Uploader(UploadTask(Path("runs/r").absolute(), "later", {}, None, 60), print).run(lambda: later)
+    assert sync_to(lambda: later, "later")
     assert (later.name, later.tags, later.notes) == ("new", ["kept", "new"], "new")

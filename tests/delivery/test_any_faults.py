@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from ranktrack import make_tracker
-from ranktrack._delivery.reports import UploadTask
-from ranktrack._delivery.uploader import Uploader
+from ranktrack._delivery.reports import UploaderControl
 from ranktrack._model.backend import Incompatible, KindRefused
 from ranktrack.testing import MemoryBackend
+from tests.delivery.syncing import sync_to
 
 ATTEMPTS, STEPS = 3, 12
 
@@ -22,16 +22,16 @@ class Moody(MemoryBackend):
         self.random, self.is_moody = random.Random(seed), True
 
     def sync(self, folder, window):
-        task = UploadTask(folder, "moody", {"mean_over_steps": window}, None, 60)
-        self._follower = Uploader(task, lambda report: None)
-        return self._follower.run(lambda: self)
+        self._control = UploaderControl(is_sync=True)
+        options = {"mean_over_steps": window}
+        return sync_to(lambda: self, "moody", folder=folder, options=options, control=self._control)
 
     def write(self, records):
         luck = self.random.random() if self.is_moody else 1
         if luck < 0.3:
             raise self.random.choice([KindRefused, Incompatible, *[ValueError] * 4])("no")
         if luck < 0.35:
-            self._follower.urgency.stop()
+            self._control.stop()
         super().write(records)
 
 

@@ -8,10 +8,10 @@ import pytest
 
 from ranktrack import make_tracker, read_run
 from ranktrack._api.sources import WandbSource, WriterSource
-from ranktrack._delivery import axes, uploader
+from ranktrack._delivery import axes
 from ranktrack._delivery.reports import UploadTask
-from ranktrack._delivery.uploader import Uploader
 from ranktrack.testing import MemoryBackend
+from tests.delivery.syncing import sync_to
 from tests.support.jobs import until
 
 FOLDER = Path("runs/r")
@@ -33,7 +33,7 @@ class WithoutAxes(MemoryBackend):
 
 
 def sync(backend):
-    assert Uploader(UploadTask(FOLDER.absolute(), "plain", {}, None, 60), print).run(lambda: backend)
+    assert sync_to(lambda: backend, "plain")
     return backend
 
 
@@ -155,14 +155,14 @@ def test_the_steps_are_the_same_however_often_the_uploader_starts_again(seed, mo
         if attempt == 1:  # Its writer has died.
             journal.write_bytes(b"".join(journal.read_bytes().splitlines(keepends=True)[:-2]))
     # The horizons lie a few lines ahead, as if the run had taken hours.
-    note = axes._Attempt.note
-    monkeypatch.setattr(axes._Attempt, "note", lambda self, line, time: note(self, line, line))
-    monkeypatch.setattr(axes._Attempt, "__init__", _with_offset_as_time(axes._Attempt.__init__))
-    monkeypatch.setattr(axes, "WAIT", chance.choice([200, 1500]))
+    note = axes._AttemptClock.note
+    monkeypatch.setattr(axes._AttemptClock, "note", lambda self, line, time: note(self, line, line))
+    monkeypatch.setattr(axes._AttemptClock, "__init__", _with_offset_as_time(axes._AttemptClock.__init__))
+    monkeypatch.setattr(axes, "AXIS_WAIT", chance.choice([200, 1500]))
     at_once, by_lines = sync(WithoutAxes()), WithoutAxes()
 
     lines = journal.read_bytes().splitlines(keepends=True)
-    monkeypatch.setattr(uploader.summary, "writer_is_alive", lambda run, folder: True)
+    monkeypatch.setattr(UploadTask, "run_is_live", lambda task: True)
     for count in range(1, len(lines) + 1):
         journal.write_bytes(b"".join(lines[:count]))
         sync(by_lines)

@@ -9,13 +9,12 @@ from pathlib import Path
 import pytest
 
 from ranktrack import make_tracker
-from ranktrack._delivery import uploader
-from ranktrack._delivery.reports import UploadTask
-from ranktrack._delivery.uploader import Uploader
 from ranktrack._journal import diagnosis_files, lines
 from ranktrack._journal.layout import JOURNAL
 from ranktrack._model.entries import FindingEntry, TextEntry
 from ranktrack._model.records import Finding, Notice
+from ranktrack._runtime import timeouts
+from tests.delivery.syncing import sync_to
 from tests.support.jobs import until
 
 FOLDER = Path("runs/r")
@@ -46,12 +45,12 @@ class Diary:
 
 def sync(name):
     diary = Diary()
-    assert Uploader(UploadTask(FOLDER.absolute(), name, {}, None, 60), lambda report: None).run(lambda: diary)
+    assert sync_to(lambda: diary, name)
     return diary.calls
 
 
-def test_a_notice_is_flushed_at_once_and_outdates_the_stand_in_with_its_id(monkeypatch):
-    monkeypatch.setattr(uploader, "FLUSH_EVERY", 9999)
+def test_a_notice_is_flushed_at_once_and_outdates_the_watchdogs_finding_with_its_id(monkeypatch):
+    monkeypatch.setattr(timeouts, "UPLOADER_FLUSH_INTERVAL", 9999)
     with make_tracker(run_id="r") as tracker:
         tracker.log_metrics({"a": 1})
     diagnosis_files.append_stall(FOLDER, stall("frozen"))
@@ -66,7 +65,7 @@ def test_a_notice_is_flushed_at_once_and_outdates_the_stand_in_with_its_id(monke
 
 
 def test_only_a_text_that_alerts_is_flushed_at_once(monkeypatch):
-    monkeypatch.setattr(uploader, "FLUSH_EVERY", 9999)
+    monkeypatch.setattr(timeouts, "UPLOADER_FLUSH_INTERVAL", 9999)
     make_tracker(run_id="r").finish()
     with (FOLDER / JOURNAL).open("ab") as journal:
         journal.writelines(lines.encode(TextEntry("a", "", 0.0, alert)) for alert in (None, "warn", None))
@@ -74,7 +73,7 @@ def test_only_a_text_that_alerts_is_flushed_at_once(monkeypatch):
 
 
 @pytest.mark.slow
-def test_each_version_of_a_stand_in_arrives_once_while_rank_0_is_stopped(jobs, ledger):
+def test_each_version_of_a_watchdogs_finding_arrives_once_while_rank_0_is_stopped(jobs, ledger):
     def texts():
         return [notice["finding"]["text"] for notice in ledger.records("Notice")]
 

@@ -1,4 +1,9 @@
-"""From journal entries to the records that backends get."""
+"""Reads a journal's entries as the records that backends get.
+
+`records_of` translates one entry. A `Feed` walks through the journal, gives each record its address, and
+applies rewinds, means and names to it (`rewriting.py`). It can also read one kind again, for a backend that
+has fallen behind with it. `WatchdogFindings` reads the findings that could not be written into the journal.
+"""
 
 from __future__ import annotations
 
@@ -15,13 +20,14 @@ from msgspec.structs import replace
 from typing_extensions import assert_never
 
 from ranktrack._delivery import cursors
-from ranktrack._delivery.cursors import Cursor, Item, kind_of, name_of
+from ranktrack._delivery.cursors import ARTIFACT as ARTIFACT
+from ranktrack._delivery.cursors import CONSOLE, POINT, Cursor, Item, kind_of
 from ranktrack._delivery.rewriting import KeyNaming, RewindFilter, StepAverager
 from ranktrack._journal import diagnosis_files, files, lines
 from ranktrack._journal.lines import JournalReader
 from ranktrack._journal.read import scanning, series
 from ranktrack._journal.read.replay import Replay
-from ranktrack._model import buckets, cells, entries, records
+from ranktrack._model import buckets, cells, entries
 from ranktrack._model.entries import (
     ConsoleEntry,
     EndEntry,
@@ -35,6 +41,7 @@ from ranktrack._model.entries import (
 from ranktrack._model.names import KeyNames, best_name, last_name
 from ranktrack._model.params import shortened
 from ranktrack._model.records import (
+    MEDIA_KINDS,
     Annotation,
     Artifact,
     Console,
@@ -51,24 +58,201 @@ from ranktrack._model.records import (
     Rows,
     Text,
 )
+from ranktrack._runtime import timeouts
 
-POINT = "Point"
-CONSOLE = "Console"
-ARTIFACT = "Artifact"
-FILES = ARTIFACT, "Image", "Media"
-_RESULTS = "MetricDefinition", "Annotation", "Rows", "Distribution", "Reference"
-KINDS = POINT, CONSOLE, "Params", "Provenance", "Text", "Notice", *_RESULTS, *FILES
-"""The names of the record classes, which positions are saved with."""
-_PLURALS = {
-    CONSOLE: "console output",
-    "Distribution": "histograms",
-    "MetricDefinition": "definitions",
-    **{kind: kind.lower() for kind in ("Params", "Provenance", "Media", "Rows")},
-}
+
+class FolderMoved(Exception):
+    """A logged file is missing, but may have moved with the folder, where a new uploader will be started."""
+
+
+class Feed:
+    """Reads a journal from a cursor on, and yields the records of one line at a time, with their addresses.
+
+    By the time that a line is yielded, `cursor` is past it. Reading a line again gives the same records at
+    the same addresses, which is what lets a cursor name single records. Only the uploader's thread calls it.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        journal: JournalReader,
+        cursor: Cursor,
+        rewinds: RewindFilter | None = None,
+        naming: KeyNaming | None = None,
+    ) -> None:
+        self.naming = naming or KeyNaming(journal)
+        self._first_offset = cursor.offset
+        self._rewinds = rewinds or RewindFilter(journal, cursor.offset, cursor.attempt)
+        self._folder = folder
+        self._journal = journal
+        self._cursor = cursor
+        self._averager = StepAverager(cursor.window_sizes) if cursor.window_sizes else None
+        was_averaging = any(address < (cursor.offset, 0) for address, _ in cursor.window_sizes)
+        if cursor.status == "running" and was_averaging:
+            # Reading the attempt's points once more fills the windows that were open at the cursor.
+            for entry, begin, _ in journal.read(cursor.attempt, cursor.offset):
+                if isinstance(entry, PointBatch):
+                    self._items(entry, begin)
+
+    @property
+    def cursor(self) -> Cursor:
+        """How far the journal has been read. Its `behind` and `refused` are not kept up to date."""
+        return self._cursor
+
+    @property
+    def position(self) -> Cursor:
+        return self._cursor
+
+    def read(
+        self,
+        *,
+        stop: float = math.inf,
+        last_attempt: float = math.inf,
+        skips_points: Callable[[int], bool] = lambda line: False,
+    ) -> Iterator[list[Item]]:
+        """Yields the lines up to the offset `stop`, and none of an attempt that begins after `last_attempt`.
+
+        A line of points for whose offset `skips_points` is true is not unpacked, unless the means need it.
+        """
+        for entry, begin, end in self._journal.read(self._cursor.offset, stop):
+            if isinstance(entry, StartEntry):
+                # An attempt that has no end entry lost its writer.
+                if self._cursor.status == "running":
+                    yield from self.salvage_results(begin)
+                    yield self.salvage(begin)
+                if begin > last_attempt:
+                    break
+                self._cursor = replace(self._cursor, attempt=begin, attempt_time=entry.time, status="running")
+            if isinstance(entry, NamesEntry):
+                self.naming.learn(entry, begin)
+                yield from self._under_new_names(entry, begin)
+            is_skipped = isinstance(entry, PointBatch) and not self._averager and skips_points(begin)
+            items = [] if is_skipped else self._items(entry, begin)
+            status = entry.status if isinstance(entry, EndEntry) else self._cursor.status
+            self._cursor = replace(
+                self._cursor,
+                offset=end,
+                console=self._cursor.console + _console_bytes(entry),
+                status=status or "running",
+                checksum=None,
+            )
+            yield items
+
+    def salvage(self, stop: int) -> list[Item]:
+        """Ends an attempt whose writer died at the offset `stop`, and returns its provisional points."""
+        replay = Replay(self._folder).advance(stop, attempt=self._cursor.attempt).with_stored_keys()
+        self._cursor = replace(self._cursor, status=replay.contents.status(writer_is_alive=False))
+        return self._addressed([*replay.metrics.provisional()], stop, is_last=True)
+
+    def salvage_results(self, stop: int) -> list[list[Item]]:
+        """Returns such an attempt's provisional histograms and its best values. Call it before `salvage`."""
+        kinds = _salvaged_results(self._folder, self._cursor.attempt, stop, self.naming.names)
+        return [self._rewritten(_with_addresses(records, stop)) for records in kinds]
+
+    def last_values_after_a_restart(self) -> dict[str, float]:
+        """Returns each key's last value if the journal ends here with a later attempt that has finished."""
+        if not self._cursor.attempt or self._cursor.status != "finished":
+            return {}
+        replay = Replay(self._folder).advance()
+        if replay.contents.offset != self._cursor.offset:
+            return {}
+        return {key: value for key, (_, value) in replay.metrics.last().items()}
+
+    def checksum(self) -> int:
+        """Returns the checksum for the cursor's offset.
+
+        It is worked out only when asked for, not for each line.
+        """
+        crc = self._cursor.checksum
+        if crc is None:
+            crc = cursors.checksum(self._journal, self._cursor.offset)
+            self._cursor = replace(self._cursor, checksum=crc)
+        return crc
+
+    def read_again(self, kind: str, start: int, lacks: Callable[[Item], bool]) -> Iterator[list[Item]]:
+        """Yields the records of one kind that the backend `lacks`, from the offset `start` up to `cursor`."""
+        if kind == POINT:
+            for items in self._points_again(start):
+                yield list(filter(lacks, items))
+        elif kind in ("Params", "Provenance"):
+            yield from _without_outdated_values(list(self._others_again(kind, start)), lacks)
+        else:
+            yield from ([item] for item in self._others_again(kind, start) if lacks(item))
+
+    def _points_again(self, start: int) -> Iterator[list[Item]]:
+        """Yields the lines of points from `start` on.
+
+        A second feed reads them, so that the means are the same.
+        """
+        entries = self._journal.read(0, start, with_points=False)
+        attempt = max((begin for entry, begin, _ in entries if isinstance(entry, StartEntry)), default=0)
+        earlier = Cursor(
+            offset=start, attempt=attempt, status="running", window_sizes=self._cursor.window_sizes
+        )
+        feed = Feed(self._folder, self._journal, earlier, self._rewinds, self.naming)
+        for items in feed.read(stop=self._cursor.offset):
+            if items and isinstance(items[0][1], Point):
+                yield items
+        if feed.cursor.status == "running" and self._cursor.status not in ("running", None):
+            yield feed.salvage(self._cursor.offset)
+
+    def _others_again(self, kind: str, start: int) -> Iterator[Item]:
+        """Yields the records of any other kind from `start` on, without decoding the lines of points."""
+
+        def entries() -> Iterator[tuple[Entry, int, int]]:
+            return self._journal.read(start, self._cursor.offset, with_points=False)
+
+        console = self._cursor.console
+        if kind == CONSOLE:
+            console -= sum(_console_bytes(entry) for entry, _, _ in entries())
+        for entry, begin, _ in entries():
+            items = _with_addresses(self._records(entry, console), begin)
+            yield from self._rewritten([item for item in items if kind_of(item[1]) == kind])
+            if isinstance(entry, NamesEntry):
+                for renamed in self._under_new_names(entry, begin):
+                    yield from (item for item in renamed if kind_of(item[1]) == kind)
+            console += _console_bytes(entry)
+
+    def _under_new_names(self, entry: NamesEntry, line: int) -> list[list[Item]]:
+        """Returns the earlier records that the backend may have under a name which this entry changes.
+
+        They are sent again under the new name, with addresses in the entry's line.
+        """
+        stop = self.naming.outdated_to(entry, line, self._first_offset)
+        if not stop:
+            return []
+        start = Cursor(window_sizes=self._cursor.window_sizes)
+        earlier = Feed(self._folder, self._journal, start, naming=self.naming.frozen())
+        records = (record for items in earlier.read(stop=stop) for _, record in items)
+        return [_with_addresses(of_one_kind, line) for of_one_kind in self.naming.renamed_by(entry, records)]
+
+    def _rewritten(self, items: list[Item]) -> list[Item]:
+        """Drops the records that a rewind has abandoned, and gives the others their keys' names."""
+        return self.naming.at_step(self._rewinds.surviving(items, self.naming.names))
+
+    def _items(self, entry: Entry, begin: int) -> list[Item]:
+        records = self._records(entry, self._cursor.console)
+        return self._addressed(records, begin, is_last=isinstance(entry, EndEntry))
+
+    def _records(self, entry: Entry, console: int) -> list[Record]:
+        records = records_of(self.naming.unless_at_step(entry), self._folder, console)
+        if not records and isinstance(entry, FileEntry) and not self._journal.is_in_place:
+            raise FolderMoved
+        return records
+
+    def _addressed(self, records: Sequence[Record], line: int, *, is_last: bool) -> list[Item]:
+        """Returns what is sent for a line's records. The attempt's last line also closes all open windows."""
+        if not self._averager or (records and not isinstance(records[0], Point)):
+            return self._rewritten(_with_addresses(records, line))
+        means = self._averager.means(cast("Sequence[Point]", records), line, is_last=is_last)
+        return self._rewritten([((line, index), mean) for index, mean in enumerate(means) if mean])
 
 
 def records_of(entry: entries.Entry, folder: Path, console_offset: int) -> list[Record]:
-    """Records of one kind; none for what is not whole, or a superseded copy that is gone."""
+    """Returns the records of one entry, which are all of one kind.
+
+    A provisional entry has none, and neither has a file whose superseded copy is gone.
+    """
     match entry:
         case entries.PointBatch():
             return _points(entry) if entry.whole else []
@@ -113,52 +297,18 @@ def records_of(entry: entries.Entry, folder: Path, console_offset: int) -> list[
             assert_never(entry)
 
 
-def salvaged(folder: Path, attempt: int, stop: int, names: KeyNames) -> list[list[Record]]:
-    """For an attempt whose writer died: the histograms that were not whole, and the best and last values.
+def _points(batch: entries.PointBatch) -> list[Record]:
+    """Unpacks a batch block by block, then step by step, then key by key.
 
-    The histograms have their stored keys.
+    Saved addresses rely on this order.
     """
-    written = itertools.takewhile(lambda line: line[1] < stop, lines.read(folder, attempt, with_points=False))
-    histograms = scanning.provisional_histograms(entry for entry, _, _ in written)
-    replay = Replay(folder).advance(stop).with_names(names)
-    found: list[list[Record]] = [list(map(_distribution, histograms))]
-    summary = replay.best_values()
-    last = replay.metrics.last()
-    for key in series.after_rewinds(replay)[1] if replay.metrics.is_rewound else ():
-        if last_name(key) not in replay.contents.annotated:
-            summary[last_name(key)] = last[key][1] if key in last else math.nan
-    if summary:
-        found.append([Annotation(tags=(), notes=None, summary=summary, time=replay.contents.time)])
-    return found
-
-
-def _media(entry: entries.ImageEntry | entries.MediaEntry, path: Path) -> list[Record]:
-    shared: dict[str, Any] = {
-        name: getattr(entry, name) for name in ("key", "step", "time", "caption", "index")
-    }
-    if isinstance(entry, entries.ImageEntry):
-        return [Image(path=path, **shared)]
-    return (
-        [Media(path=path, kind=records.MEDIA_KINDS[path.suffix], **shared)]
-        if path.suffix in records.MEDIA_KINDS
-        else []
-    )
-
-
-def _distribution(entry: entries.HistogramEntry) -> Distribution:
-    histogram = buckets.decoded(entry.buckets).histogram()
-    return Distribution(key=entry.key, step=entry.step or 0, histogram=histogram, time=entry.time)
-
-
-def _points(tables: entries.PointBatch) -> list[Record]:
-    """Table by table, then step by step, then key by key."""
-    rows = zip(tables.steps, tables.us, strict=True)
-    values = iter(np.frombuffer(tables.values, "<f8").tolist())
+    rows = zip(batch.steps, batch.us, strict=True)
+    values = iter(np.frombuffer(batch.values, "<f8").tolist())
     found: list[Record] = []
     first = 0
-    for *_, width, height in tables.shapes:
-        keys = tables.keys[first : first + width]
-        first = first + width
+    for *_, width, height in batch.shapes:
+        keys = batch.keys[first : first + width]
+        first += width
         found += [
             Point(key=key, step=step, value=value, time=us / 1e6)
             for step, us in itertools.islice(rows, height)
@@ -167,180 +317,46 @@ def _points(tables: entries.PointBatch) -> list[Record]:
     return found
 
 
-def plural(kind: str) -> str:
-    return _PLURALS.get(kind, f"{kind.lower()}s")
+def _distribution(entry: entries.HistogramEntry) -> Distribution:
+    histogram = buckets.decoded(entry.buckets).histogram()
+    return Distribution(key=entry.key, step=entry.step or 0, histogram=histogram, time=entry.time)
 
 
-def describe(record: Record) -> str:
-    """Without the step, so that one bad key is one warning."""
-    kind = kind_of(record)
-    if isinstance(record, Artifact | Text | Reference):
-        return f"the {kind.lower()} {record.name!r}"
-    if isinstance(record, Point | Image):
-        return f"a {kind.lower()} of {record.key!r}"
-    name = name_of(record)
-    return f"{plural(kind)} of {name!r}" if name else f"a {kind.lower()} record"
+def _media(entry: entries.ImageEntry | entries.MediaEntry, path: Path) -> list[Record]:
+    shared: dict[str, Any] = {
+        name: getattr(entry, name) for name in ("key", "step", "time", "caption", "index")
+    }
+    if isinstance(entry, entries.ImageEntry):
+        return [Image(path=path, **shared)]
+    if path.suffix not in MEDIA_KINDS:
+        return []
+    return [Media(path=path, kind=MEDIA_KINDS[path.suffix], **shared)]
 
 
-# MERGED from feed: Reads a journal as records with addresses.
+def _salvaged_results(folder: Path, attempt: int, stop: int, names: KeyNames) -> list[list[Record]]:
+    """Returns what a dead writer would have written at the end of the attempt, in one list for each kind.
 
-
-class FolderMoved(Exception):
-    """A file is missing, but may have moved with the folder. The writer starts a new uploader there."""
-
-
-class Feed:
-    """Owns how far the journal has been read, and the open windows of means. For the follower's thread.
-
-    It yields the records of one line at a time. By then `position` is past that line.
+    That is the provisional histograms, with their stored keys, and the best and last values.
     """
+    written = itertools.takewhile(lambda line: line[1] < stop, lines.read(folder, attempt, with_points=False))
+    histograms = scanning.provisional_histograms(entry for entry, _, _ in written)
+    replay = Replay(folder).advance(stop).with_names(names)
+    found: list[list[Record]] = [list(map(_distribution, histograms))]
+    summary = replay.best_values()
+    last = replay.metrics.last()
+    if replay.metrics.is_rewound:
+        for key in series.after_rewinds(replay)[1]:
+            if last_name(key) not in replay.contents.annotated:
+                summary[last_name(key)] = last[key][1] if key in last else math.nan
+    if summary:
+        found.append([Annotation(tags=(), notes=None, summary=summary, time=replay.contents.time)])
+    return found
 
-    def __init__(
-        self,
-        folder: Path,
-        journal: JournalReader,
-        position: Cursor,
-        rewinds: RewindFilter | None = None,
-        naming: KeyNaming | None = None,
-    ) -> None:
-        self.naming = naming or KeyNaming(journal)
-        self._first_read = position.offset
-        self._rewinds = rewinds or RewindFilter(journal, position.offset, position.attempt)
-        self._folder = folder
-        self._journal = journal
-        self._at = position
-        self._windows = StepAverager(position.window_sizes) if position.window_sizes else None
-        if position.status == "running" and any(at < (position.offset, 0) for at, _ in position.window_sizes):
-            for entry, begin, _ in journal.read(position.attempt, position.offset):
-                if isinstance(entry, PointBatch):
-                    self._items(entry, begin)  # fills the windows that were open there
 
-    @property
-    def position(self) -> Cursor:
-        return self._at
-
-    def read(
-        self,
-        *,
-        stop: float = math.inf,
-        last_attempt: float = math.inf,
-        postpones_points: Callable[[int], bool] = lambda line: False,
-    ) -> Iterator[list[Item]]:
-        """Up to the offset `stop`, and not into an attempt that begins after `last_attempt`."""
-        for entry, begin, end in self._journal.read(self._at.offset, stop):
-            if isinstance(entry, StartEntry):
-                if self._at.status == "running":
-                    yield from self.salvage_results(begin)
-                    yield self.salvage(begin)
-                if begin > last_attempt:
-                    break
-                self._at = replace(self._at, attempt=begin, attempt_time=entry.time, status="running")
-            if isinstance(entry, NamesEntry):
-                self.naming.learn(entry, begin)
-                yield from self._under_new_names(entry, begin)
-            is_skipped = isinstance(entry, PointBatch) and not self._windows and postpones_points(begin)
-            items = [] if is_skipped else self._items(entry, begin)
-            self._at = replace(
-                self._at,
-                offset=end,
-                console=self._at.console + _console_bytes(entry),
-                status=entry.status if isinstance(entry, EndEntry) else self._at.status or "running",
-                checksum=None,
-            )
-            yield items
-
-    def salvage(self, stop: int) -> list[Item]:
-        """For an attempt whose writer died, and which ends at `stop`: the points that never became whole."""
-        replay = Replay(self._folder).advance(stop, attempt=self._at.attempt).with_stored_keys()
-        self._at = replace(self._at, status=replay.contents.status(writer_is_alive=False))
-        return self._addressed([*replay.metrics.provisional()], stop, is_last=True)
-
-    def salvage_results(self, stop: int) -> list[list[Item]]:
-        """To be sent before `salvage`, which ends the attempt: its open histograms and its best values."""
-        kinds = salvaged(self._folder, self._at.attempt, stop, self.naming.names)
-        return [self._to_send([((stop, i), each) for i, each in enumerate(some)]) for some in kinds]
-
-    def last_values_after_a_restart(self) -> dict[str, float]:
-        """Each key's, if the journal ends here with a later attempt that has finished. Else nothing."""
-        if not self._at.attempt or self._at.status != "finished":
-            return {}
-        replay = Replay(self._folder).advance()
-        if replay.contents.offset != self._at.offset:
-            return {}
-        return {key: value for key, (_, value) in replay.metrics.last().items()}
-
-    def checksum(self) -> int:
-        crc = self._at.checksum
-        if crc is None:
-            crc = cursors.checksum(self._journal, self._at.offset)
-            self._at = replace(self._at, checksum=crc)
-        return crc
-
-    def read_again(self, kind: str, start: int, lacks: Callable[[Item], bool]) -> Iterator[list[Item]]:
-        """The records of one kind that the backend `lacks`, from the offset `start` up to `position`."""
-        if kind == POINT:
-            for items in self._points_again(start):
-                yield list(filter(lacks, items))
-        elif kind in ("Params", "Provenance"):
-            yield from _without_outdated_values(list(self._others_again(kind, start)), lacks)
-        else:
-            yield from ([item] for item in self._others_again(kind, start) if lacks(item))
-
-    def _points_again(self, start: int) -> Iterator[list[Item]]:
-        entries = self._journal.read(0, start, with_points=False)
-        attempt = max((begin for entry, begin, _ in entries if isinstance(entry, StartEntry)), default=0)
-        earlier = Cursor(offset=start, attempt=attempt, status="running", window_sizes=self._at.window_sizes)
-        feed = Feed(self._folder, self._journal, earlier, self._rewinds, self.naming)
-        for items in feed.read(stop=self._at.offset):
-            if items and isinstance(items[0][1], Point):
-                yield items
-        if feed.position.status == "running" and self._at.status not in ("running", None):
-            yield feed.salvage(self._at.offset)
-
-    def _others_again(self, kind: str, start: int) -> Iterator[Item]:
-        def entries() -> Iterator[tuple[Entry, int, int]]:
-            return self._journal.read(start, self._at.offset, with_points=False)
-
-        console = self._at.console
-        if kind == CONSOLE:
-            console -= sum(_console_bytes(entry) for entry, _, _ in entries())
-        for entry, begin, _ in entries():
-            records = enumerate(self._records(entry, console))
-            yield from self._to_send([((begin, i), r) for i, r in records if kind_of(r) == kind])
-            for items in self._under_new_names(entry, begin) if isinstance(entry, NamesEntry) else ():
-                yield from (item for item in items if kind_of(item[1]) == kind)
-            console += _console_bytes(entry)
-
-    def _under_new_names(self, entry: NamesEntry, line: int) -> list[list[Item]]:
-        """What the backend may have under names that the entry has changed. It has the entry's line."""
-        stop = self.naming.outdated_to(entry, line, self._first_read)
-        if not stop:
-            return []
-        naming = self.naming.settled()
-        earlier = Feed(self._folder, self._journal, Cursor(window_sizes=self._at.window_sizes), naming=naming)
-        records = (record for items in earlier.read(stop=stop) for _, record in items)
-        kinds = self.naming.renamed_by(entry, records)
-        return [[((line, index), record) for index, record in enumerate(some)] for some in kinds]
-
-    def _to_send(self, items: list[Item]) -> list[Item]:
-        return self.naming.at_step(self._rewinds.surviving(items, self.naming.names))
-
-    def _items(self, entry: Entry, begin: int) -> list[Item]:
-        records = self._records(entry, self._at.console)
-        return self._addressed(records, begin, is_last=isinstance(entry, EndEntry))
-
-    def _records(self, entry: Entry, console: int) -> list[Record]:
-        records = records_of(self.naming.unless_at_step(entry), self._folder, console)
-        if not records and isinstance(entry, FileEntry) and not self._journal.is_in_place:
-            raise FolderMoved
-        return records
-
-    def _addressed(self, records: Sequence[Record], line: int, *, is_last: bool) -> list[Item]:
-        addresses = zip(itertools.repeat(line), itertools.count())
-        if not self._windows or (records and not isinstance(records[0], Point)):
-            return self._to_send(list(zip(addresses, records, strict=False)))
-        means = self._windows.means(cast("Sequence[Point]", records), line, is_last=is_last)
-        return self._to_send([(at, mean) for at, mean in zip(addresses, means, strict=False) if mean])
+def _with_addresses(records: Sequence[Record], line: int) -> list[Item]:
+    # This runs for every point, so the loops are left to `zip`.
+    addresses = zip(itertools.repeat(line), itertools.count())
+    return list(zip(addresses, records, strict=False))
 
 
 def _console_bytes(entry: Entry) -> int:
@@ -348,7 +364,7 @@ def _console_bytes(entry: Entry) -> int:
 
 
 def _without_outdated_values(items: list[Item], lacks: Callable[[Item], bool]) -> list[list[Item]]:
-    """A value that is offered late must not replace a newer one that the backend has."""
+    """Returns the lacking params or provenance, without the values of which the backend has a newer one."""
     newer: set[str] = set()
     found: list[list[Item]] = []
     for address, record in reversed(items):
@@ -357,9 +373,8 @@ def _without_outdated_values(items: list[Item], lacks: Callable[[Item], bool]) -
         if not lacks((address, record)):
             newer.update(record.values, dropped)
             continue
-        changes: dict[str, Any] = {
-            "values": {k: value for k, value in record.values.items() if k not in newer}
-        }
+        values = {name: value for name, value in record.values.items() if name not in newer}
+        changes: dict[str, Any] = {"values": values}
         if dropped:
             changes["dropped"] = tuple(name for name in dropped if name not in newer)
         if any(changes.values()):
@@ -367,16 +382,11 @@ def _without_outdated_values(items: list[Item], lacks: Callable[[Item], bool]) -
     return found[::-1]
 
 
-# MERGED from deputy_watch: Watches for the finding that another rank leaves beside the journal while rank 0
-# is frozen.
-
-
-LOOK_EVERY = 0.9
-"""Seconds. A little less than between two polls of the journal, so that each of those looks."""
-
-
 class WatchdogFindings:
-    """Remembers how many versions it has seen, in memory only. The follower's thread calls it."""
+    """Reads the findings that the watchdog leaves beside the journal while rank 0 is frozen.
+
+    It remembers only in memory how many it has seen. The uploader's thread calls it.
+    """
 
     def __init__(self, folder: Path, journal: JournalReader, live_attempt: int | None) -> None:
         self._folder = folder
@@ -387,21 +397,23 @@ class WatchdogFindings:
         self._times_in_journal: dict[str, float] = {}
         self._searched_to = 0
 
-    def news(self, position: Cursor) -> list[Record]:
-        """Each version once, unless it is an earlier attempt's, or the journal has it or a newer one."""
-        if time.monotonic() - self._looked_at < LOOK_EVERY or position.offset <= self._first_attempt:
+    def news(self, cursor: Cursor) -> list[Record]:
+        """Returns each version of a finding once, unless it is an earlier attempt's or is in the journal."""
+        # The wait is a little less than a tick, so that each tick looks, but not each write.
+        is_too_soon = time.monotonic() - self._looked_at < 0.9 * timeouts.UPLOADER_TICK
+        if is_too_soon or cursor.offset <= self._first_attempt:
             return []
         self._looked_at = time.monotonic()
         versions = diagnosis_files.read_stalls(self._folder)[self._seen :]
         self._seen += len(versions)
-        return [
-            record
-            for entry in versions
-            if entry.time >= (position.attempt_time or 0) and not self._is_in_journal(entry, position.attempt)
-            for record in records_of(entry, self._folder, position.console)
-        ]
+        found = []
+        for entry in versions:
+            if entry.time >= (cursor.attempt_time or 0) and not self._is_in_journal(entry, cursor.attempt):
+                found += records_of(entry, self._folder, cursor.console)
+        return found
 
     def _is_in_journal(self, finding: FindingEntry, attempt: int) -> bool:
+        """Returns whether the journal has this version of the finding, or a newer one."""
         for entry, _, end in self._journal.read(max(attempt, self._searched_to), with_points=False):
             self._searched_to = end
             if isinstance(entry, FindingEntry):

@@ -1,6 +1,8 @@
-"""Masks a record at the last moment before a backend gets it.
+"""Masks secrets in a record at the last moment before a backend gets it.
 
-An uploader may have read the record long before, as during an outage, or be ahead of the scrubber.
+The journal is masked too, but an uploader may have read a record long before a secret became known, as during
+an outage. An uploader process learns of each secret through a pipe: the training process writes to a
+`SecretPipe`, and the uploader reads from a `_SecretListener` whenever it is about to mask.
 """
 
 from __future__ import annotations
@@ -12,10 +14,10 @@ import os
 import threading
 import zlib
 from collections.abc import Sequence
-from typing import Any, TypeVar, cast
+from typing import cast
 
 from ranktrack._journal import files, masking
-from ranktrack._model.backend import Backend
+from ranktrack._model.backend import OptionalMembers
 from ranktrack._model.records import (
     Artifact,
     Console,
@@ -25,106 +27,75 @@ from ranktrack._model.records import (
     Point,
     Record,
     RunInfo,
-    Status,
 )
-from ranktrack._model.secrets import KnownSecrets, NewSecrets, process_masker
+from ranktrack._model.secrets import KnownSecrets, NewSecrets, masked_fields, process_masker
 
-_USERS_FIELDS = "name", "key", "text", "caption", "uri", "where", "group", "notes", "tags"
-_USERS_DATA = "values", "dropped", "rows", "summary"
-_Masked = TypeVar("_Masked")
+_USERS_FIELDS = (
+    *("name", "key", "text", "caption", "uri", "where", "group", "notes", "tags"),
+    *("values", "dropped", "rows", "summary"),
+)
+"""The fields of any record that may hold the user's text. A new kind of record may need another."""
+_READ_BYTES = 1 << 16
+"""How much is read from the pipe at once, which is all that a pipe usually holds."""
 
-_inlet: _Inlet | None = None
-"""In an uploader process."""
-
-
-class MaskedBackend:
-    """Stands for an open backend. A logged file is masked where it lies, in the run folder.
-
-    A backend that writes files on this machine may have `mask_stored`, to mask what it got earlier.
-    """
-
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._stored_without = KnownSecrets()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._backend, name)
-
-    def open(self, info: RunInfo) -> None:
-        self._backend.open(masked_info(info))
-
-    def write(self, records: Sequence[Record]) -> None:
-        """For records of one kind."""
-        known = _known()
-        self._backend.write(_records(records, known) if known.secrets else records)
-
-    def flush(self) -> bool | None:
-        is_confirmed = self._backend.flush()
-        if _known() is not self._stored_without:
-            self._mask_stored()
-        return is_confirmed
-
-    def close(self, status: Status) -> None:
-        self._backend.close(status)
-        self._mask_stored()  # it may just have written what it had kept in memory
-
-    def _mask_stored(self) -> None:
-        known = self._stored_without = _known()
-        mask_stored = getattr(self._backend, "mask_stored", None)
-        if mask_stored and known.secrets:
-            with contextlib.suppress(FileNotFoundError):  # the run folder is being moved
-                mask_stored(lambda data: masking.mask_bytes(data, known), masking.mask_backend_copy)
+_listener: _SecretListener | None = None
+"""It is set only in an uploader process. An uploader thread shares the training process's secrets."""
 
 
-def masked_info(info: RunInfo) -> RunInfo:
-    return _fields(info, _known())
-
-
-def _known() -> KnownSecrets:
-    if _inlet:
-        _inlet.read()
-    return process_masker.known
-
-
-def _records(records: Sequence[Record], known: KnownSecrets) -> Sequence[Record]:
+def masked_records(records: Sequence[Record]) -> Sequence[Record]:
+    """Returns records of one kind with the secrets masked. A logged file is masked in the run folder."""
+    known = known_secrets()
+    if not known.secrets:
+        return records
     if not isinstance(records[0], Point):
-        return [_record(record, known) for record in records]
+        return [_masked_record(record, known) for record in records]
+    # One search through the distinct keys spares a batch of points from being copied.
     points = cast("Sequence[Point]", records)
     keys = {point.key for point in points}
     if not known.without_words.occur_in("\n".join(keys).encode(errors="replace")):
         return records
-    masked = {key: _metric_key(key, known) for key in keys}
+    masked = {key: _masked_key(key, known) for key in keys}
     return [dataclasses.replace(point, key=masked[point.key]) for point in points]
 
 
-def _metric_key(key: str, known: KnownSecrets) -> str:
-    """A short checksum keeps apart the curves whose keys differ only in a secret."""
+def _masked_record(record: Record, known: KnownSecrets) -> Record:
+    if isinstance(record, Console):
+        return dataclasses.replace(record, text=known.text(record.text, keep_size=True))
+    if isinstance(record, MetricDefinition):
+        x = record.x and _masked_key(record.x, known)
+        return dataclasses.replace(record, pattern=known.without_words.text(record.pattern), x=x)
+    if isinstance(record, Notice):
+        return dataclasses.replace(record, finding=masked_fields(record.finding, _USERS_FIELDS, known.text))
+    if isinstance(record, Artifact | Media):
+        with contextlib.suppress(FileNotFoundError):  # A superseded copy may be deleted at any moment.
+            masking.mask_stored_copy(files.follow_renaming(record.path))
+        record = dataclasses.replace(record, path=files.follow_renaming(record.path))
+    return masked_fields(record, _USERS_FIELDS, known.text)
+
+
+def _masked_key(key: str, known: KnownSecrets) -> str:
+    """Masks a metric's key. A short checksum keeps apart the curves whose keys differ only in a secret."""
     masked = known.without_words.text(key)
     return key if masked == key else f"{masked}-{zlib.crc32(key.encode()) & 0xFFFF:04x}"
 
 
-def _record(record: Record, known: KnownSecrets) -> Record:
-    if isinstance(record, Console):
-        return dataclasses.replace(record, text=known.text(record.text, keep_size=True))
-    if isinstance(record, MetricDefinition):
-        x = record.x and _metric_key(record.x, known)
-        return dataclasses.replace(record, pattern=known.without_words.text(record.pattern), x=x)
-    if isinstance(record, Notice):
-        return dataclasses.replace(record, finding=_fields(record.finding, known))
-    if isinstance(record, Artifact | Media):
-        with contextlib.suppress(FileNotFoundError):  # a superseded copy may be deleted at any moment
-            masking.mask_stored_copy(files.follow_renaming(record.path))
-        record = dataclasses.replace(record, path=files.follow_renaming(record.path))
-    return _fields(record, known)
+def masked_info(info: RunInfo) -> RunInfo:
+    """Returns the run's labels with the secrets masked."""
+    return masked_fields(info, _USERS_FIELDS, known_secrets().text)
 
 
-def _fields(record: _Masked, known: KnownSecrets) -> _Masked:
-    instance: Any = record
-    names = [name for name in (*_USERS_FIELDS, *_USERS_DATA) if hasattr(record, name)]
-    changed: _Masked = dataclasses.replace(
-        instance, **{name: known.data(getattr(record, name)) for name in names}
-    )
-    return changed
+def mask_stored_files(backend: OptionalMembers, known: KnownSecrets) -> None:
+    """Has a backend that writes files on this machine mask these secrets in what it got earlier."""
+    if backend.mask_stored and known.secrets:
+        with contextlib.suppress(FileNotFoundError):  # The run folder may be in the middle of a move.
+            backend.mask_stored(lambda data: masking.mask_bytes(data, known), masking.mask_backend_copy)
+
+
+def known_secrets() -> KnownSecrets:
+    """Returns the secrets that are known now. It is the same object until another is learnt."""
+    if _listener:
+        _listener.read()
+    return process_masker.known
 
 
 class SecretPipe:
@@ -138,17 +109,20 @@ class SecretPipe:
         self.far_end, self._near_end = os.pipe()
         os.set_blocking(self._near_end, False)
         self._process_id = os.getpid()
-        self._news = NewSecrets()
+        self._new_secrets = NewSecrets()
         self._unsent = b""
         self._sending = threading.Lock()
         process_masker.listeners.add(self.send)
         self.send()
 
     def send(self) -> None:
-        """Call it regularly too: the pipe may have been full, or in use by another thread."""
+        """Writes the new secrets.
+
+        Call it regularly too: the pipe may have been full, or in use by another thread.
+        """
         if os.getpid() == self._process_id and self._sending.acquire(blocking=False):
             try:
-                secrets = self._news.take()
+                secrets = self._new_secrets.take()
                 if secrets:
                     self._unsent += json.dumps(secrets).encode() + b"\n"
                 if self._unsent:
@@ -158,20 +132,22 @@ class SecretPipe:
                 self._sending.release()
 
     def close(self) -> None:
-        """Call it once."""
+        """Closes both ends. Call it only once."""
         process_masker.listeners.discard(self.send)
-        self._sending.acquire()  # for good, since the descriptors' numbers will be used again
+        # The lock is never released, since the descriptors' numbers will be used again.
+        self._sending.acquire()
         os.close(self._near_end)
         os.close(self.far_end)
 
 
 def listen(descriptor: int) -> None:
-    global _inlet
-    _inlet = _Inlet(descriptor)
+    """Has this uploader process learn its secrets from the `far_end` of a `SecretPipe`."""
+    global _listener
+    _listener = _SecretListener(descriptor)
 
 
-class _Inlet:
-    """The uploader's end of a `SecretPipe`. Its follower and its file thread both read it."""
+class _SecretListener:
+    """The uploader's end of a `SecretPipe`. The uploader's thread and its file thread both read it."""
 
     def __init__(self, descriptor: int) -> None:
         os.set_blocking(descriptor, False)
@@ -181,10 +157,11 @@ class _Inlet:
         self._reading = threading.Lock()
 
     def read(self) -> None:
+        """Learns the secrets that have arrived, without waiting. Each complete line is a list of them."""
         with self._reading:
             with contextlib.suppress(BlockingIOError):
-                while data := os.read(self._descriptor, 1 << 16):
+                for data in iter(lambda: os.read(self._descriptor, _READ_BYTES), b""):
                     self._unread += data
-            *whole, self._unread = self._unread.split(b"\n")
-            for line in whole:
+            *lines, self._unread = self._unread.split(b"\n")
+            for line in lines:
                 process_masker.remember(json.loads(line))

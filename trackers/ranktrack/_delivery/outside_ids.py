@@ -13,32 +13,25 @@ import hashlib
 import json
 import os
 from pathlib import Path
-from typing import Protocol, runtime_checkable
 
 from ranktrack._delivery import cursors
 from ranktrack._journal.layout import replace_file
 from ranktrack._journal.read import summary
+from ranktrack._model.backend import OptionalMembers
 from ranktrack._model.records import RunInfo
 
 VARIABLES = {"comet": "COMET_EXPERIMENT_KEY", "mlflow": "MLFLOW_RUN_ID", "wandb": "WANDB_RUN_ID"}
+"""The variable by which each vendor lets a job name its run."""
 CLAIMS = ".outside-ids"
+"""The folder, beside the run folders, that has a file for each id which a run has claimed."""
 _ANSWERS = "outside-ids"
+"""The file, beside a backend's saved cursors, that has the run's own answers."""
 
 _seen_by_this_process: set[tuple[str, str]] = set()
-"""Backends and ids. The trackers of one process may have different runs folders."""
+"""Each backend and id that a run of this process was offered.
 
-
-@runtime_checkable
-class TakesOutsideIds(Protocol):
-    """A backend whose vendor has a setting that names the run."""
-
-    def destination(self, info: RunInfo) -> str: ...
-
-    def offered_id(self, info: RunInfo) -> str | None:
-        """The id in the vendor's variables or files, unless `info.options` has one."""
-
-    def claimant(self, info: RunInfo) -> str | None:
-        """The id of the run that has used `info.outside_id` on the server, if any has."""
+Those runs may lie in different folders, where they would not see each other's claim.
+"""
 
 
 def claim_variable(folder: Path, backend: str) -> None:
@@ -57,7 +50,7 @@ def claim_variable(folder: Path, backend: str) -> None:
             answers.note(offered, is_first and _claim(folder, backend, offered))
 
 
-def resolved(info: RunInfo, backend: TakesOutsideIds, name: str, *, is_sync: bool) -> RunInfo:
+def resolved(info: RunInfo, backend: OptionalMembers, name: str, *, is_sync: bool) -> RunInfo:
     """Returns `info` with the `outside_id` that this run may use on the backend called `name`."""
 
     def has_begun(outside_id: str) -> bool:
@@ -69,6 +62,8 @@ def resolved(info: RunInfo, backend: TakesOutsideIds, name: str, *, is_sync: boo
     if offered and offered not in answers:
         is_first = summary.load(info.dir).launch.get("number", 0) == 0
         is_elsewhere = is_sync and cursors.furthest(info.dir, name).offset > 0
+        # A run takes an id if it has begun under it. Otherwise only a process's first run does, and `sync`
+        # gives none to a run that is partly delivered elsewhere.
         may_claim = has_begun(offered) or (is_first and not is_elsewhere)
         answers.note(offered, may_claim and _claim(info.dir, name, offered))
     claimed = answers.latest_claim()
@@ -86,7 +81,7 @@ def resolved(info: RunInfo, backend: TakesOutsideIds, name: str, *, is_sync: boo
 
 
 class _Answers:
-    """Each id that a run was offered for one backend, and whether the run got it."""
+    """The stored list of each id that a run was offered for one backend, and whether the run got it."""
 
     def __init__(self, folder: Path, backend: str) -> None:
         self._path = cursors.folder_for(folder, backend) / _ANSWERS
@@ -99,6 +94,7 @@ class _Answers:
         return outside_id in self._answers
 
     def latest_claim(self) -> str:
+        """Returns the id that the run has got last, or "" if it has got none."""
         return next((each for each in reversed(self._answers) if self._answers[each]), "")
 
     def note(self, outside_id: str, is_claimed: bool) -> None:
@@ -110,6 +106,7 @@ class _Answers:
 
 
 def _claim(folder: Path, backend: str, outside_id: str) -> bool:
+    """Claims an id for the run in `folder`, and returns whether that run has it."""
     name = hashlib.sha256(ascii((backend, outside_id)).encode()).hexdigest()[:32]
     path = folder.parent / CLAIMS / name
     try:

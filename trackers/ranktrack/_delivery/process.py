@@ -1,4 +1,10 @@
-"""Keeps the user's own files out of an uploader process, where importing one would run it."""
+"""The main program of an uploader process, and what keeps the user's own files out of it.
+
+A vendor's SDK patches streams and hooks, and takes the GIL, so it gets a process of its own. That process
+reads its pickled task and then one-byte commands on stdin, and writes reports on stdout. If the training
+process dies, the uploader goes on until the run is delivered, or until it has made no progress for the task's
+timeout.
+"""
 
 from __future__ import annotations
 
@@ -12,35 +18,168 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
 import msgspec
 
 from ranktrack._delivery import masking, registry
-from ranktrack._delivery.reports import Confirmed, Done, Handed, UploaderReport, UploadTask, wrap_up_time
-from ranktrack._delivery.uploader import Uploader
+from ranktrack._delivery.reports import (
+    Confirmed,
+    Done,
+    Handed,
+    Reporter,
+    UploaderControl,
+    UploaderReport,
+    UploadTask,
+    wrap_up_time,
+)
+from ranktrack._delivery.uploader import deliver
+from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import start_thread
+from ranktrack._runtime.warnings import Warnings
+
+# These commands stand for the methods of `UploaderControl` with the same names.
+FINISH = b"f"
+WRAP_UP = b"w"
+STOP = b"s"
+
+SIZE_BYTES = 8
+"""The task is sent after its size, which takes this many bytes."""
+_GC_THRESHOLD = 20_000
+"""At Python's default threshold, collecting garbage takes a fifth of the time that MLflow needs."""
 
 
-def main_script() -> Path | None:
-    file = getattr(sys.modules.get("__main__"), "__file__", None)
-    return Path(os.path.realpath(file)) if file else None
+def main() -> None:
+    gc.set_threshold(_GC_THRESHOLD)
+    try:
+        _UploaderMain().run()
+    finally:
+        _leave()
 
 
-def is_users(folder: str | Path) -> bool:
-    """Whether it is the working folder or the script's, which Python puts before all packages."""
+class _UploaderMain:
+    """Owns the pipes to the supervisor. The main thread delivers, and a second one waits for commands."""
+
+    def __init__(self) -> None:
+        # The SDKs get neither pipe: they would print into one and prompt on the other.
+        self._commands = os.dup(0)
+        self._reports = os.dup(1)
+        nowhere = os.open(os.devnull, os.O_RDWR)
+        os.dup2(nowhere, 0)
+        os.dup2(nowhere, 1)
+        # MLflow 2 prints an emoji before it ends a run, which an ASCII locale cannot encode.
+        sys.stdout = open(1, "w", encoding="utf-8", errors="replace", closefd=False)  # noqa: SIM115
+
+        size = int.from_bytes(self._read_exactly(SIZE_BYTES), "little")
+        parent, script, task, secret_pipe = pickle.loads(self._read_exactly(size))
+        masking.listen(secret_pipe)
+        if script:
+            sys.meta_path.insert(0, ScriptGuard(script))
+        self._parent: int = parent
+        self._task: UploadTask = task
+        self._control = UploaderControl(is_sync=task.is_sync)
+        self._reporting = threading.Lock()
+        """Without it, two threads' long lines would mix in the pipe."""
+        self._handed_offset = 0
+        self._progress_at = time.monotonic()
+
+    def run(self) -> None:
+        task = self._task
+        reporter = Reporter(self._report, task.options, in_trainer=False)
+        start_thread("parent", self._watch_parent)
+        is_delivered = deliver(
+            task, lambda: registry.create(task.backend), self._control, reporter, Warnings()
+        )
+        self._report(Done(is_delivered))
+
+    def _read_exactly(self, size: int) -> bytes:
+        """Reads from the supervisor without a buffer, which would swallow the commands that follow."""
+        data = b""
+        while len(data) < size:
+            more = os.read(self._commands, size - len(data))
+            if not more:
+                break
+            data += more
+        return data
+
+    def _report(self, report: UploaderReport) -> None:
+        if isinstance(report, Handed) and report.offset > self._handed_offset:
+            self._handed_offset = report.offset
+            self._progress_at = time.monotonic()
+        elif isinstance(report, Confirmed):
+            self._progress_at = time.monotonic()
+        # A dead parent's forked workers can keep the pipe open, and never read it.
+        if os.getppid() == self._parent:
+            with self._reporting, contextlib.suppress(OSError):
+                os.write(self._reports, msgspec.json.encode(report) + b"\n")
+
+    def _watch_parent(self) -> None:
+        """Obeys the parent while it lives, and then ends this process once delivery makes no progress."""
+        self._obey_commands()
+        self._control.orphan()
+        orphaned_at = time.monotonic()
+        timeout = self._task.timeout
+        while True:
+            left = max(orphaned_at, self._progress_at) + timeout - time.monotonic()
+            if left <= 0:
+                _leave()
+            if left < wrap_up_time(timeout):
+                self._control.wrap_up()
+            time.sleep(timeouts.UPLOADER_PARENT_CHECK)
+
+    def _obey_commands(self) -> None:
+        control = self._control
+        actions: dict[bytes, Callable[[], None]] = {
+            FINISH: control.finish,
+            WRAP_UP: control.wrap_up,
+            STOP: control.stop,
+        }
+        while os.getppid() == self._parent:
+            readable, _, _ = select.select([self._commands], [], [], timeouts.UPLOADER_PARENT_CHECK)
+            if readable:
+                command = os.read(self._commands, 1)
+                if not command:
+                    return
+                actions[command]()
+
+
+def _leave() -> NoReturn:
+    """Kills this process with the SDK's helpers, and so skips the SDK's exit hooks, which may wait for
+    a server.
+    """
+    os.killpg(0, signal.SIGKILL)
+    sys.exit()
+
+
+def search_path(*, for_plugin: bool) -> list[str]:
+    """Returns the `sys.path` for an uploader process. The training process calls this.
+
+    A user's file that is named like a module would be run if the uploader imported that module. So the user's
+    folders come last, and are left out unless a plugin, ranktrack itself or an installed package lies there.
+    """
+    ours = Path(__file__).resolve().parents[2]
+    first = []
+    last = []
+    for entry in map(str, sys.path):
+        if not _is_users_folder(entry):
+            first.append(entry)
+        elif for_plugin or Path(entry).resolve() == ours or any(Path(entry).glob("*.dist-info")):
+            last.append(entry)
+    return first + last
+
+
+def _is_users_folder(folder: str | Path) -> bool:
+    """Returns whether it is the working folder or the script's, which Python puts before all packages."""
     script = main_script()
     return Path(os.path.realpath(folder)) in (Path.cwd(), script and script.parent)
 
 
-def search_path(*, for_plugin: bool) -> list[str]:
-    """`sys.path` with the user's folders last, or without them if nothing can be needed from there."""
-    ours = Path(__file__).resolve().parents[2]
-    entries = list(map(str, sys.path))
-    users = [entry for entry in entries if is_users(entry)]
-    needed = [e for e in users if for_plugin or Path(e).resolve() == ours or any(Path(e).glob("*.dist-info"))]
-    return [entry for entry in entries if entry not in users] + needed
+def main_script() -> Path | None:
+    """Returns the file that this process runs as `__main__`, if there is one."""
+    file = getattr(sys.modules.get("__main__"), "__file__", None)
+    return Path(os.path.realpath(file)) if file else None
 
 
 class ScriptGuard:
@@ -54,81 +193,3 @@ class ScriptGuard:
             spec = importlib.machinery.PathFinder.find_spec(name)
             if spec and spec.origin and Path(spec.origin).resolve() == self._script:
                 raise ImportError(f"importing {name} would run the training script {self._script}: rename it")
-
-
-# MERGED from child: The uploader process. It reads its task and then commands on stdin, and reports on
-# stdout.
-
-
-HURRY = b"h"
-WRAP_UP = b"w"
-STOP = b"s"
-
-
-class _Child:
-    def __init__(self) -> None:
-        # The SDKs get neither pipe: they would print into one and prompt on the other.
-        self._commands = os.dup(0)
-        self._reports = os.dup(1)
-        nowhere = os.open(os.devnull, os.O_RDWR)
-        os.dup2(nowhere, 0)
-        os.dup2(nowhere, 1)
-        # MLflow 2 prints an emoji before it ends a run, which an ASCII locale cannot encode.
-        sys.stdout = open(1, "w", encoding="utf-8", errors="replace", closefd=False)  # noqa: SIM115
-        size = int.from_bytes(os.read(self._commands, 8), "little")
-        data = b""
-        while len(data) < size and (more := os.read(self._commands, size - len(data))):
-            data += more  # unbuffered, so as not to swallow the commands that follow
-        self._parent, script, task, secrets = pickle.loads(data)
-        masking.listen(secrets)
-        if script:
-            sys.meta_path.insert(0, ScriptGuard(script))
-        self._task: UploadTask = task
-        self._reporting = threading.Lock()  # two threads' long lines would mix in the pipe
-        self._follower = Uploader(task, self._report)
-        self._progress = time.monotonic(), 0
-
-    def run(self) -> None:
-        start_thread("parent", self._watch_parent)
-        self._report(Done(self._follower.run(lambda: registry.create(self._task.backend))))
-
-    def _report(self, report: UploaderReport) -> None:
-        if isinstance(report, Handed) and report.offset > self._progress[1]:
-            self._progress = time.monotonic(), report.offset
-        elif isinstance(report, Confirmed):
-            self._progress = time.monotonic(), self._progress[1]
-        # A dead parent's forked workers can keep the pipe open, and never read it.
-        if os.getppid() == self._parent:
-            with self._reporting, contextlib.suppress(OSError):
-                os.write(self._reports, msgspec.json.encode(report) + b"\n")
-
-    def _watch_parent(self) -> None:
-        urgency = self._follower.urgency
-        patience = self._task.patience
-        while os.getppid() == self._parent:
-            if select.select([self._commands], [], [], 0.2)[0]:
-                command = os.read(self._commands, 1)
-                if not command:
-                    break
-                {HURRY: urgency.hurry, WRAP_UP: urgency.wrap_up, STOP: urgency.stop}[command]()
-        urgency.orphan()
-        since = time.monotonic()
-        while (left := max(since, self._progress[0]) + patience - time.monotonic()) > 0:
-            if left < wrap_up_time(patience):
-                urgency.wrap_up()
-            time.sleep(0.2)
-        _leave()
-
-
-def _leave() -> NoReturn:
-    """End the SDK's helpers too, and skip its exit hooks, which may wait for a server."""
-    os.killpg(0, signal.SIGKILL)
-    sys.exit()
-
-
-def main() -> None:
-    gc.set_threshold(20_000)  # by default, collecting takes a fifth of the time that MLflow needs
-    try:
-        _Child().run()
-    finally:
-        _leave()

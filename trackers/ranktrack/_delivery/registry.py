@@ -1,4 +1,7 @@
-"""Backends by name."""
+"""Finds a backend by its name, among our own and the plugins in the entry point group `ranktrack.backends`.
+
+Only `create` imports a backend, so a name can be checked in the training process without loading an SDK.
+"""
 
 from __future__ import annotations
 
@@ -22,16 +25,16 @@ SDKS = {
 OURS = (*SDKS, "webhook")
 
 NOT_BACKENDS = ("local", "disabled")
-"""Accepted as names of backends, but there is nothing to deliver to."""
+"""These are accepted as names of backends, but have nothing to deliver to."""
 
 _ALIASES = {"cometml": "comet", "w&b": "wandb", "none": "disabled", "off": "disabled"}
 
 
 def canonical(name: str) -> str:
-    """The backend that `name` means: "local", "disabled", one of ours or a plugin."""
+    """Returns the backend that `name` means: "local", "disabled", one of ours or a plugin."""
     wanted = spelling(name)
     if wanted in (*NOT_BACKENDS, *OURS):
-        return wanted  # without the cost of reading every installed package's entry points
+        return wanted  # This spares reading the entry points of every installed package.
     for plugin in installed():
         if spelling(plugin) == wanted:
             return plugin
@@ -41,6 +44,7 @@ def canonical(name: str) -> str:
 
 
 def names(text: str) -> list[str]:
+    """Returns the backends in a list that is separated by commas."""
     return [canonical(name) for name in text.split(",") if name.strip()]
 
 
@@ -52,19 +56,21 @@ def require_sdk(name: str) -> None:
             spec = importlib.util.find_spec(module)
         except (ImportError, ValueError):
             spec = None
-        if spec is None or spec.origin is None:  # no origin: a mere folder, such as ./wandb
+        if spec is None or spec.origin is None:  # A mere folder, such as ./wandb, has no origin.
             raise TrackerError(f"the {name} backend needs its SDK: pip install {distribution}")
-        if spec.submodule_search_locations is None:  # each SDK is a package
+        if spec.submodule_search_locations is None:  # Each SDK is a package.
             raise TrackerError(f"{spec.origin} hides the SDK that the {name} backend needs: rename that file")
 
 
 def installed() -> dict[str, EntryPoint]:
-    from importlib.metadata import entry_points  # slow to import
+    """Returns the entry point of each installed backend, by its name."""
+    from importlib.metadata import entry_points  # This module is slow to import.
 
     return {point.name: point for point in entry_points(group="ranktrack.backends")}
 
 
 def create(name: str) -> Backend:
+    """Imports the backend with this canonical name, and returns a new instance."""
     point = installed().get(name)
     if point is None:
         raise TrackerError(f"no installed package registers the backend {name!r}: reinstall it")
@@ -73,6 +79,6 @@ def create(name: str) -> Backend:
 
 
 def spelling(name: str) -> str:
-    """One form for all the ways to write a name."""
+    """Returns one form for all the ways to write a name."""
     bare = "".join(character for character in name.lower() if character not in " \t\n_-")
     return _ALIASES.get(bare, bare)

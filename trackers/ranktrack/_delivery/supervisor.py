@@ -1,11 +1,18 @@
-"""Starts and supervises the delivery of a run to one backend."""
+"""Starts and watches uploaders, and tells the user what they report.
+
+A live run has one `UploadSupervisor`, with an `UploaderHandle` for each backend. A backend that was chosen by
+name runs in an `UploaderProcess`, and one that was passed as an object in an `UploaderThread`. `ranktrack
+sync` uses an `UploaderProcess` directly. Nothing here waits for an uploader: the owner polls.
+
+At the end of a run the owner calls `finish`, then `poll` and `watch_time` until the uploaders `have_ended` or
+its time is up, and then `close`.
+"""
 
 from __future__ import annotations
 
 import abc
 import contextlib
 import dataclasses
-import functools
 import math
 import os
 import pickle
@@ -22,165 +29,280 @@ from typing import Any
 import msgspec
 from typing_extensions import assert_never
 
-from ranktrack._delivery import process as imports
 from ranktrack._delivery import registry
+from ranktrack._delivery.cursors import ARTIFACT
 from ranktrack._delivery.destination import BackendLostData
-from ranktrack._delivery.feed import ARTIFACT
 from ranktrack._delivery.masking import SecretPipe
-from ranktrack._delivery.process import HURRY, STOP, WRAP_UP
+from ranktrack._delivery.process import FINISH, SIZE_BYTES, STOP, WRAP_UP, main_script, search_path
 from ranktrack._delivery.reports import (
     Confirmed,
     Done,
     Handed,
     Opened,
     Remark,
+    Reporter,
     Trouble,
+    UploaderControl,
     UploaderReport,
     UploadTask,
     UserReport,
     Waiting,
+    backoff,
     wrap_up_time,
 )
-from ranktrack._delivery.uploader import Uploader
+from ranktrack._delivery.uploader import deliver
 from ranktrack._model.backend import Backend
+from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import start_thread
 from ranktrack._runtime.warnings import Warnings, is_shortage, say
 
-# Schedulers signal every process of a job, and this one has to see the run's end.
 _BOOT = """\
 import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]
 import signal
 for name in "TERM INT HUP USR1 USR2".split(): signal.signal(signal.Signals["SIG" + name], signal.SIG_IGN)
 from ranktrack._delivery.process import main; main()
 """
-_SYNC_RESTARTS = 2
+"""The program that starts an uploader process.
+
+It ignores the signals that a scheduler sends to every process of a job, because the uploader has to outlive
+the training to see how the run ends.
+"""
+_MOST_RESTARTS_IN_SYNC = 2
+"""`sync` gives up on an uploader that dies more often. That of a live run is always restarted."""
 _decoder: msgspec.json.Decoder[UploaderReport] = msgspec.json.Decoder(UploaderReport)
 
 
-class UploaderHandle(abc.ABC):
-    """The state of one delivery as of the last `poll`. One thread calls it, and `tell` on that thread."""
+class UploadSupervisor:
+    """Owns the uploaders of one attempt of a live run. Only the coordinator's thread calls it."""
 
-    def __init__(self, task: UploadTask, tell: Callable[[UserReport], None]) -> None:
+    def __init__(self, folder: Path, attempt: int, warn: Warnings, cwd: Path | None = None) -> None:
+        """Takes as `attempt` the offset at which the attempt begins in the journal."""
+        self._folder = folder
+        self._attempt = attempt
+        self._warn = warn
+        self._cwd = cwd
+        self.urls: dict[str, str] = {}
+        """Where the run can be seen on each backend that has opened it. Any thread may read it."""
+        self._uploaders: dict[str, UploaderHandle] = {}
+        self._instances: dict[str, Backend | None] = {}
+        """The user's object for each backend, or None for one that was chosen by name."""
+        self._environs: dict[str, dict[str, str]] = {}
+        """The environment of each backend's first uploader. A sweep's agent changes it for the next trial."""
+        self._moving: dict[str, float] = {}
+        """The uploaders that are leaving the folder's old path, and until when each may take."""
+        self._announced_urls: set[tuple[str, str]] = set()
+        self._troubles: dict[str, str] = {}
+        """The latest reason why each backend is held up."""
+        self._is_finishing = False
+        self._wrap_up_time: float | None = None
+
+    def start(self, name: str, instance: Backend | None, options: Mapping[str, Any], timeout: float) -> None:
+        """Starts a backend's uploader. If this process dies, it leaves after `timeout` without progress."""
+        self._instances[name] = instance
+        self._environs[name] = dict(os.environ)
+        self._start(UploadTask(self._folder, name, options, self._attempt, timeout))
+
+    @property
+    def have_artifacts_to(self) -> float:
+        """The offset before which all backends have the journal's artifacts."""
+        return min((each.has_artifacts_to for each in self._uploaders.values()), default=math.inf)
+
+    @property
+    def have_ended(self) -> bool:
+        return not self._moving and all(each.delivered is not None for each in self._uploaders.values())
+
+    def poll(self) -> None:
+        """Shows what the uploaders have reported, and replaces those that have left an old folder."""
+        for name, uploader in list(self._uploaders.items()):
+            for report in uploader.poll():
+                self._show(name, report)
+            if name not in self._moving:
+                continue
+            if uploader.delivered is not None or time.monotonic() > self._moving[name]:
+                del self._moving[name]
+                uploader.close()
+                self._start(dataclasses.replace(uploader.next_task, folder=self._folder))
+
+    def move_to(self, folder: Path, *, is_old_frozen: bool) -> None:
+        """Stops each uploader, so that a new one goes on in a folder that has been moved or rebuilt."""
+        self._folder = folder
+        for name, uploader in self._uploaders.items():
+            # A thread cannot be ended, and a backend must never be called by two.
+            can_be_killed = is_old_frozen and self._instances[name] is None
+            wait = timeouts.UPLOADER_LEAVE_FROZEN_FOLDER if can_be_killed else math.inf
+            self._moving[name] = time.monotonic() + wait
+            uploader.stop()
+
+    def finish(self) -> None:
+        """Tells the uploaders that the run has ended. It does not wait for them."""
+        self._is_finishing = True
+        for uploader in self._uploaders.values():
+            uploader.finish()
+
+    hurry = finish
+
+    def watch_time(self, seconds_left: float) -> None:
+        """Has the uploaders close their runs with what they have, shortly before the time is up."""
+        if self._wrap_up_time is None:
+            self._wrap_up_time = wrap_up_time(seconds_left)
+        if seconds_left <= self._wrap_up_time:
+            for uploader in self._uploaders.values():
+                uploader.wrap_up()
+
+    def close(self) -> None:
+        """Ends all uploaders, and prints the command that delivers what a backend still lacks."""
+        for name, uploader in self._uploaders.items():
+            uploader.close()
+            if not uploader.delivered:
+                command = sync_command(self._folder, name if self._instances[name] is None else "BACKEND")
+                why = f" ({self._troubles[name]})" if name in self._troubles else ""
+                how = ", with its options as the vendor's variables" if uploader.task.options else ""
+                say(f"{name} does not have the whole run{why}. To deliver it{how}: {command}")
+
+    def _start(self, task: UploadTask) -> None:
+        name = task.backend
+        instance = self._instances[name]
+        uploader: UploaderHandle
+        if instance is None:
+            uploader = UploaderProcess(task, cwd=self._cwd, environ=self._environs[name])
+        else:
+            uploader = UploaderThread(task, instance, self._warn)
+        self._uploaders[name] = uploader
+        for report in uploader.take_user_reports():  # It may have failed to start.
+            self._show(name, report)
+        if self._is_finishing:
+            uploader.finish()
+
+    def _show(self, name: str, report: UserReport) -> None:
+        match report:
+            case Trouble():
+                if name not in self._moving:  # Otherwise it misses the folder, which the user has been told.
+                    self._show_trouble(name, report)
+            case Remark():
+                self._warn(f"{name}: {report.text}", report.topic and f"{report.topic} on {name}")
+            case Waiting():
+                self._troubles[name] = report.text
+                self._warn(f"{name}: {report.text}. Delivery goes on at that pace", f"waiting {name}")
+            case Opened():
+                self.urls[name] = report.url
+                if (name, report.url) not in self._announced_urls:
+                    self._announced_urls.add((name, report.url))
+                    say(f"see the run on {name}: {report.url}")
+            case _:
+                assert_never(report)
+
+    def _show_trouble(self, name: str, trouble: Trouble) -> None:
+        self._troubles[name] = trouble.text
+        if trouble.is_shortage:
+            self._warn.of_shortage(OSError(trouble.text))
+        elif not trouble.is_final:
+            self._warn(
+                f"{name}: {trouble.text}. Training goes on, and delivery is retried", f"trouble {name}"
+            )
+        elif not self._is_finishing:  # Otherwise `close` is about to say it.
+            self._warn(f"{name}: {trouble.text}. Training goes on without it", f"final {name}")
+
+
+def sync_command(folder: Path | str, to: str = "") -> str:
+    """Returns the shell command that delivers a run, to one backend or to all of its own."""
+    return shlex.join(["ranktrack", "sync", str(folder), *(["--to", to] if to else [])])
+
+
+class UploaderHandle(abc.ABC):
+    """Steers one uploader, and knows its state as of the last `poll`. One thread calls it."""
+
+    def __init__(self, task: UploadTask) -> None:
         self.task = task
         self.next_task = task
-        """With which another uploader would go on from here, even without the saved position."""
-        self.handed = self.confirmed = 0
-        """Journal offsets: handed to the backend, and confirmed by it."""
+        """The task with which another uploader would go on from here, even without the saved cursor."""
+        self.handed = 0
+        """The offset up to which the journal has been handed to the backend."""
+        self.confirmed = 0
+        """The offset up to which the backend has confirmed it."""
         self.has_artifacts_to = 0
         """The offset before which the backend needs no copy of an artifact any more."""
         self.delivered: bool | None = None
-        """None while it is under way."""
-        self._tell = tell
+        """Whether the backend has the whole run. It is None while the uploader is at work."""
+        self._user_reports: list[UserReport] = []
+        self._tell: Callable[[UserReport], None] | None = None
 
-    def poll(self) -> None:
-        for report in self._reports():
+    def poll(self) -> list[UserReport]:
+        """Takes in the uploader's new reports, without waiting, and returns those that are for the user."""
+        for report in self._new_reports():
             match report:
                 case Done():
                     self.delivered = report.delivered
                 case Handed():
                     self.handed = report.offset
                 case Confirmed():
-                    self.confirmed = report.position.offset
-                    self.has_artifacts_to = report.position.complete_to(ARTIFACT)
-                    if not report.is_in_folder:
-                        self.next_task = dataclasses.replace(self.task, position=report.position)
+                    self.confirmed = report.cursor.offset
+                    self.has_artifacts_to = report.cursor.complete_to(ARTIFACT)
+                    if not report.is_in_folder:  # Otherwise the data is lost if the saved cursor is.
+                        self.next_task = dataclasses.replace(self.task, cursor=report.cursor)
                 case _:
-                    self._tell(report)
+                    self._user_reports.append(report)
+        if self._tell:
+            for each in self.take_user_reports():
+                self._tell(each)
+        return self.take_user_reports()
+
+    def take_user_reports(self) -> list[UserReport]:
+        reports = self._user_reports
+        self._user_reports = []
+        return reports
 
     @abc.abstractmethod
-    def stop(self) -> None:
-        """Have it save its position and leave."""
-
-    @abc.abstractmethod
-    def hurry(self) -> None:
-        """The run has ended."""
+    def finish(self) -> None:
+        """Tells the uploader that the run has ended."""
 
     @abc.abstractmethod
     def wrap_up(self) -> None:
-        """Time is nearly up: have it close the run, without what it would have to wait for."""
+        """Has the uploader close the run, without what it would have to wait for."""
 
     @abc.abstractmethod
-    def close(self) -> None:
-        """End it now, finished or not."""
-
-    @abc.abstractmethod
-    def _reports(self) -> Iterator[UploaderReport]: ...
-
-
-class UploaderThread(UploaderHandle):
-    """For a `Backend` instance, which lives in the user's process."""
-
-    def __init__(
-        self, task: UploadTask, tell: Callable[[UserReport], None], backend: Backend, warn: Warnings
-    ) -> None:
-        super().__init__(task, tell)
-        self._backend = backend
-        self._warn = warn
-        self._is_ending = False
-        self._queue: queue.SimpleQueue[UploaderReport] = queue.SimpleQueue()
-        self._follower = Uploader(task, self._queue.put, warn)
-        self._thread = start_thread("uploader", self._run, warn)
-
-    def _run(self) -> None:
-        while True:
-            with contextlib.suppress(BackendLostData):
-                self._queue.put(Done(self._follower.run(lambda: self._backend)))
-                return
-            time.sleep(1)
-
-    def hurry(self) -> None:
-        self._follower.urgency.hurry()
-        self._start_unless_started()
-        self._is_ending = True
-
-    def wrap_up(self) -> None:
-        self._follower.urgency.wrap_up()
-
     def stop(self) -> None:
-        self._follower.urgency.stop()
-        self._is_ending = True
+        """Has the uploader save its cursor and leave."""
 
+    @abc.abstractmethod
     def close(self) -> None:
-        self.stop()
+        """Ends the uploader now, as far as that is possible, whether or not it has finished."""
 
-    def _start_unless_started(self) -> None:
-        if self._thread.ident is None and not self._is_ending:
-            self._thread = start_thread("uploader", self._run, self._warn)
-
-    def _reports(self) -> Iterator[UploaderReport]:
-        self._start_unless_started()
-        is_over = not self._thread.is_alive() and (self._thread.ident or self._is_ending)
-        while not self._queue.empty():
-            yield self._queue.get()
-        if is_over and self.delivered is None:
-            yield Done(False)
+    @abc.abstractmethod
+    def _new_reports(self) -> Iterator[UploaderReport]:
+        """Yields the reports that have arrived, and starts the uploader if it is due to be started."""
 
 
 class UploaderProcess(UploaderHandle):
-    """For a backend given by name: its SDK runs in a process of its own, which is restarted if it dies."""
+    """Runs the uploader of a named backend in a process of its own (`process.py`), and restarts it if
+    it dies.
+    """
 
     def __init__(
         self,
         task: UploadTask,
-        tell: Callable[[UserReport], None],
+        tell: Callable[[UserReport], None] | None = None,
         cwd: Path | None = None,
         environ: dict[str, str] | None = None,
     ) -> None:
-        super().__init__(task, tell)
+        super().__init__(task)
+        self._tell = tell
         self._environ = environ or dict(os.environ)
         self._cwd = cwd if cwd and cwd.is_dir() else Path.cwd()
-        self._path = imports.search_path(for_plugin=task.backend not in registry.OURS)
-        self._script = imports.main_script()
+        self._path = search_path(for_plugin=task.backend not in registry.OURS)
+        self._script = main_script()
         self._process: subprocess.Popen[bytes] | None = None
         self._secrets: SecretPipe | None = None
-        self._commands = self._unread = b""
+        self._commands = b""
+        """All commands so far, which a restarted process gets again."""
+        self._unread = b""
+        """The start of a report whose line is not complete yet."""
         self._deaths = 0
         self._restart_at = 0.0
         self._start()
 
-    def hurry(self) -> None:
+    def finish(self) -> None:
         self._restart_at = 0.0
-        self._command(HURRY)
+        self._command(FINISH)
 
     def wrap_up(self) -> None:
         if WRAP_UP not in self._commands:
@@ -202,8 +324,9 @@ class UploaderProcess(UploaderHandle):
                 os.killpg(process.pid, signal.SIGKILL)
             for pipe in filter(None, (process.stdin, process.stdout)):
                 pipe.close()
-            with contextlib.suppress(subprocess.TimeoutExpired):  # it is stuck in a frozen file system
-                process.wait(0.5)
+            # The process may be stuck in a frozen file system.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(timeouts.UPLOADER_KILL)
 
     def _start(self) -> None:
         try:
@@ -217,18 +340,18 @@ class UploaderProcess(UploaderHandle):
                 pass_fds=[self._secrets.far_end],
                 env=self._environ,
                 cwd=self._cwd,
-                start_new_session=True,
+                start_new_session=True,  # Its process group then has the SDK's helpers, and nothing else.
             )
         except (OSError, RuntimeError) as error:
             self._died(Trouble(f"its uploader could not start: {error}", is_shortage(error)))
-            if HURRY in self._commands:
+            if FINISH in self._commands:
                 self.delivered = False
             return
         assert self._process.stdout
         os.set_blocking(self._process.stdout.fileno(), False)
         self._unread = b""
         task = pickle.dumps((os.getpid(), self._script, self.next_task, self._secrets.far_end))
-        self._send(len(task).to_bytes(8, "little") + task + self._commands)
+        self._send(len(task).to_bytes(SIZE_BYTES, "little") + task + self._commands)
 
     def _command(self, command: bytes) -> None:
         self._commands += command
@@ -240,153 +363,86 @@ class UploaderProcess(UploaderHandle):
                 self._process.stdin.write(data)
 
     def _died(self, why: Trouble) -> None:
+        """Cleans up after a process that has died or could not start, and plans its restart or gives up."""
         self.close()
-        self._deaths = min(self._deaths + 1, 10)
-        self._restart_at = time.monotonic() + min(2.0**self._deaths / 8, 2 if self._commands else 30)
-        self._tell(why)
-        if STOP in self._commands or (self.task.attempt is None and self._deaths > _SYNC_RESTARTS):
+        self._deaths += 1
+        wait = backoff(timeouts.UPLOADER_FIRST_RESTART, self._deaths, is_finishing=bool(self._commands))
+        self._restart_at = time.monotonic() + wait
+        self._user_reports.append(why)
+        if STOP in self._commands or (self.task.is_sync and self._deaths > _MOST_RESTARTS_IN_SYNC):
             self.delivered = False
 
-    def _reports(self) -> Iterator[UploaderReport]:
+    def _new_reports(self) -> Iterator[UploaderReport]:
         if not (self._process and self._process.stdout):
             if self.delivered is None and time.monotonic() >= self._restart_at:
                 self._start()
             return
         if self._secrets:
             self._secrets.send()
-        alive = self._process.poll() is None
-        *whole, self._unread = (self._unread + (self._process.stdout.read() or b"")).split(b"\n")
-        for line in whole:
-            with contextlib.suppress(ValueError, msgspec.DecodeError):  # sitecustomize may have printed
+        # This is asked first, so that the pipe has all that a process which is found dead has reported.
+        is_alive = self._process.poll() is None
+        data = self._unread + (self._process.stdout.read() or b"")
+        *lines, self._unread = data.split(b"\n")
+        for line in lines:
+            with contextlib.suppress(ValueError, msgspec.DecodeError):  # A sitecustomize may have printed.
                 yield _decoder.decode(line)
+        # By now `poll` has taken in those reports, and a `Done` among them has set `delivered`.
         if self.delivered is not None:
             self.close()
-        elif not alive:
+        elif not is_alive:
             self._died(Trouble("its uploader died"))
 
 
-# MERGED from uploads: The live run's deliveries, and what the user is told about them.
+class UploaderThread(UploaderHandle):
+    """Runs the uploader of a `Backend` object on a thread, since the object lives in the user's process.
 
+    If the process can start no more threads, each `poll` tries again until the run ends.
+    """
 
-_STOP_WAIT = 3.0
-"""An uploader process that takes longer to leave a frozen folder is taken to be stuck in it."""
-
-
-class UploadSupervisor:
-    """Owns one `UploaderHandle` for each backend. Only the coordinator's thread calls it."""
-
-    def __init__(self, folder: Path, attempt: int, warn: Warnings, cwd: Path | None = None) -> None:
-        self._folder = folder
-        self._attempt = attempt
+    def __init__(self, task: UploadTask, backend: Backend, warn: Warnings) -> None:
+        super().__init__(task)
+        self._backend = backend
         self._warn = warn
-        self._cwd = cwd
-        self.urls: dict[str, str] = {}
-        """Of the backends that have opened. Any thread may read it."""
-        self._deliveries: dict[str, UploaderHandle] = {}
-        self._instances: dict[str, Backend | None] = {}
-        self._environs: dict[str, dict[str, str]] = {}
-        """As each backend's first uploader had it. A sweep's agent changes it for the next trial."""
-        self._moving: dict[str, float] = {}
-        """The deliveries that are leaving the folder's old place, and until when they may take."""
-        self._announced: set[tuple[str, str]] = set()
-        self._troubles: dict[str, str] = {}
-        self._is_hurried = False
-        self._wrap_up_time: float | None = None
+        self._is_ending = False
+        self._queue: queue.SimpleQueue[UploaderReport] = queue.SimpleQueue()
+        self._control = UploaderControl(is_sync=task.is_sync)
+        self._reporter = Reporter(self._queue.put, task.options, in_trainer=True)
+        self._thread = start_thread("uploader", self._run, warn)
 
-    def start(self, name: str, instance: Backend | None, options: Mapping[str, Any], patience: float) -> None:
-        self._instances[name] = instance
-        self._environs[name] = dict(os.environ)
-        self._start(UploadTask(self._folder, name, options, self._attempt, patience))
+    def finish(self) -> None:
+        self._control.finish()
+        self._start_unless_started()
+        self._is_ending = True
 
-    @property
-    def have_artifacts_to(self) -> float:
-        """The offset before which all backends have the journal's artifacts."""
-        return min((d.has_artifacts_to for d in self._deliveries.values()), default=math.inf)
+    def wrap_up(self) -> None:
+        self._control.wrap_up()
 
-    @property
-    def have_ended(self) -> bool:
-        return not self._moving and all(d.delivered is not None for d in self._deliveries.values())
-
-    def poll(self) -> None:
-        for name, delivery in list(self._deliveries.items()):
-            delivery.poll()
-            if name in self._moving and (
-                delivery.delivered is not None or time.monotonic() > self._moving[name]
-            ):
-                del self._moving[name]
-                delivery.close()
-                self._start(dataclasses.replace(delivery.next_task, folder=self._folder))
-
-    def move_to(self, folder: Path, *, is_old_frozen: bool) -> None:
-        """The run folder has been moved or rebuilt. Each uploader stops, and a new one goes on from there."""
-        self._folder = folder
-        for name, delivery in self._deliveries.items():
-            # A thread cannot be ended, and a backend must never be called by two.
-            can_be_killed = is_old_frozen and self._instances[name] is None
-            self._moving[name] = time.monotonic() + (_STOP_WAIT if can_be_killed else math.inf)
-            delivery.stop()
-
-    def hurry(self) -> None:
-        self._is_hurried = True
-        for delivery in self._deliveries.values():
-            delivery.hurry()
-
-    def watch_time(self, seconds_left: float) -> None:
-        """After `hurry`. Shortly before the time is up, the runs are closed with what they have."""
-        if self._wrap_up_time is None:
-            self._wrap_up_time = wrap_up_time(seconds_left)
-        if seconds_left <= self._wrap_up_time:
-            for delivery in self._deliveries.values():
-                delivery.wrap_up()
+    def stop(self) -> None:
+        self._control.stop()
+        self._is_ending = True
 
     def close(self) -> None:
-        for name, delivery in self._deliveries.items():
-            delivery.close()
-            if not delivery.delivered:
-                command = sync_command(self._folder, name if self._instances[name] is None else "BACKEND")
-                why = f" ({self._troubles[name]})" if name in self._troubles else ""
-                how = ", with its options as the vendor's variables" if delivery.task.options else ""
-                say(f"{name} does not have the whole run{why}. To deliver it{how}: {command}")
+        self.stop()
 
-    def _start(self, task: UploadTask) -> None:
-        instance = self._instances[task.backend]
-        tell = functools.partial(self._tell, task.backend)
-        delivery = self._deliveries[task.backend] = (
-            UploaderProcess(task, tell, self._cwd, self._environs[task.backend])
-            if instance is None
-            else UploaderThread(task, tell, instance, self._warn)
-        )
-        if self._is_hurried:
-            delivery.hurry()
+    def _run(self) -> None:
+        while True:
+            try:
+                result = deliver(self.task, lambda: self._backend, self._control, self._reporter, self._warn)
+            except BackendLostData:
+                time.sleep(timeouts.UPLOADER_REOPEN)
+            else:
+                self._queue.put(Done(result))
+                return
 
-    def _tell(self, name: str, news: UserReport) -> None:
-        match news:
-            case Trouble():
-                if name in self._moving:  # it misses the folder, which has been said
-                    return
-                self._troubles[name] = news.text
-                if news.is_shortage:
-                    self._warn.of_shortage(OSError(news.text))
-                elif news.is_final:
-                    if not self._is_hurried:  # or `close` is about to say it
-                        self._warn(f"{name}: {news.text}. Training goes on without it", f"final {name}")
-                else:
-                    self._warn(
-                        f"{name}: {news.text}. Training goes on, and delivery is retried", f"trouble {name}"
-                    )
-            case Remark():
-                self._warn(f"{name}: {news.text}", news.topic and f"{news.topic} on {name}")
-            case Waiting():
-                self._troubles[name] = news.text
-                self._warn(f"{name}: {news.text}. Delivery goes on at that pace", f"waiting {name}")
-            case Opened():
-                self.urls[name] = news.url
-                if (name, news.url) not in self._announced:
-                    self._announced.add((name, news.url))
-                    say(f"see the run on {name}: {news.url}")
-            case _:
-                assert_never(news)
+    def _start_unless_started(self) -> None:
+        if self._thread.ident is None and not self._is_ending:
+            self._thread = start_thread("uploader", self._run, self._warn)
 
-
-def sync_command(folder: Path | str, to: str = "") -> str:
-    return shlex.join(["ranktrack", "sync", str(folder), *(["--to", to] if to else [])])
+    def _new_reports(self) -> Iterator[UploaderReport]:
+        self._start_unless_started()
+        # This is asked first, so that the queue has all that a thread which is found dead has reported.
+        is_over = not self._thread.is_alive() and (self._thread.ident is not None or self._is_ending)
+        while not self._queue.empty():
+            yield self._queue.get()
+        if is_over and self.delivered is None:
+            yield Done(False)

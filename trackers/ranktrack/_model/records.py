@@ -1,4 +1,10 @@
-"""The histogram that users and backends get."""
+"""The records that a backend receives, and the types of their fields.
+
+Each record is frozen, and has a `time` in seconds since the Unix epoch. Keys, names, cells, captions and
+notes are the user's text: a backend must not put them into a path, a query or a page unchecked. A new kind of
+record is a class here, and a member of the union `Record`. Its name is stored in the uploaders' saved
+cursors.
+"""
 
 from __future__ import annotations
 
@@ -10,51 +16,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Histogram:
-    """Of all ranks' values. The NaN and the infinities are counted apart, and are in no other field."""
-
-    count: int
-    sum: float
-    min: float
-    """NaN if `count` is 0, as are `max` and every quantile."""
-    max: float
-    edges: tuple[float, ...]
-    """Ascending, from `min` to `max`, and one more than `counts`. There may be thousands.
-
-    A bucket may have no width, as that of the zeros has none.
-    """
-    counts: tuple[int, ...]
-    nans: int = 0
-    infinities: int = 0
-
-    def quantile(self, q: float) -> float:
-        """Within 1% of the value at `q` in the sorted values, or the one before it if `q` falls between."""
-        if not 0 <= q <= 1:
-            raise ValueError(f"q={q!r} must be from 0 to 1, as 0.5 is for the median")
-        if not self.count or q in (0, 1):
-            return self.max if q else self.min
-        at = bisect.bisect_right(list(itertools.accumulate(self.counts)), math.floor(q * (self.count - 1)))
-        return self.edges[at] + (self.edges[at + 1] - self.edges[at]) / 2
-
-
-# MERGED from media: The files that `log_media` takes, by their suffix.
-
-
+Status = Literal["running", "finished", "failed", "killed"]
+FindingKind = Literal["stall", "straggler", "nonfinite", "outlier", "mismatch"]
+AlertLevel = Literal["info", "warn", "error"]
 MEDIA_KINDS: dict[str, Literal["video", "audio", "html"]] = {
     **dict.fromkeys((".mp4", ".webm", ".mov", ".gif"), "video"),
     **dict.fromkeys((".wav", ".mp3", ".ogg", ".flac", ".m4a"), "audio"),
     **dict.fromkeys((".html", ".htm"), "html"),
 }
-
-
-# MERGED from records: What a backend receives, and the protocol that it implements.
-
-
-Status = Literal["running", "finished", "failed", "killed"]
-FindingKind = Literal["stall", "straggler", "nonfinite", "outlier", "mismatch"]
-AlertLevel = Literal["info", "warn", "error"]
+"""The kind of each file that `log_media` takes, by its suffix."""
 
 
 class TrackerError(Exception):
@@ -67,7 +37,7 @@ class RunInfo:
 
     id: str
     name: str | None
-    """None if the user chose none, so that the vendor's own setting can apply. Likewise `project`."""
+    """It is None if the user chose none, so that the vendor's own setting can apply. So is `project`."""
     project: str | None
     tags: tuple[str, ...]
     time: float
@@ -80,7 +50,7 @@ class RunInfo:
     """Tells the user something, once per distinct text."""
     group: str | None = None
     notes: str | None = None
-    """They replace the notes that the destination has. None leaves those as they are."""
+    """The notes replace those that the destination has. None leaves those as they are."""
     removed_tags: tuple[str, ...] = ()
     """Tags that the destination may have been given, and that the run no longer has."""
     outside_id: str | None = None
@@ -88,6 +58,16 @@ class RunInfo:
 
     It is empty if the run must not use such an id. None leaves that to the vendor's settings.
     """
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Point:
+    """A metric value, reduced over all ranks. Steps may repeat and go back; values may be NaN or inf."""
+
+    key: str
+    step: int
+    value: float
+    time: float
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -109,38 +89,57 @@ class Provenance:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Point:
-    """A metric value, reduced over all ranks. Steps may repeat and go back; values may be NaN or inf."""
-
-    key: str
-    step: int
-    value: float
-    time: float
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Console:
     """Whole lines of output, each ending in a newline."""
 
     text: str
     stream: Literal["stdout", "stderr"]
     offset: int
-    """UTF-8 bytes of console text before this record, by which a repeat can be recognised."""
+    """The number of UTF-8 bytes of console text before this record, by which a repeat can be recognised.
+
+    A repeat may have stars where the first copy had a secret that was not known yet.
+    """
     time: float
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Artifact:
-    """A file or folder. `name` is a relative POSIX path; `path` lasts until the record is confirmed."""
+class Text:
+    """A named piece of text. The same name again supersedes it."""
 
     name: str
+    text: str
+    time: float
+    alert: AlertLevel | None = None
+    """If set, the program wants a person told, with `name` as the title."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Artifact:
+    """A file or folder. The same name again supersedes it."""
+
+    name: str
+    """A relative POSIX path."""
     path: Path
+    """The copy in the run folder.
+
+    It lasts until the record is confirmed, unless it is superseded and the disk needs the room.
+    """
+    time: float
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Reference:
+    """An artifact that stays where it is. The same name again supersedes it."""
+
+    name: str
+    uri: str
+    """A local path is a `file:` URI."""
     time: float
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Image:
-    """A picture; `path` is a PNG file. Those of one batch follow each other, with one key and step."""
+    """A picture, whose `path` is a PNG file. Those of one batch follow each other, with one key and step."""
 
     key: str
     step: int
@@ -148,7 +147,7 @@ class Image:
     time: float
     caption: str | None = None
     index: int = 0
-    """Its place among the key's pictures at this step, over all calls and ranks."""
+    """Its index among the key's pictures at this step, over all calls and ranks."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -163,17 +162,7 @@ class Media:
     """A GIF is a video."""
     caption: str | None = None
     index: int = 0
-    """As for an `Image`."""
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Reference:
-    """An artifact that stays where it is. The same name again supersedes it."""
-
-    name: str
-    uri: str
-    """A local path is a `file:` URI."""
-    time: float
+    """Its index among the key's media at this step, over all calls and ranks."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -189,6 +178,37 @@ class Rows:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class Histogram:
+    """The histogram of all ranks' values. NaN and the infinities are counted apart, and in no other field."""
+
+    count: int
+    sum: float
+    min: float
+    """The smallest value. It is NaN if `count` is 0, as are `max` and every quantile."""
+    max: float
+    edges: tuple[float, ...]
+    """The buckets' edges, which ascend from `min` to `max` and are one more than `counts`.
+
+    There may be thousands. A bucket may have no width, as that of the zeros has none.
+    """
+    counts: tuple[int, ...]
+    nans: int = 0
+    infinities: int = 0
+
+    def quantile(self, q: float) -> float:
+        """Return, to within 1%, the value at `q` in the sorted values, or the lower one if `q` falls
+        between two.
+        """
+        if not 0 <= q <= 1:
+            raise ValueError(f"q={q!r} must be from 0 to 1, as 0.5 is for the median")
+        if not self.count or q in (0, 1):
+            return self.max if q else self.min
+        values_below = math.floor(q * (self.count - 1))
+        bucket = bisect.bisect_right(list(itertools.accumulate(self.counts)), values_below)
+        return self.edges[bucket] + (self.edges[bucket + 1] - self.edges[bucket]) / 2
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Distribution:
     """The histogram of all ranks' values. If a rank was very late, the step comes again with more."""
 
@@ -200,7 +220,10 @@ class Distribution:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class MetricDefinition:
-    """For the keys that match a shell pattern. A later definition wins where it sets a field."""
+    """Sets the x axis or the best value of the keys that match a shell pattern.
+
+    A later definition wins where it sets a field.
+    """
 
     pattern: str
     x: str | None
@@ -217,7 +240,11 @@ class Annotation:
     tags: tuple[str, ...]
     notes: str | None
     summary: Mapping[str, Any]
-    """JSON scalars or lists. A number may be NaN or inf, and a key may come again."""
+    """JSON scalars or lists. A number may be NaN or inf.
+
+    A key may come again, and its latest value is the one to show, even if it is worse. The summary also
+    carries "KEY.best" and, after a rewind, "KEY.last".
+    """
     time: float
 
 
@@ -227,13 +254,13 @@ class Finding:
 
     kind: FindingKind
     ranks: tuple[int, ...]
-    """The suspects, never those who wait for them. Empty if the evidence singles out nobody."""
+    """The suspects, never those who wait for them. It is empty if the evidence singles out nobody."""
     step: int | None = None
     key: str | None = None
     where: str | None = None
-    """As in "data.py:41 in read_shard", or a phase."""
+    """A line of code, as in "data.py:41 in read_shard", or a phase."""
     text: str
-    """For a person: a headline, and then indented lines with the evidence and what to try."""
+    """The text for a person: a headline, and then indented lines with the evidence and what to try."""
     resolved: bool = False
     time: float
     """When it was first found."""
@@ -241,24 +268,13 @@ class Finding:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Notice:
-    """A new finding, or with an earlier `id`, its new state."""
+    """A new finding, or the new state of the finding that had this `id` before."""
 
     id: str
     finding: Finding
     alerts: bool
     """Whether to call a person now. It is true for at most one notice of a finding."""
     time: float
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Text:
-    """A named piece of text. The same name again supersedes it."""
-
-    name: str
-    text: str
-    time: float
-    alert: AlertLevel | None = None
-    """If set, the program wants a person told, with `name` as the title."""
 
 
 Record = (

@@ -1,4 +1,4 @@
-"""Pauses, refusals, and positions that no longer fit."""
+"""Pauses, refusals, and cursors that no longer fit."""
 
 import contextlib
 import sys
@@ -11,12 +11,12 @@ from ranktrack import Artifact, Console, Point, Text, make_tracker
 from ranktrack._cli.runs import RunOverview
 from ranktrack._delivery import cursors
 from ranktrack._delivery.destination import RateLimiter, Retrier
-from ranktrack._delivery.reports import Handed, Remark, UploadTask, Waiting
-from ranktrack._delivery.uploader import Uploader
+from ranktrack._delivery.reports import Handed, Remark, Waiting
 from ranktrack._journal.lines import JournalReader
 from ranktrack._journal.read import summary
 from ranktrack._model.backend import Incompatible, KindRefused, Throttled
 from ranktrack.testing import MemoryBackend
+from tests.delivery.syncing import sync_to
 
 pytestmark = pytest.mark.timeout(120)
 POINTS = [(step, step) for step in range(20)]
@@ -57,7 +57,7 @@ def train(backend=None, steps=range(20), **settings):
 
 
 def sync(backend, name="service", report=lambda report: None, **options):
-    return Uploader(UploadTask(FOLDER.absolute(), name, options, None, 60), report).run(lambda: backend)
+    return sync_to(lambda: backend, name, options=options, report=report)
 
 
 def refusing_from(step):
@@ -223,17 +223,17 @@ def test_a_resume_of_a_shortened_journal_delivers_all_new_points():
     assert service.metrics == {"a": POINTS}
 
 
-def test_a_position_is_moved_back_even_before_the_new_attempt_is_on_disk():
+def test_a_cursor_is_moved_back_even_before_the_new_attempt_is_on_disk():
     train(Service())
     journal = FOLDER / "journal.jsonl"
     journal.write_bytes(start := journal.read_bytes().splitlines(keepends=True)[0])
     with contextlib.closing(JournalReader(FOLDER, print)) as reader:
-        position = cursors.checked(cursors.furthest(FOLDER, "service"), reader, live_attempt=len(start))
-    assert (position.offset, position.closed) == (len(start), False)
+        cursor = cursors.checked(cursors.furthest(FOLDER, "service"), reader, live_attempt=len(start))
+    assert (cursor.offset, cursor.closed) == (len(start), False)
 
 
 @pytest.mark.slow
-def test_a_position_that_cannot_be_read_is_not_taken_for_none():
+def test_a_cursor_that_cannot_be_read_is_not_taken_for_none():
     train()
     service = Service()
     assert sync(service)

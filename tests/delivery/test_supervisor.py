@@ -9,8 +9,7 @@ import psutil
 import pytest
 
 from ranktrack import Point, list_runs, make_tracker, read_run
-from ranktrack._delivery import uploader as record_writer
-from ranktrack._delivery import uploader as transfer
+from ranktrack._delivery import uploader
 from tests.support.jobs import until
 from tests.support.runs import the_run
 
@@ -42,8 +41,8 @@ def test_finish_gives_up_leaves_no_process_and_gives_the_sync_command(ledger, mo
     ledger.switch(fault)
     with make_tracker("ledger") as tracker:
         log(tracker)
-        uploader = until(lambda: ledger.pid)
-    assert not psutil.pid_exists(uploader)
+        pid = until(lambda: ledger.pid)
+    assert not psutil.pid_exists(pid)
     assert (the_run().status, the_run().metrics["a"]) == ("finished", POINTS)
     assert f"ranktrack sync {tracker.run_dir} --to ledger" in capsys.readouterr().err
 
@@ -160,8 +159,8 @@ def test_a_long_backlog_is_flushed_in_parts(monkeypatch):
         def flush(self):
             flushed.append(len(self.points))
 
-    monkeypatch.setattr(record_writer, "BATCH", 10)
-    monkeypatch.setattr(transfer, "FLUSH_AFTER", 10)
+    monkeypatch.setattr(uploader, "POINT_BATCH", 10)
+    monkeypatch.setattr(uploader, "FLUSH_AFTER_RECORDS", 10)
     flushed = []
     with make_tracker(Counting()) as tracker:
         for start in range(0, 50, 10):
