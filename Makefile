@@ -20,7 +20,7 @@ PYTEST = $(BIN)/pytest -n $(WORKERS) --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 
 test: $(VENV)/.dev
-	$(PYTEST)
+	$(PYTEST) --durations 20
 
 quick: WORKERS = 2
 quick: $(VENV)/.dev

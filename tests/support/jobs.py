@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import forking
+from tests.support.forking import with_sitecustomize
 
 ROOT = Path(__file__).parents[2]
 TIMEOUT = 240
@@ -118,11 +118,8 @@ class Jobs:
         """Starts the command, and returns its `Job`. `env` adds variables, and None removes one."""
         merged = {**os.environ, "TEST_JOB_MARK": self._mark, **(env or {})}
         merged = {name: str(value) for name, value in merged.items() if value is not None}
-        # Python runs the first sitecustomize.py on its path, so one that a test brings wins over ours.
-        folders = [merged.get("PYTHONPATH"), str(forking.FOLDER)]
-        merged["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
         log = self.folder / f".job-{len(self._jobs)}.log"
-        self._jobs.append(Job(command, log, env=merged, cwd=cwd or self.folder))
+        self._jobs.append(Job(command, log, env=with_sitecustomize(merged), cwd=cwd or self.folder))
         return self._jobs[-1]
 
     def run(self, *command, check=True, timeout=TIMEOUT, **start):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support import forking
+from tests.support.forking import with_sitecustomize
 from tests.support.jobs import free_port, require, until
 
 LEAN = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
@@ -71,7 +71,7 @@ class MlflowServer:
         command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(self.port)]
         command += ["--workers", "1", "--backend-store-uri", f"sqlite:///{self.folder}/server.db"]
         # PYTHONPATH may name the oldest SDKs, but they too are tested against the newest server.
-        env = {**os.environ, **LEAN, "PYTHONPATH": str(forking.FOLDER)}
+        env = with_sitecustomize({**os.environ, **LEAN, "PYTHONPATH": ""})
         with (self.folder / "server.log").open("ab") as log:
             self._process = subprocess.Popen(
                 command, cwd=self.folder, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log

@@ -8,7 +8,7 @@ import sys
 import uuid
 from pathlib import Path
 
-FOLDER = Path(__file__).parent
+_FOLDER = Path(__file__).parent
 
 _TORCH = [
     "torch",
@@ -23,6 +23,15 @@ PRELOADED = {
     "transformers": [*_TORCH, "transformers.trainer"],
 }
 """What each server imports. Lightning itself cannot be among it, since it reads its rank at import."""
+
+
+def with_sitecustomize(environ):
+    """Returns a copy of the environment in which Python runs our `sitecustomize.py` as it starts.
+
+    Python runs only the first such file on its path, so one that a test brings wins over ours.
+    """
+    folders = [environ.get("PYTHONPATH"), str(_FOLDER)]
+    return {**environ, "PYTHONPATH": os.pathsep.join(filter(None, folders))}
 
 
 @contextlib.contextmanager
@@ -44,14 +53,19 @@ def fork_servers():
 
 def _start_server(address, modules):
     """Starts a server at an abstract socket, which is seen only from the same network namespace."""
+    environ = {
+        **os.environ,
+        "TEST_JOB_MARK": uuid.uuid4().hex,  # Each forked program writes its own job's mark over this one.
+        "CUDA_VISIBLE_DEVICES": "",  # CUDA does not survive a fork.
+    }
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(f"\0{address}")
         listener.listen()
         return subprocess.Popen(
-            [sys.executable, "-u", FOLDER / "server.py", str(listener.fileno()), *modules],
+            [sys.executable, "-u", _FOLDER / "server.py", str(listener.fileno()), *modules],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             pass_fds=[listener.fileno()],
-            env={**os.environ, "TEST_JOB_MARK": uuid.uuid4().hex, "CUDA_VISIBLE_DEVICES": ""},
+            env=with_sitecustomize(environ),
             start_new_session=True,
         )

@@ -1,9 +1,10 @@
-"""Hands a starting Python program to the fork server, and stands in for it until it ends.
+"""Makes the Python programs of a job start and end quickly, if possible by handing them to a fork server.
 
 `Jobs` puts this folder on PYTHONPATH, so Python runs this file at the start of every process of a job,
 whoever starts it: the test, torchrun, mpirun or Lightning. `server.py` describes the whole mechanism.
 """
 
+import atexit
 import gc
 import os
 import sys
@@ -74,9 +75,16 @@ def _stand_in(address, program):
     os._exit(code)
 
 
+def _skip_last_collections():
+    """Spares Python's shutdown the second that it would spend on collecting torch's objects."""
+    if "torch" in sys.modules:
+        gc.freeze()
+
+
 def _main():
     # With the default of 700, a third of the time that importing torch takes goes into collecting.
     gc.set_threshold(50_000)
+    atexit.register(_skip_last_collections)  # As the first hook, it runs after all others.
     program = _program()
     server = _choose_server(program)
     if server and "TEST_FORK_SERVERS" in os.environ:
