@@ -13,9 +13,8 @@ import torch.distributed as dist
 
 from ranktrack import TrackerError, list_runs, make_tracker, read_run
 from ranktrack._api import recording
-from ranktrack._coordinator import membership as members
-from ranktrack._coordinator.runs import runs
 from ranktrack._diagnosis.rules import stalls
+from ranktrack._runtime import timeouts
 from tests.support.jobs import free_port, torchrun, until
 from tests.support.runs import the_run
 
@@ -24,7 +23,7 @@ slow = pytest.mark.slow
 
 @pytest.fixture
 def short_wait(monkeypatch):
-    monkeypatch.setattr(runs, "WAIT_FOR_RANK_ZERO", 0.05)
+    monkeypatch.setattr(timeouts, "COORDINATOR_RUN_NAME", 0.05)
 
 
 @pytest.fixture(autouse=True)
@@ -269,7 +268,8 @@ def test_any_rank_names_the_run_and_the_lowest_wins(ranks, ledger, callers):
 @pytest.mark.parametrize("late", [0, 1])
 def test_values_go_to_the_right_run_when_ranks_are_far_apart(ranks, late):
     def work(rank):
-        runs._WAIT_FOR_FIRST_CALL, runs.WAIT_FOR_RANK_ZERO = 100, 0.05
+        timeouts.COORDINATOR_FIRST_START_RUN = 100
+        timeouts.COORDINATOR_RUN_NAME = 0.05
         with make_tracker(defer=True) as tracker:
             if rank == late:
                 dist.barrier()
@@ -289,7 +289,9 @@ def test_values_go_to_the_right_run_when_ranks_are_far_apart(ranks, late):
 @slow
 def test_a_rank_that_starts_its_runs_too_late_is_told_of(ranks):
     def work(rank):
-        runs._WAIT_FOR_FIRST_CALL, runs.WAIT_FOR_RANK_ZERO, recording._WELCOME_TIME = 0, 0.05, 60
+        timeouts.COORDINATOR_FIRST_START_RUN = 0
+        timeouts.COORDINATOR_RUN_NAME = 0.05
+        recording._WELCOME_TIME = 60
         with make_tracker(defer=True) as tracker:
             if rank == 0:
                 dist.barrier()
@@ -312,7 +314,9 @@ def test_a_rank_that_starts_its_runs_too_late_is_told_of(ranks):
 @pytest.mark.parametrize("caller", [0, 1])
 def test_ranks_that_never_start_a_run_follow_the_latest(ranks, caller):
     def work(rank):
-        runs.WAIT_FOR_RANK_ZERO, recording._WELCOME_TIME, ids = 0.05, 60, []
+        timeouts.COORDINATOR_RUN_NAME = 0.05
+        recording._WELCOME_TIME = 60
+        ids = []
         with make_tracker(defer=True) as tracker:
             for number in range(3):
                 if rank == caller:
@@ -355,7 +359,7 @@ def test_a_crash_of_a_rank_that_has_followed_no_run_fails_only_the_latest(ranks)
 @pytest.mark.parametrize("makers", [(0, 1), (0,)])
 def test_a_scripts_own_tracker_gives_one_run_with_all_the_output(ranks, makers, is_opened):
     def work(rank):
-        members.QUIET = 5 if 1 in makers else 0.5
+        timeouts.COORDINATOR_QUIET = 5 if 1 in makers else 0.5
         with make_tracker(defer=True) as first:
             print("before")
             if is_opened and rank == 0:
@@ -424,7 +428,7 @@ def test_a_killed_pending_run_keeps_what_it_had(ranks):
 def test_a_requeue_continues_a_run_that_was_killed_as_soon_as_another_rank_had_named_it(ranks):
     def work(rank, requeues):
         os.environ.update(SLURM_JOB_ID="7", SLURM_RESTART_COUNT=str(requeues))
-        runs.WAIT_FOR_RANK_ZERO = 600
+        timeouts.COORDINATOR_RUN_NAME = 600
         with make_tracker(defer=True) as tracker:
             if rank == 1:
                 tracker.start_run(project="p", name="trial")
@@ -448,7 +452,7 @@ def test_a_requeue_continues_a_run_that_was_killed_as_soon_as_another_rank_had_n
 @slow
 def test_a_kill_right_after_the_next_run_has_begun_does_not_fail_the_one_before(ranks):
     def work(rank):
-        runs._WAIT_FOR_FIRST_CALL = 600
+        timeouts.COORDINATOR_FIRST_START_RUN = 600
         tracker = make_tracker(defer=True)
         for seed in (0, 1) if rank else ():
             tracker.start_run(name=f"seed {seed}")
@@ -467,7 +471,7 @@ def test_a_later_run_expects_the_next_id_while_the_one_before_is_still_pending(r
     monkeypatch.setenv("RANKTRACK_RUN_ID", "job")
 
     def work(rank):
-        runs.WAIT_FOR_RANK_ZERO = 600
+        timeouts.COORDINATOR_RUN_NAME = 600
         with make_tracker(defer=True) as tracker:
             for seed in (0, 1) if rank else ():
                 tracker.start_run(group=f"seed {seed}")

@@ -13,7 +13,7 @@ import pytest
 import torch.distributed as dist
 
 from ranktrack import TrackerError, list_runs, make_tracker
-from ranktrack._journal import locks
+from ranktrack._runtime import timeouts
 from ranktrack._worker import connection
 from tests.support.jobs import free_port, require_namespaces, until
 from tests.support.runs import the_run
@@ -135,7 +135,7 @@ def test_a_second_writer_is_refused_where_locks_do_not_hold(weak_locks):
         tracker.log_metrics({"loss": 2})
     Path("runs/r/writer.lock").write_bytes(stale)  # as a killed writer leaves it
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(locks, "_HEARTBEAT_WAIT", 0.1)
+        patch.setattr(timeouts, "JOURNAL_LOCK_SILENCE", 0.1)
         with make_tracker(run_id="r") as tracker:
             tracker.log_metrics({"loss": 3})
     assert losses() == {"r": ("finished", [1, 2, 3])}

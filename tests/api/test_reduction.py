@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from ranktrack import TrackerError, list_runs, make_tracker, read_run
 from ranktrack._coordinator.reducer import progress
+from ranktrack._runtime import timeouts
 from ranktrack._transport import outbox
 from tests.support.jobs import until
 from tests.support.runs import the_run
@@ -136,7 +137,7 @@ def test_repeated_and_backward_steps_are_all_stored(ranks, ledger):
 @pytest.mark.slow
 def test_a_backend_gets_a_slowly_logged_point_once_and_whole(ranks, ledger):
     def work(rank):
-        progress.NEW_KEY_GRACE = 0.5
+        progress.NEW_KEY_GRACE = timeouts.COORDINATOR_NEW_KEY = 0.5
         with make_tracker("ledger") as tracker:
             for value in range(8):
                 tracker.log_metrics({"loss": value + rank}, 0)
@@ -151,7 +152,7 @@ def test_a_backend_gets_a_slowly_logged_point_once_and_whole(ranks, ledger):
 @pytest.mark.slow
 def test_a_straggler_corrects_its_point(ranks, ledger):
     def work(rank):
-        progress.NEW_KEY_GRACE = 0
+        progress.NEW_KEY_GRACE = timeouts.COORDINATOR_NEW_KEY = 0
         with make_tracker("ledger") as tracker:
             if rank:
                 until(lambda: ledger.points("loss"))

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from ranktrack import make_tracker
 from ranktrack._diagnosis.rules import batches
-from ranktrack._journal.write import background_sync
+from ranktrack._runtime import timeouts
 from tests.support.runs import the_run
 
 VALUES = (1, 4)
@@ -78,7 +78,8 @@ def test_memory_stays_flat_over_many_calls_without_a_group(ranks, arguments):
             return tracemalloc.get_traced_memory()[0]
 
         # These two fill up to bounds of their own: the values before a NaN, and points not yet in the index.
-        batches.MAX_HISTORY_BYTES, background_sync.SYNOPSIS_EVERY = 0, 1e9
+        batches.MAX_HISTORY_BYTES = 0
+        timeouts.JOURNAL_SYNOPSIS_INTERVAL = 1e9
         with make_tracker(**arguments) as tracker:
             tracemalloc.start()
             before = memory_after(range(500))

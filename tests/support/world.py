@@ -65,7 +65,7 @@ class World:
             for step, row in zip(block.steps, block.values, strict=True):
                 for key, value in zip(block.keys, row, strict=True):
                     self.points[key, block.round, block.lap, block.visit, step] = value
-                    if block.whole:
+                    if block.complete:
                         self.delivered.append((key, step, value))
         hosts = {rank: f"node{rank // 8}" for rank in range(len(self._channels))}
         for item in self.reducer.values.take(hosts, self._now, final=final):
