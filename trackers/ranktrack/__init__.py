@@ -1,4 +1,8 @@
-"""Rank-aware experiment tracking for distributed PyTorch."""
+"""Rank-aware experiment tracking for distributed PyTorch.
+
+Call `make_tracker` on every rank, and log through the `Tracker` that it returns. `read_run`, `list_runs` and
+`search_runs` read what was stored. `Backend` and the kinds of `Record` are for writing a backend of your own.
+"""
 
 import importlib
 from typing import TYPE_CHECKING

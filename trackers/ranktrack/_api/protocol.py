@@ -1,4 +1,4 @@
-"""The `Tracker` protocol."""
+"""The `Tracker` protocol, whose docstrings are the reference for users. `tracker.py` implements it."""
 
 from __future__ import annotations
 
@@ -17,14 +17,27 @@ FinalStatus = Literal["finished", "failed", "killed"]
 
 @runtime_checkable
 class Tracker(Protocol):
-    """What `make_tracker` returns, on every rank and in every mode. It may gain members."""
+    """What `make_tracker` returns. Every member works on every rank and in every mode, from any thread.
+
+    Bad input raises `TrackerError`, also in disabled mode. No `log_` method synchronises a GPU, or waits for
+    another rank unless you log faster than rank 0 can take. You may change or delete what you passed as soon
+    as the call returns. Without a `step`, each rank counts its calls for each key, and a resumed run counts
+    on. A method that has `any_rank` records only rank 0's calls by default.
+
+    The protocol may gain members.
+    """
 
     @property
     def rank(self) -> int:
-        """The global rank. Raises, like the next two, while only a future process group can tell."""
+        """The global rank.
+
+        Where only a future process group can tell it, as under `mp.spawn`, this raises until then, and so do
+        `world_size` and `is_writer`. Pass `rank=` to `make_tracker` if you need them sooner.
+        """
 
     @property
-    def world_size(self) -> int: ...
+    def world_size(self) -> int:
+        """The number of ranks in the job."""
 
     @property
     def is_writer(self) -> bool:
@@ -32,15 +45,18 @@ class Tracker(Protocol):
 
     @property
     def run_id(self) -> str | None:
-        """Off rank 0 it may be None until the first `all_reduce`."""
+        """The run's id. On ranks other than 0, it may be None until the first `all_reduce`."""
 
     @property
     def run_dir(self) -> Path | None:
-        """The run folder; None off rank 0 and in disabled mode."""
+        """The run folder. It is None on ranks other than 0, and in disabled mode."""
 
     @property
     def urls(self) -> dict[str, str]:
-        """Where the run can be seen, for each backend that has opened. Off rank 0, only with `defer`."""
+        """Where the run can be seen, for each backend that has opened so far.
+
+        Backends open in the background. Ranks other than 0 learn their URLs only with `defer=True`.
+        """
 
     def start_run(
         self,
@@ -56,51 +72,108 @@ class Tracker(Protocol):
         options: Mapping[str, Mapping[str, Any]] | None = None,
         previous: FinalStatus = "finished",
     ) -> None:
-        """For a tracker made with `defer`: the first call names its run, and each later one starts another.
+        """Names the run of a tracker that was made with `defer=True`. Each later call starts another run.
 
-        One rank may call it, or all. The arguments are added to `make_tracker`'s, and `previous` is the
-        status of the run that ends.
+        Any one rank may call it, or all. A rank's Nth call puts it in the Nth run, and the lowest rank's
+        arguments win. Ranks that never call it follow the latest run, for which it waits up to 3 s.
+
+        The arguments are added to those of `make_tracker`, but backends can be given only by name. `previous`
+        is the status of the run that ends. Once a backend has a run, its id and project are fixed: a first
+        call with another id then starts a second run, and says so.
         """
 
     def log_params(self, params: object, *, any_rank: bool = False) -> None:
-        """A mapping, dataclass, Namespace, OmegaConf or pydantic object: flattened, with secrets masked.
+        """Records hyperparameters, flattened to names such as "a.b.c", with their secrets masked.
 
-        Here and below, rank 0's call alone counts, unless it has `any_rank`.
+        `params` may be a mapping, an OmegaConf or ml_collections config, a Namespace, a named tuple, a
+        dataclass, an attrs, msgspec or pydantic object, or any other object with attributes. If several ranks
+        log one param with `any_rank=True`, the lowest rank's value wins.
         """
 
     def log_metrics(
         self, values: Mapping[str, Any], step: int | None = None, *, weight: Any = 1, reduce: Reduce = "mean"
     ) -> None:
-        """Add to the points (key, step), which reduce all that any rank logs for them. Never waits."""
+        """Adds values to the points (key, step). A point reduces all that any rank logs for it.
+
+        Ranks may log different keys, in any order, any number of times, or nothing. A rank without a value
+        is left out, not counted as zero. In a compiled function, the call causes one graph break.
+
+        Args:
+            values: Python and NumPy numbers, bools, and tensors of one element. Nested mappings are
+                flattened with "/". None is left out, but advances the automatic step.
+            step: Ranks that log a key unequally often must pass it. Values that follow each other at one
+                step go into one point.
+            weight: The values' weight in a mean, such as the batch size. With 0 they are left out.
+            reduce: "mean", "sum", "min" or "max", in float64. A NaN makes its point NaN. If a key is logged
+                with a second reduction, those values go under "key:reduction", with a warning.
+        """
 
     def end_points(self) -> None:
-        """What this rank logs next for a key and the step that it is at starts a second point there."""
+        """Keeps this rank's later values apart from its earlier ones at the same step, as second points.
+
+        Use it before a second evaluation at one step. It does not reset the totals of `all_reduce`, and
+        waits only for logged values that are still on a GPU.
+        """
 
     def rewind(self, step: int) -> None:
-        """After loading an older checkpoint: what earlier attempts logged beyond `step` is abandoned.
+        """Abandons what earlier attempts logged beyond `step`. Call it after loading an older checkpoint.
 
-        Nothing is deleted. The call counts whichever rank makes it.
+        Nothing is deleted, and in a new run it does nothing. Any rank's call counts, and the lowest step
+        wins. With automatic steps, call it on every rank before the first `log_metrics`.
         """
 
     def all_reduce(self, *, timeout: float = 600) -> dict[str, float]:
-        """Each key over all ranks since the last call, the same everywhere. Every rank must call it."""
+        """Returns each key reduced over all ranks and all steps since the last call. Every rank must call it.
+
+        The result is bit-identical on all ranks, and in the same order, so you can branch on it. It cannot
+        hang or disturb your own collectives, since either all ranks enter its collective or none does.
+
+        A call costs one `dist.all_reduce` in the default group, and a second if there are minima or maxima.
+        A new combination of keys costs two more, which grow with the number of distinct sets of keys.
+
+        Raises:
+            TrackerError: Some ranks have not called it after `timeout` seconds, or there are several ranks
+                but no process group. The values are kept for the next call.
+        """
 
     def phase(self, name: str) -> AbstractContextManager[None]:
-        """Times a part of the step as `time/NAME`, in seconds. On a GPU it is the device's time."""
+        """Times a part of the step, in a `with` block or as a decorator.
+
+        Each use logs one step of "time/NAME", in seconds, which is never part of `all_reduce`. Once CUDA is
+        in use, it measures the current stream, without synchronising. Wait for a collective in the phase that
+        begins it, and put the `with` outside a compiled function.
+        """
 
     def check_same(self, key: str, value: Any, step: int) -> None:
-        """A number, tensor or module that must be equal on all ranks. A difference becomes a finding."""
+        """Checks that a number, a tensor, an array or a module's parameters are equal on all ranks.
+
+        A difference in any bit becomes a finding. Only a fingerprint is sent, which is computed on the
+        tensor's device without synchronising. Buffers and FSDP's shards are skipped.
+        """
 
     def log_table(self, key: str, rows: Any, step: int | None = None) -> None:
-        """Append this rank's rows: a list of mappings, a mapping of columns or a DataFrame. Never waits."""
+        """Appends this rank's rows to one table for all ranks, which adds the columns "step" and "rank".
+
+        `rows` is a list of mappings, a mapping of columns, a pandas or Polars DataFrame, or an Arrow table.
+        Columns may differ between calls. A cell may be a text, a number, None, a list, a mapping, a tensor,
+        an array, a date, a path or an enum member.
+        """
 
     def log_histogram(self, key: str, values: Any, step: int | None = None) -> None:
-        """Add to the histogram (key, step), which has all that any rank logs for it. Never waits."""
+        """Adds values to the histogram (key, step), which has all that any rank logs for it.
+
+        `values` is a tensor or array of any shape, a number, a list of these, or a `Histogram`. There is no
+        range to choose, since every rank uses the same buckets. Log a DTensor on all ranks.
+        """
 
     def define_metric(
         self, pattern: str, *, x: str | None = None, best: Literal["min", "max"] | None = None
     ) -> None:
-        """For the keys that match a shell pattern: the key that is their x axis, and which value is best."""
+        """Describes the keys that match a shell pattern, such as "val/*", before or after they are logged.
+
+        `x` names another key to use as their x axis. `best` adds "KEY.best" to the run's summary: the best
+        point over all attempts, ignoring NaN. If several definitions match a key, the latest one wins.
+        """
 
     def annotate(
         self,
@@ -109,7 +182,11 @@ class Tracker(Protocol):
         notes: str | None = None,
         summary: Mapping[str, Any] | None = None,
     ) -> None:
-        """Add tags, replace the notes, and set values for the run's row in a list of runs."""
+        """Adds tags, replaces the notes, and sets values for the run's row in a list of runs.
+
+        Any rank's call counts, and the lowest rank wins. A summary value can be anything that a table cell
+        can, and nested mappings become "a/b". It overrides a last or best value of the same name.
+        """
 
     def log_artifact(
         self,
@@ -119,15 +196,24 @@ class Tracker(Protocol):
         copy: bool = True,
         any_rank: bool = False,
     ) -> None:
-        """A file or folder as it is now. The same name again supersedes it.
+        """Stores a copy of a file or folder as it is now. The same name again supersedes the older copy.
 
-        Without `copy`, it records only where a path or URI is, and does so on any rank.
+        With `any_rank=True`, other ranks send their files to rank 0, so put the rank in the name to keep
+        each. In the copy of a small text file, secrets are masked.
+
+        With `copy=False`, it records only a path, or a URI such as "s3://bucket/step-100". That counts on any
+        rank, and nothing needs to be there yet.
         """
 
     def log_image(
         self, key: str, image: Any, step: int | None = None, *, caption: Any = None, any_rank: bool = False
     ) -> None:
-        """A tensor, array, PIL image, matplotlib figure or path; or a list or batch, with a caption each."""
+        """Stores one picture or several.
+
+        `image` is a tensor or array (HW, CHW or HWC), a PIL image, a matplotlib figure or a path; or a list
+        of these, or a batch (NCHW or NHWC). Floats from 0 to 1 and integers from 0 to 255 are used as they
+        are, and any other range is rescaled. `caption` is one text, or a list or tensor with one for each.
+        """
 
     def log_media(
         self,
@@ -138,21 +224,42 @@ class Tracker(Protocol):
         caption: str | None = None,
         any_rank: bool = False,
     ) -> None:
-        """A video, GIF, sound or HTML file, by its suffix."""
+        """Stores a copy of a video, a sound or a page, which it tells apart by the file's suffix.
+
+        The suffixes are .mp4, .webm, .mov and .gif; .wav, .mp3, .ogg, .flac and .m4a; and .html and .htm.
+        """
 
     def log_text(
         self, name: str, text: str, *, any_rank: bool = False, alert: AlertLevel | None = None
     ) -> None:
-        """With `alert`, the backends that can call a person do so."""
+        """Stores a text, which supersedes any earlier one of that name.
+
+        With `alert` as "info", "warn" or "error", W&B and the webhook also notify a person, with the name as
+        the title.
+        """
 
     def flush(self) -> None:
-        """Hand on what this rank has logged; waits up to two seconds for rank 0 to have it."""
+        """Sends what this rank has logged, and waits up to 2 s for rank 0 to receive it.
+
+        The points that this rank has begun may then go to the backends. A process that still waits for its
+        process group stops doing so.
+        """
 
     def finish(self, status: FinalStatus | None = None) -> None:
-        """End this rank's part, in bounded time. By default an exception being handled sets the status."""
+        """Ends this rank's part of the run. It also runs at exit, and may be called twice.
 
-    def __enter__(self) -> Tracker: ...
+        Without a `status`, an exception that is being handled fails the run, unless it is older than the
+        tracker. The first failure on any rank decides the run's status.
+
+        It needs no process group, and waits up to RANKTRACK_FINISH_TIMEOUT: 60 s by default, and at most
+        20 s after a signal. Rank 0 waits for the ranks that are still working, and then for the backends.
+        Any other rank waits until rank 0 has its values, or for 5 s if rank 0 seems to have no tracker.
+        """
+
+    def __enter__(self) -> Tracker:
+        """Returns the tracker."""
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None: ...
+    ) -> None:
+        """Finishes the tracker. An exception that leaves the block fails the run, and Ctrl-C kills it."""

@@ -1,4 +1,9 @@
-"""`make_tracker`'s arguments and the RANKTRACK_ variables, checked and merged."""
+"""Checks `make_tracker`'s arguments, and merges them with the RANKTRACK_ variables.
+
+Arguments often come straight from a config library or from YAML, so lists, enums and numbers are accepted in
+the forms that those give. Each check takes a `label`, by which its error names the argument or the variable.
+The launcher reads its settings before its script may load NumPy, so this module must not import that.
+"""
 
 from __future__ import annotations
 
@@ -25,13 +30,14 @@ from ranktrack._model.history import Fork
 from ranktrack._model.params import fields, flatten, is_mapping
 from ranktrack._model.records import TrackerError
 from ranktrack._model.run_config import RunConfig
-from ranktrack._model.secrets import Masker, process_masker
-from ranktrack._model.text import checked_key, encodable
+from ranktrack._model.secrets import process_masker
+from ranktrack._model.text import checked_key
+from ranktrack._runtime import timeouts
 from ranktrack._runtime.warnings import say
-from ranktrack._worker.settings import Settings
+from ranktrack._worker.settings import Settings, masked_notes
 
-MODES = ("online", "offline", "disabled")  # from the least strict
-MAX_NOTES_LENGTH = 10_000
+MODES = ("online", "offline", "disabled")
+"""Each mode is stricter than those before it."""
 _CONSOLES = ("python", "native", "off")
 _SWITCH = {
     "1": True,
@@ -44,6 +50,7 @@ _SWITCH = {
     "off": False,
 }
 _RUN_ID = re.compile(r"\w[\w.+=@:, -]*")
+_MAX_RUN_ID_BYTES = 200  # A folder's name may have 255 bytes, and an id may get a suffix.
 
 
 def resolve_settings(
@@ -63,29 +70,37 @@ def resolve_settings(
     diagnose: object = None,
     options: object = None,
 ) -> Settings:
+    """Returns a tracker's settings. An argument that is None is read from its variable.
+
+    It raises `TrackerError` for a bad value, and in online mode for a backend whose SDK is missing.
+    """
     # YAML reads a bare `off` as False, and `on` as True.
-    backends = checked_backends(_given("disabled" if backend is False else backend, "BACKEND")[0])
+    if backend is False:
+        backend = "disabled"
     if isinstance(console, bool):
         console = "python" if console else "off"
+    backend, _ = _given(backend, "BACKEND")
+    backends = _checked_backends(backend)
     if not isinstance(dir, str | os.PathLike | None):
         raise TrackerError(f"dir={dir!r} must be the path of a folder")
-    modes = [_choice(*_given(source, "MODE"), MODES) or "online" for source in (mode, None)]
+    # For the mode, the variable counts even beside an argument, so a launch can always turn tracking off.
+    modes = [_choice(*_given(argument, "MODE"), MODES) or "online" for argument in (mode, None)]
     if "disabled" in backends or _variable_disables():
         modes.append("disabled")
     backends = {key: value for key, value in backends.items() if key not in registry.NOT_BACKENDS}
     is_id_given = run_id is not None
-    checked_id = checked_run_id(*_given(run_id, "RUN_ID"))
+    checked_id = _checked_run_id(*_given(run_id, "RUN_ID"))
     config = RunConfig(
         backends=list(backends),
-        project=checked_text(*_given(project, "PROJECT")),
-        name=checked_text(*_given(name, "NAME")),
+        project=_checked_text(*_given(project, "PROJECT")),
+        name=_checked_text(*_given(name, "NAME")),
         tags=checked_tags(*_given(tags, "TAGS")),
-        group=checked_text(*_given(group, "GROUP")),
+        group=_checked_text(*_given(group, "GROUP")),
         notes=checked_notes(*_given(notes, "NOTES")),
         run_id=checked_id if is_id_given else None,
         outer_id=None if is_id_given else checked_id,
-        fork=checked_fork(*_given(fork, "FORK")),
-        options=checked_options(options, backends),
+        fork=_checked_fork(*_given(fork, "FORK")),
+        options=_checked_options(options, backends),
     )
     settings = Settings(
         config=config,
@@ -119,30 +134,32 @@ def start_run_config(
     outer_id: object = None,
     params: object = None,
 ) -> RunConfig:
-    """What a run is asked for after its tracker was made. No variable counts, and it must reach rank 0."""
-    backends = checked_backends(plain(backend, "backend"))
+    """Returns what `start_run` asks of a run. No variable counts here, since the tracker has read those."""
+    backends = _checked_backends(_plain(backend, "backend"))
     if "disabled" in backends or any(backends.values()):
         raise TrackerError(f"start_run takes only the names of backends: give {backend!r} to make_tracker")
     config = RunConfig(
         backends=None if backend is None else [key for key in backends if key not in registry.NOT_BACKENDS],
-        project=checked_text(plain(project, "project"), "project"),
-        name=checked_text(plain(name, "name"), "name"),
+        project=_checked_text(_plain(project, "project"), "project"),
+        name=_checked_text(_plain(name, "name"), "name"),
         tags=checked_tags(tags, "tags"),
-        group=checked_text(plain(group, "group"), "group"),
+        group=_checked_text(_plain(group, "group"), "group"),
         notes=checked_notes(notes, "notes"),
-        run_id=checked_run_id(run_id, "run_id"),
-        outer_id=checked_run_id(outer_id, "the run's id"),
-        fork=checked_fork(fork, "fork"),
-        options=checked_options(options, backends),
+        run_id=_checked_run_id(run_id, "run_id"),
+        outer_id=_checked_run_id(outer_id, "the run's id"),
+        fork=_checked_fork(fork, "fork"),
+        options=_checked_options(options, backends),
     )
     try:
-        return msgspec.msgpack.decode(msgspec.msgpack.encode(masked(config, params)), type=RunConfig)
+        # It makes the round trip now, so that what cannot travel raises in the user's call.
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(with_params(config, params)), type=RunConfig)
     except (TypeError, OverflowError, msgspec.ValidationError) as error:
         raise TrackerError(f"start_run's options travel to rank 0: use plain values ({error})") from None
 
 
-def masked(config: RunConfig, params: object) -> RunConfig:
-    """Adds the params. They and the options come first, since a label may quote one of their secrets."""
+def with_params(config: RunConfig, params: object) -> RunConfig:
+    """Returns the config with the params added, and with the secrets in them and in its labels masked."""
+    # The options and params are read first, since a name or a tag may quote one of their secrets.
     process_masker.learn({"options": config.options})
     flat = flatten({} if params is None else params, process_masker)
     return msgspec.structs.replace(
@@ -151,108 +168,111 @@ def masked(config: RunConfig, params: object) -> RunConfig:
         name=config.name and process_masker.text(config.name),
         group=config.group and process_masker.text(config.group),
         tags=list(dict.fromkeys(map(process_masker.text, config.tags))),
-        notes=masked_notes(config.notes, process_masker),
+        notes=masked_notes(config.notes),
     )
 
 
 def finish_timeout() -> float:
-    value, source = _given(None, "FINISH_TIMEOUT")
+    """Returns the time limit of a shutdown, in seconds."""
+    value, label = _given(None, "FINISH_TIMEOUT")
     with contextlib.suppress(ValueError):
-        seconds = 60.0 if value is None else float(value)
+        seconds = timeouts.SHUTDOWN_DEFAULT_LIMIT if value is None else float(value)
         if 0 <= seconds < math.inf:
             return seconds
-    raise TrackerError(f"{source}={value!r} must be a number of seconds, such as 60")
+    raise TrackerError(f"{label}={value!r} must be a number of seconds, such as 60")
 
 
 def _given(argument: object, variable: str) -> tuple[Any, str]:
-    """The value, and what to call it in an error. An empty variable is an unset one."""
+    """Returns the argument or else its variable, and the label for an error. An empty variable is unset."""
     if argument is not None:
-        return plain(argument, variable.lower()), variable.lower()
+        return _plain(argument, variable.lower()), variable.lower()
     return os.environ.get(f"RANKTRACK_{variable}", "").strip() or None, f"RANKTRACK_{variable}"
 
 
-def plain(value: Any, source: str) -> Any:
-    """A config library's list as a list, and a member of an enum as its text."""
+def _plain(value: Any, label: str) -> Any:
+    """Turns a config library's list into a list, and a member of an enum into its text."""
     if isinstance(value, enum.Enum):
         return value.value if isinstance(value.value, str) else value.name
     if not isinstance(value, Iterable) or isinstance(value, str | bytes | Backend) or is_mapping(value):
         return value
-    with _reading(source):
+    with _reading(label):
         items = sorted(value, key=str) if isinstance(value, Set) else list(value)
-    return [plain(item, source) for item in items]
+    return [_plain(item, label) for item in items]
 
 
 @contextlib.contextmanager
-def _reading(source: str) -> Iterator[None]:
-    """A config's interpolations are resolved only when they are read."""
+def _reading(label: str) -> Iterator[None]:
+    """Surrounds the reading of a config, which can fail, since that is when it resolves interpolations."""
     try:
         yield
     except Exception as error:
-        raise TrackerError(f"{source} cannot be read: {error}") from error
+        raise TrackerError(f"{label} cannot be read: {error}") from error
 
 
-def _choice(value: object, source: str, choices: Sequence[str]) -> str | None:
+def _choice(value: object, label: str, choices: Sequence[str]) -> str | None:
+    """Returns the one of `choices` that `value` spells, or None if no value is given."""
     word = str(value).strip().lower()
     if value is not None and word not in choices:
-        raise TrackerError(f"{source}={value!r} is not known: choose from {', '.join(choices)}")
+        raise TrackerError(f"{label}={value!r} is not known: choose from {', '.join(choices)}")
     return None if value is None else word
 
 
-def _is_on(value: object, source: str) -> bool:
-    return _SWITCH[_choice(value, source, list(_SWITCH)) or "on"]
+def _is_on(value: object, label: str) -> bool:
+    """Reads a switch that is on by default."""
+    return _SWITCH[_choice(value, label, list(_SWITCH)) or "on"]
 
 
-def checked_text(value: object, source: str) -> str | None:
+def _checked_text(value: object, label: str) -> str | None:
     if isinstance(value, numbers.Real | os.PathLike | uuid.UUID) and not isinstance(value, bool):
-        value = str(value)  # YAML reads `name: 2024` as a number
-    return None if value in (None, "") else checked_key(value, source)
+        value = str(value)  # YAML reads `name: 2024` as a number.
+    return None if value in (None, "") else checked_key(value, label)
 
 
-def checked_notes(value: object, source: str) -> str | None:
+def checked_notes(value: object, label: str) -> str | None:
     if not isinstance(value, str | None):
-        raise TrackerError(f"{source} must be a string, not {type(value).__name__}")
+        raise TrackerError(f"{label} must be a string, not {type(value).__name__}")
     return value
 
 
-def masked_notes(notes: str | None, masker: Masker) -> str | None:
-    return notes and encodable(masker.text(notes, MAX_NOTES_LENGTH))
-
-
-def checked_tags(value: object, source: str) -> list[str]:
-    value = plain(value, source)
+def checked_tags(value: object, label: str) -> list[str]:
+    """Returns the distinct tags in a list, or in a text with commas."""
+    value = _plain(value, label)
     tags = value.split(",") if isinstance(value, str) else value or []
     if not isinstance(tags, list):
-        raise TrackerError(f"{source}={value!r} must be a list of strings")
+        raise TrackerError(f"{label}={value!r} must be a list of strings")
     texts = (str(tag).strip() for tag in tags if tag is not None)
     return list(dict.fromkeys(checked_key(text, "tag") for text in texts if text))
 
 
-def checked_run_id(value: object, source: str) -> str | None:
+def _checked_run_id(value: object, label: str) -> str | None:
     if value in (None, ""):
         return None
     text = str(value)
     is_simple = isinstance(value, str | numbers.Integral | uuid.UUID)
-    if not is_simple or not _RUN_ID.fullmatch(text) or len(text.encode()) > 200:
+    if not is_simple or not _RUN_ID.fullmatch(text) or len(text.encode()) > _MAX_RUN_ID_BYTES:
         raise TrackerError(
-            f"{source}={value!r} cannot name a folder: use up to 200 letters, digits, spaces and _.+=@:,- "
-            "and begin with a letter or digit"
+            f"{label}={value!r} cannot name a folder: use up to {_MAX_RUN_ID_BYTES} letters, digits, spaces "
+            "and _.+=@:,- and begin with a letter or digit"
         )
     return text
 
 
-def checked_fork(value: object, source: str) -> Fork | None:
-    return None if value in (None, "") else Fork.parse(value, source)
+def _checked_fork(value: object, label: str) -> Fork | None:
+    return None if value in (None, "") else Fork.parse(value, label)
 
 
-def checked_backends(given: object) -> dict[str, Backend | None]:
+def _checked_backends(given: object) -> dict[str, Backend | None]:
+    """Returns the backends by name. The value is None for one that was given by its name."""
     items = given if isinstance(given, list) else [given]
-    # Names first, so that an instance of the same backend gets another name.
+    # The names come first, so that an instance of the same backend gets another name.
     names = registry.names(",".join(item for item in items if isinstance(item, str)))
     found: dict[str, Backend | None] = dict.fromkeys(names)
     for item in items:
         if isinstance(item, Backend) and not isinstance(item, type):
             name = type(item).__name__.lower().removesuffix("backend") or "backend"
-            found[f"{name}-{len(found) + 1}" if name in (*found, *registry.NOT_BACKENDS) else name] = item
+            if name in found or name in registry.NOT_BACKENDS:
+                name = f"{name}-{len(found) + 1}"
+            found[name] = item
         elif not isinstance(item, str | None):
             raise TrackerError(
                 f"the backend {item!r} must be a name, or an instance with open, write, flush and close"
@@ -261,14 +281,18 @@ def checked_backends(given: object) -> dict[str, Backend | None]:
 
 
 def _variable_disables() -> bool:
+    """Returns whether RANKTRACK_BACKEND turns tracking off, which counts even beside an argument."""
     names = os.environ.get("RANKTRACK_BACKEND", "").split(",")
     return any(registry.spelling(name) == "disabled" for name in names)
 
 
-def checked_options(given: object, backends: Mapping[str, Backend | None]) -> dict[str, dict[str, Any]]:
+def _checked_options(given: object, backends: Mapping[str, Backend | None]) -> dict[str, dict[str, Any]]:
+    """Returns each backend's options as plain values. An unknown backend's get a warning."""
     with _reading("options"):
         sections = {} if given is None else _section(given)
-        per_backend = {name: {} if v is None else _section(v) for name, v in (sections or {}).items()}
+        per_backend = {
+            name: {} if section is None else _section(section) for name, section in (sections or {}).items()
+        }
     if sections is None or None in per_backend.values():
         raise TrackerError('options must be given per backend, as in {"wandb": {"entity": "lab"}}')
     options = {}
@@ -278,8 +302,10 @@ def checked_options(given: object, backends: Mapping[str, Backend | None]) -> di
         except TrackerError as error:
             say(f"some options are not used: {error}")
         options[name] = values or {}
+        has_uploader_process = name in backends and backends[name] is None
         try:
-            pickle.dumps(options[name] if name in backends and backends[name] is None else None)
+            if has_uploader_process:
+                pickle.dumps(options[name])
         except Exception as error:
             raise TrackerError(
                 f"the options for {name} cannot be sent to its uploader process ({error}): "
@@ -289,6 +315,7 @@ def checked_options(given: object, backends: Mapping[str, Backend | None]) -> di
 
 
 def _section(value: object) -> dict[str, Any] | None:
+    """Returns the fields of a mapping or a config object, or None for anything else."""
     found = fields(value)
     if found is None:
         return None
@@ -297,11 +324,16 @@ def _section(value: object) -> dict[str, Any] | None:
 
 
 def _builtin(value: Any) -> Any:
-    """SDKs take dicts and lists, not a config library's own. Anything else stays the object that it is."""
+    """Turns a config library's mappings and lists into the dicts and lists that SDKs take.
+
+    What needs no change stays the very object that it is.
+    """
     if is_mapping(value):
         copy = {key: _builtin(value[key]) for key in list(value.keys())}
-        return value if type(value) is dict and all(copy[key] is value[key] for key in copy) else copy
+        is_unchanged = type(value) is dict and all(copy[key] is value[key] for key in copy)
+        return value if is_unchanged else copy
     if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray | tuple):
         items = list(map(_builtin, value))
-        return value if type(value) is list and all(map(operator.is_, items, value)) else items
+        is_unchanged = type(value) is list and all(map(operator.is_, items, value))
+        return value if is_unchanged else items
     return value

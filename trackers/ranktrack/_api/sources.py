@@ -1,10 +1,13 @@
-"""What a tap logs through, so that its values stay apart from those of any other source.
+"""What the launcher's taps log through, so that the values of one source stay apart from any other's.
 
-`_model/sources.py` says how a key carries its source, and `_coordinator/naming.py` how it is named.
+A *source* is W&B or one `SummaryWriter`. Its keys carry its id, as `_model/sources.py` describes, and rank 0
+later decides under which names they are shown. These classes sit beside the tracker, and use its worker for
+the entries that no public method sends.
 """
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import socket
@@ -37,54 +40,56 @@ from ranktrack._model.text import checked_key, encodable
 from ranktrack._worker import checks
 
 
-class _Shared:
+class _SharedState:
     """What the sources of one tracker have in common."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()  # a signal handler may log too
-        self.writers: dict[str, str] = {}
-        """The id of each folder."""
-        self.used: set[str] = set()
-        """The ids of the sources that have made a key."""
-        self.shapes = Counter[str]()
+        self.lock = threading.RLock()  # It is reentrant, since a signal handler may log too.
+        self.writer_ids: dict[str, str] = {}
+        """It maps each writer's folder to the id of its source."""
+        self.folders_by_shape = Counter[str]()
+        self.used_ids: set[str] = set()
+        """These sources have made a key."""
         self.iterations = IterationCounter()
-        """Of the present run."""
+        """It counts the W&B rows without a step in the present run."""
 
 
-_shared = weakref.WeakKeyDictionary[Tracker, _Shared]()
+_shared_states = weakref.WeakKeyDictionary[Tracker, _SharedState]()
 
 
 class _Source:
+    """What W&B and a writer can both do. A subclass sets `_id`."""
+
     _id: str
 
     def __init__(self, tracker: Tracker) -> None:
         self.tracker = tracker
         self._tracker = cast(RankTracker, tracker)
         self._session = self._tracker._session
-        self._shared = _shared.setdefault(tracker, _Shared())
+        self._shared = _shared_states.setdefault(tracker, _SharedState())
 
     def key(self, name: str) -> str:
-        """The key to give the tracker for what the script calls `name`: of any record, or a pattern."""
-        self._shared.used.add(self._id)
+        """Returns the key, or the pattern, to give the tracker for what the script calls `name`."""
+        self._shared.used_ids.add(self._id)
         return self._id + name
 
     def rewind(self, step: int) -> None:
-        """What this source logged beyond `step` is abandoned, in this attempt and in earlier ones."""
+        """Abandons what this source has logged beyond `step`, in this attempt and in earlier ones."""
         step = checks.checked_step(step, "rewind")
         now = time.time()
-        before = now if self._id in self._shared.used else None
+        before = now if self._id in self._shared.used_ids else None
         self._announce(RewindEntry(step, now, source=self._id, before=before))
 
     def _send(self, entry: Logged) -> None:
-        recording = self._tracker._accepting(any_rank=True)
-        if recording:
-            recording.log(entry, any_rank=True)
+        worker = self._tracker._accepting_worker(any_rank=True)
+        if worker:
+            worker.send(entry)
 
     def _announce(self, entry: SourceEntry | RewindEntry) -> None:
-        """It waits for a turn of the worker, which would otherwise send later values first."""
-        recording = self._tracker._recording
-        if recording:
-            recording.log(entry, any_rank=True)
+        """Sends an entry, and waits for the worker's tick, which could otherwise send later values first."""
+        worker = self._tracker._worker
+        if worker:
+            worker.send(entry)
             self._session.intake.call(lambda: None)
 
 
@@ -99,9 +104,9 @@ class WandbSource(_Source):
         self._params: dict[str, str] = {}
         self._leaves: list[ConfigLeaf] | None = None
         self._open_row: OpenRow | None = None
-        if not is_beside_own_tracker:  # or else one run holds all of the script's W&B runs
+        if not is_beside_own_tracker:  # Otherwise one run holds all of the script's W&B runs.
             self._shared.iterations = IterationCounter()
-            self._shared.used.discard(WANDB)
+            self._shared.used_ids.discard(WANDB)
         self._announce(
             SourceEntry(
                 id=WANDB,
@@ -112,18 +117,20 @@ class WandbSource(_Source):
         )
 
     def log_row(self, numbers: Mapping[str, Any], step: int, *, is_counted: bool) -> None:
-        """A finished row, by W&B's names. `is_counted` says that the script gave it no step.
+        """Logs a finished row, by W&B's names. `is_counted` says that the script gave it no step.
 
-        If it raises for a bad key or value, the others are logged all the same.
+        If it raises for a bad key or value, the other values are logged all the same.
         """
         self._open_row = None
-        self._shared.used.add(WANDB)
+        self._shared.used_ids.add(WANDB)
         row = {WANDB + name: value for name, value in numbers.items() if value is not None}
         if not is_counted or self._session.placement.world_size == 1:
             self._log(row, step, 1)
-            if is_counted:  # the process may yet turn out to be one of several ranks
+            if is_counted:  # The process may yet turn out to be one of several ranks.
                 self._shared.iterations.count(row)
             return
+        # Ranks may log unequally many rows, so their row numbers do not pair up. The weight tells rank 0
+        # in which iteration a value was logged, as `_model/iterations.py` describes.
         errors = []
         with self._shared.lock:
             for weight, values in self._shared.iterations.by_weight(row).items():
@@ -135,37 +142,43 @@ class WandbSource(_Source):
             raise errors[0]
 
     def axis_key(self, name: str) -> str:
-        """As `key`, for a key that the script declares as an x axis."""
+        """Returns the key for a name that the script declares as an x axis."""
         self._shared.iterations.declare_axis(WANDB + name)
         return self.key(name)
 
     def histogram_key(self, name: str, *, is_counted: bool) -> str:
-        """As `key`. The ranks' histograms are merged, so they are paired by iteration as numbers are."""
+        """Returns a histogram's key. Without a step, histograms are paired by iteration, as values are."""
         key = self.key(name)
         return COUNTED + name if is_counted else key
 
     def hold_row(self, numbers: Mapping[str, Any], step: int) -> None:
-        """The row that W&B has yet to commit. It counts only if the job dies before the next `log_row`."""
-        # After an `all_reduce`, the finished row would be another point than this one, and not replace it.
-        if self._is_beside_own_tracker or not (recording := self._tracker._accepting(any_rank=True)):
+        """Sends a row that W&B has yet to finish. It counts only if the job dies before `log_row`."""
+        if self._is_beside_own_tracker:
+            # After an `all_reduce`, the finished row would be another point, and not replace this one.
+            return
+        worker = self._tracker._accepting_worker(any_rank=True)
+        if not worker:
             return
         values = {
             checked_key(WANDB + name, "metric key"): float(value)
             for name, value in numbers.items()
             if value is not None
         }
-        row = self._open_row = OpenRow(values, checks.checked_step(step, "a W&B row"), time.time())
-        recording.worker.send_later(lambda: [row] if row is self._open_row and values else [])
+        row = OpenRow(values, checks.checked_step(step, "a W&B row"), time.time())
+        self._open_row = row
+        # Most rows are finished before the worker's next tick, and are then never sent in this form.
+        worker.pending.add_call(lambda: [row] if row is self._open_row and values else [])
 
     def set_config(self, config: Mapping[str, Any]) -> None:
-        """The whole config as it is now. The params that it no longer has are dropped."""
+        """Logs the whole config as it is now. The params that it has lost are dropped."""
         values = params.flatten(config, self._session.masker)
         leaves = earlier.leaves_of(config, values, self._session.masker)
-        texts = {name: json.dumps(value) for name, value in values.items()}  # 1, 1.0 and True differ
+        # The values are compared as JSON, in which 1, 1.0 and True differ.
+        texts = {name: json.dumps(value) for name, value in values.items()}
         with self._shared.lock:
             changed = {name: values[name] for name in values if texts[name] != self._params.get(name)}
             if changed:
-                self._session.claims.add_params(changed)
+                self._session.consistency.add_params(changed)
                 self._send(ParamsEntry(changed, time.time(), of_config=True))
             if leaves != self._leaves:
                 self._send(ConfigEntry(leaves, time.time()))
@@ -173,18 +186,18 @@ class WandbSource(_Source):
             self._leaves = leaves
 
     def keep(self, state: Mapping[str, Any]) -> None:
-        """Stores what the tap needs to resume, and no reader shows. It comes back as `Earlier.kept`."""
+        """Stores what the tap needs to resume. No reader shows it, and a later `look_up` returns it."""
         self._send(WandbStateEntry(_stored("", state, self._session.masker), time.time()))
 
     def _log(self, values: dict[str, Any], step: int, weight: float) -> None:
+        """Logs the values. If some are bad, it logs the good ones singly before it raises."""
         try:
             self.tracker.log_metrics(values, step, weight=weight)
         except TrackerError as error:
-            for key, value in values.items() if len(values) > 1 else ():
-                try:
-                    self.tracker.log_metrics({key: value}, step, weight=weight)
-                except TrackerError:
-                    continue
+            if len(values) > 1:
+                for key, value in values.items():
+                    with contextlib.suppress(TrackerError):
+                        self.tracker.log_metrics({key: value}, step, weight=weight)
             raise TrackerError(without_sources(str(error))) from None
 
 
@@ -203,11 +216,11 @@ class WriterSource(_Source):
         stored = encodable(self._session.masker.text(sources.portable_folder(folder, began_in)))
         shape = sources.folder_shape(stored, host).text
         with self._shared.lock:
-            if folder not in self._shared.writers:
-                self._shared.shapes[shape] += 1
-                number = zlib.crc32(f"{self._shared.shapes[shape]} {shape}".encode())
-                self._shared.writers[folder] = writer_id(number)
-        self._id = self._shared.writers[folder]
+            if folder not in self._shared.writer_ids:
+                self._shared.folders_by_shape[shape] += 1
+                number = zlib.crc32(f"{self._shared.folders_by_shape[shape]} {shape}".encode())
+                self._shared.writer_ids[folder] = writer_id(number)
+        self._id = self._shared.writer_ids[folder]
         self._announce(
             SourceEntry(
                 id=self._id,
@@ -220,6 +233,7 @@ class WriterSource(_Source):
 
 
 def _stored(name: str, value: Any, masker: Masker) -> Any:
+    """Returns a nested value in the form in which it is stored, with its secrets masked."""
     if isinstance(value, Mapping):
         return {masker.text(str(key)): _stored(str(key), item, masker) for key, item in value.items()}
     if isinstance(value, list | tuple):

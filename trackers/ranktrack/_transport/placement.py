@@ -1,4 +1,9 @@
-"""Which rank this process is, as far as can be known yet."""
+"""Which rank this process is, as far as can be known yet, and where it can reach the other ranks.
+
+A tracker may be made before `init_process_group`. The rank then comes from the launcher's variables
+(`_model/launchers.py`) or, where those cannot be trusted, stays unknown until a process group appears. The
+launcher makes a placement before its script may load NumPy, so this module must not import that.
+"""
 
 from __future__ import annotations
 
@@ -13,48 +18,34 @@ import psutil
 from ranktrack._capture.exits import is_child
 from ranktrack._model import launchers
 from ranktrack._model.records import TrackerError
+from ranktrack._runtime import timeouts
 from ranktrack._transport.store import Address, ProcessGroup, StoreSource, default_group
-
-WAIT_FOR_GROUP = 30.0
-"""Seconds after the first metric."""
 
 
 class Placement:
-    """Any thread may ask and update it. `keeps_store` is for a tracker that will send or receive."""
+    """Owns this process's rank, the world size and the process group. Any thread may read and update it.
+
+    The rank comes from the first of these that has one: the `rank` argument, a live process group, and a
+    launcher's variables. With none of them, the process is a job of one rank.
+    """
 
     def __init__(
         self, rank: int | None, *, keeps_store: bool = False, group: ProcessGroup | None = None
     ) -> None:
+        """`keeps_store` is for a tracker that will send or receive. `group` stands in for torch's."""
         if rank is not None and (isinstance(rank, bool) or not isinstance(rank, int) or rank < 0):
             raise TrackerError(f"rank={rank!r} must be a whole number from 0 up")
         self._keeps_store = keeps_store
         self.group = group or self._default_group()
-        """The first default group that was seen, even if it has been destroyed since."""
-        self._variables = None if self.group else launchers.detect(os.environ)
+        """This is the first default group that was seen, even if it has been destroyed since."""
+        self._detected = None if self.group else launchers.detect(os.environ)
         self.rank, self.world_size, self.reason = self._decide(rank)
         self._is_guessed = rank is None and self.group is None
         self._agent = _own_agent() if keeps_store else None
 
-    def _decide(self, rank: int | None) -> tuple[int | None, int | None, str]:
-        group = self.group
-        found = self._variables
-        if rank is not None:
-            size = group.size if group else found.world_size if found and found.rank == rank else None
-            if size is not None and rank >= size:
-                raise TrackerError(f"rank={rank} must be below the world size, {size}")
-            return rank, size, "the rank argument"
-        if group:
-            return group.rank, group.size, "the process group"
-        if is_child() and not (found and _was_set_here(found.variable)):
-            return None, None, "a multiprocessing child, which waits for its process group"
-        if found:
-            return found.rank, found.world_size, f"{found.launcher}, by {found.variable}"
-        if launchers.has_local_rank(os.environ):
-            return None, None, "only LOCAL_RANK is set, so the process group has to tell"
-        return 0, 1, "no launcher"
-
     @property
     def expects_others(self) -> bool:
+        """Whether the job is known to have more ranks than this one."""
         return bool(self.rank) or (self.world_size or 1) > 1
 
     @property
@@ -68,54 +59,92 @@ class Placement:
         return bool(self.rank == 0 and self.group and self.group.rank and self._is_guessed)
 
     def update(self, first_logged: float | None = None) -> None:
-        """Adopt the process group if one has appeared, and stop waiting for one that is overdue."""
-        if self.group is None and (group := self._default_group()):
-            # An outer launcher's variables may have given the node's number.
-            takes_rank = self.rank is None or (
-                self.rank and group.rank and self._is_guessed and not self._agent
-            )
-            # In this order, since other threads act on the rank, and then on the group.
-            self.world_size, self.rank, self.group = (
-                group.size,
-                group.rank if takes_rank else self.rank,
-                group,
-            )
-        if self.rank is None and first_logged and time.time() - first_logged > WAIT_FOR_GROUP:
+        """Adopts the process group if one has appeared, and stops waiting for one that is overdue."""
+        if self.group is None:
+            group = self._default_group()
+            if group:
+                self._adopt(group)
+        if self.rank is None and first_logged and time.time() - first_logged > timeouts.WORKER_GROUP:
             self.stop_waiting_for_group()
 
+    def stop_waiting_for_group(self) -> None:
+        """Fixes an unknown rank now: by the variables after all, or else as a job of one rank."""
+        self.update()
+        if self.rank is None:
+            detected = self._detected
+            self.world_size = detected.world_size if detected else 1
+            self.rank = detected.rank if detected else 0
+
     def store_source(self) -> StoreSource | None:
-        """Where the other ranks can be reached, if at all yet. torchrun's store is there before a group."""
+        """Returns where the other ranks can be reached, if they can yet."""
         if (self.world_size or 1) == 1 or self.wrongly_assumed_rank_zero:
             return None
-        return self._agent if self._agent and "torch" in sys.modules else self.group and self.group.store
+        if self._agent and "torch" in sys.modules:  # Torchrun's store is there before any group.
+            return self._agent
+        return self.group.store if self.group else None
 
     def release(self) -> None:
-        """Let go of the store, so that its server can end with the group."""
+        """Lets go of the store, so that its server can end with the group."""
         self._keeps_store = False
-        self.group = self.group and dataclasses.replace(self.group, store=None)
+        if self.group:
+            self.group = dataclasses.replace(self.group, store=None)
+
+    def _decide(self, rank: int | None) -> tuple[int | None, int | None, str]:
+        """Returns the rank and the world size, where they are known, and the reason that `doctor` shows."""
+        group = self.group
+        detected = self._detected
+        if rank is not None:
+            size = None
+            if group:
+                size = group.size
+            elif detected and detected.rank == rank:
+                size = detected.world_size
+            if size is not None and rank >= size:
+                raise TrackerError(f"rank={rank} must be below the world size, {size}")
+            return rank, size, "the rank argument"
+        if group:
+            return group.rank, group.size, "the process group"
+        # A child inherits its parent's rank variable, as with mp.spawn under srun.
+        if is_child() and not (detected and _was_set_here(detected.variable)):
+            return None, None, "a multiprocessing child, which waits for its process group"
+        if detected:
+            return detected.rank, detected.world_size, f"{detected.launcher}, by {detected.variable}"
+        if launchers.has_local_rank(os.environ):
+            return None, None, "only LOCAL_RANK is set, so the process group has to tell"
+        return 0, 1, "no launcher"
+
+    def _adopt(self, group: ProcessGroup) -> None:
+        # An outer launcher's variable may have given the node's number, so the group corrects a guess. It
+        # cannot once the rank is in use: as rank 0, which has a run, or for a slot in torchrun's store.
+        may_correct = self._is_guessed and self.rank and group.rank and not self._agent
+        # The order matters, since other threads act on the rank, and then on the group.
+        self.world_size = group.size
+        if self.rank is None or may_correct:
+            self.rank = group.rank
+        self.group = group
 
     def _default_group(self) -> ProcessGroup | None:
         group = default_group()
-        return group if self._keeps_store or not group else dataclasses.replace(group, store=None)
-
-    def stop_waiting_for_group(self) -> None:
-        """Stop waiting for a group."""
-        self.update()
-        if self.rank is None:
-            found = self._variables
-            self.world_size = found.world_size if found else 1
-            self.rank = found.rank if found else 0
+        if group and not self._keeps_store:
+            return dataclasses.replace(group, store=None)
+        return group
 
 
 def _own_agent() -> Address | None:
-    """A program that a tracked worker starts inherits its rank, and must not take over its slot."""
+    """Returns the address of torchrun's store, if this process is the worker that torchrun started.
+
+    A program that a tracked worker starts inherits its rank, and must not take over its slot. So the first
+    process with a tracker leaves its id in a variable.
+    """
     agent = launchers.agent_address(os.environ)
-    me = str(os.getpid())
-    return agent if agent and os.environ.setdefault("_RANKTRACK_WORKER", me) == me else None
+    process_id = str(os.getpid())
+    if agent and os.environ.setdefault("_RANKTRACK_WORKER", process_id) == process_id:
+        return agent
+    return None
 
 
 def _was_set_here(variable: str) -> bool:
-    """A child inherits its parent's rank, as with mp.spawn under srun. One that it set is its own."""
+    """Returns whether this process has changed a variable since it was started."""
     with contextlib.suppress(psutil.Error, OSError):
         return psutil.Process().environ().get(variable) != os.environ.get(variable)
     return False

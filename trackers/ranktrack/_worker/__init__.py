@@ -1,1 +1,9 @@
-"""Every rank's part: from a `log_metrics` call to messages for rank 0."""
+"""Every rank's part: from a call of the tracker to the messages for rank 0.
+
+- `session.py` holds what a tracker has in every mode: `metrics/` with the hot path, `phases.py`,
+  `consistency.py` and `all_reduce/`.
+- `worker.py` is the background thread. It takes the metrics, the `pending.py` records (whose inputs
+  `records/` has copied) and what `collectors.py` has captured.
+- `connection.py` decides where they go, and `channel.py` keeps them in order on the way to one coordinator.
+- `shutdown.py` ends it all, in one function.
+"""

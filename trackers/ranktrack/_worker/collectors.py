@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable
 
 from ranktrack._capture import provenance
 from ranktrack._capture.console import ConsoleListener
@@ -13,82 +12,94 @@ from ranktrack._diagnosis.evidence.observer import Observer
 from ranktrack._model.entries import ProvenanceEntry
 from ranktrack._model.evidence import EvidenceRequest
 from ranktrack._model.messages import Message, SystemSample
-from ranktrack._runtime.threads import drain, start_thread, wait_until
+from ranktrack._runtime import timeouts
+from ranktrack._runtime.threads import drain, wait_until
 from ranktrack._worker.connection import Connection
 from ranktrack._worker.metrics.calls import Calls
 from ranktrack._worker.session import Session
 from ranktrack._worker.settings import Settings
-from ranktrack._worker.worker import RankZero
-
-_GIT_TIME = 2.0
 
 
 class Collectors:
-    """Collects messages from the threads that capture. The worker's thread takes them."""
+    """Owns the console listener, the hardware sampler, the git query and the observer of diagnosis.
 
-    def __init__(self, settings: Settings, session: Session, router: Connection) -> None:
-        self._router = router
+    Each of them captures on another thread. The worker's thread calls the methods, and takes their messages.
+    """
+
+    def __init__(self, session: Session, settings: Settings, connection: Connection) -> None:
+        """Call it on the training thread, which is the one that the observer watches."""
+        self._connection = connection
         self._warn = session.warn
         self._cwd = settings.cwd
-        self._messages: deque[Message] = deque()
-        self._is_git_running: Callable[[], bool] = lambda: False
+        self._samples: deque[Message] = deque()
+        self._git: provenance.GitQuery | None = None
+
         self._sampler: HardwareSampler | None = None
-        self._console: ConsoleListener | None = None
-        self._observer: Observer | None = None
         if settings.system_metrics:
-            self._sampler = HardwareSampler(
-                lambda values: self._messages.append(SystemSample(values)), session.warn
-            )
-        with session.warn.on_error("capturing the console"):
-            if settings.console != "off":
+            self._sampler = HardwareSampler(self._add_sample, session.warn)
+
+        self._console: ConsoleListener | None = None
+        if settings.console != "off":
+            with session.warn.on_error("capturing the console"):
                 self._console = settings.listener or ConsoleListener(settings.console)
+
+        self._observer: Observer | None = None
         if settings.diagnose:
-            placement = session.placement
-            outbox = router.channel.outbox
             self._observer = Observer(
-                lambda: (placement.rank, placement.world_size),
-                session.intake,
-                session.phases,
-                outbox,
+                session.placement,
+                lambda: session.intake.last_logged,
+                session.phases.totals,
+                connection.channel.outbox,
                 session.warn,
             )
-        router.put_if_rank_zero(
-            ProvenanceEntry(provenance.of_process(session.masker.command(settings.command)), time.time())
-        )
-        router.if_rank_zero(self._start_git)
 
-    def take(self, *, is_last: bool) -> list[Message]:
-        """With `is_last`, all capturing ends first."""
-        has_coordinator = self._router.rank_zero in (RankZero.LOCAL, RankZero.CONNECTED)
-        if self._sampler and has_coordinator and not is_last:
-            self._sampler.start(leads_node=self._router.leads_node)
-        if is_last:
-            self._stop()
-        lines = self._console.take(everything=is_last) if self._console else ()
-        evidence = self._observer.take(has_coordinator=has_coordinator) if self._observer else []
-        return [*lines, *evidence, *drain(self._messages)]
+        origin = provenance.of_process(session.masker.command(settings.command))
+        connection.put(ProvenanceEntry(origin, time.time()), any_rank=False)
+        self._ask_git_if_rank_zero()
 
-    def note_calls(self, calls: Calls) -> None:
-        if self._observer:
-            self._observer.add_calls(calls, self._router.channel.last_step)
+    def take(self) -> list[Message]:
+        """Returns what was captured since the last call. It also starts what had to wait for the rank."""
+        self._ask_git_if_rank_zero()
+        if self._sampler and self._connection.rank_zero.is_reachable:
+            self._sampler.start(leads_node=self._connection.leads_node)
+        return self._take_messages(is_last=False)
 
-    def ask(self, inquiry: EvidenceRequest) -> None:
-        if self._observer:
-            self._observer.ask(inquiry)
-
-    def _stop(self) -> None:
+    def stop(self) -> list[Message]:
+        """Ends all capturing, and returns the last messages."""
+        self._ask_git_if_rank_zero()
         if self._observer:
             self._observer.stop()
         if self._sampler:
             self._sampler.stop()
-        wait_until(lambda: not self._is_git_running(), _GIT_TIME)
+        wait_until(lambda: not (self._git and self._git.is_running), timeouts.SHUTDOWN_GIT)
         if self._console:
             self._console.close()
+        return self._take_messages(is_last=True)
 
-    def _start_git(self) -> None:
-        def read_checkout() -> None:
-            values = provenance.of_checkout(self._cwd)
-            if values:
-                self._messages.append(ProvenanceEntry(values, time.time()))
+    def note_calls(self, calls: Calls) -> None:
+        """Shows the observer the `log_metrics` calls, from which it learns the training's pace."""
+        if self._observer:
+            self._observer.note_calls(calls.time, calls.step, self._connection.channel.last_step)
 
-        self._is_git_running = start_thread("git", read_checkout, self._warn).is_alive
+    def ask(self, request: EvidenceRequest) -> None:
+        """Passes on a request of rank 0's diagnosis. A later `take` returns the answer."""
+        if self._observer:
+            self._observer.ask(request)
+
+    def _take_messages(self, *, is_last: bool) -> list[Message]:
+        messages: list[Message] = []
+        if self._console:
+            messages += self._console.take(everything=is_last)
+        if self._observer:
+            messages += self._observer.take(has_coordinator=self._connection.rank_zero.is_reachable)
+        checkout = self._git.take() if self._git else None
+        if checkout:
+            messages.append(ProvenanceEntry(checkout, time.time()))
+        return messages + drain(self._samples)
+
+    def _add_sample(self, values: dict[str, float]) -> None:
+        self._samples.append(SystemSample(values))
+
+    def _ask_git_if_rank_zero(self) -> None:
+        if self._connection.has_run and not self._git:
+            self._git = provenance.GitQuery(self._cwd, self._warn, with_status=True)

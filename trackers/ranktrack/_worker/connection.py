@@ -1,31 +1,392 @@
-"""The route of rank 0, and of a process without a group: the coordinator is in this process."""
+"""A worker's link to a coordinator: the one in its own process, or rank 0's through the store.
+
+Rank 0 fills a *local* channel, which its coordinator reads directly. The other ranks of a group fill a
+*remote* one, which a sender carries to rank 0. A process that has no group yet cannot know which it will
+need, so it fills both, and its local run stays pending:
+
+- If a group makes it rank 0, the local run becomes the job's, and the remote channel is dropped.
+- If a group makes it another rank, the local run is removed, and the remote channel opens.
+- If no group comes, the process is *alone*, and keeps the local run as its own.
+"""
 
 from __future__ import annotations
 
+import enum
 import os
 import time
-from collections.abc import Callable
 
+from ranktrack._capture.environment import SecretWatch
 from ranktrack._capture.exits import is_child
 from ranktrack._capture.hardware import node_name
 from ranktrack._coordinator.coordinator import Coordinator
-from ranktrack._model.entries import Logged, Result
-from ranktrack._model.messages import LookUpAnswer, Message, NextSteps, Request, Welcome
-from ranktrack._transport.outbox import Outbox
-from ranktrack._transport.placement import WAIT_FOR_GROUP, Placement
+from ranktrack._coordinator.runs.plan import Planner
+from ranktrack._coordinator.writer.run_writer import RunWriter
+from ranktrack._model.entries import Result
+from ranktrack._model.evidence import EvidenceRequest
+from ranktrack._model.messages import LookUpAnswer, Message, NextSteps, Poll, Request, Secrets, Welcome
+from ranktrack._runtime import timeouts
+from ranktrack._transport.placement import Placement
 from ranktrack._transport.sender import Sender
 from ranktrack._transport.store import StoreLoop
 from ranktrack._worker.channel import Channel, is_record
 from ranktrack._worker.session import Session
-from ranktrack._worker.worker import RankZero
+from ranktrack._worker.settings import Settings
+
+_rank_zero_has_answered = False
+"""Whether rank 0 has answered any tracker of this process. If so, it may be slow to answer the next one only
+because it is still delivering the earlier run."""
 
 
-class LocalLink:
-    """Also connects the coordinator to the store, once there is one. The worker's thread calls it."""
+class RankZero(enum.Enum):
+    """What a worker knows of the coordinator. It decides how long the worker waits for it."""
+
+    LOCAL = enum.auto()
+    """It is in this process."""
+    CONNECTED = enum.auto()
+    """It has acknowledged this rank's first frame."""
+    EXPECTED = enum.auto()
+    """It has not answered yet, but something shows that it is there, or the store is out of reach."""
+    UNSEEN = enum.auto()
+    """Nothing shows that rank 0 has a tracker at all."""
+    GONE = enum.auto()
+    """It has closed the run, or there is no store through which to reach it."""
+
+    @property
+    def is_reachable(self) -> bool:
+        return self in (RankZero.LOCAL, RankZero.CONNECTED)
+
+
+class Connection:
+    """Owns a rank's channels, and the coordinator or the sender that empties each.
+
+    The worker's thread calls the methods. Any thread may read the properties, and call the `note_` methods.
+    """
+
+    def __init__(
+        self, session: Session, settings: Settings, planner: Planner, taken_over: RunWriter | None
+    ) -> None:
+        """On a known rank 0 it opens the run, and raises `TrackerError` if that cannot be written."""
+        self.has_run = False
+        """Whether the local run is for good, because this process is rank 0 or alone."""
+        self.is_alone = False
+        """Whether this is a rank other than 0 that has stopped waiting for its group."""
+        self.has_finished = False
+        self._session = session
+        self._placement = session.placement
+        self._settings = settings
+        self._planner = planner
+        self._taken_over = taken_over
+        self._secrets = SecretWatch()
+        self._wants_flush = False
+        self._warnings_for_rank_zero: list[str] = []
+
+        # A helper process, such as a pool's worker, that never learns its rank and logs nothing gets no run.
+        may_be_helper = is_child() or os.environ.get("LOCAL_RANK", "0") != "0"
+        self._needs_run_only_if_used = settings.defer and may_be_helper
+        self._needs_no_run = False
+        self._is_used = False
+        self._is_replaced = False
+        self._first_record_at: float | None = None
+
+        self._store_loop = StoreLoop("transport", session.store_prefix, session.warn)
+        self._local: Channel | None = None
+        self._local_link: _LocalLink | None = None
+        self._remote: Channel | None = None
+        self._remote_link: _RemoteLink | None = None
+        keys = session.intake.buffer.keys
+        if not (self._placement.rank and self._placement.group):
+            self._local = Channel(keys, session.warn)
+            self._local.open()
+        if self._placement.rank != 0:
+            self._remote = Channel(keys, self._warn_unless_alone)
+        self._channel = self._remote or self._local
+        self._choose_link(may_raise=True)
+        self._store_loop.start_thread()
+
+    @property
+    def channel(self) -> Channel:
+        """The channel that leads to the run, as far as is known yet."""
+        assert self._channel
+        return self._channel
+
+    @property
+    def channels(self) -> list[Channel]:
+        """The channels that get this rank's metrics. After `finish` there are none."""
+        if self.has_finished:
+            return []
+        return [channel for channel in (self._remote, self._local) if channel]
+
+    @property
+    def coordinator(self) -> Coordinator | None:
+        """The coordinator that has this process's run, if that is here."""
+        link = self._local_link
+        return link.coordinator if link and self.has_run else None
+
+    @property
+    def may_have_run(self) -> bool:
+        """Whether what counts only on rank 0 counts here, or may turn out to."""
+        return self._local is not None
+
+    @property
+    def rank_zero(self) -> RankZero:
+        link = self._link
+        if link:
+            return link.rank_zero
+        return RankZero.GONE if self._needs_no_run else RankZero.UNSEEN
+
+    @property
+    def leads_node(self) -> bool:
+        """Whether this is the one rank of its node that samples the hardware."""
+        link = self._link
+        return link is not None and link.leads_node
+
+    @property
+    def is_looking_for_group(self) -> bool:
+        placement = self._placement
+        if placement.rank is None:
+            return True
+        return placement.expects_others and not (self.is_alone or placement.group)
+
+    @property
+    def is_used(self) -> bool:
+        """Whether the program has logged anything on this rank."""
+        return self._is_used or self._session.intake.first_logged is not None
+
+    def note_use(self) -> None:
+        self._is_used = True
+
+    def note_result(self) -> None:
+        """Notes a table, a file or the like. It shows, as a metric does, that the work has begun."""
+        self._first_record_at = self._first_record_at or time.time()
+
+    def note_replacement(self) -> None:
+        """Notes that another tracker takes this one's place, so that an unused run is handed over."""
+        self._needs_run_only_if_used = True
+        self._is_replaced = True
+
+    def put(self, message: Message, *, any_rank: bool = True) -> None:
+        """Puts a message into each channel that it concerns. Without `any_rank`, that is the local one."""
+        if any_rank:
+            self.send_new_secrets()  # They go first, since the message may quote one.
+        elif not self._local:
+            return
+        if isinstance(message, Result):
+            self.note_result()
+        if self._local:
+            self._local.put(message)
+        # A rank that is alone keeps its records. Should a group still form, only its metrics are reduced.
+        if any_rank and self._remote and not (self.is_alone and is_record(message)):
+            self._remote.put(message)
+
+    def send_new_secrets(self) -> None:
+        """Tells rank 0 of the secrets that this process has learnt since the last call."""
+        secrets = self._secrets.take()
+        if secrets:
+            for channel in self.channels:
+                channel.outbox.put(Secrets(secrets))
+
+    def flush_soon(self) -> None:
+        """Has the next `notify` wake the coordinator or the sender at once, since somebody waits."""
+        self._wants_flush = True
+
+    def notify(self) -> None:
+        """Tells the coordinator and the sender that their outboxes may have news. It ends each tick."""
+        flush = self._wants_flush
+        self._wants_flush = False
+        if self._local_link:
+            self._tell_world_size()  # A group may have formed during this tick.
+            self._local_link.coordinator.notify(flush=flush)
+        if self._remote_link:
+            self._remote_link.notify(flush=flush)
+
+    def update(self) -> list[tuple[int, Poll | EvidenceRequest]]:
+        """Looks for the process group, connects, and takes in rank 0's answers. It begins each tick.
+
+        Returns the new requests that the worker must answer, with their numbers.
+        """
+        first_result_at = self._first_result_at
+        self._placement.update(first_result_at)
+        if self._needs_no_run:
+            return []
+        self._choose_link()
+        self._tell_world_size()
+        if self._is_replaced and self.coordinator:
+            self.coordinator.hand_over_if_unused()
+
+        for_worker: list[tuple[int, Poll | EvidenceRequest]] = []
+        links = [link for link in (self._remote_link, self._local_link) if link]
+        for link in links:
+            for number, request in link.update():
+                if isinstance(request, Welcome | NextSteps | LookUpAnswer):
+                    link.channel.take_answer(request)
+                else:
+                    for_worker.append((number, request))
+
+        has_lost_rank_zero = self._placement.group and self.rank_zero is RankZero.GONE
+        if first_result_at and (has_lost_rank_zero or time.time() - first_result_at > timeouts.WORKER_GROUP):
+            self.warn_if_not_reduced()
+        return for_worker
+
+    def stop_waiting_for_group(self, *, has_failed: bool) -> None:
+        """Decides now, at the shutdown, whether a process without a group keeps a run of its own."""
+        placement = self._placement
+        placement.update(self._first_result_at)
+        if placement.rank is None and self._needs_run_only_if_used and not self.is_used:
+            self._needs_no_run = True
+            return
+        placement.stop_waiting_for_group()
+        if has_failed and placement.rank and placement.has_agent and not self.is_alone:
+            # For all we know, the rank was on its way into torchrun's group. The job's run gets its error.
+            self._give_up_local_run()
+        self._choose_link(is_last_chance=True)
+
+    def finish(self) -> None:
+        """Ends each channel with `Finished`. After that, only a cause or a warning is still put."""
+        channels = self.channels
+        self.has_finished = True
+        for channel in channels:
+            channel.finish(is_awaited=channel is self.channel and self.rank_zero.is_reachable)
+
+    def close(self, timeout: float) -> None:
+        """Says goodbye to rank 0, for which it waits up to `timeout` seconds, and leaves the store."""
+        if self._remote_link:
+            self._remote_link.say_goodbye(timeout)
+        self._store_loop.stop()
+
+    def warn_if_rank_zero(self, text: str) -> None:
+        """Warns now if this process has the run, or else once it turns out to."""
+        if self.has_run:
+            self._session.warn(text)
+        elif self._local:
+            self._warnings_for_rank_zero.append(text)
+
+    def warn_if_not_reduced(self) -> None:
+        """Warns, with the reason, if this rank's values do not meet those of the other ranks."""
+        link = self._link
+        has_nothing_to_reduce = self._settings.defer and self._session.intake.first_logged is None
+        if link and not has_nothing_to_reduce:
+            reason = link.why_not_reduced()
+            if reason:
+                self._session.warn(reason, "not reduced")
+
+    @property
+    def _link(self) -> _LocalLink | _RemoteLink | None:
+        return self._local_link if self.has_run else self._remote_link
+
+    @property
+    def _first_result_at(self) -> float | None:
+        return self._session.intake.first_logged or self._first_record_at
+
+    @property
+    def _world_size(self) -> int | None:
+        """How many ranks log into the local run. It is None until that is known."""
+        if self._placement.rank == 0:
+            return self._placement.world_size
+        return 1 if self.is_alone else None
+
+    def _tell_world_size(self) -> None:
+        if self._local_link:
+            self._local_link.coordinator.world_size = self._world_size
+
+    def _choose_link(self, *, may_raise: bool = False, is_last_chance: bool = False) -> None:
+        """Acts on what is known of the rank by now, as the module's docstring describes.
+
+        With `may_raise`, a run that cannot be written is an error, and otherwise a warning.
+        """
+        placement = self._placement
+        # Under torchrun, the remote link carries a rank's output and its error even before there is a group.
+        if placement.rank and self._remote and not self._remote_link:
+            self._remote_link = _RemoteLink(self._session, self._remote, self._store_loop)
+
+        if placement.rank and placement.group and self._remote:
+            self._give_up_local_run()
+            self._remote.open()
+        elif self.has_run or not self._local:
+            return
+        elif placement.rank == 0:
+            self._remote = None
+            self._keep_local_run(self._local, may_raise=may_raise)
+        elif placement.rank and self._cannot_wait_for_group(self._local, is_last_chance=is_last_chance):
+            self.is_alone = True
+            self._keep_local_run(self._local, may_raise=False)
+            self._session.warn(
+                f"rank {placement.rank} has joined no process group, so what it logs is a run of its own",
+                "not reduced",
+            )
+        elif not self._local_link and self._has_had_results_for(timeouts.WORKER_PENDING_RUN):
+            self._start_coordinator(self._local, waits_for_group=True)  # A kill must not lose the results.
+
+    def _cannot_wait_for_group(self, local: Channel, *, is_last_chance: bool) -> bool:
+        """Returns whether a rank without a group has something to keep, and can wait no longer."""
+        has_left_first_run = local.starts > 1
+        if is_last_chance or has_left_first_run:
+            has_named_run = local.starts > 0 and not self._is_replaced
+            return self._first_result_at is not None or has_named_run
+        return self._has_had_results_for(timeouts.WORKER_GROUP)
+
+    def _has_had_results_for(self, seconds: float) -> bool:
+        first_result_at = self._first_result_at
+        return first_result_at is not None and time.time() - first_result_at > seconds
+
+    def _start_coordinator(self, local: Channel, *, waits_for_group: bool, may_raise: bool = False) -> None:
+        coordinator = Coordinator(
+            self._planner,
+            local.outbox,
+            self._session.names,
+            self._session.warn,
+            world_size=self._world_size,
+            is_deferred=self._settings.defer,
+            waits_for_group=waits_for_group,
+            diagnose=self._settings.diagnose,
+            wake_worker=self._session.intake.wake,
+            taken_over=self._taken_over,
+        )
+        if may_raise:
+            coordinator.open()
+        self._local_link = _LocalLink(self._placement, local, coordinator, self._store_loop)
+        coordinator.start()
+
+    def _keep_local_run(self, local: Channel, *, may_raise: bool) -> None:
+        if self._local_link:
+            self._tell_world_size()
+            self._local_link.coordinator.stop_waiting_for_group()
+        else:
+            self._start_coordinator(local, waits_for_group=False, may_raise=may_raise)
+        self._channel = local
+        self.has_run = True
+        while self._warnings_for_rank_zero:
+            self._session.warn(self._warnings_for_rank_zero.pop(0))
+
+    def _give_up_local_run(self) -> None:
+        """Removes a pending local run. One that was kept, and so is on its backends, is finished instead."""
+        link = self._local_link
+        self._channel = self._remote
+        self._local = None
+        self._local_link = None
+        if link and self.has_run:
+            link.coordinator.limit_shutdown(self._settings.finish_timeout, self._settings.finish_timeout)
+            link.channel.finish()
+            link.coordinator.notify(flush=True)
+        elif link:
+            link.coordinator.discard()
+        self.has_run = False
+        self.is_alone = False
+
+    def _warn_unless_alone(self, text: str, topic: str) -> None:
+        """Passes on the remote channel's warnings, unless the local run has what that channel drops."""
+        if not self.is_alone:
+            self._session.warn(text, topic)
+
+
+class _LocalLink:
+    """Joins the local channel to the coordinator in this process, and that coordinator to the store."""
 
     leads_node = True
 
-    def __init__(self, placement: Placement, coordinator: Coordinator, store_loop: StoreLoop) -> None:
+    def __init__(
+        self, placement: Placement, channel: Channel, coordinator: Coordinator, store_loop: StoreLoop
+    ) -> None:
+        self.channel = channel
         self.coordinator = coordinator
         self._placement = placement
         self._store_loop = store_loop
@@ -36,26 +397,21 @@ class LocalLink:
     def rank_zero(self) -> RankZero:
         return RankZero.GONE if self.coordinator.has_ended else RankZero.LOCAL
 
-    @property
-    def _may_connect(self) -> bool:
-        return self._placement.rank == 0 and self.coordinator.runs is not None
-
     def update(self) -> list[tuple[int, Request]]:
-        # First, so that the coordinator is connected by the time that the worker gets its `Welcome`.
-        new = list(enumerate(self.coordinator.requests[self._requests_taken :], self._requests_taken + 1))
+        """Connects the coordinator once there is a store. Returns its new requests, with their numbers."""
+        # They are read first, so that the coordinator is connected by the time the worker gets a `Welcome`.
+        requests = self.coordinator.requests[self._requests_taken :]
         if self._is_connected:
             self._store_loop.supervise()
-        elif self._may_connect and (source := self._placement.store_source()) is not None:
-            self._is_connected = True
-            self.coordinator.connect(self._store_loop, source, self._placement.world_size or 1)
-        self._requests_taken += len(new)
-        return new
-
-    def notify(self, *, hurry: bool) -> None:
-        self.coordinator.notify(flush=hurry)
-
-    def close(self, timeout: float) -> None:
-        self._store_loop.stop()
+        elif self._placement.rank == 0 and self.coordinator.runs is not None:
+            source = self._placement.store_source()
+            if source is not None:
+                self._is_connected = True
+                self.coordinator.world_size = self._placement.world_size
+                self.coordinator.connect(self._store_loop, source, self._placement.world_size or 1)
+        numbered = list(enumerate(requests, self._requests_taken + 1))
+        self._requests_taken += len(requests)
+        return numbered
 
     def why_not_reduced(self) -> str | None:
         placement = self._placement
@@ -71,19 +427,12 @@ class LocalLink:
         return None
 
 
-# MERGED from remote: The route of every rank but 0: through the store.
-
-
-_rank_zero_has_answered = False
-"""If it has for an earlier tracker of this process, it may still be delivering that one's run."""
-
-
-class RemoteLink:
-    """Starts a sender once there is a store. The worker's thread calls it."""
+class _RemoteLink:
+    """Joins the remote channel to rank 0, by a sender that it starts once there is a store."""
 
     def __init__(self, session: Session, channel: Channel, store_loop: StoreLoop) -> None:
+        self.channel = channel
         self._session = session
-        self._channel = channel
         self._store_loop = store_loop
         self._sender: Sender | None = None
 
@@ -103,283 +452,39 @@ class RemoteLink:
         return RankZero.EXPECTED if is_expected or not self._store_loop.is_healthy else RankZero.UNSEEN
 
     def update(self) -> list[tuple[int, Request]]:
+        """Starts the sender once there is a store. Returns rank 0's new requests, with their numbers."""
         global _rank_zero_has_answered
-        placement = self._session.placement
-        outbox = self._channel.outbox
         if self._sender is None:
+            placement = self._session.placement
             source = placement.store_source()
             if source is None:
                 return []
-            self._sender = Sender(placement.rank or 0, placement.world_size or 1, node_name(), outbox)
-            wake = self._session.intake.wake
-            self._sender.start(self._store_loop, source, wake)
+            sender = Sender(placement.rank or 0, placement.world_size or 1, node_name(), self.channel.outbox)
+            sender.start(self._store_loop, source, self._session.intake.wake)
+            self._sender = sender
         self._store_loop.supervise()
         _rank_zero_has_answered |= self._sender.has_joined
         return self._sender.take_requests()
 
-    def notify(self, *, hurry: bool) -> None:
+    def notify(self, *, flush: bool) -> None:
         if self._sender:
-            self._sender.notify(flush=hurry)
+            self._sender.notify(flush=flush)
 
-    def close(self, timeout: float) -> None:
+    def say_goodbye(self, timeout: float) -> None:
         if self._sender:
             self._sender.close(timeout)
-        self._store_loop.stop()
 
     def why_not_reduced(self) -> str | None:
         placement = self._session.placement
-        if not self._channel.has_unconfirmed_values or (
-            placement.group and self.rank_zero is RankZero.CONNECTED
-        ):
+        is_connected = placement.group and self.rank_zero is RankZero.CONNECTED
+        if is_connected or not self.channel.has_unconfirmed_values:
             return None
-        has_joined = self._sender is not None and self._sender.has_joined
-        why = "rank 0 has finished or does not answer" if has_joined else "rank 0 has no such tracker open"
-        why = (self._store_loop.error or why) if placement.group else "there is no process group"
-        return f"nobody collects the values of rank {placement.rank}: {why}"
-
-
-# MERGED from router: Chooses where a worker's messages go: to a coordinator in this process, or to rank
-# 0's.
-
-
-_START_AFTER = 0.3
-"""Seconds from the first result until a process without a group writes its pending run."""
-
-MakeCoordinator = Callable[[Outbox, bool], Coordinator]
-"""The second argument says whether the process still waits for its group."""
-
-
-class Connection:
-    """The worker's `Route`. Its thread calls the methods, and any thread the properties and `note_*`.
-
-    Rank 0 has a *local* channel, and the other ranks of a group have a *remote* one. A process that has no
-    group yet fills both. Its local run stays pending, and is removed if a group makes the process another
-    rank. If none comes, the process is *alone*, and keeps that run as its own.
-    """
-
-    def __init__(self, session: Session, make_coordinator: MakeCoordinator, *, is_deferred: bool) -> None:
-        placement = session.placement
-        keys = session.intake.buffer.keys
-        self.is_alone = False
-        self._session = session
-        self._make_coordinator = make_coordinator
-        self._is_deferred = is_deferred
-        # A helper, such as a pool's worker, that never learns its rank and logs nothing has no run.
-        self._is_optional = is_deferred and (is_child() or os.environ.get("LOCAL_RANK", "0") != "0")
-        self._is_used = False
-        self._is_replaced = False
-        self._has_no_run = False
-        self._first_result: float | None = None
-        self._if_rank_zero: list[Callable[[], object]] = []
-        self._store_loop = StoreLoop("transport", session.store_prefix, session.warn)
-
-        self._local: Channel | None = None
-        self._local_route: LocalLink | None = None
-        self._remote: Channel | None = None
-        self._remote_route: RemoteLink | None = None
-        self._has_run = False
-        """Whether the local run is for good."""
-        if not (placement.rank and placement.group):
-            self._local = Channel(keys, session.warn)
-            self._local.open()
-        if placement.rank != 0:
-            self._remote = Channel(keys, self._warn_unless_alone)
-        self._channel = self._remote or self._local
-        self._choose(may_raise=True)
-        self._store_loop.start_thread()
-
-    @property
-    def channel(self) -> Channel:
-        assert self._channel
-        return self._channel
-
-    @property
-    def channels(self) -> list[Channel]:
-        return [channel for channel in (self._remote, self._local) if channel]
-
-    @property
-    def coordinator(self) -> Coordinator | None:
-        """The one that has this process's run, if that is here."""
-        route = self._local_route
-        return route.coordinator if route and self._has_run else None
-
-    @property
-    def may_have_run(self) -> bool:
-        """Whether what counts only on rank 0 counts here, or may turn out to."""
-        return self._local is not None
-
-    @property
-    def rank_zero(self) -> RankZero:
-        route = self._route
-        if route:
-            return route.rank_zero
-        return RankZero.GONE if self._has_no_run else RankZero.UNSEEN
-
-    @property
-    def leads_node(self) -> bool:
-        return self._route is not None and self._route.leads_node
-
-    @property
-    def is_settled(self) -> bool:
-        placement = self._session.placement
-        if placement.rank is None:
-            return False
-        return self.is_alone or bool(placement.group) or not placement.expects_others
-
-    @property
-    def is_used(self) -> bool:
-        """Whether the program has logged anything on this rank."""
-        return self._is_used or self._session.intake.first_logged is not None
-
-    def note_use(self) -> None:
-        self._is_used = True
-
-    def note_result(self) -> None:
-        self._first_result = self._first_result or time.time()
-
-    def note_replacement(self) -> None:
-        """Another tracker takes this one's place, so an unused run is handed over."""
-        self._is_optional = True
-        self._is_replaced = True
-
-    def put(self, message: Message) -> None:
-        self._note_if_result(message)
-        if self._local:
-            self._local.put(message)
-        if self._remote and not (self.is_alone and is_record(message)):
-            self._remote.put(message)
-
-    def put_if_rank_zero(self, entry: Logged) -> None:
-        if self._local:
-            self._note_if_result(entry)
-            self._local.put(entry)
-
-    def if_rank_zero(self, task: Callable[[], object]) -> None:
-        """Does it now, or once this process is known to have a run."""
-        if self._has_run:
-            task()
-        elif self._local:
-            self._if_rank_zero.append(task)
-
-    def update(self, *, is_last_chance: bool, has_failed: bool) -> list[tuple[int, Request]]:
-        placement = self._session.placement
-        first_result = self._first_result_time
-        placement.update(first_result)
-        if is_last_chance and placement.rank is None:
-            self._has_no_run = self._is_optional and not self.is_used
-        if self._has_no_run:
-            return []
-        if is_last_chance:
-            placement.stop_waiting_for_group()
-        if has_failed and placement.rank and placement.has_agent and not self.is_alone:
-            # The rank is on its way into torchrun's group, for all we know, and rank 0 hears of its failure.
-            self._give_up_local_run()
-        self._choose(is_last_chance=is_last_chance)
-        if self._is_replaced and self.coordinator:
-            self.coordinator.hand_over_if_unused()
-
-        requests = []
-        for route, channel in (self._remote_route, self._remote), (self._local_route, self._local):
-            for number, request in route.update() if route and channel else ():
-                if channel and isinstance(request, Welcome | NextSteps | LookUpAnswer):
-                    channel.take_answer(request)
-                else:
-                    requests.append((number, request))
-
-        has_lost_rank_zero = placement.group and self.rank_zero is RankZero.GONE
-        if first_result and (has_lost_rank_zero or time.time() - first_result > WAIT_FOR_GROUP):
-            self.warn_if_not_reduced()
-        return requests
-
-    def notify(self, *, hurry: bool) -> None:
-        for route in self._local_route, self._remote_route:
-            if route:
-                route.notify(hurry=hurry)
-
-    def warn_if_not_reduced(self) -> None:
-        is_silent = self._is_deferred and self._session.intake.first_logged is None
-        if self._route and not is_silent and (why := self._route.why_not_reduced()):
-            self._session.warn(why, "not reduced")
-
-    def close(self, timeout: float) -> None:
-        route = self._remote_route or self._local_route
-        if route:
-            route.close(timeout)
-
-    @property
-    def _route(self) -> LocalLink | RemoteLink | None:
-        return self._local_route if self._has_run else self._remote_route
-
-    @property
-    def _first_result_time(self) -> float | None:
-        return self._session.intake.first_logged or self._first_result
-
-    def _note_if_result(self, message: Message) -> None:
-        if isinstance(message, Result):
-            self.note_result()
-
-    def _choose(self, *, may_raise: bool = False, is_last_chance: bool = False) -> None:
-        """With `may_raise`, a run that cannot be written is an error, and otherwise a warning."""
-        placement = self._session.placement
-        if placement.rank and self._remote and not self._remote_route:
-            self._remote_route = RemoteLink(self._session, self._remote, self._store_loop)
-        if placement.rank and placement.group and self._remote:
-            self._give_up_local_run()
-            self._remote.open()
-        elif self._has_run or not self._local:
-            return
-        elif placement.rank == 0:
-            self._remote = None
-            self._keep_local_run(self._local, may_raise=may_raise)
-        elif placement.rank and self._has_waited_enough(self._local, is_last_chance=is_last_chance):
-            self.is_alone = True
-            self._keep_local_run(self._local, may_raise=False)
-            self._session.warn(
-                f"rank {placement.rank} has joined no process group, so what it logs is a run of its own",
-                "not reduced",
-            )
-        elif not self._local_route and time.time() - (self._first_result_time or time.time()) > _START_AFTER:
-            self._start_coordinator(self._local, waits_for_group=True)
-
-    def _has_waited_enough(self, local: Channel, *, is_last_chance: bool) -> bool:
-        """Whether a rank without a group has something to keep, and cannot wait for a group any longer."""
-        first_result = self._first_result_time
-        if is_last_chance or local.starts > 1:
-            return bool(first_result or (local.starts and not self._is_replaced))
-        return first_result is not None and time.time() - first_result > WAIT_FOR_GROUP
-
-    def _start_coordinator(self, local: Channel, *, waits_for_group: bool, may_raise: bool = False) -> None:
-        coordinator = self._make_coordinator(local.outbox, waits_for_group)
-        if may_raise:
-            coordinator.open()
-        self._local_route = LocalLink(self._session.placement, coordinator, self._store_loop)
-        coordinator.start()
-
-    def _keep_local_run(self, local: Channel, *, may_raise: bool) -> None:
-        if self._local_route:
-            self._local_route.coordinator.stop_waiting_for_group()
+        if not placement.group:
+            reason = "there is no process group"
+        elif self._store_loop.error:
+            reason = self._store_loop.error
+        elif self._sender and self._sender.has_joined:
+            reason = "rank 0 has finished or does not answer"
         else:
-            self._start_coordinator(local, waits_for_group=False, may_raise=may_raise)
-        self._channel = local
-        self._has_run = True
-        while self._if_rank_zero:
-            self._if_rank_zero.pop(0)()
-
-    def _give_up_local_run(self) -> None:
-        """A run that is on its backends already ends there, and a pending one is removed."""
-        local = self._local
-        route = self._local_route
-        self._channel = self._remote
-        self._local = None
-        self._local_route = None
-        if local and route and self._has_run:
-            local.finish()
-            route.notify(hurry=True)
-        elif route:
-            route.coordinator.discard()
-        self._has_run = False
-        self.is_alone = False
-
-    def _warn_unless_alone(self, text: str, topic: str) -> None:
-        if not self.is_alone:
-            self._session.warn(text, topic)
+            reason = "rank 0 has no such tracker open"
+        return f"nobody collects the values of rank {placement.rank}: {reason}"

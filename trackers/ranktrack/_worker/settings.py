@@ -1,4 +1,7 @@
-"""MERGED: write a docstring."""
+"""How one tracker works, once `_api/settings.py` has checked the arguments and the variables.
+
+The launcher makes these before its script may load NumPy, so this module must not import that.
+"""
 
 from __future__ import annotations
 
@@ -9,25 +12,39 @@ from pathlib import Path
 from ranktrack._capture.console import ConsoleListener
 from ranktrack._model.backend import Backend
 from ranktrack._model.run_config import RunConfig
+from ranktrack._model.secrets import process_masker
+from ranktrack._model.text import encodable
+
+MAX_NOTES_LENGTH = 10_000
+"""A run's notes are cut after this many characters."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """How a tracker works. What it asks of its run is in `config`."""
+    """A field without a docstring is the argument of `make_tracker` that has its name."""
 
     config: RunConfig
+    """This is what the tracker asks of its run: the labels, the id, the params and the backends."""
     instances: Mapping[str, Backend]
-    """The backends that were given as objects, by name. The others run in uploader processes."""
+    """These backends were given as objects. The others run in uploader processes."""
     mode: str
     root: Path
+    """This folder holds one folder for each run."""
     console: str
     system_metrics: bool
     diagnose: bool
     finish_timeout: float
+    """This is the time limit of a shutdown, in seconds."""
     command: Sequence[str]
-    """Like `cwd`, it is from when the settings were read, since the program may change it."""
+    """The command line is kept as it was when the settings were read, since the program may change it."""
     cwd: Path
+    """The working directory is kept for the same reason."""
     listener: ConsoleListener | None = None
-    """It has kept the output from before the tracker was made."""
+    """The launcher's listener has kept the output from before the tracker was made."""
     defer: bool = False
     before_finish: Callable[[], object] | None = None
+
+
+def masked_notes(notes: str | None) -> str | None:
+    """Returns a run's notes as they are stored, whether they came with the settings or by `annotate`."""
+    return notes and encodable(process_masker.text(notes, MAX_NOTES_LENGTH))

@@ -1,84 +1,323 @@
-"""Finishes the recording trackers when the process exits or is signalled, and tells why each ended."""
+"""How a rank ends: by `finish`, an exit, a signal, or because another tracker replaces this one.
+
+All four do the same. The thread that noticed the end finds out its cause, calls `Shutdown.begin`, and then
+`Shutdown.wait`. Meanwhile the worker's thread goes through `Shutdown._shut_down`, which is the whole sequence
+from top to bottom. Rank 0's coordinator has a sequence of its own, which begins at step 5 of this one.
+
+The waits are the `SHUTDOWN_` entries in the table of timeouts. All lie within one time limit,
+RANKTRACK_FINISH_TIMEOUT, except the three kinds of overtime that keep a short limit from losing data.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
 from ranktrack._capture import exits, signals
-from ranktrack._model.entries import CauseEntry
+from ranktrack._coordinator.coordinator import Coordinator
+from ranktrack._coordinator.runs.plan import RunPlan
+from ranktrack._coordinator.writer.run_writer import RunWriter
+from ranktrack._model.entries import CauseEntry, ConsoleEntry
 from ranktrack._model.outcome import SIGNAL_WINDOW
 from ranktrack._model.records import Status
-from ranktrack._runtime.threads import start_thread, wait_until
-from ranktrack._worker.session import Session
-from ranktrack._worker.worker import Worker
+from ranktrack._runtime import timeouts
+from ranktrack._runtime.threads import Deadline, start_thread, wait_until
+from ranktrack._worker.connection import RankZero
+from ranktrack._worker.metrics.intake import Intake
+from ranktrack._worker.worker import FINISHED, Worker
 
-_TIME_FOR_USER = 2.0
-_URGENT_EXIT_WAIT = 3.0
-_watches: list[ProcessWatch] = []
+_watched: list[Shutdown] = []
+"""An exit or a signal ends these trackers. The list keeps them alive even if the program has dropped them."""
 _exit_hook: exits.ExitHook | None = None
 
 
-class ProcessWatch:
-    """Watches the process for one tracker. The user's threads and the signal watcher call it."""
+@dataclasses.dataclass(frozen=True)
+class Handover:
+    """What a deferred tracker leaves to the one that replaces it. At most one field is set."""
 
-    def __init__(
-        self,
-        worker: Worker,
-        session: Session,
-        before_finish: Callable[[], object] | None,
-        on_closed: Callable[[], None],
-    ) -> None:
-        global _exit_hook
-        self._before_finish = before_finish
-        self.keeps_status_since = math.inf
+    pending: RunWriter | None = None
+    """This is its run, still open, if nothing was logged into it."""
+    plan: RunPlan | None = None
+    """This is the run that it has finished, for the next tracker to continue."""
+    printed: Sequence[ConsoleEntry] = ()
+    """This is the output that no run has kept."""
+
+
+class Shutdown:
+    """Ends one worker. It owns the time limit, and the causes for which this rank ends.
+
+    The public methods are for the user's threads, exit hooks and the signal watcher. They take no lock, and
+    may be called again while a shutdown is under way, as when a signal comes during `finish`.
+    """
+
+    def __init__(self, worker: Worker) -> None:
+        """From now on, an exit or a signal ends `worker` too."""
         self.worker = worker
-        self._session = session
-        self._on_closed = on_closed
-        warn = session.warn
-        self._signal: CauseEntry | None = None  # the last one that the program handled
-        self._began = exits.mark_present_errors()
-        _watches.append(self)
-        _exit_hook = _exit_hook or exits.ExitHook(_on_exit)
-        with warn.on_error("watching for signals"):
-            signals.watch(_on_signal, warn)
+        self.cause_finder = CauseFinder(worker.session.intake)
+        self.ignores_causes_after = math.inf
+        """A failure or signal after this time does not change the run's status."""
+        self._warn = worker.session.warn
+        self._before_finish = worker.settings.before_finish
+        self._causes: list[CauseEntry | None] = []  # Each call of `request` adds one. None is a good end.
+        self._has_sent_cause = False
+        self._deadline = Deadline()
+        self._coordinator: Coordinator | None = None  # From step 5 on, it keeps the time on rank 0.
+        self._began_at = math.inf
+        self._bulk_sent = 0
+        self._bulk_sent_at = 0.0
+        self._steps = self._shut_down()
+        _watch(self)
 
-    def begin_finish(self, cause: CauseEntry | None) -> None:
-        """On a thread of the user's, which alone can read the times that a GPU still owes."""
+    def _shut_down(self) -> Iterator[float]:
+        """Ends this rank's part of the run. It runs on the worker's thread.
+
+        At each `yield` the worker sleeps for that many seconds, and then runs one ordinary tick, in which it
+        sends what was logged and answers rank 0. An error in one step is a warning, and the rest still run.
+        """
+        worker = self.worker
+        connection = worker.connection
+        self._began_at = time.time()
+        self._bulk_sent = worker.pending.bulk_sent
+
+        # 1. A process that still waits for its group now decides whether it has a run of its own.
+        with self._warn.on_error("connecting to rank 0"):
+            connection.stop_waiting_for_group(has_failed=self._has_failed)
+            worker.follow_latest_run()
+
+        # 2. The collectors stop, and give their last lines of output and their last heartbeat.
+        with self._warn.on_error("capturing the console"):
+            for message in worker.collectors.stop():
+                connection.put(message)
+        connection.flush_soon()
+        yield 0
+
+        # 3. The ticks drain what was logged, for as long as more can be expected to get out.
+        with self._warn.on_error("finishing"):
+            while self._has_time_to_drain():
+                if self._is_run_opening():
+                    pass  # The other ranks can reach the run only once it is open.
+                elif self._is_sending_bulk():
+                    self._send_cause()  # A traceback must not wait behind rows and files.
+                elif not (self._is_waiting_for_gpu() or self._is_waiting_for_steps()):
+                    break
+                yield timeouts.WORKER_BUSY_TICK
+
+        # 4. Whatever is left is sent if it is ready, and otherwise given up with a warning.
+        with self._warn.on_error("finishing"):
+            worker.take_in_metrics(skip_stuck=True)
+            worker.pending.send_last()
+            if connection.channel.dropped_values:
+                self._warn(f"this rank dropped {connection.channel.dropped_values} values in all")
+            if connection.rank_zero is RankZero.LOCAL:  # It warns now, so that the run's log has it.
+                connection.warn_if_not_reduced()
+
+        # 5. The cause and `Finished` go out. On rank 0, the coordinator gets the time that is left, and
+        # `Finished` begins its own shutdown: it waits for the other ranks, and then for the backends.
+        with self._warn.on_error("finishing"):
+            self._send_cause()
+        with self._warn.on_error("finishing"):
+            self._pass_time_limit_to_coordinator()
+            connection.finish()
+        connection.flush_soon()
+        yield 0
+
+        # 6. Rank 0 waits until its coordinator has ended, and any other rank until rank 0 has all it sent.
+        while self._is_waiting_for_coordinator() or self._is_waiting_for_confirmation():
+            yield timeouts.WORKER_BUSY_TICK
+
+        # 7. The connection closes. A goodbye is tried even if no time is left, since rank 0 waits for it.
+        with self._warn.on_error("finishing"):
+            goodbye_time = min(self._seconds_left, timeouts.SHUTDOWN_GOODBYE)
+            connection.close(max(goodbye_time, timeouts.STORE_THREAD_STOP))
+            connection.warn_if_not_reduced()
+        yield 0
+
+        # 8. The worker's thread ends, and `wait` returns. `all_reduce` goes on working without it.
+        worker.session.intake.detach(FINISHED)
+
+    # The threads that notice the end call these.
+
+    def finish(self, status: Status | None, error: BaseException | None, *, may_be_old: bool = False) -> None:
+        """Shuts down, and waits for that. The arguments are as for `CauseFinder.find`."""
+        if not self.worker.is_finishing:
+            self.worker.pending.report_dropped()
+            self.begin(self.cause_finder.find(status, error, may_be_old=may_be_old))
+        self.wait()
+        _unwatch(self)
+
+    def finish_for_replacement(self) -> Handover:
+        """Shuts a deferred tracker down, and returns what the next tracker can take over from it."""
+        connection = self.worker.connection
+        connection.note_replacement()
+        if not (connection.is_used or connection.rank_zero.is_reachable):
+            self._shorten_limit(timeouts.SHUTDOWN_LIMIT_WHEN_REPLACED)
+        self.finish("finished", None)
+
+        writer = self.worker.run_writer
+        if writer and connection.coordinator and connection.coordinator.is_handed_over:
+            return Handover(pending=writer)
+        if writer:
+            return Handover(plan=dataclasses.replace(writer.plan, run_id=writer.folder.name))
+        unconfirmed = connection.channel.outbox.unconfirmed()
+        return Handover(printed=[message for message in unconfirmed if isinstance(message, ConsoleEntry)])
+
+    def begin(self, cause: CauseEntry | None) -> None:
+        """Lets the program log its last, and requests the shutdown. It is for a thread of the user's."""
         self._call_before_finish()
-        self._session.phases.collect()
-        self.worker.begin_finish(cause if cause and cause.time <= self.keeps_status_since else None)
+        self.worker.session.phases.collect()  # Only a thread of the user's may ask a GPU for their times.
+        self.request(cause)
 
-    def finish_abruptly(self, cause: CauseEntry) -> None:
-        """The user's function may need a lock or a GPU that is stuck, so it gets a time limit."""
+    def begin_abruptly(self, cause: CauseEntry) -> None:
+        """Like `begin`, for a process that may be stuck: `before_finish` gets a thread and a time limit."""
         if self._before_finish:
-            with contextlib.suppress(RuntimeError):  # no thread is to be had
+            with contextlib.suppress(RuntimeError):  # No thread is to be had.
                 thread = threading.Thread(target=self._call_before_finish, daemon=True)
                 thread.start()
-                thread.join(_TIME_FOR_USER)
-        self.worker.begin_finish(cause if cause and cause.time <= self.keeps_status_since else None)
+                thread.join(timeouts.SHUTDOWN_BEFORE_FINISH)
+        self.request(cause)
 
-    def wait_until_closed(self) -> None:
-        self.worker.wait_until_closed()
-        self._on_closed()
+    def request(self, cause: CauseEntry | None) -> None:
+        """Starts the clock and `_shut_down`, and returns at once. `cause` is None if all is well.
 
-    def stop(self) -> None:
-        if self in _watches:
-            _watches.remove(self)
-        if not _watches:
-            signals.unwatch(_on_signal)
-            _cancel_exit_hook()
+        The cause of a later call counts too, until the run has ended.
+        """
+        limit = self.worker.settings.finish_timeout
+        if cause and cause.status == "killed":
+            limit = min(limit, timeouts.SHUTDOWN_LIMIT_AFTER_SIGNAL)
+        self._shorten_limit(limit)
+        if cause and cause.time > self.ignores_causes_after:
+            cause = None
+        if cause and self._causes:
+            self.worker.send(cause)
+        self._causes.append(cause)
+        self.worker.begin_finishing(self._steps)
 
-    def note_signal(self, cause: CauseEntry) -> None:
-        self._signal = cause
-        self.worker.report_signal(cause)
+    def wait(self) -> None:
+        """Waits until the worker has ended or has used up its overtime, and then lets go of the store."""
+        worker = self.worker
 
-    def cause(
+        def is_over() -> bool:
+            worker.session.intake.buffer.check_device()  # Only the thread that logged may ask the GPU.
+            return worker.has_ended or self._seconds_left < -timeouts.SHUTDOWN_OVERTIME_FOR_WORKER
+
+        try:
+            worker.wait_until(is_over)
+        except KeyboardInterrupt:
+            self._shorten_limit(0)
+            raise
+        worker.release()
+
+    def _call_before_finish(self) -> None:
+        before_finish = self._before_finish
+        self._before_finish = None
+        try:
+            if before_finish:
+                before_finish()
+        except Exception as error:
+            self._warn(f"before_finish raised {error!r}")
+
+    # These keep the time limit. It is the worker's until step 5, and on rank 0 the coordinator's after that.
+
+    @property
+    def _seconds_left(self) -> float:
+        return self._coordinator.seconds_left if self._coordinator else self._deadline.left
+
+    def _shorten_limit(self, seconds: float) -> None:
+        self._deadline.shorten_to(seconds)
+        if self._coordinator:
+            self._coordinator.limit_shutdown(seconds, seconds)
+
+    def _pass_time_limit_to_coordinator(self) -> None:
+        self._coordinator = self.worker.connection.coordinator
+        if self._coordinator:
+            # However long the last tick took, the coordinator gets its part of the overtime.
+            seconds_left = max(self._deadline.left, -timeouts.SHUTDOWN_OVERTIME_TO_DRAIN)
+            self._coordinator.limit_shutdown(seconds_left, self._deadline.limit)
+
+    def _has_time_to_drain(self) -> bool:
+        """Returns whether step 3 may go on. The limit is for waiting, so time spent on work is given back."""
+        connection = self.worker.connection
+        bulk_sent = self.worker.pending.bulk_sent
+        if bulk_sent > self._bulk_sent and not self._has_failed:
+            self._deadline.restart()
+            self._bulk_sent_at = time.time()
+        self._bulk_sent = bulk_sent
+        is_reading_history = connection.rank_zero is RankZero.LOCAL and connection.channel.is_holding
+        if is_reading_history and self._seconds_taken < timeouts.SHUTDOWN_LIMIT_AFTER_SIGNAL:
+            self._deadline.extend_to_now()
+        return self._deadline.left > -timeouts.SHUTDOWN_OVERTIME_TO_DRAIN
+
+    # These are what steps 3 and 6 wait for.
+
+    def _is_run_opening(self) -> bool:
+        connection = self.worker.connection
+        return connection.rank_zero is RankZero.LOCAL and not connection.channel.is_welcomed
+
+    def _is_sending_bulk(self) -> bool:
+        """Returns whether rows or files are left. If they do not move, they get half of the time limit."""
+        pending = self.worker.pending
+        limit = self.worker.settings.finish_timeout
+        if self._has_failed:
+            limit = min(limit, timeouts.SHUTDOWN_LIMIT_AFTER_SIGNAL)
+        has_bulk = pending.is_behind or (pending.has_files and self._may_hear_from_rank_zero())
+        return has_bulk and time.time() - max(self._began_at, self._bulk_sent_at) < limit / 2
+
+    def _is_waiting_for_gpu(self) -> bool:
+        if self._has_failed and self._seconds_taken > timeouts.SHUTDOWN_GPU_AFTER_FAULT:
+            return False
+        has_all_values = self.worker.session.intake.buffer.has_taken_all_before(self._began_at)
+        return not has_all_values or self.worker.pending.waits_for_gpu
+
+    def _is_waiting_for_steps(self) -> bool:
+        """Returns whether values are held until rank 0 says where a resumed run's automatic steps go on."""
+        return self.worker.connection.channel.waits_for_next_steps and self._may_hear_from_rank_zero()
+
+    def _is_waiting_for_coordinator(self) -> bool:
+        is_running_here = self.worker.connection.rank_zero is RankZero.LOCAL
+        return is_running_here and self._seconds_left > -timeouts.SHUTDOWN_OVERTIME_FOR_COORDINATOR
+
+    def _is_waiting_for_confirmation(self) -> bool:
+        outbox = self.worker.connection.channel.outbox
+        return outbox.confirmed < outbox.end and self._seconds_left > 0 and self._may_hear_from_rank_zero()
+
+    def _may_hear_from_rank_zero(self) -> bool:
+        rank_zero = self.worker.connection.rank_zero
+        if rank_zero is RankZero.UNSEEN or (rank_zero is RankZero.EXPECTED and self._has_failed):
+            return self._seconds_taken < timeouts.SHUTDOWN_UNSEEN_RANK_ZERO
+        return rank_zero is not RankZero.GONE
+
+    @property
+    def _seconds_taken(self) -> float:
+        return time.time() - self._began_at
+
+    @property
+    def _has_failed(self) -> bool:
+        return any(self._causes)
+
+    def _send_cause(self) -> None:
+        """Sends the first request's cause, once. `request` sends the later ones."""
+        cause = self._causes[0]
+        if cause and not self._has_sent_cause:
+            self._has_sent_cause = True
+            self.worker.connection.put(cause)
+
+
+class CauseFinder:
+    """Works out why a rank ends, from the status that was given, the exception, and the signals so far."""
+
+    def __init__(self, intake: Intake) -> None:
+        self.handled_signal: CauseEntry | None = None
+        """This is the last signal for which the program had a handler of its own."""
+        self._intake = intake
+        self._made_at = exits.mark_present_errors()
+
+    def find(
         self,
         status: Status | None,
         error: BaseException | None,
@@ -86,54 +325,107 @@ class ProcessWatch:
         may_be_old: bool = False,
         at_exit: bool = False,
     ) -> CauseEntry | None:
-        """Why this rank's part ends; None if all is well.
+        """Returns the cause, or None if all is well. A `status` from the program overrides all else.
 
         With `may_be_old`, `error` is merely being handled, and counts only if it is newer than the tracker.
         """
-        error = None if may_be_old and exits.is_older(error, self._began) else error
+        if may_be_old and exits.is_older(error, self._made_at):
+            error = None
         cause = exits.cause_of(error)
         if status == "finished":
             return None
         if status:
-            return CauseEntry(
-                status, cause.text if cause else f"the program called finish({status!r})", time.time()
-            )
+            text = cause.text if cause else f"the program called finish({status!r})"
+            return CauseEntry(status, text, time.time())
+
         signals.catch_up()
-        signal = self._signal
+        signal = self.handled_signal
         if signals.is_in_handler():
-            return CauseEntry(
-                "killed", "finished by its signal handler", signal.time if signal else time.time()
-            )
+            when = signal.time if signal else time.time()
+            return CauseEntry("killed", "finished by its signal handler", when)
         if signal and self._was_ended_by(signal, error, at_exit=at_exit):
             text = cause.text if cause else f"ended after {signal.text.split()[0]}"
             return msgspec.structs.replace(signal, text=text, handled=False)
         return cause
 
-    def _call_before_finish(self) -> None:
-        call = self._before_finish
-        self._before_finish = None
-        try:
-            if call:
-                call()
-        except Exception as error:
-            self._session.warn(f"before_finish raised {error!r}")
-
     def _was_ended_by(self, signal: CauseEntry, error: BaseException | None, *, at_exit: bool) -> bool:
-        """`signal` is one that the program handled."""
-        went_on = self._session.intake.last_logged > signal.time
+        """Returns whether the end is put down to a signal that the program handled."""
+        went_on = self._intake.last_logged > signal.time
         is_recent_exit = isinstance(error, SystemExit) and time.time() - signal.time < SIGNAL_WINDOW
-        # In a child, neither a handler's sys.exit(0) can be seen nor a Ctrl-C that mp.spawn has swallowed.
-        has_raised = signals.last_survived() < signal.time
-        is_unexplained = at_exit and has_raised and not went_on and not exits.is_interactive()
-        if signal.text.startswith(signals.WARNING_NAMES):  # programs also use these for harmless requests
+        # In a child process, neither a handler's sys.exit(0) nor a Ctrl-C that mp.spawn has swallowed can be
+        # seen. All that shows is that the handler never returned, and that the process now exits.
+        handler_has_raised = signals.last_survived() < signal.time
+        is_unexplained = at_exit and handler_has_raised and not went_on and not exits.is_interactive()
+        if signal.text.startswith(signals.WARNING_NAMES):  # Programs also use these for harmless requests.
             exits_badly = is_recent_exit and exits.is_failure(error)
             return exits_badly or signals.came_from_handler(error) or (is_unexplained and error is None)
         return is_recent_exit or is_unexplained or (exits.is_failure(error) and not went_on)
 
 
+def watched() -> list[Shutdown]:
+    """Returns the shutdowns of this process's trackers, except those whose `finish` has returned."""
+    return list(_watched)
+
+
 def forget_in_child() -> None:
-    _watches.clear()
+    """Keeps a forked child's exit from ending its parent's trackers."""
+    _watched.clear()
     _cancel_exit_hook()
+
+
+def _on_signal(cause: CauseEntry) -> None:
+    """Ends all trackers before a signal kills the process. One that the program handles is only reported."""
+    shutdowns = watched()
+    if cause.handled:
+        for shutdown in shutdowns:
+            shutdown.cause_finder.handled_signal = cause
+            shutdown.worker.report_signal(cause)
+        return
+    for shutdown in shutdowns:
+        shutdown.begin_abruptly(cause)
+    _wait_for_all(shutdowns)
+
+
+def _on_exit(error: BaseException | None, is_urgent: bool) -> None:
+    """Ends all trackers as the process exits. An urgent exit is `os._exit` with a status other than 0."""
+    shutdowns = watched()
+    for shutdown in shutdowns:
+        cause = shutdown.cause_finder.find(None, error, at_exit=True)
+        if is_urgent and cause:
+            shutdown.begin_abruptly(cause)
+        else:
+            shutdown.begin(cause)
+    if is_urgent:  # Once rank 0 has the cause, the uploaders can do the rest.
+        waiting = start_thread("exit", lambda: _wait_for_all(shutdowns))
+        wait_until(lambda: not waiting.is_alive(), timeouts.SHUTDOWN_URGENT_EXIT)
+    else:
+        _wait_for_all(shutdowns)
+    _watched.clear()
+    signals.wait_if_dying()
+
+
+def _wait_for_all(shutdowns: list[Shutdown]) -> None:
+    """Waits for shutdowns that have all begun, so that their time limits run side by side."""
+    for shutdown in shutdowns:
+        shutdown.wait()
+
+
+def _watch(shutdown: Shutdown) -> None:
+    global _exit_hook
+    _watched.append(shutdown)
+    _exit_hook = _exit_hook or exits.ExitHook(_on_exit)
+    warn = shutdown.worker.session.warn
+    with warn.on_error("watching for signals"):
+        signals.watch(_on_signal, warn)
+
+
+def _unwatch(shutdown: Shutdown) -> None:
+    """Forgets a tracker. After the last one, signals and exits are as they were without ranktrack."""
+    if shutdown in _watched:
+        _watched.remove(shutdown)
+    if not _watched:
+        signals.unwatch(_on_signal)
+        _cancel_exit_hook()
 
 
 def _cancel_exit_hook() -> None:
@@ -142,34 +434,3 @@ def _cancel_exit_hook() -> None:
     _exit_hook = None
     if hook:
         hook.cancel()
-
-
-def _on_signal(cause: CauseEntry) -> None:
-    watches = list(_watches)
-    for watch in watches:
-        (watch.note_signal if cause.handled else watch.finish_abruptly)(cause)
-    if not cause.handled:
-        for watch in watches:
-            watch.wait_until_closed()
-
-
-def _on_exit(error: BaseException | None, is_urgent: bool) -> None:
-    watches = list(_watches)
-    for watch in watches:
-        cause = watch.cause(None, error, at_exit=True)
-        if is_urgent and cause:
-            watch.finish_abruptly(cause)
-        else:
-            watch.begin_finish(cause)
-
-    def wait() -> None:
-        for watch in watches:
-            watch.wait_until_closed()
-
-    if is_urgent:  # once rank 0 has the cause, the uploaders can do the rest
-        waiting = start_thread("exit", wait)
-        wait_until(lambda: not waiting.is_alive(), _URGENT_EXIT_WAIT)
-    else:
-        wait()
-    _watches.clear()
-    signals.wait_if_dying()

@@ -1,460 +1,460 @@
-"""Every rank's life cycle, from the first call until rank 0 has all that it logged."""
+"""The background thread of every rank, which sends what is logged and answers rank 0.
+
+The user's threads leave their work in two places: metrics in the intake's buffer, and records that are slow
+to make in the queue of pending records. Once a tick, the worker takes both, adds what the collectors have
+captured, and puts it all into its connection. `Worker._tick` shows that order, and `shutdown.py` the end.
+
+Only the worker's thread touches the connection and the step counters, so a signal handler can never find
+them half changed. Other threads have it act for them through the intake's `post` and `call`, which also
+keeps their request in order with the values that were logged before it.
+"""
 
 from __future__ import annotations
 
-import enum
+import contextlib
+import hashlib
 import math
 import time
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from ranktrack._capture import exits, stacks
-from ranktrack._capture.environment import SecretWatch
+from ranktrack._coordinator.runs.plan import Planner
+from ranktrack._coordinator.runs.runs import Runs
+from ranktrack._coordinator.writer.run_writer import RunWriter
 from ranktrack._diagnosis.evidence.collectives import may_have_pending_collective, pending_collective
-from ranktrack._model.entries import CauseEntry
-from ranktrack._model.evidence import EvidenceRequest
-from ranktrack._model.messages import (
-    LookUpAnswer,
-    Message,
-    NewRun,
-    NextSteps,
-    Poll,
-    PollAnswer,
-    Request,
-    Secrets,
-    Welcome,
-)
-from ranktrack._runtime.threads import Deadline, Loop, wait_until
-from ranktrack._runtime.warnings import Warnings
-from ranktrack._worker.channel import Channel
+from ranktrack._journal import files
+from ranktrack._model.earlier import EarlierRun
+from ranktrack._model.entries import ArtifactEntry, CauseEntry, ConsoleEntry, Logged
+from ranktrack._model.messages import LookUp, Message, NewRun, Poll, PollAnswer, encode
+from ranktrack._model.records import TrackerError
+from ranktrack._model.run_config import RunConfig
+from ranktrack._model.text import cut, encodable
+from ranktrack._runtime import timeouts
+from ranktrack._runtime.threads import Loop, wait_until
+from ranktrack._worker.collectors import Collectors
+from ranktrack._worker.connection import Connection, RankZero
 from ranktrack._worker.metrics.calls import Calls
-from ranktrack._worker.metrics.intake import Intake
-from ranktrack._worker.pending import File, Later, LaterMessages, Slice
+from ranktrack._worker.pending import PendingRecords, QueuedFile, QueuedMedia
+from ranktrack._worker.session import Session
+from ranktrack._worker.settings import Settings
 
-TICK = 0.2
 FINISHED = "this tracker has finished, so what is logged now is not stored"
-_BRIEFLY = 0.01
-_FLUSH_WAIT = 2.0
-_GPU_WAIT = 10.0
-_ROWS_AHEAD = 2 << 20  # bytes in the outbox, where metrics queue behind them
 
-# The waits of `finish`, in seconds. All lie within its time limit, except the two kinds of overtime.
-_LIMIT_AFTER_A_SIGNAL = 20.0
-_GPU_WAIT_AFTER_A_FAULT = 3.0
-_WAIT_FOR_UNSEEN_RANK_ZERO = 5.0
-_WAIT_WHEN_REPLACED = 1.0
-_GOODBYE_WAIT = 2.0
-_OVERTIME_FOR_JOURNAL = 3.0
-_OVERTIME_FOR_WORKER = 5.0
-
-
-class RankZero(enum.Enum):
-    """What a worker knows of the coordinator."""
-
-    LOCAL = enum.auto()
-    """It is in this process."""
-    CONNECTED = enum.auto()
-    EXPECTED = enum.auto()
-    """It has not answered yet, but something shows that it is there, or the store is out of reach."""
-    UNSEEN = enum.auto()
-    """Rank 0 may have no tracker at all."""
-    GONE = enum.auto()
-    """It has closed the run, or there is no store through which to reach it."""
-
-    @property
-    def is_reachable(self) -> bool:
-        return self in (RankZero.LOCAL, RankZero.CONNECTED)
-
-
-class Route(Protocol):
-    """The way from a worker to the coordinator, be it in this process or another."""
-
-    @property
-    def channels(self) -> Sequence[Channel]:
-        """Each gets every message."""
-
-    @property
-    def channel(self) -> Channel:
-        """The one that leads to the run."""
-
-    @property
-    def rank_zero(self) -> RankZero: ...
-
-    @property
-    def is_settled(self) -> bool:
-        """Whether it has stopped looking for its rank or its process group."""
-
-    def update(self, *, is_last_chance: bool, has_failed: bool) -> list[tuple[int, Request]]:
-        """Take whichever steps have become possible. Returns rank 0's new requests, with their numbers.
-
-        With `is_last_chance`, it stops waiting for a process group.
-        """
-
-    def put(self, message: Message) -> None:
-        """Gives it to each channel that it concerns."""
-
-    def notify(self, *, hurry: bool) -> None:
-        """The outboxes may have news. With `hurry`, somebody waits for it to arrive."""
-
-    def warn_if_not_reduced(self) -> None: ...
-
-    def close(self, timeout: float) -> None: ...
-
-
-class Captured(Protocol):
-    """What is recorded beside the calls, and what rank 0's diagnosis asks about."""
-
-    def take(self, *, is_last: bool) -> Sequence[Message]: ...
-
-    def note_calls(self, calls: Calls) -> None: ...
-
-    def ask(self, inquiry: EvidenceRequest) -> None: ...
-
-
-class WorkerState(enum.Enum):
-    RUNNING = enum.auto()
-    """Until `begin_finish`."""
-    DRAINING = enum.auto()
-    """It waits for values that a GPU still owes, or that are held until rank 0 says where the steps go on."""
-    LEAVING = enum.auto()
-    """`Finished` is sent. It waits for rank 0 to have it or, on rank 0, for the run to be closed."""
-    CLOSED = enum.auto()
+_MAX_WARNING_LENGTH = 10_000
+_MOST_RUNS_DELIVERING = 4
+"""`start_run` waits while more runs than this still upload, since each has a process for each backend."""
 
 
 class Worker:
-    """Moves what the rank logs and prints into the route's channels, and answers rank 0, on one thread.
+    """Owns one rank's thread, its connection, its collectors and its pending records.
 
-    The user's threads and the signal watcher call the public methods.
+    A tracker in disabled mode has no worker. Any thread may call the public methods, except where they say
+    otherwise.
     """
 
     def __init__(
         self,
-        intake: Intake,
-        route: Route,
-        captured: Captured,
-        time_limit: float,
-        deadline: Deadline,
-        warn: Warnings,
+        session: Session,
+        settings: Settings,
+        planner: Planner,
+        run_id: str | None,
+        taken_over: RunWriter | None,
     ) -> None:
-        self._intake = intake
-        self._route = route
-        self._captured = captured
-        self._time_limit = time_limit
-        self._deadline = deadline
-        self._warn = warn
-        self._stage = WorkerState.RUNNING
-        self._later = LaterMessages(self._put, warn)
-        self._finish_causes: list[CauseEntry | None] = []
-        self._finish_began = math.inf
-        self._bulk_sent_at = 0.0
-        self._should_hurry = self._has_sent_stack = self._has_sent_cause = False
-        self._has_released = False
-        self._timed_out_at = 0  # where the outbox ended when a flush last timed out
-        self._secrets = SecretWatch()
-        self._loop = Loop("worker", self._turn, warn)
+        """Starts the thread. On a known rank 0 it opens the run first, and raises `TrackerError` if it fails.
 
-    @property
-    def is_finishing(self) -> bool:
-        return bool(self._finish_causes)
+        `run_id` stands in until rank 0 has told the id. `taken_over` is a replaced tracker's pending run.
+        """
+        self.session = session
+        self.settings = settings
+        self.connection = Connection(session, settings, planner, taken_over)
+        self.collectors = Collectors(session, settings, self.connection)
+        self.pending = PendingRecords(self.connection, session.warn)
+        self._intake = session.intake
+        self._warn = session.warn
+        self._planner = planner
+        self._expected_run_id = run_id
+        self._staging = files.Staging()
+        self._shutdown_steps: Iterator[float] | None = None
+        self._has_sent_stack = False
+        self._has_released_held_values = False
+        self._unconfirmed_flush = 0  # The outbox ended at this offset when a flush last timed out.
+        self._loop = Loop("worker", self._tick, session.warn)
 
-    @property
-    def welcome(self) -> Welcome | None:
-        """What rank 0 has said of the run that this rank is in."""
-        return self._route.channel.welcome
-
-    def start(self) -> None:
+        session.warn.copy_to(self._log_warning)
         self._intake.attach(self._loop)
         self._loop.start()
+        if settings.diagnose:
+            session.consistency.attach(self.pending.add_call)
+
+    # The worker's thread runs these.
+
+    def _tick(self) -> float | None:
+        """Passes on all that is new. Returns the seconds until the next tick, or None after the last."""
+        shutdown_steps = self._shutdown_steps
+        requests = []
+        with self._warn.on_error("connecting to rank 0"):
+            requests = self.connection.update()
+        if shutdown_steps is None:
+            with self._warn.on_error("capturing the console"):
+                for message in self.collectors.take():
+                    self.connection.put(message)
+        self.take_in_metrics()
+        self._send_pending()
+        for number, request in requests:
+            with self._warn.on_error("answering rank 0"):
+                if isinstance(request, Poll):
+                    self._answer_poll(number, request)
+                else:
+                    self.collectors.ask(request)
+
+        pause: float | None
+        if shutdown_steps is None:
+            self.follow_latest_run()
+            is_busy = self.pending.is_behind or self.connection.is_looking_for_group
+            pause = timeouts.WORKER_BUSY_TICK if is_busy else timeouts.WORKER_TICK
+        else:
+            pause = next(shutdown_steps, None)
+        if pause is not None:
+            self.connection.notify()
+        return pause
+
+    def take_in_metrics(self, *, skip_stuck: bool = False) -> None:
+        """Sends the buffered metrics, and then does the posted tasks. It is only for the worker's thread."""
+        self._intake.tick(self._send_calls, skip_stuck=skip_stuck)
+
+    def follow_latest_run(self) -> None:
+        """Enters a run that another rank has started. It is only for the worker's thread."""
+        if not self.pending.is_behind and self.connection.channel.follow():
+            self.connection.flush_soon()
+
+    def start_round(self) -> None:
+        """Tells rank 0 that an `all_reduce` has returned. It is only for the worker's thread."""
+        for channel in self.connection.channels:
+            channel.start_round(self._intake.round)
+
+    def _send_calls(self, calls: Calls, is_dropped: bool) -> None:
+        for channel in self.connection.channels:
+            channel.add_calls(calls, self._intake.round, is_dropped=is_dropped)
+        self.collectors.note_calls(calls)
+
+    def _send_pending(self) -> None:
+        self.connection.send_new_secrets()
+        self.pending.send()
+        if self.pending.is_behind:
+            self.connection.flush_soon()
+
+    def _answer_poll(self, number: int, poll: Poll) -> None:
+        """Answers the question that rank 0 asks while it shuts down. After a failure it wants a stack."""
+        is_interrupted = poll.wants_stack and not self.is_finishing
+        if is_interrupted and not self._has_released_held_values:
+            # The launcher is about to end this rank, so what a tap holds back must get out now.
+            self._has_released_held_values = True
+            exits.release_held_values()
+            self.take_in_metrics()
+        if self.connection.has_finished:
+            return
+        stack = ""
+        if is_interrupted and not self._has_sent_stack:
+            self._has_sent_stack = True
+            stack = f"was here when the run ended:\n{stacks.main_stack()}"
+        self.connection.put(PollAnswer(number, _waits_for_other_ranks(), stack))
+        self.connection.flush_soon()
+
+    # These log what is not a metric.
+
+    def accepts(self, *, any_rank: bool) -> bool:
+        """Returns whether what is logged now counts, or may turn out to. Otherwise only rank 0's does."""
+        if not (any_rank or self.connection.may_have_run):
+            return False
+        if self.is_finishing:
+            self._warn(FINISHED)
+            return False
+        self.connection.note_use()
+        return True
 
     def send(self, message: Message) -> None:
-        self._intake.post(lambda: self._put(message))
+        """Sends a message from this rank, after the metrics that were logged so far."""
+        self._intake.post(lambda: self.connection.put(message))
 
-    def send_later(self, later: Later) -> None:
-        """It wakes no thread: the next turn asks `later`, and so does each one until it answers."""
-        if not self.is_finishing:
-            self._later.add(later)
+    def log(self, entry: Logged, *, any_rank: bool = False) -> None:
+        """Like `send`, but without `any_rank` the entry counts only if this process has the run."""
+        self._intake.post(lambda: self.connection.put(entry, any_rank=any_rank))
 
-    def send_rows_later(self, slices: Sequence[Slice]) -> None:
-        if not self.is_finishing:
-            self._later.add_rows(slices)
+    def warn_if_rank_zero(self, text: str) -> None:
+        """Warns now or later, if this process has the run or turns out to have it."""
+        self._intake.post(lambda: self.connection.warn_if_rank_zero(text))
 
-    def send_file_later(self, file: File) -> None:
-        if not self.is_finishing:
-            self._later.add_file(file)
-            self._loop.wake()
+    def store_file(self, name: str, write: Callable[[Path], object]) -> str | None:
+        """Has `write` make a file on rank 0's disk. Returns the path for its entry, or None if that fails."""
+        self.wait_for_run()
+        # Before its first `start_run`, rank 0 is in whichever run is the latest when the entry arrives.
+        is_run_certain = not self.settings.defer or self.connection.channel.starts
+        writer = self.run_writer if is_run_certain else None
+        try:
+            return (writer or self._staging).store_file(name, write)
+        except OSError as error:
+            self._warn_of_lost_file(name, error)
+            return None
+
+    def send_file(self, name: str, source: Path, record: ArtifactEntry | QueuedMedia) -> None:
+        """Copies a file on a rank other than 0. The worker sends it chunk by chunk, and then `record`."""
+        try:
+            copy = Path(self._staging.store_file(name, lambda to: files.copy(source, to)))
+        except OSError as error:
+            self._warn_of_lost_file(name, error)
+            return
+        self.connection.note_result()
+        self.pending.add_file(QueuedFile(name, copy, record))
+        self._loop.wake()
+
+    def _warn_of_lost_file(self, name: str, error: OSError) -> None:
+        self._warn(f"could not keep {name!r}: {error}. Training goes on", f"keep {name!r}")
+
+    def _log_warning(self, line: str) -> None:
+        """Copies one of ranktrack's own warnings into the run's log."""
+        line = encodable(cut(line, _MAX_WARNING_LENGTH))
+        coordinator = self.connection.coordinator
+        if coordinator:
+            coordinator.add_warning(line)
+        else:
+            self.send(ConsoleEntry("stderr", line + "\n", time.time()))
+
+    # These put a mark between the metrics that were logged so far and the later ones.
 
     def end_points(self) -> None:
-        """Values that a GPU still owes were logged before, so it waits for them."""
-        buffer = self._intake.buffer
-        asked = time.time()
-        wait_until(lambda: self._intake.call(lambda: buffer.has_taken_all_before(asked)), _GPU_WAIT)
-        self._intake.call(lambda: self._each(lambda channel: channel.release_points(for_good=True)))
+        """Completes this rank's part of its open points. It first waits for values that are on a GPU."""
+        asked_at = time.time()
+
+        def has_all_values() -> bool:
+            return self._intake.call(lambda: self._intake.buffer.has_taken_all_before(asked_at))
+
+        wait_until(has_all_values, timeouts.WORKER_GPU_VALUES)
+        self._intake.call(lambda: self._release_points(for_good=True))
 
     def rewind(self, step: int) -> None:
-        """It waits for a turn, which would otherwise take later calls before this one."""
+        """Abandons what earlier attempts logged beyond `step`.
+
+        It waits for the worker's tick, since that tick could otherwise send later metrics first.
+        """
 
         def rewind() -> None:
-            self._each(lambda channel: channel.rewind(step))
-            self._should_hurry = True
+            for channel in self.connection.channels:
+                channel.rewind(step)
+            self.connection.flush_soon()
 
         self._intake.call(rewind)
 
-    def start_run(self, message: NewRun) -> None:
-        """What was logged so far must not get into the new run, so it waits for that to be sent."""
-        channel = self._route.channel
-        later = self._later
-
-        def has_sent_all() -> bool:
-            self._intake.call(self._send_ready)
-            is_answered = not (channel.waits_for_next_steps and self._is_worth_waiting())
-            return is_answered and not (later.is_behind or later.is_owed)
-
-        def start() -> None:
-            self._each(lambda each: each.start_run(message))
-            self._should_hurry = True
-
-        if channel.starts:
-            self.end_points()
-            sent = None
-            while sent != later.sent_bulk:  # Rows and files are waited for as long as they move.
-                sent = later.sent_bulk
-                wait_until(has_sent_all, _GPU_WAIT)
-        self._intake.call(start)
-
-    def take_turn(self) -> None:
-        """Returns once a turn has begun after this call, and has looked for the route."""
-        for _ in range(2):  # The first task may fall into a turn that is under way.
-            self._intake.call(lambda: None)
-
-    def ask(self, question: Message) -> None:
-        """For a message whose answer the caller waits for."""
-
-        def ask() -> None:
-            self._route.channel.put(question)
-            self._should_hurry = True
-
-        self._intake.post(ask)
-
-    def start_round(self) -> None:
-        """In a turn of the intake."""
-        self._each(lambda channel: channel.start_round(self._intake.round))
-
     def flush(self) -> None:
-        self._intake.post(lambda: self._each(Channel.release_points))
-        self._wait_for_rank_zero()
+        """Lets this rank's open points be delivered, and waits briefly for rank 0 to have all so far."""
+        self._intake.post(lambda: self._release_points(for_good=False))
+        self._wait_for_confirmation()
 
     def report_signal(self, cause: CauseEntry) -> None:
-        """There is no flush, since the program may go on with the points that it has begun."""
-        self._has_sent_stack = True
+        """Tells rank 0 of a signal that the program handles. The points stay open, since it may go on."""
+        self._has_sent_stack = True  # The cause holds the stack.
         self.send(cause)
-        self._wait_for_rank_zero()
+        self._wait_for_confirmation()
 
-    def begin_finish(self, cause: CauseEntry | None) -> None:
-        """`cause` is None if all is well. A later one counts too, until the run has ended."""
-        is_killed = cause is not None and cause.status == "killed"
-        self._deadline.shorten_to(min(self._time_limit, _LIMIT_AFTER_A_SIGNAL if is_killed else math.inf))
-        self._has_sent_stack = True
-        if cause and self.is_finishing:
-            self.send(cause)
-        self._finish_causes.append(cause)
-        self._loop.wake()
+    def _release_points(self, *, for_good: bool) -> None:
+        for channel in self.connection.channels:
+            channel.release_points(for_good=for_good)
 
-    def hurry_if_unconnected(self) -> None:
-        """For a rank whose tracker is replaced: rank 0 may be past this one already."""
-        if not self._route.rank_zero.is_reachable:
-            self._deadline.shorten_to(_WAIT_WHEN_REPLACED)
+    def _wait_for_confirmation(self) -> None:
+        """Sends all that was logged, and waits until rank 0 has it.
 
-    def wait_until_closed(self) -> None:
-        def is_over() -> bool:
-            self._intake.buffer.check_device()  # only the thread that logged may ask the GPU
-            return self._loop.has_ended or self._deadline.left < -_OVERTIME_FOR_WORKER
-
-        try:
-            self.wait_until(is_over)
-        except KeyboardInterrupt:
-            self._deadline.shorten_to(0)
-            raise
-
-    def wait_until(self, condition: Callable[[], object], timeout: float = math.inf) -> bool:
-        return self._loop.wait_until(condition, timeout)
-
-    def _wait_for_rank_zero(self) -> None:
-        """Until it has all so far. There is no wait while it has yet to answer the last one."""
-        channel = self._route.channel
-        outbox = self._route.channel.outbox
-        end = time.monotonic() + (_FLUSH_WAIT if outbox.confirmed >= self._timed_out_at else 0)
+        It does not wait while rank 0 has yet to confirm the last flush, or a loop that flushes in every step
+        would crawl whenever rank 0 is out of reach.
+        """
+        if self.is_finishing:
+            return
+        channel = self.connection.channel
+        end = time.monotonic()
+        if channel.outbox.confirmed >= self._unconfirmed_flush:
+            end += timeouts.WORKER_FLUSH
 
         def wait_for(condition: Callable[[], bool]) -> bool:
-            left = end - time.monotonic()
             return self.wait_until(
-                lambda: condition() or self.is_finishing or not self._is_worth_waiting(), left
+                lambda: condition() or self.is_finishing or self.connection.rank_zero is RankZero.GONE,
+                end - time.monotonic(),
             )
 
-        def hurry() -> int:
-            self._should_hurry = True
-            self._send_ready()
-            self._each(Channel.write_now)
-            return outbox.end
+        def has_sent_all() -> bool:
+            return not (channel.is_holding or self.pending.is_behind)
 
-        if not self.is_finishing:
-            target = self._intake.call(hurry)
-            if channel.is_holding or self._later.is_behind:
-                wait_for(lambda: not (channel.is_holding or self._later.is_behind))
-                target = self._intake.call(hurry)
-            in_time = wait_for(lambda: outbox.confirmed >= target and not channel.is_holding)
-            self._timed_out_at = 0 if in_time else target
+        def send_now() -> int:
+            self.connection.flush_soon()
+            self._send_pending()
+            for each in self.connection.channels:
+                each.write_now()
+            return channel.outbox.end
 
-    def _turn(self) -> float | None:
-        stage = self._stage
-        requests = []
-        begins_to_finish = stage is WorkerState.RUNNING and self.is_finishing
-        if begins_to_finish:
-            self._stage, self._finish_began = WorkerState.DRAINING, time.time()
-        with self._warn.on_error("connecting to rank 0"):
-            requests = self._route.update(
-                is_last_chance=begins_to_finish, has_failed=any(self._finish_causes)
+        target = self._intake.call(send_now)
+        if not has_sent_all():
+            wait_for(has_sent_all)
+            target = self._intake.call(send_now)
+        is_confirmed = wait_for(lambda: channel.outbox.confirmed >= target and not channel.is_holding)
+        self._unconfirmed_flush = 0 if is_confirmed else target
+
+    # These tell which run this rank is in, and move it to the next.
+
+    @property
+    def run_writer(self) -> RunWriter | None:
+        """The writer of this rank's run, if the run is in this process and is open."""
+        runs = self._runs
+        return runs.writer_of_rank_zero(self.connection.channel.starts) if runs else None
+
+    def known_run(self) -> tuple[str | None, Path | None]:
+        """Returns the run's id and, on rank 0, its folder, as far as they are known yet."""
+        writer = self.run_writer
+        if writer:
+            return writer.run_id, writer.folder
+        welcome = self.connection.channel.welcome
+        return (welcome.run_id if welcome else self._expected_run_id), None
+
+    def urls(self) -> dict[str, str]:
+        run = self.run_writer or self.connection.channel.welcome
+        return dict(run.urls) if run else {}
+
+    def wait_for_run(self) -> None:
+        """Waits on rank 0 until the run is open. It may not be, if the rank has only just become known."""
+
+        def has_opened_or_failed() -> bool:
+            coordinator = self.connection.coordinator
+            if not (coordinator and coordinator.has_tried_to_open):
+                return False
+            if not coordinator.runs or coordinator.has_ended:
+                return True
+            writer = self.run_writer
+            return writer is not None and (self.settings.defer or not writer.is_pending)
+
+        if self.session.find_rank() != 0:
+            return
+        if not (has_opened_or_failed() or self.connection.rank_zero is RankZero.GONE):
+            self._intake.wake()
+            self.wait_until(has_opened_or_failed, timeouts.WORKER_RUN_OPENING)
+
+    def look_up(self, config: RunConfig, up_to_step: int | None) -> EarlierRun | None:
+        """Returns what the run that `start_run(config)` would give holds from before, if anything.
+
+        It asks the coordinator. Without one, it reads the runs folder that this process sees.
+        """
+        index = self.connection.channel.starts
+        # A whole tick connects a rank whose group has only just formed. The first call may be answered by a
+        # tick that had begun already, so it takes two.
+        self._intake.call(lambda: None)
+        self._intake.call(lambda: None)
+        if self._can_reach_run():
+            question = hashlib.sha256(encode([index, config, up_to_step])).hexdigest()
+
+            def ask() -> None:
+                self.connection.channel.put(LookUp(config, up_to_step, question))
+                self.connection.flush_soon()
+
+            self._intake.post(ask)
+            self.wait_until(
+                lambda: question in self.connection.channel.look_up_answers or not self._can_reach_run(),
+                timeouts.WORKER_RUN_OPENING,
             )
-        with self._warn.on_error("capturing the console"):
-            for message in (
-                self._captured.take(is_last=begins_to_finish) if stage is WorkerState.RUNNING else ()
-            ):
-                self._put(message)
-        self._intake.turn(self._record)
-        self._send_ready()
-        for number, request in requests:
-            with self._warn.on_error("answering rank 0"):
-                self._answer(number, request)
-        if stage is WorkerState.RUNNING and not self._later.is_behind:
-            self._should_hurry |= self._route.channel.follow()
-        if stage is WorkerState.DRAINING and self._is_drained():
-            self._leave()
-        elif stage is WorkerState.LEAVING and self._may_go():
-            self._close()
-        elif stage is WorkerState.CLOSED:
-            self._intake.detach(FINISHED)
-            return None
-        should_hurry = self._should_hurry
-        self._should_hurry = False
-        self._route.notify(hurry=should_hurry or self._stage is not stage)
-        if self._stage is not stage:
-            return 0
-        is_idle = stage is WorkerState.RUNNING and self._route.is_settled and not self._later.is_behind
-        return TICK if is_idle else _BRIEFLY
+            answer = self.connection.channel.look_up_answers.get(question)
+            if answer:
+                return answer.earlier
+        with contextlib.suppress(TrackerError):  # `start_run` reports what cannot be planned.
+            return self._planner.plan(index, config).read_earlier(up_to_step)
+        return None
 
-    def _each(self, action: Callable[[Channel], None]) -> None:
-        if self._stage in (WorkerState.RUNNING, WorkerState.DRAINING):
-            for channel in self._route.channels:
-                action(channel)
+    def start_run(self, message: NewRun) -> None:
+        """Names this rank's first run, or moves it to its next, and waits briefly for that run's id."""
+        index = self.connection.channel.starts
+        if index:
+            self.session.placement.stop_waiting_for_group()  # The run that ends has to be somebody's.
+            self._send_all_of_last_run()
 
-    def _put(self, message: Message) -> None:
-        self._send_secrets()  # first, since the message may quote one
-        self._route.put(message)
+        def start() -> None:
+            for channel in self.connection.channels:
+                channel.start_run(message)
+            self.connection.flush_soon()
 
-    def _send_secrets(self) -> None:
-        secrets = self._secrets.take()
-        if secrets:
-            self._each(lambda channel: channel.outbox.put(Secrets(secrets)))
+        self._intake.call(start)
+        if message.config.run_id or index:
+            self._expected_run_id = message.config.run_id
+        self.wait_for_run()
+        if not self._can_reach_run():
+            with contextlib.suppress(TrackerError):
+                self._expected_run_id = self._planner.plan(index, message.config).run_id
 
-    def _send_ready(self) -> None:
-        self._send_secrets()
-        outbox = self._route.channel.outbox
-        is_taken = self._route.rank_zero.is_reachable
-        sent = self._later.sent_bulk
-        self._later.send(
-            lambda: not is_taken or outbox.end - outbox.taken < _ROWS_AHEAD,
-            may_send_files=is_taken and self._route.channel.is_open,
-        )
-        if (
-            self._later.sent_bulk > sent
-            and self._stage is WorkerState.DRAINING
-            and not any(self._finish_causes)
-        ):
-            self._deadline.restart()  # The limit is for waiting, and not for sending what is here.
-            self._bulk_sent_at = time.time()
-        self._should_hurry |= self._later.is_behind
+        self.wait_until(self._have_others_followed, timeouts.WORKER_WELCOME)
+        runs = self._runs
+        if runs:
+            self.wait_until(lambda: self._has_caught_up(runs), self.settings.finish_timeout)
 
-    def _record(self, calls: Calls, is_dropped: bool) -> None:
-        self._each(lambda channel: channel.add_calls(calls, self._intake.round, is_dropped=is_dropped))
-        self._captured.note_calls(calls)
+    def _send_all_of_last_run(self) -> None:
+        """Waits until all that was logged is in the outbox, so that none of it gets into the next run."""
+        channel = self.connection.channel
 
-    def _answer(self, number: int, request: Request) -> None:
-        match request:
-            case Welcome() | NextSteps() | LookUpAnswer():
-                pass  # The route has given it to its channel.
-            case Poll():
-                if request.wants_stack and self._stage is WorkerState.RUNNING and not self._has_released:
-                    self._has_released = True
-                    exits.release_held_values()
-                    self._intake.turn(self._record)
-                if self._stage is not WorkerState.LEAVING:
-                    self._put(
-                        PollAnswer(number, _waits_for_others(), self._stack() if request.wants_stack else "")
-                    )
-                    self._should_hurry = True
-            case _:
-                self._captured.ask(request)
+        def has_sent_all() -> bool:
+            self._intake.call(self._send_pending)
+            waits_for_steps = channel.waits_for_next_steps and self.connection.rank_zero is not RankZero.GONE
+            return not (waits_for_steps or self.pending.is_behind or self.pending.waits_for_gpu)
 
-    def _stack(self) -> str:
-        was_sent = self._has_sent_stack
-        self._has_sent_stack = True
-        return "" if was_sent else f"was here when the run ended:\n{stacks.main_stack()}"
+        self.end_points()
+        bulk_sent = None
+        while bulk_sent != self.pending.bulk_sent:  # Rows and files are waited for as long as they move.
+            bulk_sent = self.pending.bulk_sent
+            wait_until(has_sent_all, timeouts.WORKER_GPU_VALUES)
 
-    def _is_worth_waiting(self) -> bool:
-        rank_zero = self._route.rank_zero
-        if rank_zero is RankZero.UNSEEN or (rank_zero is RankZero.EXPECTED and any(self._finish_causes)):
-            return time.time() - self._finish_began < _WAIT_FOR_UNSEEN_RANK_ZERO
-        return rank_zero is not RankZero.GONE
+    def _have_others_followed(self) -> bool:
+        """Returns whether the ranks that never call `start_run` are in this rank's run, or cannot be."""
+        welcome = self.connection.channel.welcome
+        return not self._can_reach_run() or (welcome is not None and welcome.is_followed)
 
-    def _is_drained(self) -> bool:
-        is_reading_history = self._route.rank_zero is RankZero.LOCAL and self._route.channel.is_holding
-        if is_reading_history and time.time() - self._finish_began < _LIMIT_AFTER_A_SIGNAL:
-            self._deadline.extend_to_now()  # the limit is for waiting, not for storing what is here
-        if self._deadline.left <= -_OVERTIME_FOR_JOURNAL / 2:
-            return True
-        if self._route.rank_zero is RankZero.LOCAL and not self._route.channel.is_welcomed:
-            return False  # the run is still opening, and only then can the other ranks reach it
-        gives_up_gpu = any(self._finish_causes) and time.time() - self._finish_began > _GPU_WAIT_AFTER_A_FAULT
-        # Rows and files that do not move get half of the time, and the rest is for the ending.
-        limit = min(self._time_limit, _LIMIT_AFTER_A_SIGNAL if any(self._finish_causes) else math.inf)
-        has_bulk = self._later.is_behind or (self._later.has_files and self._is_worth_waiting())
-        if has_bulk and time.time() - max(self._finish_began, self._bulk_sent_at) < limit / 2:
-            self._send_cause()
-            return False
-        has_all = self._intake.buffer.has_taken_all_before(self._finish_began) and not self._later.is_owed
-        waits_for_gpu = not (gives_up_gpu or has_all)
-        return not (waits_for_gpu or (self._route.channel.waits_for_next_steps and self._is_worth_waiting()))
+    def _has_caught_up(self, runs: Runs) -> bool:
+        """Returns whether rank 0's new run is committed, and few enough of the earlier ones still upload."""
+        writer = self.run_writer
+        # A run stays pending while an earlier one with its id is being closed.
+        is_committed = writer is not None and not writer.is_pending
+        return (is_committed and runs.delivering <= _MOST_RUNS_DELIVERING) or self.is_finishing
 
-    def _leave(self) -> None:
-        with self._warn.on_error("finishing"):
-            self._intake.turn(self._record, skip_stuck=True)
-            self._later.send_last()
-            dropped = self._route.channel.dropped_values
-            if dropped:
-                self._warn(f"this rank dropped {dropped} values in all")
-            if self._route.rank_zero is RankZero.LOCAL:  # now, so that the run's log has it
-                self._route.warn_if_not_reduced()
-        self._stage = WorkerState.LEAVING
-        self._send_cause()
-        for channel in self._route.channels:
-            channel.finish(is_awaited=channel is self._route.channel and self._route.rank_zero.is_reachable)
+    def _can_reach_run(self) -> bool:
+        """Returns whether this process has its run, or is in a group with the rank 0 that has it."""
+        placement = self.session.placement
+        placement.update()
+        has_way = placement.rank == 0 or self.connection.is_alone or placement.group is not None
+        return has_way and self.connection.rank_zero is not RankZero.GONE
 
-    def _send_cause(self) -> None:
-        cause = self._finish_causes[0]
-        if cause and not self._has_sent_cause:
-            self._has_sent_cause = True
-            self._put(cause)
+    @property
+    def _runs(self) -> Runs | None:
+        coordinator = self.connection.coordinator
+        return coordinator.runs if coordinator else None
 
-    def _may_go(self) -> bool:
-        if self._route.rank_zero is RankZero.LOCAL:
-            return self._deadline.left <= -_OVERTIME_FOR_JOURNAL
-        outbox = self._route.channel.outbox
-        return outbox.confirmed == outbox.end or self._deadline.left <= 0 or not self._is_worth_waiting()
+    # `shutdown.py` uses these.
 
-    def _close(self) -> None:
-        self._stage = WorkerState.CLOSED
-        self._route.close(min(_GOODBYE_WAIT, max(self._deadline.left, 0.2)))
-        self._route.warn_if_not_reduced()
+    @property
+    def is_finishing(self) -> bool:
+        """Whether a shutdown has been requested. It stays true after the end."""
+        return self._shutdown_steps is not None
+
+    @property
+    def has_ended(self) -> bool:
+        return self._loop.has_ended
+
+    def begin_finishing(self, steps: Iterator[float]) -> None:
+        """Accepts no more records, and advances `steps` after each tick. The thread ends when they do."""
+        self._shutdown_steps = steps
+        self.pending.close()
+        self._loop.wake()
+
+    def wait_until(self, condition: Callable[[], object], timeout: float = math.inf) -> bool:
+        """Waits for the worker to bring about `condition`, and runs its ticks if it has no thread."""
+        return self._loop.wait_until(condition, timeout)
+
+    def release(self) -> None:
+        """Reports what was dropped, deletes the copies of files, and lets go of the store."""
+        self.pending.report_dropped()
+        self._staging.close()
+        self.session.release()
 
 
-def _waits_for_others() -> bool:
+def _waits_for_other_ranks() -> bool:
+    """Returns whether this rank is inside a collective, or has one queued on its GPU."""
     return stacks.is_calling_other_ranks() or bool(may_have_pending_collective() and pending_collective())
