@@ -214,17 +214,3 @@ class Receiver:
             store.multi_set([wire.board_key(rank) for rank in first_ranks], boards)
             self._boards = boards
             self._posted_at = time.monotonic()
-
-
-class ReceiverLoop:  # TEMPORARY: until the coordinator uses `Receiver.start`
-    def __init__(
-        self, loop: StoreLoop, source: StoreSource, receiver: Receiver, on_batch: Callable[[], None]
-    ) -> None:
-        self.receiver = receiver
-        self.hurry = receiver.flush_for
-        self.close = receiver.close
-        receiver.start(loop, source, on_batch)
-
-    is_up = property(lambda self: self.receiver.is_up)
-    is_healthy = property(lambda self: self.receiver.is_healthy)
-    has_ended = property(lambda self: self.receiver.has_ended)
