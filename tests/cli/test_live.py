@@ -13,7 +13,6 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from ranktrack._cli.render import live
-from ranktrack._cli.render import live as pace
 from ranktrack._cli.runs import RunDetails
 from ranktrack._journal.read.replay import Replay
 from tests.cli.incidents import build, finding
@@ -27,11 +26,11 @@ def timed(keys, steps, times):
     return block(dict.fromkeys(keys, np.ones(len(steps))), steps)._replace(times=np.array(times, float))
 
 
-def test_the_pace_is_that_of_the_last_half_minute_of_the_last_attempt(tmp_path):
+def test_the_step_rate_is_that_of_the_last_half_minute_of_the_last_attempt(tmp_path):
     journal = Journal(tmp_path)
 
     def text(now):
-        found = pace.step_rate(Replay(tmp_path).advance())
+        found = live.step_rate(Replay(tmp_path).advance())
         return found and found.text(now)
 
     journal.commit(timed(["loss"], range(100), range(100)))
@@ -52,17 +51,17 @@ def test_the_pace_is_that_of_the_last_half_minute_of_the_last_attempt(tmp_path):
 def test_the_view_fits_every_terminal(count):
     findings = [finding("outlier", (rank,), key=f"{rank}" * 90) for rank in range(20)]
     folder = build("a", findings * bool(count), name="n" * 300, tags=["损失" * 90])
-    report = RunDetails(folder)
+    run = RunDetails(folder)
     keys = [*(f"{'损失' * 40}{index}" for index in range(count - 1)), "zz/loss"][:count]
     with (folder / "journal.jsonl").open("ab") as file:
         points = Journal(folder.with_name("points"))
         points.commit(*[block(dict.fromkeys(keys, (-1.2345e-100, 2.0)), [0, 10**9])] * bool(keys))
         file.writelines(points.path.read_bytes().splitlines(keepends=True)[1:])
-    report.update()
+    run.update()
     for width, height in [(80, 24), (81, 25), (80, 60), (119, 31), (160, 50), (300, 24)]:
         console = Console(width=width)
         with console.capture() as captured:
-            console.print(live.view(report, (), width, height, can_quit=True))
+            console.print(live.view(run, (), width, height, can_quit=True))
         shown = captured.get()
         assert len(shown.splitlines()) <= height
         assert max(map(cell_len, shown.splitlines())) <= width

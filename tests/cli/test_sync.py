@@ -36,6 +36,28 @@ def test_a_missing_or_wrong_backend_is_explained(cli):
 
 
 @pytest.mark.slow
+def test_a_pattern_may_also_match_what_is_no_run(cli, ledger):
+    record("a", backend="ledger", mode="offline")
+    Path("runs/Dec31_09-00-00_node1").mkdir()  # A SummaryWriter makes such a folder by default.
+    Path("runs/notes.txt").touch()
+    result = cli("sync", *sorted(Path("runs").glob("*")))
+    assert "a to ledger: delivered" in result.stdout
+    assert "skipping runs/Dec31_09-00-00_node1, which is not a run folder" in result.stderr
+    assert "skipping runs/notes.txt" in result.stderr
+    assert ledger.points("loss") == LOSSES
+    assert "not a run folder: it has no" in cli("sync", "runs/a", "runs/missing", status=1).stderr
+
+
+def test_it_fails_if_all_is_skipped_and_does_not_skip_the_name_of_several_runs(cli):
+    record("a1", name="mnist")
+    record("a2", name="mnist")
+    for folder in ("runs/board", "mnist"):
+        Path(folder).mkdir()
+    assert "none of these is a run" in cli("sync", "runs/board", status=1).stderr
+    assert "2 runs have the name 'mnist'" in cli("sync", "mnist", status=1).stderr
+
+
+@pytest.mark.slow
 def test_three_offline_jobs_become_one_run_on_backends_that_they_never_named(cli, tmp_path, monkeypatch):
     for step, value in LOSSES:
         record("a", {"loss": [(step, value)]}, mode="offline", params={"lr": 0.5})

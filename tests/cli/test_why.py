@@ -7,12 +7,13 @@ import time
 import pytest
 from rich.text import Text
 
-from ranktrack import Finding, read_run
+from ranktrack import Finding, make_tracker, read_run
+from ranktrack._diagnosis.findings import ERROR_AFTER_FINISH
 from ranktrack._diagnosis.findings import behind_ending, likeliest_first
 from ranktrack._journal import diagnosis_files
 from ranktrack._journal.layout import STALLS
 from ranktrack._model.evidence import Heartbeat, Inspection, Location
-from tests.cli.incidents import READING, STALL, build, finding, stalled, state
+from tests.cli.incidents import READING, STALL, TIMEOUT, build, finding, stalled, state
 from tests.cli.runs import record, row
 from tests.cli.test_show import HOSTILE, SPELT
 
@@ -179,3 +180,12 @@ def test_users_text_stays_text(cli, monkeypatch, command):
     output = cli(command, "a").stdout
     assert SPELT in output
     assert not set(output) & set("\x1b\x07\x9b\r\u202e")
+
+
+def test_an_error_after_the_run_was_finished_is_shown(cli):
+    with make_tracker(run_id="a", console="off") as tracker:
+        tracker.log_text(ERROR_AFTER_FINISH, TIMEOUT)
+    output = cli("why", "a").stdout
+    assert "failed after the script had finished this run:\n  RuntimeError: Timed out" in output
+    assert "Nothing is wrong" not in output
+    assert json.loads(cli("why", "a", "--json").stdout)["error_after_finish"] == TIMEOUT

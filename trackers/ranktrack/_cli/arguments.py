@@ -1,4 +1,8 @@
-"""Arguments, help and exit codes. Each command imports its own work, so that none waits for another's."""
+"""The commands' arguments, help and exit statuses.
+
+The help is the reference for every flag, column and JSON field. Each command imports its own work, so that
+none waits for another's imports, and so that `run` leaves NumPy for its script to load.
+"""
 
 from __future__ import annotations
 
@@ -17,17 +21,200 @@ from ranktrack._journal.layout import runs_folder
 from ranktrack._model.records import TrackerError
 from ranktrack._runtime.warnings import say
 
-_RUN = "RUN is a run's folder, its id or name, a unique prefix of the id, or `latest`."
+_ABOUT_RUN = """\
+RUN is tried as a run's folder, `latest`, an id, a name, and a unique prefix of an id, in that order. `latest`
+is the newest run; resuming an older one does not change that.
+"""
+
+_ABOUT_OVERVIEW_JSON = """\
+\b
+Fields of --json:
+  id, name, project, tags, dir, world_size, last_step, unsent
+                As in the table of `ls`.
+  status        running, finished, failed or killed.
+  stalled_for   Seconds, if a running run has stalled. Else null.
+  started       Unix time.
+  duration      Seconds."""
+
+_ABOUT_FINDINGS_JSON = """\
+  findings      The fields of each Finding, in the order of `why`.
+  suspect       The finding that explains a failure or kill, or null.
+  cause         {rank, text} of the rank that ended the run, or null."""
+
+_ABOUT_RANKS_JSON = """\
+  ranks         For every rank: rank, suspect, host, state, step, idle,
+                silence, waiting, distance {key, share}, places and phases,
+                as in the columns of `ranks`; and where, stack and
+                collective, which for a silent rank say where it last was.
+                The state of a rank without a tracker is "absent".
+  ranks_time    When rank 0 saved them.
+  ranks_stale   Whether rank 0 has stopped saving them."""
+
+_MAIN_EPILOG = f"""{_ABOUT_RUN}
+Reading needs no account, imports no torch, and works on runs that are still being written. Control
+characters in names, params and logs are spelt out, as in \\x1b. NO_COLOR and COLUMNS apply.
+
+\b
+Exit status:
+  0    Done, whatever the status of the run.
+  1    An unknown run or name, a bad condition, something not delivered or
+       not deleted, or a problem found by `doctor`.
+  2    Wrong arguments.
+  130, 143, 141
+       Ctrl-C, SIGTERM, a closed pipe.
+`run` exits with its script's status.
+"""
+
+_LS_EPILOG = f"""\
+\b
+A NAME is looked up in this order:
+  a field       id, name, project, group, tags or tag, parent (ID@STEP),
+                status, started, duration (seconds), world_size or ranks,
+                last_step or step, dir
+  a param       lr, opt.name, 'batch size', or in full params.lr
+  a metric      val/loss (its last value), val/loss.best (if defined), any
+                other value of the summary, or in full summary.lr
+
+If a name has two meanings, a line on stderr says which was taken. A metric comes before a param that is never
+a number, such as loss="mse", unless you compare with a text.
+
+\b
+Conditions, which are never evaluated as code:
+  lr<1e-2, seed=1   Numbers, even if a param holds them as text. NaN is
+                    neither less nor greater.
+  loss=nan, amp=true, betas=[0.9,0.95]
+                    NaN, a boolean, a whole list.
+  tag=base          A list that has the item.
+  name=trial-*      A shell pattern. Quoted text is literal: name="a*b".
+  group=none        The runs that lack it.
+  opt.name!=adam    All runs that = does not match, also those that lack it.
+  started>2026-12-24T18:30
+                    By local time; a date is enough.
+  "a<b"=1           A name with an operator in it.
+
+\b
+Columns:
+  STATUS   running, or how it ended; during a stall, as in "stalled 3m07s".
+           From another host, a dead job can take a minute to show.
+  TIME     From the first start to the end, with the gaps between attempts.
+  STEP     The highest last step of any metric, without abandoned points,
+           system metrics and phases.
+  UNSENT   The backends that lack part of the run. While it runs, all do.
+
+A narrow terminal drops columns and shortens texts, but never a number. Piped output is complete.
+
+{_ABOUT_OVERVIEW_JSON}
+  group, params, summary
+                --columns narrows the last two.
+"""
+
+_SHOW_EPILOG = f"""{_ABOUT_RUN}
+The table of metrics has at most 50 rows, with the phases last. Its figures are exact, and ignore abandoned
+points. BEST follows define_metric. Without that it is guessed from the key's last word, skipping words such
+as val and mean: the lowest for val/loss or eval_ppl, the highest for val/acc1 or reward/mean, and none for lr
+or loss_scale.
+
+Without --metric, four curves are drawn: losses first, then scores. Phases and x axes are drawn only when
+asked for, or if there is nothing else. A line breaks between attempts and where the step goes back, and
+abandoned points are grey, or dotted without colours. A key with its own x axis is drawn against it. A curve
+of over 2,000 points keeps the lowest and highest value in each of 1,000 columns, so a spike stays visible.
+NaN and infinite values are counted in its title.
+
+For histograms and tables, only the last 16 MiB of the journal are read. In a longer one, an older histogram
+has figures only if --metric names it, and after a rewind ROWS and STEP include abandoned rows.
+
+{_ABOUT_OVERVIEW_JSON}
+  group, notes, params, summary, provenance, annotated, references
+  parent        [id, step] of a fork, or null.
+  metrics       By key, system/ too: count; x, the key of its x axis or
+                null; and last, min, max and best, as {{step, value}} or null.
+  tables, histograms
+                By key: last_step, a table's rows, and with_abandoned if
+                those figures include abandoned data.
+  artifacts, images, media
+                The path of the latest under each name.
+  links         By backend: a URL, or the command that opens the run.
+{_ABOUT_FINDINGS_JSON}
+  wall_time     Seconds, in four parts that add up to duration. A moment
+                counts in the first that applies, and a fork counts none of
+                its parent's time.
+    restarts    From an attempt's last record to the next make_tracker.
+    stalls      From the last progress before a stall to its resolution, or
+                to the end of the attempt.
+    abandoned   From an attempt's last point that a rewind kept to its last
+                abandoned point.
+    training    All the rest, also start-up and evaluation.
+"""
+
+_WHY_EPILOG = f"""{_ABOUT_RUN}
+\b
+Unresolved findings come before resolved ones, and the last attempt's before
+earlier ones. Within that, the order is:
+  1. Versions and params that differ.
+  2. NaNs, outliers and other mismatches, by when each began.
+  3. Stalls. Those that are over share one line.
+  4. Stragglers.
+Findings that differ only in their key are shown as one.
+
+The suspect of a failed or killed run comes from the last attempt's unresolved findings. It is a stall that
+names ranks, or else the first other finding that does, but never a straggler.
+
+Among the stacks, suspects come first, with up to ten frames, and ranks with equal stacks are grouped. Rank 0
+saves them every 5 s (33 s at 16,384 ranks), and at once for a finding. Their heading gives their age. From
+another host, a run whose rank 0 has been frozen for a minute reads as failed.
+
+{_ABOUT_OVERVIEW_JSON}
+{_ABOUT_FINDINGS_JSON}
+  error_after_finish
+                The error of a launched script that failed after it had
+                finished the run, or null.
+{_ABOUT_RANKS_JSON}
+"""
+
+_RANKS_EPILOG = f"""{_ABOUT_RUN}
+\b
+Columns, of which empty ones are left out:
+  RANK          ! marks the suspect of an unresolved finding. * marks a rank
+                that is unlike the rest, which is only a hint.
+  STATE         starting, working, waiting for others, finished, failed or
+                killed. A rank that does not answer is silent, unless another
+                on its node finds that it holds GIL, or is stopped, dead or
+                cut off.
+  STEP          Its last step. Ranks report at different moments, so they
+                differ a little in a healthy job.
+  IDLE          The time since it logged or began a collective.
+  SILENT        The time since rank 0 heard from it.
+  WAITS         Its share of recent time in collectives, backward passes and
+                waits for its GPU. A straggler's is low.
+  FROM MEDIAN   The key in which it is furthest from the ranks' median, and
+                by what share of the median.
+  TIME GOES TO  The shares of recent time in lines of code and in phases.
+
+With more than 16 ranks, only the marked ones get their own row. Then each host has a row, with its commonest
+state, lowest step, median wait and otherwise its worst values. If there are too many hosts, those that wait
+longest share the last row. For a run that was not diagnosed, the exit status is 1.
+
+{_ABOUT_OVERVIEW_JSON}
+{_ABOUT_RANKS_JSON}
+
+\b
+Fields of --json with --key:
+  key           The metric.
+  ranks         A list of {{rank, lowest, highest}}, as counts.
+  points        A list of {{step, value, lowest, highest}}, with ranks or null.
+"""
 
 
 class ProgramReady(Exception):
-    """Leaves click, with a program that is ready to run."""
+    """Leaves click, with the user's program ready to run."""
 
     def __init__(self, run_program: Callable[[], None]) -> None:
         self.run_program = run_program
 
 
-class _Group(click.Group):
+class _CommandGroup(click.Group):
+    """Turns errors into messages and exit statuses, and lists the commands in the order of this file."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -42,18 +229,18 @@ class _Group(click.Group):
 
 
 def _remember_dir(context: click.Context, _: click.Parameter, value: str | None) -> None:
+    """Stores --dir where the group and its command both see it, so that it may come before or after."""
     if value:
-        context.meta["ranktrack.dir"] = value  # shared by the group and its command
+        context.meta["ranktrack.dir"] = value
 
 
 def _root() -> Path:
+    """Returns the folder that holds the runs."""
     return runs_folder(click.get_current_context().meta.get("ranktrack.dir"))
 
 
 def _find(run: str, *, by_beginning: bool = True) -> Path:
-    from ranktrack._journal.read.search import (
-        find_run,  # It loads NumPy, which `run` must leave to its script.
-    )
+    from ranktrack._journal.read.search import find_run
 
     return find_run(run, _root(), by_beginning=by_beginning)
 
@@ -62,13 +249,13 @@ def _find_all(runs: tuple[str, ...]) -> list[Path]:
     return [_find(run) for run in runs]
 
 
-def _picture(_context: click.Context, _: click.Parameter, path: Path | None) -> Path | None:
+def _checked_picture(_context: click.Context, _: click.Parameter, path: Path | None) -> Path | None:
     if path and path.suffix.lower() not in (".png", ".svg"):
         raise click.BadParameter("the name must end in .png or .svg")
     return path
 
 
-def _backends(_context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> list[str]:
+def _checked_backends(_context: click.Context, _: click.Parameter, values: tuple[str, ...]) -> list[str]:
     try:
         names = registry.names(",".join(values))
     except TrackerError as error:
@@ -78,8 +265,11 @@ def _backends(_context: click.Context, _: click.Parameter, values: tuple[str, ..
     return list(dict.fromkeys(names))
 
 
-def _local_rank(flag: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """DeepSpeed and torch.distributed.launch put this flag before all others. It is meant for the script."""
+def _local_rank_option(flag: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Makes a hidden option that is passed on to the script of `run`.
+
+    DeepSpeed and torch.distributed.launch put this flag before all others.
+    """
 
     def remember(context: click.Context, _: click.Parameter, value: str | None) -> None:
         if value is not None:
@@ -89,39 +279,41 @@ def _local_rank(flag: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]
     return click.option(flag, name, hidden=True, expose_value=False, callback=remember)
 
 
-_dir = click.option(
+def _metric_option(help: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    help += " A shell pattern, such as val/loss or 'system/*'. Repeatable."
+    return click.option("-m", "--metric", "patterns", metavar="PATTERN", multiple=True, help=help)
+
+
+_dir_option = click.option(
     "--dir",
     metavar="FOLDER",
     expose_value=False,
     callback=_remember_dir,
-    help="Where the runs are. Default: RANKTRACK_DIR, or ./runs.",
+    help="Where the runs are; before or after the command. Default: RANKTRACK_DIR, or ./runs.",
 )
-_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-_metric = click.option(
-    "-m",
-    "--metric",
-    "patterns",
-    metavar="PATTERN",
-    multiple=True,
-    help="Only these metrics, such as val/loss or 'system/*'. Repeatable.",
+_json_option = click.option(
+    "--json",
+    "as_json",
+    is_flag=True,
+    help='Print JSON, with the strings "NaN", "Infinity" and "-Infinity" for those values.',
 )
-_plot = click.option(
+_plot_option = click.option(
     "--plot",
     type=click.Path(dir_okay=False, path_type=Path),
-    callback=_picture,
+    callback=_checked_picture,
     help="Also save the curves as a .png or .svg file.",
 )
 
 
-@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]}, epilog=_RUN)
-@_dir
-@_local_rank("--local_rank")
-@_local_rank("--local-rank")
+@click.group(cls=_CommandGroup, context_settings={"help_option_names": ["-h", "--help"]}, epilog=_MAIN_EPILOG)
+@_dir_option
+@_local_rank_option("--local_rank")
+@_local_rank_option("--local-rank")
 @click.version_option(package_name="ranktrack")
 def ranktrack() -> None:
     """Track a script with no edit, look at runs, find the rank at fault, and deliver runs to a backend."""
     if click.get_current_context().invoked_subcommand != "run":
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # under `| head`, end as quietly as `cat` does
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Under `| head`, it ends as quietly as `cat` does.
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
 
@@ -139,9 +331,18 @@ def ranktrack() -> None:
 @click.option("--tags", metavar="TAG,...", help="Added to the script's.")
 @click.option("--run-id", metavar="ID", help="One that exists continues that run.")
 @click.option("--mode", metavar="MODE", help="online, offline or disabled.")
-@click.option("--rank", type=click.IntRange(0), metavar="N", help="The global rank, if no launcher says it.")
-@click.option("--no-taps", is_flag=True, help="Leave the script's W&B and SummaryWriter calls alone.")
-@_dir
+@click.option(
+    "--rank",
+    type=click.IntRange(0),
+    metavar="N",
+    help="The global rank, if no launcher says it. With 0, independent tasks get their backends at once.",
+)
+@click.option(
+    "--no-taps",
+    is_flag=True,
+    help="Leave the script's W&B and SummaryWriter calls alone. The run still gets all the rest.",
+)
+@_dir_option
 @click.argument("script")
 @click.argument("arguments", metavar="[ARG]...", nargs=-1, type=click.UNPROCESSED)
 def run(
@@ -158,11 +359,13 @@ def run(
       ranktrack run --backend mlflow train.py --its --own --flags
       torchrun --nproc-per-node 8 -m ranktrack run train.py
 
-    The run gets each rank's output, the crashing rank's traceback, system
-    metrics, findings, and what the script logs to W&B or a SummaryWriter.
-    SCRIPT is a file, or a Python program on PATH.
-    Options go before SCRIPT. Each from --backend to --mode sets its variable,
-    such as RANKTRACK_BACKEND.
+    The run gets each rank's output, the crashing rank's traceback, system metrics, findings, and what the
+    script logs to W&B or a SummaryWriter. SCRIPT is a file, or a Python program on PATH. The exit status is
+    the script's.
+
+    Options go before SCRIPT. They win over the arguments of its wandb.init, but not over those of its
+    make_tracker. Each from --backend to --mode sets its variable, such as RANKTRACK_BACKEND. The folder of
+    the runs is fixed at the launch, even if the script changes its directory.
     """
     from ranktrack_integrations._run.launcher import prepare
     from ranktrack_integrations._run.program import find_script
@@ -174,25 +377,43 @@ def run(
             raise click.UsageError(f"{error}.") from None
     meta = click.get_current_context().meta
     arguments = (*meta.get("ranktrack.local_rank", ()), *arguments)
-    settings["dir"] = meta.get("ranktrack.dir") and str(_root())
+    settings["dir"] = str(_root()) if "ranktrack.dir" in meta else None
     os.environ.update({f"RANKTRACK_{name.upper()}": value for name, value in settings.items() if value})
     raise ProgramReady(
         prepare(script, arguments, is_module=is_module, root=_root(), rank=rank, taps=not no_taps)
     )
 
 
-@ranktrack.command()
+@ranktrack.command(epilog=_LS_EPILOG)
 @click.option(
     "--where",
     metavar="EXPR",
     multiple=True,
-    help="Only runs that meet NAME OP VALUE, with =, !=, <, <=, > or >=. Repeatable.",
+    help='Only runs that meet NAME OP VALUE, with =, ==, !=, <, <=, > or >=. Repeat it for "and"; there is '
+    'no "or".',
 )
-@click.option("--sort", metavar="NAME,...", multiple=True, help="Sort by these; -NAME descends.")
-@click.option("--columns", metavar="NAME,...", multiple=True, help="Show these, such as 'lr,val/*'.")
-@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
-@_json
-@_dir
+@click.option(
+    "--sort",
+    metavar="NAME,...",
+    multiple=True,
+    help="Sort by these; -NAME descends. In both directions numbers come first, then texts, NaN, and runs "
+    "without the value.",
+)
+@click.option(
+    "--columns",
+    metavar="NAME,...",
+    multiple=True,
+    help="Show these, such as 'lr,val/*'; shell patterns match params and summary values. Default: the "
+    "usual table, and the names in --where and --sort.",
+)
+@click.option(
+    "--csv",
+    "as_csv",
+    is_flag=True,
+    help="Print the rows of search_runs as CSV, with every digit, and escaped as by `export`.",
+)
+@_json_option
+@_dir_option
 def ls(
     where: tuple[str, ...], sort: tuple[str, ...], columns: tuple[str, ...], as_csv: bool, as_json: bool
 ) -> None:
@@ -200,30 +421,40 @@ def ls(
 
     \b
       ranktrack ls --where 'lr<0.01' --where tag=base --sort=-val/acc
-
-    A NAME is a param, a metric (its last value), KEY.best, or one of id, name,
-    project, group, tag, parent, status, started, duration, ranks and step.
-
-    STATUS is "stalled" for a live run that has stopped making progress.
-    UNSENT names the backends that do not have the whole run yet.
     """
-    from ranktrack._cli.commands import ls as listing
+    from ranktrack._cli.commands.ls import list_runs
 
     if as_csv and as_json:
         raise click.UsageError("choose either --csv or --json.")
-    listing.ls(_root(), where, sort, columns, as_json=as_json, as_csv=as_csv)
+    list_runs(_root(), where, sort, columns, as_json=as_json, as_csv=as_csv)
 
 
-@ranktrack.command(epilog=_RUN)
+@ranktrack.command(epilog=_SHOW_EPILOG)
 @click.argument("run")
-@_metric
-@click.option("-f", "--follow", is_flag=True, help="Keep it live until the run ends. q quits.")
-@click.option("--console", is_flag=True, help="Print the log of all ranks instead.")
-@click.option("--table", metavar="KEY", help="Print this table's latest rows instead.")
+@_metric_option(
+    "Only these metrics, histograms and tables, with up to 24 curves. The system's are otherwise hidden."
+)
+@click.option(
+    "-f",
+    "--follow",
+    is_flag=True,
+    help="Keep it live until the run ends or you press q: the highest step and its age, steps a second over "
+    "the last 30 s, open findings, and as many metrics and curves as fit. It needs 80 by 24 characters. "
+    "Through a pipe, only the final result is printed.",
+)
+@click.option(
+    "--console", is_flag=True, help="Print the log of all ranks instead; with --follow, until the run ends."
+)
+@click.option(
+    "--table",
+    metavar="KEY",
+    help="Print this table's latest rows instead, never abandoned ones. With --json, they are a list of "
+    "objects with whole cells.",
+)
 @click.option("--rows", type=click.IntRange(1), metavar="N", help="With --table: how many. Default: 10.")
-@_plot
-@_json
-@_dir
+@_plot_option
+@_json_option
+@_dir_option
 def show(
     run: str,
     patterns: tuple[str, ...],
@@ -234,8 +465,11 @@ def show(
     plot: Path | None,
     as_json: bool,
 ) -> None:
-    """Show a run's params, curves, tables, findings and ending."""
-    from ranktrack._cli.commands import show as showing
+    """Show a run's params, curves, tables, findings and ending.
+
+    A failed or killed run ends with its suspect, if it has one, and the traceback of the rank that ended it.
+    """
+    from ranktrack._cli.commands.show import show_console, show_run, show_table
 
     if console and (patterns or plot or as_json):
         raise click.UsageError("--console prints only the log: leave out --metric, --plot and --json.")
@@ -244,140 +478,184 @@ def show(
             "--table prints only rows: leave out --metric, --plot, --follow and --console."
         )
     if table is not None:
-        showing.table(_find(run), table, rows or 10, as_json)
+        show_table(_find(run), table, rows or 10, as_json=as_json)
     elif rows:
         raise click.UsageError("--rows needs --table, to say which table.")
     elif console:
-        showing.log(_find(run), follow)
+        show_console(_find(run), follow=follow)
     else:
-        showing.show(_find(run), patterns, follow=follow, as_json=as_json, plot=plot)
+        show_run(_find(run), patterns, follow=follow, as_json=as_json, plot=plot)
 
 
-@ranktrack.command(epilog=_RUN)
+@ranktrack.command(epilog=_WHY_EPILOG)
 @click.argument("run")
-@_json
-@_dir
+@_json_option
+@_dir_option
 def why(run: str, as_json: bool) -> None:
     """Say which rank hangs, lags or diverges, and where.
 
-    It prints the findings, the likeliest cause first, and the stacks of a
-    live, failed or killed run. It needs only the run's folder. A run with
-    diagnose=False or RANKTRACK_DIAGNOSE=0 has neither.
+    It prints the findings, the likeliest cause first, and the stacks of a live, failed or killed run. A run
+    with diagnose=False or RANKTRACK_DIAGNOSE=0 has neither. It needs only the run's folder, prints at most 40
+    lines, and says what it left out.
     """
-    from ranktrack._cli.commands import why as explaining
+    from ranktrack._cli.commands.why import explain
 
-    explaining.why(_find(run), as_json)
+    explain(_find(run), as_json=as_json)
 
 
-@ranktrack.command(epilog=_RUN)
+@ranktrack.command(epilog=_RANKS_EPILOG)
 @click.argument("run")
 @click.option(
-    "--key", metavar="KEY", help="Instead, which ranks had this metric's lowest and highest values."
+    "--key",
+    metavar="KEY",
+    help="Instead, count how often each rank had this metric's lowest and highest value, and name those "
+    "ranks for the last ten points. It reads the whole journal.",
 )
 @click.option("--step", type=int, metavar="N", help="With --key: only this step.")
-@_json
-@_dir
+@_json_option
+@_dir_option
 def ranks(run: str, key: str | None, step: int | None, as_json: bool) -> None:
-    """Show each rank's step, and where its time goes.
+    """Show each rank's step, and where its time goes."""
+    from ranktrack._cli.commands.ranks import show_extremes, show_ranks
 
-    IDLE is the time since a rank made progress, SILENT since rank 0 heard from
-    it, and WAITS its share of time in collectives and backward passes. A large
-    job has a row per host, after the ranks that stand out.
-    """
     if key is not None:
-        from ranktrack._cli.commands import ranks as rank_extremes
-
-        rank_extremes.extremes_of_key(_find(run), key, step, as_json)
+        show_extremes(_find(run), key, step, as_json=as_json)
     elif step is not None:
         raise click.UsageError("--step needs --key, to say which metric.")
     else:
-        from ranktrack._cli.commands import ranks as rank_table
-
-        rank_table.ranks(_find(run), as_json)
+        show_ranks(_find(run), as_json=as_json)
 
 
-@ranktrack.command(epilog=_RUN)
+@ranktrack.command(epilog=_ABOUT_RUN)
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True)
-@_metric
-@_plot
-@_dir
+@_metric_option("Only these metrics, with up to 24 curves. The system's are otherwise hidden.")
+@_plot_option
+@_dir_option
 def compare(runs: tuple[str, ...], patterns: tuple[str, ...], plot: Path | None) -> None:
-    """Show the params that differ, and the curves overlaid."""
-    from ranktrack._cli.commands import compare as comparing
+    """Show the params that differ, and the curves overlaid.
 
-    comparing.compare(_find_all(runs), patterns, plot)
+    The runs are numbered, and without colours each curve is drawn with its run's number. A custom x axis is
+    used if all runs have the same one. Each metric's last value is shown too.
+
+    Six runs fit side by side into 80 columns, and thirteen into 160; more get further tables. Floats get
+    enough digits to tell the runs apart, and an ellipsis replaces a long prefix that all runs share.
+    """
+    from ranktrack._cli.commands.compare import compare_runs
+
+    compare_runs(_find_all(runs), patterns, plot)
 
 
-@ranktrack.command(epilog=_RUN)
+@ranktrack.command(epilog=_ABOUT_RUN)
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True)
-@_metric
-@click.option("--table", metavar="KEY", help="Print this table's rows instead.")
+@_metric_option("Only these metrics.")
+@click.option(
+    "--table",
+    metavar="KEY",
+    help="Print this table's rows instead: step, rank and its own columns. If one of those is named run, the "
+    "runs' ids are in _run.",
+)
 @click.option("--abandoned", is_flag=True, help="Also print the points that a rewind has abandoned.")
-@_json
-@_dir
+@_json_option
+@_dir_option
 def export(
     runs: tuple[str, ...], patterns: tuple[str, ...], table: str | None, abandoned: bool, as_json: bool
 ) -> None:
     """Print every point as CSV: key,step,value,time.
 
-    With several runs, a first column has each run's id.
+    The points come key by key, and time is Unix time. With several runs, a first column, run, has their ids.
+
+    In CSV, a list is written as JSON, and a text that begins with =, +, -, @ or ' gets a leading ', so that
+    no spreadsheet takes it for a formula. --json prints a list of objects with the same fields, and leaves
+    texts unchanged. In pandas, this gives a column for each key:
+
+    \b
+      pd.read_csv(file).pivot_table("value", "step", "key")
     """
-    from ranktrack._cli.commands import export as exporting
+    from ranktrack._cli.commands.export import export_points, export_table
 
     if table is None:
-        exporting.points(_find_all(runs), patterns, as_json, with_abandoned=abandoned)
+        export_points(_find_all(runs), patterns, as_json=as_json, with_abandoned=abandoned)
     elif patterns:
         raise click.UsageError("--table prints no points: leave out --metric.")
     else:
-        exporting.table(_find_all(runs), table, as_json)
+        export_table(_find_all(runs), table, as_json=as_json)
 
 
-@ranktrack.command(epilog=_RUN)
+@ranktrack.command(epilog=_ABOUT_RUN)
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True)
 @click.option(
     "--to",
     metavar="BACKEND",
     multiple=True,
-    callback=_backends,
+    callback=_checked_backends,
     help="comet, wandb, mlflow, tensorboard or a plugin; repeat it or use commas. "
     "Default: the backends that the run named.",
 )
-@_dir
+@_dir_option
 def sync(runs: tuple[str, ...], to: list[str]) -> None:
     """Deliver offline or unfinished runs to their backends.
 
-    It can be interrupted, and goes on from where it was. Servers and keys
-    come from the vendors' own variables, such as MLFLOW_TRACKING_URI.
+    \b
+      ranktrack sync latest
+      ranktrack sync runs/* --to mlflow,wandb
+
+    It sends only what a backend lacks, also from a copy of the folder. A run whose job died is closed as
+    failed or killed. A live offline run is delivered as far as it has got, and stays open. A folder or file
+    that is no run is skipped, which is an error only if no run was given at all.
+
+    Servers and keys come from the vendors' own variables and files, such as MLFLOW_TRACKING_URI. The options
+    of make_tracker are not stored, so give their equivalents, such as WANDB_ENTITY.
+
+    Ctrl-C or SIGTERM waits up to 20 s to save its position, so that the same command goes on from there. A
+    second Ctrl-C leaves at once, and some data may then appear twice.
+
+    A failing call is tried four times. Then the other backends and runs go on, and the exit status is 1. So
+    it is if a backend refuses some records, and `ls` then shows the run as unsent. A rate limit is shown and
+    waited out. A backend that hangs is waited for until its SDK gives up.
     """
-    from ranktrack._cli.commands import sync as syncing
+    from ranktrack._cli.commands.sync import sync_runs
 
-    sys.exit(syncing.sync(runs, _root(), to))
+    sys.exit(sync_runs(runs, _root(), to))
 
 
-@ranktrack.command(epilog=_RUN)
+@ranktrack.command(epilog=_ABOUT_RUN)
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True)
-@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
-@click.option("--force", is_flag=True, help="Also delete runs that are live or not delivered.")
-@_dir
+@click.option("-y", "--yes", is_flag=True, help="Do not ask. The beginning of an id is then not enough.")
+@click.option(
+    "--force",
+    is_flag=True,
+    help="Also delete runs that are not delivered, or live. A job that still writes one makes it again.",
+)
+@_dir_option
 def rm(runs: tuple[str, ...], yes: bool, force: bool) -> None:
     """Delete run folders, after asking.
 
-    Backends keep their copies, except for files in the run folder, such as TensorBoard's. With --yes, the
-    beginning of an id is not enough.
-    """
-    from ranktrack._cli.commands import rm as removing
+    Forks and backends keep their copies, except for files in the run folder, such as TensorBoard's. Files
+    that the script wrote into the folder go too, and are named first, also with --yes.
 
-    removing.rm([_find(run, by_beginning=not yes) for run in runs], asks=not yes, force=force)
+    If one run is refused, none is deleted. Even --force refuses a link, a folder that is not a run, and one
+    that holds another run or the working directory.
+    """
+    from ranktrack._cli.commands.rm import remove_runs
+
+    remove_runs([_find(run, by_beginning=not yes) for run in runs], asks=not yes, force=force)
 
 
 @ranktrack.command()
-@_dir
+@_dir_option
 def doctor() -> None:
     """Check the rank, settings, SDKs, keys and run folder.
 
-    Start it as you start training, such as `srun ranktrack doctor`. It
-    contacts no server, and never prints a key.
-    """
-    from ranktrack._cli.commands import doctor as checking
+    It also says whether diagnosis is on, where `ranktrack run` would send a script's calls, and which plugins
+    are installed. It contacts no server, and never prints a key. Start it as you start training:
 
-    sys.exit(checking.doctor(_root()))
+    \b
+      srun -n 2 ranktrack doctor
+      torchrun --nproc-per-node 2 -m ranktrack doctor
+
+    A bad variable, a folder that cannot be written, and a missing SDK or key for a chosen backend are marked
+    PROBLEM, and the exit status is then 1.
+    """
+    from ranktrack._cli.commands.doctor import check_setup
+
+    sys.exit(check_setup(_root()))

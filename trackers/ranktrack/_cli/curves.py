@@ -1,8 +1,12 @@
-"""What is shown of one metric, and which metrics are shown."""
+"""What is shown of a metric, and which metrics are shown.
+
+A `Curve` has one key's exact figures, and gives a few polylines to draw, however many points there are. The
+functions after it choose the keys to list and to plot, make those polylines, and guess from a key's name
+whether its lowest or its highest value is best.
+"""
 
 from __future__ import annotations
 
-import fnmatch
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,9 +24,15 @@ from ranktrack._model.entries import Best
 from ranktrack._model.names import best_of
 from ranktrack._model.records import TrackerError
 from ranktrack._model.sources import is_own
+from ranktrack._model.text import matches_pattern
 
 _USUAL_PLOTS = 4
 _MOST_PLOTS = 24
+"""So many curves are drawn by default, and so many when --metric chooses them."""
+COLUMNS = 1000
+"""A long curve is thinned to this many columns, which is more than a terminal or a picture can show."""
+_LARGEST_DRAWN = 1e300
+"""Values are clipped to this size, so that the span of an axis does not overflow."""
 
 
 class StepValue(NamedTuple):
@@ -30,9 +40,17 @@ class StepValue(NamedTuple):
     value: float
 
 
+class Polyline(NamedTuple):
+    """Finite points of one attempt, whose steps do not go back."""
+
+    xs: Floats
+    values: Floats
+    is_abandoned: bool
+
+
 @dataclass
 class Curve:
-    """Exact figures, and lines to draw."""
+    """One metric of one run. Its points are read only when it is drawn."""
 
     replay: Replay
     key: str
@@ -44,15 +62,16 @@ class Curve:
 
     @property
     def best(self) -> StepValue | None:
+        """Returns the best point, by `define_metric` or else by the key's name, if either tells."""
         guess = None if self.replay.metrics.counts_own_steps(self.key) else guess_best(self.key)
         side = best_of(self.key, self.replay.contents.definitions) or guess
-        return {"min": self.min, None: None, "max": self.max}[side]
+        return {"min": self.min, "max": self.max, None: None}[side]
 
     @property
     def x(self) -> str | None:
-        """The key that was defined as its x axis, if that has been logged."""
+        """Returns the key that was defined as its x axis, if that has been logged."""
         for definition in reversed(self.replay.contents.definitions):
-            if definition.x and _matches(self.key, definition.pattern):
+            if definition.x and matches_pattern(self.key, definition.pattern):
                 is_usable = definition.x != self.key and definition.x in self.replay.metrics.keys
                 return definition.x if is_usable else None
         return None
@@ -67,181 +86,183 @@ class Curve:
 
 
 class Drawing(NamedTuple):
+    """What to draw for one key, in one or several runs."""
+
     x: str | None
-    """None for the step."""
+    """This is the key on the x axis, or None for the step."""
     lines: list[tuple[int, Polyline]]
-    """Each with the index of its run. Abandoned ones come first, so that they are drawn over."""
+    """Each comes with the index of its run. Abandoned ones come first, so that they are drawn over."""
 
 
 def drawing(curves: Mapping[int, Curve]) -> Drawing:
-    """Of one key. It is drawn against the step unless all runs have the same x axis, with values."""
+    """Puts one key's curves on one axis. That is the step, unless all runs have values on the same x axis."""
     axes = {curve.x if curve.by_x else None for curve in curves.values()}
     x = axes.pop() if len(axes) == 1 else None
     lines = [(run, line) for run, curve in curves.items() for line in (curve.by_x if x else curve.by_step)]
     return Drawing(x, sorted(lines, key=lambda pair: not pair[1].is_abandoned))
 
 
+# The next functions choose keys. Their `own_keys` are the system metrics and the phases.
+
+
 def matching_keys(keys: Iterable[str], patterns: Sequence[str]) -> list[str]:
-    """Sorted; all of them without patterns. A key with brackets in it also matches itself."""
-    return sorted(key for key in keys if not patterns or any(_matches(key, p) for p in patterns))
+    """Returns the keys that match any pattern, sorted. Without patterns, all match."""
+    if not patterns:
+        return sorted(keys)
+    return sorted(key for key in keys if any(matches_pattern(key, pattern) for pattern in patterns))
 
 
-def shown_keys(keys: Iterable[str], patterns: Sequence[str], own: Collection[str]) -> list[str]:
-    """`own` has ranktrack's own series. Phases come last, and the system's only when asked for."""
-    found = [
-        key for key in matching_keys(keys, patterns) if patterns or key not in own or _is_phase(key, own)
-    ]
-    return sorted(found, key=lambda key: _is_phase(key, own))
+def shown_keys(keys: Iterable[str], patterns: Sequence[str], own_keys: Collection[str]) -> list[str]:
+    """Returns the keys to list. Phases come last, and system metrics only when a pattern asks for them."""
+    shown = matching_keys(keys, patterns)
+    if not patterns:
+        shown = [key for key in shown if key not in own_keys or _is_phase(key, own_keys)]
+    return sorted(shown, key=lambda key: _is_phase(key, own_keys))
 
 
-def require_matches(keys: Collection[str], patterns: Sequence[str]) -> None:
-    for pattern in patterns:
-        if not matching_keys(keys, [pattern]):
-            some = ", ".join(shown_keys(keys, (), set(filter(is_own, keys)))[:10]) or "none"
-            raise TrackerError(f"no metric matches {pattern!r}. Among those logged: {some}")
-
-
-def plotted_keys(keys: Sequence[str], patterns: Sequence[str], own: Collection[str]) -> list[str]:
-    """Losses first, then scores. Phases only when asked for, or if there is nothing else."""
-    keys = [key for key in keys if patterns or not _is_phase(key, own)] or keys
-    sides: list[Best | None] = ["min", "max", None]
-    ordered = sorted(keys, key=lambda key: sides.index(None if key in own else guess_best(key)))
+def plotted_keys(keys: Sequence[str], patterns: Sequence[str], own_keys: Collection[str]) -> list[str]:
+    """Returns the keys to draw: losses, then scores. Phases need a pattern, unless there is nothing else."""
+    keys = [key for key in keys if patterns or not _is_phase(key, own_keys)] or keys
+    order: list[Best | None] = ["min", "max", None]
+    ordered = sorted(keys, key=lambda key: order.index(None if key in own_keys else guess_best(key)))
     return ordered[: _MOST_PLOTS if patterns else _USUAL_PLOTS]
 
 
-def _is_phase(key: str, own: Collection[str]) -> bool:
-    return key in own and key.startswith("time/")
+def require_matches(keys: Collection[str], patterns: Sequence[str]) -> None:
+    """Raises an error for the first pattern that matches no key."""
+    for pattern in patterns:
+        if not matching_keys(keys, [pattern]):
+            some = some_keys(keys, set(filter(is_own, keys)))
+            raise TrackerError(f"no metric matches {pattern!r}. Among those logged: {some}")
 
 
-def _matches(key: str, pattern: str) -> bool:
-    return key == pattern or fnmatch.fnmatchcase(key, pattern)
+def some_keys(keys: Iterable[str], own_keys: Collection[str]) -> str:
+    """Names the first ten keys, for an error message."""
+    return ", ".join(shown_keys(keys, (), own_keys)[:10]) or "none"
 
 
-# MERGED from outlines: A key's points as a few lines to draw, however many points there are.
+def _is_phase(key: str, own_keys: Collection[str]) -> bool:
+    return key in own_keys and key.startswith("time/")
 
 
-COLUMNS = 1000
-_LARGEST = 1e300  # the span of an axis must not overflow
-
-
-class Polyline(NamedTuple):
-    """Finite points of one attempt, whose steps do not go back."""
-
-    xs: Floats
-    values: Floats
-    is_abandoned: bool
+# The next functions turn a key's points into polylines.
 
 
 def polylines(replay: Replay, key: str, x: str | None = None) -> list[Polyline]:
-    """Against the step, or against the key `x`. Points from before its first value are then left out."""
-    stretches = _stretches(replay, key)
-    found = []
-    axis = [_taken(part, part.steps.argsort(kind="stable")) for part in _stretches(replay, x)] if x else []
-    if sum(len(stretch.steps) for stretch in stretches) > 2 * COLUMNS:
-        first = min(s.steps.min() for s in stretches)
-        last = max(s.steps.max() for s in stretches)
-        stretches = [_thinned(stretch, first, last) for stretch in stretches]
-    for stretch in stretches:
-        xs = _values_at(stretch, axis) if x else stretch.steps.astype(float)
+    """Returns a key's lines against the step, or against the key `x` from that key's first value on."""
+    parts = _finite_parts(replay, key)
+    if sum(len(part.steps) for part in parts) > 2 * COLUMNS:
+        first_step = min(part.steps.min() for part in parts)
+        last_step = max(part.steps.max() for part in parts)
+        parts = [_thinned(part, first_step, last_step) for part in parts]
+    axis = []
+    if x:
+        axis = [_select(part, part.steps.argsort(kind="stable")) for part in _finite_parts(replay, x)]
+
+    lines = []
+    for part in parts:
+        xs = _axis_values(part, axis) if x else part.steps.astype(float)
         known = np.flatnonzero(~np.isnan(xs))
-        laps = np.split(known, np.flatnonzero(np.diff(stretch.steps[known]) < 0) + 1)
-        found += [Polyline(xs[lap], stretch.values[lap], stretch.is_abandoned) for lap in laps if len(lap)]
-    return found
+        laps = np.split(known, np.flatnonzero(np.diff(part.steps[known]) < 0) + 1)
+        lines += [Polyline(xs[lap], part.values[lap], part.is_abandoned) for lap in laps if len(lap)]
+    return lines
 
 
-def _stretches(replay: Replay, key: str) -> list[SeriesPart]:
-    """Of its finite points."""
+def _finite_parts(replay: Replay, key: str) -> list[SeriesPart]:
     # The pages of a longer series are about as narrow as columns, so their extremes draw the same picture.
     is_long = replay.pages([key], with_abandoned=True)["count"].sum() > PAGE_POINTS * COLUMNS // 2
-    finite = (
-        _taken(part, np.isfinite(part.values)) for part in series.curve_parts(replay, key, reduced=is_long)
-    )
-    return [part._replace(values=part.values.clip(-_LARGEST, _LARGEST)) for part in finite if len(part.steps)]
+    parts = []
+    for part in series.curve_parts(replay, key, reduced=is_long):
+        finite = _select(part, np.isfinite(part.values))
+        if len(finite.steps):
+            parts.append(finite._replace(values=finite.values.clip(-_LARGEST_DRAWN, _LARGEST_DRAWN)))
+    return parts
 
 
-def _taken(stretch: SeriesPart, chosen: Indexes | Mask) -> SeriesPart:
-    return stretch._replace(steps=stretch.steps[chosen], values=stretch.values[chosen])
+def _select(part: SeriesPart, chosen: Indexes | Mask) -> SeriesPart:
+    return part._replace(steps=part.steps[chosen], values=part.values[chosen])
 
 
-def _thinned(stretch: SeriesPart, first: int, last: int) -> SeriesPart:
-    """Each column's lowest and highest point, so that no spike is lost."""
-    columns = ((stretch.steps - first) / max(last - first, 1) * (COLUMNS - 1)).astype(np.intp)
+def _thinned(part: SeriesPart, first_step: int, last_step: int) -> SeriesPart:
+    """Keeps each column's lowest and highest point, so that no spike is lost."""
+    columns = ((part.steps - first_step) / max(last_step - first_step, 1) * (COLUMNS - 1)).astype(np.intp)
     chosen = []
     for pick, start in ((np.minimum, np.inf), (np.maximum, -np.inf)):
         extremes = np.full(COLUMNS, start)
-        pick.at(extremes, columns, stretch.values)
-        hits = np.flatnonzero(stretch.values == extremes[columns])
-        chosen.append(hits[np.unique(columns[hits], return_index=True)[1]])
-    return _taken(stretch, np.union1d(*chosen))
+        pick.at(extremes, columns, part.values)
+        hits = np.flatnonzero(part.values == extremes[columns])
+        _, first_hits = np.unique(columns[hits], return_index=True)
+        chosen.append(hits[first_hits])
+    return _select(part, np.union1d(*chosen))
 
 
-def _values_at(stretch: SeriesPart, axis: Sequence[SeriesPart]) -> Floats:
-    """The axis's value at each step, or else at the latest step before it; or NaN.
+def _axis_values(part: SeriesPart, axis: Sequence[SeriesPart]) -> Floats:
+    """Returns the axis's value at each step of `part`, or else at the latest step before it, or NaN.
 
-    The stretch's own attempt goes before earlier ones. A surviving point takes no abandoned value.
+    A value from the part's own attempt wins over earlier ones. A surviving point takes no abandoned value.
     """
-    found = np.full(len(stretch.steps), np.nan)
-    for part in axis:
-        if part.attempt <= stretch.attempt and (stretch.is_abandoned or not part.is_abandoned):
-            at = part.steps.searchsorted(stretch.steps, side="right") - 1
-            found[at >= 0] = part.values[at[at >= 0]]
-    return found
+    values = np.full(len(part.steps), np.nan)
+    for of_axis in axis:
+        if of_axis.attempt <= part.attempt and (part.is_abandoned or not of_axis.is_abandoned):
+            index = of_axis.steps.searchsorted(part.steps, side="right") - 1
+            values[index >= 0] = of_axis.values[index[index >= 0]]
+    return values
 
 
-# MERGED from directions: Whether a metric's name says that its lowest or highest value is best. A wrong
-# guess is worse than none.
-# MERGED from directions: The last word says what is measured: `reward_loss` is a loss, and `loss_scale` and
-# `losses/entropy` are not.
-# MERGED from directions: Words such as `val` or `mean`, which only say where or how, are passed over.
+# The rest of the file guesses which value of a metric is best.
 
 
 def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_SIDES: dict[str, Best] = {
-    **dict.fromkeys(
-        _words(
-            "loss losses error err perplexity ppl nll mse rmse mae mape wer cer fid lpips bpb bpc brier ece "
-            "cross_entropy crossentropy error_rate logloss"
-        ),
-        "min",
-    ),
-    **dict.fromkeys(
-        _words(
-            "accuracy accuracies acc precision recall f1 auc auroc auprc ap map iou miou dice psnr ssim r2 "
-            "bleu rouge rougel ndcg mrr reward rewards rew return returns explained_variance exact_match "
-            "success_rate win_rate"
-        ),
-        "max",
-    ),
-}
-_PASSED_OVER = _words(
+_LOWER_IS_BETTER = _words(
+    "loss losses error err perplexity ppl nll mse rmse mae mape wer cer fid lpips bpb bpc brier ece "
+    "cross_entropy crossentropy error_rate logloss"
+)
+_HIGHER_IS_BETTER = _words(
+    "accuracy accuracies acc precision recall f1 auc auroc auprc ap map iou miou dice psnr ssim r2 "
+    "bleu rouge rougel ndcg mrr reward rewards rew return returns explained_variance exact_match "
+    "success_rate win_rate"
+)
+_QUALIFIERS = _words(
     "train training val valid validation eval evaluation test dev mean avg average median total epoch step "
     "batch episode ema smoothed best final macro micro weighted class at k dataloader idx"
 )
+"""These words only say where or how something was measured, and are skipped."""
 _VAGUE = _words("score top")
-"""Higher is better if nothing else is said, as in `top5`, but not in `error_top5` or `fid_score`."""
+"""With these, higher is better if nothing else is said, as in `top5` but not in `error_top5`."""
 _SETTINGS = _words("std weight scale coef lambda num")
-"""As in `lambda_loss`."""
-_A_PART_OF_THE_LOSS = re.compile(r"(^|[/_.])loss_[^/]*$")
-"""As in `loss_dice`."""
+"""These words make a key no measure of quality, as in `lambda_loss`."""
+_PART_OF_THE_LOSS = re.compile(r"(^|[/_.])loss_[^/]*$")
+"""This matches keys such as `loss_dice`, whose last word would mislead."""
 _WORD = re.compile(r"(?<![a-z])(?:f1|r2)(?!\d)|[a-z]+")
-_HUMP = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z]{2})")
+_CAMEL_CASE_BOUNDARY = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z]{2})")
 _BRACKETS = re.compile(r"\[.*?\]|\(.*?\)")
-_TELLING = re.compile("|".join(word.rpartition("_")[2] for word in (*_SIDES, *_VAGUE)))
+_ANY_KNOWN_WORD = re.compile(
+    "|".join(word.rpartition("_")[2] for word in _LOWER_IS_BETTER | _HIGHER_IS_BETTER | _VAGUE)
+)
 
 
 def guess_best(key: str) -> Best | None:
-    if not _TELLING.search(key.lower()):  # a run may have 50,000 keys
+    """Guesses whether a metric's lowest or highest value is best. A wrong guess is worse than none.
+
+    The last word says what is measured: `reward_loss` is a loss, but `loss_scale` and `losses/entropy` not.
+    """
+    if not _ANY_KNOWN_WORD.search(key.lower()):  # This quick test matters, since a run may have 50,000 keys.
         return None
-    words = _WORD.findall(_HUMP.sub(" ", _BRACKETS.sub(" ", key)).lower())
-    words = [word for word in words if word not in _PASSED_OVER]
-    telling = [word for word in words if word not in _VAGUE]
-    if not telling:
+    words = _WORD.findall(_CAMEL_CASE_BOUNDARY.sub(" ", _BRACKETS.sub(" ", key)).lower())
+    words = [word for word in words if word not in _QUALIFIERS]
+    precise = [word for word in words if word not in _VAGUE]
+    if not precise:
         return "max" if words else None
-    if _SETTINGS.intersection(telling):
+    if _SETTINGS.intersection(precise):
         return None
-    if _A_PART_OF_THE_LOSS.search(key.lower()):
+    if _PART_OF_THE_LOSS.search(key.lower()):
         return "min"
-    return _SIDES.get("_".join(telling[-2:])) or _SIDES.get(telling[-1])
+    for ending in ("_".join(precise[-2:]), precise[-1]):
+        if ending in _LOWER_IS_BETTER:
+            return "min"
+        if ending in _HIGHER_IS_BETTER:
+            return "max"
+    return None

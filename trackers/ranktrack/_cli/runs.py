@@ -1,4 +1,7 @@
-"""What the commands know of a run: `RunOverview` from its summary alone, `RunDetails` from its journal."""
+"""What the commands know of a run.
+
+A `RunOverview` needs only the run's summary, so `ls` can make thousands. `RunDetails` replays the journal.
+"""
 
 from __future__ import annotations
 
@@ -28,8 +31,13 @@ from ranktrack._model.entries import FindingEntry, ImageEntry, MediaEntry, RunSu
 from ranktrack._model.records import FindingKind, Status
 from ranktrack._runtime.warnings import Warnings
 
+_Interval = tuple[float, float]
+"""An interval is a beginning and an end, in Unix time."""
+
 
 class RunOverview:
+    """A run's labels and status, and how far it has been delivered."""
+
     def __init__(self, folder: Path, run: RunSummary, status: Status) -> None:
         self.folder = folder
         self.run = run
@@ -37,16 +45,18 @@ class RunOverview:
         self.duration = summary.duration(run, status)
         since = stalled_since(run, folder) if status == "running" else None
         self.stalled_for = None if since is None else max(0.0, time.time() - since)
+
         # `sync --to` may have begun with a backend that the run never named.
         begun = sorted(unquote(path.parent.name) for path in folder.glob(f"{cursors.DELIVERY}/*/*.json"))
         reached = {name: cursors.furthest(folder, name) for name in (*run.backends, *begun)}
-        self.links = {name: position.url for name, position in reached.items() if position.url}
-        behind = [name for name, at in reached.items() if not cursors.is_complete(folder, at)]
-        # A `Backend` instance also leaves a position, but `sync` cannot reach it.
+        self.links = {name: cursor.url for name, cursor in reached.items() if cursor.url}
+        behind = [name for name, cursor in reached.items() if not cursors.is_complete(folder, cursor)]
+        # A `Backend` instance also leaves a cursor, but `sync` cannot reach it.
         self.unsent = [name for name in behind if name in run.backends or name in registry.installed()]
 
     @property
     def label(self) -> str:
+        """Returns the run's id, and its name if it has one."""
         return "  ".join(filter(None, (self.run.id, self.run.name)))
 
     def status_text(self) -> Text:
@@ -54,27 +64,29 @@ class RunOverview:
             return terminal.status(self.status)
         return Text(f"stalled {terminal.span(self.stalled_for)}", "bold red")
 
-    def heading(self, width: int = 2000) -> list[Text]:
-        """Two lines, cut to `width`."""
+    def heading(self, width: int = terminal.LONGEST_LINE) -> list[Text]:
+        """Returns the two lines with which `show`, `why` and `ranks` begin, cut to `width`."""
         run = self.run
-        status = self.status_text()
         facts = [
+            run.parent and f"forked from {run.parent[0]}@{run.parent[1]}",
             f"started {time.strftime('%Y-%m-%d %H:%M', time.localtime(run.started))}",
             f"ran {terminal.span(self.duration)}",
-            f"{run.world_size} rank{'s' * (run.world_size != 1)}",
+            f"{run.world_size} {terminal.plural('rank', run.world_size)}",
             run.project and f"project {run.project}",
             run.group and f"group {run.group}",
             run.tags and f"tags {' '.join(run.tags)}",
         ]
-        if run.parent:  # early, so that a narrow terminal does not cut it
-            facts.insert(0, f"forked from {run.parent[0]}@{run.parent[1]}")
+        status = self.status_text()
         name = terminal.line(self.label, "bold", max(1, width - status.cell_len - 2))
         about = terminal.line(", ".join(fact for fact in facts if fact), "dim", width)
         return [Text.assemble(name, "  ", status), about]
 
     def as_json(self) -> dict[str, Any]:
         return {
-            **{name: getattr(self.run, name) for name in ("id", "name", "project", "tags")},
+            "id": self.run.id,
+            "name": self.run.name,
+            "project": self.run.project,
+            "tags": self.run.tags,
             "dir": str(self.folder),
             "status": self.status,
             "stalled_for": self.stalled_for,
@@ -87,7 +99,7 @@ class RunOverview:
 
 
 class RunDetails:
-    """A run as the commands show it. Unlike a `Run`, it can be brought up to date."""
+    """A run as the commands show it. Unlike the public `Run`, it can be brought up to date."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -95,31 +107,57 @@ class RunDetails:
         self.update()
 
     def update(self) -> None:
-        # First: a writer that is found dead has written all that it will.
-        alive = summary.writer_is_alive(summary.load(self.folder), self.folder)
+        """Reads what the journal has gained."""
+        # This is asked before reading, since a writer that is found dead has written all that it will.
+        is_alive = summary.writer_is_alive(summary.load(self.folder), self.folder)
         replay = self.replay.advance()
-        run = replace(summary.load(self.folder), last_step=series.last_step(replay))
         contents = replay.contents
-        self.overview = RunOverview(self.folder, run, contents.status(alive))
-        self.params, self.provenance = contents.params, contents.provenance
+        run = replace(summary.load(self.folder), last_step=series.last_step(replay))
+        self.overview = RunOverview(self.folder, run, contents.status(is_alive))
+        self.cause = contents.cause(is_alive)
+
+        self.params = contents.params
+        self.provenance = contents.provenance
+        self.artifacts = contents.artifact_paths(self.folder)
+        self.references = contents.references
+        self.annotated = cells.restored(contents.annotated)
+
         self.last = replay.metrics.last()
+        """This has each key's last step and value."""
         self.keys = self.last.keys()
         self.own_keys = set(filter(replay.metrics.counts_own_steps, self.keys))
-        """The system metrics and the phases."""
-        self.cause, self.artifacts = contents.cause(alive), contents.artifact_paths(self.folder)
-        self.references, self.annotated = contents.references, cells.restored(contents.annotated)
+        """These are ranktrack's own series: the system metrics and the phases."""
         self.axes = {definition.x for definition in contents.definitions}
         self._curves: dict[str, Curve] = {}
+
         self.attempt_began = contents.start.time if contents.start else 0.0
         self.findings = findings.likeliest_first(scanning.all_findings(replay), self.attempt_began)
-        self.current = findings.unresolved(self.findings, self.attempt_began)
+        self.unresolved = findings.unresolved(self.findings, self.attempt_began)
         self.suspect = findings.behind_ending(self.findings, self.attempt_began) if self.cause else None
+        """This finding explains why the run failed or was killed."""
 
-    def wall_time(self) -> dict[str, float]:
-        started = self.overview.run.started
-        attempts = [(own.began, own.ended) for own in self.replay.contents.attempts if not own.is_inherited]
-        whole = started, started + self.overview.duration
-        return divide_wall_time(whole, attempts, self.findings, series.abandoned_spans(self.replay))
+    @property
+    def is_live(self) -> bool:
+        return self.overview.status == "running"
+
+    @cached_property
+    def ranks(self) -> RankSnapshot | None:
+        """Reads the ranks' states on first use. It returns None unless the last attempt has saved them."""
+        snapshot = read_ranks(self.folder)
+        return snapshot if snapshot and snapshot.time >= self.attempt_began else None
+
+    @property
+    def hosts(self) -> dict[int, str]:
+        return {state.rank: state.host for state in self.ranks.states} if self.ranks else {}
+
+    @property
+    def suspect_ranks(self) -> dict[int, FindingKind]:
+        """Returns the suspects of all unresolved findings. A stall's come first: their stacks tell most."""
+        suspects: dict[int, FindingKind] = {}
+        for entry in sorted(self.unresolved, key=lambda entry: entry.what != "stall"):
+            for rank in entry.ranks:
+                suspects.setdefault(rank, entry.what)
+        return suspects
 
     @property
     def last_images(self) -> dict[str, Path]:
@@ -129,84 +167,76 @@ class RunDetails:
     def last_media(self) -> dict[str, Path]:
         return self._last_files(self.replay.contents.media)
 
-    def _last_files(self, by_key: Mapping[str, Sequence[ImageEntry | MediaEntry]]) -> dict[str, Path]:
-        found = {key: next(files.existing(self.folder, reversed(some)), None) for key, some in by_key.items()}
-        return {key: last[1] for key, last in found.items() if last}
-
-    @property
-    def suspect_ranks(self) -> dict[int, FindingKind]:
-        """Of all current findings. A stall's come first, since their stacks tell most."""
-        found: dict[int, FindingKind] = {}
-        for entry in sorted(self.current, key=lambda entry: entry.what != "stall"):
-            found |= {rank: entry.what for rank in entry.ranks if rank not in found}
-        return found
-
-    @property
-    def hosts(self) -> dict[int, str]:
-        return {state.rank: state.host for state in self.ranks.states} if self.ranks else {}
-
-    @cached_property
-    def ranks(self) -> RankSnapshot | None:
-        """Read on first use. None unless the last attempt wrote them."""
-        found = read_ranks(self.folder)
-        return found if found and found.time >= self.attempt_began else None
-
     def curves(self, keys: Sequence[str]) -> dict[str, Curve]:
-        """Ask for many at once: each call goes through the index."""
-        new = [key for key in keys if key not in self._curves]
-        if new:
-            totals = segments.totals(self.replay.pages(new))
-            figures = totals[["count", "not_finite", "min_step", "min", "max_step", "max"]].tolist()
-            for key, (count, not_finite, low_step, low, high_step, high) in zip(new, figures, strict=True):
-                extremes = (
-                    (None, None)
-                    if math.isnan(low)
-                    else (StepValue(low_step, low), StepValue(high_step, high))
-                )
+        """Returns these keys' curves. Ask for many at once, since each call goes through the whole index."""
+        new_keys = [key for key in keys if key not in self._curves]
+        if new_keys:
+            totals = segments.totals(self.replay.pages(new_keys))
+            rows = totals[["count", "not_finite", "min_step", "min", "max_step", "max"]].tolist()
+            for key, (count, not_finite, low_step, low, high_step, high) in zip(new_keys, rows, strict=True):
+                has_extremes = not math.isnan(low)
                 self._curves[key] = Curve(
-                    self.replay, key, count, not_finite, StepValue(*self.last[key]), *extremes
+                    self.replay,
+                    key,
+                    count,
+                    not_finite,
+                    last=StepValue(*self.last[key]),
+                    min=StepValue(low_step, low) if has_extremes else None,
+                    max=StepValue(high_step, high) if has_extremes else None,
                 )
         return {key: self._curves[key] for key in keys}
 
+    def wall_time(self) -> dict[str, float]:
+        """Returns how the run's time divides into training, stalls, restarts and abandoned steps."""
+        started = self.overview.run.started
+        attempts = [(own.began, own.ended) for own in self.replay.contents.attempts if not own.is_inherited]
+        lifetime = started, started + self.overview.duration
+        return divide_wall_time(lifetime, attempts, self.findings, series.abandoned_spans(self.replay))
 
-# MERGED from wall_time: How a run's wall time divides into training, stalls, restarts and abandoned steps.
-# It has no I/O.
-
-
-Span = tuple[float, float]
-"""A beginning and an end, in seconds since the Unix epoch."""
+    def _last_files(self, by_key: Mapping[str, Sequence[ImageEntry | MediaEntry]]) -> dict[str, Path]:
+        """Returns for each key the latest file that still exists."""
+        paths = {}
+        for key, entries in by_key.items():
+            last = next(files.existing(self.folder, reversed(entries)), None)
+            if last:
+                _, paths[key] = last
+        return paths
 
 
 def divide_wall_time(
-    whole: Span, attempts: Sequence[Span], findings: Iterable[FindingEntry], abandoned: Iterable[Span]
+    lifetime: _Interval,
+    attempts: Sequence[_Interval],
+    entries: Iterable[FindingEntry],
+    abandoned: Iterable[_Interval],
 ) -> dict[str, float]:
-    """Each moment of `whole` counts once: as a restart, or else a stall, an abandoned step, or training."""
-    spans = {
+    """Counts each moment of a run once: as a restart, or else a stall, an abandoned step, or training."""
+    start, end = lifetime
+    intervals_by_part = {
         "restarts": [(ended, began) for (_, ended), (began, _) in pairwise(attempts)],
-        "stalls": [_span(entry, attempts, whole[1]) for entry in findings if entry.what == "stall"],
+        "stalls": [_stall_interval(entry, attempts, end) for entry in entries if entry.what == "stall"],
         "abandoned": abandoned,
-        "training": [whole],
+        "training": [lifetime],
     }
-    changes = [
-        (min(max(time, whole[0]), whole[1]), part, change)
-        for part, of_part in spans.items()
-        for began, ended in of_part
-        if began < ended  # the clocks of two hosts may disagree
-        for time, change in ((began, 1), (ended, -1))
-    ]
+    changes = []
+    for part, intervals in intervals_by_part.items():
+        for began, ended in intervals:
+            if began < ended:  # The clocks of two hosts may disagree.
+                changes.append((min(max(began, start), end), part, 1))
+                changes.append((min(max(ended, start), end), part, -1))
+
     seconds = dict.fromkeys(("training", "stalls", "restarts", "abandoned"), 0.0)
-    before = whole[0]
-    under_way = Counter[str]()
+    under_way: Counter[str] = Counter()
+    before = start
     for moment, part, change in sorted(changes):
         if moment > before:
-            seconds[next(name for name in spans if under_way[name])] += moment - before
+            seconds[next(name for name in intervals_by_part if under_way[name])] += moment - before
         before = moment
         under_way[part] += change
     return seconds
 
 
-def _span(stall: FindingEntry, attempts: Sequence[Span], end: float) -> Span:
-    """One that was never resolved lasts until the next attempt begins."""
+def _stall_interval(stall: FindingEntry, attempts: Sequence[_Interval], end: float) -> _Interval:
+    """Returns how long a stall lasted. One that was never resolved lasts until the next attempt begins."""
     if stall.resolved:
         return stall.began, stall.time
     return stall.began, min((began for began, _ in attempts if began > stall.found), default=end)

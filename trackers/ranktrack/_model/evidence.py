@@ -40,10 +40,6 @@ class Location(msgspec.Struct, frozen=True, gc=False, array_like=True):
     """It has a line for each of the user's frames and for the library call in them, the innermost first."""
     activity: Activity
 
-    @property
-    def place(self) -> str:  # OLD FORM
-        return self.where
-
 
 class CollectiveCall(msgspec.Struct, frozen=True, gc=False, array_like=True):
     """One call of a collective, as torch's flight recorder describes it."""

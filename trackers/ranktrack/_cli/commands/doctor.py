@@ -1,4 +1,4 @@
-"""`ranktrack doctor`. It reads variables and files, and imports no SDK."""
+"""`ranktrack doctor`: checks what a run would find. It reads variables and files, and imports no SDK."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from rich.table import Column, Table
@@ -23,140 +24,150 @@ from ranktrack._model.records import TrackerError
 from ranktrack._transport.placement import Placement
 from ranktrack._worker.settings import Settings
 
-_Check = tuple[str, str, bool]
-"""Its subject, what was found, and whether that would keep a run from being tracked."""
-
-_DIAGNOSE = {
+_ABOUT_DIAGNOSE = {
     True: "on: `ranktrack why` and `ranktrack ranks` will name a rank that hangs, lags or diverges",
     False: "off by RANKTRACK_DIAGNOSE: `ranktrack why` and `ranktrack ranks` will have nothing to show",
 }
-_MLFLOW_CREDENTIALS = ("MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD")
+_MLFLOW_VARIABLES = (
+    "MLFLOW_TRACKING_URI",
+    "MLFLOW_TRACKING_TOKEN",
+    "MLFLOW_TRACKING_USERNAME",
+    "MLFLOW_TRACKING_PASSWORD",
+)
 
 
-def doctor(root: Path) -> int:
-    """Returns the exit status."""
+class _SetupCheck(NamedTuple):
+    """One line of the output."""
+
+    subject: str
+    text: str
+    is_problem: bool = False
+    """This is true if it would keep a run from being tracked."""
+
+
+class _Credentials(NamedTuple):
+    """Where a backend's key was found. The text never has the key itself."""
+
+    text: str
+    are_missing: bool = False
+
+
+def check_setup(root: Path) -> int:
+    """Prints all checks, and returns the exit status."""
     versions = ", ".join(f"{name} {_version(name) or 'missing'}" for name in ("ranktrack", "torch"))
     checks = [
-        ("versions", f"{versions}, Python {platform.python_version()}", False),
-        _rank(),
-        _folder(root),
+        _SetupCheck("versions", f"{versions}, Python {platform.python_version()}"),
+        _check_rank(),
+        _check_folder(root),
     ]
     needed: list[str] = []
     try:
         chosen = settings.resolve_settings()
-        needed = list(chosen.config.backends or []) if chosen.mode == "online" else []
-        checks.append(
-            (
-                "settings",
-                f"backend {','.join(chosen.config.backends or []) or 'local'}, mode {chosen.mode}",
-                False,
-            )
-        )
-        checks.append(("diagnose", _DIAGNOSE[chosen.diagnose], False))
-        checks.append(_taps(chosen))
     except TrackerError as error:
-        checks.append(("settings", str(error), True))
-    checks += [(name, text, lacks and name in needed) for name, text, lacks in _backends()]
+        checks.append(_SetupCheck("settings", str(error), is_problem=True))
+    else:
+        backends = list(chosen.config.backends or [])
+        if chosen.mode == "online":
+            needed = backends
+        checks += [
+            _SetupCheck("settings", f"backend {','.join(backends) or 'local'}, mode {chosen.mode}"),
+            _SetupCheck("diagnose", _ABOUT_DIAGNOSE[chosen.diagnose]),
+            _SetupCheck("run", _describe_taps(chosen)),
+        ]
+    checks += _check_backends(needed)
 
     table = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 2))
     for subject, text, is_problem in checks:
-        found = Text.assemble(("PROBLEM: " * is_problem, "red"), terminal.line(text))
+        found = Text.assemble(("PROBLEM: " if is_problem else "", "red"), terminal.line(text))
         table.add_row(terminal.line(subject, "bold"), found)
     terminal.console().print(table)
-    return int(any(is_problem for *_, is_problem in checks))
+    return 1 if any(check.is_problem for check in checks) else 0
 
 
-def _version(distribution: str) -> str | None:
-    with contextlib.suppress(metadata.PackageNotFoundError):
-        return metadata.version(distribution)
-    return None
-
-
-def _taps(chosen: Settings) -> _Check:
-    if chosen.mode != "online":
-        return "run", f"`ranktrack run` sends a script's calls to no backend in {chosen.mode} mode", False
-    others = ",".join(chosen.config.backends or []) or "the run folder"
-    wandb = others if os.environ.get("RANKTRACK_BACKEND", "").strip() else "wandb"
-    return (
-        "run",
-        f"`ranktrack run` sends a script's W&B calls to {wandb}, and TensorBoard's to {others}",
-        False,
-    )
-
-
-def _rank() -> _Check:
+def _check_rank() -> _SetupCheck:
     try:
-        place = Placement(None)
+        placement = Placement(None)
     except TrackerError as error:
-        return "rank", str(error), True
-    if place.rank is None:
-        return "rank", f"not known yet: {place.reason}", False
-    role = "sends its values to rank 0" if place.rank else "writes the run"
-    return (
-        "rank",
-        f"{place.rank} of {place.world_size or 'an unknown number'} ({place.reason}): {role}",
-        False,
-    )
+        return _SetupCheck("rank", str(error), is_problem=True)
+    if placement.rank is None:
+        return _SetupCheck("rank", f"not known yet: {placement.reason}")
+    role = "sends its values to rank 0" if placement.rank else "writes the run"
+    size = placement.world_size or "an unknown number"
+    return _SetupCheck("rank", f"{placement.rank} of {size} ({placement.reason}): {role}")
 
 
-def _folder(root: Path) -> _Check:
+def _check_folder(root: Path) -> _SetupCheck:
+    """Tries to write into the folder of the runs, or into its nearest parent that exists."""
     try:
-        tempfile.TemporaryFile(dir=next(path for path in (root, *root.parents) if path.exists())).close()
+        nearest = next(path for path in (root, *root.parents) if path.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
-        return "runs", f"cannot write to {root}: {error.strerror}. Set RANKTRACK_DIR to another folder", True
-    return "runs", f"{root} {'is writable' if root.exists() else 'can be created'}", False
+        text = f"cannot write to {root}: {error.strerror}. Set RANKTRACK_DIR to another folder"
+        return _SetupCheck("runs", text, is_problem=True)
+    return _SetupCheck("runs", f"{root} {'is writable' if root.exists() else 'can be created'}")
 
 
-def _backends() -> Iterator[_Check]:
+def _describe_taps(chosen: Settings) -> str:
+    if chosen.mode != "online":
+        return f"`ranktrack run` sends a script's calls to no backend in {chosen.mode} mode"
+    of_writers = ",".join(chosen.config.backends or []) or "the run folder"
+    of_wandb = of_writers if os.environ.get("RANKTRACK_BACKEND", "").strip() else "wandb"
+    return f"`ranktrack run` sends a script's W&B calls to {of_wandb}, and TensorBoard's to {of_writers}"
+
+
+def _check_backends(needed: list[str]) -> Iterator[_SetupCheck]:
+    """Gives a check for every backend. Missing credentials are a problem only for a needed one."""
+    finders = {"comet": _comet_credentials, "wandb": _wandb_credentials, "mlflow": _mlflow_credentials}
     for name, (_, distribution) in registry.SDKS.items():
         try:
             registry.require_sdk(name)
             sdk = f"{distribution} {_version(distribution) or 'installed'}"
         except TrackerError as error:
             sdk = f"not installed (pip install {distribution})" if "pip install" in str(error) else str(error)
-        access, lacks = {"comet": _comet, "wandb": _wandb, "mlflow": _mlflow}.get(name, _no_account)()
-        yield name, f"{sdk}; {access}", lacks
-    has_url = bool(os.environ.get("RANKTRACK_WEBHOOK_URL"))
-    yield (
-        "webhook",
-        "URL in RANKTRACK_WEBHOOK_URL" if has_url else "no URL (set RANKTRACK_WEBHOOK_URL)",
-        not has_url,
-    )
-    for name, point in registry.installed().items():
+        credentials = finders[name]() if name in finders else _Credentials("needs no key")
+        yield _SetupCheck(name, f"{sdk}; {credentials.text}", credentials.are_missing and name in needed)
+
+    if os.environ.get("RANKTRACK_WEBHOOK_URL"):
+        yield _SetupCheck("webhook", "URL in RANKTRACK_WEBHOOK_URL")
+    else:
+        yield _SetupCheck("webhook", "no URL (set RANKTRACK_WEBHOOK_URL)", is_problem="webhook" in needed)
+    for name, entry_point in registry.installed().items():
         if name not in registry.OURS:
-            yield name, f"a plugin, {point.value}", False
+            yield _SetupCheck(name, f"a plugin, {entry_point.value}")
 
 
-def _comet() -> tuple[str, bool]:
+def _comet_credentials() -> _Credentials:
     if os.environ.get("COMET_START_ONLINE", "").lower() in ("0", "false"):
-        return "offline by COMET_START_ONLINE", False
+        return _Credentials("offline by COMET_START_ONLINE")
     if os.environ.get("COMET_API_KEY"):
-        return "key in COMET_API_KEY", False
+        return _Credentials("key in COMET_API_KEY")
     for name in (os.environ.get("COMET_CONFIG") or "~/.comet.config", ".comet.config", ".env"):
         with contextlib.suppress(OSError, ValueError):
             if re.search(r"(?im)^(export +)?(comet_)?api_key *[=:] *\S", Path(name).expanduser().read_text()):
-                return f"key in {name}", False
-    return "no key (set COMET_API_KEY, or run `comet login`)", True
+                return _Credentials(f"key in {name}")
+    return _Credentials("no key (set COMET_API_KEY, or run `comet login`)", are_missing=True)
 
 
-def _wandb() -> tuple[str, bool]:
+def _wandb_credentials() -> _Credentials:
     if os.environ.get("WANDB_MODE", "").lower() in ("offline", "dryrun", "disabled"):
-        return "offline by WANDB_MODE", False
+        return _Credentials("offline by WANDB_MODE")
     for variable in ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"):
         if os.environ.get(variable):
-            return f"key in {variable}", False
+            return _Credentials(f"key in {variable}")
     name = os.environ.get("NETRC") or "~/.netrc"
     with contextlib.suppress(OSError, ValueError, netrc.NetrcParseError):
         server = urlsplit(os.environ.get("WANDB_BASE_URL") or "https://api.wandb.ai")
         if {server.netloc, server.hostname} & netrc.netrc(Path(name).expanduser()).hosts.keys():
-            return f"key in {name}", False
-    return "no key (set WANDB_API_KEY, or run `wandb login`)", True
+            return _Credentials(f"key in {name}")
+    return _Credentials("no key (set WANDB_API_KEY, or run `wandb login`)", are_missing=True)
 
 
-def _mlflow() -> tuple[str, bool]:
-    names = [name for name in ("MLFLOW_TRACKING_URI", *_MLFLOW_CREDENTIALS) if os.environ.get(name)]
-    return f"set: {', '.join(names)}" if names else "no MLFLOW_TRACKING_URI, so a local database", False
+def _mlflow_credentials() -> _Credentials:
+    names = [name for name in _MLFLOW_VARIABLES if os.environ.get(name)]
+    return _Credentials(f"set: {', '.join(names)}" if names else "no MLFLOW_TRACKING_URI, so a local database")
 
 
-def _no_account() -> tuple[str, bool]:
-    return "needs no key", False
+def _version(distribution: str) -> str | None:
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        return metadata.version(distribution)
+    return None

@@ -1,88 +1,93 @@
-"""`ranktrack export`. With several runs, each row begins with its run's id."""
+"""`ranktrack export`: points or a table, as CSV or JSON. With several runs, each row has its run's id."""
 
 from __future__ import annotations
 
 import csv
 import json
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ranktrack._cli import curves
 from ranktrack._cli.render import terminal
-from ranktrack._cli.render.terminal import json_number, json_value, print_json
 from ranktrack._journal.read import series, summary
 from ranktrack._journal.read.replay import Replay
 from ranktrack._journal.read.run import Run
 from ranktrack._model.records import TrackerError
 from ranktrack._runtime.warnings import say
 
-_Parts = Iterator[tuple[tuple[str, ...], series.Series]]
-"""Points, after the texts that their rows begin with."""
+_LabelledPoints = tuple[tuple[str, ...], series.Series]
+"""These are the labels with which some rows begin, such as their key, and the points of those rows."""
 
 
-def points(folders: Sequence[Path], patterns: Sequence[str], as_json: bool, *, with_abandoned: bool) -> None:
-    ids = {folder: summary.load(folder).id for folder in folders}  # refuses a newer format
-    headings = ("run", "key") if len(folders) > 1 else ("key",)
-    # One replay at a time, since each may hold many points. The first is kept: most often it is the only one.
+def export_points(
+    folders: Sequence[Path], patterns: Sequence[str], *, as_json: bool, with_abandoned: bool
+) -> None:
+    """Prints the points as they are read, so that its memory does not grow with them."""
+    ids = {folder: summary.load(folder).id for folder in folders}  # This also refuses a newer format.
+    is_several = len(folders) > 1
+    # Only the first replay is kept, since each may hold many points. Most often it is the only one.
     first = Replay(folders[0], skipped=say).advance()
     if not all(curves.matching_keys(first.metrics.keys, [pattern]) for pattern in patterns):
         others = (key for folder in folders[1:] for key in Replay(folder).advance().metrics.keys)
         curves.require_matches({*first.metrics.keys, *others}, patterns)
-    (_json if as_json else _csv)(headings, _parts(ids, first, patterns, len(headings), with_abandoned))
+
+    def parts() -> Iterator[_LabelledPoints]:
+        for folder, run_id in ids.items():
+            replay = first if folder == first.folder else Replay(folder, skipped=say).advance()
+            keys = curves.matching_keys(replay.metrics.keys, patterns)
+            for key, part in series.parts(replay, keys, with_abandoned=with_abandoned):
+                yield (run_id, key) if is_several else (key,), part
+
+    write = _write_json if as_json else _write_csv
+    write(("run", "key") if is_several else ("key",), parts())
     sys.stdout.flush()
 
 
-def table(folders: Sequence[Path], key: str, as_json: bool) -> None:
+def export_table(folders: Sequence[Path], key: str, *, as_json: bool) -> None:
     tables = []
-    logged = set[str]()
+    logged: set[str] = set()
     for folder in dict.fromkeys(folders):
         run = Run(folder, summary.load(folder))
         tables.append((run.id, run.tables.get(key, [])))
         logged |= run.tables.keys()
     if key not in logged:
         raise TrackerError(f"there is no table {key!r}. Those logged: {', '.join(sorted(logged)) or 'none'}")
-    headings = list(dict.fromkeys(name for _, rows in tables for row in rows for name in row))
-    label = "run"
-    while label in headings:  # the table's own column keeps its name
-        label = f"_{label}"
-    is_several = len(folders) > 1
-    found = [{label: id, **row} if is_several else row for id, rows in tables for row in rows]
+    rows = [row for _, of_run in tables for row in of_run]
+    headings = list(dict.fromkeys(name for row in rows for name in row))
+    if len(folders) > 1:
+        id_heading = "run"
+        while id_heading in headings:  # The table's own column keeps its name.
+            id_heading = f"_{id_heading}"
+        headings.insert(0, id_heading)
+        rows = [{id_heading: run_id, **row} for run_id, of_run in tables for row in of_run]
     if as_json:
-        print_json(json_value(found))
+        terminal.print_json(terminal.json_value(rows))
     else:
-        terminal.print_csv([label] * is_several + headings, found)
+        terminal.print_csv(headings, rows)
 
 
-def _parts(
-    ids: Mapping[Path, str], first: Replay, patterns: Sequence[str], texts: int, with_abandoned: bool
-) -> _Parts:
-    for folder, id in ids.items():
-        replay = first if folder == first.folder else Replay(folder, skipped=say).advance()
-        keys = curves.matching_keys(replay.metrics.keys, patterns)
-        for key, part in series.parts(replay, keys, with_abandoned=with_abandoned):
-            yield (id, key)[-texts:], part
+def _write_csv(headings: Sequence[str], parts: Iterable[_LabelledPoints]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow((*headings, "step", "value", "time"))
+    for labels, part in parts:
+        cells = tuple(map(terminal.csv_text, labels))
+        writer.writerows(cells + row for row in _rows(part))
+
+
+def _write_json(headings: Sequence[str], parts: Iterable[_LabelledPoints]) -> None:
+    """Formats each object by hand, which is several times faster than `json.dumps`."""
+    json_number = terminal.json_number
+    sys.stdout.write("[")
+    comma = ""
+    for labels, part in parts:
+        start = json.dumps(dict(zip(headings, labels, strict=True))).removesuffix("}")
+        for step, value, time in _rows(part):
+            number = repr(json_number(value)).replace("'", '"')
+            sys.stdout.write(f'{comma}\n{start}, "step": {step}, "value": {number}, "time": {time}}}')
+            comma = ","
+    sys.stdout.write("\n]\n")
 
 
 def _rows(part: series.Series) -> Iterator[tuple[int, float, float]]:
     return zip(part.steps.tolist(), part.values.tolist(), part.times.tolist(), strict=True)
-
-
-def _csv(headings: Sequence[str], parts: _Parts) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow((*headings, "step", "value", "time"))
-    for texts, part in parts:
-        cells = tuple(map(terminal.csv_text, texts))
-        writer.writerows(cells + row for row in _rows(part))
-
-
-def _json(headings: Sequence[str], parts: _Parts) -> None:
-    sys.stdout.write("[")
-    comma = ""
-    for texts, part in parts:
-        start = json.dumps(dict(zip(headings, texts, strict=True)))[:-1]
-        for step, value, time in _rows(part):
-            number = repr(json_number(value)).replace("'", '"')  # several times faster than json.dumps
-            sys.stdout.write(f'{comma}\n{start}, "step": {step}, "value": {number}, "time": {time}}}')
-            comma = ","
-    sys.stdout.write("\n]\n")

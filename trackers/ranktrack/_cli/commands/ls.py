@@ -1,4 +1,4 @@
-"""`ranktrack ls`."""
+"""`ranktrack ls`: the runs that a `Search` finds, as a grid, CSV or JSON."""
 
 from __future__ import annotations
 
@@ -11,16 +11,13 @@ from msgspec.structs import replace
 from rich.segment import Segments
 
 from ranktrack._cli.render import grid, terminal
-from ranktrack._cli.render import terminal as formats
 from ranktrack._cli.render.grid import GridCell, GridColumn
-from ranktrack._cli.render.terminal import json_value
 from ranktrack._cli.runs import RunOverview
 from ranktrack._journal.read.query import Column
 from ranktrack._journal.read.search import ListedRun, Search, no_runs_message
 from ranktrack._runtime.warnings import say
 
-_NUMBERS = ("AGE", "TIME", "RANKS", "STEP")
-_HEADINGS = {
+_HEADING_OF_FIELD = {
     "id": "RUN",
     "project": "PROJECT",
     "name": "NAME",
@@ -30,11 +27,13 @@ _HEADINGS = {
     "world_size": "RANKS",
     "last_step": "STEP",
 }
-_NARROWEST = {"PROJECT": 8, "NAME": 8, "UNSENT": 8}
-_NARROW_TEXT = 16
+_NUMBER_COLUMNS = ("AGE", "TIME", "RANKS", "STEP")
+_NARROWEST_USUAL = {"PROJECT": 8, "NAME": 8, "UNSENT": 8}
+_NARROWEST_NAMED = 16
+"""A narrow terminal may cut columns of text to these widths. What the user has named keeps more."""
 
 
-def ls(
+def list_runs(
     root: Path,
     where: Sequence[str],
     sort: Sequence[str],
@@ -47,13 +46,13 @@ def ls(
     if as_json:
         terminal.print_json([_as_json(listed, search.chosen) for listed in search.runs])
     elif as_csv:
-        formats.print_csv(*search.table())
+        terminal.print_csv(*search.table())
     elif search.runs:
-        _print(search)
+        _print_grid(search)
+    elif search.total:
+        say(f"no run of {search.total} meets {' and '.join(where)}")
     else:
-        say(
-            f"no run of {search.total} meets {' and '.join(where)}" if search.total else no_runs_message(root)
-        )
+        say(no_runs_message(root))
 
 
 def _overview(listed: ListedRun) -> RunOverview:
@@ -62,13 +61,52 @@ def _overview(listed: ListedRun) -> RunOverview:
 
 
 def _as_json(listed: ListedRun, chosen: Mapping[str, Column]) -> dict[str, Any]:
-    found = _overview(listed).as_json() | {"group": listed.run.group}
-    for source in ("params", "summary"):
-        values = dict(listed.row[source])
+    fields = _overview(listed).as_json() | {"group": listed.run.group}
+    for section in ("params", "summary"):
+        values = dict(listed.row[section])
         if chosen:
-            values = {key: values[key] for of, key in chosen.values() if of == source and key in values}
-        found[source] = json_value(values)
-    return found
+            values = {key: values[key] for of, key in chosen.values() if of == section and key in values}
+        fields[section] = terminal.json_value(values)
+    return fields
+
+
+def _print_grid(search: Search) -> None:
+    """Prints the usual columns and those that were searched by, or the run and the chosen columns."""
+    rows = [_usual_cells(_overview(listed)) for listed in search.runs]
+    usual = {
+        heading: GridColumn(
+            heading, [row[heading] for row in rows], heading in _NUMBER_COLUMNS, _NARROWEST_USUAL.get(heading)
+        )
+        for heading in rows[0]
+    }
+    name_of_column = {column: name for name, column in (search.chosen or search.used).items()}
+    named = {name: _named_column(name, column, search.runs, usual) for column, name in name_of_column.items()}
+    empty = {heading for heading, column in usual.items() if all(cell.text == "-" for cell in column.cells)}
+    hidden = empty & {"PROJECT", "NAME"}
+    leading = [usual[heading] for heading in (("RUN", "NAME") if search.chosen else usual) if heading not in hidden]
+    columns = list(dict.fromkeys([*leading, *named.values()]))
+
+    console = terminal.console()
+    gap = grid.GAP
+    if console.is_terminal:  # Through a pipe, nothing is left out.
+        spare = [usual[heading] for heading in _spare_headings(len(columns) > len(leading), "UNSENT" in empty)]
+        spare = [column for column in spare if column in columns and column not in named.values()]
+        gap = grid.fit(columns, console.width, spare)
+    console.print(Segments(grid.segments(columns, gap)), crop=False)
+
+    left_out = [name for name, column in named.items() if column not in columns]
+    if left_out:
+        more = f" and {len(left_out) - 3} more" if len(left_out) > 3 else ""
+        say(f"no room for {', '.join(left_out[:3])}{more}: pipe this to `less -S`")
+
+
+def _spare_headings(has_named_columns: bool, is_all_sent: bool) -> list[str]:
+    """Returns the usual columns that a narrow terminal may drop, the least useful first."""
+    if not has_named_columns:
+        return ["PROJECT"]
+    if is_all_sent:
+        return ["PROJECT", "UNSENT", "RANKS", "TIME", "AGE", "STEP"]
+    return ["PROJECT", "RANKS", "TIME", "AGE", "UNSENT", "STEP"]
 
 
 def _usual_cells(overview: RunOverview) -> dict[str, GridCell]:
@@ -87,6 +125,18 @@ def _usual_cells(overview: RunOverview) -> dict[str, GridCell]:
     }
 
 
+def _named_column(
+    name: str, column: Column, runs: Sequence[ListedRun], usual: Mapping[str, GridColumn]
+) -> GridColumn:
+    """Returns the column that the user has named, which may be one of the usual ones."""
+    if column.source == "fields" and column.key in _HEADING_OF_FIELD:
+        return usual[_HEADING_OF_FIELD[column.key]]
+    values = [column.of(listed.row) for listed in runs]
+    is_numbers = all(type(value) in (int, float, type(None)) for value in values)
+    narrowest = None if is_numbers else _NARROWEST_NAMED
+    return GridColumn(_cell(name).text, list(map(_cell, values)), is_numbers, narrowest)
+
+
 def _cell(value: object, style: str = "") -> GridCell:
     if value is None or value == []:
         return GridCell("-", style)
@@ -94,44 +144,6 @@ def _cell(value: object, style: str = "") -> GridCell:
         return GridCell(terminal.number(value))
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         value = ",".join(value)
-    is_plain = type(value) is int or (isinstance(value, str) and value.isprintable())
-    return GridCell(str(value) if is_plain else terminal.line(value).plain, style)
-
-
-def _print(search: Search) -> None:
-    console = terminal.console()
-    rows = [_usual_cells(_overview(listed)) for listed in search.runs]
-    usual = {
-        name: GridColumn(name, [row[name] for row in rows], name in _NUMBERS, _NARROWEST.get(name))
-        for name in rows[0]
-    }
-    # What is searched by is shown too, unless the columns were chosen.
-    names = {column: name for name, column in (search.chosen or search.used).items()}
-    named = {name: _column(name, column, search.runs, usual) for column, name in names.items()}
-    empty = [name for name, column in usual.items() if all(cell.text == "-" for cell in column.cells)]
-    unused = {"PROJECT", "NAME"}.intersection(empty)
-    first = [usual[name] for name in (("RUN", "NAME") if search.chosen else usual) if name not in unused]
-    columns = list(dict.fromkeys([*first, *named.values()]))
-    spare = ["PROJECT"]
-    if len(columns) > len(first):
-        spare += ["UNSENT"] * ("UNSENT" in empty) + ["RANKS", "TIME", "AGE", "UNSENT", "STEP"]
-    droppable = [usual[name] for name in dict.fromkeys(spare)]
-    droppable = [column for column in droppable if column in columns and column not in named.values()]
-    gap = grid.fit(columns, console.width, droppable) if console.is_terminal else 2
-    console.print(Segments(grid.segments(columns, gap)), crop=False)
-    left_out = [name for name, column in named.items() if column not in columns]
-    if left_out:
-        some = ", ".join(left_out[:3]) + f" and {len(left_out) - 3} more" * (len(left_out) > 3)
-        say(f"no room for {some}: pipe this to `less -S`")
-
-
-def _column(
-    name: str, column: Column, runs: Sequence[ListedRun], usual: Mapping[str, GridColumn]
-) -> GridColumn:
-    if column.source == "fields" and column.key in _HEADINGS:
-        return usual[_HEADINGS[column.key]]
-    values = [column.of(listed.row) for listed in runs]
-    is_numbers = all(type(value) in (int, float, type(None)) for value in values)
-    return GridColumn(
-        _cell(name).text, list(map(_cell, values)), is_numbers, None if is_numbers else _NARROW_TEXT
-    )
+    # Most values are inert as they are, and making a `Text` of each would be slow.
+    is_inert = type(value) is int or (isinstance(value, str) and value.isprintable())
+    return GridCell(str(value) if is_inert else terminal.line(value).plain, style)

@@ -1,4 +1,4 @@
-"""`ranktrack rm`."""
+"""`ranktrack rm`: deletes run folders, and nothing else."""
 
 from __future__ import annotations
 
@@ -20,73 +20,42 @@ from ranktrack._model.records import TrackerError
 from ranktrack._runtime.warnings import say
 
 _BESIDE_JOURNAL = SUMMARY, WRITER_LOCK
-_MOST_NAMED = 20
+"""A run has at least one of these files."""
+_MOST_NAMED_FILES = 20
+"""A subfolder with more of the script's own files than this is named as a whole."""
 
 
-def rm(folders: Sequence[Path], *, asks: bool, force: bool) -> None:
-    """If any is refused, none is deleted."""
+def remove_runs(folders: Sequence[Path], *, asks: bool, force: bool) -> None:
+    """Deletes the runs. If any is refused, none is deleted."""
     folders = list({folder.resolve(): folder for folder in folders}.values())
-    console = terminal.console()
     for folder in folders:
         _require_only_a_run(folder)
-    runs = _allowed(folders, force)
+    runs = _deletable_runs(folders, force)
+
+    console = terminal.console()
     for run in runs:
-        others = _other_files(run.folder)
-        if asks or others:
+        other_files = _other_files(run.folder)
+        if asks or other_files:
             name = terminal.line("  ".join(filter(None, (str(run.folder), run.run.name))))
             console.print(Text.assemble(name, "  ", run.status_text()), soft_wrap=True)
-        for line in others:
-            console.print(terminal.line(f"  not a part of the run: {line}"), soft_wrap=True)
+        for file in other_files:
+            console.print(terminal.line(f"  not a part of the run: {file}"), soft_wrap=True)
+    count = f"{len(runs)} {terminal.plural('run', len(runs))}"
     if asks:
-        also = ", TensorBoard logs" * any((run.folder / "tensorboard").is_dir() for run in runs)
-        if not _is_confirmed(f"Delete {_count(runs)}, with all files{also} and checkpoints?"):
+        logs = ", TensorBoard logs" if any((run.folder / "tensorboard").is_dir() for run in runs) else ""
+        if not _is_confirmed(f"Delete {count}, with all files{logs} and checkpoints?"):
             raise TrackerError("nothing was deleted. With --yes, there is no question")
-        runs = _allowed(folders, force)  # one may have been resumed meanwhile
+        runs = _deletable_runs(folders, force)  # One may have been resumed while the question was open.
+
     for run in runs:
         _delete(run.folder.resolve())
         if run.status == "running":
             say(f"{run.folder.name} was live: a job that still writes it makes the folder again")
-    console.print(f"deleted {_count(runs)}")
-
-
-def _other_files(folder: Path) -> list[str]:
-    """Names the files that ranktrack did not write. A subfolder that has many gets one line."""
-    by_first_part = defaultdict(list)
-    for file in layout.other_files(folder):
-        relative = file.relative_to(folder)
-        by_first_part[relative.parts[0]].append(str(relative))
-    names = []
-    for first, files in by_first_part.items():
-        names += files if len(files) <= _MOST_NAMED else [f"{first}/, with {len(files):,} files"]
-    return names
-
-
-def _is_confirmed(question: str) -> bool:
-    try:
-        return click.confirm(question)
-    except click.Abort:  # Ctrl-C, or no input at all
-        click.echo()
-        return False
-
-
-def _count(runs: Sequence[RunOverview]) -> str:
-    return f"{len(runs)} run{'s' * (len(runs) != 1)}"
-
-
-def _allowed(folders: Sequence[Path], force: bool) -> list[RunOverview]:
-    loaded = {folder: summary.load(folder) for folder in folders}
-    runs = [RunOverview(folder, run, summary.status(run, folder)) for folder, run in loaded.items()]
-    refused = [] if force else [run for run in runs if run.status == "running" or run.unsent]
-    for run in refused:
-        unsent = f"is not delivered to {', '.join(run.unsent)}: see `ranktrack sync`"
-        say(f"{run.folder.name} {'is live: stop its job first' if run.status == 'running' else unsent}")
-    if refused:
-        raise TrackerError("nothing was deleted. With --force, such runs are deleted too")
-    return runs
+    console.print(f"deleted {count}")
 
 
 def _require_only_a_run(folder: Path) -> None:
-    """Not even --force deletes anything else."""
+    """Raises an error unless the folder is one run and holds no other. Not even --force overrides this."""
     if folder.is_symlink():
         raise TrackerError(f"{folder} is a link: delete it yourself, or name the folder {folder.resolve()}")
     if not _is_written_by_us(folder):
@@ -95,21 +64,57 @@ def _require_only_a_run(folder: Path) -> None:
         raise TrackerError(f"{folder} holds the working directory: leave it first")
     for parent, children, _ in os.walk(folder):
         if parent == str(folder):
-            children[:] = set(children) - {FILES}  # copies, which belong to this run
+            children[:] = set(children) - {FILES}  # A run in there is an artifact of this one.
         elif _is_written_by_us(Path(parent)):
             raise TrackerError(f"{folder} holds another run: first move or delete {parent}")
 
 
 def _is_written_by_us(folder: Path) -> bool:
-    """A journal alone may be another program's, or a copy among other files."""
+    """Returns whether a folder is a run. A journal alone may be another program's, or a stray copy."""
     if not (is_run(folder) and any((folder / name).is_file() for name in _BESIDE_JOURNAL)):
         return False
-    is_empty = not (folder / JOURNAL).stat().st_size  # its job died as it began
-    return (folder / WRITER_LOCK).is_file() if is_empty else any(lines.read(folder))
+    if (folder / JOURNAL).stat().st_size == 0:  # Its job died as it began.
+        return (folder / WRITER_LOCK).is_file()
+    return any(lines.read(folder))
+
+
+def _deletable_runs(folders: Sequence[Path], force: bool) -> list[RunOverview]:
+    """Reads the runs. Without `force`, it raises an error if any is live or not delivered."""
+    summaries = {folder: summary.load(folder) for folder in folders}
+    runs = [RunOverview(folder, run, summary.status(run, folder)) for folder, run in summaries.items()]
+    refused = [] if force else [run for run in runs if run.status == "running" or run.unsent]
+    for run in refused:
+        if run.status == "running":
+            say(f"{run.folder.name} is live: stop its job first")
+        else:
+            say(f"{run.folder.name} is not delivered to {', '.join(run.unsent)}: see `ranktrack sync`")
+    if refused:
+        raise TrackerError("nothing was deleted. With --force, such runs are deleted too")
+    return runs
+
+
+def _other_files(folder: Path) -> list[str]:
+    """Names the files in a run's folder that ranktrack did not write."""
+    by_first_part = defaultdict(list)
+    for file in layout.other_files(folder):
+        relative = file.relative_to(folder)
+        by_first_part[relative.parts[0]].append(str(relative))
+    names = []
+    for first_part, files in by_first_part.items():
+        names += files if len(files) <= _MOST_NAMED_FILES else [f"{first_part}/, with {len(files):,} files"]
+    return names
+
+
+def _is_confirmed(question: str) -> bool:
+    try:
+        return click.confirm(question)
+    except click.Abort:  # The user has pressed Ctrl-C, or there is no input at all.
+        click.echo()
+        return False
 
 
 def _delete(folder: Path) -> None:
-    """What makes it a run goes last, so that the command can be repeated if it is cut short."""
+    """Deletes a run. What makes it a run goes last, so that the command can be repeated if it is cut short."""
     for path in folder.iterdir():
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)

@@ -1,4 +1,4 @@
-"""`ranktrack show`."""
+"""`ranktrack show`: a whole run, or with --table and --console one part of it."""
 
 from __future__ import annotations
 
@@ -14,64 +14,83 @@ from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
 from ranktrack._cli import curves
+from ranktrack._cli.curves import Curve, StepValue
 from ranktrack._cli.render import charts, findings, live, sections, terminal
-from ranktrack._cli.render import sections as histograms
-from ranktrack._cli.render import sections as tables
-from ranktrack._cli.render.charts import Charts
-from ranktrack._cli.render.sections import MOST_ROWS
 from ranktrack._cli.runs import RunDetails
 from ranktrack._delivery.supervisor import sync_command
 from ranktrack._journal import lines
 from ranktrack._journal.read import scanning, search, summary
 from ranktrack._journal.read.scanning import Extents
 from ranktrack._model.entries import ConsoleEntry, Entry
+from ranktrack._model.records import TrackerError
 from ranktrack._model.text import printable
 from ranktrack._runtime.warnings import Warnings
 
 _FINDING_LINES = 8
 _NOTE_LINES = 8
+"""The findings and the notes get at most so many lines, since `why` and --json have all of them."""
 
 
-def show(folder: Path, patterns: Sequence[str], *, follow: bool, as_json: bool, plot: Path | None) -> None:
+def show_run(folder: Path, patterns: Sequence[str], *, follow: bool, as_json: bool, plot: Path | None) -> None:
     console = terminal.console()
-    has_screen = console.is_terminal and not console.is_dumb_terminal and not as_json
-    screen = console if has_screen else None
-    report, has_quit = live.follow(folder, patterns, screen) if follow else (RunDetails(folder), False)
-    if not has_quit:
-        extents = scanning.extents(report.replay)
-        curves.require_matches([*report.keys, *extents.row_counts, *extents.histogram_steps], patterns)
-        if as_json:
-            terminal.print_json(_as_json(report, extents, patterns))
-        else:
-            _print(report, extents, patterns, console)
-    if plot:
-        charts.save_picture(plot, sections.chosen_plots(report, patterns), [report.overview.label])
-
-
-def table(folder: Path, key: str, rows: int, as_json: bool) -> None:
-    tables.print_rows(RunDetails(folder), key, rows, as_json)
-
-
-def log(folder: Path, follow: bool) -> None:
+    has_quit = False
     if follow:
-        search.follow_run(folder, _follow_log)
+        has_screen = console.is_terminal and not console.is_dumb_terminal and not as_json
+        run, has_quit = live.follow(folder, patterns, console if has_screen else None)
     else:
-        _print_log(lines.read(folder, skipped=Warnings(), with_points=False))
+        run = RunDetails(folder)
+    if not has_quit:
+        extents = scanning.extents(run.replay)
+        curves.require_matches([*run.keys, *extents.row_counts, *extents.histogram_steps], patterns)
+        if as_json:
+            terminal.print_json(_as_json(run, extents, patterns))
+        else:
+            _print_run(run, extents, patterns, console)
+    if plot:
+        charts.save_picture(plot, sections.chosen_plots(run, patterns), [run.overview.label])
 
 
-def _follow_log(folder: Path, journal: lines.JournalReader) -> None:
+def show_table(folder: Path, key: str, count: int, *, as_json: bool) -> None:
+    """Prints the last `count` rows of one of the user's tables."""
+    run = RunDetails(folder)
+    logged = run.replay.contents.row_counts
+    if key not in logged:
+        some = terminal.line(", ".join(sorted(logged)[:10]) or "none")
+        raise TrackerError(f"the run has no table {key!r}. Among those logged: {some}")
+    rows = scanning.last_rows(run.replay, key, count)
+    if as_json:
+        terminal.print_json([terminal.json_value(row) for row in rows])
+        return
+    console = terminal.console()
+    extents = scanning.extents(run.replay)
+    about = f"  the last {len(rows)} of {extents.row_counts.get(key, 0)} rows"
+    if extents.with_abandoned:
+        about += ", counting abandoned ones"
+    title = Text.assemble(terminal.line(key, "bold"), (about, "dim"))
+    console.print(Text("\n").join([title, *sections.table_rows(rows, console.width)]))
+
+
+def show_console(folder: Path, *, follow: bool) -> None:
+    """Prints what all ranks have printed."""
+    if follow:
+        search.follow_run(folder, _follow_console)
+    else:
+        _print_console(lines.read(folder, skipped=Warnings(), with_points=False))
+
+
+def _follow_console(folder: Path, journal: lines.JournalReader) -> None:
     offset = 0
     while journal.is_in_place:
-        # First, or the end is missed.
-        goes_on = summary.status(summary.load(folder), folder) == "running"
-        offset = _print_log(journal.read(offset, with_points=False)) or offset
-        if not goes_on:
+        # This is asked before reading, or the last lines could be missed.
+        is_live = summary.status(summary.load(folder), folder) == "running"
+        offset = _print_console(journal.read(offset, with_points=False)) or offset
+        if not is_live:
             return
         time.sleep(live.REFRESH / 4)
 
 
-def _print_log(entries: Iterator[tuple[Entry, int, int]]) -> int:
-    """Returns where the last entry ends, or 0."""
+def _print_console(entries: Iterator[tuple[Entry, int, int]]) -> int:
+    """Prints the console's entries. It returns the offset at which the last entry of any kind ends, or 0."""
     offset = 0
     for entry, _, end in entries:
         offset = end
@@ -81,44 +100,41 @@ def _print_log(entries: Iterator[tuple[Entry, int, int]]) -> int:
     return offset
 
 
-def _print(report: RunDetails, extents: Extents, patterns: Sequence[str], console: Console) -> None:
+def _print_run(run: RunDetails, extents: Extents, patterns: Sequence[str], console: Console) -> None:
     width = console.width
-    keys = curves.shown_keys(report.keys, patterns, report.own_keys)
-    plots = sections.drawable(sections.chosen_plots(report, patterns))
-    of_tables = tables.table_section(extents, patterns, width)
-    of_histograms = histograms.histogram_section(
-        report, extents, patterns, width, ascii_only=console.options.ascii_only
-    )
+    keys = curves.shown_keys(run.keys, patterns, run.own_keys)
+    plots = sections.drawable(sections.chosen_plots(run, patterns))
+    tables = sections.table_section(extents, patterns, width)
+    histograms = sections.histogram_section(run, extents, patterns, width, ascii_only=console.options.ascii_only)
     parts = [
-        Group(*report.overview.heading(), *_suspect(report), *_notes(report, width)),
-        _pairs("PARAMS", report.params),
-        _pairs("ANNOTATED", {name: terminal.cell(value) for name, value in report.annotated.items()}),
-        Group(*sections.metric_section(report, keys, width))
-        if keys or not (of_tables or of_histograms)
-        else None,
-        Charts(plots) if plots else None,
-        *(Group(*found) for found in (of_histograms, of_tables) if found),
+        Group(*run.overview.heading(), *_suspect(run), *_notes(run, width)),
+        _pairs("PARAMS", run.params),
+        _pairs("ANNOTATED", {name: terminal.cell(value) for name, value in run.annotated.items()}),
+        Group(*sections.metric_section(run, keys, width)) if keys or not (tables or histograms) else None,
+        charts.Charts(plots) if plots else None,
+        Group(*histograms) if histograms else None,
+        Group(*tables) if tables else None,
     ]
     console.print(terminal.stacked(parts))
-    for index, text in enumerate(_tail(report, width)):
-        console.print(Text("\n" * (not index)) + text, soft_wrap=True)  # a path or link must stay whole
+    # The ending comes last, where a terminal leaves it in sight. A path or a link must not be wrapped.
+    for line in [Text(), *_files_and_links(run), *_findings_and_ending(run, width)]:
+        console.print(line, soft_wrap=True)
 
 
-def _suspect(report: RunDetails) -> list[Text]:
-    return (
-        [terminal.line(findings.suspect_line(report, report.suspect), "bold red")] if report.suspect else []
-    )
+def _suspect(run: RunDetails) -> list[Text]:
+    return [terminal.line(findings.suspect_line(run, run.suspect), "bold red")] if run.suspect else []
 
 
-def _notes(report: RunDetails, width: int) -> list[Text]:
-    notes = (report.overview.run.notes or "").strip()
-    found = [part for text in notes.split("\n") for part in terminal.folded(text, width)] if notes else []
-    if len(found) > _NOTE_LINES:
-        found[_NOTE_LINES - 1 :] = [Text("--json has the rest of the notes", "dim")]
-    return found
+def _notes(run: RunDetails, width: int) -> list[Text]:
+    notes = (run.overview.run.notes or "").strip()
+    shown = terminal.folded(notes, width) if notes else []
+    if len(shown) > _NOTE_LINES:
+        shown[_NOTE_LINES - 1 :] = [Text("--json has the rest of the notes", "dim")]
+    return shown
 
 
 def _pairs(title: str, values: Mapping[str, object]) -> RenderableType | None:
+    """Returns a section with each value as NAME=VALUE, or None if there are none."""
     cells = [
         Text.assemble(terminal.line(f"{name}=", "dim"), terminal.line(value, limit=60))
         for name, value in sorted(values.items())
@@ -126,62 +142,56 @@ def _pairs(title: str, values: Mapping[str, object]) -> RenderableType | None:
     return Group(Text(title, "bold"), Columns(cells, padding=(0, 2))) if cells else None
 
 
-def _tail(report: RunDetails, columns: int) -> Iterator[Text]:
-    """The ending comes last, where a terminal leaves it in sight."""
-    overview = report.overview
-    kinds = {"artifact": report.artifacts, "image": report.last_images, "media": report.last_media}
-    places = [
-        (kind, name, str(path.relative_to(report.folder)))
-        for kind, paths in kinds.items()
+def _files_and_links(run: RunDetails) -> list[Text]:
+    """Returns lines for the run's folder and files, its links to the backends, and what is unsent."""
+    by_kind = {"artifact": run.artifacts, "image": run.last_images, "media": run.last_media}
+    files = [
+        (kind, name, str(path.relative_to(run.folder)))
+        for kind, paths in by_kind.items()
         for name, path in paths.items()
     ]
-    places += [("reference", name, uri) for name, uri in report.references.items()]
-    width = min(30, max((len(name) for _, name, _ in places), default=0))
-    rows = [(kind, f"{name:{width}}  {place}") for kind, name, place in places]
-    if len(rows) > MOST_ROWS:
-        rows[:-MOST_ROWS] = [("files", f"{len(rows) - MOST_ROWS} earlier ones are listed by --json")]
-    rows = [("folder", _short(report.folder)), *rows, *overview.links.items()]
-    if overview.unsent and overview.status != "running":
-        rows.append(("unsent", sync_command(_short(report.folder), ",".join(overview.unsent))))
+    files += [("reference", name, uri) for name, uri in run.references.items()]
+    name_width = min(30, max((len(name) for _, name, _ in files), default=0))
+    rows = [(kind, f"{name:{name_width}}  {path}") for kind, name, path in files]
+    left_out = len(rows) - sections.MOST_ROWS
+    if left_out > 0:
+        rows[:left_out] = [("files", f"{left_out} earlier ones are listed by --json")]
+
+    folder = min(str(run.folder), os.path.relpath(run.folder), key=len)
+    rows = [("folder", folder), *rows, *run.overview.links.items()]
+    if run.overview.unsent and not run.is_live:
+        rows.append(("unsent", sync_command(folder, ",".join(run.overview.unsent))))
     indent = 2 + max(len(kind) for kind, _ in rows)
-    for kind, text in rows:
-        yield Text.assemble(terminal.line(kind.ljust(indent), "bold"), terminal.line(text))
-    found = sections.findings_section(report, columns, _FINDING_LINES)
-    if found:
-        yield from [Text(), *found]
-    suspect = report.suspect
-    if suspect:
-        yield from [Text(), *_suspect(report)]
-        yield from terminal.wrapped(suspect.text, columns, indent=2)
-    cause = report.cause
-    if cause:
-        yield Text.assemble("\n", terminal.status(cause.status), terminal.line(f" on rank {cause.rank}"))
-        if cause.text:
-            yield Text(printable(cause.text).rstrip())
+    return [Text.assemble(terminal.line(kind.ljust(indent), "bold"), terminal.line(text)) for kind, text in rows]
 
 
-def _short(path: Path) -> str:
-    return min(str(path), os.path.relpath(path), key=len)
+def _findings_and_ending(run: RunDetails, width: int) -> Iterator[Text]:
+    if run.findings:
+        yield Text()
+        yield from sections.findings_section(run, width, _FINDING_LINES)
+    if run.suspect:
+        yield Text()
+        yield from _suspect(run)
+        yield from terminal.wrapped(run.suspect.text, width, indent=2)
+    if run.cause:
+        yield Text()
+        yield Text.assemble(terminal.status(run.cause.status), f" on rank {run.cause.rank}")
+        if run.cause.text:
+            yield Text(printable(run.cause.text).rstrip())
 
 
-def _as_json(report: RunDetails, extents: Extents, patterns: Sequence[str]) -> dict[str, Any]:
-    metrics = {}
-    for key, curve in report.curves(curves.matching_keys(report.keys, patterns)).items():
-        found = {"last": curve.last, "min": curve.min, "max": curve.max, "best": curve.best}
-        metrics[key] = {"count": curve.count, "x": curve.x} | {
-            name: at and {"step": at.step, "value": terminal.json_number(at.value)}
-            for name, at in found.items()
-        }
+def _as_json(run: RunDetails, extents: Extents, patterns: Sequence[str]) -> dict[str, Any]:
+    metrics = run.curves(curves.matching_keys(run.keys, patterns))
     caveat = {"with_abandoned": extents.with_abandoned}
-    return report.overview.as_json() | {
-        "params": report.params,
-        "summary": terminal.json_value(report.replay.summary()),
-        "provenance": report.provenance,
-        "metrics": metrics,
-        "artifacts": {name: str(path) for name, path in report.artifacts.items()},
-        "images": {key: str(path) for key, path in report.last_images.items()},
-        "media": {key: str(path) for key, path in report.last_media.items()},
-        "references": report.references,
+    return run.overview.as_json() | {
+        "params": run.params,
+        "summary": terminal.json_value(run.replay.summary()),
+        "provenance": run.provenance,
+        "metrics": {key: _curve_as_json(curve) for key, curve in metrics.items()},
+        "artifacts": {name: str(path) for name, path in run.artifacts.items()},
+        "images": {key: str(path) for key, path in run.last_images.items()},
+        "media": {key: str(path) for key, path in run.last_media.items()},
+        "references": run.references,
         "tables": {
             key: {"rows": extents.row_counts[key], "last_step": extents.table_steps[key], **caveat}
             for key in curves.matching_keys(extents.row_counts, patterns)
@@ -190,11 +200,25 @@ def _as_json(report: RunDetails, extents: Extents, patterns: Sequence[str]) -> d
             key: {"last_step": extents.histogram_steps[key], **caveat}
             for key in curves.matching_keys(extents.histogram_steps, patterns)
         },
-        "parent": report.overview.run.parent,
-        "wall_time": report.wall_time(),
-        "group": report.overview.run.group,
-        "notes": report.overview.run.notes,
-        "annotated": terminal.json_value(report.annotated),
-        "links": report.overview.links,
-        **findings.findings_as_json(report),
+        "parent": run.overview.run.parent,
+        "wall_time": run.wall_time(),
+        "group": run.overview.run.group,
+        "notes": run.overview.run.notes,
+        "annotated": terminal.json_value(run.annotated),
+        "links": run.overview.links,
+        **findings.findings_as_json(run),
+    }
+
+
+def _curve_as_json(curve: Curve) -> dict[str, Any]:
+    def as_json(point: StepValue | None) -> dict[str, Any] | None:
+        return {"step": point.step, "value": terminal.json_number(point.value)} if point else None
+
+    return {
+        "count": curve.count,
+        "x": curve.x,
+        "last": as_json(curve.last),
+        "min": as_json(curve.min),
+        "max": as_json(curve.max),
+        "best": as_json(curve.best),
     }

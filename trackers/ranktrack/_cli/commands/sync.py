@@ -1,4 +1,7 @@
-"""`ranktrack sync`: one run after another, each to all of its backends at once."""
+"""`ranktrack sync`: delivers one run after another, each to all of its backends at once.
+
+Each backend gets the same uploader process as in a live job. This module starts those, and shows how they do.
+"""
 
 from __future__ import annotations
 
@@ -24,75 +27,116 @@ from ranktrack._journal.read import summary
 from ranktrack._journal.read.replay import Replay
 from ranktrack._journal.read.search import find_run
 from ranktrack._model.records import TrackerError
+from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import Deadline
 from ranktrack._runtime.warnings import Warnings, say
 
-_GRACE = 20.0
-_LOG_EVERY = 10.0
+_LOG_INTERVAL = 10.0
+"""A rate limit, and the progress if there is no terminal for a bar, are mentioned at most this often."""
 
 
-def sync(runs: Sequence[str], root: Path, to: Sequence[str]) -> int:
-    """Returns the exit status."""
-    patience = finish_timeout()
-    complete = True
-    with _signals() as signals:
-        for run in runs:
+def sync_runs(names: Sequence[str], root: Path, to: Sequence[str]) -> int:
+    """Delivers the runs, and returns the exit status. A run that fails does not stop the others."""
+    timeout = finish_timeout()
+    has_failed = False
+    has_found_run = False
+    with _collected_signals() as signals:
+        for name in names:
             try:
-                complete &= _sync(find_run(run, root), to, patience, signals)
+                folder = _find_or_skip(name, root)
+                if folder:
+                    has_found_run = True
+                    has_failed |= not _sync_run(folder, to, timeout, signals)
             except (TrackerError, OSError) as error:
-                complete = False
+                has_failed = True
                 say(str(error))
             if signals:
                 return 128 + signals[0]
-    return 0 if complete else 1
+    if not (has_found_run or has_failed):
+        raise TrackerError("nothing was delivered, since none of these is a run: see `ranktrack ls`")
+    return 1 if has_failed else 0
+
+
+def _find_or_skip(name: str, root: Path) -> Path | None:
+    """Returns the run's folder, or None for a path that exists and is no run.
+
+    A pattern such as `runs/*` also matches other folders, such as those that a SummaryWriter makes there.
+    """
+    try:
+        return find_run(name, root)
+    except TrackerError:
+        if not (name and Path(name).exists()) or _names_any_run(name, root):
+            raise
+    say(f"skipping {name}, which is not a run folder")
+    return None
+
+
+def _names_any_run(name: str, root: Path) -> bool:
+    """Returns whether it is a run's name or begins a run's id. `find_run` fails if it is that for several."""
+    runs = summary.load_all(root, skipped=lambda _: None)
+    return any(run.name == name or run.id.startswith(name) for _, run in runs)
 
 
 @contextlib.contextmanager
-def _signals() -> Iterator[list[int]]:
-    """Collects them, so that an uploader can first save its position."""
-    seen: list[int] = []
-    before = {n: signal.signal(n, lambda n, _: seen.append(n)) for n in (signal.SIGINT, signal.SIGTERM)}
-    before[signal.SIGPIPE] = signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # an uploader may die
+def _collected_signals() -> Iterator[list[int]]:
+    """Collects Ctrl-C and SIGTERM in a list, so that the uploaders can save their cursors before the end."""
+    signals: list[int] = []
+
+    def collect(number: int, _frame: object) -> None:
+        signals.append(number)
+
+    previous = {
+        signal.SIGINT: signal.signal(signal.SIGINT, collect),
+        signal.SIGTERM: signal.signal(signal.SIGTERM, collect),
+        signal.SIGPIPE: signal.signal(signal.SIGPIPE, signal.SIG_IGN),  # An uploader may die at any moment.
+    }
     try:
-        yield seen
+        yield signals
     finally:
-        for number, handler in before.items():
+        for number, handler in previous.items():
             signal.signal(number, handler)
 
 
-class _Upload:
+class _SyncUpload:
+    """One run's way to one backend. It owns the uploader, and tells the user what that reports."""
+
     def __init__(self, task: UploadTask) -> None:
         self.title = f"{task.folder.name} to {task.backend}"
         self._url = ""
-        self._said_waiting = -math.inf
+        self._said_waiting_at = -math.inf
         self._warn = Warnings()
-        self.delivery = UploaderProcess(task, self._tell)
+        self.uploader = UploaderProcess(task, self._show)
 
-    def _tell(self, news: UserReport) -> None:
-        if isinstance(news, Opened):
-            self._url = news.url
-        elif isinstance(news, Remark):
-            self._warn(f"{self.title}: {news.text}", news.topic)
-        elif isinstance(news, Waiting):
-            if time.monotonic() - self._said_waiting > _LOG_EVERY:
-                self._said_waiting = time.monotonic()
-                say(f"{self.title}: {news.text}")
-        else:  # each try fails with the same words, but for an address or a time
-            self._warn(f"{self.title}: {news.text}", news.text[:60])
+    def poll(self) -> None:
+        self.uploader.poll()
 
-    def result(self, is_live: bool, stopped: bool) -> Text:
-        if self.delivery.delivered:
-            word = "delivered" if self.delivery.confirmed else "already delivered"
-            word += " so far, and still running" * is_live
-            outcome = Text.assemble((word, "green"), terminal.line(self._url and f". See: {self._url}"))
-        elif stopped:
+    def result(self, *, is_live: bool, was_stopped: bool) -> Text:
+        if self.uploader.delivered:
+            words = "delivered" if self.uploader.confirmed else "already delivered"
+            if is_live:
+                words += " so far, and still running"
+            outcome = Text.assemble((words, "green"), terminal.line(f". See: {self._url}" if self._url else ""))
+        elif was_stopped:
             outcome = terminal.line("stopped. The same command goes on from here", "yellow")
         else:
             outcome = terminal.line("not delivered", "red")
         return Text.assemble(terminal.line(self.title), ": ", outcome)
 
+    def _show(self, report: UserReport) -> None:
+        if isinstance(report, Opened):
+            self._url = report.url
+        elif isinstance(report, Remark):
+            self._warn(f"{self.title}: {report.text}", report.topic)
+        elif isinstance(report, Waiting):
+            if time.monotonic() - self._said_waiting_at > _LOG_INTERVAL:
+                self._said_waiting_at = time.monotonic()
+                say(f"{self.title}: {report.text}")
+        else:  # Each try fails with the same first words, and then an address or a time that differs.
+            self._warn(f"{self.title}: {report.text}", report.text[:60])
 
-def _sync(folder: Path, to: Sequence[str], patience: float, signals: list[int]) -> bool:
+
+def _sync_run(folder: Path, to: Sequence[str], timeout: float, signals: list[int]) -> bool:
+    """Delivers one run, and returns whether every backend now has it."""
     run = summary.load(folder)
     backends = to or run.backends
     if not backends:
@@ -105,47 +149,62 @@ def _sync(folder: Path, to: Sequence[str], patience: float, signals: list[int]) 
             except TrackerError as error:
                 say(f"{folder.name} to {backend}: {error}")
                 continue
-            uploads.append(_Upload(UploadTask(folder, backend, {}, None, patience)))
-            stack.callback(uploads[-1].delivery.close)
-        _wait(uploads, (folder / JOURNAL).stat().st_size, signals)
+            upload = _SyncUpload(UploadTask(folder, backend, {}, None, timeout))
+            stack.callback(upload.uploader.close)
+            uploads.append(upload)
+        _wait_for(uploads, (folder / JOURNAL).stat().st_size, signals)
+
     is_live = summary.writer_is_alive(summary.load(folder), folder)
     for upload in uploads:
-        terminal.console().print(upload.result(is_live, bool(signals)), soft_wrap=True)
+        terminal.console().print(upload.result(is_live=is_live, was_stopped=bool(signals)), soft_wrap=True)
     if not is_live and not signals and (folder / FILES).exists():
-        reached = (cursors.furthest(folder, backend) for backend in (*run.backends, *backends))
-        delivered = min(position.complete_to(ARTIFACT) for position in reached)
-        Copies(Replay(folder).advance().contents.artifacts).delete_superseded(folder, delivered)
-    return sum(bool(upload.delivery.delivered) for upload in uploads) == len(backends)
+        _delete_superseded_artifacts(folder, [*run.backends, *backends])
+    return len(uploads) == len(backends) and all(upload.uploader.delivered for upload in uploads)
 
 
-def _wait(uploads: Sequence[_Upload], size: int, signals: list[int]) -> None:
+def _wait_for(uploads: Sequence[_SyncUpload], journal_size: int, signals: list[int]) -> None:
+    """Shows the uploads' progress until they end. One signal stops them, and a second ends the wait."""
     console = terminal.console(stderr=True)
+    bars = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    )
     deadline = Deadline()
-    stopping = False
-    logged = time.monotonic()
-    name = progress.TextColumn("{task.description}", markup=False)
-    columns = name, progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeElapsedColumn()
-    with progress.Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bars:
-        under_way = {bars.add_task(terminal.line(up.title).plain, total=size): up for up in uploads}
+    is_stopping = False
+    logged_at = time.monotonic()
+    with bars:
+        under_way = {
+            bars.add_task(terminal.line(upload.title).plain, total=journal_size): upload for upload in uploads
+        }
         while under_way and len(signals) < 2 and deadline.left > 0:
-            if signals and not stopping:
-                stopping = True
-                deadline.shorten_to(_GRACE)
+            if signals and not is_stopping:
+                is_stopping = True
+                deadline.shorten_to(timeouts.SYNC_STOP)
                 for upload in under_way.values():
-                    upload.delivery.stop()
+                    upload.uploader.stop()
                 say("saving the position; press Ctrl-C again to leave at once")
-            time.sleep(0.05)
-            is_due = not console.is_terminal and time.monotonic() - logged > _LOG_EVERY
-            if is_due:
-                logged = time.monotonic()
+            time.sleep(timeouts.SYNC_TICK)
+            should_log = not console.is_terminal and time.monotonic() - logged_at > _LOG_INTERVAL
+            if should_log:
+                logged_at = time.monotonic()
             for bar, upload in list(under_way.items()):
-                upload.delivery.poll()
-                done = min(upload.delivery.handed, size * 0.99)  # some may still be on its way
+                upload.poll()
+                # The bar stops short of the end, since what the SDK was handed may still be on its way.
+                done = min(upload.uploader.handed, journal_size * 0.99)
                 bars.update(bar, completed=done)
-                if upload.delivery.delivered is not None:
+                if upload.uploader.delivered is not None:
                     bars.remove_task(bar)
                     del under_way[bar]
-                elif is_due:
-                    say(f"{upload.title}: {done / max(size, 1):.0%}")
+                elif should_log:
+                    say(f"{upload.title}: {done / max(journal_size, 1):.0%}")
+
+
+def _delete_superseded_artifacts(folder: Path, backends: Sequence[str]) -> None:
+    """Deletes the older copies of artifacts that all backends have got, as a live writer would have done."""
+    delivered = min(cursors.furthest(folder, backend).complete_to(ARTIFACT) for backend in backends)
+    Copies(Replay(folder).advance().contents.artifacts).delete_superseded(folder, delivered)

@@ -1,4 +1,4 @@
-"""`ranktrack why`."""
+"""`ranktrack why`: how a run ended, its findings, and where its ranks are, on one screen."""
 
 from __future__ import annotations
 
@@ -6,13 +6,11 @@ import socket
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from rich.text import Text
 
-from ranktrack._cli.commands import ranks as rank_table
 from ranktrack._cli.render import findings, terminal
-from ranktrack._cli.render.findings import absent, condition, last_location
+from ranktrack._cli.render.findings import last_location, state_word
 from ranktrack._cli.runs import RunDetails
 from ranktrack._diagnosis.findings import ERROR_AFTER_FINISH
 from ranktrack._diagnosis.rules.stalls import SHORTEST_STALL
@@ -21,137 +19,176 @@ from ranktrack._journal.diagnosis_files import RankSnapshot
 from ranktrack._model.evidence import CollectiveCall, RankState
 
 _ERROR_LINES = 3
+"""An error gets this many lines, since `ranktrack show` has all of it."""
+_SUSPECT_FRAMES = 10
+_USUAL_FRAMES = 4
+"""A suspect's stack shows at most so many frames, and any other stack so many."""
+_LEAST_STACK_LINES = _SUSPECT_FRAMES + 6
+"""The findings leave room for a title, the first suspect's stack, and notes on absent and further ranks."""
+_ORDINARY_STATES = ("working", "waiting", "finished")
 
 
-def why(folder: Path, as_json: bool) -> None:
-    report = RunDetails(folder)
+def explain(folder: Path, *, as_json: bool) -> None:
+    run = RunDetails(folder)
+    error_after_finish = run.replay.contents.texts.get(ERROR_AFTER_FINISH)
     if as_json:
-        terminal.print_json(_as_json(report))
+        fields = run.overview.as_json() | findings.findings_as_json(run) | findings.ranks_as_json(run)
+        terminal.print_json(fields | {"error_after_finish": error_after_finish})
         return
+
     console = terminal.console()
     width = console.width
-    lines = [*report.overview.heading(width), *_summary(report, width)]
-    ranks = None if report.overview.status == "finished" else report.ranks
-    if report.findings:
-        room = terminal.SCREEN_LINES - len(lines) - 1 - (2 + LEAST_LINES if ranks else 0)
-        lines += [Text(), *findings.finding_lines(report, width, room, in_full=True)]
-    if ranks:
-        title = "WHERE THE RANKS ARE" if report.overview.status == "running" else "WHERE THE RANKS LAST WERE"
-        lines += [Text(), Text.assemble((title, "bold"), "  ", findings.freshness(report, ranks))]
-        lines += stack_lines(ranks, report.suspect_ranks, width, terminal.SCREEN_LINES - len(lines))
+    lines = run.overview.heading(width)
+    conclusion = _ending(run, width)
+    if error_after_finish:
+        conclusion += terminal.wrapped("The process failed after the script had finished this run:", width, "red")
+        conclusion += _error_lines(error_after_finish, width)[:_ERROR_LINES]
+        conclusion.append(Text("  --json has the whole text", "dim"))
+    elif not run.unresolved:
+        conclusion += terminal.wrapped(_nothing_found(run), width)
+    if conclusion:
+        lines += [Text(), *conclusion]
+
+    snapshot = None if run.overview.status == "finished" else run.ranks
+    if run.findings:
+        lines.append(Text())
+        room = terminal.SCREEN_LINES - len(lines) - (_LEAST_STACK_LINES if snapshot else 0)
+        lines += findings.finding_lines(run, width, room, in_full=True)
+    if snapshot:
+        title = "WHERE THE RANKS ARE" if run.is_live else "WHERE THE RANKS LAST WERE"
+        lines += [Text(), Text.assemble((title, "bold"), "  ", findings.freshness(run, snapshot))]
+        lines += _stacks(snapshot, run.suspect_ranks, width, terminal.SCREEN_LINES - len(lines))
     console.print(Text("\n").join(lines))
 
 
-def _summary(report: RunDetails, width: int) -> list[Text]:
-    """How the run ended, or that all is well."""
-    lines = [Text()]
-    run = report.overview.run
-    if report.suspect:
-        lines += terminal.wrapped(findings.suspect_line(report, report.suspect), width, "bold red")
-    cause = report.cause
-    if cause:
-        error = terminal.wrapped(_error(cause.text), width, indent=2) if cause.text.strip() else []
-        is_cut = len(error) > _ERROR_LINES or "\n" in cause.text.strip()
-        hint = "  (`ranktrack show` has the whole text)" * is_cut
-        lines.append(Text.assemble(terminal.status(cause.status), f" on rank {cause.rank}", (hint, "dim")))
-        lines += error[:_ERROR_LINES]
-        if not run.ended and run.host != socket.gethostname() and report.suspect_ranks.get(0) == "stall":
-            note = f"rank 0 may only be frozen: run this on {run.host} to tell"
-            lines += terminal.wrapped(note, width, "yellow")
-    error_after_finish = report.replay.contents.texts.get(ERROR_AFTER_FINISH)
-    if error_after_finish:
-        lines += terminal.wrapped("The process failed after the script had finished this run:", width, "red")
-        lines += terminal.wrapped(_error(error_after_finish), width, indent=2)[:_ERROR_LINES]
-        lines.append(Text("  --json has the whole text", "dim"))
-    elif not report.current:
-        lines += terminal.wrapped(_nothing_found(report), width)
-    return lines if len(lines) > 1 else []
+def _ending(run: RunDetails, width: int) -> list[Text]:
+    """Returns, for a failed or killed run, its suspect and then the error of the rank that ended it."""
+    cause = run.cause
+    if not cause:
+        return []
+    lines = []
+    if run.suspect:
+        lines += terminal.wrapped(findings.suspect_line(run, run.suspect), width, "bold red")
+    error = _error_lines(cause.text, width)
+    headline = Text.assemble(terminal.status(cause.status), f" on rank {cause.rank}")
+    if len(error) > _ERROR_LINES or "\n" in cause.text.strip():
+        headline.append("  (`ranktrack show` has the whole text)", "dim")
+    lines += [headline, *error[:_ERROR_LINES]]
+
+    summary = run.overview.run
+    if not summary.ended and summary.host != socket.gethostname() and run.suspect_ranks.get(0) == "stall":
+        note = f"rank 0 may only be frozen: run this on {summary.host} to tell"
+        lines += terminal.wrapped(note, width, "yellow")
+    return lines
 
 
-def _error(text: str) -> str:
-    """Of a traceback, the last exception's own line. Its message may go on for many more."""
+def _error_lines(text: str, width: int) -> list[Text]:
+    """Returns an error's first line, wrapped. Of a traceback, that is the last exception's own line."""
     lines = text.strip().splitlines()
+    if not lines:
+        return []
     frames = [index for index, line in enumerate(lines) if line.startswith('  File "')]
-    after = lines[frames[-1] :] if frames and lines[0].startswith("Traceback") else lines
-    return next((line for line in after if line[:1].strip()), lines[0])
+    after_frames = lines[frames[-1] :] if frames and lines[0].startswith("Traceback") else lines
+    unindented = next((line for line in after_frames if line[:1].strip()), lines[0])
+    return terminal.wrapped(unindented, width, indent=2)
 
 
-def _nothing_found(report: RunDetails) -> str:
-    if not report.ranks:
-        return f"This run has not been diagnosed: {findings.why_unknown(report)}."
-    if report.cause:
+def _nothing_found(run: RunDetails) -> str:
+    """Says why there is no unresolved finding. It calls a run healthy only if that is known."""
+    if not run.ranks:
+        return f"This run has not been diagnosed: {findings.why_no_states(run)}."
+    if run.cause:
         return "No finding explains this ending."
-    if report.overview.status == "running" and findings.is_stale(report, report.ranks):
+    if run.is_live and findings.is_stale(run, run.ranks):
         return "Nothing was found, but rank 0 has stopped reporting: it, or its disk, may be frozen."
-    if any(entry.found >= report.attempt_began for entry in report.findings):
+    if any(entry.found >= run.attempt_began for entry in run.findings):
         return "Nothing is wrong: all that was found is resolved."
-    scope = " in the last attempt" * bool(report.findings)
+    scope = " in the last attempt" if run.findings else ""
     return f"Nothing is wrong{scope}: no stall, straggler, NaN, outlier or mismatch was found."
 
 
-def _as_json(report: RunDetails) -> dict[str, Any]:
-    return (
-        {"error_after_finish": report.replay.contents.texts.get(ERROR_AFTER_FINISH)}
-        | report.overview.as_json()
-        | findings.findings_as_json(report)
-        | rank_table.ranks_as_json(report)
-    )
+def _stacks(snapshot: RankSnapshot, suspects: Mapping[int, str], width: int, height: int) -> list[Text]:
+    """Shows where the ranks are, in `height` lines. The first suspect's stack is shown in any case.
 
-
-# MERGED from stacks: Where the ranks are, with equal stacks folded, in a given number of lines.
-
-
-_SUSPECT_FRAMES = 10
-_USUAL_FRAMES = 4
-LEAST_LINES = _SUSPECT_FRAMES + 4
-"""For the first suspect, with a heading of two lines, and for the notes on absent and other ranks."""
-_ORDINARY = ("working", "waiting", "finished")
-
-
-def stack_lines(ranks: RankSnapshot, suspects: Mapping[int, str], width: int, height: int) -> list[Text]:
-    """The first suspect's stack is shown even if there is no room."""
-    place_in_line = {rank: index for index, rank in enumerate(suspects)}
-    groups: dict[object, list[RankState]] = defaultdict(list)
-    for state in ranks.states:
-        collective = _collective(state)
-        key = (
-            suspects.get(state.rank),
-            condition(state),
-            _stack(state),
-            collective and collective.operation,
-        )
-        groups[key].append(state)
-
-    def order(states: Sequence[RankState]) -> tuple[int, bool, int]:
-        return (
-            place_in_line.get(states[0].rank, len(suspects)),
-            condition(states[0]) in _ORDINARY,
-            -len(states),
-        )
-
-    missing = absent(ranks)
-    lines = terminal.wrapped(f"{some_ranks(missing)}: never made a tracker", width) if missing else []
-    ordered = sorted(groups.values(), key=order)
-    for index, states in enumerate(ordered):
-        is_suspect = states[0].rank in place_in_line
-        is_last = index == len(ordered) - 1
-        style = "bold red" if is_suspect else "bold"
-        note = f", {suspects[states[0].rank]} suspect" if is_suspect else ""
-        heading = terminal.wrapped(_heading(states) + note, width, style)
-        room = height - len(lines) - len(heading) - (not is_last)
-        if index and room < 1:
-            left = sum(map(len, ordered[index:]))
-            return [*lines, Text(f"and {left:,} more elsewhere: --json has every stack", "dim")]
-        if is_suspect and not index:
-            most = _SUSPECT_FRAMES
+    `suspects` maps ranks to the kinds of their findings, the most telling first.
+    """
+    absent = findings.absent_ranks(snapshot)
+    lines = terminal.wrapped(f"{some_ranks(absent)}: never made a tracker", width) if absent else []
+    groups = _groups_of_alike_ranks(snapshot.states, suspects)
+    for index, states in enumerate(groups):
+        kind = suspects.get(states[0].rank)
+        if kind:
+            heading = terminal.wrapped(f"{_heading(states)}, {kind} suspect", width, "bold red")
         else:
-            most = max(1, min(room, _SUSPECT_FRAMES if is_suspect or len(ordered) < 3 else _USUAL_FRAMES))
-        lines += [*heading, *_frames(states[0], most, width)]
+            heading = terminal.wrapped(_heading(states), width, "bold")
+        room = height - len(lines) - len(heading)
+        if index < len(groups) - 1:
+            room -= 1  # The note on the ranks that are left out may need this line.
+        if index > 0 and room < 1:
+            left_out = sum(map(len, groups[index:]))
+            return [*lines, Text(f"and {left_out:,} more elsewhere: --json has every stack", "dim")]
+
+        most_frames = _SUSPECT_FRAMES if kind or len(groups) < 3 else _USUAL_FRAMES
+        if index > 0 or not kind:
+            most_frames = max(1, min(room, most_frames))
+        lines += [*heading, *_frames(states[0], most_frames, width)]
+    return lines
+
+
+def _groups_of_alike_ranks(states: Sequence[RankState], suspects: Mapping[int, str]) -> list[list[RankState]]:
+    """Groups ranks with equal stacks. Suspects come first, then unusual states, then the larger groups."""
+    groups: dict[object, list[RankState]] = defaultdict(list)
+    for state in states:
+        collective = _collective(state)
+        operation = collective.operation if collective else None
+        groups[suspects.get(state.rank), state_word(state), _stack(state), operation].append(state)
+    index_of_suspect = {rank: index for index, rank in enumerate(suspects)}
+
+    def order(group: Sequence[RankState]) -> tuple[int, bool, int]:
+        first = group[0]
+        return index_of_suspect.get(first.rank, len(suspects)), state_word(first) in _ORDINARY_STATES, -len(group)
+
+    return sorted(groups.values(), key=order)
+
+
+def _heading(states: Sequence[RankState]) -> str:
+    """Returns a line such as "ranks 0-36 (5 hosts): waiting in all_reduce #9120, step 4812, idle 42s"."""
+    first = states[0]
+    heartbeats = [state.heartbeat for state in states if state.heartbeat]
+    facts = [state_word(first)]
+    collective = _collective(first)
+    if collective:
+        numbers = {heartbeat.collective.number for heartbeat in heartbeats if heartbeat.collective}
+        facts[0] += f" in {collective.label if len(numbers) == 1 else collective.operation}"
+    steps = sorted({heartbeat.step for heartbeat in heartbeats if heartbeat.step is not None})
+    if steps:
+        facts.append(f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}")
+    idle = min(state.idle_seconds for state in states)
+    if first.is_silent and first.heartbeat and not first.location:
+        facts.append(f"last seen {terminal.span(min(state.silence for state in states))} earlier")
+    elif idle >= SHORTEST_STALL:
+        facts.append(f"idle {terminal.span(idle)}")
+    who = ranks_on_hosts([state.rank for state in states], {state.rank: state.host for state in states})
+    return f"{who}: {', '.join(facts)}"
+
+
+def _frames(state: RankState, most: int, width: int) -> list[Text]:
+    """Returns a rank's frames, the innermost first. The user's own innermost frame is always among them."""
+    frames = _stack(state).splitlines()
+    location = last_location(state)
+    own = frames.index(location.where) if location and location.where in frames else 0
+    start = max(0, own - most + 1)
+    end = start + most
+    lines = []
+    for index, frame in enumerate(frames[start:end], start):
+        note = f"  (+{len(frames) - end} outer)" if index == end - 1 and len(frames) > end else ""
+        line = terminal.line(f"  {frame}", "" if index == own else "dim", max(1, width - len(note)))
+        lines.append(line.append(note, "dim"))
     return lines
 
 
 def _stack(state: RankState) -> str:
-    """Without the frames in which a rank that has ended was reporting that."""
+    """Returns a rank's stack, without the frames in which a rank that has ended was reporting that."""
     location = last_location(state)
     if not location:
         return ""
@@ -160,38 +197,3 @@ def _stack(state: RankState) -> str:
 
 def _collective(state: RankState) -> CollectiveCall | None:
     return state.heartbeat.collective if state.heartbeat and not (state.ending or state.is_silent) else None
-
-
-def _heading(states: Sequence[RankState]) -> str:
-    who = ranks_on_hosts([state.rank for state in states], {state.rank: state.host for state in states})
-    first = states[0]
-    pulses = [state.heartbeat for state in states if state.heartbeat]
-    facts = [condition(first)]
-    collective = _collective(first)
-    if collective:
-        numbers = {pulse.collective.number for pulse in pulses if pulse.collective}
-        facts[0] += f" in {collective.operation}" + f" #{collective.number}" * (len(numbers) == 1)
-    steps = sorted({pulse.step for pulse in pulses if pulse.step is not None})
-    if steps:
-        facts.append(f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}")
-    if first.is_silent and first.heartbeat and not first.location:
-        facts.append(f"last seen {terminal.span(min(state.silence for state in states))} earlier")
-    elif (idle := min(state.idle_seconds for state in states)) >= SHORTEST_STALL:
-        facts.append(f"idle {terminal.span(idle)}")
-    return f"{who}: {', '.join(facts)}"
-
-
-def _frames(state: RankState, most: int, width: int) -> list[Text]:
-    """The innermost first. The user's own innermost frame stays, whatever library frames come before it."""
-    frames = _stack(state).splitlines()
-    location = last_location(state)
-    own = frames.index(location.where) if location and location.where in frames else 0
-    start = max(0, own - most + 1)
-    shown = frames[start : start + most]
-    outer = max(0, len(frames) - start - most)
-    lines = []
-    for index, frame in enumerate(shown, start):
-        note = f"  (+{outer} outer)" if outer and index == start + most - 1 else ""
-        text = terminal.line(f"  {frame}", "" if index == own else "dim", max(1, width - len(note)))
-        lines.append(text.append(note, "dim"))
-    return lines

@@ -1,4 +1,7 @@
-"""Findings as `why` and `show` print them."""
+"""Describes a run's findings and its ranks' states, for `why`, `show` and `ranks`.
+
+The first functions are about findings, and the rest about the states that rank 0 saves in ranks.json.
+"""
 
 from __future__ import annotations
 
@@ -15,135 +18,197 @@ from ranktrack._cli.runs import RunDetails
 from ranktrack._diagnosis.rules.wording import duration, ranks_on_hosts, some_ranks
 from ranktrack._journal.diagnosis_files import RankSnapshot
 from ranktrack._model.entries import FindingEntry
-from ranktrack._model.evidence import Location, RankState
+from ranktrack._model.evidence import Location, Profile, RankState
+
+_SILENCES = {None: "silent", "well": "cut off", "blocked": "holds GIL", "stopped": "stopped", "dead": "dead"}
+_STALE_AFTER = 15.0
+_RANKS_PER_STALE_SECOND = 160
+"""Rank 0 saves the states every 5 s, and less often in a large job. These allow for two missed saves."""
 
 
-def findings_as_json(report: RunDetails) -> dict[str, Any]:
+def findings_as_json(run: RunDetails) -> dict[str, Any]:
     return {
-        "findings": [dataclasses.asdict(entry.finding) for entry in report.findings],
-        "suspect": report.suspect and dataclasses.asdict(report.suspect.finding),
-        "cause": report.cause and {"rank": report.cause.rank, "text": report.cause.text},
+        "findings": [dataclasses.asdict(entry.finding) for entry in run.findings],
+        "suspect": dataclasses.asdict(run.suspect.finding) if run.suspect else None,
+        "cause": {"rank": run.cause.rank, "text": run.cause.text} if run.cause else None,
     }
 
 
-def suspect_line(report: RunDetails, entry: FindingEntry) -> str:
-    """The line that comes before the rank which ended the run."""
+def suspect_line(run: RunDetails, entry: FindingEntry) -> str:
+    """Returns the line that names the suspect of a failed or killed run."""
     if not entry.ranks:
         return f"suspect: no single rank, after a {entry.what}"
-    facts = ranks_on_hosts(entry.ranks, report.hosts), entry.what, entry.key, entry.where
+    facts = ranks_on_hosts(entry.ranks, run.hosts), entry.what, entry.key, entry.where
     return f"suspect: {', '.join(filter(None, facts))}"
 
 
-def finding_lines(report: RunDetails, width: int, height: int, *, in_full: bool) -> list[Text]:
-    """As many as fit, and the first in any case. With `in_full`, unresolved ones have their evidence."""
-    pauses = [entry for entry in report.findings if entry.what == "stall" and entry.resolved]
+def finding_lines(run: RunDetails, width: int, height: int, *, in_full: bool) -> list[Text]:
+    """Lists as many findings as fit, and the first in any case.
+
+    With `in_full`, the unresolved ones come with their evidence. Stalls that are over share the last line.
+    """
+    pauses = []
     groups: dict[object, list[FindingEntry]] = defaultdict(list)
-    for entry in report.findings:
-        if entry.key:  # one fault often shows in many keys
-            groups[entry.what, entry.ranks, entry.resolved, entry.found < report.attempt_began].append(entry)
-        elif not (entry.what == "stall" and entry.resolved):
+    for entry in run.findings:
+        if entry.what == "stall" and entry.resolved:
+            pauses.append(entry)
+        elif entry.key:  # One fault often shows in many keys.
+            groups[entry.what, entry.ranks, entry.resolved, entry.found < run.attempt_began].append(entry)
+        else:
             groups[entry.id].append(entry)
-    last = terminal.wrapped(_pauses(pauses), width, "dim")[:2] if pauses else []
+    last_lines = terminal.wrapped(_describe_pauses(pauses), width, "dim")[:2] if pauses else []
+
     lines: list[Text] = []
     for index, (entry, *alike) in enumerate(groups.values()):
-        later = len(groups) - index - 1
-        room = height - len(last) - len(lines)
-        if index and room < 2 and later:
-            lines.append(Text(f"and {later + 1:,} more: --json has all", "dim"))
+        is_first = index == 0
+        later_count = len(groups) - index - 1
+        room = height - len(last_lines) - len(lines)
+        if room < 2 and later_count and not is_first:
+            lines.append(Text(f"and {later_count + 1:,} more: --json has all", "dim"))
             break
-        style = "" if entry in report.current else "dim"
-        lines.append(terminal.line(_title(report, entry, len(alike)), style or "bold", width))
+        style = "" if entry in run.unresolved else "dim"
+        lines.append(terminal.line(_title(run, entry, len(alike)), style or "bold", width))
         if in_full and not entry.resolved:
-            text = terminal.wrapped(entry.text, width, style, indent=2)
-            room -= 1 + min(later, 3)  # the next ones get at least their titles
-            if len(text) <= room:
-                lines += text
-            elif not index:
-                lines += [*text[: max(1, room - 1)], Text("  --json has the rest", "dim")]
-    return [*lines, *last]
+            evidence = terminal.wrapped(entry.text, width, style, indent=2)
+            room -= 1 + min(later_count, 3)  # The next three findings get at least their titles.
+            if len(evidence) <= room:
+                lines += evidence
+            elif is_first:
+                lines += [*evidence[: max(1, room - 1)], Text("  --json has the rest", "dim")]
+    return [*lines, *last_lines]
 
 
-def _title(report: RunDetails, entry: FindingEntry, other_keys: int) -> str:
-    notes = ["earlier attempt"] * (entry.found < report.attempt_began) + ["resolved"] * entry.resolved
+def _title(run: RunDetails, entry: FindingEntry, other_keys: int) -> str:
+    """Returns a line such as "stall: rank 37, step 4812, data.py:41 in read_shard"."""
+    notes = []
+    if entry.found < run.attempt_began:
+        notes.append("earlier attempt")
+    if entry.resolved:
+        notes.append("resolved")
+    kind = f"{entry.what} ({', '.join(notes)})" if notes else entry.what
+    keys = entry.key
+    if other_keys:
+        keys = f"{entry.key} and {other_keys:,} more {terminal.plural('key', other_keys)}"
     facts = [
         some_ranks(entry.ranks) if entry.ranks else "no single rank",
-        entry.step is not None and f"step {entry.step}",
-        f"{entry.key} and {other_keys:,} more key{'s' * (other_keys > 1)}" if other_keys else entry.key,
+        None if entry.step is None else f"step {entry.step}",
+        keys,
         entry.where,
     ]
-    note = f" ({', '.join(notes)})" if notes else ""
-    return f"{entry.what}{note}: {', '.join(fact for fact in facts if fact)}"
+    return f"{kind}: {', '.join(filter(None, facts))}"
 
 
-def _pauses(pauses: Sequence[FindingEntry]) -> str:
+def _describe_pauses(pauses: Sequence[FindingEntry]) -> str:
     longest = max(pauses, key=lambda entry: entry.time - entry.began)
-    who = f", on {some_ranks(longest.ranks)}" if longest.ranks else ""
-    where = f" in {longest.where}" if longest.where else ""
-    length = f"{duration(longest.time - longest.began)}{who}{where}"
+    about_longest = duration(longest.time - longest.began)
+    if longest.ranks:
+        about_longest += f", on {some_ranks(longest.ranks)}"
+    if longest.where:
+        about_longest += f" in {longest.where}"
     if len(pauses) == 1:
-        return f"1 pause, which is over: {length}"
-    place, count = Counter(entry.where for entry in pauses).most_common(1)[0]
-    usual = f"; {count:,} were in {place}" if place and place != longest.where and count > 1 else ""
-    return f"{len(pauses):,} pauses, all over: the longest took {length}{usual}"
+        return f"1 pause, which is over: {about_longest}"
+    where, count = Counter(entry.where for entry in pauses).most_common(1)[0]
+    usual = f"; {count:,} were in {where}" if where and where != longest.where and count > 1 else ""
+    return f"{len(pauses):,} pauses, all over: the longest took {about_longest}{usual}"
 
 
-# MERGED from states: What `why` and `ranks` share: the ranks' states in a word each, and how old that
-# knowledge is.
+def ranks_as_json(run: RunDetails) -> dict[str, Any]:
+    snapshot = run.ranks
+    if not snapshot:
+        return {"ranks_time": None, "ranks_stale": False, "ranks": []}
+    suspects = run.suspect_ranks
+    ranks = [_rank_as_json(state, state.rank in suspects) for state in snapshot.states]
+    blank = {"host": None, "state": "absent", "silence": None}
+    ranks += [_rank_as_json(RankState(rank, ""), rank in suspects) | blank for rank in absent_ranks(snapshot)]
+    return {
+        "ranks_time": snapshot.time,
+        "ranks_stale": is_stale(run, snapshot),
+        "ranks": sorted(ranks, key=lambda rank: rank["rank"]),
+    }
 
 
-_SILENCES = {None: "silent", "well": "cut off", "blocked": "holds GIL", "stopped": "stopped", "dead": "dead"}
-# Rank 0 writes every 5 s, and less often in a large job. These allow for two writes that are missed.
-_STALE_AFTER = 15.0
-_RANKS_PER_STALE_SECOND = 160
+def _rank_as_json(state: RankState, is_suspect: bool) -> dict[str, Any]:
+    heartbeat = state.heartbeat
+    profile = state.profile
+    location = last_location(state)
+    key, share = state.distance or (None, 0.0)
+    return {
+        "rank": state.rank,
+        "host": state.host,
+        "state": state_word(state),
+        "suspect": is_suspect,
+        "step": heartbeat.step if heartbeat else None,
+        "silence": state.silence,
+        "idle": state.idle_seconds if heartbeat else None,
+        "where": location.where if location else None,
+        "stack": location.stack.splitlines() if location else [],
+        "collective": heartbeat.collective.label if heartbeat and heartbeat.collective else None,
+        "waiting": 1 - profile.busy.share if profile else None,
+        "places": profile.code_lines if profile else {},
+        "phases": phase_shares(profile) if profile else {},
+        "distance": {"key": key, "share": terminal.json_number(share)} if key else None,
+    }
 
 
-def condition(state: RankState) -> str:
+def state_word(state: RankState) -> str:
+    """Returns what a rank is doing, in a word or two."""
     if state.ending:
         return state.ending
     if state.is_silent:
         return _SILENCES[state.inspection.state if state.inspection else None]
-    return "starting" if not state.heartbeat else "waiting" if state.heartbeat.is_waiting else "working"
+    if not state.heartbeat:
+        return "starting"
+    return "waiting" if state.is_waiting else "working"
 
 
 def last_location(state: RankState) -> Location | None:
-    """Of a silent rank that nobody could look into, the last that it sent."""
+    """Returns where a rank is, or where it last was if it is silent and nobody could inspect it."""
     return state.location or (state.heartbeat.location if state.heartbeat else None)
 
 
-def absent(ranks: RankSnapshot) -> list[int]:
-    """Those that never made a tracker."""
-    return sorted(set(range(ranks.world_size)) - {state.rank for state in ranks.states})
+def phase_shares(profile: Profile) -> dict[str, float]:
+    """Returns each phase's share of the time."""
+    if not profile.seconds:
+        return {}
+    return {name: total.seconds / profile.seconds for name, total in profile.phases.items()}
 
 
-def age(report: RunDetails, ranks: RankSnapshot) -> float:
-    """Seconds from when the states were written until now, or until the run's end."""
-    is_live = report.overview.status == "running"
-    return max(0.0, (time.time() if is_live else report.overview.run.updated) - ranks.time)
+def absent_ranks(snapshot: RankSnapshot) -> list[int]:
+    """Returns the ranks that never made a tracker."""
+    return sorted(set(range(snapshot.world_size)) - {state.rank for state in snapshot.states})
 
 
-def is_stale(report: RunDetails, ranks: RankSnapshot) -> bool:
-    limit = max(_STALE_AFTER, ranks.world_size / _RANKS_PER_STALE_SECOND)
-    return _predates_stall(report, ranks) or age(report, ranks) > limit
-
-
-def freshness(report: RunDetails, ranks: RankSnapshot) -> Text:
-    seconds = age(report, ranks)
-    is_live = report.overview.status == "running"
-    span = terminal.span(seconds)
-    when = f"{span} ago" if is_live else f"{span} before the end" if seconds >= 1 else "at the end"
-    if not is_live and _predates_stall(report, ranks):
+def freshness(run: RunDetails, snapshot: RankSnapshot) -> Text:
+    """Says how old the states are, and warns if rank 0 has stopped saving them."""
+    seconds = _age(run, snapshot)
+    if run.is_live:
+        when = f"{terminal.span(seconds)} ago"
+    elif _predates_stall(run, snapshot):
         when = "before the stall"
-    if is_stale(report, ranks):
-        return Text(f"{when}; rank 0 {'has ' * is_live}stopped updating this", "yellow")
+    else:
+        when = f"{terminal.span(seconds)} before the end" if seconds >= 1 else "at the end"
+    if is_stale(run, snapshot):
+        return Text(f"{when}; rank 0 {'has stopped' if run.is_live else 'stopped'} updating this", "yellow")
     return Text(when, "dim")
 
 
-def why_unknown(report: RunDetails) -> str:
-    """For a run without the ranks' states."""
-    reason = "it has diagnose=False, is from a release without diagnosis, or "
-    return reason + ("has only just begun" if report.overview.status == "running" else "died at once")
+def is_stale(run: RunDetails, snapshot: RankSnapshot) -> bool:
+    """Returns whether rank 0 has stopped saving the states."""
+    limit = max(_STALE_AFTER, snapshot.world_size / _RANKS_PER_STALE_SECOND)
+    return _predates_stall(run, snapshot) or _age(run, snapshot) > limit
 
 
-def _predates_stall(report: RunDetails, ranks: RankSnapshot) -> bool:
-    """Rank 0 writes the states as soon as it finds a stall. So a later one was found by its deputy."""
-    return any(entry.what == "stall" and entry.found > ranks.time for entry in report.current)
+def why_no_states(run: RunDetails) -> str:
+    """Gives the reasons for which a run may have no states."""
+    reasons = "it has diagnose=False, is from a release without diagnosis, or "
+    return reasons + ("has only just begun" if run.is_live else "died at once")
+
+
+def _age(run: RunDetails, snapshot: RankSnapshot) -> float:
+    """Returns the seconds from when the states were saved until now, or until the run's end."""
+    return max(0.0, (time.time() if run.is_live else run.overview.run.updated) - snapshot.time)
+
+
+def _predates_stall(run: RunDetails, snapshot: RankSnapshot) -> bool:
+    """Returns whether the watchdog has found a stall since. Rank 0 would have saved the states for its own."""
+    return any(entry.what == "stall" and entry.found > snapshot.time for entry in run.unresolved)

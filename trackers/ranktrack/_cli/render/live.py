@@ -1,4 +1,8 @@
-"""`ranktrack show --follow`."""
+"""The live view of `ranktrack show --follow`.
+
+`follow` redraws `view` about once a second until the run ends. `step_rate` says how quickly the run steps,
+and `FullScreen` holds the terminal meanwhile.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ from typing import Any, NamedTuple
 
 from rich.console import Console, Group, RenderableType
 from rich.control import Control
-from rich.screen import Screen as Page
+from rich.screen import Screen
 from rich.text import Text
 
 from ranktrack._cli import curves
@@ -28,180 +32,186 @@ from ranktrack._journal.read.replay import Replay
 from ranktrack._model.entries import PointBatch, StartEntry
 
 REFRESH = 1.0
+"""The view is redrawn after this many seconds."""
+_REST_FACTOR = 3
+"""A slow view rests this many times as long as it worked, since a login node is shared."""
+_KEYBOARD_POLL = 0.1
+"""A resized window or a Ctrl-Z is noticed within this many seconds."""
+_RATE_SECONDS = 30.0
+_RATE_BYTES = 4 << 20
+"""The rate of steps is taken from at most so much of the end of the journal."""
+_STDIN = 0
 
 
 def follow(folder: Path, patterns: Sequence[str], console: Console | None) -> tuple[RunDetails, bool]:
-    """The last report, and whether the user has quit before the end. Without a console it only waits."""
-    return search.follow_run(
-        folder, lambda place, journal: _watch(RunDetails(place), journal, patterns, console)
-    )
+    """Shows a run until it ends, also if its folder is moved. Without a console it only waits.
+
+    It returns the run as it last was, and whether the user has quit before the end.
+    """
+
+    def watch(present_folder: Path, journal: JournalReader) -> tuple[RunDetails, bool]:
+        run = RunDetails(present_folder)
+        if console and run.is_live:
+            return run, _show_until_end(run, journal, patterns, console)
+        _wait_until_end(run, journal)
+        return run, False
+
+    return search.follow_run(folder, watch)
 
 
-def _watch(
-    report: RunDetails, journal: JournalReader, patterns: Sequence[str], console: Console | None
-) -> tuple[RunDetails, bool]:
-    if console is None or report.overview.status != "running":
-        while report.overview.status == "running":
-            time.sleep(REFRESH)
-            if not journal.is_in_place:
-                break
-            report.update()
-        return report, False
+def _wait_until_end(run: RunDetails, journal: JournalReader) -> None:
+    while run.is_live:
+        time.sleep(REFRESH)
+        if not journal.is_in_place:
+            return
+        run.update()
+
+
+def _show_until_end(run: RunDetails, journal: JournalReader, patterns: Sequence[str], console: Console) -> bool:
+    """Returns whether the user has quit. It also returns if the journal is no longer where it was."""
     with FullScreen(console) as screen:
         began = time.monotonic()
-        while report.overview.status == "running":
-            screen.draw(view(report, patterns, *console.size, can_quit=screen.has_keyboard))
-            if not screen.wait(max(REFRESH, 3 * (time.monotonic() - began))):  # a login node is shared
-                return report, True
+        while run.is_live:
+            screen.draw(view(run, patterns, *console.size, can_quit=screen.has_keyboard))
+            if not screen.wait(max(REFRESH, _REST_FACTOR * (time.monotonic() - began))):
+                return True
             if not journal.is_in_place:
                 break
             began = time.monotonic()
-            report.update()
-    return report, False
+            run.update()
+    return False
 
 
-def view(
-    report: RunDetails, patterns: Sequence[str], width: int, height: int, *, can_quit: bool
-) -> RenderableType:
-    """Room goes first to the findings and one row of curves, then to the table, and then to more curves."""
-    head = [*report.overview.heading(width), _pace(report, width, can_quit)]
-    if report.current:
-        head += [Text(), *sections.findings_section(report, width, max(3, height // 5))]
-    keys = curves.shown_keys(report.keys, patterns, report.own_keys)
-    plots = sections.chosen_plots(report, patterns)
+def view(run: RunDetails, patterns: Sequence[str], width: int, height: int, *, can_quit: bool) -> RenderableType:
+    """Lays out one screen. Room goes to the findings and one row of curves, then the table, then more curves."""
+    head = [*run.overview.heading(width), _rate_line(run, width, can_quit)]
+    if run.unresolved:
+        head += [Text(), *sections.findings_section(run, width, max(3, height // 5))]
+    keys = curves.shown_keys(run.keys, patterns, run.own_keys)
+    plots = sections.chosen_plots(run, patterns)
     drawable = sections.drawable(plots)
     room = height - len(head) - 1
-    for_charts = 1 + charts.LOWEST if drawable else 0
-    # Where the table is cut, what is drawn stays in it.
-    table = sections.metric_section(report, keys, width, max(3, room - for_charts), first=list(plots))
+    for_charts = 1 + charts.LEAST_HEIGHT if drawable else 0
+    table = sections.metric_section(run, keys, width, max(3, room - for_charts), preferred=list(plots))
     room -= len(table) + 1
-    drawn = charts.Charts(drawable, room) if drawable and room >= charts.LOWEST else None
+    drawn = charts.Charts(drawable, room) if drawable and room >= charts.LEAST_HEIGHT else None
     return terminal.stacked([Group(*head), Group(*table), drawn])
 
 
-def _pace(report: RunDetails, width: int, can_quit: bool) -> Text:
-    found = step_rate(report.replay)
-    hint = "  q quits" * can_quit
-    text = found.text(time.time()) if found else "no step yet"
-    line = terminal.line(text + ", no open findings" * (not report.current))
+def _rate_line(run: RunDetails, width: int, can_quit: bool) -> Text:
+    rate = step_rate(run.replay)
+    text = rate.text(time.time()) if rate else "no step yet"
+    if not run.unresolved:
+        text += ", no open findings"
+    hint = "  q quits" if can_quit else ""
+    line = terminal.line(text)
     line.truncate(max(1, width - len(hint)), overflow="ellipsis", pad=True)
     return Text.assemble(line, (hint, "dim"))
 
 
-# MERGED from pace: How quickly a live run steps, and when it last did.
-
-
-_SECONDS = 30.0
-_BYTES = 4 << 20
-
-
 class StepRate(NamedTuple):
+    """A run's latest step, when it was logged, and how quickly the run steps."""
+
     step: int
-    time: float
-    """When that step was logged."""
-    rate: float | None
-    """Steps a second, once there are two."""
+    logged_at: float
+    per_second: float | None
+    """This is None until there are two steps."""
 
     def text(self, now: float) -> str:
         facts = [f"step {self.step}"]
-        if self.rate:
-            number = terminal.number(float(f"{max(self.rate, 1 / self.rate):.3g}"))
-            facts.append(f"{number} steps/s" if self.rate >= 1 else f"{number} s/step")
-        return ", ".join([*facts, f"last step {terminal.span(now - self.time)} ago"])
+        if self.per_second:
+            number = terminal.number(float(f"{max(self.per_second, 1 / self.per_second):.3g}"))
+            facts.append(f"{number} steps/s" if self.per_second >= 1 else f"{number} s/step")
+        return ", ".join([*facts, f"last step {terminal.span(now - self.logged_at)} ago"])
 
 
 def step_rate(replay: Replay) -> StepRate | None:
-    """Over the last half minute of the last attempt, or its last two steps. None if it has no step yet.
+    """Returns the rate over the last attempt's last half minute or two steps, or None before its first step.
 
-    Each key may count its own steps, so the one that has come furthest is taken.
+    Each key may count its own steps, so the key that has come furthest is taken.
     """
-    times: dict[str, dict[int, float]] = {}
+    times_by_key: dict[str, dict[int, float]] = {}
     newest = 0.0
-    for key, step, moment in _steps(replay):
+    for key, step, moment in _latest_steps(replay):
         newest = max(newest, moment)
-        of_key = times.setdefault(key, {})
-        if newest - moment > _SECONDS and len(of_key) > 1:
+        time_of_step = times_by_key.setdefault(key, {})
+        if newest - moment > _RATE_SECONDS and len(time_of_step) > 1:
             break
-        of_key.setdefault(step, moment)
-    if not times:
+        time_of_step.setdefault(step, moment)
+    if not times_by_key:
         return None
-    leader = max(times.values(), key=lambda of_key: (max(of_key), len(of_key)))
-    (step, moment), *earlier = sorted(leader.items(), key=lambda pair: pair[::-1], reverse=True)
-    first, began = min((pair for pair in earlier if pair[1] < moment), default=(step, moment))
-    return StepRate(step, moment, (step - first) / (moment - began) if first < step else None)
+    time_of_step = max(times_by_key.values(), key=lambda steps: (max(steps), len(steps)))
+    last_step = max(time_of_step, key=lambda step: (time_of_step[step], step))
+    logged_at = time_of_step[last_step]
+    first_step = min((step for step, moment in time_of_step.items() if moment < logged_at), default=last_step)
+    if first_step >= last_step:
+        return StepRate(last_step, logged_at, None)
+    return StepRate(last_step, logged_at, (last_step - first_step) / (logged_at - time_of_step[first_step]))
 
 
-def _steps(replay: Replay) -> Iterator[tuple[str, int, float]]:
-    """The latest first. Of the keys that were logged together, one stands for all."""
-    for entry, _ in scanning.backwards(replay, _BYTES, with_points=True):
+def _latest_steps(replay: Replay) -> Iterator[tuple[str, int, float]]:
+    """Gives a key, a step and a time for each row of the last attempt, the latest first.
+
+    Of the keys that were logged together, one stands for all.
+    """
+    for entry, _ in scanning.backwards(replay, _RATE_BYTES, with_points=True):
         if isinstance(entry, StartEntry):
             return
         if isinstance(entry, PointBatch):
             column = len(entry.keys)
             row = len(entry.steps)
             for *_, width, height in reversed(entry.shapes):
-                column = column - width
-                row = row - height
-                own = (
-                    k for k in entry.keys[column : column + width] if not replay.metrics.counts_own_steps(k)
-                )
-                key = next(own, None)
+                column -= width
+                row -= height
+                keys = entry.keys[column : column + width]
+                key = next((key for key in keys if not replay.metrics.counts_own_steps(key)), None)
                 if key:
                     for index in reversed(range(row, row + height)):
                         yield key, entry.steps[index], entry.us[index] / 1e6
 
 
-# MERGED from screen: The terminal while a live view has it. However the view ends, the terminal is left as
-# it was found.
-
-
-_STDIN = 0
-_LOOK = 0.1
-
-
 class FullScreen:
-    """Owns the alternate screen, the keyboard and three signals. For the main thread."""
+    """Owns the alternate screen, the keyboard and three signals. Only the main thread may use it.
+
+    However the view ends, the terminal is left as it was found.
+    """
 
     def __init__(self, console: Console) -> None:
+        self.has_keyboard = False
         self._console = console
         self._restore = contextlib.ExitStack()
-        self._keyboard: list[int] = []
         self._is_suspending = False
 
     def __enter__(self) -> FullScreen:
         for number in (signal.SIGTERM, signal.SIGQUIT):
             self._handle(number, lambda number, _: sys.exit(128 + number))
         self._handle(signal.SIGTSTP, self._note_suspension)
-        self._keyboard = []
-        # That fails for a pipe or a file. A background job would be stopped for touching the keyboard.
-        with contextlib.suppress(OSError):
-            if os.tcgetpgrp(_STDIN) == os.getpgrp():
+        self.has_keyboard = False
+        with contextlib.suppress(OSError):  # The input may be a pipe or a file.
+            if os.tcgetpgrp(_STDIN) == os.getpgrp():  # A background job would be stopped for touching it.
                 self._restore.callback(_restore_modes, termios.tcgetattr(_STDIN))
                 tty.setcbreak(_STDIN, termios.TCSANOW)
-                self._keyboard = [_STDIN]
+                self.has_keyboard = True
         self._restore.enter_context(self._console.screen())
         return self
 
     def __exit__(self, *_: object) -> None:
         self._restore.close()
 
-    @property
-    def has_keyboard(self) -> bool:
-        return bool(self._keyboard)
-
     def draw(self, view: RenderableType) -> None:
-        with self._console:  # in one write, so that nothing flickers
-            self._console.print(Control.home(), Page(view), end="")
+        with self._console:  # This makes it one write, so that nothing flickers.
+            self._console.print(Control.home(), Screen(view), end="")
 
     def wait(self, seconds: float) -> bool:
-        """Returns False if the user quits. It returns early if the screen must be drawn again."""
+        """Waits, and returns False if the user quits. It returns early if the screen must be drawn again."""
         size = self._console.size
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline and self._console.size == size:
             if self._is_suspending:
                 self._suspend()
                 break
-            if select.select(self._keyboard, [], [], _LOOK)[0]:
+            readable, _, _ = select.select([_STDIN] if self.has_keyboard else [], [], [], _KEYBOARD_POLL)
+            if readable:
                 keys = os.read(_STDIN, 1024)
                 # In an escape sequence, such as that of F2, the letter is no key.
                 if not keys or b"q" in keys.partition(b"\x1b")[0].lower():
@@ -209,13 +219,14 @@ class FullScreen:
         return True
 
     def _handle(self, number: int, handler: Callable[[int, object], None]) -> None:
-        self._restore.callback(signal.signal, number, signal.signal(number, handler))
+        previous = signal.signal(number, handler)
+        self._restore.callback(signal.signal, number, previous)
 
     def _note_suspension(self, _number: int, _frame: object) -> None:
         self._is_suspending = True
 
     def _suspend(self) -> None:
-        """For Ctrl-Z: the shell gets the terminal back until `fg`."""
+        """Gives the terminal back to the shell after Ctrl-Z, and takes it again after `fg`."""
         self._is_suspending = False
         self._restore.close()
         signal.raise_signal(signal.SIGTSTP)
@@ -223,5 +234,5 @@ class FullScreen:
 
 
 def _restore_modes(modes: list[Any]) -> None:
-    with contextlib.suppress(termios.error):  # the terminal may be gone
+    with contextlib.suppress(termios.error):  # The terminal may be gone.
         termios.tcsetattr(_STDIN, termios.TCSAFLUSH, modes)
