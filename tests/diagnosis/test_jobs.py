@@ -15,7 +15,6 @@ import torch
 import torch.distributed as dist
 
 from ranktrack import TrackerError, make_tracker, read_run
-from ranktrack._capture import hardware
 from ranktrack._diagnosis.evidence import collectives
 from ranktrack._diagnosis.rules import stalls
 from ranktrack._journal import diagnosis_files as ranks_file
@@ -143,7 +142,7 @@ def test_a_straggler_is_named_in_a_ddp_loop_and_in_the_system_metrics(ranks, mon
         time.sleep(seconds)
 
     def work(rank):
-        hardware.INTERVAL = timeouts.HARDWARE_TICK = 0.5
+        timeouts.HARDWARE_TICK = 0.5
         model, is_over = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4)), torch.zeros(())
         with make_tracker(run_id="run") as tracker:
             while not is_over:

@@ -134,6 +134,8 @@ def _row_lines(name: Text, cells: Sequence[Text], widths: Sequence[int], console
     if name.cell_len > widths[0]:
         yield name
         name = Text()
-    folded = (cell.wrap(console, width, overflow="fold") for cell, width in zip(cells, widths[1:], strict=True))
+    folded = (
+        cell.wrap(console, width, overflow="fold") for cell, width in zip(cells, widths[1:], strict=True)
+    )
     for parts in zip_longest([name], *folded):
         yield grid.aligned([part or Text() for part in parts], widths)

@@ -164,7 +164,9 @@ def _wandb_credentials() -> _Credentials:
 
 def _mlflow_credentials() -> _Credentials:
     names = [name for name in _MLFLOW_VARIABLES if os.environ.get(name)]
-    return _Credentials(f"set: {', '.join(names)}" if names else "no MLFLOW_TRACKING_URI, so a local database")
+    return _Credentials(
+        f"set: {', '.join(names)}" if names else "no MLFLOW_TRACKING_URI, so a local database"
+    )
 
 
 def _version(distribution: str) -> str | None:

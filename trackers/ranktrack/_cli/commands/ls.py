@@ -83,13 +83,17 @@ def _print_grid(search: Search) -> None:
     named = {name: _named_column(name, column, search.runs, usual) for column, name in name_of_column.items()}
     empty = {heading for heading, column in usual.items() if all(cell.text == "-" for cell in column.cells)}
     hidden = empty & {"PROJECT", "NAME"}
-    leading = [usual[heading] for heading in (("RUN", "NAME") if search.chosen else usual) if heading not in hidden]
+    leading = [
+        usual[heading] for heading in (("RUN", "NAME") if search.chosen else usual) if heading not in hidden
+    ]
     columns = list(dict.fromkeys([*leading, *named.values()]))
 
     console = terminal.console()
     gap = grid.GAP
     if console.is_terminal:  # Through a pipe, nothing is left out.
-        spare = [usual[heading] for heading in _spare_headings(len(columns) > len(leading), "UNSENT" in empty)]
+        spare = [
+            usual[heading] for heading in _spare_headings(len(columns) > len(leading), "UNSENT" in empty)
+        ]
         spare = [column for column in spare if column in columns and column not in named.values()]
         gap = grid.fit(columns, console.width, spare)
     console.print(Segments(grid.segments(columns, gap)), crop=False)

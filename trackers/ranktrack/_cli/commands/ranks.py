@@ -149,7 +149,9 @@ def _lay_out(rows: Sequence[_RankRow], width: int) -> list[Text]:
     headings = [heading for heading in cells[0] if any(of_row[heading] != "-" for of_row in cells)]
     texts = [[Text(heading, "bold") for heading in headings]]
     for row, of_row in zip(rows, cells, strict=True):
-        texts.append([terminal.line(of_row[heading], _STYLE_OF_MARK.get(row.mark, "")) for heading in headings])
+        texts.append(
+            [terminal.line(of_row[heading], _STYLE_OF_MARK.get(row.mark, "")) for heading in headings]
+        )
 
     widths = grid.natural_widths(texts)
     gap = grid.GAP if grid.total_width(widths) <= width else 1

@@ -114,7 +114,7 @@ def _is_confirmed(question: str) -> bool:
 
 
 def _delete(folder: Path) -> None:
-    """Deletes a run. What makes it a run goes last, so that the command can be repeated if it is cut short."""
+    """Deletes a run. What makes it a run goes last, so that an interrupted command can be repeated."""
     for path in folder.iterdir():
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)

@@ -31,7 +31,9 @@ _NOTE_LINES = 8
 """The findings and the notes get at most so many lines, since `why` and --json have all of them."""
 
 
-def show_run(folder: Path, patterns: Sequence[str], *, follow: bool, as_json: bool, plot: Path | None) -> None:
+def show_run(
+    folder: Path, patterns: Sequence[str], *, follow: bool, as_json: bool, plot: Path | None
+) -> None:
     console = terminal.console()
     has_quit = False
     if follow:
@@ -105,7 +107,9 @@ def _print_run(run: RunDetails, extents: Extents, patterns: Sequence[str], conso
     keys = curves.shown_keys(run.keys, patterns, run.own_keys)
     plots = sections.drawable(sections.chosen_plots(run, patterns))
     tables = sections.table_section(extents, patterns, width)
-    histograms = sections.histogram_section(run, extents, patterns, width, ascii_only=console.options.ascii_only)
+    histograms = sections.histogram_section(
+        run, extents, patterns, width, ascii_only=console.options.ascii_only
+    )
     parts = [
         Group(*run.overview.heading(), *_suspect(run), *_notes(run, width)),
         _pairs("PARAMS", run.params),
@@ -162,7 +166,9 @@ def _files_and_links(run: RunDetails) -> list[Text]:
     if run.overview.unsent and not run.is_live:
         rows.append(("unsent", sync_command(folder, ",".join(run.overview.unsent))))
     indent = 2 + max(len(kind) for kind, _ in rows)
-    return [Text.assemble(terminal.line(kind.ljust(indent), "bold"), terminal.line(text)) for kind, text in rows]
+    return [
+        Text.assemble(terminal.line(kind.ljust(indent), "bold"), terminal.line(text)) for kind, text in rows
+    ]
 
 
 def _findings_and_ending(run: RunDetails, width: int) -> Iterator[Text]:

@@ -115,7 +115,9 @@ class _SyncUpload:
             words = "delivered" if self.uploader.confirmed else "already delivered"
             if is_live:
                 words += " so far, and still running"
-            outcome = Text.assemble((words, "green"), terminal.line(f". See: {self._url}" if self._url else ""))
+            outcome = Text.assemble(
+                (words, "green"), terminal.line(f". See: {self._url}" if self._url else "")
+            )
         elif was_stopped:
             outcome = terminal.line("stopped. The same command goes on from here", "yellow")
         else:

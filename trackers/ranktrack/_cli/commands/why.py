@@ -41,7 +41,9 @@ def explain(folder: Path, *, as_json: bool) -> None:
     lines = run.overview.heading(width)
     conclusion = _ending(run, width)
     if error_after_finish:
-        conclusion += terminal.wrapped("The process failed after the script had finished this run:", width, "red")
+        conclusion += terminal.wrapped(
+            "The process failed after the script had finished this run:", width, "red"
+        )
         conclusion += _error_lines(error_after_finish, width)[:_ERROR_LINES]
         conclusion.append(Text("  --json has the whole text", "dim"))
     elif not run.unresolved:
@@ -146,7 +148,11 @@ def _groups_of_alike_ranks(states: Sequence[RankState], suspects: Mapping[int, s
 
     def order(group: Sequence[RankState]) -> tuple[int, bool, int]:
         first = group[0]
-        return index_of_suspect.get(first.rank, len(suspects)), state_word(first) in _ORDINARY_STATES, -len(group)
+        return (
+            index_of_suspect.get(first.rank, len(suspects)),
+            state_word(first) in _ORDINARY_STATES,
+            -len(group),
+        )
 
     return sorted(groups.values(), key=order)
 

@@ -75,7 +75,9 @@ class Charts:
             drawn = drawing(curves)
             heading = _title(key, curves, drawn)
             heading.truncate(width, overflow="ellipsis")
-            chart = _chart(drawn, width, height - 1, marks, has_colour=has_colour, framed=not options.ascii_only)
+            chart = _chart(
+                drawn, width, height - 1, marks, has_colour=has_colour, framed=not options.ascii_only
+            )
             cells.append(Group(heading, Text.from_ansi(chart, no_wrap=True, overflow="crop")))
         table = Table.grid(padding=(0, GAP, 0, 0))
         for start in range(0, len(cells), across):
@@ -195,7 +197,9 @@ def _value_ticks(first: float, last: float, width: int) -> tuple[Sequence[float]
     if last - first > max(1e-300, 1e-12 * abs(last)):  # A narrower range is lost in rounding errors.
         for count in range(_MOST_TICKS, 0, -1):
             gap = _round_gap((last - first) / count)
-            ticks = [index * gap for index in range(math.ceil(first / gap), math.floor(last / gap + 1e-9) + 1)]
+            ticks = [
+                index * gap for index in range(math.ceil(first / gap), math.floor(last / gap + 1e-9) + 1)
+            ]
             labels = _labels(ticks)
             if ticks and len(ticks) * (max(map(len, labels)) + 3) <= width:
                 return [min(tick, last) for tick in ticks], labels

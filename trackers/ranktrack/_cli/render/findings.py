@@ -210,5 +210,5 @@ def _age(run: RunDetails, snapshot: RankSnapshot) -> float:
 
 
 def _predates_stall(run: RunDetails, snapshot: RankSnapshot) -> bool:
-    """Returns whether the watchdog has found a stall since. Rank 0 would have saved the states for its own."""
+    """Returns whether the watchdog has found a stall since. For its own, rank 0 saves the states."""
     return any(entry.what == "stall" and entry.found > snapshot.time for entry in run.unresolved)

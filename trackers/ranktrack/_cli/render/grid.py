@@ -44,7 +44,9 @@ def narrow_widest(widths: list[int], room: int, least_widths: Mapping[int, int],
         widths[widest] -= 1
 
 
-def aligned(cells: Sequence[Text], widths: Sequence[int], numbers: Collection[int] = (), gap: int = GAP) -> Text:
+def aligned(
+    cells: Sequence[Text], widths: Sequence[int], numbers: Collection[int] = (), gap: int = GAP
+) -> Text:
     """Cuts or pads the cells in place, and joins them. The columns in `numbers` are aligned to the right."""
     for column, (cell, width) in enumerate(zip(cells, widths, strict=True)):
         cell.truncate(width, overflow="ellipsis")

@@ -67,7 +67,9 @@ def _wait_until_end(run: RunDetails, journal: JournalReader) -> None:
         run.update()
 
 
-def _show_until_end(run: RunDetails, journal: JournalReader, patterns: Sequence[str], console: Console) -> bool:
+def _show_until_end(
+    run: RunDetails, journal: JournalReader, patterns: Sequence[str], console: Console
+) -> bool:
     """Returns whether the user has quit. It also returns if the journal is no longer where it was."""
     with FullScreen(console) as screen:
         began = time.monotonic()
@@ -82,8 +84,10 @@ def _show_until_end(run: RunDetails, journal: JournalReader, patterns: Sequence[
     return False
 
 
-def view(run: RunDetails, patterns: Sequence[str], width: int, height: int, *, can_quit: bool) -> RenderableType:
-    """Lays out one screen. Room goes to the findings and one row of curves, then the table, then more curves."""
+def view(
+    run: RunDetails, patterns: Sequence[str], width: int, height: int, *, can_quit: bool
+) -> RenderableType:
+    """Lays out one screen. Room goes to findings and one row of curves, then the table, then more curves."""
     head = [*run.overview.heading(width), _rate_line(run, width, can_quit)]
     if run.unresolved:
         head += [Text(), *sections.findings_section(run, width, max(3, height // 5))]

@@ -60,7 +60,10 @@ def metric_section(
         count = height - 1 if len(keys) < height else height - 2
     kept = set(list(dict.fromkeys([*preferred, *keys[:count]]))[:count])
     rows = [_metric_row(curve) for curve in run.curves([key for key in keys if key in kept]).values()]
-    return [*grid.names_and_figures(_METRIC_HEADINGS, rows, width, fold=height is None), *more_note(keys, count)]
+    return [
+        *grid.names_and_figures(_METRIC_HEADINGS, rows, width, fold=height is None),
+        *more_note(keys, count),
+    ]
 
 
 def _metric_row(curve: Curve) -> list[Text]:
@@ -161,7 +164,11 @@ def table_section(extents: Extents, patterns: Sequence[str], width: int) -> list
     hint = "--table KEY shows the latest rows"
     if extents.with_abandoned:
         hint += "; these figures count abandoned ones too"
-    return [*grid.names_and_figures(("TABLE", "ROWS", "STEP"), rows, width), *more_note(keys), Text(hint, "dim")]
+    return [
+        *grid.names_and_figures(("TABLE", "ROWS", "STEP"), rows, width),
+        *more_note(keys),
+        Text(hint, "dim"),
+    ]
 
 
 def table_rows(rows: Sequence[dict[str, Any]], width: int) -> list[Text]:

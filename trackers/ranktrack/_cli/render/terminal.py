@@ -105,7 +105,9 @@ def span(seconds: float, units: int = 2) -> str:
 def cell(value: object) -> str:
     """Returns a table's cell or an annotated value, with short numbers. The result is not yet inert."""
     if isinstance(value, list):
-        items = (json.dumps(item, ensure_ascii=False) if isinstance(item, str) else cell(item) for item in value)
+        items = (
+            json.dumps(item, ensure_ascii=False) if isinstance(item, str) else cell(item) for item in value
+        )
         return f"[{', '.join(items)}]"
     if isinstance(value, float):
         return number(value)

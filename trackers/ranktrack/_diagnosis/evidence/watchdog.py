@@ -34,7 +34,6 @@ from ranktrack._diagnosis.rules.base import FindingUpdate, JobState
 from ranktrack._diagnosis.rules.stalls import StallRule
 from ranktrack._journal import diagnosis_files
 from ranktrack._journal.layout import SUMMARY
-from ranktrack._journal.read import summary
 from ranktrack._model.entries import FindingEntry
 from ranktrack._model.evidence import Beacon, Heartbeat, Inspection, RankState, WatchdogRequest
 from ranktrack._runtime import timeouts
@@ -159,7 +158,7 @@ class Watchdog:
             return self._inspection.state != "well"
         with contextlib.suppress(OSError):  # From another node, only the run folder can show signs of life.
             written = (self._folder / SUMMARY).stat().st_mtime
-            return time.time() - written > 2 * summary.HEARTBEAT
+            return time.time() - written > 2 * timeouts.COORDINATOR_SAVE_SUMMARY
         return True
 
     def _report(self, update: FindingUpdate) -> FindingEntry:

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from ranktrack._cli.commands.ranks import odd_ranks
+from tests.cli.commands.test_why import assert_one_screen
 from tests.cli.incidents import READING, build, finding, stalled, state
 from tests.cli.runs import record, row
-from tests.cli.test_why import assert_one_screen
 from tests.journal.storages import Journal
 from tests.support.world import World
 

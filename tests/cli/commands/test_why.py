@@ -8,14 +8,13 @@ import pytest
 from rich.text import Text
 
 from ranktrack import Finding, make_tracker, read_run
-from ranktrack._diagnosis.findings import ERROR_AFTER_FINISH
-from ranktrack._diagnosis.findings import behind_ending, likeliest_first
+from ranktrack._diagnosis.findings import ERROR_AFTER_FINISH, behind_ending, likeliest_first
 from ranktrack._journal import diagnosis_files
 from ranktrack._journal.layout import STALLS
 from ranktrack._model.evidence import Heartbeat, Inspection, Location
+from tests.cli.commands.test_show import HOSTILE, SPELT
 from tests.cli.incidents import READING, STALL, TIMEOUT, build, finding, stalled, state
 from tests.cli.runs import record, row
-from tests.cli.test_show import HOSTILE, SPELT
 
 
 def assert_one_screen(output):
