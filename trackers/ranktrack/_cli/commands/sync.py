@@ -18,7 +18,6 @@ from rich.text import Text
 from ranktrack._api.settings import finish_timeout
 from ranktrack._cli.render import terminal
 from ranktrack._delivery import cursors, registry
-from ranktrack._delivery.feed import ARTIFACT
 from ranktrack._delivery.reports import Opened, Remark, UploadTask, UserReport, Waiting
 from ranktrack._delivery.supervisor import UploaderProcess
 from ranktrack._journal.files import Copies
@@ -105,10 +104,11 @@ class _SyncUpload:
         self._url = ""
         self._said_waiting_at = -math.inf
         self._warn = Warnings()
-        self.uploader = UploaderProcess(task, self._show)
+        self.uploader = UploaderProcess(task)
 
     def poll(self) -> None:
-        self.uploader.poll()
+        for report in self.uploader.poll():
+            self._show(report)
 
     def result(self, *, is_live: bool, was_stopped: bool) -> Text:
         if self.uploader.delivered:
@@ -208,5 +208,5 @@ def _wait_for(uploads: Sequence[_SyncUpload], journal_size: int, signals: list[i
 
 def _delete_superseded_artifacts(folder: Path, backends: Sequence[str]) -> None:
     """Deletes the older copies of artifacts that all backends have got, as a live writer would have done."""
-    delivered = min(cursors.furthest(folder, backend).complete_to(ARTIFACT) for backend in backends)
+    delivered = min(cursors.furthest(folder, backend).complete_to(cursors.ARTIFACT) for backend in backends)
     Copies(Replay(folder).advance().contents.artifacts).delete_superseded(folder, delivered)
