@@ -6,13 +6,11 @@ At each tick it samples the training thread's stack, and about once a second it 
 
 from __future__ import annotations
 
-import functools
 import random
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from typing_extensions import assert_never
 
@@ -66,17 +64,12 @@ class Observer:
 
     def __init__(
         self,
-        placement: Placement | Any,
-        last_logged: Callable[[], float] | Any,
-        phase_totals: Callable[[], PhaseTotals] | Any,
+        placement: Placement,
+        last_logged: Callable[[], float],
+        phase_totals: Callable[[], PhaseTotals],
         outbox: Outbox,
         warn: Warnings,
     ) -> None:
-        if callable(placement):  # OLD FORM
-            intake = last_logged
-            last_logged = functools.partial(getattr, intake, "last_logged")
-            phase_totals = phase_totals.totals  # type: ignore[union-attr]
-            placement = placement.__closure__[0].cell_contents
         self._placement = placement
         self._phase_totals = phase_totals
         self._outbox = outbox
@@ -97,9 +90,6 @@ class Observer:
     def note_calls(self, times: Floats, steps: Floats, automatic_step: int | None) -> None:
         """Counts calls of `log_metrics` as progress. `steps` has NaN for a call that gave none."""
         self._sampler.note_calls(times, steps, automatic_step)
-
-    def add_calls(self, calls: Any, automatic_step: int | None) -> None:  # OLD FORM
-        self.note_calls(calls.time, calls.step, automatic_step)
 
     def ask(self, request: EvidenceRequest) -> None:
         """Hands a request of rank 0's to the observer's thread."""
