@@ -1,6 +1,6 @@
 """Reading long and wide runs, and what a point costs in the journal.
 
-The runs are written through the coordinator's `Storage`, with one commit for each step, as a slow job has.
+The runs are written through the coordinator's `RunWriter`, with one flush for each step, as a slow job has.
 Commands are timed in fresh processes, start-up included; library calls are timed alone.
 """
 
@@ -27,20 +27,20 @@ MANY_KEYS = [f"layers/{index // 50}/norm{index % 50}" for index in range(50_000)
 NUMBERS = {key: index for keys in (KEYS, MANY_KEYS) for index, key in enumerate(keys)}
 
 
-def table(keys: Sequence[str], steps: Iterable[int], whole: bool = True) -> Block:
+def table(keys: Sequence[str], steps: Iterable[int], complete: bool = True) -> Block:
     at = np.array(steps, float)
     values = (at[:, None] + 1) / 7 + [NUMBERS[key] for key in keys]
-    return Block(0, 0, 0, tuple(keys), at, time.time() + 0 * at, values, whole)
+    return Block(0, 0, 0, tuple(keys), at, time.time() + 0 * at, values, complete)
 
 
-def write(run_id: str, commits: Iterable[Sequence[Block]]) -> tuple[Path, list[float]]:
-    """Returns the folder, and the coordinator's CPU seconds for each commit."""
+def write(run_id: str, flushes: Iterable[Sequence[Block]]) -> tuple[Path, list[float]]:
+    """Returns the folder, and the coordinator's CPU seconds for each flush."""
     storage, seconds = open_storage(run_id), []
-    for blocks in commits:
+    for blocks in flushes:
         began = time.thread_time()
         for block in blocks:
             storage.add_points(block)
-        storage.commit()
+        storage.flush()
         seconds.append(time.thread_time() - began)
         if len(seconds) % 1000 == 0 or len(blocks[0].keys) > 100:
             while not storage.is_written:
@@ -112,11 +112,11 @@ def wide_run() -> None:
 
 
 def twice(groups: Callable[[], Sequence[Sequence[str]]]) -> Iterator[list[Block]]:
-    """Each step's points as provisional, and in the next commit as whole."""
+    """Each step's points as provisional, and in the next flush as complete."""
     for step in range(200):
-        blocks = [table(keys, [step], whole=False) for keys in groups()]
+        blocks = [table(keys, [step], complete=False) for keys in groups()]
         yield blocks
-        yield [block._replace(whole=True) for block in blocks]
+        yield [block._replace(complete=True) for block in blocks]
 
 
 def tenths(size: int) -> list[list[str]]:
@@ -138,10 +138,10 @@ def writing() -> None:
         target(
             f"bytes a point: {name}", (folder / "journal.jsonl").stat().st_size / (200 * width), at_most=40
         )
-        show("  a commit", spread(seconds, 1e3, " ms"))
+        show("  a flush", spread(seconds, 1e3, " ms"))
     folder, seconds = write("dense", ([table(MANY_KEYS[:5000], range(n, n + 12))] for n in range(0, 600, 12)))
     check(folder, 5000 * 600)
-    show("a commit of 5,000 keys by 12 steps", spread(seconds, 1e3, " ms"))
+    show("a flush of 5,000 keys by 12 steps", spread(seconds, 1e3, " ms"))
 
 
 def main() -> None:

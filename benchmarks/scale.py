@@ -24,12 +24,10 @@ from benchmarks.measure import show, spread, target
 from ranktrack import read_run
 from ranktrack._coordinator.coordinator import Coordinator
 from ranktrack._coordinator.runs.plan import Planner, RunPlan
-from ranktrack._coordinator.runs.runs import Runs
-from ranktrack._coordinator.writer.run_writer import RunWriter
 from ranktrack._model import messages
 from ranktrack._model.aggregations import MetricNames
 from ranktrack._model.evidence import BusyShare, CollectiveCall, Heartbeat, Location, Profile
-from ranktrack._runtime.threads import Deadline, wait_until
+from ranktrack._runtime.threads import wait_until
 from ranktrack._runtime.warnings import Warnings
 from ranktrack._transport import wire
 from ranktrack._transport.outbox import Outbox
@@ -163,14 +161,15 @@ def start_coordinator(load: Load, outbox: Outbox, port: int) -> Coordinator:
     warn = Warnings()
     planner = Planner(RunPlan(root=Path.cwd(), run_id=str(load.ranks)), [], lambda: 0)
     coordinator = Coordinator(
-        lambda request: Runs(planner, lambda plan: RunWriter(plan, load.ranks, warn), request, warn),
+        planner,
         outbox,
-        lambda: load.ranks,
         MetricNames(warn),
-        Deadline(),
         warn,
-        lambda: None,
+        world_size=load.ranks,
+        is_deferred=False,
+        waits_for_group=False,
         diagnose=True,
+        wake_worker=lambda: None,
     )
     coordinator.open()
     coordinator.start()
