@@ -1,3 +1,5 @@
+"""`all_reduce` gives every rank the same totals, and either all ranks enter its collective or none does."""
+
 import math
 import os
 import random
@@ -90,7 +92,8 @@ def test_keys_may_change_at_each_call_and_nothing_piles_up(ranks):
         return {f"k{key}": step + rank for key in rng.sample(range(12), rng.randrange(6))}
 
     def work(rank):
-        results, stored = [], []
+        results = []
+        stored = []
         with make_tracker(mode="disabled") as tracker:
             for step in range(60):
                 tracker.log_metrics(logged(rank, step), reduce="sum")
@@ -121,8 +124,9 @@ def test_known_keys_take_one_float64_collective_and_a_second_for_extremes(ranks)
 
 def test_a_group_without_the_cpu_reduces_on_its_device(ranks):
     def work(rank):
-        """The CPU plays the device, so this shows the route and nothing about NCCL."""
-        device, module = torch.device("cpu", 0), mock.MagicMock()
+        """The CPU plays the device, so this shows the code path and nothing about NCCL."""
+        device = torch.device("cpu", 0)
+        module = mock.MagicMock()
         with make_tracker(mode="disabled") as tracker:
             tracker.log_metrics({"a": 2**40 + rank}, reduce="max")
             tracker._session.intake.buffer.device = device
@@ -178,7 +182,8 @@ def test_a_ctrl_c_that_comes_too_late_to_withdraw_leaves_no_rank_alone_in_the_co
                 assert tracker.all_reduce(timeout=60) == {"a": 0.5}
             else:
                 signal.signal(signal.SIGALRM, signal.default_int_handler)
-                (patch := mock.patch.object(agreement, "_propose", interrupt_after)).start()
+                patch = mock.patch.object(agreement, "_propose", interrupt_after)
+                patch.start()
                 with pytest.raises(KeyboardInterrupt):
                     tracker.all_reduce(timeout=60)
             return gradient(rank), tracker.all_reduce(timeout=60)

@@ -35,11 +35,15 @@ def block(keys, steps, values, visit=0):
 
 @given(st.lists(st.tuples(st.sampled_from(["a", "b", "ab", "ba"]), st.lists(st.floats(), min_size=1))))
 def test_best_values_are_those_of_all_points(calls):
-    best, points, found, step = BestValues(RunKeys(pytest.fail)), {"a": {}, "b": {}}, {}, 0
+    best = BestValues(RunKeys(pytest.fail))
+    points = {"a": {}, "b": {}}
+    found = {}
+    step = 0
     best.define(DefinitionEntry("*", None, "min", 0))
     best.define(DefinitionEntry("b", None, "max", 0))
     for keys, values in calls:
-        steps, step = range(step, step + len(values)), step + len(values)
+        steps = range(step, step + len(values))
+        step = step + len(values)
         best.add(block(tuple(keys), steps, [[value] * len(keys) for value in values]))
         for key in keys:
             points[key] |= {s: value for s, value in zip(steps, values, strict=True) if not math.isnan(value)}
@@ -62,7 +66,8 @@ def test_a_best_point_that_a_late_rank_corrects_gives_way_but_a_second_visit_doe
 @pytest.mark.slow
 def test_best_values_are_right_for_a_late_definition_after_a_resume_and_at_the_end(monkeypatch):
     monkeypatch.setattr(summary_values, "BEST_EVERY", 3600)
-    with make_tracker(backend := Collector(), run_id="r") as tracker:
+    backend = Collector()
+    with make_tracker(backend, run_id="r") as tracker:
         for value in (3, math.nan, 1, 2):
             tracker.log_metrics({"val/loss": value, "acc": value, "nan": math.nan})
         tracker.flush()
@@ -92,9 +97,12 @@ def test_best_values_are_right_for_a_late_definition_after_a_resume_and_at_the_e
 )
 def test_the_latest_definition_wins_however_the_ranks_interleave(calls, random):
     made = [[DefinitionEntry(pattern, None, best, 0, rank) for pattern, best in calls] for rank in range(3)]
-    turns, queues, statements = [0, 1, 2] * len(calls), list(map(iter, made)), Deduplicator(())
-    random.shuffle(turns)
-    kept = [entry for rank in turns if statements.is_new_definition(entry := next(queues[rank]))]
+    senders = [0, 1, 2] * len(calls)
+    queues = list(map(iter, made))
+    deduplicator = Deduplicator(())
+    random.shuffle(senders)
+    arrived = [next(queues[rank]) for rank in senders]
+    kept = list(filter(deduplicator.is_new_definition, arrived))
     assert len(kept) <= len(calls)
     for key in ("val/acc", "val/loss", "loss"):
         assert best_of(key, kept) == best_of(key, made[0])
@@ -123,7 +131,8 @@ def test_annotations_reach_the_run_and_the_backends_and_outlast_a_resume(monkeyp
     monkeypatch.setenv("RANKTRACK_GROUP", "seeds")
     monkeypatch.setenv("RANKTRACK_NOTES", "api_key='abcdefgh'")
     values = {"test": {"acc": torch.tensor(0.5)}, "loss": math.inf, "loss.best": 7, "password": "x"}
-    with make_tracker(backend := Collector(), run_id="r", tags="a") as tracker:
+    backend = Collector()
+    with make_tracker(backend, run_id="r", tags="a") as tracker:
         assert until(lambda: tracker.urls) == {"collector": Collector.url}
         assert (backend.info.group, backend.info.notes) == ("seeds", "api_key='***'")
         tracker.annotate(tags=["b", "a"], notes="diverged", summary=values)
@@ -185,9 +194,10 @@ def test_offline_keeps_all_and_a_disabled_copied_or_finished_tracker_keeps_nothi
 
 
 @pytest.mark.slow
-def test_what_all_ranks_say_counts_once_and_the_lowest_rank_wins(ranks):
+def test_what_all_ranks_annotate_counts_once_and_the_lowest_rank_wins(ranks):
     def work(rank):
-        with make_tracker(backend := Collector()) as tracker:
+        backend = Collector()
+        with make_tracker(backend) as tracker:
             for _ in range(2):
                 tracker.define_metric("val/*", x="epoch")
             tracker.annotate(tags=["all", f"rank{rank}"], notes=f"of {rank}", summary={"rank": rank})
@@ -199,7 +209,7 @@ def test_what_all_ranks_say_counts_once_and_the_lowest_rank_wins(ranks):
                 tracker.log_text("own", "text", any_rank=True)
                 tracker.log_text("plain", "text")
             tracker.log_metrics({"val/loss": rank})
-        backend.info = None  # it cannot be pickled
+        backend.info = None  # It cannot be pickled.
         return backend, tracker.urls
 
     (backend, urls), (_, no_urls) = ranks(work)

@@ -185,7 +185,8 @@ def test_a_late_call_may_still_continue_another_run(ledger, short_wait, backend,
         tracker.start_run(run_id="old")
         tracker.log_metrics({"loss": 2})
     found = {run.id: run.metrics for run in list_runs()}
-    early, loss = {"early": [(0, 1)]}, {"loss": [(0, 1), (1, 2)]}
+    early = {"early": [(0, 1)]}
+    loss = {"loss": [(0, 1), (1, 2)]}
     assert found == ({"old": loss | early} if backend == "local" else {"old": loss, first: early})
     assert (f"stays in the run {first}" in capfd.readouterr().err) == (backend == "ledger")
 
@@ -257,7 +258,8 @@ def test_any_rank_names_the_run_and_the_lowest_wins(ranks, ledger, callers):
             dist.barrier()
             return tracker.run_id, urls
 
-    answers, run = ranks(work), the_run()
+    answers = ranks(work)
+    run = the_run()
     assert answers == [(run.id, {"ledger": f"ledger://{run.id}"})] * 2
     assert (run.name, ledger.points("loss")) == (f"of {callers[0]}", [(0, 0.5)])
     printed = [line for line in run.console.splitlines() if "are stored as one" not in line]
@@ -287,7 +289,7 @@ def test_values_go_to_the_right_run_when_ranks_are_far_apart(ranks, late):
 
 
 @slow
-def test_a_rank_that_starts_its_runs_too_late_is_told_of(ranks):
+def test_a_rank_that_starts_its_runs_too_late_is_reported(ranks):
     def work(rank):
         timeouts.COORDINATOR_FIRST_START_RUN = 0
         timeouts.COORDINATOR_RUN_NAME = 0.05
@@ -329,7 +331,8 @@ def test_ranks_that_never_start_a_run_follow_the_latest(ranks, caller):
                 dist.barrier()
         return ids
 
-    ids, found = ranks(work), by_name()
+    ids = ranks(work)
+    found = by_name()
     assert ids[caller] == [found[name].id for name in "012"]
     assert ids[1 - caller][1:] == ids[caller][1:]
     for number in range(3):

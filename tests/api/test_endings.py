@@ -113,7 +113,7 @@ def test_a_handler_may_finish_whatever_it_interrupts(jobs, ended, busy):
     ended("finished")
 
 
-def test_a_point_that_is_not_whole_survives_sigkill_without_a_flush(jobs, ended):
+def test_a_point_that_is_not_complete_survives_sigkill_without_a_flush(jobs, ended):
     job = jobs.start(sys.executable, jobs.script(START + "begin(); time.sleep(999)"))
     until(lambda: list_runs() and list_runs()[0].metrics.get("a") == POINTS)
     assert the_run().status == "running"
@@ -191,7 +191,7 @@ def test_a_rank_that_is_too_busy_to_answer_has_not_vanished(ranks):
             until(lambda: tracker.run_id)
             dist.barrier()
             if rank:
-                ctypes.PyDLL(None).sleep(7)  # holds the GIL
+                ctypes.PyDLL(None).sleep(7)  # This call holds the GIL.
 
     ranks(work)
     assert the_run().status == "finished"

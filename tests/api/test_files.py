@@ -182,7 +182,8 @@ def test_every_ranks_copy_has_the_same_files_and_permissions(ranks):
 @pytest.mark.slow
 def test_any_ranks_artifact_reaches_the_run_and_the_backend_as_it_was_at_the_call(ranks, ledger):
     def work(rank):
-        (own := Path(f"of{rank}")).mkdir()
+        own = Path(f"of{rank}")
+        own.mkdir()
         (own / "nothing").mkdir()
         (own / "all/sub").mkdir(parents=True)
         (own / "all/sub/é.txt").write_text(f"folder of {rank}")
@@ -234,7 +235,7 @@ def test_the_last_ranks_large_file_and_rows_are_all_kept_in_bounded_memory(ranks
 
 @pytest.mark.slow
 def test_a_file_that_fails_while_it_is_read_is_reported_on_any_rank_and_training_goes_on(ranks):
-    Path("broken.wav").symlink_to("/proc/self/mem")  # it opens, and the first read fails
+    Path("broken.wav").symlink_to("/proc/self/mem")  # It opens, and the first read fails.
 
     def work(rank):
         with make_tracker() as tracker:

@@ -142,8 +142,9 @@ def test_a_step_reaches_a_backend_once_and_a_resume_goes_on_counting():
         ] == found
 
 
-def test_a_histogram_is_whole_once_all_ranks_have_passed_it_or_none_adds_to_it(monkeypatch):
-    merger, one = mergers.HistogramMerger(), buckets.of_values(np.ones(1)).encoded()
+def test_a_histogram_is_complete_once_all_ranks_have_passed_it_or_none_adds_to_it(monkeypatch):
+    merger = mergers.HistogramMerger()
+    one = buckets.of_values(np.ones(1)).encoded()
 
     def after(now, *calls):
         for rank, step in calls:
@@ -184,18 +185,20 @@ def test_all_ranks_make_one_histogram_and_a_dtensor_counts_once(ranks):
             init_device_mesh,
         )
 
-        mesh, whole, backend = init_device_mesh("cpu", (2,)), torch.from_numpy(values), Collector()
+        mesh = init_device_mesh("cpu", (2,))
+        tensor = torch.from_numpy(values)
+        backend = Collector()
         with make_tracker(backend) as tracker:
             for step in range(3):
                 tracker.log_histogram("split", values[rank::2])
                 tracker.log_histogram("one rank's", values if rank == step % 2 else [])
-                tracker.log_histogram("sharded", distribute_tensor(whole, mesh, [Shard(0)]))
-                tracker.log_histogram("replicated", distribute_tensor(whole, mesh, [Replicate()]))
+                tracker.log_histogram("sharded", distribute_tensor(tensor, mesh, [Shard(0)]))
+                tracker.log_histogram("replicated", distribute_tensor(tensor, mesh, [Replicate()]))
                 if rank:
                     tracker.log_histogram("alone", values)
                 tracker.flush()
             with pytest.raises(TrackerError, match="full_tensor"):
-                tracker.log_histogram("partial", DTensor.from_local(whole, mesh, [Partial()]))
+                tracker.log_histogram("partial", DTensor.from_local(tensor, mesh, [Partial()]))
         return backend.of(Distribution)
 
     records, _ = ranks(work)

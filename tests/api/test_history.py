@@ -52,7 +52,7 @@ def test_a_rewind_leaves_this_attempts_points_alone_and_deletes_nothing(base):
     run = read_run("runs/base-1")
     assert (line(run.id), line(run.id, "early")) == ([(0, 0), (1, 1), (2, 20)], [(5, 1)])
     assert (len(run.metrics["loss"]), run.summary) == (7, {"loss": 20, "early": 1, "score": 1})
-    assert [(step, whole.max) for step, whole in run.histograms["weights"]] == line(run.id)
+    assert [(step, histogram.max) for step, histogram in run.histograms["weights"]] == line(run.id)
     assert [step for step, _ in run.images["sample"]] == [0, 1, 2]
 
 
@@ -85,20 +85,20 @@ def test_automatic_steps_follow_a_rewind_that_only_one_rank_calls(base, ranks, c
 
 
 @pytest.mark.slow
-def test_a_fork_is_whole_by_itself_and_leaves_its_parent_untouched(base, monkeypatch):
-    monkeypatch.setattr(index, "SMALLEST_JOURNAL", 1)  # any other reader would now write an index
+def test_a_fork_is_self_contained_and_leaves_its_parent_untouched(base, monkeypatch):
+    monkeypatch.setattr(index, "SMALLEST_JOURNAL", 1)  # Any other reader would now write an index.
     monkeypatch.setenv("RANKTRACK_FORK", "mine@2")
     before = snapshot("runs/base-1")
     with make_tracker(run_id="f", params={"lr": 2}, mode="offline") as tracker:
         train(tracker, [30])
     assert snapshot("runs/base-1") == before
     shutil.rmtree("runs/base-1")
-    with make_tracker(run_id="f") as tracker:  # a restart needs no parent
+    with make_tracker(run_id="f") as tracker:  # A restart needs no parent.
         train(tracker, [40])
     run = read_run("runs/f")
     assert (run.parent, run.project, run.params) == (("base-1", 2), "p", {"lr": 2, "seed": 7})
     assert line("f") == run.metrics["loss"] == [(0, 0), (1, 1), (2, 2), (3, 30), (4, 40)]
-    assert [(step, whole.max) for step, whole in run.histograms["weights"]] == line("f")
+    assert [(step, histogram.max) for step, histogram in run.histograms["weights"]] == line("f")
     assert [step for step, _ in run.images["sample"]] == [0, 1, 2, 3, 4]
     assert (run.artifacts["model.pt"].read_text(), run.texts, run.summary) == ("weights", {}, {"loss": 40})
     assert [each.is_inherited for each in Replay(run.dir).advance().contents.attempts] == [True, False, False]

@@ -10,7 +10,6 @@ import pytest
 
 from ranktrack import make_tracker, read_run, search_runs
 from ranktrack._journal import lines, masking
-from ranktrack._journal import lines as rewrites
 from ranktrack._journal.read import index
 from ranktrack._journal.read.replay import Replay
 from ranktrack._journal.write import scrubber
@@ -65,7 +64,7 @@ def test_all_that_was_stored_is_masked_while_the_run_is_live_and_in_earlier_atte
         until(lambda: holding(K) == ["mine.txt"])
         tracker.log_text("long", "y" * index.SMALLEST_JOURNAL)
         tracker.flush()
-        follower.advance()  # it still has the old texts, and must not save them
+        follower.advance()  # It still has the old texts, and must not save them.
         assert holding(K) == ["mine.txt"]
         tracker.log_metrics({"loss": 3})
     run = read_run("runs/a")
@@ -144,8 +143,8 @@ def test_a_writer_killed_in_the_middle_of_a_line_costs_nothing(jobs):
     assert jobs.python(script, check=False).returncode == -9
     assert holding(K) == ["journal.jsonl"]
     assert the_run().texts == {"note": "a *** b"}
-    make_tracker(run_id="a").finish()  # it does not know the secret
-    assert (holding(K), rewrites.announced_lines(Path("runs/a"))) == ([], {})
+    make_tracker(run_id="a").finish()  # It does not know the secret.
+    assert (holding(K), lines.announced_lines(Path("runs/a"))) == ([], {})
     assert the_run().texts == {"note": "a *** b"}
 
 

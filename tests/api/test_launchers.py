@@ -23,7 +23,7 @@ SCRIPT = """
             dist.init_process_group("gloo", init_method=os.environ.get("INIT"), rank=rank, world_size=size)
         tracker.log_metrics({"a": 1 + 4 * rank}, 0, weight=30 - 20 * rank)
         print("reduced", tracker.all_reduce()["a"])
-        if os.environ["RANKTRACK_SYSTEM_METRICS"] == "1":  # wait for both nodes' samples
+        if os.environ["RANKTRACK_SYSTEM_METRICS"] == "1":  # Rank 0 waits for both nodes' samples.
             samples = lambda: read_run(tracker.run_dir).metrics.get("system/nodes", [])
             while rank == 0 and sum(count for _, count in samples()) < 2:
                 time.sleep(0.1)
@@ -31,7 +31,7 @@ SCRIPT = """
         if size > 1:
             dist.destroy_process_group()
 """
-INIT = {"INIT": "tcp://127.0.0.1:29511"}  # inside a namespace of its own
+INIT = {"INIT": "tcp://127.0.0.1:29511"}  # Slurm runs in a namespace, where this port is free.
 
 
 def check(run, ranks=2):
@@ -52,7 +52,8 @@ def test_torchrun(jobs):
 
 
 def test_two_nodes_that_share_no_folder_and_both_have_local_rank_zero(jobs, two_nodes, tmp_path):
-    script, started = jobs.script(SCRIPT), []
+    script = jobs.script(SCRIPT)
+    started = []
     env = {"GLOO_SOCKET_IFNAME": "eth0", "RANKTRACK_SYSTEM_METRICS": "1"}
     for node, prefix in enumerate(two_nodes):
         (tmp_path / f"node{node}").mkdir()
@@ -95,7 +96,7 @@ SPAWN = """
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_mp_spawn_with_a_tracker_that_outlives_the_group_at_both_ends(jobs, tmp_path, method):
     inits = [f"tcp://127.0.0.1:{free_port()}", f"file://{tmp_path}/store"][:: 1 if method == "fork" else -1]
-    inherited = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"}  # as under `srun -n 1`
+    inherited = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"}  # `srun -n 1` sets these.
     output = jobs.run(sys.executable, jobs.script(SPAWN), method, *inits, env=inherited).output
     assert "ranktrack:" not in output
     assert len(list_runs()) == 2

@@ -19,9 +19,10 @@ def described(backend):
     ]
 
 
-def test_a_batch_has_one_step_and_its_places_go_on_over_calls_and_attempts():
+def test_a_batch_has_one_step_and_its_indexes_go_on_over_calls_and_attempts():
     batch = torch.arange(2).reshape(2, 1, 1, 1).expand(2, 3, 5, 5)
-    with make_tracker(backend := Collector(), run_id="r") as tracker:
+    backend = Collector()
+    with make_tracker(backend, run_id="r") as tracker:
         tracker.log_image("i", batch, caption=torch.tensor([7, 8]))
         tracker.log_image("i", [batch[1], PIL.Image.new("L", (2, 2), 9)], caption="password='abc' <b>")
         tracker.log_image("i", [[0, 1], [2, 3]], 0)
@@ -39,7 +40,8 @@ def test_a_batch_has_one_step_and_its_places_go_on_over_calls_and_attempts():
 
 
 def test_media_is_copied_at_the_call_and_its_suffix_gives_its_kind():
-    with make_tracker(backend := Collector()) as tracker:
+    backend = Collector()
+    with make_tracker(backend) as tracker:
         for name in ("a.MP4", "b.gif", "c.wav", "d.html"):
             Path(name).write_text(name)
             tracker.log_media("../m", name, caption=name)
@@ -56,7 +58,8 @@ def test_media_is_copied_at_the_call_and_its_suffix_gives_its_kind():
 
 
 def test_a_reference_copies_nothing_and_keeps_no_secret():
-    with make_tracker(backend := Collector()) as tracker:
+    backend = Collector()
+    with make_tracker(backend) as tracker:
         tracker.log_artifact("not yet/model.pt", copy=False)
         tracker.log_artifact("s3://bucket/old/", "best", copy=False)
         tracker.log_artifact("s3://bucket/new/", "best", copy=False)
@@ -74,10 +77,11 @@ def test_a_reference_copies_nothing_and_keeps_no_secret():
 
 @pytest.mark.slow
 def test_another_ranks_files_travel_and_its_batches_stay_together(ranks):
-    video = np.random.default_rng(0).bytes(9 << 20)  # more than the store takes at once
+    video = np.random.default_rng(0).bytes(9 << 20)  # This is more than the store takes at once.
 
     def work(rank):
-        with make_tracker(backend := Collector()) as tracker:
+        backend = Collector()
+        with make_tracker(backend) as tracker:
             tracker.log_image("i", np.full((2, 2, 2, 1), rank), caption=str(rank), any_rank=True)
             if rank:
                 Path("own.mp4").write_bytes(video)

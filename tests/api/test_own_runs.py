@@ -133,7 +133,7 @@ def test_a_second_writer_is_refused_where_locks_do_not_hold(weak_locks):
         stale = Path("runs/r/writer.lock").read_bytes()
     with make_tracker(run_id="r") as tracker:
         tracker.log_metrics({"loss": 2})
-    Path("runs/r/writer.lock").write_bytes(stale)  # as a killed writer leaves it
+    Path("runs/r/writer.lock").write_bytes(stale)  # A killed writer leaves it so.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(timeouts, "JOURNAL_LOCK_SILENCE", 0.1)
         with make_tracker(run_id="r") as tracker:

@@ -1,3 +1,5 @@
+"""`log_params` flattens any config, masks its secrets and cuts it visibly. The provenance is here too."""
+
 import argparse
 import dataclasses
 import enum
@@ -99,7 +101,9 @@ def test_what_is_set_beside_the_declared_fields_is_kept():
             return 2 * self.extra
 
     data = Data()
-    data.late, data._cache, data.env = 2, 3, os.environ
+    data.late = 2
+    data._cache = 3
+    data.env = os.environ
     assert flat(data) == {"_target_": "a", "late": 2, "env": "<the environment>", "unannotated": 1}
     assert flat(Open(extra=2)) == {"extra": 2, "double": 4}
 
@@ -164,7 +168,8 @@ def test_names_that_flatten_alike_are_not_merged():
 def test_depth_and_size_are_cut_visibly():
     deep = wide = {"leaf": 1}
     for _ in range(100):
-        deep, wide = {"d": deep}, {"l": wide, "r": wide}
+        deep = {"d": deep}
+        wide = {"l": wide, "r": wide}
     assert list(flat(deep).values()) == ["<cut: nested over 32 deep>"]
     assert "<cut: over 100000 values>" in flat(wide).values()
 
@@ -295,7 +300,8 @@ def test_provenance_names_the_commit_and_the_versions(jobs):
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0)])
 def test_of_the_ranks_that_log_a_param_the_lowest_wins_whichever_comes_first(ranks, order):
     def work(rank):
-        with make_tracker(backend := Collector()) as tracker:
+        backend = Collector()
+        with make_tracker(backend) as tracker:
             for turn in order:
                 if turn == rank:
                     tracker.log_params({"all": rank, f"own{rank}": "old"}, any_rank=True)

@@ -1,3 +1,5 @@
+"""A tracker finds its rank in a launcher's variables, in its arguments or in the process group."""
+
 import os
 
 import pytest

@@ -1,4 +1,4 @@
-"""The recipes of docs/logging.md, as printed there, on two ranks."""
+"""The recipes of docs/logging.md give the right points on two ranks, as they are printed there."""
 
 import re
 

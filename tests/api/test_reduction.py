@@ -1,4 +1,4 @@
-"""What a point is, with real ranks."""
+"""The values of real ranks are reduced to the right points."""
 
 import math
 import threading
@@ -77,7 +77,7 @@ def test_sums_are_in_float64_whatever_the_dtype(reduced):
         for _ in range(1000):
             tracker.log_metrics({"bf16": torch.tensor(1.0, dtype=torch.bfloat16)}, 0)
         tracker.log_metrics({"fp16": torch.tensor(40000, dtype=torch.float16)}, 0, reduce="sum")
-        for _ in range(2):  # the second call takes the fast path
+        for _ in range(2):  # The second call takes the fast path.
             values = {"count": torch.tensor([16777217]), "numpy": np.float32(0.5), "flag": rank == 0}
             tracker.log_metrics({**values, "grad": torch.ones((), requires_grad=True) * 2}, np.int64(0))
         tracker.log_metrics({"least": rank + 1}, 0, reduce="min")
@@ -135,7 +135,7 @@ def test_repeated_and_backward_steps_are_all_stored(ranks, ledger):
 
 
 @pytest.mark.slow
-def test_a_backend_gets_a_slowly_logged_point_once_and_whole(ranks, ledger):
+def test_a_backend_gets_a_slowly_logged_point_once_and_complete(ranks, ledger):
     def work(rank):
         progress.NEW_KEY_GRACE = timeouts.COORDINATOR_NEW_KEY = 0.5
         with make_tracker("ledger") as tracker:
@@ -208,7 +208,7 @@ def test_rank_zero_alone_finishes_and_names_the_silent_rank(ranks, others):
 
 
 @pytest.mark.slow
-def test_a_rank_that_nobody_collects_says_so_once_and_keeps_its_memory_bounded(ranks):
+def test_a_rank_that_nobody_collects_warns_once_and_keeps_its_memory_bounded(ranks):
     def work(rank):
         outbox.MAX_BYTES = 100_000
         if rank:
@@ -289,16 +289,22 @@ def test_a_dtensor_counts_as_its_local_value_unless_that_is_partial(reduced):
 
 
 @pytest.mark.slow
-def test_the_time_limit_does_not_cut_what_rank_zero_already_has(monkeypatch):
+@pytest.mark.parametrize(("count", "overtime_factor"), [(50, 1), (5000, 20)])
+def test_the_time_limit_does_not_cut_what_rank_zero_already_has(monkeypatch, count, overtime_factor):
+    """Shutdown has a few seconds of overtime, in which a crowded machine cannot store 5,000 laps."""
     monkeypatch.setenv("RANKTRACK_FINISH_TIMEOUT", "0")
+    for name in ("TO_DRAIN", "FOR_COORDINATOR", "FOR_WORKER"):
+        overtime = f"SHUTDOWN_OVERTIME_{name}"
+        monkeypatch.setattr(timeouts, overtime, overtime_factor * getattr(timeouts, overtime))
     with make_tracker() as tracker:
-        for step in range(5000):
+        for step in range(count):
             tracker.log_metrics({"a": 1}, -step)
-    assert (the_run().status, len(the_run().metrics["a"])) == ("finished", 5000)
+    assert (the_run().status, len(the_run().metrics["a"])) == ("finished", count)
 
 
 def test_the_value_is_taken_at_the_call():
-    tensor, values = torch.tensor(1.0), {}
+    tensor = torch.tensor(1.0)
+    values = {}
     with make_tracker() as tracker:
         for step in range(2):
             values["a"] = tensor

@@ -1,3 +1,5 @@
+"""A later attempt continues a run: by its id, after a torchrun restart, or after a Slurm requeue."""
+
 import sys
 
 import pytest

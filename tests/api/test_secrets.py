@@ -208,7 +208,8 @@ def test_a_long_traceback_is_not_cut_within_a_secret():
 
 
 def test_only_the_start_of_huge_input_is_searched(monkeypatch):
-    searched, search = [], Masker._search
+    searched = []
+    search = Masker._search
     monkeypatch.setattr(
         Masker, "_search", lambda self, text, found: searched.append(len(text)) or search(self, text, found)
     )

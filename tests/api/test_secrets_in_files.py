@@ -47,7 +47,8 @@ WITHOUT_SECRETS = {
 def test_a_folder_loses_its_secrets_and_nothing_else(capfd, monkeypatch):
     monkeypatch.setenv("DB_PASSWORD", "postgres")
     monkeypatch.setenv("MY_API_KEY", "known-K3y-0123")
-    given, expected = {}, {}
+    given = {}
+    expected = {}
     for number, (name, text) in enumerate(WITH_SECRETS.items()):
         first, *rest = text.split("@")
         given[name] = (first + "".join(f"{K}{number}x{i}{part}" for i, part in enumerate(rest))).encode()
@@ -69,7 +70,7 @@ def test_a_folder_loses_its_secrets_and_nothing_else(capfd, monkeypatch):
         tracker.log_artifact("code/.env")
         tracker.log_media("report", "code/report.html")
         tracker.flush()
-        print(f"{K}0x0")  # a config has shown it to be a secret
+        print(f"{K}0x0")  # A config has shown it to be a secret.
     run = the_run()
     for name, data in (expected | same).items():
         assert (run.artifacts["code"] / name).read_bytes() == data, name

@@ -96,7 +96,7 @@ def test_a_rank_that_is_late_with_eleven_thousand_keys_still_counts(ranks):
         assert run.series(name).values.tolist() == [step + 0.5 for step in range(100)]
 
 
-def test_more_than_rank_zero_can_take_is_said_and_no_point_is_passed_off_as_whole(ranks, ledger):
+def test_more_than_rank_zero_can_take_is_reported_and_no_point_passes_for_complete(ranks, ledger):
     def work(rank):
         membership.BEHIND = membership.WARN_AFTER = 0.1
         if rank == 0:
@@ -107,10 +107,10 @@ def test_more_than_rank_zero_can_take_is_said_and_no_point_is_passed_off_as_whol
             tracker.flush()
             for step in itertools.count():
                 if step % 200 == 0:
-                    said = "" if rank else read_run(tracker.run_dir).console
-                    is_said = ["keep up" in said and "newer ones are dropped" in said]
-                    dist.broadcast_object_list(is_said)
-                    if is_said[0]:
+                    console = "" if rank else read_run(tracker.run_dir).console
+                    has_warned = ["keep up" in console and "newer ones are dropped" in console]
+                    dist.broadcast_object_list(has_warned)
+                    if has_warned[0]:
                         break
                     time.sleep(0.01)
                 tracker.log_metrics({"a": 1, "b": 1}, step, reduce="sum")

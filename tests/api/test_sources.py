@@ -21,7 +21,7 @@ from ranktrack._journal import lines
 from ranktrack._journal.layout import JOURNAL
 from ranktrack._journal.read.earlier import read_earlier
 from ranktrack._journal.read.replay import Replay
-from ranktrack._model import sources as writer_folders
+from ranktrack._model import sources as source_model
 from ranktrack._model.records import Annotation, Distribution, Params, Point, Rows, Text
 from ranktrack._model.sources import OWN_PREFIXES
 from ranktrack.testing import MemoryBackend
@@ -101,7 +101,8 @@ def delivered(backend, kind):
 
 @pytest.mark.slow
 def test_a_new_name_holds_for_all_that_came_before_and_backends_get_that_again():
-    live, late = Recording(), Recording()
+    live = Recording()
+    late = Recording()
     with make_tracker(live, run_id="a") as tracker:
         train = writer(tracker, "train")
         tracker.define_metric(train.key("loss"), best="min")
@@ -164,8 +165,8 @@ def test_a_new_name_holds_for_all_that_came_before_and_backends_get_that_again()
 )
 def test_folders_that_differ_only_by_rank_time_host_or_version_have_one_shape(first, second, are_one):
     shapes = (
-        writer_folders.folder_shape(first, "alder"),
-        writer_folders.folder_shape(second, "birch.example.org"),
+        source_model.folder_shape(first, "alder"),
+        source_model.folder_shape(second, "birch.example.org"),
     )
     assert (shapes[0].text == shapes[1].text) == are_one
 
@@ -200,7 +201,7 @@ def test_a_writer_continues_the_one_of_an_earlier_attempt_and_rewinds_alone():
         assert {key: run.series(key).steps.tolist() for key in metrics(run)} == expected
         assert [*run.tables] == [*run.images] == ["WandbSource"]
     assert {key: [step for step, _ in backend.metrics[key]] for key in expected} == expected
-    saved = Replay(Path("runs/a")).advance().with_stored_keys().contents  # as the index saves it
+    saved = Replay(Path("runs/a")).advance().with_stored_keys().contents  # The index saves this form.
     assert msgspec.json.decode(msgspec.json.encode(saved), type=type(saved)).attempts == saved.attempts
     assert {source.folder for source in saved.sources.values()} >= {"fold_0", f"logs/Dec31_23-59-58_{host}"}
 
@@ -210,7 +211,8 @@ def _log_twice(rank):
         tensorboard = writer(tracker, f"tb/{rank}")
         for value, steps in ((9, range(5)), (1, [2, 3])):
             if value == 1:
-                time.sleep(0.05 * (rank == 0))  # by then, rank 1 has logged its new values
+                if rank == 0:
+                    time.sleep(0.05)  # By then, rank 1 has logged its new values.
                 tracker.log_image(tensorboard.key("image"), np.zeros((2, 2)), 5)
                 tracker.log_table(tensorboard.key("table"), [{"value": 9}], 5)
                 tensorboard.rewind(1)
@@ -225,7 +227,8 @@ def _log_twice(rank):
 @pytest.mark.slow
 def test_a_writer_rewinds_within_an_attempt(ranks):
     ranks(_log_twice)
-    with make_tracker(backend := MemoryBackend(), run_id="a"):
+    backend = MemoryBackend()
+    with make_tracker(backend, run_id="a"):
         pass
     with make_tracker(run_id="b", fork="a@6"):
         pass
@@ -274,7 +277,8 @@ def test_the_params_are_the_config_as_it_is_now_and_come_back_in_its_shape():
     assert Path("runs/a/journal.jsonl").read_text().count('"kind":"config"') == 2
     earlier = read_earlier(Path("runs/a"))
     assert (earlier.config, earlier.kept) == (final, {"nested": {"val": [math.inf]}, "api_key": "***"})
-    with make_tracker(backend := MemoryBackend(), run_id="a") as tracker:
+    backend = MemoryBackend()
+    with make_tracker(backend, run_id="a") as tracker:
         wandb(tracker).set_config({"opt": {"name": "adam"}})
     assert the_run().params == backend.params == {"opt.name": "adam", "shared": 1}
 
@@ -309,7 +313,8 @@ def test_a_wandb_script_gets_back_only_its_own_keys():
         tracker.log_metrics({"loss": 0}, 100)
         log(writer(tracker, "tb"), [200], loss=0)
         assert tracker.all_reduce() == {"loss": 0}
-    now, then = read_earlier(Path("runs/a")), read_earlier(Path("runs/a"), 2)
+    now = read_earlier(Path("runs/a"))
+    then = read_earlier(Path("runs/a"), 2)
     assert (now.next_step, now.config, now.annotated) == (8, {}, {"score": 1})
     assert now.last == {"loss": 9, "time/fps": 4, "val": 1, "good": 1}
     assert (then.next_step, then.last) == (3, {"loss": 4, "time/fps": 2})
@@ -368,7 +373,7 @@ def test_sources_continue_the_keys_of_a_folder_from_before_there_were_any():
     with make_tracker(run_id="a", params={"opt": {"lr": 1}}) as tracker:
         for step in range(4):
             tracker.log_metrics({"loss": 1, "tensorboard/loss": 2}, step)
-            with tracker.phase("fps"):  # stored as the user's own "time/fps" was
+            with tracker.phase("fps"):  # Format 2 stored the user's own "time/fps" in the same way.
                 pass
     set_format("runs/a", 2)
     earlier = read_earlier(Path("runs/a"))
@@ -396,7 +401,8 @@ def set_format(folder, number):
 
 def _log_everything(rank):
     with make_tracker(run_id="a") as tracker:
-        tensorboard, run = writer(tracker, f"tb/{rank}"), wandb(tracker) if rank else None
+        tensorboard = writer(tracker, f"tb/{rank}")
+        run = wandb(tracker) if rank else None
         if run:
             run.set_config({"kept": 1, "gone": 1})
         if rank == 1:

@@ -1,4 +1,4 @@
-"""`log_table`."""
+"""`log_table` takes rows in many forms, keeps their cells, and bounds the memory of those that wait."""
 
 import datetime
 import enum
@@ -206,7 +206,8 @@ def test_a_column_has_one_name_whatever_comes_with_it():
 
 
 def test_nanoseconds_and_huge_integers_become_text():
-    times, text = np.array(["2026-01-01", "NaT"], "datetime64[ns]"), "2026-01-01T00:00:00.000000000"
+    times = np.array(["2026-01-01", "NaT"], "datetime64[ns]")
+    text = "2026-01-01T00:00:00.000000000"
     table = {
         "time": times,
         "cell": [times, times[:1]],
@@ -245,7 +246,8 @@ def test_a_flush_waits_for_all_slices_of_a_call_which_share_one_step(monkeypatch
 @pytest.mark.slow
 def test_nothing_waits_behind_rows_and_those_that_are_given_up_are_counted(monkeypatch, capsys):
     def slowly(name, cell, masker):
-        time.sleep(0.02 * (name == "slow"))
+        if name == "slow":
+            time.sleep(0.02)
         return original(name, cell, masker)
 
     original = cells.stored
@@ -322,6 +324,7 @@ def test_rows_histograms_and_best_values_survive_a_kill_and_reach_a_backend(rank
 
     assert -signal.SIGKILL in ranks.start(work).exit_codes()
     assert (len(the_run().tables["t"]), the_run().summary["acc.best"]) == (2, 0.5)
-    make_tracker(backend := Collector(), run_id="r").finish()
+    backend = Collector()
+    make_tracker(backend, run_id="r").finish()
     assert [record.histogram.count for record in backend.records if hasattr(record, "histogram")] == [2]
     assert {record.summary["acc.best"] for record in backend.records if hasattr(record, "summary")} == {0.5}

@@ -1,4 +1,4 @@
-"""What `all_reduce` must keep up over many calls: the journal's names, and flat memory."""
+"""Over many calls, `all_reduce` names its keys as the journal does, and its memory stays flat."""
 
 import gc
 import time
@@ -13,7 +13,7 @@ from ranktrack._runtime import timeouts
 from tests.support.runs import the_run
 
 VALUES = (1, 4)
-ROUNDS = {  # before each all_reduce, the reduction that each rank uses, if it logs
+ROUNDS = {  # Each pair gives the reduction that each rank uses before one all_reduce, if it logs.
     "changes": [("mean", "mean"), ("sum", "sum"), ("mean", "mean"), ("max", "max")],
     "differs": [("mean", "sum"), ("mean", "sum")],
     "differs the other way": [("sum", "mean"), ("mean", "sum")],
@@ -36,7 +36,8 @@ def test_a_key_with_several_reductions_has_the_same_names_as_in_the_journal(rank
                     tracker.log_metrics({"a": VALUES[rank]}, step, reduce=reductions[rank])
                 if rank == ahead:
                     tracker.flush()
-                    time.sleep(0.5 * (step == 0))  # for rank 0 to journal it
+                    if step == 0:
+                        time.sleep(0.5)  # This lets rank 0 journal the value.
                     dist.barrier()
                 results.append(tracker.all_reduce())
         return results
@@ -73,7 +74,7 @@ def test_memory_stays_flat_over_many_calls_without_a_group(ranks, arguments):
                 tracker.log_metrics({"a": 1}, step)
                 assert tracker.all_reduce() == {"a": 1}
             tracker.flush()
-            time.sleep(1.5)  # the diagnosis looks at values once a second
+            time.sleep(1.5)  # The diagnosis looks at values once a second.
             gc.collect()
             return tracemalloc.get_traced_memory()[0]
 

@@ -78,7 +78,8 @@ SIGNALS = {
                 wrong()
             except (TypeError, ValueError) as error:
                 show(type(error))
-        if not (child := os.fork()):
+        child = os.fork()
+        if not child:
             show(getsignal(SIGTERM), getsignal(signal.SIGHUP), signal.set_wakeup_fd(-1))
             send(signal.SIGHUP)
             send(SIGTERM)

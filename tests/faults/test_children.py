@@ -27,7 +27,7 @@ KILLED = """
         for step in range(20):
             tracker.log_metrics({"a": step}, step)
             time.sleep(0.05)
-        for _ in range(40):  # these may be lost
+        for _ in range(40):  # These may be lost.
             tracker.log_metrics({"last": 1})
             time.sleep(0.05)
         os.kill(os.getpid(), signal.SIGKILL)

@@ -52,7 +52,7 @@ def connected_tracker():
 def log(tracker, steps, pause=0.01):
     for step in steps:
         tracker.log_metrics({"mean": step + 10 * tracker.rank}, step)
-        tracker.log_metrics({"sum": 1}, step, reduce="sum")  # which shows a value that arrives twice
+        tracker.log_metrics({"sum": 1}, step, reduce="sum")  # A sum shows a value that arrives twice.
         print("step", step)
         time.sleep(pause)
 
@@ -62,7 +62,8 @@ def totals(steps):
 
 
 def assert_exact(count):
-    run, steps = the_run(), range(count)
+    run = the_run()
+    steps = range(count)
     assert run.metrics == {"mean": [(step, step + 5) for step in steps], "sum": [(step, 2) for step in steps]}
     assert run.status == "finished", run.console
     assert [run.console.count(f"[rank 1] step {step}\n") for step in steps] == [1] * count
@@ -93,7 +94,8 @@ def test_resets_again_and_again_on_both_ranks_lose_and_repeat_nothing(launch, st
         with connected_tracker() as tracker:
             threading.Thread(target=keep_resetting, daemon=True).start()
             for start in range(0, 200, 20):
-                log(tracker, steps := range(start, start + 20))
+                steps = range(start, start + 20)
+                log(tracker, steps)
                 assert tracker.all_reduce(timeout=60) == totals(steps)
 
     launch(store, work)
@@ -111,13 +113,13 @@ def test_a_reset_around_a_call_that_waits_loses_nothing(launch, call, moment, vi
 
         join(rank, port)
         with connected_tracker() as tracker:
-            if rank != victim:  # it stays away, so that the victim is still waiting at the reset
+            if rank != victim:  # It stays away, so that the victim is still waiting at the reset.
                 until(Path("reset").exists)
             log(tracker, range(20), pause=0)
             if rank == victim and moment == "before":
                 reset()
             elif rank == victim:
-                is_brief = (call, rank) == ("finish", 1)  # which waits only for rank 0's thread
+                is_brief = (call, rank) == ("finish", 1)  # That call waits only for rank 0's thread.
                 threading.Timer(0.005 if is_brief else 0.5, reset).start()
             if call == "all_reduce":
                 assert tracker.all_reduce(timeout=60) == totals(range(20))
@@ -166,7 +168,7 @@ ACROSS_A_CABLE = """
 
     dist.init_process_group("gloo")
     with connected_tracker() as tracker:
-        log(tracker, range(100))  # by now gloo's connections are idle, so they outlast the cut
+        log(tracker, range(100))  # By now gloo's connections are idle, so they outlast the cut.
         Path(f"ready{tracker.rank}").touch()
         log(tracker, range(100, 400))
         until(Path("mended").exists)
@@ -180,9 +182,11 @@ def test_a_link_that_is_cut_until_the_kernel_gives_up_loses_nothing(jobs, two_no
     def connections():
         return set(jobs.run(*two_nodes[1], "ss", "-Htn", "state", "established").output.split()[2::4])
 
-    script, env, started = jobs.script(ACROSS_A_CABLE), {"GLOO_SOCKET_IFNAME": "eth0", "PYTHONPATH": ROOT}, []
+    script = jobs.script(ACROSS_A_CABLE)
+    env = {"GLOO_SOCKET_IFNAME": "eth0", "PYTHONPATH": ROOT}
+    started = []
     for node, prefix in enumerate(two_nodes):
-        jobs.run(*prefix, "sh", "-c", "echo 3 > /proc/sys/net/ipv4/tcp_retries2")  # of this namespace only
+        jobs.run(*prefix, "sh", "-c", "echo 3 > /proc/sys/net/ipv4/tcp_retries2")  # It is per namespace.
         flags = (
             f"--nnodes 2 --node-rank {node} --nproc-per-node 1 --master-addr 10.77.0.1 --master-port 29500"
         )

@@ -50,7 +50,7 @@ def finishes_and_is_terminated(stops_early):
     with make_tracker("ledger") as tracker:
         train(tracker, stops_early)
     dist.destroy_process_group()
-    os.kill(os.getpid(), signal.SIGTERM)  # as the launcher does, once the others have failed
+    os.kill(os.getpid(), signal.SIGTERM)  # The launcher does so once the others have failed.
     time.sleep(99)
 
 
@@ -91,7 +91,7 @@ def test_ranks_that_end_at_different_times_are_healthy(ranks):
             return
         if rank == 2:
             time.sleep(3)
-        dist.barrier(pair)  # rank 0 has left, but nobody needs it
+        dist.barrier(pair)  # Rank 0 has left, but nobody needs it.
         tracker.finish()
 
     ranks(work, 3)

@@ -1,4 +1,4 @@
-"""Whom rank 0's `finish` waits for."""
+"""Rank 0's `finish` waits for ranks that are only late, and not for those that wait for rank 0."""
 
 import os
 import signal
@@ -57,7 +57,7 @@ def test_a_rank_that_is_alive_and_behind_is_waited_for(ranks, delay):
 def test_a_rank_whose_collectives_completed_out_of_order_is_not_taken_for_waiting(ranks):
     def work(rank):
         pending = []
-        for _ in range(20):  # gloo runs two at a time, as with DDP's buckets
+        for _ in range(20):  # gloo runs two at a time, as with DDP's buckets.
             for started in [dist.all_reduce(torch.ones(size), async_op=True) for size in (2_000_000, 1)]:
                 started.wait()
             until(lambda: not pending_collective(), 10)
@@ -87,7 +87,7 @@ def crash():
     ids=["raises", "is killed"],
 )
 def test_a_rank_that_dies_during_the_wait_fails_the_run(ranks, monkeypatch, end, code, logged):
-    monkeypatch.setenv("RANKTRACK_FINISH_TIMEOUT", "600")  # longer than the test waits
+    monkeypatch.setenv("RANKTRACK_FINISH_TIMEOUT", "600")  # This is longer than the test waits.
     assert ranks.start(held_up_by(lambda: (time.sleep(LATENESS), end()))).exit_codes() == [0, code]
     assert (the_run().status, the_run().metrics) == ("failed", {"a": RANK_ZERO_ALONE})
     assert logged in the_run().console
@@ -111,7 +111,7 @@ WAITS = {
 
 @pytest.mark.parametrize("wait", WAITS.values(), ids=WAITS)
 def test_a_rank_that_waits_for_rank_zero_is_not_waited_for(ranks, monkeypatch, wait):
-    monkeypatch.setenv("RANKTRACK_FINISH_TIMEOUT", "600")  # longer than the test waits
+    monkeypatch.setenv("RANKTRACK_FINISH_TIMEOUT", "600")  # This is longer than the test waits.
     needs_model = wait is WAITS["DDP's backward"]
     if not GLOO_IS_RECORDED and (needs_model or wait is WAITS["an async collective"]):
         pytest.skip(NO_RECORDER)

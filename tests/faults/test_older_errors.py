@@ -46,23 +46,23 @@ def fail():
     raise OutOfMemoryError("again")
 
 
-places = pytest.mark.parametrize("place", [in_except, in_finally])
+handlers = pytest.mark.parametrize("handler", [in_except, in_finally])
 endings = pytest.mark.parametrize("train", [by_finish, by_with])
 
 
-@places
+@handlers
 @endings
 @pytest.mark.parametrize("error", [OutOfMemoryError, KeyboardInterrupt])
-def test_a_retry_that_succeeds_is_finished(place, train, error):
-    place(train, error)
+def test_a_retry_that_succeeds_is_finished(handler, train, error):
+    handler(train, error)
     assert (the_run().status, the_run().console) == ("finished", "")
 
 
-@places
+@handlers
 @endings
-def test_a_retry_with_an_error_of_its_own_is_failed(place, train):
+def test_a_retry_with_an_error_of_its_own_is_failed(handler, train):
     with contextlib.suppress(OutOfMemoryError):
-        place(lambda: train(fail), OutOfMemoryError)
+        handler(lambda: train(fail), OutOfMemoryError)
     assert the_run().status == "failed"
     assert "OutOfMemoryError: again" in the_run().console
 
@@ -86,8 +86,9 @@ def test_the_older_error_is_freed_and_a_later_one_is_not_taken_for_it():
     try:
         fail()
     except OutOfMemoryError as error:
-        older, tracker = weakref.ref(error), make_tracker()
+        older = weakref.ref(error)
+        tracker = make_tracker()
     gc.collect()
-    is_freed = older() is None  # its traceback may hold a model
+    is_freed = older() is None  # Its traceback may hold a model.
     in_except(tracker.finish, OutOfMemoryError)
     assert (is_freed, the_run().status) == (True, "failed")

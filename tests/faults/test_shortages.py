@@ -33,17 +33,18 @@ left, start = {left}, threading.Thread.start
 
 def start_if_allowed(thread):
     global left
-    if (left := left - 1) < 0:
+    left -= 1
+    if left < 0:
         print("refused", thread.name)
         raise RuntimeError("can't start new thread")
     start(thread)
 
-threading.Thread.start = start_if_allowed  # root is exempt from RLIMIT_NPROC
+threading.Thread.start = start_if_allowed  # Root is exempt from RLIMIT_NPROC.
 reach = lambda moment: None
 """
 FEW_DESCRIPTORS = """
 import contextlib, os, resource, time, ranktrack
-from ranktrack import make_tracker  # its code is loaded on first use
+from ranktrack import make_tracker  # Its code is loaded on first use.
 resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
 taken = []
 
@@ -68,7 +69,7 @@ def assert_closed_with_its_points(output):
 
 
 @pytest.mark.parametrize("left", range(5))
-def test_too_few_threads_give_one_warning_and_a_whole_run(jobs, left):
+def test_too_few_threads_give_one_warning_and_a_complete_run(jobs, left):
     output = jobs.python(FEW_THREADS.format(left=left) + TRAIN).output
     assert_closed_with_its_points(output)
     assert ["thread" in warning for warning in warnings_in(output)] == [True] * ("refused" in output)
@@ -80,7 +81,7 @@ def test_a_rank_without_threads_holds_up_nobody(ranks, monkeypatch, starved):
 
     def work(rank):
         if rank == starved:
-            threading.stack_size(1 << 60)  # no thread can have such a stack
+            threading.stack_size(1 << 60)  # No thread can have such a stack.
         with make_tracker() as tracker:
             tracker.log_metrics({"a": 1 + rank, f"own{rank}": 1}, 0)
             return tracker.all_reduce(timeout=60)
@@ -96,23 +97,25 @@ def test_a_rank_without_threads_holds_up_nobody(ranks, monkeypatch, starved):
     [("imported", "step 9"), ("step 4", "step 14"), ("step 19", "finished")],
     ids=["at the start", "in mid-run", "at finish"],
 )
-def test_too_few_descriptors_give_at_most_one_warning_and_a_whole_run(jobs, start, end, left):
+def test_too_few_descriptors_give_at_most_one_warning_and_a_complete_run(jobs, start, end, left):
     output = jobs.python(FEW_DESCRIPTORS.format(start=start, end=end, left=left) + TRAIN).output
     assert_closed_with_its_points(output)
-    said = ["descriptors" in warning for warning in warnings_in(output)]
-    # A run that is open may need no further descriptor, and then there is nothing to say.
-    assert said == [True] or (said == [] and (start, left) != ("imported", 0)), output
+    warned = ["descriptors" in warning for warning in warnings_in(output)]
+    # A run that is open may need no further descriptor, and then there is nothing to report.
+    assert warned == [True] or (warned == [] and (start, left) != ("imported", 0)), output
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-def test_an_error_in_any_of_our_threads_gives_one_warning_and_a_whole_run(ranks, ledger, monkeypatch, victim):
+def test_an_error_in_any_of_our_threads_gives_one_warning_and_a_complete_run(
+    ranks, ledger, monkeypatch, victim
+):
     monkeypatch.setenv("RANKTRACK_SYSTEM_METRICS", "1")
 
     def train(rank, name):
         with make_tracker("ledger", dir=name, console="native") as tracker:
             for step in range(20):
                 tracker.log_metrics({"a": step + 10 * rank}, step)
-                if step == 9:  # a quiet moment: values that a thread holds when it fails may be lost
+                if step == 9:  # The ranks pause, since values that a failing thread holds may be lost.
                     tracker.all_reduce()
                     tracker.flush()
                     time.sleep(0.5)
@@ -130,7 +133,8 @@ def test_an_error_in_any_of_our_threads_gives_one_warning_and_a_whole_run(ranks,
         delivered = len(ledger.points("a"))
         ranks(lambda rank: train(rank, name))
         output = "".join(ranks.output(rank)[length:] for rank, length in enumerate(lengths))
-        run, points = the_run(name), [(step, step + 5) for step in range(20)]
+        run = the_run(name)
+        points = [(step, step + 5) for step in range(20)]
         assert (run.status, ledger.statuses[-1]) == ("finished", "finished"), (name, output)
         assert run.metrics["a"] == ledger.points("a")[delivered:] == points, (name, output)
         assert len(warnings_in(output)) == Path(f"raised in {name}").exists(), (name, output)

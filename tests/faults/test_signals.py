@@ -49,7 +49,7 @@ def send(jobs, name, when, context, reaction="pass", handler="handler", pause=0.
 
 @pytest.mark.parametrize(
     ("name", "reaction", "when", "context"),
-    [  # every pair of a signal, a reaction and a set-up occurs
+    [  # Every pair of a signal, a reaction and a set-up occurs.
         (name, reaction, *SETUPS[(row + column) % len(SETUPS)])
         for row, name in enumerate(SIGNALS)
         for column, reaction in enumerate(EXIT_CODES)

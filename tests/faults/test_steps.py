@@ -1,4 +1,4 @@
-"""Which values make one point when steps come again, or come in another order."""
+"""The ranks' values pair into the right points when steps come again, or in another order."""
 
 import random
 from collections import defaultdict
@@ -12,10 +12,11 @@ from tests.support.runs import the_run
 
 pytestmark = pytest.mark.slow
 
-EPOCHS, STEPS = (100, 10, 1), range(12)
+EPOCHS = (100, 10, 1)
+STEPS = range(12)
 _pairs = [(epoch, step) for epoch in range(len(EPOCHS)) for step in STEPS]
 _random = random.Random(0)
-LACKING = {  # for each rank, the (epoch, step) that it leaves out
+LACKING = {  # Each list gives the (epoch, step) pairs that one rank leaves out.
     "a middle step": ([], [(0, 3)]),
     "a middle step on rank 0": ([(1, 3)], []),
     "the first step": ([], [(0, 0)]),
@@ -68,7 +69,8 @@ def test_steps_that_restart_each_epoch_pair_within_their_epoch(stored, lacking):
 
     def expected(lacking):
         for epoch, step in _pairs:
-            if values := [EPOCHS[epoch] + rank for rank in (0, 1) if (epoch, step) not in lacking[rank]]:
+            values = [EPOCHS[epoch] + rank for rank in (0, 1) if (epoch, step) not in lacking[rank]]
+            if values:
                 yield step, mean(values)
 
     some = by_step(expected(lacking))

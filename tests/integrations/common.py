@@ -10,6 +10,7 @@ EXAMPLES = ROOT / "examples"
 
 
 def only_run(status="finished", folder="runs"):
+    """Returns the one run, which must have ended with `status`."""
     run = the_run(folder)
     assert run.status == status, run.console
     return run
@@ -20,32 +21,34 @@ def values(run, key):
 
 
 def surviving(run, key):
+    """Returns the key's points that no rewind has abandoned."""
     series = run.series(key)
     return list(zip(series.steps.tolist(), series.values.tolist(), strict=True))
 
 
 def assert_loss_falls(run, key):
+    """Checks that the last quarter of the losses is at least a fifth below the first."""
     losses = values(run, key)
     part = max(1, len(losses) // 4)
     assert mean(losses[-part:]) < 0.8 * mean(losses[:part]), losses
 
 
 def assert_healthy(run):
-    """On a crowded machine a rank may really pause or lag, so only findings about values count."""
+    """Checks that there is no finding about values. On a crowded machine a rank may really pause or lag."""
     assert [finding for finding in run.findings if finding.kind not in ("stall", "straggler")] == []
 
 
-def whole_then_crashed(job):
-    """The first of a job's two runs. In the second, rank 1 has raised "rank 1 gave up".
+def finished_then_crashed(job):
+    """Returns the first of a job's two runs. In the second, rank 1 has raised "rank 1 gave up".
 
     One job does both because starting a framework takes far longer than these trainings.
     """
     runs = list_runs("runs")
     assert [run.status for run in runs] == ["finished", "failed"], job.output
-    whole, crashed = runs
+    finished, crashed = runs
     assert "RuntimeError: rank 1 gave up" in crashed.console
-    assert "ranktrack skips" not in whole.console
-    return whole
+    assert "ranktrack skips" not in finished.console
+    return finished
 
 
 def assert_example_learned(key, artifact, printed):

@@ -1,3 +1,5 @@
+"""Keeps the tests of the frameworks off any GPU."""
+
 import pytest
 
 

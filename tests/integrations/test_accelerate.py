@@ -1,7 +1,9 @@
+"""The Accelerate tracker, with the real Accelerate on two ranks."""
+
 import pytest
 
 from ranktrack import list_runs
-from tests.integrations.common import EXAMPLES, assert_example_learned, whole_then_crashed
+from tests.integrations.common import EXAMPLES, assert_example_learned, finished_then_crashed
 from tests.support.jobs import torchrun
 
 pytestmark = [pytest.mark.slow, pytest.mark.preloaded("torch")]
@@ -23,12 +25,12 @@ for crash in (False, True):
     if crash and rank == 1:
         raise RuntimeError("rank 1 gave up")
     accelerator.wait_for_everyone()
-    adapter.finish()  # as `end_training` would, but keeping the process group for the second run
+    adapter.finish()  # Unlike `end_training`, this keeps the process group for the second run.
 """
 
 
 def test_both_ways_to_log_give_what_they_promise_and_a_crash_on_rank_1_fails_the_run(jobs):
-    run = whole_then_crashed(jobs.run(*torchrun(2), jobs.script(SCRIPT), check=False))
+    run = finished_then_crashed(jobs.run(*torchrun(2), jobs.script(SCRIPT), check=False))
     assert run.metrics == {"rank 0 alone": [(3, 1.0)], "loss": [(3, 2.0)]}
     assert (run.params, run.texts) == ({"lr": 0.1}, {"note": "hello"})
 
@@ -39,7 +41,7 @@ from accelerate import Accelerator
 
 for guarded in ("none", "init", "init and log"):
     accelerator = Accelerator(cpu=True, log_with=["ranktrack", "tensorboard"], project_dir="out")
-    accelerator.state.destroy_process_group = lambda: None  # the next run needs it
+    accelerator.state.destroy_process_group = lambda: None  # The next run needs it.
     rank = accelerator.process_index
     if rank == 0 or guarded == "none":
         accelerator.init_trackers("mine", {"lr": 0.1}, {"ranktrack": {"name": guarded, "dir": "elsewhere"}})

@@ -29,7 +29,7 @@ INSTALLS = {
 def test_the_package_needs_no_framework_and_each_adapter_says_how_to_install_its_own():
     script = f"""
 import importlib, sys
-sys.modules.update(dict.fromkeys([*{list(INSTALLS)}, "pytorch_pfn_extras"]))  # as if not installed
+sys.modules.update(dict.fromkeys([*{list(INSTALLS)}, "pytorch_pfn_extras"]))  # They seem not to be installed.
 import ranktrack_integrations.mnist
 for name in {list(INSTALLS)}:
     try:
@@ -59,7 +59,7 @@ def test_what_is_not_one_number_is_skipped_with_a_warning():
 def test_only_files_saved_during_the_run_are_logged(tmp_path):
     (tmp_path / "out/snapshot_2").mkdir(parents=True)
     (tmp_path / "out/snapshot_old").write_text("an earlier run's")
-    with make_tracker(dir="out") as tracker:  # so its own copies lie in the watched folder
+    with make_tracker(dir="out") as tracker:  # Its own copies then lie in the watched folder.
         files = SavedFiles(tracker, "out", "snapshot*")
         for text in ("first", "the second"):
             for name in ("snapshot_1", "snapshot_2/shard", "log"):

@@ -1,3 +1,5 @@
+"""The MNIST command's data: the bundled sample, and downloads from a mirror on loopback."""
+
 import gzip
 import struct
 import threading
@@ -29,11 +31,13 @@ def mirror(tmp_path):
 
     class Handler(SimpleHTTPRequestHandler):
         def log_request(self, *args):
-            if self.headers["Method"] != "HEAD":  # how torchvision marks its look for redirects
+            if self.headers["Method"] != "HEAD":  # torchvision marks its look for redirects so.
                 server.fetched.append(self.path)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=folder)) as server:
-        server.fetched, server.folder, server.url = [], folder, f"http://127.0.0.1:{server.server_port}"
+        server.fetched = []
+        server.folder = folder
+        server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()

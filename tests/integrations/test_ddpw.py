@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.integrations.common import EXAMPLES, assert_example_learned, whole_then_crashed
+from tests.integrations.common import EXAMPLES, assert_example_learned, finished_then_crashed
 from tests.support.jobs import free_port, require
 
 pytestmark = [pytest.mark.slow, pytest.mark.preloaded("torch")]
@@ -59,7 +59,7 @@ def major(request, monkeypatch):
 
 def test_the_epoch_loss_is_the_true_mean_and_a_crash_on_rank_1_fails_the_run(jobs, major):
     job = jobs.run(sys.executable, jobs.script(SCRIPT), major, free_port(), free_port(), check=False)
-    run = whole_then_crashed(job)
+    run = finished_then_crashed(job)
     assert run.metrics == {"loss": [(1, 3.0), (2, 1.5)]}
     assert run.params == {"lr": 0.1}
     assert "[rank 1] hello from 1" in run.console

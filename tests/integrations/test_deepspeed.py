@@ -1,10 +1,12 @@
+"""The DeepSpeed adapter, with real engines on the CPU."""
+
 import json
 from pathlib import Path
 
 import pytest
 
 from ranktrack import read_run
-from tests.integrations.common import EXAMPLES, assert_example_learned, whole_then_crashed
+from tests.integrations.common import EXAMPLES, assert_example_learned, finished_then_crashed
 from tests.support.jobs import free_port, torchrun
 
 pytestmark = [pytest.mark.slow, pytest.mark.preloaded("deepspeed")]
@@ -46,7 +48,7 @@ def test_the_loss_is_global_under_its_own_launcher_and_a_crash_on_rank_1_fails_t
     launch = ["deepspeed", "--hostfile", "hosts", "--no_ssh_check", "--master_addr", "127.0.0.1"]
     job = jobs.run(*launch, "--master_port", free_port(), jobs.script(SCRIPT), check=False)
 
-    run = whole_then_crashed(job)
+    run = finished_then_crashed(job)
     assert run.metrics == {
         "Train/Samples/train_loss": [(0, 5.5), (4, 7.5)],
         "Train/Samples/lr": [(4, 0.5), (8, 0.5)],

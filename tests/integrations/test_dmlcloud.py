@@ -1,7 +1,15 @@
+"""The dmlcloud callback, with real pipelines."""
+
 import pytest
 
 from ranktrack import list_runs
-from tests.integrations.common import EXAMPLES, assert_example_learned, only_run, values, whole_then_crashed
+from tests.integrations.common import (
+    EXAMPLES,
+    assert_example_learned,
+    finished_then_crashed,
+    only_run,
+    values,
+)
 from tests.support.jobs import torchrun
 
 pytestmark = [pytest.mark.slow, pytest.mark.preloaded("torch")]
@@ -41,7 +49,7 @@ def train(error):
 
 def test_reduced_values_arrive_unchanged_and_a_crash_on_rank_1_fails_the_run(jobs):
     script = jobs.script(SCRIPT + "train(None); train('crash')")
-    run = whole_then_crashed(jobs.run(*torchrun(2), script, check=False))
+    run = finished_then_crashed(jobs.run(*torchrun(2), script, check=False))
     assert run.metrics["loss"] == [(1, 19.5), (2, 49.5), (3, 19.5)]
     assert run.metrics["count"] == [(1, 90), (2, 90), (3, 90)]
     assert run.metrics["late"] == [(2, 1)]

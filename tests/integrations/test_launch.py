@@ -1,3 +1,5 @@
+"""The trainer finds its rank, its master and its GPU in each launcher's variables."""
+
 import pytest
 
 from ranktrack import TrackerError
@@ -14,7 +16,7 @@ HYDRA = {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1", "MPI_LOCALNRA
 
 
 @pytest.mark.parametrize(
-    ("environ", "place"),
+    ("environ", "layout"),
     [
         pytest.param({}, (0, 1, 0, 1), id="nothing"),
         pytest.param({"SLURM_PROCID": "0", "SLURM_NTASKS": "2"}, (0, 1, 0, 1), id="sbatch without srun"),
@@ -27,8 +29,8 @@ HYDRA = {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1", "MPI_LOCALNRA
         pytest.param({**SRUN, **HYDRA}, (3, 4, 1, 2), id="mpich inside srun"),
     ],
 )
-def test_the_innermost_launcher_gives_the_rank(environ, place):
-    assert find_layout(environ) == place
+def test_the_innermost_launcher_gives_the_rank(environ, layout):
+    assert find_layout(environ) == layout
 
 
 def test_a_rank_that_is_no_number_is_named():

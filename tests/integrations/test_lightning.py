@@ -1,3 +1,5 @@
+"""The Lightning logger, with the real Trainer, Fabric and LightningCLI."""
+
 import sys
 from pathlib import Path
 
@@ -8,9 +10,9 @@ from ranktrack import list_runs, read_run
 from tests.integrations.common import (
     EXAMPLES,
     assert_example_learned,
+    finished_then_crashed,
     only_run,
     surviving,
-    whole_then_crashed,
 )
 
 pytestmark = [pytest.mark.slow, pytest.mark.preloaded("lightning")]
@@ -72,7 +74,7 @@ if __name__ == "__main__":
 )
 def test_fit_and_test_share_one_run_and_a_crash_on_rank_1_fails_the_run(jobs, strategy, tests, points):
     job = jobs.run(sys.executable, jobs.script(MODULE + TWO_RANKS), strategy, *tests, check=False)
-    run = whole_then_crashed(job)
+    run = finished_then_crashed(job)
     assert run.metrics["loss"] == [(0, 5), (1, 6), (2, 7), (3, 8)]
     assert run.metrics["count"] == [(0, 3), (1, 3), (2, 3), (3, 3)]
     assert run.metrics["test"] == points
@@ -220,18 +222,18 @@ class Attempt(Echo):
     def on_train_epoch_end(self):
         self.logger.log_table("rows", ["attempt"], [[attempt]])
 
-places = {
+moments = {
     "epoch": {"save_on_train_epoch_end": True},
     "validation": {"save_on_train_epoch_end": False},
     "batch": {"every_n_train_steps": 2},
     "own-steps": {},
 }
-for name, place in places.items():
+for name, moment in moments.items():
     for attempt, steps in ((1.0, 6), (2.0, 3)):
         logger = RanktrackLogger(run_id=name, checkpoints=False)
         L.Trainer(
             accelerator="cpu", max_steps=steps, accumulate_grad_batches=2, log_every_n_steps=1, logger=logger,
-            callbacks=[ModelCheckpoint(name, save_top_k=-1, **place)], enable_progress_bar=False,
+            callbacks=[ModelCheckpoint(name, save_top_k=-1, **moment)], enable_progress_bar=False,
         ).fit(Attempt(), data(0.0), data(0.0), ckpt_path=min(Path(name).glob("*.ckpt"), default=None))
         logger.experiment.finish()
 """

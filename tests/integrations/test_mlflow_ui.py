@@ -25,7 +25,7 @@ def browsing(url):
 
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
-        page = browser.new_page(viewport={"width": 1600, "height": 3600})  # charts load only when in view
+        page = browser.new_page(viewport={"width": 1600, "height": 3600})  # Charts load only when in view.
         page.set_default_timeout(60_000)
         expect.set_options(timeout=60_000)
         # The assistant's panel would have the server look for other programs on this machine.
@@ -75,7 +75,7 @@ def test_the_demos_params_curves_tables_images_and_log_are_in_the_mlflow_ui(jobs
         assert run.images.keys() == {"val/confusion_matrix", "val/misclassified"}
         for key, images in run.images.items():
             card = cards.filter(has_text=key)
-            step = card.get_by_role("spinbutton")  # it starts at 0, where there is no image
+            step = card.get_by_role("spinbutton")  # It starts at 0, where there is no image.
             step.fill(str(images[-1][0]))
             step.blur()
             image = card.locator("img").first

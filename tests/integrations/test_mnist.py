@@ -36,7 +36,7 @@ def predict(checkpoint):
     [[sys.executable, *MNIST, "--nproc", 2], [*torchrun(2), *MNIST]],
     ids=["nproc", "torchrun"],
 )
-def test_two_ranks_leave_one_whole_run_in_each_backend(jobs, tmp_path, command):
+def test_two_ranks_leave_one_complete_run_in_each_backend(jobs, tmp_path, command):
     uri = f"sqlite:///{tmp_path}/mlflow.db"
     env = {
         "RANKTRACK_BACKEND": "comet,wandb,mlflow",

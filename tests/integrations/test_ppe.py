@@ -1,10 +1,12 @@
+"""The extension for pytorch-pfn-extras, with a real manager on two ranks."""
+
 import sys
 
 import pytest
 import torch
 
 from ranktrack import list_runs
-from tests.integrations.common import EXAMPLES, assert_example_learned, whole_then_crashed
+from tests.integrations.common import EXAMPLES, assert_example_learned, finished_then_crashed
 from tests.support.jobs import require_program, torchrun
 
 pytestmark = [pytest.mark.slow, pytest.mark.preloaded("torch")]
@@ -48,7 +50,7 @@ with process_group():
 
 
 def test_best_value_triggers_fire_alike_on_all_ranks_and_a_crash_on_rank_1_fails_the_run(jobs):
-    run = whole_then_crashed(jobs.run(*torchrun(2), jobs.script(SCRIPT), check=False))
+    run = finished_then_crashed(jobs.run(*torchrun(2), jobs.script(SCRIPT), check=False))
     assert run.metrics["val/loss"] == [(2, 5), (4, 4), (6, 2), (8, 5)]
     assert run.metrics["train/loss"] == list(enumerate([5, 5, 4, 4, 2, 2, 5, 5], 1))
     assert run.metrics["weighed"] == [(2, 2), (4, 2), (6, 2), (8, 2)]

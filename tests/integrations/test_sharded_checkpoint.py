@@ -1,3 +1,5 @@
+"""A checkpoint that the ranks save in shards is stored so that it can be loaded."""
+
 import pytest
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save

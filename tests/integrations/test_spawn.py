@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.integrations.common import EXAMPLES, assert_example_learned, whole_then_crashed
+from tests.integrations.common import EXAMPLES, assert_example_learned, finished_then_crashed
 from tests.support.jobs import free_port
 from tests.support.readback import read_comet
 
@@ -15,7 +15,7 @@ import sys, torch.distributed as dist, torch.multiprocessing as mp
 from ranktrack import make_tracker
 
 def train(rank, crash, port):
-    tracker = make_tracker("comet", params={"lr": 0.1})  # no `with`, and no `finish`
+    tracker = make_tracker("comet", params={"lr": 0.1})  # The script never finishes it.
     tracker.log_metrics({"early": rank}, 0)
     dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
     tracker.log_metrics({"loss": [1.0, 5.0][rank]}, 1, weight=[30, 10][rank])
@@ -38,17 +38,20 @@ def _comet_offline(tmp_path, monkeypatch):
 
 
 def test_comet_gets_the_mean_and_a_crash_on_rank_1_fails_the_run(jobs):
-    whole_then_crashed(jobs.run(sys.executable, jobs.script(SCRIPT), free_port(), free_port(), check=False))
-    whole, crashed = read_comet("comet")
-    assert (whole.status, crashed.status) == ("finished", "failed")
-    assert whole.metrics == crashed.metrics == {"early": [(0, 0.5)], "loss": [(1, 2.0)]}
+    finished_then_crashed(
+        jobs.run(sys.executable, jobs.script(SCRIPT), free_port(), free_port(), check=False)
+    )
+    finished, crashed = read_comet("comet")
+    assert (finished.status, crashed.status) == ("finished", "failed")
+    assert finished.metrics == crashed.metrics == {"early": [(0, 0.5)], "loss": [(1, 2.0)]}
 
 
 @pytest.mark.parametrize(("nodes", "gpus"), [(1, 2), (2, 1)])
 def test_the_example_learns(jobs, tmp_path, nodes, gpus):
     command = [sys.executable, EXAMPLES / "spawn_mnist.py", "--epochs", 1, "--nodes", nodes, "--gpus", gpus]
     command += ["--master_addr", "127.0.0.1", "--master_port", free_port()]
-    (other := tmp_path / "other-node").mkdir()
+    other = tmp_path / "other-node"
+    other.mkdir()
     for job in [jobs.start(*command, "--nr", nr, cwd=other if nr else tmp_path) for nr in range(nodes)]:
         job.wait()
 

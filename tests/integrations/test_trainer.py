@@ -57,7 +57,8 @@ def train(hooks, val=257, epochs=2):
 @pytest.fixture
 def toy():
     """The names that SET_UP defines."""
-    exec(SET_UP, names := {})
+    names = {}
+    exec(SET_UP, names)
     return names
 
 
@@ -77,7 +78,7 @@ class Spy(Hook):
             torch.save(state.model.state_dict(), f"{val}-{state.epoch}.pt")
 
 with process_group():
-    for val in (2, 97):  # a rank with no batch at all; then 3, 2 and 2 batches
+    for val in (2, 97):  # First one rank has no batch, and then the ranks have 3, 2 and 2.
         with make_tracker(name=str(val)) as tracker:
             Spy.seen.clear()
             state = train([*default_hooks(tracker), Spy()], val)
@@ -116,7 +117,8 @@ class Crash(Hook):
         if (state.step, os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == (10, "1", "0"):
             raise RuntimeError("rank 1 gave up")
 
-os.makedirs(node := "node" + os.environ["RANK"], exist_ok=True)
+node = "node" + os.environ["RANK"]
+os.makedirs(node, exist_ok=True)
 os.chdir(node)
 with process_group():
     with make_tracker() as tracker:
@@ -140,7 +142,7 @@ def test_a_resume_abandons_the_unfinished_epoch_and_keeps_the_checkpoints_own_sc
             if state.step == crash_at:
                 raise InterruptedError
 
-    for crash_at in (5, 3, 14, 10):  # an epoch has 8 steps
+    for crash_at in (5, 3, 14, 10):  # An epoch has 8 steps.
         with pytest.raises(InterruptedError), make_tracker(run_id="same") as tracker:
             toy["train"]([*default_hooks(tracker), Crash()])
         run = only_run("failed")
@@ -160,7 +162,8 @@ def test_a_fork_with_no_checkpoint_is_refused_and_keeps_its_history(toy):
 def test_the_best_score_survives_a_resume_and_nan_never_beats_it():
     for attempt in ([(1, math.nan), (2, 0.5), (3, 0.2), (4, 0.3)], [(5, 0.25), (6, math.nan)]):
         with make_tracker(run_id="same") as tracker:
-            hook, state = SaveBest(tracker, "val/loss", "min"), small_state()
+            hook = SaveBest(tracker, "val/loss", "min")
+            state = small_state()
             hook.on_start(state)
             for state.epoch, state.scores["val/loss"] in attempt:
                 hook.on_epoch_end(state)
@@ -174,7 +177,8 @@ def test_a_checkpoint_that_cannot_be_written_leaves_the_last_one_and_training_go
         (tracker.run_dir / "trainer/last.partial").symlink_to("/dev/full")
         with pytest.warns(UserWarning, match="No space left"):
             hook.on_epoch_end(small_state(epoch=2))
-        hook.on_start(state := small_state())
+        state = small_state()
+        hook.on_start(state)
     assert state.epoch == 1
 
 
@@ -190,7 +194,8 @@ def test_a_checkpoint_that_is_damaged_or_of_another_model_is_explained(toy):
 
 def test_hooks_work_in_a_loop_of_ones_own_and_without_classes():
     with make_tracker() as tracker:
-        hook, state = LogMetrics(tracker), small_state(step=7)
+        hook = LogMetrics(tracker)
+        state = small_state(step=7)
         for size, loss in ((3, 1.0), (1, 5.0)):
             zeros = torch.zeros(size, 1)
             hook.on_val_batch(

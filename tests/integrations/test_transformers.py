@@ -1,3 +1,5 @@
+"""The Transformers callback, with the real Trainer."""
+
 import json
 
 import pytest
@@ -6,9 +8,9 @@ from ranktrack import list_runs
 from tests.integrations.common import (
     EXAMPLES,
     assert_example_learned,
+    finished_then_crashed,
     only_run,
     surviving,
-    whole_then_crashed,
 )
 from tests.support.jobs import torchrun
 
@@ -50,7 +52,7 @@ for crash in (False, True):
 
 
 def test_losses_are_global_and_a_crash_on_rank_1_fails_the_run(jobs):
-    run = whole_then_crashed(jobs.run(*torchrun(2), jobs.script(SCRIPT), check=False))
+    run = finished_then_crashed(jobs.run(*torchrun(2), jobs.script(SCRIPT), check=False))
     assert run.metrics["train/loss"] == [(1, 3), (2, 3)]
     assert run.metrics["eval/loss"] == [(1, 3), (2, 3), (2, 15)]
     assert run.metrics["test/loss"] == [(2, 8)]

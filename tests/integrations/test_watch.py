@@ -63,7 +63,8 @@ with process_group(), make_tracker() as tracker:
 
 def test_replicas_and_shards_give_the_bare_models_numbers_with_no_collective(jobs):
     jobs.run(*torchrun(4), jobs.script(SCRIPT))
-    run, bare = only_run(), torch.load("bare.pt")
+    run = only_run()
+    bare = torch.load("bare.pt")
     layouts = "ddp", "fsdp", "hsdp", "tp", "stage0", "stage1"
     assert run.histograms.keys() == {f"{layout}/{name}" for layout in layouts for name in bare}
     assert len(run.metrics) == len(run.histograms)

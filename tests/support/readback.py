@@ -19,11 +19,13 @@ from ranktrack.testing import Stored
 
 @dataclass(kw_only=True)
 class Found(Stored):
+    """One run as a vendor stored it, turned back into what was logged. The stand-in servers fill it too."""
+
     id: str
     finding_tags: list = field(default_factory=list)
     alerts: list = field(default_factory=list)
     parts: dict = field(default_factory=dict)
-    """For each table, the name and the number of rows of each file or increment."""
+    """This lists, for each table, the name and the number of rows of each file or increment."""
     html: str = ""
     claimant: str | None = None
     _findings: dict = field(default_factory=dict)
@@ -35,7 +37,7 @@ class Found(Stored):
     def add_point(self, key, step, value, time):
         self.metrics.setdefault(key, []).append((step, float(value)))
         self.times.setdefault(key, []).append(time)
-        self.summary.pop(key, None)  # W&B's has the last value of each metric too
+        self.summary.pop(key, None)  # W&B's summary has the last value of each metric too.
 
     def add_image(self, key, step, png):
         self.images.setdefault(key, []).append((int(step), png))
@@ -73,18 +75,18 @@ class Found(Stored):
         self.add_part(*name.rsplit("/", 1), columns, cells)
 
     def add_histogram(self, key, step, edges, counts):
-        whole = {"count": sum(counts), "sum": 0.0, "min": edges[0], "max": edges[-1]}
-        self.histograms.setdefault(key, {})[int(step)] = Histogram(**whole, edges=edges, counts=counts)
+        figures = {"count": sum(counts), "sum": 0.0, "min": edges[0], "max": edges[-1]}
+        self.histograms.setdefault(key, {})[int(step)] = Histogram(**figures, edges=edges, counts=counts)
 
     def add_metric(self, key, step, value, time):
-        """For the vendors that keep a summary's numbers as metrics. The latest comes last."""
+        """Adds a point or a summary's number, which some vendors keep alike. The latest must come last."""
         if key.endswith((".best", ".last")) or key.startswith("summary"):
             self.summary[key.removeprefix("summary/")] = float(value)
         else:
             self.add_point(key, step, value, time)
 
     def add_ours(self, key, value):
-        """What is kept under `ranktrack.<key>`."""
+        """Adds what a backend keeps under `ranktrack.<key>`."""
         if key.startswith("summary."):
             self.summary[key.removeprefix("summary.")] = value
         elif key.startswith("x_axis."):
@@ -113,7 +115,8 @@ class Found(Stored):
         elif kind == "histogram3d":
             from comet_ml import Histogram
 
-            edges, buckets = Histogram().values, json.loads(content)["index_values"]
+            edges = Histogram().values
+            buckets = json.loads(content)["index_values"]
             used = [edges[index] for index, _ in buckets] + [edges[buckets[-1][0] + 1]]
             self.add_histogram(name, step, used, [count for _, count in buckets])
         elif name.startswith("ranktrack-media/"):
@@ -128,7 +131,8 @@ class Found(Stored):
         for key, value in row.items():
             if key.startswith("_") or key == "step":
                 continue
-            kind, step = isinstance(value, dict) and value["_type"], row.get("step")
+            kind = isinstance(value, dict) and value["_type"]
+            step = row.get("step")
             if not kind:
                 self.add_point(key, step, value, row["_timestamp"])
             elif kind == "histogram":
@@ -173,11 +177,15 @@ class Found(Stored):
 
 
 def wandb_status(exit_code, preempting):
-    return "running" if preempting else {0: "finished", 255: "killed"}.get(exit_code, "failed")
+    if preempting:
+        return "running"
+    return {0: "finished", 255: "killed"}.get(exit_code, "failed")
 
 
 def comet_status(error):
-    return "finished" if not error else "killed" if "killed" in error else "failed"
+    if not error:
+        return "finished"
+    return "killed" if "killed" in error else "failed"
 
 
 def _oldest_first(paths):
@@ -185,12 +193,13 @@ def _oldest_first(paths):
 
 
 def read_comet(offline_dir):
+    """Reads the archives that Comet's SDK writes when it is offline."""
     runs = {}
     for path in _oldest_first(Path(offline_dir).glob("*.zip")):
         key = path.stem.split("-")[0]
         run = runs.setdefault(key, Found(id=key))
         with zipfile.ZipFile(path) as archive:
-            if "experiment.json" not in archive.namelist():  # it never reached `end()`
+            if "experiment.json" not in archive.namelist():  # The experiment never reached `end()`.
                 run.status = "running"
                 continue
             meta = json.loads(archive.read("experiment.json"))
@@ -216,8 +225,10 @@ def _add_comet_message(run, archive, type, payload):
     elif type == "standard_output":
         run.console += payload["output"]
     elif type == "file_upload":
-        extra, content = payload["additional_params"], archive.read(Path(payload["file_path"]).name)
-        name, kind = extra.get("figName") or extra.get("fileName"), extra.get("type")
+        extra = payload["additional_params"]
+        content = archive.read(Path(payload["file_path"]).name)
+        name = extra.get("figName") or extra.get("fileName")
+        kind = extra.get("type")
         kind = "image" if "figName" in extra else kind
         run.add_comet_asset(name, kind, extra.get("step"), payload["metadata"] or {}, content)
     elif type == "remote_file":
@@ -231,13 +242,16 @@ def read_wandb(folder):
     runs = {}
     for path in _oldest_first(Path(folder).rglob("run-*.wandb")):
         run = runs.setdefault(path.stem[4:], Found(id=path.stem[4:]))
-        run.status, preempting = "running", False
+        run.status = "running"
+        preempting = False
         increments = {}
         for record in wandb_records(path):
             kind = record.WhichOneof("record_type")
             if kind == "run":
-                run.name, run.project = record.run.display_name or None, record.run.project
-                run.group, run.notes = record.run.run_group or None, record.run.notes or None
+                run.name = record.run.display_name or None
+                run.project = record.run.project
+                run.group = record.run.run_group or None
+                run.notes = record.run.notes or None
                 run.set_tags(record.run.tags)
             elif kind == "metric" and record.metric.name:
                 run.add_wandb_axis(record.metric.name, record.metric.step_metric or "step")
@@ -279,16 +293,19 @@ def wandb_records(path):
     """Undoes LevelDB's log framing: 32 KiB blocks of (checksum, length, type, data)."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    data, position, pending = path.read_bytes(), 7, b""
+    data = path.read_bytes()
+    position = 7
+    pending = b""
     while position + 7 <= len(data):
-        if (room := -position % 32768) and room < 7:
+        room = -position % 32768
+        if 0 < room < 7:  # The end of a block that has no room for a header is padding.
             position += room
             continue
         end = position + 7 + int.from_bytes(data[position + 4 : position + 6], "little")
         if end > len(data):
             return
         pending += data[position + 7 : end]
-        if data[position + 6] in (1, 4):  # a whole record, or its last fragment
+        if data[position + 6] in (1, 4):  # These types are a full record, and a record's last fragment.
             yield Record.FromString(pending)
             pending = b""
         position = end
@@ -306,14 +323,15 @@ def _wandb_items(items):
 
 
 def read_mlflow(tracking_uri):
-    """Params are text, and a changed one has its latest value."""
+    """Reads through `MlflowClient`. Params are text, and a changed one has its latest value."""
     from mlflow import MlflowClient
 
     client = MlflowClient(tracking_uri)
     projects = {experiment.experiment_id: experiment.name for experiment in client.search_experiments()}
     runs = []
     for stored in client.search_runs(list(projects), order_by=["attributes.start_time ASC"]):
-        info, data = stored.info, stored.data
+        info = stored.info
+        data = stored.data
         run = Found(id=info.run_id, name=info.run_name, project=projects[info.experiment_id])
         run.status = info.status.lower()
         run.params = {re.sub(r" from [\d :.-]+$", "", key): data.params[key] for key in sorted(data.params)}
@@ -326,7 +344,7 @@ def read_mlflow(tracking_uri):
         for key, shown in data.metrics.items():
             for point in sorted(client.get_metric_history(run.id, key), key=lambda p: (p.timestamp, p.step)):
                 run.add_metric(key, point.step, point.value, point.timestamp / 1e3)
-            if key not in run.metrics:  # a summary is what the list of runs shows
+            if key not in run.metrics:  # A summary is what the list of runs shows.
                 run.add_metric(key, 0, shown, 0)
         _add_mlflow_histograms(run)
         if client.list_artifacts(run.id):
@@ -355,26 +373,32 @@ def _unindented(text):
 
 def _add_mlflow_table(run, files, name):
     folder, key, file = re.fullmatch(r"ranktrack-(\w+)/(.*)/(.*)", name).groups()
-    table = json.loads(files[name], parse_constant=lambda word: 1 / 0)  # a browser knows no NaN
+    table = json.loads(files[name], parse_constant=lambda word: 1 / 0)  # A browser knows no NaN.
     if folder == "tables":
-        return run.add_part(key, file, table["columns"], table["data"])
+        run.add_part(key, file, table["columns"], table["data"])
+        return
     for step, image, caption in table["data"]:
         assert {image["filepath"], image["compressed_filepath"]} <= files.keys()
         run.add_caption(key.rpartition("/")[0], step, caption)
-    return None
 
 
 def _add_mlflow_files(run, files):
-    console, date = {}, r"-\d{8}T\d{6}\.\d{6}Z"
-    for dated in sorted(files, key=lambda name: re.findall(date, name)):  # the latest version comes last
-        name, content = re.sub(date, "", dated), files[dated]
-        if part := re.fullmatch(r"console(-[0-9a-f]{8})?(?:\.(\d+))?\.log", name):
+    console = {}
+    date = r"-\d{8}T\d{6}\.\d{6}Z"
+    for dated in sorted(files, key=lambda name: re.findall(date, name)):  # The latest version comes last.
+        name = re.sub(date, "", dated)
+        content = files[dated]
+        part = re.fullmatch(r"console(-[0-9a-f]{8})?(?:\.(\d+))?\.log", name)
+        image = re.fullmatch(r"images/(.*)\+step\+(-?\d+)\+timestamp\+\d+\+[0-9a-f-]{36}\.png", name)
+        text = re.fullmatch(r"texts/(.*)\.txt", name)
+        reference = re.fullmatch(r"ranktrack-references/(.*)\.txt", name)
+        if part:
             console[part[1] or "", int(part[2] or 1)] = content
-        elif image := re.fullmatch(r"images/(.*)\+step\+(-?\d+)\+timestamp\+\d+\+[0-9a-f-]{36}\.png", name):
+        elif image:
             run.add_image(image[1].replace("~", "/"), image[2], content)
-        elif text := re.fullmatch(r"texts/(.*)\.txt", name):
+        elif text:
             run.add_text(text[1], content.decode())
-        elif reference := re.fullmatch(r"ranktrack-references/(.*)\.txt", name):
+        elif reference:
             run.references[reference[1]] = content.decode()
         elif re.fullmatch(r"ranktrack-(tables|captions)/.*\.json", name):
             _add_mlflow_table(run, files, name)
@@ -401,15 +425,17 @@ def read_tensorboard(log_dir):
     runs = []
     for folder in dict.fromkeys(file.parent for file in _oldest_first(Path(log_dir).rglob("*tfevents*"))):
         events = EventAccumulator(str(folder), STORE_EVERYTHING_SIZE_GUIDANCE).Reload()
-        run, tags = Found(id=""), events.Tags()
+        run = Found(id="")
+        tags = events.Tags()
         for key in tags["scalars"]:
             for point in events.Scalars(key):
                 run.add_metric(key, point.step, point.value, point.wall_time)
         for tag in tags["histograms"]:
             for event in events.Histograms(tag):
-                whole = event.histogram_value
-                key, edges = tag.removesuffix("/histogram_summary"), [whole.min, *whole.bucket_limit]
-                run.add_histogram(key, event.step, edges, whole.bucket)
+                stored = event.histogram_value
+                key = tag.removesuffix("/histogram_summary")
+                edges = [stored.min, *stored.bucket_limit]
+                run.add_histogram(key, event.step, edges, stored.bucket)
         played = [sound.encoded_audio_string for tag in tags["audio"] for sound in events.Audio(tag)]
         for tag in tags["images"]:
             key, kind = re.fullmatch(r"(.*)/(image|video)_summary(?:/\d+)?", tag, re.S).groups()
@@ -435,7 +461,8 @@ def read_tensorboard(log_dir):
 
 
 def _add_tensorboard_text(run, name, step, texts):
-    ours, text = name.removeprefix("ranktrack/"), texts[0]
+    ours = name.removeprefix("ranktrack/")
+    text = texts[0]
     if ours == name:
         run.add_text(name, text)
     elif ours == "run":

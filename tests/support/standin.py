@@ -20,6 +20,8 @@ from tests.support.readback import Found, comet_status, wandb_status
 
 
 class Request(NamedTuple):
+    """An HTTP request, as an SDK sent it."""
+
     method: str
     target: str
     headers: dict
@@ -35,17 +37,25 @@ class Request(NamedTuple):
 
 
 class StandIn:
-    """Use it in a `with` block. `fail(request)` may return a status to answer instead.
+    """An HTTP server that runs for a `with` block, and keeps each request in `seen`.
+
+    A subclass defines `answer(request)`, which returns a status, a body, and perhaps headers. The server's
+    threads call it one at a time. A test may set `fail(request)`, which returns a status to answer instead.
 
     While it is stopped, connections are refused. `start` keeps the port and the data.
-    `minute` is the seconds over which a rate limit counts, and `throttled` how often it was hit.
+    A rate limit counts over `minute` seconds, and `throttled` counts how often one was hit.
     """
 
     def __init__(self):
-        self.port, self.seen, self.fail = 0, [], lambda request: None
-        self.refusal_headers = {"Retry-After-Custom": "1"}  # or a 429 from Comet costs a minute
-        self._server, self._lock = None, threading.Lock()
-        self.minute, self.throttled, self._used = 60.0, 0, {}
+        self.port = 0
+        self.seen = []
+        self.fail = lambda request: None
+        self.refusal_headers = {"Retry-After-Custom": "1"}  # Without it, Comet waits a minute after a 429.
+        self._server = None
+        self._lock = threading.Lock()
+        self.minute = 60.0
+        self.throttled = 0
+        self._used = {}
 
     def __enter__(self):
         return self.start()
@@ -59,7 +69,8 @@ class StandIn:
 
     def start(self):
         self._server = ThreadingHTTPServer(("127.0.0.1", self.port), _Handler)
-        self._server.standin, self.port = self, self._server.server_port
+        self._server.standin = self
+        self.port = self._server.server_port
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
         return self
 
@@ -70,23 +81,26 @@ class StandIn:
             self._server = None
 
     def fail_next(self, *statuses, path=""):
-        """Answer the next requests whose path contains `path` with `statuses`; None lets one pass."""
+        """Answers the next requests whose path contains `path` with `statuses`; None lets one pass."""
         left = list(statuses)
         self.fail = lambda request: left.pop(0) if left and path in request.path else None
 
     def handle(self, request):
         with self._lock:
             self.seen.append(request)
-            if status := self.fail(request):
+            status = self.fail(request)
+            if status:
                 return status, {}, self.refusal_headers
             return self.answer(request)
 
     def _over_limit(self, amount, limit, header, what="", minutes=1):
-        """The answer to a request that would exceed `limit` in `minutes`; else None, and it is counted."""
-        now, window = time.monotonic(), self.minute * minutes
+        """Returns the refusal if `amount` would exceed `limit` in `minutes`. Else it counts the amount."""
+        now = time.monotonic()
+        window = self.minute * minutes
         recent = self._used[what] = [use for use in self._used.get(what, ()) if use[0] > now - window]
         if sum(used for _, used in recent) + amount <= limit:
-            return recent.append((now, amount))
+            recent.append((now, amount))
+            return None
         self.throttled += 1
         return 429, {}, {header: f"{recent[-1][0] + window - now:.3f}"}
 
@@ -121,7 +135,8 @@ class Proxy(StandIn):
 
     def __init__(self, port):
         super().__init__()
-        self._upstream, self.lose = port, lambda request: None
+        self._upstream = port
+        self.lose = lambda request: None
 
     def answer(self, request):
         connection = http.client.HTTPConnection("127.0.0.1", self._upstream, timeout=60)
@@ -131,15 +146,18 @@ class Proxy(StandIn):
             answer = response.status, response.read()
         finally:
             connection.close()
-        return (status, {}) if (status := self.lose(request)) else answer
+        status = self.lose(request)
+        return (status, {}) if status else answer
 
 
 class Mlflow(Proxy):
-    """In front of a real server, with the limits of hosted ones once a test sets them."""
+    """Stands before a real MLflow server, and adds the limits of hosted ones once a test sets them."""
 
     def __init__(self, port):
         super().__init__(port)
-        self.overwrites, self.quotas, self._files = True, {}, set()
+        self.overwrites = True
+        self.quotas = {}
+        self._files = set()
 
     @property
     def uploaded_bytes(self):
@@ -152,7 +170,7 @@ class Mlflow(Proxy):
             if request.path in self._files:
                 return 400, {"error_code": "RESOURCE_ALREADY_EXISTS", "message": "The file already exists."}
             self._files.add(request.path)
-        for kind, left in self.quotas.items():  # how many more "metrics", "params" or "tags" it takes
+        for kind, left in self.quotas.items():  # A kind is "metrics", "params" or "tags".
             count = len(request.json.get(kind, ())) if request.path.endswith("/log-batch") else 0
             if count > left:
                 return 400, {"error_code": "BAD_REQUEST", "message": f"The run has too many {kind}."}
@@ -161,7 +179,7 @@ class Mlflow(Proxy):
 
 
 class Webhook(StandIn):
-    """`texts` has the messages that it accepted. `address` is its URL, with a secret path."""
+    """A chat service's webhook. `texts` has what it accepted. `address` has a secret path."""
 
     SECRET = "T0123/B0456/s3cr3tS3cr3t"
 
@@ -186,19 +204,20 @@ LIMIT_CODES = {"image": 7000001, "text-sample": 7000012, "video": 7000018}
 
 
 class Comet(StandIn):
-    """`env` points the SDK here, and `runs()` gives what has arrived."""
+    """Comet's server. `env` points the SDK here, and `runs()` gives what has arrived."""
 
     def __init__(self):
         super().__init__()
-        self._runs, self._counts, self._assets = {}, Counter(), {}
-        self.most = {"text-sample": 500, "image": 100_000, "video": 5000}  # in one experiment
-        self.submissions = 0  # to the REST API, which takes 15,000 an hour
+        self._runs = {}
+        self._counts = Counter()
+        self._assets = {}
+        self.most = {"text-sample": 500, "image": 100_000, "video": 5000}  # These hold for each experiment.
+        self.submissions = 0  # It counts writes to the REST API, which takes 15,000 an hour.
 
     @property
     def env(self):
-        key = (
-            f"comet-key-for-tests-{self.port}"  # Older SDKs keep one client, with its address, for each key.
-        )
+        # Older SDKs keep one client, with its address, for each key.
+        key = f"comet-key-for-tests-{self.port}"
         return {"COMET_URL_OVERRIDE": f"{self.url}/clientlib/", "COMET_API_KEY": key}
 
     def runs(self):
@@ -210,9 +229,11 @@ class Comet(StandIn):
         self._assets.clear()
 
     def answer(self, request):
-        path, query = request.path, dict(parse_qsl(request.target.partition("?")[2]))
+        path = request.path
+        query = dict(parse_qsl(request.target.partition("?")[2]))
         if "/rest/v2/write/" in path:
-            if refusal := self._over_limit(1, 15_000, "Retry-After-Custom", "REST", minutes=60):
+            refusal = self._over_limit(1, 15_000, "Retry-After-Custom", "REST", minutes=60)
+            if refusal:
                 return refusal
             self.submissions += 1
         if path.endswith("/asset/list"):
@@ -221,7 +242,7 @@ class Comet(StandIn):
             return 200, {
                 "assets": [{"fileName": name} for name in self._assets.get(query["experimentKey"], ())]
             }
-        if path.endswith("/experiment/metadata"):  # how older SDKs ask whether it exists
+        if path.endswith("/experiment/metadata"):  # Older SDKs ask this to learn whether it exists.
             about = {"experimentKey": query["experimentKey"], "experimentName": None}
             about |= {"workspaceName": "team", "projectName": "project"}
             return (200, about) if query["experimentKey"] in self._runs else (404, {})
@@ -234,7 +255,8 @@ class Comet(StandIn):
             kind = "image" if "figName" in query else query.get("type")
             if self._counts[key, kind] >= self.most.get(kind, math.inf):
                 return 429, {"sdk_error_code": LIMIT_CODES[kind], "msg": "The limit is reached."}
-            if refusal := self._over_limit(1, 8000, "Retry-After-Custom", "assets"):
+            refusal = self._over_limit(1, 8000, "Retry-After-Custom", "assets")
+            if refusal:
                 return refusal
             self._counts[key, kind] += 1
             self._upload(request, query, self._runs[key], kind)
@@ -252,8 +274,10 @@ class Comet(StandIn):
         if path.endswith("/status-report/update"):
             return 200, {"is_alive_beat_duration_millis": 10000, "gpu_monitor_interval_millis": 60000}
         count = sum("metricName" in item for item in body.get("values", ()))
-        if count and (refusal := self._over_limit(count, 12_000, "Retry-After-Custom")):
-            return refusal
+        if count:
+            refusal = self._over_limit(count, 12_000, "Retry-After-Custom")
+            if refusal:
+                return refusal
         if run:
             self._store(run, path, body)
         return 200, {}
@@ -292,9 +316,12 @@ class Comet(StandIn):
 
 
 class _WandbRun:
+    """What W&B's server has of one run. `past` keeps each earlier description with its time."""
+
     def __init__(self, id, project):
         self.found = Found(id=id, project=project, status="running")
-        self.config, self.preempting = "{}", False
+        self.config = "{}"
+        self.preempting = False
         self.streams = {"wandb-history.jsonl": [], "output.log": [], "wandb-summary.json": []}
         self.past = [(-math.inf, self.describe())]
 
@@ -303,7 +330,7 @@ class _WandbRun:
         return self.streams["wandb-summary.json"][-1] if self.streams["wandb-summary.json"] else "{}"
 
     def describe(self):
-        """The fields that resuming and the public API ask for."""
+        """Returns the fields that resuming and the public API ask for."""
         history = self.streams["wandb-history.jsonl"]
         return {
             "id": self.found.id,
@@ -326,13 +353,16 @@ class _WandbRun:
 
 
 class Wandb(StandIn):
-    """`env` points the SDK here, and `runs()` gives what has arrived."""
+    """W&B's server. `env` points the SDK here, and `runs()` gives what has arrived."""
 
     def __init__(self):
         super().__init__()
-        self._runs, self._files, self._artifacts, self._deleted = {}, {}, [], set()
+        self._runs = {}
+        self._files = {}
+        self._artifacts = []
+        self._deleted = set()
         self._alerted = {}
-        self.behind = 0  # seconds until a query shows what was streamed
+        self.behind = 0  # A query shows what was streamed only after this many seconds.
 
     @property
     def env(self):
@@ -350,10 +380,11 @@ class Wandb(StandIn):
         about = {
             name: run.found[name] for name in ("id", "name", "project", "status", "group", "notes", "alerts")
         }
-        found, config = Found(**about), json.loads(run.config)
+        found = Found(**about)
+        config = json.loads(run.config)
         found.set_tags(run.found.tags)
         found.params = {key: item["value"] for key, item in config.items() if key != "_wandb"}
-        metrics = config.get("_wandb", {}).get("value", {}).get("m", [])  # keyed by their protobuf fields
+        metrics = config.get("_wandb", {}).get("value", {}).get("m", [])  # Their keys are protobuf fields.
         for metric in metrics:
             if "1" in metric and "5" in metric:
                 found.add_wandb_axis(metric["1"], metrics[metric["5"] - 1]["1"])
@@ -365,7 +396,8 @@ class Wandb(StandIn):
         found.add_wandb_summary(json.loads(run.summary))
         found.console = "".join(_wandb_line(line) + "\n" for line in run.streams["output.log"])
         for index, artifact in artifacts:
-            if name := artifact["name"]:  # an increment of a table has none
+            name = artifact["name"]
+            if name:  # An increment of a table has none.
                 for path in artifact["files"]:
                     found.add_wandb_file(name, path, self._files[f"artifact/{index}/{path}"])
                 manifest = json.loads(self._files[f"manifest/{index}"])["contents"]
@@ -373,9 +405,12 @@ class Wandb(StandIn):
         return found
 
     def answer(self, request):
-        if request.method == "POST" and (refusal := self._over_limit(1, 200, "RateLimit-Reset")):
-            return refusal
-        if b"upsertBucket" in request.body and (id := request.json["variables"].get("name")) in self._deleted:
+        if request.method == "POST":
+            refusal = self._over_limit(1, 200, "RateLimit-Reset")
+            if refusal:
+                return refusal
+        id = request.json["variables"].get("name") if b"upsertBucket" in request.body else None
+        if id in self._deleted:
             message = f"run {id} was previously created and deleted; try a new run id"
             return 410, {"errors": [{"message": message}]}
         if request.method == "PUT":
@@ -425,7 +460,8 @@ class Wandb(StandIn):
             run = self._runs.get(given["name"])
             if "RunResumeStatus" in query:
                 if run:
-                    run.found.status, run.preempting = "running", False
+                    run.found.status = "running"
+                    run.preempting = False
                 return {"model": {"bucket": run and run.describe()}}
             if run and self.behind:
                 shown = [state for when, state in run.past if when < time.monotonic() - self.behind]
@@ -443,7 +479,8 @@ class Wandb(StandIn):
             self._artifacts.append({"name": name, "run": given["runName"], "files": [], "committed": False})
             artifact = {"id": str(len(self._artifacts) - 1), "state": "PENDING", "artifactSequence": {}}
             return {"createArtifact": {"artifact": artifact}}
-        if kind := re.search(r"(create|update)ArtifactManifest", query):
+        kind = re.search(r"(create|update)ArtifactManifest", query)
+        if kind:
             id = given.get("artifactID") or given["artifactManifestID"]
             file = {"id": "f1", "uploadUrl": self._upload_url(f"manifest/{id}"), "uploadHeaders": []}
             return {kind[0]: {"artifactManifest": {"id": id, "file": file}}}
