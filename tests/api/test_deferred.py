@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 
 from ranktrack import TrackerError, list_runs, make_tracker, read_run
-from ranktrack._api import recording
 from ranktrack._diagnosis.rules import stalls
 from ranktrack._runtime import timeouts
 from tests.support.jobs import free_port, torchrun, until
@@ -293,7 +292,7 @@ def test_a_rank_that_starts_its_runs_too_late_is_reported(ranks):
     def work(rank):
         timeouts.COORDINATOR_FIRST_START_RUN = 0
         timeouts.COORDINATOR_RUN_NAME = 0.05
-        recording._WELCOME_TIME = 60
+        timeouts.WORKER_WELCOME = 60
         with make_tracker(defer=True) as tracker:
             if rank == 0:
                 dist.barrier()
@@ -317,7 +316,7 @@ def test_a_rank_that_starts_its_runs_too_late_is_reported(ranks):
 def test_ranks_that_never_start_a_run_follow_the_latest(ranks, caller):
     def work(rank):
         timeouts.COORDINATOR_RUN_NAME = 0.05
-        recording._WELCOME_TIME = 60
+        timeouts.WORKER_WELCOME = 60
         ids = []
         with make_tracker(defer=True) as tracker:
             for number in range(3):

@@ -14,7 +14,6 @@ import torch.distributed as dist
 
 from ranktrack import TrackerError, list_runs, make_tracker
 from ranktrack._runtime import timeouts
-from ranktrack._worker import connection
 from tests.support.jobs import free_port, require_namespaces, until
 from tests.support.runs import the_run
 
@@ -99,7 +98,7 @@ def test_ranks_whose_group_comes_late_are_still_reduced(ranks, was_alone):
 
     def work(rank):
         os.environ.update(RANK=str(rank), WORLD_SIZE="2")
-        connection.WAIT_FOR_GROUP = 0.1 if was_alone else 100
+        timeouts.WORKER_GROUP = 0.1 if was_alone else 100
         with make_tracker(name=f"rank-{rank}") as tracker:
             tracker.log_metrics({"loss": rank})
             until(lambda: sum(bool(run.metrics) for run in list_runs()) == 2 or Path("go").exists())

@@ -6,7 +6,7 @@ import pytest
 import torch.distributed as dist
 
 from ranktrack import TrackerError, list_runs, make_tracker
-from ranktrack._transport import placement
+from ranktrack._runtime import timeouts
 from tests.support.jobs import free_port, until
 from tests.support.runs import the_run
 
@@ -140,7 +140,7 @@ def test_a_local_rank_is_never_taken_for_a_global_one(variables, tmp_path):
 
 def test_without_a_group_the_choice_is_made_some_time_after_the_first_metric(variables, monkeypatch):
     variables({"LOCAL_RANK": "0"})
-    monkeypatch.setattr(placement, "WAIT_FOR_GROUP", 0.1)
+    monkeypatch.setattr(timeouts, "WORKER_GROUP", 0.1)
     with make_tracker() as tracker:
         tracker.log_metrics({"a": 1})
         assert until(lambda: tracker.run_dir).is_dir()

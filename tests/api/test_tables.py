@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from ranktrack import Rows, TrackerError, make_tracker
 from ranktrack._model import cells
+from ranktrack._runtime import timeouts
 from ranktrack._worker import pending
 from tests.support.collector import Collector
 from tests.support.jobs import free_port, until
@@ -161,7 +162,7 @@ def test_rows_are_dropped_and_counted_only_while_nothing_takes_them(monkeypatch,
     original = cells.stored
     monkeypatch.setattr(cells, "stored", stuck)
     monkeypatch.setattr(pending, "MAX_BYTES", 50_000)
-    monkeypatch.setattr(pending, "_STUCK_AFTER", 0.1)
+    monkeypatch.setattr(timeouts, "WORKER_QUEUE_STUCK", 0.1)
     with make_tracker() as tracker:
         for _ in range(3):
             tracker.log_table("t", [{"text": "x" * 1000}] * 100)
@@ -232,12 +233,12 @@ def test_a_resumed_key_goes_on_after_its_highest_step():
 
 
 def test_a_flush_waits_for_all_slices_of_a_call_which_share_one_step(monkeypatch):
-    monkeypatch.setattr("ranktrack._worker.worker._FLUSH_WAIT", 60)
+    monkeypatch.setattr(timeouts, "WORKER_FLUSH", 60)
     with make_tracker() as tracker:
         for _ in range(2):
             tracker.log_table("t", [{"n": n, "text": "x" * 10_000} for n in range(300)])
         tracker.flush()
-        assert tracker._recording.backlog.records.size == 0
+        assert tracker._worker.pending.size == 0
     found = [(row["step"], row["n"]) for row in the_run().tables["t"]]
     assert found == [(step, n) for step in range(2) for n in range(300)]
     assert "has_more" not in (the_run().dir / "journal.jsonl").read_text()
@@ -252,9 +253,9 @@ def test_nothing_waits_behind_rows_and_those_that_are_given_up_are_counted(monke
 
     original = cells.stored
     monkeypatch.setattr(cells, "stored", slowly)
-    monkeypatch.setattr("ranktrack._api.results._SLICE_BYTES", 1)
-    monkeypatch.setattr("ranktrack._worker.worker._LIMIT_AFTER_A_SIGNAL", 1)
-    monkeypatch.setattr(pending, "LAST_BUDGET", 0)
+    monkeypatch.setattr(pending, "_SLICE_BYTES", 1)
+    monkeypatch.setattr(timeouts, "SHUTDOWN_LIMIT_AFTER_SIGNAL", 1)
+    monkeypatch.setattr(timeouts, "SHUTDOWN_LAST_ROWS", 0)
     with make_tracker() as tracker:
         tracker.log_table("t", [{"slow": 1}] * 50_000)
         until(lambda: the_run().tables)
