@@ -1,4 +1,4 @@
-"""Writing runs as the coordinator does."""
+"""Helps tests to write runs: through the coordinator's `RunWriter`, or line by line."""
 
 from pathlib import Path
 
@@ -22,11 +22,11 @@ def open_storage(run_id="r", *, root="runs", backends=None, pending=False):
     return RunWriter(plan, 1, Warnings())
 
 
-def block(columns, steps=None, position=(0, 0, 0), whole=True):
-    """`columns` has each key's values. A step's time is its number."""
+def block(columns, steps=None, position=(0, 0, 0), complete=True, whole=None):
+    """Makes a block of `columns`, which has each key's values. A step's time is its number."""
     values = np.array(list(columns.values()), float).T
     steps = np.array(range(len(values)) if steps is None else steps, float)
-    return Block(*position, tuple(columns), steps, steps, values, whole)
+    return Block(*position, tuple(columns), steps, steps, values, complete if whole is None else whole)
 
 
 class Journal:

@@ -13,11 +13,11 @@ KEYS = [f"train/some_layer{index}/gradient_norm" for index in range(10_000)]
 
 
 def slow_step(step, keys, *, together, changes):
-    """Two commits: the step's points as provisional, and then as whole."""
-    for whole in (False, True):
-        values = {key: [random.Random(f"{key}{step}{whole and changes}").random()] for key in keys}
+    """Yields the step's blocks twice: as provisional, and then as complete."""
+    for complete in (False, True):
+        values = {key: [random.Random(f"{key}{step}{complete and changes}").random()] for key in keys}
         groups = [values] if together else [{key: value} for key, value in values.items()]
-        blocks = [block(group, [step], whole=whole) for group in groups]
+        blocks = [block(group, [step], complete=complete) for group in groups]
         yield [some._replace(times=some.times + 1.8e9 + n * 3e-5) for n, some in enumerate(blocks)]
 
 

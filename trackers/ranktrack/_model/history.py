@@ -1,8 +1,9 @@
 """Defines a run's history: its attempts, what a rewind abandons, and how a fork is asked for.
 
 The journal is never shortened. A rewind only marks what was logged beyond a step as *abandoned*, and the
-rest *survives*. `Cut.abandons` is the one place that decides this, for readers, forks and uploaders alike.
-`Rewind` gives the cuts that a `RewindEntry` makes, and each `Attempt` collects those that apply to it.
+rest *survives*. `Cut.abandons` is the rule, for readers, forks and uploaders alike. `Rewind` gives the cuts
+that a `RewindEntry` makes, and each `Attempt` collects those that apply to it. Only the `PointStore` takes a
+shortcut, for speed: it compares steps with `Attempt.kept_to` directly.
 """
 
 from __future__ import annotations

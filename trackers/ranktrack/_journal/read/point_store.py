@@ -42,8 +42,8 @@ SEGMENT_POINTS = 1 << 20
 _COST_OF_LINE = 40
 _COST_OF_STEP = 4
 
-_LATEST_TIME = 2**63 / 1e6
-"""No point can have a later time, since times are stored as 64 bits of microseconds."""
+_NO_LIMIT = 2**63 - 1
+"""No step can be higher than this."""
 
 _StoredSegment = tuple[Segment, Read]
 
@@ -230,20 +230,16 @@ class PointStore:
         stored = self._all_segments()
         pages, overlap_groups = self._sorted_pages(keys, stored)
         attempts = pages["first"][:, ATTEMPT]
+        limits = self._last_kept_steps(keys, pages["key"], attempts, kept_to)
+        pages["abandoned"] = pages["low_step"] > limits
 
-        def are_abandoned(steps: Ints, time: float) -> Mask:
-            return self._are_abandoned(
-                keys, pages["key"], attempts, steps, np.full(len(pages), time), kept_to
-            )
-
-        # A point is the likelier to be abandoned the higher its step and the earlier its time is.
-        has_only_abandoned = are_abandoned(pages["low_step"], _LATEST_TIME)
-        may_have_abandoned = are_abandoned(pages["high_step"], -np.inf)
-        pages["abandoned"] = has_only_abandoned
-
-        # Only the pages that overlap, or that a cut may run through, are made again from their points.
-        overlaps = np.bincount(overlap_groups)[overlap_groups] > 1
-        is_mixed = overlaps | (may_have_abandoned & ~has_only_abandoned)
+        # Only the pages that overlap, or that a cut may run through, are made again from their points. No
+        # point of a page has a higher step than `high_step`, or a time before 0.
+        is_mixed = np.bincount(overlap_groups)[overlap_groups] > 1
+        is_mixed |= (pages["low_step"] <= limits) & (limits < pages["high_step"])
+        is_mixed |= self._is_cut_by_source(
+            keys, pages["key"], attempts, pages["high_step"], np.zeros(len(pages))
+        )
         if is_mixed.any():
             points = _read_points(pages[is_mixed], stored)
             remade = segments.pages_of(points, self.is_abandoned(points, keys, kept_to))
@@ -297,32 +293,35 @@ class PointStore:
         if kept_to is None and not self.is_rewound:
             return np.zeros(len(points.keys), bool)
         attempts = points.column(ATTEMPT)
-        times = points.column(US) / 1e6
-        return self._are_abandoned(keys, points.keys, attempts, points.column(STEP), times, kept_to)
+        steps = points.column(STEP)
+        found = steps > self._last_kept_steps(keys, points.keys, attempts, kept_to)
+        if any(attempt.cuts_of_keys for attempt in self._attempts):
+            found |= self._is_cut_by_source(keys, points.keys, attempts, steps, points.column(US) / 1e6)
+        return found
 
-    def _are_abandoned(
-        self,
-        keys: Sequence[str],
-        key_indexes: Ints,
-        attempts: Ints,
-        steps: Ints,
-        times: Floats,
-        kept_to: int | None,
+    def _last_kept_steps(
+        self, keys: Sequence[str], key_indexes: Ints, attempts: Ints, kept_to: int | None
+    ) -> Ints:
+        """Returns the highest step that survives the rewinds of all keys, for each pair of key and attempt.
+
+        Such rewinds have no time, so they come down to `Attempt.kept_to`. One lookup of that serves all
+        attempts at once, where applying each attempt's `Cut` would take a pass over the points for each.
+        """
+        of_attempts = [_NO_LIMIT if each.kept_to is None else each.kept_to for each in self._attempts]
+        limits = np.array([_NO_LIMIT, *of_attempts])  # Attempts count from 1.
+        if kept_to is not None:
+            limits = np.minimum(limits, kept_to)
+        is_exempt = np.fromiter(map(self.counts_own_steps, keys), bool, len(keys))
+        return np.where(is_exempt[key_indexes], _NO_LIMIT, limits[attempts])
+
+    def _is_cut_by_source(
+        self, keys: Sequence[str], key_indexes: Ints, attempts: Ints, steps: Ints, times: Floats
     ) -> Mask:
-        """Applies each attempt's cuts to points that are given as four arrays."""
-        found = np.zeros(len(steps), bool) if kept_to is None else Cut(kept_to).abandons(steps, times)
-        points_of_attempt = np.bincount(attempts, minlength=len(self._attempts) + 1)
+        """Returns whether a rewind of one source alone abandons each point. The points are four arrays."""
+        found = np.zeros(len(steps), bool)
         for number, attempt in enumerate(self._attempts, 1):
-            if not (attempt.is_rewound and points_of_attempt[number]):
-                continue
-            own = np.flatnonzero(attempts == number)
-            if attempt.kept_to is not None:
-                found[own] |= Cut(attempt.kept_to).abandons(steps[own], times[own])
             for cut, indexes in self._keys_by_cut(attempt, keys).items():
-                found[own] |= cut.abandons(steps[own], times[own]) & np.isin(key_indexes[own], indexes)
-        if found.any():
-            is_exempt = np.fromiter(map(self.counts_own_steps, keys), bool, len(keys))
-            found &= ~is_exempt[key_indexes]
+                found |= cut.abandons(steps, times) & (attempts == number) & np.isin(key_indexes, indexes)
         return found
 
     def _keys_by_cut(self, attempt: Attempt, keys: Sequence[str]) -> dict[Cut, list[int]]:

@@ -19,7 +19,7 @@ from ranktrack._journal import files, lines, masking, packing
 from ranktrack._journal.layout import FILES
 from ranktrack._journal.write.disk import DiskThread
 from ranktrack._journal.write.folder import FolderAddress, FolderGuard, RunFolder
-from ranktrack._journal.write.write_queue import (
+from ranktrack._journal.write.disk import (
     MAX_BURST_BYTES,
     MAX_WAITING_BYTES,
     DiskRequests,

@@ -23,8 +23,8 @@ from ranktrack._journal.write.forking import ForkParent
 from ranktrack._model.entries import DefinitionEntry, NewFile, NewMedia, RewindEntry, RowsEntry, StepsWanted
 from ranktrack._model.records import Annotation, Image, Point, Rows
 from ranktrack._runtime.warnings import Warnings
+from tests.journal.read.test_index import harm
 from tests.journal.storages import Journal, block
-from tests.journal.test_index import harm
 
 STEPS = st.integers(-1, 12)
 LOGS = st.tuples(
@@ -78,7 +78,7 @@ class Model:
             assert sent.get(key, []) == line
             if every:
                 assert list(zip(*run.series(key)[:2], strict=True)) == line
-                self.check_stretches(replay, key, every)
+                self.check_parts(replay, key, every)
             if line:
                 summary |= {key: line[-1][1], f"{key}.best": min(value for _, value in line)}
             assert columns.get(f"{key}.best") == summary.get(f"{key}.best")
@@ -90,12 +90,12 @@ class Model:
         images = [(step, int(path.read_text())) for step, path in run.images.get("image", [])]
         assert images == sent.get("image", []) == self.line("image")
 
-    def check_stretches(self, replay, key, every):
-        whole, reduced = series.curve_parts(replay, key), series.curve_parts(replay, key, reduced=True)
-        found = [(step, part.is_abandoned) for part in whole for step in part.steps]
+    def check_parts(self, replay, key, every):
+        full, reduced = series.curve_parts(replay, key), series.curve_parts(replay, key, reduced=True)
+        found = [(step, part.is_abandoned) for part in full for step in part.steps]
         assert found == [(item.step, item.is_abandoned) for item in every]
-        assert len({part.attempt for part in whole}) == len({item.attempt for item in every})
-        outlines = [[(*p[:2], p.values.min(), p.values.max()) for p in parts] for parts in (whole, reduced)]
+        assert len({part.attempt for part in full}) == len({item.attempt for item in every})
+        outlines = [[(*p[:2], p.values.min(), p.values.max()) for p in parts] for parts in (full, reduced)]
         assert outlines[0] == outlines[1]
 
 

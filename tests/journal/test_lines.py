@@ -1,3 +1,5 @@
+"""Reading the journal: old formats, torn and damaged lines, unknown kinds, and a full disk."""
+
 import json
 import math
 import os

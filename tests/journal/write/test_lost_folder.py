@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from ranktrack import list_runs, make_tracker, read_run
-from ranktrack._journal.write import disk as frozen_disk
+from ranktrack._journal.write.disk import StallClock
 from tests.support.jobs import require, require_program, until
 
 pytestmark = pytest.mark.slow
@@ -198,8 +198,8 @@ def test_a_disk_that_is_still_frozen_at_the_end_gives_a_whole_copy_elsewhere(job
 
 
 def test_a_stopped_process_does_not_take_its_disk_for_frozen(monkeypatch):
-    clock, now = frozen_disk.StallClock(), 100.0
-    monkeypatch.setattr(frozen_disk, "time", SimpleNamespace(monotonic=lambda: now))
+    clock, now = StallClock(), 100.0
+    monkeypatch.setattr("ranktrack._journal.write.disk.time", SimpleNamespace(monotonic=lambda: now))
     clock.restart()
     now += 3600
     assert clock.seconds() == 1

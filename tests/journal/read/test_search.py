@@ -1,3 +1,5 @@
+"""Searching runs by their params and results, and the synopsis that makes it quick."""
+
 import math
 import shutil
 from pathlib import Path
@@ -15,7 +17,7 @@ from tests.cli.runs import own, record, start_live
 from tests.journal.storages import Journal, block
 from tests.support.jobs import until
 
-DATA = Path(__file__).parents[1] / "data"
+DATA = Path(__file__).parents[2] / "data"
 RUNS = {
     "a": (
         {"lr": 0.1, "opt": {"name": "adam"}, "amp": True, "loss": "mse", "batch size": 32, "mix": "x10"},

@@ -22,7 +22,7 @@ from ranktrack._journal.locks import Lock
 from ranktrack._journal.read import index, point_store, segments, series
 from ranktrack._journal.read.replay import Replay
 from tests.journal.storages import Journal, block, open_storage
-from tests.journal.test_journal import FORMAT_1
+from tests.journal.test_lines import FORMAT_1
 from tests.support.jobs import require, until
 
 
@@ -44,14 +44,15 @@ class Model:
     def add(self, some):
         for step, row in zip(some.steps, some.values.tolist(), strict=True):
             for key, value in zip(some.keys, row, strict=True):
-                place = self.attempt, some.round, some.lap, int(step), some.visit
-                self.points[place, key] = value, some.whole
+                sort_key = self.attempt, some.round, some.lap, int(step), some.visit
+                self.points[sort_key, key] = value, some.complete
 
     def check(self, folder):
         expected, provisional = {}, []
-        for (place, key), (value, whole) in sorted(self.points.items(), key=lambda item: item[0]):
-            expected.setdefault(key, []).append((place[3], value))
-            provisional += [(key, place[3], value)] * (place[0] == self.attempt and not whole)
+        for (sort_key, key), (value, complete) in sorted(self.points.items(), key=lambda item: item[0]):
+            expected.setdefault(key, []).append((sort_key[3], value))
+            if sort_key[0] == self.attempt and not complete:
+                provisional.append((key, sort_key[3], value))
         run, curves = read_run(folder), RunDetails(folder).curves(list(expected))
         assert run.metrics.keys() == run.summary.keys() == expected.keys()
         for key, pairs in expected.items():
@@ -139,7 +140,7 @@ def long_run():
     return storage.folder
 
 
-def assert_whole(folder):
+def assert_intact(folder):
     run = read_run(folder)
     assert run.summary == {"a": STEPS[-1] / 7, "b": -STEPS[-1]}
     np.testing.assert_array_equal(run.series("a"), [STEPS, STEPS / 7, STEPS])
@@ -169,14 +170,14 @@ def test_a_live_writer_keeps_the_index_up_to_date():
     storage.commit()
     until(Path("runs/r/index/state").exists)
     storage.close()
-    assert_whole("runs/r")
+    assert_intact("runs/r")
 
 
 @pytest.mark.parametrize("name", ["state", "segments"])
 @pytest.mark.parametrize("how", ["delete", "cut", "flip"])
 def test_a_harmed_index_is_rebuilt_once(long_run, how, name):
     harm(long_run, how, name, 0.3)
-    assert_whole(long_run)
+    assert_intact(long_run)
     with reading_at_most(100_000):
         assert len(read_run(long_run).summary) == 2
     assert len(list(long_run.glob("index/segments*"))) == 1
@@ -200,7 +201,7 @@ def test_a_run_opens_while_another_process_updates_its_index(long_run):
     (long_run / "index/state").unlink(missing_ok=True)
     with contextlib.closing(Lock(long_run / "index/lock")) as lock:
         assert lock.acquire()
-        assert_whole(long_run)
+        assert_intact(long_run)
     assert not (long_run / "index/state").exists()
 
 
