@@ -105,8 +105,8 @@ def delivered(folder):
     with contextlib.closing(lines.JournalReader(folder, pytest.fail)) as journal:
         feed = Feed(folder, journal, Cursor())
         found = list(feed.read())
-        if feed.position.status == "running":
-            found += feed.salvage_results(feed.position.offset)
+        if feed.cursor.status == "running":
+            found += feed.salvage_results(feed.cursor.offset)
     for _, record in (item for items in found for item in items):
         match record:
             case Point():
@@ -141,10 +141,12 @@ def run_attempt(plan, model, attempt, events):
                 storage.add(RewindEntry(args[0], 0.0))
                 for item in model.items:
                     item.is_abandoned |= item.attempt < attempt and item.step > args[0]
-            storage.commit()
+            storage.flush()
         storage.add(StepsWanted())
         earlier = Model([item for item in model.items if item.attempt < attempt])
-        assert storage.take_answers()[-1].steps == {k: earlier.next_step(k) for k in "ab" if earlier.line(k)}
+        assert storage.take_next_steps()[-1].steps == {
+            k: earlier.next_step(k) for k in "ab" if earlier.line(k)
+        }
     finally:
         storage.close()
 

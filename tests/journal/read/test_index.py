@@ -167,7 +167,7 @@ def test_the_summary_and_a_resume_read_next_to_nothing_of_a_long_run(long_run):
 def test_a_live_writer_keeps_the_index_up_to_date():
     storage = open_storage()
     storage.add_points(block({"a": STEPS / 7, "b": -STEPS}))
-    storage.commit()
+    storage.flush()
     until(Path("runs/r/index/state").exists)
     storage.close()
     assert_intact("runs/r")

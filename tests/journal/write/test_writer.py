@@ -18,7 +18,7 @@ def test_a_pending_run_shares_staged_files_and_leaves_nothing_when_discarded(led
     staging, pending = Staging(), open_storage(pending=True, backends={"ledger": None})
     entry = ArtifactEntry("model", staging.store_file("model", lambda to: to.write_text("weights")), 0)
     pending.add(entry)
-    pending.commit()
+    pending.flush()
     until(lambda: pending.is_written)
     assert read_run("runs/r").artifacts["model"].read_text() == "weights"
     assert json.loads(Path("runs/r/run.json").read_text())["backends"] == ["ledger"]
@@ -48,7 +48,7 @@ def test_the_real_run_is_fresh_however_its_pending_siblings_race():
     def sibling():
         storage = open_storage(run_id, pending=True)
         storage.add(TextEntry("stale", "", 0))
-        storage.commit()
+        storage.flush()
         storage.discard()
 
     with ThreadPoolExecutor(4) as pool:
@@ -97,7 +97,7 @@ SHORT = """
     storage = open_storage(backends={{"ledger": None}})
     {after}
     storage.add_points(block({{"a": [1.0, 2.0]}}))
-    storage.commit()
+    storage.flush()
     storage.add(CauseEntry("killed", "by a test", 0))
     storage.close()
 """

@@ -17,15 +17,15 @@ from msgspec.structs import replace
 
 from ranktrack._journal import files, lines, masking, packing
 from ranktrack._journal.layout import FILES
-from ranktrack._journal.write.disk import DiskThread
-from ranktrack._journal.write.folder import FolderAddress, FolderGuard, RunFolder
 from ranktrack._journal.write.disk import (
     MAX_BURST_BYTES,
     MAX_WAITING_BYTES,
     DiskRequests,
+    DiskThread,
     QueuedFile,
     WriteQueue,
 )
+from ranktrack._journal.write.folder import FolderAddress, FolderGuard, RunFolder
 from ranktrack._model.blocks import Block
 from ranktrack._model.entries import ArtifactEntry, EndEntry, FileEntry, FilePart, Line, RunSummary
 from ranktrack._model.secrets import process_masker
