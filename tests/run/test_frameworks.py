@@ -47,6 +47,7 @@ def compare(jobs, name, *arguments, start=None, axis=None):
 
 
 @pytest.mark.parametrize("logger", [0, 1], ids=["rank-0", "last-rank"])
+@pytest.mark.preloaded("torch")
 def test_a_plain_loop(jobs, logger):
     stored = compare(jobs, "loop.py", logger)
 
@@ -64,6 +65,7 @@ def test_a_hang_in_a_plain_loop_is_named(jobs):
     assert re.search(r"loop\.py:\d+ in read_batch", finding.text)
 
 
+@pytest.mark.preloaded("transformers")
 def test_transformers(jobs):
     stored = compare(jobs, "transformers_trainer.py", axis="train/global_step")
 
@@ -71,6 +73,7 @@ def test_transformers(jobs):
     assert stored.summary["train_loss"] > 0
 
 
+@pytest.mark.preloaded("lightning")
 def test_lightning(jobs):
     stored = compare(jobs, "lightning_trainer.py", "ddp", start=[sys.executable], axis="trainer/global_step")
 
@@ -87,12 +90,14 @@ def test_lightning_with_spawned_ranks(jobs):
     assert [value for _, value in run.metrics["trainer/global_step"]][:4] == [0, 1, 2, 3]
 
 
+@pytest.mark.preloaded("torch")
 def test_accelerate(jobs):
     stored = compare(jobs, "accelerate_loop.py")
 
     assert (stored.project, stored.params) == ("accelerated", {"lr": "0.1"})
 
 
+@pytest.mark.preloaded("transformers")
 def test_trls_grpo_trainer(jobs):
     stored = compare(jobs, "grpo.py", axis="train/global_step")
 

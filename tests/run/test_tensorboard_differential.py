@@ -8,8 +8,10 @@ each has its own folder and tags.
 import inspect
 import io
 import json
+import os
 import random
 import re
+import shutil
 import string
 import sys
 from collections import Counter, defaultdict
@@ -18,6 +20,7 @@ from statistics import mean
 
 import PIL.Image
 import pytest
+from filelock import FileLock
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
@@ -158,8 +161,19 @@ def script(seed, rank, attempt):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Has the folders `plain` and `tapped`, in which the scripts have run."""
-    folder = tmp_path_factory.mktemp("differential")
+    """Has the folders `plain` and `tapped`, in which the scripts have run. xdist's workers share it."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "differential"
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "done").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            run_the_scripts(folder)
+            (folder / "done").touch()
+    return folder
+
+
+def run_the_scripts(folder):
     for attempt in ATTEMPTS:
         for rank in RANKS:
             lines = [line for seed in range(SEEDS) for line in script(seed, rank, attempt)]
@@ -187,7 +201,6 @@ def folder(tmp_path_factory):
                 assert "not carried over" not in job.wait().output
     finally:
         jobs.clean_up()
-    return folder
 
 
 def events(board):
