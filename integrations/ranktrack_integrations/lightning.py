@@ -32,12 +32,10 @@ from ranktrack_integrations._adapters.checkpoints import (
 
 with needs("lightning"):
     from lightning.fabric.utilities.cloud_io import get_filesystem
-    from lightning.pytorch import Trainer
+    from lightning.pytorch import Callback, Trainer
     from lightning.pytorch.loggers import Logger
     from lightning.pytorch.utilities import rank_zero_only
     from lightning.pytorch.utilities.exceptions import SIGTERMException
-
-    from ranktrack_integrations._adapters.lightning_steps import StepFollower
 
 __all__ = ["RanktrackLogger"]
 
@@ -96,7 +94,7 @@ class RanktrackLogger(Logger):
         self._settings = dict(accepted.bind(*args, **named, **kwargs).arguments)
         self._checkpoints = checked_choice(checkpoints)
         self._trainer: weakref.ref[Trainer] | None = None
-        self._steps = StepFollower()
+        self._steps = _StepFollower()
         self._tracker: Tracker | None = None
         self._early_params: list[Any] = []
         self._logged_checkpoints: dict[str, tuple[str, object]] = {}
@@ -300,6 +298,71 @@ class RanktrackLogger(Logger):
                 self._tracker.finish()
                 self._tracker = None
         return {**vars(self), "_tracker": None, "_trainer": None}
+
+
+# A logger is not told at which steps its `Trainer` logs, so a callback follows them.
+
+
+def _logging_step(trainer: Trainer) -> int:
+    """Returns the step at which Lightning logs now, from a private attribute.
+
+    It counts from 0, and once for each batch that stepped, which `global_step` does not.
+    """
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+class _StepFollower(Callback):
+    """Owns the step of a fit's latest batch, and the last step that the fit's checkpoint covers."""
+
+    def __init__(self) -> None:
+        self._has_loaded = False
+        self._last_kept: int | None = None
+        self._latest: int | None = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._has_loaded = trainer.ckpt_path is not None
+        self._last_kept = None
+        self._latest = None
+        # A checkpoint from between two epochs has the right count now. With `max_steps`, Lightning goes on
+        # to skip a step.
+        if not trainer.fit_loop.restarted_mid_epoch:
+            self._note_checkpoint(trainer)
+
+    def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
+        # The count in a checkpoint from within an epoch may lack the last batch, which Lightning adds by now.
+        self._note_checkpoint(trainer)
+        self._latest = _logging_step(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._latest = None
+
+    def current(self, trainer: Trainer) -> int:
+        """Returns the step at which `self.log` would put a value.
+
+        In `on_train_epoch_end`, Lightning's own count is already one ahead of that.
+        """
+        return _logging_step(trainer) if self._latest is None else self._latest
+
+    def _note_checkpoint(self, trainer: Trainer) -> None:
+        if self._has_loaded:
+            self._has_loaded = False
+            self._last_kept = _logging_step(trainer) - 1
+
+    def step_to_rewind_to(self, trainer: Trainer, metrics: Mapping[str, Any], step: int | None) -> int | None:
+        """Returns the last step before the checkpoint, once after each resume, and otherwise None.
+
+        It waits until the logged values show that the run's steps are Lightning's own. After
+        `self.log("step", ...)` they are in the user's units, which the checkpoint does not tell.
+        """
+        if self._last_kept is None:
+            return None
+        if step == _logging_step(trainer) and "epoch" in metrics:  # Lightning adds "epoch" to its own steps.
+            last_kept = self._last_kept
+            self._last_kept = None
+            return last_kept
+        if trainer.training and step not in (None, _logging_step(trainer), trainer.global_step):
+            self._last_kept = None
+        return None
 
 
 def _rows(key: str, columns: Sequence[str] | None, data: Any) -> Any:

@@ -1,7 +1,6 @@
-"""What the adapters share: importing a framework that may be missing, and picking the numbers out of its
-reports.
+"""What the adapters share: importing a framework that may be missing, and picking numbers from its reports.
 
-`checkpoints` logs the files that a framework saves, and `lightning_steps` belongs to the Lightning adapter.
+`checkpoints` logs the files that a framework saves.
 
 Every adapter is used on every rank, with no `if rank == 0`. A value that the framework has already reduced is
 equal on all ranks, so the tracker's mean leaves it unchanged.
