@@ -6,6 +6,7 @@ All of it runs on one thread, the coordinator's. In the order in which data pass
 - `mailbox.py` holds the batches that have arrived from the ranks, and the requests to them.
 - `dispatcher.py` hands each message to the part that deals with its kind.
 - `reducer/` turns the ranks' values into points, and `mergers.py` combines what else several ranks log.
+- `diagnosis.py` shows the ranks' evidence to the rules in `_diagnosis`, and stores their findings.
 - `runs/` decides which run a rank logs into.
 - `writer/` turns what is logged into one run's journal entries, and starts its uploaders.
 - `shutdown.py` ends it all, and asks `membership.py` how long to wait for the other ranks.

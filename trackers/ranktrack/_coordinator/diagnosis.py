@@ -9,8 +9,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
-from collections.abc import Callable
 
+from ranktrack._coordinator.mailbox import Mailbox
 from ranktrack._coordinator.membership import Membership
 from ranktrack._coordinator.reopening import Reopening
 from ranktrack._coordinator.writer.run_writer import RunWriter
@@ -18,7 +18,7 @@ from ranktrack._diagnosis.diagnoser import Diagnoser, RunStatus
 from ranktrack._diagnosis.rules.departures import Departure
 from ranktrack._diagnosis.rules.values import ValueWatch
 from ranktrack._model.entries import CauseEntry, FindingEntry, NewFile, NewMedia
-from ranktrack._model.evidence import ConsistencyReport, Evidence, EvidenceRequest
+from ranktrack._model.evidence import ConsistencyReport, Evidence
 from ranktrack._runtime.warnings import Warnings
 
 _PICTURE_KEY = "findings/ranks"
@@ -29,15 +29,15 @@ class Diagnosis:
 
     def __init__(
         self,
-        storage: RunWriter,
+        writer: RunWriter,
         membership: Membership,
         values: ValueWatch,
-        ask: Callable[[EvidenceRequest], None],
+        mailbox: Mailbox,
         warn: Warnings,
     ) -> None:
-        self._storage = storage
+        self._writer = writer
         self._membership = membership
-        self._ask = ask
+        self._mailbox = mailbox
         self._warn = warn
         self._diagnoser = Diagnoser(values, warn)
 
@@ -47,7 +47,7 @@ class Diagnosis:
         if not isinstance(message, CauseEntry):
             self._diagnoser.add(rank, message, now)
             return
-        first = self._storage.verdict.first
+        first = self._writer.outcome.first
         is_first_failure = first is not None and first.status == "failed" and first.time == message.time
         self._diagnoser.add_cause(message, wants_counts=is_first_failure and self._membership.joined > 1)
         self._pass_on_results()
@@ -55,19 +55,19 @@ class Diagnosis:
     def watches(self, values: ValueWatch) -> bool:
         return values is self._diagnoser.values
 
-    def move_to(self, storage: RunWriter, values: ValueWatch, now: float) -> None:
+    def move_to(self, writer: RunWriter, values: ValueWatch, now: float) -> None:
         """Follows a deferred tracker into its next run, or a pending run into the one that it becomes."""
         if not self.watches(values):
             self._diagnoser.begin_run(values, self._membership.host_of, now)
             self._pass_on_results()
-        if storage is not self._storage:
-            self._storage = storage
+        if writer is not self._writer:
+            self._writer = writer
             self._diagnoser.note_new_folder()
 
     def update(self, world_size: int, now: float, *, final: bool) -> None:
         """Lets the diagnoser do what is due. Call it at each of the coordinator's ticks."""
         try:
-            if self._diagnoser.tick(world_size, self._storage.folder, now) or final:
+            if self._diagnoser.tick(world_size, self._writer.folder, now) or final:
                 if final:
                     self._look_for_departure(world_size, now)
                 self._diagnoser.check(self._status(world_size), now, final=final)
@@ -81,36 +81,36 @@ class Diagnosis:
     def _status(self, world_size: int) -> RunStatus:
         return RunStatus(
             world_size=world_size,
-            folder=self._storage.folder,
+            folder=self._writer.folder,
             hosts=self._membership.host_of,
             last_heard=self._membership.last_heard(),
             finished=self._membership.finished,
-            has_failed=self._storage.verdict.status != "finished",
+            has_failed=self._writer.outcome.status != "finished",
         )
 
     def _look_for_departure(self, world_size: int, now: float) -> None:
-        first_failure = self._storage.verdict.first
+        first_failure = self._writer.outcome.first
         departure, is_certain = self._diagnoser.find_departure(self._status(world_size), first_failure, now)
         if departure and is_certain:
-            self._fail_by(departure, self._storage)
+            self._fail_by(departure, self._writer)
         elif departure:
-            Reopening(self._storage, world_size, functools.partial(self._fail_by, departure), self._warn)
+            Reopening(self._writer, world_size, functools.partial(self._fail_by, departure), self._warn)
 
-    def _fail_by(self, departure: Departure, storage: RunWriter) -> None:
+    def _fail_by(self, departure: Departure, writer: RunWriter) -> None:
         """Marks the run as failed, with a finding. `Reopening` calls this with a further attempt."""
-        self._storage = storage
-        if not storage.verdict.first:
-            storage.add(CauseEntry("failed", "stopped early, while other ranks waited for it", time.time()))
+        self._writer = writer
+        if not writer.outcome.first:
+            writer.add(CauseEntry("failed", "stopped early, while other ranks waited for it", time.time()))
         self._diagnoser.report_departure(departure)
         self._pass_on_results()
 
     def _pass_on_results(self) -> None:
         for entry in self._diagnoser.take_entries():
-            self._storage.add(entry)
+            self._writer.add(entry)
         for request in self._diagnoser.take_requests():
-            self._ask(request)
+            self._mailbox.send(request)
         timeline = self._diagnoser.take_picture()
         if timeline:
             with contextlib.suppress(OSError):  # The journal reports a full disk.
-                path = self._storage.store_file("ranks.png", timeline.draw)
-                self._storage.add(NewMedia(_PICTURE_KEY, None, "image", [NewFile(path)], time.time()))
+                path = self._writer.store_file("ranks.png", timeline.draw)
+                self._writer.add(NewMedia(_PICTURE_KEY, None, "image", [NewFile(path)], time.time()))

@@ -81,7 +81,7 @@ class Dispatcher:
         self._diagnosis: Diagnosis | None = None
         values = self._reducer(0).values
         if diagnose:
-            self._diagnosis = Diagnosis(runs.latest, self.membership, values, mailbox.send, warn)
+            self._diagnosis = Diagnosis(runs.latest, self.membership, values, mailbox, warn)
 
     def tick(self, *, final: bool = False) -> None:
         """Stores what has arrived since the last tick. With `final`, nothing waits for other ranks any more.

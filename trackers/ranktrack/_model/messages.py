@@ -1,6 +1,10 @@
-"""What a rank tells rank 0, and what rank 0 asks of all ranks.
+"""The *messages* that a rank sends to the coordinator, and the *requests* that the coordinator sends to all.
 
-Each rank's messages arrive once and in order. All ranks run one release, so this encoding may change freely.
+The records in `entries.py` and the evidence in `evidence.py` are messages too. The unions at the end of each
+half list all kinds. `_coordinator/dispatcher.py` receives the messages, and the worker answers the requests.
+
+Each rank's messages arrive once and in order. None of this is stored, and all ranks run the same release, so
+the encoding may change freely.
 """
 
 from __future__ import annotations
@@ -16,20 +20,28 @@ from ranktrack._model.entries import CauseEntry, FileChunk, Logged, SentFile, Ta
 from ranktrack._model.evidence import ConsistencyReport, Evidence, EvidenceRequest, ProcessId
 from ranktrack._model.run_config import RunConfig
 
-STEP, TIME, WEIGHT, LAP, VISIT = VALUE_COLUMNS = range(5)
-"""The columns of `Values.rows`. `Block` says what laps and visits are."""
+# These are the columns of `Values.rows`. `Block` says what laps and visits are.
+STEP = 0
+TIME = 1
+WEIGHT = 2
+LAP = 3
+VISIT = 4
+VALUE_COLUMNS = range(VISIT + 1)
 
 POSITION_SIZE = 5
-"""Where a rank is with a key: the round, visit and step, 1 if it has flushed there or else 0, and the lap."""
+"""A rank's position in a key is sent as this many floats, in the order in which positions are compared.
+
+They are the round, the visit, the step, 1 if the rank has flushed there and otherwise 0, and the lap.
+"""
 
 
 def key_id(key: str, reduce: Reduce) -> bytes:
-    """Eight bytes that stand for a key on every rank, so that its name travels only once."""
+    """Returns eight bytes that stand for a key on every rank, so that its name travels only once."""
     return hashlib.blake2b(f"{reduce} {key}".encode(), digest_size=8).digest()
 
 
 class Join(Tagged, frozen=True):
-    """A rank's first message."""
+    """A rank's first message, which says where it runs."""
 
     host: str
     node: str
@@ -37,28 +49,34 @@ class Join(Tagged, frozen=True):
 
 
 class NewKeys(Tagged, frozen=True):
-    """Comes before the first use of these keys' ids."""
+    """Gives keys with their reductions, before the first message that uses their ids."""
 
     keys: tuple[tuple[str, Reduce], ...]
 
 
 class Values(Tagged, frozen=True):
-    """Logged values of positive weight, as float64."""
+    """Logged values of one reduction and round. Those with a weight of 0 are not sent.
+
+    The arrays travel as bytes, so that rank 0 can join many ranks' messages without a look at each value.
+    """
 
     reduce: Reduce
     round: int
     is_table: bool
-    """If so, every row has a value for each of the keys. If not, each value has its own row and key."""
+    """If it is True, each row has a value for every key. Otherwise each value has its own row and key."""
     key_ids: bytes
+    """The keys' `key_id`s, joined."""
     rows: bytes
+    """Rows of float64, with the `VALUE_COLUMNS`."""
     values: bytes
+    """The values as float64, row by row."""
 
 
 class Moves(Tagged, frozen=True):
     """The rank has left one position with each of these keys and is at another, after the values so far.
 
-    `moves` is rows of float64: for how many keys in turn it holds, the old position and the new one.
-    A position of -inf is none.
+    This is how rank 0 knows that a point is complete. `moves` is rows of float64. Each has the number of
+    consecutive keys for which it holds, their old position and their new one. A position of -inf means none.
     """
 
     key_ids: bytes
@@ -68,7 +86,7 @@ class Moves(Tagged, frozen=True):
 class Dropped(Tagged, frozen=True):
     """The rank's outbox was full, and it has dropped values of these keys.
 
-    `spans` is float64: the round, the visit and the step of each key's first one, and then of its last.
+    `spans` is float64. It has the round, visit and step of each key's first dropped value, and then its last.
     """
 
     key_ids: bytes
@@ -94,22 +112,25 @@ class WriteNow(Tagged, frozen=True):
 
 
 class SystemSample(Tagged, frozen=True):
+    """A reading of a node's hardware, or of a GPU that only this rank can see."""
+
     values: dict[str, float]
 
 
 class Secrets(Tagged, frozen=True):
-    """Those that the rank has learnt of since its last such message. They are masked, and never stored."""
+    """The secrets that the rank has newly learnt, so that rank 0 can mask them. They are never stored."""
 
     values: list[str]
 
 
 class PollAnswer(Tagged, frozen=True):
-    """To the `Poll` with the number `request`, after all that the rank had logged by then."""
+    """Answers the `Poll` with the number `request`, after all that the rank had logged by then."""
 
     request: int
     waits_for_others: bool
     """Whether the rank is inside a collective."""
     stack: str
+    """Where its main thread is, if the poll asked and no stack was sent before."""
 
 
 class NewRun(Tagged, frozen=True):
@@ -133,7 +154,7 @@ class LookUp(Tagged, frozen=True):
     config: RunConfig
     up_to_step: int | None
     question: str
-    """Equal for ranks that ask the same, so that one answer serves them all."""
+    """It is equal for ranks that ask the same, so that one answer serves them all."""
 
 
 class Follow(Tagged, frozen=True):
@@ -166,11 +187,11 @@ Message = MetricMessage | ControlMessage | Evidence | ConsistencyReport | Logged
 
 
 class Welcome(Tagged, frozen=True):
-    """Names a run. For a deferred tracker there is another whenever any of this changes."""
+    """Tells the ranks the id of a run. Another `Welcome` follows whenever any of its fields changes."""
 
     run_id: str
     run: int = 0
-    """After how many `start_run` calls a rank is in it."""
+    """The run's number, which is how often a rank in it has called `start_run`."""
     is_followed: bool = True
     """Whether the ranks that never call `start_run` have moved on to it."""
     urls: dict[str, str] = msgspec.field(default_factory=dict)
@@ -181,9 +202,9 @@ class NextSteps(Tagged, frozen=True):
 
     steps: dict[str, int]
     rewound_to: float = -math.inf
-    """They allow for every rewind to this step or a higher one."""
+    """The steps allow for every rewind to this step or a higher one."""
     run: int = 1
-    """As in `Welcome`, except that 0 counts as 1."""
+    """The run's number as in `Welcome`, except that 0 counts as 1."""
 
 
 class LookUpAnswer(Tagged, frozen=True):
@@ -194,7 +215,7 @@ class LookUpAnswer(Tagged, frozen=True):
 
 
 class Poll(Tagged, frozen=True):
-    """Asks each rank for an `PollAnswer`."""
+    """Asks each rank for a `PollAnswer`. Rank 0 sends it at shutdown, to learn who is still there."""
 
     wants_stack: bool
 

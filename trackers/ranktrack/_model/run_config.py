@@ -10,7 +10,11 @@ from ranktrack._model.history import Fork
 
 
 class RunConfig(msgspec.Struct, frozen=True, kw_only=True):
-    """Checked and masked. None stands for "not given". It can travel from any rank to rank 0."""
+    """The labels, id and backends that are asked for. None stands for "not given".
+
+    Its values are checked and masked already, and it can travel from any rank to rank 0.
+    `_coordinator/runs` turns it into the plan for a run.
+    """
 
     backends: list[str] | None = None
     project: str | None = None
@@ -19,16 +23,17 @@ class RunConfig(msgspec.Struct, frozen=True, kw_only=True):
     group: str | None = None
     notes: str | None = None
     run_id: str | None = None
-    """From the program, which thereby names this very run."""
+    """An id that the program gives, and which therefore means this very run."""
     outer_id: str | None = None
-    """From a variable, which all runs of a job see."""
+    """An id from a variable. All runs of a job see it, so only the first can have it as it is."""
     fork: Fork | None = None
     options: dict[str, dict[str, Any]] = {}
+    """Each backend's options, by the backend's name."""
     params: dict[str, Any] = {}
-    """Those that are known at the start, flattened. They tell one trial from another."""
+    """The params that are known at the start, flattened. They tell one trial from another."""
 
     def updated(self, later: RunConfig) -> RunConfig:
-        """What `later` gives wins. Tags, options and params add up."""
+        """Returns this config with `later` on top. Tags, options and params add up."""
         options = {name: self.options.get(name, {}) | values for name, values in later.options.items()}
         return RunConfig(
             backends=self.backends if later.backends is None else later.backends,

@@ -1,4 +1,9 @@
-"""Whole points, kept for a while in case a late value corrects one."""
+"""Keeps complete points for a while, in case a late value corrects one.
+
+A point can become complete without a rank's value, as when that rank had never logged its key before. The
+point is then taken back from the archive and written again. If the archive has forgotten it by then, the
+value is dropped, since a point made of that one value would replace the right one.
+"""
 
 from __future__ import annotations
 
@@ -12,88 +17,112 @@ from ranktrack._coordinator.reducer.cells import KEY, LAP, ROUND, STEP, VISIT, P
 from ranktrack._model.arrays import Floats, Mask, groups, is_among, widened
 
 MAX_BYTES = 32 << 20
+"""Beyond this much memory, the oldest points are forgotten.
+
+That is 300,000 steps of ten keys, or 28,000 if they are logged so slowly that each step is a grid. The
+extremes are not counted, and may triple it.
+"""
 _MAX_EMPTY_VISITS = 16
+"""Of visits whose points are all forgotten, this many are remembered, so that they do not pile up."""
+
+_VisitId = tuple[int, int]
+"""A round and a visit."""
 
 
 @dataclass
-class _VisitGrids:
-    """The grids of one round and visit."""
+class _ArchivedVisit:
+    """The points of one round and visit."""
 
     grids: dict[int, tuple[float, float, PointGrid]] = field(default_factory=dict)
-    """By serial number, with the first and the last step."""
+    """Each grid by its serial number, after its first and its last step."""
     forgotten: Floats = field(default_factory=lambda: np.empty((3, 0)))
-    """For each key, of the points given up: the highest step, the negated lowest, and the highest lap."""
+    """For each key, the bounds of its forgotten points: the highest step, the negated lowest step and the
+    highest lap. With the negation, one maximum widens all three, and one comparison checks them."""
 
 
 class PointArchive:
-    """Past `MAX_BYTES`, it forgets the oldest points, and remembers only which steps they spanned."""
+    """Owns the latest complete points of one aggregation, and the ranges of steps that it has forgotten."""
 
     def __init__(self) -> None:
         self.nbytes = 0
-        self._visits: dict[tuple[int, int], _VisitGrids] = {}
-        self._oldest_first: OrderedDict[int, tuple[int, int]] = OrderedDict()
-        self._emptied: deque[tuple[int, int]] = deque()
-        self._highest_step = np.empty(0)  # of each key, so that most values need no search
+        self._visits: dict[_VisitId, _ArchivedVisit] = {}
+        self._oldest_first: OrderedDict[int, _VisitId] = OrderedDict()
+        """The visit of each grid, by the grid's serial number."""
+        self._emptied: deque[_VisitId] = deque()
+        self._highest_step = np.empty(0)
+        """Each key's highest archived step. Most values lie beyond it, and need no search."""
         self._serials = itertools.count()
 
     def add(self, grid: PointGrid) -> None:
-        name = (grid.round, grid.visit)
+        visit_id = (grid.round, grid.visit)
+        if visit_id not in self._visits:
+            self._visits[visit_id] = _ArchivedVisit()
         serial = next(self._serials)
-        visit = self._visits.get(name) or self._visits.setdefault(name, _VisitGrids())
-        visit.grids[serial] = float(grid.steps[0]), float(grid.steps[-1]), grid
-        self._oldest_first[serial] = name
+        self._visits[visit_id].grids[serial] = (float(grid.steps[0]), float(grid.steps[-1]), grid)
+        self._oldest_first[serial] = visit_id
         self.nbytes += grid.nbytes
         self._highest_step = widened(self._highest_step, grid.keys.max() + 1, -np.inf)
         self._highest_step[grid.keys] = np.maximum(self._highest_step[grid.keys], grid.steps[-1])
 
     def take_back(self, cells: Floats) -> tuple[list[Floats], Mask]:
-        """Removes the points that `cells` may add to. Also tells which cells may be of forgotten ones."""
+        """Removes the points that `cells` may add to.
+
+        Returns those points as cells, and which of `cells` may belong to points that are forgotten.
+        """
         keys = cells[KEY].astype(np.intp)
         self._highest_step = widened(self._highest_step, keys.max() + 1, -np.inf)
-        suspects = np.flatnonzero(cells[STEP] <= self._highest_step[keys])
-        found = list[Floats]()
+        maybe_late = np.flatnonzero(cells[STEP] <= self._highest_step[keys])
+        found: list[Floats] = []
         is_forgotten = np.zeros(len(keys), bool)
-        if not len(suspects):
+        if not len(maybe_late):
             return found, is_forgotten
-        firsts, numbers = groups([cells[ROUND][suspects], cells[VISIT][suspects]])
-        for number, name in enumerate(cells[ROUND : VISIT + 1, suspects[firsts]].T.astype(int).tolist()):
-            visit = self._visits.get(tuple(name))
-            if visit:
-                some = suspects[numbers == number]
-                steps = cells[STEP][some]
-                found += self._take(visit, np.sort(cells[KEY][some]), np.sort(steps))
-                visit.forgotten = widened(visit.forgotten, keys[some].max() + 1, -np.inf)
-                spanned = visit.forgotten[:, keys[some]]
-                is_forgotten[some] = (spanned >= [steps, -steps, cells[LAP][some]]).all(0)
+        firsts, numbers = groups([cells[ROUND][maybe_late], cells[VISIT][maybe_late]])
+        visit_ids = cells[ROUND : VISIT + 1, maybe_late[firsts]].T.astype(int).tolist()
+        for number, visit_id in enumerate(visit_ids):
+            visit = self._visits.get(tuple(visit_id))
+            if visit is None:
+                continue
+            of_visit = maybe_late[numbers == number]
+            steps = cells[STEP][of_visit]
+            found += self._take_rows(visit, np.sort(cells[KEY][of_visit]), np.sort(steps))
+            visit.forgotten = widened(visit.forgotten, keys[of_visit].max() + 1, -np.inf)
+            bounds = visit.forgotten[:, keys[of_visit]]
+            is_forgotten[of_visit] = (bounds >= [steps, -steps, cells[LAP][of_visit]]).all(0)
         return found, is_forgotten
 
     def drop_rounds_before(self, round: float) -> None:
-        for name in [name for name in self._visits if name[0] < round]:
-            visit = self._visits.pop(name)
+        """Frees the points of rounds to which no rank can add any more."""
+        for visit_id in [visit_id for visit_id in self._visits if visit_id[0] < round]:
+            visit = self._visits.pop(visit_id)
             for serial in list(visit.grids):
                 self._remove(visit, serial)
 
     def trim(self) -> None:
+        """Forgets the oldest points until the rest fit, and notes which steps they spanned."""
         while self.nbytes > MAX_BYTES:
-            serial, name = next(iter(self._oldest_first.items()))
-            visit = self._visits[name]
+            serial, visit_id = next(iter(self._oldest_first.items()))
+            visit = self._visits[visit_id]
             grid = self._remove(visit, serial)
             visit.forgotten = widened(visit.forgotten, grid.keys.max() + 1, -np.inf)
-            spanned = [[grid.steps[-1]], [-grid.steps[0]], [grid.lap]]
-            visit.forgotten[:, grid.keys] = np.maximum(visit.forgotten[:, grid.keys], spanned)
+            bounds = [[grid.steps[-1]], [-grid.steps[0]], [grid.lap]]
+            visit.forgotten[:, grid.keys] = np.maximum(visit.forgotten[:, grid.keys], bounds)
             if not visit.grids:
-                self._emptied.append(name)
+                self._emptied.append(visit_id)
             if len(self._emptied) > _MAX_EMPTY_VISITS:
-                old = self._emptied.popleft()
-                if old in self._visits and not self._visits[old].grids:
-                    del self._visits[old]
+                oldest = self._emptied.popleft()
+                if oldest in self._visits and not self._visits[oldest].grids:
+                    del self._visits[oldest]
 
-    def _take(self, visit: _VisitGrids, keys: Floats, steps: Floats) -> list[Floats]:
+    def _take_rows(self, visit: _ArchivedVisit, keys: Floats, steps: Floats) -> list[Floats]:
+        """Removes the rows at these steps from the grids with any of these keys. Both must be sorted."""
         low = float(steps[0])
         high = float(steps[-1])
+        overlapping = [
+            serial for serial, (first, last, _) in visit.grids.items() if first <= high and last >= low
+        ]
         found = []
-        for serial in [s for s, (first, last, _) in visit.grids.items() if first <= high and last >= low]:
-            grid = visit.grids[serial][-1]
+        for serial in overlapping:
+            _, _, grid = visit.grids[serial]
             rows = is_among(grid.steps, steps)
             if rows.any() and is_among(grid.keys.astype(float), keys).any():
                 self._remove(visit, serial)
@@ -102,8 +131,8 @@ class PointArchive:
                     self.add(grid.at(~rows))
         return found
 
-    def _remove(self, visit: _VisitGrids, serial: int) -> PointGrid:
-        grid = visit.grids.pop(serial)[-1]
+    def _remove(self, visit: _ArchivedVisit, serial: int) -> PointGrid:
+        _, _, grid = visit.grids.pop(serial)
         del self._oldest_first[serial]
         self.nbytes -= grid.nbytes
         return grid

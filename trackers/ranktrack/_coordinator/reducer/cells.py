@@ -1,4 +1,14 @@
-"""Points in the making, as an array with a column for each: a cell. Its fields are named here."""
+"""The arrays in which the reducer holds points.
+
+A *cell* is a point in the making. An array of cells has a row for each of the fields below and a column for
+each cell, so that `cells[STEP]` is all their steps. A `PointGrid` is the compact form of points that are on
+their way to the journal, or in the archive.
+
+A point's *extremes* say which rank logged its lowest value, and which its highest. An extreme is that value
+as a float64 with the rank in its lowest 20 bits, so that a plain minimum or maximum carries the rank along.
+Values that differ only in those bits, by under one part in four billion, count as equal. A NaN that was
+logged is both the lowest and the highest value. An extreme that is itself NaN is unknown.
+"""
 
 from __future__ import annotations
 
@@ -14,46 +24,80 @@ from ranktrack._model.aggregations import Partials
 from ranktrack._model.arrays import Floats, Indexes, Mask, flat_indexes, sort_order, starts_of
 from ranktrack._model.blocks import RankArray
 
-KEY, ROUND, VISIT, STEP, LAP, TIME, TOUCHED, UNWRITTEN, TOTAL, WEIGHT, RANK, LOW, HIGH = FIELDS = range(13)
-"""TIME is when the first value was logged. TOUCHED is when the last one arrived, and UNWRITTEN when the
-first one arrived that the journal lacks, or inf."""
-NAME = slice(KEY, STEP + 1)
-"""These tell one point from another."""
-POSITION = slice(ROUND, STEP + 1)
-"""These put a key's points in the order in which ranks pass them."""
-EXTREMES = slice(LOW, HIGH + 1)
-"""As `extremes.py` describes them."""
+KEY = 0
+"""The key's number. A dense cell stands for several keys, and leaves it unset."""
+ROUND = 1
+VISIT = 2
+STEP = 3
+LAP = 4
+TIME = 5
+"""When the first value was logged, by the wall clock of its rank."""
+TOUCHED = 6
+"""When the last value arrived."""
+UNWRITTEN = 7
+"""When the first value arrived that the journal lacks, or inf if there is none."""
+TOTAL = 8
+"""This field and the next two are the aggregation's `Partials`."""
+WEIGHT = 9
+RANK = 10
+LOW = 11
+HIGH = 12
+FIELDS = range(HIGH + 1)
 
-_SAME_TIME = 0.1  # keys whose values at a step were logged within one such span share a time in the journal
+IDENTITY = slice(KEY, STEP + 1)
+"""These fields tell one point from another."""
+POSITION = slice(ROUND, STEP + 1)
+"""These fields put a key's points in the order in which ranks pass them."""
+EXTREMES = slice(LOW, HIGH + 1)
+
+FLOAT_BYTES = 8
+_GRID_OVERHEAD_BYTES = 1000
+"""What a grid's tuple and array objects cost in memory beside their data."""
+_SAME_TIME = 0.1
+"""Keys whose values at a step were logged within one such span of seconds share a time in the journal."""
+
+_RANK_BITS = (1 << 20) - 1
+_STANDS_FOR_NAN = 1.797e308
+_STANDS_FOR_INFINITY = 1.796e308
+"""An infinity with a rank in its bits would be a NaN, so huge finite numbers stand in for both."""
+_VALUES_AT_ONCE = 1 << 14
+"""Larger temporary arrays cost more in page faults than they save in calls."""
 
 
 def cells_of_rows(ranks: Sequence[int], sent: Sequence[messages.Values], now: float) -> Floats:
-    """A cell for each row of these messages, with no key and no total yet."""
+    """Returns a cell for each row of these messages, with no key and no total yet."""
     packed = [message.rows for message in sent]
     width = len(messages.VALUE_COLUMNS)
-    counts = np.fromiter(map(len, packed), np.intp, len(packed)) // (8 * width)
-    rows = np.frombuffer(b"".join(packed)).reshape(-1, width).T
-    cells = np.empty((len(FIELDS), rows.shape[1]))
-    cells[STEP], cells[TIME], cells[WEIGHT], cells[LAP], cells[VISIT] = rows
-    cells[ROUND] = np.array([message.round for message in sent], float).repeat(counts)
-    cells[RANK] = np.array(ranks, float).repeat(counts)
-    cells[TOUCHED] = cells[UNWRITTEN] = now
+    row_counts = np.fromiter(map(len, packed), np.intp, len(packed)) // (FLOAT_BYTES * width)
+    columns = np.frombuffer(b"".join(packed)).reshape(-1, width).T
+    cells = np.empty((len(FIELDS), columns.shape[1]))
+    cells[STEP] = columns[messages.STEP]
+    cells[TIME] = columns[messages.TIME]
+    cells[WEIGHT] = columns[messages.WEIGHT]
+    cells[LAP] = columns[messages.LAP]
+    cells[VISIT] = columns[messages.VISIT]
+    cells[ROUND] = np.array([message.round for message in sent], float).repeat(row_counts)
+    cells[RANK] = np.array(ranks, float).repeat(row_counts)
+    cells[TOUCHED] = now
+    cells[UNWRITTEN] = now
     cells[EXTREMES] = np.nan
     return cells
 
 
 def partials(cells: Floats) -> Partials:
+    """Returns views of the fields on which an aggregation works."""
     return Partials(cells[TOTAL], cells[WEIGHT], cells[RANK])
 
 
-def merge_times(into: Floats, places: Indexes, cells: Floats) -> None:
-    np.minimum.at(into[TIME], places, cells[TIME])
-    np.maximum.at(into[TOUCHED], places, cells[TOUCHED])
-    np.minimum.at(into[UNWRITTEN], places, cells[UNWRITTEN])
+def merge_times(into: Floats, targets: Indexes, cells: Floats) -> None:
+    """Merges the times of each of `cells` into the cell of `into` that `targets` gives."""
+    np.minimum.at(into[TIME], targets, cells[TIME])
+    np.maximum.at(into[TOUCHED], targets, cells[TOUCHED])
+    np.minimum.at(into[UNWRITTEN], targets, cells[UNWRITTEN])
 
 
 class PointGrid(NamedTuple):
-    """Points of keys that have the same steps, in a tenth of the memory of their cells."""
+    """The points of keys that have the same steps, in a tenth of the memory of their cells."""
 
     round: int
     visit: int
@@ -62,133 +106,146 @@ class PointGrid(NamedTuple):
     steps: Floats
     times: Floats
     total: Floats
-    """A row for each step, and a column for each key."""
+    """It has a row for each step, and a column for each key."""
     weight: Floats
-    """Likewise, or a single column if all would be equal."""
+    """It has the shape of `total`, or a single column if all columns would be equal."""
     extremes: Floats | None
-    """Two arrays like `total`."""
+    """The low and the high extremes, each in the shape of `total`."""
 
     @property
     def nbytes(self) -> int:
-        """Without the extremes, which must not shorten the time in which a point can be corrected."""
-        return 1000 + 8 * (self.keys.size + 2 * self.steps.size + self.total.size + self.weight.size)
+        """Its size without the extremes, which must not shorten the time that a point stays archived."""
+        floats = self.keys.size + 2 * self.steps.size + self.total.size + self.weight.size
+        return _GRID_OVERHEAD_BYTES + FLOAT_BYTES * floats
 
     def at(self, rows: Mask) -> PointGrid:
-        steps, times, total, weight = (array[rows] for array in self[4:8])
-        extremes = None if self.extremes is None else self.extremes[:, rows]
-        return PointGrid(*self[:4], steps, times, total, weight, extremes)
+        """Returns the grid with only these steps."""
+        return self._replace(
+            steps=self.steps[rows],
+            times=self.times[rows],
+            total=self.total[rows],
+            weight=self.weight[rows],
+            extremes=None if self.extremes is None else self.extremes[:, rows],
+        )
 
     def cells(self) -> Floats:
-        """As if they had been written and never touched."""
+        """Returns its points as cells that are written, and that no value has touched yet."""
         cells = np.empty((len(FIELDS), *self.total.shape))
-        cells[KEY], cells[ROUND], cells[VISIT], cells[LAP] = self.keys, self.round, self.visit, self.lap
-        cells[STEP], cells[TIME] = self.steps[:, None], self.times[:, None]
-        cells[TOUCHED], cells[UNWRITTEN], cells[RANK] = -np.inf, np.inf, np.inf
-        cells[TOTAL], cells[WEIGHT] = self.total, self.weight
+        cells[KEY] = self.keys
+        cells[ROUND] = self.round
+        cells[VISIT] = self.visit
+        cells[LAP] = self.lap
+        cells[STEP] = self.steps[:, None]
+        cells[TIME] = self.times[:, None]
+        cells[TOUCHED] = -np.inf
+        cells[UNWRITTEN] = np.inf
+        cells[RANK] = np.inf
+        cells[TOTAL] = self.total
+        cells[WEIGHT] = self.weight
         cells[EXTREMES] = np.nan if self.extremes is None else self.extremes
         return cells.reshape(len(FIELDS), -1)
 
 
 def grids_of(cells: Floats) -> Iterator[PointGrid]:
-    """Few grids that hold the cells. Sorted by their first steps, they keep each key's steps in order."""
+    """Yields few grids that hold the cells. Sorted by their first steps, they keep each key's steps in order.
+
+    The cells of a grid's row share a *moment*: a round, a lap, a visit, a step and roughly a time. With fewer
+    moments than keys, each moment becomes a grid. Otherwise each set of keys with the same moments does.
+    """
     if not cells.size:
         return
-    spans = np.floor(cells[TIME] / _SAME_TIME)
-    moments = [cells[ROUND], cells[LAP], cells[VISIT], cells[STEP], spans]
+    moments = [cells[ROUND], cells[LAP], cells[VISIT], cells[STEP], np.floor(cells[TIME] / _SAME_TIME)]
     order = sort_order(moments)
-    starts = starts_of(*(column[order] for column in moments)).tolist()
-    if len(starts) <= np.count_nonzero(np.bincount(cells[KEY].astype(np.intp))):
-        layouts: Iterator[Indexes] = (order[None, a:b] for a, b in itertools.pairwise([*starts, len(order)]))
+    starts = starts_of(*(field[order] for field in moments)).tolist()
+    key_count = np.count_nonzero(np.bincount(cells[KEY].astype(np.intp)))
+    # A layout has the index of the cell for each step and key of one grid.
+    layouts: Iterator[Indexes]
+    if len(starts) <= key_count:
+        layouts = (order[None, start:end] for start, end in itertools.pairwise([*starts, len(order)]))
     else:
-        layouts = _by_equal_steps(cells[KEY], moments)
+        layouts = _layouts_by_equal_moments(cells[KEY], moments)
     has_extremes = not np.isnan(cells[LOW]).all()
-    for places in layouts:
-        round, visit, _, lap = cells[ROUND : LAP + 1, places[0, 0]].tolist()
-        keys = cells[KEY][places[0]].astype(np.intp)
-        weight = cells[WEIGHT][places]
-        weight = weight[:, :1].copy() if (weight == weight[:, :1]).all() else weight
-        steps = cells[STEP][places[:, 0]]
-        times = cells[TIME][places].min(1)
-        total = cells[TOTAL][places]
-        extremes = cells[EXTREMES].take(places, 1) if has_extremes else None
-        yield PointGrid(int(round), int(visit), int(lap), keys, steps, times, total, weight, extremes)
+    for layout in layouts:
+        round, visit, _, lap = cells[ROUND : LAP + 1, layout[0, 0]].tolist()
+        keys = cells[KEY][layout[0]].astype(np.intp)
+        steps = cells[STEP][layout[:, 0]]
+        times = cells[TIME][layout].min(1)
+        weight = cells[WEIGHT][layout]
+        if (weight == weight[:, :1]).all():
+            weight = weight[:, :1].copy()
+        extremes = cells[EXTREMES].take(layout, 1) if has_extremes else None
+        yield PointGrid(
+            int(round), int(visit), int(lap), keys, steps, times, cells[TOTAL][layout], weight, extremes
+        )
 
 
-def _by_equal_steps(keys: Floats, moments: list[Floats]) -> Iterator[Indexes]:
-    """For each set of keys with the same moments, where their cells are: a row for each step."""
-    series = [*moments[:3], keys]
-    order = sort_order([*series, moments[3]])
-    starts = starts_of(*(column[order] for column in series)).tolist()
+def _layouts_by_equal_moments(keys: Floats, moments: list[Floats]) -> Iterator[Indexes]:
+    """Yields a layout for each set of keys that have the same moments within a round, lap and visit."""
+    rounds, laps, visits, steps, _ = moments
+    series = [rounds, laps, visits, keys]
+    order = sort_order([*series, steps])
+    starts = starts_of(*(field[order] for field in series)).tolist()
+    # The moments of a series are compared as bytes, which a dictionary can group without a NumPy call each.
     packed = np.array(moments).T[order].tobytes()
-    size = 8 * len(moments)
-    alike: dict[bytes, list[int]] = defaultdict(list)
+    moment_bytes = FLOAT_BYTES * len(moments)
+    starts_by_moments: dict[bytes, list[int]] = defaultdict(list)
     for start, end in itertools.pairwise([*starts, len(order)]):
-        alike[packed[start * size : end * size]].append(start)
-    for their_moments, their_starts in alike.items():
-        yield order[np.arange(len(their_moments) // size)[:, None] + their_starts]
-
-
-# MERGED from extremes: Keeps track of which rank logged each point's lowest value, and which its highest.
-# MERGED from extremes: An extreme is a float64 with the rank in its lowest 20 bits, so that a minimum or
-# maximum carries the rank
-# MERGED from extremes: along. Values that differ only in those bits, by under one part in four billion,
-# count as equal.
-# MERGED from extremes: A NaN that was logged is both the lowest and the highest value; an extreme that is
-# NaN is unknown.
-
-
-_RANK_BITS = (1 << 20) - 1
-_FOR_NAN, _FOR_INFINITY = 1.797e308, 1.796e308  # with a rank in it, an infinity would be a NaN
-_AT_ONCE = 1 << 14  # values: larger temporaries cost more in page faults than they save
+        starts_by_moments[packed[start * moment_bytes : end * moment_bytes]].append(start)
+    for their_moments, their_starts in starts_by_moments.items():
+        yield order[np.arange(len(their_moments) // moment_bytes)[:, None] + their_starts]
 
 
 def empty_extremes(shape: tuple[int, ...]) -> Floats:
+    """Returns the low and the high extremes of points that have no values yet."""
     found = np.empty((2, *shape))
-    found[0], found[1] = np.inf, -np.inf
+    found[0] = np.inf
+    found[1] = -np.inf
     return found
 
 
 def extremes_of(values: Floats, ranks: Floats) -> tuple[Floats, Floats, bool]:
-    """The low and the high extreme of each value alone, and whether all values are finite."""
+    """Returns the low and the high extreme of each value alone, and whether all values are finite."""
     if np.isfinite(values).all():
         found = _with_ranks(values, ranks)
         return found, found, True
-    values, is_nan = values.clip(-_FOR_INFINITY, _FOR_INFINITY), np.isnan(values)
-    low, high = (_with_ranks(np.where(is_nan, nan, values), ranks) for nan in (-_FOR_NAN, _FOR_NAN))
+    is_nan = np.isnan(values)
+    values = values.clip(-_STANDS_FOR_INFINITY, _STANDS_FOR_INFINITY)
+    low = _with_ranks(np.where(is_nan, -_STANDS_FOR_NAN, values), ranks)
+    high = _with_ranks(np.where(is_nan, _STANDS_FOR_NAN, values), ranks)
     return low, high, False
 
 
 def merge_extremes(into: Floats, rows: Indexes, values: Floats, ranks: Floats) -> bool:
-    """Each row of `values` has a rank, and a row of `into`. Returns whether all values are finite."""
+    """Merges each row of `values` into its row of `into`, by `rows`. Returns whether all are finite."""
     low, high, is_finite = extremes_of(values, ranks[:, None])
-    cells = flat_indexes(rows, into.shape[2])
+    targets = flat_indexes(rows, into.shape[2])
     with np.errstate(invalid="ignore"):
-        np.minimum.at(into[0].reshape(-1), cells, low.ravel())
-        np.maximum.at(into[1].reshape(-1), cells, high.ravel())
+        np.minimum.at(into[0].reshape(-1), targets, low.ravel())
+        np.maximum.at(into[1].reshape(-1), targets, high.ravel())
     return is_finite
 
 
 def merge_extreme_spans(
-    into: Floats, rows: Indexes, spans: Sequence[bytes], counts: Indexes, ranks: Floats
+    into: Floats, rows: Indexes, spans: Sequence[bytes], row_counts: Indexes, ranks: Floats
 ) -> bool:
-    """As `merge_extremes`, faster, for spans of `counts` rows that each go to adjacent rows.
+    """Does the same as `merge_extremes`, faster, for spans of rows that each go to adjacent rows of `into`.
 
-    Most ranks send the same steps, and their spans are compared as the layers of one array.
+    Most ranks send the same steps. Their spans are stacked as the layers of one array, and compared at once.
     """
-    firsts = counts.cumsum() - counts
-    order = sort_order([rows[firsts], counts])
-    rows = rows[firsts[order]]
-    counts = counts[order]
+    firsts = row_counts.cumsum() - row_counts
+    order = sort_order([rows[firsts], row_counts])
+    first_rows = rows[firsts[order]]
+    row_counts = row_counts[order]
     ranks = ranks[firsts[order], None, None]
     spans = [spans[index] for index in order.tolist()]
     is_finite = True
-    for begin, end in itertools.pairwise([*starts_of(rows, counts).tolist(), len(spans)]):
-        lows, highs = into[:, rows[begin] : rows[begin] + counts[begin]]
-        at_once = max(1, _AT_ONCE // lows.size)
+    for begin, end in itertools.pairwise([*starts_of(first_rows, row_counts).tolist(), len(spans)]):
+        lows, highs = into[:, first_rows[begin] : first_rows[begin] + row_counts[begin]]
+        at_once = max(1, _VALUES_AT_ONCE // lows.size)
         for first in range(begin, end, at_once):
-            some = slice(first, min(first + at_once, end))
-            layers = np.frombuffer(b"".join(spans[some])).reshape(-1, *lows.shape)
-            low, high, are_finite = extremes_of(layers, ranks[some])
+            part = slice(first, min(first + at_once, end))
+            layers = np.frombuffer(b"".join(spans[part])).reshape(-1, *lows.shape)
+            low, high, are_finite = extremes_of(layers, ranks[part])
             np.minimum(lows, low.min(0) if len(low) > 1 else low[0], out=lows)
             np.maximum(highs, high.max(0) if len(high) > 1 else high[0], out=highs)
             is_finite &= are_finite
@@ -196,6 +253,7 @@ def merge_extreme_spans(
 
 
 def ranks_of(extremes: Floats) -> RankArray:
+    """Returns the rank in each extreme, or -1 where it is unknown."""
     ranks = extremes.view(np.int64).astype(np.int32)
     ranks &= _RANK_BITS
     ranks[np.isnan(extremes)] = -1

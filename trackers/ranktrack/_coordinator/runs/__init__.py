@@ -18,13 +18,16 @@ To *commit* a pending run is to make its plan and carry it out. `runs.py` decide
 of the following holds, provided that the process knows that it is rank 0 or alone:
 
 - The tracker is not deferred, or rank 0 has called `start_run`.
-- The training began a moment ago, and rank 0 has not named the run. The lowest rank that has names it.
-- Nothing has happened for a long time, or the run ends.
+- The training began a moment ago, and rank 0 has not named the run. The lowest rank that has called
+  `start_run` names it, if any has. The training begins when a key reaches its second step or needs an
+  automatic one, at a `flush`, or at the first result in a run that another rank has named.
+- The run has been pending for a long time, or it ends.
 
 `pending.py` carries it out. Usually the run stays where it is: its journal gets the labels, its folder may be
 renamed, and its backends open. If the plan continues or forks another run, what was logged is copied into
 that run, and the pending run is removed. It is also removed if the process turns out not to be rank 0.
 
 A run that was committed without a name is committed once more if `start_run` comes after all. It takes the
-labels in any case. It can change its id, or be copied, only while no backend has it.
+labels in any case. It can change its id, or be copied, only while no backend has it. After that, another
+id starts a second run, and the user is told.
 """

@@ -1,7 +1,18 @@
-"""Decides which run a process belongs to. It does no I/O.
+"""The rule that decides which run a process belongs to. It does no I/O.
 
-A run is one trial. It is continued by its id, or after a restart if it is plainly the same trial. In doubt
-a new run starts: two runs can be compared, but a wrong merge cannot be undone.
+A run is one trial. In doubt a new run starts, since two runs can be compared, but a wrong merge cannot be
+undone. `choose_run` goes through these cases in order:
+
+1. The program gives an id. That run is continued, or made.
+2. The job was restarted, by torchrun or by a Slurm requeue, or has the same *outer id* as before, which is an
+   id from a variable. If exactly one of its earlier runs is the same trial, that run is continued. A trial
+   is the same if its project, name, group and params are, apart from clock readings and from the settings
+   that say where to resume.
+3. There is an outer id. All runs of the job see it, so they take ID, ID-2, ID-3 and so on, in turn. A stored
+   run with that id is continued, unless something shows that it is another trial.
+4. Otherwise the run is new.
+
+Each attempt stores its `LaunchMarks` in its run, which is how a later start can tell all this.
 """
 
 from __future__ import annotations
@@ -17,12 +28,12 @@ import msgspec
 from ranktrack._model import launchers
 from ranktrack._model.run_config import RunConfig
 
-# Dates, times of day and Unix times, as scripts put them into names and folders.
+# This matches dates, times of day and Unix times, as scripts put them into names and folders.
 _CLOCK_READING = re.compile(
     r"(?<!\d)(?:20\d\d[-_/.]?[01]\d[-_/.]?[0-3]\d(?:[-_/T ]{0,2}[0-2]\d(?:[-_:.]?[0-5]\d){1,2}(?:\.\d+)?)?"
     r"|(?:[A-Z][a-z]{2}\d\d_)?[0-2]\d[-:][0-5]\d[-:][0-5]\d|1[6-9]\d{8}(?:\.\d+)?)(?!\d)"
 )
-# The params and flags that say where a restart picks up, or where it happens to run.
+# This matches the params and flags that say where a restart picks up, or where it happens to run.
 _RESTART_SETTING = re.compile(
     r"resum|restart|(?:^|[-_.])(?:continue|init[-_]from|start[-_](?:epoch|step|iter)\w*|ckpt[-_]path"
     r"|master[-_](?:addr|port)|dist[-_]url|hostname)$",
@@ -31,30 +42,36 @@ _RESTART_SETTING = re.compile(
 
 
 class LaunchMarks(msgspec.Struct, frozen=True, kw_only=True):
-    """What a start leaves in its run, so that a later one can recognise it. All texts are hashes or ids."""
+    """What an attempt stores in its run, so that a later start can recognise the run.
+
+    All texts are hashes or ids, so that no secret of the command line is stored.
+    """
 
     start: str = ""
-    """Shared by a process and its `multiprocessing` children, and new at each restart."""
+    """It identifies one start of a program with its `multiprocessing` children, and is new at a restart."""
     process_id: int = 0
     has_group: bool = False
     agent: str | None = None
-    """One launch of torchrun, through all its restarts."""
+    """It identifies one launch of torchrun, through all its restarts."""
     job: str | None = None
-    """A Slurm job, through all its requeues."""
+    """It identifies a Slurm job's task, through all its requeues."""
     requeues: int = 0
     command: str = ""
     trial: str | None = None
+    """A hash of the labels and the params."""
     rank: int = 0
-    """Above 0 for a process that has a run of its own, because it never joined a group."""
+    """It is above 0 for a process that has a run of its own, because it never joined a group."""
     outer_id: str | None = None
     number: int = 0
     """How many runs the process had before this one."""
 
 
 class StoredRun(NamedTuple):
+    """What the rule needs to know of a run that is on the disk."""
+
     id: str
     marks: LaunchMarks
-    """Of its last attempt."""
+    """The marks of its last attempt."""
     is_finished: bool
 
 
@@ -77,7 +94,7 @@ def marks_of(
     number: int = 0,
     beside: int = 0,
 ) -> LaunchMarks:
-    """`beside` counts the process's other open trackers, which tells equal ones apart."""
+    """Returns the marks for a run. `beside` counts the other open trackers, to tell equal ones apart."""
     agent = launchers.agent_folder(environ)
     job, requeues = launchers.slurm_job(environ)
     task = launchers.slurm_task(environ)
@@ -103,16 +120,17 @@ def marks_of(
 
 
 def needs_stored_runs(run_id: str | None, marks: LaunchMarks) -> bool:
-    """Whether the choice depends on them. Reading thousands takes time."""
+    """Returns whether the choice depends on the stored runs. Reading thousands of them takes time."""
     if run_id:
         return marks.rank > 0
     return bool(marks.agent or marks.requeues or marks.outer_id)
 
 
 def choose_run(run_id: str | None, marks: LaunchMarks, stored: Sequence[StoredRun]) -> RunChoice:
-    """`run_id` is the program's own, and `marks` are those of the start that wants a run."""
+    """Applies the rule. `run_id` is the program's own, and `marks` are of the start that wants a run."""
     by_id = {run.id: run for run in stored}
     if run_id:
+        # Tasks that never form a group all see the same id, and must not write into one run.
         is_another_tasks = marks.rank > 0 and run_id in by_id and by_id[run_id].marks.rank != marks.rank
         return RunChoice(f"{run_id}-rank{marks.rank}" if is_another_tasks else run_id)
 
@@ -125,21 +143,29 @@ def choose_run(run_id: str | None, marks: LaunchMarks, stored: Sequence[StoredRu
     passed_over = [run.id for run in restarted if run in same_trial or not run.is_finished]
     if marks.outer_id is None:
         return RunChoice(None, passed_over)
+    is_in_doubt = bool(restarted) and len(same_trial) > 1
+    return _choose_by_outer_id(marks, by_id, passed_over, is_in_doubt=is_in_doubt)
 
-    # The job's runs so far have used up the first of the ids.
+
+def _choose_by_outer_id(
+    marks: LaunchMarks, by_id: Mapping[str, StoredRun], passed_over: Sequence[str], *, is_in_doubt: bool
+) -> RunChoice:
+    """Applies case 3 of the rule. With `is_in_doubt`, several runs could be this trial, so none is."""
+    assert marks.outer_id is not None
+    stored = by_id.values()
+    # The runs that this start has had so far have used up the first of the ids.
     used = sum(run.marks.start == marks.start and run.marks.outer_id == marks.outer_id for run in stored)
     ids = _numbered(f"{marks.outer_id}-rank{marks.rank}" if marks.rank else marks.outer_id)
     in_turn = next(itertools.islice(ids, used, None))
     if in_turn not in by_id:
         return RunChoice(in_turn, passed_over)
-    is_in_doubt = bool(restarted) and len(same_trial) > 1
     if not is_in_doubt and _is_named_by_outer_id(by_id[in_turn], marks, is_first=used == 0):
         return RunChoice(in_turn)
     return RunChoice(next(free for free in ids if free not in by_id), passed_over)
 
 
 def _is_restarted(run: StoredRun, marks: LaunchMarks) -> bool:
-    """Whether an earlier attempt of this job has left `run`."""
+    """Returns whether `run` is from this same job, before a restart or a requeue."""
     old = run.marks
     if old.start == marks.start or (old.rank, old.command) != (marks.rank, marks.command):
         return False
@@ -151,13 +177,14 @@ def _is_restarted(run: StoredRun, marks: LaunchMarks) -> bool:
 
 
 def _has_same_outer_id(run: StoredRun, marks: LaunchMarks) -> bool:
+    """Returns whether `run` is from an earlier start that had the same outer id."""
     old = run.marks
-    is_earlier = _is_left_for_others(old, marks) and old.rank == marks.rank
+    is_earlier = _may_be_handed_on(old, marks) and old.rank == marks.rank
     return is_earlier and marks.outer_id is not None and old.outer_id == marks.outer_id
 
 
-def _is_left_for_others(old: LaunchMarks, new: LaunchMarks) -> bool:
-    """Whether an id from outside may continue the run at all.
+def _may_be_handed_on(old: LaunchMarks, new: LaunchMarks) -> bool:
+    """Returns whether an outer id may continue the run that has the `old` marks at all.
 
     Within one start, only a program and the groups that it spawns in turn hand a run on, as for training and
     then testing. The runs of one process, or of a pool's workers, are trials of their own.
@@ -168,8 +195,8 @@ def _is_left_for_others(old: LaunchMarks, new: LaunchMarks) -> bool:
 
 
 def _is_named_by_outer_id(run: StoredRun, marks: LaunchMarks, *, is_first: bool) -> bool:
-    """Whether the id alone continues `run`, whose turn it is."""
-    if not _is_left_for_others(run.marks, marks):
+    """Returns whether the outer id alone continues `run`, which has the id whose turn it is."""
+    if not _may_be_handed_on(run.marks, marks):
         return False
     if _is_restarted(run, marks) and run.is_finished:  # The job may be skipping the trials that are done.
         return False
@@ -183,11 +210,12 @@ def _numbered(run_id: str) -> Iterator[str]:
 
 
 def _without_clock(value: object) -> str:
+    """Returns a value as text, without the dates and times that would differ after a restart."""
     return _CLOCK_READING.sub("", value) if isinstance(value, str) else repr(value)
 
 
 def _without_restart_settings(command: Sequence[str]) -> Iterator[str]:
-    """Leaves out `--resume`, `--resume PATH` and `resume=PATH`, which a requeued script may add."""
+    """Yields a command without `--resume`, `--resume PATH` or `resume=PATH`, which a requeue may add."""
     awaits_value = False
     yield from command[:1]
     for word in command[1:]:

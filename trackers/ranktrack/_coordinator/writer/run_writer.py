@@ -133,7 +133,7 @@ class RunWriter:
         self._journal.add(StartEntry(**asdict(summary), time=time.time()))
         self._journal.start()
         self._uploads = UploadSupervisor(folder.path, self._attempt_offset, warn, plan.cwd)
-        self._uploads_address = self._journal.place
+        self._uploads_address = self._journal.address
         """Where the uploaders take the folder to be."""
         self._started_backends: set[str] = set()
         self._start_uploads()
@@ -149,7 +149,7 @@ class RunWriter:
     @property
     def folder(self) -> Path:
         """Where the run is now. A commit, a rescue or the user may have moved it."""
-        return self._journal.place.path
+        return self._journal.address.path
 
     @property
     def urls(self) -> Mapping[str, str]:
@@ -414,8 +414,8 @@ class RunWriter:
             self._write_due()
         # Superseded artifacts are kept for the backends that only a later `ranktrack sync` reaches.
         awaits_sync = not self._started_backends >= set(self._summary.backends)
-        self._journal.commit(0 if awaits_sync or self.is_pending else self._uploads.have_artifacts_to)
-        address = self._journal.place
+        self._journal.submit(0 if awaits_sync or self.is_pending else self._uploads.have_artifacts_to)
+        address = self._journal.address
         if address != self._uploads_address:
             self._uploads_address = address
             self._uploads.move_to(address.path, is_old_frozen=self._rescue is not None)
@@ -449,7 +449,7 @@ class RunWriter:
 
     def _wait_for_disk(self) -> None:
         journal = self._journal
-        journal.commit(0)
+        journal.submit(0)
         wait_until(lambda: journal.has_caught_up or journal.is_frozen, timeouts.COORDINATOR_COMMIT_DISK)
 
     def _start_uploads(self) -> None:
@@ -509,7 +509,7 @@ class RunWriter:
         """Ends the run's time as a pending one, and opens the plan's backends."""
         self.plan = plan
         self.expected_id = None
-        self._uploads_address = self._journal.place
+        self._uploads_address = self._journal.address
         self._uploads.move_to(self.folder, is_old_frozen=False)
         self._start_uploads()
         if plan.is_named:
@@ -568,7 +568,7 @@ class RunWriter:
             self._journal.end(EndEntry(status, time.time()), summary)
         if self._journal.is_in_memory:
             self._move_to_a_copy("has no room")
-        self._uploads.hurry()
+        self._uploads.finish()
         self.flush()
 
     def poll_end(self, seconds_left: float) -> bool:
@@ -626,14 +626,6 @@ class RunWriter:
                 f"{frozen} {why}, and lacks the end of the run. The whole run is in "
                 f"{self.folder}: keep that folder in its place, and sync or resume only that one"
             )
-
-    # Old names, until their callers have landed.
-    commit = flush
-    take_answers = take_next_steps
-
-    @property
-    def verdict(self) -> Outcome:
-        return self.outcome
 
 
 class _SystemValues(NamedTuple):

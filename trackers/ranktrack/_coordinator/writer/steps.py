@@ -88,7 +88,8 @@ class RunSteps:
         steps = np.array([self._next_system_step], float)
         row = np.array([list(values.values())], float)
         self._next_system_step += 1
-        return Block(0, 0, 0, keys, steps, np.array([at]), row, True)
+        is_complete = True
+        return Block(0, 0, 0, keys, steps, np.array([at]), row, is_complete)
 
     def answer_once(self) -> None:
         """Answers the first rank that asks for the next steps. That answer goes to all ranks."""

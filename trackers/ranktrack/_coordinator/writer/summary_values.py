@@ -90,7 +90,7 @@ class SummaryValues:
         self._annotated.update(names)
 
     def add(self, block: Block) -> None:
-        if block.whole:
+        if block.complete:
             self._best.add(block)
         if self._follows_last:
             self._last.add(block)

@@ -12,8 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ranktrack import read_run
-from ranktrack._coordinator.reducer import cells as reducing
-from ranktrack._coordinator.reducer import points
+from ranktrack._coordinator.reducer import cells, points
 from ranktrack._journal import lines, packing
 from ranktrack._journal.layout import JOURNAL
 from ranktrack._journal.read import series
@@ -73,7 +72,7 @@ def test_any_schedule_gives_the_ranks_of_the_definition(calls, max_tables, in_la
 @pytest.mark.parametrize("stride", [1, 2])
 def test_long_messages_of_many_ranks_and_split_lines(monkeypatch, stride):
     monkeypatch.setattr(packing, "VALUES_PER_LINE", 50)
-    monkeypatch.setattr(reducing, "_AT_ONCE", 1000)
+    monkeypatch.setattr(cells, "_VALUES_AT_ONCE", 1000)
     draw = random.Random(0)
     calls = [
         (rank, {"a": draw.gauss(0, 1), "b": draw.gauss(0, 1)}, stride if rank == 7 else 1, 1)

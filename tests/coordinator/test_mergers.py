@@ -1,6 +1,6 @@
 from ranktrack import make_tracker, read_run
-from ranktrack._capture import hardware
 from ranktrack._coordinator.mergers import SystemMerger
+from ranktrack._runtime import timeouts
 from tests.support.jobs import until
 
 
@@ -8,7 +8,8 @@ def test_system_metrics_are_on_by_default_once_per_node_and_never_in_all_reduce(
     monkeypatch.delenv("RANKTRACK_SYSTEM_METRICS")
 
     def work(rank):
-        hardware.FIRST_SAMPLE = hardware.INTERVAL = 0.1
+        timeouts.HARDWARE_FIRST_SAMPLE = 0.1
+        timeouts.HARDWARE_TICK = 0.1
         with make_tracker() as tracker:
             tracker.log_metrics({"a": 1}, 0)
             until(lambda: rank or "system/nodes" in read_run(tracker.run_dir).metrics)

@@ -7,11 +7,11 @@ from collections import Counter, defaultdict
 import pytest
 
 from ranktrack._coordinator.reducer import iterations
-from ranktrack._coordinator.reducer.iterations import WAIT_FOR_LOWER_RANKS
 from ranktrack._model.entries import DefinitionEntry
 from ranktrack._model.iterations import IterationCounter
 from ranktrack._model.records import Finding
 from ranktrack._model.sources import WANDB
+from ranktrack._runtime import timeouts
 from tests.support.world import World
 
 
@@ -33,7 +33,7 @@ class Job(World):
         self.steps[rank] += 1
 
     def series(self, key):
-        return sorted((place[-1], value) for place, value in self.points.items() if place[0] == WANDB + key)
+        return sorted((point[-1], value) for point, value in self.points.items() if point[0] == WANDB + key)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -57,7 +57,7 @@ def test_timing_never_changes_which_values_are_averaged(seed):
                 job.tick(chance.sample(range(3), chance.randint(1, 2)), seconds)
         if is_timely and chance.random() < 0.2:
             job.tick()
-            job.tick(seconds=WAIT_FOR_LOWER_RANKS)
+            job.tick(seconds=timeouts.COORDINATOR_LOWER_RANKS)
     for rank in range(3):
         job.finish(rank)
     job.drain()
@@ -70,17 +70,17 @@ def test_timing_never_changes_which_values_are_averaged(seed):
             assert job.series(key) == list(zip(steps[key], means, strict=True))
 
 
-def test_a_point_is_whole_once_when_all_ranks_have_passed_its_iteration():
+def test_a_point_is_complete_once_when_all_ranks_have_passed_its_iteration():
     job = Job(2)
     for iteration in range(5):
         job.row(1, extra=0)
         job.row(1, loss=iteration + 1)
         job.tick([1])
         job.row(0, loss=iteration - 1)
-        job.tick(seconds=WAIT_FOR_LOWER_RANKS)
-        job.tick(seconds=WAIT_FOR_LOWER_RANKS)
-        whole = [(step, value) for key, step, value in job.delivered if key == WANDB + "loss"]
-        assert whole == [(step, step) for step in range(iteration)]
+        job.tick(seconds=timeouts.COORDINATOR_LOWER_RANKS)
+        job.tick(seconds=timeouts.COORDINATOR_LOWER_RANKS)
+        complete = [(step, value) for key, step, value in job.delivered if key == WANDB + "loss"]
+        assert complete == [(step, step) for step in range(iteration)]
 
 
 @pytest.mark.parametrize("evaluating", [0, 1])
@@ -125,7 +125,7 @@ def test_a_value_whose_iteration_is_forgotten_is_kept_apart(monkeypatch):
 @pytest.mark.parametrize(("stride", "step"), [(5, 20), (0.3, 4)])
 def test_findings_give_the_step_of_a_declared_axis_of_whole_numbers(stride, step):
     job = Job(2)
-    job.reducer.passed(DefinitionEntry(WANDB + "*", WANDB + "global_step", None, 0))
+    job.reducer.observe(DefinitionEntry(WANDB + "*", WANDB + "global_step", None, 0))
     job.row(1, extra=0)
     for row in range(8):
         for rank in (0, 1):
