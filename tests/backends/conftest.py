@@ -27,7 +27,7 @@ def _no_sdk_state_is_left():
     sys.excepthook, sys.exit = hooks
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def mlflow_server(tmp_path_factory):
     with MlflowServer(tmp_path_factory.mktemp("mlflow")) as server:
         yield server
