@@ -272,7 +272,7 @@ class AxisSteps:
                     key.last = None
 
     def _read_points(self, batch: PointBatch, line: int) -> None:
-        if batch.whole:
+        if batch.complete:
             self._add_keys(batch.keys, line)
         else:
             self._open_keys.update(batch.keys)
@@ -286,7 +286,7 @@ class AxisSteps:
 
     def _read_axis(self, name: str, points: Iterable[tuple[_Moment, float]], batch: PointBatch) -> None:
         for at, value in points:
-            if batch.whole:
+            if batch.complete:
                 self._open_points.pop((name, at.step), None)
                 self._axes[name].add(at, value, self._attempts[-1])
             else:

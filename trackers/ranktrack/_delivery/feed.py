@@ -20,7 +20,6 @@ from msgspec.structs import replace
 from typing_extensions import assert_never
 
 from ranktrack._delivery import cursors
-from ranktrack._delivery.cursors import ARTIFACT as ARTIFACT
 from ranktrack._delivery.cursors import CONSOLE, POINT, Cursor, Item, kind_of
 from ranktrack._delivery.rewriting import KeyNaming, RewindFilter, StepAverager
 from ranktrack._journal import diagnosis_files, files, lines
@@ -97,10 +96,6 @@ class Feed:
     @property
     def cursor(self) -> Cursor:
         """How far the journal has been read. Its `behind` and `refused` are not kept up to date."""
-        return self._cursor
-
-    @property
-    def position(self) -> Cursor:
         return self._cursor
 
     def read(
@@ -255,7 +250,7 @@ def records_of(entry: entries.Entry, folder: Path, console_offset: int) -> list[
     """
     match entry:
         case entries.PointBatch():
-            return _points(entry) if entry.whole else []
+            return _points(entry) if entry.complete else []
         case entries.ParamsEntry():
             return [Params(values=shortened(entry.values), time=entry.time, dropped=entry.dropped)]
         case entries.ProvenanceEntry():

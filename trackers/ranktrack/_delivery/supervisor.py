@@ -22,7 +22,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -224,7 +224,6 @@ class UploaderHandle(abc.ABC):
         self.delivered: bool | None = None
         """Whether the backend has the whole run. It is None while the uploader is at work."""
         self._user_reports: list[UserReport] = []
-        self._tell: Callable[[UserReport], None] | None = None
 
     def poll(self) -> list[UserReport]:
         """Takes in the uploader's new reports, without waiting, and returns those that are for the user."""
@@ -241,9 +240,6 @@ class UploaderHandle(abc.ABC):
                         self.next_task = dataclasses.replace(self.task, cursor=report.cursor)
                 case _:
                     self._user_reports.append(report)
-        if self._tell:
-            for each in self.take_user_reports():
-                self._tell(each)
         return self.take_user_reports()
 
     def take_user_reports(self) -> list[UserReport]:
@@ -278,14 +274,9 @@ class UploaderProcess(UploaderHandle):
     """
 
     def __init__(
-        self,
-        task: UploadTask,
-        tell: Callable[[UserReport], None] | None = None,
-        cwd: Path | None = None,
-        environ: dict[str, str] | None = None,
+        self, task: UploadTask, cwd: Path | None = None, environ: dict[str, str] | None = None
     ) -> None:
         super().__init__(task)
-        self._tell = tell
         self._environ = environ or dict(os.environ)
         self._cwd = cwd if cwd and cwd.is_dir() else Path.cwd()
         self._path = search_path(for_plugin=task.backend not in registry.OURS)

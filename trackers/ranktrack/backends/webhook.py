@@ -57,7 +57,8 @@ class WebhookBackend:
             )
         name = f"{info.name} ({info.id})" if info.name else info.id
         self._title = shorten(f"{info.project}/{name}" if info.project else name, _LONGEST_TITLE)
-        self._file, self._warn = info.dir / "webhook" / "posted.json", info.warn
+        self._file = info.dir / "webhook" / "posted.json"
+        self._warn = info.warn
         self._posted: dict[str, Any] = {"alerts": [], "resolutions": [], "status": None, "time": 0.0}
         self._posted |= _files.load_json(self._file)
         self._latest_record_time = 0.0

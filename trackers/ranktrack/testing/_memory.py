@@ -85,7 +85,10 @@ class MemoryBackend(Stored):
         return self._destination
 
     def open(self, info: RunInfo) -> None:
-        self.name, self.project, self.group, self.status = info.name, info.project, info.group, "running"
+        self.name = info.name
+        self.project = info.project
+        self.group = info.group
+        self.status = "running"
         self.tags = [tag for tag in self.tags if tag not in info.removed_tags]
         self._annotate(info.tags, info.notes)
 

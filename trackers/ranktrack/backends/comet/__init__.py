@@ -230,7 +230,8 @@ class CometBackend(OpensInBackground):
         except Exception:
             end(self.experiment)
             raise
-        self._sink, self._archive_deadline = sink, time.monotonic() + _ARCHIVE_SECONDS
+        self._sink = sink
+        self._archive_deadline = time.monotonic() + _ARCHIVE_SECONDS
         return sink
 
     def _send_labels(self, sink: CometServer | CometArchive, info: RunInfo) -> None:

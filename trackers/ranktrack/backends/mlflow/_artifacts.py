@@ -73,7 +73,7 @@ class MlflowFiles:
     def __init__(
         self, client: MlflowClient, run_id: str, warn: Callable[[str], None], *, is_shared: bool
     ) -> None:
-        """A run `is_shared` if it was made by someone else, who may have put files into it."""
+        """Takes as `is_shared` whether someone else has made the run, and so may have put files into it."""
         self._client = client
         self._run_id = run_id
         self._warn = warn
@@ -340,7 +340,9 @@ class ConsoleLog:
             self._can_overwrite = False
             self._upload_if_due(content[len(self._stored) :], now=True)
             return True
-        self._number, self._stored, self._uploaded_at = number, content, time.monotonic()
+        self._number = number
+        self._stored = content
+        self._uploaded_at = time.monotonic()
         return True
 
     def _load(self, offset: int) -> None:

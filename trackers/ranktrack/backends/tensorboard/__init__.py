@@ -80,11 +80,10 @@ class TensorBoardBackend:
         self._events = EventFile(self._folder, info.time)
         self._folder.mkdir(parents=True, exist_ok=True)
         self.is_new_run = not self.has_run(info)
-        self._keys, self._texts = AdaptedNames(_KEY, info.warn), AdaptedNames(_TEXT, info.warn)
-        self._files, self._findings = (
-            TensorBoardFiles(self._folder, self._events, info.warn),
-            FindingTracker(),
-        )
+        self._keys = AdaptedNames(_KEY, info.warn)
+        self._texts = AdaptedNames(_TEXT, info.warn)
+        self._files = TensorBoardFiles(self._folder, self._events, info.warn)
+        self._findings = FindingTracker()
         self._tables = TableBuffer(self._files, info.warn)
         # An uploader that is restarted begins past the params and the annotations, and needs them at the end.
         self._params = self._files.load_json("params.json")

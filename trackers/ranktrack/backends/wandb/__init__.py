@@ -117,18 +117,19 @@ class WandbBackend(OpensInBackground):
     def open(self, info: RunInfo) -> None:
         init, settings = arguments(info)
         self._online = init["mode"] in _ONLINE_MODES
-        self._server, self._warn = settings.base_url, info.warn
+        self._server = settings.base_url
+        self._warn = info.warn
         with self._explained():
             if self._online:
                 _require_key(settings)
             self.run: Any = _start_undeleted(init)
             self.run.define_metric("*", step_metric=STEP, step_sync=False)
-        self.is_new_run, self.files_in_parallel = self._online and not self.run.resumed, self._online
-        self._keys, self._params = HistoryKeys(KEY, info.warn), AdaptedNames(_PARAM, info.warn)
-        self._artifacts, self._findings = (
-            WandbArtifacts(self.run, info.warn, online=self._online),
-            FindingTracker(),
-        )
+        self.is_new_run = self._online and not self.run.resumed
+        self.files_in_parallel = self._online
+        self._keys = HistoryKeys(KEY, info.warn)
+        self._params = AdaptedNames(_PARAM, info.warn)
+        self._artifacts = WandbArtifacts(self.run, info.warn, online=self._online)
+        self._findings = FindingTracker()
         self._media = WandbMedia(self.run, self._artifacts, info.warn)
         self._tables = TableBuffer(
             IncrementalTables(self.run, self._artifacts, info.warn, online=self._online), info.warn

@@ -277,7 +277,8 @@ def log_increment(run: Any, key: str, table: Any, earlier: list[str], *, wait: b
     """
     from wandb.sdk.data_types.utils import _log_table_artifact
 
-    table._increment_num, table._previous_increments_paths = len(earlier), list(earlier)
+    table._increment_num = len(earlier)
+    table._previous_increments_paths = list(earlier)
     _log_table_artifact(table, key, run)
     path: str = table._get_artifact_entry_ref_url()
     if wait:
