@@ -139,8 +139,6 @@ class UploadSupervisor:
         for uploader in self._uploaders.values():
             uploader.finish()
 
-    hurry = finish
-
     def watch_time(self, seconds_left: float) -> None:
         """Has the uploaders close their runs with what they have, shortly before the time is up."""
         if self._wrap_up_time is None:
