@@ -258,3 +258,16 @@ def test_random_scripts_give_the_true_epochs():
     for seed in range(40):
         script, ignored = random_script(seed)
         check(script, seed, ignored)
+
+
+def test_the_worked_example_of_the_steps_module():
+    """Rank 1 logs the rare key only in the second epoch, and pairs with rank 0's second value."""
+    world = World(2, diagnose=False)
+    for rank in range(2):
+        for epoch in range(2):
+            for step in range(4):
+                has_rare = step == 2 and (rank == 0 or epoch == 1)
+                world.log(rank, {"loss": 0} | ({"rare": 10 * epoch + rank} if has_rare else {}), step)
+    world.drain()
+    by_visit = {visit: value for (key, _, _, visit, _), value in world.points.items() if key == "rare"}
+    assert by_visit == {0: 0, 1: 10.5}
