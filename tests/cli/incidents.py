@@ -64,7 +64,8 @@ def stalled(world_size, suspect=37):
 
 def build(run_id, findings=(), states=None, status="running", *, age=2.0, began=3600.0, **about):
     """A live run is written from another host. `began` and `age` are the attempt's and the states' ages."""
-    folder, now = Path("runs", run_id).absolute(), time.time()
+    folder = Path("runs", run_id).absolute()
+    now = time.time()
     folder.mkdir(parents=True)
     stalls = [entry.began for entry in findings if entry.what == "stall" and not entry.resolved]
     about = {

@@ -38,7 +38,8 @@ def start_live(jobs, backend=None, mode=None):
             tracker.log_metrics({{"loss": 3.125}}, 1)
             print("late words")
     """
-    job, folder = jobs.start(sys.executable, "-c", textwrap.dedent(source)), jobs.folder / "runs/live"
+    job = jobs.start(sys.executable, "-c", textwrap.dedent(source))
+    folder = jobs.folder / "runs/live"
     until(lambda: (folder / "run.json").exists() and (run := read_run(folder)).metrics and run.console)
     return job
 

@@ -87,7 +87,8 @@ def test_a_listed_run_that_is_deleted_raises():
 
 
 def test_a_run_that_goes_while_runs_are_listed_is_left_out_in_silence(monkeypatch, capfd):
-    _, gone = record("stays"), record("goes")
+    _ = record("stays")
+    gone = record("goes")
     read_file = summary.read_file
 
     def read_too_late(folder, name):

@@ -17,7 +17,7 @@ def test_a_much_later_correction_takes_back_the_best_value(cli, tmp_path, monkey
     values = np.full(30_000, 2.0)
     values[[5, 20_000]] = 0.1, 0.5
     journal = Journal(tmp_path / "a")
-    journal.commit(block({"loss": values}), block({"loss": [1.5]}, [30_000], whole=False))
+    journal.commit(block({"loss": values}), block({"loss": [1.5]}, [30_000], complete=False))
     journal.commit(block({"loss": [1.0]}, [5]))
     loss = json.loads(cli("show", "a", "--json").stdout)["metrics"]["loss"]
     assert loss["count"] == 30_001
@@ -26,7 +26,8 @@ def test_a_much_later_correction_takes_back_the_best_value(cli, tmp_path, monkey
 
 @pytest.mark.parametrize("count", [50_000, 600_000])
 def test_thinning_keeps_every_spike(tmp_path, count):
-    values, spikes = np.ones(count), {777: 9.0, 20_001: 3.0, 40_404: -2.0, 45_000: 0.5}
+    values = np.ones(count)
+    spikes = {777: 9.0, 20_001: 3.0, 40_404: -2.0, 45_000: 0.5}
     values[list(spikes)] = list(spikes.values())
     curve = RunDetails(Journal(tmp_path).commit(block({"loss": values}))).curves(["loss"])["loss"]
     (line,) = curve.by_step

@@ -24,7 +24,8 @@ from ranktrack._runtime import timeouts
 from tests.support.jobs import until
 
 pytestmark = pytest.mark.slow
-RUN, GO_ON = Path("runs/run"), Path("go-on")
+RUN = Path("runs/run")
+GO_ON = Path("go-on")
 
 
 def read_shard(how):
@@ -143,7 +144,8 @@ def test_a_straggler_is_named_in_a_ddp_loop_and_in_the_system_metrics(ranks, mon
 
     def work(rank):
         timeouts.HARDWARE_TICK = 0.5
-        model, is_over = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4)), torch.zeros(())
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+        is_over = torch.zeros(())
         with make_tracker(run_id="run") as tracker:
             while not is_over:
                 time.sleep(0.03)

@@ -40,7 +40,8 @@ def test_order_shape_and_type_count():
     values = torch.arange(1.0, 13)
     others = [values, -values, values.view(3, 4), values.view(torch.int32), values.roll(4)]
     for first, second in torch.combinations(torch.arange(12)).tolist():
-        others.append(swapped := values.clone())
+        swapped = values.clone()
+        others.append(swapped)
         swapped[[first, second]] = values[[second, first]]
     assert len(set(map(of, others))) == len(others)
 

@@ -15,7 +15,8 @@ def left():
 
 @pytest.mark.parametrize(("answer", "kept"), [("y\n", ["b"]), ("\n", ["a", "b"]), ("", ["a", "b"])])
 def test_it_asks_first(answer, kept):
-    folder, _ = record("a"), record("b")
+    folder = record("a")
+    _ = record("b")
     result = CliRunner().invoke(ranktrack, ["rm", "a", "runs/a"], input=answer)
     assert str(folder) in result.stdout and "Delete 1 run," in result.stdout
     assert (left(), folder.exists(), result.exit_code) == (kept, "a" in kept, int("a" in kept))
@@ -35,7 +36,8 @@ def test_live_and_undelivered_runs_need_force_and_hold_back_the_others(cli):
 
 
 def test_it_deletes_nothing_but_run_folders(cli, monkeypatch):
-    folder, outer = record("a"), record("outer")
+    folder = record("a")
+    outer = record("outer")
     record("inner", dir=outer / "trials")
     for name in ("notes", "copy"):
         Path(name).mkdir()

@@ -92,7 +92,8 @@ def test_a_tables_step_is_its_highest_with_or_without_a_rewind(cli):
 
 @pytest.mark.parametrize("count", [3000, 300_000])
 def test_a_long_curve_is_cut_at_the_rewind_and_keeps_its_own_axis(tmp_path, count):
-    steps, cut = np.arange(count), count // 3
+    steps = np.arange(count)
+    cut = count // 3
     journal = Journal(tmp_path)
     journal.commit(block({"loss": -steps, "tokens": steps}))
     journal.start()

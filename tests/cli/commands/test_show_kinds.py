@@ -92,7 +92,8 @@ def test_the_latest_rows_and_histograms_are_those_of_all_ranks(tmp_path):
             journal.add(RowsEntry("t", step, [{"n": 0}, {"n": 1}], 0.0, rank, 10 * (1 - rank) + 2 * step))
     for step, values, id in [(4, [1], 0), (4, [1, 2], 0), (4, [3], 1), (3, [9], 2)]:
         journal.add(histogram("h", step, values, id))
-    replay, run = Replay(tmp_path).advance(), read_run(tmp_path)
+    replay = Replay(tmp_path).advance()
+    run = read_run(tmp_path)
     for count in (1, 5, 99):
         assert scanning.last_rows(replay, "t", count) == run.tables["t"][-count:]
     assert scanning.last_histograms(replay, ["h"], math.inf) == {"h": run.histograms["h"][-1]}

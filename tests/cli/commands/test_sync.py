@@ -136,7 +136,8 @@ def test_a_live_offline_run_is_delivered_so_far_and_later_completed(cli, jobs, l
 def test_an_interrupted_sync_goes_on_and_repeats_nothing(cli, jobs, monkeypatch):
     losses = [(step, step / 2) for step in range(5000)]  # within Comet's limit for a minute
     record("a", {"loss": losses}, backend="comet", mode="offline")
-    sending, released = threading.Event(), threading.Event()
+    sending = threading.Event()
+    released = threading.Event()
 
     def hold_the_first_points(request):
         if request.path.endswith("/experiment/metric"):

@@ -38,7 +38,10 @@ def test_causes_come_before_effects_and_what_is_over_comes_last():
 
 
 def test_only_a_current_finding_that_can_end_a_job_is_blamed_for_its_ending():
-    began, nan, stall, nameless = time.time() - 100, finding("nonfinite"), finding(), finding(ranks=())
+    began = time.time() - 100
+    nan = finding("nonfinite")
+    stall = finding()
+    nameless = finding(ranks=())
     harmless = [finding("straggler"), finding(resolved=True), finding(ago=200), finding("nonfinite", ())]
     assert behind_ending(harmless, began) is None
     assert behind_ending([*harmless, nameless], began) is nameless

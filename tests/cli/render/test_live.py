@@ -19,7 +19,8 @@ from tests.cli.incidents import build, finding
 from tests.cli.runs import has_curve, start_live
 from tests.journal.storages import Journal, block
 
-ENTER, LEAVE = "\x1b[?1049h", "\x1b[?1049l"
+ENTER = "\x1b[?1049h"
+LEAVE = "\x1b[?1049l"
 
 
 def timed(keys, steps, times):

@@ -38,12 +38,14 @@ def test_a_rank_that_has_joined_is_told_from_one_that_waits():
 
 
 def test_a_line_that_waits_in_c_is_told_by_its_text(tmp_path):
-    (script := tmp_path / "loop\x1b.py").write_text("work.wait()\n")
+    script = tmp_path / "loop\x1b.py"
+    script.write_text("work.wait()\n")
     location = Locator().locate([(str(script), 1, "main")])
     assert (location.where, location.activity) == (r"loop\x1b.py:1 in main", "communicating")
 
 
 def test_an_installed_program_counts_as_the_users_own_code():
-    file, names = "/env/site-packages/trainer/loop.py", {"Locator": Locator}
+    file = "/env/site-packages/trainer/loop.py"
+    names = {"Locator": Locator}
     exec(compile("locator = Locator()", file, "exec"), names)
     assert names["locator"].locate([(file, 5, "fit"), *USER]).where == "loop.py:5 in fit"

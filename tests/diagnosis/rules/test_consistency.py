@@ -134,7 +134,8 @@ def test_a_module_names_its_first_parameter_that_differs_and_ignores_its_buffers
         made(torch.rand(4, 2) + rank)
         return made
 
-    job, models = Job(3), [model(rank) for rank in range(3)]
+    job = Job(3)
+    models = [model(rank) for rank in range(3)]
     job.check(0, models)
     assert job.take() == []
     models[1][1].bias.data[0] = models[1][2].bias.data[0] = 1e-30

@@ -41,7 +41,8 @@ def said(world):
 )
 def test_the_first_rank_is_named_though_it_is_heard_last(monkeypatch, tables, reduce, bad, auto):
     monkeypatch.setattr(encoder, "_MAX_TABLES", tables)
-    world, options = World(4), {"auto": auto, "reduce": reduce}
+    world = World(4)
+    options = {"auto": auto, "reduce": reduce}
 
     def values(step, rank):
         return {"loss": spreading(step, rank, bad=bad), f"other{step % 7 * (not tables)}": 1}
@@ -218,7 +219,8 @@ def test_keys_that_turn_one_after_another_are_bounded_too(monkeypatch):
 
 
 def test_any_key_gives_a_name_of_its_own_and_a_short_text():
-    keys, world = ["../a", "__/a", "train/loss", "two\nlines", "é" * 200], World(1)
+    keys = ["../a", "__/a", "train/loss", "two\nlines", "é" * 200]
+    world = World(1)
     world.log(0, dict.fromkeys(keys, NAN), 0)
     world.drain()
     assert len({checked_path(name, "name") for name in world.texts}) == len(keys)

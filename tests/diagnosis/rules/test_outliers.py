@@ -12,10 +12,12 @@ from tests.support.world import World
 
 def run(size, values, steps=200, every=10, weight=lambda rank: 1, reduce="mean"):
     """`values(step, rank, noise)` gives the metrics. One rank's batches are always a tick late."""
-    world, draw = World(size), random.Random(size)
+    world = World(size)
+    draw = random.Random(size)
     for step in range(steps):
         for rank in range(size):
-            if logged := values(step, rank, lambda: draw.gauss(0, 1)):
+            logged = values(step, rank, lambda: draw.gauss(0, 1))
+            if logged:
                 world.log(rank, logged, step, weight=weight(rank), reduce=reduce)
         if step % every == 0:
             world.tick([1], 0.1)
@@ -112,7 +114,8 @@ def test_healthy_ranks_that_differ_by_design_give_no_finding(size):
 
     def values(step, rank, noise):
         walks[rank] = 0.95 * walks[rank] + noise()
-        is_last, grown = rank == size - 1, 1 + 2 * (rank == 0 and step > 50)
+        is_last = rank == size - 1
+        grown = 1 + 2 * (rank == 0 and step > 50)
         return {
             "noisy_loss": math.exp(1.5 * noise()),
             "smoothed_loss": 2 + 0.03 * walks[rank],

@@ -7,11 +7,10 @@ from ranktrack._diagnosis.rules.base import JobState
 from ranktrack._diagnosis.rules.stalls import StallRule
 from ranktrack._model.evidence import CollectiveCall, Heartbeat, Inspection, Location, RankState
 
-ALL_REDUCE, BARRIER = (
-    CollectiveCall("all_reduce", 9120, "0", "[[8]]"),
-    CollectiveCall("barrier", 9120, "0", "[]"),
-)
-LOADER, BACKWARD = "data.py:41 in read_shard", "train.py:88 in main"
+ALL_REDUCE = CollectiveCall("all_reduce", 9120, "0", "[[8]]")
+BARRIER = CollectiveCall("barrier", 9120, "0", "[]")
+LOADER = "data.py:41 in read_shard"
+BACKWARD = "train.py:88 in main"
 
 
 def state(
@@ -81,7 +80,8 @@ def test_a_lone_process_gets_time_for_the_ranks_that_it_starts(idle, is_found):
 
 
 def test_the_wait_for_ranks_that_have_just_joined_is_no_stall():
-    stalls, waiting = StallRule(), [state(0, idle=30, waits=True, gap=None, step=None)]
+    stalls = StallRule()
+    waiting = [state(0, idle=30, waits=True, gap=None, step=None)]
     assert check(stalls, waiting, 1, 1000) == check(stalls, waiting, 2, 1001) == []
     assert check(stalls, waiting, 2, 1010)
 
@@ -154,7 +154,10 @@ def test_a_report_on_a_huge_job_stays_short():
 
 def pauses(lengths, rank):
     """What is noted, printed and alerted, for each pause of one rank."""
-    stalls, registry, now, seen = StallRule(), FindingRegistry(), 0, []
+    stalls = StallRule()
+    registry = FindingRegistry()
+    now = 0
+    seen = []
     for number, length in enumerate(lengths):
         updates = []
         for idle in [*range(length + 1), 0]:
@@ -169,7 +172,8 @@ def pauses(lengths, rank):
 
 
 def test_a_pause_on_rank_0_is_printed_once_and_alerts_only_when_far_longer_than_before():
-    noted, routine = (True, 0, 0), (False, 0, 0)
+    noted = (True, 0, 0)
+    routine = (False, 0, 0)
     assert pauses([30, 30, 31, 30, 100], rank=0) == [(True, 1, 0), noted, noted, routine, (True, 1, 1)]
 
 

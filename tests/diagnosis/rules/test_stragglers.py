@@ -1,5 +1,6 @@
 """The straggler rules, on simulated ranks: real paces and profiles, and no processes."""
 
+import itertools
 import random
 
 import pytest
@@ -10,17 +11,27 @@ from ranktrack._diagnosis.rules.stragglers import StragglerRule
 from ranktrack._model.evidence import DetailedProfile, Heartbeat, Location, PhaseTotal, RankState
 
 WAITING = Location("train.py:88 in main", "", "synchronizing")
-FORWARD, LOADER = "model.py:7 in forward", "data.py:41 in read_shard"
+FORWARD = "model.py:7 in forward"
+LOADER = "data.py:41 in read_shard"
 
 
 class Job:
-    """`work(rank, step, now)` gives the seconds in each place. Then all wait for the last, and 0.1 s more."""
+    """`work(rank, step, now)` gives the seconds in each line. Then all wait for the last, and 0.1 s more."""
 
     def __init__(self, size, work, *, groups=None, phases=lambda rank, now: {}, seed=0):
-        self.size, self.work, self.groups, self.phases = size, work, groups, phases
-        self.random, self.rule = random.Random(seed), StragglerRule()
-        self.paces, self.samples = [ProgressHistory(0) for _ in range(size)], [[] for _ in range(size)]
-        self.now, self.step, self.survey, self.surveys, self.findings = 0.0, 0, None, 0, []
+        self.size = size
+        self.work = work
+        self.groups = groups
+        self.phases = phases
+        self.random = random.Random(seed)
+        self.rule = StragglerRule()
+        self.paces = [ProgressHistory(0) for _ in range(size)]
+        self.samples = [[] for _ in range(size)]
+        self.now = 0.0
+        self.step = 0
+        self.survey = None
+        self.surveys = 0
+        self.findings = []
 
     def run(self, seconds):
         end = self.now + seconds
@@ -43,13 +54,16 @@ class Job:
             moment = samples[-1].time if samples else 0
             while moment < end:
                 gap = (0.02 if self.survey else 0.2) * self.random.uniform(0.5, 1.5)
-                samples.append(StackSample(moment := moment + gap, gap, WAITING))
+                moment += gap
+                samples.append(StackSample(moment, gap, WAITING))
             for index in range(len(samples) - 1, -1, -1):
-                if (into := samples[index].time - self.now) < 0:
+                into = samples[index].time - self.now
+                if into < 0:
                     break
-                place = next((p for p, seconds in work.items() if (into := into - seconds) < 0), None)
+                ends = zip(work, itertools.accumulate(work.values()), strict=True)
+                where = next((line for line, line_end in ends if into < line_end), None)
                 samples[index] = samples[index]._replace(
-                    location=Location(place, "", "working") if place else WAITING
+                    location=Location(where, "", "working") if where else WAITING
                 )
             pace.add_progress([end])
             pace.add_step(self.step, end)

@@ -80,8 +80,11 @@ def test_why_lists_troubles_as_they_began_and_not_as_they_were_found(ranks):
 
 @pytest.mark.slow
 def test_one_faulty_rank_of_16384_is_named_in_a_few_lines():
-    size, names, found = 16_384, ["lr", "loss"], []
-    reducer, draw = Reducer(MetricNames(print), print), np.random.default_rng(0)
+    size = 16_384
+    names = ["lr", "loss"]
+    found = []
+    reducer = Reducer(MetricNames(print), print)
+    draw = np.random.default_rng(0)
     reducer.add(0, messages.NewKeys(tuple((name, "mean") for name in names)))
     ids = b"".join(messages.key_id(name, "mean") for name in names)
     hosts = {rank: f"node{rank // 8}" for rank in range(size)}

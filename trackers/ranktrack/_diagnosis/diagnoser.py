@@ -241,15 +241,18 @@ class Diagnoser:
         return departures.behind_failure(first_failure, counts, endings, run.hosts), True
 
     def report_departure(self, departure: Departure) -> None:
+        """Reports what `find_departure` has found, once it is certain."""
         now = time.time()
         finding = Finding(kind="stall", ranks=departure.ranks, text=departure.text, time=now)
         self._has_departure = True
         self._enter(FindingUpdate(finding, "departure", "departure", alerts=True, began=now))
 
     def take_entries(self) -> list[FindingEntry | ConsoleEntry | TextEntry]:
+        """Returns what is to be stored in the present run: findings, their texts, and what was printed."""
         return drain(self._entries)
 
     def take_requests(self) -> list[EvidenceRequest]:
+        """Returns what is to be sent to all ranks."""
         return drain(self._requests)
 
     def take_picture(self) -> Timeline | None:

@@ -27,6 +27,7 @@ _MISSING = object()
 
 
 def compare_runs(folders: Sequence[Path], patterns: Sequence[str], plot: Path | None) -> None:
+    """Prints a legend, the params and last values of as many runs at a time as fit, and the curves."""
     runs = [RunDetails(folder) for folder in folders]
     logged = {key for run in runs for key in run.keys}
     own_keys = {key for run in runs for key in run.own_keys}

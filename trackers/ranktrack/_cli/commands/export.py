@@ -45,6 +45,7 @@ def export_points(
 
 
 def export_table(folders: Sequence[Path], key: str, *, as_json: bool) -> None:
+    """Prints the rows of one of the user's tables. It is an error if none of the runs has it."""
     tables = []
     logged: set[str] = set()
     for folder in dict.fromkeys(folders):

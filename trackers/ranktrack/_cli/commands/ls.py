@@ -42,6 +42,7 @@ def list_runs(
     as_json: bool,
     as_csv: bool,
 ) -> None:
+    """Prints the runs that match. If none does, that is said on stderr, and is no error."""
     search = Search(root, where, sort, columns)
     if as_json:
         terminal.print_json([_as_json(listed, search.chosen) for listed in search.runs])
@@ -56,6 +57,7 @@ def list_runs(
 
 
 def _overview(listed: ListedRun) -> RunOverview:
+    """Returns a run's overview, with the status and last step that the search has already worked out."""
     fields = listed.row["fields"]
     return RunOverview(listed.folder, replace(listed.run, last_step=fields["last_step"]), fields["status"])
 

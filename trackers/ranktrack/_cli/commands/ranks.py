@@ -53,6 +53,7 @@ class _RankRow(NamedTuple):
 
 
 def show_ranks(folder: Path, *, as_json: bool) -> None:
+    """Prints the states that rank 0 saved last. It is an error if the run has none."""
     run = RunDetails(folder)
     snapshot = run.ranks
     if not snapshot:
@@ -258,6 +259,7 @@ class _PointExtremes(NamedTuple):
 
 
 def show_extremes(folder: Path, key: str, step: int | None, *, as_json: bool) -> None:
+    """Prints how often each rank had a key's lowest and highest value, and which did at the last points."""
     run = RunDetails(folder)
     points = _read_points(run, key, step)
     lowest = Counter(point.lowest for point in points if point.lowest >= 0)
@@ -287,6 +289,7 @@ def show_extremes(folder: Path, key: str, step: int | None, *, as_json: bool) ->
 
 
 def _read_points(run: RunDetails, key: str, step: int | None) -> list[_PointExtremes]:
+    """Reads a key's points, or those of one step. If there are none, its error says what is there."""
     if key not in run.keys:
         some = curves.some_keys(run.keys, run.own_keys)
         raise TrackerError(f"the run has no metric {key!r}. Among those logged: {some}")

@@ -34,6 +34,7 @@ _NOTE_LINES = 8
 def show_run(
     folder: Path, patterns: Sequence[str], *, follow: bool, as_json: bool, plot: Path | None
 ) -> None:
+    """Prints a run. With `follow`, it first waits for the end, in the live view if there is a terminal."""
     console = terminal.console()
     has_quit = False
     if follow:
@@ -81,6 +82,7 @@ def show_console(folder: Path, *, follow: bool) -> None:
 
 
 def _follow_console(folder: Path, journal: lines.JournalReader) -> None:
+    """Prints the console until the run ends, or until its journal moves and must be opened again."""
     offset = 0
     while journal.is_in_place:
         # This is asked before reading, or the last lines could be missed.

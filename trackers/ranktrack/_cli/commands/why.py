@@ -29,6 +29,7 @@ _ORDINARY_STATES = ("working", "waiting", "finished")
 
 
 def explain(folder: Path, *, as_json: bool) -> None:
+    """Prints the three parts. Where room is short, the findings give way to the first suspect's stack."""
     run = RunDetails(folder)
     error_after_finish = run.replay.contents.texts.get(ERROR_AFTER_FINISH)
     if as_json:

@@ -122,6 +122,7 @@ def save_picture(path: Path, plots: Plots, run_labels: Sequence[str]) -> None:
 
 
 def _title(key: str, curves: Mapping[int, Curve], drawn: Drawing) -> Text:
+    """Returns a chart's title, which also says what the curve cannot show."""
     title = Text.assemble(terminal.line(key, "bold", 60))
     if drawn.x:
         title.append(terminal.line(f" by {drawn.x}", "dim", 40))

@@ -99,6 +99,7 @@ def _title(run: RunDetails, entry: FindingEntry, other_keys: int) -> str:
 
 
 def _describe_pauses(pauses: Sequence[FindingEntry]) -> str:
+    """Sums up the stalls that are over in one line, by their number and the longest of them."""
     longest = max(pauses, key=lambda entry: entry.time - entry.began)
     about_longest = duration(longest.time - longest.began)
     if longest.ranks:

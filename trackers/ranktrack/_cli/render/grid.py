@@ -32,6 +32,7 @@ def natural_widths(rows: Iterable[Sequence[Text]]) -> list[int]:
 
 
 def total_width(widths: Sequence[int], gap: int = GAP) -> int:
+    """Returns the width of a line with these columns, and the gaps between them."""
     return sum(widths) + gap * (len(widths) - 1)
 
 

@@ -30,6 +30,7 @@ _TIME_UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 
 
 def console(*, stderr: bool = False) -> Console:
+    """Returns a console that takes text literally, without markup, emoji or highlighting."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 

@@ -131,6 +131,7 @@ class Observer:
         return pause * self._random.uniform(0.5, 1.5)
 
     def _observe(self, now: float) -> None:
+        """Takes one sample, and sends whatever has become due with it."""
         sample = self._sampler.sample(now)
         if self._beacon is None:
             self._beacon = watchdog.make_beacon(self._sampler.thread)

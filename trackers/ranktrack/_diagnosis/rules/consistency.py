@@ -196,6 +196,7 @@ class FingerprintCheck:
         return sorted(changed, key=lambda finding: finding.time)
 
     def _judge(self, key: str, call_id: CallId, call: _CheckSameCall, job: JobState) -> None:
+        """Updates a key's finding with one call, which may be older than those judged before."""
         history = self._keys[key]
         old = history.finding
         is_complete = call.rank_count >= job.world_size

@@ -115,6 +115,7 @@ class NonfiniteRule(ValueRule):
         return self._report(job) if self._onsets else []
 
     def _first_bads_of_new_keys(self, bad_batches: list[ValueBatch], is_bad: Mask) -> dict[int, _FirstBad]:
+        """Returns the first bad value of each key that has no onset and is not ignored."""
         self._is_ignored = widened(self._is_ignored, len(is_bad), False)
         is_new = is_bad & ~self._is_ignored[: len(is_bad)]
         is_new[list(self._onsets)] = False

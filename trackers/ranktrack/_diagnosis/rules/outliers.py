@@ -138,6 +138,7 @@ class OutlierRule(ValueRule):
         }
 
     def _extract_samples(self) -> None:
+        """Takes the watched keys' samples out of the waiting batches, and lets the batches go."""
         if len(self._is_watched) < len(self._names):
             self._choose_among_new_keys()
         by_layout: dict[bytes, list[ValueBatch]] = {}
@@ -326,6 +327,7 @@ class _KeySpread:
         return peers
 
     def _judge_window(self, rows: _ValuesByRank, hosts: Hosts) -> None:
+        """Finds the ranks that are far in these steps, and opens or resolves the finding if that lasts."""
         ranks = self._peers(rows)
         values = rows.values[:, ranks]
         values = values[np.isnan(values).sum(1) <= len(ranks) // 4]

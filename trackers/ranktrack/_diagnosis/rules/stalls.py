@@ -185,6 +185,7 @@ class StallRule(Rule):
         return [stall.update]
 
     def _is_routine(self, blame: _Blame, seconds: float) -> bool:
+        """Returns whether such a stall has often passed before, and this one is not much longer yet."""
         if self._count_by_signature[blame.signature] < _ROUTINE_AFTER:
             return False
         return seconds < _ROUTINE_FACTOR * self._longest_by_signature[blame.signature]
@@ -203,6 +204,7 @@ def _is_live(state: RankState) -> bool:
 
 
 def _has_timed_out(state: RankState) -> bool:
+    """Returns whether the rank failed while it waited for others, which makes it a victim."""
     return state.ending == "failed" and state.is_waiting and state.idle_seconds >= _SHORTEST_TIMEOUT
 
 
@@ -340,6 +342,7 @@ def _odd_ones_in_pipeline(waiting: Sequence[RankState]) -> list[RankState]:
 
 
 def _severity(suspects: Sequence[RankState], others: Sequence[RankState]) -> _Severity:
+    """Judges from the suspects' states how likely the job is to go on by itself."""
     if any(state.inspection and state.inspection.state in ("dead", "stopped") for state in suspects):
         return "cannot recover"
     heartbeats = [state.heartbeat for state in suspects if state.heartbeat]

@@ -206,6 +206,7 @@ class StragglerRule(Rule):
     def _report_confirmed(
         self, survey: _Survey, confirmed: dict[int, _Excess], excesses: dict[int, _Excess], job: JobState
     ) -> list[FindingUpdate]:
+        """Reports the worst of the confirmed ranks, together with those that are slow in the same way."""
         profiles = {rank: answer.profile for rank, answer in survey.answers.items()}
         worst = max(confirmed, key=lambda rank: confirmed[rank].share)
         share = confirmed[worst].share
@@ -331,6 +332,7 @@ def _excess_over_peers(profiles: _Profiles) -> dict[int, _Excess]:
 
 
 def _excess_over_median(profiles: _Profiles, measure: Callable[[Profile], BusyShare]) -> dict[int, _Excess]:
+    """Returns the ranks whose busy share, by `measure`, is noticeably above the median rank's."""
     busy = {
         rank: measure(profile)
         for rank, profile in profiles.items()
