@@ -59,7 +59,7 @@ class GitQuery:
         self._found: dict[str, str] = {}
 
         def ask_git() -> None:
-            self._found = of_checkout(cwd) if with_status else of_commit(cwd)
+            self._found = _commit_and_status(cwd) if with_status else _commit(cwd)
 
         self._thread = start_thread("git", ask_git, warn)
 
@@ -75,7 +75,7 @@ class GitQuery:
         return found
 
 
-def of_checkout(cwd: Path) -> dict[str, str]:
+def _commit_and_status(cwd: Path) -> dict[str, str]:
     """Return the commit, and whether any tracked file differs from it. Git looks at every file for this."""
     lines = _git(cwd, "status", "--porcelain=v2", "--branch", "--untracked-files=no")
     if not lines:
@@ -85,7 +85,7 @@ def of_checkout(cwd: Path) -> dict[str, str]:
     return {"git_commit": lines[0].split()[-1], "git_dirty": str(is_dirty).lower()}
 
 
-def of_commit(cwd: Path) -> dict[str, str]:
+def _commit(cwd: Path) -> dict[str, str]:
     lines = _git(cwd, "rev-parse", "HEAD")
     return {"git_commit": lines[0]} if lines else {}
 

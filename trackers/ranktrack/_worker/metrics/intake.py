@@ -92,8 +92,6 @@ class Intake:
                 task = self._tasks.popleft()
                 task()
 
-    turn = tick
-
     def post(self, task: Callable[[], object]) -> None:
         """Have `task` run in a tick, after all that has been logged so far has been taken."""
         self._tasks.append(task)
