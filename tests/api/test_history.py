@@ -1,4 +1,4 @@
-"""Rewinds and forks as a user calls them. tests/journal/test_history.py has the random histories."""
+"""Rewinds and forks as a user calls them. tests/journal/read/test_history.py has random histories."""
 
 import re
 import shutil

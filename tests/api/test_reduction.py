@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 
 from ranktrack import TrackerError, list_runs, make_tracker, read_run
-from ranktrack._coordinator.reducer import progress
 from ranktrack._runtime import timeouts
 from ranktrack._transport import outbox
 from tests.support.jobs import until
@@ -137,7 +136,7 @@ def test_repeated_and_backward_steps_are_all_stored(ranks, ledger):
 @pytest.mark.slow
 def test_a_backend_gets_a_slowly_logged_point_once_and_complete(ranks, ledger):
     def work(rank):
-        progress.NEW_KEY_GRACE = timeouts.COORDINATOR_NEW_KEY = 0.5
+        timeouts.COORDINATOR_NEW_KEY = 0.5
         with make_tracker("ledger") as tracker:
             for value in range(8):
                 tracker.log_metrics({"loss": value + rank}, 0)
@@ -152,7 +151,7 @@ def test_a_backend_gets_a_slowly_logged_point_once_and_complete(ranks, ledger):
 @pytest.mark.slow
 def test_a_straggler_corrects_its_point(ranks, ledger):
     def work(rank):
-        progress.NEW_KEY_GRACE = timeouts.COORDINATOR_NEW_KEY = 0
+        timeouts.COORDINATOR_NEW_KEY = 0
         with make_tracker("ledger") as tracker:
             if rank:
                 until(lambda: ledger.points("loss"))

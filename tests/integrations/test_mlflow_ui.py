@@ -17,17 +17,27 @@ OFFLINE = [
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+TIMEOUT_MS = 180_000
+"""On a crowded machine, drawing all charts has taken over a minute."""
+NO_ANIMATIONS = """
+    const sheet = new CSSStyleSheet();
+    sheet.replaceSync("*, ::before, ::after { animation: none !important; transition: none !important }");
+    document.adoptedStyleSheets = [sheet];
+"""
+"""Without a GPU, the pages' spinners would take the time that the charts need."""
 
 
 @contextlib.contextmanager
 def browsing(url):
+    """Yields a page in a headless Chromium that can reach only `url`, and Playwright's `expect`."""
     from playwright.sync_api import expect, sync_playwright
 
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=OFFLINE)
         page = browser.new_page(viewport={"width": 1600, "height": 3600})  # Charts load only when in view.
-        page.set_default_timeout(60_000)
-        expect.set_options(timeout=60_000)
+        page.set_default_timeout(TIMEOUT_MS)
+        expect.set_options(timeout=TIMEOUT_MS)
+        page.add_init_script(NO_ANIMATIONS)
         # The assistant's panel would have the server look for other programs on this machine.
         page.route(
             lambda asked: not asked.startswith(f"{url}/") or "/assistant/" in asked, lambda r: r.abort()
@@ -40,6 +50,7 @@ def browsing(url):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 @pytest.mark.preloaded("torch")
 def test_the_demos_params_curves_tables_images_and_log_are_in_the_mlflow_ui(jobs):
     require_program("chromium", "chromium")
