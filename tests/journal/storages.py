@@ -33,7 +33,8 @@ class Journal:
     """Appends to a journal directly, so that a test decides what each line holds."""
 
     def __init__(self, folder):
-        self.folder, self.path = folder, folder / JOURNAL
+        self.folder = folder
+        self.path = folder / JOURNAL
         folder.mkdir(exist_ok=True)
         self.start()
 

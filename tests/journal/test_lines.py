@@ -63,7 +63,8 @@ def test_a_run_of_format_1_can_be_continued_and_delivered(folder, ledger):
 def test_a_cut_at_any_byte_leaves_the_entries_before_it(source):
     folder = shutil.copytree(source, Path("run"))
     journal = folder / JOURNAL
-    whole, entries = journal.read_bytes(), list(lines.read(folder))
+    whole = journal.read_bytes()
+    entries = list(lines.read(folder))
     for size in reversed(range(len(whole))):
         os.truncate(journal, size)
         assert list(lines.read(folder, skipped=pytest.fail)) == [e for e in entries if e[2] <= size]
@@ -81,7 +82,8 @@ def test_a_run_with_a_torn_line_can_be_continued(folder, capsys):
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.data())
 def test_damage_costs_only_the_lines_it_touches_and_is_reported(folder, data):
-    whole, entries = (FORMAT_1 / JOURNAL).read_bytes(), list(lines.read(FORMAT_1))
+    whole = (FORMAT_1 / JOURNAL).read_bytes()
+    entries = list(lines.read(FORMAT_1))
     at = data.draw(st.integers(0, len(whole) - 30))
     junk = data.draw(
         st.binary(min_size=1, max_size=20).filter(lambda junk: whole[at] not in (junk[0], ord("\n")))

@@ -32,7 +32,8 @@ def slow_step(step, keys, *, together, changes):
     ids=["ten keys", "a late rank", "a call for each key", "changing keys"],
 )
 def test_a_point_of_a_slow_step_takes_at_most_40_bytes(pick, together, changes):
-    journal, expected = Journal(Path("run")), {}
+    journal = Journal(Path("run"))
+    expected = {}
     for step in range(200):
         for blocks in slow_step(step, pick(), together=together, changes=changes):
             journal.commit(*blocks)
@@ -47,7 +48,8 @@ def test_a_damaged_line_costs_only_its_own_points_even_if_it_names_a_key():
     journal = Journal(Path("run"))
     for step in range(6):
         journal.commit(block({key: [step] for key in "abc"[: step // 2 + 1]}, [step]))
-    whole, expected = journal.path.read_bytes(), read_run("run").metrics
+    whole = journal.path.read_bytes()
+    expected = read_run("run").metrics
     for step, (_, begin, _) in enumerate(list(lines.read(journal.folder))[1:]):
         journal.path.write_bytes(whole[: begin + 50] + b"?" + whole[begin + 51 :])
         rest = {key: [pair for pair in pairs if pair[0] != step] for key, pairs in expected.items()}

@@ -17,7 +17,8 @@ def parameters(line):
 
 
 def accepts_the_same_calls(old_line, new_line):
-    old, new = parameters(old_line), parameters(new_line)
+    old = parameters(old_line)
+    new = parameters(new_line)
     for index, (name, was) in enumerate(old.items()):
         now = new.get(name)
         if now is None or now.kind != was.kind or was.default not in (was.empty, now.default):

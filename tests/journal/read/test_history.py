@@ -70,10 +70,13 @@ class Model:
         return 1 + (own[-1] if own else max((step for step, _ in self.line(key)), default=-1))
 
     def check(self, folder):
-        run, replay, summary = read_run(folder), Replay(folder).advance(), {}
+        run = read_run(folder)
+        replay = Replay(folder).advance()
+        summary = {}
         sent, columns = delivered(folder)
         for key in "ab":
-            line, every = self.line(key), [item for item in self.items if item.key == key]
+            line = self.line(key)
+            every = [item for item in self.items if item.key == key]
             assert run.metrics.get(key, []) == [(item.step, item.value) for item in every]
             assert sent.get(key, []) == line
             if every:
@@ -91,7 +94,8 @@ class Model:
         assert images == sent.get("image", []) == self.line("image")
 
     def check_parts(self, replay, key, every):
-        full, reduced = series.curve_parts(replay, key), series.curve_parts(replay, key, reduced=True)
+        full = series.curve_parts(replay, key)
+        reduced = series.curve_parts(replay, key, reduced=True)
         found = [(step, part.is_abandoned) for part in full for step in part.steps]
         assert found == [(item.step, item.is_abandoned) for item in every]
         assert len({part.attempt for part in full}) == len({item.attempt for item in every})
@@ -101,7 +105,8 @@ class Model:
 
 def delivered(folder):
     """What a first sync sends, and the columns that it leaves in a list of runs."""
-    sent, columns = {}, {}
+    sent = {}
+    columns = {}
     with contextlib.closing(lines.JournalReader(folder, pytest.fail)) as journal:
         feed = Feed(folder, journal, Cursor())
         found = list(feed.read())
@@ -127,7 +132,9 @@ def run_attempt(plan, model, attempt, events):
         storage.add(DefinitionEntry("*", None, "min", 0.0))
         for round, (what, *args) in enumerate(events):
             if what == "log":
-                keys, steps, values = sorted(args[0]), sorted(args[1]), args[2][: len(args[1])]
+                keys = sorted(args[0])
+                steps = sorted(args[1])
+                values = args[2][: len(args[1])]
                 storage.add_points(block(dict.fromkeys(keys, values), steps, (round, 0, 0)))
                 model.items += [Item(k, *pair, attempt) for k in keys for pair in zip(steps, values)]  # noqa: B905
             elif what != "rewind":
@@ -160,9 +167,11 @@ def test_any_history_of_resumes_rewinds_and_forks_reads_as_the_model_says(attemp
         patch.setattr(point_store, "SEGMENT_POINTS", 50 * page)
         patch.setattr(index, "SMALLEST_JOURNAL", indexed_from)
         patch.setattr(index, "SMALLEST_UPDATE", indexed_from)
-        root, models = Path(scratch), {"0": Model()}
+        root = Path(scratch)
+        models = {"0": Model()}
         for attempt, (choice, fork_step, events, ending) in enumerate(attempts):
-            name, parent = str(choice % len(models)), None
+            name = str(choice % len(models))
+            parent = None
             if attempt and fork_step is not None:
                 steps = [step for step, _ in models[name].line("a", "b")]
                 if not (steps and min(steps) <= fork_step <= max(steps)):
@@ -170,8 +179,10 @@ def test_any_history_of_resumes_rewinds_and_forks_reads_as_the_model_says(attemp
                         ForkParent(root / name, fork_step)
                     continue
                 kept = [replace(i) for i in models[name].items if i.step <= fork_step and not i.is_abandoned]
-                parent, model = ForkParent(root / name, fork_step), Model(kept, (name, fork_step))
-                models[name := str(len(models))] = model
+                parent = ForkParent(root / name, fork_step)
+                model = Model(kept, (name, fork_step))
+                name = str(len(models))
+                models[name] = model
             plan = RunPlan(root=root, run_id=name, parent=parent)
             run_attempt(plan, models[name], attempt, events)
             journal = root / name / JOURNAL

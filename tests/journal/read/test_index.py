@@ -39,7 +39,8 @@ class Model:
     """Every point in a dict, by its name."""
 
     def __init__(self):
-        self.attempt, self.points = 0, {}
+        self.attempt = 0
+        self.points = {}
 
     def add(self, some):
         for step, row in zip(some.steps, some.values.tolist(), strict=True):
@@ -48,12 +49,14 @@ class Model:
                 self.points[sort_key, key] = value, some.complete
 
     def check(self, folder):
-        expected, provisional = {}, []
+        expected = {}
+        provisional = []
         for (sort_key, key), (value, complete) in sorted(self.points.items(), key=lambda item: item[0]):
             expected.setdefault(key, []).append((sort_key[3], value))
             if sort_key[0] == self.attempt and not complete:
                 provisional.append((key, sort_key[3], value))
-        run, curves = read_run(folder), RunDetails(folder).curves(list(expected))
+        run = read_run(folder)
+        curves = RunDetails(folder).curves(list(expected))
         assert run.metrics.keys() == run.summary.keys() == expected.keys()
         for key, pairs in expected.items():
             steps, values, times = run.series(key)
@@ -63,7 +66,8 @@ class Model:
                 == repr(pairs)
             )
             assert (times.tolist(), repr(run.summary[key])) == (steps.tolist(), repr(pairs[-1][1]))
-            curve, numbers = curves[key], [pair for pair in pairs if not math.isnan(pair[1])]
+            curve = curves[key]
+            numbers = [pair for pair in pairs if not math.isnan(pair[1])]
             assert (curve.count, repr(tuple(curve.last))) == (len(pairs), repr(pairs[-1]))
             assert curve.not_finite == sum(not math.isfinite(value) for _, value in pairs)
             assert curve.min == min(numbers, key=lambda pair: pair[1], default=None)
@@ -107,7 +111,9 @@ def test_any_history_reads_as_the_model_says(events, segment, small, update):
             (index, "IN_MEMORY", 2 * update),
         ]:
             patch.setattr(module, name, value)
-        journal, model, latest = Journal(Path(scratch)), Model(), []
+        journal = Journal(Path(scratch))
+        model = Model()
+        latest = []
         for event in events:
             if event == "read":
                 model.check(journal.folder)
@@ -117,7 +123,7 @@ def test_any_history_reads_as_the_model_says(events, segment, small, update):
             elif isinstance(event, tuple):
                 harm(journal.folder, *event)
             else:
-                latest = [some._replace(whole=True) for some in latest] if event == "confirm" else event
+                latest = [some._replace(complete=True) for some in latest] if event == "confirm" else event
                 journal.commit(*latest)
                 for some in latest:
                     model.add(some)

@@ -151,7 +151,8 @@ def expected(folder):
 
 def test_the_writer_leaves_a_synopsis_so_that_no_journal_is_read():
     folder = record("a", params={"lr": 0.1})
-    before, journal = expected(folder), folder / JOURNAL
+    before = expected(folder)
+    journal = folder / JOURNAL
     journal.write_bytes(bytes(journal.stat().st_size))
     assert logged(folder) == before
 

@@ -59,7 +59,8 @@ def on_tensorboard(folder):
     return [(event.step, event.value) for event in events.Scalars("a")]
 
 
-GONE, MOVED = "was deleted or replaced", "was moved"
+GONE = "was deleted or replaced"
+MOVED = "was moved"
 MISHAPS = {
     "deleted": ("rm -r runs/r", GONE, "runs/r", ["late"]),
     "parent deleted": ("rm -r runs", GONE, "runs/r", ["late"]),
@@ -89,7 +90,8 @@ def test_a_mishap_is_said_at_once_and_the_run_and_its_backends_stay_whole(jobs, 
     until(lambda: "reached end" in job.output)
     assert read_run(folder).status == "running"
     Path("end").touch()
-    output, run = job.wait().output, read_run(folder)
+    output = job.wait().output
+    run = read_run(folder)
     assert (run.status, run.metrics["a"], list(run.artifacts)) == ("finished", POINTS, artifacts)
     assert ("are lost: 'early'" in output) == (artifacts == ["late"])
     assert "does not have the whole run" not in output
@@ -155,13 +157,15 @@ class Disk:
 def disk(tmp_path, jobs, monkeypatch):
     require_program("mkfs.ext4", "e2fsprogs")
     require_program("fsfreeze", "util-linux")
-    (path := tmp_path / "disk").mkdir()
+    path = tmp_path / "disk"
+    path.mkdir()
     (tmp_path / "tmp").mkdir()
     monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
     command = "truncate -s 16M image && mkfs.ext4 -q image && mount -o loop image disk"
     mounted = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, timeout=60)
     require(mounted.returncode == 0, "loop devices need root and CAP_SYS_ADMIN")
-    yield (made := Disk(path))
+    made = Disk(path)
+    yield made
     made.thaw()
     subprocess.run(["umount", "--lazy", path], check=True, timeout=60)
 
@@ -198,7 +202,8 @@ def test_a_disk_that_is_still_frozen_at_the_end_gives_a_whole_copy_elsewhere(job
 
 
 def test_a_stopped_process_does_not_take_its_disk_for_frozen(monkeypatch):
-    clock, now = StallClock(), 100.0
+    clock = StallClock()
+    now = 100.0
     monkeypatch.setattr("ranktrack._journal.write.disk.time", SimpleNamespace(monotonic=lambda: now))
     clock.restart()
     now += 3600

@@ -15,7 +15,8 @@ from tests.support.jobs import ROOT, until
 
 
 def test_a_pending_run_shares_staged_files_and_leaves_nothing_when_discarded(ledger):
-    staging, pending = Staging(), open_storage(pending=True, backends={"ledger": None})
+    staging = Staging()
+    pending = open_storage(pending=True, backends={"ledger": None})
     entry = ArtifactEntry("model", staging.store_file("model", lambda to: to.write_text("weights")), 0)
     pending.add(entry)
     pending.flush()

@@ -20,7 +20,6 @@ from ranktrack._journal.layout import is_at
 from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import wait_until
 
-_HEARTBEAT_WAIT = 0  # TEMPORARY
 _open_locks: set[Lock] = set()
 
 

@@ -38,14 +38,10 @@ class Block(NamedTuple):
     """When each step's first value was logged."""
     values: Floats
     """The array has a row for each step, and a column for each key."""
-    whole: bool
+    complete: bool
     """Whether all ranks have passed these points. If not, they are provisional, and may still change."""
     ranks: RankArray | None = None
     """Two arrays like `values`: which rank logged the lowest value, and which the highest; -1 if unknown."""
-
-    @property
-    def complete(self) -> bool:  # TEMPORARY
-        return self.whole
 
     def in_parts(self, step_count: int) -> Iterator[Block]:
         """Splits the block into blocks of at most `step_count` steps."""

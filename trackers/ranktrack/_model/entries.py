@@ -169,10 +169,6 @@ class PointBatch(NamedTuple):
     ranks: bytes = b""
     """Which ranks had each point's lowest and highest value. `packing.unpack_ranks` decodes it."""
 
-    @property
-    def whole(self) -> bool:  # TEMPORARY
-        return self.complete
-
 
 class DefinitionEntry(Tagged, tag="definition", frozen=True):
     """Records a call of `define_metric`."""

@@ -29,7 +29,6 @@ from ranktrack._model.entries import RunSummary
 from ranktrack._model.records import Status, TrackerError
 from ranktrack._runtime.warnings import is_shortage
 
-HEARTBEAT = 5.0  # TEMPORARY
 _PRESUMED_DEAD_AFTER = 60.0
 """Where no lock can tell, a writer counts as dead once run.json is this many seconds old."""
 _LONGEST_LAG = 30.0

@@ -166,8 +166,6 @@ class JournalWriter:
                 "frozen",
             )
 
-    commit = submit  # TEMPORARY
-
     def close(self, timeout: float, *, discard: bool = False) -> bool:
         """Closes the folder, and with `discard` removes the run. Returns whether that was done in time.
 
@@ -205,8 +203,6 @@ class JournalWriter:
     def address(self) -> FolderAddress:
         """Where the run is now."""
         return self._guard.address
-
-    place = address  # TEMPORARY
 
     @property
     def is_in_memory(self) -> bool:
