@@ -128,8 +128,9 @@ class Shutdown:
         yield 0
 
         # 6. Rank 0 waits until its coordinator has ended, and any other rank until rank 0 has all it sent.
-        while self._is_waiting_for_coordinator() or self._is_waiting_for_confirmation():
-            yield timeouts.WORKER_BUSY_TICK
+        with self._warn.on_error("finishing"):
+            while self._is_waiting_for_coordinator() or self._is_waiting_for_confirmation():
+                yield timeouts.WORKER_BUSY_TICK
 
         # 7. The connection closes. A goodbye is tried even if no time is left, since rank 0 waits for it.
         with self._warn.on_error("finishing"):
