@@ -7,6 +7,15 @@
     _trainer/                                the reference trainer, whose names are exported here
     _run/                                    the launcher behind `ranktrack run`
 
+Use an adapter on every rank, with no `if rank == 0`. A value that the framework has already reduced is equal
+on all ranks, so it arrives unchanged, sums included. One that is not a single number is skipped, with a
+warning. No adapter calls `all_reduce`, except for `sync` in `ppe`, so your own call covers all since your
+last.
+
+Rank 0 copies checkpoints on the training thread, so one that several nodes write needs a shared file system.
+`checkpoints="reference"` records only where they are, although the framework may delete them later, and
+`checkpoints=False` leaves them out.
+
 All but the launcher use only ranktrack's public API, and its table of launchers.
 """
 

@@ -1,9 +1,18 @@
 """Tracks a loop that uses Accelerate. Importing this module makes `log_with="ranktrack"` work.
 
-With that name, `init_trackers` starts the run, and `init_kwargs={"ranktrack": ...}` holds `make_tracker`'s
-arguments. Accelerate makes and calls trackers only on the main process, so four methods of `Accelerator` are
-wrapped to give every other process a tracker that follows that run. `accelerator.log` then stores the mean
-over the ranks that call it.
+With that name, which `"all"` does not include:
+
+- `init_trackers` starts the run, and may be called on the main process alone. `end_training` finishes it.
+- `init_kwargs={"ranktrack": ...}` holds `make_tracker`'s arguments, and only the main process reads it. To
+  turn off tracking, the console, system metrics or diagnosis on all ranks, use the RANKTRACK_ variables.
+- `accelerator.log` stores the mean over the ranks that call it, and stores strings as texts. For uneven
+  batches, add `log_kwargs={"ranktrack": {"weight": len(y)}}`.
+- `accelerator.get_tracker("ranktrack", unwrap=True)` is this rank's `Tracker`, on every rank.
+
+No checkpoint is logged by itself. After `save_state`, call `wait_for_everyone` and then `log_artifact`.
+
+Accelerate makes and calls trackers only on the main process, so four methods of `Accelerator` are wrapped to
+give every other process a tracker that follows that run.
 """
 
 from __future__ import annotations
@@ -28,6 +37,7 @@ class RanktrackTracker(GeneralTracker):  # type: ignore[misc]
     rank.
 
     Accelerate calls such an object only on rank 0. For a value over all ranks, call `tracker.log_metrics`.
+    The project comes from `make_tracker`, and not from `init_trackers`.
     """
 
     name = "ranktrack"

@@ -22,7 +22,10 @@ def tracked(task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Callable[
     """Wraps `task` for `Wrapper.start`. The task gets one more keyword argument, `tracker`.
 
     The other arguments are `make_tracker`'s. The tracker is made in each worker and ends with the task, so a
-    crash fails the run although ddpw 5 then returns normally.
+    crash fails the run although ddpw 5 then returns normally. The task logs its own metrics and checkpoints.
+
+    In ddpw 5 the task is `def task(global_rank, local_rank, group, args, tracker)`, and in ddpw 6 it is
+    `def task(*args, tracker, **kwargs)`. `device="slurm"` is not among the automated tests.
     """
     # A mistake should show now, not once the job has waited in Slurm's queue.
     settings = inspect.signature(make_tracker).bind(*args, **kwargs).arguments

@@ -34,6 +34,8 @@ def track(engine: DeepSpeedEngine, tracker: Tracker, *, checkpoints: Checkpoints
 
     Each saved folder becomes the artifact `checkpoint`, and supersedes the last. `checkpoints="reference"`
     records only where it is, which also works if DeepSpeed writes it in the background.
+
+    Monitors in the config still get their events. Pipeline engines are tested with one stage only.
     """
     if not isinstance(engine, DeepSpeedEngine):
         raise TypeError(f"Pass the engine, the first result of deepspeed.initialize, not a {type(engine)}.")

@@ -24,8 +24,10 @@ class RanktrackCallback(Callback):  # type: ignore[misc]
     metrics go under `step/`, at the number of `finish_step()` calls. Both counts run on over all stages.
 
     `checkpoints` is a switch, "reference", or glob patterns within `pipe.run_dir`, whose files are logged
-    after each epoch. Keep patterns narrow, because dmlcloud writes every environment variable into that
-    folder.
+    after each epoch. True and "reference" mean `*.pt`, `*.pth`, `*.ckpt` and `*.safetensors`. Keep patterns
+    narrow, because dmlcloud writes every environment variable to `diagnostics/environment.txt` there.
+
+    Ctrl-C, which the pipeline swallows, marks the run as killed.
     """
 
     def __init__(self, tracker: Tracker, *, checkpoints: Checkpoints | Sequence[str] = True) -> None:

@@ -1,7 +1,8 @@
 """Tracks a Lightning `Trainer` or Fabric.
 
 Importing this also changes `Trainer.log_dir` for this logger, to DEFAULT_ROOT_DIR/PROJECT/RUN_ID, which is
-where LightningCLI saves its config.
+where LightningCLI saves its config. A resumed run saves it in the subfolder `attempt-2`, then `attempt-3`,
+and so on. The CLI's `class_path` is `ranktrack_integrations.lightning.RanktrackLogger`.
 """
 
 from __future__ import annotations
@@ -49,15 +50,28 @@ class RanktrackLogger(Logger):
 
     A value from `self.log` is stored as the plain mean over the ranks. Use `sync_dist=True` for sums, for
     values that a callback monitors, and when ranks have unequal amounts of data. `ModelCheckpoint`'s files
-    become the artifacts `last.ckpt` and `best-MONITOR.ckpt`.
+    become the artifacts `last.ckpt` and `best-MONITOR.ckpt`, each superseding the one before. A sharded
+    checkpoint is stored as its folder, and one on remote storage needs `checkpoints="reference"`. With
+    Fabric, call `logger.log_hyperparams` and `logger.experiment.log_artifact` yourself.
+
+    `log_image`, `log_table` and `log_text` count only on rank 0; for all ranks' data, use
+    `logger.experiment`. Their default step is the `Trainer`'s, and with Fabric each key counts its own. Rows
+    are appended to their table, and hold plain values, not W&B's objects.
 
     Lightning never says that it is done with a logger. So a run stays open until the process ends, a stage
-    fails, or another logger takes over, as with one for each fold. If the first is used again, its run
-    continues. Under `ddp_spawn`, each of fit, validate and test closes the run, and the next one resumes it.
+    fails, you call `logger.experiment.finish()`, or another logger takes over, as with one for each fold. If
+    the first is used again, its run continues. A second test or validation at one step is a point of its own.
+    SIGTERM and Ctrl-C mark the run as killed.
+
+    Under `ddp_spawn`, each of fit, validate and test closes the run, and the next one resumes it. To resume
+    it after a requeue, set RANKTRACK_RUN_ID. Under `ddp_fork` and `ddp_notebook`, which are not tested, pass
+    `run_id` if the parent process also logs after `fit`; otherwise that gets a run of its own.
 
     After `fit(ckpt_path=...)`, the run is rewound to the last step that Lightning logged before the
-    checkpoint. Call `logger.experiment.rewind` yourself if you use Fabric, set
-    `enable_autolog_hparams=False`, never call `self.log`, or set the step with `self.log("step", ...)`.
+    checkpoint, which with one optimizer is `global_step - 1`. That also abandons what you logged yourself at
+    `global_step`, and keys whose own step count is higher, such as validation values with `on_step=True`.
+    Call `logger.experiment.rewind` yourself if you use Fabric, set `enable_autolog_hparams=False`, never call
+    `self.log`, or set the step with `self.log("step", ...)`.
     """
 
     _closed_id: str | None = None

@@ -73,12 +73,16 @@ def make_model() -> nn.Module:
     "--data",
     type=click.Choice(DATASETS),
     default="sample",
-    help="`sample` is 5,000 digits, and needs no download.",
+    help="`sample` is 5,000 digits, split 4,000 to 1,000, and needs no download.",
 )
 @click.option(
     "--data-dir", type=click.Path(file_okay=False), default="data", help="Where downloads are kept."
 )
-@click.option("--mirror", metavar="URL", help="Download the data's four .gz files from here.")
+@click.option(
+    "--mirror",
+    metavar="URL",
+    help="Download the data's four .gz files from here, with no check of their MD5 sums.",
+)
 @click.option(
     "--watch", type=_COUNT, metavar="STEPS", help="Log each layer's weights and gradients this often."
 )
@@ -91,7 +95,12 @@ def main(nproc: int | None, **options: Any) -> None:
     """Train on MNIST with DistributedDataParallel, and track the run.
 
     RANKTRACK_BACKEND chooses where it goes: comet, wandb, mlflow or tensorboard. It is always kept
-    in ./runs too. RANKTRACK_RUN_ID continues an earlier run from its last checkpoint.
+    in ./runs too. RANKTRACK_RUN_ID continues an earlier run from its last checkpoint, so a new --lr
+    then has no effect.
+
+    It joins torchrun, mpirun or srun, and uses NCCL if each rank can have a GPU of its own, and otherwise
+    gloo. For mpirun on several nodes, add `-x MASTER_ADDR=HOST` with the host of rank 0. The GPU path, MPICH,
+    and mpirun or srun over several nodes have not been tested.
     """
     try:
         launched_ranks = find_layout(os.environ).size

@@ -21,8 +21,9 @@ class RanktrackExtension(Extension):
     """Logs each iteration's reported values, and snapshots. Add it on every rank with `manager.extend`.
 
     A value is stored at its iteration as the mean over the ranks, and a `(value, weight)` pair is weighted.
-    `snapshots` are glob patterns within the manager's `out_dir`; with `checkpoints="reference"` their files
-    are not copied.
+    `max_epochs` and the optimizers' settings become params. `snapshots` are glob patterns within the
+    manager's `out_dir`. Their files become artifacts one iteration after they are written, or when training
+    ends; with `checkpoints="reference"` they are not copied.
 
     `sync` prevents a deadlock. If a best-value trigger sees a different number on each rank, one rank can
     enter the snapshot's barrier while another goes on to `backward`. So triggers see a key in `sync` only at

@@ -2,6 +2,11 @@
 
 With that name, `run_name` names the run, all else comes from the RANKTRACK_ variables, and checkpoints are
 recorded as references. To copy them or to use the tracker yourself, pass `RanktrackCallback` instead.
+`report_to="all"` does not include ranktrack.
+
+Each `Trainer` then has its own run, from its first `train`, `evaluate` or `predict` until another `Trainer`
+starts one. If the first is used again, its run continues. TRL's trainers work too, but send their table of
+completions only to W&B: for that, keep `report_to="wandb"` and use `ranktrack run`.
 """
 
 from __future__ import annotations
@@ -27,13 +32,18 @@ class RanktrackCallback(TrainerCallback):
     """Logs a `Trainer`. Pass it in `Trainer(callbacks=[...])`, on every rank.
 
     The `TrainingArguments` become params, and the model's config goes under `model.`. Logs, evaluations and
-    predictions are stored at `global_step`. The run stays open after `train`, for `evaluate`, and a `train`
-    from a checkpoint rewinds the run to that step.
+    predictions are stored at `global_step`, as `train/loss`, `eval/loss`, `test/loss` and so on. Timings are
+    the mean over the ranks, and a second evaluation at one step is a point of its own.
+
+    The run stays open after `train`, for `evaluate`. A `train` from a checkpoint continues an earlier run
+    only if that is resumed, as by RANKTRACK_RUN_ID, and then rewinds it to the checkpoint's step.
 
     Each checkpoint folder becomes the artifact `checkpoint` one step after it is saved, and the best one
     `best-checkpoint` at the end. It includes `training_args.bin`, which holds `hub_token` if that is set.
 
-    Given a function that makes a tracker, it starts a run for each trial of `hyperparameter_search`.
+    Given a function that makes a tracker, it starts a run for each trial of `hyperparameter_search`, with the
+    trial's values under `trial.` in the params. A pruned trial counts as finished. Given a tracker, it warns
+    that all trials share that run. The search is tested with Optuna on one rank.
     """
 
     def __init__(self, tracker: Tracker | Callable[[], Tracker], *, checkpoints: Checkpoints = True) -> None:

@@ -5,13 +5,16 @@ run gets what the event files get, at their steps. Only what an event rounds or 
 itself: a scalar's 64 bits, a histogram's values, the types of hparams, and the tag as the script spelled it.
 The tap hands all of that to the `WriterLog` of the writer's folder.
 
-    add_scalar, add_scalars    a point for each call, under TAG or MAIN/TAG, at the time of the call
+    add_scalar, add_scalars    a point for each call, under TAG or MAIN/TAG, at the time of the call; a
+                               fractional step is rounded down, and without one each tag counts from 0
     add_histogram(_raw)        one histogram of all the values for a tag and step
     images, video, audio       images and media
     add_text                   a row of a table if it has a step, and otherwise a text
     add_hparams                params, and the metrics as results in the summary
     purge_step                 a rewind of that writer's keys
     graphs, embeddings, other  nothing: they stay in the writer's files, and are reported once
+
+A writer with `write_to_disk=False` writes no events, so the run gets nothing from it.
 
 The tap keeps nothing on the library's objects, so they look, pickle and copy as before.
 """

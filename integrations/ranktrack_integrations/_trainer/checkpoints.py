@@ -66,6 +66,8 @@ class Resume(Hook):
     The model, the optimizer and the scheduler come from `trainer/last.pt`, which only rank 0 needs to see.
     What the run's earlier attempts logged after that state is abandoned. A fork inherits no state, so the
     hook raises unless another hook's `on_start` loads one and sets `state.step`.
+
+    On the CPU, with the same number of ranks, the weights end up bit for bit those of an unbroken run.
     """
 
     def __init__(self, tracker: Tracker) -> None:

@@ -19,7 +19,11 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 @dataclass(kw_only=True)
 class State:
-    """Where training stands. The loop and all hooks share one."""
+    """Where training stands. The loop and all hooks share one.
+
+    To use hooks in a loop of your own, make a `State`, count its `step` and `epoch` up, and call each hook's
+    methods with it. `Diagnose` times the parts of a step that are inside `with state.phase(name)`.
+    """
 
     model: nn.Module
     """The model, without its DDP wrapper."""

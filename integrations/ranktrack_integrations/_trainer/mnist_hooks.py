@@ -36,7 +36,11 @@ _POLL_SECONDS = 0.2
 class LogMistakes(Hook):
     """After each epoch, every rank logs its own counts of the confusion matrix and some misclassified images.
 
-    The tracker joins the counts in one table. Rank 0 draws an epoch's matrix once the table has all of it.
+    The tracker joins the counts in one table. Rank 0 draws an epoch's matrix once the table has all of it,
+    which is an epoch later, so that it need not wait for the others.
+
+    The keys are the table `val/confusion`, the histogram `val/true_probability`, the images
+    `val/misclassified` and `val/confusion_matrix`, and the text `confusion_matrix.csv`.
     """
 
     def __init__(self, tracker: Tracker) -> None:

@@ -31,10 +31,14 @@ class WatchModel(Hook):
     - A plain tensor is taken to be the same on all ranks of `group`, and gets the metric `KEY/norm`. In a
       pipeline, pass the stage's data-parallel group.
     - A replicated DTensor gets `KEY/norm` too.
-    - A sharded DTensor gets `KEY/squared_norm`, which the tracker adds up over the shards in float64.
+    - A sharded DTensor gets `KEY/squared_norm`, which the tracker adds up over the shards in float64. The
+      norm itself would need a collective, so take `run.series(key).values ** 0.5`. In `all_reduce` and
+      `state.scores`, the squared norm is summed over all watched steps.
 
     The shards of FSDP1, ZeRO-3 and Megatron are skipped with a warning, as are sparse, complex and partial
-    tensors. Under a `GradScaler`, the gradients are scaled until its `unscale_` or `step`.
+    tensors. Under a `GradScaler`, the gradients are scaled until its `unscale_` or `step`. If stages or
+    models use the same names, give each a `prefix`. MLflow shows a histogram as seven metrics, so each
+    parameter makes sixteen there.
     """
 
     def __init__(

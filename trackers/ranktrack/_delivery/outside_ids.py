@@ -2,7 +2,9 @@
 
 The first run that asks for an id claims it, by an exclusive file beside the run folders. Each run notes
 the answers in its own folder, so it keeps its id when it is resumed, or synced without the variable.
-Runs in other places cannot see the claim, so the backend is asked too before anything is sent.
+Runs in other places cannot see the claim, so the backend is asked too before anything is sent. It keeps the
+claim in `ranktrack.claimed_by`, or on W&B in `_ranktrack_claimed_by`. `ranktrack sync` gives an id that no
+run has claimed to the first run of which the backend has nothing yet.
 """
 
 from __future__ import annotations

@@ -21,15 +21,28 @@ class Backend(Protocol):
     and the call is repeated with backoff, except as `write` says. After a crash, all since the last confirmed
     `flush` comes again, so make writes idempotent where the destination allows it.
 
-    A backend may also have `destination`, `url`, `has_run`, `takes_axes_as_steps` and `mask_stored`.
-    `OptionalMembers`, in this module, explains those and the ones that only our own backends use.
+    A backend that is passed as an object runs in a thread of the training process. One that is chosen by name
+    is made with no arguments, in a process of its own that has neither torch nor a terminal. `info.warn` is
+    the way to tell the user something.
+
+    It may also have these members. `OptionalMembers` reads them, and the ones that only our own backends use.
+
+    - `url` says where the run can be seen. Set it in `open`, and it is printed.
+    - `destination(info)` names the server or folder, without creating or contacting it. What is confirmed is
+      remembered for each name, so another server gets the whole run.
+    - `has_run(info)` asks the destination whether it has the run, so that `sync` can send a deleted one
+      again. If it is true while `write` keeps failing, the records that fail are found and skipped.
+    - `takes_axes_as_steps = True` asks for a declared x axis of whole numbers as the step.
+    - `mask_stored(overwrite, mask_file)` masks the files that the backend has written on this machine. It is
+      called after a flush once a new secret is known, and after `close`. `overwrite(data)` gives the bytes
+      with a star for each byte of a secret, and `mask_file(path)` masks the small text files at a path.
     """
 
     def open(self, info: RunInfo) -> None:
         """Create the run, or continue it if the destination has `info.id`.
 
         Keep no local state for that, since the folder may be synced from another machine. The labels in
-        `info` may have changed since the last `open`, so apply them each time.
+        `info` may have changed since the last `open`, so apply them each time, and remove `removed_tags`.
         """
 
     def write(self, records: Sequence[Record]) -> None:
@@ -94,11 +107,7 @@ class OptionalMembers:
 
     @property
     def mask_stored(self) -> MaskStored | None:
-        """`mask_stored(overwrite, mask_file)` masks secrets in the files that the backend has written here.
-
-        It is called after a flush once a new secret is known, and after `close`. `overwrite(data)` gives the
-        bytes with a star for each byte of a secret. `mask_file(path)` masks the small text files at a path.
-        """
+        """`mask_stored(overwrite, mask_file)` masks secrets in the backend's files, as `Backend` says."""
         return getattr(self._backend, "mask_stored", None)
 
     # The rest serve our own backends.

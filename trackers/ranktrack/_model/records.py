@@ -3,7 +3,7 @@
 Each record is frozen, and has a `time` in seconds since the Unix epoch. Keys, names, cells, captions and
 notes are the user's text: a backend must not put them into a path, a query or a page unchecked. A new kind of
 record is a class here, and a member of the union `Record`. Its name is stored in the uploaders' saved
-cursors.
+cursors. Fields are described in their class's docstring, since that is where `help()` shows them.
 """
 
 from __future__ import annotations
@@ -33,31 +33,33 @@ class TrackerError(Exception):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class RunInfo:
-    """The run that a backend is asked to open, or to continue if it has this `id` already."""
+    """The run that a backend is asked to open, or to continue if it has this `id` already.
+
+    Attributes:
+        name: The run's name. It is None if the user chose none, so that the vendor's setting can apply.
+        project: The run's project, which is likewise None if the user chose none.
+        time: When the run first started. All times are seconds since the Unix epoch.
+        dir: The run folder. A backend may keep files in a sub-folder named after itself.
+        options: The user's `options` for this backend. They may hold secrets.
+        warn: Tells the user something, once per distinct text.
+        notes: The notes replace those that the destination has. None leaves those as they are.
+        removed_tags: Tags that the destination may have been given, and that the run no longer has.
+        outside_id: The id that the run has claimed from a vendor's variable, such as MLFLOW_RUN_ID. It is
+            empty if the run must not use such an id. None leaves that to the vendor's settings.
+    """
 
     id: str
     name: str | None
-    """It is None if the user chose none, so that the vendor's own setting can apply. So is `project`."""
     project: str | None
     tags: tuple[str, ...]
     time: float
-    """When the run first started. All times are seconds since the Unix epoch."""
     dir: Path
-    """The run folder. A backend may keep files in a sub-folder named after itself."""
     options: Mapping[str, Any] = field(repr=False)
-    """The user's `options` for this backend. They may hold secrets."""
     warn: Callable[[str], None] = field(repr=False)
-    """Tells the user something, once per distinct text."""
     group: str | None = None
     notes: str | None = None
-    """The notes replace those that the destination has. None leaves those as they are."""
     removed_tags: tuple[str, ...] = ()
-    """Tags that the destination may have been given, and that the run no longer has."""
     outside_id: str | None = None
-    """The id that the run has claimed from a vendor's variable, such as MLFLOW_RUN_ID.
-
-    It is empty if the run must not use such an id. None leaves that to the vendor's settings.
-    """
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -72,12 +74,15 @@ class Point:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Params:
-    """Flat, masked hyperparameters: JSON scalars or lists. A key may come again with a new value."""
+    """Flat, masked hyperparameters: JSON scalars or lists. A key may come again with a new value.
+
+    Attributes:
+        dropped: Names that the run no longer has. `values` may then be empty.
+    """
 
     values: Mapping[str, Any]
     time: float
     dropped: tuple[str, ...] = ()
-    """Names that the run no longer has. `values` may then be empty."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -90,56 +95,68 @@ class Provenance:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Console:
-    """Whole lines of output, each ending in a newline."""
+    """Whole lines of output, each ending in a newline.
+
+    Attributes:
+        offset: The number of UTF-8 bytes of console text before this record, by which a repeat can be
+            recognised. A repeat may have stars where the first copy had a secret that was not known yet.
+    """
 
     text: str
     stream: Literal["stdout", "stderr"]
     offset: int
-    """The number of UTF-8 bytes of console text before this record, by which a repeat can be recognised.
-
-    A repeat may have stars where the first copy had a secret that was not known yet.
-    """
     time: float
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Text:
-    """A named piece of text. The same name again supersedes it."""
+    """A named piece of text. The same name again supersedes it.
+
+    Attributes:
+        alert: If set, the program wants a person told, with `name` as the title.
+    """
 
     name: str
     text: str
     time: float
     alert: AlertLevel | None = None
-    """If set, the program wants a person told, with `name` as the title."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Artifact:
-    """A file or folder. The same name again supersedes it."""
+    """A file or folder. The same name again supersedes it.
+
+    Attributes:
+        name: A relative POSIX path.
+        path: The copy in the run folder. It lasts until the record is confirmed, unless it is superseded and
+            the disk needs the room.
+    """
 
     name: str
-    """A relative POSIX path."""
     path: Path
-    """The copy in the run folder.
-
-    It lasts until the record is confirmed, unless it is superseded and the disk needs the room.
-    """
     time: float
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Reference:
-    """An artifact that stays where it is. The same name again supersedes it."""
+    """An artifact that stays where it is. The same name again supersedes it.
+
+    Attributes:
+        uri: A local path is a `file:` URI.
+    """
 
     name: str
     uri: str
-    """A local path is a `file:` URI."""
     time: float
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Image:
-    """A picture, whose `path` is a PNG file. Those of one batch follow each other, with one key and step."""
+    """A picture, whose `path` is a PNG file. Those of one batch follow each other, with one key and step.
+
+    Attributes:
+        index: Its index among the key's pictures at this step, over all calls and ranks.
+    """
 
     key: str
     step: int
@@ -147,50 +164,59 @@ class Image:
     time: float
     caption: str | None = None
     index: int = 0
-    """Its index among the key's pictures at this step, over all calls and ranks."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Media:
-    """A video, GIF, sound or HTML file, whose suffix says which."""
+    """A video, GIF, sound or HTML file, whose suffix says which.
+
+    Attributes:
+        kind: A GIF is a video.
+        index: Its index among the key's media at this step, over all calls and ranks.
+    """
 
     key: str
     step: int
     path: Path
     time: float
     kind: Literal["video", "audio", "html"]
-    """A GIF is a video."""
     caption: str | None = None
     index: int = 0
-    """Its index among the key's media at this step, over all calls and ranks."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Rows:
-    """New rows of a table. Each has `step` and `rank`; other columns may come and go."""
+    """New rows of a table. Each has `step` and `rank`; other columns may come and go.
+
+    Attributes:
+        rows: Cells are JSON scalars or lists. A number may be NaN or inf.
+        offset: How many rows the table had before these, by which a repeat can be recognised.
+    """
 
     key: str
     rows: Sequence[Mapping[str, Any]]
-    """Cells are JSON scalars or lists. A number may be NaN or inf."""
     offset: int
-    """How many rows the table had before these, by which a repeat can be recognised."""
     time: float
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Histogram:
-    """The histogram of all ranks' values. NaN and the infinities are counted apart, and in no other field."""
+    """The histogram of all ranks' values. NaN and the infinities are counted apart, and in no other field.
+
+    To log values that are already binned, pass one to `log_histogram`, with finite `edges`. The values in a
+    bin are taken to lie at its middle, so the quantiles are only as precise as the bins.
+
+    Attributes:
+        min: The smallest value. It is NaN if `count` is 0, as are `max` and every quantile.
+        edges: The buckets' edges, which ascend from `min` to `max` and are one more than `counts`. There may
+            be thousands. A bucket may have no width, as that of the zeros has none.
+    """
 
     count: int
     sum: float
     min: float
-    """The smallest value. It is NaN if `count` is 0, as are `max` and every quantile."""
     max: float
     edges: tuple[float, ...]
-    """The buckets' edges, which ascend from `min` to `max` and are one more than `counts`.
-
-    There may be thousands. A bucket may have no width, as that of the zeros has none.
-    """
     counts: tuple[int, ...]
     nans: int = 0
     infinities: int = 0
@@ -223,57 +249,66 @@ class MetricDefinition:
     """Sets the x axis or the best value of the keys that match a shell pattern.
 
     A later definition wins where it sets a field.
+
+    Attributes:
+        x: The key whose value at the same step, or else its latest one, is their x axis.
+        best: The best values so far come in `Annotation.summary`, as "KEY.best".
     """
 
     pattern: str
     x: str | None
-    """The key whose value at the same step, or else its latest one, is their x axis."""
     best: Literal["min", "max"] | None
-    """The best values so far come in `Annotation.summary`, as "KEY.best"."""
     time: float
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Annotation:
-    """Tags to add, notes that replace the earlier ones, and values for the run's row in a list of runs."""
+    """Tags to add, notes that replace the earlier ones, and values for the run's row in a list of runs.
+
+    Attributes:
+        summary: JSON scalars or lists. A number may be NaN or inf. A key may come again, and its latest value
+            is the one to show, even if it is worse. The summary also carries "KEY.best" and, after a rewind,
+            "KEY.last".
+    """
 
     tags: tuple[str, ...]
     notes: str | None
     summary: Mapping[str, Any]
-    """JSON scalars or lists. A number may be NaN or inf.
-
-    A key may come again, and its latest value is the one to show, even if it is worse. The summary also
-    carries "KEY.best" and, after a rewind, "KEY.last".
-    """
     time: float
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Finding:
-    """Something that is wrong with a job, and who is behind it."""
+    """Something that is wrong with a job, and who is behind it.
+
+    Attributes:
+        ranks: The suspects, never those who wait for them. It is empty if the evidence singles out nobody.
+        where: A line of code, as in "data.py:41 in read_shard", or a phase.
+        text: The text for a person: a headline, and then indented lines with the evidence and what to try.
+        time: When it was first found.
+    """
 
     kind: FindingKind
     ranks: tuple[int, ...]
-    """The suspects, never those who wait for them. It is empty if the evidence singles out nobody."""
     step: int | None = None
     key: str | None = None
     where: str | None = None
-    """A line of code, as in "data.py:41 in read_shard", or a phase."""
     text: str
-    """The text for a person: a headline, and then indented lines with the evidence and what to try."""
     resolved: bool = False
     time: float
-    """When it was first found."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Notice:
-    """A new finding, or the new state of the finding that had this `id` before."""
+    """A new finding, or the new state of the finding that had this `id` before.
+
+    Attributes:
+        alerts: Whether to call a person now. It is true for at most one notice of a finding.
+    """
 
     id: str
     finding: Finding
     alerts: bool
-    """Whether to call a person now. It is true for at most one notice of a finding."""
     time: float
 
 

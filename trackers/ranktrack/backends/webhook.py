@@ -1,8 +1,14 @@
 """Posts alerts and the run's final status to a URL, as the JSON that Slack's incoming webhooks accept.
 
-A message cannot mention anyone. A post is repeated after an outage or a 429, and so appears twice if its
-answer was lost. A message that gets 400, 413 or 422 is skipped. Any other refusal, or a redirect, is reported
-once.
+It posts `{"text": ...}` for each finding that alerts and for its resolution, for each `log_text` with an
+`alert`, and for the final status of each attempt. A message is cut at 3,000 characters, and cannot mention
+anyone. A `sync` or a resume posts only what is new, even to a new URL.
+
+The URL comes from the option `url` or from RANKTRACK_WEBHOOK_URL. It is never stored or printed, so a later
+`ranktrack sync` needs the variable.
+
+A post is repeated after an outage or a 429, and so appears twice if its answer was lost. A message that gets
+400, 413 or 422 is skipped. Any other refusal, or a redirect, is reported once.
 """
 
 from __future__ import annotations

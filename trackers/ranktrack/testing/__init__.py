@@ -41,7 +41,8 @@ def check_backend(
 
     The run has every kind of record. `make` is called for each of its two attempts, and `read` after each.
     `skip` names the fields of `Stored` that the destination has no place for. Params and cells may come back
-    as text, and infinity as a huge number.
+    as text, and infinity as a huge number. Of a histogram, only the count and roughly the extremes are
+    compared. `options` become the run's `info.options`. No test framework is needed.
     """
     expected = MemoryBackend()
     compared = [field.name for field in fields(Stored) if field.name not in skip]

@@ -1,15 +1,53 @@
-"""Comet, online or as offline archives.
+"""Delivers a run to Comet, online or as offline archives. `ranktrack.backends` has the rules for all vendors.
 
-`CometBackend` sends each record to a *sink*: a `CometServer` online, or a `CometArchive` offline, which have
-the same methods (`_private_api`). `_assets` deals with all that Comet keeps as a file, and `_settings` works
-out the arguments of `comet_ml.start`.
+Comet's variables and `.comet.config` apply. `options` takes the arguments of `comet_ml.start` and of
+`ExperimentConfig`, which can turn the auto-logging on again. An experiment's key must be unique on the whole
+server, so it is a hash of workspace, project and run id. A process can have one `CometBackend` at a time.
 
-An archive is safe only once it is closed, and holds a limited number of points. So a long offline run fills
-one archive after another, and they all join one experiment when they are uploaded.
+"Other" is Comet's tab of names and values, which are cut at 1,000 characters.
 
-Params, points and the console have their own tabs. The group, notes, provenance, axes and annotated texts
-are entries on the "Other" tab. Comet has no axes, so a declared one becomes the step. After a crash, what
-was sent since the last flush appears twice, and so does a request whose answer was lost.
+| The run's       | On Comet                                                                           |
+|-----------------|------------------------------------------------------------------------------------|
+| status          | `failed` and `killed` are both "crashed", with a message that says which           |
+| group, notes    | Other `Group` and `Notes`                                                          |
+| params          | parameters; a new value replaces the old, and a removed one reads `(removed)`      |
+| provenance      | Other `ranktrack.*`, with a fork's RUN@STEP in `ranktrack.parent`                  |
+| console         | the Output tab                                                                     |
+| points          | metrics, timed to 1 ms; NaN and infinity are kept as text                          |
+| x axes          | the step; they are named in Other `ranktrack.x_axis.*`                             |
+| summary         | the metrics `KEY.best` and `summary/KEY`, or Other `ranktrack.summary.KEY`         |
+| histograms      | the Histograms tab, in Comet's buckets                                             |
+| artifacts       | assets, which the same name overwrites file by file; a reference is a remote asset |
+| texts, findings | the Text tab                                                                       |
+| images, sounds  | the Graphics and Audio tabs, with a caption in the asset's metadata                |
+| videos          | video if MP4, MOV, WMV or GIF, and otherwise assets                                |
+| HTML            | a frame in the HTML tab, and an asset                                              |
+| tables          | CSV assets in `ranktrack-tables/KEY/`                                              |
+
+| Comet's limit                    | What ranktrack does                                               |
+|----------------------------------|-------------------------------------------------------------------|
+| 12,000 points a minute           | keeps to that pace and warns; `mean_over_steps` sends fewer       |
+| an answer of 429                 | waits as long as Comet asks, or 60 s                              |
+| 15,000 points of a key in the UI | sends them all, and the UI shows a sample                         |
+| 15,000 REST requests an hour     | uploads files by the SDK's own route, which is not counted        |
+| 500 texts                        | stores later ones as the assets `ranktrack-texts/NAME.txt`        |
+| 100,000 images, 5,000 videos     | online, stores later ones as plain assets in `ranktrack-media/`   |
+| the length of a name             | renames a key, project or tag beyond 100 characters, a file       |
+|                                  | beyond 250 bytes, and a table's or media key beyond 150 bytes     |
+
+After a crash, the last few seconds appear twice, or 30 s if a table is logged. So does a request whose answer
+was lost. Online, table rows never do.
+
+With COMET_START_ONLINE=0, archives go to COMET_OFFLINE_DIRECTORY, by default `.cometml-runs`. An archive is
+safe only once it is closed, and `comet upload` keeps only 15,000 points of a key from each. So a new one
+begins before that count, and after 30 minutes or 20 artifacts. Upload them all, oldest first, and they join
+one experiment; unlike `ranktrack sync`, that command drops points that meet a rate limit. A crash may leave
+an empty archive, which you should delete. Archives cannot take a tag back, so a finding's tag waits for the
+run's end.
+
+In the code, `CometBackend` sends each record to a *sink*: a `CometServer` online, or a `CometArchive`
+offline, which have the same methods (`_private_api`). `_assets` deals with all that Comet keeps as a file,
+and `_settings` works out the arguments of `comet_ml.start`.
 """
 
 from __future__ import annotations

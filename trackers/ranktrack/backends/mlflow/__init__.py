@@ -1,12 +1,58 @@
-"""MLflow, through `MlflowClient`. Repeating a write changes nothing, so a crash leaves no duplicates.
+"""Delivers a run to MLflow, through `MlflowClient`. `ranktrack.backends` has the rules for all vendors.
 
-Points, params and tags go to the tracking store, and everything else to the run's artifacts. `_store` finds
-the run and says what MLflow's errors mean, `_values` fits changing values into a store that cannot change
-them, and `_artifacts` keeps files, tables and the console.
+MLFLOW_TRACKING_URI, its credential variables, MLFLOW_EXPERIMENT_NAME and MLFLOW_EXPERIMENT_ID apply. With
+none, runs go to `mlflow.db` in the working directory. `options` takes `tracking_uri`, `experiment_id`,
+`run_id`, `artifact_location` for a new experiment, and the other arguments of `MlflowClient`.
 
-A project is an experiment, and notes are the run's description. The group, provenance, axes and annotated
-texts are tags under `ranktrack.`. MLflow has no axes, so a declared one becomes the step. A hosted server
-may have quotas, or an artifact store that cannot be written: that kind of record is then held back.
+MLflow picks its own run id, so a run is found again by the tag `ranktrack.id` in its experiment. In a run
+that you name by its MLflow id, no file that was there before is deleted. If that run has a console already,
+ours goes to `console-HASH.log`.
+
+| The run's       | On MLflow                                                                          |
+|-----------------|------------------------------------------------------------------------------------|
+| project, status | the experiment; `FINISHED`, `FAILED` or `KILLED`                                   |
+| group, notes    | the tag `ranktrack.group`; the description, cut at 5,000 characters                |
+| params          | params; a new value adds `KEY from UTC-TIME` and the tag `ranktrack.current.KEY`,  |
+|                 | and a removed one changes to `(removed)`                                           |
+| provenance      | the tags `ranktrack.*`, with a fork's RUN@STEP in `ranktrack.parent`               |
+| console         | the artifact `console.log`, which may be a minute behind; after 4 MB, or 32 kB if  |
+|                 | it grows slowly, it goes on in `console.2.log` and so on                           |
+| points          | metrics, timed to 1 ms; an SQL store keeps infinity as the largest float           |
+| x axes          | the step; they are named in the tags `ranktrack.x_axis.*`                          |
+| summary         | the metrics `KEY.best` and `summary/KEY`, or the tag `ranktrack.summary.KEY`       |
+| histograms      | the metrics `KEY/histogram.min`, `.p05`, `.p50`, `.p95`, `.max`, `.mean`, `.count` |
+| artifacts       | artifacts, which the same name replaces                                            |
+| references      | `ranktrack-references/NAME.txt`                                                    |
+| texts, findings | `texts/NAME.txt`                                                                   |
+| images          | the image grid, in `images/`; their captions are tables in `ranktrack-captions/`   |
+| other media     | files in `ranktrack-media/`, with a caption in a `.txt` beside each                |
+| tables          | logged tables in `ranktrack-tables/KEY/`                                           |
+
+| MLflow's limit                         | What ranktrack does                                          |
+|----------------------------------------|--------------------------------------------------------------|
+| 1,000 points or 100 params a request   | sends one request at a time, so a retry repeats only that    |
+| an answer of 429                       | waits for `Retry-After`, or 2 s                              |
+| a quota, as on Databricks              | holds back that kind of record                               |
+| the artifact store cannot be written   | holds back all that is stored as a file                      |
+| it cannot overwrite, as on Azure ML    | stores a new version as in `model-UTC-TIME.pt`               |
+| one tag lists about 45 parts of tables | leaves the oldest parts of the longest tables to be JSON     |
+| PostgreSQL refuses NUL                 | spells that character out in params, tags and notes          |
+| a list of runs shows the highest step  | logs a key's last value again there, if the run ends below   |
+|                                        | that step after a resume, or after its axis has gone back    |
+
+| A name of a        | Is renamed beyond    | And if it is or has                                        |
+|--------------------|----------------------|------------------------------------------------------------|
+| metric; param; tag | 250; 210; 250        | any but letters, digits, space and `_.-:/`; as a tag,      |
+|                    | characters           | `mlflow.*` or `ranktrack.*`                                |
+| artifact or text   | 200 bytes            | characters such as `#%?`; as an artifact, one of our files |
+| table or media     | 150 bytes            | those characters; as a table, also a comma or a bracket    |
+| image              | 100 characters       | any but ASCII letters, digits, space and `_.-/`            |
+
+Repeating a write changes nothing, so a crash leaves no duplicates, except of a file in a store that cannot
+overwrite.
+
+In the code, `_store` finds the run and says what MLflow's errors mean, `_values` fits changing values into a
+store that cannot change them, and `_artifacts` keeps files, tables and the console.
 """
 
 from __future__ import annotations
@@ -102,7 +148,8 @@ _OUR_OPTIONS = ("tracking_uri", "run_id", "experiment_id", "artifact_location")
 class MlflowBackend(OpensInBackground):
     """Delivers a run to one MLflow run. The uploader's thread calls it, and its file thread calls `write`.
 
-    After `open`, `client` is the `MlflowClient` and `run_id` is MLflow's id of the run.
+    After `open`, `client` is the `MlflowClient` and `run_id` is MLflow's id of the run. Opening it sets
+    shorter retries in the process's environment variables, unless those are set already.
     """
 
     url: str | None = None

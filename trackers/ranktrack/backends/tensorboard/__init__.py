@@ -1,11 +1,33 @@
-"""TensorBoard's event files, written without TensorFlow or torch.
+"""Writes a run as TensorBoard's event files. `ranktrack.backends` has the rules for all vendors.
 
-`_events` writes what TensorBoard shows. It has no place for artifacts, most media or whole tables, so
-`_folder` keeps those as plain files beside the events. Params, labels and the like become texts under
-`ranktrack/`.
+It needs neither TensorFlow nor torch. The folder is `tensorboard/` in the run folder, or with the option
+`log_dir` it is LOG_DIR/RUN_ID, which must be on a mounted file system. Your script may write there too: if it
+has a file with one of our names, ours gets a name such as `params-ranktrack-1.json`.
 
-TensorBoard has no axes, so a declared one becomes the step. Values are stored as 32-bit floats. Steps that
-go back are all kept in the file, but the UI shows only the last pass.
+| The run's       | In TensorBoard, and in its folder                                                  |
+|-----------------|------------------------------------------------------------------------------------|
+| labels, status  | the text `ranktrack/run`, and the tags and notes in `labels.json`                  |
+| params          | the text `ranktrack/params` at each change, and `params.json`; the HParams tab     |
+|                 | gets them at the end, and keeps the first attempt's                                |
+| provenance      | the text `ranktrack/provenance`, with a fork's parent                              |
+| console         | the text `ranktrack/console`, and `console.log`                                    |
+| points          | scalars of 32 bits, timed to 0.1 s; if steps go back, the UI shows the last pass   |
+| x axes          | the step; they are named in a text                                                 |
+| summary         | the scalars `KEY.best` and `summary/KEY`, or a text                                |
+| histograms      | histograms of up to 64 bins                                                        |
+| artifacts       | files in `artifacts/`, which the same name replaces                                |
+| references      | the text `ranktrack/references/NAME`                                               |
+| texts, findings | texts, which are not read as Markdown                                              |
+| images          | images, with a tag for each index in a batch                                       |
+| other media     | files in `media/`; a GIF is also an image, and a WAV also audio                    |
+| captions        | the text `ranktrack/captions/KEY/N`                                                |
+| tables          | CSV files in `tables/KEY/`, and the first 100 rows of each as a text               |
+
+A key is renamed beyond 1,024 characters, or if it ends in `/text_summary` or the like for an image, video,
+audio or histogram. The files are written every few seconds, and after a crash the last of those writes may
+appear twice. A secret that becomes known later is masked in them afterwards.
+
+In the code, `_events` writes what TensorBoard shows, and `_folder` keeps the plain files beside the events.
 """
 
 from __future__ import annotations

@@ -1,19 +1,64 @@
-"""Weights & Biases, online or as offline run folders.
+"""Delivers a run to Weights & Biases, online or offline. `ranktrack.backends` has the rules for all vendors.
 
-The SDK hands everything to its helper process, wandb-core, and confirms nothing before `finish`. The parts
-are:
+W&B's variables and settings files apply, and the default project is `uncategorized`. `options` takes the
+arguments of `wandb.init`; a setting that the installed SDK lacks is skipped, with a warning. The SDK's
+SageMaker support is off, since it gives each attempt a random id. With WANDB_MODE=offline each attempt gets a
+folder for `wandb sync`, all with the same id.
+
+| The run's       | On W&B                                                                             |
+|-----------------|------------------------------------------------------------------------------------|
+| status          | the exit code 1 for `failed`, and 255 for `killed`                                 |
+| params          | the config; if a sweep locks a param, another value is stored as `KEY (logged)`    |
+| provenance      | the summary's `ranktrack/*`, with a fork's RUN@STEP in `ranktrack/parent`          |
+| console         | the Logs tab                                                                       |
+| points          | the history, timed to 0.1 s; keys under `system/` move to `ranktrack/system/`      |
+| x axes          | step metrics; the default is `step`, since W&B drops a row whose `_step` goes back |
+| summary         | the summary, with `KEY.best`                                                       |
+| histograms      | histograms of up to 64 bins                                                        |
+| artifacts       | the artifact `run-ID-NAME`, of which the same name makes a new version             |
+| references      | reference artifacts, with no checksum                                              |
+| texts, findings | HTML panels, and alerts for those that ask for one                                 |
+| images, sounds  | media with captions; images come in lists of up to 108                             |
+| videos          | video if MP4, WebM, Ogg or GIF, and otherwise artifacts                            |
+| HTML            | a panel, with the caption at the foot of the page                                  |
+| tables          | incremental tables, which on a server of your own need version 0.70                |
+
+| W&B's limit                           | What ranktrack does                                           |
+|---------------------------------------|---------------------------------------------------------------|
+| all kinds of record share one history | stores an image under a metric's key as `KEY (image)`, and    |
+|                                       | likewise for `text`, `media`, `table` and `histogram`         |
+| a table cannot gain a column, and     | goes on in a table `KEY-from-row-N`, as it also does after an |
+| shows 100 parts and 200,000 rows      | offline resume                                                |
+| requests per minute, by plan          | leaves it to the SDK, which uploads every 15 s and waits      |
+| an alert's title has 63 characters    | cuts the title, and turns off the dropping of repeated ones   |
+| a deleted run's id is never reused    | continues as `ID-2`                                           |
+| a run's only tag cannot be removed    | replaces it by `findings-resolved`                            |
+
+| A name of a          | Is renamed beyond           | And if it is or has                             |
+|----------------------|-----------------------------|-------------------------------------------------|
+| metric               | 1,024 characters            | `step`, `_*` or `ranktrack/*`                   |
+| param                | 1,024                       | `-*`, `*-` or `_wandb*`                         |
+| image, media or text | 150 bytes                   | as for a metric, or what no file name can have  |
+| table                | 82 bytes, less the run id's | as for an image, or `*-from-row-N`              |
+| artifact; run id     | 128; 64                     | any but ASCII letters, digits and `_.-`         |
+| project              | 128                         | a slash, a backslash or any of `#?%:`           |
+| run or group; tag    | 128; 64                     |                                                 |
+
+Every two minutes, uploads pause until the server shows all that was sent: for up to 32 s, or 128 s if it
+lags. After a crash, all since that confirmation appears twice, except table rows. Offline it is the last few
+seconds, or more with wandb 0.28. While the server is unreachable, the SDK queues on disk and keeps trying.
+
+An interrupted `ranktrack sync` leaves the run marked as preempted until the next. Two trackers must not have
+one W&B run open at once. With wandb 0.28.0, but not 0.28.2, a resume overwrites the start of the Logs tab.
+
+The SDK hands everything to its helper process, wandb-core, and confirms nothing before `finish`. The parts of
+the code are:
 
 - `_settings`: the arguments of `wandb.init`, and the names that W&B accepts.
 - `_labels`: tags, notes, alerts and x axes.
 - `_media`: artifacts, images and other media, and tables.
 - `_confirmation`: finds out whether what was written is safe.
 - `_private_api`: every use of the SDK's private API.
-
-Params are the run's config, and provenance and annotated values are in its summary. A param that a sweep has
-locked keeps the sweep's value, and ours is stored as `KEY (logged)`. After a crash, all since the last
-confirmation appears twice, which online is usually two minutes. While the server is unreachable, the SDK
-queues on disk and keeps trying. With wandb 0.28.0, a resume overwrites the start of the Logs tab, and on a
-server of one's own, tables need version 0.70.
 """
 
 from __future__ import annotations
