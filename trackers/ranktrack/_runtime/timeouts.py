@@ -4,39 +4,8 @@ Code reads these as `timeouts.NAME` when it needs them, so that a test can set s
 diagnosis stand beside their rules, and the waits that suit one vendor's SDK stand in its backend.
 """
 
-WORKER_TICK = 0.2
-"""The worker sleeps this long between two ticks, since waking a thread costs more than the values that it
-handles."""
 
-WORKER_BUSY_TICK = 0.01
-"""The worker sleeps only this long while it looks for its process group, has records left to send, or shuts
-down."""
-
-WORKER_FLUSH = 2.0
-"""`flush`, and the report of a signal that the program handles, wait this long for rank 0 to confirm what
-was logged."""
-
-WORKER_GPU_VALUES = 10.0
-"""`end_points` and `start_run` wait this long for a GPU to compute the values that were logged before
-them."""
-
-WORKER_GROUP = 30.0
-"""A process waits this long after its first result for a process group, and then keeps a run of its own."""
-
-WORKER_PENDING_RUN = 0.3
-"""A process without a group opens its pending run this long after its first result, unless a group has
-formed by then."""
-
-WORKER_RUN_OPENING = 30.0
-"""A call that needs the run, such as `run_dir`, waits this long for the coordinator to open it or look it
-up."""
-
-WORKER_WELCOME = 3.0
-"""`start_run` waits this long for the new run's id, and for the other ranks to follow into that run."""
-
-WORKER_QUEUE_STUCK = 5.0
-"""A call that finds the queue of pending records full drops its record once the queue has not moved for
-this long."""
+# A rank's shutdown, in `_worker/shutdown.py`.
 
 SHUTDOWN_DEFAULT_LIMIT = 60.0
 """A shutdown may take this long, unless RANKTRACK_FINISH_TIMEOUT gives another time limit."""
@@ -82,6 +51,189 @@ leaves it behind."""
 SHUTDOWN_URGENT_EXIT = 3.0
 """`os._exit` with a status other than 0 is a way out of a hang, so it is held up for only this long."""
 
+SIGNAL_WATCHER_REPLY = 3.0
+"""How long a thread waits for the signal watcher to catch up or to stop."""
+
+SIGNAL_STACK_WRITTEN = 0.02
+"""How long the signal watcher lets faulthandler write a stack, which comes in many pieces, so that one
+signal counts once."""
+
+SIGNAL_ENDING = 28.0
+"""How long other threads are held still while a fatal signal ends the run. Launchers send SIGKILL after 30
+s."""
+
+SIGNAL_DEFAULT_ACTION = 1.0
+"""How long a process waits to die of a signal that it has sent itself, before it calls `os._exit`."""
+
+EXIT_RELEASE_HELD_VALUES = 1.0
+"""How long the worker waits for the taps to log the values that they hold back, when another rank's fault
+ends the run."""
+
+OBSERVER_STOP = 2.0
+"""The worker waits this long for the observer's last heartbeat when the tracker finishes."""
+
+
+# Rank 0's shutdown, in `_coordinator/shutdown.py`.
+
+STORE_LAST_FETCH = 1.0
+"""Rank 0 waits this long for the fetch that is under way when it stops taking messages."""
+
+STORE_GOODBYES = 1.5
+"""Rank 0, which may host the store, waits this long for the other ranks to say that they need it no
+more."""
+
+COORDINATOR_OPEN_OVERTIME = 1.0
+"""How long after its time limit the coordinator still tries to open the run, if the process is short of
+resources."""
+
+COORDINATOR_POLL = 1.0
+"""At shutdown, how often rank 0 polls the ranks that have not finished. Any other urgent request keeps the
+transport fast for as long."""
+
+COORDINATOR_POLL_ANSWER = 3.0
+"""A live rank answers a poll within this time."""
+
+COORDINATOR_QUIET = 5.0
+"""At shutdown, rank 0 stops waiting for the other ranks once none has logged, or been busy on its own, for
+this long."""
+
+COORDINATOR_QUIET_AFTER_FAULT = 0.5
+"""The same after a fault, once all ranks have answered, since the launcher is about to end the job."""
+
+COORDINATOR_SILENT_RANK = 20.0
+"""At shutdown, how long rank 0 waits for a silent rank on another node that has never logged. It may hold
+the GIL, as in a large pickle."""
+
+COORDINATOR_RESERVE_FOR_UPLOADS = 5.0
+"""The most of shutdown's time limit that is kept for the backends, however late the other ranks are."""
+
+COORDINATOR_RESCUE = 10.0
+"""At shutdown, a run folder that has not answered for this long is given up, and the run is copied
+elsewhere."""
+
+COORDINATOR_CLOSE_RUN = 2.0
+"""How long closing a run waits for each of the journal's end, a rescue and the journal's threads."""
+
+COORDINATOR_REOPEN = 20.0
+"""How long rank 0's exit waits to mark a closed run as failed. Launchers send SIGKILL 30 s after the other
+ranks have failed."""
+
+COORDINATOR_REOPEN_TICK = 1.0
+"""How often rank 0 checks whether it has joined the collective in which the other ranks waited when it
+closed the run."""
+
+JOURNAL_SYNC_CLOSE = 1.0
+"""How long the disk thread waits for the last fsync and the last update of the caches before it closes the
+folder."""
+
+UPLOADER_WRAP_UP = 10.0
+"""The most time that is kept, at the end of the finish timeout, for closing the runs on the backends."""
+
+UPLOADER_KILL = 0.5
+"""How long the supervisor waits for a killed uploader process, which may be stuck in a frozen file
+system."""
+
+
+# The worker, and the calls that wait for it.
+
+WORKER_TICK = 0.2
+"""The worker sleeps this long between two ticks, since waking a thread costs more than the values that it
+handles."""
+
+WORKER_BUSY_TICK = 0.01
+"""The worker sleeps only this long while it looks for its process group, has records left to send, or shuts
+down."""
+
+WORKER_FLUSH = 2.0
+"""`flush`, and the report of a signal that the program handles, wait this long for rank 0 to confirm what
+was logged."""
+
+WORKER_GPU_VALUES = 10.0
+"""`end_points` and `start_run` wait this long for a GPU to compute the values that were logged before
+them."""
+
+WORKER_GROUP = 30.0
+"""A process waits this long after its first result for a process group, and then keeps a run of its own."""
+
+WORKER_PENDING_RUN = 0.3
+"""A process without a group opens its pending run this long after its first result, unless a group has
+formed by then."""
+
+WORKER_RUN_OPENING = 30.0
+"""A call that needs the run, such as `run_dir`, waits this long for the coordinator to open it or look it
+up."""
+
+WORKER_WELCOME = 3.0
+"""`start_run` waits this long for the new run's id, and for the other ranks to follow into that run."""
+
+WORKER_QUEUE_STUCK = 5.0
+"""A call that finds the queue of pending records full drops its record once the queue has not moved for
+this long."""
+
+ALL_REDUCE_PHASES = 10.0
+"""`all_reduce` waits at most this long for a GPU to give the times of the phases before it."""
+
+ALL_REDUCE_STORE = 5.0
+"""`all_reduce` waits this long past the user's timeout for the store to give the decision."""
+
+ALL_REDUCE_WITHDRAWAL = 2.0
+"""A rank that leaves `all_reduce` early, as on Ctrl-C, waits this long for the store to take its
+withdrawal."""
+
+WORKER_BACKPRESSURE = 1.0
+"""How long one `log_metrics` call waits for a worker that is far behind. The user is warned once such waits
+add up to this much."""
+
+WORKER_GPU_HEALTH_CHECK = 1.0
+"""How long a logged value may wait for its GPU before CUDA is asked whether that GPU has failed."""
+
+WORKER_GIT_COMMIT = 10.0
+"""A rank holds back its versions this long for git to name the commit that it runs."""
+
+WORKER_PHASE_TIMES = 2.0
+"""The training thread waits this long for the GPU to give the times of its last phases."""
+
+WORKER_TASK_POLL = 0.05
+"""How often a thread that waits for the result of a task checks whether the worker has ended, so that it
+must run the task itself."""
+
+
+# What a rank captures.
+
+CONSOLE_FLUSH = 1.0
+"""How long console capture waits for a standard stream to flush, which blocks if the main thread was
+stopped inside a print."""
+
+CONSOLE_LOCK = 2.0
+"""How long a closing console listener waits for another thread that is opening or closing one."""
+
+CONSOLE_LAST_OUTPUT = 2.0
+"""How long native console capture waits, as it closes, for the helper process to pass on the last
+output."""
+
+CONSOLE_HELPER_EXIT = 0.2
+"""How long native console capture waits for its helper process to exit. The helper stays while a child
+process holds its pipes."""
+
+GIT_COMMAND = 30.0
+"""How long one git command may run before it is killed."""
+
+HARDWARE_FIRST_SAMPLE = 1.0
+"""How long the hardware sampler waits before its first sample, so that the CPU load covers a useful
+interval."""
+
+HARDWARE_TICK = 10.0
+"""The time between two samples of the hardware."""
+
+OBSERVER_TICK = 0.2
+"""The observer samples the training thread's stack about this often."""
+
+OBSERVER_STACK_DUMP = 0.1
+"""A rank waits this long for a frozen neighbour's `faulthandler` to write its stacks."""
+
+
+# The transport.
+
 STORE_CONNECT = 2.0
 """After a broken connection, a probe waits this long for the store's server to accept another."""
 
@@ -108,72 +260,8 @@ STORE_RESEND = 1.0
 STORE_THREAD_STOP = 0.2
 """Whoever stops a thread that calls the store waits this long for it, and then leaves it behind."""
 
-STORE_LAST_FETCH = 1.0
-"""Rank 0 waits this long for the fetch that is under way when it stops taking messages."""
 
-STORE_GOODBYES = 1.5
-"""Rank 0, which may host the store, waits this long for the other ranks to say that they need it no
-more."""
-
-ALL_REDUCE_PHASES = 10.0
-"""`all_reduce` waits at most this long for a GPU to give the times of the phases before it."""
-
-ALL_REDUCE_STORE = 5.0
-"""`all_reduce` waits this long past the user's timeout for the store to give the decision."""
-
-ALL_REDUCE_WITHDRAWAL = 2.0
-"""A rank that leaves `all_reduce` early, as on Ctrl-C, waits this long for the store to take its
-withdrawal."""
-
-WORKER_BACKPRESSURE = 1.0
-"""How long one `log_metrics` call waits for a worker that is far behind. The user is warned once such waits
-add up to this much."""
-
-WORKER_GPU_HEALTH_CHECK = 1.0
-"""How long a logged value may wait for its GPU before CUDA is asked whether that GPU has failed."""
-
-CONSOLE_FLUSH = 1.0
-"""How long console capture waits for a standard stream to flush, which blocks if the main thread was
-stopped inside a print."""
-
-CONSOLE_LOCK = 2.0
-"""How long a closing console listener waits for another thread that is opening or closing one."""
-
-CONSOLE_LAST_OUTPUT = 2.0
-"""How long native console capture waits, as it closes, for the helper process to pass on the last
-output."""
-
-CONSOLE_HELPER_EXIT = 0.2
-"""How long native console capture waits for its helper process to exit. The helper stays while a child
-process holds its pipes."""
-
-SIGNAL_WATCHER_REPLY = 3.0
-"""How long a thread waits for the signal watcher to catch up or to stop."""
-
-SIGNAL_STACK_WRITTEN = 0.02
-"""How long the signal watcher lets faulthandler write a stack, which comes in many pieces, so that one
-signal counts once."""
-
-SIGNAL_ENDING = 28.0
-"""How long other threads are held still while a fatal signal ends the run. Launchers send SIGKILL after 30
-s."""
-
-SIGNAL_DEFAULT_ACTION = 1.0
-"""How long a process waits to die of a signal that it has sent itself, before it calls `os._exit`."""
-
-EXIT_RELEASE_HELD_VALUES = 1.0
-"""How long the worker waits for the taps to log the values that they hold back, when another rank's fault
-ends the run."""
-
-GIT_COMMAND = 30.0
-"""How long one git command may run before it is killed."""
-
-HARDWARE_FIRST_SAMPLE = 1.0
-"""How long the hardware sampler waits before its first sample, so that the CPU load covers a useful
-interval."""
-
-HARDWARE_TICK = 10.0
-"""The time between two samples of the hardware."""
+# The coordinator.
 
 COORDINATOR_TICK = 0.25
 """How long an idle coordinator sleeps, unless a batch wakes it."""
@@ -219,45 +307,12 @@ be late."""
 COORDINATOR_COMMIT_DISK = 30.0
 """How long the coordinator waits for the disk when it commits, copies or relabels a run."""
 
-COORDINATOR_OPEN_OVERTIME = 1.0
-"""How long after its time limit the coordinator still tries to open the run, if the process is short of
-resources."""
+COORDINATOR_SAVE_SUMMARY = 5.0
+"""How often the coordinator saves `run.json` when nothing urgent has changed, which keeps its last step
+fresh."""
 
-COORDINATOR_POLL = 1.0
-"""At shutdown, how often rank 0 polls the ranks that have not finished. Any other urgent request keeps the
-transport fast for as long."""
 
-COORDINATOR_POLL_ANSWER = 3.0
-"""A live rank answers a poll within this time."""
-
-COORDINATOR_QUIET = 5.0
-"""At shutdown, rank 0 stops waiting for the other ranks once none has logged, or been busy on its own, for
-this long."""
-
-COORDINATOR_QUIET_AFTER_FAULT = 0.5
-"""The same after a fault, once all ranks have answered, since the launcher is about to end the job."""
-
-COORDINATOR_SILENT_RANK = 20.0
-"""At shutdown, how long rank 0 waits for a silent rank on another node that has never logged. It may hold
-the GIL, as in a large pickle."""
-
-COORDINATOR_RESERVE_FOR_UPLOADS = 5.0
-"""The most of shutdown's time limit that is kept for the backends, however late the other ranks are."""
-
-COORDINATOR_RESCUE = 10.0
-"""At shutdown, a run folder that has not answered for this long is given up, and the run is copied
-elsewhere."""
-
-COORDINATOR_CLOSE_RUN = 2.0
-"""How long closing a run waits for each of the journal's end, a rescue and the journal's threads."""
-
-COORDINATOR_REOPEN = 20.0
-"""How long rank 0's exit waits to mark a closed run as failed. Launchers send SIGKILL 30 s after the other
-ranks have failed."""
-
-COORDINATOR_REOPEN_TICK = 1.0
-"""How often rank 0 checks whether it has joined the collective in which the other ranks waited when it
-closed the run."""
+# The journal.
 
 JOURNAL_TICK = 0.5
 """How often the disk thread checks the run folder and touches the writer's lock."""
@@ -271,10 +326,6 @@ it."""
 
 JOURNAL_SYNC_TICK = 1.0
 """How often the journal is synced to the disk, and the shortest pause between two updates of its caches."""
-
-JOURNAL_SYNC_CLOSE = 1.0
-"""How long the disk thread waits for the last fsync and the last update of the caches before it closes the
-folder."""
 
 JOURNAL_SYNOPSIS_INTERVAL = 10.0
 """How often the writer renews the synopsis of a run that is growing."""
@@ -291,6 +342,9 @@ reveal."""
 
 JOURNAL_RANKS_WRITE = 0.5
 """How long the coordinator waits for a write of ranks.json, if it must wait at all."""
+
+
+# The uploaders.
 
 UPLOADER_TICK = 1.0
 """How long an uploader sleeps before it looks for new entries in a live run's journal."""
@@ -329,36 +383,17 @@ UPLOADER_CURSOR_SAVE = 2.0
 UPLOADER_PARENT_CHECK = 0.2
 """How often an uploader process checks whether the process that started it is still alive."""
 
-UPLOADER_WRAP_UP = 10.0
-"""The most time that is kept, at the end of the finish timeout, for closing the runs on the backends."""
-
 UPLOADER_LEAVE_FROZEN_FOLDER = 3.0
 """How long an uploader process may take to leave a frozen run folder before it is killed."""
-
-UPLOADER_KILL = 0.5
-"""How long the supervisor waits for a killed uploader process, which may be stuck in a frozen file
-system."""
-
-OBSERVER_TICK = 0.2
-"""The observer samples the training thread's stack about this often."""
-
-OBSERVER_STOP = 2.0
-"""The worker waits this long for the observer's last heartbeat when the tracker finishes."""
-
-OBSERVER_STACK_DUMP = 0.1
-"""A rank waits this long for a frozen neighbour's `faulthandler` to write its stacks."""
-
-WORKER_GIT_COMMIT = 10.0
-"""A rank holds back its versions this long for git to name the commit that it runs."""
-
-WORKER_PHASE_TIMES = 2.0
-"""The training thread waits this long for the GPU to give the times of its last phases."""
 
 SYNC_STOP = 20.0
 """After Ctrl-C, `ranktrack sync` waits this long for its uploaders to save their cursors."""
 
 SYNC_TICK = 0.05
 """`ranktrack sync` polls its uploaders this often."""
+
+
+# The launcher.
 
 LAUNCHER_FIRST_LINES = 0.5
 """How long a launched script may run without importing anything before the launcher takes it to need no
@@ -384,11 +419,3 @@ LAUNCHER_RUN_URL = 15.0
 
 LAUNCHER_WANDB_TICK = 0.5
 """How often the W&B tap stores changes to the summary and the uncommitted row."""
-
-WORKER_TASK_POLL = 0.05
-"""How often a thread that waits for the result of a task checks whether the worker has ended, so that it
-must run the task itself."""
-
-COORDINATOR_SAVE_SUMMARY = 5.0
-"""How often the coordinator saves `run.json` when nothing urgent has changed, which keeps its last step
-fresh."""

@@ -79,7 +79,7 @@ class PendingRecords:
         self._warn = warn
         self._records: deque[PendingRecord] = deque()
         self._rows: deque[QueuedRows] = deque()
-        self._files: deque[QueuedFile] = deque()
+        self._files: deque[OutgoingFile] = deque()
         self._is_closed = False
 
         self._record_bytes = _ByteCount()
@@ -138,7 +138,7 @@ class PendingRecords:
             self._record_bytes.add(sum(each.size for each in slices))
             self._rows.extend(slices)
 
-    def add_file(self, file: QueuedFile) -> None:
+    def add_file(self, file: OutgoingFile) -> None:
         if not self._is_closed:
             self._files.append(file)
 
@@ -473,7 +473,7 @@ class _QueuedCall(PendingRecord):
         return self.make()
 
 
-class QueuedFile:
+class OutgoingFile:
     """A copy of a file or folder that waits on the disk of a rank other than 0, and the record it is for."""
 
     def __init__(self, name: str, copy: Path, record: ArtifactEntry | QueuedMedia) -> None:

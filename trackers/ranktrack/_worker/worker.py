@@ -35,7 +35,7 @@ from ranktrack._runtime.threads import Loop, wait_until
 from ranktrack._worker.collectors import Collectors
 from ranktrack._worker.connection import Connection, RankZero
 from ranktrack._worker.metrics.calls import Calls
-from ranktrack._worker.pending import PendingRecords, QueuedFile, QueuedMedia
+from ranktrack._worker.pending import OutgoingFile, PendingRecords, QueuedMedia
 from ranktrack._worker.session import Session
 from ranktrack._worker.settings import Settings
 
@@ -205,7 +205,7 @@ class Worker:
             self._warn_of_lost_file(name, error)
             return
         self.connection.note_result()
-        self.pending.add_file(QueuedFile(name, copy, record))
+        self.pending.add_file(OutgoingFile(name, copy, record))
         self._loop.wake()
 
     def _warn_of_lost_file(self, name: str, error: OSError) -> None:

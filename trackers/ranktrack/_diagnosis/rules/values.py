@@ -2,7 +2,7 @@
 
 The reducer hands `ValueWatch` each batch of values. The rules know a key by its number, and its steps as they
 were logged. The user knows it by its name, which can change when another source logs the same one, and may
-have declared another key as its x axis. `_KeyNames` and `_DeclaredAxes` translate the one into the other.
+have declared another key as its x axis. `_PresentNames` and `_DeclaredAxes` translate the one into the other.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ class ValueWatch:
     ) -> None:
         """`keys` and `reductions` are by the keys' numbers, and grow. `name_of` gives a key's name."""
         self._name_of = name_of
-        self._rules = [rule(_KeyNames(keys, name_of), reductions) for rule in VALUE_RULES]
+        self._rules = [rule(_PresentNames(keys, name_of), reductions) for rule in VALUE_RULES]
         self._axes = _DeclaredAxes(keys)
         self._by_layout: dict[bytes, list[ValueBatch]] = defaultdict(list)
         self._world_size = 1
@@ -141,7 +141,7 @@ class _KeyName(str):
     key: str
 
 
-class _KeyNames(Sequence[str]):
+class _PresentNames(Sequence[str]):
     """The keys' present names, by their numbers."""
 
     def __init__(self, keys: Sequence[str], name_of: Callable[[str], str]) -> None:
