@@ -13,7 +13,8 @@ class Ending:
     """Every rank has joined, and rank 0 has just finished. Those from `local` on are on other nodes."""
 
     def __init__(self, logging=range(SIZE), local=8, joined=SIZE):
-        self.dead, self.now = set(), 100.0
+        self.dead = set()
+        self.now = 100.0
         self.membership = Membership(
             lambda process: process[1] not in self.dead if process[1] < local else None
         )
@@ -30,7 +31,8 @@ class Ending:
         while self.now - began < LIMIT and self.membership.should_wait(SIZE, self.now):
             self.now += 0.5
             for rank in set(range(self._joined)) - self.membership.finished - self.dead:
-                if doing := does(rank, self.now - began):
+                doing = does(rank, self.now - began)
+                if doing:
                     self.membership.note_batch(rank, self.now, has_values=False)
                     self.membership.note_answer(rank, PollAnswer(POLL, doing == "wait", ""), self.now)
                 if doing == "finish":

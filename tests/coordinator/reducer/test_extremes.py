@@ -34,7 +34,9 @@ ticks = st.tuples(st.sets(ranks), st.sampled_from([0, 6, 31]))
 
 def check(size, calls, folder):
     """A call is (rank, values, how far its step advances, weight), or (ranks that are heard, seconds)."""
-    world, steps, logged = World(size), [0] * size, defaultdict(list)
+    world = World(size)
+    steps = [0] * size
+    logged = defaultdict(list)
     for call in calls:
         if len(call) == 2:
             world.tick(*call)
@@ -94,11 +96,11 @@ def test_the_bytes_of_a_point_grow_with_the_highest_rank(rank, size):
 
 def test_the_later_point_wins_even_if_only_its_ranks_changed_and_attempts_stay_apart():
     journal = Journal(Path("run"))
-    for whole, rank in [(False, 1), (True, 2)]:
-        journal.commit(block({"a": [1]}, whole=whole)._replace(ranks=np.array([[[0]], [[rank]]])))
+    for complete, rank in [(False, 1), (True, 2)]:
+        journal.commit(block({"a": [1]}, complete=complete)._replace(ranks=np.array([[[0]], [[rank]]])))
     journal.start()
-    for whole in (False, True):
-        journal.commit(block({"a": [7]}, whole=whole)._replace(ranks=np.array([[[3]], [[1]]])))
+    for complete in (False, True):
+        journal.commit(block({"a": [7]}, complete=complete)._replace(ranks=np.array([[[3]], [[1]]])))
     assert read_run("run").metrics == {"a": [(0, 1), (0, 7)]}
     assert np.array(series.read_extremes(journal.folder, "a")).tolist() == [[0, 0], [1, 7], [0, 3], [2, 1]]
     assert not len(series.read_extremes(journal.folder, "unknown").steps)

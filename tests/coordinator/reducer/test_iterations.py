@@ -20,7 +20,8 @@ class Job(World):
 
     def __init__(self, size, wandb_ranks=None):
         super().__init__(size)
-        self.steps, self.counts = Counter(), Counter()
+        self.steps = Counter()
+        self.counts = Counter()
         self.counters = defaultdict(IterationCounter)
         for rank in range(size) if wandb_ranks is None else wandb_ranks:
             self.reducer.iterations.expect(rank)
@@ -38,7 +39,9 @@ class Job(World):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_timing_never_changes_which_values_are_averaged(seed):
-    chance, job, is_timely = random.Random(seed), Job(3), seed % 2
+    chance = random.Random(seed)
+    job = Job(3)
+    is_timely = seed % 2
     ranks_of = {"a": [0, 1, 2], "b": [0, 1, 2], "c": [1, 2], "d": [2]}
     steps = defaultdict(list)
     for _ in range(60):

@@ -34,7 +34,8 @@ def follow(counters, values, step):
     found = {}
     for _, part in by_reduction(values):
         for is_none in (False, True):
-            if some := [key for key, value in part.items() if (value is None) == is_none]:
+            some = [key for key, value in part.items() if (value is None) == is_none]
+            if some:
                 numbers = np.array([list(REDUCE_OF).index(key) for key in some])
                 found |= zip(some, counters.follow_call(step, numbers).T.astype(int).tolist(), strict=True)
     return found
@@ -42,8 +43,13 @@ def follow(counters, values, step):
 
 def reference(calls):
     """The definition, value by value: {(key, round, visit, step): value}. Visits have their own tests."""
-    found, last, histories, round, ended = defaultdict(list), {}, {}, 0, set()
-    counters, call_visits = defaultdict(StepCounters), {}
+    found = defaultdict(list)
+    last = {}
+    histories = {}
+    round = 0
+    ended = set()
+    counters = defaultdict(StepCounters)
+    call_visits = {}
     for call in calls:
         if call[0] == "all_reduce":
             round += 1
@@ -56,7 +62,8 @@ def reference(calls):
             for key, (visit, epoch) in follow(counters[rank], values, given_step).items():
                 before = last.get((rank, key), -1)
                 step = last[rank, key] = before + 1 if given_step is None else given_step
-                if (history := histories.get((rank, key, round))) is None:
+                history = histories.get((rank, key, round))
+                if history is None:
                     history = histories[rank, key, round] = KeyVisits(AscendingSteps.at(step), visit)
                 elif step != before or (rank, key) in ended or visit > call_visits[rank, key]:
                     history.move(step, visit, is_rollback=visit > epoch)
@@ -104,7 +111,9 @@ def test_any_schedule_gives_the_points_of_the_definition(calls, max_tables):
 @pytest.mark.slow
 def test_long_random_schedules_give_the_points_of_the_definition():
     for seed in range(10):
-        draw, steps, calls = random.Random(seed), [0, 0, 0], []
+        draw = random.Random(seed)
+        steps = [0, 0, 0]
+        calls = []
         for _ in range(1500):
             rank = draw.randrange(3)
             steps[rank] = draw.choices([steps[rank] + 1, steps[rank], 0, steps[rank] - 7], [90, 8, 1, 1])[0]
@@ -208,7 +217,8 @@ def test_the_slowest_rank_is_the_one_that_logs_a_step_last_or_not_at_all(monkeyp
 
 def test_steps_that_go_back_past_forgotten_points_are_not_taken_for_late(monkeypatch):
     monkeypatch.setattr(archive, "MAX_BYTES", 10_000)
-    world, steps = World(1), [*range(0, 4000, 2), *range(1, 4000, 2), *range(-1, -100, -1)]
+    world = World(1)
+    steps = [*range(0, 4000, 2), *range(1, 4000, 2), *range(-1, -100, -1)]
     for index, step in enumerate(steps):
         world.log(0, {"a": index}, step)
         if index % 50 == 0:
@@ -218,7 +228,8 @@ def test_steps_that_go_back_past_forgotten_points_are_not_taken_for_late(monkeyp
 
 
 def test_hundreds_of_ranks_that_arrive_in_any_order_give_each_point_once():
-    world, draw = World(300), random.Random(0)
+    world = World(300)
+    draw = random.Random(0)
     for step in range(6):
         for rank in range(300):
             world.log(rank, {"a": rank + step, f"own{rank % 3}": step}, step, weight=1 + rank % 2)
@@ -272,7 +283,8 @@ def test_after_a_detour_points_wait_for_a_slower_rank_and_no_longer(before):
 
 @pytest.mark.parametrize("stride", [1, 2])
 def test_long_messages_of_many_ranks_give_the_points_of_the_definition(stride):
-    draw, calls = random.Random(0), []
+    draw = random.Random(0)
+    calls = []
     for rank, step in itertools.product(range(3), range(4000)):
         if rank < 2 or step % stride == 0:
             values = {key: draw.random() for key in REDUCE_OF}
