@@ -2,7 +2,8 @@
 
 import shutil
 import sys
-import sysconfig
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -30,7 +31,7 @@ def test_the_trainer_runs_from_an_install(jobs, tmp_path, source):
     # A new environment that borrows this one's torch, but not its editable install of the checkout.
     jobs.run(sys.executable, "-m", "venv", "--without-pip", "env")
     (site,) = tmp_path.glob("env/lib/python*/site-packages")
-    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    (site / "borrowed.pth").write_text(str(Path(find_spec("torch").origin).parents[1]))
     python = tmp_path / "env/bin/python"
     jobs.run(
         python, "-m", "pip", "install", "-I", "--no-deps", "--no-index", "--no-build-isolation", requirement

@@ -145,6 +145,7 @@ def test_fabric_launches_two_ranks_after_the_tracker_inside_sruns_shell(jobs):
     check(the_run())
 
 
+@pytest.mark.preloaded("lightning")
 def test_fabric_launches_two_ranks_after_the_tracker_where_rank_is_the_node(jobs):
     jobs.python(FABRIC, env={"RANK": 0, "WORLD_SIZE": 1})
     check(the_run())

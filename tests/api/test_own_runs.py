@@ -92,6 +92,14 @@ def test_a_killed_task_without_a_group_keeps_its_values(ranks):
     assert losses() == {"task": ("failed", [1])}
 
 
+def test_a_task_without_a_group_keeps_a_row_that_it_logs_just_before_it_finishes(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with make_tracker() as tracker:
+        tracker.log_table("t", [{"a": 1}])
+    assert [row["a"] for row in the_run().tables["t"]] == [1]
+
+
 @pytest.mark.parametrize("was_alone", [False, True])
 def test_ranks_whose_group_comes_late_are_still_reduced(ranks, was_alone):
     port = free_port()

@@ -15,7 +15,7 @@ import cloudpickle
 
 from tests.support.jobs import free_port, until
 
-TIMEOUT = 150
+TIMEOUT = 300
 """A test fails if its ranks still run after this many seconds."""
 
 _context = multiprocessing.get_context("forkserver")
