@@ -78,7 +78,8 @@ def make_tracker(
     Only global rank 0 opens a run folder and the backends. The other ranks send it what they log through
     torch.distributed's store, so they need no shared file system. If a process has several trackers, the
     ranks match them up by project, explicit `run_id` and order of creation. A tracker that is forked, copied
-    or unpickled logs nothing, so under `mp.spawn` make it inside the worker.
+    or unpickled logs nothing, so under `mp.spawn` make it inside the worker. In a notebook, a tracker is
+    finished when nothing refers to it any more, or when a new one takes its `run_id`.
 
     An argument that is left out is read from its variable, such as RANKTRACK_BACKEND for `backend`. There
     is none for `params`, `rank`, `options`, `defer` and `before_finish`.
@@ -106,7 +107,7 @@ def make_tracker(
         group: A name that related runs share, such as the seeds of one experiment.
         notes: Free text about the run.
         fork: "RUN@STEP" starts a new run with that run's params, and its history up to that step. RUN is an
-            id, the beginning of one, a name or a folder.
+            id, the beginning of one, a name or a folder. The step must lie within that run's first and last.
         diagnose: Whether to look for ranks that hang, lag or diverge. It is on by default.
         defer: Whether to record from now on, but let `Tracker.start_run` name the run later, from any rank.
             The next `make_tracker` in the process finishes this tracker. It continues that run, unless it

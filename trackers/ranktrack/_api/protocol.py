@@ -88,6 +88,10 @@ class Tracker(Protocol):
         `params` may be a mapping, an OmegaConf or ml_collections config, a Namespace, a named tuple, a
         dataclass, an attrs, msgspec or pydantic object, or any other object with attributes. If several ranks
         log one param with `any_rank=True`, the lowest rank's value wins.
+
+        Properties are not read, nor are undeclared attributes that begin with "_". A plain object that is
+        nested inside `params` is stored as its text, unless its class's name ends in a word such as Config,
+        Args, Options or Settings. A list is cut at 10,000 items.
         """
 
     def log_metrics(
@@ -97,6 +101,12 @@ class Tracker(Protocol):
 
         Ranks may log different keys, in any order, any number of times, or nothing. A rank without a value
         is left out, not counted as zero. In a compiled function, the call causes one graph break.
+
+        A CUDA tensor is copied on the current stream, so make that wait for a tensor from another stream. A
+        bad weight on the GPU is reported later, and its values are skipped. During the capture of a CUDA
+        graph, a call with CUDA tensors is skipped: log them after each replay. A tensor as `step`, or one on
+        another kind of accelerator, is read at once, which synchronises. A DTensor counts as its local value,
+        and a partial one raises.
 
         Args:
             values: Python and NumPy numbers, bools, and tensors of one element. Nested mappings are
@@ -131,6 +141,9 @@ class Tracker(Protocol):
         A call costs one `dist.all_reduce` in the default group, and a second if there are minima or maxima.
         A new combination of keys costs two more, which grow with the number of distinct sets of keys.
 
+        If a rank gets Ctrl-C while it waits, the others raise. If all had arrived already, the call completes
+        first, and the others get their result.
+
         Raises:
             TrackerError: Some ranks have not called it after `timeout` seconds, or there are several ranks
                 but no process group. The values are kept for the next call.
@@ -142,6 +155,8 @@ class Tracker(Protocol):
         Each use logs one step of "time/NAME", in seconds, which is never part of `all_reduce`. Once CUDA is
         in use, it measures the current stream, without synchronising. Wait for a collective in the phase that
         begins it, and put the `with` outside a compiled function.
+
+        The point is the mean over the ranks. A use during the capture of a CUDA graph is not timed.
         """
 
     def check_same(self, key: str, value: Any, step: int) -> None:
@@ -157,13 +172,21 @@ class Tracker(Protocol):
         `rows` is a list of mappings, a mapping of columns, a pandas or Polars DataFrame, or an Arrow table.
         Columns may differ between calls. A cell may be a text, a number, None, a list, a mapping, a tensor,
         an array, a date, a path or an enum member.
+
+        In a mapping of columns, a single value is repeated in every row. A named pandas index becomes a
+        column. Your own columns "step" and "rank" get a trailing "_". A tensor becomes a number if it has one
+        element and otherwise a list, and a DTensor gives this rank's shard.
         """
 
     def log_histogram(self, key: str, values: Any, step: int | None = None) -> None:
         """Adds values to the histogram (key, step), which has all that any rank logs for it.
 
         `values` is a tensor or array of any shape, a number, a list of these, or a `Histogram`. There is no
-        range to choose, since every rank uses the same buckets. Log a DTensor on all ranks.
+        range to choose, since every rank uses the same buckets. Log a DTensor on all ranks: each shard is
+        counted once.
+
+        Backends get the histogram when every rank has logged its key at a later step, after 30 s without a
+        new value, or at the end. If a rank adds to it later, they get that step again.
         """
 
     def define_metric(
@@ -172,7 +195,10 @@ class Tracker(Protocol):
         """Describes the keys that match a shell pattern, such as "val/*", before or after they are logged.
 
         `x` names another key to use as their x axis. `best` adds "KEY.best" to the run's summary: the best
-        point over all attempts, ignoring NaN. If several definitions match a key, the latest one wins.
+        point over all attempts, ignoring NaN. Backends get a new best value within about 5 s.
+
+        A definition still holds after a resume. If several match a key, the latest one that sets `x` decides
+        the axis, and likewise for `best`.
         """
 
     def annotate(
@@ -199,7 +225,12 @@ class Tracker(Protocol):
         """Stores a copy of a file or folder as it is now. The same name again supersedes the older copy.
 
         With `any_rank=True`, other ranks send their files to rank 0, so put the rank in the name to keep
-        each. In the copy of a small text file, secrets are masked.
+        each. In the copy of a small text file, secrets are masked. A file from another rank passes through
+        both ranks' temporary folders, so a reference is quicker for a large checkpoint.
+
+        Links are followed, and the copy's permissions are no wider than the source's. A folder's copy leaves
+        out broken and circular links, run folders, mlruns, mlflow.db, .cometml-runs, and a wandb folder that
+        holds runs.
 
         With `copy=False`, it records only a path, or a URI such as "s3://bucket/step-100". That counts on any
         rank, and nothing needs to be there yet.

@@ -262,7 +262,11 @@ class Diagnoser:
         return self._timeline if is_due else None
 
     def lag_metrics(self, joined: int) -> dict[str, float] | None:
-        """Returns the system metrics that name the rank which holds up the job, or None if none does."""
+        """Returns the system metrics that name the rank which holds up the job, or None if none does.
+
+        `slowest_rank` is the suspect of an unresolved stall or straggler. `lag_seconds` is the stall's
+        length, or the straggler's delay for each step.
+        """
         stall = self._stalls.current
         straggler = self._stragglers.current
         if stall:

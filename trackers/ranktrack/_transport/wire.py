@@ -7,7 +7,7 @@ serial number keeps it from being taken twice.
 
 Whoever can reach a store can read it, and a `file://` store lies on a disk. So a batch that holds a secret
 is *sealed*, that is, encrypted for rank 0. That does not stop those who write to the store, who could take
-over the whole job in any case.
+over the whole job in any case. Through a `file://` store every batch is sealed.
 """
 
 from __future__ import annotations

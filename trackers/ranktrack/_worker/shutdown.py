@@ -350,7 +350,12 @@ class CauseFinder:
         return cause
 
     def _was_ended_by(self, signal: CauseEntry, error: BaseException | None, *, at_exit: bool) -> bool:
-        """Returns whether the end is put down to a signal that the program handled."""
+        """Returns whether the end is put down to a signal that the program handled.
+
+        After SIGTERM, SIGHUP or Ctrl-C, that holds for a `sys.exit` within two minutes, and for any error
+        before the next metric. After another signal whose handler has returned, only an exit with a status
+        other than 0 counts.
+        """
         went_on = self._intake.last_logged > signal.time
         is_recent_exit = isinstance(error, SystemExit) and time.time() - signal.time < SIGNAL_WINDOW
         # In a child process, neither a handler's sys.exit(0) nor a Ctrl-C that mp.spawn has swallowed can be

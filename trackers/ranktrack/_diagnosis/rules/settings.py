@@ -239,7 +239,9 @@ class ParamCheck:
 def _unintended_difference(name: str, vote: _Vote, job: JobState) -> _Difference | None:
     """Returns the difference unless it may well be by design, since a wrong accusation is worse than none.
 
-    It takes one rank, or at most a quarter of them, to be a suspect.
+    It takes one rank, or at most a quarter of them, to be a suspect. Timestamps, secrets and names such as
+    `rank` or `device` may always differ. On rank 0, or on each node's first rank, so may switches, blank
+    values, and the settings for logging, evaluating and saving.
     """
     last_words = " ".join(words_of(name.rpartition(".")[2]))
     if len(vote.others) >= _MOST_VALUES or _PER_RANK_WORDS.search(last_words):
