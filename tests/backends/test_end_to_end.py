@@ -54,7 +54,10 @@ def test_a_failed_run_is_resumed_as_one_run_on_all_backends_at_once(names, place
     for place in everywhere:
         run = place.run
         assert (run.status, run.project, run.name, run.tags) == ("finished", "e2e", "mine", ["a"])
-        assert run.metrics.pop("loss") == [(step, step + n) for n in (0, 1) for step in (50, 41, 42)]
+        losses = [(step, step + n) for n in (0, 1) for step in (50, 41, 42)]
+        if place.name == "mlflow":  # Its list of runs shows the highest step, so the last value goes there.
+            losses.append((50, 43))
+        assert run.metrics.pop("loss") == losses
         assert [len(series) for key, series in run.metrics.items() if key.startswith("recall")] == [6]
         assert len(run.metrics) == 1
         assert (len(run.params), float(run.params["lr"])) == (300, 0.25)

@@ -22,11 +22,11 @@ def open_storage(run_id="r", *, root="runs", backends=None, pending=False):
     return RunWriter(plan, 1, Warnings())
 
 
-def block(columns, steps=None, position=(0, 0, 0), complete=True, whole=None):
+def block(columns, steps=None, position=(0, 0, 0), complete=True):
     """Makes a block of `columns`, which has each key's values. A step's time is its number."""
     values = np.array(list(columns.values()), float).T
     steps = np.array(range(len(values)) if steps is None else steps, float)
-    return Block(*position, tuple(columns), steps, steps, values, complete if whole is None else whole)
+    return Block(*position, tuple(columns), steps, steps, values, complete)
 
 
 class Journal:
