@@ -13,7 +13,7 @@ from PIL import Image
 
 from ranktrack import TrackerError, make_tracker
 from ranktrack._journal import files
-from ranktrack._worker import pending
+from ranktrack._worker import record_queue
 from tests.support.runs import the_run
 
 
@@ -216,7 +216,7 @@ def test_the_last_ranks_large_file_and_rows_are_all_kept_in_bounded_memory(ranks
     piece = os.urandom(1 << 20)
 
     def work(rank):
-        pending.MAX_BYTES = 1 << 20
+        record_queue.MAX_BYTES = 1 << 20
         tracemalloc.start()
         with make_tracker() as tracker:
             if rank:

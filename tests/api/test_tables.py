@@ -20,7 +20,7 @@ import torch.distributed as dist
 from ranktrack import Rows, TrackerError, make_tracker
 from ranktrack._model import cells
 from ranktrack._runtime import timeouts
-from ranktrack._worker import pending
+from ranktrack._worker import record_queue
 from tests.support.collector import Collector
 from tests.support.jobs import free_port, until
 from tests.support.runs import the_run
@@ -147,7 +147,7 @@ def test_bad_rows_name_the_table_and_the_cure(mode, rows, cure):
 
 def test_past_the_limits_text_is_cut_and_no_row_is_dropped(monkeypatch):
     monkeypatch.setattr(cells, "MAX_CELL_LENGTH", 100)
-    monkeypatch.setattr(pending, "MAX_BYTES", 50_000)
+    monkeypatch.setattr(record_queue, "MAX_BYTES", 50_000)
     kept = stored([{"text": "x" * 1000}] * 100)
     assert len(kept) == 100
     assert kept[0]["text"].endswith("[cut from 1000 characters]")
@@ -161,7 +161,7 @@ def test_rows_are_dropped_and_counted_only_while_nothing_takes_them(monkeypatch,
     is_free = threading.Event()
     original = cells.stored
     monkeypatch.setattr(cells, "stored", stuck)
-    monkeypatch.setattr(pending, "MAX_BYTES", 50_000)
+    monkeypatch.setattr(record_queue, "MAX_BYTES", 50_000)
     monkeypatch.setattr(timeouts, "WORKER_QUEUE_STUCK", 0.1)
     with make_tracker() as tracker:
         for _ in range(3):
@@ -238,7 +238,7 @@ def test_a_flush_waits_for_all_slices_of_a_call_which_share_one_step(monkeypatch
         for _ in range(2):
             tracker.log_table("t", [{"n": n, "text": "x" * 10_000} for n in range(300)])
         tracker.flush()
-        assert tracker._worker.pending.size == 0
+        assert tracker._worker.records.size == 0
     found = [(row["step"], row["n"]) for row in the_run().tables["t"]]
     assert found == [(step, n) for step in range(2) for n in range(300)]
     assert "has_more" not in (the_run().dir / "journal.jsonl").read_text()
@@ -253,7 +253,7 @@ def test_nothing_waits_behind_rows_and_those_that_are_given_up_are_counted(monke
 
     original = cells.stored
     monkeypatch.setattr(cells, "stored", slowly)
-    monkeypatch.setattr(pending, "_SLICE_BYTES", 1)
+    monkeypatch.setattr(record_queue, "_SLICE_BYTES", 1)
     monkeypatch.setattr(timeouts, "SHUTDOWN_LIMIT_AFTER_SIGNAL", 1)
     monkeypatch.setattr(timeouts, "SHUTDOWN_LAST_ROWS", 0)
     with make_tracker() as tracker:

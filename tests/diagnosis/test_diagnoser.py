@@ -9,7 +9,7 @@ from ranktrack._diagnosis import rules
 from ranktrack._diagnosis.diagnoser import Diagnoser, RunStatus
 from ranktrack._diagnosis.rules.base import JobState, Rule
 from ranktrack._diagnosis.rules.values import ValueWatch
-from ranktrack._diagnosis.rules.wording import duration
+from ranktrack._diagnosis.rules.wording import rank_ranges
 from ranktrack._model.entries import FindingEntry
 from ranktrack._model.evidence import Heartbeat, Location
 from ranktrack._model.records import Finding
@@ -33,7 +33,7 @@ def test_the_example_of_a_new_rule_is_printed_and_stored_once(tmp_path, capsys):
         "JobState": JobState,
         "Finding": Finding,
         "Iterator": Iterator,
-        "duration": duration,
+        "rank_ranges": rank_ranges,
     }
     exec(example, names)
     diagnoser = Diagnoser(ValueWatch([], [], str), Warnings())
@@ -45,7 +45,11 @@ def test_the_example_of_a_new_rule_is_printed_and_stored_once(tmp_path, capsys):
     (entry,) = check(diagnoser, tmp_path, now)
     assert (entry.ranks, entry.alerts) == ((1,), True)
     assert check(diagnoser, tmp_path, now + 10) == []
-    assert capsys.readouterr().err == "ranktrack: a step takes 90 s on rank 1\n"
+    assert capsys.readouterr().err == "ranktrack: a step takes over a minute on rank 1\n"
+
+    diagnoser.add(0, Heartbeat(location=LOCATION, idle=0, step_seconds=90), now + 20)
+    (update,) = check(diagnoser, tmp_path, now + 20)
+    assert (update.id, update.ranks) == (entry.id, (0, 1))
 
 
 def test_a_heartbeat_keeps_its_stored_names(tmp_path):

@@ -39,7 +39,7 @@ class World:
         self._buffers[rank].log(*args, **kwargs)
 
     def flush(self, rank, end_points=False):
-        self._channel(rank).release_points(for_good=end_points)
+        self._channel(rank).let_points_complete(ends_points=end_points)
 
     def finish(self, rank):
         self._channel(rank).finish()

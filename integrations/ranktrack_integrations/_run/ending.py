@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import math
 import multiprocessing
 import os
 import time
@@ -26,7 +27,7 @@ from typing import TYPE_CHECKING, Any
 from ranktrack._capture import exits
 from ranktrack_integrations._run import parent, taps
 from ranktrack_integrations._run.patching import reporting, without_launcher, wrap
-from ranktrack_integrations._run.tracking import PendingCall, tracking
+from ranktrack_integrations._run.tracking import QueuedCall, tracking
 from ranktrack_integrations._run.trials import Trial, trial_that_raised
 
 if TYPE_CHECKING:
@@ -64,8 +65,8 @@ def end_script(error: BaseException | None) -> None:
     with tracking.lock, reporting("the end of the script"):
         tracking.has_script_failed = error is not None
         taps.flush()
-        has_run = tracking.has_group or tracking.is_used or tracking.pending_calls
-        if tracking.has_own_tracker and has_run:
+        has_run = tracking.has_group or tracking.is_used or tracking.queued_calls
+        if tracking.has_launchers_tracker and has_run:
             _end_own_run(error)
         elif isinstance(error, Exception) and tracking.logs_through_parent:
             _send_error_to_parent(error)
@@ -91,7 +92,7 @@ def _apply_rule_for_errors(error: BaseException, last_trial: Trial) -> None:
     failed_trial = trial_that_raised(error)
     if failed_trial is last_trial:
         last_trial.status = None
-        tracker.keep_status(None)
+        tracker.ignore_failures_after(math.inf)
     elif failed_trial and failed_trial.run_id:
         # The error ends the run that is open at the exit, so the failed run is opened once more.
         tracking.start_run(failed_trial.labels_to_continue())
@@ -106,7 +107,7 @@ def _add_error_to_childs_run(error: BaseException, trial: Trial) -> None:
         return
     tracker = tracking.use()
     if trial.status == "finished":
-        tracker.keep_status(time.time())
+        tracker.ignore_failures_after(time.time())
         _store_error_after_finish(tracker, _traceback_of(error))
     else:
         tracker.__exit__(type(error), error, error.__traceback__)
@@ -134,7 +135,7 @@ def _take_last_calls() -> None:
     """Makes the calls that the children and the script's exit hooks have made since the script ended."""
     parent.catch_up()
     with tracking.lock, reporting("the end of the script"):
-        if tracking.has_own_tracker and tracking.pending_calls:
+        if tracking.has_launchers_tracker and tracking.queued_calls:
             tracking.begin_use()
 
 
@@ -182,7 +183,7 @@ def _end_before_leaving() -> None:
 # A child has its parent call these. A method would be pickled together with the child's own `Tracking`.
 
 
-def _call_when_used(call: PendingCall) -> None:
+def _call_when_used(call: QueuedCall) -> None:
     tracking.when_used(call)
 
 

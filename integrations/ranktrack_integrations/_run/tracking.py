@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import os
 import threading
 import time
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
     from ranktrack import Run, Tracker
     from ranktrack._api.tracker import RankTracker
 
-PendingCall = Callable[["Tracker"], object]
+QueuedCall = Callable[["Tracker"], object]
 """A call that waits until the run is in use. It can be pickled, since a child may take the run over."""
 
 
@@ -99,7 +100,7 @@ class Tracking:
 
         self.is_used = False
         """Whether the run is in use. Until it is, this process may give it up to its children."""
-        self.pending_calls: list[PendingCall] = []
+        self.queued_calls: list[QueuedCall] = []
         self.trial: Trial | None = None
         """The last run that the W&B tap has started in the present tracker."""
         self.childs_trial: Trial | None = None
@@ -118,7 +119,7 @@ class Tracking:
         return self._tracker
 
     @property
-    def has_own_tracker(self) -> bool:
+    def has_launchers_tracker(self) -> bool:
         """Whether there is a tracker that the launcher has made, and may therefore replace or finish."""
         return self.tracker is not None and not self.is_made_by_script
 
@@ -183,7 +184,7 @@ class Tracking:
 
     def finish(self) -> None:
         """Finishes the launcher's tracker now, with the status that the script gave its last run."""
-        if self._tracker and self.has_own_tracker:
+        if self._tracker and self.has_launchers_tracker:
             self._tracker.finish(self.trial.status if self.trial else None)
             self._forget_tracker()
 
@@ -193,7 +194,7 @@ class Tracking:
 
         self.end_early_start()
         with self.lock:
-            if not self.has_own_tracker:
+            if not self.has_launchers_tracker:
                 return []
             self._forget_tracker()
             return drop_deferred_tracker()
@@ -224,20 +225,20 @@ class Tracking:
                     tracker.start(start_run_config(**self.childs_trial.labels_to_continue()), "finished")
             return self.begin_use()
 
-    def when_used(self, call: PendingCall) -> None:
+    def when_used(self, call: QueuedCall) -> None:
         """Makes `call` once the run is in use, so that the call does not keep the run from the children."""
         with self.lock:
             if self.is_used:
                 call(self.use())
             else:
-                self.pending_calls.append(call)
+                self.queued_calls.append(call)
 
     def begin_use(self) -> RankTracker:
-        """Puts the run in use, and makes the pending calls. It needs the lock and a tracker."""
+        """Puts the run in use, and makes the queued calls. It needs the lock and a tracker."""
         assert self._tracker
         self.take_run_from_parent()
         self.is_used = True
-        for call in self._take_pending_calls():
+        for call in self._take_queued_calls():
             with reporting("a call from before the training"):
                 call(self._tracker)
         return self._tracker
@@ -251,9 +252,9 @@ class Tracking:
         if self._flush_tap:
             self._flush_tap()
 
-    def _take_pending_calls(self) -> list[PendingCall]:
-        calls = self.pending_calls
-        self.pending_calls = []
+    def _take_queued_calls(self) -> list[QueuedCall]:
+        calls = self.queued_calls
+        self.queued_calls = []
         return calls
 
     # The runs that the script starts and finishes through the W&B tap
@@ -278,7 +279,7 @@ class Tracking:
             self.take_run_from_parent()  # The parent's pending run may hold the id that the labels ask for.
             last_status = self.trial.status if self.trial else None
             tracker.start(config, last_status or "finished")
-            tracker.keep_status(None)
+            tracker.ignore_failures_after(math.inf)
             trials.note_start()
             self.trial = Trial(labels)
             return self.begin_use()
@@ -295,7 +296,7 @@ class Tracking:
                 trials.note_finish(self.trial)
                 # After an error, `finish` can only come from an exit hook, and the error still counts.
                 if status == "finished" and not self.has_script_failed:
-                    self._tracker.keep_status(time.time())
+                    self._tracker.ignore_failures_after(time.time())
                 self._tracker.flush()
 
     # Passing the run between a parent and its children
@@ -319,16 +320,16 @@ class Tracking:
         if self.launch.parent and not self._has_asked_parent:
             self._has_asked_parent = True
             with contextlib.suppress(OSError, EOFError):  # The parent has gone.
-                self.pending_calls += self.ask_parent(_give_run_to_child)
+                self.queued_calls += self.ask_parent(_give_run_to_child)
 
-    def give_run_to_child(self) -> list[PendingCall]:
+    def give_run_to_child(self) -> list[QueuedCall]:
         """Gives the run up, unless it is in use. The first child to ask gets its output and calls."""
         self.end_early_start()
         with self.lock:
             if not self._tracker or self.is_used or self.has_group:
                 return []
             self.take_run_from_parent()  # This process may be a launcher that another launcher has started.
-            calls = self._take_pending_calls()
+            calls = self._take_queued_calls()
             output = "".join(entry.text for entry in self.drop())
             if output:
                 calls.append(methodcaller("log_text", "launcher.log", output, any_rank=True))
@@ -348,6 +349,6 @@ def reset_in_child(launch: Launch) -> None:
     vars(tracking).update(vars(Tracking()), launch=launch)
 
 
-def _give_run_to_child() -> list[PendingCall]:
+def _give_run_to_child() -> list[QueuedCall]:
     """Runs in the parent. A method would be pickled together with the child's own `Tracking`."""
     return tracking.give_run_to_child()

@@ -71,7 +71,7 @@ def _before_group(dist: ModuleType) -> None:
     tracking.end_early_start()
     with tracking.lock, reporting("the run"):
         holds_old_store = tracking.has_group and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-        if holds_old_store and tracking.has_own_tracker and not dist.is_initialized():
+        if holds_old_store and tracking.has_launchers_tracker and not dist.is_initialized():
             tracking.renew()
         tracking.has_group = True
 
@@ -80,7 +80,7 @@ def _after_group(dist: ModuleType) -> None:
     """Gives the new rank a tracker with the right rank, and takes the run over from the parent."""
     with tracking.lock, reporting("the run"):
         tracker = tracking.tracker
-        if tracker and tracking.has_own_tracker:
+        if tracker and tracking.has_launchers_tracker:
             if tracker.rank != dist.get_rank() and tracking.launch.rank is None:
                 tracking.renew()
             tracking.take_run_from_parent()
@@ -110,7 +110,7 @@ def _begin_training() -> None:
     """Puts the run in use, and commits it by a flush, which opens its backends."""
     tracking.end_early_start()
     with tracking.lock, reporting("the run"):
-        if not tracking.has_own_tracker:
+        if not tracking.has_launchers_tracker:
             return
         tracker = tracking.begin_use()
     # Some scripts call `wandb.init` only after their first step, and that call is to choose the backends.

@@ -181,7 +181,7 @@ def _new_tracker(
     if shutdown:
         worker = shutdown.worker
         if params and worker.accepts(any_rank=False):
-            worker.log(ParamsEntry(params, time.time()))
+            worker.send(ParamsEntry(params, time.time()), any_rank=False)
         if settings.console != "off":
             for entry in handover.printed:
                 worker.send(entry)
@@ -232,10 +232,10 @@ def _start_worker(
                 earlier.finish("finished", None)
     try:
         planner = _make_planner(settings, session.placement, handover.plan, run_number)
-        return Shutdown(Worker(session, settings, planner, run_id, handover.pending))
+        return Shutdown(Worker(session, settings, planner, run_id, handover.pending_run))
     except BaseException:
-        if handover.pending:
-            handover.pending.discard()
+        if handover.pending_run:
+            handover.pending_run.discard()
         raise
 
 
@@ -300,15 +300,15 @@ def _replace_deferred_tracker(settings: Settings | None, placement: Placement | 
 
     handover = old.finish_for_replacement()
     if settings and placement and settings.mode != "disabled" and settings.root == old_settings.root:
-        if handover.pending and placement.rank == 0:
+        if handover.pending_run and placement.rank == 0:
             return handover
         config = settings.config
         is_same_run = handover.plan and config.run_id in (None, handover.plan.run_id)
         if is_same_run and config.fork in (None, old_settings.config.fork):
             return handover
-    if handover.pending:
-        printed = handover.pending.printed
-        handover.pending.discard()
+    if handover.pending_run:
+        printed = handover.pending_run.printed
+        handover.pending_run.discard()
         return Handover(printed=printed)
     return Handover(printed=handover.printed)
 

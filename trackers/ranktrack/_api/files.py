@@ -21,7 +21,7 @@ from ranktrack._model.records import MEDIA_KINDS, TrackerError
 from ranktrack._model.secrets import MASK, Masker
 from ranktrack._model.text import checked_path, cut, encodable
 from ranktrack._worker import device
-from ranktrack._worker.pending import PNG_NAME, GpuPicture, QueuedMedia, skipped_during_capture
+from ranktrack._worker.record_queue import PNG_NAME, GpuPicture, QueuedMedia, skipped_during_capture
 from ranktrack._worker.records import images
 from ranktrack._worker.records.tables import CellCopier, is_column
 from ranktrack._worker.worker import Worker
@@ -51,7 +51,7 @@ def store_artifact(worker: Worker, source: Path, name: str, *, any_rank: bool) -
     else:
         stored_at = worker.store_file(name, lambda to: files.copy(source, to))
         if stored_at:
-            worker.log(ArtifactEntry(name, stored_at, time.time()))
+            worker.send(ArtifactEntry(name, stored_at, time.time()), any_rank=False)
 
 
 def checked_reference(path: Any, name: str | None, masker: Masker) -> ReferenceEntry:
@@ -87,7 +87,7 @@ def store_images(
             record.size += _BYTES_PER_GPU_VALUE * picture.numel()
         elif sends_bytes:
             record.size += len(picture)
-    if record.size and not worker.pending.wait_for_room(len(pictures), f"images of {key!r}"):
+    if record.size and not worker.records.wait_for_room(len(pictures), f"images of {key!r}"):
         pictures = []
         record.size = 0
 
@@ -102,7 +102,7 @@ def store_images(
                 stored_at = _store_png(worker, picture)
                 if stored_at:
                     record.items.append((NewFile(stored_at), text))
-        worker.pending.add(record)
+        worker.records.add(record)
 
 
 def checked_media(path: Any, key: str) -> Path:
@@ -134,7 +134,7 @@ def store_media(
             stored_at = worker.store_file(name, lambda to: files.copy(source, to))
             if stored_at:
                 record.items.append((NewFile(stored_at), text))
-        worker.pending.add(record)
+        worker.records.add(record)
 
 
 def _must_send_bytes(worker: Worker, *, any_rank: bool) -> bool:

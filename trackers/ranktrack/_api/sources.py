@@ -167,7 +167,7 @@ class WandbSource(_Source):
         row = OpenRow(values, checks.checked_step(step, "a W&B row"), time.time())
         self._open_row = row
         # Most rows are finished before the worker's next tick, and are then never sent in this form.
-        worker.pending.add_call(lambda: [row] if row is self._open_row and values else [])
+        worker.records.add_call(lambda: [row] if row is self._open_row and values else [])
 
     def set_config(self, config: Mapping[str, Any]) -> None:
         """Logs the whole config as it is now. The params that it has lost are dropped."""

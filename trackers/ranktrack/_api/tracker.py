@@ -1,8 +1,8 @@
 """The one class behind the `Tracker` protocol. `protocol.py` documents its public members.
 
 Each method checks its arguments, in every mode, and then hands the call on. Metrics go into the session's
-buffer. A record that is quick to make goes to `Worker.log`, and any other into the worker's queue of pending
-records.
+buffer. A record that is quick to make goes to `Worker.send`, and any other into the worker's
+record queue.
 """
 
 from __future__ import annotations
@@ -36,8 +36,13 @@ from ranktrack._transport.placement import Placement
 from ranktrack._transport.store import ProcessGroup
 from ranktrack._worker import checks
 from ranktrack._worker.compiling import never_traced, skip_frames
-from ranktrack._worker.pending import QueuedAnnotation, QueuedHistogram, TableCall, skipped_during_capture
-from ranktrack._worker.records.histograms import PendingHistogram, checked_parts
+from ranktrack._worker.record_queue import (
+    QueuedAnnotation,
+    QueuedHistogram,
+    TableCall,
+    skipped_during_capture,
+)
+from ranktrack._worker.records.histograms import HistogramInTransit, checked_parts
 from ranktrack._worker.records.tables import CellCopier, column_names, copied_rows
 from ranktrack._worker.session import Session
 from ranktrack._worker.shutdown import Shutdown
@@ -164,7 +169,7 @@ class RankTracker:
         self._session.consistency.add_params(values)
         worker = self._accepting_worker(any_rank=any_rank)
         if worker and values:
-            worker.log(ParamsEntry(values, time.time()), any_rank=any_rank)
+            worker.send(ParamsEntry(values, time.time()), any_rank=any_rank)
 
     @never_traced
     def log_table(self, key: str, rows: Any, step: int | None = None) -> None:
@@ -176,12 +181,12 @@ class RankTracker:
         worker = self._accepting_worker(any_rank=True)
         if not worker:
             return
-        if not worker.pending.wait_for_room(len(copied), f"rows of {key!r}"):
+        if not worker.records.wait_for_room(len(copied), f"rows of {key!r}"):
             copied = []  # The call is still sent, since its step counts.
         with skipped_during_capture(key, self._session.warn):
             if copied:
                 cells.start()
-            worker.pending.add_rows(call.slices(copied))
+            worker.records.add_rows(call.slices(copied))
 
     @never_traced
     def log_histogram(self, key: str, values: Any, step: int | None = None) -> None:
@@ -191,11 +196,11 @@ class RankTracker:
         worker = self._accepting_worker(any_rank=True)
         if not worker:
             return
-        if not worker.pending.wait_for_room(1, f"histograms of {key!r}", is_histogram=True):
+        if not worker.records.wait_for_room(1, f"histograms of {key!r}", is_histogram=True):
             parts = []  # The call is still sent, since its step counts.
         with skipped_during_capture(key, self._session.warn):
-            histogram = PendingHistogram(parts)
-            worker.pending.add(QueuedHistogram(key, step, histogram, size=histogram.size))
+            histogram = HistogramInTransit(parts)
+            worker.records.add(QueuedHistogram(key, step, histogram, size=histogram.size))
 
     def define_metric(self, pattern: str, *, x: str | None = None, best: Best | None = None) -> None:
         pattern = checked_key(pattern, "metric pattern")
@@ -229,7 +234,7 @@ class RankTracker:
         if worker:
             with skipped_during_capture("the summary", self._session.warn):
                 cells.start()
-                worker.pending.add(QueuedAnnotation(tags, notes, values, cells, size=cell_rules.size(values)))
+                worker.records.add(QueuedAnnotation(tags, notes, values, cells, size=cell_rules.size(values)))
 
     def log_artifact(
         self,
@@ -286,7 +291,7 @@ class RankTracker:
         worker = self._accepting_worker(any_rank=any_rank)
         if worker:
             text = encodable(self._session.masker.text(text, MAX_TEXT_LENGTH))
-            worker.log(TextEntry(name, text, time.time(), alert), any_rank=any_rank)
+            worker.send(TextEntry(name, text, time.time(), alert), any_rank=any_rank)
 
     def _accepting_worker(self, *, any_rank: bool) -> Worker | None:
         """Returns the worker, if a record that this rank logs now counts. It warns if it is too late."""
@@ -395,10 +400,10 @@ class RankTracker:
         if worker:
             worker.send(Relabel(config.name, None if tags is None else config.tags))
 
-    def keep_status(self, since: float | None) -> None:
-        """Lets this rank end well despite any failure or signal after the time `since`. None undoes that."""
+    def ignore_failures_after(self, moment: float) -> None:
+        """Lets this rank end well despite any failure or signal after `moment`. With infinity, all count."""
         if self._shutdown:
-            self._shutdown.ignores_causes_after = math.inf if since is None else since
+            self._shutdown.ignores_causes_after = moment
 
 
 def _check_status(status: object, argument: str) -> None:

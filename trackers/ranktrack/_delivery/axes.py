@@ -42,7 +42,15 @@ from ranktrack._model.entries import (
 )
 from ranktrack._model.history import Rewind
 from ranktrack._model.names import KeyNames
-from ranktrack._model.records import Distribution, Image, Media, MetricDefinition, Point, Record, Rows
+from ranktrack._model.records import (
+    Distribution,
+    Image,
+    MetricDefinition,
+    Point,
+    Record,
+    RecordAtStep,
+    Rows,
+)
 from ranktrack._model.sources import TRACKER, is_own, source_of, tag_of
 from ranktrack._model.text import matches_pattern
 
@@ -93,7 +101,7 @@ class AxisSteps:
         (line, _), record = items[0]
         if isinstance(record, MetricDefinition) and record.x:
             self._is_used = True
-        if not (self._is_used and isinstance(record, Point | Rows | Distribution | Image | Media)):
+        if not (self._is_used and isinstance(record, RecordAtStep)):
             return items
         if line >= self._offset:
             self.read_on()
@@ -131,7 +139,7 @@ class AxisSteps:
 
     def _with_step(self, record: Record, line: int, steps: dict[tuple[object, ...], int]) -> Record:
         """Returns the record at its new step. `steps` caches the answers for all records of the line."""
-        assert isinstance(record, Point | Rows | Distribution | Image | Media)
+        assert isinstance(record, RecordAtStep)
         stored = self._stored_key(record.key)
         key = self._keys.get(stored)
         if key is None:

@@ -29,14 +29,10 @@ from ranktrack._journal.write.disk import call_unless_stuck
 from ranktrack._model.entries import StartEntry
 from ranktrack._model.records import (
     Artifact,
-    Distribution,
-    Image,
-    Media,
     MetricDefinition,
-    Point,
     Record,
+    RecordAtStep,
     Reference,
-    Rows,
     Status,
     Text,
 )
@@ -301,7 +297,7 @@ def kind_of(record: Record) -> str:
 
 def name_of(record: Record) -> str:
     """Returns the key or name by which a record's refusals are grouped, or "" for a kind that has none."""
-    if isinstance(record, Point | Image | Media | Rows | Distribution):
+    if isinstance(record, RecordAtStep):
         return record.key
     if isinstance(record, MetricDefinition):
         return record.pattern

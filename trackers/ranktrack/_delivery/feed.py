@@ -223,14 +223,14 @@ class Feed:
 
     def _rewritten(self, items: list[Item]) -> list[Item]:
         """Drops the records that a rewind has abandoned, and gives the others their keys' names."""
-        return self.naming.at_step(self._rewinds.surviving(items, self.naming.names))
+        return self.naming.name_records_with_step(self._rewinds.surviving(items, self.naming.names))
 
     def _items(self, entry: Entry, begin: int) -> list[Item]:
         records = self._records(entry, self._cursor.console)
         return self._addressed(records, begin, is_last=isinstance(entry, EndEntry))
 
     def _records(self, entry: Entry, console: int) -> list[Record]:
-        records = records_of(self.naming.unless_at_step(entry), self._folder, console)
+        records = records_of(self.naming.name_entry_without_step(entry), self._folder, console)
         if not records and isinstance(entry, FileEntry) and not self._journal.is_in_place:
             raise FolderMoved
         return records

@@ -31,14 +31,12 @@ from ranktrack._model.history import Rewind
 from ranktrack._model.names import KeyNames, best_name, last_name, record_key
 from ranktrack._model.records import (
     Annotation,
-    Distribution,
-    Image,
-    Media,
     MetricDefinition,
     Notice,
     Params,
     Point,
     Record,
+    RecordAtStep,
     Rows,
     RunInfo,
     Text,
@@ -47,8 +45,6 @@ from ranktrack._model.records import (
 
 AVERAGING_OPTION = "mean_over_steps"
 """The option of any backend by which it gets one point for each key and window of that many steps."""
-_OtherAtStep = Rows | Distribution | Image | Media
-"""The kinds of record, other than points, that have a key and a step."""
 
 
 class StepAverager:
@@ -150,7 +146,7 @@ def _is_abandoned(record: Record, rewind: Rewind, is_own_attempt: bool, names: K
         return rewind.abandons(
             record.key, row["step"], record.time, is_own_attempt=is_own_attempt, rank=row["rank"]
         )
-    if not isinstance(record, Point | Image | Media | Distribution):
+    if isinstance(record, Rows) or not isinstance(record, RecordAtStep):
         return False
     if not rewind.abandons(record.key, record.step, record.time, is_own_attempt=is_own_attempt):
         return False
@@ -164,7 +160,7 @@ class KeyNaming:
     name, and only the lines that were sent before need to go again.
 
     Records that have a step keep their stored keys until means and rewinds have been applied to them. So the
-    feed calls `unless_at_step` on each entry, and later `at_step` on its records.
+    feed calls `name_entry_without_step` on each entry, and later `name_records_with_step` on its records.
     """
 
     def __init__(self, journal: JournalReader) -> None:
@@ -181,13 +177,13 @@ class KeyNaming:
         frozen._known_to = math.inf
         return frozen
 
-    def unless_at_step(self, entry: Entry) -> Entry:
+    def name_entry_without_step(self, entry: Entry) -> Entry:
         """Returns the entry with its names, or as it is if it has a step."""
         return entry if isinstance(entry, PointBatch | AtStep) else self.names.apply(entry)
 
-    def at_step(self, items: list[Item]) -> list[Item]:
+    def name_records_with_step(self, items: list[Item]) -> list[Item]:
         """Returns records of one kind with their names, or as they are if they have no step."""
-        if not items or not isinstance(items[0][1], Point | _OtherAtStep):
+        if not items or not isinstance(items[0][1], RecordAtStep):
             return items
         return [(address, self._named(record)) for address, record in items]
 
@@ -218,7 +214,7 @@ class KeyNaming:
         by_kind: defaultdict[type, list[Record]] = defaultdict(list)
         for record in records:
             found: Record | None = None
-            if isinstance(record, Point | _OtherAtStep) and record.key in keys:
+            if isinstance(record, RecordAtStep) and record.key in keys:
                 found = record
             elif isinstance(record, Text) and record.name in keys:
                 found = dataclasses.replace(record, alert=None)
@@ -242,7 +238,7 @@ class KeyNaming:
                 return record
             # This is several times faster than `dataclasses.replace`.
             return Point(key=name, step=record.step, value=record.value, time=record.time)
-        assert isinstance(record, _OtherAtStep)
+        assert isinstance(record, RecordAtStep)
         return dataclasses.replace(record, key=record_key(record.key, self.names.name))
 
 

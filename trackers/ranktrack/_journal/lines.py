@@ -267,7 +267,7 @@ def _from_format_1(entry: PointsEntry) -> PointBatch:
     key_count = len(entry.keys)
     step_count = len(entry.steps)
     values = np.frombuffer(entry.values, "<f8").reshape(key_count, step_count).T.tobytes()
-    shape = (*entry.position, key_count, step_count)
+    shape = (*entry.round_lap_visit, key_count, step_count)
     return PointBatch(entry.complete, [shape], entry.keys, entry.steps, entry.us, values)
 
 

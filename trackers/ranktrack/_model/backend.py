@@ -52,8 +52,8 @@ class Backend(Protocol):
         not be accepted: they come again in smaller batches until it is found and skipped. A later `sync` or
         resume offers it again. Never raise these for an outage.
 
-        `BrokenPipeError`, from any method, means that all since the last confirmation is lost. It comes
-        again after another `open`.
+        `BrokenPipeError`, from any method, means that the backend has lost what it had not confirmed. It is
+        opened again, and gets every record since the last confirmed `flush`.
         """
 
     def flush(self) -> bool | None:

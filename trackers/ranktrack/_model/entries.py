@@ -7,17 +7,25 @@ few messages that rank 0 turns into entries, and at its end the unions that say 
 Tags and field names are the run folder's format (docs/run-folder.md), so they never change, and a new
 field needs a default. All times are seconds since the Unix epoch.
 
-To add a kind of record:
+To add a kind of record, follow the one that is most like it: `ReferenceEntry` has a name and no step, and
+`ImageEntry` has a `key`, a `step` and the sender's `rank`.
 
-1. Add a struct like `ReferenceEntry`, with a `time` and an explicit `tag`, which is its "kind" in the
-   journal. Without one, msgspec would store the name of the class.
-2. Add it to `_SentAndStored`, or to `_StoredOnly` if rank 0 makes it. The transport and the journal then
-   carry it, and older releases skip it.
-3. Run mypy. It names each `match` that needs a case: the coordinator's, which stores the entry,
-   `Contents.add`, which replays it, and the uploader's, which turns it into a record for the backends.
-4. Decide what mypy cannot ask. If it has a `key` and a `step`, add it to `AtStep`, so that rewinds and
-   forks cut it off. If it has no step, a fork inherits it only if it is in `InheritedByTime`. If a tap can
-   log it under a key, add a case to `names.with_keys`.
+1. The entry. Add a struct here, with a `time` and an explicit `tag`, which is its "kind" in the journal. Add
+   it to `_SentAndStored`, or to `_StoredOnly` if rank 0 makes it. With a step, add it to `AtStep` too.
+   Without one, a fork inherits it only if it is in `InheritedByTime`. Older releases skip a kind that they do
+   not know.
+2. The call. Declare a method in `_api/protocol.py`, and write it in `_api/tracker.py` as `log_text` is: check
+   the input, ask `_accepting_worker` whether this rank's call counts, and give the entry to `Worker.send`.
+3. The record for backends. Add a class to `records.py`, to its union `Record`, and with a step to
+   `RecordAtStep`. Export it in `ranktrack/__init__.py`.
+4. Run mypy. It names the three functions that need a case: `RunWriter._write` stores the entry,
+   `Contents.add` replays it, and `feed.records_of` turns it into the record.
+5. Reading. Give `Run` a property. If the entries have a step and `Contents` keeps them, drop the abandoned
+   ones in `Contents.rewind`, and give their keys names in `Contents.named`, as is done for images.
+6. Backends ignore kinds that they do not know. Add a case to each one's `write`, to `MemoryBackend`, and to
+   the scenario in `testing/_scenario.py`.
+7. If a field with the user's text has a new name, add that to `_USERS_FIELDS` in `_delivery/masking.py`. If a
+   tap can log the kind, add a case to `names.with_keys`.
 """
 
 from __future__ import annotations
@@ -140,8 +148,7 @@ class PointsEntry(Tagged, tag="points", frozen=True):
     """Holds one block of points, as format 1 wrote them. It is only read."""
 
     complete: bool = msgspec.field(name="whole")
-    position: tuple[int, int, int] = msgspec.field(name="pass")
-    """The round, lap and visit, as in a `Block`."""
+    round_lap_visit: tuple[int, int, int] = msgspec.field(name="pass")
     keys: tuple[str, ...]
     steps: list[int]
     us: list[int]

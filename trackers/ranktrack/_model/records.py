@@ -1,9 +1,9 @@
 """The records that a backend receives, and the types of their fields.
 
 Each record is frozen, and has a `time` in seconds since the Unix epoch. Keys, names, cells, captions and
-notes are the user's text: a backend must not put them into a path, a query or a page unchecked. A new kind of
-record is a class here, and a member of the union `Record`. Its name is stored in the uploaders' saved
-cursors. Fields are described in their class's docstring, since that is where `help()` shows them.
+notes are the user's text: a backend must not put them into a path, a query or a page unchecked. A class's
+name is stored in the uploaders' saved cursors, and `entries.py` says how to add a kind. Fields are described
+in their class's docstring, since that is where `help()` shows them.
 """
 
 from __future__ import annotations
@@ -328,3 +328,6 @@ Record = (
     | Annotation
     | Notice
 )
+
+RecordAtStep = Point | Rows | Distribution | Image | Media
+"""The kinds that have a key and a step. An uploader applies rewinds, keys' names and x axes to them."""

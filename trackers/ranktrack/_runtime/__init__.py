@@ -1,1 +1,1 @@
-"""What every stage needs to run in the background: threads, warnings and the one table of timeouts."""
+"""What every stage needs to run in the background: `threads`, `warnings` and the one table of `timeouts`."""

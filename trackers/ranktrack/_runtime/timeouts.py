@@ -167,7 +167,7 @@ WORKER_WELCOME = 3.0
 """`start_run` waits this long for the new run's id, and for the other ranks to follow into that run."""
 
 WORKER_QUEUE_STUCK = 5.0
-"""A call that finds the queue of pending records full drops its record once the queue has not moved for
+"""A call that finds the record queue full drops its record once the queue has not moved for
 this long."""
 
 ALL_REDUCE_PHASES = 10.0

@@ -2,8 +2,11 @@
 
 - `session.py` holds what a tracker has in every mode: `metrics/` with the hot path, `phases.py`,
   `consistency.py` and `all_reduce/`.
-- `worker.py` is the background thread. It takes the metrics, the `pending.py` records (whose inputs
+- `worker.py` is the background thread. It takes the metrics, the records in `record_queue.py` (whose inputs
   `records/` has copied) and what `collectors.py` has captured.
 - `connection.py` decides where they go, and `channel.py` keeps them in order on the way to one coordinator.
 - `shutdown.py` ends it all, in one function.
+
+They share `settings.py`, the checks of numbers and steps in `checks.py`, `device.py` for copying from a GPU,
+and `compiling.py`, which keeps `torch.compile` out of the calls.
 """

@@ -157,9 +157,11 @@ class Channel:
     def start_round(self, round: int) -> None:
         self._send_in_order(_Held(lambda: self._put_all(self._encoder.start_round(round))))
 
-    def release_points(self, *, for_good: bool = False) -> None:
-        """Lets the open points complete without this rank. With `for_good`, later values start new ones."""
-        self._send_in_order(_Held(lambda: self._put_all(self._encoder.release_points(for_good=for_good))))
+    def let_points_complete(self, *, ends_points: bool = False) -> None:
+        """Lets the open points complete without this rank. With `ends_points`, later values make others."""
+        self._send_in_order(
+            _Held(lambda: self._put_all(self._encoder.let_points_complete(ends_points=ends_points)))
+        )
 
     def write_now(self) -> None:
         """Asks rank 0 to put all that came before on disk at once."""

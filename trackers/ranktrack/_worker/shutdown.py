@@ -41,7 +41,7 @@ _exit_hook: exits.ExitHook | None = None
 class Handover:
     """What a deferred tracker leaves to the one that replaces it. At most one field is set."""
 
-    pending: RunWriter | None = None
+    pending_run: RunWriter | None = None
     """This is its run, still open, if nothing was logged into it."""
     plan: RunPlan | None = None
     """This is the run that it has finished, for the next tracker to continue."""
@@ -83,7 +83,7 @@ class Shutdown:
         worker = self.worker
         connection = worker.connection
         self._began_at = time.time()
-        self._bulk_sent = worker.pending.bulk_sent
+        self._bulk_sent = worker.records.bulk_sent
 
         # 1. A process that still waits for its group now decides whether it has a run of its own.
         with self._warn.on_error("connecting to rank 0"):
@@ -111,7 +111,7 @@ class Shutdown:
         # 4. Whatever is left is sent if it is ready, and otherwise given up with a warning.
         with self._warn.on_error("finishing"):
             worker.take_in_metrics(skip_stuck=True)
-            worker.pending.send_last()
+            worker.records.send_last()
             if connection.channel.dropped_values:
                 self._warn(f"this rank dropped {connection.channel.dropped_values} values in all")
             if connection.rank_zero is RankZero.LOCAL:  # It warns now, so that the run's log has it.
@@ -147,7 +147,7 @@ class Shutdown:
     def finish(self, status: Status | None, error: BaseException | None, *, may_be_old: bool = False) -> None:
         """Shuts down, and waits for that. The arguments are as for `CauseFinder.find`."""
         if not self.worker.is_finishing:
-            self.worker.pending.report_dropped()
+            self.worker.records.report_dropped()
             self.begin(self.cause_finder.find(status, error, may_be_old=may_be_old))
         self.wait()
         _unwatch(self)
@@ -162,7 +162,7 @@ class Shutdown:
 
         writer = self.worker.run_writer
         if writer and connection.coordinator and connection.coordinator.is_handed_over:
-            return Handover(pending=writer)
+            return Handover(pending_run=writer)
         if writer:
             return Handover(plan=dataclasses.replace(writer.plan, run_id=writer.folder.name))
         unconfirmed = connection.channel.outbox.unconfirmed()
@@ -244,7 +244,7 @@ class Shutdown:
     def _has_time_to_drain(self) -> bool:
         """Returns whether step 3 may go on. The limit is for waiting, so time spent on work is given back."""
         connection = self.worker.connection
-        bulk_sent = self.worker.pending.bulk_sent
+        bulk_sent = self.worker.records.bulk_sent
         if bulk_sent > self._bulk_sent and not self._has_failed:
             self._deadline.restart()
             self._bulk_sent_at = time.time()
@@ -262,18 +262,18 @@ class Shutdown:
 
     def _is_sending_bulk(self) -> bool:
         """Returns whether rows or files are left. If they do not move, they get half of the time limit."""
-        pending = self.worker.pending
+        records = self.worker.records
         limit = self.worker.settings.finish_timeout
         if self._has_failed:
             limit = min(limit, timeouts.SHUTDOWN_LIMIT_AFTER_SIGNAL)
-        has_bulk = pending.is_behind or (pending.has_files and self._may_hear_from_rank_zero())
+        has_bulk = records.is_behind or (records.has_files and self._may_hear_from_rank_zero())
         return has_bulk and time.time() - max(self._began_at, self._bulk_sent_at) < limit / 2
 
     def _is_waiting_for_gpu(self) -> bool:
         if self._has_failed and self._seconds_taken > timeouts.SHUTDOWN_GPU_AFTER_FAULT:
             return False
         has_all_values = self.worker.session.intake.buffer.has_taken_all_before(self._began_at)
-        return not has_all_values or self.worker.pending.waits_for_gpu
+        return not has_all_values or self.worker.records.waits_for_gpu
 
     def _is_waiting_for_steps(self) -> bool:
         """Returns whether values are held until rank 0 says where a resumed run's automatic steps go on."""

@@ -1,7 +1,7 @@
 """The background thread of every rank, which sends what is logged and answers rank 0.
 
 The user's threads leave their work in two places: metrics in the intake's buffer, and records that are slow
-to make in the queue of pending records. Once a tick, the worker takes both, adds what the collectors have
+to make in the record queue. Once a tick, the worker takes both, adds what the collectors have
 captured, and puts it all into its connection. `Worker._tick` shows that order, and `shutdown.py` the end.
 
 Only the worker's thread touches the connection and the step counters, so a signal handler can never find
@@ -25,7 +25,7 @@ from ranktrack._coordinator.writer.run_writer import RunWriter
 from ranktrack._diagnosis.evidence.collectives import may_have_pending_collective, pending_collective
 from ranktrack._journal import files
 from ranktrack._model.earlier import EarlierRun
-from ranktrack._model.entries import ArtifactEntry, CauseEntry, ConsoleEntry, Logged
+from ranktrack._model.entries import ArtifactEntry, CauseEntry, ConsoleEntry
 from ranktrack._model.messages import LookUp, Message, NewRun, Poll, PollAnswer, encode
 from ranktrack._model.records import TrackerError
 from ranktrack._model.run_config import RunConfig
@@ -35,7 +35,7 @@ from ranktrack._runtime.threads import Loop, wait_until
 from ranktrack._worker.collectors import Collectors
 from ranktrack._worker.connection import Connection, RankZero
 from ranktrack._worker.metrics.calls import Calls
-from ranktrack._worker.pending import OutgoingFile, PendingRecords, QueuedMedia
+from ranktrack._worker.record_queue import OutgoingFile, QueuedMedia, RecordQueue
 from ranktrack._worker.session import Session
 from ranktrack._worker.settings import Settings
 
@@ -47,7 +47,7 @@ _MOST_RUNS_DELIVERING = 4
 
 
 class Worker:
-    """Owns one rank's thread, its connection, its collectors and its pending records.
+    """Owns one rank's thread, its connection, its collectors and its record queue.
 
     A tracker in disabled mode has no worker. Any thread may call the public methods, except where they say
     otherwise.
@@ -69,7 +69,7 @@ class Worker:
         self.settings = settings
         self.connection = Connection(session, settings, planner, taken_over)
         self.collectors = Collectors(session, settings, self.connection)
-        self.pending = PendingRecords(self.connection, session.warn)
+        self.records = RecordQueue(self.connection, session.warn)
         self._intake = session.intake
         self._warn = session.warn
         self._planner = planner
@@ -85,7 +85,7 @@ class Worker:
         self._intake.attach(self._loop)
         self._loop.start()
         if settings.diagnose:
-            session.consistency.attach(self.pending.add_call)
+            session.consistency.attach(self.records.add_call)
 
     # The worker's thread runs these.
 
@@ -100,7 +100,7 @@ class Worker:
                 for message in self.collectors.take():
                     self.connection.put(message)
         self.take_in_metrics()
-        self._send_pending()
+        self._send_queued_records()
         for number, request in requests:
             with self._warn.on_error("answering rank 0"):
                 if isinstance(request, Poll):
@@ -111,7 +111,7 @@ class Worker:
         pause: float | None
         if shutdown_steps is None:
             self.follow_latest_run()
-            is_busy = self.pending.is_behind or self.connection.is_looking_for_group
+            is_busy = self.records.is_behind or self.connection.is_looking_for_group
             pause = timeouts.WORKER_BUSY_TICK if is_busy else timeouts.WORKER_TICK
         else:
             pause = next(shutdown_steps, None)
@@ -125,7 +125,7 @@ class Worker:
 
     def follow_latest_run(self) -> None:
         """Enters a run that another rank has started. It is only for the worker's thread."""
-        if not self.pending.is_behind and self.connection.channel.follow():
+        if not self.records.is_behind and self.connection.channel.follow():
             self.connection.flush_soon()
 
     def start_round(self) -> None:
@@ -138,10 +138,10 @@ class Worker:
             channel.add_calls(calls, self._intake.round, is_dropped=is_dropped)
         self.collectors.note_calls(calls)
 
-    def _send_pending(self) -> None:
+    def _send_queued_records(self) -> None:
         self.connection.send_new_secrets()
-        self.pending.send()
-        if self.pending.is_behind:
+        self.records.send()
+        if self.records.is_behind:
             self.connection.flush_soon()
 
     def _answer_poll(self, number: int, poll: Poll) -> None:
@@ -173,13 +173,13 @@ class Worker:
         self.connection.note_use()
         return True
 
-    def send(self, message: Message) -> None:
-        """Sends a message from this rank, after the metrics that were logged so far."""
-        self._intake.post(lambda: self.connection.put(message))
+    def send(self, message: Message, *, any_rank: bool = True) -> None:
+        """Sends a message, after the metrics that were logged so far.
 
-    def log(self, entry: Logged, *, any_rank: bool = False) -> None:
-        """Like `send`, but without `any_rank` the entry counts only if this process has the run."""
-        self._intake.post(lambda: self.connection.put(entry, any_rank=any_rank))
+        With `any_rank=False` it counts only if this process has the run, as rank 0 or as a rank that is
+        alone.
+        """
+        self._intake.post(lambda: self.connection.put(message, any_rank=any_rank))
 
     def warn_if_rank_zero(self, text: str) -> None:
         """Warns now or later, if this process has the run or turns out to have it."""
@@ -205,7 +205,7 @@ class Worker:
             self._warn_of_lost_file(name, error)
             return
         self.connection.note_result()
-        self.pending.add_file(OutgoingFile(name, copy, record))
+        self.records.add_file(OutgoingFile(name, copy, record))
         self._loop.wake()
 
     def _warn_of_lost_file(self, name: str, error: OSError) -> None:
@@ -230,7 +230,7 @@ class Worker:
             return self._intake.call(lambda: self._intake.buffer.has_taken_all_before(asked_at))
 
         wait_until(has_all_values, timeouts.WORKER_GPU_VALUES)
-        self._intake.call(lambda: self._release_points(for_good=True))
+        self._intake.call(lambda: self._let_points_complete(ends_points=True))
 
     def rewind(self, step: int) -> None:
         """Abandons what earlier attempts logged beyond `step`.
@@ -247,7 +247,7 @@ class Worker:
 
     def flush(self) -> None:
         """Lets this rank's open points be delivered, and waits briefly for rank 0 to have all so far."""
-        self._intake.post(lambda: self._release_points(for_good=False))
+        self._intake.post(lambda: self._let_points_complete(ends_points=False))
         self._wait_for_confirmation()
 
     def report_signal(self, cause: CauseEntry) -> None:
@@ -256,9 +256,9 @@ class Worker:
         self.send(cause)
         self._wait_for_confirmation()
 
-    def _release_points(self, *, for_good: bool) -> None:
+    def _let_points_complete(self, *, ends_points: bool) -> None:
         for channel in self.connection.channels:
-            channel.release_points(for_good=for_good)
+            channel.let_points_complete(ends_points=ends_points)
 
     def _wait_for_confirmation(self) -> None:
         """Sends all that was logged, and waits until rank 0 has it.
@@ -280,11 +280,11 @@ class Worker:
             )
 
         def has_sent_all() -> bool:
-            return not (channel.is_holding or self.pending.is_behind)
+            return not (channel.is_holding or self.records.is_behind)
 
         def send_now() -> int:
             self.connection.flush_soon()
-            self._send_pending()
+            self._send_queued_records()
             for each in self.connection.channels:
                 each.write_now()
             return channel.outbox.end
@@ -339,13 +339,13 @@ class Worker:
 
         It asks the coordinator. Without one, it reads the runs folder that this process sees.
         """
-        index = self.connection.channel.starts
+        runs_before = self.connection.channel.starts
         # A whole tick connects a rank whose group has only just formed. The first call may be answered by a
         # tick that had begun already, so it takes two.
         self._intake.call(lambda: None)
         self._intake.call(lambda: None)
         if self._can_reach_run():
-            question = hashlib.sha256(encode([index, config, up_to_step])).hexdigest()
+            question = hashlib.sha256(encode([runs_before, config, up_to_step])).hexdigest()
 
             def ask() -> None:
                 self.connection.channel.put(LookUp(config, up_to_step, question))
@@ -360,13 +360,13 @@ class Worker:
             if answer:
                 return answer.earlier
         with contextlib.suppress(TrackerError):  # `start_run` reports what cannot be planned.
-            return self._planner.plan(index, config).read_earlier(up_to_step)
+            return self._planner.plan(runs_before, config).read_earlier(up_to_step)
         return None
 
     def start_run(self, message: NewRun) -> None:
         """Names this rank's first run, or moves it to its next, and waits briefly for that run's id."""
-        index = self.connection.channel.starts
-        if index:
+        runs_before = self.connection.channel.starts
+        if runs_before:
             self.session.placement.stop_waiting_for_group()  # The run that ends has to be somebody's.
             self._send_all_of_last_run()
 
@@ -376,12 +376,12 @@ class Worker:
             self.connection.flush_soon()
 
         self._intake.call(start)
-        if message.config.run_id or index:
+        if message.config.run_id or runs_before:
             self._expected_run_id = message.config.run_id
         self.wait_for_run()
         if not self._can_reach_run():
             with contextlib.suppress(TrackerError):
-                self._expected_run_id = self._planner.plan(index, message.config).run_id
+                self._expected_run_id = self._planner.plan(runs_before, message.config).run_id
 
         self.wait_until(self._have_others_followed, timeouts.WORKER_WELCOME)
         runs = self._runs
@@ -393,14 +393,14 @@ class Worker:
         channel = self.connection.channel
 
         def has_sent_all() -> bool:
-            self._intake.call(self._send_pending)
+            self._intake.call(self._send_queued_records)
             waits_for_steps = channel.waits_for_next_steps and self.connection.rank_zero is not RankZero.GONE
-            return not (waits_for_steps or self.pending.is_behind or self.pending.waits_for_gpu)
+            return not (waits_for_steps or self.records.is_behind or self.records.waits_for_gpu)
 
         self.end_points()
         bulk_sent = None
-        while bulk_sent != self.pending.bulk_sent:  # Rows and files are waited for as long as they move.
-            bulk_sent = self.pending.bulk_sent
+        while bulk_sent != self.records.bulk_sent:  # Rows and files are waited for as long as they move.
+            bulk_sent = self.records.bulk_sent
             wait_until(has_sent_all, timeouts.WORKER_GPU_VALUES)
 
     def _have_others_followed(self) -> bool:
@@ -441,7 +441,7 @@ class Worker:
     def begin_finishing(self, steps: Iterator[float]) -> None:
         """Accepts no more records, and advances `steps` after each tick. The thread ends when they do."""
         self._shutdown_steps = steps
-        self.pending.close()
+        self.records.close()
         self._loop.wake()
 
     def wait_until(self, condition: Callable[[], object], timeout: float = math.inf) -> bool:
@@ -450,7 +450,7 @@ class Worker:
 
     def release(self) -> None:
         """Reports what was dropped, deletes the copies of files, and lets go of the store."""
-        self.pending.report_dropped()
+        self.records.report_dropped()
         self._staging.close()
         self.session.release()
 

@@ -67,7 +67,7 @@ class Sdk:
 
 
 COMET = Sdk("comet_ml", "3.49", "3.59")
-MLFLOW = Sdk("mlflow", "2.22", "3.18")
+MLFLOW = Sdk("mlflow", "2.22", "3.19")
 TENSORBOARD = Sdk("tensorboard", "2.16", "2.22")
 WANDB = Sdk("wandb", "0.28", "0.32")
 

@@ -195,7 +195,10 @@ def _may_be_handed_on(old: LaunchMarks, new: LaunchMarks) -> bool:
 
 
 def _is_named_by_outer_id(run: StoredRun, marks: LaunchMarks, *, is_first: bool) -> bool:
-    """Returns whether the outer id alone continues `run`, which has the id whose turn it is."""
+    """Returns whether to continue `run`, although it has not been recognised as the same trial.
+
+    `run` is stored under the next of ID, ID-2, ID-3 and so on that this start has not used.
+    """
     if not _may_be_handed_on(run.marks, marks):
         return False
     if _is_restarted(run, marks) and run.is_finished:  # The job may be skipping the trials that are done.

@@ -100,7 +100,7 @@ class RunPlan:
 
 
 class Planner:
-    """Plans the runs of one tracker, which it counts by an index from 0. Any thread may call it."""
+    """Plans the runs of one tracker, each named by how many runs it had before. Any thread may call it."""
 
     def __init__(
         self,
@@ -131,15 +131,17 @@ class Planner:
         self._new_ids = defaultdict[int, str](new_run_id, {0: first.run_id})
         self._fork_ids = defaultdict[int, str](new_run_id)
 
-    def plan(self, index: int, asked: RunConfig | None = None, *, current_id: str | None = None) -> RunPlan:
+    def plan(
+        self, runs_before: int, asked: RunConfig | None = None, *, current_id: str | None = None
+    ) -> RunPlan:
         """Returns the plan for a run. Raises `TrackerError` if it asks for a fork that cannot be made.
 
         `asked` is from `start_run`. `current_id` is the id under which the run is stored while it is pending.
         """
         root = self._first.root
-        config = self._config(index, asked)
-        marks = self._marks(index, config)
-        new_id = current_id or self._new_ids[index]
+        config = self._config(runs_before, asked)
+        marks = self._marks(runs_before, config)
+        new_id = current_id or self._new_ids[runs_before]
         stored = []
         if needs_stored_runs(config.run_id, marks):
             stored = _stored_runs(root, marks, leave_out=new_id)
@@ -150,7 +152,7 @@ class Planner:
             parent = _fork_parent(config.fork, root)
             # A fork begins with its parent's history, so it needs a folder that holds no run yet.
             if not run_id or is_run(root / run_id):
-                run_id = self._fork_ids[index]
+                run_id = self._fork_ids[runs_before]
 
         notice = None
         if passed_over:
@@ -162,40 +164,43 @@ class Planner:
             self._first, run_id=run_id or new_id, config=config, marks=marks, parent=parent, notice=notice
         )
 
-    def plan_pending(self, index: int) -> RunPlan:
+    def plan_pending(self, runs_before: int) -> RunPlan:
         """Returns the plan for storing a run while it is pending.
 
         It takes the id that the run is likely to get, so that its folder seldom has to be renamed.
         """
-        config = self._config(index, None)
+        config = self._config(runs_before, None)
         if config.fork or self._rank():
             # No restart may continue a fork that lacks its history, or what a rank other than 0 stores while
             # it waits for its group. So these get neither the id nor the marks.
             likely_id = None
             marks = LaunchMarks()
         else:
-            is_first = index == 0 and self._number == 0
+            is_first = runs_before == 0 and self._number == 0
             likely_id = config.run_id or (config.outer_id if is_first else None)
-            marks = self._marks(index, config)
+            marks = self._marks(runs_before, config)
         return dataclasses.replace(
             self._first,
-            run_id=likely_id or self._new_ids[index],
+            run_id=likely_id or self._new_ids[runs_before],
             config=config,
             marks=replace(marks, start=_this_start()),
             is_pending=True,
             is_named=False,
         )
 
-    def plan_substitute(self, index: int, asked: RunConfig | None) -> RunPlan:
+    def plan_substitute(self, runs_before: int, asked: RunConfig | None) -> RunPlan:
         """Plans a new run with the same labels, for when the one that was asked for cannot be had."""
-        config = replace(self._config(index, asked), run_id=None, outer_id=None, fork=None)
-        marks = self._marks(index, config)
+        config = replace(self._config(runs_before, asked), run_id=None, outer_id=None, fork=None)
+        marks = self._marks(runs_before, config)
         return dataclasses.replace(self._first, run_id=new_run_id(), config=config, marks=marks)
 
-    def _config(self, index: int, asked: RunConfig | None) -> RunConfig:
-        """Adds what `start_run` asks to the tracker's settings. Later runs lack their id, fork and params."""
+    def _config(self, runs_before: int, asked: RunConfig | None) -> RunConfig:
+        """Adds what `start_run` asks to the tracker's settings.
+
+        Only the first run takes the tracker's `run_id`, `fork` and `params`.
+        """
         config = self._first.config
-        if index:
+        if runs_before:
             options = {
                 backend: {name: value for name, value in given.items() if name not in _ID_OPTIONS}
                 for backend, given in config.options.items()
@@ -203,8 +208,8 @@ class Planner:
             config = replace(config, run_id=None, fork=None, params={}, options=options)
         return config.updated(asked) if asked else config
 
-    def _marks(self, index: int, config: RunConfig) -> LaunchMarks:
-        if self._first_marks and not index:
+    def _marks(self, runs_before: int, config: RunConfig) -> LaunchMarks:
+        if self._first_marks and not runs_before:
             return self._first_marks
         return marks_of(
             os.environ,
@@ -214,7 +219,7 @@ class Planner:
             process_id=os.getpid(),
             has_group=self._has_group(),
             rank=self._rank() or 0,
-            number=self._number + index,
+            number=self._number + runs_before,
             beside=self._beside,
         )
 

@@ -3,9 +3,10 @@
 An ordinary tracker has one run. A deferred tracker has one for each `start_run`, and several are open while
 some ranks have gone on to the next run and others have not. The package's docstring explains pending runs.
 
-Runs are numbered as the ranks count them: a rank is in run N after its Nth `start_run`. Run 0 is there from
-the start, and the first `start_run` only names it, which makes it run 1. A rank that never calls `start_run`
-follows the others into the latest run.
+A run's *number* is how often a rank has called `start_run` to get into it. So the first run has the number 0
+until the first call names it, and 1 after that, and the second has the number 2. A rank that never calls
+`start_run` follows the others into the latest run. The `Planner` goes by `runs_before` instead, which is 0
+for the first run whether or not it is named.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ from ranktrack._runtime.warnings import Warnings
 class _OpenRun:
     """A run that has not ended, and how far its naming has got."""
 
-    index: int
+    runs_before: int
     """How many runs the tracker had before this one, which is how the `Planner` counts them."""
     writer: RunWriter
     commit_at: float = math.inf
@@ -184,11 +185,13 @@ class Runs:
         self.latest_number += 1
         self._open[self.latest_number] = self._latest
 
-    def _pending_run(self, index: int, writer: RunWriter | None = None) -> _OpenRun:
-        writer = writer or self._open_writer(self._planner.plan_pending(index))
+    def _pending_run(self, runs_before: int, writer: RunWriter | None = None) -> _OpenRun:
+        writer = writer or self._open_writer(self._planner.plan_pending(runs_before))
         if self.is_deferred:
-            return _OpenRun(index, writer, commit_at=time.monotonic() + timeouts.COORDINATOR_PENDING_RUN)
-        return _OpenRun(index, writer, commit_at=-math.inf)  # It only waits for the process group.
+            return _OpenRun(
+                runs_before, writer, commit_at=time.monotonic() + timeouts.COORDINATOR_PENDING_RUN
+            )
+        return _OpenRun(runs_before, writer, commit_at=-math.inf)  # It only waits for the process group.
 
     def _open_writer(self, plan: RunPlan) -> RunWriter:
         return RunWriter(plan, self._mailbox.world_size or 1, self._warn)
@@ -257,7 +260,7 @@ class Runs:
         """Returns whether the run may continue or fork one of this tracker that is still being written."""
         if run.asked is None:
             return False
-        still_open = [other.writer for other in self._open.values() if other.index < run.index]
+        still_open = [other.writer for other in self._open.values() if other.runs_before < run.runs_before]
         if run.asked.fork and (still_open or not all(other.is_written for other in self._delivering)):
             return True
         return any(other.run_id == run.asked.run_id for other in [*still_open, *self._delivering])
@@ -268,10 +271,10 @@ class Runs:
             self._carry_out(run, self._plan(run, run.asked))
         except TrackerError as error:
             self._warn(f"{error}. Training goes on in a new run")
-            self._carry_out(run, self._planner.plan_substitute(run.index, run.asked))
+            self._carry_out(run, self._planner.plan_substitute(run.runs_before, run.asked))
 
     def _plan(self, run: _OpenRun, asked: RunConfig | None) -> RunPlan:
-        plan = self._planner.plan(run.index, asked, current_id=run.writer.folder.name)
+        plan = self._planner.plan(run.runs_before, asked, current_id=run.writer.folder.name)
         return dataclasses.replace(plan, is_named=asked is not None or not self.is_deferred)
 
     def _carry_out(self, run: _OpenRun, plan: RunPlan) -> None:
@@ -337,10 +340,10 @@ class Runs:
         if not has_points:
             writer.add(StepsWanted())
 
-    def _read_earlier(self, index: int, message: LookUp) -> EarlierRun | None:
-        run = next((run for run in self._open.values() if run.index == index), None)
+    def _read_earlier(self, runs_before: int, message: LookUp) -> EarlierRun | None:
+        run = next((run for run in self._open.values() if run.runs_before == runs_before), None)
         if run is None:
-            return self._planner.plan(index, message.config).read_earlier(message.up_to_step)
+            return self._planner.plan(runs_before, message.config).read_earlier(message.up_to_step)
         if run.asked is None or run.writer.is_pending:  # The run may yet become another.
             plan = self._plan(run, message.config)
             if plan.parent or plan.folder != run.writer.folder:
@@ -389,7 +392,7 @@ class Runs:
         """Hands what was added to the disk, welcomes the ranks, and closes the runs that are delivered."""
         earliest_in_use = min(self._start_run_calls.values()) if len(self._open) > 1 else 0
         for number, run in self._open.items():
-            run.writer.set_left_by_ranks(number < earliest_in_use)
+            run.writer.set_ranks_moved_on(number < earliest_in_use)
             run.writer.flush()
             self._welcome(number, run)
         self.close_delivered(math.inf)

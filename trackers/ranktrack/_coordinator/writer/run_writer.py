@@ -389,13 +389,13 @@ class RunWriter:
             self._wait_for_disk()
             self._uploads.move_to(self.folder, is_old_frozen=False)
 
-    def set_left_by_ranks(self, is_left: bool) -> None:
+    def set_ranks_moved_on(self, ranks_moved_on: bool) -> None:
         """Notes whether the ranks have gone on to a later run.
 
         Such a run has finished, even if this process dies before it can write the end.
         """
-        if is_left != (self._summary.outcome == "finished"):
-            self.set_summary(replace(self._summary, outcome="finished" if is_left else "failed"))
+        if ranks_moved_on != (self._summary.outcome == "finished"):
+            self.set_summary(replace(self._summary, outcome="finished" if ranks_moved_on else "failed"))
 
     def set_world_size(self, size: int) -> None:
         if size != self._world_size:

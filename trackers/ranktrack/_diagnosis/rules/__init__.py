@@ -17,17 +17,18 @@ To add a rule, write a class like this one, and add one line to `Diagnoser._rule
 
     class SlowStepRule(Rule):
         def __init__(self) -> None:
-            self._reported: set[int] = set()
+            self._reported: tuple[int, ...] = ()
 
         def check(self, job: JobState) -> Iterator[Finding]:
-            for state in job.states:
-                seconds = state.heartbeat and state.heartbeat.step_seconds
-                if seconds and seconds > 60 and state.rank not in self._reported:
-                    self._reported.add(state.rank)
-                    text = f"a step takes {duration(seconds)} on rank {state.rank}"
-                    yield Finding(kind="straggler", ranks=(state.rank,), text=text, time=job.wall_time)
+            seconds = {state.rank: state.heartbeat.step_seconds for state in job.states if state.heartbeat}
+            slow = tuple(rank for rank in seconds if (seconds[rank] or 0) > 60)
+            if slow and slow != self._reported:
+                self._reported = slow
+                text = f"a step takes over a minute on {rank_ranges(slow)}"
+                yield Finding(kind="straggler", ranks=slow, text=text, time=job.wall_time)
 
-Its findings are then printed, stored, delivered, and shown by `ranktrack why`. A new `kind` must also be
-added to `FindingKind` in `_model/records.py`. A rule about logged values is a `ValueRule` instead, and its
-line goes into `VALUE_RULES` in `values.py`.
+Its findings are then printed, stored, delivered, and shown by `ranktrack why`. A finding replaces the earlier
+one with its `kind` and `key`, so give one that names all of its ranks. A new `kind` must also be added to
+`FindingKind` in `_model/records.py`. A rule about logged values is a `ValueRule` instead, and its line goes
+into `VALUE_RULES` in `values.py`.
 """

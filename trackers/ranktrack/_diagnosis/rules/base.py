@@ -42,7 +42,7 @@ class FindingUpdate(NamedTuple):
     identity: Hashable
     """A later update with the same identity replaces this one."""
     signature: Hashable
-    """Of the updates with the same signature, only the first is printed, and those that alert."""
+    """It marks repeats of one trouble. Only the first of them is printed, unless a later one alerts."""
     alerts: bool
     began: float
 

@@ -93,10 +93,10 @@ class Contents(msgspec.Struct):
     findings: dict[str, FindingEntry] = {}
     attempts: list[Attempt] = []
     start: StartEntry | None = None
-    """This is the last attempt's, as are `causes`, `end` and `is_left`."""
+    """This is the last attempt's, as are `causes`, `end` and `ranks_moved_on`."""
     causes: list[CauseEntry] = []
     end: EndEntry | None = None
-    is_left: bool = False
+    ranks_moved_on: bool = False
     """Whether the ranks have gone on to a later run, so that the writer's death is no failure of this one."""
     time: float = 0.0
     """The latest time of any entry."""
@@ -115,7 +115,7 @@ class Contents(msgspec.Struct):
                 self._begin_attempt(entry)
             case LabelsEntry():
                 self.start = StartEntry(**msgspec.structs.asdict(entry))
-                self.is_left = entry.outcome == "finished"
+                self.ranks_moved_on = entry.outcome == "finished"
             case EndEntry():
                 self.end = entry
                 if self.attempts:
@@ -175,7 +175,7 @@ class Contents(msgspec.Struct):
         self.start = entry
         self.causes = []
         self.end = None
-        self.is_left = False
+        self.ranks_moved_on = False
         self.new_files = set()
 
     def rewind(self, entry: RewindEntry) -> None:
@@ -250,7 +250,7 @@ class Contents(msgspec.Struct):
         outcome = Outcome()
         for cause in self.causes:
             outcome.add(cause)
-        has_died = not (self.end or writer_is_alive or self.is_left)
+        has_died = not (self.end or writer_is_alive or self.ranks_moved_on)
         return outcome.if_writer_died(self.time) if has_died else outcome.first
 
     def artifact_paths(self, folder: Path) -> dict[str, Path]:

@@ -90,12 +90,12 @@ class Encoder:
         yield from self._end_gap()
         yield NewRound(round)
 
-    def release_points(self, *, for_good: bool) -> Iterator[MetricMessage]:
+    def let_points_complete(self, *, ends_points: bool) -> Iterator[MetricMessage]:
         """Say that the points in progress need not wait for this rank.
 
-        With `for_good`, the rank's later values at the same steps start new points.
+        With `ends_points`, the rank's later values at the same steps start new points.
         """
-        if for_good:
+        if ends_points:
             self._stamper.end_points()
         keys = np.flatnonzero(self._positions[_FLUSHED] == 0)
         positions = self._positions[:, keys]

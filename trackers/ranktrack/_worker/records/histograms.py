@@ -1,6 +1,6 @@
 """Counts the values of `log_histogram` into the buckets of `_model/buckets.py`.
 
-`checked_parts` checks the input, and `PendingHistogram` counts it. Each part takes the cheapest way:
+`checked_parts` checks the input, and `HistogramInTransit` counts it. Each part takes the cheapest way:
 
 - A few values are copied, and the worker's thread counts them later.
 - Many values on the host are counted at once, since a copy would take too much memory.
@@ -84,7 +84,7 @@ def _own_shard(tensor: Any, what: str) -> list[Any]:
     return [tensor.detach().to_local()]
 
 
-class PendingHistogram:
+class HistogramInTransit:
     """Owns the copies and the counts of one call's values, and holds none of the caller's tensors.
 
     The thread that logs makes it, which may raise `GraphIsCapturing`. The worker's thread calls `read`.

@@ -116,7 +116,7 @@ def _rows_of_columns(columns: Mapping[Any, Any], key: str, cells: CellCopier) ->
     return [dict(zip(columns, row, strict=True)) for row in zip(*full, strict=True)]
 
 
-class _PendingTensor(NamedTuple):
+class _TensorInTransit(NamedTuple):
     """Stands in a copied cell for a GPU tensor, or for one row of it, until the values have arrived."""
 
     number: int
@@ -210,7 +210,7 @@ class CellCopier:
         """Return a copied cell with the values of its GPU tensors in it. `read` must have returned True."""
         if not self._arrays:
             return cell
-        if isinstance(cell, _PendingTensor):
+        if isinstance(cell, _TensorInTransit):
             array = self._arrays[cell.number]
             if cell.row is not None:
                 array = array[cell.row]
@@ -219,14 +219,14 @@ class CellCopier:
             return {key: self.filled(item) for key, item in cell.items()}
         return list(map(self.filled, cell)) if isinstance(cell, list) else cell
 
-    def _add_tensor(self, tensor: Any, name: str) -> _PendingTensor:
+    def _add_tensor(self, tensor: Any, name: str) -> _TensorInTransit:
         if tensor.is_complex() or tensor.is_sparse:
             raise TrackerError(
                 f"{self._describe(name)} is a complex or sparse tensor: pass a real, dense one"
             )
         self._tensors.append(tensor)
         self.device_bytes += 8 * tensor.numel()  # No real dtype has more than eight bytes.
-        return _PendingTensor(len(self._tensors) - 1)
+        return _TensorInTransit(len(self._tensors) - 1)
 
     def _local_part(self, value: Any, name: str) -> Any:
         return checks.local_part(value, self._describe(name)) if checks.is_dtensor(value) else value

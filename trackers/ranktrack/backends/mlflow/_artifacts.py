@@ -43,12 +43,6 @@ TABLE = replace(FOLDER, what="table key", refused=r"[^\w./ =+@()-]")
 IMAGE = NameRule("image key", 100, r"[^A-Za-z0-9_./ -]", NOT_A_PATH)
 
 
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
-
-
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
 _LISTED = "mlflow.loggedArtifacts"
 """The tag that lists the files which the UI shows as tables."""
 LONGEST_TAG = 5000

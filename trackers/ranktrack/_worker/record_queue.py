@@ -1,6 +1,6 @@
 """The records that a rank has logged but not yet sent: table rows, histograms, media, annotations and files.
 
-The call that logs one only copies its input, and queues a `PendingRecord`. The worker's thread does the slow
+The call that logs one only copies its input, and queues a `QueuedRecord`. The worker's thread does the slow
 part: it waits for a GPU to deliver the values, masks secrets, and makes the message. The queue comes first in
 this file, and the kinds of record follow.
 
@@ -41,7 +41,7 @@ from ranktrack._runtime.warnings import Warnings
 from ranktrack._worker.connection import Connection
 from ranktrack._worker.device import ArraySnapshot, GraphIsCapturing
 from ranktrack._worker.records import images
-from ranktrack._worker.records.histograms import PendingHistogram
+from ranktrack._worker.records.histograms import HistogramInTransit
 from ranktrack._worker.records.tables import CellCopier, TableRow
 from ranktrack._worker.settings import masked_notes
 
@@ -62,8 +62,8 @@ _QUIET_WAIT = 1.0  # The callers may wait for room for these seconds in all befo
 _MOST_NAMED_DROPS = 10  # The report of what was dropped names this many keys.
 
 
-class PendingRecords:
-    """The queue of one rank's pending records. Any thread may add, and the worker's thread sends.
+class RecordQueue:
+    """The queue of one rank's unsent records. Any thread may add, and the worker's thread sends.
 
     It has three lanes, each in order, so that nothing else waits behind table rows or files. Those two are
     the *bulk*, which is sent only as fast as rank 0 takes it. It takes no lock, since a signal handler may
@@ -77,7 +77,7 @@ class PendingRecords:
         """This many slices of tables and chunks of files have been sent."""
         self._connection = connection
         self._warn = warn
-        self._records: deque[PendingRecord] = deque()
+        self._records: deque[QueuedRecord] = deque()
         self._rows: deque[QueuedRows] = deque()
         self._files: deque[OutgoingFile] = deque()
         self._is_closed = False
@@ -122,14 +122,14 @@ class PendingRecords:
         self._warn(f"too much waits for rank 0, which takes none of it, so {what} are dropped")
         return False
 
-    def add(self, record: PendingRecord) -> None:
+    def add(self, record: QueuedRecord) -> None:
         """Queues a record. It wakes no thread: the worker's next tick finds it."""
         if not self._is_closed:
             self._byte_count_for(record).add(record.size)
             self._records.append(record)
 
     def add_call(self, make: Callable[[], Sequence[Message] | None]) -> None:
-        """Queues a function that does the work of `PendingRecord.read`, for messages that take no room."""
+        """Queues a function that does the work of `QueuedRecord.read`, for messages that take no room."""
         self.add(_QueuedCall(make))
 
     def add_rows(self, slices: Sequence[QueuedRows]) -> None:
@@ -181,7 +181,7 @@ class PendingRecords:
         outbox = self._connection.channel.outbox
         return self._record_bytes.removed, self._histogram_bytes.removed, outbox.taken
 
-    def _byte_count_for(self, record: PendingRecord) -> _ByteCount:
+    def _byte_count_for(self, record: QueuedRecord) -> _ByteCount:
         return self._histogram_bytes if isinstance(record, QueuedHistogram) else self._record_bytes
 
     # The worker's thread calls these.
@@ -264,7 +264,7 @@ class PendingRecords:
     def _has_room_for_bulk(self) -> bool:
         return self._connection.channel.outbox.unsent_bytes < _BULK_AHEAD_BYTES
 
-    def _try_to_send(self, record: PendingRecord) -> bool:
+    def _try_to_send(self, record: QueuedRecord) -> bool:
         """Sends a record. Returns False if it must wait for a GPU. One that raises is dropped."""
         with self._warn.on_error("passing on what was logged"):
             messages = record.read()
@@ -315,7 +315,7 @@ def skipped_during_capture(key: str, warn: Warnings) -> Iterator[None]:
 
 
 @dataclass(kw_only=True)
-class PendingRecord:
+class QueuedRecord:
     """What a call has copied of its input. Each kind of record that is slow to make has a subclass."""
 
     size: int = 0
@@ -361,7 +361,7 @@ class TableCall:
 
 
 @dataclass
-class QueuedRows(PendingRecord):
+class QueuedRows(QueuedRecord):
     """A slice of the rows of one `log_table` call."""
 
     table: TableCall
@@ -387,12 +387,12 @@ class QueuedRows(PendingRecord):
 
 
 @dataclass
-class QueuedHistogram(PendingRecord):
+class QueuedHistogram(QueuedRecord):
     """The values of one `log_histogram` call, while they are counted into buckets."""
 
     key: str
     step: int | None
-    histogram: PendingHistogram
+    histogram: HistogramInTransit
 
     def read(self) -> list[HistogramEntry] | None:
         buckets = self.histogram.read()
@@ -403,7 +403,7 @@ class QueuedHistogram(PendingRecord):
 
 
 @dataclass
-class QueuedAnnotation(PendingRecord):
+class QueuedAnnotation(QueuedRecord):
     """One `annotate` call. Its summary values are cells, which may be on a GPU."""
 
     tags: Sequence[str]
@@ -441,7 +441,7 @@ class GpuPicture:
 
 
 @dataclass
-class QueuedMedia(PendingRecord):
+class QueuedMedia(QueuedRecord):
     """The files of one `log_image` or `log_media` call. Their captions are cells, which may be on a GPU."""
 
     key: str
@@ -466,7 +466,7 @@ class QueuedMedia(PendingRecord):
 
 
 @dataclass
-class _QueuedCall(PendingRecord):
+class _QueuedCall(QueuedRecord):
     make: Callable[[], Sequence[Message] | None]
 
     def read(self) -> Sequence[Message] | None:
