@@ -73,7 +73,9 @@ def test_three_offline_jobs_become_one_run_on_backends_that_they_never_named(cli
         shutil.rmtree("copy/tensorboard")
         assert cli(*command).stderr.count("no longer has this run") == 4
         again = cli(*command)
-        assert (again.stdout.count(": already delivered"), again.stderr) == (4, "")
+        # On a busy machine, loading an SDK takes long enough for a line of progress.
+        notices = [line for line in again.stderr.splitlines() if not line.endswith("%")]
+        assert (again.stdout.count(": already delivered"), notices) == (4, [])
         mlflow = readback.read_mlflow(f"sqlite:///{tmp_path}/mlflow.db")
         for (found,) in (comet.runs(), wandb.runs(), mlflow, readback.read_tensorboard(folder)):
             assert (found.status, found.metrics, str(found.params["lr"])) == (

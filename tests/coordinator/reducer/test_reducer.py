@@ -10,6 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ranktrack._coordinator.reducer import archive, points
+from ranktrack._model.entries import RewindEntry
+from ranktrack._model.sources import writer_id
 from ranktrack._transport import outbox
 from ranktrack._worker.metrics import buffer, encoder
 from ranktrack._worker.metrics import calls as keys
@@ -291,3 +293,22 @@ def test_long_messages_of_many_ranks_give_the_points_of_the_definition(stride):
             calls.append(("log", rank, values, 3 * step, draw.choice([1, 2.5])))
         calls += [("tick", {0, 1, 2}, 1, 1 << 30)] * (rank == 0 and step == 500)
     check_schedule(calls)
+
+
+def test_points_on_either_side_of_a_purge_never_share_a_time(monkeypatch):
+    """A purge abandons what is older than it, so the later point must not get the earlier one's time."""
+    monkeypatch.setattr(buffer, "time", iter([100.01, 100.03, 100.04]).__next__)
+    world = World(1)
+    world.log(0, {"before": 1.0}, 3)
+    world.reducer.observe(RewindEntry(2, 100.02, source=writer_id(10), before=100.02))
+    world.log(0, {"after": 2.0}, 3)
+    world.log(0, {"before": 3.0, "after": 4.0}, 4)  # Keys in changing combinations become sparse points.
+    world.drain()
+    times = {
+        key: time
+        for block in world.blocks
+        for key in block.keys
+        for step, time in zip(block.steps, block.times, strict=True)
+        if step == 3
+    }
+    assert times == {"before": 100.01, "after": 100.03}

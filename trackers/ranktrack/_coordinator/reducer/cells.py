@@ -146,15 +146,20 @@ class PointGrid(NamedTuple):
         return cells.reshape(len(FIELDS), -1)
 
 
-def grids_of(cells: Floats) -> Iterator[PointGrid]:
+def grids_of(cells: Floats, purge_times: Sequence[float]) -> Iterator[PointGrid]:
     """Yields few grids that hold the cells. Sorted by their first steps, they keep each key's steps in order.
 
     The cells of a grid's row share a *moment*: a round, a lap, a visit, a step and roughly a time. With fewer
     moments than keys, each moment becomes a grid. Otherwise each set of keys with the same moments does.
+
+    A purge abandons points by their times, so no moment spans one of the sorted `purge_times`.
     """
     if not cells.size:
         return
-    moments = [cells[ROUND], cells[LAP], cells[VISIT], cells[STEP], np.floor(cells[TIME] / _SAME_TIME)]
+    spans = np.floor(cells[TIME] / _SAME_TIME)
+    if purge_times:
+        spans += np.searchsorted(purge_times, cells[TIME], "right")
+    moments = [cells[ROUND], cells[LAP], cells[VISIT], cells[STEP], spans]
     order = sort_order(moments)
     starts = starts_of(*(field[order] for field in moments)).tolist()
     key_count = np.count_nonzero(np.bincount(cells[KEY].astype(np.intp)))

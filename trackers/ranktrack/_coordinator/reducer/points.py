@@ -7,6 +7,7 @@ the cost for each value. `OpenPoints` decides which holds what.
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -119,6 +120,10 @@ class OpenPoints:
         ranks, messages = self._piles[message.key_ids if message.is_table else _SPARSE_PILE]
         ranks.append(rank)
         messages.append(message)
+
+    def note_purge(self, time: float) -> None:
+        """Keeps the points that were logged from `time` on from sharing a time with earlier ones."""
+        bisect.insort(self._sparse.purge_times, time)
 
     def merge(self, key_count: int, now: float, *, with_extremes: bool) -> Floats | None:
         """Adds the piled messages to their points. Returns the cells that came too late, if there are any."""
@@ -363,6 +368,7 @@ class SparsePoints:
 
     def __init__(self, aggregation: Aggregation, archive: PointArchive) -> None:
         self.cells: Floats = np.empty((len(FIELDS), 0))
+        self.purge_times: list[float] = []
         self._aggregation = aggregation
         self._archive = archive
 
@@ -395,7 +401,7 @@ class SparsePoints:
             is_too_late = np.append(not_arrived, is_forgotten)[firsts]
             # The archive gives back entire rows. Their points that got no value return to it.
             is_unchanged = merged[TOUCHED] == -np.inf
-            for grid in grids_of(merged[:, is_unchanged]):
+            for grid in grids_of(merged[:, is_unchanged], self.purge_times):
                 self._archive.add(grid)
             too_late = merged[:, is_too_late]
             merged = merged.compress(~(is_too_late | is_unchanged), axis=1)
@@ -403,7 +409,7 @@ class SparsePoints:
         return too_late
 
     def grids(self, chosen: Mask) -> Iterator[PointGrid]:
-        return grids_of(self.cells.compress(chosen, axis=1))
+        return grids_of(self.cells.compress(chosen, axis=1), self.purge_times)
 
     def remove(self, chosen: Mask) -> None:
         self.cells = self.cells.compress(~chosen, axis=1)

@@ -18,7 +18,7 @@ from ranktrack._diagnosis.rules.values import ValueWatch
 from ranktrack._model.aggregations import AGGREGATIONS, MetricNames, Reduce
 from ranktrack._model.arrays import Floats, Indexes, Mask
 from ranktrack._model.blocks import Block, in_order
-from ranktrack._model.entries import DefinitionEntry, HistogramEntry, Logged, SourceEntry
+from ranktrack._model.entries import DefinitionEntry, HistogramEntry, Logged, RewindEntry, SourceEntry
 from ranktrack._model.messages import (
     POSITION_SIZE,
     Dropped,
@@ -98,6 +98,9 @@ class Reducer:
             self.values.define(entry)
         elif isinstance(entry, SourceEntry) and entry.id == WANDB:
             self.iterations.expect(entry.rank)
+        elif isinstance(entry, RewindEntry) and entry.before is not None:
+            for points in self.points.values():
+                points.note_purge(entry.before)
         return entry
 
     def expect_all_ranks(self, now: float) -> None:
