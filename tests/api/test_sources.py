@@ -290,7 +290,7 @@ def test_a_config_that_is_filled_after_init_keeps_its_params_in_a_continued_run(
         source = wandb(tracker)
         source.set_config({})
         source.set_config({"lr": 0.1})
-        source.log_row({"loss": 1}, 0, is_counted=True)
+        source.log_row({"loss": 1}, 0, has_automatic_step=True)
         tracker.flush()
         until(lambda: the_run().params == {"lr": 0.1})
     entries = map(json.loads, Path("runs/a/journal.jsonl").read_text().splitlines())
@@ -303,10 +303,12 @@ def test_a_wandb_script_gets_back_only_its_own_keys():
         source.set_config({})
         for step, loss in enumerate([5, 3, 4, 1, 9]):
             source.log_row(
-                {"loss": loss, "time/fps": step, **({"val": 1} if step == 4 else {})}, step, is_counted=True
+                {"loss": loss, "time/fps": step, **({"val": 1} if step == 4 else {})},
+                step,
+                has_automatic_step=True,
             )
         with pytest.raises(TrackerError, match="'bad'"):
-            source.log_row({"bad": "text", "good": 1}, 5, is_counted=True)
+            source.log_row({"bad": "text", "good": 1}, 5, has_automatic_step=True)
         tracker.log_table(source.key("table"), [{"x": 1}], 6)
         tracker.log_image(source.key("image"), np.zeros((2, 2)), 7)
         tracker.annotate(summary={source.key("score"): 1, "own": 2})
@@ -332,7 +334,7 @@ def test_an_open_row_counts_until_the_finished_one_replaces_it():
         tracker.flush()
         until(lambda: metrics(the_run()) == {"loss": [(3, 5)]})
         source.hold_row({"loss": 6}, 3)
-        source.log_row({"loss": 7}, 3, is_counted=False)
+        source.log_row({"loss": 7}, 3, has_automatic_step=False)
     assert metrics(the_run()) == {"loss": [(3, 7)]}
 
 
@@ -380,7 +382,7 @@ def test_sources_continue_the_keys_of_a_folder_from_before_there_were_any():
     assert (earlier.next_step, earlier.last, earlier.config) == (4, {"loss": 1}, {"opt": {"lr": 1}})
     for step in (4, 5):
         with make_tracker(run_id="a") as tracker:
-            wandb(tracker).log_row({"loss": 1}, step, is_counted=True)
+            wandb(tracker).log_row({"loss": 1}, step, has_automatic_step=True)
             tensorboard = writer(tracker, "tb")
             tensorboard.rewind(step - 3)
             log(tensorboard, [step - 2], loss=2)
@@ -412,10 +414,10 @@ def _log_everything(rank):
             log(tensorboard, [step], loss=step + rank)
             if run:
                 own_step = step + (step // 10 if rank == 1 else 0)
-                tracker.log_histogram(run.histogram_key("weights", is_counted=True), [step], own_step)
-                run.log_row({"loss": step + rank}, own_step, is_counted=True)
+                tracker.log_histogram(run.histogram_key("weights", has_automatic_step=True), [step], own_step)
+                run.log_row({"loss": step + rank}, own_step, has_automatic_step=True)
             if rank == 1 and step % 10 == 9:
-                run.log_row({"val": step}, step + step // 10 + 1, is_counted=True)
+                run.log_row({"val": step}, step + step // 10 + 1, has_automatic_step=True)
             dist.barrier()
 
 

@@ -112,7 +112,9 @@ def test_an_axis_counts_only_for_the_keys_of_its_own_source(tmp_path):
         writer = WriterSource(tracker, str(tmp_path / "board"), str(tmp_path), is_beside_own_tracker=False)
         tracker.define_metric(wandb.key("*"), x=wandb.key("train/global_step"))
         for row in range(3):
-            wandb.log_row({"loss": 1, "time/step": 1, "train/global_step": 5 * row + 5}, row, is_counted=True)
+            wandb.log_row(
+                {"loss": 1, "time/step": 1, "train/global_step": 5 * row + 5}, row, has_automatic_step=True
+            )
             tracker.log_metrics({writer.key("board"): 1, "own": 1}, row)
     backend = sync(WithoutAxes())
     steps = {key.rpartition("/")[2]: backend.steps(key) for key in backend.metrics}

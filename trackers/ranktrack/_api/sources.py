@@ -116,17 +116,17 @@ class WandbSource(_Source):
             )
         )
 
-    def log_row(self, numbers: Mapping[str, Any], step: int, *, is_counted: bool) -> None:
-        """Logs a finished row, by W&B's names. `is_counted` says that the script gave it no step.
+    def log_row(self, numbers: Mapping[str, Any], step: int, *, has_automatic_step: bool) -> None:
+        """Logs a finished row, by W&B's names. `has_automatic_step` says that the script gave it no step.
 
         If it raises for a bad key or value, the other values are logged all the same.
         """
         self._open_row = None
         self._shared.used_ids.add(WANDB)
         row = {WANDB + name: value for name, value in numbers.items() if value is not None}
-        if not is_counted or self._session.placement.world_size == 1:
+        if not has_automatic_step or self._session.placement.world_size == 1:
             self._log(row, step, 1)
-            if is_counted:  # The process may yet turn out to be one of several ranks.
+            if has_automatic_step:  # The process may yet turn out to be one of several ranks.
                 self._shared.iterations.count(row)
             return
         # Ranks may log unequally many rows, so their row numbers do not pair up. The weight tells rank 0
@@ -146,10 +146,10 @@ class WandbSource(_Source):
         self._shared.iterations.declare_axis(WANDB + name)
         return self.key(name)
 
-    def histogram_key(self, name: str, *, is_counted: bool) -> str:
+    def histogram_key(self, name: str, *, has_automatic_step: bool) -> str:
         """Returns a histogram's key. Without a step, histograms are paired by iteration, as values are."""
         key = self.key(name)
-        return COUNTED + name if is_counted else key
+        return COUNTED + name if has_automatic_step else key
 
     def hold_row(self, numbers: Mapping[str, Any], step: int) -> None:
         """Sends a row that W&B has yet to finish. It counts only if the job dies before `log_row`."""

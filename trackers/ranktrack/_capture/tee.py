@@ -1,7 +1,7 @@
 """The helper process of native console capture. It passes the output on, and sends the tracker a copy.
 
-It is run as `python tee.py COPY SOURCE:TARGET:STREAM...`, where each word is a descriptor. What arrives on
-SOURCE is written to TARGET, and sent on the socket COPY as a frame that is marked with STREAM.
+It is run as `python tee.py COPY SOURCE:TARGET:STREAM...`, where COPY, SOURCE and TARGET are descriptors.
+What arrives on SOURCE is written to TARGET, and sent on the socket COPY in frames with the number STREAM.
 
 It imports nothing of ranktrack. A thread could not do its job: C code that writes while it holds the GIL
 would deadlock with the thread, and the trace of a segfault would die in the pipe.

@@ -172,7 +172,7 @@ class RunDetails:
         new_keys = [key for key in keys if key not in self._curves]
         if new_keys:
             totals = segments.totals(self.replay.pages(new_keys))
-            rows = totals[["count", "not_finite", "min_step", "min", "max_step", "max"]].tolist()
+            rows = totals[["count", "not_finite", "step_of_min", "min", "step_of_max", "max"]].tolist()
             for key, (count, not_finite, low_step, low, high_step, high) in zip(new_keys, rows, strict=True):
                 has_extremes = not math.isnan(low)
                 self._curves[key] = Curve(

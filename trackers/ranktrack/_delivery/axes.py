@@ -43,8 +43,8 @@ from ranktrack._model.entries import (
 from ranktrack._model.history import Rewind
 from ranktrack._model.names import KeyNames
 from ranktrack._model.records import (
-    Distribution,
     Image,
+    Media,
     MetricDefinition,
     Point,
     Record,
@@ -157,7 +157,7 @@ class AxisSteps:
         if isinstance(record, Rows):
             rows = [{**row, "step": new_step(row["step"])} for row in record.rows]
             return dataclasses.replace(record, rows=rows)
-        if isinstance(record, Distribution):
+        if not isinstance(record, Image | Media):
             return dataclasses.replace(record, step=new_step(record.step))
         files = self._files[stored, isinstance(record, Image)]
         self._number_files(files, key, line)

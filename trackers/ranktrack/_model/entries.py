@@ -8,24 +8,26 @@ Tags and field names are the run folder's format (docs/run-folder.md), so they n
 field needs a default. All times are seconds since the Unix epoch.
 
 To add a kind of record, follow the one that is most like it: `ReferenceEntry` has a name and no step, and
-`ImageEntry` has a `key`, a `step` and the sender's `rank`.
+`RowsEntry` has a `key`, a `step` and the sender's `rank`.
 
-1. The entry. Add a struct here, with a `time` and an explicit `tag`, which is its "kind" in the journal. Add
-   it to `_SentAndStored`, or to `_StoredOnly` if rank 0 makes it. With a step, add it to `AtStep` too.
-   Without one, a fork inherits it only if it is in `InheritedByTime`. Older releases skip a kind that they do
-   not know.
-2. The call. Declare a method in `_api/protocol.py`, and write it in `_api/tracker.py` as `log_text` is: check
-   the input, ask `_accepting_worker` whether this rank's call counts, and give the entry to `Worker.send`.
+1. The entry. Add a struct here, with a `time` and an explicit `tag`, which is its "kind" in the journal, and
+   add it to `_SentAndStored`. Older releases skip a kind that they do not know. With a step, add it to
+   `AtStep` and `Result` too. Without one, a fork inherits it only if it is in `InheritedByTime`.
+2. The call. Declare a method in `_api/protocol.py`, and write it in `_api/tracker.py`. `log_table` shows how
+   a key and a step are checked. `log_text` shows how a text is masked and sent, and how `any_rank` is used.
 3. The record for backends. Add a class to `records.py`, to its union `Record`, and with a step to
    `RecordAtStep`. Export it in `ranktrack/__init__.py`.
-4. Run mypy. It names the three functions that need a case: `RunWriter._write` stores the entry,
-   `Contents.add` replays it, and `feed.records_of` turns it into the record.
-5. Reading. Give `Run` a property. If the entries have a step and `Contents` keeps them, drop the abandoned
-   ones in `Contents.rewind`, and give their keys names in `Contents.named`, as is done for images.
+4. Run mypy. It names the three functions that need a case. `RunWriter._write` stores the entry, and gets an
+   automatic step as `_write_rows` does. `Contents.add` replays it, and may do nothing. `feed.records_of`
+   turns it into the record.
+5. Reading. Give `Run` a cached property that filters `self._replay.entries()`, as `console` does. That leaves
+   out what rewinds have abandoned. Add the property to those that `read_run` reads at once.
 6. Backends ignore kinds that they do not know. Add a case to each one's `write`, to `MemoryBackend`, and to
    the scenario in `testing/_scenario.py`.
-7. If a field with the user's text has a new name, add that to `_USERS_FIELDS` in `_delivery/masking.py`. If a
-   tap can log the kind, add a case to `names.with_keys`.
+7. If a field with the user's text has a new name, add that to `_USERS_FIELDS` in `_delivery/masking.py`.
+8. Only if a tap can log the kind: add it to `names.with_keys` and `Contents.record_keys`, and call
+   `Purges.note_record` when it is stored.
+9. List it in docs/reference.md, docs/backends.md and docs/run-folder.md.
 """
 
 from __future__ import annotations
@@ -75,7 +77,7 @@ class RunSummary(msgspec.Struct, frozen=True, kw_only=True):
     is_pending: bool = False
     """Whether the run may yet get another id, or be copied into the run that it turns out to continue."""
     is_named: bool = True
-    """This is False while every attempt was that of a deferred tracker which never got a `start_run`."""
+    """It is False while the run's deferred trackers have had no `start_run`. It says nothing about `name`."""
 
 
 class StartEntry(RunSummary, tag_field="kind", tag="start", frozen=True, kw_only=True):

@@ -4,7 +4,7 @@ Each backend's docstring says what it makes of each kind of record. These rules 
 
 - `project` and `name` override the vendor's own settings, and `tags` add to theirs. New labels are passed on.
 - Repeated steps, and steps that go back, are kept. A fork is a new run, with all of its inherited history.
-- A rewind deletes nothing, but abandoned data that was not delivered yet is never sent. Each key with
+- A rewind deletes nothing, but an uploader skips what was already abandoned when it started. Each key with
   abandoned points gets `KEY.last`. That and `KEY.best` ignore those points, and are NaN if no others are
   left. Where they are metrics they are at step 0, so that a list of runs shows the latest.
 - A finding is a text under `findings/`, which begins with "Resolved" once it is. The run has a tag such as

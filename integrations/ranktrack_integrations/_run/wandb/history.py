@@ -22,7 +22,7 @@ class WandbRow(NamedTuple):
 
     numbers: dict[str, Any]
     step: int
-    is_counted: bool
+    has_automatic_step: bool
     """Whether its step comes from W&B's counter, because no call behind it gave one."""
 
 
@@ -111,8 +111,8 @@ class WandbHistory:
     def define(self, name: str, new: WandbDefinition, *, overwrite: bool) -> dict[str, WandbDefinition]:
         """Takes a call of `define_metric`. A second definition of a name adds to the first.
 
-        Returns the definitions to give to the tracker, in order. After a pattern's come those of the matching
-        keys that already have a definition, since they keep it.
+        Returns the definitions for the tracker, in order: this one, and for a pattern then those of the
+        matching keys that have a definition of their own, which they keep.
         """
         is_pattern = name.endswith("*")
         old = (self.definitions if is_pattern else self._definition_of_key).get(name)

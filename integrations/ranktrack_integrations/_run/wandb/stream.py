@@ -183,7 +183,7 @@ class RunStream:
             row_step = history.step if step is None else step
             self._store_rows(source, history.add(values, step, commit))
             self._has_unstored_changes = True
-        self._store_items(source, items, row_step, is_counted=step is None)
+        self._store_items(source, items, row_step, has_automatic_step=step is None)
 
     def define(self, name: str, definition: WandbDefinition, overwrite: bool) -> None:
         """Takes a call of `define_metric`."""
@@ -205,7 +205,7 @@ class RunStream:
             for path in removed:
                 summary.remove(path)
             self._has_unstored_changes = True
-        self._store_items(source, items, self.state.history.step, is_counted=False)
+        self._store_items(source, items, self.state.history.step, has_automatic_step=False)
 
     def update_config(self, changed: dict[str, Any]) -> None:
         self._change_config(self._connect(), changed)
@@ -345,20 +345,20 @@ class RunStream:
                 self.state.config = self.state.config | earlier.config
 
     def _store_rows(self, source: WandbSource, rows: list[WandbRow]) -> None:
-        for numbers, step, is_counted in rows:
+        for numbers, step, has_automatic_step in rows:
             try:  # `reporting` would add a microsecond to each `wandb.log`.
-                source.log_row(numbers, step, is_counted=is_counted)
+                source.log_row(numbers, step, has_automatic_step=has_automatic_step)
             except TrackerError as error:
                 report(f"a value of wandb.log is not carried over: {error}", "a bad value")
 
     def _store_items(
-        self, source: WandbSource, items: list[LoggedObject], step: int, *, is_counted: bool
+        self, source: WandbSource, items: list[LoggedObject], step: int, *, has_automatic_step: bool
     ) -> None:
         for item in items:
             with reporting(f"the value of {item.name!r}"):
                 key = source.key(item.name)
                 if item.kind == "histogram":
-                    key = source.histogram_key(item.name, is_counted=is_counted)
+                    key = source.histogram_key(item.name, has_automatic_step=has_automatic_step)
                 item.store(source.tracker, key, step)
 
     def _change_config(self, source: WandbSource, changed: dict[str, Any]) -> None:

@@ -21,8 +21,9 @@ from ranktrack._model.evidence import CollectiveCall, RankState
 _ERROR_LINES = 3
 """An error gets this many lines, since `ranktrack show` has all of it."""
 _SUSPECT_FRAMES = 10
+"""The most frames that are shown for a suspect."""
 _USUAL_FRAMES = 4
-"""A suspect's stack shows at most so many frames, and any other stack so many."""
+"""The most frames that are shown for any other rank, if there are many different stacks."""
 _LEAST_STACK_LINES = _SUSPECT_FRAMES + 6
 """The findings leave room for a title, the first suspect's stack, and notes on absent and further ranks."""
 _ORDINARY_STATES = ("working", "waiting", "finished")

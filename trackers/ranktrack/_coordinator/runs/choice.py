@@ -159,7 +159,7 @@ def _choose_by_outer_id(
     in_turn = next(itertools.islice(ids, used, None))
     if in_turn not in by_id:
         return RunChoice(in_turn, passed_over)
-    if not is_in_doubt and _is_named_by_outer_id(by_id[in_turn], marks, is_first=used == 0):
+    if not is_in_doubt and _continues_run_in_turn(by_id[in_turn], marks, is_first=used == 0):
         return RunChoice(in_turn)
     return RunChoice(next(free for free in ids if free not in by_id), passed_over)
 
@@ -194,7 +194,7 @@ def _may_be_handed_on(old: LaunchMarks, new: LaunchMarks) -> bool:
     return old.process_id != new.process_id and (old.has_group or new.has_group)
 
 
-def _is_named_by_outer_id(run: StoredRun, marks: LaunchMarks, *, is_first: bool) -> bool:
+def _continues_run_in_turn(run: StoredRun, marks: LaunchMarks, *, is_first: bool) -> bool:
     """Returns whether to continue `run`, although it has not been recognised as the same trial.
 
     `run` is stored under the next of ID, ID-2, ID-3 and so on that this start has not used.

@@ -62,7 +62,7 @@ class RunPlan:
     is_pending: bool = False
     """A pending run is always new, and may yet get another id or be copied into another run."""
     is_named: bool = True
-    """It is False for a deferred tracker's run for which no rank has called `start_run`."""
+    """It is False for a deferred tracker's run until a rank calls `start_run`, with or without a name."""
     instances: Mapping[str, Backend] = field(default_factory=dict)
     """The backends that were given as objects, by name."""
     mode: str = "online"

@@ -77,7 +77,8 @@ class RunSteps:
         step = int(block.steps[-1])
         if self._own_last_step is not None and step <= self._own_last_step:
             return False
-        if all(map(self._keys.names.counts_own_steps, block.keys)):  # System metrics and phases do.
+        # System metrics and phases have steps of their own, so they do not advance the training.
+        if all(map(self._keys.names.counts_own_steps, block.keys)):
             return False
         self._own_last_step = step
         return True

@@ -217,7 +217,7 @@ class BestValues:
         self._earlier = np.full((len(_CANDIDATE_FIELDS), len(_SIDES), 1, len(self._numbers)), np.nan)
         for name, side in _SIDES.items():
             self._earlier[_VALUE, side, 0, totals["key"]] = totals[name] * _SIGNS[side, 0]
-            self._earlier[_STEP, side, 0, totals["key"]] = totals[f"{name}_step"]
+            self._earlier[_STEP, side, 0, totals["key"]] = totals[f"step_of_{name}"]
 
     def _choose_candidates(self, keys: Ints, block: Block) -> None:
         """Keeps the best of these keys' candidates and the block's points."""

@@ -49,7 +49,7 @@ _STALE_AFTER = 2.5
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 _descriptors: dict[int, int | None] = {}
-"""This holds the beacon's file by process id, since a forked child needs its own. None is ever closed."""
+"""This holds the beacon's file by process id, since a forked child needs its own. The files stay open."""
 
 
 def make_beacon(training_thread: int) -> Beacon:

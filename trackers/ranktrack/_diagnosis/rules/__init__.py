@@ -13,7 +13,8 @@
 `base.py` has what all rules share, and `wording.py` their phrases. The last two rules read the logged values:
 `values.py` runs them, on the arrays that `batches.py` describes.
 
-To add a rule, write a class like this one, and add one line to `Diagnoser._rules` in `../diagnoser.py`:
+To add a rule, write a class like this one in a file of its own here. `rank_ranges` is in `_model/text.py`.
+Then add one line to `Diagnoser._rules` in `../diagnoser.py`:
 
     class SlowStepRule(Rule):
         def __init__(self) -> None:
@@ -28,7 +29,10 @@ To add a rule, write a class like this one, and add one line to `Diagnoser._rule
                 yield Finding(kind="straggler", ranks=slow, text=text, time=job.wall_time)
 
 Its findings are then printed, stored, delivered, and shown by `ranktrack why`. A finding replaces the earlier
-one with its `kind` and `key`, so give one that names all of its ranks. A new `kind` must also be added to
-`FindingKind` in `_model/records.py`. A rule about logged values is a `ValueRule` instead, and its line goes
-into `VALUE_RULES` in `values.py`.
+one with its `kind` and `key`, so give one that names all of its ranks. Try it on a job of 5 s or more: a
+healthy job's states are checked every 2.5 s, and not at its end.
+
+A new `kind` also goes into `FindingKind` in `_model/records.py`, the table above, docs/diagnosis.md, and the
+sentence in which `why` says that nothing is wrong. A rule about logged values is a `ValueRule` (`batches.py`)
+instead, and its line goes into `VALUE_RULES` in `values.py`.
 """

@@ -32,7 +32,10 @@ class JobState:
     """A request or its answer may take this many seconds to arrive."""
     has_failed: bool = False
     is_final: bool = False
-    """This is true at the last check, after which no more evidence comes."""
+    """This is true at the last check, after which no more evidence comes.
+
+    A rule that `reads_states` gets that check only if the job has failed.
+    """
 
 
 class FindingUpdate(NamedTuple):

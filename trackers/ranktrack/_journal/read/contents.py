@@ -179,7 +179,7 @@ class Contents(msgspec.Struct):
         self.new_files = set()
 
     def rewind(self, entry: RewindEntry) -> None:
-        """Notes a rewind of the last attempt's in all attempts, and drops the files that it abandons."""
+        """Applies a rewind by the last attempt: adds its cuts, and drops abandoned images and media."""
         rewind = Rewind.of(entry)
         for attempt in self.attempts[:-1]:
             attempt.add_cut(rewind.earlier_cut, rewind.keys)

@@ -126,9 +126,9 @@ PAGE = np.dtype(
         ("start", "<i8"),  # This is the index of the page's first point in its segment.
         ("count", "<i8"),
         ("not_finite", "<i8"),
-        ("min_step", "<i8"),  # The value `min` is at this step, and `max` at the next field's.
-        ("max_step", "<i8"),
-        ("low_step", "<i8"),  # All steps lie between this and the next field.
+        ("step_of_min", "<i8"),
+        ("step_of_max", "<i8"),
+        ("low_step", "<i8"),  # This and the next are the page's lowest and highest step.
         ("high_step", "<i8"),
         ("first_us", "<i8"),
         ("last_us", "<i8"),
@@ -236,7 +236,7 @@ def pages_of(points: PointArrays, is_abandoned: Mask | None = None) -> Pages:
     for name, pick in _EXTREMES:
         indexes = _first_extremes(points.values, starts, pick)
         pages[name] = points.values[indexes]
-        pages[f"{name}_step"] = steps[indexes]
+        pages[f"step_of_{name}"] = steps[indexes]
     lasts = starts + pages["count"] - 1
     for name, indexes in (("first", starts), ("last", lasts)):
         rows = points.rows[points.row_indexes[indexes]]
@@ -263,7 +263,7 @@ def totals(pages: Pages) -> Pages:
     for name, pick in _EXTREMES:
         indexes = _first_extremes(pages[name], starts, pick)
         found[name] = pages[name][indexes]
-        found[f"{name}_step"] = pages[f"{name}_step"][indexes]
+        found[f"step_of_{name}"] = pages[f"step_of_{name}"][indexes]
     return found
 
 

@@ -79,7 +79,7 @@ def curve_parts(replay: Replay, key: str, *, reduced: bool = False) -> list[Seri
     """
     if reduced:
         pages = replay.pages([key], with_abandoned=True)
-        step_pairs = np.column_stack([pages["min_step"], pages["max_step"]])
+        step_pairs = np.column_stack([pages["step_of_min"], pages["step_of_max"]])
         value_pairs = np.column_stack([pages["min"], pages["max"]])
         order = step_pairs.argsort(axis=1)
         steps = np.take_along_axis(step_pairs, order, axis=1).ravel()

@@ -33,7 +33,7 @@ from ranktrack._worker.metrics.calls import Calls
 from ranktrack._worker.metrics.visits import MAX_FIRST_STEP, RECENT, StepCounter
 
 VISIT, EPOCH = range(2)
-"""The two rows of what `StepCounters.follow` returns: each value's `StepCounter.visit` and `.epoch`."""
+"""The two rows of what `StepCounters.follow` returns: each value's `visit` and `lasting_visit`."""
 
 _NONE = -1  # It stands for no counter, or for no layout.
 _REGULAR_LENGTH = 4  # A rare key hardly ever has this many steps spread evenly over an epoch.
@@ -173,7 +173,7 @@ class StepCounters:
         if counter_id not in self._counters:
             self._counters[counter_id] = StepCounter(step)
         counter = self._counters[counter_id]
-        return has_returning_key if step < counter.step else not counter.has_gone_back_without(step)
+        return has_returning_key if step < counter.step else not counter.has_left_behind(step)
 
     def _branch(self, counter_id: int, step: float, keys: Indexes) -> int:
         visit = int(self._visit_on_return[keys].max())
@@ -235,7 +235,7 @@ class StepCounters:
         for counter_id in ids:
             counter = self._counters[counter_id]
             if counter.is_split:
-                split.setdefault(counter.progress, []).append(counter_id)
+                split.setdefault(counter.visit_state, []).append(counter_id)
         groups = [split[progress] for progress in sorted(split, reverse=True)] or [[]]
         groups[-1] += [each for each in ids if not self._counters[each].is_split]
         return [self._merge(group) for group in groups]
@@ -265,7 +265,7 @@ class StepCounters:
 
     def _visit_and_epoch(self, counter_id: int) -> tuple[int, int]:
         counter = self._counters[counter_id]
-        return counter.visit, counter.epoch
+        return counter.visit, counter.lasting_visit
 
     def _newest_id(self) -> int:
         """Return the counter of the previous call. There must have been one in this round."""
@@ -309,7 +309,7 @@ class StepCounters:
         counter.extend(new_steps, len(calls.step))
         self._call_count += len(calls.step)
         self._deferred_steps.append(calls.step)
-        return np.array([[counter.visit], [counter.epoch]], float)
+        return np.array([[counter.visit], [counter.lasting_visit]], float)
 
     def _note_deferred(self) -> None:
         """Bring the keys' arrays up to date with the calls that `_follow_one_layout` has taken."""
@@ -393,7 +393,7 @@ class StepCounters:
             new_steps_of[counter_id] = new_steps
             found.T[ids == counter_id] = self._visit_and_epoch(counter_id)
         # `_latest` must end as `follow_call` would leave it: by the last call, and then by falling progress.
-        distinct.sort(key=lambda each: self._counters[each].progress, reverse=True)
+        distinct.sort(key=lambda each: self._counters[each].visit_state, reverse=True)
         distinct.sort(key=lambda each: calls_of[each][-1])
         for counter_id in distinct:
             call_count = len(starts_of(calls_of[counter_id]))

@@ -86,23 +86,25 @@ class AscendingSteps:
 class StepCounter:
     """Follows one of the script's step variables, and gives the calls that use it their visit.
 
-        a new epoch   step   0 1 3 4   0 1 2 3 4 5       a rollback   step   0 ... 7 8 9   8 9   10 11
-                      visit  0 0 0 0   1 1 1 1 1 1                    visit  0 ... 0 0 0   1 1    0  0
-                      epoch  0 0 0 0   0 0 1 1 1 1                    epoch  0 ... 0 0 0   0 0    0  0
+                     a new epoch               a rollback
+        step         0 1 3 4   0 1 2 3 4 5     0 ... 7 8 9   8 9   10 11
+        visit        0 0 0 0   1 1 1 1 1 1     0 ... 0 0 0   1 1    0  0
+        lasting      0 0 0 0   0 0 1 1 1 1     0 ... 0 0 0   0 0    0  0
 
     Either kind of step back raises `visit`. If the step was near the lowest one, and the steps then rise
-    halfway to the highest or `RECENT` times, `epoch` catches up and the new visit lasts. Otherwise the visit
-    falls back once the highest step is passed. Steps far beyond all earlier ones have visit 0 in any case.
+    halfway to the highest or `RECENT` times, `lasting_visit` catches up and the new visit lasts. Otherwise
+    the visit falls back once the highest step is passed. Steps far beyond all earlier ones have visit 0 in
+    any case.
     """
 
     def __init__(self, step: float) -> None:
         self.calls = 0
         self.visit = 0
         """The visit of the calls at the present step."""
-        self.epoch = 0
-        """The visit of the last new epoch that went on for long enough to be certain."""
+        self.lasting_visit = 0
+        """The visit of the last new epoch that has run for too long to be a rollback."""
         self.is_split = False
-        """Whether it has been split from another counter. Two such merge only if their `progress` agrees."""
+        """Whether it was split from another counter. Split counters merge only at an equal `visit_state`."""
         self.sequence = AscendingSteps.at(step)
         """Its steps since it last went back."""
         self._lowest = step
@@ -116,12 +118,12 @@ class StepCounter:
         return self.sequence.last
 
     @property
-    def progress(self) -> tuple[int, int]:
-        """This is equal for counters that give the same visit now, and will after they next go back."""
-        return max(self.visit, self.epoch), self.visit
+    def visit_state(self) -> tuple[int, int]:
+        """Two counters with equal states give the same visits, now and after the next step back."""
+        return max(self.visit, self.lasting_visit), self.visit
 
     def move(self, step: float) -> None:
-        """Count one call at `step`, and update `visit` and `epoch`."""
+        """Count one call at `step`, and update `visit` and `lasting_visit`."""
         self.calls += 1
         if step < self.step:
             self._go_back(step)
@@ -132,12 +134,12 @@ class StepCounter:
         self.sequence.extend([step])
         if step > self._highest:
             self._epoch_certain_at = None
-            self.visit = self.epoch if step <= self._epoch_ends_at else 0
+            self.visit = self.lasting_visit if step <= self._epoch_ends_at else 0
         elif self._epoch_certain_at is not None and (
             step >= self._epoch_certain_at or self.sequence.length >= RECENT
         ):
             self._epoch_certain_at = None
-            self.epoch = self.visit
+            self.lasting_visit = self.visit
             # An epoch may be longer than the earlier ones, but by no more than this.
             extra_length = max(self._highest - self._lowest, RECENT * self.sequence.stride)
             self._epoch_ends_at = self._highest + extra_length
@@ -151,15 +153,15 @@ class StepCounter:
         leeway = _EPOCH_START_STRIDES * sequence.stride
         share = _EPOCH_START_SHARE * (self._highest - self._lowest)
         is_at_start = self._lowest - leeway <= step <= self._lowest + min(leeway, share)
-        is_plausible = is_repeat or sequence.is_orderly() or self.epoch > 0
+        is_plausible = is_repeat or sequence.is_orderly() or self.lasting_visit > 0
         is_new_epoch = is_at_start and is_plausible and not self._is_shuffled
         if not (is_new_epoch or is_repeat):  # The script logs out of order, so this step is a first visit.
             self._is_shuffled = True
-            self.visit = self.epoch
+            self.visit = self.lasting_visit
         elif sequence.length > 1:
-            self.visit = max(self.visit, self.epoch) + 1
+            self.visit = max(self.visit, self.lasting_visit) + 1
         else:  # The last sequence was one stray value, which uses up no visit.
-            self.visit = max(self.visit, self.epoch + 1)
+            self.visit = max(self.visit, self.lasting_visit + 1)
         self._epoch_certain_at = (step + self._highest) / 2 if is_new_epoch else None
         self._lowest = min(self._lowest, step)
         self.sequence = AscendingSteps.at(step)
@@ -168,7 +170,7 @@ class StepCounter:
 
     def plain_steps(self, steps: Floats) -> Floats | None:
         """Return the new steps among those of some calls, or None if any call might change the visit."""
-        if self.visit > self.epoch or (self.visit and steps[-1] > self._highest):
+        if self.visit > self.lasting_visit or (self.visit and steps[-1] > self._highest):
             return None
         moves = steps - np.concatenate([[self.step], steps[:-1]])
         return steps[moves > 0] if moves.min() >= 0 else None
@@ -186,13 +188,13 @@ class StepCounter:
         span = max(self._highest, self.step) - self._lowest
         return 0 <= step - self.step <= max(span / 2, 1)
 
-    def has_gone_back_without(self, step: float) -> bool:
-        """Return whether a key at `step` has gone on from where the counter was before it went back."""
+    def has_left_behind(self, step: float) -> bool:
+        """Return whether this counter has gone back, while a key that is now at `step` has kept rising."""
         return self.visit > 0 and step > max(self._highest, self.step) and not self.is_near(step)
 
     def is_apart(self, other: StepCounter) -> bool:
         """Return whether the two counters must not be merged."""
-        return self.is_split and other.is_split and self.progress != other.progress
+        return self.is_split and other.is_split and self.visit_state != other.visit_state
 
     def has_met(self, previous: StepCounter) -> bool:
         """Return whether this counter and that of the previous call are one variable of the script.
@@ -204,7 +206,10 @@ class StepCounter:
             return False
         if self.step <= MAX_FIRST_STEP:
             return self.calls <= _MAX_CALLS_WHILE_NEW and previous.visit > 0
-        return self.progress == previous.progress or min(self.calls, previous.calls) <= _MAX_CALLS_WHILE_NEW
+        return (
+            self.visit_state == previous.visit_state
+            or min(self.calls, previous.calls) <= _MAX_CALLS_WHILE_NEW
+        )
 
     def copy(self) -> StepCounter:
         other = copy.copy(self)
@@ -218,7 +223,7 @@ class StepCounter:
         other.is_split = False
         if visit < self.visit:
             other.visit = visit
-            other.epoch = visit
+            other.lasting_visit = visit
             other._epoch_certain_at = None
         if step < self.step:
             other.sequence = AscendingSteps.at(step)

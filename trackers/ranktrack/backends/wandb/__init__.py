@@ -217,7 +217,7 @@ class WandbBackend(OpensInBackground):
             self._check_uploading(ended=False)
             with self._explained():
                 self._confirmation.wait()
-        return self._confirmation.is_complete and self._tables.is_empty and self._media.is_empty
+        return self._confirmation.is_confirmed and self._tables.is_empty and self._media.is_empty
 
     def close(self, status: Status) -> None:
         self._send_waiting()

@@ -57,15 +57,18 @@ class Confirmation:
         self._next_try = time.monotonic() + CONFIRM_EVERY
 
     @property
-    def is_complete(self) -> bool:
+    def is_confirmed(self) -> bool:
         """Whether the latest write is confirmed."""
         return self._confirmed_mark == self._latest_mark
 
     @property
     def is_due(self) -> bool:
-        """Whether to call `wait` now. It is never due during an upload, which the metrics would wait for."""
+        """Whether to call `wait` now.
+
+        It is never due during a file's upload: the mark would queue behind the file, and hold up the metrics.
+        """
         too_soon = self._server is not None and time.monotonic() < self._next_try
-        return not (self.is_complete or self._writes or too_soon)
+        return not (self.is_confirmed or self._writes or too_soon)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
