@@ -20,7 +20,7 @@ class Ending:
         )
         for rank in range(joined):
             self.membership.join(rank, Join(f"host{rank // 8}", f"node{rank // 8}", ("space", rank)), 0)
-            self.membership.note_batch(rank, 99, has_values=rank in logging)
+            self.membership.note_batch(rank, 99, has_results=rank in logging)
         self.membership.finish(0)
         self.membership.begin_waiting(self.now)
         self._joined = joined
@@ -33,7 +33,7 @@ class Ending:
             for rank in set(range(self._joined)) - self.membership.finished - self.dead:
                 doing = does(rank, self.now - began)
                 if doing:
-                    self.membership.note_batch(rank, self.now, has_values=False)
+                    self.membership.note_batch(rank, self.now, has_results=False)
                     self.membership.note_answer(rank, PollAnswer(POLL, doing == "wait", ""), self.now)
                 if doing == "finish":
                     self.membership.finish(rank)

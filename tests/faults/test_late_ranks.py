@@ -40,6 +40,21 @@ def held_up_by(delay):
     return work
 
 
+def test_a_rank_that_logs_only_small_tables_is_waited_for(ranks):
+    def work(rank):
+        with make_tracker() as tracker:
+            if rank == 1:
+                tracker.log_table("samples", {"text": "first"}, 0)
+                tracker.flush()
+            dist.barrier()
+            if rank == 1:
+                time.sleep(LATENESS)
+                tracker.log_table("samples", {"text": "last"}, 1)
+
+    ranks(work)
+    assert [row["text"] for row in the_run().tables["samples"]] == ["first", "last"]
+
+
 def compute():
     end = time.monotonic() + LATENESS
     while time.monotonic() < end:

@@ -43,8 +43,10 @@ from ranktrack._runtime.threads import drain
 from ranktrack._runtime.warnings import Warnings
 
 _ForDiagnosis = Evidence | ConsistencyReport | FindingEntry
-_SignOfTraining = messages.Values | messages.WriteNow | entries.StepsWanted | entries.Result
+_SignOfTraining = messages.Values | messages.WriteNow | entries.StepsWanted | entries.ResultRecord
 """Unlike a param or a line of output, these show that the training has begun."""
+_SignOfWork = messages.Values | messages.Moves | entries.FileChunk | entries.ResultRecord
+"""A rank that has sent one of these has results, so shutdown waits for it while it is busy."""
 _BULK_BYTES = 100_000
 """A batch with table rows or file chunks that is larger than this has more behind it."""
 
@@ -111,7 +113,7 @@ class Dispatcher:
         """Hands each message of one rank's batch to the part that deals with its kind."""
         runs = self._runs
         may_be_bulk = rank != 0 and len(batch) > _BULK_BYTES
-        has_values = False
+        has_results = False
         for message in messages.decode_messages(batch):
             if runs.is_deferred and isinstance(message, _SignOfTraining):
                 runs.note_result(rank, now)
@@ -119,19 +121,18 @@ class Dispatcher:
                 self._store(rank, source)
             if may_be_bulk and isinstance(message, entries.FileChunk | entries.RowsEntry):
                 self._has_bulk = True
-                has_values = True
             if isinstance(message, messages.MetricMessage):
                 reducer = self._reducer_of(rank)
                 if reducer:
                     reducer.add(rank, message)
-                has_values |= isinstance(message, messages.Values | messages.Moves)
             elif isinstance(message, _ForDiagnosis):
                 if self._diagnosis:
                     self._diagnosis.add(rank, message, now)
             else:
                 with self._warn.on_error("storing a record"):
                     self._receive_other(rank, message, now)
-        self.membership.note_batch(rank, now, has_values=has_values)
+            has_results = has_results or isinstance(message, _SignOfWork)
+        self.membership.note_batch(rank, now, has_results=has_results)
 
     def add_cause(self, cause: CauseEntry) -> None:
         """Stores why a rank has ended, in the latest run and in the rank's own."""

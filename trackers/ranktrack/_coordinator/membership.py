@@ -31,7 +31,8 @@ class _Member:
     last_heard: float
     last_answered: int = 0
     """The number of the latest poll that the rank has answered."""
-    has_logged: bool = False
+    has_results: bool = False
+    """Whether it has logged a metric, a table, a histogram, a picture or a file."""
 
 
 class Membership:
@@ -71,12 +72,12 @@ class Membership:
         self.nodes.add(message.node)
         self.host_of[rank] = message.host
 
-    def note_batch(self, rank: int, now: float, *, has_values: bool) -> None:
-        """Notes that a batch has arrived. One without values, such as a heartbeat, is no reason to wait."""
+    def note_batch(self, rank: int, now: float, *, has_results: bool) -> None:
+        """Notes that a batch has arrived. One without results, such as a heartbeat, is no reason to wait."""
         member = self._members[rank]
         member.last_heard = now
-        if has_values and rank != 0:
-            member.has_logged = True
+        if has_results and rank != 0:
+            member.has_results = True
             self._last_active = now
 
     def note_answer(self, rank: int, message: PollAnswer, now: float) -> None:
@@ -84,7 +85,7 @@ class Membership:
         member = self._members[rank]
         member.last_answered = message.request
         # A rank that waits in a collective is not late: it may well be waiting for rank 0.
-        if member.has_logged and not message.waits_for_others and self._fault_poll is None:
+        if member.has_results and not message.waits_for_others and self._fault_poll is None:
             self._last_active = now
 
     def finish(self, rank: int) -> None:
@@ -139,7 +140,7 @@ class Membership:
     def _may_yet_answer(self, member: _Member, quiet: float) -> bool:
         """Returns whether a silent rank is worth waiting for. It cannot answer while it holds the GIL."""
         is_alive = self._is_alive(member.join.process)
-        if member.has_logged:
+        if member.has_results:
             return is_alive is not False
         # It has no values to wait for, but on another node only an answer shows that it has not died.
         return is_alive is None and quiet <= timeouts.COORDINATOR_SILENT_RANK

@@ -12,18 +12,19 @@ To add a kind of record, follow the one that is most like it: `ReferenceEntry` h
 
 1. The entry. Add a struct here, with a `time` and an explicit `tag`, which is its "kind" in the journal, and
    add it to `_SentAndStored`. Older releases skip a kind that they do not know. With a step, add it to
-   `AtStep` and `Result` too. Without one, a fork inherits it only if it is in `InheritedByTime`.
+   `AtStep` and `ResultRecord` too. Without one, a fork inherits it only if it is in `InheritedByTime`.
 2. The call. Declare a method in `_api/protocol.py`, and write it in `_api/tracker.py`. `log_table` shows how
    a key and a step are checked. `log_text` shows how a text is masked and sent, and how `any_rank` is used.
+   An entry that is slow to make, or has a tensor, goes through `_worker/record_queue.py` instead.
 3. The record for backends. Add a class to `records.py`, to its union `Record`, and with a step to
    `RecordAtStep`. Export it in `ranktrack/__init__.py`.
-4. Run mypy. It names the three functions that need a case. `RunWriter._write` stores the entry, and gets an
-   automatic step as `_write_rows` does. `Contents.add` replays it, and may do nothing. `feed.records_of`
-   turns it into the record.
+4. Run mypy. It names the three functions that need a case. `RunWriter._write` stores the entry.
+   `Contents.add` replays it, and may do nothing. `feed.records_of` turns it into the record. If the step may
+   be left out, follow `RunWriter._write_rows`, and for resumed runs `RecordCounters.continue_from`.
 5. Reading. Give `Run` a cached property that filters `self._replay.entries()`, as `console` does. That leaves
    out what rewinds have abandoned. Add the property to those that `read_run` reads at once.
-6. Backends ignore kinds that they do not know. Add a case to each one's `write`, to `MemoryBackend`, and to
-   the scenario in `testing/_scenario.py`.
+6. Backends ignore kinds that they do not know. Add a case to each one's `write`, to `Stored` and
+   `MemoryBackend`, and to `testing/_scenario.py`. Plugins must then `skip` it, which needs an upgrade step.
 7. If a field with the user's text has a new name, add that to `_USERS_FIELDS` in `_delivery/masking.py`.
 8. Only if a tap can log the kind: add it to `names.with_keys` and `Contents.record_keys`, and call
    `Purges.note_record` when it is stored.
@@ -528,7 +529,7 @@ AtStep = RowsEntry | HistogramEntry | ImageEntry | MediaEntry
 InheritedByTime = ConsoleEntry | TextEntry | ArtifactEntry | ReferenceEntry
 """The kinds without a step that a fork inherits, if they were logged before its parent passed the step."""
 
-Result = RowsEntry | HistogramEntry | NewMedia | ArtifactEntry | SentFile
+ResultRecord = RowsEntry | HistogramEntry | NewMedia | ArtifactEntry | SentFile
 """The kinds that show, as a metric does, that the program has begun its work."""
 
 _AnySummary = TypeVar("_AnySummary", bound=RunSummary)

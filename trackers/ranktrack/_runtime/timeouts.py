@@ -94,8 +94,9 @@ COORDINATOR_POLL_ANSWER = 3.0
 """A live rank answers a poll within this time."""
 
 COORDINATOR_QUIET = 5.0
-"""At shutdown, rank 0 stops waiting for the other ranks once none has logged, or been busy on its own, for
-this long."""
+"""At shutdown, rank 0 stops waiting for the other ranks once none has logged a result, or been busy on its
+own
+after one, for this long."""
 
 COORDINATOR_QUIET_AFTER_FAULT = 0.5
 """The same after a fault, once all ranks have answered, since the launcher is about to end the job."""

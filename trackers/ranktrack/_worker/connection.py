@@ -1,8 +1,8 @@
 """A worker's link to a coordinator: the one in its own process, or rank 0's through the store.
 
 Rank 0 fills a *local* channel, which its coordinator reads directly. The other ranks of a group fill a
-*remote* one, which a sender carries to rank 0. A process that has no group yet cannot know which it will
-need, so it fills both, and its local run stays pending:
+*remote* one, which a sender carries to rank 0. A process that has no group yet, and is not known to be
+rank 0, fills both, and its local run stays pending:
 
 - If a group makes it rank 0, the local run becomes the job's, and the remote channel is dropped.
 - If a group makes it another rank, the local run is removed, and the remote channel opens.
@@ -21,7 +21,7 @@ from ranktrack._capture.hardware import node_name
 from ranktrack._coordinator.coordinator import Coordinator
 from ranktrack._coordinator.runs.plan import Planner
 from ranktrack._coordinator.writer.run_writer import RunWriter
-from ranktrack._model.entries import Result
+from ranktrack._model.entries import ResultRecord
 from ranktrack._model.evidence import EvidenceRequest
 from ranktrack._model.messages import LookUpAnswer, Message, NextSteps, Poll, Request, Secrets, Welcome
 from ranktrack._runtime import timeouts
@@ -170,7 +170,7 @@ class Connection:
             self.send_new_secrets()  # They go first, since the message may quote one.
         elif not self._local:
             return
-        if isinstance(message, Result):
+        if isinstance(message, ResultRecord):
             self.note_result()
         if self._local:
             self._local.put(message)

@@ -87,7 +87,7 @@ class Shutdown:
 
         # 1. A process that still waits for its group now decides whether it has a run of its own.
         with self._warn.on_error("connecting to rank 0"):
-            connection.stop_waiting_for_group(has_failed=self._has_cause)
+            connection.stop_waiting_for_group(has_failed=self._has_failed_or_was_killed)
             worker.follow_latest_run()
 
         # 2. The collectors stop, and give their last lines of output and their last heartbeat.
@@ -245,7 +245,7 @@ class Shutdown:
         """Returns whether step 3 may go on. The limit is for waiting, so time spent on work is given back."""
         connection = self.worker.connection
         bulk_sent = self.worker.records.bulk_sent
-        if bulk_sent > self._bulk_sent and not self._has_cause:
+        if bulk_sent > self._bulk_sent and not self._has_failed_or_was_killed:
             self._deadline.restart()
             self._bulk_sent_at = time.time()
         self._bulk_sent = bulk_sent
@@ -264,13 +264,13 @@ class Shutdown:
         """Returns whether rows or files are left. If they do not move, they get half of the time limit."""
         records = self.worker.records
         limit = self.worker.settings.finish_timeout
-        if self._has_cause:
+        if self._has_failed_or_was_killed:
             limit = min(limit, timeouts.SHUTDOWN_LIMIT_AFTER_SIGNAL)
         has_bulk = records.is_behind or (records.has_files and self._may_hear_from_rank_zero())
         return has_bulk and time.time() - max(self._began_at, self._bulk_sent_at) < limit / 2
 
     def _is_waiting_for_gpu(self) -> bool:
-        if self._has_cause and self._seconds_taken > timeouts.SHUTDOWN_GPU_AFTER_FAULT:
+        if self._has_failed_or_was_killed and self._seconds_taken > timeouts.SHUTDOWN_GPU_AFTER_FAULT:
             return False
         has_all_values = self.worker.session.intake.buffer.has_taken_all_before(self._began_at)
         return not has_all_values or self.worker.records.waits_for_gpu
@@ -289,7 +289,9 @@ class Shutdown:
 
     def _may_hear_from_rank_zero(self) -> bool:
         rank_zero = self.worker.connection.rank_zero
-        if rank_zero is RankZero.UNSEEN or (rank_zero is RankZero.EXPECTED and self._has_cause):
+        if rank_zero is RankZero.UNSEEN or (
+            rank_zero is RankZero.EXPECTED and self._has_failed_or_was_killed
+        ):
             return self._seconds_taken < timeouts.SHUTDOWN_UNSEEN_RANK_ZERO
         return rank_zero is not RankZero.GONE
 
@@ -298,7 +300,7 @@ class Shutdown:
         return time.time() - self._began_at
 
     @property
-    def _has_cause(self) -> bool:
+    def _has_failed_or_was_killed(self) -> bool:
         """Whether this rank has failed or was killed."""
         return any(self._causes)
 
