@@ -557,3 +557,22 @@ def test_before_finish_can_still_log_and_its_error_ends_nothing(capfd):
     run = read_run(tracker.run_dir)
     assert (run.status, run.metrics) == ("finished", {"held": [(0, 1)]})
     assert capfd.readouterr().err.count("before_finish raised ValueError('too late')") == 1
+
+
+@slow
+def test_each_run_keeps_what_a_following_rank_printed_in_it(ranks):
+    def work(rank):
+        timeouts.STORE_JOINING = 60
+        timeouts.WORKER_WELCOME = 60
+        with make_tracker(defer=True) as tracker:
+            for number in range(3):
+                if rank == 0:
+                    tracker.start_run(name=str(number))
+                dist.barrier()
+                print(f"trial {number} on {rank}")
+                dist.barrier()
+
+    ranks(work)
+    for name, run in by_name().items():
+        printed = sorted(line for line in run.console.splitlines() if "trial" in line)
+        assert printed == [f"[rank 1] trial {name} on 1", f"trial {name} on 0"]

@@ -157,3 +157,9 @@ def test_no_sdk_is_imported_before_it_is_needed_and_torch_never(jobs):
         assert not {"torch", "tensorflow"} & set(sys.modules)
     """
     jobs.run(sys.executable, jobs.script(script), env={"WANDB_MODE": "offline", "COMET_START_ONLINE": 0})
+
+
+def test_a_misspelt_skip_is_refused():
+    memory = MemoryBackend()
+    with pytest.raises(ValueError, match=r"skip has 'metric'.*metrics"):
+        check_backend(lambda: memory, lambda info: memory, skip=["metric"])

@@ -70,3 +70,11 @@ def test_it_says_where_keys_are_and_never_what_they_are(doctor):
 
 def test_it_lists_plugins(doctor, ledger):
     assert "a plugin, tests.support.ledger:LedgerBackend" in doctor()
+
+
+def test_a_misspelt_variable_is_a_problem(doctor):
+    assert "did you mean RANKTRACK_BACKEND?" in doctor(status=1, RANKTRACK_BACKNED="mlflow")
+
+
+def test_variables_that_are_unlike_ours_are_left_to_the_user(doctor):
+    assert "PROBLEM" not in doctor(RANKTRACK_MY_PLUGIN_TOKEN="x", RANKTRACK_WANDB_MEAN_OVER_STEPS="2")

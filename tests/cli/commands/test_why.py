@@ -1,8 +1,10 @@
 import dataclasses
 import json
+import math
 import os
 import re
 import time
+from pathlib import Path
 
 import pytest
 from rich.text import Text
@@ -15,6 +17,7 @@ from ranktrack._model.evidence import Heartbeat, Inspection, Location
 from tests.cli.commands.test_show import HOSTILE, SPELT
 from tests.cli.incidents import READING, STALL, TIMEOUT, build, finding, stalled, state
 from tests.cli.runs import record, row
+from tests.support.jobs import until
 
 
 def assert_one_screen(output):
@@ -191,3 +194,16 @@ def test_an_error_after_the_run_was_finished_is_shown(cli):
     assert "failed after the script had finished this run:\n  RuntimeError: Timed out" in output
     assert "Nothing is wrong" not in output
     assert json.loads(cli("why", "a", "--json").stdout)["error_after_finish"] == TIMEOUT
+
+
+def test_new_labels_do_not_make_findings_and_ranks_an_earlier_attempts(cli):
+    with make_tracker(defer=True) as tracker:
+        tracker.start_run(run_id="first")
+        tracker.log_metrics({"loss": math.nan}, 0)
+        tracker.flush()
+        until(lambda: read_run("runs/first").findings and Path("runs/first/ranks.json").exists())
+        tracker.start_run(run_id="second")
+    output = cli("why", "first").stdout
+    assert "nonfinite" in output
+    assert "earlier attempt" not in output
+    assert "has not been diagnosed" not in output

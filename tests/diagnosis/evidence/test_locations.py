@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from ranktrack._diagnosis.evidence.locations import Locator, has_run_out_of_data
+from ranktrack._runtime import threads
+from ranktrack._worker import shutdown
 
 TORCH, PYTHON = os.path.dirname(torch.__file__), os.path.dirname(os.__file__)  # noqa: PTH120
 USER = [("/home/me/data.py", 41, "read_shard"), ("/home/me/train.py", 88, "main")]
@@ -49,3 +51,10 @@ def test_an_installed_program_counts_as_the_users_own_code():
     names = {"Locator": Locator}
     exec(compile("locator = Locator()", file, "exec"), names)
     assert names["locator"].locate([(file, 5, "fit"), *USER]).where == "loop.py:5 in fit"
+
+
+def test_a_stack_of_only_ranktracks_frames_says_nothing_about_the_program():
+    at_exit = [(threads.__file__, 1, "wait_until"), (shutdown.__file__, 1, "_on_exit")]
+    assert Locator().has_left_program(at_exit)
+    assert not Locator().has_left_program([*at_exit, *USER])
+    assert not Locator().has_left_program([(f"{TORCH}/distributed/distributed_c10d.py", 1, "barrier")])

@@ -130,7 +130,7 @@ class RunDetails:
         self.axes = {definition.x for definition in contents.definitions}
         self._curves: dict[str, Curve] = {}
 
-        self.attempt_began = contents.start.time if contents.start else 0.0
+        self.attempt_began = contents.attempts[-1].began if contents.attempts else 0.0
         self.findings = findings.likeliest_first(scanning.all_findings(replay), self.attempt_began)
         self.unresolved = findings.unresolved(self.findings, self.attempt_began)
         self.suspect = findings.behind_ending(self.findings, self.attempt_began) if self.cause else None

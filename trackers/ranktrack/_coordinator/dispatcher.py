@@ -11,6 +11,7 @@ import functools
 import math
 import os
 import time
+from collections import defaultdict
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -52,7 +53,7 @@ _BULK_BYTES = 100_000
 
 
 class Dispatcher:
-    """Owns the membership, the diagnosis, the mergers of console and hardware, and a reducer for each run.
+    """Owns the membership, the diagnosis, the merger of hardware, and each run's reducer and console.
 
     Only the coordinator's thread calls it.
     """
@@ -72,7 +73,8 @@ class Dispatcher:
         """They are keyed by the run's number, with 1 for run 0, which becomes run 1."""
         self._announcements = SourceAnnouncements()
         self._files = FileAssembler(warn)
-        self._console = ConsoleMerger()
+        self._consoles: defaultdict[int, ConsoleMerger] = defaultdict(ConsoleMerger)
+        """They are keyed like the reducers, so that a line stays in the run that its rank was in."""
         self._system = SystemMerger()
         self._overload = OverloadDetector(warn)
         self._has_bulk = False
@@ -145,7 +147,7 @@ class Dispatcher:
                 writer.add(cause)
         if self._diagnosis:
             self._diagnosis.add(cause.rank, cause, time.monotonic())
-        self._console.add_report(cause.rank, cause.text)
+        self._console_of_latest_run.add_report(cause.rank, cause.text)
         self._writes_at_once = True
 
     def close(self) -> None:
@@ -161,7 +163,7 @@ class Dispatcher:
                 self._runs.join(rank)
             case messages.PollAnswer():
                 self.membership.note_answer(rank, message, now)
-                self._console.add_report(rank, message.stack)
+                self._console_of_latest_run.add_report(rank, message.stack)
             case messages.Finished():
                 self._finish_rank(rank)
             case messages.NewRun():
@@ -188,7 +190,7 @@ class Dispatcher:
                 if entry:
                     self._receive_other(rank, entry, now)
             case ConsoleEntry():
-                self._console.add(rank, message.stream, message.text)
+                self._consoles[max(self._runs.number_of(rank), 1)].add(rank, message.stream, message.text)
             case CauseEntry():
                 self.add_cause(message)
             case ProvenanceEntry():
@@ -233,7 +235,6 @@ class Dispatcher:
         if number == runs.latest_number:
             # The rank may be the first to go on, and what has come so far belongs to the old run.
             self._store_points(number, now)
-            self._store_console(now)
         runs.start(rank, message.config, now)
 
     def _store_results(self, now: float, *, final: bool) -> None:
@@ -256,6 +257,7 @@ class Dispatcher:
         self._store_hosts(world_size, final=final)
         for number in over:
             self._reducers.pop(number, None)
+            self._consoles.pop(number, None)
             runs.end(number)
         for line in drain(self._mailbox.warnings):
             runs.latest.add(ConsoleEntry("stderr", line + "\n", time.time()))
@@ -283,9 +285,16 @@ class Dispatcher:
         if final and reducer.dropped:
             self._warn(f"late values of {reducer.dropped} points were dropped in all")
 
+    @property
+    def _console_of_latest_run(self) -> ConsoleMerger:
+        return self._consoles[max(self._runs.latest_number, 1)]
+
     def _store_console(self, now: float) -> None:
-        for stream, text in self._console.take(now):
-            self._runs.latest.add(ConsoleEntry(stream, text, time.time()))
+        """Stores each run's new output. That of a rank whose run has ended goes to the latest run."""
+        for number, console in self._consoles.items():
+            writer = self._runs.writer(number) or self._runs.latest
+            for stream, text in console.take(now):
+                writer.add(ConsoleEntry(stream, text, time.time()))
 
     def _store_system_metrics(self, now: float, *, final: bool) -> None:
         """Stores the nodes' hardware samples once all are there, together with the slowest rank's lag."""

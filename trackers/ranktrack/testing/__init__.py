@@ -45,7 +45,13 @@ def check_backend(
     compared. `options` become the run's `info.options`. No test framework is needed.
     """
     expected = MemoryBackend()
-    compared = [field.name for field in fields(Stored) if field.name not in skip]
+    names = [field.name for field in fields(Stored)]
+    for name in skip:
+        if name not in names:
+            raise ValueError(
+                f"skip has {name!r}, which is no field of Stored: choose from {', '.join(names)}"
+            )
+    compared = [name for name in names if name not in skip]
     with tempfile.TemporaryDirectory() as scratch:
         info = RunInfo(
             id=f"contract-{uuid.uuid4().hex[:12]}",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import netrc
 import os
 import platform
@@ -24,6 +25,12 @@ from ranktrack._model.records import TrackerError
 from ranktrack._transport.placement import Placement
 from ranktrack._worker.settings import Settings
 
+_VARIABLES = (
+    *("BACKEND", "MODE", "PROJECT", "NAME", "TAGS", "GROUP", "NOTES", "RUN_ID", "FORK", "DIR", "CONSOLE"),
+    *("SYSTEM_METRICS", "DIAGNOSE", "FINISH_TIMEOUT", "WEBHOOK_URL"),
+)
+_MISSPELT_FROM = 0.75
+"""A name this similar to one of ours is a typing error. Any other may be a plugin's or the user's."""
 _ABOUT_DIAGNOSE = {
     True: "on: `ranktrack why` and `ranktrack ranks` will name a rank that hangs, lags or diverges",
     False: "off by RANKTRACK_DIAGNOSE: `ranktrack why` and `ranktrack ranks` will have nothing to show",
@@ -74,6 +81,7 @@ def check_setup(root: Path) -> int:
             _SetupCheck("diagnose", _ABOUT_DIAGNOSE[chosen.diagnose]),
             _SetupCheck("run", _describe_taps(chosen)),
         ]
+    checks += _check_variables()
     checks += _check_backends(needed)
 
     table = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 2))
@@ -82,6 +90,15 @@ def check_setup(root: Path) -> int:
         table.add_row(terminal.line(subject, "bold"), found)
     terminal.console().print(table)
     return 1 if any(check.is_problem for check in checks) else 0
+
+
+def _check_variables() -> Iterator[_SetupCheck]:
+    """Reports the variables that look like one of ours misspelt, which nothing would read."""
+    for name in sorted(os.environ):
+        suffix = name.removeprefix("RANKTRACK_")
+        if suffix != name and suffix not in _VARIABLES:
+            for similar in difflib.get_close_matches(suffix, _VARIABLES, n=1, cutoff=_MISSPELT_FROM):
+                yield _SetupCheck(name, f"it is ignored: did you mean RANKTRACK_{similar}?", is_problem=True)
 
 
 def _check_rank() -> _SetupCheck:

@@ -88,7 +88,10 @@ class Runs:
         """The runs that have ended and wait for their backends, with the time at which each is given up."""
         self._number_of: dict[int, int] = {}
         self._start_run_calls: Counter[int] = Counter()
+        self._opened_at = time.monotonic()
+        self._joined_ranks: set[int] = set()
         self._present_ranks: set[int] = set()
+        """These have joined, and have not finished."""
         self._provenance: dict[str, str] = {}
         """All provenance so far, which each later run gets too."""
         self._answered_questions: set[str] = set()
@@ -142,6 +145,7 @@ class Runs:
         return self._rank_zeros_run.writer if number else self.latest
 
     def join(self, rank: int) -> None:
+        self._joined_ranks.add(rank)
         self._present_ranks.add(rank)
 
     def follow(self, rank: int, number: int) -> None:
@@ -364,14 +368,22 @@ class Runs:
     def _welcome(self, number: int, run: _OpenRun) -> None:
         """Tells the ranks the run's id and URLs, if anything has changed since they were last told."""
         was_followed = run.welcome is not None and run.welcome.is_followed
-        is_followed = was_followed or all(
-            self.has_called_start_run(rank) or self.number_of(rank) >= number for rank in self._present_ranks
-        )
+        is_followed = was_followed or self._have_all_ranks_followed(number)
         urls = dict(run.writer.urls) if self.is_deferred else {}
         welcome = Welcome(run.writer.run_id, number, is_followed, urls)
         if welcome != run.welcome:
             run.welcome = welcome
             self._mailbox.send(welcome)
+
+    def _have_all_ranks_followed(self, number: int) -> bool:
+        """Returns whether the ranks that never call `start_run` have reached the run with this number."""
+        is_any_missing = len(self._joined_ranks) < (self._mailbox.world_size or 1)
+        may_yet_join = time.monotonic() < self._opened_at + timeouts.STORE_JOINING
+        if number > 1 and is_any_missing and may_yet_join:  # Such a rank would begin in the first run.
+            return False
+        return all(
+            self.has_called_start_run(rank) or self.number_of(rank) >= number for rank in self._present_ranks
+        )
 
     # What goes to all open runs.
 

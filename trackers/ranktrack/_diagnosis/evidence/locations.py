@@ -83,6 +83,11 @@ class Locator:
         is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
         return self._location(tuple(frames), bool(is_initialized and is_initialized()))
 
+    def has_left_program(self, frames: Sequence[Frame]) -> bool:
+        """Returns whether the thread is in ranktrack with none of the user's code around it, as at exit."""
+        is_in_ranktrack = frames[0][0].startswith(_RANKTRACK_FOLDER)
+        return is_in_ranktrack and not any(self._origin(file) == "user" for file, _, _ in frames)
+
     def _find_location(self, frames: Sequence[Frame], has_gpu: bool) -> Location:
         self.has_seen_pipeline |= any(_is_in_pipeline(frame) for frame in frames)
         users = [index for index, (file, _, _) in enumerate(frames) if self._origin(file) == "user"]

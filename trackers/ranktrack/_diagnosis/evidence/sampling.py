@@ -124,7 +124,7 @@ class StackSampler:
         """Samples the training thread, or the main thread if that one has ended."""
         frames = frames_of(self.thread) or frames_of(threading.main_thread().ident)
         self._look_for_progress(now)
-        if not frames:
+        if not frames or self.locator.has_left_program(frames):  # The last sample then stands.
             return None
         location = self.locator.locate(frames)
         seconds = 0.0
