@@ -197,11 +197,11 @@ def test_an_error_after_the_run_was_finished_is_shown(cli):
 
 
 def test_new_labels_do_not_make_findings_and_ranks_an_earlier_attempts(cli):
-    with make_tracker(defer=True) as tracker:
-        tracker.start_run(run_id="first")
+    with make_tracker(defer=True, run_id="first") as tracker:
         tracker.log_metrics({"loss": math.nan}, 0)
         tracker.flush()
         until(lambda: read_run("runs/first").findings and Path("runs/first/ranks.json").exists())
+        tracker.start_run(name="late")
         tracker.start_run(run_id="second")
     output = cli("why", "first").stdout
     assert "nonfinite" in output
