@@ -120,7 +120,8 @@ def main() -> None:
         found, run_dir = in_processes(work, part, ranks=2)
         folder, points = Path(f"forms{part}").absolute(), expected(forms, count)
         stored = peers.stored(backend, folder, run_dir) if backend else read_run(run_dir).metrics
-        assert {key: its for key, its in stored.items() if not key.startswith("system")} == points
+        system = ("system/", "ranktrack/system/")  # W&B has the second form.
+        assert {key: its for key, its in stored.items() if not key.startswith(system)} == points
         show("microseconds per step", "ranktrack's calls; trackio's")
         for form in forms:
             ours, theirs = zip(*found[form.name], strict=True)
