@@ -116,15 +116,17 @@ class Dispatcher:
         runs = self._runs
         may_be_bulk = rank != 0 and len(batch) > _BULK_BYTES
         has_results = False
+        reducer = None  # It is looked up once for the batch, since thousands of ranks send one each tick.
         for message in messages.decode_messages(batch):
             if runs.is_deferred and isinstance(message, _SignOfTraining):
                 runs.note_result(rank, now)
-            for source in self._announcements.needed_for(message, rank, max(runs.number_of(rank), 1)):
-                self._store(rank, source)
+            if rank in self._announcements.by_rank:
+                for source in self._announcements.needed_for(message, rank, max(runs.number_of(rank), 1)):
+                    self._store(rank, source)
             if may_be_bulk and isinstance(message, entries.FileChunk | entries.RowsEntry):
                 self._has_bulk = True
             if isinstance(message, messages.MetricMessage):
-                reducer = self._reducer_of(rank)
+                reducer = reducer or self._reducer_of(rank)
                 if reducer:
                     reducer.add(rank, message)
             elif isinstance(message, _ForDiagnosis):
@@ -133,6 +135,7 @@ class Dispatcher:
             else:
                 with self._warn.on_error("storing a record"):
                     self._receive_other(rank, message, now)
+                reducer = None  # The message may have moved the rank into another run.
             has_results = has_results or isinstance(message, _SignOfWork)
         self.membership.note_batch(rank, now, has_results=has_results)
 
@@ -383,18 +386,18 @@ class SourceAnnouncements:
     """
 
     def __init__(self) -> None:
-        self._entries: dict[int, dict[str, SourceEntry]] = {}
-        """They are keyed by the rank, and then by the source's id."""
+        self.by_rank: dict[int, dict[str, SourceEntry]] = {}
+        """Each rank's announcements, by the source's id."""
         self._announced_in: dict[tuple[int, str], int] = {}
         """For a rank and a source's id, the number of the latest run that has got the entry."""
 
     def add(self, entry: SourceEntry) -> None:
-        self._entries.setdefault(entry.rank, {})[entry.id] = entry
+        self.by_rank.setdefault(entry.rank, {})[entry.id] = entry
         self._announced_in.pop((entry.rank, entry.id), None)
 
     def needed_for(self, message: messages.Message, rank: int, run: int) -> list[SourceEntry]:
         """Returns the entries that the run must get before this message."""
-        announced = self._entries.get(rank)
+        announced = self.by_rank.get(rank)
         if not announced:
             return []
         needed = []
