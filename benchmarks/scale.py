@@ -26,7 +26,8 @@ from ranktrack._coordinator.coordinator import Coordinator
 from ranktrack._coordinator.runs.plan import Planner, RunPlan
 from ranktrack._model import messages
 from ranktrack._model.aggregations import MetricNames
-from ranktrack._model.evidence import BusyShare, CollectiveCall, Heartbeat, Location, Profile
+from ranktrack._model.evidence import CollectiveCall, Heartbeat, Location
+from ranktrack._model.profiles import BusyShare, Profile
 from ranktrack._runtime.threads import wait_until
 from ranktrack._runtime.warnings import Warnings
 from ranktrack._transport import wire

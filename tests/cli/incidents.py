@@ -11,15 +11,8 @@ from ranktrack._journal.diagnosis_files import RankSnapshot
 from ranktrack._journal.layout import JOURNAL, RANKS
 from ranktrack._journal.write.folder import save_summary
 from ranktrack._model.entries import CauseEntry, EndEntry, FindingEntry, RunSummary, StartEntry
-from ranktrack._model.evidence import (
-    BusyShare,
-    CollectiveCall,
-    Heartbeat,
-    Location,
-    PhaseTotal,
-    Profile,
-    RankState,
-)
+from ranktrack._model.evidence import CollectiveCall, Heartbeat, Location, RankState
+from ranktrack._model.profiles import BusyShare, PhaseTotal, Profile
 
 STALL = (
     "no step for 12 s (the usual step takes 0.4 s), at step 4812\n"

@@ -5,10 +5,12 @@ import random
 
 import pytest
 
-from ranktrack._diagnosis.evidence.sampling import ProgressHistory, StackSample, build_profile
+from ranktrack._diagnosis.evidence.profiles import StackSample, build_profile
+from ranktrack._diagnosis.evidence.progress import ProgressHistory
 from ranktrack._diagnosis.rules.base import FindingUpdate, JobState
 from ranktrack._diagnosis.rules.stragglers import StragglerRule
-from ranktrack._model.evidence import DetailedProfile, Heartbeat, Location, PhaseTotal, RankState
+from ranktrack._model.evidence import Heartbeat, Location, RankState
+from ranktrack._model.profiles import DetailedProfile, PhaseTotal
 
 WAITING = Location("train.py:88 in main", "", "synchronizing")
 FORWARD = "model.py:7 in forward"

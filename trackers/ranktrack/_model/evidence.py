@@ -17,9 +17,8 @@ from typing import Literal
 import msgspec
 
 from ranktrack._model.entries import Tagged
+from ranktrack._model.profiles import DetailedProfile, Profile, ProfileRequest
 
-RECURRING_PAUSES = 3
-"""From this many pauses in one profile on, they count as a pattern and not as a single event."""
 PART_BYTES = 2
 """A module's fingerprint has this many bytes for each parameter, enough to point at one that differs."""
 WORLD_GROUP = "0"
@@ -39,6 +38,12 @@ class Location(msgspec.Struct, frozen=True, gc=False, array_like=True):
     stack: str
     """It has a line for each of the user's frames and for the library call in them, the innermost first."""
     activity: Activity
+    call: str | None = None
+    """This is the blocking function of torch.distributed that the thread is in, such as "barrier"."""
+    detail: str | None = None
+    """This phrase says more about `where`, such as that it is in a loader's worker."""
+    is_on_host: bool = False
+    """This is true only if the thread was seen to be held up by something else than a GPU or other ranks."""
 
 
 class CollectiveCall(msgspec.Struct, frozen=True, gc=False, array_like=True):
@@ -54,38 +59,6 @@ class CollectiveCall(msgspec.Struct, frozen=True, gc=False, array_like=True):
     def label(self) -> str:
         """Names the call for a person, as in "all_reduce #9120"."""
         return f"{self.operation} #{self.number}"
-
-
-class PhaseTotal(msgspec.Struct, frozen=True, gc=False, array_like=True):
-    """The sum of all the times that a rank has been in one phase."""
-
-    seconds: float
-    count: int
-    is_device_time: bool
-    has_collectives: bool
-    """If the phase has collectives, its time includes the waiting for other ranks."""
-
-
-class BusyShare(msgspec.Struct, frozen=True, gc=False, array_like=True):
-    """The share of some time in which a rank was working, and from how many samples that is known."""
-
-    share: float
-    samples: float
-
-
-class Profile(msgspec.Struct, frozen=True, gc=False, array_like=True):
-    """Where a rank's time has gone, over `seconds`. A pause is an unusually long time without progress."""
-
-    seconds: float
-    busy: BusyShare
-    steady: BusyShare
-    """This is like `busy`, but leaves out the pauses."""
-    pauses: int
-    code_lines: dict[str, float]
-    """These are the lines in which the rank worked most, each with its share of the time."""
-    waits_in: str | None
-    """This is the line in which the rank waited most."""
-    phases: dict[str, PhaseTotal]
 
 
 class Heartbeat(Tagged, tag="Pulse", frozen=True, kw_only=True, omit_defaults=True):
@@ -104,17 +77,6 @@ class Heartbeat(Tagged, tag="Pulse", frozen=True, kw_only=True, omit_defaults=Tr
     """It is set only once the rank has been in that collective for an unusually long time."""
     profile: Profile | None = None
     is_pipelined: bool = False
-
-
-class DetailedProfile(Tagged, frozen=True):
-    """The answer to the `ProfileRequest` with the same `number`."""
-
-    number: int
-    profile: Profile
-    gradient_group: str | None
-    """In a pipeline, this is the group in which the rank reduces gradients. Its ranks run the same stage."""
-    throttled: str | None
-    """If the rank's GPU is slowed down, this says why."""
 
 
 class Beacon(Tagged, frozen=True):
@@ -150,14 +112,6 @@ class CollectiveCounts(Tagged, frozen=True):
 
 
 Evidence = Heartbeat | DetailedProfile | Beacon | Inspection | CollectiveCounts
-
-
-class ProfileRequest(Tagged, frozen=True):
-    """Asks each rank to sample faster for `seconds`, and then to send a `DetailedProfile`."""
-
-    number: int
-    seconds: float
-    wants_group: bool
 
 
 class InspectRequest(Tagged, frozen=True):

@@ -21,7 +21,7 @@ from time import perf_counter
 from typing import Any, ParamSpec, TypeVar
 
 from ranktrack._diagnosis.evidence.collectives import collective_count
-from ranktrack._model.evidence import PhaseTotal
+from ranktrack._model.profiles import PhaseTotal
 from ranktrack._model.records import TrackerError
 from ranktrack._model.sources import PHASES
 from ranktrack._model.text import checked_key

@@ -22,7 +22,8 @@ from ranktrack._cli.runs import RunDetails
 from ranktrack._diagnosis.rules.stalls import SHORTEST_STALL
 from ranktrack._diagnosis.rules.wording import some_ranks
 from ranktrack._journal.read import series
-from ranktrack._model.evidence import Profile, RankState
+from ranktrack._model.evidence import RankState
+from ranktrack._model.profiles import Profile
 from ranktrack._model.records import TrackerError
 from ranktrack._model.text import rank_ranges
 

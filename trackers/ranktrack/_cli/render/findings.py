@@ -18,7 +18,8 @@ from ranktrack._cli.runs import RunDetails
 from ranktrack._diagnosis.rules.wording import duration, ranks_on_hosts, some_ranks
 from ranktrack._journal.diagnosis_files import RankSnapshot
 from ranktrack._model.entries import FindingEntry
-from ranktrack._model.evidence import Location, Profile, RankState
+from ranktrack._model.evidence import Location, RankState
+from ranktrack._model.profiles import Profile
 
 _SILENCES = {None: "silent", "well": "cut off", "blocked": "holds GIL", "stopped": "stopped", "dead": "dead"}
 _STALE_AFTER = 15.0

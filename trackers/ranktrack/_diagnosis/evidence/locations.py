@@ -13,11 +13,12 @@ import os
 import re
 import sys
 import sysconfig
+import threading
 import traceback
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from ranktrack._capture.stacks import Frame
+from ranktrack._capture.stacks import Frame, frames_of
 from ranktrack._model.evidence import Activity, Location
 from ranktrack._model.text import cut, printable
 
@@ -71,6 +72,14 @@ class Locator:
         self._users_packages = _packages_of(files)
         self._origin = functools.lru_cache(4096)(self._find_origin)
         self._location = functools.lru_cache(1024)(self._find_location)
+
+    def locate_thread(self, thread: int, *, is_stuck: bool) -> Location | None:
+        """Returns where a thread is, or else the main thread; or None if it has left the user's program.
+
+        With `is_stuck`, the rank has made no progress for unusually long, so a closer look is worth its cost.
+        """
+        frames = frames_of(thread) or frames_of(threading.main_thread().ident)
+        return self.locate(frames) if frames and not self.has_left_program(frames) else None
 
     def locate(self, frames: Sequence[Frame]) -> Location:
         """Returns the location of a stack whose innermost frame comes first."""

@@ -10,25 +10,25 @@ import random
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
+from msgspec.structs import replace
 from typing_extensions import assert_never
 
-from ranktrack._capture import exits, hardware
-from ranktrack._diagnosis.evidence import collectives, watchdog
-from ranktrack._diagnosis.evidence.sampling import PhaseTotals, StackSample, StackSampler
+from ranktrack._capture import exits
+from ranktrack._diagnosis.evidence import beacons, collectives, watchdog
+from ranktrack._diagnosis.evidence.profiles import PhaseTotals, Profiler
+from ranktrack._diagnosis.evidence.sampling import StackSampler
 from ranktrack._model.arrays import Floats
 from ranktrack._model.evidence import (
     Beacon,
     CollectiveCountsRequest,
-    DetailedProfile,
     EvidenceRequest,
     Heartbeat,
     InspectRequest,
-    ProfileRequest,
     WatchdogRequest,
 )
 from ranktrack._model.messages import Message
+from ranktrack._model.profiles import ProfileRequest
 from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import Loop, drain
 from ranktrack._runtime.warnings import Warnings
@@ -36,20 +36,8 @@ from ranktrack._transport import wire
 from ranktrack._transport.outbox import Outbox
 from ranktrack._transport.placement import Placement
 
-_SAMPLES_PER_DETAILED_PROFILE = 500
-"""This many samples give a busy share to about two percentage points."""
 _SIGN_OF_LIFE_INTERVAL = 0.8
 """The beacon is refreshed this often, so that three refreshes are missed before it counts as stale."""
-
-
-@dataclass
-class _Profiling:
-    """A `ProfileRequest` whose samples are being taken."""
-
-    request: ProfileRequest
-    ends_at: float
-    phases_at_start: PhaseTotals
-    samples: list[StackSample] = field(default_factory=list)
 
 
 class Observer:
@@ -71,15 +59,14 @@ class Observer:
         warn: Warnings,
     ) -> None:
         self._placement = placement
-        self._phase_totals = phase_totals
         self._outbox = outbox
         self._warn = warn
-        self._sampler = StackSampler(last_logged, phase_totals)
+        self._sampler = StackSampler(last_logged)
+        self._profiler = Profiler(self._sampler.progress, phase_totals)
         self._requests: deque[EvidenceRequest] = deque()
         self._messages: deque[Message] = deque()
         self._beacon: Beacon | None = None
         self._watchdog: watchdog.Watchdog | None = None
-        self._profiling: _Profiling | None = None
         self._random = random.Random()  # The module's own generator belongs to the training.
         self._sign_of_life_due = 0.0
         self._heartbeat_due = 0.0
@@ -124,26 +111,19 @@ class Observer:
         for _ in range(len(self._requests)):
             self._answer(self._requests.popleft(), now)
 
-        pause = timeouts.OBSERVER_TICK
-        if self._profiling:
-            pause = min(pause, self._profiling.request.seconds / _SAMPLES_PER_DETAILED_PROFILE)
         # Without the jitter, the samples could keep falling on the same part of a step.
-        return pause * self._random.uniform(0.5, 1.5)
+        return self._profiler.interval * self._random.uniform(0.5, 1.5)
 
     def _observe(self, now: float) -> None:
         """Takes one sample, and sends whatever has become due with it."""
         sample = self._sampler.sample(now)
         if self._beacon is None:
-            self._beacon = watchdog.make_beacon(self._sampler.thread)
+            self._beacon = beacons.make_beacon(self._sampler.thread)
             self._messages.append(self._beacon)
         self._refresh_beacon()
 
-        profiling = self._profiling
-        if profiling and sample:
-            profiling.samples.append(sample)
-            if now >= profiling.ends_at:
-                self._profiling = None
-                self._send_detailed_profile(profiling)
+        if sample:
+            self._profiler.add(sample)
 
         if now >= self._heartbeat_due:
             interval = wire.heartbeat_interval(self._placement.world_size or 1)
@@ -155,10 +135,10 @@ class Observer:
         locator = self._sampler.locator
         match request:
             case ProfileRequest():
-                self._profiling = _Profiling(request, now + request.seconds, self._phase_totals())
+                self._profiler.start(request, now)
             case InspectRequest():
                 if request.by == self._placement.rank:
-                    inspection = watchdog.inspect(request.of, request.beacon, locator)
+                    inspection = beacons.inspect(request.of, request.beacon, locator)
                     if inspection:
                         self._messages.append(inspection)
             case WatchdogRequest():
@@ -174,13 +154,17 @@ class Observer:
     def _refresh_beacon(self) -> None:
         if self._beacon and time.monotonic() >= self._sign_of_life_due:
             self._sign_of_life_due = time.monotonic() + _SIGN_OF_LIFE_INTERVAL
-            watchdog.refresh_beacon(self._beacon)
+            beacons.refresh_beacon(self._beacon)
 
     def _send_heartbeat(self, *, is_last: bool) -> None:
         heartbeat = self._sampler.heartbeat(is_last=is_last)
         if heartbeat is None:
             return
+        heartbeat = replace(heartbeat, profile=self._profiler.recent(is_last=is_last))
         self._messages.append(heartbeat)
+        answer = self._profiler.take_answer(time.monotonic())
+        if answer:
+            self._messages.append(answer)
         watching = self._watchdog  # The worker's thread may drop it at any moment.
         if watching and not is_last:
             self._messages.extend(watching.update(heartbeat))
@@ -188,11 +172,3 @@ class Observer:
     def _send_collective_counts(self) -> None:
         if (self._placement.world_size or 1) > 1:
             self._messages.append(collectives.collective_counts(is_exiting=exits.is_ending()))
-
-    def _send_detailed_profile(self, profiling: _Profiling) -> None:
-        # The first sample stands for the time before the request came.
-        profile = self._sampler.profile(profiling.samples[1:], profiling.phases_at_start)
-        if profile:
-            request = profiling.request
-            group = collectives.gradient_group() if request.wants_group else None
-            self._messages.append(DetailedProfile(request.number, profile, group, hardware.why_throttled()))

@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from ranktrack._diagnosis.rules.base import FindingUpdate, JobState, Rule
 from ranktrack._diagnosis.rules.wording import duration, paragraph, ranks_on_hosts
-from ranktrack._model.evidence import RECURRING_PAUSES, BusyShare, DetailedProfile, Profile, ProfileRequest
+from ranktrack._model.profiles import RECURRING_PAUSES, BusyShare, DetailedProfile, Profile, ProfileRequest
 from ranktrack._model.records import Finding
 
 _Profiles = Mapping[int, Profile]
