@@ -27,7 +27,11 @@ OF_A_SOURCE = Rewind.of(RewindEntry(5, 100.0, "<1>/", ("<1>/a",), 50.0, ((3, 70.
 def test_a_rewind_goes_by_key_step_attempt_and_time(
     rewind, key, step, time, is_own_attempt, rank, is_abandoned
 ):
-    assert rewind.abandons(key, step, time, is_own_attempt=is_own_attempt, rank=rank) is is_abandoned
+    if rank is None:
+        assert rewind.abandons(key, step, time, is_own_attempt=is_own_attempt) is is_abandoned
+    else:
+        rows = RowsEntry(key, step, [], time, rank=rank)
+        assert rewind.abandons_entry(rows, is_own_attempt=is_own_attempt) is is_abandoned
 
 
 def test_a_cut_takes_arrays_too():
@@ -35,7 +39,8 @@ def test_a_cut_takes_arrays_too():
     assert found.tolist() == [False, True, False]
 
 
-def test_a_ranks_own_time_counts_for_its_rows_but_not_for_a_histogram_of_all_ranks():
+def test_a_ranks_own_time_counts_for_its_rows_and_for_a_histogram_that_has_its_time():
     cut = OF_A_SOURCE.own_cut
     assert cut.abandons_entry(RowsEntry("<1>/a", 6, [], 60.0, rank=3))
+    assert cut.abandons_entry(HistogramEntry("<1>/a", 6, b"", 60.0, timed_by=3))
     assert not cut.abandons_entry(HistogramEntry("<1>/a", 6, b"", 60.0, rank=3))

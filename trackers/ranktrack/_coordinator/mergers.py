@@ -185,6 +185,8 @@ class _MergedHistogram:
     id: int
     """A later journal entry with the same id replaces an earlier one."""
     time: float
+    timed_by: int
+    """The rank whose part came first, and was logged at `time`. A purge goes by that rank's own moment."""
     parts: list[bytes] = field(default_factory=list)
     """The ranks' encoded buckets. `HistogramMerger.take` merges them into one."""
     touched: float = 0.0
@@ -227,7 +229,7 @@ class HistogramMerger:
         self._advanced.add(series)
         if not part.buckets:
             return
-        merged = self._open.pop(name, None) or self._open_histogram(name, part.time)
+        merged = self._open.pop(name, None) or self._open_histogram(name, part)
         merged.parts.append(part.buckets)
         merged.touched = now
         self._open_bytes += len(part.buckets)
@@ -247,13 +249,13 @@ class HistogramMerger:
                 entries.append(_histogram_entry(name, self._open[name], is_complete=False))
         return sorted(entries, key=lambda entry: entry.id)
 
-    def _open_histogram(self, name: _HistogramId, logged_at: float) -> _MergedHistogram:
-        """Takes a histogram back from the archive, or begins it."""
+    def _open_histogram(self, name: _HistogramId, part: HistogramEntry) -> _MergedHistogram:
+        """Takes a histogram back from the archive, or begins it with the time of this part."""
         merged = self._archive.pop(name, None)
         if merged:
             self._archive_bytes -= merged.size
         else:
-            merged = _MergedHistogram(next(self._ids), logged_at)
+            merged = _MergedHistogram(next(self._ids), part.time, part.rank)
         self._open_bytes += merged.size
         return merged
 
@@ -296,7 +298,9 @@ class HistogramMerger:
 
 def _histogram_entry(name: _HistogramId, merged: _MergedHistogram, *, is_complete: bool) -> HistogramEntry:
     (key, _), step = name
-    return HistogramEntry(key, step, merged.parts[0], merged.time, id=merged.id, whole=is_complete)
+    return HistogramEntry(
+        key, step, merged.parts[0], merged.time, id=merged.id, whole=is_complete, timed_by=merged.timed_by
+    )
 
 
 class _ConsoleLine(NamedTuple):

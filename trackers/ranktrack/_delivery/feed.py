@@ -201,7 +201,7 @@ class Feed:
         if kind == CONSOLE:
             console -= sum(_console_bytes(entry) for entry, _, _ in entries())
         for entry, begin, _ in entries():
-            items = _with_addresses(self._records(entry, console), begin)
+            items = _with_addresses(self._records(entry, begin, console), begin)
             yield from self._rewritten([item for item in items if kind_of(item[1]) == kind])
             if isinstance(entry, NamesEntry):
                 for renamed in self._under_new_names(entry, begin):
@@ -226,10 +226,12 @@ class Feed:
         return self.naming.name_records_with_step(self._rewinds.surviving(items, self.naming.names))
 
     def _items(self, entry: Entry, begin: int) -> list[Item]:
-        records = self._records(entry, self._cursor.console)
+        records = self._records(entry, begin, self._cursor.console)
         return self._addressed(records, begin, is_last=isinstance(entry, EndEntry))
 
-    def _records(self, entry: Entry, console: int) -> list[Record]:
+    def _records(self, entry: Entry, begin: int, console: int) -> list[Record]:
+        if isinstance(entry, entries.AtStep) and self._rewinds.abandons(entry, begin):
+            return []
         records = records_of(self.naming.name_entry_without_step(entry), self._folder, console)
         if not records and isinstance(entry, FileEntry) and not self._journal.is_in_place:
             raise FolderMoved

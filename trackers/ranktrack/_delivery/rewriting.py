@@ -128,6 +128,12 @@ class RewindFilter:
             elif isinstance(entry, RewindEntry):
                 self._rewinds.append((attempt, Rewind.of(entry)))
 
+    def abandons(self, entry: AtStep, line: int) -> bool:
+        """Returns whether a rewind abandons the entry at this offset. Its records would lack the rank."""
+        return any(
+            rewind.abandons_entry(entry, is_own_attempt=line > attempt) for attempt, rewind in self._rewinds
+        )
+
     def surviving(self, items: list[Item], names: KeyNames) -> list[Item]:
         """Returns those of one line's records that no rewind abandons. They must have their stored keys."""
         for attempt, rewind in self._rewinds:
@@ -141,11 +147,6 @@ class RewindFilter:
 
 
 def _is_abandoned(record: Record, rewind: Rewind, is_own_attempt: bool, names: KeyNames) -> bool:
-    if isinstance(record, Rows) and record.rows:
-        row = record.rows[0]  # The rows of one record share their step and rank.
-        return rewind.abandons(
-            record.key, row["step"], record.time, is_own_attempt=is_own_attempt, rank=row["rank"]
-        )
     if isinstance(record, Rows) or not isinstance(record, RecordAtStep):
         return False
     if not rewind.abandons(record.key, record.step, record.time, is_own_attempt=is_own_attempt):

@@ -126,7 +126,7 @@ class RewindEntry(Tagged, tag="rewind", frozen=True, omit_defaults=True):
     before: float | None = None
     """With a `source`, what this very attempt logged before this time goes back too."""
     before_on_ranks: tuple[tuple[int, float], ...] = ()
-    """Pairs of a rank and the time that replaces `before` for its rows and files."""
+    """Pairs of a rank and the time that replaces `before` for its rows, files and histograms."""
     rank: int = 0
 
 
@@ -239,6 +239,8 @@ class HistogramEntry(Tagged, tag="histogram", frozen=True, omit_defaults=True):
     """Within an attempt, a later entry with the same `id` replaces this one."""
     whole: bool = False
     """Whether the histogram is complete. If not, some rank may still add to it."""
+    timed_by: int | None = None
+    """In the journal, the rank whose call was made at `time`. Older journals do not say."""
 
 
 class ImageEntry(Tagged, tag="image", frozen=True):

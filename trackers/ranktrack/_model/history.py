@@ -31,7 +31,7 @@ class Cut(NamedTuple):
     step: int
     before: float = _ANY_TIME
     before_on_ranks: tuple[tuple[int, float], ...] = ()
-    """Pairs of a rank and the time that replaces `before` for its rows and files."""
+    """Pairs of a rank and the time that replaces `before` for its rows, files and histograms."""
 
     @overload
     def abandons(self, step: int, time: float, rank: int | None = None) -> bool: ...
@@ -42,7 +42,7 @@ class Cut(NamedTuple):
     def abandons(self, step: Any, time: Any, rank: int | None = None) -> Any:
         """Returns whether what was logged at this step and time is abandoned. It also takes arrays.
 
-        Pass a `rank` only for what a single rank has logged. Points and histograms are made from all ranks.
+        `rank` is the one whose call was made at `time`. A point has none: its time is its earliest value's.
         """
         before = self.before
         if rank is not None:
@@ -51,7 +51,7 @@ class Cut(NamedTuple):
 
     def abandons_entry(self, entry: AtStep) -> bool:
         """Applies `abandons` to rows, a histogram or a file."""
-        rank = None if isinstance(entry, HistogramEntry) else entry.rank
+        rank = entry.timed_by if isinstance(entry, HistogramEntry) else entry.rank
         return self.abandons(entry.step or 0, entry.time, rank)
 
 
@@ -80,12 +80,15 @@ class Rewind(NamedTuple):
             return None
         return self.own_cut if is_own_attempt else self.earlier_cut
 
-    def abandons(
-        self, key: str, step: int, time: float, *, is_own_attempt: bool, rank: int | None = None
-    ) -> bool:
-        """Returns whether this rewind abandons a point or a record. `rank` is as for `Cut.abandons`."""
+    def abandons(self, key: str, step: int, time: float, *, is_own_attempt: bool) -> bool:
+        """Returns whether this rewind abandons a point."""
         cut = self.cut(key, is_own_attempt=is_own_attempt)
-        return cut is not None and cut.abandons(step, time, rank)
+        return cut is not None and cut.abandons(step, time)
+
+    def abandons_entry(self, entry: AtStep, *, is_own_attempt: bool) -> bool:
+        """Returns whether this rewind abandons rows, a histogram or a file."""
+        cut = self.cut(entry.key, is_own_attempt=is_own_attempt)
+        return cut is not None and cut.abandons_entry(entry)
 
 
 class Attempt(msgspec.Struct):

@@ -293,6 +293,9 @@ COORDINATOR_SYSTEM_SAMPLES = 2.0
 COORDINATOR_PURGE = 5.0
 """How long one rank's `purge_step` waits for the same one from the other ranks."""
 
+COORDINATOR_PURGE_OF_LATE_RANK = 30.0
+"""The same while it lacks that of a rank which is known to have the writer."""
+
 COORDINATOR_RUN_NAME = 2.0
 """How long a pending run stays pending after the training has begun, since rank 0's name for it may be on
 its way."""

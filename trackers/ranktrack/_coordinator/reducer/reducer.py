@@ -98,9 +98,9 @@ class Reducer:
             self.values.define(entry)
         elif isinstance(entry, SourceEntry) and entry.id == WANDB:
             self.iterations.expect(entry.rank)
-        elif isinstance(entry, RewindEntry) and entry.before is not None:
+        elif isinstance(entry, RewindEntry) and entry.source is not None:
             for points in self.points.values():
-                points.note_purge(entry.before)
+                points.note_purge(entry.time)
         return entry
 
     def expect_all_ranks(self, now: float) -> None:

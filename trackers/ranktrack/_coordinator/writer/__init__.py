@@ -5,5 +5,6 @@ none of which writes to the disk itself:
 
 - `keys.py` gives each source's keys their stored form and their names.
 - `steps.py` goes on from the steps of earlier attempts, and carries out rewinds.
+- `purges.py` dates the rewinds that go back within an attempt.
 - `summary_values.py` follows each key's best and last value, for the backends' summaries.
 """

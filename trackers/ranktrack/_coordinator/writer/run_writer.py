@@ -247,6 +247,8 @@ class RunWriter:
         """Turns a record, which has its stored keys, into journal entries."""
         if isinstance(entry, ConsoleEntry | CauseEntry | FindingEntry):
             entry = replace(entry, text=printable(entry.text))
+        elif isinstance(entry, NewMedia | RowsEntry | HistogramEntry):
+            self._steps.purges.note_record(source_of(entry.key), entry.rank, entry.time, time.monotonic())
         match entry:
             case ConsoleEntry() | ProvenanceEntry() | TextEntry():
                 self._journal.add(entry)
@@ -276,6 +278,7 @@ class RunWriter:
                 self._write_annotation(self._deduplicator.new_annotation(entry))
             case SourceEntry():
                 self._keys.add_source(entry)
+                self._steps.purges.expect(self._keys.stored_id(entry.id), entry.rank)
             case NewMedia():
                 self._write_media(entry)
             case RowsEntry():
@@ -300,6 +303,7 @@ class RunWriter:
         block = self._keys.stored_block(block)
         self._blocks.append(block)
         self._summary_values.add(block)
+        self._steps.purges.note_points(block, time.monotonic())
         if self._steps.advance(block):
             self._drop_stale_config()
 
@@ -342,7 +346,6 @@ class RunWriter:
             self._summary_due = -math.inf
 
     def _write_rows(self, entry: RowsEntry) -> None:
-        self._steps.purges.note_record(entry.rank)
         counters = self._steps.counters
         step = counters.step(RowsEntry, entry.key, entry.rank, entry.step, has_more=bool(entry.has_more))
         for rows in _split_into_lines(entry.rows):
@@ -351,7 +354,6 @@ class RunWriter:
                 counters.row_counts[entry.key] += len(rows)
 
     def _write_media(self, media: NewMedia) -> None:
-        self._steps.purges.note_record(media.rank)
         counters = self._steps.counters
         kind = ImageEntry if media.what == "image" else MediaEntry
         step = counters.step(kind, media.key, media.rank, media.step)

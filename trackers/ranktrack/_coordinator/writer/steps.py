@@ -2,22 +2,22 @@
 
 The ranks count the automatic steps of metrics themselves, and `RunSteps` only tells them where to begin.
 Rank 0 counts those of tables, histograms and media, in `RecordCounters`. A rewind abandons steps of earlier
-attempts. A purge, which `Purges` dates, abandons one source's steps of this attempt.
+attempts. A purge, which `purges.py` dates, abandons one source's steps of this attempt.
 """
 
 from __future__ import annotations
 
-import bisect
 import itertools
 import math
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from msgspec.structs import replace
 
 from ranktrack._coordinator.writer.keys import RunKeys
+from ranktrack._coordinator.writer.purges import Purges
 from ranktrack._coordinator.writer.summary_values import SummaryValues
 from ranktrack._journal.read import scanning, series
 from ranktrack._journal.read.replay import Replay
@@ -25,7 +25,6 @@ from ranktrack._journal.write.writer import JournalWriter
 from ranktrack._model.blocks import Block
 from ranktrack._model.entries import HistogramEntry, ImageEntry, MediaEntry, RewindEntry, RowsEntry
 from ranktrack._model.messages import NextSteps
-from ranktrack._runtime import timeouts
 
 
 class RunSteps:
@@ -131,8 +130,8 @@ class RunSteps:
 
     def _rewind_source(self, entry: RewindEntry, source: str) -> None:
         """Unlike `_rewind_all`, it need not answer after an error, since no rank waits for it."""
+        self.purges.add(entry, self._keys.stored_id(source), time.monotonic())
         if entry.before is not None:
-            self.purges.add(entry, self._keys.stored_id(source), entry.before, time.monotonic())
             self._summary_values.purge(self._keys.keys_of(source))
         history = self._history
         if history is None or entry.step >= self._sources_rewound_to.get(source, math.inf):
@@ -219,45 +218,3 @@ class RecordCounters:
         index = self._file_counts.get((kind, key, step), self._earlier_file_counts[kind, key, step])
         self._file_counts[kind, key, step] = index + 1
         return index
-
-
-class Purges:
-    """Finds the moment at which a source went back within one attempt, as with TensorBoard's `purge_step`.
-
-    Each rank's Nth purge of a source is the same one, and the earliest of their times is its moment. A point
-    or histogram has the time of its first value, so none that a rank began after its purge is older than that
-    moment. A row or file is one rank's, and goes by that rank's own time.
-
-    It owns the purges that wait for the other ranks. It does no I/O and reads no clock.
-    """
-
-    def __init__(self) -> None:
-        self._times: defaultdict[str, dict[int, list[float]]] = defaultdict(dict)
-        """For each source and rank, the times of its purges."""
-        self._waiting: dict[tuple[str, int], tuple[float, RewindEntry]] = {}
-        """For a source and N, when its Nth purge is due, and the entry."""
-        self._ranks_with_records: set[int] = set()
-
-    def add(self, entry: RewindEntry, source: str, before: float, now: float) -> None:
-        """Notes one rank's purge, made at the time `before`. If it comes after the wait, it is due again."""
-        times = self._times[source].setdefault(entry.rank, [])
-        times.append(before)
-        self._waiting.setdefault((source, len(times)), (now + timeouts.COORDINATOR_PURGE, entry))
-
-    def note_record(self, rank: int) -> None:
-        """Notes that the rank has logged a row or a file, so that purges must list its own time."""
-        self._ranks_with_records.add(rank)
-
-    def count_before(self, source: str, rank: int, moment: float) -> int:
-        """Returns how often the rank had purged the source by then."""
-        return bisect.bisect(self._times[source].get(rank, ()), moment)
-
-    def take(self, now: float) -> list[RewindEntry]:
-        """Returns the purges that are due, each with the times of the ranks that have made it so far."""
-        found = []
-        for source, count in [name for name, (due, _) in self._waiting.items() if due <= now]:
-            _, entry = self._waiting.pop((source, count))
-            times = {rank: own[count - 1] for rank, own in self._times[source].items() if len(own) >= count}
-            own_times = tuple((rank, times[rank]) for rank in sorted(self._ranks_with_records & times.keys()))
-            found.append(replace(entry, before=min(times.values()), before_on_ranks=own_times))
-        return found
