@@ -7,6 +7,8 @@ A test has three ways to run code, from the cheapest to the most real:
 - The `jobs` fixture runs commands, such as a script under torchrun. In a test that is marked
   `preloaded("torch")`, the programs are forked with torch already imported (support/forking).
 
+The last two can have stand-in GPUs (support/gpu): `ranks` with `backend="nccl"`, and both with `gpus`.
+
 To shorten a wait, set it in `ranktrack._runtime.timeouts`: with `monkeypatch` in the test's own process, or
 by plain assignment in the function that a rank runs.
 """
@@ -27,7 +29,7 @@ from tests.support.isolation import isolate
 from tests.support.jobs import ROOT, Jobs
 from tests.support.ledger import Ledger
 from tests.support.nodes import joined_nodes
-from tests.support.ranks import Ranks
+from tests.support.ranks import Ranks, gpu_environment
 
 isolate(os.environ)
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -98,6 +100,14 @@ def ranks(tmp_path):
     started = Ranks(tmp_path)
     yield started
     started.clean_up()
+
+
+@pytest.fixture
+def gpus(tmp_path, monkeypatch):
+    """Gives the test's ranks and jobs eight stand-in GPUs. Its own process can only set their state."""
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for name, value in gpu_environment(tmp_path).items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture

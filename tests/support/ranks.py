@@ -1,7 +1,8 @@
 """Runs a function on several ranks, which are real processes in a real process group.
 
 They are forked from `multiprocessing`'s fork server, which has torch and ranktrack loaded, so that a rank
-starts in milliseconds. The function travels by cloudpickle, so it may be a closure.
+starts in milliseconds. The function travels by cloudpickle, so it may be a closure. The server has
+the GPU stand-in loaded too, so that NCCL ranks start as fast as gloo ones.
 """
 
 import gc
@@ -13,13 +14,24 @@ from pathlib import Path
 
 import cloudpickle
 
-from tests.support.jobs import free_port, until
+from tests.support import gpu
+from tests.support.jobs import free_port, require, until
 
 TIMEOUT = 300
 """A test fails if its ranks still run after this many seconds."""
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "ranktrack._api.factory", "pytest", "cloudpickle"])
+
+
+def gpu_environment(folder, count=8):
+    """Returns the variables that give processes the stand-in's GPUs. It skips the test if they cannot."""
+    require(not gpu.what_is_missing(), gpu.what_is_missing())
+    return gpu.environment(folder, count)
+
+
+def _uses_nccl(backend):
+    return "nccl" in (backend or "")
 
 
 def _main(work, rank, size, port, backend, folder, environ, path):
@@ -34,6 +46,8 @@ def _main(work, rank, size, port, backend, folder, environ, path):
     with Path(f".rank-{rank}.log").open("ab") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
+    if _uses_nccl(backend):
+        sys.modules["torch"].cuda.set_device(rank)
     if backend:
         dist.init_process_group(backend, init_method=f"tcp://127.0.0.1:{port}", rank=rank, world_size=size)
     Path(f".rank-{rank}.result").write_bytes(pickle.dumps(pickle.loads(work)(rank)))
@@ -55,8 +69,15 @@ class Ranks:
         return [pickle.loads((self._folder / f".rank-{rank}.result").read_bytes()) for rank in range(size)]
 
     def start(self, work, size=2, backend="gloo"):
-        """Starts `work(rank)` on each rank. With None as the backend, the ranks form no process group."""
-        shared = size, free_port(), backend, self._folder, dict(os.environ), sys.path
+        """Starts `work(rank)` on each rank. With None as the backend, the ranks form no process group.
+
+        With NCCL, each rank's current device is the stand-in's GPU of its number.
+        """
+        environ = dict(os.environ)
+        if _uses_nccl(backend):
+            environ |= gpu_environment(self._folder, max(size, 8))
+        gpu.start_fork_server()
+        shared = size, free_port(), backend, self._folder, environ, sys.path
         work = cloudpickle.dumps(work)
         self.processes = [_context.Process(target=_main, args=(work, rank, *shared)) for rank in range(size)]
         self._started += self.processes

@@ -8,6 +8,8 @@ import sys
 import uuid
 from pathlib import Path
 
+from tests.support import gpu
+
 _FOLDER = Path(__file__).parent
 
 _TORCH = [
@@ -55,6 +57,7 @@ def _start_server(address, modules):
     """Starts a server at an abstract socket, which is seen only from the same network namespace."""
     environ = {
         **os.environ,
+        **gpu.preload(),  # A program has GPUs only if its own environment asks for them.
         "TEST_JOB_MARK": uuid.uuid4().hex,  # Each forked program writes its own job's mark over this one.
         "CUDA_VISIBLE_DEVICES": "",  # CUDA does not survive a fork.
     }
