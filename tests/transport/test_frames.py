@@ -2,13 +2,14 @@
 
 import contextlib
 import random
+import time
 from collections import defaultdict
 
 import pytest
 import torch.distributed as dist
 
 from ranktrack._model.entries import CauseEntry, ConsoleEntry, TextEntry
-from ranktrack._model.messages import NextSteps, Poll, Welcome, decode_messages
+from ranktrack._model.messages import Finished, NextSteps, Poll, Welcome, decode_messages, encode
 from ranktrack._runtime import timeouts
 from ranktrack._transport import outbox, receiver, wire
 from ranktrack._transport.outbox import Outbox
@@ -173,3 +174,36 @@ def test_a_full_outbox_drops_console_text_first_then_records_and_never_a_traceba
         box.put(message)
     assert decode_messages(box.take(10**6)) == [line, line, record, record, cause]
     assert len(warnings) == 2
+
+
+def test_a_rank_of_another_job_leaves_a_slot_alone_that_is_in_use(store):
+    job = Job(store, 2)
+    job.requests.append(Welcome("run"))
+    job.tick_until_all_arrived()
+    job.outboxes[1].put(text("own"))
+    job.senders[1].exchange(store)
+    Sender(1, 2, "node", Outbox(pytest.fail)).exchange(store)
+    job.receiver.exchange(store)
+    assert [decode_messages(batch) for _, batch in job.receiver.take()] == [[text("own")]]
+
+
+def test_a_card_counts_once_until_it_is_withdrawn_and_never_after_a_restart(store, monkeypatch):
+    job = Job(store, 40)
+
+    def heard(receiver):
+        for _ in range(4):
+            receiver.exchange(store)
+        return [(rank, decode_messages(batch)) for rank, batch in receiver.take()]
+
+    cards = job.senders[39].cards
+    cards.write(encode([text("here")]))
+    cards.post(store)
+    with monkeypatch.context() as patch:
+        patch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
+        assert heard(Receiver(40, "node", [])) == []
+    with monkeypatch.context() as patch:
+        patch.setattr("ranktrack._transport.cards._process_began", lambda: time.time() + 1)
+        assert heard(Receiver(40, "node", [])) == []
+    assert heard(job.receiver) == [(39, [text("here")])]
+    cards.withdraw(store)
+    assert heard(job.receiver) == [(39, [Finished()])]

@@ -88,6 +88,8 @@ def _after_group(dist: ModuleType) -> None:
             tracking.open()
             tracking.take_run_from_parent()
         taps.note_group()
+        if tracking.tracker:
+            tracking.tracker.wait_until_known()
 
 
 # The first optimizer step

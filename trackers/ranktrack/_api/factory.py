@@ -1,6 +1,6 @@
 """Makes trackers: `make_tracker` for a program, and the functions after it for the launcher.
 
-The ranks never talk while they make a tracker. Each finds its counterparts on the other ranks by counting:
+The ranks do not meet while they make a tracker. Each finds its counterparts on the other ranks by counting:
 the Nth tracker with the same project and run id on every rank uses the same keys in the store.
 
 A process has at most one deferred tracker. The next tracker ends it, and takes over its run or its output.
@@ -185,6 +185,7 @@ def _new_tracker(
         if settings.console != "off":
             for entry in handover.printed:
                 worker.send(entry)
+        worker.wait_until_known()
 
     tracker = RankTracker(session, shutdown, run_id, defer=settings.defer)
     _trackers.add(tracker)

@@ -329,6 +329,11 @@ class RankTracker:
         )
         self.start(config, previous)
 
+    def wait_until_known(self) -> None:
+        """Waits briefly until the other ranks can miss this one. It is for a group that has just formed."""
+        if self._worker:
+            self._worker.wait_until_known()
+
     def flush(self) -> None:
         if not self._is_inert:
             self._session.placement.stop_waiting_for_group()

@@ -21,6 +21,7 @@ from ranktrack._model.records import TrackerError
 from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import Loop
 from ranktrack._runtime.warnings import Warnings, is_shortage
+from ranktrack._transport.cards import Cards
 from ranktrack._transport.outbox import Outbox
 from ranktrack._transport.store import StoreLoop, StoreSource
 
@@ -118,9 +119,9 @@ class Coordinator:
     def start(self) -> None:
         self._loop.start()
 
-    def connect(self, loop: StoreLoop, source: StoreSource, world_size: int) -> None:
-        """Starts to receive from the other ranks, through the store that `source` leads to."""
-        self._mailbox.connect(loop, source, world_size, self._loop.wake)
+    def connect(self, loop: StoreLoop, source: StoreSource, world_size: int) -> Cards:
+        """Starts to receive from the other ranks through this store. Returns where rank 0's card goes."""
+        return self._mailbox.connect(loop, source, world_size, self._loop.wake).cards
 
     def notify(self, *, flush: bool) -> None:
         """Reports that rank 0's outbox may hold new messages. With `flush`, somebody waits for them.

@@ -64,11 +64,14 @@ class Mailbox:
         """How often the ranks visit the store. The interval grows with their number."""
         return wire.tick(self.world_size or 1)
 
-    def connect(self, loop: StoreLoop, source: StoreSource, size: int, on_batch: Callable[[], None]) -> None:
+    def connect(
+        self, loop: StoreLoop, source: StoreSource, size: int, on_batch: Callable[[], None]
+    ) -> Receiver:
         """Starts to receive from the other ranks. The transport's thread calls `on_batch` when it has one."""
         receiver = Receiver(size, node_name(), self.requests)
         receiver.start(loop, source, on_batch)
         self.other_ranks = receiver
+        return receiver
 
     def take_batches(self) -> list[tuple[int, bytes]]:
         """Returns the batches that have arrived, each with its rank."""

@@ -252,8 +252,14 @@ STORE_LAST_RETRY = 1.0
 ended."""
 
 STORE_JOINING = 2.0
-"""Both ends visit the store often for this long at the start, since a rank that is killed before it has
-joined is never missed."""
+"""Both ends visit the store often for this long at the start, so that the ranks join soon."""
+
+STORE_CARD = 1.0
+"""`make_tracker` waits this long for the rank's card to reach the store. It usually takes milliseconds."""
+
+STORE_RENDEZVOUS = 1.0
+"""A rank without a group looks this often whether it waits in `init_process_group`. It connects once it has
+seen the same call twice, by when a rank 0 that cannot open the port has failed."""
 
 STORE_RESEND = 1.0
 """Once a connection has broken, a write that is not acknowledged in this time is repeated."""

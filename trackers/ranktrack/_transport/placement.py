@@ -19,6 +19,7 @@ from ranktrack._capture.exits import is_child
 from ranktrack._model import launchers
 from ranktrack._model.records import TrackerError
 from ranktrack._runtime import timeouts
+from ranktrack._transport import rendezvous
 from ranktrack._transport.store import Address, ProcessGroup, StoreSource, default_group
 
 
@@ -42,6 +43,11 @@ class Placement:
         self.rank, self.world_size, self.reason = self._decide(rank)
         self._is_guessed = rank is None and self.group is None
         self._agent = _own_agent() if keeps_store else None
+        # A worker's child has no slot in torchrun's store, and stays apart there by its group's prefix.
+        self._follows_rendezvous = keeps_store and not launchers.agent_address(os.environ)
+        self._rendezvous_address = self._address_of(self.group) if self.group else None
+        self._last_rendezvous: rendezvous.Rendezvous | None = None
+        self._next_look = 0.0
 
     @property
     def expects_others(self) -> bool:
@@ -49,9 +55,9 @@ class Placement:
         return bool(self.rank) or (self.world_size or 1) > 1
 
     @property
-    def has_agent(self) -> bool:
-        """Whether torchrun's store connects it with the other ranks, even without a group."""
-        return self._agent is not None
+    def has_store_without_group(self) -> bool:
+        """Whether torchrun's store, or that of a rendezvous, connects it with the ranks in any case."""
+        return bool(self._agent or self._rendezvous_address)
 
     @property
     def wrongly_assumed_rank_zero(self) -> bool:
@@ -64,6 +70,8 @@ class Placement:
             group = self._default_group()
             if group:
                 self._adopt(group)
+            elif self._follows_rendezvous:
+                self._look_for_rendezvous()
         if self.rank is None and first_logged and time.time() - first_logged > timeouts.WORKER_GROUP:
             self.stop_waiting_for_group()
 
@@ -81,6 +89,8 @@ class Placement:
             return None
         if self._agent and "torch" in sys.modules:  # Torchrun's store is there before any group.
             return self._agent
+        if self._keeps_store and self._rendezvous_address:
+            return self._rendezvous_address
         return self.group.store if self.group else None
 
     def release(self) -> None:
@@ -115,13 +125,32 @@ class Placement:
 
     def _adopt(self, group: ProcessGroup) -> None:
         # An outer launcher's variable may have given the node's number, so the group corrects a guess. It
-        # cannot once the rank is in use: as rank 0, which has a run, or for a slot in torchrun's store.
-        may_correct = self._is_guessed and self.rank and group.rank and not self._agent
+        # cannot once the rank is in use: as rank 0, which has a run, or for a slot in the store.
+        may_correct = self._is_guessed and self.rank and group.rank and not self.has_store_without_group
         # The order matters, since other threads act on the rank, and then on the group.
         self.world_size = group.size
         if self.rank is None or may_correct:
             self.rank = group.rank
+        self._rendezvous_address = self._address_of(group)
         self.group = group
+
+    def _address_of(self, group: ProcessGroup) -> Address | None:
+        return rendezvous.address_of(group) if self._follows_rendezvous else None
+
+    def _look_for_rendezvous(self) -> None:
+        """Adopts the store of a rendezvous that keeps this process waiting, if that has the same rank."""
+        if self.world_size == 1 or time.monotonic() < self._next_look:
+            return
+        self._next_look = time.monotonic() + timeouts.STORE_RENDEZVOUS
+        found = rendezvous.in_progress()
+        has_lasted = found == self._last_rendezvous
+        self._last_rendezvous = found
+        if not (found and has_lasted) or self.group:
+            return
+        if self.rank in (None, found.rank) and self.world_size in (None, found.size):
+            self.world_size = found.size
+            self.rank = found.rank
+            self._rendezvous_address = found.address
 
     def _default_group(self) -> ProcessGroup | None:
         group = default_group()

@@ -13,6 +13,7 @@ from ranktrack._model.messages import Request, encode
 from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import drain, wait_until
 from ranktrack._transport import wire
+from ranktrack._transport.cards import Cards
 from ranktrack._transport.store import Store, StoreLoop, StoreSource, set_large
 
 MAX_WAITING_BYTES = 64 << 20
@@ -43,6 +44,7 @@ class Receiver:
         """These ranks have joined, and have not said goodbye."""
         self.delay = 0.0
         """The longest that a frame of the last fetch had waited in its rank's outbox, in seconds."""
+        self.cards = Cards(0)
         self._node = node
         self._attempt = secrets.randbits(62)
         self._unsealer: wire.Unsealer | None = None
@@ -117,9 +119,16 @@ class Receiver:
 
         A broken connection may cut it short at any call, and it is then safe to repeat.
         """
+        self.cards.post(store)
+        # A second try of `init_process_group` opens an empty store.
+        if may_have_lost_writes and not store.check([wire.public_key_key(self._attempt)]):
+            self._is_announced = False
         if not self._is_announced:
             self._announce(store)
         self._fetch_frames(store, is_closed)
+        if not is_closed:
+            for rank, batch in self.cards.batches(store, self.world_size, self._serials.__getitem__):
+                self._add_batch(rank, batch)
         self._publish_requests(store)
         self._post_boards(store, is_closed, may_have_lost_writes)
 
@@ -144,6 +153,8 @@ class Receiver:
     def _announce(self, store: Store) -> None:
         """Prepares the store, before the first board invites the ranks to write."""
         store.multi_set(self._slots, [b""] * len(self._slots))  # An earlier attempt may have left frames.
+        self._requests_published = 0
+        self._boards = []
         self._unsealer = self._unsealer or wire.Unsealer()
         store.set(wire.public_key_key(self._attempt), self._unsealer.public_key)
         wire.claim_node(store, self._attempt, self._node, 0)
@@ -192,9 +203,12 @@ class Receiver:
         assert self._unsealer
         batch = self._unsealer.unseal(batch)
         if batch:
-            self._fetched_bytes += len(batch)
-            self._batches.append((rank, batch))
+            self._add_batch(rank, batch)
         return True
+
+    def _add_batch(self, rank: int, batch: bytes) -> None:
+        self._fetched_bytes += len(batch)
+        self._batches.append((rank, batch))
 
     def _publish_requests(self, store: Store) -> None:
         for number in range(self._requests_published + 1, len(self._requests) + 1):

@@ -7,11 +7,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from ranktrack._model.evidence import WatchdogRequest
 from ranktrack._model.messages import Request, decode_request
 from ranktrack._model.secrets import process_masker
 from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import drain, wait_until
 from ranktrack._transport import wire
+from ranktrack._transport.cards import Cards
 from ranktrack._transport.outbox import Outbox
 from ranktrack._transport.store import Store, StoreLoop, StoreSource, get_large, server_address
 
@@ -39,6 +41,7 @@ class Sender:
         self.has_joined = False
         """Whether rank 0 has acknowledged the first frame."""
         self.leads_node = False
+        self.cards = Cards(rank)
         self.board_is_closed = False
         """Whether rank 0 takes no more frames. Before `has_joined`, that may be an earlier attempt's."""
         self._rank = rank
@@ -48,6 +51,7 @@ class Sender:
 
         self._attempt: int | None = None
         self._requests_fetched = 0
+        self._has_watchdog_request = False
         self._public_key = b""
         self._seals_all = False  # Otherwise, only the batches that hold a secret are sealed.
 
@@ -101,6 +105,7 @@ class Sender:
 
         A broken connection may cut it short at any call, and it is then safe to repeat.
         """
+        self._exchange_cards(store)
         posted = wire.peek(store, wire.board_key(self._rank))
         if posted is None:
             return
@@ -113,7 +118,10 @@ class Sender:
             self._written_at = None
         self.board_is_closed = bool(board.is_closed)
 
-        if self._is_acknowledged(posted):
+        acknowledged = self._acknowledged_serial(posted)
+        if acknowledged not in (0, self._serial) and not self.has_joined:
+            return  # Another process has the slot, as when a second job has been given the same port.
+        if acknowledged == self._serial:
             if not self.has_joined:
                 self._join(store, board)
             if self._frame or self._outbox.taken < self._outbox.end:
@@ -142,6 +150,8 @@ class Sender:
         if self._is_leaving or (self.has_joined and self.board_is_closed):
             if self.has_joined:
                 self.say_goodbye(store)
+            else:
+                self.cards.withdraw(store)
             return None
         self.exchange(store, may_have_lost_writes=self._loop.breaks > 0)
         if self.requests:
@@ -157,10 +167,18 @@ class Sender:
             return wire.flush_tick(tick)
         return tick + _LEEWAY
 
-    def _is_acknowledged(self, posted: bytes) -> bool:
-        """Returns whether the board has the serial number of this rank's present frame."""
+    def _exchange_cards(self, store: Store) -> None:
+        """Posts this rank's card. Rank 0's holds a request, unless a newer one has been fetched already."""
+        self.cards.post(store)
+        if self.cards.of_rank_zero and not self._has_watchdog_request:
+            self._has_watchdog_request = True
+            self.requests.append((0, decode_request(self.cards.of_rank_zero)))
+
+    def _acknowledged_serial(self, posted: bytes) -> int:
+        """Returns the serial number that the board has for this rank, which is 0 before the first frame."""
         offset = wire.BOARD.size + wire.SERIAL.size * (self._rank % wire.RANKS_PER_BOARD)
-        return posted[offset : offset + wire.SERIAL.size] == wire.SERIAL.pack(self._serial)
+        serial: int = wire.SERIAL.unpack_from(posted, offset)[0] if offset < len(posted) else -1
+        return serial
 
     def _join(self, store: Store, board: wire.Board) -> None:
         self._public_key = store.get(wire.public_key_key(board.attempt))
@@ -202,3 +220,4 @@ class Sender:
             request = decode_request(get_large(store, wire.request_key(board.attempt, number)))
             self.requests.append((number, request))
             self._requests_fetched = number
+            self._has_watchdog_request |= isinstance(request, WatchdogRequest)

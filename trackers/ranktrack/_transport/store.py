@@ -123,6 +123,12 @@ class StoreLoop:
         self.server_has_ended = False
         self._loop.wake()
 
+    def move_to(self, source: StoreSource) -> None:
+        """Goes on at another address, as when `init_process_group` is tried again on another port."""
+        work = self._work
+        if work and work is not self._finished_work and isinstance(work[0], tuple) and work[0] != source:
+            self.run(source, work[1])
+
     def wake(self) -> None:
         self._loop.wake()
 
@@ -166,6 +172,9 @@ class StoreLoop:
             return _IDLE_SLEEP
 
         source, tick = work
+        if self._client and isinstance(self._client.source, tuple) and self._client.source != source:
+            self._note_break("the store has moved")
+            self._client = None
         self._client = self._client or _Client(source, self._prefix, probe=self.breaks > 0)
         try:
             pause = tick(self._client)
@@ -202,7 +211,7 @@ class _Client:
     """
 
     def __init__(self, source: StoreSource, prefix: str, *, probe: bool) -> None:
-        self._source = source
+        self.source = source
         self._prefix = prefix
         self._probe = probe
         self._store: Store = None
@@ -214,7 +223,7 @@ class _Client:
         def call(*arguments: Any) -> Any:
             self._call["began"] = time.monotonic()
             try:
-                self._store = self._store or _connect(self._source, self._prefix, probe=self._probe)
+                self._store = self._store or _connect(self.source, self._prefix, probe=self._probe)
                 return getattr(self._store, method)(*arguments)
             except (RuntimeError, OSError):
                 self._store = None
@@ -271,6 +280,7 @@ def _connect(source: StoreSource, prefix: str, *, probe: bool) -> Store:
     if hasattr(source, "clone"):
         return dist.PrefixStore(prefix, source.clone())
     # Torch 2.6 cannot clone. A new connection lacks the group's prefix, but does so on every rank alike.
+    # It is given no world size, so a rendezvous does not count it as a rank.
     if address:
         source = dist.TCPStore(*address, is_master=False, timeout=_TORCH_DEFAULT_TIMEOUT)
     return dist.PrefixStore(prefix, source)

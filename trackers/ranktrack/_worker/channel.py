@@ -78,6 +78,7 @@ class Channel:
 
     def __init__(self, keys: Keys, warn: Callable[[str, str], None]) -> None:
         self.outbox = Outbox(warn)
+        self.join = Join(socket.gethostname(), node_name(), own_process())
         self.is_open = False
         self.dropped_values = 0
         self.starts = 0
@@ -103,7 +104,7 @@ class Channel:
         self._steps_allow_for: float | None = None  # The last `NextSteps` allows for rewinds to this step.
         self._steps_of_later_runs: dict[int, NextSteps] = {}
 
-        self.outbox.put(Join(socket.gethostname(), node_name(), own_process()))
+        self.outbox.put(self.join)
 
     @property
     def is_holding(self) -> bool:

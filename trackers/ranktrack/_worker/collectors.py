@@ -10,7 +10,7 @@ from ranktrack._capture.console import ConsoleListener
 from ranktrack._capture.hardware import HardwareSampler
 from ranktrack._diagnosis.evidence.observer import Observer
 from ranktrack._model.entries import ProvenanceEntry
-from ranktrack._model.evidence import EvidenceRequest
+from ranktrack._model.evidence import Beacon, EvidenceRequest
 from ranktrack._model.messages import Message, SystemSample
 from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import drain, wait_until
@@ -57,6 +57,11 @@ class Collectors:
         connection.put(ProvenanceEntry(origin, time.time()), any_rank=False)
         self._ask_git_if_rank_zero()
 
+    @property
+    def beacon(self) -> Beacon | None:
+        """How to inspect this rank. It is None without diagnosis, and until the observer's first tick."""
+        return self._observer.beacon if self._observer else None
+
     def take(self) -> list[Message]:
         """Returns what was captured since the last call. It also starts what had to wait for the rank."""
         self._ask_git_if_rank_zero()
@@ -91,7 +96,7 @@ class Collectors:
         if self._console:
             messages += self._console.take(everything=is_last)
         if self._observer:
-            messages += self._observer.take(has_coordinator=self._connection.rank_zero.is_reachable)
+            messages += self._observer.take(has_coordinator=self._connection.knows_rank_zero)
         checkout = self._git.take() if self._git else None
         if checkout:
             messages.append(ProvenanceEntry(checkout, time.time()))

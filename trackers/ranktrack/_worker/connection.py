@@ -14,6 +14,7 @@ from __future__ import annotations
 import enum
 import os
 import time
+from pathlib import Path
 
 from ranktrack._capture.environment import SecretWatch
 from ranktrack._capture.exits import is_child
@@ -22,9 +23,19 @@ from ranktrack._coordinator.coordinator import Coordinator
 from ranktrack._coordinator.runs.plan import Planner
 from ranktrack._coordinator.writer.run_writer import RunWriter
 from ranktrack._model.entries import ResultRecord
-from ranktrack._model.evidence import EvidenceRequest
-from ranktrack._model.messages import LookUpAnswer, Message, NextSteps, Poll, Request, Secrets, Welcome
+from ranktrack._model.evidence import Beacon, EvidenceRequest, WatchdogRequest
+from ranktrack._model.messages import (
+    LookUpAnswer,
+    Message,
+    NextSteps,
+    Poll,
+    Request,
+    Secrets,
+    Welcome,
+    encode,
+)
 from ranktrack._runtime import timeouts
+from ranktrack._transport.cards import Cards
 from ranktrack._transport.placement import Placement
 from ranktrack._transport.sender import Sender
 from ranktrack._transport.store import StoreLoop
@@ -141,6 +152,19 @@ class Connection:
         return link is not None and link.leads_node
 
     @property
+    def cards(self) -> Cards | None:
+        """Where this rank's card goes. It is None until there is a store."""
+        link = self._link
+        return link.cards if link else None
+
+    @property
+    def knows_rank_zero(self) -> bool:
+        """Whether rank 0 is there, by its answers or, if it has frozen before the first, by its card."""
+        cards = self.cards
+        has_card = cards is not None and cards.of_rank_zero is not None
+        return self.rank_zero.is_reachable or (has_card and self.rank_zero is RankZero.EXPECTED)
+
+    @property
     def is_looking_for_group(self) -> bool:
         placement = self._placement
         if placement.rank is None:
@@ -185,6 +209,20 @@ class Connection:
             for channel in self.channels:
                 channel.outbox.put(Secrets(secrets))
 
+    def write_card(self, beacon: Beacon | None, folder: Path | None) -> None:
+        """Writes this rank's card, if there is a store for it. On rank 0, `folder` is the run's."""
+        cards = self.cards
+        if cards is None or cards.is_written:
+            return
+        join = self.channel.join
+        if not self.has_run:
+            cards.write(encode([join, beacon] if beacon else [join]))
+        elif beacon and folder:
+            cards.write(encode(WatchdogRequest(os.fsencode(folder), join.host, beacon)))
+        else:
+            cards.write(b"")
+        self._store_loop.wake()
+
     def flush_soon(self) -> None:
         """Has the next `notify` wake the coordinator or the sender at once, since somebody waits."""
         self._wants_flush = True
@@ -210,6 +248,9 @@ class Connection:
             return []
         self._choose_link()
         self._tell_world_size()
+        source = self._placement.store_source()
+        if source is not None:
+            self._store_loop.move_to(source)
         if self._is_replaced and self.coordinator:
             self.coordinator.hand_over_if_unused()
 
@@ -235,8 +276,8 @@ class Connection:
             self._needs_no_run = True
             return
         placement.stop_waiting_for_group()
-        if has_failed and placement.rank and placement.has_agent and not self.is_alone:
-            # For all we know, the rank was on its way into torchrun's group. The job's run gets its error.
+        if has_failed and placement.rank and placement.has_store_without_group and not self.is_alone:
+            # For all we know, the rank was on its way into its group. The job's run gets its error.
             self._give_up_local_run()
         self._choose_link(is_last_chance=True)
 
@@ -294,7 +335,7 @@ class Connection:
         With `may_raise`, a run that cannot be written is an error, and otherwise a warning.
         """
         placement = self._placement
-        # Under torchrun, the remote link carries a rank's output and its error even before there is a group.
+        # Given a store, the remote link carries a rank's output and its error even before there is a group.
         if placement.rank and self._remote and not self._remote_link:
             self._remote_link = _RemoteLink(self._session, self._remote, self._store_loop)
 
@@ -390,7 +431,8 @@ class _LocalLink:
         self.coordinator = coordinator
         self._placement = placement
         self._store_loop = store_loop
-        self._is_connected = False
+        self.cards: Cards | None = None
+        """It is None until the coordinator is connected to the store."""
         self._requests_taken = 0
 
     @property
@@ -401,14 +443,15 @@ class _LocalLink:
         """Connects the coordinator once there is a store. Returns its new requests, with their numbers."""
         # They are read first, so that the coordinator is connected by the time the worker gets a `Welcome`.
         requests = self.coordinator.requests[self._requests_taken :]
-        if self._is_connected:
+        if self.cards:
             self._store_loop.supervise()
         elif self._placement.rank == 0 and self.coordinator.runs is not None:
             source = self._placement.store_source()
             if source is not None:
-                self._is_connected = True
                 self.coordinator.world_size = self._placement.world_size
-                self.coordinator.connect(self._store_loop, source, self._placement.world_size or 1)
+                self.cards = self.coordinator.connect(
+                    self._store_loop, source, self._placement.world_size or 1
+                )
         numbered = list(enumerate(requests, self._requests_taken + 1))
         self._requests_taken += len(requests)
         return numbered
@@ -441,13 +484,18 @@ class _RemoteLink:
         return self._sender is not None and self._sender.leads_node
 
     @property
+    def cards(self) -> Cards | None:
+        return self._sender.cards if self._sender else None
+
+    @property
     def rank_zero(self) -> RankZero:
         sender = self._sender
         if not (sender and self._store_loop.is_running):
             return RankZero.GONE
         if sender.has_joined:
             return RankZero.CONNECTED
-        has_met = _rank_zero_has_answered or self._session.all_reduce.run_id is not None
+        has_card = sender.cards.of_rank_zero is not None
+        has_met = has_card or _rank_zero_has_answered or self._session.all_reduce.run_id is not None
         is_expected = sender.has_seen_open_board or (has_met and not sender.board_is_closed)
         return RankZero.EXPECTED if is_expected or not self._store_loop.is_healthy else RankZero.UNSEEN
 

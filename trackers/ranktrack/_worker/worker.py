@@ -95,6 +95,7 @@ class Worker:
         requests = []
         with self._warn.on_error("connecting to rank 0"):
             requests = self.connection.update()
+            self._write_card()
         if shutdown_steps is None:
             with self._warn.on_error("capturing the console"):
                 for message in self.collectors.take():
@@ -118,6 +119,15 @@ class Worker:
         if pause is not None:
             self.connection.notify()
         return pause
+
+    def _write_card(self) -> None:
+        """Writes the rank's card, once there is a store and the observer has made the beacon."""
+        cards = self.connection.cards
+        if cards and not cards.is_written:
+            beacon = self.collectors.beacon
+            if beacon or not self.settings.diagnose:
+                runs = self._runs
+                self.connection.write_card(beacon, runs.latest.folder if runs else None)
 
     def take_in_metrics(self, *, skip_stuck: bool = False) -> None:
         """Sends the buffered metrics, and then does the posted tasks. It is only for the worker's thread."""
@@ -315,6 +325,21 @@ class Worker:
     def urls(self) -> dict[str, str]:
         run = self.run_writer or self.connection.channel.welcome
         return dict(run.urls) if run else {}
+
+    def wait_until_known(self) -> None:
+        """Waits briefly for the rank's card to reach the store, if the process is in a group with others."""
+        placement = self.session.placement
+        placement.update()
+        if not (placement.group and placement.store_source() is not None and self._loop.has_thread):
+            return
+
+        def is_known() -> bool:
+            cards = self.connection.cards
+            if not (cards and cards.is_written):
+                self._loop.wake()
+            return self.is_finishing or (cards is not None and cards.is_known)
+
+        wait_until(is_known, timeouts.STORE_CARD)
 
     def wait_for_run(self) -> None:
         """Waits on rank 0 until the run is open. It may not be, if the rank has only just become known."""

@@ -65,7 +65,8 @@ class Observer:
         self._profiler = Profiler(self._sampler.progress, phase_totals)
         self._requests: deque[EvidenceRequest] = deque()
         self._messages: deque[Message] = deque()
-        self._beacon: Beacon | None = None
+        self.beacon: Beacon | None = None
+        """The first tick makes it. Any thread may read it."""
         self._watchdog: watchdog.Watchdog | None = None
         self._random = random.Random()  # The module's own generator belongs to the training.
         self._sign_of_life_due = 0.0
@@ -117,9 +118,9 @@ class Observer:
     def _observe(self, now: float) -> None:
         """Takes one sample, and sends whatever has become due with it."""
         sample = self._sampler.sample(now)
-        if self._beacon is None:
-            self._beacon = beacons.make_beacon(self._sampler.thread)
-            self._messages.append(self._beacon)
+        if self.beacon is None:
+            self.beacon = beacons.make_beacon(self._sampler.thread)
+            self._messages.append(self.beacon)
         self._refresh_beacon()
 
         if sample:
@@ -152,9 +153,9 @@ class Observer:
                 assert_never(request)
 
     def _refresh_beacon(self) -> None:
-        if self._beacon and time.monotonic() >= self._sign_of_life_due:
+        if self.beacon and time.monotonic() >= self._sign_of_life_due:
             self._sign_of_life_due = time.monotonic() + _SIGN_OF_LIFE_INTERVAL
-            beacons.refresh_beacon(self._beacon)
+            beacons.refresh_beacon(self.beacon)
 
     def _send_heartbeat(self, *, is_last: bool) -> None:
         heartbeat = self._sampler.heartbeat(is_last=is_last)
