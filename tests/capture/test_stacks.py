@@ -3,21 +3,25 @@
 import gc
 import re
 import runpy
+import subprocess
 import sys
 import threading
 import traceback
 import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import click
 import pytest
 
 from ranktrack._capture import stacks
+from ranktrack._capture.child_stacks import frames_of_child
 from ranktrack._diagnosis.evidence.locations import Locator
+from tests.support.jobs import until
 
 LAUNCHER = "/env/site-packages/ranktrack_integrations/_run/start.py"
 CHECKED_OUT_LAUNCHER = "/src/integrations/ranktrack_integrations/_run/start.py"
-PROGRAM = "def fit():\n    return library(wrapper, look)\nseen = fit()\n"
+PROGRAM = "def fit():\n    return library(wrapper, look)\nfor _ in [0]: seen = fit()\n"
 
 
 def caller_in(file):
@@ -41,7 +45,6 @@ def launch(program, look, *, launcher=LAUNCHER, library="/env/site-packages/data
     @click.command()
     def command():
         locator = call(Locator)
-        locator.locate([(str(program), 1, "fit")])  # what it concluded before the start must not last
         names = {"library": caller_in(library), "wrapper": call, "look": lambda: look(locator)}
         return call(runpy.run_path, str(program), names, "__main__")["seen"]
 
@@ -50,9 +53,10 @@ def launch(program, look, *, launcher=LAUNCHER, library="/env/site-packages/data
 
 def location(locator):
     """Without the frames of this file and of pytest."""
-    frames = on_another_thread(lambda: stacks.frames_of(threading.main_thread().ident))
+    frames = on_another_thread(lambda: stacks.stack_of(threading.main_thread().ident)).frames
     frames = frames[: [file for file, _, _ in frames].index("/env/bin/ranktrack") + 1]
-    return locator.locate([frame for frame in frames if frame[0] not in (__file__, threading.__file__)])
+    frames = [frame for frame in frames if frame[0] not in (__file__, threading.__file__)]
+    return locator.locate_frozen(0, {0: frames}, 0)
 
 
 @pytest.mark.parametrize("launcher", [LAUNCHER, CHECKED_OUT_LAUNCHER])
@@ -87,7 +91,7 @@ def test_the_main_stack_is_whole_if_no_frame_is_the_main_modules(monkeypatch):
 
 @pytest.mark.parametrize(
     "read",
-    [stacks.main_stack, stacks.is_calling_other_ranks, lambda: stacks.frames_of(threading.get_ident())],
+    [stacks.main_stack, stacks.is_calling_other_ranks, lambda: stacks.stack_of(threading.get_ident())],
 )
 @pytest.mark.parametrize("switch", [gc.disable, gc.enable])
 def test_the_garbage_collector_pauses_while_frames_are_read_and_is_left_as_it_was(monkeypatch, switch, read):
@@ -102,3 +106,46 @@ def test_the_garbage_collector_pauses_while_frames_are_read_and_is_left_as_it_wa
         assert was_enabled == [False] and gc.isenabled() == (switch is gc.enable)
     finally:
         gc.enable()
+
+
+def test_reading_a_stack_keeps_none_of_its_variables_alive():
+    def step():
+        batch = {1}
+        on_another_thread(lambda: stacks.stack_of(threading.main_thread().ident))
+        on_another_thread(stacks.is_calling_other_ranks)
+        return weakref.ref(batch)
+
+    gc.disable()
+    try:
+        assert step()() is None
+    finally:
+        gc.enable()
+
+
+CHILD = """import sys, threading, time
+class Shard:
+    def __init__(self):
+        sys.stdin.read()
+def größe():
+    yield Shard()
+def 读():
+    return list(größe())
+threading.Thread(target=time.sleep, args=[999], daemon=True).start()
+读()
+"""
+
+
+def test_a_childs_stack_is_read_from_its_memory(tmp_path):
+    """It fails on a version of Python whose structs `child_stacks.py` does not know."""
+    script = tmp_path / "🐍.py"
+    script.write_text(CHILD)
+    lines = [(4, "__init__"), (6, "größe"), (8, "读"), (10, "<module>")]
+    with subprocess.Popen([sys.executable, "-S", script], stdin=subprocess.PIPE) as child:
+        until(lambda: frames_of_child(child.pid) == [(str(script), *line) for line in lines])
+    assert child.returncode == 0
+
+
+def test_a_child_that_is_no_python_or_has_ended_has_no_stack():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        assert frames_of_child(child.pid) == []
+    assert frames_of_child(child.pid) == []

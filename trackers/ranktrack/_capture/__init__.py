@@ -4,6 +4,7 @@
 - `signals.py` and `exits.py` notice that the process is ending, and why.
 - `hardware.py`, `provenance.py` and `environment.py` read the node, the program's origin, and its secrets.
 - `stacks.py` and `liveness.py` say where a thread is, and whether a process still lives.
+- `child_stacks.py` says where a child process is, by reading its memory.
 
 Several of them patch the interpreter, and the program must behave as it would without them.
 """

@@ -13,15 +13,17 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
+from typing import Any
 
 from ranktrack._model.text import encodable
 
 Frame = tuple[str, int, str]
 """A frame is a file, a line number and the name of a function."""
 
-_DEEPEST = 200
+DEEPEST = 200
 """A sample reads at most this many frames, which bounds its cost in a deep recursion."""
 _SIGNAL_HANDLERS = str(Path(__file__).with_name("signals.py"))
 _WAITING_MODULES = ("torch.distributed.distributed_c10d", "ranktrack._worker.all_reduce.collective")
@@ -34,12 +36,43 @@ _MUST_PAUSE_GC = (3, 11) <= sys.version_info < (3, 12)
 """Before Python 3.11.9, a garbage collection while another thread's frames are read can deadlock."""
 
 
-def frames_of(thread: int | None) -> list[Frame]:
-    """Returns the thread's frames, the innermost first. There are none if the thread has ended."""
-    return [
-        (frame.f_code.co_filename, line or frame.f_code.co_firstlineno, frame.f_code.co_name)
-        for frame, line in _walk(thread, _DEEPEST)
-    ]
+@dataclass(frozen=True)
+class Stack:
+    """What one thread was doing at one moment. It holds no frame object, and so keeps no tensor alive."""
+
+    frames: tuple[Frame, ...]
+    """The innermost frame comes first."""
+    code: CodeType | None = field(default=None, compare=False)
+    offset: int = 0
+    """The innermost frame was at this offset in the bytecode of `code`, if that is known."""
+    threads: frozenset[int] = field(default=frozenset(), compare=False)
+    """These are all the threads that had Python frames at that moment."""
+
+
+def stack_of(thread: int | None) -> Stack | None:
+    """Returns the thread's stack, or None if it has ended or runs no Python code."""
+    with _gc_paused():
+        by_thread = sys._current_frames()
+        innermost = by_thread.get(thread or 0)
+        threads = frozenset(by_thread)
+        del by_thread  # It holds this very frame, and that cycle would keep all the others alive.
+        if innermost is None:
+            return None
+        offset = innermost.f_lasti
+        frames = tuple(
+            (frame.f_code.co_filename, line or frame.f_code.co_firstlineno, frame.f_code.co_name)
+            for frame, line in itertools.islice(traceback.walk_stack(innermost), DEEPEST)
+        )
+    return Stack(frames, innermost.f_code, offset, threads)
+
+
+def owner_of_method(thread: int, method: str) -> Any:
+    """Returns the `self` of the thread's innermost call of a method, or None if it is in no such call."""
+    with _gc_paused():
+        for frame, _ in _walk(thread):
+            if frame.f_code.co_name == method:
+                return frame.f_locals.get("self")
+    return None
 
 
 def main_stack() -> str:
@@ -53,8 +86,8 @@ def main_stack() -> str:
 def is_calling_other_ranks() -> bool:
     """Returns whether any thread is inside a blocking call to other ranks."""
     with _gc_paused():
-        frames = sys._current_frames().values()
-    return any(frame.f_globals.get("__name__") in _WAITING_MODULES for frame in frames)
+        modules = [frame.f_globals.get("__name__") for frame in sys._current_frames().values()]
+    return any(module in _WAITING_MODULES for module in modules)
 
 
 def _program_frames() -> list[tuple[FrameType, int]]:
@@ -67,10 +100,10 @@ def _program_frames() -> list[tuple[FrameType, int]]:
     return frames
 
 
-def _walk(thread: int | None, limit: int | None = None) -> list[tuple[FrameType, int]]:
+def _walk(thread: int | None) -> list[tuple[FrameType, int]]:
     with _gc_paused():
         innermost = sys._current_frames().get(thread or 0)
-        return list(itertools.islice(traceback.walk_stack(innermost), limit)) if innermost else []
+        return list(traceback.walk_stack(innermost)) if innermost else []
 
 
 @contextlib.contextmanager

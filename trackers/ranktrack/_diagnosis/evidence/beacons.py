@@ -35,6 +35,7 @@ _SIGNAL = signal.SIGURG
 _TIMESTAMP = struct.Struct("d")
 _STALE_AFTER = 2.5
 """A beacon that has not been refreshed for this many seconds shows that no Python thread runs."""
+_DUMPED_THREAD = re.compile(r"^(?:Current t|T)hread 0x([0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 _descriptors: dict[int, int | None] = {}
@@ -70,13 +71,13 @@ def inspect(rank: int, beacon: Beacon, locator: Locator) -> Inspection | None:
             (refreshed,) = _TIMESTAMP.unpack(file.read(_TIMESTAMP.size))
             if time.monotonic() - refreshed < _STALE_AFTER:
                 return Inspection(rank, "well")
-            frames = []
+            stacks = {}
             if Path(f"/proc/{pid}/task/{beacon.observer_thread}").exists():
                 file.seek(0, os.SEEK_END)
                 os.kill(beacon.observer_thread, _SIGNAL)  # Linux prefers the thread whose id is given.
                 time.sleep(timeouts.OBSERVER_STACK_DUMP)
-                frames = _frames_in(file.read().decode(errors="replace"), beacon.training_thread)
-            return Inspection(rank, "blocked", locator.locate(frames) if frames else None)
+                stacks = _stacks_in(file.read().decode(errors="replace"))
+            return Inspection(rank, "blocked", locator.locate_frozen(pid, stacks, beacon.training_thread))
     return None
 
 
@@ -97,13 +98,15 @@ def _open_beacon_file() -> int | None:
     return descriptor
 
 
-def _frames_in(dump: str, thread: int) -> list[Frame]:
-    """Parses one thread's stack out of `faulthandler`'s dump, where it is a "Thread" or "Current thread"."""
-    stack = dump.partition(f"hread 0x{thread:016x}")[2].partition("\n\n")[0]
-    return [
-        (_unescaped(file), int(line), _unescaped(function))
-        for file, line, function in _DUMPED_FRAME.findall(stack)
-    ]
+def _stacks_in(dump: str) -> dict[int, list[Frame]]:
+    """Parses each thread's frames out of `faulthandler`'s dump, which lists the oldest thread last."""
+    stacks = {}
+    for thread, stack in _DUMPED_THREAD.findall(dump):
+        stacks[int(thread, 16)] = [
+            (_unescaped(file), int(line), _unescaped(function))
+            for file, line, function in _DUMPED_FRAME.findall(stack)
+        ]
+    return stacks
 
 
 def _unescaped(text: str) -> str:
