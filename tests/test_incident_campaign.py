@@ -1,81 +1,170 @@
 """The incident campaign's own rules: a mistake in them would flatter the diagnosis."""
 
-from collections import Counter
-from dataclasses import replace
+import contextlib
+import subprocess
+import sys
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
-from benchmarks.incidents import plans
-from benchmarks.incidents.job import running
+from benchmarks.incidents import faulty, healthy, scoring, unanswerable
+from benchmarks.incidents.outcome import Event, Outcome, Version, append_line
 from benchmarks.incidents.plans import Fault, Plan
-from benchmarks.incidents.scoring import Outcome, report
-from ranktrack import Finding, read_run
-from tests.support.jobs import until
+from benchmarks.incidents.report import report
+from benchmarks.incidents.server import Server
+from tests.support.jobs import ROOT, until
 
-STALLED = Plan(0, "ddp", 4, 0.1, Fault("python", "sleep", rank=2, place="augment"))
-HEALTHY = replace(STALLED, fault=None)
-RIGHT = Finding(kind="stall", ranks=(2,), where="training.py:7 in augment", text="", time=110)
-
-
-def read_once(*findings, now=112):
-    outcome = Outcome(STALLED)
-    outcome.read(findings, began=100, now=now)
-    return outcome
+HEALTHY = Plan(backend="nccl", layout="ddp", ranks=4, compute_seconds=0.1)
+HANG = Fault(kind="stall", way="sleep", ranks=(2,), place="augment")
+BEGAN = 100
 
 
-def test_a_hundred_seeds_have_every_fault_on_every_layout_and_size():
-    drawn = [plans.faulty(seed) for seed in range(100)]
-    assert drawn == [plans.faulty(seed) for seed in range(100)]
-    assert Counter(plan.fault.name for plan in drawn) == {
-        name: 4 * n for name, (_, n) in plans.FAULTS.items()
-    }
-    assert {plan.ranks for plan in drawn} == set(range(2, 9))
-    assert {plan.layout for plan in drawn} == {"ddp", "fsdp", "pipeline"}
-    assert {plan.fault.kind for plan in drawn if plan.fault.rank == 0} >= {"stall", "straggler"}
+def version(at=112, **changes):
+    right = Version(
+        id="a", what="stall", ranks=(2,), where="data.py:7 in augment", found=at, time=at, seen=at
+    )
+    return replace(right, **changes)
+
+
+def outcome(*versions, fault=HANG, family="faulty", pauses=(), **changes):
+    plan = replace(HEALTHY, fault=fault, family=family if fault else "healthy", **changes)
+    events = [Event("fault", rank, BEGAN) for rank in (fault.ranks if fault else ())]
+    return Outcome(plan=plan, events=[*pauses, *events], versions=list(versions))
+
+
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_a_hundred_seeds_have_every_scenario_layout_and_tool(backend):
+    for family in (faulty, healthy):
+        plans = [family.draw(backend, seed) for seed in range(100)]
+        assert plans == [family.draw(backend, seed) for seed in range(100)]
+        assert {plan.ranks for plan in plans} >= {3, 4, 6, 8}
+        assert {plan.layout for plan in plans} >= {"ddp", "fsdp", "pipeline", "mesh", "ring"}
+        assert {plan.tool for plan in plans} == {"make_tracker", "tensorboard", "wandb"}
+        assert {plan.scenario for plan in plans} == {each.__name__ for each in family._SCENARIOS[backend]}
+
+
+def test_each_fault_without_an_answer_has_a_reason():
+    plans = [unanswerable.draw(backend, seed) for backend in ("gloo", "nccl") for seed in range(10)]
+    assert {plan.scenario for plan in plans} == unanswerable.REASONS.keys()
+    assert all(unanswerable.REASONS.values())
 
 
 @pytest.mark.parametrize(
-    ("change", "misses"),
+    ("changes", "misses"),
     [
         ({}, []),
-        ({"where": "training.py:9 in read_shard"}, ["NOT THE FUNCTION"]),
-        ({"where": "augment"}, ["NOT THE FUNCTION"]),
+        ({"where": "data.py:7 in Shard.augment"}, []),
+        ({"where": "data.py:9 in read_shard", "text": "data.py:7 in augment"}, ["NOT THE PLACE"]),
+        ({"where": "augment"}, ["NOT THE PLACE"]),
+        ({"text": "rank 2 is stuck on its GPU"}, ["NOT THE PLACE"]),
         ({"ranks": ()}, ["NOT FOUND"]),
-        ({"kind": "straggler"}, ["NOT FOUND"]),
-        ({"ranks": (1, 2)}, ["WRONG RANK", "NOT FOUND"]),
-        ({"ranks": (1,), "resolved": True}, ["WRONG RANK", "NOT FOUND"]),
-        ({"ranks": (1,), "resolved": True, "time": 99}, ["NOT FOUND"]),
+        ({"what": "straggler"}, ["NOT FOUND"]),
+        ({"ranks": (1, 2)}, ["INNOCENT RANK", "NOT FOUND"]),
+        ({"ranks": (1,), "resolved": True}, ["INNOCENT RANK", "NOT FOUND"]),
+        ({"at": 116}, ["LATE"]),
     ],
 )
-def test_only_the_faulty_rank_and_its_function_are_right(change, misses):
-    assert read_once(replace(RIGHT, **change)).misses == misses
+def test_only_the_faulty_rank_and_its_function_are_right(changes, misses):
+    assert scoring.misses(outcome(version(**changes))) == misses
+
+
+def test_a_hung_gpu_must_be_called_one():
+    fault = Fault(kind="stall", way="gpu", ranks=(2,))
+    assert scoring.misses(outcome(version(), fault=fault)) == ["NOT THE PLACE"]
+    assert scoring.misses(outcome(version(text="rank 2 is stuck on its GPU"), fault=fault)) == []
+
+
+def test_a_workers_function_may_be_in_the_text():
+    found = version(where="trainer.py:3 in train_epoch", text="its worker is in data.py:7 in augment")
+    assert scoring.misses(outcome(found, workers=1)) == []
+
+
+def test_two_faulty_ranks_must_both_be_named():
+    fault = replace(HANG, ranks=(1, 2))
+    assert scoring.misses(outcome(version(), fault=fault)) == ["NOT FOUND"]
+    assert (
+        scoring.seconds_until_right(outcome(version(), version(114, id="b", ranks=(1,)), fault=fault)) == 14
+    )
 
 
 def test_a_wrong_name_counts_though_it_is_corrected():
-    outcome = read_once(replace(RIGHT, ranks=(0,)))
-    outcome.read([RIGHT], began=100, now=113)
-    assert (outcome.misses, outcome.seconds) == (["WRONG RANK"], 13)
-    assert "earlier stall: ranks (0,)" in outcome.details()
+    corrected = outcome(version(111, ranks=(0,)), version(113))
+    assert scoring.misses(corrected) == ["INNOCENT RANK"]
+    assert scoring.seconds_until_right(corrected) == 13
+
+
+def test_the_finding_of_a_hang_must_last():
+    assert scoring.misses(outcome(version(), version(120, resolved=True))) == ["NOT KEPT"]
+
+
+def test_a_rank_may_be_named_only_for_the_stall_that_its_own_pause_caused():
+    pauses = [Event("pause", 0, 70, 85)]
+    during = [version(82, id="p", ranks=(0,)), version(95, id="p", ranks=(0,), found=82, resolved=True)]
+    assert scoring.misses(outcome(*during, version(), pauses=pauses)) == []
+    for wrong in (
+        version(82, ranks=(1,)),
+        version(82, ranks=(0,), what="straggler"),
+        version(ranks=(0,), found=82),
+    ):
+        assert scoring.accusations(outcome(wrong, pauses=pauses)) == [wrong]
+
+
+@pytest.mark.parametrize(
+    ("versions", "is_alarm"),
+    [
+        ([version(), version(120, resolved=True)], False),
+        ([version(ranks=())], False),
+        ([version()], True),
+        ([version(ranks=(), alerts=True), version(120, resolved=True)], True),
+    ],
+)
+def test_a_healthy_job_may_have_no_alert_and_no_lasting_suspect(versions, is_alarm):
+    assert scoring.is_false_alarm(outcome(*versions, fault=None)) == is_alarm
 
 
 def test_any_missed_target_fails_the_campaign():
-    good = [read_once(RIGHT), Outcome(HEALTHY, [replace(RIGHT, resolved=True)])]
+    good = [outcome(version()), outcome(fault=None), outcome(family="unanswerable")]
     assert report(good)[1]
     for bad in (
-        read_once(),
-        read_once(RIGHT, now=116),
-        Outcome(HEALTHY, [RIGHT]),
-        Outcome(HEALTHY, error="?"),
+        outcome(),
+        outcome(version(116)),
+        outcome(version(ranks=(), alerts=True), fault=None),
+        outcome(version(ranks=(1,)), family="unanswerable"),
+        Outcome(plan=HEALTHY, error="?"),
     ):
         assert not report([*good, bad])[1]
 
 
+def test_stored_outcomes_are_reported_by_backend_with_fresh_seeds_apart(tmp_path):
+    results = tmp_path / "results.jsonl"
+    for changes in ({}, {"seed": 1000}, {"backend": "gloo"}):
+        append_line(results, outcome(version(), **changes))
+    command = [sys.executable, "-m", "benchmarks.incidents", "--report", results]
+    printed = subprocess.run(
+        command, cwd=ROOT, capture_output=True, text=True, check=True, timeout=120
+    ).stdout
+    assert [line for line in printed.splitlines() if line.startswith("##")] == [
+        "## ranktrack on gloo, seeds for tuning",
+        "## ranktrack on nccl, fresh seeds",
+        "## ranktrack on nccl, seeds for tuning",
+    ]
+
+
 @pytest.mark.slow
-def test_a_stopped_rank_does_not_outlive_its_job(tmp_path):
-    plan = Plan(0, "ddp", 2, 0.02, Fault("stopped", "sigstop", rank=1, place="augment", after=0.1))
-    with running(plan, tmp_path / "job") as job:
-        job.wait_for_fault()
-        until(lambda: psutil.Process(job.ranks[1].pid).status() == psutil.STATUS_STOPPED)
-        until(lambda: "loss" in read_run(job.run_folder).metrics)
-    assert [rank.exitcode for rank in job.ranks] == [-9, -9]
+def test_a_launched_job_runs_to_its_end_and_a_stopped_rank_does_not_outlive_the_server(tmp_path):
+    small = replace(HEALTHY, backend="gloo", ranks=2, compute_seconds=0.02)
+    stop = Fault(kind="stall", way="sigstop", ranks=(1,), place="augment", step=3)
+    with contextlib.closing(Server()) as server:
+        server.start_job(replace(small, tool="tensorboard", loggers="chief", steps=3), tmp_path / "healthy")
+        until(lambda: server.outcome_in(tmp_path / "healthy"), timeout=300)
+        assert server.outcome_in(tmp_path / "healthy").error is None
+
+        server.start_job(replace(small, family="faulty", fault=stop), tmp_path / "stopped")
+        until(lambda: psutil.STATUS_STOPPED in _states_of_processes_in(tmp_path))
+    until(lambda: not _states_of_processes_in(tmp_path))
+
+
+def _states_of_processes_in(folder):
+    found = [process.info for process in psutil.process_iter(["cwd", "status"])]
+    return [each["status"] for each in found if (each["cwd"] or "").startswith(f"{folder}/")]

@@ -1,1 +1,8 @@
-"""The incident campaign: seeded jobs, with one fault or none, scored by what ranktrack says about them."""
+"""The incident campaign: seeded jobs, with a fault or without, scored by what ranktrack says about them.
+
+- `plans` describes a job. `ordinary`, `healthy`, `faulty` and `unanswerable` draw plans from seeds.
+- `workload/` is the user's training code, and `injector` brings a plan's fault about inside it.
+- `server` forks a process for each job, in which `watching` starts the `job` and records an `outcome`.
+- `scoring` judges one outcome, and `report` makes the tables.
+- `four` is a script of its own, for tools whose answers a person has to read.
+"""

@@ -4,116 +4,195 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib.util
 import os
 import re
+import shutil
 import signal
 import sys
 import tempfile
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections import deque
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ranktrack import TrackerError, read_run
-from tests.support.isolation import isolate
+import psutil
+from msgspec.structs import replace
 
-from . import plans
-from .job import Job, running
-from .plans import FAULTS, Plan
-from .scoring import Outcome, report
+from tests.support import gpu
 
-LIMIT_SECONDS = {"stall": 30, "nonfinite": 15, "straggler": 75, "outlier": 75, "mismatch": 20}
-HEALTHY_LIMIT_SECONDS = 400
-LINGER_SECONDS = 2  # after the right finding, to catch a wrong one
-POLL_SECONDS = 0.25
+from . import faulty, healthy, report, scoring, unanswerable
+from .outcome import Outcome, append_line, read_results
+from .plans import Plan
+from .server import Server
 
-interrupted = threading.Event()
-
-
-def pause(job: Job) -> None:
-    job.check()
-    if interrupted.wait(POLL_SECONDS):
-        raise InterruptedError
-
-
-def watch_faulty(job: Job, outcome: Outcome) -> None:
-    began, limit = job.wait_for_fault(), LIMIT_SECONDS[outcome.plan.fault.kind]
-    while time.time() - began < (limit if outcome.seconds is None else outcome.seconds + LINGER_SECONDS):
-        pause(job)
-        with contextlib.suppress(TrackerError):  # a fault may begin before there is a run
-            outcome.read(read_run(job.run_folder).findings, began, time.time())
-
-
-def watch_healthy(job: Job, outcome: Outcome) -> None:
-    deadline = time.monotonic() + HEALTHY_LIMIT_SECONDS
-    while not job.finished:
-        pause(job)
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"still running after {HEALTHY_LIMIT_SECONDS} s")
-    outcome.findings = read_run(job.run_folder).findings
-
-
-def examine(plan: Plan, root: Path) -> Outcome:
-    outcome = Outcome(plan)
-    try:
-        with running(plan, root / plan.name) as job:
-            (watch_faulty if plan.fault else watch_healthy)(job, outcome)
-    except (ChildProcessError, TimeoutError) as error:
-        outcome.error = str(error)
-    return outcome
-
-
-def named_plans(names: str) -> list[Plan]:
-    if not re.fullmatch(r"[fh]?\d+(,[fh]?\d+)*", names):
-        raise argparse.ArgumentTypeError("give jobs as they are printed, with commas: f3,f17,h4")
-    draw = {"h": plans.healthy}
-    return list(dict.fromkeys(draw.get(n[0], plans.faulty)(int(n.lstrip("fh"))) for n in names.split(",")))
-
-
-def labels(plan: Plan) -> tuple[str, ...]:
-    return (plan.fault.name, plan.fault.kind) if plan.fault else ("healthy",)
+_DRAW = {"f": faulty.draw, "h": healthy.draw, "u": unanswerable.draw}
+_JOB_NAMES = re.compile(r"(?:(gloo|nccl)-)?([fhu])?(\d+)(?:-(\d+))?")
+_RANKS_PER_CORE = 26
+"""So many ranks keep a core about two thirds busy, and so seldom make each other wait."""
+_START_SECONDS = 1.0
+"""Jobs start at least this far apart, since a start takes much of a job's CPU time."""
 
 
 def main() -> None:
-    kinds = sorted({"healthy", *FAULTS, *LIMIT_SECONDS})
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.incidents", description=__doc__)
-    parser.add_argument("--seed", type=int, default=0, help="the first seed")
-    parser.add_argument("--faulty", type=int, default=100, help="how many jobs with a fault")
-    parser.add_argument("--healthy", type=int, default=50, help="how many without")
-    parser.add_argument("--parallel", type=int, default=8, help="how many jobs run at a time")
-    parser.add_argument("--only", choices=kinds, metavar="KIND", help=f"of those jobs: {', '.join(kinds)}")
-    parser.add_argument("--seeds", type=named_plans, metavar="LIST", help="these jobs instead: f3,f17,h4")
-    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep each job's run and output here")
+    parser = _parser()
     arguments = parser.parse_args()
-    faulty = [plans.faulty(arguments.seed + index) for index in range(arguments.faulty)]
-    healthy = [plans.healthy(arguments.seed + index) for index in range(arguments.healthy)]
-    # Mixed, so that the jobs that load the cores do not all run at once.
-    mixed = sorted(
-        faulty + healthy, key=lambda p: (p.seed - arguments.seed) / len(faulty if p.fault else healthy)
-    )
-    chosen = [plan for plan in arguments.seeds or mixed if arguments.only in (None, *labels(plan))]
-    if not chosen or arguments.parallel < 1:
-        parser.error("that runs no job: check --faulty, --healthy, --only and --parallel")
-    if arguments.keep and (taken := [plan.name for plan in chosen if (arguments.keep / plan.name).exists()]):
-        parser.error(f"{arguments.keep} already has a job {taken[0]}: give --keep a new folder")
+    if arguments.report:
+        _exit_with_report([outcome for path in arguments.report for outcome in read_results(path)])
 
-    isolate(os.environ)
+    plans = _choose(parser, arguments)
+    stored = read_results(arguments.results) if arguments.results else []
+    outcomes = [outcome for outcome in stored if outcome.plan in plans]
+    finished = [outcome.plan for outcome in outcomes]
+    waiting = [plan for plan in plans if plan not in finished]
+    _check(parser, arguments, waiting)
+
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
-    start = time.monotonic()
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(arguments.parallel) as pool:
-        try:
-            jobs = [pool.submit(examine, plan, arguments.keep or Path(scratch)) for plan in chosen]
-            for done, job in enumerate(as_completed(jobs), 1):
-                print(f"{done:3}/{len(jobs)} {job.result().line()}", flush=True)
-        except KeyboardInterrupt:
-            sys.exit("interrupted")
-        finally:
-            interrupted.set()
-            pool.shutdown(cancel_futures=True)
-    text, met = report([job.result() for job in jobs])
-    print(f"\n{text}\n\n{len(jobs)} jobs in {time.monotonic() - start:.0f} s, on {os.cpu_count()} cores")
-    sys.exit(not met)
+    started = time.monotonic()
+    psutil.cpu_percent()
+    with contextlib.suppress(KeyboardInterrupt), tempfile.TemporaryDirectory() as scratch:
+        root = arguments.keep or arguments.keep_misses or Path(scratch)
+        with contextlib.closing(_run(waiting, root, arguments.ranks)) as ending:
+            for outcome in ending:
+                outcomes.append(outcome)
+                if arguments.results:
+                    append_line(arguments.results, outcome)
+                if not (arguments.keep or (arguments.keep_misses and scoring.misses(outcome))):
+                    shutil.rmtree(root / outcome.plan.name, ignore_errors=True)
+                print(f"{len(outcomes):3}/{len(plans)} {report.line(outcome)}", flush=True)
+    seconds = time.monotonic() - started
+    busy = psutil.cpu_percent()
+    print(f"\nThat took {seconds:.0f} s, on {os.cpu_count()} cores that were {busy:.0f}% busy.\n")
+    _exit_with_report(outcomes, is_whole=len(outcomes) >= len(plans))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.incidents", description=__doc__)
+    jobs = parser.add_argument_group("which jobs")
+    jobs.add_argument("--backend", choices=("gloo", "nccl"), help="only this one, in place of both")
+    jobs.add_argument(
+        "--seed", type=int, default=0, help=f"the first; from {report.FIRST_FRESH_SEED} on, fresh"
+    )
+    jobs.add_argument(
+        "--faulty", type=int, default=100, help="how many have a fault; a tenth more have no answer"
+    )
+    jobs.add_argument("--healthy", type=int, default=100, help="how many have none")
+    jobs.add_argument("--seeds", metavar="LIST", help="these instead: f3,h10-19,u2,nccl-f17")
+    jobs.add_argument(
+        "--only", metavar="WORD,...", help="of those, the ones of this family, kind, scenario, layout or tool"
+    )
+    running = parser.add_argument_group("how they run")
+    running.add_argument(
+        "--ranks", type=int, default=_RANKS_PER_CORE * (os.cpu_count() or 1), help="how many run at a time"
+    )
+    running.add_argument(
+        "--lm-resiliency",
+        action="store_true",
+        help="give that tool, from PYTHONPATH, the DDP and FSDP2 jobs on gloo whose faults it claims to find",
+    )
+    storing = parser.add_argument_group("what is kept")
+    storing.add_argument(
+        "--results", type=Path, metavar="FILE", help="append each outcome, and skip the jobs that it has"
+    )
+    storing.add_argument("--report", type=Path, nargs="+", metavar="FILE", help="only print these results")
+    keeping = storing.add_mutually_exclusive_group()
+    keeping.add_argument("--keep", type=Path, metavar="DIR", help="keep each job's run and output here")
+    keeping.add_argument("--keep-misses", type=Path, metavar="DIR", help="the same, only if it fell short")
+    return parser
+
+
+def _choose(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[Plan]:
+    backends = [arguments.backend] if arguments.backend else ["gloo", "nccl"]
+    if arguments.seeds:
+        plans = [plan for name in arguments.seeds.split(",") for plan in _named(parser, name, backends)]
+    else:
+        counts = {"f": arguments.faulty, "u": arguments.faulty // 10, "h": arguments.healthy}
+        # The families are mixed, so that any part of a campaign is a fair sample.
+        turns = sorted(
+            (index / count, letter, index) for letter, count in counts.items() for index in range(count)
+        )
+        plans = [
+            _DRAW[letter](each, arguments.seed + index) for _, letter, index in turns for each in backends
+        ]
+    if arguments.only:
+        plans = [plan for plan in plans if _labels(plan).intersection(arguments.only.split(","))]
+    if arguments.lm_resiliency:
+        plans = [replace(plan, tool="lm-resiliency") for plan in plans if _suits_lm_resiliency(plan)]
+    if not plans:
+        parser.error("that chooses no job: check --faulty, --healthy, --seeds and --only")
+    return list(dict.fromkeys(plans))
+
+
+def _named(parser: argparse.ArgumentParser, name: str, backends: Sequence[str]) -> list[Plan]:
+    match = _JOB_NAMES.fullmatch(name)
+    if not match:
+        parser.error(f"{name!r} names no job: give names such as f3, h10-19 or nccl-u2")
+    backend, letter, first, last = match.groups()
+    seeds = range(int(first), int(last or first) + 1)
+    return [
+        _DRAW[letter or "f"](each, seed) for seed in seeds for each in ([backend] if backend else backends)
+    ]
+
+
+def _labels(plan: Plan) -> set[str]:
+    labels = {plan.family, plan.scenario, plan.layout, plan.tool}
+    if plan.fault:
+        labels.add(plan.fault.kind)
+    return labels
+
+
+def _suits_lm_resiliency(plan: Plan) -> bool:
+    """It compares three or more replicas that take the same steps, and starts once the model exists."""
+    if plan.backend != "gloo" or plan.layout not in ("ddp", "fsdp") or plan.ranks < 3:
+        return False
+    if plan.joins or plan.evaluator or plan.family == "unanswerable":
+        return False
+    fault = plan.fault
+    if not fault or fault.way in ("nudge", "skipped_update"):
+        return True
+    if fault.kind == "straggler":  # It times the loader, and replays of the model's layers.
+        return fault.place not in ("prepare_step", "update_average", "housekeeping")
+    return fault.kind == "stall" and fault.way != "absent" and fault.place != "build_index"
+
+
+def _check(parser: argparse.ArgumentParser, arguments: argparse.Namespace, plans: Sequence[Plan]) -> None:
+    """Exits with an explanation if the jobs cannot run."""
+    if any(plan.backend == "nccl" for plan in plans) and gpu.what_is_missing():
+        parser.error(f"{gpu.what_is_missing()}. With --backend gloo, it is not needed")
+    if arguments.lm_resiliency and not importlib.util.find_spec("lm_resiliency"):
+        parser.error("run `pip install --no-deps --target DIR lm-resiliency`, and put DIR on PYTHONPATH")
+    root = arguments.keep or arguments.keep_misses
+    taken = [plan.name for plan in plans if root and (root / plan.name).exists()]
+    if taken:
+        parser.error(f"{root} already has a job {taken[0]}: give a new folder")
+
+
+def _run(plans: Sequence[Plan], root: Path, most_ranks: int) -> Iterator[Outcome]:
+    """Yields the outcomes as the jobs end. It starts the next job whenever there is room for its ranks."""
+    waiting = deque(plans)
+    running: list[Plan] = []
+    with contextlib.closing(Server()) as server:
+        while waiting or running:
+            room = most_ranks - sum(plan.ranks for plan in running)
+            if waiting and (waiting[0].ranks <= room or not running):
+                plan = waiting.popleft()
+                server.start_job(plan, root / plan.name)
+                running.append(plan)
+            time.sleep(_START_SECONDS)
+            for plan in list(running):
+                outcome = server.outcome_in(root / plan.name)
+                if outcome:
+                    running.remove(plan)
+                    yield outcome
+
+
+def _exit_with_report(outcomes: Sequence[Outcome], *, is_whole: bool = True) -> None:
+    text, is_met = report.report(outcomes)
+    print(text)
+    if not is_whole:
+        sys.exit("The campaign was interrupted.")
+    sys.exit(0 if is_met and outcomes else 1)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""Brings a plan's fault about, inside one rank."""
+"""Brings a plan's fault about inside one rank, and writes the truth into the job's ledger."""
 
 from __future__ import annotations
 
 import ctypes
+import gc
 import itertools
 import os
 import queue
@@ -12,97 +13,183 @@ import statistics
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from .plans import Plan
+from .outcome import LEDGER_FILE, Event, append_line
+from .plans import DATA_PLACES, Plan
 
-BEGAN = "began"  # a file in the job's folder, with the time at which the fault began
+Call = Callable[[], object]
+
+LAYERS = 2
+"""The model has this many blocks, so a fault in one is reached this often for each microbatch."""
+COLLECT_EVERY = 10
+"""A rank that collects garbage does so once in this many steps."""
+_FOR_EVER = 3600
+_OVERHEAD = 1.1
+"""Jitter and real work make a step up to this much longer than its plan says."""
+
+_libc = ctypes.PyDLL(None)  # Unlike CDLL, it keeps the GIL during a call.
 
 
 class Injector:
-    """Does nothing on a rank without the fault."""
+    """Tells the workload what to do wrong. On a rank without the fault, that is nothing.
+
+    The training thread calls it, and so does autograd's while that one waits. A loader's worker has a copy.
+    """
 
     def __init__(self, plan: Plan, rank: int) -> None:
-        self._fault = plan.fault if plan.fault and plan.fault.rank == rank else None
         self._plan = plan
-        self._began = False
-        self._loop_start: float | None = None
-        self._step_starts = deque[float](maxlen=8)
+        self._rank = rank
+        self._fault = plan.fault if plan.fault and rank in plan.fault.ranks else None
+        self._step = 0
+        self._has_drained = False
+        self._has_begun = False
+        self._is_worker = False
+        self._healthy_starts = deque[float](maxlen=8)
+        self._delayed_step = -1
+        self._delay_ended = 0.0
 
-    def start_step(self) -> None:
-        self._step_starts.append(time.monotonic())
-        self._loop_start = self._loop_start or time.monotonic()
+    def start_step(self, step: int) -> None:
+        """Is called by the training thread before each step, and once after the last."""
+        self._move_to(step)
+        if not self._is_due or self._has_drained:
+            return
+        # A job with a backlog would go on for many seconds as if it were healthy. Times are to be counted
+        # from when the fault takes effect, so the backlog is worked off first.
+        self._has_drained = True
+        if self._plan.backend == "nccl":
+            torch.cuda.current_stream().synchronize()
+        if self._plan.workers and self._fault.place in DATA_PLACES:
+            self._begin()
+        elif self._fault.way == "sigstop" and not self._fault.place:
+            # A signal comes at any point of the step, inside a collective too.
+            threading.Timer(random.uniform(0, self._plan.step_seconds), self._stop).start()
 
-    def strikes(self, name: str, way: str | None = None, *, once: bool = False) -> float | None:
-        """The size of the fault, if it is this one and is due."""
-        fault = self._fault
-        if not fault or fault.name != name or way not in (None, fault.way) or (once and self._began):
-            return None
-        if not self._is_due():
-            return None
+    def start_batch(self, step: int) -> None:
+        """Is called before each batch is made. A worker makes it several steps before it is used."""
+        if torch.utils.data.get_worker_info():
+            self._is_worker = True
+            self._move_to(step)
+
+    def strikes(self, way: str) -> bool:
+        """Returns whether a fault of this way has been reached."""
+        if not self._is_due or self._fault.way != way:
+            return False
         self._begin()
-        return fault.size or 1.0
+        return True
 
-    def calls(self, place: str, per_step: int = 1) -> Iterable[Callable[[], object]]:
-        """What the function `place` is to call.
+    def strikes_once(self, way: str) -> bool:
+        return not self._has_begun and self.strikes(way)
+
+    def extra_kernel_seconds(self, seconds: float) -> float:
+        """Returns how much longer a kernel takes than the `seconds` that it should."""
+        if not self.strikes("gpu"):
+            return 0.0
+        if self._fault.kind == "stall":
+            return _FOR_EVER
+        per_step = self._plan.microbatch_seconds(self._rank) * self._plan.microbatches
+        return self._delay_seconds() * seconds / per_step
+
+    def calls(self, place: str) -> Iterable[Call]:
+        """Returns what the function `place` is to call.
 
         None of it is Python code of ours, so `place` is the job's innermost frame while it waits or spins.
         """
-        fault = self._fault
-        if not fault or fault.place != place or not self._is_due():
+        if not self._is_due or self._fault.place != place or self._fault.kind not in ("stall", "straggler"):
             return ()
-        if fault.way == "sigstop" and fault.name == "stopped":
-            self._fault = None  # A signal comes at any point of the step, inside a collective too.
-            threading.Timer(random.uniform(0, self._plan.step_seconds), self._stop).start()
-            return ()
+        way = self._fault.way
+        if way == "queued_broadcast":
+            return [partial(dist.broadcast, torch.empty(3, device="cuda"), 0)] * self.strikes_once(way)
         self._begin()
-        if fault.name != "straggler":
-            return itertools.repeat(_endless(fault.way))
-        seconds = fault.size * self._step_seconds() / per_step
-        if fault.way == "sleep":
-            return [partial(time.sleep, seconds)]
-        is_early = (time.monotonic() + seconds).__gt__
-        return (partial(sum, range(2000)) for _ in itertools.takewhile(is_early, iter(time.monotonic, None)))
+        if self._fault.kind == "stall":
+            return itertools.repeat(_endless(way))
+        if way in ("gc", "c_call"):
+            is_pausing = (self._step - self._fault.step) % COLLECT_EVERY == 0
+            return [holding_the_gil(way, self._delay_seconds() * COLLECT_EVERY)] if is_pausing else []
+        seconds = self._seconds_of_this_call(place)
+        return [partial(time.sleep, seconds)] if way == "sleep" else _spinning(seconds)
 
-    def _step_seconds(self) -> float:
-        """As measured, with the delay, so that the share is right on a busy machine too."""
-        steps = [end - start for start, end in itertools.pairwise(self._step_starts)]
-        return statistics.median(steps) if len(steps) >= 3 else self._plan.step_seconds
-
+    @property
     def _is_due(self) -> bool:
-        if not self._fault.after:
-            return True
-        # The first steps have collectives of their own, and may be slow.
-        return len(self._step_starts) > 3 and time.monotonic() - self._loop_start >= self._fault.after
+        return self._fault is not None and self._step >= self._fault.step
+
+    def _move_to(self, step: int) -> None:
+        self._step = step
+        if not self._is_due:
+            self._healthy_starts.append(time.monotonic())
+
+    def _healthy_seconds(self) -> float:
+        """Returns the length of a step without the fault. A busy machine may make it longer than planned."""
+        planned = self._plan.step_seconds * _OVERHEAD
+        measured = [end - start for start, end in itertools.pairwise(self._healthy_starts)]
+        return max(planned, statistics.median(measured)) if measured else planned
+
+    def _delay_seconds(self) -> float:
+        """Returns what a straggler must add to each step, so that its size is its share of the result."""
+        return self._healthy_seconds() * self._fault.size / (1 - self._fault.size)
+
+    def _seconds_of_this_call(self, place: str) -> float:
+        """Returns a straggling host's delay in one call of `place`.
+
+        The GPU's work, a prefetched batch or a pipeline's bubble may hide a delay. So the first call of a
+        step also lasts until a whole slowed step has passed since the previous one.
+        """
+        seconds = self._delay_seconds()
+        slowed_step = self._healthy_seconds() + seconds
+        if place in ("forward", "scale_gradient"):
+            seconds /= LAYERS * self._plan.microbatches
+        if self._step != self._delayed_step:
+            now = time.monotonic()
+            seconds = max(seconds, self._delay_ended + slowed_step - now)
+            self._delayed_step = self._step
+            self._delay_ended = now + seconds
+        return seconds
 
     def _begin(self) -> None:
-        if not self._began:
-            self._began = True
-            draft = Path(f"{BEGAN}.draft")
-            draft.write_text(repr(time.time()))
-            draft.rename(BEGAN)
+        if not self._has_begun and not self._is_worker:
+            record_fault(Path(), self._rank)
+        self._has_begun = True
 
     def _stop(self) -> None:
         self._begin()
         os.kill(os.getpid(), signal.SIGSTOP)
 
 
-def _endless(way: str) -> Callable[[], object]:
-    """A call that never returns, at the latest when it is repeated."""
-    libc = ctypes.PyDLL(None)  # unlike CDLL, it keeps the GIL
+def record_fault(folder: Path, rank: int) -> None:
+    append_line(folder / LEDGER_FILE, Event("fault", rank, time.time()))
+
+
+def holding_the_gil(way: str, seconds: float) -> Call:
+    """Returns a call that holds the GIL without using the CPU. With "gc", it does so in a real collection."""
+    hold = partial(_libc.usleep, int(seconds * 1e6))
+    if way != "gc":
+        return hold
+    garbage = type("Garbage", (), {"__del__": staticmethod(hold)})()
+    garbage.cycle = garbage
+    return gc.collect
+
+
+def _spinning(seconds: float) -> Iterator[Call]:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        yield partial(sum, range(20_000))
+
+
+def _endless(way: str) -> Call:
+    """Returns a call that never returns, at the latest when it is repeated."""
     return {
-        "sleep": partial(time.sleep, 3600),
+        "sleep": partial(time.sleep, _FOR_EVER),
         "lock": threading.Lock().acquire,
         "queue": queue.Queue().get,
-        "spin": partial(sum, range(2000)),
+        "spin": partial(sum, range(20_000)),
         "pipe": partial(os.read, os.pipe()[0], 1),
-        "c_sleep": partial(libc.sleep, 3600),
-        "c_mutex": partial(libc.pthread_mutex_lock, ctypes.create_string_buffer(64)),
+        "c_sleep": partial(_libc.sleep, _FOR_EVER),
+        "c_mutex": partial(_libc.pthread_mutex_lock, ctypes.create_string_buffer(64)),
         "sigstop": partial(os.kill, os.getpid(), signal.SIGSTOP),
         "barrier": dist.barrier,
         "broadcast": partial(dist.broadcast, torch.zeros(3), 0),

@@ -1,128 +1,188 @@
-"""Runs one plan on real ranks, as torchrun would: the store lives outside them."""
+"""Starts one plan's ranks by forking the current process, and ends them."""
 
 from __future__ import annotations
 
+import atexit
+import compileall
 import contextlib
-import multiprocessing
 import os
+import resource
+import runpy
+import shutil
 import signal
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass
-from multiprocessing.process import BaseProcess
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import psutil
+import torch
 from torch.distributed import TCPStore
 
-from .injector import BEGAN
+from .injector import Injector, record_fault
 from .plans import Plan
 
-# Imported once, by the process that all ranks are forked from.
-PRELOAD = (
-    *("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining"),
-    *("ranktrack", f"{__package__}.training", __name__),
-)
+_SCRIPT = """\
+from workload.trainer import main
+
+if __name__ == "__main__":
+    main()
+"""
 
 
-@dataclass(frozen=True)
 class Job:
-    folder: Path
-    ranks: list[BaseProcess]
+    """Owns the processes of one job. Until `start` has returned, the process must have no other threads."""
+
+    def __init__(self, plan: Plan, folder: Path) -> None:
+        self._plan = plan
+        self._folder = folder
+        self._library = folder / "site-packages" if plan.is_installed else folder
+        self._ranks: dict[int, int] = {}
+        """The process id of each rank that has not been seen to end."""
+        self._sessions: list[int] = []
+        self._reservation = socket.socket()
+        self._store: TCPStore | None = None
+        self.exit_codes: dict[int, int] = {}
 
     @property
-    def run_folder(self) -> Path:
-        return self.folder / "runs" / "job"
+    def has_ended(self) -> bool:
+        return not self._ranks
 
-    @property
-    def fault_time(self) -> float | None:
-        """When the fault began, by `time.time`; None until it has."""
-        file = self.folder / BEGAN
-        return float(file.read_text()) if file.exists() else None
+    def start(self) -> None:
+        plan = self._plan
+        self._install_workload()
+        # A socket that is bound but does not listen keeps the port from other jobs, and not from the store.
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind(("127.0.0.1", 0))
+        port = self._reservation.getsockname()[1]
+        for rank in range(plan.ranks):
+            if plan.fault and plan.fault.way == "absent" and rank in plan.fault.ranks:
+                record_fault(self._folder, rank)
+            else:
+                self._ranks[rank] = self._fork(partial(self._run_rank, rank, port))
+        if plan.has_loaded_cores:
+            for _ in os.sched_getaffinity(0):
+                self._fork(_load_a_core)
+        if plan.has_agent:
+            self._store = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
 
-    @property
-    def finished(self) -> bool:
-        return all(rank.exitcode == 0 for rank in self.ranks)
+    def poll(self) -> None:
+        """Notes the exit codes of the ranks that have ended. It leaves the others running, as srun does."""
+        for rank, process in list(self._ranks.items()):
+            # The process is not reaped, so that its id cannot be given to another before `kill`.
+            ending = os.waitid(os.P_PID, process, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            if ending:
+                is_exit = ending.si_code == os.CLD_EXITED
+                self.exit_codes[rank] = ending.si_status if is_exit else -ending.si_status
+                del self._ranks[rank]
 
-    def check(self) -> None:
-        """Raises ChildProcessError if a rank has crashed."""
-        for number, rank in enumerate(self.ranks):
-            if rank.exitcode:
-                output = (self.folder / f"rank{number}.log").read_text(errors="replace")
-                raise ChildProcessError(f"rank {number} ended with {rank.exitcode}:\n{output[-1500:]}")
+    def last_output(self, rank: int) -> str:
+        return (self._folder / f"rank{rank}.log").read_text(errors="replace")[-1500:]
 
-    def wait_for_fault(self, timeout: float = 120) -> float:
-        deadline = time.monotonic() + timeout
-        while (began := self.fault_time) is None:
-            self.check()
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"the fault has not begun after {timeout} s; see {self.folder}")
-            time.sleep(0.1)
-        return began
+    def kill(self) -> float:
+        """Kills all of the job's processes, even stopped ones, and returns the CPU seconds that it took."""
+        this = psutil.Process()
+        descendants = this.children(recursive=True)
+        cpu_seconds = 0.0
+        for process in [this, *descendants]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                times = process.cpu_times()
+                cpu_seconds += times.user + times.system + times.children_user + times.children_system
+        for process in descendants:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        for session in self._sessions:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(session, signal.SIGKILL)  # The group has the children that a dead rank left.
+            os.waitpid(session, 0)
+        return cpu_seconds
+
+    def _install_workload(self) -> None:
+        """Copies the workload to where a user would have it, and compiles it once for all ranks."""
+        package = self._library / "workload"
+        shutil.copytree(Path(__file__).with_name("workload"), package)
+        compileall.compile_dir(package, quiet=1)
+        (self._folder / "train.py").write_text(_SCRIPT)
+
+    def _fork(self, program: Callable[[], None]) -> int:
+        process = os.fork()
+        if process == 0:
+            try:
+                os.setsid()  # Linux shares the cores out by session, and torchrun gives each rank one too.
+                self._reservation.close()
+                os._exit(_run_as_python_would(program))
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        self._sessions.append(process)
+        return process
+
+    def _run_rank(self, rank: int, port: int) -> None:
+        os.chdir(self._folder)
+        os.environ.update(_launch_variables(self._plan, rank, port))
+        with Path(os.devnull).open("rb") as nothing, Path(f"rank{rank}.log").open("ab") as log:
+            os.dup2(nothing.fileno(), 0)
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        # The first entry is the one that Python puts there for a program, and that the launcher replaces.
+        sys.path[:0] = [str(self._folder), str(self._library)]
+        if Injector(self._plan, rank).strikes("version"):
+            torch.version.__version__ = "2.5.1"
+        if self._plan.is_launched:
+            sys.argv[:] = ["ranktrack", "run", "--backend", "local", "train.py"]
+            runpy.run_module("ranktrack", run_name="__main__")
+        else:
+            sys.argv[:] = ["train.py"]
+            runpy.run_path(str(self._folder / "train.py"), run_name="__main__")
 
 
-@contextlib.contextmanager
-def running(plan: Plan, folder: Path) -> Iterator[Job]:
-    """Start the plan's job in a new `folder`. On leaving, all its processes are killed."""
-    folder = folder.absolute()
-    folder.mkdir(parents=True)
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(list(PRELOAD))
-    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    environment = {
-        **os.environ,
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(plan.ranks)),
+def _launch_variables(plan: Plan, rank: int, port: int) -> dict[str, str]:
+    variables = {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(plan.ranks),
+        "LOCAL_WORLD_SIZE": str(plan.ranks),
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(store.port),
-        "GROUP_RANK": "0",
-        "TORCHELASTIC_USE_AGENT_STORE": "True",
-        "TORCHELASTIC_RESTART_COUNT": "0",
-        "TORCHELASTIC_RUN_ID": plan.name,
+        "MASTER_PORT": str(port),
+        "WANDB_MODE": "offline",
+        # NCCL's watchdog would otherwise wait for a minute between a timeout and its abort.
+        "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "500",
+        "TORCH_FR_DUMP_TEMP_FILE": "flight-recorder-",
     }
-    ranks = [context.Process(target=_rank, args=(plan, r, folder, environment)) for r in range(plan.ranks)]
-    load = [context.Process(target=_load_a_core) for _ in os.sched_getaffinity(0) if plan.loaded]
-    started = []
+    for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
+        variables[name] = str(Path("wandb-home").absolute())
+    if plan.has_agent:
+        variables["GROUP_RANK"] = "0"
+        variables["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+        variables["TORCHELASTIC_RESTART_COUNT"] = "0"
+        variables["TORCHELASTIC_RUN_ID"] = plan.name
+    return variables
+
+
+def _run_as_python_would(program: Callable[[], None]) -> int:
+    """Runs the program and then the exit hooks, and returns its exit code.
+
+    The rest of Python's shutdown is left out. It would cost more CPU time than the whole job.
+    """
+    code = 0
     try:
-        for process in ranks + load:
-            process.start()
-            started.append(process)
-        yield Job(folder, ranks)
-    finally:
-        _kill(started)
-
-
-def _kill(processes: list[BaseProcess]) -> None:
-    """SIGKILL ends a stopped process too. The group has a dead rank's children, if they stayed in it."""
-    doomed = []
-    for process in filter(BaseProcess.is_alive, processes):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            doomed += [found := psutil.Process(process.pid), *found.children(recursive=True)]
-    for each in doomed:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            each.kill()
-    for process in processes:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.join()
-
-
-def _rank(plan: Plan, rank: int, folder: Path, environment: dict[str, str]) -> None:
-    import torch
-
-    from .training import Trainer
-
-    os.setsid()  # as under torchrun; Linux shares the cores out by session
-    os.chdir(folder)
-    os.environ.clear()
-    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
-    with Path(f"rank{rank}.log").open("ab") as log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
-    torch.set_num_threads(1)
-    Trainer(plan, rank).run()
+        program()
+    except Exception as error:
+        code = 1
+        sys.last_value = error
+        sys.excepthook(type(error), error, error.__traceback__)
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    return code
 
 
 def _load_a_core() -> None:
-    os.setsid()
-    while multiprocessing.parent_process().is_alive():
+    parent = os.getppid()
+    while os.getppid() == parent:
         sum(range(10**6))

@@ -1,223 +1,197 @@
-"""Draws a job and its fault from a seed.
-
-Only faults with a right answer are drawn. These have none, and are left out:
-
-- A different collective, loss, weight or param among fewer than three ranks that could agree: there is no
-  majority. In a pipeline only the last stage has a loss.
-- Weights that differ under FSDP or in a pipeline, where they differ by design.
-- A NaN that is not logged at its step, or that begins before a pipeline's last stage: by the time that
-  it is logged, the ranks that have it are not the one that made it.
-- A pipeline straggler whose delay hides in the bubble and costs nothing: outside `forward` on a later
-  stage, or beside a slower stage.
-- A straggler from the start on a stage that no other rank runs: it looks like a larger stage.
-- A stray barrier in a job with barriers of its own, or under `join`: it would pair with one of those.
-- A healthy shard that always takes over 5% longer than the others: that is a straggler.
-"""
+"""Describes one job of the campaign: its layout, its habits, and its fault if it has one."""
 
 from __future__ import annotations
 
-import random
-from dataclasses import dataclass, fields, replace
+from typing import Literal
 
-# The kind of finding that each fault calls for, and how many of 25 consecutive seeds have that fault.
-FAULTS = {
-    "python": ("stall", 4),
-    "gil": ("stall", 2),
-    "stopped": ("stall", 2),
-    "collective": ("stall", 2),
-    "early": ("stall", 2),
-    "straggler": ("straggler", 6),
-    "nonfinite": ("nonfinite", 3),
-    "outlier": ("outlier", 2),
-    "weights": ("mismatch", 1),
-    "param": ("mismatch", 1),
-}
-CYCLE = [name for name, (_, count) in FAULTS.items() for _ in range(count)]
-WAYS = {
-    "python": ("sleep", "lock", "queue", "spin", "pipe"),
-    "gil": ("c_sleep", "c_mutex"),
-    "stopped": ("sigstop",),
-    "collective": ("barrier", "broadcast"),
-    "early": ("sleep", "lock", "spin", "pipe", "c_mutex", "sigstop"),
-    "straggler": ("sleep", "sleep", "sleep", "spin"),
-    "nonfinite": ("nan", "inf"),
-    "outlier": ("labels",),
-    "weights": ("nudge", "skipped_update"),
-    "param": ("make_tracker", "log_params"),
-}
-# The shortest step grows with the CPU time that a step takes, so that eight jobs fit on two cores.
-SECONDS_PER_RANK = {"ddp": 0.025, "fsdp": 0.06, "pipeline": 0.04}
+import msgspec
+
+Backend = Literal["gloo", "nccl"]
+Family = Literal["faulty", "healthy", "unanswerable"]
+
+PLAN_FILE = "plan.json"
+"""The ranks read their plan from this file in the job's folder."""
+
 DATA_PLACES = ("read_shard", "augment", "collate")
-STEP_PLACES = ("forward", "update_average", "housekeeping")
+"""These functions of the workload make a batch. They run in the loader's workers if it has any."""
 
 
-def _describe(record: Fault | Plan) -> str:
-    changed = (field.name for field in fields(record) if getattr(record, field.name) != field.default)
-    return " ".join(f"{name}={getattr(record, name)}" for name in changed)
+class Fault(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What goes wrong in a job, which is also the answer that a finding should give.
 
+    Attributes:
+        kind: The kind of finding that it calls for.
+        way: How the injector brings it about.
+        place: The function of the workload in which it strikes.
+        step: The first step that it affects.
+        size: A straggler's share of the step, a factor on the loss, or a change to a weight.
+        is_fatal: Whether ranks die of it.
+    """
 
-@dataclass(frozen=True)
-class Fault:
-    name: str
+    kind: str
     way: str
-    rank: int
-    place: str | None = None  # a function of training.py
-    after: float = 0.0  # seconds into the training loop
-    size: float = 0.0  # a straggler's share of the step, a factor on the loss, or a change to a weight
-
-    @property
-    def kind(self) -> str:
-        return FAULTS[self.name][0]
-
-    def __str__(self) -> str:
-        return f"({_describe(self)})"
+    ranks: tuple[int, ...]
+    place: str | None = None
+    step: int = 0
+    size: float = 0.0
+    is_fatal: bool = False
 
 
-@dataclass(frozen=True)
-class Plan:
-    seed: int
-    layout: str  # "ddp", "fsdp" or "pipeline"
-    ranks: int
-    step_seconds: float
+class Pause(msgspec.Struct, frozen=True, kw_only=True):
+    """Work that rank 0 does alone at regular steps, by design."""
+
+    work: Literal["evaluate", "save_checkpoint"]
+    every: int
+    seconds: float
+    has_barrier: bool
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Everything that decides how a job behaves."""
+
+    backend: Backend
+    family: Family = "healthy"
+    seed: int = 0
+    scenario: str = ""
+    """The job's row in the report."""
     fault: Fault | None = None
-    seconds: float | None = None  # of training, without the pauses; None goes on until it is ended
-    stages: int = 1
-    stage_costs: tuple[float, ...] = ()  # of unbalanced stages
-    quiet_stages: bool = False  # only the last stage logs
-    loading_share: float = 0.2
-    jitter: float = 0.05
-    uneven: bool = False  # batch sizes differ by rank
-    join: bool = False  # so do the numbers of batches
-    log_every: int = 1
-    check_every: int = 0
-    phases: bool = False
-    grad_norm: bool = False
-    pause: str | None = None  # rank 0's "evaluate" or "save_checkpoint"
-    pause_every: int = 0
-    pause_seconds: float = 0.0
-    pause_barrier: bool = False
-    last_checkpoint_seconds: float = 0.0
+    linger_seconds: float = 3.0
+    """How long the job goes on after the right finding, so that a wrong sequel is seen."""
+
+    # How the work is divided.
+    layout: Literal["ddp", "fsdp", "pipeline", "mesh", "ring", "graph"]
+    ranks: int
+    stage_costs: tuple[float, ...] = (1.0,)
+    """Each pipeline stage's relative amount of work."""
+    tensor_ranks: int = 1
+    expert_ranks: int = 1
+    evaluator: Literal["idle", "polling", "waited_for"] | None = None
+    """If set, the last rank does not train."""
+
+    # How the job starts and ends.
+    tool: Literal["make_tracker", "tensorboard", "wandb", "lm-resiliency"] = "make_tracker"
+    """What the script calls. With TensorBoard and W&B, it is started by `ranktrack run`."""
+    is_installed: bool = False
+    """Whether the workload is a package in site-packages."""
+    has_agent: bool = True
+    """Whether the store lives outside the ranks, as under torchrun, or in rank 0, as under srun."""
+    binds_device: bool = False
+    """Whether `init_process_group` gets the device, and so makes NCCL's communicator at once."""
+    timeout_seconds: float = 600.0
     compile_seconds: float = 0.0
-    loaded: bool = False
+    last_checkpoint_seconds: float = 0.0
+    has_last_barrier: bool = False
+    has_loaded_cores: bool = False
+
+    # What a step does.
+    steps: int = 100_000
+    compute_seconds: float
+    loading_seconds: float = 0.0
+    jitter: float = 0.05
+    workers: int = 0
+    slow_loader: tuple[int, float] | None = None
+    """A rank whose loading takes this many seconds instead, which other work hides."""
+    has_buffers: bool = False
+    has_uneven_batches: bool = False
+    has_uneven_lengths: bool = False
+    joins: bool = False
+    """Whether the ranks' epochs differ in length, under DDP's `join`."""
+    clips_gradients: bool = False
+
+    # Which hosts wait for their GPUs.
+    readers: Literal["all", "chief", "none"] = "all"
+    read_every: int = 1
+    has_blocking_copy: bool = False
+    gil_reader: int | None = None
+    """A rank that waits for its GPU at every step without releasing the GIL."""
+
+    # What is logged.
+    loggers: Literal["all", "last_stage", "chief"] = "all"
+    log_every: int = 1
+    smoothing: Literal["mean", "exponential"] | None = None
+    check_every: int = 0
+    has_phases: bool = False
+
+    # What happens between steps.
+    pause: Pause | None = None
+    collection_seconds: float = 0.0
+    """How long each rank's garbage collections take. They come at different steps on different ranks."""
+    generate_every: int = 0
+    longest_completion_seconds: float = 0.0
+    evaluate_every: int = 0
+    evaluator_delay_seconds: float = 0.0
+    """By how much one of the evaluator's turns outlasts the training between two of them."""
 
     @property
     def name(self) -> str:
-        return f"{'f' if self.fault else 'h'}{self.seed}"
+        return f"{self.backend}-{self.family[0]}{self.seed}"
 
     @property
-    def replicas(self) -> int:
-        return self.ranks // self.stages
+    def is_launched(self) -> bool:
+        return self.tool in ("tensorboard", "wandb")
+
+    @property
+    def trainers(self) -> int:
+        """The number of ranks that train."""
+        return self.ranks - 1 if self.evaluator else self.ranks
+
+    @property
+    def stages(self) -> int:
+        return len(self.stage_costs)
+
+    @property
+    def stage_ranks(self) -> int:
+        """The number of ranks that run each stage."""
+        return self.trainers // self.stages
+
+    @property
+    def microbatches(self) -> int:
+        return 2 if self.stages > 1 else 1
+
+    @property
+    def chief(self) -> int:
+        """The rank that logs if only one does. In a pipeline, only the last stage has a loss."""
+        return self.trainers - 1 if self.stages > 1 else 0
+
+    @property
+    def step_seconds(self) -> float:
+        """How long a healthy step takes, without jitter, pauses and overheads."""
+        if self.workers:
+            return self.compute_seconds
+        if self.backend == "gloo":
+            return self.compute_seconds + self.loading_seconds
+        intervals = [self.waits_every(rank) for rank in range(self.trainers)]
+        return self.compute_seconds + self.loading_seconds / min(intervals)
 
     def stage_of(self, rank: int) -> int:
-        return rank // self.replicas
+        return rank // self.stage_ranks
 
-    def __str__(self) -> str:
-        return _describe(self)
+    def loads_data(self, rank: int) -> bool:
+        return self.stage_of(rank) in (0, self.stages - 1)
 
+    def logs(self, rank: int) -> bool:
+        if self.loggers == "chief":
+            return rank == self.chief
+        return self.loggers == "all" or self.stage_of(rank) == self.stages - 1
 
-def _job(seed: int, rng: random.Random) -> Plan:
-    layout, ranks, stages = rng.choice(("ddp", "fsdp", "pipeline")), rng.randint(2, 8), 1
-    if layout == "pipeline":
-        stages = rng.choice([count for count in range(2, ranks + 1) if ranks % count == 0])
-    step_seconds = round(rng.uniform(max(0.1, ranks * SECONDS_PER_RANK[layout]), 0.5), 2)
-    uneven = rng.random() < 0.4
-    plan = Plan(
-        seed,
-        layout,
-        ranks,
-        step_seconds,
-        stages=stages,
-        quiet_stages=stages > 1 and rng.random() < 0.3,
-        loading_share=round(rng.uniform(0.05, 0.4), 2),
-        jitter=rng.choice((0.05, 0.15, 0.3)),
-        uneven=uneven,
-        join=uneven and layout == "ddp",
-        log_every=rng.choice((1, 1, 1, 5)),
-        check_every=rng.choice((0, 10)) if layout == "ddp" else 0,
-        phases=rng.random() < 0.4,
-        grad_norm=rng.random() < 0.5,
-    )
-    if stages > 1 and rng.random() < 0.6:
-        plan = replace(plan, stage_costs=tuple(round(rng.uniform(0.5, 1.5), 1) for _ in range(stages)))
-    if rng.random() < 0.35:
-        every = rng.randint(8, 25)
-        plan = _with_pause(plan, rng, every, min(2.0, every * step_seconds * rng.uniform(0.1, 0.3)))
-    return plan
+    def reads_loss(self, rank: int) -> bool:
+        return self.readers == "all" or (self.readers == "chief" and rank == self.chief)
 
+    def waits_every(self, rank: int) -> float:
+        """Returns after how many steps the rank's host waits until its GPU has nothing left to do."""
+        intervals = [float("inf")]
+        if self.reads_loss(rank):
+            intervals.append(self.read_every)
+        if self.is_launched and self.logs(rank):
+            intervals.append(self.log_every)
+        if rank == self.gil_reader:
+            intervals.append(1)
+        return min(intervals)
 
-def _with_pause(plan: Plan, rng: random.Random, every: int, seconds: float) -> Plan:
-    return replace(
-        plan,
-        pause=rng.choice(("evaluate", "save_checkpoint")),
-        pause_every=every,
-        pause_seconds=round(seconds, 1),
-        pause_barrier=not plan.join and rng.random() < 0.5,
-    )
+    def microbatch_seconds(self, rank: int) -> float:
+        """Returns how long the rank computes for one microbatch, so that all take `compute_seconds`."""
+        critical_path = sum(self.stage_costs) + (self.microbatches - 1) * max(self.stage_costs)
+        return self.compute_seconds * self.stage_costs[self.stage_of(rank)] / critical_path
 
-
-def healthy(seed: int) -> Plan:
-    rng = random.Random(f"healthy {seed}")
-    plan = replace(_job(seed, rng), seconds=rng.randint(40, 45), loaded=seed % 7 == 4)
-    long = round(rng.uniform(11, 15), 1)
-    match seed % 10:
-        case 0 | 5:
-            return _with_pause(plan, rng, int(rng.uniform(16, 30) / plan.step_seconds), long)
-        case 1:
-            return replace(plan, last_checkpoint_seconds=long)
-        case 2:
-            return replace(plan, compile_seconds=long)
-        case 3:
-            return replace(plan, log_every=rng.choice((10, 25, 50)))
-    return plan
-
-
-def _has_an_answer(name: str, plan: Plan) -> bool:
-    match name:
-        case "collective" | "param":
-            return plan.ranks >= 3
-        case "outlier":
-            return plan.replicas >= 3
-        case "weights":
-            return plan.layout == "ddp" and plan.ranks >= 3
-    return True
-
-
-def fault_name(seed: int) -> str:
-    return CYCLE[seed * 7 % len(CYCLE)]  # 7 mixes the faults, so that a few seeds have several
-
-
-def faulty(seed: int) -> Plan:
-    rng, name = random.Random(f"faulty {seed}"), fault_name(seed)
-    while not _has_an_answer(name, plan := _job(seed, rng)):
-        pass
-    first = plan.ranks - plan.replicas if name in ("nonfinite", "outlier") else 0
-    rank = rng.randrange(first, plan.ranks)
-    stage = plan.stage_of(rank)
-    places = STEP_PLACES + (DATA_PLACES if stage in (0, plan.stages - 1) else ())
-    fault = Fault(name, rng.choice(WAYS[name]), rank, after=round(rng.uniform(3, 10), 1))
-    match name:
-        case "python" | "gil" | "stopped":
-            fault = replace(fault, place=rng.choice(places))
-        case "collective":
-            fault = replace(fault, place=rng.choice(places))
-            plan = replace(plan, pause_barrier=False, join=False)
-        case "early":
-            fault = replace(fault, place=rng.choice(("build_index", "build_index", *places[:1])), after=0.0)
-        case "straggler":
-            fault = replace(fault, place="forward" if stage else rng.choice(places))
-            fault = replace(fault, size=rng.choice((0.2, round(rng.uniform(0.2, 0.5), 2))))
-            if plan.replicas == 1:
-                fault = replace(fault, after=round(rng.uniform(15, 20), 1))
-            elif rng.random() < 0.4:
-                fault = replace(fault, after=0.0)
-            plan = replace(plan, stage_costs=())
-        case "nonfinite":
-            plan = replace(plan, log_every=1, join=False)
-        case "outlier":
-            fault = replace(fault, size=round(rng.uniform(3, 10), 1), after=rng.choice((0.0, fault.after)))
-        case "weights":
-            fault = replace(fault, size=10.0 ** -rng.randint(2, 6))
-            plan = replace(plan, check_every=rng.choice((1, 5, 10)), join=False)  # a join would mend them
-        case "param":
-            fault = replace(fault, after=0.0)
-    return replace(plan, fault=fault)
+    def steps_in(self, seconds: float) -> int:
+        return max(1, round(seconds / self.step_seconds))

@@ -1,139 +1,140 @@
-"""Judges findings against a plan, and reports on a campaign. No I/O."""
+"""Judges an outcome against its plan. It does no I/O, so stored outcomes can be judged again."""
 
 from __future__ import annotations
 
-import statistics
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+import re
+from collections.abc import Iterable
 
-from .plans import FAULTS, Fault, Plan
+from .outcome import Outcome, Version
+from .plans import DATA_PLACES, Plan
 
-if TYPE_CHECKING:
-    from ranktrack import Finding
+TARGET_SECONDS = {"stall": 15, "straggler": 45}
 
-TARGET_SECONDS = {"stall": 15, "nonfinite": 5, "straggler": 60}
-
-
-def names_the_rank(finding: Finding, fault: Fault) -> bool:
-    return finding.kind == fault.kind and tuple(finding.ranks) == (fault.rank,) and not finding.resolved
+_REPORTING_SECONDS = 4.0
+"""A finding about a pause may be written this long after the pause, since evidence takes time to arrive."""
+_ON_A_GPU = re.compile("on its GPU|on their GPUs")
+_WAYS_WITHOUT_A_PLACE = ("sigstop", "gc")
+"""A stopped process can give no stack, and a collection is not the fault of the line that it interrupts."""
 
 
-def names_the_function(finding: Finding, fault: Fault) -> bool:
-    if fault.place is None or fault.way == "sigstop":
+def misses(outcome: Outcome) -> list[str]:
+    """Returns a label for each way in which the job fell short."""
+    plan = outcome.plan
+    labels = []
+    if outcome.error:
+        labels.append("JOB BROKE")
+    if accusations(outcome):
+        labels.append("INNOCENT RANK")
+    if is_false_alarm(outcome):
+        labels.append("FALSE ALARM")
+    if plan.family != "faulty":
+        return labels
+    seconds = seconds_until_right(outcome)
+    if seconds is None:
+        labels.append("NOT THE PLACE" if has_right_ranks(outcome) else "NOT FOUND")
+    elif not is_right(outcome):
+        labels.append("NOT KEPT")
+    elif seconds > TARGET_SECONDS.get(plan.fault.kind, seconds):
+        labels.append("LATE")
+    return labels
+
+
+def is_right(outcome: Outcome) -> bool:
+    """Returns whether the ranks and the place were named. A hang lasts, so its finding must last too."""
+    if seconds_until_right(outcome) is None:
+        return False
+    if outcome.plan.fault.kind != "stall":
         return True
-    # A phase may have a function's name, but no " in ".
-    return (finding.where or "").partition(" in ")[2].rpartition(".")[2] == fault.place
+    return _gives_the_answer(_open(outcome.versions), outcome.plan)
 
 
-def names_a_wrong_rank(finding: Finding, fault: Fault, began: float) -> bool:
-    counts = not finding.resolved or (finding.kind == fault.kind and finding.time >= began)
-    return counts and bool(set(finding.ranks) - {fault.rank})
+def has_right_ranks(outcome: Outcome) -> bool:
+    return any(_names_the_ranks(findings, outcome.plan) for _, findings in _history(outcome))
 
 
-@dataclass
-class Outcome:
-    plan: Plan
-    findings: Sequence[Finding] = ()  # as last read
-    wrong: list[Finding] = field(default_factory=list)  # from any reading: somebody may have acted on it
-    right_rank: bool = False
-    seconds: float | None = None  # from the fault's start until the right rank and function could be read
-    error: str | None = None
-
-    def read(self, findings: Sequence[Finding], began: float, now: float) -> None:
-        """Take in one reading of a faulty job."""
-        self.findings, fault = findings, self.plan.fault
-        for finding in findings:
-            if names_a_wrong_rank(finding, fault, began) and finding not in self.wrong:
-                self.wrong.append(finding)
-            if names_the_rank(finding, fault):
-                self.right_rank = True
-                if self.seconds is None and names_the_function(finding, fault):
-                    self.seconds = now - began
-
-    @property
-    def false_alarm(self) -> bool:
-        return not self.plan.fault and any(not finding.resolved for finding in self.findings)
-
-    @property
-    def misses(self) -> list[str]:
-        fault, found = self.plan.fault, self.seconds is not None
-        checks = {
-            "JOB BROKE": self.error,
-            "FALSE ALARM": self.false_alarm,
-            "WRONG RANK": self.wrong,
-            "NOT FOUND": fault and not self.right_rank,
-            "NOT THE FUNCTION": self.right_rank and not found,
-            "LATE": found and self.seconds > TARGET_SECONDS.get(fault.kind, self.seconds),
-        }
-        return [label for label, applies in checks.items() if applies]
-
-    def line(self) -> str:
-        plan, fault = self.plan, self.plan.fault
-        layout = f"{plan.layout} {plan.stages}x{plan.replicas}" if plan.stages > 1 else plan.layout
-        what = f"{fault.name} ({fault.way}) on rank {fault.rank}" if fault else "healthy"
-        what += f" in {fault.place}" if fault and fault.place else ""
-        notes = [", ".join(self.misses) or "ok"]
-        notes += [f"{self.seconds:.1f} s"] if self.seconds is not None else []
-        notes += [f"resolved {finding.kind}" for finding in self.findings if finding.resolved]
-        return f"{plan.name:<6} {plan.ranks} ranks, {layout:<13} {what:<52} {', '.join(notes)}"
-
-    def details(self) -> str:
-        lines = [self.line(), f"    plan: {self.plan}", *([f"    {self.error}"] if self.error else [])]
-        for each in [*(each for each in self.wrong if each not in self.findings), *self.findings]:
-            state = "earlier" if each not in self.findings else "resolved" if each.resolved else "open"
-            lines.append(f"    {state} {each.kind}: ranks {each.ranks}, key {each.key}, where {each.where}")
-            lines += [f"        {line}" for line in each.text.splitlines()]
-        return "\n".join(lines)
+def seconds_until_right(outcome: Outcome) -> float | None:
+    """Returns the time from the fault's beginning until the ranks and the place could be read."""
+    for seconds, findings in _history(outcome):
+        if _gives_the_answer(findings, outcome.plan):
+            return seconds
+    return None
 
 
-def _times(outcomes: Iterable[Outcome]) -> list[float]:
-    return [each.seconds for each in outcomes if each.seconds is not None]
-
-
-def _spread(times: list[float]) -> str:
-    return f"median {statistics.median(times):.1f} s, worst {max(times):.1f} s" if times else "none found"
-
-
-def _row(*cells: object) -> str:
-    return f"| {' | '.join(map(str, cells))} |"
-
-
-def report(outcomes: Sequence[Outcome]) -> tuple[str, bool]:
-    """The misses and two Markdown tables, and whether every target is met."""
-    faulty = [each for each in outcomes if each.plan.fault]
-    healthy = [each for each in outcomes if not each.plan.fault]
-    right, wrong = len(_times(faulty)), sum(bool(each.wrong) for each in faulty)
-    alarms, broken = sum(each.false_alarm for each in healthy), sum(bool(each.error) for each in outcomes)
-    figures = [
-        (
-            "The right rank and function",
-            "95 of 100",
-            f"{right} of {len(faulty)}",
-            right >= 0.95 * len(faulty),
-        ),
-        ("A wrong rank named", "At most 1 of 100", f"{wrong} of {len(faulty)}", wrong * 100 <= len(faulty)),
-        (
-            "Healthy jobs with an unresolved finding",
-            "At most 1 of 50",
-            f"{alarms} of {len(healthy)}",
-            alarms * 50 <= len(healthy),
-        ),
+def accusations(outcome: Outcome) -> list[Version]:
+    """Returns the versions of findings that name an innocent rank, however soon they were replaced."""
+    guilty = outcome.plan.fault.ranks if outcome.plan.fault else ()
+    return [
+        version
+        for version in outcome.versions
+        if any(rank not in guilty and not _was_pausing(rank, version, outcome) for rank in version.ranks)
     ]
-    for kind, target in TARGET_SECONDS.items():
-        if jobs := [each for each in faulty if each.plan.fault.kind == kind]:
-            times = _times(jobs)
-            in_time = bool(times) and max(times) <= target
-            figures.append((f"Time to the finding: {kind}", f"{target} s", _spread(times), in_time))
-    figures.append(("Jobs that broke", "None", f"{broken} of {len(outcomes)}", not broken))
 
-    lines = [f"{each.details()}\n" for each in outcomes if each.misses]
-    lines += [_row("Fault", "Jobs", "Right rank", "And function", "Wrong rank", "Time"), _row(*["---"] * 6)]
-    for name, (kind, _) in FAULTS.items():
-        if jobs := [each for each in faulty if each.plan.fault.name == name]:
-            ranks, wrongs = sum(each.right_rank for each in jobs), sum(bool(each.wrong) for each in jobs)
-            label, times = name if name == kind else f"{kind}: {name}", _times(jobs)
-            lines.append(_row(label, len(jobs), ranks, len(times), wrongs, _spread(times)))
-    lines += ["", _row("Figure", "Target", "Measured", ""), _row(*["---"] * 4)]
-    lines += [_row(*cells, "met" if met else "MISSED") for *cells, met in figures]
-    return "\n".join(lines), all(met for *_, met in figures)
+
+def is_false_alarm(outcome: Outcome) -> bool:
+    """Returns whether a healthy job raised an alert, or was left with a suspect."""
+    if outcome.plan.fault:
+        return False
+    has_alert = any(version.alerts for version in outcome.versions)
+    return has_alert or any(finding.ranks for finding in _open(outcome.versions))
+
+
+def _was_pausing(rank: int, version: Version, outcome: Outcome) -> bool:
+    """Returns whether the version is about a stall that a planned pause of this rank really caused."""
+    if version.what != "stall":
+        return False
+    for event in outcome.events:
+        if event.what == "pause" and event.rank == rank:
+            deadline = event.ended + _REPORTING_SECONDS
+            if event.began <= version.found <= deadline and (version.resolved or version.time <= deadline):
+                return True
+    return False
+
+
+def _open(versions: Iterable[Version]) -> list[Version]:
+    """Returns the latest version of each finding, unless that resolves it."""
+    latest = {version.id: version for version in sorted(versions, key=lambda version: version.time)}
+    return [version for version in latest.values() if not version.resolved]
+
+
+def _history(outcome: Outcome) -> list[tuple[float, list[Version]]]:
+    """Returns the open findings at each reading since the fault began, with the seconds since then."""
+    began = outcome.fault_began
+    if began is None:
+        return []
+    readings = sorted({version.seen for version in outcome.versions if version.seen >= began})
+    return [
+        (reading - began, _open(version for version in outcome.versions if version.seen <= reading))
+        for reading in readings
+    ]
+
+
+def _about_the_fault(findings: list[Version], plan: Plan) -> list[Version]:
+    return [finding for finding in findings if finding.what == plan.fault.kind and finding.ranks]
+
+
+def _names_the_ranks(findings: list[Version], plan: Plan) -> bool:
+    """Two faulty ranks may be named by one finding or by two."""
+    named = {rank for finding in _about_the_fault(findings, plan) for rank in finding.ranks}
+    return named == set(plan.fault.ranks)
+
+
+def _gives_the_answer(findings: list[Version], plan: Plan) -> bool:
+    if not _names_the_ranks(findings, plan):
+        return False
+    return all(_names_the_place(finding, plan) for finding in _about_the_fault(findings, plan))
+
+
+def _names_the_place(finding: Version, plan: Plan) -> bool:
+    fault = plan.fault
+    if fault.kind not in ("stall", "straggler") or plan.tool == "lm-resiliency":  # That tool names no lines.
+        return True
+    if fault.kind == "stall" and bool(_ON_A_GPU.search(finding.text)) != (fault.way == "gpu"):
+        return False
+    if fault.place is None or fault.way in _WAYS_WITHOUT_A_PLACE:
+        return True
+    # A phase may have a function's name, but no " in " before it.
+    function = re.compile(rf" in (\w+\.)*{fault.place}\b")
+    if function.search(finding.where or ""):
+        return True
+    is_in_worker = plan.workers > 0 and fault.place in DATA_PLACES
+    return is_in_worker and bool(function.search(finding.text))
