@@ -1,4 +1,4 @@
-"""Stalls and stragglers in real DDP jobs. A stall is made to count sooner than it does for users."""
+"""Stalls in real gloo jobs. A stall is made to count sooner than it does for users."""
 
 import ctypes
 import datetime
@@ -15,12 +15,10 @@ import torch
 import torch.distributed as dist
 
 from ranktrack import TrackerError, make_tracker, read_run
-from ranktrack._diagnosis.evidence import collectives
 from ranktrack._diagnosis.rules import stalls
 from ranktrack._journal import diagnosis_files as ranks_file
 from ranktrack._journal.diagnosis_files import stalled_since
 from ranktrack._journal.read import summary
-from ranktrack._runtime import timeouts
 from tests.support.jobs import until
 
 pytestmark = pytest.mark.slow
@@ -136,33 +134,6 @@ def test_a_timeout_blames_the_rank_that_was_waited_for_and_keeps_every_stack(ran
     ]
 
 
-def test_a_straggler_is_named_in_a_ddp_loop_and_in_the_system_metrics(ranks, monkeypatch):
-    monkeypatch.delenv("RANKTRACK_SYSTEM_METRICS")
-
-    def augment(seconds):
-        time.sleep(seconds)
-
-    def work(rank):
-        timeouts.HARDWARE_TICK = 0.5
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
-        is_over = torch.zeros(())
-        with make_tracker(run_id="run") as tracker:
-            while not is_over:
-                time.sleep(0.03)
-                augment(0.1 * (rank == 1))
-                model(torch.ones(4)).sum().backward()
-                tracker.log_metrics({"loss": 1})
-                dist.all_reduce(is_over.fill_(GO_ON.exists()))
-
-    ranks.start(work, size=3)
-    finding = found()
-    assert (finding.kind, finding.ranks) == ("straggler", (1,)) and finding.where.endswith(" in augment")
-    until(lambda: read_run(RUN).summary.get("system/slowest_rank") == 1)
-    GO_ON.touch()
-    assert ranks.exit_codes() == [0] * 3, ranks.output()
-    assert read_run(RUN).summary["system/lag_seconds"] > 0.03
-
-
 def test_a_rank_0_that_has_finished_is_not_taken_for_frozen(ranks):
     def work(rank):
         stalls.SHORTEST_STALL = 5
@@ -181,22 +152,3 @@ def test_a_rank_0_that_has_finished_is_not_taken_for_frozen(ranks):
 def test_without_diagnosis_nothing_is_observed(ranks):
     ranks(training(None, None, diagnose=False))
     assert ranks_file.read_ranks(RUN) is None and read_run(RUN).findings == []
-
-
-def test_torch_still_has_its_flight_recorder(ranks):
-    def work(rank):
-        group = dist.new_group()
-        dist.all_reduce(torch.ones(100), group=group)
-        until(lambda: collectives.may_have_pending_collective() is False)
-        if rank == 0:
-            pending = dist.all_reduce(torch.ones(3), async_op=True)
-            seen = collectives.may_have_pending_collective(), collectives.pending_collective()
-            GO_ON.touch()
-            pending.wait()
-            return *seen, collectives.gradient_group() == group.group_name
-        until(GO_ON.exists)
-        return dist.all_reduce(torch.ones(3))
-
-    (may_be, collective, is_group), _ = ranks(work)
-    assert may_be and is_group
-    assert (collective.operation, collective.number, collective.sizes) == ("all_reduce", 1, "[[3]]")

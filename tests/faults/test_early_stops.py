@@ -12,7 +12,7 @@ import torch.distributed as dist
 from ranktrack import make_tracker
 from ranktrack._diagnosis.rules import departures
 from ranktrack._model.entries import CauseEntry
-from ranktrack._model.evidence import CollectiveCall, CollectiveCounts
+from tests.diagnosis.rules.states import group, job, rank
 from tests.faults.test_late_ranks import GLOO_IS_RECORDED, NO_RECORDER
 from tests.support.jobs import until
 from tests.support.runs import the_run
@@ -98,30 +98,42 @@ def test_ranks_that_end_at_different_times_are_healthy(ranks):
     assert (the_run().status, the_run().findings) == ("finished", [])
 
 
-def report(number, *, has_left=False):
-    return CollectiveCounts({"0": number}, CollectiveCall("all_reduce", number, "0", ""), None, has_left)
+@needs_ranks
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "suspects"), [(3, (0,)), (2, ())])
+def test_a_collective_that_one_rank_makes_after_the_loop_is_not_blamed_on_the_others(ranks, size, suspects):
+    def work(rank):
+        with make_tracker() as tracker:
+            train(tracker, stops_early=False)
+            if rank == 0:
+                dist.broadcast(torch.ones(1), 1)
+        sys.exit()
+
+    assert ranks.start(work, size).exit_codes()[0] == 1
+    (finding,) = the_run().findings
+    assert (the_run().status, finding.ranks) == ("failed", suspects)
+    assert "entered broadcast #7, but rank" in finding.text
+
+
+LEFT = {"has_left": True}
+GLOO = "RuntimeError: [gloo/pair.cc] closed"
 
 
 @pytest.mark.parametrize(
-    ("error", "others", "endings", "suspects"),
+    ("error", "others", "suspects"),
     [
-        ("RuntimeError: [gloo/pair.cc] closed", [report(4), report(4)], ["finished", "finished"], (1, 2)),
-        (
-            "torch.distributed.DistBackendError",
-            [report(4, has_left=True), report(4)],
-            [None, "finished"],
-            (1,),
-        ),
-        ("KeyError: 'gloo'", [report(4, has_left=True), report(5)], ["finished", None], None),
-        ("RuntimeError: [gloo] closed", [report(4, has_left=True), report(4)], ["failed", "killed"], None),
-        ("RuntimeError: [gloo] closed", [report(5, has_left=True), report(5)], ["finished", None], None),
+        (GLOO, [(4, LEFT), (5, {})], (1,)),
+        ("torch.distributed.DistBackendError", [(4, {"ending": "finished"}), (5, {})], (1,)),
+        (GLOO, [(4, LEFT), (4, {"ending": "finished"})], (0,)),
+        (GLOO, [(4, LEFT), (4, {})], ()),  # Rank 2 has yet to show which side it is on.
+        ("KeyError: 'gloo'", [(4, LEFT), (5, {})], None),
+        (GLOO, [(4, LEFT | {"ending": "failed"}), (4, LEFT | {"ending": "killed"})], None),
+        (GLOO, [(5, LEFT), (5, {})], None),
     ],
 )
-def test_a_suspect_has_left_without_failing_before_the_collective_that_failed(
-    error, others, endings, suspects
-):
-    reports = dict(enumerate([report(5), *others]))
-    found = departures.behind_failure(
-        CauseEntry("failed", error, 0), reports, dict(enumerate(endings, 1)), {}
-    )
+def test_the_smaller_side_of_a_broken_collective_is_at_fault(error, others, suspects):
+    states = [
+        rank(number, group(3, queued), **rest) for number, (queued, rest) in enumerate([(5, {}), *others])
+    ]
+    found = departures.behind_failure(CauseEntry("failed", error, 0), job(states))
     assert (found and found.ranks) == suspects

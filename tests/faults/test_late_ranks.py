@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ranktrack import make_tracker
-from ranktrack._diagnosis.evidence.collectives import pending_collective
+from ranktrack._diagnosis.evidence.collectives import has_pending_collective
 from tests.support.jobs import until
 from tests.support.runs import the_run
 from tests.support.threads import warnings_in
@@ -75,10 +75,10 @@ def test_a_rank_whose_collectives_completed_out_of_order_is_not_taken_for_waitin
         for _ in range(20):  # gloo runs two at a time, as with DDP's buckets.
             for started in [dist.all_reduce(torch.ones(size), async_op=True) for size in (2_000_000, 1)]:
                 started.wait()
-            until(lambda: not pending_collective(), 10)
+            until(lambda: not has_pending_collective(), 10)
         if rank == 0:
             started = dist.barrier(async_op=True)
-            pending.append(pending_collective() is not None)
+            pending.append(has_pending_collective())
             Path("asked").touch()
             started.wait()
         else:

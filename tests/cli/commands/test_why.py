@@ -161,7 +161,7 @@ def test_silent_ended_and_absent_ranks_are_told_apart(cli):
     assert "ranks 0, 1 (node0): failed\n  data.py:41" in output
     assert "rank 2 (node0): silent, step 4812, last seen 20s earlier\n  graph.py" in output
     assert "rank 3 (node0): holds GIL, step 4812\n  data.py:41" in output
-    assert "ranks 4, 5: never made a tracker" in output
+    assert "ranks 4, 5: not joined, and never heard from" in output
 
 
 def test_ls_says_for_how_long_a_live_run_has_stalled(cli):

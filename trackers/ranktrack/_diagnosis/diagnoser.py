@@ -156,7 +156,7 @@ class Diagnoser:
     def begin_run(self, values: ValueWatch, hosts: Hosts, now: float) -> None:
         """Closes the findings of a deferred tracker's run, and follows it into its next one."""
         updates = self._accept(self.values.take(hosts, now, final=True))
-        for update in [*updates, *self._stalls.resolve(time.time())]:
+        for update in [*updates, *self._stalls.resolve(now)]:
             self._enter(update)
         self.values = values
         self._registry = FindingRegistry()
@@ -190,6 +190,7 @@ class Diagnoser:
             world_size=run.world_size,
             hosts=run.hosts,
             finished=run.finished,
+            counts=self._collective_counts,
             now=now,
             wall_time=time.time(),
             message_delay=silent_after / 2,
@@ -204,7 +205,7 @@ class Diagnoser:
 
         states = self._roster.states(run, now, silent_after)
         if final and not run.has_failed:
-            updates += self._stalls.resolve(job.wall_time)
+            updates += self._stalls.resolve(now)
         elif self._can_judge_states(job):
             self._requests.extend(self._roster.due_inspections(states))
             updates += self._run_rules(dataclasses.replace(job, states=states), reading_states=True)
@@ -231,14 +232,14 @@ class Diagnoser:
         It is not certain while rank 0 has only finished its tracker, and may yet join the others.
         """
         counts = self._collective_counts
+        states = self._roster.states(run, now, silent_after=math.inf)
+        job = JobState(world_size=run.world_size, hosts=run.hosts, states=states, counts=counts)
         if first_failure is None:
-            departure = departures.if_rank_zero_leaves(counts, run.hosts)
+            departure = departures.if_rank_zero_leaves(job)
             return departure, departure is not None and counts[0].has_left
         if self._stalls.current and self._stalls.current.finding.ranks:  # The suspect is known already.
             return None, False
-        states = self._roster.states(run, now, silent_after=math.inf)
-        endings = {state.rank: state.ending for state in states}
-        return departures.behind_failure(first_failure, counts, endings, run.hosts), True
+        return departures.behind_failure(first_failure, job), True
 
     def report_departure(self, departure: Departure) -> None:
         """Reports what `find_departure` has found, once it is certain."""
@@ -271,7 +272,7 @@ class Diagnoser:
         straggler = self._stragglers.current
         if stall:
             suspects = stall.finding.ranks
-            seconds = time.time() - stall.began
+            seconds = self._stalls.seconds(time.monotonic())
         elif straggler:
             suspects = straggler.finding.ranks
             seconds = self._stragglers.share * (self._step_seconds or 0)
@@ -288,9 +289,7 @@ class Diagnoser:
         """Returns whether the ranks' states show how the training is going."""
         if job.now < self._trusts_states_from or self._has_departure:
             return False
-        if (
-            job.has_failed and self._stalls.current
-        ):  # The ranks are leaving, and no longer show what happened.
+        if job.has_failed and self._stalls.current:  # The ranks are leaving, and show nothing more.
             return False
         if not job.has_failed and 0 in job.finished:  # The other ranks may take their time to finish.
             return False

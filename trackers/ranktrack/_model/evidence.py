@@ -11,7 +11,7 @@ of their fields are part of the run folder's format.
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal
 
 import msgspec
@@ -21,13 +21,13 @@ from ranktrack._model.profiles import DetailedProfile, Profile, ProfileRequest
 
 PART_BYTES = 2
 """A module's fingerprint has this many bytes for each parameter, enough to point at one that differs."""
-WORLD_GROUP = "0"
-"""This is torch's name for the default process group."""
 
 ProcessId = tuple[str | None, int]
 """A process is named by the space in which process ids are unique, if that is known, and by its id."""
 Activity = Literal["working", "communicating", "synchronizing"]
 """A thread that is "synchronizing", in a backward pass or with a GPU, may be waiting for other ranks."""
+Members = tuple[tuple[int, int, int], ...]
+"""A group's ranks are given as the arguments of `range`s, so that a huge group takes few bytes."""
 
 
 class Location(msgspec.Struct, frozen=True, gc=False, array_like=True):
@@ -61,8 +61,51 @@ class CollectiveCall(msgspec.Struct, frozen=True, gc=False, array_like=True):
         return f"{self.operation} #{self.number}"
 
 
+class GroupCounts(msgspec.Struct, frozen=True, gc=False, array_like=True):
+    """How far one rank has come in one process group. A field that is None is not known."""
+
+    name: str
+    members: Members
+    on_gpu: bool = False
+    queued: int = 0
+    """The rank has queued this many collectives. Sends and receives do not count."""
+    completed: int | None = 0
+    is_pending: bool | None = False
+    """This is true if a collective has been queued and has not completed; or on a GPU, a send or receive."""
+    has_started: bool | None = None
+    """This is false if the rank's GPU has yet to reach the oldest pending operation."""
+    has_sends: bool = False
+    operation: str = "collective"
+    sizes: str = ""
+    """These two describe the oldest pending collective, or else the latest, as far as that is known."""
+
+    @property
+    def key(self) -> tuple[str, bool, Members]:
+        """Returns what is equal on all ranks of the group, and for no other group."""
+        return self.name, self.on_gpu, self.members
+
+    @property
+    def ranks(self) -> Iterator[int]:
+        return (rank for bounds in self.members for rank in range(*bounds))
+
+    @property
+    def call(self) -> CollectiveCall:
+        """Returns the oldest pending collective if that is known, or else the latest."""
+        number = self.completed + 1 if self.is_pending and self.completed is not None else self.queued
+        return CollectiveCall(self.operation, number, self.name, self.sizes)
+
+
+def pack_ranks(ranks: Iterable[int]) -> Members:
+    """Returns one range if the ranks are evenly spaced, as they are in a mesh, and else one for each."""
+    ranks = sorted(ranks)
+    bounds = ranks[0], ranks[-1] + 1, ranks[1] - ranks[0] if len(ranks) > 1 else 1
+    if ranks == list(range(*bounds)):
+        return (bounds,)
+    return tuple((rank, rank + 1, 1) for rank in ranks)
+
+
 class Heartbeat(Tagged, tag="Pulse", frozen=True, kw_only=True, omit_defaults=True):
-    """What each rank sends about once a second. *Progress* is a call that logs, or a collective."""
+    """What each rank sends about once a second. `evidence/sampling.py` says what *progress* is."""
 
     location: Location
     idle: float
@@ -71,12 +114,16 @@ class Heartbeat(Tagged, tag="Pulse", frozen=True, kw_only=True, omit_defaults=Tr
     """This is the usual time from one progress to the next. It is None until the rank has made some."""
     step: int | None = None
     step_seconds: float | None = None
+    is_idle: bool = False
+    """This is true if `idle` is unusually long. The rank's latest `CollectiveCounts` then still hold."""
     is_waiting: bool = False
     """This is true if the rank waits for other ranks, as far as it can tell."""
     collective: CollectiveCall | None = None
     """It is set only once the rank has been in that collective for an unusually long time."""
     profile: Profile | None = None
     is_pipelined: bool = False
+    has_sends: bool = False
+    """This is true if the rank has been seen to send or receive. torch does not count with whom."""
 
 
 class Beacon(Tagged, frozen=True):
@@ -101,14 +148,24 @@ class Inspection(Tagged, frozen=True):
 
 
 class CollectiveCounts(Tagged, frozen=True):
-    """How far a rank has come in its process groups. It is sent at the end, and on request."""
+    """How far a rank has come in its groups. It is sent while it is idle, at the end, and on request."""
 
-    begun: dict[str, int]
-    """This maps each group's name to the number of the rank's latest collective in it."""
-    latest: CollectiveCall | None
-    pending: CollectiveCall | None
-    has_left: bool
-    """This is true if the rank can make no more collectives: it is exiting or has destroyed its groups."""
+    groups: tuple[GroupCounts, ...]
+    """The group of gloo's latest collective comes last."""
+    has_left: bool = False
+    """This is true if the rank can make no more collectives: it is exiting or destroying its groups."""
+    uses_graphs: bool = False
+    """If so, its GPU may be waiting in a collective that a CUDA graph replays, which torch does not count."""
+
+    @property
+    def has_gpu(self) -> bool:
+        return any(group.on_gpu for group in self.groups)
+
+    @property
+    def is_stuck_on_gpu(self) -> bool:
+        """Returns whether operations are pending, and the GPU is known to have reached none of them."""
+        starts = {group.has_started for group in self.groups if group.is_pending is not False}
+        return starts == {False}
 
 
 Evidence = Heartbeat | DetailedProfile | Beacon | Inspection | CollectiveCounts
@@ -123,7 +180,7 @@ class InspectRequest(Tagged, frozen=True):
 
 
 class WatchdogRequest(Tagged, frozen=True):
-    """Asks rank 1 to report a stall if rank 0 freezes. The fields describe rank 0 and its run."""
+    """Asks the other ranks to report a stall if rank 0 freezes. It describes rank 0 and its run."""
 
     folder: bytes
     host: str

@@ -47,6 +47,7 @@ class Collectors:
         if settings.diagnose:
             self._observer = Observer(
                 session.placement,
+                session.store_prefix,
                 lambda: session.intake.last_logged,
                 session.phases.totals,
                 connection.channel.outbox,

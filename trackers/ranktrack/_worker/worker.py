@@ -22,7 +22,7 @@ from ranktrack._capture import exits, stacks
 from ranktrack._coordinator.runs.plan import Planner
 from ranktrack._coordinator.runs.runs import Runs
 from ranktrack._coordinator.writer.run_writer import RunWriter
-from ranktrack._diagnosis.evidence.collectives import may_have_pending_collective, pending_collective
+from ranktrack._diagnosis.evidence.collectives import has_pending_collective
 from ranktrack._journal import files
 from ranktrack._model.earlier import EarlierRun
 from ranktrack._model.entries import ArtifactEntry, CauseEntry, ConsoleEntry
@@ -482,4 +482,4 @@ class Worker:
 
 def _waits_for_other_ranks() -> bool:
     """Returns whether this rank is inside a collective, or has one queued on its GPU."""
-    return stacks.is_calling_other_ranks() or bool(may_have_pending_collective() and pending_collective())
+    return stacks.is_calling_other_ranks() or has_pending_collective()

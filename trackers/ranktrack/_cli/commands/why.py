@@ -117,7 +117,9 @@ def _stacks(snapshot: RankSnapshot, suspects: Mapping[int, str], width: int, hei
     `suspects` maps ranks to the kinds of their findings, the most telling first.
     """
     absent = findings.absent_ranks(snapshot)
-    lines = terminal.wrapped(f"{some_ranks(absent)}: never made a tracker", width) if absent else []
+    lines = (
+        terminal.wrapped(f"{some_ranks(absent)}: not joined, and never heard from", width) if absent else []
+    )
     groups = _groups_of_alike_ranks(snapshot.states, suspects)
     for index, states in enumerate(groups):
         kind = suspects.get(states[0].rank)

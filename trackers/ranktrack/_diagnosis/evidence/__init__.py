@@ -2,7 +2,9 @@
 
 - `observer.py` is that thread. It sends heartbeats, and answers rank 0's requests.
 - `sampling.py` samples the training thread and tracks its progress, which makes a heartbeat.
-- `locations.py` tells from a stack which of the user's lines runs, and whether it waits for other ranks.
+- `progress.py` learns the rank's pace, and `profiles.py` where its time goes.
+- `locations.py` makes a location of a stack: `origins.py` says whose code a frame runs, `activities.py`
+  whether the thread works or waits, and `helpers.py` which loader's worker or other thread does the work.
 - `collectives.py` reads what torch privately records about this rank's collectives.
-- `watchdog.py` looks into a rank that is frozen, and lets rank 1 report a frozen rank 0.
+- `beacons.py` looks into a rank that is frozen, and `watchdog.py` reports stalls while rank 0 is.
 """

@@ -1,45 +1,326 @@
-"""What torch privately knows of this rank's collectives.
+"""What torch privately knows of this rank's collectives. Reading it makes no CUDA call, and never blocks.
 
-There are two sources. Each process group counts its collectives, which is cheap enough to read at every
-sample. The *flight recorder* describes the latest ones, but torch 2.6 has none for gloo. The private APIs are
-touched only in `collective_count` and `_traces`, and torch is never imported if the program has not done so.
+There are three sources:
+
+- Each backend of a process group counts what it has queued. Only gloo counts sends and receives too.
+- The *flight recorder* has a *status* for each backend: the numbers of the operations that were last queued,
+  started and completed. NCCL numbers sends apart from collectives, but writes both into these fields. It
+  notes starts only while its timing is on, which `CollectiveWatch` sees to.
+- The recorder's *entries* describe the latest collectives. Only gloo's are read, since torch asks CUDA about
+  each of NCCL's, which could break the capture of a graph.
+
+Collectives that a CUDA graph replays are in none of them. torch is never imported if the program has not done
+so.
 """
 
 from __future__ import annotations
 
+import gc
 import math
+import os
 import sys
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import msgspec
 
-from ranktrack._model.evidence import WORLD_GROUP, CollectiveCall, CollectiveCounts
+from ranktrack._model.evidence import CollectiveCounts, GroupCounts, Members, pack_ranks
 
-_FEWEST_GRADIENTS = 16
-"""A reduction of fewer numbers than this is one of losses or norms."""
+_GLOO_RECORDER = "_dump_fr_trace_json"
+_NCCL_RECORDER = "_dump_nccl_trace_json"
 _LONGEST_SIZES = 200
 """The shapes of a collective's inputs are cut to this many characters, since there may be thousands."""
+_MOST_AT_ONCE = 8
+"""No group runs this many operations at once. If its status says so, it is mixing two kinds of numbers."""
+
+
+class Status(msgspec.Struct, frozen=True):
+    """The numbers of a backend's operations that were last queued, started and completed, or -1."""
+
+    queued: int = msgspec.field(default=-1, name="last_enqueued_collective")
+    started: int = msgspec.field(default=-1, name="last_started_collective")
+    completed: int = msgspec.field(default=-1, name="last_completed_collective")
+
+
+class _Entry(msgspec.Struct):
+    process_group: tuple[str, str]
+    collective_seq_id: int
+    op_id: int
+    profiling_name: str
+    input_sizes: list[list[int]]
+    retired: bool
+
+
+class _Dump(msgspec.Struct):
+    pg_status: dict[int, Status] = {}
+    entries: list[_Entry] = []
+
+
+_DUMP_DECODER = msgspec.json.Decoder(_Dump, strict=False)  # The recorder writes its numbers as strings.
+
+
+class _Backend(NamedTuple):
+    """One backend of a live process group. Never keep it, or the group could not be destroyed."""
+
+    name: str
+    ranks: Iterable[int]
+    backend: Any
+    on_gpu: bool
+    queued: int
+
+
+class Counters(NamedTuple):
+    """The state of a rank's collectives over all its groups, at one sample."""
+
+    queued: int = 0
+    completed: int = 0
+    """These two sums mean only that something has been queued, or completed on the GPU, when they change."""
+    has_gpu_group: bool = False
+    gpu_is_pending: bool = False
+    gpu_is_in_collective: bool | None = False
+    """Whether the GPU has started a collective or a send, and not completed it. None means unknown."""
+    cpu_is_pending: bool | None = None
+    """Whether gloo has a collective under way, or None if it records nothing. It may err towards yes."""
+
+
+class CollectiveWatch:
+    """Follows this rank's process groups, and remembers those that are destroyed. One thread calls it."""
+
+    def __init__(self) -> None:
+        self.has_sends = False
+        """This turns true once the counters have shown a send or a receive."""
+        self._nccl: dict[int, _NcclGroup] = {}
+        """NCCL's groups, by the number under which the recorder has their status."""
+        self._gloo: dict[str, Members] = {}
+        self._gloo_queued: dict[str, int] = {}
+        self._gloo_statuses: dict[int, Status] = {}
+        self._gloo_counts: tuple[object, list[GroupCounts]] = None, []
+        self._graphs = _GraphFinder()
+
+    def read(self) -> Counters:
+        """Brings the counters up to date. It takes some microseconds, and so is called at every sample."""
+        backends = list(_backends())
+        self._read_gloo([each for each in backends if not each.on_gpu])
+        nccl = self._read_nccl([each for each in backends if each.on_gpu])
+
+        starts = {group.has_started for group in nccl if group.is_pending is not False}
+        is_in_collective = None if None in starts else False
+        cpu_is_pending = None
+        if self._gloo_statuses:
+            cpu_is_pending = any(each.completed < each.queued for each in self._gloo_statuses.values())
+        return Counters(
+            queued=sum(each.queued for each in backends) + sum(group.status.queued for group in nccl),
+            completed=sum(group.status.completed for group in nccl),
+            has_gpu_group=bool(nccl),
+            gpu_is_pending=any(group.is_pending for group in nccl),
+            gpu_is_in_collective=True in starts or is_in_collective,
+            cpu_is_pending=cpu_is_pending,
+        )
+
+    def queued_by_group(self) -> dict[tuple[str, Members], int]:
+        """Returns a number for each live group that grows with its use, as of the last `read`."""
+        queued = {(name, self._gloo[name]): count for name, count in self._gloo_queued.items()}
+        for group in self._nccl.values():
+            if group.is_live:
+                key = group.name, group.members
+                queued[key] = queued.get(key, 0) + max(group.queued, group.status.queued)
+        return queued
+
+    def counts(self, *, has_left: bool) -> CollectiveCounts:
+        """Returns how far the rank has come in each group, as of the last `read`.
+
+        It can hold the GIL for a tenth of a second, but not again while nothing changes.
+        """
+        state = self._gloo_queued, self._gloo_statuses
+        if state != self._gloo_counts[0]:
+            self._gloo_counts = state, self._count_gloo()
+        # A new default group takes the names of the destroyed ones, and then replaces them here.
+        nccl = {group.name: group for group in self._nccl.values()}
+        groups = [group.counts() for group in nccl.values() if group.is_live or not group.has_sends]
+        return CollectiveCounts(
+            groups=(*groups, *self._gloo_counts[1]),
+            has_left=has_left or (has_no_group() and bool(self._gloo or self._nccl)),
+            uses_graphs=bool(nccl) and self._graphs.has_any(),
+        )
+
+    def _read_nccl(self, backends: list[_Backend]) -> list[_NcclGroup]:
+        """Updates all of NCCL's groups, and returns the live ones."""
+        if not (backends or self._nccl):
+            return []
+        statuses = _dump(_NCCL_RECORDER).pg_status
+        live = []
+        for each in backends:
+            # Other backends for GPUs have no status, and get a number that the recorder does not use.
+            number = getattr(each.backend, "uid", -id(each.backend))
+            if number not in self._nccl:
+                self._nccl[number] = _NcclGroup(each)
+            group = self._nccl[number]
+            # The count is read after the status, so that it is never behind that.
+            group.update(each.backend._get_sequence_number_for_group(), statuses.get(number, Status()))
+            self.has_sends |= group.has_sends
+            live.append(group)
+        if len(live) < len(self._nccl):
+            for number, group in self._nccl.items():
+                if group not in live:
+                    group.note_destroyed(statuses.get(number, Status()))
+        return live
+
+    def _read_gloo(self, backends: list[_Backend]) -> None:
+        if not (backends or self._gloo):
+            return
+        for each in backends:
+            if each.name not in self._gloo_queued:
+                self._gloo[each.name] = pack_ranks(each.ranks)
+        self._gloo_statuses = _dump(_GLOO_RECORDER).pg_status
+        # What was counted a whole sample ago, and is still not recorded, was a send.
+        recorded = sum(status.queued for status in self._gloo_statuses.values())
+        self.has_sends |= sum(self._gloo_queued.values()) > recorded and _has_recorder(_GLOO_RECORDER)
+        self._gloo_queued = {each.name: each.queued for each in backends}
+
+    def _count_gloo(self) -> list[GroupCounts]:
+        """Describes gloo's groups, the one with the latest collective last. Without a recorder it cannot."""
+        if not self._gloo_statuses and (any(self._gloo_queued.values()) or not _has_recorder(_GLOO_RECORDER)):
+            return []
+        latest: dict[str, _Entry] = {}
+        oldest_pending: dict[str, _Entry] = {}
+        for entry in _dump(_GLOO_RECORDER, with_entries=True).entries:
+            name = entry.process_group[0]
+            if name in self._gloo and self._gloo_queued.get(name) != 0:  # Else it is a destroyed namesake's.
+                latest.pop(name, None)
+                latest[name] = entry
+                if not entry.retired:
+                    oldest_pending.setdefault(name, entry)
+
+        groups = [GroupCounts(name, members) for name, members in self._gloo.items() if name not in latest]
+        for name, entry in latest.items():
+            pending = oldest_pending.get(name)
+            described = pending or entry
+            self.has_sends |= entry.op_id > entry.collective_seq_id
+            counts = GroupCounts(
+                name,
+                self._gloo[name],
+                queued=entry.collective_seq_id,
+                completed=pending.collective_seq_id - 1 if pending else entry.collective_seq_id,
+                is_pending=pending is not None,
+                has_started=pending is not None,
+                operation=described.profiling_name.partition(":")[2].split(" ")[0],  # As "gloo:all_reduce".
+                sizes=str(described.input_sizes)[:_LONGEST_SIZES],
+            )
+            groups.append(counts)
+        return groups
+
+
+class _NcclGroup:
+    """Interprets the counters of one of NCCL's groups. It holds none of torch's objects."""
+
+    def __init__(self, found: _Backend) -> None:
+        self.name = found.name
+        self.members = pack_ranks(found.ranks)
+        self.queued = found.queued
+        self.status = Status()
+        self.has_sends = False
+        self.is_live = True
+        self._queued_when_drained: int | None = None
+        self._untimed: int | None = None
+        """This many collectives were queued before the timing was turned on. It is None if that is off."""
+        # Without timing, a hung GPU looks like one that waits. It costs one more CUDA event a collective.
+        if hasattr(found.backend, "uid") and not is_timing_refused():
+            found.backend._enable_collectives_timing()
+            self._untimed = found.backend._get_sequence_number_for_group()
+
+    @property
+    def is_pending(self) -> bool | None:
+        """Returns whether an operation has been queued and has not completed, or None without a recorder."""
+        if self.status.queued < 0:
+            return None if self.queued else False
+        return self.status.queued != self.status.completed  # A send's number may be below a collective's.
+
+    @property
+    def has_started(self) -> bool | None:
+        """Returns whether the GPU has reached the oldest pending operation, or None if that is not known."""
+        completed = max(self.status.completed, 0)
+        if self.is_pending is None or self._untimed is None or completed < self._untimed:
+            return None
+        # `started` only rises, so it follows the sends once those outnumber the collectives.
+        has_only_sends = self.queued == self._queued_when_drained and completed > self.queued
+        if self.has_sends and not (has_only_sends and self.status.started >= completed):
+            return None
+        return self.status.started > completed
+
+    def update(self, queued: int, status: Status) -> None:
+        self.queued = queued
+        self.status = status
+        is_above = max(status.queued, status.completed) > queued
+        is_below = status.started - min(status.queued, status.completed) > _MOST_AT_ONCE
+        self.has_sends |= is_above or is_below
+        if not self.is_pending:
+            self._queued_when_drained = queued
+
+    def note_destroyed(self, status: Status) -> None:
+        """Takes the last count from the status, which outlives the group."""
+        self.is_live = False
+        self.queued = max(self.queued, status.queued)
+        self.status = Status(status.queued, status.started, completed=status.queued)
+
+    def counts(self) -> GroupCounts:
+        is_known = self.is_pending is not None and not self.has_sends
+        return GroupCounts(
+            self.name,
+            self.members,
+            on_gpu=True,
+            queued=self.queued,
+            completed=max(self.status.completed, 0) if is_known else None,
+            is_pending=self.is_pending,
+            has_started=self.has_started,
+            has_sends=self.has_sends,
+        )
+
+
+class _GraphFinder:
+    """Finds out whether the program holds a CUDA graph. torch keeps no list of them."""
+
+    def __init__(self) -> None:
+        self._has_any = False
+        self._references = 0
+
+    def has_any(self) -> bool:
+        graph_class = getattr(sys.modules.get("torch.cuda.graphs"), "CUDAGraph", None)
+        # The search visits every object. A graph refers to its class, so only a new reference calls for it.
+        references = sys.getrefcount(graph_class)
+        if graph_class and references != self._references and not self._has_any:
+            self._references = references
+            self._has_any = any(type(each) is graph_class for each in gc.get_referrers(graph_class))
+        return self._has_any
+
+
+def is_timing_refused() -> bool:
+    """Returns whether the user has turned NCCL's timing off by torch's own variable."""
+    return os.environ.get("TORCH_NCCL_ENABLE_TIMING", "").lower() in ("0", "n", "no", "f", "false")
 
 
 def collective_count() -> int:
-    """Returns how many collectives this rank has begun in the groups that exist now.
+    """Returns how many collectives this rank has queued in the groups that exist now. Any thread may ask.
 
-    It is 0 without a group, and falls when one is destroyed. Any thread may ask, and it never blocks.
+    It is 0 without a group, and falls when one is destroyed.
     """
-    c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
-    try:
-        groups = list(c10d._world.pg_map)  # The copy is atomic, so no other thread can change it meanwhile.
-    except AttributeError:  # torch is not loaded, or another thread is importing it.
-        return 0
     count = 0
-    for group in groups:
+    for group, _ in _groups():
         try:
             count += group._get_sequence_number_for_group()
         except RuntimeError:  # The group's backend does not count, or has been shut down.
             continue
     return count
+
+
+def gradient_group() -> str | None:
+    """Returns the name of the gloo group in which this rank has lately reduced the most numbers."""
+    reduced: Counter[str] = Counter()
+    for entry in _dump(_GLOO_RECORDER, with_entries=True).entries:
+        size = sum(map(math.prod, entry.input_sizes))
+        if "reduce" in entry.profiling_name and size >= 16:
+            reduced[entry.process_group[0]] += size
+    return max(reduced, key=reduced.__getitem__, default=None)
 
 
 def has_no_group() -> bool:
@@ -48,75 +329,51 @@ def has_no_group() -> bool:
     return not (is_initialized and is_initialized())
 
 
-def may_have_pending_collective() -> bool | None:
-    """Returns whether a collective has begun and not ended, or None if torch records nothing.
-
-    It is quick, but wrongly says yes if gloo has completed collectives out of order.
-    """
-    groups = _group_statuses()
-    if not groups:
-        return None
-    return any(
-        int(group["last_completed_collective"]) < int(group["last_enqueued_collective"]) for group in groups
-    )
+def has_pending_collective() -> bool:
+    """Returns whether the recorder shows an operation that has not completed. Any thread may ask."""
+    if any(each.queued != each.completed for each in _dump(_NCCL_RECORDER).pg_status.values()):
+        return True
+    # gloo may complete collectives out of order, and then only the entries are right.
+    may_have = any(each.completed < each.queued for each in _dump(_GLOO_RECORDER).pg_status.values())
+    return may_have and not all(entry.retired for entry in _dump(_GLOO_RECORDER, with_entries=True).entries)
 
 
 def recorded_operations() -> int:
-    """Returns how many operations this process has begun, in all groups that it has ever had. It is quick."""
-    return sum(max(int(group["last_enqueued_collective"]), 0) for group in _group_statuses())
+    """Returns a number that changes when this process queues a collective, in any group that it has had."""
+    statuses = [*_dump(_GLOO_RECORDER).pg_status.values(), *_dump(_NCCL_RECORDER).pg_status.values()]
+    return sum(max(status.queued, 0) for status in statuses)
 
 
-def pending_collective() -> CollectiveCall | None:
-    """Returns the oldest collective that this rank has begun and that has not ended. It is slow."""
-    return next((_describe(entry) for entry in _entries() if not entry["retired"]), None)
+def _groups() -> list[tuple[Any, Iterable[int]]]:
+    """Returns the live process groups, each with its global ranks."""
+    c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
+    try:
+        return list(c10d._world.pg_group_ranks.copy().items())  # No other thread can run during the copy.
+    except AttributeError:  # torch is not loaded, or another thread is importing it.
+        return []
 
 
-def collective_counts(*, is_exiting: bool) -> CollectiveCounts:
-    """Returns how far this rank has come in each group, also after the groups were destroyed. It is slow.
-
-    Sends and receives are left out, since only two ranks count them.
-    """
-    entries = [entry for entry in _entries() if not entry.get("is_p2p")]
-    begun = {entry["process_group"][0]: entry["collective_seq_id"] for entry in entries}
-    if not begun and not recorded_operations():
-        begun = {WORLD_GROUP: 0}
-    return CollectiveCounts(
-        begun=begun,
-        latest=_describe(entries[-1]) if entries else None,
-        pending=next((_describe(entry) for entry in entries if not entry["retired"]), None),
-        has_left=is_exiting or has_no_group(),
-    )
+def _backends() -> Iterator[_Backend]:
+    """Gives the backends of all live groups. A group such as "cpu:gloo,cuda:nccl" has two."""
+    for group, ranks in _groups():
+        try:
+            backends = {group._get_backend(device) for device in group._device_types}
+            for backend in {getattr(each, "wrapped_pg", each) for each in backends}:
+                on_gpu = backend.name() not in ("gloo", "mpi")
+                yield _Backend(
+                    group.group_name, ranks, backend, on_gpu, backend._get_sequence_number_for_group()
+                )
+        except (AttributeError, RuntimeError):  # The backend does not count, or has been shut down.
+            continue
 
 
-def gradient_group() -> str | None:
-    """Returns the name of the group in which this rank has lately reduced the most numbers. It is slow."""
-    reduced: Counter[str] = Counter()
-    for entry in _entries():
-        size = sum(map(math.prod, entry["input_sizes"]))
-        if "reduce" in entry["profiling_name"] and size >= _FEWEST_GRADIENTS:
-            reduced[entry["process_group"][0]] += size
-    return max(reduced, key=reduced.__getitem__, default=None)
+def _has_recorder(name: str) -> bool:
+    return hasattr(sys.modules.get("torch._C._distributed_c10d"), name)
 
 
-def _describe(entry: dict[str, Any]) -> CollectiveCall:
-    operation = entry["profiling_name"].partition(":")[2].split(" ")[0]  # It reads like "gloo:all_reduce".
-    number = entry["p2p_seq_id" if entry.get("is_p2p") else "collective_seq_id"]
-    sizes = str(entry["input_sizes"])[:_LONGEST_SIZES]
-    return CollectiveCall(operation, number, entry["process_group"][0], sizes)
-
-
-def _entries() -> Iterator[dict[str, Any]]:
-    return (entry for trace in _traces(with_entries=True) for entry in trace.get("entries", ()))
-
-
-def _group_statuses() -> list[dict[str, Any]]:
-    return [group for trace in _traces(with_entries=False) for group in trace.get("pg_status", {}).values()]
-
-
-def _traces(*, with_entries: bool) -> Iterator[dict[str, Any]]:
-    """Dumps gloo's and NCCL's flight recorders. It holds the GIL for 0.05 ms, or up to 70 with entries."""
-    c10d = sys.modules.get("torch._C._distributed_c10d")
-    for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
-        dump = getattr(c10d, name, None)
-        if dump:
-            yield msgspec.json.decode(dump(includeCollectives=with_entries, onlyActive=False))
+def _dump(recorder: str, *, with_entries: bool = False) -> _Dump:
+    """Reads a flight recorder. It holds the GIL for about 10 microseconds, or up to 70 ms with entries."""
+    dump = getattr(sys.modules.get("torch._C._distributed_c10d"), recorder, None)
+    if dump is None:  # torch 2.6 has no recorder for gloo, and its CPU builds have none for NCCL.
+        return _Dump()
+    return _DUMP_DECODER.decode(dump(includeCollectives=with_entries, onlyActive=False))

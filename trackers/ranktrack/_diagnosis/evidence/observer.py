@@ -21,6 +21,7 @@ from ranktrack._diagnosis.evidence.sampling import StackSampler
 from ranktrack._model.arrays import Floats
 from ranktrack._model.evidence import (
     Beacon,
+    CollectiveCounts,
     CollectiveCountsRequest,
     EvidenceRequest,
     Heartbeat,
@@ -41,7 +42,7 @@ _SIGN_OF_LIFE_INTERVAL = 0.8
 
 
 class Observer:
-    """Owns the observer's thread, this rank's sampler and beacon, and on rank 1 the watchdog.
+    """Owns the observer's thread, this rank's sampler and beacon, and its watch over rank 0.
 
     Make it on the training thread, which is the one that it then samples. The worker's thread calls the
     public methods, and the observer's thread runs the rest.
@@ -53,12 +54,14 @@ class Observer:
     def __init__(
         self,
         placement: Placement,
+        store_prefix: str,
         last_logged: Callable[[], float],
         phase_totals: Callable[[], PhaseTotals],
         outbox: Outbox,
         warn: Warnings,
     ) -> None:
         self._placement = placement
+        self._store_prefix = store_prefix
         self._outbox = outbox
         self._warn = warn
         self._sampler = StackSampler(last_logged)
@@ -68,10 +71,14 @@ class Observer:
         self.beacon: Beacon | None = None
         """The first tick makes it. Any thread may read it."""
         self._watchdog: watchdog.Watchdog | None = None
+        self._sent_counts: CollectiveCounts | None = None
         self._random = random.Random()  # The module's own generator belongs to the training.
         self._sign_of_life_due = 0.0
         self._heartbeat_due = 0.0
+        self._has_coordinator = True
         self._is_stopped = False
+        with warn.on_error("observing the training"):
+            self._sampler.groups.read()  # A short program may destroy its groups before the first tick.
         self._loop = Loop("observer", self._tick, warn)
         self._loop.start()
 
@@ -81,6 +88,7 @@ class Observer:
 
     def ask(self, request: EvidenceRequest) -> None:
         """Hands a request of rank 0's to the observer's thread."""
+        self._has_coordinator = True
         self._requests.append(request)
         self._loop.wake()
 
@@ -89,10 +97,11 @@ class Observer:
         # The worker refreshes the beacon too, so a stale one never means only that the observer is stuck.
         self._refresh_beacon()
         messages = drain(self._messages)
+        self._has_coordinator = has_coordinator
         if has_coordinator:
             return messages
-        self._watchdog = None
-        return [message for message in messages if not isinstance(message, Heartbeat)]
+        self._sent_counts = None
+        return [message for message in messages if not isinstance(message, Heartbeat | CollectiveCounts)]
 
     def stop(self) -> None:
         """Ends the thread, after a last heartbeat that says where the rank last was."""
@@ -104,7 +113,8 @@ class Observer:
         if self._is_stopped:
             with self._warn.on_error("observing the training"):
                 self._send_heartbeat(is_last=True)
-                self._send_collective_counts()
+                self._send_present_counts()
+            self._stop_watching()
             return None
         now = time.monotonic()
         with self._warn.on_error("observing the training"):
@@ -143,12 +153,14 @@ class Observer:
                     if inspection:
                         self._messages.append(inspection)
             case WatchdogRequest():
-                if self._placement.rank == 1:
-                    world_size = self._placement.world_size or 2
-                    self._watchdog = watchdog.Watchdog(request, world_size, self._outbox, locator)
+                self._stop_watching()
+                if self._placement.rank:
+                    self._watchdog = watchdog.Watchdog(
+                        request, self._placement, self._store_prefix, self._outbox, locator, self._warn
+                    )
             case CollectiveCountsRequest():
-                if collectives.may_have_pending_collective() or collectives.has_no_group():
-                    self._send_collective_counts()
+                if collectives.has_pending_collective() or collectives.has_no_group():
+                    self._send_present_counts()
             case _:
                 assert_never(request)
 
@@ -162,14 +174,26 @@ class Observer:
         if heartbeat is None:
             return
         heartbeat = replace(heartbeat, profile=self._profiler.recent(is_last=is_last))
+        if self._sampler.counts:
+            self._send_counts(self._sampler.counts)
         self._messages.append(heartbeat)
         answer = self._profiler.take_answer(time.monotonic())
         if answer:
             self._messages.append(answer)
-        watching = self._watchdog  # The worker's thread may drop it at any moment.
-        if watching and not is_last:
-            self._messages.extend(watching.update(heartbeat))
+        if not self._has_coordinator:
+            self._stop_watching()
+        if self._watchdog and not is_last:
+            self._messages.extend(self._watchdog.update(heartbeat, self._sampler.counts))
 
-    def _send_collective_counts(self) -> None:
-        if (self._placement.world_size or 1) > 1:
-            self._messages.append(collectives.collective_counts(is_exiting=exits.is_ending()))
+    def _stop_watching(self) -> None:
+        if self._watchdog:
+            self._watchdog.close()
+        self._watchdog = None
+
+    def _send_counts(self, counts: CollectiveCounts) -> None:
+        if counts != self._sent_counts and (self._placement.world_size or 1) > 1:
+            self._sent_counts = counts
+            self._messages.append(counts)
+
+    def _send_present_counts(self) -> None:
+        self._send_counts(self._sampler.present_counts(is_exiting=exits.is_ending()))

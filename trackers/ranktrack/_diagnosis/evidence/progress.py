@@ -69,8 +69,8 @@ class ProgressHistory:
             self.last = max(self.last, moment)
             self._has_begun = True
 
-    def note_starting(self, moment: float) -> None:
-        """Notes a sign of life before the training, which says nothing about its pace."""
+    def restart_clock(self, moment: float) -> None:
+        """Counts the idle time anew, after a sign of life that says nothing about the training's pace."""
         self.last = max(self.last, moment)
 
     def add_step(self, step: int, moment: float) -> None:

@@ -1,8 +1,8 @@
-"""Samples where one rank's training thread is, and tracks whether it makes progress.
+"""Samples where one rank's training thread is, and tracks whether the rank makes progress.
 
-*Progress* is a call that logs or a collective, so a script that logs on one rank only still shows progress on
-all. `StackSampler` gathers both and makes the heartbeats. `ProgressHistory` knows the rank's usual pace, and
-`build_profile` adds samples up to where the time went.
+*Progress* is a call that logs, or a collective, so a script that logs on one rank only still shows progress
+on all. A host runs ahead of its GPU, so while the GPU has collectives pending, only what it completes counts.
+`StackSampler` gathers all that, and makes the heartbeats.
 """
 
 from __future__ import annotations
@@ -14,19 +14,22 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ranktrack._diagnosis.evidence import collectives
+from ranktrack._diagnosis.evidence.collectives import CollectiveWatch, Counters
 from ranktrack._diagnosis.evidence.locations import Locator
 from ranktrack._diagnosis.evidence.progress import ProgressHistory
 from ranktrack._model.arrays import Floats
-from ranktrack._model.evidence import CollectiveCall, Heartbeat, Location
+from ranktrack._model.evidence import CollectiveCall, CollectiveCounts, Heartbeat, Location
 from ranktrack._runtime.threads import users_thread
 
 _SUSPENDED_AFTER = 5.0
 """If two samples are further apart than this, the whole process stood still between them."""
 _MOMENTS_PER_BATCH = 8
 """About this many calls of each batch count as progress, which bounds the cost of fast logging."""
-_SHORTEST_WAIT = 1.5
-"""A rank must have been idle for this long before it finds out which collective it waits in."""
+_IDLE_AFTER = 1.5
+"""A rank is idle after this many seconds without progress, or two of its usual gaps if that is longer."""
 _WAIT_LINGERS = 5.0
 """A wait is reported this much longer than it lasts, so that a rank which times out still shows it."""
 
@@ -36,6 +39,7 @@ class Sample(NamedTuple):
 
     time: float
     location: Location
+    counters: Counters = Counters()
 
 
 class _LongWait(NamedTuple):
@@ -44,17 +48,19 @@ class _LongWait(NamedTuple):
     since: float
     last_seen: float
     location: Location
-    collective: CollectiveCall | None
+    counts: CollectiveCounts
 
 
 class _LoggedCalls(NamedTuple):
     times: Floats
     steps: Floats
     automatic_step: int | None
+    taken_at: float
+    """The worker takes calls only once their GPU has given their values."""
 
 
 class StackSampler:
-    """Owns one rank's recent samples and its progress. Times are those of `time.monotonic`.
+    """Owns one rank's latest sample and its progress. Times are those of `time.monotonic`.
 
     Make it on the training thread. The worker's thread calls `note_calls`, and the observer's the rest.
     """
@@ -62,31 +68,38 @@ class StackSampler:
     def __init__(self, last_logged: Callable[[], float]) -> None:
         self.locator = Locator()
         self.thread = users_thread()
-        self._last_logged = last_logged
+        self.groups = CollectiveWatch()
         self.progress = ProgressHistory(time.monotonic())
+        self.counts: CollectiveCounts | None = None
+        """These go with the latest heartbeat. Only an idle rank has any."""
+        self._last_logged = last_logged
         self._latest: Sample | None = None
+        self._wait: _LongWait | None = None
+        self._has_explicit_steps = False
+        self._startup_state = _startup_state()
 
         # These two hold the progress that `_update_progress` has yet to enter into the history.
         self._logged: deque[_LoggedCalls] = deque(maxlen=256)
         self._collective_moments: list[float] = []
 
-        self._collective_count = collectives.collective_count()
-        self._has_explicit_steps = False
-        self._startup_state = _startup_state()
-        self._wait: _LongWait | None = None
-        self._pending_collective: CollectiveCall | None = None
-        self._pending_asked_after = 0.0
+        self._counters: Counters | None = None
+        self._gpu_moved_at = time.monotonic()
+        """At this time the GPU last completed a collective, or had none pending."""
 
     def note_calls(self, times: Floats, steps: Floats, automatic_step: int | None) -> None:
-        self._logged.append(_LoggedCalls(times, steps, automatic_step))
+        self._logged.append(_LoggedCalls(times, steps, automatic_step, time.monotonic()))
 
     def sample(self, now: float) -> Sample | None:
         """Samples the training thread. It returns None if that has left the program."""
-        self._look_for_progress(now)
+        counters = self._read_counters(now)
         location = self.locator.locate_thread(self.thread, is_stuck=self._is_idle(now))
         if location is None:  # The last sample then stands.
             return None
-        self._latest = Sample(now, location)
+        if self._latest and now - self._latest.time > _SUSPENDED_AFTER:
+            self.progress.restart_clock(now)  # The time that has gone by says nothing about the training.
+        if self.progress.usual_gap is None:
+            self._look_for_startup(now, location)
+        self._latest = Sample(now, location, counters)
         return self._latest
 
     def heartbeat(self, *, is_last: bool = False) -> Heartbeat | None:
@@ -94,33 +107,56 @@ class StackSampler:
         if self._latest is None:
             return None
         progress = self.progress
-        now, location = self._latest
+        now, location, _ = self._latest
         self._update_progress()
-        wait = self._long_wait(now, location, may_ask_torch=not is_last)
+        self.counts = None
+        if self._is_idle(now) and not is_last:
+            self.counts = self._read_counts(location)
+        wait = self._long_wait(now, location)
+        if wait:
+            self.counts = wait.counts
+        is_idle = self._is_idle(now)
         return Heartbeat(
             location=wait.location if wait else location,
             idle=max(now - progress.last, 0),
             usual_gap=progress.usual_gap,
             step=progress.step,
             step_seconds=progress.step_seconds,
-            is_waiting=wait is not None if self._is_idle(now) else location.activity != "working",
-            collective=wait.collective if wait else None,
+            is_idle=self.counts is not None,
+            is_waiting=wait is not None if is_idle else location.activity != "working",
+            collective=_pending_call(wait.counts) if wait else None,
             is_pipelined=self.locator.has_seen_pipeline,
+            has_sends=self.groups.has_sends or self.locator.has_seen_pipeline,
         )
 
-    def _look_for_progress(self, now: float) -> None:
-        """Notes the progress that does not come through the worker: collectives, and starting up."""
-        # After the process was suspended, the time that has gone by says nothing about the training.
-        was_suspended = self._latest is not None and now - self._latest.time > _SUSPENDED_AFTER
-        count = collectives.collective_count()
-        if count != self._collective_count or was_suspended:
-            self._collective_count = count
+    def present_counts(self, *, is_exiting: bool) -> CollectiveCounts:
+        """Returns the counts as they are now. After a wait that has just failed, they still show that."""
+        self._read_counters(time.monotonic())
+        counts = self.groups.counts(has_left=is_exiting)
+        self._update_progress()
+        if self._wait and self._wait.since == self.progress.last:
+            return replace(self._wait.counts, has_left=counts.has_left)
+        return counts
+
+    def _read_counters(self, now: float) -> Counters:
+        """Reads torch's counters, and notes the progress that they show."""
+        counters = self.groups.read()
+        before = self._counters or counters
+        self._counters = counters
+        has_completed = counters.completed != before.completed
+        if has_completed or not counters.gpu_is_pending:
+            self._gpu_moved_at = now
+        if has_completed or counters.queued != before.queued:
             self._collective_moments.append(now)
-        if self.progress.step is None:
-            state = _startup_state()
-            if state != self._startup_state:
-                self._startup_state = state
-                self.progress.note_starting(now)
+        return counters
+
+    def _look_for_startup(self, now: float, location: Location) -> None:
+        """Gives a rank time while it imports, which can take minutes, or joins its group."""
+        state = _startup_state()
+        # Other threads import too, which says nothing about a thread that waits or is held up.
+        if state != self._startup_state and not (self._wait or location.is_on_host):
+            self.progress.restart_clock(now)
+        self._startup_state = state
 
     def _update_progress(self) -> None:
         """Enters the collectives and the calls since the last time into the history."""
@@ -128,19 +164,25 @@ class StackSampler:
         self._collective_moments = []
         to_monotonic = time.monotonic() - time.time()
         for _ in range(len(self._logged)):
-            moments += self._enter_steps(self._logged.popleft(), to_monotonic)
-        if moments:
-            self.progress.add_progress(moments)
+            moments += self._enter_calls(self._logged.popleft(), to_monotonic)
+        self._add_progress(moments)
         if self._is_idle(time.monotonic()):
             # If the buffer has a much later call, the training goes on and it is the worker that is behind.
             logged = self._last_logged() + to_monotonic
             if logged > self.progress.last + 1:
-                self.progress.add_progress([logged])
+                self._add_progress([logged])
 
-    def _enter_steps(self, calls: _LoggedCalls, to_monotonic: float) -> list[float]:
-        """Notes the latest step of some calls, and returns the moments of a few of them, the latest first."""
+    def _add_progress(self, moments: list[float]) -> None:
+        """Leaves out what the host did while its GPU stood still, and what a clock that was set back gave."""
+        latest = min(self._gpu_moved_at + _IDLE_AFTER, time.monotonic() + _IDLE_AFTER)
+        moments = [moment for moment in moments if moment <= latest]
+        if moments:
+            self.progress.add_progress(moments)
+
+    def _enter_calls(self, calls: _LoggedCalls, to_monotonic: float) -> list[float]:
+        """Notes the latest step of some calls, and returns the moments of a few of them."""
         stride = -max(1, len(calls.times) // _MOMENTS_PER_BATCH)
-        moments = [moment + to_monotonic for moment in calls.times[::stride].tolist()]
+        moments = [min(moment + to_monotonic, calls.taken_at) for moment in calls.times[::stride].tolist()]
         for step, moment in zip(calls.steps[::stride].tolist(), moments, strict=True):
             if not math.isnan(step):
                 self._has_explicit_steps = True
@@ -148,38 +190,60 @@ class StackSampler:
                 break
         if calls.automatic_step is not None and not self._has_explicit_steps:
             self.progress.add_step(calls.automatic_step, moments[0])
+        if calls.taken_at - moments[0] > _IDLE_AFTER:  # The GPU is working off a backlog.
+            moments.append(calls.taken_at)
         return moments
 
     def _is_idle(self, now: float) -> bool:
-        """Returns whether the rank has made no progress for unusually long."""
-        return now - self.progress.last > max(_SHORTEST_WAIT, 2 * (self.progress.usual_gap or 0))
+        return now - self.progress.last > max(_IDLE_AFTER, 2 * (self.progress.usual_gap or 0))
 
-    def _long_wait(self, now: float, location: Location, *, may_ask_torch: bool) -> _LongWait | None:
+    def _read_counts(self, location: Location) -> CollectiveCounts:
+        counts = self.groups.counts(has_left=location.call == "destroy_process_group")
+        pending = [group for group in counts.groups if group.is_pending]
+        # NCCL's counters name no operation. A barrier blocks its thread, so it is the last that was queued.
+        if location.call == "barrier" and len(pending) == 1 and pending[0].call.number == pending[0].queued:
+            groups = [
+                replace(each, operation="barrier") if each.is_pending else each for each in counts.groups
+            ]
+            return replace(counts, groups=tuple(groups))
+        return counts
+
+    def _long_wait(self, now: float, location: Location) -> _LongWait | None:
         """Returns the wait for other ranks that keeps this rank idle, if there is one."""
         wait = self._wait
         if wait and wait.since != self.progress.last:
             wait = None
-        if may_ask_torch and self._is_idle(now):
-            is_pending = collectives.may_have_pending_collective()
-            collective = self._collective_of_wait() if is_pending else None
-            # Without a flight recorder, a backward pass that takes this long is taken to be waiting.
-            may_wait = location.activity == "synchronizing" and is_pending is None
-            if collective or may_wait or location.activity == "communicating":
-                wait = _LongWait(self.progress.last, now, location, collective)
+        if self.counts and _is_waiting(self.counts, location):
+            wait = _LongWait(self.progress.last, now, location, self.counts)
         if wait and now - wait.last_seen > _WAIT_LINGERS:
             self.progress.add_progress([wait.last_seen])
+            self.counts = None
             wait = None
         self._wait = wait
         return wait
 
-    def _collective_of_wait(self) -> CollectiveCall | None:
-        """Returns the pending collective. torch is asked once for each wait, since that holds the GIL."""
-        if self._pending_asked_after != self.progress.last:
-            self._pending_collective = collectives.pending_collective()
-            self._pending_asked_after = self.progress.last
-        return self._pending_collective
+
+def _is_waiting(counts: CollectiveCounts, location: Location) -> bool:
+    """Returns whether an idle rank waits for others, or cannot be told from one that does."""
+    if counts.is_stuck_on_gpu and not counts.uses_graphs:
+        return False
+    if any(group.is_pending for group in counts.groups):
+        return True
+    if counts.has_left:
+        return False
+    if location.activity == "communicating":
+        return True
+    # What is left are the waits that torch does not record.
+    if counts.uses_graphs or any(group.is_pending is None for group in counts.groups):
+        return not location.is_on_host
+    return location.activity == "synchronizing" and not (counts.groups or collectives.has_no_group())
+
+
+def _pending_call(counts: CollectiveCounts) -> CollectiveCall | None:
+    """Returns the collective that the rank waits in, unless that may as well be another."""
+    pending = [group for group in counts.groups if group.is_pending and group.has_started is not False]
+    return pending[0].call if len(pending) == 1 and pending[0].completed is not None else None
 
 
 def _startup_state() -> tuple[int, bool]:
-    """Returns a value that changes while the program imports, which can take minutes, or joins its group."""
     return len(sys.modules), collectives.has_no_group()

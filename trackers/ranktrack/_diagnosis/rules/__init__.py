@@ -2,7 +2,8 @@
 
 | File           | Finds                                                                 |
 |----------------|-----------------------------------------------------------------------|
-| stalls.py      | `stall`: a job that makes no progress, and the rank that it waits for |
+| stalls.py      | `stall`: a job that makes no progress. Its words are in stall_text.py |
+| waits.py       | The ranks that a stalled job waits for                                |
 | departures.py  | `stall`: a rank that left the job early. It is looked for at the end  |
 | stragglers.py  | `straggler`: a rank that keeps the others waiting                     |
 | consistency.py | `mismatch`: in `check_same`, and through settings.py in the rest      |

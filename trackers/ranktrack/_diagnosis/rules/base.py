@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-from ranktrack._model.evidence import EvidenceRequest, RankState
+from ranktrack._model.evidence import CollectiveCounts, EvidenceRequest, RankState
 from ranktrack._model.records import Finding
 
 Hosts = Mapping[int, str]
@@ -24,6 +24,8 @@ class JobState:
     """These ranks have finished their trackers."""
     states: Sequence[RankState] = ()
     """This has the ranks that have joined, in order. It is empty unless the rule `reads_states`."""
+    counts: Mapping[int, CollectiveCounts] = field(default_factory=dict)
+    """This has each rank's latest. They still hold only if the rank has ended, or its heartbeat `is_idle`."""
     now: float = 0.0
     """This is the time by a monotonic clock, for measuring waits."""
     wall_time: float = 0.0

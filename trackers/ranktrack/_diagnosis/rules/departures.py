@@ -1,74 +1,96 @@
-"""Names the ranks that left the job before a collective that the others went on to.
+"""Finds that some ranks left the job before a collective that others went on to.
 
-That happens after early stopping on one rank, or with uneven data. The proof is each rank's count of its
-collectives, so ranks that merely end at different times get no finding. These functions are no `Rule`: they
-are called once, at the end, and what they find decides how the run ends.
+That happens after early stopping on one rank, with uneven data, or when one rank makes a collective after the
+loop. The proof is each rank's count of its collectives, so ranks that merely end at different times get no
+finding. The smaller side is at fault. These functions are no `Rule`: they are called once, at the end, and
+what they find decides how the run ends.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ranktrack._diagnosis.rules.base import Hosts
+from ranktrack._diagnosis.rules.base import JobState
+from ranktrack._diagnosis.rules.waits import side_at_fault
 from ranktrack._diagnosis.rules.wording import paragraph, ranks_on_hosts, some_ranks
 from ranktrack._model.entries import CauseEntry
-from ranktrack._model.evidence import CollectiveCall, CollectiveCounts
+from ranktrack._model.evidence import CollectiveCounts, GroupCounts
 
 _COMMUNICATION_ERROR = re.compile(r"^(RuntimeError: .*(gloo|NCCL)|torch\.distributed\.Dist\w*Error)", re.M)
 
 
 class Departure(NamedTuple):
-    """The ranks that left early, and the text of the finding about them."""
+    """The ranks at fault, if the evidence singles any out, and the text of the finding."""
 
     ranks: tuple[int, ...]
     text: str
 
 
-def behind_failure(
-    cause: CauseEntry, counts: Mapping[int, CollectiveCounts], endings: Mapping[int, str | None], hosts: Hosts
-) -> Departure | None:
+def behind_failure(cause: CauseEntry, job: JobState) -> Departure | None:
     """Returns the departure that explains a run's first failure, if that was a broken collective."""
-    collective = counts[cause.rank].latest if cause.rank in counts else None
-    if collective is None or not _COMMUNICATION_ERROR.search(cause.text):
+    counts = job.counts
+    groups = counts[cause.rank].groups if cause.rank in counts else ()
+    if not groups or not _COMMUNICATION_ERROR.search(cause.text):
         return None
-    # A rank that has failed too may be just another victim.
-    behind = [rank for rank in _ranks_behind(collective, counts) if endings.get(rank) != "failed"]
-    suspects = [rank for rank in behind if counts[rank].has_left]
-    if not suspects:
-        # This is weaker evidence: a rank that has only finished its tracker may have entered it since.
-        suspects = [rank for rank in behind if endings.get(rank) == "finished"]
-    if not suspects:
+    group = next((each for each in groups if each.is_pending), groups[-1])
+    endings = {state.rank: state.ending for state in job.states}
+    # A rank that has failed too may be just another victim, and one that was killed did not choose to leave.
+    behind = [rank for rank in _ranks_behind(group, counts) if endings.get(rank) in (None, "finished")]
+    # A rank that has only finished its tracker is weaker evidence, since it may have entered it since.
+    left = [rank for rank in behind if counts[rank].has_left or endings.get(rank) == "finished"]
+    if not left:
         return None
-    return _departure(suspects, collective, f"rank {cause.rank} then failed in it", hosts)
+    return _departure(left, group, job, f"rank {cause.rank} then failed in it")
 
 
-def if_rank_zero_leaves(counts: Mapping[int, CollectiveCounts], hosts: Hosts) -> Departure | None:
+def if_rank_zero_leaves(job: JobState) -> Departure | None:
     """Returns the departure that a finished rank 0 will have caused, unless it makes a further collective."""
-    for collective in filter(None, (of_rank.pending for of_rank in counts.values())):
-        behind = _ranks_behind(collective, counts)
+    counts = job.counts
+    pending = {
+        (group.key, group.call.number): group
+        for of_rank in counts.values()
+        for group in of_rank.groups
+        if group.is_pending
+    }
+    for group in pending.values():
+        behind = _ranks_behind(group, counts)
         if 0 in behind:
-            suspects = [rank for rank in behind if rank == 0 or counts[rank].has_left]
-            waiting = [rank for rank, of_rank in counts.items() if of_rank.pending == collective]
-            effect = f"{some_ranks(sorted(waiting))} {'was' if len(waiting) == 1 else 'were'} waiting in it"
-            return _departure(suspects, collective, effect, hosts)
+            return _departure([rank for rank in behind if rank == 0 or counts[rank].has_left], group, job)
     return None
 
 
-def _ranks_behind(collective: CollectiveCall, counts: Mapping[int, CollectiveCounts]) -> list[int]:
-    """Returns the ranks that are known to be in the collective's group, and not to have begun it."""
-    return [
-        rank
-        for rank, of_rank in counts.items()
-        if collective.group in of_rank.begun and of_rank.begun[collective.group] < collective.number
-    ]
+def _ranks_behind(group: GroupCounts, counts: Mapping[int, CollectiveCounts]) -> list[int]:
+    """Returns the members that are known not to have queued the collective which `group` describes."""
+    number = group.call.number
+    return [rank for rank, queued in _queued(group, counts).items() if queued < number]
 
 
-def _departure(suspects: Collection[int], collective: CollectiveCall, effect: str, hosts: Hosts) -> Departure:
-    text = paragraph(
-        f"{ranks_on_hosts(suspects, hosts)} stopped early, and never entered {collective.label}",
-        effect,
-        "all ranks must leave the loop at the same step: share the decision to stop, and even out the data",
-    )
-    return Departure(tuple(sorted(suspects)), text)
+def _queued(group: GroupCounts, counts: Mapping[int, CollectiveCounts]) -> dict[int, int]:
+    key = group.key
+    return {rank: own.queued for rank in sorted(counts) for own in counts[rank].groups if own.key == key}
+
+
+def _departure(left: Sequence[int], group: GroupCounts, job: JobState, effect: str = "") -> Departure:
+    call = group.call
+    entered = [rank for rank, queued in _queued(group, job.counts).items() if queued >= call.number]
+    # Ranks that wait for those in other groups are on their side.
+    pending = [rank for rank, counts in job.counts.items() if any(each.is_pending for each in counts.groups)]
+    waiting = sorted({*entered, *pending} - set(left))
+    at_fault = side_at_fault(left, waiting, job.world_size)
+
+    if at_fault is left:
+        lines = [
+            f"{ranks_on_hosts(left, job.hosts)} stopped early, and never entered {call.label}",
+            effect or f"{some_ranks(entered)} {'was' if len(entered) == 1 else 'were'} waiting in it",
+            "all ranks must leave the loop together: share the decision to stop, and even out the data",
+        ]
+    else:
+        lines = [
+            f"{ranks_on_hosts(entered, job.hosts)} entered {call.label}, but {some_ranks(left)} had left",
+            effect,
+            "all ranks must make the same collectives: look for one that only some make, such as a forward "
+            "pass through DDP, or for a loop that only some leave",
+        ]
+    return Departure(tuple(at_fault), paragraph(*lines))
