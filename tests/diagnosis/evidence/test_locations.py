@@ -127,6 +127,7 @@ TRAINING_LOOP = f"import torch\ndef step(): loss.backward()\n{LOOP}"
         ({"train": CALL, "fire/core": LOOP, "ours/loop": TORCH_LOOP}, "loop", "under train"),
         ({"seeds": TORCH_LOOP, "ours/loop": TRAINING_LOOP, "ours/data": CALL}, "data", "under seeds"),
         ({"train": CALL, "lightning/fit": TORCH_LOOP, "model": CALL}, "model", None),
+        ({"hf/fit": TRAINING_LOOP, "collate": CALL, "hf/tokens": LOOP}, "collate", "inside hf, at tokens"),
         ({"ours/main": CALL, "lightning/fit": TORCH_LOOP, "ours/model": CALL}, "model", None),
     ],
 )

@@ -13,8 +13,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
+import mmap
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
@@ -71,25 +74,32 @@ _MOST_THREADS = 1024
 """These limits end a read that has been led astray by memory that changed under it."""
 
 
-def frames_of_child(pid: int) -> list[Frame]:
-    """Returns the frames of a child's main thread, the innermost first, or none if they cannot be read."""
+def frames_of_child(pid: int, *, inside: str | None = None) -> list[Frame]:
+    """Returns the frames of a child's main thread, the innermost first, or none if they cannot be read.
+
+    With `inside`, they end before the first frame of the function of that name.
+    """
     layout = _LAYOUTS.get(sys.version_info[:2])
     if layout is None:
         return []
     try:
         with _Memory(pid) as memory:
-            return _frames(memory, layout)
+            return list(itertools.takewhile(lambda frame: frame[2] != inside, _frames(memory, layout)))
     except (OSError, ValueError, OverflowError, KeyError):
         return []
 
 
 class _Memory:
-    """The memory of a process that runs this interpreter. A read of a bad address raises, and is harmless."""
+    """The memory of a process that runs this interpreter. A read of a bad address raises, and is harmless.
+
+    Each page is read only once, since after every system call this thread has to wait for the GIL again.
+    """
 
     def __init__(self, pid: int) -> None:
         self.shift = _load_address(pid) - _load_address(os.getpid())
         """The interpreter's static objects lie this much higher in that process than in this one."""
         self._descriptor = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
+        self._pages: dict[int, bytes] = {}
 
     def __enter__(self) -> _Memory:
         return self
@@ -100,7 +110,9 @@ class _Memory:
     def read(self, address: int, size: int) -> bytes:
         if size > _LONGEST_OBJECT:
             raise ValueError("no name or line table is that long")
-        return os.pread(self._descriptor, size, address)
+        skipped = address % mmap.PAGESIZE
+        pages = map(self._page, range(address - skipped, address + size, mmap.PAGESIZE))
+        return b"".join(pages)[skipped : skipped + size]
 
     def number(self, address: int, size: int = _WORD) -> int:
         return int.from_bytes(self.read(address, size), sys.byteorder)
@@ -120,8 +132,13 @@ class _Memory:
 
     def offset_of(self, pointer: int, *, inside: int) -> int:
         """Returns the offset of the first field of a struct that holds `pointer`."""
-        words = memoryview(self.read(inside, _SEARCHED_BYTES)).cast("Q")
+        words = memoryview(os.pread(self._descriptor, _SEARCHED_BYTES, inside)).cast("Q")
         return words.tolist().index(pointer) * _WORD
+
+    def _page(self, address: int) -> bytes:
+        if address not in self._pages:
+            self._pages[address] = os.pread(self._descriptor, mmap.PAGESIZE, address)
+        return self._pages[address]
 
     def _length(self, address: int, kind: type) -> int:
         if not self.is_a(address, kind):
@@ -129,7 +146,7 @@ class _Memory:
         return self.number(address + _LENGTH)
 
 
-def _frames(memory: _Memory, layout: _Layout) -> list[Frame]:
+def _frames(memory: _Memory, layout: _Layout) -> Iterator[Frame]:
     frame = _main_thread(memory)
     for offset in layout.innermost_frame:
         frame = memory.number(frame + offset)
@@ -145,10 +162,11 @@ def _frames(memory: _Memory, layout: _Layout) -> list[Frame]:
         positions.append((code, offset))
         frame = memory.number(frame + layout.caller)
 
-    frames = [
-        _frame(memory, layout, code, offset) for code, offset in positions if memory.is_a(code, CodeType)
-    ]
-    return [frame for frame in frames if frame[0] not in _SHIMS]
+    for code, offset in positions:
+        if memory.is_a(code, CodeType):
+            described = _frame(memory, layout, code, offset)
+            if described[0] not in _SHIMS:
+                yield described
 
 
 def _frame(memory: _Memory, layout: _Layout, code: int, offset: int) -> Frame:

@@ -7,7 +7,6 @@ the same ones.
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -68,9 +67,8 @@ def awaited_worker(thread: int, frames: Sequence[Frame], *, is_stuck: bool) -> L
         return None
     pids = _workers_by_urgency(owner_of_method(thread, _WAITS_FOR_BATCH))
     for number, pid in pids if is_stuck else pids[:1]:
-        all_frames = frames_of_child(pid)
         # A forked worker still has its parent's frames, outside its loop.
-        inside = tuple(itertools.takewhile(lambda frame: frame[2] != _WORKERS_LOOP, all_frames))
+        inside = tuple(frames_of_child(pid, inside=_WORKERS_LOOP))
         is_idle = all(origins.origin_of(file) == "python" for file, _, _ in inside)
         is_stopped = is_stuck and _is_stopped(pid)
         if is_stopped or not is_idle:

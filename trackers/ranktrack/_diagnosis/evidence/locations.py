@@ -151,9 +151,7 @@ class Locator:
         lines: set[tuple[bool, str]] = set()
         for other in sorted(stack.threads - {thread}):
             others = stack_of(other)
-            if others is None or any(
-                file.startswith(origins.RANKTRACK_FOLDER) for file, _, _ in others.frames
-            ):
+            if others is None or _is_ranktracks(others):
                 continue
             worker = helpers.awaited_worker(other, others.frames, is_stuck=True)
             if worker:
@@ -202,6 +200,10 @@ def _has_gpu() -> bool:
 def _waits_for_a_thread(stack: Stack) -> bool:
     """Returns whether the thread is in `threading`, as all are that wait for a queue, event or future."""
     return stack.frames[0][0] == threading.__file__
+
+
+def _is_ranktracks(stack: Stack) -> bool:
+    return any(file.startswith(origins.RANKTRACK_FOLDER) for file, _, _ in stack.frames)
 
 
 def _task_of(thread: int) -> Path:

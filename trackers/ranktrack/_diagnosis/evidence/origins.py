@@ -75,24 +75,27 @@ def is_programs(frame: Frame) -> bool:
 
 def own_frames(frames: Sequence[Frame]) -> list[int]:
     """Returns the indexes of the user's own frames, in a stack whose innermost frame comes first."""
-    outermost_first = [frame for frame in reversed(frames) if is_programs(frame)]
-    own_packages = {package_of(file) for file, _, _ in _up_to_training_loop(outermost_first)}
+    programs = [index for index, frame in enumerate(frames) if is_programs(frame)]
+    loop = _training_loop(frames, programs)
+    own_packages = {package_of(frames[index][0]) for index in programs if index >= loop}
     own_packages.add(None)  # A script is in no package.
+    # If the loop has called back into a script, then to that script every package is a library.
+    scripts = [index for index in programs if package_of(frames[index][0]) is None]
+    innermost = scripts[0] if scripts and scripts[0] < loop else 0
     return [
-        index
-        for index, frame in enumerate(frames)
-        if is_programs(frame) and package_of(frame[0]) in own_packages
+        index for index in programs if index >= innermost and package_of(frames[index][0]) in own_packages
     ]
 
 
-def _up_to_training_loop(frames: Sequence[Frame]) -> Sequence[Frame]:
-    """Returns the frames from the outermost to that of the training loop, or all if there is no loop."""
-    if any(package_of(file) for file, _, _ in frames):  # Otherwise no source needs to be read.
+def _training_loop(frames: Sequence[Frame], programs: Sequence[int]) -> int:
+    """Returns which of the program's frames holds the training loop, or 0 if there is no loop."""
+    if any(package_of(frames[index][0]) for index in programs):  # Otherwise no source needs to be read.
         for sign in _SIGNS_OF_TRAINING:
-            for index, (file, line, _) in enumerate(frames):
+            for index in reversed(programs):
+                file, line, _ = frames[index]
                 if _is_in_loop(file, line) and _has_sign(file, sign):
-                    return frames[: index + 1]
-    return frames
+                    return index
+    return 0
 
 
 @functools.lru_cache(1024)
