@@ -144,6 +144,14 @@ def test_the_packages_that_lead_to_the_training_loop_are_the_users(tmp_path, out
     assert os.path.basename(frames[0][0]) in location.stack  # noqa: PTH119
 
 
+def test_a_dataclass_of_the_users_package_does_not_hide_what_it_calls(tmp_path):
+    file = tmp_path / "site-packages/ours.py"
+    file.parent.mkdir()
+    file.write_text(LOOP)
+    frames = [(str(file), 1, "__post_init__"), ("<string>", 3, "__init__"), (str(file), 7, "run")]
+    assert locate(frames).where == "ours.py:1 in __post_init__"
+
+
 def test_the_scripts_line_stays_in_the_stack_of_a_deep_package():
     deep = [("/env/site-packages/ours/model.py", line, "forward") for line in range(1, 40)]
     assert locate([*deep, USER[1]]).stack.endswith("train.py:88 in main")

@@ -80,11 +80,16 @@ def own_frames(frames: Sequence[Frame]) -> list[int]:
     own_packages = {package_of(frames[index][0]) for index in programs if index >= loop}
     own_packages.add(None)  # A script is in no package.
     # If the loop has called back into a script, then to that script every package is a library.
-    scripts = [index for index in programs if package_of(frames[index][0]) is None]
+    scripts = [index for index in programs if _is_scripts_file(frames[index][0])]
     innermost = scripts[0] if scripts and scripts[0] < loop else 0
     return [
         index for index in programs if index >= innermost and package_of(frames[index][0]) in own_packages
     ]
+
+
+def _is_scripts_file(file: str) -> bool:
+    """Returns whether a file is a script's, and no package's or generated code such as a dataclass's."""
+    return package_of(file) is None and file != "<string>"
 
 
 def _training_loop(frames: Sequence[Frame], programs: Sequence[int]) -> int:
