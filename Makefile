@@ -57,7 +57,7 @@ incidents: $(VENV)/.dev
 # Installs nothing, so that it checks the torch that $(PYTHON) has. That needs pytest and our dependencies too.
 gpu: export PYTHONPATH := $(CURDIR)/trackers:$(CURDIR)/integrations$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu:
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTHON) -m pytest --noconftest -v \
+	TEST_REAL_GPUS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTHON) -m pytest --noconftest -v \
 		-W ignore::pytest.PytestConfigWarning tests/worker/test_cuda*.py
 	$(PYTHON) -m benchmarks cuda
 

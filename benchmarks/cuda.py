@@ -1,4 +1,4 @@
-"""The time of a GPU step that logs ten CUDA tensors, beside `.item()` alone, and with W&B if it is there."""
+"""What NCCL's timing costs, and a GPU step that logs ten CUDA tensors, beside `.item()` alone and W&B."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import peers
+from benchmarks import nccl_timing, peers
 from benchmarks.measure import KEYS, show, spread
 from ranktrack import make_tracker, read_run
 
@@ -18,8 +18,9 @@ REPEATS, STEPS = 5, 500
 
 
 def main() -> None:
+    nccl_timing.main()
     if not torch.cuda.is_available():
-        show("skipped", "there is no GPU, so nothing was checked on one")
+        show("the rest is skipped", "there is no GPU, so nothing was checked on one")
         return
     peers.keep_local(Path("store").absolute())
     has_wandb = importlib.util.find_spec("wandb") is not None

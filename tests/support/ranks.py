@@ -75,6 +75,7 @@ class Ranks:
         """
         environ = dict(os.environ)
         if _uses_nccl(backend):
+            environ.pop("CUDA_VISIBLE_DEVICES", None)
             environ |= gpu_environment(self._folder, max(size, 8))
         gpu.start_fork_server()
         shared = size, free_port(), backend, self._folder, environ, sys.path

@@ -1,41 +1,28 @@
-"""What needs a real GPU. `make gpu` runs it without conftest.py, so it uses none of its fixtures."""
+"""Metrics of CUDA tensors, on the stand-in's GPUs or on real ones. See tests/support/gpu/either.py."""
 
+import functools
+import gc
 import os
 import time
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-import torch.multiprocessing
 
-from ranktrack import make_tracker
-from ranktrack._capture import hardware
-from tests.support.isolation import isolate
-from tests.support.jobs import free_port
+from ranktrack import TrackerError, make_tracker
+from ranktrack._runtime import timeouts
+from tests.support import gpu
+from tests.support.gpu.either import busy_gpu, run_on_gpus, stand_in_only
+from tests.support.jobs import until
 from tests.support.runs import the_run
 
 pytestmark = pytest.mark.slow
-TIME_LIMIT = 45
-
-
-def needs_gpus(count):
-    return pytest.mark.skipif(torch.cuda.device_count() < count, reason=f"needs {count} CUDA device(s)")
-
-
-def start(rank, work, folder, *arguments):
-    os.chdir(folder)
-    isolate(os.environ)
-    os.environ["RANKTRACK_SYSTEM_METRICS"] = "0"
-    work(rank, *arguments)
-
-
-def keep_busy():
-    """About a second of work on the current stream."""
-    torch.cuda._sleep(2_000_000_000)
 
 
 def is_exact_and_never_synchronises(rank):
-    value, weight = torch.zeros((), device="cuda"), torch.ones((), device="cuda", dtype=torch.int64)
+    value = torch.zeros((), device="cuda")
+    weight = torch.ones((), device="cuda", dtype=torch.int64)
     with make_tracker(rank=0) as tracker:
         torch.cuda.set_sync_debug_mode("error")
         for step in range(1000):
@@ -47,15 +34,35 @@ def is_exact_and_never_synchronises(rank):
     assert the_run().metrics["a"] == [(step, step) for step in range(1000)]
 
 
+def takes_each_kind_of_scalar_as_it_was_at_the_call(rank):
+    count = torch.tensor(2**53 - 1, device="cuda")
+    values = {
+        "count": count,
+        "double": torch.tensor([[0.1]], dtype=torch.float64, device="cuda"),
+        "small": {"flag": count > 0, "eight": (count * 0 + 3).to(torch.float8_e4m3fn), "none": None},
+        "on_host": torch.tensor(0.25),
+    }
+    with make_tracker(rank=0) as tracker:
+        tracker.log_metrics(values, 0)  # Loading a kernel may wait for the GPU.
+        count -= 1
+        with busy_gpu():
+            tracker.log_metrics(values, 1)
+            count -= 1
+    constants = {"double": 0.1, "small/flag": 1, "small/eight": 3, "on_host": 0.25}
+    assert the_run().metrics == {
+        "count": [(0, 2**53 - 1), (1, 2**53 - 2)],
+        **{key: [(0, value), (1, value)] for key, value in constants.items()},
+    }
+
+
 def neither_waits_nor_allocates_once_warm(rank):
     values = {f"key{index}": torch.ones((), device="cuda") for index in range(10)}
     with make_tracker(rank=0) as tracker:
         tracker.log_metrics(values, reduce="sum")
-        keep_busy()
         allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
-        for _ in range(20):
-            tracker.log_metrics(values, reduce="sum")
-        assert not torch.cuda.current_stream().query()
+        with busy_gpu():
+            for _ in range(20):
+                tracker.log_metrics(values, reduce="sum")
         assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
         assert tracker.all_reduce() == dict.fromkeys(values, 21)
 
@@ -66,7 +73,7 @@ def follows_each_stream(rank):
         for step in range(20):
             with torch.cuda.stream(streams[step % 2]):
                 if step == 2:
-                    keep_busy()
+                    gpu.work(0.5)
                 tracker.log_metrics({"a": torch.full((), step, device="cuda")}, step)
     assert the_run().metrics["a"] == [(step, step) for step in range(20)]
 
@@ -77,13 +84,19 @@ def survives_forked_workers(rank):
         for step in range(3):
             tracker.log_metrics({"a": torch.full((), step, device="cuda")}, step)
             assert sum(loader) == 6
+        child = os.fork()
+        if child == 0:
+            gc.collect()
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
     assert the_run().metrics["a"] == [(step, step) for step in range(3)]
 
 
 def leaves_a_graph_capture_intact(rank):
-    value, graph = torch.zeros((), device="cuda"), torch.cuda.CUDAGraph()
+    value = torch.zeros((), device="cuda")
+    graph = torch.cuda.CUDAGraph()
     with make_tracker(rank=0) as tracker:
-        value += 0  # loads the kernel before the capture
+        value += 0  # This loads the kernel before the capture.
         tracker.log_metrics({"a": value}, 0)
         with torch.cuda.graph(graph):
             value += 1
@@ -95,55 +108,143 @@ def leaves_a_graph_capture_intact(rank):
     assert the_run().metrics == {"a": [(0, 0), (1, 1), (2, 2)]}
 
 
+@pytest.mark.parametrize(
+    "work",
+    [
+        is_exact_and_never_synchronises,
+        takes_each_kind_of_scalar_as_it_was_at_the_call,
+        neither_waits_nor_allocates_once_warm,
+        follows_each_stream,
+        survives_forked_workers,
+        leaves_a_graph_capture_intact,
+    ],
+)
+def test_logging(work, tmp_path):
+    run_on_gpus(work, tmp_path)
+
+
 def takes_two_devices_in_one_call(rank):
     with make_tracker(rank=0) as tracker:
         tracker.log_metrics({f"on{index}": torch.full((), index, device=f"cuda:{index}") for index in (0, 1)})
         assert tracker.all_reduce() == {"on0": 0, "on1": 1}
 
 
-def reduces_over_nccl_on_its_own_gpu(rank, port, mode):
-    torch.cuda.set_device(rank)
-    dist.init_process_group("nccl", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+def test_one_call_takes_two_devices(tmp_path):
+    run_on_gpus(takes_two_devices_in_one_call, tmp_path, gpus=2)
+
+
+def stays_on_the_device_of_its_tensors(rank):
+    values = torch.ones(20_000, device="cuda:1")
+    with make_tracker(rank=0) as tracker:
+        with tracker.phase("step"):
+            tracker.log_metrics({"a": values[0]})
+            tracker.log_histogram("h", values)
+            tracker.log_table("t", {"column": values[:2]})
+            tracker.check_same("values", values, 0)
+        assert tracker.all_reduce() == {"a": 1}
+    assert not torch._C._cuda_hasPrimaryContext(0)
+
+
+def test_no_memory_is_taken_on_gpu_0_by_a_program_that_never_sets_its_device(tmp_path):
+    run_on_gpus(stays_on_the_device_of_its_tensors, tmp_path, gpus=2)
+
+
+def reduces_over_nccl_on_its_own_gpu(mode, rank):
     with make_tracker(mode=mode) as tracker:
         tracker.log_metrics({"a": torch.full((), rank + 1.0, device="cuda")}, 0)
-        assert tracker.all_reduce() == {"a": 1.5}
+        tracker.log_metrics({"most": rank, f"only{rank}": 5}, 0, reduce="max")
+        assert tracker.all_reduce() == {"a": 1.5, "most": 1, "only0": 5, "only1": 5}
     assert not torch._C._cuda_hasPrimaryContext(1 - rank)
-    dist.destroy_process_group()
 
 
-def run(work, folder, *arguments, size=1):
-    """In fresh processes, since a CUDA error lasts and a context cannot be closed."""
-    job = torch.multiprocessing.spawn(start, (work, folder, *arguments), size, join=False)
-    end = time.monotonic() + TIME_LIMIT
-    try:
-        while not job.join(1):
-            assert time.monotonic() < end, f"it has not ended within {TIME_LIMIT} s"
-    finally:
-        for process in job.processes:
-            process.kill()
-
-
-@pytest.mark.parametrize(
-    "work",
-    [
-        pytest.param(is_exact_and_never_synchronises, marks=needs_gpus(1)),
-        pytest.param(neither_waits_nor_allocates_once_warm, marks=needs_gpus(1)),
-        pytest.param(follows_each_stream, marks=needs_gpus(1)),
-        pytest.param(survives_forked_workers, marks=needs_gpus(1)),
-        pytest.param(leaves_a_graph_capture_intact, marks=needs_gpus(1)),
-        pytest.param(takes_two_devices_in_one_call, marks=needs_gpus(2)),
-    ],
-)
-def test_logging(work, tmp_path):
-    run(work, tmp_path)
-
-
-@needs_gpus(2)
 @pytest.mark.parametrize("mode", ["online", "disabled"])
 def test_nccl_alone_reduces_and_no_rank_touches_anothers_gpu(tmp_path, mode):
-    run(reduces_over_nccl_on_its_own_gpu, tmp_path, free_port(), mode, size=2)
+    run_on_gpus(functools.partial(reduces_over_nccl_on_its_own_gpu, mode), tmp_path, 2, "nccl")
 
 
-@needs_gpus(1)
-def test_nvml_reports_each_gpu():
-    assert 0 <= hardware._sample_gpus(hardware._open_nvml())["gpu/0/memory_percent"] <= 100
+def samples_the_gpus(rank):
+    del os.environ["RANKTRACK_SYSTEM_METRICS"]
+    timeouts.HARDWARE_TICK = 0.2
+    with make_tracker(rank=0) as tracker:
+        tracker.log_metrics({"a": torch.ones((), device="cuda")})
+        tracker.flush()
+        until(lambda: any(key.startswith("system/gpu") for key in the_run().metrics))
+
+
+def test_nvml_reports_the_gpus(tmp_path):
+    run_on_gpus(samples_the_gpus, tmp_path)
+
+
+@stand_in_only
+def test_all_reduce_works_again_after_one_ranks_gpu_was_too_slow(tmp_path):
+    def work(rank):
+        with make_tracker() as tracker:
+            if rank == 1:
+                gpu.hang()
+            tracker.log_metrics({"a": torch.full((), rank + 1.0, device="cuda")}, 0)
+            if rank == 0:
+                torch.cuda.synchronize()
+            with pytest.raises(TrackerError, match="for the GPU" if rank else "gave up waiting"):
+                tracker.all_reduce(timeout=0.2)
+            gpu.resume()
+            dist.barrier()
+            assert tracker.all_reduce() == {"a": 1.5}
+
+    run_on_gpus(work, tmp_path, 2, "nccl")
+
+
+def log_around_a_failure(tracker):
+    """Logs before the GPU fails, behind the work that it never ends, and afterwards."""
+    values = torch.ones(20_000, device="cuda")
+    tracker.log_metrics({"early": values[0]}, 0)
+    torch.cuda.synchronize()
+    gpu.hang()
+    with tracker.phase("step"):
+        tracker.log_metrics({"lost": values[0]}, 1)
+        tracker.log_histogram("lost", values)
+        tracker.log_table("lost", {"column": values[:2]})
+        tracker.log_image("lost", values[:4].view(2, 2))
+        tracker.check_same("lost", values, 1)
+        gpu.fail()
+    tracker.log_metrics({"late": 2}, 2)
+    tracker.log_histogram("late", [2])
+
+
+@stand_in_only
+def test_a_failed_gpu_costs_only_its_own_values_and_is_not_waited_for(tmp_path):
+    def work(rank):
+        os.environ["RANKTRACK_FINISH_TIMEOUT"] = "10000"
+        with make_tracker(rank=0) as tracker:
+            log_around_a_failure(tracker)
+            assert tracker.all_reduce(timeout=10_000) == {"early": 1, "late": 2}
+
+    run_on_gpus(work, tmp_path)
+    run = the_run()
+    assert (run.metrics, list(run.histograms)) == ({"early": [(0, 1)], "late": [(2, 2)]}, ["late"])
+    assert "never finished, first of 'lost'" in Path(".rank-0.log").read_text()
+
+
+@stand_in_only
+def test_a_failed_gpu_is_not_waited_for_when_it_owes_only_a_record(tmp_path):
+    def work(rank):
+        os.environ["RANKTRACK_FINISH_TIMEOUT"] = "10000"
+        with make_tracker(rank=0) as tracker:
+            gpu.hang()
+            tracker.log_histogram("lost", torch.ones(2, device="cuda"))
+            gpu.fail()
+
+    run_on_gpus(work, tmp_path)
+    assert "the GPU never gave some values" in Path(".rank-0.log").read_text()
+
+
+@stand_in_only
+def test_a_cuda_error_is_the_runs_cause(tmp_path):
+    def work(rank):
+        with pytest.raises(RuntimeError, match="ECC"), make_tracker(rank=0) as tracker:
+            log_around_a_failure(tracker)
+            torch.cuda.synchronize()
+
+    run_on_gpus(work, tmp_path)
+    run = the_run()
+    assert (run.status, run.metrics) == ("failed", {"early": [(0, 1)], "late": [(2, 2)]})
+    assert "uncorrectable ECC error" in run.console

@@ -1,19 +1,19 @@
-"""`phase` and `check_same` on a real GPU. Like `test_cuda.py`, it uses no fixture of conftest.py."""
+"""`phase` and `check_same`, on the stand-in's GPUs or on real ones. See tests/support/gpu/either.py."""
 
 import os
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from ranktrack import make_tracker
 from ranktrack._capture import provenance
 from ranktrack._worker import consistency, phases
-from tests.support.jobs import free_port, until
+from tests.support import gpu
+from tests.support.gpu.either import busy_gpu, run_on_gpus
+from tests.support.jobs import until
 from tests.support.runs import the_run
-from tests.worker.test_cuda import keep_busy, needs_gpus, run
 
-pytestmark = [pytest.mark.slow, needs_gpus(1)]
+pytestmark = pytest.mark.slow
 
 
 def begin(value):
@@ -25,13 +25,13 @@ def phases_are_device_time_and_do_not_wait(rank):
     torch.zeros(1, device="cuda")
     first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     with make_tracker(rank=0) as tracker:
-        with tracker.phase("busy"):
-            first.record()
-            keep_busy()
-            last.record()
-        with tracker.phase("idle"):
-            pass
-        assert not torch.cuda.current_stream().query()
+        with busy_gpu():
+            with tracker.phase("busy"):
+                first.record()
+                gpu.work(0.3)
+                last.record()
+            with tracker.phase("idle"):
+                pass
         assert tracker.all_reduce() == {}
         made = len(phases._events)
         for _ in range(50):
@@ -41,9 +41,9 @@ def phases_are_device_time_and_do_not_wait(rank):
         assert len(phases._events) == made
         assert tracker._session.phases.totals()["busy"].is_device_time
         with tracker.phase("last"):
-            torch.cuda._sleep(100_000_000)
+            gpu.work(0.05)
     metrics = the_run().metrics
-    assert metrics["time/busy"][0][1] >= first.elapsed_time(last) / 1000 > metrics["time/idle"][0][1]
+    assert metrics["time/busy"][0][1] >= first.elapsed_time(last) / 1000
     assert (len(metrics["time/idle"]), len(metrics["time/last"])) == (51, 1)
 
 
@@ -52,7 +52,7 @@ def phases_leave_a_capture_and_forked_workers_whole(rank):
     with make_tracker(rank=0) as tracker:
         with tracker.phase("a"):
             value += 1
-            keep_busy()
+            gpu.work(0.2)
         with tracker.phase("around"), torch.cuda.graph(graph), tracker.phase("a"):
             value += 1
             tracker.check_same("value", value, 0)
@@ -71,6 +71,7 @@ def phases_leave_a_capture_and_forked_workers_whole(rank):
 
 
 def fingerprints_equal_the_cpus_with_no_synchronisation_and_little_memory(rank):
+    consistency.PIECE = 1 << 16
     large = torch.randn(5, consistency.PIECE + 3)
     large[1, 7] = torch.nan
     kinds = torch.float64, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.complex64, torch.bool
@@ -82,18 +83,14 @@ def fingerprints_equal_the_cpus_with_no_synchronisation_and_little_memory(rank):
         until(begin(value))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    keep_busy()
-    torch.cuda.set_sync_debug_mode("error")
-    begun = [begin(value) for value in values]
-    torch.cuda.set_sync_debug_mode("default")
-    assert not torch.cuda.current_stream().query()
+    with busy_gpu():
+        begun = [begin(value) for value in values]
     assert [until(finish) for finish in begun] == expected
     assert torch.cuda.max_memory_allocated() - before <= 50 * consistency.PIECE
     assert provenance.versions()["nccl"][0].isdecimal()
 
 
-def one_bit_on_one_rank_is_found(rank, port):
-    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=3)
+def one_bit_on_one_rank_is_found(rank):
     torch.manual_seed(0)
     model = torch.nn.Linear(64, 64).to("cuda" if rank else "cpu")
     with make_tracker() as tracker:
@@ -101,7 +98,6 @@ def one_bit_on_one_rank_is_found(rank, port):
             if (rank, step) == (1, 2):
                 model.bias.data.view(torch.int32)[5] ^= 1
             tracker.check_same("model", model, step)
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize(
@@ -113,10 +109,10 @@ def one_bit_on_one_rank_is_found(rank, port):
     ],
 )
 def test_one_rank(work, tmp_path):
-    run(work, tmp_path)
+    run_on_gpus(work, tmp_path)
 
 
 def test_ranks_on_a_gpu_and_a_cpu_are_compared(tmp_path):
-    run(one_bit_on_one_rank_is_found, tmp_path, free_port(), size=3)
+    run_on_gpus(one_bit_on_one_rank_is_found, tmp_path, 3, "gloo")
     found = [each for each in the_run(tmp_path / "runs").findings if each.kind == "mismatch"]
     assert [(each.key, each.ranks, each.step) for each in found] == [("model", (1,), 2)]

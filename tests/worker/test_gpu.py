@@ -1,11 +1,10 @@
-"""The path of GPU tensors, with CPU tensors and a stream that runs when the test says so.
+"""The bookkeeping of GPU values, with CPU tensors and a stream that makes one copy when the test says so.
 
-Only the four functions that ask CUDA something are replaced. `test_cuda.py` runs the real ones.
+The four functions of `device` that ask CUDA something are replaced. `test_cuda*.py` run the real ones.
 """
 
 import gc
 import os
-import threading
 import weakref
 from collections import Counter, deque
 
@@ -19,12 +18,11 @@ from ranktrack._worker import device
 from ranktrack._worker.metrics import buffer as buffers
 from ranktrack._worker.metrics import intake
 from ranktrack._worker.metrics.buffer import Buffer
-from tests.support.runs import the_run
 
 
 class Stream:
     def __init__(self):
-        self.queued, self.error = deque(), None
+        self.queued = deque()
 
     def run(self, copies=None):
         for _ in range(len(self.queued) if copies is None else copies):
@@ -32,14 +30,13 @@ class Stream:
             pinned.copy_(source)
 
     def query(self):
-        if self.error:
-            raise self.error
+        return not self.queued
 
 
 class Gpu:
     def __init__(self, patch):
         self.stream, self.is_capturing, self.is_instant = Stream(), False, False
-        self.threads, self.pinned = set(), []
+        self.pinned = []
         patch(device, "is_on_device", lambda tensor: True)
         patch(device, "_current_stream", self._current_stream)
         patch(device, "_pinned", self._pin)
@@ -47,18 +44,15 @@ class Gpu:
         patch(device, "_pools", {})
 
     def _current_stream(self, _):
-        self.threads.add(threading.current_thread())
         if self.is_capturing:
             raise device.GraphIsCapturing
         return self.stream
 
     def _pin(self, shape, dtype, _):
-        self.threads.add(threading.current_thread())
         self.pinned.append(weakref.ref(pinned := torch.zeros(shape, dtype=dtype)))
         return pinned
 
     def _send(self, pinned, source):
-        self.threads.add(threading.current_thread())
         self.stream.queued.append((pinned, source))
         if self.is_instant:
             self.stream.run()
@@ -82,29 +76,6 @@ def buffer(warnings):
 def taken(buffer, **options):
     calls = buffer.take(**options)
     return calls.value[calls.weight[calls.call] > 0].tolist() if calls else []
-
-
-def test_values_are_exact_and_as_they_were_at_the_call(gpu):
-    count = torch.tensor(2**53 - 1)
-    values = {
-        "count": count,
-        "double": torch.tensor([[0.1]], dtype=torch.float64),
-        "small": {"half": torch.tensor(1.5, dtype=torch.bfloat16), "flag": torch.tensor(True), "none": None},
-        "lr": 0.25,
-    }
-    with make_tracker() as tracker:
-        for step in range(3):
-            tracker.log_metrics(values, step, weight=torch.tensor(2))
-            count -= 1
-        gpu.stream.run()
-    assert the_run().metrics == {
-        "count": [(step, 2**53 - 1 - step) for step in range(3)],
-        **{
-            key: [(step, value) for step in range(3)]
-            for key, value in {"double": 0.1, "small/half": 1.5, "small/flag": 1, "lr": 0.25}.items()
-        },
-    }
-    assert gpu.threads == {threading.current_thread()}
 
 
 def test_the_careful_path_does_not_wait_either(gpu, buffer):
@@ -213,16 +184,6 @@ def test_a_stuck_device_costs_only_its_own_values(gpu, buffer, warnings):
     assert "never finished, first of 'a'" in warnings[0]
 
 
-@pytest.mark.slow
-def test_all_reduce_does_not_wait_for_a_device_that_has_failed(gpu, capsys):
-    gpu.stream.error = RuntimeError("CUDA error")
-    with make_tracker(mode="disabled") as tracker:
-        tracker.log_metrics({"a": torch.tensor(1.0)})
-        tracker.log_metrics({"b": 2})
-        assert tracker.all_reduce(timeout=30) == {"b": 2}
-    assert "never finished, first of 'a'" in capsys.readouterr().err
-
-
 def test_behind_a_stuck_device_the_buffer_is_bounded_and_recovers(gpu, monkeypatch, capsys):
     monkeypatch.setattr(buffers, "FULL_BYTES", 4000)
     monkeypatch.setattr(buffers, "MAX_BYTES", 20_000)
@@ -261,17 +222,3 @@ def test_a_forked_child_frees_nothing(ranks):
             return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), tracker.all_reduce()
 
     assert ranks(work, 1, None) == [(2, {"a": 1})]
-
-
-def test_all_reduce_works_again_after_one_ranks_device_was_too_slow(ranks):
-    def work(rank):
-        gpu = Gpu(setattr)
-        gpu.is_instant = rank == 0
-        with make_tracker() as tracker:
-            tracker.log_metrics({"a": torch.tensor(rank + 1.0)}, 0)
-            with pytest.raises(TrackerError, match="for the GPU" if rank else "waiting for rank 1"):
-                tracker.all_reduce(timeout=0.2)
-            gpu.stream.run()
-            return tracker.all_reduce()
-
-    assert ranks(work) == [{"a": 1.5}] * 2

@@ -21,14 +21,16 @@ It cannot show:
 - NCCL's algorithms and network. Every collective waits for all ranks and every send for its receive, where
   NCCL may let small ones pass. A mismatch always hangs, where NCCL may also crash or return garbage. A
   peer's death is never reported, and only creating a communicator blocks the host;
-- cuDNN, fused attention, Triton and so `torch.compile`'s kernels, the profiler, CUDA IPC, expandable
-  segments, MIG, and over 16 ranks;
+- cuDNN, fused attention and recurrent cells, solvers, FFTs, sparse tensors, Triton and so `torch.compile`'s
+  kernels, the profiler, CUDA IPC, expandable segments, MIG, and over 16 ranks;
 - what a real NVML reports. Its figures are whatever `set_state` has set.
 """
 
 import ctypes
+import functools
 import multiprocessing.forkserver
 import os
+import subprocess
 import threading
 from pathlib import Path
 from unittest import mock
@@ -52,13 +54,27 @@ def environment(folder, count=8):
     """
     shared = Path(folder).absolute() / ".gpus"
     shared.mkdir(parents=True, exist_ok=True)
-    return {**preload(), "TEST_GPU_FOLDER": str(shared), "TEST_GPU_COUNT": str(count)}
+    return {
+        **_libraries(),
+        "TEST_GPU_FOLDER": str(shared),
+        "TEST_GPU_COUNT": str(count),
+        "USE_PYTORCH_KERNEL_CACHE": "0",  # Otherwise torch leaves the kernels that it compiles in ~/.cache.
+    }
 
 
+@functools.cache
 def preload():
-    """Returns the variables that load the stand-in without any GPUs, or none if it cannot be built."""
-    if what_is_missing():
+    """Returns the variables that load the stand-in without any GPUs.
+
+    There are none if it cannot be built, so that only the tests which need GPUs fail.
+    """
+    try:
+        return {} if what_is_missing() else _libraries()
+    except (OSError, subprocess.CalledProcessError):
         return {}
+
+
+def _libraries():
     return {"LD_PRELOAD": f"{built() / 'libcuda.so.1'}:{built() / 'libnvidia-ml.so.1'}"}
 
 
@@ -66,11 +82,6 @@ def start_fork_server():
     """Starts `multiprocessing`'s fork server with the stand-in, unless that server is running already."""
     with mock.patch.dict(os.environ, preload()):
         multiprocessing.forkserver.ensure_running()
-
-
-def is_in_use():
-    """Says whether this process has the stand-in's GPUs."""
-    return "TEST_GPU_FOLDER" in os.environ
 
 
 # Work and faults

@@ -103,11 +103,12 @@ def _compile(scratch):
 
 def _other_functions():
     """Returns a weak definition of each function that torch imports, so that none reaches a real library."""
-    libraries = [_TORCH / "lib" / f"lib{name}.so" for name in ("torch_cuda", "c10_cuda", "torch_python")]
+    parts = ("c10_cuda", "torch_cuda", "torch_cuda_linalg", "torch_python")
+    libraries = [_TORCH / "lib" / f"lib{part}.so" for part in parts]
     symbols = subprocess.run(["nm", "-D", "-u", *libraries], capture_output=True, text=True, check=True)
-    names = set(re.findall(r" U ((?:cuda|nccl|cublas)[A-Z]\w*)", symbols.stdout))
+    names = set(re.findall(r" U ((?:cuda|nccl|cublas|cufft|cusolver|cusparse)[A-Z]\w*)", symbols.stdout))
     # The driver's functions are looked up by name.
-    names.update(name.decode() for name in re.findall(rb"\0(cu[A-Z]\w+)(?=\0)", libraries[1].read_bytes()))
+    names.update(name.decode() for name in re.findall(rb"\0(cu[A-Z]\w+)(?=\0)", libraries[0].read_bytes()))
     lines = ['extern "C" int gpu_ignored(const char*), gpu_unsupported(const char*);']
     for name in sorted(names.difference(_LEFT_REAL)):
         handler = "gpu_ignored" if _IGNORED.fullmatch(name) else "gpu_unsupported"

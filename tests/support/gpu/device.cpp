@@ -242,6 +242,14 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 
 int cuInit(unsigned) { return job_folder() ? cudaSuccess : cudaErrorNoDevice; }
 
+int cuGetErrorString(int, const char** text) {
+  *text = "an error of the GPU stand-in";
+  return 0;
+}
+
+// NVIDIA's own libraries ask for the driver's private functions, and do without them if they are refused.
+int cuGetExportTable() { return cudaErrorNotSupported; }
+
 int cuDriverGetVersion(int* version) { return cudaDriverGetVersion(version); }
 
 int cuDevicePrimaryCtxGetState(int index, unsigned* flags, int* is_active) {

@@ -1,7 +1,7 @@
 // Kernel launches. No device code runs: operators.cpp computes the results in its place.
 //
-// The exception is the kernel of `torch.cuda._sleep`, which gives slow and hung GPUs. Any other kernel that is
-// launched outside an operator fails, since its results would be missing.
+// The exception is the kernel of `torch.cuda._sleep`, which gives slow and hung GPUs. Any other kernel that
+// is launched outside an operator fails, since its results would be missing.
 
 #include <cstring>
 #include <vector>
@@ -105,6 +105,23 @@ cudaError_t __cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void**
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* settings, const void* kernel, void** arguments) {
   ENTER();
   return launch(kernel, arguments, settings->stream);
+}
+
+// torch compiles some kernels at their first use, such as that of `prod`, and hands them to the driver.
+
+int cuModuleLoadData(void** module, const void*) {
+  *module = new char;
+  return 0;
+}
+
+int cuModuleGetFunction(void** kernel, void* module, const char*) {
+  *kernel = module;
+  return 0;
+}
+
+cudaError_t cuLaunchKernel() {
+  ENTER();
+  return is_rehearsing() ? cudaSuccess : report(cudaErrorNotSupported);
 }
 
 // The host's side of a kernel divides by some of the following answers, or gives up without them.

@@ -1,7 +1,7 @@
 // NVML, as far as torch and `pynvml` need it to describe a node's GPUs.
 //
-// A GPU's state is a set of files in the job's folder, named "INDEX.FIELD", each of which holds one number. So
-// all processes of a job see the same, and any of them can change it. A missing file means a healthy GPU.
+// A GPU's state is a set of files in the job's folder, named "INDEX.FIELD", each of which holds one number.
+// So all processes of a job see the same, and any of them can change it. A missing file means a healthy GPU.
 
 #include <unistd.h>
 

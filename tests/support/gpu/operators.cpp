@@ -1,8 +1,8 @@
 // Makes torch's CUDA operators compute, by running their CPU versions in the order of the stream.
 //
-// Each operator is first *rehearsed*: its real CUDA implementation runs on the calling thread, with its launches
-// dropped. That checks the arguments, allocates the results and waits wherever it would on a GPU. The CPU
-// version is then queued, on tensors that alias the same memory. Like a kernel, it keeps no tensor alive.
+// Each operator is first *rehearsed*: its real CUDA implementation runs on the calling thread, with its
+// launches dropped. That checks the arguments, allocates the results and waits wherever it would on a GPU.
+// The CPU version is then queued, on aliases of the same memory. Like a kernel, it keeps no tensor alive.
 //
 // An operator that reads results on the host, such as `nonzero`, cannot be rehearsed. It waits on a GPU too,
 // so it is computed at once. No Python is involved, so a stream runs on while another thread holds the GIL.
@@ -12,6 +12,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/cuda/CUDAStream.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <set>
@@ -77,7 +78,8 @@ Tensor on_host(const Tensor& tensor) {
   c10::Storage storage(c10::Storage::use_byte_size_t(), tensor.storage().nbytes(), std::move(memory));
   c10::DispatchKeySet keys(c10::DispatchKey::CPU);
   Tensor alias = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, tensor.dtype());
-  alias.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  c10::TensorImpl* layout = alias.unsafeGetTensorImpl();
+  layout->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
   alias._set_conj(tensor.is_conj());
   alias._set_neg(tensor.is_neg());
   return alias;
@@ -253,6 +255,23 @@ class Operator : public c10::OperatorKernel {
   bool is_copy_;
 };
 
+// The CPU's dropout draws from the CPU's generator, which is the host's. This one draws from the GPU's.
+void dropout(const c10::OperatorHandle&, Values* stack) {
+  IValue is_training = torch::jit::pop(*stack);
+  double dropped = torch::jit::pop(*stack).toDouble();
+  Tensor input = torch::jit::pop(*stack).toTensor();
+  double kept = is_training.isNone() || is_training.toBool() ? 1 - dropped : 1;
+  Tensor mask = input.new_empty(input.sizes(), input.options().dtype(c10::kBool)).bernoulli_(kept);
+  torch::jit::push(*stack, input.mul(mask).mul_(kept > 0 ? 1 / kept : 0), mask);
+}
+
+c10::BoxedKernel replacement(const c10::OperatorHandle& handle) {
+  if (handle.operator_name().name == "aten::native_dropout") {
+    return c10::BoxedKernel::makeFromFunction<dropout>();
+  }
+  return c10::BoxedKernel::makeFromFunctor(std::make_unique<Operator>(handle));
+}
+
 bool needs_replacing(const c10::OperatorHandle& handle) {
   const std::string& name = handle.operator_name().name;
   if (name == "aten::copy_") {  // It is registered for all devices at once, yet launches kernels itself.
@@ -275,8 +294,7 @@ bool install() {
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     std::optional<c10::OperatorHandle> handle = dispatcher.findSchema(name);
     if (handle && needs_replacing(*handle)) {
-      auto kernel = c10::KernelFunction::makeFromBoxedKernel(
-          c10::BoxedKernel::makeFromFunctor(std::make_unique<Operator>(*handle)));
+      auto kernel = c10::KernelFunction::makeFromBoxedKernel(replacement(*handle));
       // The registration lasts as long as its handle, which is therefore leaked.
       new c10::RegistrationHandleRAII(dispatcher.registerImpl(name, c10::DispatchKey::CUDA, std::move(kernel),
                                                               std::nullopt, nullptr, "GPU stand-in"));
@@ -288,6 +306,10 @@ bool install() {
   at::globalContext().setSDPUseCuDNN(false);
   at::globalContext().setSDPUseFlash(false);
   at::globalContext().setSDPUseMemEfficient(false);
+
+  // NCCL's watchdog ends a process by aborting it, which is to leave no core file.
+  rlimit no_core = {};
+  setrlimit(RLIMIT_CORE, &no_core);
 
   static pid_t owner = getpid();
   atexit([] {

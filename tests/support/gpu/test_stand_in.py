@@ -45,10 +45,13 @@ def test_operators_compute_in_the_order_of_their_stream_while_the_host_runs_ahea
         assert first.elapsed_time(last) >= 50
         assert (values + on_gpu([0, 1, 0, 0, 2, 0])).nonzero().tolist() == [[1], [4]]
 
-        torch.manual_seed(1)
-        drawn = [torch.randn(3, device="cuda").tolist() for _ in range(2)]
-        torch.manual_seed(1)
-        assert torch.randn(3, device="cuda").tolist() == drawn[0] != drawn[1]
+        def draw():
+            return nn.functional.dropout(torch.randn(30, device="cuda")).tolist()
+
+        torch.cuda.manual_seed(1)
+        drawn = [draw(), draw()]
+        torch.cuda.manual_seed(1)
+        assert draw() == drawn[0] != drawn[1]
 
         values[on_gpu([6], torch.int64)]
         with pytest.raises(RuntimeError, match="device-side assert"):
@@ -132,6 +135,20 @@ def test_collectives_move_data(ranks, tmp_path):
 
     ranks(work, size=3, backend="nccl")
     assert not list((tmp_path / ".gpus").iterdir())
+
+
+def test_sixteen_ranks_meet_in_groups_that_cross(ranks):
+    def work(rank):
+        rows = [list(range(start, start + 4)) for start in range(0, 16, 4)]
+        columns = [list(range(start, 16, 4)) for start in range(4)]
+        value = on_gpu([rank])
+        for axis in (rows, columns):
+            group, _ = dist.new_subgroups_by_enumeration(axis)
+            dist.all_reduce(value, group=group)
+        dist.all_reduce(value)
+        return value.item()
+
+    assert ranks(work, size=16, backend="nccl") == [16 * sum(range(16))] * 16
 
 
 def test_data_tensor_and_pipeline_parallelism_give_the_gradients_of_one_process(gpus, ranks):

@@ -12,8 +12,6 @@ memory, since even querying an event from another thread would break the capture
 
 The order holds only on the current stream. As for any other use, a tensor from another stream needs the
 current one to wait for it first. A tensor on an accelerator other than CUDA is read at once, which waits.
-
-`_current_stream`, `_pinned`, `_send` and `is_on_device` are all that the tests replace to run without a GPU.
 """
 
 from __future__ import annotations
@@ -22,9 +20,12 @@ import ctypes
 import os
 import sys
 import threading
+import time
 from collections import deque
 from operator import attrgetter
 from typing import Any
+
+from ranktrack._runtime import timeouts
 
 # A pool grows by this many slots at a time, or by fewer if they would hold over this many values.
 _BLOCK_SLOTS = 256
@@ -64,7 +65,6 @@ class Snapshot:
         self.device = next(iter(groups))[0]
         # All streams are found first, so that no slot has been taken if one of them is capturing.
         streams = {device: _current_stream(device) for device in {device for device, _ in groups}}
-        self._thread = threading.get_ident()
         self._unread: list[tuple[_ScalarSlot, list[int]]] = []
         for (device, dtype), indexes in groups.items():
             width = 1 << (len(indexes) - 1).bit_length()  # Powers of two need few pools.
@@ -86,17 +86,6 @@ class Snapshot:
             self._unread.pop()
             slot.pool.free.append(slot)
         return True
-
-    @property
-    def has_failed(self) -> bool:
-        """Whether `check` has found that the values will never arrive."""
-        return any(slot.pool.has_failed for slot, _ in self._unread)
-
-    def check(self) -> None:
-        """Ask CUDA whether the values can still arrive. Only the thread that logged them asks."""
-        if threading.get_ident() == self._thread:
-            for slot, _ in list(self._unread):
-                slot.pool.check()
 
 
 class ArraySnapshot:
@@ -145,6 +134,17 @@ def for_numpy(tensor: Any) -> Any:
 def check_not_capturing(tensor: Any) -> None:
     """Raise `GraphIsCapturing` if work on `tensor` would now be captured into a graph."""
     _current_stream(tensor.device)
+
+
+def check_for_failure() -> None:
+    """Ask CUDA whether values that this thread has logged, and that are overdue, can still arrive."""
+    for pool in list(_pools.values()):
+        pool.check()
+
+
+def has_failed() -> bool:
+    """Return whether `check_for_failure` has met a CUDA error. It lasts, so no more values will arrive."""
+    return any(pool.has_failed for pool in list(_pools.values()))
 
 
 # Slots and their pools
@@ -221,8 +221,13 @@ class _Pool:
         self._dtype = dtype
         self._width = width
         self._blocks: list[tuple[Any, ...]] = []  # This keeps the memory of all slots alive.
+        self._slot_count = 0
+        self._last_taker = threading.get_ident()
+        self._last_taken_at = time.monotonic()
 
     def take(self) -> Any:
+        self._last_taker = threading.get_ident()
+        self._last_taken_at = time.monotonic()
         while True:
             try:
                 return self.free.popleft()
@@ -230,7 +235,11 @@ class _Pool:
                 self._grow()
 
     def check(self) -> None:
-        """Ask CUDA whether the stream has failed, unless a graph is being captured."""
+        """Ask CUDA whether the stream has failed, if a slot is overdue and no graph is being captured."""
+        is_overdue = time.monotonic() - self._last_taken_at > timeouts.WORKER_GPU_HEALTH_CHECK
+        is_in_use = len(self.free) < self._slot_count
+        if not (is_overdue and is_in_use and self._last_taker == threading.get_ident()):
+            return
         try:
             _current_stream(self._device)
             self._stream.query()
@@ -243,7 +252,9 @@ class _Pool:
         import torch
 
         with torch.inference_mode(False):  # Otherwise the slots could be written only in inference mode.
-            self.free.extend(self._new_slots())
+            slots = self._new_slots()
+        self._slot_count += len(slots)
+        self.free.extend(slots)
 
     def _new_slots(self) -> list[Any]:
         raise NotImplementedError

@@ -39,7 +39,7 @@ from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import wait_until
 from ranktrack._runtime.warnings import Warnings
 from ranktrack._worker.connection import Connection
-from ranktrack._worker.device import ArraySnapshot, GraphIsCapturing
+from ranktrack._worker.device import ArraySnapshot, GraphIsCapturing, has_failed
 from ranktrack._worker.records import images
 from ranktrack._worker.records.histograms import HistogramInTransit
 from ranktrack._worker.records.tables import CellCopier, TableRow
@@ -99,8 +99,8 @@ class RecordQueue:
 
     @property
     def waits_for_gpu(self) -> bool:
-        """Whether records are left because a GPU has yet to deliver their values."""
-        return bool(self._records or self._rows) and not self.is_behind
+        """Whether records are left because a GPU has yet to deliver their values, and still may."""
+        return bool(self._records or self._rows) and not self.is_behind and not has_failed()
 
     # The threads that log call these.
 

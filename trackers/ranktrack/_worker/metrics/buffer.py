@@ -23,11 +23,10 @@ import numpy as np
 from ranktrack._model.aggregations import AGGREGATIONS, Reduce
 from ranktrack._model.records import TrackerError
 from ranktrack._model.text import checked_key
-from ranktrack._runtime import timeouts
 from ranktrack._worker import checks
 from ranktrack._worker.checks import NUMBERS
 from ranktrack._worker.compiling import never_traced
-from ranktrack._worker.device import GraphIsCapturing, Snapshot
+from ranktrack._worker.device import GraphIsCapturing, Snapshot, check_for_failure, has_failed
 from ranktrack._worker.metrics.calls import (
     ROW_OVERHEAD,
     STEP,
@@ -288,10 +287,8 @@ class Buffer:
         return oldest is None or oldest >= moment
 
     def check_device(self) -> None:
-        """If the oldest row has waited long for its GPU, find out whether that GPU has failed."""
-        for row in self._rows[1:2]:
-            if isinstance(row, Snapshot) and row.numbers[TIME] < time() - timeouts.WORKER_GPU_HEALTH_CHECK:
-                row.check()
+        """If a row or a record has waited long for its GPU, find out whether that GPU has failed."""
+        check_for_failure()
 
     # Taking, on one thread at a time
 
@@ -362,7 +359,7 @@ class Buffer:
                         f"skipped a value of {key!r} with the weight {numbers[WEIGHT]}", f"weight {key}"
                     )
                     numbers[WEIGHT] = 0
-            elif skip_stuck or row.has_failed:
+            elif skip_stuck or has_failed():
                 key = self._first_key(codes[index])
                 self._warn(f"dropped values that the GPU never finished, first of {key!r}", "gpu")
                 numbers[WEIGHT] = 0
