@@ -23,7 +23,7 @@ from tests.support import gpu
 
 from . import faulty, healthy, report, scoring, unanswerable
 from .outcome import Outcome, append_line, read_results
-from .plans import Plan
+from .plans import DATA_PLACES, Plan
 from .server import Server
 
 _DRAW = {"f": faulty.draw, "h": healthy.draw, "u": unanswerable.draw}
@@ -89,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     running.add_argument(
         "--lm-resiliency",
         action="store_true",
-        help="give that tool, from PYTHONPATH, the DDP and FSDP2 jobs on gloo whose faults it claims to find",
+        help="give that tool, from PYTHONPATH, the DDP jobs whose faults it claims to find",
     )
     storing = parser.add_argument_group("what is kept")
     storing.add_argument(
@@ -143,16 +143,24 @@ def _labels(plan: Plan) -> set[str]:
 
 
 def _suits_lm_resiliency(plan: Plan) -> bool:
-    """It compares three or more replicas that take the same steps, and starts once the model exists."""
-    if plan.backend != "gloo" or plan.layout not in ("ddp", "fsdp") or plan.ranks < 3:
+    """It compares three or more replicas whose batches have one shape, and starts once the model exists.
+
+    Its release 0.2.0 is meant for torch before 2.14, and does not see the collectives of a later FSDP2.
+    """
+    if plan.layout != "ddp" or plan.ranks < 3:
         return False
-    if plan.joins or plan.evaluator or plan.family == "unanswerable":
+    if plan.has_uneven_batches or plan.has_uneven_lengths or plan.evaluator or plan.family == "unanswerable":
         return False
     fault = plan.fault
-    if not fault or fault.way in ("nudge", "skipped_update"):
+    if not fault:
         return True
-    if fault.kind == "straggler":  # It times the loader, and replays of the model's layers.
-        return fault.place not in ("prepare_step", "update_average", "housekeeping")
+    can_replay = plan.backend == "nccl"
+    if fault.way in ("nudge", "skipped_update"):
+        return can_replay
+    if fault.kind == "straggler":  # It times the loader, and its replays of the model's layers.
+        return fault.place in DATA_PLACES or (
+            can_replay and fault.place in (None, "forward", "scale_gradient")
+        )
     return fault.kind == "stall" and fault.way != "absent" and fault.place != "build_index"
 
 

@@ -26,9 +26,9 @@ from .injector import Injector, record_fault
 from .plans import Plan
 
 _SCRIPT = """\
-from workload.trainer import main
-
 if __name__ == "__main__":
+    from workload.trainer import main
+
     main()
 """
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -101,21 +102,29 @@ class LmResiliency(Tool):
         from lm_resiliency import ReplayHarnessConfig, enable_resiliency
         from lm_resiliency.detection.reports import dispatch_replay_faults
 
-        # Its defaults are 30 s and 5 s. These give it ranktrack's patience, and let it see our slow loaders.
         replay = ReplayHarnessConfig(
-            hang_stall_threshold_s=10.0, dataloader_latency_threshold_s=0.05, hang_state_dir="lm-resiliency"
+            # Its defaults are 30 s and 5 s. These give it ranktrack's patience, and show it our slow loaders.
+            hang_stall_threshold_s=10.0,
+            dataloader_latency_threshold_s=0.05,
+            # The model has neither of these layers.
+            embedding_check_interval=0,
+            output_check_interval=0,
+            hang_state_dir="lm-resiliency",
         )
+        groups = {}
+        if not self.process.has_gpu:
+            # Its replays call CUDA, and it would make an NCCL group. It still watches for hangs and loaders.
+            replay = dataclasses.replace(replay, hidden_check_interval=0, optimizer_check_interval=0)
+            groups = {"group": dist.new_group(), "nccl_group": dist.new_group()}
         self.handle = enable_resiliency(
             model,
             optimizer,
             enable_checkpoint=False,
             replay=replay,
             device=self.process.device,
-            # By itself it would make an NCCL group, which needs a GPU.
-            group=dist.new_group(),
-            nccl_group=dist.new_group(),
             fault_callback=lambda result: dispatch_replay_faults(result, self.store),
             oob_fault_callback=self.store,
+            **groups,
         )
 
     def watch_loader(self, loader: Iterable[torch.Tensor]) -> Iterable[torch.Tensor]:
