@@ -3,14 +3,17 @@
 import gc
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
-from ranktrack import make_tracker, read_run
+from ranktrack import list_runs, make_tracker, read_run
 from ranktrack._runtime import timeouts
 from ranktrack._transport.receiver import Receiver
+from ranktrack._worker.channel import Channel
 from tests.support.jobs import free_port, until
 
 pytestmark = pytest.mark.slow
@@ -25,9 +28,12 @@ def as_if_launched(rank, size, port):
     timeouts.STORE_RENDEZVOUS = 0.1
 
 
-@pytest.mark.parametrize("method", ["env", "tcp"])
-def test_ranks_are_heard_while_they_wait_for_another_and_do_not_count_as_it(ranks, method):
+@pytest.mark.parametrize(("method", "backend"), [("env", "gloo"), ("tcp", "gloo"), ("env", "nccl")])
+def test_ranks_are_heard_while_they_wait_for_another_and_do_not_count_as_it(ranks, request, method, backend):
+    """With NCCL, rank 1 has its group at once, while rank 0 still waits in the rendezvous."""
     port = free_port()
+    if backend == "nccl":
+        request.getfixturevalue("gpus")
 
     def work(rank):
         as_if_launched(rank, 3, port)
@@ -36,7 +42,9 @@ def test_ranks_are_heard_while_they_wait_for_another_and_do_not_count_as_it(rank
         print(f"rank {rank} waits", flush=True)
         if rank == 2:
             until(lambda: console_has("[rank 1] rank 1 waits"))
-        dist.init_process_group("gloo", url, rank=rank, world_size=3)
+        if backend == "nccl":
+            torch.cuda.set_device(rank)
+        dist.init_process_group(backend, url, rank=rank, world_size=3)
         with tracker or make_tracker(run_id="a") as tracker:
             tracker.log_metrics({"rank": rank}, 0)
             dist.barrier()
@@ -124,3 +132,31 @@ def test_rank_zero_is_watched_even_if_it_freezes_before_its_first_answer(ranks):
 
     ranks.start(work)
     until(Path("watched").exists)
+
+
+def test_start_run_waits_for_a_rank_that_is_slow_to_follow(ranks):
+    def work(rank):
+        timeouts.WORKER_WELCOME = 0
+        timeouts.STORE_JOINING = 60
+        follow = Channel.follow
+        unaware_until = [time.monotonic()]
+
+        def follow_slowly(channel):
+            if channel._latest_run <= channel._run:
+                unaware_until[0] = time.monotonic()
+            return time.monotonic() > unaware_until[0] + 1 and follow(channel)
+
+        if rank == 1:
+            Channel.follow = follow_slowly
+        with make_tracker(defer=True) as tracker:
+            for trial in range(2):
+                if rank == 0:
+                    tracker.start_run(name=str(trial))
+                dist.barrier()
+                tracker.log_table("rows", [{"trial": trial}])
+                tracker.flush()
+                dist.barrier()
+
+    ranks(work)
+    found = {run.name: [row["trial"] for row in run.tables["rows"]] for run in list_runs()}
+    assert found == {"0": [0, 0], "1": [1, 1]}

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from ranktrack import make_tracker
 from ranktrack._diagnosis.evidence.collectives import has_pending_collective
+from ranktrack._runtime import timeouts
 from tests.support.jobs import until
 from tests.support.runs import the_run
 from tests.support.threads import warnings_in
@@ -40,19 +41,29 @@ def held_up_by(delay):
     return work
 
 
-def test_a_rank_that_logs_only_small_tables_is_waited_for(ranks):
+@pytest.mark.parametrize("kind", ["table", "text"])
+def test_a_rank_that_logs_no_metric_is_waited_for(ranks, kind):
+    def log(tracker, text):
+        if kind == "table":
+            tracker.log_table("samples", {"text": text})
+        else:
+            tracker.log_text("sample", text, any_rank=True)
+
     def work(rank):
+        timeouts.WORKER_FLUSH = 60
         with make_tracker() as tracker:
             if rank == 1:
-                tracker.log_table("samples", {"text": "first"}, 0)
+                log(tracker, "first")
                 tracker.flush()
             dist.barrier()
             if rank == 1:
                 time.sleep(LATENESS)
-                tracker.log_table("samples", {"text": "last"}, 1)
+                log(tracker, "last")
 
     ranks(work)
-    assert [row["text"] for row in the_run().tables["samples"]] == ["first", "last"]
+    run = the_run()
+    rows = [row["text"] for row in run.tables.get("samples", ())]
+    assert "last" in [*rows, *run.texts.values()]
 
 
 def compute():

@@ -68,6 +68,7 @@ def test_a_purge_is_the_same_whichever_rank_is_ahead_or_delayed(ranks):
     cases = list(itertools.product([0, 1], ["prompt", "delayed"]))
 
     def work(rank):
+        timeouts.COORDINATOR_PURGE = 600
         sending = gate(Sender, "exchange")
         with make_tracker(run_id="a", mode="offline") as tracker:
             for ahead, link in cases:

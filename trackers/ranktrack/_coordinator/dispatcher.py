@@ -46,8 +46,16 @@ from ranktrack._runtime.warnings import Warnings
 _ForDiagnosis = Evidence | ConsistencyReport | FindingEntry
 _SignOfTraining = messages.Values | messages.WriteNow | entries.StepsWanted | entries.ResultRecord
 """Unlike a param or a line of output, these show that the training has begun."""
-_SignOfWork = messages.Values | messages.Moves | entries.FileChunk | entries.ResultRecord
-"""A rank that has sent one of these has results, so shutdown waits for it while it is busy."""
+_SignOfWork = (
+    messages.Values
+    | messages.Moves
+    | entries.FileChunk
+    | entries.ResultRecord
+    | entries.TextEntry
+    | entries.ParamsEntry
+    | entries.AnnotationEntry
+)
+"""A rank that has sent one of these logs into the run, so shutdown waits for it while it is busy."""
 _BULK_BYTES = 100_000
 """A batch with table rows or file chunks that is larger than this has more behind it."""
 

@@ -32,7 +32,7 @@ class _Member:
     last_answered: int = 0
     """The number of the latest poll that the rank has answered."""
     has_results: bool = False
-    """Whether it has logged a metric, a table, a histogram, a picture or a file."""
+    """Whether it has logged anything, as opposed to what is captured without a call."""
 
 
 class Membership:

@@ -165,7 +165,11 @@ WORKER_RUN_OPENING = 30.0
 up."""
 
 WORKER_WELCOME = 3.0
-"""`start_run` waits this long for the new run's id, and for the other ranks to follow into that run."""
+"""`start_run` waits this long for the new run's id."""
+
+WORKER_FOLLOWERS = 30.0
+"""`start_run` waits this long for the ranks that never call it to follow into the new run. Until a rank has,
+what it logs goes into the run before."""
 
 WORKER_QUEUE_STUCK = 5.0
 """A call that finds the record queue full drops its record once the queue has not moved for

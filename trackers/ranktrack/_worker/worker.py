@@ -409,6 +409,10 @@ class Worker:
                 self._expected_run_id = self._planner.plan(runs_before, message.config).run_id
 
         self.wait_until(self._have_others_followed, timeouts.WORKER_WELCOME)
+        if runs_before and self.connection.knows_rank_zero:
+            self.wait_until(
+                lambda: self._have_others_followed() or self.is_finishing, timeouts.WORKER_FOLLOWERS
+            )
         runs = self._runs
         if runs:
             self.wait_until(lambda: self._has_caught_up(runs), self.settings.finish_timeout)

@@ -92,6 +92,8 @@ class Runs:
         self._joined_ranks: set[int] = set()
         self._present_ranks: set[int] = set()
         """These have joined, and have not finished."""
+        self._stuck_followers: set[int] = set()
+        """These have missed a whole run, so `start_run` does not wait for them until they follow again."""
         self._provenance: dict[str, str] = {}
         """All provenance so far, which each later run gets too."""
         self._answered_questions: set[str] = set()
@@ -151,6 +153,7 @@ class Runs:
     def follow(self, rank: int, number: int) -> None:
         """Moves a rank that never calls `start_run` into a run that another rank has started."""
         self._number_of[rank] = number
+        self._stuck_followers.discard(rank)
 
     def leave(self, rank: int) -> None:
         """Notes that the rank has finished, so that no run stays open for it."""
@@ -183,6 +186,8 @@ class Runs:
         if self.latest_number == 0:  # Run 0 becomes run 1.
             del self._open[0]
         else:
+            if not (self._latest.welcome and self._latest.welcome.is_followed):
+                self._stuck_followers |= self._followers_before(self.latest_number)
             self._latest = self._pending_run(self.latest_number)
             self._copy_provenance_to(self.latest)
             self._second_run_began = min(self._second_run_began, now)
@@ -381,9 +386,15 @@ class Runs:
         may_yet_join = time.monotonic() < self._opened_at + timeouts.STORE_JOINING
         if number > 1 and is_any_missing and may_yet_join:  # Such a rank would begin in the first run.
             return False
-        return all(
-            self.has_called_start_run(rank) or self.number_of(rank) >= number for rank in self._present_ranks
-        )
+        return self._followers_before(number) <= self._stuck_followers
+
+    def _followers_before(self, number: int) -> set[int]:
+        """Returns the ranks that never call `start_run`, and have not reached the run with this number."""
+        return {
+            rank
+            for rank in self._present_ranks
+            if not self.has_called_start_run(rank) and self.number_of(rank) < number
+        }
 
     # What goes to all open runs.
 
