@@ -3,8 +3,10 @@
 import _thread
 import concurrent.futures
 import contextlib
+import multiprocessing.popen_fork
 import os
 import queue
+import runpy
 import subprocess
 import sys
 import threading
@@ -142,6 +144,19 @@ def test_the_packages_that_lead_to_the_training_loop_are_the_users(tmp_path, out
     assert location.where.partition(".py")[0] == where
     assert (location.detail and location.detail.partition(".py")[0]) == detail
     assert os.path.basename(frames[0][0]) in location.stack  # noqa: PTH119
+
+
+@pytest.mark.parametrize("starter", [runpy.run_path, multiprocessing.popen_fork.Popen._launch])
+def test_the_loop_that_has_started_the_ranks_is_not_the_training_loop(tmp_path, starter):
+    package = tmp_path / "site-packages/ours.py"
+    package.parent.mkdir()
+    package.write_text(LOOP)
+    launcher = tmp_path / "launch.py"
+    launcher.write_text(TORCH_LOOP)
+    started_by = [(starter.__code__.co_filename, 1, starter.__name__), (str(launcher), 8, "run")]
+    location = locate([(str(package), 7, "run"), USER[1], *started_by])
+    assert location.stack == "ours.py:7 in run\ntrain.py:88 in main"
+    assert location.where == "ours.py:7 in run"
 
 
 def test_a_dataclass_of_the_users_package_does_not_hide_what_it_calls(tmp_path):

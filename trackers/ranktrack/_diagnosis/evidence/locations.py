@@ -158,7 +158,7 @@ class Locator:
                 return self._in_worker(stack, worker)
             if activities.activity_of(others, has_gpu=_has_gpu(), stands_still=True) != "working":
                 location = replace(location, is_on_host=False)
-            own = origins.own_frames([*others.frames, *stack.frames])
+            own = origins.own_frames([*others.frames, *origins.within_program(stack.frames)])
             if own and own[0] < len(others.frames):
                 lines.add((_waits_for_a_thread(others), _describe(others.frames[own[0]])))
         shown = [line for _, line in sorted(lines)[:_MOST_OTHER_THREADS]]
@@ -215,8 +215,9 @@ def _task_of(thread: int) -> Path:
 
 def _place(threads_frames: Sequence[Frame], helper: _Helper | None) -> Location:
     """Chooses and describes the lines of a thread and its helper. The activity is left as "working"."""
-    frames = [*(helper.frames if helper else ()), *threads_frames]
-    first_of_thread = len(frames) - len(threads_frames)
+    helpers_frames = helper.frames if helper else ()
+    frames = [*helpers_frames, *origins.within_program(threads_frames)]
+    first_of_thread = len(helpers_frames)
     own = origins.own_frames(frames)
     programs = [index for index, frame in enumerate(frames) if origins.is_programs(frame)]
     scripts = [index for index in own if origins.origin_of(frames[index][0]) == "script"]

@@ -30,6 +30,7 @@ _INSTALLED_PACKAGE = re.compile(r".*/(?:site|dist)-packages/([^/]+)")
 _FRAMEWORK_PACKAGES = {"torch", "ranktrack", "click"}
 """click is among them because `ranktrack run` has it around every script."""
 _RANKTRACK_RUN = re.compile(r"/ranktrack_integrations/_run/|/bin/ranktrack$")
+_STARTS_PROGRAM = re.compile(r"^<frozen runpy>$|/runpy\.py$|/multiprocessing/popen_fork\.py$")
 GENERATED_BY_TORCH = re.compile(r"^<eval_with_key>|/torchinductor")
 
 _SIGNS_OF_TRAINING = (
@@ -71,6 +72,16 @@ def package_of(file: str) -> str | None:
 def is_programs(frame: Frame) -> bool:
     """Returns whether the frame is in a script or a package, as opposed to Python, torch and ranktrack."""
     return origin_of(frame[0]) in ("script", "installed")
+
+
+def within_program(frames: Sequence[Frame]) -> Sequence[Frame]:
+    """Leaves out what has started the program: a launcher, or the parent's frames that a fork has copied."""
+    main_file = getattr(sys.modules.get("__main__"), "__file__", None)
+    for index, (file, _, function) in enumerate(frames):
+        is_main_module = function == "<module>" and file == main_file
+        if is_main_module or _STARTS_PROGRAM.search(file):
+            return frames[: index + 1]
+    return frames
 
 
 def own_frames(frames: Sequence[Frame]) -> list[int]:
