@@ -100,14 +100,35 @@ def test_a_crash_before_the_others_log_the_step(others_finish, named):
         (4, lambda step, rank: {"x": 1} if rank else NAN if step >= 3 else 1, ()),
         (4, lambda step, rank: {"x": 1} if rank and step % 5 else NAN if step >= 3 else 1, ()),
         (4, lambda step, rank: NAN if step >= 4 - rank % 2 else 1, (1, 3)),
+        (2, lambda step, rank: NAN if step >= 4 - rank else 1, (1,)),
+        (4, lambda step, rank: NAN if step >= 3 and rank else 1, ()),
+        (4, lambda step, rank: 0 if rank < 3 else NAN if step >= 3 else 1, ()),
+        (4, lambda step, rank: {"x": 1} if rank and step % 5 else NAN if step % 5 == 3 else 1, ()),
     ],
-    ids=["all at once", "alone", "only rank 0 logs it", "the others log less often", "two"],
+    ids=[
+        "all at once",
+        "alone",
+        "only rank 0 logs it",
+        "the others log less often",
+        "two",
+        "one of two",
+        "all but an evaluator",
+        "the only stage with a loss",
+        "it has passed when the others log",
+    ],
 )
 def test_who_is_singled_out(size, values, named):
     world = World(size)
     train(world, range(20), values, size)
     world.drain()
     assert set(said(world)) == {("loss", 3, named, False)}
+
+
+def test_half_of_the_ranks_that_never_had_another_value_are_described_and_not_named():
+    world = World(2)
+    train(world, range(20), lambda step, rank: 1 if rank else NAN, size=2)
+    (finding,) = world.findings
+    assert finding.ranks == () and "on rank 0\n  It was finite on rank 1." in finding.text
 
 
 def test_ranks_that_ended_long_before_the_step_clear_nobody():
@@ -159,9 +180,14 @@ def test_an_overflow_is_resolved_and_is_reported_again_only_if_it_lasts():
 
 def test_a_short_job_that_starts_with_infinity_ends_resolved():
     world = World(4)
-    train(world, range(15), lambda step, rank: {"best": 1 if step else math.inf}, seconds=0.01)
+    train(
+        world,
+        range(15),
+        lambda step, rank: {"norm": 1 if step else math.inf, "best_loss": math.inf},
+        seconds=0.01,
+    )
     world.drain()
-    assert said(world)[-1] == ("best", 0, (), True)
+    assert [(f.key, f.ranks, f.resolved) for f in world.findings] == [("norm", (), True)]
 
 
 def test_it_is_not_resolved_by_the_other_ranks_alone():

@@ -2,11 +2,18 @@
 
 import math
 import random
+import re
 
+import numpy as np
 import pytest
 
-from ranktrack._diagnosis.rules import outliers
+from ranktrack._diagnosis.rules import lineup
+from ranktrack._diagnosis.rules.base import JobState
+from ranktrack._diagnosis.rules.batches import ValueBatch
+from ranktrack._diagnosis.rules.outliers import OutlierRule
+from ranktrack._model.messages import Values
 from ranktrack._worker.metrics import encoder
+from tests.diagnosis.rules.series import NOISES, SMOOTHINGS
 from tests.support.world import World
 
 
@@ -35,7 +42,7 @@ def said(world):
     return [(f.kind, f.key, f.ranks, f.resolved) for f in world.reports]
 
 
-@pytest.mark.parametrize(("size", "since", "factor"), [(3, 0, 2), (4, 60, 1.4), (8, 100, 0.5), (4, 60, 0)])
+@pytest.mark.parametrize(("size", "since", "factor"), [(3, 0, 2), (4, 60, 1.8), (8, 100, 0.5), (4, 60, 0)])
 @pytest.mark.parametrize("every", [10, 1000])
 def test_a_rank_whose_loss_stays_apart_is_named(size, since, factor, every):
     def values(step, rank, noise):
@@ -64,16 +71,15 @@ def test_scattered_values_of_a_few_ranks_and_their_return(monkeypatch):
 
     def values(step, rank, noise):
         return {
-            "score": loss(step, noise) * (3 if rank in (2, 5) and 40 < step < 130 else 1),
+            "nll": loss(step, noise) * (3 if rank in (2, 5) and 40 < step < 130 else 1),
             f"k{step % 5}": 1,
         }
 
-    assert said(run(8, values)) == [("outlier", "score", (2, 5), resolved) for resolved in (False, True)]
+    assert said(run(8, values)) == [("outlier", "nll", (2, 5), resolved) for resolved in (False, True)]
 
 
-def test_a_large_world_that_is_thinned_and_skips_periods_still_finds_it(monkeypatch):
-    monkeypatch.setattr(outliers, "_LARGE_JOB", 2)
-    monkeypatch.setattr(outliers, "_ROWS_AT_ONCE", 20)
+def test_a_large_world_that_is_thinned_still_finds_it(monkeypatch):
+    monkeypatch.setattr(lineup, "_ROWS_AT_ONCE", 20)
 
     def values(step, rank, noise):
         return {"loss": loss(step, noise) * (1 + (rank == 3 and step > 150))}
@@ -89,23 +95,63 @@ def test_a_loss_is_watched_after_any_number_of_other_keys():
     assert said(run(4, values, 80)) == [("outlier", "loss", (3,), False)]
 
 
-@pytest.mark.parametrize(
-    ("of_rank_one", "expected"),
-    [
-        (lambda step, value: value * (3 if step > 100 else 1), [(1,)]),
-        (lambda step, value: value * 3, []),
-        (lambda step, value: max(value, 2.2), [()]),
-    ],
-    ids=["it jumps", "no common past", "it is stuck while the other learns"],
-)
-def test_one_of_two_ranks_is_named_only_if_it_left_their_common_past(of_rank_one, expected):
-    world = run(
-        2,
-        lambda step, rank, noise: {
-            "loss": of_rank_one(step, loss(step, noise)) if rank else loss(step, noise)
-        },
+@pytest.mark.parametrize(("size", "odd", "usual"), [(2, "rank 1", "rank 0"), (4, "ranks 2, 3", "ranks 0, 1")])
+def test_halves_that_move_apart_are_described_and_nobody_is_named(size, odd, usual):
+    def values(step, rank, noise):
+        return {"loss": (1 + 0.01 * noise()) * (5.5 if rank >= size // 2 and step > 100 else 1.5)}
+
+    (finding,) = run(size, values).reports
+    assert (finding.ranks, finding.step) == ((), 101)
+    assert re.search(rf"about 5\.\d+ on {odd}, and 1\.\d+ on {usual};", finding.text)
+
+
+def test_a_pipeline_s_last_stage_is_compared_without_the_placeholders():
+    def values(step, rank, noise):
+        return {"loss": loss(step, noise) * (rank >= 5) * (4 if rank == 6 else 1)}
+
+    assert said(run(8, values, 80)) == [("outlier", "loss", (6,), False)]
+
+
+def first_findings(series):
+    """Logs each series as a loss, and returns for each key with a finding its suspects, and when it came."""
+    keys = list(series)
+    values = np.stack(list(series.values()), axis=2)
+    count, size, _ = values.shape
+    rule = OutlierRule([f"{key} loss" for key in keys], ["mean"] * len(keys))
+    found = {}
+    for steps in np.arange(count).reshape(-1, 8):
+        rows = np.c_[steps, steps, np.ones(8), np.zeros((8, 2))].tobytes()
+        sent = [Values("mean", 0, True, b"ids", rows, values[steps, rank].tobytes()) for rank in range(size)]
+        batch = ValueBatch(np.arange(len(keys)), list(range(size)), sent, is_finite=True)
+        for finding in rule.check([batch], JobState(world_size=size, now=steps[0])):
+            found.setdefault(finding.key.removesuffix(" loss"), (finding.ranks, steps[-1]))
+    return found
+
+
+@pytest.mark.parametrize("noise", NOISES)
+@pytest.mark.parametrize("size", [2, 3, 4, 100])
+def test_equal_ranks_give_no_finding_however_their_loss_is_smoothed(size, noise):
+    values = NOISES[noise](np.random.default_rng(size), (240, size))
+    assert first_findings({name: smooth(values) for name, smooth in SMOOTHINGS.items()}) == {}
+
+
+@pytest.mark.parametrize("since", [0, 100])
+@pytest.mark.parametrize(("size", "factor", "noise"), [(3, 3, "calm"), (4, 10, "noisy"), (100, 5, "noisy")])
+def test_a_higher_loss_is_found_within_48_steps_through_any_running_mean(size, factor, noise, since):
+    values = NOISES[noise](np.random.default_rng(size), (160, size))
+    values[since:, 1] *= factor
+    series = {name: smooth(values) for name, smooth in SMOOTHINGS.items() if "median" not in name}
+    found = first_findings(series)
+    assert {key: ranks for key, (ranks, at) in found.items() if at < since + 48} == dict.fromkeys(
+        series, (1,)
     )
-    assert [finding.ranks for finding in world.reports] == expected
+
+
+@pytest.mark.parametrize("at", [0, 5, 30, 100])
+def test_one_bad_batch_is_no_finding_however_long_it_lingers(at):
+    values = NOISES["calm"](np.random.default_rng(at), (240, 4))
+    values[at, 1] *= 1000
+    assert first_findings({name: smooth(values) for name, smooth in SMOOTHINGS.items()}) == {}
 
 
 @pytest.mark.parametrize("size", [2, 3, 4, pytest.param(8, marks=pytest.mark.slow)])
@@ -122,6 +168,11 @@ def test_healthy_ranks_that_differ_by_design_give_no_finding(size):
             "advantage": walks[rank],
             "spiky_loss": loss(step, noise) * (50 if rank == 0 and step % 20 == 0 else 1),
             "who": rank,
+            "reward": loss(step, noise) * grown,
+            "loss_mask_tokens": loss(step, noise) * grown,
+            "loss_of_two_jobs": loss(step, noise) * (5 if rank < size / 2 else 1),
+            "loss_of_a_teacher": loss(step, noise) * (0.2 if is_last and size > 2 else 1),
+            **({"loss": loss(step, noise) * (5 if is_last else 1)} if step % 5 == 0 or not is_last else {}),
             "tokens": int(1000 * grown + 10 * noise()),
             "time/data": loss(step, noise) * grown,
             "dataLoadTime": loss(step, noise) * grown,

@@ -88,11 +88,11 @@ def test_one_faulty_rank_of_16384_is_named_in_a_few_lines():
     reducer.add(0, messages.NewKeys(tuple((name, "mean") for name in names)))
     ids = b"".join(messages.key_id(name, "mean") for name in names)
     hosts = {rank: f"node{rank // 8}" for rank in range(size)}
-    for turn, steps in enumerate(np.arange(70.0).reshape(-1, 7)):
+    for turn, steps in enumerate(np.arange(140.0).reshape(-1, 7)):
         rows = np.c_[steps, steps, np.ones(7), np.zeros((7, 2))].tobytes()
         values = draw.normal(2, 0.1, (size, 7, 2))
         values[777, :, 1] *= 2
-        values[:, steps > 66, 1] = values[9001, steps == 66, 1] = math.nan
+        values[:, steps > 136, 1] = values[9001, steps == 136, 1] = math.nan
         for rank in range(size):
             reducer.add(rank, messages.Values("mean", 0, True, ids, rows, values[rank].tobytes()))
         reducer.collect(size, 10.0 * turn)

@@ -2,7 +2,7 @@
 
 A `ValueBatch` wraps the ranks' messages as they arrived, without copying them. A rule asks it for the
 *samples* of the few keys that it cares about. Samples are an array with a column for each logged value, and
-the rows that are named below. The functions at the end tell from a key's name what to expect of its values.
+the rows that are named below. The function at the end tells from a key's name whether it is a loss.
 """
 
 from __future__ import annotations
@@ -43,6 +43,13 @@ _PIECE_BYTES = 128 << 10
 """Values are scanned in pieces of this size. Larger temporaries cost more in page faults than they save."""
 _GOLDEN_RATIO = 0.6180339887
 """The fractions of its multiples are spread evenly, whatever the stride of the steps."""
+
+_MAYBE_LOSS = re.compile("loss|nll|ppl|perplexity|objective|crossentropy|xent|ce|mse|mae|bpb|bpc")
+_LOSS = re.compile(rf"\w*loss(es)?|rmse|{_MAYBE_LOSS.pattern}")
+_ABOUT_A_LOSS = re.compile(
+    r"(\w*time|timer|timing|duration|sec|second|ms|\w*mem|memory|sum|count|num|stage|scale|mask|weight)s?"
+)
+"""A key with one of these words, such as `loss_time`, is no loss."""
 
 
 class ValueRule:
@@ -119,7 +126,7 @@ class ValueBatch(NamedTuple):
         if not self.layout:
             samples = self.samples(is_wanted)
             return samples[:, ~np.isfinite(samples[VALUE])]
-        rows = self._blank_samples()
+        rows = self._sent_rows().blank_samples()
         order = logging_order(rows)
         is_bad = np.concatenate([~np.isfinite(values) for values in self._value_pieces()])[order]
         columns = np.flatnonzero(is_wanted[self.keys] & is_bad.any(0))
@@ -136,21 +143,23 @@ class ValueBatch(NamedTuple):
         if not len(wanted):
             return no_samples()
         if not self.layout:
-            samples = self._blank_samples(wanted)
+            samples = self._sent_rows().blank_samples(wanted)
             samples[KEY] = self.keys[wanted]
             samples[VALUE] = np.concatenate(list(self._value_pieces()))[wanted, 0]
             return samples
 
         values = np.concatenate([values.take(wanted, 1) for values in self._value_pieces()])
+        sent = self._sent_rows()
         kept_rows = None
         if most_steps and len(values) > most_steps * len(self.sent):
             # The share that is kept is a power of two, so that batches of different sizes share steps.
             halvings = ((len(values) - 1) // (most_steps * len(self.sent))).bit_length()
-            steps = self._sent_rows()[:, messages.STEP]
-            kept_rows = (steps * _GOLDEN_RATIO % 1 < 0.5**halvings).nonzero()[0]
+            spread = sent.fields[:, messages.STEP] * _GOLDEN_RATIO
+            kept_rows = (spread - np.floor(spread) < 0.5**halvings).nonzero()[0]
             values = values[kept_rows]
-        samples = np.empty((len(FIELDS), len(wanted), len(values)))
-        samples[:] = self._blank_samples(kept_rows)[:, None]
+        samples = sent.blank_samples(kept_rows)[:, None]
+        if len(wanted) > 1:
+            samples = samples.repeat(len(wanted), 1)
         samples[KEY] = self.keys[wanted, None]
         samples[VALUE] = values.T
         return samples.reshape(len(FIELDS), -1)
@@ -163,19 +172,31 @@ class ValueBatch(NamedTuple):
             packed = b"".join([message.values for message in self.sent[start : start + count]])
             yield np.frombuffer(packed).reshape(-1, width)
 
-    def _sent_rows(self) -> Floats:
-        packed = b"".join([message.rows for message in self.sent])
-        return np.frombuffer(packed).reshape(-1, len(_SENT_FIELDS))
+    def _sent_rows(self) -> _SentRows:
+        packed = [message.rows for message in self.sent]
+        counts = np.fromiter(map(len, packed), np.intp) // _ROW_BYTES
+        return _SentRows(
+            fields=np.frombuffer(b"".join(packed)).reshape(-1, len(_SENT_FIELDS)),
+            ranks=np.fromiter(self.ranks, np.intp).repeat(counts),
+            rounds=np.fromiter([message.round for message in self.sent], np.intp).repeat(counts),
+        )
 
-    def _blank_samples(self, rows: Indexes | None = None) -> Floats:
-        """Returns a sample for each of these sent rows, or for all, with no key and no value yet."""
-        ends = np.array([len(message.rows) for message in self.sent]).cumsum() // _ROW_BYTES
+
+class _SentRows(NamedTuple):
+    """All rows of some messages, without their values."""
+
+    fields: Floats
+    ranks: Indexes
+    rounds: Indexes
+
+    def blank_samples(self, rows: Indexes | None = None) -> Floats:
+        """Returns a sample for each of these rows, or for all, with no key and no value yet."""
         if rows is None:
-            rows = np.arange(ends[-1])
-        ranks_and_rounds = np.array([self.ranks, [message.round for message in self.sent]])
+            rows = np.arange(len(self.ranks))
         samples = np.empty((len(FIELDS), len(rows)))
-        samples[_SENT_FIELDS] = self._sent_rows().take(rows, 0).T
-        samples[RANK], samples[ROUND] = ranks_and_rounds.take(ends.searchsorted(rows, "right"), 1)
+        samples[_SENT_FIELDS] = self.fields.take(rows, 0).T
+        samples[RANK] = self.ranks[rows]
+        samples[ROUND] = self.rounds[rows]
         return samples
 
 
@@ -236,33 +257,9 @@ def is_placeholder(values: Floats | float) -> Mask:
     return found
 
 
-def _any_of(words: str) -> re.Pattern[str]:
-    return re.compile(f"(?:{'|'.join(words.split())})s?")
-
-
-_QUALITY_WORDS = "loss losses nll ppl perplexity entropy mse rmse mae bpb bpc acc accuracy"
-_QUALITY = _any_of(rf"\w*loss {_QUALITY_WORDS}")
-_MAYBE_QUALITY = re.compile(_QUALITY_WORDS.replace(" ", "|"))
-_NOT_QUALITY = _any_of(r"\w*time timer timing duration sec second ms \w*mem memory sum count num stage")
-_PER_RANK = _any_of(
-    r"\w*time timer timing duration elapsed latency wait eta sec second ms us speed throughput per fps sps "
-    r"tps wps mfu \w*flop perf system sys cpu gpu cuda \w*mem memory ram vram rss alloc allocated reserved "
-    r"byte [kmg]i?b util utilization power temp temperature disk io net queue rank index idx id seed stage "
-    r"shard count num sum size len length seen"
-)
-
-
-def is_quality(key: str) -> bool:
-    """Returns whether a key measures the model, as a loss does, and so should be alike on all ranks."""
-    if not _MAYBE_QUALITY.search(key.lower()):  # This quick test matters with many thousands of keys.
+def is_loss(key: str) -> bool:
+    """Returns whether a key's name says that it is a loss, which should be alike on all ranks."""
+    if not _MAYBE_LOSS.search(key.lower()):  # This quick test matters with many thousands of keys.
         return False
-    return _has_word(key, _QUALITY) and not _has_word(key, _NOT_QUALITY)
-
-
-def may_be_alike(key: str) -> bool:
-    """Returns False for timings, resources and counts, which differ between healthy ranks."""
-    return is_quality(key) or not _has_word(key, _PER_RANK)
-
-
-def _has_word(key: str, words: re.Pattern[str]) -> bool:
-    return any(map(words.fullmatch, words_of(key)))
+    words = words_of(key)
+    return any(map(_LOSS.fullmatch, words)) and not any(map(_ABOUT_A_LOSS.fullmatch, words))

@@ -28,8 +28,8 @@ from ranktrack._diagnosis.rules.batches import (
     BatchHistory,
     ValueBatch,
     ValueRule,
+    is_loss,
     is_placeholder,
-    is_quality,
     logging_order,
     no_samples,
     samples_of,
@@ -39,6 +39,7 @@ from ranktrack._model.aggregations import Reduce
 from ranktrack._model.arrays import Floats, Indexes, Mask, groups, lowest, precedes, widened
 from ranktrack._model.entries import TextEntry
 from ranktrack._model.records import Finding
+from ranktrack._model.text import words_of
 
 _BURST_SECONDS = 10.0
 MAX_AT_ONCE = 20
@@ -119,6 +120,10 @@ class NonfiniteRule(ValueRule):
         self._is_ignored = widened(self._is_ignored, len(is_bad), False)
         is_new = is_bad & ~self._is_ignored[: len(is_bad)]
         is_new[list(self._onsets)] = False
+        for key in is_new.nonzero()[0].tolist():
+            if "best" in words_of(self._names[key]):  # A best value begins as infinity, and copies another.
+                self._is_ignored[key] = True
+                is_new[key] = False
         if not is_new.any():
             return {}
         samples = np.concatenate([batch.first_nonfinite(is_new) for batch in bad_batches], axis=1)
@@ -143,8 +148,8 @@ class NonfiniteRule(ValueRule):
         room_in_run = MAX_KEYS - len(self._onsets.keys() | self._resolved_at_step)
         room = min(room_in_burst, room_in_run) + len(unreported)
 
-        for key in sorted(began, key=lambda key: (began[key], not is_quality(self._names[key]), key)):
-            extra = _EXTRA_FOR_LOSSES if is_quality(self._names[key]) else 0
+        for key in sorted(began, key=lambda key: (began[key], not is_loss(self._names[key]), key)):
+            extra = _EXTRA_FOR_LOSSES if is_loss(self._names[key]) else 0
             if room + extra > 0 or key in self._resolved_at_step:
                 room -= 1
                 self._passed_over.discard(key)
@@ -207,7 +212,7 @@ class _OnsetFacts(NamedTuple):
     is_lasting: bool
     latest_time: float
     logging: set[int]
-    """These ranks log the key. The next five sets are parts of this one."""
+    """These ranks log the key. The other sets are parts of this one."""
     bad_first: set[int]
     bad_later: set[int]
     just_before: set[int]
@@ -218,10 +223,10 @@ class _OnsetFacts(NamedTuple):
     """These ranks have logged all the steps that go into the text."""
     spread_by_step: int
     """By this step, all of `bad_later` had a bad value."""
-    was_fine_elsewhere: bool
-    """Some rank still had a finite value at the step of the first bad one, or after it."""
-    was_real_elsewhere: bool
-    """Such a value was more than a placeholder."""
+    fine_at_first: set[int]
+    """These ranks had a finite value at the step of the first bad one, and more than a placeholder."""
+    had_finite_before: bool
+    """Some rank of `bad_first` had logged a finite value before."""
 
 
 class _Onset:
@@ -267,7 +272,7 @@ class _Onset:
     @property
     def first_rank_count(self) -> int:
         """Returns how many ranks may have had the first bad value."""
-        return len(self._facts.bad_first) if self._facts.was_fine_elsewhere else self._world_size
+        return len(self._facts.bad_first) if self._facts.fine_at_first else self._world_size
 
     def has_heard_all(self, job: JobState) -> bool:
         return len(job.finished | self._facts.arrived) >= self._world_size
@@ -353,7 +358,7 @@ class _Onset:
         first_of_rank = np.full(ranks.max() + 1, len(numbers))
         np.minimum.at(first_of_rank, ranks[is_bad], numbers[is_bad])
         is_ranks_first = numbers == first_of_rank[ranks]
-        is_still_fine = has_arrived & (numbers < first_of_rank[ranks])
+        is_fine = is_at_first & (numbers < first_of_rank[ranks]) & ~is_placeholder(samples[VALUE])
         is_later = is_bad & ~is_at_first & is_ranks_first
 
         self._facts = _OnsetFacts(
@@ -368,8 +373,8 @@ class _Onset:
             arrived=_distinct(ranks[has_arrived]),
             well_past=_distinct(ranks[numbers >= first_number + _STEPS_AROUND]),
             spread_by_step=int(samples[STEP][is_later][numbers[is_later].argmax()]) if is_later.any() else 0,
-            was_fine_elsewhere=bool(is_still_fine.any()),
-            was_real_elsewhere=bool((~is_placeholder(samples[VALUE][is_still_fine])).any()),
+            fine_at_first=_distinct(ranks[is_fine]),
+            had_finite_before=bool((first_of_rank[ranks[numbers < first_number]] == first_number).any()),
         )
 
         around = min(_STEPS_AROUND, max(1, _MOST_SHOWN // (2 * len(self._facts.logging))))
@@ -383,16 +388,21 @@ class _Onset:
             self._is_shown = self._is_shown[is_kept]
 
     def _singles_out_ranks(self, job: JobState) -> bool:
-        """Returns whether the evidence shows that the other ranks did not have the first bad value."""
+        """Returns whether the evidence shows that the other ranks did not have the first bad value.
+
+        It does not if most ranks had it, since the rest may do other work. Nor does it if half of them never
+        had another value, as a pipeline's first stages, which have no loss.
+        """
         facts = self._facts
-        if facts.was_real_elsewhere:
-            return True
         others = facts.logging - facts.bad_first
-        if others - facts.arrived - job.finished:  # A rank that has not been heard may yet have had it.
+        may_be_placeholder = not (facts.had_finite_before or facts.bad_later)
+        if len(others) < len(facts.bad_first) or (len(others) == len(facts.bad_first) and may_be_placeholder):
             return False
+        if facts.fine_at_first:
+            return True
         # The others may have ended just before that step, as when the first rank raises an error.
-        have_stopped = others.isdisjoint(facts.arrived) and not others.isdisjoint(facts.just_before)
-        return facts.was_fine_elsewhere or have_stopped
+        have_stopped = others <= job.finished and others.isdisjoint(facts.arrived)
+        return have_stopped and not others.isdisjoint(facts.just_before)
 
     def _describe(self, job: JobState, began: float) -> Finding:
         facts = self._facts
@@ -414,7 +424,10 @@ class _Onset:
                 headline += " on all ranks at once"
             else:
                 headline += f" on {some_ranks(facts.bad_first)}"
-                evidence.append("No other rank has logged it at that step.")
+                if facts.fine_at_first:
+                    evidence.append(f"It was finite on {some_ranks(facts.fine_at_first)}.")
+                else:
+                    evidence.append("No other rank has logged a value of its own at that step.")
             advice = "Nothing singles out a rank: look at the learning rate, the loss scale and shared data."
         if self._earlier_step is not None:
             evidence.append(f"It had happened at step {self._earlier_step} too, and passed.")
