@@ -71,6 +71,23 @@ def test_a_ddp_job_names_the_ranks_whose_weights_param_and_commit_differ(ranks, 
     )
 
 
+def test_versions_are_stored_and_compared_when_torch_is_imported_after_the_tracker_is_made(ranks):
+    def work(rank):
+        version = sys.modules.pop("torch.version")
+        version.__version__ = "2.0.1" if rank == 1 else "2.0.0"
+        with make_tracker():
+            dist.barrier()
+            sys.modules["torch.version"] = version
+
+    ranks(work, 3)
+    run = the_run()
+    assert [(each.key, each.ranks) for each in run.findings if each.kind == "mismatch"] == [
+        ("versions", (1,))
+    ]
+    assert (run.provenance["torch"], run.provenance["cuda"]) == ("2.0.0", torch.version.cuda or "none")
+    assert ("nccl" in run.provenance) == dist.is_nccl_available()
+
+
 def test_shards_are_not_compared_and_that_is_said(ranks):
     def work(rank):
         from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard

@@ -87,7 +87,7 @@ def fingerprints_equal_the_cpus_with_no_synchronisation_and_little_memory(rank):
         begun = [begin(value) for value in values]
     assert [until(finish) for finish in begun] == expected
     assert torch.cuda.max_memory_allocated() - before <= 50 * consistency.PIECE
-    assert provenance.versions()["nccl"][0].isdecimal()
+    assert provenance.VersionWatch().take()["nccl"][0].isdecimal()
 
 
 def one_bit_on_one_rank_is_found(rank):

@@ -24,10 +24,9 @@ class Job:
 
     def __getitem__(self, rank):
         if rank not in self._reporters:
-            placement = SimpleNamespace(rank=rank, world_size=1)  # so that it sends no versions
+            placement = SimpleNamespace(rank=rank, world_size=self.size)
             self._reporters[rank] = ConsistencyReporter(placement, Warnings())
             self._reporters[rank].attach(lambda later: self.send(rank, *later()))
-            placement.world_size = self.size
         return self._reporters[rank]
 
     def send(self, rank, *reports):
@@ -87,7 +86,8 @@ def test_the_key_that_differed_first_leads():
 def test_without_a_majority_nobody_is_named(values):
     job = Job(len(values))
     job.check(0, values)
-    assert [each.ranks for each in job.take()] == [()]
+    (found,) = job.take()
+    assert found.ranks == () and all(f"{value} on rank" in found.text for value in values)
 
 
 def test_nobody_is_named_because_the_others_are_late():
@@ -168,6 +168,51 @@ def test_versions_of_half_the_ranks_name_nobody():
     assert [each.ranks for each in job.take(settings.VERSIONS_TIMEOUT)] == [()]
 
 
+def test_a_package_is_compared_once_all_ranks_have_imported_it():
+    job = Job(3)
+    for rank in range(3):
+        job.send(rank, Versions({"python": "3.11.7"}))
+    assert job.take(60) == []
+    for rank, version in enumerate(["2.6", "2.7", "2.7"]):
+        assert job.take() == []
+        job.send(rank, Versions({"torch": version}))
+    assert [each.ranks for each in job.take()] == [(0,)]
+
+
+@pytest.mark.parametrize(("size", "sides"), [(2, "rank 0; 2 on rank 1"), (4, "ranks 0, 1; 2 on ranks 2, 3")])
+def test_halves_with_different_versions_and_params_are_described_and_not_named(size, sides):
+    job = Job(size)
+    for rank in range(size):
+        job.send(rank, Versions({"torch": str(1 + 2 * rank // size)}))
+    job.params(lambda rank: dict.fromkeys(["lr", "data", "layers"], 1 + 2 * rank // size))
+    found = job.take()
+    assert [(each.key, each.ranks) for each in found] == [("versions", ()), ("lr", ())]
+    assert all(f"1 on {sides}\n" in each.text and "also" not in each.text for each in found)
+
+
+@pytest.mark.parametrize("size", [2, 8])
+@pytest.mark.parametrize(
+    ("usual", "other"),
+    [
+        ({"role": "a"}, {"role": "b"}),
+        ({"mode": "train"}, {"mode": "eval"}),
+        ({"is_rollout": False}, {"is_rollout": True}),
+        ({"pp_rank": 0}, {"pp_rank": 1}),
+        ({"lr": 0.1}, {}),
+    ],
+)
+def test_a_rank_with_another_job_may_have_other_params(size, usual, other):
+    job = Job(size)
+    job.params(lambda rank: other | {"batch_size": 256} if rank == 1 else usual | {"batch_size": 8})
+    assert job.take(final=True) == []
+
+
+def test_a_rank_that_differs_from_the_others_with_its_job_is_named():
+    job = Job(8)
+    job.params(lambda rank: {"stage": rank // 4, "lr": 1 + (rank == 5)})
+    assert [each.ranks for each in job.take()] == [(5,)]
+
+
 @pytest.mark.parametrize("odd", range(4))
 def test_params_in_which_one_rank_differs_are_one_finding_until_all_change_them(odd):
     job = Job(4)
@@ -196,6 +241,8 @@ def test_params_that_differ_by_design_are_no_finding(size, per_node):
             "is_main": rank == 0,
             "is_last": rank == size - 1,
             "quiet": local > 0,
+            "print_every": 10 if rank == size - 1 else 0,
+            "num_batches": 99 if rank == size - 1 else 100,
             "log_level": 30 if rank else 20,
             "eval_batch_size": 0 if rank else 8,
             "folder": f"runs/2026-01-02_10-11-1{int(rank == 1)}",

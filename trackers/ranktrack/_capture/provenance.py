@@ -22,30 +22,42 @@ def command() -> list[str]:
     return ["-m", spec.name.removesuffix(".__main__"), *sys.argv[1:]] if spec else list(sys.argv)
 
 
-def of_process(masked_command: list[str]) -> dict[str, str]:
-    """Return what is known at once: the command, and the versions of Python, torch and CUDA."""
-    found = {"command": encodable(cut(shlex.join(["python", *masked_command]), MAX_VALUE_LENGTH))}
-    return found | _main_versions()
+def command_line(masked_command: list[str]) -> str:
+    """Return the command as a shell would take it."""
+    return encodable(cut(shlex.join(["python", *masked_command]), MAX_VALUE_LENGTH))
 
 
-def versions() -> dict[str, str]:
-    """Return the versions that all ranks should share. It imports no torch, and makes no CUDA call."""
+def own_version() -> dict[str, str]:
+    """Return ranktrack's version, if it is installed. This imports a module, so it is not for our threads."""
     from importlib import metadata  # It is slow to import, and a job of one rank never needs it.
 
-    found = _main_versions()
-    with contextlib.suppress(KeyError, AttributeError):  # There is no torch, or one without NCCL.
-        found["nccl"] = ".".join(map(str, sys.modules["torch"].cuda.nccl.version()))
-    with contextlib.suppress(metadata.PackageNotFoundError):
-        found["ranktrack"] = metadata.version("ranktrack")
-    return found
+    try:
+        return {"ranktrack": metadata.version("ranktrack")}
+    except metadata.PackageNotFoundError:
+        return {}
 
 
-def _main_versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    with contextlib.suppress(KeyError, AttributeError):  # There is no torch, or a thread is importing it.
-        version = sys.modules["torch"].version
-        found |= {"torch": str(version.__version__), "cuda": version.cuda or "none"}
-    return found
+class VersionWatch:
+    """Follows the versions of Python, torch, CUDA and NCCL, since a script may import torch at any time.
+
+    It looks only at modules that are loaded, so it imports nothing and makes no CUDA call.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[str, str] = {}
+
+    def take(self) -> dict[str, str]:
+        """Return the versions that are new or have changed since the last call."""
+        found = {"python": platform.python_version()}
+        # A module may be missing or half imported, and some builds of torch have no NCCL.
+        with contextlib.suppress(KeyError, AttributeError):
+            version = sys.modules["torch.version"]
+            found |= {"torch": str(version.__version__), "cuda": version.cuda or "none"}
+            if "nccl" not in self._known:
+                found["nccl"] = ".".join(map(str, sys.modules["torch.cuda.nccl"].version()))
+        news = {name: value for name, value in found.items() if self._known.get(name) != value}
+        self._known |= news
+        return news
 
 
 class GitQuery:

@@ -256,7 +256,7 @@ class Fingerprint(Tagged, frozen=True):
 
 
 class Versions(Tagged, frozen=True):
-    """The versions of a rank's Python and packages, and its commit. Each rank sends one."""
+    """The versions of a rank's Python and packages, and its commit. Later ones add what has changed."""
 
     values: dict[str, str]
 

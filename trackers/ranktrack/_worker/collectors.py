@@ -15,15 +15,16 @@ from ranktrack._model.messages import Message, SystemSample
 from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import drain, wait_until
 from ranktrack._worker.connection import Connection
+from ranktrack._worker.consistency import VersionReporter
 from ranktrack._worker.metrics.calls import Calls
 from ranktrack._worker.session import Session
 from ranktrack._worker.settings import Settings
 
 
 class Collectors:
-    """Owns the console listener, the hardware sampler, the git query and the observer of diagnosis.
+    """Owns the console listener, the hardware sampler, the queries of the run's origin, and the observer.
 
-    Each of them captures on another thread. The worker's thread calls the methods, and takes their messages.
+    Most of them capture on another thread. The worker's thread calls the methods, and takes their messages.
     """
 
     def __init__(self, session: Session, settings: Settings, connection: Connection) -> None:
@@ -31,7 +32,7 @@ class Collectors:
         self._connection = connection
         self._warn = session.warn
         self._cwd = settings.cwd
-        self._samples: deque[Message] = deque()
+        self._waiting: deque[Message] = deque()
         self._git: provenance.GitQuery | None = None
 
         self._sampler: HardwareSampler | None = None
@@ -54,8 +55,13 @@ class Collectors:
                 session.warn,
             )
 
-        origin = provenance.of_process(session.masker.command(settings.command))
-        connection.put(ProvenanceEntry(origin, time.time()), any_rank=False)
+        self._versions = provenance.VersionWatch()
+        self._version_reporter: VersionReporter | None = None
+        if settings.diagnose and session.placement.world_size != 1:
+            self._version_reporter = VersionReporter(settings.cwd, session.warn)
+
+        command = provenance.command_line(session.masker.command(settings.command))
+        self._report_origin({"command": command}, is_last=False)
         self._ask_git_if_rank_zero()
 
     @property
@@ -98,13 +104,22 @@ class Collectors:
             messages += self._console.take(everything=is_last)
         if self._observer:
             messages += self._observer.take(has_coordinator=self._connection.knows_rank_zero)
+        self._report_origin({}, is_last=is_last)
         checkout = self._git.take() if self._git else None
         if checkout:
             messages.append(ProvenanceEntry(checkout, time.time()))
-        return messages + drain(self._samples)
+        return messages + drain(self._waiting)
+
+    def _report_origin(self, facts: dict[str, str], *, is_last: bool) -> None:
+        """Has the run store these facts and any new versions, and has rank 0 compare the versions."""
+        versions = self._versions.take()
+        if facts or versions:
+            self._connection.put(ProvenanceEntry(facts | versions, time.time()), any_rank=False)
+        if self._version_reporter:
+            self._waiting.extend(self._version_reporter.take(versions, is_last=is_last))
 
     def _add_sample(self, values: dict[str, float]) -> None:
-        self._samples.append(SystemSample(values))
+        self._waiting.append(SystemSample(values))
 
     def _ask_git_if_rank_zero(self) -> None:
         if self._connection.has_run and not self._git:

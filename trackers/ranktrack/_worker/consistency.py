@@ -1,8 +1,8 @@
 """Tells rank 0 what this rank has that should be equal on all ranks: versions, params and `check_same`.
 
-`ConsistencyReporter` makes the reports, and `_diagnosis/rules/consistency.py` compares them.
+`VersionReporter` and `ConsistencyReporter` make the reports, and `_diagnosis/rules/` compares them.
 
-The functions after it make the fingerprint of a number, tensor, array or module, on the device that holds it.
+The functions after them fingerprint a number, tensor, array or module, on the device that holds it.
 Each piece of a tensor gives the sum of its elements' bits, each times an odd weight that depends on its
 index. Integers wrap around alike on every device and in any order of addition, so the sum is exact. The host
 then hashes the sums.
@@ -36,6 +36,7 @@ from ranktrack._model.secrets import MASK
 from ranktrack._model.sources import tag_of
 from ranktrack._model.text import checked_key
 from ranktrack._runtime import timeouts
+from ranktrack._runtime.threads import wait_until
 from ranktrack._runtime.warnings import Warnings
 from ranktrack._transport.placement import Placement
 from ranktrack._worker import device
@@ -45,7 +46,7 @@ from ranktrack._worker.device import GraphIsCapturing
 from ranktrack._worker.phases import is_capturing
 
 _PendingReport = Callable[[], Sequence[Message] | None]
-"""The worker's thread calls this until it gives the messages, which may first need a GPU or git."""
+"""The worker's thread calls this until it gives the messages, which may first need a GPU."""
 _Parts = dict[str, Any]
 """This has a module's parameters by name, or one value under the name ""."""
 
@@ -60,6 +61,31 @@ _EXACT_IN_FLOAT64 = (1 << 53) - 1
 _MULTIPLIERS = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
 """These odd numbers scramble an element's index into its weight."""
 _MARKS_OF_SHARDS = "_fsdp_flattened", "_is_flat_param", "ds_id", "tensor_model_parallel"
+
+
+class VersionReporter:
+    """Owns the versions that this rank has yet to report. The first report waits for the commit.
+
+    Only one rank of each node adds the commit, which needs git. The worker's thread calls `take`.
+    """
+
+    def __init__(self, cwd: Path, warn: Warnings) -> None:
+        self._unsent = provenance.own_version()
+        self._git = provenance.GitQuery(cwd, warn, with_status=False) if _may_lead_node(os.environ) else None
+        self._deadline = time.monotonic() + timeouts.WORKER_GIT_COMMIT
+
+    def take(self, new_versions: Mapping[str, str], *, is_last: bool) -> list[Versions]:
+        """Adds the versions that have become known, and returns the report that is due, if one is."""
+        self._unsent |= new_versions
+        if self._git:
+            if is_last:
+                wait_until(lambda: not (self._git and self._git.is_running), timeouts.SHUTDOWN_GIT)
+            elif self._git.is_running and time.monotonic() < self._deadline:
+                return []
+            self._unsent |= self._git.take()
+        values = self._unsent
+        self._unsent = {}
+        return [Versions(values)] if values else []
 
 
 class ConsistencyReporter:
@@ -79,9 +105,6 @@ class ConsistencyReporter:
     def attach(self, send_later: Callable[[_PendingReport], None]) -> None:
         """Begins to send reports. Until then, as in disabled mode, only the arguments are checked."""
         self._send_later = send_later
-        send = self._sender()
-        if send:
-            send(self._begin_versions())
 
     def detach(self) -> None:
         self._send_later = None
@@ -158,20 +181,6 @@ class ConsistencyReporter:
                 self._params[name] = text, change_count + 1
                 changed[name, change_count + 1] = text
         return [ParamValues.of(changed)] if changed else []
-
-    def _begin_versions(self) -> _PendingReport:
-        """Starts the report of versions. Only one rank of each node adds the commit, which needs git."""
-        git = None
-        if _may_lead_node(os.environ):
-            git = provenance.GitQuery(Path.cwd(), self._warn, with_status=False)
-        deadline = time.monotonic() + timeouts.WORKER_GIT_COMMIT
-
-        def report() -> list[Versions] | None:
-            if git and git.is_running and time.monotonic() < deadline:
-                return None
-            return [Versions(provenance.versions() | (git.take() if git else {}))]
-
-        return report
 
 
 def _may_lead_node(environ: Mapping[str, str]) -> bool:

@@ -39,13 +39,19 @@ _MOST_OTHER_NAMES = 4
 
 # These patterns match the words of a param's name, or its value.
 _PER_RANK_WORDS = re.compile(
-    r"\b((?<!lora )rank|device|gpu|cuda|host\w*|node|ip|pid|port|stage|shard|is|main|master|verbos\w+)\b"
+    r"\b((?<!lora )rank|device|gpu|cuda|host\w*|node|ip|pid|port|stage|shard|is|main|master|verbos\w+"
+    r"|local|offset|samples|examples|batches)\b"
 )
 _TRAINING_WORDS = re.compile(
-    r"\b(lr|learning|batch|decay|momentum|dropout|warmup|clip|accum\w*|hidden|layers)\b"
+    r"\b(lr|learning|batch|decay|momentum|betas?|dropout|warmup|clip|accum\w*|optimizer|precision)\b"
+)
+_ROLE_WORDS = re.compile(r"\b(role|job type|stage|(pp|pipe|pipeline)( model)?( parallel)? rank)\b")
+_ROLES = re.compile(
+    r"\b(train(er|ing)?|eval(uat\w+)?|rollout|actor|learner|critic|teacher|generator|inference|server)\b"
 )
 _HOUSEKEEPING_WORDS = re.compile(
-    r"\b(log\w*|print|eval\w*|val\w*|test|save|sample|out\w*|work\w*|run|id|mode|level|wandb|report|tags?|seed)\b"
+    r"\b(log(?!it)\w*|print|eval\w*|val(?!ue)\w*"
+    r"|test|save|sample|out\w*|work\w*|run|id|mode|level|wandb|report|tags?)\b"
 )
 _TIMESTAMP = re.compile(r"\d\d:\d\d:\d\d|20\d\d[-_.]?\d\d[-_.]?\d\d[ _T/-]?\d\d|\b1[6-9]\d{8}\b")
 _SWITCH_VALUES = frozenset(["null", "true", "false", "0", '""', "[]"])
@@ -63,31 +69,41 @@ class VersionCheck:
     """Owns each rank's versions and, from one rank of each node, the commit."""
 
     def __init__(self) -> None:
-        self._sides: dict[str, dict[str, list[int]]] = {}
-        """For each package, this has the ranks with each version."""
-        self._received = 0
-        self._compared = 0
+        self._versions: dict[str, dict[int, str]] = {}
+        """For each package, this has each rank's version."""
+        self._senders: set[int] = set()
+        self._unjudged: set[str] = set()
+        self._differences: dict[str, _Difference] = {}
         self._last_received_at = 0.0
         self._findings: dict[str, Finding] = {}
 
     def add(self, rank: int, report: Versions, now: float) -> None:
-        self._received += 1
+        self._senders.add(rank)
         self._last_received_at = now
+        self._unjudged.update(report.values)
         for name, value in report.values.items():
-            self._sides.setdefault(name, {}).setdefault(value, []).append(rank)
+            self._versions.setdefault(name, {})[rank] = value
 
     def check(self, job: JobState) -> list[Finding]:
         """Returns at most two new or changed findings: one for all versions, and one for the commit."""
-        missing = max(0, job.world_size - self._received)
-        more_may_come = missing and not job.is_final and job.now - self._last_received_at < VERSIONS_TIMEOUT
-        if self._compared == self._received or more_may_come:
+        is_overdue = job.is_final or job.now - self._last_received_at >= VERSIONS_TIMEOUT
+        unjudged_count = len(self._unjudged)
+        for name in list(self._unjudged):
+            versions = self._versions[name]
+            # A rank's first report has the commit if it ever will. It may import a package at any time.
+            missing = max(0, job.world_size - len(self._senders if name == "git_commit" else versions))
+            if is_overdue or not missing:
+                self._unjudged.remove(name)
+                sides: dict[str, list[int]] = {}
+                for rank, version in versions.items():
+                    sides.setdefault(version, []).append(rank)
+                if len(sides) > 1:
+                    suspects = minority(sides, len(versions) + missing)
+                    self._differences[name] = _Difference(name, sides, suspects)
+        if len(self._unjudged) == unjudged_count:
             return []
-        self._compared = self._received
-        differences = [
-            _Difference(name, sides, minority(sides, sum(map(len, sides.values())) + missing))
-            for name, sides in self._sides.items()
-            if len(sides) > 1
-        ]
+
+        differences = [self._differences[name] for name in self._versions if name in self._differences]
         of_versions = [difference for difference in differences if difference.name != "git_commit"]
         of_commit = [difference for difference in differences if difference.name == "git_commit"]
         changed = []
@@ -150,6 +166,8 @@ class ParamCheck:
         self._findings: dict[str, Finding] = {}
         self._still_different: dict[str, set[str]] = {}
         """For the key of each finding, this names its params that the ranks do not yet agree on."""
+        self._roles: dict[str, list[set[int]]] = {}
+        """For each param that gives the ranks different jobs, this has the ranks with each job."""
 
     def add(self, rank: int, report: ParamValues) -> None:
         values = report.values.split("\n")
@@ -171,6 +189,8 @@ class ParamCheck:
                 name, change_count = change
                 by_change_count.setdefault(change_count, {})[name] = vote
                 self._votes.pop(change, None)
+                if vote.others and _tells_roles(name, vote):
+                    self._roles[name] = [set(ranks) for ranks in _sides(vote, job.world_size).values()]
         self._newly_counted = {}
 
         changed: dict[str, Finding] = {}
@@ -182,12 +202,26 @@ class ParamCheck:
                     agreed.add(name)
                     continue
                 difference = _unintended_difference(name, vote, job)
-                if difference:
+                if difference and not self._have_other_job(difference):
                     by_suspects.setdefault(difference.suspects, []).append(difference)
             for differences in reversed(by_suspects.values()):
                 changed |= self._report(differences, job)
             changed |= self._resolve(agreed)
         return list(changed.values())
+
+    def _have_other_job(self, difference: _Difference) -> bool:
+        """Returns whether the odd ranks are a pipeline's stage, an evaluator or the like.
+
+        Either a param such as `role` sets just them apart, or they lack a setting that training needs.
+        """
+        usual = difference.sides[largest_first(difference.sides)[0]]
+        odd = {rank for ranks in difference.sides.values() if ranks is not usual for rank in ranks}
+        for jobs in self._roles.values():
+            if all(ranks <= odd or ranks.isdisjoint(odd) for ranks in jobs):
+                return True
+        return any(
+            vote.count == len(usual) and _is_for_training(name) for (name, _), vote in self._votes.items()
+        )
 
     def _new_group(self, report: ParamValues, values: Sequence[str]) -> _SenderGroup:
         if len(self._groups) >= _MOST_SENDER_GROUPS:
@@ -239,27 +273,52 @@ class ParamCheck:
 def _unintended_difference(name: str, vote: _Vote, job: JobState) -> _Difference | None:
     """Returns the difference unless it may well be by design, since a wrong accusation is worse than none.
 
-    It takes one rank, or at most a quarter of them, to be a suspect. Timestamps, secrets and names such as
-    `rank` or `device` may always differ. On rank 0, or on each node's first rank, so may switches, blank
-    values, and the settings for logging, evaluating and saving.
+    It takes one rank, or at most a quarter of them, to be a suspect. Two more even sides are reported
+    without suspects, and only for a setting of the training. Timestamps, secrets and names such as `rank` or
+    `device` may always differ. On rank 0, or on each node's first rank, so may switches, seeds, blank values,
+    and the settings for logging, evaluating and saving. Those settings may differ on the last rank too.
     """
-    last_words = " ".join(words_of(name.rpartition(".")[2]))
-    if len(vote.others) >= _MOST_VALUES or _PER_RANK_WORDS.search(last_words):
+    if len(vote.others) >= _MOST_VALUES or _PER_RANK_WORDS.search(_last_words(name)):
         return None
     values = [vote.first_value, *vote.others]
     # What one rank has masked, another may not know to be a secret.
     if MASK in values or all(map(_TIMESTAMP.search, values)):
         return None
-    with_first_value = set(range(job.world_size)).difference(*vote.others.values())
-    sides = {vote.first_value: sorted(with_first_value), **vote.others}
+    sides = _sides(vote, job.world_size)
     suspects = minority(sides, job.world_size)
     if not 0 < len(suspects) <= max(1, job.world_size // 4):
+        return _Difference(name, sides, ()) if len(sides) == 2 and _is_for_training(name) else None
+    words = " ".join(words_of(name))
+    is_housekeeping = _HOUSEKEEPING_WORDS.search(words)
+    is_switch = not _SWITCH_VALUES.isdisjoint(values) and not _is_for_training(name)
+    if (is_switch or is_housekeeping or "seed" in words) and _sets_leaders_apart(suspects, job.hosts):
         return None
-    is_switch = not _SWITCH_VALUES.isdisjoint(values) and not _TRAINING_WORDS.search(last_words)
-    is_housekeeping = _HOUSEKEEPING_WORDS.search(" ".join(words_of(name)))
-    if (is_switch or is_housekeeping) and _sets_leaders_apart(suspects, job.hosts):
+    if is_housekeeping and suspects == (job.world_size - 1,):
         return None
     return _Difference(name, sides, suspects)
+
+
+def _sides(vote: _Vote, world_size: int) -> dict[str, list[int]]:
+    with_first_value = set(range(world_size)).difference(*vote.others.values())
+    return {vote.first_value: sorted(with_first_value), **vote.others}
+
+
+def _last_words(name: str) -> str:
+    """Returns the words of a param's name, without those of its sections."""
+    return " ".join(words_of(name.rpartition(".")[2]))
+
+
+def _is_for_training(name: str) -> bool:
+    is_housekeeping = _HOUSEKEEPING_WORDS.search(" ".join(words_of(name)))
+    return bool(_TRAINING_WORDS.search(_last_words(name))) and not is_housekeeping
+
+
+def _tells_roles(name: str, vote: _Vote) -> bool:
+    """Returns whether a param says what a rank is for, as `stage`, `is_evaluator` and `mode="eval"` do."""
+    words = _last_words(name)
+    if _ROLE_WORDS.search(words) or _ROLES.fullmatch(words.removeprefix("is ")):
+        return True
+    return all(_ROLES.fullmatch(value.strip('"').lower()) for value in [vote.first_value, *vote.others])
 
 
 def _sets_leaders_apart(ranks: tuple[int, ...], hosts: Hosts) -> bool:
