@@ -147,6 +147,14 @@ def test_a_higher_loss_is_found_within_48_steps_through_any_running_mean(size, f
     )
 
 
+def test_a_bad_batch_at_a_step_that_is_missing_is_no_finding():
+    values = NOISES["calm"](np.random.default_rng(0), (240, 4))
+    values[100, 1] *= 1000
+    means = SMOOTHINGS["mean of 100"](values)
+    means[90:110, 1] = math.nan
+    assert first_findings({"mean": means}) == {}
+
+
 @pytest.mark.parametrize("at", [0, 5, 30, 100])
 def test_one_bad_batch_is_no_finding_however_long_it_lingers(at):
     values = NOISES["calm"](np.random.default_rng(at), (240, 4))

@@ -113,6 +113,7 @@ class _Loss:
         self._has_judged = False
         self._had_placeholder: Mask = np.zeros(world_size, bool)
         self._had_loss: Mask = np.zeros(world_size, bool)
+        self._last_shares: Floats = np.full(world_size, np.nan)
         self._jumps: Floats = np.zeros(world_size)
         """This has each rank's largest change in a step since it was last near, as a share of the median."""
         self._apart: list[int] = []
@@ -133,7 +134,8 @@ class _Loss:
         windows = 1 if self._has_judged and not job.is_final else _MOST_WINDOWS
         stride = max(_STRIDE, self._unjudged // windows)
         while self._unjudged >= stride or (self._unjudged and job.is_final):
-            self._unjudged = max(0, self._unjudged - stride)
+            stride = min(stride, self._unjudged)
+            self._unjudged -= stride
             end = len(self._gaps) - self._unjudged
             if end >= _FIRST_STEPS + WINDOW:
                 self._judge(self._gaps[:end], stride, job.hosts)
@@ -155,9 +157,7 @@ class _Loss:
     def _judge(self, gaps: Floats, stride: int, hosts: Hosts) -> None:
         """Opens or resolves the finding by the window with which these gaps end, `stride` after the last."""
         self.mean_gaps = mean(gaps[-WINDOW:])
-        latest = gaps[-stride - 1 :] if self._has_judged else gaps[_FIRST_STEPS:]
-        jumps = np.fmax.reduce(abs(np.diff(shares(latest), axis=0)))
-        self._jumps = np.fmax(jumps, np.where(abs(gaps[-len(latest)]) < FAR / 4, 0, self._jumps))
+        self._follow_jumps(gaps[-stride:] if self._has_judged else gaps[_FIRST_STEPS:])
         self._has_judged = True
 
         medians = self._labels[: len(gaps), 2]
@@ -177,6 +177,16 @@ class _Loss:
         elif self.finding and self._apart and (abs(self.mean_gaps[self._apart]) < self._near).all():
             self._apart = []
             self.finding = dataclasses.replace(self.finding, resolved=True)
+
+    def _follow_jumps(self, gaps: Floats) -> None:
+        """Updates the jumps with the steps since the last window. A jump may span steps that a rank lacks."""
+        rows = np.vstack([self._last_shares, shares(gaps)])
+        if np.isnan(rows).any():
+            latest = np.maximum.accumulate(~np.isnan(rows) * np.arange(len(rows))[:, None])
+            rows = np.take_along_axis(rows, latest, 0)
+        earlier = np.where(abs(self._last_shares) < FAR / 4, 0, self._jumps)
+        self._jumps = np.fmax(earlier, np.fmax.reduce(abs(np.diff(rows, axis=0))))
+        self._last_shares = rows[-1].copy()
 
     def _describe(self, gaps: Floats, peers: Indexes, hosts: Hosts) -> Finding:
         apart = self._apart
