@@ -24,10 +24,10 @@ def counts_once(watch, condition):
     return until(look)
 
 
-@pytest.mark.parametrize("members", [[3], [0, 1, 2], [9, 1, 5], [0, 1, 4, 5], list(range(16_384))])
+@pytest.mark.parametrize("members", [[3], [0, 1, 2], [9, 1, 5], [0, 1, 4, 5], [*range(9), *range(10, 999)]])
 def test_packed_ranks_are_the_same_ranks(members):
     assert list(GroupCounts("0", pack_ranks(members)).ranks) == sorted(members)
-    assert len(pack_ranks(members)) <= 4
+    assert len(pack_ranks(members)) <= 2
 
 
 @pytest.mark.slow

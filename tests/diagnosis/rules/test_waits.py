@@ -165,6 +165,12 @@ def test_where_two_ranks_disagree_the_finding_says_what_each_does(other, words):
     assert f"rank 1 (node1) {words}" in finding.text
 
 
+def test_behind_a_wait_that_torch_does_not_count_several_ranks_are_named_only_if_stuck_in_one_line():
+    waiting = [rank(number, waits=True, activity="communicating") for number in range(2)]
+    assert found([*waiting, rank(2, on_host=True), rank(3, on_host=True)]).ranks == (2, 3)
+    assert found([*waiting, rank(2, on_host=True), rank(3, on_host=True, where="poll.py:3 in f")]).ranks == ()
+
+
 def test_in_a_pipeline_the_stage_that_waits_for_no_send_is_named_and_no_idle_bystander():
     stages = [rank(0, **PIPELINE), rank(1, sends=True), rank(2, **PIPELINE)]
     assert found([*stages, rank(3)]).ranks == (1,)

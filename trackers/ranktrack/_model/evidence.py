@@ -96,12 +96,17 @@ class GroupCounts(msgspec.Struct, frozen=True, gc=False, array_like=True):
 
 
 def pack_ranks(ranks: Iterable[int]) -> Members:
-    """Returns one range if the ranks are evenly spaced, as they are in a mesh, and else one for each."""
-    ranks = sorted(ranks)
-    bounds = ranks[0], ranks[-1] + 1, ranks[1] - ranks[0] if len(ranks) > 1 else 1
-    if ranks == list(range(*bounds)):
-        return (bounds,)
-    return tuple((rank, rank + 1, 1) for rank in ranks)
+    """Returns a range for each run of evenly spaced ranks. A group of a mesh has only one."""
+    runs: list[range] = []
+    for rank in sorted(ranks):
+        last = runs[-1] if runs else range(0)
+        if len(last) == 1:
+            runs[-1] = range(last.start, rank + 1, rank - last.start)
+        elif last and rank == last[-1] + last.step:
+            runs[-1] = range(last.start, rank + 1, last.step)
+        else:
+            runs.append(range(rank, rank + 1))
+    return tuple((run.start, run.stop, run.step) for run in runs)
 
 
 class Heartbeat(Tagged, tag="Pulse", frozen=True, kw_only=True, omit_defaults=True):

@@ -98,7 +98,7 @@ class StackSampler:
         if self._latest and now - self._latest.time > _SUSPENDED_AFTER:
             self.progress.restart_clock(now)  # The time that has gone by says nothing about the training.
         if self.progress.usual_gap is None:
-            self._look_for_startup(now, location)
+            self._look_for_startup(now)
         self._latest = Sample(now, location, counters)
         return self._latest
 
@@ -150,11 +150,10 @@ class StackSampler:
             self._collective_moments.append(now)
         return counters
 
-    def _look_for_startup(self, now: float, location: Location) -> None:
+    def _look_for_startup(self, now: float) -> None:
         """Gives a rank time while it imports, which can take minutes, or joins its group."""
         state = _startup_state()
-        # Other threads import too, which says nothing about a thread that waits or is held up.
-        if state != self._startup_state and not (self._wait or location.is_on_host):
+        if state != self._startup_state and not self._wait:  # While a rank waits, only other threads import.
             self.progress.restart_clock(now)
         self._startup_state = state
 
@@ -229,10 +228,10 @@ def _is_waiting(counts: CollectiveCounts, location: Location) -> bool:
         return False
     if any(group.is_pending for group in counts.groups):
         return True
+    if location.activity == "communicating":
+        return location.call != "destroy_process_group"
     if counts.has_left:
         return False
-    if location.activity == "communicating":
-        return True
     # What is left are the waits that torch does not record.
     if counts.uses_graphs or any(group.is_pending is None for group in counts.groups):
         return not location.is_on_host

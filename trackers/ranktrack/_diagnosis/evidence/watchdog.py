@@ -21,7 +21,7 @@ from ranktrack._diagnosis.evidence.beacons import inspect
 from ranktrack._diagnosis.evidence.locations import Locator
 from ranktrack._diagnosis.findings import FindingRegistry
 from ranktrack._diagnosis.rules.base import FindingUpdate, JobState
-from ranktrack._diagnosis.rules.stalls import StallRule
+from ranktrack._diagnosis.rules.stalls import SHORTEST_STALL, StallRule
 from ranktrack._journal import diagnosis_files
 from ranktrack._journal.layout import SUMMARY
 from ranktrack._model.entries import FindingEntry
@@ -73,7 +73,7 @@ class Watchdog:
         self._confirmed = outbox.confirmed
         self._heard_at = time.monotonic()
         self._updated_at = self._heard_at
-        self._was_idle_when_heard = False
+        self._idle_when_heard = 0.0
         self._inspection: Inspection | None = None
         self._board: _Board | None = None
         self._stalls = StallRule()
@@ -99,7 +99,9 @@ class Watchdog:
         is_dead = self._inspection is not None and self._inspection.state == "dead"
         if not is_dead and (self._inspection or self._stalls.current):
             diagnosis_files.confirm_alive(self._folder)  # Otherwise readers on other hosts presume it dead.
-        if is_dead and self._was_idle_when_heard:  # It may be a victim that has timed out.
+        if is_dead and self._idle_when_heard:  # It may be a victim that has timed out.
+            return []
+        if not self._inspection and self._idle_when_heard >= SHORTEST_STALL:  # It has reported this stall.
             return []
         if silence < 2 * self._silent_after and self._world_size > 2:  # The posts are yet to come.
             return []
@@ -139,7 +141,7 @@ class Watchdog:
         if self._outbox.confirmed != self._confirmed or was_frozen_too:
             self._confirmed = self._outbox.confirmed
             self._heard_at = now
-            self._was_idle_when_heard = heartbeat.is_idle
+            self._idle_when_heard = heartbeat.idle if heartbeat.is_idle else 0.0
             self._inspection = None
         return now - self._heard_at
 

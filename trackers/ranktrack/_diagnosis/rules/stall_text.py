@@ -66,9 +66,12 @@ class StallText:
             holdup.waits, key=lambda wait: len(wait.waiters)
         ):  # The largest has the last word.
             if wait.call:
-                self._missed_by.update(dict.fromkeys(wait.awaited, wait.call.label))
+                group_text = f" of {some_ranks(wait.members)}" if len(wait.members) < job.world_size else ""
+                self._missed_by.update(dict.fromkeys(wait.awaited, wait.call.label + group_text))
                 for rank, group in wait.waiters.items():
-                    self._call_of[rank] = f"{group.operation if group else ''} #{wait.call.number}"
+                    self._call_of[rank] = (
+                        f"{group.operation if group else ''} #{wait.call.number}{group_text}"
+                    )
 
     def where(self) -> str | None:
         """Returns the suspects' line, or else that of most ranks. A hung GPU has none."""

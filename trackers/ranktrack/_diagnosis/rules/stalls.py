@@ -53,6 +53,8 @@ class _Stall:
     suspects: set[int] = field(default_factory=set)
     others: set[int] = field(default_factory=set)
     """These ranks have been seen to wait or stand still in this stall, without being suspects."""
+    victims: set[int] = field(default_factory=set)
+    """These are the ones among them that have waited."""
     update: FindingUpdate | None = None
     """This is the latest that was reported. A routine stall has none."""
     has_alerted: bool = False
@@ -138,6 +140,7 @@ class StallRule(Rule):
         where = text.where()
         stall.suspects = set(ranks)
         stall.others.update(holdup.waiting, holdup.undecided)
+        stall.victims.update(holdup.waiting)
         stall.signature = ranks, text.waiting_line() or (where or "").partition(" in ")[2]
 
         seconds = self.seconds(job.now)
@@ -208,7 +211,7 @@ def _is_over(stall: _Stall, job: JobState) -> bool:
 def _keeps_the_suspects(stall: _Stall, holdup: Holdup, job: JobState) -> bool:
     """Returns whether the holdup may replace the finding. It may not once the victims have begun to die."""
     states = {state.rank: state for state in job.states}
-    if any(holdup.suspects[rank] in ("silent", "ended") for rank in holdup.suspects.keys() & stall.others):
+    if any(holdup.suspects[rank] in ("silent", "ended") for rank in holdup.suspects.keys() & stall.victims):
         return False
     since = job.now - stall.found_at
     dropped = stall.suspects - holdup.suspects.keys()

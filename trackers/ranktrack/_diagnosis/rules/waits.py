@@ -41,8 +41,8 @@ class Wait:
     kind: Literal["collective", "sends", "graph", "unknown"]
     awaited: set[int]
     call: CollectiveCall | None = None
-    size: int = 0
-    """This many ranks must take part in the collective."""
+    members: Sequence[int] = ()
+    """These ranks must take part in the collective."""
     waiters: dict[int, GroupCounts | None] = field(default_factory=dict)
 
 
@@ -173,14 +173,17 @@ class _WaitGraph:
         return found
 
     def is_one_cause(self, doubtful: Mapping[int, Reason]) -> bool:
-        """Returns whether the ranks are one, or have all gone in one way, as when a node is lost."""
+        """Returns whether the ranks are one, or are all gone or stuck in one way, as when a node is lost."""
         reasons = set(doubtful.values())
         if len(doubtful) == 1 or reasons in ({"absent"}, {"ended"}):
             return True
-        if reasons != {"silent"}:
-            return False
-        states = [self.states[rank] for rank in doubtful]
-        return not any(state.inspection for state in states) and len({state.host for state in states}) == 1
+        states = [self.states[rank] for rank in doubtful if rank in self.states]
+        if reasons == {"silent"}:
+            return (
+                not any(state.inspection for state in states) and len({state.host for state in states}) == 1
+            )
+        places = {(state.location.where, state.location.is_on_host) for state in states if state.location}
+        return reasons == {"host"} and [is_on_host for _, is_on_host in places] == [True]
 
     def lagging_gpus(self) -> dict[int, Reason]:
         """Returns the ranks that have not completed collectives which their peers have, and so wait for none.
@@ -210,17 +213,20 @@ class _WaitGraph:
         waits = self._waits_of.get(rank, [])
         if state.is_silent:
             return "silent", not waits and self._is_frozen_by_itself(state)
+        is_synchronizing = state.location is not None and state.location.activity == "synchronizing"
         if waits:
             # A hung GPU cannot be told from one that waits inside a graph, but its group's counters show it.
             may_be_hung = is_counted and not state.ending and all(wait.kind == "graph" for wait in waits)
-            return "gpu wait" if may_be_hung else None, False
+            if not may_be_hung:
+                return None, False
+            return "gpu wait" if counts.is_stuck_on_gpu or is_synchronizing else "host", False
         if state.ending:
             return ("left", True) if counts.has_left and state.ending == "finished" else ("ended", False)
-        if counts.has_left:
+        if counts.has_left and is_counted:  # Otherwise it may be about to make a new group.
             return "left", True
         if counts.is_stuck_on_gpu:
             return "gpu", True
-        if counts.has_gpu and state.location and state.location.activity == "synchronizing":
+        if counts.has_gpu and is_synchronizing:
             return "gpu wait", False  # Kernels of other libraries than NCCL may wait for other ranks too.
         return "host", True
 
@@ -272,7 +278,7 @@ class _WaitGraph:
             wait = Wait(kind, {each for each in members if self._may_be_awaited(each, kind, group, number)})
             if group and number:
                 wait.call = CollectiveCall(group.operation, number, group.name, group.sizes)
-                wait.size = len(members)
+                wait.members = members
             self._waits[key] = wait
         self._waits[key].waiters[rank] = group
         self._waits_of[rank].append(self._waits[key])
@@ -329,7 +335,7 @@ def _odd_ones(waits: Sequence[Wait]) -> dict[int, Reason]:
         sides = _sides(wait)
         for side in sides:
             # Ranks that nobody waits for may simply be early.
-            if 2 * len(side) < wait.size and (len(sides) > 1 or awaited.issuperset(side)):
+            if 2 * len(side) < len(wait.members) and (len(sides) > 1 or awaited.issuperset(side)):
                 minorities.append(side)
     fewest = min(map(len, minorities), default=0)
     smallest = {tuple(side) for side in minorities if len(side) == fewest}
