@@ -1,8 +1,8 @@
 """python -m benchmarks.dumps FILE: gives flight-recorder dumps of real hangs to the stall rule.
 
 FILE is gzipped JSON: `{case: {"faulty_ranks": [...], "dumps": {rank: dump}}}`. The rule gets only the
-counters that a live rank would send, and no stacks. The dumps' entries serve only to tell which group a status
-belongs to and whether it has sends, which a live rank learns from the groups themselves.
+counters that a live rank would send, and no stacks. The dumps' entries only tell which group a status belongs
+to and whether it has sends, which a live rank learns from the groups themselves.
 """
 
 from __future__ import annotations

@@ -112,6 +112,10 @@ def test_in_graphs_the_rank_that_is_seen_on_its_host_is_named():
     finding = found([*replaying, rank(2, group(4, **GPU), graphs=True, on_host=True)])
     assert finding.ranks == (2,) and "CUDA graphs" in finding.text
     assert found([*replaying, rank(2, group(4, **GPU), graphs=True, waits=True)]).ranks == ()
+    in_an_extension = rank(4, group(4, **GPU), graphs=True, where="kernels.py:5 in launch")
+    assert found(
+        [*replaying, rank(2, group(4, **GPU), graphs=True, on_host=True), in_an_extension]
+    ).ranks == (2,)
 
 
 def test_a_gpu_that_waits_inside_a_graph_is_not_taken_for_hung():
@@ -141,6 +145,8 @@ def test_gpus_that_lag_behind_what_their_peers_have_completed_are_named_if_all_s
         (around(4, rank(3, group(4), ending="finished")), (3,)),
         (around(4, rank(3, group(4), has_left=True)), (3,)),
         (around(3, *(rank(number, group(3), has_left=True) for number in (1, 2))), (0,)),
+        (around(3, *(rank(number, group(3), ending="finished") for number in (1, 2))), (0,)),
+        (around(3, rank(1, group(3), ending="finished"), rank(2, group(3), has_left=True)), (0,)),
         (around(4, *(rank(number, group(4)) for number in (1, 2))), (1, 2)),
         (around(4, *(rank(number, group(4)) for number in (1, 2, 3))), ()),
         ([rank(number) for number in range(4)], ()),

@@ -167,6 +167,11 @@ class CollectiveCounts(Tagged, frozen=True):
         return any(group.on_gpu for group in self.groups)
 
     @property
+    def may_hide_waits(self) -> bool:
+        """Returns whether the GPU may be waiting for other ranks although nothing is seen to be pending."""
+        return self.uses_graphs or any(group.is_pending is None for group in self.groups)
+
+    @property
     def is_stuck_on_gpu(self) -> bool:
         """Returns whether operations are pending, and the GPU is known to have reached none of them."""
         starts = {group.has_started for group in self.groups if group.is_pending is not False}

@@ -348,9 +348,11 @@ def _groups() -> list[tuple[Any, Iterable[int]]]:
     """Returns the live process groups, each with its global ranks."""
     c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
     try:
-        return list(c10d._world.pg_group_ranks.copy().items())  # No other thread can run during the copy.
+        ranks_of = c10d._world.pg_group_ranks.copy()  # No other thread can run during the copy.
     except AttributeError:  # torch is not loaded, or another thread is importing it.
         return []
+    # A number stands for the groups of which this rank is no member.
+    return [(group, ranks) for group, ranks in ranks_of.items() if not isinstance(group, int)]
 
 
 def _backends() -> Iterator[_Backend]:

@@ -233,9 +233,8 @@ def _is_waiting(counts: CollectiveCounts, location: Location) -> bool:
     if counts.has_left:
         return False
     # What is left are the waits that torch does not record.
-    if counts.uses_graphs or any(group.is_pending is None for group in counts.groups):
-        return not location.is_on_host
-    return location.activity == "synchronizing" and not (counts.groups or collectives.has_no_group())
+    is_unrecorded = not (counts.groups or collectives.has_no_group())
+    return location.activity == "synchronizing" and (counts.may_hide_waits or is_unrecorded)
 
 
 def _pending_call(counts: CollectiveCounts) -> CollectiveCall | None:

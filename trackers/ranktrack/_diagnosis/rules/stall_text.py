@@ -139,7 +139,7 @@ class StallText:
     def _conclusion(self) -> str:
         """Says what to check, or which evidence is missing."""
         holdup = self._holdup
-        if holdup.is_deadlock or "left" in holdup.undecided.values():
+        if holdup.is_deadlock or {"left", "finished"} & set(holdup.undecided.values()):
             return "check that all ranks make the same collectives, in one order"
         if not holdup.waits:
             return ""

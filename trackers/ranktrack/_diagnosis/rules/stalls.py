@@ -119,7 +119,7 @@ class StallRule(Rule):
             return None
 
         holdup = find_holdup(job, limit) if job.world_size > 1 else None
-        if holdup and limit == SHORTEST_TIMEOUT and _reasons(holdup) & {"left", "ended"}:
+        if holdup and limit == SHORTEST_TIMEOUT and _reasons(holdup) & {"left", "finished", "failed"}:
             return None  # The wait has not timed out but was broken off, which `departures.py` explains.
         if holdup is None and (gaps or any(state.is_waiting for state in live)):
             holdup = _without_waits(live, job.world_size)
@@ -211,7 +211,7 @@ def _is_over(stall: _Stall, job: JobState) -> bool:
 def _keeps_the_suspects(stall: _Stall, holdup: Holdup, job: JobState) -> bool:
     """Returns whether the holdup may replace the finding. It may not once the victims have begun to die."""
     states = {state.rank: state for state in job.states}
-    if any(holdup.suspects[rank] in ("silent", "ended") for rank in holdup.suspects.keys() & stall.victims):
+    if any(holdup.suspects[rank] in ("silent", "failed") for rank in holdup.suspects.keys() & stall.victims):
         return False
     since = job.now - stall.found_at
     dropped = stall.suspects - holdup.suspects.keys()

@@ -23,7 +23,9 @@ from typing import Literal, NamedTuple
 from ranktrack._diagnosis.rules.base import JobState
 from ranktrack._model.evidence import CollectiveCall, CollectiveCounts, GroupCounts, RankState
 
-Reason = Literal["host", "gpu", "gpu wait", "gpu lag", "silent", "ended", "left", "absent", "odd", "extra"]
+Reason = Literal[
+    "host", "gpu", "gpu wait", "gpu lag", "silent", "failed", "finished", "left", "absent", "odd", "extra"
+]
 """This says why a rank is a suspect. `stall_text.py` has each in words."""
 
 SHORTEST_TIMEOUT = 2.0
@@ -75,6 +77,8 @@ def find_holdup(job: JobState, limit: float) -> Holdup | None:
     held_up = [graph.states[rank].idle_seconds for rank, reason in certain.items() if reason != "left"]
     seconds = min(seconds, max(held_up, default=seconds))
 
+    if set(certain.values()) == {"left"}:  # Those that have only finished their trackers are about to follow.
+        certain |= {rank: reason for rank, reason in doubtful.items() if reason == "finished"}
     candidates = certain or graph.held_up_on_host(waits) or doubtful
     suspects: dict[int, Reason] = {}
     if not candidates:
@@ -175,15 +179,14 @@ class _WaitGraph:
     def is_one_cause(self, doubtful: Mapping[int, Reason]) -> bool:
         """Returns whether the ranks are one, or are all gone or stuck in one way, as when a node is lost."""
         reasons = set(doubtful.values())
-        if len(doubtful) == 1 or reasons in ({"absent"}, {"ended"}):
+        if len(doubtful) == 1 or reasons in ({"absent"}, {"failed"}, {"finished"}):
             return True
         states = [self.states[rank] for rank in doubtful if rank in self.states]
         if reasons == {"silent"}:
             return (
                 not any(state.inspection for state in states) and len({state.host for state in states}) == 1
             )
-        places = {(state.location.where, state.location.is_on_host) for state in states if state.location}
-        return reasons == {"host"} and [is_on_host for _, is_on_host in places] == [True]
+        return reasons == {"host"} and len({state.location.where for state in states if state.location}) == 1
 
     def lagging_gpus(self) -> dict[int, Reason]:
         """Returns the ranks that have not completed collectives which their peers have, and so wait for none.
@@ -213,22 +216,20 @@ class _WaitGraph:
         waits = self._waits_of.get(rank, [])
         if state.is_silent:
             return "silent", not waits and self._is_frozen_by_itself(state)
-        is_synchronizing = state.location is not None and state.location.activity == "synchronizing"
         if waits:
             # A hung GPU cannot be told from one that waits inside a graph, but its group's counters show it.
             may_be_hung = is_counted and not state.ending and all(wait.kind == "graph" for wait in waits)
-            if not may_be_hung:
-                return None, False
-            return "gpu wait" if counts.is_stuck_on_gpu or is_synchronizing else "host", False
-        if state.ending:
-            return ("left", True) if counts.has_left and state.ending == "finished" else ("ended", False)
-        if counts.has_left and is_counted:  # Otherwise it may be about to make a new group.
+            return "gpu wait" if may_be_hung else None, False
+        if counts.has_left and is_counted and state.ending in (None, "finished"):
             return "left", True
+        if state.ending:
+            return "finished" if state.ending == "finished" else "failed", False
         if counts.is_stuck_on_gpu:
             return "gpu", True
-        if counts.has_gpu and is_synchronizing:
+        assert state.location  # A rank without one has only just joined, and so goes on.
+        if counts.has_gpu and state.location.activity == "synchronizing":
             return "gpu wait", False  # Kernels of other libraries than NCCL may wait for other ranks too.
-        return "host", True
+        return "host", state.location.is_on_host or not counts.may_hide_waits
 
     def _is_frozen_by_itself(self, state: RankState) -> bool:
         """Returns whether a silent rank is known not to wait. On a GPU, some waits hold the GIL."""
@@ -321,7 +322,7 @@ def _awaited(waits: Iterable[Wait]) -> set[int]:
 
 def _outvoted(candidates: Mapping[int, Reason], waiting: Sequence[int], world_size: int) -> dict[int, Reason]:
     """Returns the candidates, unless they outnumber the ranks that wait, which may then be the odd ones."""
-    if set(candidates.values()) == {"left"}:
+    if set(candidates.values()) <= {"left", "finished"}:
         at_fault = side_at_fault(list(candidates), waiting, world_size)
         return {rank: candidates.get(rank, "extra") for rank in at_fault}
     return dict(candidates) if len(candidates) <= max(len(waiting), 1) else {}
