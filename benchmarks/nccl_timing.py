@@ -28,6 +28,7 @@ class Step(NamedTuple):
     """The seconds for each collective of one step."""
 
     in_call: float
+    """It is the calling thread's CPU time."""
     cpu: float
     """It includes torch's watchdog and, on the stand-in, the threads that play the GPU."""
     whole: float
@@ -47,7 +48,7 @@ def main() -> None:
         environment = gpu.environment(".")
     with mock.patch.dict(os.environ, environment):
         os.environ.pop("TORCH_NCCL_ENABLE_TIMING", None)
-        steps = in_processes(_measure, ranks=ranks) if ranks > 1 else in_processes(_measure_alone)
+        steps = in_processes(_measure, ranks=ranks)
 
     show(f"{name}, {ranks} ranks, microseconds a collective", "the call; CPU of all threads; the step")
     differences = [
@@ -62,15 +63,10 @@ def main() -> None:
         show(label, "; ".join(spread(column, 1e6) for column in zip(*samples, strict=True)))
 
 
-def _measure_alone() -> list[tuple[Step, Step]]:
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    steps = _measure(0)
-    dist.destroy_process_group()
-    return steps
-
-
-def _measure(rank: int) -> list[tuple[Step, Step]]:
+def _measure(rank: int = 0) -> list[tuple[Step, Step]]:
     """Alternates between two groups, since a group's timing cannot be turned off again."""
+    if not dist.is_initialized():  # With one GPU, there is one rank.
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     torch.cuda.set_device(rank)
     untimed = dist.new_group(backend="nccl")
     timed = dist.new_group(backend="nccl")
@@ -86,9 +82,9 @@ def _step(group: dist.ProcessGroup, values: torch.Tensor) -> Step:
     in_call = 0.0
     for _ in range(COLLECTIVES):
         gpu.work(GPU_WORK)
-        called = time.perf_counter()
+        called = time.thread_time()
         dist.all_reduce(values, group=group)
-        in_call += time.perf_counter() - called
+        in_call += time.thread_time() - called
     torch.cuda.synchronize()
     whole = time.perf_counter() - began
     group._wait_for_pending_works()  # The watchdog's share of the work counts too.
