@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from ranktrack import TrackerError, make_tracker, read_run
+from ranktrack._capture.child_stacks import frames_of_child
 from ranktrack._diagnosis.evidence import beacons
 from ranktrack._diagnosis.evidence.locations import Locator
 from ranktrack._diagnosis.rules import stalls
@@ -92,8 +93,8 @@ class Samples:
         return index
 
 
-def forked_loader(samples, workers, **options):
-    return DataLoader(samples, None, num_workers=workers, multiprocessing_context="fork", **options)
+def forked_loader(samples, workers, batch_size=None, **options):
+    return DataLoader(samples, batch_size, num_workers=workers, multiprocessing_context="fork", **options)
 
 
 def read_batches(loader):
@@ -125,6 +126,24 @@ def test_the_line_is_that_of_the_worker_which_owes_the_batch(ranks, context, lib
     assert (location.activity, location.is_on_host) == ("working", True)
     functions = [line.rpartition(" in ")[2] for line in location.stack.splitlines()]
     assert functions[:5] == ["open_fifo", "__getitem__", "a loader's worker)", "read_batches", "work"]
+
+
+def test_a_worker_that_holds_the_gil_also_holds_back_the_tensors_that_it_has_sent(ranks):
+    def hang():
+        until(Path("sent").exists)
+        open_fifo(ctypes.PyDLL)
+
+    def work(rank):
+        batches = iter(forked_loader(Samples(hang), 1, collate_fn=torch.tensor, batch_size=3))
+        until(lambda: not batches._data_queue.empty())
+        Path("sent").touch()
+        pid = batches._workers[0].pid
+        until(lambda: [frame[2] for frame in frames_of_child(pid)[:1]] == ["open_fifo"])
+        with held_until_seen(is_in("open_fifo"), release_fifo):
+            assert len(read_batches(batches)) == 2
+
+    os.mkfifo("fifo")
+    ranks(work, size=1, backend=None)
 
 
 def test_a_stopped_worker_is_found_behind_a_prefetching_thread(ranks):

@@ -7,6 +7,7 @@ the same ones.
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -62,8 +63,9 @@ def awaited_worker(thread: int, frames: Sequence[Frame], *, is_stuck: bool) -> L
     That is the one which owes the batch, unless it is idle. Then, once the rank is stuck, it is any other
     that is not: one that was stopped while it sent a batch holds the lock of the queue that they all share.
     """
-    called = next((frame for frame in frames if origins.origin_of(frame[0]) != "python"), None)
-    if called is None or called[2] != _WAITS_FOR_BATCH:
+    # The wait may be deep inside that method, since a batch's tensors are fetched from the worker too.
+    inside_call = itertools.takewhile(lambda frame: origins.origin_of(frame[0]) != "script", frames)
+    if not any(function == _WAITS_FOR_BATCH for _, _, function in inside_call):
         return None
     pids = _workers_by_urgency(owner_of_method(thread, _WAITS_FOR_BATCH))
     for number, pid in pids if is_stuck else pids[:1]:
