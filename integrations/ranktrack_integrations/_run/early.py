@@ -12,11 +12,10 @@ import os
 import subprocess
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 
 from ranktrack._api.settings import resolve_settings
-from ranktrack._capture import signals
+from ranktrack._capture import signals, stacks
 from ranktrack._capture.console import ConsoleListener
 from ranktrack._model.entries import CauseEntry
 from ranktrack._model.records import TrackerError
@@ -86,9 +85,8 @@ def load_tracker() -> None:
 
 def _is_importing() -> bool:
     """Whether the main thread is inside an import, which may yet come to NumPy."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    stack = traceback.walk_stack(frame) if frame else ()
-    return any(frame.f_code.co_filename.startswith("<frozen importlib") for frame, _ in stack)
+    stack = stacks.stack_of(threading.main_thread().ident)
+    return stack is not None and any(file.startswith("<frozen importlib") for file, _, _ in stack.frames)
 
 
 def _check_run(settings: Settings) -> None:

@@ -75,6 +75,17 @@ def owner_of_method(thread: int, method: str) -> Any:
     return None
 
 
+def locals_of(module: str, function: str) -> dict[str, Any] | None:
+    """Returns the local variables of a call of this function, if another thread is in one."""
+    with _gc_paused():
+        threads = sys._current_frames().keys() - {threading.get_ident()}
+    for thread in threads:
+        for frame, _ in _walk(thread):
+            if frame.f_code.co_name == function and frame.f_globals.get("__name__") == module:
+                return dict(frame.f_locals)
+    return None
+
+
 def main_stack() -> str:
     """Formats where the user's program is, without the frames of our own signal handlers."""
     frames = itertools.takewhile(

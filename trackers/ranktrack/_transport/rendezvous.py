@@ -8,9 +8,9 @@ module reads the local variables of its frames. Nothing here imports torch, or t
 from __future__ import annotations
 
 import sys
-import traceback
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from ranktrack._capture.stacks import locals_of
 from ranktrack._transport.store import Address, ProcessGroup, server_address
 
 _C10D = "torch.distributed.distributed_c10d"
@@ -29,13 +29,13 @@ class Rendezvous(NamedTuple):
 
 def in_progress() -> Rendezvous | None:
     """Returns the rendezvous that a thread waits in, if this process has reached its store or opens it."""
-    call = _locals_of(_C10D, "init_process_group")
+    call = locals_of(_C10D, "init_process_group")
     if not (call and _opens_tcp_store(call.get("init_method"))):
         return None
     if call.get("store") is not None:
         address = server_address(call["store"])
         return Rendezvous(address, call["rank"], call["world_size"]) if address else None
-    opening = _locals_of(_RENDEZVOUS, "_create_c10d_store")
+    opening = locals_of(_RENDEZVOUS, "_create_c10d_store")
     if opening and opening.get("rank") == 0 and opening.keys() >= {"hostname", "port", "world_size"}:
         return Rendezvous((opening["hostname"], opening["port"]), 0, opening["world_size"])
     return None
@@ -49,7 +49,7 @@ def address_of(group: ProcessGroup) -> Address | None:
     prefix, and has no such address.
     """
     # The group exists a moment before torch notes its method, so a call in progress is asked first.
-    call = _locals_of(_C10D, "init_process_group")
+    call = locals_of(_C10D, "init_process_group")
     method = call.get("init_method") if call else getattr(sys.modules.get(_C10D), _INIT_METHOD, None)
     return server_address(group.store) if group.store is not None and _opens_tcp_store(method) else None
 
@@ -58,14 +58,3 @@ def _opens_tcp_store(init_method: object) -> bool:
     """Returns False too for a torch without the private variable, since the ranks could then disagree."""
     is_known = hasattr(sys.modules.get(_C10D), _INIT_METHOD)
     return is_known and isinstance(init_method, str) and init_method.startswith(("env://", "tcp://"))
-
-
-def _locals_of(module: str, function: str) -> dict[str, Any] | None:
-    """Returns the local variables of a call of this function, if any thread is in one."""
-    if module not in sys.modules:
-        return None
-    for innermost in sys._current_frames().values():
-        for frame, _ in traceback.walk_stack(innermost):
-            if frame.f_code.co_name == function and frame.f_globals.get("__name__") == module:
-                return dict(frame.f_locals)
-    return None
