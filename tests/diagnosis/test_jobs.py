@@ -97,6 +97,17 @@ def test_a_stall_is_named_while_it_lasts_and_resolved_after(ranks, faulty, how, 
     assert "internal error" not in ranks.output()
 
 
+def test_with_ranks_0_and_1_frozen_the_next_one_names_them(ranks):
+    def work(rank):
+        training(rank if rank < 2 else None, "gil")(rank)
+
+    os.mkfifo("fifo")
+    ranks.start(work, size=4)
+    finding = found(lambda finding: finding.ranks == (0, 1))
+    assert "hold the GIL in test_jobs.py" in finding.text
+    assert "no step for" not in ranks.output(3)
+
+
 def test_a_rank_that_is_still_importing_has_not_stalled(ranks):
     def work(rank):
         stalls.SHORTEST_STALL = 5

@@ -20,6 +20,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ranktrack._capture.exits import is_interactive
+from ranktrack._diagnosis.evidence.beacons import MOST_INSPECTIONS
 from ranktrack._diagnosis.findings import FindingRegistry
 from ranktrack._diagnosis.rules import departures
 from ranktrack._diagnosis.rules.base import FindingUpdate, Hosts, JobState, Rule
@@ -55,8 +56,6 @@ _FIRST_SAVE = 1.0
 _SAVE_INTERVAL = 5.0
 _RANKS_PER_SAVE_SECOND = 500
 """Without a finding, ranks.json is saved at these intervals, and less often the larger it is."""
-_MOST_INSPECTIONS = 8
-"""If more ranks than this are silent, none is inspected, since the network is the likelier cause."""
 _INSPECTION_RETRY = 4.0
 """A silent rank is inspected again after this many seconds, and later at growing intervals."""
 
@@ -382,7 +381,7 @@ class _Roster:
         }
         self._next_inspection = {rank: self._next_inspection.get(rank, 0) for rank in silences}
         due = [rank for rank, silence in silences.items() if silence >= self._next_inspection[rank]]
-        if not due or len(silences) > _MOST_INSPECTIONS:
+        if not due or len(silences) > MOST_INSPECTIONS:
             return
         inspector_of_node: dict[str | None, int] = {}
         for state in states:

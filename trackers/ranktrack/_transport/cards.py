@@ -81,6 +81,10 @@ class Cards:
             self._read_rank_zeros(store)
         self.is_known = True
 
+    def of(self, store: Store, rank: int) -> bytes | None:
+        """Returns what another rank's card says, if it has one."""
+        return self._contents(wire.peek(store, self._key(rank)))
+
     def withdraw(self, store: Store) -> None:
         if self.is_written:
             self._set(store, self._key(self._rank), _WITHDRAWN)

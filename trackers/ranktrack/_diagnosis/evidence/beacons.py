@@ -7,7 +7,7 @@ Each rank keeps a *beacon*, which is a file in memory with the time of its last 
 process whose beacon is stale. It signals the observer's thread, since a system call of the training thread
 would be cut short.
 
-Rank 0 asks for an inspection of any rank that falls silent. Rank 1 inspects rank 0, in `watchdog.py`.
+Rank 0 asks for an inspection of any rank that falls silent. While it is frozen itself, `watchdog.py` does.
 """
 
 from __future__ import annotations
@@ -30,6 +30,8 @@ from ranktrack._diagnosis.evidence.locations import Locator
 from ranktrack._model.evidence import Beacon, Inspection
 from ranktrack._runtime import timeouts
 
+MOST_INSPECTIONS = 8
+"""If more ranks than this are silent, none is inspected, since the network is the likelier cause."""
 _SIGNAL = signal.SIGURG
 """This signal is ignored by default, so it cannot end a process."""
 _TIMESTAMP = struct.Struct("d")

@@ -1,9 +1,9 @@
-"""Lets rank 1 report a stall while rank 0, which would do so, is frozen.
+"""Reports a stall while rank 0, which would do so, is frozen.
 
 A frozen rank 0 is not always at fault: it may hold the GIL while it waits for its GPU. So while it does not
-answer, every rank *posts* its heartbeats in the store, whose server needs no GIL. Rank 1 reads them, and runs
-the usual stall rule. It prints the finding, and leaves it in the run folder if it can, where the uploaders
-and `ranktrack why` find it.
+answer, every rank *posts* its heartbeats in the store, whose server needs no GIL. The lowest rank that posts,
+usually rank 1, is the *judge*: it reads all posts, and runs the usual stall rule. It prints the finding, and
+leaves it in the run folder if it can, where the uploaders and `ranktrack why` find it.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from ranktrack._diagnosis.evidence.beacons import inspect
+from ranktrack._diagnosis.evidence.beacons import MOST_INSPECTIONS, inspect
 from ranktrack._diagnosis.evidence.locations import Locator
 from ranktrack._diagnosis.findings import FindingRegistry
 from ranktrack._diagnosis.rules.base import FindingUpdate, JobState
@@ -26,6 +26,7 @@ from ranktrack._journal import diagnosis_files
 from ranktrack._journal.layout import SUMMARY
 from ranktrack._model.entries import FindingEntry
 from ranktrack._model.evidence import (
+    Beacon,
     CollectiveCounts,
     GroupCounts,
     Heartbeat,
@@ -34,12 +35,17 @@ from ranktrack._model.evidence import (
     WatchdogRequest,
     pack_ranks,
 )
+from ranktrack._model.messages import Join, decode_messages
 from ranktrack._runtime import timeouts
 from ranktrack._runtime.warnings import Warnings, say
 from ranktrack._transport import wire
+from ranktrack._transport.cards import Cards
 from ranktrack._transport.outbox import Outbox
 from ranktrack._transport.placement import Placement
 from ranktrack._transport.store import Store, StoreLoop
+
+_MISSED_POSTS = 3
+"""A rank counts as unheard once it has missed this many posts."""
 
 
 class _Post(msgspec.Struct, frozen=True):
@@ -74,7 +80,7 @@ class Watchdog:
         self._heard_at = time.monotonic()
         self._updated_at = self._heard_at
         self._idle_when_heard = 0.0
-        self._inspection: Inspection | None = None
+        self._inspections: dict[int, Inspection | None] = {}
         self._board: _Board | None = None
         self._stalls = StallRule()
         self._registry = FindingRegistry()
@@ -82,7 +88,7 @@ class Watchdog:
     def update(self, heartbeat: Heartbeat, counts: CollectiveCounts | None) -> list[FindingEntry]:
         """Checks on rank 0, given this rank's own heartbeat.
 
-        On rank 1 it returns the findings to send to rank 0, which stores them as resolved if it comes back.
+        The judge returns its findings for rank 0, which stores them as resolved if it comes back.
         """
         now = time.monotonic()
         silence = self._silence_of_rank_zero(heartbeat, now)
@@ -93,19 +99,22 @@ class Watchdog:
         post = _Post(socket.gethostname(), replace(heartbeat, profile=None), counts)
         self._board = self._board or _Board(self._placement, self._store_prefix, self._warn)
         self._board.own = post
-        if self._placement.rank != 1 or not self._is_frozen():
+        if not self._board.is_judge:
+            return []
+        seen = self._inspect(0, self._request.beacon)
+        if not self._is_frozen(seen):
             return []
 
-        is_dead = self._inspection is not None and self._inspection.state == "dead"
-        if not is_dead and (self._inspection or self._stalls.current):
-            diagnosis_files.confirm_alive(self._folder)  # Otherwise readers on other hosts presume it dead.
+        is_dead = seen is not None and seen.state == "dead"
+        if not is_dead and (seen or self._stalls.current):
+            diagnosis_files.confirm_alive(self._folder)  # Or readers on other hosts presume it dead.
         if is_dead and self._idle_when_heard:  # It may be a victim that has timed out.
             return []
-        if not self._inspection and self._idle_when_heard >= SHORTEST_STALL:  # It has reported this stall.
+        if not seen and self._idle_when_heard >= SHORTEST_STALL:  # It has reported this stall.
             return []
         if silence < 2 * self._silent_after and self._world_size > 2:  # The posts are yet to come.
             return []
-        job = self._job(post, self._board.fresh_posts(self._silent_after), silence, now)
+        job = self._job(post, self._board, silence, now)
         return [self._report(update) for update in self._stalls.check(job) if not update.finding.resolved]
 
     def close(self) -> None:
@@ -115,24 +124,34 @@ class Watchdog:
         if board:
             board.close()
 
-    def _job(self, own: _Post, others: dict[int, _Post], silence: float, now: float) -> JobState:
+    def _job(self, own: _Post, board: _Board, silence: float, now: float) -> JobState:
         """Describes the job. If rank 0 has taken the store with it, the job is only ranks 0 and 1."""
         world_size = self._world_size
-        if not others and world_size > 2:
+        if not board.has_store and world_size > 2:
             world_size = 2
             own = replace(own, counts=own.counts and replace(own.counts, groups=_without_members(own.counts)))
-        posts = others | {1: own}
-        # Of a rank that is not heard, only the silence is known.
-        states = [
-            RankState(0, self._request.host, None, silence, is_silent=True, inspection=self._inspection)
-        ]
-        for rank in range(1, world_size):
+        posts = board.fresh_posts() | {board.rank: own}
+        states = []
+        for rank in range(world_size):
             if rank in posts:
                 states.append(RankState(rank, posts[rank].host, posts[rank].heartbeat))
-            else:
-                states.append(RankState(rank, "", None, silence, is_silent=True))
+                continue
+            # Of a rank that is not heard, only the silence is known, and what can be seen of its process.
+            host, beacon = board.unheard.get(rank, ("", None))
+            if rank == 0:
+                host = self._request.host
+                beacon = self._request.beacon
+            seen = self._inspect(rank, beacon) if beacon else None
+            states.append(RankState(rank, host, None, silence, is_silent=True, inspection=seen))
         counts = {rank: post.counts for rank, post in posts.items() if post.counts}
         return JobState(world_size=world_size, states=states, counts=counts, now=now, wall_time=time.time())
+
+    def _inspect(self, rank: int, beacon: Beacon) -> Inspection | None:
+        """Looks into a rank's process, unless its stack is known already."""
+        seen = self._inspections.get(rank)
+        if not (seen and seen.location):
+            self._inspections[rank] = inspect(rank, beacon, self._locator)
+        return self._inspections[rank]
 
     def _silence_of_rank_zero(self, heartbeat: Heartbeat, now: float) -> float:
         """Returns how long ago rank 0 last acknowledged a message. A freeze of this rank does not count."""
@@ -142,15 +161,13 @@ class Watchdog:
             self._confirmed = self._outbox.confirmed
             self._heard_at = now
             self._idle_when_heard = heartbeat.idle if heartbeat.is_idle else 0.0
-            self._inspection = None
+            self._inspections.clear()
         return now - self._heard_at
 
-    def _is_frozen(self) -> bool:
+    def _is_frozen(self, seen: Inspection | None) -> bool:
         """Returns whether rank 0 is frozen. Silence alone may mean that this rank or the store is cut off."""
-        if not (self._inspection and self._inspection.location):
-            self._inspection = inspect(0, self._request.beacon, self._locator)
-        if self._inspection:
-            return self._inspection.state != "well"
+        if seen:
+            return seen.state != "well"
         with contextlib.suppress(OSError):  # From another node, only the run folder can show signs of life.
             written = (self._folder / SUMMARY).stat().st_mtime
             return time.time() - written > 2 * timeouts.COORDINATOR_SAVE_SUMMARY
@@ -171,45 +188,64 @@ def _without_members(counts: CollectiveCounts) -> tuple[GroupCounts, ...]:
 
 
 class _Board:
-    """Owns a thread that posts this rank's heartbeats in the store, and on rank 1 reads the others'."""
+    """Owns a thread that posts this rank's heartbeats in the store, and reads those of other ranks."""
 
     def __init__(self, placement: Placement, store_prefix: str, warn: Warnings) -> None:
+        self.rank = placement.rank or 1
         self.own: _Post | None = None
-        self._rank = placement.rank
+        self.is_judge = self.rank == 1
+        self.has_store = False
+        self.unheard: dict[int, tuple[str, Beacon | None]] = {}
+        """On the judge, this has the hosts and beacons of some ranks that post nothing."""
         self._world_size = placement.world_size or 2
-        self._seen: dict[int, bytes | None] = {}
-        self._posts: dict[int, tuple[_Post, float]] = {}
-        """These posts have changed since they were first read, each with the time of its last change."""
-        self._read_at = 0.0
+        self._cards = Cards(self.rank)
+        self._seen: dict[int, tuple[bytes | None, float]] = {}
+        """For each rank that has been read, this has its post, and when that was first seen."""
+        self._posts: dict[int, _Post] = {}
         self._loop = StoreLoop("watchdog", store_prefix, warn)
         source = placement.store_source()
         if source:
             self._loop.start_thread()
             self._loop.run(source, self._tick)
 
-    def fresh_posts(self, seconds: float) -> dict[int, _Post]:
-        """Returns the other ranks' posts, without those that had not changed for `seconds` when last read."""
-        posts = self._posts.copy()
-        return {
-            rank: post for rank, (post, changed_at) in posts.items() if self._read_at - changed_at < seconds
-        }
+    def fresh_posts(self) -> dict[int, _Post]:
+        return self._posts.copy()
 
     def close(self) -> None:
         self._loop.stop()
 
     def _tick(self, store: Store) -> float:
-        began = time.monotonic()
-        if self._rank == 1:
-            for rank in range(2, self._world_size):
-                self._read(store, rank)
-            self._read_at = began
-        elif self.own:
-            store.set(f"post/{self._rank}", msgspec.msgpack.encode(self.own))
+        if self.own:
+            store.set(f"post/{self.rank}", msgspec.msgpack.encode(self.own))
+        # Each rank looks down only as far as the first rank that may be posting.
+        self.is_judge = all(self._is_unheard(store, rank) for rank in range(self.rank - 1, 0, -1))
+        if self.is_judge:
+            others = (rank for rank in range(1, self._world_size) if rank != self.rank)
+            unheard = [rank for rank in others if self._is_unheard(store, rank)]
+            if len(unheard) <= MOST_INSPECTIONS:
+                self.unheard = {rank: self._card_of(store, rank) for rank in unheard}
+            self.has_store = bool(self._seen)
         return wire.heartbeat_interval(self._world_size) / 2
 
-    def _read(self, store: Store, rank: int) -> None:
-        """Reads one post. What is there at first may be from an earlier freeze, so only a change counts."""
+    def _is_unheard(self, store: Store, rank: int) -> bool:
+        """Reads a rank's post, and returns whether that has not changed for several heartbeats.
+
+        What is there at first may be from an earlier freeze, so only a change makes a post count.
+        """
         posted = wire.peek(store, f"post/{rank}")
-        if posted and posted != self._seen.get(rank, posted):
-            self._posts[rank] = msgspec.msgpack.decode(posted, type=_Post), time.monotonic()
-        self._seen[rank] = posted
+        now = time.monotonic()
+        before, since = self._seen.setdefault(rank, (posted, now))
+        if posted and posted != before:
+            self._seen[rank] = posted, now
+            self._posts[rank] = msgspec.msgpack.decode(posted, type=_Post)
+            return False
+        if now - since < _MISSED_POSTS * wire.heartbeat_interval(self._world_size):
+            return False
+        self._posts.pop(rank, None)
+        return True
+
+    def _card_of(self, store: Store, rank: int) -> tuple[str, Beacon | None]:
+        card = self._cards.of(store, rank)
+        messages = decode_messages(card) if card else []
+        host = next((each.host for each in messages if isinstance(each, Join)), "")
+        return host, next((each for each in messages if isinstance(each, Beacon)), None)
