@@ -157,10 +157,8 @@ def _suits_lm_resiliency(plan: Plan) -> bool:
     can_replay = plan.backend == "nccl"
     if fault.way in ("nudge", "skipped_update"):
         return can_replay
-    if fault.kind == "straggler":  # It times the loader, and its replays of the model's layers.
-        return fault.place in DATA_PLACES or (
-            can_replay and fault.place in (None, "forward", "scale_gradient")
-        )
+    if fault.kind == "straggler":  # It times the loader, and its replays of the forward pass.
+        return fault.place in DATA_PLACES or (can_replay and fault.place in (None, "forward"))
     return fault.kind == "stall" and fault.way != "absent" and fault.place != "build_index"
 
 

@@ -68,6 +68,11 @@ def _is_eager(plan: Plan) -> bool:
     return plan.layout != "graph"
 
 
+def _counts_starts(plan: Plan) -> bool:
+    """Whether torch's counters say which collectives a GPU has started. `unanswerable` has the others."""
+    return plan.layout not in ("graph", "ring")
+
+
 # Stalls
 
 
@@ -141,11 +146,11 @@ def two_hangs(dice: Dice) -> Plan:
 
 
 def hung_gpu(dice: Dice) -> Plan:
-    return with_fault(dice.job(_is_eager), dice, "stall", "gpu")
+    return with_fault(dice.job(_counts_starts), dice, "stall", "gpu")
 
 
 def two_hung_gpus(dice: Dice) -> Plan:
-    plan = dice.job(lambda plan: plan.stage_ranks >= 2 and plan.ranks >= 4 and _is_eager(plan))
+    plan = dice.job(lambda plan: plan.stage_ranks >= 2 and plan.ranks >= 4 and _counts_starts(plan))
     return with_fault(plan, dice, "stall", "gpu", ranks=_pair_in_one_stage(plan, dice))
 
 
@@ -174,9 +179,9 @@ def validation_on_one_rank(dice: Dice) -> Plan:
     """After the loop, rank 0 validates through DDP's wrapper, which broadcasts the buffers."""
     plan = dice.job(lambda plan: plan.has_buffers and plan.ranks >= 3 and not plan.joins)
     # Without a last barrier the others leave. That makes gloo raise an error, and NCCL wait.
-    has_last_barrier = plan.backend == "gloo" or plan.has_last_barrier
-    plan = with_fault(plan, dice, "stall", "validation", ranks=(0,), place="validate")
-    return replace(plan, steps=plan.fault.step, has_last_barrier=has_last_barrier)
+    is_fatal = plan.backend == "gloo" and not plan.has_last_barrier
+    plan = with_fault(plan, dice, "stall", "validation", ranks=(0,), place="validate", is_fatal=is_fatal)
+    return replace(plan, steps=plan.fault.step)
 
 
 # Stragglers
@@ -230,7 +235,7 @@ def two_slow_hosts(dice: Dice) -> Plan:
 
 def slow_gpu(dice: Dice) -> Plan:
     # A slow GPU on a light stage would hide behind a heavier one.
-    plan = dice.job(lambda plan: _is_eager(plan) and len(set(plan.stage_costs)) == 1)
+    plan = dice.job(lambda plan: _counts_starts(plan) and len(set(plan.stage_costs)) == 1)
     return with_fault(plan, dice, "straggler", "gpu", **_slowed(plan, dice))
 
 

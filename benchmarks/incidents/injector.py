@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from .outcome import LEDGER_FILE, Event, append_line
+from .outcome import LEDGER_FILE, Event, append_line, read_ledger
 from .plans import DATA_PLACES, Plan
 
 Call = Callable[[], object]
@@ -72,9 +72,14 @@ class Injector:
 
     def start_batch(self, step: int) -> None:
         """Is called before each batch is made. A worker makes it several steps before it is used."""
-        if torch.utils.data.get_worker_info():
-            self._is_worker = True
-            self._move_to(step)
+        if not torch.utils.data.get_worker_info():
+            return
+        self._is_worker = True
+        self._move_to(step)
+        if self._is_due and self._fault.kind == "stall" and self._fault.place in DATA_PLACES:
+            # A worker that holds the GIL cannot hand over its earlier batches, so it lets them be used first.
+            while not any(event.what == "fault" for event in read_ledger(Path())):
+                time.sleep(0.1)
 
     def strikes(self, way: str) -> bool:
         """Returns whether a fault of this way has been reached."""

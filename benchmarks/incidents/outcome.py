@@ -65,7 +65,7 @@ def append_line(path: Path, record: msgspec.Struct) -> None:
         file.write(msgspec.json.encode(record) + b"\n")
 
 
-def whole_lines(path: Path) -> list[bytes]:
+def _whole_lines(path: Path) -> list[bytes]:
     """Returns the lines of a file that may not exist yet, or may be in the middle of a write."""
     try:
         return path.read_bytes().split(b"\n")[:-1]
@@ -73,5 +73,9 @@ def whole_lines(path: Path) -> list[bytes]:
         return []
 
 
+def read_ledger(folder: Path) -> list[Event]:
+    return [msgspec.json.decode(line, type=Event) for line in _whole_lines(folder / LEDGER_FILE)]
+
+
 def read_results(path: Path) -> list[Outcome]:
-    return [msgspec.json.decode(line, type=Outcome) for line in whole_lines(path)]
+    return [msgspec.json.decode(line, type=Outcome) for line in _whole_lines(path)]

@@ -48,12 +48,6 @@ def lone_stage_that_is_always_slow(dice: Dice) -> Plan:
     return faulty.on_host(plan, dice, "straggler", "sleep", ["forward"], size=dice.between(0.2, 0.5), step=0)
 
 
-def extra_collective_after_the_others_have_left(dice: Dice) -> Plan:
-    """gloo raises an error as soon as they have gone, so there is no stall."""
-    plan = faulty.validation_on_one_rank(dice)
-    return replace(plan, has_last_barrier=False, fault=replace(plan.fault, is_fatal=True))
-
-
 def stray_queued_collective(dice: Dice) -> Plan:
     """The host goes on, and only the flight recorder's entries say which collective each rank has queued."""
     plan = dice.job(lambda plan: plan.layout in ("ddp", "fsdp") and plan.ranks >= 3)
@@ -65,6 +59,13 @@ def hung_gpu_in_a_graph(dice: Dice) -> Plan:
     return faulty.with_fault(dice.job(lambda plan: plan.layout == "graph"), dice, "stall", "gpu")
 
 
+def faulty_gpu_in_a_ring(dice: Dice) -> Plan:
+    """A group has one counter of what has started, in which the sends hide the collectives."""
+    plan = dice.job(lambda plan: plan.layout == "ring" and not plan.has_phases)
+    kind = dice.choice(("stall", "stall", "straggler"))
+    return faulty.with_fault(plan, dice, kind, "gpu", size=dice.between(0.2, 0.5))
+
+
 _ON_BOTH = (
     two_ranks_in_different_collectives,
     two_ranks_with_different_values,
@@ -72,7 +73,7 @@ _ON_BOTH = (
     lone_stage_that_is_always_slow,
 )
 _SCENARIOS = {
-    "gloo": (extra_collective_after_the_others_have_left, *_ON_BOTH),
-    "nccl": (stray_queued_collective, hung_gpu_in_a_graph, *_ON_BOTH),
+    "gloo": _ON_BOTH,
+    "nccl": (stray_queued_collective, hung_gpu_in_a_graph, faulty_gpu_in_a_ring, *_ON_BOTH),
 }
 REASONS = {scenario.__name__: scenario.__doc__ for each in _SCENARIOS.values() for scenario in each}

@@ -14,7 +14,7 @@ from ranktrack._journal import layout
 
 from . import scoring
 from .job import Job
-from .outcome import LEDGER_FILE, OTHER_TOOLS_FILE, Event, Outcome, Version, whole_lines
+from .outcome import OTHER_TOOLS_FILE, Outcome, Version, read_ledger
 from .plans import Plan
 
 _POLL_SECONDS = 0.25
@@ -38,8 +38,7 @@ def watch(plan: Plan, folder: Path, is_cancelled: Callable[[], bool]) -> Outcome
             time.sleep(_POLL_SECONDS)
             job.poll()
             outcome.seconds = round(time.monotonic() - started, 1)
-            ledger = whole_lines(folder / LEDGER_FILE)
-            outcome.events = [msgspec.json.decode(line, type=Event) for line in ledger]
+            outcome.events = read_ledger(folder)
             outcome.versions += reader.read_new()
             outcome.error = _what_broke(job, outcome)
             if outcome.error or job.has_ended or _has_verdict(outcome):
