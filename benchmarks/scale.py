@@ -103,7 +103,7 @@ class Rank:
             collective=CollectiveCall("all_reduce", 9120, "0", "[[6553600]]")
             if idle and is_waiting
             else None,
-            profile=Profile(30, busy, busy, 0, PLACES, BACKWARD.where, {}),
+            profile=Profile(30, busy, busy, 0, PLACES, BACKWARD.where, {}, pace=1 / gap),
         )
 
     def finish(self) -> None:

@@ -38,7 +38,7 @@ def finding(what="stall", ranks=(37,), ago=30.0, lasted=12.0, **fields):
 
 def state(rank, stack=WAITING, busy=0.6, idle=0.0, places=None, **fields):
     is_waiting = stack is WAITING
-    phases = {"forward": PhaseTotal(6.0, 70, True, False)}
+    phases = {"forward": PhaseTotal(6.0, 70, True)}
     places = places or {"model.py:12 in forward": busy}
     heartbeat = Heartbeat(
         location=Location(stack[is_waiting], "\n".join(stack), "synchronizing" if is_waiting else "working"),

@@ -65,7 +65,6 @@ def test_a_ddp_job_names_the_ranks_whose_weights_param_and_commit_differ(ranks, 
         assert [step for step, _ in run.metrics[key]] == list(range(6))
     mean = sum(its["step"].seconds for its in totals) / 4
     assert sum(value for _, value in run.metrics["time/step"]) == pytest.approx(mean)
-    assert all(its["step"].has_collectives and not its["data"].has_collectives for its in totals)
     assert b"0123456789" not in b"".join(
         path.read_bytes() for path in Path("runs").rglob("*") if path.is_file()
     )

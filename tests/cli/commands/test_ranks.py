@@ -34,9 +34,10 @@ def test_a_large_job_has_the_odd_ranks_and_then_a_row_per_host(cli):
     build("a", [finding()], states)
     output = cli("ranks", "a").stdout
     assert_one_screen(output)
-    firsts = [line.split()[0] for line in output.splitlines()[5:-1:2]]
+    firsts = [line.split()[0] for line in output.splitlines()[5:-1] if not line.startswith(" ")]
     assert firsts[:6] == ["37!", "200*", "32-36,38,39", "201-207", "240-247", "0-7"]
     assert row(output, "200*")[1:3] == ["node25", "silent"]
+    assert row(output, "200*")[-1] == "-", "how much it waited before says nothing about now"
     assert "19 hosts" in output
 
 

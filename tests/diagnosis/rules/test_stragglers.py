@@ -1,188 +1,216 @@
-"""The straggler rules, on simulated ranks: real paces and profiles, and no processes."""
+"""The straggler rule and the profiler, on simulated jobs. Every job is seeded, and no clock is read."""
 
-import itertools
 import random
+from dataclasses import replace
 
 import pytest
 
-from ranktrack._diagnosis.evidence.profiles import StackSample, build_profile
+from ranktrack._diagnosis.evidence.collectives import Counters
+from ranktrack._diagnosis.evidence.profiles import Profiler
 from ranktrack._diagnosis.evidence.progress import ProgressHistory
-from ranktrack._diagnosis.rules.base import FindingUpdate, JobState
-from ranktrack._diagnosis.rules.stragglers import StragglerRule
-from ranktrack._model.evidence import Heartbeat, Location, RankState
-from ranktrack._model.profiles import DetailedProfile, PhaseTotal
+from ranktrack._diagnosis.evidence.sampling import Sample
+from ranktrack._model.evidence import Location
+from tests.diagnosis.simulation import FORWARD, Job, Plan
 
-WAITING = Location("train.py:88 in main", "", "synchronizing")
-FORWARD = "model.py:7 in forward"
-LOADER = "data.py:41 in read_shard"
+SLOW = "data.py:60 in augment"
+on_both = pytest.mark.parametrize("on_gpu", [False, True], ids=["gloo", "nccl"])
 
 
-class Job:
-    """`work(rank, step, now)` gives the seconds in each line. Then all wait for the last, and 0.1 s more."""
-
-    def __init__(self, size, work, *, groups=None, phases=lambda rank, now: {}, seed=0):
-        self.size = size
-        self.work = work
-        self.groups = groups
-        self.phases = phases
-        self.random = random.Random(seed)
-        self.rule = StragglerRule()
-        self.paces = [ProgressHistory(0) for _ in range(size)]
-        self.samples = [[] for _ in range(size)]
-        self.now = 0.0
-        self.step = 0
-        self.survey = None
-        self.surveys = 0
-        self.findings = []
-
-    def run(self, seconds):
-        end = self.now + seconds
-        while self.now < end:
-            second = int(self.now)
-            self._step()
-            if int(self.now) != second:
-                self._judge()
-        return self
-
-    @property
-    def open(self):
-        latest = {finding.ranks: finding for finding in self.findings}
-        return [finding for finding in latest.values() if not finding.resolved]
-
-    def _step(self):
-        works = [self.work(rank, self.step, self.now) for rank in range(self.size)]
-        end = self.now + max(sum(work.values()) for work in works) + 0.1
-        for work, samples, pace in zip(works, self.samples, self.paces, strict=True):
-            moment = samples[-1].time if samples else 0
-            while moment < end:
-                gap = (0.02 if self.survey else 0.2) * self.random.uniform(0.5, 1.5)
-                moment += gap
-                samples.append(StackSample(moment, gap, WAITING))
-            for index in range(len(samples) - 1, -1, -1):
-                into = samples[index].time - self.now
-                if into < 0:
-                    break
-                ends = zip(work, itertools.accumulate(work.values()), strict=True)
-                where = next((line for line, line_end in ends if into < line_end), None)
-                samples[index] = samples[index]._replace(
-                    location=Location(where, "", "working") if where else WAITING
-                )
-            pace.add_progress([end])
-            pace.add_step(self.step, end)
-        self.now, self.step = end, self.step + 1
-
-    def _profile(self, rank, since):
-        samples = [sample for sample in self.samples[rank][-2000:] if since < sample.time <= self.now]
-        return build_profile(
-            samples, self.paces[rank], self.phases(rank, self.now), self.phases(rank, max(since, 0))
-        )
-
-    def _judge(self):
-        if self.survey and self.now >= self.survey[1] + self.survey[0].seconds:
-            (request, since), self.survey = self.survey, None
-            for rank in range(self.size):
-                group = self.groups[rank] if self.groups else None
-                self.rule.add(
-                    rank, DetailedProfile(request.number, self._profile(rank, since), group, None), 0
-                )
-        heartbeats = (
-            Heartbeat(
-                location=WAITING,
-                idle=0,
-                usual_gap=pace.usual_gap,
-                step=pace.step,
-                step_seconds=pace.step_seconds,
-                profile=self._profile(rank, self.now - 30),
-                is_pipelined=self.groups is not None,
-            )
-            for rank, pace in enumerate(self.paces)
-        )
-        states = [RankState(rank, "node", heartbeat) for rank, heartbeat in enumerate(heartbeats)]
-        job = JobState(world_size=self.size, states=states, wall_time=self.now, message_delay=2)
-        for item in self.rule.check(job):
-            if isinstance(item, FindingUpdate):
-                self.findings.append(item.finding)
-            else:
-                self.survey, self.surveys = (item, self.now), self.surveys + 1
+def doing(ranks, *operations, every=1, start=0, end=1e9):
+    return lambda rank, step, now: (
+        operations if rank in ranks and step % every == 0 and start <= now < end else ()
+    )
 
 
-def slow(ranks, start=0, end=1e9, forward=lambda rank: 0.14):
-    """A fifth of the step."""
-    return lambda rank, step, now: {
-        FORWARD: forward(rank),
-        LOADER: 0.06 * (rank in ranks and start <= now < end),
-    }
+def slower(ranks, factor, start=0):
+    return lambda rank, step, now: factor if rank in ranks and now >= start else 1
 
 
-@pytest.mark.parametrize(("size", "ranks"), [(2, (0,)), (2, (1,)), (8, (5,)), (8, (4, 5, 6, 7))])
-def test_a_straggler_is_named_within_a_minute_with_its_line_and_cost(size, ranks):
-    job = Job(size, slow(ranks, start=30)).run(90)
-    [finding] = job.open
-    assert (finding.kind, finding.ranks, finding.where) == ("straggler", ranks, LOADER)
-    assert job.rule.share == pytest.approx(0.2, abs=0.08)
-    assert "the others wait for it in train.py:88" in finding.text
+def assert_named(job, ranks, where, words=""):
+    [finding] = [finding for finding in job.open if finding.ranks]
+    assert (finding.kind, finding.ranks, finding.where) == ("straggler", ranks, where)
+    assert words in finding.text
+    assert job.named == set(ranks)
+    assert sum(update.alerts for update in job.updates) == 1
 
 
-def test_it_stays_open_while_it_lasts_and_is_then_resolved():
-    job = Job(4, slow([2], end=150)).run(150)
-    assert [finding.resolved for finding in job.findings] == [False]
-    assert not job.run(90).open
+def assert_nobody(job, words=None):
+    assert not job.named and not any(update.alerts for update in job.updates)
+    assert [words in update.finding.text for update in job.updates] == [True] if words else not job.updates
 
 
-def test_ranks_that_catch_up_one_after_the_other_are_resolved():
-    def work(rank, step, now):
-        return {FORWARD: 0.1, LOADER: 0.1 * (now < {2: 50, 3: 65}.get(rank, 0))}
-
-    job = Job(6, work).run(50)
-    assert [finding.ranks for finding in job.open] == [(2, 3)]
-    assert not job.run(120).open
-
-
-def test_a_rank_that_hiccups_now_and_then_is_a_straggler():
-    job = Job(4, lambda rank, step, now: {FORWARD: 0.1, LOADER: 0.8 * (rank == 2 and step % 8 == 0)}).run(60)
-    assert [(finding.ranks, finding.where) for finding in job.open] == [((2,), LOADER)]
+@on_both
+@pytest.mark.parametrize(
+    ("layout", "ranks", "start"),
+    [
+        ({"replicas": 2}, (0,), 0),
+        ({"replicas": 2}, (1,), 30),
+        ({"replicas": 8}, (4, 5, 6, 7), 5),
+        ({"replicas": 3, "tensor": 2}, (1, 4), 0),
+        ({"replicas": 2, "stages": (1, 0.6)}, (1,), 0),
+        ({"replicas": 1, "stages": (1, 0.6, 1)}, (0,), 20),
+    ],
+)
+def test_a_slow_host_is_named_within_45_seconds_with_its_line_and_cost(layout, ranks, start, on_gpu):
+    job = Job(
+        Plan(**layout, on_gpu=on_gpu, extra=doing(ranks, ("work", SLOW, 0.085), start=start)), start + 45
+    )
+    assert_named(job, ranks, SLOW, f"of its time in {SLOW}, where 0% is usual")
+    assert job.rule.share == pytest.approx(0.2, abs=0.06)
 
 
 @pytest.mark.parametrize(
-    "work",
+    "plan",
     [
-        slow([]),
-        lambda rank, step, now: {FORWARD: 0.3, "train.py:5 in save": 0.4 * (rank == 0 and step % 6 == 0)},
-        lambda rank, step, now: {FORWARD: 0.2 * (rank == 1 or step % 80 < 74)},  # its shard is longer
-        lambda rank, step, now: {
-            FORWARD: 0.1,
-            "train.py:9 in evaluate": 1.5 * (rank == 0 and step % 10 == 0),
-        },
-        lambda rank, step, now: {FORWARD: 0.02 if rank == 3 else 0.2},  # one rank is early
-        lambda rank, step, now: {FORWARD: 0.1, LOADER: 0.1 * (rank == step % 4)},
-        lambda rank, step, now: {FORWARD: 0.1, LOADER: 4 * (rank == 1 and step == 100)},
+        Plan(factor=slower([2], 1.3)),
+        Plan(factor=slower([2], 1.3), replicas=2, tensor=2, reads_every=50),
+        Plan(factor=slower([2], 1.3, start=20), buckets=20, transfer=0.0005),
     ],
 )
-def test_a_healthy_job_has_no_straggler_and_few_surveys(work):
-    job = Job(4, work).run(200)
-    assert job.findings == []
-    assert job.surveys <= 6
+def test_a_slow_gpu_is_named_without_phases_and_not_the_mate_that_it_makes_late(plan):
+    assert_named(Job(replace(plan, on_gpu=True), 60), (2,), None, "on its GPU")
 
 
-def test_in_a_pipeline_a_rank_is_compared_with_its_own_stage_or_its_own_past():
-    def stages(rank):
-        return [0.14, 0.06][rank % 2]
-
-    for groups in (["a", "b", "a", "b"], [None] * 4):
-        assert Job(4, slow([], forward=stages), groups=groups).run(120).findings == []
-        job = Job(4, slow([2], start=20, forward=stages), groups=groups).run(90)
-        assert [(finding.ranks, finding.where) for finding in job.open] == [((2,), LOADER)]
+@pytest.mark.parametrize("counters", ["untimed", "graphs"])
+def test_where_the_counters_cannot_tell_only_a_host_that_is_shown_to_cost_time_is_named(counters):
+    plan = Plan(on_gpu=True, counters=counters)
+    assert_named(Job(replace(plan, extra=doing([2], ("work", SLOW, 0.15), start=15)), 60), (2,), SLOW)
+    assert_nobody(Job(replace(plan, factor=slower([2], 1.4, start=15)), 60))
+    assert_nobody(Job(replace(plan, extra=doing([2], ("work", SLOW, 0.2)), reads_every=50), 60))
 
 
-def test_a_slow_gpu_is_named_by_its_phase_and_not_those_that_wait_in_theirs():
-    def phases(rank, now):
-        forward = 0.5 if rank == 1 else 0.3
-        return {
-            "forward": PhaseTotal(forward * now, int(4 * now), True, False),
-            "backward": PhaseTotal((1 - forward) * now, int(4 * now), True, True),
-        }
+@on_both
+@pytest.mark.parametrize(
+    ("rank", "pause", "words"),
+    [
+        (2, ("work", SLOW, 1.0), f"it works in {SLOW}"),
+        (2, ("work", SLOW, 1.0, True), SLOW),
+        (0, ("collect", SLOW, 1.0), "it collects garbage"),
+    ],
+)
+def test_a_rank_that_pauses_at_every_tenth_step_is_named(rank, pause, words, on_gpu):
+    job = Job(Plan(replicas=3, compute=0.1, on_gpu=on_gpu, extra=doing([rank], pause, every=10)), 30)
+    assert_named(job, (rank,), SLOW, words)
 
-    job = Job(2, slow([]), phases=phases).run(120)
-    assert [(finding.ranks, finding.where, finding.resolved) for finding in job.findings] == [
-        ((1,), "forward", False)
+
+def test_a_rank_that_waits_for_its_gpu_with_the_gil_held_is_not_named_with_the_straggler():
+    def extra(rank, step, now):
+        return [("work", SLOW, 1.0)] * (rank == 2 and step % 10 == 0) + [("read", FORWARD, True)] * (
+            rank == 1
+        )
+
+    assert_named(Job(Plan(on_gpu=True, reads_every=1000, compute=0.1, extra=extra), 60), (2,), SLOW)
+
+
+def test_a_finding_stays_open_while_it_lasts_and_is_resolved_rank_by_rank():
+    def extra(rank, step, now):
+        return [("work", SLOW, 0.15)] * (now < {2: 100, 3: 150}.get(rank, 0))
+
+    job = Job(Plan(replicas=6, extra=extra), 200)
+    history = [(each.finding.ranks, each.finding.resolved, each.alerts) for each in job.updates]
+    assert history == [
+        ((2, 3), False, True),
+        ((2, 3), True, False),
+        ((3,), False, False),
+        ((3,), True, False),
     ]
+    assert 100 < job.updates[1].began < 150 < job.updates[3].began
+
+
+def evaluation(seconds):
+    return ("compute", seconds, "train.py:5 in evaluate"), ("read", "train.py:6 in evaluate")
+
+
+@on_both
+@pytest.mark.parametrize(
+    "plan",
+    [
+        Plan(),
+        Plan(transfer=0.15),
+        Plan(replicas=2, tensor=2, transfer=0.1),
+        Plan(factor=slower([3], 0.2)),
+        Plan(extra=doing([0], *evaluation(0.4), every=6)),
+        Plan(extra=doing([0], *evaluation(2), every=10)),
+        Plan(extra=doing([0, 1], *evaluation(2), every=10), replicas=2, tensor=2),
+        Plan(extra=doing([1], ("work", SLOW, 4), every=100)),
+        Plan(others=lambda step: evaluation(1)),
+        Plan(
+            extra=doing(range(4), ("meet", "all", range(5))),
+            others=lambda step: [("meet", "all", range(5)), *evaluation(0.6)],
+        ),
+        Plan(
+            replicas=1,
+            extra=doing([0], ("meet", "all", range(2))),
+            others=lambda step: [("meet", "all", range(2)), *evaluation(0.6)],
+        ),
+    ],
+)
+def test_a_healthy_job_has_no_finding_and_few_surveys(plan, on_gpu):
+    job = Job(replace(plan, on_gpu=on_gpu), 120)
+    assert_nobody(job)
+    assert job.rounds <= 8
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        Plan(extra=doing([2], ("work", SLOW, 0.2)), reads_every=50),
+        Plan(factor=slower([2], 1.04), buckets=20, transfer=0.0005, jitter=0.01),
+        Plan(compute=0.17, loading=0, transfer=0.031, jitter=0),
+    ],
+    ids=["a hidden loader", "overlapped collectives", "steps in time with the polls"],
+)
+def test_what_a_gpu_hides_costs_nothing(plan):
+    assert_nobody(Job(replace(plan, on_gpu=True), 120))
+
+
+def test_a_loader_that_hides_in_a_pipelines_bubble_costs_nothing():
+    job = Job(Plan(replicas=2, stages=(1, 1, 1), compute=1.2, extra=doing([5], ("work", SLOW, 0.13))), 90)
+    assert not job.named
+
+
+def uneven(rank, step, now):
+    return random.Random(f"{rank} {step}").uniform(0.3, 1.7)
+
+
+def staggered(rank, step, now):
+    return [("collect", FORWARD, 0.6)] * (step % 8 == 2 * rank)
+
+
+def generation(rank, step, now):
+    return [("compute", uneven(rank, step, now) ** 2, "rl.py:5 in generate"), ("read",)] * (step % 2)
+
+
+@on_both
+@pytest.mark.parametrize(
+    ("plan", "words"),
+    [
+        (Plan(factor=uneven), "sequences of uneven lengths"),
+        (Plan(extra=staggered), "they collect garbage at different times"),
+        (Plan(extra=generation), "the load moves between the ranks"),
+        (Plan(replicas=2, stages=(0.5, 1.5)), "stages are unbalanced"),
+        (Plan(replicas=1, stages=(1, 2, 1)), "stages are unbalanced"),
+    ],
+)
+def test_waiting_that_is_no_ranks_fault_is_explained_once_without_suspects(plan, words, on_gpu):
+    assert_nobody(Job(replace(plan, on_gpu=on_gpu), 120), words)
+
+
+@on_both
+def test_a_straggler_is_found_amid_moving_load(on_gpu):
+    job = Job(Plan(on_gpu=on_gpu, factor=uneven, extra=doing([2], ("work", SLOW, 0.3), start=40)), 100)
+    assert_named(job, (2,), SLOW)
+
+
+@pytest.mark.parametrize(("activity", "busy"), [("working", 1), ("communicating", 0)])
+def test_during_a_hang_the_profile_shows_the_hang_alone(activity, busy):
+    progress = ProgressHistory(0)
+    profiler = Profiler(progress, None, dict)
+    for tick in range(1, 160):
+        now = tick / 5
+        if now < 20:
+            progress.add_progress([now])
+        usual = Location(FORWARD, "", ["working", "communicating"][tick % 2])
+        profiler.add(Sample(now, usual if now < 20 else Location(SLOW, "", activity), Counters()))
+    profile = profiler.recent(is_last=False)
+    assert (profile.busy.share, profile.code_lines) == (busy, {SLOW: 1} if busy else {})

@@ -20,13 +20,14 @@ from typing import Any
 
 import psutil
 
+from ranktrack._model.profiles import GpuClock
 from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import Wakeup, start_thread
 from ranktrack._runtime.warnings import Warnings
 
 _VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
-_THROTTLE_REASONS = {0x04: "its power limit", 0x60: "heat", 0x88: "a hardware slowdown"}
-"""What NVML's flags mean. The other flags, such as that of an idle GPU, are harmless."""
+_CLOCK_REASONS = {0x04: "its power limit", 0x60: "heat", 0x88: "a hardware slowdown"}
+"""What NVML's flags mean. A healthy, busy GPU is at its power limit too, so they only explain a low clock."""
 
 
 def node_name() -> str:
@@ -124,23 +125,29 @@ def visible_gpus(variable: str | None, uuids: Sequence[str]) -> list[int]:
     return visible
 
 
-def why_throttled() -> str | None:
-    """Say what slows down the GPU on which this process has memory, if anything. It makes no CUDA call."""
+def gpu_clock() -> GpuClock | None:
+    """Read the clock of the GPU on which this process has most memory. It makes no CUDA call."""
     torch: Any = sys.modules.get("torch")
     nvml = _open_nvml() if torch and torch.cuda.is_initialized() else None
     if not nvml:
         return None
-    used = [index for index in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(index)]
-    with contextlib.suppress(nvml.NVMLError, IndexError):
-        index = visible_gpus(os.environ.get(_VISIBLE_DEVICES), _uuids(nvml))[used[0]]
-        gpu = nvml.nvmlDeviceGetHandleByIndex(index)
-        flags = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu)
-        clock = nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM)
-        max_clock = nvml.nvmlDeviceGetMaxClockInfo(gpu, nvml.NVML_CLOCK_SM)
-        reasons = [reason for mask, reason in _THROTTLE_REASONS.items() if flags & mask]
-        if reasons:
-            return f"{' and '.join(reasons)}, at {clock} of {max_clock} MHz"
+    # torch made an object for each GPU when it started CUDA. Asking it for their number would be a CUDA call.
+    reserved = [torch.cuda.memory_reserved(index) for index in range(len(torch.cuda.default_generators))]
+    with contextlib.suppress(nvml.NVMLError, IndexError, ValueError):
+        visible = visible_gpus(os.environ.get(_VISIBLE_DEVICES), _uuids(nvml))
+        gpu = nvml.nvmlDeviceGetHandleByIndex(visible[reserved.index(max(reserved))])
+        flags = _clock_flags(nvml, gpu)
+        reasons = " and ".join(reason for mask, reason in _CLOCK_REASONS.items() if flags & mask)
+        return GpuClock(nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM), reasons)
     return None
+
+
+def _clock_flags(nvml: Any, gpu: Any) -> int:
+    """Return what holds the clock down. Older drivers know only the second name."""
+    for name in ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons"):
+        with contextlib.suppress(nvml.NVMLError, AttributeError):
+            return int(getattr(nvml, name)(gpu))
+    return 0
 
 
 def _uuids(nvml: Any) -> list[str]:

@@ -20,7 +20,6 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any, ParamSpec, TypeVar
 
-from ranktrack._diagnosis.evidence.collectives import collective_count
 from ranktrack._model.profiles import PhaseTotal
 from ranktrack._model.records import TrackerError
 from ranktrack._model.sources import PHASES
@@ -39,12 +38,6 @@ MAX_UNREAD = 4096
 """When the GPU has yet to give more times than this, the oldest is given up, which bounds the events."""
 _MOST_TOTALS = 100
 """Only the first so many phases are evidence for diagnosis. All are logged."""
-_FIRST_USES = 64
-_THEN_EVERY = 17
-"""Only these uses of a phase look for collectives in it, since counting them is not free.
-
-The interval is a prime, so that it does not keep missing the last step of a gradient accumulation.
-"""
 
 _events: list[Any] = []
 """No event is ever freed. That is a CUDA call, which any thread's garbage collection might then make."""
@@ -61,7 +54,6 @@ class _PhaseTally:
         self.seconds = 0.0
         self.count = 0
         self.is_device_time = False
-        self.has_collectives = False
 
 
 class Phase:
@@ -72,17 +64,13 @@ class Phase:
     def __init__(self, phases: Phases, tally: _PhaseTally) -> None:
         self._phases = phases
         self._tally = tally
-        self._open_uses: list[tuple[int, int | None, float | GpuTimer | None]] = []
-        """Each has its thread, the count of collectives if it looks for them, and its start."""
+        self._open_uses: list[tuple[int, float | GpuTimer | None]] = []
+        """Each has its thread and its start."""
 
     @never_traced
     def __enter__(self) -> None:
-        tally = self._tally
         thread = get_ident()
-        collectives = None
-        if not tally.has_collectives and (tally.count < _FIRST_USES or tally.count % _THEN_EVERY == 0):
-            collectives = collective_count()
-        self._open_uses.append((thread, collectives, self._phases.begin(thread)))
+        self._open_uses.append((thread, self._phases.begin(thread)))
 
     @never_traced
     def __exit__(self, *error: object) -> None:
@@ -93,10 +81,8 @@ class Phase:
             if use[0] == thread:
                 break
         self._open_uses.remove(use)
-        _, collectives, start = use
+        _, start = use
         self._phases.end(thread, self._tally, start)
-        if collectives is not None and collective_count() > collectives:
-            self._tally.has_collectives = True
 
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
         tests: Any = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
@@ -151,7 +137,7 @@ class Phases:
     def totals(self) -> dict[str, PhaseTotal]:
         """Returns each phase's total since the start. Any thread may ask."""
         return {
-            tally.name: PhaseTotal(tally.seconds, tally.count, tally.is_device_time, tally.has_collectives)
+            tally.name: PhaseTotal(tally.seconds, tally.count, tally.is_device_time)
             for tally in list(self._tallies.values())[:_MOST_TOTALS]
             if tally.count
         }

@@ -225,7 +225,8 @@ def _where_time_goes(states: Sequence[RankState], width: int) -> Text:
 
 
 def _profiles(states: Iterable[RankState]) -> list[Profile]:
-    return [state.profile for state in states if state.profile]
+    """Leaves out a silent rank's profile, which shows how it spent its time before it fell silent."""
+    return [state.profile for state in states if state.profile and not state.is_silent]
 
 
 def _waiting_share(states: Iterable[RankState]) -> float | None:

@@ -16,10 +16,8 @@ so.
 from __future__ import annotations
 
 import gc
-import math
 import os
 import sys
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -84,6 +82,15 @@ class Counters(NamedTuple):
     """Whether gloo has a collective under way, or None if it records nothing. It may err towards yes."""
 
 
+class GroupPosition(NamedTuple):
+    """Where a rank is in one group, at one sample."""
+
+    number: int
+    """Ranks that wait in the same collective have the same number. Sends raise it too."""
+    is_under_way: bool
+    """Whether the rank may be in one of the group's operations. gloo does not say which group's it is in."""
+
+
 class CollectiveWatch:
     """Follows this rank's process groups, and remembers those that are destroyed. One thread calls it."""
 
@@ -118,14 +125,38 @@ class CollectiveWatch:
             cpu_is_pending=cpu_is_pending,
         )
 
-    def queued_by_group(self) -> dict[tuple[str, Members], int]:
-        """Returns a number for each live group that grows with its use, as of the last `read`."""
-        queued = {(name, self._gloo[name]): count for name, count in self._gloo_queued.items()}
+    def positions(self) -> dict[str, GroupPosition]:
+        """Returns where the rank is in each live group, as of the last `read`."""
+        statuses = self._gloo_statuses.values()
+        is_under_way = not statuses or any(each.completed < each.queued for each in statuses)
+        positions = {
+            _shared_name(name, self._gloo[name], on_gpu=False): GroupPosition(queued, is_under_way)
+            for name, queued in self._gloo_queued.items()
+        }
         for group in self._nccl.values():
             if group.is_live:
-                key = group.name, group.members
-                queued[key] = queued.get(key, 0) + max(group.queued, group.status.queued)
-        return queued
+                number = group.status.completed
+                if group.has_sends:
+                    number = max(number, group.status.started, group.queued)
+                is_under_way = bool(group.is_pending) and group.has_started is not False
+                positions[_shared_name(group.name, group.members, on_gpu=True)] = GroupPosition(
+                    number, is_under_way
+                )
+        return positions
+
+    def sending_groups(self) -> dict[str, int]:
+        """Returns the groups that have had sends, each with its count of collectives. On gloo it is slow."""
+        sending = {
+            _shared_name(group.name, group.members, on_gpu=True): group.queued
+            for group in self._nccl.values()
+            if group.has_sends
+        }
+        if self.has_sends and any(self._gloo_queued.values()):
+            collectives = {group.name: group.queued for group in self._count_gloo()}
+            for name, queued in self._gloo_queued.items():
+                if queued > collectives.get(name, 0):
+                    sending[_shared_name(name, self._gloo[name], on_gpu=False)] = collectives.get(name, 0)
+        return sending
 
     def counts(self, *, has_left: bool) -> CollectiveCounts:
         """Returns how far the rank has come in each group, as of the last `read`.
@@ -313,16 +344,6 @@ def collective_count() -> int:
     return count
 
 
-def gradient_group() -> str | None:
-    """Returns the name of the gloo group in which this rank has lately reduced the most numbers."""
-    reduced: Counter[str] = Counter()
-    for entry in _dump(_GLOO_RECORDER, with_entries=True).entries:
-        size = sum(map(math.prod, entry.input_sizes))
-        if "reduce" in entry.profiling_name and size >= 16:
-            reduced[entry.process_group[0]] += size
-    return max(reduced, key=reduced.__getitem__, default=None)
-
-
 def has_no_group() -> bool:
     """Returns whether the default process group has yet to be made, or has been destroyed."""
     is_initialized = getattr(sys.modules.get("torch.distributed"), "is_initialized", None)
@@ -367,6 +388,11 @@ def _backends() -> Iterator[_Backend]:
                 )
         except (AttributeError, RuntimeError):  # The backend does not count, or has been shut down.
             continue
+
+
+def _shared_name(name: str, members: Members, *, on_gpu: bool) -> str:
+    """Names a group's backend. Groups that have no rank in common may have the same name in torch."""
+    return f"{name} {members[0][0]} {'gpu' if on_gpu else 'cpu'}"
 
 
 def _has_recorder(name: str) -> bool:

@@ -16,7 +16,8 @@ from typing_extensions import assert_never
 
 from ranktrack._capture import exits
 from ranktrack._diagnosis.evidence import beacons, collectives, watchdog
-from ranktrack._diagnosis.evidence.profiles import PhaseTotals, Profiler
+from ranktrack._diagnosis.evidence.moments import PhaseTotals
+from ranktrack._diagnosis.evidence.profiles import Profiler
 from ranktrack._diagnosis.evidence.sampling import StackSampler
 from ranktrack._model.arrays import Floats
 from ranktrack._model.evidence import (
@@ -65,7 +66,7 @@ class Observer:
         self._outbox = outbox
         self._warn = warn
         self._sampler = StackSampler(last_logged)
-        self._profiler = Profiler(self._sampler.progress, phase_totals)
+        self._profiler = Profiler(self._sampler.progress, self._sampler.groups, phase_totals)
         self._requests: deque[EvidenceRequest] = deque()
         self._messages: deque[Message] = deque()
         self.beacon: Beacon | None = None
@@ -146,7 +147,7 @@ class Observer:
         locator = self._sampler.locator
         match request:
             case ProfileRequest():
-                self._profiler.start(request, now)
+                self._profiler.start(request, self._placement.rank or 0, now)
             case InspectRequest():
                 if request.by == self._placement.rank:
                     inspection = beacons.inspect(request.of, request.beacon, locator)

@@ -1,211 +1,261 @@
-"""Adds a rank's samples up to where its time goes, for each heartbeat and when rank 0 asks for more."""
+"""Keeps a rank's recent moments, for the profile in each heartbeat and for when rank 0 asks for more."""
 
 from __future__ import annotations
 
-import bisect
-import heapq
+import gc
+import itertools
+import statistics
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ranktrack._capture import hardware
-from ranktrack._diagnosis.evidence import collectives
+from ranktrack._diagnosis.evidence import moments as judging
+from ranktrack._diagnosis.evidence.collectives import CollectiveWatch
 from ranktrack._diagnosis.evidence.locations import has_run_out_of_data
+from ranktrack._diagnosis.evidence.moments import LONG_PAUSE, Moment, Pause, PhaseTotals
 from ranktrack._diagnosis.evidence.progress import ProgressHistory
 from ranktrack._diagnosis.evidence.sampling import Sample
-from ranktrack._model.evidence import Location
+from ranktrack._diagnosis.evidence.surveys import Survey
 from ranktrack._model.profiles import (
-    RECURRING_PAUSES,
-    BusyShare,
     DetailedProfile,
-    PhaseTotal,
+    HeldPauses,
+    Measure,
+    PauseCause,
     Profile,
     ProfileRequest,
+    kind_of_pause,
 )
 from ranktrack._runtime import timeouts
-
-PhaseTotals = Mapping[str, PhaseTotal]
-"""This maps the name of each phase to its total since the tracker was made."""
 
 _PROFILE_WINDOW = 30.0
 """A heartbeat's profile covers this many seconds."""
 _PROFILE_INTERVAL = 2.5
 """The profile is rebuilt only this often, since it is most of what a heartbeat costs."""
-_SAMPLES_PER_DETAILED_PROFILE = 500
-"""This many samples give a busy share to about two percentage points."""
-_LONG_PAUSE = 5.0
-"""A pause of this length is left out of every profile, since it is a matter for the stall rule."""
+_SAMPLES_PER_SURVEY = 320
+"""This many samples give a busy share to two or three percentage points."""
+_HELD_UP_BY = 0.1
+"""A sample that comes this much later than it can be due was held up, most likely by the GIL."""
+_STANDSTILL = 5.0
+"""During a pause of this length, the profile shows that pause alone. Afterwards it leaves it out."""
 
-_MOST_CODE_LINES = 6
-_MOST_PHASES = 16
-"""A profile names only the largest lines and phases, so that a heartbeat stays small."""
+_PACE_WINDOW = 8.0
+_SHORTEST_PACE_WINDOW = 2.0
+"""The pace is measured over few seconds, so that a slower one shows soon."""
+
+_EXTRA_WORK = 0.3
+"""A rank has a part in a pause if it worked this many seconds longer in it than in an ordinary step."""
+_LONGEST_HELD_PAUSE = 10.0
+"""A longer pause is a matter for the stall rule."""
+_PAUSE_MEMORY = 300.0
+"""The pauses in which a rank had a part are remembered for this many seconds."""
+_RECURRING = 3
+"""So many pauses make a pattern, which has ended once so many more have failed to come."""
+_REGULAR = 0.12
+"""Pauses are regular if most of the times between them are within this share of the median."""
+_LATEST_PAUSES = 10
+"""Only the latest pauses say how often they come and where they are, since that may have changed."""
 
 
-class StackSample(NamedTuple):
-    time: float
-    seconds: float
-    """The sample stands for the time since the one before, which is long if the GIL was held meanwhile."""
-    location: Location
-
-
-@dataclass
-class _Profiling:
-    """A `ProfileRequest` whose samples are being taken."""
-
-    request: ProfileRequest
-    ends_at: float
-    phases_at_start: PhaseTotals
-    samples: list[StackSample] = field(default_factory=list)
+def _full_collections() -> int:
+    """Returns how often Python has collected all its garbage. A callback would slow the training."""
+    return int(gc.get_stats()[-1]["collections"])
 
 
 class Profiler:
-    """Owns a rank's recent samples, and the request being answered. Only the observer's thread calls it."""
+    """Owns a rank's recent moments, and the request being answered. Only the observer's thread calls it."""
 
-    def __init__(self, progress: ProgressHistory, phase_totals: Callable[[], PhaseTotals]) -> None:
+    def __init__(
+        self,
+        progress: ProgressHistory,
+        groups: CollectiveWatch,
+        phase_totals: Callable[[], PhaseTotals],
+        full_collections: Callable[[], int] = _full_collections,
+    ) -> None:
         self._progress = progress
+        self._groups = groups
         self._phase_totals = phase_totals
-        self._samples: deque[StackSample] = deque()
+        self._full_collections = full_collections
+        self._collections = full_collections()
+        self._moments: deque[Moment] = deque()
         self._phase_history: deque[tuple[float, PhaseTotals]] = deque()
+        self._ledger = _PauseLedger()
         self._profile: Profile | None = None
         self._profile_due = 0.0
-        self._profiling: _Profiling | None = None
+        self._survey: Survey | None = None
+        self._sending: dict[str, bool] = {}
+        """This has the groups with sends, and whether each has collectives too. Finding that out is slow."""
+        self._sending_at_start: dict[str, int] = {}
 
     @property
     def interval(self) -> float:
         """Returns the seconds until the next sample should be taken."""
-        if self._profiling:
-            return min(
-                timeouts.OBSERVER_TICK, self._profiling.request.seconds / _SAMPLES_PER_DETAILED_PROFILE
-            )
+        if self._survey:
+            return min(timeouts.OBSERVER_TICK, self._survey.request.seconds / _SAMPLES_PER_SURVEY)
         return timeouts.OBSERVER_TICK
 
     def add(self, sample: Sample) -> None:
         seconds = 0.0
         # If a rank's wait for the end of the epoch counted, uneven shards would make stragglers.
-        if self._samples and not has_run_out_of_data(sample.location):
-            seconds = sample.time - self._samples[-1].time
-        self._samples.append(StackSample(sample.time, seconds, sample.location))
-        if self._profiling:
-            self._profiling.samples.append(self._samples[-1])
+        if self._moments and not has_run_out_of_data(sample.location):
+            seconds = sample.time - self._moments[-1].time
+        collections = self._full_collections()
+        moment = judging.judge(
+            sample,
+            seconds,
+            was_held_up=seconds > 1.5 * self.interval + _HELD_UP_BY,
+            has_collected=collections != self._collections,
+        )
+        self._collections = collections
+        self._moments.append(moment)
+        if self._survey:
+            self._survey.add(moment, self._groups.positions())
 
-    def start(self, request: ProfileRequest, now: float) -> None:
-        self._profiling = _Profiling(request, now + request.seconds, self._phase_totals())
+    def start(self, request: ProfileRequest, rank: int, now: float) -> None:
+        self._survey = Survey(request, rank, now, self._phase_totals())
+        if not self._sending:
+            self._sending_at_start = self._groups.sending_groups()
 
     def take_answer(self, now: float) -> DetailedProfile | None:
         """Returns the answer to the request, once its time is over. It is called at each heartbeat."""
-        profiling = self._profiling
-        if profiling is None or now < profiling.ends_at:
+        survey = self._survey
+        if survey is None or now < survey.ends_at:
             return None
-        self._profiling = None
-        # The first sample stands for the time before the request came.
-        samples = profiling.samples[1:]
-        profile = build_profile(samples, self._progress, self._phase_totals(), profiling.phases_at_start)
-        if profile is None:
-            return None
-        request = profiling.request
-        group = collectives.gradient_group() if request.wants_group else None
-        return DetailedProfile(request.number, profile, group, hardware.why_throttled())
+        self._survey = None
+        if not self._sending:
+            for name, collectives in self._groups.sending_groups().items():
+                self._sending[name] = collectives > self._sending_at_start.get(name, collectives) + 1
+        return survey.answer(self._progress, self._phase_totals(), self._sending)
 
     def recent(self, *, is_last: bool) -> Profile | None:
         """Returns the profile for a heartbeat."""
-        now = self._samples[-1].time
+        now = self._moments[-1].time
         if now < self._profile_due and not is_last:
             return self._profile
         self._profile_due = now + _PROFILE_INTERVAL
-        while self._samples[0].time < now - _PROFILE_WINDOW:
-            self._samples.popleft()
-        phases = self._phase_totals()
-        self._phase_history.append((now, phases))
-        while self._phase_history[0][0] < self._samples[0].time:
+        while self._moments[0].time < now - _PROFILE_WINDOW:
+            self._moments.popleft()
+        self._phase_history.append((now, self._phase_totals()))
+        while self._phase_history[0][0] < self._moments[0].time:
             self._phase_history.popleft()
-        _, phases_at_start = self._phase_history[0]
-        self._profile = None
-        if self._progress.usual_gap:
-            self._profile = build_profile(list(self._samples), self._progress, phases, phases_at_start)
+        self._profile = self._build(list(self._moments)) if self._progress.usual_gap else None
         return self._profile
 
+    def _build(self, window: Sequence[Moment]) -> Profile | None:
+        now = window[-1].time
+        pauses = judging.pauses_during(window, self._progress)
+        if pauses and pauses[-1].end == now and pauses[-1].seconds >= _STANDSTILL:
+            _, standstill = judging.measured(judging.within(window, pauses[-1]))
+            return judging.build_profile(standstill, pauses[-1:], {})
 
-def build_profile(
-    samples: Sequence[StackSample],
-    progress: ProgressHistory,
-    phases: PhaseTotals,
-    phases_at_start: PhaseTotals,
-) -> Profile | None:
-    """Adds the samples up to where the time went. It returns None if all of them fall into pauses."""
-    if not samples:
-        return None
-    pauses = [(begin, end) for begin, end in progress.pauses if end > samples[0].time]
-    if samples[-1].time - progress.last > progress.longest_without_pause:
-        pauses.append((progress.last, samples[-1].time + 1e-6))  # This pause is still going on.
-    steady, with_short_pauses = _without_pauses(samples, pauses)
-    if not any(sample.seconds for sample in steady):
-        return None
-
-    # The lines of a pause that happens only now and then would explain nothing.
-    counted = with_short_pauses if len(pauses) >= RECURRING_PAUSES else steady
-    total = sum(sample.seconds for sample in counted)
-    working: dict[str, float] = defaultdict(float)
-    waiting: dict[str, float] = defaultdict(float)
-    for _, seconds, location in counted:
-        by_line = working if location.activity == "working" else waiting
-        by_line[location.where] += seconds
-    largest = heapq.nlargest(_MOST_CODE_LINES, working, working.__getitem__)
-
-    busy = _busy_share(with_short_pauses)
-    return Profile(
-        seconds=samples[-1].time - samples[0].time,
-        busy=busy,
-        steady=_busy_share(steady) if pauses else busy,
-        pauses=len(pauses),
-        code_lines={where: round(working[where] / total, 3) for where in largest},
-        waits_in=max(waiting, key=waiting.__getitem__, default=None),
-        phases=_phases_since(phases, phases_at_start),
-    )
+        measure, window = judging.measured(window)
+        self._ledger.note(window, pauses, self._progress, measure)
+        moments = judging.outside(window, [pause for pause in pauses if pause.seconds >= _STANDSTILL])
+        phases = judging.phases_since(self._phase_history[-1][1], self._phase_history[0][1])
+        profile = judging.build_profile(moments, pauses, phases)
+        if not profile.busy.samples:
+            return None
+        pace = _pace(judging.within(window, Pause(now - _PACE_WINDOW, now)), pauses)
+        return replace(profile, pace=pace, held=self._ledger.summary(now))
 
 
-def _without_pauses(
-    samples: Sequence[StackSample], pauses: Sequence[tuple[float, float]]
-) -> tuple[list[StackSample], list[StackSample]]:
-    """Returns the samples that are outside all pauses, and those that are outside the long ones."""
-    times = [sample.time for sample in samples]
-    steady: list[StackSample] = []
-    with_short_pauses: list[StackSample] = []
-    start = 0
-    for begin, end in pauses:
-        first = bisect.bisect(times, begin)
-        after = bisect.bisect(times, end)
-        steady += samples[start:first]
-        with_short_pauses += samples[start : after if end - begin < _LONG_PAUSE else first]
-        start = after
-    steady += samples[start:]
-    with_short_pauses += samples[start:]
-    return steady, with_short_pauses
+def _pace(moments: Sequence[Moment], pauses: Sequence[Pause]) -> float | None:
+    """Returns how many collectives a second the rank gets through outside long pauses, if known."""
+    seconds = 0.0
+    collectives = 0
+    long_pauses = [pause for pause in pauses if pause.seconds >= LONG_PAUSE]
+    # The time runs from one change of the counter to another, so that no part of a step is cut off.
+    changes = []
+    for before, moment in itertools.pairwise(moments):
+        if _position(moment) != _position(before):
+            changes.append(moment)
+    for before, moment in itertools.pairwise(changes):
+        if _position(moment) < _position(before):  # NCCL mixes the numbers of sends into the counter.
+            return None
+        middle = (before.time + moment.time) / 2
+        if not any(pause.begin < middle < pause.end for pause in long_pauses):
+            seconds += moment.time - before.time
+            collectives += _position(moment) - _position(before)
+    return collectives / seconds if seconds >= _SHORTEST_PACE_WINDOW else None
 
 
-def _busy_share(samples: Sequence[StackSample]) -> BusyShare:
-    total = 0.0
-    squares = 0.0
-    working = 0.0
-    for _, seconds, location in samples:
-        total += seconds
-        squares += seconds * seconds
-        if location.activity == "working":
-            working += seconds
-    if not squares:
-        return BusyShare(0, 0)
-    # Samples of uneven weight are worth fewer even ones. This is Kish's effective sample size.
-    return BusyShare(working / total, total * total / squares)
+def _position(moment: Moment) -> int:
+    return moment.counters.completed if moment.counters.has_gpu_group else moment.counters.queued
 
 
-def _phases_since(phases: PhaseTotals, at_start: PhaseTotals) -> dict[str, PhaseTotal]:
-    """Returns by how much the longest phases have grown."""
-    grown = dict(phases)
-    for name in grown.keys() & at_start.keys():
-        new = grown[name]
-        old = at_start[name]
-        grown[name] = replace(new, seconds=new.seconds - old.seconds, count=new.count - old.count)
-    longest = sorted(grown, key=lambda name: -grown[name].seconds)[:_MOST_PHASES]
-    return {name: grown[name] for name in longest if grown[name].count}
+class _HeldPause(NamedTuple):
+    end: float
+    seconds: float
+    where: str
+    cause: PauseCause
+
+
+class _PauseLedger:
+    """Remembers the pauses in which this rank had a part. They are too rare for a survey to count."""
+
+    def __init__(self) -> None:
+        self._held: deque[_HeldPause] = deque()
+        self._noted_until = 0.0
+
+    def note(
+        self, moments: Sequence[Moment], pauses: Sequence[Pause], progress: ProgressHistory, measure: Measure
+    ) -> None:
+        """Enters the pauses that have ended since the last time."""
+        for pause in pauses:
+            if not self._noted_until < pause.end <= progress.last or pause.end > moments[-1].time:
+                continue
+            self._noted_until = pause.end
+            busy = [moment for moment in judging.within(moments, pause) if _is_work(moment, measure)]
+            if not busy or pause.seconds >= _LONGEST_HELD_PAUSE:
+                continue
+            where, cause = _what_took_longest(busy)
+            worked = min(sum(moment.seconds for moment in busy), pause.seconds)
+            extra = worked - (progress.usual_gap or 0)
+            if extra >= _EXTRA_WORK and (pause.seconds >= LONG_PAUSE or cause != "code"):
+                self._held.append(_HeldPause(pause.end, extra, where, cause))
+
+    def summary(self, now: float) -> HeldPauses | None:
+        while self._held and self._held[0].end < now - _PAUSE_MEMORY:
+            self._held.popleft()
+        if not self._held:
+            return None
+        by_kind: dict[str, list[_HeldPause]] = defaultdict(list)
+        for each in self._held:
+            by_kind[kind_of_pause(each.where, each.cause)].append(each)
+        held = max(by_kind.values(), key=len)
+        latest = held[-_LATEST_PAUSES:]
+        seconds = statistics.median(each.seconds for each in latest)
+        share = 0.0
+        is_regular = False
+        if len(latest) >= _RECURRING:
+            periods = [after.end - each.end for each, after in itertools.pairwise(latest)]
+            period = statistics.median(periods)
+            on_time = sum(abs(each - period) < _REGULAR * period for each in periods)
+            is_regular = 3 * on_time >= 2 * len(periods)  # A pause may have gone unnoticed.
+            if now - latest[-1].end < _RECURRING * period:
+                share = seconds / period
+        where = statistics.mode(each.where for each in latest)
+        return HeldPauses(len(held), seconds, share, is_regular, where, latest[-1].cause)
+
+
+def _is_work(moment: Moment, measure: Measure) -> bool:
+    """Returns whether the rank is known not to have waited for others."""
+    if measure == "host":  # A launch that waits for a full queue looks like work.
+        return moment.is_collecting
+    if moment.is_waiting is None:
+        # torch learns late that a collective has ended, so a thread that waited for one finds it pending.
+        return not moment.counters.gpu_is_pending
+    return not moment.is_waiting
+
+
+def _what_took_longest(moments: Sequence[Moment]) -> tuple[str, PauseCause]:
+    """Returns the line in which most of the time went, and why."""
+    by_line: dict[str, float] = defaultdict(float)
+    for moment in moments:
+        by_line[moment.location.where] += moment.seconds
+    where = max(by_line, key=by_line.__getitem__)
+    longest = max(moments, key=lambda moment: moment.seconds)
+    if longest.is_collecting:
+        return where, "gc"
+    return where, "gil" if longest.is_waiting is None else "code"

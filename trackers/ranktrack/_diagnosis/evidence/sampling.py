@@ -125,7 +125,7 @@ class StackSampler:
             is_idle=self.counts is not None,
             is_waiting=wait is not None if is_idle else location.activity != "working",
             collective=_pending_call(wait.counts) if wait else None,
-            is_pipelined=self.locator.has_seen_pipeline,
+            is_pipelined=self.locator.has_seen_stages,
             has_sends=self.groups.has_sends or self.locator.has_seen_pipeline,
         )
 
