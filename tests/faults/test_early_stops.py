@@ -112,7 +112,8 @@ def test_a_collective_that_one_rank_makes_after_the_loop_is_not_blamed_on_the_ot
     assert ranks.start(work, size).exit_codes()[0] == 1
     (finding,) = the_run().findings
     assert (the_run().status, finding.ranks) == ("failed", suspects)
-    assert "entered broadcast #7, but rank" in finding.text
+    assert "entered broadcast #7, but rank" in finding.text and finding.text.count(" in work") == 1
+    assert bool(finding.where) == bool(suspects)
 
 
 LEFT = {"has_left": True}

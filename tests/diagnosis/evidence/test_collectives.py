@@ -1,5 +1,6 @@
 """What torch's private counters say, in real groups. These tests fail when torch moves or changes them."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -102,3 +103,18 @@ def test_nccl_shows_sends_and_graphs(ranks):
         return counts.uses_graphs, counts.groups[0].has_sends, counts.groups[0].completed
 
     assert ranks(work, 2, "nccl") == [(True, True, None)] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python specialises no bytecode")
+def test_sends_are_noticed_although_their_numbers_equal_those_of_the_collectives(ranks):
+    def work(rank):
+        watch = CollectiveWatch()
+        values = torch.ones(4, device="cuda")
+        for _ in range(12):
+            dist.all_reduce(values)
+            (dist.recv if rank else dist.send)(values, 1 - rank)
+        [group] = counts_once(watch, bool).groups
+        return group.has_sends, group.has_started
+
+    assert ranks(work, 2, "nccl") == [(True, None)] * 2

@@ -21,6 +21,7 @@ from msgspec.structs import replace
 
 from ranktrack._capture.exits import is_interactive
 from ranktrack._diagnosis.evidence.beacons import MOST_INSPECTIONS
+from ranktrack._diagnosis.evidence.locations import line_in_traceback
 from ranktrack._diagnosis.findings import FindingRegistry
 from ranktrack._diagnosis.rules import departures
 from ranktrack._diagnosis.rules.base import FindingUpdate, Hosts, JobState, Rule
@@ -238,12 +239,14 @@ class Diagnoser:
             return departure, departure is not None and counts[0].has_left
         if self._stalls.current and self._stalls.current.finding.ranks:  # The suspect is known already.
             return None, False
-        return departures.behind_failure(first_failure, job), True
+        return departures.behind_failure(first_failure, job, line_in_traceback(first_failure.text)), True
 
     def report_departure(self, departure: Departure) -> None:
         """Reports what `find_departure` has found, once it is certain."""
         now = time.time()
-        finding = Finding(kind="stall", ranks=departure.ranks, text=departure.text, time=now)
+        finding = Finding(
+            kind="stall", ranks=departure.ranks, where=departure.where, text=departure.text, time=now
+        )
         self._has_departure = True
         self._enter(FindingUpdate(finding, "departure", "departure", alerts=True, began=now))
 

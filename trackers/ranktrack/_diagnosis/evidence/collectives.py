@@ -15,6 +15,7 @@ so.
 
 from __future__ import annotations
 
+import dis
 import gc
 import os
 import sys
@@ -96,7 +97,10 @@ class CollectiveWatch:
 
     def __init__(self) -> None:
         self.has_sends = False
-        """This turns true once the counters have shown a send or a receive."""
+        """This turns true once the rank is known to have made sends or receives."""
+        self._has_counted_sends = False
+        """This turns true once the counters have shown them, and so their group."""
+        self._send_calls = _SendFinder()
         self._nccl: dict[int, _NcclGroup] = {}
         """NCCL's groups, by the number under which the recorder has their status."""
         self._gloo: dict[str, Members] = {}
@@ -110,6 +114,10 @@ class CollectiveWatch:
         backends = list(_backends())
         self._read_gloo([each for each in backends if not each.on_gpu])
         nccl = self._read_nccl([each for each in backends if each.on_gpu])
+        self.has_sends = self.has_sends or self._has_counted_sends or self._send_calls.has_any()
+        for group in nccl:
+            # Sends do not show in the counters if their numbers keep step with those of the collectives.
+            group.may_hide_sends = self.has_sends and not self._has_counted_sends
 
         starts = {group.has_started for group in nccl if group.is_pending is not False}
         is_in_collective = None if None in starts else False
@@ -189,7 +197,7 @@ class CollectiveWatch:
             group = self._nccl[number]
             # The count is read after the status, so that it is never behind that.
             group.update(each.backend._get_sequence_number_for_group(), statuses.get(number, Status()))
-            self.has_sends |= group.has_sends
+            self._has_counted_sends |= group.shows_sends
             live.append(group)
         if len(live) < len(self._nccl):
             for number, group in self._nccl.items():
@@ -206,7 +214,8 @@ class CollectiveWatch:
         self._gloo_statuses = _dump(_GLOO_RECORDER).pg_status
         # What was counted a whole sample ago, and is still not recorded, was a send.
         recorded = sum(status.queued for status in self._gloo_statuses.values())
-        self.has_sends |= sum(self._gloo_queued.values()) > recorded and _has_recorder(_GLOO_RECORDER)
+        is_unrecorded = sum(self._gloo_queued.values()) > recorded
+        self._has_counted_sends |= is_unrecorded and _has_recorder(_GLOO_RECORDER)
         self._gloo_queued = {each.name: each.queued for each in backends}
 
     def _count_gloo(self) -> list[GroupCounts]:
@@ -227,7 +236,7 @@ class CollectiveWatch:
         for name, entry in latest.items():
             pending = oldest_pending.get(name)
             described = pending or entry
-            self.has_sends |= entry.op_id > entry.collective_seq_id
+            self._has_counted_sends |= entry.op_id > entry.collective_seq_id
             counts = GroupCounts(
                 name,
                 self._gloo[name],
@@ -250,7 +259,8 @@ class _NcclGroup:
         self.members = pack_ranks(found.ranks)
         self.queued = found.queued
         self.status = Status()
-        self.has_sends = False
+        self.shows_sends = False
+        self.may_hide_sends = False
         self.is_live = True
         self._queued_when_drained: int | None = None
         self._untimed: int | None = None
@@ -259,6 +269,10 @@ class _NcclGroup:
         if hasattr(found.backend, "uid") and not is_timing_refused():
             found.backend._enable_collectives_timing()
             self._untimed = found.backend._get_sequence_number_for_group()
+
+    @property
+    def has_sends(self) -> bool:
+        return self.shows_sends or self.may_hide_sends
 
     @property
     def is_pending(self) -> bool | None:
@@ -284,7 +298,7 @@ class _NcclGroup:
         self.status = status
         is_above = max(status.queued, status.completed) > queued
         is_below = status.started - min(status.queued, status.completed) > _MOST_AT_ONCE
-        self.has_sends |= is_above or is_below
+        self.shows_sends |= is_above or is_below
         if not self.is_pending:
             self._queued_when_drained = queued
 
@@ -306,6 +320,28 @@ class _NcclGroup:
             has_started=self.has_started,
             has_sends=self.has_sends,
         )
+
+
+class _SendFinder:
+    """Finds out whether the program makes sends or receives, without wrapping any function of torch's.
+
+    From Python 3.11 on, the interpreter specialises a function's bytecode once that has run a few times.
+    """
+
+    def __init__(self) -> None:
+        self._bytecodes: dict[str, bytes] = {}
+
+    def has_any(self) -> bool:
+        c10d = sys.modules.get("torch.distributed.distributed_c10d")
+        for name in ("isend", "irecv"):  # All other sends and receives call these.
+            code = getattr(getattr(c10d, name, None), "__code__", None)
+            bytecode = getattr(code, "_co_code_adaptive", b"")
+            if code and bytecode != self._bytecodes.get(name, b""):  # Disassembling takes a millisecond.
+                self._bytecodes[name] = bytecode
+                instructions = dis.get_instructions(code, adaptive=True)  # type: ignore[call-arg,unused-ignore]
+                if any(each.opname == "LOAD_GLOBAL_MODULE" for each in instructions):
+                    return True
+        return False
 
 
 class _GraphFinder:

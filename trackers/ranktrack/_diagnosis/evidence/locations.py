@@ -38,6 +38,7 @@ _FEWEST_MOVES = 2
 _PIPELINE = re.compile(r"/torch/distributed/pipelining/|/deepspeed/runtime/pipe/|/pipeline_parallel/")
 _BLOCKING_SENDS = frozenset(["send", "recv", "send_object_list", "recv_object_list"])
 _ASYNCHRONOUS_SENDS = frozenset(["isend", "irecv", "batch_isend_irecv"])
+_TRACEBACK_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)', re.MULTILINE)
 _LEAVING_JOIN = re.compile(r"^join\.py:\d+ in __exit__$", re.MULTILINE)
 
 
@@ -166,6 +167,12 @@ class Locator:
             return location
         subject = "another thread is" if len(shown) == 1 else "other threads are"
         return replace(location, detail=f"waiting, while {subject} in {' and '.join(shown)}")
+
+
+def line_in_traceback(text: str) -> str | None:
+    """Returns the user's innermost line in a traceback."""
+    frames = [(file, int(line), function) for file, line, function in _TRACEBACK_FRAME.findall(text)]
+    return _place(frames[::-1], None).where if frames else None
 
 
 def has_left_program(frames: Sequence[Frame]) -> bool:

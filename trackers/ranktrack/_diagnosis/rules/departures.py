@@ -26,10 +26,11 @@ class Departure(NamedTuple):
 
     ranks: tuple[int, ...]
     text: str
+    where: str | None = None
 
 
-def behind_failure(cause: CauseEntry, job: JobState) -> Departure | None:
-    """Returns the departure that explains a run's first failure, if that was a broken collective."""
+def behind_failure(cause: CauseEntry, job: JobState, line: str | None = None) -> Departure | None:
+    """Returns the departure that explains a run's first failure, at `line`, if a collective broke there."""
     counts = job.counts
     groups = counts[cause.rank].groups if cause.rank in counts else ()
     if not groups or not _COMMUNICATION_ERROR.search(cause.text):
@@ -42,7 +43,9 @@ def behind_failure(cause: CauseEntry, job: JobState) -> Departure | None:
     left = [rank for rank in behind if counts[rank].has_left or endings.get(rank) == "finished"]
     if not left:
         return None
-    return _departure(left, group, job, f"rank {cause.rank} then failed in it")
+    effect = f"rank {cause.rank} then failed in it" + (f", in {line}" if line else "")
+    departure = _departure(left, group, job, effect)
+    return departure._replace(where=line) if cause.rank in departure.ranks else departure
 
 
 def if_rank_zero_leaves(job: JobState) -> Departure | None:
