@@ -9,7 +9,7 @@
 | consistency.py | `mismatch`: in `check_same`, and through settings.py in the rest      |
 | settings.py    | `mismatch`: in versions, commits and params                           |
 | nonfinite.py   | `nonfinite`: a key's first NaN or infinity                            |
-| outliers.py    | `outlier`: a rank whose loss stays apart, by the test in gaps.py      |
+| outliers.py    | `outlier`: a rank whose values stay apart, by the test in gaps.py     |
 
 `base.py` has what all rules share, and `wording.py` their phrases. The last two rules read the logged values:
 `values.py` runs them, on the arrays that `batches.py` describes and `lineup.py` sorts by step and rank.

@@ -2,7 +2,7 @@
 
 A `ValueBatch` wraps the ranks' messages as they arrived, without copying them. A rule asks it for the
 *samples* of the few keys that it cares about. Samples are an array with a column for each logged value, and
-the rows that are named below. The function at the end tells from a key's name whether it is a loss.
+the rows that are named below. The functions at the end tell from a key's name what to expect of its values.
 """
 
 from __future__ import annotations
@@ -50,6 +50,12 @@ _ABOUT_A_LOSS = re.compile(
     r"(\w*time|timer|timing|duration|sec|second|ms|\w*mem|memory|sum|count|num|stage|scale|mask|weight)s?"
 )
 """A key with one of these words, such as `loss_time`, is no loss."""
+_PER_RANK = re.compile(
+    r"(\w*time|timer|timing|duration|elapsed|latency|wait|eta|sec|second|ms|us|speed|throughput|per|[fstw]ps"
+    r"|mfu|\w*flop|perf|system|sys|cpu|gpu|cuda|\w*mem|memory|v?ram|rss|alloc|allocated|reserved|byte|[kmg]i?b"
+    r"|util|utilization|power|temp|temperature|disk|io|net|queue|rank|index|idx|id|seed|stage|shard|count|num"
+    r"|sum|size|len|length|seen|token)s?"
+)
 
 
 class ValueRule:
@@ -263,3 +269,8 @@ def is_loss(key: str) -> bool:
         return False
     words = words_of(key)
     return any(map(_LOSS.fullmatch, words)) and not any(map(_ABOUT_A_LOSS.fullmatch, words))
+
+
+def may_be_alike(key: str) -> bool:
+    """Returns False for timings, resources and counts, which differ between healthy ranks."""
+    return not any(map(_PER_RANK.fullmatch, words_of(key)))

@@ -1,6 +1,7 @@
-"""Finds ranks whose loss stays apart from the others'. Other keys may differ by design, and are not judged.
+"""Finds ranks whose values of a key stay apart from the others'.
 
-`OutlierRule` chooses the keys, and a `_Loss` follows one of them. The test itself is in `gaps.py`.
+`OutlierRule` chooses the keys, and a `_Series` follows one of them. The test itself is in `gaps.py`. Sums,
+counts, timings and resources differ by design, and are not judged.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ranktrack._diagnosis.rules.base import Hosts, JobState
-from ranktrack._diagnosis.rules.batches import ValueBatch, ValueRule, is_loss, is_placeholder
+from ranktrack._diagnosis.rules.batches import ValueBatch, ValueRule, is_loss, is_placeholder, may_be_alike
 from ranktrack._diagnosis.rules.gaps import EXCEPTIONS, FAR, WINDOW, gaps_of, mean, median, outliers, shares
 from ranktrack._diagnosis.rules.lineup import LineUp, Rows
 from ranktrack._diagnosis.rules.wording import paragraph, quoted, ranks_on_hosts, some_ranks
@@ -22,26 +23,26 @@ from ranktrack._model.records import Finding
 
 _UNEVEN_WEIGHT = 3
 """A value whose weight differs from the median by this factor comes from other work, and is not compared."""
-_FIRST_STEPS = 8
+_FIRST_STEPS = 4
 """The first window begins after so many steps, in which a running mean jumps about."""
 
 # These constants bound what the rule costs.
 _MOST_KEYS = 16
-_MOST_RANKS_TIMES_KEYS = 1 << 13
-"""So many losses are watched, and fewer in a large job."""
+_MOST_RANKS_TIMES_KEYS = 1 << 10
+"""So many losses are watched, and as many other keys. A large job has fewer, down to a single loss."""
 _PERIOD = 4.0
 _PERIOD_PER_RANK = 1 / 4000
 """Values are judged every so many seconds, which is long enough to hear from each rank."""
-_STRIDE = 8
+_STRIDE = 4
 _MOST_WINDOWS = 16
 """A period gets one window, if it has so many new steps. A short job has few periods, which get more."""
 _PAST_STEPS = 256
 _PAST_VALUES = 1 << 16
-"""A loss keeps so many steps, and fewer in a large job."""
+"""A key keeps so many steps, and fewer in a large job."""
 
 
 class OutlierRule(ValueRule):
-    """Owns the watched losses."""
+    """Owns the watched keys."""
 
     def __init__(self, names: Sequence[str], reductions: Sequence[Reduce]) -> None:
         super().__init__(names, reductions)
@@ -49,7 +50,7 @@ class OutlierRule(ValueRule):
 
     def _start_over(self, world_size: int) -> None:
         self._world_size = world_size
-        self._losses: dict[int, _Loss] = {}
+        self._series: dict[int, _Series] = {}
         self._known_keys = 0
         self._line_up = LineUp(world_size)
         self._due_at = 0.0
@@ -59,50 +60,62 @@ class OutlierRule(ValueRule):
             self._start_over(job.world_size)
         if job.world_size == 1:
             return []
-        self._watch_new_losses()
+        self._watch_new_keys()
         self._line_up.add(batches)
         if job.now < self._due_at and not job.is_final:
             return []
         self._due_at = job.now + _PERIOD + _PERIOD_PER_RANK * job.world_size
         findings = []
         for key, rows in self._line_up.take(is_final=job.is_final):
-            loss = self._losses[key]
-            before = loss.finding
+            series = self._series[key]
+            before = series.finding
             with np.errstate(all="ignore"):
-                loss.add(rows, job)
-            if loss.finding and loss.finding != before:
-                findings.append(loss.finding)
+                series.add(rows, job)
+            if series.finding and series.finding != before:
+                findings.append(series.finding)
         return sorted(findings, key=lambda finding: finding.time)
 
     def distances(self) -> dict[int, tuple[str, float]]:
         """Returns for each rank the key in which it is furthest from the median, and by what share of it."""
-        losses = list(self._losses.values())
-        if not losses:
+        watched = [series for series in self._series.values() if series.is_loss or series.was_alike]
+        if not watched:
             return {}
-        distances = shares(np.array([loss.mean_gaps for loss in losses]))
+        distances = shares(np.array([series.mean_gaps for series in watched]))
         furthest = np.nan_to_num(abs(distances), nan=-1).argmax(0)
         largest = distances[furthest, np.arange(len(furthest))]
         return {
-            rank: (losses[index].key, share)
+            rank: (watched[index].key, share)
             for rank, (index, share) in enumerate(zip(furthest.tolist(), largest.tolist(), strict=True))
             if not math.isnan(share)
         }
 
-    def _watch_new_losses(self) -> None:
-        most = min(_MOST_KEYS, max(1, _MOST_RANKS_TIMES_KEYS // self._world_size))
+    def _watch_new_keys(self) -> None:
+        if self._known_keys == len(self._names):
+            return
+        most = min(_MOST_KEYS, _MOST_RANKS_TIMES_KEYS // self._world_size)
+        losses = sum(series.is_loss for series in self._series.values())
         self._line_up.is_watched = widened(self._line_up.is_watched, len(self._names), False)
         for key in range(self._known_keys, len(self._names)):
-            if len(self._losses) < most and self._reductions[key] != "sum" and is_loss(self._names[key]):
-                self._losses[key] = _Loss(self._names[key], self._world_size)
+            name = self._names[key]
+            if is_loss(name):
+                has_room = losses < max(1, most)
+            else:
+                has_room = len(self._series) - losses < most and may_be_alike(name)
+            if has_room and self._reductions[key] != "sum":
+                self._series[key] = _Series(name, self._world_size)
                 self._line_up.is_watched[key] = True
+                losses += self._series[key].is_loss
         self._known_keys = len(self._names)
 
 
-class _Loss:
+class _Series:
     """Owns one key's latest gaps and its finding."""
 
     def __init__(self, key: str, world_size: int) -> None:
         self.key = key
+        self.is_loss = is_loss(key)
+        self.was_alike = False
+        """Whether all ranks have been near the median in some window."""
         self.finding: Finding | None = None
         self.mean_gaps: Floats = np.full(world_size, np.nan)
         """This has each rank's mean gap in the latest window."""
@@ -113,19 +126,18 @@ class _Loss:
         self._has_judged = False
         self._had_placeholder: Mask = np.zeros(world_size, bool)
         self._had_loss: Mask = np.zeros(world_size, bool)
-        self._last_shares: Floats = np.full(world_size, np.nan)
-        self._jumps: Floats = np.zeros(world_size)
-        """This has each rank's largest change in a step since it was last near, as a share of the median."""
         self._apart: list[int] = []
         self._near = 0.0
         """The finding is resolved when the ranks that are apart have gaps below this."""
 
     def add(self, rows: Rows, job: JobState) -> None:
         """Takes new steps, and judges the windows that end among them."""
+        if not (self.is_loss or (rows.values % 1 > 0).any()):  # Whole numbers are counts.
+            return
         values = self._comparable(rows)
         medians = median(values)
         is_shared = (~np.isnan(rows.values)).sum(1) > 1
-        kept = self._unjudged + min(_PAST_STEPS, max(3 * WINDOW, _PAST_VALUES // len(self._jumps)))
+        kept = self._unjudged + min(_PAST_STEPS, max(4 * WINDOW, _PAST_VALUES // len(self.mean_gaps)))
         labels = np.array([rows.steps, rows.times, medians]).T
         self._labels = np.concatenate([self._labels[-kept:], labels[is_shared]])
         self._gaps = np.concatenate([self._gaps[-kept:], gaps_of(values, medians)[is_shared]])
@@ -138,10 +150,10 @@ class _Loss:
             self._unjudged -= stride
             end = len(self._gaps) - self._unjudged
             if end >= _FIRST_STEPS + WINDOW:
-                self._judge(self._gaps[:end], stride, job.hosts)
+                self._judge(self._gaps[:end], job.hosts)
 
     def _comparable(self, rows: Rows) -> Floats:
-        """Returns the values, with NaN for those that are no loss like the others'."""
+        """Returns the values, with NaN for those that are not like the others'."""
         values = rows.values
         if rows.weights.min() < rows.weights.max():
             ratios = rows.weights / median(np.where(rows.weights > 0, rows.weights, np.nan))[:, None]
@@ -154,14 +166,14 @@ class _Loss:
             return values
         return np.where(is_blank, np.nan, values)
 
-    def _judge(self, gaps: Floats, stride: int, hosts: Hosts) -> None:
-        """Opens or resolves the finding by the window with which these gaps end, `stride` after the last."""
+    def _judge(self, gaps: Floats, hosts: Hosts) -> None:
+        """Opens or resolves the finding by the window with which these gaps end."""
         self.mean_gaps = mean(gaps[-WINDOW:])
-        self._follow_jumps(gaps[-stride:] if self._has_judged else gaps[_FIRST_STEPS:])
+        self.was_alike |= bool(np.fmax.reduce(abs(self.mean_gaps)) < FAR / 4)
         self._has_judged = True
 
         medians = self._labels[: len(gaps), 2]
-        if np.count_nonzero(~(medians > 0)) > EXCEPTIONS:  # A loss around zero has no ratio to speak of.
+        if np.count_nonzero(~(medians > 0)) > EXCEPTIONS:  # A value around zero has no ratio to speak of.
             self.mean_gaps[:] = np.nan
             return
         # A rank that logs the key at other steps, as one that only evaluates does, is not compared.
@@ -169,7 +181,7 @@ class _Loss:
         if len(peers) < 2:
             return
         of_peers = gaps if len(peers) == gaps.shape[1] else gaps[:, peers]
-        apart = peers[outliers(of_peers, medians, self.mean_gaps[peers], self._jumps[peers])].tolist()
+        apart = peers[outliers(of_peers, medians, is_loss=self.is_loss)].tolist()
         if not set(apart) <= set(self._apart):
             self._apart = apart
             self._near = min(FAR, abs(self.mean_gaps[apart]).min()) / 2
@@ -177,16 +189,6 @@ class _Loss:
         elif self.finding and self._apart and (abs(self.mean_gaps[self._apart]) < self._near).all():
             self._apart = []
             self.finding = dataclasses.replace(self.finding, resolved=True)
-
-    def _follow_jumps(self, gaps: Floats) -> None:
-        """Updates the jumps with the steps since the last window. A jump may span steps that a rank lacks."""
-        rows = np.vstack([self._last_shares, shares(gaps)])
-        if np.isnan(rows).any():
-            latest = np.maximum.accumulate(~np.isnan(rows) * np.arange(len(rows))[:, None])
-            rows = np.take_along_axis(rows, latest, 0)
-        earlier = np.where(abs(self._last_shares) < FAR / 4, 0, self._jumps)
-        self._jumps = np.fmax(earlier, np.fmax.reduce(abs(np.diff(rows, axis=0))))
-        self._last_shares = rows[-1].copy()
 
     def _describe(self, gaps: Floats, peers: Indexes, hosts: Hosts) -> Finding:
         apart = self._apart
