@@ -16,7 +16,7 @@ from ranktrack._diagnosis.evidence.profiles import Profiler
 from ranktrack._diagnosis.evidence.progress import ProgressHistory
 from ranktrack._diagnosis.evidence.sampling import Sample
 from ranktrack._diagnosis.rules.base import FindingUpdate, JobState
-from ranktrack._diagnosis.rules.stragglers import StragglerRule
+from ranktrack._diagnosis.rules.stragglers.rule import StragglerRule
 from ranktrack._model.evidence import Heartbeat, Location, RankState
 
 LOADER = "data.py:41 in read_shard"

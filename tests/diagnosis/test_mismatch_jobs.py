@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 
 from ranktrack import make_tracker
-from ranktrack._diagnosis.evidence.collectives import collective_count
 from tests.support.jobs import GIT
 from tests.support.runs import the_run
 
@@ -48,11 +47,6 @@ def test_a_ddp_job_names_the_ranks_whose_weights_param_and_commit_differ(ranks, 
                 assert tracker.all_reduce() == {"loss": 1.5}
             totals = tracker._session.phases.totals()
         os.chdir(tmp_path)
-        before = collective_count()
-        dist.barrier(dist.new_group())
-        assert collective_count() > before
-        dist.destroy_process_group()
-        assert collective_count() == 0
         return totals
 
     totals = ranks(work, 4)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ranktrack import TrackerError, make_tracker, read_run
-from ranktrack._diagnosis.rules import stragglers
+from ranktrack._diagnosis.rules.stragglers import rule
 from ranktrack._runtime import timeouts
 from tests.support import gpu
 from tests.support.jobs import until
@@ -23,7 +23,7 @@ def augment(seconds):
 
 
 def train(step, device):
-    stragglers._ROUND_SECONDS = 4
+    rule._ROUND_SECONDS = 4
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4).to(device))
     is_over = torch.zeros((), device=device)
     with make_tracker(run_id="run") as tracker:

@@ -37,7 +37,6 @@ def test_gloo_shows_the_pending_collective_the_sends_and_the_destroyed_groups(ra
         watch = CollectiveWatch()
         pair = dist.new_group([0, 2])
         dist.all_reduce(torch.ones(3))
-        assert collectives.collective_count() == 1  # Rank 1 is no member of the pair.
         if rank == 0:
             pending = dist.broadcast(torch.ones(5), 2, pair, async_op=True)
             counts = counts_once(watch, lambda counts: counts.groups[-1].is_pending)

@@ -28,7 +28,7 @@ from ranktrack._diagnosis.rules.base import FindingUpdate, Hosts, JobState, Rule
 from ranktrack._diagnosis.rules.consistency import ConsistencyRule
 from ranktrack._diagnosis.rules.departures import Departure
 from ranktrack._diagnosis.rules.stalls import StallRule
-from ranktrack._diagnosis.rules.stragglers import StragglerRule
+from ranktrack._diagnosis.rules.stragglers.rule import StragglerRule
 from ranktrack._diagnosis.rules.values import ValueWatch
 from ranktrack._diagnosis.timeline import Timeline
 from ranktrack._journal.diagnosis_files import RanksFile, RankSnapshot

@@ -366,20 +366,6 @@ def is_timing_refused() -> bool:
     return os.environ.get("TORCH_NCCL_ENABLE_TIMING", "").lower() in ("0", "n", "no", "f", "false")
 
 
-def collective_count() -> int:
-    """Returns how many collectives this rank has queued in the groups that exist now. Any thread may ask.
-
-    It is 0 without a group, and falls when one is destroyed.
-    """
-    count = 0
-    for group, _ in _groups():
-        try:
-            count += group._get_sequence_number_for_group()
-        except RuntimeError:  # The group's backend does not count, or has been shut down.
-            continue
-    return count
-
-
 def has_no_group() -> bool:
     """Returns whether the default process group has yet to be made, or has been destroyed."""
     is_initialized = getattr(sys.modules.get("torch.distributed"), "is_initialized", None)

@@ -5,7 +5,7 @@
 | stalls.py      | `stall`: a job that makes no progress. Its words are in stall_text.py |
 | waits.py       | The ranks that a stalled job waits for                                |
 | departures.py  | `stall`: a rank that left the job early. It is looked for at the end  |
-| stragglers.py  | `straggler`: a rank that keeps the others waiting                     |
+| stragglers/    | `straggler`: a rank that makes the step longer                        |
 | consistency.py | `mismatch`: in `check_same`, and through settings.py in the rest      |
 | settings.py    | `mismatch`: in versions, commits and params                           |
 | nonfinite.py   | `nonfinite`: a key's first NaN or infinity                            |

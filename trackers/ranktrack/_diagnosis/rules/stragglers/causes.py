@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from ranktrack._diagnosis.rules.stragglers_peers import HARMLESS_SHARE, SMALLEST_SHARE, Excess
+from ranktrack._diagnosis.rules.stragglers.peers import HARMLESS_SHARE, SMALLEST_SHARE, Excess
 from ranktrack._diagnosis.rules.wording import duration
 from ranktrack._model.profiles import DetailedProfile, HeldPauses, Profile, function_of
 

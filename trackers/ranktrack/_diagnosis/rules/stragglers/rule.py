@@ -1,11 +1,8 @@
-"""Finds the ranks that make the step longer.
+"""Runs the surveys that find stragglers, and keeps their findings.
 
 The five samples a second behind a heartbeat are enough to suspect that, but not to name a rank. A suspicion
 starts a *survey*, in whose *rounds* all ranks sample faster. It goes on while a rank may yet be named, and
 several rounds in a row must agree. Long pauses are too rare for that, and the heartbeats count them instead.
-
-`StragglerRule` runs the surveys and keeps the findings. `stragglers_peers` measures who waits less than its
-peers, `stragglers_causes` says why, and `stragglers_balance` explains the waiting that is no rank's fault.
 """
 
 from __future__ import annotations
@@ -16,16 +13,16 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ranktrack._diagnosis.rules import stragglers_peers as peers
 from ranktrack._diagnosis.rules.base import FindingUpdate, JobState, Rule
-from ranktrack._diagnosis.rules.stragglers_balance import find_imbalance
-from ranktrack._diagnosis.rules.stragglers_causes import (
+from ranktrack._diagnosis.rules.stragglers import peers
+from ranktrack._diagnosis.rules.stragglers.balance import find_imbalance
+from ranktrack._diagnosis.rules.stragglers.causes import (
     Cause,
     Circumstances,
     cause_of_excess,
     cause_of_pauses,
 )
-from ranktrack._diagnosis.rules.stragglers_peers import HARMLESS_SHARE, SMALLEST_SHARE, Excess, Layout, Round
+from ranktrack._diagnosis.rules.stragglers.peers import HARMLESS_SHARE, SMALLEST_SHARE, Excess, Layout, Round
 from ranktrack._diagnosis.rules.wording import duration, paragraph, ranks_on_hosts, some_ranks
 from ranktrack._model.evidence import Heartbeat
 from ranktrack._model.profiles import DetailedProfile, Profile, ProfileRequest
@@ -43,7 +40,7 @@ _ERRORS_TO_GO_ON = 2.0
 """A rank is worth another round if its excess is so many standard errors."""
 _ERRORS_TO_NAME = 1.4
 """To be named, it must be above a harmless one by so many more than chance gives among that many ranks."""
-_LARGE_IMBALANCE = 0.12
+_LARGE_IMBALANCE = 0.1
 """An imbalance is reported if it costs this share of each step over two rounds."""
 
 _FIRST_SURVEY_AFTER = 4.0

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ranktrack._diagnosis.rules.stragglers_peers import HARMLESS_SHARE, Layout, Round, busy_shares
+from ranktrack._diagnosis.rules.stragglers.peers import HARMLESS_SHARE, Layout, Round, busy_shares
 from ranktrack._diagnosis.rules.wording import paragraph, some_ranks
 from ranktrack._model.profiles import GroupUse
 
@@ -79,7 +79,7 @@ def _moving_load(rounds: Sequence[Round], layout: Layout) -> Imbalance | None:
     else:
         cause = "look for work that differs from step to step, such as sequences of uneven lengths"
     text = paragraph(
-        f"the load moves between the ranks, which costs about {share:.0%} of each step",
+        f"the load moves between the ranks, which costs at least {share:.0%} of each step",
         f"{len(last[key])} different ranks were the last to arrive at {last[key].total()} collectives",
         cause,
     )
