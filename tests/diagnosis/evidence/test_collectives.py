@@ -98,6 +98,8 @@ def test_nccl_shows_sends_and_graphs(ranks):
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             values += 1
+        graph.replay()
+        assert watch.read().replays == 1
         counts = counts_once(watch, bool)
         return counts.uses_graphs, counts.groups[0].has_sends, counts.groups[0].completed
 

@@ -119,6 +119,18 @@ def test_a_second_suspect_joins_the_finding():
     assert (second.identity, second.finding.ranks) == (first.identity, (1, 2))
 
 
+def test_when_the_suspect_goes_on_and_another_holds_the_job_up_each_has_its_own_finding():
+    stalls = StallRule()
+    stalls.check(job(stuck(2), now=100))
+    ranks = around(4, rank(1, group(4), idle=17), rank(2, pending(4), idle=2), idle=17)
+    assert outline(stalls.check(job(ranks, now=105))) == [((2,), True, False), ((1,), False, False)]
+
+
+def test_a_job_that_logs_no_steps_is_not_said_to_be_before_its_first():
+    [update] = StallRule().check(job(stuck(2, step=None)))
+    assert update.finding.text.startswith("no progress for 12 s\n")
+
+
 def test_the_wall_clock_does_not_matter():
     stalls = StallRule()
     [update] = stalls.check(job(stuck(2), now=100, wall_time=5000))

@@ -30,10 +30,18 @@ def test_the_rank_that_is_behind_is_named_with_its_line():
 def test_a_stuck_host_and_a_hung_gpu_are_told_apart_and_named_together():
     reads_the_loss = rank(0, pending(8, **GPU), where="train.py:95 in log")
     hung = rank(2, pending(8, started=False, **GPU))
-    finding = found(around(8, reads_the_loss, hung, rank(5, group(8, **GPU)), **GPU))
-    assert (finding.ranks, finding.where) == ((2, 5), LOADER)
+    reads_its_hung_gpu = rank(3, group(8, **GPU), where=STEP, activity="synchronizing")
+    finding = found(around(8, reads_the_loss, hung, reads_its_hung_gpu, rank(5, group(8, **GPU)), **GPU))
+    assert (finding.ranks, finding.where) == ((2, 3, 5), LOADER)
+    assert "rank 3 (node1) is stuck on its GPU" in finding.text
     assert "rank 2 (node1) is stuck on its GPU" in finding.text
     assert "rank 5 (node1) is stuck on its host, in data.py:41" in finding.text
+
+
+def test_in_the_first_steps_a_gpu_that_seems_hung_may_wait_in_a_send():
+    beside = [rank(number, group(8, 2, 1, started=False, **GPU)) for number in (1, 7)]
+    others = [rank(number, group(8, 2, 1, **GPU)) for number in range(2, 7)]
+    assert found([rank(0, group(8, 1, **GPU)), *beside, *others]).ranks == (0,)
 
 
 def test_a_waiting_rank_that_seems_to_work_is_not_named():
@@ -249,8 +257,8 @@ def test_on_a_random_mesh_exactly_the_faulty_ranks_that_are_waited_for_are_named
         first = number - number // stride % shape[axis] * stride
         return range(first, first + stride * shape[axis], stride)
 
-    program = [axis for _ in range(12) for axis in draw.sample(range(3), 3)]
-    at = draw.randrange(3, 12)
+    program = [axis for _ in range(20) for axis in draw.sample(range(3), 3)]
+    at = draw.randrange(27, 36)
     faults = {
         number: draw.choice(["host", "gpu"]) for number in draw.sample(range(size), draw.choice([1, 2]))
     }

@@ -9,14 +9,14 @@ There are three sources:
 - The recorder's *entries* describe the latest collectives. Only gloo's are read, since torch asks CUDA about
   each of NCCL's, which could break the capture of a graph.
 
-Collectives that a CUDA graph replays are in none of them. torch is never imported if the program has not done
-so.
+Collectives that a CUDA graph replays are in none of them, so the replays are counted here. torch is never
+imported if the program has not done so.
 """
 
 from __future__ import annotations
 
 import dis
-import gc
+import functools
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -81,6 +81,8 @@ class Counters(NamedTuple):
     """Whether the GPU has started a collective or a send, and not completed it. None means unknown."""
     cpu_is_pending: bool | None = None
     """Whether gloo has a collective under way, or None if it records nothing. It may err towards yes."""
+    replays: int = 0
+    """This many replays of CUDA graphs have been queued."""
 
 
 class GroupPosition(NamedTuple):
@@ -107,7 +109,6 @@ class CollectiveWatch:
         self._gloo_queued: dict[str, int] = {}
         self._gloo_statuses: dict[int, Status] = {}
         self._gloo_counts: tuple[object, list[GroupCounts]] = None, []
-        self._graphs = _GraphFinder()
 
     def read(self) -> Counters:
         """Brings the counters up to date. It takes some microseconds, and so is called at every sample."""
@@ -131,6 +132,7 @@ class CollectiveWatch:
             gpu_is_pending=any(group.is_pending for group in nccl),
             gpu_is_in_collective=True in starts or is_in_collective,
             cpu_is_pending=cpu_is_pending,
+            replays=_replays.count,
         )
 
     def positions(self) -> dict[str, GroupPosition]:
@@ -180,13 +182,14 @@ class CollectiveWatch:
         return CollectiveCounts(
             groups=(*groups, *self._gloo_counts[1]),
             has_left=has_left or (has_no_group() and bool(self._gloo or self._nccl)),
-            uses_graphs=bool(nccl) and self._graphs.has_any(),
+            uses_graphs=_replays.count > 0,
         )
 
     def _read_nccl(self, backends: list[_Backend]) -> list[_NcclGroup]:
         """Updates all of NCCL's groups, and returns the live ones."""
         if not (backends or self._nccl):
             return []
+        _replays.install()
         statuses = _dump(_NCCL_RECORDER).pg_status
         live = []
         for each in backends:
@@ -344,21 +347,33 @@ class _SendFinder:
         return False
 
 
-class _GraphFinder:
-    """Finds out whether the program holds a CUDA graph. torch keeps no list of them."""
+class _ReplayCounter:
+    """Counts the process's replays of CUDA graphs, of which torch keeps no trace.
+
+    They are the only sign of progress on a rank that logs nothing and has its collectives in a graph.
+    """
 
     def __init__(self) -> None:
-        self._has_any = False
-        self._references = 0
+        self.count = 0
+        self._is_installed = False
 
-    def has_any(self) -> bool:
+    def install(self) -> None:
+        """Wraps `CUDAGraph.replay` for good. Call it only once torch has a group for GPUs."""
         graph_class = getattr(sys.modules.get("torch.cuda.graphs"), "CUDAGraph", None)
-        # The search visits every object. A graph refers to its class, so only a new reference calls for it.
-        references = sys.getrefcount(graph_class)
-        if graph_class and references != self._references and not self._has_any:
-            self._references = references
-            self._has_any = any(type(each) is graph_class for each in gc.get_referrers(graph_class))
-        return self._has_any
+        if self._is_installed or graph_class is None:
+            return
+        self._is_installed = True
+        replay = graph_class.replay
+
+        @functools.wraps(replay)
+        def counted_replay(*arguments: Any, **keywords: Any) -> Any:
+            self.count += 1
+            return replay(*arguments, **keywords)
+
+        graph_class.replay = counted_replay
+
+
+_replays = _ReplayCounter()
 
 
 def is_timing_refused() -> bool:

@@ -1,7 +1,7 @@
 """Samples where one rank's training thread is, and tracks whether the rank makes progress.
 
-*Progress* is a call that logs, or a collective, so a script that logs on one rank only still shows progress
-on all. A host runs ahead of its GPU, so while the GPU has collectives pending, only what it completes counts.
+*Progress* is a call that logs, a collective or a graph's replay, so that ranks which log nothing show it too.
+A host runs ahead of its GPU, so while the GPU has collectives pending, only what it completes counts.
 `StackSampler` gathers all that, and makes the heartbeats.
 """
 
@@ -146,7 +146,7 @@ class StackSampler:
         has_completed = counters.completed != before.completed
         if has_completed or not counters.gpu_is_pending:
             self._gpu_moved_at = now
-        if has_completed or counters.queued != before.queued:
+        if has_completed or counters.queued != before.queued or counters.replays != before.replays:
             self._collective_moments.append(now)
         return counters
 

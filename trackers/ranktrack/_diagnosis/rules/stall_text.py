@@ -48,8 +48,11 @@ def headline(states: Sequence[RankState], seconds: float) -> tuple[str, int | No
     step = max((heartbeat.step or 0 for heartbeat in stuck or logging), default=None)
     step_times = [heartbeat.step_seconds for heartbeat in heartbeats if heartbeat.step_seconds]
     usual = f" (the usual step takes {duration(statistics.median(step_times))})" if step_times else ""
-    when = "before the first logged step" if step is None else f"at step {step}"
-    return f"no step for {duration(seconds)}{usual}, {when}", step
+    if step is not None:
+        return f"no step for {duration(seconds)}{usual}, at step {step}", step
+    if all(heartbeat.usual_gap for heartbeat in heartbeats):  # The job is under way, but logs no steps.
+        return f"no progress for {duration(seconds)}", None
+    return f"no step for {duration(seconds)}, before the first logged step", None
 
 
 class StallText:

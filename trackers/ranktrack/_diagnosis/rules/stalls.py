@@ -47,6 +47,7 @@ _ROUTINE_FACTOR = 1.5
 class _Stall:
     began: float
     found_at: float
+    """At this time the latest suspect was added, or else the stall was found."""
     identity: str = field(default_factory=secrets.token_hex)
     signature: Hashable = None
     """This is equal for the stalls that one cause brings about again and again."""
@@ -86,6 +87,8 @@ class StallRule(Rule):
         holdup = self._find(job)
         if holdup is None:
             return updates
+        if self._stall and _has_passed_on(self._stall, holdup, job):
+            updates = self.resolve(job.now)
         if self._stall is None:
             self._stall = _Stall(job.now - holdup.seconds, job.now)
         return updates + self._report(self._stall, holdup, job)
@@ -138,6 +141,8 @@ class StallRule(Rule):
         text = stall_text.StallText(job, holdup)
         ranks = tuple(sorted(holdup.suspects))
         where = text.where()
+        if not stall.suspects.issuperset(ranks):
+            stall.found_at = job.now
         stall.suspects = set(ranks)
         stall.others.update(holdup.waiting, holdup.undecided)
         stall.victims.update(holdup.waiting)
@@ -206,6 +211,12 @@ def _is_over(stall: _Stall, job: JobState) -> bool:
     if all(state.ending for state in job.states if state.rank in moved & (stall.suspects | stall.others)):
         return False
     return all(not ranks or not ranks.isdisjoint(moved) for ranks in (stall.suspects, stall.others))
+
+
+def _has_passed_on(stall: _Stall, holdup: Holdup, job: JobState) -> bool:
+    """Returns whether the suspects have gone on, and other ranks hold the job up instead."""
+    are_others = bool(stall.suspects and holdup.suspects) and stall.suspects.isdisjoint(holdup.suspects)
+    return are_others and _keeps_the_suspects(stall, holdup, job)
 
 
 def _keeps_the_suspects(stall: _Stall, holdup: Holdup, job: JobState) -> bool:

@@ -32,6 +32,8 @@ SHORTEST_TIMEOUT = 2.0
 """A rank that fails or dies after it has waited this long has timed out, and the cause lies elsewhere."""
 _EQUAL_SIZES = ("all_reduce", "broadcast")
 """Only these collectives need tensors of the same sizes on all ranks."""
+_SENDS_UNTIL_NOTICED = 8
+"""A job's first few sends may not show in any counter, and a GPU that waits in one looks as if it hung."""
 _GROUPS_THAT_PROVE_A_LAG = 2
 """In one group, a rank may lag only because a broadcast's root has finished before it."""
 
@@ -225,10 +227,10 @@ class _WaitGraph:
         if state.ending:
             return "finished" if state.ending == "finished" else "failed", False
         if counts.is_stuck_on_gpu:
-            return "gpu", True
+            return "gpu", max(group.queued for group in counts.groups) > _SENDS_UNTIL_NOTICED
         assert state.location  # A rank without one has only just joined, and so goes on.
         if counts.has_gpu and state.location.activity == "synchronizing":
-            return "gpu wait", False  # Kernels of other libraries than NCCL may wait for other ranks too.
+            return "gpu wait", True
         return "host", state.location.is_on_host or not counts.may_hide_waits
 
     def _is_frozen_by_itself(self, state: RankState) -> bool:
@@ -250,10 +252,12 @@ class _WaitGraph:
                 self._enter(state.rank, "sends" if heartbeat.usual_gap else "unknown", group)
         if state.rank in self._waits_of or not heartbeat.is_waiting:
             return
-        if counts.uses_graphs and heartbeat.location.activity != "communicating":
+        if not heartbeat.usual_gap:  # It may wait for a rank that has yet to make its first send or replay.
+            self._enter(state.rank, "unknown")
+        elif counts.uses_graphs and heartbeat.location.activity != "communicating":
             self._enter(state.rank, "graph")
-        else:  # In its first step, a rank may wait for one that has not made a send yet.
-            self._enter(state.rank, "sends" if heartbeat.has_sends and heartbeat.usual_gap else "unknown")
+        else:
+            self._enter(state.rank, "sends" if heartbeat.has_sends else "unknown")
 
     def _collective_waited_in(self, group: GroupCounts, *, is_working: bool) -> int | None:
         """Returns the number of the collective that a rank waits in, as far as the counters show one."""
