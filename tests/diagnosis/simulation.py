@@ -131,7 +131,7 @@ class Trace:
         self.collections.append(self.host)
 
     def read(self, where=READ, holds_gil=False):
-        self.stay(where, "synchronizing", self.gpu, holds_gil)
+        self.stay(where, "working" if holds_gil else "synchronizing", self.gpu, holds_gil)
 
     def compute(self, seconds, where=FORWARD):
         self.work(where, 0.0003 if self.plan.on_gpu else seconds)

@@ -164,6 +164,17 @@ def test_what_a_gpu_hides_costs_nothing(plan):
     assert_nobody(Job(replace(plan, on_gpu=True), 120))
 
 
+def test_a_host_that_alone_reads_the_loss_is_not_said_to_have_a_slow_gpu():
+    assert not Job(Plan(on_gpu=True, loading=0.07, reads_every=1000, extra=doing([0], ("read",))), 90).named
+
+
+def test_a_lone_stage_whose_steps_double_is_not_taken_to_pause():
+    job = Job(
+        Plan(replicas=1, stages=(1,) * 4, compute=0.5, extra=doing([2], ("work", SLOW, 0.9), start=20)), 65
+    )
+    assert_named(job, (2,), SLOW)
+
+
 def test_a_loader_that_hides_in_a_pipelines_bubble_costs_nothing():
     job = Job(Plan(replicas=2, stages=(1, 1, 1), compute=1.2, extra=doing([5], ("work", SLOW, 0.13))), 90)
     assert not job.named

@@ -81,12 +81,20 @@ def _is_thread_waiting(location: Location, counters: Counters) -> bool:
     return location.activity == "communicating"
 
 
+def is_work(moment: Moment) -> bool:
+    """Returns whether the rank is known not to have waited for others, even if it held the GIL."""
+    if moment.is_waiting is None:
+        # torch learns late that a collective has ended, so a thread that waited for one finds it pending.
+        return not moment.counters.gpu_is_pending
+    return not moment.is_waiting
+
+
 def measured(moments: Sequence[Moment]) -> tuple[Measure, Sequence[Moment]]:
     """Returns how these moments show waiting. If the counters show none, the host has to tell."""
     counters = moments[-1].counters
     if not counters.has_gpu_group:
         return "thread", moments
-    if counters.queued == moments[0].counters.queued and not counters.gpu_is_pending:
+    if counters.completed == moments[0].counters.completed and not counters.gpu_is_pending:
         return "host", [each._replace(is_waiting=each.location.activity != "working") for each in moments]
     known = sum(each.counters.gpu_is_in_collective is not None for each in moments)
     return "gpu" if known >= _MOSTLY * len(moments) else "queue", moments
@@ -109,7 +117,7 @@ def pauses_during(moments: Sequence[Moment], progress: ProgressHistory) -> list[
 
 def _is_same_pace(before: Pause, pause: Pause, longest_without_pause: float) -> bool:
     """Returns whether a pause directly follows one of about its length."""
-    is_adjacent = pause.begin - before.end < longest_without_pause / 2
+    is_adjacent = pause.begin - before.end < longest_without_pause
     return is_adjacent and before.seconds / 2 < pause.seconds < before.seconds * 2
 
 

@@ -100,11 +100,16 @@ class Profiler:
         # If a rank's wait for the end of the epoch counted, uneven shards would make stragglers.
         if self._moments and not has_run_out_of_data(sample.location):
             seconds = sample.time - self._moments[-1].time
+        is_late = seconds > 1.5 * self.interval + _HELD_UP_BY
+        # A thread that is still in the same wait has not held the GIL, so the scheduler was late.
+        was_held_up = is_late and (
+            sample.location.activity == "working" or sample.location != self._moments[-1].location
+        )
         collections = self._full_collections()
         moment = judging.judge(
             sample,
             seconds,
-            was_held_up=seconds > 1.5 * self.interval + _HELD_UP_BY,
+            was_held_up=was_held_up,
             has_collected=collections != self._collections,
         )
         self._collections = collections
@@ -156,32 +161,32 @@ class Profiler:
         profile = judging.build_profile(moments, pauses, phases)
         if not profile.busy.samples:
             return None
-        pace = _pace(judging.within(window, Pause(now - _PACE_WINDOW, now)), pauses)
+        pace = _pace(judging.within(window, Pause(now - _PACE_WINDOW, now)), pauses, measure)
         return replace(profile, pace=pace, held=self._ledger.summary(now))
 
 
-def _pace(moments: Sequence[Moment], pauses: Sequence[Pause]) -> float | None:
+def _pace(moments: Sequence[Moment], pauses: Sequence[Pause], measure: Measure) -> float | None:
     """Returns how many collectives a second the rank gets through outside long pauses, if known."""
+
+    def position(moment: Moment) -> int:
+        return moment.counters.completed if measure in ("gpu", "queue") else moment.counters.queued
+
     seconds = 0.0
     collectives = 0
     long_pauses = [pause for pause in pauses if pause.seconds >= LONG_PAUSE]
     # The time runs from one change of the counter to another, so that no part of a step is cut off.
     changes = []
     for before, moment in itertools.pairwise(moments):
-        if _position(moment) != _position(before):
+        if position(moment) != position(before):
             changes.append(moment)
     for before, moment in itertools.pairwise(changes):
-        if _position(moment) < _position(before):  # NCCL mixes the numbers of sends into the counter.
+        if position(moment) < position(before):  # NCCL mixes the numbers of sends into the counter.
             return None
         middle = (before.time + moment.time) / 2
         if not any(pause.begin < middle < pause.end for pause in long_pauses):
             seconds += moment.time - before.time
-            collectives += _position(moment) - _position(before)
+            collectives += position(moment) - position(before)
     return collectives / seconds if seconds >= _SHORTEST_PACE_WINDOW else None
-
-
-def _position(moment: Moment) -> int:
-    return moment.counters.completed if moment.counters.has_gpu_group else moment.counters.queued
 
 
 class _HeldPause(NamedTuple):
@@ -206,7 +211,9 @@ class _PauseLedger:
             if not self._noted_until < pause.end <= progress.last or pause.end > moments[-1].time:
                 continue
             self._noted_until = pause.end
-            busy = [moment for moment in judging.within(moments, pause) if _is_work(moment, measure)]
+            busy = [moment for moment in judging.within(moments, pause) if judging.is_work(moment)]
+            if measure == "host":  # A launch that waits for a full queue looks like work.
+                busy = [moment for moment in busy if moment.is_collecting]
             if not busy or pause.seconds >= _LONGEST_HELD_PAUSE:
                 continue
             where, cause = _what_took_longest(busy)
@@ -237,16 +244,6 @@ class _PauseLedger:
                 share = seconds / period
         where = statistics.mode(each.where for each in latest)
         return HeldPauses(len(held), seconds, share, is_regular, where, latest[-1].cause)
-
-
-def _is_work(moment: Moment, measure: Measure) -> bool:
-    """Returns whether the rank is known not to have waited for others."""
-    if measure == "host":  # A launch that waits for a full queue looks like work.
-        return moment.is_collecting
-    if moment.is_waiting is None:
-        # torch learns late that a collective has ended, so a thread that waited for one finds it pending.
-        return not moment.counters.gpu_is_pending
-    return not moment.is_waiting
 
 
 def _what_took_longest(moments: Sequence[Moment]) -> tuple[str, PauseCause]:

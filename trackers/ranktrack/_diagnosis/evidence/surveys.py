@@ -103,7 +103,7 @@ class Survey:
             return GroupUse(first, last, "collectives", None)
         work: dict[int, float] = defaultdict(float)
         for moment, positions in zip(self._moments, self._positions, strict=True):
-            if not moment.is_waiting and name in positions:
+            if judging.is_work(moment) and name in positions:
                 work[positions[name].number] += moment.seconds
         return GroupUse(first, last, "collectives", dict(work))
 

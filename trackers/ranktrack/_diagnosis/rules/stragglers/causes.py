@@ -27,6 +27,8 @@ _SHORT_STEP = 0.15
 _STANDS_OUT = 2.0
 """torch learns up to 0.1 s late that a queue is empty. So less, or in so short a step nothing, is enough for
 a function in which the host spends so many times as long as its peers."""
+_UNSEEN_DRY = 0.2
+"""For the same reason, a GPU may be idle for this much more of the time than is seen."""
 _LOW_CLOCK = 0.9
 """A GPU's clock is low below this share of its peers'."""
 _CLEAR_EXCESS = 0.15
@@ -188,7 +190,14 @@ def _runs_dry(excess: Excess, slow: _SlowFunction, step_seconds: float | None) -
 
 def _elsewhere(excess: Excess, known: Circumstances, *, has_slowed: bool) -> Cause | None:
     """Returns the cause if the time goes where no line shows it: on the GPU, or inside a backward pass."""
-    phase = _longer_phase(excess, excess.share / 2)
+    dry = _more(excess, lambda answer: answer.drained)
+    if dry >= _HARDLY_DRY:
+        # A host that waits for its GPU at each step leaves it idle during the work that other hosts hide.
+        idle = min(_mean(excess.own, lambda answer: answer.working), dry + _UNSEEN_DRY)
+        excess = excess._replace(share=excess.share - idle)
+        if excess.share < SMALLEST_SHARE:
+            return None
+    phase = _longer_phase(excess, excess.share)
     clock = _low_clock(excess)
     is_confirmed = has_slowed or phase or clock
     if not (is_confirmed or _has_long_waits(excess, known.step_seconds)):

@@ -228,7 +228,8 @@ class StragglerRule(Rule):
             self._cooldowns[reason] = _Cooldown(now + seconds, seconds)
         if survey.rounds:
             self._surveyed_waiting = _usual_waiting(profiles)
-            if "slower" in survey.reasons:
+            last = survey.rounds[-1]
+            if "slower" in survey.reasons and len(peers.busy_shares(last)) == len(last):
                 self._pace.forget()
 
     # The next methods judge a round.
