@@ -45,7 +45,7 @@ class Plan:
     reads_every: int = 1
     logs_every: int = 1
     counters: str = "timed"
-    """On a GPU this may also be "untimed", or "graphs" if nothing is counted."""
+    """On a GPU this may also be "untimed", or "graphs" if CUDA graphs replay the collectives."""
     extra: Callable[[int, int, float], list[tuple]] = lambda rank, step, now: []
     """This gives the operations with which a rank begins a step."""
     factor: Callable[[int, int, float], float] = lambda rank, step, now: 1.0
@@ -179,13 +179,16 @@ class Trace:
             self._positions[name] = GroupPosition(done if plan.on_gpu else begun, is_under_way)
             queued += begun
             completed += done
+        if plan.counters == "graphs":  # Only the replays are counted.
+            queued = sum(bisect.bisect(group.queued, now) for group in self.groups.values())
         if not plan.on_gpu:
             is_pending = any(at.is_under_way for name, at in self._positions.items() if "pipe" not in name)
             return Sample(now, location, Counters(queued, cpu_is_pending=is_pending))
+        is_pending = queued > completed and plan.counters != "graphs"
         is_in_collective = any(at.is_under_way for at in self._positions.values())
         if plan.counters == "untimed":
-            is_in_collective = None if queued > completed else False
-        return Sample(now, location, Counters(queued, completed, True, queued > completed, is_in_collective))
+            is_in_collective = None if is_pending else False
+        return Sample(now, location, Counters(queued, completed, True, is_pending, is_in_collective))
 
     def positions(self):
         return self._positions
