@@ -125,7 +125,9 @@ class StragglerRule(Rule):
         self._surveyed_waiting = 0.0
 
         # These fields hold what is known of the job.
-        self._layout: Layout | None = None
+        self._layout = Layout([])
+        self._is_layout_whole = False
+        """This is false while the layout is from a round that some rank did not answer, as in a long pause."""
         self._first_round: Round | None = None
         """A pipeline's stages are compared with how they were in this round."""
         self._earlier: Mapping[int, Profile] = {}
@@ -146,7 +148,7 @@ class StragglerRule(Rule):
         if job.has_failed or len(profiles) < 2:
             return []
         self._pace.add(heartbeats)
-        pausing = peers.pausing_ranks(profiles, self._layout) if self._layout else {}
+        pausing = peers.pausing_ranks(profiles, self._layout)
         by_pauses = {rank: cause_of_pauses(held) for rank, held in pausing.items()}
         results: _Results = []
         if by_pauses.keys() - self._causes.keys():
@@ -183,7 +185,8 @@ class StragglerRule(Rule):
         if statistics.median(profile.seconds for profile in profiles.values()) < _FIRST_SURVEY_AFTER:
             return set()
 
-        excesses, suspects = peers.rough_excesses(profiles, self._layout or Layout([list(profiles)]))
+        layout = self._layout if self._request_count else Layout([list(profiles)])
+        excesses, suspects = peers.rough_excesses(profiles, layout)
         reasons: set[Hashable] = {*(suspects - self._causes.keys())}
         for rank, cause in self._causes.items():
             if rank not in by_pauses and excesses.get(rank, 0) < cause.share / 2:
@@ -195,7 +198,7 @@ class StragglerRule(Rule):
             reasons.add("more waiting")
         if self._imbalance and not self._imbalance.finding.resolved and waiting < self._surveyed_waiting / 2:
             reasons.add("less waiting")
-        if self._layout is None:
+        if not self._is_layout_whole:
             is_pausing = any(each.held and each.held.count > 1 for each in profiles.values())
             if is_pausing or any(heartbeat.has_sends for heartbeat in heartbeats):
                 reasons.add("unknown peers")
@@ -244,11 +247,11 @@ class StragglerRule(Rule):
         survey.rounds.append(answers)
         measured = peers.busy_shares(answers)
         is_in_pause = 2 * len(measured) <= len(answers)
-        if not is_in_pause or (self._layout is None and any(answer.groups for answer in answers.values())):
+        is_whole = len(answers) >= len(heartbeats) and any(answer.groups for answer in answers.values())
+        if (is_whole and not is_in_pause) or not self._is_layout_whole:
             is_pipelined = any(heartbeat.is_pipelined for heartbeat in heartbeats)
             self._layout = peers.find_layout(answers, is_pipelined=is_pipelined)
-        if self._layout is None:
-            return [], len(survey.rounds) == 1
+            self._is_layout_whole = is_whole
 
         excesses = self._excesses(survey.rounds, self._layout)
         known = Circumstances(
