@@ -179,12 +179,13 @@ class Trace:
             self._positions[name] = GroupPosition(done if plan.on_gpu else begun, is_under_way)
             queued += begun
             completed += done
-        if plan.counters == "graphs":  # Only the replays are counted.
-            queued = sum(bisect.bisect(group.queued, now) for group in self.groups.values())
+        if plan.counters == "graphs":
+            replays = sum(bisect.bisect(group.queued, now) for group in self.groups.values())
+            return Sample(now, location, Counters(has_gpu_group=True, replays=replays))
         if not plan.on_gpu:
             is_pending = any(at.is_under_way for name, at in self._positions.items() if "pipe" not in name)
             return Sample(now, location, Counters(queued, cpu_is_pending=is_pending))
-        is_pending = queued > completed and plan.counters != "graphs"
+        is_pending = queued > completed
         is_in_collective = any(at.is_under_way for at in self._positions.values())
         if plan.counters == "untimed":
             is_in_collective = None if is_pending else False
@@ -248,7 +249,7 @@ class _Observer:
             sample = self.trace.sample(self.due)
             if sample.time > now:
                 break
-            if sample.counters[:2] != self.counters[:2]:
+            if (sample.counters[:2], sample.counters.replays) != (self.counters[:2], self.counters.replays):
                 moments.append(sample.time)
             self.counters = sample.counters
             self.profiler.add(sample)

@@ -169,7 +169,9 @@ def _pace(moments: Sequence[Moment], pauses: Sequence[Pause], measure: Measure) 
     """Returns how many collectives a second the rank gets through outside long pauses, if known."""
 
     def position(moment: Moment) -> int:
-        return moment.counters.completed if measure in ("gpu", "queue") else moment.counters.queued
+        if measure == "host":
+            return moment.counters.replays
+        return moment.counters.queued if measure == "thread" else moment.counters.completed
 
     seconds = 0.0
     collectives = 0

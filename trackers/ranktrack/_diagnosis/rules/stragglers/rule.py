@@ -127,7 +127,7 @@ class StragglerRule(Rule):
         # These fields hold what is known of the job.
         self._layout = Layout([])
         self._is_layout_whole = False
-        """This is false while the layout is from a round that some rank did not answer, as in a long pause."""
+        """This is false while the layout is from a round that some rank missed, as in a long pause."""
         self._first_round: Round | None = None
         """A pipeline's stages are compared with how they were in this round."""
         self._earlier: Mapping[int, Profile] = {}
@@ -365,7 +365,7 @@ class StragglerRule(Rule):
             ranks=ranks,
             step=_latest_step(job),
             where=worst.where,
-            text=_describe(causes, worst, job),
+            text=_describe(causes, worst, self._survey, job),
             time=earlier.finding.time if earlier else job.wall_time,
         )
         signature = "straggler", ranks
@@ -383,9 +383,9 @@ def _is_slow_between_pauses(excess: Excess) -> bool:
     return own - usual * (excess.scale or 1) >= 0.7 * excess.share
 
 
-def _describe(causes: Mapping[int, Cause], worst: Cause, job: JobState) -> str:
+def _describe(causes: Mapping[int, Cause], worst: Cause, survey: _Survey | None, job: JobState) -> str:
     cost = f"{'up to ' if worst.is_upper_bound else ''}{worst.share:.0%} of each step"
-    step_seconds = _step_seconds([state.heartbeat for state in job.states if state.heartbeat])
+    step_seconds = _mean_step_seconds(survey, job) if survey else None
     if step_seconds and worst.is_in_each_step:
         cost += f" ({duration(worst.share * step_seconds)} of {duration(step_seconds)})"
     who = ranks_on_hosts(causes, {state.rank: state.host for state in job.states})
