@@ -20,6 +20,8 @@ from .plans import Plan
 _POLL_SECONDS = 0.25
 _LIMIT_SECONDS = {"stall": 30, "nonfinite": 15, "straggler": 70, "outlier": 70, "mismatch": 20}
 """How long after a fault's beginning its finding is waited for. It is well beyond the targets."""
+_OUTLIER_STEPS = 40
+"""An outlier shows only in logged steps, so its finding is also waited for during this many of them."""
 _UNANSWERABLE_SECONDS = {"stall": 20, "nonfinite": 12, "straggler": 45, "outlier": 45, "mismatch": 10}
 """How long a fault without an answer is watched. It is the time in which its kind is usually found."""
 _PATIENCE_SECONDS = 180
@@ -73,7 +75,8 @@ def _has_verdict(outcome: Outcome) -> bool:
         return elapsed > _UNANSWERABLE_SECONDS[plan.fault.kind]
     found_after = scoring.seconds_until_right(outcome)
     if found_after is None:
-        return elapsed > _LIMIT_SECONDS[plan.fault.kind]
+        steps = _OUTLIER_STEPS * plan.log_every if plan.fault.kind == "outlier" else 0
+        return elapsed > max(_LIMIT_SECONDS[plan.fault.kind], steps * plan.step_seconds)
     return elapsed > found_after + plan.linger_seconds
 
 
