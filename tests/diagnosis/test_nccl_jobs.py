@@ -41,6 +41,11 @@ def training(step, hang=read_shard):
     return work
 
 
+def is_about_the_hang(finding):
+    """On a crowded machine, the ranks may also keep each other waiting while they start."""
+    return finding.ranks and finding.step is not None
+
+
 def reduces(reader=0, read=lambda values, index: values[0].item()):
     def step(rank, values):
         index = torch.tensor(0, device="cuda")
@@ -109,7 +114,7 @@ def mesh(rank, values):
 )
 def test_a_stuck_host_is_named_whatever_the_others_wait_in(ranks, step):
     ranks.start(training(step), SIZE, "nccl")
-    finding = found(lambda finding: finding.ranks)
+    finding = found(is_about_the_hang)
     assert finding.ranks == (2,) and finding.where.endswith(" in read_shard")
     assert "is stuck on its host" in finding.text
 
@@ -122,7 +127,7 @@ def test_a_stuck_host_is_named_whatever_the_others_wait_in(ranks, step):
 @pytest.mark.parametrize("step", [reduces(), mesh])
 def test_a_hung_gpu_is_named_and_not_the_rank_that_reads_the_loss(ranks, step):
     ranks.start(training(step, gpu.hang), SIZE, "nccl")
-    finding = found(lambda finding: finding.ranks)
+    finding = found(is_about_the_hang)
     assert finding.ranks == (2,) and "is stuck on its GPU" in finding.text
 
 
@@ -143,8 +148,8 @@ def test_a_host_that_runs_far_ahead_of_its_gpu_has_not_stalled(ranks):
 
 def test_the_suspect_stays_when_the_ranks_that_wait_are_aborted(ranks):
     ranks.start(training(reduces()), SIZE, "nccl")
-    found(lambda finding: finding.ranks)
+    found(is_about_the_hang)
     for victim in (1, 3):
         ranks.processes[victim].kill()
     until(lambda: sum(bool(state.inspection) for state in read_ranks(RUN).states) == 2)
-    assert [(finding.ranks, finding.resolved) for finding in read_run(RUN).findings] == [((2,), False)]
+    assert [finding.ranks for finding in read_run(RUN).findings if not finding.resolved] == [(2,)]

@@ -160,3 +160,23 @@ def test_start_run_waits_for_a_rank_that_is_slow_to_follow(ranks):
     ranks(work)
     found = {run.name: [row["trial"] for row in run.tables["rows"]] for run in list_runs()}
     assert found == {"0": [0, 0], "1": [1, 1]}
+
+
+def test_a_rank_does_not_wait_for_a_rank_0_that_has_died_while_the_store_lives_on(ranks):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    port = store.port
+
+    def work(rank):
+        os.environ["RANKTRACK_FINISH_TIMEOUT"] = "3600"
+        dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=2)
+        with make_tracker(run_id="a", console="python") as tracker:
+            print(f"rank {rank} is here", flush=True)
+            until(Path("killed").exists)
+            tracker.log_metrics({"loss": 1}, 0)
+
+    ranks.start(work, 2, backend=None)
+    until(lambda: console_has("[rank 1] rank 1 is here") and Path("runs/a/ranks.json").exists())
+    ranks.processes[0].kill()
+    ranks.processes[0].join()
+    Path("killed").touch()
+    assert ranks.exit_codes() == [-signal.SIGKILL, 0]

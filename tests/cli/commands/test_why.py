@@ -207,3 +207,9 @@ def test_new_labels_do_not_make_findings_and_ranks_an_earlier_attempts(cli):
     assert "nonfinite" in output
     assert "earlier attempt" not in output
     assert "has not been diagnosed" not in output
+
+
+def test_during_a_stall_a_straggler_is_not_marked_as_its_suspect(cli):
+    build("a", [finding("straggler", (1,), ago=90), finding("stall", ())], stalled(4, suspect=None))
+    output = cli("why", "a").stdout
+    assert "straggler: rank 1" in output and "suspect" not in output

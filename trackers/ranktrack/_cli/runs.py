@@ -152,9 +152,14 @@ class RunDetails:
 
     @property
     def suspect_ranks(self) -> dict[int, FindingKind]:
-        """Returns the suspects of all unresolved findings. A stall's come first: their stacks tell most."""
+        """Returns the suspects of all unresolved findings. A stall's come first: their stacks tell most.
+
+        While the job stands still, a straggler is left out, since it would be taken for the cause.
+        """
         suspects: dict[int, FindingKind] = {}
-        for entry in sorted(self.unresolved, key=lambda entry: entry.what != "stall"):
+        is_stalled = any(entry.what == "stall" for entry in self.unresolved)
+        entries = [entry for entry in self.unresolved if not (is_stalled and entry.what == "straggler")]
+        for entry in sorted(entries, key=lambda entry: entry.what != "stall"):
             for rank in entry.ranks:
                 suspects.setdefault(rank, entry.what)
         return suspects

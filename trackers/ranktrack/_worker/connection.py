@@ -19,11 +19,12 @@ from pathlib import Path
 from ranktrack._capture.environment import SecretWatch
 from ranktrack._capture.exits import is_child
 from ranktrack._capture.hardware import node_name
+from ranktrack._capture.liveness import is_alive
 from ranktrack._coordinator.coordinator import Coordinator
 from ranktrack._coordinator.runs.plan import Planner
 from ranktrack._coordinator.writer.run_writer import RunWriter
 from ranktrack._model.entries import ResultRecord
-from ranktrack._model.evidence import Beacon, EvidenceRequest, WatchdogRequest
+from ranktrack._model.evidence import Beacon, EvidenceRequest, ProcessId, WatchdogRequest
 from ranktrack._model.messages import (
     LookUpAnswer,
     Message,
@@ -144,6 +145,11 @@ class Connection:
         if link:
             return link.rank_zero
         return RankZero.GONE if self._needs_no_run else RankZero.UNSEEN
+
+    @property
+    def rank_zero_has_died(self) -> bool:
+        """Whether rank 0 ran on this node and is gone, which torchrun's store does not tell."""
+        return self._remote_link is not None and self._remote_link.rank_zero_has_died
 
     @property
     def leads_node(self) -> bool:
@@ -478,6 +484,11 @@ class _RemoteLink:
         self._session = session
         self._store_loop = store_loop
         self._sender: Sender | None = None
+        self._rank_zeros_process: ProcessId | None = None
+
+    @property
+    def rank_zero_has_died(self) -> bool:
+        return self._rank_zeros_process is not None and is_alive(self._rank_zeros_process) is False
 
     @property
     def leads_node(self) -> bool:
@@ -512,7 +523,11 @@ class _RemoteLink:
             self._sender = sender
         self._store_loop.supervise()
         _rank_zero_has_answered |= self._sender.has_joined
-        return self._sender.take_requests()
+        requests = self._sender.take_requests()
+        for _, request in requests:
+            if isinstance(request, WatchdogRequest):
+                self._rank_zeros_process = request.beacon.process
+        return requests
 
     def notify(self, *, flush: bool) -> None:
         if self._sender:

@@ -293,7 +293,7 @@ class Shutdown:
             rank_zero is RankZero.EXPECTED and self._has_failed_or_was_killed
         ):
             return self._seconds_taken < timeouts.SHUTDOWN_UNSEEN_RANK_ZERO
-        return rank_zero is not RankZero.GONE
+        return rank_zero is not RankZero.GONE and not self.worker.connection.rank_zero_has_died
 
     @property
     def _seconds_taken(self) -> float:
