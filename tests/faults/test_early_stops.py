@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -106,7 +107,9 @@ def test_a_collective_that_one_rank_makes_after_the_loop_is_not_blamed_on_the_ot
         with make_tracker() as tracker:
             train(tracker, stops_early=False)
             if rank == 0:
+                until(lambda: len(list(Path().glob("finished-*"))) == size - 1)
                 dist.broadcast(torch.ones(1), 1)
+        Path(f"finished-{rank}").touch()
         sys.exit()
 
     assert ranks.start(work, size).exit_codes()[0] == 1

@@ -326,7 +326,9 @@ def test_linux_shows_that_a_thread_is_on_its_host_whatever_its_line(blocked, cle
 
 
 @pytest.mark.parametrize("statement", ["batches.get()", "future.result()"])
-def test_a_wait_for_some_thread_says_where_the_others_are(blocked, cleanup, statement):
+def test_a_wait_for_some_thread_says_where_the_others_are(blocked, cleanup, monkeypatch, statement):
+    # Earlier tests in this process may have left threads, which would take the few places.
+    monkeypatch.setattr("ranktrack._diagnosis.evidence.locations._MOST_OTHER_THREADS", 1000)
     batches = queue.Queue()
     released = threading.Lock()
     released.acquire()

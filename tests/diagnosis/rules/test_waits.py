@@ -94,7 +94,8 @@ def test_a_rank_that_holds_the_gil_may_be_waiting_for_its_gpu(gpu, on_host, susp
 
 def test_of_two_ranks_that_hold_the_gil_on_gpus_neither_is_named():
     finding = found(around(4, silent(1, "blocked", STEP), silent(2, "blocked", LOADER), **GPU))
-    assert finding.ranks == () and STEP in finding.text and LOADER in finding.text
+    assert (finding.ranks, finding.where) == ((), None) and STEP in finding.text
+    assert f"holds the GIL in {LOADER}, which may be a wait for its GPU" in finding.text
 
 
 def test_a_rank_that_froze_before_its_first_heartbeat_is_named():

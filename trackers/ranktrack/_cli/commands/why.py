@@ -94,13 +94,16 @@ def _error_lines(text: str, width: int) -> list[Text]:
     frames = [index for index, line in enumerate(lines) if line.startswith('  File "')]
     after_frames = lines[frames[-1] :] if frames and lines[0].startswith("Traceback") else lines
     unindented = next((line for line in after_frames if line[:1].strip()), lines[0])
+    if unindented.endswith(" at:") and frames:  # A signal's text has a stack after that.
+        unindented += f" {lines[frames[-1]].strip()}"
     return terminal.wrapped(unindented, width, indent=2)
 
 
 def _nothing_found(run: RunDetails) -> str:
     """Says why there is no unresolved finding. It calls a run healthy only if that is known."""
     if not run.ranks:
-        return f"This run has not been diagnosed: {findings.why_no_states(run)}."
+        subject = "The last attempt" if run.findings else "This run"
+        return f"{subject} has not been diagnosed: {findings.why_no_states(run)}."
     if run.cause:
         return "No finding explains this ending."
     if run.is_live and findings.is_stale(run, run.ranks):

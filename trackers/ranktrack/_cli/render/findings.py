@@ -160,6 +160,9 @@ def state_word(state: RankState) -> str:
         return _SILENCES[state.inspection.state if state.inspection else None]
     if not state.heartbeat:
         return "starting"
+    is_held_up = state.heartbeat.is_idle and state.heartbeat.location.activity == "synchronizing"
+    if is_held_up and not state.is_waiting:  # It waits for its GPU or its backward pass, and no rank.
+        return "blocked"
     return "waiting" if state.is_waiting else "working"
 
 

@@ -63,6 +63,7 @@ class StallText:
         self._holdup = holdup
         self._states = {state.rank: state for state in job.states}
         self._hosts = {state.rank: state.host for state in job.states}
+        self._has_gpu = any(counts.has_gpu for counts in job.counts.values())
         self._call_of = {}
         self._missed_by = {}
         for wait in sorted(
@@ -77,12 +78,14 @@ class StallText:
                     )
 
     def where(self) -> str | None:
-        """Returns the suspects' line, or else that of most ranks. A hung GPU has none."""
+        """Returns the suspects' line, or else one that most ranks share. A hung GPU has none."""
         holdup = self._holdup
-        ranks = [rank for rank, reason in holdup.suspects.items() if reason not in _ON_GPU]
-        if not holdup.suspects:
-            ranks = list(holdup.undecided or holdup.waiting)
-        return next(filter(None, _grouped(ranks, self._line)), None)
+        if holdup.suspects:
+            on_hosts = [rank for rank, reason in holdup.suspects.items() if reason not in _ON_GPU]
+            return next(filter(None, _grouped(on_hosts, self._line)), None)
+        ranks = list(holdup.undecided or holdup.waiting)
+        shared = (line for line, some in _grouped(ranks, self._line).items() if 2 * len(some) > len(ranks))
+        return next(shared, None)
 
     def waiting_line(self) -> str | None:
         """Returns the line in which most ranks wait."""
@@ -126,9 +129,17 @@ class StallText:
         if state.ending:
             return _ENDINGS[state.ending], None, missed
         if state.is_silent:  # It may have entered the collective before it fell silent.
-            return _SILENCES[state.inspection.state if state.inspection else None], self._line(rank), ""
-        has_gpu = rank in self._job.counts and self._job.counts[rank].has_gpu
-        return "is/are stuck on its/their host/hosts," if has_gpu else "is/are", self._line(rank), missed
+            seen = state.inspection.state if state.inspection else None
+            may_wait = (
+                seen == "blocked" and self._has_gpu and not (state.location and state.location.is_on_host)
+            )
+            note = "which may be a wait for its/their GPU/GPUs" if may_wait else ""
+            return _SILENCES[seen], self._line(rank), note
+        return (
+            "is/are stuck on its/their host/hosts," if self._has_gpu else "is/are",
+            self._line(rank),
+            missed,
+        )
 
     def _describe_victims(self) -> Iterator[str]:
         """Gives a line for each of the two largest groups, such as "63 ranks wait for it in train.py:88"."""
