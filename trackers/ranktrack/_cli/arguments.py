@@ -176,13 +176,13 @@ _RANKS_EPILOG = f"""{_ABOUT_RUN}
 Columns, of which empty ones are left out:
   RANK          ! marks the suspect of an unresolved finding. * marks a rank
                 that is unlike the rest, which is only a hint.
-  STATE         starting, working, waiting for others, finished, failed or
-                killed. A rank that does not answer is silent, unless another
-                on its node finds that it holds GIL, or is stopped, dead or
-                cut off.
+  STATE         starting, working, waiting for others, blocked by its own GPU
+                or backward pass, finished, failed or killed. A rank that does
+                not answer is silent, unless another on its node finds that it
+                holds GIL, or is stopped, dead or cut off.
   STEP          Its last step. Ranks report at different moments, so they
                 differ a little in a healthy job.
-  IDLE          The time since it logged or began a collective.
+  IDLE          The time since its last progress, such as a collective.
   SILENT        The time since rank 0 heard from it.
   WAITS         Its share of recent time in collectives, backward passes and
                 waits for its GPU. A straggler's is low.
