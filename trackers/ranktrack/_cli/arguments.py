@@ -184,8 +184,8 @@ Columns, of which empty ones are left out:
                 differ a little in a healthy job.
   IDLE          The time since its last progress, such as a collective.
   SILENT        The time since rank 0 heard from it.
-  WAITS         Its share of recent time in collectives, backward passes and
-                waits for its GPU. A straggler's is low.
+  WAITS         Its share of recent time in waiting for other ranks. A
+                straggler's is low.
   FROM MEDIAN   The key in which it is furthest from the ranks' median, and
                 by what share of the median.
   TIME GOES TO  The shares of recent time in lines of code and in phases.
