@@ -29,6 +29,7 @@ from ranktrack._diagnosis.rules.consistency import ConsistencyRule
 from ranktrack._diagnosis.rules.departures import Departure
 from ranktrack._diagnosis.rules.stalls import StallRule
 from ranktrack._diagnosis.rules.stragglers.rule import StragglerRule
+from ranktrack._diagnosis.rules.training.rule import TrainingRule
 from ranktrack._diagnosis.rules.values import ValueWatch
 from ranktrack._diagnosis.timeline import Timeline
 from ranktrack._journal.diagnosis_files import RanksFile, RankSnapshot
@@ -47,6 +48,7 @@ from ranktrack._model.evidence import (
     WatchdogRequest,
 )
 from ranktrack._model.records import Finding
+from ranktrack._model.training import OptimizerSteps
 from ranktrack._runtime.threads import drain
 from ranktrack._runtime.warnings import Warnings, say
 from ranktrack._transport import wire
@@ -83,7 +85,9 @@ class Diagnoser:
     def __init__(self, values: ValueWatch, warn: Warnings) -> None:
         self._stalls = StallRule()
         self._stragglers = StragglerRule()
+        self._training = TrainingRule()
         self._rules: list[Rule] = [
+            self._training,
             ConsistencyRule(),
             self._stalls,
             self._stragglers,
@@ -131,7 +135,7 @@ class Diagnoser:
             self._watchdog_findings[message.id] = replace(message, alerts=False)
         elif isinstance(message, CollectiveCounts):
             self._collective_counts[rank] = message
-        elif not isinstance(message, ConsistencyReport):
+        elif not isinstance(message, ConsistencyReport | OptimizerSteps):
             self._quiet_until = 0.0
             if isinstance(message, Beacon):
                 self._roster.beacons[rank] = message
@@ -155,9 +159,12 @@ class Diagnoser:
 
     def begin_run(self, values: ValueWatch, hosts: Hosts, now: float) -> None:
         """Closes the findings of a deferred tracker's run, and follows it into its next one."""
-        updates = self._accept(self.values.take(hosts, now, final=True))
+        job = JobState(world_size=max(hosts, default=0) + 1, hosts=hosts, now=now, is_final=True)
+        updates = self._accept(self._training.check(job))
+        updates += self._accept(self.values.take(hosts, now, final=True))
         for update in [*updates, *self._stalls.resolve(now)]:
             self._enter(update)
+        self._training.begin_run()
         self.values = values
         self._registry = FindingRegistry()
         self._has_finding = False

@@ -18,6 +18,7 @@ import msgspec
 
 from ranktrack._model.entries import Tagged
 from ranktrack._model.profiles import DetailedProfile, Profile, ProfileRequest
+from ranktrack._model.training import OptimizerSteps
 
 PART_BYTES = 2
 """A module's fingerprint has this many bytes for each parameter, enough to point at one that differs."""
@@ -178,7 +179,7 @@ class CollectiveCounts(Tagged, frozen=True):
         return starts == {False}
 
 
-Evidence = Heartbeat | DetailedProfile | Beacon | Inspection | CollectiveCounts
+Evidence = Heartbeat | DetailedProfile | Beacon | Inspection | CollectiveCounts | OptimizerSteps
 
 
 class InspectRequest(Tagged, frozen=True):

@@ -17,7 +17,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 Status = Literal["running", "finished", "failed", "killed"]
-FindingKind = Literal["stall", "straggler", "nonfinite", "outlier", "mismatch"]
+FindingKind = Literal[
+    "stall", "straggler", "nonfinite", "outlier", "mismatch", "spike", "divergence", "slowdown"
+]
 AlertLevel = Literal["info", "warn", "error"]
 MEDIA_KINDS: dict[str, Literal["video", "audio", "html"]] = {
     **dict.fromkeys((".mp4", ".webm", ".mov", ".gif"), "video"),

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
+from ranktrack._model.entries import TextEntry
 from ranktrack._model.evidence import CollectiveCounts, EvidenceRequest, RankState
 from ranktrack._model.records import Finding
 
@@ -71,7 +72,7 @@ class Rule:
     def add(self, rank: int, message: Any, now: float) -> None:
         """Takes a message that the rule subscribes to. It should only note it, since there may be many."""
 
-    def check(self, job: JobState) -> Iterable[Finding | FindingUpdate | EvidenceRequest]:
+    def check(self, job: JobState) -> Iterable[Finding | FindingUpdate | TextEntry | EvidenceRequest]:
         """Gives the findings that are new or have changed, and any requests for the ranks.
 
         A plain `Finding` replaces the earlier one with its kind and key, and its `time` says when the trouble

@@ -37,7 +37,7 @@ VALUE_RULES: list[type[ValueRule]] = [
 
 MAX_AXIS_STEPS = 100_000
 """An axis remembers its value at this many steps. Beyond that, the older half is forgotten."""
-_STEP_IN_TEXT = re.compile(r"(?<=\bstep )-?\d+")
+_STEP_IN_TEXT = re.compile(r"(?<=\bstep )(?<!optimizer step )-?\d+")
 _STEP_IN_CSV = re.compile(r"^-?\d+(?=,)", re.MULTILINE)
 
 

@@ -1,0 +1,5 @@
+"""The rules about what the ranks see inside the training loop, which `_model/training.py` describes.
+
+- `tables.py` lines up the ranks' optimizer steps, so that each step has every rank's values side by side.
+- `rule.py` hands those tables to the checks, which have the other files.
+"""

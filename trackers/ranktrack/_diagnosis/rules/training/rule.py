@@ -1,0 +1,31 @@
+"""Runs the checks of the ranks' optimizer steps."""
+
+from __future__ import annotations
+
+from ranktrack._diagnosis.rules.base import FindingUpdate, JobState, Rule
+from ranktrack._diagnosis.rules.training.tables import StepCheck, StepLineup
+from ranktrack._model.entries import TextEntry
+from ranktrack._model.records import Finding
+from ranktrack._model.training import OptimizerSteps
+
+
+class TrainingRule(Rule):
+    """Owns one run's lineup of steps, and its checks."""
+
+    subscribes_to = (OptimizerSteps,)
+    reads_states = False
+
+    def __init__(self) -> None:
+        self.begin_run()
+
+    def begin_run(self) -> None:
+        """Forgets all steps, since the ranks count anew in each run of a deferred tracker."""
+        self._lineup = StepLineup()
+        self._checks: list[StepCheck] = []
+
+    def add(self, rank: int, message: OptimizerSteps, now: float) -> None:
+        self._lineup.add(rank, message)
+
+    def check(self, job: JobState) -> list[Finding | FindingUpdate | TextEntry]:
+        tables = self._lineup.take(job)
+        return [found for check in self._checks for found in check.check(tables, job)]
