@@ -27,6 +27,7 @@ from ranktrack._diagnosis.rules import departures
 from ranktrack._diagnosis.rules.base import FindingUpdate, Hosts, JobState, Rule
 from ranktrack._diagnosis.rules.consistency import ConsistencyRule
 from ranktrack._diagnosis.rules.departures import Departure
+from ranktrack._diagnosis.rules.slowdowns import SlowdownRule
 from ranktrack._diagnosis.rules.stalls import StallRule
 from ranktrack._diagnosis.rules.stragglers.rule import StragglerRule
 from ranktrack._diagnosis.rules.training.rule import TrainingRule
@@ -85,12 +86,14 @@ class Diagnoser:
     def __init__(self, values: ValueWatch, warn: Warnings) -> None:
         self._stalls = StallRule()
         self._stragglers = StragglerRule()
+        self._slowdowns = SlowdownRule(self._stragglers)
         self._training = TrainingRule()
         self._rules: list[Rule] = [
             self._training,
             ConsistencyRule(),
             self._stalls,
             self._stragglers,
+            self._slowdowns,
         ]
         self._subscribers: dict[type, list[Rule]] = defaultdict(list)
         for rule in self._rules:
@@ -165,6 +168,7 @@ class Diagnoser:
         for update in [*updates, *self._stalls.resolve(now)]:
             self._enter(update)
         self._training.begin_run()
+        self._slowdowns.begin_run()
         self.values = values
         self._registry = FindingRegistry()
         self._has_finding = False

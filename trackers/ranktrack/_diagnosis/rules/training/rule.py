@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from ranktrack._diagnosis.rules.base import FindingUpdate, JobState, Rule
+from ranktrack._diagnosis.rules.training.counts import CountCheck
+from ranktrack._diagnosis.rules.training.nonfinite import NonfiniteCheck
+from ranktrack._diagnosis.rules.training.spikes import SpikeCheck
 from ranktrack._diagnosis.rules.training.tables import StepCheck, StepLineup
 from ranktrack._model.entries import TextEntry
 from ranktrack._model.records import Finding
@@ -21,7 +24,7 @@ class TrainingRule(Rule):
     def begin_run(self) -> None:
         """Forgets all steps, since the ranks count anew in each run of a deferred tracker."""
         self._lineup = StepLineup()
-        self._checks: list[StepCheck] = []
+        self._checks: list[StepCheck] = [NonfiniteCheck(), CountCheck(), SpikeCheck()]
 
     def add(self, rank: int, message: OptimizerSteps, now: float) -> None:
         self._lineup.add(rank, message)

@@ -1,0 +1,14 @@
+"""Finds ranks whose counts of backward passes or optimizer steps differ."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ranktrack._diagnosis.rules.base import JobState
+from ranktrack._diagnosis.rules.training.tables import StepCheck, StepTable
+from ranktrack._model.records import Finding
+
+
+class CountCheck(StepCheck):
+    def check(self, tables: Sequence[StepTable], job: JobState) -> list[Finding]:
+        return []

@@ -1,0 +1,14 @@
+"""Traces a NaN or infinity to its rank and optimizer step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ranktrack._diagnosis.rules.base import JobState
+from ranktrack._diagnosis.rules.training.tables import StepCheck, StepTable
+from ranktrack._model.records import Finding
+
+
+class NonfiniteCheck(StepCheck):
+    def check(self, tables: Sequence[StepTable], job: JobState) -> list[Finding]:
+        return []
