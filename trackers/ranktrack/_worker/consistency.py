@@ -1,4 +1,4 @@
-"""Tells rank 0 what this rank has that should be equal on all ranks: versions, params and `check_same`.
+"""Tells rank 0 what this rank has that should be equal on all ranks: versions, params and fingerprints.
 
 `VersionReporter` and `ConsistencyReporter` make the reports, and `_diagnosis/rules/` compares them.
 
@@ -139,6 +139,31 @@ class ConsistencyReporter:
         def report() -> list[Fingerprint] | None:
             fingerprint = finish()
             return [replace(fingerprint, time=called_at)] if fingerprint else None
+
+        send(report)
+
+    def add_replica(self, key: str, step: int, parameters: _Parts, *, with_names: bool) -> None:
+        """Reports a cheaper fingerprint of a DDP module: the plain sum of each parameter's bits.
+
+        It misses a change of order, which no drift is, and needs one kernel for each parameter and no memory.
+        """
+        send = self._sender()
+        if not send or (any(parameter.is_cuda for parameter in parameters.values()) and is_capturing()):
+            return
+        call_id = self._next_call(key, step)
+        if call_id is None:
+            return
+        read = _begin_reading([_plain_sum(parameter) for parameter in parameters.values()])
+        names = tuple(parameters) if with_names else ()
+        called_at = time.time()
+
+        def report() -> list[Fingerprint] | None:
+            sums = read()
+            if sums is None:
+                return None
+            parts = b"".join(_hash(b"%d" % one)[:PART_BYTES] for one in sums)
+            digest = _hash(np.array(sums, float).tobytes())
+            return [Fingerprint(key, call_id, "", digest, parts, names, called_at)]
 
         send(report)
 
@@ -342,6 +367,18 @@ def _weighted_sums(parts: list[Any]) -> list[list[Any]]:
     return [[one for piece in _pieces(part) for one in sums_of(piece)] for part in parts]
 
 
+def _plain_sum(tensor: Any) -> Any:
+    """Returns the sum of the elements' bits. It wraps around at their width, since widening would copy."""
+    bits = _as_integers(tensor.detach())
+    return bits.sum(dtype=bits.dtype)
+
+
+def _as_integers(tensor: Any) -> Any:
+    import torch
+
+    return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
+
+
 def _pieces(part: Any) -> Iterator[Any]:
     """Gives views that depend on the shape alone, so that the layout in memory makes no difference."""
     size = math.prod(part.shape)
@@ -359,12 +396,10 @@ def _pieces(part: Any) -> Iterator[Any]:
 
 def _bits(piece: Any) -> Iterator[Any]:
     """Gives the elements' bits as integers, at most 32 at a time, so that none is cut off the sum."""
-    import torch
-
     for real in (piece.real, piece.imag) if piece.is_complex() else (piece,):
         flat = real.resolve_neg().reshape(-1)
         width = real.element_size()
-        bits = flat.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[width])
+        bits = _as_integers(flat)
         if flat.is_floating_point():
             bits = bits.masked_fill(flat.isnan(), -1)  # NaNs come with many patterns of bits.
         yield from (bits.int(), (bits >> 32).int()) if width == 8 else (bits,)

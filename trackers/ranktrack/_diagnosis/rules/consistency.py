@@ -1,7 +1,7 @@
 """Finds ranks that should agree and do not.
 
-`ConsistencyRule` hands each consistency report to one of three checks. The check of `check_same`'s
-fingerprints is here, and those of versions and params are in `settings.py`.
+`ConsistencyRule` hands each consistency report to one of four checks. Those of the fingerprints, from
+`check_same` and from DDP's replicas, are here. Those of versions and params are in `settings.py`.
 """
 
 from __future__ import annotations
@@ -33,6 +33,7 @@ from ranktrack._model.evidence import (
     Versions,
 )
 from ranktrack._model.records import Finding
+from ranktrack._model.replicas import group_size_in, is_replica_key
 
 CALL_TIMEOUT = 10.0
 """After this many seconds a call is judged without the ranks that have not made it, and again if they do."""
@@ -47,19 +48,22 @@ _RANK_BYTES = 4
 
 
 class ConsistencyRule(Rule):
-    """Owns the three checks, and keeps their findings apart."""
+    """Owns the four checks, and keeps their findings apart."""
 
     subscribes_to = (Fingerprint, Versions, ParamValues)
     reads_states = False
 
     def __init__(self) -> None:
         self._fingerprints = FingerprintCheck()
+        self._replicas = ReplicaCheck()
         self._versions = VersionCheck()
         self._params = ParamCheck()
         self._check_of_key: dict[str | None, str] = {}
 
     def add(self, rank: int, message: ConsistencyReport, now: float) -> None:
         match message:
+            case Fingerprint() if is_replica_key(message.key):
+                self._replicas.add(rank, message, now)
             case Fingerprint():
                 self._fingerprints.add(rank, message, now)
             case Versions():
@@ -74,6 +78,7 @@ class ConsistencyRule(Rule):
             "version": self._versions.check(job),
             "param": self._params.check(job),
             "check_same": self._fingerprints.check(job),
+            "DDP": self._replicas.check(job),
         }
         return [self._with_own_key(finding, check) for check, found in by_check.items() for finding in found]
 
@@ -172,11 +177,11 @@ class FingerprintCheck:
             which: call
             for which, call in self._unjudged.items()
             if job.is_final
-            or call.rank_count >= job.world_size > 1
+            or call.rank_count >= self._voters(which[0], job) > 1
             or job.now - call.arrived_at >= CALL_TIMEOUT
         }
         for which, call in due.items():
-            if call.rank_count >= job.world_size:
+            if call.rank_count >= self._voters(which[0], job):
                 self.nbytes -= self._calls.pop(which).nbytes
         while self.nbytes > MAX_BYTES and len(self._calls) > 1:
             which, call = self._calls.popitem(last=False)
@@ -194,6 +199,10 @@ class FingerprintCheck:
             if new and new != old:
                 changed.append(new)
         return sorted(changed, key=lambda finding: finding.time)
+
+    def _voters(self, key: str, job: JobState) -> int:
+        """Returns how many ranks should make each call with this key."""
+        return job.world_size
 
     def _judge(self, key: str, call_id: CallId, call: _CheckSameCall, job: JobState) -> None:
         """Updates a key's finding with one call, which may be older than those judged before."""
@@ -221,6 +230,75 @@ class FingerprintCheck:
             finding = _describe(key, step, call, history.parameter_names, job)
             history.finding = dataclasses.replace(finding, resolved=is_resolved)
             history.call_of_finding = call_id
+
+
+@dataclasses.dataclass
+class _Agreement:
+    """How far one module's replicas have been equal, since the ranks began to count their steps."""
+
+    step: int = 0
+    digest: bytes = b""
+    has_moved: bool = False
+    """They have stayed equal while they changed. Equal initial weights alone prove nothing."""
+    is_by_design: bool = False
+    """They differed before that."""
+    differs_until: int = 0
+
+
+class ReplicaCheck(FingerprintCheck):
+    """Finds DDP replicas that have been equal through their first updates, and then differ.
+
+    Each key stands for one module in one group. There is one finding at a time, since a cause may reach all.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._agreements: dict[tuple[str, int], _Agreement] = {}
+        self._key_of_finding: str | None = None
+
+    def _voters(self, key: str, job: JobState) -> int:
+        return group_size_in(key)
+
+    def _judge(self, key: str, call_id: CallId, call: _CheckSameCall, job: JobState) -> None:
+        lap, step, _ = call_id
+        agreement = self._agreements.setdefault((key, lap), _Agreement())
+        history = self._keys[key]
+        if agreement.is_by_design or step < agreement.step:
+            return
+        if len(call.sides) == 1:
+            if call.rank_count >= group_size_in(key):
+                (side,) = call.sides
+                agreement.has_moved |= agreement.digest not in (b"", side.digest)
+                agreement.digest = side.digest
+                agreement.step = step
+                if history.finding and self._key_of_finding == key and step > agreement.differs_until:
+                    history.finding = dataclasses.replace(history.finding, resolved=True)
+                    self._key_of_finding = None
+            return
+        agreement.is_by_design = not agreement.has_moved
+        agreement.differs_until = max(agreement.differs_until, step)
+        # The first difference shows the cause. It is judged again if more ranks have reported it.
+        is_again = self._key_of_finding == key and call_id <= history.call_of_finding
+        if agreement.has_moved and (self._key_of_finding is None or is_again):
+            self._key_of_finding = key
+            history.call_of_finding = call_id
+            history.finding = _describe_drift(key, agreement.step, step, call, history.parameter_names, job)
+
+
+def _describe_drift(
+    key: str, equal_at: int, step: int, call: _CheckSameCall, names: tuple[str, ...], job: JobState
+) -> Finding:
+    suspects = minority(call.sides, group_size_in(key))
+    sides = largest_first(call.sides)
+    text = paragraph(
+        f"DDP's replica differs {where_it_differs(suspects, job.hosts)}, "
+        f"since between optimizer steps {equal_at} and {step}",
+        who_has_what(call.sides, lambda side: f"fingerprint {side.digest[:3].hex()}"),
+        _first_different_parameter(sides[0].parts, sides[1].parts, names),
+        "look for a backward pass or step that not every rank makes, a learning rate that differs, "
+        "or a write to the weights",
+    )
+    return Finding(kind="mismatch", ranks=suspects, key="replicas", text=text, time=call.first_made_at)
 
 
 def _describe(key: str, step: int, call: _CheckSameCall, names: tuple[str, ...], job: JobState) -> Finding:

@@ -1,0 +1,160 @@
+"""Real DDP modules on real ranks, whose fingerprints are played to the rule."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from ranktrack._diagnosis.rules.base import JobState
+from ranktrack._diagnosis.rules.consistency import ConsistencyRule
+from ranktrack._model import messages
+from ranktrack._worker.consistency import ConsistencyReporter
+from ranktrack._worker.training.replicas import ReplicaWatch
+
+pytestmark = pytest.mark.slow
+
+
+class Trial:
+    """One rank's part in a small training, with a watch of its own."""
+
+    def __init__(self, prepare=None, dtype=torch.float32, **options):
+        self.rank = dist.get_rank()
+        self.world_size = dist.get_world_size()
+        self.sent = []
+        self.steps = 0
+        reporter = ConsistencyReporter(self, pytest.fail)
+        reporter.attach(lambda later: self.sent.extend(later()))
+        self.watch = ReplicaWatch(reporter, pytest.fail)
+        self.layers = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 1)).to(dtype)
+        if prepare:
+            prepare(self.layers)
+        self.model = DistributedDataParallel(self.layers, **options)
+        self.optimizer = torch.optim.SGD(self.layers.parameters(), 0.05)
+
+    def train(self, steps):
+        for _ in range(steps):
+            self.optimizer.zero_grad()
+            self.model(torch.rand(4, 8, dtype=self.layers[0].bias.dtype)).square().mean().backward()
+            self.optimizer.step()
+            self.steps += 1
+            self.watch.after_step(self.optimizer, 0, self.steps)
+        return self
+
+    def drift(self, rank):
+        """Changes one weight of one rank."""
+        if self.rank == rank:
+            self.layers[1].bias.data += 0.1
+        return self
+
+
+def findings(sent_by_rank):
+    rule = ConsistencyRule()
+    for rank, sent in enumerate(sent_by_rank):
+        for message in messages.decode_messages(messages.encode(sent)):
+            rule.add(rank, message, 0)
+    return rule.check(JobState(world_size=len(sent_by_rank), is_final=True))
+
+
+def play(ranks, size, scenarios):
+    """Returns each scenario's findings, and the steps at which rank 0 took fingerprints."""
+
+    def work(rank):
+        torch.manual_seed(rank)
+        return {name: trial.sent for name, trial in scenarios(rank)}
+
+    results = ranks(work, size)
+    found = {name: findings([result[name] for result in results]) for name in results[0]}
+    return found, {name: [each.call_id[1] for each in sent] for name, sent in results[0].items()}
+
+
+def test_the_replica_that_drifts_is_named_within_its_own_group(ranks):
+    def scenarios(rank):
+        yield "all", Trial().train(5).drift(1).train(3)
+        yield "bfloat16", Trial(dtype=torch.bfloat16).train(5).drift(3).train(3)
+        group, _ = dist.new_subgroups_by_enumeration([[0, 2, 3], [1]])
+        yield "three", Trial(process_group=group).train(5).drift(2).train(3)
+        group, _ = dist.new_subgroups(2)
+        yield "pairs", Trial(process_group=group).train(8)
+        yield "tie", Trial(process_group=group).train(5).drift(2).train(3)
+
+        trial = Trial().train(5).drift(1).train(3)
+        for parameter in trial.layers.parameters():
+            dist.broadcast(parameter.data, 0)
+        yield "mended", trial.train(8)
+
+        references = [weakref.ref(each) for each in (trial.model, trial.optimizer, trial.layers[0].weight)]
+        del trial.model, trial.optimizer, trial.layers, parameter
+        gc.collect()
+        assert not any(reference() is not None for reference in references)
+
+    found, _ = play(ranks, 4, scenarios)
+    assert {name: [(each.ranks, each.resolved) for each in its] for name, its in found.items()} == {
+        "all": [((1,), False)],
+        "bfloat16": [((3,), False)],
+        "three": [((2,), False)],
+        "pairs": [],
+        "tie": [((), False)],
+        "mended": [((1,), True)],
+    }
+    headline, _, parameter, _ = found["all"][0].text.splitlines()
+    assert headline == "DDP's replica differs on rank 1, since between optimizer steps 4 and 8"
+    assert "the first parameter that differs is 1.bias (1 of 4 do)" in parameter
+
+
+def test_replicas_that_differ_by_design_are_no_finding(ranks):
+    def scenarios(rank):
+        from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook
+        from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        yield "healthy", Trial().train(130)
+
+        trial = Trial().train(4)
+        with trial.model.no_sync():
+            trial.train(2)
+        yield "no_sync", trial.train(2)
+
+        trial = Trial()
+        group, _ = dist.new_subgroups_by_enumeration([[0, 1], [2]])
+        state = post_localSGD_hook.PostLocalSGDState(None, group, start_localSGD_iter=4)
+        trial.model.register_comm_hook(state, post_localSGD_hook.post_localSGD_hook)
+        yield "post_localSGD", trial.train(8)
+
+        trial = Trial().train(4)
+        with trial.model.join():
+            trial.train(1 if rank == 1 else 3)
+        yield "join", trial.train(4)
+
+        def ignore(layers):
+            DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(
+                layers, ["1.weight", "1.bias"]
+            )
+
+        yield "ignored", Trial(ignore).train(8)
+        yield "from the start", Trial().drift(1).train(8)
+
+        trial = Trial()
+        trial.optimizer.param_groups[0]["lr"] = 0
+        trial.train(4).optimizer.param_groups[0]["lr"] = 0.1 * (rank == 1)
+        yield "from the first update", trial.train(4)
+
+        trial = Trial()
+        trial.optimizer = ZeroRedundancyOptimizer(trial.layers.parameters(), torch.optim.SGD, lr=0.1)
+        yield "zero", trial.train(8)
+
+        trial = Trial()
+        trial.model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+        yield "fp16", trial.train(8)
+
+        trial = Trial()
+        trial.model.register_comm_hook(power.PowerSGDState(None, start_powerSGD_iter=2), power.powerSGD_hook)
+        yield "powerSGD", trial.train(8)
+
+    found, steps = play(ranks, 3, scenarios)
+    assert not any(found.values()), found
+    assert steps["healthy"] == [1, 2, 4, 8, 16, 32, 64, 128]
+    for still_watched in ("ignored", "zero", "fp16", "powerSGD"):
+        assert steps[still_watched] == [1, 2, 4, 8]
