@@ -39,6 +39,7 @@ from ranktrack._model.evidence import ConsistencyReport, Evidence
 from ranktrack._model.names import Namespace, with_keys
 from ranktrack._model.secrets import process_masker
 from ranktrack._model.sources import WANDB, source_of, tag_of
+from ranktrack._model.training import OptimizerSteps
 from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import drain
 from ranktrack._runtime.warnings import Warnings
@@ -137,6 +138,8 @@ class Dispatcher:
                 reducer = reducer or self._reducer_of(rank)
                 if reducer:
                     reducer.add(rank, message)
+            elif isinstance(message, OptimizerSteps):
+                self._add_steps(rank, message, now)
             elif isinstance(message, _ForDiagnosis):
                 if self._diagnosis:
                     self._diagnosis.add(rank, message, now)
@@ -163,6 +166,14 @@ class Dispatcher:
 
     def close(self) -> None:
         self._files.close()
+
+    def _add_steps(self, rank: int, steps: OptimizerSteps, now: float) -> None:
+        """Hands a rank's steps to the diagnosis, unless they are of an earlier run, which counts apart."""
+        runs = self._runs
+        if self._diagnosis and runs.number_of(rank) == runs.latest_number:
+            # The run may have begun in this very tick.
+            self._diagnosis.move_to(runs.latest, self._reducer(runs.latest_number).values, now)
+            self._diagnosis.add(rank, steps, now)
 
     def _receive_other(self, rank: int, message: messages.ControlMessage | Logged, now: float) -> None:
         """Deals with a message that is neither about metrics nor for the diagnosis."""

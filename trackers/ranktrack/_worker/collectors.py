@@ -19,10 +19,11 @@ from ranktrack._worker.consistency import VersionReporter
 from ranktrack._worker.metrics.calls import Calls
 from ranktrack._worker.session import Session
 from ranktrack._worker.settings import Settings
+from ranktrack._worker.training.rows import StepReporter
 
 
 class Collectors:
-    """Owns the console listener, the hardware sampler, the queries of the run's origin, and the observer.
+    """Owns the console listener, the hardware sampler, the queries of the run's origin, and the evidence.
 
     Most of them capture on another thread. The worker's thread calls the methods, and takes their messages.
     """
@@ -55,6 +56,8 @@ class Collectors:
                 session.warn,
             )
 
+        self.steps = StepReporter(session, connection) if settings.diagnose else None
+
         self._versions = provenance.VersionWatch()
         self._version_reporter: VersionReporter | None = None
         if settings.diagnose and session.placement.world_size != 1:
@@ -79,6 +82,8 @@ class Collectors:
     def stop(self) -> list[Message]:
         """Ends all capturing, and returns the last messages."""
         self._ask_git_if_rank_zero()
+        if self.steps:
+            self.steps.stop()
         if self._observer:
             self._observer.stop()
         if self._sampler:
@@ -92,6 +97,8 @@ class Collectors:
         """Shows the observer the `log_metrics` calls, from which it learns the training's pace."""
         if self._observer:
             self._observer.note_calls(calls.time, calls.step, self._connection.channel.last_step)
+        if self.steps:
+            self.steps.note_calls(calls)
 
     def ask(self, request: EvidenceRequest) -> None:
         """Passes on a request of rank 0's diagnosis. A later `take` returns the answer."""

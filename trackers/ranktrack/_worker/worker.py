@@ -101,6 +101,7 @@ class Worker:
                 for message in self.collectors.take():
                     self.connection.put(message)
         self.take_in_metrics()
+        self._send_steps(at_once=shutdown_steps is not None)
         self._send_queued_records()
         for number, request in requests:
             with self._warn.on_error("answering rank 0"):
@@ -136,6 +137,8 @@ class Worker:
     def follow_latest_run(self) -> None:
         """Enters a run that another rank has started. It is only for the worker's thread."""
         if not self.records.is_behind and self.connection.channel.follow():
+            if self.collectors.steps:
+                self.collectors.steps.begin_run(is_following=True)
             self.connection.flush_soon()
 
     def start_round(self) -> None:
@@ -147,6 +150,11 @@ class Worker:
         for channel in self.connection.channels:
             channel.add_calls(calls, self._intake.round, is_dropped=is_dropped)
         self.collectors.note_calls(calls)
+
+    def _send_steps(self, *, at_once: bool) -> None:
+        if self.collectors.steps:
+            with self._warn.on_error("watching the training loop"):
+                self.collectors.steps.send(at_once=at_once)
 
     def _send_queued_records(self) -> None:
         self.connection.send_new_secrets()
@@ -164,6 +172,7 @@ class Worker:
             self.take_in_metrics()
         if self.connection.has_finished:
             return
+        self._send_steps(at_once=True)
         stack = ""
         if is_interrupted and not self._has_sent_stack:
             self._has_sent_stack = True
@@ -294,6 +303,7 @@ class Worker:
 
         def send_now() -> int:
             self.connection.flush_soon()
+            self._send_steps(at_once=True)
             self._send_queued_records()
             for each in self.connection.channels:
                 each.write_now()
@@ -396,6 +406,9 @@ class Worker:
             self._send_all_of_last_run()
 
         def start() -> None:
+            if runs_before and self.collectors.steps:
+                self._send_steps(at_once=True)
+                self.collectors.steps.begin_run(is_following=False)
             for channel in self.connection.channels:
                 channel.start_run(message)
             self.connection.flush_soon()

@@ -1,0 +1,246 @@
+"""Learns from torch and DeepSpeed of backward passes and optimizer steps, and tells the trackers' watches.
+
+The first watch installs the hooks, in each library once that has been imported. They stay for good, and do
+nothing while there is no watch: removing an optimizer's hook would break a step that another thread is in,
+and would make `torch.compile` compile again.
+
+A step that is made inside another is no step of its own. That covers optimizers which wrap others, and ZeRO,
+which steps once for each group of parameters.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import wrapt
+
+from ranktrack._worker.compiling import never_compiled, skip_frames
+from ranktrack._worker.training.watch import TrainingWatch
+
+_watches: list[TrainingWatch] = []
+_step_code_ids: set[int] = set()
+"""A thread is inside an optimizer step while it runs one of these code objects."""
+_importing: set[str] = set()
+"""Another thread was still importing these modules when their hooks were due."""
+_is_installed = False
+
+
+class _Marks:
+    """What the code that `torch.compile` may trace leaves for the next hook that runs eagerly.
+
+    Traced code only assigns to these fields, since that needs neither a graph break nor a guard.
+    """
+
+    def __init__(self) -> None:
+        self.scale: Any = None
+        """A scaler has multiplied the next pass's loss by this tensor."""
+        self.stepped: weakref.ref[Any] | None = None
+        """This optimizer has made a compiled step."""
+
+
+_marks = _Marks()
+
+
+def add(watch: TrainingWatch) -> None:
+    """Has the hooks call `watch` from now on."""
+    global _is_installed, _watches
+    _marks.scale = None
+    _marks.stepped = None
+    _watches = [*_watches, watch]  # The list is replaced, since the training thread may be going through it.
+    if not _is_installed:
+        _is_installed = True
+        for name in _PATCHES:
+            wrapt.register_post_import_hook(_patch, name)
+
+
+def remove(watch: TrainingWatch) -> None:
+    global _watches
+    _report_compiled_step()
+    _watches = [each for each in _watches if each is not watch]
+    watch.close()
+
+
+def install_late() -> None:
+    """Hooks the modules that were half imported. The worker calls it, since waiting might deadlock."""
+    for name in list(_importing):
+        _importing.discard(name)
+        _patch(sys.modules[name])
+
+
+def _patch(module: Any) -> None:
+    try:
+        _PATCHES[module.__name__](module)
+        skip_frames()
+    except Exception as error:
+        if getattr(module.__spec__, "_initializing", False):
+            _importing.add(module.__name__)
+        else:
+            for watch in _watches:
+                watch.fail(error)
+
+
+@never_compiled
+def _tell(method: Callable[..., None], *arguments: Any) -> None:
+    """Calls a method of every watch. One that fails is dropped, and the training goes on."""
+    global _watches
+    for watch in _watches:
+        try:
+            method(watch, *arguments)
+        except Exception as error:
+            _watches = [each for each in _watches if each is not watch]
+            watch.fail(error)
+
+
+@never_compiled
+def _count_steps_around(frame: FrameType | None) -> int:
+    """Returns how many optimizer steps a frame is in. Unlike a counter, the stack is right after an error."""
+    count = 0
+    while frame:
+        count += id(frame.f_code) in _step_code_ids
+        frame = frame.f_back
+    return count
+
+
+@never_compiled
+def _report_compiled_step() -> None:
+    stepped = _marks.stepped
+    _marks.stepped = None
+    optimizer = stepped() if stepped else None
+    if optimizer is not None:
+        _tell(TrainingWatch.end_compiled_step, optimizer)
+
+
+def _hide_own_frame(error: BaseException) -> None:
+    """Takes the wrapper that has caught an error out of its traceback."""
+    error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+
+
+def _hook_backward(autograd: Any) -> None:
+    """Wraps the call of autograd's engine.
+
+    Unlike `backward` itself, neither Dynamo nor TorchScript knows that function by its identity, and no
+    script has imported it by name.
+    """
+    run_backward = autograd._engine_run_backward
+    current_pass = sys.modules["torch"]._C._current_graph_task_id
+
+    @functools.wraps(run_backward)
+    def watched_backward(outputs: Any, *arguments: Any, **keywords: Any) -> Any:
+        is_counted = False
+        if _watches and keywords.get("accumulate_grad"):  # Otherwise it is `torch.autograd.grad`.
+            is_counted = current_pass() == -1
+            if is_counted:
+                if _marks.stepped:
+                    _report_compiled_step()
+                _tell(TrainingWatch.begin_pass, outputs, _count_steps_around(sys._getframe(1)) > 0)
+            else:  # Reentrant checkpointing makes a pass inside a pass.
+                _tell(TrainingWatch.find_parameter, outputs)
+        try:
+            result = run_backward(outputs, *arguments, **keywords)
+        except BaseException as error:
+            if is_counted:
+                _tell(TrainingWatch.abandon_pass)
+            _hide_own_frame(error)
+            raise
+        if is_counted:
+            _tell(TrainingWatch.end_pass, outputs, _marks.scale)
+            _marks.scale = None
+        return result
+
+    autograd._engine_run_backward = never_compiled(watched_backward, with_callees=False)
+
+
+def _hook_optimizers(module: Any) -> None:
+    torch = sys.modules["torch"]
+    current_pass = torch._C._current_graph_task_id
+
+    def after_step(optimizer: Any, arguments: Any, keywords: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            _marks.stepped = weakref.ref(optimizer)
+        elif _watches and current_pass() != -1:
+            _tell(TrainingWatch.note_step_in_pass)
+        elif _watches and not _count_steps_around(sys._getframe(2)):
+            if _marks.stepped:
+                _report_compiled_step()
+            _tell(TrainingWatch.end_step, optimizer, None)
+
+    _step_code_ids.add(id(module.Optimizer.profile_hook_step(after_step).__code__))
+    module.register_optimizer_step_post_hook(after_step)
+
+
+def _wrap_step(owner: Any, name: str, describe: Callable[..., tuple[Any, float | None]]) -> None:
+    """Counts each call of a method as one step, even if it skips the optimizer or steps it many times.
+
+    `describe` gets the call's arguments. It returns the optimizer, and any scale that only it knows of.
+    """
+    step = getattr(owner, name)
+
+    def watched_step(*arguments: Any, **keywords: Any) -> Any:
+        described = None
+        if _watches and not _count_steps_around(sys._getframe(1)):
+            _report_compiled_step()
+            with contextlib.suppress(AttributeError, TypeError):  # The call itself reports bad arguments.
+                described = describe(*arguments, **keywords)
+        try:
+            result = step(*arguments, **keywords)
+        except BaseException as error:
+            _hide_own_frame(error)
+            raise
+        if described:
+            _marks.stepped = None
+            _tell(TrainingWatch.end_step, *described)
+        return result
+
+    never_compiled(describe)
+    _step_code_ids.add(id(watched_step.__code__))
+    never_compiled(watched_step, with_callees=False)
+    setattr(owner, name, functools.wraps(step)(watched_step))
+
+
+def _wrap_scale(scaler_class: Any) -> None:
+    scale = scaler_class.scale
+
+    @functools.wraps(scale)
+    def watched_scale(scaler: Any, outputs: Any) -> Any:
+        scaled = scale(scaler, outputs)
+        _marks.scale = getattr(scaler, "_scale", None)
+        return scaled
+
+    scaler_class.scale = watched_scale
+
+
+def _hook_scaler(module: Any) -> None:
+    _wrap_step(module.GradScaler, "step", lambda _, optimizer, *arguments, **keywords: (optimizer, None))
+    _wrap_scale(module.GradScaler)
+
+
+def _hook_deepspeed(module: Any) -> None:
+    def describe(engine: Any, *arguments: Any, **keywords: Any) -> tuple[Any, float | None]:
+        return engine.optimizer, float(engine.optimizer.cur_scale) if engine.fp16_enabled() else None
+
+    _wrap_step(module.DeepSpeedEngine, "_take_model_step", describe)
+
+
+_PATCHES: dict[str, Callable[[Any], None]] = {
+    "torch.autograd": _hook_backward,
+    "torch.optim.optimizer": _hook_optimizers,
+    "torch.amp.grad_scaler": _hook_scaler,
+    "torch.distributed.fsdp.sharded_grad_scaler": lambda module: _wrap_scale(module.ShardedGradScaler),
+    "deepspeed.runtime.engine": _hook_deepspeed,
+}
+
+
+def _forget_in_child() -> None:
+    for watch in _watches:
+        watch.close()
+    _watches.clear()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,236 @@
+"""Notes each backward pass and optimizer step for one tracker, on the training thread.
+
+It does as little as it can, since it runs with cold caches: it reads a number or begins to copy it from the
+GPU, and appends a note. `rows.py` adds the notes up.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+import time
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ranktrack._worker.device import Snapshot
+from ranktrack._worker.session import Session
+from ranktrack._worker.training.gradients import Probe, early_parameter, norm_of
+
+MOST_NOTES = 16_384
+"""While this many notes wait for the worker, later passes and steps are counted but not noted."""
+MOST_OPTIMIZERS = 16
+"""A run's later optimizers are not watched, since some programs make one for each step or parameter."""
+_SEARCHES = 16
+"""After an optimizer's first step, the graphs of at most this many steps are searched for its parameter."""
+
+
+class Pass(NamedTuple):
+    """One backward pass."""
+
+    earlier: int
+    """This many passes have come before it since the last step."""
+    values: list[float] | Snapshot
+    """These are a scaler's factor or 0, the norm of each of `probes`, and then the losses."""
+    probes: list[Probe]
+
+
+class Step(NamedTuple):
+    """One optimizer step."""
+
+    run: Run
+    optimizer: int
+    step: int
+    time: float
+    seconds: float
+    passes: int
+    probe: Probe | None
+    scale: float | None
+    """This is the factor of a scaler that the passes could not see."""
+
+
+class _Optimizer:
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.steps = 0
+        self.stepped_at = math.nan
+        self.probe: Probe | None = None
+        """Once it is set it stays, since another parameter's gradient would look like a jump."""
+
+
+class Run:
+    """Numbers the optimizers that step in one run. It keeps none of them alive.
+
+    A rank that only follows another into a run does so at no fixed point of its program. It cannot tell to
+    which run a step of an earlier optimizer belongs, and so leaves those out.
+    """
+
+    def __init__(self, followed_from: Run | None = None) -> None:
+        self.optimizers = weakref.WeakKeyDictionary[Any, _Optimizer]()
+        self._count = 0
+        self._earlier = followed_from.optimizers if followed_from else weakref.WeakKeyDictionary()
+        self._has_late_step = weakref.WeakSet[Any]()
+
+    def add(self, optimizer: Any) -> _Optimizer | None:
+        """Gives a new optimizer its number, or returns None if it is not to be watched."""
+        if optimizer in self._has_late_step:
+            self._count = MOST_OPTIMIZERS  # It goes on in this run, so other ranks number theirs differently.
+            self.optimizers.clear()
+        elif optimizer in self._earlier:
+            self._has_late_step.add(optimizer)
+        elif self._count < MOST_OPTIMIZERS:
+            self.optimizers[optimizer] = _Optimizer(self._count)
+            self._count += 1
+        return self.optimizers.get(optimizer)
+
+
+class TrainingWatch:
+    """Owns one tracker's counts of passes and steps, its probes, and the notes that wait for the worker.
+
+    The hooks call it on the training thread, and the probes on autograd's while that thread waits. The worker
+    takes from `notes`, and calls `begin_run` and `close`.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self.notes: deque[Pass | Step] = deque()
+        self.run = Run()
+        self._warn = session.warn
+        self._probes: list[Probe] = []
+        self._searches_left = 1
+
+        # These fields are about the time since the last step.
+        self._passes = 0
+        self._has_pass_in_step = False
+        self._found: Probe | None = None
+        self._pass_ended_at = 0.0
+
+        # These fields are about the present pass.
+        self._norms: dict[Probe, Any] | None = None
+        """It is None outside a pass that counts."""
+        self._has_step_in_pass = False
+
+    def begin_run(self, *, is_following: bool) -> None:
+        self.run = Run(self.run if is_following else None)
+
+    def close(self) -> None:
+        self._norms = None
+        self._searches_left = 0
+        while self._probes:
+            self._probes.pop().remove()
+
+    def fail(self, error: Exception) -> None:
+        self.close()
+        self._warn(
+            f"could not watch the training loop: {error!r}. Training goes on, with less diagnosis", "training"
+        )
+
+    def begin_pass(self, outputs: Sequence[Any], is_in_step: bool) -> None:
+        """Only the first pass inside a step counts, since L-BFGS calls its closure any number of times."""
+        if (is_in_step and self._has_pass_in_step) or not _is_running():
+            return
+        self._has_pass_in_step = is_in_step
+        self._norms = {}
+        if self._searches_left:
+            self.find_parameter(outputs)
+
+    def find_parameter(self, outputs: Sequence[Any]) -> None:
+        """Puts a probe on an early parameter of a step's first pass, if an optimizer may still need one."""
+        if self._norms is None or self._passes or self._found or not self._searches_left:
+            return
+        parameter = early_parameter(outputs)
+        if parameter is None:
+            return
+        self._found = next((probe for probe in self._probes if probe.is_on(parameter)), None)
+        if not self._found:
+            self._found = Probe(parameter, self._take_gradient)
+            self._probes.append(self._found)
+
+    def note_step_in_pass(self) -> None:
+        """Optimizers that step inside a pass, one for each parameter, count as one that steps at its end."""
+        self._has_step_in_pass = self._norms is not None
+
+    def abandon_pass(self) -> None:
+        self._norms = None
+
+    def end_pass(self, outputs: Sequence[Any], scale: Any) -> None:
+        norms = self._norms
+        if norms is None:
+            return
+        self._norms = None
+        if len(self.notes) < MOST_NOTES:
+            values = _read([0.0 if scale is None else scale, *norms.values(), *_losses(outputs)])
+            self.notes.append(Pass(self._passes, values, list(norms)))
+        self._passes += 1
+        self._pass_ended_at = time.time()
+        if self._has_step_in_pass:
+            self._has_step_in_pass = False
+            self._note_step(self, None, self._pass_ended_at)
+
+    def end_step(self, optimizer: Any, scale: float | None) -> None:
+        if _is_running():
+            self._note_step(optimizer, scale, time.time())
+
+    def end_compiled_step(self, optimizer: Any) -> None:
+        """Such a step is learnt of only later, so it is dated by its last pass."""
+        self._note_step(optimizer, None, self._pass_ended_at if self._passes else time.time())
+
+    def _note_step(self, optimizer: Any, scale: float | None, now: float) -> None:
+        run = self.run
+        passes = self._passes
+        found = self._found
+        self._passes = 0
+        self._has_pass_in_step = False
+        self._found = None
+        if self._searches_left and passes:
+            self._searches_left -= 1
+
+        state = run.optimizers.get(optimizer) or run.add(optimizer)
+        if state is None:
+            return
+        state.steps += 1
+        if passes and not state.probe:
+            state.probe = found
+            if not found and state.steps == 1:
+                self._searches_left = _SEARCHES
+        if len(self.notes) < MOST_NOTES:
+            seconds = now - state.stepped_at
+            self.notes.append(Step(run, state.number, state.steps, now, seconds, passes, state.probe, scale))
+        state.stepped_at = now
+
+    def _take_gradient(self, probe: Probe, gradient: Any) -> None:
+        norms = self._norms
+        if norms is None:
+            return
+        try:
+            norm = norm_of(gradient)
+            if norm is not None:
+                norms[probe] = norms[probe] + norm if probe in norms else norm
+        except Exception as error:
+            self.fail(error)
+
+
+def _is_running() -> bool:
+    """Returns whether torch computes now, as opposed to tracing or capturing a CUDA graph."""
+    torch = sys.modules["torch"]
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) or torch.compiler.is_compiling():
+        return False
+    return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def _losses(outputs: Sequence[Any]) -> list[Any]:
+    """Returns the scalars that a pass began from, or none if it began from anything else too."""
+    torch = sys.modules["torch"]
+    losses = []
+    for output in outputs:
+        loss = output if type(output) is torch.Tensor else getattr(output, "_local_tensor", output)
+        if not (isinstance(loss, torch.Tensor) and loss.numel() == 1 and (loss.is_cpu or loss.is_cuda)):
+            return []
+        losses.append(loss)
+    return losses
+
+
+def _read(values: list[Any]) -> list[float] | Snapshot:
+    """Reads numbers and tensors without waiting for a GPU."""
+    values = [value if type(value) is float or value.is_cuda else value.item() for value in values]
+    return values if all(type(value) is float for value in values) else Snapshot(values)
