@@ -1,13 +1,19 @@
 import json
 import random
+import shutil
 from pathlib import Path
 
+import msgspec
+import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from ranktrack._cli.commands.ranks import odd_ranks
+from ranktrack._journal.diagnosis_files import read_ranks
 from tests.cli.commands.test_why import assert_one_screen
 from tests.cli.incidents import READING, build, finding, stalled, state
 from tests.cli.runs import record, row
+from tests.diagnosis.rules.training.stored import Training
 from tests.journal.storages import Journal
 from tests.support.world import World
 
@@ -71,6 +77,9 @@ def test_its_json_has_every_rank(cli):
         "places": {"model.py:12 in forward": 0.6},
         "phases": {"forward": 0.2},
         "distance": {"key": "loss", "share": 0.5},
+        "optimizer_step": None,
+        "loss": None,
+        "step_seconds": None,
     }
 
 
@@ -114,3 +123,58 @@ def test_noise_makes_no_rank_odd():
     ]
     assert odd_ranks(states) == [5, 4, 3, 2, 1]
     assert odd_ranks([state(rank, ending="killed") for rank in range(4)]) == []
+
+
+def trained(loss, seconds=0.1, findings=()):
+    """Builds a run whose ranks have these curves, and states that take two lines each."""
+    world_size = loss.shape[1]
+    folder = build("a", findings, world_size=world_size)
+    job = Training(folder, world_size)
+    job.train(loss, seconds)
+    job.end()
+    snapshot = replace(read_ranks(folder), states=[state(rank) for rank in range(world_size)])
+    (folder / "ranks.json").write_bytes(msgspec.json.encode(snapshot))
+    return folder
+
+
+def test_each_rank_has_its_own_loss_and_step_time_with_a_curve_that_hides_no_spike(cli):
+    loss = np.ones((2000, 4))
+    loss[1234, 1] = 80
+    loss[-1] = 0.25, 0.5, 0.75, np.nan
+    seconds = np.full(loss.shape, 0.125)
+    seconds[1000:] = 2
+    trained(loss, seconds)
+    output = cli("ranks", "a").stdout
+    assert_one_screen(output)
+    curves = output.partition("optimizer steps 1 to 2,000")[2]
+    slower = ["2s", "▁" * 10 + "█" * 10]
+    assert row(curves, "median") == ["median", "0.5", "▁" * 20, *slower]
+    assert row(curves, "0") == ["0", "0.25", "▁" * 20, *slower]
+    assert row(curves, "1*") == ["1*", "0.5", "▁" * 12 + "█" + "▁" * 7, *slower]
+    assert row(curves, "3*") == ["3*", "nan", "▁" * 19 + "x", *slower]
+
+    shown = json.loads(cli("ranks", "a", "--json").stdout)
+    assert [rank["loss"] for rank in shown["ranks"]] == [0.25, 0.5, 0.75, "NaN"]
+    (curve,) = shown["curves"]
+    assert (curve["steps"][617], curve["loss"]["ranks"][1]["values"][617]) == (1235, 80)
+    assert (curve["loss"]["high"][-1], curve["seconds"]["median"][-1]) == ("Infinity", 2)
+
+
+@pytest.mark.slow
+def test_the_odd_curve_among_16384_is_on_the_one_screen(cli):
+    loss = np.random.default_rng(0).normal(2, 0.1, (20, 16_384))
+    loss[10, 9000] = 30
+    trained(loss, findings=[finding("mismatch", tuple(range(5)))])
+    output = cli("ranks", "a").stdout
+    assert_one_screen(output)
+    curves = output.partition("optimizer steps 1 to 20")[2]
+    assert row(curves, "9000*")[1:3] == [f"{loss[-1, 9000]:.4g}", "·" * 10 + "█" + "·" * 9]
+    assert curves.count("*") == 2, "noise makes no other rank odd, and the legend has the second"
+
+
+def test_a_run_whose_curves_are_gone_still_shows_its_ranks(cli):
+    folder = trained(np.array([[-1.0, 0.0], [0.0, 6.0]]))
+    assert row(cli("ranks", "a").stdout.partition("LOSS")[2], "1*")[1:3] == ["6", "▂█"]
+    shutil.rmtree(folder / "rank-curves")
+    assert "LOSS" not in cli("ranks", "a").stdout
+    assert json.loads(cli("ranks", "a", "--json").stdout)["curves"] == []

@@ -43,8 +43,9 @@ _ABOUT_FINDINGS_JSON = """\
 
 _ABOUT_RANKS_JSON = """\
   ranks         For every rank: rank, suspect, host, state, step, idle,
-                silence, waiting, distance {key, share}, places and phases,
-                as in the columns of `ranks`; and where, stack and
+                silence, waiting, distance {key, share}, places, phases,
+                loss and step_seconds, as in the columns of `ranks`; the
+                optimizer_step of those two; and where, stack and
                 collective, which for a silent rank say where it last was.
                 The state of a rank without a tracker is "absent".
   ranks_time    When rank 0 saved them.
@@ -189,6 +190,14 @@ Columns, of which empty ones are left out:
   FROM MEDIAN   The key in which it is furthest from the ranks' median, and
                 by what share of the median.
   TIME GOES TO  The shares of recent time in lines of code and in phases.
+  LOSS          Its own loss at its latest optimizer step, whether it logs or
+                not: the sum of the scalars on which it called backward.
+  STEP TIME     The time from its previous optimizer step to that one.
+
+Beside those two is the curve of the last attempt, for the first optimizer that is still in use. Each bar is
+the highest value of its steps, so no spike is hidden. All ranks share one scale, which is logarithmic if all
+values are positive. An x is a NaN or infinity, and a dot a value that is not known. Above 32 ranks, each
+step keeps only the median, the range, and the 16 ranks that are suspects or furthest from the median.
 
 With more than 16 ranks, only the marked ones get their own row. Then each host has a row, with its commonest
 state, lowest step, median wait and otherwise its worst values. If there are too many hosts, those that wait
@@ -196,6 +205,19 @@ longest share the last row. For a run that was not diagnosed, the exit status is
 
 {_ABOUT_OVERVIEW_JSON}
 {_ABOUT_RANKS_JSON}
+  curves        One for each attempt and optimizer, in up to 1,000 points of
+                equally many steps.
+    began, optimizer
+                The attempt's Unix time, and the optimizer's number.
+    steps, logged_steps, times
+                Each point's first optimizer step, the step that had last
+                been logged by then, and its Unix time.
+    loss, seconds
+                low, median and high over all ranks; and ranks, a list of
+                {{rank, values}} for up to 32, which are the suspects and
+                those that rose furthest. A point has the highest value of
+                its steps as a float32, and low the lowest. A loss that was
+                not finite is "Infinity", and an unknown value is null.
 
 \b
 Fields of --json with --key:
@@ -515,7 +537,7 @@ def why(run: str, as_json: bool) -> None:
 @_json_option
 @_dir_option
 def ranks(run: str, key: str | None, step: int | None, as_json: bool) -> None:
-    """Show each rank's step, and where its time goes."""
+    """Show each rank's step, its own loss, and where its time goes."""
     from ranktrack._cli.commands.ranks import show_extremes, show_ranks
 
     if key is not None:

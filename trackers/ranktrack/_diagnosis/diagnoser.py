@@ -2,7 +2,7 @@
 
 The coordinator hands `Diagnoser` the ranks' messages, and calls `tick` and `check`. It then takes the entries
 to store, the requests to send and the picture to draw. The diagnoser itself prints findings, and saves the
-ranks' states to ranks.json, from which `ranktrack why` and `ranktrack ranks` read them.
+ranks' states and curves in the run folder, from which `ranktrack why` and `ranktrack ranks` read them.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ from ranktrack._diagnosis.rules.stragglers.rule import StragglerRule
 from ranktrack._diagnosis.rules.training.rule import TrainingRule
 from ranktrack._diagnosis.rules.values import ValueWatch
 from ranktrack._diagnosis.timeline import Timeline
-from ranktrack._journal.diagnosis_files import RanksFile, RankSnapshot
+from ranktrack._journal.diagnosis_files import DiagnosisWriter, RankSnapshot
 from ranktrack._model.entries import CauseEntry, ConsoleEntry, FindingEntry, TextEntry
 from ranktrack._model.evidence import (
     Beacon,
@@ -84,6 +84,7 @@ class Diagnoser:
     """
 
     def __init__(self, values: ValueWatch, warn: Warnings) -> None:
+        self._warn = warn
         self._stalls = StallRule()
         self._stragglers = StragglerRule()
         self._slowdowns = SlowdownRule(self._stragglers)
@@ -107,11 +108,15 @@ class Diagnoser:
         self._collective_counts: dict[int, CollectiveCounts] = {}
         self._watchdog_findings: dict[str, FindingEntry] = {}
         self._step_seconds: float | None = None
+        self._run = RunStatus(1, Path(), {}, {}, set(), has_failed=False)
+        """This is from the latest check, with the folder of the latest tick."""
 
         # These fields hold what has been found, and what the coordinator has yet to take.
         self._registry = FindingRegistry()
         self._timeline = Timeline()
-        self._ranks_file = RanksFile(warn)
+        self._files = DiagnosisWriter(warn)
+        self._suspects: dict[str, tuple[int, ...]] = {}
+        """This has the ranks of the unresolved findings, by their ids."""
         self._entries: deque[FindingEntry | ConsoleEntry | TextEntry] = deque()
         self._requests: deque[EvidenceRequest] = deque()
         self._has_finding = False
@@ -167,6 +172,10 @@ class Diagnoser:
         updates += self._accept(self.values.take(hosts, now, final=True))
         for update in [*updates, *self._stalls.resolve(now)]:
             self._enter(update)
+        if self._run.last_heard:
+            self._save(self._run, self._roster.states(self._run, now, math.inf), is_last=True)
+        self._files = DiagnosisWriter(self._warn)
+        self._suspects.clear()
         self._training.begin_run()
         self._slowdowns.begin_run()
         self.values = values
@@ -185,6 +194,8 @@ class Diagnoser:
             # Rank 0 itself was frozen, so the other ranks only seem silent until their messages are read.
             self._trusts_states_from = now + wire.silent_after(world_size)
         self._ticked_at = now
+        if folder is not self._run.folder:
+            self._run = self._run._replace(folder=folder)
         beacon = self._roster.beacons.get(0)
         if beacon and world_size > 1 and not self._has_watchdog:
             self._has_watchdog = True
@@ -192,7 +203,8 @@ class Diagnoser:
         return now >= self._check_due
 
     def check(self, run: RunStatus, now: float, *, final: bool) -> None:
-        """Runs the rules, reports what they find, and saves the ranks' states."""
+        """Runs the rules, reports what they find, and saves the ranks' states and curves."""
+        self._run = run
         self._check_due = now + wire.heartbeat_interval(run.world_size)
         if not final and 0 in run.finished and len(run.finished) < run.world_size:
             self._requests.append(CollectiveCountsRequest())  # Rank 0 may have left the others waiting.
@@ -233,7 +245,11 @@ class Diagnoser:
             self._is_picture_due = True
         if updates or final or now >= self._save_due:
             self._save_due = now + max(_SAVE_INTERVAL, run.world_size / _RANKS_PER_SAVE_SECOND)
-            self._save_states(run, states, wait=final)
+            self._save(run, states, is_last=final)
+        else:
+            self._save(run, None)
+        if final:
+            self._files.wait()
 
     def find_departure(
         self, run: RunStatus, first_failure: CauseEntry | None, now: float
@@ -339,6 +355,9 @@ class Diagnoser:
         self._entries.append(entry)
         self._has_finding = True
         self._timeline.mark(finding)
+        self._suspects.pop(entry.id, None)
+        if not finding.resolved:
+            self._suspects[entry.id] = finding.ranks
         if is_to_print:
             say(entry.text)  # It is no warning, since only so many of those are shown.
             self._entries.append(ConsoleEntry("stderr", f"ranktrack: {entry.text}\n", entry.time))
@@ -352,11 +371,19 @@ class Diagnoser:
             self._entries.append(replace(entry, time=time.time()))
             self._has_finding = True
 
-    def _save_states(self, run: RunStatus, states: list[RankState], *, wait: bool) -> None:
-        distances = self.values.distances()
-        for state in states:
-            state.distance = distances.get(state.rank)
-        self._ranks_file.save(run.folder, RankSnapshot(time.time(), run.world_size, states), wait=wait)
+    def _save(self, run: RunStatus, states: list[RankState] | None, *, is_last: bool = False) -> None:
+        """Has the curves' new rows written, and ranks.json too if there are states."""
+        curves = self._training.curves
+        suspects = dict.fromkeys(rank for ranks in sorted(self._suspects.values(), key=len) for rank in ranks)
+        rows = curves.take_rows(run.world_size, list(suspects))
+        snapshot = None
+        if states is not None:
+            distances = self.values.distances()
+            for state in states:
+                state.distance = distances.get(state.rank)
+            snapshot = RankSnapshot(time.time(), run.world_size, states, curves.watched(run.world_size))
+        if rows or snapshot:
+            self._files.save(run.folder, rows, snapshot, is_last=is_last)
 
 
 class _Roster:

@@ -1,29 +1,83 @@
-"""Writes and reads the two files that diagnosis keeps beside the journal.
+"""Writes and reads the files that diagnosis keeps beside the journal.
 
 ranks.json has the latest state of every rank, for `ranktrack why` and `ranktrack ranks`. It is replaced
 every few seconds, since a history of those states would swamp the journal.
 
 stalls.jsonl has the findings that the watchdog, another rank, makes while rank 0 is frozen. Only rank 0 may
 write the journal, so they need a file of their own.
+
+The ranks' curves are written from here too. `rank_curves` has their format and their reader.
 """
 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
-import threading
+import struct
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from ranktrack._journal import masking
 from ranktrack._journal.layout import RANKS, STALLS, replace_file
+from ranktrack._journal.rank_curves import CurveAppender, CurveFile
 from ranktrack._model.entries import FindingEntry, RunSummary
 from ranktrack._model.evidence import RankState
 from ranktrack._model.secrets import process_masker
 from ranktrack._runtime import timeouts
-from ranktrack._runtime.threads import start_thread, wait_until
+from ranktrack._runtime.threads import Loop, drain
 from ranktrack._runtime.warnings import Warnings
+
+_MOST_WAITING_SAVES = 1000
+"""While the disk is frozen, the curves' rows of so many saves wait, which is most of an hour."""
+_MOST_REFUSED_BYTES = 4 << 20
+"""While the disk is full, so much of each file's rows waits. Later ones are dropped."""
+_IDLE_SECONDS = 120.0
+"""The thread ends if it gets nothing for this long, as when its tracker has been replaced."""
+_LATEST = struct.Struct("<4d")
+
+
+class LatestStep(NamedTuple):
+    """One rank's latest optimizer step. What is not known is None."""
+
+    step: int | None = None
+    loss: float | None = None
+    seconds: float | None = None
+
+
+class WatchedSteps(msgspec.Struct, frozen=True, kw_only=True):
+    """What has been seen of the optimizers' steps in one attempt. A count is the highest of any optimizer."""
+
+    steps: int
+    loss_ranks: int
+    loss_steps: int
+    gradient_ranks: int
+    gradient_steps: int
+    """So many ranks have had a loss or a gradient, and so many steps have had one on some rank."""
+    had_nonfinite_loss: bool
+    began: int
+    optimizer: int
+    """These two name the `CurveFile` of the first optimizer that is still in use."""
+    latest: bytes
+    """For each rank, this has four float64 of that optimizer's latest step.
+
+    They are its number, 1 if it had a loss, that loss, and its seconds. They are NaN if there was none.
+    """
+
+    @property
+    def world_size(self) -> int:
+        return len(self.latest) // _LATEST.size
+
+    def latest_of(self, rank: int) -> LatestStep:
+        step, has_loss, loss, seconds = _LATEST.unpack_from(self.latest, rank * _LATEST.size)
+        if math.isnan(step):
+            return LatestStep()
+        return LatestStep(int(step), loss if has_loss else None, None if math.isnan(seconds) else seconds)
 
 
 class RankSnapshot(msgspec.Struct, frozen=True):
@@ -33,31 +87,75 @@ class RankSnapshot(msgspec.Struct, frozen=True):
     world_size: int
     states: list[RankState]
     """The states of the ranks that have joined, in order."""
+    watched: WatchedSteps | None = None
+    """It is None if no optimizer step has been seen."""
 
 
-class RanksFile:
-    """Replaces ranks.json, on a thread of its own, since the disk may be frozen. One thread calls it."""
+class DiagnosisWriter:
+    """Writes one attempt's ranks.json and curves, on a thread of its own, since the disk may be frozen.
+
+    One thread calls it. Errors of the disk are left to the journal's writer to report.
+    """
 
     def __init__(self, warn: Warnings) -> None:
         self._warn = warn
-        self._thread: threading.Thread | None = None
+        self._loop: Loop | None = None
 
-    def save(self, folder: Path, ranks: RankSnapshot, *, wait: bool) -> None:
-        """Begins a write, unless the last one is still going on. With `wait`, it waits briefly for both."""
-        timeout = timeouts.JOURNAL_RANKS_WRITE if wait else 0.0
-        if not wait_until(self._is_idle, timeout):
-            return
-        data = msgspec.json.encode(ranks)
+        # These fields hold what the caller has handed over.
+        self._folder = Path()
+        self._snapshots: deque[bytes] = deque(maxlen=1)
+        self._rows: deque[list[tuple[CurveFile, bytes]]] = deque(maxlen=_MOST_WAITING_SAVES)
+        self._ends_at = 0.0
 
-        def write() -> None:
-            with contextlib.suppress(OSError):  # The journal's writer reports a folder that is full or gone.
-                replace_file(folder / RANKS, masking.mask_lines(data, process_masker.known))
+        # Only the writing thread touches these.
+        self._appenders: dict[CurveFile, CurveAppender] = {}
+        self._unwritten: dict[CurveFile, bytes] = defaultdict(bytes)
 
-        self._thread = start_thread("ranks", write, self._warn)
-        wait_until(self._is_idle, timeout)
+    def save(
+        self,
+        folder: Path,
+        rows: Iterable[tuple[CurveFile, bytes]],
+        ranks: RankSnapshot | None,
+        *,
+        is_last: bool = False,
+    ) -> None:
+        """Has the rows appended, and ranks.json replaced if there is a snapshot. It does not wait."""
+        self._folder = folder
+        self._rows.append(list(rows))
+        if ranks:
+            self._snapshots.append(msgspec.json.encode(ranks))
+        self._ends_at = 0.0 if is_last else time.monotonic() + _IDLE_SECONDS
+        if self._loop and self._loop.has_thread:
+            self._loop.wake()
+        else:  # The thread then stays, since Python 3.12 would start none for the last save, at exit.
+            self._loop = Loop("ranks", self._write, self._warn)
+            self._loop.start()
 
-    def _is_idle(self) -> bool:
-        return self._thread is None or not self._thread.is_alive()
+    def wait(self) -> None:
+        """Waits briefly until the last save is written."""
+        loop = self._loop
+        if loop:
+            loop.wait_until(lambda: loop.has_ended, timeouts.JOURNAL_RANKS_WRITE)
+
+    def _write(self) -> float | None:
+        is_last = time.monotonic() >= self._ends_at
+        snapshots = drain(self._snapshots)
+        for rows in drain(self._rows):
+            for file, data in rows:
+                if len(self._unwritten[file]) < _MOST_REFUSED_BYTES:
+                    self._unwritten[file] += data
+        for file, data in self._unwritten.items():
+            with contextlib.suppress(OSError):
+                self._appenders.setdefault(file, CurveAppender(file)).append(self._folder, data)
+                self._unwritten[file] = b""
+        for data in snapshots:
+            with contextlib.suppress(OSError):
+                replace_file(self._folder / RANKS, masking.mask_lines(data, process_masker.known))
+        if not is_last:
+            return _IDLE_SECONDS
+        for appender in self._appenders.values():
+            appender.close()
+        return None
 
 
 def read_ranks(folder: Path) -> RankSnapshot | None:

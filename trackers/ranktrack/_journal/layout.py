@@ -19,6 +19,7 @@ SYNOPSIS = "synopsis"
 INDEX = "index"
 FILES = "files"
 RANKS = "ranks.json"
+RANK_CURVES = "rank-curves"
 STALLS = "stalls.jsonl"
 MASKED = ".journal.masked"
 RESERVE = ".reserve"
@@ -37,6 +38,7 @@ _RUN_FILES = (
     MASKED,
     f"{MASKED}.new",
     f"{FILES}/{_RANDOM}",
+    f"{RANK_CURVES}/[0-9]*-[0-9]*-[0-9]*.rows",
     f"{INDEX}/state",
     f"{INDEX}/state.new",
     f"{INDEX}/lock",

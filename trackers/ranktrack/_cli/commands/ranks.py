@@ -1,7 +1,7 @@
 """`ranktrack ranks`.
 
-`show_ranks` prints each rank's step and where its time goes. With --key, `show_extremes` prints which ranks
-had a metric's lowest and highest values.
+`show_ranks` prints each rank's step, where its time goes, and its curves. With --key, `show_extremes` prints
+which ranks had a metric's lowest and highest values.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ranktrack._cli import curves
-from ranktrack._cli.render import findings, grid, terminal
+from ranktrack._cli.render import findings, grid, rank_curves, terminal
 from ranktrack._cli.runs import RunDetails
 from ranktrack._diagnosis.rules.stalls import SHORTEST_STALL
 from ranktrack._diagnosis.rules.wording import some_ranks
@@ -29,6 +29,8 @@ from ranktrack._model.text import rank_ranges
 
 _MOST_ROWS = 16
 """This many rows fit on one screen even if each takes two lines."""
+_MOST_ROWS_WITH_CURVES = 9
+"""This many fit if each also has a line among the curves."""
 _MOST_MARKED_ROWS = 6
 """In a large job, so many marked ranks get a row of their own, which leaves some for the hosts."""
 _ROOM_FOR_TIME = 60
@@ -52,6 +54,11 @@ class _RankRow(NamedTuple):
     states: Sequence[RankState]
     mark: str = ""
 
+    @property
+    def label(self) -> str:
+        numbers = rank_ranges(state.rank for state in self.states).partition(" ")[2].replace(" ", "")
+        return (numbers if len(numbers) <= 11 else f"{len(self.states):,} ranks") + self.mark
+
 
 def show_ranks(folder: Path, *, as_json: bool) -> None:
     """Prints the states that rank 0 saved last. It is an error if the run has none."""
@@ -60,13 +67,27 @@ def show_ranks(folder: Path, *, as_json: bool) -> None:
     if not snapshot:
         raise TrackerError(f"the run has no record of its ranks: {findings.why_no_states(run)}")
     if as_json:
-        terminal.print_json(run.overview.as_json() | findings.ranks_as_json(run))
+        fields = run.overview.as_json() | findings.ranks_as_json(run)
+        terminal.print_json(fields | {"curves": rank_curves.as_json(run)})
         return
     console = terminal.console()
-    rows = _choose_rows(snapshot.states, run.suspect_ranks)
+    own_curves = rank_curves.read_latest(run, console.width)
+    marks = dict.fromkeys(run.suspect_ranks, "!")
+    for rank in [*odd_ranks(snapshot.states), *(rank_curves.standing_out(own_curves) if own_curves else [])]:
+        marks.setdefault(rank, "*")
+    rows = _choose_rows(snapshot.states, marks, _MOST_ROWS_WITH_CURVES if own_curves else _MOST_ROWS)
     lines = run.overview.heading(console.width)
     lines += [Text.assemble(("as they were ", "dim"), findings.freshness(run, snapshot)), Text()]
     lines += _lay_out(rows, console.width)
+    if own_curves and snapshot.watched:
+        curve_rows = [
+            rank_curves.CurveRow(
+                Text(row.label, _STYLE_OF_MARK.get(row.mark, "")), [state.rank for state in row.states]
+            )
+            for row in rows
+        ]
+        ascii_only = console.options.ascii_only
+        lines += [Text(), *rank_curves.table(own_curves, snapshot.watched, curve_rows, ascii_only=ascii_only)]
     notes = [f"{mark} {meaning}" for mark, meaning in _MARKS.items() if any(row.mark == mark for row in rows)]
     absent = findings.absent_ranks(snapshot)
     if absent:
@@ -76,11 +97,8 @@ def show_ranks(folder: Path, *, as_json: bool) -> None:
     console.print(Text("\n").join(lines))
 
 
-def _choose_rows(states: Sequence[RankState], suspects: Iterable[int]) -> list[_RankRow]:
+def _choose_rows(states: Sequence[RankState], marks: Mapping[int, str], most_rows: int) -> list[_RankRow]:
     """Returns a row for each rank if they fit. Otherwise the marked ranks get rows, and then the hosts."""
-    marks = dict.fromkeys(suspects, "!")
-    for rank in odd_ranks(states):
-        marks.setdefault(rank, "*")
     if len(states) <= _MOST_ROWS:
         return [_RankRow([state], marks.get(state.rank, "")) for state in states]
 
@@ -97,7 +115,7 @@ def _choose_rows(states: Sequence[RankState], suspects: Iterable[int]) -> list[_
         if state.rank not in marks:
             by_host[state.host].append(state)
     nodes = list(by_host.values())
-    room = _MOST_ROWS - len(rows)
+    room = most_rows - len(rows)
     if len(nodes) > room:
         # The nodes of marked ranks come first. Those that wait most say least, and share the last row.
         marked_hosts = {state.host for state in marked[:_MOST_MARKED_ROWS]}
@@ -183,7 +201,6 @@ def _lay_out(rows: Sequence[_RankRow], width: int) -> list[Text]:
 def _cells(row: _RankRow) -> dict[str, str]:
     """Returns a row's cells. Of several ranks it has the commonest state, the median wait, or the worst."""
     states = row.states
-    numbers = rank_ranges(state.rank for state in states).partition(" ")[2].replace(" ", "")
     hosts = {state.host for state in states}
     steps = [state.heartbeat.step for state in states if state.heartbeat and state.heartbeat.step is not None]
     live = [state for state in states if state.ending != "finished"]
@@ -191,7 +208,7 @@ def _cells(row: _RankRow) -> dict[str, str]:
     distances = [state.distance for state in states if state.distance]
     key, share = max(distances, key=lambda distance: abs(distance[1]), default=("", 0.0))
     return {
-        "RANK": (numbers if len(numbers) <= 11 else f"{len(states):,} ranks") + row.mark,
+        "RANK": row.label,
         "HOST": f"{len(hosts):,} hosts" if len(hosts) > 1 else states[0].host or "-",
         "STATE": Counter(map(findings.state_word, states)).most_common(1)[0][0],
         "STEP": str(min(steps, default="-")),

@@ -16,7 +16,7 @@ from rich.text import Text
 from ranktrack._cli.render import terminal
 from ranktrack._cli.runs import RunDetails
 from ranktrack._diagnosis.rules.wording import duration, ranks_on_hosts, some_ranks
-from ranktrack._journal.diagnosis_files import RankSnapshot
+from ranktrack._journal.diagnosis_files import LatestStep, RankSnapshot
 from ranktrack._model.entries import FindingEntry
 from ranktrack._model.evidence import Location, RankState
 from ranktrack._model.profiles import Profile
@@ -90,8 +90,9 @@ def _title(run: RunDetails, entry: FindingEntry, other_keys: int) -> str:
     keys = entry.key
     if other_keys:
         keys = f"{entry.key} and {other_keys:,} more {terminal.plural('key', other_keys)}"
+    nobody = "the whole job" if entry.what == "slowdown" else "no single rank"
     facts = [
-        some_ranks(entry.ranks) if entry.ranks else "no single rank",
+        some_ranks(entry.ranks) if entry.ranks else nobody,
         None if entry.step is None else f"step {entry.step}",
         keys,
         entry.where,
@@ -119,9 +120,10 @@ def ranks_as_json(run: RunDetails) -> dict[str, Any]:
     if not snapshot:
         return {"ranks_time": None, "ranks_stale": False, "ranks": []}
     suspects = run.suspect_ranks
-    ranks = [_rank_as_json(state, state.rank in suspects) for state in snapshot.states]
+    ranks = [_rank_as_json(state, snapshot, state.rank in suspects) for state in snapshot.states]
     blank = {"host": None, "state": "absent", "silence": None}
-    ranks += [_rank_as_json(RankState(rank, ""), rank in suspects) | blank for rank in absent_ranks(snapshot)]
+    for rank in absent_ranks(snapshot):
+        ranks.append(_rank_as_json(RankState(rank, ""), snapshot, rank in suspects) | blank)
     return {
         "ranks_time": snapshot.time,
         "ranks_stale": is_stale(run, snapshot),
@@ -129,7 +131,8 @@ def ranks_as_json(run: RunDetails) -> dict[str, Any]:
     }
 
 
-def _rank_as_json(state: RankState, is_suspect: bool) -> dict[str, Any]:
+def _rank_as_json(state: RankState, snapshot: RankSnapshot, is_suspect: bool) -> dict[str, Any]:
+    latest = snapshot.watched.latest_of(state.rank) if snapshot.watched else LatestStep()
     heartbeat = state.heartbeat
     profile = state.profile
     location = last_location(state)
@@ -149,6 +152,9 @@ def _rank_as_json(state: RankState, is_suspect: bool) -> dict[str, Any]:
         "places": profile.code_lines if profile else {},
         "phases": phase_shares(profile) if profile else {},
         "distance": {"key": key, "share": terminal.json_number(share)} if key else None,
+        "optimizer_step": latest.step,
+        "loss": terminal.json_value(latest.loss),
+        "step_seconds": latest.seconds,
     }
 
 

@@ -2,4 +2,5 @@
 
 - `tables.py` lines up the ranks' optimizer steps, so that each step has every rank's values side by side.
 - `rule.py` hands those tables to the checks, which have the other files.
+- `curves.py` is no check. It turns the tables into the ranks' stored curves.
 """

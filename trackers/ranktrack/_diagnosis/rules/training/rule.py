@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ranktrack._diagnosis.rules.base import FindingUpdate, JobState, Rule
 from ranktrack._diagnosis.rules.training.counts import CountCheck
+from ranktrack._diagnosis.rules.training.curves import CurveKeeper
 from ranktrack._diagnosis.rules.training.nonfinite import NonfiniteCheck
 from ranktrack._diagnosis.rules.training.spikes import SpikeCheck
 from ranktrack._diagnosis.rules.training.tables import StepCheck, StepLineup
@@ -13,7 +14,7 @@ from ranktrack._model.training import OptimizerSteps
 
 
 class TrainingRule(Rule):
-    """Owns one run's lineup of steps, and its checks."""
+    """Owns one run's lineup of steps, its checks, and the keeper of its curves."""
 
     subscribes_to = (OptimizerSteps,)
     reads_states = False
@@ -24,6 +25,7 @@ class TrainingRule(Rule):
     def begin_run(self) -> None:
         """Forgets all steps, since the ranks count anew in each run of a deferred tracker."""
         self._lineup = StepLineup()
+        self.curves = CurveKeeper()
         self._checks: list[StepCheck] = [NonfiniteCheck(), CountCheck(), SpikeCheck()]
 
     def add(self, rank: int, message: OptimizerSteps, now: float) -> None:
@@ -31,4 +33,5 @@ class TrainingRule(Rule):
 
     def check(self, job: JobState) -> list[Finding | FindingUpdate | TextEntry]:
         tables = self._lineup.take(job)
+        self.curves.add(tables)
         return [found for check in self._checks for found in check.check(tables, job)]
