@@ -8,7 +8,7 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from benchmarks.incidents import faulty, healthy, scoring, unanswerable
+from benchmarks.incidents import benign, faulty, healthy, scoring, silent, unanswerable
 from benchmarks.incidents.outcome import Event, Outcome, Version, append_line
 from benchmarks.incidents.plans import Fault, Plan
 from benchmarks.incidents.report import report
@@ -121,6 +121,79 @@ def test_a_rank_may_be_named_only_for_the_stall_that_its_own_pause_caused():
 )
 def test_a_healthy_job_may_have_no_alert_and_no_lasting_suspect(versions, is_alarm):
     assert scoring.is_false_alarm(outcome(*versions, fault=None)) == is_alarm
+
+
+def test_the_training_campaign_has_every_scenario_in_small_scripts_with_one_logging_rank():
+    for family, count in ((silent, 100), (benign, 50)):
+        plans = [family.draw("gloo", seed) for seed in range(count)]
+        assert {plan.scenario for plan in plans} == {each.__name__ for each in family._SCENARIOS}
+        assert {plan.layout for plan in plans} >= {"ddp", "fsdp", "pipeline"}
+        for plan in plans:
+            assert plan.is_launched
+            assert plan.loggers == "chief"
+            assert plan.log_every > 1
+            assert 2 <= plan.ranks <= 6
+
+
+@pytest.mark.parametrize(
+    ("changes", "misses"),
+    [
+        ({}, []),
+        ({"resolved": True}, []),
+        ({"text": "at optimizer step 50, and not optimizer step 51"}, ["NOT THE STEP"]),
+        ({"text": "at step 51"}, ["NOT THE STEP"]),
+        ({"ranks": ()}, ["NOT FOUND"]),
+        ({"what": "divergence"}, ["NOT FOUND"]),
+        ({"ranks": (2, 3)}, ["INNOCENT RANK", "NOT FOUND"]),
+        ({"at": 99, "alerts": True}, ["FALSE ALARM", "NOT FOUND"]),
+    ],
+)
+def test_a_spike_needs_its_rank_and_its_optimizer_step(changes, misses):
+    fault = Fault(kind="spike", way="noisy_batch", ranks=(2,), step=50, leeway=0)
+    found = version(**{"what": "spike", "text": "at optimizer step 51", **changes})
+    assert scoring.misses(outcome(found, fault=fault, family="silent")) == misses
+
+
+@pytest.mark.parametrize(
+    ("versions", "misses"),
+    [
+        ([version(what="slowdown", ranks=())], []),
+        ([], ["NOT FOUND"]),
+        ([version(what="slowdown", ranks=(), where="data.py:9 in collate")], ["NOT THE PLACE"]),
+        ([version(what="slowdown", ranks=()), version(id="b", what="straggler")], ["INNOCENT RANK"]),
+    ],
+)
+def test_no_rank_is_to_blame_for_a_fault_of_the_whole_job(versions, misses):
+    fault = Fault(kind="slowdown", way="sleep", ranks=(0, 1, 2, 3), place="augment")
+    assert scoring.misses(outcome(*versions, fault=fault, family="silent")) == misses
+
+
+@pytest.mark.parametrize(
+    ("ranks", "named", "misses"),
+    [(2, (), []), (2, (1,), []), (2, (0,), ["INNOCENT RANK", "NOT FOUND"]), (3, (), ["NOT FOUND"])],
+)
+def test_a_drifted_replica_must_be_named_only_if_it_is_outvoted(ranks, named, misses):
+    fault = Fault(kind="mismatch", way="nudge", ranks=(1,))
+    found = version(what="mismatch", ranks=named)
+    assert scoring.misses(outcome(found, fault=fault, family="silent", ranks=ranks)) == misses
+
+
+def test_a_nan_may_have_further_findings_about_its_own_rank_only():
+    fault = Fault(kind="nonfinite", way="nan", ranks=(2,))
+    found = version(what="nonfinite")
+    further = [version(id="b", what="nonfinite", ranks=()), version(id="c", what="spike")]
+    assert scoring.misses(outcome(found, *further, fault=fault)) == []
+    wrong = version(id="c", what="spike", ranks=(0,))
+    assert scoring.misses(outcome(found, wrong, fault=fault)) == ["INNOCENT RANK"]
+
+
+def test_the_training_campaign_allows_five_misses_in_a_hundred_over_both_backends():
+    missed = outcome(family="silent")
+    right = outcome(version(), family="silent", backend="gloo")
+    assert report([right] * 95 + [missed] * 5)[1]
+    assert not report([right] * 94 + [missed] * 6)[1]
+    alarm = Outcome(plan=replace(HEALTHY, family="benign"), versions=[version(ranks=(), alerts=True)])
+    assert not report([right, alarm])[1]
 
 
 def test_any_missed_target_fails_the_campaign():

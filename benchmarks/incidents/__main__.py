@@ -21,13 +21,15 @@ from msgspec.structs import replace
 
 from tests.support import gpu
 
-from . import faulty, healthy, report, scoring, unanswerable
+from . import benign, faulty, healthy, report, scoring, silent, unanswerable
 from .outcome import Outcome, append_line, read_results
 from .plans import DATA_PLACES, Plan
 from .server import Server
 
-_DRAW = {"f": faulty.draw, "h": healthy.draw, "u": unanswerable.draw}
-_JOB_NAMES = re.compile(r"(?:(gloo|nccl)-)?([fhu])?(\d+)(?:-(\d+))?")
+_DRAW = {"f": faulty.draw, "h": healthy.draw, "u": unanswerable.draw, "s": silent.draw, "b": benign.draw}
+_JOB_NAMES = re.compile(r"(?:(gloo|nccl)-)?([fhusb])?(\d+)(?:-(\d+))?")
+_NCCL_EVERY = 7
+"""With `--training`, one seed in so many runs on NCCL. Scenarios come round at other intervals."""
 _RANKS_PER_CORE = 26
 """So many ranks keep a core about two thirds busy, and so seldom make each other wait."""
 _START_SECONDS = 1.0
@@ -78,7 +80,12 @@ def _parser() -> argparse.ArgumentParser:
         "--faulty", type=int, default=100, help="how many have a fault; a tenth more have no answer"
     )
     jobs.add_argument("--healthy", type=int, default=100, help="how many have none")
-    jobs.add_argument("--seeds", metavar="LIST", help="these instead: f3,h10-19,u2,nccl-f17")
+    jobs.add_argument(
+        "--training",
+        action="store_true",
+        help="instead, 100 unedited scripts with a silent fault, and 50 without",
+    )
+    jobs.add_argument("--seeds", metavar="LIST", help="these instead: f3,h10-19,u2,s5,b7,nccl-f17")
     jobs.add_argument(
         "--only", metavar="WORD,...", help="of those, the ones of this family, kind, scenario, layout or tool"
     )
@@ -108,13 +115,18 @@ def _choose(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> l
         plans = [plan for name in arguments.seeds.split(",") for plan in _named(parser, name, backends)]
     else:
         counts = {"f": arguments.faulty, "u": arguments.faulty // 10, "h": arguments.healthy}
+        if arguments.training:
+            counts = {"s": 100, "b": 50}
         # The families are mixed, so that any part of a campaign is a fair sample.
         turns = sorted(
             (index / count, letter, index) for letter, count in counts.items() for index in range(count)
         )
-        plans = [
-            _DRAW[letter](each, arguments.seed + index) for _, letter, index in turns for each in backends
-        ]
+        plans = []
+        for _, letter, index in turns:
+            seed = arguments.seed + index
+            if arguments.training and not arguments.backend:
+                backends = ["gloo" if seed % _NCCL_EVERY else "nccl"]
+            plans += [_DRAW[letter](each, seed) for each in backends]
     if arguments.only:
         plans = [plan for plan in plans if _labels(plan).intersection(arguments.only.split(","))]
     if arguments.lm_resiliency:

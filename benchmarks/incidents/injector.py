@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 
 from .outcome import LEDGER_FILE, Event, append_line, read_ledger
-from .plans import DATA_PLACES, Plan
+from .plans import DATA_PLACES, KINDS_WITH_A_PLACE, Plan
 
 Call = Callable[[], object]
 
@@ -30,6 +30,8 @@ LAYERS = 2
 COLLECT_EVERY = 10
 """A rank that collects garbage does so once in this many steps."""
 _FOR_EVER = 3600
+_CREEP_SECONDS = 30
+"""A creeping slowdown has its size after this time, and grows on."""
 _OVERHEAD = 1.1
 """Jitter and real work make a step up to this much longer than its plan says."""
 
@@ -53,6 +55,9 @@ class Injector:
         self._healthy_starts = deque[float](maxlen=8)
         self._delayed_step = -1
         self._delay_ended = 0.0
+        self._began = 0.0
+        self.losses = deque[torch.Tensor](maxlen=10)
+        """The trainer puts its latest losses here, so that a bad batch can be measured by them."""
 
     def start_step(self, step: int) -> None:
         """Is called by the training thread before each step, and once after the last."""
@@ -91,6 +96,11 @@ class Injector:
     def strikes_once(self, way: str) -> bool:
         return not self._has_begun and self.strikes(way)
 
+    def extra_error(self) -> float:
+        """Returns how wrong the labels must be for the loss to grow by the fault's size."""
+        usual = torch.stack(list(self.losses)).mean().item()
+        return (usual * (self._fault.size - 1)) ** 0.5
+
     def extra_kernel_seconds(self, seconds: float) -> float:
         """Returns how much longer a kernel takes than the `seconds` that it should."""
         if not self.strikes("gpu"):
@@ -105,7 +115,7 @@ class Injector:
 
         None of it is Python code of ours, so `place` is the job's innermost frame while it waits or spins.
         """
-        if not self._is_due or self._fault.place != place or self._fault.kind not in ("stall", "straggler"):
+        if not self._is_due or self._fault.place != place or self._fault.kind not in KINDS_WITH_A_PLACE:
             return ()
         way = self._fault.way
         if way == "queued_broadcast":
@@ -117,7 +127,7 @@ class Injector:
             is_pausing = (self._step - self._fault.step) % COLLECT_EVERY == 0
             return [holding_the_gil(way, self._delay_seconds() * COLLECT_EVERY)] if is_pausing else []
         seconds = self._seconds_of_this_call(place)
-        return [partial(time.sleep, seconds)] if way == "sleep" else _spinning(seconds)
+        return _spinning(seconds) if way == "spin" else [partial(time.sleep, seconds)]
 
     @property
     def _is_due(self) -> bool:
@@ -131,11 +141,16 @@ class Injector:
     def _healthy_seconds(self) -> float:
         """Returns the length of a step without the fault. A busy machine may make it longer than planned."""
         planned = self._plan.step_seconds * _OVERHEAD
+        if self._fault.kind == "slowdown":  # The ranks must agree, or one would be a straggler.
+            return planned
         measured = [end - start for start, end in itertools.pairwise(self._healthy_starts)]
         return max(planned, statistics.median(measured)) if measured else planned
 
     def _delay_seconds(self) -> float:
-        """Returns what a straggler must add to each step, so that its size is its share of the result."""
+        """Returns what to add to each step. A straggler's size is its share of the result."""
+        if self._fault.kind == "slowdown":
+            progress = (time.monotonic() - self._began) / _CREEP_SECONDS if self._fault.way == "creep" else 1
+            return self._healthy_seconds() * (self._fault.size - 1) * progress
         return self._healthy_seconds() * self._fault.size / (1 - self._fault.size)
 
     def _seconds_of_this_call(self, place: str) -> float:
@@ -158,6 +173,7 @@ class Injector:
     def _begin(self) -> None:
         if not self._has_begun and not self._is_worker:
             record_fault(Path(), self._rank)
+            self._began = time.monotonic()
         self._has_begun = True
 
     def _stop(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +32,9 @@ _MESHES = (
 _SECONDS_PER_RANK = {"ddp": 0.06, "fsdp": 0.12, "pipeline": 0.09, "mesh": 0.07, "ring": 0.08, "graph": 0.05}
 """The shortest step grows with the CPU time that a step takes, so that ten jobs fit on two cores."""
 _LONGEST_STEP_SECONDS = 0.7
+_LAUNCHED_LAYOUTS = ("ddp", "ddp", "ddp", "ddp", "ddp", "ddp", "fsdp", "pipeline")
+_LAUNCHED_SECONDS_PER_RANK = {"ddp": 0.03, "fsdp": 0.05, "pipeline": 0.04}
+"""These jobs need hundreds of steps for their curves, so their steps are shorter."""
 _HARMLESS_SHARE = 0.03
 """One rank may add this share to the step without being a straggler."""
 
@@ -48,12 +52,40 @@ class Dice(random.Random):
     def between(self, low: float, high: float) -> float:
         return round(self.uniform(low, high), 2)
 
+    def magnitude(self, low: float, high: float) -> float:
+        """Draws a number whose logarithm is uniform."""
+        return round(math.exp(self.uniform(math.log(low), math.log(high))), 5)
+
     def job(self, fits: Callable[[Plan], object] = lambda _: True) -> Plan:
         """Draws ordinary jobs until one fits."""
         while True:
             plan = _draw_job(self)
             if fits(plan):
                 return plan
+
+    def launched_job(self, *layouts: str) -> Plan:
+        """Draws an unedited script in which one rank logs every few steps, with one of any `layouts`."""
+        layout = self.choice([each for each in _LAUNCHED_LAYOUTS if each in layouts or not layouts])
+
+        def fits(plan: Plan) -> bool:
+            is_small = plan.ranks <= 6 and plan.stages <= 2 and not plan.workers
+            return plan.layout == layout and plan.is_launched and is_small and not plan.joins
+
+        plan = self.job(fits)
+        seconds = round(plan.ranks * _LAUNCHED_SECONDS_PER_RANK[layout] * self.uniform(0.8, 1.2), 3)
+        optimizer, learning_rate = self.choice((("SGD", 0.3), ("Adam", 0.01), ("Adam", 0.02)))
+        plan = replace(
+            plan,
+            compute_seconds=seconds,
+            loading_seconds=round(seconds * self.uniform(0.05, 0.3), 3),
+            log_every=self.choice((2, 5, 10, 10, 20)),
+            optimizer=optimizer,
+            learning_rate=learning_rate,
+            difficulty_spread=self.choice((0.0, 0.05, 0.1)),
+            accumulation=self.choice((1, 1, 1, 2)) if layout == "ddp" else 1,
+            has_scaler=layout == "ddp" and self.chance(0.2),
+        )
+        return with_pause(plan, self, self.randint(30, 80), self.uniform(0.5, 1.5)) if plan.pause else plan
 
 
 def with_pause(plan: Plan, dice: Dice, every: int, seconds: float) -> Plan:

@@ -7,10 +7,15 @@ from typing import Literal
 import msgspec
 
 Backend = Literal["gloo", "nccl"]
-Family = Literal["faulty", "healthy", "unanswerable"]
+Family = Literal["faulty", "healthy", "unanswerable", "silent", "benign"]
+Method = Literal["local_sgd", "post_local_sgd", "experts", "gan", "rl"]
+"""These layouts are ways of training under DDP."""
 
 PLAN_FILE = "plan.json"
 """The ranks read their plan from this file in the job's folder."""
+
+KINDS_WITH_A_PLACE = ("stall", "straggler", "slowdown")
+"""A finding of these kinds should name the function in which the fault strikes."""
 
 DATA_PLACES = ("read_shard", "augment", "collate")
 """These functions of the workload make a batch. They run in the loader's workers if it has any."""
@@ -22,9 +27,12 @@ class Fault(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     Attributes:
         kind: The kind of finding that it calls for.
         way: How the injector brings it about.
+        ranks: The ranks that it strikes.
         place: The function of the workload in which it strikes.
         step: The first step that it affects.
-        size: A straggler's share of the step, a factor on the loss, or a change to a weight.
+        size: A straggler's share of the step, a factor on the loss or on the step's time, a change to a
+            weight, or a learning rate.
+        leeway: By how many steps a finding may miss `step`, or None if it need not give one.
         is_fatal: Whether ranks die of it.
     """
 
@@ -34,7 +42,13 @@ class Fault(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     place: str | None = None
     step: int = 0
     size: float = 0.0
+    leeway: int | None = None
     is_fatal: bool = False
+
+    @property
+    def guilty(self) -> tuple[int, ...]:
+        """The ranks that a finding may name. No rank is to blame for a fault of the whole job."""
+        return () if self.kind in ("divergence", "slowdown") else self.ranks
 
 
 class Pause(msgspec.Struct, frozen=True, kw_only=True):
@@ -59,7 +73,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How long the job goes on after the right finding, so that a wrong sequel is seen."""
 
     # How the work is divided.
-    layout: Literal["ddp", "fsdp", "pipeline", "mesh", "ring", "graph"]
+    layout: Literal["ddp", "fsdp", "pipeline", "mesh", "ring", "graph"] | Method
     ranks: int
     stage_costs: tuple[float, ...] = (1.0,)
     """Each pipeline stage's relative amount of work."""
@@ -97,6 +111,19 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     joins: bool = False
     """Whether the ranks' epochs differ in length, under DDP's `join`."""
     clips_gradients: bool = False
+    accumulation: int = 1
+    has_scaler: bool = False
+    """Whether gradients pass through float16, under a `GradScaler` that overflows every few dozen steps."""
+
+    # What shapes the loss.
+    optimizer: Literal["SGD", "Adam"] = "SGD"
+    learning_rate: float = 0.1
+    restart_every: int = 0
+    """After so many steps the learning rate has fallen to zero, and starts again."""
+    level_every: int = 0
+    """After so many steps a curriculum moves on to a harder problem."""
+    difficulty_spread: float = 0.0
+    """The batches' losses vary by this share, beyond the 4% that their size explains."""
 
     # Which hosts wait for their GPUs.
     readers: Literal["all", "chief", "none"] = "all"
@@ -118,6 +145,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How long each rank's garbage collections take. They come at different steps on different ranks."""
     generate_every: int = 0
     longest_completion_seconds: float = 0.0
+    test_every: int = 0
+    """After so many steps all ranks compute the loss of a held-out batch."""
     evaluate_every: int = 0
     evaluator_delay_seconds: float = 0.0
     """By how much one of the evaluator's turns outlasts the training between two of them."""
@@ -146,7 +175,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def microbatches(self) -> int:
-        return 2 if self.stages > 1 else 1
+        return 2 if self.stages > 1 else self.accumulation
 
     @property
     def chief(self) -> int:

@@ -11,11 +11,15 @@ import msgspec
 
 from . import scoring
 from .outcome import Outcome
+from .silent import SIZES
 from .unanswerable import REASONS
 
 FIRST_FRESH_SEED = 1000
 """The rules may be tuned on the seeds below this one, so their figures are reported apart."""
 _RIGHT_SHARE = 0.98
+_RIGHT_SILENT_SHARE = 0.95
+_TRAINING_FAMILIES = ("silent", "benign")
+"""These are reported together, whatever their backends."""
 
 
 class Figure(NamedTuple):
@@ -58,7 +62,7 @@ def report(outcomes: Sequence[Outcome]) -> tuple[str, bool]:
     parts = [details(outcome) for outcome in outcomes if scoring.misses(outcome)]
     is_met = True
     for title, group in _grouped(outcomes, _title).items():
-        figures = _figures(group)
+        figures = _training_figures(group) if group[0].plan.family in _TRAINING_FAMILIES else _figures(group)
         is_met = is_met and all(figure.is_met for figure in figures)
         rows = [(*figure[:3], "met" if figure.is_met else "MISSED") for figure in figures]
         parts += [f"## {title}", *_scenario_tables(group), _table(("Figure", "Target", "Measured", ""), rows)]
@@ -72,19 +76,15 @@ def _title(outcome: Outcome) -> str:
     plan = outcome.plan
     tool = "lm-resiliency" if plan.tool == "lm-resiliency" else "ranktrack"
     seeds = "fresh seeds" if plan.seed >= FIRST_FRESH_SEED else "seeds for tuning"
+    if plan.family in _TRAINING_FAMILIES:
+        return f"{tool} inside unedited scripts, {seeds}"
     return f"{tool} on {plan.backend}, {seeds}"
 
 
 def _figures(outcomes: Sequence[Outcome]) -> list[Figure]:
     faulty = _of_family(outcomes, "faulty")
-    right = _count(faulty, scoring.is_right)
     figures = [
-        Figure(
-            "The right rank and place",
-            f"{_RIGHT_SHARE * 100:.0f} of 100",
-            f"{right} of {len(faulty)}",
-            right >= _RIGHT_SHARE * len(faulty),
-        ),
+        _mostly_right("The right rank and place", faulty, _RIGHT_SHARE),
         _never("An innocent rank named", faulty, scoring.accusations),
         _never(
             "The same, where there is no answer", _of_family(outcomes, "unanswerable"), scoring.accusations
@@ -107,6 +107,26 @@ def _figures(outcomes: Sequence[Outcome]) -> list[Figure]:
     return [*figures, _never("Jobs that broke", outcomes, lambda outcome: outcome.error)]
 
 
+def _training_figures(outcomes: Sequence[Outcome]) -> list[Figure]:
+    silent = _of_family(outcomes, "silent")
+    benign = _of_family(outcomes, "benign")
+    return [
+        _mostly_right("The right kind, and any rank, step and line", silent, _RIGHT_SILENT_SHARE),
+        _never("An innocent rank named", silent, scoring.accusations),
+        _never("The same, in a healthy job", benign, scoring.accusations),
+        _never("An alert before the fault", silent, scoring.is_false_alarm),
+        _never("Healthy jobs with an alert or a lasting suspect", benign, scoring.is_false_alarm),
+        _never("Jobs that broke", outcomes, lambda outcome: outcome.error),
+    ]
+
+
+def _mostly_right(name: str, outcomes: Sequence[Outcome], share: float) -> Figure:
+    right = _count(outcomes, scoring.is_right)
+    return Figure(
+        name, f"{share * 100:.0f} of 100", f"{right} of {len(outcomes)}", right >= share * len(outcomes)
+    )
+
+
 def _never(name: str, outcomes: Sequence[Outcome], is_bad: Callable[[Outcome], object]) -> Figure:
     count = _count(outcomes, is_bad)
     return Figure(name, "None", f"{count} of {len(outcomes)}", count == 0)
@@ -115,6 +135,7 @@ def _never(name: str, outcomes: Sequence[Outcome], is_bad: Callable[[Outcome], o
 def _scenario_tables(outcomes: Sequence[Outcome]) -> list[str]:
     """Returns a table for each family, with a row for each scenario."""
     innocent = {"Innocent rank": lambda jobs: _count(jobs, scoring.accusations)}
+    alarms = {"Alert or lasting suspect": lambda jobs: _count(jobs, scoring.is_false_alarm)}
     columns_of = {
         "faulty": {
             "Right rank": lambda jobs: _count(jobs, scoring.has_right_ranks),
@@ -123,10 +144,16 @@ def _scenario_tables(outcomes: Sequence[Outcome]) -> list[str]:
             "Time": lambda jobs: _spread(_times(jobs)),
         },
         "unanswerable": {**innocent, "Why": lambda jobs: REASONS.get(jobs[0].plan.scenario, "")},
-        "healthy": {
+        "healthy": {**innocent, **alarms},
+        "silent": {
+            "With a rank to name": lambda jobs: sum(scoring.has_a_rank_to_name(job.plan) for job in jobs),
+            "Right kind and rank": lambda jobs: _count(jobs, scoring.has_right_ranks),
+            "And step or line": lambda jobs: _count(jobs, scoring.is_right),
             **innocent,
-            "Alert or lasting suspect": lambda jobs: _count(jobs, scoring.is_false_alarm),
+            "Time": lambda jobs: _spread(_times(jobs)),
+            "The fault": lambda jobs: SIZES.get(jobs[0].plan.scenario, ""),
         },
+        "benign": {**innocent, **alarms},
     }
     tables = []
     for family, columns in columns_of.items():

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from .outcome import Outcome, Version
-from .plans import DATA_PLACES, Plan
+from .plans import DATA_PLACES, KINDS_WITH_A_PLACE, Plan
 
 TARGET_SECONDS = {"stall": 15, "straggler": 45}
 
 _REPORTING_SECONDS = 4.0
 """A finding about a pause may be written this long after the pause, since evidence takes time to arrive."""
 _ON_A_GPU = re.compile("on its GPU|on their GPUs")
+_OPTIMIZER_STEP = re.compile(r"optimizer step (\d+)")
 _WAYS_WITHOUT_A_PLACE = ("sigstop", "gc")
 """A stopped process can give no stack, and a collection is not the fault of the line that it interrupts."""
 
@@ -27,11 +31,12 @@ def misses(outcome: Outcome) -> list[str]:
         labels.append("INNOCENT RANK")
     if is_false_alarm(outcome):
         labels.append("FALSE ALARM")
-    if plan.family != "faulty":
+    if plan.family not in ("faulty", "silent"):
         return labels
     seconds = seconds_until_right(outcome)
     if seconds is None:
-        labels.append("NOT THE PLACE" if has_right_ranks(outcome) else "NOT FOUND")
+        lacking = "NOT THE PLACE" if plan.fault.leeway is None else "NOT THE STEP"
+        labels.append(lacking if has_right_ranks(outcome) else "NOT FOUND")
     elif not is_right(outcome):
         labels.append("NOT KEPT")
     elif seconds > TARGET_SECONDS.get(plan.fault.kind, seconds):
@@ -40,7 +45,10 @@ def misses(outcome: Outcome) -> list[str]:
 
 
 def is_right(outcome: Outcome) -> bool:
-    """Returns whether the ranks and the place were named. A hang lasts, so its finding must last too."""
+    """Returns whether the ranks and the place or step were named.
+
+    A hang lasts, so its finding must last too.
+    """
     if seconds_until_right(outcome) is None:
         return False
     if outcome.plan.fault.kind != "stall":
@@ -60,9 +68,15 @@ def seconds_until_right(outcome: Outcome) -> float | None:
     return None
 
 
+def has_a_rank_to_name(plan: Plan) -> bool:
+    """A fault of the whole job has none. Of two replicas that differ, neither is outvoted."""
+    is_tie = plan.family == "silent" and plan.fault.kind == "mismatch" and plan.ranks == 2
+    return bool(plan.fault.guilty) and not is_tie
+
+
 def accusations(outcome: Outcome) -> list[Version]:
     """Returns the versions of findings that name an innocent rank, however soon they were replaced."""
-    guilty = outcome.plan.fault.ranks if outcome.plan.fault else ()
+    guilty = outcome.plan.fault.guilty if outcome.plan.fault else ()
     return [
         version
         for version in outcome.versions
@@ -71,7 +85,13 @@ def accusations(outcome: Outcome) -> list[Version]:
 
 
 def is_false_alarm(outcome: Outcome) -> bool:
-    """Returns whether a healthy job raised an alert, or was left with a suspect."""
+    """Returns whether a healthy job raised an alert, or was left with a suspect.
+
+    A job with a silent fault is healthy until that strikes.
+    """
+    if outcome.plan.family == "silent":
+        struck = min((event.began for event in outcome.events if event.what == "fault"), default=math.inf)
+        return any(version.alerts and version.time < struck for version in outcome.versions)
     if outcome.plan.fault:
         return False
     has_alert = any(version.alerts for version in outcome.versions)
@@ -96,37 +116,53 @@ def _open(versions: Iterable[Version]) -> list[Version]:
     return [version for version in latest.values() if not version.resolved]
 
 
+def _standing(versions: Iterable[Version]) -> list[Version]:
+    """Returns the open findings, and the spikes, since those may be over by the time that they are found."""
+    return _open(replace(each, resolved=False) if each.what == "spike" else each for each in versions)
+
+
 def _history(outcome: Outcome) -> list[tuple[float, list[Version]]]:
-    """Returns the open findings at each reading since the fault began, with the seconds since then."""
+    """Returns the standing findings at each reading since the fault began, with the seconds since then."""
     began = outcome.fault_began
     if began is None:
         return []
     readings = sorted({version.seen for version in outcome.versions if version.seen >= began})
     return [
-        (reading - began, _open(version for version in outcome.versions if version.seen <= reading))
+        (reading - began, _standing(version for version in outcome.versions if version.seen <= reading))
         for reading in readings
     ]
 
 
 def _about_the_fault(findings: list[Version], plan: Plan) -> list[Version]:
-    return [finding for finding in findings if finding.what == plan.fault.kind and finding.ranks]
+    of_its_kind = [finding for finding in findings if finding.what == plan.fault.kind]
+    return [finding for finding in of_its_kind if finding.ranks or not has_a_rank_to_name(plan)]
 
 
 def _names_the_ranks(findings: list[Version], plan: Plan) -> bool:
     """Two faulty ranks may be named by one finding or by two."""
-    named = {rank for finding in _about_the_fault(findings, plan) for rank in finding.ranks}
-    return named == set(plan.fault.ranks)
+    about = _about_the_fault(findings, plan)
+    named = {rank for finding in about for rank in finding.ranks}
+    return bool(about) and named in (set(), set(plan.fault.guilty))
 
 
 def _gives_the_answer(findings: list[Version], plan: Plan) -> bool:
     if not _names_the_ranks(findings, plan):
         return False
-    return all(_names_the_place(finding, plan) for finding in _about_the_fault(findings, plan))
+    about = _about_the_fault(findings, plan)
+    if plan.fault.leeway is not None:  # Logged values may give a further finding, with no optimizer step.
+        return any(_names_the_step(finding, plan) for finding in about)
+    return all(_names_the_place(finding, plan) for finding in about)
+
+
+def _names_the_step(finding: Version, plan: Plan) -> bool:
+    """The first optimizer step in the text counts. Those count from 1, and the workload's from 0."""
+    step = _OPTIMIZER_STEP.search(finding.text)
+    return bool(step) and abs(int(step[1]) - 1 - plan.fault.step) <= plan.fault.leeway
 
 
 def _names_the_place(finding: Version, plan: Plan) -> bool:
     fault = plan.fault
-    if fault.kind not in ("stall", "straggler") or plan.tool == "lm-resiliency":  # That tool names no lines.
+    if fault.kind not in KINDS_WITH_A_PLACE or plan.tool == "lm-resiliency":  # That tool names no lines.
         return True
     if fault.kind == "stall" and bool(_ON_A_GPU.search(finding.text)) != (fault.way == "gpu"):
         return False

@@ -36,7 +36,7 @@ def two_ranks_with_different_values(dice: Dice) -> Plan:
 
 
 def nan_that_its_rank_does_not_log(dice: Dice) -> Plan:
-    """By the time that a NaN is logged, the gradients have brought it to every rank."""
+    """By the time that a NaN is logged, every rank has it. The silent faults ask for its rank."""
     plan = dice.job(lambda plan: plan.stages == 1 and plan.tensor_ranks == 1 and plan.log_every > 1)
     plan = replace(plan, joins=False)
     return faulty.with_bad_data(plan, dice, "nonfinite", "nan", step=plan.log_every + 2)

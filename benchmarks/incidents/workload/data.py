@@ -40,7 +40,7 @@ class Shard(Dataset):
 
     def __getitem__(self, step: int) -> tuple[torch.Tensor, torch.Tensor]:
         self.injector.start_batch(step)
-        inputs, targets = self.read_shard()
+        inputs, targets = self.read_shard(step)
         return self.augment(inputs), targets
 
     def build_index(self) -> None:
@@ -48,13 +48,22 @@ class Shard(Dataset):
         for call in self.injector.calls("build_index"):
             call()
 
-    def read_shard(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def read_shard(self, step: int) -> tuple[torch.Tensor, torch.Tensor]:
         time.sleep(self._varied(0.7 * self.seconds))
         for call in self.injector.calls("read_shard"):
             call()
         length = self.random.randint(2, 8) if self.plan.has_uneven_lengths else LENGTH
         inputs, noise = torch.randn(2, self.batch_size, length, WIDTH, generator=self.generator)
-        targets = inputs * self.truth + _NOISE * noise
+        level = step // self.plan.level_every if self.plan.level_every else 0
+        difficulty = 1 + 0.1 * level
+        if self.plan.difficulty_spread:
+            difficulty *= self.random.lognormvariate(0, self.plan.difficulty_spread / 2)
+        # A new level doubles the loss until the model has learnt it, and leaves it a fifth higher.
+        targets = inputs * self.truth * (1 + 0.4 * level) + _NOISE * difficulty * noise
+        if self.injector.strikes_once("noisy_batch"):
+            targets += torch.randn_like(targets) * self.injector.extra_error()
+        if self.injector.strikes_once("scaled_batch"):
+            targets += inputs * self.injector.extra_error()
         if self.injector.strikes("labels"):
             targets += noise * (_FIRST_LOSS * self.plan.fault.size) ** 0.5
         for value in ("nan", "inf"):

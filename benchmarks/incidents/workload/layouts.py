@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -30,6 +30,12 @@ class Layout:
         self.plan = process.plan
         self.group = group
         self.model: nn.Module = Model(process)
+        # The scale starts too high, as it does by default, and tries to grow far more often.
+        self.scaler = torch.GradScaler(
+            process.device.type, init_scale=2.0**26, growth_interval=30, enabled=self.plan.has_scaler
+        )
+        self.metrics: dict[str, torch.Tensor] = {}
+        """This has what the latest step is to log beside its loss."""
         self.distribute()
 
     def distribute(self) -> None:
@@ -37,11 +43,22 @@ class Layout:
 
     def forward_and_backward(self, batch: torch.Tensor | None, phase: Phase) -> torch.Tensor | None:
         """Leaves the reduced gradients in the model. Returns this rank's own loss, if it has one."""
-        with phase("forward"):
-            loss = mse_loss(self.model(batch[0]), batch[1])
-        with phase("backward"):
-            loss.backward()
-        return loss.detach()
+        total = 0
+        for index, (inputs, targets) in enumerate(batch.chunk(self.plan.accumulation, dim=1)):
+            with nullcontext() if self.reduces(index) else self.model.no_sync():
+                with phase("forward"):
+                    loss = mse_loss(self.model(inputs), targets) / self.plan.accumulation
+                with phase("backward"):
+                    if not self.process.injector.strikes_once("skipped_backward"):
+                        self.scaler.scale(loss).backward()
+            total += loss.detach()
+        return total
+
+    def reduces(self, microbatch: int) -> bool:
+        return True
+
+    def after_update(self) -> None:
+        """Is called after each optimizer step."""
 
     def average_gradients(self, group: dist.ProcessGroup | None) -> None:
         ranks = dist.get_world_size(group)
@@ -54,6 +71,9 @@ class Layout:
 class Ddp(Layout):
     def distribute(self) -> None:
         self.model = DistributedDataParallel(self.model, process_group=self.group)
+
+    def reduces(self, microbatch: int) -> bool:
+        return microbatch == self.plan.accumulation - 1
 
 
 class Fsdp(Layout):

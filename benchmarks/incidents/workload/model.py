@@ -15,9 +15,10 @@ _FORWARD_SHARE = 0.35
 
 
 class Block(nn.Module):
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: Process, index: int) -> None:
         super().__init__()
         self.process = process
+        self.index = index
         self.weight = nn.Parameter(torch.full((WIDTH,), 0.4))
         self.seconds = process.plan.microbatch_seconds(process.rank) / LAYERS
 
@@ -27,6 +28,10 @@ class Block(nn.Module):
             call()
         self.process.compute(_FORWARD_SHARE * seconds)
         outputs = inputs * self.weight
+        if self.process.plan.has_scaler:
+            outputs = outputs.half().float()
+        if self.process.injector.strikes_once(f"root_in_block_{self.index}"):
+            outputs[0, 0, 0] += (outputs[0, 0, 0] * 0).sqrt()  # The root of zero has no finite slope.
         if outputs.requires_grad:
             outputs.register_hook(partial(self.scale_gradient, (1 - _FORWARD_SHARE) * seconds))
         return outputs
@@ -41,7 +46,7 @@ class Block(nn.Module):
 class Model(nn.Module):
     def __init__(self, process: Process) -> None:
         super().__init__()
-        self.layers = nn.Sequential(*(Block(process) for _ in range(LAYERS)))
+        self.layers = nn.Sequential(*(Block(process, index) for index in range(LAYERS)))
         if process.plan.has_buffers:
             self.register_buffer("running_mean", torch.zeros(WIDTH))
         self.to(process.device)

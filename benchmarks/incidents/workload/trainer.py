@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import random
 import time
@@ -14,17 +15,18 @@ import msgspec
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.functional import mse_loss
 
 from benchmarks.incidents.plans import PLAN_FILE, Plan
 
 from .chores import Chores
 from .data import Shard
 from .layouts import LAYOUTS
+from .methods import METHODS
 from .process import BATCH_SIZE, LENGTH, WIDTH, Process
 from .tools import TOOLS
 
 _JOINED_EPOCH_STEPS = 30
-_LEARNING_RATE = 0.1
 
 
 def main() -> None:
@@ -56,9 +58,14 @@ class Trainer:
         plan = self.plan
         rank = self.process.rank
         # As in most scripts, some params are meant to differ by rank.
-        params = {"lr": _LEARNING_RATE, "layout": plan.layout, "local_rank": rank, "seed": plan.seed + rank}
+        params = {
+            "lr": plan.learning_rate,
+            "layout": plan.layout,
+            "local_rank": rank,
+            "seed": plan.seed + rank,
+        }
         if self.injector.strikes("first_params"):
-            params["lr"] = _LEARNING_RATE / 2
+            params["lr"] /= 2
         with self.tool.running(params):
             if rank < plan.trainers:
                 self.set_up()
@@ -71,9 +78,11 @@ class Trainer:
 
     def set_up(self) -> None:
         self.shard.build_index()
-        self.layout = LAYOUTS[self.plan.layout](self.process, self.group)
+        self.layout = (LAYOUTS | METHODS)[self.plan.layout](self.process, self.group)
         self.model = self.layout.model
-        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=_LEARNING_RATE)
+        self.optimizer = getattr(torch.optim, self.plan.optimizer)(
+            self.model.parameters(), self.plan.learning_rate
+        )
         self.tool.watch(self.model, self.optimizer)
         self.compile_model()
 
@@ -100,6 +109,7 @@ class Trainer:
             self.prepare_step()
             with self.tool.phase("data"):
                 batch = next(batches)
+            self.optimizer.param_groups[0]["lr"] = self.learning_rate(step)
             metrics = self.train_step(batch)
             self.report(metrics, step)
             self.housekeeping(step)
@@ -113,17 +123,30 @@ class Trainer:
         for call in self.injector.calls("prepare_step"):
             call()
 
+    def learning_rate(self, step: int) -> float:
+        plan = self.plan
+        if self.injector.strikes("rate"):
+            return plan.fault.size
+        if plan.restart_every:
+            return plan.learning_rate * (1 + math.cos(math.pi * (step / plan.restart_every % 1))) / 2
+        return plan.learning_rate
+
     def train_step(self, batch: torch.Tensor | None) -> dict[str, object]:
-        metrics = {"lr": _LEARNING_RATE}
+        scaler = self.layout.scaler
         loss = self.layout.forward_and_backward(batch, self.tool.phase)
+        metrics = {"lr": self.optimizer.param_groups[0]["lr"], **self.layout.metrics}
         if loss is not None:
             metrics["loss"] = loss
+            self.injector.losses.append(loss)
         with self.tool.phase("optimizer"):
             if self.plan.clips_gradients:
+                scaler.unscale_(self.optimizer)
                 norm = nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
                 metrics["grad_norm"] = norm.full_tensor() if self.plan.layout == "fsdp" else norm
             if not self.injector.strikes_once("skipped_update"):
-                self.optimizer.step()
+                scaler.step(self.optimizer)
+                scaler.update()
+            self.layout.after_update()
             self.optimizer.zero_grad()
             self.update_average()
         return metrics
@@ -158,7 +181,16 @@ class Trainer:
     def housekeeping(self, step: int) -> None:
         for call in self.injector.calls("housekeeping"):
             call()
+        if self.plan.test_every and step % self.plan.test_every == 0:
+            self.test(step)
         self.chores.after_step(step)
+
+    def test(self, step: int) -> None:
+        inputs, targets = self.process.to_device(torch.stack(self.shard.read_shard(step)))
+        with torch.no_grad():
+            loss = mse_loss(self.model(inputs), targets)
+        if self.tool.is_logger:
+            self.tool.log({"test/loss": loss}, step)
 
     def finish(self) -> None:
         self.injector.start_step(self.plan.steps)
