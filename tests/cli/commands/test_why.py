@@ -13,10 +13,13 @@ from ranktrack import Finding, make_tracker, read_run
 from ranktrack._diagnosis.findings import ERROR_AFTER_FINISH, behind_ending, likeliest_first
 from ranktrack._journal import diagnosis_files
 from ranktrack._journal.layout import STALLS
-from ranktrack._model.evidence import Heartbeat, Inspection, Location
+from ranktrack._model.evidence import Fingerprint, Heartbeat, Inspection, Location
+from ranktrack._model.replicas import replica_key
 from tests.cli.commands.test_show import HOSTILE, SPELT
 from tests.cli.incidents import READING, STALL, TIMEOUT, build, finding, stalled, state
 from tests.cli.runs import record, row
+from tests.diagnosis.rules.training.steps import message
+from tests.diagnosis.rules.training.stored import Training
 from tests.support.jobs import until
 
 
@@ -110,9 +113,12 @@ def test_its_json_has_the_fields_of_a_finding_with_the_cause_first(cli):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"status": "finished"}, "Nothing is wrong: no stall"),
-        ({}, "Nothing is wrong: no stall"),
-        ({"findings": [finding(resolved=True)], "began": 80_000}, "Nothing is wrong: all that was found"),
+        ({"status": "finished"}, "Nothing is wrong, as far as it was watched"),
+        ({}, "Nothing is wrong, as far as it was watched"),
+        ({"findings": [finding("spike", resolved=True)], "began": 80_000}, "harmed the model: spike."),
+        ({"findings": [finding("nonfinite", resolved=True)], "began": 80_000}, "the model: nonfinite."),
+        ({"status": "killed"}, "No finding explains this ending"),
+        ({"findings": [finding(resolved=True)], "began": 80_000}, "Nothing is wrong now: all that was found"),
         ({"findings": [finding("nonfinite", ago=90_000)]}, "Nothing is wrong in the last attempt"),
         ({"status": "failed"}, "No finding explains this ending"),
         ({"age": 100}, "rank 0 has stopped reporting"),
@@ -128,10 +134,57 @@ def test_it_calls_a_run_healthy_only_if_it_knows_that(cli, settings, words):
     assert "suspect" not in output
 
 
+def watched(cli):
+    return {each["name"]: each["state"] for each in json.loads(cli("why", "a", "--json").stdout)["watched"]}
+
+
+def test_it_says_what_it_watched_and_what_it_could_not(cli):
+    job = Training(build("a", status="finished", world_size=3), 3)
+    for rank in range(3):
+        job.add(rank, message(range(1, 1201), has_loss=rank > 0, has_gradient=0))
+        for step in range(4):
+            job.add(rank, Fingerprint(replica_key(3, []), (0, step, 0), "", bytes([step]), b"", (), 0))
+    job.add(0, Fingerprint("alone", (0, 0, 0), "1", b"1", b"", (), 0))
+    job.end()
+    assert cli("why", "a").stdout.splitlines()[3:] == [
+        "Nothing is wrong, as far as it was watched.",
+        "",
+        "WATCHED, WITH NO FINDING",
+        "  loss: on 2 of 3 ranks, over 1,200 optimizer steps",
+        "  replicas: DDP's equal in 4 comparisons",
+        "  pace: the last steps took 0.1 s",
+        "NOT WATCHED",
+        "  gradient: no parameter's own gradient was seen",
+        "  logged values: no metric was logged",
+    ]
+    assert [watched(cli)[name] for name in ("loss", "gradient")] == ["healthy", "unwatched"]
+
+
+def test_a_loss_that_was_nan_is_never_called_healthy_even_without_a_finding(cli):
+    job = Training(build("a", status="finished"), 1)
+    job.train([[1], [math.nan], [1]])
+    job.end()  # Its findings do not reach the journal.
+    assert "a loss was NaN or infinite" in cli("why", "a").stdout
+    assert (watched(cli)["loss"], watched(cli)["pace"]) == ("troubled", "healthy")
+
+
+@pytest.mark.parametrize("command", ["why", "show"])
+def test_each_spike_a_divergence_and_a_slowdown_have_their_titles(cli, command):
+    found = [finding("spike", (1,), key="loss", step=step, resolved=True) for step in (5, 9)]
+    found += [finding("divergence", (), key="loss"), finding("slowdown", (), where="data.py:3 in load")]
+    build("a", found, [state(0), state(1)], "finished")
+    output = cli(command, "a").stdout
+    assert "divergence: no single rank, step 4812, loss\n" in output
+    assert "slowdown: the whole job, step 4812, data.py:3 in load\n" in output
+    assert all(f"spike (resolved): rank 1, step {step}, loss\n" in output for step in (5, 9))
+    assert ("the spike's text" in output) == (command == "why")
+
+
 def test_a_real_run_is_healthy_or_not_diagnosed(cli):
     record("on")
     record("off", diagnose=False)
     assert "Nothing is wrong" in cli("why", "on").stdout
+    assert "loss: no step of a torch optimizer was seen" in cli("why", "on").stdout
     assert row(cli("ranks", "on").stdout, "0")[2] == "finished"
     assert json.loads(cli("why", "off", "--json").stdout)["findings"] == []
     assert "diagnose=False" in cli("ranks", "off", status=1).stderr

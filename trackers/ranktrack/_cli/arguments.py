@@ -152,13 +152,18 @@ _WHY_EPILOG = f"""{_ABOUT_RUN}
 Unresolved findings come before resolved ones, and the last attempt's before
 earlier ones. Within that, the order is:
   1. Versions and params that differ.
-  2. NaNs, outliers and other mismatches, by when each began.
+  2. NaNs, spikes, divergences, outliers and other mismatches, by when each
+     began.
   3. Stalls. Those that are over share one line.
-  4. Stragglers.
+  4. Stragglers, and slowdowns of the whole job.
 Findings that differ only in their key are shown as one.
 
 The suspect of a failed or killed run comes from the last attempt's unresolved findings. It is a stall that
 names ranks, or else the first other finding that does, but never a straggler.
+
+If there is room, it lists what the last attempt has watched with no finding, and what it could not watch:
+each rank's own loss and its gradient of one parameter, the replicas, the pace, and the logged values. It
+never says that nothing is wrong after a failure or a kill, nor after a spike or a NaN that has passed.
 
 Among the stacks, suspects come first, with up to ten frames, and ranks with equal stacks are grouped. Rank 0
 saves them every 5 s (33 s at 16,384 ranks), and at once for a finding. Their heading gives their age. From
@@ -166,6 +171,8 @@ another host, a run whose rank 0 has been frozen for a minute reads as failed.
 
 {_ABOUT_OVERVIEW_JSON}
 {_ABOUT_FINDINGS_JSON}
+  watched       A list of {{name, state, text}}. The state is healthy,
+                troubled or unwatched, and the text says how much was seen.
   error_after_finish
                 The error of a launched script that failed after it had
                 finished the run, or null.
@@ -516,9 +523,9 @@ def show(
 def why(run: str, as_json: bool) -> None:
     """Say which rank hangs, lags or diverges, and where.
 
-    It prints the findings, the likeliest cause first, and the stacks of a live, failed or killed run. A run
-    with diagnose=False or RANKTRACK_DIAGNOSE=0 has neither. It needs only the run's folder, prints at most 40
-    lines, and says what it left out.
+    It prints the findings, the likeliest cause first, what was watched, and the stacks of a live, failed or
+    killed run. A run with diagnose=False or RANKTRACK_DIAGNOSE=0 has none of these. It needs only the run's
+    folder, prints at most 40 lines, and says what it left out.
     """
     from ranktrack._cli.commands.why import explain
 

@@ -132,6 +132,7 @@ class RunDetails:
 
         self.attempt_began = contents.attempts[-1].began if contents.attempts else 0.0
         self.findings = findings.likeliest_first(scanning.all_findings(replay), self.attempt_began)
+        self.last_attempts_findings = [entry for entry in self.findings if entry.found >= self.attempt_began]
         self.unresolved = findings.unresolved(self.findings, self.attempt_began)
         self.suspect = findings.behind_ending(self.findings, self.attempt_began) if self.cause else None
         """This finding explains why the run failed or was killed."""

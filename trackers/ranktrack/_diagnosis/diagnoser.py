@@ -20,6 +20,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ranktrack._capture.exits import is_interactive
+from ranktrack._diagnosis.comparisons import EqualComparisons
 from ranktrack._diagnosis.evidence.beacons import MOST_INSPECTIONS
 from ranktrack._diagnosis.evidence.locations import line_in_traceback
 from ranktrack._diagnosis.findings import FindingRegistry
@@ -42,6 +43,7 @@ from ranktrack._model.evidence import (
     ConsistencyReport,
     Evidence,
     EvidenceRequest,
+    Fingerprint,
     Heartbeat,
     Inspection,
     InspectRequest,
@@ -108,8 +110,10 @@ class Diagnoser:
         self._collective_counts: dict[int, CollectiveCounts] = {}
         self._watchdog_findings: dict[str, FindingEntry] = {}
         self._step_seconds: float | None = None
-        self._run = RunStatus(1, Path(), {}, {}, set(), has_failed=False)
-        """This is from the latest check, with the folder of the latest tick."""
+        self._comparisons = EqualComparisons()
+        self._last_checked: RunStatus | None = None
+        self._folder: Path | None = None
+        """The run was here at the last tick. It is None if the run has gone elsewhere since."""
 
         # These fields hold what has been found, and what the coordinator has yet to take.
         self._registry = FindingRegistry()
@@ -143,6 +147,8 @@ class Diagnoser:
             self._watchdog_findings[message.id] = replace(message, alerts=False)
         elif isinstance(message, CollectiveCounts):
             self._collective_counts[rank] = message
+        elif isinstance(message, Fingerprint):
+            self._comparisons.add(message)
         elif not isinstance(message, ConsistencyReport | OptimizerSteps):
             self._quiet_until = 0.0
             if isinstance(message, Beacon):
@@ -172,8 +178,10 @@ class Diagnoser:
         updates += self._accept(self.values.take(hosts, now, final=True))
         for update in [*updates, *self._stalls.resolve(now)]:
             self._enter(update)
-        if self._run.last_heard:
-            self._save(self._run, self._roster.states(self._run, now, math.inf), is_last=True)
+        if self._last_checked and self._folder:
+            run = self._last_checked._replace(folder=self._folder)
+            self._save(run, self._roster.states(run, now, math.inf), is_last=True)
+        self._comparisons = EqualComparisons()
         self._files = DiagnosisWriter(self._warn)
         self._suspects.clear()
         self._training.begin_run()
@@ -185,6 +193,7 @@ class Diagnoser:
 
     def note_new_folder(self) -> None:
         """Has ranks.json saved and the watchdog appointed again, since the run is in another folder."""
+        self._folder = None
         self._has_watchdog = False
         self._save_due = 0.0
 
@@ -194,8 +203,7 @@ class Diagnoser:
             # Rank 0 itself was frozen, so the other ranks only seem silent until their messages are read.
             self._trusts_states_from = now + wire.silent_after(world_size)
         self._ticked_at = now
-        if folder is not self._run.folder:
-            self._run = self._run._replace(folder=folder)
+        self._folder = folder
         beacon = self._roster.beacons.get(0)
         if beacon and world_size > 1 and not self._has_watchdog:
             self._has_watchdog = True
@@ -204,7 +212,7 @@ class Diagnoser:
 
     def check(self, run: RunStatus, now: float, *, final: bool) -> None:
         """Runs the rules, reports what they find, and saves the ranks' states and curves."""
-        self._run = run
+        self._last_checked = run
         self._check_due = now + wire.heartbeat_interval(run.world_size)
         if not final and 0 in run.finished and len(run.finished) < run.world_size:
             self._requests.append(CollectiveCountsRequest())  # Rank 0 may have left the others waiting.
@@ -381,7 +389,14 @@ class Diagnoser:
             distances = self.values.distances()
             for state in states:
                 state.distance = distances.get(state.rank)
-            snapshot = RankSnapshot(time.time(), run.world_size, states, curves.watched(run.world_size))
+            snapshot = RankSnapshot(
+                time.time(),
+                run.world_size,
+                states,
+                watched=curves.watched(run.world_size),
+                equal_replicas=self._comparisons.of_replicas,
+                equal_check_same=self._comparisons.of_check_same,
+            )
         if rows or snapshot:
             self._files.save(run.folder, rows, snapshot, is_last=is_last)
 

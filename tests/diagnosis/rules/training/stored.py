@@ -39,6 +39,7 @@ class Training:
         self.now += after
         heard = dict.fromkeys(self._hosts, self.now)
         run = RunStatus(len(self._hosts), self.folder, self._hosts, heard, set(), has_failed=False)
+        self.diagnoser.tick(run.world_size, run.folder, self.now)
         self.diagnoser.check(run, self.now, final=final)
 
     def end(self):

@@ -1,4 +1,4 @@
-"""`ranktrack why`: how a run ended, its findings, and where its ranks are, on one screen."""
+"""`ranktrack why`: how a run ended, its findings, what was watched, and where its ranks are."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rich.text import Text
 
-from ranktrack._cli.render import findings, terminal
+from ranktrack._cli.render import findings, terminal, watched
 from ranktrack._cli.render.findings import last_location, state_word
 from ranktrack._cli.runs import RunDetails
 from ranktrack._diagnosis.findings import ERROR_AFTER_FINISH
@@ -30,11 +30,12 @@ _ORDINARY_STATES = ("working", "waiting", "finished")
 
 
 def explain(folder: Path, *, as_json: bool) -> None:
-    """Prints the three parts. Where room is short, the findings give way to the first suspect's stack."""
+    """Prints the four parts. Where room is short, the others give way to the first suspect's stack."""
     run = RunDetails(folder)
     error_after_finish = run.replay.contents.texts.get(ERROR_AFTER_FINISH)
     if as_json:
         fields = run.overview.as_json() | findings.findings_as_json(run) | findings.ranks_as_json(run)
+        fields["watched"] = [subject._asdict() for subject in watched.subjects(run)]
         terminal.print_json(fields | {"error_after_finish": error_after_finish})
         return
 
@@ -54,10 +55,13 @@ def explain(folder: Path, *, as_json: bool) -> None:
         lines += [Text(), *conclusion]
 
     snapshot = None if run.overview.status == "finished" else run.ranks
+    room = terminal.SCREEN_LINES - (_LEAST_STACK_LINES if snapshot else 0)
     if run.findings:
         lines.append(Text())
-        room = terminal.SCREEN_LINES - len(lines) - (_LEAST_STACK_LINES if snapshot else 0)
-        lines += findings.finding_lines(run, width, room, in_full=True)
+        lines += findings.finding_lines(run, width, room - len(lines), in_full=True)
+    about_watching = [] if snapshot and run.unresolved else watched.lines(run, width)
+    if about_watching and len(lines) + len(about_watching) < room:
+        lines += [Text(), *about_watching]
     if snapshot:
         title = "WHERE THE RANKS ARE" if run.is_live else "WHERE THE RANKS LAST WERE"
         lines += [Text(), Text.assemble((title, "bold"), "  ", findings.freshness(run, snapshot))]
@@ -104,14 +108,19 @@ def _nothing_found(run: RunDetails) -> str:
     if not run.ranks:
         subject = "The last attempt" if run.findings else "This run"
         return f"{subject} has not been diagnosed: {findings.why_no_states(run)}."
-    if run.cause:
+    if run.cause or run.overview.status in ("failed", "killed"):
         return "No finding explains this ending."
     if run.is_live and findings.is_stale(run, run.ranks):
         return "Nothing was found, but rank 0 has stopped reporting: it, or its disk, may be frozen."
-    if any(entry.found >= run.attempt_began for entry in run.findings):
-        return "Nothing is wrong: all that was found is resolved."
-    scope = " in the last attempt" if run.findings else ""
-    return f"Nothing is wrong{scope}: no stall, straggler, NaN, outlier or mismatch was found."
+    passed = {entry.what for entry in run.last_attempts_findings} - watched.PACE_KINDS
+    if passed:
+        return f"What was found has passed, but may have harmed the model: {', '.join(sorted(passed))}."
+    if run.ranks.watched and run.ranks.watched.had_nonfinite_loss:
+        return "There is no finding, but a loss was NaN or infinite: `ranktrack ranks` shows whose."
+    if run.last_attempts_findings:
+        return "Nothing is wrong now: all that was found is resolved."
+    scope = " in the last attempt" if run.findings or len(run.replay.contents.attempts) > 1 else ""
+    return f"Nothing is wrong{scope}, as far as it was watched."
 
 
 def _stacks(snapshot: RankSnapshot, suspects: Mapping[int, str], width: int, height: int) -> list[Text]:

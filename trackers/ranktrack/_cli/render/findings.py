@@ -46,15 +46,19 @@ def suspect_line(run: RunDetails, entry: FindingEntry) -> str:
 def finding_lines(run: RunDetails, width: int, height: int, *, in_full: bool) -> list[Text]:
     """Lists as many findings as fit, and the first in any case.
 
-    With `in_full`, the unresolved ones come with their evidence. Stalls that are over share the last line.
+    With `in_full`, the unresolved ones come with their evidence. So does a spike that has passed, since that
+    says which checkpoint is good. Stalls that are over share the last line.
     """
     pauses = []
     groups: dict[object, list[FindingEntry]] = defaultdict(list)
+    repeats: Counter[object] = Counter()
     for entry in run.findings:
         if entry.what == "stall" and entry.resolved:
             pauses.append(entry)
         elif entry.key:  # One fault often shows in many keys.
-            groups[entry.what, entry.ranks, entry.resolved, entry.found < run.attempt_began].append(entry)
+            fault = entry.what, entry.ranks, entry.resolved, entry.found < run.attempt_began
+            repeats[fault, entry.key] += 1
+            groups[fault, repeats[fault, entry.key]].append(entry)
         else:
             groups[entry.id].append(entry)
     last_lines = terminal.wrapped(_describe_pauses(pauses), width, "dim")[:2] if pauses else []
@@ -69,7 +73,7 @@ def finding_lines(run: RunDetails, width: int, height: int, *, in_full: bool) ->
             break
         style = "" if entry in run.unresolved else "dim"
         lines.append(terminal.line(_title(run, entry, len(alike)), style or "bold", width))
-        if in_full and not entry.resolved:
+        if in_full and (not entry.resolved or entry.what == "spike"):
             evidence = terminal.wrapped(entry.text, width, style, indent=2)
             room -= 1 + min(later_count, 3)  # The next three findings get at least their titles.
             if len(evidence) <= room:
