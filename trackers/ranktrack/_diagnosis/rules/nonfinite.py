@@ -428,7 +428,7 @@ class _Onset:
                     evidence.append(f"It was finite on {some_ranks(facts.fine_at_first)}.")
                 else:
                     evidence.append("No other rank has logged a value of its own at that step.")
-            advice = "Nothing singles out a rank: look at the learning rate, the loss scale and shared data."
+            advice = "This key singles out no rank: look at the learning rate, the loss scale and the data."
         if self._earlier_step is not None:
             evidence.append(f"It had happened at step {self._earlier_step} too, and passed.")
         if self.further_keys:
