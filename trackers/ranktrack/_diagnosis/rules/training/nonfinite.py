@@ -118,8 +118,8 @@ class _Optimizer:
         lasting = (spell for spell in self._spells if spell.is_overflow == is_overflow and not spell.is_over)
         spell = next(lasting, None)
         is_present = table.is_present
-        for index, has_bad in enumerate(is_bad.any(axis=1).tolist()):
-            if has_bad and not spell:
+        for index, bad_count in enumerate(np.count_nonzero(is_bad, axis=1).tolist()):
+            if bad_count and not spell:
                 spell = _Spell(self._recent, self._first_loss, is_overflow=is_overflow)
                 self._spells.append(spell)
             if spell:
