@@ -15,10 +15,11 @@ import torch
 from torch import nn
 
 from ranktrack import TrackerError, make_tracker
-from ranktrack_integrations import WatchModel, default_hooks, fit, process_group
+from ranktrack_integrations import Diagnose, WatchModel, default_hooks, fit, process_group
 from ranktrack_integrations._trainer.launch import find_layout
 from ranktrack_integrations._trainer.mnist_data import DATASETS, load_data
-from ranktrack_integrations._trainer.mnist_hooks import FAULTS, FEWEST_RANKS, Fault, LogMistakes
+from ranktrack_integrations._trainer.mnist_faults import FAULTS, FEWEST_RANKS, Fault
+from ranktrack_integrations._trainer.mnist_hooks import LogMistakes
 
 __all__ = ["load_data", "main", "make_model"]
 
@@ -89,7 +90,8 @@ def make_model() -> nn.Module:
 @click.option(
     "--fault",
     type=click.Choice(list(FAULTS)),
-    help=f"Give the last rank this fault, to see it found. Starts {FEWEST_RANKS} ranks by default.",
+    help="Give the job this fault, to see it found. All but a slowdown and a divergence are the last rank's. "
+    f"Starts {FEWEST_RANKS} ranks by default.",
 )
 def main(nproc: int | None, **options: Any) -> None:
     """Train on MNIST with DistributedDataParallel, and track the run.
@@ -143,19 +145,22 @@ def _train(
         hooks = [LogMistakes(tracker), *default_hooks(tracker)]
         if watch:
             hooks.append(WatchModel(tracker, watch))
-        faulty_data = Fault(fault, train_data) if fault else None
-        if faulty_data:
+        faulty = Fault(fault, train_data, model) if fault else None
+        if faulty:
             tracker.log_params({"fault": fault})
-            hooks.append(faulty_data)
+            hooks.append(faulty)
+        if fault == "drift":
+            hooks = [hook for hook in hooks if not isinstance(hook, Diagnose)]
         fit(
             model,
             optimizer,
-            faulty_data or train_data,
+            faulty or train_data,
             val_data,
             epochs=epochs,
             batch_size=batch_size,
             hooks=hooks,
             scheduler=torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8),
+            loss_fn=faulty.loss if faulty else nn.functional.cross_entropy,
             seed=seed,
         )
 

@@ -6,5 +6,6 @@ checkpoints  the hooks that save the best model and resume
 watch        the hook that logs weights and gradients
 launch       `process_group`, which joins the ranks of torchrun, mpirun or srun
 mnist_data   the data of the MNIST command
-mnist_hooks  that command's own hooks, for the model's mistakes and for injected faults
+mnist_hooks  that command's own hook, for the model's mistakes
+mnist_faults the faults that it can give its job
 """

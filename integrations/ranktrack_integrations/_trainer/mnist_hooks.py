@@ -1,22 +1,16 @@
-"""The MNIST command's own hooks.
-
-`LogMistakes` shows what the model gets wrong, with a table, a histogram and images. `Fault` gives one rank a
-fault, to show each kind of finding.
-"""
+"""The MNIST command's own hook, which shows the model's mistakes with a table, a histogram and images."""
 
 from __future__ import annotations
 
-import math
 import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, TensorDataset
 
 from ranktrack import Tracker, TrackerError, read_run
-from ranktrack_integrations._trainer.loop import Batch, Hook, State, rank_and_size
+from ranktrack_integrations._trainer.loop import Batch, Hook, State
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -119,63 +113,3 @@ def _draw_matrix(counts: list[list[int]]) -> Figure:
             if count:
                 axes.text(x, y, str(count), ha="center", va="center", color="w" if count > dark else "k")
     return figure
-
-
-FAULTS = {
-    "stall": "hang for 18 s while it reads a sample",
-    "straggler": "read its samples slowly, for 35 s in all",
-    "nonfinite": "read an image that is NaN",
-    "outlier": "read wrong labels",
-    "mismatch": "change its own weights",
-}
-FEWEST_RANKS = 3
-"""Of two ranks that disagree, either may be the wrong one."""
-_STALL_SECONDS = 18
-"""This and the straggling are long enough for a finding, and short enough for a demonstration."""
-_STRAGGLING_SECONDS = 35
-_HEALTHY_STEPS = 20
-"""A fault begins after this many steps, or after a quarter of a shorter run."""
-
-
-class Fault(Hook, Dataset[tuple[Tensor, Tensor]]):
-    """The training set, with a fault on the last rank. It is also a hook, in order to follow the steps."""
-
-    def __init__(self, kind: str, data: TensorDataset) -> None:
-        rank, size = rank_and_size()
-        self._kind = kind if rank == size - 1 else None
-        """The fault that is still to come on this rank. One that happens once is then set to None."""
-        self._data = data
-        self._onset = 0
-        self._delay = 0.0
-        self._has_begun = False
-        if rank == 0:
-            print(f"Rank {size - 1} will {FAULTS[kind]}. Afterwards, run: ranktrack why latest", flush=True)
-
-    def on_start(self, state: State) -> None:
-        epochs = max(state.epochs - state.epoch, 1)
-        self._onset = state.step + max(1, min(_HEALTHY_STEPS, epochs * (state.steps_per_epoch or 0) // 4))
-        self._delay = _STRAGGLING_SECONDS * rank_and_size()[1] / (epochs * len(self))
-
-    def on_train_batch(self, state: State, batch: Batch) -> None:
-        self._has_begun = state.step >= self._onset
-        if self._has_begun and self._kind == "mismatch":
-            self._kind = None
-            with torch.no_grad():
-                next(state.model.parameters()).mul_(1.001)
-
-    def __len__(self) -> int:
-        return len(self._data)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        image, label = self._data[index]
-        if self._kind == "straggler":
-            time.sleep(self._delay)
-        elif self._has_begun and self._kind == "stall":
-            self._kind = None
-            time.sleep(_STALL_SECONDS)
-        elif self._has_begun and self._kind == "nonfinite":
-            self._kind = None
-            image = image * math.nan
-        elif self._has_begun and self._kind == "outlier":
-            label = torch.randint(10, ())
-        return image, label
