@@ -2,12 +2,16 @@
 
 import io
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
+from torch.utils.data import TensorDataset
 
+from ranktrack_integrations import fit
+from ranktrack_integrations._trainer import mnist_faults
 from ranktrack_integrations.mnist import load_data, main, make_model
 from tests.integrations.common import assert_healthy, assert_loss_falls, only_run, values
 from tests.support.jobs import require_program, torchrun
@@ -98,6 +102,32 @@ def test_a_fault_is_found_on_its_rank_and_the_job_ends(jobs, kind):
     assert "on rank 2" in job.output or "rank 2 (" in job.output
     if kind in ("stall", "straggler"):
         assert found.where.endswith("in __getitem__")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "kind", "suspects", "words"),
+    [
+        ("gradient", "nonfinite", (2,), "gradient"),
+        ("skip", "mismatch", (2,), "backward pass"),
+    ],
+)
+def test_a_fault_inside_the_loop_is_found_and_the_job_ends(jobs, fault, kind, suspects, words):
+    jobs.run("ranktrack-mnist", "--fault", fault, "--epochs", 2 if kind == fault else 1)
+    found = only_run().findings
+    assert suspects in [finding.ranks for finding in found if finding.kind == kind and words in finding.text]
+    assert {rank for finding in found if finding.kind == kind for rank in finding.ranks} == set(suspects)
+
+
+def test_a_slowdown_makes_the_second_half_five_times_as_slow(monkeypatch):
+    """A job would need half a minute to show it."""
+    sleeps = []
+    monkeypatch.setattr(mnist_faults, "time", SimpleNamespace(sleep=sleeps.append))
+    model = torch.nn.Linear(1, 2)
+    data = TensorDataset(torch.zeros(10, 1), torch.zeros(10, dtype=torch.long))
+    fault = mnist_faults.Fault("slowdown", data, model)
+    fit(model, torch.optim.SGD(model.parameters()), fault, data, epochs=1, batch_size=1, hooks=[fault])
+    assert sleeps == pytest.approx([1.4] * 5 + [7] * 5)
 
 
 @pytest.mark.parametrize(("flags", "env"), [(["--nproc=2"], {}), ([], {"RANK": "0", "WORLD_SIZE": "2"})])

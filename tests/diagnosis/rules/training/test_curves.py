@@ -5,6 +5,7 @@ import math
 import os
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -66,8 +67,8 @@ def test_a_large_job_keeps_the_range_the_odd_ranks_and_the_suspects_at_a_fixed_c
     assert_equal(
         [curves.low[0], curves.median[0], curves.high[0]], [[0] * 3, [100, 101, 101], [200, 1000, INF]]
     )
-    assert_equal(curves.values[0, [0, 90, 95, 100]], [[0] * 3, [NAN, 1000, NAN], [NAN, NAN, INF], [100] * 3])
-    assert curves.values[1, 77, 0] == 9
+    assert_equal(curves.values[0, [0, 90, 100]], [[0] * 3, [NAN, 1000, NAN], [100] * 3])
+    assert (curves.values[0, 95, 2], curves.values[1, 77, 0]) == (INF, 9)
     assert curve_files(tmp_path)[0].path(tmp_path).stat().st_size == 3 * 304
 
 
@@ -176,3 +177,34 @@ def test_a_frozen_or_full_disk_holds_up_no_check_and_gets_the_rows_later(tmp_pat
     job.train([[3]])
     job.end()
     assert losses(tmp_path) == [[1, 2, 3]]
+
+
+SCRIPT = """
+import os, sys, time, torch
+from pathlib import Path
+
+weight = torch.nn.Parameter(torch.zeros(1))
+optimizer = torch.optim.SGD([weight], lr=0)
+for loss in sys.argv[2:]:
+    (weight.sum() + float(loss)).backward()
+    optimizer.step()
+while sum(path.stat().st_size > 0 for path in Path("runs").glob("*/rank-curves/*")) < int(sys.argv[1]):
+    time.sleep(0.05)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.preloaded("torch")
+def test_a_script_that_logs_nothing_keeps_its_curve_through_a_kill_and_a_resume(jobs):
+    Path("train.py").write_text(SCRIPT)
+    folder = Path("runs/a")
+    command = "ranktrack", "run", "--run-id", "a", "train.py"
+    killed = jobs.start(*command, 99, 3, 2, 1)
+    until(lambda: losses(folder) == [[3, 2, 1]])
+    killed.process.kill()
+    killed.wait(check=False)
+    jobs.run(
+        *command, 2, 5, 4
+    )  # It stays pending, in another folder, until its curve has been written there.
+    assert losses(folder) == [[3, 2, 1], [5, 4]]
+    assert [path.name for path in Path("runs").glob("[!.]*")] == ["a"]

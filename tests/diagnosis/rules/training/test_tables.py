@@ -44,3 +44,13 @@ def test_each_optimizer_has_its_own_tables_and_the_last_check_takes_all():
     first, second = lineup.take(job_at(0, 3, is_final=True))
     assert first.is_present.tolist() == [[True, True], [True, False]]
     assert (second.optimizer, second.steps.tolist()) == (1, [1])
+
+
+def test_ranks_that_are_far_apart_make_no_table_of_all_steps_against_all_ranks():
+    lineup = StepLineup()
+    for rank in range(2000):
+        lineup.add(rank, message([3 * rank + 1], loss=rank))
+    tables = lineup.take(job_at(0, 2000, is_final=True))
+    assert sum(table.is_present.size for table in tables) < 2000 * 100
+    assert [loss for table in tables for loss in table.fields[LOSS][table.is_present]] == list(range(2000))
+    assert [step for table in tables for step in table.steps] == list(range(1, 6000, 3))

@@ -17,8 +17,10 @@ from ranktrack._model.training import FIELDS, LOGGED_STEP, OPTIMIZER, STEP, TIME
 
 _PATIENCE = 4.0
 """A step waits this many seconds for ranks that have yet to report it, beyond a message's usual delay."""
-_RANK = len(FIELDS)
-"""A waiting row has its sender in this further field."""
+_ROW_BYTES = 8 * len(FIELDS)
+_SMALL_TABLE = 4096
+_MOST_CELLS_PER_ROW = 8
+"""A table with more cells than a small one has at most so many for each row that was sent."""
 
 
 class StepTable(NamedTuple):
@@ -73,7 +75,7 @@ class StepCheck:
 
 
 class StepLineup:
-    """Owns the steps that some rank has yet to report."""
+    """Owns the steps that some rank has yet to report. None waits for long, which bounds their memory."""
 
     def __init__(self) -> None:
         self._ranks: list[int] = []
@@ -81,22 +83,37 @@ class StepLineup:
         self._optimizers: dict[int, _WaitingSteps] = {}
 
     def add(self, rank: int, message: OptimizerSteps) -> None:
-        self._ranks.append(rank)
-        self._rows.append(message.rows)
+        if message.rows:
+            self._ranks.append(rank)
+            self._rows.append(message.rows)
 
     def take(self, job: JobState) -> list[StepTable]:
         """Returns the steps that all ranks have reported, and those that have waited long enough."""
         if self._rows:
             rows = np.frombuffer(b"".join(self._rows)).reshape(-1, len(FIELDS))
-            counts = np.fromiter(map(len, self._rows), np.intp) // rows[0].nbytes
-            rows = np.column_stack([rows, np.repeat(self._ranks, counts)])
+            ranks = np.array(self._ranks).repeat([len(each) // _ROW_BYTES for each in self._rows])
             self._ranks.clear()
             self._rows.clear()
-            for optimizer in sorted(set(rows[:, OPTIMIZER].astype(int).tolist())):
+            arrived = _Rows(rows, rows[:, STEP].astype(np.intp), ranks)
+            optimizers = sorted(set(rows[:, OPTIMIZER].tolist()))
+            for optimizer in map(int, optimizers):
                 if optimizer not in self._optimizers:
                     self._optimizers[optimizer] = _WaitingSteps(optimizer, job.now)
-                self._optimizers[optimizer].add(rows[rows[:, OPTIMIZER] == optimizer], job.now)
+                own = arrived.where(rows[:, OPTIMIZER] == optimizer) if len(optimizers) > 1 else arrived
+                self._optimizers[optimizer].add(own, job.now)
         return [table for waiting in self._optimizers.values() for table in waiting.take(job)]
+
+
+class _Rows(NamedTuple):
+    """Some rows as they were sent, with the step and the sender of each."""
+
+    fields: Floats
+    steps: Indexes
+    ranks: Indexes
+
+    def where(self, is_wanted: Mask) -> _Rows:
+        wanted = is_wanted.nonzero()[0]
+        return _Rows(self.fields.take(wanted, 0), self.steps.take(wanted), self.ranks.take(wanted))
 
 
 class _WaitingSteps:
@@ -105,56 +122,69 @@ class _WaitingSteps:
     def __init__(self, optimizer: int, now: float) -> None:
         self._optimizer = optimizer
         self._first_heard = now
-        self._rows: Floats = np.empty((0, _RANK + 1))
-        self._step_of_rank: Floats = np.empty(0)
+        self._rows = _Rows(np.empty((0, len(FIELDS))), np.arange(0), np.arange(0))
+        self._step_of_rank: Indexes = np.arange(0)
         """This has each rank's latest step, or 0 if it has reported none."""
-        self._arrivals: deque[tuple[float, float]] = deque()
-        """This has the times at which rows arrived, each with the highest step among them."""
-        self._taken_until = 0.0
+        self._arrivals: deque[tuple[float, int]] = deque()
+        """This has the times at which rows arrived, each with the highest step so far."""
+        self._highest = 0
+        self._taken_until = 0
 
-    def add(self, rows: Floats, now: float) -> None:
-        ranks = rows[:, _RANK].astype(np.intp)
-        self._step_of_rank = widened(self._step_of_rank, ranks.max() + 1, 0)
-        np.maximum.at(self._step_of_rank, ranks, rows[:, STEP])
-        self._rows = np.concatenate([self._rows, rows])
-        self._arrivals.append((now, rows[:, STEP].max()))
+    def add(self, rows: _Rows, now: float) -> None:
+        self._step_of_rank = widened(self._step_of_rank, int(rows.ranks.max()) + 1, 0)
+        np.maximum.at(self._step_of_rank, rows.ranks, rows.steps)
+        self._rows = _Rows._make(map(np.concatenate, zip(self._rows, rows, strict=True)))
+        self._highest = int(self._step_of_rank.max())
+        self._arrivals.append((now, self._highest))
 
     def take(self, job: JobState) -> list[StepTable]:
-        if not len(self._rows):
+        rows = self._rows
+        if not len(rows.steps):
             return []
-        steps = self._rows[:, STEP]
-        is_late = steps <= self._taken_until
-        self._taken_until = max(self._taken_until, self._last_due_step(job))
-        is_due = steps <= self._taken_until
         tables = []
-        if is_late.any():
-            tables.append(self._table(self._rows[is_late])._replace(is_late=True))
-        if (is_due & ~is_late).any():
-            tables.append(self._table(self._rows[is_due & ~is_late]))
-        self._rows = self._rows[~is_due]
+        if rows.steps.min() <= self._taken_until:
+            tables += self._tables(rows.where(rows.steps <= self._taken_until), is_late=True)
+            rows = rows.where(rows.steps > self._taken_until)
+        self._taken_until = max(self._taken_until, self._last_due_step(job))
+        tables += self._tables(rows.where(rows.steps <= self._taken_until), is_late=False)
+        self._rows = rows.where(rows.steps > self._taken_until)
         return tables
 
-    def _last_due_step(self, job: JobState) -> float:
+    def _last_due_step(self, job: JobState) -> int:
         """Returns the step up to which no rank is worth waiting for any more."""
-        highest = float(self._step_of_rank.max())
         if job.is_final:
-            return highest
+            return self._highest
         heard_before = job.now - _PATIENCE - job.message_delay
-        overdue = 0.0
+        overdue = 0
         while self._arrivals and self._arrivals[0][0] <= heard_before:
-            _, step = self._arrivals.popleft()
-            overdue = max(overdue, step)
+            _, overdue = self._arrivals.popleft()
 
         step_of_rank = widened(self._step_of_rank, job.world_size, 0)[: job.world_size]
-        is_awaited = np.ones(job.world_size, bool)
+        if job.finished:
+            step_of_rank = np.delete(step_of_rank, list(job.finished))
         if self._first_heard <= heard_before:  # A rank that has still made no step does other work.
-            is_awaited = step_of_rank > 0
-        is_awaited[list(job.finished)] = False
-        return max(overdue, float(step_of_rank[is_awaited].min(initial=highest)))
+            step_of_rank = step_of_rank[step_of_rank > 0]
+        return max(overdue, int(step_of_rank.min(initial=self._highest)))
 
-    def _table(self, rows: Floats) -> StepTable:
-        steps, step_indexes = np.unique(rows[:, STEP].astype(np.intp), return_inverse=True)
-        ranks, rank_indexes = np.unique(rows[:, _RANK].astype(np.intp), return_inverse=True)
+    def _tables(self, rows: _Rows, *, is_late: bool) -> list[StepTable]:
+        """Returns one table, or several if it would be large and mostly empty, with ranks far apart."""
+        if not len(rows.steps):
+            return []
+        steps, step_indexes = _numbered(rows.steps)
+        ranks, rank_indexes = _numbered(rows.ranks)
+        if len(steps) * len(ranks) > max(_SMALL_TABLE, _MOST_CELLS_PER_ROW * len(rows.steps)):
+            is_early = step_indexes < len(steps) // 2
+            halves = rows.where(is_early), rows.where(~is_early)
+            return [table for half in halves for table in self._tables(half, is_late=is_late)]
         fields = np.full((len(FIELDS), len(steps), len(ranks)), np.nan)
-        fields[:, step_indexes, rank_indexes] = rows[:, :_RANK].T
-        return StepTable(self._optimizer, steps, ranks, fields)
+        fields[:, step_indexes, rank_indexes] = rows.fields.T
+        return [StepTable(self._optimizer, steps, ranks, fields, is_late)]
+
+
+def _numbered(numbers: Indexes) -> tuple[Indexes, Indexes]:
+    """Returns the distinct numbers in order, and each one's index among them. `np.unique` would sort."""
+    lowest = numbers.min()
+    offsets = numbers - lowest
+    distinct = np.bincount(offsets).nonzero()[0]
+    has_gaps = distinct[-1] >= len(distinct)
+    return distinct + lowest, distinct.searchsorted(offsets) if has_gaps else offsets
