@@ -1,11 +1,12 @@
-"""Plays a job in simulated time, through the real profiler and straggler rule.
+"""Plays a job in simulated time, through the real profiler and the rules about stragglers and slowdowns.
 
 A `Plan` is first turned into each rank's `Trace`: where its thread was, and when its collectives were queued,
-started and completed. `Job` then samples the traces as the observers would, and checks the rule each second.
+started and completed. `Job` then samples the traces as the observers would, and checks the rules as rank 0 would.
 On a GPU the host runs ahead, and the counters are only as fresh as torch's last poll.
 """
 
 import bisect
+import math
 import random
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,16 +16,18 @@ from ranktrack._diagnosis.evidence.collectives import Counters, GroupPosition
 from ranktrack._diagnosis.evidence.profiles import Profiler
 from ranktrack._diagnosis.evidence.progress import ProgressHistory
 from ranktrack._diagnosis.evidence.sampling import Sample
+from ranktrack._diagnosis.evidence.spending import SpendingLog, place_of
 from ranktrack._diagnosis.rules.base import FindingUpdate, JobState
+from ranktrack._diagnosis.rules.slowdowns import SlowdownRule
 from ranktrack._diagnosis.rules.stragglers.rule import StragglerRule
 from ranktrack._model.evidence import Heartbeat, Location, RankState
+from tests.diagnosis.rules.training.steps import message
 
 LOADER = "data.py:41 in read_shard"
 FORWARD = "model.py:7 in forward"
 REDUCE = "train.py:88 in step"
 READ = "train.py:92 in step"
 POLL = 0.1002
-STEPS_AHEAD = 3
 
 
 @dataclass
@@ -39,11 +42,18 @@ class Plan:
     compute: float = 0.3
     loading: float = 0.03
     transfer: float = 0.005
+    congestion: Callable[[float], float] = lambda now: 1.0
+    """This multiplies the time of a transfer."""
     jitter: float = 0.05
     buckets: int = 1
     """With several, the gradients' collectives run beside the computation."""
     reads_every: int = 1
     logs_every: int = 1
+    steps_ahead: int = 3
+    has_optimizer: bool = True
+    backwards: Callable[[int], int] = lambda step: 1
+    """This gives the backward passes of a step, each of which takes the time of the computation."""
+    logged_step: Callable[[int], int | None] = lambda step: step
     counters: str = "timed"
     """On a GPU this may also be "untimed", or "graphs" if CUDA graphs replay the collectives."""
     extra: Callable[[int, int, float], list[tuple]] = lambda rank, step, now: []
@@ -68,7 +78,7 @@ class Plan:
             return self.others(step)
         width = self.replicas * self.tensor
         stage = rank // width
-        seconds = self.compute * self.stages[stage] * self.factor(rank, step, now)
+        seconds = self.compute * self.stages[stage] * self.factor(rank, step, now) * self.backwards(step)
         seconds *= noise.uniform(1 - self.jitter, 1 + self.jitter)
         first = rank - rank % self.tensor
         mates = [("meet", f"tensor{first}", range(first, first + self.tensor))] * (self.tensor > 1)
@@ -112,6 +122,7 @@ class Trace:
         self.groups = defaultdict(_Group)
         self.steps = []
         self.step_ends = []
+        self.optimizer_steps = []
         self.collections = []
         self.collected = 0
         self.poll_phase = noise.uniform(0, POLL)
@@ -142,9 +153,12 @@ class Trace:
         self.step_ends.append(self.gpu)
         if step % self.plan.reads_every == 0 or not self.plan.on_gpu:
             self.read()
-        self.stay(FORWARD, "working", self.step_ends[max(step - STEPS_AHEAD, 0)])  # The launch queue is full.
-        if step % self.plan.logs_every == 0:
-            self.steps.append((self.host, step))
+        self.stay(
+            FORWARD, "working", self.step_ends[max(step - self.plan.steps_ahead, 0)]
+        )  # The queue is full.
+        self.optimizer_steps.append((self.host, self.steps[-1][1] if self.steps else math.nan))
+        if step % self.plan.logs_every == 0 and self.plan.logged_step(step) is not None:
+            self.steps.append((self.host, self.plan.logged_step(step)))
 
     def arrive(self, name):
         group = self.groups[name]
@@ -218,7 +232,9 @@ def trace(plan, seconds):
                 starts[rank] = own.arrive(name)
                 while len(starts) < len(ranks):
                     yield False
-                own.leave(name, max(starts.values()) + plan.transfer * ("data" in name or 0.1), *options)
+                start = max(starts.values())
+                transfer = plan.transfer * plan.congestion(start) * ("data" in name or 0.1)
+                own.leave(name, start + transfer, *options)
                 yield True
             step += 1
 
@@ -235,6 +251,8 @@ class _Observer:
         self.noise = noise
         self.progress = ProgressHistory(0)
         self.profiler = Profiler(self.progress, trace, dict, lambda: trace.collected)
+        self.spending = SpendingLog()
+        self.stepped = 0
         self.due = noise.uniform(0, 0.2)
         self.counters = Counters()
         self.logged = 0
@@ -253,6 +271,10 @@ class _Observer:
                 moments.append(sample.time)
             self.counters = sample.counters
             self.profiler.add(sample)
+            has_gpu = self.trace.plan.on_gpu
+            launches = has_gpu and sample.location.where == FORWARD
+            place = place_of(sample.location, sample.counters, has_gpu=has_gpu, may_wait_for_gpu=launches)
+            self.spending.add(sample.time, place, sample.counters)
             if self.request and self.noise.random() < 0.6:  # A request takes some time to arrive.
                 self.profiler.start(self.request, self.rank, sample.time)
                 self.request = None
@@ -262,6 +284,7 @@ class _Observer:
                 break
             moments.append(moment)
             self.progress.add_step(step, moment)
+            self.spending.add_step(step, moment)
             self.logged += 1
         self.progress.add_progress(moments)
         if sample is None or sample.time > now:
@@ -273,24 +296,41 @@ class _Observer:
             step=self.progress.step,
             step_seconds=self.progress.step_seconds,
             profile=self.profiler.recent(is_last=False),
+            spending=self.spending.summary(),
             has_sends=len(self.trace.plan.stages) > 1,
         )
         return self.profiler.take_answer(now)
 
+    def take_optimizer_steps(self, now):
+        history = self.trace.optimizer_steps
+        steps = range(self.stepped, bisect.bisect(history, (now,)))
+        self.stepped = steps.stop
+        return message(
+            [step + 1 for step in steps],
+            time=[history[step][0] for step in steps],
+            seconds=[history[step][0] - history[step - 1][0] if step else math.nan for step in steps],
+            logged_step=[history[step][1] for step in steps],
+            backwards=[self.trace.plan.backwards(step) for step in steps],
+        )
+
 
 class Job:
-    """Plays a plan. `updates` has what the rule has reported, each with its time as `began`."""
+    """Plays a plan. `updates` and `slowdowns` have what the two rules reported, with its time as `began`."""
 
     def __init__(self, plan, seconds, until_named=False):
         noise = random.Random(plan.seed)
         self.traces = trace(plan, seconds)
         self.rule = StragglerRule()
+        self.slowdown_rule = SlowdownRule(self.rule)
         self.updates = []
+        self.slowdowns = []
         self.rounds = 0
         observers = [_Observer(rank, each, noise) for rank, each in enumerate(self.traces)]
-        checked = 0
+        checked = -(plan.seed % 3)
         for now in range(1, seconds + 1):
             answers = [(each.rank, each.run_until(now)) for each in observers]
+            if plan.has_optimizer:
+                self.slowdown_rule.add(0, observers[0].take_optimizer_steps(now), now)
             for rank, answer in answers:
                 if answer:
                     self.rule.add(rank, answer, now)
@@ -302,7 +342,7 @@ class Job:
 
     def _check(self, observers, now):
         states = [RankState(each.rank, "node", each.heartbeat) for each in observers]
-        job = JobState(world_size=len(states), states=states, now=now, wall_time=-now, message_delay=2)
+        job = JobState(world_size=len(states), states=states, now=now, wall_time=now, message_delay=2)
         for result in self.rule.check(job):
             if isinstance(result, FindingUpdate):
                 self.updates.append(result._replace(began=now))
@@ -310,6 +350,7 @@ class Job:
             self.rounds += 1
             for each in observers:
                 each.request = result
+        self.slowdowns += [update._replace(began=now) for update in self.slowdown_rule.check(job)]
 
     @property
     def named(self):

@@ -17,7 +17,7 @@ from typing import Literal
 import msgspec
 
 from ranktrack._model.entries import Tagged
-from ranktrack._model.profiles import DetailedProfile, Profile, ProfileRequest
+from ranktrack._model.profiles import DetailedProfile, Profile, ProfileRequest, Spending
 from ranktrack._model.training import OptimizerSteps
 
 PART_BYTES = 2
@@ -127,6 +127,7 @@ class Heartbeat(Tagged, tag="Pulse", frozen=True, kw_only=True, omit_defaults=Tr
     collective: CollectiveCall | None = None
     """It is set only once the rank has been in that collective for an unusually long time."""
     profile: Profile | None = None
+    spending: Spending | None = None
     is_pipelined: bool = False
     has_sends: bool = False
     """This is true if the rank has been seen to send or receive. torch does not count with whom."""

@@ -1,7 +1,7 @@
-"""The evidence about where a rank's time goes, from which stragglers are found.
+"""The evidence about where a rank's time goes, from which stragglers and slowdowns are found.
 
-A `Profile` is part of each heartbeat, and so is also stored in ranks.json. The order of its fields, and of
-those of the structs in it, is part of the run folder's format.
+A `Profile` and a `Spending` are part of each heartbeat, and so are also stored in ranks.json. The order of
+their fields, and of those of the structs in them, is part of the run folder's format.
 """
 
 from __future__ import annotations
@@ -22,6 +22,15 @@ Measure = Literal["thread", "gpu", "queue", "host"]
 """
 PauseCause = Literal["code", "gc", "gil"]
 """With "gil" the thread held the GIL beside a GPU, and so may have been waiting for that."""
+
+GPU = "gpu"
+COMMUNICATION = "communication"
+GPU_OR_COMMUNICATION = "gpu or communication"
+"""A *place* is one of these three things that a thread can wait for, or else the line in which it works."""
+PROFILE_SECONDS = 30.0
+"""A heartbeat's profile covers this many seconds."""
+STRETCH_SECONDS = 1.0
+"""Steps are timed in stretches, each of which ends with the first step after this many seconds."""
 
 
 class PhaseTotal(msgspec.Struct, frozen=True, gc=False, array_like=True):
@@ -72,6 +81,18 @@ class Profile(msgspec.Struct, frozen=True, gc=False, array_like=True):
     pace: float | None = None
     """The rank has got through this many collectives a second in the last few seconds."""
     held: HeldPauses | None = None
+
+
+class Spending(msgspec.Struct, frozen=True, gc=False, array_like=True):
+    """Where a rank's last few seconds have gone."""
+
+    milliseconds: int
+    places: dict[str, int]
+    """This has the milliseconds in each of the largest places."""
+    collectives: int
+    """The rank got through so many in that time. On a GPU, only those that have completed count."""
+    marks: tuple[tuple[int, float], ...]
+    """These are the logged steps that ended the latest stretches, each with the rank's monotonic time."""
 
 
 class GroupUse(msgspec.Struct, frozen=True, gc=False, array_like=True):

@@ -19,6 +19,7 @@ from ranktrack._diagnosis.evidence.progress import ProgressHistory
 from ranktrack._diagnosis.evidence.sampling import Sample
 from ranktrack._diagnosis.evidence.surveys import Survey
 from ranktrack._model.profiles import (
+    PROFILE_SECONDS,
     DetailedProfile,
     HeldPauses,
     Measure,
@@ -29,8 +30,6 @@ from ranktrack._model.profiles import (
 )
 from ranktrack._runtime import timeouts
 
-_PROFILE_WINDOW = 30.0
-"""A heartbeat's profile covers this many seconds."""
 _PROFILE_INTERVAL = 2.5
 """The profile is rebuilt only this often, since it is most of what a heartbeat costs."""
 _SAMPLES_PER_SURVEY = 320
@@ -139,7 +138,7 @@ class Profiler:
         if now < self._profile_due and not is_last:
             return self._profile
         self._profile_due = now + _PROFILE_INTERVAL
-        while self._moments[0].time < now - _PROFILE_WINDOW:
+        while self._moments[0].time < now - PROFILE_SECONDS:
             self._moments.popleft()
         self._phase_history.append((now, self._phase_totals()))
         while self._phase_history[0][0] < self._moments[0].time:

@@ -16,10 +16,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ranktrack._diagnosis.evidence import collectives
+from ranktrack._capture.stacks import stack_of
+from ranktrack._diagnosis.evidence import activities, collectives
 from ranktrack._diagnosis.evidence.collectives import CollectiveWatch, Counters
-from ranktrack._diagnosis.evidence.locations import Locator
+from ranktrack._diagnosis.evidence.locations import Locator, _has_gpu
 from ranktrack._diagnosis.evidence.progress import ProgressHistory
+from ranktrack._diagnosis.evidence.spending import SpendingLog, place_of
 from ranktrack._model.arrays import Floats
 from ranktrack._model.evidence import CollectiveCall, CollectiveCounts, Heartbeat, Location
 from ranktrack._runtime.threads import users_thread
@@ -72,6 +74,7 @@ class StackSampler:
         self.progress = ProgressHistory(time.monotonic())
         self.counts: CollectiveCounts | None = None
         """These go with the latest heartbeat. Only an idle rank has any."""
+        self._spending = SpendingLog()
         self._last_logged = last_logged
         self._latest: Sample | None = None
         self._wait: _LongWait | None = None
@@ -99,6 +102,10 @@ class StackSampler:
             self.progress.restart_clock(now)  # The time that has gone by says nothing about the training.
         if self.progress.usual_gap is None:
             self._look_for_startup(now)
+        has_gpu = _has_gpu()
+        may_wait = has_gpu and self._may_wait_for_gpu(location, counters)
+        place = place_of(location, counters, has_gpu=has_gpu, may_wait_for_gpu=may_wait)
+        self._spending.add(now, place, counters)
         self._latest = Sample(now, location, counters)
         return self._latest
 
@@ -108,7 +115,10 @@ class StackSampler:
             return None
         progress = self.progress
         now, location, _ = self._latest
+        is_starting = progress.usual_gap is None
         self._update_progress()
+        if is_starting and progress.usual_gap is not None:
+            self._spending.forget_samples()
         self.counts = None
         if self._is_idle(now) and not is_last:
             self.counts = self._read_counts(location)
@@ -125,6 +135,7 @@ class StackSampler:
             is_idle=self.counts is not None,
             is_waiting=wait is not None if is_idle else location.activity != "working",
             collective=_pending_call(wait.counts) if wait else None,
+            spending=self._spending.summary(),
             is_pipelined=self.locator.has_seen_stages,
             has_sends=self.groups.has_sends or self.locator.has_seen_pipeline,
         )
@@ -137,6 +148,15 @@ class StackSampler:
         if self._wait and self._wait.since == self.progress.last:
             return replace(self._wait.counts, has_left=counts.has_left)
         return counts
+
+    def _may_wait_for_gpu(self, location: Location, counters: Counters) -> bool:
+        """Returns whether a thread that seems to work may be launching a kernel into a full queue."""
+        stack = stack_of(self.thread) if location.activity == "working" and not location.is_on_host else None
+        if stack is None or activities.is_in_python(stack):
+            return False
+        if counters.gpu_is_pending or activities.is_in_backward(stack.frames):  # The latter is in a hook.
+            return counters.gpu_is_pending
+        return activities.activity_of(stack, has_gpu=True, stands_still=True) != "working"
 
     def _read_counters(self, now: float) -> Counters:
         """Reads torch's counters, and notes the progress that they show."""
@@ -155,6 +175,7 @@ class StackSampler:
         state = _startup_state()
         if state != self._startup_state and not self._wait:  # While a rank waits, only other threads import.
             self.progress.restart_clock(now)
+            self._spending.forget_samples()
         self._startup_state = state
 
     def _update_progress(self) -> None:
@@ -186,9 +207,13 @@ class StackSampler:
             if not math.isnan(step):
                 self._has_explicit_steps = True
                 self.progress.add_step(int(step), moment)
+                self._spending.add_step(int(step), moment)
                 break
         if calls.automatic_step is not None and not self._has_explicit_steps:
             self.progress.add_step(calls.automatic_step, moments[0])
+            # Such a step counts calls. Only collectives can tell rarer logging from slower steps.
+            if self._counters and self._counters.queued:
+                self._spending.add_step(calls.automatic_step, moments[0])
         if calls.taken_at - moments[0] > _IDLE_AFTER:  # The GPU is working off a backlog.
             moments.append(calls.taken_at)
         return moments
