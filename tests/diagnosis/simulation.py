@@ -1,7 +1,7 @@
 """Plays a job in simulated time, through the real profiler and the rules about stragglers and slowdowns.
 
 A `Plan` is first turned into each rank's `Trace`: where its thread was, and when its collectives were queued,
-started and completed. `Job` then samples the traces as the observers would, and checks the rules as rank 0 would.
+started and completed. `Job` then samples the traces as the observers would, and checks the rules often.
 On a GPU the host runs ahead, and the counters are only as fresh as torch's last poll.
 """
 
