@@ -141,6 +141,12 @@ class WandbSource(_Source):
         if errors:
             raise errors[0]
 
+    def note_step(self, step: int) -> None:
+        """Tells the diagnosis of a step that the script gave. W&B finishes its row only at the next one."""
+        worker = self._tracker._worker
+        if worker and worker.collectors.steps:
+            worker.collectors.steps.note_held_step(step)
+
     def axis_key(self, name: str) -> str:
         """Returns the key for a name that the script declares as an x axis."""
         self._shared.iterations.declare_axis(WANDB + name)

@@ -25,6 +25,8 @@ Frame = tuple[str, int, str]
 
 DEEPEST = 200
 """A sample reads at most this many frames, which bounds its cost in a deep recursion."""
+TRAINING_HOOKS = str(Path(__file__).parents[1] / "_worker" / "training" / "hooks.py")
+"""Its wrappers lie between the script and torch, and say nothing of where a thread is."""
 _SIGNAL_HANDLERS = str(Path(__file__).with_name("signals.py"))
 _WAITING_MODULES = ("torch.distributed.distributed_c10d", "ranktrack._worker.all_reduce.collective")
 """A thread whose innermost frame is in one of these modules waits for other ranks.
@@ -87,10 +89,9 @@ def locals_of(module: str, function: str) -> dict[str, Any] | None:
 
 
 def main_stack() -> str:
-    """Formats where the user's program is, without the frames of our own signal handlers."""
-    frames = itertools.takewhile(
-        lambda pair: pair[0].f_code.co_filename != _SIGNAL_HANDLERS, _program_frames()
-    )
+    """Formats where the user's program is, without the frames of our own hooks and signal handlers."""
+    programs = [pair for pair in _program_frames() if pair[0].f_code.co_filename != TRAINING_HOOKS]
+    frames = itertools.takewhile(lambda pair: pair[0].f_code.co_filename != _SIGNAL_HANDLERS, programs)
     return encodable("".join(traceback.StackSummary.extract(frames).format()))
 
 

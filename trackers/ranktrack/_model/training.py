@@ -10,7 +10,7 @@ from ranktrack._model.entries import Tagged
 
 # These are the fields of a row of `OptimizerSteps`.
 OPTIMIZER = 0
-"""A rank numbers its optimizers from 0, in the order of their first steps."""
+"""A rank numbers its optimizers from 0, in the order of their first steps. It reports only the first 16."""
 STEP = 1
 """Each optimizer's steps count from 1 in each attempt of a run. One that a loss scaler skips counts too."""
 TIME = 2
@@ -20,7 +20,10 @@ SECONDS = 3
 LOGGED_STEP = 4
 """This is the step at which the rank had last logged by then. It is NaN if the rank has logged nothing."""
 BACKWARDS = 5
-"""The rank has made so many backward passes since the previous step of any optimizer."""
+"""The rank has made so many backward passes since the previous step of any optimizer.
+
+Passes inside another do not count, and of those that a step's closure makes, only the first.
+"""
 HAS_LOSS = 6
 LOSS = 7
 """This is the sum of the scalars that those passes began from, without a scaler's factor.
@@ -29,9 +32,10 @@ It counts only if `HAS_LOSS` is 1. The first stages of a pipeline have none.
 """
 HAS_GRADIENT = 8
 GRADIENT = 9
-"""This is the size of the rank's own gradient of one early parameter, before it is reduced.
+"""This is the norm of the rank's own gradient of one early parameter, before it is reduced.
 
-It is free of a scaler's factor, and counts only if `HAS_GRADIENT` is 1.
+It is summed over the passes, is free of a scaler's factor, and counts only if `HAS_GRADIENT` is 1. The
+parameter stays the same, but ranks whose graphs differ may have chosen different ones.
 """
 IS_SCALED = 10
 """It is 1 if a loss scaler guards the step, so that a gradient may overflow as a matter of routine."""

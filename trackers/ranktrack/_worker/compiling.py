@@ -19,10 +19,10 @@ _skipped_codes: dict[CodeType, bool] = {}
 """It says for each whether what it calls is skipped too."""
 
 
-def never_traced(function: F) -> F:
+def never_traced(function: F, *, with_callees: bool = True) -> F:
     """Make Dynamo break its graph at a call of `function`. It adds no wrapper, and so no cost."""
     vars(function)["_torchdynamo_disable"] = _DisableMark()
-    return never_compiled(function)
+    return never_compiled(function, with_callees=with_callees)
 
 
 def never_compiled(function: F, *, with_callees: bool = True) -> F:

@@ -182,6 +182,8 @@ class RunStream:
                 return
             row_step = history.step if step is None else step
             self._store_rows(source, history.add(values, step, commit))
+            if step is not None:
+                source.note_step(step)
             self._has_unstored_changes = True
         self._store_items(source, items, row_step, has_automatic_step=step is None)
 

@@ -149,7 +149,7 @@ def _may_launch(file: str, operation: _Operation) -> bool:
         return True
     torch = sys.modules["torch"]
     # `vars` is used because asking torch for an attribute can import a module.
-    owners = [torch, torch._C, torch._C.TensorBase, torch.nn.functional, torch.cuda.CUDAGraph]
+    owners = [torch, torch._C, torch._C.TensorBase, torch.nn.functional, torch.linalg, torch.cuda.CUDAGraph]
     names = [callee.rpartition(".")[2] for callee in operation.callees if "." in callee]
     return any(name in vars(owner) for name in names for owner in owners)
 

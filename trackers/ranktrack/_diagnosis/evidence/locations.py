@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ranktrack._capture.stacks import Frame, Stack, stack_of
+from ranktrack._capture.stacks import TRAINING_HOOKS, Frame, Stack, stack_of
 from ranktrack._diagnosis.evidence import activities, helpers, origins
 from ranktrack._model.evidence import Location
 from ranktrack._model.text import cut, printable
@@ -210,7 +210,9 @@ def _waits_for_a_thread(stack: Stack) -> bool:
 
 
 def _is_ranktracks(stack: Stack) -> bool:
-    return any(file.startswith(origins.RANKTRACK_FOLDER) for file, _, _ in stack.frames)
+    return any(
+        file.startswith(origins.RANKTRACK_FOLDER) and file != TRAINING_HOOKS for file, _, _ in stack.frames
+    )
 
 
 def _task_of(thread: int) -> Path:

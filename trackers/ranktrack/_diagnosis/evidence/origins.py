@@ -17,7 +17,7 @@ import sysconfig
 from collections.abc import Sequence
 from typing import Literal
 
-from ranktrack._capture.stacks import Frame
+from ranktrack._capture.stacks import TRAINING_HOOKS, Frame
 
 Origin = Literal["script", "installed", "framework", "python"]
 """The "framework" is torch and ranktrack, "python" is the standard library, and a "script" is any other file
@@ -75,7 +75,8 @@ def is_programs(frame: Frame) -> bool:
 
 
 def within_program(frames: Sequence[Frame]) -> Sequence[Frame]:
-    """Leaves out what has started the program: a launcher, or the parent's frames that a fork has copied."""
+    """Leaves out our hooks, and what has started the program: a launcher, or a forked parent's frames."""
+    frames = [frame for frame in frames if frame[0] != TRAINING_HOOKS] or frames
     main_file = getattr(sys.modules.get("__main__"), "__file__", None)
     for index, (file, _, function) in enumerate(frames):
         is_main_module = function == "<module>" and file == main_file

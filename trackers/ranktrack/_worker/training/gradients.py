@@ -52,6 +52,7 @@ class Probe:
             if not torch.compiler.is_dynamo_compiling():
                 take(self, gradient)
 
+        self.is_half = parameter.dtype is torch.float16
         never_compiled(hook)
         skip_frames()
         self._handle = parameter.register_hook(torch.utils.hooks.unserializable_hook(hook))

@@ -10,7 +10,6 @@ which steps once for each group of parameters.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import sys
@@ -21,7 +20,7 @@ from typing import Any
 
 import wrapt
 
-from ranktrack._worker.compiling import never_compiled, skip_frames
+from ranktrack._worker.compiling import never_compiled, never_traced, skip_frames
 from ranktrack._worker.training.watch import TrainingWatch
 
 _watches: list[TrainingWatch] = []
@@ -39,8 +38,8 @@ class _Marks:
     """
 
     def __init__(self) -> None:
-        self.scale: Any = None
-        """A scaler has multiplied the next pass's loss by this tensor."""
+        self.scaler: weakref.ref[Any] | None = None
+        """This scaler has scaled a loss since the last step."""
         self.stepped: weakref.ref[Any] | None = None
         """This optimizer has made a compiled step."""
 
@@ -51,8 +50,9 @@ _marks = _Marks()
 def add(watch: TrainingWatch) -> None:
     """Has the hooks call `watch` from now on."""
     global _is_installed, _watches
-    _marks.scale = None
-    _marks.stepped = None
+    if not _watches:
+        _marks.scaler = None
+        _marks.stepped = None
     _watches = [*_watches, watch]  # The list is replaced, since the training thread may be going through it.
     if not _is_installed:
         _is_installed = True
@@ -61,10 +61,13 @@ def add(watch: TrainingWatch) -> None:
 
 
 def remove(watch: TrainingWatch) -> None:
+    """Stops calling `watch`. No later pass will tell it of a last step that was compiled, so this does."""
     global _watches
-    _report_compiled_step()
     _watches = [each for each in _watches if each is not watch]
     watch.close()
+    optimizer = _marks.stepped and _marks.stepped()
+    if optimizer is not None:
+        watch.end_compiled_step(optimizer)
 
 
 def install_late() -> None:
@@ -88,13 +91,12 @@ def _patch(module: Any) -> None:
 
 @never_compiled
 def _tell(method: Callable[..., None], *arguments: Any) -> None:
-    """Calls a method of every watch. One that fails is dropped, and the training goes on."""
-    global _watches
+    """Calls a method of every watch. One that fails is closed, and the training goes on."""
     for watch in _watches:
         try:
-            method(watch, *arguments)
+            if not watch.is_closed:
+                method(watch, *arguments)
         except Exception as error:
-            _watches = [each for each in _watches if each is not watch]
             watch.fail(error)
 
 
@@ -110,13 +112,20 @@ def _count_steps_around(frame: FrameType | None) -> int:
 
 @never_compiled
 def _report_compiled_step() -> None:
-    stepped = _marks.stepped
+    optimizer = _marks.stepped and _marks.stepped()
     _marks.stepped = None
-    optimizer = stepped() if stepped else None
     if optimizer is not None:
         _tell(TrainingWatch.end_compiled_step, optimizer)
 
 
+@never_compiled
+def _report_step(optimizer: Any, scale: float | None) -> None:
+    _marks.scaler = None
+    _marks.stepped = None
+    _tell(TrainingWatch.end_step, optimizer, scale)
+
+
+@never_compiled
 def _hide_own_frame(error: BaseException) -> None:
     """Takes the wrapper that has caught an error out of its traceback."""
     error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
@@ -150,8 +159,8 @@ def _hook_backward(autograd: Any) -> None:
             _hide_own_frame(error)
             raise
         if is_counted:
-            _tell(TrainingWatch.end_pass, outputs, _marks.scale)
-            _marks.scale = None
+            scale = getattr(_marks.scaler(), "_scale", None) if _marks.scaler else None
+            _tell(TrainingWatch.end_pass, outputs, scale)
         return result
 
     autograd._engine_run_backward = never_compiled(watched_backward, with_callees=False)
@@ -169,10 +178,10 @@ def _hook_optimizers(module: Any) -> None:
         elif _watches and not _count_steps_around(sys._getframe(2)):
             if _marks.stepped:
                 _report_compiled_step()
-            _tell(TrainingWatch.end_step, optimizer, None)
+            _report_step(optimizer, None)
 
     _step_code_ids.add(id(module.Optimizer.profile_hook_step(after_step).__code__))
-    module.register_optimizer_step_post_hook(after_step)
+    module.register_optimizer_step_post_hook(never_compiled(after_step))
 
 
 def _wrap_step(owner: Any, name: str, describe: Callable[..., tuple[Any, float | None]]) -> None:
@@ -182,25 +191,29 @@ def _wrap_step(owner: Any, name: str, describe: Callable[..., tuple[Any, float |
     """
     step = getattr(owner, name)
 
+    @never_compiled
+    def try_to_describe(*arguments: Any, **keywords: Any) -> tuple[Any, float | None] | None:
+        try:
+            return describe(*arguments, **keywords)
+        except (AttributeError, TypeError):  # The call itself reports bad arguments.
+            return None
+
     def watched_step(*arguments: Any, **keywords: Any) -> Any:
         described = None
         if _watches and not _count_steps_around(sys._getframe(1)):
             _report_compiled_step()
-            with contextlib.suppress(AttributeError, TypeError):  # The call itself reports bad arguments.
-                described = describe(*arguments, **keywords)
+            described = try_to_describe(*arguments, **keywords)
         try:
             result = step(*arguments, **keywords)
         except BaseException as error:
             _hide_own_frame(error)
             raise
         if described:
-            _marks.stepped = None
-            _tell(TrainingWatch.end_step, *described)
+            _report_step(*described)
         return result
 
-    never_compiled(describe)
     _step_code_ids.add(id(watched_step.__code__))
-    never_compiled(watched_step, with_callees=False)
+    never_traced(watched_step, with_callees=False)  # A step breaks the graph in any case.
     setattr(owner, name, functools.wraps(step)(watched_step))
 
 
@@ -209,11 +222,10 @@ def _wrap_scale(scaler_class: Any) -> None:
 
     @functools.wraps(scale)
     def watched_scale(scaler: Any, outputs: Any) -> Any:
-        scaled = scale(scaler, outputs)
-        _marks.scale = getattr(scaler, "_scale", None)
-        return scaled
+        _marks.scaler = weakref.ref(scaler)
+        return scale(scaler, outputs)
 
-    scaler_class.scale = watched_scale
+    scaler_class.scale = never_compiled(watched_scale, with_callees=False)
 
 
 def _hook_scaler(module: Any) -> None:
@@ -223,7 +235,9 @@ def _hook_scaler(module: Any) -> None:
 
 def _hook_deepspeed(module: Any) -> None:
     def describe(engine: Any, *arguments: Any, **keywords: Any) -> tuple[Any, float | None]:
-        return engine.optimizer, float(engine.optimizer.cur_scale) if engine.fp16_enabled() else None
+        # Without ZeRO, it depends on DeepSpeed's version whether the loss has been scaled.
+        is_scaled = engine.fp16_enabled() and engine.zero_optimization()
+        return engine.optimizer, float(engine.optimizer.loss_scale) if is_scaled else None
 
     _wrap_step(module.DeepSpeedEngine, "_take_model_step", describe)
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import bisect
 import math
-import struct
 import time
 from collections import deque
 
 import numpy as np
 
-from ranktrack._model.training import FIELDS, OptimizerSteps
+from ranktrack._model.arrays import Floats, Indexes, widened
+from ranktrack._model.training import FIELDS, LOGGED_STEP, TIME, OptimizerSteps
+from ranktrack._runtime.threads import drain
 from ranktrack._transport import wire
 from ranktrack._worker.connection import Connection
 from ranktrack._worker.device import Snapshot
@@ -24,7 +24,8 @@ MOST_ROWS = 4096
 """A message has at most the latest so many rows. That bounds them while rank 0 is away or steps are fast."""
 _MOST_UNSENT_BYTES = 1 << 20
 """Rows stay out of an outbox that holds more than this, so that they never crowd out what was logged."""
-_pack_row = struct.Struct(f"{len(FIELDS)}d").pack
+_KEPT_CALLS = 256
+"""This many logged steps are remembered for optimizer steps that still wait for their GPU."""
 
 
 class StepReporter:
@@ -34,9 +35,9 @@ class StepReporter:
         self._session = session
         self._connection = connection
         self._watch = TrainingWatch(session)
-        self._sums = _Sums()
+        self._sums = _Sums(0)
         self._logged = LoggedSteps()
-        self._rows: deque[bytes] = deque(maxlen=MOST_ROWS)
+        self._rows: Floats = np.empty((0, len(FIELDS)))
         self._send_due = 0.0
         hooks.add(self._watch)
 
@@ -44,11 +45,15 @@ class StepReporter:
         channel = self._connection.channel
         self._logged.add(calls, None if channel.is_holding else channel.last_step)
 
+    def note_held_step(self, step: int) -> None:
+        """Notes a step at which the script has logged a row that a tap holds. Any thread may call it."""
+        self._logged.held.append((time.time(), step))
+
     def begin_run(self, *, is_following: bool) -> None:
         """Counts anew, and drops what the last run has not got."""
         self._watch.begin_run(is_following=is_following)
         self._logged = LoggedSteps()
-        self._rows.clear()
+        self._rows = self._rows[:0]
 
     def stop(self) -> None:
         """Stops watching. Later calls of `send` still send what has been seen."""
@@ -61,42 +66,43 @@ class StepReporter:
         if now < self._send_due and not at_once:
             return
         self._send_due = now + wire.heartbeat_interval(self._session.placement.world_size or 1)
-        self._take_notes()
+        rows = self._take_notes()
+        rows[:, LOGGED_STEP] = self._logged.steps_at(rows[:, TIME])
+        self._rows = np.concatenate([self._rows, rows])[-MOST_ROWS:]
         connection = self._connection
         outbox = connection.channel.outbox
-        if self._rows and not connection.has_finished:
+        if len(self._rows) and not connection.has_finished:
             has_room = outbox.unsent_bytes < _MOST_UNSENT_BYTES
             if has_room and (connection.knows_rank_zero or at_once):
-                outbox.put(OptimizerSteps(b"".join(self._rows)))
-                self._rows.clear()
+                outbox.put(OptimizerSteps(self._rows.tobytes()))
+                self._rows = self._rows[:0]
 
-    def _take_notes(self) -> None:
+    def _take_notes(self) -> Floats:
         """Makes rows of the notes, up to the first that waits for a GPU or for the metrics before it."""
         notes = self._watch.notes
+        rows: list[float] = []
         logged_until = self._session.intake.buffer.oldest_time() or time.time()
         for _ in range(len(notes)):
             note = notes[0]
+            if note.serial != self._sums.serial:
+                self._sums = _Sums(note.serial)
             if isinstance(note, Pass):
                 if isinstance(note.values, Snapshot) and not note.values.read():
                     break
-                if not note.earlier:
-                    self._sums = _Sums()
                 self._sums.add(note)
             elif note.time > logged_until:
                 break
-            else:
-                # If passes went unnoted, the sums would be wrong.
-                if note.run is self._watch.run and note.passes == self._sums.passes:
-                    self._rows.append(self._sums.row(note, self._logged.step_at(note.time)))
-                self._sums = _Sums()
+            elif note.run is self._watch.run and note.passes == self._sums.passes:  # None went unnoted.
+                rows += self._sums.row(note)
             notes.popleft()
-        self._logged.forget_old()
+        return np.array(rows, float).reshape(-1, len(FIELDS))
 
 
 class _Sums:
     """The sums over the passes of one step."""
 
-    def __init__(self) -> None:
+    def __init__(self, serial: int) -> None:
+        self.serial = serial
         self.passes = 0
         self._loss: float | None = None
         self._norms: dict[Probe | None, float] = {}
@@ -113,20 +119,23 @@ class _Sums:
         if losses:
             self._loss = (self._loss or 0.0) + sum(losses) / scale
 
-    def row(self, step: Step, logged_step: float) -> bytes:
+    def row(self, step: Step) -> tuple[float, ...]:
         scale = step.scale or 1.0
-        return _pack_row(
+        is_scaled = self._is_scaled or step.scale is not None
+        # A model in half precision needs a scaler. Where none was seen, its changing factor is unknown.
+        has_unknown_scale = step.probe is not None and step.probe.is_half and not is_scaled
+        return (
             step.optimizer,
             step.step,
             step.time,
             step.seconds,
-            logged_step,
+            math.nan,
             step.passes,
-            self._loss is not None,
+            self._loss is not None and not has_unknown_scale,
             (self._loss or 0.0) / scale,
-            step.probe in self._norms,
+            step.probe in self._norms and not has_unknown_scale,
             self._norms.get(step.probe, 0.0) / scale,
-            self._is_scaled or step.scale is not None,
+            is_scaled or has_unknown_scale,
         )
 
 
@@ -134,32 +143,40 @@ class LoggedSteps:
     """Remembers at which steps the rank has logged lately, and when."""
 
     def __init__(self) -> None:
-        self._times = [-math.inf]
-        self._steps = [math.nan]
-        self._next_steps: dict[int, float] = {}
-        """For the first key of a call without a step, this has the step that the next such call gets."""
+        self.held: deque[tuple[float, float]] = deque(maxlen=MOST_ROWS)
+        """A tap adds the time and the step of a row that it holds back. Any thread may."""
+        self._parts: list[Floats] = [np.array([[-math.inf], [math.nan]])]
+        """Each has a row of times and a row of steps."""
+        self._next_steps: Floats = np.empty(0)
+        """For each key, this has the step of the next call that begins with it and gives no step."""
 
     def add(self, calls: Calls, last_step: int | None) -> None:
         """Notes calls of `log_metrics`. `last_step` is the step that one of the last was given, if known."""
-        times = calls.time.tolist()
-        steps = calls.step.tolist()
-        if math.isnan(sum(steps)):
-            keys = calls.key[np.searchsorted(calls.call, np.arange(len(steps)))].tolist()
-            if last_step is not None and len(set(keys)) == 1:  # A resumed run's steps do not begin at 0.
-                self._next_steps[keys[0]] = last_step + 1 - len(keys)
-            for index, key in enumerate(keys):
-                if math.isnan(steps[index]):
-                    steps[index] = self._next_steps.get(key, 0)
-                self._next_steps[key] = steps[index] + 1
-        for moment, step, layout in zip(times, steps, calls.layout.tolist(), strict=True):
-            if step != self._steps[-1] and layout < PHASE_LAYOUTS:
-                self._times.append(moment)
-                self._steps.append(step)
+        part = np.array([calls.time, calls.step])
+        is_automatic = np.isnan(calls.step)
+        if is_automatic.any():
+            keys = calls.key[np.searchsorted(calls.call, np.arange(len(calls.step)))]
+            self._next_steps = widened(self._next_steps, keys.max() + 1, 0)
+            if last_step is not None and is_automatic.all() and (keys == keys[0]).all():
+                self._next_steps[keys[0]] = last_step + 1 - len(keys)  # A resumed run does not begin at 0.
+            part[1, is_automatic] = self._count(keys[is_automatic])
+            part = part[:, calls.layout < PHASE_LAYOUTS]
+        self._parts.append(part)
 
-    def step_at(self, moment: float) -> float:
-        """Returns the step at which the rank had last logged by then, or NaN."""
-        return self._steps[bisect.bisect(self._times, moment) - 1]
+    def steps_at(self, moments: Floats) -> Floats:
+        """Returns the step at which the rank had last logged by each moment, or NaN. It forgets old calls."""
+        if self.held:
+            self._parts.append(np.array(drain(self.held)).T)
+        calls = np.concatenate(self._parts, axis=1)
+        calls = calls[:, calls[0].argsort(kind="stable")]
+        self._parts = [calls[:, :1].copy(), calls[:, 1:][:, -_KEPT_CALLS:].copy()]
+        steps: Floats = calls[1, np.searchsorted(calls[0], moments, "right") - 1]
+        return steps
 
-    def forget_old(self) -> None:
-        del self._times[1:-MOST_ROWS]
-        del self._steps[1:-MOST_ROWS]
+    def _count(self, keys: Indexes) -> Floats:
+        """Returns the automatic steps of calls that begin with these keys."""
+        order = keys.argsort(kind="stable")
+        steps = self._next_steps[keys]
+        steps[order] += np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+        np.add.at(self._next_steps, keys, 1)
+        return steps

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from ranktrack._worker.device import Snapshot
 from ranktrack._worker.session import Session
 from ranktrack._worker.training.gradients import Probe, early_parameter, norm_of
+from ranktrack._worker.training.replicas import ReplicaWatch
 
 MOST_NOTES = 16_384
 """While this many notes wait for the worker, later passes and steps are counted but not noted."""
@@ -29,8 +30,8 @@ _SEARCHES = 16
 class Pass(NamedTuple):
     """One backward pass."""
 
-    earlier: int
-    """This many passes have come before it since the last step."""
+    serial: int
+    """This many steps of any optimizer have come before it."""
     values: list[float] | Snapshot
     """These are a scaler's factor or 0, the norm of each of `probes`, and then the losses."""
     probes: list[Probe]
@@ -39,6 +40,7 @@ class Pass(NamedTuple):
 class Step(NamedTuple):
     """One optimizer step."""
 
+    serial: int
     run: Run
     optimizer: int
     step: int
@@ -55,18 +57,20 @@ class _Optimizer:
         self.number = number
         self.steps = 0
         self.stepped_at = math.nan
+        self.has_had_pass = False
         self.probe: Probe | None = None
         """Once it is set it stays, since another parameter's gradient would look like a jump."""
 
 
 class Run:
-    """Numbers the optimizers that step in one run. It keeps none of them alive.
+    """Numbers the optimizers that step in one run, and watches their replicas. It keeps none alive.
 
     A rank that only follows another into a run does so at no fixed point of its program. It cannot tell to
     which run a step of an earlier optimizer belongs, and so leaves those out.
     """
 
-    def __init__(self, followed_from: Run | None = None) -> None:
+    def __init__(self, session: Session, followed_from: Run | None = None) -> None:
+        self.replicas = ReplicaWatch(session.consistency, session.warn)
         self.optimizers = weakref.WeakKeyDictionary[Any, _Optimizer]()
         self._count = 0
         self._earlier = followed_from.optimizers if followed_from else weakref.WeakKeyDictionary()
@@ -94,10 +98,12 @@ class TrainingWatch:
 
     def __init__(self, session: Session) -> None:
         self.notes: deque[Pass | Step] = deque()
-        self.run = Run()
-        self._warn = session.warn
+        self.run = Run(session)
+        self.is_closed = False
+        self._session = session
         self._probes: list[Probe] = []
         self._searches_left = 1
+        self._serial = 0
 
         # These fields are about the time since the last step.
         self._passes = 0
@@ -111,17 +117,18 @@ class TrainingWatch:
         self._has_step_in_pass = False
 
     def begin_run(self, *, is_following: bool) -> None:
-        self.run = Run(self.run if is_following else None)
+        self.run = Run(self._session, self.run if is_following else None)
+        self._searches_left = _SEARCHES
 
     def close(self) -> None:
+        self.is_closed = True
         self._norms = None
-        self._searches_left = 0
         while self._probes:
             self._probes.pop().remove()
 
     def fail(self, error: Exception) -> None:
         self.close()
-        self._warn(
+        self._session.warn(
             f"could not watch the training loop: {error!r}. Training goes on, with less diagnosis", "training"
         )
 
@@ -160,7 +167,7 @@ class TrainingWatch:
         self._norms = None
         if len(self.notes) < MOST_NOTES:
             values = _read([0.0 if scale is None else scale, *norms.values(), *_losses(outputs)])
-            self.notes.append(Pass(self._passes, values, list(norms)))
+            self.notes.append(Pass(self._serial, values, list(norms)))
         self._passes += 1
         self._pass_ended_at = time.time()
         if self._has_step_in_pass:
@@ -172,13 +179,16 @@ class TrainingWatch:
             self._note_step(optimizer, scale, time.time())
 
     def end_compiled_step(self, optimizer: Any) -> None:
-        """Such a step is learnt of only later, so it is dated by its last pass."""
-        self._note_step(optimizer, None, self._pass_ended_at if self._passes else time.time())
+        """Notes a step that is learnt of only later, and so is dated by its last pass."""
+        if self.is_closed or _is_running():  # Once it is closed, the worker calls, which must not ask CUDA.
+            self._note_step(optimizer, None, self._pass_ended_at if self._passes else time.time())
 
     def _note_step(self, optimizer: Any, scale: float | None, now: float) -> None:
         run = self.run
+        serial = self._serial
         passes = self._passes
         found = self._found
+        self._serial += 1
         self._passes = 0
         self._has_pass_in_step = False
         self._found = None
@@ -191,12 +201,16 @@ class TrainingWatch:
         state.steps += 1
         if passes and not state.probe:
             state.probe = found
-            if not found and state.steps == 1:
+            if not (found or state.has_had_pass):
                 self._searches_left = _SEARCHES
+            state.has_had_pass = True
         if len(self.notes) < MOST_NOTES:
             seconds = now - state.stepped_at
-            self.notes.append(Step(run, state.number, state.steps, now, seconds, passes, state.probe, scale))
+            step = Step(serial, run, state.number, state.steps, now, seconds, passes, state.probe, scale)
+            self.notes.append(step)
         state.stepped_at = now
+        if optimizer is not self and not self.is_closed:
+            run.replicas.after_step(optimizer, state.number, state.steps)
 
     def _take_gradient(self, probe: Probe, gradient: Any) -> None:
         norms = self._norms
@@ -213,8 +227,10 @@ class TrainingWatch:
 def _is_running() -> bool:
     """Returns whether torch computes now, as opposed to tracing or capturing a CUDA graph."""
     torch = sys.modules["torch"]
-    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) or torch.compiler.is_compiling():
-        return False
+    if torch._C._len_torch_dispatch_stack():
+        keys = torch._C._TorchDispatchModeKey
+        if torch._C._get_dispatch_mode(keys.FAKE) or torch._C._get_dispatch_mode(keys.PROXY):
+            return False
     return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
