@@ -34,19 +34,30 @@ def test_a_skipped_backward_pass_is_named_once(at_once):
     (finding,) = play((1, 0), odd(0, -1), (1, 0), at_once=at_once)
     assert (finding.kind, finding.ranks, finding.step) == ("mismatch", (1,), 3)
     assert finding.text.splitlines()[:2] == [
-        "rank 1 (node0) skipped a backward pass at optimizer step 30 (after logged step 3)",
-        "  backward passes for that step: 0 there, and 1 on ranks 0, 2, as on all before",
+        "rank 1 (node0) skipped the backward pass of optimizer step 30 (after logged step 3)",
+        "  that step had 0 backward passes there, where all ranks had been making 1",
     ]
 
 
 def test_a_skipped_step_is_named_with_accumulation_and_among_two_ranks():
     (finding,) = play(odd(8, 1, usual=4), (4, 0))
     assert finding.ranks == (0,)
-    assert "skipped an optimizer step" in finding.text
+    assert "skipped a step before optimizer step 30" in finding.text
 
 
 def test_a_skip_just_before_the_end_is_named():
     assert [each.ranks for each in play((1, 0), (1, 0), odd(2, 1), until=31)] == [(2,)]
+
+
+@pytest.mark.parametrize(("passes", "named"), [(0, [(1,)]), (1, []), (2, [])])
+def test_a_step_that_the_others_never_end_is_named_only_if_it_had_no_pass(passes, named):
+    lineup = StepLineup()
+    check = CountCheck()
+    for rank in range(3):
+        lineup.add(rank, message(range(1, 30)))
+    lineup.add(1, message([30], backwards=passes))
+    assert check.check(lineup.take(job_at(0, 3)), job_at(0, 3)) == []
+    assert [each.ranks for each in check.check(lineup.take(job_at(10, 3)), job_at(10, 3))] == named
 
 
 def test_a_rank_that_skips_again_and_again_is_named():
