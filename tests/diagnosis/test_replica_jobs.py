@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from ranktrack._diagnosis.rules.consistency import ConsistencyRule
 from ranktrack._model import messages
 from ranktrack._worker.consistency import ConsistencyReporter
 from ranktrack._worker.training.replicas import ReplicaWatch
+from tests.support.gpu.either import busy_gpu, run_on_gpus
+from tests.support.jobs import until
 
 pytestmark = pytest.mark.slow
 
@@ -158,3 +161,22 @@ def test_replicas_that_differ_by_design_are_no_finding(ranks):
     assert steps["healthy"] == [1, 2, 4, 8, 16, 32, 64, 128]
     for still_watched in ("ignored", "zero", "fp16", "powerSGD"):
         assert steps[still_watched] == [1, 2, 4, 8]
+
+
+def a_fingerprint_waits_for_no_gpu(rank):
+    reports = []
+    reporter = ConsistencyReporter(SimpleNamespace(rank=0, world_size=2), pytest.fail)
+    reporter.attach(reports.append)
+    on_host = {"weight": torch.randn(300, 20).T, "bias": torch.randn(7).bfloat16()}
+    on_gpu = {name: tensor.cuda() for name, tensor in on_host.items()}
+    reporter.add_replica("w", 1, on_host, with_names=False)
+    reporter.add_replica("w", 2, on_gpu, with_names=False)  # Loading a kernel may wait for the GPU.
+    until(reports[1])
+    with busy_gpu():
+        reporter.add_replica("w", 3, on_gpu, with_names=False)
+        assert reports[2]() is None
+    assert until(reports[2])[0].digest == reports[0]()[0].digest
+
+
+def test_a_fingerprint_waits_for_no_gpu(tmp_path):
+    run_on_gpus(a_fingerprint_waits_for_no_gpu, tmp_path)

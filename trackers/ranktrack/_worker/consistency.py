@@ -148,7 +148,8 @@ class ConsistencyReporter:
         It misses a change of order, which no drift is, and needs one kernel for each parameter and no memory.
         """
         send = self._sender()
-        if not send or (any(parameter.is_cuda for parameter in parameters.values()) and is_capturing()):
+        is_on_gpu = any(parameter.is_cuda for parameter in parameters.values())
+        if not (send and parameters) or (is_on_gpu and is_capturing()):
             return
         call_id = self._next_call(key, step)
         if call_id is None:

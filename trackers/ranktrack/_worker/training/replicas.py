@@ -1,12 +1,12 @@
 """Takes a rare fingerprint of the DDP replicas that an optimizer updates, with no call by the script.
 
-`_diagnosis/rules/consistency.py` compares them. The steps are fixed, so the ranks need not agree on them. A
-fingerprint reads each parameter once, which is a small part of what one optimizer step does.
+`_diagnosis/rules/consistency.py` compares them. The ranks need not agree on the steps, which are the powers
+of two and the multiples of an interval. A fingerprint reads each parameter once, which is a small part of
+what one optimizer step does.
 """
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import sys
 import weakref
@@ -17,8 +17,8 @@ from ranktrack._model.replicas import replica_key
 from ranktrack._runtime.warnings import Warnings
 from ranktrack._worker.consistency import ConsistencyReporter
 
-_INTERVAL = 64
-"""A fingerprint is taken every so many steps, and before that at each power of two."""
+_LEAST_INTERVAL = 64
+"""Fingerprints are this many steps apart, or as many as there are tensors, since each needs a kernel."""
 _MOST_OPTIMIZERS = 4
 """Further optimizers are not watched, since each costs one search through the process's objects."""
 _AVERAGING_HOOKS = ("ddp_comm_hooks.default_hooks", "ddp_comm_hooks.powerSGD_hook")
@@ -29,9 +29,10 @@ class _Replica(NamedTuple):
     """This rank's copy of one DDP module."""
 
     module: weakref.ref[Any]
+    identity: int
+    """This is equal for the copies in one group, and for no others."""
     group_size: int
-    group: int
-    """This is a checksum of the group's ranks."""
+    interval: int
     is_first: bool
     """The first rank of a group sends the names of the parameters."""
 
@@ -46,68 +47,65 @@ class ReplicaWatch:
 
     def after_step(self, optimizer: Any, optimizer_number: int, step: int) -> None:
         """Takes a fingerprint if one is due. An error is one warning, and ends the watch of the optimizer."""
-        if optimizer_number >= _MOST_OPTIMIZERS:
-            return
         try:
-            if optimizer_number not in self._replicas:
-                self._replicas[optimizer_number] = _find_replicas(optimizer)
-            replicas = self._replicas[optimizer_number]
-            replicas[:] = [replica for replica in replicas if _is_meant_to_be_equal(replica.module())]
-            if replicas and (step % _INTERVAL == 0 or step.bit_count() == 1):
-                self._take_fingerprints(replicas, optimizer, optimizer_number, step)
+            replicas = self._replicas.get(optimizer_number)
+            if replicas is None:
+                replicas = _find_replicas(optimizer, optimizer_number)
+                self._replicas[optimizer_number] = replicas
+            for replica in replicas:
+                module = replica.module()
+                # After a step under `no_sync`, as in Local SGD, the replicas may differ for good.
+                if module is None or not module.require_forward_param_sync:
+                    kept = [each for each in self._replicas[optimizer_number] if each is not replica]
+                    self._replicas[optimizer_number] = kept
+                elif (step % replica.interval == 0 or step.bit_count() == 1) and _is_comparable(module):
+                    parameters = _shared_parameters(module, _places(optimizer))
+                    key = replica_key(replica.group_size, [replica.identity, *parameters])
+                    self._consistency.add_replica(key, step, parameters, with_names=replica.is_first)
         except Exception as error:
             self._replicas[optimizer_number] = []
             self._warn(f"DDP's replicas are no longer compared ({error!r}). Training goes on", "replicas")
 
-    def _take_fingerprints(self, replicas: list[_Replica], optimizer: Any, number: int, step: int) -> None:
-        places = _places(optimizer)
-        keys = set()
-        for replica in replicas:
-            parameters = _shared_parameters(replica.module(), places)
-            if not parameters:
-                continue
-            # One optimizer may update two modules with the same names, and a module may be wrapped twice.
-            first_place = places[id(next(iter(parameters.values())))]
-            key = replica_key(replica.group_size, [replica.group, number, first_place, *parameters])
-            if key not in keys:
-                keys.add(key)
-                self._consistency.add_replica(key, step, parameters, with_names=replica.is_first)
 
-
-def _find_replicas(optimizer: Any) -> list[_Replica]:
+def _find_replicas(optimizer: Any, number: int) -> list[_Replica]:
     """Asks the garbage collector for the DDP modules, since nothing leads from a parameter to its module."""
-    dist = sys.modules["torch"].distributed
-    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+    torch = sys.modules["torch"]
+    dist = torch.distributed
+    if number >= _MOST_OPTIMIZERS or not (dist.is_available() and dist.is_initialized()):
         return []
-    classes = [sys.modules["torch"].nn.parallel.DistributedDataParallel]
-    for each in classes:
-        classes += each.__subclasses__()
-    places = _places(optimizer)
+    classes = _with_subclasses(torch.nn.parallel.DistributedDataParallel)
+    modules = [
+        each for each in gc.get_referrers(*classes) if type(each) in classes and "reducer" in vars(each)
+    ]
     replicas = []
-    for module in gc.get_referrers(*classes):
-        is_built = type(module) in classes and "reducer" in vars(module)
-        if is_built and _shared_parameters(module, places):
-            with contextlib.suppress(KeyError, ValueError):  # torch may not know the group, as torchft's.
-                ranks = dist.get_process_group_ranks(module.process_group)
-                if len(ranks) > 1:
-                    group = zlib.crc32(repr(ranks).encode())
-                    replicas.append(
-                        _Replica(weakref.ref(module), len(ranks), group, dist.get_rank() == ranks[0])
-                    )
+    for module in modules:
+        try:
+            ranks = dist.get_process_group_ranks(module.process_group)
+        except (KeyError, ValueError):  # torch does not know a group that is destroyed, or a library's own.
+            continue
+        places = _places(optimizer)
+        parameters = _shared_parameters(module, places)
+        if parameters and len(ranks) > 1:
+            # The places tell apart two modules with the same names, which one optimizer may update.
+            layout = [places[id(parameter)] for parameter in parameters.values()]
+            identity = zlib.crc32(repr([ranks, number, layout]).encode())
+            is_first = dist.get_rank() == ranks[0]
+            interval = max(_LEAST_INTERVAL, len(parameters))
+            replicas.append(_Replica(weakref.ref(module), identity, len(ranks), interval, is_first))
     return replicas
 
 
-def _is_meant_to_be_equal(module: Any) -> bool:
-    """Returns whether DDP has kept the module in step with its peers. It reads DDP's private attributes.
+def _with_subclasses(base: Any) -> list[Any]:
+    return [base, *(each for subclass in base.__subclasses__() for each in _with_subclasses(subclass))]
 
-    It has not after a step under `no_sync`, as in Local SGD. With `join`, the ranks' step counts part.
+
+def _is_comparable(module: Any) -> bool:
+    """Returns whether the replicas should be equal at equal counts of steps, which `join` lets part.
+
+    It reads two of DDP's private attributes.
     """
-    if module is None or not module.require_forward_param_sync or module._join_config.enable:
-        return False
-    for hook, _ in module._comm_hooks:
-        if not str(getattr(hook, "__module__", "")).endswith(_AVERAGING_HOOKS):
-            return False
-    return True
+    origins = [str(getattr(hook, "__module__", "")) for hook, _ in module._comm_hooks]
+    return not module._join_config.enable and all(origin.endswith(_AVERAGING_HOOKS) for origin in origins)
 
 
 def _places(optimizer: Any) -> dict[int, int]:

@@ -79,7 +79,7 @@ def _judge(table: StepTable, job: JobState) -> Finding | None:
         return None
 
     others = some_ranks(table.ranks[is_other].tolist())
-    is_complete = table.is_present[:, was_there].all(axis=1)
+    is_complete = np.all(table.is_present[:, was_there], axis=1)
     if counts == [0] and not has_step[is_other].any():
         effect = f"{others} had not ended that step"
     elif is_complete[_AROUND] and _has_shifted(table.fields[:, is_complete], is_odd, is_other, usual):
