@@ -80,7 +80,7 @@ def _observations(run: RunDetails, snapshot: RankSnapshot) -> Iterator[tuple[str
     if watched and watched.steps > 1:
         paces = [watched.latest_of(rank).seconds for rank in range(size)]
     known = list(filter(None, paces))
-    pace = f"the last steps took {duration(statistics.median(known))}" if known else ""
+    pace = f"the last step took {duration(statistics.median(known))}" if known else ""
     yield "pace", pace, "too few steps were seen", PACE_KINDS
 
     keys = len(run.keys) - len(run.own_keys)
