@@ -34,8 +34,9 @@ def assert_loss_falls(run, key):
 
 
 def assert_healthy(run):
-    """Checks that there is no finding about values. On a crowded machine a rank may really pause or lag."""
-    assert [finding for finding in run.findings if finding.kind not in ("stall", "straggler")] == []
+    """Checks that there is no finding about values. A crowded machine may really hold up the job."""
+    about_pace = "stall", "straggler", "slowdown"
+    assert [finding for finding in run.findings if finding.kind not in about_pace] == []
 
 
 def finished_then_crashed(job):

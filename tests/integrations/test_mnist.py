@@ -109,6 +109,7 @@ def test_a_fault_is_found_on_its_rank_and_the_job_ends(jobs, kind):
     ("fault", "kind", "suspects", "words"),
     [
         ("gradient", "nonfinite", (2,), "gradient"),
+        ("drift", "mismatch", (2,), "DDP's replica differs"),
         ("skip", "mismatch", (2,), "backward pass"),
     ],
 )
