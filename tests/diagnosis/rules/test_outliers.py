@@ -8,13 +8,21 @@ import numpy as np
 import pytest
 
 from ranktrack._diagnosis.rules import lineup
+from ranktrack._diagnosis.rules import values as value_watch
 from ranktrack._diagnosis.rules.base import JobState
 from ranktrack._diagnosis.rules.batches import ValueBatch
+from ranktrack._diagnosis.rules.nonfinite import NonfiniteRule
 from ranktrack._diagnosis.rules.outliers import OutlierRule
 from ranktrack._model.messages import Values
 from ranktrack._worker.metrics import encoder
 from tests.diagnosis.rules.series import NOISES, SMOOTHINGS
 from tests.support.world import World
+
+
+@pytest.fixture(autouse=True)
+def without_the_spike_rule(monkeypatch):
+    """A rank that leaves the others at once has a spike too, which is tested elsewhere."""
+    monkeypatch.setattr(value_watch, "VALUE_RULES", [NonfiniteRule, OutlierRule])
 
 
 def run(size, values, steps=200, every=10, weight=lambda rank: 1, reduce="mean"):

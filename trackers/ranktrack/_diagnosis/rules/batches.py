@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ranktrack._diagnosis.rules.base import JobState
+from ranktrack._diagnosis.rules.base import FindingUpdate, JobState
 from ranktrack._model import messages
 from ranktrack._model.aggregations import Reduce
 from ranktrack._model.arrays import Floats, Indexes, Mask
@@ -66,7 +66,9 @@ class ValueRule:
         self._names = names
         self._reductions = reductions
 
-    def check(self, batches: Sequence[ValueBatch], job: JobState) -> Iterable[Finding | TextEntry]:
+    def check(
+        self, batches: Sequence[ValueBatch], job: JobState
+    ) -> Iterable[Finding | FindingUpdate | TextEntry]:
         """Takes the values since the last check. It gives new or changed findings, and texts to store.
 
         A finding replaces the earlier one with its kind and key. Its `key` must come from `self._names`, and

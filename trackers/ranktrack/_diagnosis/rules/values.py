@@ -17,10 +17,11 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from ranktrack._diagnosis.rules.base import Hosts, JobState
+from ranktrack._diagnosis.rules.base import FindingUpdate, Hosts, JobState
 from ranktrack._diagnosis.rules.batches import KEY, STEP, VALUE, VISIT, ValueBatch, ValueRule
 from ranktrack._diagnosis.rules.nonfinite import NonfiniteRule
 from ranktrack._diagnosis.rules.outliers import OutlierRule
+from ranktrack._diagnosis.rules.spikes import SpikeRule
 from ranktrack._diagnosis.rules.wording import quoted
 from ranktrack._model.aggregations import Reduce
 from ranktrack._model.entries import DefinitionEntry, TextEntry
@@ -33,8 +34,11 @@ from ranktrack._model.text import matches_pattern
 VALUE_RULES: list[type[ValueRule]] = [
     NonfiniteRule,
     OutlierRule,
+    SpikeRule,
 ]
 
+_HEAD_START = 1.9
+"""The evidence from the training loop may arrive so many seconds after the logged values."""
 MAX_AXIS_STEPS = 100_000
 """An axis remembers its value at this many steps. Beyond that, the older half is forgotten."""
 _STEP_IN_TEXT = re.compile(r"(?<=\bstep )(?<!optimizer step )-?\d+")
@@ -58,6 +62,15 @@ class ValueWatch:
         self._world_size = 1
         self._finished: set[int] = set()
         self._key_of_text: dict[str, str] = {}
+        self.has_step_evidence = False
+        """If so, a NaN without a suspect is held back for a moment, since that evidence may name one."""
+        self._held: list[Finding | FindingUpdate | TextEntry] = []
+        self._held_until = 0.0
+
+    @property
+    def has_moving_goal(self) -> bool:
+        """Returns whether a key's name says that the job's losses rise by design."""
+        return any(rule.has_moving_goal for rule in self._rules if isinstance(rule, SpikeRule))
 
     def set_world_size(self, size: int) -> None:
         self._world_size = size
@@ -73,7 +86,7 @@ class ValueWatch:
         """Notes that a rank has sent all of its values."""
         self._finished.add(rank)
 
-    def take(self, hosts: Hosts, now: float, *, final: bool) -> list[Finding | TextEntry]:
+    def take(self, hosts: Hosts, now: float, *, final: bool) -> list[Finding | FindingUpdate | TextEntry]:
         """Runs the rules. It returns new or changed findings, and the texts with the values behind them.
 
         A finding's text has the key's present name, but its `key` is the stored one, with its source.
@@ -89,10 +102,14 @@ class ValueWatch:
         for item in found:
             if isinstance(item, Finding) and isinstance(item.key, _KeyName):
                 self._key_of_text.update((name, item.key.key) for name in text_names if name in item.text)
-        return [
-            self._translate_finding(item) if isinstance(item, Finding) else self._translate_text(item)
-            for item in found
-        ]
+        if self.has_step_evidence and not self._held and any(map(_is_nameless_nan, found)):
+            self._held_until = now + _HEAD_START
+        self._held += map(self._translate, found)
+        if now < self._held_until and not final:
+            return []
+        released = self._held
+        self._held = []
+        return released
 
     def distances(self) -> dict[int, tuple[str, float]]:
         """Returns for each rank the key in which it is furthest from the median, and by what share of it.
@@ -114,6 +131,11 @@ class ValueWatch:
             return finding
         return dataclasses.replace(finding, step=axis.at(finding.step), text=axis.translate(finding.text))
 
+    def _translate(self, item: Finding | FindingUpdate | TextEntry) -> Finding | FindingUpdate | TextEntry:
+        if isinstance(item, FindingUpdate):
+            return item._replace(finding=self._translate_finding(item.finding))
+        return self._translate_finding(item) if isinstance(item, Finding) else self._translate_text(item)
+
     def _translate_finding(self, finding: Finding) -> Finding:
         name = finding.key
         if not isinstance(name, _KeyName):
@@ -133,6 +155,10 @@ class ValueWatch:
         key = self._key_of_text.get(entry.name)
         axis = self._axes.of(key) if key else None
         return replace(entry, text=axis.translate(entry.text, _STEP_IN_CSV)) if axis else entry
+
+
+def _is_nameless_nan(item: Finding | FindingUpdate | TextEntry) -> bool:
+    return isinstance(item, Finding) and item.kind == "nonfinite" and not item.ranks
 
 
 class _KeyName(str):
