@@ -56,6 +56,8 @@ class Plan:
     logged_step: Callable[[int], int | None] = lambda step: step
     counters: str = "timed"
     """On a GPU this may also be "untimed", or "graphs" if CUDA graphs replay the collectives."""
+    untimed_ranks: tuple[int, ...] = ()
+    """These ranks' counters show no starts, as when a group with sends has never been seen to be drained."""
     extra: Callable[[int, int, float], list[tuple]] = lambda rank, step, now: []
     """This gives the operations with which a rank begins a step."""
     factor: Callable[[int, int, float], float] = lambda rank, step, now: 1.0
@@ -112,8 +114,9 @@ class _Group:
 class Trace:
     """One rank's history. It also stands in for its `CollectiveWatch`, as of the latest `sample`."""
 
-    def __init__(self, plan, noise):
+    def __init__(self, plan, noise, rank):
         self.plan = plan
+        self.rank = rank
         self.host = 0.0
         self.gpu = 0.0
         self.side_stream = 0.0
@@ -201,7 +204,7 @@ class Trace:
             return Sample(now, location, Counters(queued, cpu_is_pending=is_pending))
         is_pending = queued > completed
         is_in_collective = any(at.is_under_way for at in self._positions.values())
-        if plan.counters == "untimed":
+        if plan.counters == "untimed" or self.rank in plan.untimed_ranks:
             is_in_collective = None if is_pending else False
         return Sample(now, location, Counters(queued, completed, True, is_pending, is_in_collective))
 
@@ -215,7 +218,7 @@ class Trace:
 def trace(plan, seconds):
     """Runs all ranks, each as far as it can get before it must meet others."""
     noise = random.Random(plan.seed)
-    traces = [Trace(plan, noise) for _ in range(plan.size)]
+    traces = [Trace(plan, noise, rank) for rank in range(plan.size)]
     arrivals = defaultdict(dict)
 
     def run(rank, own):

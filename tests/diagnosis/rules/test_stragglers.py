@@ -10,7 +10,7 @@ from ranktrack._diagnosis.evidence.profiles import Profiler
 from ranktrack._diagnosis.evidence.progress import ProgressHistory
 from ranktrack._diagnosis.evidence.sampling import Sample
 from ranktrack._model.evidence import Location
-from tests.diagnosis.simulation import FORWARD, Job, Plan
+from tests.diagnosis.simulation import FORWARD, LOADER, Job, Plan
 
 SLOW = "data.py:60 in augment"
 on_both = pytest.mark.parametrize("on_gpu", [False, True], ids=["gloo", "nccl"])
@@ -211,6 +211,46 @@ def test_waiting_that_is_no_ranks_fault_is_explained_once_without_suspects(plan,
 def test_a_straggler_is_found_amid_moving_load(on_gpu):
     job = Job(Plan(on_gpu=on_gpu, factor=uneven, extra=doing([2], ("work", SLOW, 0.3), start=40)), 100)
     assert_named(job, (2,), SLOW)
+
+
+def test_long_uneven_steps_do_not_single_out_one_of_two_ranks():
+    for seed in (30, 32):  # In these, one rank has a run of long sequences.
+
+        def lengths(rank, step, now, seed=seed):
+            return random.Random(f"{seed} {rank} {step}").randint(2, 8) / 5
+
+        plan = Plan(replicas=2, compute=0.68, loading=0.2, factor=lengths, logs_every=10, seed=seed)
+        assert not Job(plan, 90).named
+
+
+def test_a_gpu_is_not_called_slow_beside_one_whose_waits_are_unknown():
+    assert not Job(Plan(replicas=2, on_gpu=True, untimed_ranks=(0,), reads_every=1000), 60).named
+
+
+def test_two_slow_hosts_are_named_although_most_of_their_peers_wait_with_the_gil_held():
+    def extra(rank, step, now):
+        holds_gil = rank in (2, 4) and step % 3 == 0
+        return [("work", SLOW, 0.6)] * (rank in (1, 3)) + [("read", FORWARD, holds_gil)] * (rank in (2, 4))
+
+    assert_named(Job(Plan(replicas=5, on_gpu=True, reads_every=1000, extra=extra), 45), (1, 3), SLOW)
+
+
+def test_ranks_that_all_generate_are_not_named_while_some_stand_still():
+    def extra(rank, step, now):
+        seconds = 12 if rank == 6 else 2 + rank
+        return [("work", "rl.py:5 in generate", seconds), ("meet", "rewards", range(7))] * (step % 7 == 6)
+
+    assert not Job(Plan(replicas=7, compute=0.6, extra=extra), 120).named
+
+
+@on_both
+def test_the_line_that_holds_the_gil_is_named_although_most_samples_come_in_the_next(on_gpu):
+    def extra(rank, step, now):
+        seen_in = SLOW if step % 30 == 10 else LOADER
+        return [("work", seen_in, 1.0, True)] * (rank == 2 and step % 10 == 0)
+
+    job = Job(Plan(replicas=3, compute=0.1, on_gpu=on_gpu, extra=extra), 30)
+    assert_named(job, (2,), SLOW, "holds the GIL")
 
 
 @pytest.mark.parametrize(("activity", "busy"), [("working", 1), ("communicating", 0)])

@@ -21,7 +21,7 @@ Measure = Literal["thread", "gpu", "queue", "host"]
 - "host": No collective is counted, as under CUDA graphs, so any wait for its GPU counts.
 """
 PauseCause = Literal["code", "gc", "gil"]
-"""With "gil" the thread held the GIL beside a GPU, and so may have been waiting for that."""
+"""With "gil" the thread held the GIL. Beside a GPU, it may have been waiting for that."""
 
 GPU = "gpu"
 COMMUNICATION = "communication"

@@ -45,6 +45,7 @@ class Moment(NamedTuple):
     is_waiting: bool | None
     """This is None if the thread held the GIL beside a GPU, which may be work or a wait for that GPU."""
     is_collecting: bool
+    was_held_up: bool
 
 
 class Pause(NamedTuple):
@@ -72,7 +73,7 @@ def judge(sample: Sample, seconds: float, *, was_held_up: bool, has_collected: b
     else:  # A wait in a gloo group costs nothing while the GPU has work.
         is_blocked = location.activity == "communicating" and bool(counters.cpu_is_pending)
         is_waiting = is_blocked and not counters.gpu_is_pending
-    return Moment(time, seconds, location, counters, is_waiting, is_collecting)
+    return Moment(time, seconds, location, counters, is_waiting, is_collecting, was_held_up)
 
 
 def _is_thread_waiting(location: Location, counters: Counters) -> bool:
@@ -168,7 +169,7 @@ def busy_share(moments: Iterable[Moment]) -> BusyShare:
     total = 0.0
     squares = 0.0
     busy = 0.0
-    for _, seconds, _, _, is_waiting, _ in moments:
+    for _, seconds, _, _, is_waiting, _, _ in moments:
         if is_waiting is not None:
             total += seconds
             squares += seconds * seconds

@@ -151,7 +151,8 @@ class Profiler:
         pauses = judging.pauses_during(window, self._progress)
         if pauses and pauses[-1].end == now and pauses[-1].seconds >= _STANDSTILL:
             _, standstill = judging.measured(judging.within(window, pauses[-1]))
-            return judging.build_profile(standstill, pauses[-1:], {})
+            # Without its earlier pauses, those of the other ranks would seem to be theirs alone.
+            return replace(judging.build_profile(standstill, pauses[-1:], {}), held=self._ledger.summary(now))
 
         measure, window = judging.measured(window)
         self._ledger.note(window, pauses, self._progress, measure)
@@ -195,6 +196,8 @@ class _HeldPause(NamedTuple):
     seconds: float
     where: str
     cause: PauseCause
+    is_usual_line: bool
+    """This is true if samples that were not held up have seen the thread in that line."""
 
 
 class _PauseLedger:
@@ -220,8 +223,12 @@ class _PauseLedger:
             where, cause = _what_took_longest(busy)
             worked = min(sum(moment.seconds for moment in busy), pause.seconds)
             extra = worked - (progress.usual_gap or 0)
-            if extra >= _EXTRA_WORK and (pause.seconds >= LONG_PAUSE or cause != "code"):
-                self._held.append(_HeldPause(pause.end, extra, where, cause))
+            is_long = pause.seconds >= LONG_PAUSE
+            if extra >= _EXTRA_WORK and (
+                is_long or cause == "gc" or (cause == "gil" and measure != "thread")
+            ):
+                is_usual_line = any(each.location.where == where and not each.was_held_up for each in moments)
+                self._held.append(_HeldPause(pause.end, extra, where, cause, is_usual_line))
 
     def summary(self, now: float) -> HeldPauses | None:
         while self._held and self._held[0].end < now - _PAUSE_MEMORY:
@@ -243,7 +250,10 @@ class _PauseLedger:
             is_regular = 3 * on_time >= 2 * len(periods)  # A pause may have gone unnoticed.
             if now - latest[-1].end < _RECURRING * period:
                 share = seconds / period
-        where = statistics.mode(each.where for each in latest)
+        # A thread that has held the GIL often gets to its next blocking call before it is sampled. Other
+        # samples see it in that line too, but never in the one that holds the GIL.
+        unusual = [each for each in latest if not each.is_usual_line]
+        where = statistics.mode(each.where for each in unusual or latest)
         return HeldPauses(len(held), seconds, share, is_regular, where, latest[-1].cause)
 
 
@@ -256,4 +266,5 @@ def _what_took_longest(moments: Sequence[Moment]) -> tuple[str, PauseCause]:
     longest = max(moments, key=lambda moment: moment.seconds)
     if longest.is_collecting:
         return where, "gc"
-    return where, "gil" if longest.is_waiting is None else "code"
+    is_mostly_held = longest.was_held_up and 2 * longest.seconds > sum(by_line.values())
+    return where, "gil" if longest.is_waiting is None or is_mostly_held else "code"

@@ -94,8 +94,9 @@ class StackSampler:
 
     def sample(self, now: float) -> Sample | None:
         """Samples the training thread. It returns None if that has left the program."""
-        counters = self._read_counters(now)
+        # The stack comes first. Reading the counters gives the GIL back to a thread that has just held it.
         location = self.locator.locate_thread(self.thread, is_stuck=self._is_idle(now))
+        counters = self._read_counters(now)
         if location is None:  # The last sample then stands.
             return None
         if self._latest and now - self._latest.time > _SUSPENDED_AFTER:

@@ -101,7 +101,9 @@ def cause_of_excess(rank: int, excess: Excess, known: Circumstances) -> Cause | 
         )
 
     cause = _on_host(rank, excess, known)
-    if cause is None and measure in ("thread", "gpu"):
+    # A peer whose GPU shows no starts counts as waiting all the time, so any rank would seem busier.
+    is_comparable = all(answer.measure == measure for answer in (*excess.own, *excess.usual))
+    if cause is None and measure in ("thread", "gpu") and is_comparable:
         cause = _elsewhere(excess, known, has_slowed=has_slowed)
     if cause is None:
         return None

@@ -118,10 +118,14 @@ def _alike(groups: Sequence[Sequence[int]]) -> list[list[int]]:
     return [ranks for ranks in alike.values() if len(ranks) > 1]
 
 
-def _usual_ranks(busy: Mapping[int, float]) -> list[int]:
-    """Returns the median rank and a few below it, so that up to half of the ranks can be slow."""
+def _usual_ranks(busy: Mapping[int, float], unmeasured: Sequence[float] = ()) -> list[int]:
+    """Returns the median rank and a few below it, so that up to half of the ranks can be slow.
+
+    `unmeasured` has the rough shares of further ranks. They count for the median, but are not returned.
+    """
+    median = statistics.median_low([*busy.values(), *unmeasured])
     order = sorted(busy, key=busy.__getitem__)
-    middle = (len(order) - 1) // 2
+    middle = max(min(sum(share <= median for share in busy.values()), (len(order) + 1) // 2) - 1, 0)
     return order[min(len(order) // 3, middle) : middle + 1][-_MOST_USUAL_RANKS:]
 
 
@@ -218,7 +222,10 @@ def excesses_over_peers(rounds: Sequence[Round], layout: Layout) -> dict[int, Ex
     cleared: set[int] = set()
     for peers in layout.peers:
         busy = {rank: latest[rank] for rank in peers if rank in latest}
-        found = _excesses_among(busy, rounds) if len(busy) > 1 else {}
+        # Those that wait for a straggler often do so with the GIL held, and then have too few slices.
+        rough = [rounds[-1][rank].profile.busy for rank in peers if rank in rounds[-1] and rank not in busy]
+        unmeasured = [each.share for each in rough if each.samples >= _FEWEST_SAMPLES]
+        found = _excesses_among(busy, _usual_ranks(busy, unmeasured), rounds) if len(busy) > 1 else {}
         cleared.update(rank for rank in peers if rank not in found)
         for rank, excess in found.items():
             if rank not in excesses or excess.share < excesses[rank].share:
@@ -226,8 +233,9 @@ def excesses_over_peers(rounds: Sequence[Round], layout: Layout) -> dict[int, Ex
     return {rank: excess for rank, excess in excesses.items() if rank not in cleared}
 
 
-def _excesses_among(busy: Mapping[int, float], rounds: Sequence[Round]) -> dict[int, Excess]:
-    usual_ranks = _usual_ranks(busy)
+def _excesses_among(
+    busy: Mapping[int, float], usual_ranks: Sequence[int], rounds: Sequence[Round]
+) -> dict[int, Excess]:
     busier = [rank for rank in busy if busy[rank] - busy[usual_ranks[-1]] >= HARMLESS_SHARE]
     if not busier:
         return {}

@@ -40,6 +40,8 @@ _ERRORS_TO_GO_ON = 2.0
 """A rank is worth another round if its excess is so many standard errors."""
 _ERRORS_TO_NAME = 1.4
 """To be named, it must be above a harmless one by so many more than chance gives among that many ranks."""
+_FEWEST_ERRORS_OVER_PEERS = 4.0
+"""Even among few peers it takes so many, since uneven steps have them surveyed again and again."""
 _LARGE_IMBALANCE = 0.1
 """An imbalance is reported if it costs this share of each step over two rounds."""
 
@@ -301,7 +303,8 @@ class StragglerRule(Rule):
             if 0 in excesses and not _is_slow_between_pauses(excess):
                 continue  # Rank 0, and any rank that joins it, evaluates and saves checkpoints by design.
             cause = cause_of_excess(rank, excess, known)
-            is_sure = excess.share - HARMLESS_SHARE >= errors_to_name * excess.error
+            errors = errors_to_name if excess.scale else max(errors_to_name, _FEWEST_ERRORS_OVER_PEERS)
+            is_sure = excess.share - HARMLESS_SHARE >= errors * excess.error
             if cause is None:
                 if is_sure and len(excess.own) > 1:
                     self._tolerated[rank] = excess.share
