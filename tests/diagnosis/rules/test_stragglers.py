@@ -175,6 +175,11 @@ def test_a_lone_stage_whose_steps_double_is_not_taken_to_pause():
     assert_named(job, (2,), SLOW)
 
 
+def test_no_stage_is_named_when_all_become_slower():
+    plan = Plan(replicas=1, stages=(1, 1), on_gpu=True, factor=slower([0, 1], 3.2, start=15), seed=8)
+    assert not Job(plan, 60).named
+
+
 def test_a_loader_that_hides_in_a_pipelines_bubble_costs_nothing():
     job = Job(Plan(replicas=2, stages=(1, 1, 1), compute=1.2, extra=doing([5], ("work", SLOW, 0.13))), 90)
     assert not job.named

@@ -92,6 +92,8 @@ def cause_of_excess(rank: int, excess: Excess, known: Circumstances) -> Cause | 
     measure = excess.own[-1].measure
     if _has_other_job(excess):
         return None
+    if excess.scale is not None and excess.share < _EXPLAINS * known.slowdown:
+        return None  # All stages have become slower, and so their past says little.
     if excess.scale is not None or measure == "host":
         if not has_slowed:
             return None
