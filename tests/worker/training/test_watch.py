@@ -326,7 +326,7 @@ def test_a_watched_model_is_saved_copied_and_swapped_as_any_other():
         torch.utils.swap_tensors(model[0].weight, torch.nn.Parameter(torch.ones(8, 4)))
 
 
-@pytest.mark.parametrize("broken", ["norm_of", "early_parameter", "_read"])
+@pytest.mark.parametrize("broken", ["norm_of", "early_parameter", "_losses"])
 def test_a_hook_that_fails_warns_once_and_training_goes_on(broken, monkeypatch, capfd):
     model = small_model()
     expected = train(model, sgd(model), 3)

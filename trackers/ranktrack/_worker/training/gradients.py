@@ -65,16 +65,18 @@ class Probe:
 
 
 def norm_of(gradient: Any) -> Any:
-    """Returns the norm as a tensor, or None if it is not to be had.
+    """Returns the norm as a number, or as a tensor on a GPU, or None if it is not to be had.
 
     A DTensor may hold other ranks' gradients already, and reading from an accelerator other than CUDA waits.
     """
     torch = sys.modules["torch"]
-    if type(gradient) is not torch.Tensor or not (gradient.is_cuda or gradient.is_cpu):
+    is_cpu = gradient.is_cpu
+    if type(gradient) is not torch.Tensor or not (is_cpu or gradient.is_cuda):
         return None
     if gradient.requires_grad:
         gradient = gradient.detach()
     if gradient.layout is not torch.strided:
         gradient = gradient._values() if gradient.is_sparse else gradient.values()
     # The norm of finite halves can be too large for a half.
-    return torch.linalg.vector_norm(gradient, dtype=torch.float32 if gradient.itemsize < 4 else None)
+    norm = torch.linalg.vector_norm(gradient, dtype=torch.float32 if gradient.itemsize < 4 else None)
+    return norm.item() if is_cpu else norm

@@ -12,7 +12,9 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from ranktrack._worker.device import Snapshot
 from ranktrack._worker.session import Session
@@ -25,9 +27,10 @@ MOST_OPTIMIZERS = 16
 """A run's later optimizers are not watched, since some programs make one for each step or parameter."""
 _SEARCHES = 16
 """After an optimizer's first step, the graphs of at most this many steps are searched for its parameter."""
+_FLOATS = frozenset([float])
 
 
-class Pass(NamedTuple):
+class Pass(msgspec.Struct, gc=False):
     """One backward pass."""
 
     serial: int
@@ -37,7 +40,7 @@ class Pass(NamedTuple):
     probes: list[Probe]
 
 
-class Step(NamedTuple):
+class Step(msgspec.Struct, gc=False):
     """One optimizer step."""
 
     serial: int
@@ -166,8 +169,11 @@ class TrainingWatch:
             return
         self._norms = None
         if len(self.notes) < MOST_NOTES:
-            values = _read([0.0 if scale is None else scale, *norms.values(), *_losses(outputs)])
-            self.notes.append(Pass(self._serial, values, list(norms)))
+            values = [0.0, *norms.values(), *_losses(outputs)]
+            if scale is not None:
+                values[0] = scale if scale.is_cuda else scale.item()
+            is_on_gpu = not _FLOATS.issuperset(map(type, values))
+            self.notes.append(Pass(self._serial, Snapshot(values) if is_on_gpu else values, [*norms]))
         self._passes += 1
         self._pass_ended_at = time.time()
         if self._has_step_in_pass:
@@ -175,7 +181,7 @@ class TrainingWatch:
             self._note_step(self, None, self._pass_ended_at)
 
     def end_step(self, optimizer: Any, scale: float | None) -> None:
-        if _is_running():
+        if self._passes or _is_running():
             self._note_step(optimizer, scale, time.time())
 
     def end_compiled_step(self, optimizer: Any) -> None:
@@ -235,18 +241,20 @@ def _is_running() -> bool:
 
 
 def _losses(outputs: Sequence[Any]) -> list[Any]:
-    """Returns the scalars that a pass began from, or none if it began from anything else too."""
-    torch = sys.modules["torch"]
+    """Returns the scalars that a pass began from, or none if it began from anything else too.
+
+    Each is a number, or else a tensor on a GPU.
+    """
     losses = []
-    for output in outputs:
-        loss = output if type(output) is torch.Tensor else getattr(output, "_local_tensor", output)
-        if not (isinstance(loss, torch.Tensor) and loss.numel() == 1 and (loss.is_cpu or loss.is_cuda)):
+    for loss in outputs:
+        if type(loss) is not sys.modules["torch"].Tensor:
+            loss = getattr(loss, "_local_tensor", loss)
+            if not hasattr(loss, "numel"):
+                return []
+        if loss.numel() != 1:
             return []
-        losses.append(loss)
+        if loss.is_cpu:
+            losses.append(loss.item())
+        elif loss.is_cuda:
+            losses.append(loss)
     return losses
-
-
-def _read(values: list[Any]) -> list[float] | Snapshot:
-    """Reads numbers and tensors without waiting for a GPU."""
-    values = [value if type(value) is float or value.is_cuda else value.item() for value in values]
-    return values if all(type(value) is float for value in values) else Snapshot(values)
