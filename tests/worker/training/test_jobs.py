@@ -193,6 +193,20 @@ def test_torch_may_be_imported_after_the_tracker_is_made(jobs):
     """)
 
 
+def test_a_module_that_another_thread_is_importing_is_hooked_once_it_is_whole(ranks):
+    def work(rank):
+        module = sys.modules["torch.amp.grad_scaler"]
+        scaler_class = vars(module).pop("GradScaler")
+        module.__spec__._initializing = True
+        with make_tracker(rank=0):
+            module.GradScaler = scaler_class
+            module.__spec__._initializing = False
+            until(lambda: hasattr(scaler_class.scale, "__wrapped__"))
+
+    ranks(work, size=1, backend=None)
+    assert "ranktrack" not in ranks.output()
+
+
 def test_compiled_steps_are_seen_with_no_further_graph_break_or_compilation(ranks):
     def compile_and_train(kind):
         torch._dynamo.reset()

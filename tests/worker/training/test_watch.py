@@ -15,7 +15,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
-from ranktrack import make_tracker
+from ranktrack import list_runs, make_tracker
 from ranktrack._api.sources import WandbSource, WriterSource
 from ranktrack._capture import stacks
 from ranktrack._diagnosis.evidence.locations import Locator
@@ -267,6 +267,14 @@ def test_counts_restart_in_each_run_of_a_deferred_tracker():
             expected.append(train(model, optimizer, steps))
     assert_values(received.rows(run=-2), expected[0])
     assert_values(received.rows(run=-1), expected[1])
+
+
+def test_training_alone_does_not_give_a_deferred_tracker_a_run():
+    model = small_model()
+    with make_tracker(defer=True, rank=0):
+        train(model, sgd(model), 3)
+        make_tracker(run_id="only", rank=0).finish()
+    assert [run.id for run in list_runs("runs")] == ["only"]
 
 
 def test_notes_and_rows_are_bounded_and_no_sum_lacks_a_pass(monkeypatch):

@@ -26,8 +26,6 @@ from ranktrack._worker.training.watch import TrainingWatch
 _watches: list[TrainingWatch] = []
 _step_code_ids: set[int] = set()
 """A thread is inside an optimizer step while it runs one of these code objects."""
-_importing: set[str] = set()
-"""Another thread was still importing these modules when their hooks were due."""
 _is_installed = False
 
 
@@ -56,7 +54,7 @@ def add(watch: TrainingWatch) -> None:
     _watches = [*_watches, watch]  # The list is replaced, since the training thread may be going through it.
     if not _is_installed:
         _is_installed = True
-        for name in _PATCHES:
+        for name in list(_patches):
             wrapt.register_post_import_hook(_patch, name)
 
 
@@ -71,22 +69,30 @@ def remove(watch: TrainingWatch) -> None:
 
 
 def install_late() -> None:
-    """Hooks the modules that were half imported. The worker calls it, since waiting might deadlock."""
-    for name in list(_importing):
-        _importing.discard(name)
-        _patch(sys.modules[name])
+    """Hooks the modules that another thread was importing when the first watch came. The worker calls it."""
+    for name in list(_patches):
+        module = sys.modules.get(name)
+        if module and not _is_importing(module):
+            _patch(module)
 
 
 def _patch(module: Any) -> None:
+    patch = _patches.pop(module.__name__, None)
+    if patch is None:
+        return
     try:
-        _PATCHES[module.__name__](module)
+        patch(module)
         skip_frames()
     except Exception as error:
-        if getattr(module.__spec__, "_initializing", False):
-            _importing.add(module.__name__)
+        if _is_importing(module):
+            _patches[module.__name__] = patch
         else:
             for watch in _watches:
                 watch.fail(error)
+
+
+def _is_importing(module: Any) -> bool:
+    return getattr(module.__spec__, "_initializing", False)
 
 
 @never_compiled
@@ -242,13 +248,14 @@ def _hook_deepspeed(module: Any) -> None:
     _wrap_step(module.DeepSpeedEngine, "_take_model_step", describe)
 
 
-_PATCHES: dict[str, Callable[[Any], None]] = {
+_patches: dict[str, Callable[[Any], None]] = {
     "torch.autograd": _hook_backward,
     "torch.optim.optimizer": _hook_optimizers,
     "torch.amp.grad_scaler": _hook_scaler,
     "torch.distributed.fsdp.sharded_grad_scaler": lambda module: _wrap_scale(module.ShardedGradScaler),
     "deepspeed.runtime.engine": _hook_deepspeed,
 }
+"""These modules have yet to be hooked."""
 
 
 def _forget_in_child() -> None:

@@ -57,7 +57,8 @@ class StepReporter:
 
     def stop(self) -> None:
         """Stops watching. Later calls of `send` still send what has been seen."""
-        hooks.remove(self._watch)
+        with self._session.warn.on_error("watching the training loop"):
+            hooks.remove(self._watch)
 
     def send(self, *, at_once: bool) -> None:
         """Sends the new rows, as often as heartbeats are sent unless they are needed `at_once`."""
@@ -73,7 +74,7 @@ class StepReporter:
         outbox = connection.channel.outbox
         if len(self._rows) and not connection.has_finished:
             has_room = outbox.unsent_bytes < _MOST_UNSENT_BYTES
-            if has_room and (connection.knows_rank_zero or at_once):
+            if has_room and (connection.knows_rank_zero or (at_once and self._session.placement.group)):
                 outbox.put(OptimizerSteps(self._rows.tobytes()))
                 self._rows = self._rows[:0]
 
