@@ -106,3 +106,9 @@ def test_of_two_optimizers_with_their_own_losses_only_an_explosion_counts():
     assert said(rising, {"loss": healthy(2), "has_loss": 0}) == ([("divergence", ())], 1)
     assert said(rising, {"loss": healthy(2)}) == ([], 0)
     assert said({"loss": healthy(2) * 3.0 ** (STEPS - 200).clip(0)}, rising) == ([("divergence", ())], 1)
+
+
+def test_a_short_last_batch_that_scatters_the_losses_has_no_suspect_and_no_alert():
+    losses = healthy(2)
+    losses[:, 199] *= [4, 0.1]
+    assert said({"loss": losses}) == ([("spike", ())], 0)

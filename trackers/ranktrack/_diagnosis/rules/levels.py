@@ -33,7 +33,7 @@ _STAIR = 1.1
 _WILD = 10
 """No change of task makes a loss so many times the highest that it has had."""
 _ERRATIC = 5
-"""With more noise, as in reinforcement learning or with tiny batches, only a wild value shows a fault."""
+"""Reinforcement learning and tiny batches have more noise than this."""
 _FADING = 0.999
 """The noise fades with each block, so that one odd value does not blind a long run."""
 _PATIENCE = 128
@@ -85,6 +85,8 @@ class Curve:
         self._highest = 0.0
         """This is the highest value that was no fault."""
         self._recent_rises = 0.0
+        self._recent_changes = 0.0
+        """This counts the rises that were no fault, and lasted as those after a change of task do."""
         self.forget_level()
 
     def forget_level(self) -> None:
@@ -116,6 +118,7 @@ class Curve:
         latest = self._values[-2 * _BLOCK :]
         self._blocks += 1
         self._recent_rises *= _FADING
+        self._recent_changes *= _FADING
         self._recent_highest = max(0.96 * self._recent_highest, *latest)
         self._highest = max(self._highest, self._recent_highest)
         if self._blocks == 1:  # The first values fall too fast to show the noise.
@@ -125,7 +128,7 @@ class Curve:
         self._noise = min(1e9, max(self._noise**_FADING, max(ratios), 1 / max(1e-9, min(ratios))))
         level = median(latest)
         self._limit = self._limit_above(level)
-        if self.is_loss and not self.may_wander and self._noise < _ERRATIC:
+        if self.is_loss and not (self.may_wander or self._is_erratic):
             self.rise = self._creep.add(level, self._whens[-len(latest) :][:2], self._start, self._noise)
 
     def _limit_above(self, level: float) -> float:
@@ -136,6 +139,11 @@ class Curve:
             return max(beyond_noise, 2 * _WILD * self._recent_highest, self._start)
         unheard_of = max(_WILD * self._recent_highest, 2 * self._start)
         return max(min(beyond_noise, unheard_of), _JUMP * level, level + (self._start - level) / 4)
+
+    @property
+    def _is_erratic(self) -> bool:
+        """Returns whether only a wild value shows a fault, as with tiny batches or changing tasks."""
+        return self._noise > _ERRATIC or self._recent_changes > 1
 
     @property
     def _wild(self) -> float:
@@ -169,7 +177,7 @@ class Curve:
         """Returns whether the latest value shows that no design explains the rise."""
         if rise.peak > min(self._wild, _WILD * values[0]):
             return True
-        if not self.is_loss or self._noise > _ERRATIC or rise.is_smoothed:
+        if not self.is_loss or self._is_erratic or rise.is_smoothed:
             return False
         # Other data is at its worst at once, unless a value is the mean of several steps.
         if not self._may_be_smoothed and rise.peak > max(max(_FAR, self._noise) * values[0], self._start):
@@ -184,7 +192,7 @@ class Curve:
     def _has_diverged(self, rise: Rise, values: list[float]) -> bool:
         if len(values) > 2 and values[-1] == rise.peak > _WILD**2 * values[0]:
             return True
-        if len(values) < 3 * _BLOCK or (self._noise > _ERRATIC and not rise.is_fault):
+        if len(values) < 3 * _BLOCK or (self._is_erratic and not rise.is_fault):
             return False
         level = median(values[-_BLOCK:])
         if level > 2 * max(values[0], median(values[:_BLOCK])):
@@ -192,7 +200,7 @@ class Curve:
         if len(values) < _PATIENCE:
             return False
         if rise.is_fault:
-            return level > max(rise.ordinary, _FAR * rise.usual) and level > 0.9 * median(values[-64:-32])
+            return level > max(rise.ordinary, _FAR * rise.usual) and _FAR * level > median(values[-64:-32])
         return level > max(0.9 * values[0], _ruined(rise.usual, self._start))
 
     def _end(self, rise: Rise, when: When) -> None:
@@ -201,12 +209,13 @@ class Curve:
         self._recent_rises += 1
         if not rise.is_fault:
             self._highest = max(self._highest, rise.peak)
-        if rise.has_diverged or not rise.has_returned:
-            self.forget_level()
-        elif self._recent_rises > 3:  # What keeps happening is part of the noise.
+            self._recent_changes += len(rise.values) > _BLOCK
+        if self._recent_rises > 3:  # What keeps happening is part of the noise.
             self._noise = min(1e9, max(self._noise, rise.peak / rise.usual))
             self._recent_highest = max(self._recent_highest, rise.peak)
             self._limit = self._limit_above(rise.usual)
+        if rise.has_diverged or not rise.has_returned:
+            self.forget_level()
 
 
 class _Creep:
@@ -218,7 +227,7 @@ class _Creep:
         self._left_best_at: list[When] = []
         self._since_best: deque[float] = deque(maxlen=4096)
         self._swing = 1.0
-        """The level has been so many times its best, and has come back."""
+        """The level has fallen by this factor after a rise."""
 
     def add(self, level: float, whens: list[When], start: float, noise: float) -> Rise | None:
         """Takes a level, and the moments of its first two values. It returns a divergence, or None."""
@@ -227,16 +236,17 @@ class _Creep:
         self._best = min(self._best, level)
         if level <= self._best * noise ** (1 / 8):
             self._left_best_at = whens
-            if len(self._since_best) > 1:
-                self._swing = max(self._swing, max(self._since_best) / self._since_best[0])
             self._since_best.clear()
         self._since_best.append(level)
+        clear_change = max(_STAIR, noise ** (1 / 3))
+        if level * clear_change < max(latest) and len(self._since_best) > 1:  # The model is learning again.
+            self._swing = max(self._swing, max(latest) / level)
+            self._best = math.inf
         if len(latest) < 7 or level < _STAIR * self._best:
             return None
 
-        is_ruined = level > _ruined(self._best, start)
         stair = latest[3] / latest[0]
-        if stair > max(_STAIR, noise ** (1 / 3)) and level / latest[3] < stair ** (1 / 4) and not is_ruined:
+        if stair > clear_change and level / latest[3] < stair ** (1 / 4):
             self._best *= max(latest) / latest[0]
             latest.clear()
             return None
@@ -245,8 +255,7 @@ class _Creep:
         # A rising weight, as of a KL term, raises the loss ever more slowly, since the model adapts to it.
         halfway = self._since_best[len(self._since_best) // 2]
         is_slowing = level - halfway < 0.75 * (halfway - self._since_best[0])
-        is_falling = _STAIR * level < max(latest)
-        if min(latest) <= limit or is_falling or (is_slowing and not is_ruined):
+        if min(latest) <= limit or (is_slowing and level < _ruined(self._best, start)):
             return None
         last_good, began = self._left_best_at
         rise = Rise(began=began, last_good=last_good, usual=self._best, limit=limit, peak=level)

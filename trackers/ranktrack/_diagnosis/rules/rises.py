@@ -80,18 +80,23 @@ class RiseWatch:
         is_gradient_norm = self._key and not self.curves[index].is_loss  # A pipeline's stages all log one.
         if is_gradient_norm or not rise.is_sudden or (rise.is_smoothed and not rise.is_fault):
             return ()
-        own = np.full(world_size, np.nan)
-        past = [(ranks, rows[-_OWN_PAST - 1 : -1]), *((some, values[index]) for some, values in self._past)]
-        for some, values in past:
-            own[some] = np.fmax(own[some], np.fmax.reduce(values, axis=0, initial=np.nan))
+        past = [(some, row) for some, values in self._past for row in values[index]]
+        past += [(ranks, row) for row in rows[-_OWN_PAST - 1 : -1]]
+        own = np.full((_OWN_PAST, world_size), np.nan)
+        for own_row, (some, row) in zip(own, past[::-1], strict=False):
+            own_row[some] = row
+        lowest = np.fmin.reduce(own)[ranks]
+        highest = np.fmax.reduce(own)[ranks]
         values = rows[-1]
         has_jumped = values > rise.ordinary
-        is_normal = ~has_jumped & (values > 0) & (values <= own[ranks] * rise.ordinary / rise.usual)
+        # A short last batch scatters the losses of all ranks, some of them downwards.
+        margin = rise.ordinary / rise.usual
+        is_normal = ~has_jumped & (values > 0) & (lowest / margin <= values) & (values <= highest * margin)
         jumped = int(has_jumped.sum())
         normal = int(is_normal.sum())
-        if jumped > normal or 2 * (jumped + normal) <= world_size or np.isnan(own[ranks[has_jumped]]).any():
+        if jumped > normal or 2 * (jumped + normal) <= world_size or np.isnan(highest[has_jumped]).any():
             return ()
-        if values[has_jumped].min() / values[is_normal].max() < rise.limit / rise.usual:
+        if values[has_jumped].min() / values[is_normal].max() < margin**1.5:
             return ()
         return tuple(ranks[has_jumped].tolist())
 

@@ -28,6 +28,7 @@ from ranktrack._diagnosis.rules.levels import Curve
 from ranktrack._diagnosis.rules.rises import RiseWatch
 from ranktrack._model.aggregations import Reduce
 from ranktrack._model.arrays import Floats, Mask, groups, starts_of, widened
+from ranktrack._model.iterations import UNPAIRED_VISITS
 from ranktrack._model.text import words_of
 
 _GRADIENT_NORM = re.compile(r"grad(ient)?s?[\W_]*(\w{1,6}_)?norm|\bgnorm")
@@ -86,7 +87,8 @@ class SpikeRule(ValueRule):
             most_steps = max(2, _ROWS_AT_ONCE // job.world_size)
             joined = map(ValueBatch.joined, self._batches.values())
             new = [batch.samples(self._is_watched, most_steps) for batch in joined]
-            self._samples = np.concatenate([self._samples, *new], axis=1)
+            paired = [samples[:, samples[VISIT] < UNPAIRED_VISITS] for samples in new]
+            self._samples = np.concatenate([self._samples, *paired], axis=1)
             self._batches.clear()
             self._batch_bytes = 0
         if not (is_due and self._samples.size):
