@@ -1,6 +1,9 @@
 """The MNIST command, under every launcher."""
 
+import contextlib
+import functools
 import io
+import os
 import sys
 from types import SimpleNamespace
 
@@ -10,7 +13,8 @@ import torch
 from click.testing import CliRunner
 from torch.utils.data import TensorDataset
 
-from ranktrack_integrations import fit
+from ranktrack import read_run
+from ranktrack_integrations import Hook, fit, mnist
 from ranktrack_integrations._trainer import mnist_faults
 from ranktrack_integrations.mnist import load_data, main, make_model
 from tests.integrations.common import assert_healthy, assert_loss_falls, only_run, values
@@ -24,6 +28,10 @@ MNIST = ["-m", "ranktrack_integrations.mnist"]
 METRICS = {f"{part}/{name}" for part in ("train", "val") for name in ("loss", "accuracy")}
 METRICS |= {"train/lr", "train/samples_per_second"}
 PHASES = "data", "forward", "backward", "optimizer"
+
+
+class NoHook(Hook):
+    pass
 
 
 def predict(checkpoint):
@@ -105,19 +113,32 @@ def test_a_fault_is_found_on_its_rank_and_the_job_ends(jobs, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("fault", "kind", "suspects", "words"),
-    [
-        ("gradient", "nonfinite", (2,), "gradient"),
-        ("drift", "mismatch", (2,), "DDP's replica differs"),
-        ("skip", "mismatch", (2,), "backward pass"),
-    ],
-)
-def test_a_fault_inside_the_loop_is_found_and_the_job_ends(jobs, fault, kind, suspects, words):
-    jobs.run("ranktrack-mnist", "--fault", fault, "--epochs", 2 if kind == fault else 1)
-    found = only_run().findings
-    assert suspects in [finding.ranks for finding in found if finding.kind == kind and words in finding.text]
-    assert {rank for finding in found if finding.kind == kind for rank in finding.ranks} == set(suspects)
+def test_each_fault_inside_the_loop_is_found_and_its_run_ends(ranks):
+    expected = {
+        "spike": ("spike", (2,), "optimizer step 43"),
+        "divergence": ("divergence", (), "loss"),
+        "gradient": ("nonfinite", (2,), "gradient"),
+        "drift": ("mismatch", (2,), "DDP's replica differs"),
+        "skip": ("mismatch", (2,), "backward pass"),
+    }
+
+    def work(rank):
+        # The runs share the group and the data, and draw nothing, since that is most of a job's time.
+        mnist.process_group = lambda: contextlib.nullcontext(torch.device("cpu"))
+        mnist.load_data = functools.cache(load_data)
+        mnist.LogMistakes = lambda tracker: NoHook()
+        os.environ |= {"RANK": str(rank), "WORLD_SIZE": "3"}
+        for fault, (kind, _, _) in expected.items():
+            os.environ["RANKTRACK_RUN_ID"] = fault
+            mnist.main([f"--fault={fault}", f"--epochs={2 if fault == kind else 1}"], standalone_mode=False)
+
+    ranks(work, size=3)
+    for fault, (kind, suspects, words) in expected.items():
+        run = read_run(f"runs/{fault}")
+        found = [finding for finding in run.findings if finding.kind == kind]
+        assert suspects in [finding.ranks for finding in found if words in finding.text], run.findings
+        assert ({rank for finding in found for rank in finding.ranks}, run.status) == (set(suspects), "finished")
+    assert "weights" not in [finding.key for finding in read_run("runs/drift").findings]
 
 
 def test_a_slowdown_makes_the_second_half_five_times_as_slow(monkeypatch):
