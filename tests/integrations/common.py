@@ -58,4 +58,5 @@ def assert_example_learned(key, artifact, printed):
     assert run.params["data"] == "sample"
     assert artifact in run.artifacts
     assert printed in run.console
+    assert_healthy(run)
     return run

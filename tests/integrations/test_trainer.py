@@ -271,3 +271,4 @@ def test_the_example_learns_on_two_ranks(jobs, example, key):
     assert_loss_falls(run, "train/loss")
     assert key in run.metrics
     assert "model.pt" in run.artifacts
+    assert_healthy(run)
