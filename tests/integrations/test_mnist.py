@@ -137,10 +137,14 @@ def test_each_fault_inside_the_loop_is_found_and_its_run_ends(ranks):
         run = read_run(f"runs/{fault}")
         found = [finding for finding in run.findings if finding.kind == kind]
         assert suspects in [finding.ranks for finding in found if words in finding.text], run.findings
-        assert ({rank for finding in found for rank in finding.ranks}, run.status) == (set(suspects), "finished")
+        assert ({rank for finding in found for rank in finding.ranks}, run.status) == (
+            set(suspects),
+            "finished",
+        )
     assert "weights" not in [finding.key for finding in read_run("runs/drift").findings]
 
 
+@pytest.mark.slow
 def test_a_slowdown_makes_the_second_half_five_times_as_slow(monkeypatch):
     """A job would need half a minute to show it."""
     sleeps = []

@@ -155,7 +155,7 @@ earlier ones. Within that, the order is:
   2. NaNs, spikes, divergences, outliers and other mismatches, by when each
      began.
   3. Stalls. Those that are over share one line.
-  4. Stragglers, and slowdowns of the whole job.
+  4. Stragglers, and then slowdowns of the whole job.
 Findings that differ only in their key are shown as one.
 
 The suspect of a failed or killed run comes from the last attempt's unresolved findings. It is a stall that
