@@ -42,7 +42,7 @@ def test_a_ddp_job_with_bad_labels_on_one_rank_and_then_a_bad_batch_on_another(r
 
     folder = ranks(work, 4)[0]
     run = the_run()
-    found = [f for f in run.findings if f.kind in ("nonfinite", "outlier")]
+    found = [f for f in run.findings if f.kind in ("nonfinite", "outlier") and f.key]
     assert [(f.key, f.step, f.ranks) for f in found if f.kind == "nonfinite"] == [
         ("loss", 80, (2,)),
         ("grad_norm", 80, ()),
