@@ -178,6 +178,14 @@ def test_a_drifted_replica_must_be_named_only_if_it_is_outvoted(ranks, named, mi
     assert scoring.misses(outcome(found, fault=fault, family="silent", ranks=ranks)) == misses
 
 
+@pytest.mark.parametrize(("ranks", "misses"), [(2, []), (4, ["NOT FOUND"])])
+def test_a_bad_loss_in_a_pipeline_must_be_traced_only_if_another_rank_has_a_loss(ranks, misses):
+    fault = Fault(kind="nonfinite", way="nan", ranks=(ranks - 1,), place="read_shard")
+    found = version(what="nonfinite", ranks=())
+    job = outcome(found, fault=fault, family="silent", ranks=ranks, stage_costs=(1.0, 1.0))
+    assert scoring.misses(job) == misses
+
+
 def test_a_nan_may_have_further_findings_about_its_own_rank_only():
     fault = Fault(kind="nonfinite", way="nan", ranks=(2,))
     found = version(what="nonfinite")

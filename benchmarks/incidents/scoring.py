@@ -69,9 +69,13 @@ def seconds_until_right(outcome: Outcome) -> float | None:
 
 
 def has_a_rank_to_name(plan: Plan) -> bool:
-    """A fault of the whole job has none. Of two replicas that differ, neither is outvoted."""
-    is_tie = plan.family == "silent" and plan.fault.kind == "mismatch" and plan.ranks == 2
-    return bool(plan.fault.guilty) and not is_tie
+    """Returns whether a finding must name a rank. Otherwise it only must not name an innocent one."""
+    fault = plan.fault
+    if plan.family == "silent" and fault.kind == "mismatch":
+        return plan.ranks > 2  # Of two replicas, neither is outvoted.
+    if plan.family == "silent" and fault.kind in ("nonfinite", "spike") and fault.place:
+        return plan.stage_ranks > 1  # A pipeline's only loss also shows the faults of its earlier stages.
+    return bool(fault.guilty)
 
 
 def accusations(outcome: Outcome) -> list[Version]:
