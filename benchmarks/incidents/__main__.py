@@ -28,7 +28,7 @@ from .server import Server
 
 _DRAW = {"f": faulty.draw, "h": healthy.draw, "u": unanswerable.draw, "s": silent.draw, "b": benign.draw}
 _JOB_NAMES = re.compile(r"(?:(gloo|nccl)-)?([fhusb])?(\d+)(?:-(\d+))?")
-_NCCL_EVERY = 7
+_NCCL_EVERY = 9
 """With `--training`, one seed in so many runs on NCCL. Scenarios come round at other intervals."""
 _RANKS_PER_CORE = 26
 """So many ranks keep a core about two thirds busy, and so seldom make each other wait."""

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from .ordinary import Dice, with_pause, without_accidental_straggler
 from .plans import Backend, Plan
 
-_STEPS = 240
-"""The models have learnt what they can well before this step."""
+_STEPS = 200
+"""The models have learnt what they can by about half of these steps."""
 
 
 def draw(backend: Backend, seed: int) -> Plan:
@@ -43,13 +43,13 @@ def reinforcement_learning(dice: Dice) -> Plan:
 
 
 def curriculum(dice: Dice) -> Plan:
-    return replace(dice.launched_job("ddp", "fsdp"), level_every=dice.randint(60, 100))
+    return replace(dice.launched_job("ddp", "fsdp"), level_every=dice.randint(50, 90))
 
 
 def learning_rate_restarts(dice: Dice) -> Plan:
     """The peak is a little more than the model bears, so that each restart raises the loss for a while."""
     plan = replace(dice.launched_job("ddp", "fsdp"), optimizer="SGD", clips_gradients=True)
-    return replace(plan, learning_rate=dice.between(5.5, 6.5), restart_every=dice.randint(60, 100))
+    return replace(plan, learning_rate=dice.between(5.5, 6.5), restart_every=dice.randint(50, 90))
 
 
 def local_sgd(dice: Dice) -> Plan:
@@ -66,7 +66,7 @@ def parameters_that_differ(dice: Dice) -> Plan:
 
 def evaluations_and_checkpoints(dice: Dice) -> Plan:
     plan = replace(dice.launched_job("ddp", "fsdp"), test_every=dice.randint(10, 40))
-    return with_pause(plan, dice, dice.randint(60, 120), dice.uniform(2, 6))
+    return with_pause(plan, dice, dice.randint(50, 100), dice.uniform(2, 6))
 
 
 _SCENARIOS = (

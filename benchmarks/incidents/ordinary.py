@@ -33,7 +33,12 @@ _SECONDS_PER_RANK = {"ddp": 0.06, "fsdp": 0.12, "pipeline": 0.09, "mesh": 0.07, 
 """The shortest step grows with the CPU time that a step takes, so that ten jobs fit on two cores."""
 _LONGEST_STEP_SECONDS = 0.7
 _LAUNCHED_LAYOUTS = ("ddp", "ddp", "ddp", "ddp", "ddp", "ddp", "fsdp", "pipeline")
-_LAUNCHED_SECONDS_PER_RANK = {"ddp": 0.03, "fsdp": 0.05, "pipeline": 0.04}
+_LAUNCHED_RANKS = {
+    "ddp": (2, 2, 3, 3, 3, 3, 3, 3, 3, 4, 4, 5, 6),
+    "fsdp": (2, 3, 3, 4),
+    "pipeline": (2, 4, 4),
+}
+_LAUNCHED_SECONDS_PER_RANK = {"ddp": 0.038, "fsdp": 0.06, "pipeline": 0.045}
 """These jobs need hundreds of steps for their curves, so their steps are shorter."""
 _HARMLESS_SHARE = 0.03
 """One rank may add this share to the step without being a straggler."""
@@ -66,13 +71,14 @@ class Dice(random.Random):
     def launched_job(self, *layouts: str) -> Plan:
         """Draws an unedited script in which one rank logs every few steps, with one of any `layouts`."""
         layout = self.choice([each for each in _LAUNCHED_LAYOUTS if each in layouts or not layouts])
+        ranks = self.choice(_LAUNCHED_RANKS[layout])
 
         def fits(plan: Plan) -> bool:
-            is_small = plan.ranks <= 6 and plan.stages <= 2 and not plan.workers
+            is_small = plan.ranks == ranks and plan.stages <= 2 and not plan.workers
             return plan.layout == layout and plan.is_launched and is_small and not plan.joins
 
         plan = self.job(fits)
-        seconds = round(plan.ranks * _LAUNCHED_SECONDS_PER_RANK[layout] * self.uniform(0.8, 1.2), 3)
+        seconds = round(ranks * _LAUNCHED_SECONDS_PER_RANK[layout] * self.uniform(0.8, 1.2), 3)
         optimizer, learning_rate = self.choice((("SGD", 0.3), ("Adam", 0.01), ("Adam", 0.02)))
         plan = replace(
             plan,

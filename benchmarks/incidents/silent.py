@@ -20,12 +20,12 @@ def draw(backend: Backend, seed: int) -> Plan:
     # The factor has no divisor in common with their number, and gives a few seeds several scenarios.
     scenario = _SCENARIOS[seed * 8 % len(_SCENARIOS)]
     plan = without_accidental_straggler(scenario(dice))
-    return replace(plan, family="silent", seed=seed, scenario=scenario.__name__, linger_seconds=5.0)
+    return replace(plan, family="silent", seed=seed, scenario=scenario.__name__)
 
 
 def _any_step(dice: Dice) -> int:
     """Returns a step at which the loss may still be falling, or may have settled."""
-    return dice.randint(40, 160)
+    return dice.randint(40, 140)
 
 
 def _whole_job(plan: Plan) -> tuple[int, ...]:
@@ -81,7 +81,7 @@ def creeping_slowdown(dice: Dice) -> Plan:
 
 def _slowdown(dice: Dice, way: str, size: float) -> Plan:
     plan = dice.launched_job()
-    step = plan.steps_in(dice.uniform(10, 30))
+    step = plan.steps_in(dice.uniform(10, 25))
     return on_host(plan, dice, "slowdown", way, ranks=_whole_job(plan), size=size, step=step)
 
 
