@@ -4,6 +4,7 @@
   `consistency.py` and `all_reduce/`.
 - `worker.py` is the background thread. It takes the metrics, the records in `record_queue.py` (whose inputs
   `records/` has copied) and what `collectors.py` has captured.
+- `training/` hooks backward passes and optimizer steps, as evidence for diagnosis.
 - `connection.py` decides where they go, and `channel.py` keeps them in order on the way to one coordinator.
 - `shutdown.py` ends it all, in one function.
 
