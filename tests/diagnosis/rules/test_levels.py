@@ -136,6 +136,12 @@ def test_running_means_have_no_fault(noise):
         assert not faults(smooth(losses)[:, 0], may_be_smoothed=True)
 
 
+def test_an_erratic_loss_diverges_slowly_only_far_above_its_start():
+    losses = np.random.default_rng(0).lognormal(0, 0.7, len(STEPS))
+    assert not faults(losses * 1.003 ** (STEPS - 300).clip(0))
+    assert [rise.has_diverged for rise in faults(losses * 1.01 ** (STEPS - 300).clip(0))] == [True]
+
+
 def test_a_curve_that_has_been_negative_is_not_judged():
     assert not rises([1, -0.1, *[1] * 100, 1e6])
 

@@ -112,3 +112,10 @@ def test_a_short_last_batch_that_scatters_the_losses_has_no_suspect_and_no_alert
     losses = healthy(2)
     losses[:, 199] *= [4, 0.1]
     assert said({"loss": losses}) == ([("spike", ())], 0)
+
+
+def test_a_noisy_loss_must_be_worse_than_untrained_on_one_rank_to_alert():
+    losses = healthy(2) * np.exp(-STEPS / 100).clip(0.2) * np.where(STEPS % 2, 1, 1.7)
+    for value, alerts in (2.5, 0), (25, 1):
+        losses[1, 199] = value
+        assert said({"loss": losses}) == ([("spike", (1,))], alerts)

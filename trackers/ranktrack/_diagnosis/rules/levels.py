@@ -53,6 +53,8 @@ class Rise:
     """If so, the value before the one that passed the limit was ordinary."""
     is_smoothed: bool = False
     """If so, the curve is a running mean, whose noise hides how far single batches scatter."""
+    may_be_hard_batch: bool = False
+    """If so, the curve is noisy and the value no worse than untrained, as a few hard samples give."""
     is_fault: bool = False
     """If so, no design explains it."""
     has_diverged: bool = False
@@ -128,8 +130,10 @@ class Curve:
         self._noise = min(1e9, max(self._noise**_FADING, max(ratios), 1 / max(1e-9, min(ratios))))
         level = median(latest)
         self._limit = self._limit_above(level)
-        if self.is_loss and not (self.may_wander or self._is_erratic):
-            self.rise = self._creep.add(level, self._whens[-len(latest) :][:2], self._start, self._noise)
+        if self.is_loss and not self.may_wander:
+            rise = self._creep.add(level, self._whens[-len(latest) :][:2], self._start, self._noise)
+            if not self._is_erratic or level > _WILD**2 * self._start:
+                self.rise = rise
 
     def _limit_above(self, level: float) -> float:
         if self.may_wander:
@@ -155,6 +159,7 @@ class Curve:
         rise = Rise(began=when, last_good=self._whens[-1], usual=usual, limit=self._limit, peak=value)
         rise.is_sudden = self._values[-1] <= rise.ordinary
         rise.is_smoothed = self._may_be_smoothed and _is_running_mean(self._values)
+        rise.may_be_hard_batch = self._noise > _JUMP and value < self._start
         if not rise.is_sudden:
             rise.usual = median(self._values)
             index = max(index for index, each in enumerate(self._values) if each <= rise.usual)

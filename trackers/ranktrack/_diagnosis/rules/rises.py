@@ -59,7 +59,9 @@ class RiseWatch:
                     continue
                 if not self._event:
                     suspects = self._suspects(rise, index, values[index, : row + 1], ranks, job.world_size)
-                    self._event = _Event(rise, suspects, is_fault=bool(suspects))
+                    self._event = _Event(
+                        rise, suspects, is_fault=bool(suspects) and not rise.may_be_hard_batch
+                    )
                 self._event.rises[index] = rise
                 self._event.is_fault |= rise.is_fault
             if self._event and not any(curve.rise for curve in self.curves):
@@ -138,11 +140,12 @@ class RiseWatch:
 
         if event.suspects:
             headline += f", first on {ranks_on_hosts(event.suspects, job.hosts)}"
-            advice = "Look at that batch, and at that GPU if it happens there again."
-        elif event.is_fault:
-            advice = "Look at the learning rate, at gradient clipping, and at the data of those steps."
-        else:
+        if not event.is_fault:
             advice = "A hard batch or a change of data can do that too, so this raises no alert."
+        elif event.suspects:
+            advice = "Look at that batch, and at that GPU if it happens there again."
+        else:
+            advice = "Look at the learning rate, at gradient clipping, and at the data of those steps."
         good = f"The last good one was {self._step(event.first.last_good)}."
         if not rise.ended:
             good += " To go back, load a checkpoint from before it."
