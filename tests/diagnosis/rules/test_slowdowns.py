@@ -79,6 +79,15 @@ def test_slower_communication_is_said_to_be_that(on_gpu):
     assert numbers(update.finding.text.split("communication takes")[1])[0] == pytest.approx(1, rel=0.2)
 
 
+def test_hosts_that_are_all_slower_are_no_stragglers_although_one_stage_hides_it():
+    def extra(rank, step, now):
+        return [("read",)] * (rank == 1) + [("work", SLOW, 0.6)] * (now > 20)
+
+    job = Job(Plan(replicas=1, stages=(1, 1), on_gpu=True, reads_every=1000, extra=extra), 60)
+    assert [update.finding.where for update in job.slowdowns] == [SLOW]
+    assert not job.named
+
+
 def logged_more_rarely(step):
     """Numbers the calls, which come at every tenth step from step 150 on."""
     if step < 150:

@@ -150,7 +150,8 @@ class SlowdownRule(Rule):
             self._history.restart()
         self._history.add_logged_steps(job)
         if self._history.current:
-            for state in job.states[:: math.ceil(len(job.states) / _SAMPLED_RANKS) or 1]:
+            # The stride is odd, so that the ranks are not all at the same place in their nodes.
+            for state in job.states[:: len(job.states) // _SAMPLED_RANKS | 1]:
                 if state.heartbeat and not (state.ending or state.is_silent):
                     _add_samples(self._history.current, state.heartbeat)
 
@@ -225,10 +226,16 @@ def _is_sure(slowdown: _Slowdown, job: JobState) -> bool:
         return False
     if job.world_size == 1 or slowdown.lasted >= _STRAGGLER_SEARCH:
         return True
-    # A straggler is busier than the other ranks by the share of the time that it costs.
-    busy = [state.profile.busy.share for state in job.states if state.profile]
-    if not busy or slowdown.share_of(GPU_OR_COMMUNICATION):
+    profiles = [state.profile for state in job.states if state.profile]
+    if not profiles or slowdown.share_of(GPU_OR_COMMUNICATION):
         return False
+    line = slowdown.line
+    if line:  # It is no straggler's if it has grown on most ranks.
+        share = statistics.median_low(profile.code_lines.get(line.name, 0) for profile in profiles)
+        if share * slowdown.new - line.old >= _MOST * (slowdown.new - slowdown.old):
+            return True
+    # A straggler is busier than the other ranks by the share of the time that it costs.
+    busy = [profile.busy.share for profile in profiles]
     return max(busy) - statistics.median_low(busy) < _PART * (1 - slowdown.old / slowdown.new)
 
 

@@ -8,11 +8,11 @@ host, in a phase, in a lower clock, in a slower pace, or in few and long waits.
 from __future__ import annotations
 
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from ranktrack._diagnosis.rules.stragglers.peers import HARMLESS_SHARE, SMALLEST_SHARE, Excess
+from ranktrack._diagnosis.rules.stragglers.peers import HARMLESS_SHARE, SMALLEST_SHARE, Excess, Round
 from ranktrack._diagnosis.rules.wording import duration
 from ranktrack._model.profiles import DetailedProfile, HeldPauses, Profile, function_of
 
@@ -52,6 +52,8 @@ class Circumstances(NamedTuple):
     """These are the ranks' profiles from before the pace fell."""
     tolerated: Mapping[int, float]
     """These are the excesses that earlier surveys saw, and for which they found no cost."""
+    grown: Mapping[str, float]
+    """In a pipeline, most ranks spend this much more of their time in these lines than at the start."""
 
 
 class Cause(NamedTuple):
@@ -92,8 +94,8 @@ def cause_of_excess(rank: int, excess: Excess, known: Circumstances) -> Cause | 
     measure = excess.own[-1].measure
     if _has_other_job(excess):
         return None
-    if excess.scale is not None and excess.share < _EXPLAINS * known.slowdown:
-        return None  # All stages have become slower, and so their past says little.
+    if excess.scale is not None and _have_all_slowed(excess, known):
+        return None
     if excess.scale is not None or measure == "host":
         if not has_slowed:
             return None
@@ -114,6 +116,26 @@ def cause_of_excess(rank: int, excess: Excess, known: Circumstances) -> Cause | 
     if waits_in and measure == "thread" and excess.scale is None:
         lines.append(f"the others wait for it in {waits_in}")
     return cause._replace(lines=lines)
+
+
+def grown_on_most_ranks(now: Round, past: Round) -> dict[str, float]:
+    """Returns by how much the share of each line has grown on more than half of the ranks."""
+    pairs = [(now[rank].profile.code_lines, past[rank].profile.code_lines) for rank in now if rank in past]
+    return {
+        where: statistics.median_low(new.get(where, 0) - old.get(where, 0) for new, old in pairs)
+        for where, count in Counter(where for new, _ in pairs for where in new).items()
+        if 2 * count > len(pairs)
+    }
+
+
+def _have_all_slowed(excess: Excess, known: Circumstances) -> bool:
+    """Returns whether a stage differs from its past only because the whole job has become slower.
+
+    The same delay on all hosts holds up one stage's GPUs, and may be hidden on the others.
+    """
+    slow = _slowest_function(excess, 1)
+    is_shared = known.grown.get(slow.where, 0) >= max(_EXPLAINS * slow.more, SMALLEST_SHARE)
+    return is_shared or excess.share < _EXPLAINS * known.slowdown
 
 
 def _has_other_job(excess: Excess) -> bool:

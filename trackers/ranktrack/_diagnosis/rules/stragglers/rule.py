@@ -21,6 +21,7 @@ from ranktrack._diagnosis.rules.stragglers.causes import (
     Circumstances,
     cause_of_excess,
     cause_of_pauses,
+    grown_on_most_ranks,
 )
 from ranktrack._diagnosis.rules.stragglers.peers import HARMLESS_SHARE, SMALLEST_SHARE, Excess, Layout, Round
 from ranktrack._diagnosis.rules.wording import duration, paragraph, ranks_on_hosts, some_ranks
@@ -262,6 +263,7 @@ class StragglerRule(Rule):
             has_stages=self._layout.has_stages,
             earlier=self._earlier,
             tolerated=self._tolerated,
+            grown=grown_on_most_ranks(answers, self._first_round or {}),
         )
         confirmed, in_doubt = self._judge(excesses, known, len(answers))
         survey.reasons |= in_doubt
