@@ -28,10 +28,10 @@ def test_the_line_that_grew_is_found_in_a_job_that_logs_nothing_and_stands_at_it
         with make_tracker(run_id="run"):
             for step in itertools.count():
                 time.sleep(0.1)
-                augment(0.5 * (step >= 70))
+                augment(0.5 * (step >= 50))
                 model(torch.ones(4)).sum().backward()
                 optimizer.step()
-                dist.all_reduce(is_over.fill_(step >= 70 and rank == 0 and bool(found())))
+                dist.all_reduce(is_over.fill_(step >= 50 and rank == 0 and bool(found())))
                 if is_over:
                     break
 

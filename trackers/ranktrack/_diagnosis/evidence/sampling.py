@@ -16,10 +16,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ranktrack._capture.stacks import stack_of
+from ranktrack._capture.stacks import Stack, stack_of
 from ranktrack._diagnosis.evidence import activities, collectives
 from ranktrack._diagnosis.evidence.collectives import CollectiveWatch, Counters
-from ranktrack._diagnosis.evidence.locations import Locator, _has_gpu
+from ranktrack._diagnosis.evidence.locations import Locator, _has_gpu, _task_of
 from ranktrack._diagnosis.evidence.progress import ProgressHistory
 from ranktrack._diagnosis.evidence.spending import SpendingLog, place_of
 from ranktrack._model.arrays import Floats
@@ -96,6 +96,9 @@ class StackSampler:
         """Samples the training thread. It returns None if that has left the program."""
         # The stack comes first. Reading the counters gives the GIL back to a thread that has just held it.
         location = self.locator.locate_thread(self.thread, is_stuck=self._is_idle(now))
+        has_gpu = _has_gpu()
+        is_in_doubt = has_gpu and location and location.activity == "working" and not location.is_on_host
+        stack = stack_of(self.thread) if is_in_doubt else None
         counters = self._read_counters(now)
         if location is None:  # The last sample then stands.
             return None
@@ -103,8 +106,7 @@ class StackSampler:
             self.progress.restart_clock(now)  # The time that has gone by says nothing about the training.
         if self.progress.usual_gap is None:
             self._look_for_startup(now)
-        has_gpu = _has_gpu()
-        may_wait = has_gpu and self._may_wait_for_gpu(location, counters)
+        may_wait = stack is not None and self._may_wait_for_gpu(stack, counters)
         place = place_of(location, counters, has_gpu=has_gpu, may_wait_for_gpu=may_wait)
         self._spending.add(now, place, counters)
         self._latest = Sample(now, location, counters)
@@ -150,14 +152,16 @@ class StackSampler:
             return replace(self._wait.counts, has_left=counts.has_left)
         return counts
 
-    def _may_wait_for_gpu(self, location: Location, counters: Counters) -> bool:
+    def _may_wait_for_gpu(self, stack: Stack, counters: Counters) -> bool:
         """Returns whether a thread that seems to work may be launching a kernel into a full queue."""
-        stack = stack_of(self.thread) if location.activity == "working" and not location.is_on_host else None
-        if stack is None or activities.is_in_python(stack):
+        if activities.is_in_python(stack):
             return False
-        if counters.gpu_is_pending or activities.is_in_backward(stack.frames):  # The latter is in a hook.
+        if activities.is_in_backward(stack.frames):  # What seems to work is a hook.
             return counters.gpu_is_pending
-        return activities.activity_of(stack, has_gpu=True, stands_still=True) != "working"
+        if activities.activity_of(stack, has_gpu=True, stands_still=True) != "working":
+            return True
+        # Not every launch is known by its name, so while the GPU has work it takes a sign from Linux.
+        return counters.gpu_is_pending and not activities.sleeps_on_host(_task_of(self.thread))
 
     def _read_counters(self, now: float) -> Counters:
         """Reads torch's counters, and notes the progress that they show."""
