@@ -27,7 +27,8 @@ def ordinary(dice: Dice) -> Plan:
 
 
 def accumulation(dice: Dice) -> Plan:
-    return replace(dice.launched_job("ddp", "fsdp"), accumulation=dice.choice((2, 4)))
+    plan = dice.launched_job("ddp", "fsdp")
+    return replace(plan, accumulation=dice.choice((2, 4)) if plan.layout == "ddp" else 2)
 
 
 def overflowing_scaler(dice: Dice) -> Plan:

@@ -22,8 +22,9 @@ _LIMIT_SECONDS = {"stall": 30, "nonfinite": 15, "straggler": 70, "outlier": 70, 
 """How long after a fault's beginning its finding is waited for. It is well beyond the targets."""
 _OUTLIER_STEPS = 40
 """An outlier shows only in logged steps, so its finding is also waited for during this many of them."""
-_SILENT_SECONDS = {"nonfinite": 15, "spike": 20, "divergence": 45, "slowdown": 90, "mismatch": 90}
-"""The same for a silent fault. A slow divergence is also given twice the steps in which its loss doubles."""
+_ONE_STEP_SECONDS = 20
+_SILENT_SECONDS = 90
+"""The same for a silent fault: one that shows in a single step, and any other."""
 _UNANSWERABLE_SECONDS = {"stall": 20, "nonfinite": 12, "straggler": 45, "outlier": 45, "mismatch": 10}
 """How long a fault without an answer is watched. It is the time in which its kind is usually found."""
 _PATIENCE_SECONDS = 180
@@ -77,9 +78,10 @@ def _has_verdict(outcome: Outcome) -> bool:
         return elapsed > _UNANSWERABLE_SECONDS[plan.fault.kind]
     found_after = scoring.seconds_until_right(outcome)
     if found_after is None and plan.family == "silent":
-        return elapsed > max(
-            _SILENT_SECONDS[plan.fault.kind], 2 * (plan.fault.leeway or 0) * plan.step_seconds
-        )
+        if plan.fault.leeway == 0:
+            return elapsed > _ONE_STEP_SECONDS
+        # A slow divergence is also given twice the steps in which its loss doubles.
+        return elapsed > max(_SILENT_SECONDS, 2 * (plan.fault.leeway or 0) * plan.step_seconds)
     if found_after is None:
         steps = _OUTLIER_STEPS * plan.log_every if plan.fault.kind == "outlier" else 0
         return elapsed > max(_LIMIT_SECONDS[plan.fault.kind], steps * plan.step_seconds)
