@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from ranktrack._diagnosis.rules.base import LoopFacts
 from ranktrack._model.records import Finding
 from tests.support.world import World
 
@@ -72,13 +73,31 @@ def test_a_rewind_is_no_jump():
     assert not run(2, lambda step, rank, loss: {"loss": loss}, [*range(200), *range(5, 200)])
 
 
-@pytest.mark.parametrize(("has_step_evidence", "at_once"), [(False, 1), (True, 0)])
-def test_a_nan_without_a_suspect_lets_the_ranks_own_evidence_speak_first(has_step_evidence, at_once):
+@pytest.mark.parametrize(("loop", "at_once"), [(None, 1), (LoopFacts(), 0)])
+def test_a_nan_without_a_suspect_lets_the_ranks_own_evidence_speak_first(loop, at_once):
     world = World(2)
-    world.reducer.values.has_step_evidence = has_step_evidence
+    world.reducer.values.loop = loop
     for rank in range(2):
         world.log(rank, {"loss": math.nan}, 0)
     world.tick()
     assert len(world.findings) == at_once
     world.tick(seconds=2)
     assert len(world.findings) == 1
+
+
+@pytest.mark.parametrize(
+    ("loop", "keys"),
+    [
+        (LoopFacts(), ["grad_norm", "loss"]),
+        (LoopFacts(is_scaled=True), ["loss"]),
+        (LoopFacts(has_traced_nan=True), []),
+    ],
+)
+def test_a_logged_nan_is_no_finding_if_a_scaler_or_a_named_rank_explains_it(loop, keys):
+    world = World(2)
+    for rank in range(2):
+        world.log(rank, {"grad_norm": math.inf, "loss": math.nan}, 0)
+    world.tick()
+    world.reducer.values.loop = loop
+    world.tick(seconds=2)
+    assert sorted(finding.key for finding in world.findings) == keys

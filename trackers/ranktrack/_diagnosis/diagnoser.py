@@ -25,7 +25,7 @@ from ranktrack._diagnosis.evidence.beacons import MOST_INSPECTIONS
 from ranktrack._diagnosis.evidence.locations import line_in_traceback
 from ranktrack._diagnosis.findings import FindingRegistry
 from ranktrack._diagnosis.rules import departures
-from ranktrack._diagnosis.rules.base import FindingUpdate, Hosts, JobState, Rule
+from ranktrack._diagnosis.rules.base import FindingUpdate, Hosts, JobState, LoopFacts, Rule
 from ranktrack._diagnosis.rules.consistency import ConsistencyRule
 from ranktrack._diagnosis.rules.departures import Departure
 from ranktrack._diagnosis.rules.slowdowns import SlowdownRule
@@ -149,7 +149,9 @@ class Diagnoser:
             self._collective_counts[rank] = message
         elif isinstance(message, Fingerprint):
             self._comparisons.add(message)
-        elif not isinstance(message, ConsistencyReport | OptimizerSteps):
+        elif isinstance(message, OptimizerSteps):
+            self.values.loop = self.values.loop or LoopFacts()
+        elif not isinstance(message, ConsistencyReport):
             self._quiet_until = 0.0
             if isinstance(message, Beacon):
                 self._roster.beacons[rank] = message
@@ -225,10 +227,12 @@ class Diagnoser:
             now=now,
             wall_time=time.time(),
             message_delay=silent_after / 2,
+            has_moving_goal=self.values.has_moving_goal,
             has_failed=run.has_failed,
             is_final=final,
         )
         updates = self._run_rules(job, reading_states=False)
+        self.values.loop = self.values.loop and self._training.facts
         updates += self._accept(self.values.take(run.hosts, now, final=final))
         if now < self._quiet_until and not (updates or final):
             return

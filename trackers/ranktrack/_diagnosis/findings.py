@@ -180,6 +180,7 @@ def _causal_order(entry: FindingEntry) -> int:
 
     All findings about values share one number, since any of them can cause another.
     """
-    if entry.what == "mismatch" and entry.step is None:  # Versions and params differ from the start.
+    # Versions and params differ from the start.
+    if entry.what == "mismatch" and entry.step is None and entry.key != "replicas":
         return 0
     return {"stall": 2, "straggler": 3, "slowdown": 4}.get(entry.what, 1)

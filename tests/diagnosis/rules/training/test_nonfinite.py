@@ -174,7 +174,12 @@ def test_what_a_scaler_skips_now_and_then_is_no_finding():
     job = Job(steps=200, is_scaled=1)
     job["gradient"][:20] = np.inf
     job["gradient"][30::10, 2] = np.inf
-    assert job.spoil(55, 1, spreads=False).play(7) == []
+    assert job.play(7) == []
+
+
+def test_a_nan_loss_that_a_scaler_skips_is_noted_with_its_rank_as_resolved():
+    (finding,) = Job(steps=100, is_scaled=1).spoil(55, 1, spreads=False).play(7)
+    assert (finding.ranks, finding.resolved) == ((1,), True)
 
 
 def test_a_nan_loss_that_lasts_under_a_scaler_is_traced_past_a_routine_overflow():

@@ -119,3 +119,10 @@ def test_a_noisy_loss_must_be_worse_than_untrained_on_one_rank_to_alert():
     for value, alerts in (2.5, 0), (25, 1):
         losses[1, 199] = value
         assert said({"loss": losses}) == ([("spike", (1,))], alerts)
+
+
+def test_an_explosion_that_leaves_the_model_untrained_is_a_divergence_also_in_a_short_job():
+    losses = healthy(3)
+    losses[:, 319:323] = 100
+    losses[:, 323:] *= 4
+    assert said({"loss": losses}) == ([("divergence", ())], 1)

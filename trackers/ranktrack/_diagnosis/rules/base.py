@@ -33,12 +33,22 @@ class JobState:
     """This is the Unix time, for findings."""
     message_delay: float = 0.0
     """A request or its answer may take this many seconds to arrive."""
+    has_moving_goal: bool = False
+    """A logged key, such as a reward, says that the job's losses may rise by design."""
     has_failed: bool = False
     is_final: bool = False
     """This is true at the last check, after which no more evidence comes.
 
     A rule that `reads_states` gets that check only if the job has failed.
     """
+
+
+class LoopFacts(NamedTuple):
+    """What the evidence from inside the training loop has shown, for the rules about logged values."""
+
+    is_scaled: bool = False
+    has_traced_nan: bool = False
+    """A NaN that has not passed has been traced to its ranks."""
 
 
 class FindingUpdate(NamedTuple):

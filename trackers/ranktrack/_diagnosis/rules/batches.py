@@ -50,6 +50,7 @@ _ABOUT_A_LOSS = re.compile(
     r"(\w*time|timer|timing|duration|sec|second|ms|\w*mem|memory|sum|count|num|stage|scale|mask|weight)s?"
 )
 """A key with one of these words, such as `loss_time`, is no loss."""
+_GRADIENT_NORM = re.compile(r"grad(ient)?s?[\W_]*(\w{1,6}_)?norm|\bgnorm")
 _PER_RANK = re.compile(
     r"(\w*time|timer|timing|duration|elapsed|latency|wait|eta|sec|second|ms|us|speed|throughput|per|[fstw]ps"
     r"|mfu|\w*flop|perf|system|sys|cpu|gpu|cuda|\w*mem|memory|v?ram|rss|alloc|allocated|reserved|byte|[kmg]i?b"
@@ -271,6 +272,10 @@ def is_loss(key: str) -> bool:
         return False
     words = words_of(key)
     return any(map(_LOSS.fullmatch, words)) and not any(map(_ABOUT_A_LOSS.fullmatch, words))
+
+
+def is_gradient_norm(key: str) -> bool:
+    return bool(_GRADIENT_NORM.search(key.lower()))
 
 
 def may_be_alike(key: str) -> bool:

@@ -202,6 +202,9 @@ class Curve:
         level = median(values[-_BLOCK:])
         if level > 2 * max(values[0], median(values[:_BLOCK])):
             return True
+        is_stuck = len(values) >= _PATIENCE // 2 and level > 0.9 * median(values[-4 * _BLOCK : -3 * _BLOCK])
+        if rise.is_fault and is_stuck and level > _ruined(rise.usual, self._start):
+            return True
         if len(values) < _PATIENCE:
             return False
         if rise.is_fault:

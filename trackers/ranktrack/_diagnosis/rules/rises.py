@@ -137,6 +137,8 @@ class RiseWatch:
             evidence += (
                 f" It stood at {rise.values[-1]:.4g} at {self._step(rise.ended)}, and is judged from there."
             )
+        elif job.is_final and rise.values:
+            evidence += f" It had not come back by the end, when it stood at {rise.values[-1]:.4g}."
 
         if event.suspects:
             headline += f", first on {ranks_on_hosts(event.suspects, job.hosts)}"

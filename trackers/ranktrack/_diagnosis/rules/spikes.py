@@ -21,6 +21,7 @@ from ranktrack._diagnosis.rules.batches import (
     VISIT,
     ValueBatch,
     ValueRule,
+    is_gradient_norm,
     is_loss,
     no_samples,
 )
@@ -31,7 +32,6 @@ from ranktrack._model.arrays import Floats, Mask, groups, starts_of, widened
 from ranktrack._model.iterations import UNPAIRED_VISITS
 from ranktrack._model.text import words_of
 
-_GRADIENT_NORM = re.compile(r"grad(ient)?s?[\W_]*(\w{1,6}_)?norm|\bgnorm")
 _MAY_RISE = re.compile(
     r"val|valid|validation|eval|test|dev|ppl|perplexity|reg|aux|z|entropy|ent|penalty|value|vf?|qf?|td|pg"
     r"|[gd]|gen|fake|real|adv"
@@ -102,7 +102,7 @@ class SpikeRule(ValueRule):
         for key in range(self._known_keys, len(self._names)):
             name = self._names[key]
             self.has_moving_goal = self.has_moving_goal or bool(_MOVING_GOAL.search(name.lower()))
-            is_gradient = bool(_GRADIENT_NORM.search(name.lower()))
+            is_gradient = is_gradient_norm(name)
             if not (is_gradient or is_loss(name)) or self._reductions[key] == "sum":
                 continue
             alike = sum(watch.curves[0].is_loss != is_gradient for watch in self._watches.values())

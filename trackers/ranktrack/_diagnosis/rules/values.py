@@ -17,8 +17,16 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from ranktrack._diagnosis.rules.base import FindingUpdate, Hosts, JobState
-from ranktrack._diagnosis.rules.batches import KEY, STEP, VALUE, VISIT, ValueBatch, ValueRule
+from ranktrack._diagnosis.rules.base import FindingUpdate, Hosts, JobState, LoopFacts
+from ranktrack._diagnosis.rules.batches import (
+    KEY,
+    STEP,
+    VALUE,
+    VISIT,
+    ValueBatch,
+    ValueRule,
+    is_gradient_norm,
+)
 from ranktrack._diagnosis.rules.nonfinite import NonfiniteRule
 from ranktrack._diagnosis.rules.outliers import OutlierRule
 from ranktrack._diagnosis.rules.spikes import SpikeRule
@@ -62,8 +70,9 @@ class ValueWatch:
         self._world_size = 1
         self._finished: set[int] = set()
         self._key_of_text: dict[str, str] = {}
-        self.has_step_evidence = False
-        """If so, a NaN without a suspect is held back for a moment, since that evidence may name one."""
+        self.loop: LoopFacts | None = None
+        """This is what the ranks' own evidence has shown, once there is any."""
+        self._is_nan_reported: dict[str | None, bool] = {}
         self._held: list[Finding | FindingUpdate | TextEntry] = []
         self._held_until = 0.0
 
@@ -102,14 +111,14 @@ class ValueWatch:
         for item in found:
             if isinstance(item, Finding) and isinstance(item.key, _KeyName):
                 self._key_of_text.update((name, item.key.key) for name in text_names if name in item.text)
-        if self.has_step_evidence and not self._held and any(map(_is_nameless_nan, found)):
+        if not self._held and any(map(self._may_be_explained, found)):
             self._held_until = now + _HEAD_START
         self._held += map(self._translate, found)
         if now < self._held_until and not final:
             return []
         released = self._held
         self._held = []
-        return released
+        return self._without_explained_nans(released)
 
     def distances(self) -> dict[int, tuple[str, float]]:
         """Returns for each rank the key in which it is furthest from the median, and by what share of it.
@@ -130,6 +139,33 @@ class ValueWatch:
         if not axis:
             return finding
         return dataclasses.replace(finding, step=axis.at(finding.step), text=axis.translate(finding.text))
+
+    def _may_be_explained(self, item: Finding | FindingUpdate | TextEntry) -> bool:
+        """Returns whether it is a NaN that should wait a moment for the ranks' own evidence."""
+        if not (isinstance(item, Finding) and item.kind == "nonfinite"):
+            return False
+        # A scaler's first overflow comes before the first evidence.
+        return _is_of_gradient(item) or (self.loop is not None and not item.ranks)
+
+    def _without_explained_nans(
+        self, found: list[Finding | FindingUpdate | TextEntry]
+    ) -> list[Finding | FindingUpdate | TextEntry]:
+        """Leaves out a scaler's overflows, and keys that only repeat a NaN whose rank is known."""
+        loop = self.loop or LoopFacts()
+        for item in found:
+            if isinstance(item, Finding) and item.kind == "nonfinite":
+                is_overflow = loop.is_scaled and _is_of_gradient(item)
+                is_echo = loop.has_traced_nan and not item.ranks
+                self._is_nan_reported.setdefault(item.key, not (is_overflow or is_echo))
+
+        def is_reported(item: Finding | FindingUpdate | TextEntry) -> bool:
+            if isinstance(item, TextEntry):
+                return self._is_nan_reported.get(self._key_of_text.get(item.name), True)
+            if isinstance(item, Finding) and item.kind == "nonfinite":
+                return self._is_nan_reported[item.key]
+            return True
+
+        return list(filter(is_reported, found))
 
     def _translate(self, item: Finding | FindingUpdate | TextEntry) -> Finding | FindingUpdate | TextEntry:
         if isinstance(item, FindingUpdate):
@@ -157,8 +193,8 @@ class ValueWatch:
         return replace(entry, text=axis.translate(entry.text, _STEP_IN_CSV)) if axis else entry
 
 
-def _is_nameless_nan(item: Finding | FindingUpdate | TextEntry) -> bool:
-    return isinstance(item, Finding) and item.kind == "nonfinite" and not item.ranks
+def _is_of_gradient(finding: Finding) -> bool:
+    return is_gradient_norm(finding.key or "")
 
 
 class _KeyName(str):

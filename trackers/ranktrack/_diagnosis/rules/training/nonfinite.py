@@ -40,6 +40,11 @@ class NonfiniteCheck(StepCheck):
         """These are the spell and the finding that are unresolved, if there are any."""
         self._resolved_count = 0
 
+    @property
+    def has_suspects(self) -> bool:
+        """Returns whether an unresolved finding names ranks."""
+        return bool(self._finding and self._finding.ranks)
+
     def check(self, tables: Sequence[StepTable], job: JobState) -> list[Finding | FindingUpdate]:
         for table in tables:
             if table.optimizer not in self._optimizers:
@@ -65,7 +70,8 @@ class NonfiniteCheck(StepCheck):
         elif job.has_failed and not spell.is_over:
             return True
         else:
-            least = _LASTING if spell.is_scaled else 1
+            # A scaler skips a step with a bad loss, so one that passes is noted, and raises no alert.
+            least = _LASTING if spell.is_scaled and not spell.is_over else 1
         return bool(spell.length >= max(least, _LASTING**self._resolved_count))
 
     def _report(self, spell: _Spell, job: JobState) -> list[Finding | FindingUpdate]:

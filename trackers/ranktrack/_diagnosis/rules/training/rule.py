@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ranktrack._diagnosis.rules.base import FindingUpdate, JobState, Rule
+from ranktrack._diagnosis.rules.base import FindingUpdate, JobState, LoopFacts, Rule
 from ranktrack._diagnosis.rules.training.counts import CountCheck
 from ranktrack._diagnosis.rules.training.curves import CurveKeeper
 from ranktrack._diagnosis.rules.training.nonfinite import NonfiniteCheck
@@ -10,7 +10,7 @@ from ranktrack._diagnosis.rules.training.spikes import SpikeCheck
 from ranktrack._diagnosis.rules.training.tables import StepCheck, StepLineup
 from ranktrack._model.entries import TextEntry
 from ranktrack._model.records import Finding
-from ranktrack._model.training import OptimizerSteps
+from ranktrack._model.training import FIELDS, IS_SCALED, OptimizerSteps
 
 
 class TrainingRule(Rule):
@@ -26,10 +26,20 @@ class TrainingRule(Rule):
         """Forgets all steps, since the ranks count anew in each run of a deferred tracker."""
         self._lineup = StepLineup()
         self.curves = CurveKeeper()
-        self._checks: list[StepCheck] = [NonfiniteCheck(), CountCheck(), SpikeCheck()]
+        self._nonfinite = NonfiniteCheck()
+        self._checks: list[StepCheck] = [self._nonfinite, CountCheck(), SpikeCheck()]
+        self._first_rank: int | None = None
+        self._is_scaled = False
+
+    @property
+    def facts(self) -> LoopFacts:
+        return LoopFacts(is_scaled=self._is_scaled, has_traced_nan=self._nonfinite.has_suspects)
 
     def add(self, rank: int, message: OptimizerSteps, now: float) -> None:
         self._lineup.add(rank, message)
+        if self._first_rank in (None, rank):  # One rank tells this, so that it need not wait for the lineup.
+            self._first_rank = rank
+            self._is_scaled |= 1 in memoryview(message.rows).cast("d")[IS_SCALED :: len(FIELDS)]
 
     def check(self, job: JobState) -> list[Finding | FindingUpdate | TextEntry]:
         tables = self._lineup.take(job)

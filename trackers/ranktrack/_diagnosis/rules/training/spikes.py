@@ -46,7 +46,7 @@ class SpikeCheck(StepCheck):
             if len(self._watches) > _MOST_WATCHES:
                 del self._watches[next(iter(self._watches))]
             for curve in watch.curves:
-                curve.may_wander |= has_rival
+                curve.may_wander |= has_rival or job.has_moving_goal
             rows = [row for row, each in enumerate(passes) if each == count]
             yield from watch.add(values[:, rows], table.ranks, [whens[row] for row in rows], job)
 
