@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.run.common import launch
 from tests.support.jobs import ROOT, torchrun
 
 pytestmark = pytest.mark.slow
@@ -108,3 +109,30 @@ def test_accelerate_transformers_and_lightning(jobs):
 def test_deepspeed_counts_one_step_for_all_groups_and_for_an_overflow(jobs):
     output = jobs.run(*torchrun(2), jobs.script(START + DEEPSPEED)).output
     assert output.count("checked") == 3 and "could not watch" not in output
+
+
+LAUNCHED = f"""
+import sys, torch, wandb
+sys.path.append({str(ROOT)!r})
+from ranktrack._model.training import LOGGED_STEP
+from tests.support.jobs import until
+from tests.worker.training.common import *
+
+wandb.init()
+with receiving() as received:
+    received.runs.append([])
+    model = small_model()
+    optimizer = sgd(model)
+    for step in range(3):
+        train(model, optimizer, 2)
+        wandb.log(dict(loss=1), step=10 * step)
+    wandb.finish()
+    until(lambda: received.rows().shape[1] == 6)
+    print("logged steps", received.rows()[LOGGED_STEP].tolist())
+"""
+
+
+@pytest.mark.preloaded("torch")
+def test_a_launched_scripts_step_counts_as_logged_while_wandb_holds_its_row(jobs):
+    job = launch(jobs, LAUNCHED)
+    assert "logged steps [nan, nan, 0.0, 0.0, 10.0, 10.0]" in job.output
