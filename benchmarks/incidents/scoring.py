@@ -121,8 +121,14 @@ def _open(versions: Iterable[Version]) -> list[Version]:
 
 
 def _standing(versions: Iterable[Version]) -> list[Version]:
-    """Returns the open findings, and the spikes, since those may be over by the time that they are found."""
-    return _open(replace(each, resolved=False) if each.what == "spike" else each for each in versions)
+    """Returns the open findings, and those about one optimizer step, which may be over when found."""
+    return _open(replace(each, resolved=False) if _is_about_one_step(each) else each for each in versions)
+
+
+def _is_about_one_step(version: Version) -> bool:
+    return version.what == "spike" or (
+        version.what in ("nonfinite", "mismatch") and "optimizer step" in version.text
+    )
 
 
 def _history(outcome: Outcome) -> list[tuple[float, list[Version]]]:

@@ -103,7 +103,7 @@ def test_the_replica_that_drifts_is_named_within_its_own_group(ranks):
         "mended": [((1,), True)],
     }
     headline, _, parameter, _ = found["all"][0].text.splitlines()
-    assert headline == "DDP's replica differs on rank 1, since between optimizer steps 4 and 8"
+    assert headline == "DDP's replica differs on rank 1, by a change between optimizer steps 4 and 8"
     assert "the first parameter that differs is 1.bias (1 of 4 do)" in parameter
 
 

@@ -175,7 +175,7 @@ def test_each_spike_a_divergence_and_a_slowdown_have_their_titles(cli, command):
     build("a", found, [state(0), state(1)], "finished")
     output = cli(command, "a").stdout
     assert "divergence: no single rank, step 4812, loss\n" in output
-    assert "slowdown: the whole job, after step 4812, data.py:3 in load\n" in output
+    assert "slowdown: the whole job, data.py:3 in load\n" in output
     assert all(f"spike (resolved): rank 1, step {step}, loss\n" in output for step in (5, 9))
     assert ("the spike's text" in output) == (command == "why")
 

@@ -162,7 +162,7 @@ def test_a_finding_follows_a_slowdown_that_goes_on_growing():
 def test_time_on_the_gpu_is_given_to_a_phase():
     finding = Steps(GPU).play([0.5] * 50 + [2.0] * 30)[-1]
     assert finding.where == "forward"
-    assert "the phase 'forward' takes about 2 s of each step, and took about 0.5 s" in finding.text
+    assert "the phase 'forward' takes about 2 s of each step. Before, it took about 0.5 s" in finding.text
 
 
 @pytest.mark.parametrize(

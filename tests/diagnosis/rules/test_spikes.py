@@ -64,7 +64,9 @@ def test_the_stages_of_a_pipeline_are_no_suspects():
     assert [update.finding.ranks for update in run(4, values)] == [(), ()]
 
 
-@pytest.mark.parametrize(("key", "count"), [("accuracy", 1), ("mean_reward", 0), ("kl_weight", 0)])
+@pytest.mark.parametrize(
+    ("key", "count"), [("accuracy", 1), ("mean_reward", 0), ("kl_weight", 0), ("losses/td_loss", 0)]
+)
 def test_a_job_whose_keys_tell_of_a_moving_goal_may_have_a_rising_loss(key, count):
     assert len(run(1, lambda step, rank, loss: {"loss": loss * 1.02 ** max(0, step - 150), key: 1})) == count
 

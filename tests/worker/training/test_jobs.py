@@ -12,7 +12,18 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ranktrack import make_tracker
-from ranktrack._model.training import BACKWARDS, GRADIENT, HAS_GRADIENT, HAS_LOSS, LOGGED_STEP, LOSS, STEP
+from ranktrack._model.training import (
+    BACKWARDS,
+    GRADIENT,
+    HAS_GRADIENT,
+    HAS_LOSS,
+    INCOMING,
+    IS_STAGE,
+    LOGGED_STEP,
+    LOSS,
+    OUTPUT,
+    STEP,
+)
 from ranktrack._worker.training import hooks
 from tests.support.gpu.either import busy_gpu, run_on_gpus
 from tests.support.jobs import until
@@ -112,6 +123,10 @@ def test_only_a_pipelines_last_stage_has_a_loss_and_a_dtensor_gives_no_gradient(
     assert first[[BACKWARDS, HAS_LOSS, HAS_GRADIENT]].T.tolist() == [[2, 0, 1]] * 2
     assert last[[BACKWARDS, HAS_LOSS, HAS_GRADIENT]].T.tolist() == [[2, 1, 1]] * 2
     np.testing.assert_allclose([last[LOSS], first[GRADIENT]], [[loss] * 2, [gradient] * 2], rtol=1e-5)
+    output = sum(model[:2](half).norm().item() for half in batch(0).chunk(2))
+    assert (first[IS_STAGE].tolist(), last[IS_STAGE].tolist()) == ([1, 1], [0, 0])
+    np.testing.assert_allclose(first[OUTPUT], [output] * 2, rtol=1e-5)
+    assert (first[INCOMING] > 0).all()
     own_loss = model(batch(0, 1)).square().sum().item()
     assert of_dtensors[[HAS_LOSS, LOSS, HAS_GRADIENT], 0].tolist() == pytest.approx([1, own_loss, 0])
     assert "ranktrack" not in ranks.output()

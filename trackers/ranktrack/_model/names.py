@@ -25,7 +25,7 @@ Namespace = Literal["keys", "params", "patterns"]
 """Names collide only within one namespace. "patterns" is for the patterns and axes of definitions."""
 Convert = Callable[[Namespace, str], str]
 
-FINDINGS_ABOUT_METRICS = "nonfinite", "outlier"
+FINDINGS_ABOUT_METRICS = "nonfinite", "outlier", "spike", "divergence"
 """The kinds of finding whose `key` is a metric."""
 
 _QUOTED_KEY_LENGTH = 100

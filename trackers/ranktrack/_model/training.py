@@ -39,7 +39,16 @@ parameter stays the same, but ranks whose graphs differ may have chosen differen
 """
 IS_SCALED = 10
 """It is 1 if a loss scaler guards the step, so that a gradient may overflow as a matter of routine."""
-FIELDS = range(IS_SCALED + 1)
+IS_STAGE = 11
+OUTPUT = 12
+INCOMING = 13
+"""`IS_STAGE` is 1 if passes began from tensors with given gradients, as in a pipeline's early stages.
+
+The other two then have the size of those tensors, and of the gradients that the next stage has sent.
+"""
+COLLECTIVES = 14
+"""The rank had queued so many collectives in the default group by the end of the step, or else it is NaN."""
+FIELDS = range(COLLECTIVES + 1)
 
 
 class OptimizerSteps(Tagged, frozen=True):

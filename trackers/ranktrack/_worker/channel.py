@@ -19,6 +19,7 @@ import numpy as np
 
 from ranktrack._capture.hardware import node_name
 from ranktrack._capture.liveness import own_process
+from ranktrack._model.arrays import Floats
 from ranktrack._model.entries import (
     CauseEntry,
     ConsoleEntry,
@@ -117,6 +118,10 @@ class Channel:
     @property
     def last_step(self) -> int | None:
         return self._encoder.last_step
+
+    @property
+    def last_steps(self) -> Floats:
+        return self._encoder.last_steps
 
     @property
     def has_unconfirmed_values(self) -> bool:

@@ -19,6 +19,7 @@ def message(steps, **fields):
         "loss": 1.0,
         "has_gradient": 1,
         "gradient": 1.0,
+        "collectives": np.nan,
     }
     rows = np.zeros((len(steps), len(training.FIELDS)))
     for name, values in (usual | fields).items():

@@ -34,7 +34,7 @@ def test_a_skipped_backward_pass_is_named_once(at_once):
     (finding,) = play((1, 0), odd(0, -1), (1, 0), at_once=at_once)
     assert (finding.kind, finding.ranks, finding.step) == ("mismatch", (1,), 3)
     assert finding.text.splitlines()[:2] == [
-        "rank 1 (node0) skipped the backward pass of optimizer step 30 (after logged step 3)",
+        "rank 1 (node0) skipped a backward pass of optimizer step 30 (after logged step 3)",
         "  that step had 0 backward passes there, where all ranks had been making 1",
     ]
 
@@ -81,3 +81,9 @@ def test_a_rank_that_skips_again_and_again_is_named():
 )
 def test_counts_that_differ_by_design_are_no_finding(ranks):
     assert play(*ranks) == []
+
+
+def test_one_skipped_pass_among_several_is_noted_as_passed():
+    (finding,) = play((2, 0), odd(1, 0, usual=2), (2, 0))
+    assert (finding.ranks, finding.resolved) == ((1,), True)
+    assert "skipped a backward pass of optimizer step 30" in finding.text

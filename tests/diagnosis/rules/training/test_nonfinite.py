@@ -99,7 +99,36 @@ def test_only_few_ranks_are_named(size, bad, named):
     assert suspects(Job(size).spoil(20, bad).play()) == [named]
 
 
-def test_a_pipeline_names_nobody_since_a_stage_gets_it_from_another():
+@pytest.mark.parametrize(
+    ("bad", "named"),
+    [
+        ({"loss": [2], "incoming": [0, 1], "gradient": [0, 1, 2]}, (2,)),
+        ({"output": [1], "loss": [2], "incoming": [0, 1], "gradient": [0, 1, 2]}, (1,)),
+        ({"output": [0, 1], "loss": [2], "incoming": [0, 1], "gradient": [0, 1, 2]}, ()),
+        ({"incoming": [0], "gradient": [0, 1]}, (1,)),
+        ({"incoming": [0, 1], "gradient": [0, 1, 2]}, (2,)),
+        ({"incoming": [0], "gradient": [0]}, ()),
+    ],
+)
+def test_a_pipeline_names_the_stage_that_was_given_finite_values(bad, named):
+    job = Job(3, has_loss=0, is_stage=1, output=1, incoming=1)
+    job["has_loss"][:, 2] = 1
+    job["is_stage"][:, 2] = 0
+    for name, ranks in bad.items():
+        job[name][20:, ranks] = NAN
+    assert suspects(job.play()) == [named]
+
+
+@pytest.mark.parametrize(("collectives", "named"), [(0, (1,)), (-3, ())])
+def test_collectives_and_not_a_host_that_runs_ahead_say_whether_a_rank_is_in_step(collectives, named):
+    job = Job(collectives=0).spoil(20, 1)
+    job["collectives"][:] = 3 * np.arange(41)[:, None]
+    job["collectives"][:, [0, 2]] += collectives
+    job["time"][:, 1] += 5
+    assert suspects(job.play()) == [named]
+
+
+def test_a_pipeline_names_nobody_if_what_its_stages_pass_on_is_not_seen():
     job = Job(8, has_loss=1).spoil(20, 1, "loss").spoil(20, [0, 1], "gradient")
     job["has_loss"][:, ::2] = 0
     (finding,) = job.play()

@@ -55,7 +55,8 @@ def test_a_bad_batch_names_its_rank_and_the_last_good_step(size, every):
         1,
     )
     assert "jumped at optimizer step 200 (after logged step 19), first on rank 1 (node0)" in finding.text
-    assert "The last good one was optimizer step 199" in finding.text
+    assert "The last good step was optimizer step 199" in finding.text
+    assert "It lasted one step." in finding.text
 
 
 @pytest.mark.parametrize("size", [2, 8])
@@ -126,3 +127,12 @@ def test_an_explosion_that_leaves_the_model_untrained_is_a_divergence_also_in_a_
     losses[:, 319:323] = 100
     losses[:, 323:] *= 4
     assert said({"loss": losses}) == ([("divergence", ())], 1)
+
+
+def test_a_rank_whose_steps_have_shifted_is_not_named_for_seeing_a_spike_first():
+    losses = healthy(3)
+    losses[1, 199] *= 30
+    losses[[0, 2], 200] *= 30
+    [finding], _ = play({"loss": losses, "collectives": STEPS + np.array([[0], [1], [0]])})
+    assert finding.ranks == ()
+    assert "It showed first on rank 1 (node0), but may have come from another rank." in finding.text

@@ -95,11 +95,11 @@ def _title(run: RunDetails, entry: FindingEntry, other_keys: int) -> str:
     if other_keys:
         keys = f"{entry.key} and {other_keys:,} more {terminal.plural('key', other_keys)}"
     nobody = "the whole job" if entry.what == "slowdown" else "no single rank"
-    # A finding from inside the training loop has the last step that was logged before its optimizer step.
-    is_after = entry.key is None and entry.what not in ("stall", "straggler")
+    # A finding from inside the loop gives its optimizer step itself. The last logged step may be far back.
+    has_step = entry.step is not None and (entry.key is not None or entry.what in ("stall", "straggler"))
     facts = [
         some_ranks(entry.ranks) if entry.ranks else nobody,
-        None if entry.step is None else f"{'after ' if is_after else ''}step {entry.step}",
+        f"step {entry.step}" if has_step else None,
         keys,
         entry.where,
     ]

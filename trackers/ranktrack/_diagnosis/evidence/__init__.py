@@ -4,6 +4,7 @@
 - `sampling.py` samples the training thread and tracks its progress, which makes a heartbeat.
 - `progress.py` learns the rank's pace, and `profiles.py` where its time goes: `moments.py` tells work from
   waiting for other ranks, and `surveys.py` answers a request for a closer look.
+- `spending.py` says where the last few seconds went, so that rank 0 can tell which part of a step has grown.
 - `locations.py` makes a location of a stack: `origins.py` says whose code a frame runs, `activities.py`
   whether the thread works or waits, and `helpers.py` which loader's worker or other thread does the work.
 - `collectives.py` reads what torch privately records about this rank's collectives.

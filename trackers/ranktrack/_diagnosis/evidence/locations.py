@@ -94,7 +94,7 @@ class Locator:
         moves = sum(earlier != later for earlier, later in itertools.pairwise(self._instructions))
         stands_still = moves == 0 and len(self._instructions) == _RECENT_SAMPLES
         location = self._in_process(stack, autograds, stands_still=stands_still)
-        tasks = helpers.tasks_of_autograd(os.getpid()) if autograds else [_task_of(thread)]
+        tasks = helpers.tasks_of_autograd(os.getpid()) if autograds else [task_of(thread)]
         location = _with_evidence_of_host(location, running, tasks, is_moving=moves >= _FEWEST_MOVES)
         if location.activity == "working" and _waits_for_a_thread(stack):
             return self._among_other_threads(thread, stack, location)
@@ -121,7 +121,7 @@ class Locator:
 
     def _in_process(self, stack: Stack, autograds: Stack | None, *, stands_still: bool) -> Location:
         helper = _Helper(autograds.frames, "autograd's thread", "autograd's thread") if autograds else None
-        return self._location(stack.frames, helper, autograds or stack, _has_gpu(), stands_still)
+        return self._location(stack.frames, helper, autograds or stack, has_gpu_context(), stands_still)
 
     def _find_location(
         self,
@@ -157,7 +157,7 @@ class Locator:
             worker = helpers.awaited_worker(other, others.frames, is_stuck=True)
             if worker:
                 return self._in_worker(stack, worker)
-            if activities.activity_of(others, has_gpu=_has_gpu(), stands_still=True) != "working":
+            if activities.activity_of(others, has_gpu=has_gpu_context(), stands_still=True) != "working":
                 location = replace(location, is_on_host=False)
             own = origins.own_frames([*others.frames, *origins.within_program(stack.frames)])
             if own and own[0] < len(others.frames):
@@ -193,12 +193,14 @@ def _with_evidence_of_host(
         return location
     if any(map(activities.sleeps_on_host, tasks)):
         return replace(location, activity="working", is_on_host=True)
-    if location.activity == "working" and (is_moving or not _has_gpu() or activities.is_in_python(running)):
+    if location.activity == "working" and (
+        is_moving or not has_gpu_context() or activities.is_in_python(running)
+    ):
         return replace(location, is_on_host=True)
     return location
 
 
-def _has_gpu() -> bool:
+def has_gpu_context() -> bool:
     """Returns whether this process has begun to use a GPU. It makes no CUDA call."""
     is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
     return bool(is_initialized and is_initialized())
@@ -215,7 +217,7 @@ def _is_ranktracks(stack: Stack) -> bool:
     )
 
 
-def _task_of(thread: int) -> Path:
+def task_of(thread: int) -> Path:
     """Returns the folder in /proc of one of this process's threads. It may not exist."""
     native_ids = {each.ident: each.native_id for each in threading.enumerate()}
     native_ids[threading.main_thread().ident] = os.getpid()  # After a fork, Python may have the parent's.

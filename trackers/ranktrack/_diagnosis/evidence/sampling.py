@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from ranktrack._capture.stacks import Stack, stack_of
 from ranktrack._diagnosis.evidence import activities, collectives
 from ranktrack._diagnosis.evidence.collectives import CollectiveWatch, Counters
-from ranktrack._diagnosis.evidence.locations import Locator, _has_gpu, _task_of
+from ranktrack._diagnosis.evidence.locations import Locator, has_gpu_context, task_of
 from ranktrack._diagnosis.evidence.progress import ProgressHistory
 from ranktrack._diagnosis.evidence.spending import SpendingLog, place_of
 from ranktrack._model.arrays import Floats
@@ -96,7 +96,7 @@ class StackSampler:
         """Samples the training thread. It returns None if that has left the program."""
         # The stack comes first. Reading the counters gives the GIL back to a thread that has just held it.
         location = self.locator.locate_thread(self.thread, is_stuck=self._is_idle(now))
-        has_gpu = _has_gpu()
+        has_gpu = has_gpu_context()
         is_in_doubt = has_gpu and location and location.activity == "working" and not location.is_on_host
         stack = stack_of(self.thread) if is_in_doubt else None
         counters = self._read_counters(now)
@@ -161,7 +161,7 @@ class StackSampler:
         if activities.activity_of(stack, has_gpu=True, stands_still=True) != "working":
             return True
         # Not every launch is known by its name, so while the GPU has work it takes a sign from Linux.
-        return counters.gpu_is_pending and not activities.sleeps_on_host(_task_of(self.thread))
+        return counters.gpu_is_pending and not activities.sleeps_on_host(task_of(self.thread))
 
     def _read_counters(self, now: float) -> Counters:
         """Reads torch's counters, and notes the progress that they show."""

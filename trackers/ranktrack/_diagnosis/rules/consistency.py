@@ -292,7 +292,7 @@ def _describe_drift(
     sides = largest_first(call.sides)
     text = paragraph(
         f"DDP's replica differs {where_it_differs(suspects, job.hosts)}, "
-        f"since between optimizer steps {equal_at} and {step}",
+        f"by a change between optimizer steps {equal_at} and {step}",
         who_has_what(call.sides, lambda side: f"fingerprint {side.digest[:3].hex()}"),
         _first_different_parameter(sides[0].parts, sides[1].parts, names),
         "look for a backward pass or step that not every rank makes, a learning rate that differs, "

@@ -58,6 +58,7 @@ class Rise:
     is_fault: bool = False
     """If so, no design explains it."""
     has_diverged: bool = False
+    last_high: When
     ended: When | None = None
     has_returned: bool = False
     """A rise that has ended without returning has become the curve's new level."""
@@ -156,7 +157,9 @@ class Curve:
 
     def _jump(self, value: float, when: When) -> Rise:
         usual = median(self._values[-2 * _BLOCK :])
-        rise = Rise(began=when, last_good=self._whens[-1], usual=usual, limit=self._limit, peak=value)
+        rise = Rise(
+            began=when, last_good=self._whens[-1], last_high=when, usual=usual, limit=self._limit, peak=value
+        )
         rise.is_sudden = self._values[-1] <= rise.ordinary
         rise.is_smoothed = self._may_be_smoothed and _is_running_mean(self._values)
         rise.may_be_hard_batch = self._noise > _JUMP and value < self._start
@@ -169,6 +172,8 @@ class Curve:
     def _follow(self, rise: Rise, value: float, when: When) -> None:
         rise.values.append(value)
         rise.peak = max(rise.peak, value)
+        if value > rise.ordinary:
+            rise.last_high = when
         values = list(rise.values)
         rise.has_returned = max(values[-2 * _BLOCK if rise.has_diverged else -4 :]) <= rise.ordinary
         if not rise.has_diverged:
@@ -266,7 +271,9 @@ class _Creep:
         if min(latest) <= limit or (is_slowing and level < _ruined(self._best, start)):
             return None
         last_good, began = self._left_best_at
-        rise = Rise(began=began, last_good=last_good, usual=self._best, limit=limit, peak=level)
+        rise = Rise(
+            began=began, last_good=last_good, last_high=began, usual=self._best, limit=limit, peak=level
+        )
         rise.is_fault = True
         rise.has_diverged = True
         return rise

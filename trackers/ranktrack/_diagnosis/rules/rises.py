@@ -25,7 +25,9 @@ class _Event:
     """The rises of one watch's curves that overlap."""
 
     first: Rise
-    suspects: tuple[int, ...]
+    jumped: tuple[int, ...] = ()
+    """These few ranks jumped while others were as they had been."""
+    suspects: tuple[int, ...] = ()
     is_fault: bool = False
     rises: dict[int, Rise] = field(default_factory=dict)
     """This has the latest rise of each curve that has had one, by the curve's index."""
@@ -40,6 +42,7 @@ class RiseWatch:
 
     def __init__(self, curves: Sequence[Curve], key: str | None = None) -> None:
         self.curves = curves
+        self.may_name_ranks = True
         self._key = key
         self._event: _Event | None = None
         self._past: deque[tuple[Indexes, Floats]] = deque(maxlen=_OWN_PAST)
@@ -58,10 +61,7 @@ class RiseWatch:
                 if not rise or self.curves[0].is_signed:
                     continue
                 if not self._event:
-                    suspects = self._suspects(rise, index, values[index, : row + 1], ranks, job.world_size)
-                    self._event = _Event(
-                        rise, suspects, is_fault=bool(suspects) and not rise.may_be_hard_batch
-                    )
+                    self._event = self._begin(rise, index, values[index, : row + 1], ranks, job.world_size)
                 self._event.rises[index] = rise
                 self._event.is_fault |= rise.is_fault
             if self._event and not any(curve.rise for curve in self.curves):
@@ -72,16 +72,15 @@ class RiseWatch:
         self._past.append((ranks, values[:, -_OWN_PAST:].copy()))
         return updates
 
-    def _suspects(
-        self, rise: Rise, index: int, rows: Floats, ranks: Indexes, world_size: int
-    ) -> tuple[int, ...]:
-        """Returns the few ranks that jumped in the last row, if the others were seen to be as they had been.
+    def _begin(self, rise: Rise, index: int, rows: Floats, ranks: Indexes, world_size: int) -> _Event:
+        """Returns a new event, with the few ranks that jumped in the last row while others were normal.
 
-        Most ranks must have a value. That rules out a pipeline, whose last stage shows the others' faults.
+        To name them, most ranks must have a value. That rules out a pipeline, whose last stage shows the
+        others' faults.
         """
         is_gradient_norm = self._key and not self.curves[index].is_loss  # A pipeline's stages all log one.
         if is_gradient_norm or not rise.is_sudden or (rise.is_smoothed and not rise.is_fault):
-            return ()
+            return _Event(rise)
         past = [(some, row) for some, values in self._past for row in values[index]]
         past += [(ranks, row) for row in rows[-_OWN_PAST - 1 : -1]]
         own = np.full((_OWN_PAST, world_size), np.nan)
@@ -96,11 +95,14 @@ class RiseWatch:
         is_normal = ~has_jumped & (values > 0) & (lowest / margin <= values) & (values <= highest * margin)
         jumped = int(has_jumped.sum())
         normal = int(is_normal.sum())
-        if jumped > normal or 2 * (jumped + normal) <= world_size or np.isnan(highest[has_jumped]).any():
-            return ()
+        if jumped > normal or np.isnan(highest[has_jumped]).any():
+            return _Event(rise)
         if values[has_jumped].min() / values[is_normal].max() < margin**1.5:
-            return ()
-        return tuple(ranks[has_jumped].tolist())
+            return _Event(rise)
+        few = tuple(ranks[has_jumped].tolist())
+        if self.may_name_ranks and 2 * (jumped + normal) > world_size:
+            return _Event(rise, few, suspects=few, is_fault=not rise.may_be_hard_batch)
+        return _Event(rise, few)
 
     def _news(self, event: _Event, job: JobState, *, is_over: bool) -> list[FindingUpdate]:
         """Returns the event's update, if it has changed. `alerts` says that it is worth an alert."""
@@ -129,15 +131,21 @@ class RiseWatch:
         verb = "has diverged since" if rise.has_diverged else "jumped at"
         headline = f"{name} {verb} {self._step(event.first.began)}"
         evidence = f"It rose from about {rise.usual:.4g} to {rise.peak:.4g}."
+        if event.jumped and not event.suspects:
+            where = ranks_on_hosts(event.jumped, job.hosts)
+            evidence += f" It showed first on {where}, but may have come from another rank."
         if index == 0 and event.first is event.rises.get(1):
             evidence += " The gradient jumped before it."
         if rise.ended and rise.has_returned:
-            evidence += f" It was back by {self._step(rise.ended)}."
+            is_single = rise.last_high == event.first.began
+            evidence += (
+                " It lasted one step." if is_single else f" It lasted until {self._step(rise.last_high)}."
+            )
         elif rise.ended:
             evidence += (
                 f" It stood at {rise.values[-1]:.4g} at {self._step(rise.ended)}, and is judged from there."
             )
-        elif job.is_final and rise.values:
+        elif job.is_final and rise.values and rise.values[-1] > rise.ordinary:
             evidence += f" It had not come back by the end, when it stood at {rise.values[-1]:.4g}."
 
         if event.suspects:
@@ -148,7 +156,7 @@ class RiseWatch:
             advice = "Look at that batch, and at that GPU if it happens there again."
         else:
             advice = "Look at the learning rate, at gradient clipping, and at the data of those steps."
-        good = f"The last good one was {self._step(event.first.last_good)}."
+        good = f"The last good step was {self._step(event.first.last_good)}."
         if not rise.ended:
             good += " To go back, load a checkpoint from before it."
         return paragraph(headline, evidence, good, advice)

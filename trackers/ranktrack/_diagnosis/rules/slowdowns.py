@@ -48,7 +48,7 @@ class _Part(NamedTuple):
 
     def describe(self, subject: str) -> str:
         old = f"about {duration(self.old)}" if self.old else "too little to be seen"
-        return f"{subject} takes about {duration(self.new)} of each step, and took {old}"
+        return f"{subject} takes about {duration(self.new)} of each step. Before, it took {old}"
 
 
 class _Slowdown:

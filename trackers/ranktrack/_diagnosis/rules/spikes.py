@@ -39,7 +39,7 @@ _MAY_RISE = re.compile(
 """A loss with one of these words may rise in a healthy job: by overfitting, or as one term among several."""
 _MOVING_GOAL = re.compile(
     r"reward|episod(ic|e.(ret|len))|policy|critic|discrim|generator|curriculum|difficulty"
-    r"|(\b|_)(actor|gan|kld?)(\b|_)"
+    r"|(\b|_)(actor|gan|kld?|td|qf\d?|q_values?)(\b|_)"
 )
 """A job with such a key changes its own goal, so that any of its losses may rise."""
 

@@ -64,6 +64,11 @@ class Encoder:
         """Whether values have been dropped, and the coordinator has yet to be told."""
         return self._gap.size > 0
 
+    @property
+    def last_steps(self) -> Floats:
+        """Each key's latest step, by the key's number."""
+        return self._stamper.last_steps
+
     def encode(self, calls: Calls, round: int) -> Iterator[MetricMessage]:
         """Give the calls' values their points, and yield the messages that carry them."""
         yield from self._end_gap()

@@ -87,6 +87,11 @@ class Stamper:
         self._reached: dict[int, tuple[float, float, float]] = {}  # It is valid for keys that are not plain.
         self._round = 0
 
+    @property
+    def last_steps(self) -> Floats:
+        steps: Floats = self._state[_LAST_STEP]
+        return steps
+
     def end_points(self) -> None:
         """Make each key's next value start a new point, even at the step that the key is at."""
         self._state[_IS_ENDED] = 1

@@ -166,7 +166,7 @@ def _hook_backward(autograd: Any) -> None:
             raise
         if is_counted:
             scale = getattr(_marks.scaler(), "_scale", None) if _marks.scaler else None
-            _tell(TrainingWatch.end_pass, outputs, scale)
+            _tell(TrainingWatch.end_pass, outputs, arguments[0] if arguments else (), scale)
         return result
 
     autograd._engine_run_backward = never_compiled(watched_backward, with_callees=False)

@@ -42,8 +42,7 @@ class StepReporter:
         hooks.add(self._watch)
 
     def note_calls(self, calls: Calls) -> None:
-        channel = self._connection.channel
-        self._logged.add(calls, None if channel.is_holding else channel.last_step)
+        self._logged.add(calls)
 
     def note_held_step(self, step: int) -> None:
         """Notes a step at which the script has logged a row that a tap holds. Any thread may call it."""
@@ -64,14 +63,17 @@ class StepReporter:
         """Sends the new rows, as often as heartbeats are sent unless they are needed `at_once`."""
         hooks.install_late()
         now = time.monotonic()
-        if now < self._send_due and not at_once:
+        channel = self._connection.channel
+        lacks_steps = channel.waits_for_next_steps and not self._watch.is_closed
+        if lacks_steps or (now < self._send_due and not at_once):
             return
         self._send_due = now + wire.heartbeat_interval(self._session.placement.world_size or 1)
         rows = self._take_notes()
-        rows[:, LOGGED_STEP] = self._logged.steps_at(rows[:, TIME])
+        last_steps = None if channel.is_holding else channel.last_steps
+        rows[:, LOGGED_STEP] = self._logged.steps_at(rows[:, TIME], last_steps)
         self._rows = np.concatenate([self._rows, rows])[-MOST_ROWS:]
         connection = self._connection
-        outbox = connection.channel.outbox
+        outbox = channel.outbox
         if len(self._rows) and not connection.has_finished:
             has_room = outbox.unsent_bytes < _MOST_UNSENT_BYTES
             if has_room and (connection.knows_rank_zero or (at_once and self._session.placement.group)):
@@ -108,6 +110,7 @@ class _Sums:
         self._loss: float | None = None
         self._norms: dict[Probe | None, float] = {}
         self._is_scaled = False
+        self._stage: tuple[float, float] | None = None
 
     def add(self, note: Pass) -> None:
         scale, *values = note.values.numbers if isinstance(note.values, Snapshot) else note.values
@@ -117,7 +120,10 @@ class _Sums:
         for probe, norm in zip(note.probes, values, strict=False):
             self._norms[probe] = self._norms.get(probe, 0.0) + norm / scale
         losses = values[len(note.probes) :]
-        if losses:
+        if note.is_stage:
+            output, incoming = self._stage or (0.0, 0.0)
+            self._stage = output + losses[0], incoming + losses[1]
+        elif losses:
             self._loss = (self._loss or 0.0) + sum(losses) / scale
 
     def row(self, step: Step) -> tuple[float, ...]:
@@ -137,6 +143,9 @@ class _Sums:
             step.probe in self._norms and not has_unknown_scale,
             self._norms.get(step.probe, 0.0) / scale,
             is_scaled or has_unknown_scale,
+            self._stage is not None,
+            *(self._stage or (0.0, 0.0)),
+            step.collectives,
         )
 
 
@@ -146,38 +155,42 @@ class LoggedSteps:
     def __init__(self) -> None:
         self.held: deque[tuple[float, float]] = deque(maxlen=MOST_ROWS)
         """A tap adds the time and the step of a row that it holds back. Any thread may."""
-        self._parts: list[Floats] = [np.array([[-math.inf], [math.nan]])]
-        """Each has a row of times and a row of steps."""
-        self._next_steps: Floats = np.empty(0)
-        """For each key, this has the step of the next call that begins with it and gives no step."""
+        self._new: deque[Floats] = deque(maxlen=_KEPT_CALLS)
+        """Each has rows with the times, the steps and the first keys of some calls."""
+        self._known: Floats = np.array([[-math.inf], [math.nan]])
+        """It has a row of times and a row of steps."""
 
-    def add(self, calls: Calls, last_step: int | None) -> None:
-        """Notes calls of `log_metrics`. `last_step` is the step that one of the last was given, if known."""
-        part = np.array([calls.time, calls.step])
-        is_automatic = np.isnan(calls.step)
-        if is_automatic.any():
-            keys = calls.key[np.searchsorted(calls.call, np.arange(len(calls.step)))]
-            self._next_steps = widened(self._next_steps, keys.max() + 1, 0)
-            if last_step is not None and is_automatic.all() and (keys == keys[0]).all():
-                self._next_steps[keys[0]] = last_step + 1 - len(keys)  # A resumed run does not begin at 0.
-            part[1, is_automatic] = self._count(keys[is_automatic])
-            part = part[:, calls.layout < PHASE_LAYOUTS]
-        self._parts.append(part)
+    def add(self, calls: Calls) -> None:
+        """Notes calls of `log_metrics`."""
+        first_values = np.searchsorted(calls.call, np.arange(len(calls.step)))
+        part = np.array([calls.time, calls.step, calls.key.take(first_values, mode="clip")])
+        self._new.append(part[:, calls.layout < PHASE_LAYOUTS])
 
-    def steps_at(self, moments: Floats) -> Floats:
-        """Returns the step at which the rank had last logged by each moment, or NaN. It forgets old calls."""
+    def steps_at(self, moments: Floats, last_steps: Floats | None) -> Floats:
+        """Returns the step at which the rank had last logged by each moment, or NaN. It forgets old calls.
+
+        `last_steps` has each key's latest step, if that is known. Automatic steps are counted back from it.
+        """
+        parts = [self._known]
+        if self._new:
+            times, steps, keys = np.concatenate(drain(self._new), axis=1)
+            is_automatic = np.isnan(steps)
+            if last_steps is not None and is_automatic.any():
+                steps[is_automatic] = _counted_back(keys.astype(np.intp), last_steps)[is_automatic]
+            parts.append(np.array([times, steps]))
         if self.held:
-            self._parts.append(np.array(drain(self.held)).T)
-        calls = np.concatenate(self._parts, axis=1)
+            parts.append(np.array(drain(self.held)).T)
+        calls = np.concatenate(parts, axis=1)
         calls = calls[:, calls[0].argsort(kind="stable")]
-        self._parts = [calls[:, :1].copy(), calls[:, 1:][:, -_KEPT_CALLS:].copy()]
-        steps: Floats = calls[1, np.searchsorted(calls[0], moments, "right") - 1]
-        return steps
+        self._known = np.concatenate([calls[:, :1], calls[:, 1:][:, -_KEPT_CALLS:]], axis=1)
+        found: Floats = calls[1, np.searchsorted(calls[0], moments, "right") - 1]
+        return found
 
-    def _count(self, keys: Indexes) -> Floats:
-        """Returns the automatic steps of calls that begin with these keys."""
-        order = keys.argsort(kind="stable")
-        steps = self._next_steps[keys]
-        steps[order] += np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
-        np.add.at(self._next_steps, keys, 1)
-        return steps
+
+def _counted_back(keys: Indexes, last_steps: Floats) -> Floats:
+    """Returns the steps of calls that begin with these keys, if each took its key's next step."""
+    order = keys.argsort(kind="stable")
+    later_calls = np.searchsorted(keys[order], keys[order], "right") - 1 - np.arange(len(keys))
+    steps: Floats = widened(last_steps, keys.max() + 1, np.nan)[keys]
+    steps[order] -= later_calls
+    return steps

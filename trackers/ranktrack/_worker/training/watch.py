@@ -38,6 +38,8 @@ class Pass(msgspec.Struct, gc=False):
     values: list[float] | Snapshot
     """These are a scaler's factor or 0, the norm of each of `probes`, and then the losses."""
     probes: list[Probe]
+    is_stage: bool
+    """If so, the sizes of the outputs and of their gradients stand in place of the losses."""
 
 
 class Step(msgspec.Struct, gc=False):
@@ -53,6 +55,7 @@ class Step(msgspec.Struct, gc=False):
     probe: Probe | None
     scale: float | None
     """This is the factor of a scaler that the passes could not see."""
+    collectives: float
 
 
 class _Optimizer:
@@ -163,17 +166,21 @@ class TrainingWatch:
     def abandon_pass(self) -> None:
         self._norms = None
 
-    def end_pass(self, outputs: Sequence[Any], scale: Any) -> None:
+    def end_pass(self, outputs: Sequence[Any], gradients: Sequence[Any], scale: Any) -> None:
         norms = self._norms
         if norms is None:
             return
         self._norms = None
         if len(self.notes) < MOST_NOTES:
-            values = [0.0, *norms.values(), *_losses(outputs)]
+            losses = _losses(outputs)
+            sizes = [] if losses else _sizes(outputs, gradients)
+            values = [0.0, *norms.values(), *losses, *sizes]
             if scale is not None:
                 values[0] = scale if scale.is_cuda else scale.item()
             is_on_gpu = not _FLOATS.issuperset(map(type, values))
-            self.notes.append(Pass(self._serial, Snapshot(values) if is_on_gpu else values, [*norms]))
+            self.notes.append(
+                Pass(self._serial, Snapshot(values) if is_on_gpu else values, [*norms], bool(sizes))
+            )
         self._passes += 1
         self._pass_ended_at = time.time()
         if self._has_step_in_pass:
@@ -212,7 +219,18 @@ class TrainingWatch:
             state.has_had_pass = True
         if len(self.notes) < MOST_NOTES:
             seconds = now - state.stepped_at
-            step = Step(serial, run, state.number, state.steps, now, seconds, passes, state.probe, scale)
+            step = Step(
+                serial,
+                run,
+                state.number,
+                state.steps,
+                now,
+                seconds,
+                passes,
+                state.probe,
+                scale,
+                _count_collectives(),
+            )
             self.notes.append(step)
         state.stepped_at = now
         if optimizer is not self and not self.is_closed:
@@ -238,6 +256,26 @@ def _is_running() -> bool:
         if torch._C._get_dispatch_mode(keys.FAKE) or torch._C._get_dispatch_mode(keys.PROXY):
             return False
     return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def _count_collectives() -> float:
+    """Returns how many collectives the default group has queued, or NaN if it does not count them."""
+    try:
+        group = sys.modules["torch.distributed.distributed_c10d"]._world._default_pg
+        return float(group._get_sequence_number_for_group())
+    except (KeyError, AttributeError, RuntimeError):
+        return math.nan
+
+
+def _sizes(outputs: Sequence[Any], gradients: Sequence[Any]) -> list[Any]:
+    """Returns the size of a stage's outputs and that of their gradients, or nothing if one is unknown."""
+    sizes = []
+    for tensors in (outputs, gradients):
+        norms = [norm_of(tensor) for tensor in tensors]
+        if not norms or any(norm is None for norm in norms):
+            return []
+        sizes.append(sum(norms[1:], norms[0]))
+    return sizes
 
 
 def _losses(outputs: Sequence[Any]) -> list[Any]:

@@ -29,8 +29,9 @@ class CountCheck(StepCheck):
 
     def __init__(self) -> None:
         self._recent: dict[int, list[StepTable]] = {}
+        self._first_odd_step: dict[int, int] = {}
         self._last_odd_step: dict[int, int] = {}
-        """For each optimizer, this is the last step at which the counts differed, or a rank made no pass."""
+        """For each optimizer, the counts differed at these steps, or a rank made no pass."""
         self._unjudged: list[tuple[int, int]] = []
         """These are optimizers, each with an odd step that came after many usual ones."""
         self._has_reported = False
@@ -47,9 +48,9 @@ class CountCheck(StepCheck):
             is_alone = 2 * table.is_present[_AROUND].sum() <= table.is_present[0].sum()
             if job.is_final or is_alone or len(table.steps) == 2 * _AROUND:
                 self._unjudged.remove((optimizer, step))
-                finding = _judge(table, job)
+                finding = _judge(table, job, is_first=step == self._first_odd_step[optimizer])
                 if finding:
-                    self._has_reported = True
+                    self._has_reported = not finding.resolved
                     return [finding]
         return []
 
@@ -62,11 +63,15 @@ class CountCheck(StepCheck):
             # An optimizer's first step has no duration, and so cannot be among those before.
             if step - self._last_odd_step.get(optimizer, 1) > _AROUND:
                 self._unjudged.append((optimizer, step))
+            self._first_odd_step.setdefault(optimizer, step)
             self._last_odd_step[optimizer] = step
 
 
-def _judge(table: StepTable, job: JobState) -> Finding | None:
-    """Returns a finding if few ranks broke with the count that all had, and fell out of step by it."""
+def _judge(table: StepTable, job: JobState, *, is_first: bool) -> Finding | None:
+    """Returns a finding if few ranks broke with the count that all had, and fell out of step by it.
+
+    If they stayed in step, that may be meant. So it is noted only if the counts had never differed before.
+    """
     passes = table.fields[BACKWARDS]
     was_there = table.is_present[:_AROUND].all(axis=0)
     has_step = table.is_present[_AROUND]
@@ -78,24 +83,43 @@ def _judge(table: StepTable, job: JobState) -> Finding | None:
     if not (is_few and len(counts) == 1 and usual > 0 and (passes[:_AROUND, was_there] == usual).all()):
         return None
 
+    has_passed = False
     others = some_ranks(table.ranks[is_other].tolist())
     is_complete = np.all(table.is_present[:, was_there], axis=1)
     if counts == [0] and not has_step[is_other].any():
         effect = f"{others} had not ended that step"
     elif is_complete[_AROUND] and _has_shifted(table.fields[:, is_complete], is_odd, is_other, usual):
         effect = f"its count of steps then ran {'ahead of' if counts == [0] else 'behind'} that of {others}"
+    elif is_first and 0 < counts[0] < usual and is_complete[-1] and _is_in_step(table, is_odd, is_other):
+        effect = f"it has kept in step with {others}, so only that step's gradient lacked a part"
+        has_passed = True
     else:
         return None
     suspects = tuple(table.ranks[is_odd].tolist())
     moment = table.moment(_AROUND)
-    skipped = "the backward pass of" if counts == [0] else "a step before"
+    skipped = "a backward pass of" if counts[0] < usual else "a step before"
     text = paragraph(
         f"{ranks_on_hosts(suspects, job.hosts)} skipped {skipped} {moment}",
         f"that step had {counts[0]} backward passes there, where all ranks had been making {usual:.0f}",
         effect,
         "all ranks must skip together: share the decision, or multiply that rank's loss by zero",
     )
-    return Finding(kind="mismatch", ranks=suspects, step=moment.logged_step, text=text, time=moment.time)
+    return Finding(
+        kind="mismatch",
+        ranks=suspects,
+        step=moment.logged_step,
+        text=text,
+        resolved=has_passed,
+        time=moment.time,
+    )
+
+
+def _is_in_step(table: StepTable, is_odd: Mask, is_other: Mask) -> bool:
+    """Returns whether the odd ranks have gone on with the others, after the odd step."""
+    later = table.fields[:, _AROUND + 1 :]
+    if not later.size or np.ptp(later[BACKWARDS][:, is_odd | is_other]) != 0:
+        return False
+    return bool((abs(np.median(steps_behind(later, is_odd, is_other), axis=0)) < 0.5).all())
 
 
 def _has_shifted(fields: Floats, is_odd: Mask, is_other: Mask, usual: float) -> bool:

@@ -18,7 +18,18 @@ from ranktrack._diagnosis.rules.training.tables import StepCheck, StepTable
 from ranktrack._diagnosis.rules.wording import paragraph, ranks_on_hosts, some_ranks
 from ranktrack._model.arrays import Floats, Mask, widened
 from ranktrack._model.records import Finding
-from ranktrack._model.training import BACKWARDS, GRADIENT, HAS_GRADIENT, HAS_LOSS, IS_SCALED, LOSS, SECONDS
+from ranktrack._model.training import (
+    BACKWARDS,
+    GRADIENT,
+    HAS_GRADIENT,
+    HAS_LOSS,
+    INCOMING,
+    IS_SCALED,
+    IS_STAGE,
+    LOSS,
+    OUTPUT,
+    SECONDS,
+)
 
 _LOOK_BACK = 5
 """A spell's first step is judged with this many steps before it."""
@@ -181,16 +192,23 @@ class _Spell:
         """The table's last step is the spell's first."""
         first = table.fields[:, -1]
         # A bad loss comes before the bad gradients that it brings about, perhaps on other ranks.
-        is_loss = _is_bad(first, HAS_LOSS, LOSS).any()
+        is_loss = bool(_is_bad(first, HAS_LOSS, LOSS).any())
         has_value, value = (HAS_LOSS, LOSS) if is_loss else (HAS_GRADIENT, GRADIENT)
         is_bad = _is_bad(first, has_value, value)
         is_fine = (first[has_value] == 1) & ~is_bad
         bad_ranks = tuple(table.ranks[is_bad].tolist())
         is_few = len(bad_ranks) <= max(1, is_fine.sum() - 1) and 2 * is_fine.sum() >= len(table.ranks)
-        doubt = _reason_to_doubt(table, is_bad, is_fine, self._first_loss) if is_fine.any() else ""
+        is_pipeline = _is_pipeline(first)
+        is_source = _sources_in_pipeline(table, is_bad, is_loss=is_loss) if is_pipeline else is_bad
+        doubt = _growth_of_losses(table, is_fine, self._first_loss)
+        if is_pipeline:
+            is_few = is_source.sum() == 1
+            doubt = doubt if is_few else "In a pipeline, it may have come from another stage."
+        elif is_fine.any():
+            doubt = doubt or _reason_to_doubt(table, is_bad, is_fine)
         # The first of the overflows may have been a routine one.
         is_routine = self.is_overflow and not self._is_still_bad[table.ranks[is_bad]].all()
-        suspects = bad_ranks if is_few and not (doubt or is_routine) else ()
+        suspects = tuple(table.ranks[is_source].tolist()) if is_few and not (doubt or is_routine) else ()
 
         moment = table.moment(-1)
         what = "NaN" if np.isnan(first[value, is_bad]).any() else "infinite"
@@ -208,7 +226,11 @@ class _Spell:
 
         evidence = []
         if is_fine.any():
-            evidence.append(f"It was finite on {some_ranks(table.ranks[is_fine].tolist())}. {doubt}".strip())
+            evidence.append(f"It was finite on {some_ranks(table.ranks[is_fine].tolist())}.")
+        if doubt and (is_fine.any() or is_pipeline):
+            evidence.append(doubt)
+        if suspects and is_pipeline:
+            evidence.append("What the other stages had passed to that one was finite.")
         if not is_loss and first[HAS_LOSS, is_bad].any():
             evidence.append("The loss was still finite.")
         if self.is_overflow:
@@ -224,22 +246,44 @@ def _is_bad(fields: Floats, has_value: int, value: int) -> Mask:
     return is_bad
 
 
-def _reason_to_doubt(table: StepTable, is_bad: Mask, is_fine: Mask, first_loss: float) -> str:
-    """Returns why the ranks that are bad at the table's last step may be innocent, or "" if nothing does."""
+def _is_pipeline(fields: Floats) -> bool:
+    """Returns whether, at one step, some ranks had a loss and others made their passes without one."""
+    has_loss = fields[HAS_LOSS] == 1
+    return bool(has_loss.any() and (~has_loss & (fields[BACKWARDS] > 0)).any())
+
+
+def _sources_in_pipeline(table: StepTable, is_bad: Mask, *, is_loss: bool) -> Mask:
+    """Returns the ranks that may have made the bad value of the table's last step, and not been given it.
+
+    A bad output spoils all later stages, and a bad gradient all earlier ones.
+    """
     last = table.fields[:, -1]
-    has_loss = last[HAS_LOSS] == 1
-    if has_loss.any() and (~has_loss & (last[BACKWARDS] > 0)).any():
-        return "Some ranks have no loss, as in a pipeline, where it may have come from another stage."
+    is_seen = (last[HAS_LOSS] == 1) | (last[IS_STAGE] == 1)
+    if not is_seen.all():
+        return np.zeros_like(is_bad)
+    if is_loss:
+        has_bad_output = _is_bad(last, IS_STAGE, OUTPUT)
+        return has_bad_output if has_bad_output.any() else is_bad
+    return is_bad & ~_is_bad(last, IS_STAGE, INCOMING)
+
+
+def _growth_of_losses(table: StepTable, is_fine: Mask, first_loss: float) -> str:
+    """Returns a sentence if the losses had blown up by the table's last step, so that any might overflow."""
+    losses = table.fields[LOSS, -1, is_fine & (table.fields[HAS_LOSS, -1] == 1)]
+    if not len(losses):
+        losses = table.fields[LOSS, -2, table.fields[HAS_LOSS, -2] == 1]
+    usual_loss = float(np.median(abs(losses))) if len(losses) else 0
+    return f"The losses had grown to {usual_loss:.3g}." if usual_loss > _BLOWN_UP * first_loss else ""
+
+
+def _reason_to_doubt(table: StepTable, is_bad: Mask, is_fine: Mask) -> str:
+    """Returns why the ranks that are bad at the table's last step may be innocent, or "" if nothing does."""
     # Unknown losses count as equal too.
     earlier_losses = table.fields[LOSS, -2, is_bad]
     if len(np.unique(earlier_losses)) < len(earlier_losses):
         return (
             "The ranks that had it may share one loss, as in tensor parallelism, and so may have it from one."
         )
-    if (is_fine & has_loss).any():
-        usual_loss = float(np.median(abs(last[LOSS, is_fine & has_loss])))
-        if usual_loss > _BLOWN_UP * first_loss:
-            return f"Their losses had grown to {usual_loss:.3g} too."
     is_timed = ~np.isnan(table.fields[SECONDS][:, is_bad | is_fine]).any(axis=1)
     if is_timed.any():
         behind = np.median(steps_behind(table.fields[:, is_timed], is_bad, is_fine), axis=0)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ranktrack._diagnosis.rules.training.tables import StepTable
 from ranktrack._model.arrays import Floats, Mask
-from ranktrack._model.training import FIELDS, SECONDS, TIME
+from ranktrack._model.training import COLLECTIVES, FIELDS, SECONDS, TIME
 
 
 def with_latest(tables: Sequence[StepTable], latest: StepTable, steps: int) -> list[StepTable]:
@@ -31,10 +31,17 @@ def joined(tables: Sequence[StepTable], first: int, last: int) -> StepTable:
 
 
 def steps_behind(fields: Floats, these: Mask, others: Mask) -> Floats:
-    """Returns for each step and each of `these` ranks how many steps' time after the `others` it ended.
+    """Returns for each step and each of `these` ranks how many steps after the `others` it ended.
 
     Ranks that wait for each other end a step together, so a whole number says that their counts have parted.
+    The number of collectives shows that exactly. Only where the steps make none does it take the clocks.
     """
+    collectives = fields[COLLECTIVES]
+    usual = np.median(collectives[:, others], axis=1, keepdims=True)
+    in_one_step = np.median(np.diff(usual, axis=0)) if len(usual) > 1 else 0
+    if in_one_step >= 1:
+        by_collectives: Floats = (collectives[:, these] - usual) / in_one_step
+        return by_collectives
     usual_end = np.median(fields[TIME][:, others], axis=1, keepdims=True)
     usual_seconds = max(float(np.median(fields[SECONDS][:, others])), 1e-9)
     behind: Floats = (fields[TIME][:, these] - usual_end) / usual_seconds

@@ -10,7 +10,16 @@ from ranktrack._diagnosis.rules.base import FindingUpdate, JobState
 from ranktrack._diagnosis.rules.levels import Curve
 from ranktrack._diagnosis.rules.rises import RiseWatch
 from ranktrack._diagnosis.rules.training.tables import StepCheck, StepTable
-from ranktrack._model.training import BACKWARDS, GRADIENT, HAS_GRADIENT, HAS_LOSS, LOGGED_STEP, LOSS, TIME
+from ranktrack._model.training import (
+    BACKWARDS,
+    COLLECTIVES,
+    GRADIENT,
+    HAS_GRADIENT,
+    HAS_LOSS,
+    LOGGED_STEP,
+    LOSS,
+    TIME,
+)
 
 _MOST_WATCHES = 32
 """Beyond this number, the watch that has been idle for the longest is dropped."""
@@ -37,6 +46,9 @@ class SpikeCheck(StepCheck):
         values = np.where([has_loss, has_gradient], fields[[LOSS, GRADIENT]], np.nan)
         passes, logged_steps, times = np.fmax.reduce(fields[[BACKWARDS, LOGGED_STEP, TIME]], axis=2).tolist()
         whens = list(zip(table.steps.tolist(), logged_steps, times, strict=True))
+        # After a skip or a `join`, a rank's step of some number is not the others' step of that number.
+        collectives = fields[COLLECTIVES, -1]
+        is_in_step = not np.fmin.reduce(collectives) < np.fmax.reduce(collectives)
         has_rival = self._has_rival(table.optimizer, times)
 
         for count in set(passes):
@@ -45,6 +57,7 @@ class SpikeCheck(StepCheck):
             self._watches[table.optimizer, count] = watch
             if len(self._watches) > _MOST_WATCHES:
                 del self._watches[next(iter(self._watches))]
+            watch.may_name_ranks = is_in_step
             for curve in watch.curves:
                 curve.may_wander |= has_rival or job.has_moving_goal
             rows = [row for row, each in enumerate(passes) if each == count]
