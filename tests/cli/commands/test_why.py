@@ -151,7 +151,7 @@ def test_it_says_what_it_watched_and_what_it_could_not(cli):
         "",
         "WATCHED, WITH NO FINDING",
         "  loss: on 2 of 3 ranks, over 1,200 optimizer steps",
-        "  replicas: DDP's equal in 4 comparisons",
+        "  replicas: DDP's last seen equal at optimizer step 3",
         "  pace: the last step took 0.1 s",
         "NOT WATCHED",
         "  gradient: no parameter's own gradient was seen",

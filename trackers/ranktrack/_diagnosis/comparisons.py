@@ -15,7 +15,8 @@ class EqualComparisons:
     """Counts the calls in which a second rank had the first one's fingerprint. Any other is for the rules."""
 
     def __init__(self) -> None:
-        self.of_replicas = 0
+        self.replicas_step = 0
+        """DDP's replicas were last equal at this optimizer step."""
         self.of_check_same = 0
         self._first_digests: OrderedDict[tuple[str, CallId], bytes | None] = OrderedDict()
         """It has None for a call that has been counted."""
@@ -29,6 +30,6 @@ class EqualComparisons:
         elif self._first_digests[call] == fingerprint.digest:
             self._first_digests[call] = None
             if is_replica_key(fingerprint.key):
-                self.of_replicas += 1
+                _, self.replicas_step, _ = fingerprint.call_id
             else:
                 self.of_check_same += 1

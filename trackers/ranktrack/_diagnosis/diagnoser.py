@@ -398,7 +398,7 @@ class Diagnoser:
                 run.world_size,
                 states,
                 watched=curves.watched(run.world_size),
-                equal_replicas=self._comparisons.of_replicas,
+                equal_replicas_step=self._comparisons.replicas_step,
                 equal_check_same=self._comparisons.of_check_same,
             )
         if rows or snapshot:

@@ -89,9 +89,9 @@ class RankSnapshot(msgspec.Struct, frozen=True):
     """The states of the ranks that have joined, in order."""
     watched: WatchedSteps | None = None
     """It is None if no optimizer step has been seen."""
-    equal_replicas: int = 0
+    equal_replicas_step: int = 0
     equal_check_same: int = 0
-    """So many comparisons of DDP's replicas, and so many calls of `check_same`, have come out equal."""
+    """DDP's replicas were last equal at this optimizer step, and so many calls of `check_same` have been."""
 
 
 class DiagnosisWriter:

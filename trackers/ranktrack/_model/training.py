@@ -48,7 +48,9 @@ The other two then have the size of those tensors, and of the gradients that the
 """
 COLLECTIVES = 14
 """The rank had queued so many collectives in the default group by the end of the step, or else it is NaN."""
-FIELDS = range(COLLECTIVES + 1)
+LEARNING_RATE = 15
+"""This is that of the optimizer's first group, or NaN if it is no plain number."""
+FIELDS = range(LEARNING_RATE + 1)
 
 
 class OptimizerSteps(Tagged, frozen=True):

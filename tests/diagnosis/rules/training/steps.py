@@ -20,6 +20,7 @@ def message(steps, **fields):
         "has_gradient": 1,
         "gradient": 1.0,
         "collectives": np.nan,
+        "learning_rate": 0.1,
     }
     rows = np.zeros((len(steps), len(training.FIELDS)))
     for name, values in (usual | fields).items():

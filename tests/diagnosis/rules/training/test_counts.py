@@ -87,3 +87,8 @@ def test_one_skipped_pass_among_several_is_noted_as_passed():
     (finding,) = play((2, 0), odd(1, 0, usual=2), (2, 0))
     assert (finding.ranks, finding.resolved) == ((1,), True)
     assert "skipped a backward pass of optimizer step 30" in finding.text
+
+
+def test_a_rank_that_leaves_out_a_pass_at_every_step_from_some_step_on_is_named():
+    (finding,) = play((2, 0), (2 - (STEPS >= 30), 0), (2, 0))
+    assert (finding.ranks, finding.resolved) == ((1,), False)

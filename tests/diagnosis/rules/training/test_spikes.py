@@ -136,3 +136,11 @@ def test_a_rank_whose_steps_have_shifted_is_not_named_for_seeing_a_spike_first()
     [finding], _ = play({"loss": losses, "collectives": STEPS + np.array([[0], [1], [0]])})
     assert finding.ranks == ()
     assert "It showed first on rank 1 (node0), but may have come from another rank." in finding.text
+
+
+@pytest.mark.parametrize(("rate", "alerts"), [(0.1, 0), (30, 1)])
+def test_a_rise_that_is_learned_down_alerts_only_after_a_leap_of_the_learning_rate(rate, alerts):
+    losses = healthy(3)
+    losses[:, 200:] *= 1 + 7 * np.exp(-np.arange(200) / 15)
+    [finding], count = play({"loss": losses, "learning_rate": np.where(STEPS < 200, 0.1, rate)})
+    assert (count, "learning rate went from at most 0.1 to 30" in finding.text) == (alerts, bool(alerts))

@@ -70,10 +70,12 @@ def _observations(run: RunDetails, snapshot: RankSnapshot) -> Iterator[tuple[str
     yield "gradient", gradient, "no parameter's own gradient was seen" if watched else _NO_STEP, _VALUE_KINDS
 
     if size > 1:
-        counts = {"DDP's": snapshot.equal_replicas, "check_same's": snapshot.equal_check_same}
-        equal = ", ".join(
-            f"{whose} equal in {_count(count, 'comparison')}" for whose, count in counts.items() if count
-        )
+        seen = []
+        if snapshot.equal_replicas_step:
+            seen.append(f"DDP's last seen equal at optimizer step {snapshot.equal_replicas_step:,}")
+        if snapshot.equal_check_same:
+            seen.append(f"check_same's equal in {_count(snapshot.equal_check_same, 'comparison')}")
+        equal = "; ".join(seen)
         yield "replicas", equal, "no DDP module or check_same was seen to agree", frozenset({"mismatch"})
 
     paces = [state.heartbeat.step_seconds for state in snapshot.states if state.heartbeat]

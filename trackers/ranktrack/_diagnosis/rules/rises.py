@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,14 @@ from ranktrack._model.records import Finding
 
 _OWN_PAST = 8
 """A rank is compared with its own values at so many steps."""
+
+
+class RateJump(NamedTuple):
+    """At this optimizer step the learning rate leapt from the highest that it had been."""
+
+    step: int
+    before: float
+    after: float
 
 
 @dataclass
@@ -43,6 +52,7 @@ class RiseWatch:
     def __init__(self, curves: Sequence[Curve], key: str | None = None) -> None:
         self.curves = curves
         self.may_name_ranks = True
+        self.rate_jump: RateJump | None = None
         self._key = key
         self._event: _Event | None = None
         self._past: deque[tuple[Indexes, Floats]] = deque(maxlen=_OWN_PAST)
@@ -62,6 +72,7 @@ class RiseWatch:
                     continue
                 if not self._event:
                     self._event = self._begin(rise, index, values[index, : row + 1], ranks, job.world_size)
+                rise.is_fault |= self._has_followed_rate(rise)
                 self._event.rises[index] = rise
                 self._event.is_fault |= rise.is_fault
             if self._event and not any(curve.rise for curve in self.curves):
@@ -71,6 +82,9 @@ class RiseWatch:
             updates += self._news(self._event, job, is_over=False)
         self._past.append((ranks, values[:, -_OWN_PAST:].copy()))
         return updates
+
+    def _has_followed_rate(self, rise: Rise) -> bool:
+        return self.rate_jump is not None and abs(rise.began[0] - self.rate_jump.step) <= _OWN_PAST
 
     def _begin(self, rise: Rise, index: int, rows: Floats, ranks: Indexes, world_size: int) -> _Event:
         """Returns a new event, with the few ranks that jumped in the last row while others were normal.
@@ -131,6 +145,10 @@ class RiseWatch:
         verb = "has diverged since" if rise.has_diverged else "jumped at"
         headline = f"{name} {verb} {self._step(event.first.began)}"
         evidence = f"It rose from about {rise.usual:.4g} to {rise.peak:.4g}."
+        if self.rate_jump and self._has_followed_rate(event.first):
+            step, before, after = self.rate_jump
+            change = f"from at most {before:.3g} to {after:.3g}"
+            evidence += f" At optimizer step {step} the learning rate went {change}."
         if event.jumped and not event.suspects:
             where = ranks_on_hosts(event.jumped, job.hosts)
             evidence += f" It showed first on {where}, but may have come from another rank."
@@ -145,8 +163,8 @@ class RiseWatch:
             evidence += (
                 f" It stood at {rise.values[-1]:.4g} at {self._step(rise.ended)}, and is judged from there."
             )
-        elif job.is_final and rise.values and rise.values[-1] > rise.ordinary:
-            evidence += f" It had not come back by the end, when it stood at {rise.values[-1]:.4g}."
+        elif (job.is_final or rise.has_diverged) and rise.values and rise.values[-1] > rise.ordinary:
+            evidence += f" It has not come back, and was last {rise.values[-1]:.4g}."
 
         if event.suspects:
             headline += f", first on {ranks_on_hosts(event.suspects, job.hosts)}"

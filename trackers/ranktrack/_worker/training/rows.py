@@ -146,6 +146,7 @@ class _Sums:
             self._stage is not None,
             *(self._stage or (0.0, 0.0)),
             step.collectives,
+            step.learning_rate,
         )
 
 

@@ -56,6 +56,7 @@ class Step(msgspec.Struct, gc=False):
     scale: float | None
     """This is the factor of a scaler that the passes could not see."""
     collectives: float
+    learning_rate: float
 
 
 class _Optimizer:
@@ -230,6 +231,7 @@ class TrainingWatch:
                 state.probe,
                 scale,
                 _count_collectives(),
+                _learning_rate(optimizer),
             )
             self.notes.append(step)
         state.stepped_at = now
@@ -265,6 +267,14 @@ def _count_collectives() -> float:
         return float(group._get_sequence_number_for_group())
     except (KeyError, AttributeError, RuntimeError):
         return math.nan
+
+
+def _learning_rate(optimizer: Any) -> float:
+    try:
+        rate = optimizer.param_groups[0]["lr"]
+    except (AttributeError, LookupError):
+        return math.nan
+    return rate if isinstance(rate, float) else math.nan  # Reading a tensor might wait for a GPU.
 
 
 def _sizes(outputs: Sequence[Any], gradients: Sequence[Any]) -> list[Any]:

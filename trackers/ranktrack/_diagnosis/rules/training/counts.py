@@ -91,8 +91,9 @@ def _judge(table: StepTable, job: JobState, *, is_first: bool) -> Finding | None
     elif is_complete[_AROUND] and _has_shifted(table.fields[:, is_complete], is_odd, is_other, usual):
         effect = f"its count of steps then ran {'ahead of' if counts == [0] else 'behind'} that of {others}"
     elif is_first and 0 < counts[0] < usual and is_complete[-1] and _is_in_step(table, is_odd, is_other):
-        effect = f"it has kept in step with {others}, so only that step's gradient lacked a part"
-        has_passed = True
+        has_passed = bool((passes[-1, is_odd] == usual).all())
+        since = "only that step's gradient" if has_passed else "each gradient since"
+        effect = f"it has kept in step with {others}, and {since} has lacked a part"
     else:
         return None
     suspects = tuple(table.ranks[is_odd].tolist())
@@ -102,7 +103,7 @@ def _judge(table: StepTable, job: JobState, *, is_first: bool) -> Finding | None
         f"{ranks_on_hosts(suspects, job.hosts)} skipped {skipped} {moment}",
         f"that step had {counts[0]} backward passes there, where all ranks had been making {usual:.0f}",
         effect,
-        "all ranks must skip together: share the decision, or multiply that rank's loss by zero",
+        "all ranks must skip together: share the decision, as with an all_reduce",
     )
     return Finding(
         kind="mismatch",
@@ -115,9 +116,10 @@ def _judge(table: StepTable, job: JobState, *, is_first: bool) -> Finding | None
 
 
 def _is_in_step(table: StepTable, is_odd: Mask, is_other: Mask) -> bool:
-    """Returns whether the odd ranks have gone on with the others, after the odd step."""
+    """Returns whether the odd ranks have kept in step after the odd step, and all counts are steady."""
     later = table.fields[:, _AROUND + 1 :]
-    if not later.size or np.ptp(later[BACKWARDS][:, is_odd | is_other]) != 0:
+    passes = later[BACKWARDS][:, is_odd | is_other]
+    if not passes.size or (passes != passes[0]).any():
         return False
     return bool((abs(np.median(steps_behind(later, is_odd, is_other), axis=0)) < 0.5).all())
 
