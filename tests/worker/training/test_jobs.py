@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from ranktrack import make_tracker
+from ranktrack import list_runs, make_tracker
 from ranktrack._model.training import (
     BACKWARDS,
     GRADIENT,
@@ -133,26 +133,23 @@ def test_only_a_pipelines_last_stage_has_a_loss_and_a_dtensor_gives_no_gradient(
 
 
 @pytest.mark.parametrize("calls_start_run", [True, False])
-def test_a_slow_ranks_steps_of_the_last_run_stay_out_of_the_next(ranks, calls_start_run):
+def test_each_trial_has_all_ranks_steps_and_none_of_the_trial_before(ranks, calls_start_run):
     def work(rank):
-        with watching(defer=True) as received:
-            tracker = received.tracker
-            channel = tracker._worker.connection.channel
-            for trial in (1, 2):
+        with make_tracker(defer=True, console="off") as tracker:
+            for trial in range(3):
                 if rank == 0 or calls_start_run:
-                    tracker.start_run()
-                model = small_model()
+                    tracker.start_run(name=f"trial{trial}")
+                model = DistributedDataParallel(small_model())
                 optimizer = sgd(model)
-                expected = train(model, optimizer, 2)
-                if rank == 1 and trial == 1:  # It makes its last step once rank 0 has gone on.
-                    until(lambda: channel._latest_run == 2 and (calls_start_run or channel._run == 2))
-                if trial == 1:
-                    train(model, optimizer, 1)
-        return expected, rank == 0 and [received.rows(0), received.rows(1)]
+                for step in range(6):
+                    optimizer.zero_grad()
+                    factor = float("nan") if (trial, step, rank) == (2, 0, 1) else 1
+                    (factor * model(batch(step, rank)).mean()).backward()
+                    optimizer.step()
 
-    expected, of_ranks = ranks(work)[0]
-    for rows in of_ranks:
-        assert_values(rows, expected)
+    ranks(work)
+    found = {run.name: [(each.kind, each.ranks) for each in run.findings] for run in list_runs("runs")}
+    assert found == {"trial0": [], "trial1": [], "trial2": [("nonfinite", (1,))]}
 
 
 def test_the_last_rows_arrive_when_a_signal_ends_a_rank(ranks):

@@ -257,16 +257,18 @@ def test_the_logged_step_is_the_last_that_the_script_gave_or_got():
     assert logged_steps(automatic, run_id="again")[1:] == [5, 6, 7]
 
 
-def test_counts_restart_in_each_run_of_a_deferred_tracker():
+def test_each_run_of_a_deferred_tracker_gets_its_own_steps_and_room_for_optimizers():
     model = small_model()
     optimizer = sgd(model)
-    expected = []
     with watching(defer=True) as received:
-        for steps in (3, 2):
-            received.tracker.start_run()
-            expected.append(train(model, optimizer, steps))
-    assert_values(received.rows(run=-2), expected[0])
-    assert_values(received.rows(run=-1), expected[1])
+        received.tracker.start_run()
+        train(model, optimizer, 3)
+        for _ in range(20):
+            train(model, sgd(model), 1)
+        received.tracker.start_run()
+        train(model, optimizer, 2)
+        train(model, sgd(model), 1)
+    assert received.rows()[[OPTIMIZER, STEP]].T.tolist() == [[0, 4], [0, 5], [21, 1]]
 
 
 def test_training_alone_does_not_give_a_deferred_tracker_a_run():

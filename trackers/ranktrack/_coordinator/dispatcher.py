@@ -168,9 +168,9 @@ class Dispatcher:
         self._files.close()
 
     def _add_steps(self, rank: int, steps: OptimizerSteps, now: float) -> None:
-        """Hands a rank's steps to the diagnosis, unless they are of an earlier run, which counts apart."""
+        """Hands a rank's steps to the diagnosis, which knows better than that rank whose run they are of."""
         runs = self._runs
-        if self._diagnosis and runs.number_of(rank) == runs.latest_number:
+        if self._diagnosis:
             # The run may have begun in this very tick.
             self._diagnosis.move_to(runs.latest, self._reducer(runs.latest_number).values, now)
             self._diagnosis.add(rank, steps, now)

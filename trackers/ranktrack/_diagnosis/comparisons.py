@@ -1,4 +1,4 @@
-"""Counts the comparisons of fingerprints that came out equal, so that `ranktrack why` can say so."""
+"""Counts the calls of `check_same` that came out equal, so that `ranktrack why` can say so."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ class EqualComparisons:
     """Counts the calls in which a second rank had the first one's fingerprint. Any other is for the rules."""
 
     def __init__(self) -> None:
-        self.replicas_step = 0
-        """DDP's replicas were last equal at this optimizer step."""
         self.of_check_same = 0
         self._first_digests: OrderedDict[tuple[str, CallId], bytes | None] = OrderedDict()
         """It has None for a call that has been counted."""
 
     def add(self, fingerprint: Fingerprint) -> None:
+        if is_replica_key(fingerprint.key):
+            return
         call = fingerprint.key, fingerprint.call_id
         if call not in self._first_digests:
             self._first_digests[call] = fingerprint.digest
@@ -29,7 +29,4 @@ class EqualComparisons:
                 self._first_digests.popitem(last=False)
         elif self._first_digests[call] == fingerprint.digest:
             self._first_digests[call] = None
-            if is_replica_key(fingerprint.key):
-                _, self.replicas_step, _ = fingerprint.call_id
-            else:
-                self.of_check_same += 1
+            self.of_check_same += 1

@@ -91,9 +91,10 @@ class Diagnoser:
         self._stragglers = StragglerRule()
         self._slowdowns = SlowdownRule(self._stragglers)
         self._training = TrainingRule()
+        self._consistency = ConsistencyRule()
         self._rules: list[Rule] = [
             self._training,
-            ConsistencyRule(),
+            self._consistency,
             self._stalls,
             self._stragglers,
             self._slowdowns,
@@ -177,6 +178,7 @@ class Diagnoser:
         """Closes the findings of a deferred tracker's run, and follows it into its next one."""
         job = JobState(world_size=max(hosts, default=0) + 1, hosts=hosts, now=now, is_final=True)
         updates = self._accept(self._training.check(job))
+        updates += self._accept(self._consistency.check(dataclasses.replace(job, is_final=False)))
         updates += self._accept(self.values.take(hosts, now, final=True))
         for update in [*updates, *self._stalls.resolve(now)]:
             self._enter(update)
@@ -187,6 +189,7 @@ class Diagnoser:
         self._files = DiagnosisWriter(self._warn)
         self._suspects.clear()
         self._training.begin_run()
+        self._consistency.begin_run()
         self._slowdowns.begin_run()
         self.values = values
         self._registry = FindingRegistry()
@@ -398,7 +401,7 @@ class Diagnoser:
                 run.world_size,
                 states,
                 watched=curves.watched(run.world_size),
-                equal_replicas_step=self._comparisons.replicas_step,
+                equal_replicas_step=self._consistency.equal_replicas_step,
                 equal_check_same=self._comparisons.of_check_same,
             )
         if rows or snapshot:

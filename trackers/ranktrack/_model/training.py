@@ -10,9 +10,9 @@ from ranktrack._model.entries import Tagged
 
 # These are the fields of a row of `OptimizerSteps`.
 OPTIMIZER = 0
-"""A rank numbers its optimizers from 0, in the order of their first steps. It reports only the first 16."""
+"""A rank numbers its optimizers from 0, in the order of their first steps. It reports 16 in each run."""
 STEP = 1
-"""Each optimizer's steps count from 1 in each attempt of a run. One that a loss scaler skips counts too."""
+"""Each optimizer's steps count from 1, across a tracker's runs. One that a scaler skips counts too."""
 TIME = 2
 """The step ended at this Unix time."""
 SECONDS = 3

@@ -138,7 +138,7 @@ class Worker:
         """Enters a run that another rank has started. It is only for the worker's thread."""
         if not self.records.is_behind and self.connection.channel.follow():
             if self.collectors.steps:
-                self.collectors.steps.begin_run(is_following=True)
+                self.collectors.steps.begin_run()
             self.connection.flush_soon()
 
     def start_round(self) -> None:
@@ -408,7 +408,7 @@ class Worker:
         def start() -> None:
             if runs_before and self.collectors.steps:
                 self._send_steps(at_once=True)
-                self.collectors.steps.begin_run(is_following=False)
+                self.collectors.steps.begin_run()
             for channel in self.connection.channels:
                 channel.start_run(message)
             self.connection.flush_soon()

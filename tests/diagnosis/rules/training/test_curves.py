@@ -150,7 +150,7 @@ def test_each_run_of_a_deferred_tracker_has_its_own_curves(tmp_path):
     job.add(0, message([2], loss=2))
     job.diagnoser.begin_run(ValueWatch([], [], str), {0: "node0"}, job.now)
     job.folder = second
-    job.add(0, message([1], loss=3))
+    job.add(0, message([1], optimizer=1, loss=3))
     job.end()
     until(lambda: read_ranks(first) and read_ranks(first).watched.steps == 2)
     assert (losses(first), losses(second)) == ([[1, 2]], [[3]])

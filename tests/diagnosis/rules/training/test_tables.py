@@ -54,3 +54,13 @@ def test_ranks_that_are_far_apart_make_no_table_of_all_steps_against_all_ranks()
     assert sum(table.is_present.size for table in tables) < 2000 * 100
     assert [loss for table in tables for loss in table.fields[LOSS][table.is_present]] == list(range(2000))
     assert [step for table in tables for step in table.steps] == list(range(1, 6000, 3))
+
+
+def test_a_slow_ranks_steps_of_the_last_run_stay_out_of_the_next():
+    earlier = StepLineup()
+    earlier.add(0, message([1, 2, 3]))
+    earlier.take(job_at(0, 2, is_final=True))
+    lineup = StepLineup(earlier)
+    lineup.add(1, message([2, 3, 4]))
+    lineup.add(0, message([4]))
+    assert shapes(lineup.take(job_at(1, 2))) == [([4], [0, 1], False)]

@@ -60,6 +60,15 @@ class ConsistencyRule(Rule):
         self._params = ParamCheck()
         self._check_of_key: dict[str | None, str] = {}
 
+    @property
+    def equal_replicas_step(self) -> int:
+        """Returns the optimizer step at which DDP's replicas were last known to be equal, or 0."""
+        return self._replicas.equal_at
+
+    def begin_run(self) -> None:
+        """Forgets the replicas, since a deferred tracker's next run has others."""
+        self._replicas = ReplicaCheck()
+
     def add(self, rank: int, message: ConsistencyReport, now: float) -> None:
         match message:
             case Fingerprint() if is_replica_key(message.key):
@@ -253,6 +262,7 @@ class ReplicaCheck(FingerprintCheck):
 
     def __init__(self) -> None:
         super().__init__()
+        self.equal_at = 0
         self._agreements: dict[tuple[str, int], _Agreement] = {}
         self._key_of_finding: str | None = None
 
@@ -271,6 +281,8 @@ class ReplicaCheck(FingerprintCheck):
                 agreement.has_moved |= agreement.digest not in (b"", side.digest)
                 agreement.digest = side.digest
                 agreement.step = step
+                if agreement.has_moved:
+                    self.equal_at = step
                 if history.finding and self._key_of_finding == key and step > agreement.differs_until:
                     history.finding = dataclasses.replace(history.finding, resolved=True)
                     self._key_of_finding = None

@@ -136,7 +136,7 @@ class SlowdownRule(Rule):
 
     def begin_run(self) -> None:
         """Forgets the pace, since a deferred tracker's next run is another trial."""
-        self._history.restart()
+        self._history = PaceHistory()
         self._open = None
         self._has_alerted = False
 

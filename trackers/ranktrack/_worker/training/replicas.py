@@ -20,7 +20,7 @@ from ranktrack._worker.consistency import ConsistencyReporter
 _LEAST_INTERVAL = 64
 """Fingerprints are this many steps apart, or as many as there are tensors, since each needs a kernel."""
 _MOST_OPTIMIZERS = 4
-"""Further optimizers are not watched, since each costs one search through the process's objects."""
+"""A run's further optimizers are not watched, since each costs one search through the process's objects."""
 _AVERAGING_HOOKS = ("ddp_comm_hooks.default_hooks", "ddp_comm_hooks.powerSGD_hook")
 """The communication hooks in these modules give all ranks the same gradient. Others need not."""
 
@@ -44,13 +44,18 @@ class ReplicaWatch:
         self._consistency = consistency
         self._warn = warn
         self._replicas: dict[int, list[_Replica]] = {}
+        self._searches_left = _MOST_OPTIMIZERS
+
+    def begin_run(self) -> None:
+        self._searches_left = _MOST_OPTIMIZERS
 
     def after_step(self, optimizer: Any, optimizer_number: int, step: int) -> None:
         """Takes a fingerprint if one is due. An error is one warning, and ends the watch of the optimizer."""
         try:
             replicas = self._replicas.get(optimizer_number)
             if replicas is None:
-                replicas = _find_replicas(optimizer, optimizer_number)
+                replicas = _find_replicas(optimizer, optimizer_number) if self._searches_left > 0 else []
+                self._searches_left -= 1
                 self._replicas[optimizer_number] = replicas
             for replica in replicas:
                 module = replica.module()
@@ -71,7 +76,7 @@ def _find_replicas(optimizer: Any, number: int) -> list[_Replica]:
     """Asks the garbage collector for the DDP modules, since nothing leads from a parameter to its module."""
     torch = sys.modules["torch"]
     dist = torch.distributed
-    if number >= _MOST_OPTIMIZERS or not (dist.is_available() and dist.is_initialized()):
+    if not (dist.is_available() and dist.is_initialized()):
         return []
     classes = _with_subclasses(torch.nn.parallel.DistributedDataParallel)
     modules = [

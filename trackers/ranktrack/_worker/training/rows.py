@@ -48,11 +48,10 @@ class StepReporter:
         """Notes a step at which the script has logged a row that a tap holds. Any thread may call it."""
         self._logged.held.append((time.time(), step))
 
-    def begin_run(self, *, is_following: bool) -> None:
-        """Counts anew, and drops what the last run has not got."""
-        self._watch.begin_run(is_following=is_following)
+    def begin_run(self) -> None:
+        """Forgets the logged steps. Rank 0 sorts the rows into their runs."""
+        self._watch.begin_run()
         self._logged = LoggedSteps()
-        self._rows = self._rows[:0]
 
     def stop(self) -> None:
         """Stops watching. Later calls of `send` still send what has been seen."""
@@ -95,7 +94,7 @@ class StepReporter:
                 self._sums.add(note)
             elif note.time > logged_until:
                 break
-            elif note.run is self._watch.run and note.passes == self._sums.passes:  # None went unnoted.
+            elif note.passes == self._sums.passes:  # None went unnoted.
                 rows += self._sums.row(note)
             notes.popleft()
         return np.array(rows, float).reshape(-1, len(FIELDS))

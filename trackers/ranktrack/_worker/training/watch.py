@@ -46,7 +46,6 @@ class Step(msgspec.Struct, gc=False):
     """One optimizer step."""
 
     serial: int
-    run: Run
     optimizer: int
     step: int
     time: float
@@ -60,40 +59,14 @@ class Step(msgspec.Struct, gc=False):
 
 
 class _Optimizer:
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, *, is_watched: bool) -> None:
         self.number = number
+        self.is_watched = is_watched
         self.steps = 0
         self.stepped_at = math.nan
         self.has_had_pass = False
         self.probe: Probe | None = None
         """Once it is set it stays, since another parameter's gradient would look like a jump."""
-
-
-class Run:
-    """Numbers the optimizers that step in one run, and watches their replicas. It keeps none alive.
-
-    A rank that only follows another into a run does so at no fixed point of its program. It cannot tell to
-    which run a step of an earlier optimizer belongs, and so leaves those out.
-    """
-
-    def __init__(self, session: Session, followed_from: Run | None = None) -> None:
-        self.replicas = ReplicaWatch(session.consistency, session.warn)
-        self.optimizers = weakref.WeakKeyDictionary[Any, _Optimizer]()
-        self._count = 0
-        self._earlier = followed_from.optimizers if followed_from else weakref.WeakKeyDictionary()
-        self._has_late_step = weakref.WeakSet[Any]()
-
-    def add(self, optimizer: Any) -> _Optimizer | None:
-        """Gives a new optimizer its number, or returns None if it is not to be watched."""
-        if optimizer in self._has_late_step:
-            self._count = MOST_OPTIMIZERS  # It goes on in this run, so other ranks number theirs differently.
-            self.optimizers.clear()
-        elif optimizer in self._earlier:
-            self._has_late_step.add(optimizer)
-        elif self._count < MOST_OPTIMIZERS:
-            self.optimizers[optimizer] = _Optimizer(self._count)
-            self._count += 1
-        return self.optimizers.get(optimizer)
 
 
 class TrainingWatch:
@@ -105,10 +78,13 @@ class TrainingWatch:
 
     def __init__(self, session: Session) -> None:
         self.notes: deque[Pass | Step] = deque()
-        self.run = Run(session)
         self.is_closed = False
         self._session = session
         self._probes: list[Probe] = []
+        self._replicas = ReplicaWatch(session.consistency, session.warn)
+        self._optimizers = weakref.WeakKeyDictionary[Any, _Optimizer]()
+        self._optimizer_count = 0
+        self._count_before_run = 0
         self._searches_left = 1
         self._serial = 0
 
@@ -123,8 +99,10 @@ class TrainingWatch:
         """It is None outside a pass that counts."""
         self._has_step_in_pass = False
 
-    def begin_run(self, *, is_following: bool) -> None:
-        self.run = Run(self._session, self.run if is_following else None)
+    def begin_run(self) -> None:
+        """Makes room for more optimizers. The counts go on, since ranks enter a run at different steps."""
+        self._count_before_run = self._optimizer_count
+        self._replicas.begin_run()
         self._searches_left = _SEARCHES
 
     def close(self) -> None:
@@ -198,7 +176,6 @@ class TrainingWatch:
             self._note_step(optimizer, None, self._pass_ended_at if self._passes else time.time())
 
     def _note_step(self, optimizer: Any, scale: float | None, now: float) -> None:
-        run = self.run
         serial = self._serial
         passes = self._passes
         found = self._found
@@ -209,8 +186,8 @@ class TrainingWatch:
         if self._searches_left and passes:
             self._searches_left -= 1
 
-        state = run.optimizers.get(optimizer) or run.add(optimizer)
-        if state is None:
+        state = self._optimizers.get(optimizer) or self._add(optimizer)
+        if not state.is_watched:
             return
         state.steps += 1
         if passes and not state.probe:
@@ -222,7 +199,6 @@ class TrainingWatch:
             seconds = now - state.stepped_at
             step = Step(
                 serial,
-                run,
                 state.number,
                 state.steps,
                 now,
@@ -236,7 +212,14 @@ class TrainingWatch:
             self.notes.append(step)
         state.stepped_at = now
         if optimizer is not self and not self.is_closed:
-            run.replicas.after_step(optimizer, state.number, state.steps)
+            self._replicas.after_step(optimizer, state.number, state.steps)
+
+    def _add(self, optimizer: Any) -> _Optimizer:
+        is_watched = self._optimizer_count - self._count_before_run < MOST_OPTIMIZERS
+        state = _Optimizer(self._optimizer_count, is_watched=is_watched)
+        self._optimizers[optimizer] = state
+        self._optimizer_count += 1
+        return state
 
     def _take_gradient(self, probe: Probe, gradient: Any) -> None:
         norms = self._norms

@@ -20,11 +20,12 @@ class TrainingRule(Rule):
     reads_states = False
 
     def __init__(self) -> None:
+        self._lineup = StepLineup()
         self.begin_run()
 
     def begin_run(self) -> None:
-        """Forgets all steps, since the ranks count anew in each run of a deferred tracker."""
-        self._lineup = StepLineup()
+        """Begins anew, since each run of a deferred tracker is another trial."""
+        self._lineup = StepLineup(self._lineup)
         self.curves = CurveKeeper()
         self._nonfinite = NonfiniteCheck()
         self._checks: list[StepCheck] = [self._nonfinite, CountCheck(), SpikeCheck()]

@@ -77,7 +77,10 @@ class StepCheck:
 class StepLineup:
     """Owns the steps that some rank has yet to report. None waits for long, which bounds their memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, earlier: StepLineup | None = None) -> None:
+        """The steps that the lineup of an `earlier` run has had are left out, if slow ranks report them."""
+        self._highest_steps: dict[int, int] = dict(earlier._highest_steps) if earlier else {}
+        self._earlier_steps = dict(self._highest_steps)
         self._ranks: list[int] = []
         self._rows: list[bytes] = []
         self._optimizers: dict[int, _WaitingSteps] = {}
@@ -97,11 +100,19 @@ class StepLineup:
             arrived = _Rows(rows, rows[:, STEP].astype(np.intp), ranks)
             optimizers = sorted(set(rows[:, OPTIMIZER].tolist()))
             for optimizer in map(int, optimizers):
-                if optimizer not in self._optimizers:
-                    self._optimizers[optimizer] = _WaitingSteps(optimizer, job.now)
                 own = arrived.where(rows[:, OPTIMIZER] == optimizer) if len(optimizers) > 1 else arrived
-                self._optimizers[optimizer].add(own, job.now)
+                self._add_rows(optimizer, own, job.now)
         return [table for waiting in self._optimizers.values() for table in waiting.take(job)]
+
+    def _add_rows(self, optimizer: int, rows: _Rows, now: float) -> None:
+        if optimizer in self._earlier_steps:
+            rows = rows.where(rows.steps > self._earlier_steps[optimizer])
+        if not len(rows.steps):
+            return
+        self._highest_steps[optimizer] = max(self._highest_steps.get(optimizer, 0), int(rows.steps.max()))
+        if optimizer not in self._optimizers:
+            self._optimizers[optimizer] = _WaitingSteps(optimizer, now)
+        self._optimizers[optimizer].add(rows, now)
 
 
 class _Rows(NamedTuple):
