@@ -76,6 +76,7 @@ def play(ranks, size, scenarios):
 def test_the_replica_that_drifts_is_named_within_its_own_group(ranks):
     def scenarios(rank):
         yield "all", Trial().train(5).drift(1).train(3)
+        yield "from the start", Trial().drift(2).train(3)
         yield "bfloat16", Trial(dtype=torch.bfloat16).train(5).drift(3).train(3)
         group, _ = dist.new_subgroups_by_enumeration([[0, 2, 3], [1]])
         yield "three", Trial(process_group=group).train(5).drift(2).train(3)
@@ -96,6 +97,7 @@ def test_the_replica_that_drifts_is_named_within_its_own_group(ranks):
     found, _ = play(ranks, 4, scenarios)
     assert {name: [(each.ranks, each.resolved) for each in its] for name, its in found.items()} == {
         "all": [((1,), False)],
+        "from the start": [((2,), False)],
         "bfloat16": [((3,), False)],
         "three": [((2,), False)],
         "pairs": [],
@@ -137,11 +139,13 @@ def test_replicas_that_differ_by_design_are_no_finding(ranks):
             )
 
         yield "ignored", Trial(ignore).train(8)
-        yield "from the start", Trial().drift(1).train(8)
+        trial = Trial()
+        trial.layers[1].bias.data += rank
+        yield "from the start", trial.train(8)
 
         trial = Trial()
         trial.optimizer.param_groups[0]["lr"] = 0
-        trial.train(4).optimizer.param_groups[0]["lr"] = 0.1 * (rank == 1)
+        trial.train(4).optimizer.param_groups[0]["lr"] = 0.1 * rank
         yield "from the first update", trial.train(4)
 
         trial = Trial()

@@ -224,3 +224,8 @@ def test_a_scaler_that_skips_every_step_is_a_finding(routine, named):
     (finding,) = job.play(7)
     assert finding.ranks == named
     assert "50 steps in a row have overflowed" in finding.text
+
+
+def test_a_loss_that_turns_on_all_ranks_does_not_call_the_update_before_it_good():
+    (finding,) = Job().spoil(20, [0, 1, 2]).play()
+    assert "optimizer step 19 (after logged step 1), whose update may be to blame" in finding.text

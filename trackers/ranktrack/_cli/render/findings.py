@@ -217,7 +217,7 @@ def is_stale(run: RunDetails, snapshot: RankSnapshot) -> bool:
 
 def why_no_states(run: RunDetails) -> str:
     """Gives the reasons for which a run may have no states."""
-    reasons = "it has diagnose=False, is from a release without diagnosis, or "
+    reasons = "it has diagnose=False or RANKTRACK_DIAGNOSE=0, is from a release without diagnosis, or "
     return reasons + ("has only just begun" if run.is_live else "died at once")
 
 

@@ -250,12 +250,12 @@ class _Agreement:
     has_moved: bool = False
     """They have stayed equal while they changed. Equal initial weights alone prove nothing."""
     is_by_design: bool = False
-    """They differed before that."""
+    """They differed before that, and no majority agreed."""
     differs_until: int = 0
 
 
 class ReplicaCheck(FingerprintCheck):
-    """Finds DDP replicas that have been equal through their first updates, and then differ.
+    """Finds DDP replicas that differ from a majority, or after they were equal through their first updates.
 
     Each key stands for one module in one group. There is one finding at a time, since a cause may reach all.
     """
@@ -287,11 +287,14 @@ class ReplicaCheck(FingerprintCheck):
                     history.finding = dataclasses.replace(history.finding, resolved=True)
                     self._key_of_finding = None
             return
-        agreement.is_by_design = not agreement.has_moved
+        if not agreement.has_moved and not minority(call.sides, group_size_in(key)):
+            # What differs by design does so on all ranks, which only a whole call can show.
+            agreement.is_by_design = call.rank_count >= group_size_in(key)
+            return
         agreement.differs_until = max(agreement.differs_until, step)
         # The first difference shows the cause. It is judged again if more ranks have reported it.
         is_again = self._key_of_finding == key and call_id <= history.call_of_finding
-        if agreement.has_moved and (self._key_of_finding is None or is_again):
+        if self._key_of_finding is None or is_again:
             self._key_of_finding = key
             history.call_of_finding = call_id
             history.finding = _describe_drift(key, agreement.step, step, call, history.parameter_names, job)

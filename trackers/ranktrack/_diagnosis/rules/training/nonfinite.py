@@ -235,7 +235,9 @@ class _Spell:
             evidence.append("The loss was still finite.")
         if self.is_overflow:
             evidence.append(f"Under a loss scaler, {_LASTING_OVERFLOW} steps in a row have overflowed.")
-        if table.is_present[-2].any():
+        if table.is_present[-2].any() and is_loss and not is_fine.any():
+            evidence.append(f"The last finite one was at {table.moment(-2)}, whose update may be to blame.")
+        elif table.is_present[-2].any():
             evidence.append(f"The last good step was {table.moment(-2)}.")
         text = paragraph(headline, " ".join(evidence), advice)
         return Finding(kind="nonfinite", ranks=suspects, step=moment.logged_step, text=text, time=self.began)
