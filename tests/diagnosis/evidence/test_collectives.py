@@ -38,6 +38,7 @@ def test_gloo_shows_the_pending_collective_the_sends_and_the_destroyed_groups(ra
         pair = dist.new_group([0, 2])
         dist.all_reduce(torch.ones(3))
         if rank == 0:
+            until(lambda: not collectives.has_pending_collective())  # gloo notes the end after it returns.
             pending = dist.broadcast(torch.ones(5), 2, pair, async_op=True)
             counts = counts_once(watch, lambda counts: counts.groups[-1].is_pending)
             assert collectives.has_pending_collective() and not watch.has_sends
