@@ -247,13 +247,19 @@ def trace(plan, seconds):
     return traces
 
 
+WITHOUT_CORE = 0.0
+"""Each rank's threads wait for a core for this share of the time."""
+
+
 class _Observer:
     def __init__(self, rank, trace, noise):
         self.rank = rank
         self.trace = trace
         self.noise = noise
         self.progress = ProgressHistory(0)
-        self.profiler = Profiler(self.progress, trace, dict, lambda: trace.collected)
+        self.profiler = Profiler(
+            self.progress, trace, dict, lambda: trace.collected, lambda: WITHOUT_CORE * self.progress.last
+        )
         self.spending = SpendingLog()
         self.stepped = 0
         self.due = noise.uniform(0, 0.2)

@@ -10,6 +10,7 @@ from ranktrack._diagnosis.evidence.profiles import Profiler
 from ranktrack._diagnosis.evidence.progress import ProgressHistory
 from ranktrack._diagnosis.evidence.sampling import Sample
 from ranktrack._model.evidence import Location
+from tests.diagnosis import simulation
 from tests.diagnosis.simulation import FORWARD, LOADER, Job, Plan
 
 SLOW = "data.py:60 in augment"
@@ -270,3 +271,11 @@ def test_during_a_hang_the_profile_shows_the_hang_alone(activity, busy):
         profiler.add(Sample(now, usual if now < 20 else Location(SLOW, "", activity), Counters()))
     profile = profiler.recent(is_last=False)
     assert (profile.busy.share, profile.code_lines) == (busy, {SLOW: 1} if busy else {})
+
+
+def test_with_too_few_cores_rank_0_is_named_only_for_a_function_that_stands_out(monkeypatch):
+    assert Job(Plan(factor=slower((0,), 1.4)), 60).named == {0}
+    monkeypatch.setattr(simulation, "WITHOUT_CORE", 0.1)
+    assert not Job(Plan(factor=slower((0,), 1.4)), 60).named
+    assert Job(Plan(factor=slower((1,), 1.4)), 60).named == {1}
+    assert Job(Plan(extra=doing((0,), ("work", SLOW, 0.15))), 60).named == {0}

@@ -136,6 +136,8 @@ class DetailedProfile(Tagged, frozen=True):
     """These functions were on the thread's stack, as `function_of` names them."""
     groups: dict[str, GroupUse]
     clock: GpuClock | None = None
+    without_core: float = 0.0
+    """For this share the process's Python threads were ready to run and had no core, added over them."""
 
 
 class ProfileRequest(Tagged, frozen=True):

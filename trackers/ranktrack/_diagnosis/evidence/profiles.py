@@ -17,7 +17,7 @@ from ranktrack._diagnosis.evidence.locations import has_run_out_of_data
 from ranktrack._diagnosis.evidence.moments import LONG_PAUSE, Moment, Pause, PhaseTotals
 from ranktrack._diagnosis.evidence.progress import ProgressHistory
 from ranktrack._diagnosis.evidence.sampling import Sample
-from ranktrack._diagnosis.evidence.surveys import Survey
+from ranktrack._diagnosis.evidence.surveys import Survey, seconds_without_core
 from ranktrack._model.profiles import (
     PROFILE_SECONDS,
     DetailedProfile,
@@ -71,12 +71,15 @@ class Profiler:
         groups: CollectiveWatch,
         phase_totals: Callable[[], PhaseTotals],
         full_collections: Callable[[], int] = _full_collections,
+        without_core: Callable[[], float] = seconds_without_core,
     ) -> None:
         self._progress = progress
         self._groups = groups
         self._phase_totals = phase_totals
         self._full_collections = full_collections
         self._collections = full_collections()
+        self._without_core = without_core
+        self._without_core_at_start = 0.0
         self._moments: deque[Moment] = deque()
         self._phase_history: deque[tuple[float, PhaseTotals]] = deque()
         self._ledger = _PauseLedger()
@@ -118,6 +121,7 @@ class Profiler:
 
     def start(self, request: ProfileRequest, rank: int, now: float) -> None:
         self._survey = Survey(request, rank, now, self._phase_totals())
+        self._without_core_at_start = self._without_core()
         if not self._sending:
             self._sending_at_start = self._groups.sending_groups()
 
@@ -130,7 +134,9 @@ class Profiler:
         if not self._sending:
             for name, collectives in self._groups.sending_groups().items():
                 self._sending[name] = collectives > self._sending_at_start.get(name, collectives) + 1
-        return survey.answer(self._progress, self._phase_totals(), self._sending)
+        answer = survey.answer(self._progress, self._phase_totals(), self._sending)
+        without_core = (self._without_core() - self._without_core_at_start) / survey.request.seconds
+        return answer and replace(answer, without_core=without_core)
 
     def recent(self, *, is_last: bool) -> Profile | None:
         """Returns the profile for a heartbeat."""

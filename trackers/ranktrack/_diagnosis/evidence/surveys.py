@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -24,6 +27,15 @@ _RANKS_WITH_DETAIL = 32
 _MOST_FUNCTIONS = 24
 _MOST_GROUPS = 12
 """An answer names only the commonest functions and the busiest groups."""
+
+
+def seconds_without_core() -> float:
+    """Returns how long this process's Python threads have waited for a core, as far as Linux says."""
+    nanoseconds = 0
+    for thread in threading.enumerate():
+        with contextlib.suppress(OSError):
+            nanoseconds += int(Path(f"/proc/self/task/{thread.native_id}/schedstat").read_text().split()[1])
+    return nanoseconds / 1e9
 
 
 class Survey:

@@ -29,6 +29,8 @@ _STANDS_OUT = 2.0
 a function in which the host spends so many times as long as its peers."""
 _UNSEEN_DRY = 0.2
 """For the same reason, a GPU may be idle for this much more of the time than is seen."""
+_CROWDED = 0.03
+"""A node has too few cores if a rank's threads wait for one for this share of the time."""
 _LOW_CLOCK = 0.9
 """A GPU's clock is low below this share of its peers'."""
 _CLEAR_EXCESS = 0.15
@@ -92,7 +94,7 @@ def cause_of_excess(rank: int, excess: Excess, known: Circumstances) -> Cause | 
         known.slowdown >= HARMLESS_SHARE and excess.share >= known.tolerated.get(rank, 0) + HARMLESS_SHARE
     )
     measure = excess.own[-1].measure
-    if _has_other_job(excess):
+    if _has_other_job(excess) or (rank == 0 and _may_lack_cores(excess)):
         return None
     if excess.scale is not None and _have_all_slowed(excess, known):
         return None
@@ -136,6 +138,16 @@ def _have_all_slowed(excess: Excess, known: Circumstances) -> bool:
     slow = _slowest_function(excess, 1)
     is_shared = known.grown.get(slow.where, 0) >= max(_EXPLAINS * slow.more, SMALLEST_SHARE)
     return is_shared or excess.share < _EXPLAINS * known.slowdown
+
+
+def _may_lack_cores(excess: Excess) -> bool:
+    """Returns whether the peers wait for cores, and no function of the rank's stands out.
+
+    Rank 0 also runs the coordinator's threads, so too few cores slow it more than the others.
+    """
+    slow = _slowest_function(excess, excess.scale or 1)
+    stands_out = slow.more >= max(_EXPLAINS * excess.share, (_STANDS_OUT - 1) * slow.usual)
+    return not stands_out and statistics.fmean(each.without_core for each in excess.usual) >= _CROWDED
 
 
 def _has_other_job(excess: Excess) -> bool:
