@@ -130,9 +130,9 @@ import sys
 import torch.distributed as dist
 import wandb
 
-rank, port = map(int, sys.argv[1:])
+rank, *ports = map(int, sys.argv[1:])
 for trial in range(2):
-    dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{port + trial}", rank=rank, world_size=2)
+    dist.init_process_group("gloo", init_method=f"tcp://127.0.0.1:{ports[trial]}", rank=rank, world_size=2)
     wandb.init(name=f"trial-{trial}")
     wandb.log({"value": 10 * trial + rank})
     wandb.finish()
@@ -143,10 +143,10 @@ for trial in range(2):
 
 def test_ranks_that_only_their_groups_reveal_share_each_run(jobs):
     script = jobs.script(BY_HAND)
-    port = free_port()
+    ports = free_port(), free_port()
     command = [sys.executable, "-m", "ranktrack", "run", "--backend", "local", script]
 
-    for job in [jobs.start(*command, rank, port) for rank in range(2)]:
+    for job in [jobs.start(*command, rank, *ports) for rank in range(2)]:
         job.wait()
 
     assert [(run.name, run.status, run.metrics) for run in list_runs("runs")] == [

@@ -1,6 +1,7 @@
 """Makes ranktrack's own threads fail, and finds what it then tells the user."""
 
 import ctypes
+import sys
 import threading
 import time
 from pathlib import Path
@@ -21,7 +22,13 @@ def raise_in(thread, time_file):
             super().__init__(*args)
             time_file.write_text(str(time.time()))
 
+    # A thread that is being started still has its starter's id. It would get the error, and hang its starter.
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(10)
+    while threading._limbo:
+        time.sleep(0.01)
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(InjectedError))
+    sys.setswitchinterval(interval)
 
 
 def warnings_in(output):
