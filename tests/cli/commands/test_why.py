@@ -266,3 +266,13 @@ def test_during_a_stall_a_straggler_is_not_marked_as_its_suspect(cli):
     build("a", [finding("straggler", (1,), ago=90), finding("stall", ())], stalled(4, suspect=None))
     output = cli("why", "a").stdout
     assert "straggler: rank 1" in output and "suspect" not in output
+
+
+def test_only_calls_of_check_same_that_agree_count_as_equal(cli):
+    job = Training(build("a", status="finished", world_size=2), 2)
+    for rank in range(2):
+        job.add(rank, Fingerprint("seed", (0, 0, 0), "1"))
+        job.add(rank, Fingerprint("count", (0, 0, 0), str(rank)))
+    job.end()
+    subjects = json.loads(cli("why", "a", "--json").stdout)["watched"]
+    assert "check_same's equal in 1 comparison" in [subject["text"] for subject in subjects]

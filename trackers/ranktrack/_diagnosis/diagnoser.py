@@ -20,12 +20,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ranktrack._capture.exits import is_interactive
-from ranktrack._diagnosis.comparisons import EqualComparisons
 from ranktrack._diagnosis.evidence.beacons import MOST_INSPECTIONS
 from ranktrack._diagnosis.evidence.locations import line_in_traceback
 from ranktrack._diagnosis.findings import FindingRegistry
 from ranktrack._diagnosis.rules import departures
-from ranktrack._diagnosis.rules.base import FindingUpdate, Hosts, JobState, LoopFacts, Rule
+from ranktrack._diagnosis.rules.base import FindingUpdate, Hosts, JobState, Rule
 from ranktrack._diagnosis.rules.consistency import ConsistencyRule
 from ranktrack._diagnosis.rules.departures import Departure
 from ranktrack._diagnosis.rules.slowdowns import SlowdownRule
@@ -43,7 +42,6 @@ from ranktrack._model.evidence import (
     ConsistencyReport,
     Evidence,
     EvidenceRequest,
-    Fingerprint,
     Heartbeat,
     Inspection,
     InspectRequest,
@@ -111,7 +109,6 @@ class Diagnoser:
         self._collective_counts: dict[int, CollectiveCounts] = {}
         self._watchdog_findings: dict[str, FindingEntry] = {}
         self._step_seconds: float | None = None
-        self._comparisons = EqualComparisons()
         self._last_checked: RunStatus | None = None
         self._folder: Path | None = None
         """The run was here at the last tick. It is None if the run has gone elsewhere since."""
@@ -148,11 +145,7 @@ class Diagnoser:
             self._watchdog_findings[message.id] = replace(message, alerts=False)
         elif isinstance(message, CollectiveCounts):
             self._collective_counts[rank] = message
-        elif isinstance(message, Fingerprint):
-            self._comparisons.add(message)
-        elif isinstance(message, OptimizerSteps):
-            self.values.loop = self.values.loop or LoopFacts()
-        elif not isinstance(message, ConsistencyReport):
+        elif not isinstance(message, ConsistencyReport | OptimizerSteps):
             self._quiet_until = 0.0
             if isinstance(message, Beacon):
                 self._roster.beacons[rank] = message
@@ -185,7 +178,6 @@ class Diagnoser:
         if self._last_checked and self._folder:
             run = self._last_checked._replace(folder=self._folder)
             self._save(run, self._roster.states(run, now, math.inf), is_last=True)
-        self._comparisons = EqualComparisons()
         self._files = DiagnosisWriter(self._warn)
         self._suspects.clear()
         self._training.begin_run()
@@ -235,7 +227,7 @@ class Diagnoser:
             is_final=final,
         )
         updates = self._run_rules(job, reading_states=False)
-        self.values.loop = self.values.loop and self._training.facts
+        self.values.loop = self._training.facts
         updates += self._accept(self.values.take(run.hosts, now, final=final))
         if now < self._quiet_until and not (updates or final):
             return
@@ -402,7 +394,7 @@ class Diagnoser:
                 states,
                 watched=curves.watched(run.world_size),
                 equal_replicas_step=self._consistency.equal_replicas_step,
-                equal_check_same=self._comparisons.of_check_same,
+                equal_check_same=self._consistency.equal_check_same,
             )
         if rows or snapshot:
             self._files.save(run.folder, rows, snapshot, is_last=is_last)

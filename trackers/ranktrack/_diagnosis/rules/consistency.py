@@ -65,8 +65,14 @@ class ConsistencyRule(Rule):
         """Returns the optimizer step at which DDP's replicas were last known to be equal, or 0."""
         return self._replicas.equal_at
 
+    @property
+    def equal_check_same(self) -> int:
+        """Returns how many of the run's calls of `check_same` came out equal on several ranks."""
+        return self._fingerprints.equal_calls
+
     def begin_run(self) -> None:
-        """Forgets the replicas, since a deferred tracker's next run has others."""
+        """Forgets the replicas and the count of calls, since a deferred tracker's next run has others."""
+        self._fingerprints.equal_calls = 0
         self._replicas = ReplicaCheck()
 
     def add(self, rank: int, message: ConsistencyReport, now: float) -> None:
@@ -114,6 +120,7 @@ class _CheckSameCall:
         self.first_made_at = math.inf
         self.sides: dict[_Side, array[int]] = {}
         self.rank_count = 0
+        self.was_equal = False
         self.nbytes = 0
 
 
@@ -146,6 +153,7 @@ class FingerprintCheck:
     def __init__(self) -> None:
         self.nbytes = 0
         """The calls take about this much memory."""
+        self.equal_calls = 0
         self._keys: dict[str, _KeyHistory] = {}
         self._calls: OrderedDict[tuple[str, CallId], _CheckSameCall] = OrderedDict()
         self._unjudged: dict[tuple[str, CallId], _CheckSameCall] = {}
@@ -222,6 +230,9 @@ class FingerprintCheck:
         judged = _JudgedCall(call_id, ranks)
 
         if len(call.sides) == 1:
+            if call.rank_count > 1 and not call.was_equal:  # A call is judged again if more ranks make it.
+                call.was_equal = True
+                self.equal_calls += 1
             if is_complete and not (history.last_agreed and history.last_agreed.call_id > call_id):
                 history.last_agreed = judged
             if old and history.last_different and judged.supersedes(history.last_different):

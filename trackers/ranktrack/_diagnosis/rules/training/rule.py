@@ -33,7 +33,10 @@ class TrainingRule(Rule):
         self._is_scaled = False
 
     @property
-    def facts(self) -> LoopFacts:
+    def facts(self) -> LoopFacts | None:
+        """Returns what the steps have shown, or None until a rank has reported any."""
+        if self._first_rank is None:
+            return None
         return LoopFacts(is_scaled=self._is_scaled, has_traced_nan=self._nonfinite.has_suspects)
 
     def add(self, rank: int, message: OptimizerSteps, now: float) -> None:

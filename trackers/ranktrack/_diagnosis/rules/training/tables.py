@@ -79,8 +79,10 @@ class StepLineup:
 
     def __init__(self, earlier: StepLineup | None = None) -> None:
         """The steps that the lineup of an `earlier` run has had are left out, if slow ranks report them."""
-        self._highest_steps: dict[int, int] = dict(earlier._highest_steps) if earlier else {}
-        self._earlier_steps = dict(self._highest_steps)
+        self._earlier_steps: dict[int, int] = {}
+        if earlier:
+            highest = {optimizer: waiting.highest for optimizer, waiting in earlier._optimizers.items()}
+            self._earlier_steps = earlier._earlier_steps | highest
         self._ranks: list[int] = []
         self._rows: list[bytes] = []
         self._optimizers: dict[int, _WaitingSteps] = {}
@@ -109,7 +111,6 @@ class StepLineup:
             rows = rows.where(rows.steps > self._earlier_steps[optimizer])
         if not len(rows.steps):
             return
-        self._highest_steps[optimizer] = max(self._highest_steps.get(optimizer, 0), int(rows.steps.max()))
         if optimizer not in self._optimizers:
             self._optimizers[optimizer] = _WaitingSteps(optimizer, now)
         self._optimizers[optimizer].add(rows, now)
@@ -138,15 +139,15 @@ class _WaitingSteps:
         """This has each rank's latest step, or 0 if it has reported none."""
         self._arrivals: deque[tuple[float, int]] = deque()
         """This has the times at which rows arrived, each with the highest step so far."""
-        self._highest = 0
+        self.highest = 0
         self._taken_until = 0
 
     def add(self, rows: _Rows, now: float) -> None:
         self._step_of_rank = widened(self._step_of_rank, int(rows.ranks.max()) + 1, 0)
         np.maximum.at(self._step_of_rank, rows.ranks, rows.steps)
         self._rows = _Rows._make(map(np.concatenate, zip(self._rows, rows, strict=True)))
-        self._highest = int(self._step_of_rank.max())
-        self._arrivals.append((now, self._highest))
+        self.highest = int(self._step_of_rank.max())
+        self._arrivals.append((now, self.highest))
 
     def take(self, job: JobState) -> list[StepTable]:
         rows = self._rows
@@ -164,7 +165,7 @@ class _WaitingSteps:
     def _last_due_step(self, job: JobState) -> int:
         """Returns the step up to which no rank is worth waiting for any more."""
         if job.is_final:
-            return self._highest
+            return self.highest
         heard_before = job.now - _PATIENCE - job.message_delay
         overdue = 0
         while self._arrivals and self._arrivals[0][0] <= heard_before:
@@ -175,7 +176,7 @@ class _WaitingSteps:
             step_of_rank = np.delete(step_of_rank, list(job.finished))
         if self._first_heard <= heard_before:  # A rank that has still made no step does other work.
             step_of_rank = step_of_rank[step_of_rank > 0]
-        return max(overdue, int(step_of_rank.min(initial=self._highest)))
+        return max(overdue, int(step_of_rank.min(initial=self.highest)))
 
     def _tables(self, rows: _Rows, *, is_late: bool) -> list[StepTable]:
         """Returns one table, or several if it would be large and mostly empty, with ranks far apart."""
