@@ -27,6 +27,7 @@ from ranktrack._diagnosis.rules import departures
 from ranktrack._diagnosis.rules.base import FindingUpdate, Hosts, JobState, Rule
 from ranktrack._diagnosis.rules.consistency import ConsistencyRule
 from ranktrack._diagnosis.rules.departures import Departure
+from ranktrack._diagnosis.rules.resources import ResourceRule
 from ranktrack._diagnosis.rules.slowdowns import SlowdownRule
 from ranktrack._diagnosis.rules.stalls import StallRule
 from ranktrack._diagnosis.rules.stragglers.rule import StragglerRule
@@ -49,6 +50,7 @@ from ranktrack._model.evidence import (
     WatchdogRequest,
 )
 from ranktrack._model.records import Finding
+from ranktrack._model.resources import Usage
 from ranktrack._model.training import OptimizerSteps
 from ranktrack._runtime.threads import drain
 from ranktrack._runtime.warnings import Warnings, say
@@ -96,6 +98,7 @@ class Diagnoser:
             self._stalls,
             self._stragglers,
             self._slowdowns,
+            ResourceRule(),
         ]
         self._subscribers: dict[type, list[Rule]] = defaultdict(list)
         for rule in self._rules:
@@ -143,6 +146,8 @@ class Diagnoser:
             return
         if isinstance(message, FindingEntry):
             self._watchdog_findings[message.id] = replace(message, alerts=False)
+        elif isinstance(message, Usage):
+            self._roster.state(rank).usage = message
         elif isinstance(message, CollectiveCounts):
             self._collective_counts[rank] = message
         elif not isinstance(message, ConsistencyReport | OptimizerSteps):

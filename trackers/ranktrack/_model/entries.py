@@ -38,7 +38,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
-from ranktrack._model.records import AlertLevel, Finding, FindingKind, Status
+from ranktrack._model.records import AlertLevel, Finding, FindingKind, Reason, Status
 
 Stream = Literal["stdout", "stderr"]
 Best = Literal["min", "max"]
@@ -103,6 +103,12 @@ class CauseEntry(Tagged, tag="cause", frozen=True):
     time: float
     rank: int = 0
     handled: bool = False
+    reason: Reason | None = None
+    """Earlier releases stored none."""
+    where: str | None = None
+    """The innermost line of the user's own code, as in "data.py:41 in read_shard"."""
+    restart_helps: bool | None = None
+    """Whether the job may well go on if it is started again unchanged. None means that this is not known."""
 
 
 class EndEntry(Tagged, tag="end", frozen=True):

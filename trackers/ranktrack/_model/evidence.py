@@ -18,6 +18,7 @@ import msgspec
 
 from ranktrack._model.entries import Tagged
 from ranktrack._model.profiles import DetailedProfile, Profile, ProfileRequest, Spending
+from ranktrack._model.resources import Usage
 from ranktrack._model.training import OptimizerSteps
 
 PART_BYTES = 2
@@ -180,7 +181,7 @@ class CollectiveCounts(Tagged, frozen=True):
         return starts == {False}
 
 
-Evidence = Heartbeat | DetailedProfile | Beacon | Inspection | CollectiveCounts | OptimizerSteps
+Evidence = Heartbeat | DetailedProfile | Beacon | Inspection | CollectiveCounts | OptimizerSteps | Usage
 
 
 class InspectRequest(Tagged, frozen=True):
@@ -220,6 +221,7 @@ class RankState(msgspec.Struct, gc=False, omit_defaults=True):
     ending: Literal["finished", "failed", "killed"] | None = None
     distance: tuple[str, float] | None = None
     """This is the key in which the rank is furthest from the median, and by what share of the median."""
+    usage: Usage | None = None
 
     @property
     def location(self) -> Location | None:

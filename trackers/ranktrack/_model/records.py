@@ -18,7 +18,19 @@ from typing import Any, Literal
 
 Status = Literal["running", "finished", "failed", "killed"]
 FindingKind = Literal[
-    "stall", "straggler", "nonfinite", "outlier", "mismatch", "spike", "divergence", "slowdown"
+    "stall", "straggler", "nonfinite", "outlier", "mismatch", "spike", "divergence", "slowdown", "resource"
+]
+Reason = Literal[
+    "exception",
+    "cuda_error",
+    "gpu_memory",
+    "host_memory",
+    "disk_full",
+    "native_crash",
+    "collective_timeout",
+    "signal",
+    "aborted",
+    "lost",
 ]
 AlertLevel = Literal["info", "warn", "error"]
 MEDIA_KINDS: dict[str, Literal["video", "audio", "html"]] = {

@@ -6,11 +6,12 @@ The launcher makes these before its script may load NumPy, so this module must n
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ranktrack._capture.console import ConsoleListener
 from ranktrack._model.backend import Backend
+from ranktrack._model.records import FindingKind
 from ranktrack._model.run_config import RunConfig
 from ranktrack._model.secrets import process_masker
 from ranktrack._model.text import encodable
@@ -41,6 +42,8 @@ class Settings:
     """The working directory is kept for the same reason."""
     listener: ConsoleListener | None = None
     """The launcher's listener has kept the output from before the tracker was made."""
+    abort_on: Mapping[FindingKind, float] = field(default_factory=dict)
+    """A finding of one of these kinds ends the job, once it has lasted for that many seconds."""
     defer: bool = False
     before_finish: Callable[[], object] | None = None
 
