@@ -361,6 +361,11 @@ def ranktrack() -> None:
 @click.option("--run-id", metavar="ID", help="One that exists continues that run.")
 @click.option("--mode", metavar="MODE", help="online, offline or disabled.")
 @click.option(
+    "--abort-on",
+    metavar="KIND[:SECONDS],...",
+    help="End every rank once such a finding has lasted so long, as in stall:300,nonfinite.",
+)
+@click.option(
     "--rank",
     type=click.IntRange(0),
     metavar="N",
@@ -393,8 +398,8 @@ def run(
     the script's.
 
     Options go before SCRIPT. They win over the arguments of its wandb.init, but not over those of its
-    make_tracker. Each from --backend to --mode sets its variable, such as RANKTRACK_BACKEND. The folder of
-    the runs is fixed at the launch, even if the script changes its directory.
+    make_tracker. Each from --backend to --abort-on sets its variable, such as RANKTRACK_BACKEND. The folder
+    of the runs is fixed at the launch, even if the script changes its directory.
     """
     from ranktrack_integrations._run.launcher import prepare
     from ranktrack_integrations._run.program import find_script
