@@ -70,6 +70,7 @@ def make_tracker(
     notes: str | None = None,
     fork: str | None = None,
     diagnose: bool | None = None,
+    abort_on: str | Iterable[str] | None = None,
     defer: bool = False,
     before_finish: Callable[[], object] | None = None,
 ) -> Tracker:
@@ -109,6 +110,10 @@ def make_tracker(
         fork: "RUN@STEP" starts a new run with that run's params, and its history up to that step. RUN is an
             id, the beginning of one, a name or a folder. The step must lie within that run's first and last.
         diagnose: Whether to look for ranks that hang, lag or diverge. It is on by default.
+        abort_on: The kinds of finding that end the job, as a list or with commas: "stall:300,nonfinite". The
+            number is how many seconds the finding must have lasted: by default 300 for a stall, and 10 for
+            the others. Every rank then exits with 75 if a restart can help, and with 65 if the values are
+            bad. By default, and with "off", nothing ends the job.
         defer: Whether to record from now on, but let `Tracker.start_run` name the run later, from any rank.
             The next `make_tracker` in the process finishes this tracker. It continues that run, unless it
             has another `dir`, `run_id` or `fork`.
@@ -133,6 +138,7 @@ def make_tracker(
         console=console,
         system_metrics=system_metrics,
         diagnose=diagnose,
+        abort_on=abort_on,
         options=options,
     )
     settings = dataclasses.replace(settings, defer=defer, before_finish=before_finish)

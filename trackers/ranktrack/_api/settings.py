@@ -18,7 +18,7 @@ import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
-from typing import Any
+from typing import Any, cast, get_args
 
 import msgspec
 
@@ -28,7 +28,7 @@ from ranktrack._journal.layout import runs_folder
 from ranktrack._model.backend import Backend
 from ranktrack._model.history import Fork
 from ranktrack._model.params import fields, flatten, is_mapping
-from ranktrack._model.records import TrackerError
+from ranktrack._model.records import FindingKind, TrackerError
 from ranktrack._model.run_config import RunConfig
 from ranktrack._model.secrets import process_masker
 from ranktrack._model.text import checked_key
@@ -49,6 +49,9 @@ _SWITCH = {
     "no": False,
     "off": False,
 }
+_ABORT_AFTER_STALL = 300.0
+_ABORT_AFTER_OTHERS = 10.0
+"""A finding must last this many seconds to end the job, unless `abort_on` gives a number."""
 _RUN_ID = re.compile(r"\w[\w.+=@:, -]*")
 _MAX_RUN_ID_BYTES = 200  # A folder's name may have 255 bytes, and an id may get a suffix.
 
@@ -68,6 +71,7 @@ def resolve_settings(
     console: object = None,
     system_metrics: object = None,
     diagnose: object = None,
+    abort_on: object = None,
     options: object = None,
 ) -> Settings:
     """Returns a tracker's settings. An argument that is None is read from its variable.
@@ -110,10 +114,15 @@ def resolve_settings(
         console=_choice(*_given(console, "CONSOLE"), _CONSOLES) or "python",
         system_metrics=_is_on(*_given(system_metrics, "SYSTEM_METRICS")),
         diagnose=_is_on(*_given(diagnose, "DIAGNOSE")),
+        abort_on=_checked_abort_on(*_given(abort_on, "ABORT_ON")),
         finish_timeout=finish_timeout(),
         command=provenance.command(),
         cwd=Path.cwd(),
     )
+    if settings.abort_on and not settings.diagnose:
+        raise TrackerError(
+            "abort_on needs the diagnosis: drop it, or diagnose=False and RANKTRACK_DIAGNOSE=0"
+        )
     if settings.mode == "online":
         for key in backends.keys() - settings.instances.keys():
             registry.require_sdk(key)
@@ -220,6 +229,38 @@ def _choice(value: object, label: str, choices: Sequence[str]) -> str | None:
 def _is_on(value: object, label: str) -> bool:
     """Reads a switch that is on by default."""
     return _SWITCH[_choice(value, label, list(_SWITCH)) or "on"]
+
+
+def _checked_abort_on(value: object, label: str) -> dict[FindingKind, float]:
+    """Returns the seconds for each kind of finding that ends the job."""
+    limits = {}
+    kinds = get_args(FindingKind)
+    with _reading(label):
+        terms = _abort_terms(_builtin(value))
+    if terms in (["none"], ["off"], ["false"], ["0"]):
+        return {}
+    for term in terms:
+        kind, colon, number = (part.strip() for part in term.partition(":"))
+        if kind not in kinds:
+            raise TrackerError(f"{label} has {kind!r}, which is no kind of finding: use {', '.join(kinds)}")
+        seconds = _ABORT_AFTER_STALL if kind == "stall" else _ABORT_AFTER_OTHERS
+        try:
+            seconds = float(number) if colon else seconds
+        except ValueError:
+            seconds = math.nan
+        if not 0 <= seconds < math.inf:
+            raise TrackerError(f"{label} has {term!r}: give a number of seconds, as in '{kind}:300'")
+        limits[cast("FindingKind", kind)] = seconds
+    return limits
+
+
+def _abort_terms(value: object) -> list[str]:
+    """Returns terms such as "stall:300". YAML reads `stall: 300` as a mapping, also inside a list."""
+    if isinstance(value, dict):
+        value = [kind if seconds is None else f"{kind}:{seconds}" for kind, seconds in value.items()]
+    if isinstance(value, list):
+        return [term for item in value for term in _abort_terms(item)]
+    return [term.strip() for term in str(value).lower().split(",") if term.strip()]
 
 
 def _checked_text(value: object, label: str) -> str | None:
