@@ -267,6 +267,10 @@ class Fingerprint(Tagged, frozen=True):
     names: tuple[str, ...] = ()
     """Only rank 0 sends the names of the parameters."""
     time: float = 0.0
+    replicas: int = 0
+    """So many ranks hold a copy of the module, if ranktrack took the fingerprint by itself."""
+    is_last: bool = False
+    """If so, that was when the training was over."""
 
 
 class Versions(Tagged, frozen=True):
