@@ -21,6 +21,7 @@ FILES = "files"
 RANKS = "ranks.json"
 RANK_CURVES = "rank-curves"
 STALLS = "stalls.jsonl"
+CAUSES = "causes"
 MASKED = ".journal.masked"
 RESERVE = ".reserve"
 WRITER_LOCK = "writer.lock"
@@ -29,6 +30,7 @@ _OVERWRITTEN = (JOURNAL, SUMMARY, RANKS, STALLS, SYNOPSIS)
 """A new run would overwrite files of these names, which a script might use as well."""
 
 _RANDOM = "[0-9a-f]" * 12
+_CAUSE = "[0-9]" * 16 + "-[0-9]*-[0-9]*.json"
 
 _RUN_FILES = (
     # The journal is removed first, since without it no reader takes the folder for a run.
@@ -39,6 +41,8 @@ _RUN_FILES = (
     f"{MASKED}.new",
     f"{FILES}/{_RANDOM}",
     f"{RANK_CURVES}/[0-9]*-[0-9]*-[0-9]*.rows",
+    f"{CAUSES}/{_CAUSE}",
+    f"{CAUSES}/.{_CAUSE}.new",
     f"{INDEX}/state",
     f"{INDEX}/state.new",
     f"{INDEX}/lock",

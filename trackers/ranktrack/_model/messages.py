@@ -195,6 +195,10 @@ class Welcome(Tagged, frozen=True):
     is_followed: bool = True
     """Whether the ranks that never call `start_run` have moved on to it."""
     urls: dict[str, str] = msgspec.field(default_factory=dict)
+    folder: bytes = b""
+    """Where rank 0 sees the run folder."""
+    attempt: float = 0.0
+    """When the attempt began, which names it in the files of `_journal/causes.py`."""
 
 
 class NextSteps(Tagged, frozen=True):

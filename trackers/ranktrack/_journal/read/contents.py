@@ -7,6 +7,7 @@ entry.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ from typing import Any, TypeVar
 import msgspec
 from typing_extensions import assert_never
 
-from ranktrack._journal import files
+from ranktrack._journal import causes, files
 from ranktrack._journal.read.point_store import SavedPoints
 from ranktrack._model.entries import (
     AnnotationEntry,
@@ -57,6 +58,17 @@ _FIRST_FORMAT_WITH_SOURCES = 3
 """Earlier formats stored names, with no id of a source in front."""
 
 
+class AttemptFacts(msgspec.Struct):
+    """What the journal says of one attempt, beyond what its `Attempt` has."""
+
+    start: StartEntry
+    causes: list[CauseEntry] = []
+    """Other causes may lie beside the journal. `Contents.causes_of` has both."""
+    provenance: dict[str, str] = {}
+    ranks_moved_on: bool = False
+    """Whether the ranks have gone on to a later run, so that the writer's death is no failure of this one."""
+
+
 class Contents(msgspec.Struct):
     """What a journal holds up to `offset`, under the stored keys. Readers get the copy that `named` makes.
 
@@ -64,6 +76,8 @@ class Contents(msgspec.Struct):
     field needs only a default.
     """
 
+    folder: bytes = b""
+    """Where the run is now. `Replay` sets it, so that the causes beside the journal can be found."""
     offset: int = 0
     params: dict[str, Any] = {}
     config: list[ConfigLeaf] | None = None
@@ -92,12 +106,11 @@ class Contents(msgspec.Struct):
     """Each histogram's highest step."""
     findings: dict[str, FindingEntry] = {}
     attempts: list[Attempt] = []
+    facts: list[AttemptFacts] = []
+    """There is one for each of the `attempts`."""
     start: StartEntry | None = None
-    """This is the last attempt's, as are `causes`, `end` and `ranks_moved_on`."""
-    causes: list[CauseEntry] = []
+    """This is the last attempt's, as is `end`."""
     end: EndEntry | None = None
-    ranks_moved_on: bool = False
-    """Whether the ranks have gone on to a later run, so that the writer's death is no failure of this one."""
     time: float = 0.0
     """The latest time of any entry."""
     damaged: list[tuple[int, int]] = []
@@ -115,7 +128,9 @@ class Contents(msgspec.Struct):
                 self._begin_attempt(entry)
             case LabelsEntry():
                 self.start = StartEntry(**msgspec.structs.asdict(entry))
-                self.ranks_moved_on = entry.outcome == "finished"
+                if self.facts:
+                    self.facts[-1].start = self.start
+                    self.facts[-1].ranks_moved_on = entry.outcome == "finished"
             case EndEntry():
                 self.end = entry
                 if self.attempts:
@@ -123,7 +138,8 @@ class Contents(msgspec.Struct):
             case RewindEntry():
                 self.rewind(entry)
             case CauseEntry():
-                self.causes.append(entry)
+                if self.facts:
+                    self.facts[-1].causes.append(entry)
             case FindingEntry():
                 self.findings[entry.id] = entry
             case ParamsEntry():
@@ -140,6 +156,8 @@ class Contents(msgspec.Struct):
                 self.names.add(entry)
             case ProvenanceEntry():
                 self.provenance.update(entry.values)
+                if self.facts:
+                    self.facts[-1].provenance.update(entry.values)
             case TextEntry():
                 self.texts[entry.name] = entry.text
             case ArtifactEntry():
@@ -172,10 +190,9 @@ class Contents(msgspec.Struct):
 
     def _begin_attempt(self, entry: StartEntry) -> None:
         self.attempts.append(Attempt(entry.time, entry.time, entry.inherited, format=entry.format))
+        self.facts.append(AttemptFacts(entry))
         self.start = entry
-        self.causes = []
         self.end = None
-        self.ranks_moved_on = False
         self.new_files = set()
 
     def rewind(self, entry: RewindEntry) -> None:
@@ -245,13 +262,33 @@ class Contents(msgspec.Struct):
         cause = self.cause(writer_is_alive)
         return cause.status if cause else "finished"
 
-    def cause(self, writer_is_alive: bool) -> CauseEntry | None:
-        """Returns why the last attempt has failed or was killed, if it was."""
+    def cause(self, writer_is_alive: bool, attempt: int = -1) -> CauseEntry | None:
+        """Returns why an attempt has failed or was killed, if it was. `attempt` is an index."""
         outcome = Outcome()
-        for cause in self.causes:
+        for cause in self.causes_of(attempt):
             outcome.add(cause)
-        has_died = not (self.end or writer_is_alive or self.ranks_moved_on)
-        return outcome.if_writer_died(self.time) if has_died else outcome.first
+        if self.has_writer_died(writer_is_alive, attempt):
+            return outcome.if_writer_died(self.attempts[attempt].ended if self.attempts else self.time)
+        return outcome.first
+
+    def causes_of(self, attempt: int = -1) -> list[CauseEntry]:
+        """Returns all causes of the attempt with this index, including those that lie beside the journal."""
+        if not self.attempts:
+            return []
+        stored = self.facts[attempt].causes
+        # A rank may crash after its run was closed, or in a later run.
+        if not self.folder or self.attempts[attempt].status == "finished":
+            return stored
+        known = {(cause.rank, cause.time) for cause in stored}
+        left = causes.read(Path(os.fsdecode(self.folder)), self.attempts[attempt].began)
+        return stored + [cause for cause in left if (cause.rank, cause.time) not in known]
+
+    def has_writer_died(self, writer_is_alive: bool, attempt: int = -1) -> bool:
+        """Returns whether rank 0 died in the attempt with this index, before it could write the end."""
+        if not self.attempts:  # The first line is damaged, or was never written.
+            return not (self.end or writer_is_alive)
+        is_live = writer_is_alive and self.attempts[attempt] is self.attempts[-1]
+        return not (is_live or self.attempts[attempt].status or self.facts[attempt].ranks_moved_on)
 
     def artifact_paths(self, folder: Path) -> dict[str, Path]:
         """Returns the latest copy that still exists under each name, in the order of first logging."""

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -189,6 +190,7 @@ class Replay:
 
     def _begin(self, contents: Contents) -> None:
         """Starts over from a state: an empty one, or that of the index."""
+        contents.folder = os.fsencode(self.folder)
         self._stored = contents
         self._named_contents = None
         self.metrics = PointStore(contents.metrics, contents.attempts, contents.names, self._index)
@@ -219,7 +221,7 @@ class Replay:
             if is_allowed:
                 self._read(journal, stop)
                 if self.metrics.is_in_index:
-                    state = msgspec.structs.replace(self._stored, metrics=self.metrics.saved())
+                    state = msgspec.structs.replace(self._stored, folder=b"", metrics=self.metrics.saved())
                     self._index.save(journal, before, state.offset, state)
         return is_allowed
 

@@ -21,7 +21,7 @@ from typing import Any
 
 import msgspec
 
-from ranktrack._journal import diagnosis_files, lines, locks
+from ranktrack._journal import causes, diagnosis_files, lines, locks
 from ranktrack._journal.layout import JOURNAL, SUMMARY, SYNOPSIS, WRITER_LOCK, is_run, replace_file
 from ranktrack._journal.read import series
 from ranktrack._journal.read.replay import Replay
@@ -112,7 +112,10 @@ def status(run: RunSummary, folder: Path) -> Status:
         return run.outcome
     if writer_is_alive(run, folder):
         return "running"
-    return load(folder).outcome  # The run may have ended well since `run` was loaded.
+    run = load(folder)  # The run may have ended well since `run` was loaded.
+    if not run.ended and causes.names(folder):  # The writer could not know of these.
+        return Replay(folder).advance().contents.status(writer_is_alive=False)
+    return run.outcome
 
 
 def duration(run: RunSummary, status: Status) -> float:

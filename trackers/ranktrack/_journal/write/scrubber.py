@@ -17,8 +17,8 @@ from pathlib import Path
 
 import msgspec
 
-from ranktrack._journal import files, lines, masking
-from ranktrack._journal.layout import JOURNAL, RANKS, STALLS, SYNOPSIS
+from ranktrack._journal import causes, files, lines, masking
+from ranktrack._journal.layout import CAUSES, JOURNAL, RANKS, STALLS, SYNOPSIS
 from ranktrack._journal.read import index
 from ranktrack._journal.write.folder import RunFolder
 from ranktrack._model.entries import ArtifactEntry, MediaEntry
@@ -160,7 +160,8 @@ class Scrubber:
             self._warn(f"could not mask the secrets in {files.label(entry)!r}: {error}")
 
     def _mask_diagnosis_files(self) -> None:
-        for name in RANKS, STALLS:
+        left = [f"{CAUSES}/{name}" for name in causes.names(self._folder.path)]
+        for name in RANKS, STALLS, *left:
             with contextlib.suppress(OSError), (self._folder.path / name).open("r+b") as file:
                 old = file.read()
                 new = masking.mask_lines(old, process_masker.known)
