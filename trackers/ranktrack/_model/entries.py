@@ -109,6 +109,10 @@ class CauseEntry(Tagged, tag="cause", frozen=True):
     """The innermost line of the user's own code, as in "data.py:41 in read_shard"."""
     restart_helps: bool | None = None
     """Whether the job may well go on if it is started again unchanged. None means that this is not known."""
+    suspects: tuple[int, ...] | None = None
+    """The ranks at fault, if whoever made the cause knows them. Otherwise `outcome.py` works them out."""
+    collective: tuple[str, str] | None = None
+    """The rank's last collective, as in "all_reduce #9120 of group 0", and the sizes that it passed."""
 
 
 class EndEntry(Tagged, tag="end", frozen=True):

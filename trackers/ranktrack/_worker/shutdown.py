@@ -183,6 +183,18 @@ class Shutdown:
                 thread.join(timeouts.SHUTDOWN_BEFORE_FINISH)
         self.request(cause)
 
+    def begin_aborting(self, cause: CauseEntry, seconds: float) -> None:
+        """Like `begin_abruptly`, within `seconds`, for a job that `abort_on` ends.
+
+        Rank 0 has the cause already, and whatever goes wrong from now on follows from it. So none is sent.
+        """
+        self.ignores_causes_after = -math.inf
+        if not self._causes:
+            self._has_sent_cause = True
+        self._causes.append(cause)
+        self._shorten_limit(seconds)
+        self.begin_abruptly(cause)
+
     def request(self, cause: CauseEntry | None) -> None:
         """Starts the clock and `_shut_down`, and returns at once. `cause` is None if all is well.
 
