@@ -20,12 +20,14 @@ from msgspec.structs import replace
 from ranktrack._diagnosis.rules.base import FindingUpdate, Hosts, JobState, LoopFacts
 from ranktrack._diagnosis.rules.batches import (
     KEY,
+    RANK,
     STEP,
     VALUE,
     VISIT,
     ValueBatch,
     ValueRule,
     is_gradient_norm,
+    samples_of,
 )
 from ranktrack._diagnosis.rules.nonfinite import NonfiniteRule
 from ranktrack._diagnosis.rules.outliers import OutlierRule
@@ -63,10 +65,12 @@ class ValueWatch:
         self, keys: Sequence[str], reductions: Sequence[Reduce], name_of: Callable[[str], str]
     ) -> None:
         """`keys` and `reductions` are by the keys' numbers, and grow. `name_of` gives a key's name."""
+        self._keys = keys
         self._name_of = name_of
         self._rules = [rule(_PresentNames(keys, name_of), reductions) for rule in VALUE_RULES]
         self._axes = _DeclaredAxes(keys)
         self._by_layout: dict[bytes, list[ValueBatch]] = defaultdict(list)
+        self._latest: list[ValueBatch] = []
         self._world_size = 1
         self._finished: set[int] = set()
         self._key_of_text: dict[str, str] = {}
@@ -102,6 +106,7 @@ class ValueWatch:
         """
         batches = list(map(ValueBatch.joined, self._by_layout.values()))
         self._by_layout.clear()
+        self._latest = batches
         job = JobState(
             world_size=self._world_size, hosts=hosts, finished=self._finished, now=now, is_final=final
         )
@@ -119,6 +124,12 @@ class ValueWatch:
         released = self._held
         self._held = []
         return self._without_explained_nans(released)
+
+    def stays_bad(self, key: str) -> bool | None:
+        """Returns whether a rank had only NaNs or infinities in the last `take`, or None without values."""
+        samples = samples_of(self._latest, self._keys.index(key), len(self._keys))
+        is_finite = np.isfinite(samples[VALUE])
+        return bool(set(samples[RANK]) - set(samples[RANK, is_finite])) if samples.size else None
 
     def distances(self) -> dict[int, tuple[str, float]]:
         """Returns for each rank the key in which it is furthest from the median, and by what share of it.
