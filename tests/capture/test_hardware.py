@@ -5,7 +5,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ranktrack._capture.hardware import CgroupUsage, visible_gpus
+from ranktrack._capture.cgroups import CgroupUsage
+from ranktrack._capture.hardware import visible_gpus
 
 UUIDS = ["GPU-aa11", "GPU-ab22", "GPU-cc33"]
 

@@ -45,9 +45,9 @@ class Collectors:
             with session.warn.on_error("capturing the console"):
                 self._console = settings.listener or ConsoleListener(settings.console)
 
-        self._observer: Observer | None = None
+        self.observer: Observer | None = None
         if settings.diagnose:
-            self._observer = Observer(
+            self.observer = Observer(
                 session.placement,
                 session.store_prefix,
                 lambda: session.intake.last_logged,
@@ -70,7 +70,7 @@ class Collectors:
     @property
     def beacon(self) -> Beacon | None:
         """How to inspect this rank. It is None without diagnosis, and until the observer's first tick."""
-        return self._observer.beacon if self._observer else None
+        return self.observer.beacon if self.observer else None
 
     def take(self) -> list[Message]:
         """Returns what was captured since the last call. It also starts what had to wait for the rank."""
@@ -84,8 +84,8 @@ class Collectors:
         self._ask_git_if_rank_zero()
         if self.steps:
             self.steps.stop()
-        if self._observer:
-            self._observer.stop()
+        if self.observer:
+            self.observer.stop()
         if self._sampler:
             self._sampler.stop()
         wait_until(lambda: not (self._git and self._git.is_running), timeouts.SHUTDOWN_GIT)
@@ -95,22 +95,22 @@ class Collectors:
 
     def note_calls(self, calls: Calls) -> None:
         """Shows the observer the `log_metrics` calls, from which it learns the training's pace."""
-        if self._observer:
-            self._observer.note_calls(calls.time, calls.step, self._connection.channel.last_step)
+        if self.observer:
+            self.observer.note_calls(calls.time, calls.step, self._connection.channel.last_step)
         if self.steps:
             self.steps.note_calls(calls)
 
     def ask(self, request: EvidenceRequest) -> None:
         """Passes on a request of rank 0's diagnosis. A later `take` returns the answer."""
-        if self._observer:
-            self._observer.ask(request)
+        if self.observer:
+            self.observer.ask(request)
 
     def _take_messages(self, *, is_last: bool) -> list[Message]:
         messages: list[Message] = []
         if self._console:
             messages += self._console.take(everything=is_last)
-        if self._observer:
-            messages += self._observer.take(has_coordinator=self._connection.knows_rank_zero)
+        if self.observer:
+            messages += self.observer.take(has_coordinator=self._connection.knows_rank_zero)
         self._report_origin({}, is_last=is_last)
         checkout = self._git.take() if self._git else None
         if checkout:
