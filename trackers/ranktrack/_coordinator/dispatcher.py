@@ -36,6 +36,7 @@ from ranktrack._model.entries import (
     SourceEntry,
 )
 from ranktrack._model.evidence import ConsistencyReport, Evidence
+from ranktrack._model.hosts import RANKS_BY_HOST, describe_hosts
 from ranktrack._model.names import Namespace, with_keys
 from ranktrack._model.secrets import process_masker
 from ranktrack._model.sources import WANDB, source_of, tag_of
@@ -334,6 +335,8 @@ class Dispatcher:
         if self._hosts_written != (joined, world_size) and (joined in (1, world_size) or final):
             self._hosts_written = (joined, world_size)
             values = {"hosts": ", ".join(self.membership.hosts()), "world_size": str(world_size)}
+            if world_size > 1:
+                values[RANKS_BY_HOST] = describe_hosts(self.membership.host_of)
             self._runs.add_provenance(ProvenanceEntry(values, time.time()))
 
     def _reducer(self, number: int) -> Reducer:
