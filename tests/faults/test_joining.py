@@ -127,7 +127,7 @@ def test_rank_zero_is_watched_even_if_it_freezes_before_its_first_answer(ranks):
         if rank == 0:
             os.kill(os.getpid(), signal.SIGSTOP)
         dist.barrier()
-        until(lambda: tracker._worker.collectors._observer._watchdog)
+        until(lambda: tracker._worker.collectors.observer._watchdog)
         Path("watched").touch()
 
     ranks.start(work)
