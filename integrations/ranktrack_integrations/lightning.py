@@ -98,6 +98,7 @@ class RanktrackLogger(Logger):
         notes: str | None = None,
         fork: str | None = None,
         diagnose: bool | None = None,
+        abort_on: str | Iterable[str] | None = None,
         checkpoints: Checkpoints = True,
         **kwargs: Any,
     ) -> None:

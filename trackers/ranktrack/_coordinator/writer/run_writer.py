@@ -130,7 +130,9 @@ class RunWriter:
         """These points wait for `flush`, which writes many blocks in one line."""
         self._long_params: dict[str, Any] = {}
 
-        self._journal.add(StartEntry(**asdict(summary), time=time.time()))
+        self.began = time.time()
+        """When the attempt began, as its `StartEntry` says."""
+        self._journal.add(StartEntry(**asdict(summary), time=self.began))
         self._journal.start()
         self._uploads = UploadSupervisor(folder.path, self._attempt_offset, warn, plan.cwd)
         self._uploads_address = self._journal.address
