@@ -17,9 +17,11 @@ from __future__ import annotations
 
 import dis
 import functools
+import math
 import os
 import sys
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -49,6 +51,7 @@ class _Entry(msgspec.Struct):
     profiling_name: str
     input_sizes: list[list[int]]
     retired: bool
+    input_dtypes: list[str] = []
 
 
 class _Dump(msgspec.Struct):
@@ -60,16 +63,22 @@ _DUMP_DECODER = msgspec.json.Decoder(_Dump, strict=False)  # The recorder writes
 
 
 class _Backend(NamedTuple):
-    """One backend of a live process group. Never keep it, or the group could not be destroyed."""
+    """One backend of a process group. It holds neither, or the group could not be destroyed."""
 
     name: str
-    ranks: Iterable[int]
-    backend: Any
+    members: Members
+    device: Any
+    """The group has the backend for this device. It is None if the group has no other backend."""
     on_gpu: bool
-    queued: int
+    number: int
+    """The recorder has NCCL's status under this number. Any other backend's number is negative."""
+
+    def of(self, group: Any) -> Any:
+        """Returns torch's object that counts for the backend."""
+        return group if self.device is None else _unwrapped(group._get_backend(self.device))
 
 
-class Counters(NamedTuple):
+class Counters(msgspec.Struct, frozen=True):
     """The state of a rank's collectives over all its groups, at one sample."""
 
     queued: int = 0
@@ -80,12 +89,12 @@ class Counters(NamedTuple):
     gpu_is_in_collective: bool | None = False
     """Whether the GPU has started a collective or a send, and not completed it. None means unknown."""
     cpu_is_pending: bool | None = None
-    """Whether gloo has a collective under way, or None if it records nothing. It may err towards yes."""
+    """Whether gloo has a collective under way, or None if that is not known. It may err towards yes."""
     replays: int = 0
     """This many replays of CUDA graphs have been queued."""
 
 
-class GroupPosition(NamedTuple):
+class GroupPosition(msgspec.Struct, frozen=True):
     """Where a rank is in one group, at one sample."""
 
     number: int
@@ -103,6 +112,8 @@ class CollectiveWatch:
         self._has_counted_sends = False
         """This turns true once the counters have shown them, and so their group."""
         self._send_calls = _SendFinder()
+        self._backends = weakref.WeakKeyDictionary[Any, list[_Backend]]()
+        """Each group is described once, since every call into torch takes microseconds."""
         self._nccl: dict[int, _NcclGroup] = {}
         """NCCL's groups, by the number under which the recorder has their status."""
         self._gloo: dict[str, Members] = {}
@@ -110,27 +121,52 @@ class CollectiveWatch:
         self._gloo_statuses: dict[int, Status] = {}
         self._gloo_counts: tuple[object, list[GroupCounts]] = None, []
 
-    def read(self) -> Counters:
-        """Brings the counters up to date. It takes some microseconds, and so is called at every sample."""
-        backends = list(_backends())
-        self._read_gloo([each for each in backends if not each.on_gpu])
-        nccl = self._read_nccl([each for each in backends if each.on_gpu])
-        self.has_sends = self.has_sends or self._has_counted_sends or self._send_calls.has_any()
-        for group in nccl:
-            # Sends do not show in the counters if their numbers keep step with those of the collectives.
-            group.may_hide_sends = self.has_sends and not self._has_counted_sends
+    def read(self, *, is_working: bool = False) -> Counters:
+        """Brings the counters up to date. It is called at every sample.
 
-        starts = {group.has_started for group in nccl if group.is_pending is not False}
-        is_in_collective = None if None in starts else False
-        cpu_is_pending = None
-        if self._gloo_statuses:
-            cpu_is_pending = any(each.completed < each.queued for each in self._gloo_statuses.values())
+        A thread that `is_working` waits for nobody. Without a GPU, gloo's statuses then add nothing, and are
+        not read.
+        """
+        gloo_queued = {}
+        on_gpus = []
+        for group, ranks in _groups().items():
+            try:
+                backends = self._backends.get(group)
+                if backends is None:
+                    backends = self._backends[group] = _backends_of(group, ranks)
+                for each in backends:
+                    if each.on_gpu:
+                        on_gpus.append((each, group))
+                    else:
+                        gloo_queued[each.name] = each.of(group)._get_sequence_number_for_group()
+                        self._gloo[each.name] = each.members
+            except (AttributeError, TypeError, RuntimeError):
+                continue  # The backend has been shut down, or a number stands for a group of other ranks.
+        queued = sum(gloo_queued.values())
+        if is_working and self._gloo_statuses and not (on_gpus or self._nccl):
+            self._gloo_queued = gloo_queued
+            return Counters(queued, replays=_replays.count)
+
+        cpu_is_pending = self._read_gloo(gloo_queued)
+        nccl = self._read_nccl(on_gpus) if on_gpus or self._nccl else []
+        self.has_sends = self.has_sends or self._has_counted_sends or self._send_calls.has_any()
+        completed = 0
+        starts = set()
+        is_pending = False
+        for live in nccl:
+            # Sends do not show in the counters if their numbers keep step with those of the collectives.
+            live.may_hide_sends = self.has_sends and not self._has_counted_sends
+            queued += live.queued + live.status.queued
+            completed += live.status.completed
+            if live.is_pending is not False:
+                starts.add(live.has_started)
+                is_pending |= bool(live.is_pending)
         return Counters(
-            queued=sum(each.queued for each in backends) + sum(group.status.queued for group in nccl),
-            completed=sum(group.status.completed for group in nccl),
+            queued=queued,
+            completed=completed,
             has_gpu_group=bool(nccl),
-            gpu_is_pending=any(group.is_pending for group in nccl),
-            gpu_is_in_collective=True in starts or is_in_collective,
+            gpu_is_pending=is_pending,
+            gpu_is_in_collective=True in starts or (None if None in starts else False),
             cpu_is_pending=cpu_is_pending,
             replays=_replays.count,
         )
@@ -185,21 +221,21 @@ class CollectiveWatch:
             uses_graphs=_replays.count > 0,
         )
 
-    def _read_nccl(self, backends: list[_Backend]) -> list[_NcclGroup]:
-        """Updates all of NCCL's groups, and returns the live ones."""
-        if not (backends or self._nccl):
-            return []
+    def _read_nccl(self, backends: list[tuple[_Backend, Any]]) -> list[_NcclGroup]:
+        """Updates all of NCCL's groups, and returns the live ones. Each backend comes with its group."""
         _replays.install()
         statuses = _dump(_NCCL_RECORDER).pg_status
         live = []
-        for each in backends:
-            # Other backends for GPUs have no status, and get a number that the recorder does not use.
-            number = getattr(each.backend, "uid", -id(each.backend))
-            if number not in self._nccl:
-                self._nccl[number] = _NcclGroup(each)
-            group = self._nccl[number]
-            # The count is read after the status, so that it is never behind that.
-            group.update(each.backend._get_sequence_number_for_group(), statuses.get(number, Status()))
+        for each, process_group in backends:
+            try:
+                # The count is read after the status, so that it is never behind that.
+                queued = each.of(process_group)._get_sequence_number_for_group()
+            except RuntimeError:  # The backend has been shut down.
+                continue
+            if each.number not in self._nccl:
+                self._nccl[each.number] = _NcclGroup(each, process_group)
+            group = self._nccl[each.number]
+            group.update(queued, statuses.get(each.number, Status()))
             self._has_counted_sends |= group.shows_sends
             live.append(group)
         if len(live) < len(self._nccl):
@@ -208,18 +244,21 @@ class CollectiveWatch:
                     group.note_destroyed(statuses.get(number, Status()))
         return live
 
-    def _read_gloo(self, backends: list[_Backend]) -> None:
-        if not (backends or self._gloo):
-            return
-        for each in backends:
-            if each.name not in self._gloo_queued:
-                self._gloo[each.name] = pack_ranks(each.ranks)
+    def _read_gloo(self, queued: dict[str, int]) -> bool | None:
+        """Updates gloo's groups, and returns whether one has a collective under way, if that is recorded."""
+        if not self._gloo:
+            return None
         self._gloo_statuses = _dump(_GLOO_RECORDER).pg_status
+        recorded = 0
+        is_pending = False
+        for status in self._gloo_statuses.values():
+            recorded += status.queued
+            is_pending |= status.completed < status.queued
         # What was counted a whole sample ago, and is still not recorded, was a send.
-        recorded = sum(status.queued for status in self._gloo_statuses.values())
         is_unrecorded = sum(self._gloo_queued.values()) > recorded
         self._has_counted_sends |= is_unrecorded and _has_recorder(_GLOO_RECORDER)
-        self._gloo_queued = {each.name: each.queued for each in backends}
+        self._gloo_queued = queued
+        return is_pending if self._gloo_statuses else None
 
     def _count_gloo(self) -> list[GroupCounts]:
         """Describes gloo's groups, the one with the latest collective last. Without a recorder it cannot."""
@@ -257,10 +296,10 @@ class CollectiveWatch:
 class _NcclGroup:
     """Interprets the counters of one of NCCL's groups. It holds none of torch's objects."""
 
-    def __init__(self, found: _Backend) -> None:
+    def __init__(self, found: _Backend, group: Any) -> None:
         self.name = found.name
-        self.members = pack_ranks(found.ranks)
-        self.queued = found.queued
+        self.members = found.members
+        self.queued = 0
         self.status = Status()
         self.shows_sends = False
         self.may_hide_sends = False
@@ -269,9 +308,10 @@ class _NcclGroup:
         self._untimed: int | None = None
         """This many collectives were queued before the timing was turned on. It is None if that is off."""
         # Without timing, a hung GPU looks like one that waits. It costs one more CUDA event a collective.
-        if hasattr(found.backend, "uid") and not is_timing_refused():
-            found.backend._enable_collectives_timing()
-            self._untimed = found.backend._get_sequence_number_for_group()
+        if found.number >= 0 and not is_timing_refused():
+            backend = found.of(group)
+            backend._enable_collectives_timing()
+            self._untimed = backend._get_sequence_number_for_group()
 
     @property
     def has_sends(self) -> bool:
@@ -402,29 +442,58 @@ def recorded_operations() -> int:
     return sum(max(status.queued, 0) for status in statuses)
 
 
-def _groups() -> list[tuple[Any, Iterable[int]]]:
+def last_gloo_collective() -> tuple[str, str] | None:
+    """Returns which collective this rank has last made on gloo, and with what. Any thread may ask."""
+    entries = _dump(_GLOO_RECORDER, with_entries=True).entries
+    if not entries:
+        return None
+    last = entries[-1]
+    passed = f"{last.input_sizes} of {', '.join(dict.fromkeys(last.input_dtypes))}"
+    operation = last.profiling_name.partition(":")[2].split(" ")[0]
+    return f"{operation} #{last.collective_seq_id} of group {last.process_group[0]}", passed[:_LONGEST_SIZES]
+
+
+def queued_in_default_group() -> float:
+    """Returns how many collectives the default group has queued, or NaN if it does not count them."""
+    try:
+        group = sys.modules["torch.distributed.distributed_c10d"]._world._default_pg
+        return group._get_sequence_number_for_group()  # type: ignore[no-any-return]
+    except (KeyError, AttributeError, RuntimeError):
+        return math.nan
+
+
+def _groups() -> dict[Any, Iterable[int]]:
     """Returns the live process groups, each with its global ranks."""
     c10d: Any = sys.modules.get("torch.distributed.distributed_c10d")
     try:
-        ranks_of = c10d._world.pg_group_ranks.copy()  # No other thread can run during the copy.
+        return dict.copy(c10d._world.pg_group_ranks)  # No other thread can run during the copy.
     except AttributeError:  # torch is not loaded, or another thread is importing it.
-        return []
-    # A number stands for the groups of which this rank is no member.
-    return [(group, ranks) for group, ranks in ranks_of.items() if not isinstance(group, int)]
+        return {}
 
 
-def _backends() -> Iterator[_Backend]:
-    """Gives the backends of all live groups. A group such as "cpu:gloo,cuda:nccl" has two."""
-    for group, ranks in _groups():
+def _backends_of(group: Any, ranks: Iterable[int]) -> list[_Backend]:
+    """Describes a group's backends that count. A group such as "cpu:gloo,cuda:nccl" has two."""
+    backends = {group._get_backend(device): device for device in group._device_types}
+    found = []
+    for outer, device in backends.items():
+        backend = _unwrapped(outer)
         try:
-            backends = {group._get_backend(device) for device in group._device_types}
-            for backend in {getattr(each, "wrapped_pg", each) for each in backends}:
-                on_gpu = backend.name() not in ("gloo", "mpi")
-                yield _Backend(
-                    group.group_name, ranks, backend, on_gpu, backend._get_sequence_number_for_group()
-                )
-        except (AttributeError, RuntimeError):  # The backend does not count, or has been shut down.
+            backend._get_sequence_number_for_group()
+        except (AttributeError, RuntimeError):
             continue
+        # Asking the group itself saves a call, but it answers only for the backends that are torch's own.
+        is_only = len(backends) == 1 and group.name() == backend.name() in ("gloo", "nccl")
+        on_gpu = backend.name() not in ("gloo", "mpi")
+        number = getattr(backend, "uid", -id(group))
+        found.append(
+            _Backend(group.group_name, pack_ranks(ranks), None if is_only else device, on_gpu, number)
+        )
+    return found
+
+
+def _unwrapped(backend: Any) -> Any:
+    """Looks inside the wrapper that `TORCH_DISTRIBUTED_DEBUG=DETAIL` puts around a backend."""
+    return getattr(backend, "wrapped_pg", backend)
 
 
 def _shared_name(name: str, members: Members, *, on_gpu: bool) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -63,6 +64,8 @@ def awaited_worker(thread: int, frames: Sequence[Frame], *, is_stuck: bool) -> L
     That is the one which owes the batch, unless it is idle. Then, once the rank is stuck, it is any other
     that is not: one that was stopped while it sent a batch holds the lock of the queue that they all share.
     """
+    if _WAITS_FOR_BATCH not in map(operator.itemgetter(2), frames):  # Most samples end at this quick test.
+        return None
     # The wait may be deep inside that method, since a batch's tensors are fetched from the worker too.
     inside_call = itertools.takewhile(lambda frame: origins.origin_of(frame[0]) != "script", frames)
     if not any(function == _WAITS_FOR_BATCH for _, _, function in inside_call):

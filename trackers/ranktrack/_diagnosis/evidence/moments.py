@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ranktrack._diagnosis.evidence.collectives import Counters
@@ -34,7 +35,7 @@ _MOST_PHASES = 16
 """A profile names only the largest lines and phases, so that a heartbeat stays small."""
 
 
-class Moment(NamedTuple):
+class Moment(Struct, frozen=True, gc=False):
     """A sample, and the time that it stands for."""
 
     time: float
@@ -59,7 +60,8 @@ class Pause(NamedTuple):
 
 def judge(sample: Sample, seconds: float, *, was_held_up: bool, has_collected: bool) -> Moment:
     """Makes a moment of a sample. One that `was_held_up` came late, as when another thread had the GIL."""
-    time, location, counters = sample
+    location = sample.location
+    counters = sample.counters
     is_collecting = was_held_up and has_collected
     is_waiting: bool | None
     if is_collecting:
@@ -73,7 +75,7 @@ def judge(sample: Sample, seconds: float, *, was_held_up: bool, has_collected: b
     else:  # A wait in a gloo group costs nothing while the GPU has work.
         is_blocked = location.activity == "communicating" and bool(counters.cpu_is_pending)
         is_waiting = is_blocked and not counters.gpu_is_pending
-    return Moment(time, seconds, location, counters, is_waiting, is_collecting, was_held_up)
+    return Moment(sample.time, seconds, location, counters, is_waiting, is_collecting, was_held_up)
 
 
 def _is_thread_waiting(location: Location, counters: Counters) -> bool:
@@ -96,7 +98,7 @@ def measured(moments: Sequence[Moment]) -> tuple[Measure, Sequence[Moment]]:
     if not counters.has_gpu_group:
         return "thread", moments
     if counters.completed == moments[0].counters.completed and not counters.gpu_is_pending:
-        return "host", [each._replace(is_waiting=each.location.activity != "working") for each in moments]
+        return "host", [replace(each, is_waiting=each.location.activity != "working") for each in moments]
     known = sum(each.counters.gpu_is_in_collective is not None for each in moments)
     return "gpu" if known >= _MOSTLY * len(moments) else "queue", moments
 
@@ -169,11 +171,12 @@ def busy_share(moments: Iterable[Moment]) -> BusyShare:
     total = 0.0
     squares = 0.0
     busy = 0.0
-    for _, seconds, _, _, is_waiting, _, _ in moments:
-        if is_waiting is not None:
+    for moment in moments:
+        if moment.is_waiting is not None:
+            seconds = moment.seconds
             total += seconds
             squares += seconds * seconds
-            if not is_waiting:
+            if not moment.is_waiting:
                 busy += seconds
     if not squares:
         return BusyShare(0, 0)

@@ -25,6 +25,8 @@ class ProgressHistory:
     def __init__(self, start: float) -> None:
         self.last = start
         """This is the moment of the latest progress."""
+        self.usual_gap: float | None = None
+        """This is the upper quartile, since a step often shows several signs of progress close together."""
         self.step: int | None = None
         self.pauses: deque[tuple[float, float]] = deque(maxlen=256)
         """These are the beginnings and ends of the latest pauses."""
@@ -32,13 +34,6 @@ class ProgressHistory:
         self._gaps: deque[float] = deque(maxlen=128)
         self._step_times: deque[float] = deque(maxlen=32)
         self._stepped_at = start
-
-    @property
-    def usual_gap(self) -> float | None:
-        """Returns the upper quartile, since a step often shows several signs of progress close together."""
-        if len(self._gaps) < _FEWEST_GAPS:
-            return None
-        return sorted(self._gaps)[len(self._gaps) * 3 // 4]
 
     @property
     def step_seconds(self) -> float | None:
@@ -68,6 +63,8 @@ class ProgressHistory:
                 self._gaps.append(gap)
             self.last = max(self.last, moment)
             self._has_begun = True
+        if len(self._gaps) >= _FEWEST_GAPS:
+            self.usual_gap = sorted(self._gaps)[len(self._gaps) * 3 // 4]
 
     def restart_clock(self, moment: float) -> None:
         """Counts the idle time anew, after a sign of life that says nothing about the training's pace."""

@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ranktrack._capture.stacks import Stack, stack_of
@@ -36,7 +37,7 @@ _WAIT_LINGERS = 5.0
 """A wait is reported this much longer than it lasts, so that a rank which times out still shows it."""
 
 
-class Sample(NamedTuple):
+class Sample(Struct, frozen=True):
     """What the training thread and the rank's collectives were doing at one moment."""
 
     time: float
@@ -86,6 +87,8 @@ class StackSampler:
         self._collective_moments: list[float] = []
 
         self._counters: Counters | None = None
+        self._reads_all = True
+        """The sample after a heartbeat reads all counters, so that sends show even without a wait."""
         self._gpu_moved_at = time.monotonic()
         """At this time the GPU last completed a collective, or had none pending."""
 
@@ -95,11 +98,14 @@ class StackSampler:
     def sample(self, now: float) -> Sample | None:
         """Samples the training thread. It returns None if that has left the program."""
         # The stack comes first. Reading the counters gives the GIL back to a thread that has just held it.
-        location = self.locator.locate_thread(self.thread, is_stuck=self._is_idle(now))
+        is_stuck = self._is_idle(now)
+        location = self.locator.locate_thread(self.thread, is_stuck=is_stuck)
+        is_working = location is not None and location.activity == "working"
         has_gpu = has_gpu_context()
-        is_in_doubt = has_gpu and location and location.activity == "working" and not location.is_on_host
+        is_in_doubt = has_gpu and location and is_working and not location.is_on_host
         stack = stack_of(self.thread) if is_in_doubt else None
-        counters = self._read_counters(now)
+        counters = self._read_counters(now, is_working=is_working and not (is_stuck or self._reads_all))
+        self._reads_all = False
         if location is None:  # The last sample then stands.
             return None
         if self._latest and now - self._latest.time > _SUSPENDED_AFTER:
@@ -117,7 +123,9 @@ class StackSampler:
         if self._latest is None:
             return None
         progress = self.progress
-        now, location, _ = self._latest
+        now = self._latest.time
+        location = self._latest.location
+        self._reads_all = True
         is_starting = progress.usual_gap is None
         self._update_progress()
         if is_starting and progress.usual_gap is not None:
@@ -163,9 +171,9 @@ class StackSampler:
         # Not every launch is known by its name, so while the GPU has work it takes a sign from Linux.
         return counters.gpu_is_pending and not activities.sleeps_on_host(task_of(self.thread))
 
-    def _read_counters(self, now: float) -> Counters:
+    def _read_counters(self, now: float, *, is_working: bool = False) -> Counters:
         """Reads torch's counters, and notes the progress that they show."""
-        counters = self.groups.read()
+        counters = self.groups.read(is_working=is_working)
         before = self._counters or counters
         self._counters = counters
         has_completed = counters.completed != before.completed

@@ -6,7 +6,8 @@ A profile cannot, since it blends half a minute, and gives a wait for the GPU to
 from __future__ import annotations
 
 from collections import Counter, deque
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ranktrack._diagnosis.evidence.collectives import Counters
 from ranktrack._model.evidence import Location
@@ -19,7 +20,7 @@ _MOST_MARKS = 6
 """These bound the size of a heartbeat."""
 
 
-class _Entry(NamedTuple):
+class _Entry(Struct, gc=False):
     time: float
     seconds: float
     place: str

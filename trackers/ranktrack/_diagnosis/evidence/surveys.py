@@ -51,9 +51,9 @@ class Survey:
         self._positions: list[Mapping[str, GroupPosition]] = []
 
     def add(self, moment: Moment, positions: Mapping[str, GroupPosition]) -> None:
-        # The first sample also stands for time before the request came.
-        seconds = min(moment.seconds, moment.time - self._began_at)
-        self._moments.append(moment._replace(seconds=seconds))
+        if not self._moments:  # The first sample also stands for time before the request came.
+            moment = replace(moment, seconds=min(moment.seconds, moment.time - self._began_at))
+        self._moments.append(moment)
         self._positions.append(positions)
 
     def _used_groups(self) -> list[str]:

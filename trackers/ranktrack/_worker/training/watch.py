@@ -16,6 +16,7 @@ from typing import Any
 
 import msgspec
 
+from ranktrack._diagnosis.evidence.collectives import queued_in_default_group
 from ranktrack._worker.device import Snapshot
 from ranktrack._worker.session import Session
 from ranktrack._worker.training.gradients import Probe, early_parameter, norm_of
@@ -206,7 +207,7 @@ class TrainingWatch:
                 passes,
                 state.probe,
                 scale,
-                _count_collectives(),
+                queued_in_default_group(),
                 _learning_rate(optimizer),
             )
             self.notes.append(step)
@@ -241,15 +242,6 @@ def _is_running() -> bool:
         if torch._C._get_dispatch_mode(keys.FAKE) or torch._C._get_dispatch_mode(keys.PROXY):
             return False
     return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-
-
-def _count_collectives() -> float:
-    """Returns how many collectives the default group has queued, or NaN if it does not count them."""
-    try:
-        group = sys.modules["torch.distributed.distributed_c10d"]._world._default_pg
-        return float(group._get_sequence_number_for_group())
-    except (KeyError, AttributeError, RuntimeError):
-        return math.nan
 
 
 def _learning_rate(optimizer: Any) -> float:
