@@ -41,12 +41,13 @@ def test_a_key_does_not_alert_about_what_the_ranks_own_losses_show_to_be_a_chang
     assert not enter_rise(registry, 1005, "loss")[0].alerts
 
 
-def test_a_spike_that_becomes_a_divergence_is_printed_again_and_alerts_once():
+def test_a_spike_that_becomes_a_divergence_is_printed_once_with_its_alert():
     registry = FindingRegistry()
-    spike, _ = enter_rise(registry, 1000, ranks=(1,), resolved=False)
+    assert not enter_rise(registry, 1000, ranks=(1,), resolved=False, alerts=False)[1]
+    spike, was_printed = enter_rise(registry, 1001, ranks=(1,), began=1000, resolved=False)
     entry, is_printed = enter_rise(registry, 2000, kind="divergence", ranks=(1,), began=1000, resolved=False)
     assert (entry.id, entry.what, entry.found, entry.alerts) == (spike.id, "divergence", 1000, False)
-    assert spike.alerts and is_printed
+    assert spike.alerts and was_printed and not is_printed
     outlier = Finding(kind="outlier", ranks=(1,), key="loss", text="", time=1000)
     assert not registry.update_for(outlier, 2001).alerts
 

@@ -97,6 +97,13 @@ def test_a_resumed_run_diverges_without_having_fallen_and_may_come_back():
 def test_a_loss_that_rises_by_design_has_no_fault(factors):
     for seed in range(3):
         assert not faults(pretraining(seed) * factors)
+    for name, smooth in SMOOTHINGS.items():
+        assert not faults(smooth((pretraining() * factors)[:, None])[:, 0], may_be_smoothed=True), name
+
+
+def test_a_running_mean_that_creeps_up_to_an_untrained_models_loss_diverges():
+    losses = SMOOTHINGS["ema 0.99"]((pretraining() * 1.002 ** (STEPS - 700).clip(0))[:, None])[:, 0]
+    assert [rise.has_diverged for rise in faults(losses, may_be_smoothed=True)] == [True]
 
 
 def test_a_task_that_is_learned_between_a_few_rare_values_is_no_spike():

@@ -65,9 +65,11 @@ class FindingRegistry:
         """Returns the journal's entry for an update, and whether to print its text."""
         if update.finding.kind in _RISES:
             update = self._stories.merge(update, now)
+            is_to_print = update.alerts
+        else:
+            is_to_print = update.alerts or not (update.signature in self._printed or update.finding.resolved)
+            self._printed.add(update.signature)
         finding_id = self._ids.setdefault(update.identity, secrets.token_hex(6))
-        is_to_print = update.alerts or not (update.signature in self._printed or update.finding.resolved)
-        self._printed.add(update.signature)
         entry = FindingEntry.of(update.finding, finding_id, now, alerts=update.alerts, began=update.began)
         return entry, is_to_print
 
@@ -76,7 +78,8 @@ class FindingRegistry:
 class _Story:
     """One event, as each curve that shows it tells it."""
 
-    number: int
+    identity: Hashable
+    """This is that of the first update."""
     found: float
     changed: float
     tellings: dict[Hashable, FindingUpdate] = dataclasses.field(default_factory=dict)
@@ -91,7 +94,8 @@ class _Story:
 class _Stories:
     """Makes one finding, with one alert, of the spikes and divergences that several curves show together.
 
-    An update's `signature` stands for its curve, and `alerts` says that it is worth an alert.
+    An update's `signature` stands for its curve, and `alerts` says that it is worth an alert. The finding
+    is printed only with that alert, since it may change its kind and its worth while it lasts.
     """
 
     def __init__(self) -> None:
@@ -114,13 +118,8 @@ class _Stories:
         if alerts:
             story.has_alerted = True
             self._next_alert[kind] = now + quiet, min(2 * quiet, _LONGEST_QUIET)
-        return FindingUpdate(
-            dataclasses.replace(lead.finding, time=story.found),
-            identity=("story", story.number),
-            signature=(kind, story.number if kind == "divergence" else self._next_alert.get(kind)),
-            alerts=alerts,
-            began=lead.began,
-        )
+        finding = dataclasses.replace(lead.finding, time=story.found)
+        return lead._replace(finding=finding, identity=story.identity, alerts=alerts)
 
     def has_alerted_about(self, ranks: tuple[int, ...]) -> bool:
         """Returns whether an unresolved story has alerted, with suspects that include these ranks."""
@@ -131,7 +130,7 @@ class _Stories:
     def _story_for(self, update: FindingUpdate, now: float) -> _Story:
         story = self._latest
         if not story or update.signature in story.tellings or not story.is_open(now):
-            story = _Story(story.number + 1 if story else 0, found=now, changed=now)
+            story = _Story(update.identity, found=now, changed=now)
             self._latest = story
         return story
 

@@ -59,6 +59,16 @@ def test_a_bad_batch_names_its_rank_and_the_last_good_step(size, every):
     assert "It lasted one step." in finding.text
 
 
+@pytest.mark.parametrize("level", [1.2, 1.45])
+def test_a_loss_that_settles_above_its_old_level_is_not_said_to_be_back(level):
+    losses = healthy(2) ** 0.2
+    losses[:, 199] *= 100
+    losses[:, 200:] *= level
+    [finding], _ = play({"loss": losses})
+    assert "It lasted" not in finding.text and "load a checkpoint" in finding.text
+    assert float(finding.text.split("still about ")[1].split()[0]) == pytest.approx(level, rel=0.03)
+
+
 @pytest.mark.parametrize("size", [2, 8])
 def test_a_divergence_of_the_whole_job_is_one_finding_with_one_alert_and_no_suspect(size):
     for seed in range(10):

@@ -34,6 +34,9 @@ _WILD = 10
 """No change of task makes a loss so many times the highest that it has had."""
 _ERRATIC = 5
 """Reinforcement learning and tiny batches have more noise than this."""
+_RAW = -0.25
+_TREND = 0.5
+"""Raw noise undoes itself, and a trend goes on. The persistence of a running mean lies between these."""
 _FADING = 0.999
 """The noise fades with each block, so that one odd value does not blind a long run."""
 _PATIENCE = 128
@@ -67,8 +70,18 @@ class Rise:
 
     @property
     def ordinary(self) -> float:
-        """Returns the value up to which the curve is as it was."""
+        """Returns the value up to which the curve does not stand out."""
         return math.sqrt(self.usual) * math.sqrt(self.limit)
+
+    @property
+    def latest(self) -> float:
+        """Returns the level of the last few values."""
+        return median(list(self.values)[-4:])
+
+    @property
+    def is_back(self) -> bool:
+        """Returns whether it has ended at its old level. One that has returned may still be above that."""
+        return self.has_returned and self.latest < _STAIR * self.usual
 
 
 class Curve:
@@ -81,6 +94,8 @@ class Curve:
         self.is_signed = False
         self.rise: Rise | None = None
         self._may_be_smoothed = may_be_smoothed
+        self._has_ramped = False
+        """If so, the curve has risen slowly without the noise of raw values."""
         self._blocks = 0
         self._start = 0.0
         self._noise = 1.0
@@ -133,6 +148,10 @@ class Curve:
         self._limit = self._limit_above(level)
         if self.is_loss and not self.may_wander:
             rise = self._creep.add(level, self._whens[-len(latest) :][:2], self._start, self._noise)
+            # A running mean turns stairs and changes of data into ramps, so only its height tells a fault.
+            if rise and self._may_be_smoothed and level < _ruined(rise.usual, self._start):
+                self._has_ramped = self._has_ramped or _persistence(self._values) > _RAW
+                rise = None if self._has_ramped else rise
             if not self._is_erratic or level > _WILD**2 * self._start:
                 self.rise = rise
 
@@ -161,7 +180,7 @@ class Curve:
             began=when, last_good=self._whens[-1], last_high=when, usual=usual, limit=self._limit, peak=value
         )
         rise.is_sudden = self._values[-1] <= rise.ordinary
-        rise.is_smoothed = self._may_be_smoothed and _is_running_mean(self._values)
+        rise.is_smoothed = self._may_be_smoothed and _RAW < _persistence(self._values) < _TREND
         rise.may_be_hard_batch = self._noise > _JUMP and value < self._start
         if not rise.is_sudden:
             rise.usual = median(self._values)
@@ -279,11 +298,11 @@ class _Creep:
         return rise
 
 
-def _is_running_mean(values: list[float]) -> bool:
-    """Returns whether successive changes are unrelated. Raw noise undoes itself, and a trend goes on."""
+def _persistence(values: list[float]) -> float:
+    """Returns the correlation between successive changes."""
     changes = np.diff(np.log(values))
     changes -= changes.mean()
-    return bool(-0.25 * (changes @ changes) < changes[1:] @ changes[:-1] < 0.5 * (changes @ changes))
+    return float(changes[1:] @ changes[:-1] / (changes @ changes)) if changes.any() else _TREND
 
 
 def _ruined(level: float, start: float) -> float:

@@ -154,15 +154,14 @@ class RiseWatch:
             evidence += f" It showed first on {where}, but may have come from another rank."
         if index == 0 and event.first is event.rises.get(1):
             evidence += " The gradient jumped before it."
-        if rise.ended and rise.has_returned:
+        if rise.is_back:
             is_single = rise.last_high == event.first.began
             evidence += (
                 " It lasted one step." if is_single else f" It lasted until {self._step(rise.last_high)}."
             )
         elif rise.ended:
-            evidence += (
-                f" It stood at {rise.values[-1]:.4g} at {self._step(rise.ended)}, and is judged from there."
-            )
+            evidence += f" It was still about {rise.latest:.4g} at {self._step(rise.ended)},"
+            evidence += " and is judged from there."
         elif (job.is_final or rise.has_diverged) and rise.values and rise.values[-1] > rise.ordinary:
             evidence += f" It has not come back, and was last {rise.values[-1]:.4g}."
 
@@ -175,7 +174,7 @@ class RiseWatch:
         else:
             advice = "Look at the learning rate, at gradient clipping, and at the data of those steps."
         good = f"The last good step was {self._step(event.first.last_good)}."
-        if not rise.ended:
+        if not rise.is_back:
             good += " To go back, load a checkpoint from before it."
         return paragraph(headline, evidence, good, advice)
 
