@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ranktrack._diagnosis.rules.base import JobState
 from ranktrack._diagnosis.rules.consistency import ConsistencyRule
 from ranktrack._model import messages
+from ranktrack._model.evidence import Fingerprint
 from ranktrack._worker.consistency import ConsistencyReporter
 from ranktrack._worker.training.replicas import ReplicaWatch
 from tests.support.gpu.either import busy_gpu, run_on_gpus
@@ -31,16 +32,18 @@ class Trial:
         reporter = ConsistencyReporter(self, pytest.fail)
         reporter.attach(lambda later: self.sent.extend(later()))
         self.watch = ReplicaWatch(reporter, pytest.fail)
+        self.finish = reporter.after_training
         self.layers = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 1)).to(dtype)
         if prepare:
             prepare(self.layers)
         self.model = DistributedDataParallel(self.layers, **options)
         self.optimizer = torch.optim.SGD(self.layers.parameters(), 0.05)
 
-    def train(self, steps):
+    def train(self, steps, *, bypasses_ddp=False):
+        model = self.layers if bypasses_ddp else self.model
         for _ in range(steps):
             self.optimizer.zero_grad()
-            self.model(torch.rand(4, 8, dtype=self.layers[0].bias.dtype)).square().mean().backward()
+            model(torch.rand(4, 8, dtype=self.layers[0].bias.dtype)).square().mean().backward()
             self.optimizer.step()
             self.steps += 1
             self.watch.after_step(self.optimizer, 0, self.steps)
@@ -66,7 +69,11 @@ def play(ranks, size, scenarios):
 
     def work(rank):
         torch.manual_seed(rank)
-        return {name: trial.sent for name, trial in scenarios(rank)}
+        sent = {}
+        for name, trial in scenarios(rank):
+            trial.finish()
+            sent[name] = trial.sent
+        return sent
 
     results = ranks(work, size)
     found = {name: findings([result[name] for result in results]) for name in results[0]}
@@ -84,12 +91,23 @@ def test_the_replica_that_drifts_is_named_within_its_own_group(ranks):
         yield "pairs", Trial(process_group=group).train(8)
         yield "tie", Trial(process_group=group).train(5).drift(2).train(3)
 
+        yield "never synced", Trial().train(2, bypasses_ddp=True)
+        trial = Trial()
+        trial.optimizer.param_groups[0]["lr"] = 0
+        trial.train(4).optimizer.param_groups[0]["lr"] = 0.1 * rank
+        yield "own rates", trial.train(4)
+
+        yield "at the end", Trial().train(5).drift(1).train(1)
+        trial = Trial().train(5).drift(2).train(1)
+        del trial.model
+        yield "freed before the end", trial
+
         trial = Trial().train(5).drift(1).train(3)
         for parameter in trial.layers.parameters():
             dist.broadcast(parameter.data, 0)
         yield "mended", trial.train(8)
 
-        references = [weakref.ref(each) for each in (trial.model, trial.optimizer, trial.layers[0].weight)]
+        references = [weakref.ref(each) for each in (trial.model, trial.optimizer, trial.layers[1].bias)]
         del trial.model, trial.optimizer, trial.layers, parameter
         gc.collect()
         assert not any(reference() is not None for reference in references)
@@ -102,17 +120,24 @@ def test_the_replica_that_drifts_is_named_within_its_own_group(ranks):
         "three": [((2,), False)],
         "pairs": [],
         "tie": [((), False)],
+        "never synced": [((), False)],
+        "own rates": [((), False)],
+        "at the end": [((1,), False)],
+        "freed before the end": [((2,), False)],
         "mended": [((1,), True)],
     }
     headline, _, parameter, _ = found["all"][0].text.splitlines()
     assert headline == "DDP's replica differs on rank 1, by a change between optimizer steps 4 and 8"
     assert "the first parameter that differs is 1.bias (1 of 4 do)" in parameter
+    assert "model.module(x)" in found["never synced"][0].text
+    assert "between optimizer steps 4 and 6" in found["at the end"][0].text
 
 
 def test_replicas_that_differ_by_design_are_no_finding(ranks):
     def scenarios(rank):
         from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook
         from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
+        from torch.distributed.algorithms.model_averaging import averagers
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
         yield "healthy", Trial().train(130)
@@ -144,9 +169,18 @@ def test_replicas_that_differ_by_design_are_no_finding(ranks):
         yield "from the start", trial.train(8)
 
         trial = Trial()
+        trial.layers[1].bias.data += rank
         trial.optimizer.param_groups[0]["lr"] = 0
-        trial.train(4).optimizer.param_groups[0]["lr"] = 0.1 * rank
-        yield "from the first update", trial.train(4)
+        trial.train(4).optimizer.param_groups[0]["lr"] = 0.1
+        yield "from the start, with a warm-up", trial.train(4)
+
+        trial = Trial()
+        best = {name: each.clone() for name, each in trial.layers.state_dict().items()}
+        trial.train(6)
+        if rank == 1:
+            trial.layers.load_state_dict(best)
+        yield "best checkpoint", trial
+        yield "rank 0 writes unseen after the training", Trial().train(6).drift(0)
 
         trial = Trial()
         trial.optimizer = ZeroRedundancyOptimizer(trial.layers.parameters(), torch.optim.SGD, lr=0.1)
@@ -160,9 +194,12 @@ def test_replicas_that_differ_by_design_are_no_finding(ranks):
         trial.model.register_comm_hook(power.PowerSGDState(None, start_powerSGD_iter=2), power.powerSGD_hook)
         yield "powerSGD", trial.train(8)
 
+        _averager = averagers.PeriodicModelAverager(8)
+        yield "averager", Trial().train(4, bypasses_ddp=True)
+
     found, steps = play(ranks, 3, scenarios)
     assert not any(found.values()), found
-    assert steps["healthy"] == [1, 2, 4, 8, 16, 32, 64, 128]
+    assert steps["healthy"] == [1, 2, 4, 8, 16, 32, 64, 128, 130]
     for still_watched in ("ignored", "zero", "fp16", "powerSGD"):
         assert steps[still_watched] == [1, 2, 4, 8]
 
@@ -173,11 +210,12 @@ def a_fingerprint_waits_for_no_gpu(rank):
     reporter.attach(reports.append)
     on_host = {"weight": torch.randn(300, 20).T, "bias": torch.randn(7).bfloat16()}
     on_gpu = {name: tensor.cuda() for name, tensor in on_host.items()}
-    reporter.add_replica("w", 1, on_host, with_names=False)
-    reporter.add_replica("w", 2, on_gpu, with_names=False)  # Loading a kernel may wait for the GPU.
+    blank = Fingerprint("w", (0, 1, 0), "")
+    reporter.add_replica(blank, on_host)
+    reporter.add_replica(blank, on_gpu)  # Loading a kernel may wait for the GPU.
     until(reports[1])
     with busy_gpu():
-        reporter.add_replica("w", 3, on_gpu, with_names=False)
+        reporter.add_replica(blank, on_gpu)
         assert reports[2]() is None
     assert until(reports[2])[0].digest == reports[0]()[0].digest
 

@@ -14,7 +14,6 @@ from ranktrack._diagnosis.findings import ERROR_AFTER_FINISH, behind_ending, lik
 from ranktrack._journal import diagnosis_files
 from ranktrack._journal.layout import STALLS
 from ranktrack._model.evidence import Fingerprint, Heartbeat, Inspection, Location
-from ranktrack._model.replicas import replica_key
 from tests.cli.commands.test_show import HOSTILE, SPELT
 from tests.cli.incidents import READING, STALL, TIMEOUT, build, finding, stalled, state
 from tests.cli.runs import record, row
@@ -143,7 +142,7 @@ def test_it_says_what_it_watched_and_what_it_could_not(cli):
     for rank in range(3):
         job.add(rank, message(range(1, 1201), has_loss=rank > 0, has_gradient=0))
         for step in range(4):
-            job.add(rank, Fingerprint(replica_key(3, []), (0, step, 0), "", bytes([step]), b"", (), 0))
+            job.add(rank, Fingerprint("w", (0, step, 0), "", b"", bytes([step]), replicas=3))
     job.add(0, Fingerprint("alone", (0, 0, 0), "1", b"1", b"", (), 0))
     job.end()
     assert cli("why", "a").stdout.splitlines()[3:] == [

@@ -97,6 +97,8 @@ class ConsistencyReporter:
     def __init__(self, placement: Placement, warn: Warnings) -> None:
         self._placement = placement
         self._warn = warn
+        self.after_training: Callable[[], None] = lambda: None
+        """A tracker that ends well calls this on the user's thread, for the replicas' last fingerprints."""
         self._send_later: Callable[[_PendingReport], None] | None = None
         self._last_calls: dict[str, CallId] = {}
         self._params: dict[str, tuple[str, int]] = {}
@@ -105,6 +107,10 @@ class ConsistencyReporter:
     def attach(self, send_later: Callable[[_PendingReport], None]) -> None:
         """Begins to send reports. Until then, as in disabled mode, only the arguments are checked."""
         self._send_later = send_later
+
+    @property
+    def is_attached(self) -> bool:
+        return self._send_later is not None
 
     def detach(self) -> None:
         self._send_later = None
@@ -142,8 +148,8 @@ class ConsistencyReporter:
 
         send(report)
 
-    def add_replica(self, key: str, step: int, parameters: _Parts, *, with_names: bool) -> None:
-        """Reports a cheaper fingerprint of a DDP module: the plain sum of each parameter's bits.
+    def add_replica(self, blank: Fingerprint, parameters: _Parts) -> None:
+        """Fills in and reports a cheaper fingerprint of a DDP module: the plain sum of each parameter's bits.
 
         It misses a change of order, which no drift is, and needs one kernel for each parameter and no memory.
         """
@@ -151,11 +157,7 @@ class ConsistencyReporter:
         is_on_gpu = any(parameter.is_cuda for parameter in parameters.values())
         if not (send and parameters) or (is_on_gpu and is_capturing()):
             return
-        call_id = self._next_call(key, step)
-        if call_id is None:
-            return
         read = _begin_reading([_plain_sum(parameter) for parameter in parameters.values()])
-        names = tuple(parameters) if with_names else ()
         called_at = time.time()
 
         def report() -> list[Fingerprint] | None:
@@ -164,7 +166,7 @@ class ConsistencyReporter:
                 return None
             parts = b"".join(_hash(b"%d" % one)[:PART_BYTES] for one in sums)
             digest = _hash(np.array(sums, float).tobytes())
-            return [Fingerprint(key, call_id, "", digest, parts, names, called_at)]
+            return [replace(blank, digest=digest, parts=parts, time=called_at)]
 
         send(report)
 

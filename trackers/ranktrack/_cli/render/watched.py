@@ -85,6 +85,11 @@ def _observations(run: RunDetails, snapshot: RankSnapshot) -> Iterator[tuple[str
     pace = f"the last step took {duration(statistics.median(known))}" if known else ""
     yield "pace", pace, "too few steps were seen", PACE_KINDS
 
+    usages = [state.usage for state in snapshot.states if state.usage]
+    if usages:
+        gpus = ", and the GPUs' memory and errors" if any(usage.gpu for usage in usages) else ""
+        yield "resources", f"memory and disks{gpus}", "", frozenset({"resource"})
+
     keys = len(run.keys) - len(run.own_keys)
     yield "logged values", _count(keys, "key") if keys else "", "no metric was logged", _VALUE_KINDS
 

@@ -33,7 +33,6 @@ from ranktrack._model.evidence import (
     Versions,
 )
 from ranktrack._model.records import Finding
-from ranktrack._model.replicas import group_size_in, is_replica_key
 
 CALL_TIMEOUT = 10.0
 """After this many seconds a call is judged without the ranks that have not made it, and again if they do."""
@@ -41,6 +40,7 @@ MAX_BYTES = 32 << 20
 """When the calls that some rank has yet to make take more memory than this, the oldest are forgotten."""
 _MOST_KEYS = 10_000
 """Further keys are ignored. Each rank has the same limit, and warns about it."""
+_MOST_SIDES = 8
 _CALL_BYTES = 600
 _SIDE_BYTES = 400
 _RANK_BYTES = 4
@@ -77,7 +77,7 @@ class ConsistencyRule(Rule):
 
     def add(self, rank: int, message: ConsistencyReport, now: float) -> None:
         match message:
-            case Fingerprint() if is_replica_key(message.key):
+            case Fingerprint() if message.replicas:
                 self._replicas.add(rank, message, now)
             case Fingerprint():
                 self._fingerprints.add(rank, message, now)
@@ -115,8 +115,10 @@ class _Side(NamedTuple):
 class _CheckSameCall:
     """What each rank had in one call of `check_same`."""
 
-    def __init__(self, arrived_at: float) -> None:
+    def __init__(self, arrived_at: float, first: Fingerprint) -> None:
         self.arrived_at = arrived_at
+        self.replicas = first.replicas
+        self.is_last = first.is_last
         self.first_made_at = math.inf
         self.sides: dict[_Side, array[int]] = {}
         self.rank_count = 0
@@ -172,7 +174,7 @@ class FingerprintCheck:
         which = key, fingerprint.call_id
         call = self._calls.get(which)
         if call is None:
-            call = _CheckSameCall(now)
+            call = _CheckSameCall(now, fingerprint)
             self._calls[which] = call
             added_bytes += _CALL_BYTES
         side = _Side(fingerprint.value, fingerprint.digest, fingerprint.parts)
@@ -194,11 +196,11 @@ class FingerprintCheck:
             which: call
             for which, call in self._unjudged.items()
             if job.is_final
-            or call.rank_count >= self._voters(which[0], job) > 1
+            or call.rank_count >= (call.replicas or job.world_size) > 1
             or job.now - call.arrived_at >= CALL_TIMEOUT
         }
         for which, call in due.items():
-            if call.rank_count >= self._voters(which[0], job):
+            if call.rank_count >= (call.replicas or job.world_size):
                 self.nbytes -= self._calls.pop(which).nbytes
         while self.nbytes > MAX_BYTES and len(self._calls) > 1:
             which, call = self._calls.popitem(last=False)
@@ -216,10 +218,6 @@ class FingerprintCheck:
             if new and new != old:
                 changed.append(new)
         return sorted(changed, key=lambda finding: finding.time)
-
-    def _voters(self, key: str, job: JobState) -> int:
-        """Returns how many ranks should make each call with this key."""
-        return job.world_size
 
     def _judge(self, key: str, call_id: CallId, call: _CheckSameCall, job: JobState) -> None:
         """Updates a key's finding with one call, which may be older than those judged before."""
@@ -254,19 +252,18 @@ class FingerprintCheck:
 
 @dataclasses.dataclass
 class _Agreement:
-    """How far one module's replicas have been equal, since the ranks began to count their steps."""
+    """How far one module's replicas have been equal."""
 
     step: int = 0
-    digest: bytes = b""
+    first: list[set[bytes]] | None = None
+    """For each parameter, this has the fingerprints that it had in the first call that all ranks made."""
     has_moved: bool = False
     """They have stayed equal while they changed. Equal initial weights alone prove nothing."""
-    is_by_design: bool = False
-    """They differed before that, and no majority agreed."""
     differs_until: int = 0
 
 
 class ReplicaCheck(FingerprintCheck):
-    """Finds DDP replicas that differ from a majority, or after they were equal through their first updates.
+    """Finds DDP replicas that have drifted apart.
 
     Each key stands for one module in one group. There is one finding at a time, since a cause may reach all.
     """
@@ -274,23 +271,24 @@ class ReplicaCheck(FingerprintCheck):
     def __init__(self) -> None:
         super().__init__()
         self.equal_at = 0
-        self._agreements: dict[tuple[str, int], _Agreement] = {}
+        self._agreements: dict[str, _Agreement] = {}
         self._key_of_finding: str | None = None
 
-    def _voters(self, key: str, job: JobState) -> int:
-        return group_size_in(key)
-
     def _judge(self, key: str, call_id: CallId, call: _CheckSameCall, job: JobState) -> None:
-        lap, step, _ = call_id
-        agreement = self._agreements.setdefault((key, lap), _Agreement())
+        _, step, _ = call_id
+        agreement = self._agreements.setdefault(key, _Agreement())
         history = self._keys[key]
-        if agreement.is_by_design or step < agreement.step:
+        is_whole = call.rank_count >= call.replicas
+        if step < agreement.step:
             return
+        moved = []
+        if is_whole and not agreement.has_moved:
+            parameters = _by_parameter(call)
+            agreement.first = agreement.first or parameters
+            moved = [now for now, first in zip(parameters, agreement.first, strict=False) if now != first]
         if len(call.sides) == 1:
-            if call.rank_count >= group_size_in(key):
-                (side,) = call.sides
-                agreement.has_moved |= agreement.digest not in (b"", side.digest)
-                agreement.digest = side.digest
+            if is_whole:
+                agreement.has_moved |= bool(moved)
                 agreement.step = step
                 if agreement.has_moved:
                     self.equal_at = step
@@ -298,9 +296,17 @@ class ReplicaCheck(FingerprintCheck):
                     history.finding = dataclasses.replace(history.finding, resolved=True)
                     self._key_of_finding = None
             return
-        if not agreement.has_moved and not minority(call.sides, group_size_in(key)):
-            # What differs by design does so on all ranks, which only a whole call can show.
-            agreement.is_by_design = call.rank_count >= group_size_in(key)
+
+        suspects = minority(call.sides, call.replicas)
+        if call.is_last:
+            # After the training, the first rank may have changed its weights unseen, as for their average.
+            is_drift = agreement.has_moved and is_whole and bool(suspects)
+            is_drift = is_drift and min(suspects) > min(map(min, call.sides.values()))
+        else:
+            # Where some parameters differ by design, the others still move together.
+            is_unsynced = bool(moved) and all(len(values) > 1 for values in moved)
+            is_drift = agreement.has_moved or bool(suspects) or is_unsynced
+        if not is_drift:
             return
         agreement.differs_until = max(agreement.differs_until, step)
         # The first difference shows the cause. It is judged again if more ranks have reported it.
@@ -308,21 +314,30 @@ class ReplicaCheck(FingerprintCheck):
         if self._key_of_finding is None or is_again:
             self._key_of_finding = key
             history.call_of_finding = call_id
-            history.finding = _describe_drift(key, agreement.step, step, call, history.parameter_names, job)
+            history.finding = _describe_drift(agreement, step, call, history.parameter_names, job)
+
+
+def _by_parameter(call: _CheckSameCall) -> list[set[bytes]]:
+    """Returns for each parameter the fingerprints that it has. A few sides show whether they differ."""
+    sides = [side.parts for side in largest_first(call.sides)[:_MOST_SIDES]]
+    starts = range(0, len(sides[0]), PART_BYTES)
+    return [{parts[start : start + PART_BYTES] for parts in sides} for start in starts]
 
 
 def _describe_drift(
-    key: str, equal_at: int, step: int, call: _CheckSameCall, names: tuple[str, ...], job: JobState
+    agreement: _Agreement, step: int, call: _CheckSameCall, names: tuple[str, ...], job: JobState
 ) -> Finding:
-    suspects = minority(call.sides, group_size_in(key))
+    suspects = minority(call.sides, call.replicas)
+    cause = "a backward pass or step that not every rank makes"
+    if not (suspects or agreement.has_moved):
+        cause = "a forward pass that goes around DDP, such as model.module(x)"
     sides = largest_first(call.sides)
     text = paragraph(
         f"DDP's replica differs {where_it_differs(suspects, job.hosts)}, "
-        f"by a change between optimizer steps {equal_at} and {step}",
+        f"by a change between optimizer steps {agreement.step} and {step}",
         who_has_what(call.sides, lambda side: f"fingerprint {side.digest[:3].hex()}"),
         _first_different_parameter(sides[0].parts, sides[1].parts, names),
-        "look for a backward pass or step that not every rank makes, a learning rate that differs, "
-        "or a write to the weights",
+        f"look for {cause}, a learning rate that differs, or a write to the weights",
     )
     return Finding(kind="mismatch", ranks=suspects, key="replicas", text=text, time=call.first_made_at)
 

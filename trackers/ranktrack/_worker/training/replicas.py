@@ -1,19 +1,22 @@
 """Takes a rare fingerprint of the DDP replicas that an optimizer updates, with no call by the script.
 
 `_diagnosis/rules/consistency.py` compares them. The ranks need not agree on the steps, which are the powers
-of two and the multiples of an interval. A fingerprint reads each parameter once, which is a small part of
-what one optimizer step does.
+of two, the multiples of an interval, and the last. A fingerprint reads each parameter once, which is a small
+part of what one optimizer step does.
 """
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import gc
 import sys
+import threading
 import weakref
 import zlib
-from typing import Any, NamedTuple
+from typing import Any
 
-from ranktrack._model.replicas import replica_key
+from ranktrack._model.evidence import Fingerprint
 from ranktrack._runtime.warnings import Warnings
 from ranktrack._worker.consistency import ConsistencyReporter
 
@@ -23,18 +26,26 @@ _MOST_OPTIMIZERS = 4
 """A run's further optimizers are not watched, since each costs one search through the process's objects."""
 _AVERAGING_HOOKS = ("ddp_comm_hooks.default_hooks", "ddp_comm_hooks.powerSGD_hook")
 """The communication hooks in these modules give all ranks the same gradient. Others need not."""
+_AVERAGERS = "torch.distributed.algorithms.model_averaging.averagers"
 
 
-class _Replica(NamedTuple):
-    """This rank's copy of one DDP module."""
+@dataclasses.dataclass
+class _Replica:
+    """This rank's copy of one DDP module. It keeps no module and no tensor's memory alive."""
 
+    wrapper: weakref.ref[Any]
     module: weakref.ref[Any]
-    identity: int
+    """This is the module inside, which is still there while its wrapper is being freed."""
+    key: str
     """This is equal for the copies in one group, and for no others."""
+    names: frozenset[str]
     group_size: int
-    interval: int
     is_first: bool
     """The first rank of a group sends the names of the parameters."""
+    counter: Any
+    """This empty tensor shares the last parameter's count of writes."""
+    uncompared: tuple[int, int] | None = None
+    """If the latest step has had no fingerprint, this has that step and the count of writes after it."""
 
 
 class ReplicaWatch:
@@ -45,6 +56,8 @@ class ReplicaWatch:
         self._warn = warn
         self._replicas: dict[int, list[_Replica]] = {}
         self._searches_left = _MOST_OPTIMIZERS
+        self._thread: int | None = None
+        consistency.after_training = self._compare_last_steps
 
     def begin_run(self) -> None:
         self._searches_left = _MOST_OPTIMIZERS
@@ -54,63 +67,106 @@ class ReplicaWatch:
         try:
             replicas = self._replicas.get(optimizer_number)
             if replicas is None:
-                replicas = _find_replicas(optimizer, optimizer_number) if self._searches_left > 0 else []
+                replicas = self._find(optimizer, optimizer_number) if self._searches_left > 0 else []
                 self._searches_left -= 1
                 self._replicas[optimizer_number] = replicas
             for replica in replicas:
-                module = replica.module()
-                # After a step under `no_sync`, as in Local SGD, the replicas may differ for good.
-                if module is None or not module.require_forward_param_sync:
+                wrapper = replica.wrapper()
+                replica.uncompared = None
+                if wrapper is None or not _is_comparable(wrapper):
                     kept = [each for each in self._replicas[optimizer_number] if each is not replica]
                     self._replicas[optimizer_number] = kept
-                elif (step % replica.interval == 0 or step.bit_count() == 1) and _is_comparable(module):
-                    parameters = _shared_parameters(module, _places(optimizer))
-                    key = replica_key(replica.group_size, [replica.identity, *parameters])
-                    self._consistency.add_replica(key, step, parameters, with_names=replica.is_first)
+                elif step % max(_LEAST_INTERVAL, len(replica.names)) == 0 or step.bit_count() == 1:
+                    self._compare(replica, step, is_last=False)
+                else:
+                    replica.uncompared = step, replica.counter._version
         except Exception as error:
             self._replicas[optimizer_number] = []
             self._warn(f"DDP's replicas are no longer compared ({error!r}). Training goes on", "replicas")
 
+    def _compare(self, replica: _Replica, step: int, *, is_last: bool) -> None:
+        module = replica.module()
+        if module is not None:
+            parameters = {name: each for name, each in module.named_parameters() if name in replica.names}
+            names = tuple(parameters) if replica.is_first else ()
+            blank = Fingerprint(
+                replica.key, (0, step, 0), "", names=names, replicas=replica.group_size, is_last=is_last
+            )
+            self._consistency.add_replica(blank, parameters)
 
-def _find_replicas(optimizer: Any, number: int) -> list[_Replica]:
-    """Asks the garbage collector for the DDP modules, since nothing leads from a parameter to its module."""
-    torch = sys.modules["torch"]
-    dist = torch.distributed
-    if not (dist.is_available() and dist.is_initialized()):
+    def _compare_last_steps(self, freed: weakref.ref[Any] | None = None) -> None:
+        """Takes a last fingerprint of the replica whose wrapper is being `freed`, or else of all.
+
+        One that has been written to since its last step, as by loading the best checkpoint, is left out.
+        """
+        if not self._consistency.is_attached or threading.get_ident() != self._thread:
+            return
+        with contextlib.suppress(Exception):  # The training is over, and its device may be gone.
+            for replica in [each for replicas in self._replicas.values() for each in replicas]:
+                if replica.uncompared and (freed is None or freed is replica.wrapper):
+                    step, writes = replica.uncompared
+                    replica.uncompared = None
+                    if replica.counter._version == writes:
+                        self._compare(replica, step, is_last=True)
+
+    def _find(self, optimizer: Any, number: int) -> list[_Replica]:
+        torch = sys.modules["torch"]
+        dist = torch.distributed
+        if not (dist.is_available() and dist.is_initialized()):
+            return []
+        self._thread = threading.get_ident()
+        replicas = []
+        for wrapper in _find_wrappers():
+            try:
+                ranks = dist.get_process_group_ranks(wrapper.process_group)
+            except (KeyError, ValueError):  # torch does not know a destroyed group, or a library's own.
+                continue
+            places = _places(optimizer)
+            parameters = _shared_parameters(wrapper, places)
+            if parameters and len(ranks) > 1:
+                # The places tell apart two modules with the same names, which one optimizer may update.
+                layout = {name: places[id(parameter)] for name, parameter in parameters.items()}
+                counter = [*parameters.values()][-1].detach()
+                counter.data = counter.new_empty(0)
+                replica = _Replica(
+                    wrapper=weakref.ref(wrapper, self._compare_last_steps),
+                    module=weakref.ref(wrapper.module),
+                    key=str(zlib.crc32(repr([ranks, number, layout]).encode())),
+                    names=frozenset(parameters),
+                    group_size=len(ranks),
+                    is_first=dist.get_rank() == ranks[0],
+                    counter=counter,
+                )
+                replicas.append(replica)
+        return replicas
+
+
+def _find_wrappers() -> list[Any]:
+    """Asks the garbage collector for the DDP modules, since nothing leads from a parameter to its module.
+
+    It returns none if the process has one of torch's averagers, which are for Local SGD.
+    """
+    classes = _with_subclasses(sys.modules["torch"].nn.parallel.DistributedDataParallel)
+    averagers = _with_subclasses(sys.modules[_AVERAGERS].ModelAverager) if _AVERAGERS in sys.modules else []
+    found = gc.get_referrers(*classes, *averagers)
+    if any(type(each) in averagers for each in found):
         return []
-    classes = _with_subclasses(torch.nn.parallel.DistributedDataParallel)
-    modules = [
-        each for each in gc.get_referrers(*classes) if type(each) in classes and "reducer" in vars(each)
-    ]
-    replicas = []
-    for module in modules:
-        try:
-            ranks = dist.get_process_group_ranks(module.process_group)
-        except (KeyError, ValueError):  # torch does not know a group that is destroyed, or a library's own.
-            continue
-        places = _places(optimizer)
-        parameters = _shared_parameters(module, places)
-        if parameters and len(ranks) > 1:
-            # The places tell apart two modules with the same names, which one optimizer may update.
-            layout = [places[id(parameter)] for parameter in parameters.values()]
-            identity = zlib.crc32(repr([ranks, number, layout]).encode())
-            is_first = dist.get_rank() == ranks[0]
-            interval = max(_LEAST_INTERVAL, len(parameters))
-            replicas.append(_Replica(weakref.ref(module), identity, len(ranks), interval, is_first))
-    return replicas
+    return [each for each in found if type(each) in classes and "reducer" in vars(each)]
 
 
 def _with_subclasses(base: Any) -> list[Any]:
     return [base, *(each for subclass in base.__subclasses__() for each in _with_subclasses(subclass))]
 
 
-def _is_comparable(module: Any) -> bool:
-    """Returns whether the replicas should be equal at equal counts of steps, which `join` lets part.
+def _is_comparable(wrapper: Any) -> bool:
+    """Returns whether the replicas should be equal. A step under `no_sync` or `join` may part them for good.
 
     It reads two of DDP's private attributes.
     """
-    origins = [str(getattr(hook, "__module__", "")) for hook, _ in module._comm_hooks]
-    return not module._join_config.enable and all(origin.endswith(_AVERAGING_HOOKS) for origin in origins)
+    for hook, _ in wrapper._comm_hooks:
+        if not str(getattr(hook, "__module__", "")).endswith(_AVERAGING_HOOKS):
+            return False
+    return wrapper.require_forward_param_sync and not wrapper._join_config.enable
 
 
 def _places(optimizer: Any) -> dict[int, int]:
