@@ -52,7 +52,7 @@ class FindingRegistry:
         signature = kind, self._burst_began.get(kind)
         if kind == "nonfinite" and finding.key is None and finding.ranks and not before:
             self._printed.discard(signature)  # The rank is news, even if a logged key has told of the NaN.
-        is_told = kind == "outlier" and self._stories.has_alerted_about(finding.ranks)
+        is_told = kind == "outlier" and self._has_told_of(finding)
         return FindingUpdate(
             self._latest[identity],
             identity,
@@ -60,6 +60,13 @@ class FindingRegistry:
             alerts=begins_burst and not (finding.resolved or is_told),
             began=finding.time,
         )
+
+    def _has_told_of(self, outlier: Finding) -> bool:
+        """Returns whether a rise, or the ranks' own losses, have already shown a logged key's suspects."""
+        own = self._latest.get(("outlier", None))
+        if outlier.key and own and not own.resolved and own.ranks == outlier.ranks:
+            return True
+        return self._stories.has_alerted_about(outlier.ranks)
 
     def enter(self, update: FindingUpdate, now: float) -> tuple[FindingEntry, bool]:
         """Returns the journal's entry for an update, and whether to print its text."""

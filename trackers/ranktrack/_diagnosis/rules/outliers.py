@@ -1,6 +1,6 @@
 """Finds ranks whose values of a key stay apart from the others'.
 
-`OutlierRule` chooses the keys, and a `_Series` follows one of them. The test itself is in `gaps.py`. Sums,
+`OutlierRule` chooses the keys, and a `Series` follows one of them. The test itself is in `gaps.py`. Sums,
 counts, timings and resources differ by design, and are not judged.
 """
 
@@ -50,7 +50,7 @@ class OutlierRule(ValueRule):
 
     def _start_over(self, world_size: int) -> None:
         self._world_size = world_size
-        self._series: dict[int, _Series] = {}
+        self._series: dict[int, Series] = {}
         self._known_keys = 0
         self._line_up = LineUp(world_size)
         self._due_at = 0.0
@@ -102,18 +102,18 @@ class OutlierRule(ValueRule):
             else:
                 has_room = len(self._series) - losses < most and may_be_alike(name)
             if has_room and self._reductions[key] != "sum":
-                self._series[key] = _Series(name, self._world_size)
+                self._series[key] = Series(name, self._world_size)
                 self._line_up.is_watched[key] = True
                 losses += self._series[key].is_loss
         self._known_keys = len(self._names)
 
 
-class _Series:
-    """Owns one key's latest gaps and its finding."""
+class Series:
+    """Owns one key's latest gaps and its finding. The key "" stands for the ranks' own losses."""
 
     def __init__(self, key: str, world_size: int) -> None:
         self.key = key
-        self.is_loss = is_loss(key)
+        self.is_loss = not key or is_loss(key)
         self.was_alike = False
         """Whether all ranks have been near the median in some window."""
         self.finding: Finding | None = None
@@ -182,6 +182,8 @@ class _Series:
             return
         of_peers = gaps if len(peers) == gaps.shape[1] else gaps[:, peers]
         apart = peers[outliers(of_peers, medians, is_loss=self.is_loss)].tolist()
+        if not self.key:  # Nobody has asked for these to be alike, and a lower one may come of easier data.
+            apart = [rank for rank in apart if self.mean_gaps[rank] > 0]
         if not set(apart) <= set(self._apart):
             self._apart = apart
             self._near = min(FAR, abs(self.mean_gaps[apart]).min()) / 2
@@ -199,7 +201,7 @@ class _Series:
         latest = (1 + shares(gaps[-_STRIDE:])) * self._labels[: len(gaps)][-_STRIDE:, 2:]
         there = f"{median(latest[:, apart].ravel()):.4g}"
         elsewhere = f"{median(latest[:, others].ravel()):.4g}"
-        key = quoted(self.key)
+        key = quoted(self.key) if self.key else "the loss"
         suspects = tuple(apart) if len(apart) < len(others) else ()
         if suspects:
             headline = f"{key} on {ranks_on_hosts(suspects, hosts)} stays apart from the others"
@@ -209,5 +211,8 @@ class _Series:
             evidence = f"It is about {there} on {some_ranks(apart)}, and {elsewhere} on {some_ranks(others)};"
             evidence += " either may be the wrong one."
         advice = "Compare the ranks' data, and their weights with check_same."
+        if not self.key:
+            text = paragraph(f"{headline}, since optimizer step {step:.0f}", evidence, advice)
+            return Finding(kind="outlier", ranks=suspects, text=text, time=time)
         text = paragraph(f"{headline}, since step {step:.0f}", evidence, advice)
         return Finding(kind="outlier", ranks=suspects, step=int(step), key=self.key, text=text, time=time)
