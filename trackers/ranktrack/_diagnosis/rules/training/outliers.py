@@ -15,7 +15,7 @@ from ranktrack._diagnosis.rules.training.tables import StepCheck, StepTable
 from ranktrack._model.records import Finding
 from ranktrack._model.training import BACKWARDS, COLLECTIVES, LOSS, TIME
 
-_PERIOD = 10.0
+_PERIOD = 15.0
 _MOST_LOSSES = 2048
 """Losses are judged every so many seconds, and only the tables that bring the first so many are taken."""
 
