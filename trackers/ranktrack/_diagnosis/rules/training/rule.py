@@ -6,6 +6,7 @@ from ranktrack._diagnosis.rules.base import FindingUpdate, JobState, LoopFacts, 
 from ranktrack._diagnosis.rules.training.counts import CountCheck
 from ranktrack._diagnosis.rules.training.curves import CurveKeeper
 from ranktrack._diagnosis.rules.training.nonfinite import NonfiniteCheck
+from ranktrack._diagnosis.rules.training.outliers import OutlierCheck
 from ranktrack._diagnosis.rules.training.spikes import SpikeCheck
 from ranktrack._diagnosis.rules.training.tables import StepCheck, StepLineup
 from ranktrack._model.entries import TextEntry
@@ -28,7 +29,7 @@ class TrainingRule(Rule):
         self._lineup = StepLineup(self._lineup)
         self.curves = CurveKeeper()
         self._nonfinite = NonfiniteCheck()
-        self._checks: list[StepCheck] = [self._nonfinite, CountCheck(), SpikeCheck()]
+        self._checks: list[StepCheck] = [self._nonfinite, CountCheck(), SpikeCheck(), OutlierCheck()]
         self._first_rank: int | None = None
         self._is_scaled = False
 
