@@ -22,7 +22,7 @@ def describe_hosts(host_of: Mapping[int, str]) -> str:
 
 def parse_hosts(text: str) -> dict[int, str]:
     """Returns each rank's host from a text that `describe_hosts` has made."""
-    host_of = {}
+    host_of: dict[int, str] = {}
     for part in text.split("; "):
         host, _, ranks = part.rpartition(": ")
         for first, last in re.findall(r"(\d+)(?:-(\d+))?", ranks):
