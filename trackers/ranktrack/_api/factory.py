@@ -34,6 +34,7 @@ from ranktrack._model.records import TrackerError
 from ranktrack._model.secrets import process_masker
 from ranktrack._transport.placement import Placement
 from ranktrack._transport.store import ProcessGroup
+from ranktrack._worker import aborting
 from ranktrack._worker import shutdown as shutdowns
 from ranktrack._worker.session import Session
 from ranktrack._worker.settings import Settings
@@ -239,11 +240,13 @@ def _start_worker(
                 earlier.finish("finished", None)
     try:
         planner = _make_planner(settings, session.placement, handover.plan, run_number)
-        return Shutdown(Worker(session, settings, planner, run_id, handover.pending_run))
+        shutdown = Shutdown(Worker(session, settings, planner, run_id, handover.pending_run))
     except BaseException:
         if handover.pending_run:
             handover.pending_run.discard()
         raise
+    aborting.arm(shutdown)
+    return shutdown
 
 
 def _make_planner(

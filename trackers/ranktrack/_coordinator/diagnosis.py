@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import time
 
 from ranktrack._coordinator.mailbox import Mailbox
@@ -18,8 +19,9 @@ from ranktrack._diagnosis.diagnoser import Diagnoser, RunStatus
 from ranktrack._diagnosis.rules.departures import Departure
 from ranktrack._diagnosis.rules.values import ValueWatch
 from ranktrack._model.entries import CauseEntry, FindingEntry, NewFile, NewMedia
-from ranktrack._model.evidence import ConsistencyReport, Evidence
+from ranktrack._model.evidence import AbortRequest, ConsistencyReport, Evidence
 from ranktrack._runtime.warnings import Warnings
+from ranktrack._transport import wire
 
 _PICTURE_KEY = "findings/ranks"
 
@@ -100,14 +102,35 @@ class Diagnosis:
         """Marks the run as failed, with a finding. `Reopening` calls this with a further attempt."""
         self._writer = writer
         if not writer.outcome.first:
-            writer.add(CauseEntry("failed", "stopped early, while other ranks waited for it", time.time()))
+            cause = CauseEntry(
+                "failed",
+                "stopped early, while other ranks waited for it",
+                time.time(),
+                reason="exception",
+                where=departure.where,
+                restart_helps=False,
+                suspects=departure.ranks,
+            )
+            writer.add(cause)
         self._diagnoser.report_departure(departure)
         self._pass_on_results()
+
+    def _prepare_for_abort(self, cause: CauseEntry) -> None:
+        """Stores the cause, and keeps the shutdown from waiting for ranks that cannot answer."""
+        self._writer.add(cause)
+        world_size = self._mailbox.world_size or 1
+        heard = self._membership.last_heard()
+        silent_since = time.monotonic() - wire.silent_after(world_size)
+        for rank in range(1, world_size):
+            if heard.get(rank, -math.inf) < silent_since:
+                self._membership.finish(rank)
 
     def _pass_on_results(self) -> None:
         for entry in self._diagnoser.take_entries():
             self._writer.add(entry)
         for request in self._diagnoser.take_requests():
+            if isinstance(request, AbortRequest):
+                self._prepare_for_abort(request.cause)
             self._mailbox.send(request)
         timeline = self._diagnoser.take_picture()
         if timeline:

@@ -12,7 +12,7 @@ import math
 import os
 import socket
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Set
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ranktrack._capture.exits import is_interactive
+from ranktrack._diagnosis import aborts
 from ranktrack._diagnosis.evidence.beacons import MOST_INSPECTIONS
 from ranktrack._diagnosis.evidence.locations import line_in_traceback
 from ranktrack._diagnosis.findings import FindingRegistry
@@ -37,6 +38,8 @@ from ranktrack._diagnosis.timeline import Timeline
 from ranktrack._journal.diagnosis_files import DiagnosisWriter, RankSnapshot
 from ranktrack._model.entries import CauseEntry, ConsoleEntry, FindingEntry, TextEntry
 from ranktrack._model.evidence import (
+    AbortOn,
+    AbortRequest,
     Beacon,
     CollectiveCounts,
     CollectiveCountsRequest,
@@ -112,6 +115,9 @@ class Diagnoser:
         self._collective_counts: dict[int, CollectiveCounts] = {}
         self._watchdog_findings: dict[str, FindingEntry] = {}
         self._step_seconds: float | None = None
+        self._step_counts: Counter[int] = Counter()
+        """This counts each rank's reports of optimizer steps."""
+        self._latest_step: int | None = None
         self._last_checked: RunStatus | None = None
         self._folder: Path | None = None
         """The run was here at the last tick. It is None if the run has gone elsewhere since."""
@@ -124,6 +130,9 @@ class Diagnoser:
         """This has the ranks of the unresolved findings, by their ids."""
         self._entries: deque[FindingEntry | ConsoleEntry | TextEntry] = deque()
         self._requests: deque[EvidenceRequest] = deque()
+        self._policy = aborts.AbortPolicy({})
+        self.abort: AbortRequest | None = None
+        """This is set once `abort_on` ends the job. The evidence then stays as it was at that moment."""
         self._has_finding = False
         self._has_departure = False
         self._has_picture = False
@@ -135,6 +144,7 @@ class Diagnoser:
         self._save_due = self._ticked_at + _FIRST_SAVE
         self._quiet_until = 0.0
         self._trusts_states_from = 0.0
+        self._awake_since = self._ticked_at
         self._has_watchdog = False
 
     def add(self, rank: int, message: Evidence | ConsistencyReport | FindingEntry, now: float) -> None:
@@ -148,9 +158,13 @@ class Diagnoser:
             self._watchdog_findings[message.id] = replace(message, alerts=False)
         elif isinstance(message, Usage):
             self._roster.state(rank).usage = message
+        elif isinstance(message, AbortOn):
+            self._policy.limits = message.limits
+        elif isinstance(message, OptimizerSteps):
+            self._step_counts[rank] += 1
         elif isinstance(message, CollectiveCounts):
             self._collective_counts[rank] = message
-        elif not isinstance(message, ConsistencyReport | OptimizerSteps):
+        elif not isinstance(message, ConsistencyReport):
             self._quiet_until = 0.0
             if isinstance(message, Beacon):
                 self._roster.beacons[rank] = message
@@ -185,6 +199,7 @@ class Diagnoser:
             self._save(run, self._roster.states(run, now, math.inf), is_last=True)
         self._files = DiagnosisWriter(self._warn)
         self._suspects.clear()
+        self._policy = aborts.AbortPolicy(self._policy.limits)
         self._training.begin_run()
         self._consistency.begin_run()
         self._slowdowns.begin_run()
@@ -204,6 +219,8 @@ class Diagnoser:
         if now - self._ticked_at > wire.heartbeat_interval(world_size) + 1:
             # Rank 0 itself was frozen, so the other ranks only seem silent until their messages are read.
             self._trusts_states_from = now + wire.silent_after(world_size)
+        if now - self._ticked_at > wire.silent_after(world_size):
+            self._awake_since = now
         self._ticked_at = now
         self._folder = folder
         beacon = self._roster.beacons.get(0)
@@ -214,6 +231,8 @@ class Diagnoser:
 
     def check(self, run: RunStatus, now: float, *, final: bool) -> None:
         """Runs the rules, reports what they find, and saves the ranks' states and curves."""
+        if self.abort:
+            return
         self._last_checked = run
         self._check_due = now + wire.heartbeat_interval(run.world_size)
         if not final and 0 in run.finished and len(run.finished) < run.world_size:
@@ -234,7 +253,7 @@ class Diagnoser:
         updates = self._run_rules(job, reading_states=False)
         self.values.loop = self._training.facts
         updates += self._accept(self.values.take(run.hosts, now, final=final))
-        if now < self._quiet_until and not (updates or final):
+        if now < self._quiet_until and not (updates or final or self._policy.has_pending):
             return
         self._quiet_until = now + _QUIET_INTERVAL
 
@@ -249,15 +268,18 @@ class Diagnoser:
         if final or now >= self._trusts_states_from:
             self._store_watchdog_findings(has_failed=run.has_failed)
 
+        if self._policy.limits and not final and 0 not in run.finished and now >= self._trusts_states_from:
+            updates += self._abort_if_due(dataclasses.replace(job, states=states))
+
         self._timeline.add(states, time.time())
         for update in updates:
             self._enter(update)
         if self._has_finding and not self._has_picture and (final or any(each.alerts for each in updates)):
             self._has_picture = True
             self._is_picture_due = True
-        if updates or final or now >= self._save_due:
+        if updates or final or self.abort or now >= self._save_due:
             self._save_due = now + max(_SAVE_INTERVAL, run.world_size / _RANKS_PER_SAVE_SECOND)
-            self._save(run, states, is_last=final)
+            self._save(run, states, is_last=final or self.abort is not None)
         else:
             self._save(run, None)
         if final:
@@ -270,6 +292,8 @@ class Diagnoser:
 
         It is not certain while rank 0 has only finished its tracker, and may yet join the others.
         """
+        if self.abort:
+            return None, False
         counts = self._collective_counts
         states = self._roster.states(run, now, silent_after=math.inf)
         job = JobState(world_size=run.world_size, hosts=run.hosts, states=states, counts=counts)
@@ -326,6 +350,21 @@ class Diagnoser:
                 metrics["lag_seconds"] = seconds
         return metrics
 
+    def _abort_if_due(self, job: JobState) -> list[FindingUpdate]:
+        """Ends the job if `abort_on` says so. It returns the alert of a stall that has had none."""
+        logged = (state.heartbeat.step for state in job.states if state.heartbeat)
+        step = max(self._step_counts.values(), default=None) or max(filter(None, logged), default=None)
+        self._policy.note_steps(job, self.values.stays_bad, has_stepped=step != self._latest_step)
+        self._latest_step = step
+        found = self._policy.decide(job, self._stalls.current, self._awake_since)
+        if found is None:
+            return []
+        update, seconds = found
+        finding = self.values.on_common_axis(update.finding)
+        self.abort = aborts.request_for(finding, seconds, job, self._roster.beacons)
+        self._requests.append(self.abort)
+        return self._stalls.alert_now() if finding.kind == "stall" else []
+
     def _can_judge_states(self, job: JobState) -> bool:
         """Returns whether the ranks' states show how the training is going."""
         if job.now < self._trusts_states_from or self._has_departure:
@@ -352,8 +391,10 @@ class Diagnoser:
         for result in results:
             if isinstance(result, Finding):
                 updates.append(self._registry.update_for(result, now))
+                self._policy.note(updates[-1], time.monotonic(), is_serious=True)
             elif isinstance(result, FindingUpdate):
                 updates.append(result)
+                self._policy.note(result, time.monotonic(), is_serious=result.alerts)
             elif isinstance(result, TextEntry):
                 self._entries.append(result)
             else:

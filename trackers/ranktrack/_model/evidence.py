@@ -16,8 +16,9 @@ from typing import Literal
 
 import msgspec
 
-from ranktrack._model.entries import Tagged
+from ranktrack._model.entries import CauseEntry, Tagged
 from ranktrack._model.profiles import DetailedProfile, Profile, ProfileRequest, Spending
+from ranktrack._model.records import FindingKind
 from ranktrack._model.resources import Usage
 from ranktrack._model.training import OptimizerSteps
 
@@ -132,6 +133,8 @@ class Heartbeat(Tagged, tag="Pulse", frozen=True, kw_only=True, omit_defaults=Tr
     is_pipelined: bool = False
     has_sends: bool = False
     """This is true if the rank has been seen to send or receive. torch does not count with whom."""
+    still: float = 0.0
+    """The rank has shown no sign of work for this many seconds. That is measured only for `abort_on`."""
 
 
 class Beacon(Tagged, frozen=True):
@@ -144,6 +147,8 @@ class Beacon(Tagged, frozen=True):
     """This is the kernel's id of the one thread that may be signalled."""
     training_thread: int
     """This is Python's id of the thread whose stack is wanted."""
+    started: float = 0.0
+    """The process began at this time, which tells it from a later one with the same id."""
 
 
 class Inspection(Tagged, frozen=True):
@@ -181,7 +186,15 @@ class CollectiveCounts(Tagged, frozen=True):
         return starts == {False}
 
 
-Evidence = Heartbeat | DetailedProfile | Beacon | Inspection | CollectiveCounts | OptimizerSteps | Usage
+class AbortOn(Tagged, frozen=True):
+    """Tells rank 0 which kinds of finding end the job, and after how many seconds."""
+
+    limits: dict[FindingKind, float]
+
+
+Evidence = (
+    Heartbeat | DetailedProfile | Beacon | Inspection | CollectiveCounts | OptimizerSteps | Usage | AbortOn
+)
 
 
 class InspectRequest(Tagged, frozen=True):
@@ -204,7 +217,17 @@ class CollectiveCountsRequest(Tagged, frozen=True):
     """Asks each rank that waits in a collective, or has left its groups, for its `CollectiveCounts`."""
 
 
-EvidenceRequest = ProfileRequest | InspectRequest | WatchdogRequest | CollectiveCountsRequest
+class AbortRequest(Tagged, frozen=True):
+    """Asks every rank to end, because of `abort_on`."""
+
+    cause: CauseEntry
+    frozen: list[Beacon]
+    """These ranks will not hear of it, so their neighbours must kill them."""
+    speaker: int = 0
+    """This rank has decided it, and says so."""
+
+
+EvidenceRequest = ProfileRequest | InspectRequest | WatchdogRequest | CollectiveCountsRequest | AbortRequest
 
 
 class RankState(msgspec.Struct, gc=False, omit_defaults=True):

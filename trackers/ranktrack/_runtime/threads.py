@@ -169,10 +169,14 @@ def start_thread(name: str, work: Callable[[], object], warn: Warnings | None = 
     return thread
 
 
+def is_ours(thread: threading.Thread) -> bool:
+    return thread.name.startswith(_THREAD_PREFIX)
+
+
 def users_thread() -> int:
     """Returns the id of the calling thread or, if that is one of ranktrack's, the id of the main thread."""
     thread = threading.current_thread()
-    if thread.name.startswith(_THREAD_PREFIX):
+    if is_ours(thread):
         thread = threading.main_thread()
     return thread.ident or 0
 

@@ -5,6 +5,15 @@ diagnosis stand beside their rules, and the waits that suit one vendor's SDK sta
 """
 
 
+# The end of a job by `abort_on`, in `_worker/aborting.py`.
+
+ABORT_GRACE = 2.5
+"""Each rank exits this long after it has heard of the end. Ranks of a large job hear later, and get more."""
+
+ABORT_OVERTIME = 4.0
+"""Rank 0 stays this much longer if the run's end is not on the disk yet."""
+
+
 # A rank's shutdown, in `_worker/shutdown.py`.
 
 SHUTDOWN_DEFAULT_LIMIT = 60.0

@@ -14,6 +14,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+import os
 import time
 from collections import Counter
 
@@ -375,7 +376,8 @@ class Runs:
         was_followed = run.welcome is not None and run.welcome.is_followed
         is_followed = was_followed or self._have_all_ranks_followed(number)
         urls = dict(run.writer.urls) if self.is_deferred else {}
-        welcome = Welcome(run.writer.run_id, number, is_followed, urls)
+        folder = os.fsencode(run.writer.folder)
+        welcome = Welcome(run.writer.run_id, number, is_followed, urls, folder, run.writer.began)
         if welcome != run.welcome:
             run.welcome = welcome
             self._mailbox.send(welcome)

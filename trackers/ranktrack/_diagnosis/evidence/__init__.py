@@ -7,6 +7,7 @@
 - `spending.py` says where the last few seconds went, so that rank 0 can tell which part of a step has grown.
 - `locations.py` makes a location of a stack: `origins.py` says whose code a frame runs, `activities.py`
   whether the thread works or waits, and `helpers.py` which loader's worker or other thread does the work.
+- `motion.py` tells an idle rank that is at work from one that hangs, for `abort_on`.
 - `collectives.py` reads what torch privately records about this rank's collectives.
 - `beacons.py` looks into a rank that is frozen, and `watchdog.py` reports stalls while rank 0 is.
 """

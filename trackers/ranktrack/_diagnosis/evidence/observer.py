@@ -9,18 +9,24 @@ from __future__ import annotations
 import random
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
+import psutil
 from msgspec.structs import replace
 from typing_extensions import assert_never
 
 from ranktrack._capture import exits
+from ranktrack._diagnosis import aborts
 from ranktrack._diagnosis.evidence import beacons, collectives, watchdog
 from ranktrack._diagnosis.evidence.moments import PhaseTotals
+from ranktrack._diagnosis.evidence.motion import Motion
 from ranktrack._diagnosis.evidence.profiles import Profiler
 from ranktrack._diagnosis.evidence.sampling import StackSampler
 from ranktrack._model.arrays import Floats
 from ranktrack._model.evidence import (
+    AbortOn,
+    AbortRequest,
     Beacon,
     CollectiveCounts,
     CollectiveCountsRequest,
@@ -31,6 +37,7 @@ from ranktrack._model.evidence import (
 )
 from ranktrack._model.messages import Message
 from ranktrack._model.profiles import ProfileRequest
+from ranktrack._model.records import FindingKind
 from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import Loop, drain
 from ranktrack._runtime.warnings import Warnings
@@ -40,6 +47,15 @@ from ranktrack._transport.placement import Placement
 
 _SIGN_OF_LIFE_INTERVAL = 0.8
 """The beacon is refreshed this often, so that three refreshes are missed before it counts as stale."""
+
+
+class _Armed(NamedTuple):
+    """What an observer has only under `abort_on`. `Observer.arm` explains the fields."""
+
+    limits: Mapping[FindingKind, float]
+    abort: Callable[[AbortRequest], None]
+    is_over: Callable[[], bool]
+    motion: Motion
 
 
 class Observer:
@@ -72,6 +88,8 @@ class Observer:
         self.beacon: Beacon | None = None
         """The first tick makes it. Any thread may read it."""
         self._watchdog: watchdog.Watchdog | None = None
+        self._armed: _Armed | None = None
+        self._has_heard_rank_zero = False
         self._sent_counts: CollectiveCounts | None = None
         self._random = random.Random()  # The module's own generator belongs to the training.
         self._sign_of_life_due = 0.0
@@ -82,6 +100,17 @@ class Observer:
             self._sampler.groups.read()  # A short program may destroy its groups before the first tick.
         self._loop = Loop("observer", self._tick, warn)
         self._loop.start()
+
+    def arm(
+        self,
+        limits: Mapping[FindingKind, float],
+        *,
+        abort: Callable[[AbortRequest], None],
+        is_over: Callable[[], bool],
+    ) -> None:
+        """Turns `abort_on` on. `is_over` says whether the script has finished its run, and so cannot hang."""
+        self._armed = _Armed(limits, abort, is_over, Motion(self._sampler.thread))
+        self._messages.append(AbortOn(dict(limits)))
 
     def note_calls(self, times: Floats, steps: Floats, automatic_step: int | None) -> None:
         """Counts calls of `log_metrics` as progress. `steps` has NaN for a call that gave none."""
@@ -100,6 +129,7 @@ class Observer:
         messages = drain(self._messages)
         self._has_coordinator = has_coordinator
         if has_coordinator:
+            self._has_heard_rank_zero = True
             return messages
         self._sent_counts = None
         return [message for message in messages if not isinstance(message, Heartbeat | CollectiveCounts)]
@@ -130,12 +160,15 @@ class Observer:
         """Takes one sample, and sends whatever has become due with it."""
         sample = self._sampler.sample(now)
         if self.beacon is None:
-            self.beacon = beacons.make_beacon(self._sampler.thread)
+            beacon = beacons.make_beacon(self._sampler.thread)
+            self.beacon = replace(beacon, started=psutil.Process().create_time())
             self._messages.append(self.beacon)
         self._refresh_beacon()
 
         if sample:
             self._profiler.add(sample)
+            if self._armed:
+                self._armed.motion.look(sample, now - self._sampler.progress.last)
 
         if now >= self._heartbeat_due:
             interval = wire.heartbeat_interval(self._placement.world_size or 1)
@@ -162,6 +195,8 @@ class Observer:
             case CollectiveCountsRequest():
                 if collectives.has_pending_collective() or collectives.has_no_group():
                     self._send_present_counts()
+            case AbortRequest():
+                self._abort(request)
             case _:
                 assert_never(request)
 
@@ -175,6 +210,9 @@ class Observer:
         if heartbeat is None:
             return
         heartbeat = replace(heartbeat, profile=self._profiler.recent(is_last=is_last))
+        if self._armed and not self._armed.is_over():
+            still = min(heartbeat.idle, time.monotonic() - self._armed.motion.worked_at)
+            heartbeat = replace(heartbeat, still=still)
         if self._sampler.counts:
             self._send_counts(self._sampler.counts)
         self._messages.append(heartbeat)
@@ -185,6 +223,25 @@ class Observer:
             self._stop_watching()
         if self._watchdog and not is_last:
             self._messages.extend(self._watchdog.update(heartbeat, self._sampler.counts))
+        if self._armed and not is_last:
+            self._abort(self._decide_without_rank_zero(self._armed.limits, heartbeat))
+
+    def _decide_without_rank_zero(
+        self, limits: Mapping[FindingKind, float], heartbeat: Heartbeat
+    ) -> AbortRequest | None:
+        """Returns the request that ends the job, if rank 0 is frozen or has never come."""
+        if "stall" not in limits:
+            return None
+        if self._watchdog:
+            return self._watchdog.decide(limits["stall"], heartbeat)
+        # A job that trains although rank 0 was never heard has no tracker there, and its pauses are unknown.
+        if self._placement.rank and not (self._has_heard_rank_zero or heartbeat.usual_gap):
+            return aborts.after_waiting_for_rank_zero(heartbeat, limits["stall"], time.time(), None)
+        return None
+
+    def _abort(self, request: AbortRequest | None) -> None:
+        if request and self._armed:
+            self._armed.abort(request)
 
     def _stop_watching(self) -> None:
         if self._watchdog:

@@ -4,6 +4,9 @@ A frozen rank 0 is not always at fault: it may hold the GIL while it waits for i
 answer, every rank *posts* its heartbeats in the store, whose server needs no GIL. The lowest rank that posts,
 usually rank 1, is the *judge*: it reads all posts, and runs the usual stall rule. It prints the finding, and
 leaves it in the run folder if it can, where the uploaders and `ranktrack why` find it.
+
+Under `abort_on`, the judge also decides when the job ends, and posts that for the others. If the store has
+frozen with rank 0, each rank decides for itself.
 """
 
 from __future__ import annotations
@@ -17,6 +20,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from ranktrack._diagnosis import aborts
 from ranktrack._diagnosis.evidence.beacons import MOST_INSPECTIONS, inspect
 from ranktrack._diagnosis.evidence.locations import Locator
 from ranktrack._diagnosis.findings import FindingRegistry
@@ -26,6 +30,7 @@ from ranktrack._journal import diagnosis_files
 from ranktrack._journal.layout import SUMMARY
 from ranktrack._model.entries import FindingEntry
 from ranktrack._model.evidence import (
+    AbortRequest,
     Beacon,
     CollectiveCounts,
     GroupCounts,
@@ -37,6 +42,7 @@ from ranktrack._model.evidence import (
 )
 from ranktrack._model.messages import Join, decode_messages
 from ranktrack._runtime import timeouts
+from ranktrack._runtime.threads import wait_until
 from ranktrack._runtime.warnings import Warnings, say
 from ranktrack._transport import wire
 from ranktrack._transport.cards import Cards
@@ -82,6 +88,8 @@ class Watchdog:
         self._idle_when_heard = 0.0
         self._inspections: dict[int, Inspection | None] = {}
         self._board: _Board | None = None
+        self._judged: JobState | None = None
+        """This is the job as the latest `update` saw it, if this rank was the judge then."""
         self._stalls = StallRule()
         self._registry = FindingRegistry()
 
@@ -91,6 +99,7 @@ class Watchdog:
         The judge returns its findings for rank 0, which stores them as resolved if it comes back.
         """
         now = time.monotonic()
+        self._judged = None
         silence = self._silence_of_rank_zero(heartbeat, now)
         if silence <= self._silent_after:
             self.close()
@@ -115,7 +124,35 @@ class Watchdog:
         if silence < 2 * self._silent_after and self._world_size > 2:  # The posts are yet to come.
             return []
         job = self._job(post, self._board, silence, now)
+        self._judged = job
         return [self._report(update) for update in self._stalls.check(job) if not update.finding.resolved]
+
+    def decide(self, limit: float, heartbeat: Heartbeat) -> AbortRequest | None:
+        """Returns the request that ends the job, once a stall has lasted `limit`. Call it after `update`."""
+        board = self._board
+        if board is None:
+            return None
+        if board.abort:
+            return board.abort
+        job = self._judged
+        if job and self._stalls.current:
+            found = aborts.AbortPolicy({"stall": limit}).decide(job, self._stalls.current, self._heard_at)
+            return board.announce(self._abort_for(*found, job, board)) if found else None
+        if board.has_answers and (job or not board.is_judge):
+            return None
+        silence = time.monotonic() - self._heard_at
+        own = replace(heartbeat, idle=min(heartbeat.idle, silence))
+        request = aborts.after_waiting_for_rank_zero(own, limit, time.time(), self._request.beacon)
+        if request and self._is_frozen(self._inspect(0, self._request.beacon)):
+            return board.announce(request)
+        return None
+
+    def _abort_for(self, stall: FindingUpdate, seconds: float, job: JobState, board: _Board) -> AbortRequest:
+        for update in self._stalls.alert_now():
+            self._report(update)
+        beacons = {rank: beacon for rank, (_, beacon) in board.unheard.items() if beacon}
+        request = aborts.request_for(stall.finding, seconds, job, beacons | {0: self._request.beacon})
+        return replace(request, speaker=board.rank)
 
     def close(self) -> None:
         """Stops posting."""
@@ -195,6 +232,10 @@ class _Board:
         self.own: _Post | None = None
         self.is_judge = self.rank == 1
         self.has_store = False
+        self.abort: AbortRequest | None = None
+        """This is the request to end the job, once it has been read from the store."""
+        self._abort_to_post: AbortRequest | None = None
+        self._earlier_abort: bytes | None = None
         self.unheard: dict[int, tuple[str, Beacon | None]] = {}
         """On the judge, this has the hosts and beacons of some ranks that post nothing."""
         self._world_size = placement.world_size or 2
@@ -208,6 +249,18 @@ class _Board:
             self._loop.start_thread()
             self._loop.run(source, self._tick)
 
+    @property
+    def has_answers(self) -> bool:
+        """Whether the store answers, so that the judge can be heard."""
+        return self._loop.is_healthy
+
+    def announce(self, request: AbortRequest) -> AbortRequest:
+        """Posts the request that ends the job, waits briefly for that, and returns it."""
+        self._abort_to_post = request
+        self._loop.wake()
+        wait_until(lambda: self.abort or not self.has_answers, timeouts.STORE_SLOW_CALL)
+        return request
+
     def fresh_posts(self) -> dict[int, _Post]:
         return self._posts.copy()
 
@@ -217,6 +270,7 @@ class _Board:
     def _tick(self, store: Store) -> float:
         if self.own:
             store.set(f"post/{self.rank}", msgspec.msgpack.encode(self.own))
+        self._exchange_abort(store)
         # Each rank looks down only as far as the first rank that may be posting.
         self.is_judge = all(self._is_unheard(store, rank) for rank in range(self.rank - 1, 0, -1))
         if self.is_judge:
@@ -226,6 +280,16 @@ class _Board:
                 self.unheard = {rank: self._card_of(store, rank) for rank in unheard}
             self.has_store = bool(self._seen)
         return wire.heartbeat_interval(self._world_size) / 2
+
+    def _exchange_abort(self, store: Store) -> None:
+        """What is there at first has ended an earlier attempt, since torchrun's store outlives a restart."""
+        if self._abort_to_post:
+            store.set("abort", msgspec.msgpack.encode(self._abort_to_post))
+        posted = wire.peek(store, "abort") or b""
+        if self._earlier_abort is None:
+            self._earlier_abort = posted
+        if posted != self._earlier_abort:
+            self.abort = msgspec.msgpack.decode(posted, type=AbortRequest)
 
     def _is_unheard(self, store: Store, rank: int) -> bool:
         """Reads a rank's post, and returns whether that has not changed for several heartbeats.

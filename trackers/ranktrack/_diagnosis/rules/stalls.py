@@ -106,6 +106,15 @@ class StallRule(Rule):
         self._count_by_signature[signature] += 1
         return [stall.update.as_resolved(f"it was over after {duration(seconds)}")] if stall.update else []
 
+    def alert_now(self) -> list[FindingUpdate]:
+        """Returns the alert of the stall that is going on, unless it has had one."""
+        stall = self._stall
+        if stall is None or stall.update is None or stall.has_alerted:
+            return []
+        stall.has_alerted = True
+        stall.update = stall.update._replace(alerts=True)
+        return [stall.update]
+
     def _find(self, job: JobState) -> Holdup | None:
         """Returns what holds up the job, if that has lasted long enough to be a stall."""
         live = [state for state in job.states if has_timed_out(state) or not state.ending]
@@ -132,11 +141,7 @@ class StallRule(Rule):
         """Returns an update if the stall is new, has other suspects, or has lasted long enough to alert."""
         if not _keeps_the_suspects(stall, holdup, job):
             # The finding stands as it is, but may be due for its alert.
-            if stall.update is None or stall.has_alerted or self.seconds(job.now) < self._alert_delay(0):
-                return []
-            stall.has_alerted = True
-            stall.update = stall.update._replace(alerts=True)
-            return [stall.update]
+            return self.alert_now() if self.seconds(job.now) >= self._alert_delay(0) else []
 
         text = stall_text.StallText(job, holdup)
         ranks = tuple(sorted(holdup.suspects))
