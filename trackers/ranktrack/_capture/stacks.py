@@ -53,19 +53,36 @@ class Stack:
 
 def stack_of(thread: int | None) -> Stack | None:
     """Returns the thread's stack, or None if it has ended or runs no Python code."""
-    with _gc_paused():
+    # It runs at every sample with cold caches, where `_gc_paused` and generators would double its cost.
+    pauses = _MUST_PAUSE_GC and gc.isenabled()
+    try:
+        if pauses:
+            gc.disable()
         by_thread = sys._current_frames()
-        innermost = by_thread.get(thread or 0)
+        frame = by_thread.get(thread or 0)
         threads = frozenset(by_thread)
         del by_thread  # It holds this very frame, and that cycle would keep all the others alive.
-        if innermost is None:
+        if frame is None:
             return None
-        offset = innermost.f_lasti
-        frames = tuple(
-            (frame.f_code.co_filename, line or frame.f_code.co_firstlineno, frame.f_code.co_name)
-            for frame, line in itertools.islice(traceback.walk_stack(innermost), DEEPEST)
-        )
-    return Stack(frames, innermost.f_code, offset, threads)
+        innermost = frame.f_code
+        offset = frame.f_lasti
+        frames: list[Frame] = []
+        while frame and len(frames) < DEEPEST:
+            code = frame.f_code
+            frames.append((code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name))
+            frame = frame.f_back
+    finally:
+        if pauses:
+            gc.enable()
+    return Stack(tuple(frames), innermost, offset, threads)
+
+
+def main_error() -> BaseException | None:
+    """Returns the exception that the main thread is handling. Any thread may ask."""
+    with _gc_paused():
+        found: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    error: BaseException | None = found[1] if isinstance(found, tuple) else found  # A tuple before 3.12.
+    return error
 
 
 def owner_of_method(thread: int, method: str) -> Any:
