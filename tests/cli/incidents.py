@@ -69,7 +69,11 @@ def build(run_id, findings=(), states=None, status="running", *, age=2.0, began=
     } | about
     about = {"host": f"not-{socket.gethostname()}", "stalled_since": max(stalls, default=None)} | about
     entries = [StartEntry(**about, time=now - began), *findings]
-    entries += [CauseEntry(status, TIMEOUT, now)] * (status in ("failed", "killed"))
+    entries += [CauseEntry(status, TIMEOUT, now)] * (status == "failed")
+    if status == "killed":
+        entries += [
+            CauseEntry(status, "SIGTERM received at:", now, rank) for rank in range(about["world_size"])
+        ]
     entries += [EndEntry(status, now)] * (status != "running")
     (folder / JOURNAL).write_bytes(b"".join(map(lines.encode, entries)))
     ending = {} if status == "running" else {"ended": True, "outcome": status}

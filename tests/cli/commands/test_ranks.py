@@ -62,6 +62,7 @@ def test_its_json_has_every_rank(cli):
     ranks = json.loads(cli("ranks", "a", "--json").stdout)["ranks"]
     assert [rank["rank"] for rank in ranks] == list(range(64))
     assert (ranks[0]["collective"], ranks[63]["state"]) == ("all_reduce #9120", "absent")
+    assert ranks[37].pop("stack_age") >= 2
     assert ranks[37] == {
         "rank": 37,
         "host": "node4",

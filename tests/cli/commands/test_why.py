@@ -6,16 +6,19 @@ import re
 import time
 from pathlib import Path
 
+import msgspec
 import pytest
 from rich.text import Text
 
 from ranktrack import Finding, make_tracker, read_run
 from ranktrack._diagnosis.findings import ERROR_AFTER_FINISH, behind_ending, likeliest_first
 from ranktrack._journal import diagnosis_files
-from ranktrack._journal.layout import STALLS
+from ranktrack._journal.diagnosis_files import RankSnapshot
+from ranktrack._journal.layout import RANKS, STALLS
 from ranktrack._model.evidence import Fingerprint, Heartbeat, Inspection, Location
 from tests.cli.commands.test_show import HOSTILE, SPELT
-from tests.cli.incidents import READING, STALL, TIMEOUT, build, finding, stalled, state
+from tests.cli.histories import ECC, SEGFAULT, History, cause
+from tests.cli.incidents import READING, STALL, TIMEOUT, WAITING, build, finding, stalled, state
 from tests.cli.runs import record, row
 from tests.diagnosis.rules.training.steps import message
 from tests.diagnosis.rules.training.stored import Training
@@ -25,6 +28,10 @@ from tests.support.jobs import until
 def assert_one_screen(output):
     assert len(output.splitlines()) < 40
     assert max(Text(line).cell_len for line in output.splitlines()) <= 80
+
+
+def without_ages(output):
+    return re.sub(r"  \(seen [\w ]+\)", "", output)
 
 
 def test_causes_come_before_effects_and_what_is_over_comes_last():
@@ -61,7 +68,8 @@ def test_a_live_stall_shows_the_suspect_first_and_folds_those_that_wait(cli):
     assert re.match(r"a  stalled \d+", output)
     assert "stall: rank 37, step 4812, data.py:41 in read_shard\n  no step for 12 s" in output
     assert re.search(r"WHERE THE RANKS ARE  \w+ ago\n", output)
-    assert output.endswith(
+    assert len(re.findall(r"  \(seen \w+ ago\)\n", output)) == 2
+    assert without_ages(output).endswith(
         "\n  ".join(["rank 37 (node4): working, step 4812, idle 12s, stall suspect", *READING])
         + "\nranks 0-36, 38-63 (8 hosts): waiting in all_reduce #9120, step 4812, idle 12s\n"
         "  graph.py:1072 in _engine_run_backward\n  train.py:88 in step\n  train.py:9 in main\n"
@@ -82,7 +90,7 @@ def test_the_worst_run_takes_one_screen_and_keeps_the_suspects_stack(cli, world_
     build("a", findings, states, "failed", tags=["tag"] * 50, name="name" * 50)
     output = cli("why", "a").stdout
     assert_one_screen(output)
-    assert "\n  ".join(["suspect", *READING]) in output
+    assert "\n  ".join(["suspect", *READING]) in without_ages(output)
     assert "200 pauses, all over: the longest took 12 s, on rank 0 in train.py:3 in save" in output
     assert "nonfinite: rank 5, step 4812, key0 and 49 more keys" in output
     assert "stall: rank 37" in output
@@ -90,16 +98,73 @@ def test_the_worst_run_takes_one_screen_and_keeps_the_suspects_stack(cli, world_
     assert_one_screen(cli("ranks", "a").stdout)
 
 
-@pytest.mark.parametrize("status", ["failed", "killed"])
-def test_an_ending_leads_with_the_suspect_and_not_with_the_rank_that_timed_out(cli, status):
-    build("a", [finding(text=STALL, where=READING[0])], stalled(64), status)
+def test_a_timeout_leads_with_the_rank_that_was_waited_for(cli):
+    build("a", [finding(text=STALL, where=READING[0])], stalled(64), "failed")
     for command in ("why", "show"):
-        output = cli(command, "a").stdout
-        suspect = output.index("suspect: rank 37 (node4), stall, data.py:41 in read_shard")
-        assert suspect < output.index(f"{status} on rank 0") < output.index("RuntimeError: Timed out")
+        output = " ".join(cli(command, "a").stdout.split())
+        assert "timed out in a collective, because of rank 37 (node4), in data.py:41 in read_shard." in output
+        assert "Rank 0 failed in waiting for rank 37." in output
         shown = json.loads(cli(command, "a", "--json").stdout)
-        assert (shown["suspect"]["ranks"], shown["cause"]["rank"], shown["stalled_for"]) == ([37], 0, None)
-    assert "WHERE THE RANKS LAST WERE" in cli("why", "a").stdout
+        assert (shown["suspect"]["ranks"], shown["stalled_for"]) == ([37], None)
+        assert [shown["cause"][name] for name in ("rank", "host", "text_rank", "text")] == [
+            37,
+            "node4",
+            0,
+            TIMEOUT,
+        ]
+
+
+def test_a_kill_blames_no_rank_but_tells_of_the_stall_before_it(cli):
+    build("a", [finding(text=STALL, where=READING[0])], stalled(64), "killed")
+    output = cli("why", "a").stdout
+    assert output.splitlines()[3] == "The job was ended by a signal."
+    assert "Found before that: stall, on rank 37 (node4), data.py:41 in read_shard." in output
+    assert json.loads(cli("why", "a", "--json").stdout)["cause"]["rank"] is None
+
+
+def test_a_crash_is_told_without_its_consequences_and_without_an_older_stack(cli):
+    crash = cause(50, 2, f"{SEGFAULT}free(): invalid pointer\n", where="model.py:3 in forward")
+    echo = finding(ranks=(2,), began=50, found=60, time=60)
+    unrelated = finding("outlier", (0,), began=5, found=6, time=6)
+    folder = History().attempt(0, 61, unrelated, crash, echo, cause(61, 0, TIMEOUT)).folder
+    states = [state(rank, READING if rank == 2 else WAITING, host="aabb"[rank]) for rank in range(4)]
+    (folder / RANKS).write_bytes(msgspec.json.encode(RankSnapshot(48, 4, states)))
+    output = cli("why", "a").stdout
+    assert " ".join(output.split("\n\n")[1].split()).startswith(
+        "Rank 2 (b) failed first: it crashed in native code, in model.py:3 in forward. SIGSEGV "
+        "free(): invalid pointer Whether a restart can help is not known."
+    )
+    assert "stall" not in output and READING[0] not in output
+    assert "model.py:3 in forward  (where it ended)" in output
+    assert f"{WAITING[0]}  (seen 13s before the end)" in output
+    shown = json.loads(cli("why", "a", "--json").stdout)
+    assert (shown["cause"]["reason"], shown["suspect"], len(shown["findings"])) == ("native_crash", None, 2)
+
+
+def test_the_last_earlier_attempts_get_a_line_each_also_once_the_run_has_finished(cli):
+    history = History()
+    for number in range(30):
+        history.attempt(number, number + 0.5, cause(number + 0.5, where="train.py:7 in step"))
+    history.attempt(30, 31, has_end=False).attempt(40, 41, cause(41, 3, ECC), hosts="aacc").attempt(50, 51)
+    output = cli("why", "a").stdout
+    assert_one_screen(output)
+    title, _, error, lost, ecc = output.split("\n\n")[-1].splitlines()
+    assert title == "EARLIER ATTEMPTS  the last 4 of 32; --json has all"
+    assert error == "  30: exception, rank 1 (a), train.py:7 in step: ValueError: bad batch"
+    assert lost.startswith("  31: lost: vanished") and ecc.startswith("  32: cuda_error, rank 3 (c): ")
+    shown = json.loads(cli("why", "a", "--json").stdout)
+    assert [each["status"] for each in shown["attempts"]] == ["failed"] * 32 + ["finished"]
+    assert shown["cause"] is None
+
+
+def test_a_lost_job_says_that_nothing_is_known(cli):
+    History().attempt(0, 5, has_end=False)
+    assert "The job was lost, and nothing is known of why." in cli("why", "a").stdout
+
+
+def test_a_job_of_one_rank_has_no_word_on_ranks_in_a_title(cli):
+    build("a", [finding("spike", ())], [state(0)])
+    assert "\nspike\n" in cli("why", "a").stdout
 
 
 def test_its_json_has_the_fields_of_a_finding_with_the_cause_first(cli):
@@ -116,10 +181,10 @@ def test_its_json_has_the_fields_of_a_finding_with_the_cause_first(cli):
         ({}, "Nothing is wrong, as far as it was watched"),
         ({"findings": [finding("spike", resolved=True)], "began": 80_000}, "harmed the model: spike."),
         ({"findings": [finding("nonfinite", resolved=True)], "began": 80_000}, "the model: nonfinite."),
-        ({"status": "killed"}, "No finding explains this ending"),
+        ({"status": "killed"}, "was ended by a signal"),
         ({"findings": [finding(resolved=True)], "began": 80_000}, "Nothing is wrong now: all that was found"),
         ({"findings": [finding("nonfinite", ago=90_000)]}, "Nothing is wrong in the last attempt"),
-        ({"status": "failed"}, "No finding explains this ending"),
+        ({"status": "failed"}, "timed out in a collective"),
         ({"age": 100}, "rank 0 has stopped reporting"),
         ({"states": None}, "has not been diagnosed: it has diagnose=False"),
         ({"began": 10, "age": 20}, "has not been diagnosed"),
@@ -130,7 +195,7 @@ def test_it_calls_a_run_healthy_only_if_it_knows_that(cli, settings, words):
     output = " ".join(cli("why", "a").stdout.split())
     assert words in output
     assert ("Nothing is wrong" in output) == ("Nothing is wrong" in words)
-    assert "suspect" not in output
+    assert ("suspect" in output) == (settings.get("status") in ("failed", "killed"))
 
 
 def watched(cli):
@@ -211,7 +276,7 @@ def test_silent_ended_and_absent_ranks_are_told_apart(cli):
     build("a", states=states, status="failed", world_size=6)
     output = cli("why", "a").stdout
     assert "ranks 0, 1 (node0): failed\n  data.py:41" in output
-    assert "rank 2 (node0): silent, step 4812, last seen 20s earlier\n  graph.py" in output
+    assert re.search(r"rank 2 \(node0\): silent, step 4812\n  graph.py.*\(seen 2\ds before the end\)", output)
     assert "rank 3 (node0): holds GIL, step 4812\n  data.py:41" in output
     assert "ranks 4, 5: not joined, and never heard from" in output
 

@@ -38,15 +38,29 @@ Fields of --json:
 
 _ABOUT_FINDINGS_JSON = """\
   findings      The fields of each Finding, in the order of `why`.
-  suspect       The finding that explains a failure or kill, or null.
-  cause         {rank, text} of the rank that ended the run, or null."""
+  suspect       The finding that led up to a failure or kill, or null. It
+                never names other ranks than the cause does.
+  cause         Why the last attempt failed or was killed, or null.
+    rank, host  The first rank at fault. Null if none is singled out.
+    ranks       All ranks at fault.
+    reason      exception, cuda_error, gpu_memory, host_memory, disk_full,
+                native_crash, collective_timeout, signal, aborted or lost.
+    where       The line of your code, or null.
+    restart_helps
+                True, false, or null if that is not known.
+    text, text_rank, time
+                The traceback or last words, whose they are, and when.
+    explanation The sentences of `why`.
+  attempts      For each start: number, status, started, ended (null while
+                it runs), provenance and cause."""
 
 _ABOUT_RANKS_JSON = """\
   ranks         For every rank: rank, suspect, host, state, step, idle,
                 silence, waiting, distance {key, share}, places, phases,
                 loss and step_seconds, as in the columns of `ranks`; the
                 optimizer_step of those two; and where, stack and
-                collective, which for a silent rank say where it last was.
+                collective, as they were stack_age seconds ago, or before
+                the end.
                 The state of a rank without a tracker is "absent".
   ranks_time    When rank 0 saved them.
   ranks_stale   Whether rank 0 has stopped saving them."""
@@ -136,15 +150,22 @@ has figures only if --metric names it, and after a rewind ROWS and STEP include 
                 The path of the latest under each name.
   links         By backend: a URL, or the command that opens the run.
 {_ABOUT_FINDINGS_JSON}
-  wall_time     Seconds, in four parts that add up to duration. A moment
-                counts in the first that applies, and a fork counts none of
-                its parent's time.
-    restarts    From an attempt's last record to the next make_tracker.
+  goodput       share, of training in the time that was not paused; seconds,
+                in the parts below, which add up to duration; and lost, a
+                list of {{attempt, reason, seconds}} with what each failure or
+                kill cost. A moment counts in the first part that applies,
+                and a fork counts none of its parent's time.
+    paused      Between attempts, after one that finished or got Ctrl-C.
     stalls      From the last progress before a stall to its resolution, or
                 to the end of the attempt.
-    abandoned   From an attempt's last point that a rewind kept to its last
-                abandoned point.
-    training    All the rest, also start-up and evaluation.
+    restarts    From a failed or killed attempt's last step to the next
+                make_tracker.
+    startup     From make_tracker to the first optimizer step. If none is
+                seen, to one interval of logging before the first point.
+    abandoned   Steps beyond the one from which a later attempt went on.
+    training    All the rest, also evaluations and checkpoints.
+  wall_time     The same seconds in four parts: training has startup too,
+                and restarts has paused.
 """
 
 _WHY_EPILOG = f"""{_ABOUT_RUN}
@@ -158,15 +179,16 @@ earlier ones. Within that, the order is:
   4. Stragglers, and then slowdowns of the whole job.
 Findings that differ only in their key are shown as one.
 
-The suspect of a failed or killed run comes from the last attempt's unresolved findings. It is a stall that
-names ranks, or else the first other finding that does, but never a straggler.
+After a failure or a kill it begins with the first rank that failed, the reason, the line, and whether a
+restart can help. It leaves out the stalls in which the others then waited for that rank. The last earlier
+attempts get a line each.
 
 If there is room, it lists what the last attempt has watched with no finding, and what it could not watch:
 each rank's own loss and its gradient of one parameter, the replicas, the pace, and the logged values. It
 never says that nothing is wrong after a failure or a kill, nor after a spike or a NaN that has passed.
 
 Among the stacks, suspects come first, with up to ten frames, and ranks with equal stacks are grouped. Rank 0
-saves them every 5 s (33 s at 16,384 ranks), and at once for a finding. Their heading gives their age. From
+saves them every 5 s (33 s at 16,384 ranks), and at once for a finding. Each is marked with its age. From
 another host, a run whose rank 0 has been frozen for a minute reads as failed.
 
 {_ABOUT_OVERVIEW_JSON}
@@ -231,6 +253,24 @@ Fields of --json with --key:
   key           The metric.
   ranks         A list of {{rank, lowest, highest}}, as counts.
   points        A list of {{step, value, lowest, highest}}, with ranks or null.
+"""
+
+
+_HOSTS_EPILOG = """\
+An incident is an attempt in which a host held a suspect for a reason that can be the machine's: a GPU that
+reported a fault (gpu_fault), another CUDA error, a native crash, an I/O error, a rank that was lost or hung,
+or a straggler that alerted. It counts once, however many of these it had.
+
+A repeat offender is a host whose GPUs reported faults in two attempts, or that held more suspects than chance
+explains. For the latter, only jobs on several hosts count, and each rank number counts once, since a bug may
+follow a rank. Faults on random ranks would mark some host at most one time in eight. The only host there is,
+is never one.
+
+\b
+Fields of --json, for each host:
+  host, attempts, incidents, is_repeat_offender
+  reasons       The number of incidents by reason.
+  ranks         The rank numbers of its suspects.
 """
 
 
@@ -501,7 +541,8 @@ def show(
 ) -> None:
     """Show a run's params, curves, tables, findings and ending.
 
-    A failed or killed run ends with its suspect, if it has one, and the traceback of the rank that ended it.
+    It says what share of the time was training, and what each failure cost. A failed or killed run ends with
+    the explanation of `why`, and the whole traceback.
     """
     from ranktrack._cli.commands.show import show_console, show_run, show_table
 
@@ -526,7 +567,7 @@ def show(
 @_json_option
 @_dir_option
 def why(run: str, as_json: bool) -> None:
-    """Say which rank hangs, lags or diverges, and where.
+    """Say which rank failed, hangs, lags or diverges, and where.
 
     It prints the findings, the likeliest cause first, what was watched, and the stacks of a live, failed or
     killed run. A run with diagnose=False or RANKTRACK_DIAGNOSE=0 has none of these. It needs only the run's
@@ -558,6 +599,28 @@ def ranks(run: str, key: str | None, step: int | None, as_json: bool) -> None:
         raise click.UsageError("--step needs --key, to say which metric.")
     else:
         show_ranks(_find(run), as_json=as_json)
+
+
+@ranktrack.command(epilog=_HOSTS_EPILOG)
+@click.option(
+    "--exclude",
+    is_flag=True,
+    help="Print only the repeat offenders, with commas, or an empty line. If sinfo answers, they are Slurm's "
+    "names for them, without those that it does not know.",
+)
+@_json_option
+@_dir_option
+def hosts(exclude: bool, as_json: bool) -> None:
+    """Count how often each host held a suspect, over all runs.
+
+    \b
+      sbatch --exclude="$(ranktrack hosts --exclude)" train.sh
+    """
+    from ranktrack._cli.commands.hosts import show_hosts
+
+    if exclude and as_json:
+        raise click.UsageError("choose either --exclude or --json.")
+    show_hosts(_root(), exclude=exclude, as_json=as_json)
 
 
 @ranktrack.command(epilog=_ABOUT_RUN)

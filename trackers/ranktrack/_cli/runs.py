@@ -7,13 +7,10 @@ from __future__ import annotations
 
 import math
 import time
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 from msgspec.structs import replace
 from rich.text import Text
@@ -24,15 +21,14 @@ from ranktrack._delivery import cursors, registry
 from ranktrack._diagnosis import findings
 from ranktrack._journal import files
 from ranktrack._journal.diagnosis_files import RankSnapshot, read_ranks, stalled_since
-from ranktrack._journal.read import scanning, segments, series, summary
+from ranktrack._journal.read import segments, series, summary
+from ranktrack._journal.read.attempts import attempts_of
 from ranktrack._journal.read.replay import Replay
+from ranktrack._journal.read.wall_time import WallTime, wall_time
 from ranktrack._model import cells
 from ranktrack._model.entries import FindingEntry, ImageEntry, MediaEntry, RunSummary
 from ranktrack._model.records import FindingKind, Status
 from ranktrack._runtime.warnings import Warnings
-
-_Interval = tuple[float, float]
-"""An interval is a beginning and an end, in Unix time."""
 
 
 class RunOverview:
@@ -47,7 +43,7 @@ class RunOverview:
         self.stalled_for = None if since is None else max(0.0, time.time() - since)
 
         # `sync --to` may have begun with a backend that the run never named.
-        begun = sorted(unquote(path.parent.name) for path in folder.glob(f"{cursors.DELIVERY}/*/*.json"))
+        begun = cursors.begun(folder)
         reached = {name: cursors.furthest(folder, name) for name in (*run.backends, *begun)}
         self.links = {name: cursor.url for name, cursor in reached.items() if cursor.url}
         behind = [name for name, cursor in reached.items() if not cursors.is_complete(folder, cursor)]
@@ -114,7 +110,9 @@ class RunDetails:
         contents = replay.contents
         run = replace(summary.load(self.folder), last_step=series.last_step(replay))
         self.overview = RunOverview(self.folder, run, contents.status(is_alive))
-        self.cause = contents.cause(is_alive)
+        self.attempts = attempts_of(self.folder, contents, is_alive)
+        self.ending = self.attempts[-1] if self.attempts and self.attempts[-1].cause else None
+        """This is the last attempt, if it has failed or was killed."""
 
         self.params = contents.params
         self.provenance = contents.provenance
@@ -131,11 +129,24 @@ class RunDetails:
         self._curves: dict[str, Curve] = {}
 
         self.attempt_began = contents.attempts[-1].began if contents.attempts else 0.0
-        self.findings = findings.likeliest_first(scanning.all_findings(replay), self.attempt_began)
+        self.all_findings = findings.likeliest_first(contents.all_findings(), self.attempt_began)
+        echoes = {
+            entry.id for each in self.attempts for entry in each.findings if each.follows_from_ending(entry)
+        }
+        self.findings = [entry for entry in self.all_findings if entry.id not in echoes]
+        """These leave out the waits for a rank that had already failed."""
         self.last_attempts_findings = [entry for entry in self.findings if entry.found >= self.attempt_began]
         self.unresolved = findings.unresolved(self.findings, self.attempt_began)
-        self.suspect = findings.behind_ending(self.findings, self.attempt_began) if self.cause else None
-        """This finding explains why the run failed or was killed."""
+
+    @property
+    def suspect(self) -> FindingEntry | None:
+        """Returns the finding that led up to a failure or a kill, unless the cause blames other ranks."""
+        cause = self.ending.cause if self.ending else None
+        if not cause:
+            return None
+        suspects = set(cause.suspects)
+        fitting = [entry for entry in self.findings if not suspects or suspects.intersection(entry.ranks)]
+        return findings.behind_ending(fitting, self.attempt_began)
 
     @property
     def is_live(self) -> bool:
@@ -192,12 +203,9 @@ class RunDetails:
                 )
         return {key: self._curves[key] for key in keys}
 
-    def wall_time(self) -> dict[str, float]:
-        """Returns how the run's time divides into training, stalls, restarts and abandoned steps."""
+    def wall_time(self) -> WallTime:
         started = self.overview.run.started
-        attempts = [(own.began, own.ended) for own in self.replay.contents.attempts if not own.is_inherited]
-        lifetime = started, started + self.overview.duration
-        return divide_wall_time(lifetime, attempts, self.findings, series.abandoned_spans(self.replay))
+        return wall_time(self.replay, self.attempts, started, started + self.overview.duration)
 
     def _last_files(self, by_key: Mapping[str, Sequence[ImageEntry | MediaEntry]]) -> dict[str, Path]:
         """Returns for each key the latest file that still exists."""
@@ -207,42 +215,3 @@ class RunDetails:
             if last:
                 _, paths[key] = last
         return paths
-
-
-def divide_wall_time(
-    lifetime: _Interval,
-    attempts: Sequence[_Interval],
-    entries: Iterable[FindingEntry],
-    abandoned: Iterable[_Interval],
-) -> dict[str, float]:
-    """Counts each moment of a run once: as a restart, or else a stall, an abandoned step, or training."""
-    start, end = lifetime
-    intervals_by_part = {
-        "restarts": [(ended, began) for (_, ended), (began, _) in pairwise(attempts)],
-        "stalls": [_stall_interval(entry, attempts, end) for entry in entries if entry.what == "stall"],
-        "abandoned": abandoned,
-        "training": [lifetime],
-    }
-    changes = []
-    for part, intervals in intervals_by_part.items():
-        for began, ended in intervals:
-            if began < ended:  # The clocks of two hosts may disagree.
-                changes.append((min(max(began, start), end), part, 1))
-                changes.append((min(max(ended, start), end), part, -1))
-
-    seconds = dict.fromkeys(("training", "stalls", "restarts", "abandoned"), 0.0)
-    under_way: Counter[str] = Counter()
-    before = start
-    for moment, part, change in sorted(changes):
-        if moment > before:
-            seconds[next(name for name in intervals_by_part if under_way[name])] += moment - before
-        before = moment
-        under_way[part] += change
-    return seconds
-
-
-def _stall_interval(stall: FindingEntry, attempts: Sequence[_Interval], end: float) -> _Interval:
-    """Returns how long a stall lasted. One that was never resolved lasts until the next attempt begins."""
-    if stall.resolved:
-        return stall.began, stall.time
-    return stall.began, min((began for began, _ in attempts if began > stall.found), default=end)

@@ -3,7 +3,7 @@
 Each backend has an uploader of its own, which follows the journal and keeps a saved cursor. It needs nothing
 but the run folder, so `ranktrack sync` runs the same code later. A record goes through these modules:
 
-- `feed` reads the journal's entries as records. `rewriting` and `axes` adjust them.
+- `feed` reads the journal's entries as records. `rewriting` and `axes` adjust them, and `endings` adds one.
 - `uploader` queues them by kind, writes them, and saves how far the backend has confirmed them (`cursors`).
 - `destination` calls the backend, with retries, a rate limit and secrets masked (`masking`).
 

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import get_args
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import msgspec
 from msgspec.structs import replace
@@ -362,6 +362,11 @@ def furthest(folder: Path, backend: str) -> Cursor:
         with contextlib.suppress(OSError):
             found.append(load(path))
     return max(found, key=progress)
+
+
+def begun(folder: Path) -> list[str]:
+    """Returns the backends that have a saved cursor."""
+    return sorted({unquote(path.parent.name) for path in folder.glob(f"{DELIVERY}/*/*.json")})
 
 
 def progress(cursor: Cursor) -> tuple[int, bool, int]:

@@ -178,7 +178,9 @@ class Destination:
         if self.members.url:
             url = self._reporter.masked(str(self.members.url))
             self._reporter.send(Opened(url))
-            cursor = replace(cursor, url=url)
+            if url != cursor.url:  # The other uploaders link to the run, even if it fails at once.
+                cursor = replace(cursor, url=url)
+                self.save_cursor(cursor)
         return cursor
 
     def write(

@@ -19,7 +19,7 @@ import numpy as np
 from msgspec.structs import replace
 from typing_extensions import assert_never
 
-from ranktrack._delivery import cursors
+from ranktrack._delivery import cursors, endings
 from ranktrack._delivery.cursors import CONSOLE, POINT, Cursor, Item, kind_of
 from ranktrack._delivery.rewriting import KeyNaming, RewindFilter, StepAverager
 from ranktrack._journal import diagnosis_files, files, lines
@@ -121,6 +121,8 @@ class Feed:
             if isinstance(entry, NamesEntry):
                 self.naming.learn(entry, begin)
                 yield from self._under_new_names(entry, begin)
+            if isinstance(entry, EndEntry) and entry.status != "finished":
+                yield self._ending(begin, has_end=True)
             is_skipped = isinstance(entry, PointBatch) and not self._averager and skips_points(begin)
             items = [] if is_skipped else self._items(entry, begin)
             status = entry.status if isinstance(entry, EndEntry) else self._cursor.status
@@ -140,9 +142,10 @@ class Feed:
         return self._addressed([*replay.metrics.provisional()], stop, is_last=True)
 
     def salvage_results(self, stop: int) -> list[list[Item]]:
-        """Returns such an attempt's provisional histograms and its best values. Call it before `salvage`."""
+        """Returns such an attempt's provisional histograms, best values and ending, before `salvage`."""
         kinds = _salvaged_results(self._folder, self._cursor.attempt, stop, self.naming.names)
-        return [self._rewritten(_with_addresses(records, stop)) for records in kinds]
+        results = [self._rewritten(_with_addresses(records, stop)) for records in kinds]
+        return [*results, self._ending(stop, has_end=False)]
 
     def last_values_after_a_restart(self) -> dict[str, float]:
         """Returns each key's last value if the journal ends here with a later attempt that has finished."""
@@ -201,12 +204,21 @@ class Feed:
         if kind == CONSOLE:
             console -= sum(_console_bytes(entry) for entry, _, _ in entries())
         for entry, begin, _ in entries():
+            if kind == "Text" and isinstance(entry, StartEntry | EndEntry):
+                yield from self._ending(begin, has_end=isinstance(entry, EndEntry))
             items = _with_addresses(self._records(entry, begin, console), begin)
             yield from self._rewritten([item for item in items if kind_of(item[1]) == kind])
             if isinstance(entry, NamesEntry):
                 for renamed in self._under_new_names(entry, begin):
                     yield from (item for item in renamed if kind_of(item[1]) == kind)
             console += _console_bytes(entry)
+        if kind == "Text" and self._cursor.status in ("failed", "killed"):
+            yield from self._ending(self._cursor.offset, has_end=False)
+
+    def _ending(self, line: int, *, has_end: bool) -> list[Item]:
+        """Returns the explanation of the attempt that ends at this offset, if it has failed or was killed."""
+        text = endings.ending_text(self._folder, line, self._cursor.url, has_end=has_end)
+        return [((line, 0), text)] if text else []
 
     def _under_new_names(self, entry: NamesEntry, line: int) -> list[list[Item]]:
         """Returns the earlier records that the backend may have under a name which this entry changes.

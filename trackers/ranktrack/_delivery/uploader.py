@@ -25,6 +25,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from ranktrack._delivery import endings
 from ranktrack._delivery.axes import AxisSteps
 from ranktrack._delivery.cursors import (
     CONSOLE,
@@ -242,6 +243,8 @@ class Uploader:
             self._watching_rate(feed.read(last_attempt=last_attempt, skips_points=self._skips_points))
         )
         if feed.cursor.status == "running" and not is_writer_alive and not self._control.is_stopping:
+            if not task.is_sync:
+                endings.wait_for_cause(task.folder, self._control)
             self._send_new(feed.salvage_results(feed.cursor.offset))
             self._send_new([feed.salvage(feed.cursor.offset)])
         # Until the live attempt's first line is read, the status is that of an earlier attempt.

@@ -39,6 +39,8 @@ MEDIA_KINDS: dict[str, Literal["video", "audio", "html"]] = {
     **dict.fromkeys((".html", ".htm"), "html"),
 }
 """The kind of each file that `log_media` takes, by its suffix."""
+ENDINGS = "endings/"
+"""The `Text` that explains why an attempt has failed or was killed has a name that begins with this."""
 
 
 class TrackerError(Exception):
@@ -125,6 +127,8 @@ class Console:
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Text:
     """A named piece of text. The same name again supersedes it.
+
+    "endings/attempt-N" is ranktrack's own, and explains why that attempt has failed or was killed.
 
     Attributes:
         alert: If set, the program wants a person told, with `name` as the title.

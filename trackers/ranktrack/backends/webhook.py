@@ -1,8 +1,8 @@
 """Posts alerts and the run's final status to a URL, as the JSON that Slack's incoming webhooks accept.
 
 It posts `{"text": ...}` for each finding that alerts and for its resolution, for each `log_text` with an
-`alert`, and for the final status of each attempt. A message is cut at 3,000 characters, and cannot mention
-anyone. A `sync` or a resume posts only what is new, even to a new URL.
+`alert`, and for the end of each attempt, with the explanation of a failure or a kill. A message is cut at
+3,000 characters, and cannot mention anyone. A `sync` or a resume posts only what is new, even to a new URL.
 
 The URL comes from the option `url` or from RANKTRACK_WEBHOOK_URL. It is never stored or printed, so a later
 `ranktrack sync` needs the variable.
@@ -23,7 +23,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ranktrack._model.backend import Incompatible, Throttled
-from ranktrack._model.records import Notice, Record, RunInfo, Status, Text, TrackerError
+from ranktrack._model.records import ENDINGS, Notice, Record, RunInfo, Status, Text, TrackerError
 from ranktrack.backends import _files
 from ranktrack.backends._conversions import alert_id, finding_text
 from ranktrack.backends._names import shorten
@@ -74,6 +74,8 @@ class WebhookBackend:
             self._latest_record_time = max(self._latest_record_time, record.time)
             if isinstance(record, Notice):
                 self._announce(record)
+            elif isinstance(record, Text) and record.name.startswith(ENDINGS):
+                self._post_once("alerts", record.name, record.text, status="explained")
             elif isinstance(record, Text) and record.alert:
                 text = f"{record.alert.upper()}: {record.name}\n{record.text}"
                 self._post_once("alerts", alert_id(record), text)
@@ -82,7 +84,9 @@ class WebhookBackend:
         """Does nothing, since each `write` has posted already."""
 
     def close(self, status: Status) -> None:
-        """Posts how the run ended, unless that was posted before and nothing has been logged since."""
+        """Posts how the run ended, unless that was explained, or posted with nothing logged since."""
+        if status != "finished" and self._posted["status"] == "explained":
+            return
         is_news = status != self._posted["status"] or self._latest_record_time > self._posted["time"]
         if status != "running" and is_news:
             try:
@@ -98,11 +102,11 @@ class WebhookBackend:
         if notice.alerts or (is_resolved and id in self._posted["alerts"]):
             self._post_once("resolutions" if is_resolved else "alerts", id, finding_text(notice.finding))
 
-    def _post_once(self, kind: str, id: str, text: str) -> None:
+    def _post_once(self, kind: str, id: str, text: str, **also_posted: str) -> None:
         """Posts the text, unless the list `kind` of what was posted has this id."""
         if id not in self._posted[kind]:
             self._post(text)
-            self._remember(**{kind: [*self._posted[kind], id]})
+            self._remember(**{kind: [*self._posted[kind], id]}, **also_posted)
 
     def _remember(self, **posted: object) -> None:
         self._posted |= posted

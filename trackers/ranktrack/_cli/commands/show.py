@@ -15,7 +15,7 @@ from rich.text import Text
 
 from ranktrack._cli import curves
 from ranktrack._cli.curves import Curve, StepValue
-from ranktrack._cli.render import charts, findings, live, sections, terminal
+from ranktrack._cli.render import charts, endings, findings, live, sections, terminal
 from ranktrack._cli.runs import RunDetails
 from ranktrack._delivery.supervisor import sync_command
 from ranktrack._journal import lines
@@ -112,23 +112,25 @@ def _print_run(run: RunDetails, extents: Extents, patterns: Sequence[str], conso
     histograms = sections.histogram_section(
         run, extents, patterns, width, ascii_only=console.options.ascii_only
     )
+    time_lines = endings.wall_time_lines(run, width)
     parts = [
-        Group(*run.overview.heading(), *_suspect(run), *_notes(run, width)),
+        Group(
+            *run.overview.heading(),
+            *endings.explanation_lines(run, width, headline_only=True),
+            *_notes(run, width),
+        ),
         _pairs("PARAMS", run.params),
         _pairs("ANNOTATED", {name: terminal.cell(value) for name, value in run.annotated.items()}),
         Group(*sections.metric_section(run, keys, width)) if keys or not (tables or histograms) else None,
         charts.Charts(plots) if plots else None,
         Group(*histograms) if histograms else None,
         Group(*tables) if tables else None,
+        Group(*time_lines) if time_lines else None,
     ]
     console.print(terminal.stacked(parts))
     # The ending comes last, where a terminal leaves it in sight. A path or a link must not be wrapped.
     for line in [Text(), *_files_and_links(run), *_findings_and_ending(run, width)]:
         console.print(line, soft_wrap=True)
-
-
-def _suspect(run: RunDetails) -> list[Text]:
-    return [terminal.line(findings.suspect_line(run, run.suspect), "bold red")] if run.suspect else []
 
 
 def _notes(run: RunDetails, width: int) -> list[Text]:
@@ -177,15 +179,14 @@ def _findings_and_ending(run: RunDetails, width: int) -> Iterator[Text]:
     if run.findings:
         yield Text()
         yield from sections.findings_section(run, width, _FINDING_LINES)
-    if run.suspect:
+    if run.ending and run.ending.cause:
         yield Text()
-        yield from _suspect(run)
-        yield from terminal.wrapped(run.suspect.text, width, indent=2)
-    if run.cause:
-        yield Text()
-        yield Text.assemble(terminal.status(run.cause.status), f" on rank {run.cause.rank}")
-        if run.cause.text:
-            yield Text(printable(run.cause.text).rstrip())
+        yield from endings.explanation_lines(run, width)
+        cause = run.ending.cause.cause
+        if "\n" in cause.text.strip():
+            yield Text()
+            yield Text(f"RANK {cause.rank} REPORTED", "bold")
+            yield Text(printable(cause.text).rstrip())
 
 
 def _as_json(run: RunDetails, extents: Extents, patterns: Sequence[str]) -> dict[str, Any]:
@@ -209,12 +210,13 @@ def _as_json(run: RunDetails, extents: Extents, patterns: Sequence[str]) -> dict
             for key in curves.matching_keys(extents.histogram_steps, patterns)
         },
         "parent": run.overview.run.parent,
-        "wall_time": run.wall_time(),
+        **endings.wall_time_as_json(run),
         "group": run.overview.run.group,
         "notes": run.overview.run.notes,
         "annotated": terminal.json_value(run.annotated),
         "links": run.overview.links,
         **findings.findings_as_json(run),
+        **endings.as_json(run),
     }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import socket
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,17 +10,16 @@ from pathlib import Path
 
 from rich.text import Text
 
-from ranktrack._cli.render import findings, terminal, watched
+from ranktrack._cli.render import endings, findings, terminal, watched
 from ranktrack._cli.render.findings import last_location, state_word
 from ranktrack._cli.runs import RunDetails
 from ranktrack._diagnosis.findings import ERROR_AFTER_FINISH
 from ranktrack._diagnosis.rules.stalls import SHORTEST_STALL
 from ranktrack._diagnosis.rules.wording import ranks_on_hosts, some_ranks
 from ranktrack._journal.diagnosis_files import RankSnapshot
+from ranktrack._model.causes import classify
 from ranktrack._model.evidence import CollectiveCall, RankState
 
-_ERROR_LINES = 3
-"""An error gets this many lines, since `ranktrack show` has all of it."""
 _SUSPECT_FRAMES = 10
 """The most frames that are shown for a suspect."""
 _USUAL_FRAMES = 4
@@ -34,7 +34,8 @@ def explain(folder: Path, *, as_json: bool) -> None:
     run = RunDetails(folder)
     error_after_finish = run.replay.contents.texts.get(ERROR_AFTER_FINISH)
     if as_json:
-        fields = run.overview.as_json() | findings.findings_as_json(run) | findings.ranks_as_json(run)
+        fields = run.overview.as_json() | findings.findings_as_json(run) | endings.as_json(run)
+        fields |= findings.ranks_as_json(run)
         fields["watched"] = [subject._asdict() for subject in watched.subjects(run)]
         terminal.print_json(fields | {"error_after_finish": error_after_finish})
         return
@@ -47,69 +48,57 @@ def explain(folder: Path, *, as_json: bool) -> None:
         conclusion += terminal.wrapped(
             "The process failed after the script had finished this run:", width, "red"
         )
-        conclusion += _error_lines(error_after_finish, width)[:_ERROR_LINES]
+        conclusion += terminal.wrapped(classify(error_after_finish).line, width, indent=2)[:3]
         conclusion.append(Text("  --json has the whole text", "dim"))
-    elif not run.unresolved:
+    elif not (run.unresolved or run.ending):
         conclusion += terminal.wrapped(_nothing_found(run), width)
     if conclusion:
         lines += [Text(), *conclusion]
+    earlier = endings.earlier_attempts(run, width)
+    if earlier:
+        lines += [Text(), *earlier]
 
     snapshot = None if run.overview.status == "finished" else run.ranks
     room = terminal.SCREEN_LINES - (_LEAST_STACK_LINES if snapshot else 0)
     if run.findings:
         lines.append(Text())
         lines += findings.finding_lines(run, width, room - len(lines), in_full=True)
-    about_watching = [] if snapshot and run.unresolved else watched.lines(run, width)
+    about_watching = [] if run.ending or (snapshot and run.unresolved) else watched.lines(run, width)
     if about_watching and len(lines) + len(about_watching) < room:
         lines += [Text(), *about_watching]
     if snapshot:
-        title = "WHERE THE RANKS ARE" if run.is_live else "WHERE THE RANKS LAST WERE"
+        title = "WHERE THE RANKS ARE" if run.is_live else "WHERE THE RANKS WERE"
         lines += [Text(), Text.assemble((title, "bold"), "  ", findings.freshness(run, snapshot))]
-        lines += _stacks(snapshot, run.suspect_ranks, width, terminal.SCREEN_LINES - len(lines))
+        lines += _stacks(run, snapshot, width, terminal.SCREEN_LINES - len(lines))
     console.print(Text("\n").join(lines))
 
 
 def _ending(run: RunDetails, width: int) -> list[Text]:
-    """Returns, for a failed or killed run, its suspect and then the error of the rank that ended it."""
-    cause = run.cause
-    if not cause:
+    """Explains a failure or a kill."""
+    if not (run.ending and run.ending.cause):
         return []
-    lines = []
-    if run.suspect:
-        lines += terminal.wrapped(findings.suspect_line(run, run.suspect), width, "bold red")
-    error = _error_lines(cause.text, width)
-    headline = Text.assemble(terminal.status(cause.status), f" on rank {cause.rank}")
-    if len(error) > _ERROR_LINES or "\n" in cause.text.strip():
-        headline.append("  (`ranktrack show` has the whole text)", "dim")
-    lines += [headline, *error[:_ERROR_LINES]]
-
+    lines = endings.explanation_lines(run, width)
+    if "\n" in run.ending.cause.cause.text.strip():
+        lines.append(Text("`ranktrack show` has the whole text", "dim"))
     summary = run.overview.run
-    if not summary.ended and summary.host != socket.gethostname() and run.suspect_ranks.get(0) == "stall":
+    if not summary.ended and summary.host != socket.gethostname() and _has_stalled_on_rank_zero(run):
         note = f"rank 0 may only be frozen: run this on {summary.host} to tell"
         lines += terminal.wrapped(note, width, "yellow")
     return lines
 
 
-def _error_lines(text: str, width: int) -> list[Text]:
-    """Returns an error's first line, wrapped. Of a traceback, that is the last exception's own line."""
-    lines = text.strip().splitlines()
-    if not lines:
-        return []
-    frames = [index for index, line in enumerate(lines) if line.startswith('  File "')]
-    after_frames = lines[frames[-1] :] if frames and lines[0].startswith("Traceback") else lines
-    unindented = next((line for line in after_frames if line[:1].strip()), lines[0])
-    if unindented.endswith(" at:") and frames:  # A signal's text has a stack after that.
-        unindented += f" {lines[frames[-1]].strip()}"
-    return terminal.wrapped(unindented, width, indent=2)
+def _has_stalled_on_rank_zero(run: RunDetails) -> bool:
+    findings = run.attempts[-1].findings
+    return any(entry.what == "stall" and 0 in entry.ranks and not entry.resolved for entry in findings)
 
 
 def _nothing_found(run: RunDetails) -> str:
     """Says why there is no unresolved finding. It calls a run healthy only if that is known."""
+    if run.overview.status in ("failed", "killed"):
+        return "Nothing is known of why it ended."
     if not run.ranks:
         subject = "The last attempt" if run.findings else "This run"
         return f"{subject} has not been diagnosed: {findings.why_no_states(run)}."
-    if run.cause or run.overview.status in ("failed", "killed"):
-        return "No finding explains this ending."
     if run.is_live and findings.is_stale(run, run.ranks):
         return "Nothing was found, but rank 0 has stopped reporting: it, or its disk, may be frozen."
     passed = {entry.what for entry in run.last_attempts_findings} - watched.PACE_KINDS
@@ -119,15 +108,16 @@ def _nothing_found(run: RunDetails) -> str:
         return "There is no finding, but a loss was NaN or infinite: `ranktrack ranks` shows whose."
     if run.last_attempts_findings:
         return "Nothing is wrong now: all that was found is resolved."
-    scope = " in the last attempt" if run.findings or len(run.replay.contents.attempts) > 1 else ""
+    scope = " in the last attempt" if run.findings or len(run.attempts) > 1 else ""
     return f"Nothing is wrong{scope}, as far as it was watched."
 
 
-def _stacks(snapshot: RankSnapshot, suspects: Mapping[int, str], width: int, height: int) -> list[Text]:
-    """Shows where the ranks are, in `height` lines. The first suspect's stack is shown in any case.
-
-    `suspects` maps ranks to the kinds of their findings, the most telling first.
-    """
+def _stacks(run: RunDetails, snapshot: RankSnapshot, width: int, height: int) -> list[Text]:
+    """Shows where the ranks are, in `height` lines. The first suspect's stack is shown in any case."""
+    cause = run.ending.cause if run.ending else None
+    suspects: dict[int, str] = {rank: f"{kind} suspect" for rank, kind in run.suspect_ranks.items()}
+    if cause and cause.suspects:
+        suspects = {rank: suspects.get(rank, "suspect") for rank in cause.suspects}
     absent = findings.absent_ranks(snapshot)
     lines = (
         terminal.wrapped(f"{some_ranks(absent)}: not joined, and never heard from", width) if absent else []
@@ -135,10 +125,8 @@ def _stacks(snapshot: RankSnapshot, suspects: Mapping[int, str], width: int, hei
     groups = _groups_of_alike_ranks(snapshot.states, suspects)
     for index, states in enumerate(groups):
         kind = suspects.get(states[0].rank)
-        if kind:
-            heading = terminal.wrapped(f"{_heading(states)}, {kind} suspect", width, "bold red")
-        else:
-            heading = terminal.wrapped(_heading(states), width, "bold")
+        facts = _heading(states), kind
+        heading = terminal.wrapped(", ".join(filter(None, facts)), width, "bold red" if kind else "bold")
         room = height - len(lines) - len(heading)
         if index < len(groups) - 1:
             room -= 1  # The note on the ranks that are left out may need this line.
@@ -149,7 +137,12 @@ def _stacks(snapshot: RankSnapshot, suspects: Mapping[int, str], width: int, hei
         most_frames = _SUSPECT_FRAMES if kind or len(groups) < 3 else _USUAL_FRAMES
         if index > 0 or not kind:
             most_frames = max(1, min(room, most_frames))
-        lines += [*heading, *_frames(states[0], most_frames, width)]
+        lines += heading
+        if cause and cause.cause.where and [state.rank for state in states] == [cause.cause.rank]:
+            # The rank has said where it ended, which is later than any stack of it that was seen.
+            lines.append(_frame(cause.cause.where, "", ["where it ended"], width))
+        else:
+            lines += _frames(states[0], most_frames, _age(run, snapshot, states), width)
     return lines
 
 
@@ -186,15 +179,20 @@ def _heading(states: Sequence[RankState]) -> str:
     if steps:
         facts.append(f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}")
     idle = min(state.idle_seconds for state in states)
-    if first.is_silent and first.heartbeat and not first.location:
-        facts.append(f"last seen {terminal.span(min(state.silence for state in states))} earlier")
-    elif idle >= SHORTEST_STALL:
+    if idle >= SHORTEST_STALL and first.location:
         facts.append(f"idle {terminal.span(idle)}")
     who = ranks_on_hosts([state.rank for state in states], {state.rank: state.host for state in states})
     return f"{who}: {', '.join(facts)}"
 
 
-def _frames(state: RankState, most: int, width: int) -> list[Text]:
+def _age(run: RunDetails, snapshot: RankSnapshot, states: Sequence[RankState]) -> str:
+    """Says how old the oldest of these stacks is. None is called the last, since a rank may have gone on."""
+    oldest = max(findings.stack_age(run, snapshot, state) or 0.0 for state in states)
+    age = terminal.span(max(1, math.ceil(oldest)))
+    return f"seen {age} ago" if run.is_live else f"seen {age} before the end"
+
+
+def _frames(state: RankState, most: int, age: str, width: int) -> list[Text]:
     """Returns a rank's frames, the innermost first. The user's own innermost frame is always among them."""
     frames = _stack(state).splitlines()
     location = last_location(state)
@@ -203,10 +201,16 @@ def _frames(state: RankState, most: int, width: int) -> list[Text]:
     end = start + most
     lines = []
     for index, frame in enumerate(frames[start:end], start):
-        note = f"  (+{len(frames) - end} outer)" if index == end - 1 and len(frames) > end else ""
-        line = terminal.line(f"  {frame}", "" if index == own else "dim", max(1, width - len(note)))
-        lines.append(line.append(note, "dim"))
+        notes = [age] if index == start else []
+        if index == end - 1 and len(frames) > end:
+            notes.append(f"+{len(frames) - end} outer")
+        lines.append(_frame(frame, "" if index == own else "dim", notes, width))
     return lines
+
+
+def _frame(frame: str, style: str, notes: Sequence[str], width: int) -> Text:
+    note = f"  ({', '.join(notes)})" if notes else ""
+    return terminal.line(f"  {frame}", style, max(1, width - len(note))).append(note, "dim")
 
 
 def _stack(state: RankState) -> str:

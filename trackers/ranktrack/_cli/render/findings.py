@@ -15,7 +15,7 @@ from rich.text import Text
 
 from ranktrack._cli.render import terminal
 from ranktrack._cli.runs import RunDetails
-from ranktrack._diagnosis.rules.wording import duration, ranks_on_hosts, some_ranks
+from ranktrack._diagnosis.rules.wording import duration, some_ranks
 from ranktrack._journal.diagnosis_files import LatestStep, RankSnapshot
 from ranktrack._model.entries import FindingEntry
 from ranktrack._model.evidence import Location, RankState
@@ -29,18 +29,9 @@ _RANKS_PER_STALE_SECOND = 160
 
 def findings_as_json(run: RunDetails) -> dict[str, Any]:
     return {
-        "findings": [dataclasses.asdict(entry.finding) for entry in run.findings],
+        "findings": [dataclasses.asdict(entry.finding) for entry in run.all_findings],
         "suspect": dataclasses.asdict(run.suspect.finding) if run.suspect else None,
-        "cause": {"rank": run.cause.rank, "text": run.cause.text} if run.cause else None,
     }
-
-
-def suspect_line(run: RunDetails, entry: FindingEntry) -> str:
-    """Returns the line that names the suspect of a failed or killed run."""
-    if not entry.ranks:
-        return f"suspect: no single rank, after a {entry.what}"
-    facts = ranks_on_hosts(entry.ranks, run.hosts), entry.what, entry.key, entry.where
-    return f"suspect: {', '.join(filter(None, facts))}"
 
 
 def finding_lines(run: RunDetails, width: int, height: int, *, in_full: bool) -> list[Text]:
@@ -95,6 +86,8 @@ def _title(run: RunDetails, entry: FindingEntry, other_keys: int) -> str:
     if other_keys:
         keys = f"{entry.key} and {other_keys:,} more {terminal.plural('key', other_keys)}"
     nobody = "the whole job" if entry.what == "slowdown" else "no single rank"
+    if run.overview.run.world_size == 1:
+        nobody = ""
     # A finding from inside the loop gives its optimizer step itself. The last logged step may be far back.
     has_step = entry.step is not None and (entry.key is not None or entry.what in ("stall", "straggler"))
     facts = [
@@ -103,7 +96,7 @@ def _title(run: RunDetails, entry: FindingEntry, other_keys: int) -> str:
         keys,
         entry.where,
     ]
-    return f"{kind}: {', '.join(filter(None, facts))}"
+    return f"{kind}: {', '.join(filter(None, facts))}".removesuffix(": ")
 
 
 def _describe_pauses(pauses: Sequence[FindingEntry]) -> str:
@@ -126,8 +119,12 @@ def ranks_as_json(run: RunDetails) -> dict[str, Any]:
     if not snapshot:
         return {"ranks_time": None, "ranks_stale": False, "ranks": []}
     suspects = run.suspect_ranks
-    ranks = [_rank_as_json(state, snapshot, state.rank in suspects) for state in snapshot.states]
-    blank = {"host": None, "state": "absent", "silence": None}
+    ranks = [
+        _rank_as_json(state, snapshot, state.rank in suspects)
+        | {"stack_age": stack_age(run, snapshot, state)}
+        for state in snapshot.states
+    ]
+    blank = {"host": None, "state": "absent", "silence": None, "stack_age": None}
     for rank in absent_ranks(snapshot):
         ranks.append(_rank_as_json(RankState(rank, ""), snapshot, rank in suspects) | blank)
     return {
@@ -183,6 +180,14 @@ def last_location(state: RankState) -> Location | None:
     return state.location or (state.heartbeat.location if state.heartbeat else None)
 
 
+def stack_age(run: RunDetails, snapshot: RankSnapshot, state: RankState) -> float | None:
+    """Returns the seconds from when a rank's stack was seen until now, or until the run's end."""
+    if not last_location(state):
+        return None
+    is_inspected = state.is_silent and state.location
+    return _age(run, snapshot) + (0.0 if is_inspected else state.silence)
+
+
 def phase_shares(profile: Profile) -> dict[str, float]:
     """Returns each phase's share of the time."""
     if not profile.seconds:
@@ -223,7 +228,8 @@ def why_no_states(run: RunDetails) -> str:
 
 def _age(run: RunDetails, snapshot: RankSnapshot) -> float:
     """Returns the seconds from when the states were saved until now, or until the run's end."""
-    return max(0.0, (time.time() if run.is_live else run.overview.run.updated) - snapshot.time)
+    end = max([run.overview.run.updated, *(attempt.ended for attempt in run.attempts[-1:])])
+    return max(0.0, (time.time() if run.is_live else end) - snapshot.time)
 
 
 def _predates_stall(run: RunDetails, snapshot: RankSnapshot) -> bool:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import msgspec
 from typing_extensions import assert_never
 
-from ranktrack._journal import causes, files
+from ranktrack._journal import causes, diagnosis_files, files
 from ranktrack._journal.read.point_store import SavedPoints
 from ranktrack._model.entries import (
     AnnotationEntry,
@@ -62,6 +62,8 @@ class AttemptFacts(msgspec.Struct):
     """What the journal says of one attempt, beyond what its `Attempt` has."""
 
     start: StartEntry
+    offset: int
+    """The offset at which the line of its `StartEntry` ends."""
     causes: list[CauseEntry] = []
     """Other causes may lie beside the journal. `Contents.causes_of` has both."""
     provenance: dict[str, str] = {}
@@ -190,7 +192,7 @@ class Contents(msgspec.Struct):
 
     def _begin_attempt(self, entry: StartEntry) -> None:
         self.attempts.append(Attempt(entry.time, entry.time, entry.inherited, format=entry.format))
-        self.facts.append(AttemptFacts(entry))
+        self.facts.append(AttemptFacts(entry, self.offset))
         self.start = entry
         self.end = None
         self.new_files = set()
@@ -289,6 +291,14 @@ class Contents(msgspec.Struct):
             return not (self.end or writer_is_alive)
         is_live = writer_is_alive and self.attempts[attempt] is self.attempts[-1]
         return not (is_live or self.attempts[attempt].status or self.facts[attempt].ranks_moved_on)
+
+    def all_findings(self) -> list[FindingEntry]:
+        """Returns the latest version of each finding, including the watchdog's, the oldest first."""
+        versions = [*self.findings.values(), *diagnosis_files.read_stalls(Path(os.fsdecode(self.folder)))]
+        # The watchdog's last version counts, unless another has a later time.
+        latest = {entry.id: entry for entry in versions}
+        latest |= {entry.id: entry for entry in versions if entry.time > latest[entry.id].time}
+        return sorted(latest.values(), key=lambda entry: entry.found)
 
     def artifact_paths(self, folder: Path) -> dict[str, Path]:
         """Returns the latest copy that still exists under each name, in the order of first logging."""

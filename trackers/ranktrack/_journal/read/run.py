@@ -141,7 +141,7 @@ class Run:
     @cached_property
     def findings(self) -> list[Finding]:
         """What was found wrong with the job, over all of its attempts, in order."""
-        return [entry.finding for entry in scanning.all_findings(self._replay)]
+        return [entry.finding for entry in self._replay.contents.all_findings()]
 
     @property
     def texts(self) -> dict[str, str]:
