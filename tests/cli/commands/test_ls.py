@@ -88,7 +88,7 @@ def test_a_run_whose_writer_died_is_not_running(cli, jobs):
     job.process.kill()
     job.wait(check=False)
     assert "failed" in row(cli("ls").stdout, "live")
-    assert "failed on rank 0\nvanished" in cli("show", "live").stdout
+    assert "was lost, and nothing is known" in cli("show", "live").stdout
 
 
 def test_spans_have_two_units():

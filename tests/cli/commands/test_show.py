@@ -176,7 +176,8 @@ def test_a_failed_run_ends_with_the_rank_and_its_traceback(cli, ranks):
     ranks.start(work).exit_codes()
     output = cli("show", "a").stdout
     assert "2 ranks" in output
-    assert "failed on rank 1\nTraceback" in output
+    assert "failed first: it ended with an error" in output
+    assert "RANK 1 REPORTED\nTraceback" in output
     assert output.endswith("ValueError: a [bold]bad batch\n")
     assert json.loads(cli("show", "a", "--json").stdout)["cause"]["rank"] == 1
     assert "[rank 1] ValueError" in cli("show", "a", "--console").stdout
