@@ -77,7 +77,10 @@ def test_the_run_fails_and_the_rank_that_stopped_is_the_suspect(ranks, jobs, led
     (finding,) = run.findings
     assert (finding.ranks, finding.resolved) == ((early,), False)
     assert "never entered all_reduce #5" in finding.text
-    assert f"ank {early} (" in jobs.run(sys.executable, "-m", "ranktrack", "why", "latest").output.splitlines()[3]
+    assert (
+        f"ank {early} ("
+        in jobs.run(sys.executable, "-m", "ranktrack", "why", "latest").output.splitlines()[3]
+    )
 
 
 @needs_ranks
