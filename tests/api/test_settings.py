@@ -194,3 +194,35 @@ WITHOUT_SDKS = """
 def test_only_online_mode_needs_the_sdk_and_nothing_needs_torch(jobs):
     output = jobs.python(WITHOUT_SDKS, check=False).output
     assert output.endswith("TrackerError: the comet backend needs its SDK: pip install comet-ml\n")
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        " Stall, nonfinite : 2.5",
+        ["stall:300", "nonfinite:2.5"],
+        OmegaConf.create("[stall, nonfinite: 2.5]"),
+        OmegaConf.create({"stall": None, "nonfinite": 2.5}),
+    ],
+)
+def test_abort_on_takes_the_forms_of_configs_and_beats_its_variable(monkeypatch, given):
+    monkeypatch.setenv("RANKTRACK_ABORT_ON", "spike")
+    assert resolve_settings(abort_on=given).abort_on == {"stall": 300, "nonfinite": 2.5}
+    assert resolve_settings().abort_on == {"spike": 10}
+    assert [resolve_settings(abort_on=off).abort_on for off in ([], "", "off", False)] == [{}] * 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"abort_on": "hang"}, "'hang', which is no kind of finding: use stall, "),
+        ({"abort_on": True}, "no kind of finding"),
+        ({"abort_on": "stall:5m"}, "give a number of seconds"),
+        ({"abort_on": "stall:-1"}, "give a number of seconds"),
+        ({"abort_on": "stall:nan"}, "give a number of seconds"),
+        ({"abort_on": "stall", "diagnose": False}, "needs the diagnosis"),
+    ],
+)
+def test_a_bad_abort_on_is_an_error_at_the_start(arguments, words):
+    with pytest.raises(TrackerError, match=words):
+        make_tracker(**arguments)

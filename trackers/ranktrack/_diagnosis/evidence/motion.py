@@ -2,8 +2,8 @@
 
 `abort_on` must not end an evaluation, a checkpoint or a compilation. These are the *signs of work*:
 
-- The training thread moves inside a model, or through more places than a loop that polls or retries has.
-- It computes in one call of a library, which is no wait for a GPU.
+- The training thread enters an operation of torch's, or moves through more places than a poll has.
+- It computes, in a library or between its waits for data. To spin in a loop or for a GPU is no work.
 - The program's threads read or write.
 - A process that the training thread has started since the last progress computes, reads or writes.
 
@@ -15,6 +15,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import re
+import sys
 import threading
 import time
 from collections import deque
@@ -33,7 +34,7 @@ _LOOK_AFTER = 3.0
 _PLACES_IN_A_POLL = 4
 _BYTES_PER_SECOND = 4096
 """A loop that prints that it waits, or reads a flag, stays below this."""
-_SHARE_OF_A_CORE = 0.05
+_SHARE_OF_A_CORE = 0.04
 _MEASURE_INTERVAL = 1.0
 _CALLS_OUT = re.compile(r"(PRE)?CALL|BINARY_")
 """A thread that spins in Python is found at a jump, and not at one of these instructions."""
@@ -62,10 +63,11 @@ class Motion:
         if seconds < _MEASURE_INTERVAL or sample.location.activity == "communicating":
             return
         before = self._totals
-        self._totals = _work_done(task_of(self._thread), time.time() - idle)
+        task = task_of(self._thread)
+        self._totals = _work_done(task, time.time() - idle)
         self._measured_at = sample.time
         busy = {name for name, total in self._totals.items() if total - before.get(name, total) > seconds}
-        if not _computes(stack, sample):
+        if not _computes(stack, sample, task):
             busy.discard("own CPU")
         if busy:
             self.worked_at = sample.time
@@ -78,20 +80,25 @@ class Motion:
         if stack.frames in places:
             places.remove(stack.frames)
         places.append(stack.frames)
-        return is_beyond_a_poll or (len(places) > 1 and any(map(_is_models_call, stack.frames)))
+        return is_beyond_a_poll or (len(places) > 1 and _is_in_torch(stack))
 
 
-def _is_models_call(frame: Frame) -> bool:
-    return frame[0].endswith("/torch/nn/modules/module.py")
+def _is_in_torch(stack: Stack) -> bool:
+    if any(file.endswith("/torch/nn/modules/module.py") for file, _, _ in stack.frames):
+        return True
+    if "torch" not in sys.modules or activities.is_in_python(stack):
+        return False
+    # What could wait for a GPU, if there were one, is an operation on tensors.
+    return activities.activity_of(stack, has_gpu=True, stands_still=True) == "synchronizing"
 
 
-def _computes(stack: Stack, sample: Sample) -> bool:
+def _computes(stack: Stack, sample: Sample, task: Path) -> bool:
     """Returns whether the thread's CPU time is work. A loop or a wait that spins uses some too."""
     if sample.location.activity != "working" or sample.counters.gpu_is_pending or stack.code is None:
         return False
     instruction = dis.opname[stack.code.co_code[stack.offset]]
     is_call = instruction == "CACHE" or _CALLS_OUT.match(instruction) is not None
-    return is_call and not activities.is_in_python(stack)
+    return (is_call and not activities.is_in_python(stack)) or activities.sleeps_on_host(task)
 
 
 def _work_done(task: Path, idle_since: float) -> dict[str, float]:
