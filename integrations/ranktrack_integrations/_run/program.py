@@ -18,8 +18,10 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
 
+from ranktrack._capture import leaving
 from ranktrack._model.records import TrackerError
 from ranktrack_integrations._run.patching import without_launcher
+from ranktrack_integrations._run.tracking import tracking
 
 _HAS_SAFE_PATH = getattr(sys.flags, "safe_path", sys.flags.isolated)
 """Whether Python was told, by -P or -I, to put no folder first on `sys.path`."""
@@ -120,6 +122,8 @@ def hide_launcher(error: BaseException) -> None:
         sys.last_value = SystemExit(error.code).with_traceback(trace)
         sys.last_value.__context__ = error.__context__
         return
+    # The script's end may wait for a GPU or for the children.
+    leaving.print_early(error.with_traceback(trace), has_peers=tracking.has_group)
     hook = sys.excepthook
 
     def print_trimmed(kind: type[BaseException], value: BaseException, _: TracebackType | None) -> None:

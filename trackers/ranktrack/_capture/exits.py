@@ -17,21 +17,26 @@ import contextlib
 import ctypes
 import functools
 import gc
+import itertools
 import math
 import multiprocessing
 import multiprocessing.util
 import os
 import pickle
+import re
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from types import BuiltinFunctionType, ModuleType, TracebackType
+from types import BuiltinFunctionType, FrameType, ModuleType, TracebackType
 from typing import Any
 
+from ranktrack._capture import leaving
+from ranktrack._model.causes import BETWEEN_CHAINED, classify
 from ranktrack._model.entries import CauseEntry
+from ranktrack._model.records import Status
 from ranktrack._model.text import encodable, head
 from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import start_thread, wait_until
@@ -42,6 +47,7 @@ _METH_VARARGS_AND_KEYWORDS = 3  # These are CPython's flags for a function that 
 # These attributes of an exception hold when it was first seen, and a text in place of its traceback.
 _SEEN = "_ranktrack_seen"
 _TEXT = "_ranktrack_text"
+_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)', re.MULTILINE)
 
 value_holders: list[Callable[[], object]] = []
 """Each of these logs what a tap holds back, such as W&B's uncommitted row. Any thread may call it."""
@@ -142,14 +148,25 @@ def intercept() -> None:
         try:
             if isinstance(status, int):
                 error = SystemExit(status)
-                stack = "".join(traceback.format_stack(sys._getframe().f_back)) if status and _hooks else ""
-                vars(error)[_TEXT] = f"os._exit({status}) was called at:\n{stack}"
+                if status and _hooks:
+                    vars(error)[_TEXT] = _describe_exit(status, sys._getframe().f_back)
                 _run_hooks(error, is_urgent=status != 0)
         finally:
             original_exit(status)
 
     _exit.__module__ = "os"  # Pickle looks for it there.
     vars(os).update(_exit=_exit, execv=_after_hooks(os.execv), execve=_after_hooks(os.execve))
+
+
+def _describe_exit(status: int, caller: FrameType | None) -> str:
+    """Say where `os._exit` was called, and for which error, which may be a mere consequence."""
+    text = f"os._exit({status}) was called at:\n{''.join(traceback.format_stack(caller))}"
+    handled = sys.exc_info()[1]
+    if handled is None:
+        return text
+    return (
+        f"{''.join(traceback.format_exception(handled))}\nDuring handling of the above exception:\n\n{text}"
+    )
 
 
 def _after_hooks(execute: Callable[..., None]) -> Callable[..., None]:
@@ -210,11 +227,30 @@ def cause_of(error: BaseException | None) -> CauseEntry | None:
     if error is None or not is_failure(error):
         return None
     text = encodable(vars(error).get(_TEXT) or "".join(traceback.format_exception(error)))
+    text = _without_broken_cleanup(text)
     if len(text) > _MAX_TRACEBACK:
         start = head(text, _MAX_TRACEBACK // 2)
         end = head(text[::-1], _MAX_TRACEBACK // 2)[::-1]
         text = f"{start}... [cut from {len(text)} characters]\n{end}"
-    return CauseEntry("killed" if isinstance(error, KeyboardInterrupt) else "failed", text, time.time())
+    status: Status = "killed" if isinstance(error, KeyboardInterrupt) else "failed"
+    return CauseEntry(status, text, leaving.raised_at(error))
+
+
+def _without_broken_cleanup(text: str) -> str:
+    """Ends a chain of tracebacks at an error whose cleanup, such as a barrier, failed for want of peers.
+
+    It goes by the text, since nothing else is left of the error of a spawned child.
+    """
+    parts = BETWEEN_CHAINED.split(text)
+    for earlier, later in itertools.pairwise(parts):
+        if classify(later).is_consequence:
+            # A traceback begins with the function that is handling it.
+            handlers = [(file, function) for file, _, function in _FRAME.findall(earlier)[:1]]
+            lines = [line for file, line, function in _FRAME.findall(later) if (file, function) in handlers]
+            if lines and leaving.is_cleanup(handlers[0][0], int(lines[-1])):
+                return text[: text.index(earlier) + len(earlier)].rstrip() + "\n"
+            break
+    return text
 
 
 def mark_present_errors() -> float:

@@ -38,6 +38,7 @@ from typing import Any, NoReturn
 
 from ranktrack._capture.stacks import main_stack
 from ranktrack._model.entries import CauseEntry
+from ranktrack._model.launchers import is_at_slurms_time_limit
 from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import start_thread, wait_until
 from ranktrack._runtime.warnings import Warnings, avoid_stream_locks
@@ -247,8 +248,10 @@ class SignalWatcher:
             _die(number)
 
     def _report(self, number: int, *, is_handled: bool) -> None:
-        text = f"{signal.Signals(number).name} received at:\n{main_stack()}"
-        cause = CauseEntry("killed", text, time.time(), handled=is_handled)
+        now = time.time()
+        is_late = number == signal.SIGTERM and is_at_slurms_time_limit(os.environ, now)
+        name = signal.Signals(number).name + (" (Slurm's time limit)" if is_late else "")
+        cause = CauseEntry("killed", f"{name} received at:\n{main_stack()}", now, handled=is_handled)
         called: list[OnSignal] = []
         while True:  # The list is searched anew each time, since a callback may add or remove others.
             waiting = [callback for callback in _callbacks if callback not in called]

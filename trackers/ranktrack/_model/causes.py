@@ -61,7 +61,7 @@ _BY_REASON: dict[Reason, Reading] = {
 
 SIZES_DIFFER = re.compile(r"op\.preamble\.length <= op\.|Detected mismatch between collectives")
 """A rank says this when it receives a collective that does not fit its own, whichever of the two is wrong."""
-KILLED_WORKER = re.compile(r"DataLoader worker \(pid (\d+)\) is killed by signal: Killed")
+DEAD_WORKER = re.compile(r"DataLoader worker \(pid.*\) (is killed by signal|exited unexpectedly)")
 
 _SIGNS: dict[str, Reading] = {
     r"Slurm's time limit|CANCELLED AT .* DUE TO (TIME LIMIT|PREEMPTION|JOB REQUEUE|NODE FAILURE)": Reading(
@@ -104,7 +104,7 @@ _SIGNS: dict[str, Reading] = {
     r"Dist(Network|Store)Error": Reading("exception", "broken", restart_helps=True),
     r"^SIG(ABRT|BUS|TRAP|SYS)\b|^Fatal Python error|^terminate called|"
     r"is killed by signal: (Segmentation|Bus|Abort|Floating|Illegal)": _BY_REASON["native_crash"],
-    KILLED_WORKER.pattern: Reading("exception", restart_helps=True),
+    DEAD_WORKER.pattern: Reading("exception", restart_helps=True),
     r"^vanished without a word": _BY_REASON["lost"],
 }
 """The first pattern that any line matches decides, so the more telling ones come first."""
@@ -123,7 +123,7 @@ _LAST_ERRORS: dict[str, Reading] = {
 _LONGEST_LINE = 500
 _DECORATION = re.compile(r"^(\[rank\d+\]: ?| +\| )", re.MULTILINE)
 """torch puts the rank before each line of a traceback, and Python a bar before those of a group of errors."""
-_BETWEEN_CHAINED = re.compile(
+BETWEEN_CHAINED = re.compile(
     r"^(?:During handling of the above exception|The above exception was the direct cause).*\n", re.MULTILINE
 )
 _AFTER_FRAMES = re.compile(r'^  File ".*\n(?:[ \t].*\n)*(\S.*)', re.MULTILINE)
@@ -131,7 +131,7 @@ _AFTER_FRAMES = re.compile(r'^  File ".*\n(?:[ \t].*\n)*(\S.*)', re.MULTILINE)
 
 def classify(text: str) -> Reading:
     """Reads a traceback or last words. Of chained errors, the earliest that has a known sign decides."""
-    parts = _BETWEEN_CHAINED.split(_DECORATION.sub("", text))
+    parts = BETWEEN_CHAINED.split(_DECORATION.sub("", text))
     for part in parts:
         # Indented lines are source code, which may mention any error.
         lines = [line for line in part.splitlines() if line and not line[0].isspace()]
@@ -139,7 +139,7 @@ def classify(text: str) -> Reading:
         if reading:
             return reading._replace(part=part)
     # A script that catches an error and exits says less than that error.
-    telling = [part for part in parts if not _error_line(part).startswith("SystemExit")]
+    telling = [part for part in parts if not _error_line(part).startswith(("SystemExit", "os._exit"))]
     part = (telling or parts)[-1]
     line = _error_line(part)
     reading = _look_up([line], _LAST_ERRORS) or _BY_REASON["exception"]
@@ -151,7 +151,7 @@ def reading_of(cause: CauseEntry) -> Reading:
     reading = classify(cause.text)
     reason = cause.reason or ("signal" if cause.status == "killed" else reading.reason)
     if reason != reading.reason:
-        line = reading.line if _AFTER_FRAMES.search(cause.text) else _first_line(cause.text)
+        line = reading.line if cause.text.startswith("Traceback") else _first_line(cause.text)
         reading = _BY_REASON[reason]._replace(line=cut(line, _LONGEST_LINE), part=reading.part)
     if cause.restart_helps is None:
         return reading
@@ -184,4 +184,4 @@ def _error_line(part: str) -> str:
 def _first_line(text: str) -> str:
     """Returns the first line, without the words that introduce a stack."""
     line = text.strip().partition("\n")[0].strip()
-    return line.removesuffix(" at:")
+    return line.removesuffix(" at:").removesuffix(", which came")

@@ -47,6 +47,8 @@ _LAUNCHERS = (
 )
 _BATCH_STEPS = 0xFFFFFFF0
 """Slurm's step ids from here on are the batch, extern and interactive pseudo-steps, which have no ranks."""
+_SLURM_ENFORCES_WITHIN = 120
+"""Slurm looks for jobs that are over their time limit only about twice a minute."""
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,12 @@ def slurm_job(environ: Mapping[str, str]) -> tuple[str | None, int]:
     job = environ.get("SLURM_JOB_ID")
     name = f"{environ.get('SLURM_CLUSTER_NAME', '')}/{job}" if job else None
     return name, _number(environ, "SLURM_RESTART_COUNT") or 0
+
+
+def is_at_slurms_time_limit(environ: Mapping[str, str], now: float) -> bool:
+    """Returns whether the job's time has just run out. A job that is far beyond it has been given more."""
+    end = _number_if_valid(environ, "SLURM_JOB_END_TIME")
+    return end is not None and 0 <= now - end < _SLURM_ENFORCES_WITHIN
 
 
 def slurm_task(environ: Mapping[str, str]) -> int:

@@ -9,6 +9,7 @@ The coordinator keeps an `Outcome`. Readers call `judge`, which uses one too, an
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -25,6 +26,10 @@ SIGNAL_WINDOW = 120.0
 """An end within this many seconds of a signal that the program handled is put down to that signal."""
 _TOGETHER = 2.0
 """Ranks that are signalled or vanish within this many seconds may have been hit by one and the same kill."""
+_SHORTEST_GRACE = 0.9
+_LONG_AFTER = 10.0
+"""Launchers send SIGKILL one to thirty seconds after SIGTERM. So a rank that vanishes this long after another
+has ended does not lead, and from `_SHORTEST_GRACE` on it is not blamed."""
 _NUMBER = re.compile(r"0x[0-9a-f]+|\d+")
 
 
@@ -88,7 +93,7 @@ class Outcome:
             candidates = self._endings.values()
         for each in candidates:
             earliest = self._earliest.setdefault(each.reading.role, each)
-            if each.cause.time < earliest.cause.time:
+            if _order(each) < _order(earliest):
                 self._earliest[each.reading.role] = each
 
     @property
@@ -97,13 +102,14 @@ class Outcome:
         earliest = {role: ending.cause for role, ending in self._earliest.items()}
         if "original" in earliest:
             return earliest["original"]
-        # A timeout breaks the others' collectives. A rank that hangs may be killed only after it.
+        # A timeout breaks the others' collectives, whichever of them is reported first.
         timeout = earliest.get("timeout")
-        if "lost" in earliest:
-            candidates = [earliest["lost"], timeout]
-        else:
-            candidates = [earliest.get("signal"), timeout or earliest.get("broken")]
-        return min(filter(None, candidates), key=lambda cause: cause.time, default=None)
+        others = filter(None, [earliest.get("signal"), timeout or earliest.get("broken")])
+        other = min(others, key=lambda cause: cause.time, default=None)
+        lost = earliest.get("lost")
+        if lost and other:
+            return other if lost.time > other.time + (0 if other is timeout else _LONG_AFTER) else lost
+        return lost or other
 
     @property
     def status(self) -> Status:
@@ -181,21 +187,25 @@ class Outcome:
         """Blames the ranks that were signalled or vanished first, if the others were spared."""
         if first.reading.role == "original":
             return _Blame((), "Slurm ended the job, so no rank is at fault.")
-        until = first.cause.time + _TOGETHER
-        if first.reading.role == "signal" and "broken" in self._earliest:
-            until = max(first.cause.time, min(until, self._earliest["broken"].cause.time))
+        role = first.reading.role
+        reactions = {each: ending.cause.time for each, ending in self._earliest.items() if each != role}
+        if first.cause.time > reactions.get("signal", math.inf) + _SHORTEST_GRACE:
+            return _Blame((), "Another rank had got a signal before, so no rank is blamed.")
+        if "lost" in reactions:
+            return _Blame((), "Other ranks vanished too, so no rank is blamed.")
+        # Once some rank has noticed, the launcher may be at work.
+        until = max(first.cause.time, min([first.cause.time + _TOGETHER, *reactions.values()]))
         endings = {first.cause.rank: first, **self._endings}
+        last = _order(first)[0], until
         alike = [
-            cause
-            for cause, reading in endings.values()
-            if reading.role == first.reading.role and cause.time <= until
+            each.cause for each in endings.values() if each.reading.role == role and _order(each) <= last
         ]
         # Without the run's end, a rank that has said nothing may have been hit as well, and even first.
-        was_witnessed = first.reading.role == "lost" and first.cause.rank in self._endings
+        was_witnessed = role == "lost" and first.cause.rank in self._endings
         if not (has_end or was_witnessed or len(endings) == world_size):
             silent = rank_ranges(set(range(world_size)) - self._endings.keys())
             return _Blame((), f"Nothing is known of how {silent} ended, so no rank is blamed.")
-        return _blame_few(alike, world_size, "vanished" if first.reading.role == "lost" else "got a signal")
+        return _blame_few(alike, world_size, "vanished" if role == "lost" else "got a signal")
 
     def _blame_for_sizes(self, cause: CauseEntry, world_size: int) -> _Blame:
         """Blames the ranks whose last collective differs from that of most, rather than the receiver."""
@@ -207,7 +217,9 @@ class Outcome:
         odd = sorted(rank for rank in sizes if sizes[rank] != usual)
         if odd and count > len(odd):
             return _Blame(odd, f"In {number}, {rank_ranges(odd)} passed {sizes[odd[0]]}, and most {usual}.")
-        if count > 1 and count == world_size - 1 and cause.rank not in sizes:
+        # Sends are not recorded, so they may differ where all collectives agree.
+        is_receiving = re.search(r" in i?recv$", cause.text, re.MULTILINE)
+        if count > 1 and count == world_size - 1 and cause.rank not in sizes and not is_receiving:
             return _Blame([cause.rank], f"In {number}, all other ranks passed {usual}.")
         return _Blame((), f"Rank {cause.rank} received what did not fit. Which rank is wrong is not known.")
 
@@ -225,9 +237,14 @@ def judge(
     return outcome.verdict(findings, world_size, died_at)
 
 
-def _order_on_one_rank(ending: _Ending) -> tuple[bool, bool, float]:
+def _order(ending: _Ending) -> tuple[bool, float]:
+    """Orders causes of one role by time. Of a rank that has only fallen silent, the time is a guess."""
+    return ending.reading.line.startswith("vanished"), ending.cause.time
+
+
+def _order_on_one_rank(ending: _Ending) -> tuple[bool, bool, tuple[bool, float]]:
     """Orders the causes of one rank. Any word beats none, and a process often crashes as it exits."""
-    return ending.reading.role == "lost", ending.reading.reason == "native_crash", ending.cause.time
+    return ending.reading.role == "lost", ending.reading.reason == "native_crash", _order(ending)
 
 
 def _signature(ending: _Ending) -> tuple[str | None, str]:

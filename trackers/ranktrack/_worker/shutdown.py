@@ -1,8 +1,8 @@
 """How a rank ends: by `finish`, an exit, a signal, or because another tracker replaces this one.
 
-All four do the same. The thread that noticed the end finds out its cause, calls `Shutdown.begin`, and then
-`Shutdown.wait`. Meanwhile the worker's thread goes through `Shutdown._shut_down`, which is the whole sequence
-from top to bottom. Rank 0's coordinator has a sequence of its own, which begins at step 5 of this one.
+All four do the same. The thread that noticed the end finds out its cause, calls `Shutdown.begin`, which sends
+that at once, and then `Shutdown.wait`. Meanwhile the worker's thread goes through `Shutdown._shut_down`,
+the whole sequence. Rank 0's coordinator has a sequence of its own, which begins at step 5 of this one.
 
 The waits are the `SHUTDOWN_` entries in the table of timeouts. All lie within one time limit,
 RANKTRACK_FINISH_TIMEOUT, except the three kinds of overtime that keep a short limit from losing data.
@@ -17,19 +17,18 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 
-import msgspec
+from msgspec.structs import replace
 
-from ranktrack._capture import exits, signals
+from ranktrack._capture import exits, leaving, signals
 from ranktrack._coordinator.coordinator import Coordinator
 from ranktrack._coordinator.runs.plan import RunPlan
 from ranktrack._coordinator.writer.run_writer import RunWriter
 from ranktrack._model.entries import CauseEntry, ConsoleEntry
-from ranktrack._model.outcome import SIGNAL_WINDOW
 from ranktrack._model.records import Status
 from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import Deadline, start_thread, wait_until
+from ranktrack._worker.causes import CauseFinder, cause_under_way, completed
 from ranktrack._worker.connection import RankZero
-from ranktrack._worker.metrics.intake import Intake
 from ranktrack._worker.worker import FINISHED, Worker
 
 _watched: list[Shutdown] = []
@@ -50,7 +49,7 @@ class Handover:
 
 
 class Shutdown:
-    """Ends one worker. It owns the time limit, and the causes for which this rank ends.
+    """Ends one worker. It owns the time limit, and sends the causes for which this rank ends.
 
     The public methods are for the user's threads, exit hooks and the signal watcher. They take no lock, and
     may be called again while a shutdown is under way, as when a signal comes during `finish`.
@@ -64,8 +63,7 @@ class Shutdown:
         """A failure or signal after this time does not change the run's status."""
         self._warn = worker.session.warn
         self._before_finish = worker.settings.before_finish
-        self._causes: list[CauseEntry | None] = []  # Each call of `request` adds one. None is a good end.
-        self._has_sent_cause = False
+        self._has_failed_or_was_killed = False
         self._deadline = Deadline()
         self._coordinator: Coordinator | None = None  # From step 5 on, it keeps the time on rank 0.
         self._began_at = math.inf
@@ -100,11 +98,9 @@ class Shutdown:
         # 3. The ticks drain what was logged, for as long as more can be expected to get out.
         with self._warn.on_error("finishing"):
             while self._has_time_to_drain():
-                if self._is_run_opening():
-                    pass  # The other ranks can reach the run only once it is open.
-                elif self._is_sending_bulk():
-                    self._send_cause()  # A traceback must not wait behind rows and files.
-                elif not (self._is_waiting_for_gpu() or self._is_waiting_for_steps()):
+                # The other ranks can reach the run only once it is open.
+                is_busy = self._is_run_opening() or self._is_sending_bulk()
+                if not (is_busy or self._is_waiting_for_gpu() or self._is_waiting_for_steps()):
                     break
                 yield timeouts.WORKER_BUSY_TICK
 
@@ -117,10 +113,8 @@ class Shutdown:
             if connection.rank_zero is RankZero.LOCAL:  # It warns now, so that the run's log has it.
                 connection.warn_if_not_reduced()
 
-        # 5. The cause and `Finished` go out. On rank 0, the coordinator gets the time that is left, and
-        # `Finished` begins its own shutdown: it waits for the other ranks, and then for the backends.
-        with self._warn.on_error("finishing"):
-            self._send_cause()
+        # 5. `Finished` goes out. On rank 0, the coordinator gets the time that is left, and `Finished`
+        # begins its own shutdown: it waits for the other ranks, and then for the backends.
         with self._warn.on_error("finishing"):
             self._pass_time_limit_to_coordinator()
             connection.finish()
@@ -147,6 +141,8 @@ class Shutdown:
     def finish(self, status: Status | None, error: BaseException | None, *, may_be_old: bool = False) -> None:
         """Shuts down, and waits for that. The arguments are as for `CauseFinder.find`."""
         if not self.worker.is_finishing:
+            if error and status != "finished" and (not may_be_old or leaving.is_leaving(error)):
+                leaving.print_early(error, has_peers=(self.worker.session.placement.world_size or 1) > 1)
             self.worker.records.report_dropped()
             self.begin(self.cause_finder.find(status, error, may_be_old=may_be_old))
         self.wait()
@@ -170,12 +166,14 @@ class Shutdown:
 
     def begin(self, cause: CauseEntry | None) -> None:
         """Lets the program log its last, and requests the shutdown. It is for a thread of the user's."""
+        self.report(cause)
         self._call_before_finish()
         self.worker.session.phases.collect()  # Only a thread of the user's may ask a GPU for their times.
         self.request(cause)
 
     def begin_abruptly(self, cause: CauseEntry) -> None:
         """Like `begin`, for a process that may be stuck: `before_finish` gets a thread and a time limit."""
+        self.report(cause)
         if self._before_finish:
             with contextlib.suppress(RuntimeError):  # No thread is to be had.
                 thread = threading.Thread(target=self._call_before_finish, daemon=True)
@@ -189,26 +187,25 @@ class Shutdown:
         Rank 0 has the cause already, and whatever goes wrong from now on follows from it. So none is sent.
         """
         self.ignores_causes_after = -math.inf
-        if not self._causes:
-            self._has_sent_cause = True
-        self._causes.append(cause)
+        self._has_failed_or_was_killed = True
         self._shorten_limit(seconds)
         self.begin_abruptly(cause)
 
-    def request(self, cause: CauseEntry | None) -> None:
-        """Starts the clock and `_shut_down`, and returns at once. `cause` is None if all is well.
+    def report(self, cause: CauseEntry | None) -> None:
+        """Sends a cause before anything waits, since the process may have only moments left."""
+        if cause and cause.time <= self.ignores_causes_after:
+            self._has_failed_or_was_killed = True
+            with self._warn.on_error("describing the end"):
+                cause = completed(cause)
+            self.worker.send(cause)
+            self.worker.session.intake.post(self.worker.connection.flush_soon)
 
-        The cause of a later call counts too, until the run has ended.
-        """
+    def request(self, cause: CauseEntry | None) -> None:
+        """Starts the clock and `_shut_down`, and returns at once. `cause` is None if all is well."""
         limit = self.worker.settings.finish_timeout
         if cause and cause.status == "killed":
             limit = min(limit, timeouts.SHUTDOWN_LIMIT_AFTER_SIGNAL)
         self._shorten_limit(limit)
-        if cause and cause.time > self.ignores_causes_after:
-            cause = None
-        if cause and self._causes:
-            self.worker.send(cause)
-        self._causes.append(cause)
         self.worker.begin_finishing(self._steps)
 
     def wait(self) -> None:
@@ -311,77 +308,6 @@ class Shutdown:
     def _seconds_taken(self) -> float:
         return time.time() - self._began_at
 
-    @property
-    def _has_failed_or_was_killed(self) -> bool:
-        """Whether this rank has failed or was killed."""
-        return any(self._causes)
-
-    def _send_cause(self) -> None:
-        """Sends the first request's cause, once. `request` sends the later ones."""
-        cause = self._causes[0]
-        if cause and not self._has_sent_cause:
-            self._has_sent_cause = True
-            self.worker.connection.put(cause)
-
-
-class CauseFinder:
-    """Works out why a rank ends, from the status that was given, the exception, and the signals so far."""
-
-    def __init__(self, intake: Intake) -> None:
-        self.handled_signal: CauseEntry | None = None
-        """This is the last signal for which the program had a handler of its own."""
-        self._intake = intake
-        self._made_at = exits.mark_present_errors()
-
-    def find(
-        self,
-        status: Status | None,
-        error: BaseException | None,
-        *,
-        may_be_old: bool = False,
-        at_exit: bool = False,
-    ) -> CauseEntry | None:
-        """Returns the cause, or None if all is well. A `status` from the program overrides all else.
-
-        With `may_be_old`, `error` is merely being handled, and counts only if it is newer than the tracker.
-        """
-        if may_be_old and exits.is_older(error, self._made_at):
-            error = None
-        cause = exits.cause_of(error)
-        if status == "finished":
-            return None
-        if status:
-            text = cause.text if cause else f"the program called finish({status!r})"
-            return CauseEntry(status, text, time.time())
-
-        signals.catch_up()
-        signal = self.handled_signal
-        if signals.is_in_handler():
-            when = signal.time if signal else time.time()
-            return CauseEntry("killed", "finished by its signal handler", when)
-        if signal and self._was_ended_by(signal, error, at_exit=at_exit):
-            text = cause.text if cause else f"ended after {signal.text.split()[0]}"
-            return msgspec.structs.replace(signal, text=text, handled=False)
-        return cause
-
-    def _was_ended_by(self, signal: CauseEntry, error: BaseException | None, *, at_exit: bool) -> bool:
-        """Returns whether the end is put down to a signal that the program handled.
-
-        After SIGTERM, SIGHUP or Ctrl-C, that holds for a `sys.exit` within two minutes, and for any error
-        before the next metric. After another signal whose handler has returned, only an exit with a status
-        other than 0 counts.
-        """
-        went_on = self._intake.last_logged > signal.time
-        is_recent_exit = isinstance(error, SystemExit) and time.time() - signal.time < SIGNAL_WINDOW
-        # In a child process, neither a handler's sys.exit(0) nor a Ctrl-C that mp.spawn has swallowed can be
-        # seen. All that shows is that the handler never returned, and that the process now exits.
-        handler_has_raised = signals.last_survived() < signal.time
-        is_unexplained = at_exit and handler_has_raised and not went_on and not exits.is_interactive()
-        if signal.text.startswith(signals.WARNING_NAMES):  # Programs also use these for harmless requests.
-            exits_badly = is_recent_exit and exits.is_failure(error)
-            return exits_badly or signals.came_from_handler(error) or (is_unexplained and error is None)
-        return is_recent_exit or is_unexplained or (exits.is_failure(error) and not went_on)
-
 
 def watched() -> list[Shutdown]:
     """Returns the shutdowns of this process's trackers, except those whose `finish` has returned."""
@@ -397,12 +323,16 @@ def forget_in_child() -> None:
 def _on_signal(cause: CauseEntry) -> None:
     """Ends all trackers before a signal kills the process. One that the program handles is only reported."""
     shutdowns = watched()
+    interrupted = cause_under_way()
+    if interrupted:  # It was raised before the signal, also if it is seen only now.
+        interrupted = replace(interrupted, time=min(interrupted.time, math.nextafter(cause.time, 0)))
     if cause.handled:
         for shutdown in shutdowns:
-            shutdown.cause_finder.handled_signal = cause
+            shutdown.cause_finder.note_handled(cause, interrupted)
             shutdown.worker.report_signal(cause)
         return
     for shutdown in shutdowns:
+        shutdown.report(interrupted)
         shutdown.begin_abruptly(cause)
     _wait_for_all(shutdowns)
 

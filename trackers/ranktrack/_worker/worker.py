@@ -18,7 +18,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ranktrack._capture import exits, stacks
+from ranktrack._capture import exits, leaving, stacks
 from ranktrack._coordinator.runs.plan import Planner
 from ranktrack._coordinator.runs.runs import Runs
 from ranktrack._coordinator.writer.run_writer import RunWriter
@@ -32,6 +32,7 @@ from ranktrack._model.run_config import RunConfig
 from ranktrack._model.text import cut, encodable
 from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import Loop, wait_until
+from ranktrack._worker.causes import cause_under_way, completed
 from ranktrack._worker.collectors import Collectors
 from ranktrack._worker.connection import Connection, RankZero
 from ranktrack._worker.metrics.calls import Calls
@@ -93,6 +94,7 @@ class Worker:
         """Passes on all that is new. Returns the seconds until the next tick, or None after the last."""
         shutdown_steps = self._shutdown_steps
         requests = []
+        leaving.note_errors()
         with self._warn.on_error("connecting to rank 0"):
             requests = self.connection.update()
             self._write_card()
@@ -177,6 +179,9 @@ class Worker:
         if is_interrupted and not self._has_sent_stack:
             self._has_sent_stack = True
             stack = f"was here when the run ended:\n{stacks.main_stack()}"
+            cause = cause_under_way()
+            if cause:  # The run is about to be closed, and this may be why the others have failed.
+                self.connection.put(completed(cause))
         self.connection.put(PollAnswer(number, _waits_for_other_ranks(), stack))
         self.connection.flush_soon()
 

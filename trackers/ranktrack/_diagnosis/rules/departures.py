@@ -8,17 +8,15 @@ what they find decides how the run ends.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ranktrack._diagnosis.rules.base import JobState
 from ranktrack._diagnosis.rules.waits import side_at_fault
 from ranktrack._diagnosis.rules.wording import paragraph, ranks_on_hosts, some_ranks
+from ranktrack._model.causes import reading_of
 from ranktrack._model.entries import CauseEntry
 from ranktrack._model.evidence import CollectiveCounts, GroupCounts
-
-_COMMUNICATION_ERROR = re.compile(r"^(RuntimeError: .*(gloo|NCCL)|torch\.distributed\.Dist\w*Error)", re.M)
 
 
 class Departure(NamedTuple):
@@ -33,7 +31,8 @@ def behind_failure(cause: CauseEntry, job: JobState, line: str | None = None) ->
     """Returns the departure that explains a run's first failure, at `line`, if a collective broke there."""
     counts = job.counts
     groups = counts[cause.rank].groups if cause.rank in counts else ()
-    if not groups or not _COMMUNICATION_ERROR.search(cause.text):
+    role = reading_of(cause).role
+    if not groups or role not in ("broken", "timeout"):
         return None
     group = next((each for each in groups if each.is_pending), groups[-1])
     endings = {state.rank: state.ending for state in job.states}
@@ -42,7 +41,7 @@ def behind_failure(cause: CauseEntry, job: JobState, line: str | None = None) ->
     # A rank that has only finished its tracker is weaker evidence, since it may have entered it since.
     left = [rank for rank in behind if counts[rank].has_left or endings.get(rank) == "finished"]
     if not left:
-        return None
+        return _timed_out(cause.rank, group, job) if role == "timeout" else None
     effect = f"rank {cause.rank} then failed in it" + (f", in {line}" if line else "")
     departure = _departure(left, group, job, effect)
     return departure._replace(where=line) if cause.rank in departure.ranks else departure
@@ -62,6 +61,28 @@ def if_rank_zero_leaves(job: JobState) -> Departure | None:
         if 0 in behind:
             return _departure([rank for rank in behind if rank == 0 or counts[rank].has_left], group, job)
     return None
+
+
+def _timed_out(rank: int, group: GroupCounts, job: JobState) -> Departure | None:
+    """Returns the ranks that a collective has waited for in vain, and that themselves wait for nobody."""
+    # Counts are current only while a rank stands still, and at its end.
+    current = {
+        state.rank: state
+        for state in job.states
+        if state.ending == "killed" or (not state.ending and state.heartbeat and state.heartbeat.is_idle)
+    }
+    late = [
+        current[each]
+        for each in _ranks_behind(group, job.counts)
+        if each in current
+        and not (current[each].is_waiting or any(own.is_pending for own in job.counts[each].groups))
+    ]
+    if not late or 2 * len(late) > job.world_size:
+        return None
+    ranks = tuple(state.rank for state in late)
+    who = ranks_on_hosts(ranks, job.hosts)
+    text = paragraph(f"{who} had not entered {group.call.label} when rank {rank} gave up on it")
+    return Departure(ranks, text, late[0].location.where if late[0].location else None)
 
 
 def _ranks_behind(group: GroupCounts, counts: Mapping[int, CollectiveCounts]) -> list[int]:
