@@ -121,8 +121,8 @@ _LAST_ERRORS: dict[str, Reading] = {
 """Programs often catch these errors, so they count only at the end of a chain."""
 
 _LONGEST_LINE = 500
-_DECORATION = re.compile(r"^(\[rank\d+\]: ?| +\| )", re.MULTILINE)
-"""torch puts the rank before each line of a traceback, and Python a bar before those of a group of errors."""
+_DECORATION = re.compile(r"^(\[rank\d+\]: ?| +\| | +what\(\): +)", re.MULTILINE)
+"""Before the lines of an error, torch puts the rank, Python a bar in a group of errors, and C++ a "what"."""
 BETWEEN_CHAINED = re.compile(
     r"^(?:During handling of the above exception|The above exception was the direct cause).*\n", re.MULTILINE
 )
