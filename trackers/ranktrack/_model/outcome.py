@@ -107,9 +107,11 @@ class Outcome:
         others = filter(None, [earliest.get("signal"), timeout or earliest.get("broken")])
         other = min(others, key=lambda cause: cause.time, default=None)
         lost = earliest.get("lost")
-        if lost and other:
-            return other if lost.time > other.time + (0 if other is timeout else _LONG_AFTER) else lost
-        return lost or other
+        if not (lost and other):
+            return lost or other
+        if other is timeout:  # A rank that has only fallen silent may be stuck, as its victim or its cause.
+            return lost if _order(self._earliest["lost"]) < (False, other.time) else other
+        return lost if lost.time < other.time + _LONG_AFTER else other
 
     @property
     def status(self) -> Status:

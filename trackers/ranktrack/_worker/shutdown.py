@@ -168,6 +168,8 @@ class Shutdown:
         """Lets the program log its last, and requests the shutdown. It is for a thread of the user's."""
         self.report(cause)
         self._call_before_finish()
+        if cause is None:
+            self.worker.session.consistency.after_training()
         self.worker.session.phases.collect()  # Only a thread of the user's may ask a GPU for their times.
         self.request(cause)
 
