@@ -7,8 +7,12 @@ from ranktrack._model.entries import CauseEntry
 
 DURING = "\nDuring handling of the above exception, another exception occurred:\n\n"
 BROKEN = "RuntimeError: [third_party/gloo/gloo/transport/tcp/pair.cc:547] Connection closed by peer [::1]:4"
-TIMEOUT = "RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting 3000ms for recv operation"
-WATCHDOG = "[rank0]:[E101 ProcessGroupNCCL.cpp:683] [Rank 0] Watchdog caught collective operation timeout: Work"
+TIMEOUT = (
+    "RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting 3000ms for recv operation"
+)
+WATCHDOG = (
+    "[rank0]:[E101 ProcessGroupNCCL.cpp:683] [Rank 0] Watchdog caught collective operation timeout: Work"
+)
 SIZES = "  what():  [enforce fail at pair.cc:456] op.preamble.length <= op.nbytes. 32 vs 16"
 WORKER = "RuntimeError: DataLoader worker (pid 7) is killed by signal: "
 
@@ -29,11 +33,11 @@ def traceback(error, line=3, source="step()"):
         ("RuntimeError: CUDA error: uncorrectable ECC error encountered", "cuda_error", "original", True),
         ("RuntimeError: CUDA error: Invalid access of peer GPU memory over", "cuda_error", "broken", True),
         ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate", "gpu_memory", "original", False),
-        ("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling", "gpu_memory", "original", False),
+        ("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED", "gpu_memory", "original", False),
         ("MemoryError", "host_memory", "original", False),
         ("numpy._core._exceptions._ArrayMemoryError: Unable to allocate", "host_memory", "original", False),
         ("RuntimeError: DefaultCPUAllocator: can't allocate memory: you", "host_memory", "original", False),
-        ("RuntimeError: unable to write to file </torch_1_2>: No space left", "host_memory", "original", False),
+        ("RuntimeError: unable to write to file </torch_1>: No space", "host_memory", "original", False),
         (f"{WORKER}Bus error. It is possible that dataloader's workers are out of shared memory. Please try",
          "host_memory", "original", False),
         (f"{WORKER}Segmentation fault. ", "native_crash", "original", None),
@@ -61,11 +65,23 @@ def test_errors_are_classified(error, reason, role, restart_helps):
 @pytest.mark.parametrize(
     ("text", "reason", "line"),
     [
-        (f"SIGABRT at:\n{WATCHDOG}\nterminate called after throwing", "collective_timeout", "Watchdog caught"),
+        (
+            f"SIGABRT at:\n{WATCHDOG}\nterminate called after throwing",
+            "collective_timeout",
+            "Watchdog caught",
+        ),
         (f"SIGABRT at:\nterminate called after throwing\n{SIZES}", "native_crash", "32 vs 16"),
-        ("SIGABRT at:\nterminate called\n  what():  CUDA error: misaligned address", "cuda_error", "misaligned"),
+        (
+            "SIGABRT at:\nterminate called\n  what():  CUDA error: misaligned address",
+            "cuda_error",
+            "misaligned",
+        ),
         ("SIGSEGV at:\nwarning: CUDA out of memory, retrying", "native_crash", "SIGSEGV"),
-        ("slurmstepd: error: *** STEP 1.0 ON n CANCELLED AT 12:00 DUE TO PREEMPTION ***", "signal", "PREEMPTION"),
+        (
+            "slurmstepd: error: *** STEP 1.0 ON n CANCELLED AT 12:00 DUE TO PREEMPTION ***",
+            "signal",
+            "PREEMPTION",
+        ),
     ],
 )
 def test_last_words_are_classified(text, reason, line):

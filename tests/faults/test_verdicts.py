@@ -1,0 +1,235 @@
+"""Real jobs that end badly. The rank at fault leads, however the others' reports race with its own."""
+
+import datetime
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from ranktrack import make_tracker
+from ranktrack._capture.leaving import is_cleanup
+from tests.faults.test_early_stops import needs_ranks
+from tests.support import gpu
+from tests.support.jobs import torchrun, until
+from tests.support.limits import memory_group, small_disk
+from tests.support.runs import the_run
+
+pytestmark = [pytest.mark.slow, pytest.mark.preloaded("torch")]
+
+MB = 1 << 20
+JOB = """\
+import os, signal, sys, time, torch, torch.distributed as dist
+from torch.distributed.elastic.multiprocessing.errors import record
+import ranktrack
+def train(rank, tracker):
+    for step in range(10**6):
+        dist.all_reduce(torch.ones(1))
+        tracker.log_metrics({"a": step}, step)
+        if step == 3:
+            tracker.run_id
+            dist.barrier()
+            fault(rank)
+def fault(rank):
+    if rank == 1:
+        raise ValueError("bad batch")
+"""
+
+
+@pytest.fixture
+def cause(jobs):
+    """Gives the rank, the reason and the function that `ranktrack why` names."""
+
+    def read(run="latest"):
+        until(lambda: not jobs.alive())
+        found = json.loads(jobs.run("ranktrack", "why", run, "--json").output)["cause"]
+        return found["rank"], found["reason"], found["where"] and found["where"].split()[-1]
+
+    return read
+
+
+@pytest.mark.parametrize("handler", ["signal.SIG_DFL", "lambda *_: sys.exit(1)"])
+def test_an_error_leads_although_the_launcher_ends_its_rank_during_the_cleanup(jobs, cause, handler):
+    main = f"""
+@record
+def main():
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+    try:
+        train(rank, ranktrack.make_tracker())
+    finally:
+        signal.signal(signal.SIGTERM, {handler})
+        dist.destroy_process_group()
+        time.sleep(999 * (rank == 1))
+main()
+"""
+    jobs.run(*torchrun(3), jobs.script(JOB + main), check=False)
+    assert cause() == (1, "exception", "fault")
+
+
+def test_a_spawned_ranks_error_leads_although_the_barrier_of_its_cleanup_breaks(jobs, cause):
+    main = """
+def main(rank):
+    dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+    tracker = ranktrack.make_tracker()
+    dist.barrier()
+    try:
+        fault(rank)
+    finally:
+        if rank == 1:
+            dist.barrier()
+    tracker.run_id
+    dist.destroy_process_group()
+if __name__ == "__main__":
+    torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
+"""
+    jobs.python(JOB + main, check=False)
+    assert cause() == (1, "exception", "fault")
+
+
+@pytest.mark.parametrize("launcher", [[], ["-m", "ranktrack", "run"]], ids=["with", "launched"])
+def test_a_traceback_is_printed_before_the_tracker_waits_and_only_once(jobs, cause, launcher):
+    main = """
+dist.init_process_group("gloo")
+def main():
+    if "launched" in sys.argv:
+        dist.barrier()
+        fault(1)
+    with ranktrack.make_tracker(before_finish=lambda: print("finishing", file=sys.stderr)):
+        dist.barrier()
+        fault(1)
+main()
+"""
+    script = [*launcher, jobs.script(JOB + main), "launched" if launcher else "plain"]
+    jobs.run(
+        *torchrun(2, "--log-dir", "logs", "--redirects", "2", "--monitor-interval", "3"), *script, check=False
+    )
+    (log,) = Path("logs").glob("**/0/stderr.log")
+    printed = log.read_text()
+    assert printed.count("[rank0]: ValueError: bad batch") == printed.count("in <module>") == 1
+    assert printed.splitlines()[1].endswith("in <module>")
+    assert "ValueError" in printed.partition("finishing")[0]
+    assert cause() == (None, "exception", "fault")
+
+
+def test_a_cuda_error_is_printed_and_stored_although_the_watchdog_aborts(ranks, cause):
+    def work(rank):
+        values = torch.ones(2).cuda()
+        dist.all_reduce(values)
+        with make_tracker() as tracker:
+            assert tracker.run_id
+            if rank == 1:
+                gpu.hang()
+                dist.all_reduce(values)
+                gpu.fail()
+                torch.cuda.synchronize()
+            until(Path("over").exists)
+
+    ranks.start(work, backend="nccl")
+    until(lambda: not ranks.processes[1].is_alive())
+    Path("over").touch()
+    ranks.exit_codes()
+    assert "uncorrectable ECC error" in ranks.output(1)
+    assert cause()[:2] == (1, "cuda_error")
+
+
+@needs_ranks
+def test_a_timeout_names_the_rank_that_was_waited_for(ranks, cause):
+    def load():
+        until(Path("over").exists)
+
+    def work(rank):
+        with make_tracker() as tracker:
+            for step in range(5):
+                dist.all_reduce(torch.ones(1))
+                tracker.log_metrics({"a": step}, step)
+            if rank == 1:
+                return load()
+            dist.group.WORLD._get_backend(torch.device("cpu"))._set_default_timeout(
+                datetime.timedelta(seconds=5)
+            )
+            return dist.all_reduce(torch.ones(1))
+
+    ranks.start(work, size=3)
+    until(lambda: not ranks.processes[0].is_alive())
+    Path("over").touch()
+    ranks.exit_codes()
+    assert cause()[:2] == (1, "collective_timeout")
+
+
+@needs_ranks
+@pytest.mark.parametrize("size", [4, 4000])
+def test_the_rank_whose_tensor_differs_is_named_whichever_rank_aborts(ranks, cause, size):
+    def work(rank):
+        with make_tracker() as tracker:
+            assert tracker.run_id
+            dist.barrier()
+            dist.all_reduce(torch.ones(size if rank == 2 else 400))
+
+    ranks.start(work, size=4).exit_codes()
+    assert cause()[:2] == (2, "native_crash")
+
+
+def test_a_full_disk_and_the_faults_of_a_loaders_worker_are_told_apart(jobs, cause, tmp_path):
+    source = """\
+import ctypes, sys, torch, ranktrack
+def read(batch):
+    if case == "memory":
+        with open(sys.argv[1], "w") as group:
+            group.write("0")
+        return bytearray(b"x") * (400 << 20)
+    return ctypes.string_at(0) if case == "crash" else {}[case]
+def save():
+    torch.save(torch.ones(1 << 20), "disk/model.pt")
+for case in ("disk", "error", "crash", "memory"):
+    try:
+        with ranktrack.make_tracker(run_id=case):
+            if case == "disk":
+                save()
+            list(torch.utils.data.DataLoader([1], num_workers=1, collate_fn=read))
+    except Exception:
+        pass
+"""
+    with small_disk(tmp_path / "disk", MB), memory_group(100 * MB) as group:
+        jobs.run(sys.executable, jobs.script(source), group.entrance)
+    assert cause("disk") == (0, "disk_full", "save")
+    assert cause("error") == (0, "exception", "read")
+    assert cause("crash") == (0, "native_crash", None)
+    assert cause("memory") == (0, "host_memory", None)
+
+
+def test_sigterm_at_slurms_time_limit_says_so_and_blames_nobody(ranks, cause):
+    def work(rank):
+        assert make_tracker().run_id
+        dist.barrier()
+        os.environ["SLURM_JOB_END_TIME"] = str(int(time.time()) - 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(99)
+
+    assert ranks.start(work).exit_codes() == [-signal.SIGTERM] * 2
+    assert cause()[:2] == (None, "signal")
+    assert "Slurm's time limit" in the_run().console
+
+
+def test_only_blocks_that_pass_an_error_on_count_as_cleanup(tmp_path):
+    source = """\
+try:
+    with a:  # passes on
+        b()
+except KeyError:
+    with c:
+        d()
+except OSError:
+    e()  # passes on
+    raise  # passes on
+finally:
+    f()  # passes on
+"""
+    (tmp_path / "t.py").write_text(source)
+    for number, line in enumerate(source.splitlines(), 1):
+        assert is_cleanup(str(tmp_path / "t.py"), number) == ("passes on" in line), line
