@@ -98,10 +98,11 @@ _SIGNS: dict[str, Reading] = {
     r"failed to pass monitoredBarrier|timed out in (monitoredBarrier|blocking wait)|"
     r"dump signal due to a collective timeout|Timed out after \d+ seconds waiting for clients|"
     r"wait timeout after \d+ms|Dist\w*Error: .*(Socket Timeout|timed out)": _BY_REASON["collective_timeout"],
-    r"gloo.*(Connection (closed|reset|refused)|Read error|Socket (unexpectedly )?closed|Broken pipe|"
+    r"ncclInvalid(Usage|Argument)": Reading("exception", restart_helps=False),
+    r"gloo.*(closed|Connection (reset|refused)|Read error|Broken pipe|"
     r"pair closure)|Gloo connectFullMesh failed|nccl(Remote|System)Error|remote process exit|"
     r"NCCL communicator was aborted|dump signal from another rank|Failed to recv, got 0 bytes|"
-    r"Dist(Network|Store)Error": Reading("exception", "broken", restart_helps=True),
+    r"\bDist(Backend|Network|Store)Error": Reading("exception", "broken", restart_helps=True),
     r"^SIG(ABRT|BUS|TRAP|SYS)\b|^Fatal Python error|^terminate called|"
     r"is killed by signal: (Segmentation|Bus|Abort|Floating|Illegal)": _BY_REASON["native_crash"],
     DEAD_WORKER.pattern: Reading("exception", restart_helps=True),
