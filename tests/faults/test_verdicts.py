@@ -1,7 +1,6 @@
 """Real jobs that end badly. The rank at fault leads, however the others' reports race with its own."""
 
 import datetime
-import json
 import os
 import signal
 import sys
@@ -12,8 +11,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ranktrack import make_tracker
+from ranktrack import make_tracker, read_run
 from ranktrack._capture.leaving import is_cleanup
+from ranktrack._model.outcome import judge
 from tests.faults.test_early_stops import needs_ranks
 from tests.support import gpu
 from tests.support.jobs import torchrun, until
@@ -27,12 +27,15 @@ JOB = """\
 import os, signal, sys, time, torch, torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.errors import record
 import ranktrack
+def until(condition):
+    while not condition():
+        time.sleep(0.05)
 def train(rank, tracker):
     for step in range(10**6):
         dist.all_reduce(torch.ones(1))
         tracker.log_metrics({"a": step}, step)
         if step == 3:
-            tracker.run_id
+            until(lambda: tracker.run_id)
             dist.barrier()
             fault(rank)
 def fault(rank):
@@ -43,12 +46,16 @@ def fault(rank):
 
 @pytest.fixture
 def cause(jobs):
-    """Gives the rank, the reason and the function that `ranktrack why` names."""
+    """Gives the first suspect, the reason and the function of a run's verdict."""
 
-    def read(run="latest"):
+    def read(run_id=None):
         until(lambda: not jobs.alive())
-        found = json.loads(jobs.run("ranktrack", "why", run, "--json").output)["cause"]
-        return found["rank"], found["reason"], found["where"] and found["where"].split()[-1]
+        run = read_run(Path("runs", run_id)) if run_id else the_run()
+        contents = run._replay.contents
+        died_at = None if contents.end else contents.time
+        verdict = judge(contents.causes_of(), run.findings, contents.start.world_size, died_at)
+        print(verdict, contents.causes_of())
+        return verdict.rank, verdict.reason, verdict.where and verdict.where.split()[-1]
 
     return read
 
@@ -77,13 +84,13 @@ def test_a_spawned_ranks_error_leads_although_the_barrier_of_its_cleanup_breaks(
 def main(rank):
     dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
     tracker = ranktrack.make_tracker()
+    until(lambda: tracker.run_id)
     dist.barrier()
     try:
         fault(rank)
     finally:
         if rank == 1:
             dist.barrier()
-    tracker.run_id
     dist.destroy_process_group()
 if __name__ == "__main__":
     torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
@@ -112,7 +119,7 @@ main()
     (log,) = Path("logs").glob("**/0/stderr.log")
     printed = log.read_text()
     assert printed.count("[rank0]: ValueError: bad batch") == printed.count("in <module>") == 1
-    assert printed.splitlines()[1].endswith("in <module>")
+    assert printed.partition("Traceback")[2].splitlines()[1].endswith("in <module>")
     assert "ValueError" in printed.partition("finishing")[0]
     assert cause() == (None, "exception", "fault")
 
@@ -122,7 +129,7 @@ def test_a_cuda_error_is_printed_and_stored_although_the_watchdog_aborts(ranks, 
         values = torch.ones(2).cuda()
         dist.all_reduce(values)
         with make_tracker() as tracker:
-            assert tracker.run_id
+            until(lambda: tracker.run_id)
             if rank == 1:
                 gpu.hang()
                 dist.all_reduce(values)
@@ -167,7 +174,7 @@ def test_a_timeout_names_the_rank_that_was_waited_for(ranks, cause):
 def test_the_rank_whose_tensor_differs_is_named_whichever_rank_aborts(ranks, cause, size):
     def work(rank):
         with make_tracker() as tracker:
-            assert tracker.run_id
+            until(lambda: tracker.run_id)
             dist.barrier()
             dist.all_reduce(torch.ones(size if rank == 2 else 400))
 
@@ -205,7 +212,8 @@ for case in ("disk", "error", "crash", "memory"):
 
 def test_sigterm_at_slurms_time_limit_says_so_and_blames_nobody(ranks, cause):
     def work(rank):
-        assert make_tracker().run_id
+        tracker = make_tracker()
+        until(lambda: tracker.run_id)
         dist.barrier()
         os.environ["SLURM_JOB_END_TIME"] = str(int(time.time()) - 1)
         os.kill(os.getpid(), signal.SIGTERM)

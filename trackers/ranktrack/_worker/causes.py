@@ -17,17 +17,13 @@ from ranktrack._model.entries import CauseEntry
 from ranktrack._model.outcome import SIGNAL_WINDOW
 from ranktrack._model.records import Status
 from ranktrack._worker.metrics.intake import Intake
-from ranktrack._worker.sentinel.link import has_counted_memory_kill
 
 
 def completed(cause: CauseEntry) -> CauseEntry:
     """Returns `cause` with its reason, its line, and what else only this process can find out."""
     reading = reading_of(cause)
-    if DEAD_WORKER.search(reading.line):
-        # torch raises this wherever the main thread happens to be, which says nothing about the worker.
-        if reading.reason == "exception" and has_counted_memory_kill():
-            cause = replace(cause, reason="host_memory")
-    else:
+    # torch reports a dead worker wherever the main thread happens to be, which says nothing about it.
+    if not DEAD_WORKER.search(reading.line):
         cause = replace(cause, where=line_in_traceback(reading.part))
     if reading.role in ("broken", "signal"):
         cause = replace(cause, collective=last_gloo_collective())
