@@ -11,10 +11,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ranktrack import make_tracker, read_run
+from ranktrack import list_runs, make_tracker, read_run
 from ranktrack._capture.leaving import is_cleanup
+from ranktrack._diagnosis.rules import departures
+from ranktrack._model.entries import CauseEntry
 from ranktrack._model.outcome import judge
+from tests.diagnosis.rules import states
 from tests.faults.test_early_stops import needs_ranks
+from tests.model.test_causes import TIMEOUT
 from tests.support import gpu
 from tests.support.jobs import torchrun, until
 from tests.support.limits import memory_group, small_disk
@@ -124,15 +128,15 @@ main()
     assert cause() == (None, "exception", "fault")
 
 
-def test_a_cuda_error_is_printed_and_stored_although_the_watchdog_aborts(ranks, cause):
+def test_a_cuda_error_is_printed_and_stored_before_anything_waits(ranks, cause):
+    def abort_as_the_watchdog_does():
+        until(lambda: "ECC" in the_run().console)
+        os.abort()
+
     def work(rank):
-        values = torch.ones(2).cuda()
-        dist.all_reduce(values)
-        with make_tracker() as tracker:
+        with make_tracker(before_finish=abort_as_the_watchdog_does if rank == 1 else None) as tracker:
             until(lambda: tracker.run_id)
             if rank == 1:
-                gpu.hang()
-                dist.all_reduce(values)
                 gpu.fail()
                 torch.cuda.synchronize()
             until(Path("over").exists)
@@ -140,15 +144,16 @@ def test_a_cuda_error_is_printed_and_stored_although_the_watchdog_aborts(ranks, 
     ranks.start(work, backend="nccl")
     until(lambda: not ranks.processes[1].is_alive())
     Path("over").touch()
-    ranks.exit_codes()
+    assert ranks.exit_codes()[1] == -signal.SIGABRT
     assert "uncorrectable ECC error" in ranks.output(1)
-    assert cause()[:2] == (1, "cuda_error")
+    assert cause() == (1, "cuda_error", "work")
 
 
 @needs_ranks
 def test_a_timeout_names_the_rank_that_was_waited_for(ranks, cause):
     def load():
-        until(Path("over").exists)
+        while not Path("over").exists():
+            time.sleep(0.1)
 
     def work(rank):
         with make_tracker() as tracker:
@@ -157,16 +162,24 @@ def test_a_timeout_names_the_rank_that_was_waited_for(ranks, cause):
                 tracker.log_metrics({"a": step}, step)
             if rank == 1:
                 return load()
-            dist.group.WORLD._get_backend(torch.device("cpu"))._set_default_timeout(
-                datetime.timedelta(seconds=5)
-            )
-            return dist.all_reduce(torch.ones(1))
+            return dist.all_reduce(torch.ones(1), async_op=True).wait(datetime.timedelta(seconds=12))
 
-    ranks.start(work, size=3)
-    until(lambda: not ranks.processes[0].is_alive())
+    ranks.start(work)
+    until(lambda: list_runs("runs") and the_run().status == "failed")
     Path("over").touch()
-    ranks.exit_codes()
-    assert cause()[:2] == (1, "collective_timeout")
+    assert cause() == (1, "collective_timeout", "load")
+
+
+def test_after_a_timeout_only_an_idle_rank_that_waits_for_nobody_is_blamed():
+    def suspects(*others):
+        timed_out = states.rank(0, states.pending(4), ending="failed")
+        found = departures.behind_failure(CauseEntry("failed", TIMEOUT, 0), states.job([timed_out, *others]))
+        return found and found.ranks
+
+    behind = states.group(4)
+    waits_elsewhere = states.rank(2, behind, states.pending([1, 2], name="1"))
+    assert suspects(states.rank(1, behind), waits_elsewhere, states.rank(3, states.pending(4))) == (1,)
+    assert suspects(states.rank(1, behind, idle=0)) is None
 
 
 @needs_ranks

@@ -84,8 +84,7 @@ def print_early(error: BaseException | None, *, has_peers: bool) -> None:
     """
     if not isinstance(error, Exception) or _PRINTED in vars(error):
         return
-    is_cuda_error = classify("".join(traceback.format_exception_only(error))).reason == "cuda_error"
-    if not (has_peers or is_cuda_error):
+    if not (has_peers or classify("".join(traceback.format_exception_only(error))).reason == "cuda_error"):
         return
     vars(error)[_PRINTED] = True
     hook = sys.excepthook

@@ -95,7 +95,8 @@ _SIGNS: dict[str, Reading] = {
     r"inline_container\.cc.*unexpected pos \d+ vs \d+": _BY_REASON["disk_full"],
     SIZES_DIFFER.pattern: Reading("native_crash", restart_helps=False),
     r"Watchdog caught collective operation timeout|Timed out waiting \d+ms for \w+ operation|"
-    r"^RuntimeError: Operation timed out!|failed to pass monitoredBarrier|timed out in (monitoredBarrier|blocking wait)|"
+    r"^RuntimeError: Operation timed out!|failed to pass monitoredBarrier|"
+    r"timed out in (monitoredBarrier|blocking wait)|"
     r"dump signal due to a collective timeout|Timed out after \d+ seconds waiting for clients|"
     r"wait timeout after \d+ms|Dist\w*Error: .*(Socket Timeout|timed out)": _BY_REASON["collective_timeout"],
     r"ncclInvalid(Usage|Argument)": Reading("exception", restart_helps=False),
