@@ -1,6 +1,7 @@
 """Observes the process without being called: what it prints, how it ends, and what it runs on.
 
 - `console.py` collects the output. `streams.py` intercepts it, with the helper process in `tee.py`.
+- `detached.py` starts such a process.
 - `signals.py` and `exits.py` notice that the process is ending, and why.
 - `hardware.py`, `provenance.py` and `environment.py` read the node, the program's origin, and its secrets.
 - `stacks.py` and `liveness.py` say where a thread is, and whether a process still lives.

@@ -5,7 +5,7 @@ There is a class for each mode of `console`, and `console.py` turns their text i
 - `StreamCapture`, for "python", patches the stream objects. It misses C code, subprocesses, `os.write`,
   binary data, and what a later `redirect_stdout` diverts.
 - `DescriptorCapture`, for "native", leads descriptors 1 and 2 through the helper process in `tee.py`. It
-  misses nothing.
+  misses nothing. The sentinel uses it too, for a rank's last words.
 """
 
 from __future__ import annotations
@@ -19,18 +19,17 @@ import io
 import os
 import pkgutil
 import socket
-import subprocess
 import sys
 import threading
 import tty
 from collections.abc import Callable
 from typing import Any
 
-from ranktrack._capture import tee
+from ranktrack._capture import detached, tee
 from ranktrack._capture.exits import ipython_shell
 from ranktrack._model.entries import Stream
 from ranktrack._runtime import timeouts
-from ranktrack._runtime.threads import start_thread, wait_until
+from ranktrack._runtime.threads import start_thread
 from ranktrack._runtime.warnings import output
 
 _Publish = Callable[[Stream, str], None]
@@ -313,73 +312,111 @@ class _StreamPatch:
             self._publish("".join(kept))
 
 
+@functools.cache
+def words_file() -> int:
+    """Return the file in memory to which `tee.py` copies this process's descriptor 2."""
+    return os.memfd_create("ranktrack-words")
+
+
 class DescriptorCapture:
     """Leads descriptors 1 and 2 through a helper process, and so captures C code and subprocesses too.
 
-    It owns that process, and a thread that reads the helper's copy of the output and calls `publish`.
+    It owns a thread that reads the helper's copy of the output and calls `publish`. Without `publish`, only
+    `words_file` gets a copy, and descriptor 1 is left alone unless it leads to the same place as 2.
+
+    This process keeps the pipes' read ends too. So if the helper is killed, nothing gets SIGPIPE: the thread
+    passes on what is left, and restores the descriptors.
     """
 
-    def __init__(self, publish: Callable[[Stream, str], None]) -> None:
-        _flush_standard_streams()
-        self._saved = {number: os.dup(number) for number in _DESCRIPTORS}
+    def __init__(self, publish: _Publish | None) -> None:
+        if publish:
+            _flush_standard_streams()
+        self._publish = publish
+        self._is_closing = False
         # Both streams get one pipe if they lead to one place, or the order of their lines would be lost.
         is_shared = os.path.sameopenfile(1, 2)
-        pipes = {number: _open_pipe(number) for number in ([1] if is_shared else _DESCRIPTORS)}
-        self._copy, helpers_end = socket.socketpair()
-        with helpers_end:
-            arguments = [str(helpers_end.fileno())]
-            inherited = [helpers_end.fileno()]
-            for number, (read_end, _) in pipes.items():
-                arguments.append(f"{read_end}:{self._saved[number]}:{number}")
-                inherited += [read_end, self._saved[number]]
-            self._helper = subprocess.Popen(
-                [sys.executable, "-I", "-S", tee.__file__, *arguments],
-                pass_fds=inherited,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-        for number in _DESCRIPTORS:
-            _, write_end = pipes[1 if is_shared else number]
-            os.dup2(write_end, number)
-        for ends in pipes.values():
-            for end in ends:
-                os.close(end)
-        self._reader = start_thread("console", lambda: self._read(publish))
+        numbers = [1, 2] if publish or is_shared else [2]
+        self._pipes: dict[int, os.stat_result] = {}  # This says where each descriptor has been led.
+        self._forwards: dict[io.FileIO, io.FileIO] = {}
+        with contextlib.ExitStack() as stack:
+            self._saved = {number: io.FileIO(os.dup(number), "w") for number in numbers}
+            self._link, helpers_end = socket.socketpair()
+            stack.enter_context(helpers_end)
+            arguments: list[object] = [helpers_end.fileno(), int(publish is not None), words_file()]
+            inherited = [helpers_end.fileno(), words_file()]
+            write_ends = {}
+            for number in numbers[:1] if is_shared else numbers:
+                read_end, write_ends[number] = _open_pipe(number)
+                stack.callback(os.close, write_ends[number])
+                saved = self._saved[number]
+                self._forwards[io.FileIO(read_end)] = saved
+                arguments.append(f"{read_end}:{saved.fileno()}:{number}")
+                inherited += [read_end, saved.fileno()]
+            detached.start(tee.__file__, arguments, inherited)
+            for number in numbers:
+                os.dup2(write_ends[1 if is_shared else number], number)
+                self._pipes[number] = os.fstat(number)
+        self._reader = start_thread("console", self._read)
+        if not self._reader.ident:  # Nobody would take over from the helper.
+            self._restore()
 
-    def _read(self, publish: Callable[[Stream, str], None]) -> None:
+    def _read(self) -> None:
         """Publish each frame that the helper sends, until it closes the socket."""
         decoders = {number: codecs.getincrementaldecoder("utf-8")("replace") for number in _DESCRIPTORS}
         data = bytearray()
-        for received in iter(lambda: self._copy.recv(_RECEIVE_BYTES), b""):
+        for received in iter(lambda: self._link.recv(_RECEIVE_BYTES), b""):
             data += received
-            while len(data) >= tee.FRAME.size:
+            while self._publish and len(data) >= tee.FRAME.size:
                 number, size = tee.FRAME.unpack_from(data)
                 end = tee.FRAME.size + size
                 if len(data) < end:
                     break
-                publish(_DESCRIPTORS[number], decoders[number].decode(data[tee.FRAME.size : end]))
+                self._publish(_DESCRIPTORS[number], decoders[number].decode(data[tee.FRAME.size : end]))
                 del data[:end]
+        if not self._is_closing:
+            self._forward(0)
+            self._restore()
+            while self._forwards:  # Child processes may still write to the pipes.
+                self._forward(None)
+        self.forget()
+
+    def _forward(self, timeout: float | None) -> None:
+        """Pass on what is in the pipes, in place of the helper."""
+        events = tee.ready([source.fileno() for source in self._forwards], [], timeout)
+        for source, target in list(self._forwards.items()):
+            if source.fileno() in events:
+                data = tee.read(source.fileno())
+                if not (data and tee.write(target.fileno(), data)):
+                    del self._forwards[source]
+                    self._restore()
+                    source.close()
+
+    def _restore(self) -> None:
+        """Restore the descriptors, except one that the program has led elsewhere meanwhile."""
+        for number, pipe in self._pipes.items():
+            with contextlib.suppress(OSError, ValueError):
+                if os.path.samestat(os.fstat(number), pipe):
+                    os.dup2(self._saved[number].fileno(), number)
 
     def close(self) -> None:
-        """Restore the descriptors, and publish what was written before.
+        """Restore the descriptors, and wait until what was written before has been passed on and published.
 
         It does not wait for the pipes to close. DataLoader workers may keep them open, and the helper stays.
         """
-        _flush_with_timeout(_flush_standard_streams)
-        for number, saved in self._saved.items():
-            os.dup2(saved, number)
-            os.close(saved)
+        if self._publish:
+            _flush_with_timeout(_flush_standard_streams)
+        self._restore()
+        self._is_closing = True
         with contextlib.suppress(OSError):
-            self._copy.shutdown(socket.SHUT_WR)
-        self._reader.join(timeouts.CONSOLE_LAST_OUTPUT)
-        self._copy.close()
-        wait_until(lambda: self._helper.poll() is not None, timeouts.CONSOLE_HELPER_EXIT)
+            self._link.shutdown(socket.SHUT_WR)
+        if self._reader.ident:
+            self._reader.join(timeouts.CONSOLE_LAST_OUTPUT)
 
     def forget(self) -> None:
-        """Stop listening in a forked child, whose output still goes through the helper."""
-        self._copy.close()
+        """Close all that leads to the helper, as a forked child must. Its output still goes through that."""
+        self._link.close()
+        for file in [*self._forwards, *self._saved.values()]:
+            file.close()
 
 
 def _open_pipe(number: int) -> tuple[int, int]:

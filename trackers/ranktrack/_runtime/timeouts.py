@@ -225,10 +225,6 @@ CONSOLE_LAST_OUTPUT = 2.0
 """How long native console capture waits, as it closes, for the helper process to pass on the last
 output."""
 
-CONSOLE_HELPER_EXIT = 0.2
-"""How long native console capture waits for its helper process to exit. The helper stays while a child
-process holds its pipes."""
-
 GIT_COMMAND = 30.0
 """How long one git command may run before it is killed."""
 

@@ -47,11 +47,11 @@ class Cards:
         """Whether the card is in the store, and rank 0 and rank 1 have done what they can for each other."""
         self.of_rank_zero: bytes | None = None
         """On rank 1, the request on rank 0's card. It is empty if rank 0 wants no watchdog."""
+        self.process_began = _process_began()
         self._rank = rank
         self._card = b""
         self._is_posted = False
         self._restarts = launchers.agent_restarts(os.environ)
-        self._process_began = _process_began()
         self._unheard: deque[int] | None = None
         self._read: set[int] = set()
 
@@ -124,7 +124,7 @@ class Cards:
         if card is None or card == _WITHDRAWN:
             return None
         (written_at,) = _WRITTEN_AT.unpack_from(card)
-        return card[_WRITTEN_AT.size :] if written_at > self._process_began else None
+        return card[_WRITTEN_AT.size :] if written_at > self.process_began else None
 
     def _key(self, name: int | str) -> str:
         return f"card/{self._restarts}/{name}"

@@ -7,12 +7,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
+import msgspec
 import numpy as np
 
-from ranktrack._model.messages import Request, encode
+from ranktrack._model.messages import Finished, Request, encode
 from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import drain, wait_until
-from ranktrack._transport import wire
+from ranktrack._transport import obituaries, wire
 from ranktrack._transport.cards import Cards
 from ranktrack._transport.store import Store, StoreLoop, StoreSource, set_large
 
@@ -50,8 +51,10 @@ class Receiver:
         self._unsealer: wire.Unsealer | None = None
         self._is_announced = False
 
-        self._slots = [wire.slot_key(rank) for rank in range(world_size)]
+        # Rank 0 sends no frames, so the key for the causes of dead ranks takes the place of its slot.
+        self._slots = [obituaries.key(), *map(wire.slot_key, range(1, world_size))]
         self._serials = [0] * world_size  # Each rank's last accepted frame has this serial number.
+        self._dead: set[int] = set()
         self._arriving: dict[int, bytearray] = {}  # These ranks' batches still lack frames.
         self._arriving_bytes = 0
         self._has_backlog = False  # A large frame in the last fetch suggests that more is waiting.
@@ -127,7 +130,7 @@ class Receiver:
             self._announce(store)
         self._fetch_frames(store, is_closed)
         if not is_closed:
-            for rank, batch in self.cards.batches(store, self.world_size, self._serials.__getitem__):
+            for rank, batch in self.cards.batches(store, self.world_size, self._is_heard):
                 self._add_batch(rank, batch)
         self._publish_requests(store)
         self._post_boards(store, is_closed, may_have_lost_writes)
@@ -150,9 +153,15 @@ class Receiver:
             return wire.flush_tick(tick)
         return tick
 
+    def _is_heard(self, rank: int) -> bool:
+        return bool(self._serials[rank]) or rank in self._dead
+
     def _announce(self, store: Store) -> None:
         """Prepares the store, before the first board invites the ranks to write."""
-        store.multi_set(self._slots, [b""] * len(self._slots))  # An earlier attempt may have left frames.
+        store.multi_set(
+            self._slots[1:], [b""] * (self.world_size - 1)
+        )  # An earlier attempt may have left frames.
+        store.compare_set(self._slots[0], "", b"")  # A rank may have died already.
         self._requests_published = 0
         self._boards = []
         self._unsealer = self._unsealer or wire.Unsealer()
@@ -165,10 +174,13 @@ class Receiver:
         longest_delay = 0.0
         serials = self._serials
         half_full = wire.frame_bytes(self.world_size) // 2
-        for start in range(1, self.world_size, _SLOTS_PER_CALL):
+        obituary = b""
+        for start in range(0, self.world_size, _SLOTS_PER_CALL):
             frames = store.multi_get(self._slots[start : start + _SLOTS_PER_CALL])
             for rank, frame in enumerate(frames, start):
-                if frame == wire.GOODBYE:
+                if rank == 0:
+                    obituary = frame
+                elif frame == wire.GOODBYE:
                     self.present.discard(rank)
                 elif frame and not is_closed:
                     serial, bytes_left, delay = wire.FRAME.unpack_from(frame)
@@ -182,6 +194,18 @@ class Receiver:
                         longest_delay = delay
         self._has_backlog = has_backlog
         self.delay = longest_delay
+        if obituary and not is_closed:
+            store.set(self._slots[0], b"")
+            self._accept_obituary(msgspec.msgpack.decode(obituary, type=obituaries.Obituary))
+
+    def _accept_obituary(self, obituary: obituaries.Obituary) -> None:
+        """Ends a dead rank as if it had sent the cause itself, unless that is an earlier attempt's."""
+        rank = obituary.rank
+        if rank < self.world_size and obituary.cause.time > self.cards.process_began:
+            join = [] if self._serials[rank] else [msgspec.Raw(obituary.join)]
+            self._add_batch(rank, encode([*join, obituary.cause, Finished()]))
+            self._dead.add(rank)
+            self.present.discard(rank)
 
     def _accept(self, rank: int, part: bytes, bytes_left: int) -> bool:
         """Adds a frame's part to its rank's batch. Returns False if there is no room for it yet."""

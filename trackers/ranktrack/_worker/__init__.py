@@ -7,6 +7,7 @@
 - `training/` hooks backward passes and optimizer steps, as evidence for diagnosis.
 - `connection.py` decides where they go, and `channel.py` keeps them in order on the way to one coordinator.
 - `shutdown.py` ends it all, in one function. `aborting.py` ends the process too, under `abort_on`.
+- `sentinel/` tells of a death that leaves no time for that.
 
 They share `settings.py`, the checks of numbers and steps in `checks.py`, `device.py` for copying from a GPU,
 and `compiling.py`, which keeps `torch.compile` out of the calls.

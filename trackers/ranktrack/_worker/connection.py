@@ -14,6 +14,7 @@ from __future__ import annotations
 import enum
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from ranktrack._capture.environment import SecretWatch
@@ -23,7 +24,7 @@ from ranktrack._capture.liveness import is_alive
 from ranktrack._coordinator.coordinator import Coordinator
 from ranktrack._coordinator.runs.plan import Planner
 from ranktrack._coordinator.writer.run_writer import RunWriter
-from ranktrack._model.entries import ResultRecord
+from ranktrack._model.entries import CauseEntry, ResultRecord
 from ranktrack._model.evidence import Beacon, EvidenceRequest, ProcessId, WatchdogRequest
 from ranktrack._model.messages import (
     LookUpAnswer,
@@ -83,6 +84,8 @@ class Connection:
         self.is_alone = False
         """Whether this is a rank other than 0 that has stopped waiting for its group."""
         self.has_finished = False
+        self.on_cause: Callable[[CauseEntry], object] = lambda cause: None
+        """It is called with each cause that is put."""
         self._session = session
         self._placement = session.placement
         self._settings = settings
@@ -200,6 +203,8 @@ class Connection:
             self.send_new_secrets()  # They go first, since the message may quote one.
         elif not self._local:
             return
+        if isinstance(message, CauseEntry):
+            self.on_cause(message)
         if isinstance(message, ResultRecord):
             self.note_result()
         if self._local:

@@ -14,6 +14,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import math
+import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -32,11 +33,13 @@ from ranktrack._model.run_config import RunConfig
 from ranktrack._model.text import cut, encodable
 from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import Loop, wait_until
+from ranktrack._transport import obituaries
 from ranktrack._worker.causes import cause_under_way, completed
 from ranktrack._worker.collectors import Collectors
 from ranktrack._worker.connection import Connection, RankZero
 from ranktrack._worker.metrics.calls import Calls
 from ranktrack._worker.record_queue import OutgoingFile, QueuedMedia, RecordQueue
+from ranktrack._worker.sentinel.link import Link
 from ranktrack._worker.session import Session
 from ranktrack._worker.settings import Settings
 
@@ -82,6 +85,14 @@ class Worker:
         self._unconfirmed_flush = 0  # The outbox ended at this offset when a flush last timed out.
         self._loop = Loop("worker", self._tick, session.warn)
 
+        self._sentinel: Link | None = None
+        if settings.diagnose:
+            with contextlib.suppress(OSError, AttributeError):  # It needs Linux, and room for a process.
+                has_peers = session.placement.expects_others
+                self._sentinel = Link(settings, self.connection.channel.join, has_peers=has_peers)
+                self.connection.on_cause = self._sentinel.note_cause
+                self._update_sentinel()
+
         session.warn.copy_to(self._log_warning)
         self._intake.attach(self._loop)
         self._loop.start()
@@ -98,6 +109,7 @@ class Worker:
         with self._warn.on_error("connecting to rank 0"):
             requests = self.connection.update()
             self._write_card()
+            self._update_sentinel()
         if shutdown_steps is None:
             with self._warn.on_error("capturing the console"):
                 for message in self.collectors.take():
@@ -131,6 +143,28 @@ class Worker:
             if beacon or not self.settings.diagnose:
                 runs = self._runs
                 self.connection.write_card(beacon, runs.latest.folder if runs else None)
+
+    def _update_sentinel(self) -> None:
+        """Tells the sentinel where this rank's cause would have to go."""
+        if not self._sentinel:
+            return
+        connection = self.connection
+        placement = self.session.placement
+        writer = self.run_writer
+        welcome = connection.channel.welcome
+        place = (welcome.folder, welcome.attempt) if welcome else (b"", 0.0)
+        if writer:
+            place = os.fsencode(writer.folder), writer.began
+        rank = 0 if connection.has_run else placement.rank or 0
+        outbox = connection.channel.outbox
+        has_told_all = connection.has_finished and outbox.confirmed >= outbox.end
+        source = placement.store_source()
+        store = None
+        if rank and isinstance(source, tuple) and not has_told_all:
+            host, port = source
+            store = host, port, f"{self.session.store_prefix}/{obituaries.key()}"
+        is_observed = self._loop.has_thread and not self.is_finishing
+        self._sentinel.update(rank, *place, store, self.collectors.beacon if is_observed else None)
 
     def take_in_metrics(self, *, skip_stuck: bool = False) -> None:
         """Sends the buffered metrics, and then does the posted tasks. It is only for the worker's thread."""
@@ -203,6 +237,8 @@ class Worker:
         With `any_rank=False` it counts only if this process has the run, as rank 0 or as a rank that is
         alone.
         """
+        if isinstance(message, CauseEntry):  # The rank may not live to see the worker's next tick.
+            self.connection.on_cause(message)
         self._intake.post(lambda: self.connection.put(message, any_rank=any_rank))
 
     def warn_if_rank_zero(self, text: str) -> None:
@@ -434,6 +470,7 @@ class Worker:
         runs = self._runs
         if runs:
             self.wait_until(lambda: self._has_caught_up(runs), self.settings.finish_timeout)
+        self._update_sentinel()  # The run's folder may have been renamed.
 
     def _send_all_of_last_run(self) -> None:
         """Waits until all that was logged is in the outbox, so that none of it gets into the next run."""
@@ -499,6 +536,8 @@ class Worker:
         """Reports what was dropped, deletes the copies of files, and lets go of the store."""
         self.records.report_dropped()
         self._staging.close()
+        if self._sentinel:
+            self._sentinel.close()
         self.session.release()
 
 

@@ -73,14 +73,24 @@ def inspect(rank: int, beacon: Beacon, locator: Locator) -> Inspection | None:
             (refreshed,) = _TIMESTAMP.unpack(file.read(_TIMESTAMP.size))
             if time.monotonic() - refreshed < _STALE_AFTER:
                 return Inspection(rank, "well")
-            stacks = {}
-            if Path(f"/proc/{pid}/task/{beacon.observer_thread}").exists():
-                file.seek(0, os.SEEK_END)
-                os.kill(beacon.observer_thread, _SIGNAL)  # Linux prefers the thread whose id is given.
-                time.sleep(timeouts.OBSERVER_STACK_DUMP)
-                stacks = _stacks_in(file.read().decode(errors="replace"))
-            return Inspection(rank, "blocked", locator.locate_frozen(pid, stacks, beacon.training_thread))
+        stacks = stacks_in(dump_stacks(pid, beacon.descriptor, beacon.observer_thread))
+        return Inspection(rank, "blocked", locator.locate_frozen(pid, stacks, beacon.training_thread))
     return None
+
+
+def dump_stacks(pid: int, descriptor: int | None, observer_thread: int, *, wakes: bool = False) -> str:
+    """Returns `faulthandler`'s dump of a frozen process. With `wakes`, a stopped one runs for that moment."""
+    if not Path(f"/proc/{pid}/task/{observer_thread}").exists():
+        return ""
+    with Path(f"/proc/{pid}/fd/{descriptor}").open("rb", buffering=0) as file:
+        file.seek(0, os.SEEK_END)
+        os.kill(observer_thread, _SIGNAL)  # Linux prefers the thread whose id is given.
+        if wakes:
+            os.kill(pid, signal.SIGCONT)
+        time.sleep(timeouts.OBSERVER_STACK_DUMP)
+        if wakes:
+            os.kill(pid, signal.SIGSTOP)
+        return file.read().decode(errors="replace")
 
 
 def _open_beacon_file() -> int | None:
@@ -100,7 +110,7 @@ def _open_beacon_file() -> int | None:
     return descriptor
 
 
-def _stacks_in(dump: str) -> dict[int, list[Frame]]:
+def stacks_in(dump: str) -> dict[int, list[Frame]]:
     """Parses each thread's frames out of `faulthandler`'s dump, which lists the oldest thread last."""
     stacks = {}
     for thread, stack in _DUMPED_THREAD.findall(dump):
