@@ -139,7 +139,8 @@ class _Sentinel:
                 pidfd = own(os.pidfd_open(self._pid), passed_on)
             stderr = own(os.dup(2), passed_on) if stat.S_ISREG(_mode_of_stderr()) else -1
             descriptors = [state, pidfd, self._orders, self._listener, streams.words_file(), stderr]
-            detached.start(process.__file__, [self._pid, *descriptors], [n for n in descriptors if n >= 0])
+            arguments = [self._pid, *descriptors, os.fstat(stderr).st_size if stderr >= 0 else 0]
+            detached.start(process.__file__, arguments, [n for n in descriptors if n >= 0])
             on_failure.pop_all()
         _enable_faulthandler(self._bell)
 

@@ -1,8 +1,10 @@
 """The sentinel's process, which watches one rank from outside.
 
-It is run as `python process.py PID STAT PIDFD ORDERS BELL WORDS STDERR`. All but the first are descriptors,
-or -1, and `link.py` says what they are. It begins with the standard library alone, so that a short job pays
-little for it, and imports `report.py` once that is needed or the job has lasted.
+It is run as `python process.py PID STAT PIDFD ORDERS BELL WORDS STDERR SIZE`. PID is the rank's, and SIZE is
+how much its stderr held before. The others are descriptors or -1, as `link.py` makes them.
+
+It begins with the standard library alone, so that a short job pays little for it, and imports `report.py`
+once that is needed or the job has lasted.
 """
 
 from __future__ import annotations
@@ -115,15 +117,15 @@ def _is_stopped(pid: int) -> bool:
 class _Output:
     """Knows which part of a growing file is recent. It goes by the writer's offset, which costs no I/O."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, size: int) -> None:
         self._descriptor = descriptor
-        self._marks = deque([max(0, self.end() - _MOST_BYTES)], _RECENT_TICKS)
+        self._marks = deque([size], _RECENT_TICKS)
 
     def end(self) -> int:
         return os.lseek(self._descriptor, 0, os.SEEK_CUR) if self._descriptor >= 0 else 0
 
     def mark(self) -> None:
-        self._marks.append(self.end())
+        self._marks.append(self.end() or self._marks[-1])  # An appender's offset is 0 until it writes.
 
     def recent(self) -> str:
         end = self.end()
@@ -138,7 +140,7 @@ class _Sentinel:
     """Owns what is known of the rank, which it renews once a tick and whenever the bell rings."""
 
     def __init__(
-        self, pid: int, stat: int, pidfd: int, orders: int, bell: int, words: int, stderr: int
+        self, pid: int, stat: int, pidfd: int, orders: int, bell: int, words: int, stderr: int, size: int
     ) -> None:
         self._pid = pid
         self._stat = stat
@@ -147,8 +149,8 @@ class _Sentinel:
         self._bell = bell
         self._poll = select.poll()
         self._poll.register(bell, select.POLLIN)
-        self._relayed = _Output(words)
-        self._stderr = _Output(stderr)
+        self._relayed = _Output(words, 0)
+        self._stderr = _Output(stderr, size)
         self._orders = Orders.read(orders)
         self._kills = deque([self._orders.kills], _RECENT_TICKS)
         self._dump = b""

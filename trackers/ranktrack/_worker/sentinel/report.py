@@ -7,6 +7,7 @@ has a thread, since either may block.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import signal
@@ -139,7 +140,7 @@ def _split(output: str, watch: Watch) -> tuple[str, str]:
     """
     dump = ""
     begins = [match.start() for match in _DUMP_BEGINS.finditer(output)]
-    for begin, end in zip(begins, [*begins[1:], None], strict=False):
+    for begin, end in reversed(list(itertools.pairwise([*begins, len(output)]))):
         if f"{watch.thread:016x}" in output[begin:end]:
             dump = output[begin:end]
             output = output[:begin]
