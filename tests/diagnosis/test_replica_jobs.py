@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from ranktrack import make_tracker, read_run
 from ranktrack._diagnosis.rules.base import JobState
 from ranktrack._diagnosis.rules.consistency import ConsistencyRule
 from ranktrack._model import messages
@@ -202,6 +203,17 @@ def test_replicas_that_differ_by_design_are_no_finding(ranks):
     assert steps["healthy"] == [1, 2, 4, 8, 16, 32, 64, 128, 130]
     for still_watched in ("ignored", "zero", "fp16", "powerSGD"):
         assert steps[still_watched] == [1, 2, 4, 8]
+
+
+def test_a_tracker_that_finishes_compares_the_replicas_once_more(ranks):
+    def work(rank):
+        with make_tracker(run_id="a"):
+            trial = Trial().train(5).drift(1).train(1)
+        return trial.steps
+
+    assert ranks(work, 3) == [6] * 3
+    [finding] = [each for each in read_run("runs/a").findings if each.kind == "mismatch"]
+    assert finding.ranks == (1,) and "between optimizer steps 4 and 6" in finding.text
 
 
 def a_fingerprint_waits_for_no_gpu(rank):

@@ -202,6 +202,11 @@ def watched(cli):
     return {each["name"]: each["state"] for each in json.loads(cli("why", "a", "--json").stdout)["watched"]}
 
 
+def test_replicas_that_never_agreed_were_watched(cli):
+    build("a", [finding("mismatch", (), key="replicas")], stalled(2))
+    assert watched(cli)["replicas"] == "troubled"
+
+
 def test_it_says_what_it_watched_and_what_it_could_not(cli):
     job = Training(build("a", status="finished", world_size=3), 3)
     for rank in range(3):

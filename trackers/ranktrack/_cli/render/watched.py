@@ -73,6 +73,8 @@ def _observations(run: RunDetails, snapshot: RankSnapshot) -> Iterator[tuple[str
         seen = []
         if snapshot.equal_replicas_step:
             seen.append(f"DDP's last seen equal at optimizer step {snapshot.equal_replicas_step:,}")
+        elif any(entry.key == "replicas" for entry in run.last_attempts_findings):
+            seen.append("DDP's were never seen equal")
         if snapshot.equal_check_same:
             seen.append(f"check_same's equal in {_count(snapshot.equal_check_same, 'comparison')}")
         equal = "; ".join(seen)

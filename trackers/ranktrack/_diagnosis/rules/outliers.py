@@ -33,6 +33,8 @@ _MOST_RANKS_TIMES_KEYS = 1 << 10
 _PERIOD = 4.0
 _PERIOD_PER_RANK = 1 / 4000
 """Values are judged every so many seconds, which is long enough to hear from each rank."""
+_MOST_WAITING = 4
+"""While the ranks are together, a key is judged only once in so many periods."""
 _STRIDE = 4
 _MOST_WINDOWS = 16
 """A period gets one window, if it has so many new steps. A short job has few periods, which get more."""
@@ -122,6 +124,7 @@ class Series:
         self._gaps: Floats = np.empty((0, world_size))
         self._labels: Floats = np.empty((0, 3))
         """This has the step, the time and the median of each row of gaps."""
+        self._waiting: list[Rows] = []
         self._unjudged = 0
         self._has_judged = False
         self._had_placeholder: Mask = np.zeros(world_size, bool)
@@ -132,6 +135,11 @@ class Series:
 
     def add(self, rows: Rows, job: JobState) -> None:
         """Takes new steps, and judges the windows that end among them."""
+        self._waiting.append(rows)
+        if len(self._waiting) < _MOST_WAITING and not job.is_final and self._is_together(rows.values):
+            return
+        rows = Rows(*map(np.concatenate, zip(*self._waiting, strict=True)))
+        self._waiting = []
         if not (self.is_loss or (rows.values % 1 > 0).any()):  # Whole numbers are counts.
             return
         values = self._comparable(rows)
@@ -151,6 +159,12 @@ class Series:
             end = len(self._gaps) - self._unjudged
             if end >= _FIRST_STEPS + WINDOW:
                 self._judge(self._gaps[:end], job.hosts)
+
+    def _is_together(self, values: Floats) -> bool:
+        """Returns whether all ranks are so close at enough of the last steps that none can be an outlier."""
+        values = values[-WINDOW:]
+        close_steps = int(np.count_nonzero(values.max(1) < math.exp(FAR / 2) * values.min(1)))
+        return self._has_judged and not self._apart and close_steps > EXCEPTIONS
 
     def _comparable(self, rows: Rows) -> Floats:
         """Returns the values, with NaN for those that are not like the others'."""

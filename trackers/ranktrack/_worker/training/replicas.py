@@ -40,6 +40,7 @@ class _Replica:
     """This is equal for the copies in one group, and for no others."""
     names: frozenset[str]
     group_size: int
+    interval: int
     is_first: bool
     """The first rank of a group sends the names of the parameters."""
     counter: Any
@@ -73,10 +74,13 @@ class ReplicaWatch:
             for replica in replicas:
                 wrapper = replica.wrapper()
                 replica.uncompared = None
-                if wrapper is None or not _is_comparable(wrapper):
+                is_due = step % replica.interval == 0 or step.bit_count() == 1
+                # After a step under `no_sync`, as in Local SGD, the replicas may differ for good.
+                has_synced = wrapper is not None and wrapper.require_forward_param_sync
+                if not has_synced or (is_due and not _is_comparable(wrapper)):
                     kept = [each for each in self._replicas[optimizer_number] if each is not replica]
                     self._replicas[optimizer_number] = kept
-                elif step % max(_LEAST_INTERVAL, len(replica.names)) == 0 or step.bit_count() == 1:
+                elif is_due:
                     self._compare(replica, step, is_last=False)
                 else:
                     replica.uncompared = step, replica.counter._version
@@ -134,6 +138,7 @@ class ReplicaWatch:
                     key=str(zlib.crc32(repr([ranks, number, layout]).encode())),
                     names=frozenset(parameters),
                     group_size=len(ranks),
+                    interval=max(_LEAST_INTERVAL, len(parameters)),
                     is_first=dist.get_rank() == ranks[0],
                     counter=counter,
                 )
@@ -159,14 +164,12 @@ def _with_subclasses(base: Any) -> list[Any]:
 
 
 def _is_comparable(wrapper: Any) -> bool:
-    """Returns whether the replicas should be equal. A step under `no_sync` or `join` may part them for good.
+    """Returns whether the replicas should be equal at equal counts of steps, which `join` lets part.
 
     It reads two of DDP's private attributes.
     """
-    for hook, _ in wrapper._comm_hooks:
-        if not str(getattr(hook, "__module__", "")).endswith(_AVERAGING_HOOKS):
-            return False
-    return wrapper.require_forward_param_sync and not wrapper._join_config.enable
+    origins = [str(getattr(hook, "__module__", "")) for hook, _ in wrapper._comm_hooks]
+    return not wrapper._join_config.enable and all(origin.endswith(_AVERAGING_HOOKS) for origin in origins)
 
 
 def _places(optimizer: Any) -> dict[int, int]:
