@@ -35,10 +35,15 @@ class History:
         with self.path.open("ab") as file:
             file.write(b"".join(map(lines.encode, entries)))
 
-    def attempt(self, began, ended, *entries, points=(), stepping=None, hosts="aabb", has_end=True):
-        """`points` are pairs of a step and a time, and `stepping` has when each optimizer step ended."""
+    def attempt(
+        self, began, ended, *entries, points=(), stepping=None, hosts="aabb", has_end=True, pending=0
+    ):
+        """`points` are pairs of a step and a time, and `stepping` has when each optimizer step ended.
+
+        For the first `pending` seconds, the attempt was a pending run that was then copied into this one.
+        """
         about = {"format": lines.FORMAT, "id": self.id, "started": 0.0, "world_size": len(hosts)}
-        self.add(StartEntry(**about, host=hosts[0], time=began))
+        self.add(StartEntry(**about, host=hosts[0], time=began + pending))
         self.add(ProvenanceEntry({RANKS_BY_HOST: describe_hosts(dict(enumerate(hosts)))}, began))
         if len(points):
             steps, times = np.array(points, float).T

@@ -32,6 +32,8 @@ def failures(*attempts, text=SEGFAULT, id="a"):
         ([("abcx", 3), ("xabc", 0)], SEGFAULT, ""),
         ([("abcdefghix", 9), ("xabcdefghi", 0)], SEGFAULT, "x"),
         ([("abcdefghix", 9)] * 20, SEGFAULT, ""),  # The bug may follow the rank.
+        ([("aabbccdd", rank) for rank in [0] * 20 + [1] * 20], SEGFAULT, ""),
+        ([("aaabbbxxx", rank) for rank in [*range(9), *[6, 7, 8] * 3] * 3], SEGFAULT, "x"),
         ([("aabbccdd", rank) for rank in range(8)] * 3, SEGFAULT, ""),
         ([("xxxx", rank) for rank in range(4)] + [("ab", None)], SEGFAULT, ""),
         ([("abcdefghix", 9), ("xabcdefghi", 0)], "ValueError: bad batch", ""),

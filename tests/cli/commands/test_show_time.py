@@ -43,7 +43,9 @@ def test_each_loss_is_charged_to_the_ending_before_it(cli, every, rewinds, has_o
     abort = cause(260, text="aborted by abort_on", reason="aborted")
     history = History().attempt(0, 260, hang, abort, **trained(10, 1, 230, every, has_optimizer))
     entries = [RewindEntry(200, 300)] * rewinds
-    history.attempt(290, 485, *entries, cause(480), **trained(305, 201, 375, every, has_optimizer))
+    history.attempt(
+        290, 485, *entries, cause(480), pending=20, **trained(305, 201, 375, every, has_optimizer)
+    )
     entries = [RewindEntry(300, 500)] * rewinds
     history.attempt(500, 705, *entries, **trained(505, 301, 500, every, has_optimizer))
     found = goodput(cli)

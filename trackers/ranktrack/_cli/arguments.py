@@ -262,9 +262,9 @@ reported a fault (gpu_fault), another CUDA error, a native crash, an I/O error, 
 or a straggler that alerted. It counts once, however many of these it had.
 
 A repeat offender is a host whose GPUs reported faults in two attempts, or that held more suspects than chance
-explains. For the latter, only jobs on several hosts count, and each rank number counts once, since a bug may
-follow a rank. Faults on random ranks would mark some host at most one time in eight. The only host there is,
-is never one.
+explains. For the latter, only jobs on several hosts count. Since a bug may follow a rank number, the host's
+commonest one counts once, and so does a series of incidents at another. Faults on random ranks would mark
+some host about one time in eight at most. The only host there is, is never one.
 
 \b
 Fields of --json, for each host:

@@ -109,8 +109,10 @@ class RunDetails:
         replay = self.replay.advance()
         contents = replay.contents
         run = replace(summary.load(self.folder), last_step=series.last_step(replay))
-        self.overview = RunOverview(self.folder, run, contents.status(is_alive))
         self.attempts = attempts_of(self.folder, contents, is_alive)
+        if self.attempts and not run.ended:  # A writer that has died left run.json some seconds behind.
+            run = replace(run, updated=max(run.updated, self.attempts[-1].ended))
+        self.overview = RunOverview(self.folder, run, contents.status(is_alive))
         self.ending = self.attempts[-1] if self.attempts and self.attempts[-1].cause else None
         """This is the last attempt, if it has failed or was killed."""
 
@@ -128,7 +130,7 @@ class RunDetails:
         self.axes = {definition.x for definition in contents.definitions}
         self._curves: dict[str, Curve] = {}
 
-        self.attempt_began = contents.attempts[-1].began if contents.attempts else 0.0
+        self.attempt_began = contents.facts[-1].started if contents.facts else 0.0
         self.all_findings = findings.likeliest_first(contents.all_findings(), self.attempt_began)
         echoes = {
             entry.id for each in self.attempts for entry in each.findings if each.follows_from_ending(entry)

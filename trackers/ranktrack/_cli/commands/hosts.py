@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import re
+import statistics
 import subprocess
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from rich.text import Text
 
@@ -38,13 +41,17 @@ class Host:
     """The incidents in which it held a suspect."""
     ranks: set[int] = field(default_factory=set)
     """The first of its suspects in each of those."""
-    chances: dict[tuple[str, int], float] = field(default_factory=dict)
-    """For each host and rank number that had an incident in a job with this host, its share of the ranks."""
     is_repeat_offender: bool = False
 
     @property
     def incidents(self) -> int:
         return self.reasons.total()
+
+
+class _Incident(NamedTuple):
+    rank: int
+    sizes: Counter[str]
+    """How many of the job's ranks each host had."""
 
 
 def show_hosts(root: Path, *, exclude: bool, as_json: bool) -> None:
@@ -66,6 +73,7 @@ def show_hosts(root: Path, *, exclude: bool, as_json: bool) -> None:
 def count_hosts(attempts: Iterable[RunAttempt]) -> list[Host]:
     """Returns every host that took part, the worst first."""
     hosts: dict[str, Host] = {}
+    incidents = defaultdict(list)
     for attempt in attempts:
         sizes = Counter(attempt.hosts.values())
         for name in {*sizes, *attempt.provenance.get("hosts", "").split(", ")} - {""}:
@@ -75,10 +83,18 @@ def count_hosts(attempts: Iterable[RunAttempt]) -> list[Host]:
             hosts[name].ranks.add(rank)
             # A job on one host cannot tell that host from the program.
             if len(sizes) > 1 and sizes.total() == attempt.world_size:
-                for other, size in sizes.items():
-                    hosts[other].chances[name, rank] = size / attempt.world_size
-    for host in hosts.values():
-        host.is_repeat_offender = len(hosts) > 1 and _is_repeat_offender(host, len(hosts))
+                incidents[name].append(_Incident(rank, sizes))
+
+    chances = defaultdict(list)
+    telling = {name: _unexplained_by_rank(own) for name, own in incidents.items()}
+    for incident in itertools.chain(*telling.values()):
+        total = incident.sizes.total()
+        for name, size in incident.sizes.items():
+            chances[name].append(size / total)
+    for name, host in hosts.items():
+        count = len(telling.get(name, ()))
+        is_beyond_chance = count > 1 and _chance_of_at_least(count, chances[name]) * len(hosts) <= _CHANCE
+        host.is_repeat_offender = len(hosts) > 1 and (is_beyond_chance or host.reasons[GPU_FAULT] > 1)
     return sorted(hosts.values(), key=lambda host: (not host.is_repeat_offender, -host.incidents, host.name))
 
 
@@ -103,16 +119,15 @@ def _incidents(attempt: RunAttempt) -> dict[str, tuple[int, str]]:
     return found
 
 
-def _is_repeat_offender(host: Host, host_count: int) -> bool:
-    """Returns whether its GPUs reported faults twice, or it held more suspects than chance explains.
+def _unexplained_by_rank(incidents: Sequence[_Incident]) -> list[_Incident]:
+    """Keeps one of a host's incidents at its commonest rank number, and one of each series at another.
 
-    A bug that follows a rank number hits the same host whenever the ranks are placed alike. So each rank
-    number counts once.
+    A bug that follows a rank number hits the same host whenever the ranks are placed alike.
     """
-    if host.reasons[GPU_FAULT] > 1:
-        return True
-    own = sum(name == host.name for name, _ in host.chances)
-    return own > 1 and _chance_of_at_least(own, list(host.chances.values())) * host_count <= _CHANCE
+    commonest = statistics.mode(incident.rank for incident in incidents)
+    others = (incident for incident in incidents if incident.rank != commonest)
+    kept = [next(series) for _, series in itertools.groupby(others, lambda incident: incident.rank)]
+    return [next(incident for incident in incidents if incident.rank == commonest), *kept]
 
 
 def _chance_of_at_least(count: int, chances: Sequence[float]) -> float:

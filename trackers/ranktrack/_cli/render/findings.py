@@ -64,7 +64,8 @@ def finding_lines(run: RunDetails, width: int, height: int, *, in_full: bool) ->
             break
         style = "" if entry in run.unresolved else "dim"
         lines.append(terminal.line(_title(run, entry, len(alike)), style or "bold", width))
-        if in_full and (not entry.resolved or entry.what == "spike"):
+        is_earlier_hang = entry.what == "stall" and entry.found < run.attempt_began
+        if in_full and (not entry.resolved or entry.what == "spike") and not is_earlier_hang:
             evidence = terminal.wrapped(entry.text, width, style, indent=2)
             room -= 1 + min(later_count, 3)  # The next three findings get at least their titles.
             if len(evidence) <= room:
@@ -228,8 +229,7 @@ def why_no_states(run: RunDetails) -> str:
 
 def _age(run: RunDetails, snapshot: RankSnapshot) -> float:
     """Returns the seconds from when the states were saved until now, or until the run's end."""
-    end = max([run.overview.run.updated, *(attempt.ended for attempt in run.attempts[-1:])])
-    return max(0.0, (time.time() if run.is_live else end) - snapshot.time)
+    return max(0.0, (time.time() if run.is_live else run.overview.run.updated) - snapshot.time)
 
 
 def _predates_stall(run: RunDetails, snapshot: RankSnapshot) -> bool:

@@ -92,7 +92,7 @@ class RunAttempt:
 
 def attempts_of(folder: Path, contents: Contents, writer_is_alive: bool) -> list[RunAttempt]:
     """Returns a run's own attempts, in order."""
-    starts = [attempt.began for attempt in contents.attempts]
+    starts = [facts.started for facts in contents.facts]
     findings: list[list[FindingEntry]] = [[] for _ in starts]
     for entry in contents.all_findings() if starts else ():
         findings[max(0, bisect.bisect_right(starts, entry.found) - 1)].append(entry)
@@ -115,7 +115,7 @@ def attempts_of(folder: Path, contents: Contents, writer_is_alive: bool) -> list
                 number=len(found) + 1,
                 index=position,
                 status=status,
-                started=attempt.began,
+                started=facts.started,
                 ended=min(max(signs), replaced_at),
                 replaced_at=replaced_at,
                 world_size=world_size,

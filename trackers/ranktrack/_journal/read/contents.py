@@ -64,6 +64,8 @@ class AttemptFacts(msgspec.Struct):
     start: StartEntry
     offset: int
     """The offset at which the line of its `StartEntry` ends."""
+    started: float
+    """When its tracker was made. That is before its `StartEntry` if a pending run was copied into it."""
     causes: list[CauseEntry] = []
     """Other causes may lie beside the journal. `Contents.causes_of` has both."""
     provenance: dict[str, str] = {}
@@ -159,7 +161,7 @@ class Contents(msgspec.Struct):
             case ProvenanceEntry():
                 self.provenance.update(entry.values)
                 if self.facts:
-                    self.facts[-1].provenance.update(entry.values)
+                    self._add_provenance(self.facts[-1], entry)
             case TextEntry():
                 self.texts[entry.name] = entry.text
             case ArtifactEntry():
@@ -192,10 +194,15 @@ class Contents(msgspec.Struct):
 
     def _begin_attempt(self, entry: StartEntry) -> None:
         self.attempts.append(Attempt(entry.time, entry.time, entry.inherited, format=entry.format))
-        self.facts.append(AttemptFacts(entry, self.offset))
+        self.facts.append(AttemptFacts(entry, self.offset, entry.time))
         self.start = entry
         self.end = None
         self.new_files = set()
+
+    def _add_provenance(self, facts: AttemptFacts, entry: ProvenanceEntry) -> None:
+        facts.provenance.update(entry.values)
+        earliest = self.attempts[-2].ended if len(self.attempts) > 1 else facts.start.started
+        facts.started = min(facts.started, max(entry.time, earliest))
 
     def rewind(self, entry: RewindEntry) -> None:
         """Applies a rewind by the last attempt: adds its cuts, and drops abandoned images and media."""
