@@ -1,6 +1,7 @@
 """Each attempt's ending reaches a backend once, in the words of `why`."""
 
 import socket
+import sys
 import threading
 
 import pytest
@@ -15,6 +16,8 @@ from ranktrack._runtime.warnings import Warnings
 from ranktrack.backends.webhook import WebhookBackend
 from tests.cli.histories import SEGFAULT, History, cause
 from tests.delivery.syncing import sync_to
+from tests.support import readback
+from tests.support.jobs import until
 from tests.support.standin import Webhook
 
 
@@ -99,3 +102,28 @@ def test_an_orphaned_uploader_waits_a_while_for_the_cause_of_rank_zeros_death(mo
     assert deliver(UploadTask(folder, "plugin", {}, 0, 60), lambda: backend, control, reporter, Warnings())
     (text,) = backend.texts
     assert ("crashed in native code" if is_witnessed else "nothing is known") in text.text
+
+
+@pytest.mark.slow
+def test_the_uploaders_of_a_crashed_rank_zero_explain_its_crash_and_mask_its_last_words(jobs):
+    script = """
+        import os, time
+        from pathlib import Path
+        from ranktrack import make_tracker
+
+        tracker = make_tracker("webhook,tensorboard", run_id="r", params={"api_token": "s3cr3t-of-the-job"})
+        tracker.flush()
+        while not list(Path("runs/r").glob("delivery/tensorboard/*.json")):
+            time.sleep(0.1)
+        os.write(2, b"heap is corrupt near s3cr3t-of-the-job\\n")
+        os.abort()
+    """
+    with Webhook() as server:
+        job = jobs.start(sys.executable, jobs.script(script), env={"RANKTRACK_WEBHOOK_URL": server.address})
+        job.wait(check=False)
+        until(lambda: not jobs.alive())
+    (posted,) = server.texts
+    (board,) = readback.read_tensorboard(jobs.folder)
+    for text in (posted, board.texts["endings/attempt-1"]):
+        assert "crashed in native code, in script.py:" in text and "heap is corrupt near ***" in text
+        assert "See tensorboard --logdir" in text
