@@ -66,8 +66,8 @@ def test_a_failed_run_is_resumed_as_one_run_on_all_backends_at_once(names, place
         assert [run.console.count(text) for text in ("attempt 0\n", "attempt 1\n")] == [1, 1]
         assert "AssertionError: out of memory" in run.console
         (ending,) = [run.texts.pop(name) for name in list(run.texts) if "endings" in name]
-        assert "it ended with an error" in ending and "AssertionError: out of memory" in ending
-        assert f"See {jobs.folder}/runs/job-1 on " in ending
+        assert "ended with an error, in script.py" in ending and "AssertionError: out of memory" in ending
+        assert f"folder: {jobs.folder}/runs/job-1 on " in ending
         assert ([step for step, _ in run.images["digits"]], run.texts) == ([0, 1], {"notes": "note 1"})
         assert any("script.py" in value for value in run.provenance.values())
     until(lambda: not jobs.alive())

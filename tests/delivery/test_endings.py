@@ -68,8 +68,8 @@ def test_the_webhook_posts_each_ending_once_with_links_and_no_bare_status():
         "r: The run has failed. Rank 2 (b) failed first: it ended with an error, in train.py:7 in step.",
         "  ValueError: bad batch",
         "Whether a restart can help is not known.",
-        f"See {Texts.url}",
-        f"See {history.folder} on {socket.gethostname()}",
+        f"plugin: {Texts.url}",
+        f"folder: {history.folder} on {socket.gethostname()}",
     ]
     assert second.startswith("r: Attempt 2 has failed. Rank 0 (a) failed first: it crashed in native code")
     assert third.startswith("r: Attempt 4 was killed. The job was ended by a signal.")
@@ -113,7 +113,7 @@ def test_the_uploaders_of_a_crashed_rank_zero_explain_its_crash_and_mask_its_las
 
         tracker = make_tracker("webhook,tensorboard", run_id="r", params={"api_token": "s3cr3t-of-the-job"})
         tracker.flush()
-        while not list(Path("runs/r").glob("delivery/tensorboard/*.json")):
+        while not any("logdir" in file.read_text() for file in Path().glob("runs/r/delivery/*/*.json")):
             time.sleep(0.1)
         os.write(2, b"heap is corrupt near s3cr3t-of-the-job\\n")
         os.abort()
@@ -126,4 +126,4 @@ def test_the_uploaders_of_a_crashed_rank_zero_explain_its_crash_and_mask_its_las
     (board,) = readback.read_tensorboard(jobs.folder)
     for text in (posted, board.texts["endings/attempt-1"]):
         assert "crashed in native code, in script.py:" in text and "heap is corrupt near ***" in text
-        assert "See tensorboard --logdir" in text
+        assert "tensorboard: tensorboard --logdir" in text

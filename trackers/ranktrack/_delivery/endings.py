@@ -22,7 +22,7 @@ _CAUSE_WAIT = 3.0
 """Rank 0's cause is usually stored a tenth of a second after its death. Without diagnosis none comes."""
 
 
-def ending_text(folder: Path, line: int, own_url: str | None, *, has_end: bool) -> Text | None:
+def ending_text(folder: Path, line: int, *, has_end: bool) -> Text | None:
     """Explains the attempt that ends at the offset `line`, with an `EndEntry` or by its writer's death."""
     try:
         contents = Replay(folder).advance().contents
@@ -32,16 +32,13 @@ def ending_text(folder: Path, line: int, own_url: str | None, *, has_end: bool) 
     attempt = next((each for each in attempts_of(folder, contents, False) if each.index == index), None)
     if not (attempt and attempt.cause) or has_end != bool(contents.attempts[index].status):
         return None
-    links = [cursors.furthest(folder, backend).url for backend in cursors.begun(folder)]
-    links += [own_url, f"{folder.absolute()} on {socket.gethostname()}"]
+    urls = {backend: cursors.furthest(folder, backend).url for backend in cursors.begun(folder)}
+    links = [f"{backend}: {url}" for backend, url in urls.items() if url]
+    links.append(f"folder: {folder.absolute()} on {socket.gethostname()}")
     subject = "The run" if attempt.number == 1 else f"Attempt {attempt.number}"
     headline, *rest = attempt.explanation
     ending = "was killed" if attempt.status == "killed" else "has failed"
-    lines = [
-        f"{subject} {ending}. {headline}",
-        *rest,
-        *(f"See {link}" for link in dict.fromkeys(links) if link),
-    ]
+    lines = [f"{subject} {ending}. {headline}", *rest, *links]
     return Text(
         name=f"{ENDINGS}attempt-{attempt.number}",
         text=printable("\n".join(lines)),

@@ -217,7 +217,7 @@ class Feed:
 
     def _ending(self, line: int, *, has_end: bool) -> list[Item]:
         """Returns the explanation of the attempt that ends at this offset, if it has failed or was killed."""
-        text = endings.ending_text(self._folder, line, self._cursor.url, has_end=has_end)
+        text = endings.ending_text(self._folder, line, has_end=has_end)
         return [((line, 0), text)] if text else []
 
     def _under_new_names(self, entry: NamesEntry, line: int) -> list[list[Item]]:
