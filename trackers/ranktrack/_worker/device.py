@@ -64,11 +64,11 @@ class Snapshot:
             self.numbers.append(float(value))
         self.device = next(iter(groups))[0]
         # All streams are found first, so that no slot has been taken if one of them is capturing.
-        streams = {device: _current_stream(device) for device in {device for device, _ in groups}}
+        streams = [_current_stream(device) for device, _ in groups]
         self._unread: list[tuple[_ScalarSlot, list[int]]] = []
-        for (device, dtype), indexes in groups.items():
+        for stream, ((device, dtype), indexes) in zip(streams, groups.items(), strict=True):
             width = 1 << (len(indexes) - 1).bit_length()  # Powers of two need few pools.
-            slot = _take_slot(_ScalarPool, device, streams[device], dtype, width)
+            slot = _take_slot(_ScalarPool, device, stream, dtype, width)
             tensors = [row[index].detach() for index in indexes]
             slot.fill([tensor.reshape(()) if tensor.dim() else tensor for tensor in tensors])
             self._unread.append((slot, indexes))
@@ -300,10 +300,13 @@ def _take_slot(kind: type[_Pool], device: Any, stream: Any, dtype: Any, width: i
 def _current_stream(device: Any) -> Any:
     import torch
 
-    with torch.cuda.device(device):
-        if torch.cuda.is_current_stream_capturing():
-            raise GraphIsCapturing
-        return torch.cuda.current_stream()
+    # torch.cuda's own ways to switch the device and to get its stream take longer than the copies do.
+    if device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return _current_stream(device)
+    if torch.cuda.is_current_stream_capturing():
+        raise GraphIsCapturing
+    return torch.accelerator.current_stream(device.index)
 
 
 def _pinned(shape: tuple[int, int], dtype: Any, device: Any) -> Any:

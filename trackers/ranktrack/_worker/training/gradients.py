@@ -47,9 +47,10 @@ class Probe:
 
     def __init__(self, parameter: Any, take: Callable[[Probe, Any], None]) -> None:
         torch = sys.modules["torch"]
+        is_compiling = torch.compiler.is_dynamo_compiling
 
         def hook(gradient: Any) -> None:
-            if not torch.compiler.is_dynamo_compiling():
+            if not is_compiling():
                 take(self, gradient)
 
         self.is_half = parameter.dtype is torch.float16

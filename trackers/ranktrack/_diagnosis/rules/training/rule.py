@@ -13,6 +13,12 @@ from ranktrack._model.entries import TextEntry
 from ranktrack._model.records import Finding
 from ranktrack._model.training import FIELDS, IS_SCALED, OptimizerSteps
 
+_PERIOD = 2.5
+"""Steps are judged only this often, since a few cost almost as much as many. A NaN is judged at once."""
+_CLOSE_WATCH = 10.0
+"""After a NaN, nothing waits for so many seconds, in which the other ranks' steps come."""
+_MOST_WAITING_BYTES = 1 << 17
+
 
 class TrainingRule(Rule):
     """Owns one run's lineup of steps, its checks, and the keeper of its curves."""
@@ -32,6 +38,8 @@ class TrainingRule(Rule):
         self._checks: list[StepCheck] = [self._nonfinite, CountCheck(), SpikeCheck(), OutlierCheck()]
         self._first_rank: int | None = None
         self._is_scaled = False
+        self._due_at = 0.0
+        self._watched_until = 0.0
 
     @property
     def facts(self) -> LoopFacts | None:
@@ -47,6 +55,17 @@ class TrainingRule(Rule):
             self._is_scaled |= 1 in memoryview(message.rows).cast("d")[IS_SCALED :: len(FIELDS)]
 
     def check(self, job: JobState) -> list[Finding | FindingUpdate | TextEntry]:
+        if self._can_wait(job):
+            return []
+        self._due_at = job.now + _PERIOD
         tables = self._lineup.take(job)
         self.curves.add(tables)
         return [found for check in self._checks for found in check.check(tables, job)]
+
+    def _can_wait(self, job: JobState) -> bool:
+        """Returns whether the steps may wait for a later check. Many would only take memory."""
+        if not 0 < self._lineup.new_bytes < _MOST_WAITING_BYTES:
+            return False
+        if not self._lineup.are_new_steps_finite():
+            self._watched_until = job.now + _CLOSE_WATCH
+        return self._watched_until <= job.now < self._due_at and not (job.has_failed or job.is_final)

@@ -13,7 +13,7 @@ from ranktrack._diagnosis.rules.base import FindingUpdate, JobState
 from ranktrack._model.arrays import Floats, Indexes, Mask, widened
 from ranktrack._model.entries import TextEntry
 from ranktrack._model.records import Finding
-from ranktrack._model.training import FIELDS, LOGGED_STEP, OPTIMIZER, STEP, TIME, OptimizerSteps
+from ranktrack._model.training import FIELDS, GRADIENT, LOGGED_STEP, LOSS, OPTIMIZER, STEP, TIME, OptimizerSteps
 
 _PATIENCE = 4.0
 """A step waits this many seconds for ranks that have yet to report it, beyond a message's usual delay."""
@@ -91,6 +91,16 @@ class StepLineup:
         if message.rows:
             self._ranks.append(rank)
             self._rows.append(message.rows)
+
+    @property
+    def new_bytes(self) -> int:
+        """Returns the size of the rows that have come since the last `take`."""
+        return sum(map(len, self._rows))
+
+    def are_new_steps_finite(self) -> bool:
+        """Looks at those rows without NumPy, whose first calls are slow with cold caches."""
+        values = memoryview(b"".join(self._rows)).cast("d")
+        return math.isfinite(sum(values[LOSS :: len(FIELDS)]) + sum(values[GRADIENT :: len(FIELDS)]))
 
     def take(self, job: JobState) -> list[StepTable]:
         """Returns the steps that all ranks have reported, and those that have waited long enough."""
