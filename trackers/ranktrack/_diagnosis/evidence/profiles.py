@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import itertools
+import operator
 import statistics
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
@@ -173,27 +174,20 @@ class Profiler:
 
 def _pace(moments: Sequence[Moment], pauses: Sequence[Pause], measure: Measure) -> float | None:
     """Returns how many collectives a second the rank gets through outside long pauses, if known."""
-
-    def position(moment: Moment) -> int:
-        if measure == "host":
-            return moment.counters.replays
-        return moment.counters.queued if measure == "thread" else moment.counters.completed
-
+    counter = {"host": "replays", "thread": "queued"}.get(measure, "completed")
+    positions = map(operator.attrgetter("time", f"counters.{counter}"), moments)
     seconds = 0.0
     collectives = 0
     long_pauses = [pause for pause in pauses if pause.seconds >= LONG_PAUSE]
     # The time runs from one change of the counter to another, so that no part of a step is cut off.
-    changes = []
-    for before, moment in itertools.pairwise(moments):
-        if position(moment) != position(before):
-            changes.append(moment)
-    for before, moment in itertools.pairwise(changes):
-        if position(moment) < position(before):  # NCCL mixes the numbers of sends into the counter.
+    changes = [later for earlier, later in itertools.pairwise(positions) if later[1] != earlier[1]]
+    for (began, before), (ended, position) in itertools.pairwise(changes):
+        if position < before:  # NCCL mixes the numbers of sends into the counter.
             return None
-        middle = (before.time + moment.time) / 2
-        if not any(pause.begin < middle < pause.end for pause in long_pauses):
-            seconds += moment.time - before.time
-            collectives += position(moment) - position(before)
+        middle = (began + ended) / 2
+        if not (long_pauses and any(pause.begin < middle < pause.end for pause in long_pauses)):
+            seconds += ended - began
+            collectives += position - before
     return collectives / seconds if seconds >= _SHORTEST_PACE_WINDOW else None
 
 

@@ -78,6 +78,8 @@ def norm_of(gradient: Any) -> Any:
         gradient = gradient.detach()
     if gradient.layout is not torch.strided:
         gradient = gradient._values() if gradient.is_sparse else gradient.values()
-    # The norm of finite halves can be too large for a half.
-    norm = torch.linalg.vector_norm(gradient, dtype=torch.float32 if gradient.itemsize < 4 else None)
+    if gradient.itemsize < 4:  # The norm of finite halves can be too large for a half.
+        norm = torch.linalg.vector_norm(gradient, dtype=torch.float32)
+    else:
+        norm = torch.linalg.vector_norm(gradient)
     return norm.item() if is_cpu else norm

@@ -175,9 +175,10 @@ def _hook_backward(autograd: Any) -> None:
 def _hook_optimizers(module: Any) -> None:
     torch = sys.modules["torch"]
     current_pass = torch._C._current_graph_task_id
+    is_compiling = torch.compiler.is_dynamo_compiling
 
     def after_step(optimizer: Any, arguments: Any, keywords: Any) -> None:
-        if torch.compiler.is_dynamo_compiling():
+        if is_compiling():
             _marks.stepped = weakref.ref(optimizer)
         elif _watches and current_pass() != -1:
             _tell(TrainingWatch.note_step_in_pass)
