@@ -42,6 +42,8 @@ def test_gloo_shows_the_pending_collective_the_sends_and_the_destroyed_groups(ra
             pending = dist.broadcast(torch.ones(5), 2, pair, async_op=True)
             counts = counts_once(watch, lambda counts: counts.groups[-1].is_pending)
             assert collectives.has_pending_collective() and not watch.has_sends
+            assert watch.read().cpu_is_pending and watch.read(is_working=True).cpu_is_pending is None
+            assert watch.read(is_working=True).queued == watch.read().queued > 0
             GO_ON.touch()
             pending.wait()
             dist.send(torch.ones(1), 1)

@@ -96,24 +96,13 @@ def _is_importing(module: Any) -> bool:
 
 
 @never_compiled
-def _tell(method: Callable[..., None], *arguments: Any) -> None:
-    """Calls a method of every watch. One that fails is closed, and the training goes on."""
-    for watch in _watches:
-        try:
-            if not watch.is_closed:
-                method(watch, *arguments)
-        except Exception as error:
-            watch.fail(error)
-
-
-@never_compiled
-def _count_steps_around(frame: FrameType | None) -> int:
-    """Returns how many optimizer steps a frame is in. Unlike a counter, the stack is right after an error."""
-    count = 0
-    while frame:
-        count += id(frame.f_code) in _step_code_ids
+def _is_in_step(frame: FrameType | None) -> bool:
+    """Returns whether a frame is inside an optimizer step. Unlike a counter, it is right after an error."""
+    while frame is not None:
+        if id(frame.f_code) in _step_code_ids:
+            return True
         frame = frame.f_back
-    return count
+    return False
 
 
 @never_compiled
@@ -121,14 +110,17 @@ def _report_compiled_step() -> None:
     optimizer = _marks.stepped and _marks.stepped()
     _marks.stepped = None
     if optimizer is not None:
-        _tell(TrainingWatch.end_compiled_step, optimizer)
+        for watch in _watches:
+            if not watch.is_closed:
+                watch.end_compiled_step(optimizer)
 
 
 @never_compiled
 def _report_step(optimizer: Any, scale: float | None) -> None:
     _marks.scaler = None
     _marks.stepped = None
-    _tell(TrainingWatch.end_step, optimizer, scale)
+    for watch in _watches:
+        watch.end_step(optimizer, scale)
 
 
 @never_compiled
@@ -148,25 +140,26 @@ def _hook_backward(autograd: Any) -> None:
 
     @functools.wraps(run_backward)
     def watched_backward(outputs: Any, *arguments: Any, **keywords: Any) -> Any:
-        is_counted = False
-        if _watches and keywords.get("accumulate_grad"):  # Otherwise it is `torch.autograd.grad`.
-            is_counted = current_pass() == -1
-            if is_counted:
-                if _marks.stepped:
-                    _report_compiled_step()
-                _tell(TrainingWatch.begin_pass, outputs, _count_steps_around(sys._getframe(1)) > 0)
-            else:  # Reentrant checkpointing makes a pass inside a pass.
-                _tell(TrainingWatch.find_parameter, outputs)
+        watches = _watches if keywords.get("accumulate_grad") else ()  # Else it is `torch.autograd.grad`.
+        if watches and current_pass() == -1:
+            if _marks.stepped:
+                _report_compiled_step()
+            is_in_step = _is_in_step(sys._getframe(1))
+            for watch in watches:
+                watch.begin_pass(outputs, is_in_step)
+        else:
+            for watch in watches:  # Reentrant checkpointing makes a pass inside a pass.
+                watch.find_parameter(outputs)
+            watches = ()
         try:
             result = run_backward(outputs, *arguments, **keywords)
         except BaseException as error:
-            if is_counted:
-                _tell(TrainingWatch.abandon_pass)
+            for watch in watches:
+                watch.abandon_pass()
             _hide_own_frame(error)
             raise
-        if is_counted:
-            scale = getattr(_marks.scaler(), "_scale", None) if _marks.scaler else None
-            _tell(TrainingWatch.end_pass, outputs, arguments[0] if arguments else (), scale)
+        for watch in watches:
+            watch.end_pass(outputs, arguments[0] if arguments else (), _marks.scaler)
         return result
 
     autograd._engine_run_backward = never_compiled(watched_backward, with_callees=False)
@@ -175,14 +168,14 @@ def _hook_backward(autograd: Any) -> None:
 def _hook_optimizers(module: Any) -> None:
     torch = sys.modules["torch"]
     current_pass = torch._C._current_graph_task_id
-    is_compiling = torch.compiler.is_dynamo_compiling
 
     def after_step(optimizer: Any, arguments: Any, keywords: Any) -> None:
-        if is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             _marks.stepped = weakref.ref(optimizer)
         elif _watches and current_pass() != -1:
-            _tell(TrainingWatch.note_step_in_pass)
-        elif _watches and not _count_steps_around(sys._getframe(2)):
+            for watch in _watches:
+                watch.note_step_in_pass()
+        elif _watches and not _is_in_step(sys._getframe(2)):
             if _marks.stepped:
                 _report_compiled_step()
             _report_step(optimizer, None)
@@ -207,7 +200,7 @@ def _wrap_step(owner: Any, name: str, describe: Callable[..., tuple[Any, float |
 
     def watched_step(*arguments: Any, **keywords: Any) -> Any:
         described = None
-        if _watches and not _count_steps_around(sys._getframe(1)):
+        if _watches and not _is_in_step(sys._getframe(1)):
             _report_compiled_step()
             described = try_to_describe(*arguments, **keywords)
         try:

@@ -17,6 +17,7 @@ from typing import Any
 import msgspec
 
 from ranktrack._diagnosis.evidence.collectives import queued_in_default_group
+from ranktrack._worker.compiling import never_compiled
 from ranktrack._worker.device import Snapshot
 from ranktrack._worker.session import Session
 from ranktrack._worker.training.gradients import Probe, early_parameter, norm_of
@@ -28,7 +29,6 @@ MOST_OPTIMIZERS = 16
 """A run's later optimizers are not watched, since some programs make one for each step or parameter."""
 _SEARCHES = 16
 """After an optimizer's first step, the graphs of at most this many steps are searched for its parameter."""
-_FLOATS = frozenset([float])
 
 
 class Pass(msgspec.Struct, gc=False):
@@ -74,7 +74,8 @@ class TrainingWatch:
     """Owns one tracker's counts of passes and steps, its probes, and the notes that wait for the worker.
 
     The hooks call it on the training thread, and the probes on autograd's while that thread waits. The worker
-    takes from `notes`, and calls `begin_run` and `close`.
+    takes from `notes`, and calls `begin_run` and `close`. An error in what the hooks call closes the watch,
+    and the training goes on.
     """
 
     def __init__(self, session: Session) -> None:
@@ -118,49 +119,65 @@ class TrainingWatch:
             f"could not watch the training loop: {error!r}. Training goes on, with less diagnosis", "training"
         )
 
+    @never_compiled
     def begin_pass(self, outputs: Sequence[Any], is_in_step: bool) -> None:
         """Only the first pass inside a step counts, since L-BFGS calls its closure any number of times."""
-        if (is_in_step and self._has_pass_in_step) or not _is_running():
+        try:
+            if self.is_closed or (is_in_step and self._has_pass_in_step) or not _is_running():
+                return
+        except Exception as error:
+            self.fail(error)
             return
         self._has_pass_in_step = is_in_step
         self._norms = {}
         if self._searches_left:
             self.find_parameter(outputs)
 
+    @never_compiled
     def find_parameter(self, outputs: Sequence[Any]) -> None:
         """Puts a probe on an early parameter of a step's first pass, if an optimizer may still need one."""
         if self._norms is None or self._passes or self._found or not self._searches_left:
             return
-        parameter = early_parameter(outputs)
-        if parameter is None:
-            return
-        self._found = next((probe for probe in self._probes if probe.is_on(parameter)), None)
-        if not self._found:
-            self._found = Probe(parameter, self._take_gradient)
-            self._probes.append(self._found)
+        try:
+            parameter = early_parameter(outputs)
+            if parameter is None:
+                return
+            self._found = next((probe for probe in self._probes if probe.is_on(parameter)), None)
+            if not self._found:
+                self._found = Probe(parameter, self._take_gradient)
+                self._probes.append(self._found)
+        except Exception as error:
+            self.fail(error)
 
     def note_step_in_pass(self) -> None:
         """Optimizers that step inside a pass, one for each parameter, count as one that steps at its end."""
         self._has_step_in_pass = self._norms is not None
 
+    @never_compiled
     def abandon_pass(self) -> None:
         self._norms = None
 
-    def end_pass(self, outputs: Sequence[Any], gradients: Sequence[Any], scale: Any) -> None:
+    @never_compiled
+    def end_pass(self, outputs: Sequence[Any], gradients: Sequence[Any], scaler: Any) -> None:
+        """`scaler` is None, or a weak reference to the one that has scaled the loss."""
         norms = self._norms
         if norms is None:
             return
         self._norms = None
-        if len(self.notes) < MOST_NOTES:
-            losses = _losses(outputs)
-            sizes = [] if losses else _sizes(outputs, gradients)
-            values = [0.0, *norms.values(), *losses, *sizes]
-            if scale is not None:
-                values[0] = scale if scale.is_cuda else scale.item()
-            is_on_gpu = not _FLOATS.issuperset(map(type, values))
-            self.notes.append(
-                Pass(self._serial, Snapshot(values) if is_on_gpu else values, [*norms], bool(sizes))
-            )
+        try:
+            if len(self.notes) < MOST_NOTES:
+                losses = _losses(outputs)
+                sizes = [] if losses else _sizes(outputs, gradients)
+                values = [_scale_of(scaler()) if scaler else 0.0, *norms.values(), *(losses or sizes)]
+                note = Pass(self._serial, values, [*norms], bool(sizes))
+                for value in values:
+                    if type(value) is not float:
+                        note.values = Snapshot(values)
+                        break
+                self.notes.append(note)
+        except Exception as error:
+            self.fail(error)
+            return
         self._passes += 1
         self._pass_ended_at = time.time()
         if self._has_step_in_pass:
@@ -168,13 +185,19 @@ class TrainingWatch:
             self._note_step(self, None, self._pass_ended_at)
 
     def end_step(self, optimizer: Any, scale: float | None) -> None:
-        if self._passes or _is_running():
-            self._note_step(optimizer, scale, time.time())
+        try:
+            if not self.is_closed and (self._passes or _is_running()):
+                self._note_step(optimizer, scale, time.time())
+        except Exception as error:
+            self.fail(error)
 
     def end_compiled_step(self, optimizer: Any) -> None:
         """Notes a step that is learnt of only later, and so is dated by its last pass."""
-        if self.is_closed or _is_running():  # Once it is closed, the worker calls, which must not ask CUDA.
-            self._note_step(optimizer, None, self._pass_ended_at if self._passes else time.time())
+        try:
+            if self.is_closed or _is_running():  # Once it is closed, the worker calls, and must not ask CUDA.
+                self._note_step(optimizer, None, self._pass_ended_at if self._passes else time.time())
+        except Exception as error:
+            self.fail(error)
 
     def _note_step(self, optimizer: Any, scale: float | None, now: float) -> None:
         serial = self._serial
@@ -242,6 +265,14 @@ def _is_running() -> bool:
         if torch._C._get_dispatch_mode(keys.FAKE) or torch._C._get_dispatch_mode(keys.PROXY):
             return False
     return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def _scale_of(scaler: Any) -> Any:
+    """Returns a scaler's factor as a number or a tensor on a GPU, or 0 if it has none."""
+    scale = getattr(scaler, "_scale", None)
+    if scale is None:
+        return 0.0
+    return scale if scale.is_cuda else scale.item()
 
 
 def _learning_rate(optimizer: Any) -> float:

@@ -57,8 +57,9 @@ class TrainingRule(Rule):
     def check(self, job: JobState) -> list[Finding | FindingUpdate | TextEntry]:
         if self._can_wait(job):
             return []
-        self._due_at = job.now + _PERIOD
         tables = self._lineup.take(job)
+        if tables:
+            self._due_at = job.now + _PERIOD
         self.curves.add(tables)
         return [found for check in self._checks for found in check.check(tables, job)]
 

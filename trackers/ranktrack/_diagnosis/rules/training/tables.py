@@ -13,7 +13,16 @@ from ranktrack._diagnosis.rules.base import FindingUpdate, JobState
 from ranktrack._model.arrays import Floats, Indexes, Mask, widened
 from ranktrack._model.entries import TextEntry
 from ranktrack._model.records import Finding
-from ranktrack._model.training import FIELDS, GRADIENT, LOGGED_STEP, LOSS, OPTIMIZER, STEP, TIME, OptimizerSteps
+from ranktrack._model.training import (
+    FIELDS,
+    GRADIENT,
+    LOGGED_STEP,
+    LOSS,
+    OPTIMIZER,
+    STEP,
+    TIME,
+    OptimizerSteps,
+)
 
 _PATIENCE = 4.0
 """A step waits this many seconds for ranks that have yet to report it, beyond a message's usual delay."""
