@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from ranktrack._capture.cgroups import CgroupUsage
-from ranktrack._capture.hardware import visible_gpus
+from ranktrack._capture.gpus import visible_gpus
 
 UUIDS = ["GPU-aa11", "GPU-ab22", "GPU-cc33"]
 

@@ -41,7 +41,7 @@ ECC_ERROR = 214
 DEVICE_SIDE_ASSERT = 710
 
 _CYCLES_PER_SECOND = 2e9
-_STATE_FIELDS = {"clock", "load", "lost", "memory_used", "milliwatts", "reasons", "temperature"}
+_STATE_FIELDS = {"clock", "ecc_errors", "load", "lost", "memory_used", "milliwatts", "reasons", "temperature"}
 
 
 # Starting processes
@@ -135,7 +135,7 @@ def set_state(index, **fields):
     """Changes what NVML tells all of the job's processes about one GPU. It does not affect CUDA.
 
     A healthy GPU has `clock=1755` of 1980 MHz, `reasons=0x04` (the power cap), `load=100`, `temperature=60`,
-    `milliwatts=690_000`, a `memory_used` of 20 of its 80 GiB in bytes, and `lost=False`.
+    `milliwatts=690_000`, a `memory_used` of 20 of its 80 GiB in bytes, `ecc_errors=0` and `lost=False`.
     """
     assert fields.keys() <= _STATE_FIELDS
     folder = Path(os.environ["TEST_GPU_FOLDER"])

@@ -191,6 +191,11 @@ Result nvmlDeviceGetCurrentClocksThrottleReasons(Handle device, uint64_t* reason
   return nvmlDeviceGetCurrentClocksEventReasons(device, reasons);
 }
 
+// Only the uncorrectable errors, which are of type 1, can be set.
+Result nvmlDeviceGetTotalEccErrors(Handle device, int type, int, uint64_t* count) {
+  return answer(device, type == 1 ? "ecc_errors" : "corrected_errors", 0, count);
+}
+
 // torch insists that these exist.
 Result nvmlDeviceGetComputeRunningProcesses() { return kNotSupported; }
 Result nvmlDeviceGetNvLinkRemoteDeviceType() { return kNotSupported; }

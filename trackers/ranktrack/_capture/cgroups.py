@@ -12,6 +12,31 @@ import psutil
 _PROC = Path("/proc/self")
 
 
+class MemoryLimits:
+    """Knows which of the process's control groups limit its memory."""
+
+    def __init__(self, proc: Path = _PROC) -> None:
+        total = psutil.virtual_memory().total
+        self._limited = [group for group in groups("memory", proc).values() if 0 < _limit(group) < total]
+
+    def tightest(self) -> tuple[int, int]:
+        """Returns the bytes in use, and the limit, of the group or the node that has least room left."""
+        node = psutil.virtual_memory()
+        pools = [(node.total - node.available, node.total)]
+        for group in self._limited:
+            used = read_number(group / "memory.current") or read_number(group / "memory.usage_in_bytes")
+            # Reading a data set fills the limit with cached files and names, which the kernel can free.
+            stat = read_table(group / "memory.stat")
+            used -= sum(stat.get(f"total_{k}", stat.get(k, 0)) for k in ("active_file", "inactive_file"))
+            used -= stat.get("slab_reclaimable") or read_number(group / "memory.kmem.usage_in_bytes")
+            pools.append((int(max(used, 0)), _limit(group) or node.total))
+        return min(pools, key=lambda pool: pool[1] - pool[0])
+
+
+def _limit(group: Path) -> int:
+    return int(read_number(group / "memory.max") or read_number(group / "memory.limit_in_bytes"))
+
+
 class CgroupUsage:
     """Reads the process's control groups, of version 1 or 2. What they do not limit is the whole node's.
 
@@ -19,31 +44,16 @@ class CgroupUsage:
     """
 
     def __init__(self, proc: Path = _PROC) -> None:
-        self._groups = {name: groups(name, proc) for name in ("memory", "cpu", "cpuacct", "cpuset")}
+        self._groups = {name: groups(name, proc) for name in ("cpu", "cpuacct", "cpuset")}
+        self._memory = MemoryLimits(proc)
         self._sampled_at = time.monotonic()
         _, self._cpu_seconds = self._quota()
         psutil.cpu_percent(percpu=True)  # The next call gives the load since this one.
 
     def sample(self) -> dict[str, float]:
         """Return the present use of memory, and the CPU load since the last sample."""
-        return {"cpu_percent": self._cpu_percent(), "memory_percent": self._memory_percent()}
-
-    def _memory_percent(self) -> float:
-        """Return the use of memory as a share of the tightest limit."""
-        node = psutil.virtual_memory()
-        limit = float(node.total)
-        percent = float(node.percent)
-        # The outermost group comes first, so that of equal limits the job's counts and not one task's.
-        for group in self._groups["memory"].values():
-            own_limit = read_number(group / "memory.max") or read_number(group / "memory.limit_in_bytes")
-            if 0 < own_limit < limit:
-                used = read_number(group / "memory.current") or read_number(group / "memory.usage_in_bytes")
-                # Reading a data set fills the limit with cached files, which the kernel frees when needed.
-                stat = read_table(group / "memory.stat")
-                cached = sum(stat.get(f"total_{k}", stat.get(k, 0)) for k in ("active_file", "inactive_file"))
-                limit = own_limit
-                percent = 100 * max(used - cached, 0) / own_limit
-        return percent
+        used, limit = self._memory.tightest()
+        return {"cpu_percent": self._cpu_percent(), "memory_percent": 100 * used / limit}
 
     def _cpu_percent(self) -> float:
         """Return the share of the job's quota that it has used, or else the mean load of its CPUs."""

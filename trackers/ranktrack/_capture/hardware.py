@@ -1,28 +1,38 @@
-"""Samples the job's share of one node: its CPUs, its memory and its GPUs.
+"""The thread that samples the job's share of a node, and each rank's use of it.
 
-`HardwareSampler` runs the thread. GPUs are read through NVML, which creates no CUDA context. `CgroupUsage`
-reads the CPUs and the memory, relative to the limits that Slurm or a container has set. The coordinator
-combines the nodes' samples into the keys under `system/`.
+A node's sample becomes the keys under `system/`. A rank's `Usage` is evidence for the diagnosis.
 """
 
 from __future__ import annotations
 
-import contextlib
+import functools
+import math
 import os
 import socket
-import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
 
 from ranktrack._capture.cgroups import CgroupUsage
-from ranktrack._model.profiles import GpuClock
+from ranktrack._capture.gpus import Gpus, sees_one_gpu
+from ranktrack._capture.usage import UsageMeter, has_grown, own_memory
+from ranktrack._model.messages import SystemSample
+from ranktrack._model.resources import Usage
 from ranktrack._runtime import timeouts
-from ranktrack._runtime.threads import Wakeup, start_thread
+from ranktrack._runtime.threads import Wakeup, start_thread, wait_until
 from ranktrack._runtime.warnings import Warnings
 
-_VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
-_CLOCK_REASONS = {0x04: "its power limit", 0x60: "heat", 0x88: "a hardware slowdown"}
-"""What NVML's flags mean. A healthy, busy GPU is at its power limit too, so they only explain a low clock."""
+T = TypeVar("T")
+
+_TICKS_PER_ROUND = 6
+"""A rank reports at least once in so many ticks."""
+_QUICK_TICK = 1.0
+"""While something fills up, it is read this often, so that a sudden death leaves a recent reading."""
+_STUCK_SECONDS = 2.0
+_LAST_READING_SECONDS = 0.25
+_GPUS = "GPUs"
 
 
 def node_name() -> str:
@@ -31,135 +41,160 @@ def node_name() -> str:
     return f"{socket.gethostname()}/{number}"
 
 
-class HardwareSampler:
-    """Owns the thread that samples, and calls `report` on it. The worker's thread starts and stops it.
+class _Replaced(BaseException):
+    """Ends a thread that comes back from a call after another has taken its place."""
 
-    It needs a thread of its own because a GPU driver can block.
+
+class HardwareSampler:
+    """Owns the thread that samples, and calls `report` on it. The worker's thread calls the public methods.
+
+    A GPU's driver or a file system can block for good. The thread is then left behind and replaced, and its
+    successor leaves out whatever still blocks.
     """
 
-    def __init__(self, report: Callable[[dict[str, float]], None], warn: Warnings) -> None:
+    def __init__(
+        self,
+        report: Callable[[SystemSample | Usage], None],
+        warn: Warnings,
+        folders: tuple[Path, Path],
+        *,
+        system_metrics: bool,
+        diagnose: bool,
+    ) -> None:
+        """`folders` are the one that holds the runs, and the working directory."""
         self._report = report
         self._warn = warn
+        self._folders = folders
+        self._system_metrics = system_metrics
+        self._diagnose = diagnose
         self._wakeup = Wakeup()
-        self._has_started = self._is_stopped = self._leads_node = False
+        self._thread: threading.Thread | None = None
+        self._is_stopped = False
+        self._leads_node = False
+        self._poll_due = 0.0
+        self._most_memory = 0
+        self._calls: dict[str, tuple[threading.Thread, float]] = {}
+        """For each call that may block and has not returned, this has its thread and when it began."""
 
-    def start(self, *, leads_node: bool) -> None:
-        """Start sampling, unless it has been started or stopped before.
+        # Only the sampling thread touches these.
+        self._ticks = 0
+        self._tick_due = 0.0
+        self._hardware: dict[str, float] = {}
+        self._reported = Usage()
 
-        The rank that leads a node samples it. Another rank takes part only if it was given a single GPU,
-        which the leader then cannot see.
-        """
-        self._leads_node = leads_node
-        visible = os.environ.get(_VISIBLE_DEVICES, "")
-        has_own_gpu = bool(visible) and "," not in visible
-        if (leads_node or has_own_gpu) and not (self._has_started or self._is_stopped):
-            self._has_started = True
-            start_thread("hardware", self._run, self._warn)
+    def update(self, *, leads_node: bool) -> None:
+        """Starts the sampling, replaces a stuck thread, and asks for a reading if this process has grown."""
+        now = time.monotonic()
+        if now < self._poll_due or self._is_stopped:
+            return
+        self._poll_due = now + _QUICK_TICK
+        if not self._thread:
+            self._leads_node = leads_node
+            if self._diagnose or self._has_hardware:
+                self._tick_due = now + timeouts.HARDWARE_FIRST_SAMPLE
+                self._start()
+            return
+        calls = list(self._calls.values())
+        if any(thread is self._thread and now > began + _STUCK_SECONDS for thread, began in calls):
+            self._start()
+        memory = own_memory()[0] if self._diagnose else 0
+        if has_grown(self._most_memory, memory):
+            self._most_memory = memory
+            self._wakeup.wake()
 
     def stop(self) -> None:
+        """Waits briefly for a last reading, which may say why the rank is ending."""
         self._is_stopped = True
         self._wakeup.wake()
+        thread = self._thread
+        if thread and self._diagnose:
+            wait_until(lambda: not thread.is_alive(), _LAST_READING_SECONDS)
+
+    @property
+    def _has_hardware(self) -> bool:
+        return self._leads_node or sees_one_gpu()
+
+    @functools.cached_property
+    def _node(self) -> CgroupUsage | None:
+        return CgroupUsage() if self._leads_node else None
+
+    @functools.cached_property
+    def _gpus(self) -> Gpus:
+        return Gpus(watches_all=self._leads_node)
+
+    @functools.cached_property
+    def _meter(self) -> UsageMeter:
+        return UsageMeter(*self._folders, self._attempt, leads_node=self._leads_node)
+
+    def _start(self) -> None:
+        self._thread = start_thread("hardware", self._run, self._warn)
 
     def _run(self) -> None:
-        usage = CgroupUsage()
-        self._wakeup.sleep(timeouts.HARDWARE_FIRST_SAMPLE)
-        nvml = None if self._is_stopped else _open_nvml()
-        while not self._is_stopped:
-            with self._warn.on_error("sampling the hardware"):
-                sample = usage.sample() if self._leads_node else {}
-                if nvml:
-                    sample |= _sample_gpus(nvml)
-                if sample:
-                    self._report(sample)
-            self._wakeup.sleep(timeouts.HARDWARE_TICK)
+        _ = self._node  # The first CPU load is that since now.
+        pause = self._tick_due - time.monotonic()
+        is_last = False
+        while not is_last:
+            self._wakeup.sleep(0 if self._is_stopped else max(pause, 0))
+            is_last = self._is_stopped
+            pause = _QUICK_TICK
+            try:
+                with self._warn.on_error("sampling the hardware"):
+                    pause = self._read(is_last=is_last)
+            except _Replaced:
+                return
 
+    def _read(self, *, is_last: bool) -> float:
+        """Takes one reading, and returns the seconds until the next."""
+        now = time.monotonic()
+        is_tick = now >= self._tick_due and not is_last
+        is_round = is_tick and self._ticks % _TICKS_PER_ROUND == 0
+        if is_tick:
+            # The ranks tick together, so that they report a shortage together.
+            tick = timeouts.HARDWARE_TICK
+            self._tick_due = now + 1.5 * tick - (time.time() + tick / 2) % tick
+            self._ticks += 1
+        if self._has_hardware and (is_round or (is_tick and self._system_metrics)):
+            self._sample_hardware()
+        if self._diagnose:
+            self._read_usage(is_tick=is_tick, is_round=is_round, is_last=is_last)
+        is_filling = self._diagnose and self._meter.is_filling
+        return min(self._tick_due - time.monotonic(), _QUICK_TICK if is_filling else math.inf)
 
-# GPUs
+    def _sample_hardware(self) -> None:
+        sample = self._node.sample() if self._node else {}
+        sample |= self._attempt(_GPUS, lambda: self._gpus.sample(if_in_use=not self._system_metrics)) or {}
+        self._hardware = {name: round(value, 1) for name, value in sample.items()}
+        if sample and self._system_metrics:
+            self._report(SystemSample(sample))
 
+    def _read_usage(self, *, is_tick: bool, is_round: bool, is_last: bool) -> None:
+        gpus = self._gpus
+        memory = self._attempt(_GPUS, lambda: gpus.memory(look_again=is_round))
+        faults = self._attempt(_GPUS, gpus.faults) or self._reported.faults
+        self._meter.read(memory, judge=is_tick, is_last=is_last)
+        if is_round or is_last or self._meter.has_news or faults != self._reported.faults:
+            self._reported = Usage(
+                time=round(time.time(), 1),
+                gauges=self._meter.report(),
+                gpu=gpus.own.uuid if gpus.own else None,
+                faults=faults,
+                hardware=self._hardware,
+            )
+            self._report(self._reported)
 
-def _sample_gpus(nvml: Any) -> dict[str, float]:
-    """Read the load, the memory and the power of each visible GPU, as far as it reports them."""
-
-    def memory(gpu: Any) -> float:
-        info = nvml.nvmlDeviceGetMemoryInfo(gpu)
-        return float(100 * info.used / info.total)
-
-    readers: dict[str, Callable[[Any], float]] = {
-        "load_percent": lambda gpu: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu,
-        "memory_percent": memory,
-        "power_watts": lambda gpu: nvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
-    }
-
-    sample = {}
-    with contextlib.suppress(nvml.NVMLError):
-        for index in visible_gpus(os.environ.get(_VISIBLE_DEVICES), _uuids(nvml)):
-            for name, read in readers.items():
-                with contextlib.suppress(nvml.NVMLError):  # A MIG device, for one, reports no load.
-                    sample[f"gpu/{index}/{name}"] = read(nvml.nvmlDeviceGetHandleByIndex(index))
-    return sample
-
-
-def visible_gpus(variable: str | None, uuids: Sequence[str]) -> list[int]:
-    """Return the numbers of the node's GPUs that CUDA_VISIBLE_DEVICES names, by number or by UUID prefix.
-
-    As in CUDA, the list ends at the first entry that names none. A MIG instance names none, because its
-    card's figures include other people's instances.
-    """
-    if variable is None:
-        return list(range(len(uuids)))
-    visible: list[int] = []
-    for entry in map(str.strip, variable.split(",")):
-        named = [
-            index
-            for index, uuid in enumerate(uuids)
-            if entry == str(index) or (entry.startswith("GPU-") and uuid.startswith(entry))
-        ]
-        if len(named) != 1:
-            break
-        visible += named
-    return visible
-
-
-def gpu_clock() -> GpuClock | None:
-    """Read the clock of the GPU on which this process has most memory. It makes no CUDA call."""
-    torch: Any = sys.modules.get("torch")
-    nvml = _open_nvml() if torch and torch.cuda.is_initialized() else None
-    if not nvml:
-        return None
-    # torch made an object for each GPU when it started CUDA. Asking it for their number would be a CUDA call.
-    reserved = [torch.cuda.memory_reserved(index) for index in range(len(torch.cuda.default_generators))]
-    with contextlib.suppress(nvml.NVMLError, IndexError, ValueError):
-        visible = visible_gpus(os.environ.get(_VISIBLE_DEVICES), _uuids(nvml))
-        gpu = nvml.nvmlDeviceGetHandleByIndex(visible[reserved.index(max(reserved))])
-        flags = _clock_flags(nvml, gpu)
-        reasons = " and ".join(reason for mask, reason in _CLOCK_REASONS.items() if flags & mask)
-        return GpuClock(nvml.nvmlDeviceGetClockInfo(gpu, nvml.NVML_CLOCK_SM), reasons)
-    return None
-
-
-def _clock_flags(nvml: Any, gpu: Any) -> int:
-    """Return what holds the clock down. Older drivers know only the second name."""
-    for name in ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons"):
-        with contextlib.suppress(nvml.NVMLError, AttributeError):
-            return int(getattr(nvml, name)(gpu))
-    return 0
-
-
-def _uuids(nvml: Any) -> list[str]:
-    def uuid(index: int) -> str:
-        with contextlib.suppress(nvml.NVMLError):  # One broken GPU must not hide the others.
-            return str(nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetHandleByIndex(index)))
-        return ""
-
-    return [uuid(index) for index in range(nvml.nvmlDeviceGetCount())]
-
-
-def _open_nvml() -> Any:
-    """Return the initialised `pynvml` module, or None where there is no NVIDIA driver."""
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return None
-    return pynvml
+    def _attempt(self, name: str, call: Callable[[], T], /) -> T | None:
+        """Makes a call that may block for good, unless an earlier one of that name still does."""
+        if name in self._calls:
+            return None
+        thread = threading.current_thread()
+        began = time.monotonic()
+        self._calls[name] = (thread, began)
+        try:
+            result = call()
+        except OSError:
+            result = None
+        finally:
+            del self._calls[name]
+        if thread is not self._thread and time.monotonic() > began + _STUCK_SECONDS:
+            raise _Replaced
+        return result

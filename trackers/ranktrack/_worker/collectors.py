@@ -11,7 +11,7 @@ from ranktrack._capture.hardware import HardwareSampler
 from ranktrack._diagnosis.evidence.observer import Observer
 from ranktrack._model.entries import ProvenanceEntry
 from ranktrack._model.evidence import Beacon, EvidenceRequest
-from ranktrack._model.messages import Message, SystemSample
+from ranktrack._model.messages import Message
 from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import drain, wait_until
 from ranktrack._worker.connection import Connection
@@ -37,8 +37,14 @@ class Collectors:
         self._git: provenance.GitQuery | None = None
 
         self._sampler: HardwareSampler | None = None
-        if settings.system_metrics:
-            self._sampler = HardwareSampler(self._add_sample, session.warn)
+        if settings.system_metrics or settings.diagnose:
+            self._sampler = HardwareSampler(
+                self._waiting.append,
+                session.warn,
+                (settings.root, settings.cwd),
+                system_metrics=settings.system_metrics,
+                diagnose=settings.diagnose,
+            )
 
         self._console: ConsoleListener | None = None
         if settings.console != "off":
@@ -76,7 +82,7 @@ class Collectors:
         """Returns what was captured since the last call. It also starts what had to wait for the rank."""
         self._ask_git_if_rank_zero()
         if self._sampler and self._connection.rank_zero.is_reachable:
-            self._sampler.start(leads_node=self._connection.leads_node)
+            self._sampler.update(leads_node=self._connection.leads_node)
         return self._take_messages(is_last=False)
 
     def stop(self) -> list[Message]:
@@ -124,9 +130,6 @@ class Collectors:
             self._connection.put(ProvenanceEntry(facts | versions, time.time()), any_rank=False)
         if self._version_reporter:
             self._waiting.extend(self._version_reporter.take(versions, is_last=is_last))
-
-    def _add_sample(self, values: dict[str, float]) -> None:
-        self._waiting.append(SystemSample(values))
 
     def _ask_git_if_rank_zero(self) -> None:
         if self._connection.has_run and not self._git:

@@ -1,0 +1,140 @@
+"""Tells from the history of a resource whether it will run out.
+
+The rule: a resource runs short if its peak has risen about equally in each of the last three periods of some
+length, each time by more within half a period than is now left, and has not paused for longer than before.
+
+Steady growth is thus warned of when six sevenths of the room are gone, be it after minutes or weeks, and a
+staircase when its next step will not fit. An earlier warning could not tell a leak from a cache that fills.
+Jumps, sawtooth use and growth that slows down do not rise equally.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+
+import numpy as np
+
+from ranktrack._model.arrays import Floats
+from ranktrack._model.resources import Gauge, Rise, Shortage
+
+SHORTEST_PERIOD = 25.0
+"""Growth must last for three of these. Fast growth is warned of at the latest when two of them are left."""
+_PERIOD_RATIO = 1.15
+_SLICES = 8
+"""Each period is looked at in so many slices."""
+_LEAST_EVENNESS = 0.4
+"""The smallest rise must be this part of the largest. One period may hold one step, and another two."""
+_RESOLUTION = 40
+"""Old readings are merged, until they lie apart by their age divided by this number."""
+
+
+def find_shortage(history: Floats, *, periods: int = 3, margin: float = 1.0) -> Shortage | None:
+    """Applies the rule to rows of a time, the room that was left, and the rank's own use.
+
+    With two `periods`, the rise must come within a quarter of each. The room counts `margin` times less.
+    """
+    times, rooms, owns = history.T
+    if np.ptp(rooms) * margin <= rooms.min():
+        return None
+    period = SHORTEST_PERIOD
+    while (periods - 1) * period < times[-1] - times[0]:
+        edges = times[-1] - period * np.linspace(periods, 0, periods * _SLICES + 1)
+        # The peaks begin one period earlier, so that a sawtooth's earlier teeth count.
+        first = max(0, int(np.searchsorted(times, edges[0] - period)) - 1)
+        peaks = np.interp(edges, times[first:], np.maximum.accumulate(-rooms[first:]))
+        room = -peaks[-1]
+        has_been_freed = rooms[-1] > rooms[first:-1].max()
+        if not has_been_freed and _outgrows(peaks, period, room / margin):
+            own_peaks = np.interp(edges[::_SLICES], times[first:], np.maximum.accumulate(owns[first:]))
+            share = float(np.median(np.diff(own_peaks) / np.diff(peaks[::_SLICES])))
+            rise = Rise(int(peaks[-1] - peaks[0]), round(periods * period, 1))
+            return Shortage(rise, round(float(room * rise.seconds / max(rise.amount, 1)), 1), round(share, 4))
+        period *= _PERIOD_RATIO
+    return None
+
+
+def _outgrows(peaks: Floats, period: float, room: float) -> bool:
+    rises = np.diff(peaks[::_SLICES])
+    if rises.min() <= max(room / 2, _LEAST_EVENNESS * rises.max()):
+        return False
+    steps = np.diff(peaks)
+    rising = np.flatnonzero(steps > steps.mean() / 4)
+    if len(steps) - rising[-1] > 1.5 * np.diff(rising).max() + 1:
+        return False
+    width = _SLICES // 2 if len(rises) > 2 else _SLICES // 4
+    of_periods = (peaks[start : start + _SLICES + 1] for start in range(0, len(steps), _SLICES))
+    steepest = min((each[width:] - each[:-width]).max() for each in of_periods)
+    return bool(room < max(steepest, rises.min() * 2 * SHORTEST_PERIOD / period))
+
+
+def latest_rise(times: Floats, values: Floats, least: float) -> Rise | None:
+    """Returns the growth that stands out most for its size and recency, if it is over `least`."""
+    amounts = values[-1] - values
+    ages = times[-1] - times
+    start = np.argmax(amounts / (ages + 1) ** 0.25)
+    return Rise(int(amounts[start]), round(float(ages[start]), 1)) if amounts[start] > least else None
+
+
+class Trend:
+    """Owns one resource's history, which stays below a thousand rows, and its present shortage."""
+
+    def __init__(self) -> None:
+        self._history: Floats = np.empty((0, 3))
+        self._added = 0
+        self._shortage: Shortage | None = None
+        self._judged = (-math.inf, 0)
+        """This has the round of time, and the room, at which the rule was last applied."""
+        self._least_room = math.inf
+        self._survived: deque[float] = deque([math.inf] * 2, maxlen=2)
+        """This has the least room during each of the last two shortages, which passed."""
+
+    def add(self, now: float, gauge: Gauge, *, judge: bool) -> None:
+        room = gauge.limit - gauge.used
+        self._history = np.concatenate([self._history, [(now, room, gauge.own)]])
+        self._added += 1
+        if self._added % _RESOLUTION == 0:
+            self._merge_old_rows(now)
+        # The rule costs more than the reading, so it waits for a change or for the next round.
+        judged_round, judged_room = self._judged
+        this_round = now // (12 * SHORTEST_PERIOD)
+        if judge and (self._shortage or room < 0.98 * judged_room or this_round > judged_round):
+            self._judged = (this_round, room)
+            self._judge(room, is_disk=gauge.kind == "disk")
+
+    @property
+    def shortage(self) -> Shortage | None:
+        return self._shortage
+
+    def described(self, gauge: Gauge) -> Gauge:
+        """Returns the latest reading with what its history shows."""
+        times, rooms, owns = self._history.T
+        rise = latest_rise(times, -rooms, gauge.limit / 50)
+        own_rise = latest_rise(times, owns, gauge.own / 10)
+        return Gauge(gauge.key, gauge.used, gauge.limit, gauge.own, rise, own_rise, self._shortage)
+
+    def _judge(self, room: int, *, is_disk: bool) -> None:
+        if not self._shortage and room > 0.75 * max(self._survived):  # It has come back from here twice.
+            return
+        margin = 2 if self._shortage else 1  # Noise must not end a warning.
+        found = find_shortage(self._history, margin=margin)
+        if is_disk and not found:  # A disk may hold only two checkpoints.
+            found = find_shortage(self._history, periods=2, margin=margin)
+        if found:
+            self._least_room = min(self._least_room, room)
+        elif self._shortage and room > 2 * self._least_room:
+            self._survived.append(self._least_room)
+        if not found:
+            self._least_room = math.inf
+        self._shortage = found
+
+    def _merge_old_rows(self, now: float) -> None:
+        """Keeps the peaks, since it is a peak that kills."""
+        rows: list[list[float]] = []
+        for time, room, own in self._history.tolist():
+            if len(rows) > 1 and time - rows[-2][0] < (now - time) / _RESOLUTION:
+                _, earlier_room, earlier_own = rows[-1]
+                rows[-1] = [time, min(room, earlier_room), max(own, earlier_own)]
+            else:
+                rows.append([time, room, own])
+        self._history = np.array(rows)
