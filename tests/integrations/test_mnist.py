@@ -4,10 +4,13 @@ import contextlib
 import functools
 import io
 import os
+import resource
+import signal
 import sys
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from click.testing import CliRunner
@@ -142,6 +145,22 @@ def test_each_fault_inside_the_loop_is_found_and_its_run_ends(ranks):
             "finished",
         )
     assert "weights" not in [finding.key for finding in read_run("runs/drift").findings]
+
+
+@pytest.mark.slow
+def test_the_leak_takes_no_memory_and_stays_below_its_limit_and_the_crash_is_native(ranks):
+    def work(rank):
+        mnist_faults.time = SimpleNamespace(sleep=lambda seconds: None)
+        model = torch.nn.Linear(1, 2)
+        data = TensorDataset(torch.zeros(10, 1), torch.zeros(10, dtype=torch.long))
+        for kind in ("resource", "crash"):
+            fault = mnist_faults.Fault(kind, data, model)
+            fit(model, torch.optim.SGD(model.parameters()), fault, data, epochs=1, batch_size=1, hooks=[fault])
+            memory = psutil.Process().memory_info()
+            assert 0 < resource.getrlimit(resource.RLIMIT_AS)[0] - memory.vms < 8 << 30
+            assert memory.rss < 2 << 30
+
+    assert ranks.start(work, size=1, backend=None).exit_codes() == [-signal.SIGSEGV], ranks.output()
 
 
 @pytest.mark.slow

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
+import mmap
+import resource
 import time
 
+import psutil
 import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset, TensorDataset
@@ -23,6 +27,8 @@ FAULTS = {
     "mismatch": "change its own weights",
     "drift": "change its own weights, in a job that never calls check_same",
     "skip": "skip a backward pass",
+    "resource": "leak address space, which takes no real memory, towards a limit of its own for 100 s",
+    "crash": "crash in native code while it reads a sample",
 }
 FEWEST_RANKS = 3
 """Of two ranks that disagree, either may be the wrong one."""
@@ -30,6 +36,9 @@ _OF_ALL_RANKS = "slowdown", "divergence"
 _STALL_SECONDS = 18
 """This and the slow reading are long enough for a finding, and short enough for a demonstration."""
 _READING_SECONDS = 35
+_LEAK_SECONDS = 100
+_LEAK_ROOM = 64 << 30
+"""The leak takes nine tenths of this room, so it is warned of and kills nobody."""
 _HEALTHY_STEPS = 20
 """A fault begins after this many steps, or after a quarter of a shorter run."""
 _HALFWAY = "slowdown", "spike", "divergence"
@@ -47,8 +56,10 @@ class Fault(Hook, Dataset[tuple[Tensor, Tensor]]):
         self._delay = 0.0
         self._step = 0
         """So many steps are complete."""
+        self._steps = 1
         self._onset = 0
         self._skipped_step = 0
+        self._leaked: list[mmap.mmap] = []
         if kind == "skip":  # DDP would broadcast their statistics, out of step with the other ranks.
             torch.func.replace_all_batch_norm_modules_(model)
         if rank == 0:
@@ -61,8 +72,15 @@ class Fault(Hook, Dataset[tuple[Tensor, Tensor]]):
         steps = epochs * steps_per_epoch
         healthy_steps = steps // 2 if self._kind in _HALFWAY else min(_HEALTHY_STEPS, steps // 4)
         self._step = state.step
+        self._steps = steps
         self._onset = state.step + max(1, healthy_steps)
         self._delay = _READING_SECONDS * rank_and_size()[1] / (epochs * len(self))
+        if self._kind == "resource" and self._is_faulty:
+            _, hard = resource.getrlimit(resource.RLIMIT_AS)
+            if hard == resource.RLIM_INFINITY:
+                resource.setrlimit(
+                    resource.RLIMIT_AS, (psutil.Process().memory_info().vms + _LEAK_ROOM, hard)
+                )
         # The other ranks skip that epoch's last pass, in which they would wait for the last rank forever.
         last_of_epoch = self._onset + (state.step - self._onset - 1) % steps_per_epoch
         self._skipped_step = self._onset if self._is_faulty else last_of_epoch
@@ -75,6 +93,10 @@ class Fault(Hook, Dataset[tuple[Tensor, Tensor]]):
         elif self._has_begun("divergence"):
             group = state.optimizer.param_groups[0]
             group["lr"] = min(1.3 * group["lr"], 100)
+        elif self._kind == "resource":
+            time.sleep(_LEAK_SECONDS / self._steps)
+            if self._is_faulty:
+                self._leak()
 
     def __len__(self) -> int:
         return len(self._data)
@@ -88,6 +110,9 @@ class Fault(Hook, Dataset[tuple[Tensor, Tensor]]):
         elif self._has_begun("stall"):
             self._is_faulty = False
             time.sleep(_STALL_SECONDS)
+        elif self._has_begun("crash"):
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            ctypes.string_at(0)
         elif self._has_begun("nonfinite"):
             self._is_faulty = False
             image = image * math.nan
@@ -102,6 +127,10 @@ class Fault(Hook, Dataset[tuple[Tensor, Tensor]]):
         elif self._kind == "skip" and self._step == self._skipped_step:
             vars(loss)["backward"] = lambda: None
         return loss
+
+    def _leak(self) -> None:
+        """Maps pages that can never be touched, so that the kernel sets no memory aside for them."""
+        self._leaked.append(mmap.mmap(-1, int(0.9 * _LEAK_ROOM / self._steps), mmap.MAP_PRIVATE, prot=0))
 
     def _has_begun(self, kind: str) -> bool:
         return self._kind == kind and self._is_faulty and self._step >= self._onset

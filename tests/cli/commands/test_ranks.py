@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from ranktrack._cli.commands.ranks import odd_ranks
 from ranktrack._journal.diagnosis_files import read_ranks
+from ranktrack._model.resources import Gauge, Usage
 from tests.cli.commands.test_why import assert_one_screen
 from tests.cli.incidents import READING, build, finding, stalled, state
 from tests.cli.runs import record, row
@@ -64,6 +65,7 @@ def test_its_json_has_every_rank(cli):
     assert (ranks[0]["collective"], ranks[63]["state"]) == ("all_reduce #9120", "absent")
     assert ranks[37].pop("stack_age") >= 2
     assert ranks[37] == {
+        "usage": None,
         "rank": 37,
         "host": "node4",
         "state": "working",
@@ -179,3 +181,21 @@ def test_a_run_whose_curves_are_gone_still_shows_its_ranks(cli):
     shutil.rmtree(folder / "rank-curves")
     assert "LOSS" not in cli("ranks", "a").stdout
     assert json.loads(cli("ranks", "a", "--json").stdout)["curves"] == []
+
+
+@pytest.mark.parametrize("size", [8, 256])
+def test_the_fullest_nodes_are_shown_and_the_json_has_all(cli, size):
+    states = [state(rank) for rank in range(size)]
+    for each in states:
+        memory = Gauge("host_memory", 60 if each.rank == size - 1 else 10, 100, own=3 << 30)
+        hardware = {"cpu_percent": 35.0, "gpu/0/load_percent": 90.0, "gpu/1/load_percent": 99.0}
+        gauges = memory, Gauge("disk:/scratch\x1b", 5, 100)
+        each.usage = Usage(gauges=gauges, hardware={} if each.rank % 8 else hardware)
+    build("a", [], states)
+    output = cli("ranks", "a").stdout
+    assert_one_screen(output)
+    assert "3.0 GiB" in output
+    assert f"node{size // 8 - 1} 35% 60% of 100 B 5% /scratch" in " ".join(output.split())
+    assert "load 90-99%" in output
+    assert "\x1b" not in output
+    assert len(json.loads(cli("ranks", "a", "--json").stdout)["nodes"]) == size // 8

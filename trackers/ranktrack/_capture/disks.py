@@ -41,7 +41,7 @@ class Disks:
     def follow_usual(self, cwd: Path) -> None:
         """Follows the run folder's, the working directory's and the temporary disk, and shared memory."""
         for folder in (self._root, str(cwd), os.environ.get("TMPDIR") or "/tmp", _SHARED_MEMORY):
-            real = self._attempt(self._mount_of(folder), functools.partial(os.path.realpath, folder))
+            real = self._attempt(folder, functools.partial(os.path.realpath, folder))
             if real:
                 self._follow(self._mount_of(real))
 

@@ -161,7 +161,7 @@ def visible_gpus(variable: str | None, uuids: Sequence[str]) -> list[int]:
 
 def gpu_clock() -> GpuClock | None:
     """Read the clock of the GPU on which this process has most memory. It makes no CUDA call."""
-    nvml = _open_nvml() if _started_cuda() else None
+    nvml = _open_nvml() if _started_cuda() and not _is_emptying_cache() else None
     if not nvml:
         return None
     with contextlib.suppress(nvml.NVMLError, IndexError):
@@ -189,8 +189,11 @@ def _own_device() -> int | None:
 
 def _allocator_bytes(device: int) -> tuple[int, int]:
     """Returns what torch's allocator has reserved on a GPU, and the most that tensors have taken of it."""
-    stats = _started_cuda().memory_stats_as_nested_dict(device)
-    return stats["reserved_bytes"]["all"]["current"], stats["allocated_bytes"]["all"]["peak"]
+    try:
+        stats = _started_cuda().memory_stats_as_nested_dict(device)
+        return stats["reserved_bytes"]["all"]["current"], stats["allocated_bytes"]["all"]["peak"]
+    except (RuntimeError, KeyError):  # An allocator that the user has plugged in keeps no counts.
+        return 0, 0
 
 
 def _is_emptying_cache() -> bool:

@@ -17,6 +17,7 @@ from typing import TypeVar
 
 from ranktrack._capture.cgroups import CgroupUsage
 from ranktrack._capture.gpus import Gpus, sees_one_gpu
+from ranktrack._capture.gpus import gpu_clock as gpu_clock
 from ranktrack._capture.usage import UsageMeter, has_grown, own_memory
 from ranktrack._model.messages import SystemSample
 from ranktrack._model.resources import Usage
@@ -171,6 +172,8 @@ class HardwareSampler:
         gpus = self._gpus
         memory = self._attempt(_GPUS, lambda: gpus.memory(look_again=is_round))
         faults = self._attempt(_GPUS, gpus.faults) or self._reported.faults
+        if is_round:
+            self._meter.find_limits()
         self._meter.read(memory, judge=is_tick, is_last=is_last)
         if is_round or is_last or self._meter.has_news or faults != self._reported.faults:
             self._reported = Usage(

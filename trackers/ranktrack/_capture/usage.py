@@ -84,13 +84,17 @@ class UsageMeter:
         self._disks = Disks(root, attempt)
         self._usual_folder = cwd if leads_node else None
         self._workers = _Rationed(lambda: workers_memory(os.getpid()), 0)
-        self._files = _Rationed(lambda: self._disks.scan_open_files(with_console=leads_node), {})
+        self._files = _Rationed[dict[str, int]](lambda: self._disks.scan_open_files(with_console=leads_node), {})
         self._trends: dict[str, Trend] = {}
         self._latest: dict[str, Gauge] = {}
         self._reported: dict[str, Gauge] = {}
         self._least_rooms: dict[str, int] = {}
         self.is_filling = False
         """Whether the last reading found some resource notably fuller than ever."""
+
+    def find_limits(self) -> None:
+        """Looks again for the control groups' limits, which may be changed while a job runs."""
+        self._limits = MemoryLimits()
 
     def read(self, gpu: Gauge | None, *, judge: bool, is_last: bool) -> None:
         now = time.monotonic()

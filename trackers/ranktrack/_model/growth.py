@@ -10,6 +10,7 @@ Jumps, sawtooth use and growth that slows down do not rise equally.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import deque
 
@@ -32,31 +33,36 @@ _RESOLUTION = 40
 def find_shortage(history: Floats, *, periods: int = 3, margin: float = 1.0) -> Shortage | None:
     """Applies the rule to rows of a time, the room that was left, and the rank's own use.
 
-    With two `periods`, the rise must come within a quarter of each. The room counts `margin` times less.
+    With two `periods`, each must have risen in a single step. The room counts `margin` times less.
     """
     times, rooms, owns = history.T
     if np.ptp(rooms) * margin <= rooms.min():
         return None
+    fractions = np.linspace(periods, 0, periods * _SLICES + 1)
     period = SHORTEST_PERIOD
     while (periods - 1) * period < times[-1] - times[0]:
-        edges = times[-1] - period * np.linspace(periods, 0, periods * _SLICES + 1)
+        edges = times[-1] - period * fractions
         # The peaks begin one period earlier, so that a sawtooth's earlier teeth count.
-        first = max(0, int(np.searchsorted(times, edges[0] - period)) - 1)
-        peaks = np.interp(edges, times[first:], np.maximum.accumulate(-rooms[first:]))
-        room = -peaks[-1]
-        has_been_freed = rooms[-1] > rooms[first:-1].max()
-        if not has_been_freed and _outgrows(peaks, period, room / margin):
+        first = max(0, int(times.searchsorted(edges[0] - period)) - 1)
+        least_rooms = np.minimum.accumulate(rooms[first:])
+        peaks = -np.interp(edges, times[first:], least_rooms)
+        # What has been freed is room again, unless earlier periods show that the use comes back.
+        tooth = (rooms[first:] - least_rooms)[times[first:] <= times[-1] - period].max(initial=0)
+        room = max(least_rooms[-1], rooms[-1] - tooth)
+        # Between two distant readings, a jump would look like steady growth.
+        if times[-2 * periods :][0] >= edges[0] and _outgrows(peaks, period, room / margin):
             own_peaks = np.interp(edges[::_SLICES], times[first:], np.maximum.accumulate(owns[first:]))
-            share = float(np.median(np.diff(own_peaks) / np.diff(peaks[::_SLICES])))
-            rise = Rise(int(peaks[-1] - peaks[0]), round(periods * period, 1))
-            return Shortage(rise, round(float(room * rise.seconds / max(rise.amount, 1)), 1), round(share, 4))
+            rises = np.diff(peaks[::_SLICES])
+            share = float(np.median(np.diff(own_peaks) / rises))
+            rise = Rise(int(rises.sum()), round(periods * period, 1))
+            return Shortage(rise, round(float(period * room / rises[-1]), 1), round(share, 4))
         period *= _PERIOD_RATIO
     return None
 
 
 def _outgrows(peaks: Floats, period: float, room: float) -> bool:
-    rises = np.diff(peaks[::_SLICES])
-    if rises.min() <= max(room / 2, _LEAST_EVENNESS * rises.max()):
+    rises = [later - earlier for earlier, later in itertools.pairwise(peaks[::_SLICES].tolist())]
+    if min(rises) <= max(room / 5, _LEAST_EVENNESS * max(rises)):
         return False
     steps = np.diff(peaks)
     rising = np.flatnonzero(steps > steps.mean() / 4)
@@ -65,7 +71,9 @@ def _outgrows(peaks: Floats, period: float, room: float) -> bool:
     width = _SLICES // 2 if len(rises) > 2 else _SLICES // 4
     of_periods = (peaks[start : start + _SLICES + 1] for start in range(0, len(steps), _SLICES))
     steepest = min((each[width:] - each[:-width]).max() for each in of_periods)
-    return bool(room < max(steepest, rises.min() * 2 * SHORTEST_PERIOD / period))
+    if len(rises) == 2:
+        return bool(steepest > max(room, 0.7 * max(rises)))
+    return bool(room < max(steepest, rises[-1] * 2 * SHORTEST_PERIOD / period))
 
 
 def latest_rise(times: Floats, values: Floats, least: float) -> Rise | None:
@@ -83,8 +91,8 @@ class Trend:
         self._history: Floats = np.empty((0, 3))
         self._added = 0
         self._shortage: Shortage | None = None
-        self._judged = (-math.inf, 0)
-        """This has the round of time, and the room, at which the rule was last applied."""
+        self._judged = (-math.inf, 0.0)
+        """This has the round of time in which the rule was last applied, and the room shortly before."""
         self._least_room = math.inf
         self._survived: deque[float] = deque([math.inf] * 2, maxlen=2)
         """This has the least room during each of the last two shortages, which passed."""
@@ -99,8 +107,10 @@ class Trend:
         judged_round, judged_room = self._judged
         this_round = now // (12 * SHORTEST_PERIOD)
         if judge and (self._shortage or room < 0.98 * judged_room or this_round > judged_round):
-            self._judged = (this_round, room)
-            self._judge(room, is_disk=gauge.kind == "disk")
+            times, rooms, _ = self._history.T
+            room_before = float(np.interp(now - SHORTEST_PERIOD, times, rooms))
+            self._judged = (this_round, room_before)
+            self._judge(room, room_before, is_disk=gauge.kind == "disk")
 
     @property
     def shortage(self) -> Shortage | None:
@@ -113,13 +123,17 @@ class Trend:
         own_rise = latest_rise(times, owns, gauge.own / 10)
         return Gauge(gauge.key, gauge.used, gauge.limit, gauge.own, rise, own_rise, self._shortage)
 
-    def _judge(self, room: int, *, is_disk: bool) -> None:
+    def _judge(self, room: int, room_before: float, *, is_disk: bool) -> None:
         if not self._shortage and room > 0.75 * max(self._survived):  # It has come back from here twice.
             return
         margin = 2 if self._shortage else 1  # Noise must not end a warning.
         found = find_shortage(self._history, margin=margin)
         if is_disk and not found:  # A disk may hold only two checkpoints.
             found = find_shortage(self._history, periods=2, margin=margin)
+        if is_disk and found and not self._shortage:
+            usual = found.rise.amount / found.rise.seconds * SHORTEST_PERIOD
+            if room_before - room > 2 * usual:  # Once this checkpoint is written, an old one may be deleted.
+                return
         if found:
             self._least_room = min(self._least_room, room)
         elif self._shortage and room > 2 * self._least_room:

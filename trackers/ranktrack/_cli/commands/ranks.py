@@ -1,7 +1,7 @@
 """`ranktrack ranks`.
 
-`show_ranks` prints each rank's step, where its time goes, and its curves. With --key, `show_extremes` prints
-which ranks had a metric's lowest and highest values.
+`show_ranks` prints each rank's step, its memory, where its time goes and its curves, and then the nodes. With
+--key, `show_extremes` prints which ranks had a metric's lowest and highest values.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ranktrack._cli import curves
-from ranktrack._cli.render import findings, grid, rank_curves, terminal
+from ranktrack._cli.render import findings, grid, nodes, rank_curves, terminal
 from ranktrack._cli.runs import RunDetails
 from ranktrack._diagnosis.rules.stalls import SHORTEST_STALL
 from ranktrack._diagnosis.rules.wording import some_ranks
@@ -68,14 +68,23 @@ def show_ranks(folder: Path, *, as_json: bool) -> None:
         raise TrackerError(f"the run has no record of its ranks: {findings.why_no_states(run)}")
     if as_json:
         fields = run.overview.as_json() | findings.ranks_as_json(run)
-        terminal.print_json(fields | {"curves": rank_curves.as_json(run)})
+        usages = {state.rank: state.usage for state in snapshot.states}
+        for of_rank in fields["ranks"]:
+            of_rank["usage"] = nodes.usage_as_json(usages.get(of_rank["rank"]))
+        terminal.print_json(
+            fields | {"curves": rank_curves.as_json(run), "nodes": nodes.as_json(snapshot.states)}
+        )
         return
     console = terminal.console()
     own_curves = rank_curves.read_latest(run, console.width)
     marks = dict.fromkeys(run.suspect_ranks, "!")
     for rank in [*odd_ranks(snapshot.states), *(rank_curves.standing_out(own_curves) if own_curves else [])]:
         marks.setdefault(rank, "*")
-    rows = _choose_rows(snapshot.states, marks, _MOST_ROWS_WITH_CURVES if own_curves else _MOST_ROWS)
+    of_nodes = nodes.table(snapshot.states, console.width)
+    most_rows = _MOST_ROWS - (len(of_nodes) + 1) // 2
+    if own_curves:
+        most_rows = _MOST_ROWS_WITH_CURVES - (len(of_nodes) + 2) // 3
+    rows = _choose_rows(snapshot.states, marks, most_rows)
     lines = run.overview.heading(console.width)
     lines += [Text.assemble(("as they were ", "dim"), findings.freshness(run, snapshot)), Text()]
     lines += _lay_out(rows, console.width)
@@ -94,6 +103,8 @@ def show_ranks(folder: Path, *, as_json: bool) -> None:
         notes.append(f"{some_ranks(absent)} never made a tracker")
     if notes:
         lines += terminal.wrapped("; ".join(notes), console.width, "dim")
+    if of_nodes:
+        lines += [Text(), *of_nodes]
     console.print(Text("\n").join(lines))
 
 
@@ -114,14 +125,14 @@ def _choose_rows(states: Sequence[RankState], marks: Mapping[int, str], most_row
     for state in states:
         if state.rank not in marks:
             by_host[state.host].append(state)
-    nodes = list(by_host.values())
-    room = most_rows - len(rows)
-    if len(nodes) > room:
+    groups = list(by_host.values())
+    room = max(1, most_rows - len(rows))
+    if len(groups) > room:
         # The nodes of marked ranks come first. Those that wait most say least, and share the last row.
         marked_hosts = {state.host for state in marked[:_MOST_MARKED_ROWS]}
-        nodes.sort(key=lambda node: (node[0].host not in marked_hosts, _waiting_share(node) or 0))
-        nodes[room - 1 :] = [list(itertools.chain(*nodes[room - 1 :]))]
-    return rows + [_RankRow(node) for node in nodes]
+        groups.sort(key=lambda node: (node[0].host not in marked_hosts, _waiting_share(node) or 0))
+        groups[room - 1 :] = [list(itertools.chain(*groups[room - 1 :]))]
+    return rows + [_RankRow(node) for node in groups]
 
 
 def odd_ranks(states: Sequence[RankState]) -> list[int]:
@@ -215,6 +226,8 @@ def _cells(row: _RankRow) -> dict[str, str]:
         "IDLE": terminal.span(max(state.idle_seconds for state in live)) if live else "-",
         "SILENT": terminal.span(max(state.silence for state in live)) if live else "-",
         "WAITS": "-" if waiting is None else f"{waiting:.0%}",
+        "MEMORY": nodes.most_held(states, "host_memory"),
+        "ON GPU": nodes.most_held(states, "gpu_memory"),
         "FROM MEDIAN": f"{_signed_percent(share)} {key}" if key else "-",
     }
 

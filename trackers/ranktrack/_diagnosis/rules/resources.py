@@ -175,8 +175,8 @@ def _describe(rank: int, suspects: list[int], reports: Mapping[int, _Report], jo
     holds = f"{some_ranks([rank])} holds {gauge.amount(gauge.own)}"
     return paragraph(
         f"{gauge.name} will run out in about {period(shortage.seconds_left)} at the present pace: {who}",
-        f"on {job.hosts.get(rank) or 'its host'}, {gauge.amount(gauge.used)} of {gauge.amount(gauge.limit)} "
-        f"is in use, after growing by {gauge.amount(rise.amount)} in {period(rise.seconds)}",
+        f"{job.hosts.get(rank) or 'its host'} has {gauge.amount(gauge.used)} of {gauge.amount(gauge.limit)} "
+        f"in use, after growing by {gauge.amount(rise.amount)} in {period(rise.seconds)}",
         f"{holds}, and {min(shortage.share, 1):.0%} of the growth is its own" if suspects else "",
         f"{len(hosts):,} hosts report this" if len(hosts) > 1 else "",
         _ADVICE.get(gauge.kind, "delete what is no longer needed there, such as old checkpoints"),
