@@ -170,7 +170,10 @@ def test_a_gpus_faults_and_its_leak_are_those_of_the_rank_that_has_it(ranks):
 
     assert ranks(work, size=3, backend="cpu:gloo,cuda:nccl") == [[]] * 3
     findings = found()
-    assert {key: finding.ranks for key, finding in findings.items()} == {"gpu_memory": (0,), GPU_FAULT: (1, 2)}
+    assert {key: finding.ranks for key, finding in findings.items()} == {
+        "gpu_memory": (0,),
+        GPU_FAULT: (1, 2),
+    }
     for words in ("GPU 1 of rank 1", "Xid 48", "uncorrectable ECC", "GPU 2 of rank 2", "is lost"):
         assert words in findings[GPU_FAULT].text
 
@@ -195,7 +198,9 @@ def test_a_file_system_that_hangs_holds_up_no_other_reading(tmp_path, monkeypatc
     monkeypatch.setattr(hardware, "_STUCK_SECONDS", 0.5)
     reports: list[Usage] = []
     folders = tmp_path, tmp_path
-    sampler = hardware.HardwareSampler(reports.append, Warnings(), folders, system_metrics=False, diagnose=True)
+    sampler = hardware.HardwareSampler(
+        reports.append, Warnings(), folders, system_metrics=False, diagnose=True
+    )
     try:
         until(lambda: has_reported("host_memory") and has_reported("disk") and len(reports) > 1)
         assert len(asked) == 1

@@ -155,7 +155,9 @@ def test_the_leak_takes_no_memory_and_stays_below_its_limit_and_the_crash_is_nat
         data = TensorDataset(torch.zeros(10, 1), torch.zeros(10, dtype=torch.long))
         for kind in ("resource", "crash"):
             fault = mnist_faults.Fault(kind, data, model)
-            fit(model, torch.optim.SGD(model.parameters()), fault, data, epochs=1, batch_size=1, hooks=[fault])
+            fit(
+                model, torch.optim.SGD(model.parameters()), fault, data, epochs=1, batch_size=1, hooks=[fault]
+            )
             memory = psutil.Process().memory_info()
             assert 0 < resource.getrlimit(resource.RLIMIT_AS)[0] - memory.vms < 8 << 30
             assert memory.rss < 2 << 30

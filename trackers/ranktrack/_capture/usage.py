@@ -84,7 +84,9 @@ class UsageMeter:
         self._disks = Disks(root, attempt)
         self._usual_folder = cwd if leads_node else None
         self._workers = _Rationed(lambda: workers_memory(os.getpid()), 0)
-        self._files = _Rationed[dict[str, int]](lambda: self._disks.scan_open_files(with_console=leads_node), {})
+        self._files = _Rationed[dict[str, int]](
+            lambda: self._disks.scan_open_files(with_console=leads_node), {}
+        )
         self._trends: dict[str, Trend] = {}
         self._latest: dict[str, Gauge] = {}
         self._reported: dict[str, Gauge] = {}
