@@ -73,7 +73,13 @@ def start_copying_worker(size):
                 theirs.send(None)
         finally:
             os._exit(0)
-    return lambda amount: (ours.send(amount), ours.recv())
+
+    def copy(amount):
+        ours.send(amount)
+        ours.recv()
+        assert shared[0] == ord("1")
+
+    return copy
 
 
 def test_a_worker_that_copies_pages_and_a_growing_file_are_traced_to_their_ranks(ranks, tmp_path, cli):  # noqa: F811
