@@ -58,6 +58,11 @@ def states():
     return snapshot.states if snapshot else []
 
 
+def room():
+    used, limit = usage.MemoryLimits().tightest()
+    return limit - used
+
+
 def start_copying_worker(size):
     """Forks a worker that shares `size` bytes. The result has it write to the next so many of them."""
     shared = bytearray(b"1") * size
@@ -85,7 +90,7 @@ def start_copying_worker(size):
 def test_a_worker_that_copies_pages_and_a_growing_file_are_traced_to_their_ranks(ranks, tmp_path, cli):  # noqa: F811
     def work(rank):
         clock = Clock()
-        copy = start_copying_worker(120 * MB) if rank == 2 else None
+        copy = start_copying_worker(300 * MB) if rank == 2 else None
         if rank:
             entrance.write_text("0")
         if copy:
@@ -94,12 +99,11 @@ def test_a_worker_that_copies_pages_and_a_growing_file_are_traced_to_their_ranks
         with make_tracker(dir=tmp_path / "runs") as tracker, (disk / f"{rank}.log").open("wb", 0) as log:
             for _ in range(2):
                 clock.advance(tracker, 1000)
-            used, limit = usage.MemoryLimits().tightest()
-            ballast = b"1" * (limit - used - 120 * MB) if rank == 1 else None
+            ballast = b"1" * (room() - 300 * MB) if rank == 1 else None
             clock.advance(tracker, 1000)
             for step in range(9):
                 if copy:
-                    copy(12 * MB)
+                    copy(max(0, room() // MB - 30 * (9 - step)) * MB)
                 if rank == 1:
                     log.write(bytes(104 << 10))
                 if rank == 0:
@@ -108,7 +112,7 @@ def test_a_worker_that_copies_pages_and_a_growing_file_are_traced_to_their_ranks
                 clock.advance(tracker, 40)
         del ballast
 
-    with memory_group(200 * MB) as group, small_disk(tmp_path / "disk", MB, inodes=104) as disk:
+    with memory_group(450 * MB) as group, small_disk(tmp_path / "disk", MB, inodes=104) as disk:
         entrance = group.entrance
         ranks(work, size=3)
     findings = found()
@@ -118,11 +122,11 @@ def test_a_worker_that_copies_pages_and_a_growing_file_are_traced_to_their_ranks
         f"inodes:{disk}": (),
     }
     assert "host memory will run out in about" in ranks.output(0)
-    assert "of 200 MiB" in cli("ranks", "latest").stdout
+    assert "of 450 MiB" in cli("ranks", "latest").stdout
     shown = json.loads(cli("ranks", "latest", "--json").stdout)
     assert shown["nodes"][0]["resources"][f"disk:{disk}"]["used"] == 936 << 10
     memory = [each["usage"]["resources"]["host_memory"]["own"] for each in shown["ranks"]]
-    assert 190 * MB < memory[2] - memory[0] < 280 * MB, "the shared pages count once, and their copies too"
+    assert 480 * MB < memory[2] - memory[0] < 650 * MB, "the shared pages count once, and their copies too"
 
 
 def test_after_a_sudden_leak_the_last_readings_say_who_held_the_memory(ranks):
