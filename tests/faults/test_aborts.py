@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from ranktrack import make_tracker, read_run
+from ranktrack._cli import main
 from ranktrack._diagnosis.rules import stalls
 from ranktrack._journal.diagnosis_files import read_ranks
 from ranktrack._runtime import timeouts
@@ -69,8 +70,9 @@ def training(faulty, fault, abort_on="stall:6", device="cpu", backend=None):
     return work
 
 
-def the_cause(jobs):
-    return json.loads(jobs.run("ranktrack", "why", RUN, "--json").output)["cause"]
+def the_cause(capsys):
+    main(["why", str(RUN), "--json"])
+    return json.loads(capsys.readouterr().out)["cause"]
 
 
 def has_children():
@@ -88,24 +90,27 @@ def has_children():
         (0, stops, [KILLED, 75, 75]),
     ],
 )
-def test_a_hang_ends_every_rank_and_its_children(ranks, jobs, faulty, fault, statuses):
+def test_a_hang_ends_every_rank_and_its_children(ranks, capsys, faulty, fault, statuses):
     ranks.start(training(faulty, fault), size=len(statuses))
     assert ranks.exit_codes() == statuses, ranks.output()
     until(lambda: not has_children())
     run = read_run(RUN)
     assert (run.status, len(run.metrics["loss"])) == ("failed", GOOD_STEPS)
     assert run.findings[-1].ranks == (faulty,)
-    cause = the_cause(jobs)
+    cause = the_cause(capsys)
     assert (cause["reason"], cause["rank"], cause["restart_helps"]) == ("aborted", faulty, True)
     assert fault is stops or cause["where"].endswith(f" in {fault.__name__}")
     assert ranks.output().count("Every rank exits with status 75") == 1
     assert "internal error" not in ranks.output()
 
 
-def test_a_hung_gpu_ends_the_ranks_that_wait_in_nccl(ranks):
-    ranks.start(training(1, gpu.hang, device="cuda"), size=3, backend="nccl")
+def test_a_hung_gpu_ends_the_ranks_that_wait_in_nccl_although_a_backend_hangs_too(ranks, ledger):
+    ledger.switch("hang")
+    ranks.start(training(1, gpu.hang, device="cuda", backend="ledger"), size=3, backend="nccl")
     assert ranks.exit_codes() == [75] * 3, ranks.output()
     assert read_run(RUN).findings[-1].ranks == (1,)
+    ledger.switch("hang", on=False)
+    assert until(lambda: ledger.statuses) == ["failed"]
 
 
 def test_a_lasting_nan_ends_the_job_and_no_handler_saves_it(ranks):
@@ -117,13 +122,45 @@ def test_a_lasting_nan_ends_the_job_and_no_handler_saves_it(ranks):
     assert "was here when abort_on ended the job" in read_run(RUN).console
 
 
-def test_a_rank_that_never_joins_ends_the_others(ranks):
+@pytest.mark.parametrize("absent", [0, 1])
+def test_a_rank_that_never_joins_ends_the_others(ranks, absent):
     def work(rank):
         stalls.SHORTEST_STALL = 5
-        if rank == 0:
+        if rank == absent:
             polls()
         make_tracker(abort_on="stall:5")
         dist.barrier()
 
     ranks.start(work)
-    assert until(lambda: ranks.processes[1].exitcode) == 75
+    assert until(lambda: ranks.processes[1 - absent].exitcode) == 75
+
+
+def test_a_checkpoint_a_suspension_and_the_last_work_end_nothing(ranks):
+    def work(rank):
+        stalls.SHORTEST_STALL = 5
+        with make_tracker(run_id="run", abort_on="stall:8,nonfinite:0") as tracker:
+            dist.barrier()
+            step = 0
+            is_over = torch.zeros(1)
+            while not is_over:
+                step += 1
+                if (rank, step) == (0, 10):
+                    for _ in range(60):
+                        Path("checkpoint").write_bytes(bytes(100_000))
+                        time.sleep(0.2)
+                    Path("saved").touch()
+                is_over += Path("resumed").exists()
+                dist.all_reduce(is_over)
+                tracker.log_metrics({"loss": math.nan if step == 3 else 1.0}, step)
+                time.sleep(0.1)
+            dist.destroy_process_group()
+            time.sleep(12 if rank == 0 else 0)
+
+    ranks.start(work)
+    until(Path("saved").exists)
+    for number, seconds in [(signal.SIGSTOP, 10), (signal.SIGCONT, 1)]:
+        for process in ranks.processes:
+            os.kill(process.pid, number)
+        time.sleep(seconds)
+    Path("resumed").touch()
+    assert ranks.exit_codes() == [0, 0], ranks.output()

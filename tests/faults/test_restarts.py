@@ -54,7 +54,7 @@ ranktrack why $RANKTRACK_RUN_ID --json | jq -e '.cause.restart_helps == false' &
 bad=$(ranktrack hosts --exclude)
 trap '' TERM
 scontrol requeue $SLURM_JOB_ID
-scontrol update JobId=$SLURM_JOB_ID ExcNodeList=$bad StartTime=now
+[ -z "$bad" ] || scontrol update JobId=$SLURM_JOB_ID ExcNodeList=$bad
 """
 
 
@@ -85,7 +85,10 @@ def test_slurm_requeues_a_hung_job_and_not_one_with_bad_values(jobs):
     jobs.script(BATCH.format(command="ranktrack run train.py"), "job.sh")
     script = """
         job=$(sbatch --parsable --ntasks 2 job.sh)
-        until scontrol show job $job | grep -E 'JobState=(FAILED|COMPLETED)'; do sleep 0.5; done
+        until scontrol show job $job | grep -E 'JobState=(FAILED|COMPLETED)'; do
+            scontrol update JobId=$job StartTime=now 2>/dev/null || true  # Slurm would wait two minutes.
+            sleep 1
+        done
         scontrol show job $job
         cat slurm-$job.out
     """

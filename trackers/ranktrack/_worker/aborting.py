@@ -85,10 +85,14 @@ def _shut_down(worker: Worker, request: AbortRequest) -> None:
 def _exit_after(grace: float, worker: Worker, request: AbortRequest) -> None:
     """Waits for nothing without a limit, since a disk, a backend or the terminal may be what hangs."""
     try:
-        time.sleep(grace)
-        writer = worker.run_writer
-        if writer:
-            wait_until(lambda: writer.summary.ended and writer.is_written, timeouts.ABORT_OVERTIME)
+        time.sleep(grace / 2)
+        with contextlib.suppress(OSError):  # The first rank to exit breaks the collectives, which is no news.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        time.sleep(grace / 2)
+        coordinator = worker.connection.coordinator
+        runs = coordinator.runs if coordinator else None
+        if runs:
+            wait_until(lambda: runs.are_all_stored, timeouts.ABORT_OVERTIME)
         own = psutil.Process()
         frozen = [process for process in map(_process_of, request.frozen) if process and process != own]
         doomed = [child for process in [*frozen, own] for child in _descendants(process)]

@@ -85,6 +85,7 @@ class Runs:
         self._planner = planner
         self._mailbox = mailbox
         self._warn = warn
+        self._have_all_ended = False
         self._delivering: dict[RunWriter, float] = {}
         """The runs that have ended and wait for their backends, with the time at which each is given up."""
         self._number_of: dict[int, int] = {}
@@ -467,6 +468,12 @@ class Runs:
         for number in list(self._open):
             with self._warn.on_error("ending the run"):
                 self.end(number, seconds_left)
+        self._have_all_ended = True
+
+    @property
+    def are_all_stored(self) -> bool:
+        """Whether all runs have their ends on the disk, or cannot have. Any thread may ask."""
+        return self._have_all_ended and all(writer.is_written for writer in list(self._delivering))
 
     def close_delivered(self, seconds_left: float) -> bool:
         """Closes each ended run that is delivered, or out of time. Returns whether none is left."""
