@@ -357,11 +357,11 @@ def load(path: Path) -> Cursor:
 
 def furthest(folder: Path, backend: str) -> Cursor:
     """Returns the cursor of the backend's most advanced destination."""
-    found = [Cursor()]
+    found = []
     for path in folder_for(folder, backend).glob("*.json"):
         with contextlib.suppress(OSError):
             found.append(load(path))
-    return max(found, key=progress)
+    return max(found, key=progress, default=Cursor())
 
 
 def begun(folder: Path) -> list[str]:

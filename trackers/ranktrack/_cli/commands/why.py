@@ -122,7 +122,14 @@ def _stacks(run: RunDetails, snapshot: RankSnapshot, width: int, height: int) ->
     lines = (
         terminal.wrapped(f"{some_ranks(absent)}: not joined, and never heard from", width) if absent else []
     )
-    groups = _groups_of_alike_ranks(snapshot.states, suspects)
+    others = snapshot.states
+    if cause and cause.cause.where and cause.rank == cause.cause.rank:
+        # The rank has said where it ended, which was later than any state of it that was seen.
+        who = ranks_on_hosts([cause.cause.rank], run.hosts)
+        lines.append(terminal.line(f"{who}: {cause.cause.status}", "bold red", width))
+        lines.append(_frame(cause.cause.where, "", ["where it ended"], width))
+        others = [state for state in others if state.rank != cause.rank]
+    groups = _groups_of_alike_ranks(others, suspects)
     for index, states in enumerate(groups):
         kind = suspects.get(states[0].rank)
         facts = _heading(states), kind
@@ -137,12 +144,7 @@ def _stacks(run: RunDetails, snapshot: RankSnapshot, width: int, height: int) ->
         most_frames = _SUSPECT_FRAMES if kind or len(groups) < 3 else _USUAL_FRAMES
         if index > 0 or not kind:
             most_frames = max(1, min(room, most_frames))
-        lines += heading
-        if cause and cause.cause.where and [state.rank for state in states] == [cause.cause.rank]:
-            # The rank has said where it ended, which is later than any stack of it that was seen.
-            lines.append(_frame(cause.cause.where, "", ["where it ended"], width))
-        else:
-            lines += _frames(states[0], most_frames, _age(run, snapshot, states), width)
+        lines += [*heading, *_frames(states[0], most_frames, _age(run, snapshot, states), width)]
     return lines
 
 
