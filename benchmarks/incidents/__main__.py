@@ -21,13 +21,14 @@ from msgspec.structs import replace
 
 from tests.support import gpu
 
-from . import benign, faulty, healthy, report, scoring, silent, unanswerable
+from . import benign, faulty, healthy, report, silent, unanswerable
+from .endings import draws
 from .outcome import Outcome, append_line, read_results
 from .plans import DATA_PLACES, Plan
 from .server import Server
 
 _DRAW = {"f": faulty.draw, "h": healthy.draw, "u": unanswerable.draw, "s": silent.draw, "b": benign.draw}
-_JOB_NAMES = re.compile(r"(?:(gloo|nccl)-)?([fhusb])?(\d+)(?:-(\d+))?")
+_JOB_NAMES = re.compile(r"(?:(gloo|nccl)-)?([fhusbdlcrma])?(\d+)(?:-(\d+))?")
 _NCCL_EVERY = 9
 """With `--training`, one seed in so many runs on NCCL. Scenarios come round at other intervals."""
 _RANKS_PER_CORE = 26
@@ -60,7 +61,7 @@ def main() -> None:
                 outcomes.append(outcome)
                 if arguments.results:
                     append_line(arguments.results, outcome)
-                if not (arguments.keep or (arguments.keep_misses and scoring.misses(outcome))):
+                if not (arguments.keep or (arguments.keep_misses and report.misses(outcome))):
                     shutil.rmtree(root / outcome.plan.name, ignore_errors=True)
                 print(f"{len(outcomes):3}/{len(plans)} {report.line(outcome)}", flush=True)
     seconds = time.monotonic() - started
@@ -85,7 +86,13 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="instead, 100 unedited scripts with a silent fault, and 50 without",
     )
-    jobs.add_argument("--seeds", metavar="LIST", help="these instead: f3,h10-19,u2,s5,b7,nccl-f17")
+    jobs.add_argument(
+        "--endings",
+        action="store_true",
+        help="instead, as root: deaths (d), leaks (l), caches (c), restarts after a hang (r), "
+        "healthy jobs armed with abort_on (a), and a marathon with five faults (m)",
+    )
+    jobs.add_argument("--seeds", metavar="LIST", help="these instead: f3,h10-19,u2,s5,b7,nccl-f17,d0-99")
     jobs.add_argument(
         "--only", metavar="WORD,...", help="of those, the ones of this family, kind, scenario, layout or tool"
     )
@@ -113,6 +120,9 @@ def _choose(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> l
     backends = [arguments.backend] if arguments.backend else ["gloo", "nccl"]
     if arguments.seeds:
         plans = [plan for name in arguments.seeds.split(",") for plan in _named(parser, name, backends)]
+    elif arguments.endings:
+        first = arguments.seed
+        plans = [draws.DRAWS[letter](first + index) for letter, count in draws.COUNTS.items() for index in range(count)]
     else:
         counts = {"f": arguments.faulty, "u": arguments.faulty // 10, "h": arguments.healthy}
         if arguments.training:
@@ -133,7 +143,8 @@ def _choose(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> l
         plans = [replace(plan, tool="lm-resiliency") for plan in plans if _suits_lm_resiliency(plan)]
     if not plans:
         parser.error("that chooses no job: check --faulty, --healthy, --seeds and --only")
-    return list(dict.fromkeys(plans))
+    # The jobs with a pause of minutes start first, so that they run beside the others.
+    return sorted(dict.fromkeys(plans), key=lambda plan: not (plan.pause and plan.pause.is_busy))
 
 
 def _named(parser: argparse.ArgumentParser, name: str, backends: Sequence[str]) -> list[Plan]:
@@ -142,13 +153,15 @@ def _named(parser: argparse.ArgumentParser, name: str, backends: Sequence[str]) 
         parser.error(f"{name!r} names no job: give names such as f3, h10-19 or nccl-u2")
     backend, letter, first, last = match.groups()
     seeds = range(int(first), int(last or first) + 1)
+    if letter in draws.DRAWS:
+        return [draws.DRAWS[letter](seed) for seed in seeds]
     return [
         _DRAW[letter or "f"](each, seed) for seed in seeds for each in ([backend] if backend else backends)
     ]
 
 
 def _labels(plan: Plan) -> set[str]:
-    labels = {plan.family, plan.scenario, plan.layout, plan.tool}
+    labels = {plan.family, plan.scenario, plan.layout, plan.tool, plan.launcher}
     if plan.fault:
         labels.add(plan.fault.kind)
     return labels
@@ -180,6 +193,8 @@ def _check(parser: argparse.ArgumentParser, arguments: argparse.Namespace, plans
         parser.error(f"{gpu.what_is_missing()}. With --backend gloo, it is not needed")
     if arguments.lm_resiliency and not importlib.util.find_spec("lm_resiliency"):
         parser.error("run `pip install --no-deps --target DIR lm-resiliency`, and put DIR on PYTHONPATH")
+    if any(plan.limit or plan.second_node or plan.launcher == "srun" for plan in plans) and os.geteuid():
+        parser.error("cgroups, small disks, network namespaces and Slurm need root")
     root = arguments.keep or arguments.keep_misses
     taken = [plan.name for plan in plans if root and (root / plan.name).exists()]
     if taken:
@@ -192,8 +207,8 @@ def _run(plans: Sequence[Plan], root: Path, most_ranks: int) -> Iterator[Outcome
     running: list[Plan] = []
     with contextlib.closing(Server()) as server:
         while waiting or running:
-            room = most_ranks - sum(plan.ranks for plan in running)
-            if waiting and (waiting[0].ranks <= room or not running):
+            room = most_ranks - sum(plan.load for plan in running)
+            if waiting and (waiting[0].load <= room or not running):
                 plan = waiting.popleft()
                 server.start_job(plan, root / plan.name)
                 running.append(plan)

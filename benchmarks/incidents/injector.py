@@ -20,6 +20,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from .endings.faults import Hoard, deadly_calls
 from .outcome import LEDGER_FILE, Event, append_line, read_ledger
 from .plans import DATA_PLACES, KINDS_WITH_A_PLACE, Plan
 
@@ -56,6 +57,7 @@ class Injector:
         self._delayed_step = -1
         self._delay_ended = 0.0
         self._began = 0.0
+        self._hoard: Hoard | None = None
         self.losses = deque[torch.Tensor](maxlen=10)
         """The trainer puts its latest losses here, so that a bad batch can be measured by them."""
 
@@ -69,7 +71,7 @@ class Injector:
         self._has_drained = True
         if self._plan.backend == "nccl":
             torch.cuda.current_stream().synchronize()
-        if self._plan.workers and self._fault.place in DATA_PLACES:
+        if self._plan.workers and self._fault.place in DATA_PLACES and self._fault.kind != "death":
             self._begin()
         elif self._fault.way == "sigstop" and not self._fault.place:
             # A signal comes at any point of the step, inside a collective too.
@@ -115,9 +117,19 @@ class Injector:
 
         None of it is Python code of ours, so `place` is the job's innermost frame while it waits or spins.
         """
-        if not self._is_due or self._fault.place != place or self._fault.kind not in KINDS_WITH_A_PLACE:
+        if not self._is_due or self._fault.place != place:
             return ()
         way = self._fault.way
+        if self._fault.kind == "death" and not self._has_begun:
+            self._has_begun = True
+            record_fault(Path(), self._rank)
+            return deadly_calls(way, self._plan)
+        if self._fault.kind == "resource":
+            self._begin()
+            self._hoard = self._hoard or Hoard(self._fault)
+            return [self._hoard.grow]
+        if self._fault.kind not in KINDS_WITH_A_PLACE:
+            return ()
         if way == "queued_broadcast":
             return [partial(dist.broadcast, torch.empty(3, device="cuda"), 0)] * self.strikes_once(way)
         self._begin()

@@ -27,9 +27,9 @@ from .plans import Plan
 
 _SCRIPT = """\
 if __name__ == "__main__":
-    from workload.trainer import main
+    from workload.trainer import start
 
-    main()
+    start()
 """
 
 
@@ -54,10 +54,7 @@ class Job:
     def start(self) -> None:
         plan = self._plan
         self._install_workload()
-        # A socket that is bound but does not listen keeps the port from other jobs, and not from the store.
-        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reservation.bind(("127.0.0.1", 0))
-        port = self._reservation.getsockname()[1]
+        port = self._reserve_port()
         for rank in range(plan.ranks):
             if plan.fault and plan.fault.way == "absent" and rank in plan.fault.ranks:
                 record_fault(self._folder, rank)
@@ -100,6 +97,12 @@ class Job:
             os.waitpid(session, 0)
         return cpu_seconds
 
+    def _reserve_port(self) -> int:
+        """A socket that is bound but does not listen keeps the port from other jobs, and not from the store."""
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind(("127.0.0.1", 0))
+        return self._reservation.getsockname()[1]
+
     def _install_workload(self) -> None:
         """Copies the workload to where a user would have it, and compiles it once for all ranks."""
         package = self._library / "workload"
@@ -113,7 +116,7 @@ class Job:
             try:
                 os.setsid()  # Linux shares the cores out by session, and torchrun gives each rank one too.
                 self._reservation.close()
-                os._exit(_run_as_python_would(program))
+                os._exit(run_as_python_would(program))
             except BaseException:
                 traceback.print_exc()
             finally:
@@ -122,23 +125,44 @@ class Job:
         return process
 
     def _run_rank(self, rank: int, port: int) -> None:
-        os.chdir(self._folder)
+        self._enter_folder(rank)
         os.environ.update(_launch_variables(self._plan, rank, port))
+        if Injector(self._plan, rank).strikes("version"):
+            torch.version.__version__ = "2.5.1"
+        self._run_script()
+
+    def _enter_folder(self, rank: int) -> None:
+        os.chdir(self._folder)
+        os.environ.update(_job_variables(self._plan))
         with Path(os.devnull).open("rb") as nothing, Path(f"rank{rank}.log").open("ab") as log:
             os.dup2(nothing.fileno(), 0)
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+    def _run_script(self) -> None:
         # The first entry is the one that Python puts there for a program, and that the launcher replaces.
         sys.path[:0] = [str(self._folder), str(self._library)]
-        if Injector(self._plan, rank).strikes("version"):
-            torch.version.__version__ = "2.5.1"
+        sys.argv[:] = self._plan.command
         if self._plan.is_launched:
-            sys.argv[:] = ["ranktrack", "run", "--backend", "local", "train.py"]
             runpy.run_module("ranktrack", run_name="__main__")
         else:
-            sys.argv[:] = ["train.py"]
             runpy.run_path(str(self._folder / "train.py"), run_name="__main__")
+
+
+def _job_variables(plan: Plan) -> dict[str, str]:
+    variables = {
+        "RANKTRACK_DIR": plan.runs,
+        "WANDB_MODE": "offline",
+        # NCCL's watchdog would otherwise wait for a minute between a timeout and its abort.
+        "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "500",
+        "TORCH_FR_DUMP_TEMP_FILE": "flight-recorder-",
+    }
+    for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
+        variables[name] = str(Path("wandb-home").absolute())
+    if plan.abort_on:
+        variables["RANKTRACK_ABORT_ON"] = plan.abort_on
+    return variables
 
 
 def _launch_variables(plan: Plan, rank: int, port: int) -> dict[str, str]:
@@ -149,13 +173,7 @@ def _launch_variables(plan: Plan, rank: int, port: int) -> dict[str, str]:
         "LOCAL_WORLD_SIZE": str(plan.ranks),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
-        "WANDB_MODE": "offline",
-        # NCCL's watchdog would otherwise wait for a minute between a timeout and its abort.
-        "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "500",
-        "TORCH_FR_DUMP_TEMP_FILE": "flight-recorder-",
     }
-    for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
-        variables[name] = str(Path("wandb-home").absolute())
     if plan.has_agent:
         variables["GROUP_RANK"] = "0"
         variables["TORCHELASTIC_USE_AGENT_STORE"] = "True"
@@ -164,7 +182,7 @@ def _launch_variables(plan: Plan, rank: int, port: int) -> dict[str, str]:
     return variables
 
 
-def _run_as_python_would(program: Callable[[], None]) -> int:
+def run_as_python_would(program: Callable[[], None]) -> int:
     """Runs the program and then the exit hooks, and returns its exit code.
 
     The rest of Python's shutdown is left out. It would cost more CPU time than the whole job.
@@ -172,7 +190,9 @@ def _run_as_python_would(program: Callable[[], None]) -> int:
     code = 0
     try:
         program()
-    except Exception as error:
+    except SystemExit as exit:
+        code = exit.code or 0
+    except BaseException as error:
         code = 1
         sys.last_value = error
         sys.excepthook(type(error), error, error.__traceback__)

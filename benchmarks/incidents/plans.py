@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
 Backend = Literal["gloo", "nccl"]
 Family = Literal["faulty", "healthy", "unanswerable", "silent", "benign"]
+Ending = Literal["death", "leak", "cache", "restart", "marathon", "armed"]
+"""These are the families of `endings/`."""
 Method = Literal["local_sgd", "post_local_sgd", "experts", "gan", "rl"]
 """These layouts are ways of training under DDP."""
 
@@ -25,13 +27,14 @@ class Fault(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What goes wrong in a job, which is also the answer that a finding should give.
 
     Attributes:
-        kind: The kind of finding that it calls for.
+        kind: The kind of finding that it calls for, or "death".
         way: How the injector brings it about.
         ranks: The ranks that it strikes.
         place: The function of the workload in which it strikes.
         step: The first step that it affects.
         size: A straggler's share of the step, a factor on the loss or on the step's time, a change to a
-            weight, or a learning rate.
+            weight, a learning rate, or the bytes that a leak or a cache has taken after `seconds`.
+        shape: How it gets there.
         leeway: By how many steps a finding may miss `step`, or None if it need not give one.
         is_fatal: Whether ranks die of it.
     """
@@ -42,6 +45,8 @@ class Fault(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     place: str | None = None
     step: int = 0
     size: float = 0.0
+    shape: str = ""
+    seconds: float = 0.0
     leeway: int | None = None
     is_fatal: bool = False
 
@@ -58,17 +63,21 @@ class Pause(msgspec.Struct, frozen=True, kw_only=True):
     every: int
     seconds: float
     has_barrier: bool
+    is_busy: bool = False
+    """Whether it really runs a model or writes files, where others only sleep."""
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Everything that decides how a job behaves."""
 
     backend: Backend
-    family: Family = "healthy"
+    family: Family | Ending = "healthy"
     seed: int = 0
     scenario: str = ""
     """The job's row in the report."""
     fault: Fault | None = None
+    later_faults: tuple[Fault, ...] = ()
+    """Each restart has the next of these for its fault."""
     linger_seconds: float = 3.0
     """How long the job goes on after the right finding, so that a wrong sequel is seen."""
 
@@ -96,6 +105,20 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     last_checkpoint_seconds: float = 0.0
     has_last_barrier: bool = False
     has_loaded_cores: bool = False
+    abort_on: str = ""
+    runs: str = "runs"
+    has_finally: bool = False
+    """Whether a `finally` destroys the process group, while the tool still runs."""
+
+    # What a real launcher starts. Without one, the campaign forks the ranks itself.
+    launcher: Literal["torchrun", "spawn", "mpirun", "srun"] | None = None
+    forks_ranks: bool = False
+    """Whether torchrun forks its ranks, which saves importing torch in each."""
+    second_node: Literal["sharing", "apart"] | None = None
+    """If set, the upper half of the ranks is on another node, which shares the run folder or does not."""
+    limit: tuple[Literal["memory", "shared_memory", "disk"], int] | None = None
+    checkpoint_every: int = 0
+    """If set, torchrun restarts the job after each fault, and it goes on from its checkpoint."""
 
     # What a step does.
     steps: int = 100_000
@@ -158,6 +181,29 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def is_launched(self) -> bool:
         return self.tool in ("tensorboard", "wandb")
+
+    @property
+    def is_about_endings(self) -> bool:
+        return self.family in get_args(Ending)
+
+    @property
+    def faults(self) -> tuple[Fault, ...]:
+        return (self.fault, *self.later_faults) if self.fault else ()
+
+    @property
+    def destination(self) -> str:
+        """The backend that ranktrack is given."""
+        return "webhook" if self.family in ("leak", "cache") else "local"
+
+    @property
+    def command(self) -> list[str]:
+        return ["ranktrack", "run", "--backend", self.destination, "train.py"] if self.is_launched else ["train.py"]
+
+    @property
+    def load(self) -> float:
+        """The job takes about as much CPU time as so many ordinary ranks. Short lives and imports cost more."""
+        cost = {"death": 4 if self.forks_ranks else 9, "restart": 5, "leak": 0.6, "cache": 0.6}
+        return self.ranks * cost.get(self.family, 1)
 
     @property
     def trainers(self) -> int:

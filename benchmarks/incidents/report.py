@@ -5,12 +5,14 @@ from __future__ import annotations
 import statistics
 import textwrap
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import msgspec
 
 from . import scoring
+from .endings import scoring as endings
 from .outcome import Outcome
+from .plans import Ending
 from .silent import SIZES
 from .unanswerable import REASONS
 
@@ -29,13 +31,19 @@ class Figure(NamedTuple):
     is_met: bool
 
 
+def misses(outcome: Outcome) -> list[str]:
+    return (endings if outcome.plan.is_about_endings else scoring).misses(outcome)
+
+
 def line(outcome: Outcome) -> str:
     plan = outcome.plan
     what = plan.scenario.replace("_", " ")
     if plan.fault:
         what += f" ({plan.fault.way}, {plan.fault.place or 'anywhere'}) on {list(plan.fault.ranks)}"
-    verdict = ", ".join(scoring.misses(outcome)) or "ok"
-    seconds = scoring.seconds_until_right(outcome)
+    if plan.launcher:
+        what += f" by {plan.launcher}" + (f", 2 nodes {plan.second_node}" if plan.second_node else "")
+    verdict = ", ".join(misses(outcome)) or "ok"
+    seconds = endings.seconds(outcome) if plan.is_about_endings else scoring.seconds_until_right(outcome)
     if seconds is not None:
         verdict += f", {seconds:.1f} s"
     return f"{plan.name:<11} {plan.ranks} x {plan.layout:<8} {plan.tool:<13} {what:<62} {verdict}"
@@ -43,7 +51,10 @@ def line(outcome: Outcome) -> str:
 
 def details(outcome: Outcome) -> str:
     """Returns the plan, and the versions of the findings that said something new."""
-    lines = [f"plan: {msgspec.json.encode(outcome.plan).decode()}"]
+    lines = [
+        f'again: make incidents ARGS="--seeds {outcome.plan.name} --keep NEW_FOLDER"',
+        f"plan: {msgspec.json.encode(outcome.plan).decode()}",
+    ]
     if outcome.error:
         lines.append(outcome.error)
     said = set()
@@ -59,10 +70,15 @@ def details(outcome: Outcome) -> str:
 
 def report(outcomes: Sequence[Outcome]) -> tuple[str, bool]:
     """Returns the misses and the tables, and whether every target is met."""
-    parts = [details(outcome) for outcome in outcomes if scoring.misses(outcome)]
+    parts = [details(outcome) for outcome in outcomes if misses(outcome)]
     is_met = True
     for title, group in _grouped(outcomes, _title).items():
-        figures = _training_figures(group) if group[0].plan.family in _TRAINING_FAMILIES else _figures(group)
+        if group[0].plan.is_about_endings:
+            figures = _ending_figures(group)
+        elif group[0].plan.family in _TRAINING_FAMILIES:
+            figures = _training_figures(group)
+        else:
+            figures = _figures(group)
         is_met = is_met and all(figure.is_met for figure in figures)
         rows = [(*figure[:3], "met" if figure.is_met else "MISSED") for figure in figures]
         parts += [f"## {title}", *_scenario_tables(group), _table(("Figure", "Target", "Measured", ""), rows)]
@@ -76,6 +92,8 @@ def _title(outcome: Outcome) -> str:
     plan = outcome.plan
     tool = "lm-resiliency" if plan.tool == "lm-resiliency" else "ranktrack"
     seeds = "fresh seeds" if plan.seed >= FIRST_FRESH_SEED else "seeds for tuning"
+    if plan.is_about_endings:
+        return f"Deaths, warnings and restarts, {seeds}"
     if plan.family in _TRAINING_FAMILIES:
         return f"{tool} inside unedited scripts, {seeds}"
     return f"{tool} on {plan.backend}, {seeds}"
@@ -120,6 +138,41 @@ def _training_figures(outcomes: Sequence[Outcome]) -> list[Figure]:
     ]
 
 
+def _ending_figures(outcomes: Sequence[Outcome]) -> list[Figure]:
+    """A job that broke counts against each figure of its family."""
+    rows = (
+        # The family, the figure, the share of jobs that must pass, and the misses that count.
+        ("death", "Deaths: the right rank and reason within 15 s", 0.97, {"WRONG CAUSE", "LATE"}),
+        ("death", "Deaths: the right cause, and any line", 0, {"WRONG CAUSE", "NOT THE PLACE"}),
+        ("death", "Deaths: no innocent rank", 1, {"INNOCENT RANK"}),
+        ("leak", "Leaks: warned of, 30 s before", 0.95, {"NOT WARNED"}),
+        ("leak", "Leaks: the right cause afterwards", 0, {"WRONG CAUSE"}),
+        ("leak", "Leaks: no innocent rank", 1, {"INNOCENT RANK"}),
+        ("cache", "Caches and rotated checkpoints: no alarm", 1, {"FALSE ALARM", "INNOCENT RANK"}),
+        ("restart", "Hangs: the same run trains again within 45 s", 1, None),
+        ("armed", "Healthy jobs with `abort_on`: not ended", 1, None),
+        ("marathon", "Five faults: one run, exact points, the right lost time", 1, None),
+    )
+    figures = []
+    for family, name, share, labels in rows:
+        jobs = _of_family(outcomes, family)
+        found = [set(misses(job)) for job in jobs]
+        passed = sum(not (each & {*labels, "JOB BROKE"} if labels else each) for each in found)
+        if jobs:
+            target = f"{share:.0%}" if share else "None set"
+            figures.append(Figure(name, target, f"{passed} of {len(jobs)}", passed >= share * len(jobs)))
+    return figures
+
+
+def _ending_times(outcomes: Sequence[Outcome]) -> str:
+    if outcomes[0].plan.family == "marathon":
+        times = [pair for outcome in outcomes if not outcome.error for pair in endings.times(outcome)]
+        pairs = ", ".join(f"{shown:.1f} ({own:.1f})" for own, shown in times)
+        return f"training, then each loss, by `show` (and by the job): {pairs} s"
+    seconds = [each for each in map(endings.seconds, outcomes) if each is not None]
+    return f"{min(seconds):.1f} to {max(seconds):.1f} s" if seconds else ""
+
+
 def _mostly_right(name: str, outcomes: Sequence[Outcome], share: float) -> Figure:
     right = _count(outcomes, scoring.is_right)
     return Figure(
@@ -155,6 +208,8 @@ def _scenario_tables(outcomes: Sequence[Outcome]) -> list[str]:
         },
         "benign": {**innocent, **alarms},
     }
+    for family in get_args(Ending):
+        columns_of[family] = {"With a miss": lambda jobs: _count(jobs, misses), "Time": _ending_times}
     tables = []
     for family, columns in columns_of.items():
         scenarios = _grouped(_of_family(outcomes, family), lambda outcome: outcome.plan.scenario)

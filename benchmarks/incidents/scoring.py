@@ -53,7 +53,7 @@ def is_right(outcome: Outcome) -> bool:
         return False
     if outcome.plan.fault.kind != "stall":
         return True
-    return _gives_the_answer(_open(outcome.versions), outcome.plan)
+    return _gives_the_answer(still_open(outcome.versions), outcome.plan)
 
 
 def has_right_ranks(outcome: Outcome) -> bool:
@@ -99,7 +99,7 @@ def is_false_alarm(outcome: Outcome) -> bool:
     if outcome.plan.fault:
         return False
     has_alert = any(version.alerts for version in outcome.versions)
-    return has_alert or any(finding.ranks for finding in _open(outcome.versions))
+    return has_alert or any(finding.ranks for finding in still_open(outcome.versions))
 
 
 def _was_pausing(rank: int, version: Version, outcome: Outcome) -> bool:
@@ -114,7 +114,7 @@ def _was_pausing(rank: int, version: Version, outcome: Outcome) -> bool:
     return False
 
 
-def _open(versions: Iterable[Version]) -> list[Version]:
+def still_open(versions: Iterable[Version]) -> list[Version]:
     """Returns the latest version of each finding, unless that resolves it."""
     latest = {version.id: version for version in sorted(versions, key=lambda version: version.time)}
     return [version for version in latest.values() if not version.resolved]
@@ -122,7 +122,7 @@ def _open(versions: Iterable[Version]) -> list[Version]:
 
 def _standing(versions: Iterable[Version]) -> list[Version]:
     """Returns the open findings, and those about one optimizer step, which may be over when found."""
-    return _open(replace(each, resolved=False) if _is_about_one_step(each) else each for each in versions)
+    return still_open(replace(each, resolved=False) if _is_about_one_step(each) else each for each in versions)
 
 
 def _is_about_one_step(version: Version) -> bool:

@@ -38,6 +38,7 @@ _PRELOADED = (
     "ranktrack._cli",
     "ranktrack_integrations._run.launcher",
     f"{__package__}.watching",
+    f"{__package__}.endings.watching",
 )
 
 
@@ -96,7 +97,9 @@ def _serve() -> None:
 
 
 def _watch(folder: Path) -> None:
-    from .watching import watch  # The campaign's own process has no need of torch.
+    # The campaign's own process has no need of torch.
+    from . import watching
+    from .endings import watching as watching_from_outside
 
     plan = msgspec.json.decode((folder / PLAN_FILE).read_bytes(), type=Plan)
     if plan.backend == "nccl":
@@ -105,9 +108,10 @@ def _watch(folder: Path) -> None:
         os.dup2(log.fileno(), 2)
     hang_up = select.poll()
     hang_up.register(sys.stdin, select.POLLHUP)
+    watch = watching_from_outside.watch if plan.launcher else watching.watch
     try:
         outcome = watch(plan, folder, is_cancelled=lambda: bool(hang_up.poll(0)))
-    except Exception:
+    except BaseException:  # What the tests' helpers raise for a missing program is no `Exception`.
         outcome = Outcome(plan=plan, error=traceback.format_exc())
     draft = folder / f"{OUTCOME_FILE}.new"
     draft.write_bytes(msgspec.json.encode(outcome))

@@ -42,6 +42,7 @@ def watch(plan: Plan, folder: Path, is_cancelled: Callable[[], bool]) -> Outcome
         while not is_cancelled():
             time.sleep(_POLL_SECONDS)
             job.poll()
+            outcome.exit_codes = list(job.exit_codes.values())
             outcome.seconds = round(time.monotonic() - started, 1)
             outcome.events = read_ledger(folder)
             outcome.versions += reader.read_new()
@@ -60,8 +61,9 @@ def _what_broke(job: Job, outcome: Outcome) -> str | None:
     if crashed and not (has_struck and fault.is_fatal):
         rank = crashed[0]
         return f"rank {rank} ended with {job.exit_codes[rank]}:\n{job.last_output(rank)}"
-    if not has_struck and outcome.seconds > _PATIENCE_SECONDS:
-        return f"the job has neither ended nor reached a fault after {_PATIENCE_SECONDS} s"
+    pause = outcome.plan.pause
+    if not has_struck and outcome.seconds > _PATIENCE_SECONDS + (pause.seconds if pause else 0):
+        return f"the job has neither ended nor reached a fault after {outcome.seconds} s"
     if fault and job.has_ended and not has_struck:
         return "the job ended before its fault"
     if fault and fault.is_fatal and not crashed and _has_verdict(outcome):

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.incidents.injector import COLLECT_EVERY, holding_the_gil
+from benchmarks.incidents.plans import Pause
 
 from .process import WIDTH, Process
 from .tools import Tool
@@ -52,12 +53,24 @@ class Chores:
 
     def pause_on_rank_0(self, step: int) -> None:
         pause = self.plan.pause
-        if self.process.rank == 0 and pause.work == "evaluate":
+        if self.process.rank == 0 and pause.is_busy:
+            self.work_alone(pause)
+        elif self.process.rank == 0 and pause.work == "evaluate":
             self.evaluate(pause.seconds, step)
         elif self.process.rank == 0:
             self.save_checkpoint(pause.seconds)
         if pause.has_barrier:
             dist.barrier(self.group)
+
+    def work_alone(self, pause: Pause) -> None:
+        model = torch.nn.Linear(WIDTH, 1).to(self.process.device)
+        with self.process.planned_pause(), torch.no_grad():
+            for shard in range(round(pause.seconds / _BATCH_SECONDS)):
+                self.run_batches(_BATCH_SECONDS)
+                if pause.work == "evaluate":
+                    model(self.weights).item()
+                else:
+                    torch.save(torch.ones(1 << 16), _CHECKPOINTS / f"shard{shard % 8}")
 
     def evaluate(self, seconds: float, step: int) -> None:
         with self.process.planned_pause():

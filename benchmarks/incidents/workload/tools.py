@@ -45,13 +45,16 @@ class Tool:
     def check_weights(self, model: nn.Module, step: int) -> None:
         pass
 
+    def rewind(self, step: int) -> None:
+        pass
+
 
 class Tracker(Tool):
     @contextlib.contextmanager
     def running(self, params: dict[str, object]) -> Iterator[None]:
         from ranktrack import make_tracker
 
-        with make_tracker("local", params=params) as self.tracker:
+        with make_tracker(self.plan.destination, params=params) as self.tracker:
             corpus = "corpus-v1" if self.process.injector.strikes("later_params") else "corpus-v2"
             self.tracker.log_params({"data": {"path": corpus, "shuffle": True}})
             yield
@@ -64,6 +67,9 @@ class Tracker(Tool):
 
     def check_weights(self, model: nn.Module, step: int) -> None:
         self.tracker.check_same("weights", model, step)
+
+    def rewind(self, step: int) -> None:
+        self.tracker.rewind(step)
 
 
 class TensorBoard(Tool):

@@ -14,9 +14,11 @@ from pathlib import Path
 import msgspec
 import torch
 import torch.distributed as dist
+from msgspec.structs import replace
 from torch import nn
 from torch.nn.functional import mse_loss
 
+from benchmarks.incidents.outcome import STEPS_FILE, Step, append_line
 from benchmarks.incidents.plans import PLAN_FILE, Plan
 
 from .chores import Chores
@@ -27,15 +29,30 @@ from .process import BATCH_SIZE, LENGTH, WIDTH, Process
 from .tools import TOOLS
 
 _JOINED_EPOCH_STEPS = 30
+_CHECKPOINT = Path("checkpoint.pt")
 
 
-def main() -> None:
+def start() -> None:
     plan = msgspec.json.decode(Path(PLAN_FILE).read_bytes(), type=Plan)
-    process = Process(plan, int(os.environ["RANK"]))
+    if plan.launcher == "spawn":
+        torch.multiprocessing.spawn(main, (plan,), plan.ranks)
+        return
+    faults = plan.faults[_attempt() :]
+    variable = {"mpirun": "OMPI_COMM_WORLD_RANK", "srun": "SLURM_PROCID"}.get(plan.launcher, "RANK")
+    main(int(os.environ[variable]), replace(plan, fault=faults[0] if faults else None))
+
+
+def _attempt() -> int:
+    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+
+
+def main(rank: int, plan: Plan) -> None:
+    process = Process(plan, rank)
     if process.has_gpu:
         torch.cuda.set_device(process.device)
     device = process.device if plan.binds_device else None
-    dist.init_process_group(plan.backend, timeout=timedelta(seconds=plan.timeout_seconds), device_id=device)
+    timeout = timedelta(seconds=plan.timeout_seconds)
+    dist.init_process_group(plan.backend, timeout=timeout, world_size=plan.ranks, rank=rank, device_id=device)
     dist.barrier()
     Trainer(process).run()
     dist.destroy_process_group()
@@ -67,14 +84,18 @@ class Trainer:
         if self.injector.strikes("first_params"):
             params["lr"] /= 2
         with self.tool.running(params):
-            if rank < plan.trainers:
-                self.set_up()
-                self.train()
-                self.finish()
-            else:
-                self.chores.serve_as_evaluator()
-            if plan.has_last_barrier or plan.evaluator:
-                dist.barrier()
+            try:
+                if rank < plan.trainers:
+                    self.set_up()
+                    self.train()
+                    self.finish()
+                else:
+                    self.chores.serve_as_evaluator()
+                if plan.has_last_barrier or plan.evaluator:
+                    dist.barrier()
+            finally:
+                if plan.has_finally:
+                    dist.destroy_process_group()
 
     def set_up(self) -> None:
         self.shard.build_index()
@@ -93,16 +114,33 @@ class Trainer:
     def train(self) -> None:
         plan = self.plan
         if not plan.joins:
-            self.train_epoch(range(plan.steps))
+            self.train_epoch(range(self.resume(), plan.steps))
             return
         for first in range(0, plan.steps, _JOINED_EPOCH_STEPS):
             end = min(first + _JOINED_EPOCH_STEPS - self.shard.missing_batches, plan.steps)
             with self.model.join():
                 self.train_epoch(range(first, end))
 
+    def resume(self) -> int:
+        """Loads the checkpoint, if there is one, and returns the next step."""
+        step = -1
+        if _CHECKPOINT.exists():
+            step, weights = torch.load(_CHECKPOINT, map_location="cpu")
+            self.model.load_state_dict(weights)
+            self.tool.rewind(step)
+        return step + 1
+
+    def write_checkpoint(self, step: int) -> None:
+        dist.barrier()
+        if self.process.rank == 0:
+            torch.save((step, {name: each.cpu() for name, each in self.model.state_dict().items()}), "draft.pt")
+            time.sleep(1)
+            Path("draft.pt").replace(_CHECKPOINT)
+
     def train_epoch(self, steps: range) -> None:
         batches = self.batches(steps)
         for step in steps:
+            began = time.time()
             self.injector.start_step(step)
             if self.injector.strikes("early_stop"):
                 break
@@ -112,6 +150,9 @@ class Trainer:
             self.optimizer.param_groups[0]["lr"] = self.learning_rate(step)
             metrics = self.train_step(batch)
             self.report(metrics, step)
+            if self.plan.family in ("leak", "restart", "marathon"):
+                record = Step(_attempt(), self.process.rank, step, metrics["loss"].item(), began, time.time())
+                append_line(Path(STEPS_FILE), record)
             self.housekeeping(step)
 
     def batches(self, steps: range) -> Iterator[torch.Tensor | None]:
@@ -183,7 +224,15 @@ class Trainer:
             call()
         if self.plan.test_every and step % self.plan.test_every == 0:
             self.test(step)
+        if self.plan.scenario == "size_mismatch":
+            self.reduce_metrics()
+        if self.plan.checkpoint_every and (step + 1) % self.plan.checkpoint_every == 0:
+            self.write_checkpoint(step)
         self.chores.after_step(step)
+
+    def reduce_metrics(self) -> None:
+        factor = self.plan.fault.size if self.injector.strikes("size") else 1
+        dist.all_reduce(torch.zeros(round(48 * factor)))
 
     def test(self, step: int) -> None:
         inputs, targets = self.process.to_device(torch.stack(self.shard.read_shard(step)))
