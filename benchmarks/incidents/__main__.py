@@ -122,7 +122,11 @@ def _choose(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> l
         plans = [plan for name in arguments.seeds.split(",") for plan in _named(parser, name, backends)]
     elif arguments.endings:
         first = arguments.seed
-        plans = [draws.DRAWS[letter](first + index) for letter, count in draws.COUNTS.items() for index in range(count)]
+        plans = [
+            draws.DRAWS[letter](first + index)
+            for letter, count in draws.COUNTS.items()
+            for index in range(count)
+        ]
     else:
         counts = {"f": arguments.faulty, "u": arguments.faulty // 10, "h": arguments.healthy}
         if arguments.training:

@@ -98,7 +98,7 @@ class Job:
         return cpu_seconds
 
     def _reserve_port(self) -> int:
-        """A socket that is bound but does not listen keeps the port from other jobs, and not from the store."""
+        """A bound socket that does not listen keeps the port from other jobs, and not from the store."""
         self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._reservation.bind(("127.0.0.1", 0))
         return self._reservation.getsockname()[1]

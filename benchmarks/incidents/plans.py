@@ -197,11 +197,15 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def command(self) -> list[str]:
-        return ["ranktrack", "run", "--backend", self.destination, "train.py"] if self.is_launched else ["train.py"]
+        return (
+            ["ranktrack", "run", "--backend", self.destination, "train.py"]
+            if self.is_launched
+            else ["train.py"]
+        )
 
     @property
     def load(self) -> float:
-        """The job takes about as much CPU time as so many ordinary ranks. Short lives and imports cost more."""
+        """The job takes as much CPU time as so many ordinary ranks. Short lives and imports cost more."""
         cost = {"death": 4 if self.forks_ranks else 9, "restart": 5, "leak": 0.6, "cache": 0.6}
         return self.ranks * cost.get(self.family, 1)
 

@@ -122,7 +122,9 @@ def still_open(versions: Iterable[Version]) -> list[Version]:
 
 def _standing(versions: Iterable[Version]) -> list[Version]:
     """Returns the open findings, and those about one optimizer step, which may be over when found."""
-    return still_open(replace(each, resolved=False) if _is_about_one_step(each) else each for each in versions)
+    return still_open(
+        replace(each, resolved=False) if _is_about_one_step(each) else each for each in versions
+    )
 
 
 def _is_about_one_step(version: Version) -> bool:

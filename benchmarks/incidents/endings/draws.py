@@ -40,7 +40,12 @@ _DEATHS = (
 _LEAKS = ("memory", "worker_memory", "disk", "shared_memory", "gpu_memory")
 _CACHES = ("memory", "disk", "worker_memory", "shared_memory", "disk", "gpu_memory")
 _HANGS = (("gloo", "sleep"), ("gloo", "sigstop"), ("nccl", "c_sleep"), ("nccl", "gpu"))
-_LONG_PAUSES = {0: ("evaluate", 330), 25: ("save_checkpoint", 330), 50: ("evaluate", 100), 75: ("save_checkpoint", 100)}
+_LONG_PAUSES = {
+    0: ("evaluate", 330),
+    25: ("save_checkpoint", 330),
+    50: ("evaluate", 100),
+    75: ("save_checkpoint", 100),
+}
 """In each hundred healthy jobs, these outlast the 60 s until a stall alerts, or the 300 s of `abort_on`."""
 
 
@@ -55,7 +60,7 @@ def death(seed: int) -> Plan:
     is_in_worker = scenario.startswith("worker")
     while is_in_worker and not plan.loads_data(rank):
         rank = dice.randrange(plan.ranks)
-    workers = max(plan.workers, is_in_worker)
+    workers = 1 if is_in_worker else plan.workers
     places = _HOST_PLACES + DATA_PLACES if plan.loads_data(rank) and not workers else _HOST_PLACES
     fault = Fault(
         kind="stall" if way == "sleep" else "death",
@@ -128,7 +133,7 @@ def _growing(family: str, seed: int, scenario: str, shape: str) -> Plan:
 
 
 def restart(seed: int) -> Plan:
-    """Eight seeds give each hang to rank 0 and to another rank. Each start imports torch, as a real one does."""
+    """Eight seeds give each hang to rank 0 and to another rank. Each start really imports torch."""
     backend, way = _HANGS[seed % len(_HANGS)]
     dice = _dice("restart", seed, backend)
     plan = _small_ddp(dice, dice.choice((2, 2, 3)))
@@ -185,7 +190,9 @@ def armed(seed: int) -> Plan:
     if seed % 100 in _LONG_PAUSES:
         work, seconds = _LONG_PAUSES[seed % 100]
         pause = Pause(work=work, every=30, seconds=seconds, has_barrier=dice.chance(0.5), is_busy=True)
-        plan = replace(_small_ddp(dice, 3), launcher=None, scenario=f"{work}_{seconds}_s", pause=pause, steps=40)
+        plan = replace(
+            _small_ddp(dice, 3), launcher=None, scenario=f"{work}_{seconds}_s", pause=pause, steps=40
+        )
     return replace(plan, family="armed", seed=seed, abort_on=_EVERY_KIND)
 
 
@@ -197,7 +204,13 @@ def _dice(family: str, seed: int, backend: Backend | None) -> Dice:
 def _small_ddp(dice: Dice, ranks: int) -> Plan:
     plan = dice.job(lambda plan: (plan.layout, plan.ranks) == ("ddp", ranks) and not plan.joins)
     return replace(
-        plan, launcher="torchrun", pause=None, workers=0, is_installed=False, compute_seconds=0.4, loading_seconds=0.01
+        plan,
+        launcher="torchrun",
+        pause=None,
+        workers=0,
+        is_installed=False,
+        compute_seconds=0.4,
+        loading_seconds=0.01,
     )
 
 

@@ -38,7 +38,7 @@ _KEPT_CHECKPOINTS = 3
 
 
 def deadly_calls(way: str, plan: Plan) -> list[Callable[[], object]]:
-    """Returns the calls that end the process. None is Python code of ours, so the caller's line is to blame."""
+    """Returns the calls that end the process. None is our Python code, so the caller's line is to blame."""
     if way == "bus_error":
         with tempfile.TemporaryFile() as file:
             file.truncate(mmap.PAGESIZE)

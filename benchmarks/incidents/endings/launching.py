@@ -86,6 +86,7 @@ class LaunchedJob(Job):
         else:
             if plan.forks_ranks:
                 subprocess_handler.Popen = self._fork_rank
+                os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # CUDA does not survive a fork.
             torch.distributed.run.main([*self._torchrun_flags(node), *program])
 
     def _torchrun_flags(self, node: int) -> list[str]:
@@ -93,7 +94,8 @@ class LaunchedJob(Job):
         if plan.second_node:
             ranks = (plan.ranks + node) // 2
             return f"--nproc-per-node {ranks} --nnodes 2 --node-rank {node} --master-addr 10.77.0.1".split()
-        flags = f"--nproc-per-node {plan.ranks} --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+        flags = f"--nproc-per-node {plan.ranks} --local-addr 127.0.0.1"
+        flags += " --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
         if plan.checkpoint_every:
             # Otherwise torch's own second start may read the addresses of the first.
             os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"

@@ -117,7 +117,7 @@ def _death(outcome: Outcome) -> dict[str, bool]:
 
 
 def _seconds_of_warning(outcome: Outcome) -> float | None:
-    """Returns how long before the death `why` and the webhook had both warned. It must still stand 30 s before."""
+    """Returns how long before the death `why` and the webhook had both warned, if that stood in time."""
     words = re.compile(_RESOURCE_WORDS[outcome.plan.fault.way], re.IGNORECASE)
     fault = outcome.plan.fault
     # A disk is named by its path, and where all ranks grow, none stands out.
@@ -207,6 +207,8 @@ def times(outcome: Outcome) -> list[tuple[float, float]]:
     losses = []
     for steps, following in itertools.pairwise(attempts.values()):
         kept = [step.ended for step in steps if step.step < following[0].step]
-        losses.append((following[0].began - max(kept, default=steps[0].began), shown.get(steps[0].attempt, 0)))
+        losses.append(
+            (following[0].began - max(kept, default=steps[0].began), shown.get(steps[0].attempt, 0))
+        )
     span = outcome.steps[-1].ended - outcome.steps[0].began
     return [(span - sum(own for own, _ in losses), goodput["seconds"].get("training", 0)), *losses]

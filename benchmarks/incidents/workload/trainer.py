@@ -133,7 +133,9 @@ class Trainer:
     def write_checkpoint(self, step: int) -> None:
         dist.barrier()
         if self.process.rank == 0:
-            torch.save((step, {name: each.cpu() for name, each in self.model.state_dict().items()}), "draft.pt")
+            torch.save(
+                (step, {name: each.cpu() for name, each in self.model.state_dict().items()}), "draft.pt"
+            )
             time.sleep(1)
             Path("draft.pt").replace(_CHECKPOINT)
 
