@@ -64,7 +64,7 @@ def details(outcome: Outcome) -> str:
         if (version.id, summary) not in said:
             said.add((version.id, summary))
             when = f"at {version.seen - outcome.fault_began:+.1f} s, " if outcome.fault_began else ""
-            lines += [when + summary, textwrap.indent(version.text, "    ")]
+            lines += [when + summary, textwrap.indent(version.text[-1000:], "    ")]
     return line(outcome) + "\n" + textwrap.indent("\n".join(lines), "    ")
 
 

@@ -71,8 +71,8 @@ def death(seed: int) -> Plan:
     )
     if way == "size":
         fault = replace(fault, place="reduce_metrics", size=dice.choice((0.5, 2)))
-    elif scenario == "watchdog_abort" and dice.chance(0.4):
-        fault = replace(fault, way="gpu", place=None)
+    elif scenario == "watchdog_abort":
+        fault = replace(fault, way="gpu", place=None) if dice.chance(0.4) else fault
     elif not is_in_worker and dice.chance(0.1):
         fault = replace(fault, place="build_index", step=0)
     has_two_nodes = launcher == "torchrun" and way != "terminate_job" and dice.chance(0.35)

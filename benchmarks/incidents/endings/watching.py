@@ -94,7 +94,7 @@ def _note(outcome: Outcome, answer: dict[str, Any]) -> None:
     """Adds what `why` says anew. The cause is a version too, with its reason for a kind."""
     cause = answer.get("cause") or {}
     said = {f"{each['kind']} {each['key']} {each['ranks']}": each for each in answer.get("findings", ())}
-    ranks = () if cause.get("rank") is None else (cause["rank"],)
+    ranks = sorted({cause.get("rank"), *cause.get("ranks", ())} - {None})
     said[scoring.CAUSE] = {**cause, "kind": cause.get("reason") or "none", "ranks": ranks}
     latest = {version.id: version for version in outcome.versions}
     now = time.time()

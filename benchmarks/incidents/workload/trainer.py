@@ -52,6 +52,9 @@ def main(rank: int, plan: Plan) -> None:
         torch.cuda.set_device(process.device)
     device = process.device if plan.binds_device else None
     timeout = timedelta(seconds=plan.timeout_seconds)
+    if plan.family == "death":  # A mesh's groups do not inherit the first group's timeout.
+        dist.distributed_c10d.default_pg_timeout = timeout
+        dist.distributed_c10d.default_pg_nccl_timeout = timeout
     dist.init_process_group(plan.backend, timeout=timeout, world_size=plan.ranks, rank=rank, device_id=device)
     dist.barrier()
     Trainer(process).run()
