@@ -4,14 +4,16 @@ import contextlib
 import subprocess
 import sys
 
+import msgspec
 import psutil
 import pytest
 from msgspec.structs import replace
 
 from benchmarks.incidents import benign, faulty, healthy, scoring, silent, unanswerable
-from benchmarks.incidents.outcome import Event, Outcome, Version, append_line
+from benchmarks.incidents.endings import draws
+from benchmarks.incidents.outcome import Event, Outcome, Step, Version, append_line
 from benchmarks.incidents.plans import Fault, Plan
-from benchmarks.incidents.report import report
+from benchmarks.incidents.report import misses, report
 from benchmarks.incidents.server import Server
 from tests.support.jobs import ROOT, until
 
@@ -230,6 +232,82 @@ def test_stored_outcomes_are_reported_by_backend_with_fresh_seeds_apart(tmp_path
         "## ranktrack on nccl, fresh seeds",
         "## ranktrack on nccl, seeds for tuning",
     ]
+
+
+def test_every_plan_about_an_ending_reaches_its_job_unchanged():
+    plans = [draws.DRAWS[letter](seed) for letter, count in draws.COUNTS.items() for seed in range(count)]
+    assert msgspec.json.decode(msgspec.json.encode(plans), type=list[Plan]) == plans
+    deaths = [plan for plan in plans if plan.family == "death"]
+    assert {plan.launcher for plan in deaths} == {"torchrun", "spawn", "mpirun", "srun"}
+    assert {plan.second_node for plan in deaths} == {None, "sharing", "apart"}
+    assert {plan.fault.ranks for plan in deaths} == {(0,), (1,), (2,), (3,)}
+
+
+def cause(at=102, **changes):
+    return version(at, **{"id": "cause", "what": "native_crash", **changes})
+
+
+@pytest.mark.parametrize(
+    ("versions", "expected"),
+    [
+        ([cause(101, what="lost", ranks=()), cause()], []),
+        ([cause(116)], ["LATE"]),
+        ([cause(where=None)], ["NOT THE PLACE"]),
+        ([cause(what="lost")], ["WRONG CAUSE"]),
+        ([cause(), cause(103, ranks=())], ["WRONG CAUSE"]),
+        ([cause(101, ranks=(0,)), cause()], ["INNOCENT RANK"]),
+        ([cause(), version(ranks=(0,))], ["INNOCENT RANK"]),
+    ],
+)
+def test_a_death_needs_its_rank_and_reason_in_time_and_for_good(versions, expected):
+    fault = replace(HANG, kind="death", way="segfault")
+    assert misses(outcome(*versions, fault=fault, family="death")) == expected
+
+
+@pytest.mark.parametrize(
+    ("versions", "posted", "expected"),
+    [
+        ([{}], 270, []),
+        ([{}], 271, ["NOT WARNED"]),
+        ([{"at": 271}], 200, ["NOT WARNED"]),
+        ([{"ranks": ()}], 200, ["NOT WARNED"]),
+        ([{}, {"at": 250, "resolved": True}], 200, ["NOT WARNED"]),
+    ],
+)
+def test_a_leak_needs_an_alert_that_names_its_rank_and_stands_30_s_before(versions, posted, expected):
+    warnings = [version(**{"what": "resource", "text": "host memory", **changes}) for changes in versions]
+    fault = replace(HANG, kind="resource", way="memory")
+    job = outcome(*warnings, cause(301, what="host_memory"), fault=fault, family="leak")
+    job = replace(job, posts=[(posted, "host memory")], steps=[Step(0, 2, 0, 1.0, 299, 300)])
+    assert misses(job) == expected
+
+
+def test_a_marathon_is_held_to_its_own_record():
+    # Step 1 is made twice, and so the fault loses the time from 10 s until 40 s.
+    steps = [Step(0, 0, 0, 1.0, 0, 10), Step(0, 0, 1, 2.0, 10, 20), Step(1, 0, 1, 3.0, 40, 50)]
+
+    def judged(points=((0, 1.0), (1, 3.0)), training=20, restarts=20):
+        lost = {"abandoned": 10, "restarts": restarts}
+        shown = {
+            "duration": 50,
+            "attempts": [{"cause": {"rank": 2, "reason": "aborted"}}, {"cause": None}],
+            "goodput": {"seconds": {"training": training, **lost}, "lost": [{"attempt": 1, "seconds": lost}]},
+        }
+        return misses(
+            replace(outcome(family="marathon", steps=2), steps=steps, runs=1, points=points, shown=shown)
+        )
+
+    assert judged() == []
+    assert judged(points=[(0, 1.0), (1, 2.0)]) == ["WRONG POINTS"]
+    assert judged(points=[(1, 3.0)]) == ["WRONG POINTS"]
+    assert judged(restarts=22) == ["TIME DOES NOT ADD UP"]
+    assert judged(training=30, restarts=10) == ["WRONG TRAINING TIME", "WRONG LOST TIME"]
+
+
+def test_a_healthy_job_that_is_ended_fails_the_campaign():
+    job = Outcome(plan=draws.armed(1), exit_codes=[0, 0])
+    assert report([job])[1]
+    assert not report([replace(job, exit_codes=[0, 75])])[1]
 
 
 @pytest.mark.slow

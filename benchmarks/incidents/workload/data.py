@@ -35,7 +35,12 @@ class Shard(Dataset):
 
     def loader(self, steps: range) -> Iterable[torch.Tensor]:
         return DataLoader(
-            self, batch_size=None, sampler=steps, collate_fn=self.collate, num_workers=self.plan.workers, multiprocessing_context="fork" if self.plan.workers else None
+            self,
+            batch_size=None,
+            sampler=steps,
+            collate_fn=self.collate,
+            num_workers=self.plan.workers,
+            multiprocessing_context="fork" if self.plan.workers else None,
         )
 
     def __getitem__(self, step: int) -> tuple[torch.Tensor, torch.Tensor]:
