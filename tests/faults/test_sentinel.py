@@ -101,7 +101,7 @@ def test_other_ranks_words_and_dumps_in_a_shared_file_are_not_this_ranks():
     cause = report.cause_of(Death(1.0, None, "", output, False), WATCH)
     assert (cause.reason, cause.where) == ("native_crash", "train.py:7 in step")
     assert cause.text.startswith("SIGABRT")
-    assert cause.text.endswith("stderr:\n[rank1]: bad size\n")
+    assert cause.text.endswith("leads:\n[rank1]: bad size\n")
 
 
 @pytest.mark.parametrize(
@@ -156,13 +156,13 @@ def test_last_words_in_a_pipe_reach_rank_zero_from_a_node_without_the_folder(ran
     def work(rank):
         if rank:
             lead_stderr_into_a_pipe()
-            os.environ["HUB_TOKEN"] = SECRET
             update = link.Link.update
             link.Link.update = lambda self, rank, folder, *rest: update(self, rank, b"/nowhere", *rest)
         with ranktrack.make_tracker() as tracker:
             tracker.log_metrics({"loss": 1.0}, 0)
             tracker.flush()
             if rank:
+                os.environ["HUB_TOKEN"] = SECRET
                 abort_in_c(f"CUDA error: uncorrectable ECC error encountered, {SECRET}\n")
             cause_on(1)
 

@@ -27,7 +27,7 @@ from ranktrack._diagnosis.evidence.collectives import has_pending_collective
 from ranktrack._journal import files
 from ranktrack._model.earlier import EarlierRun
 from ranktrack._model.entries import ArtifactEntry, CauseEntry, ConsoleEntry
-from ranktrack._model.messages import LookUp, Message, NewRun, Poll, PollAnswer, encode
+from ranktrack._model.messages import LookUp, Message, NewRun, Poll, PollAnswer, Welcome, encode
 from ranktrack._model.records import TrackerError
 from ranktrack._model.run_config import RunConfig
 from ranktrack._model.text import cut, encodable
@@ -46,6 +46,8 @@ from ranktrack._worker.settings import Settings
 FINISHED = "this tracker has finished, so what is logged now is not stored"
 
 _MAX_WARNING_LENGTH = 10_000
+_SENTINEL_INTERVAL = 10.0
+"""Once the run is known, the sentinel's orders seldom change, and are renewed only this often."""
 _MOST_RUNS_DELIVERING = 4
 """`start_run` waits while more runs than this still upload, since each has a process for each backend."""
 
@@ -86,6 +88,8 @@ class Worker:
         self._loop = Loop("worker", self._tick, session.warn)
 
         self._sentinel: Link | None = None
+        self._sentinels_welcome: Welcome | None = None
+        self._sentinel_due = 0.0
         if settings.diagnose:
             with contextlib.suppress(OSError, AttributeError):  # It needs Linux, and room for a process.
                 has_peers = session.placement.expects_others
@@ -109,7 +113,11 @@ class Worker:
         with self._warn.on_error("connecting to rank 0"):
             requests = self.connection.update()
             self._write_card()
-            self._update_sentinel()
+            welcome = self.connection.channel.welcome
+            is_settled = welcome and welcome is self._sentinels_welcome and shutdown_steps is None
+            if not is_settled or time.monotonic() > self._sentinel_due:
+                self._sentinels_welcome = welcome if self.collectors.beacon else None
+                self._update_sentinel()
         if shutdown_steps is None:
             with self._warn.on_error("capturing the console"):
                 for message in self.collectors.take():
@@ -148,6 +156,7 @@ class Worker:
         """Tells the sentinel where this rank's cause would have to go."""
         if not self._sentinel:
             return
+        self._sentinel_due = time.monotonic() + _SENTINEL_INTERVAL
         connection = self.connection
         placement = self.session.placement
         writer = self.run_writer

@@ -13,12 +13,11 @@ import math
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ranktrack._journal import diagnosis_files
 from ranktrack._journal.lines import JournalReader
 from ranktrack._journal.read.contents import note_highest_step
 from ranktrack._journal.read.replay import Replay
 from ranktrack._model import buckets, cells
-from ranktrack._model.entries import AtStep, Entry, FindingEntry, HistogramEntry, RowsEntry, StartEntry
+from ranktrack._model.entries import AtStep, Entry, HistogramEntry, RowsEntry, StartEntry
 from ranktrack._model.records import Histogram
 
 NEARBY = 16 << 20
@@ -80,15 +79,6 @@ def provisional_histograms(entries: Iterable[Entry]) -> list[HistogramEntry]:
             else:
                 found[entry.id] = entry
     return list(found.values())
-
-
-def all_findings(replay: Replay) -> list[FindingEntry]:
-    """Returns the latest version of each finding, including the watchdog's, in the order of finding them."""
-    versions = [*replay.contents.findings.values(), *diagnosis_files.read_stalls(replay.folder)]
-    # The watchdog's last version counts, unless another has a later time.
-    latest = {entry.id: entry for entry in versions}
-    latest |= {entry.id: entry for entry in versions if entry.time > latest[entry.id].time}
-    return sorted(latest.values(), key=lambda entry: entry.found)
 
 
 class Extents(NamedTuple):

@@ -31,8 +31,10 @@ from ranktrack._worker.settings import Settings
 
 _LEEWAY_FOR_OTHERS = 15.0
 """A sentinel waits this much longer than `abort_on` says, since living ranks know better who is at fault."""
-_COUNT_INTERVAL = 10.0
+_COUNT_INTERVAL = 9.0
 _MOST_CAUSES = 4
+_MOST_URGENT_SECRETS = 100
+"""Each publication costs as much as all secrets so far, so further ones wait for the worker."""
 
 _lock = threading.RLock()
 _sentinel: _Sentinel | None = None
@@ -42,7 +44,7 @@ _python_says_enabled = faulthandler.is_enabled
 
 
 def has_counted_memory_kill() -> bool:
-    """Returns whether the kernel has killed a process of this cgroup for memory in the last 20 to 30 s."""
+    """Returns whether the kernel has killed a process of this cgroup for memory in about the last 25 s."""
     sentinel = _sentinel
     return bool(sentinel and _kill_counts and count_memory_kills(sentinel.kill_counter) > _kill_counts[0][1])
 
@@ -143,6 +145,7 @@ class _Sentinel:
             detached.start(process.__file__, arguments, [n for n in descriptors if n >= 0])
             on_failure.pop_all()
         _enable_faulthandler(self._bell)
+        process_masker.listeners.add(self._publish_secret)
 
     def add(self, link: Link, console: str, *, has_peers: bool) -> None:
         self._links = [*(each for each in self._links if each.watch.is_open), link]
@@ -173,6 +176,12 @@ class _Sentinel:
                 orders.write(self._orders)
                 os.write(self._bell, b"\0")
 
+    def _publish_secret(self) -> None:
+        """Passes on a new secret at once, since the very next line may crash and quote it."""
+        if self._published and len(self._published.secrets) < _MOST_URGENT_SECRETS:
+            with _lock:
+                self.publish()
+
     def end_relay_if_unused(self) -> None:
         relay = self._relay
         if relay and not any(link.watch.is_open for link in self._links):
@@ -181,6 +190,7 @@ class _Sentinel:
 
     def forget(self) -> None:
         """Lets go in a forked child, whose crash is not the rank's. `faulthandler` keeps its number."""
+        process_masker.listeners.discard(self._publish_secret)
         if self._relay:
             self._relay.forget()
             self._relay = None

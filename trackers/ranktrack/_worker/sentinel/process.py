@@ -21,10 +21,10 @@ from collections import deque
 from types import ModuleType
 from typing import NamedTuple
 
-_TICK = 1.0
-_RECENT_TICKS = 3
+_TICK = 2.0
+_RECENT_TICKS = 2
 """Output and kills for lack of memory are about a death if they came within this many ticks before it."""
-_PREPARE_AFTER = 0.0 if "SLURM_JOB_ID" in os.environ else 5.0
+_PREPARE_AFTER = 0.0 if "SLURM_JOB_ID" in os.environ else 4.0
 """`report.py` is imported after these seconds. Slurm kills a sentinel right after its node's last rank."""
 _LONGEST_REPORT = 15
 _MOST_BYTES = 1 << 16

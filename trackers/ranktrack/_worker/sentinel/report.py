@@ -41,6 +41,7 @@ _CRASHES = {
 _DUMP_BEGINS = re.compile(rf"Fatal Python error: ({'|'.join(_CRASHES)})")
 _UNCAUGHT = "terminate called after"
 """C++ begins with these words when an exception ends the process."""
+_TORCHRUN_REACTS = re.compile(r"^[WE]\d{4} .* torch/distributed/elastic/multiprocessing/", re.MULTILINE)
 _MOST_WORDS = 6000
 _STORING = 3.0
 """An abort leaves these seconds for storing the evidence, before a frozen rank is killed."""
@@ -107,7 +108,7 @@ def cause_of(death: Death, watch: Watch) -> CauseEntry:
     """Returns the cause for a rank that has died without a word."""
     words, dump = _split(death.words, watch)
     dump = death.dump or dump
-    last_words = f"Its last words on stderr:\n{words}" if words else ""
+    last_words = f"The last words where its stderr leads:\n{words}" if words else ""
     status = death.status
     if status is None:
         named = _DUMP_BEGINS.search(dump)
@@ -145,6 +146,7 @@ def _split(output: str, watch: Watch) -> tuple[str, str]:
             dump = output[begin:end]
             output = output[:begin]
             break
+    output = _TORCHRUN_REACTS.split(output)[0]
     not_its_own = re.compile(rf"\[rank(?!{watch.rank}\])\d+\]:|frame #\d+: |\s*$")
     lines = [line.rstrip().rpartition("\r")[2] for line in process_masker.text(output).split("\n")]
     words = "".join(f"{line}\n" for line in lines if not not_its_own.match(line))
