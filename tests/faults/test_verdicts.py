@@ -58,7 +58,6 @@ def cause(jobs):
         contents = run._replay.contents
         died_at = None if contents.end else contents.time
         verdict = judge(contents.causes_of(), run.findings, contents.start.world_size, died_at)
-        print(verdict, contents.causes_of())
         return verdict.rank, verdict.reason, verdict.where and verdict.where.split()[-1]
 
     return read
@@ -81,6 +80,23 @@ main()
 """
     jobs.run(*torchrun(3), jobs.script(JOB + main), check=False)
     assert cause() == (1, "exception", "fault")
+
+
+@pytest.mark.parametrize("peers", ["time.sleep(999)", "dist.barrier()"], ids=["unaware", "broken"])
+def test_a_signal_to_one_rank_leads_over_those_that_the_launcher_then_sends(jobs, cause, peers):
+    main = f"""
+import atexit
+def fault(rank):
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGTERM)
+    {peers}
+dist.init_process_group("gloo")
+tracker = ranktrack.make_tracker()
+atexit.register(time.sleep, 999)
+train(dist.get_rank(), tracker)
+"""
+    jobs.run(*torchrun(3), jobs.script(JOB + main), check=False)
+    assert cause() == (1, "signal", "fault")
 
 
 def test_a_spawned_ranks_error_leads_although_the_barrier_of_its_cleanup_breaks(jobs, cause):
@@ -192,16 +208,19 @@ def test_the_rank_whose_tensor_differs_is_named_whichever_rank_aborts(ranks, cau
             dist.all_reduce(torch.ones(size if rank == 2 else 400))
 
     ranks.start(work, size=4).exit_codes()
+    until(lambda: cause()[0] is not None)  # A rank may fail only after rank 0 has gone.
     assert cause()[:2] == (2, "native_crash")
 
 
 def test_a_full_disk_and_the_faults_of_a_loaders_worker_are_told_apart(jobs, cause, tmp_path):
     source = """\
-import ctypes, sys, torch, ranktrack
+import ctypes, os, sys, torch, ranktrack
+with open(sys.argv[1], "w") as group:
+    group.write("0")
 def read(batch):
     if case == "memory":
-        with open(sys.argv[1], "w") as group:
-            group.write("0")
+        with open("/proc/self/oom_score_adj", "w") as score:  # The kernel is to choose the worker.
+            score.write("1000")
         return bytearray(b"x") * (400 << 20)
     return ctypes.string_at(0) if case == "crash" else {}[case]
 def save():
@@ -214,8 +233,9 @@ for case in ("disk", "error", "crash", "memory"):
             list(torch.utils.data.DataLoader([1], num_workers=1, collate_fn=read))
     except Exception:
         pass
+os._exit(0)  # Python's own exit would copy the pages that this process shares with its fork server.
 """
-    with small_disk(tmp_path / "disk", MB), memory_group(100 * MB) as group:
+    with small_disk(tmp_path / "disk", MB), memory_group(200 * MB) as group:
         jobs.run(sys.executable, jobs.script(source), group.entrance)
     assert cause("disk") == (0, "disk_full", "save")
     assert cause("error") == (0, "exception", "read")

@@ -46,6 +46,8 @@ CASES = {
     "a better cause for a lost rank": ([vanished(2, 1), crash(2, 3), broken(0, 2)], "native_crash", (2,)),
     "a survivor that crashes at its exit": ([killed(2, 1), broken(0, 1), crash(0, 2)], "lost", (2,)),
     "a signal to one rank": ([term(1, 1), broken(0, 1.2), term(2, 1.3), term(3, 1.3)], "signal", (1,)),
+    "a signal to one rank, unnoticed": ([term(1, 1), term(0, 1.6), term(2, 1.6)], "signal", (1,)),
+    "a signal, and a node's clock": ([term(0, 1), term(1, 1), term(2, 5), term(3, 5)], "signal", ()),
     "a signal to all ranks": ([term(rank, rank / 10) for rank in range(4)], "signal", ()),
     "a signal, then SIGKILL for a slow rank": ([term(0, 1), term(1, 1), killed(2, 31)], "signal", ()),
     "a signal, then SIGKILL at once": ([term(0, 1), term(1, 1), killed(2, 2)], "lost", ()),

@@ -175,7 +175,7 @@ def test_a_script_that_logs_nothing_gets_every_console_and_the_crashing_ranks_tr
     shown = jobs.run("ranktrack", "show", "latest").output
     assert run.status == "failed"
     assert "hello from 0" in run.console and "hello from 1" in run.console
-    assert "rank 1" in shown and "ValueError: a bad shard" in shown
+    assert "Rank 1" in shown and "ValueError: a bad shard" in shown
     assert any(key.startswith("system/") for key in run.metrics)
 
 

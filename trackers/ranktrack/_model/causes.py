@@ -123,7 +123,7 @@ _LAST_ERRORS: dict[str, Reading] = {
 """Programs often catch these errors, so they count only at the end of a chain."""
 
 _LONGEST_LINE = 500
-_DECORATION = re.compile(r"^(\[rank\d+\]: ?| +\| | +what\(\): +)", re.MULTILINE)
+_DECORATION = re.compile(r"^(\[rank\d+\]: ?| +\| | *what\(\): +)", re.MULTILINE)
 """Before the lines of an error, torch puts the rank, Python a bar in a group of errors, and C++ a "what"."""
 BETWEEN_CHAINED = re.compile(
     r"^(?:During handling of the above exception|The above exception was the direct cause).*\n", re.MULTILINE

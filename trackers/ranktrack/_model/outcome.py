@@ -24,8 +24,9 @@ from ranktrack._model.text import rank_ranges
 
 SIGNAL_WINDOW = 120.0
 """An end within this many seconds of a signal that the program handled is put down to that signal."""
-_TOGETHER = 2.0
-"""Ranks that are signalled or vanish within this many seconds may have been hit by one and the same kill."""
+SIGNALS_TOGETHER = 0.5
+_LOSSES_TOGETHER = 2.0
+"""Ranks that are signalled, or vanish, within this many seconds may have been hit by the same kill."""
 _SHORTEST_GRACE = 0.9
 _LONG_AFTER = 10.0
 """Launchers send SIGKILL one to thirty seconds after SIGTERM. So a rank that vanishes this long after another
@@ -196,7 +197,8 @@ class Outcome:
         if "lost" in reactions:
             return _Blame((), "Other ranks vanished too, so no rank is blamed.")
         # Once some rank has noticed, the launcher may be at work.
-        until = max(first.cause.time, min([first.cause.time + _TOGETHER, *reactions.values()]))
+        together = _LOSSES_TOGETHER if role == "lost" else SIGNALS_TOGETHER
+        until = max(first.cause.time, min([first.cause.time + together, *reactions.values()]))
         endings = {first.cause.rank: first, **self._endings}
         last = _order(first)[0], until
         alike = [
@@ -207,6 +209,8 @@ class Outcome:
         if not (has_end or was_witnessed or len(endings) == world_size):
             silent = rank_ranges(set(range(world_size)) - self._endings.keys())
             return _Blame((), f"Nothing is known of how {silent} ended, so no rank is blamed.")
+        if role == "signal" and len(alike) > 1 and not reactions:  # One node's clock may merely be behind.
+            alike = [each.cause for each in endings.values() if each.reading.role == role]
         return _blame_few(alike, world_size, "vanished" if role == "lost" else "got a signal")
 
     def _blame_for_sizes(self, cause: CauseEntry, world_size: int) -> _Blame:
@@ -218,7 +222,8 @@ class Outcome:
         usual, count = Counter(sizes.values()).most_common(1)[0] if sizes else ("", 0)
         odd = sorted(rank for rank in sizes if sizes[rank] != usual)
         if odd and count > len(odd):
-            return _Blame(odd, f"In {number}, {rank_ranges(odd)} passed {sizes[odd[0]]}, and most {usual}.")
+            note = f"In {number}, {rank_ranges(odd)} passed {sizes[odd[0]]}, and most ranks {usual}."
+            return _Blame(odd, note, self._endings[odd[0]].cause.where)
         # Sends are not recorded, so they may differ where all collectives agree.
         is_receiving = re.search(r" in i?recv$", cause.text, re.MULTILINE)
         if count > 1 and count == world_size - 1 and cause.rank not in sizes and not is_receiving:

@@ -17,6 +17,7 @@ from ranktrack._model.entries import CauseEntry
 from ranktrack._model.outcome import SIGNAL_WINDOW
 from ranktrack._model.records import Status
 from ranktrack._worker.metrics.intake import Intake
+from ranktrack._worker.sentinel.link import has_counted_memory_kill
 
 
 def completed(cause: CauseEntry) -> CauseEntry:
@@ -25,14 +26,16 @@ def completed(cause: CauseEntry) -> CauseEntry:
     # torch reports a dead worker wherever the main thread happens to be, which says nothing about it.
     if not DEAD_WORKER.search(reading.line):
         cause = replace(cause, where=line_in_traceback(reading.part))
+    elif reading.reason == "exception" and has_counted_memory_kill():
+        cause = replace(cause, reason="host_memory")
     if reading.role in ("broken", "signal"):
         cause = replace(cause, collective=last_gloo_collective())
     return explained(cause)
 
 
 def cause_under_way() -> CauseEntry | None:
-    """Returns the cause that this rank would have, if it were left the time for its cleanup."""
-    return exits.cause_of(leaving.main_error_if_leaving())
+    """Returns the cause that this rank would have, given the time for its cleanup and its exit hooks."""
+    return exits.cause_of(leaving.main_error_if_leaving() or exits.current_error())
 
 
 class CauseFinder:

@@ -24,6 +24,7 @@ from ranktrack._coordinator.coordinator import Coordinator
 from ranktrack._coordinator.runs.plan import RunPlan
 from ranktrack._coordinator.writer.run_writer import RunWriter
 from ranktrack._model.entries import CauseEntry, ConsoleEntry
+from ranktrack._model.outcome import SIGNALS_TOGETHER
 from ranktrack._model.records import Status
 from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import Deadline, start_thread, wait_until
@@ -71,6 +72,10 @@ class Shutdown:
         self._bulk_sent_at = 0.0
         self._steps = self._shut_down()
         _watch(self)
+
+    @property
+    def has_peers(self) -> bool:
+        return (self.worker.session.placement.world_size or 1) > 1
 
     def _shut_down(self) -> Iterator[float]:
         """Ends this rank's part of the run. It runs on the worker's thread.
@@ -142,7 +147,7 @@ class Shutdown:
         """Shuts down, and waits for that. The arguments are as for `CauseFinder.find`."""
         if not self.worker.is_finishing:
             if error and status != "finished" and (not may_be_old or leaving.is_leaving(error)):
-                leaving.print_early(error, has_peers=(self.worker.session.placement.world_size or 1) > 1)
+                leaving.print_early(error, has_peers=self.has_peers)
             self.worker.records.report_dropped()
             self.begin(self.cause_finder.find(status, error, may_be_old=may_be_old))
         self.wait()
@@ -337,6 +342,9 @@ def _on_signal(cause: CauseEntry) -> None:
         shutdown.report(interrupted)
         shutdown.begin_abruptly(cause)
     _wait_for_all(shutdowns)
+    # The launcher answers this death with SIGTERM for all. Only a gap tells that from a signal to all.
+    if not interrupted and any(shutdown.has_peers for shutdown in shutdowns):
+        wait_until(lambda: time.time() > cause.time + SIGNALS_TOGETHER, SIGNALS_TOGETHER)
 
 
 def _on_exit(error: BaseException | None, is_urgent: bool) -> None:
