@@ -7,6 +7,7 @@ On a GPU the host runs ahead, and the counters are only as fresh as torch's last
 
 import bisect
 import math
+import operator
 import random
 from collections import defaultdict
 from collections.abc import Callable
@@ -28,6 +29,7 @@ FORWARD = "model.py:7 in forward"
 REDUCE = "train.py:88 in step"
 READ = "train.py:92 in step"
 POLL = 0.1002
+_COUNTS = operator.attrgetter("queued", "completed", "replays")
 
 
 @dataclass
@@ -276,7 +278,7 @@ class _Observer:
             sample = self.trace.sample(self.due)
             if sample.time > now:
                 break
-            if (sample.counters[:2], sample.counters.replays) != (self.counters[:2], self.counters.replays):
+            if _COUNTS(sample.counters) != _COUNTS(self.counters):
                 moments.append(sample.time)
             self.counters = sample.counters
             self.profiler.add(sample)
