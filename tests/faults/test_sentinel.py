@@ -25,12 +25,13 @@ from tests.support.jobs import until
 from tests.support.limits import MB, memory_group
 
 SECRET = "correct-horse-battery-9"
-WATCH = Watch(1, True, True, b"", 0.0, None, b"", (), 0xAB, None)
+WATCH = Watch(1, True, True, b"", 0.0, None, b"", (), 0xEF, 0xAB, None)
 DUMP = """Fatal Python error: Aborted
 
 Thread 0x00000000000000ab (most recent call first):
   File "/job/train.py", line 7 in step
   File "/job/train.py", line 20 in <module>
+  File "<frozen runpy>", line 88 in _run_code
 """
 
 
@@ -101,6 +102,7 @@ def test_other_ranks_words_and_dumps_in_a_shared_file_are_not_this_ranks():
     cause = report.cause_of(Death(1.0, None, "", output, False), WATCH)
     assert (cause.reason, cause.where) == ("native_crash", "train.py:7 in step")
     assert cause.text.startswith("SIGABRT")
+    assert "runpy" not in cause.text
     assert cause.text.endswith("leads:\n[rank1]: bad size\n")
 
 

@@ -25,6 +25,7 @@ from ranktrack._model.entries import CauseEntry
 from ranktrack._model.evidence import Beacon
 from ranktrack._model.messages import Join, encode
 from ranktrack._model.secrets import process_masker
+from ranktrack._runtime.threads import users_thread
 from ranktrack._worker.sentinel import process
 from ranktrack._worker.sentinel.process import Orders, Watch, count_memory_kills
 from ranktrack._worker.settings import Settings
@@ -55,7 +56,8 @@ class Link:
     def __init__(self, settings: Settings, join: Join, *, has_peers: bool) -> None:
         """Call it on the training thread. Raises `OSError` if the process's sentinel cannot be started."""
         global _sentinel
-        self.watch = Watch(0, has_peers, True, b"", 0.0, None, encode(join), (), threading.get_ident(), None)
+        threads = users_thread(), threading.main_thread().ident or 0
+        self.watch = Watch(0, has_peers, True, b"", 0.0, None, encode(join), (), *threads, None)
         self._stall_limit = settings.abort_on.get("stall")
         self._canary: subprocess.Popen[bytes] | None = None
         with _lock:

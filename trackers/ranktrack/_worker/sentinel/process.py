@@ -27,7 +27,7 @@ _RECENT_TICKS = 2
 _PREPARE_AFTER = 0.0 if "SLURM_JOB_ID" in os.environ else 4.0
 """`report.py` is imported after these seconds. Slurm kills a sentinel right after its node's last rank."""
 _LONGEST_REPORT = 15
-_MOST_BYTES = 1 << 16
+_MOST_BYTES = 1 << 18
 _EXITING = 0x4 | 0x8 | 0x400
 """These flags of a task say that it exits, waits for a core dump, or has got a fatal signal."""
 _PIDFD_GET_INFO = 0xC040FF0B
@@ -50,7 +50,8 @@ class Watch(NamedTuple):
     causes: tuple[bytes, ...]
     """The rank itself has given these. They are encoded, as its `Join` is."""
     thread: int
-    """This is Python's id of the training thread."""
+    main_thread: int
+    """These are Python's ids of the training thread, and of the thread that every dump has."""
     freeze: tuple[float, int, int, int] | None
     """With `abort_on`: the seconds allowed, the beacon's descriptor, its thread, and the canary's pid."""
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from ranktrack._diagnosis.evidence import beacons
+from ranktrack._diagnosis.evidence import beacons, origins
 from ranktrack._diagnosis.evidence.locations import line_in_traceback
 from ranktrack._journal import causes
 from ranktrack._journal.layout import is_run
@@ -42,6 +42,10 @@ _DUMP_BEGINS = re.compile(rf"Fatal Python error: ({'|'.join(_CRASHES)})")
 _UNCAUGHT = "terminate called after"
 """C++ begins with these words when an exception ends the process."""
 _TORCHRUN_REACTS = re.compile(r"^[WE]\d{4} .* torch/distributed/elastic/multiprocessing/", re.MULTILINE)
+_NO_WORDS = (
+    r"\s*$|frame #\d+: |(Current t|T)hread 0x|  <no Python frame>|  File .*, line \d+ in |Extension modules"
+)
+"""This matches the lines of stacks, as C++ and `faulthandler` print them."""
 _MOST_WORDS = 6000
 _STORING = 3.0
 """An abort leaves these seconds for storing the evidence, before a frozen rank is killed."""
@@ -142,12 +146,12 @@ def _split(output: str, watch: Watch) -> tuple[str, str]:
     dump = ""
     begins = [match.start() for match in _DUMP_BEGINS.finditer(output)]
     for begin, end in reversed(list(itertools.pairwise([*begins, len(output)]))):
-        if f"{watch.thread:016x}" in output[begin:end]:
+        if f"{watch.main_thread:016x}" in output[begin:end]:
             dump = output[begin:end]
             output = output[:begin]
             break
     output = _TORCHRUN_REACTS.split(output)[0]
-    not_its_own = re.compile(rf"\[rank(?!{watch.rank}\])\d+\]:|frame #\d+: |\s*$")
+    not_its_own = re.compile(rf"\[rank(?!{watch.rank}\])\d+\]:|{_NO_WORDS}")
     lines = [line.rstrip().rpartition("\r")[2] for line in process_masker.text(output).split("\n")]
     words = "".join(f"{line}\n" for line in lines if not not_its_own.match(line))
     if _UNCAUGHT in words:
@@ -160,7 +164,10 @@ def _stack(dump: str, thread: int) -> str:
     """Returns a thread's frames as a traceback has them, or else those of the main thread."""
     stacks = beacons.stacks_in(dump)
     frames = stacks.get(thread) or next(reversed(stacks.values()), [])
-    return "".join(f'  File "{file}", line {line}, in {function}\n' for file, line, function in frames[::-1])
+    frames = frames[::-1]
+    # What lies outside the program, such as `ranktrack run`, is left out.
+    frames = list(itertools.dropwhile(lambda frame: not origins.is_programs(frame), frames)) or frames
+    return "".join(f'  File "{file}", line {line}, in {function}\n' for file, line, function in frames)
 
 
 def _finished(cause: CauseEntry, watch: Watch) -> CauseEntry:
