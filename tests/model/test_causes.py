@@ -89,6 +89,11 @@ def test_last_words_are_classified(text, reason, line):
     assert line in classify(text).line
 
 
+def test_torchs_advice_after_a_cuda_error_is_not_the_line_that_says_most():
+    error = "torch.AcceleratorError: CUDA error: uncorrectable ECC error encountered"
+    assert classify(traceback(f"{error}\nSearch for `cudaErrorECCUncorrectable' in")).line == error
+
+
 def test_source_code_that_mentions_an_error_is_no_sign_of_it():
     assert classify(traceback("KeyError: 1", source="check('CUDA out of memory')")).reason == "exception"
 

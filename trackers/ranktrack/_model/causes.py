@@ -72,7 +72,7 @@ _SIGNS: dict[str, Reading] = {
     ),
     # What was printed before these crashes is not about them, as it may be before an abort.
     r"^SIG(SEGV|ILL|FPE)\b|^Fatal Python error: (Segmentation|Illegal|Floating)": _BY_REASON["native_crash"],
-    r"uncorrectable (ECC|NVLink) error|cudaError(ECC|Nvlink)Uncorrectable|\bXid\b|fallen off the bus|"
+    r"uncorrectable (ECC|NVLink) error|\bXid\b|fallen off the bus|"
     r"GPU is lost|CUDA-capable device\(s\) is/are busy or unavailable": Reading(
         "cuda_error", restart_helps=True, may_be_machine=True
     ),
