@@ -16,6 +16,7 @@ from ranktrack._journal import diagnosis_files
 from ranktrack._journal.diagnosis_files import RankSnapshot
 from ranktrack._journal.layout import RANKS, STALLS
 from ranktrack._model.evidence import Fingerprint, Heartbeat, Inspection, Location
+from ranktrack._model.resources import Gauge, Rise, Usage
 from tests.cli.commands.test_show import HOSTILE, SPELT
 from tests.cli.histories import ECC, SEGFAULT, History, cause
 from tests.cli.incidents import READING, STALL, TIMEOUT, WAITING, build, finding, stalled, state
@@ -155,6 +156,25 @@ def test_the_last_earlier_attempts_get_a_line_each_also_once_the_run_has_finishe
     shown = json.loads(cli("why", "a", "--json").stdout)
     assert [each["status"] for each in shown["attempts"]] == ["failed"] * 32 + ["finished"]
     assert shown["cause"] is None
+
+
+def test_a_lack_of_memory_says_who_held_it_and_still_takes_one_screen(cli):
+    history = History()
+    for number in range(9):
+        history.attempt(number, number + 0.5, cause(number + 0.5))
+    found = [finding("nonfinite", (n,), text="word " * 200, began=20, found=20, time=20) for n in range(9)]
+    kill = cause(50, 2, f"killed for lack of memory {'word ' * 99}\n.", where="long " * 50)
+    history.attempt(10, 50, *found, kill, hosts="a" * 16)
+    states = [state(rank, (f"layer.py:{rank} in f", *READING * 9), host="a") for rank in range(16)]
+    for each in states:
+        own = (9 if each.rank == 5 else 1) << 30
+        gauge = Gauge("host_memory", 31 << 30, 32 << 30, own, Rise(8 << 30, 600), Rise(own, 600))
+        each.usage = Usage(time=48, gauges=(gauge,))
+    (history.folder / RANKS).write_bytes(msgspec.json.encode(RankSnapshot(48, 16, states)))
+    output = cli("why", "a").stdout
+    assert_one_screen(output)
+    assert "host memory: 31 GiB of 32 GiB in use" in output and "rank 5 held 9.0 GiB" in output
+    assert "A restart can help." in output
 
 
 def test_a_lost_job_says_that_nothing_is_known(cli):

@@ -20,6 +20,8 @@ from ranktrack._journal.diagnosis_files import RankSnapshot
 from ranktrack._model.causes import classify
 from ranktrack._model.evidence import CollectiveCall, RankState
 
+_LONG_ENDING = 14
+"""After so many lines, only one earlier attempt has room."""
 _SUSPECT_FRAMES = 10
 """The most frames that are shown for a suspect."""
 _USUAL_FRAMES = 4
@@ -54,7 +56,7 @@ def explain(folder: Path, *, as_json: bool) -> None:
         conclusion += terminal.wrapped(_nothing_found(run), width)
     if conclusion:
         lines += [Text(), *conclusion]
-    earlier = endings.earlier_attempts(run, width)
+    earlier = endings.earlier_attempts(run, width, most=4 if len(lines) < _LONG_ENDING else 1)
     if earlier:
         lines += [Text(), *earlier]
 
@@ -123,7 +125,7 @@ def _stacks(run: RunDetails, snapshot: RankSnapshot, width: int, height: int) ->
         terminal.wrapped(f"{some_ranks(absent)}: not joined, and never heard from", width) if absent else []
     )
     others = snapshot.states
-    if cause and cause.cause.where and cause.rank == cause.cause.rank:
+    if cause and cause.cause.where and cause.rank == cause.cause.rank and cause.reason != "aborted":
         # The rank has said where it ended, which was later than any state of it that was seen.
         who = ranks_on_hosts([cause.cause.rank], run.hosts)
         lines.append(terminal.line(f"{who}: {cause.cause.status}", "bold red", width))
@@ -142,8 +144,7 @@ def _stacks(run: RunDetails, snapshot: RankSnapshot, width: int, height: int) ->
             return [*lines, Text(f"and {left_out:,} more elsewhere: --json has every stack", "dim")]
 
         most_frames = _SUSPECT_FRAMES if kind or len(groups) < 3 else _USUAL_FRAMES
-        if index > 0 or not kind:
-            most_frames = max(1, min(room, most_frames))
+        most_frames = max(1, min(room, most_frames))
         lines += [*heading, *_frames(states[0], most_frames, _age(run, snapshot, states), width)]
     return lines
 

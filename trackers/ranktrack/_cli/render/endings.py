@@ -14,7 +14,6 @@ from ranktrack._diagnosis.rules.wording import ranks_on_hosts
 from ranktrack._journal.read.attempts import RunAttempt
 from ranktrack._model.explanation import suspects_on_hosts
 
-_MOST_EARLIER = 4
 _MOST_EVIDENCE_LINES = 9
 _LINES_OF_ONE_QUOTE = 3
 """These keep `why` on one screen."""
@@ -45,15 +44,15 @@ def explanation_lines(run: RunDetails, width: int, *, headline_only: bool = Fals
     return lines
 
 
-def earlier_attempts(run: RunDetails, width: int) -> list[Text]:
+def earlier_attempts(run: RunDetails, width: int, most: int) -> list[Text]:
     """Returns a title and a line for each of the attempts just before the last, or nothing."""
     earlier = run.attempts[:-1]
     if not any(attempt.cause for attempt in earlier):
         return []
     title = Text("EARLIER ATTEMPTS", "bold")
-    if len(earlier) > _MOST_EARLIER:
-        title.append(f"  the last {_MOST_EARLIER} of {len(earlier):,}; --json has all", "dim")
-    return [title, *(terminal.line(_one_line(each), limit=width) for each in earlier[-_MOST_EARLIER:])]
+    if len(earlier) > most:
+        title.append(f"  the last {most} of {len(earlier):,}; --json has all", "dim")
+    return [title, *(terminal.line(_one_line(each), limit=width) for each in earlier[-most:])]
 
 
 def _one_line(attempt: RunAttempt) -> str:
