@@ -262,7 +262,9 @@ def test_sync_delivers_every_kind_of_record_once(jobs, ledger):
     delivered = {key: ledger.points(key) for (key,) in fields(ledger, "Point", "key")}
     assert by_step(delivered, comparable) == surviving
     assert ledger.console == run["console"]
-    assert fields(ledger, "Text", "name", "text") == list(run["texts"].items())
+    texts = fields(ledger, "Text", "name", "text")
+    assert texts.pop(2)[0] == "endings/attempt-1"
+    assert texts == list(run["texts"].items())
     assert fields(ledger, "Text", "alert")[-1] == ("info",)
     assert fields(ledger, "Artifact", "name", "content") == [("model.pt", "weights")]
     assert fields(ledger, "Reference", "name", "uri") == [("data", "s3://bucket/data")]
