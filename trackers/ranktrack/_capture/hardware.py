@@ -5,6 +5,7 @@ A node's sample becomes the keys under `system/`. A rank's `Usage` is evidence f
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import os
@@ -98,10 +99,11 @@ class HardwareSampler:
         calls = list(self._calls.values())
         if any(thread is self._thread and now > began + _STUCK_SECONDS for thread, began in calls):
             self._start()
-        memory = own_memory()[0] if self._diagnose else 0
-        if has_grown(self._most_memory, memory):
-            self._most_memory = memory
-            self._wakeup.wake()
+        with contextlib.suppress(OSError):  # The process may be out of descriptors.
+            memory = own_memory()[0] if self._diagnose else 0
+            if has_grown(self._most_memory, memory):
+                self._most_memory = memory
+                self._wakeup.wake()
 
     def stop(self) -> None:
         """Waits briefly for a last reading, which may say why the rank is ending."""
@@ -131,15 +133,16 @@ class HardwareSampler:
         self._thread = start_thread("hardware", self._run, self._warn)
 
     def _run(self) -> None:
-        _ = self._node  # The first CPU load is that since now.
+        with self._warn.on_error("sampling the hardware"):
+            _ = self._node  # The first CPU load is that since now.
         pause = self._tick_due - time.monotonic()
         is_last = False
         while not is_last:
-            self._wakeup.sleep(0 if self._is_stopped else max(pause, 0))
-            is_last = self._is_stopped
-            pause = _QUICK_TICK
             try:
                 with self._warn.on_error("sampling the hardware"):
+                    self._wakeup.sleep(0 if self._is_stopped else max(pause, 0))
+                    is_last = self._is_stopped
+                    pause = _QUICK_TICK  # An error must not make this loop spin.
                     pause = self._read(is_last=is_last)
             except _Replaced:
                 return
