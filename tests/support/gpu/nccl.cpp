@@ -194,12 +194,14 @@ Result ncclCommGetAsyncError(Communicator*, Result* result) {
 }
 
 Result ncclCommAbort(Communicator* communicator) {
-  communicator->abort();
+  if (communicator) {  // NCCL accepts a null communicator, and torch passes one.
+    communicator->abort();
+  }
   return kSuccess;
 }
 
 Result ncclCommFinalize(Communicator* communicator) {
-  return communicator->latest && wait_for(communicator->latest) ? kCudaError : kSuccess;
+  return communicator && communicator->latest && wait_for(communicator->latest) ? kCudaError : kSuccess;
 }
 
 Result ncclCommDestroy(Communicator* communicator) { return ncclCommFinalize(communicator); }
