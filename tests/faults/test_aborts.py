@@ -15,7 +15,6 @@ import torch
 import torch.distributed as dist
 
 from ranktrack import make_tracker, read_run
-from ranktrack._cli import main
 from ranktrack._diagnosis.rules import stalls
 from ranktrack._journal.diagnosis_files import read_ranks
 from ranktrack._runtime import timeouts
@@ -49,7 +48,7 @@ def training(faulty, fault, abort_on="stall:6", device="cpu", backend=None):
         stalls.SHORTEST_STALL = 5
         timeouts.ABORT_GRACE = 5  # On a crowded machine, the ranks hear of the end further apart.
         signal.signal(signal.SIGTERM, lambda *_: Path("saved").touch())
-        Path(f"child-{rank}").write_text(str(subprocess.Popen(["sleep", "1000"]).pid))
+        Path(f"child-{rank}").write_text(str(subprocess.Popen(["sleep", "200"]).pid))
         model = torch.nn.Linear(4, 4)
         optimizer = torch.optim.SGD(model.parameters(), 0.01)
         values = torch.zeros(4, device=device)
@@ -70,9 +69,8 @@ def training(faulty, fault, abort_on="stall:6", device="cpu", backend=None):
     return work
 
 
-def the_cause(capsys):
-    main(["why", str(RUN), "--json"])
-    return json.loads(capsys.readouterr().out)["cause"]
+def the_cause(jobs):
+    return json.loads(jobs.run("ranktrack", "why", RUN, "--json").output)["cause"]
 
 
 def has_children():
@@ -90,14 +88,14 @@ def has_children():
         (0, stops, [KILLED, 75, 75]),
     ],
 )
-def test_a_hang_ends_every_rank_and_its_children(ranks, capsys, faulty, fault, statuses):
+def test_a_hang_ends_every_rank_and_its_children(ranks, jobs, faulty, fault, statuses):
     ranks.start(training(faulty, fault), size=len(statuses))
     assert ranks.exit_codes() == statuses, ranks.output()
     until(lambda: not has_children())
     run = read_run(RUN)
     assert (run.status, len(run.metrics["loss"])) == ("failed", GOOD_STEPS)
     assert run.findings[-1].ranks == (faulty,)
-    cause = the_cause(capsys)
+    cause = the_cause(jobs)
     assert (cause["reason"], cause["rank"], cause["restart_helps"]) == ("aborted", faulty, True)
     assert fault is stops or cause["where"].endswith(f" in {fault.__name__}")
     assert ranks.output().count("Every rank exits with status 75") == 1

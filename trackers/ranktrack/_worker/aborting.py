@@ -11,7 +11,6 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import re
 import signal
 import threading
 import time
@@ -20,6 +19,7 @@ from pathlib import Path
 import psutil
 
 from ranktrack._capture import exits, liveness, signals, stacks
+from ranktrack._capture.descendants import kill_descendants
 from ranktrack._journal import causes
 from ranktrack._model.evidence import AbortRequest, Beacon
 from ranktrack._model.messages import PollAnswer
@@ -33,10 +33,6 @@ from ranktrack._worker.worker import Worker
 _MAY_RESTART = 75
 _BAD_VALUES = 65
 """These exit statuses are EX_TEMPFAIL and EX_DATAERR of sysexits.h."""
-_CLEANS_UP = re.compile(
-    r"ranktrack[./]_(delivery|capture)|multiprocessing\.resource_tracker|torch_shm_manager"
-)
-"""These helpers hold no GPU, and end once they have delivered the run or freed shared memory."""
 _CLOCK_ROUNDING = 1.5
 """Two processes may differ by a second about when a third began, since Linux rounds its boot time."""
 
@@ -93,13 +89,11 @@ def _exit_after(grace: float, worker: Worker, request: AbortRequest) -> None:
         runs = coordinator.runs if coordinator else None
         if runs:
             wait_until(lambda: runs.are_all_stored, timeouts.ABORT_OVERTIME)
-        own = psutil.Process()
-        frozen = [process for process in map(_process_of, request.frozen) if process and process != own]
-        doomed = [child for process in [*frozen, own] for child in _descendants(process)]
-        for process in [*doomed, *frozen]:
+        for process in filter(None, map(_process_of, request.frozen)):
+            kill_descendants(process.pid)
             with contextlib.suppress(psutil.Error):
-                if process != own:  # A rank may have started the others.
-                    process.kill()
+                process.kill()
+        kill_descendants(os.getpid())
     finally:
         signals._exit(_exit_status(request))
 
@@ -112,19 +106,8 @@ def _process_of(beacon: Beacon) -> psutil.Process | None:
     """Returns another rank's process, if it is on this node and its id has not passed to another process."""
     _, pid = beacon.process
     with contextlib.suppress(psutil.Error):
-        if liveness.is_alive(beacon.process):
+        if pid != os.getpid() and liveness.is_alive(beacon.process):
             process = psutil.Process(pid)  # From here on, psutil itself notices a reused id.
             if abs(process.create_time() - beacon.started) <= _CLOCK_ROUNDING:
                 return process
     return None
-
-
-def _descendants(parent: psutil.Process) -> list[psutil.Process]:
-    """Returns the processes that must not outlive a rank, such as its loader's workers."""
-    found = []
-    with contextlib.suppress(psutil.Error):
-        for child in parent.children():
-            with contextlib.suppress(psutil.Error):
-                if not _CLEANS_UP.search(" ".join(child.cmdline())):
-                    found += [child, *_descendants(child)]
-    return found
