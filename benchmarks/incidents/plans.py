@@ -206,7 +206,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def load(self) -> float:
         """The job takes as much CPU time as so many ordinary ranks. Short lives and imports cost more."""
-        cost = {"death": 4 if self.forks_ranks else 9, "restart": 5, "leak": 0.6, "cache": 0.6}
+        cost = {"death": 4 if self.forks_ranks else 9, "restart": 8, "leak": 0.8, "cache": 0.8}
         return self.ranks * cost.get(self.family, 1)
 
     @property

@@ -159,7 +159,7 @@ def _ending_figures(outcomes: Sequence[Outcome]) -> list[Figure]:
         found = [set(misses(job)) for job in jobs]
         passed = sum(not (each & {*labels, "JOB BROKE"} if labels else each) for each in found)
         if jobs:
-            target = f"{share:.0%}" if share else "None set"
+            target = f"{share * 100:.0f} of 100" if share else "None is set"
             figures.append(Figure(name, target, f"{passed} of {len(jobs)}", passed >= share * len(jobs)))
     return figures
 

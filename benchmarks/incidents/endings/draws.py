@@ -12,8 +12,6 @@ _MB = 1 << 20
 _EVERY_KIND = "stall,straggler,slowdown,spike,divergence,nonfinite,outlier,mismatch,resource"
 _HOST_PLACES = ("prepare_step", "forward", "update_average", "housekeeping")
 _LAUNCHERS = ("torchrun",) * 8 + ("spawn", "spawn", "mpirun", "mpirun", "srun")
-_PROCESS_BYTES = 70 * _MB
-"""A forked process has about this much memory of its own. One that imports torch has six times as much."""
 _DEATHS = (
     # The scenario, the injector's way, and the backend if only one will do.
     ("error", "error", None),
@@ -216,8 +214,8 @@ def _small_ddp(dice: Dice, ranks: int) -> Plan:
 
 def _limited(plan: Plan, dice: Dice, resource: str, room: int) -> Plan:
     if resource == "memory":
-        processes = plan.ranks * (plan.workers + (1 if plan.forks_ranks else 6)) + 1
-        room += processes * _PROCESS_BYTES
+        # A healthy job takes about this much, since a forked process shares most of its memory.
+        room += (100 + plan.ranks * (25 * plan.workers + (25 if plan.forks_ranks else 420))) * _MB
     elif plan.family == "death":
         room = 16 * _MB
     has_runs_on_disk = resource == "disk" and not plan.second_node and dice.chance(0.4)
