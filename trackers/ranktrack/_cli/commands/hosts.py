@@ -100,7 +100,11 @@ def count_hosts(attempts: Iterable[RunAttempt]) -> list[Host]:
 
 def _incidents(attempt: RunAttempt) -> dict[str, tuple[int, str]]:
     """Returns a suspect and a reason for each host that had one. The most telling reason comes first."""
-    signs = [(entry.ranks, GPU_FAULT) for entry in attempt.findings if entry.key == GPU_FAULT]
+    signs = [
+        (entry.ranks, GPU_FAULT)
+        for entry in attempt.findings
+        if (entry.what, entry.key) == ("resource", GPU_FAULT)
+    ]
     cause = attempt.cause
     if cause and cause.may_be_machine:
         signs.append((cause.suspects, GPU_FAULT if cause.reason == "cuda_error" else cause.reason))
