@@ -29,10 +29,11 @@ def failures(*attempts, text=SEGFAULT, id="a"):
     ("attempts", "text", "excluded"),
     [
         ([("abcx", 3), ("xabc", 0), ("abc", None), ("axbc", 1)], SEGFAULT, "x"),
-        ([("abcx", 3), ("xabc", 0)], SEGFAULT, ""),
+        ([("abx", 2), ("xab", 0)], SEGFAULT, ""),
+        ([("aaxx", 3)] * 3, SEGFAULT, "x"),
         ([("abcdefghix", 9), ("xabcdefghi", 0)], SEGFAULT, "x"),
-        ([("abcdefghix", 9)] * 20, SEGFAULT, ""),  # The bug may follow the rank.
-        ([("aabbccdd", rank) for rank in [0] * 20 + [1] * 20], SEGFAULT, ""),
+        ([("abcdefghix", 9)] * 20 + [("abcdefghij", 9)], SEGFAULT, ""),  # The bug follows the rank.
+        ([("aabbccdd", 0)] * 20, SEGFAULT, ""),
         ([("aaabbbxxx", rank) for rank in [*range(9), *[6, 7, 8] * 3] * 3], SEGFAULT, "x"),
         ([("aabbccdd", rank) for rank in range(8)] * 3, SEGFAULT, ""),
         ([("xxxx", rank) for rank in range(4)] + [("ab", None)], SEGFAULT, ""),
@@ -46,6 +47,13 @@ def failures(*attempts, text=SEGFAULT, id="a"):
 def test_a_repeat_offender_needs_evidence_that_no_rank_number_explains(cli, attempts, text, excluded):
     failures(*attempts, text=text)
     assert cli("hosts", "--exclude").stdout == f"{excluded}\n"
+
+
+def test_jobs_on_one_host_each_are_compared_across_runs(cli):
+    for number in range(3):
+        failures(("xx", 1), id=f"bad-{number}")
+        failures(("aa", None), id=f"good-{number}")
+    assert cli("hosts", "--exclude").stdout == "x\n"
 
 
 def test_an_attempt_counts_once_for_each_host_over_all_runs(cli):

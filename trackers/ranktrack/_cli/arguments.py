@@ -262,9 +262,9 @@ reported a fault (gpu_fault), another CUDA error, a native crash, an I/O error, 
 or a straggler that alerted. It counts once, however many of these it had.
 
 A repeat offender is a host whose GPUs reported faults in two attempts, or that held more suspects than chance
-explains. For the latter, only jobs on several hosts count. Since a bug may follow a rank number, the host's
-commonest one counts once, and so does a series of incidents at another. Faults on random ranks would mark
-some host about one time in eight at most. The only host there is, is never one.
+explains: faults on random ranks would mark some host one time in four at most. A host's commonest rank number
+counts once if it is 0 or has been a suspect elsewhere too, since a bug may follow it. So does a run on a
+single host. The only host there is, is never a repeat offender.
 
 \b
 Fields of --json, for each host:

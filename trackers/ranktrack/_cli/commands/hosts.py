@@ -23,7 +23,7 @@ from ranktrack._model.records import TrackerError
 from ranktrack._model.resources import GPU_FAULT
 from ranktrack._runtime.warnings import say
 
-_CHANCE = 1 / 8
+_CHANCE = 1 / 4
 """Incidents that fall on ranks at random make some host a repeat offender at most this often."""
 _CAN_BE_MACHINE = "cuda_error", "native_crash"
 """These are as often the code's, which is why a single incident blames no host."""
@@ -51,7 +51,7 @@ class Host:
 class _Incident(NamedTuple):
     rank: int
     sizes: Counter[str]
-    """How many of the job's ranks each host had."""
+    """How many of the job's ranks each host had; or for a job on one host, how many such runs."""
 
 
 def show_hosts(root: Path, *, exclude: bool, as_json: bool) -> None:
@@ -74,19 +74,28 @@ def count_hosts(attempts: Iterable[RunAttempt]) -> list[Host]:
     """Returns every host that took part, the worst first."""
     hosts: dict[str, Host] = {}
     incidents = defaultdict(list)
+    # A job on one host cannot tell that host from the program. Only other runs can, so it counts once.
+    lone_runs: set[tuple[Path, str]] = set()
+    lone_incidents: dict[tuple[Path, str], int] = {}
     for attempt in attempts:
         sizes = Counter(attempt.hosts.values())
         for name in {*sizes, *attempt.provenance.get("hosts", "").split(", ")} - {""}:
             hosts.setdefault(name, Host(name)).attempts += 1
+        if len(sizes) == 1:
+            lone_runs.add((attempt.folder, next(iter(sizes))))
         for name, (rank, reason) in _incidents(attempt).items():
             hosts[name].reasons[reason] += 1
             hosts[name].ranks.add(rank)
-            # A job on one host cannot tell that host from the program.
-            if len(sizes) > 1 and sizes.total() == attempt.world_size:
+            if len(sizes) == 1:
+                lone_incidents[attempt.folder, name] = rank
+            elif sizes.total() == attempt.world_size:
                 incidents[name].append(_Incident(rank, sizes))
 
+    telling = {name: _unexplained_by_rank(own, name, hosts.values()) for name, own in incidents.items()}
+    lone_sizes = Counter(name for _, name in lone_runs)
+    for (_, name), rank in lone_incidents.items():
+        telling.setdefault(name, []).append(_Incident(rank, lone_sizes))
     chances = defaultdict(list)
-    telling = {name: _unexplained_by_rank(own) for name, own in incidents.items()}
     for incident in itertools.chain(*telling.values()):
         total = incident.sizes.total()
         for name, size in incident.sizes.items():
@@ -123,15 +132,16 @@ def _incidents(attempt: RunAttempt) -> dict[str, tuple[int, str]]:
     return found
 
 
-def _unexplained_by_rank(incidents: Sequence[_Incident]) -> list[_Incident]:
-    """Keeps one of a host's incidents at its commonest rank number, and one of each series at another.
+def _unexplained_by_rank(incidents: list[_Incident], name: str, hosts: Iterable[Host]) -> list[_Incident]:
+    """Keeps only one of the incidents at a host's commonest rank number, if a bug may follow that number.
 
-    A bug that follows a rank number hits the same host whenever the ranks are placed alike.
+    That is so if it has been a suspect on another host too, and for rank 0, which has duties of its own.
     """
     commonest = statistics.mode(incident.rank for incident in incidents)
-    others = (incident for incident in incidents if incident.rank != commonest)
-    kept = [next(series) for _, series in itertools.groupby(others, lambda incident: incident.rank)]
-    return [next(incident for incident in incidents if incident.rank == commonest), *kept]
+    if commonest != 0 and not any(commonest in host.ranks for host in hosts if host.name != name):
+        return incidents
+    first = next(incident for incident in incidents if incident.rank == commonest)
+    return [first, *(incident for incident in incidents if incident.rank != commonest)]
 
 
 def _chance_of_at_least(count: int, chances: Sequence[float]) -> float:
