@@ -3,6 +3,7 @@
 The readings are real, but the clock of their history moves only when a test says so.
 """
 
+import contextlib
 import json
 import os
 import signal
@@ -17,6 +18,7 @@ import torch.distributed as dist
 
 from ranktrack import make_tracker
 from ranktrack._capture import hardware, usage
+from ranktrack._capture.disks import Disks, Places
 from ranktrack._journal.diagnosis_files import read_ranks
 from ranktrack._model.resources import GPU_FAULT, Usage, who_used
 from ranktrack._runtime import timeouts
@@ -188,6 +190,20 @@ def test_a_gpus_faults_and_its_leak_are_those_of_the_rank_that_has_it(ranks):
         assert words in findings[GPU_FAULT].text
 
 
+def test_the_disks_that_a_job_names_or_has_in_its_folder_are_followed(tmp_path):
+    cwd = tmp_path / "work"
+    likely = [cwd / "mounted here", tmp_path / "linked", tmp_path / "named"]
+    with contextlib.ExitStack() as stack:
+        for folder in [*likely, tmp_path / "other"]:
+            stack.enter_context(small_disk(folder, MB))
+        (cwd / "link").symlink_to(tmp_path / "linked")
+        (tmp_path / "other/script.py").touch()
+        disks = Disks(cwd / "runs", lambda name, call: call())
+        disks.follow_likely(cwd, [f"{tmp_path}/other/script.py", f"--out={tmp_path}/named/new/run", "a/\0"])
+        keys = {gauge.key for gauge in disks.read({}) if gauge.key.startswith(f"disk:{tmp_path}/")}
+    assert keys == {f"disk:{folder}" for folder in likely}
+
+
 def test_a_file_system_that_hangs_holds_up_no_other_reading(tmp_path, monkeypatch):
     thawed = threading.Event()
     statvfs = os.statvfs
@@ -207,7 +223,7 @@ def test_a_file_system_that_hangs_holds_up_no_other_reading(tmp_path, monkeypatc
     monkeypatch.setattr(timeouts, "HARDWARE_TICK", 0.1)
     monkeypatch.setattr(hardware, "_STUCK_SECONDS", 0.5)
     reports: list[Usage] = []
-    folders = tmp_path, tmp_path
+    folders = Places(tmp_path, tmp_path)
     sampler = hardware.HardwareSampler(
         reports.append, Warnings(), folders, system_metrics=False, diagnose=True
     )

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from ranktrack._capture.cgroups import read
 from ranktrack._model.resources import Gauge
@@ -22,6 +23,17 @@ T = TypeVar("T")
 
 _SHARED_MEMORY = "/dev/shm"
 _MOST_MOUNTS = 8
+_MOST_PATHS = 16
+
+
+class Places(NamedTuple):
+    """What tells where a job writes."""
+
+    root: Path
+    """This folder holds the runs."""
+    cwd: Path
+    words: Sequence[str] = ()
+    """These are the command's arguments and the params that are texts."""
 
 
 class Attempt(Protocol):
@@ -38,10 +50,18 @@ class Disks:
         self._followed: dict[str, None] = {}
         self._mount_of = functools.lru_cache(maxsize=256)(_mount_of)
 
-    def follow_usual(self, cwd: Path) -> None:
-        """Follows the run folder's, the working directory's and the temporary disk, and shared memory."""
-        for folder in (self._root, str(cwd), os.environ.get("TMPDIR") or "/tmp", _SHARED_MEMORY):
-            real = self._attempt(folder, functools.partial(os.path.realpath, folder))
+    def follow_likely(self, cwd: Path, words: Iterable[str]) -> None:
+        """Follows the disks of the folders that a job is likely to write to, as far as it may do so.
+
+        A checkpoint is open too briefly to be seen. So besides the usual folders, these are the paths among
+        the command's and the params' `words`, and what is mounted or linked in the working directory.
+        """
+        folders = [self._root, str(cwd), os.environ.get("TMPDIR") or "/tmp", _SHARED_MEMORY]
+        folders += [str(cwd / word.rpartition("=")[2]) for word in words if "/" in word][:_MOST_PATHS]
+        folders += [point for point in _mount_points() if point.startswith(f"{cwd}/")][:_MOST_PATHS]
+        folders += self._attempt(str(cwd), functools.partial(_links_in, cwd)) or []
+        for folder in folders:
+            real = self._attempt(folder, functools.partial(_writable_folder, folder))
             if real:
                 self._follow(self._mount_of(real))
 
@@ -91,9 +111,27 @@ def _open_for_writing() -> Iterable[tuple[str, str]]:
                     yield link.path, path
 
 
+def _links_in(folder: Path) -> list[str]:
+    with os.scandir(folder) as entries:
+        return [entry.path for entry in itertools.islice(entries, 1000) if entry.is_symlink()][:_MOST_PATHS]
+
+
+def _writable_folder(path: str) -> str | None:
+    """Returns the real folder that the path is or would be made in, unless it is a file or read-only."""
+    try:
+        real = Path(os.path.realpath(path))
+    except ValueError:  # A param may hold any text.
+        return None
+    existing = next(each for each in (real, *real.parents) if each.exists())
+    return str(existing) if existing.is_dir() and os.access(existing, os.W_OK) else None
+
+
+def _mount_points() -> list[str]:
+    escaped = (line.split(" ")[4] for line in read(Path("/proc/self/mountinfo")).splitlines())
+    return [re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), point) for point in escaped]
+
+
 def _mount_of(folder: str) -> str:
     """Returns the mount point above a folder, or the folder itself where the mounts are not listed."""
-    escaped = (line.split(" ")[4] for line in read(Path("/proc/self/mountinfo")).splitlines())
-    points = (re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), point) for point in escaped)
-    above = (point for point in points if f"{folder}/".startswith(f"{point.rstrip('/')}/"))
+    above = (point for point in _mount_points() if f"{folder}/".startswith(f"{point.rstrip('/')}/"))
     return max(above, key=len, default=folder)

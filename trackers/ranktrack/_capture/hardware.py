@@ -13,10 +13,10 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import TypeVar
 
 from ranktrack._capture.cgroups import CgroupUsage
+from ranktrack._capture.disks import Places
 from ranktrack._capture.gpus import Gpus, sees_one_gpu
 from ranktrack._capture.gpus import gpu_clock as gpu_clock
 from ranktrack._capture.usage import UsageMeter, has_grown, own_memory
@@ -58,15 +58,14 @@ class HardwareSampler:
         self,
         report: Callable[[SystemSample | Usage], None],
         warn: Warnings,
-        folders: tuple[Path, Path],
+        places: Places,
         *,
         system_metrics: bool,
         diagnose: bool,
     ) -> None:
-        """`folders` are the one that holds the runs, and the working directory."""
         self._report = report
         self._warn = warn
-        self._folders = folders
+        self._places = places
         self._system_metrics = system_metrics
         self._diagnose = diagnose
         self._wakeup = Wakeup()
@@ -127,7 +126,7 @@ class HardwareSampler:
 
     @functools.cached_property
     def _meter(self) -> UsageMeter:
-        return UsageMeter(*self._folders, self._attempt, leads_node=self._leads_node)
+        return UsageMeter(self._places, self._attempt, leads_node=self._leads_node)
 
     def _start(self) -> None:
         self._thread = start_thread("hardware", self._run, self._warn)

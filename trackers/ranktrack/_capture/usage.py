@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 import psutil
 
 from ranktrack._capture.cgroups import MemoryLimits, read
-from ranktrack._capture.disks import Attempt, Disks
+from ranktrack._capture.disks import Attempt, Disks, Places
 from ranktrack._model.growth import Trend
 from ranktrack._model.resources import Gauge
 
@@ -76,13 +76,13 @@ class _Rationed(Generic[T]):
 class UsageMeter:
     """Owns a rank's gauges and their trends. Only the sampler's thread calls it.
 
-    The rank that leads a node follows the usual disks, and every rank those that it is seen to write to.
+    The rank that leads a node follows the likely disks, and every rank those that it is seen to write to.
     """
 
-    def __init__(self, root: Path, cwd: Path, attempt: Attempt, *, leads_node: bool) -> None:
+    def __init__(self, places: Places, attempt: Attempt, *, leads_node: bool) -> None:
         self._limits = MemoryLimits()
-        self._disks = Disks(root, attempt)
-        self._usual_folder = cwd if leads_node else None
+        self._disks = Disks(places.root, attempt)
+        self._places = places if leads_node else None
         self._workers = _Rationed(lambda: workers_memory(os.getpid()), 0)
         self._files = _Rationed[dict[str, int]](
             lambda: self._disks.scan_open_files(with_console=leads_node), {}
@@ -101,9 +101,9 @@ class UsageMeter:
     def read(self, gpu: Gauge | None, *, judge: bool, is_last: bool) -> None:
         now = time.monotonic()
         self.is_filling = False
-        if self._usual_folder:
-            self._disks.follow_usual(self._usual_folder)
-            self._usual_folder = None
+        if self._places:
+            self._disks.follow_likely(self._places.cwd, self._places.words)
+            self._places = None
 
         used, limit = self._limits.tightest()
         self._workers.is_urgent |= self._is_pressed("host_memory", limit - used)

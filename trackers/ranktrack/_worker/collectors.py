@@ -7,6 +7,7 @@ from collections import deque
 
 from ranktrack._capture import provenance
 from ranktrack._capture.console import ConsoleListener
+from ranktrack._capture.disks import Places
 from ranktrack._capture.hardware import HardwareSampler
 from ranktrack._diagnosis.evidence.observer import Observer
 from ranktrack._model.entries import ProvenanceEntry
@@ -38,10 +39,11 @@ class Collectors:
 
         self._sampler: HardwareSampler | None = None
         if settings.system_metrics or settings.diagnose:
+            texts = [value for value in settings.config.params.values() if isinstance(value, str)]
             self._sampler = HardwareSampler(
                 self._waiting.append,
                 session.warn,
-                (settings.root, settings.cwd),
+                Places(settings.root, settings.cwd, [*settings.command, *texts]),
                 system_metrics=settings.system_metrics,
                 diagnose=settings.diagnose,
             )
