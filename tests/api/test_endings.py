@@ -3,6 +3,7 @@
 import ctypes
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import textwrap
@@ -181,7 +182,8 @@ def test_a_rank_that_vanishes_fails_the_run_though_rank_zero_is_then_terminated(
     second.kill()
     second.join()
     first.terminate()
-    assert "[rank 1] vanished" in ended("failed")
+    # Rank 0 may close the run before the other's sentinel has said more.
+    assert re.search(r"\[rank 1\] (vanished|killed by SIGKILL|died without)", ended("failed"))
 
 
 def test_a_rank_that_is_too_busy_to_answer_has_not_vanished(ranks):

@@ -151,5 +151,7 @@ def test_the_suspect_stays_when_the_ranks_that_wait_are_aborted(ranks):
     found(is_about_the_hang)
     for victim in (1, 3):
         ranks.processes[victim].kill()
-    until(lambda: sum(bool(state.inspection) for state in read_ranks(RUN).states) == 2)
+    until(lambda: all(f"[rank {victim}] " in read_run(RUN).console for victim in (1, 3)))
+    heard = time.time()
+    until(lambda: read_ranks(RUN).time > heard)
     assert [finding.ranks for finding in read_run(RUN).findings if not finding.resolved] == [(2,)]

@@ -100,7 +100,7 @@ def test_a_rank_that_is_killed_before_rank_zero_has_a_tracker_fails_the_run(rank
 
     assert ranks.start(work).exit_codes() == [0, -signal.SIGKILL]
     assert read_run("runs/a").status == "failed"
-    assert console_has("[rank 1] vanished")
+    assert any(console_has(f"[rank 1] {how}") for how in ("vanished", "killed by SIGKILL", "died without"))
 
 
 def test_a_rank_that_has_finished_before_rank_zero_has_a_tracker_is_not_missed(ranks):

@@ -1,6 +1,7 @@
 """Rank 0's `finish` waits for ranks that are only late, and not for those that wait for rank 0."""
 
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -107,8 +108,12 @@ def crash():
 @pytest.mark.parametrize(
     ("end", "code", "logged"),
     [
-        (crash, 1, "[rank 1] KeyError: 'boom'"),
-        (lambda: os.kill(os.getpid(), signal.SIGKILL), -signal.SIGKILL, "[rank 1] vanished"),
+        (crash, 1, "KeyError: 'boom'"),
+        (
+            lambda: os.kill(os.getpid(), signal.SIGKILL),
+            -signal.SIGKILL,
+            "(vanished|killed by SIGKILL|died without)",
+        ),
     ],
     ids=["raises", "is killed"],
 )
@@ -116,7 +121,7 @@ def test_a_rank_that_dies_during_the_wait_fails_the_run(ranks, monkeypatch, end,
     monkeypatch.setenv("RANKTRACK_FINISH_TIMEOUT", "600")  # This is longer than the test waits.
     assert ranks.start(held_up_by(lambda: (time.sleep(LATENESS), end()))).exit_codes() == [0, code]
     assert (the_run().status, the_run().metrics) == ("failed", {"a": RANK_ZERO_ALONE})
-    assert logged in the_run().console
+    assert re.search(rf"\[rank 1\] {logged}", the_run().console)
 
 
 def test_a_rank_that_is_later_than_the_limit_is_named(ranks, monkeypatch):
