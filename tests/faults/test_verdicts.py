@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ranktrack import list_runs, make_tracker, read_run
-from ranktrack._capture.leaving import is_cleanup
+from ranktrack._capture import leaving
 from ranktrack._diagnosis.rules import departures
 from ranktrack._model.entries import CauseEntry
 from ranktrack._model.outcome import judge
@@ -257,6 +257,17 @@ def test_sigterm_at_slurms_time_limit_says_so_and_blames_nobody(ranks, cause):
     assert "Slurm's time limit" in the_run().console
 
 
+def test_an_errors_time_is_when_it_was_raised_and_not_when_its_cleanup_ended():
+    with pytest.raises(KeyError), make_tracker():
+        try:
+            raise KeyError
+        finally:
+            until(lambda: leaving.raised_at(sys.exc_info()[1]) < time.time() - 0.1)
+            cleaned_up = time.time()
+    (stored,) = the_run()._replay.contents.causes_of()
+    assert stored.time < cleaned_up
+
+
 def test_only_blocks_that_pass_an_error_on_count_as_cleanup(tmp_path):
     source = """\
 try:
@@ -273,4 +284,4 @@ finally:
 """
     (tmp_path / "t.py").write_text(source)
     for number, line in enumerate(source.splitlines(), 1):
-        assert is_cleanup(str(tmp_path / "t.py"), number) == ("passes on" in line), line
+        assert leaving.is_cleanup(str(tmp_path / "t.py"), number) == ("passes on" in line), line

@@ -22,14 +22,19 @@ from ranktrack._capture import stacks
 from ranktrack._model.causes import classify
 
 _PRINTED = "_ranktrack_printed"  # This attribute marks an exception that is on the terminal already.
+_LOOK_INTERVAL = 0.5  # A look takes up to 80 microseconds on a thread that has just woken.
 
 _first_seen: dict[tuple[int, type], float] = {}
 """This dates the main thread's errors. They are not kept, since a traceback holds on to every variable."""
+_look_due = 0.0
 
 
 def note_errors() -> None:
     """Dates the errors that the main thread has now. Python itself does not say when one was raised."""
-    global _first_seen
+    global _first_seen, _look_due
+    if time.monotonic() < _look_due:
+        return
+    _look_due = time.monotonic() + _LOOK_INTERVAL
     error = stacks.main_error() or getattr(sys, "last_value", None)
     seen = {}
     while error is not None and _identity(error) not in seen:

@@ -137,15 +137,11 @@ class Outcome:
 
     def _after_signal(self, lost: CauseEntry) -> _Ending | None:
         """Puts a silent death down to a handled signal. One that came only afterwards is the launcher's."""
-        signals = [
-            signal
-            for signal in self._signals.values()
-            if lost.time - signal.time < SIGNAL_WINDOW
-            and (signal.rank == lost.rank or signal.time < lost.time)
-        ]
-        if not signals:
+        signal = self._signals.get(lost.rank) or next(reversed(self._signals.values()), None)
+        if signal is None or lost.time - signal.time >= SIGNAL_WINDOW:
             return None
-        signal = self._signals.get(lost.rank, signals[0])
+        if signal.rank != lost.rank and signal.time >= lost.time:
+            return None
         text = f"ended without a word after a signal: {reading_of(signal).line}"
         cause = replace(lost, status="killed", text=text, time=signal.time, reason="signal")
         return _Ending(cause, reading_of(cause))
