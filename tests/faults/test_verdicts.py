@@ -165,6 +165,23 @@ def test_a_cuda_error_is_printed_and_stored_before_anything_waits(ranks, cause):
     assert cause() == (1, "cuda_error", "work")
 
 
+def test_an_uncaught_cuda_error_is_stored_before_the_programs_exit_hooks_run(jobs, cause):
+    source = """\
+import atexit, os, ranktrack, time
+def wait_and_abort():
+    while "misaligned" not in ranktrack.list_runs("runs")[0].console.partition("[rank 0]")[2]:
+        time.sleep(0.1)
+    os.abort()
+def step():
+    raise RuntimeError("CUDA error: misaligned address")
+ranktrack.make_tracker().run_id
+atexit.register(wait_and_abort)
+step()
+"""
+    assert jobs.run(sys.executable, jobs.script(source), check=False).returncode == -signal.SIGABRT
+    assert cause() == (0, "cuda_error", "step")
+
+
 @needs_ranks
 def test_a_timeout_names_the_rank_that_was_waited_for(ranks, cause):
     def load():
@@ -241,6 +258,21 @@ os._exit(0)  # Python's own exit would copy the pages that this process shares w
     assert cause("error") == (0, "exception", "read")
     assert cause("crash") == (0, "native_crash", None)
     assert cause("memory") == (0, "host_memory", None)
+
+
+def test_a_signal_that_follows_the_end_of_a_sibling_blames_nobody(jobs, cause):
+    main = """
+def main(rank):
+    dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+    if rank == 0:
+        tracker = ranktrack.make_tracker()
+        until(lambda: tracker.run_id)
+    dist.barrier()
+    os._exit(1) if rank == 1 else time.sleep(999)
+torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
+"""
+    jobs.python(JOB + main, check=False)
+    assert cause()[:2] == (None, "signal")
 
 
 def test_sigterm_at_slurms_time_limit_says_so_and_blames_nobody(ranks, cause):

@@ -102,6 +102,12 @@ def test_a_dead_writer_is_blamed_only_if_all_others_have_outlived_it(causes, rea
     assert (verdict.reason, verdict.suspects) == (reason, suspects)
 
 
+def test_a_signal_blames_nobody_while_it_may_be_the_launchers():
+    assert judge([term(1, 1)], [], 4).suspects == (1,)
+    assert judge([term(1, 1)], [], 4, is_live=True).suspects == ()
+    assert judge([term(1, 1, suspects=()), broken(0, 2)], [], 4).suspects == ()
+
+
 def test_a_handled_signal_ends_nothing():
     assert judge([term(0, 1, handled=True)], [], 1) is None
 

@@ -78,7 +78,7 @@ class ExitHook:
         atexit.register(self._run)
         if is_child():  # A child never runs `sys.excepthook`, and a forked one never runs `atexit`.
             multiprocessing.util.Finalize(None, self._run, exitpriority=_BEFORE_OTHER_FINALIZERS)
-            _before_threads_are_joined(self._run)
+            before_threads_are_joined(self._run)
 
     def call(self, error: BaseException | None, *, is_urgent: bool) -> None:
         """Call the callback now, and note that the process is ending."""
@@ -188,7 +188,7 @@ def _run_hooks(error: SystemExit | None, *, is_urgent: bool) -> None:
         hook.call(error, is_urgent=is_urgent)
 
 
-def _before_threads_are_joined(hook: Callable[[], None]) -> None:
+def before_threads_are_joined(hook: Callable[[], None]) -> None:
     """Register a private hook, the only one from Python 3.13 on that can still see a child's exit code."""
     with contextlib.suppress(AttributeError, RuntimeError):
         threading._register_atexit(hook)  # type: ignore[attr-defined]

@@ -146,13 +146,20 @@ class Outcome:
         cause = replace(lost, status="killed", text=text, time=signal.time, reason="signal")
         return _Ending(cause, reading_of(cause))
 
-    def verdict(self, findings: Iterable[Finding], world_size: int, died_at: float | None) -> Verdict | None:
+    def verdict(
+        self, findings: Iterable[Finding], world_size: int, died_at: float | None, *, is_live: bool
+    ) -> Verdict | None:
         """Does the work of `judge`."""
         cause = self.first if died_at is None else self.if_writer_died(died_at)
         if cause is None:
             return None
         reading = reading_of(cause)
-        if cause.suspects is not None:
+        is_alone = reading.role == "signal" and len(self._endings) == 1 < world_size
+        if reading.role == "signal" and (cause.suspects == () or (is_live and is_alone)):
+            blame = _Blame(
+                (), "The signal may be the launcher's, and the other ranks' ends are not all known."
+            )
+        elif cause.suspects is not None:
             blame = _Blame(cause.suspects, where=cause.where)
         elif world_size == 1:
             blame = _Blame([cause.rank])
@@ -228,16 +235,22 @@ class Outcome:
 
 
 def judge(
-    causes: Iterable[CauseEntry], findings: Iterable[Finding], world_size: int, died_at: float | None = None
+    causes: Iterable[CauseEntry],
+    findings: Iterable[Finding],
+    world_size: int,
+    died_at: float | None = None,
+    *,
+    is_live: bool = False,
 ) -> Verdict | None:
     """Returns the verdict on an attempt, given its causes and findings, or None if nothing went wrong.
 
-    `died_at` is the journal's last time, if its writer has died without writing the end.
+    `died_at` is the journal's last time, if its writer has died without writing the end. While the
+    attempt `is_live`, more causes may be on their way.
     """
     outcome = Outcome()
     for cause in sorted(causes, key=lambda cause: not cause.handled):
         outcome.add(cause)
-    return outcome.verdict(findings, world_size, died_at)
+    return outcome.verdict(findings, world_size, died_at, is_live=is_live)
 
 
 def _order(ending: _Ending) -> tuple[bool, float]:

@@ -5,7 +5,9 @@
 
 from __future__ import annotations
 
+import os
 import time
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -33,6 +35,15 @@ def completed(cause: CauseEntry) -> CauseEntry:
     return explained(cause)
 
 
+def _siblings() -> set[str]:
+    """Returns the ids of the parent's children, which under a launcher are the node's ranks."""
+    try:
+        lists = Path(f"/proc/{os.getppid()}/task").glob("*/children")
+        return {pid for each in lists for pid in each.read_text().split()}
+    except OSError:  # A thread of the parent has ended meanwhile.
+        return set()
+
+
 def cause_under_way() -> CauseEntry | None:
     """Returns the cause that this rank would have, given the time for its cleanup and its exit hooks."""
     return exits.cause_of(leaving.main_error_if_leaving() or exits.current_error())
@@ -46,8 +57,13 @@ class CauseFinder:
         """This is the last signal for which the program had a handler of its own."""
         self._interrupted: CauseEntry | None = None
         """This is the error whose cleanup that signal has interrupted."""
+        self._siblings = _siblings()
         self._intake = intake
         self._made_at = exits.mark_present_errors()
+
+    def has_lost_sibling(self) -> bool:
+        """Returns whether another of the launcher's processes has ended, which it answers with SIGTERM."""
+        return bool(self._siblings - _siblings())
 
     def note_handled(self, signal: CauseEntry, interrupted: CauseEntry | None) -> None:
         self._signal = signal

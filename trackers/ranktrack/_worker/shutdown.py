@@ -12,7 +12,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
+import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -23,6 +25,7 @@ from ranktrack._capture import exits, leaving, signals
 from ranktrack._coordinator.coordinator import Coordinator
 from ranktrack._coordinator.runs.plan import RunPlan
 from ranktrack._coordinator.writer.run_writer import RunWriter
+from ranktrack._model.causes import reading_of
 from ranktrack._model.entries import CauseEntry, ConsoleEntry
 from ranktrack._model.outcome import SIGNALS_TOGETHER
 from ranktrack._model.records import Status
@@ -65,6 +68,7 @@ class Shutdown:
         self._warn = worker.session.warn
         self._before_finish = worker.settings.before_finish
         self._has_failed_or_was_killed = False
+        self._reported: str | None = None
         self._deadline = Deadline()
         self._coordinator: Coordinator | None = None  # From step 5 on, it keeps the time on rank 0.
         self._began_at = math.inf
@@ -200,7 +204,11 @@ class Shutdown:
 
     def report(self, cause: CauseEntry | None) -> None:
         """Sends a cause before anything waits, since the process may have only moments left."""
-        if cause and cause.time <= self.ignores_causes_after:
+        if cause is None or cause.text == self._reported:
+            return
+        # An error counts from when it ends the program, however long before that it was raised.
+        if (cause.time if cause.status == "killed" else time.time()) <= self.ignores_causes_after:
+            self._reported = cause.text
             self._has_failed_or_was_killed = True
             with self._warn.on_error("describing the end"):
                 cause = completed(cause)
@@ -331,6 +339,8 @@ def _on_signal(cause: CauseEntry) -> None:
     """Ends all trackers before a signal kills the process. One that the program handles is only reported."""
     shutdowns = watched()
     interrupted = cause_under_way()
+    if any(shutdown.has_peers and shutdown.cause_finder.has_lost_sibling() for shutdown in shutdowns):
+        cause = replace(cause, suspects=())
     if interrupted:  # It was raised before the signal, also if it is seen only now.
         interrupted = replace(interrupted, time=min(interrupted.time, math.nextafter(cause.time, 0)))
     if cause.handled:
@@ -365,6 +375,19 @@ def _on_exit(error: BaseException | None, is_urgent: bool) -> None:
     signals.wait_if_dying()
 
 
+def _report_cuda_error() -> None:
+    """Reports an uncaught CUDA error before threads are joined and exit hooks run, which may be too late."""
+    cause = None if exits.is_interactive() else exits.cause_of(getattr(sys, "last_value", None))
+    if cause and reading_of(cause).reason == "cuda_error":
+        for shutdown in watched():
+            shutdown.report(cause)
+
+
+@functools.cache
+def _watch_uncaught_errors() -> None:
+    exits.before_threads_are_joined(_report_cuda_error)
+
+
 def _wait_for_all(shutdowns: list[Shutdown]) -> None:
     """Waits for shutdowns that have all begun, so that their time limits run side by side."""
     for shutdown in shutdowns:
@@ -375,6 +398,7 @@ def _watch(shutdown: Shutdown) -> None:
     global _exit_hook
     _watched.append(shutdown)
     _exit_hook = _exit_hook or exits.ExitHook(_on_exit)
+    _watch_uncaught_errors()
     warn = shutdown.worker.session.warn
     with warn.on_error("watching for signals"):
         signals.watch(_on_signal, warn)
