@@ -289,3 +289,8 @@ def test_on_a_random_mesh_exactly_the_faulty_ranks_that_are_waited_for_are_named
         )
 
     assert found([state(number) for number in range(size)]).ranks == tuple(sorted(faults))
+
+
+def test_a_rank_that_was_killed_after_another_is_no_suspect():
+    ranks = around(4, rank(2, group(4), ending="killed"), rank(3, group(4), ending="killed"))
+    assert StallRule().check(job(ranks, first_to_end=3))[0].finding.ranks == (3,)

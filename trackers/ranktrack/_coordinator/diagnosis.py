@@ -81,6 +81,7 @@ class Diagnosis:
         return self._diagnoser.lag_metrics(self._membership.joined)
 
     def _status(self, world_size: int) -> RunStatus:
+        first = self._writer.outcome.first
         return RunStatus(
             world_size=world_size,
             folder=self._writer.folder,
@@ -88,6 +89,7 @@ class Diagnosis:
             last_heard=self._membership.last_heard(),
             finished=self._membership.finished,
             has_failed=self._writer.outcome.status != "finished",
+            first_to_end=first.rank if first else None,
         )
 
     def _look_for_departure(self, world_size: int, now: float) -> None:

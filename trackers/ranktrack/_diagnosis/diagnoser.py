@@ -79,6 +79,7 @@ class RunStatus(NamedTuple):
     """For each rank that has joined, this has the monotonic time of its latest message."""
     finished: Set[int]
     has_failed: bool
+    first_to_end: int | None = None
 
 
 class Diagnoser:
@@ -248,6 +249,7 @@ class Diagnoser:
             message_delay=silent_after / 2,
             has_moving_goal=self.values.has_moving_goal,
             has_failed=run.has_failed,
+            first_to_end=run.first_to_end,
             is_final=final,
         )
         updates = self._run_rules(job, reading_states=False)

@@ -36,6 +36,8 @@ class JobState:
     has_moving_goal: bool = False
     """A logged key, such as a reward, says that the job's losses may rise by design."""
     has_failed: bool = False
+    first_to_end: int | None = None
+    """This rank's cause leads, if the job has failed."""
     is_final: bool = False
     """This is true at the last check, after which no more evidence comes.
 

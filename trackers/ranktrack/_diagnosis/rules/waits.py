@@ -81,6 +81,10 @@ def find_holdup(job: JobState, limit: float) -> Holdup | None:
 
     if set(certain.values()) == {"left"}:  # Those that have only finished their trackers are about to follow.
         certain |= {rank: reason for rank, reason in doubtful.items() if reason == "finished"}
+    if job.first_to_end in certain.keys() | doubtful.keys():  # Its launcher has killed the others that ended.
+        doubtful = {
+            rank: why for rank, why in doubtful.items() if why != "failed" or rank == job.first_to_end
+        }
     candidates = certain or graph.held_up_on_host(waits) or doubtful
     suspects: dict[int, Reason] = {}
     if not candidates:
