@@ -20,7 +20,9 @@ from ranktrack._model.arrays import Floats
 from ranktrack._model.resources import Gauge, Rise, Shortage
 
 SHORTEST_PERIOD = 25.0
-"""Growth must last for three of these. Fast growth is warned of at the latest when two of them are left."""
+"""Growth must last for about three of these."""
+_LEAST_NOTICE = 55.0
+"""Fast growth is warned of as soon as fewer seconds than these are left."""
 _PERIOD_RATIO = 1.15
 _SLICES = 8
 """Each period is looked at in so many slices."""
@@ -62,7 +64,7 @@ def find_shortage(history: Floats, *, periods: int = 3, margin: float = 1.0) -> 
 
 def _outgrows(peaks: Floats, period: float, room: float) -> bool:
     rises = [later - earlier for earlier, later in itertools.pairwise(peaks[::_SLICES].tolist())]
-    if min(rises) <= max(room / 5, _LEAST_EVENNESS * max(rises)):
+    if min(rises) <= max(room / 6, _LEAST_EVENNESS * max(rises)):
         return False
     steps = np.diff(peaks)
     rising = np.flatnonzero(steps > steps.mean() / 4)
@@ -73,7 +75,7 @@ def _outgrows(peaks: Floats, period: float, room: float) -> bool:
     steepest = min((each[width:] - each[:-width]).max() for each in of_periods)
     if len(rises) == 2:
         return bool(steepest > max(room, 0.7 * max(rises)))
-    return bool(room < max(steepest, rises[-1] * 2 * SHORTEST_PERIOD / period))
+    return bool(room < max(steepest, rises[-1] * _LEAST_NOTICE / period))
 
 
 def latest_rise(times: Floats, values: Floats, least: float) -> Rise | None:
