@@ -18,6 +18,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from ranktrack._capture.descendants import kill_descendants
 from ranktrack._diagnosis.evidence import beacons, origins
 from ranktrack._diagnosis.evidence.locations import line_in_traceback
 from ranktrack._journal import causes
@@ -56,6 +57,9 @@ _decode = msgspec.msgpack.Decoder(CauseEntry).decode
 def report_death(watches: list[Watch], death: Death) -> None:
     """Delivers a cause for each open tracker. One that the rank itself has given explains its death."""
     for watch in watches:
+        has_exited = death.status is not None and os.WIFEXITED(death.status)
+        if has_exited and not watch.causes and _aborted_at(watch):  # `abort_on` has made it exit.
+            continue
         cause = watch.causes[-1] if watch.causes else msgspec.msgpack.encode(cause_of(death, watch))
         leave(watch, cause)
         if watch.store:
@@ -78,14 +82,19 @@ def leave(watch: Watch, cause: bytes) -> threading.Thread:
 def should_abort(watch: Watch, seconds: float, *, is_stopped: bool) -> bool:
     """Returns whether a rank that has been frozen for these seconds is to be ended now."""
     assert watch.freeze
-    folder = Path(os.fsdecode(watch.folder))
-    if watch.folder and is_run(folder):
-        aborted = [cause.time for cause in causes.read(folder, watch.attempt) if cause.reason == "aborted"]
-        if aborted:
-            return time.time() - min(aborted) > _STORING
+    if watch.folder and is_run(Path(os.fsdecode(watch.folder))):
+        aborted_at = _aborted_at(watch)
+        if aborted_at:
+            return time.time() - aborted_at > _STORING
         if is_stopped and watch.has_peers:  # A rank that runs would end the job. So all may be stopped.
             return False
     return seconds >= watch.freeze[0]
+
+
+def _aborted_at(watch: Watch) -> float | None:
+    """Returns when `abort_on` ended the attempt, if the run folder shows that."""
+    left = causes.read(Path(os.fsdecode(watch.folder)), watch.attempt) if watch.folder else []
+    return min((cause.time for cause in left if cause.reason == "aborted"), default=None)
 
 
 def abort(pid: int, watch: Watch, seconds: float, *, is_stopped: bool) -> bytes:
@@ -103,6 +112,7 @@ def abort(pid: int, watch: Watch, seconds: float, *, is_stopped: bool) -> bytes:
     entry = CauseEntry("failed", text, time.time(), reason="aborted", where=where, restart_helps=True)
     cause = msgspec.msgpack.encode(entry)
     leave(watch, cause).join(_STORING)
+    kill_descendants(pid)
     with contextlib.suppress(OSError):
         os.kill(pid, signal.SIGKILL)
     return cause
