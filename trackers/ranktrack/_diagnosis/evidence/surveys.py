@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ranktrack._capture import hardware
+from ranktrack._capture import gpus
 from ranktrack._diagnosis.evidence import moments as judging
 from ranktrack._diagnosis.evidence.collectives import GroupPosition
 from ranktrack._diagnosis.evidence.moments import LONG_PAUSE, Moment, Pause, PhaseTotals
@@ -92,7 +92,7 @@ class Survey:
             collecting=_share(everything, lambda moment: moment.is_collecting),
             functions=_functions(everything),
             groups={name: self._group_use(name, sending) for name in self._used_groups()},
-            clock=None if measure == "thread" else hardware.gpu_clock(),
+            clock=None if measure == "thread" else gpus.gpu_clock(),
         )
 
     def _slices(self, moments: Sequence[Moment]) -> tuple[float | None, ...]:
