@@ -66,6 +66,7 @@ CASES = {
         (1,),
     ),
     "sizes, of which too few are known": ([crash(1, 1, SIZES), broken(0, 1, "[8]")], "native_crash", ()),
+    "a crash, then an abort": ([crash(1, 1), error(1, 9, reason="aborted")], "native_crash", (1,)),
     "an abort": ([error(0, 2, reason="aborted", suspects=(3,)), vanished(1, 1)], "aborted", (3,)),
 }
 

@@ -258,9 +258,9 @@ def _order(ending: _Ending) -> tuple[bool, float]:
     return ending.reading.line.startswith("vanished"), ending.cause.time
 
 
-def _order_on_one_rank(ending: _Ending) -> tuple[bool, bool, tuple[bool, float]]:
-    """Orders the causes of one rank. Any word beats none, and a process often crashes as it exits."""
-    return ending.reading.role == "lost", ending.reading.reason == "native_crash", _order(ending)
+def _order_on_one_rank(ending: _Ending) -> tuple[bool, tuple[bool, float]]:
+    """Orders the causes of one rank. Any word beats none, and what follows the first is its consequence."""
+    return ending.reading.role == "lost", _order(ending)
 
 
 def _signature(ending: _Ending) -> tuple[str | None, str]:
