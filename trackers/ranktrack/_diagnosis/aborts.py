@@ -93,7 +93,9 @@ class AbortPolicy:
         ]
         lengths.sort(key=lambda pair: not pair[0].finding.ranks)
         if stall and "stall" in self.limits:
-            lengths.append((stall, _seconds_hung(job, stall.finding)))
+            hung = _seconds_hung(job, stall.finding)
+            if hung > stalls.SHORTEST_STALL:  # Until then, the finding may still lack its suspect.
+                lengths.append((stall, hung))
         for update, seconds in lengths:
             seconds = min(seconds, job.now - awake_since)
             if seconds > self.limits[update.finding.kind]:
