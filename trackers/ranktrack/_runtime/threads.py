@@ -83,6 +83,7 @@ class Loop:
         return wait_until(check, timeout)
 
     def _run(self) -> None:
+        self._thread = threading.current_thread()  # The first tick may come before `start` has returned.
         with self._ticking:
             while not self._has_ended:
                 with self._warn.on_error(f"running the {self._name} thread"):
