@@ -22,7 +22,7 @@ from ranktrack._model.entries import CauseEntry
 from ranktrack._worker.sentinel import link, report
 from ranktrack._worker.sentinel.process import Death, Watch, count_memory_kills
 from tests.support.jobs import until
-from tests.support.limits import MB, memory_group
+from tests.support.limits import MB, memory_group, small_disk
 
 SECRET = "correct-horse-battery-9"
 WATCH = Watch(1, True, True, b"", 0.0, None, b"", (), 0xEF, 0xAB, None)
@@ -339,3 +339,15 @@ def test_abort_on_ends_a_frozen_rank_with_its_stack_but_no_suspended_job(jobs):
         assert cause.where.endswith(" in freeze")
     os.killpg(suspended.process.pid, signal.SIGCONT)
     suspended.wait()
+
+
+def test_a_cause_is_stored_although_the_disk_of_the_run_is_full(tmp_path):
+    with small_disk(tmp_path / "runs", MB) as disk:
+        with pytest.raises(OSError, match="No space"), ranktrack.make_tracker(run_id="run") as tracker:
+            tracker.flush()
+            try:
+                (disk / ".checkpoint").write_bytes(bytes(2 * MB))
+            finally:
+                tracker.log_text("filler", "x" * 100_000)
+        assert contents().end.dropped
+        assert contents().cause(False).reason == "disk_full"

@@ -239,7 +239,8 @@ class DiskThread:
             self._warn(f"{dropped} journal entries found no room on the disk, and are lost")
         self._queue.remove_first(len(self._queue), self._folder.size)
         is_drafted = self._try(lambda: self._guard.draft_last_summary(self._requests.summary))
-        self._try(lambda: self._folder.append(lines.encode(replace(end, dropped=dropped))))
+        causes = masking.mask_lines(self._requests.causes, process_masker.known) if dropped else b""
+        self._try(lambda: self._folder.append(causes + lines.encode(replace(end, dropped=dropped))))
         if is_drafted:
             self._guard.publish_last_summary()
         self._has_written_end = True
@@ -270,6 +271,8 @@ class DiskRequests:
     """The offset up to which all backends have the journal, so that superseded copies may be deleted."""
     dropped: int = 0
     """How many entries found no room in the queue."""
+    causes: bytes = b""
+    """These lines go before the end if entries were dropped, since a full disk may be the very cause."""
     end: EndEntry | None = None
     should_close: bool = False
     should_discard: bool = False

@@ -27,10 +27,22 @@ from ranktrack._journal.write.disk import (
 )
 from ranktrack._journal.write.folder import FolderAddress, FolderGuard, RunFolder
 from ranktrack._model.blocks import Block
-from ranktrack._model.entries import ArtifactEntry, EndEntry, FileEntry, FilePart, Line, RunSummary
+from ranktrack._model.entries import (
+    ArtifactEntry,
+    CauseEntry,
+    EndEntry,
+    FileEntry,
+    FilePart,
+    Line,
+    RunSummary,
+)
 from ranktrack._model.secrets import process_masker
 from ranktrack._runtime import timeouts
 from ranktrack._runtime.warnings import Warnings
+
+_CAUSES_IN_RESERVE = 1 << 14
+_END_OF_CAUSE = 1500
+"""The causes get this many bytes of the reserve, and each keeps so many of its last characters."""
 
 
 class JournalWriter:
@@ -61,10 +73,20 @@ class JournalWriter:
 
     def add(self, entry: Line) -> bool:
         """Adds an entry that names no file. Returns whether there was room for it."""
+        if isinstance(entry, CauseEntry) and not entry.handled:
+            self._keep_for_full_disk(entry)
         has_room = self._check_room()
         if has_room:
             self._put(_encode(entry))
         return has_room
+
+    def _keep_for_full_disk(self, cause: CauseEntry) -> None:
+        """Keeps a short form of the first causes, for which the reserve has room."""
+        if len(self._requests.causes) < _CAUSES_IN_RESERVE:
+            text = masking.mask_labels(cause).text
+            line = _encode(replace(cause, text=text[-_END_OF_CAUSE:]))
+            if len(self._requests.causes) + len(line) <= _CAUSES_IN_RESERVE:
+                self._requests.causes += line
 
     def add_points(self, blocks: Iterable[Block]) -> None:
         if self._truncations != self._guard.truncations:  # The lines that name the keys may be gone.
