@@ -140,7 +140,9 @@ class Watchdog:
             return board.announce(self._abort_for(*found, job, board)) if found else None
         if board.has_answers and (job or not board.is_judge):
             return None
-        silence = time.monotonic() - self._heard_at
+        silence = self._updated_at - self._heard_at
+        if silence < 2 * self._silent_after:  # The judge has yet to look at the posts.
+            return None
         own = replace(heartbeat, idle=min(heartbeat.idle, silence))
         request = aborts.after_waiting_for_rank_zero(own, limit, time.time(), self._request.beacon)
         if request and self._is_frozen(self._inspect(0, self._request.beacon)):
