@@ -10,6 +10,8 @@ OLD_TORCH := $(abspath $(VENV))/oldest-torch
 
 demo: $(VENV)/.demo
 	RANKTRACK_BACKEND=mlflow $(BIN)/python -m ranktrack_integrations.mnist --nproc 2 --epochs 3
+	@echo "To see the run on one page, open this file in a browser:"
+	@printf "  "; $(BIN)/ranktrack report latest -o "$${RANKTRACK_DIR:-runs}/demo.html"
 	@echo "To open the run in MLflow:"
 	@echo "  $(BIN)/mlflow ui --backend-store-uri $${MLFLOW_TRACKING_URI:-sqlite:///$(CURDIR)/mlflow.db}"
 
@@ -65,7 +67,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.demo: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e ".[mlflow,mnist]"
+	$(BIN)/python -m pip install --quiet -e ".[mlflow,mnist,report]"
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python

@@ -13,7 +13,7 @@ from tests.support.isolation import isolate
 
 NAMES = (
     *("uneven", "calls", "all_reduce", "shapes", "trainer", "startup", "scale", "diagnosis"),
-    *("long_run", "reading", "search", "sync", "artifact", "tables", "histograms", "run", "cuda"),
+    *("long_run", "reading", "search", "sync", "artifact", "tables", "histograms", "run", "report", "cuda"),
 )
 
 

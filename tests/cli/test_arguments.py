@@ -6,7 +6,7 @@ import pytest
 
 from tests.cli.runs import record
 
-COMMANDS = ["ls", "show", "why", "ranks", "hosts", "compare", "export", "sync", "doctor"]
+COMMANDS = ["ls", "show", "why", "ranks", "hosts", "compare", "report", "export", "sync", "doctor"]
 
 
 def shown_id(cli, *words):

@@ -644,6 +644,28 @@ def compare(runs: tuple[str, ...], patterns: tuple[str, ...], plot: Path | None)
 
 @ranktrack.command(epilog=_ABOUT_RUN)
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True)
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The file to write. By default it is ID.html, or comparison.html for several runs.",
+)
+@_dir_option
+def report(runs: tuple[str, ...], output: Path | None) -> None:
+    """Write a page that can be sent to a colleague.
+
+    It is one HTML file, which needs no server and no network, and its path is printed. One run gets its
+    findings, a map of its ranks against time, its curves and its details. Several runs are compared. This
+    needs the extra ranktrack[report].
+    """
+    from ranktrack._cli.report import write_report
+
+    print(write_report(_find_all(runs), output))
+
+
+@ranktrack.command(epilog=_ABOUT_RUN)
+@click.argument("runs", metavar="RUN...", nargs=-1, required=True)
 @_metric_option("Only these metrics.")
 @click.option(
     "--table",
