@@ -35,6 +35,8 @@ isolate(os.environ)
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 # Without hardware samples, a test can compare all of a run's metrics with what it has logged.
 os.environ["RANKTRACK_SYSTEM_METRICS"] = "0"
+# Otherwise each run would hold whatever is edited in this checkout, which the tests import.
+os.environ["RANKTRACK_CODE"] = "off"
 # A shell starts background jobs with SIGINT ignored, and the processes under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

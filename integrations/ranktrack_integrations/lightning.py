@@ -99,6 +99,7 @@ class RanktrackLogger(Logger):
         fork: str | None = None,
         diagnose: bool | None = None,
         abort_on: str | Iterable[str] | None = None,
+        code: str | None = None,
         checkpoints: Checkpoints = True,
         **kwargs: Any,
     ) -> None:

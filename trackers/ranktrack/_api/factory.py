@@ -74,6 +74,7 @@ def make_tracker(
     abort_on: str | Iterable[str] | None = None,
     defer: bool = False,
     before_finish: Callable[[], object] | None = None,
+    code: str | None = None,
 ) -> Tracker:
     """Starts tracking. Call it alike on every rank, before or after `init_process_group`.
 
@@ -120,6 +121,9 @@ def make_tracker(
             has another `dir`, `run_id` or `fork`.
         before_finish: A function that is called once as the tracker ends, and may still log. After a signal
             it runs on another thread, for up to 2 s.
+        code: "local", the default, keeps the checkout's edits, your untracked modules and the package
+            versions in the run folder, for `ranktrack diff`. "upload" sends them to the backends too.
+            "off" keeps nothing.
 
     Raises:
         TrackerError: An argument or variable is bad, an SDK is missing, or the run cannot be written or
@@ -141,6 +145,7 @@ def make_tracker(
         diagnose=diagnose,
         abort_on=abort_on,
         options=options,
+        code=code,
     )
     settings = dataclasses.replace(settings, defer=defer, before_finish=before_finish)
     return open_tracker(settings, params, Placement(rank, keeps_store=settings.mode != "disabled"))

@@ -39,6 +39,7 @@ from ranktrack._worker.settings import Settings, masked_notes
 MODES = ("online", "offline", "disabled")
 """Each mode is stricter than those before it."""
 _CONSOLES = ("python", "native", "off")
+_CODES = ("local", "upload", "off")
 _SWITCH = {
     "1": True,
     "true": True,
@@ -71,6 +72,7 @@ def resolve_settings(
     console: object = None,
     system_metrics: object = None,
     diagnose: object = None,
+    code: object = None,
     abort_on: object = None,
     options: object = None,
 ) -> Settings:
@@ -83,6 +85,8 @@ def resolve_settings(
         backend = "disabled"
     if isinstance(console, bool):
         console = "python" if console else "off"
+    if isinstance(code, bool):
+        code = "local" if code else "off"
     backend, _ = _given(backend, "BACKEND")
     backends = _checked_backends(backend)
     if not isinstance(dir, str | os.PathLike | None):
@@ -115,6 +119,7 @@ def resolve_settings(
         system_metrics=_is_on(*_given(system_metrics, "SYSTEM_METRICS")),
         diagnose=_is_on(*_given(diagnose, "DIAGNOSE")),
         abort_on=_checked_abort_on(*_given(abort_on, "ABORT_ON")),
+        code=_choice(*_given(code, "CODE"), _CODES) or "local",
         finish_timeout=finish_timeout(),
         command=provenance.command(),
         cwd=Path.cwd(),

@@ -18,7 +18,6 @@ from typing import TypeVar
 from ranktrack._capture.cgroups import CgroupUsage
 from ranktrack._capture.disks import Places
 from ranktrack._capture.gpus import Gpus, sees_one_gpu
-from ranktrack._capture.gpus import gpu_clock as gpu_clock
 from ranktrack._capture.usage import UsageMeter, has_grown, own_memory
 from ranktrack._model.messages import SystemSample
 from ranktrack._model.resources import Usage

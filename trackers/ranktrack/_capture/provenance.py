@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import platform
 import shlex
-import subprocess
 import sys
 from pathlib import Path
 
+from ranktrack._capture import git
 from ranktrack._model.secrets import MAX_VALUE_LENGTH
 from ranktrack._model.text import cut, encodable
-from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import start_thread
 from ranktrack._runtime.warnings import Warnings
 
@@ -71,7 +70,12 @@ class GitQuery:
         self._found: dict[str, str] = {}
 
         def ask_git() -> None:
-            self._found = _commit_and_status(cwd) if with_status else _commit(cwd)
+            checkout = git.programs_checkout(cwd)
+            with contextlib.suppress(git.GitError):
+                if checkout and with_status:
+                    self._found = _commit_and_status(checkout)
+                elif checkout:
+                    self._found = {"git_commit": git.head(checkout)}
 
         self._thread = start_thread("git", ask_git, warn)
 
@@ -87,37 +91,7 @@ class GitQuery:
         return found
 
 
-def _commit_and_status(cwd: Path) -> dict[str, str]:
-    """Return the commit, and whether any tracked file differs from it. Git looks at every file for this."""
-    lines = _git(cwd, "status", "--porcelain=v2", "--branch", "--untracked-files=no")
-    if not lines:
-        return {}
-    # The first line is "# branch.oid COMMIT", and each line without a "#" is a changed file.
-    is_dirty = any(not line.startswith("#") for line in lines)
-    return {"git_commit": lines[0].split()[-1], "git_dirty": str(is_dirty).lower()}
-
-
-def _commit(cwd: Path) -> dict[str, str]:
-    lines = _git(cwd, "rev-parse", "HEAD")
-    return {"git_commit": lines[0]} if lines else {}
-
-
-def _git(cwd: Path, *arguments: str) -> list[str]:
-    """Run git in the script's repository, or else in that of `cwd`. Returns its lines, if it succeeds."""
-    script = Path(cwd, sys.argv[0] if sys.argv else "")
-    is_users_script = "site-packages" not in script.parts and script.is_file()
-    folders = [script.parent, cwd] if is_users_script else [cwd]
-    for folder in folders:
-        try:
-            result = subprocess.run(
-                ["git", "--no-optional-locks", *arguments],
-                cwd=folder,
-                capture_output=True,
-                stdin=subprocess.DEVNULL,
-                timeout=timeouts.GIT_COMMAND,
-            )
-        except (OSError, subprocess.TimeoutExpired):
-            return []
-        if result.returncode == 0:
-            return result.stdout.decode(errors="replace").splitlines()
-    return []
+def _commit_and_status(checkout: Path) -> dict[str, str]:
+    """Return the commit, and whether any tracked file differs from it."""
+    commit, changed = git.status(checkout)
+    return {"git_commit": commit, "git_dirty": str(bool(changed)).lower()} if commit else {}

@@ -195,6 +195,8 @@ another host, a run whose rank 0 has been frozen for a minute reads as failed.
 {_ABOUT_FINDINGS_JSON}
   watched       A list of {{name, state, text}}. The state is healthy,
                 troubled or unwatched, and the text says how much was seen.
+  changes       For a resumed attempt that failed: the commit, files, versions and params that differ from
+                those of the last good attempt, whose number is `since`. Otherwise null.
   error_after_finish
                 The error of a launched script that failed after it had
                 finished the run, or null.
@@ -400,6 +402,7 @@ def ranktrack() -> None:
 @click.option("--tags", metavar="TAG,...", help="Added to the script's.")
 @click.option("--run-id", metavar="ID", help="One that exists continues that run.")
 @click.option("--mode", metavar="MODE", help="online, offline or disabled.")
+@click.option("--code", metavar="WHERE", help="local keeps the code for `ranktrack diff`; or upload, or off.")
 @click.option(
     "--abort-on",
     metavar="KIND[:SECONDS],...",
@@ -640,6 +643,35 @@ def compare(runs: tuple[str, ...], patterns: tuple[str, ...], plot: Path | None)
     from ranktrack._cli.commands.compare import compare_runs
 
     compare_runs(_find_all(runs), patterns, plot)
+
+
+@ranktrack.command(epilog=_ABOUT_RUN)
+@click.argument("run")
+@click.argument("other", metavar="[RUN]", required=False)
+@click.option(
+    "--attempt", type=click.IntRange(1), metavar="N", help="The Nth attempt's code. Default: the last."
+)
+@_dir_option
+def diff(run: str, other: str | None, attempt: int | None) -> None:
+    """Print a run's code as a patch, or what differs between two runs.
+
+    \b
+      git checkout COMMIT && ranktrack diff RUN | git apply
+
+    For one run, stdout gets the edits to its commit and the untracked modules that it imported, and stderr
+    names the commit and the files that were not kept. Apply it at the top of the checkout.
+
+    For two runs, it prints the params and versions that differ, and the patch from the first to the second.
+    If their commits differ, run it in a checkout that has both.
+    """
+    from ranktrack._cli.commands.diff import print_differences, print_patch
+
+    if other is None:
+        print_patch(_find(run), attempt)
+    elif attempt is None:
+        print_differences(_find(run), _find(other))
+    else:
+        raise click.UsageError("--attempt is for one run. Of two, the last attempts are compared.")
 
 
 @ranktrack.command(epilog=_ABOUT_RUN)

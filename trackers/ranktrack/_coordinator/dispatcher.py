@@ -29,6 +29,7 @@ from ranktrack._model import entries, messages
 from ranktrack._model.aggregations import MetricNames
 from ranktrack._model.entries import (
     CauseEntry,
+    CodeEntry,
     ConsoleEntry,
     FindingEntry,
     Logged,
@@ -216,7 +217,7 @@ class Dispatcher:
                 self._consoles[max(self._runs.number_of(rank), 1)].add(rank, message.stream, message.text)
             case CauseEntry():
                 self.add_cause(message)
-            case ProvenanceEntry():
+            case ProvenanceEntry() | CodeEntry():
                 self._runs.add_provenance(message)
             case SourceEntry() if message.id != WANDB:
                 self._announcements.add(message)

@@ -296,6 +296,8 @@ def records_of(entry: entries.Entry, folder: Path, console_offset: int) -> list[
             return [Annotation(tags=(), notes=None, summary=summary, time=entry.time)]
         case entries.FindingEntry():
             return [Notice(id=entry.id, finding=entry.finding, alerts=entry.alerts, time=entry.time)]
+        case entries.CodeEntry():
+            return []  # If the backends are to have the code, the journal has it as texts too.
         case entries.LabelsEntry():
             return []  # The writer restarts its uploaders, which open the run with the new labels.
         case entries.SourceEntry() | entries.NamesEntry() | entries.ConfigEntry() | entries.WandbStateEntry():

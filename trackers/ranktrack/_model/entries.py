@@ -301,6 +301,29 @@ class ProvenanceEntry(Tagged, tag="provenance", frozen=True):
     time: float
 
 
+class CodeFile(NamedTuple):
+    """A file that differs from the commit. Its texts are masked, and are None where it does not exist."""
+
+    path: str
+    """The path is relative to the top of the checkout."""
+    before: str | None
+    after: str | None
+    is_executable: bool = False
+
+
+class CodeEntry(Tagged, tag="code", frozen=True, kw_only=True, omit_defaults=True):
+    """Adds to the code that the attempt runs. A further entry comes when it imports more of the user's."""
+
+    time: float
+    commit: str | None = None
+    files: list[CodeFile] = []
+    left_out: dict[str, str] = {}
+    """Says, by path, why a file was not kept."""
+    packages: dict[str, str] = {}
+    """Has versions by name, and the commits of other checkouts by their path, which ends in a slash."""
+    is_for_backends: bool = False
+
+
 class ConsoleEntry(Tagged, tag="console", frozen=True):
     """Holds whole lines that the job has printed."""
 
@@ -501,6 +524,7 @@ class StepsWanted(Tagged, frozen=True):
 _SentAndStored = (
     ParamsEntry
     | ProvenanceEntry
+    | CodeEntry
     | ConsoleEntry
     | TextEntry
     | ArtifactEntry

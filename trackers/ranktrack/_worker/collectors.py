@@ -15,6 +15,7 @@ from ranktrack._model.evidence import Beacon, EvidenceRequest
 from ranktrack._model.messages import Message
 from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import drain, wait_until
+from ranktrack._worker.code import CodeWatch
 from ranktrack._worker.connection import Connection
 from ranktrack._worker.consistency import VersionReporter
 from ranktrack._worker.metrics.calls import Calls
@@ -36,6 +37,10 @@ class Collectors:
         self._cwd = settings.cwd
         self._waiting: deque[Message] = deque()
         self._git: provenance.GitQuery | None = None
+
+        self._code: CodeWatch | None = None
+        if settings.code != "off":
+            self._code = CodeWatch(settings.cwd, session.warn, uploads=settings.code == "upload")
 
         self._sampler: HardwareSampler | None = None
         if settings.system_metrics or settings.diagnose:
@@ -83,6 +88,7 @@ class Collectors:
     def take(self) -> list[Message]:
         """Returns what was captured since the last call. It also starts what had to wait for the rank."""
         self._ask_git_if_rank_zero()
+        self._update_code()
         if self._sampler and self._connection.rank_zero.is_reachable:
             self._sampler.update(leads_node=self._connection.leads_node)
         return self._take_messages(is_last=False)
@@ -96,10 +102,15 @@ class Collectors:
             self.observer.stop()
         if self._sampler:
             self._sampler.stop()
-        wait_until(lambda: not (self._git and self._git.is_running), timeouts.SHUTDOWN_GIT)
+        wait_until(self._knows_origin, timeouts.SHUTDOWN_GIT)
         if self._console:
             self._console.close()
         return self._take_messages(is_last=True)
+
+    def report_origin_now(self) -> None:
+        """Sends the commit and the code before a run ends, which a short trial may not have had time for."""
+        wait_until(self._knows_origin, timeouts.SHUTDOWN_GIT)
+        self._report_code()
 
     def note_calls(self, calls: Calls) -> None:
         """Shows the observer the `log_metrics` calls, from which it learns the training's pace."""
@@ -120,10 +131,15 @@ class Collectors:
         if self.observer:
             messages += self.observer.take(has_coordinator=self._connection.knows_rank_zero)
         self._report_origin({}, is_last=is_last)
+        self._report_code()
+        return messages + drain(self._waiting)
+
+    def _report_code(self) -> None:
         checkout = self._git.take() if self._git else None
         if checkout:
-            messages.append(ProvenanceEntry(checkout, time.time()))
-        return messages + drain(self._waiting)
+            self._connection.put(ProvenanceEntry(checkout, time.time()), any_rank=False)
+        for entry in self._code.take() if self._code else ():
+            self._connection.put(entry, any_rank=False)
 
     def _report_origin(self, facts: dict[str, str], *, is_last: bool) -> None:
         """Has the run store these facts and any new versions, and has rank 0 compare the versions."""
@@ -132,6 +148,13 @@ class Collectors:
             self._connection.put(ProvenanceEntry(facts | versions, time.time()), any_rank=False)
         if self._version_reporter:
             self._waiting.extend(self._version_reporter.take(versions, is_last=is_last))
+
+    def _knows_origin(self) -> bool:
+        return self._update_code() and not (self._git and self._git.is_running)
+
+    def _update_code(self) -> bool:
+        """Has rank 0 look for code that it has not kept yet. Returns whether there is none."""
+        return not (self._code and self._connection.has_run) or self._code.update()
 
     def _ask_git_if_rank_zero(self) -> None:
         if self._connection.has_run and not self._git:

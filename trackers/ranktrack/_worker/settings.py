@@ -44,6 +44,7 @@ class Settings:
     """The launcher's listener has kept the output from before the tracker was made."""
     abort_on: Mapping[FindingKind, float] = field(default_factory=dict)
     """A finding of one of these kinds ends the job, once it has lasted for that many seconds."""
+    code: str = "local"
     defer: bool = False
     before_finish: Callable[[], object] | None = None
 

@@ -456,6 +456,8 @@ class Worker:
             self._send_all_of_last_run()
 
         def start() -> None:
+            if runs_before:
+                self.collectors.report_origin_now()
             if runs_before and self.collectors.steps:
                 self._send_steps(at_once=True)
                 self.collectors.steps.begin_run()

@@ -39,13 +39,15 @@ def explain(folder: Path, *, as_json: bool) -> None:
         fields = run.overview.as_json() | findings.findings_as_json(run) | endings.as_json(run)
         fields |= findings.ranks_as_json(run)
         fields["watched"] = [subject._asdict() for subject in watched.subjects(run)]
+        changes = endings.changes(run)
+        fields["changes"] = terminal.json_value(changes._asdict()) if changes else None
         terminal.print_json(fields | {"error_after_finish": error_after_finish})
         return
 
     console = terminal.console()
     width = console.width
     lines = run.overview.heading(width)
-    conclusion = _ending(run, width)
+    conclusion = _ending(run, width) + endings.change_lines(run, width)
     if error_after_finish:
         conclusion += terminal.wrapped(
             "The process failed after the script had finished this run:", width, "red"

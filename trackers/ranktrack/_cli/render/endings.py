@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.text import Text
 
@@ -12,11 +12,14 @@ from ranktrack._cli.render import terminal
 from ranktrack._cli.runs import RunDetails
 from ranktrack._diagnosis.rules.wording import ranks_on_hosts
 from ranktrack._journal.read.attempts import RunAttempt
+from ranktrack._model.code import differing_files
 from ranktrack._model.explanation import suspects_on_hosts
 
 _MOST_EVIDENCE_LINES = 9
 _LINES_OF_ONE_QUOTE = 3
 """These keep `why` on one screen."""
+_MOST_CHANGES = 6
+_VERSIONS = "python", "torch", "cuda", "nccl"
 _PART_NAMES = {
     "startup": "start-up",
     "abandoned": "abandoned steps",
@@ -42,6 +45,69 @@ def explanation_lines(run: RunDetails, width: int, *, headline_only: bool = Fals
         before = f"Found before that: {suspect.what}, on {', '.join(filter(None, facts))}."
         lines += terminal.wrapped(before, width, "bold")[:_LINES_OF_ONE_QUOTE]
     return lines
+
+
+class Changes(NamedTuple):
+    """What differs between a failed attempt and the last good one before it."""
+
+    since: int
+    """The good attempt's number."""
+    commit: tuple[str | None, str | None] | None
+    files: list[str]
+    versions: dict[str, tuple[str, str]]
+    params: dict[str, list[Any]]
+    """This and `versions` have the old value and the new one."""
+
+
+def changes(run: RunDetails) -> Changes | None:
+    """Compares a resumed attempt that has failed with the last that did not fail of itself, or the first."""
+    if len(run.attempts) < 2 or run.attempts[-1].status != "failed":
+        return None
+    *earlier, last = run.attempts
+    candidates = (each for each in reversed(earlier) if not each.cause or each.cause.restart_helps)
+    good = next(candidates, run.attempts[0])
+    contents = run.replay.contents
+    old = run.replay.code(good.index)
+    new = run.replay.code(last.index)
+    both_have_code = bool(contents.facts[good.index].code and contents.facts[last.index].code)
+    # The attempt may have failed before it imported a module, which is then not seen to have changed.
+    not_reached = {path for path, file in old.files.items() if file.before is None and path not in new.files}
+    files = [
+        file.path for file in differing_files(old, new) if both_have_code and file.path not in not_reached
+    ]
+
+    commits = good.provenance.get("git_commit"), last.provenance.get("git_commit")
+    old_versions = old.packages | {name: good.provenance.get(name, "") for name in _VERSIONS}
+    new_versions = new.packages | {name: last.provenance.get(name, "") for name in _VERSIONS}
+    versions = {name: (version, new_versions.get(name, "")) for name, version in old_versions.items()}
+    old_params: dict[str, Any] = {}
+    for facts in reversed(contents.facts[good.index + 1 :]):
+        old_params |= facts.replaced_params
+    params = {name: [value, contents.params.get(name)] for name, value in old_params.items()}
+    return Changes(
+        since=good.number,
+        commit=commits if all(commits) and commits[0] != commits[1] else None,
+        files=files,
+        versions={name: pair for name, pair in versions.items() if all(pair) and pair[0] != pair[1]},
+        params={name: pair for name, pair in params.items() if repr(pair[0]) != repr(pair[1])},
+    )
+
+
+def change_lines(run: RunDetails, width: int) -> list[Text]:
+    found = changes(run)
+    if not found:
+        return []
+    parts = [f"commit {' -> '.join(str(commit)[:10] for commit in found.commit)}"] if found.commit else []
+    parts += found.files
+    for name, (old, new) in [*found.versions.items(), *found.params.items()]:
+        parts.append(f"{name} {terminal.cell(old)} -> {terminal.cell(new)}")
+    if not parts:
+        return terminal.wrapped(
+            f"No change of code, versions or params is seen since attempt {found.since}.", width
+        )
+    more = f", and {len(parts) - _MOST_CHANGES:,} more" if len(parts) > _MOST_CHANGES else ""
+    text = f"Changed since attempt {found.since}: {', '.join(parts[:_MOST_CHANGES])}{more}."
+    return terminal.wrapped(text, width, "bold")[:_LINES_OF_ONE_QUOTE]
 
 
 def earlier_attempts(run: RunDetails, width: int, most: int) -> list[Text]:

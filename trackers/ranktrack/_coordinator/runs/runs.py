@@ -25,7 +25,7 @@ from ranktrack._coordinator.runs.pending import commit_in_place, note_likely_pla
 from ranktrack._coordinator.runs.plan import Planner, RunPlan
 from ranktrack._coordinator.writer.run_writer import RunWriter
 from ranktrack._model.earlier import EarlierRun
-from ranktrack._model.entries import ProvenanceEntry, StepsWanted
+from ranktrack._model.entries import CodeEntry, ProvenanceEntry, StepsWanted
 from ranktrack._model.messages import LookUp, LookUpAnswer, Relabel, Welcome
 from ranktrack._model.records import TrackerError
 from ranktrack._model.run_config import RunConfig
@@ -97,7 +97,8 @@ class Runs:
         self._stuck_followers: set[int] = set()
         """These have missed a whole run, so `start_run` does not wait for them until they follow again."""
         self._provenance: dict[str, str] = {}
-        """All provenance so far, which each later run gets too."""
+        self._code: list[CodeEntry] = []
+        """These two have all provenance and code so far, which each later run gets too."""
         self._answered_questions: set[str] = set()
         self._second_run_began = math.inf
 
@@ -405,8 +406,11 @@ class Runs:
     def is_written(self) -> bool:
         return all(run.writer.is_written for run in self._open.values())
 
-    def add_provenance(self, entry: ProvenanceEntry) -> None:
-        self._provenance.update(entry.values)
+    def add_provenance(self, entry: ProvenanceEntry | CodeEntry) -> None:
+        if isinstance(entry, CodeEntry):
+            self._code.append(entry)
+        else:
+            self._provenance.update(entry.values)
         for run in self._open.values():
             run.writer.add(entry)
 
@@ -425,6 +429,8 @@ class Runs:
 
     def _copy_provenance_to(self, writer: RunWriter) -> None:
         writer.add(ProvenanceEntry(dict(self._provenance), time.time()))
+        for entry in self._code:
+            writer.add(replace(entry, time=time.time()))
 
     # Ending a run.
 

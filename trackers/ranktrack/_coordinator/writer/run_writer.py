@@ -37,11 +37,13 @@ from ranktrack._journal.write.disk import call_unless_stuck
 from ranktrack._journal.write.writer import JournalWriter
 from ranktrack._model import cells
 from ranktrack._model.blocks import Block
+from ranktrack._model.code import Code
 from ranktrack._model.earlier import EarlierRun
 from ranktrack._model.entries import (
     AnnotationEntry,
     ArtifactEntry,
     CauseEntry,
+    CodeEntry,
     ConfigEntry,
     ConsoleEntry,
     DefinitionEntry,
@@ -129,6 +131,7 @@ class RunWriter:
         self._blocks: list[Block] = []
         """These points wait for `flush`, which writes many blocks in one line."""
         self._long_params: dict[str, Any] = {}
+        self._code_for_backends = Code()
 
         self.began = time.time()
         """When the attempt began, as its `StartEntry` says."""
@@ -260,6 +263,8 @@ class RunWriter:
                 self._summary_due = -math.inf
             case FindingEntry():
                 self._write_finding(entry)
+            case CodeEntry():
+                self._write_code(entry)
             case ParamsEntry():
                 self._write_params(self._deduplicator.new_params(entry))
             case ConfigEntry():
@@ -314,6 +319,13 @@ class RunWriter:
         if entry.what == "stall":
             self._summary = replace(self._summary, stalled_since=None if entry.resolved else entry.began)
             self._summary_due = -math.inf
+
+    def _write_code(self, entry: CodeEntry) -> None:
+        self._journal.add(entry)
+        if entry.is_for_backends:
+            self._code_for_backends.add(entry)
+            for text in self._code_for_backends.texts_changed_by(entry):
+                self._journal.add(text)
 
     def _write_params(self, entry: ParamsEntry | None) -> None:
         """Writes params. Backends get long values cut short, so an artifact holds those in full."""

@@ -104,9 +104,10 @@ def attempts_of(folder: Path, contents: Contents, writer_is_alive: bool) -> list
         own = findings[position]
         world_size = max(facts.start.world_size, int(facts.provenance.get("world_size", 0)))
         died_at = attempt.ended if contents.has_writer_died(writer_is_alive, position) else None
-        cause = judge(contents.causes_of(position), [entry.finding for entry in own], world_size, died_at)
         replaced_at = starts[position + 1] if position + 1 < len(starts) else math.inf
         is_live = writer_is_alive and replaced_at == math.inf
+        shown = [entry.finding for entry in own]
+        cause = judge(contents.causes_of(position), shown, world_size, died_at, is_live=is_live)
         status = attempt.status or ("running" if is_live else cause.cause.status if cause else "finished")
         signs = [attempt.ended, cause.cause.time if cause else 0.0, *(entry.time for entry in own)]
         found.append(

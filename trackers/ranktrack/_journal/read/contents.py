@@ -22,6 +22,7 @@ from ranktrack._model.entries import (
     ArtifactEntry,
     BestEntry,
     CauseEntry,
+    CodeEntry,
     ConfigEntry,
     ConfigLeaf,
     ConsoleEntry,
@@ -69,6 +70,10 @@ class AttemptFacts(msgspec.Struct):
     causes: list[CauseEntry] = []
     """Other causes may lie beside the journal. `Contents.causes_of` has both."""
     provenance: dict[str, str] = {}
+    code: list[int] = []
+    """The offsets from which to read each of its `CodeEntry`s."""
+    replaced_params: dict[str, Any] = {}
+    """The values that params had before this attempt, for those that it has changed."""
     ranks_moved_on: bool = False
     """Whether the ranks have gone on to a later run, so that the writer's death is no failure of this one."""
 
@@ -125,6 +130,7 @@ class Contents(msgspec.Struct):
     def add(self, entry: Entry, end: int) -> None:
         """Takes in the next entry. `end` is the offset at which its line ends."""
         time = entry.us[-1] / 1e6 if isinstance(entry, PointBatch) else entry.time
+        begin = self.offset
         self.offset = end
         self.time = max(self.time, time)
         match entry:
@@ -147,6 +153,7 @@ class Contents(msgspec.Struct):
             case FindingEntry():
                 self.findings[entry.id] = entry
             case ParamsEntry():
+                self._note_replaced_params(entry)
                 self.params.update(entry.values)
                 for name in entry.dropped:
                     self.params.pop(name, None)
@@ -162,6 +169,9 @@ class Contents(msgspec.Struct):
                 self.provenance.update(entry.values)
                 if self.facts:
                     self._add_provenance(self.facts[-1], entry)
+            case CodeEntry():
+                if self.facts:
+                    self.facts[-1].code.append(begin)
             case TextEntry():
                 self.texts[entry.name] = entry.text
             case ArtifactEntry():
@@ -191,6 +201,11 @@ class Contents(msgspec.Struct):
                 assert_never(entry)
         if self.attempts and time > self.attempts[-1].ended:
             self.attempts[-1].ended = time
+
+    def _note_replaced_params(self, entry: ParamsEntry) -> None:
+        for name in entry.values.keys() & self.params.keys() if len(self.facts) > 1 else ():
+            if repr(entry.values[name]) != repr(self.params[name]):
+                self.facts[-1].replaced_params.setdefault(name, self.params[name])
 
     def _begin_attempt(self, entry: StartEntry) -> None:
         self.attempts.append(Attempt(entry.time, entry.time, entry.inherited, format=entry.format))

@@ -25,7 +25,8 @@ from ranktrack._journal.read.index import Index
 from ranktrack._journal.read.point_store import PointStore
 from ranktrack._journal.read.segments import DamagedIndex, Pages, PointArrays
 from ranktrack._model import cells
-from ranktrack._model.entries import AtStep, Entry, PointBatch, RewindEntry, StartEntry
+from ranktrack._model.code import Code
+from ranktrack._model.entries import AtStep, CodeEntry, Entry, PointBatch, RewindEntry, StartEntry
 from ranktrack._model.names import KeyNames, best_name, best_of
 from ranktrack._model.records import TrackerError
 
@@ -139,6 +140,17 @@ class Replay:
                 attempt = next(attempts, None)
             if not (attempt and isinstance(entry, AtStep) and attempt.abandons(entry)):
                 yield self.named(entry)
+
+    def code(self, attempt: int) -> Code:
+        """Reads the code that the attempt with this index has kept."""
+        found = Code()
+        with self._open() as journal:
+            for offset in self._stored.facts[attempt].code:
+                entries = (entry for entry, _, _ in journal.read(offset, with_points=False))
+                entry = next(entries, None)
+                if isinstance(entry, CodeEntry):
+                    found.add(entry)
+        return found
 
     def pages(
         self, keys: Sequence[str], *, with_abandoned: bool = False, kept_to: int | None = None
