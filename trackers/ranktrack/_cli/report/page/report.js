@@ -53,7 +53,7 @@ function plot(target, traces, layout, buttons) {
 const SILENT = -1;
 const PIXELS_OF_A_CELL = 3;
 const rounded = (value) => String(Number(value.toPrecision(4)));
-const bytes = (value) => (value < 2 ** 30 ? `${rounded(value / 2 ** 20)} MiB` : `${rounded(value / 2 ** 30)} GiB`);
+const bytes = (value) => (value < 1e9 ? `${rounded(value / 2 ** 20)} MiB` : `${rounded(value / 2 ** 30)} GiB`);
 const QUANTITIES = {
   seconds: { name: "Step time", format: (value) => `${rounded(value)} s`, suffix: " s", leastSpan: 4 },
   waiting: { name: "Waiting", format: (value) => `${Math.round(100 * value)}%`, suffix: "%", factor: 100 },

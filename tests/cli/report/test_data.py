@@ -1,0 +1,94 @@
+"""What is written into the page, without a browser."""
+
+import json
+import math
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ranktrack import make_tracker, read_run
+from ranktrack._cli.report import thinning
+from ranktrack._journal.read import series
+from ranktrack._journal.read.replay import Replay
+from tests.cli.runs import record
+from tests.journal.storages import Journal, block
+
+
+def written(cli, *runs):
+    """Returns the page without its scripts, and its data."""
+    page = Path(cli("report", *runs).stdout.strip()).read_text()
+    text, _, scripts = page.partition('<script type="application/json" id="data">')
+    return text, json.loads(scripts.partition("</script>")[0])
+
+
+def test_thinning_keeps_logged_points_with_every_spike_and_nan(monkeypatch):
+    monkeypatch.setattr(series, "BATCH", 700)
+    columns = {key: np.random.default_rng(0).normal(size=20_000) for key in "ab"}
+    odd = {333: 90.0, 334: -80.0, 335: math.inf, 9000: math.nan, 19_000: 70.0}
+    columns["b"][list(odd)] = list(odd.values())
+    replay = Replay(Journal(Path("a")).commit(block(columns), block({"short": [1.0, 2.0, 3.0]}))).advance()
+    parts = dict(thinning.thinned_parts(replay, ["a", "short", "b"], most=100))
+    assert parts.pop("short").values.tolist() == [1.0, 2.0, 3.0]
+    assert {0, *odd, 19_999} <= set(parts["b"].steps.tolist())
+    for key, part in parts.items():
+        assert 100 <= len(part.steps) < 150
+        np.testing.assert_array_equal(part.values, columns[key][part.steps])
+        for bucket in columns[key].reshape(50, -1):
+            finite = bucket[np.isfinite(bucket)]
+            assert {finite.min(), finite.max()} <= set(part.values.tolist())
+
+
+def test_the_page_says_how_many_keys_it_left_out(cli, monkeypatch):
+    monkeypatch.setattr(thinning, "_MOST_CURVES", 2)
+    record("a", {key: [(0, 1.0)] for key in ("a", "b", "c", "z/loss")}, system_metrics=False)
+    text, data = written(cli, "a")
+    assert [curve["key"] for curve in data["curves"]["keys"]] == ["z/loss", "a"]
+    assert "Left out: 2 more keys" in text
+
+
+def test_rewound_points_and_an_own_axis_are_told_apart(cli):
+    record("a", {"loss": [(step, 9.0) for step in range(4)], "epoch": [(0, 0.0), (2, 1.0)]})
+    with make_tracker(run_id="a", console="off") as tracker:
+        tracker.define_metric("loss", x="epoch")
+        tracker.rewind(1)
+        tracker.log_metrics({"loss": 5.0, "epoch": 0.5}, 2)
+    _, data = written(cli, "a")
+    (loss,) = data["curves"]["keys"][0]["runs"]
+    assert [(line["steps"], line["xs"], line["isAbandoned"]) for line in loss["lines"]] == [
+        ([0, 1], [0, 0], False),
+        ([2, 3], [1, 1], True),
+        ([2], [0.5], False),
+    ]
+
+
+@pytest.mark.parametrize("name", ["format-1", "format-1-killed", "format-2"])
+def test_an_older_format_gives_a_page_with_its_curves(cli, name):
+    shutil.copytree(Path(__file__).parents[2] / "data" / name, name)
+    text, data = written(cli, name)
+    run = read_run(name)
+    assert f'class="status {run.status}"' in text
+    shown = {curve["key"]: curve["runs"][0]["count"] for curve in data["curves"]["keys"]}
+    assert shown.items() >= {key: len(points) for key, points in run.metrics.items()}.items()
+    assert bool(data["map"]) != ("Nothing is known of this run's ranks" in text)
+
+
+def test_the_policy_allows_no_network_and_no_other_script(cli):
+    record("a", {})
+    assert cli("report", "a", "-o", "b.html").stdout == f"{Path('b.html').absolute()}\n"
+    policy = re.search('Content-Security-Policy" content="(.*?)"', Path("b.html").read_text())[1]
+    sources = {
+        source for rule in policy.split("; ") for source in rule.split()[1:] if "sha256-" not in source
+    }
+    assert policy.startswith("default-src 'none'")
+    assert sources == {"'none'", "'unsafe-inline'", "data:", "blob:"}
+    assert "unsafe" not in re.search("script-src[^;]*", policy)[0]
+
+
+def test_without_the_extra_it_says_what_to_install(cli, monkeypatch):
+    record("a", {})
+    monkeypatch.setitem(sys.modules, "plotly", None)
+    assert "pip install 'ranktrack[report]'" in cli("report", "a", status=1).stderr
