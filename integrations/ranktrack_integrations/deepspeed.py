@@ -32,7 +32,7 @@ def track(engine: DeepSpeedEngine, tracker: Tracker, *, checkpoints: Checkpoints
     As in DeepSpeed's own monitors, the step counts samples. `Train/Samples/train_loss` is the mean over all
     ranks and all micro-batches of an optimizer step; other events are as rank 0 reports them.
 
-    Each saved folder becomes the artifact `checkpoint`, and supersedes the last. `checkpoints="reference"`
+    Each saved folder becomes a version of the artifact `checkpoint`. `checkpoints="reference"`
     records only where it is, which also works if DeepSpeed writes it in the background.
 
     Monitors in the config still get their events. Pipeline engines are tested with one stage only.
@@ -66,7 +66,7 @@ def track(engine: DeepSpeedEngine, tracker: Tracker, *, checkpoints: Checkpoints
             warnings.warn(f"{message}: checkpoints='reference' records where they are.", stacklevel=2)
         else:
             folder = f"global_step{engine.global_steps}" if tag is None else str(tag)
-            log_checkpoint(tracker, Path(save_dir, folder), "checkpoint", checkpoints)
+            log_checkpoint(tracker, Path(save_dir, folder), "checkpoint", checkpoints, engine.global_samples)
         return result
 
     engine.backward = backward_and_log

@@ -39,6 +39,7 @@ class RanktrackCallback(Callback):  # type: ignore[misc]
             self._patterns = checkpoints or ()
         self._files: SavedFiles | None = None
         self._rows = 0
+        self._epoch = 0
 
     def pre_run(self, pipe: Pipeline) -> None:
         self._tracker.log_params(pipe.config)
@@ -56,8 +57,8 @@ class RanktrackCallback(Callback):  # type: ignore[misc]
             self._tracker.log_metrics(scalars(stage.step_history.last(), "step/"), step)
 
     def post_epoch(self, stage: Stage) -> None:
-        epoch = sum(each.current_epoch for each in stage.pipe.stages)
-        self._tracker.log_metrics(scalars(stage.history.last()), epoch)
+        self._epoch = sum(each.current_epoch for each in stage.pipe.stages)
+        self._tracker.log_metrics(scalars(stage.history.last()), self._epoch)
         self._log_files_and_flush()
 
     def post_stage(self, stage: Stage) -> None:
@@ -70,5 +71,5 @@ class RanktrackCallback(Callback):  # type: ignore[misc]
 
     def _log_files_and_flush(self) -> None:
         if self._files:
-            self._files.log_new()
+            self._files.log_new(self._epoch)
         self._tracker.flush()

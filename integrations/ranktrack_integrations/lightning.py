@@ -50,7 +50,7 @@ class RanktrackLogger(Logger):
 
     A value from `self.log` is stored as the plain mean over the ranks. Use `sync_dist=True` for sums, for
     values that a callback monitors, and when ranks have unequal amounts of data. `ModelCheckpoint`'s files
-    become the artifacts `last.ckpt` and `best-MONITOR.ckpt`, each superseding the one before. A sharded
+    become the artifacts `last.ckpt` and `best-MONITOR.ckpt`, which has the alias `best`. A sharded
     checkpoint is stored as its folder, and one on remote storage needs `checkpoints="reference"`. With
     Fabric, call `logger.log_hyperparams` and `logger.experiment.log_artifact` yourself.
 
@@ -245,7 +245,11 @@ class RanktrackLogger(Logger):
                 continue
             if self._logged_checkpoints.get(name) != version:
                 self._logged_checkpoints[name] = version
-                log_checkpoint(self.experiment, path, name, self._checkpoints)
+                is_best = bool(monitor) and name == best
+                # After a resume, the best one may be from an earlier step, which its callback does not tell.
+                is_old = is_best and checkpoint_callback.current_score != checkpoint_callback.best_model_score
+                step = None if is_old else self._current_step
+                log_checkpoint(self.experiment, path, name, self._checkpoints, step, is_best=is_best)
 
     def finalize(self, status: str) -> None:
         """Ends a fit, validate or test. The run stays open unless the stage has failed."""

@@ -49,6 +49,7 @@ class RanktrackExtension(Extension):
         self._sync_trigger = get_trigger(sync_trigger)
         self._files: SavedFiles | None = None
         self._may_have_saved = False
+        self._last_iteration: int | None = None
 
     def initialize(self, manager: Any) -> None:
         optimizers = {
@@ -78,6 +79,7 @@ class RanktrackExtension(Extension):
         if self._may_have_saved:
             self._log_snapshots()
         self._may_have_saved = manager.needs_model_state(manager.iteration)
+        self._last_iteration = manager.iteration
 
     def on_error(self, manager: Any, exc: Exception, tb: TracebackType) -> None:
         self._log_snapshots()
@@ -89,4 +91,4 @@ class RanktrackExtension(Extension):
 
     def _log_snapshots(self) -> None:
         if self._files:
-            self._files.log_new()
+            self._files.log_new(self._last_iteration)

@@ -38,8 +38,9 @@ class RanktrackCallback(TrainerCallback):
     The run stays open after `train`, for `evaluate`. A `train` from a checkpoint continues an earlier run
     only if that is resumed, as by RANKTRACK_RUN_ID, and then rewinds it to the checkpoint's step.
 
-    Each checkpoint folder becomes the artifact `checkpoint` one step after it is saved, and the best one
-    `best-checkpoint` at the end. It includes `training_args.bin`, which holds `hub_token` if that is set.
+    Each checkpoint folder becomes a version of the artifact `checkpoint` one step after it is saved. The best
+    has the alias `best`, and at the end also becomes `best-checkpoint`. A checkpoint includes
+    `training_args.bin`, which holds `hub_token` if that is set.
 
     Given a function that makes a tracker, it starts a run for each trial of `hyperparameter_search`, with the
     trial's values under `trial.` in the params. A pruned trial counts as finished. Given a tracker, it warns
@@ -103,14 +104,14 @@ class RanktrackCallback(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._unlogged_checkpoint:
-            self._log_folder(self._unlogged_checkpoint, "checkpoint")
+            self._log_folder(self._unlogged_checkpoint, "checkpoint", state)
             self._unlogged_checkpoint = None
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._is_training = False
         self.on_step_end(args, state, control)
         if state.best_model_checkpoint:
-            self._log_folder(Path(state.best_model_checkpoint), "best-checkpoint")
+            self._log_folder(Path(state.best_model_checkpoint), "best-checkpoint", state)
         self._tracker.flush()
 
     def _log_params(self, args: Any, state: Any, model: Any) -> None:
@@ -122,9 +123,12 @@ class RanktrackCallback(TrainerCallback):
             params["trial"] = state.trial_params
         self._tracker.log_params(params)
 
-    def _log_folder(self, folder: Path, name: str) -> None:
+    def _log_folder(self, folder: Path, name: str, state: Any) -> None:
         if folder.is_dir():  # `save_total_limit` may have removed it.
-            log_checkpoint(self._tracker, folder, name, self._checkpoints)
+            number = folder.name.removeprefix("checkpoint-")
+            step = int(number) if number.isdecimal() else None
+            is_best = bool(state.best_model_checkpoint) and folder == Path(state.best_model_checkpoint)
+            log_checkpoint(self._tracker, folder, name, self._checkpoints, step, is_best=is_best)
 
 
 class _ReportToRanktrack(RanktrackCallback):

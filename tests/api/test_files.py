@@ -12,7 +12,6 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from ranktrack import TrackerError, make_tracker
-from ranktrack._journal import files
 from ranktrack._worker import record_queue
 from tests.support.runs import the_run
 
@@ -117,7 +116,7 @@ def test_what_is_no_image_raises_with_its_key(image):
 
 
 def test_waiting_copies_are_bounded_and_the_oldest_go_first(ledger, monkeypatch, capsys):
-    monkeypatch.setattr(files, "MAX_WAITING_BYTES", 2)
+    monkeypatch.setattr("ranktrack._journal.copies.MAX_WAITING_BYTES", 2)
     with make_tracker("ledger", mode="offline") as tracker:
         for version in range(10):
             Path("model.pt").write_text(str(version))

@@ -167,7 +167,7 @@ def test_the_best_score_survives_a_resume_and_nan_never_beats_it():
             hook.on_start(state)
             for state.epoch, state.scores["val/loss"] in attempt:
                 hook.on_epoch_end(state)
-        assert torch.load(only_run().artifacts["model.pt"])["epoch"] == 3
+        assert torch.load(only_run().artifact("model.pt", "best"))["epoch"] == 3
 
 
 def test_a_checkpoint_that_cannot_be_written_leaves_the_last_one_and_training_goes_on():

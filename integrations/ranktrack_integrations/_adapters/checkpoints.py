@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -28,10 +29,19 @@ def checked_choice(checkpoints: Checkpoints) -> Checkpoints:
     return checkpoints
 
 
-def log_checkpoint(tracker: Tracker, path: str | Path, name: str, checkpoints: Checkpoints) -> None:
-    """Logs a file or folder as the artifact `name`, in the way that `checkpoints` asks for."""
+def log_checkpoint(
+    tracker: Tracker,
+    path: str | Path,
+    name: str,
+    checkpoints: Checkpoints,
+    step: int | None,
+    *,
+    is_best: bool = False,
+) -> None:
+    """Logs a file or folder as a version of the artifact `name`, in the way that `checkpoints` asks for."""
     if checkpoints and tracker.is_writer:  # The tracker would take a reference from every rank.
-        tracker.log_artifact(path, name, copy=checkpoints != "reference")
+        aliases = ["best"] if is_best else []
+        tracker.log_artifact(path, name, copy=checkpoints != "reference", step=step, aliases=aliases)
 
 
 def versions_in(path: Path) -> dict[Path, tuple[int, int]]:
@@ -66,14 +76,18 @@ class SavedFiles:
         self._patterns = [patterns] if isinstance(patterns, str) else patterns
         self._seen = dict(self._scan())  # The files that are there already belong to an earlier run.
 
-    def log_new(self) -> None:
-        """Logs the matching files that are new or have changed since the last call."""
+    def log_new(self, step: int | None = None) -> None:
+        """Logs the matching files that are new or have changed since the last call.
+
+        Only its name can tell that a file is the best, as in `best.pt`.
+        """
         for path, version in self._scan():
             if self._seen.get(path) != version:
                 self._seen[path] = version
                 name = path.relative_to(self._folder).as_posix()
+                is_best = "best" in re.split("[^a-z]", name.lower())
                 try:
-                    log_checkpoint(self._tracker, path, name, self._checkpoints)
+                    log_checkpoint(self._tracker, path, name, self._checkpoints, step, is_best=is_best)
                 except TrackerError as error:  # The user never asked for this file, and it may be gone.
                     warnings.warn(f"ranktrack skips a checkpoint: {error}", stacklevel=1)
 

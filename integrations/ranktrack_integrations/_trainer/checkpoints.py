@@ -24,8 +24,8 @@ from ranktrack_integrations._trainer.loop import Hook, State, rank_and_size
 class SaveBest(Hook):
     """Logs the artifact `model.pt` whenever the all-reduced value of `key` is the best of the run so far.
 
-    The file is a dict of `model` (the state dict), `epoch`, `step` and `scores`. The run's summary gets
-    `KEY.best`.
+    The file is a dict of `model` (the state dict), `epoch`, `step` and `scores`. Each version takes the
+    alias `best`, and the run's summary gets `KEY.best`.
     """
 
     def __init__(self, tracker: Tracker, key: str = "val/accuracy", mode: Literal["max", "min"] = "max"):
@@ -41,10 +41,11 @@ class SaveBest(Hook):
         self._tracker.define_metric(glob.escape(self._key), best=self._mode)
         path = _path(self._tracker, "model.pt")
         if path and path.exists():
-            saved = _load(path)["scores"]
-            if self._key in saved:
-                self._best = self._sign * saved[self._key]
-            self._tracker.log_artifact(path)  # The last attempt may have died between saving and logging.
+            saved = _load(path)
+            if self._key in saved["scores"]:
+                self._best = self._sign * saved["scores"][self._key]
+            # The last attempt may have died between saving and logging.
+            self._tracker.log_artifact(path, step=saved["step"], aliases=["best"])
 
     def on_epoch_end(self, state: State) -> None:
         if self._key not in state.scores:
@@ -57,7 +58,7 @@ class SaveBest(Hook):
         path = _path(self._tracker, "model.pt")
         if path and score > self._best and _save(_snapshot(state), path):
             self._best = score
-            self._tracker.log_artifact(path)
+            self._tracker.log_artifact(path, step=state.step, aliases=["best"])
 
 
 class Resume(Hook):

@@ -199,7 +199,7 @@ def _new_tracker(
                 worker.send(entry)
         worker.wait_until_known()
 
-    tracker = RankTracker(session, shutdown, run_id, defer=settings.defer)
+    tracker = RankTracker(session, shutdown, run_id, defer=settings.defer, root=settings.root)
     _trackers.add(tracker)
     if shutdown and is_interactive():  # A notebook's cell that is run again drops its earlier tracker.
         finalizer = weakref.finalize(tracker, _finish_dropped_tracker, shutdown, os.getpid())

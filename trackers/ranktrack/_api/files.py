@@ -7,6 +7,7 @@ or delete it. Rank 0 writes its copy to its own disk, and only the path travels.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import time
@@ -15,7 +16,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import quote, unquote
 
-from ranktrack._journal import files
+from msgspec.structs import replace
+
+from ranktrack._journal import copies, files
 from ranktrack._model.entries import ArtifactEntry, NewFile, ReferenceEntry
 from ranktrack._model.records import MEDIA_KINDS, TrackerError
 from ranktrack._model.secrets import MASK, Masker
@@ -43,15 +46,37 @@ def checked_artifact(path: Any, name: str | None, masker: Masker) -> tuple[Path,
     return source, checked_path(source.name if name is None else name, "artifact name")
 
 
-def store_artifact(worker: Worker, source: Path, name: str, *, any_rank: bool) -> None:
+def store_artifact(worker: Worker, source: Path, entry: ArtifactEntry, *, any_rank: bool) -> None:
+    """Sends `entry` with the path of a new copy or, if the disk has no room for that, a reference."""
     if not (os.access(source, os.R_OK) and (source.is_file() or source.is_dir())):
         _report_missing(worker, f"the artifact {source}", "file or folder", any_rank=any_rank)
-    elif _must_send_bytes(worker, any_rank=any_rank):
-        worker.send_file(name, source, ArtifactEntry(name, "", time.time()))
-    else:
-        stored_at = worker.store_file(name, lambda to: files.copy(source, to))
-        if stored_at:
-            worker.send(ArtifactEntry(name, stored_at, time.time()), any_rank=False)
+        return
+    has_room_for_more = False
+
+    def copy(target: Path) -> None:
+        nonlocal has_room_for_more
+        has_room_for_more = copies.copy_if_room(source, target)
+
+    try:
+        if _must_send_bytes(worker, any_rank=any_rank):
+            worker.send_file(entry.name, copy, entry)
+            return
+        stored_at = worker.store_file(entry.name, copy)
+        if not stored_at:
+            return
+        worker.send(replace(entry, path=stored_at), any_rank=False)
+    except copies.NoRoom as error:
+        worker.session.warn(
+            f"the artifact {entry.name!r} is not copied, so that the job keeps room for its own files: "
+            f"{error}. While that lasts, the run records only where such artifacts are",
+            "no room for a copy",
+        )
+        reference = checked_reference(source, entry.name, worker.session.masker)
+        reference = replace(reference, step=entry.step, aliases=entry.aliases, about=entry.about)
+        with contextlib.suppress(OSError):  # The source may be deleted meanwhile.
+            worker.send(replace(reference, stamp=files.stamp(source)), any_rank=any_rank)
+    if not has_room_for_more:  # Older copies must have made way before the job saves again.
+        worker.wait_for_confirmation()
 
 
 def checked_reference(path: Any, name: str | None, masker: Masker) -> ReferenceEntry:
@@ -128,7 +153,7 @@ def store_media(
             _report_missing(worker, f"the media {key!r}, {source},", "file", any_rank=any_rank)
         elif _must_send_bytes(worker, any_rank=any_rank):
             record.items.append((NewFile(name), text))
-            worker.send_file(name, source, record)
+            worker.send_file(name, lambda to: files.copy(source, to), record)
             return
         else:
             stored_at = worker.store_file(name, lambda to: files.copy(source, to))

@@ -221,8 +221,14 @@ class Tracker(Protocol):
         *,
         copy: bool = True,
         any_rank: bool = False,
+        step: int | None = None,
+        aliases: str | Iterable[str] = (),
     ) -> None:
-        """Stores a copy of a file or folder as it is now. The same name again supersedes the older copy.
+        """Stores a copy of a file or folder as it is now, as the next version of `name`: "v0", "v1" and on.
+
+        Each of the `aliases`, such as "best", moves to this version, as "latest" does. A rewind to before its
+        `step` moves them back. A version that has no alias any more is deleted once the backends have it. If
+        the disk runs short, the oldest copies go even so, or the call records a reference instead.
 
         With `any_rank=True`, other ranks send their files to rank 0, so put the rank in the name to keep
         each. In the copy of a small text file, secrets are masked. A file from another rank passes through
@@ -234,6 +240,19 @@ class Tracker(Protocol):
 
         With `copy=False`, it records only a path, or a URI such as "s3://bucket/step-100". That counts on any
         rank, and nothing needs to be there yet.
+        """
+
+    def use_artifact(self, run: str | os.PathLike[str], name: str, version: str = "latest") -> Path | str:
+        """Returns the path of an artifact of a live or ended run, and records it among this run's inputs.
+
+        `run` is an id, the beginning of one, a name, a folder, or "latest" for the newest run that has this
+        artifact. `version` is an alias or as in "v3". A reference that is not local gives its URI.
+
+        It works in every mode, and on any rank that sees the run's folder. The ranks of a process group that
+        call it together get the same version. The copy stays for at least an hour, and must not be changed.
+
+        Raises:
+            TrackerError: The run, the name or the version is not known, or its file is gone.
         """
 
     def log_image(

@@ -16,17 +16,31 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, get_args
 
+from msgspec.structs import replace
+
 from ranktrack._api import files
+from ranktrack._api.inputs import Inputs
 from ranktrack._api.protocol import FinalStatus, Tracker
 from ranktrack._api.settings import checked_notes, checked_tags, start_run_config
 from ranktrack._capture.exits import current_error
 from ranktrack._coordinator.runs.plan import new_run_id
 from ranktrack._delivery import registry
+from ranktrack._journal import attached
+from ranktrack._journal.layout import runs_folder
 from ranktrack._model import cells as cell_rules
 from ranktrack._model import params as param_rules
 from ranktrack._model.aggregations import Reduce
+from ranktrack._model.artifacts import LATEST, checked_aliases
 from ranktrack._model.earlier import EarlierRun
-from ranktrack._model.entries import Best, CauseEntry, DefinitionEntry, ParamsEntry, TextEntry
+from ranktrack._model.entries import (
+    ArtifactEntry,
+    Best,
+    CauseEntry,
+    DefinitionEntry,
+    InputEntry,
+    ParamsEntry,
+    TextEntry,
+)
 from ranktrack._model.messages import NewRun, Relabel
 from ranktrack._model.records import AlertLevel, TrackerError
 from ranktrack._model.run_config import RunConfig
@@ -68,6 +82,7 @@ class RankTracker:
         run_dir: Path | None = None,
         *,
         defer: bool = False,
+        root: Path | None = None,
     ) -> None:
         """`shutdown` brings the worker that it ends. `run_id` and `run_dir` count while there is none."""
         self._session = session
@@ -75,6 +90,7 @@ class RankTracker:
         self._worker = shutdown.worker if shutdown else None
         self._run_id = run_id
         self._run_dir = run_dir
+        self._inputs = Inputs(session, root or runs_folder(None))
         self._is_deferred = defer
         self._is_inert = False
         self._has_started_run = False
@@ -117,7 +133,7 @@ class RankTracker:
         if self._worker:
             self._worker.wait_for_run()
             _, self._run_dir = self._worker.known_run()
-        return self._run_dir
+        return self._run_dir and attached.run_of(self._run_dir)
 
     @property
     def urls(self) -> dict[str, str]:
@@ -243,17 +259,32 @@ class RankTracker:
         *,
         copy: bool = True,
         any_rank: bool = False,
+        step: int | None = None,
+        aliases: str | Iterable[str] = (),
+        about: dict[str, Any] | None = None,  # This is only for the W&B tap.
     ) -> None:
+        step = checks.optional_step(step, "log_artifact")
+        aliases = tuple(map(self._session.masker.text, checked_aliases(aliases)))
         if copy:
             source, name = files.checked_artifact(path, name, self._session.masker)
             worker = self._accepting_worker(any_rank=any_rank)
             if worker:
-                files.store_artifact(worker, source, name, any_rank=any_rank)
+                entry = ArtifactEntry(name, "", time.time(), step, aliases, about=about or {})
+                files.store_artifact(worker, source, entry, any_rank=any_rank)
         else:
             reference = files.checked_reference(path, name, self._session.masker)
             worker = self._accepting_worker(any_rank=True)
             if worker:
-                worker.send(reference)
+                worker.send(replace(reference, step=step, aliases=aliases, about=about or {}))
+
+    def use_artifact(self, run: str | os.PathLike[str], name: str, version: str = LATEST) -> Path | str:
+        worker = self._accepting_worker(any_rank=True)
+        if worker:  # The artifact may be one that this rank has only just logged.
+            worker.wait_for_confirmation()
+        found = self._inputs.fetch(run, name, version)
+        if worker:
+            worker.send(InputEntry(found.run_id, name, found.label, time.time()))
+        return found.location
 
     def log_image(
         self, key: str, image: Any, step: int | None = None, *, caption: Any = None, any_rank: bool = False

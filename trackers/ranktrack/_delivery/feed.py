@@ -46,6 +46,7 @@ from ranktrack._model.records import (
     Console,
     Distribution,
     Image,
+    Input,
     Media,
     MetricDefinition,
     Notice,
@@ -275,9 +276,11 @@ def records_of(entry: entries.Entry, folder: Path, console_offset: int) -> list[
             return [Text(name=entry.name, text=entry.text, time=entry.time, alert=entry.alert)]
         case entries.ArtifactEntry():
             path = files.locate(folder, entry)
-            return [Artifact(name=entry.name, path=path, time=entry.time)] if path else []
+            return [Artifact(name=entry.name, path=path, time=entry.time, **_version(entry))] if path else []
         case entries.ReferenceEntry():
-            return [Reference(name=entry.name, uri=entry.uri, time=entry.time)]
+            return [Reference(name=entry.name, uri=entry.uri, time=entry.time, **_version(entry))]
+        case entries.InputEntry():
+            return [Input(run_id=entry.run, name=entry.name, version=entry.version, time=entry.time)]
         case entries.ImageEntry() | entries.MediaEntry():
             path = files.locate(folder, entry)
             return _media(entry, path) if path else []
@@ -326,6 +329,11 @@ def _points(batch: entries.PointBatch) -> list[Record]:
             for key, value in zip(keys, values, strict=False)
         ]
     return found
+
+
+def _version(entry: entries.ArtifactEntry | entries.ReferenceEntry) -> dict[str, Any]:
+    label = None if entry.version is None else f"v{entry.version}"
+    return {"version": label, "step": entry.step, "aliases": entry.aliases}
 
 
 def _distribution(entry: entries.HistogramEntry) -> Distribution:

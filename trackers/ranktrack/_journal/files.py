@@ -2,9 +2,9 @@
 
 Every copy has a folder to itself, so names never collide, and a copy can be renamed to mask a secret.
 
-The module has four parts. `store` makes a copy, in the run folder or in `Staging`. `copy`, `link` and `write`
-are the ways to fill one. `locate` finds the copy that an entry names. `Copies` deletes those of an artifact
-that a newer one has superseded.
+The module has three parts. `store` makes a copy, in the run folder or in `Staging`. `copy`, `link` and
+`write` are the ways to fill one. `locate` finds the copy that an entry names. `copies.py` says how long one
+stays.
 """
 
 from __future__ import annotations
@@ -16,7 +16,6 @@ import secrets
 import shutil
 import sys
 import tempfile
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
@@ -28,10 +27,6 @@ from ranktrack._model.secrets import MASK, process_masker
 from ranktrack._model.text import checked_path
 from ranktrack._runtime.warnings import is_shortage
 
-MAX_WAITING_BYTES = 10 << 30
-"""Superseded copies that wait for a slow backend may take this much, so that they never fill the disk."""
-MAX_WAITING_SHARE = 0.25
-"""They may also take only this share of the room that the disk would have without them."""
 MASKING_TOPIC = "secrets in files"
 """The topic of `masking_notice`, under which the user is warned once."""
 
@@ -129,6 +124,12 @@ def copy(source: Path, target: Path) -> None:
         elif not _clone(old, new):
             shutil.copyfile(old, new)
         _restrict(new, old.stat().st_mode)
+
+
+def stamp(source: Path) -> tuple[int, int]:
+    """Returns the size of what `copy` would take, and the time of its latest change, in nanoseconds."""
+    stats = [path.stat() for path in _walk(source) if path.is_file()]
+    return sum(stat.st_size for stat in stats), max((stat.st_mtime_ns for stat in stats), default=0)
 
 
 def link(source: Path, target: Path, progress: Callable[[], object]) -> None:
@@ -260,82 +261,3 @@ def label(entry: FileEntry) -> str:
 def _on_disk(root: Path, relative: str) -> Path:
     """Joins the paths. Names on disk are UTF-8 whatever the locale, which may be unable to encode them."""
     return root / os.fsdecode(relative.encode(errors="surrogateescape"))
-
-
-# Deleting copies.
-
-
-class Copies:
-    """Tracks the latest copy under each name, and the older copies of artifacts, which wait to be deleted.
-
-    One thread calls it: the disk thread, or that of `ranktrack sync`.
-    """
-
-    def __init__(self, artifacts: Iterable[tuple[ArtifactEntry, int]] = ()) -> None:
-        # Each entry is kept with the offset at which it ends in the journal.
-        self._latest: dict[tuple[type, str], tuple[FileEntry, int]] = {}
-        self._superseded: deque[tuple[FileEntry, int]] = deque()
-        self._sizes: dict[str, int] = {}
-        """The sizes of the superseded copies, by path, so that each is measured once."""
-        for entry, end in artifacts:
-            self.add(entry, end)
-
-    def add(self, entry: FileEntry, end: int) -> None:
-        """Notes a new copy. `end` is the offset at which its entry ends in the journal."""
-        name = (type(entry), label(entry))
-        if isinstance(entry, ArtifactEntry) and name in self._latest:
-            self._superseded.append(self._latest[name])
-        self._latest[name] = (entry, end)
-
-    def delete_superseded(self, folder: Path, delivered: float) -> None:
-        """Deletes the superseded copies that all backends have, which is up to the offset `delivered`."""
-        for _ in range(len(self._superseded)):
-            entry, end = self._superseded.popleft()
-            if end > delivered:
-                self._superseded.append((entry, end))
-            else:
-                self._delete_if_replaced(folder, entry)
-
-    def give_up_excess(self, folder: Path) -> set[str]:
-        """Deletes the oldest superseded copies while they take too much room, and returns their names."""
-        self._sizes = {entry.path: self._size_of(folder, entry) for entry, _ in self._superseded}
-        waiting = sum(self._sizes.values())
-        names: set[str] = set()
-        if not waiting:
-            return names
-        limit = min(MAX_WAITING_BYTES, (shutil.disk_usage(folder).free + waiting) * MAX_WAITING_SHARE)
-        for entry, end in list(self._superseded):
-            if waiting > limit and self._delete_if_replaced(folder, entry):
-                self._superseded.remove((entry, end))
-                waiting -= self._sizes[entry.path]
-                names.add(label(entry))
-        return names
-
-    def forget_lost(self, folder: Path, *, thorough: bool) -> list[str]:
-        """Forgets the names whose latest copy someone has deleted, and returns them.
-
-        Unless `thorough`, it makes one call to the disk, and notices only the loss of all copies.
-        """
-        if not self._latest or (not thorough and (folder / FILES).exists()):
-            return []
-        lost = [name for name, (entry, _) in self._latest.items() if not locate(folder, entry)]
-        for name in lost:
-            del self._latest[name]
-        return [name for _, name in lost]
-
-    def _delete_if_replaced(self, folder: Path, entry: FileEntry) -> bool:
-        """Deletes a superseded copy, unless the latest entry names a file that could not be kept."""
-        path = locate(folder, entry)
-        latest = self._latest.get((type(entry), label(entry)))
-        if path is None or latest is None or locate(folder, latest[0]) is None:
-            return False
-        delete(path)
-        return True
-
-    def _size_of(self, folder: Path, entry: FileEntry) -> int:
-        if entry.path in self._sizes:
-            return self._sizes[entry.path]
-        path = locate(folder, entry)
-        if path is None:
-            return 0
-        return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())

@@ -40,6 +40,8 @@ _RUN_FILES = (
     MASKED,
     f"{MASKED}.new",
     f"{FILES}/{_RANDOM}",
+    f"{FILES}/{_RANDOM}.used",
+    f"{FILES}/delivered",
     f"{RANK_CURVES}/[0-9]*-[0-9]*-[0-9]*.rows",
     f"{CAUSES}/{_CAUSE}",
     f"{CAUSES}/.{_CAUSE}.new",

@@ -7,7 +7,7 @@ few messages that rank 0 turns into entries, and at its end the unions that say 
 Tags and field names are the run folder's format (docs/run-folder.md), so they never change, and a new
 field needs a default. All times are seconds since the Unix epoch.
 
-To add a kind of record, follow the one that is most like it: `ReferenceEntry` has a name and no step, and
+To add a kind of record, follow the one that is most like it: `InputEntry` has a name and no step, and
 `RowsEntry` has a `key`, a `step` and the sender's `rank`.
 
 1. The entry. Add a struct here, with a `time` and an explicit `tag`, which is its "kind" in the journal, and
@@ -341,22 +341,43 @@ class TextEntry(Tagged, tag="text", frozen=True, omit_defaults=True):
     alert: AlertLevel | None = None
 
 
-class ArtifactEntry(Tagged, tag="artifact", frozen=True):
-    """Names the run's copy of a file or folder, which supersedes an earlier one of that name."""
+class ArtifactEntry(Tagged, tag="artifact", frozen=True, omit_defaults=True):
+    """Names the run's copy of a file or folder, as a version of the artifact `name`. See `artifacts.py`."""
 
     name: str
     path: str
     """The path is relative to the run folder. On the way there it may be absolute, in a staging folder."""
     time: float
+    step: int | None = None
+    aliases: tuple[str, ...] = ()
+    version: int | None = None
+    """Rank 0 fills it in. Earlier releases stored none, and their versions count by their order."""
+    about: dict[str, Any] = {}
+    """What the W&B tap needs in order to give the version back, such as its type."""
 
 
-class ReferenceEntry(Tagged, tag="reference", frozen=True):
-    """Names something that is stored elsewhere, and is not copied."""
+class ReferenceEntry(Tagged, tag="reference", frozen=True, omit_defaults=True):
+    """Names something that is stored elsewhere, and is not copied. It too is a version of an artifact."""
 
     name: str
     uri: str
     time: float
     rank: int = 0
+    step: int | None = None
+    aliases: tuple[str, ...] = ()
+    version: int | None = None
+    about: dict[str, Any] = {}
+    stamp: tuple[int, int] | None = None
+    """If it stands in for a copy that found no room, this is the `files.stamp` that its target had."""
+
+
+class InputEntry(Tagged, tag="input", frozen=True):
+    """Records that the run has used a version of an artifact, such as "v3", of the run with the id `run`."""
+
+    run: str
+    name: str
+    version: str
+    time: float
 
 
 class AnnotationEntry(Tagged, tag="annotation", frozen=True):
@@ -529,6 +550,7 @@ _SentAndStored = (
     | TextEntry
     | ArtifactEntry
     | ReferenceEntry
+    | InputEntry
     | RowsEntry
     | HistogramEntry
     | DefinitionEntry
@@ -562,8 +584,8 @@ FileEntry = ArtifactEntry | ImageEntry | MediaEntry
 AtStep = RowsEntry | HistogramEntry | ImageEntry | MediaEntry
 """The kinds that a rewind or a fork cuts off by their step, as it does points."""
 
-InheritedByTime = ConsoleEntry | TextEntry | ArtifactEntry | ReferenceEntry
-"""The kinds without a step that a fork inherits, if they were logged before its parent passed the step."""
+InheritedByTime = ConsoleEntry | TextEntry | ArtifactEntry | ReferenceEntry | InputEntry
+"""A fork inherits these, unless they have a step, if they were logged before its parent passed the step."""
 
 ResultRecord = RowsEntry | HistogramEntry | NewMedia | ArtifactEntry | SentFile
 """The kinds that show, as a metric does, that the program has begun its work."""

@@ -142,22 +142,27 @@ class Text:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Artifact:
-    """A file or folder. The same name again supersedes it.
+    """A file or folder. The same name again is a newer version, which supersedes it.
 
     Attributes:
         name: A relative POSIX path.
-        path: The copy in the run folder. It lasts until the record is confirmed, unless it is superseded and
-            the disk needs the room.
+        path: The copy in the run folder. It lasts until the record is confirmed, unless the disk needs
+            the room.
+        version: As in "v3". It is None in the runs of releases that had no versions.
+        aliases: The aliases that move to this version from any older one. "latest" is implied.
     """
 
     name: str
     path: Path
     time: float
+    version: str | None = None
+    step: int | None = None
+    aliases: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Reference:
-    """An artifact that stays where it is. The same name again supersedes it.
+    """A version of an artifact that stays where it is. Its other fields are as in `Artifact`.
 
     Attributes:
         uri: A local path is a `file:` URI.
@@ -165,6 +170,19 @@ class Reference:
 
     name: str
     uri: str
+    time: float
+    version: str | None = None
+    step: int | None = None
+    aliases: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Input:
+    """The run has used a version, such as "v3", of the artifact `name` of the run `run_id`."""
+
+    run_id: str
+    name: str
+    version: str
     time: float
 
 
@@ -304,6 +322,7 @@ class Finding:
         where: A line of code, as in "data.py:41 in read_shard", or a phase.
         text: The text for a person: a headline, and then indented lines with the evidence and what to try.
         time: When it was first found.
+        role: The attached role whose ranks are meant, or None for the training.
     """
 
     kind: FindingKind
@@ -314,6 +333,7 @@ class Finding:
     text: str
     resolved: bool = False
     time: float
+    role: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -340,6 +360,7 @@ Record = (
     | Text
     | Media
     | Reference
+    | Input
     | Rows
     | Distribution
     | MetricDefinition

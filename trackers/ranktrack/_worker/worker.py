@@ -266,10 +266,12 @@ class Worker:
             self._warn_of_lost_file(name, error)
             return None
 
-    def send_file(self, name: str, source: Path, record: ArtifactEntry | QueuedMedia) -> None:
-        """Copies a file on a rank other than 0. The worker sends it chunk by chunk, and then `record`."""
+    def send_file(
+        self, name: str, write: Callable[[Path], object], record: ArtifactEntry | QueuedMedia
+    ) -> None:
+        """Has `write` make a file on a rank other than 0. The worker sends it in chunks, then `record`."""
         try:
-            copy = Path(self._staging.store_file(name, lambda to: files.copy(source, to)))
+            copy = Path(self._staging.store_file(name, write))
         except OSError as error:
             self._warn_of_lost_file(name, error)
             return
@@ -317,19 +319,19 @@ class Worker:
     def flush(self) -> None:
         """Lets this rank's open points be delivered, and waits briefly for rank 0 to have all so far."""
         self._intake.post(lambda: self._let_points_complete(ends_points=False))
-        self._wait_for_confirmation()
+        self.wait_for_confirmation()
 
     def report_signal(self, cause: CauseEntry) -> None:
         """Tells rank 0 of a signal that the program handles. The points stay open, since it may go on."""
         self._has_sent_stack = True  # The cause holds the stack.
         self.send(cause)
-        self._wait_for_confirmation()
+        self.wait_for_confirmation()
 
     def _let_points_complete(self, *, ends_points: bool) -> None:
         for channel in self.connection.channels:
             channel.let_points_complete(ends_points=ends_points)
 
-    def _wait_for_confirmation(self) -> None:
+    def wait_for_confirmation(self) -> None:
         """Sends all that was logged, and waits until rank 0 has it.
 
         It does not wait while rank 0 has yet to confirm the last flush, or a loop that flushes in every step

@@ -20,7 +20,7 @@ from ranktrack._cli.render import terminal
 from ranktrack._delivery import cursors, registry
 from ranktrack._delivery.reports import Opened, Remark, UploadTask, UserReport, Waiting
 from ranktrack._delivery.supervisor import UploaderProcess
-from ranktrack._journal.files import Copies
+from ranktrack._journal.copies import Copies
 from ranktrack._journal.layout import FILES, JOURNAL
 from ranktrack._journal.read import summary
 from ranktrack._journal.read.replay import Replay
@@ -209,4 +209,5 @@ def _wait_for(uploads: Sequence[_SyncUpload], journal_size: int, signals: list[i
 def _delete_superseded_artifacts(folder: Path, backends: Sequence[str]) -> None:
     """Deletes the older copies of artifacts that all backends have got, as a live writer would have done."""
     delivered = min(cursors.furthest(folder, backend).complete_to(cursors.ARTIFACT) for backend in backends)
-    Copies(Replay(folder).advance().contents.artifacts).delete_superseded(folder, delivered)
+    for notice in Copies(Replay(folder).advance().contents.versions).tidy(folder, delivered, backends):
+        say(notice)

@@ -11,10 +11,11 @@ import json
 import math
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import UNSET
@@ -36,6 +37,7 @@ from ranktrack._journal.read.replay import Replay
 from ranktrack._journal.write.disk import call_unless_stuck
 from ranktrack._journal.write.writer import JournalWriter
 from ranktrack._model import cells
+from ranktrack._model.artifacts import next_number
 from ranktrack._model.blocks import Block
 from ranktrack._model.code import Code
 from ranktrack._model.earlier import EarlierRun
@@ -53,6 +55,7 @@ from ranktrack._model.entries import (
     FindingEntry,
     HistogramEntry,
     ImageEntry,
+    InputEntry,
     LabelsEntry,
     Logged,
     MediaEntry,
@@ -79,6 +82,8 @@ from ranktrack._model.text import printable
 from ranktrack._runtime import timeouts
 from ranktrack._runtime.threads import start_thread, wait_until
 from ranktrack._runtime.warnings import Warnings, say
+
+_Versioned = TypeVar("_Versioned", ArtifactEntry, ReferenceEntry)
 
 _ROW_BYTES_PER_LINE = 1 << 20
 """A table's rows are split into lines of about this size, so that no reader or backend gets a huge piece."""
@@ -131,6 +136,8 @@ class RunWriter:
         self._blocks: list[Block] = []
         """These points wait for `flush`, which writes many blocks in one line."""
         self._long_params: dict[str, Any] = {}
+        self._next_versions: Counter[str] = Counter()
+        self._inputs: set[tuple[str, str, str]] = set()
         self._code_for_backends = Code()
 
         self.began = time.time()
@@ -181,7 +188,9 @@ class RunWriter:
         self._deduplicator.resume(leaf.param for leaf in contents.config or ())
         next_steps = self._steps.resume(history)
         self._long_params = {name: value for name, value in contents.params.items() if is_long(value)}
-        self._journal.take_over(contents.artifacts)
+        self._next_versions = Counter({name: next_number(each) for name, each in contents.versions.items()})
+        self._inputs = set(contents.inputs)
+        self._journal.take_over(contents.versions)
         return next_steps
 
     def read_earlier(self, up_to_step: int | None) -> EarlierRun | None:
@@ -280,7 +289,13 @@ class RunWriter:
                     self._summary_values.define(entry)
             case ReferenceEntry():
                 if self._deduplicator.is_new_reference(entry):
-                    self._journal.add(entry)
+                    self._journal.add(self._with_version(entry))
+                if entry.stamp:
+                    self._journal.make_room(entry.stamp[0])
+            case InputEntry():
+                used = (entry.run, entry.name, entry.version)
+                if used not in self._inputs and self._journal.add(entry):
+                    self._inputs.add(used)
             case AnnotationEntry():
                 self._write_annotation(self._deduplicator.new_annotation(entry))
             case SourceEntry():
@@ -295,7 +310,7 @@ class RunWriter:
                 purges = self._steps.purges.count_before(source_of(entry.key), entry.rank, entry.time)
                 self._histograms.add(entry, step, time.monotonic(), purges)
             case ArtifactEntry():
-                self._write_file(entry)
+                self._write_file(self._with_version(entry))
             case RewindEntry():
                 self._summary_due = -math.inf  # The last step may go back.
                 self._steps.rewind(entry)
@@ -339,7 +354,7 @@ class RunWriter:
             named = {self._keys.names.name("params", name): value for name, value in long.items()}
             text = json.dumps(named, indent=1, ensure_ascii=False)
             artifact = ArtifactEntry(LONG_PARAMS_ARTIFACT, LONG_PARAMS_ARTIFACT, entry.time)
-            self._journal.add_file(artifact, lambda to: to.write_text(text, "utf-8"))
+            self._journal.add_file(self._with_version(artifact), lambda to: to.write_text(text, "utf-8"))
 
     def _drop_stale_config(self) -> None:
         """Drops the params of an earlier attempt's W&B config that this attempt's config lacks.
@@ -378,6 +393,11 @@ class RunWriter:
                 self._write_file(entry)
             else:
                 self._journal.add_contents(entry, [FilePart(b".", mode, data)])
+
+    def _with_version(self, entry: _Versioned) -> _Versioned:
+        number = self._next_versions[entry.name]
+        self._next_versions[entry.name] += 1
+        return replace(entry, version=number)
 
     def _write_file(self, entry: FileEntry) -> None:
         """Writes the entry of a file that exists. An absolute path is in a staging folder, not in the run."""

@@ -7,6 +7,7 @@ entry.
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,6 +18,7 @@ from typing_extensions import assert_never
 
 from ranktrack._journal import causes, diagnosis_files, files
 from ranktrack._journal.read.point_store import SavedPoints
+from ranktrack._model.artifacts import Version, next_number
 from ranktrack._model.entries import (
     AnnotationEntry,
     ArtifactEntry,
@@ -32,6 +34,7 @@ from ranktrack._model.entries import (
     FindingEntry,
     HistogramEntry,
     ImageEntry,
+    InputEntry,
     LabelsEntry,
     LastEntry,
     MediaEntry,
@@ -52,6 +55,7 @@ from ranktrack._model.history import Attempt, Rewind
 from ranktrack._model.names import KeyNames, record_key, rekeyed
 from ranktrack._model.outcome import Outcome
 from ranktrack._model.records import Status
+from ranktrack._model.sources import WANDB
 
 T = TypeVar("T")
 
@@ -96,14 +100,15 @@ class Contents(msgspec.Struct):
     names: KeyNames = msgspec.field(default_factory=KeyNames)
     provenance: dict[str, str] = {}
     texts: dict[str, str] = {}
-    artifacts: list[tuple[ArtifactEntry, int]] = []
-    """Every artifact's entry, with the offset at which that ends."""
+    versions: dict[str, list[Version]] = {}
+    """Each artifact's copies and references, including those that are abandoned."""
+    inputs: list[tuple[str, str, str]] = []
+    """The run's id, the name and the version of each artifact that was used."""
     images: dict[str, list[ImageEntry]] = {}
     """A rewind removes what it abandons from here, and from `media`."""
     media: dict[str, list[MediaEntry]] = {}
     new_files: set[str] = set()
     """The paths of the last attempt's images and media, since a rewind treats its own attempt differently."""
-    references: dict[str, str] = {}
     definitions: list[DefinitionEntry] = []
     annotated: dict[str, Any] = {}
     """The summary values that were set, as `cells.stored` makes them."""
@@ -174,16 +179,18 @@ class Contents(msgspec.Struct):
                     self.facts[-1].code.append(begin)
             case TextEntry():
                 self.texts[entry.name] = entry.text
-            case ArtifactEntry():
-                self.artifacts.append((entry, end))
+            case ArtifactEntry() | ReferenceEntry():
+                versions = self.versions.setdefault(entry.name, [])
+                number = next_number(versions) if entry.version is None else entry.version
+                versions.append(Version(entry, number, end))
             case ImageEntry():
                 self.images.setdefault(entry.key, []).append(entry)
                 self.new_files.add(entry.path)
             case MediaEntry():
                 self.media.setdefault(entry.key, []).append(entry)
                 self.new_files.add(entry.path)
-            case ReferenceEntry():
-                self.references[entry.name] = entry.uri
+            case InputEntry():
+                self.inputs.append((entry.run, entry.name, entry.version))
             case DefinitionEntry():
                 self.definitions.append(entry)
             case AnnotationEntry():
@@ -220,7 +227,7 @@ class Contents(msgspec.Struct):
         facts.started = min(facts.started, max(entry.time, earliest))
 
     def rewind(self, entry: RewindEntry) -> None:
-        """Applies a rewind by the last attempt: adds its cuts, and drops abandoned images and media."""
+        """Applies a rewind by the last attempt: adds its cuts, and abandons images, media and versions."""
         rewind = Rewind.of(entry)
         for attempt in self.attempts[:-1]:
             attempt.add_cut(rewind.earlier_cut, rewind.keys)
@@ -235,6 +242,13 @@ class Contents(msgspec.Struct):
             images[:] = filter(survives, images)
         for media in self.media.values():
             media[:] = filter(survives, media)
+
+        # A writer's purge is only about its own curves, whereas W&B's steps are those of the training.
+        if self.facts and entry.source in (None, WANDB):
+            for version in itertools.chain.from_iterable(self.versions.values()):
+                cut = rewind.earlier_cut if version.end <= self.facts[-1].offset else rewind.own_cut
+                if cut and version.entry.step is not None:
+                    version.is_abandoned |= cut.abandons(version.entry.step, version.entry.time)
 
     def named(self, names: KeyNames) -> Contents:
         """Returns a copy with names in place of the stored keys."""
@@ -324,10 +338,30 @@ class Contents(msgspec.Struct):
 
     def artifact_paths(self, folder: Path) -> dict[str, Path]:
         """Returns the latest copy that still exists under each name, in the order of first logging."""
-        found: dict[str, Path | None] = dict.fromkeys(entry.name for entry, _ in self.artifacts)
-        for entry, _ in reversed(self.artifacts):
-            found[entry.name] = found[entry.name] or files.locate(folder, entry)
-        return {name: path for name, path in found.items() if path}
+        found = {}
+        for name in self.versions:
+            for entry in self._newest_first(name):
+                if isinstance(entry, ArtifactEntry):
+                    path = files.locate(folder, entry)
+                    if path:
+                        found[name] = path
+                        break
+                elif entry.stamp:  # An older copy must not pass for the one that found no room.
+                    break
+        return found
+
+    @property
+    def references(self) -> dict[str, str]:
+        """The latest URI under each name."""
+        return {
+            name: version.entry.uri
+            for name, versions in self.versions.items()
+            for version in versions
+            if isinstance(version.entry, ReferenceEntry) and not version.is_abandoned
+        }
+
+    def _newest_first(self, name: str) -> Iterator[ArtifactEntry | ReferenceEntry]:
+        return (version.entry for version in reversed(self.versions[name]) if not version.is_abandoned)
 
 
 def note_highest_step(highest: dict[str, int], entry: RowsEntry | HistogramEntry) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ranktrack._journal import files
 from ranktrack._journal.layout import JOURNAL, runs_folder
-from ranktrack._journal.read import index, scanning, series, summary
+from ranktrack._journal.read import artifacts, index, scanning, series, summary
 from ranktrack._journal.read.replay import Replay
 from ranktrack._journal.read.series import Series
 from ranktrack._model.entries import ConsoleEntry, ImageEntry, MediaEntry, RunSummary
@@ -108,6 +108,18 @@ class Run:
     def artifacts(self) -> dict[str, Path]:
         """The latest copy under each name."""
         return self._replay.contents.artifact_paths(self.dir)
+
+    def artifact(self, name: str, version: str = "latest") -> Path | str:
+        """Returns the path of a version, such as "v3", or of the one that an alias means at this moment.
+
+        A reference that is not local gives its URI. What is unknown or gone raises `TrackerError`.
+        """
+        return artifacts.fetch(self.dir, name, version).location
+
+    @property
+    def inputs(self) -> list[tuple[str, str, str]]:
+        """The (run id, name, version) of each artifact that `use_artifact` has given to this run."""
+        return self._replay.contents.inputs
 
     @cached_property
     def images(self) -> dict[str, list[tuple[int, Path]]]:

@@ -144,9 +144,8 @@ class DiskThread:
         if end and not self._has_written_end:
             self._write_end(end)
 
-        if not self._queue:  # Otherwise the journal on disk might name only a deleted copy.
-            self._guard.copies.delete_superseded(self._folder.path, self._requests.delivered)
-        self._guard.bound_copies()
+        # While the disk refuses lines, the journal on it might name only a copy that counts as superseded.
+        self._guard.tidy_copies(0 if self.is_refused else self._requests.delivered, run.backends)
         if self._has_written_end or not run.ended:  # run.json must not say "ended" before the journal does.
             self._guard.save_summary(run)
 

@@ -15,14 +15,14 @@ import secrets
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
 from ranktrack._journal import layout
-from ranktrack._journal.files import Copies
+from ranktrack._journal.copies import Copies
 from ranktrack._journal.layout import JOURNAL, RESERVE, SUMMARY, WRITER_LOCK, is_at
 from ranktrack._journal.locks import WriterLock, is_held_by_pending_run
 from ranktrack._journal.masking import MaskedSummary
@@ -173,7 +173,7 @@ class RunFolder:
         if self._lock and self._has_lock_in(self.path):
             self._lock.close()
         with contextlib.suppress(FileExistsError):  # A file has taken the folder's name.
-            lock = _try_lock(self.path)
+            lock = try_lock(self.path)
             if lock:
                 with contextlib.ExitStack() as stack:
                     stack.callback(lock.close)
@@ -292,14 +292,11 @@ class FolderGuard:
             self.folder.commit_at(path)
             self.address = self.address._replace(path=path)
 
-    def bound_copies(self) -> None:
-        """Deletes superseded copies that take too much room while they wait for a backend, and warns."""
+    def tidy_copies(self, delivered: float, backends: Sequence[str]) -> None:
+        """Calls `Copies.tidy`, and tells the user what that has given up."""
         with contextlib.suppress(OSError):  # The folder is gone, which `repair` deals with.
-            for name in self.copies.give_up_excess(self.folder.path):
-                self._warn(
-                    f"older copies of the artifact {name!r} take too much of the disk while they wait to be "
-                    "delivered, so the oldest are deleted unsent. The latest is always kept"
-                )
+            for notice in self.copies.tidy(self.folder.path, delivered, backends):
+                self._warn(notice)
 
     def save_summary(self, run: RunSummary) -> None:
         """Replaces run.json, unless it holds this very summary with all known secrets masked."""
@@ -366,7 +363,7 @@ def wait_for_lock(path: Path) -> WriterLock:
     """
     began = time.monotonic()
     while True:
-        lock = _try_lock(path)
+        lock = try_lock(path)
         if lock:
             return lock
         with contextlib.suppress(FileNotFoundError):
@@ -385,7 +382,7 @@ def lock_new(path: Path) -> tuple[Path, WriterLock]:
     candidate = path
     while True:
         if not (candidate / JOURNAL).exists():
-            lock = _try_lock(candidate, is_pending=True)
+            lock = try_lock(candidate, is_pending=True)
             if lock:
                 if not (candidate / JOURNAL).exists():  # Another writer may have come and gone meanwhile.
                     return candidate, lock
@@ -393,7 +390,7 @@ def lock_new(path: Path) -> tuple[Path, WriterLock]:
         candidate = _beside(path)
 
 
-def _try_lock(folder: Path, *, is_pending: bool = False) -> WriterLock | None:
+def try_lock(folder: Path, *, is_pending: bool = False) -> WriterLock | None:
     """Makes the folder if need be, and returns its lock, or None if someone else has that."""
     for is_last_try in (False, False, True):
         try:

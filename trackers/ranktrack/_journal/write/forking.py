@@ -4,8 +4,8 @@ The parent is only read, and may be live or itself a fork. The fork gets its own
 either run can be deleted later. Files that the journal does not name, such as the reference trainer's
 checkpoints, are not copied.
 
-- Points, rows, histograms and images are inherited if they survive and are not beyond the step.
-- The console, texts, artifacts, references and system metrics have no step of the training's. They are
+- Points, rows, histograms, images and artifacts are inherited if they survive and are not beyond the step.
+- The console, texts, inputs, system metrics and some artifacts have no step of the training's. They are
   inherited if they were logged before their attempt went beyond what is kept.
 - Params, definitions and names are inherited in their latest state, at the start of the journal.
 - Findings, alerts, causes, annotations and labels are about the parent's job, and stay with it.
@@ -13,7 +13,6 @@ checkpoints, are not copied.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import math
@@ -23,7 +22,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import asdict, replace
 
-from ranktrack._journal import files, lines
+from ranktrack._journal import copies, files, lines
 from ranktrack._journal.layout import JOURNAL, draft_of
 from ranktrack._journal.packing import Packer
 from ranktrack._journal.read import series, summary
@@ -31,6 +30,7 @@ from ranktrack._journal.read.replay import Replay
 from ranktrack._journal.read.segments import ATTEMPT, Pages
 from ranktrack._model.arrays import Mask
 from ranktrack._model.entries import (
+    ArtifactEntry,
     AtStep,
     ConfigEntry,
     EndEntry,
@@ -42,6 +42,7 @@ from ranktrack._model.entries import (
     ParamsEntry,
     PointBatch,
     ProvenanceEntry,
+    ReferenceEntry,
     RowsEntry,
     RunSummary,
     StartEntry,
@@ -65,6 +66,9 @@ class ForkParent:
         self._folder = folder
         replay = Replay(folder, skipped=say, read_only=True).advance().with_stored_keys()
         self._contents = replay.contents
+        self._versions = {
+            each.end: each for versions in self._contents.versions.values() for each in versions
+        }
         keys = series.training_keys(replay)
         self._check_step(replay.pages(keys), replay.metrics.is_rewound)
 
@@ -132,7 +136,7 @@ class ForkParent:
                     yield replace(entry, time=max(began, min(entry.time, self._end_times[attempt])))
                 continue
 
-            kept = self._kept(entry, attempt)
+            kept = self._kept(entry, attempt, end)
             if kept is None:
                 continue
             if start is not None:
@@ -168,8 +172,13 @@ class ForkParent:
             yield ConfigEntry(contents.config, time)
             yield WandbStateEntry(contents.wandb_state, time)
 
-    def _kept(self, entry: Entry, attempt: int) -> Entry | None:
-        """Returns what the fork inherits of an entry, if anything."""
+    def _kept(self, entry: Entry, attempt: int, end: int) -> Entry | None:
+        """Returns what the fork inherits of an entry, if anything. `end` is where its line ends."""
+        if isinstance(entry, ArtifactEntry | ReferenceEntry):
+            version = self._versions[end]
+            entry = replace(entry, version=version.number)
+            if entry.step is not None:
+                return None if version.is_abandoned or entry.step > self.step else entry
         if isinstance(entry, PointBatch):
             return self._kept_points(entry, attempt)
         if isinstance(entry, AtStep):
@@ -206,15 +215,22 @@ class ForkParent:
     def _with_own_file(self, entry: FileEntry, folder: Path) -> FileEntry | None:
         """Copies the entry's file into the fork, and returns the entry for that copy.
 
-        It returns None if the file is gone, as a superseded artifact is, even in the middle of the copy.
+        The file may be gone, even in the middle of the copy. An artifact's entry stays all the same, so that
+        its aliases do not fall to an older version.
         """
-        with contextlib.suppress(FileNotFoundError):
+        try:
             source = files.locate(self._folder, entry)
             if source:
-                path = files.store(folder, files.new_path(entry.path), functools.partial(files.copy, source))
+                path = files.store(
+                    folder, files.new_path(entry.path), functools.partial(copies.copy_if_room, source)
+                )
                 self._copied.append(path)
                 return replace(entry, path=path)
-        return None
+        except FileNotFoundError:
+            pass
+        except copies.NoRoom as error:
+            say(f"the fork gets no copy of {files.label(entry)!r}, which stays in {self.run.id}: {error}")
+        return entry if isinstance(entry, ArtifactEntry) else None
 
 
 def _end_times(pages: Pages, attempts: Sequence[Attempt], step: int) -> list[float]:

@@ -10,12 +10,13 @@ from __future__ import annotations
 import contextlib
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from ranktrack._journal import files, lines, masking, packing
+from ranktrack._journal.copies import Copies
 from ranktrack._journal.layout import FILES
 from ranktrack._journal.write.disk import (
     MAX_BURST_BYTES,
@@ -26,9 +27,9 @@ from ranktrack._journal.write.disk import (
     WriteQueue,
 )
 from ranktrack._journal.write.folder import FolderAddress, FolderGuard, RunFolder
+from ranktrack._model.artifacts import Version
 from ranktrack._model.blocks import Block
 from ranktrack._model.entries import (
-    ArtifactEntry,
     CauseEntry,
     EndEntry,
     FileEntry,
@@ -145,10 +146,15 @@ class JournalWriter:
 
     # Other requests to the disk thread.
 
-    def take_over(self, artifacts: Iterable[tuple[ArtifactEntry, int]]) -> None:
+    def take_over(self, versions: Mapping[str, Sequence[Version]]) -> None:
         """Has earlier attempts' artifacts deleted when they are superseded. Call it before adding a file."""
         # The object is replaced and not changed, since the disk thread may be going through it.
-        self._guard.copies = files.Copies(artifacts)
+        self._guard.copies = Copies(versions)
+
+    def make_room(self, size: int) -> None:
+        """Has older copies deleted, if they crowd a disk on which a file of this size found no room."""
+        self._guard.copies.refused.append(size)
+        self._requests.count += 1
 
     def save_summary(self, run: RunSummary) -> None:
         """Has run.json replaced."""

@@ -1,0 +1,123 @@
+"""Finds a version of an artifact in a run, which may be live, for `Run.artifact` and `use_artifact`."""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote_to_bytes
+
+from ranktrack._journal import attached, copies, files
+from ranktrack._journal.read import summary
+from ranktrack._journal.read.replay import Replay
+from ranktrack._model import roles
+from ranktrack._model.artifacts import Version, aliases_of
+from ranktrack._model.entries import ReferenceEntry
+from ranktrack._model.records import TrackerError
+
+_MOST_LISTED = 20
+_LOCAL = "file://"
+
+
+class Found(NamedTuple):
+    run_id: str
+    label: str
+    """The version, as in "v3"."""
+    location: Path | str
+    """A path, or the URI of a reference that is not local."""
+
+
+def fetch(run: Path, name: str, wanted: str) -> Found:
+    """Returns the version that a label or an alias means now, and keeps its copy from being deleted soon."""
+    run_id = summary.load(run).id
+    replays = _replays(run)
+    marked = None
+    # A copy that is still the wanted one after it was marked cannot have been on its way to deletion.
+    while True:
+        folder, version = _choose(_versions(replays), run_id, name, wanted)
+        entry = version.entry
+        what = f"{name}:{version.label} of the run {run_id}"
+        if isinstance(entry, ReferenceEntry):
+            return Found(run_id, version.label, _target(entry, what))
+        path = files.locate(folder, entry)
+        if entry == marked:
+            break
+        if path:
+            copies.mark_in_use(path)
+        marked = entry
+    if path:
+        return Found(run_id, version.label, path)
+    backends = copies.backends_with(folder, version)
+    where = f"it was delivered to {', '.join(backends)}" if backends else "no backend is known to have it"
+    raise TrackerError(f"the copy of {what} is gone, and {where}. An alias keeps a version's copy")
+
+
+def versions(run: Path) -> dict[str, list[Version]]:
+    """Returns the versions of each artifact that the training or an attached role has logged."""
+    return {name: [version for _, version in pairs] for name, pairs in _versions(_replays(run)).items()}
+
+
+def listing(names: Iterable[str]) -> str:
+    """Returns the last few names, for an error message."""
+    names = list(names)
+    if len(names) > _MOST_LISTED:
+        names = [f"({len(names) - _MOST_LISTED} more)", *names[-_MOST_LISTED:]]
+    return ", ".join(names) or "none"
+
+
+def _replays(run: Path) -> list[Replay]:
+    return [Replay(folder) for folder in (run, *attached.folders(run))]
+
+
+def _versions(replays: list[Replay]) -> dict[str, list[tuple[Path, Version]]]:
+    """Reads on, and returns the versions under each of the run's names, with the folders that have them."""
+    training, *parts = replays
+    training.advance()
+    keys: dict[str, set[str]] = defaultdict(set)
+    for part in parts:
+        with contextlib.suppress(TrackerError, FileNotFoundError):  # A pending part may be removed.
+            part.advance()
+        keys[attached.role_of(part.folder) or ""].update(part.contents.versions)
+    names = roles.names(set(training.contents.versions), keys)
+    found: dict[str, list[tuple[Path, Version]]] = {}
+    for replay in replays:
+        names_in_run = {} if replay is training else names[attached.role_of(replay.folder) or ""]
+        for key, versions in replay.contents.versions.items():
+            name = names_in_run.get(key, key)
+            own = [(replay.folder, version) for version in versions]
+            found[name] = list(heapq.merge(found.get(name, ()), own, key=lambda pair: pair[1].entry.time))
+    return found
+
+
+def _choose(
+    by_name: dict[str, list[tuple[Path, Version]]], run_id: str, name: str, wanted: str
+) -> tuple[Path, Version]:
+    if name not in by_name:
+        raise TrackerError(f"the run {run_id} has no artifact {name!r}. It has: {listing(by_name)}")
+    versions = [version for _, version in by_name[name]]
+    labels = {version.label: version for version in versions}
+    aliases = aliases_of(versions)
+    chosen = labels.get(wanted) or aliases.get(wanted)
+    if chosen is None:
+        abandoned = [version.label for version in versions if version.is_abandoned]
+        raise TrackerError(
+            f"the artifact {name!r} of the run {run_id} has no version or alias {wanted!r}. "
+            f"Its versions: {listing(labels)}. Its aliases: {listing(reversed(aliases))}"
+            + (f". A rewind has abandoned {listing(abandoned)}" if abandoned else "")
+        )
+    return next(pair for pair in by_name[name] if pair[1] is chosen)
+
+
+def _target(entry: ReferenceEntry, what: str) -> Path | str:
+    if not entry.uri.startswith(f"{_LOCAL}/"):
+        return entry.uri
+    path = Path(os.fsdecode(unquote_to_bytes(entry.uri.removeprefix(_LOCAL))))
+    if not path.exists():
+        raise TrackerError(f"{what} is a reference to {path}, which is gone, or which this host does not see")
+    if entry.stamp and entry.stamp != files.stamp(path):
+        raise TrackerError(f"{what} found no room for a copy, and its source {path} has changed since")
+    return path
