@@ -1,6 +1,6 @@
 import pytest
 
-from ranktrack._cli.curves import guess_best
+from ranktrack._model.best import guess_best
 
 NAMES = {
     "min": "loss val/Loss Loss/train valLoss top1_error error_top5 eval_ppl reward_loss accuracy/loss "

@@ -36,6 +36,7 @@ from ranktrack._model.records import (
 _MODULE_OF = {
     "make_tracker": "_api.factory",
     "Tracker": "_api.protocol",
+    "Attempt": "_journal.read.attempts",
     "Run": "_journal.read.run",
     "list_runs": "_journal.read.run",
     "read_run": "_journal.read.run",
@@ -45,6 +46,7 @@ _MODULE_OF = {
 if TYPE_CHECKING:
     from ranktrack._api.factory import make_tracker
     from ranktrack._api.protocol import Tracker
+    from ranktrack._journal.read.attempts import Attempt
     from ranktrack._journal.read.run import Run, list_runs, read_run
     from ranktrack._journal.read.search import search_runs
 else:
@@ -61,6 +63,7 @@ else:
 __all__ = [
     "Annotation",
     "Artifact",
+    "Attempt",
     "Backend",
     "Console",
     "Distribution",

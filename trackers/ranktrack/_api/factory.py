@@ -1,7 +1,7 @@
 """Makes trackers: `make_tracker` for a program, and the functions after it for the launcher.
 
 The ranks do not meet while they make a tracker. Each finds its counterparts on the other ranks by counting:
-the Nth tracker with the same project and run id on every rank uses the same keys in the store.
+the Nth tracker with the same project, run id and role on every rank uses the same keys in the store.
 
 A process has at most one deferred tracker. The next tracker ends it, and takes over its run or its output.
 """
@@ -28,6 +28,7 @@ from ranktrack._api.tracker import RankTracker
 from ranktrack._capture import console as console_capture
 from ranktrack._capture.exits import is_interactive
 from ranktrack._coordinator.runs.plan import Planner, RunPlan, check_id, new_run_id
+from ranktrack._journal.attached import run_of
 from ranktrack._model.backend import Backend
 from ranktrack._model.entries import ConsoleEntry, ParamsEntry
 from ranktrack._model.records import TrackerError
@@ -75,6 +76,8 @@ def make_tracker(
     defer: bool = False,
     before_finish: Callable[[], object] | None = None,
     code: str | None = None,
+    attach: str | os.PathLike[str] | None = None,
+    role: str | None = None,
 ) -> Tracker:
     """Starts tracking. Call it alike on every rank, before or after `init_process_group`.
 
@@ -124,10 +127,15 @@ def make_tracker(
         code: "local", the default, keeps the checkout's edits, your untracked modules and the package
             versions in the run folder, for `ranktrack diff`. "upload" sends them to the backends too.
             "off" keeps nothing.
+        attach: A live or ended run, as for `fork`, to which this process or process group adds what it logs.
+            It takes that run's backends, and never changes its status, labels, params, provenance or console.
+            Its rank comes only from `rank` or a process group. An empty text overrides RANKTRACK_ATTACH.
+        role: What the attached process is, such as "eval". The default is "attached". The processes of one
+            role add to the same series, and two roles never do.
 
     Raises:
-        TrackerError: An argument or variable is bad, an SDK is missing, or the run cannot be written or
-            forked.
+        TrackerError: An argument or variable is bad, an SDK is missing, or the run cannot be written, forked
+            or found.
     """
     settings = resolve_settings(
         backend,
@@ -138,6 +146,8 @@ def make_tracker(
         notes=notes,
         run_id=run_id,
         fork=fork,
+        attach=attach,
+        role=role,
         mode=mode,
         dir=dir,
         console=console,
@@ -148,7 +158,11 @@ def make_tracker(
         code=code,
     )
     settings = dataclasses.replace(settings, defer=defer, before_finish=before_finish)
-    return open_tracker(settings, params, Placement(rank, keeps_store=settings.mode != "disabled"))
+    config = settings.config
+    if config.role and not (config.attach or defer) and (role or attach is None):
+        raise TrackerError(f"the role {config.role!r} needs a run: give attach= or RANKTRACK_ATTACH")
+    placement = Placement(rank, keeps_store=settings.mode != "disabled", trusts_variables=not config.attach)
+    return open_tracker(settings, params, placement)
 
 
 def open_tracker(settings: Settings, params: object, placement: Placement) -> RankTracker:
@@ -172,7 +186,7 @@ def drop_deferred_tracker() -> Sequence[ConsoleEntry]:
 
 
 def why_run_cannot_open(root: str) -> str:
-    """Returns why the run that the variables ask for cannot be continued or forked, or "" if it can."""
+    """Returns why the run that the variables name cannot be continued, forked or found, or "" if it can."""
     try:
         _make_planner(resolve_settings(dir=root), Placement(0), None, 0)
     except TrackerError as error:
@@ -209,7 +223,12 @@ def _new_tracker(
 
 def _next_store_prefix(settings: Settings) -> str:
     """Returns the prefix of the new tracker's keys in the store, which its counterparts arrive at too."""
-    label = _DEFERRED if settings.defer else (settings.config.project, settings.config.run_id)
+    config = settings.config
+    label: object = (config.project, config.run_id)
+    if config.attach:
+        label = ("attached", config.role)
+    if settings.defer:
+        label = _DEFERRED
     digest = hashlib.sha256(repr(label).encode()).hexdigest()[:16]
     return f"ranktrack/{digest}/{next(_tracker_numbers[label])}"
 
@@ -217,13 +236,13 @@ def _next_store_prefix(settings: Settings) -> str:
 def _count_run(settings: Settings) -> tuple[int, str | None]:
     """Returns how many runs this process has had, and the id that the new one is expected to get.
 
-    A deferred tracker does not count, since the next tracker may take over its run.
+    A deferred tracker does not count, since the next tracker may take over its run. Nor does an attached one.
     """
     global _runs_so_far
     config = settings.config
     run_number = _runs_so_far
     run_id = config.run_id or config.outer_id
-    if settings.defer:
+    if settings.defer or config.attach:
         return run_number, run_id
     _runs_so_far += 1
     if config.outer_id:
@@ -259,7 +278,7 @@ def _make_planner(
 ) -> Planner:
     """Makes the planner of a tracker's runs. `continued` is the plan of a replaced tracker's run.
 
-    If the process may be rank 0, a run that cannot be forked or continued raises at once.
+    If the process may be rank 0, a run that cannot be forked, continued or attached to raises at once.
     """
     config = settings.config
     instances = dict(settings.instances)
@@ -268,12 +287,14 @@ def _make_planner(
         backends = list(dict.fromkeys([*(continued.config.backends or ()), *(config.backends or ())]))
         config = replace(config, backends=backends, options=continued.config.options | config.options)
         instances = {**continued.instances, **instances}
-        if continued.is_named:
+        if continued.role:
+            config = replace(config, attach=str(run_of(continued.folder)), role=config.role or continued.role)
+        elif continued.is_named:
             config = replace(config, run_id=continued.run_id)
             marks = continued.marks
     first = RunPlan(
         root=settings.root,
-        run_id=continued.run_id if continued else new_run_id(),
+        run_id=continued.run_id if continued and not continued.role else new_run_id(),
         config=config,
         instances=instances,
         mode=settings.mode,
@@ -293,7 +314,7 @@ def _make_planner(
         run_id = config.run_id or config.outer_id
         if run_id:
             check_id(settings.root / run_id)
-        if config.fork:
+        if config.fork or config.attach:
             planner.plan(0)
     return planner
 
@@ -307,6 +328,10 @@ def _replace_deferred_tracker(settings: Settings | None, placement: Placement | 
     if old is None:
         return Handover()
     old_settings = old.worker.settings
+    connection = old.worker.connection
+    is_training = not old_settings.config.attach and (connection.is_used or connection.channel.starts)
+    if settings and settings.config.attach and is_training:  # It goes on, and also adds to some run.
+        return Handover()
     old_placement = old.worker.session.placement
     old_placement.update()
     if old_placement.wrongly_assumed_rank_zero:
@@ -319,7 +344,11 @@ def _replace_deferred_tracker(settings: Settings | None, placement: Placement | 
             return handover
         config = settings.config
         is_same_run = handover.plan and config.run_id in (None, handover.plan.run_id)
-        if is_same_run and config.fork in (None, old_settings.config.fork):
+        if (
+            is_same_run
+            and config.attach == old_settings.config.attach
+            and config.fork in (None, old_settings.config.fork)
+        ):
             return handover
     if handover.pending_run:
         printed = handover.pending_run.printed

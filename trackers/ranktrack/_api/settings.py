@@ -25,6 +25,7 @@ import msgspec
 from ranktrack._capture import provenance
 from ranktrack._delivery import registry
 from ranktrack._journal.layout import runs_folder
+from ranktrack._model import roles
 from ranktrack._model.backend import Backend
 from ranktrack._model.history import Fork
 from ranktrack._model.params import fields, flatten, is_mapping
@@ -67,6 +68,8 @@ def resolve_settings(
     notes: object = None,
     run_id: object = None,
     fork: object = None,
+    attach: object = None,
+    role: object = None,
     mode: object = None,
     dir: str | os.PathLike[str] | None = None,
     console: object = None,
@@ -108,8 +111,12 @@ def resolve_settings(
         run_id=checked_id if is_id_given else None,
         outer_id=None if is_id_given else checked_id,
         fork=_checked_fork(*_given(fork, "FORK")),
+        attach=_checked_attach(*_given(attach, "ATTACH"), run_id=run_id, fork=fork),
+        role=_checked_role(*_given(role, "ROLE")),
         options=_checked_options(options, backends),
     )
+    if config.attach:  # It inherits the training's variables, which must not make it the training.
+        config = msgspec.structs.replace(config, outer_id=None, fork=None)
     settings = Settings(
         config=config,
         instances={key: instance for key, instance in backends.items() if instance is not None},
@@ -128,7 +135,7 @@ def resolve_settings(
         raise TrackerError(
             "abort_on needs the diagnosis: drop it, or diagnose=False and RANKTRACK_DIAGNOSE=0"
         )
-    if settings.mode == "online":
+    if settings.mode == "online" and not config.attach:
         for key in backends.keys() - settings.instances.keys():
             registry.require_sdk(key)
     return settings
@@ -144,6 +151,8 @@ def start_run_config(
     notes: object = None,
     run_id: object = None,
     fork: object = None,
+    attach: object = None,
+    role: object = None,
     options: object = None,
     outer_id: object = None,
     params: object = None,
@@ -162,6 +171,8 @@ def start_run_config(
         run_id=_checked_run_id(run_id, "run_id"),
         outer_id=_checked_run_id(outer_id, "the run's id"),
         fork=_checked_fork(fork, "fork"),
+        attach=_checked_attach(attach, "attach", run_id=run_id, fork=fork),
+        role=_checked_role(_plain(role, "role"), "role"),
         options=_checked_options(options, backends),
     )
     try:
@@ -305,6 +316,29 @@ def _checked_run_id(value: object, label: str) -> str | None:
 
 def _checked_fork(value: object, label: str) -> Fork | None:
     return None if value in (None, "") else Fork.parse(value, label)
+
+
+def _checked_attach(value: object, label: str, *, run_id: object, fork: object) -> str | None:
+    """Returns the run to attach to. `run_id` and `fork` are the arguments beside it."""
+    if value in (None, ""):
+        return None
+    if isinstance(value, bool) or not isinstance(value, str | os.PathLike | numbers.Integral | uuid.UUID):
+        raise TrackerError(f"{label}={value!r} must be a run's id, name or folder")
+    if run_id not in (None, "") or fork not in (None, ""):
+        raise TrackerError(
+            f"{label} adds to a run that exists, while run_id= and fork= start or resume one: give only one"
+        )
+    return str(value)
+
+
+def _checked_role(value: object, label: str) -> str | None:
+    role = _checked_text(value, label)
+    if role and not roles.ROLE.fullmatch(role):
+        raise TrackerError(
+            f"{label}={value!r} cannot name a role: use up to {roles.LONGEST_ROLE} ASCII letters, digits "
+            "and _.+=@:,- and begin with a letter or digit"
+        )
+    return role
 
 
 def _checked_backends(given: object) -> dict[str, Backend | None]:

@@ -17,6 +17,7 @@ from typing import Any
 import click
 
 from ranktrack._delivery import registry
+from ranktrack._journal import attached
 from ranktrack._journal.layout import runs_folder
 from ranktrack._model.records import TrackerError
 from ranktrack._runtime.warnings import say
@@ -54,6 +55,13 @@ _ABOUT_FINDINGS_JSON = """\
   attempts      For each start: number, status, started, ended (null while
                 it runs), provenance and cause."""
 
+_ABOUT_ROLES_JSON = """\
+  roles         For each attached process: role, process (as in eval.1), dir,
+                status, stalled_for, world_size, last_step, params, findings,
+                suspect, cause, attempts and ranks, as for the training;
+                console, its last 20 lines; and silent_for, the seconds since
+                a frozen one reported, or null."""
+
 _ABOUT_RANKS_JSON = """\
   ranks         For every rank: rank, suspect, host, state, step, idle,
                 silence, waiting, distance {key, share}, places, phases,
@@ -87,8 +95,8 @@ A NAME is looked up in this order:
                 status, started, duration (seconds), world_size or ranks,
                 last_step or step, dir
   a param       lr, opt.name, 'batch size', or in full params.lr
-  a metric      val/loss (its last value), val/loss.best (if defined), any
-                other value of the summary, or in full summary.lr
+  a metric      val/loss (its last value), val/loss.best (as in `show`),
+                any other value of the summary, or in full summary.lr
 
 If a name has two meanings, a line on stderr says which was taken. A metric comes before a param that is never
 a number, such as loss="mse", unless you compare with a text.
@@ -150,6 +158,7 @@ has figures only if --metric names it, and after a rewind ROWS and STEP include 
                 The path of the latest under each name.
   links         By backend: a URL, or the command that opens the run.
 {_ABOUT_FINDINGS_JSON}
+{_ABOUT_ROLES_JSON}
   goodput       share, of training in the time that was not paused; seconds,
                 in the parts below, which add up to duration; and lost, a
                 list of {{attempt, reason, seconds}} with what each failure or
@@ -193,6 +202,7 @@ another host, a run whose rank 0 has been frozen for a minute reads as failed.
 
 {_ABOUT_OVERVIEW_JSON}
 {_ABOUT_FINDINGS_JSON}
+{_ABOUT_ROLES_JSON}
   watched       A list of {{name, state, text}}. The state is healthy,
                 troubled or unwatched, and the text says how much was seen.
   changes       For a resumed attempt that failed: the commit, files, versions and params that differ from
@@ -236,6 +246,7 @@ longest share the last row. For a run that was not diagnosed, the exit status is
 
 {_ABOUT_OVERVIEW_JSON}
 {_ABOUT_RANKS_JSON}
+{_ABOUT_ROLES_JSON}
   curves        One for each attempt and optimizer, in up to 1,000 points of
                 equally many steps.
     began, optimizer
@@ -316,6 +327,26 @@ def _find(run: str, *, by_beginning: bool = True) -> Path:
     return find_run(run, _root(), by_beginning=by_beginning)
 
 
+def _find_part(run: str, role: str | None) -> Path:
+    """Returns the run's folder, or that of the attached process which --role names."""
+    folder = _find(run)
+    if role is None:
+        return folder
+    parts = attached.folders(folder)
+    found = [part for part in parts if attached.role_of(part) == role]
+    found = found or [part for part in parts if part.name == role]
+    if not found:
+        roles = sorted({attached.role_of(part) or "" for part in parts})
+        raise TrackerError(
+            f"the run has no role {role!r}. Among its roles: {', '.join(roles[:10]) or 'none'}"
+        )
+    if len(found) > 1:
+        say(
+            f"{role} has {len(found):,} processes: this is the first, and the last is --role {found[-1].name}"
+        )
+    return found[0]
+
+
 def _find_all(runs: tuple[str, ...]) -> list[Path]:
     return [_find(run) for run in runs]
 
@@ -368,6 +399,9 @@ _json_option = click.option(
     is_flag=True,
     help='Print JSON, with the strings "NaN", "Infinity" and "-Infinity" for those values.',
 )
+_role_option = click.option(
+    "--role", metavar="NAME", help="Only this attached role, or one of its processes, such as rollout.17."
+)
 _plot_option = click.option(
     "--plot",
     type=click.Path(dir_okay=False, path_type=Path),
@@ -401,6 +435,8 @@ def ranktrack() -> None:
 @click.option("--group", metavar="NAME", help="In place of wandb.init's.")
 @click.option("--tags", metavar="TAG,...", help="Added to the script's.")
 @click.option("--run-id", metavar="ID", help="One that exists continues that run.")
+@click.option("--attach", metavar="RUN", help="Add to this live or ended run, in place of starting one.")
+@click.option("--role", metavar="NAME", help="With --attach: what this is, such as eval. Default: attached.")
 @click.option("--mode", metavar="MODE", help="online, offline or disabled.")
 @click.option("--code", metavar="WHERE", help="local keeps the code for `ranktrack diff`; or upload, or off.")
 @click.option(
@@ -452,6 +488,11 @@ def run(
             script = find_script(script)
         except TrackerError as error:
             raise click.UsageError(f"{error}.") from None
+    attach = settings["attach"] or os.environ.get("RANKTRACK_ATTACH")
+    if attach and settings["run_id"]:
+        raise click.UsageError("--run-id continues a run, and --attach adds to one: give only one.")
+    if settings["role"] and not attach:
+        raise click.UsageError("--role needs --attach, to say which run.")
     meta = click.get_current_context().meta
     arguments = (*meta.get("ranktrack.local_rank", ()), *arguments)
     settings["dir"] = str(_root()) if "ranktrack.dir" in meta else None
@@ -515,9 +556,9 @@ def ls(
     "-f",
     "--follow",
     is_flag=True,
-    help="Keep it live until the run ends or you press q: the highest step and its age, steps a second over "
-    "the last 30 s, open findings, and as many metrics and curves as fit. It needs 80 by 24 characters. "
-    "Through a pipe, only the final result is printed.",
+    help="Keep it live until the run and its roles end or you press q: the highest step and its age, steps "
+    "a second over the last 30 s, open findings, and as many metrics and curves as fit. It needs 80 by 24 "
+    "characters. Through a pipe, only the final result is printed.",
 )
 @click.option(
     "--console", is_flag=True, help="Print the log of all ranks instead; with --follow, until the run ends."
@@ -529,6 +570,7 @@ def ls(
     "objects with whole cells.",
 )
 @click.option("--rows", type=click.IntRange(1), metavar="N", help="With --table: how many. Default: 10.")
+@_role_option
 @_plot_option
 @_json_option
 @_dir_option
@@ -539,6 +581,7 @@ def show(
     console: bool,
     table: str | None,
     rows: int | None,
+    role: str | None,
     plot: Path | None,
     as_json: bool,
 ) -> None:
@@ -556,20 +599,21 @@ def show(
             "--table prints only rows: leave out --metric, --plot, --follow and --console."
         )
     if table is not None:
-        show_table(_find(run), table, rows or 10, as_json=as_json)
+        show_table(_find_part(run, role), table, rows or 10, as_json=as_json)
     elif rows:
         raise click.UsageError("--rows needs --table, to say which table.")
     elif console:
-        show_console(_find(run), follow=follow)
+        show_console(_find_part(run, role), follow=follow)
     else:
-        show_run(_find(run), patterns, follow=follow, as_json=as_json, plot=plot)
+        show_run(_find_part(run, role), patterns, follow=follow, as_json=as_json, plot=plot)
 
 
 @ranktrack.command(epilog=_WHY_EPILOG)
 @click.argument("run")
+@_role_option
 @_json_option
 @_dir_option
-def why(run: str, as_json: bool) -> None:
+def why(run: str, role: str | None, as_json: bool) -> None:
     """Say which rank failed, hangs, lags or diverges, and where.
 
     It prints the findings, the likeliest cause first, what was watched, and the stacks of a live, failed or
@@ -578,7 +622,7 @@ def why(run: str, as_json: bool) -> None:
     """
     from ranktrack._cli.commands.why import explain
 
-    explain(_find(run), as_json=as_json)
+    explain(_find_part(run, role), as_json=as_json)
 
 
 @ranktrack.command(epilog=_RANKS_EPILOG)
@@ -590,18 +634,19 @@ def why(run: str, as_json: bool) -> None:
     "ranks for the last ten points. It reads the whole journal.",
 )
 @click.option("--step", type=int, metavar="N", help="With --key: only this step.")
+@_role_option
 @_json_option
 @_dir_option
-def ranks(run: str, key: str | None, step: int | None, as_json: bool) -> None:
+def ranks(run: str, key: str | None, step: int | None, role: str | None, as_json: bool) -> None:
     """Show each rank's step, its own loss, and where its time goes."""
     from ranktrack._cli.commands.ranks import show_extremes, show_ranks
 
     if key is not None:
-        show_extremes(_find(run), key, step, as_json=as_json)
+        show_extremes(_find_part(run, role), key, step, as_json=as_json)
     elif step is not None:
         raise click.UsageError("--step needs --key, to say which metric.")
     else:
-        show_ranks(_find(run), as_json=as_json)
+        show_ranks(_find_part(run, role), as_json=as_json)
 
 
 @ranktrack.command(epilog=_HOSTS_EPILOG)
@@ -713,7 +758,8 @@ def export(
 ) -> None:
     """Print every point as CSV: key,step,value,time.
 
-    The points come key by key, and time is Unix time. With several runs, a first column, run, has their ids.
+    The points come key by key, the training's first and then each attached process's. The time is Unix time.
+    With several runs, a first column, run, has their ids.
 
     In CSV, a list is written as JSON, and a text that begins with =, +, -, @ or ' gets a leading ', so that
     no spreadsheet takes it for a formula. --json prints a list of objects with the same fields, and leaves

@@ -1,13 +1,11 @@
 """What is shown of a metric, and which metrics are shown.
 
 A `Curve` has one key's exact figures, and gives a few polylines to draw, however many points there are. The
-functions after it choose the keys to list and to plot, make those polylines, and guess from a key's name
-whether its lowest or its highest value is best.
+functions after it choose the keys to list and to plot, and make those polylines.
 """
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,11 +15,12 @@ import numpy as np
 
 from ranktrack._journal.read import series
 from ranktrack._journal.read.replay import Replay
+from ranktrack._journal.read.results import best_side
 from ranktrack._journal.read.segments import PAGE_POINTS
 from ranktrack._journal.read.series import SeriesPart
 from ranktrack._model.arrays import Floats, Indexes, Mask
+from ranktrack._model.best import guess_best
 from ranktrack._model.entries import Best
-from ranktrack._model.names import best_of
 from ranktrack._model.records import TrackerError
 from ranktrack._model.sources import is_own
 from ranktrack._model.text import matches_pattern
@@ -52,7 +51,8 @@ class Polyline(NamedTuple):
 class Curve:
     """One metric of one run. Its points are read only when it is drawn."""
 
-    replay: Replay
+    sources: Sequence[tuple[Replay, str]]
+    """The replays that have its points, and its key in each. A role may have several processes."""
     key: str
     count: int
     not_finite: int
@@ -60,29 +60,43 @@ class Curve:
     min: StepValue | None
     max: StepValue | None
 
+    def joined(self, other: Curve) -> Curve:
+        """Returns the curve with another process's points too."""
+        return Curve(
+            [*self.sources, *other.sources],
+            self.key,
+            self.count + other.count,
+            self.not_finite + other.not_finite,
+            last=max(other.last, self.last, key=lambda point: point.step),
+            min=min(filter(None, (self.min, other.min)), key=lambda point: point.value, default=None),
+            max=max(filter(None, (self.max, other.max)), key=lambda point: point.value, default=None),
+        )
+
     @property
     def best(self) -> StepValue | None:
         """Returns the best point, by `define_metric` or else by the key's name, if either tells."""
-        guess = None if self.replay.metrics.counts_own_steps(self.key) else guess_best(self.key)
-        side = best_of(self.key, self.replay.contents.definitions) or guess
-        return {"min": self.min, "max": self.max, None: None}[side]
+        return {"min": self.min, "max": self.max, None: None}[best_side(*self.sources[0])]
 
     @property
     def x(self) -> str | None:
         """Returns the key that was defined as its x axis, if that has been logged."""
-        for definition in reversed(self.replay.contents.definitions):
-            if definition.x and matches_pattern(self.key, definition.pattern):
-                is_usable = definition.x != self.key and definition.x in self.replay.metrics.keys
+        replay, key = self.sources[0]
+        for definition in reversed(replay.contents.definitions):
+            if definition.x and matches_pattern(key, definition.pattern):
+                is_usable = definition.x != key and all(
+                    definition.x in each.metrics.keys for each, _ in self.sources
+                )
                 return definition.x if is_usable else None
         return None
 
     @cached_property
     def by_step(self) -> list[Polyline]:
-        return polylines(self.replay, self.key)
+        return [line for source in self.sources for line in polylines(*source)]
 
     @cached_property
     def by_x(self) -> list[Polyline]:
-        return polylines(self.replay, self.key, self.x) if self.x else []
+        x = self.x
+        return [line for source in self.sources for line in polylines(*source, x)] if x else []
 
 
 class Drawing(NamedTuple):
@@ -161,7 +175,7 @@ def polylines(replay: Replay, key: str, x: str | None = None) -> list[Polyline]:
 
     lines = []
     for part in parts:
-        xs = _axis_values(part, axis) if x else part.steps.astype(float)
+        xs = axis_values(part, axis) if x else part.steps.astype(float)
         known = np.flatnonzero(~np.isnan(xs))
         laps = np.split(known, np.flatnonzero(np.diff(part.steps[known]) < 0) + 1)
         lines += [Polyline(xs[lap], part.values[lap], part.is_abandoned) for lap in laps if len(lap)]
@@ -196,7 +210,7 @@ def _thinned(part: SeriesPart, first_step: int, last_step: int) -> SeriesPart:
     return _select(part, np.union1d(*chosen))
 
 
-def _axis_values(part: SeriesPart, axis: Sequence[SeriesPart]) -> Floats:
+def axis_values(part: SeriesPart, axis: Sequence[SeriesPart]) -> Floats:
     """Returns the axis's value at each step of `part`, or else at the latest step before it, or NaN.
 
     A value from the part's own attempt wins over earlier ones. A surviving point takes no abandoned value.
@@ -207,62 +221,3 @@ def _axis_values(part: SeriesPart, axis: Sequence[SeriesPart]) -> Floats:
             index = of_axis.steps.searchsorted(part.steps, side="right") - 1
             values[index >= 0] = of_axis.values[index[index >= 0]]
     return values
-
-
-# The rest of the file guesses which value of a metric is best.
-
-
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_LOWER_IS_BETTER = _words(
-    "loss losses error err perplexity ppl nll mse rmse mae mape wer cer fid lpips bpb bpc brier ece "
-    "cross_entropy crossentropy error_rate logloss"
-)
-_HIGHER_IS_BETTER = _words(
-    "accuracy accuracies acc precision recall f1 auc auroc auprc ap map iou miou dice psnr ssim r2 "
-    "bleu rouge rougel ndcg mrr reward rewards rew return returns explained_variance exact_match "
-    "success_rate win_rate"
-)
-_QUALIFIERS = _words(
-    "train training val valid validation eval evaluation test dev mean avg average median total epoch step "
-    "batch episode ema smoothed best final macro micro weighted class at k dataloader idx"
-)
-"""These words only say where or how something was measured, and are skipped."""
-_VAGUE = _words("score top")
-"""With these, higher is better if nothing else is said, as in `top5` but not in `error_top5`."""
-_SETTINGS = _words("std weight scale coef lambda num")
-"""These words make a key no measure of quality, as in `lambda_loss`."""
-_PART_OF_THE_LOSS = re.compile(r"(^|[/_.])loss_[^/]*$")
-"""This matches keys such as `loss_dice`, whose last word would mislead."""
-_WORD = re.compile(r"(?<![a-z])(?:f1|r2)(?!\d)|[a-z]+")
-_CAMEL_CASE_BOUNDARY = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z]{2})")
-_BRACKETS = re.compile(r"\[.*?\]|\(.*?\)")
-_ANY_KNOWN_WORD = re.compile(
-    "|".join(word.rpartition("_")[2] for word in _LOWER_IS_BETTER | _HIGHER_IS_BETTER | _VAGUE)
-)
-
-
-def guess_best(key: str) -> Best | None:
-    """Guesses whether a metric's lowest or highest value is best. A wrong guess is worse than none.
-
-    The last word says what is measured: `reward_loss` is a loss, but `loss_scale` and `losses/entropy` not.
-    """
-    if not _ANY_KNOWN_WORD.search(key.lower()):  # This quick test matters, since a run may have 50,000 keys.
-        return None
-    words = _WORD.findall(_CAMEL_CASE_BOUNDARY.sub(" ", _BRACKETS.sub(" ", key)).lower())
-    words = [word for word in words if word not in _QUALIFIERS]
-    precise = [word for word in words if word not in _VAGUE]
-    if not precise:
-        return "max" if words else None
-    if _SETTINGS.intersection(precise):
-        return None
-    if _PART_OF_THE_LOSS.search(key.lower()):
-        return "min"
-    for ending in ("_".join(precise[-2:]), precise[-1]):
-        if ending in _LOWER_IS_BETTER:
-            return "min"
-        if ending in _HIGHER_IS_BETTER:
-            return "max"
-    return None

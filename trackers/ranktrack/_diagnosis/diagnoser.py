@@ -30,11 +30,12 @@ from ranktrack._diagnosis.rules.consistency import ConsistencyRule
 from ranktrack._diagnosis.rules.departures import Departure
 from ranktrack._diagnosis.rules.resources import ResourceRule
 from ranktrack._diagnosis.rules.slowdowns import SlowdownRule
-from ranktrack._diagnosis.rules.stalls import StallRule
+from ranktrack._diagnosis.rules.stalls import StallRule, WaitsForWork
 from ranktrack._diagnosis.rules.stragglers.rule import StragglerRule
 from ranktrack._diagnosis.rules.training.rule import TrainingRule
 from ranktrack._diagnosis.rules.values import ValueWatch
 from ranktrack._diagnosis.timeline import Timeline
+from ranktrack._journal.attached import role_of
 from ranktrack._journal.diagnosis_files import DiagnosisWriter, RankSnapshot
 from ranktrack._model.entries import CauseEntry, ConsoleEntry, FindingEntry, TextEntry
 from ranktrack._model.evidence import (
@@ -120,6 +121,9 @@ class Diagnoser:
         """This counts each rank's reports of optimizer steps."""
         self._latest_step: int | None = None
         self._last_checked: RunStatus | None = None
+        self._waits_for_work: WaitsForWork | None = None
+        """Only an attached tracker has it."""
+        self._world_size = 1
         self._folder: Path | None = None
         """The run was here at the last tick. It is None if the run has gone elsewhere since."""
 
@@ -151,6 +155,8 @@ class Diagnoser:
     def add(self, rank: int, message: Evidence | ConsistencyReport | FindingEntry, now: float) -> None:
         """Takes a rank's message. A `FindingEntry` is a stall of rank 0 that the watchdog has found."""
         if isinstance(message, Heartbeat):
+            if self._waits_for_work:
+                message = self._waits_for_work.discounted(rank, message, now, is_alone=self._world_size == 1)
             self._roster.state(rank).heartbeat = message
             if message.idle >= _QUIET_INTERVAL:
                 self._quiet_until = 0.0
@@ -223,6 +229,9 @@ class Diagnoser:
         if now - self._ticked_at > wire.silent_after(world_size):
             self._awake_since = now
         self._ticked_at = now
+        self._world_size = world_size
+        if folder is not self._folder:
+            self._waits_for_work = (self._waits_for_work or WaitsForWork()) if role_of(folder) else None
         self._folder = folder
         beacon = self._roster.beacons.get(0)
         if beacon and world_size > 1 and not self._has_watchdog:
@@ -379,8 +388,10 @@ class Diagnoser:
 
     def _run_rules(self, job: JobState, *, reading_states: bool) -> list[FindingUpdate]:
         updates = []
+        # A role's pace is that at which its work arrives, and so is no evidence against it.
+        skipped = (self._stragglers, self._slowdowns) if self._waits_for_work else ()
         for rule in self._rules:
-            if rule.reads_states == reading_states:
+            if rule.reads_states == reading_states and rule not in skipped:
                 updates += self._accept(rule.check(job))
         return updates
 

@@ -15,9 +15,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ranktrack._journal.layout import is_run
+from ranktrack._journal.layout import ATTACHED, is_run
 
-ATTACHED = "attached"
 _PART = re.compile(r"(?P<role>\w.*)\.(?P<number>[1-9][0-9]*)(-[0-9a-f]+)?")
 """A writer adds the suffix if it finds that another has taken its folder."""
 

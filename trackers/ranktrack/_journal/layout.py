@@ -22,6 +22,8 @@ RANKS = "ranks.json"
 RANK_CURVES = "rank-curves"
 STALLS = "stalls.jsonl"
 CAUSES = "causes"
+ATTACHED = "attached"
+TOLD = f"{ATTACHED}/.shared-keys"
 MASKED = ".journal.masked"
 RESERVE = ".reserve"
 WRITER_LOCK = "writer.lock"
@@ -43,6 +45,8 @@ _RUN_FILES = (
     f"{FILES}/{_RANDOM}.used",
     f"{FILES}/delivered",
     f"{RANK_CURVES}/[0-9]*-[0-9]*-[0-9]*.rows",
+    f"{RANK_CURVES}/[0-9]*.history",
+    f"{RANK_CURVES}/.[0-9]*.history.new",
     f"{CAUSES}/{_CAUSE}",
     f"{CAUSES}/.{_CAUSE}.new",
     f"{INDEX}/state",
@@ -104,7 +108,9 @@ def require_room(folder: Path) -> None:
 
 def other_files(folder: Path) -> list[Path]:
     """Returns the files and links in `folder` that no part of ranktrack has written."""
-    ours = {*_matching(folder, _RUN_FILES), *_matching(folder, _OUTPUT_FILES), *_in_manifest(folder)}
+    ours = {folder / TOLD}
+    for part in [folder, *folder.glob(f"{ATTACHED}/*.[1-9]*")]:
+        ours.update(_matching(part, _RUN_FILES), _matching(part, _OUTPUT_FILES), _in_manifest(part))
     found = []
     waiting = [folder]
     while waiting:

@@ -47,6 +47,8 @@ class Location(msgspec.Struct, frozen=True, gc=False, array_like=True):
     """This phrase says more about `where`, such as that it is in a loader's worker."""
     is_on_host: bool = False
     """This is true only if the thread was seen to be held up by something else than a GPU or other ranks."""
+    awaits_work: bool = False
+    """This is true if an idle thread sleeps, or waits for a queue, a socket, a pipe, an event or a child."""
 
 
 class CollectiveCall(msgspec.Struct, frozen=True, gc=False, array_like=True):

@@ -27,6 +27,9 @@ class RunConfig(msgspec.Struct, frozen=True, kw_only=True):
     outer_id: str | None = None
     """An id from a variable. All runs of a job see it, so only the first can have it as it is."""
     fork: Fork | None = None
+    attach: str | None = None
+    """The run to add to, in place of having one. It outranks the ids, the fork and the backends."""
+    role: str | None = None
     options: dict[str, dict[str, Any]] = {}
     """Each backend's options, by the backend's name."""
     params: dict[str, Any] = {}
@@ -45,6 +48,8 @@ class RunConfig(msgspec.Struct, frozen=True, kw_only=True):
             run_id=later.run_id or self.run_id,
             outer_id=later.outer_id or self.outer_id,
             fork=later.fork or self.fork,
+            attach=later.attach or self.attach,
+            role=later.role or self.role,
             options=self.options | options,
             params=self.params | later.params,
         )

@@ -22,6 +22,9 @@ from ranktrack._runtime import timeouts
 from ranktrack._transport import rendezvous
 from ranktrack._transport.store import Address, ProcessGroup, StoreSource, default_group
 
+_group_at_fork: object = None
+"""A forked child has a copy of its parent's group, but is no member of it."""
+
 
 class Placement:
     """Owns this process's rank, the world size and the process group. Any thread may read and update it.
@@ -31,18 +34,32 @@ class Placement:
     """
 
     def __init__(
-        self, rank: int | None, *, keeps_store: bool = False, group: ProcessGroup | None = None
+        self,
+        rank: int | None,
+        *,
+        keeps_store: bool = False,
+        group: ProcessGroup | None = None,
+        trusts_variables: bool = True,
     ) -> None:
-        """`keeps_store` is for a tracker that will send or receive. `group` stands in for torch's."""
+        """`keeps_store` is for a tracker that will send or receive. `group` stands in for torch's.
+
+        An attached tracker does not trust the variables, since a rank of the training may have started it.
+        """
         if rank is not None and (isinstance(rank, bool) or not isinstance(rank, int) or rank < 0):
             raise TrackerError(f"rank={rank!r} must be a whole number from 0 up")
         self._keeps_store = keeps_store
+        self._ignored_group = None if trusts_variables else _group_at_fork
         self.group = group or self._default_group()
         """This is the first default group that was seen, even if it has been destroyed since."""
         self._detected = None if self.group else launchers.detect(os.environ)
         self.rank, self.world_size, self.reason = self._decide(rank)
+        if not (trusts_variables or self.group) and rank is None:
+            self._detected = None
+            if self.expects_others:
+                self.rank = None
+                self.world_size = None
         self._is_guessed = rank is None and self.group is None
-        self._agent = _own_agent() if keeps_store else None
+        self._agent = _own_agent() if keeps_store and (trusts_variables or self.group) else None
         # A worker's child has no slot in torchrun's store, and stays apart there by its group's prefix.
         self._follows_rendezvous = keeps_store and not launchers.agent_address(os.environ)
         self._rendezvous_address = self._address_of(self.group) if self.group else None
@@ -153,10 +170,25 @@ class Placement:
             self._rendezvous_address = found.address
 
     def _default_group(self) -> ProcessGroup | None:
+        if self._ignored_group is not None and _torchs_group() is self._ignored_group:
+            return None
         group = default_group()
         if group and not self._keeps_store:
             return dataclasses.replace(group, store=None)
         return group
+
+
+def _torchs_group() -> object:
+    """Returns torch's own object for the default group, or None."""
+    return getattr(getattr(sys.modules.get("torch.distributed"), "group", None), "WORLD", None)
+
+
+def _note_fork() -> None:
+    global _group_at_fork
+    _group_at_fork = _torchs_group()
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 def _own_agent() -> Address | None:

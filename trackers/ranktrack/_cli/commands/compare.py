@@ -37,7 +37,7 @@ def compare_runs(folders: Sequence[Path], patterns: Sequence[str], plot: Path | 
         key: {index: run.curves([key])[key] for index, run in enumerate(runs) if key in run.keys}
         for key in curves.plotted_keys(keys, patterns, own_keys)
     }
-    params = _differing_params(runs)
+    params = differing_params(runs)
     last_values = {key: [_last_value(run, key) for run in runs] for key in keys[: sections.MOST_ROWS]}
 
     console = terminal.console()
@@ -68,7 +68,7 @@ def _last_value(run: RunDetails, key: str) -> Text:
     return Text(terminal.number(value))
 
 
-def _differing_params(runs: Sequence[RunDetails]) -> _Rows:
+def differing_params(runs: Sequence[RunDetails]) -> _Rows:
     rows = {}
     for name in sorted({name for run in runs for name in run.params}):
         values = [run.params.get(name, _MISSING) for run in runs]

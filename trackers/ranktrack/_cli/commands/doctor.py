@@ -27,7 +27,7 @@ from ranktrack._worker.settings import Settings
 
 _VARIABLES = (
     *("BACKEND", "MODE", "PROJECT", "NAME", "TAGS", "GROUP", "NOTES", "RUN_ID", "FORK", "DIR", "CONSOLE"),
-    *("SYSTEM_METRICS", "DIAGNOSE", "ABORT_ON", "CODE", "FINISH_TIMEOUT", "WEBHOOK_URL"),
+    *("SYSTEM_METRICS", "DIAGNOSE", "ABORT_ON", "CODE", "FINISH_TIMEOUT", "WEBHOOK_URL", "ATTACH", "ROLE"),
 )
 _MISSPELT_FROM = 0.75
 """A name this similar to one of ours is a typing error. Any other may be a plugin's or the user's."""

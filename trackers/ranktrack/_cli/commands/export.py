@@ -5,13 +5,13 @@ from __future__ import annotations
 import csv
 import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ranktrack._cli import curves
 from ranktrack._cli.render import terminal
 from ranktrack._journal.read import series, summary
-from ranktrack._journal.read.replay import Replay
+from ranktrack._journal.read.parts import Part, Parts
 from ranktrack._journal.read.run import Run
 from ranktrack._model.records import TrackerError
 from ranktrack._runtime.warnings import say
@@ -26,18 +26,21 @@ def export_points(
     """Prints the points as they are read, so that its memory does not grow with them."""
     ids = {folder: summary.load(folder).id for folder in folders}  # This also refuses a newer format.
     is_several = len(folders) > 1
-    # Only the first replay is kept, since each may hold many points. Most often it is the only one.
-    first = Replay(folders[0], skipped=say).advance()
-    if not all(curves.matching_keys(first.metrics.keys, [pattern]) for pattern in patterns):
-        others = (key for folder in folders[1:] for key in Replay(folder).advance().metrics.keys)
-        curves.require_matches({*first.metrics.keys, *others}, patterns)
+    # Only the first run is kept, since each may hold many points. Most often it is the only one.
+    first = _read(folders[0], say)
+    if not all(curves.matching_keys(first.metrics(), [pattern]) for pattern in patterns):
+        others = (key for folder in folders[1:] for key in _read(folder, lambda message: None).metrics())
+        curves.require_matches({*first.metrics(), *others}, patterns)
 
     def parts() -> Iterator[_LabelledPoints]:
         for folder, run_id in ids.items():
-            replay = first if folder == first.folder else Replay(folder, skipped=say).advance()
-            keys = curves.matching_keys(replay.metrics.keys, patterns)
-            for key, part in series.parts(replay, keys, with_abandoned=with_abandoned):
-                yield (run_id, key) if is_several else (key,), part
+            run = first if folder == folders[0] else _read(folder, say)
+            names = set(curves.matching_keys(run.metrics(), patterns))
+            for part in run.all:
+                keys = sorted(part.keys_named(names, part.replay.metrics.keys))
+                for key, points in series.parts(part.replay, keys, with_abandoned=with_abandoned):
+                    name = part.names.get(key, key)
+                    yield (run_id, name) if is_several else (name,), points
 
     write = _write_json if as_json else _write_csv
     write(("run", "key") if is_several else ("key",), parts())
@@ -66,6 +69,10 @@ def export_table(folders: Sequence[Path], key: str, *, as_json: bool) -> None:
         terminal.print_json(terminal.json_value(rows))
     else:
         terminal.print_csv(headings, rows)
+
+
+def _read(folder: Path, skipped: Callable[[str], None]) -> Parts:
+    return Parts(Part(folder, skipped).advance(), skipped).advance()
 
 
 def _write_csv(headings: Sequence[str], parts: Iterable[_LabelledPoints]) -> None:

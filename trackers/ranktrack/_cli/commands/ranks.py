@@ -17,7 +17,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ranktrack._cli import curves
-from ranktrack._cli.render import findings, grid, nodes, rank_curves, terminal
+from ranktrack._cli.render import findings, grid, nodes, rank_curves, roles, terminal
 from ranktrack._cli.runs import RunDetails
 from ranktrack._diagnosis.rules.stalls import SHORTEST_STALL
 from ranktrack._diagnosis.rules.wording import some_ranks
@@ -61,21 +61,26 @@ class _RankRow(NamedTuple):
 
 
 def show_ranks(folder: Path, *, as_json: bool) -> None:
-    """Prints the states that rank 0 saved last. It is an error if the run has none."""
+    """Prints the states that rank 0 saved last. It is an error if the run has none, and no roles."""
     run = RunDetails(folder)
     snapshot = run.ranks
-    if not snapshot:
+    if not (snapshot or run.roles):
         raise TrackerError(f"the run has no record of its ranks: {findings.why_no_states(run)}")
     if as_json:
-        fields = run.overview.as_json() | findings.ranks_as_json(run)
-        usages = {state.rank: state.usage for state in snapshot.states}
+        fields = run.overview.as_json() | findings.ranks_as_json(run) | roles.as_json(run)
+        states = snapshot.states if snapshot else []
+        usages = {state.rank: state.usage for state in states}
         for of_rank in fields["ranks"]:
             of_rank["usage"] = nodes.usage_as_json(usages.get(of_rank["rank"]))
         terminal.print_json(
-            fields | {"curves": rank_curves.as_json(run), "nodes": nodes.as_json(snapshot.states)}
+            fields | {"curves": rank_curves.as_json(run), "nodes": nodes.as_json(states)}
         )
         return
     console = terminal.console()
+    role_lines = [Text(), *roles.lines(run, console.width)] if run.roles else []
+    if not snapshot:
+        console.print(Text("\n").join([*run.overview.heading(console.width), *role_lines]))
+        return
     own_curves = rank_curves.read_latest(run, console.width)
     marks = dict.fromkeys(run.suspect_ranks, "!")
     for rank in [*odd_ranks(snapshot.states), *(rank_curves.standing_out(own_curves) if own_curves else [])]:
@@ -105,7 +110,7 @@ def show_ranks(folder: Path, *, as_json: bool) -> None:
         lines += terminal.wrapped("; ".join(notes), console.width, "dim")
     if of_nodes:
         lines += [Text(), *of_nodes]
-    console.print(Text("\n").join(lines))
+    console.print(Text("\n").join([*lines, *role_lines]))
 
 
 def _choose_rows(states: Sequence[RankState], marks: Mapping[int, str], most_rows: int) -> list[_RankRow]:

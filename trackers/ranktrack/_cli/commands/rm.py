@@ -13,9 +13,9 @@ from rich.text import Text
 
 from ranktrack._cli.render import terminal
 from ranktrack._cli.runs import RunOverview
-from ranktrack._journal import layout, lines
+from ranktrack._journal import attached, layout, lines
 from ranktrack._journal.layout import FILES, JOURNAL, SUMMARY, WRITER_LOCK, is_run
-from ranktrack._journal.read import summary
+from ranktrack._journal.read import parts, summary
 from ranktrack._model.records import TrackerError
 from ranktrack._runtime.warnings import say
 
@@ -58,6 +58,8 @@ def _require_only_a_run(folder: Path) -> None:
     """Raises an error unless the folder is one run and holds no other. Not even --force overrides this."""
     if folder.is_symlink():
         raise TrackerError(f"{folder} is a link: delete it yourself, or name the folder {folder.resolve()}")
+    if attached.role_of(folder):
+        raise TrackerError(f"{folder} is a part of the run {attached.run_of(folder)}, and goes only with it")
     if not _is_written_by_us(folder):
         raise TrackerError(f"{folder} has a {JOURNAL}, but is not a run folder")
     if Path.cwd().is_relative_to(folder.resolve()):
@@ -65,6 +67,8 @@ def _require_only_a_run(folder: Path) -> None:
     for parent, children, _ in os.walk(folder):
         if parent == str(folder):
             children[:] = set(children) - {FILES}  # A run in there is an artifact of this one.
+        elif attached.run_of(Path(parent)) == folder:
+            children[:] = set(children) - {FILES}
         elif _is_written_by_us(Path(parent)):
             raise TrackerError(f"{folder} holds another run: first move or delete {parent}")
 
@@ -82,10 +86,15 @@ def _deletable_runs(folders: Sequence[Path], force: bool) -> list[RunOverview]:
     """Reads the runs. Without `force`, it raises an error if any is live or not delivered."""
     summaries = {folder: summary.load(folder) for folder in folders}
     runs = [RunOverview(folder, run, summary.status(run, folder)) for folder, run in summaries.items()]
-    refused = [] if force else [run for run in runs if run.status == "running" or run.unsent]
+    live_roles = {run: parts.live_roles(run.folder) for run in runs}
+    refused = (
+        [] if force else [run for run in runs if run.status == "running" or live_roles[run] or run.unsent]
+    )
     for run in refused:
         if run.status == "running":
             say(f"{run.folder.name} is live: stop its job first")
+        elif live_roles[run]:
+            say(f"{run.folder.name} is live in the role {live_roles[run][0]}: stop that process first")
         else:
             say(f"{run.folder.name} is not delivered to {', '.join(run.unsent)}: see `ranktrack sync`")
     if refused:

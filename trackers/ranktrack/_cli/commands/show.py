@@ -15,14 +15,15 @@ from rich.text import Text
 
 from ranktrack._cli import curves
 from ranktrack._cli.curves import Curve, StepValue
-from ranktrack._cli.render import charts, endings, findings, live, sections, terminal
+from ranktrack._cli.render import charts, endings, findings, live, roles, sections, terminal
 from ranktrack._cli.runs import RunDetails
 from ranktrack._delivery.supervisor import sync_command
 from ranktrack._journal import lines
-from ranktrack._journal.read import scanning, search, summary
+from ranktrack._journal.read import search, summary
 from ranktrack._journal.read.scanning import Extents
 from ranktrack._model.entries import ConsoleEntry, Entry
 from ranktrack._model.records import TrackerError
+from ranktrack._model.roles import shared_notice
 from ranktrack._model.text import printable
 from ranktrack._runtime.warnings import Warnings
 
@@ -43,7 +44,7 @@ def show_run(
     else:
         run = RunDetails(folder)
     if not has_quit:
-        extents = scanning.extents(run.replay)
+        extents = run.extents()
         curves.require_matches([*run.keys, *extents.row_counts, *extents.histogram_steps], patterns)
         if as_json:
             terminal.print_json(_as_json(run, extents, patterns))
@@ -56,16 +57,16 @@ def show_run(
 def show_table(folder: Path, key: str, count: int, *, as_json: bool) -> None:
     """Prints the last `count` rows of one of the user's tables."""
     run = RunDetails(folder)
-    logged = run.replay.contents.row_counts
+    logged = run.parts.by_name(lambda part: part.replay.contents.row_counts)
     if key not in logged:
         some = terminal.line(", ".join(sorted(logged)[:10]) or "none")
         raise TrackerError(f"the run has no table {key!r}. Among those logged: {some}")
-    rows = scanning.last_rows(run.replay, key, count)
+    rows = run.last_rows(key, count)
     if as_json:
         terminal.print_json([terminal.json_value(row) for row in rows])
         return
     console = terminal.console()
-    extents = scanning.extents(run.replay)
+    extents = run.extents()
     about = f"  the last {len(rows)} of {extents.row_counts.get(key, 0)} rows"
     if extents.with_abandoned:
         about += ", counting abandoned ones"
@@ -167,7 +168,7 @@ def _files_and_links(run: RunDetails) -> list[Text]:
 
     folder = min(str(run.folder), os.path.relpath(run.folder), key=len)
     rows = [("folder", folder), *rows, *run.overview.links.items()]
-    if run.overview.unsent and not run.is_live:
+    if run.overview.unsent and not run.is_growing:
         rows.append(("unsent", sync_command(folder, ",".join(run.overview.unsent))))
     indent = 2 + max(len(kind) for kind, _ in rows)
     return [
@@ -176,6 +177,11 @@ def _files_and_links(run: RunDetails) -> list[Text]:
 
 
 def _findings_and_ending(run: RunDetails, width: int) -> Iterator[Text]:
+    if run.roles:
+        yield Text()
+        yield from roles.lines(run, width)
+    if run.parts.shared_keys:
+        yield from terminal.wrapped(shared_notice(run.parts.shared_keys), width, "dim", indent=2)
     if run.findings:
         yield Text()
         yield from sections.findings_section(run, width, _FINDING_LINES)
@@ -194,7 +200,7 @@ def _as_json(run: RunDetails, extents: Extents, patterns: Sequence[str]) -> dict
     caveat = {"with_abandoned": extents.with_abandoned}
     return run.overview.as_json() | {
         "params": run.params,
-        "summary": terminal.json_value(run.replay.summary()),
+        "summary": terminal.json_value(run.parts.summary()),
         "provenance": run.provenance,
         "metrics": {key: _curve_as_json(curve) for key, curve in metrics.items()},
         "artifacts": {name: str(path) for name, path in run.artifacts.items()},
@@ -217,6 +223,7 @@ def _as_json(run: RunDetails, extents: Extents, patterns: Sequence[str]) -> dict
         "links": run.overview.links,
         **findings.findings_as_json(run),
         **endings.as_json(run),
+        **roles.as_json(run),
     }
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rich.text import Text
 
-from ranktrack._cli.render import endings, findings, terminal, watched
+from ranktrack._cli.render import endings, findings, roles, terminal, watched
 from ranktrack._cli.render.findings import last_location, state_word
 from ranktrack._cli.runs import RunDetails
 from ranktrack._diagnosis.findings import ERROR_AFTER_FINISH
@@ -28,6 +28,8 @@ _USUAL_FRAMES = 4
 """The most frames that are shown for any other rank, if there are many different stacks."""
 _LEAST_STACK_LINES = _SUSPECT_FRAMES + 6
 """The findings leave room for a title, the first suspect's stack, and notes on absent and further ranks."""
+_ROLE_LINES = 4
+"""The roles get only this many lines while the training itself is in trouble."""
 _ORDINARY_STATES = ("working", "waiting", "finished")
 
 
@@ -37,7 +39,7 @@ def explain(folder: Path, *, as_json: bool) -> None:
     error_after_finish = run.replay.contents.texts.get(ERROR_AFTER_FINISH)
     if as_json:
         fields = run.overview.as_json() | findings.findings_as_json(run) | endings.as_json(run)
-        fields |= findings.ranks_as_json(run)
+        fields |= findings.ranks_as_json(run) | roles.as_json(run)
         fields["watched"] = [subject._asdict() for subject in watched.subjects(run)]
         changes = endings.changes(run)
         fields["changes"] = terminal.json_value(changes._asdict()) if changes else None
@@ -55,15 +57,25 @@ def explain(folder: Path, *, as_json: bool) -> None:
         conclusion += terminal.wrapped(classify(error_after_finish).line, width, indent=2)[:3]
         conclusion.append(Text("  --json has the whole text", "dim"))
     elif not (run.unresolved or run.ending):
-        conclusion += terminal.wrapped(_nothing_found(run), width)
+        troubled = next(filter(None, map(roles.trouble, run.roles)), None)
+        if troubled:
+            conclusion += terminal.wrapped(f"The attached process {troubled}", width, "bold red")[:3]
+        subject = "The training itself: " if troubled else ""
+        conclusion += terminal.wrapped(subject + nothing_found(run), width)
     if conclusion:
         lines += [Text(), *conclusion]
     earlier = endings.earlier_attempts(run, width, most=4 if len(lines) < _LONG_ENDING else 1)
     if earlier:
         lines += [Text(), *earlier]
+    if run.roles:
+        lines += [
+            Text(),
+            *roles.lines(run, width, _ROLE_LINES if run.ending or run.unresolved else roles.HEIGHT),
+        ]
 
     snapshot = None if run.overview.status == "finished" else run.ranks
-    room = terminal.SCREEN_LINES - (_LEAST_STACK_LINES if snapshot else 0)
+    height = terminal.SCREEN_LINES - 1  # The last line points to the report.
+    room = height - (_LEAST_STACK_LINES if snapshot else 0)
     if run.findings:
         lines.append(Text())
         lines += findings.finding_lines(run, width, room - len(lines), in_full=True)
@@ -73,7 +85,10 @@ def explain(folder: Path, *, as_json: bool) -> None:
     if snapshot:
         title = "WHERE THE RANKS ARE" if run.is_live else "WHERE THE RANKS WERE"
         lines += [Text(), Text.assemble((title, "bold"), "  ", findings.freshness(run, snapshot))]
-        lines += _stacks(run, snapshot, width, terminal.SCREEN_LINES - len(lines))
+        lines += _stacks(run, snapshot, width, height - len(lines))
+    lines.append(
+        terminal.line(f"`ranktrack report {run.overview.run.id}` draws this on one page", "dim", width)
+    )
     console.print(Text("\n").join(lines))
 
 
@@ -96,7 +111,7 @@ def _has_stalled_on_rank_zero(run: RunDetails) -> bool:
     return any(entry.what == "stall" and 0 in entry.ranks and not entry.resolved for entry in findings)
 
 
-def _nothing_found(run: RunDetails) -> str:
+def nothing_found(run: RunDetails) -> str:
     """Says why there is no unresolved finding. It calls a run healthy only if that is known."""
     if run.overview.status in ("failed", "killed"):
         return "Nothing is known of why it ended."
@@ -116,12 +131,19 @@ def _nothing_found(run: RunDetails) -> str:
     return f"Nothing is wrong{scope}, as far as it was watched."
 
 
-def _stacks(run: RunDetails, snapshot: RankSnapshot, width: int, height: int) -> list[Text]:
-    """Shows where the ranks are, in `height` lines. The first suspect's stack is shown in any case."""
+def suspect_labels(run: RunDetails) -> dict[int, str]:
+    """Returns what to call each suspect. Those of the cause replace those of the findings."""
     cause = run.ending.cause if run.ending else None
     suspects: dict[int, str] = {rank: f"{kind} suspect" for rank, kind in run.suspect_ranks.items()}
     if cause and cause.suspects:
         suspects = {rank: suspects.get(rank, "suspect") for rank in cause.suspects}
+    return suspects
+
+
+def _stacks(run: RunDetails, snapshot: RankSnapshot, width: int, height: int) -> list[Text]:
+    """Shows where the ranks are, in `height` lines. The first suspect's stack is shown in any case."""
+    cause = run.ending.cause if run.ending else None
+    suspects = suspect_labels(run)
     absent = findings.absent_ranks(snapshot)
     lines = (
         terminal.wrapped(f"{some_ranks(absent)}: not joined, and never heard from", width) if absent else []
@@ -133,10 +155,10 @@ def _stacks(run: RunDetails, snapshot: RankSnapshot, width: int, height: int) ->
         lines.append(terminal.line(f"{who}: {cause.cause.status}", "bold red", width))
         lines.append(_frame(cause.cause.where, "", ["where it ended"], width))
         others = [state for state in others if state.rank != cause.rank]
-    groups = _groups_of_alike_ranks(others, suspects)
+    groups = groups_of_alike_ranks(others, suspects)
     for index, states in enumerate(groups):
         kind = suspects.get(states[0].rank)
-        facts = _heading(states), kind
+        facts = heading_of(states), kind
         heading = terminal.wrapped(", ".join(filter(None, facts)), width, "bold red" if kind else "bold")
         room = height - len(lines) - len(heading)
         if index < len(groups) - 1:
@@ -147,17 +169,17 @@ def _stacks(run: RunDetails, snapshot: RankSnapshot, width: int, height: int) ->
 
         most_frames = _SUSPECT_FRAMES if kind or len(groups) < 3 else _USUAL_FRAMES
         most_frames = max(1, min(room, most_frames))
-        lines += [*heading, *_frames(states[0], most_frames, _age(run, snapshot, states), width)]
+        lines += [*heading, *_frames(states[0], most_frames, age_of(run, snapshot, states), width)]
     return lines
 
 
-def _groups_of_alike_ranks(states: Sequence[RankState], suspects: Mapping[int, str]) -> list[list[RankState]]:
+def groups_of_alike_ranks(states: Sequence[RankState], suspects: Mapping[int, str]) -> list[list[RankState]]:
     """Groups ranks with equal stacks. Suspects come first, then unusual states, then the larger groups."""
     groups: dict[object, list[RankState]] = defaultdict(list)
     for state in states:
         collective = _collective(state)
         operation = collective.operation if collective else None
-        groups[suspects.get(state.rank), state_word(state), _stack(state), operation].append(state)
+        groups[suspects.get(state.rank), state_word(state), stack_of(state), operation].append(state)
     index_of_suspect = {rank: index for index, rank in enumerate(suspects)}
 
     def order(group: Sequence[RankState]) -> tuple[int, bool, int]:
@@ -171,7 +193,7 @@ def _groups_of_alike_ranks(states: Sequence[RankState], suspects: Mapping[int, s
     return sorted(groups.values(), key=order)
 
 
-def _heading(states: Sequence[RankState]) -> str:
+def heading_of(states: Sequence[RankState]) -> str:
     """Returns a line such as "ranks 0-36 (5 hosts): waiting in all_reduce #9120, step 4812, idle 42s"."""
     first = states[0]
     heartbeats = [state.heartbeat for state in states if state.heartbeat]
@@ -190,7 +212,7 @@ def _heading(states: Sequence[RankState]) -> str:
     return f"{who}: {', '.join(facts)}"
 
 
-def _age(run: RunDetails, snapshot: RankSnapshot, states: Sequence[RankState]) -> str:
+def age_of(run: RunDetails, snapshot: RankSnapshot, states: Sequence[RankState]) -> str:
     """Says how old the oldest of these stacks is. None is called the last, since a rank may have gone on."""
     oldest = max(findings.stack_age(run, snapshot, state) or 0.0 for state in states)
     age = terminal.span(max(1, math.ceil(oldest)))
@@ -199,7 +221,7 @@ def _age(run: RunDetails, snapshot: RankSnapshot, states: Sequence[RankState]) -
 
 def _frames(state: RankState, most: int, age: str, width: int) -> list[Text]:
     """Returns a rank's frames, the innermost first. The user's own innermost frame is always among them."""
-    frames = _stack(state).splitlines()
+    frames = stack_of(state).splitlines()
     location = last_location(state)
     own = frames.index(location.where) if location and location.where in frames else 0
     start = max(0, own - most + 1)
@@ -218,7 +240,7 @@ def _frame(frame: str, style: str, notes: Sequence[str], width: int) -> Text:
     return terminal.line(f"  {frame}", style, max(1, width - len(note))).append(note, "dim")
 
 
-def _stack(state: RankState) -> str:
+def stack_of(state: RankState) -> str:
     """Returns a rank's stack, without the frames in which a rank that has ended was reporting that."""
     location = last_location(state)
     if not location:

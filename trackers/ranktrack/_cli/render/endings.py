@@ -122,11 +122,16 @@ def earlier_attempts(run: RunDetails, width: int, most: int) -> list[Text]:
 
 
 def _one_line(attempt: RunAttempt) -> str:
+    return f"  {attempt.number}: {cause_line(attempt)}"
+
+
+def cause_line(attempt: RunAttempt) -> str:
+    """Says in one line how an attempt has ended."""
     cause = attempt.cause
     if not cause:
-        return f"  {attempt.number}: {attempt.status}"
+        return attempt.status
     facts = cause.reason, suspects_on_hosts(cause, attempt.hosts), cause.where
-    return f"  {attempt.number}: {', '.join(filter(None, facts))}: {cause.line}"
+    return f"{', '.join(filter(None, facts))}: {cause.line}"
 
 
 def as_json(run: RunDetails) -> dict[str, Any]:

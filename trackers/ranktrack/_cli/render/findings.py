@@ -63,7 +63,7 @@ def finding_lines(run: RunDetails, width: int, height: int, *, in_full: bool) ->
             lines.append(Text(f"and {later_count + 1:,} more: --json has all", "dim"))
             break
         style = "" if entry in run.unresolved else "dim"
-        lines.append(terminal.line(_title(run, entry, len(alike)), style or "bold", width))
+        lines.append(terminal.line(title_of(run, entry, len(alike)), style or "bold", width))
         is_earlier_hang = entry.what == "stall" and entry.found < run.attempt_began
         if in_full and (not entry.resolved or entry.what == "spike") and not is_earlier_hang:
             evidence = terminal.wrapped(entry.text, width, style, indent=2)
@@ -75,7 +75,7 @@ def finding_lines(run: RunDetails, width: int, height: int, *, in_full: bool) ->
     return [*lines, *last_lines]
 
 
-def _title(run: RunDetails, entry: FindingEntry, other_keys: int) -> str:
+def title_of(run: RunDetails, entry: FindingEntry, other_keys: int) -> str:
     """Returns a line such as "stall: rank 37, step 4812, data.py:41 in read_shard"."""
     notes = []
     if entry.found < run.attempt_began:

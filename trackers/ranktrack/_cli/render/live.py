@@ -24,7 +24,7 @@ from rich.screen import Screen
 from rich.text import Text
 
 from ranktrack._cli import curves
-from ranktrack._cli.render import charts, sections, terminal
+from ranktrack._cli.render import charts, roles, sections, terminal
 from ranktrack._cli.runs import RunDetails
 from ranktrack._journal.lines import JournalReader
 from ranktrack._journal.read import scanning, search
@@ -44,14 +44,14 @@ _STDIN = 0
 
 
 def follow(folder: Path, patterns: Sequence[str], console: Console | None) -> tuple[RunDetails, bool]:
-    """Shows a run until it ends, also if its folder is moved. Without a console it only waits.
+    """Shows a run until it and its roles end, also if its folder is moved. Without a console it only waits.
 
     It returns the run as it last was, and whether the user has quit before the end.
     """
 
     def watch(present_folder: Path, journal: JournalReader) -> tuple[RunDetails, bool]:
         run = RunDetails(present_folder)
-        if console and run.is_live:
+        if console and run.is_growing:
             return run, _show_until_end(run, journal, patterns, console)
         _wait_until_end(run, journal)
         return run, False
@@ -60,7 +60,7 @@ def follow(folder: Path, patterns: Sequence[str], console: Console | None) -> tu
 
 
 def _wait_until_end(run: RunDetails, journal: JournalReader) -> None:
-    while run.is_live:
+    while run.is_growing:
         time.sleep(REFRESH)
         if not journal.is_in_place:
             return
@@ -73,7 +73,7 @@ def _show_until_end(
     """Returns whether the user has quit. It also returns if the journal is no longer where it was."""
     with FullScreen(console) as screen:
         began = time.monotonic()
-        while run.is_live:
+        while run.is_growing:
             screen.draw(view(run, patterns, *console.size, can_quit=screen.has_keyboard))
             if not screen.wait(max(REFRESH, _REST_FACTOR * (time.monotonic() - began))):
                 return True
@@ -91,6 +91,8 @@ def view(
     head = [*run.overview.heading(width), _rate_line(run, width, can_quit)]
     if run.unresolved:
         head += [Text(), *sections.findings_section(run, width, max(3, height // 5))]
+    if run.roles:
+        head += [Text(), *roles.lines(run, width, max(3, height // 5))]
     keys = curves.shown_keys(run.keys, patterns, run.own_keys)
     plots = sections.chosen_plots(run, patterns)
     drawable = sections.drawable(plots)

@@ -33,13 +33,13 @@ class _Node(NamedTuple):
 
 def table(states: Sequence[RankState], width: int) -> list[Text]:
     """Returns a line for each node, or for those in trouble and the fullest. It is empty without readings."""
-    nodes = _nodes(states)
+    nodes = nodes_of(states)
     if not nodes:
         return []
     shown = nodes
     if len(nodes) > _MOST_NODES:
         shown = sorted(nodes, key=lambda node: node.urgency, reverse=True)[: _MOST_NODES - 1]
-    cells = [_cells(node) for node in shown]
+    cells = [cells_of(node) for node in shown]
     headings = [heading for heading in cells[0] if any(of_node[heading] != "-" for of_node in cells)]
     rows = [[Text(heading, "bold") for heading in headings]]
     rows += [[terminal.line(of_node[heading]) for heading in headings] for of_node in cells]
@@ -62,7 +62,7 @@ def as_json(states: Sequence[RankState]) -> list[dict[str, Any]]:
             "gpus": node.gpus,
             "gpu_faults": [msgspec.structs.asdict(fault) for fault in node.faults],
         }
-        for node in _nodes(states)
+        for node in nodes_of(states)
     ]
 
 
@@ -85,7 +85,7 @@ def _gauge_as_json(gauge: Gauge) -> dict[str, Any]:
     return {"used": gauge.used, "limit": gauge.limit, "seconds_left": seconds_left}
 
 
-def _nodes(states: Sequence[RankState]) -> list[_Node]:
+def nodes_of(states: Sequence[RankState]) -> list[_Node]:
     by_host: dict[str, dict[int, Usage]] = defaultdict(dict)
     for state in states:
         if state.usage:
@@ -113,7 +113,7 @@ def _node(host: str, usages: dict[int, Usage]) -> _Node:
     )
 
 
-def _cells(node: _Node) -> dict[str, str]:
+def cells_of(node: _Node) -> dict[str, str]:
     memory = node.gauges.get("host_memory")
     disks = [
         f"{gauge.fullness:.0%} {gauge.key.partition(':')[2] or '/dev/shm'}"

@@ -104,7 +104,7 @@ def histogram_section(
     if not keys:
         return []
     shown = keys[:MOST_ROWS]
-    found = scanning.last_histograms(run.replay, shown, math.inf if patterns else scanning.NEARBY)
+    found = run.last_histograms(shown, math.inf if patterns else scanning.NEARBY)
     bars = _ASCII_BARS if ascii_only else _BARS
     bins = min(max(8, width // 6), 40)
     rows = []
@@ -113,7 +113,7 @@ def histogram_section(
         if key in found:
             step, histogram = found[key]
             step_text = str(step)
-            figures = [*_histogram_figures(histogram), sparkline(histogram, bins, bars)]
+            figures = [*histogram_figures(histogram), sparkline(histogram, bins, bars)]
             not_finite = histogram.nans + histogram.infinities
             if not_finite:
                 name.append(f" ({not_finite} NaN or inf)", "red")
@@ -131,7 +131,7 @@ def histogram_section(
     return lines
 
 
-def _histogram_figures(histogram: Histogram) -> list[str]:
+def histogram_figures(histogram: Histogram) -> list[str]:
     if not histogram.count:
         return ["0", "-", "-", "-"]
     median = float(f"{histogram.quantile(0.5):.3g}")  # It is known only to 1%.

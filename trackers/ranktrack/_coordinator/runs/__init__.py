@@ -30,4 +30,6 @@ that run, and the pending run is removed. It is also removed if the process turn
 A run that was committed without a name is committed once more if `start_run` comes after all. It takes the
 labels in any case. It can change its id, or be copied, only while no backend has it. After that, another
 id starts a second run, and the user is told.
+
+A tracker that *attaches* goes the same way, but into a folder inside another run: see `attaching.py`.
 """

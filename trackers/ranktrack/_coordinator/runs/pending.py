@@ -23,7 +23,7 @@ def note_likely_plan(writer: RunWriter, plan: RunPlan) -> None:
 
     It is for the plan of a rank other than 0, which a lower rank may still overrule.
     """
-    writer.expected_id = plan.run_id
+    writer.expected_id = plan.public_id
     is_new_run = plan.folder == writer.folder or not is_run(plan.folder)
     if is_new_run and not plan.parent:
         config = plan.config
@@ -39,7 +39,7 @@ def commit_in_place(writer: RunWriter, plan: RunPlan, warn: Warnings) -> bool:
     """
     if plan.parent:  # A fork's journal must begin with its parent's history.
         return False
-    if plan.folder != writer.folder and not _can_be_renamed(writer, plan.folder):
+    if plan.folder != writer.folder and (plan.role or not _can_be_renamed(writer, plan.folder)):
         return False
 
     before = writer.summary
@@ -55,7 +55,8 @@ def commit_in_place(writer: RunWriter, plan: RunPlan, warn: Warnings) -> bool:
 
 def _can_be_renamed(writer: RunWriter, path: Path) -> bool:
     """A folder whose name the user has given may hold the script's own files, which must stay there."""
-    return writer.can_move and not writer.has_users_folder_name and not os.path.lexists(path)
+    may_leave = writer.can_move and not (writer.has_users_folder_name or writer.plan.role)
+    return may_leave and not os.path.lexists(path)
 
 
 def _committed_summary(writer: RunWriter, before: RunSummary, plan: RunPlan, warn: Warnings) -> RunSummary:
@@ -65,9 +66,7 @@ def _committed_summary(writer: RunWriter, before: RunSummary, plan: RunPlan, war
         continued_summary(before, asked), stalled_since=before.stalled_since, outcome=before.outcome
     )
     if writer.can_move:
-        after = replace(
-            after, id=plan.run_id, project=asked.project or before.project, backends=asked.backends
-        )
+        after = replace(after, id=asked.id, project=asked.project or before.project, backends=asked.backends)
     elif writer.has_started_uploads:
         # On a backend, another project would be another run. That holds for a run without a project too.
         after = replace(after, project=before.project)

@@ -23,9 +23,10 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import asdict, replace
 
+from ranktrack._coordinator.runs import attaching
 from ranktrack._coordinator.runs.choice import LaunchMarks, StoredRun, choose_run, marks_of, needs_stored_runs
 from ranktrack._delivery.cursors import DELIVERY
-from ranktrack._journal import lines
+from ranktrack._journal import attached, lines
 from ranktrack._journal.layout import JOURNAL, is_run, require_room
 from ranktrack._journal.read import summary
 from ranktrack._journal.read.earlier import read_earlier
@@ -39,6 +40,7 @@ from ranktrack._model.entries import RunSummary
 from ranktrack._model.history import Fork
 from ranktrack._model.messages import NextSteps
 from ranktrack._model.records import TrackerError
+from ranktrack._model.roles import DEFAULT_ROLE
 from ranktrack._model.run_config import RunConfig
 from ranktrack._runtime import timeouts
 from ranktrack._runtime.warnings import is_shortage, say
@@ -75,6 +77,16 @@ class RunPlan:
     @property
     def folder(self) -> Path:
         return self.root / self.run_id
+
+    @property
+    def role(self) -> str | None:
+        """The role, if the folder is a part that is attached to a run."""
+        return attached.role_of(self.folder)
+
+    @property
+    def public_id(self) -> str:
+        """The id that the program is told. For an attached part, it is that of the whole run."""
+        return attached.run_of(self.folder).name
 
     @property
     def is_id_given(self) -> bool:
@@ -132,16 +144,18 @@ class Planner:
         self._fork_ids = defaultdict[int, str](new_run_id)
 
     def plan(
-        self, runs_before: int, asked: RunConfig | None = None, *, current_id: str | None = None
+        self, runs_before: int, asked: RunConfig | None = None, *, current: Path | None = None
     ) -> RunPlan:
-        """Returns the plan for a run. Raises `TrackerError` if it asks for a fork that cannot be made.
+        """Returns the plan for a run. Raises `TrackerError` if the run to fork or attach to will not do.
 
-        `asked` is from `start_run`. `current_id` is the id under which the run is stored while it is pending.
+        `asked` is from `start_run`. `current` is the folder in which the run is stored while it is pending.
         """
         root = self._first.root
         config = self._config(runs_before, asked)
+        if config.attach:
+            return self._plan_attached(config, config.attach, current)
         marks = self._marks(runs_before, config)
-        new_id = current_id or self._new_ids[runs_before]
+        new_id = current.name if current and not attached.role_of(current) else self._new_ids[runs_before]
         stored = []
         if needs_stored_runs(config.run_id, marks):
             stored = _stored_runs(root, marks, leave_out=new_id)
@@ -170,6 +184,8 @@ class Planner:
         It takes the id that the run is likely to get, so that its folder seldom has to be renamed.
         """
         config = self._config(runs_before, None)
+        if config.attach:
+            return dataclasses.replace(self.plan(runs_before), is_pending=True, is_named=False)
         if config.fork or self._rank():
             # No restart may continue a fork that lacks its history, or what a rank other than 0 stores while
             # it waits for its group. So these get neither the id nor the marks.
@@ -190,9 +206,26 @@ class Planner:
 
     def plan_substitute(self, runs_before: int, asked: RunConfig | None) -> RunPlan:
         """Plans a new run with the same labels, for when the one that was asked for cannot be had."""
-        config = replace(self._config(runs_before, asked), run_id=None, outer_id=None, fork=None)
+        config = replace(self._config(runs_before, asked), run_id=None, outer_id=None, fork=None, attach=None)
         marks = self._marks(runs_before, config)
         return dataclasses.replace(self._first, run_id=new_run_id(), config=config, marks=marks)
+
+    def _plan_attached(self, config: RunConfig, given: str, current: Path | None) -> RunPlan:
+        """Plans a part of the run that the user has `given`. It has that run's backends."""
+        role = config.role or DEFAULT_ROLE
+        is_attached = current is not None and attached.role_of(current) is not None
+        if current and is_attached and given == self._first.config.attach:
+            run = attached.run_of(current)  # It may have moved, or no longer be the latest.
+        else:
+            try:
+                run = attached.run_of(find_run(given, self._first.root, leave_out=current))
+            except TrackerError as error:
+                raise TrackerError(f"cannot attach to {given}: {error}") from None
+        is_own = current and attached.run_of(current) == run and attached.role_of(current) == role
+        folder = attaching.likely_folder(run, role, current if is_own else None)
+        backends = [*summary.load(run).backends, *self._first.instances]
+        config = replace(config, backends=backends, run_id=None, outer_id=None, fork=None)
+        return dataclasses.replace(self._first, root=folder.parent, run_id=folder.name, config=config)
 
     def _config(self, runs_before: int, asked: RunConfig | None) -> RunConfig:
         """Adds what `start_run` asks to the tracker's settings.
@@ -331,7 +364,9 @@ def open_run(plan: RunPlan, world_size: int) -> tuple[RunFolder, RunSummary | No
 
 def _open_on_disk(plan: RunPlan, world_size: int) -> tuple[RunFolder, RunSummary | None, RunSummary]:
     require_room(plan.folder)
-    if plan.is_pending:
+    if plan.role:
+        path, lock = attaching.lock_folder(plan.folder, plan.role, is_pending=plan.is_pending)
+    elif plan.is_pending:
         path, lock = lock_new(plan.folder)  # It takes a similar name if the folder holds a run.
     else:
         path = plan.folder
@@ -343,7 +378,7 @@ def _open_on_disk(plan: RunPlan, world_size: int) -> tuple[RunFolder, RunSummary
         if (path / JOURNAL).exists():
             old = summary.load(path)
             # Under its old id, a renamed copy would write into its original's runs on the backends.
-            run = continued_summary(replace(old, id=run.id) if plan.is_id_given else old, run)
+            run = continued_summary(replace(old, id=run.id) if plan.is_id_given or plan.role else old, run)
             if old.is_named and (path / DELIVERY).exists():
                 # A backend may have the run, so even a run without a project cannot get one.
                 run = replace(run, project=old.project)
@@ -365,7 +400,7 @@ def new_summary(plan: RunPlan, run_id: str, world_size: int) -> RunSummary:
     config = plan.config
     return RunSummary(
         format=lines.FORMAT,
-        id=run_id,
+        id=plan.public_id if plan.role else run_id,
         name=config.name,
         project=config.project,
         tags=list(config.tags),

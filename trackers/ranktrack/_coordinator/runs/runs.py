@@ -21,9 +21,11 @@ from collections import Counter
 from msgspec.structs import replace
 
 from ranktrack._coordinator.mailbox import Mailbox
+from ranktrack._coordinator.runs.attaching import SharedKeyWatch
 from ranktrack._coordinator.runs.pending import commit_in_place, note_likely_plan
 from ranktrack._coordinator.runs.plan import Planner, RunPlan
 from ranktrack._coordinator.writer.run_writer import RunWriter
+from ranktrack._journal import attached
 from ranktrack._model.earlier import EarlierRun
 from ranktrack._model.entries import CodeEntry, ProvenanceEntry, StepsWanted
 from ranktrack._model.messages import LookUp, LookUpAnswer, Relabel, Welcome
@@ -101,6 +103,7 @@ class Runs:
         """These two have all provenance and code so far, which each later run gets too."""
         self._answered_questions: set[str] = set()
         self._second_run_began = math.inf
+        self._shared_keys = SharedKeyWatch(warn)
 
         if is_deferred or waits_for_group:
             first = self._pending_run(0, taken_over)
@@ -125,8 +128,9 @@ class Runs:
 
     @property
     def is_unused(self) -> bool:
-        """Whether nobody has called `start_run`, or logged anything."""
-        return self.latest.is_pending and not self.latest_number and not self._latest.is_used
+        """Whether nobody has called `start_run`, logged anything or attached."""
+        is_untouched = self.latest.is_pending and not self.latest_number and not self._latest.is_used
+        return is_untouched and not attached.folders(self.latest.folder)
 
     def number_of(self, rank: int) -> int:
         return min(self._number_of.get(rank, 1), self.latest_number)
@@ -286,7 +290,11 @@ class Runs:
             self._carry_out(run, self._planner.plan_substitute(run.runs_before, run.asked))
 
     def _plan(self, run: _OpenRun, asked: RunConfig | None) -> RunPlan:
-        plan = self._planner.plan(run.runs_before, asked, current_id=run.writer.folder.name)
+        writer = run.writer
+        plan = self._planner.plan(run.runs_before, asked, current=writer.folder)
+        is_same_role = plan.role and (plan.root, plan.role) == (writer.folder.parent, writer.plan.role)
+        if is_same_role and not writer.is_pending:  # Only a pending part moves into a free one.
+            plan = dataclasses.replace(plan, run_id=writer.folder.name)
         return dataclasses.replace(plan, is_named=asked is not None or not self.is_deferred)
 
     def _carry_out(self, run: _OpenRun, plan: RunPlan) -> None:
@@ -299,6 +307,7 @@ class Runs:
         new = self._open_writer(plan)
         self._read_history(new)
         if old.can_move:
+            attached.move_all(old.folder, attached.run_of(new.folder))
             old.copy_into(new)
         else:
             self._warn(
@@ -426,6 +435,8 @@ class Runs:
             run.writer.flush()
             self._welcome(number, run)
         self.close_delivered(math.inf)
+        if self.latest.plan.role:
+            self._shared_keys.look_if_due(self.latest.folder)
 
     def _copy_provenance_to(self, writer: RunWriter) -> None:
         writer.add(ProvenanceEntry(dict(self._provenance), time.time()))
@@ -486,6 +497,7 @@ class Runs:
         for writer, give_up_at in list(self._delivering.items()):
             if writer.poll_end(min(give_up_at - time.monotonic(), seconds_left)):
                 writer.close()
+                self._shared_keys.look_at_end(writer.folder)
                 del self._delivering[writer]
         return not self._delivering
 

@@ -42,6 +42,9 @@ _WAITS_FOR_GPU = frozenset(["synchronize", "empty_cache"])
 _PRINTS_A_TENSOR = re.compile(r"/torch/_tensor_str\.py$")
 _DISPATCHES = re.compile(r"/torch/(_ops|overrides)\.py$")
 """These files only pass a call on to C, so their caller's line shows what is called."""
+_PYTHONS_WAITS = re.compile(
+    r"/(queue|threading|selectors|socket|ssl|subprocess|multiprocessing/(connection|queues|synchronize))\.py$"
+)
 
 # These patterns match what is called in C, as the source spells it, such as "self.work.wait".
 _CALLS_RANKS = re.compile(
@@ -52,6 +55,7 @@ _READS_FROM_GPU = re.compile(
     r"\.(item|cpu|tolist|numpy|to|cuda|nonzero|equal|allclose|synchronize)$"
     r"|^(float|int|bool|math\.is(nan|inf|finite))$"
 )
+_CALLS_WAIT = re.compile(r"(^|\.)(sleep|recv\w*|accept|select|poll|get|wait\w*|pause|input|stdin\.\w+)$")
 _CALLS_HOST = re.compile(rf"^({'|'.join(sorted(sys.stdlib_module_names))})\.|\.acquire$")
 
 # These patterns match a line of source, where the instruction is unknown.
@@ -123,6 +127,14 @@ def is_in_python(stack: Stack) -> bool:
         return True
     operation = _operation_of(stack)
     return operation.loops_or_locks or any(map(_CALLS_HOST.search, operation.callees))
+
+
+def awaits_work(stack: Stack) -> bool:
+    """Returns whether a thread sleeps, or waits for something to arrive. A lock or a file is not that."""
+    file = stack.frames[0][0]
+    if _PYTHONS_WAITS.search(file) and origins.origin_of(file) == "python":
+        return True
+    return any(map(_CALLS_WAIT.search, _operation_of(stack).callees))
 
 
 def sleeps_on_host(task: Path) -> bool:

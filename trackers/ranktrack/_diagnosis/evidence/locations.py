@@ -96,6 +96,8 @@ class Locator:
         location = self._in_process(stack, autograds, stands_still=stands_still)
         tasks = helpers.tasks_of_autograd(os.getpid()) if autograds else [task_of(thread)]
         location = _with_evidence_of_host(location, running, tasks, is_moving=moves >= _FEWEST_MOVES)
+        if location.activity == "working" and not autograds and activities.awaits_work(stack):
+            location = replace(location, awaits_work=True)
         if location.activity == "working" and _waits_for_a_thread(stack):
             return self._among_other_threads(thread, stack, location)
         return location

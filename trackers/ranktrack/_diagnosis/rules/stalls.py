@@ -10,6 +10,8 @@ An evaluation, a checkpoint or a long generation looks just like a hang, and onl
 - A stall alerts when it has lasted 60 s, and three times as long as any pause that the job has come through.
   One that cannot end by itself, as with a dead rank, alerts at once.
 
+In a process that is attached to a run, waiting for work counts as progress: see `WaitsForWork`.
+
 A suspect stays one until it makes progress, and a stall is over only when progress has been seen.
 """
 
@@ -22,11 +24,13 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from ranktrack._diagnosis.rules import stall_text
 from ranktrack._diagnosis.rules.base import FindingUpdate, JobState, Rule
 from ranktrack._diagnosis.rules.waits import SHORTEST_TIMEOUT, Holdup, Reason, find_holdup, has_timed_out
 from ranktrack._diagnosis.rules.wording import duration, paragraph
-from ranktrack._model.evidence import RankState
+from ranktrack._model.evidence import Heartbeat, RankState
 from ranktrack._model.records import Finding
 
 SHORTEST_STALL = 10.0
@@ -186,6 +190,26 @@ class StallRule(Rule):
 
     def _alert_delay(self, head_start: float) -> float:
         return max(ALERT_AFTER, _ALERT_FACTOR * max(self._longest, head_start))
+
+
+class WaitsForWork:
+    """Owns the times at which an attached role's ranks were last seen to wait for work.
+
+    An evaluator or a rollout worker has nothing to do between its tasks, which is no stall. So a rank is idle
+    only since it last waited for work, and one that waits for other ranks only since any of them did.
+    """
+
+    def __init__(self) -> None:
+        self._seen_at: dict[int, float] = {}
+        self._any_seen_at = -math.inf
+
+    def discounted(self, rank: int, heartbeat: Heartbeat, now: float, *, is_alone: bool) -> Heartbeat:
+        # A lone process that communicates waits for one outside its role, such as the trainer.
+        if heartbeat.location.awaits_work or (is_alone and heartbeat.location.activity == "communicating"):
+            self._seen_at[rank] = now
+            self._any_seen_at = now
+        since = self._any_seen_at if heartbeat.is_waiting else self._seen_at.get(rank, -math.inf)
+        return replace(heartbeat, idle=min(heartbeat.idle, now - since))
 
 
 def _without_waits(live: Sequence[RankState], world_size: int) -> Holdup:

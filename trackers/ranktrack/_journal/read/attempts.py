@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from ranktrack._journal import diagnosis_files, lines
+from ranktrack._journal import attached, diagnosis_files, lines
 from ranktrack._journal.layout import JOURNAL
 from ranktrack._journal.read import index, summary
 from ranktrack._journal.read.contents import Contents
@@ -28,8 +28,28 @@ from ranktrack._model.resources import KINDS_OF_REASON, who_used
 
 
 @dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """One start of the training, or of a process that is attached to it.
+
+    Attributes:
+        role: The attached process's role, or None for the training.
+        started: When it began, in seconds since the Unix epoch.
+        ended: Its last sign of life, or None while it runs.
+        provenance: Its own command, hosts, commit and versions.
+        cause: Why it has failed or was killed, as `ranktrack why` explains it, or else None.
+    """
+
+    role: str | None
+    status: Status
+    started: float
+    ended: float | None
+    provenance: Mapping[str, str]
+    cause: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunAttempt:
-    """One start of a run. Times are seconds since the Unix epoch."""
+    """All that is known of one start, of which `Attempt` is the public part. Times are Unix times."""
 
     folder: Path
     number: int
@@ -72,6 +92,16 @@ class RunAttempt:
     def was_interrupted(self) -> bool:
         """Whether a person has stopped it with Ctrl-C."""
         return self.cause is not None and self.cause.line.startswith(("KeyboardInterrupt", "SIGINT"))
+
+    def public(self) -> Attempt:
+        return Attempt(
+            role=attached.role_of(self.folder),
+            status=self.status,
+            started=self.started,
+            ended=None if self.status == "running" else self.ended,
+            provenance=dict(self.provenance),
+            cause="\n".join(self.explanation) or None,
+        )
 
     def follows_from_ending(self, finding: FindingEntry) -> bool:
         """Returns whether a finding only tells that the other ranks waited for one that had failed."""

@@ -129,8 +129,8 @@ class Columns:
         metric = name.removeprefix("summary.").removesuffix(".best")
         if metric in self._keys["summary"]:
             return (
-                f"{problem}: a run has it if it called define_metric({metric!r}, best='min') or 'max'. "
-                f"For the last value, write {metric}"
+                f"{problem}: its name does not tell which way is better, so a run has it only if it called "
+                f"define_metric({metric!r}, best='min') or 'max'. For the last value, write {metric}"
             )
 
         logged = sorted(self._keys["params"] | self._keys["summary"])

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ranktrack._journal import files
-from ranktrack._journal.layout import JOURNAL, runs_folder
+from ranktrack._journal.layout import runs_folder
 from ranktrack._journal.read import artifacts, index, scanning, series, summary
+from ranktrack._journal.read.attempts import Attempt, attempts_of
+from ranktrack._journal.read.parts import Part, Parts
 from ranktrack._journal.read.replay import Replay
 from ranktrack._journal.read.series import Series
 from ranktrack._model.entries import ConsoleEntry, ImageEntry, MediaEntry, RunSummary
@@ -27,8 +32,8 @@ def read_run(folder: str | os.PathLike[str]) -> Run:
     path = Path(folder).expanduser().absolute()
     run = Run(path, summary.load(path))
     # Touching a cached property reads it now, so that it outlasts later changes to the folder.
-    _ = run.artifacts, run.findings
-    if (path / JOURNAL).stat().st_size < index.SMALLEST_JOURNAL:
+    _ = run.artifacts, run.findings, run.attempts
+    if sum(part.replay.contents.offset for part in run._parts.all) < index.SMALLEST_JOURNAL:
         _ = run.console, run.images, run.media, run.tables, run.histograms
     return run
 
@@ -44,6 +49,9 @@ class Run:
     Its labels are the attributes `id`, `name`, `project`, `tags`, `group` and `notes`. Its folder is `dir`.
     What a rewind has abandoned is left out everywhere, except in `metrics`. A rewind does not affect params,
     texts, artifacts, annotations, findings, the console, system metrics or phases.
+
+    What attached processes have logged is included. The status, params, provenance and console are the
+    training's, and `attached` has theirs.
     """
 
     def __init__(self, folder: Path, about: RunSummary) -> None:
@@ -64,7 +72,7 @@ class Run:
     @property
     def status(self) -> Status:
         """One of "running", "finished", "failed" and "killed". A run whose writer died is not "running"."""
-        return self._replay.contents.status(self._writer_is_alive)
+        return self._replay.contents.status(self._training.is_alive)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -77,10 +85,7 @@ class Run:
 
         It reads all points of the run. For a long run, `series` and `summary` are much quicker.
         """
-        found: dict[str, list[tuple[int, float]]] = {key: [] for key in self._replay.metrics.keys}
-        for key, part in series.parts(self._replay, list(found)):
-            found[key] += zip(part.steps.tolist(), part.values.tolist(), strict=True)
-        return found
+        return self._parts.joined(_points, _step)
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -88,16 +93,39 @@ class Run:
 
         Abandoned points do not count. It is quick however long the run is.
         """
-        return self._replay.summary()
+        return self._parts.summary()
 
     def series(self, key: str) -> Series:
         """Returns one key's surviving points as the NumPy arrays `steps`, `values` and `times`.
 
         It reads no other key's points. An unknown key raises `TrackerError`.
         """
-        if key not in self._replay.metrics.keys:
+        if key not in self._metric_sources:
             raise TrackerError(f"the run {self.id} has no metric {key!r}: its `summary` has all keys")
-        return series.of_key(self._replay, key)
+        found = [series.of_key(*source) for source in self._metric_sources[key]]
+        if len(found) == 1:
+            return found[0]
+        steps, values, times = map(np.concatenate, zip(*found, strict=True))
+        order = steps.argsort(kind="stable")
+        return Series(steps[order], values[order], times[order])
+
+    @cached_property
+    def attempts(self) -> list[Attempt]:
+        """Each start of the training and of an attached process, in the order in which they began."""
+        found = [
+            attempt.public()
+            for part in self._parts.all
+            for attempt in attempts_of(part.folder, part.replay.contents, part.is_alive)
+        ]
+        return sorted(found, key=lambda attempt: attempt.started)
+
+    @cached_property
+    def attached(self) -> dict[str, list[Run]]:
+        """By role, a `Run` for each attached process, with its own status, console, params and keys."""
+        found: dict[str, list[Run]] = {}
+        for part in self._parts.attached:
+            found.setdefault(part.role or "", []).append(Run(part.folder, summary.load(part.folder)))
+        return found
 
     @cached_property
     def console(self) -> str:
@@ -107,7 +135,9 @@ class Run:
     @cached_property
     def artifacts(self) -> dict[str, Path]:
         """The latest copy under each name."""
-        return self._replay.contents.artifact_paths(self.dir)
+        return self._parts.latest(
+            lambda part: part.replay.contents.artifact_paths(part.folder), of_files=True
+        )
 
     def artifact(self, name: str, version: str = "latest") -> Path | str:
         """Returns the path of a version, such as "v3", or of the one that an alias means at this moment.
@@ -124,41 +154,42 @@ class Run:
     @cached_property
     def images(self) -> dict[str, list[tuple[int, Path]]]:
         """Each key's (step, file) pairs in order, with a pair for each picture of a batch."""
-        return self._existing(self._replay.contents.images)
+        return self._parts.joined(lambda part: _existing(part, part.replay.contents.images), _step)
 
     @cached_property
     def media(self) -> dict[str, list[tuple[int, Path]]]:
         """Each key's (step, file) pairs in order."""
-        return self._existing(self._replay.contents.media)
+        return self._parts.joined(lambda part: _existing(part, part.replay.contents.media), _step)
 
     @property
     def references(self) -> dict[str, str]:
         """The latest URI under each name."""
-        return self._replay.contents.references
+        return self._parts.latest(lambda part: part.replay.contents.references, of_files=True)
 
     @cached_property
     def tables(self) -> dict[str, list[dict[str, Any]]]:
         """Each table's rows, as dicts, ordered by their `step` and `rank`."""
-        if not self._replay.contents.row_counts:
-            return {}
-        return scanning.all_tables(self._replay.entries())
+        return self._parts.joined(_tables, lambda row: row["step"])
 
     @cached_property
     def histograms(self) -> dict[str, list[tuple[int, Histogram]]]:
         """Each key's (step, histogram) pairs by attempt and step, including those that wait for a rank."""
-        if not self._replay.contents.histogram_steps:
-            return {}
-        return scanning.all_histograms(self._replay.entries())
+        return self._parts.joined(_histograms, _step)
 
     @cached_property
     def findings(self) -> list[Finding]:
-        """What was found wrong with the job, over all of its attempts, in order."""
-        return [entry.finding for entry in self._replay.contents.all_findings()]
+        """What was found wrong, over all attempts and roles, in order."""
+        found = [
+            dataclasses.replace(entry.finding, role=part.role, key=part.names.get(entry.key or "", entry.key))
+            for part in self._parts.all
+            for entry in part.replay.contents.all_findings()
+        ]
+        return sorted(found, key=lambda finding: finding.time)
 
     @property
     def texts(self) -> dict[str, str]:
         """The latest text under each name."""
-        return self._replay.contents.texts
+        return self._parts.latest(lambda part: part.replay.contents.texts)
 
     @property
     def provenance(self) -> dict[str, str]:
@@ -169,14 +200,44 @@ class Run:
         """
         return self._replay.contents.provenance
 
-    def _existing(
-        self, by_key: Mapping[str, Sequence[ImageEntry | MediaEntry]]
-    ) -> dict[str, list[tuple[int, Path]]]:
-        found = {key: list(files.existing(self.dir, entries)) for key, entries in by_key.items()}
-        return {key: pairs for key, pairs in found.items() if pairs}
+    @cached_property
+    def _training(self) -> Part:
+        return Part(self.dir, say).advance()
+
+    @property
+    def _replay(self) -> Replay:
+        return self._training.replay
 
     @cached_property
-    def _replay(self) -> Replay:
-        # This is checked before reading, since a writer that is found dead has written all that it will.
-        self._writer_is_alive = summary.writer_is_alive(self._about, self.dir)
-        return Replay(self.dir, skipped=say).advance()
+    def _parts(self) -> Parts:
+        return Parts(self._training, say).advance()
+
+    @cached_property
+    def _metric_sources(self) -> dict[str, list[tuple[Replay, str]]]:
+        return self._parts.metrics()
+
+
+def _step(pair: tuple[int, object]) -> int:
+    return pair[0]
+
+
+def _points(part: Part) -> dict[str, list[tuple[int, float]]]:
+    found: dict[str, list[tuple[int, float]]] = {key: [] for key in part.replay.metrics.keys}
+    for key, some in series.parts(part.replay, list(found)):
+        found[key] += zip(some.steps.tolist(), some.values.tolist(), strict=True)
+    return found
+
+
+def _tables(part: Part) -> dict[str, list[dict[str, Any]]]:
+    return scanning.all_tables(part.replay.entries()) if part.replay.contents.row_counts else {}
+
+
+def _histograms(part: Part) -> dict[str, list[tuple[int, Histogram]]]:
+    return scanning.all_histograms(part.replay.entries()) if part.replay.contents.histogram_steps else {}
+
+
+def _existing(
+    part: Part, by_key: Mapping[str, Sequence[ImageEntry | MediaEntry]]
+) -> dict[str, list[tuple[int, Path]]]:
+    found = {key: list(files.existing(part.folder, entries)) for key, entries in by_key.items()}
+    return {key: pairs for key, pairs in found.items() if pairs}

@@ -17,8 +17,9 @@ from typing import Any, NamedTuple, TypeVar, get_args
 
 from ranktrack._journal import lines
 from ranktrack._journal.layout import JOURNAL, is_run, runs_folder
-from ranktrack._journal.read import query, summary
+from ranktrack._journal.read import parts, query, summary
 from ranktrack._journal.read.query import Column, Columns, Condition, RunRow
+from ranktrack._journal.read.results import summary_of
 from ranktrack._model.entries import LabelsEntry, RunSummary
 from ranktrack._model.history import Fork
 from ranktrack._model.records import Status, TrackerError
@@ -50,7 +51,8 @@ def search_runs(
 
     A name is looked up as a field (id, name, project, group, tags, parent, status, started, duration,
     world_size, last_step, dir), then as a param, and then in `Run.summary`. "params.NAME" and "summary.KEY"
-    say which is meant. These conditions show the forms of values:
+    say which is meant. "KEY.best" is the best value as `ranktrack show` gives it: by `define_metric`, or else
+    by the key's name. These conditions show the forms of values:
 
         lr<1e-2                    a number, even if a param holds it as text; NaN is neither less nor greater
         loss=nan  amp=true         NaN, and a boolean
@@ -91,7 +93,9 @@ class Search:
 
     def __init__(self, root: Path, where: Iterable[str], sort: Iterable[str], columns: Sequence[str]) -> None:
         conditions = [query.parse_condition(text) for text in where]
-        self.runs = _load_runs(root)
+        sort = list(sort)
+        names = [*(condition.name for condition in conditions), *sort, *columns]
+        self.runs = _load_runs(root, with_guesses=any(".best" in name for name in names))
         self.total = len(self.runs)
         """How many runs there were before the conditions."""
         self.chosen: dict[str, Column] = {}
@@ -130,13 +134,15 @@ class Search:
         self.runs.sort(key=lambda listed: query.sort_key(column.of(listed.row), descends), reverse=descends)
 
 
-def _load_runs(root: Path) -> list[ListedRun]:
+def _load_runs(root: Path, *, with_guesses: bool) -> list[ListedRun]:
+    """With `with_guesses`, the summaries also have the best values that follow from a key's name alone."""
     found = []
     for folder, run in summary.load_all(root, skipped=say):
         try:
             # The status comes first, since a writer that is found dead has written all that it will.
             status = summary.status(run, folder)
             synopsis = summary.load_synopsis(folder, run, skipped=say)
+            results = parts.saved_results(folder, synopsis, skipped=say)
         except (TrackerError, FileNotFoundError) as error:  # The run is unreadable, or was just deleted.
             say(str(error))
             continue
@@ -154,7 +160,12 @@ def _load_runs(root: Path) -> list[ListedRun]:
             "last_step": synopsis.last_step,
             "dir": str(folder),
         }
-        row: RunRow = {"fields": fields, "params": synopsis.params, "summary": synopsis.summary}
+        if with_guesses:
+            results.append((synopsis.results, {}))
+        values = synopsis.summary
+        if results:
+            values = summary_of(results, with_guesses=with_guesses) | values
+        row: RunRow = {"fields": fields, "params": synopsis.params, "summary": values}
         found.append(ListedRun(folder, run, row))
     return found
 
@@ -181,7 +192,7 @@ def _field_test(condition: Condition, field: str) -> Callable[[Any], bool]:
     return condition.test(is_label=True)
 
 
-def find_run(given: str, root: Path, *, by_beginning: bool = True) -> Path:
+def find_run(given: str, root: Path, *, by_beginning: bool = True, leave_out: Path | None = None) -> Path:
     """Returns the folder of the run that a user means. Raises `TrackerError` if none or several fit.
 
     `given` is tried as a folder, as "latest", as an id, as a name, and as the beginning of an id.
@@ -190,7 +201,7 @@ def find_run(given: str, root: Path, *, by_beginning: bool = True) -> Path:
     for folder in (path.absolute(), root / given):
         if is_run(folder):
             return folder
-    runs = summary.load_all(root, skipped=say)
+    runs = [(folder, run) for folder, run in summary.load_all(root, skipped=say) if folder != leave_out]
     if given == "latest" and runs:
         return runs[-1][0]
 

@@ -25,6 +25,7 @@ from ranktrack._journal import causes, diagnosis_files, lines, locks
 from ranktrack._journal.layout import JOURNAL, SUMMARY, SYNOPSIS, WRITER_LOCK, is_run, replace_file
 from ranktrack._journal.read import series
 from ranktrack._journal.read.replay import Replay
+from ranktrack._journal.read.results import Results, results_of
 from ranktrack._model.entries import RunSummary
 from ranktrack._model.records import Status, TrackerError
 from ranktrack._runtime.warnings import is_shortage
@@ -35,7 +36,7 @@ _LONGEST_LAG = 30.0
 """A live run's synopsis is still used when it is this many seconds older than the journal."""
 _SHORT_JOURNAL = 1 << 16
 """A live run of fewer bytes is replayed instead. That is quick, and its params may still be arriving."""
-_SYNOPSIS_VERSION = 1
+_SYNOPSIS_VERSION = 2
 _CHECKSUM_BYTES = 4
 
 
@@ -138,6 +139,12 @@ class Synopsis(msgspec.Struct, frozen=True, gc=False):
     last_step: int | None
     params: dict[str, Any]
     summary: dict[str, Any]
+    packed_results: bytes
+    """Most searches do not need these, and are spared their decoding."""
+
+    @property
+    def results(self) -> Results:
+        return msgspec.msgpack.decode(self.packed_results, type=Results)
 
 
 _decode_synopsis = msgspec.msgpack.Decoder(Synopsis).decode
@@ -167,6 +174,7 @@ def renew_synopsis(replay: Replay, mark: str) -> Synopsis:
         last_step=series.last_step(replay),
         params=replay.contents.params,
         summary=replay.summary(),
+        packed_results=msgspec.msgpack.encode(results_of(replay)),
     )
     with contextlib.suppress(OSError, UnicodeEncodeError, OverflowError):
         body = msgspec.msgpack.encode(synopsis)
