@@ -74,7 +74,7 @@ def of_run(run: RunDetails) -> dict[str, Any]:
         "findings": [
             {
                 "entry": entry,
-                "title": findings._title(run, entry, 0),
+                "title": findings.title_of(run, entry, 0),
                 "text": cut(entry.text, _LONGEST_TEXT),
                 "is_open": entry in run.unresolved,
             }
@@ -101,7 +101,7 @@ def of_run(run: RunDetails) -> dict[str, Any]:
 def of_runs(runs: Sequence[RunDetails]) -> dict[str, Any]:
     """Returns what runs.html shows."""
     labels = [run.overview.label for run in runs]
-    params = compare._differing_params(runs)
+    params = compare.differing_params(runs)
     own_keys = {key for run in runs for key in run.own_keys}
     keys = [key for key in ordered_keys(runs) if key not in own_keys]
     annotated = sorted({name for run in runs for name in run.annotated} - set(keys))
@@ -167,7 +167,7 @@ def _verdict(run: RunDetails) -> list[str]:
         count = len(run.unresolved)
         kinds = ", ".join(dict.fromkeys(entry.what for entry in run.unresolved))
         return [f"{count:,} unresolved {terminal.plural('finding', count)}: {kinds}."]
-    return [why._nothing_found(run)]
+    return [why.nothing_found(run)]
 
 
 def _stacks(run: RunDetails) -> dict[str, Any] | None:
@@ -175,7 +175,7 @@ def _stacks(run: RunDetails) -> dict[str, Any] | None:
     if not snapshot:
         return None
     suspects = dict.fromkeys(suspects_of(run), "suspect")
-    groups = why._groups_of_alike_ranks(snapshot.states, suspects)
+    groups = why.groups_of_alike_ranks(snapshot.states, suspects)
     absent = findings.absent_ranks(snapshot)
     return {
         "freshness": findings.freshness(run, snapshot).plain,
@@ -183,10 +183,10 @@ def _stacks(run: RunDetails) -> dict[str, Any] | None:
         "left_out": max(0, len(groups) - _MOST_OF_A_KIND),
         "groups": [
             {
-                "heading": why._heading(states),
+                "heading": why.heading_of(states),
                 "is_suspect": states[0].rank in suspects,
-                "frames": cut(why._stack(states[0]), _LONGEST_TEXT),
-                "age": why._age(run, snapshot, states),
+                "frames": cut(why.stack_of(states[0]), _LONGEST_TEXT),
+                "age": why.age_of(run, snapshot, states),
             }
             for states in groups[:_MOST_OF_A_KIND]
         ],
@@ -219,9 +219,9 @@ def _wall_time(run: RunDetails) -> list[dict[str, Any]]:
 def _hardware(run: RunDetails) -> Table:
     """Lists the nodes, with the suspects' first, and then the fullest."""
     suspects = set(suspects_of(run))
-    found = nodes._nodes(run.ranks.states if run.ranks else [])
+    found = nodes.nodes_of(run.ranks.states if run.ranks else [])
     found.sort(key=lambda node: (not suspects.isdisjoint(node.ranks), node.urgency), reverse=True)
-    rows = ([some_ranks(node.ranks), *nodes._cells(node).values()] for node in found)
+    rows = ([some_ranks(node.ranks), *nodes.cells_of(node).values()] for node in found)
     return _table(("Ranks", "Node", "CPU", "Memory", "Disks", "GPUs"), rows, _MOST_OF_A_KIND)
 
 
@@ -265,7 +265,7 @@ def _records(run: RunDetails) -> dict[str, Any]:
             "key": key,
             "step": step,
             "heights": list(map(ord, sections.sparkline(histogram, _HISTOGRAM_BINS, levels))),
-            "figures": sections._histogram_figures(histogram),
+            "figures": sections.histogram_figures(histogram),
             "not_finite": histogram.nans + histogram.infinities,
         }
         for key, (step, histogram) in sorted(

@@ -19,6 +19,7 @@ from ranktrack._journal.read.replay import Replay
 from ranktrack._journal.read.segments import ATTEMPT, STEP, totals
 from ranktrack._journal.read.series import SeriesPart
 from ranktrack._model.arrays import Floats, Indexes, starts_of
+from ranktrack._model.best import guess_best
 from ranktrack._model.text import cut
 
 _POINTS = 200_000
@@ -57,7 +58,7 @@ def ordered_keys(runs: Sequence[RunDetails]) -> list[str]:
     axes = {key for run in runs for key in run.axes}
 
     def order(key: str) -> tuple[bool, bool, bool, int, str]:
-        side = ["min", "max", None].index(curves.guess_best(key))
+        side = ["min", "max", None].index(guess_best(key))
         return key in own_keys, key not in found, key in axes, side, key
 
     return sorted({key for run in runs for key in run.keys}, key=order)
@@ -77,7 +78,8 @@ def _points_each(counts: list[int]) -> int:
 def _lines_of(of_run: dict[str, Curve], most: int) -> dict[str, list[dict[str, Any]]]:
     by_replay: dict[Replay, dict[str, Curve]] = defaultdict(dict)
     for curve in of_run.values():
-        by_replay[curve.replay][curve.key] = curve
+        for replay, key in curve.sources:
+            by_replay[replay][key] = curve
     lines = defaultdict(list)
     for replay, by_key in by_replay.items():
         axis_of = functools.cache(functools.partial(_axis, replay))
@@ -97,7 +99,7 @@ def _axis(replay: Replay, key: str) -> list[SeriesPart]:
 def _line(part: SeriesPart, x: str | None, axis_of: Callable[[str], list[SeriesPart]]) -> dict[str, Any]:
     line = {"steps": part.steps.tolist(), "values": _numbers(part.values), "isAbandoned": part.is_abandoned}
     if x:
-        line["xs"] = _numbers(curves._axis_values(part, axis_of(x)))
+        line["xs"] = _numbers(curves.axis_values(part, axis_of(x)))
     return line
 
 
