@@ -186,7 +186,7 @@ def test_a_folder_of_an_older_format_takes_an_attached_process(name):
     with make_tracker(attach="old", mode="offline") as tracker:
         tracker.log_metrics({"new": 1})
     assert own_files("old") == own_files(DATA / name)
-    assert read_run("old").metrics == before | {"new": [(0, 1)]}
+    assert repr(read_run("old").metrics) == repr(before | {"new": [(0, 1.0)]})  # A NaN equals no other.
     assert list(read_run("old").attached) == ["attached"]
 
 

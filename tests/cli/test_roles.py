@@ -52,6 +52,7 @@ def test_the_commands_show_one_run_and_name_the_role_that_failed(base, cli):
         assert [run["id"] for run in json.loads(cli("ls", "--sort", name, "--json").stdout)] == order
 
 
+@pytest.mark.slow
 def test_many_roles_and_processes_take_few_lines(base, cli):
     for number in range(1, 65):
         shutil.copytree("runs/base/attached/eval.1", f"runs/base/attached/rollout.{number}")

@@ -12,7 +12,7 @@ from ranktrack._diagnosis.diagnoser import Diagnoser, RunStatus
 from ranktrack._diagnosis.evidence.locations import Locator
 from ranktrack._diagnosis.rules.values import ValueWatch
 from ranktrack._model.entries import FindingEntry
-from ranktrack._model.evidence import Heartbeat, Location
+from ranktrack._model.evidence import CollectiveCounts, GroupCounts, Heartbeat, Location
 from ranktrack._runtime.warnings import Warnings
 from tests.support.jobs import until
 
@@ -72,7 +72,9 @@ def first_stall(folder, *ranks):
         diagnoser.tick(len(ranks), folder, now)
         for rank, place in enumerate(ranks):
             is_waiting = place(second) is IN_BROADCAST
-            heartbeat = Heartbeat(location=place(second), idle=second, usual_gap=0.1, is_waiting=is_waiting)
+            heartbeat = Heartbeat(location=place(second), idle=second, usual_gap=0.1, is_idle=True, is_waiting=is_waiting)
+            group = GroupCounts("0", ((0, len(ranks), 1),), queued=1 + is_waiting, completed=1, is_pending=is_waiting)
+            diagnoser.add(rank, CollectiveCounts((group,)), now)
             diagnoser.add(rank, heartbeat, now)
         hosts = dict.fromkeys(range(len(ranks)), "node")
         status = RunStatus(len(ranks), folder, hosts, dict.fromkeys(hosts, now), set(), has_failed=False)

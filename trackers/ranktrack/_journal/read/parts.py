@@ -74,7 +74,7 @@ class Parts:
         self.attached = list(self._known.values())
         if self.attached:
             names = self._names(lambda part: keys_of(part.replay))
-            file_names = self._names(_file_keys)
+            file_names = self._names(lambda part: part.replay.contents.versions)
             self.shared_keys = roles.shared(names)
             for part in self.attached:
                 part.names = names[part.role or ""]
@@ -169,8 +169,3 @@ def _names(training: Iterable[str], parts: Sequence[tuple[Path, Iterable[str]]])
     for folder, keys in parts:
         by_role[attached.role_of(folder) or ""].update(keys)
     return roles.names(set(training), by_role)
-
-
-def _file_keys(part: Part) -> list[str]:
-    contents = part.replay.contents
-    return [*(entry.name for entry, _ in contents.artifacts), *contents.references]

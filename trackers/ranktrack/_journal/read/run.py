@@ -148,8 +148,8 @@ class Run:
 
     @property
     def inputs(self) -> list[tuple[str, str, str]]:
-        """The (run id, name, version) of each artifact that `use_artifact` has given to this run."""
-        return self._replay.contents.inputs
+        """The (run id, name, version) of each artifact that `use_artifact` has given to this run or a role."""
+        return list(dict.fromkeys(each for part in self._parts.all for each in part.replay.contents.inputs))
 
     @cached_property
     def images(self) -> dict[str, list[tuple[int, Path]]]:
