@@ -72,8 +72,12 @@ def first_stall(folder, *ranks):
         diagnoser.tick(len(ranks), folder, now)
         for rank, place in enumerate(ranks):
             is_waiting = place(second) is IN_BROADCAST
-            heartbeat = Heartbeat(location=place(second), idle=second, usual_gap=0.1, is_idle=True, is_waiting=is_waiting)
-            group = GroupCounts("0", ((0, len(ranks), 1),), queued=1 + is_waiting, completed=1, is_pending=is_waiting)
+            heartbeat = Heartbeat(
+                location=place(second), idle=second, usual_gap=0.1, is_idle=True, is_waiting=is_waiting
+            )
+            group = GroupCounts(
+                "0", ((0, len(ranks), 1),), queued=1 + is_waiting, completed=1, is_pending=is_waiting
+            )
             diagnoser.add(rank, CollectiveCounts((group,)), now)
             diagnoser.add(rank, heartbeat, now)
         hosts = dict.fromkeys(range(len(ranks)), "node")

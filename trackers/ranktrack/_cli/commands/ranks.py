@@ -72,9 +72,7 @@ def show_ranks(folder: Path, *, as_json: bool) -> None:
         usages = {state.rank: state.usage for state in states}
         for of_rank in fields["ranks"]:
             of_rank["usage"] = nodes.usage_as_json(usages.get(of_rank["rank"]))
-        terminal.print_json(
-            fields | {"curves": rank_curves.as_json(run), "nodes": nodes.as_json(states)}
-        )
+        terminal.print_json(fields | {"curves": rank_curves.as_json(run), "nodes": nodes.as_json(states)})
         return
     console = terminal.console()
     role_lines = [Text(), *roles.lines(run, console.width)] if run.roles else []

@@ -148,7 +148,7 @@ class Run:
 
     @property
     def inputs(self) -> list[tuple[str, str, str]]:
-        """The (run id, name, version) of each artifact that `use_artifact` has given to this run or a role."""
+        """The (run id, name, version) of each artifact that `use_artifact` has given to any of its parts."""
         return list(dict.fromkeys(each for part in self._parts.all for each in part.replay.contents.inputs))
 
     @cached_property
