@@ -82,7 +82,7 @@ def test_a_listed_run_that_is_deleted_raises():
     record("a")
     (run,) = list_runs()
     shutil.rmtree(run.dir)
-    with pytest.raises(TrackerError, match="cannot read"):
+    with pytest.raises(TrackerError, match="is not a run folder"):
         _ = run.params
 
 

@@ -48,6 +48,8 @@ def test_the_commands_show_one_run_and_name_the_role_that_failed(base, cli):
 
     with make_tracker(run_id="other") as tracker:
         tracker.log_metrics({"val/loss": 1.5})
+        tracker.log_metrics({"norm": 1})
+    assert "define_metric('norm'" in cli("ls", "--sort", "norm.best", status=1).stderr
     for name, order in (("val/loss.best", ["base", "other"]), ("val/loss", ["other", "base"])):
         assert [run["id"] for run in json.loads(cli("ls", "--sort", name, "--json").stdout)] == order
 

@@ -51,7 +51,7 @@ def test_its_json_is_strict_and_has_the_documented_fields(cli):
         "suspect",
         "findings",
         *("media", "references", "tables", "histograms", "group", "notes", "annotated"),
-        *("parent", "wall_time", "goodput", "attempts"),
+        *("parent", "wall_time", "goodput", "attempts", "roles", "versions", "inputs"),
     }
     assert shown.keys() == listed.keys() | extra
     assert shown["params"] == {"lr": 1}

@@ -70,7 +70,7 @@ def test_a_live_stall_shows_the_suspect_first_and_folds_those_that_wait(cli):
     assert "stall: rank 37, step 4812, data.py:41 in read_shard\n  no step for 12 s" in output
     assert re.search(r"WHERE THE RANKS ARE  \w+ ago\n", output)
     assert len(re.findall(r"  \(seen \w+ ago\)\n", output)) == 2
-    assert without_ages(output).endswith(
+    assert without_ages(output).removesuffix("`ranktrack report a` draws this on one page\n").endswith(
         "\n  ".join(["rank 37 (node4): working, step 4812, idle 12s, stall suspect", *READING])
         + "\nranks 0-36, 38-63 (8 hosts): waiting in all_reduce #9120, step 4812, idle 12s\n"
         "  graph.py:1072 in _engine_run_backward\n  train.py:88 in step\n  train.py:9 in main\n"
@@ -149,7 +149,7 @@ def test_the_last_earlier_attempts_get_a_line_each_also_once_the_run_has_finishe
     history.attempt(30, 31, has_end=False).attempt(40, 41, cause(41, 3, ECC), hosts="aacc").attempt(50, 51)
     output = cli("why", "a").stdout
     assert_one_screen(output)
-    title, _, error, lost, ecc = output.split("\n\n")[-1].splitlines()
+    title, _, error, lost, ecc, _ = output.split("\n\n")[-1].splitlines()
     assert title == "EARLIER ATTEMPTS  the last 4 of 32; --json has all"
     assert error == "  30: exception, rank 1 (a), train.py:7 in step: ValueError: bad batch"
     assert lost.startswith("  31: lost: vanished") and ecc.startswith("  32: cuda_error, rank 3 (c): ")
@@ -235,7 +235,7 @@ def test_it_says_what_it_watched_and_what_it_could_not(cli):
             job.add(rank, Fingerprint("w", (0, step, 0), "", b"", bytes([step]), replicas=3))
     job.add(0, Fingerprint("alone", (0, 0, 0), "1", b"1", b"", (), 0))
     job.end()
-    assert cli("why", "a").stdout.splitlines()[3:] == [
+    assert cli("why", "a").stdout.splitlines()[3:-1] == [
         "Nothing is wrong, as far as it was watched.",
         "",
         "WATCHED, WITH NO FINDING",

@@ -92,7 +92,6 @@ def test_numbers_sort_first_and_what_is_missing_last(root):
         ({"sort": "-LR"}, "Did you mean 'lr'"),
         ({"columns": "metrics.loss"}, "Did you mean .*'loss'"),
         ({"columns": "zz*"}, "There are id, .* amp"),
-        ({"sort": "loss.best"}, r"define_metric\('loss'"),
         ({"where": "lr"}, "In a shell it needs those quotes"),
         ({"where": "lr=>1"}, "is no condition"),
         ({"where": "lr<"}, "has no value"),

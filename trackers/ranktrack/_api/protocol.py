@@ -71,6 +71,8 @@ class Tracker(Protocol):
         fork: str | None = None,
         options: Mapping[str, Mapping[str, Any]] | None = None,
         previous: FinalStatus = "finished",
+        attach: str | os.PathLike[str] | None = None,
+        role: str | None = None,
     ) -> None:
         """Names the run of a tracker that was made with `defer=True`. Each later call starts another run.
 
@@ -79,7 +81,8 @@ class Tracker(Protocol):
 
         The arguments are added to those of `make_tracker`, but backends can be given only by name. `previous`
         is the status of the run that ends. Once a backend has a run, its id and project are fixed: a first
-        call with another id then starts a second run, and says so.
+        call with another id then starts a second run, and says so. With `attach`, it adds to that run in
+        `role`, as for `make_tracker`.
         """
 
     def log_params(self, params: object, *, any_rank: bool = False) -> None:

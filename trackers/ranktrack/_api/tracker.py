@@ -345,6 +345,8 @@ class RankTracker:
         fork: str | None = None,
         options: Mapping[str, Mapping[str, Any]] | None = None,
         previous: FinalStatus = "finished",
+        attach: str | os.PathLike[str] | None = None,
+        role: str | None = None,
     ) -> None:
         _check_status(previous, "previous")
         config = start_run_config(
@@ -356,6 +358,8 @@ class RankTracker:
             notes=notes,
             run_id=run_id,
             fork=fork,
+            attach=attach,
+            role=role,
             options=options,
         )
         self.start(config, previous)

@@ -156,6 +156,8 @@ has figures only if --metric names it, and after a rewind ROWS and STEP include 
                 those figures include abandoned data.
   artifacts, images, media
                 The path of the latest under each name.
+  versions      By name, a list of {{version, step, aliases, abandoned}}.
+  inputs        A list of [run id, name, version], from use_artifact.
   links         By backend: a URL, or the command that opens the run.
 {_ABOUT_FINDINGS_JSON}
 {_ABOUT_ROLES_JSON}

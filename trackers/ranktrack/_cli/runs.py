@@ -145,6 +145,7 @@ class RunDetails:
             lambda part: part.replay.contents.artifact_paths(part.folder), of_files=True
         )
         self.references = parts.latest(lambda part: part.replay.contents.references, of_files=True)
+        self.versions = parts.latest(lambda part: part.replay.contents.versions, of_files=True)
         self.annotated = cells.restored(parts.latest(lambda part: part.replay.contents.annotated))
 
         self._sources = parts.by_name(

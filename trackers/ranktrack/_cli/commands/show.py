@@ -21,6 +21,7 @@ from ranktrack._delivery.supervisor import sync_command
 from ranktrack._journal import lines
 from ranktrack._journal.read import search, summary
 from ranktrack._journal.read.scanning import Extents
+from ranktrack._model.artifacts import Version, aliases_of, describe
 from ranktrack._model.entries import ConsoleEntry, Entry
 from ranktrack._model.records import TrackerError
 from ranktrack._model.roles import shared_notice
@@ -160,6 +161,12 @@ def _files_and_links(run: RunDetails) -> list[Text]:
         for name, path in paths.items()
     ]
     files += [("reference", name, uri) for name, uri in run.references.items()]
+    files += [
+        ("versions", name, describe(versions))
+        for name, versions in run.versions.items()
+        if len(versions) > 1 or versions[0].entry.step is not None or versions[0].entry.aliases
+    ]
+    files += [("input", f"{name}:{version}", f"from {run_id}") for run_id, name, version in run.parts.inputs()]
     name_width = min(30, max((len(name) for _, name, _ in files), default=0))
     rows = [(kind, f"{name:{name_width}}  {path}") for kind, name, path in files]
     left_out = len(rows) - sections.MOST_ROWS
@@ -207,6 +214,8 @@ def _as_json(run: RunDetails, extents: Extents, patterns: Sequence[str]) -> dict
         "images": {key: str(path) for key, path in run.last_images.items()},
         "media": {key: str(path) for key, path in run.last_media.items()},
         "references": run.references,
+        "versions": {name: _versions_as_json(versions) for name, versions in run.versions.items()},
+        "inputs": run.parts.inputs(),
         "tables": {
             key: {"rows": extents.row_counts[key], "last_step": extents.table_steps[key], **caveat}
             for key in curves.matching_keys(extents.row_counts, patterns)
@@ -225,6 +234,19 @@ def _as_json(run: RunDetails, extents: Extents, patterns: Sequence[str]) -> dict
         **endings.as_json(run),
         **roles.as_json(run),
     }
+
+
+def _versions_as_json(versions: list[Version]) -> list[dict[str, Any]]:
+    aliases = aliases_of(versions)
+    return [
+        {
+            "version": version.label,
+            "step": version.entry.step,
+            "abandoned": version.is_abandoned,
+            "aliases": [alias for alias, holder in aliases.items() if holder is version],
+        }
+        for version in versions
+    ]
 
 
 def _curve_as_json(curve: Curve) -> dict[str, Any]:

@@ -119,6 +119,9 @@ class Parts:
         """Returns for each metric the replays that have its points, and its key in them."""
         return self.by_name(lambda part: {key: (part.replay, key) for key in part.replay.metrics.keys})
 
+    def inputs(self) -> list[tuple[str, str, str]]:
+        return list(dict.fromkeys(each for part in self.all for each in part.replay.contents.inputs))
+
     def summary(self) -> dict[str, Any]:
         of_roles = summary_of((results_of(part.replay), part.names) for part in self.attached)
         return of_roles | self.training.replay.summary()

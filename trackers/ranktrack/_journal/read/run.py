@@ -48,7 +48,7 @@ class Run:
 
     Its labels are the attributes `id`, `name`, `project`, `tags`, `group` and `notes`. Its folder is `dir`.
     What a rewind has abandoned is left out everywhere, except in `metrics`. A rewind does not affect params,
-    texts, artifacts, annotations, findings, the console, system metrics or phases.
+    texts, artifacts without a step, annotations, findings, the console, system metrics or phases.
 
     What attached processes have logged is included. The status, params, provenance and console are the
     training's, and `attached` has theirs.
@@ -149,7 +149,7 @@ class Run:
     @property
     def inputs(self) -> list[tuple[str, str, str]]:
         """The (run id, name, version) of each artifact that `use_artifact` has given to any of its parts."""
-        return list(dict.fromkeys(each for part in self._parts.all for each in part.replay.contents.inputs))
+        return self._parts.inputs()
 
     @cached_property
     def images(self) -> dict[str, list[tuple[int, Path]]]:
