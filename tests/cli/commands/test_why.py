@@ -70,10 +70,14 @@ def test_a_live_stall_shows_the_suspect_first_and_folds_those_that_wait(cli):
     assert "stall: rank 37, step 4812, data.py:41 in read_shard\n  no step for 12 s" in output
     assert re.search(r"WHERE THE RANKS ARE  \w+ ago\n", output)
     assert len(re.findall(r"  \(seen \w+ ago\)\n", output)) == 2
-    assert without_ages(output).removesuffix("`ranktrack report a` draws this on one page\n").endswith(
-        "\n  ".join(["rank 37 (node4): working, step 4812, idle 12s, stall suspect", *READING])
-        + "\nranks 0-36, 38-63 (8 hosts): waiting in all_reduce #9120, step 4812, idle 12s\n"
-        "  graph.py:1072 in _engine_run_backward\n  train.py:88 in step\n  train.py:9 in main\n"
+    assert (
+        without_ages(output)
+        .removesuffix("`ranktrack report a` draws this on one page\n")
+        .endswith(
+            "\n  ".join(["rank 37 (node4): working, step 4812, idle 12s, stall suspect", *READING])
+            + "\nranks 0-36, 38-63 (8 hosts): waiting in all_reduce #9120, step 4812, idle 12s\n"
+            "  graph.py:1072 in _engine_run_backward\n  train.py:88 in step\n  train.py:9 in main\n"
+        )
     )
     assert {path: path.stat().st_mtime_ns for path in (folder, *folder.rglob("*"))} == before
 

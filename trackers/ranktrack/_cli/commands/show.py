@@ -166,7 +166,9 @@ def _files_and_links(run: RunDetails) -> list[Text]:
         for name, versions in run.versions.items()
         if len(versions) > 1 or versions[0].entry.step is not None or versions[0].entry.aliases
     ]
-    files += [("input", f"{name}:{version}", f"from {run_id}") for run_id, name, version in run.parts.inputs()]
+    files += [
+        ("input", f"{name}:{version}", f"from {run_id}") for run_id, name, version in run.parts.inputs()
+    ]
     name_width = min(30, max((len(name) for _, name, _ in files), default=0))
     rows = [(kind, f"{name:{name_width}}  {path}") for kind, name, path in files]
     left_out = len(rows) - sections.MOST_ROWS
