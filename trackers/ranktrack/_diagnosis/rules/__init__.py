@@ -7,6 +7,7 @@
 | departures.py  | `stall`: a rank that left the job early. It is looked for at the end  |
 | stragglers/    | `straggler`: a rank that makes the step longer                        |
 | slowdowns.py   | `slowdown`: a job whose step times, kept by paces.py, have risen      |
+| resources.py   | `resource`: memory or a disk that will run out, and faults of GPUs    |
 | training/      | NaNs, spikes and skipped steps in the ranks' own losses and gradients |
 | consistency.py | `mismatch`: in `check_same` and in DDP's replicas                     |
 | settings.py    | `mismatch`: in versions, commits and params                           |
