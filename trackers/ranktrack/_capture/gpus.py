@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ranktrack._capture import stacks
 from ranktrack._model.profiles import GpuClock
 from ranktrack._model.resources import Gauge, GpuFault
 
@@ -198,7 +199,7 @@ def _allocator_bytes(device: int) -> tuple[int, int]:
 
 def _is_emptying_cache() -> bool:
     """That holds the allocator's lock until the GPU is idle. Whoever waits for the lock holds the GIL."""
-    return any(frame.f_code.co_name == "empty_cache" for frame in sys._current_frames().values())
+    return stacks.is_any_thread_in("empty_cache")
 
 
 def _clock_flags(nvml: Any, gpu: Any) -> int:

@@ -119,6 +119,12 @@ def is_calling_other_ranks() -> bool:
     return any(module in _WAITING_MODULES for module in modules)
 
 
+def is_any_thread_in(function: str) -> bool:
+    """Returns whether some thread's innermost frame is that of a function with this name."""
+    with _gc_paused():
+        return function in [frame.f_code.co_name for frame in sys._current_frames().values()]
+
+
 def _program_frames() -> list[tuple[FrameType, int]]:
     """Returns the main thread's frames from `__main__` inwards, which leaves out `ranktrack run`."""
     frames = _walk(threading.main_thread().ident)[::-1]

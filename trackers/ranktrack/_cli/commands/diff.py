@@ -27,7 +27,7 @@ _COLOURS = {"+": "green", "-": "red", "@": "cyan", "d": "bold"}
 
 def print_patch(folder: Path, attempt: int | None) -> None:
     """Prints the patch on stdout, and on stderr what it applies to and what it lacks."""
-    kept = _code_of(_replay(folder), attempt)
+    kept = code_of(_replay(folder), attempt)
     base = f"commit {kept.commit}" if kept.commit else "an empty folder"
     say(f"apply this to {base}" if kept.files else f"no file that was kept differs from {base}")
     for path, why in kept.left_out.items():
@@ -41,14 +41,14 @@ def print_differences(old_folder: Path, new_folder: Path) -> None:
     new = _replay(new_folder)
     lines = _section("params", old.contents.params, new.contents.params)
     try:
-        old_code = _code_of(old, None)
-        new_code = _code_of(new, None)
+        old_code = code_of(old, None)
+        new_code = code_of(new, None)
     except TrackerError as error:
         _print_lines([*lines, terminal.line(str(error), "yellow")])
         return
     lines += _section("versions", _versions(old, old_code), _versions(new, new_code))
 
-    if not _add_committed_files(old_code, new_code):
+    if not add_committed_files(old_code, new_code):
         note = "what changed between the commits is not shown: run this in a checkout that has both"
         lines.append(Text(note, "yellow"))
     for path, why in (old_code.left_out | new_code.left_out).items():
@@ -63,7 +63,7 @@ def _replay(folder: Path) -> Replay:
     return Replay(folder, skipped=say).advance()
 
 
-def _code_of(replay: Replay, attempt: int | None) -> Code:
+def code_of(replay: Replay, attempt: int | None) -> Code:
     """Returns the code of an attempt, counted from 1, or else of the last that has kept any."""
     attempts = attempts_of(replay.folder, replay.contents, writer_is_alive=False)
     by_attempt = {each.number: each.index for each in attempts if replay.contents.facts[each.index].code}
@@ -96,7 +96,7 @@ def _section(title: str, old: Mapping[str, object], new: Mapping[str, object]) -
     return [Text(title.upper(), "bold"), *rows, Text()] if rows else []
 
 
-def _add_committed_files(old: Code, new: Code) -> bool:
+def add_committed_files(old: Code, new: Code) -> bool:
     """Gives both runs every file in which they may differ. Returns False if git here lacks a commit."""
     if old.commit == new.commit:
         return True

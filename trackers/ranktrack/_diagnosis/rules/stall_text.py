@@ -147,7 +147,7 @@ class StallText:
         for where, ranks in list(_grouped(self._holdup.waiting, self._last_line).items())[:2]:
             who = f"rank {ranks[0]} waits" if len(ranks) == 1 else f"{len(ranks):,} ranks wait"
             yield f"{who} for {whom} in {where}"
-        if all(wait.kind == "graph" for wait in self._holdup.waits):
+        if {wait.kind for wait in self._holdup.waits} == {"graph"}:
             yield "they use CUDA graphs, whose collectives torch does not count"
 
     def _conclusion(self) -> str:
