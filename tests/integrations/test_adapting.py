@@ -13,6 +13,7 @@ from ranktrack import TrackerError, make_tracker
 from ranktrack_integrations._adapters import needs, scalars
 from ranktrack_integrations._adapters.checkpoints import SavedFiles, checked_choice
 from tests.integrations.common import only_run
+from tests.support.runs import versions
 
 INSTALLS = {
     "accelerate": "accelerate",
@@ -67,6 +68,18 @@ def test_only_files_saved_during_the_run_are_logged(tmp_path):
             files.log_new()
     stored = {name: path.read_text() for name, path in only_run(folder="out").artifacts.items()}
     assert stored == {"snapshot_1": "the second", "snapshot_2/shard": "the second"}
+
+
+def test_a_saved_file_is_the_best_if_its_name_says_so():
+    with make_tracker() as tracker:
+        files = SavedFiles(tracker, ".", "*.pt")
+        Path("model_best.pt").touch()
+        Path("asbestos.pt").touch()
+        files.log_new(7)
+    assert [versions(only_run(), name) for name in ("model_best.pt", "asbestos.pt")] == [
+        [(7, "best")],
+        [(7,)],
+    ]
 
 
 @pytest.mark.parametrize("pattern", ["snapshot*", "**/snapshot*"])

@@ -11,6 +11,7 @@ from tests.integrations.common import (
     values,
 )
 from tests.support.jobs import torchrun
+from tests.support.runs import versions
 
 pytestmark = [pytest.mark.slow, pytest.mark.preloaded("torch")]
 
@@ -59,6 +60,7 @@ def test_reduced_values_arrive_unchanged_and_a_crash_on_rank_1_fails_the_run(job
     assert run.params["optimizer.lr"] == 0.1
     assert "Seen" in run.console
     assert list(run.artifacts) == ["model.pt"]
+    assert versions(run, "model.pt") == [(1,), (2,), (3,)]
 
 
 def test_ctrl_c_kills_the_run_although_the_pipeline_swallows_it(jobs):

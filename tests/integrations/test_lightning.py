@@ -14,6 +14,7 @@ from tests.integrations.common import (
     only_run,
     surviving,
 )
+from tests.support.runs import versions
 
 pytestmark = [pytest.mark.slow, pytest.mark.preloaded("lightning")]
 
@@ -82,6 +83,8 @@ def test_fit_and_test_share_one_run_and_a_crash_on_rank_1_fails_the_run(jobs, st
     assert list(run.texts) == ["after"]
     epochs = {name: torch.load(path)["epoch"] for name, path in run.artifacts.items()}
     assert epochs == {"best-loss.ckpt": 0, "last.ckpt": 1}
+    assert versions(run, "best-loss.ckpt") == [(1, "best")]
+    assert versions(run, "last.ckpt")[-1] == (3,)
 
 
 def test_validating_keeps_the_users_totals_and_each_result_at_its_step(jobs):

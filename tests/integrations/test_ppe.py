@@ -8,6 +8,7 @@ import torch
 from ranktrack import list_runs
 from tests.integrations.common import EXAMPLES, assert_example_learned, finished_then_crashed
 from tests.support.jobs import require_program, torchrun
+from tests.support.runs import versions
 
 pytestmark = [pytest.mark.slow, pytest.mark.preloaded("torch")]
 
@@ -57,6 +58,7 @@ def test_best_value_triggers_fire_alike_on_all_ranks_and_a_crash_on_rank_1_fails
     best = {f"snapshot_{key}_{epoch}" for key in ("val", "train") for epoch in (1, 2, 3)}
     assert set(run.artifacts) == {*best, "snapshot_last"}
     assert torch.load(run.artifacts["snapshot_last"], weights_only=False)["_start_iteration"] == 8
+    assert (versions(run, "snapshot_val_2"), versions(run, "snapshot_last")[-1]) == ([(4,)], (8,))
     assert run.params["optimizers.main.lr"] == 0.1
     crashed = list_runs("runs")[1]
     assert crashed.artifacts == {}

@@ -13,6 +13,7 @@ from tests.integrations.common import (
     surviving,
 )
 from tests.support.jobs import torchrun
+from tests.support.runs import versions
 
 pytestmark = [pytest.mark.slow, pytest.mark.preloaded("transformers")]
 
@@ -62,7 +63,7 @@ def test_losses_are_global_and_a_crash_on_rank_1_fails_the_run(jobs):
     for name, step in (("checkpoint", 2), ("best-checkpoint", 1)):
         assert json.loads((run.artifacts[name] / "trainer_state.json").read_text())["global_step"] == step
         assert len(list(run.artifacts[name].glob("rng_state_*"))) == 2
-    assert run.artifact("checkpoint", "best") == run.artifact("checkpoint", "v0")
+    assert versions(run, "checkpoint") == [(1, "best"), (2,)]
     assert run.artifact("checkpoint", "best").is_dir()
 
 
