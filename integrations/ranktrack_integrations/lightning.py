@@ -100,6 +100,8 @@ class RanktrackLogger(Logger):
         diagnose: bool | None = None,
         abort_on: str | Iterable[str] | None = None,
         code: str | None = None,
+        attach: str | os.PathLike[str] | None = None,
+        role: str | None = None,
         checkpoints: Checkpoints = True,
         **kwargs: Any,
     ) -> None:
@@ -126,9 +128,10 @@ class RanktrackLogger(Logger):
         if self._tracker is None:
             _close_idle_runs()
             settings = self._settings
-            if self._closed_id:
+            attaches = settings.get("attach") or os.environ.get("RANKTRACK_ATTACH")
+            if self._closed_id and not attaches:
                 settings = {**settings, "run_id": self._closed_id}
-            elif not (settings.get("run_id") or os.environ.get("RANKTRACK_RUN_ID")):
+            elif not (attaches or settings.get("run_id") or os.environ.get("RANKTRACK_RUN_ID")):
                 if os.getpid() != self._parent_pid:
                     # An argument would have to be equal on all nodes, and a variable need not be.
                     os.environ["RANKTRACK_RUN_ID"] = self._spawn_id

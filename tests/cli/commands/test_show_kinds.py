@@ -162,3 +162,23 @@ def test_extreme_x_axes_are_drawn(cli, tmp_path):
     for name in axes:
         journal.add(DefinitionEntry(f"{name}/*", name, None, 0.0))
     assert cli("show", "a").stdout.count("loss by") == 4
+
+
+def test_it_shows_versions_and_inputs_of_the_training_and_of_a_role(cli):
+    with make_tracker(run_id="a") as tracker:
+        for step in range(3):
+            Path("model").write_text(str(step))
+            tracker.log_artifact("model", step=step, aliases=["best"] if step == 1 else [])
+    with make_tracker(attach="a", role="eval") as tracker:
+        best = tracker.use_artifact("a", "model", "best")
+        tracker.log_artifact(best, "export", aliases="shipped")
+        tracker.log_artifact(best, "model")
+    run = read_run("runs/a")
+    assert [run.artifact(name).read_text() for name in ("model", "eval/model", "export")] == ["2", "1", "1"]
+    assert run.inputs == [("a", "model", "v1")]
+    shown = " ".join(cli("show", "a").output.split())
+    assert "model v2 at step 2 (latest), v1 at step 1 (best), 3 in all" in shown
+    assert "export v0 (latest, shipped)" in shown
+    assert "input model:v1 from a" in shown
+    versions = json.loads(cli("show", "a", "--json").output)["versions"]["model"]
+    assert [version["aliases"] for version in versions] == [[], ["best"], ["latest"]]
