@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from ranktrack import Point, list_runs, make_tracker, read_run
-from ranktrack._delivery import uploader
+from ranktrack._delivery import sender, uploader
 from tests.support.jobs import until
 from tests.support.runs import the_run
 
@@ -159,7 +159,7 @@ def test_a_long_backlog_is_flushed_in_parts(monkeypatch):
         def flush(self):
             flushed.append(len(self.points))
 
-    monkeypatch.setattr(uploader, "POINT_BATCH", 10)
+    monkeypatch.setattr(sender, "POINT_BATCH", 10)
     monkeypatch.setattr(uploader, "FLUSH_AFTER_RECORDS", 10)
     flushed = []
     with make_tracker(Counting()) as tracker:

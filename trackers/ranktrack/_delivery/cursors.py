@@ -21,10 +21,12 @@ from urllib.parse import quote, unquote
 import msgspec
 from msgspec.structs import replace
 
-from ranktrack._journal import masking
+from ranktrack._delivery.leases import Lease
+from ranktrack._journal import attached, masking
 from ranktrack._journal.layout import replace_file
 from ranktrack._journal.lines import JournalReader
 from ranktrack._journal.locks import Lock
+from ranktrack._journal.read import summary
 from ranktrack._journal.write.disk import call_unless_stuck
 from ranktrack._model.entries import StartEntry
 from ranktrack._model.records import (
@@ -89,6 +91,10 @@ class Cursor(msgspec.Struct, frozen=True):
     """They are kept so that reading a line again gives the same means at the same addresses."""
     tags: tuple[str, ...] = ()
     """The tags that the backend has been given, so that those which the run loses can be removed."""
+    parts: dict[str, Cursor] = {}
+    """The training's cursor has that of each attached part, by its folder's name, so all are saved at once."""
+    names: dict[str, str] = {}
+    """In a part's cursor, the name on the backend of each "key KEY" and "file NAME" that another role has."""
 
     @property
     def lacking(self) -> list[str]:
@@ -238,6 +244,13 @@ class KindCursor:
             self._refused = {}
             self._growing = set()
 
+    def offer_again(self, name: str, end: int) -> None:
+        """Counts this name's records before the offset `end` as refused, so that `restart` offers them."""
+        with self._lock:
+            self._to_offer.pop(name, None)
+            self._growing.discard(name)
+            self._refused[name] = [((0, 0), (end, -1))]
+
     def lacks(self, item: Item) -> bool:
         """Returns whether a record that is read again after `restart` has to be sent."""
         address, record = item
@@ -318,6 +331,10 @@ class CursorFile:
         self._warn = warn
         self._saving: Future[None] | None = None
         self.lock = Lock(path.with_suffix(".lock"))
+        self.lease = Lease(path)
+        """It keeps out the uploaders that the lock does not, as those on other hosts may be."""
+        self.wanted = path.with_suffix(".wanted")
+        """Touching this file asks an attached process's uploader to give way."""
 
     def load(self) -> Cursor:
         return load(self._path)
@@ -357,11 +374,15 @@ def load(path: Path) -> Cursor:
 
 def furthest(folder: Path, backend: str) -> Cursor:
     """Returns the cursor of the backend's most advanced destination."""
+    return max(_all(folder, backend), key=progress, default=Cursor())
+
+
+def _all(folder: Path, backend: str) -> list[Cursor]:
     found = []
     for path in folder_for(folder, backend).glob("*.json"):
         with contextlib.suppress(OSError):
             found.append(load(path))
-    return max(found, key=progress, default=Cursor())
+    return found
 
 
 def begun(folder: Path) -> list[str]:
@@ -369,14 +390,39 @@ def begun(folder: Path) -> list[str]:
     return sorted({unquote(path.parent.name) for path in folder.glob(f"{DELIVERY}/*/*.json")})
 
 
+def furthest_of_part(folder: Path, backend: str) -> Cursor:
+    """Returns the most advanced cursor of the journal in `folder`, which may be an attached part's."""
+    run = attached.run_of(folder)
+    if run == folder:
+        return furthest(run, backend)
+    found = [replace(each.parts.get(folder.name, Cursor()), url=each.url) for each in _all(run, backend)]
+    return max(found, key=progress, default=Cursor())
+
+
 def progress(cursor: Cursor) -> tuple[int, bool, int]:
     """Returns a sort key by which the most advanced cursor comes last."""
-    return cursor.offset, cursor.closed, -len(cursor.lacking)
+    offset = cursor.offset + sum(part.offset for part in cursor.parts.values())
+    return offset, cursor.closed, -len(cursor.lacking)
 
 
 def is_complete(folder: Path, cursor: Cursor) -> bool:
-    """Returns whether the backend has all that can be read of the journal, and its run is closed."""
-    if not cursor.closed or cursor.lacking:
+    """Returns whether the backend has all that can be read of the journals, and its run is closed."""
+    return cursor.closed and _has_all(folder, cursor) and has_all_parts(folder, cursor)
+
+
+def has_all_parts(run: Path, cursor: Cursor) -> bool:
+    """Returns whether the backend has each attached part up to the end of its last attempt."""
+    return all(_has_all(part, cursor.parts.get(part.name, Cursor())) for part in attached.folders(run))
+
+
+def may_move(folder: Path) -> bool:
+    """Returns whether a run or a part is pending, and so may yet be renamed or copied into another."""
+    run = summary.load(folder)
+    return run.is_pending and summary.writer_is_alive(run, folder)
+
+
+def _has_all(folder: Path, cursor: Cursor) -> bool:
+    if cursor.status in ("running", None) or cursor.lacking:
         return False
     with contextlib.closing(JournalReader(folder, lambda begin, end: None)) as journal:
         if cursor.checksum is not None or cursor.offset > journal.stat().st_size:

@@ -18,6 +18,7 @@ import contextlib
 import dataclasses
 import json
 import math
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -29,6 +30,7 @@ from ranktrack._delivery import cursors, masking, outside_ids
 from ranktrack._delivery.cursors import FILE_KINDS, POINT, Cursor, CursorFile, kind_of
 from ranktrack._delivery.reports import (
     Confirmed,
+    GaveWay,
     Opened,
     Reporter,
     UploaderControl,
@@ -105,8 +107,8 @@ class Destination:
         if self.members.takes_outside_ids:
             self.info = retrier.call(self._info_with_outside_id, setting_up=True)
         name = retrier.call(lambda: self.members.destination(self.info), setting_up=True)
-        self._is_in_run_folder = name == "the run folder" or f"{task.folder}/" in f"{name}/"
-        path = cursors.path_for(task.folder, task.backend, name)
+        self._is_in_run_folder = name == "the run folder" or f"{task.run}/" in f"{name}/"
+        path = cursors.path_for(task.run, task.backend, name)
         self._cursor_file = retrier.call(lambda: CursorFile(path, warn))
         self._rate_limiter: RateLimiter | None = None
         self._masked_in_stored_files = KnownSecrets()
@@ -116,7 +118,15 @@ class Destination:
 
     def lock(self) -> None:
         """Waits until no other uploader is delivering the run to this destination."""
-        while not self._cursor_file.lock.acquire():
+        file = self._cursor_file
+        asked_at = self._asked_at()
+
+        def give_way_if_asked() -> None:
+            if self._task.is_attached and self._asked_at() != asked_at and not self._control.is_stopping:
+                self._reporter.send(GaveWay())
+                self._control.stop()
+
+        while not (file.lock.acquire() and self._take_lease(give_way_if_asked)):
             if self._task.is_sync and self._task.run_is_live():
                 self._reporter.trouble("the run is live, and its own uploader is delivering it")
                 raise GaveUp
@@ -124,16 +134,39 @@ class Destination:
                 raise GaveUp
             if self._task.is_sync:
                 self._reporter.remark("waiting for another process that is delivering this run")
+            if not self._task.is_attached:
+                with contextlib.suppress(OSError):
+                    file.wanted.touch()
             self._control.sleep(timeouts.UPLOADER_LOCK_RETRY)
 
+    def _take_lease(self, on_beat: Callable[[], None]) -> bool:
+        try:
+            return self._cursor_file.lease.acquire(on_beat)
+        except OSError:  # On a full disk the lock must do.
+            return True
+
+    def _asked_at(self) -> int:
+        """Returns when another uploader has last asked for the lock."""
+        try:
+            with self._cursor_file.wanted.open("rb") as file:  # Only opening it makes NFS ask its server.
+                return os.fstat(file.fileno()).st_mtime_ns
+        except OSError:
+            return 0
+
+    def require_lease(self) -> None:
+        """Makes this uploader begin anew if it was suspended for so long that another has taken over."""
+        if self._cursor_file.lease.is_lost:
+            raise BackendLostData
+
     def unlock(self) -> None:
+        self._cursor_file.lease.release()
         self._cursor_file.lock.close()
 
     def load_cursor(self) -> Cursor:
         """Returns the cursor to go on from: the saved one or the task's, checked against the journal."""
         saved = self._retrier.call(self._cursor_file.load)
         furthest = max(self._task.cursor or saved, saved, key=cursors.progress)
-        cursor = cursors.checked(furthest, self._journal, self._task.attempt)
+        cursor = cursors.checked(furthest, self._journal, self._task.training_attempt)
         if cursor != furthest:
             self._reporter.remark(
                 "the journal has lost a part that was already delivered. What was logged since is sent",
@@ -145,6 +178,7 @@ class Destination:
 
     def save_cursor(self, cursor: Cursor) -> None:
         """Saves the cursor, and reports it to the supervisor, which keeps it in case the disk has not."""
+        self.require_lease()
         self._cursor_file.save(cursor)
         self._reporter.send(Confirmed(cursor, self._is_in_run_folder))
 
@@ -161,13 +195,17 @@ class Destination:
             self._reporter.remark(f"could not ask whether it still has the run: {explain(error)}")
             return False
 
-    def open(self, cursor: Cursor) -> Cursor:
-        """Opens the run, and returns the cursor to go on from. That is a new one if the run was deleted."""
+    def open(self, cursor: Cursor, *, has_ended: bool) -> Cursor:
+        """Opens the run, and returns the cursor to go on from. That is a new one if the run was deleted.
+
+        `has_ended` says that the training has, and that only attached processes have something to add.
+        """
         if self._control.is_stopping:
             raise GaveUp
         removed_tags = tuple(tag for tag in cursor.tags if tag not in self.info.tags)
         info = dataclasses.replace(self.info, removed_tags=removed_tags)
-        self._retrier.call(lambda: self._backend.open(masking.masked_info(info)), setting_up=True)
+        open_run = (self.members.open_ended if has_ended else None) or self._backend.open
+        self._retrier.call(lambda: open_run(masking.masked_info(info)), setting_up=True)
         limit = self.members.points_per_minute
         if limit:
             self._rate_limiter = RateLimiter(limit)
@@ -222,8 +260,10 @@ class Destination:
             limiter.add(len(records), time.monotonic())
         return refusal
 
-    def flush(self) -> bool:
+    def flush(self, *, is_awaited: bool) -> bool:
         """Flushes the backend, and returns whether it confirms all that was written."""
+        if is_awaited and self.members.hurry:
+            self._retrier.call(self.members.hurry)
         return self._retrier.call(self.flush_once)
 
     def flush_once(self) -> bool:
@@ -292,7 +332,7 @@ class Destination:
         masking.mask_stored_files(self.members, known)
 
     def _run_info(self) -> RunInfo:
-        run = summary.load(self._task.folder)
+        run = summary.load(self._task.run)
         return RunInfo(
             id=run.id,
             name=run.name,
@@ -301,7 +341,7 @@ class Destination:
             group=run.group,
             notes=run.notes,
             time=run.started,
-            dir=self._task.folder,
+            dir=self._task.run,
             options={key: value for key, value in self._task.options.items() if key != AVERAGING_OPTION},
             warn=self._reporter.remark,
         )

@@ -22,7 +22,7 @@ from typing_extensions import assert_never
 from ranktrack._delivery import cursors, endings
 from ranktrack._delivery.cursors import CONSOLE, POINT, Cursor, Item, kind_of
 from ranktrack._delivery.rewriting import KeyNaming, RewindFilter, StepAverager
-from ranktrack._journal import diagnosis_files, files, lines
+from ranktrack._journal import attached, diagnosis_files, files, lines
 from ranktrack._journal.lines import JournalReader
 from ranktrack._journal.read import scanning, series
 from ranktrack._journal.read.replay import Replay
@@ -81,6 +81,8 @@ class Feed:
         naming: KeyNaming | None = None,
     ) -> None:
         self.naming = naming or KeyNaming(journal)
+        self.is_at_end = False
+        """Whether the last `read` has yielded all that it could."""
         self._first_offset = cursor.offset
         self._rewinds = rewinds or RewindFilter(journal, cursor.offset, cursor.attempt)
         self._folder = folder
@@ -105,12 +107,17 @@ class Feed:
         stop: float = math.inf,
         last_attempt: float = math.inf,
         skips_points: Callable[[int], bool] = lambda line: False,
+        enough: float = math.inf,
     ) -> Iterator[list[Item]]:
         """Yields the lines up to the offset `stop`, and none of an attempt that begins after `last_attempt`.
 
         A line of points for whose offset `skips_points` is true is not unpacked, unless the means need it.
+        Reading ends early after `enough` records.
         """
+        self.is_at_end = False
         for entry, begin, end in self._journal.read(self._cursor.offset, stop):
+            if enough <= 0:
+                return
             if isinstance(entry, StartEntry):
                 # An attempt that has no end entry lost its writer.
                 if self._cursor.status == "running":
@@ -122,7 +129,7 @@ class Feed:
             if isinstance(entry, NamesEntry):
                 self.naming.learn(entry, begin)
                 yield from self._under_new_names(entry, begin)
-            if isinstance(entry, EndEntry) and entry.status != "finished":
+            if isinstance(entry, EndEntry) and (entry.status != "finished" or attached.role_of(self._folder)):
                 yield self._ending(begin, has_end=True)
             is_skipped = isinstance(entry, PointBatch) and not self._averager and skips_points(begin)
             items = [] if is_skipped else self._items(entry, begin)
@@ -134,7 +141,9 @@ class Feed:
                 status=status or "running",
                 checksum=None,
             )
+            enough -= len(items)
             yield items
+        self.is_at_end = True
 
     def salvage(self, stop: int) -> list[Item]:
         """Ends an attempt whose writer died at the offset `stop`, and returns its provisional points."""
@@ -217,9 +226,8 @@ class Feed:
             yield from self._ending(self._cursor.offset, has_end=False)
 
     def _ending(self, line: int, *, has_end: bool) -> list[Item]:
-        """Returns the explanation of the attempt that ends at this offset, if it has failed or was killed."""
-        text = endings.ending_text(self._folder, line, has_end=has_end)
-        return [((line, 0), text)] if text else []
+        """Returns the texts that tell of the attempt which ends at this offset."""
+        return _with_addresses(endings.texts(self._folder, line, has_end=has_end), line)
 
     def _under_new_names(self, entry: NamesEntry, line: int) -> list[list[Item]]:
         """Returns the earlier records that the backend may have under a name which this entry changes.

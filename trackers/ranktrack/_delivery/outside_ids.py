@@ -17,6 +17,7 @@ import os
 from pathlib import Path
 
 from ranktrack._delivery import cursors
+from ranktrack._journal import attached
 from ranktrack._journal.layout import replace_file
 from ranktrack._journal.read import summary
 from ranktrack._model.backend import OptionalMembers
@@ -42,7 +43,7 @@ def claim_variable(folder: Path, backend: str) -> None:
     The training process calls this, because its uploaders may start in any order.
     """
     offered = os.environ.get(VARIABLES.get(backend, ""))
-    if not offered:
+    if not offered or attached.role_of(folder):
         return
     is_first = (backend, offered) not in _seen_by_this_process
     _seen_by_this_process.add((backend, offered))

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ranktrack._delivery.cursors import CONSOLE, HISTOGRAM, Cursor, kind_of, name_of
+from ranktrack._journal import attached
 from ranktrack._journal.read import summary
 from ranktrack._model.backend import Incompatible, KindRefused
 from ranktrack._model.entries import Tagged
@@ -45,6 +46,7 @@ class UploadTask:
     """Tells an uploader which run to deliver to which backend."""
 
     folder: Path
+    """The folder of the process that asks: the run's own, or an attached part of it."""
     backend: str
     options: Mapping[str, Any]
     attempt: int | None
@@ -58,9 +60,22 @@ class UploadTask:
     def is_sync(self) -> bool:
         return self.attempt is None
 
+    @property
+    def run(self) -> Path:
+        return attached.run_of(self.folder)
+
+    @property
+    def is_attached(self) -> bool:
+        return self.run != self.folder
+
+    @property
+    def training_attempt(self) -> int | None:
+        """It is `attempt` if that is an offset in the training's journal."""
+        return None if self.is_attached else self.attempt
+
     def run_is_live(self) -> bool:
-        """Returns whether the run folder shows that some process is writing the run."""
-        return summary.writer_is_alive(summary.load(self.folder), self.folder)
+        """Returns whether the run folder shows that the training is writing the run."""
+        return summary.writer_is_alive(summary.load(self.run), self.run)
 
 
 class UploaderControl:
@@ -152,7 +167,7 @@ class Trouble(Tagged, tag="trouble", frozen=True):
 
 
 class Handed(Tagged, tag="handed", frozen=True):
-    """The backend has been handed the journal up to `offset`."""
+    """The backend has been handed this many bytes of the run's journals."""
 
     offset: int
 
@@ -165,6 +180,10 @@ class Confirmed(Tagged, tag="confirmed", frozen=True):
     """Whether the destination is inside the run folder, and so shares its fate."""
 
 
+class GaveWay(Tagged, tag="gave way", frozen=True):
+    """An attached process's uploader is about to stop, so that the training's or a `sync` can deliver."""
+
+
 class Done(Tagged, tag="done", frozen=True):
     """The uploader has ended. `delivered` says whether the backend has the whole run."""
 
@@ -173,7 +192,7 @@ class Done(Tagged, tag="done", frozen=True):
 
 UserReport = Opened | Remark | Waiting | Trouble
 """The reports that are for the user."""
-UploaderReport = UserReport | Handed | Confirmed | Done
+UploaderReport = UserReport | Handed | Confirmed | GaveWay | Done
 
 
 class Reporter:

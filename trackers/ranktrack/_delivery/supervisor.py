@@ -3,6 +3,7 @@
 A live run has one `UploadSupervisor`, with an `UploaderHandle` for each backend. A backend that was chosen by
 name runs in an `UploaderProcess`, and one that was passed as an object in an `UploaderThread`. `ranktrack
 sync` uses an `UploaderProcess` directly. Nothing here waits for an uploader: the owner polls.
+An attached process has a `SharedUploader`, which starts one of those only while no other process has one.
 
 At the end of a run the owner calls `finish`, then `poll` and `watch_time` until the uploaders `have_ended` or
 its time is up, and then `close`.
@@ -21,22 +22,25 @@ import shlex
 import signal
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from typing_extensions import assert_never
 
-from ranktrack._delivery import registry
-from ranktrack._delivery.cursors import ARTIFACT
+from ranktrack._delivery import cursors, registry
+from ranktrack._delivery.cursors import ARTIFACT, Cursor
 from ranktrack._delivery.destination import BackendLostData
+from ranktrack._delivery.leases import Lease
 from ranktrack._delivery.masking import SecretPipe
 from ranktrack._delivery.process import FINISH, SIZE_BYTES, STOP, WRAP_UP, main_script, search_path
 from ranktrack._delivery.reports import (
     Confirmed,
     Done,
+    GaveWay,
     Handed,
     Opened,
     Remark,
@@ -51,9 +55,12 @@ from ranktrack._delivery.reports import (
     wrap_up_time,
 )
 from ranktrack._delivery.uploader import deliver
+from ranktrack._journal import attached
+from ranktrack._journal.layout import FILES
 from ranktrack._model.backend import Backend
+from ranktrack._model.records import TrackerError
 from ranktrack._runtime import timeouts
-from ranktrack._runtime.threads import start_thread
+from ranktrack._runtime.threads import Wakeup, start_thread
 from ranktrack._runtime.warnings import Warnings, is_shortage, say
 
 _BOOT = """\
@@ -69,6 +76,14 @@ the training to see how the run ends.
 """
 _MOST_RESTARTS_IN_SYNC = 2
 """`sync` gives up on an uploader that dies more often. That of a live run is always restarted."""
+_LOOK = 2.0
+"""The seconds between an attached process's looks at the delivery."""
+_LOOK_AT_END = 0.25
+_STARTER = "attached-process"
+"""Names the lease of the one attached process that may start a backend's uploader.
+
+It is as long as a destination's hash, so `layout` knows its files.
+"""
 _decoder: msgspec.json.Decoder[UploaderReport] = msgspec.json.Decoder(UploaderReport)
 
 
@@ -160,11 +175,13 @@ class UploadSupervisor:
     def _start(self, task: UploadTask) -> None:
         name = task.backend
         instance = self._instances[name]
-        uploader: UploaderHandle
-        if instance is None:
-            uploader = UploaderProcess(task, cwd=self._cwd, environ=self._environs[name])
-        else:
-            uploader = UploaderThread(task, instance, self._warn)
+
+        def start() -> UploaderHandle:
+            if instance is None:
+                return UploaderProcess(task, cwd=self._cwd, environ=self._environs[name])
+            return UploaderThread(task, instance, self._warn)
+
+        uploader = SharedUploader(task, start) if task.is_attached else start()
         self._uploaders[name] = uploader
         for report in uploader.take_user_reports():  # It may have failed to start.
             self._show(name, report)
@@ -203,7 +220,8 @@ class UploadSupervisor:
 
 def sync_command(folder: Path | str, to: str = "") -> str:
     """Returns the shell command that delivers a run, to one backend or to all of its own."""
-    return shlex.join(["ranktrack", "sync", str(folder), *(["--to", to] if to else [])])
+    run = attached.run_of(folder) if isinstance(folder, Path) else folder
+    return shlex.join(["ranktrack", "sync", str(run), *(["--to", to] if to else [])])
 
 
 class UploaderHandle(abc.ABC):
@@ -221,6 +239,8 @@ class UploaderHandle(abc.ABC):
         """The offset before which the backend needs no copy of an artifact any more."""
         self.delivered: bool | None = None
         """Whether the backend has the whole run. It is None while the uploader is at work."""
+        self.gave_way = False
+        """Whether the uploader stops only because another has asked for the lock."""
         self._user_reports: list[UserReport] = []
 
     def poll(self) -> list[UserReport]:
@@ -229,11 +249,16 @@ class UploaderHandle(abc.ABC):
             match report:
                 case Done():
                     self.delivered = report.delivered
+                case GaveWay():
+                    self.gave_way = True
                 case Handed():
                     self.handed = report.offset
                 case Confirmed():
                     self.confirmed = report.cursor.offset
-                    self.has_artifacts_to = report.cursor.complete_to(ARTIFACT)
+                    own = report.cursor
+                    if self.task.is_attached:
+                        own = own.parts.get(self.task.folder.name, Cursor())
+                    self.has_artifacts_to = own.complete_to(ARTIFACT)
                     if not report.is_in_folder:  # Otherwise the data is lost if the saved cursor is.
                         self.next_task = dataclasses.replace(self.task, cursor=report.cursor)
                 case _:
@@ -435,3 +460,109 @@ class UploaderThread(UploaderHandle):
             yield self._queue.get()
         if is_over and self.delivered is None:
             yield Done(False)
+
+
+class SharedUploader(UploaderHandle):
+    """Stands for whichever uploader delivers an attached process's journal.
+
+    While another process has one at work, this only watches the saved cursor. Otherwise it starts its own, which
+    delivers the whole run. A thread does the watching, since the coordinator must not wait for a disk.
+    """
+
+    def __init__(self, task: UploadTask, start: Callable[[], UploaderHandle]) -> None:
+        super().__init__(task)
+        self._start = start
+        self._folder = cursors.folder_for(task.run, task.backend)
+        self._starter = Lease(self._folder / _STARTER)
+        self._destinations: dict[Path, Lease] = {}
+        self._own: UploaderHandle | None = None
+        self._may_start = threading.Event()
+        """The watching thread sets it while it has the starter's lease, until the own uploader gives way."""
+        self._saved = Cursor()
+        self._url: str | None = None
+        self._is_finishing = False
+        self._is_stopping = False
+        self._is_closed = False
+        self._wakeup = Wakeup()
+        self._thread = start_thread("delivery", self._watch)
+
+    def finish(self) -> None:
+        self._is_finishing = True
+        self._wakeup.wake()
+        if self._own:
+            self._own.finish()
+
+    def wrap_up(self) -> None:
+        if self._own:
+            self._own.wrap_up()
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        if self._own:
+            self._own.stop()
+
+    def close(self) -> None:
+        if self._own:
+            self._own.close()
+        self._is_closed = True
+        self._wakeup.wake()
+
+    def _new_reports(self) -> Iterator[UploaderReport]:
+        if self.delivered is not None:
+            return
+        if self._own:
+            yield from self._own.poll()
+            self.has_artifacts_to = max(self.has_artifacts_to, self._own.has_artifacts_to)
+            if self._own.delivered is not None and self._own.gave_way:
+                self._own.close()
+                self._own = None
+                self._may_start.clear()
+            elif self._own.delivered is not None:
+                yield Done(self._own.delivered)
+            return
+        saved = self._saved
+        if saved.url and saved.url != self._url:
+            self._url = saved.url
+            yield Opened(saved.url)
+        self.has_artifacts_to = saved.complete_to(ARTIFACT)
+        has_ended = saved.offset > (self.task.attempt or 0) and saved.status != "running"
+        if self._is_finishing and has_ended and not saved.behind:
+            yield Done(not saved.refused)
+        elif self._is_stopping or not self._thread.is_alive():
+            yield Done(False)
+        elif self._may_start.is_set():
+            self._own = self._start()
+            if self._is_finishing:
+                self._own.finish()
+
+    def _watch(self) -> None:
+        """Reads the saved cursor, and takes the starter's lease when no uploader is at work."""
+        try:
+            while not self._is_closed and self.delivered is None:
+                if not self._may_start.is_set():
+                    self._starter.release()
+                    with contextlib.suppress(OSError, TrackerError):  # The folder may be moving.
+                        self._look()
+                self._wakeup.sleep(_LOOK_AT_END if self._is_finishing else _LOOK)
+        finally:
+            self._starter.release()
+
+    def _look(self) -> None:
+        task = self.task
+        for path in self._folder.glob("*.lock"):
+            if path not in self._destinations:
+                self._destinations[path] = Lease(path)
+        # A list makes each lease look, so that their silences are counted together.
+        is_served = any([lease.is_taken() for lease in self._destinations.values()])  # noqa: C419
+        # This is read second, so that it has all that an uploader which has just left has saved.
+        if self._is_finishing or not self._saved.url or (task.folder / FILES).exists():
+            self._saved = cursors.furthest_of_part(task.folder, task.backend)
+        if is_served:
+            return
+        if cursors.may_move(task.run):  # The run has no id yet. Its own uploader will deliver this part.
+            self._is_stopping |= self._is_finishing
+            return
+        for folder in (self._folder.parent, self._folder):
+            folder.mkdir(exist_ok=True)
+        if self._starter.acquire():
+            self._may_start.set()

@@ -146,6 +146,16 @@ class OptionalMembers:
         return getattr(self._backend, "show_last_values", None)
 
     @property
+    def open_ended(self) -> Callable[[RunInfo], None] | None:
+        """`open_ended(info)` stands in for `open` if the training has ended, and leaves its status as it is."""
+        return getattr(self._backend, "open_ended", None)
+
+    @property
+    def hurry(self) -> Callable[[], None] | None:
+        """`hurry()` comes before a `flush` that a process waits for, and sends what is being held back."""
+        return getattr(self._backend, "hurry", None)
+
+    @property
     def takes_outside_ids(self) -> bool:
         """Whether the vendor has a setting that names the run, which the next two methods deal with."""
         return all(getattr(self._backend, name, None) for name in ("destination", "offered_id", "claimant"))

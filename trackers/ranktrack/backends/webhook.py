@@ -68,6 +68,11 @@ class WebhookBackend:
         self._posted: dict[str, Any] = {"alerts": [], "resolutions": [], "status": None, "time": 0.0}
         self._posted |= _files.load_json(self._file)
         self._latest_record_time = 0.0
+        self._has_ended = False
+
+    def open_ended(self, info: RunInfo) -> None:
+        self.open(info)
+        self._has_ended = True
 
     def write(self, records: Sequence[Record]) -> None:
         for record in records:
@@ -87,7 +92,8 @@ class WebhookBackend:
         """Posts how the run ended, unless that was explained, or posted with nothing logged since."""
         if status != "finished" and self._posted["status"] == "explained":
             return
-        is_news = status != self._posted["status"] or self._latest_record_time > self._posted["time"]
+        has_run_again = self._latest_record_time > self._posted["time"] and not self._has_ended
+        is_news = status != self._posted["status"] or has_run_again
         if status != "running" and is_news:
             try:
                 self._post("The run was killed." if status == "killed" else f"The run has {status}.")

@@ -232,6 +232,11 @@ class CometBackend(OpensInBackground):
             self._end_archive()
         return self._tables.is_empty and (self._online or not self._sink)
 
+    def hurry(self) -> None:
+        self._flush_tables()
+        if self._sink:
+            self._archive_deadline = 0
+
     def close(self, status: Status) -> None:
         if not self._config.disabled:
             self._flush_tables()

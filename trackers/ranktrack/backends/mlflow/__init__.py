@@ -176,7 +176,10 @@ class MlflowBackend(OpensInBackground):
             run = stored_run(_client(info), run_id) if run_id else None
         return run.data.tags.get(_CLAIMED_BY) if run else None
 
-    def open(self, info: RunInfo) -> None:
+    def open_ended(self, info: RunInfo) -> None:
+        self.open(info, has_ended=True)
+
+    def open(self, info: RunInfo, *, has_ended: bool = False) -> None:
         MLFLOW.require()
         uri = tracking_uri(info)
         self._uri = uri
@@ -187,7 +190,8 @@ class MlflowBackend(OpensInBackground):
             run = find_or_create_run(self.client, info)
             self.run_id = run.info.run_id
             name = info.name and AdaptedNames(NAME, info.warn)[info.name]
-            if run.info.status != "RUNNING" or (name and name != run.info.run_name):
+            self._stored_status = run.info.status if has_ended else "RUNNING"
+            if not has_ended and (run.info.status != "RUNNING" or (name and name != run.info.run_name)):
                 self.client.update_run(self.run_id, "RUNNING", name)
 
         # Console offsets count within one journal, and several journals may continue one MLflow run. The tag
@@ -212,6 +216,7 @@ class MlflowBackend(OpensInBackground):
         self._histogram_keys = AdaptedNames(_HISTOGRAM, info.warn)
         self._params = ParamHistory(run.data.params)
         self._timestamps = Timestamps()
+        self._is_hurried = False
         self._end_time_ms = 0
         """The time of the latest record, which becomes the run's end however late it is delivered."""
         if uri.startswith("http"):
@@ -236,12 +241,16 @@ class MlflowBackend(OpensInBackground):
 
     def flush(self) -> bool:
         """Stores the rows and the console text that are due. Returns whether nothing is held back."""
-        are_rows_due = self._tables.is_due
+        are_rows_due = self._tables.is_due or self._is_hurried
+        self._is_hurried = False
         if are_rows_due:
             self._flush_tables()
         # The console goes with the rows, or the two might never be confirmed together.
         with self._artifact_store():
             return self._console.flush(now=are_rows_due) and self._tables.is_empty
+
+    def hurry(self) -> None:
+        self._is_hurried = True
 
     def show_last_values(self, values: Mapping[str, float]) -> None:
         """Logs each value again at its key's highest step, unless the list of runs shows it already."""
@@ -260,7 +269,7 @@ class MlflowBackend(OpensInBackground):
 
     def close(self, status: Status) -> None:
         # The status goes first, so that a failing artifact store cannot leave the run open.
-        if status != "running":
+        if status not in ("running", self._stored_status.lower()):
             with explained(self._uri):
                 self.client.set_terminated(self.run_id, status.upper(), self._end_time_ms or None)
         self._flush_tables()

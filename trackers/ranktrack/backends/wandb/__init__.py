@@ -219,6 +219,11 @@ class WandbBackend(OpensInBackground):
                 self._confirmation.wait()
         return self._confirmation.is_confirmed and self._tables.is_empty and self._media.is_empty
 
+    def hurry(self) -> None:
+        self._confirmation.hurry()
+        if self._confirmation.is_due or not self._online:
+            self._send_waiting()
+
     def close(self, status: Status) -> None:
         self._send_waiting()
         try:

@@ -7,6 +7,7 @@ was written, and look for it where the data goes: on the server, or offline in t
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -54,6 +55,7 @@ class Confirmation:
         self._confirmed_mark = ""
         self._size_before_mark = 0
         self._wait = FIRST_WAIT
+        self._tried_at = -math.inf
         self._next_try = time.monotonic() + CONFIRM_EVERY
 
     @property
@@ -81,6 +83,10 @@ class Confirmation:
             self._latest_mark = mark
             self._writes.remove(mark)
 
+    def hurry(self) -> None:
+        """Brings the next confirmation forward, but leaves time for points between two of them."""
+        self._next_try = min(self._next_try, self._tried_at + FIRST_WAIT)
+
     def expect_config(self, values: Mapping[str, Any]) -> None:
         self._config.update(values)
 
@@ -97,7 +103,8 @@ class Confirmation:
             has_arrived = self._wait_for_server(mark)
         if has_arrived:
             self._confirmed_mark = mark
-        self._next_try = time.monotonic() + CONFIRM_EVERY
+        self._tried_at = time.monotonic()
+        self._next_try = self._tried_at + CONFIRM_EVERY
 
     @contextlib.contextmanager
     def finishing(self) -> Iterator[None]:
