@@ -92,7 +92,7 @@ class Cursor(msgspec.Struct, frozen=True):
     tags: tuple[str, ...] = ()
     """The tags that the backend has been given, so that those which the run loses can be removed."""
     parts: dict[str, Cursor] = {}
-    """The training's cursor has that of each attached part, by its folder's name, so all are saved at once."""
+    """The training's cursor has that of each attached part, by its folder's name. All are saved at once."""
     names: dict[str, str] = {}
     """In a part's cursor, the name on the backend of each "key KEY" and "file NAME" that another role has."""
 

@@ -1,8 +1,8 @@
 """Lets processes on any hosts take turns, also where the file system has no locks or keeps them to one host.
 
-A lease is a series of files `NAME.lease-N`, of which the highest counts. A process takes the lease by creating
-the next file, which only one can do. It keeps the lease by touching that file, and frees it by writing a word
-into it. A `WriterLock` is no fit, since it makes each contender wait, and many of them keep each other out.
+A lease is a series of files `NAME.lease-N`, of which the highest counts. A process takes the lease by
+creating the next file, which only one can do. It keeps the lease by touching that file, and frees it by
+writing a word into it. A `WriterLock` is no fit: each contender waits, and many keep each other out.
 """
 
 from __future__ import annotations

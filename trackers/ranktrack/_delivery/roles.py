@@ -1,8 +1,8 @@
 """Turns the records of attached processes into records of the one run on a backend.
 
 Keys get the names that readers give them (`_model/roles.py`), and nothing that describes the run itself is
-passed on. This is the last step before a record is written, so cursors, rewinds and axes know only a journal's
-own keys.
+passed on. This is the last step before a record is written, so cursors, rewinds and axes know only a
+journal's own keys.
 """
 
 from __future__ import annotations

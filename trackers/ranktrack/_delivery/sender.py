@@ -87,8 +87,8 @@ class Flusher(Protocol):
 class Sender:
     """Moves one journal's records from its feed to an open destination.
 
-    It owns one `KindCursor` for each kind of record. The uploader's thread calls it. If the backend takes files
-    in parallel, the `FileThread` runs `_write_batch` for the kinds of file, and nothing else.
+    It owns one `KindCursor` for each kind of record. The uploader's thread calls it. If the backend takes
+    files in parallel, the `FileThread` runs `_write_batch` for the kinds of file, and nothing else.
     """
 
     def __init__(
@@ -216,7 +216,7 @@ class Sender:
             return not self._task.is_sync
 
     def _is_writer_known_dead(self) -> bool:
-        """Returns whether another process's writer has been dead for long enough for its cause to be stored."""
+        """Returns whether another process's writer is dead, and its cause has had time to be stored."""
         if self._is_writer_alive():
             self._dead_since = math.inf
             return False
@@ -447,7 +447,9 @@ class Sender:
             del kind.queue[: len(items)]
         if kind.name == CONSOLE and self._first_unconfirmed_console is None and not self._naming:
             self._first_unconfirmed_console = address
-        self._flusher.note_answers(len(items), is_awaited=isinstance(record, Artifact) or _is_for_a_person(record))
+        self._flusher.note_answers(
+            len(items), is_awaited=isinstance(record, Artifact) or _is_for_a_person(record)
+        )
 
     def _set_aside(self, kind: KindCursor, error: Exception) -> None:
         """Stops writing a kind: for a while if the backend has refused it, or else for good."""
@@ -506,7 +508,9 @@ class Sender:
         """Returns the cursor that would be true if the backend confirmed all that it has answered."""
         checksum = self._feed.checksum()
         tags = self._labels.tags if self._labels else ()
-        cursor = replace(self._feed.cursor, closed=False, checksum=checksum, tags=tags, names=dict(self._renamed))
+        cursor = replace(
+            self._feed.cursor, closed=False, checksum=checksum, tags=tags, names=dict(self._renamed)
+        )
         return cursor.with_kinds(self._kinds.values())
 
     # Ending.

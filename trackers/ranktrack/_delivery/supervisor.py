@@ -465,8 +465,8 @@ class UploaderThread(UploaderHandle):
 class SharedUploader(UploaderHandle):
     """Stands for whichever uploader delivers an attached process's journal.
 
-    While another process has one at work, this only watches the saved cursor. Otherwise it starts its own, which
-    delivers the whole run. A thread does the watching, since the coordinator must not wait for a disk.
+    While another process has one at work, this only watches the saved cursor. Otherwise it starts its own,
+    which delivers the whole run. A thread does the watching, since the coordinator must not wait for a disk.
     """
 
     def __init__(self, task: UploadTask, start: Callable[[], UploaderHandle]) -> None:

@@ -1,13 +1,13 @@
 """The uploader, which delivers one run to one backend.
 
 A run has the training's journal, and one for each attached process. Whichever process has started the
-uploader, it delivers them all. `deliver` opens the backend and runs an `Uploader`, which repeats two steps until
-that process has ended:
+uploader, it delivers them all. `deliver` opens the backend and runs an `Uploader`, which repeats two steps
+until that process has ended:
 
 1. It gives the `Sender` of each journal a turn (`sender.py`).
 2. From time to time it flushes the backend. If that confirms the writes, it saves a `Cursor`, from which the
-   next uploader would go on. A cursor is saved only after the backend has confirmed all that was answered when
-   that cursor was taken.
+   next uploader would go on. A cursor is saved only after the backend has confirmed all that was answered
+   when that cursor was taken.
 
 The run is closed with the training's status, whatever has become of the others.
 """
@@ -130,7 +130,7 @@ def _has_work(task: UploadTask, journal: JournalReader, cursor: Cursor) -> bool:
 class Uploader:
     """Gives the senders of a run's journals their turns, and saves the cursor as the backend confirms.
 
-    It owns the senders and the file thread. One thread calls `run`, and the senders call back as `Flusher` says.
+    It owns the senders and the file thread. One thread calls `run`. The senders call it as their `Flusher`.
     """
 
     def __init__(
@@ -181,7 +181,9 @@ class Uploader:
     def _senders(self) -> list[Sender]:
         return [self._training, *self._attached.values()]
 
-    def _sender(self, folder: Path, journal: JournalReader, cursor: Cursor, naming: PartNaming | None) -> Sender:
+    def _sender(
+        self, folder: Path, journal: JournalReader, cursor: Cursor, naming: PartNaming | None
+    ) -> Sender:
         task = self._task
         window = mean_over_steps(task.backend, task.options)
         feed = Feed(folder, journal, cursor.with_window(window, cursor.first_unsent(POINT)))
@@ -237,7 +239,11 @@ class Uploader:
         handed = sender.handed
         sender.take_turn()
         has_just_ended = sender.is_over and sender.handed != handed
-        if has_just_ended and sender.folder not in (self._task.run, self._task.folder) and not self._task.is_sync:
+        if (
+            has_just_ended
+            and sender.folder not in (self._task.run, self._task.folder)
+            and not self._task.is_sync
+        ):
             self._has_waiting_process = True
 
     def _look_at_attached(self) -> None:
@@ -256,7 +262,9 @@ class Uploader:
             self._stack.callback(journal.close)
             saved = self._saved_parts.get(folder.name, Cursor())
             cursor = cursors.checked(saved, journal, self._task.attempt if is_own else None)
-            self._attached[folder.name] = self._sender(folder, journal, cursor, PartNaming(folder, self._names))
+            self._attached[folder.name] = self._sender(
+                folder, journal, cursor, PartNaming(folder, self._names)
+            )
 
     def _is_done(self) -> bool:
         task = self._task
@@ -292,7 +300,8 @@ class Uploader:
         is_due = (
             self._wants_flush
             or self._answered - self._answered_at_flush >= FLUSH_AFTER_RECORDS
-            or waited > (timeouts.UPLOADER_TICK if self._has_waiting_process else timeouts.UPLOADER_FLUSH_INTERVAL)
+            or waited
+            > (timeouts.UPLOADER_TICK if self._has_waiting_process else timeouts.UPLOADER_FLUSH_INTERVAL)
         )
         if is_due and self._has_unconfirmed():
             self.flush()

@@ -147,7 +147,7 @@ class OptionalMembers:
 
     @property
     def open_ended(self) -> Callable[[RunInfo], None] | None:
-        """`open_ended(info)` stands in for `open` if the training has ended, and leaves its status as it is."""
+        """`open_ended(info)` stands in for `open` if the training has ended, and keeps its status."""
         return getattr(self._backend, "open_ended", None)
 
     @property
