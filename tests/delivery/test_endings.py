@@ -91,7 +91,7 @@ def test_endings_that_a_backend_did_not_take_are_offered_again():
 
 @pytest.mark.parametrize("is_witnessed", [True, False])
 def test_an_orphaned_uploader_waits_a_while_for_the_cause_of_rank_zeros_death(monkeypatch, is_witnessed):
-    monkeypatch.setattr(endings, "_CAUSE_WAIT", 60 if is_witnessed else 0.05)
+    monkeypatch.setattr(endings, "CAUSE_WAIT", 60 if is_witnessed else 0.05)
     folder = History("r").attempt(0, 5, has_end=False).folder
     if is_witnessed:
         threading.Timer(0.2, causes.leave, (folder, 0, cause(5, 0, SEGFAULT))).start()

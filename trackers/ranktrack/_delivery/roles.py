@@ -59,7 +59,7 @@ class _Keys:
         contents = self.replay.advance().contents
         self.size = size
         self.keys.update(self.replay.metrics.keys, contents.record_keys())
-        self.files.update(contents.artifact_paths(), contents.references)
+        self.files.update(contents.versions)
         return len(self.keys) + len(self.files) > before
 
 
@@ -90,7 +90,7 @@ class RoleNames:
         """Returns the part's x axes key by key, each once. Its patterns would match other roles' keys too."""
         part = self.parts[folder]
         names = self.keys.get(part.role, {})
-        axes = {}
+        axes: dict[str, str] = {}
         for definition in part.replay.contents.definitions:
             if definition.x:
                 keys = [key for key in part.keys if matches_pattern(key, definition.pattern)]
