@@ -26,6 +26,8 @@ class Found(Stored):
     alerts: list = field(default_factory=list)
     parts: dict = field(default_factory=dict)
     """This lists, for each table, the name and the number of rows of each file or increment."""
+    aliases: dict = field(default_factory=dict)
+    """On W&B offline, the version that each artifact's name and alias stand for."""
     html: str = ""
     claimant: str | None = None
     _findings: dict = field(default_factory=dict)
@@ -275,7 +277,9 @@ def read_wandb(folder):
                     e.path: Path(e.local_path).read_bytes() for e in record.artifact.manifest.contents
                 }
             elif kind == "artifact":
-                name = json.loads(record.artifact.metadata)["name"]
+                metadata = json.loads(record.artifact.metadata)
+                name = metadata["name"]
+                run.aliases |= {(name, alias): metadata.get("version") for alias in record.artifact.aliases}
                 run.artifacts = {k: v for k, v in run.artifacts.items() if not Path(k).is_relative_to(name)}
                 for entry in record.artifact.manifest.contents:
                     if entry.ref:
@@ -474,5 +478,5 @@ def _add_tensorboard_text(run, name, step, texts):
         run.references[ours.partition("/")[2]] = text
     elif ours.startswith("captions/"):
         run.add_caption(ours.partition("/")[2].rpartition("/")[0], step, text)
-    elif ours.startswith(("summary.", "x_axis.")):
+    elif ours.startswith(("summary.", "x_axis.", "artifact.", "input.")):
         run.add_ours(ours, text)

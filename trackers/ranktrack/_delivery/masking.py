@@ -32,7 +32,7 @@ from ranktrack._model.secrets import KnownSecrets, NewSecrets, masked_fields, pr
 
 _USERS_FIELDS = (
     *("name", "key", "text", "caption", "uri", "where", "group", "notes", "tags"),
-    *("values", "dropped", "rows", "summary"),
+    *("values", "dropped", "rows", "summary", "aliases", "run_id"),
 )
 """The fields of any record that may hold the user's text. A new kind of record may need another."""
 _READ_BYTES = 1 << 16

@@ -14,6 +14,8 @@ Each backend's docstring says what it makes of each kind of record. These rules 
   and meanwhile nothing after them is confirmed. NaN and infinite cells become text. In a CSV file, a text
   that could be a formula gets a leading apostrophe. If a part is refused, the other records are delivered,
   and `ranktrack sync` sends everything from those rows on again.
+- Only W&B keeps an artifact's versions. The others keep the latest, and each alias's as `NAME@ALIAS`, and
+  note which those are under `artifact.NAME.ALIAS`. All note a version that the run has used under `input.*`.
 - A name that a vendor would refuse, cut or mistake for its own gets a similar one that ends in a hash. So
   does one with control characters, and a path with `..`, `//` or a leading `/`. Two names never merge.
 - If an SDK is too old or too new to work, a message names the version to install. The run waits in its folder

@@ -11,16 +11,20 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from ranktrack._model.records import (
     Annotation,
+    Artifact,
     Distribution,
     Finding,
     Histogram,
+    Input,
     MetricDefinition,
     Notice,
     Point,
+    Reference,
     Text,
 )
 from ranktrack.backends._names import digest, shorten
@@ -101,6 +105,22 @@ def axis_texts(record: MetricDefinition) -> dict[str, str]:
         return {}
     axis = {shorten(record.pattern, _LONGEST_AXIS_NAME): shorten(record.x, _LONGEST_AXIS_NAME)}
     return {f"x_axis.{digest(record.pattern)}": json.dumps(axis, ensure_ascii=False)}
+
+
+def lineage_texts(record: Artifact | Reference | Input) -> dict[str, str]:
+    """Returns as named texts which version the aliases stand for, or which version the run has used."""
+    if isinstance(record, Input):
+        used = f"{record.run_id}/{record.name}:{record.version}"
+        return {f"input.{digest(used)}": used}
+    if record.version is None or (record.version == "v0" and record.step is None and not record.aliases):
+        return {}
+    text = record.version if record.step is None else f"{record.version} at step {record.step}"
+    return {f"artifact.{record.name}.{alias}": text for alias in ("latest", *record.aliases)}
+
+
+def under_aliases(record: Artifact | Reference) -> list[Artifact | Reference]:
+    """Returns the record under its name and as NAME@ALIAS, for a store in which a name has one version."""
+    return [record, *(replace(record, name=f"{record.name}@{alias}") for alias in record.aliases)]
 
 
 def coarsened(histogram: Histogram) -> tuple[list[float], list[int]]:

@@ -20,6 +20,7 @@ from ranktrack._cli.render import terminal
 from ranktrack._delivery import cursors, registry
 from ranktrack._delivery.reports import Opened, Remark, UploadTask, UserReport, Waiting
 from ranktrack._delivery.supervisor import UploaderProcess
+from ranktrack._journal import attached
 from ranktrack._journal.copies import Copies
 from ranktrack._journal.layout import FILES, JOURNAL
 from ranktrack._journal.read import summary
@@ -139,6 +140,7 @@ class _SyncUpload:
 
 def _sync_run(folder: Path, to: Sequence[str], timeout: float, signals: list[int]) -> bool:
     """Delivers one run, and returns whether every backend now has it."""
+    folder = attached.run_of(folder)
     run = summary.load(folder)
     backends = to or run.backends
     if not backends:
@@ -154,13 +156,15 @@ def _sync_run(folder: Path, to: Sequence[str], timeout: float, signals: list[int
             upload = _SyncUpload(UploadTask(folder, backend, {}, None, timeout))
             stack.callback(upload.uploader.close)
             uploads.append(upload)
-        _wait_for(uploads, (folder / JOURNAL).stat().st_size, signals)
+        parts = [folder, *attached.folders(folder)]
+        _wait_for(uploads, sum((part / JOURNAL).stat().st_size for part in parts), signals)
 
     is_live = summary.writer_is_alive(summary.load(folder), folder)
     for upload in uploads:
         terminal.console().print(upload.result(is_live=is_live, was_stopped=bool(signals)), soft_wrap=True)
-    if not is_live and not signals and (folder / FILES).exists():
-        _delete_superseded_artifacts(folder, [*run.backends, *backends])
+    for part in parts:
+        if not signals and (part / FILES).exists() and not summary.writer_is_alive(summary.load(part), part):
+            _delete_superseded_artifacts(part, [*run.backends, *backends])
     return len(uploads) == len(backends) and all(upload.uploader.delivered for upload in uploads)
 
 
@@ -208,6 +212,7 @@ def _wait_for(uploads: Sequence[_SyncUpload], journal_size: int, signals: list[i
 
 def _delete_superseded_artifacts(folder: Path, backends: Sequence[str]) -> None:
     """Deletes the older copies of artifacts that all backends have got, as a live writer would have done."""
-    delivered = min(cursors.furthest(folder, backend).complete_to(cursors.ARTIFACT) for backend in backends)
+    reached = [cursors.furthest_of_part(folder, backend) for backend in backends]
+    delivered = min(cursor.complete_to(cursors.ARTIFACT) for cursor in reached)
     for notice in Copies(Replay(folder).advance().contents.versions).tidy(folder, delivered, backends):
         say(notice)

@@ -70,6 +70,7 @@ from ranktrack._model.records import (
     Console,
     Distribution,
     Image,
+    Input,
     Media,
     MetricDefinition,
     Notice,
@@ -88,9 +89,11 @@ from ranktrack.backends._conversions import (
     FindingTracker,
     axis_texts,
     histogram_scalars,
+    lineage_texts,
     retagged,
     summary_points,
     summary_texts,
+    under_aliases,
 )
 from ranktrack.backends._files import UploadProgress
 from ranktrack.backends._names import AdaptedNames, NameRule, shorten
@@ -332,11 +335,16 @@ class CometBackend(OpensInBackground):
                 sink.params({self._keys[key]: value for key, value in values.items()}, record.time)
             case Provenance():
                 self._send_others(sink, record.values, record.time)
-            case Artifact():
-                self._archive_artifacts += 1
-                self._assets.add_artifact(record)
-            case Reference():
-                self._assets.add_reference(record)
+            case Artifact() | Reference():
+                for each in under_aliases(record):
+                    if isinstance(each, Artifact):
+                        self._archive_artifacts += 1
+                        self._assets.add_artifact(each)
+                    else:
+                        self._assets.add_reference(each)
+                self._send_others(sink, lineage_texts(record), record.time)
+            case Input():
+                self._send_others(sink, lineage_texts(record), record.time)
             case Image():
                 self._assets.add_image(record)
             case Media():

@@ -71,6 +71,7 @@ from ranktrack._model.records import (
     Console,
     Distribution,
     Image,
+    Input,
     Media,
     MetricDefinition,
     Notice,
@@ -89,8 +90,10 @@ from ranktrack.backends._conversions import (
     FindingTracker,
     axis_texts,
     histogram_scalars,
+    lineage_texts,
     summary_points,
     summary_texts,
+    under_aliases,
 )
 from ranktrack.backends._names import NOT_A_PATH, AdaptedNames, NameRule, digest, shorten
 from ranktrack.backends._sdk import MLFLOW, OpensInBackground
@@ -318,6 +321,14 @@ class MlflowBackend(OpensInBackground):
             case Notice():
                 self._set_finding_tag(*self._findings.tag(record))
                 self._write_one(self._findings.text(record))
+            case Input():
+                self._set_our_tags(lineage_texts(record))
+            case Artifact() | Reference():
+                with self._artifact_store():
+                    for each in under_aliases(record):
+                        self._write_file(each)
+                if lineage_texts(record):
+                    self._set_our_tags(lineage_texts(record))
             case _:
                 with self._artifact_store():
                     self._write_file(record)

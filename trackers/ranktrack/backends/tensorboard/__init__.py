@@ -45,6 +45,7 @@ from ranktrack._model.records import (
     Console,
     Distribution,
     Image,
+    Input,
     Media,
     MetricDefinition,
     Notice,
@@ -64,9 +65,11 @@ from ranktrack.backends._conversions import (
     axis_texts,
     group_into_rows,
     histogram_scalars,
+    lineage_texts,
     retagged,
     summary_points,
     summary_texts,
+    under_aliases,
 )
 from ranktrack.backends._names import NOT_A_PATH, AdaptedNames, NameRule
 from ranktrack.backends._tables import TableBuffer
@@ -151,10 +154,15 @@ class TensorBoardBackend:
                 self._add_json("params", self._params if record.dropped else dict(record.values), record.time)
             case Provenance():
                 self._add_json("provenance", dict(record.values), record.time)
-            case Artifact():
-                self._files.add_artifact(record)
-            case Reference():
-                self._events.add_text(f"ranktrack/references/{record.name}", record.uri, record.time)
+            case Artifact() | Reference():
+                for each in under_aliases(record):
+                    if isinstance(each, Artifact):
+                        self._files.add_artifact(each)
+                    else:
+                        self._events.add_text(f"ranktrack/references/{each.name}", each.uri, each.time)
+                self._add_texts(lineage_texts(record), record.time)
+            case Input():
+                self._add_texts(lineage_texts(record), record.time)
             case Image() | Media():
                 self._add_media(record)
             case Text():

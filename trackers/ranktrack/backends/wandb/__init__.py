@@ -78,6 +78,7 @@ from ranktrack._model.records import (
     Console,
     Distribution,
     Image,
+    Input,
     Media,
     MetricDefinition,
     Notice,
@@ -92,7 +93,7 @@ from ranktrack._model.records import (
     Text,
     TrackerError,
 )
-from ranktrack.backends._conversions import FindingTracker, histogram_scalars
+from ranktrack.backends._conversions import FindingTracker, histogram_scalars, lineage_texts
 from ranktrack.backends._names import AdaptedNames, NameRule, shorten
 from ranktrack.backends._sdk import EXPLAINED, LONGEST_ERROR, WANDB, OpensInBackground
 from ranktrack.backends._tables import TableBuffer
@@ -267,6 +268,8 @@ class WandbBackend(OpensInBackground):
                 self.run.write_logs(record.text)
             case Artifact() | Reference():
                 self._artifacts.add(record)
+            case Input():
+                self._write_one(Provenance(values=lineage_texts(record), time=record.time))
             case Image() | Media():
                 self._media.add(record)
             case Text():

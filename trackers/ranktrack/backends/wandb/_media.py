@@ -65,7 +65,10 @@ class WandbArtifacts:
 
         # W&B shares artifact names across a project. The prefix is the one that it uses itself.
         name = self._names[f"run-{self._run.id}-{record.name}"]
-        artifact = wandb.Artifact(name, "artifact", metadata={"name": record.name})
+        # W&B numbers only the versions that it gets and that differ, so ours is in the metadata.
+        about = {"name": record.name, "version": record.version, "step": record.step}
+        metadata = {key: value for key, value in about.items() if value is not None}
+        artifact = wandb.Artifact(name, "artifact", metadata=metadata)
         # Online it is uploaded before this returns, so the SDK needs no copy of its own.
         how: dict[str, Any] = {"policy": "immutable", "skip_cache": True} if self._online else {}
         if isinstance(record, Reference):
@@ -76,7 +79,7 @@ class WandbArtifacts:
         else:
             artifact.add_file(str(record.path), Path(record.name).name, **how)
         with self.uploading(record):
-            self._run.log_artifact(artifact)
+            self._run.log_artifact(artifact, aliases=[self._names[each] for each in record.aliases])
             if self._online:
                 artifact.wait()
 
