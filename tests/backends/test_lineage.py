@@ -21,11 +21,16 @@ def test_the_best_version_outlasts_a_later_one_and_an_input_is_named(place, tmp_
 
     run = place.run
     assert run.artifacts["model.pt"] == b"weights 2"
-    assert [text for name, text in run.provenance.items() if name.startswith("input.")] == ["base/model.pt:v3"]
+    assert [text for name, text in run.provenance.items() if name.startswith("input.")] == [
+        "base/model.pt:v3"
+    ]
     if place.name == "wandb":
         assert [run.aliases["model.pt", alias] for alias in ("best", "latest")] == ["v1", "v2"]
         assert run.aliases["data", "clean"] == "v0"
     else:
-        assert (run.artifacts["model.pt@best"], run.references["data@clean"]) == (b"weights 1", "s3://bucket/a")
+        assert (run.artifacts["model.pt@best"], run.references["data@clean"]) == (
+            b"weights 1",
+            "s3://bucket/a",
+        )
         versions = [run.provenance[f"artifact.model.pt.{alias}"] for alias in ("best", "latest")]
         assert versions == ["v1 at step 10", "v2 at step 20"]
