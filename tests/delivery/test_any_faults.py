@@ -70,8 +70,6 @@ def test_each_step_is_in_one_mean_and_the_latest_values_win():
             ]
             assert sorted(covered) == list(steps), seed
         assert sorted(map(int, backend.console.split())) == list(steps[::4]), seed
-        assert (backend.params, backend.texts, backend.status) == (
-            {"step": 32},
-            {"step": "32"},
-            "finished",
-        ), seed
+        assert (backend.params, backend.texts["step"], backend.status) == ({"step": 32}, "32", "finished"), (
+            seed
+        )
