@@ -14,6 +14,7 @@ from pathlib import Path
 from ranktrack._delivery import cursors
 from ranktrack._delivery.reports import UploaderControl
 from ranktrack._journal import attached
+from ranktrack._journal.layout import ATTACHED
 from ranktrack._journal.lines import JournalReader
 from ranktrack._journal.read.attempts import attempts_of
 from ranktrack._journal.read.replay import Replay
@@ -42,7 +43,8 @@ def texts(folder: Path, line: int, *, has_end: bool) -> list[Text]:
     if not attempt or has_end != bool(contents.attempts[index].status):
         return []
     run = attached.run_of(folder)
-    name = f"{ENDINGS if folder == run else f'{attached.ATTACHED}/{folder.name}/'}attempt-{attempt.number}"
+    prefix = ENDINGS if folder == run else f"{ATTACHED}/{folder.name}/"
+    name = f"{prefix}attempt-{attempt.number}"
     ended = contents.attempts[index].ended
     console = "" if folder == run else _console(folder, contents.facts[index].offset, line)
     found = [Text(name=f"{name}-console", text=console, time=ended)] if console else []
