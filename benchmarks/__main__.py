@@ -12,7 +12,7 @@ from pathlib import Path
 from tests.support.isolation import isolate
 
 NAMES = (
-    *("uneven", "calls", "all_reduce", "shapes", "trainer", "startup", "scale", "diagnosis"),
+    *("attached", "uneven", "calls", "all_reduce", "shapes", "trainer", "startup", "scale", "diagnosis"),
     *("long_run", "reading", "search", "sync", "artifact", "tables", "histograms", "run", "report", "cuda"),
 )
 
