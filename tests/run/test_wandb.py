@@ -146,7 +146,7 @@ def test_every_kind_of_call_is_stored_or_reported_once(jobs):
     }
     files = {name: path / "sub/w.txt" if path.is_dir() else path for name, path in run.artifacts.items()}
     texts = {name: path.read_text() for name, path in files.items()}
-    assert texts == {"notes.txt": "second", "model.bin": "weights", "best": "one", "best-v1": "two"}
+    assert texts == {"notes.txt": "second", "model.bin": "weights", "best": "two"}
     assert run.texts == {"Low": "the accuracy fell"}
     assert job.output.count("link_artifact is not carried over") == 1 == run.console.count("link_artifact")
     assert "the value of '' is not carried over" in job.output

@@ -39,8 +39,8 @@ class EarlyStart:
 
     def __init__(self, root: str, rank: int | None) -> None:
         """Starts to keep the output. Raises `TrackerError` if the launch line or a variable is wrong."""
-        self.placement = Placement(rank, keeps_store=True)
         settings = resolve_settings(dir=root)
+        self.placement = Placement(rank, keeps_store=True, trusts_variables=not settings.config.attach)
         listener = None
         if settings.mode != "disabled" and not self.placement.rank:
             _check_run(settings)
@@ -90,7 +90,7 @@ def _is_importing() -> bool:
 
 
 def _check_run(settings: Settings) -> None:
-    """Raises `TrackerError` if the run cannot be written, continued or forked.
+    """Raises `TrackerError` if the run cannot be written, continued, forked or attached to.
 
     Reading a run takes NumPy, so another process does that, and only if the launch names an earlier run.
     """
@@ -98,7 +98,7 @@ def _check_run(settings: Settings) -> None:
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise TrackerError(f"cannot write to {nearest}: choose another place with --dir or RANKTRACK_DIR")
     config = settings.config
-    if config.fork or (config.outer_id and (settings.root / config.outer_id).exists()):
+    if config.fork or config.attach or (config.outer_id and (settings.root / config.outer_id).exists()):
         command = [sys.executable, "-I", "-c", _CHECK_SCRIPT, str(settings.root), *sys.path]
         refusal = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True).stdout
         if refusal:

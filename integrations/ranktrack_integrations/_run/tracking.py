@@ -110,6 +110,7 @@ class Tracking:
         self._early_start: early.EarlyStart | None = None
         self._flush_tap: Callable[[], object] | None = None
         self._has_asked_parent = False
+        self._trusts_variables = True
 
     @property
     def tracker(self) -> RankTracker | None:
@@ -122,6 +123,11 @@ class Tracking:
     def has_launchers_tracker(self) -> bool:
         """Whether there is a tracker that the launcher has made, and may therefore replace or finish."""
         return self.tracker is not None and not self.is_made_by_script
+
+    @property
+    def rank(self) -> int | None:
+        """The present tracker's rank, if that is known by now."""
+        return self.tracker._session.find_rank() if self.tracker else None
 
     # Making and replacing the tracker
 
@@ -148,9 +154,18 @@ class Tracking:
         """Makes a deferred tracker. It takes the place of the present one, and continues that one's run."""
         self.end_early_start()
         with self.lock:
+            settings = resolve_settings(dir=self.launch.root)
+            trusts = self._trusts_variables and not settings.config.attach
             return self._open(
-                resolve_settings(dir=self.launch.root), Placement(self.launch.rank, keeps_store=True)
+                settings, Placement(self.launch.rank, keeps_store=True, trusts_variables=trusts)
             )
+
+    def leave_inherited_rank(self) -> None:
+        """Makes a process that a rank has started ignore that rank's variables, before it attaches."""
+        is_inherited = self.launch.is_helper or (not self.launch.parent and _is_started_by_worker())
+        if is_inherited and self._trusts_variables and not (self.has_group or self.is_used):
+            self._trusts_variables = False
+            self.open()
 
     def renew(self) -> None:
         """Replaces the tracker for a new process group. A run that is not finished goes on."""
@@ -177,7 +192,11 @@ class Tracking:
             if kwargs.get("dir") is None:
                 kwargs["dir"] = variable("dir") or self.launch.root
             self.take_run_from_parent()
-            self._tracker = cast("RankTracker", make_tracker(*args, **kwargs))
+            tracker = cast("RankTracker", make_tracker(*args, **kwargs))
+            worker = self._tracker and self._tracker._worker
+            if kwargs.get("attach") and worker and not worker.is_finishing:
+                return tracker  # The process goes on with its own run, and also adds to that one.
+            self._tracker = tracker
             self.is_made_by_script = True
             self.trial = None
             return self.begin_use()
@@ -347,6 +366,11 @@ tracking = Tracking()
 def reset_in_child(launch: Launch) -> None:
     """Makes a forked child forget its parent's tracker. The object stays, since the hooks refer to it."""
     vars(tracking).update(vars(Tracking()), launch=launch)
+
+
+def _is_started_by_worker() -> bool:
+    """Whether a worker of torchrun has left its own process id in the variable that `Placement` sets."""
+    return os.environ.get("_RANKTRACK_WORKER", str(os.getpid())) != str(os.getpid())
 
 
 def _give_run_to_child() -> list[QueuedCall]:

@@ -37,7 +37,17 @@ class Trial:
 
     def labels_to_continue(self) -> Labels:
         """Returns the labels that start another attempt of this run."""
-        return self.labels | {"run_id": self.run_id, "outer_id": None, "fork": None, "params": None}
+        return labels_to_continue(self.labels, self.run_id)
+
+
+def labels_to_continue(labels: Labels, run_id: str | None) -> Labels:
+    """Returns the labels that start another attempt of the run that `labels` have started."""
+    return labels | {
+        "run_id": None if labels.get("attach") else run_id,
+        "outer_id": None,
+        "fork": None,
+        "params": None,
+    }
 
 
 def note_start() -> None:

@@ -16,7 +16,7 @@ import time
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
 from ranktrack._api.protocol import Tracker
@@ -190,6 +190,27 @@ class WandbSource(_Source):
                 self._send(ConfigEntry(leaves, time.time()))
             self._params = texts
             self._leaves = leaves
+
+    def log_artifact(
+        self,
+        path: str,
+        name: str,
+        step: int | None,
+        aliases: Iterable[str],
+        about: Mapping[str, Any],
+        *,
+        copy: bool,
+    ) -> None:
+        """Logs a version of an artifact, together with what the tap needs in order to give it back."""
+        masked = _stored("", about, self._session.masker)
+        self._tracker.log_artifact(
+            path, name, copy=copy, any_rank=True, step=step, aliases=sorted(aliases), about=masked
+        )
+
+    def wait_until_stored(self) -> None:
+        """Waits until rank 0 has what was logged. Unlike `flush`, it still lets a process group come."""
+        if self._tracker._worker:
+            self._tracker._worker.wait_for_confirmation()
 
     def keep(self, state: Mapping[str, Any]) -> None:
         """Stores what the tap needs to resume. No reader shows it, and a later `look_up` returns it."""

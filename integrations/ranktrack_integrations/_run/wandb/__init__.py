@@ -7,9 +7,11 @@ takes that process's place. Imports and calls run down this list:
     tap                      puts the hooks into the SDK
     service                  receives what the SDK publishes
     starting                 turns `wandb.init` into a run's labels, and finds the run that it continues
+    attaching                decides whether the process is that run's training, or attaches to it
     streams                  finds the process that has the run
     stream                   logs one run into a tracker
-    values, files            turn logged objects into plain data; copy saved files and artifacts
+    values, files            turn logged objects into plain data; copy saved files
+    artifacts                stores artifacts, and finds them again
     history, summary         W&B's rules for steps, rows and the summary, without any I/O
     sdk                      names every private part of W&B that the others use
 

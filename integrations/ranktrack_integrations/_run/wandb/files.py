@@ -1,23 +1,17 @@
-"""Stores the files of a W&B run as artifacts: those of `wandb.save`, those in `run.dir`, and
-`wandb.Artifact`s.
-
-`RunFiles` follows the first two kinds, which may change while the script runs. `ArtifactVersions` stores the
-third.
-"""
+"""Stores the files of `wandb.save` and those in `run.dir` as artifacts, and follows them as they change."""
 
 from __future__ import annotations
 
 import contextlib
 import glob
-import json
 import os
 import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 
@@ -67,8 +61,9 @@ class RunFiles:
     writing. A log, which is text that ends with a newline, is complete at any time.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, step: Callable[[], int | None]) -> None:
         self.folder = folder
+        self._step = step
         self._lock = threading.RLock()
         self._saved: dict[SaveCall, None] = {}
         self._media: set[Path] = set()
@@ -137,7 +132,7 @@ class RunFiles:
         _, size = found.version
         pause = min(max(pause, size / _BYTES_PER_SECOND), _LONGEST_PAUSE)
         self._copies[name] = _Copy(found.version, first_at, now + pause)
-        tracker.log_artifact(found.path, name, any_rank=True)
+        tracker.log_artifact(found.path, name, any_rank=True, step=self._step())
 
     def _changed(self, files: dict[str, FoundFile]) -> dict[str, FoundFile]:
         return {
@@ -213,61 +208,3 @@ def _open_for_writing() -> set[str]:
             with contextlib.suppress(psutil.Error, OSError):
                 paths |= {file.path for file in process.open_files() if getattr(file, "mode", "r") != "r"}
     return paths
-
-
-class PlainArtifact(NamedTuple):
-    """A `wandb.Artifact`, as plain data."""
-
-    name: str
-    digest: str
-    files: dict[str, str]
-    references: dict[str, str]
-    about: dict[str, Any]
-    is_part: bool
-    """Whether other ranks add to it, by `upsert_artifact`."""
-
-
-class ArtifactVersions:
-    """Owns the versions of a run's artifacts.
-
-    W&B keeps every version, so the first is stored as NAME, the second as NAME-v1, and so on.
-    """
-
-    def __init__(self, names: Iterable[str] = ()) -> None:
-        """`names` are the artifacts that the run has from earlier attempts."""
-        self.names = set(names)
-        self._latest: dict[str, tuple[str, int]] = {}
-        """The digest and the version that each artifact last had."""
-
-    def add(self, tracker: Tracker, artifact: PlainArtifact) -> int:
-        """Stores the artifact unless it is the same as its last version. Returns its version."""
-        digest, version = self._latest.get(artifact.name, (None, 0))
-        if digest != artifact.digest:
-            while _versioned(artifact.name, version) in self.names and not artifact.is_part:
-                version += 1
-            self.names.add(_versioned(artifact.name, version))
-            self._latest[artifact.name] = (artifact.digest, version)
-            _store_entries(tracker, _versioned(artifact.name, version), artifact)
-        if any(value for key, value in artifact.about.items() if key != "type"):
-            text = json.dumps(artifact.about, indent=2, default=str)
-            tracker.log_text(f"{_versioned(artifact.name, version)}.json", text, any_rank=True)
-        return version
-
-
-def _versioned(name: str, version: int) -> str:
-    return f"{name}-v{version}" if version else name
-
-
-def _store_entries(tracker: Tracker, name: str, artifact: PlainArtifact) -> None:
-    for path, uri in artifact.references.items():
-        tracker.log_artifact(uri, f"{name}/{path}", copy=False)
-    if artifact.is_part:  # One folder would supersede the other ranks' parts.
-        for path, file in artifact.files.items():
-            tracker.log_artifact(file, f"{name}/{path}", any_rank=True)
-    elif artifact.files:
-        with tempfile.TemporaryDirectory() as folder:
-            for path, file in artifact.files.items():
-                link = Path(folder, path)
-                link.parent.mkdir(parents=True, exist_ok=True)
-                link.symlink_to(file)
-            tracker.log_artifact(folder, name, any_rank=True)

@@ -67,6 +67,12 @@ class WandbHistory:
             self._inherited_steps += step - self.step
             self.step = step
 
+    def last_step(self) -> int | None:
+        """Returns the step of the last row that has values, to which a checkpoint then belongs."""
+        if self._held:
+            return self.step
+        return self.step - 1 if self.step else None
+
     def has_passed(self, step: int | None) -> bool:
         """Whether W&B drops what is logged for this step."""
         return step is not None and step < self.step - self._inherited_steps

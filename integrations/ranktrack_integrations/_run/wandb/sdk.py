@@ -10,7 +10,9 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import shutil
+import tempfile
 import threading
 import weakref
 from collections.abc import Callable
@@ -21,6 +23,7 @@ import wandb
 from wandb import util
 from wandb.proto import wandb_internal_pb2, wandb_settings_pb2
 from wandb.sdk import wandb_init, wandb_run, wandb_setup
+from wandb.sdk.artifacts.artifact_manifest_entry import ArtifactManifestEntry
 from wandb.sdk.artifacts.artifact_state import ArtifactState
 from wandb.sdk.artifacts.staging import get_staging_dir
 from wandb.sdk.data_types.base_types.wb_value import WBValue
@@ -55,6 +58,8 @@ HOOKS: dict[str, tuple[Any, str]] = {
     "restore": (wandb_run, "restore"),
     "stage file": (wandb.Artifact, "_add_local_file"),
     "fetch logged artifact": (wandb.Artifact, "_populate_after_save"),
+    "download artifact": (wandb.Artifact, "_download"),
+    "download entry": (ArtifactManifestEntry, "download"),
     "update artifact": (wandb.Artifact, "_update"),
 }
 """The private functions that the tap wraps, by what they do."""
@@ -117,6 +122,10 @@ def is_offline(settings: Any = None) -> bool:
     settings = settings or wandb_setup.singleton().settings_if_loaded
     mode = settings.mode if settings else os.environ.get("WANDB_MODE")
     return mode in ("offline", "dryrun")
+
+
+def is_shared(settings: Any) -> bool:
+    return bool(settings.mode == "shared")
 
 
 def id_from_environment() -> str | None:
@@ -323,7 +332,9 @@ def stage_file(stage: Callable[..., Any], artifact: Any, *args: Any, **kwargs: A
     return entry
 
 
-def mark_logged(artifact: Any, settings: Any, version: int, aliases: list[str]) -> None:
+def mark_logged(
+    artifact: Any, entity: str | None, project: str | None, version: int, aliases: list[str]
+) -> None:
     """Lets `artifact.wait` return, and deletes the staged copies, as W&B's uploader would."""
     if not artifact.is_draft():
         return
@@ -331,9 +342,68 @@ def mark_logged(artifact: Any, settings: Any, version: int, aliases: list[str]) 
         if path.is_relative_to(get_staging_dir()):
             path.unlink(missing_ok=True)
     result = pb.Result()
-    about = [settings.entity or "", settings.project, f"v{version}", sorted(aliases)]
+    about = [entity or "", project, f"v{version}", sorted(aliases)]
     result.response.log_artifact_response.artifact_id = _LOGGED_HERE + json.dumps(about)
     artifact._save_handle = ReadyResult(result)
+
+
+def references_of(artifact: Any) -> dict[str, dict[str, Any]]:
+    """Returns what the SDK needs in order to download each of an artifact's references."""
+    return {
+        str(entry.path): {"ref": entry.ref, "digest": entry.digest, "size": entry.size, "extra": entry.extra}
+        for entry in artifact.manifest.entries.values()
+        if not entry.local_path
+    }
+
+
+def rebuild(name: str, location: Path | str, about: dict[str, Any]) -> Any:
+    """Returns a draft of a stored artifact, whose entries are the run's own copies."""
+    artifact = wandb.Artifact(
+        re.sub(r"[^\w.-]", "-", name, flags=re.ASCII),
+        about["type"],
+        about.get("description"),
+        about.get("metadata"),
+    )
+    references = about.get("references", {})
+    for path, fields in references.items():
+        artifact.manifest.add_entry(ArtifactManifestEntry(path=path, **fields))
+    if isinstance(location, str) and not references:
+        artifact.add_reference(location, checksum=False)
+    elif isinstance(location, Path):
+        files = sorted(location.rglob("*")) if location.is_dir() else [location]
+        for file in filter(Path.is_file, files):
+            path = file.relative_to(location).as_posix() if file != location else Path(name).name
+            artifact.add_file(str(file), path, skip_cache=True, policy="immutable")
+    artifact.finalize()
+    return artifact
+
+
+def download(fetch: Callable[..., Any], artifact: Any, root: str, **options: Any) -> Any:
+    """Wraps the SDK's download, which would ask the server for the files of an artifact that a run has."""
+    if not was_logged_here(artifact):
+        return fetch(artifact, root, **options)
+    Path(root).mkdir(parents=True, exist_ok=True)
+    for path in artifact.manifest.entries:
+        try:
+            if path.startswith(str(options.get("path_prefix") or "")):
+                artifact.get_entry(path).download(root, options.get("skip_cache"))
+        except FileNotFoundError as error:
+            if not options.get("allow_missing_references"):
+                raise
+            wandb.termwarn(str(error))
+    return root
+
+
+def download_entry(fetch: Callable[..., Any], entry: Any, root: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Wraps the download of one file. All ranks may ask for the same path, so a whole copy is moved there."""
+    artifact = entry.parent_artifact()
+    if not (was_logged_here(artifact) and entry.local_path):
+        return fetch(entry, root, *args, **kwargs)
+    path = Path(artifact._add_download_root(root), entry.path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent.parent) as folder:
+        Path(shutil.copy(entry.local_path, folder)).replace(path)
+    return os.path.join(artifact._add_download_root(root), entry.path)  # noqa: PTH118 - It keeps a leading "./".
 
 
 def was_logged_here(artifact: Any) -> bool:

@@ -19,7 +19,8 @@ import wandb
 from ranktrack._model.earlier import EarlierRun
 from ranktrack_integrations._run.patching import report, reporting
 from ranktrack_integrations._run.wandb import sdk, starting, streams, values
-from ranktrack_integrations._run.wandb.files import PlainArtifact, SaveCall
+from ranktrack_integrations._run.wandb.artifacts import PlainArtifact
+from ranktrack_integrations._run.wandb.files import SaveCall
 from ranktrack_integrations._run.wandb.history import WandbDefinition
 from ranktrack_integrations._run.wandb.stream import RunStream
 from ranktrack_integrations._run.wandb.summary import STATISTICS
@@ -138,7 +139,7 @@ class Interface(sdk.InterfaceShared):
         """Passes on one call of `wandb.log`."""
         row, items = values.of_row(run, data, user_step)
         row.setdefault(("_timestamp",), time.time())
-        if not publish_step:
+        if not publish_step or (step is not None and sdk.is_shared(sdk.settings_of(run))):
             step = None
         elif step is not None and type(step) is not int:
             step = sdk.pb.HistoryStep(num=step).num  # This raises for a step that W&B refuses.
@@ -160,10 +161,10 @@ class Interface(sdk.InterfaceShared):
         """Stores an artifact with the run's files, and tells the SDK that it has been uploaded."""
         version = 0
         if artifact.type not in _TABLE_TYPES and artifact.is_draft():  # A table's rows come with its `log`.
-            report("a W&B artifact is stored with the run's files: use_artifact will not find it by its name")
             with reporting(f"the artifact {artifact.name!r}"):
                 version = streams.ask(self.key, RunStream.add_artifact, _as_plain(artifact, aliases))
-        sdk.mark_logged(artifact, sdk.settings_of(run), version, list(aliases))
+        settings = sdk.settings_of(run)
+        sdk.mark_logged(artifact, settings.entity, settings.project, version, list(aliases))
 
     def publish_python_packages(self, working_set: Any) -> None:
         """Does nothing: listing the packages is slow, and the tracker has its own provenance."""
@@ -243,18 +244,19 @@ def interface_of(run: Any) -> Interface | None:
 
 def _as_plain(artifact: Any, aliases: list[str]) -> PlainArtifact:
     entries = artifact.manifest.entries.values()
+    about = {
+        "type": artifact.type,
+        "digest": artifact.digest,
+        "description": artifact.description,
+        "metadata": dict(artifact.metadata),
+        "references": sdk.references_of(artifact),
+    }
     return PlainArtifact(
         name=artifact.name,
-        digest=artifact.digest,
         files={
             str(entry.path): str(Path(entry.local_path).absolute()) for entry in entries if entry.local_path
         },
-        references={str(entry.path): str(entry.ref) for entry in entries if not entry.local_path},
-        about={
-            "type": artifact.type,
-            "aliases": sorted(set(aliases) - {"latest"}),
-            "description": artifact.description,
-            "metadata": dict(artifact.metadata),
-        },
+        aliases=frozenset(aliases) - {"latest"},
+        about=json.loads(json.dumps(about, default=str)),
         is_part=bool(artifact.distributed_id),
     )

@@ -19,13 +19,16 @@ from typing import Any, NamedTuple
 import wandb
 
 from ranktrack import TrackerError
+from ranktrack._journal.layout import is_run
+from ranktrack._journal.read.earlier import read_earlier
+from ranktrack._journal.read.search import find_run
 from ranktrack._model.earlier import EarlierRun
 from ranktrack._runtime import timeouts
 from ranktrack_integrations._run.patching import report
 from ranktrack_integrations._run.tracking import tracking, variable
 from ranktrack_integrations._run.trials import Labels
-from ranktrack_integrations._run.wandb import sdk, streams
-from ranktrack_integrations._run.wandb.files import ArtifactVersions
+from ranktrack_integrations._run.wandb import attaching, sdk, streams
+from ranktrack_integrations._run.wandb.artifacts import ArtifactVersions
 from ranktrack_integrations._run.wandb.stream import RunState, RunStream
 from ranktrack_integrations._run.wandb.summary import OWN_KEYS
 
@@ -82,12 +85,16 @@ def start(settings: Any, given: dict[str, Any], config: dict[str, Any]) -> Start
     if settings.sweep_id and not reaches_wandb():
         report("the sweep gets no results, since W&B is not an online backend of this run")
     labels = _labels(settings, given, config)
+    joined = _run_to_join(settings, labels)
     with tracking.lock:
         is_separate = any(not (other.is_finished or other.is_separate) for other in streams.own())
-        state = RunState(labels, Path(settings.files_dir), bool(wandb.patched["tensorboard"]), config)
+        syncs_tensorboard = bool(wandb.patched["tensorboard"])
+        state = RunState(labels, Path(settings.files_dir), syncs_tensorboard, config, settings.run_job_type)
         resumed = None
-        if labels["run_id"] or labels["fork"] or not is_separate:
-            resumed = _continue_earlier_run(state, settings)
+        if joined:
+            resumed = _attach(state, settings, given, joined)
+        elif labels["run_id"] or labels["fork"] or not is_separate:
+            resumed = _continue_earlier_run(state, settings, given)
         stream = RunStream(state, is_separate=is_separate)
         run_id = stream.start(int(settings.resume_from.value) if settings.resume_from else None)
         if resumed and set(resumed.tags) - set(settings.run_tags or resumed.tags):
@@ -96,7 +103,38 @@ def start(settings: Any, given: dict[str, Any], config: dict[str, Any]) -> Start
     return StartedRun(stream, run_id, resumed)
 
 
-def _continue_earlier_run(state: RunState, settings: Any) -> EarlierRun | None:
+def _run_to_join(settings: Any, labels: Labels) -> Path | None:
+    """Returns the run that `--attach` or a secondary's id names. It may wait, so no lock must be held."""
+    root = Path(tracking.launch.root)
+    given = variable("attach")
+    run_id = variable("run_id") or labels["run_id"] or labels["outer_id"]
+    if tracking.is_made_by_script:
+        return None
+    if given:
+        run_dir = tracking.use().run_dir  # The tracker has found it, and "latest" may be another by now.
+        with contextlib.suppress(TrackerError):  # A rank other than 0 need not see the folder.
+            return run_dir or find_run(given, root)
+        return root / given
+    if run_id and not settings.x_primary and attaching.find_primary(run_id, labels):
+        return root / run_id
+    return None
+
+
+def _attach(state: RunState, settings: Any, given: dict[str, Any], run: Path) -> EarlierRun | None:
+    """Makes `state` add to a run. Returns that run if the script has asked to resume it."""
+    state.labels = attaching.as_attached(state.labels, run, settings, given)
+    own_part = _look_up(state.labels, None)
+    state.history.continue_at(own_part.next_step if own_part else 0)
+    if not (settings.resume and is_run(run)) or sdk.is_shared(settings):
+        return None
+    training = read_earlier(run)
+    state.history.continue_at(training.next_step)
+    state.history.summary.resume(training)
+    state.config = training.config | state.config
+    return training
+
+
+def _continue_earlier_run(state: RunState, settings: Any, given: dict[str, Any]) -> EarlierRun | None:
     """Makes `state` go on from the run that it resumes, rewinds or forks, if there is one.
 
     Returns that run if the script has asked to resume it, and is therefore to see its labels and its config.
@@ -118,9 +156,15 @@ def _continue_earlier_run(state: RunState, settings: Any) -> EarlierRun | None:
     if not earlier:
         return None
 
+    folder = Path(tracking.launch.root, earlier.run_id)
+    if has_id and not branch_point and attaching.is_another_job(folder, earlier, settings, given):
+        tracking.leave_inherited_rank()
+        return _attach(state, settings, given, folder)
+
+    state.job_type = state.job_type or earlier.kept.get("job_type")
     is_asked_for = has_id and (settings.resume or settings.resume_from)
     state.history.continue_at(int(branch_point.value) + 1 if branch_point else earlier.next_step)
-    state.artifacts = finished.state.artifacts if finished else ArtifactVersions(earlier.artifacts)
+    state.artifacts = finished.state.artifacts if finished else ArtifactVersions(folder)
     if is_asked_for or branch_point:
         state.config = earlier.config | state.config
     if not is_asked_for:
@@ -184,7 +228,7 @@ def _labels(settings: Any, given: dict[str, Any], config: dict[str, Any]) -> Lab
     options = {
         "entity": settings.entity,
         "job_type": settings.run_job_type,
-        "mode": mode,
+        "mode": "online" if sdk.is_shared(settings) else mode,  # One uploader delivers for all processes.
         "dir": given.get("root_dir") and str(Path(given["root_dir"]).absolute()),
         "settings": {key: given[key] for key in ("base_url", "api_key") if given.get(key)},
     }
@@ -220,6 +264,7 @@ def _as_earlier(stream: RunStream) -> EarlierRun:
         highest={},
         annotated={},
         artifacts=[],
+        kept={"job_type": state.job_type},
     )
 
 

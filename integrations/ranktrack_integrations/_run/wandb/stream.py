@@ -28,9 +28,10 @@ from ranktrack._journal.read.earlier import read_earlier
 from ranktrack._runtime import timeouts
 from ranktrack_integrations._run.patching import report, reporting
 from ranktrack_integrations._run.tracking import tracking, variable
-from ranktrack_integrations._run.trials import FinishStatus, Labels
+from ranktrack_integrations._run.trials import FinishStatus, Labels, labels_to_continue
 from ranktrack_integrations._run.wandb import sdk
-from ranktrack_integrations._run.wandb.files import ArtifactVersions, PlainArtifact, RunFiles, SaveCall
+from ranktrack_integrations._run.wandb.artifacts import ArtifactVersions, PlainArtifact
+from ranktrack_integrations._run.wandb.files import RunFiles, SaveCall
 from ranktrack_integrations._run.wandb.history import LoggedValues, WandbDefinition, WandbHistory, WandbRow
 from ranktrack_integrations._run.wandb.summary import KeyPath
 from ranktrack_integrations._run.wandb.values import LoggedObject
@@ -51,6 +52,7 @@ class RunState:
     syncs_tensorboard: bool
     config: dict[str, Any]
     """The run's config, as JSON would hold it."""
+    job_type: str | None
     history: WandbHistory = dataclasses.field(default_factory=WandbHistory)
     artifacts: ArtifactVersions = dataclasses.field(default_factory=ArtifactVersions)
     attachment: sdk.Attachment | None = None
@@ -74,7 +76,7 @@ class RunStream:
         self.process_id = os.getpid()
         self._lock = threading.RLock()
         self._source: WandbSource | None = None
-        self._files = RunFiles(state.folder)
+        self._files = RunFiles(state.folder, state.history.last_step)
         self._is_lent = False
         """Whether ranks that this process has spawned have the run."""
         self._run_id: str | None = None
@@ -89,7 +91,7 @@ class RunStream:
         # These tell what the tracker has of the summary, so that only changes are stored.
         self._annotations: dict[str, str] = {}
         """The `repr` of the latest value of every name that was ever annotated."""
-        self._shapes = repr([])
+        self._shapes = ""
         self._has_unstored_changes = False
 
     # Starting and ending
@@ -120,7 +122,7 @@ class RunStream:
     def lend(self) -> RunState:
         """Gives the run up to the ranks that this process has spawned. The next call here takes it back."""
         if self._is_connected:
-            self.state.labels |= {"run_id": self.run_id(), "outer_id": None, "fork": None, "params": None}
+            self.state.labels = labels_to_continue(self.state.labels, self.run_id())
             self.store_the_rest()
             tracking.drop()
             self._is_lent = True
@@ -238,7 +240,13 @@ class RunStream:
 
     def add_artifact(self, artifact: PlainArtifact) -> int:
         """Stores an artifact, and returns its version."""
-        return self.state.artifacts.add(self._connect().tracker, artifact)
+        return self.state.artifacts.add(self._connect(), artifact, self.state.history.last_step())
+
+    def wait_until_stored(self) -> None:
+        self._connect().wait_until_stored()
+
+    def use_artifact(self, run: Path, name: str, version: str) -> Path | str:
+        return self._connect().tracker.use_artifact(run, name, version)
 
     def alert(self, title: str, text: str, level: Any, pause: float) -> None:
         """Stores an alert.
@@ -316,6 +324,7 @@ class RunStream:
                 tracking.flush_before_end(self.store_the_rest)
             with self._lock:
                 self._store_config(source)
+                self._store_shapes(source)
                 for name, definition in self.state.history.definitions.items():
                     self._store_definition(source, name, definition)
             return source
@@ -395,10 +404,14 @@ class RunStream:
                     self._annotations[name] = repr(value)
                     with reporting(f"the summary's {name!r}"):
                         source.tracker.annotate(summary={source.key(name): value})
-            shapes = self.state.history.summary.shapes()
-            if repr(shapes) != self._shapes:
-                self._shapes = repr(shapes)
-                source.keep({"shapes": shapes})
+            self._store_shapes(source)
+
+    def _store_shapes(self, source: WandbSource) -> None:
+        """Stores what a resume needs beyond the values: the summary's nesting, and the job type."""
+        shapes = self.state.history.summary.shapes()
+        if repr(shapes) != self._shapes:
+            self._shapes = repr(shapes)
+            source.keep({"shapes": shapes, "job_type": self.state.job_type})
 
     def _store_held_row(self, source: WandbSource) -> None:
         """Stores the uncommitted row provisionally, so that it survives a SIGKILL."""

@@ -1,8 +1,8 @@
 """Puts the tap's hooks into W&B's SDK.
 
 The main hook puts `Service` in the place of the SDK's helper process. Each of the others replaces one use of
-W&B's server, so that a script needs no account and no network. `wandb.Api`, `use_artifact` and sweeps still
-talk to W&B.
+W&B's server, so that a script needs no account and no network. `wandb.Api` and sweeps still talk to W&B, and
+so does `use_artifact` for what no run has.
 """
 
 from __future__ import annotations
@@ -18,11 +18,13 @@ from urllib.parse import unquote, urlsplit
 
 import wandb
 
+from ranktrack import TrackerError
+from ranktrack._model.entries import ReferenceEntry
 from ranktrack._model.secrets import process_masker
 from ranktrack_integrations._run import parent
 from ranktrack_integrations._run.patching import report, reporting, wrap
-from ranktrack_integrations._run.tracking import tracking
-from ranktrack_integrations._run.wandb import sdk, starting, streams
+from ranktrack_integrations._run.tracking import tracking, variable
+from ranktrack_integrations._run.wandb import artifacts, sdk, starting, streams
 from ranktrack_integrations._run.wandb.files import SaveCall
 from ranktrack_integrations._run.wandb.service import Interface, Service, interface_of
 from ranktrack_integrations._run.wandb.stream import RunStream
@@ -53,6 +55,8 @@ def install() -> None:
     sdk.hook("log artifact", _if_tapped(_log_artifact))
     sdk.hook("stage file", sdk.stage_file)
     sdk.hook("fetch logged artifact", sdk.fill_in_logged)
+    sdk.hook("download artifact", sdk.download)
+    sdk.hook("download entry", sdk.download_entry)
     sdk.hook("update artifact", _update_artifact)
     sdk.hook("restore", _restore)
     wrap(wandb, "restore", _restore)
@@ -278,18 +282,58 @@ def _log_artifact(log: Original, _: Interface, run: Any, *args: Any, **kwargs: A
     return log(sdk.offline_twin(run), *args, **kwargs)
 
 
-def _use_artifact(use: Original, _: Interface, run: Any, *args: Any, **kwargs: Any) -> Any:
-    """Fetches an artifact from W&B, without recording on W&B that this run has used it."""
+def _use_artifact(use: Original, interface: Interface, run: Any, *args: Any, **kwargs: Any) -> Any:
+    """Finds an artifact in the runs, or else on W&B, where the use is not recorded."""
     call = inspect.signature(use).bind(run, *args, **kwargs).arguments
     wanted = call["artifact_or_name"]
     if run.offline or not sdk.key_of_open(run) or not isinstance(wanted, str | wandb.Artifact):
         return use(run, *args, **kwargs)
-    report("use_artifact fetches from W&B as before, but the run does not record that it did")
-    if isinstance(wanted, str):
-        return sdk.api(sdk.settings_of(run)).artifact(wanted, call.get("type"))
-    if wanted.is_draft() and not sdk.was_logged_here(wanted):
-        run.log_artifact(wanted, aliases=call.get("aliases"))
-    return wanted.wait()
+    if isinstance(wanted, wandb.Artifact):
+        if wanted.is_draft() and not sdk.was_logged_here(wanted):
+            run.log_artifact(wanted, aliases=call.get("aliases"))
+        if sdk.was_logged_here(wanted):
+            with reporting("the use of an artifact"):
+                _stored_artifact(interface, run, wanted.wait().qualified_name.lstrip("/"), None)
+        return wanted.wait()
+    try:
+        return _stored_artifact(interface, run, wanted, call.get("type"))
+    except TrackerError as error:
+        raise wandb.errors.CommError(str(error)) from None
+    except artifacts.NotStored as error:
+        not_stored = str(error)
+    settings = sdk.settings_of(run)
+    if not sdk.has_account(settings):
+        raise wandb.errors.CommError(f"{not_stored}. To fetch it from W&B, log in there")
+    report("use_artifact fetches from W&B what no run has, but the run does not record that it did")
+    try:
+        return sdk.api(settings).artifact(wanted, call.get("type"))
+    except wandb.errors.CommError as error:
+        raise wandb.errors.CommError(f"{not_stored}. W&B says: {error}") from None
+
+
+def _stored_artifact(interface: Interface, run: Any, wanted: str, wanted_type: str | None) -> Any:
+    """Returns the artifact that a run has as [[ENTITY/]PROJECT/]NAME[:VERSION], and records its use."""
+    settings = sdk.settings_of(run)
+    entity = settings.entity
+    if wanted.count("/") > 1:
+        entity, wanted = wanted.split("/", 1)
+    if settings.entity not in (None, entity):
+        raise artifacts.NotStored(f"the artifact {wanted!r} is of another entity than this run")
+    streams.ask(interface.key, RunStream.wait_until_stored)
+    project = variable("project") or settings.project
+    stored = artifacts.find(wanted, Path(tracking.launch.root), run.id, project)
+    version = stored.version
+    # An artifact that was not logged through W&B has no type.
+    about = {"type": wanted_type or "model"} | version.entry.about
+    if wanted_type not in (None, about["type"]):
+        raise ValueError(
+            f"Supplied type {wanted_type} does not match type {about['type']} of artifact {wanted}"
+        )
+    location = streams.ask(interface.key, RunStream.use_artifact, stored.run, stored.name, version.label)
+    is_reference = isinstance(version.entry, ReferenceEntry) and about.get("references")
+    artifact = sdk.rebuild(stored.name, str(location) if is_reference else location, about)
+    sdk.mark_logged(artifact, entity, stored.project or project, version.number, stored.aliases)
+    return artifact.wait()
 
 
 def _link_artifact(link: Original, _: Interface, run: Any, artifact: Any, *args: Any, **kwargs: Any) -> Any:
