@@ -6,7 +6,7 @@ every few seconds, since a history of those states would swamp the journal.
 stalls.jsonl has the findings that the watchdog, another rank, makes while rank 0 is frozen. Only rank 0 may
 write the journal, so they need a file of their own.
 
-The ranks' curves are written from here too. `rank_curves` has their format and their reader.
+The ranks' curves and history are written from here too. `rank_curves` and `rank_history` have their formats.
 """
 
 from __future__ import annotations
@@ -24,8 +24,9 @@ from typing import NamedTuple
 import msgspec
 
 from ranktrack._journal import masking
-from ranktrack._journal.layout import RANKS, STALLS, replace_file
+from ranktrack._journal.layout import RANK_CURVES, RANKS, STALLS, replace_file
 from ranktrack._journal.rank_curves import CurveAppender, CurveFile
+from ranktrack._journal.rank_history import RankHistory
 from ranktrack._model.entries import FindingEntry, RunSummary
 from ranktrack._model.evidence import RankState
 from ranktrack._model.secrets import process_masker
@@ -103,10 +104,11 @@ class DiagnosisWriter:
     def __init__(self, warn: Warnings) -> None:
         self._warn = warn
         self._loop: Loop | None = None
+        self._history = RankHistory()
 
         # These fields hold what the caller has handed over.
         self._folder = Path()
-        self._snapshots: deque[bytes] = deque(maxlen=1)
+        self._snapshots: deque[tuple[bytes, bytes]] = deque(maxlen=1)
         self._rows: deque[list[tuple[CurveFile, bytes]]] = deque(maxlen=_MOST_WAITING_SAVES)
         self._ends_at = 0.0
 
@@ -126,7 +128,7 @@ class DiagnosisWriter:
         self._folder = folder
         self._rows.append(list(rows))
         if ranks:
-            self._snapshots.append(msgspec.json.encode(ranks))
+            self._snapshots.append((msgspec.json.encode(ranks), self._history.add(ranks.states, ranks.time)))
         self._ends_at = 0.0 if is_last else time.monotonic() + _IDLE_SECONDS
         if self._loop and self._loop.has_thread:
             self._loop.wake()
@@ -151,9 +153,11 @@ class DiagnosisWriter:
             with contextlib.suppress(OSError):
                 self._appenders.setdefault(file, CurveAppender(file)).append(self._folder, data)
                 self._unwritten[file] = b""
-        for data in snapshots:
+        for data, history in snapshots:
             with contextlib.suppress(OSError):
                 replace_file(self._folder / RANKS, masking.mask_lines(data, process_masker.known))
+                (self._folder / RANK_CURVES).mkdir(exist_ok=True)
+                replace_file(self._folder / self._history.name, history)
         if not is_last:
             return _IDLE_SECONDS
         for appender in self._appenders.values():
