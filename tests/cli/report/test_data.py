@@ -14,6 +14,9 @@ from ranktrack import make_tracker, read_run
 from ranktrack._cli.report import thinning
 from ranktrack._journal.read import series
 from ranktrack._journal.read.replay import Replay
+from ranktrack._model.entries import CodeEntry, CodeFile
+from tests.cli import incidents
+from tests.cli.histories import History
 from tests.cli.runs import record
 from tests.journal.storages import Journal, block
 
@@ -92,3 +95,43 @@ def test_without_the_extra_it_says_what_to_install(cli, monkeypatch):
     record("a", {})
     monkeypatch.setitem(sys.modules, "plotly", None)
     assert "pip install 'ranktrack[report]'" in cli("report", "a", status=1).stderr
+
+
+def test_a_straggler_is_not_called_the_suspect_of_an_ending_that_blames_nobody(cli):
+    states = [incidents.state(rank) for rank in range(4)]
+    text, data = written(cli, incidents.build("a", [incidents.finding("straggler", (3,))], states, "killed"))
+    assert "straggler: rank 3" in text
+    assert "Suspect:" not in text
+    assert [row["isSuspect"] for row in data["map"]["rows"]] == [False] * 4
+
+
+def test_code_is_compared_between_attempts_and_between_runs(cli):
+    def kept(text):
+        return CodeEntry(time=1.0, commit="c" * 40, files=[CodeFile("model.py", "size = 0\n", text)])
+
+    History("a").attempt(0, 5, kept("size = 1\n")).attempt(10, 15, kept("size = '<b>'\n"))
+    History("b").attempt(0, 5, kept("size = 3\n"))
+
+    def changed_lines(*runs):
+        return re.findall(r'class="(?:added|removed)">(.size.*)</span>', written(cli, *runs)[0])
+
+    hostile = "size = &#39;&lt;b&gt;&#39;"
+    assert changed_lines("a") == ["-size = 1", f"+{hostile}", "-size = 0", f"+{hostile}"]
+    assert changed_lines("a", "b") == [f"-{hostile}", "+size = 3"]
+
+
+def test_roles_and_the_versions_of_checkpoints_are_listed(cli):
+    Path("model.pt").write_text("weights")
+    with make_tracker(run_id="a", console="off", system_metrics=False) as tracker:
+        tracker.log_metrics({"loss": 1.0}, 0)
+        tracker.log_artifact("model.pt", step=10, aliases="best")
+        tracker.log_artifact("model.pt", step=20)
+    with make_tracker(attach="a", role="judge", console="off", system_metrics=False) as tracker:
+        tracker.log_metrics({"loss": 2.0}, 0)
+        tracker.log_table("answers", [{"answer": "forty-two"}], 0)
+    text, data = written(cli, "a")
+    values = {curve["key"]: curve["runs"][0]["lines"][0]["values"] for curve in data["curves"]["keys"]}
+    assert values == {"loss": [1.0], "judge/loss": [2.0]}
+    cells = "|".join(re.findall("<td[^>]*>(.*?)</td>", text))
+    for row in ("judge|judge.1|finished", "model.pt|v1|20|latest", "model.pt|v0|10|best", "forty-two"):
+        assert row in cells

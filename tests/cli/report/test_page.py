@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from ranktrack import make_tracker
+from ranktrack._journal.rank_history import read_history
 from tests.cli.histories import History, cause
 from tests.cli.report.browser import IS_DRAWN, chromium, opened
 from tests.cli.report.simulated import HOUR, SLOW_FROM, job_with_straggler
@@ -73,6 +74,7 @@ def test_the_faulty_rank_of_a_real_job_is_found_on_the_page(ranks, report):
                 tracker.log_metrics({"progress": step / 7}, step)
 
     ranks(train, size=3)
+    assert read_history(Path("runs/real"))
     page = report("real", width=390)
     assert page.inner_text("#suspect strong").startswith("rank 2 ")
     assert "nonfinite: rank 2" in page.inner_text("#happened")
@@ -80,6 +82,7 @@ def test_the_faulty_rank_of_a_real_job_is_found_on_the_page(ranks, report):
     assert page.evaluate("document.documentElement.scrollWidth") == 390
     assert (drawn_rows(page, "loss not finite")["2"] == 1).any()
 
+    page.click("#quantities >> text=Step time")
     page.click("text=Show the moment")
     assert page.inner_text("#quantities [aria-pressed=true]") == "Loss"
     assert page.is_visible("text=Show the whole run")

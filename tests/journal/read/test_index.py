@@ -239,6 +239,7 @@ def test_a_short_run_is_held_whole_and_can_be_pickled():
     assert {path.name for path in run.dir.iterdir()} <= {
         "journal.jsonl",
         "ranks.json",
+        "rank-curves",
         "synopsis",
         "run.json",
         "writer.lock",

@@ -71,11 +71,13 @@ def read_history(folder: Path) -> list[Sample]:
 
 def sample_of(states: Sequence[RankState], now: float) -> Sample:
     ranks = np.array([state.rank for state in states], "<u4")
-    columns = [list(map(_waiting, states))]
-    for key in QUANTITIES[1:]:
-        gauges = (state.usage and state.usage.gauge(key) for state in states)
-        columns.append([gauge.own if gauge else math.nan for gauge in gauges])
-    return Sample(now, [_reading(ranks, values) for values in np.array(columns, "<f4")])
+    memory = {key: [math.nan] * len(states) for key in QUANTITIES[1:]}
+    for index, state in enumerate(states):
+        for gauge in state.usage.gauges if state.usage else ():
+            if gauge.key in memory:
+                memory[gauge.key][index] = gauge.own
+    columns = np.array([list(map(_waiting, states)), *memory.values()], "<f4")
+    return Sample(now, [_reading(ranks, values) for values in columns])
 
 
 def thinned(samples: Sequence[Sample], count: int) -> list[Sample]:

@@ -188,7 +188,7 @@ optimizer = torch.optim.SGD([weight], lr=0)
 for loss in sys.argv[2:]:
     (weight.sum() + float(loss)).backward()
     optimizer.step()
-while sum(path.stat().st_size > 0 for path in Path("runs").glob("*/rank-curves/*")) < int(sys.argv[1]):
+while sum(path.stat().st_size > 0 for path in Path("runs").glob("*/rank-curves/*.rows")) < int(sys.argv[1]):
     time.sleep(0.05)
 """
 

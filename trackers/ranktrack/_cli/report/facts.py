@@ -6,21 +6,24 @@ import base64
 import io
 import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from PIL import Image
 
 from ranktrack._cli.commands import compare, why
-from ranktrack._cli.render import endings, findings, nodes, sections, terminal, watched
+from ranktrack._cli.render import endings, findings, nodes, roles, sections, terminal, watched
+from ranktrack._cli.report import code_changes
 from ranktrack._cli.report.thinning import ordered_keys
 from ranktrack._cli.runs import RunDetails
 from ranktrack._diagnosis.findings import ERROR_AFTER_FINISH
 from ranktrack._diagnosis.rules.wording import duration, ranks_on_hosts, some_ranks
 from ranktrack._journal import files
 from ranktrack._journal.read import scanning
-from ranktrack._model.entries import ConsoleEntry, ImageEntry, MediaEntry
+from ranktrack._model.artifacts import aliases_of
+from ranktrack._model.entries import ConsoleEntry, ReferenceEntry
 from ranktrack._model.hosts import RANKS_BY_HOST
 from ranktrack._model.text import cut
 
@@ -37,7 +40,7 @@ _LONGEST_TEXT = 20_000
 _IMAGE_SIDE = 720
 _LARGEST_PNG = 100_000
 _HISTOGRAM_BINS = 40
-_TIME_PARTS = {"training": "training", **endings._PART_NAMES, "paused": "paused"}
+_TIME_PARTS = {"startup": "start-up", "abandoned": "rewound steps", "restarts": "restarting"}
 
 
 class Cell(NamedTuple):
@@ -91,6 +94,10 @@ def of_run(run: RunDetails) -> dict[str, Any]:
         "annotated": _table(("Name", "Value"), sorted(run.annotated.items())),
         "provenance": _table(("Name", "Value"), provenance.items()),
         "attempts": _attempts(run),
+        "roles": _roles(run),
+        "role_troubles": list(filter(None, map(roles.trouble, run.roles)))[:_MOST_OF_A_KIND],
+        "patches": code_changes.of_run(run),
+        "inputs": _table(("From run", "Name", "Version"), contents.inputs),
         "checkpoints": _checkpoints(run),
         **_records(run),
         "images": _latest_files(run, "images"),
@@ -121,6 +128,8 @@ def of_runs(runs: Sequence[RunDetails]) -> dict[str, Any]:
     return {
         "title": f"{len(runs)} runs compared",
         "results": _table(["Run", "Status", "Time", "Step", *few_params, *names], rows, len(runs)),
+        "patches": code_changes.of_runs(runs),
+        "run_count": len(runs),
         "results_left_out": len(keys) + len(annotated) - len(names),
         "params": _table(
             ["Param", *labels], ([name, *(cell.plain for cell in row)] for name, row in params.items())
@@ -129,9 +138,9 @@ def of_runs(runs: Sequence[RunDetails]) -> dict[str, Any]:
 
 
 def suspects_of(run: RunDetails) -> list[int]:
-    """Returns the ranks that the cause blames, or else those of the unresolved findings."""
+    """Returns the ranks that the cause blames, or without a cause those of the unresolved findings."""
     cause = run.ending.cause if run.ending else None
-    return list(cause.suspects if cause and cause.suspects else run.suspect_ranks)
+    return list(cause.suspects if cause else run.suspect_ranks)
 
 
 def moment(seconds: float) -> str:
@@ -160,7 +169,8 @@ def _rounded(value: object) -> object:
 def _verdict(run: RunDetails) -> list[str]:
     """Returns a headline and its evidence."""
     if run.ending:
-        return run.ending.explanation
+        changes = endings.change_lines(run, terminal.LONGEST_LINE)
+        return [*run.ending.explanation, *(line.plain for line in changes)]
     if ERROR_AFTER_FINISH in run.replay.contents.texts:
         return ["The process failed after the script had finished this run."]
     if run.unresolved:
@@ -174,7 +184,7 @@ def _stacks(run: RunDetails) -> dict[str, Any] | None:
     snapshot = None if run.overview.status == "finished" else run.ranks
     if not snapshot:
         return None
-    suspects = dict.fromkeys(suspects_of(run), "suspect")
+    suspects = why.suspect_labels(run)
     groups = why.groups_of_alike_ranks(snapshot.states, suspects)
     absent = findings.absent_ranks(snapshot)
     return {
@@ -184,7 +194,7 @@ def _stacks(run: RunDetails) -> dict[str, Any] | None:
         "groups": [
             {
                 "heading": why.heading_of(states),
-                "is_suspect": states[0].rank in suspects,
+                "suspicion": suspects.get(states[0].rank),
                 "frames": cut(why.stack_of(states[0]), _LONGEST_TEXT),
                 "age": why.age_of(run, snapshot, states),
             }
@@ -210,8 +220,13 @@ def _wall_time(run: RunDetails) -> list[dict[str, Any]]:
     seconds = wall_time.seconds
     total = sum(seconds.values())
     return [
-        {"part": part, "name": name, "time": duration(seconds[part]), "share": f"{seconds[part] / total:.1%}"}
-        for part, name in _TIME_PARTS.items()
+        {
+            "part": part,
+            "name": _TIME_PARTS.get(part, part),
+            "time": duration(seconds[part]),
+            "share": f"{seconds[part] / total:.1%}",
+        }
+        for part in sorted(seconds, key=lambda part: -seconds[part])
         if seconds[part] > total / 2000
     ]
 
@@ -240,17 +255,46 @@ def _attempts(run: RunDetails) -> Table:
     return _table(("Attempt", "Started", "Ran", "Ranks", "Status", "Cause"), rows)
 
 
+def _roles(run: RunDetails) -> Table:
+    """Lists the attached processes, with those in trouble first."""
+    rows = (
+        [
+            each.role,
+            each.folder.name,
+            each.overview.status_text().plain,
+            each.overview.run.world_size,
+            each.overview.run.last_step,
+            roles.trouble(each),
+        ]
+        for each in sorted(run.roles, key=lambda each: not roles.trouble(each))
+    )
+    return _table(("Role", "Process", "Status", "Ranks", "Step", "Trouble"), rows)
+
+
 def _checkpoints(run: RunDetails) -> Table:
-    rows = [[name, str(path.relative_to(run.folder))] for name, path in run.artifacts.items()]
-    return _table(("Name", "Where"), [*rows, *run.references.items()])
+    """Lists the artifacts' versions, with those that have an alias first, and then the newest."""
+    found = []
+    for part in run.parts.all:
+        for key, versions in part.replay.contents.versions.items():
+            aliases = defaultdict(list)
+            for alias, version in aliases_of(versions).items():
+                aliases[version.label].append(alias)
+            for version in versions:
+                entry = version.entry
+                named = "rewound" if version.is_abandoned else ", ".join(aliases.get(version.label, ()))
+                where = entry.uri if isinstance(entry, ReferenceEntry) else entry.path
+                row = part.file_names.get(key, key), version.label, entry.step, named, where
+                found.append((version.label not in aliases, -entry.time, row))
+    rows = (row for _, _, row in sorted(found, key=lambda each: each[:2]))
+    return _table(("Name", "Version", "Step", "Aliases", "Stored as"), rows)
 
 
 def _records(run: RunDetails) -> dict[str, Any]:
     """Returns the latest rows of the user's tables, and the latest histograms."""
-    extents = scanning.extents(run.replay)
+    extents = run.extents()
     tables = []
     for key in sorted(extents.row_counts)[:_MOST_OF_A_KIND]:
-        rows = scanning.last_rows(run.replay, key, _LAST_ROWS)
+        rows = run.last_rows(key, _LAST_ROWS)
         names = list(dict.fromkeys(name for row in rows for name in row))
         shown = names[:_MOST_COLUMNS]
         table = _table(shown, ([_rounded(row.get(name)) for name in shown] for row in rows))
@@ -268,9 +312,7 @@ def _records(run: RunDetails) -> dict[str, Any]:
             "figures": sections.histogram_figures(histogram),
             "not_finite": histogram.nans + histogram.infinities,
         }
-        for key, (step, histogram) in sorted(
-            scanning.last_histograms(run.replay, keys, scanning.NEARBY).items()
-        )
+        for key, (step, histogram) in sorted(run.last_histograms(keys, scanning.NEARBY).items())
     ]
     return {
         "tables": {"shown": tables, "count": len(extents.row_counts)},
@@ -281,10 +323,11 @@ def _records(run: RunDetails) -> dict[str, Any]:
 def _latest_files(run: RunDetails, kind: str) -> dict[str, Any]:
     """Returns the images or media of each key's last step. Every key gets one before any gets a second."""
     latest = []
-    by_key: Mapping[str, Sequence[ImageEntry | MediaEntry]] = getattr(run.replay.contents, kind)
-    for key, entries in by_key.items():
-        at_last_step = [entry for entry in entries if entry.step == entries[-1].step]
-        latest += [(place, key, run.folder, entry) for place, entry in enumerate(at_last_step)]
+    for part in run.parts.all:
+        for key, entries in getattr(part.replay.contents, kind).items():
+            at_last_step = [entry for entry in entries if entry.step == entries[-1].step]
+            name = part.names.get(key, key)
+            latest += [(place, name, part.folder, entry) for place, entry in enumerate(at_last_step)]
     firsts = (each for each in latest if each[0] < _FILES_OF_A_KEY)
     chosen = sorted(firsts, key=lambda each: each[:2])[:_MOST_OF_A_KIND]
     shown = []

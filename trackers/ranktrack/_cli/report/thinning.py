@@ -24,7 +24,7 @@ from ranktrack._model.text import cut
 
 _POINTS = 200_000
 """All curves share about so many points, which take 5 to 7 MB."""
-_MOST_POINTS = 4000
+_MOST_POINTS = 2000
 """One curve gets no more than this, so that it is drawn at once."""
 _MOST_CURVES = 6000
 _LONGEST_KEY = 300
@@ -83,7 +83,8 @@ def _lines_of(of_run: dict[str, Curve], most: int) -> dict[str, list[dict[str, A
     lines = defaultdict(list)
     for replay, by_key in by_replay.items():
         axis_of = functools.cache(functools.partial(_axis, replay))
-        for key, part in thinned_parts(replay, list(by_key), most):
+        sharing = max(len(curve.sources) for curve in by_key.values())  # A role's processes add to one curve.
+        for key, part in thinned_parts(replay, list(by_key), max(2, most // sharing)):
             lines[by_key[key].key].append(_line(part, by_key[key].x, axis_of))
     return lines
 

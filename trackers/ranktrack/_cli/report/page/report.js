@@ -129,7 +129,7 @@ class RankMap {
       margin: { l: 10, r: 8, t: 36, b: 28 },
       xaxis: axis({ ...xaxis, ticks: "outside", tickcolor: colour("rule") }),
       yaxis: axis({ ...yaxis, fixedrange: true, showgrid: false, ticks: "", ticklabelstandoff: 6 }),
-      yaxis2: axis({ ...yaxis2, fixedrange: true, nticks: 4, rangemode: "tozero", ticksuffix: QUANTITIES[this.quantity].suffix, minorloglabels: "none", ticklabelstandoff: 6 }),
+      yaxis2: axis({ ...yaxis2, fixedrange: true, nticks: 4, rangemode: "tozero", ticksuffix: QUANTITIES[this.quantity].suffix, minorloglabels: "complete", ticklabelstandoff: 6 }),
       hovermode: "closest",
       shapes: marks.shapes,
       annotations: marks.annotations,
@@ -226,7 +226,7 @@ class RankMap {
     return this.heatmap(cells, binned, scale.level, describe, { name: "values", colorscale });
   }
 
-  // A rank that is silent or has a NaN is drawn over whichever quantity is shown.
+  // Silence is drawn over whichever quantity is shown, and a NaN over the loss.
   troubleTraces(cells) {
     const traces = [];
     const legend = [];
@@ -234,6 +234,7 @@ class RankMap {
       ["loss", Infinity, "alarm", "loss not finite"],
       ["waiting", SILENT, "ink", "silent"],
     ]) {
+      if (quantity === "loss" && quantity !== this.quantity) continue;
       if (!this.map.quantities[quantity]?.rows.flat().some((value) => Number(value) === code)) continue;
       const binned = this.binned(quantity, cells, (value) => Number(value === code));
       const colorscale = [[0, colour(fill)], [1, colour(fill)]];
@@ -282,7 +283,7 @@ class RankMap {
     const marker = { symbol: "x", size: 13, color: colour("alarm"), line: { color: colour("panel"), width: 1 } };
     const trace = { name: "endings", x: [], y: [], text: [], mode: "markers", hoverinfo: "text", marker, cliponaxis: false };
     const rowsOf = (ranks) => this.rows.flatMap((row, index) => (ranks.includes(row.rank) ? [index] : []));
-    const secondsInPixel = (range[1] - range[0]) / this.target.clientWidth;
+    const secondsInPixel = (range[1] - range[0]) / (this.target.clientWidth - 130);
     const labelled = [];
     const label = (time, text, fill) => {
       const isCrowded = labelled.some((other) => Math.abs(other - time) < 100 * secondsInPixel);
@@ -441,7 +442,7 @@ class Curves {
     const mode = line.steps.length < 40 ? "lines+markers" : "lines";
     const look = { color, width: 1.5, dash: line.isAbandoned ? "dot" : "solid", simplify: false };
     const finite = { x: [], y: [], text: [], hoverinfo: "text", mode, line: look, marker: { color, size: 5 } };
-    const marker = { symbol: "x", color: data.runs.length > 1 ? color : colour("alarm") };
+    const marker = { symbol: "x", size: 5, color: data.runs.length > 1 ? color : colour("alarm") };
     const others = { x: [], y: [], text: [], hoverinfo: "text", mode: "markers", yaxis: "y2", marker };
     const whose = data.runs.length > 1 ? `${inert(data.runs[run])}<br>` : "";
     line.steps.forEach((step, index) => {
