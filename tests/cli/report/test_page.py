@@ -179,6 +179,7 @@ def test_hostile_text_stays_text_and_secrets_stay_masked(report, monkeypatch):
     assert hosts[0] in page.text_content("#map .ytick")
     assert hosts[0] in hover(page, page.locator("#map"), 2.5, 0)
     assert {"restart", "exception"} <= set(page.locator("#map .annotation-text").all_text_contents())
+    assert page.evaluate("document.getElementById('map').layout.xaxis.range[1]") < 20
     assert "No metrics have been logged" in page.inner_text("#curves")
 
     page = report("a", "b")

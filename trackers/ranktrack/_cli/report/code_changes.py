@@ -50,8 +50,8 @@ def of_runs(runs: Sequence[RunDetails]) -> list[Patch]:
     return [
         _between(
             f"From {having[0].overview.label} to {run.overview.label}",
-            diff._code_of(having[0].replay, None),
-            diff._code_of(run.replay, None),
+            diff.code_of(having[0].replay, None),
+            diff.code_of(run.replay, None),
         )
         for run in having[1 : 1 + _MOST_PATCHES]
     ]
@@ -59,7 +59,7 @@ def of_runs(runs: Sequence[RunDetails]) -> list[Patch]:
 
 def _between(title: str, old: Code, new: Code) -> Patch:
     notes = []
-    if not diff._add_committed_files(old, new):
+    if not diff.add_committed_files(old, new):
         notes.append("What changed between the commits is not shown: write the report in a checkout of both.")
     before, after = ({"commit": each.commit, **each.packages} for each in (old, new))
     for name in sorted({*before, *after}):

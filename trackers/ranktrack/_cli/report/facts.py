@@ -31,6 +31,7 @@ MOST_FINDINGS = 50
 _MOST_ROWS = 200
 _MOST_OF_A_KIND = 12
 """The page has so many rows of one of its own tables, and so many stacks, images, histograms and so on."""
+_EARLIER_FAILURES = 3
 _FILES_OF_A_KEY = 6
 _LAST_ROWS = 10
 _MOST_COLUMNS = 20
@@ -61,6 +62,7 @@ def of_run(run: RunDetails) -> dict[str, Any]:
     overview = run.overview
     cause = run.ending.cause if run.ending else None
     suspects = suspects_of(run)
+    failed = [each for each in run.attempts[:-1] if each.cause]
     provenance = {name: value for name, value in run.provenance.items() if name != RANKS_BY_HOST}
     return {
         "title": overview.label,
@@ -94,6 +96,9 @@ def of_run(run: RunDetails) -> dict[str, Any]:
         "annotated": _table(("Name", "Value"), sorted(run.annotated.items())),
         "provenance": _table(("Name", "Value"), provenance.items()),
         "attempts": _attempts(run),
+        "earlier_failures": [
+            f"Attempt {each.number}: {each.explanation[0]}" for each in failed[-_EARLIER_FAILURES:]
+        ],
         "roles": _roles(run),
         "role_troubles": list(filter(None, map(roles.trouble, run.roles)))[:_MOST_OF_A_KIND],
         "patches": code_changes.of_run(run),

@@ -1,4 +1,4 @@
-"""Gathers the numbers for the map of ranks against time. Its times are seconds since the run began."""
+"""Gathers the numbers for the map of ranks against time. `_Clock` says what its times are."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ from ranktrack._model.arrays import Floats, Indexes
 from ranktrack._model.entries import FindingEntry
 
 _COLUMNS = 1000
+_OPEN_END = 1e9
+"""The last attempt counts as this long, since a step may be later than its last sign of life."""
 _MOST_SUSPECTS = 16
 _ODDEST = 4
 """A large job has rows for so many suspects, and for so many ranks that differed most in each quantity."""
@@ -39,33 +41,51 @@ class _Strip(NamedTuple):
     values: Values
 
 
+class _Clock:
+    """Counts the seconds since the run began, without the gaps between attempts, which may be days."""
+
+    def __init__(self, attempts: Sequence[RunAttempt]) -> None:
+        spans = [max(0.0, each.ended - each.started) for each in attempts]
+        gap = sum(spans) / len(spans) / 50  # A sliver stays, to set the attempts apart.
+        self._times = []
+        self._seconds = []
+        elapsed = 0.0
+        for attempt, span in zip(attempts, [*spans[:-1], _OPEN_END], strict=True):
+            self._times += [attempt.started, attempt.started + span]
+            self._seconds += [elapsed, elapsed + span]
+            elapsed += span + gap
+
+    def __call__(self, times: float | Sequence[float] | Floats) -> Any:
+        return np.round(np.interp(times, self._times, self._seconds), 4).tolist()
+
+
 def rank_map(run: RunDetails) -> dict[str, Any] | None:
     """Returns the rows, their values and the marks, or None if nothing is known of the ranks."""
     strips: dict[str, list[_Strip]] = defaultdict(list)
     for quantity, strip in [*_step_strips(run), *_history_strips(run)]:
         if len(strip.values):
             strips[quantity].append(strip)
-    if not strips:
+    if not (strips and run.attempts):
         return None
-    start = run.overview.run.started
+    clock = _Clock(run.attempts)
     world_size = max(attempt.world_size for attempt in run.attempts)
     hosts = {rank: host for attempt in run.attempts for rank, host in attempt.hosts.items()}
     suspects = suspects_of(run)
     ranks = _chosen_ranks(run, strips, world_size, hosts)
-    findings = [_finding(run, entry) for entry in run.findings[:MOST_FINDINGS]]
+    findings = [_finding(run, entry, clock) for entry in run.findings[:MOST_FINDINGS]]
     return {
         "worldSize": world_size,
         "hostCount": len(set(hosts.values())),
         "hasMoved": any(hosts[rank] != host for each in run.attempts for rank, host in each.hosts.items()),
-        "duration": max(run.overview.duration, *(each[-1].ends[-1] - start for each in strips.values())),
+        "duration": clock(max(run.attempts[-1].ended, *(each[-1].ends[-1] for each in strips.values()))),
         "rows": [
             {"rank": rank, "host": hosts.get(rank, ""), "isSuspect": rank in suspects} for rank in ranks
         ],
-        "quantities": {quantity: _grid(each, ranks, start) for quantity, each in strips.items()},
+        "quantities": {quantity: _grid(each, ranks, clock) for quantity, each in strips.items()},
         "findings": findings,
-        "attempts": [_attempt(attempt, start) for attempt in run.attempts],
+        "attempts": [_attempt(attempt, clock) for attempt in run.attempts],
         "rewinds": [
-            (begin - start, end - start) for begin, end in series.abandoned_spans(run.replay) if end > start
+            clock(span) for span in series.abandoned_spans(run.replay) if span[1] > run.attempts[0].started
         ],
     }
 
@@ -94,7 +114,7 @@ def _oddest(strips: Sequence[_Strip]) -> list[int]:
     return [rank for rank in np.argsort(-sums)[:_ODDEST].tolist() if sums[rank] > 0]
 
 
-def _grid(strips: Sequence[_Strip], ranks: Sequence[int], start: float) -> dict[str, Any]:
+def _grid(strips: Sequence[_Strip], ranks: Sequence[int], clock: _Clock) -> dict[str, Any]:
     blocks = []
     for strip in strips:
         block = np.full((len(ranks), len(strip.ends)), np.nan, np.float32)
@@ -103,8 +123,8 @@ def _grid(strips: Sequence[_Strip], ranks: Sequence[int], start: float) -> dict[
             block[row, strip.columns[is_own]] = strip.values[is_own]
         blocks.append(block)
     return {
-        "starts": (np.concatenate([strip.starts for strip in strips]) - start).round(4).tolist(),
-        "ends": (np.concatenate([strip.ends for strip in strips]) - start).round(4).tolist(),
+        "starts": clock(np.concatenate([strip.starts for strip in strips])),
+        "ends": clock(np.concatenate([strip.ends for strip in strips])),
         "median": _numbers(np.concatenate([strip.median for strip in strips])),
         "rows": list(map(_numbers, np.hstack(blocks))),
     }
@@ -167,8 +187,7 @@ def _attempt_at(run: RunDetails, time: float) -> RunAttempt:
     return run.attempts[max(0, bisect.bisect(run.attempts, time, key=lambda each: each.started) - 1)]
 
 
-def _finding(run: RunDetails, entry: FindingEntry) -> dict[str, Any]:
-    start = run.overview.run.started
+def _finding(run: RunDetails, entry: FindingEntry, clock: _Clock) -> dict[str, Any]:
     quantity = _QUANTITY_OF_KIND.get(entry.what, "loss")
     if entry.what == "resource":
         quantity = "gpu_memory" if "GPU" in entry.text else "host_memory"
@@ -179,16 +198,15 @@ def _finding(run: RunDetails, entry: FindingEntry) -> dict[str, Any]:
         "kind": entry.what,
         "ranks": entry.ranks[:1000],
         "quantity": quantity,
-        "began": entry.began - start,
-        "ended": ended - start,
+        "began": clock(entry.began),
+        "ended": clock(ended),
     }
 
 
-def _attempt(attempt: RunAttempt, start: float) -> dict[str, Any]:
+def _attempt(attempt: RunAttempt, clock: _Clock) -> dict[str, Any]:
     cause = attempt.cause
     return {
         "number": attempt.number,
-        "started": attempt.started - start,
-        "cause": cause
-        and {"time": cause.cause.time - start, "reason": cause.reason, "ranks": cause.suspects},
+        "started": clock(attempt.started),
+        "cause": cause and {"time": clock(cause.cause.time), "reason": cause.reason, "ranks": cause.suspects},
     }

@@ -122,6 +122,7 @@ class RankMap {
       ticktext: this.rows.map((row, index) => this.label(row, index, isNarrow)),
     };
     const yaxis2 = { domain: [0, 140 / height], type: scale.isLog && this.quantity === "loss" ? "log" : "linear" };
+    if (this.quantity === "waiting") yaxis2.range = [-5, 105];
     const xaxis = { range: range.map((x) => x / this.unit), ticksuffix: this.suffix, anchor: "y2", showgrid: false };
     this.target.style.height = `${height + 64}px`;
     const layout = {
@@ -284,13 +285,17 @@ class RankMap {
     const trace = { name: "endings", x: [], y: [], text: [], mode: "markers", hoverinfo: "text", marker, cliponaxis: false };
     const rowsOf = (ranks) => this.rows.flatMap((row, index) => (ranks.includes(row.rank) ? [index] : []));
     const secondsInPixel = (range[1] - range[0]) / (this.target.clientWidth - 130);
-    const labelled = [];
-    const label = (time, text, fill) => {
-      const isCrowded = labelled.some((other) => Math.abs(other - time) < 100 * secondsInPixel);
-      if (isCrowded || time < range[0] || time > range[1]) return;
-      labelled.push(time);
-      const xanchor = time > range[0] + 0.8 * (range[1] - range[0]) ? "right" : "left";
-      annotations.push({ x: time / this.unit, y: 1, yref: "paper", xanchor, yanchor: "bottom", text, showarrow: false, font: { color: fill } });
+    const taken = [[-Infinity, range[0]], [range[1], Infinity]];
+    // A label goes to the first side of its line that has room, and is dropped if neither has.
+    const label = (time, text, color, anchors = ["left", "right"]) => {
+      const width = 7 * (text.length + 1) * secondsInPixel;
+      const spanOf = (anchor) => (anchor === "left" ? [time, time + width] : [time - width, time]);
+      const hasRoom = ([from, to]) => taken.every(([begin, end]) => to <= begin || from >= end);
+      const xanchor = anchors.find((anchor) => hasRoom(spanOf(anchor)));
+      if (!xanchor) return;
+      taken.push(spanOf(xanchor));
+      const place = { x: time / this.unit, y: 1, yref: "paper", xanchor, yanchor: "bottom" };
+      annotations.push({ ...place, text: inert(text), showarrow: false, font: { color } });
     };
     this.rows.forEach((row, index) => {
       if (!index || row.host === this.rows[index - 1].host) return;
@@ -300,13 +305,14 @@ class RankMap {
     this.map.findings.forEach((finding, index) => {
       const began = Math.max(finding.began, Math.min(range[0], finding.ended));
       shapes.push(verticalLine(finding.began / this.unit, colour("alarm")));
-      label(began, `<b>${index + 1}</b> ${inert(finding.kind)}`, colour("alarm"));
+      label(began, `${index + 1} ${finding.kind}`, colour("alarm"));
       const margin = Math.max(0, 6 * secondsInPixel - (finding.ended - finding.began) / 2);
       const span = { x0: (finding.began - margin) / this.unit, x1: (finding.ended + margin) / this.unit };
-      const look = { line: { color: colour("alarm"), width: 2 } };
-      if (finding.kind === "stall") Object.assign(look, { fillcolor: colour("stuck"), opacity: 0.9, layer: "between" });
+      const isHang = finding.kind === "stall";
+      const look = isHang ? { fillcolor: colour("stuck"), line: { width: 0 } } : { line: { color: colour("alarm") } };
+      const half = isHang ? 0.22 : 0.46;
       for (const row of rowsOf(finding.ranks)) {
-        shapes.push({ type: "rect", y0: row - 0.46, y1: row + 0.46, ...span, ...look });
+        shapes.push({ type: "rect", y0: row - half, y1: row + half, ...span, ...look });
       }
     });
     for (const { number, started, cause } of this.map.attempts) {
@@ -316,7 +322,7 @@ class RankMap {
       }
       if (!cause) continue;
       shapes.push(verticalLine(cause.time / this.unit, colour("alarm")));
-      label(cause.time, inert(cause.reason.replace("_", " ")), colour("alarm"));
+      label(cause.time, cause.reason.replace("_", " "), colour("alarm"), ["right", "left"]);
       for (const row of rowsOf(cause.ranks)) {
         trace.x.push(cause.time / this.unit);
         trace.y.push(row);
