@@ -131,13 +131,13 @@ def test_the_artifacts_of_an_older_release_count_by_their_order():
 
 @pytest.mark.slow
 def test_backends_get_versions_and_inputs_and_a_deleted_copy_names_them(ledger):
-    with make_tracker("ledger", run_id="a") as tracker:
+    with make_tracker("tensorboard,ledger", run_id="a") as tracker:  # The first overwrites old versions.
         train(tracker, range(5), best=[1])
         tracker.use_artifact("a", "model", "best")
     got = [(each["version"], each["step"], each["aliases"]) for each in ledger.records("Artifact")]
     assert got == [(f"v{step}", step, ["best"] * (step == 1)) for step in range(5)]
     assert [(each["run_id"], each["version"]) for each in ledger.records("Input")] == [("a", "v1")]
-    with pytest.raises(TrackerError, match="is gone, and it was delivered to ledger"):
+    with pytest.raises(TrackerError, match="is gone, and it was delivered to ledger\\."):
         text("a", "v0")
 
 

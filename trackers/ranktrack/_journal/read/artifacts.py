@@ -21,6 +21,8 @@ from ranktrack._model.records import TrackerError
 
 _MOST_LISTED = 20
 _LOCAL = "file://"
+_OVERWRITING = "comet", "mlflow", "tensorboard"
+"""These backends keep only the newest version of a name, and of each alias."""
 
 
 class Found(NamedTuple):
@@ -38,7 +40,8 @@ def fetch(run: Path, name: str, wanted: str) -> Found:
     marked = None
     # A copy that is still the wanted one after it was marked cannot have been on its way to deletion.
     while True:
-        folder, version = _choose(_versions(replays), run_id, name, wanted)
+        by_name = _versions(replays)
+        folder, version = _choose(by_name, run_id, name, wanted)
         entry = version.entry
         what = f"{name}:{version.label} of the run {run_id}"
         if isinstance(entry, ReferenceEntry):
@@ -52,6 +55,9 @@ def fetch(run: Path, name: str, wanted: str) -> Found:
     if path:
         return Found(run_id, version.label, path)
     backends = copies.backends_with(folder, version)
+    newer = [each.entry for _, each in by_name[name] if each.entry.time > entry.time]
+    if newer and set(entry.aliases) <= {alias for each in newer for alias in each.aliases}:
+        backends = [backend for backend in backends if backend not in _OVERWRITING]
     where = f"it was delivered to {', '.join(backends)}" if backends else "no backend is known to have it"
     raise TrackerError(f"the copy of {what} is gone, and {where}. An alias keeps a version's copy")
 
