@@ -105,6 +105,16 @@ def test_a_straggler_is_not_called_the_suspect_of_an_ending_that_blames_nobody(c
     assert [row["isSuspect"] for row in data["map"]["rows"]] == [False] * 4
 
 
+def test_a_live_run_is_shown_as_it_is_now(cli):
+    with make_tracker(run_id="a", console="off", system_metrics=False) as tracker:
+        tracker.log_metrics({"loss": 1.0}, 0)
+        tracker.flush()
+        text, data = written(cli, "a")
+    assert 'class="status running"' in text
+    assert "This is the run as it was on" in text
+    assert data["curves"]["keys"][0]["runs"][0]["lines"][0]["values"] == [1.0]
+
+
 def test_code_is_compared_between_attempts_and_between_runs(cli):
     def kept(text):
         return CodeEntry(time=1.0, commit="c" * 40, files=[CodeFile("model.py", "size = 0\n", text)])

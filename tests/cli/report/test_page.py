@@ -58,6 +58,16 @@ def hover(page, chart, x, y):
     return chart.locator(".hovertext").text_content()
 
 
+def zoom_in(page, chart):
+    """Drags across the middle of a chart."""
+    chart.scroll_into_view_if_needed()
+    box = chart.locator(".nsewdrag").first.bounding_box()
+    page.mouse.move(box["x"] + 0.3 * box["width"], box["y"] + 50)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 0.7 * box["width"], box["y"] + 50, steps=4)
+    page.mouse.up()
+
+
 @pytest.mark.preloaded("torch")
 def test_the_faulty_rank_of_a_real_job_is_found_on_the_page(ranks, report):
     def train(rank):
@@ -94,7 +104,6 @@ def test_the_faulty_rank_of_a_real_job_is_found_on_the_page(ranks, report):
 
 def test_the_odd_ranks_of_a_large_job_have_rows_with_their_hosts(report):
     page = report(job_with_straggler(2048, straggler=1234, silent=[77]))
-    assert "This is the run as it was" in page.inner_text("header")
     assert bold_labels(page) == ["rank 1234"]
     assert "node154" in page.text_content("#map")
     assert "Of 2,048 ranks on 256 hosts" in page.inner_text("#ranks")
@@ -110,6 +119,10 @@ def test_the_odd_ranks_of_a_large_job_have_rows_with_their_hosts(report):
     assert 0 < began * 60 < SLOW_FROM * HOUR
     page.click("#quantities >> text=Memory")
     assert "1 GiB" in hover(page, page.locator("#map"), 50, 0)
+    page.click("text=Show the whole run")
+    zoom_in(page, page.locator("#map"))
+    page.wait_for_selector("text=Show the whole run")
+    assert 15 < page.evaluate("document.getElementById('map').data[0].x[0]") < 21
 
 
 def test_curves_are_searched_zoomed_and_compared(report):
@@ -132,11 +145,7 @@ def test_curves_are_searched_zoomed_and_compared(report):
     assert chart.locator(".scatterlayer .trace").count() == 3
     assert hover(page, chart, 4, 10 / 7) == f"b{10.0 * (1 / 7)!r}step 4"
 
-    box = chart.locator(".nsewdrag").first.bounding_box()
-    page.mouse.move(box["x"] + 0.3 * box["width"], box["y"] + 50)
-    page.mouse.down()
-    page.mouse.move(box["x"] + 0.7 * box["width"], box["y"] + 50, steps=4)
-    page.mouse.up()
+    zoom_in(page, chart)
     page.wait_for_function("() => document.querySelector('.chart').layout.xaxis.range[0] > 3")
     assert chart.evaluate("({layout}) => layout.xaxis.range[1]") < 16
     page.check("#log-scale")

@@ -25,12 +25,17 @@ function swatch(background, className = "") {
 }
 
 function axis(settings) {
-  return { gridcolor: colour("rule"), zeroline: false, automargin: true, exponentformat: "SI", ...settings };
+  const look = { gridcolor: colour("rule"), zeroline: false, automargin: true };
+  return { ...look, exponentformat: "SI", ticklabelstandoff: 4, ...settings };
 }
 
 function verticalLine(x, lineColour) {
   const line = { color: lineColour, width: 1, dash: "dot" };
   return { type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line };
+}
+
+function breakLine(trace) {
+  for (const list of [trace.x, trace.y, trace.text]) list.push(null);
 }
 
 function plot(target, traces, layout, buttons) {
@@ -121,16 +126,20 @@ class RankMap {
       tickvals: this.rows.map((_, index) => index),
       ticktext: this.rows.map((row, index) => this.label(row, index, isNarrow)),
     };
-    const yaxis2 = { domain: [0, 140 / height], type: scale.isLog && this.quantity === "loss" ? "log" : "linear" };
-    if (this.quantity === "waiting") yaxis2.range = [-5, 105];
+    const yaxis2 = {
+      domain: [0, 140 / height],
+      type: scale.isLog && this.quantity === "loss" ? "log" : "linear",
+      ticksuffix: QUANTITIES[this.quantity].suffix,
+      ...(this.quantity === "waiting" ? { range: [-5, 105] } : { rangemode: "tozero" }),
+    };
     const xaxis = { range: range.map((x) => x / this.unit), ticksuffix: this.suffix, anchor: "y2", showgrid: false };
     this.target.style.height = `${height + 64}px`;
     const layout = {
       height: height + 64,
       margin: { l: 10, r: 8, t: 36, b: 28 },
       xaxis: axis({ ...xaxis, ticks: "outside", tickcolor: colour("rule") }),
-      yaxis: axis({ ...yaxis, fixedrange: true, showgrid: false, ticks: "", ticklabelstandoff: 6 }),
-      yaxis2: axis({ ...yaxis2, fixedrange: true, nticks: 4, rangemode: "tozero", ticksuffix: QUANTITIES[this.quantity].suffix, minorloglabels: "complete", ticklabelstandoff: 6 }),
+      yaxis: axis({ ...yaxis, fixedrange: true, showgrid: false, ticks: "" }),
+      yaxis2: axis({ ...yaxis2, fixedrange: true, nticks: 4, minorloglabels: "complete" }),
       hovermode: "closest",
       shapes: marks.shapes,
       annotations: marks.annotations,
@@ -254,7 +263,7 @@ class RankMap {
       const trace = { name: `${row.rank}`, x: [], y: [], text: [], yaxis: "y2", hoverinfo: "text", isMarked };
       (grid.rows[index] ?? grid.median).forEach((value, column) => {
         const isDrawn = Number.isFinite(value) && (value >= 0 || this.quantity !== "waiting");
-        if (grid.starts[column] > grid.ends[column - 1]) [trace.x, trace.y, trace.text].forEach((each) => each.push(null));
+        if (grid.starts[column] > grid.ends[column - 1]) breakLine(trace);
         trace.x.push(grid.ends[column] / this.unit);
         trace.y.push(isDrawn ? value * factor : null);
         trace.text.push(isDrawn ? `${this.name(row)}<br>${format(value)}` : "");
@@ -282,7 +291,7 @@ class RankMap {
     const shapes = [];
     const annotations = [];
     const marker = { symbol: "x", size: 13, color: colour("alarm"), line: { color: colour("panel"), width: 1 } };
-    const trace = { name: "endings", x: [], y: [], text: [], mode: "markers", hoverinfo: "text", marker, cliponaxis: false };
+    const trace = { name: "endings", x: [], y: [], text: [], mode: "markers", hoverinfo: "text", marker };
     const rowsOf = (ranks) => this.rows.flatMap((row, index) => (ranks.includes(row.rank) ? [index] : []));
     const secondsInPixel = (range[1] - range[0]) / (this.target.clientWidth - 130);
     const taken = [[-Infinity, range[0]], [range[1], Infinity]];
@@ -330,7 +339,7 @@ class RankMap {
       }
     }
     for (const [began, ended] of this.map.rewinds) {
-      const look = { fillcolor: colour("faint"), opacity: 0.4, line: { width: 0 } };
+      const look = { fillcolor: colour("faint"), opacity: 0.25, layer: "below", line: { width: 0 } };
       shapes.push({ type: "rect", x0: began / this.unit, x1: ended / this.unit, yref: "paper", y0: 0, y1: 1, ...look });
       label(began, "rewound", colour("muted"));
     }
@@ -419,15 +428,15 @@ class Curves {
   drawOne(curve, target) {
     const runs = curve.runs.filter(({ run }) => !this.hiddenRuns.has(run));
     const step = this.moment?.key === curve.key ? this.moment.step : NaN;
-    const hasAxis = Number.isNaN(step) && runs.every((run) => run.x && run.x === runs[0].x);
-    const x = hasAxis && runs.every((run) => run.lines.every((line) => line.xs.every(Number.isFinite))) ? runs[0]?.x : null;
+    const hasAxis = ({ x, lines }) => x && x === runs[0].x && lines.every((line) => line.xs.some(Number.isFinite));
+    const x = Number.isNaN(step) && runs.every(hasAxis) ? runs[0]?.x : null;
     const traces = runs.flatMap(({ run, lines }) => lines.flatMap((line) => this.traces(line, run, x)));
     const title = { text: x ? inert(x, 40) : curve.isOwn ? "sample" : "step", standoff: 4, font: { size: 11 } };
     const isLog = byId("log-scale").checked;
     const layout = {
       margin: { l: 30, r: 6, t: 10, b: 30 },
       xaxis: axis({ title, showgrid: false, linecolor: colour("rule"), ticks: "outside", tickcolor: colour("rule") }),
-      yaxis: axis({ type: isLog ? "log" : "linear", exponentformat: "e", nticks: 6, ticklabelstandoff: 4, minorloglabels: "complete" }),
+      yaxis: axis({ type: isLog ? "log" : "linear", exponentformat: "e", nticks: 6, minorloglabels: "complete" }),
       yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
       hovermode: "closest",
       hoverdistance: 60,
@@ -454,8 +463,9 @@ class Curves {
     line.steps.forEach((step, index) => {
       const value = line.values[index];
       const at = x ? line.xs[index] : step;
+      if (!Number.isFinite(at)) return; // The key on the x axis had no value yet.
       const trace = Number.isFinite(value) ? finite : others;
-      if (step < line.steps[index - 1]) [finite.x, finite.y, finite.text].forEach((each) => each.push(null));
+      if (step < line.steps[index - 1]) breakLine(finite);
       trace.x.push(at);
       trace.y.push(trace === finite ? value : 0.96);
       trace.text.push(`${whose}<b>${value}</b><br>step ${step}${x ? `, ${inert(x, 40)} ${at}` : ""}`);
