@@ -258,6 +258,7 @@ class RankMap {
   lineTraces() {
     const grid = this.map.quantities[this.quantity];
     const { format, factor = 1 } = QUANTITIES[this.quantity];
+    const hasMarked = this.rows.some((row) => this.isMarked(row));
     const traces = this.rows.map((row, index) => {
       const isMarked = this.isMarked(row);
       const trace = { name: `${row.rank}`, x: [], y: [], text: [], yaxis: "y2", hoverinfo: "text", isMarked };
@@ -268,7 +269,7 @@ class RankMap {
         trace.y.push(isDrawn ? value * factor : null);
         trace.text.push(isDrawn ? `${this.name(row)}<br>${format(value)}` : "");
       });
-      const color = colour(isMarked ? "alarm" : row.rank === null ? "accent" : "faint");
+      const color = colour(isMarked ? "alarm" : row.rank === null || !hasMarked ? "accent" : "faint");
       const hasMarkers = grid.ends.length < 40 || (isMarked && !this.hasAllRanks);
       const mode = hasMarkers ? "lines+markers" : "lines";
       return { ...trace, mode, marker: { size: 4, color }, line: { color, width: isMarked ? 1.8 : 1.2 } };
