@@ -5,6 +5,7 @@ The trainer's uploader delivers them, to BENCH_BACKEND. BENCH_PROCESSES and BENC
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import os
 import time
@@ -25,7 +26,7 @@ STEPS = SECONDS * STEPS_PER_SECOND
 
 
 def attached(number: int, ready: Barrier) -> None:
-    with make_tracker(attach="r", role="rollout", system_metrics=False, console="off") as tracker:
+    with make_tracker(attach="r", role="rollout", system_metrics=False, console="off", code="off") as tracker:
         tracker.flush()
         ready.wait()
         began = time.monotonic()
@@ -36,22 +37,35 @@ def attached(number: int, ready: Barrier) -> None:
 
 
 def uploaders() -> list[psutil.Process]:
-    children = psutil.Process().children(recursive=True)
-    return [each for each in children if "_delivery.process" in " ".join(each.cmdline())]
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if "_delivery.process" in " ".join(child.cmdline()):
+                found.append(child)
+    return found
+
+
+def cpu_of(processes: list[psutil.Process]) -> float:
+    """Returns the CPU seconds of these processes, and of the helpers of their SDKs."""
+    return sum(sum(each.cpu_times()[:2]) for one in processes for each in (one, *one.children()))
+
+
+def take_step(tracker: Tracker) -> None:
+    tracker.log_metrics(metrics(0))
+    time.sleep(0.1)
 
 
 def train(tracker: Tracker) -> tuple[float, float]:
     """Logs ten steps a second. Returns the percent of a core that this process and the uploaders take."""
 
     def cpu() -> tuple[float, float]:
-        return time.process_time(), sum(sum(each.cpu_times()[:2]) for each in running)
+        return time.process_time(), cpu_of(running)
 
     running = uploaders()
     began = time.monotonic()
     before = cpu()
     while time.monotonic() < began + SECONDS:
-        tracker.log_metrics(metrics(0))
-        time.sleep(0.1)
+        take_step(tracker)
     own, theirs = (100 * (b - a) / (time.monotonic() - began) for a, b in zip(before, cpu(), strict=True))
     return own, theirs
 
@@ -70,14 +84,19 @@ def main() -> None:
         alone, _ = train(tracker)
         for process in processes:
             process.start()
-        ready.wait(600)
+            take_step(tracker)
+        while ready.n_waiting < PROCESSES and all(process.is_alive() for process in processes):
+            take_step(tracker)
+        ready.wait(10)
         began = time.monotonic()
-        count = len(uploaders())
+        running = uploaders()
+        spent = -cpu_of(running)
         beside, uploader = train(tracker)
         logged_at = time.monotonic()
-        for process in processes:
-            process.join()
+        while any(process.is_alive() for process in processes):
+            take_step(tracker)
         ended_at = time.monotonic()
+        spent += cpu_of(running)
     assert tracker.run_dir
     stored = peers.stored(BACKEND, store, tracker.run_dir)
     for key in KEYS:
@@ -88,7 +107,8 @@ def main() -> None:
         f"{BACKEND}: points, all delivered once",
         f"{points:,}, at {points / (ended_at - began):,.0f} a second",
     )
-    show("uploader processes; their share of a core", f"{count}; {uploader:.0f}%")
+    show("uploader processes; their share of a core", f"{len(running)}; {uploader:.0f}%")
+    show("the uploader's CPU for a point", f"{1e6 * spent / points:.1f} us")
     show("the last process has ended after the logging", f"{ended_at - logged_at:.1f} s")
     show("the trainer's share of a core: alone; beside them", f"{alone:.2f}%; {beside:.2f}%")
     target("the trainer's extra share, in percent", beside - alone, at_most=1)

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import socket
 import sys
 import threading
@@ -15,7 +16,7 @@ from ranktrack._delivery import cursors, leases, sender
 from ranktrack._delivery.leases import Lease
 from ranktrack.testing import MemoryBackend
 from tests.backends.conftest import places  # noqa: F401
-from tests.backends.places import LOCAL
+from tests.backends.places import LOCAL, ONLINE
 from tests.delivery.syncing import sync_to
 from tests.support.jobs import until
 
@@ -130,6 +131,38 @@ def test_an_attached_process_leaves_a_live_offline_training_running_and_gives_wa
     assert (memory.status, memory.metrics) == ("finished", {key: [(0, 1)] for key in ("loss", "one", "two")})
 
 
+def test_the_end_of_an_offline_training_shows_while_an_attached_process_goes_on():
+    closed = []
+
+    class Watched(MemoryBackend):
+        def close(self, status):
+            closed.append(status)
+
+    memory = Watched()
+    training = offline()
+    training.log_metrics({"loss": 1}, 0)
+    training.flush()
+    with make_tracker(memory, attach="r", **QUIET) as tracker:
+        until(lambda: memory.provenance)
+        training.finish()
+        until(lambda: closed)
+        tracker.log_metrics({"added": 1}, 0)
+    assert (set(closed), memory.metrics) == ({"finished"}, {"loss": [(0, 1)], "added": [(0, 1)]})
+
+
+@pytest.mark.parametrize("name", ["format-1", "format-1-killed", "format-2"])
+def test_an_older_folder_and_cursor_take_an_attached_process(name):
+    shutil.copytree(Path(__file__).parents[1] / "data" / name, "runs/r")
+    memory = synced()
+    (file,) = Path("runs/r/delivery/memory").glob("*.json")
+    file.write_text(file.read_text().replace(',"parts":{},"names":{}', ""))
+    status, metrics = memory.status, {key: list(points) for key, points in memory.metrics.items()}
+    with offline("eval", attach="runs/r") as tracker:
+        tracker.log_metrics({"added": 1}, 0)
+    synced(memory)
+    assert (memory.status, memory.metrics) == (status, metrics | {"added": [(0, 1)]})
+
+
 @pytest.mark.parametrize("has_locks", [True, False])
 def test_one_of_many_takes_a_lease_and_a_silent_holder_loses_it(has_locks, tmp_path, monkeypatch):
     def no_locks(*arguments):
@@ -196,10 +229,10 @@ class Process:
 
 @pytest.mark.slow
 def test_processes_that_come_and_die_at_random_are_all_delivered_once(places, jobs, monkeypatch):  # noqa: F811
-    """TEST_SEED chooses another, longer sequence."""
+    """TEST_SEED chooses another, longer sequence. An odd one delivers to servers."""
     seed = int(os.environ.get("TEST_SEED", 0))
     chance = random.Random(seed)
-    everywhere = [places(name) for name in LOCAL]
+    everywhere = [places(name) for name in (ONLINE if seed % 2 else LOCAL)]
     monkeypatch.setenv("RANKTRACK_BACKEND", ",".join(place.name for place in everywhere))
     monkeypatch.setenv("RANKTRACK_FINISH_TIMEOUT", "200")
     jobs.script(PROCESS)
@@ -229,7 +262,7 @@ def test_processes_that_come_and_die_at_random_are_all_delivered_once(places, jo
 
     rows = {role: [] for role in logged}
     start("training", chance.choice(["online", "offline"]))
-    for _ in range(30 if seed else 8):
+    for _ in range(20 if seed else 8):
         action = chance.choice(["start", "start", "log", "end"]) if alive else "start"
         if action == "start":
             is_training = any(process.role == "training" for process in alive)

@@ -181,7 +181,7 @@ class Confirmed(Tagged, tag="confirmed", frozen=True):
 
 
 class GaveWay(Tagged, tag="gave way", frozen=True):
-    """An attached process's uploader is about to stop, so that the training's or a `sync` can deliver."""
+    """An attached process's uploader is about to stop, so that another can go on, as the training's."""
 
 
 class Done(Tagged, tag="done", frozen=True):

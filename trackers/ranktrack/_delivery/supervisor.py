@@ -176,12 +176,12 @@ class UploadSupervisor:
         name = task.backend
         instance = self._instances[name]
 
-        def start() -> UploaderHandle:
+        def start(task: UploadTask) -> UploaderHandle:
             if instance is None:
                 return UploaderProcess(task, cwd=self._cwd, environ=self._environs[name])
             return UploaderThread(task, instance, self._warn)
 
-        uploader = SharedUploader(task, start) if task.is_attached else start()
+        uploader = SharedUploader(task, start) if task.is_attached else start(task)
         self._uploaders[name] = uploader
         for report in uploader.take_user_reports():  # It may have failed to start.
             self._show(name, report)
@@ -240,7 +240,7 @@ class UploaderHandle(abc.ABC):
         self.delivered: bool | None = None
         """Whether the backend has the whole run. It is None while the uploader is at work."""
         self.gave_way = False
-        """Whether the uploader stops only because another has asked for the lock."""
+        """Whether the uploader stops only so that another can go on."""
         self._user_reports: list[UserReport] = []
 
     def poll(self) -> list[UserReport]:
@@ -469,7 +469,7 @@ class SharedUploader(UploaderHandle):
     which delivers the whole run. A thread does the watching, since the coordinator must not wait for a disk.
     """
 
-    def __init__(self, task: UploadTask, start: Callable[[], UploaderHandle]) -> None:
+    def __init__(self, task: UploadTask, start: Callable[[UploadTask], UploaderHandle]) -> None:
         super().__init__(task)
         self._start = start
         self._folder = cursors.folder_for(task.run, task.backend)
@@ -512,6 +512,7 @@ class SharedUploader(UploaderHandle):
             return
         if self._own:
             yield from self._own.poll()
+            self.next_task = self._own.next_task
             self.has_artifacts_to = max(self.has_artifacts_to, self._own.has_artifacts_to)
             if self._own.delivered is not None and self._own.gave_way:
                 self._own.close()
@@ -531,7 +532,7 @@ class SharedUploader(UploaderHandle):
         elif self._is_stopping or not self._thread.is_alive():
             yield Done(False)
         elif self._may_start.is_set():
-            self._own = self._start()
+            self._own = self._start(self.next_task)
             if self._is_finishing:
                 self._own.finish()
 

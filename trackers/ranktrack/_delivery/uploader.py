@@ -105,7 +105,7 @@ def _open(
     is_training_sent = cursor.status not in ("running", None) and not next(journal.read(cursor.offset), None)
     has_ended = is_training_sent and (task.is_attached or (task.is_sync and cursor.closed))
     cursor = destination.open(cursor, has_ended=has_ended)
-    return Uploader(task, journal, cursor, destination, retrier, stack)
+    return Uploader(task, journal, cursor, destination, retrier, stack, has_ended=has_ended)
 
 
 def _open_journal(folder: Path, reporter: Reporter) -> JournalReader:
@@ -141,6 +141,8 @@ class Uploader:
         destination: Destination,
         retrier: Retrier,
         stack: contextlib.ExitStack,
+        *,
+        has_ended: bool,
     ) -> None:
         """Takes the training's `journal`, and a `stack` that closes what the uploader opens."""
         self._task = task
@@ -149,6 +151,7 @@ class Uploader:
         self._control = retrier.control
         self._reporter = retrier.reporter
         self._stack = stack
+        self._was_opened_as_ended = has_ended
         self._answered = 0
         """How many records the backend has taken or refused."""
         self._answered_at_flush = 0
@@ -206,6 +209,7 @@ class Uploader:
                 if self._is_done():
                     self._send_the_rest()
                     return
+                self._reopen_for_a_new_status()
                 if any(sender.has_backlog for sender in self._senders):
                     continue
             except FolderMoved:
@@ -265,6 +269,17 @@ class Uploader:
             self._attached[folder.name] = self._sender(
                 folder, journal, cursor, PartNaming(folder, self._names)
             )
+
+    def _reopen_for_a_new_status(self) -> None:
+        """Has an attached process's uploader begin anew if the training has ended, or has started again.
+
+        A backend learns the run's status only when it is opened or closed.
+        """
+        has_changed = self._training.is_over != self._was_opened_as_ended
+        can_leave = not (self._control.is_finishing or any(each.has_files_under_way() for each in self._senders))
+        if self._task.is_attached and has_changed and can_leave:
+            self._reporter.send(GaveWay())
+            self._control.stop()
 
     def _is_done(self) -> bool:
         task = self._task
