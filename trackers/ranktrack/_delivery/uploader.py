@@ -276,7 +276,9 @@ class Uploader:
         A backend learns the run's status only when it is opened or closed.
         """
         has_changed = self._training.is_over != self._was_opened_as_ended
-        can_leave = not (self._control.is_finishing or any(each.has_files_under_way() for each in self._senders))
+        can_leave = not (
+            self._control.is_finishing or any(each.has_files_under_way() for each in self._senders)
+        )
         if self._task.is_attached and has_changed and can_leave:
             self._reporter.send(GaveWay())
             self._control.stop()
