@@ -35,6 +35,7 @@ from ranktrack._delivery.destination import (
 )
 from ranktrack._delivery.feed import Feed, FolderMoved
 from ranktrack._delivery.reports import (
+    GaveWay,
     Handed,
     Reporter,
     UploaderControl,
