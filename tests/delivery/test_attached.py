@@ -15,7 +15,7 @@ from ranktrack import Point, make_tracker, read_run
 from ranktrack._delivery import cursors, leases, sender
 from ranktrack._delivery.leases import Lease
 from ranktrack.testing import MemoryBackend
-from tests.backends.conftest import places  # noqa: F401
+from tests.backends.conftest import mlflow_server, places  # noqa: F401
 from tests.backends.places import LOCAL, ONLINE
 from tests.delivery.syncing import sync_to
 from tests.support.jobs import until
