@@ -57,7 +57,7 @@ def explain(folder: Path, *, as_json: bool) -> None:
         conclusion += terminal.wrapped(classify(error_after_finish).line, width, indent=2)[:3]
         conclusion.append(Text("  --json has the whole text", "dim"))
     elif not (run.unresolved or run.ending):
-        troubled = next(filter(None, map(roles.trouble, run.roles)), None)
+        troubled = next(filter(None, map(roles.trouble, sorted(run.roles, key=roles.urgency))), None)
         if troubled:
             conclusion += terminal.wrapped(f"The attached process {troubled}", width, "bold red")[:3]
         subject = "The training itself: " if troubled else ""

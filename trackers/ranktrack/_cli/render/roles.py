@@ -32,9 +32,11 @@ def lines(run: RunDetails, width: int, height: int = HEIGHT) -> list[Text]:
         by_role[process.role or ""].append(process)
     if not by_role:
         return []
+    for processes in by_role.values():
+        processes.sort(key=urgency)
     troubles = {role: list(filter(None, map(trouble, processes))) for role, processes in by_role.items()}
     found = [Text.assemble(("ROLES", "bold"), ("  --role NAME shows one", "dim"))]
-    for index, role in enumerate(sorted(by_role, key=lambda role: not troubles[role])):
+    for index, role in enumerate(sorted(by_role, key=lambda role: urgency(by_role[role][0]))):
         later = len(by_role) - index - 1
         room = height - len(found) - 1
         if room < 1 and later:
@@ -55,6 +57,11 @@ def lines(run: RunDetails, width: int, height: int = HEIGHT) -> list[Text]:
     return found
 
 
+def urgency(process: RunDetails) -> tuple[bool, bool]:
+    """Sorts the processes that have died or hang first, and then those with any other finding."""
+    return _state(process) in ("running", "finished"), not process.unresolved
+
+
 def trouble(process: RunDetails) -> str | None:
     """Says how a process has died, that it is frozen, or what has been found in it and has not passed."""
     name = process.folder.name
@@ -64,7 +71,8 @@ def trouble(process: RunDetails) -> str | None:
     if silence:
         return f"{name} has not reported for {terminal.span(silence)}: it, or its disk, may be frozen"
     if process.unresolved:
-        return f"{name}: {findings.title_of(process, process.unresolved[0], 0)}"
+        first = min(process.unresolved, key=lambda entry: entry.what != "stall")
+        return f"{name} has a finding, {findings.title_of(process, first, 0)}"
     return None
 
 

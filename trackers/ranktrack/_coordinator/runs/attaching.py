@@ -70,8 +70,10 @@ class SharedKeyWatch:
 
     def _look(self, folder: Path, wait: float) -> None:
         thread = start_thread("keys", lambda: _tell_of_shared_keys(attached.run_of(folder)), self._warn)
-        if thread.is_alive():
+        if thread.ident:
             thread.join(wait)
+        elif wait:  # Python 3.12 starts no thread at exit.
+            _tell_of_shared_keys(attached.run_of(folder))
 
 
 def _tell_of_shared_keys(run: Path) -> None:

@@ -307,7 +307,8 @@ class Runs:
         new = self._open_writer(plan)
         self._read_history(new)
         if old.can_move:
-            attached.move_all(old.folder, attached.run_of(new.folder))
+            with self._warn.on_error("moving the attached processes' folders"):
+                attached.move_all(old.folder, attached.run_of(new.folder))
             old.copy_into(new)
         else:
             self._warn(
