@@ -73,5 +73,5 @@ def _last_words(verdict: Verdict) -> list[str]:
     if verdict.reason != "native_crash":
         return []
     lines = [line for line in verdict.cause.text.splitlines() if line[:1].strip()]
-    words = [line for line in lines if not (line.startswith(verdict.line[:40]) or line.endswith(":"))]
+    words = [line for line in lines if not (verdict.line[:40] in line or line.endswith(":"))]
     return [cut(line, _LONGEST_LINE) for line in words[-_MOST_LAST_WORDS:]]
