@@ -473,7 +473,7 @@ class Worker:
         self.wait_for_run()
         if not self._can_reach_run():
             with contextlib.suppress(TrackerError):
-                self._expected_run_id = self._planner.plan(runs_before, message.config).run_id
+                self._expected_run_id = self._planner.plan(runs_before, message.config).public_id
 
         self.wait_until(self._have_others_followed, timeouts.WORKER_WELCOME)
         if runs_before and self.connection.knows_rank_zero:

@@ -24,7 +24,7 @@ from typing import Any
 from ranktrack._api.factory import open_separate_tracker
 from ranktrack._api.settings import resolve_settings
 from ranktrack._coordinator.runs.choice import marks_of
-from ranktrack._coordinator.runs.plan import _this_start
+from ranktrack._coordinator.runs.plan import this_start
 from ranktrack._journal.layout import is_run
 from ranktrack._journal.read import summary
 from ranktrack._model import roles
@@ -100,7 +100,7 @@ def _joins_live_run(folder: Path, settings: Any) -> bool:
         return False
     launched = resolve_settings(dir=tracking.launch.root)
     command = process_masker.command(launched.command)
-    own = marks_of(os.environ, command, launched.config, start=_this_start())
+    own = marks_of(os.environ, command, launched.config, start=this_start())
     is_restart = own.command == run.launch.get("command") and own.start != run.launch.get("start")
     return sdk.is_shared(settings) or not is_restart
 
@@ -109,7 +109,7 @@ def _is_written_here(folder: Path) -> bool:
     if not is_run(folder):
         return False
     marks = summary.load(folder).launch
-    return marks.get("process_id") == os.getpid() and marks.get("start") == _this_start()
+    return marks.get("process_id") == os.getpid() and marks.get("start") == this_start()
 
 
 def _make_empty_run(run_id: str, labels: Labels) -> None:

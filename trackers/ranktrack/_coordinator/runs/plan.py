@@ -199,7 +199,7 @@ class Planner:
             self._first,
             run_id=likely_id or self._new_ids[runs_before],
             config=config,
-            marks=replace(marks, start=_this_start()),
+            marks=replace(marks, start=this_start()),
             is_pending=True,
             is_named=False,
         )
@@ -248,7 +248,7 @@ class Planner:
             os.environ,
             self._command,
             config,
-            start=_this_start(),
+            start=this_start(),
             process_id=os.getpid(),
             has_group=self._has_group(),
             rank=self._rank() or 0,
@@ -275,7 +275,7 @@ def new_run_id() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
 
 
-def _this_start() -> str:
+def this_start() -> str:
     """Returns an id that this process shares with its `multiprocessing` parent and siblings.
 
     `multiprocessing` gives each program a random key, which its children inherit.
