@@ -45,6 +45,7 @@ def join(label, is_primary):
 
 def roll_out(rank):
     run = join(f"rollout_{rank}", False)
+    assert run.id == "rl"
     run.log({"reward": rank})
     assert rank == 0, "the simulator broke"
     run.finish()
