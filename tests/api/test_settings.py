@@ -209,6 +209,7 @@ def test_abort_on_takes_the_forms_of_configs_and_beats_its_variable(monkeypatch,
     monkeypatch.setenv("RANKTRACK_ABORT_ON", "spike")
     assert resolve_settings(abort_on=given).abort_on == {"stall": 300, "nonfinite": 2.5}
     assert resolve_settings().abort_on == {"spike": 10}
+    assert resolve_settings(abort_on="straggler,resource").abort_on == {"straggler": 300, "resource": 300}
     assert [resolve_settings(abort_on=off).abort_on for off in ([], "", "off", False)] == [{}] * 4
 
 

@@ -52,6 +52,7 @@ def test_a_ddp_job_names_the_ranks_whose_weights_param_and_commit_differ(ranks, 
     totals = ranks(work, 4)
     run = the_run()
     found = {each.key: (each.ranks, each.step) for each in run.findings if each.kind == "mismatch"}
+    assert found.pop("replicas") == ((2,), None)  # The comparison at the end needs no call.
     assert found == {"lr": ((1,), None), "git_commit": ((3,), None), "model": ((2,), 3)}
     assert any("the first parameter that differs is module.0.bias" in each.text for each in run.findings)
     assert run.metrics["loss"] == [(step, 1.5) for step in range(6)]

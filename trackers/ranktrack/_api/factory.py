@@ -116,7 +116,7 @@ def make_tracker(
             id, the beginning of one, a name or a folder. The step must lie within that run's first and last.
         diagnose: Whether to look for ranks that hang, lag or diverge. It is on by default.
         abort_on: The kinds of finding that end the job, as a list or with commas: "stall:300,nonfinite". The
-            number is how many seconds the finding must have lasted: by default 300 for a stall, and 10 for
+            number is how many seconds the finding must have lasted: by default 10 for bad values, 300 for
             the others. Every rank then exits with 75 if a restart can help, and with 65 if the values are
             bad. By default, and with "off", nothing ends the job.
         defer: Whether to record from now on, but let `Tracker.start_run` name the run later, from any rank.

@@ -29,7 +29,7 @@ from ranktrack._model import roles
 from ranktrack._model.backend import Backend
 from ranktrack._model.history import Fork
 from ranktrack._model.params import fields, flatten, is_mapping
-from ranktrack._model.records import FindingKind, TrackerError
+from ranktrack._model.records import BAD_VALUES, FindingKind, TrackerError
 from ranktrack._model.run_config import RunConfig
 from ranktrack._model.secrets import process_masker
 from ranktrack._model.text import checked_key
@@ -51,8 +51,8 @@ _SWITCH = {
     "no": False,
     "off": False,
 }
-_ABORT_AFTER_STALL = 300.0
-_ABORT_AFTER_OTHERS = 10.0
+_ABORT_AFTER = 300.0
+_ABORT_AFTER_BAD_VALUES = 10.0
 """A finding must last this many seconds to end the job, unless `abort_on` gives a number."""
 _RUN_ID = re.compile(r"\w[\w.+=@:, -]*")
 _MAX_RUN_ID_BYTES = 200  # A folder's name may have 255 bytes, and an id may get a suffix.
@@ -259,7 +259,7 @@ def _checked_abort_on(value: object, label: str) -> dict[FindingKind, float]:
         kind, colon, number = (part.strip() for part in term.partition(":"))
         if kind not in kinds:
             raise TrackerError(f"{label} has {kind!r}, which is no kind of finding: use {', '.join(kinds)}")
-        seconds = _ABORT_AFTER_STALL if kind == "stall" else _ABORT_AFTER_OTHERS
+        seconds = _ABORT_AFTER_BAD_VALUES if kind in BAD_VALUES else _ABORT_AFTER
         try:
             seconds = float(number) if colon else seconds
         except ValueError:

@@ -18,12 +18,10 @@ from ranktrack._diagnosis.rules.batches import is_loss
 from ranktrack._diagnosis.rules.wording import duration
 from ranktrack._model.entries import CauseEntry
 from ranktrack._model.evidence import AbortRequest, Beacon, Heartbeat, RankState
-from ranktrack._model.records import Finding, FindingKind
+from ranktrack._model.records import BAD_VALUES, Finding, FindingKind
 from ranktrack._model.text import words_of
 
 _ABOUT_STEPS = ("nonfinite", "spike", "divergence", "outlier")
-_BAD_VALUES = (*_ABOUT_STEPS, "mismatch")
-"""A restart would bring these back, or would go on from a spoilt checkpoint."""
 _FURTHER_STEPS = 3
 _VALIDATION = frozenset(["val", "valid", "validation", "eval", "test", "dev"])
 """Scripts log NaN for such a loss while they have no value of it."""
@@ -114,7 +112,7 @@ def request_for(
         rank=finding.ranks[0] if finding.ranks else 0,
         reason="aborted",
         where=finding.where,
-        restart_helps=finding.kind not in _BAD_VALUES,
+        restart_helps=finding.kind not in BAD_VALUES,
         suspects=finding.ranks,
     )
     deaf = [state.rank for state in job.states if state.is_silent or state.ending]

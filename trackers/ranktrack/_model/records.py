@@ -20,6 +20,8 @@ Status = Literal["running", "finished", "failed", "killed"]
 FindingKind = Literal[
     "stall", "straggler", "nonfinite", "outlier", "mismatch", "spike", "divergence", "slowdown", "resource"
 ]
+BAD_VALUES = "nonfinite", "spike", "divergence", "outlier", "mismatch"
+"""A restart would bring these kinds of finding back, or would go on from a spoilt checkpoint."""
 Reason = Literal[
     "exception",
     "cuda_error",
