@@ -9,7 +9,6 @@ import pytest
 from ranktrack import make_tracker, read_run
 from ranktrack._api.sources import WandbSource, WriterSource
 from ranktrack._delivery import axes
-from ranktrack._delivery.reports import UploadTask
 from ranktrack.testing import MemoryBackend
 from tests.delivery.syncing import sync_to
 from tests.support.jobs import until
@@ -164,7 +163,7 @@ def test_the_steps_are_the_same_however_often_the_uploader_starts_again(seed, mo
     at_once, by_lines = sync(WithoutAxes()), WithoutAxes()
 
     lines = journal.read_bytes().splitlines(keepends=True)
-    monkeypatch.setattr(UploadTask, "run_is_live", lambda task: True)
+    monkeypatch.setattr("ranktrack._journal.read.summary.writer_is_alive", lambda run, folder: True)
     for count in range(1, len(lines) + 1):
         journal.write_bytes(b"".join(lines[:count]))
         sync(by_lines)

@@ -65,6 +65,17 @@ def findings(sent_by_rank):
     return rule.check(JobState(world_size=len(sent_by_rank), is_final=True))
 
 
+@pytest.mark.parametrize("had_nan", [False, True])
+def test_replicas_that_are_equal_again_are_repaired_unless_that_is_by_a_nan(had_nan):
+    rule = ConsistencyRule()
+    for step, digests in enumerate(["aaa", "bbb", "ccx", "ddd"], 1):
+        for rank, digest in enumerate(digests):
+            parts = digest.encode() * 2
+            rule.add(rank, Fingerprint("k", (0, step, 0), "", parts, parts, replicas=3), 0)
+    (found,) = rule.check(JobState(world_size=3, had_nonfinite_loss=had_nan))
+    assert (found.ranks, found.resolved) == ((2,), not had_nan)
+
+
 def play(ranks, size, scenarios):
     """Returns each scenario's findings, and the steps at which rank 0 took fingerprints."""
 

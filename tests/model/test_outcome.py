@@ -79,6 +79,14 @@ def test_the_verdict_does_not_depend_on_the_order_of_arrival(causes, reason, sus
         assert verdict.note or suspects
 
 
+def test_a_failed_collective_blames_a_rank_that_had_skipped_a_step_and_no_other_mismatch():
+    def mismatch(key):
+        return [Finding(kind="mismatch", key=key, ranks=(1,), text="", time=1)]
+
+    assert judge([error(0, 9, TIMEOUT)], mismatch(None), 2).rank == 1
+    assert judge([error(0, 9, TIMEOUT)], mismatch("lr"), 2).rank is None
+
+
 def test_a_failed_collective_blames_the_suspect_of_an_open_stall_and_gives_its_line():
     def stall(rank, resolved):
         return Finding(kind="stall", ranks=(rank,), where="data.py:9", text="", time=rank, resolved=resolved)

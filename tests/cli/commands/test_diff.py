@@ -141,11 +141,14 @@ def test_two_runs_differ_in_params_packages_and_code_also_across_commits(train, 
 
     commit("work")
     train("work", "c", lr=0.2)
-    assert "run this in a checkout that has both" in cli("diff", "a", "c").stdout
+    assert "run this in a checkout that has the runs' commits" in cli("diff", "a", "c").stdout
     monkeypatch.chdir("work")
     across = cli("diff", "a", "c", "--dir", tmp_path / "runs").stdout
     assert "-a\n+b\n" in across
     assert "model.py" not in across
+    write(tmp_path / "plain", {"train.py": TRAIN, "model.py": "def loss(step):\n    return 3.0\n"})
+    train(tmp_path / "plain", "d")
+    assert "-    return 2.0\n+    return 3.0\n" in cli("diff", "c", "d", "--dir", tmp_path / "runs").stdout
     assert "no code, version or param differs" in cli("diff", "c", "c", "--dir", tmp_path / "runs").stdout
 
 
@@ -195,6 +198,21 @@ def test_why_says_what_has_changed_since_the_last_good_attempt(train, cli):
     train("work", "job", lr=0.5, check=False)
     assert "Changed since attempt 1: model.py, extra 1.0 -> 2.0, lr 0.1 -> 0.5." in cli("why", "job").stdout
     assert json.loads(cli("why", "job", "--json").stdout)["changes"]["params"] == {"lr": [0.1, 0.5]}
+
+
+@pytest.mark.slow
+def test_a_masked_file_and_one_that_was_saved_after_its_import_are_named(train, cli):
+    model = f"def loss(step):\n    return 1.0\nTOKEN = '{KEY}'\n"
+    checkout("work", {"train.py": TRAIN, "model.py": model, "late.py": ""})
+    saving = "import late, os, time; os.utime('late.py', (0, time.time() + 5))\n"
+    write("work", {"model.py": model.replace("1.0", "2.0"), "train.py": saving + TRAIN})
+    train("work", "job")
+    printed = cli("diff", "job")
+    assert "late.py may differ from what ran: it was saved after the job began" in printed.stderr
+    assert "model.py may differ from what ran: a secret is masked" in printed.stderr
+    git(".", "clone", "-q", "work", "again")
+    git("again", "apply", "-C0", input=printed.stdout_bytes)
+    assert Path("again/model.py").read_text() == model.replace("1.0", "2.0")
 
 
 def test_each_trial_of_a_deferred_tracker_has_the_code_and_only_upload_sends_it(cli, ledger):

@@ -197,3 +197,12 @@ def test_groups_that_a_program_spawns_in_turn_hand_a_trial_on_and_a_pools_worker
         for process_id, config in enumerate(configs)
     ]
     assert found == ids
+
+
+def test_an_attempt_that_died_while_pending_does_not_split_the_run():
+    folder = Folder()
+    environ = {"SLURM_JOB_ID": "7"}
+    first = folder.open(RunConfig(), environ)
+    stub = marks_of(environ | {"SLURM_RESTART_COUNT": "1"}, ("train.py",), RunConfig(), start="died")
+    folder.runs["stub"] = StoredRun("stub", stub, is_finished=False, is_pending=True)
+    assert folder.open(RunConfig(), environ | {"SLURM_RESTART_COUNT": "2"}) == first

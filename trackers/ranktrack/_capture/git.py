@@ -64,6 +64,10 @@ def untracked(checkout: Path, paths: Sequence[str], *, ignored: bool) -> list[st
     return _names(_run(checkout, "ls-files", "-z", *options, "--", *paths)) if paths else []
 
 
+def require_commit(checkout: Path, commit: str) -> None:
+    _run(checkout, "cat-file", "-e", "--end-of-options", f"{commit}^{{commit}}")
+
+
 def changed_between(checkout: Path, old: str, new: str) -> list[str]:
     return _names(_run(checkout, "diff-tree", "-z", "-r", "--name-only", "--end-of-options", old, new))
 

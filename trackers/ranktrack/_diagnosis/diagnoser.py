@@ -393,6 +393,8 @@ class Diagnoser:
         for rule in self._rules:
             if rule.reads_states == reading_states and rule not in skipped:
                 updates += self._accept(rule.check(job))
+                if rule is self._training and self._training.had_nonfinite_loss:
+                    job = dataclasses.replace(job, had_nonfinite_loss=True)
         return updates
 
     def _accept(

@@ -32,12 +32,14 @@ class Code:
     commit: str | None = None
     files: dict[str, CodeFile] = dataclasses.field(default_factory=dict)
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)
+    doubts: dict[str, str] = dataclasses.field(default_factory=dict)
     packages: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def add(self, entry: CodeEntry) -> None:
         self.commit = entry.commit or self.commit
         self.files.update((file.path, file) for file in entry.files)
         self.left_out |= entry.left_out
+        self.doubts |= entry.doubts
         self.packages |= entry.packages
 
     def texts_changed_by(self, entry: CodeEntry) -> Iterator[TextEntry]:
@@ -57,7 +59,10 @@ def masked(path: str, text: str) -> str:
 
 
 def differing_files(old: Code, new: Code) -> list[CodeFile]:
-    """Returns the files that differ between two attempts, as far as they themselves have kept both texts."""
+    """Returns the files that differ between two attempts, as far as they themselves have kept both texts.
+
+    An untracked module that only the old one has imported is left out, since it may well still be there.
+    """
     found = []
     for path in sorted({*old.files, *new.files} - {*old.left_out, *new.left_out}):
         in_old = old.files.get(path)
@@ -66,7 +71,7 @@ def differing_files(old: Code, new: Code) -> list[CodeFile]:
             found.append(in_new._replace(before=in_old.after))
         elif in_new and old.commit == new.commit:
             found.append(in_new)
-        elif in_old and old.commit == new.commit:
+        elif in_old and in_old.before is not None and old.commit == new.commit:
             found.append(in_old._replace(before=in_old.after, after=in_old.before))
     return [file for file in found if file.before != file.after]
 

@@ -319,6 +319,8 @@ class CodeEntry(Tagged, tag="code", frozen=True, kw_only=True, omit_defaults=Tru
     files: list[CodeFile] = []
     left_out: dict[str, str] = {}
     """Says, by path, why a file was not kept."""
+    doubts: dict[str, str] = {}
+    """Says, by path, why what was kept may differ from what ran."""
     packages: dict[str, str] = {}
     """Has versions by name, and the commits of other checkouts by their path, which ends in a slash."""
     is_for_backends: bool = False

@@ -277,8 +277,15 @@ def _blame_few(alike: Sequence[CauseEntry], world_size: int, what: str) -> _Blam
 
 
 def _blame_for_wait(cause: CauseEntry, findings: Iterable[Finding]) -> _Blame:
-    """Blames the suspects of the stall or departure in which a collective failed."""
-    stalls = [each for each in findings if each.kind == "stall" and each.ranks and not each.resolved]
+    """Blames the suspects of the stall, departure or skipped step after which a collective failed."""
+    with_suspects = [each for each in findings if each.ranks and not each.resolved]
+    stalls = [each for each in with_suspects if each.kind == "stall"]
+    # A mismatch without a key is one in the counts of backward passes or steps.
+    skips = [each for each in with_suspects if each.kind == "mismatch" and each.key is None]
+    if skips and not stalls:
+        return _Blame(
+            skips[0].ranks, f"A collective failed after {rank_ranges(skips[0].ranks)} got out of step."
+        )
     if not stalls:
         return _Blame((), f"Rank {cause.rank} failed in waiting for another rank. Which one is not known.")
     stall = max(stalls, key=lambda each: each.time)

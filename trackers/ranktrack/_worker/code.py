@@ -16,6 +16,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
+import psutil
 from msgspec.structs import replace
 
 from ranktrack._capture import git
@@ -32,6 +33,8 @@ MAX_OTHER_TEXT_BYTES = 64 << 10
 """A file that is neither source nor a config, such as a prompt, counts as data beyond this size."""
 MAX_ATTEMPT_BYTES = 4 << 20
 
+_START_ROUNDING = 1.0
+"""Linux dates a process up to this many seconds too early."""
 _DATA = re.compile(r".*\.(csv|tsv|jsonl|ndjson|log|out|err)")
 _ENVIRONMENT = re.compile(r"\.env(rc|\..*)?|.*\.env")
 _WRITTEN_BY_TORCH = "/_remote_module_"
@@ -81,6 +84,11 @@ class CodeWatch:
             modules[checkout] = []
         for path in self._new_modules():
             modules[git.checkout_of(path.parent)].append(path)
+            with contextlib.suppress(OSError):
+                if path.stat().st_mtime > psutil.Process().create_time() + _START_ROUNDING:
+                    entry.doubts[self._name(path)] = (
+                        "it was saved after the job began, perhaps after its import"
+                    )
 
         for checkout, paths in modules.items():
             if checkout is None:
@@ -90,7 +98,7 @@ class CodeWatch:
                 self._look_into_checkout(entry, checkout, paths)
             except git.GitError as error:  # Without git's answer, an ignored file might be taken.
                 entry.left_out[f"{self._name(checkout)}/"] = printable(str(error))
-        if entry.packages or entry.files or entry.left_out:
+        if entry.packages or entry.files or entry.left_out or entry.doubts:
             self._results.append(replace(entry, commit=self._commit))
 
     def _new_modules(self) -> Iterator[Path]:
@@ -142,12 +150,17 @@ class CodeWatch:
                 if exists and not self._has_room(entry, path, path.stat().st_size):
                     continue
                 before = _text(name, committed.get(path))
-                after = _text(name, path.read_bytes() if exists else None)
+                data = path.read_bytes() if exists else None
+                after = _text(name, data)
             except (OSError, ValueError) as error:
                 entry.left_out[name] = getattr(error, "strerror", None) or "it is no UTF-8 text"
             else:
                 if before != after:
                     entry.files.append(CodeFile(name, before, after, os.access(path, os.X_OK)))
+                    if after and after.encode() != data:
+                        entry.doubts.setdefault(
+                            name, "a secret is masked. If git refuses it, use `git apply -C0`"
+                        )
 
     def _has_room(self, entry: CodeEntry, path: Path, size: int) -> bool:
         """Books room for one version of a file. If it is not to be kept, the entry says why."""

@@ -32,6 +32,8 @@ def print_patch(folder: Path, attempt: int | None) -> None:
     say(f"apply this to {base}" if kept.files else f"no file that was kept differs from {base}")
     for path, why in kept.left_out.items():
         say(printable(f"{path} was not kept: {why}"))
+    for path, why in kept.doubts.items():
+        say(printable(f"{path} may differ from what ran: {why}"))
     _print_diff(code.patch(kept.files.values()))
 
 
@@ -49,7 +51,7 @@ def print_differences(old_folder: Path, new_folder: Path) -> None:
     lines += _section("versions", _versions(old, old_code), _versions(new, new_code))
 
     if not add_committed_files(old_code, new_code):
-        note = "what changed between the commits is not shown: run this in a checkout that has both"
+        note = "committed files are not compared: run this in a checkout that has the runs' commits"
         lines.append(Text(note, "yellow"))
     for path, why in (old_code.left_out | new_code.left_out).items():
         lines.append(terminal.line(f"{path} is not compared: {why}", "yellow"))
@@ -101,11 +103,14 @@ def add_committed_files(old: Code, new: Code) -> bool:
     if old.commit == new.commit:
         return True
     checkout = git.checkout_of(Path.cwd())
-    if checkout and old.commit and new.commit:
+    if checkout:
         with contextlib.suppress(git.GitError):
-            changed = filter(str.isprintable, git.changed_between(checkout, old.commit, new.commit))
-            paths = {*changed, *old.files, *new.files}
-            for kept, commit in ((old, old.commit), (new, new.commit)):
+            changed = (
+                git.changed_between(checkout, old.commit, new.commit) if old.commit and new.commit else []
+            )
+            paths = {*filter(str.isprintable, changed), *old.files, *new.files}
+            for kept, commit in [(each, each.commit) for each in (old, new) if each.commit]:
+                git.require_commit(checkout, commit)
                 missing = sorted(paths - {*kept.files, *kept.left_out})
                 kept.files |= {
                     file.path: file for file in _committed(checkout, commit, missing, kept.left_out)

@@ -70,11 +70,7 @@ def changes(run: RunDetails) -> Changes | None:
     old = run.replay.code(good.index)
     new = run.replay.code(last.index)
     both_have_code = bool(contents.facts[good.index].code and contents.facts[last.index].code)
-    # The attempt may have failed before it imported a module, which is then not seen to have changed.
-    not_reached = {path for path, file in old.files.items() if file.before is None and path not in new.files}
-    files = [
-        file.path for file in differing_files(old, new) if both_have_code and file.path not in not_reached
-    ]
+    files = [file.path for file in differing_files(old, new)] if both_have_code else []
 
     commits = good.provenance.get("git_commit"), last.provenance.get("git_commit")
     old_versions = old.packages | {name: good.provenance.get(name, "") for name in _VERSIONS}
@@ -103,7 +99,7 @@ def change_lines(run: RunDetails, width: int) -> list[Text]:
         parts.append(f"{name} {terminal.cell(old)} -> {terminal.cell(new)}")
     if not parts:
         return terminal.wrapped(
-            f"No change of code, versions or params is seen since attempt {found.since}.", width
+            f"No kept code, version or param has changed since attempt {found.since}.", width
         )
     more = f", and {len(parts) - _MOST_CHANGES:,} more" if len(parts) > _MOST_CHANGES else ""
     text = f"Changed since attempt {found.since}: {', '.join(parts[:_MOST_CHANGES])}{more}."

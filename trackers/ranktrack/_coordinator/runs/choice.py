@@ -73,6 +73,7 @@ class StoredRun(NamedTuple):
     marks: LaunchMarks
     """The marks of its last attempt."""
     is_finished: bool
+    is_pending: bool = False
 
 
 class RunChoice(NamedTuple):
@@ -136,6 +137,8 @@ def choose_run(run_id: str | None, marks: LaunchMarks, stored: Sequence[StoredRu
 
     earlier = [run for run in stored if _is_restarted(run, marks) or _has_same_outer_id(run, marks)]
     same_trial = [run for run in earlier if run.marks.trial == marks.trial]
+    # An attempt whose rank 0 died before it could continue the run has left a pending one, which is no rival.
+    same_trial = [run for run in same_trial if not run.is_pending] or same_trial[:1]
     if len(same_trial) == 1:
         return RunChoice(same_trial[0].id)
 

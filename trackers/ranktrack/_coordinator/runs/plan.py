@@ -297,7 +297,7 @@ def _stored_runs(root: Path, marks: LaunchMarks, leave_out: str) -> list[StoredR
         is_own_earlier = theirs.process_id == marks.process_id and theirs.number < marks.number
         is_siblings_pending = theirs.start == marks.start and run.is_pending and not is_own_earlier
         if folder.name != leave_out and not is_siblings_pending:
-            found.append(StoredRun(folder.name, theirs, run.outcome == "finished"))
+            found.append(StoredRun(folder.name, theirs, run.outcome == "finished", run.is_pending))
     return found
 
 

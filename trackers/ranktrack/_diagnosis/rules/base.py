@@ -35,6 +35,8 @@ class JobState:
     """A request or its answer may take this many seconds to arrive."""
     has_moving_goal: bool = False
     """A logged key, such as a reward, says that the job's losses may rise by design."""
+    had_nonfinite_loss: bool = False
+    """Weights that have become NaN are equal on all ranks, and have not been repaired by that."""
     has_failed: bool = False
     first_to_end: int | None = None
     """This rank's cause leads, if the job has failed."""

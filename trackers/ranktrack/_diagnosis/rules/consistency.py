@@ -292,7 +292,8 @@ class ReplicaCheck(FingerprintCheck):
                 agreement.step = step
                 if agreement.has_moved:
                     self.equal_at = step
-                if history.finding and self._key_of_finding == key and step > agreement.differs_until:
+                is_repaired = step > agreement.differs_until and not job.had_nonfinite_loss
+                if history.finding and self._key_of_finding == key and is_repaired:
                     history.finding = dataclasses.replace(history.finding, resolved=True)
                     self._key_of_finding = None
             return

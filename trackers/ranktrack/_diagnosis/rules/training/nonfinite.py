@@ -221,6 +221,8 @@ class _Spell:
             advice = "Look at that batch, and at the learning rate."
         elif len(bad_ranks) == job.world_size:
             headline += " on all ranks at once"
+            if moment.step == 1:
+                advice = "If the job has loaded a checkpoint, that may hold NaNs: try an earlier one."
         else:
             headline += f" on {ranks_on_hosts(bad_ranks, job.hosts)}"
 

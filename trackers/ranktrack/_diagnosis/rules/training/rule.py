@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ranktrack._diagnosis.rules.base import FindingUpdate, JobState, LoopFacts, Rule
 from ranktrack._diagnosis.rules.training.counts import CountCheck
 from ranktrack._diagnosis.rules.training.curves import CurveKeeper
@@ -11,7 +13,7 @@ from ranktrack._diagnosis.rules.training.spikes import SpikeCheck
 from ranktrack._diagnosis.rules.training.tables import StepCheck, StepLineup
 from ranktrack._model.entries import TextEntry
 from ranktrack._model.records import Finding
-from ranktrack._model.training import FIELDS, IS_SCALED, OptimizerSteps
+from ranktrack._model.training import FIELDS, HAS_LOSS, IS_SCALED, LOSS, OptimizerSteps
 
 _PERIOD = 2.5
 """Steps are judged only this often, since a few cost almost as much as many. A NaN is judged at once."""
@@ -38,6 +40,7 @@ class TrainingRule(Rule):
         self._checks: list[StepCheck] = [self._nonfinite, CountCheck(), SpikeCheck(), OutlierCheck()]
         self._first_rank: int | None = None
         self._is_scaled = False
+        self.had_nonfinite_loss = False
         self._due_at = 0.0
         self._watched_until = 0.0
 
@@ -60,6 +63,8 @@ class TrainingRule(Rule):
         tables = self._lineup.take(job)
         if tables:
             self._due_at = job.now + _PERIOD
+        for table in tables:
+            self.had_nonfinite_loss |= not np.isfinite(table.fields[LOSS][table.fields[HAS_LOSS] == 1]).all()
         self.curves.add(tables)
         return [found for check in self._checks for found in check.check(tables, job)]
 
