@@ -195,7 +195,7 @@ def test_the_fullest_nodes_are_shown_and_the_json_has_all(cli, size):
     output = cli("ranks", "a").stdout
     assert_one_screen(output)
     assert "3.0 GiB" in output
-    assert f"node{size // 8 - 1} 35% 60% of 100 B 5% /scratch" in " ".join(output.split())
+    assert f"node{size // 8 - 1} 35% 60% of 100 B 5% full (/scratch" in " ".join(output.split())
     assert "load 90-99%" in output
     assert "\x1b" not in output
     assert len(json.loads(cli("ranks", "a", "--json").stdout)["nodes"]) == size // 8

@@ -7,16 +7,19 @@ import shutil
 import sys
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 
 from ranktrack import make_tracker, read_run
 from ranktrack._cli.report import thinning
+from ranktrack._journal.diagnosis_files import RankSnapshot
+from ranktrack._journal.layout import RANKS
 from ranktrack._journal.read import series
 from ranktrack._journal.read.replay import Replay
 from ranktrack._model.entries import CodeEntry, CodeFile
 from tests.cli import incidents
-from tests.cli.histories import History
+from tests.cli.histories import History, cause
 from tests.cli.runs import record
 from tests.journal.storages import Journal, block
 
@@ -76,7 +79,7 @@ def test_an_older_format_gives_a_page_with_its_curves(cli, name):
     assert f'class="status {run.status}"' in text
     shown = {curve["key"]: curve["runs"][0]["count"] for curve in data["curves"]["keys"]}
     assert shown.items() >= {key: len(points) for key, points in run.metrics.items()}.items()
-    assert bool(data["map"]) != ("Nothing is known of this run's ranks" in text)
+    assert ('id="map"' in text) == bool(data["map"])
 
 
 def test_the_policy_allows_no_network_and_no_other_script(cli):
@@ -103,6 +106,38 @@ def test_a_straggler_is_not_called_the_suspect_of_an_ending_that_blames_nobody(c
     assert "straggler: rank 3" in text
     assert "Suspect:" not in text
     assert [row["isSuspect"] for row in data["map"]["rows"]] == [False] * 4
+
+
+def test_a_failed_rank_is_shown_where_it_ended_as_in_why(cli):
+    folder = History().attempt(0, 61, cause(50, 2, where="train.py:7 in step")).folder
+    states = [
+        incidents.state(rank, incidents.READING if rank == 2 else incidents.WAITING) for rank in range(4)
+    ]
+    (folder / RANKS).write_bytes(msgspec.json.encode(RankSnapshot(48, 4, states)))
+    for text in (written(cli, "a")[0].partition('id="stacks"')[2], cli("why", "a").stdout):
+        assert "train.py:7 in step" in text and incidents.WAITING[0] in text
+        assert incidents.READING[0] not in text
+
+
+def test_code_that_cannot_be_compared_is_not_called_equal(cli):
+    for name in "ab":
+        History(name).attempt(0, 5, CodeEntry(time=1.0, commit=name * 40))
+    assert "From a to b: cannot be compared" in written(cli, "a", "b")[0]
+
+
+def test_a_roles_earlier_failure_and_a_copy_that_is_gone_are_told(cli):
+    Path("model.pt").write_text("weights")
+    with make_tracker(run_id="a", console="off", system_metrics=False) as tracker:
+        tracker.log_params({"limit": None})
+        tracker.log_artifact("model.pt", step=10)
+    shutil.rmtree("runs/a/files")
+    History("b").attempt(0, 9, cause(8)).attempt(20, 30)
+    shutil.copytree("runs/b", "runs/a/attached/rollout.2")
+    text, _ = written(cli, "a")
+    assert "Attached: rollout.2 failed in attempt 1: exception" in text
+    cells = "|".join(re.findall("<td[^>]*>(.*?)</td>", text))
+    for row in ("rollout.2|finished|failed in attempt 1", "latest|the copy is gone", "limit|null"):
+        assert row in cells
 
 
 def test_a_live_run_is_shown_as_it_is_now(cli):
@@ -143,5 +178,5 @@ def test_roles_and_the_versions_of_checkpoints_are_listed(cli):
     values = {curve["key"]: curve["runs"][0]["lines"][0]["values"] for curve in data["curves"]["keys"]}
     assert values == {"loss": [1.0], "judge/loss": [2.0]}
     cells = "|".join(re.findall("<td[^>]*>(.*?)</td>", text))
-    for row in ("judge|judge.1|finished", "model.pt|v1|20|latest", "model.pt|v0|10|best", "forty-two"):
+    for row in ("judge.1|finished", "model.pt|v1|20|latest", "model.pt|v0|10|best", "forty-two"):
         assert row in cells

@@ -150,6 +150,9 @@ def test_curves_are_searched_zoomed_and_compared(report):
     assert chart.evaluate("({layout}) => layout.xaxis.range[1]") < 16
     page.check("#log-scale")
     assert chart.evaluate("({layout}) => layout.yaxis.type") == "log"
+    assert chart.evaluate("({layout}) => layout.xaxis.range[0]") > 3
+    page.fill("#search", "val/*")
+    assert page.locator("#charts figcaption strong").all_inner_texts() == ["val/score"]
 
 
 def test_hostile_text_stays_text_and_secrets_stay_masked(report, monkeypatch):

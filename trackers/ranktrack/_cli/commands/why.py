@@ -7,6 +7,7 @@ import socket
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from rich.text import Text
 
@@ -31,6 +32,18 @@ _LEAST_STACK_LINES = _SUSPECT_FRAMES + 6
 _ROLE_LINES = 4
 """The roles get only this many lines while the training itself is in trouble."""
 _ORDINARY_STATES = ("working", "waiting", "finished")
+
+
+class Stack(NamedTuple):
+    """Where some ranks are, as both `why` and the report show it."""
+
+    heading: str
+    is_suspect: bool
+    rank_count: int
+    frames: list[str]
+    own: int
+    """The index of the user's own innermost frame."""
+    note: str
 
 
 def explain(folder: Path, *, as_json: bool) -> None:
@@ -85,7 +98,7 @@ def explain(folder: Path, *, as_json: bool) -> None:
     if snapshot:
         title = "WHERE THE RANKS ARE" if run.is_live else "WHERE THE RANKS WERE"
         lines += [Text(), Text.assemble((title, "bold"), "  ", findings.freshness(run, snapshot))]
-        lines += _stacks(run, snapshot, width, height - len(lines))
+        lines += _stack_lines(run, snapshot, width, height - len(lines))
     lines.append(
         terminal.line(f"`ranktrack report {run.overview.run.id}` draws this on one page", "dim", width)
     )
@@ -131,55 +144,57 @@ def nothing_found(run: RunDetails) -> str:
     return f"Nothing is wrong{scope}, as far as it was watched."
 
 
-def suspect_labels(run: RunDetails) -> dict[int, str]:
-    """Returns what to call each suspect. Those of the cause replace those of the findings."""
+def stacks_of(run: RunDetails, snapshot: RankSnapshot) -> list[Stack]:
+    """Returns the ranks' stacks, the most telling first. The cause's suspects replace the findings'."""
     cause = run.ending.cause if run.ending else None
-    suspects: dict[int, str] = {rank: f"{kind} suspect" for rank, kind in run.suspect_ranks.items()}
+    suspects = {rank: f"{kind} suspect" for rank, kind in run.suspect_ranks.items()}
     if cause and cause.suspects:
         suspects = {rank: suspects.get(rank, "suspect") for rank in cause.suspects}
-    return suspects
+    stacks = []
+    others = snapshot.states
+    if cause and cause.cause.where and cause.rank == cause.cause.rank and cause.reason != "aborted":
+        # The rank has said where it ended, which was later than any state of it that was seen.
+        heading = f"{ranks_on_hosts([cause.cause.rank], run.hosts)}: {cause.cause.status}"
+        stacks.append(Stack(heading, True, 1, [cause.cause.where], 0, "where it ended"))
+        others = [state for state in others if state.rank != cause.rank]
+    for states in _groups_of_alike_ranks(others, suspects):
+        kind = suspects.get(states[0].rank)
+        heading = ", ".join(filter(None, (_heading_of(states), kind)))
+        frames = _stack_of(states[0]).splitlines()
+        location = last_location(states[0])
+        own = frames.index(location.where) if location and location.where in frames else 0
+        stacks.append(Stack(heading, bool(kind), len(states), frames, own, _age_of(run, snapshot, states)))
+    return stacks
 
 
-def _stacks(run: RunDetails, snapshot: RankSnapshot, width: int, height: int) -> list[Text]:
+def _stack_lines(run: RunDetails, snapshot: RankSnapshot, width: int, height: int) -> list[Text]:
     """Shows where the ranks are, in `height` lines. The first suspect's stack is shown in any case."""
-    cause = run.ending.cause if run.ending else None
-    suspects = suspect_labels(run)
     absent = findings.absent_ranks(snapshot)
     lines = (
         terminal.wrapped(f"{some_ranks(absent)}: not joined, and never heard from", width) if absent else []
     )
-    others = snapshot.states
-    if cause and cause.cause.where and cause.rank == cause.cause.rank and cause.reason != "aborted":
-        # The rank has said where it ended, which was later than any state of it that was seen.
-        who = ranks_on_hosts([cause.cause.rank], run.hosts)
-        lines.append(terminal.line(f"{who}: {cause.cause.status}", "bold red", width))
-        lines.append(_frame(cause.cause.where, "", ["where it ended"], width))
-        others = [state for state in others if state.rank != cause.rank]
-    groups = groups_of_alike_ranks(others, suspects)
-    for index, states in enumerate(groups):
-        kind = suspects.get(states[0].rank)
-        facts = heading_of(states), kind
-        heading = terminal.wrapped(", ".join(filter(None, facts)), width, "bold red" if kind else "bold")
+    stacks = stacks_of(run, snapshot)
+    for index, stack in enumerate(stacks):
+        heading = terminal.wrapped(stack.heading, width, "bold red" if stack.is_suspect else "bold")
         room = height - len(lines) - len(heading)
-        if index < len(groups) - 1:
+        if index < len(stacks) - 1:
             room -= 1  # The note on the ranks that are left out may need this line.
         if index > 0 and room < 1:
-            left_out = sum(map(len, groups[index:]))
+            left_out = sum(each.rank_count for each in stacks[index:])
             return [*lines, Text(f"and {left_out:,} more elsewhere: --json has every stack", "dim")]
 
-        most_frames = _SUSPECT_FRAMES if kind or len(groups) < 3 else _USUAL_FRAMES
-        most_frames = max(1, min(room, most_frames))
-        lines += [*heading, *_frames(states[0], most_frames, age_of(run, snapshot, states), width)]
+        most_frames = _SUSPECT_FRAMES if stack.is_suspect or len(stacks) < 3 else _USUAL_FRAMES
+        lines += [*heading, *_frames(stack, max(1, min(room, most_frames)), width)]
     return lines
 
 
-def groups_of_alike_ranks(states: Sequence[RankState], suspects: Mapping[int, str]) -> list[list[RankState]]:
+def _groups_of_alike_ranks(states: Sequence[RankState], suspects: Mapping[int, str]) -> list[list[RankState]]:
     """Groups ranks with equal stacks. Suspects come first, then unusual states, then the larger groups."""
     groups: dict[object, list[RankState]] = defaultdict(list)
     for state in states:
         collective = _collective(state)
         operation = collective.operation if collective else None
-        groups[suspects.get(state.rank), state_word(state), stack_of(state), operation].append(state)
+        groups[suspects.get(state.rank), state_word(state), _stack_of(state), operation].append(state)
     index_of_suspect = {rank: index for index, rank in enumerate(suspects)}
 
     def order(group: Sequence[RankState]) -> tuple[int, bool, int]:
@@ -193,7 +208,7 @@ def groups_of_alike_ranks(states: Sequence[RankState], suspects: Mapping[int, st
     return sorted(groups.values(), key=order)
 
 
-def heading_of(states: Sequence[RankState]) -> str:
+def _heading_of(states: Sequence[RankState]) -> str:
     """Returns a line such as "ranks 0-36 (5 hosts): waiting in all_reduce #9120, step 4812, idle 42s"."""
     first = states[0]
     heartbeats = [state.heartbeat for state in states if state.heartbeat]
@@ -212,35 +227,29 @@ def heading_of(states: Sequence[RankState]) -> str:
     return f"{who}: {', '.join(facts)}"
 
 
-def age_of(run: RunDetails, snapshot: RankSnapshot, states: Sequence[RankState]) -> str:
+def _age_of(run: RunDetails, snapshot: RankSnapshot, states: Sequence[RankState]) -> str:
     """Says how old the oldest of these stacks is. None is called the last, since a rank may have gone on."""
     oldest = max(findings.stack_age(run, snapshot, state) or 0.0 for state in states)
     age = terminal.span(max(1, math.ceil(oldest)))
     return f"seen {age} ago" if run.is_live else f"seen {age} before the end"
 
 
-def _frames(state: RankState, most: int, age: str, width: int) -> list[Text]:
-    """Returns a rank's frames, the innermost first. The user's own innermost frame is always among them."""
-    frames = stack_of(state).splitlines()
-    location = last_location(state)
-    own = frames.index(location.where) if location and location.where in frames else 0
-    start = max(0, own - most + 1)
+def _frames(stack: Stack, most: int, width: int) -> list[Text]:
+    """Returns some frames, the innermost first. The user's own innermost frame is always among them."""
+    start = max(0, stack.own - most + 1)
     end = start + most
     lines = []
-    for index, frame in enumerate(frames[start:end], start):
-        notes = [age] if index == start else []
-        if index == end - 1 and len(frames) > end:
-            notes.append(f"+{len(frames) - end} outer")
-        lines.append(_frame(frame, "" if index == own else "dim", notes, width))
+    for index, frame in enumerate(stack.frames[start:end], start):
+        notes = [stack.note] if index == start else []
+        if index == end - 1 and len(stack.frames) > end:
+            notes.append(f"+{len(stack.frames) - end} outer")
+        note = f"  ({', '.join(notes)})" if notes else ""
+        line = terminal.line(f"  {frame}", "" if index == stack.own else "dim", max(1, width - len(note)))
+        lines.append(line.append(note, "dim"))
     return lines
 
 
-def _frame(frame: str, style: str, notes: Sequence[str], width: int) -> Text:
-    note = f"  ({', '.join(notes)})" if notes else ""
-    return terminal.line(f"  {frame}", style, max(1, width - len(note))).append(note, "dim")
-
-
-def stack_of(state: RankState) -> str:
+def _stack_of(state: RankState) -> str:
     """Returns a rank's stack, without the frames in which a rank that has ended was reporting that."""
     location = last_location(state)
     if not location:

@@ -116,8 +116,8 @@ def _node(host: str, usages: dict[int, Usage]) -> _Node:
 def cells_of(node: _Node) -> dict[str, str]:
     memory = node.gauges.get("host_memory")
     disks = [
-        f"{gauge.fullness:.0%} {gauge.key.partition(':')[2] or '/dev/shm'}"
-        + (" (inodes)" if gauge.kind == "inodes" else "")
+        f"{gauge.fullness:.0%} {'of inodes' if gauge.kind == 'inodes' else 'full'} "
+        f"({gauge.key.partition(':')[2] or '/dev/shm'})"
         for gauge in sorted(node.gauges.values(), key=lambda gauge: -gauge.fullness)
         if gauge is not memory and (gauge.kind != "inodes" or gauge.fullness > 0.5)
     ]

@@ -57,9 +57,18 @@ def lines(run: RunDetails, width: int, height: int = HEIGHT) -> list[Text]:
     return found
 
 
-def urgency(process: RunDetails) -> tuple[bool, bool]:
-    """Sorts the processes that have died or hang first, and then those with any other finding."""
-    return _state(process) in ("running", "finished"), not process.unresolved
+def urgency(process: RunDetails) -> tuple[bool, bool, bool]:
+    """Sorts first the processes that have died or hang, then those with a finding or an earlier failure."""
+    return _state(process) in ("running", "finished"), not process.unresolved, not earlier_failure(process)
+
+
+def earlier_failure(process: RunDetails) -> str | None:
+    """Says how a process last failed before it was started again."""
+    for each in reversed(process.attempts[:-1]):
+        if each.cause:
+            name = process.folder.name
+            return f"{name} {each.status} in attempt {each.number}: {endings.cause_line(each)}"
+    return None
 
 
 def trouble(process: RunDetails) -> str | None:

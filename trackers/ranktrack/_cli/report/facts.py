@@ -7,7 +7,7 @@ import io
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,6 +41,9 @@ _LONGEST_TEXT = 20_000
 _IMAGE_SIDE = 720
 _LARGEST_PNG = 100_000
 _HISTOGRAM_BINS = 40
+_LONGEST_NAME = 30
+_OWN_PICTURE = "findings/ranks"
+"""This image is left out, since the map shows the same and more."""
 _TIME_PARTS = {"startup": "start-up", "abandoned": "rewound steps", "restarts": "restarting"}
 
 
@@ -63,6 +66,7 @@ def of_run(run: RunDetails) -> dict[str, Any]:
     cause = run.ending.cause if run.ending else None
     suspects = suspects_of(run)
     failed = [each for each in run.attempts[:-1] if each.cause]
+    processes = sorted(run.roles, key=roles.urgency)
     provenance = {name: value for name, value in run.provenance.items() if name != RANKS_BY_HOST}
     return {
         "title": overview.label,
@@ -70,6 +74,7 @@ def of_run(run: RunDetails) -> dict[str, Any]:
         "status_text": overview.status_text().plain,
         "about": overview.heading()[1].plain,
         "is_live": run.is_live,
+        "has_one_rank": all(each.world_size == 1 for each in run.attempts),
         "notes": cut(overview.run.notes or "", _LONGEST_TEXT),
         "verdict": [cut(line, _LONGEST_TEXT) for line in _verdict(run)],
         "suspect": ranks_on_hosts(suspects, run.attempts[-1].hosts) if suspects else None,
@@ -92,15 +97,15 @@ def of_run(run: RunDetails) -> dict[str, Any]:
         "console": _console(run),
         "wall_time": _wall_time(run),
         "hardware": _hardware(run),
-        "params": _table(("Param", "Value"), sorted(run.params.items())),
-        "annotated": _table(("Name", "Value"), sorted(run.annotated.items())),
+        "params": _values("Param", run.params),
+        "annotated": _values("Name", run.annotated),
         "provenance": _table(("Name", "Value"), provenance.items()),
         "attempts": _attempts(run),
         "earlier_failures": [
             f"Attempt {each.number}: {each.explanation[0]}" for each in failed[-_EARLIER_FAILURES:]
         ],
-        "roles": _roles(run),
-        "role_troubles": list(filter(None, map(roles.trouble, run.roles)))[:_MOST_OF_A_KIND],
+        "roles": _roles(processes),
+        "role_troubles": [text for each in processes for text in _troubles(each)][:_MOST_OF_A_KIND],
         "patches": code_changes.of_run(run),
         "inputs": _table(("From run", "Name", "Version"), contents.inputs),
         "checkpoints": _checkpoints(run),
@@ -112,7 +117,7 @@ def of_run(run: RunDetails) -> dict[str, Any]:
 
 def of_runs(runs: Sequence[RunDetails]) -> dict[str, Any]:
     """Returns what runs.html shows."""
-    labels = [run.overview.label for run in runs]
+    labels = list(map(_label_of, runs))
     params = compare.differing_params(runs)
     own_keys = {key for run in runs for key in run.own_keys}
     keys = [key for key in ordered_keys(runs) if key not in own_keys]
@@ -120,20 +125,16 @@ def of_runs(runs: Sequence[RunDetails]) -> dict[str, Any]:
     names = [*keys, *annotated][:_MOST_COLUMNS]
     few_params = list(params)[: _MOST_COLUMNS // 4]
     rows = []
-    for run in runs:
+    for label, run in zip(labels, runs, strict=True):
         overview = run.overview
         values = {key: run.last[key][1] for key in names if key in run.keys} | run.annotated
-        row: list[object] = [
-            overview.label,
-            overview.status_text().plain,
-            Cell(terminal.span(overview.duration), overview.duration),
-        ]
-        row += [overview.run.last_step, *(run.params.get(name) for name in few_params)]
-        rows.append([*row, *(_rounded(values.get(name)) for name in names)])
+        row = [label, overview.status_text().plain, *(_rounded(values.get(name)) for name in names)]
+        row += [overview.run.last_step, Cell(terminal.span(overview.duration), overview.duration)]
+        rows.append([*row, *(run.params.get(name) for name in few_params)])
     return {
         "title": f"{len(runs)} runs compared",
-        "results": _table(["Run", "Status", "Time", "Step", *few_params, *names], rows, len(runs)),
-        "patches": code_changes.of_runs(runs),
+        "results": _table(["Run", "Status", *names, "Step", "Time", *few_params], rows, len(runs)),
+        "patches": code_changes.of_runs(dict(zip(runs, labels, strict=True))),
         "run_count": len(runs),
         "results_left_out": len(keys) + len(annotated) - len(names),
         "params": _table(
@@ -152,10 +153,21 @@ def moment(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds))
 
 
+def _label_of(run: RunDetails) -> str:
+    """Returns a label that has room in a table. The id stays whole, to tell the runs apart."""
+    return terminal.line(run.overview.label, limit=len(run.overview.run.id) + _LONGEST_NAME).plain
+
+
 def _table(headings: Sequence[str], rows: Iterable[Iterable[object]], most: int = _MOST_ROWS) -> Table:
     every = list(rows)
     cells = [list(map(_cell, row)) for row in every[:most]]
     return Table([cut(heading, _LONGEST_CELL) for heading in headings], cells, len(every) - len(cells))
+
+
+def _values(heading: str, values: Mapping[str, object]) -> Table:
+    """Lists values by name. None is a value here, and no empty cell."""
+    rows = ((name, "null" if value is None else value) for name, value in sorted(values.items()))
+    return _table((heading, "Value"), rows)
 
 
 def _cell(value: object) -> Cell:
@@ -189,22 +201,13 @@ def _stacks(run: RunDetails) -> dict[str, Any] | None:
     snapshot = None if run.overview.status == "finished" else run.ranks
     if not snapshot:
         return None
-    suspects = why.suspect_labels(run)
-    groups = why.groups_of_alike_ranks(snapshot.states, suspects)
+    stacks = why.stacks_of(run, snapshot)
     absent = findings.absent_ranks(snapshot)
     return {
         "freshness": findings.freshness(run, snapshot).plain,
         "absent": some_ranks(absent) if absent else None,
-        "left_out": max(0, len(groups) - _MOST_OF_A_KIND),
-        "groups": [
-            {
-                "heading": why.heading_of(states),
-                "suspicion": suspects.get(states[0].rank),
-                "frames": cut(why.stack_of(states[0]), _LONGEST_TEXT),
-                "age": why.age_of(run, snapshot, states),
-            }
-            for states in groups[:_MOST_OF_A_KIND]
-        ],
+        "left_out": len(stacks) - _MOST_OF_A_KIND,
+        "shown": [(each, cut("\n".join(each.frames), _LONGEST_TEXT)) for each in stacks[:_MOST_OF_A_KIND]],
     }
 
 
@@ -260,20 +263,22 @@ def _attempts(run: RunDetails) -> Table:
     return _table(("Attempt", "Started", "Ran", "Ranks", "Status", "Cause"), rows)
 
 
-def _roles(run: RunDetails) -> Table:
-    """Lists the attached processes, with those in trouble first."""
+def _troubles(process: RunDetails) -> list[str]:
+    return list(filter(None, (roles.trouble(process), roles.earlier_failure(process))))
+
+
+def _roles(processes: Sequence[RunDetails]) -> Table:
     rows = (
         [
-            each.role,
             each.folder.name,
             each.overview.status_text().plain,
+            "\n".join(text.removeprefix(f"{each.folder.name} ") for text in _troubles(each)),
             each.overview.run.world_size,
             each.overview.run.last_step,
-            roles.trouble(each),
         ]
-        for each in sorted(run.roles, key=lambda each: not roles.trouble(each))
+        for each in processes
     )
-    return _table(("Role", "Process", "Status", "Ranks", "Step", "Trouble"), rows)
+    return _table(("Process", "Status", "Trouble", "Ranks", "Step"), rows)
 
 
 def _checkpoints(run: RunDetails) -> Table:
@@ -284,14 +289,20 @@ def _checkpoints(run: RunDetails) -> Table:
             aliases = defaultdict(list)
             for alias, version in aliases_of(versions).items():
                 aliases[version.label].append(alias)
-            for version in versions:
-                entry = version.entry
-                named = "rewound" if version.is_abandoned else ", ".join(aliases.get(version.label, ()))
-                where = entry.uri if isinstance(entry, ReferenceEntry) else entry.path
-                row = part.file_names.get(key, key), version.label, entry.step, named, where
-                found.append((version.label not in aliases, -entry.time, row))
-    rows = (row for _, _, row in sorted(found, key=lambda each: each[:2]))
-    return _table(("Name", "Version", "Step", "Aliases", "Stored as"), rows)
+            found += [(aliases[version.label], version, part, key) for version in versions]
+    found.sort(key=lambda each: (not each[0], -each[1].entry.time))
+    rows = []
+    for names, version, part, key in found[:_MOST_ROWS]:
+        entry = version.entry
+        if isinstance(entry, ReferenceEntry):
+            where = entry.uri
+        else:
+            path = files.locate(part.folder, entry)
+            where = str(path.relative_to(run.folder)) if path else "the copy is gone"
+        named = "none: the run went back to an earlier step" if version.is_abandoned else ", ".join(names)
+        rows.append([part.file_names.get(key, key), version.label, entry.step, named, where])
+    table = _table(("Name", "Version", "Step", "Aliases", "Stored as"), rows)
+    return table._replace(left_out=len(found) - len(rows))
 
 
 def _records(run: RunDetails) -> dict[str, Any]:
@@ -330,6 +341,8 @@ def _latest_files(run: RunDetails, kind: str) -> dict[str, Any]:
     latest = []
     for part in run.parts.all:
         for key, entries in getattr(part.replay.contents, kind).items():
+            if key == _OWN_PICTURE:
+                continue
             at_last_step = [entry for entry in entries if entry.step == entries[-1].step]
             name = part.names.get(key, key)
             latest += [(place, name, part.folder, entry) for place, entry in enumerate(at_last_step)]

@@ -60,15 +60,18 @@ class _Clock:
 
 
 def rank_map(run: RunDetails) -> dict[str, Any] | None:
-    """Returns the rows, their values and the marks, or None if nothing is known of the ranks."""
+    """Returns the rows, their values and the marks, or None if there is nothing to draw."""
     strips: dict[str, list[_Strip]] = defaultdict(list)
     for quantity, strip in [*_step_strips(run), *_history_strips(run)]:
         if len(strip.values):
             strips[quantity].append(strip)
+    world_size = max((attempt.world_size for attempt in run.attempts), default=0)
+    if world_size == 1:  # It has nobody to wait for, and a lone value can be compared with nothing.
+        strips.pop("waiting", None)
+        strips = {name: each for name, each in strips.items() if len(each) > 1 or len(each[0].values) > 1}
     if not (strips and run.attempts):
         return None
     clock = _Clock(run.attempts)
-    world_size = max(attempt.world_size for attempt in run.attempts)
     hosts = {rank: host for attempt in run.attempts for rank, host in attempt.hosts.items()}
     suspects = suspects_of(run)
     ranks = _chosen_ranks(run, strips, world_size, hosts)

@@ -63,8 +63,8 @@ const QUANTITIES = {
   seconds: { name: "Step time", format: (value) => `${rounded(value)} s`, suffix: " s", leastSpan: 4 },
   waiting: { name: "Waiting", format: (value) => `${Math.round(100 * value)}%`, suffix: "%", factor: 100 },
   loss: { name: "Loss", format: rounded, suffix: "", leastSpan: 4 },
-  host_memory: { name: "Memory", format: bytes, suffix: " GiB", factor: 2 ** -30, leastSpan: 2 },
-  gpu_memory: { name: "GPU memory", format: bytes, suffix: " GiB", factor: 2 ** -30, leastSpan: 2 },
+  host_memory: { name: "Memory", format: bytes, leastSpan: 2 },
+  gpu_memory: { name: "GPU memory", format: bytes, leastSpan: 2 },
 };
 
 class RankMap {
@@ -118,6 +118,7 @@ class RankMap {
     const height = rowsHeight + 160;
     const [troubles, troubleLegend] = this.troubleTraces(cells);
     byId("map-legend").replaceChildren(scale.legend, ...troubleLegend, ...this.markLegend());
+    byId("line-legend").replaceChildren(...this.lineLegend());
     const marks = this.marks(range);
     const traces = [this.valueTrace(cells, scale), ...troubles, marks.trace, ...this.lineTraces()];
     const yaxis = {
@@ -129,7 +130,7 @@ class RankMap {
     const yaxis2 = {
       domain: [0, 140 / height],
       type: scale.isLog && this.quantity === "loss" ? "log" : "linear",
-      ticksuffix: QUANTITIES[this.quantity].suffix,
+      ticksuffix: this.lineUnit().suffix,
       ...(this.quantity === "waiting" ? { range: [-5, 105] } : { rangemode: "tozero" }),
     };
     const xaxis = { range: range.map((x) => x / this.unit), ticksuffix: this.suffix, anchor: "y2", showgrid: false };
@@ -145,6 +146,26 @@ class RankMap {
       annotations: marks.annotations,
     };
     return plot(this.target, traces, layout, ["zoom2d"]);
+  }
+
+  // Returns the unit of the lines. For memory it is that of the largest value, as in the legend.
+  lineUnit() {
+    const { format, suffix, factor = 1 } = QUANTITIES[this.quantity];
+    if (format !== bytes) return { suffix, factor };
+    const isLarge = this.map.quantities[this.quantity].rows.flat().some((value) => value >= 1e9);
+    return isLarge ? { suffix: " GiB", factor: 2 ** -30 } : { suffix: " MiB", factor: 2 ** -20 };
+  }
+
+  lineLegend() {
+    const marked = this.rows.filter((row) => this.isMarked(row)).map((row) => row.rank);
+    const others = this.map.rows.length > marked.length;
+    const entries = [
+      marked.length && ["alarm", marked.length > 1 ? "the ranks in red" : `rank ${marked[0]}`],
+      others && (marked.length ? ["faint", "other ranks"] : ["accent", "a line for each row"]),
+      marked.length && !this.hasAllRanks && ["accent", "the median"],
+    ].filter(Boolean);
+    const spans = entries.map(([fill, name]) => element("span", {}, swatch(colour(fill)), name));
+    return [`${QUANTITIES[this.quantity].name}:`, ...spans];
   }
 
   isMarked(row) {
@@ -257,7 +278,8 @@ class RankMap {
 
   lineTraces() {
     const grid = this.map.quantities[this.quantity];
-    const { format, factor = 1 } = QUANTITIES[this.quantity];
+    const { format } = QUANTITIES[this.quantity];
+    const { factor } = this.lineUnit();
     const hasMarked = this.rows.some((row) => this.isMarked(row));
     const traces = this.rows.map((row, index) => {
       const isMarked = this.isMarked(row);
@@ -291,7 +313,7 @@ class RankMap {
   marks(range) {
     const shapes = [];
     const annotations = [];
-    const marker = { symbol: "x", size: 13, color: colour("alarm"), line: { color: colour("panel"), width: 1 } };
+    const marker = { symbol: "x", size: 15, color: colour("ink"), line: { color: colour("panel"), width: 2 } };
     const trace = { name: "endings", x: [], y: [], text: [], mode: "markers", hoverinfo: "text", marker };
     const rowsOf = (ranks) => this.rows.flatMap((row, index) => (ranks.includes(row.rank) ? [index] : []));
     const secondsInPixel = (range[1] - range[0]) / (this.target.clientWidth - 130);
@@ -315,7 +337,7 @@ class RankMap {
     this.map.findings.forEach((finding, index) => {
       const began = Math.max(finding.began, Math.min(range[0], finding.ended));
       shapes.push(verticalLine(finding.began / this.unit, colour("alarm")));
-      label(began, `${index + 1} ${finding.kind}`, colour("alarm"));
+      label(began, `${finding.kind} #${index + 1}`, colour("alarm"));
       const margin = Math.max(0, 6 * secondsInPixel - (finding.ended - finding.began) / 2);
       const span = { x0: (finding.began - margin) / this.unit, x1: (finding.ended + margin) / this.unit };
       const isHang = finding.kind === "stall";
@@ -385,7 +407,7 @@ class Curves {
   }
 
   search() {
-    const words = byId("search").value.toLowerCase().split(/\s+/);
+    const words = byId("search").value.toLowerCase().split(/[\s*]+/);
     this.matches = this.curves.filter(({ key }) => words.every((word) => key.toLowerCase().includes(word)));
     this.shown.forEach((target) => Plotly.purge(target));
     this.shown.clear();
@@ -395,7 +417,10 @@ class Curves {
   }
 
   showMore() {
-    for (const curve of this.matches.slice(this.shown.size, this.shown.size + CHARTS_AT_A_TIME)) {
+    // The user's curves do not share a turn with ranktrack's own, and no turn leaves just a few behind.
+    const rest = this.matches.slice(this.shown.size);
+    const alike = rest.filter(({ isOwn }) => isOwn === rest[0].isOwn);
+    for (const curve of alike.length > 1.5 * CHARTS_AT_A_TIME ? alike.slice(0, CHARTS_AT_A_TIME) : alike) {
       const last = element("span", { className: "note" }, data.runs.length > 1 ? "" : `last ${curve.runs[0].last}`);
       const caption = element("figcaption", {}, element("strong", {}, curve.key), last);
       const target = element("div", { className: "chart" });
@@ -406,8 +431,9 @@ class Curves {
       setTimeout(() => this.shown.get(curve) === target && this.drawOne(curve, target));
     }
     const left = this.matches.length - this.shown.size;
+    const what = this.matches[this.shown.size]?.isOwn && !rest[0].isOwn ? "the system's curves" : "more";
     byId("more").hidden = !left;
-    byId("more").textContent = `Show more (${left.toLocaleString("en")} left)`;
+    byId("more").textContent = `Show ${what} (${left.toLocaleString("en")})`;
   }
 
   note(curve) {
@@ -442,11 +468,16 @@ class Curves {
       hovermode: "closest",
       hoverdistance: 60,
       shapes: Number.isNaN(step) ? [] : [verticalLine(step, colour("alarm"))],
-      uirevision: `${isLog}`,
+      uirevision: "kept",
     };
+    layout.yaxis.uirevision = `${isLog}`; // A range of values means something else on the other scale.
     const values = traces.filter((trace) => !trace.yaxis).flatMap((trace) => trace.y).filter(Number.isFinite);
     if (!isLog && values[0] && values.every((value) => Math.abs(value / values[0] - 1) < 1e-12)) {
       layout.yaxis.range = [Math.min(0, 2 * values[0]), Math.max(0, 2 * values[0])]; // Rounding is no trend.
+    }
+    if (!values.length && runs.length) {
+      layout.yaxis.visible = false;
+      layout.annotations = [{ text: "No value is finite.", xref: "paper", yref: "paper", showarrow: false }];
     }
     if (!x && runs.every((run) => run.count < 5)) layout.xaxis.tickvals = traces.flatMap((trace) => trace.x);
     plot(target, traces, layout, ["zoom2d", "pan2d", "autoScale2d"]);
