@@ -39,7 +39,8 @@ def described(run):
     return describe(Replay(Path("runs", run)).advance().contents.versions["model"])
 
 
-def test_aliases_move_and_a_rewind_or_a_fork_takes_them_back():
+def test_aliases_move_and_a_rewind_or_a_fork_takes_them_back(monkeypatch):
+    monkeypatch.setattr(copies, "_FALLBACKS_WITHOUT_BACKEND", 2)
     with make_tracker(run_id="a") as tracker:
         train(tracker, range(10), best=(0, 1, 2, 3, 8))
     assert kept("a") == [2, 3, 7, 8, 9]
@@ -57,8 +58,53 @@ def test_aliases_move_and_a_rewind_or_a_fork_takes_them_back():
     assert described("fork") == "v8 at step 8 (latest), v3 at step 3 (best), 9 in all"
 
     make_tracker(run_id="early", fork="a@1").finish()
-    with pytest.raises(TrackerError, match="model:v1 of the run early is gone, and no backend"):
+    with pytest.raises(TrackerError, match=r"v1 of the run early is gone, and no backend.*'best' means"):
         text("early", "best")
+
+
+def test_without_a_backend_more_copies_stay_for_a_rewind_and_are_the_first_to_go(monkeypatch):
+    with make_tracker(run_id="a") as tracker:
+        train(tracker, range(10, 40), best=(10, 11))
+    assert kept("a") == [10, 11, *range(19, 40)]
+    monkeypatch.setattr(copies, "MAX_WAITING_BYTES", 8)
+    with make_tracker(run_id="a") as tracker:
+        train(tracker, [40])
+    assert kept("a") == [10, 11, 37, 38, 39, 40]
+
+
+def test_a_role_gets_the_newest_holder_of_an_alias_among_its_own_and_the_trainings(capsys):
+    with make_tracker(run_id="a") as tracker:
+        train(tracker, range(2), best=[0])
+    for _ in range(2):
+        with make_tracker(attach="a", role="tune") as tracker:
+            save(tracker, "tuned")
+            got = [tracker.use_artifact("a", "model", each).read_text() for each in ("latest", "best", "v0")]
+            assert got == ["tuned", "0", "0"]
+    assert text("a") == "1"
+    assert read_run("runs/a").inputs[0] == ("a", "tune/model", "v0")
+    assert capsys.readouterr().err.count("as in 'tune/model'") == 1
+
+
+@pytest.mark.slow
+def test_backends_get_what_an_alias_means_after_a_rewind(ledger):
+    with make_tracker("ledger", run_id="a") as tracker:
+        train(tracker, range(8), best=(1, 7))
+        tracker.log_artifact("s3://bucket/1", "data", copy=False, step=1)
+        tracker.log_artifact("s3://bucket/7", "data", copy=False, step=7, aliases="late")
+    for step in (6, 6, 3):
+        with make_tracker("ledger", run_id="a") as tracker:
+            tracker.rewind(step)
+    again = [(each["version"], each["content"], each["aliases"]) for each in ledger.records("Artifact")[8:]]
+    assert again == [("v1", "1", ["best"]), ("v6", "6", [])]
+    assert [each["version"] for each in ledger.records("Reference")] == ["v0", "v1", "v0"]
+    notes = [each["values"] for each in ledger.records("Provenance") if ".rewound" in str(each["values"])]
+    assert [note.popitem() for note in notes] == [
+        ("artifact.data.late.rewound", "the rewind to step 6 moved it to no version"),
+        (
+            "artifact.model.latest.rewound",
+            "the rewind to step 3 moved it to v3 at step 3, whose copy is gone",
+        ),
+    ]
 
 
 def test_references_are_versions_too():
@@ -97,6 +143,7 @@ def test_an_input_is_recorded_once_and_what_is_unknown_lists_what_exists():
             ("c", "model"): "no run 'c'.*The runs there: a, b",
             ("a", "weights"): "It has: model",
             ("a", "model", "v9"): "Its versions: v0, v1, v2. Its aliases: best, latest",
+            ("a", "model:best"): "an argument of its own: 'model', 'best'",
             ("a", "model", 1): "as strings",
         }.items():
             with pytest.raises(TrackerError, match=message):

@@ -129,6 +129,19 @@ run.log({"test/score": 0.5})
 raise RuntimeError("the test crashed")
 """
 
+OFFLINE = """
+import pathlib, pytest, wandb
+
+run = wandb.init(project="p", id="a", resume="must", job_type="tune", mode="offline")
+assert open(run.use_artifact("model:best").file()).read() == "1"
+pathlib.Path("m.txt").write_text("tuned")
+run.log_model("m.txt", name="model", aliases=["best"])
+got = [open(run.use_model(f"model:{each}")).read() for each in ("best", "latest", "v0", "v1")]
+assert got == ["tuned", "tuned", "tuned", "1"]
+with pytest.raises(TypeError, match="offline"):
+    run.use_artifact("model:worst")
+"""
+
 BOARD = """
 from tensorboardX import SummaryWriter
 
@@ -157,6 +170,11 @@ def test_evaluations_add_to_a_live_or_finished_run_and_fetch_its_artifacts(jobs)
     assert (run.metrics["val/score"], run.metrics["test/score"]) == ([(3, 1)], [(3, 0.5)])
     assert (run.metrics["tensorboard/probe"], run.metrics["seen"]) == ([(7, 4)], [(0, 1)])
     assert read_run("runs/b").inputs == [("a", "model", "v1"), ("a", "model", "v2"), ("a", "data", "v0")]
+
+    tuning = start(jobs, "tune.py", OFFLINE)
+    tuning.wait()
+    assert tuning.output.count("as in 'tune/model'") == 1
+    assert ("a", "tune/model", "v0") in read_run("runs/a").inputs
 
 
 @pytest.mark.preloaded("torch")

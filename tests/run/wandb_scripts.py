@@ -100,7 +100,7 @@ REFUSED = [
 WITHOUT_A_SERVER = [
     *(f"run.{name}" for name in ("url", "project_url", "entity", "path")),
     "wandb.use_artifact('data:v0')",
-    "wandb.use_model('model:v0')",
+    "wandb.use_model('absent:v0')",
     "run.link_artifact(artifact_with('linked', 'x'), 'models')",
     "wandb.login()",
 ]

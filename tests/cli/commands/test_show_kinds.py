@@ -182,3 +182,8 @@ def test_it_shows_versions_and_inputs_of_the_training_and_of_a_role(cli):
     assert "input model:v1 from a" in shown
     versions = json.loads(cli("show", "a", "--json").output)["versions"]["model"]
     assert [version["aliases"] for version in versions] == [[], ["best"], ["latest"]]
+
+    assert "gone" not in shown
+    best.unlink()
+    shown = " ".join(cli("show", "a").output.split())
+    assert "v2 at step 2 (latest), v1 at step 1 (best; its copy is gone)" in shown

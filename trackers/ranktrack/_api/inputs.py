@@ -9,6 +9,7 @@ import socket
 import time
 from pathlib import Path
 
+from ranktrack._journal import attached
 from ranktrack._journal.read import artifacts, search, summary
 from ranktrack._journal.read.artifacts import Found
 from ranktrack._model.records import TrackerError
@@ -27,7 +28,8 @@ class Inputs:
         self._root = root
         self._taken: dict[str, bytes] = {}
 
-    def fetch(self, run: str | os.PathLike[str], name: str, version: str) -> Found:
+    def fetch(self, run: str | os.PathLike[str], name: str, version: str, own: Path | None) -> Found:
+        """`own` is the folder that the caller writes to, if it knows that."""
         if not (isinstance(run, str | os.PathLike) and isinstance(name, str) and isinstance(version, str)):
             raise TrackerError(
                 "use_artifact needs a run, a name and a version as strings, as in "
@@ -35,11 +37,12 @@ class Inputs:
             )
         given = os.fspath(run)
         folder = self._find_run(given, name)
-        found = artifacts.fetch(folder, name, version)
-        run_id, label = self._agree(json.dumps([given, name, version]), found)
+        role = attached.role_of(own) if own and attached.run_of(own).resolve() == folder.resolve() else None
+        found = artifacts.fetch(folder, name, version, role)
+        run_id, name, label = self._agree(json.dumps([given, name, version]), found)
         if run_id != found.run_id:
             folder = self._find_run(run_id, name)
-        elif label == found.label:
+        elif (name, label) == (found.name, found.label):
             return found
         return artifacts.fetch(folder, name, label)
 
@@ -64,23 +67,23 @@ class Inputs:
             )
         raise TrackerError(problem)
 
-    def _agree(self, question: str, own: Found) -> tuple[str, str]:
-        """Returns the run and the version that the first rank to ask has found, since an alias may move.
+    def _agree(self, question: str, own: Found) -> tuple[str, str, str]:
+        """Returns the run, name and version that the first rank to ask has found, since an alias may move.
 
         It waits for no other rank, so that some ranks may call alone. A rank takes each answer only once.
         """
         group = default_group()
         if not group or group.size == 1 or self._session.placement.world_size == 1:
-            return own.run_id, own.label
+            return own[:3]
         key = f"{self._session.store_prefix}/input/{question}"
-        proposal = json.dumps([own.run_id, own.label, time.time()])
+        proposal = json.dumps([*own[:3], time.time()])
         try:
             answer = group.store.compare_set(key, "", proposal)
-            is_old = time.time() - json.loads(answer)[2] > _SAME_CALL_SECONDS
+            is_old = time.time() - json.loads(answer)[3] > _SAME_CALL_SECONDS
             if is_old or answer == self._taken.get(key):
                 answer = group.store.compare_set(key, answer.decode(), proposal)
         except RuntimeError:  # The store has ended with rank 0.
-            return own.run_id, own.label
+            return own[:3]
         self._taken[key] = answer
-        run_id, label, _ = json.loads(answer)
-        return run_id, label
+        run_id, name, label, _ = json.loads(answer)
+        return run_id, name, label

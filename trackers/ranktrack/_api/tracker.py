@@ -281,9 +281,9 @@ class RankTracker:
         worker = self._accepting_worker(any_rank=True)
         if worker:  # The artifact may be one that this rank has only just logged.
             worker.wait_for_confirmation()
-        found = self._inputs.fetch(run, name, version)
+        found = self._inputs.fetch(run, name, version, worker.known_run()[1] if worker else None)
         if worker:
-            worker.send(InputEntry(found.run_id, name, found.label, time.time()))
+            worker.send(InputEntry(found.run_id, found.name, found.label, time.time()))
         return found.location
 
     def log_image(

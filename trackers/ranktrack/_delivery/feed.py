@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from typing_extensions import assert_never
 
 from ranktrack._delivery import cursors, endings
+from ranktrack._delivery.aliases import AliasMoves, Move
 from ranktrack._delivery.cursors import CONSOLE, POINT, Cursor, Item, kind_of
 from ranktrack._delivery.rewriting import KeyNaming, RewindFilter, StepAverager
 from ranktrack._journal import attached, diagnosis_files, files, lines
@@ -27,6 +28,7 @@ from ranktrack._journal.lines import JournalReader
 from ranktrack._journal.read import scanning, series
 from ranktrack._journal.read.replay import Replay
 from ranktrack._model import buckets, cells, entries
+from ranktrack._model.artifacts import LATEST
 from ranktrack._model.entries import (
     ConsoleEntry,
     EndEntry,
@@ -35,6 +37,7 @@ from ranktrack._model.entries import (
     FindingEntry,
     NamesEntry,
     PointBatch,
+    RewindEntry,
     StartEntry,
 )
 from ranktrack._model.names import KeyNames, best_name, last_name
@@ -85,6 +88,7 @@ class Feed:
         """Whether the last `read` has yielded all that it could."""
         self._first_offset = cursor.offset
         self._rewinds = rewinds or RewindFilter(journal, cursor.offset, cursor.attempt)
+        self._moves = AliasMoves(journal)
         self._folder = folder
         self._journal = journal
         self._cursor = cursor
@@ -133,6 +137,8 @@ class Feed:
                 yield self._ending(begin, has_end=True)
             is_skipped = isinstance(entry, PointBatch) and not self._averager and skips_points(begin)
             items = [] if is_skipped else self._items(entry, begin)
+            while items and isinstance(entry, RewindEntry):  # Its records may be of several kinds.
+                yield [items.pop(0)]
             status = entry.status if isinstance(entry, EndEntry) else self._cursor.status
             self._cursor = replace(
                 self._cursor,
@@ -253,10 +259,26 @@ class Feed:
     def _records(self, entry: Entry, begin: int, console: int) -> list[Record]:
         if isinstance(entry, entries.AtStep) and self._rewinds.abandons(entry, begin):
             return []
+        if isinstance(entry, RewindEntry):
+            return [self._moved_back(move, entry, begin) for move in self._moves.at(begin)]
         records = records_of(self.naming.name_entry_without_step(entry), self._folder, console)
         if not records and isinstance(entry, FileEntry) and not self._journal.is_in_place:
             raise FolderMoved
         return records
+
+    def _moved_back(self, move: Move, rewind: RewindEntry, line: int) -> Record:
+        """Returns the version that aliases now mean once more, or else a note of which one that is."""
+        meant = "no version"
+        if move.version:
+            aliases = tuple(alias for alias in move.aliases if alias != LATEST)
+            again = replace(move.version.entry, aliases=aliases, time=rewind.time)
+            for record in self._records(again, line, 0):
+                return record
+            meant = f"{move.version.title}, whose copy is gone"
+        # The note has a name of its own, since the alias's says which version the backend holds.
+        note = f"the rewind to step {rewind.step} moved it to {meant}"
+        values = {f"artifact.{move.name}.{alias}.rewound": note for alias in move.aliases}
+        return Provenance(values=values, time=rewind.time)
 
     def _addressed(self, records: Sequence[Record], line: int, *, is_last: bool) -> list[Item]:
         """Returns what is sent for a line's records. The attempt's last line also closes all open windows."""

@@ -39,6 +39,8 @@ _NEGLIGIBLE_BYTES = 1 << 20
 """Giving up less than this helps no job."""
 _FALLBACKS = 2
 """This many earlier holders of each alias are kept for a rewind, if they have a step."""
+_FALLBACKS_WITHOUT_BACKEND = 20
+"""More are kept if no backend has them. Each new copy has them all looked at, so they cannot be countless."""
 _REVIEW_SECONDS = 60
 _DELIVERED = f"{FILES}/delivered"
 """This file has a JSON line for each deleted copy that backends had got: its `end`, and their names."""
@@ -127,15 +129,20 @@ class Copies:
             self._delete(folder, version, backends if version.end <= delivered else ())
 
         waiting = []
-        for version, is_fallback in list(self._superseded(folder)):
+        extra = set()
+        fallbacks = _FALLBACKS if _stores(backends) else _FALLBACKS_WITHOUT_BACKEND
+        for version, depth in list(self._superseded(folder)):
             if version.end > delivered:
                 self._review_beyond = min(self._review_beyond, version.end - 1)
-            if is_fallback or version.end > delivered:
+            if depth <= _FALLBACKS or version.end > delivered:
                 waiting.append(version)
+            elif depth <= fallbacks:
+                waiting.append(version)
+                extra.add(version.end)
             else:
                 delete(version)
 
-        waiting.sort(key=lambda version: version.end)
+        waiting.sort(key=lambda version: (version.end not in extra, version.end))
         held = sum(self._size(folder, version) for version in waiting)
         limit = min(MAX_WAITING_BYTES, (_free_bytes(folder) + held) * MAX_WAITING_SHARE)
         for version in self._first_of(folder, waiting, held - limit):
@@ -175,8 +182,8 @@ class Copies:
             del self._latest[name]
         return [name for _, name in lost]
 
-    def _superseded(self, folder: Path) -> Iterator[tuple[Version, bool]]:
-        """Yields each superseded copy that is not in use, and whether a rewind may need it."""
+    def _superseded(self, folder: Path) -> Iterator[tuple[Version, float]]:
+        """Yields each superseded copy that is not in use, and how far back an alias must move to reach it."""
         for name in list(self._unsettled):
             # A version whose file could not be kept supersedes nothing.
             versions = [version for version in self._versions[name] if _path(folder, version)]
@@ -189,13 +196,13 @@ class Copies:
             for version in reversed(versions):
                 aliases = {LATEST, *version.entry.aliases}
                 if version.is_abandoned:  # A rewind may be a mistake, so it deletes no alias's last copy.
-                    is_fallback = not aliases <= newer_aliases
+                    depth = math.inf if aliases <= newer_aliases else 0
                 else:
-                    is_fallback = any(newer_holders[alias] <= _FALLBACKS for alias in aliases)
+                    depth = min(newer_holders[alias] for alias in aliases)
                     newer_holders.update(aliases)
                 newer_aliases |= aliases
                 if version.end not in current and not _is_in_use(folder, version):
-                    yield version, is_fallback and version.entry.step is not None
+                    yield version, math.inf if version.entry.step is None else depth
 
     def _in_the_way(
         self, folder: Path, size: int, newest: Version | None, delivered: float
@@ -243,12 +250,16 @@ class Copies:
         if path is None:
             return
         files.delete(path)
-        stores = [backend for backend in backends if backend != "webhook"]  # That one takes no files.
+        stores = _stores(backends)
         with contextlib.suppress(OSError):
             _mark_of(path).unlink(missing_ok=True)
             if stores:
                 with (folder / _DELIVERED).open("a") as file:
                     file.write(json.dumps([version.end, *stores]) + "\n")
+
+
+def _stores(backends: Sequence[str]) -> list[str]:
+    return [backend for backend in backends if backend != "webhook"]  # That one takes no files.
 
 
 def _current(versions: Sequence[Version]) -> set[int]:

@@ -7,7 +7,7 @@ Where an alias is now is never stored: it is on the newest version that was give
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
@@ -36,6 +36,10 @@ class Version(msgspec.Struct):
     def label(self) -> str:
         return f"v{self.number}"
 
+    @property
+    def title(self) -> str:
+        return self.label if self.entry.step is None else f"{self.label} at step {self.entry.step}"
+
 
 def next_number(versions: Sequence[Version]) -> int:
     return versions[-1].number + 1 if versions else 0
@@ -58,24 +62,25 @@ def checked_aliases(given: object) -> tuple[str, ...]:
     else:
         aliases = [] if given is None else [given]
     for alias in aliases:
-        if not isinstance(alias, str):
-            raise TrackerError(f"the alias {alias!r} must be a string, such as 'best' or 'epoch-3'")
+        if not (isinstance(alias, str) and alias):
+            raise TrackerError(f"the alias {alias!r} must be a non-empty string, such as 'best' or 'epoch-3'")
         if _LABEL.fullmatch(alias):
             raise TrackerError(f"the alias {alias!r} would hide a version: choose another, such as 'best'")
     return tuple(dict.fromkeys(checked_key(alias, "alias") for alias in aliases if alias != LATEST))
 
 
-def describe(versions: Sequence[Version]) -> str:
+def describe(versions: Sequence[Version], is_gone: Callable[[Version], bool] = lambda _: False) -> str:
     """Returns a line such as "v29 at step 2900 (latest), v12 at step 1200 (best), 30 in all"."""
     aliases = aliases_of(versions)
     named: dict[str, list[str]] = {}
     # With an alias for each epoch, these two must not be crowded out.
     for alias in dict.fromkeys([LATEST, BEST, *reversed(aliases)]):
         if alias in aliases:
-            version = aliases[alias]
-            step = "" if version.entry.step is None else f" at step {version.entry.step}"
-            named.setdefault(version.label + step, []).append(alias)
-    parts = [f"{version} ({', '.join(names)})" for version, names in named.items()][:_MOST_DESCRIBED]
+            named.setdefault(aliases[alias].title, []).append(alias)
+    parts = [
+        f"{title} ({', '.join(names)}{'; its copy is gone' if is_gone(aliases[names[0]]) else ''})"
+        for title, names in list(named.items())[:_MOST_DESCRIBED]
+    ]
     abandoned = sum(version.is_abandoned for version in versions)
     if len(versions) > len(parts):
         parts.append(f"{len(versions)} in all")

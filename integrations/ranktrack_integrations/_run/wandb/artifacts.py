@@ -7,6 +7,7 @@ as its `about`.
 from __future__ import annotations
 
 import contextlib
+import heapq
 import json
 import tempfile
 from pathlib import Path
@@ -84,6 +85,7 @@ class StoredArtifact(NamedTuple):
     run: Path
     project: str | None
     name: str
+    """Its name in the run, which may have a role in front."""
     version: Version
     aliases: list[str]
 
@@ -92,18 +94,18 @@ class NotStored(LookupError):
     """No run has the artifact. The message lists those that exist."""
 
 
-def find(wanted: str, root: Path, run_id: str, project: str | None) -> StoredArtifact:
+def find(wanted: str, root: Path, run_id: str, project: str | None, role: str | None) -> StoredArtifact:
     """Finds [PROJECT/]NAME[:VERSION] in the run with `run_id`, or else in the project's other runs.
 
-    As on W&B, an alias is on the newest version that was given it. Raises `NotStored`, or `TrackerError` for
-    a number that means different things in several runs.
+    As on W&B, an alias is on the newest version that was given it, by any role. Each role counts its own
+    versions, so a number is first sought in the caller's `role`. Raises `NotStored`, or `TrackerError` for a
+    number that means different things in several runs.
     """
     other_project, _, name = wanted.rpartition("/")
     name, _, label = name.partition(":")
     label = label or LATEST
     runs = summary.load_all(root, skipped=lambda message: None)
-    if other_project:
-        project = other_project
+    project = other_project or project or "uncategorized"
     # A script that names no project has none in ranktrack, and "uncategorized" on W&B.
     runs = [
         (folder, run)
@@ -116,13 +118,17 @@ def find(wanted: str, root: Path, run_id: str, project: str | None) -> StoredArt
         by_name = {}
         with contextlib.suppress(TrackerError, OSError):  # The run is unreadable, or was just deleted.
             by_name = artifacts.versions(folder)
-        versions = by_name.get(name, [])
-        aliases = aliases_of(versions)
+        own = f"{role}/{name}" if role and folder.name == run_id else name
+        names = [each for each in by_name if by_name[each][0].entry.name == name]
+        names.sort(key=lambda each: (each == own, each == name))
+        versions = [version for each in names for version in by_name[each]]
+        aliases = aliases_of(heapq.merge(*map(by_name.__getitem__, names), key=lambda each: each.entry.time))
         labels = {version.label: version for version in versions} | aliases
         known |= dict.fromkeys([*by_name, *(f"{name}:{each}" for each in labels)])
         if label in labels:
             own_aliases = [alias for alias, version in aliases.items() if version is labels[label]]
-            found.append(StoredArtifact(folder, run.project, name, labels[label], own_aliases))
+            in_run = next(each for each in names if labels[label] in by_name[each])
+            found.append(StoredArtifact(folder, run.project, in_run, labels[label], own_aliases))
             if folder.name == run_id:
                 break
     if not found:

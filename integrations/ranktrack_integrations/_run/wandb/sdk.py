@@ -211,11 +211,11 @@ def attach_if_needed(run: Any) -> None:
         _ = run.dir
 
 
-def offline_twin(run: Any) -> Any:
-    """Returns an offline copy of the run, which checks an artifact as usual but asks no server about it."""
-    twin = object.__new__(wandb.Run)
-    vars(twin).update(vars(run), _settings=run._settings.model_copy(update={"mode": "offline"}))
-    return twin
+def twin(run: Any, mode: str) -> Any:
+    """Returns a copy of the run in another mode. Offline, it checks an artifact but asks no server."""
+    copy = object.__new__(wandb.Run)
+    vars(copy).update(vars(run), _settings=run._settings.model_copy(update={"mode": mode}))
+    return copy
 
 
 def change_id(run: Any, run_id: str) -> None:

@@ -245,6 +245,9 @@ class RunStream:
     def wait_until_stored(self) -> None:
         self._connect().wait_until_stored()
 
+    def role(self) -> str | None:
+        return self.state.labels.get("role")
+
     def use_artifact(self, run: Path, name: str, version: str) -> Path | str:
         return self._connect().tracker.use_artifact(run, name, version)
 

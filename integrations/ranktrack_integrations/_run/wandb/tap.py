@@ -7,6 +7,7 @@ so does `use_artifact` for what no run has.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import glob
 import inspect
@@ -62,6 +63,7 @@ def install() -> None:
     wrap(wandb, "restore", _restore)
     wrap(wandb, "login", _login)
     wrap(wandb.Run, "use_artifact", _if_tapped(_use_artifact))
+    wrap(wandb.Run, "use_model", _if_tapped(_use_model))
     wrap(wandb.Run, "link_artifact", _if_tapped(_link_artifact))
     wrap(wandb.Run, "link_model", _if_tapped(_link_model))
     for name, read in {"id": _id, "entity": _entity, "path": _path, "url": _url}.items():
@@ -275,18 +277,18 @@ def _restore(restore: Original, *args: Any, **kwargs: Any) -> Any:
     raise ValueError(f"File {call['name']} not found in {run_path}.")
 
 
-# Artifacts. An offline or finished run refuses these calls without asking the server.
+# Artifacts. What the tap leaves to an offline or finished run, that refuses without asking the server.
 
 
 def _log_artifact(log: Original, _: Interface, run: Any, *args: Any, **kwargs: Any) -> Any:
-    return log(sdk.offline_twin(run), *args, **kwargs)
+    return log(sdk.twin(run, "offline"), *args, **kwargs)
 
 
 def _use_artifact(use: Original, interface: Interface, run: Any, *args: Any, **kwargs: Any) -> Any:
     """Finds an artifact in the runs, or else on W&B, where the use is not recorded."""
     call = inspect.signature(use).bind(run, *args, **kwargs).arguments
     wanted = call["artifact_or_name"]
-    if run.offline or not sdk.key_of_open(run) or not isinstance(wanted, str | wandb.Artifact):
+    if not sdk.key_of_open(run) or not isinstance(wanted, str | wandb.Artifact):
         return use(run, *args, **kwargs)
     if isinstance(wanted, wandb.Artifact):
         if wanted.is_draft() and not sdk.was_logged_here(wanted):
@@ -300,6 +302,8 @@ def _use_artifact(use: Original, interface: Interface, run: Any, *args: Any, **k
     except TrackerError as error:
         raise wandb.errors.CommError(str(error)) from None
     except artifacts.NotStored as error:
+        if run.offline:
+            return use(run, *args, **kwargs)
         not_stored = str(error)
     settings = sdk.settings_of(run)
     if not sdk.has_account(settings):
@@ -309,6 +313,16 @@ def _use_artifact(use: Original, interface: Interface, run: Any, *args: Any, **k
         return sdk.api(settings).artifact(wanted, call.get("type"))
     except wandb.errors.CommError as error:
         raise wandb.errors.CommError(f"{not_stored}. W&B says: {error}") from None
+
+
+def _use_model(use: Original, _: Interface, run: Any, *args: Any, **kwargs: Any) -> Any:
+    """Lets an offline run look for the model in the runs, before the SDK refuses the call."""
+    if run.offline:
+        online = sdk.twin(run, "online")
+        online.use_artifact = run.use_artifact
+        with contextlib.suppress(TypeError):  # This is how `use_artifact` refuses what no run has.
+            return use(online, *args, **kwargs)
+    return use(run, *args, **kwargs)
 
 
 def _stored_artifact(interface: Interface, run: Any, wanted: str, wanted_type: str | None) -> Any:
@@ -321,7 +335,8 @@ def _stored_artifact(interface: Interface, run: Any, wanted: str, wanted_type: s
         raise artifacts.NotStored(f"the artifact {wanted!r} is of another entity than this run")
     streams.ask(interface.key, RunStream.wait_until_stored)
     project = variable("project") or settings.project
-    stored = artifacts.find(wanted, Path(tracking.launch.root), run.id, project)
+    role = streams.ask(interface.key, RunStream.role)
+    stored = artifacts.find(wanted, Path(tracking.launch.root), run.id, project, role)
     version = stored.version
     # An artifact that was not logged through W&B has no type.
     about = {"type": wanted_type or "model"} | version.entry.about
@@ -331,7 +346,7 @@ def _stored_artifact(interface: Interface, run: Any, wanted: str, wanted_type: s
         )
     location = streams.ask(interface.key, RunStream.use_artifact, stored.run, stored.name, version.label)
     is_reference = isinstance(version.entry, ReferenceEntry) and about.get("references")
-    artifact = sdk.rebuild(stored.name, str(location) if is_reference else location, about)
+    artifact = sdk.rebuild(version.entry.name, str(location) if is_reference else location, about)
     sdk.mark_logged(artifact, entity, stored.project or project, version.number, stored.aliases)
     return artifact.wait()
 

@@ -19,10 +19,11 @@ from ranktrack._cli.render import charts, endings, findings, live, roles, sectio
 from ranktrack._cli.runs import RunDetails
 from ranktrack._delivery.supervisor import sync_command
 from ranktrack._journal import lines
+from ranktrack._journal.files import locate
 from ranktrack._journal.read import search, summary
 from ranktrack._journal.read.scanning import Extents
 from ranktrack._model.artifacts import Version, aliases_of, describe
-from ranktrack._model.entries import ConsoleEntry, Entry
+from ranktrack._model.entries import ArtifactEntry, ConsoleEntry, Entry
 from ranktrack._model.records import TrackerError
 from ranktrack._model.roles import shared_notice
 from ranktrack._model.text import printable
@@ -162,7 +163,7 @@ def _files_and_links(run: RunDetails) -> list[Text]:
     ]
     files += [("reference", name, uri) for name, uri in run.references.items()]
     files += [
-        ("versions", name, describe(versions))
+        ("versions", name, describe(versions, lambda version: _is_gone(run, version)))
         for name, versions in run.versions.items()
         if len(versions) > 1 or versions[0].entry.step is not None or versions[0].entry.aliases
     ]
@@ -183,6 +184,12 @@ def _files_and_links(run: RunDetails) -> list[Text]:
     return [
         Text.assemble(terminal.line(kind.ljust(indent), "bold"), terminal.line(text)) for kind, text in rows
     ]
+
+
+def _is_gone(run: RunDetails, version: Version) -> bool:
+    entry = version.entry
+    owners = (part for part in run.parts.all if version in part.replay.contents.versions.get(entry.name, ()))
+    return isinstance(entry, ArtifactEntry) and not any(locate(part.folder, entry) for part in owners)
 
 
 def _findings_and_ending(run: RunDetails, width: int) -> Iterator[Text]:

@@ -14,8 +14,8 @@ import zlib
 from pathlib import Path
 
 from ranktrack._journal import attached, locks
-from ranktrack._journal.layout import TOLD, WRITER_LOCK, is_run
-from ranktrack._journal.read import parts, summary
+from ranktrack._journal.layout import FILES, TOLD, WRITER_LOCK, is_run
+from ranktrack._journal.read import artifacts, parts, summary
 from ranktrack._journal.write.folder import try_lock
 from ranktrack._model import roles
 from ranktrack._model.records import TrackerError
@@ -77,7 +77,7 @@ class SharedKeyWatch:
 
 
 def _tell_of_shared_keys(run: Path) -> None:
-    """Says which keys several roles log, unless any of the run's processes has said so before."""
+    """Says which keys and artifacts several roles log, unless one of the run's processes has said so."""
     with contextlib.suppress(OSError, TrackerError):  # `ranktrack show` says it too.
         if not attached.folders(run):
             return
@@ -85,7 +85,8 @@ def _tell_of_shared_keys(run: Path) -> None:
         shared: dict[str, list[str]] = {}
         for _, names in parts.saved_results(run, training, lambda message: None):
             shared |= roles.shared({"": names})
-        if not shared:
+        renamed = _renamed_artifacts(run)
+        if not (shared or renamed):
             return
         told = run / TOLD
         with contextlib.closing(locks.Lock(told)) as lock:
@@ -93,9 +94,25 @@ def _tell_of_shared_keys(run: Path) -> None:
                 return
             known = set(told.read_text().split())
             new = {key: names for key, names in shared.items() if _digest(key) not in known}
+            notices = [notice for notice in renamed if _digest(notice) not in known]
+            if new or notices:
+                told.write_text(" ".join([*known, *map(_digest, [*new, *notices])]))
             if new:
-                told.write_text(" ".join([*known, *map(_digest, new)]))
                 say(roles.shared_notice(new))
+            if notices:
+                say(notices[0])
+
+
+def _renamed_artifacts(run: Path) -> list[str]:
+    """Returns a notice for each artifact that has its role in front."""
+    if not any((folder / FILES).exists() for folder in attached.folders(run)):  # This spares the replays.
+        return []
+    return [
+        f"several roles log the artifact {first.entry.name!r}. All are kept, and an attached role's has the "
+        f"role in front, as in {name!r}"
+        for name, (first, *_) in artifacts.versions(run).items()
+        if name != first.entry.name
+    ]
 
 
 def _digest(key: str) -> str:

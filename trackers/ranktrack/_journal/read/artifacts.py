@@ -27,25 +27,31 @@ _OVERWRITING = "comet", "mlflow", "tensorboard"
 
 class Found(NamedTuple):
     run_id: str
+    name: str
     label: str
     """The version, as in "v3"."""
     location: Path | str
     """A path, or the URI of a reference that is not local."""
 
 
-def fetch(run: Path, name: str, wanted: str) -> Found:
-    """Returns the version that a label or an alias means now, and keeps its copy from being deleted soon."""
+def fetch(run: Path, name: str, wanted: str, role: str | None = None) -> Found:
+    """Returns the version that a label or an alias means now, and keeps its copy from being deleted soon.
+
+    `role` is the caller's, if it is attached to this run.
+    """
     run_id = summary.load(run).id
     replays = _replays(run)
+    asked = name
     marked = None
     # A copy that is still the wanted one after it was marked cannot have been on its way to deletion.
     while True:
         by_name = _versions(replays)
+        name = _name_for(role, by_name, asked, wanted) if role else asked
         folder, version = _choose(by_name, run_id, name, wanted)
         entry = version.entry
         what = f"{name}:{version.label} of the run {run_id}"
         if isinstance(entry, ReferenceEntry):
-            return Found(run_id, version.label, _target(entry, what))
+            return Found(run_id, name, version.label, _target(entry, what))
         path = files.locate(folder, entry)
         if entry == marked:
             break
@@ -53,13 +59,19 @@ def fetch(run: Path, name: str, wanted: str) -> Found:
             copies.mark_in_use(path)
         marked = entry
     if path:
-        return Found(run_id, version.label, path)
+        return Found(run_id, name, version.label, path)
     backends = copies.backends_with(folder, version)
     newer = [each.entry for _, each in by_name[name] if each.entry.time > entry.time]
     if newer and set(entry.aliases) <= {alias for each in newer for alias in each.aliases}:
         backends = [backend for backend in backends if backend not in _OVERWRITING]
     where = f"it was delivered to {', '.join(backends)}" if backends else "no backend is known to have it"
-    raise TrackerError(f"the copy of {what} is gone, and {where}. An alias keeps a version's copy")
+    meant = "" if wanted == version.label else f"It is the version that {wanted!r} means. "
+    left = [
+        each.label
+        for part, each in by_name[name]
+        if isinstance(each.entry, ReferenceEntry) or files.locate(part, each.entry)
+    ]
+    raise TrackerError(f"the copy of {what} is gone, and {where}. {meant}The run still has: {listing(left)}")
 
 
 def versions(run: Path) -> dict[str, list[Version]]:
@@ -99,11 +111,24 @@ def _versions(replays: list[Replay]) -> dict[str, list[tuple[Path, Version]]]:
     return found
 
 
+def _name_for(role: str, by_name: dict[str, list[tuple[Path, Version]]], name: str, alias: str) -> str:
+    """Returns the name of the role's own artifact, if that was logged as `name` and got the alias last."""
+    given = {}
+    for each, pairs in by_name.items():
+        folder, first = pairs[0]
+        if each == name or (first.entry.name == name and attached.role_of(folder) == role):
+            holder = aliases_of(version for _, version in pairs).get(alias)
+            given[each] = (holder.entry.time if holder else 0, each == name)
+    return max(given, key=given.__getitem__, default=name)
+
+
 def _choose(
     by_name: dict[str, list[tuple[Path, Version]]], run_id: str, name: str, wanted: str
 ) -> tuple[Path, Version]:
     if name not in by_name:
-        raise TrackerError(f"the run {run_id} has no artifact {name!r}. It has: {listing(by_name)}")
+        bare, colon, label = name.rpartition(":")
+        hint = f". The version is an argument of its own: {bare!r}, {label!r}" if colon else ""
+        raise TrackerError(f"the run {run_id} has no artifact {name!r}. It has: {listing(by_name)}{hint}")
     versions = [version for _, version in by_name[name]]
     labels = {version.label: version for version in versions}
     aliases = aliases_of(versions)
