@@ -66,6 +66,12 @@ def test_many_roles_and_processes_take_few_lines(base, cli):
     assert (len(shown["roles"]), shown["metrics"]["rollout/score"]["count"]) == (129, 64)
 
 
+def test_of_a_roles_processes_the_one_in_trouble_is_shown(base, cli):
+    make_tracker(attach="base", role="rollout").finish()
+    shutil.copytree("runs/base/attached/eval.1", "runs/base/attached/rollout.2")
+    assert "role rollout.2  failed" in cli("why", "base", "--role", "rollout").stdout
+
+
 def test_rm_takes_a_live_role_for_a_live_run_and_its_files_for_the_runs(base, cli):
     with make_tracker(attach="base", role="late"):
         assert "is live in the role late" in cli("rm", "base", "--yes", status=1).stderr

@@ -343,9 +343,11 @@ def _find_part(run: str, role: str | None) -> Path:
             f"the run has no role {role!r}. Among its roles: {', '.join(roles[:10]) or 'none'}"
         )
     if len(found) > 1:
-        say(
-            f"{role} has {len(found):,} processes: this is the first, and the last is --role {found[-1].name}"
-        )
+        from ranktrack._cli.render.roles import urgency
+        from ranktrack._cli.runs import RunDetails
+
+        found.sort(key=lambda part: urgency(RunDetails(part)))
+        say(f"{role} has {len(found):,} processes: this is {found[0].name}; --role {found[1].name} is next")
     return found[0]
 
 
