@@ -1,6 +1,7 @@
 """Over many calls, `all_reduce` names its keys as the journal does, and its memory stays flat."""
 
 import gc
+import itertools
 import time
 import tracemalloc
 
@@ -83,8 +84,9 @@ def test_memory_stays_flat_over_many_calls_without_a_group(ranks, arguments):
         timeouts.JOURNAL_SYNOPSIS_INTERVAL = 1e9
         with make_tracker(**arguments) as tracker:
             tracemalloc.start()
-            before = memory_after(range(500))
-            return memory_after(range(500, 2500)) - before
+            sizes = [memory_after(range(start, start + 500)) for start in range(0, 2000, 500)]
+            # A leak shows in each stretch, and a module that is imported late in only one.
+            return min(later - earlier for earlier, later in itertools.pairwise(sizes))
 
     (growth,) = ranks(work, 1, None)
-    assert growth < 2000 * 100, "bytes, for 2,000 calls"
+    assert growth < 500 * 100, "bytes, for 500 calls"

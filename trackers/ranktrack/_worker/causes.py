@@ -44,9 +44,10 @@ def _siblings() -> set[str]:
         return set()
 
 
-def cause_under_way() -> CauseEntry | None:
+def cause_under_way(*, with_exit: bool = True) -> CauseEntry | None:
     """Returns the cause that this rank would have, given the time for its cleanup and its exit hooks."""
-    return exits.cause_of(leaving.main_error_if_leaving() or exits.current_error())
+    error = leaving.main_error_if_leaving() or exits.current_error()
+    return exits.cause_of(error) if with_exit or not isinstance(error, SystemExit) else None
 
 
 class CauseFinder:

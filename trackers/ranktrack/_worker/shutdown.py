@@ -338,7 +338,8 @@ def forget_in_child() -> None:
 def _on_signal(cause: CauseEntry) -> None:
     """Ends all trackers before a signal kills the process. One that the program handles is only reported."""
     shutdowns = watched()
-    interrupted = cause_under_way()
+    # The program's handler may have run already, and an exit may be its answer to this very signal.
+    interrupted = cause_under_way(with_exit=not cause.handled)
     if any(shutdown.has_peers and shutdown.cause_finder.has_lost_sibling() for shutdown in shutdowns):
         cause = replace(cause, suspects=())
     if interrupted:  # It was raised before the signal, also if it is seen only now.

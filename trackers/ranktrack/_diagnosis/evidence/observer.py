@@ -128,8 +128,8 @@ class Observer:
         self._refresh_beacon()
         messages = drain(self._messages)
         self._has_coordinator = has_coordinator
-        if has_coordinator:
-            self._has_heard_rank_zero = True
+        self._has_heard_rank_zero |= has_coordinator
+        if has_coordinator or self._is_stopped:  # A rank that leaves at once must still show how far it came.
             return messages
         self._sent_counts = None
         return [message for message in messages if not isinstance(message, Heartbeat | CollectiveCounts)]
