@@ -3,7 +3,7 @@
 - `arguments.py` has each command's arguments and help, and imports its work only when it is called.
 - `commands/` has that work, in one file for each command.
 - `runs.py` and `curves.py` read what the commands need to know of a run and of its metrics.
-- `render/` turns that into text for the terminal.
+- `render/` turns that into text for the terminal, and `report/` into a page.
 """
 
 from __future__ import annotations

@@ -3,8 +3,10 @@
 Each backend has an uploader of its own, which follows the journal and keeps a saved cursor. It needs nothing
 but the run folder, so `ranktrack sync` runs the same code later. A record goes through these modules:
 
-- `feed` reads the journal's entries as records. `rewriting` and `axes` adjust them, and `endings` adds one.
-- `uploader` queues them by kind, writes them, and saves how far the backend has confirmed them (`cursors`).
+- `feed` reads a journal's entries as records. `rewriting`, `axes` and `roles` adjust them, and `endings` and
+  `aliases` add some.
+- `sender` queues one journal's by kind, and writes them. `uploader` gives each journal's sender its turns,
+  and saves how far the backend has confirmed them (`cursors`). `leases` lets one uploader work at a time.
 - `destination` calls the backend, with retries, a rate limit and secrets masked (`masking`).
 
 Around that, `supervisor` starts and watches the uploaders, `process` is the main program of an uploader
