@@ -97,7 +97,7 @@ def test_the_policy_allows_no_network_and_no_other_script(cli):
 def test_without_the_extra_it_says_what_to_install(cli, monkeypatch):
     record("a", {})
     monkeypatch.setitem(sys.modules, "plotly", None)
-    assert "pip install 'ranktrack[report]'" in cli("report", "a", status=1).stderr
+    assert "pip install plotly jinja2" in cli("report", "a", status=1).stderr
 
 
 def test_a_straggler_is_not_called_the_suspect_of_an_ending_that_blames_nobody(cli):

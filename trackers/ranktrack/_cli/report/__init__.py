@@ -44,7 +44,7 @@ def _plotting_library() -> str:
     """Returns Plotly's JavaScript. Its Python is not needed, and is not imported."""
     plotly = importlib.util.find_spec("plotly")
     if not (plotly and plotly.origin and importlib.util.find_spec("jinja2")):
-        raise TrackerError("a report needs Plotly and Jinja: pip install 'ranktrack[report]'")
+        raise TrackerError("a report needs Plotly and Jinja: pip install plotly jinja2")
     return (Path(plotly.origin).parent / "package_data" / "plotly.min.js").read_text("utf-8")
 
 
